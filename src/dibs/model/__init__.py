@@ -1,0 +1,1 @@
+"""The shared words: resources, specs, states, times, errors and messages."""

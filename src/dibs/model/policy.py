@@ -1,0 +1,34 @@
+"""The settings of the one scheduling mechanism."""
+
+from msgspec import Struct
+
+from dibs.model.errors import InvalidError
+from dibs.model.resources import Amounts
+from dibs.model.text import brief
+
+
+class Policy(Struct, frozen=True):
+    fair: bool = True
+    """Rank by fair share and predicted run time, and backfill shortest first. Otherwise oldest first."""
+    backfill: bool = True
+    earmarks: int = 8
+
+
+POLICIES = {
+    "default": Policy(),
+    "easy": Policy(fair=False, earmarks=1),
+    "fifo": Policy(fair=False, backfill=False, earmarks=1),
+}
+
+
+def policy_named(name: str) -> Policy:
+    if name not in POLICIES:
+        raise InvalidError(f"unknown policy {brief(name)}", f"the policies are {', '.join(POLICIES)}")
+    return POLICIES[name]
+
+
+class Bound(Struct, frozen=True):
+    """The most that may wait, in tasks and in the sum of their needs."""
+
+    tasks: int = 10_000_000
+    amounts: Amounts = ()

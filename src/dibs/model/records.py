@@ -1,0 +1,173 @@
+"""The facts that the core decides on and the store keeps.
+
+Tasks are known by their position in their job, from 0. The index that users see is the server's affair.
+"""
+
+from msgspec import Struct, field
+
+from dibs.model.resources import Amounts, Device, Shape
+from dibs.model.states import After, Reason, State
+from dibs.model.times import NEVER
+
+AttemptKey = tuple[int, int, int]
+"""Job id, position and attempt number."""
+
+
+class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
+    """Everything about a task that scheduling may know. Equal terms are held and stored once."""
+
+    user: str
+    shape: Shape
+    grace_ms: int
+    lost_retries: int
+    limit_ms: int | None = None
+    priority: int = 0
+    preemptible: bool = False
+    retries: int = 0
+    queue_timeout_ms: int | None = None
+    max_running: int | None = None
+    service: bool = False
+    cron: str | None = None
+    timezone: str = "UTC"
+
+    @property
+    def claim_ms(self) -> int:
+        """The longest that a run can hold its room."""
+        return NEVER if self.limit_ms is None else self.limit_ms + self.grace_ms
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """How an attempt or a task ended. There is no reason after a success."""
+
+    ended_at: int
+    reason: Reason | None = None
+    exit_code: int | None = None
+    detail: str | None = None
+    peak_mem_bytes: int | None = None
+    cpu_ms: int | None = None
+
+
+class Span(Struct, eq=False, gc=False):
+    """Neighbouring tasks of one job, [first, end), that are alike in every way.
+
+    An array begins as one span. A task is split off its front when it starts, so `first` is the array's
+    cursor and (job, end) names a span for good.
+    """
+
+    job: int
+    first: int
+    end: int
+    terms: Terms
+    state: State = State.WAITING
+    queued_at: int = 0
+    wake_at: int | None = None
+    """While waiting, when it may be queued. While queued, when its queue timeout runs out."""
+    held: bool = False
+    unmet: int = 0
+    """One bit for each of the job's dependencies that these tasks still wait for."""
+    attempts: int = 0
+    failures: int = 0
+    losses: int = 0
+    outcome: Outcome | None = None
+    in_lane: bool = False
+    """Not stored: see `dibs.core.queue`."""
+
+    def __lt__(self, other: "Span") -> bool:
+        return self.job < other.job if self.job != other.job else self.end < other.end
+
+    @property
+    def size(self) -> int:
+        return self.end - self.first
+
+
+class Job(Struct, eq=False, gc=False):
+    """A job's dependencies, its count of tasks in each state, and the spans that have not ended."""
+
+    id: int
+    spans: list[Span]
+    after: tuple[tuple[After, int], ...] = ()
+    started_at: int | None = None
+    ended_at: int | None = None
+    waiting: int = 0
+    queued: int = 0
+    running: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    cancelled: int = 0
+
+    @property
+    def counts(self) -> dict[State, int]:
+        return {state: getattr(self, state, 0) for state in State}
+
+    @property
+    def size(self) -> int:
+        return self.waiting + self.queued + self.running + self.succeeded + self.failed + self.cancelled
+
+
+class Attempt(Struct, eq=False, gc=False):
+    """One try at a task. It has no start while it sits in a worker's window."""
+
+    job: int
+    position: int
+    number: int
+    worker: str
+    grant: Amounts
+    started_at: int | None = None
+    borrowed: bool = False
+    """It was let into earmarked room only because it can be preempted."""
+    stop: Reason | None = None
+    stop_at: int | None = None
+    outcome: Outcome | None = None
+
+    @property
+    def key(self) -> AttemptKey:
+        return (self.job, self.position, self.number)
+
+
+class Machine(Struct, frozen=True):
+    """What a worker has."""
+
+    name: str
+    total: Amounts
+    devices: tuple[Device, ...] = ()
+    incarnation: str = ""
+    """Changes when the worker may have forgotten attempts that it began, as after a reboot."""
+
+
+class Quota(Struct, frozen=True, omit_defaults=True):
+    most: Amounts = ()
+    weight: float = 1.0
+    max_priority: int = 0
+
+
+class Account(Struct, eq=False, gc=False):
+    """One user's quota and use."""
+
+    user: str
+    quota: Quota = Quota()
+    usage_ms: float = 0.0
+    """The user's dominant share of the site, summed over time and decayed, as of `usage_at`."""
+    usage_at: int = 0
+    used_fractions: tuple[float, ...] = ()
+    """How much of its time limit each of the user's last two runs took."""
+    cpu_s: float = 0.0
+    gpu_s: float = 0.0
+
+
+class Snapshot(Struct):
+    """All that has not ended: what a restart reads."""
+
+    jobs: list[Job] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+    machines: list[Machine] = field(default_factory=list)
+    accounts: list[Account] = field(default_factory=list)
+
+
+class Changes(Struct):
+    """The records that an event touched. An attempt of None never started and is forgotten."""
+
+    jobs: dict[int, Job] = field(default_factory=dict)
+    spans: dict[tuple[int, int], Span] = field(default_factory=dict)
+    attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
+    machines: dict[str, Machine] = field(default_factory=dict)
+    accounts: dict[str, Account] = field(default_factory=dict)

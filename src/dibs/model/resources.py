@@ -1,0 +1,176 @@
+"""Amounts of resources, and the shape that says how much of each a task needs."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+
+from msgspec import Struct, field
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.model.text import brief
+from dibs.model.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
+
+CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
+DEVICE = "gpu:"
+"""Each GPU is also a resource of its own, named by this prefix and its id."""
+
+Amounts = tuple[tuple[str, int], ...]
+"""Pairs of resource and amount: thousandths of a CPU or GPU, bytes, or a count."""
+
+_PARSERS: dict[str, Callable[[Quantity], int]] = {
+    CPU: parse_thousandths,
+    GPU: parse_thousandths,
+    MEM: parse_size,
+    DISK: parse_size,
+}
+
+
+class Device(Struct, frozen=True):
+    """One GPU."""
+
+    id: str
+    mem_bytes: int | None = None
+    model: str | None = None
+
+    @property
+    def resource(self) -> str:
+        return DEVICE + self.id
+
+    @property
+    def units(self) -> int:
+        """What its sharers divide: its bytes where these are known, so that fits by memory are exact."""
+        return self.mem_bytes or WHOLE
+
+
+class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
+    """What a task needs. `amounts` and `gpu` are the least; `most` has the upper end of each range."""
+
+    amounts: Amounts
+    gpu: int = 0
+    gpu_mem_bytes: int = 0
+    most: Amounts = ()
+    all_cpu: bool = False
+
+    @property
+    def least(self) -> Amounts:
+        return (*self.amounts, (GPU, self.gpu)) if self.gpu else self.amounts
+
+    @property
+    def fixed(self) -> bool:
+        """Whether every task of this shape is granted exactly `amounts`."""
+        return not (self.gpu or self.gpu_mem_bytes or self.most or self.all_cpu)
+
+
+ONE_CPU = Shape(((CPU, WHOLE),))
+
+
+class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Amounts as people write them: `2`, `"4GiB"`, `"2..8"`."""
+
+    cpu: Quantity | None = None
+    mem: Quantity | None = None
+    disk: Quantity | None = None
+    gpu: Quantity | None = None
+    gpu_mem: Quantity | None = None
+    resource: dict[str, Quantity] = field(default_factory=dict)
+
+    def given(self) -> dict[str, Quantity]:
+        if len(self.resource) > limits.RESOURCES:
+            raise InvalidError(f"more than {limits.RESOURCES} named resources")
+        for name in self.resource:
+            if name in (*_PARSERS, "gpu_mem", "all_cpu"):
+                raise InvalidError(f"{name!r} is not a named resource", "it has an option of its own")
+            if not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
+                raise InvalidError(f"{brief(name)} cannot name a resource", "use letters, digits, _ . and -")
+        builtin = {CPU: self.cpu, MEM: self.mem, DISK: self.disk, GPU: self.gpu}
+        return {name: value for name, value in builtin.items() if value is not None} | self.resource
+
+
+def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
+    """Plain amounts, as in a size or a quota: no ranges."""
+    amounts = {}
+    for name, value in given.items():
+        with at(name):
+            amounts[name] = _PARSERS.get(name, parse_int)(value)
+    return amounts
+
+
+def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
+    """The base shape with each need that is given replaced."""
+    least, most = dict(base.least), dict(base.most)
+    all_cpu, gpu_mem_bytes = base.all_cpu, base.gpu_mem_bytes
+    for name, value in needs.given().items():
+        if name == CPU:
+            all_cpu = str(value).strip().lower() == "all"
+        with at(name):
+            least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
+        if name == GPU:
+            gpu_mem_bytes = 0
+    if needs.gpu_mem is not None:
+        if needs.gpu is not None:
+            raise InvalidError("give gpu or gpu_mem, not both", "gpu_mem alone asks for a share of one GPU")
+        with at("gpu_mem"):
+            gpu_mem_bytes = parse_size(needs.gpu_mem)
+        least[GPU] = most[GPU] = 0
+    ranges = tuple(sorted((name, top) for name, top in most.items() if top > least[name]))
+    gpu = least.pop(GPU, 0)
+    amounts = tuple(sorted(pair for pair in least.items() if pair[1]))
+    return Shape(amounts, gpu, gpu_mem_bytes, ranges, all_cpu)
+
+
+def _parse_range(name: str, value: Quantity) -> tuple[int, int]:
+    parse = _PARSERS.get(name, parse_int)
+    bottom, dots, top = str(value).partition("..")
+    least = parse(bottom)
+    most = parse(top) if dots else least
+    if most < least:
+        raise InvalidError(f"the range {brief(value)} runs backwards", "write MIN..MAX")
+    if least == 0 and (name == CPU or most):
+        raise InvalidError("must be more than 0")
+    if name == GPU and (least > WHOLE or most > least) and (least % WHOLE or most % WHOLE):
+        raise InvalidError(f"{brief(value)} is neither whole GPUs nor a fraction of one")
+    return least, most
+
+
+def describe(name: str, amount: int) -> str:
+    """An amount in words: `2 CPUs`, `4GiB of memory`."""
+    if name in (CPU, GPU):
+        return f"{amount / WHOLE:.10g} {name.upper()}" + ("" if amount == WHOLE else "s")
+    if name in (MEM, DISK):
+        return f"{format_size(amount)} of {'memory' if name == MEM else 'disk'}"
+    return f"{amount} {name}"
+
+
+def amounts_to_json(amounts: Iterable[tuple[str, int]]) -> dict[str, float]:
+    """CPU in cores, GPUs in devices, sizes in bytes."""
+    return {
+        name: (amount / WHOLE if amount % WHOLE else amount // WHOLE) if name in (CPU, GPU) else amount
+        for name, amount in amounts
+        if not name.startswith(DEVICE)
+    }
+
+
+def amounts_from_json(amounts: Mapping[str, float]) -> dict[str, int]:
+    return {name: round(value * WHOLE if name in (CPU, GPU) else value) for name, value in amounts.items()}
+
+
+def device_ids(grant: Amounts) -> list[str]:
+    return [name.removeprefix(DEVICE) for name, _ in grant if name.startswith(DEVICE)]
+
+
+def shape_to_json(shape: Shape) -> tuple[dict[str, float], dict[str, float]]:
+    """The least that it needs, and the upper end of each range. `all_cpu` is 1 where it takes every CPU."""
+    least = amounts_to_json(shape.least)
+    if shape.gpu_mem_bytes:
+        least["gpu_mem"] = shape.gpu_mem_bytes
+    if shape.all_cpu:
+        least["all_cpu"] = 1
+        del least[CPU]
+    return least, amounts_to_json(shape.most)
+
+
+def shape_from_json(needs: Mapping[str, float], up_to: Mapping[str, float]) -> Shape:
+    least = {CPU: 1} | amounts_from_json(needs)
+    gpu, gpu_mem_bytes, all_cpu = least.pop(GPU, 0), least.pop("gpu_mem", 0), least.pop("all_cpu", 0)
+    most = tuple(sorted(amounts_from_json(up_to).items()))
+    return Shape(tuple(sorted(least.items())), gpu, gpu_mem_bytes, most, bool(all_cpu))

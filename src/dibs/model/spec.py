@@ -1,0 +1,56 @@
+"""What a client submits: values as people write them, and text packed as `dibs.model.text` describes."""
+
+from msgspec import Struct, field
+
+from dibs.model.resources import Needs
+from dibs.model.units import Quantity
+
+
+class JobSpec(Needs, kw_only=True):
+    """A job. The fields follow the options of `dibs submit`, but files come already read."""
+
+    command: list[str]
+    folder: str = "/"
+    """The submitter's. The job runs here unless it has a `cwd`, and relative paths start here."""
+    cwd: str | None = None
+    name: str | None = None
+    shell: bool = False
+    stdin: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    """The submitter's own. `env` is laid over it, and `key` takes no notice of it."""
+    clean_env: bool = False
+    umask: int = 0o022
+    key: str | None = None
+
+    time: Quantity | None = None
+    grace: Quantity | None = None
+    signal: str | None = None
+    queue_timeout: Quantity | None = None
+    priority: Quantity | None = None
+    preemptible: bool = False
+    retries: Quantity | None = None
+    lost_retries: Quantity | None = None
+    wait_for_worker: bool = False
+    hold: bool = False
+    service: bool = False
+    cron: str | None = None
+    timezone: str | None = None
+
+    array: Quantity | None = None
+    each_line: list[str] | None = None
+    each_row: list[list[str]] | None = None
+    """The first row names the columns."""
+    max_running: Quantity | None = None
+
+    after: list[str] = field(default_factory=list)
+    after_any: list[str] = field(default_factory=list)
+    after_each: list[str] = field(default_factory=list)
+
+
+class Workflow(Struct, forbid_unknown_fields=True):
+    """Jobs that are taken all or none. A step's dependencies may name other steps."""
+
+    steps: dict[str, JobSpec]
+    environment: dict[str, str] = field(default_factory=dict)
+    """For the steps that have none of their own."""

@@ -1,0 +1,59 @@
+"""The states of a task, and the reasons for which one fails.
+
+    waiting <-> queued -> running -> succeeded
+       |          |         |-----> failed, cancelled, or back to waiting or queued
+       '----------'---------------> failed, cancelled
+
+`retry` takes a failed or cancelled task back to waiting.
+"""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+
+class State(StrEnum):
+    WAITING = "waiting"
+    QUEUED = "queued"
+    PREPARING = "preparing"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class Reason(StrEnum):
+    EXIT = "exit"
+    SIGNAL = "signal"
+    SPAWN = "spawn"
+    TIMEOUT = "timeout"
+    MEMORY = "memory"
+    QUEUE_TIMEOUT = "queue-timeout"
+    DEPENDENCY = "dependency"
+    LOST = "lost"
+    # These two end an attempt without failing its task.
+    PREEMPTED = "preempted"
+    CANCELLED = "cancelled"
+
+
+class After(StrEnum):
+    """The kinds of dependency."""
+
+    SUCCESS = "after"
+    ANY = "after_any"
+    EACH = "after_each"
+
+
+ENDED = frozenset((State.SUCCEEDED, State.FAILED, State.CANCELLED))
+
+
+def job_state(counts: Mapping[State, int], started: bool) -> State:
+    """The state of a job, from the number of its tasks in each state."""
+    if counts[State.RUNNING]:
+        return State.RUNNING
+    if counts[State.QUEUED] or counts[State.WAITING]:
+        if started and sum(counts.values()) > 1:
+            return State.RUNNING
+        return State.QUEUED if counts[State.QUEUED] else State.WAITING
+    if counts[State.FAILED]:
+        return State.FAILED
+    return State.CANCELLED if counts[State.CANCELLED] else State.SUCCEEDED

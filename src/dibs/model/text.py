@@ -1,0 +1,45 @@
+"""Keeps users' text intact on its way to a job, and harmless on its way to a terminal."""
+
+import re
+
+from dibs.model.errors import InvalidError
+
+# JSON cannot hold the bytes of a file name that is not UTF-8. No argument can hold NUL, so
+# such a byte travels as NUL and two hex digits.
+_RAW_BYTE = re.compile("[\udc80-\udcff]")
+_ESCAPED_BYTE = re.compile("\0([89a-f][0-9a-f])")
+_BARE_NUL = re.compile("\0(?![89a-f][0-9a-f])")
+_NO_NUL = "holds a NUL character, which no command can be given"
+
+
+def pack(text: str) -> str:
+    if "\0" in text:
+        raise InvalidError(f"{brief(text)} {_NO_NUL}")
+    return text if text.isascii() else _RAW_BYTE.sub(lambda m: f"\0{ord(m[0]) - 0xDC00:x}", text)
+
+
+def unpack(text: str) -> str:
+    return _ESCAPED_BYTE.sub(lambda m: chr(0xDC00 + int(m[1], 16)), text) if "\0" in text else text
+
+
+def check_packed(text: str) -> None:
+    if _BARE_NUL.search(text):
+        raise InvalidError(f"a value {_NO_NUL}")
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters spelt out."""
+    if text.isprintable():
+        return text
+    text = _RAW_BYTE.sub(lambda m: f"\\x{ord(m[0]) - 0xDC00:x}", unpack(text))
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def brief(value: object) -> str:
+    """A value quoted for an error message, cut short if it is long."""
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
