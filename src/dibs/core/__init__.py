@@ -1,0 +1,1 @@
+"""The scheduler: events in, effects out. No I/O, clock, threads or randomness."""

@@ -1,0 +1,157 @@
+"""The checks that a request must pass before anything changes."""
+
+from collections.abc import Iterable
+
+from dibs.core.earmarks import cut
+from dibs.core.events import Submit, Turn
+from dibs.core.fleet import Fleet
+from dibs.core.placement import Placement
+from dibs.core.room import exceeded, take, within
+from dibs.core.shares import Shares
+from dibs.core.tasks import Tasks
+from dibs.core.worker import Run, Worker
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at, nearest
+from dibs.model.policy import Bound, Policy
+from dibs.model.records import Job, Span, Terms
+from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
+from dibs.model.times import NEVER
+from dibs.model.units import format_duration, format_size
+
+
+class Admission:
+    def __init__(
+        self,
+        turn: Turn,
+        policy: Policy,
+        bound: Bound,
+        tasks: Tasks,
+        fleet: Fleet,
+        shares: Shares,
+        placement: Placement,
+    ) -> None:
+        self._turn = turn
+        self._policy = policy
+        self._bound = bound
+        self._tasks = tasks
+        self._fleet = fleet
+        self._shares = shares
+        self._placement = placement
+
+    def check_submit(self, submit: Submit) -> None:
+        for job in submit.jobs:
+            terms = job.spans[0].terms
+            with at(submit.places.get(job.id, "")):
+                self.check_priority(terms.user, terms.priority, submit.admin)
+                self.check_needs(terms, job.id in submit.wait_for_worker)
+        spans = [job.spans[0] for job in submit.jobs]
+        if spans and self._overflow(spans):
+            self.check_bound(spans, starting=self._starting(submit.jobs[0]))
+
+    def check_priority(self, user: str, priority: int, admin: bool) -> None:
+        if not admin and priority > (most := self._shares.quota(user).max_priority):
+            raise NotAllowedError(
+                f"{user} may not go above priority {most}", "an admin can allow it with dibs quota set"
+            )
+
+    def check_needs(self, terms: Terms, wait_for_worker: bool = False) -> None:
+        if not wait_for_worker and not self._fleet.could_host(terms.shape):
+            cause, hint = too_large(terms.shape, list(self._fleet.workers.values()))
+            raise InvalidError(f"no worker can run this job: {cause}", hint)
+        most = self._shares.quota(terms.user).most
+        if most and not terms.preemptible:
+            for name in exceeded(dict(most), terms.shape.least):
+                needed, allowed = dict(terms.shape.least)[name], dict(most)[name]
+                raise InvalidError(
+                    f"it needs {describe(name, needed)}, "
+                    f"and {terms.user}'s quota is {describe(name, allowed)}",
+                    "ask for less, or use --preemptible, which quotas do not count",
+                )
+
+    def check_bound(self, spans: list[Span], starting: int = 0) -> None:
+        if cause := self._overflow(spans, starting):
+            raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
+
+    def _overflow(self, spans: list[Span], starting: int = 0) -> str | None:
+        """How the bound would be passed, if `starting` tasks of the first span never wait."""
+        sizes = [span.size for span in spans]
+        sizes[0] -= starting
+        if any(sizes) and self._tasks.backlog + sum(sizes) > self._bound.tasks:
+            return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._bound.tasks:,}"
+        for name, most in self._bound.amounts:
+            needs = (dict(span.terms.shape.least).get(name, 0) for span in spans)
+            more = sum(need * size for need, size in zip(needs, sizes, strict=True))
+            waiting = self._tasks.backlog_amounts.get(name, 0)
+            if more and waiting + more > most:
+                return f"tasks wait for {describe(name, waiting)}, and the bound is {describe(name, most)}"
+        return None
+
+    def _starting(self, job: Job) -> int:
+        """How many of a new job's tasks would start at once."""
+        span, earmarks = job.spans[0], self._placement.earmarks
+        terms = span.terms
+        if job.after or span.held or terms.cron or (earmarks and not self._policy.backfill):
+            return 0
+        caps = {} if terms.preemptible else self._shares[terms.user].quota_left()
+        most, count = min(span.size, terms.max_running or span.size), 0
+        for worker in self._fleet.with_room(terms.shape):
+            ahead = [e for e in earmarks.get(worker, ()) if e.lane.terms.priority >= terms.priority]
+            room = dict(cut(worker.free, ahead, terms, self._turn.now))
+            while count < most and (grant := worker.fit(terms.shape, within(room, caps))):
+                take(room, grant)
+                take(caps, tuple(pair for pair in grant if pair[0] in caps))
+                count += 1
+        return count
+
+    def check_more_time(self, runs: Iterable[tuple[Run, Terms]]) -> None:
+        """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
+        for run, terms in runs:
+            end, started_at = run.end_under(terms), run.attempt.started_at
+            if started_at is None or end <= run.ends_at:
+                continue
+            for earmark in self._placement.earmarks.get(run.worker, ()):
+                head = earmark.lane.head
+                ahead = (-head.terms.priority, head.queued_at, head.job)
+                if ahead >= (-terms.priority, run.span.queued_at, run.span.job) or earmark.start == NEVER:
+                    continue
+                if run.ends_at <= earmark.start < end and exceeded(earmark.spare, run.grant):
+                    most = format_duration(earmark.start - started_at - terms.grace_ms)
+                    raise BusyError(
+                        f"job {run.span.job} can have at most {most}: "
+                        f"its room is earmarked for job {head.job}",
+                        f"use --time {most}",
+                    )
+
+
+def too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
+    """Why none of the workers can hold the shape, and a way out."""
+    wait = "--wait-for-worker to queue it until one that can joins"
+    if not workers:
+        return "this site has no workers", f"use {wait}"
+    hint = f"ask for less, or use {wait}"
+    for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
+        largest = max(workers, key=lambda worker: worker.total.get(name, 0))
+        most = largest.total.get(name, 0)
+        if name == GPU and not most:
+            return "it needs a GPU, and no worker has one", "declare GPUs with dibs server start --gpu-ids"
+        if not most and name not in (CPU, MEM, DISK):
+            known = sorted({name for worker in workers for name, _ in worker.machine.total})
+            declare = f"declare it with dibs server start --resource {name}=N"
+            return f"it needs {describe(name, amount)}, and no worker has any", nearest(
+                name, known
+            ) or declare
+        if most < amount:
+            return (
+                f"it needs {describe(name, amount)}, and the most on one worker is "
+                f"{describe(name, most)} ({largest.name})"
+            ), hint
+    if shape.gpu_mem_bytes:
+        size, name = max((d.mem_bytes or 0, w.name) for w in workers for d in w.machine.devices)
+        if not size:
+            return "the memory of its GPUs is unknown", "declare it with dibs server start --gpu-mem"
+        if size < shape.gpu_mem_bytes:
+            needed = format_size(shape.gpu_mem_bytes)
+            return (
+                f"it needs {needed} of GPU memory, and the largest GPU has {format_size(size)} ({name})",
+                hint,
+            )
+    return f"none has {' and '.join(describe(*pair) for pair in shape.least)} together", hint

@@ -1,0 +1,127 @@
+"""What the scheduler can be told, and what it asks for in return."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, field
+
+from dibs.model.messages import Limit, Recall, Report, Stop
+from dibs.model.records import Attempt, Changes, Job, Machine, Quota, Span, Terms
+
+
+class Target(Struct, frozen=True):
+    """A whole job, or one of its tasks."""
+
+    job: int
+    position: int | None = None
+
+
+class Ending(Struct, frozen=True):
+    """What is over of a job that others depend on. The core forgets what ends, so it has to be told."""
+
+    succeeded: bool | None = None
+    """None while the job as a whole has not ended."""
+    spans: Sequence[tuple[int, int, bool]] = ()
+    """First, end and success of its ended tasks. Only `after_each` needs these."""
+
+
+class Submit(Struct):
+    """New jobs, taken all or none. Each comes after those it depends on."""
+
+    jobs: list[Job]
+    endings: Mapping[int, Ending] = field(default_factory=dict)
+    admin: bool = False
+    wait_for_worker: frozenset[int] = frozenset()
+    places: Mapping[int, str] = field(default_factory=dict)
+    """What to call each job in a refusal."""
+
+
+class Revive(Struct):
+    """Ended tasks that are to run again, with the terms that they shall have."""
+
+    job: Job
+    spans: list[Span]
+    endings: Mapping[int, Ending] = field(default_factory=dict)
+
+
+class Cancel(Struct):
+    targets: Sequence[Target]
+
+
+class Hold(Struct):
+    targets: Sequence[Target]
+    held: bool = True
+
+
+class Requeue(Struct):
+    targets: Sequence[Target]
+    admin: bool = False
+
+
+class Update(Struct):
+    target: Target
+    priority: int | None = None
+    limit_ms: int | None = None
+    extra_ms: int | None = None
+    admin: bool = False
+
+
+class SetQuota(Struct):
+    user: str
+    quota: Quota
+    admin: bool = False
+
+
+class Joined(Struct):
+    """A worker opened a session. The report has everything that it holds."""
+
+    machine: Machine
+    report: Report
+
+
+class Reported(Struct):
+    worker: str
+    report: Report
+
+
+class Left(Struct):
+    """A worker's session ended. Its attempts may well go on."""
+
+    worker: str
+
+
+class Tick(Struct):
+    """Only time has passed."""
+
+
+Event = Submit | Revive | Cancel | Hold | Requeue | Update | SetQuota | Joined | Reported | Left | Tick
+
+
+class Dispatch(Struct):
+    attempt: Attempt
+    terms: Terms
+    window_ms: int | None = None
+
+
+Order = Dispatch | Stop | Limit | Recall
+
+
+class Effects(Struct):
+    """Store the changes, and only then send each order to the worker named beside it."""
+
+    changes: Changes = field(default_factory=Changes)
+    orders: list[tuple[str, Order]] = field(default_factory=list)
+
+
+class Turn:
+    """The time and the effects of the event being applied, shared by the parts of the core."""
+
+    def __init__(self, now: int) -> None:
+        self.begin(now)
+
+    def begin(self, now: int) -> None:
+        self.now = now
+        self.effects = Effects()
+        self.changes = self.effects.changes
+
+    def order(self, worker: str, order: Order) -> None:
+        self.effects.orders.append((worker, order))

@@ -1,0 +1,260 @@
+"""Says why a task waits, in plain words."""
+
+from msgspec import Struct, field
+
+from dibs.core import forecast
+from dibs.core.admission import too_large
+from dibs.core.earmarks import Earmark, cut, plan
+from dibs.core.room import exceeded, lacking, with_freed
+from dibs.core.scheduler import Scheduler
+from dibs.core.worker import Run, Worker
+from dibs.model.records import Job, Span, Terms
+from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
+from dibs.model.states import After, State
+from dibs.model.text import plural
+from dibs.model.times import NEVER
+from dibs.model.units import SECOND, WHOLE, format_duration, format_size
+
+_WORKERS_SHOWN = 3
+_IDS_SHOWN = 5
+_MOST_BLOCKERS = 100
+_WAITS_FOR = {
+    After.SUCCESS: "It waits for {} to succeed.",
+    After.ANY: "It waits for {} to end.",
+    After.EACH: "Each task waits for its counterpart in {} to succeed.",
+}
+
+
+class Why(Struct):
+    short: str = ""
+    reasons: list[str] = field(default_factory=list)
+    blocked_by: list[int] = field(default_factory=list)
+    estimated_start: int | None = None
+    hints: list[str] = field(default_factory=list)
+
+    def add(
+        self, short: str, reason: str, blockers: list[int] | None = None, hint: str | None = None
+    ) -> None:
+        self.short = self.short or short
+        self.reasons.append(reason)
+        self.blocked_by = list(dict.fromkeys(self.blocked_by + (blockers or [])))[:_MOST_BLOCKERS]
+        if hint and hint not in self.hints:
+            self.hints.append(hint)
+
+
+def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: bool = False) -> Why:
+    """For the task at an offset in a span that is waiting or queued. `briefly` stops at the short reason."""
+    why = Why()
+    if span.state is State.WAITING:
+        _waiting(why, core.tasks.jobs[span.job], span, now)
+    elif run := core.runs.by_span.get(span):
+        why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
+    else:
+        _Queued(why, core, span, now).explain(offset, briefly)
+    return why
+
+
+def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
+    if span.held:
+        why.add("held", "It is held.", hint=f"dibs unhold {job.id} lets it go.")
+    for kind, sentence in _WAITS_FOR.items():
+        ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and span.unmet >> bit & 1]
+        if ids:
+            why.add(f"after {_jobs(ids)}", sentence.format(_jobs(ids)), ids)
+    if span.wake_at is not None:
+        left = format_duration(span.wake_at - now)
+        if span.terms.cron:
+            why.add(
+                f"next run in {left}",
+                f"Its next run ({span.terms.cron}, {span.terms.timezone}) is in {left}.",
+            )
+        else:
+            why.add(f"restarts in {left}", f"The service ended, and restarts in {left}.")
+        if not (span.held or span.unmet or span.wake_at == NEVER):
+            why.estimated_start = span.wake_at
+
+
+class _Queued:
+    def __init__(self, why: Why, core: Scheduler, span: Span, now: int) -> None:
+        self._why = why
+        self._core = core
+        self._span = span
+        self._terms = span.terms
+        self._now = now
+        self._lane = core.queue.lanes.get(span.terms) if span.in_lane else None
+
+    def explain(self, offset: int, briefly: bool) -> None:
+        core, why, shape = self._core, self._why, self._terms.shape
+        if not core.fleet.could_host(shape):
+            cause, _ = too_large(shape, list(core.fleet.workers.values()))
+            why.add("no worker fits", f"No worker can run it: {cause}.")
+            return
+        hosts = [worker for worker in core.fleet.workers.values() if worker.fit(shape, worker.total)]
+        usable = sorted((worker for worker in hosts if worker.usable), key=self._remoteness)
+        bounded = self._max_running() | self._quota()
+        for worker in usable[: 1 if briefly else _WORKERS_SHOWN]:
+            self._on(worker)
+        if len(usable) > _WORKERS_SHOWN:
+            why.add(
+                "", f"None of the {len(usable) - _WORKERS_SHOWN:,} other workers of its size can take it."
+            )
+        for worker in [worker for worker in hosts if not worker.usable][:_WORKERS_SHOWN]:
+            why.add("worker unavailable", f"{worker.name} takes no work: {worker.trouble}.")
+        if self._lane and not (briefly and why.short):
+            ahead = forecast.ahead_of(core, self._lane, self._span)
+            ahead += [(self._span, offset)] if offset else []
+            self._order(ahead)
+            if not (bounded or briefly):
+                why.estimated_start = forecast.start(core, self._lane, self._span, ahead, usable, self._now)
+
+    def _remoteness(self, worker: Worker) -> tuple[bool, int, float]:
+        own = any(earmark.lane is self._lane for earmark in self._core.placement.earmarks.get(worker, ()))
+        return not own, len(lacking(worker.free, self._terms.shape.least)), worker.load
+
+    def _max_running(self) -> bool:
+        if capped := self._core.tasks.capped(self._span):
+            reason = f"Its job is at its --max-running of {self._terms.max_running}."
+            self._why.add("max-running", reason, [self._span.job])
+        return capped
+
+    def _quota(self) -> bool:
+        core, terms = self._core, self._terms
+        caps = core.quotas.caps(self._lane) if self._lane else None
+        share = core.shares[terms.user]
+        over = exceeded(caps or {}, terms.shape.least)
+        for name in over:
+            runs = [run for run in core.runs.by_span.values() if run.span.terms.user == terms.user]
+            ids = [run.span.job for run in runs if not run.span.terms.preemptible and name in dict(run.grant)]
+            reason = (
+                f"{terms.user}'s quota is {describe(name, dict(share.account.quota.most)[name])}, "
+                f"with {describe(name, share.charged.get(name, 0))} in use"
+            )
+            first = core.quotas.first(terms.user)
+            if first and name not in exceeded(share.quota_left(), terms.shape.least):
+                reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
+                ids.append(first.head.job)
+            self._why.add(
+                "quota", reason + ".", ids, "Submitted with --preemptible, it would be exempt from the quota."
+            )
+        return bool(over)
+
+    def _on(self, worker: Worker) -> None:
+        why, terms = self._why, self._terms
+        earmarks = self._core.placement.earmarks.get(worker, [])
+        others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
+        if not worker.fit(terms.shape, worker.free):
+            self._shortage(worker)
+        elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
+            self._kept_out(next(earmark for earmark in others if not earmark.lets_by(terms, self._now)))
+        for earmark in earmarks:
+            if earmark.lane is self._lane and self._lane.head is self._span:
+                ids = _ids(earmark.waits_for)
+                if earmark.preempting:
+                    why.add(
+                        "", f"It starts on {worker.name} once {_jobs(ids)}, preempted for it, can stop.", ids
+                    )
+                elif earmark.start == NEVER:
+                    reason = (
+                        f"Room on {worker.name} is earmarked for it, but what runs there has no time limit."
+                    )
+                    why.add("", reason, ids)
+                else:
+                    left = format_duration(earmark.start - self._now)
+                    why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
+
+    def _shortage(self, worker: Worker) -> None:
+        shape = self._terms.shape
+        needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
+        names = lacking(worker.free, tuple(needs.items())) or [GPU]
+        for name in names:
+            ids = _ids([run for run in worker.runs.values() if name in dict(run.grant)])
+            free = max(0, worker.free[name])
+            if name in lacking(worker.free, tuple(needs.items())):
+                reason = f"It needs {describe(name, needs[name])}, "
+                reason += f"and {worker.name} has {describe(name, free)} free"
+            else:
+                reason = f"No GPU of {worker.name} has room for {_gpu_need(shape)}"
+            hint = None
+            if free and len(names) == 1 and name != GPU and not self._blocked_by_earmark(worker):
+                hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
+            short = {CPU: "CPU", MEM: "memory", GPU: "GPU"}.get(name, name)
+            self._why.add(f"needs {short}", f"{reason}; the rest is held by {_jobs(ids)}.", ids, hint)
+        if self._lane and plan(self._lane, worker) is None:
+            ids = _ids([run for run in worker.runs.values() if run.lasting])
+            reason = f"It cannot fit beside the services on {worker.name}, which never end."
+            self._why.add("", reason, ids, f"Cancelling {_jobs(ids)} would make room.")
+        elif not self._why.hints and self._would_preempt(worker):
+            self._why.hints.append(
+                f"At a higher priority it would preempt what is in its way on {worker.name}."
+            )
+
+    def _blocked_by_earmark(self, worker: Worker) -> bool:
+        return any(
+            earmark.lane is not self._lane for earmark in self._core.placement.earmarks.get(worker, ())
+        )
+
+    def _would_preempt(self, worker: Worker) -> bool:
+        runs = [run for run in worker.runs.values() if run.span.terms.preemptible and not run.attempt.stop]
+        return bool(worker.fit(self._terms.shape, with_freed(worker.free, (run.grant for run in runs))))
+
+    def _kept_out(self, earmark: Earmark) -> None:
+        job, name = earmark.lane.head.job, earmark.worker.name
+        reason = f"{name} has room for it, but that is earmarked for job {job}"
+        hint = None
+        if earmark.start < NEVER:
+            reason += f", which starts within {format_duration(earmark.start - self._now)}"
+            # Rounded down, with a little left for the time it takes to type.
+            gap_ms = (earmark.start - self._now - self._terms.grace_ms) * 19 // 20
+            if gap_ms >= SECOND and not earmark.preempting:
+                hint = (
+                    f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
+                )
+        self._why.add(f"behind job {job}", reason + ".", [job], hint)
+        if not earmark.preempting:
+            self._why.hints.append("Submitted with --preemptible, it could use that room until it is needed.")
+
+    def _order(self, ahead: list[tuple[Span, int]]) -> None:
+        groups: dict[str, list[tuple[Span, int]]] = {}
+        for entry in ahead:
+            groups.setdefault(self._precedence(entry[0].terms), []).append(entry)
+        for cause, entries in groups.items():
+            ids = list(dict.fromkeys(span.job for span, _ in entries))
+            tasks = sum(count for _, count in entries)
+            reason = f"It is behind {plural(tasks, 'task')} of {_jobs(ids)}: {cause}."
+            self._why.add(f"behind job {ids[0]}", reason, ids)
+        if ahead:
+            top = max(span.terms.priority for span, _ in ahead) + 1
+            self._why.hints.append(f"It would go first after: dibs update {self._span.job} --priority {top}")
+
+    def _precedence(self, other: Terms) -> str:
+        terms, shares = self._terms, self._core.shares
+        if other.priority > terms.priority:
+            return "a higher priority"
+        if not self._core.policy.fair or (other.user, other.limit_ms) == (terms.user, terms.limit_ms):
+            return "queued earlier"
+        if shares[other.user].standing(self._now) < shares[terms.user].standing(self._now):
+            return f"users who have had less of their fair share than {terms.user}"
+        return "a longer wait for their length"
+
+
+def _gpu_need(shape: Shape) -> str:
+    return f"{format_size(shape.gpu_mem_bytes)} more" if shape.gpu_mem_bytes else describe(GPU, shape.gpu)
+
+
+def _flag(name: str, amount: int) -> str:
+    if name == CPU:
+        return f"--cpu {amount / WHOLE:.10g}"
+    return f"--{name} {amount >> 20}MiB" if name in (MEM, DISK) else f"--resource {name}={amount}"
+
+
+def _ids(runs: list[Run]) -> list[int]:
+    return sorted({run.span.job for run in runs})
+
+
+def _jobs(ids: list[int]) -> str:
+    if len(ids) == 1:
+        return f"job {ids[0]}"
+    shown = [str(one) for one in ids[:_IDS_SHOWN]]
+    if len(ids) > _IDS_SHOWN:
+        shown.append(f"{len(ids) - _IDS_SHOWN:,} more")
+    return f"jobs {', '.join(shown[:-1])} and {shown[-1]}" if shown else "no job"

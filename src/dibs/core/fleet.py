@@ -1,0 +1,167 @@
+"""All workers, with one array per resource so that a search does not visit each of them."""
+
+from collections.abc import Container, Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dibs.core.room import Room, give, take
+from dibs.core.worker import Run, Worker
+from dibs.model.records import Machine
+from dibs.model.resources import CPU, DEVICE, GPU, Shape
+from dibs.model.times import NEVER
+
+FEW = 16
+"""Up to this many workers, a loop is quicker than the arrays."""
+
+Column = NDArray[np.int64]
+K = TypeVar("K")
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}
+        self.total: Room = {}
+        self.usable = 0
+        self.opened: dict[Worker, None] = {}
+        """Workers on which something may have become able to start."""
+        self.preemptible: dict[Worker, int] = {}
+        self.preemptible_priorities: dict[int, int] = {}
+        self.layout = 0
+        """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
+        self._slots: list[Worker] = []
+        self._stale: dict[Worker, None] = {}
+        self._free: dict[str, Column] = {}
+        self._attainable: dict[str, Column] = {}
+        self._last_end: Column = np.zeros(0, np.int64)
+        self._load = np.zeros(0)
+        self._could_host: dict[Shape, bool] = {}
+
+    def join(self, machine: Machine) -> Worker:
+        worker = self.workers.get(machine.name)
+        if worker is None:
+            worker = self.workers[machine.name] = Worker(len(self._slots), machine)
+            self._slots.append(worker)
+        else:
+            take(self.total, _pooled(worker.total))
+            worker.resize(machine)
+        give(self.total, _pooled(worker.total))
+        self._could_host.clear()
+        self.layout += 1
+        self.touch(worker)
+        return worker
+
+    def review(self, worker: Worker) -> None:
+        """Call after a change to whether the worker is online, paused or has strays."""
+        usable = worker.trouble is None
+        self.usable += usable - worker.usable
+        worker.usable = usable
+        self.layout += 1
+        self.touch(worker)
+
+    def touch(self, worker: Worker, opened: bool = True) -> None:
+        worker.version += 1
+        self._stale[worker] = None
+        if opened:
+            self.opened[worker] = None
+
+    def claim(self, run: Run) -> None:
+        run.worker.runs[run.attempt.key] = run
+        take(run.worker.free, run.grant)
+        self._count(run, 1)
+        self.touch(run.worker, opened=False)
+
+    def release(self, run: Run) -> None:
+        del run.worker.runs[run.attempt.key]
+        give(run.worker.free, run.grant)
+        self._count(run, -1)
+        self.touch(run.worker)
+
+    def _count(self, run: Run, step: int) -> None:
+        terms = run.span.terms
+        if terms.service:
+            self.layout += 1
+        if terms.preemptible:
+            _tally(self.preemptible, run.worker, step)
+            _tally(self.preemptible_priorities, terms.priority, step)
+
+    def could_host(self, shape: Shape) -> bool:
+        """Whether any known worker, even one that is away, is large enough."""
+        if shape not in self._could_host:
+            if len(self._could_host) > 10_000:
+                self._could_host.clear()
+            self._could_host[shape] = any(worker.fit(shape, worker.total) for worker in self._slots)
+        return self._could_host[shape]
+
+    def with_room(self, shape: Shape, among: Iterable[Worker] | None = None) -> Iterable[Worker]:
+        """Workers that may have room for the shape now, least loaded first. The check is coarse."""
+        if among is None and len(self._slots) > FEW:
+            return self._search(shape)
+        cpu = next(amount for name, amount in shape.amounts if name == CPU)
+        found = [w for w in (self._slots if among is None else among) if w.usable and w.free[CPU] >= cpu]
+        if len(found) > 1:
+            found.sort(key=lambda worker: (worker.load, worker.slot))
+        return found
+
+    def _search(self, shape: Shape) -> Iterator[Worker]:
+        self._refresh()
+        slots = np.flatnonzero(self._covering(self._free, shape))
+        if len(slots):
+            load = self._load[slots]
+            yield self._slots[slots[load.argmin()]]
+            for slot in slots[load.argsort(kind="stable")[1:]]:
+                yield self._slots[slot]
+
+    def promising(self, shape: Shape, taken: Container[Worker]) -> Iterator[list[Worker]]:
+        """Groups of workers on which the shape may fit soonest. Go on only while a group is of no use."""
+        if len(self._slots) <= FEW:
+            yield [worker for worker in self._slots if worker.usable and worker not in taken]
+            return
+        self._refresh()
+        hosts = self._covering(self._attainable, shape)
+        # A worker is certainly ready when its last run ends. Where none has an end, take the emptiest.
+        ends = np.where(hosts, self._last_end, NEVER + 1)
+        while ends[slot := int(ends.argmin())] <= NEVER:
+            if ends[slot] == NEVER:
+                slot = int(np.where(ends == NEVER, self._load, np.inf).argmin())
+            ends[slot] = NEVER + 1
+            if self._slots[slot] not in taken:
+                yield [self._slots[slot]]
+
+    def _covering(self, columns: dict[str, Column], shape: Shape) -> NDArray[np.bool_]:
+        mask = np.ones(len(self._load), bool)
+        for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
+            mask &= columns[name] >= amount if name in columns else False
+        return mask
+
+    def _refresh(self) -> None:
+        if len(self._load) < len(self._slots) or not self.total.keys() <= self._free.keys():
+            size = 2 * len(self._slots) if len(self._load) else len(self._slots)
+            self._free = {name: np.zeros(size, np.int64) for name in self.total}
+            self._attainable = {name: np.zeros(size, np.int64) for name in self.total}
+            self._last_end, self._load = np.zeros(size, np.int64), np.zeros(size)
+            self._stale = dict.fromkeys(self._slots)
+        for worker in self._stale:
+            attainable, last_end = dict(worker.total), 0
+            for run in worker.runs.values():
+                if run.lasting and not run.span.terms.preemptible:
+                    take(attainable, run.grant)
+                elif run.ends_at > last_end:
+                    last_end = run.ends_at
+            for name, column in self._free.items():
+                column[worker.slot] = worker.free.get(name, 0) * worker.usable
+                self._attainable[name][worker.slot] = attainable.get(name, 0) * worker.usable
+            self._last_end[worker.slot] = last_end
+            self._load[worker.slot] = worker.load
+        self._stale.clear()
+
+
+def _pooled(room: Room) -> tuple[tuple[str, int], ...]:
+    return tuple(pair for pair in room.items() if not pair[0].startswith(DEVICE))
+
+
+def _tally(counts: dict[K, int], key: K, step: int) -> None:
+    counts[key] = counts.get(key, 0) + step
+    if not counts[key]:
+        del counts[key]

@@ -1,0 +1,38 @@
+"""Room is what is free of each resource on one worker. A grant is what one task takes out of it."""
+
+from collections.abc import Iterable, Mapping
+
+from dibs.model.resources import Amounts
+
+Room = dict[str, int]
+
+
+def take(room: Room, grant: Amounts) -> None:
+    for name, amount in grant:
+        room[name] = room.get(name, 0) - amount
+
+
+def give(room: Room, grant: Amounts) -> None:
+    for name, amount in grant:
+        room[name] = room.get(name, 0) + amount
+
+
+def with_freed(room: Room, grants: Iterable[Amounts]) -> Room:
+    room = dict(room)
+    for grant in grants:
+        give(room, grant)
+    return room
+
+
+def within(room: Room, caps: Mapping[str, int]) -> Room:
+    """The room, cut down to each cap that is given."""
+    return {name: min(amount, caps.get(name, amount)) for name, amount in room.items()}
+
+
+def lacking(room: Mapping[str, int], amounts: Amounts) -> list[str]:
+    return [name for name, amount in amounts if room.get(name, 0) < amount]
+
+
+def exceeded(caps: Mapping[str, int], amounts: Amounts) -> list[str]:
+    """Like `lacking`, where a resource with no cap is unbounded."""
+    return [name for name, amount in amounts if caps.get(name, amount) < amount]

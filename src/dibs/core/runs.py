@@ -1,0 +1,146 @@
+"""The life of tasks on a worker: starting and stopping attempts, and what follows each one's end."""
+
+from msgspec.structs import replace
+
+from dibs.core.events import Dispatch, Turn
+from dibs.core.fleet import Fleet
+from dibs.core.queue import Lane
+from dibs.core.shares import Shares
+from dibs.core.tasks import Tasks
+from dibs.core.worker import Run, Worker
+from dibs.model.messages import Limit, Stop
+from dibs.model.records import Attempt, Outcome, Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.states import Reason, State
+from dibs.model.times import next_firing
+from dibs.model.units import MINUTE, SECOND
+
+_FIRST_BACK_OFF_MS = SECOND
+_LONGEST_BACK_OFF_MS = MINUTE
+"""A service that stayed up for this long starts over with the first back-off."""
+
+
+class Runs:
+    def __init__(self, turn: Turn, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
+        self._turn = turn
+        self._tasks = tasks
+        self._fleet = fleet
+        self._shares = shares
+        self.by_span: dict[Span, Run] = {}
+
+    def load(self, attempt: Attempt, span: Span) -> None:
+        run = self.by_span[span] = Run(attempt, span, self._fleet.workers[attempt.worker])
+        if attempt.started_at is None:
+            run.worker.window[attempt.key] = run
+        else:
+            self._fleet.claim(run)
+            self._shares.hold(run, loading=True)
+
+    def dispatch(
+        self, lane: Lane, worker: Worker, grant: Amounts, borrowed: bool = False, window_ms: int | None = None
+    ) -> None:
+        """Sends the lane's first task to a worker, to start at once or to wait in its window."""
+        span = self._tasks.take(lane)
+        span.attempts += 1
+        span.wake_at = None
+        attempt = Attempt(span.job, span.first, span.attempts, worker.name, grant, borrowed=borrowed)
+        run = self.by_span[span] = Run(attempt, span, worker)
+        self._turn.order(worker.name, Dispatch(attempt, span.terms, window_ms))
+        if window_ms is None:
+            self.begin(run, self._turn.now)
+        else:
+            worker.window[attempt.key] = run
+            self._turn.changes.attempts[attempt.key] = attempt
+            self._tasks.touch(span)
+
+    def begin(self, run: Run, started_at: int) -> None:
+        attempt, job = run.attempt, self._tasks.jobs[run.span.job]
+        run.worker.window.pop(attempt.key, None)
+        attempt.started_at = started_at
+        if job.started_at is None:
+            job.started_at = started_at
+        run.ends_at = run.end_under(run.span.terms)
+        self._tasks.move(run.span, State.RUNNING)
+        self._fleet.claim(run)
+        self._shares.hold(run)
+        self._turn.changes.attempts[attempt.key] = attempt
+
+    def stop(self, run: Run, reason: Reason) -> None:
+        """Asks the worker to end the run. Its room stays taken until the worker says that it is gone."""
+        attempt = run.attempt
+        if attempt.stop is None:
+            attempt.stop_at = self._turn.now
+            self._turn.order(attempt.worker, Stop(attempt.key))
+        if attempt.stop is not Reason.CANCELLED:
+            attempt.stop = reason
+        run.ends_at = run.end_under(run.span.terms)
+        self._fleet.touch(run.worker)
+        self._turn.changes.attempts[attempt.key] = attempt
+
+    def amend(self, run: Run, terms: Terms) -> None:
+        if terms.limit_ms != run.span.terms.limit_ms:
+            self._turn.order(run.worker.name, Limit(run.attempt.key, terms.limit_ms))
+        running = run.attempt.started_at is not None
+        if running:
+            self._fleet.release(run)
+        self._tasks.amend(run.span, terms)
+        run.ends_at = run.end_under(terms)
+        if running:
+            self._fleet.claim(run)
+
+    def withdraw(self, run: Run) -> None:
+        """The attempt never started, so it is forgotten and its task has its place back."""
+        span, job = run.span, self._tasks.jobs[run.span.job]
+        self._release(run)
+        span.attempts -= 1
+        if job.size == 1 and not span.attempts:
+            job.started_at = None
+        self._turn.changes.attempts[run.attempt.key] = None
+        if run.attempt.stop is Reason.CANCELLED:
+            self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+        else:
+            self._tasks.settle(span)
+
+    def end(self, run: Run, outcome: Outcome, charged: bool = True) -> None:
+        """Records the outcome of a run that began. A loss that is not `charged` costs no lost-retry."""
+        attempt = run.attempt
+        assert attempt.started_at is not None
+        if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
+            outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
+        attempt.outcome = outcome
+        self._turn.changes.attempts[attempt.key] = attempt
+        ran_ms = outcome.ended_at - attempt.started_at
+        self._release(run)
+        self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
+        self._follow(run.span, attempt, outcome, ran_ms, charged)
+
+    def _release(self, run: Run) -> None:
+        del self.by_span[run.span]
+        if run.attempt.started_at is None:
+            del run.worker.window[run.attempt.key]
+        else:
+            self._fleet.release(run)
+            self._shares.let_go(run)
+
+    def _follow(self, span: Span, attempt: Attempt, outcome: Outcome, ran_ms: int, charged: bool) -> None:
+        tasks, terms, reason, now = self._tasks, span.terms, outcome.reason, self._turn.now
+        recurs = terms.service or terms.cron
+        if attempt.stop is Reason.CANCELLED and (reason or recurs):
+            tasks.finish(span, State.CANCELLED, Outcome(outcome.ended_at, exit_code=outcome.exit_code))
+        elif reason is Reason.PREEMPTED or not charged:
+            tasks.settle(span)
+        elif terms.service:
+            span.failures = 1 if ran_ms >= _LONGEST_BACK_OFF_MS else span.failures + 1
+            back_off_ms = _FIRST_BACK_OFF_MS << min(span.failures - 1, 16)
+            tasks.postpone(span, now + min(back_off_ms, _LONGEST_BACK_OFF_MS))
+        elif reason is Reason.LOST and span.losses < terms.lost_retries:
+            span.losses += 1
+            tasks.settle(span)
+        elif reason not in (None, Reason.LOST) and span.failures < terms.retries:
+            span.failures += 1
+            tasks.settle(span)
+        elif terms.cron:
+            span.failures = span.losses = 0
+            tasks.postpone(span, next_firing(terms.cron, terms.timezone, now))
+        else:
+            tasks.finish(span, State.FAILED if reason else State.SUCCEEDED, outcome)

@@ -1,0 +1,194 @@
+"""Puts the parts of the core together behind `apply(event, now) -> effects`."""
+
+from collections.abc import Container
+
+from msgspec.structs import replace
+
+from dibs.core import events
+from dibs.core.admission import Admission
+from dibs.core.dependencies import Dependencies
+from dibs.core.events import Effects, Event, Target, Turn
+from dibs.core.fleet import Fleet
+from dibs.core.placement import Placement
+from dibs.core.queue import Queue
+from dibs.core.quotas import Quotas
+from dibs.core.ranking import Ranking
+from dibs.core.reports import Reports
+from dibs.core.runs import Runs
+from dibs.core.shares import Share, Shares
+from dibs.core.tasks import Tasks
+from dibs.core.windows import Windows
+from dibs.model import limits
+from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.policy import Bound, Policy
+from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
+from dibs.model.states import Reason, State
+from dibs.model.times import next_firing
+from dibs.model.units import MINUTE
+
+
+class Scheduler:
+    def __init__(self, now: int, policy: Policy, bound: Bound, snapshot: Snapshot | None = None) -> None:
+        self.policy = policy
+        self.turn = turn = Turn(now)
+        self.fleet = fleet = Fleet()
+        self.queue = queue = Queue(turn)
+        self.tasks = tasks = Tasks(turn, queue)
+        self.shares = shares = Shares(turn, fleet)
+        self.runs = runs = Runs(turn, tasks, fleet, shares)
+        self.ranking = Ranking(turn, queue, shares, policy)
+        self.quotas = Quotas(shares, self.ranking, fleet)
+        self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas)
+        self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement)
+        self._dependencies = Dependencies(turn, tasks)
+        self._windows = Windows(turn, queue, fleet, runs, shares)
+        self._reports = Reports(turn, fleet, runs, shares, self._windows)
+        if snapshot:
+            self._load(snapshot)
+
+    def apply(self, event: Event, now: int) -> Effects:
+        """An event that is refused raises a DibsError and changes nothing."""
+        self.turn.begin(max(now, self.turn.now))
+        self._handle(event)
+        self.tasks.run_timers()
+        self._dependencies.propagate()
+        self.placement.decide()
+        self._windows.tend()
+        return self.turn.effects
+
+    def next_tick(self) -> int | None:
+        """When a Tick is next needed, if no other event comes first."""
+        due = self.tasks.next_timer
+        if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
+            return min(due or self.turn.now + MINUTE, self.turn.now + MINUTE)
+        return due
+
+    def recalling(self, jobs: Container[int]) -> bool:
+        """Whether a worker has yet to give back a task of these jobs."""
+        return self._windows.recalling(jobs)
+
+    def _handle(self, event: Event) -> None:
+        match event:
+            case events.Reported():
+                self._reports.reported(self.fleet.workers[event.worker], event.report)
+            case events.Submit():
+                self._submit(event)
+            case events.Revive():
+                self._revive(event)
+            case events.Cancel():
+                for target in event.targets:
+                    self._cancel(target)
+            case events.Hold():
+                for target in event.targets:
+                    self._hold(target, event.held)
+            case events.Requeue():
+                self._requeue(event)
+            case events.Update():
+                self._update(event)
+            case events.SetQuota():
+                _require_admin(event.admin, "set a quota")
+                self.shares.set_quota(event.user, event.quota)
+            case events.Joined():
+                self._reports.joined(event.machine, event.report)
+            case events.Left():
+                self._reports.left(self.fleet.workers[event.worker])
+
+    def _load(self, snapshot: Snapshot) -> None:
+        for machine in snapshot.machines:
+            self.fleet.join(machine)
+        for account in snapshot.accounts:
+            self.shares[account.user] = Share(account)
+        for job in snapshot.jobs:
+            self.tasks.load(job)
+        for attempt in snapshot.attempts:
+            (span,) = self.tasks.find(Target(attempt.job, attempt.position))
+            self.runs.load(attempt, span)
+        for job in snapshot.jobs:
+            self._dependencies.watch(job)
+            for span in job.spans:
+                if span.state is State.QUEUED and span not in self.runs.by_span:
+                    self.queue.add(span)
+        # When each lane last moved is not stored. A restart must not wipe out how long it has stalled.
+        for lane in sorted(self.queue.lanes.values(), key=lambda lane: lane.age):
+            self.queue.moved(lane)
+            lane.moved_at = lane.head.queued_at
+
+    def _submit(self, event: events.Submit) -> None:
+        self.admission.check_submit(event)
+        for job in event.jobs:
+            self.tasks.load(job)
+            self._enter(job, list(job.spans), event)
+
+    def _revive(self, event: events.Revive) -> None:
+        job = self.tasks.jobs.get(event.job.id, event.job)
+        for span in event.spans:
+            self.tasks.revive(job, span)
+        self._enter(job, event.spans, event)
+
+    def _enter(self, job: Job, spans: list[Span], event: events.Submit | events.Revive) -> None:
+        for span in spans:
+            if span.terms.cron:
+                span.wake_at = next_firing(span.terms.cron, span.terms.timezone, self.turn.now)
+            self.tasks.settle(span)
+        if job.after:
+            self._dependencies.catch_up(job, event.endings)
+
+    def _cancel(self, target: Target) -> None:
+        for span in reversed(self.tasks.select(target)):
+            if run := self.runs.by_span.get(span):
+                self.runs.stop(run, Reason.CANCELLED)
+            else:
+                self.tasks.finish(span, State.CANCELLED, Outcome(self.turn.now))
+
+    def _hold(self, target: Target, held: bool) -> None:
+        for span in self.tasks.select(target):
+            if span.held == held:
+                continue
+            span.held = held
+            if run := self.runs.by_span.get(span):
+                self.tasks.touch(span)
+                self._windows.recall(run.worker)
+            else:
+                self.tasks.settle(span)
+
+    def _requeue(self, event: events.Requeue) -> None:
+        _require_admin(event.admin, "requeue a job")
+        runs = []
+        for target in event.targets:
+            spans = [span for span in self.tasks.find(target) if span.state is State.RUNNING]
+            if not spans:
+                raise InvalidError(f"job {target.job} is not running", "use retry for a job that has ended")
+            runs += [self.runs.by_span[span] for span in spans]
+        for run in runs:
+            self.runs.stop(run, Reason.PREEMPTED)
+
+    def _update(self, event: events.Update) -> None:
+        spans = self.tasks.find(event.target)
+        if not spans:
+            raise InvalidError(f"job {event.target.job} has ended", "use retry to run it again")
+        amended = {terms: _amended(terms, event) for terms in dict.fromkeys(span.terms for span in spans)}
+        if event.priority is not None:
+            self.admission.check_priority(spans[0].terms.user, event.priority, event.admin)
+        runs = self.runs.by_span
+        self.admission.check_more_time((runs[span], amended[span.terms]) for span in spans if span in runs)
+        for span in self.tasks.select(event.target):
+            if run := runs.get(span):
+                self._windows.recall(run.worker)
+                self.runs.amend(run, amended[span.terms])
+            else:
+                self.tasks.amend(span, amended[span.terms])
+
+
+def _amended(terms: Terms, update: events.Update) -> Terms:
+    limit_ms = update.limit_ms or terms.limit_ms
+    if update.extra_ms is not None:
+        if limit_ms is None:
+            raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
+        limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
+    priority = terms.priority if update.priority is None else update.priority
+    return replace(terms, priority=priority, limit_ms=limit_ms)
+
+
+def _require_admin(admin: bool, action: str) -> None:
+    if not admin:
+        raise NotAllowedError(f"only an admin may {action}")

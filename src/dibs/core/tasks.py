@@ -1,0 +1,206 @@
+"""The life of tasks outside a worker: waiting, being queued, and ending.
+
+Every change of a span's state passes through here, which keeps the queue, the counts and the timers true.
+"""
+
+from bisect import bisect_left, bisect_right
+from collections import deque
+from copy import copy
+from heapq import heappop, heappush
+from operator import attrgetter
+
+from dibs.core.events import Target, Turn
+from dibs.core.queue import Lane, Queue
+from dibs.core.room import Room
+from dibs.model.records import Job, Outcome, Span, Terms
+from dibs.model.states import ENDED, Reason, State
+from dibs.model.units import format_duration
+
+_end = attrgetter("end")
+_BACKLOG = (State.WAITING, State.QUEUED)
+
+
+class Tasks:
+    def __init__(self, turn: Turn, queue: Queue) -> None:
+        self._turn = turn
+        self._queue = queue
+        self.jobs: dict[int, Job] = {}
+        self.backlog = 0
+        self.backlog_amounts: Room = {}
+        self.ended: deque[tuple[Job, Span, bool]] = deque()
+        """Spans whose dependents are yet to be told, and whether each was its job's last."""
+        self._timers: list[tuple[int, Span]] = []
+        self._parked: dict[int, list[Span]] = {}
+        """Queued spans kept out of their lanes because their job is at its `max_running`."""
+
+    def load(self, job: Job) -> None:
+        self.jobs[job.id] = job
+        for span in job.spans:
+            if span.state in _BACKLOG:
+                self._weigh(span, 1)
+                self._arm(span)
+
+    def revive(self, job: Job, span: Span) -> None:
+        """Takes an ended span back in as waiting. Call `settle` once its dependencies are worked out."""
+        self.jobs[job.id] = job
+        job.ended_at = span.outcome = span.wake_at = None
+        span.failures = span.losses = 0
+        span.held = False
+        job.spans.insert(bisect_left(job.spans, span.end, key=_end), span)
+        self.move(span, State.WAITING)
+
+    def find(self, target: Target) -> list[Span]:
+        """The live spans that a target touches, as they are."""
+        job = self.jobs.get(target.job)
+        if job is None or target.position is None:
+            return list(job.spans) if job else []
+        index = bisect_right(job.spans, target.position, key=_end)
+        return [span for span in job.spans[index : index + 1] if span.first <= target.position]
+
+    def select(self, target: Target) -> list[Span]:
+        """The live spans that hold exactly the target's tasks."""
+        if target.position is None or target.job not in self.jobs:
+            return self.find(target)
+        return self.between(self.jobs[target.job], target.position, target.position + 1)
+
+    def between(self, job: Job, first: int, end: int) -> list[Span]:
+        for border in (first, end):
+            for span in self.find(Target(job.id, border)):
+                if span.first < border:
+                    front = self._split(span, border)
+                    self._arm(front)
+                    if front.state is State.QUEUED:
+                        self._queue.add(front)
+        return job.spans[bisect_right(job.spans, first, key=_end) : bisect_right(job.spans, end, key=_end)]
+
+    def take(self, lane: Lane) -> Span:
+        """Takes the first task out of a lane. It stays queued until it is moved."""
+        self._queue.moved(lane)
+        head = lane.head
+        if head.size == 1:
+            self._queue.remove(head)
+            return head
+        return self._split(head, head.first + 1)
+
+    def _split(self, span: Span, position: int) -> Span:
+        front = copy(span)
+        front.end = span.first = position
+        front.in_lane = False
+        if span.in_lane:
+            self._queue.shrank(span, front.size)
+        spans = self.jobs[span.job].spans
+        spans.insert(bisect_left(spans, position, key=_end), front)
+        self.touch(span)
+        self.touch(front)
+        return front
+
+    def settle(self, span: Span) -> None:
+        """Queues a span that is not on a worker, unless it has something to wait for."""
+        now = self._turn.now
+        was_waiting = span.state is State.WAITING
+        if span.held or span.unmet or (was_waiting and span.wake_at is not None and span.wake_at > now):
+            if not was_waiting:
+                span.wake_at = None
+            self.move(span, State.WAITING)
+        elif not span.in_lane:
+            if was_waiting:
+                timeout_ms = span.terms.queue_timeout_ms
+                span.queued_at = now
+                span.wake_at = None if timeout_ms is None else now + timeout_ms
+            self.move(span, State.QUEUED)
+            self._queue.add(span)
+        self._arm(span)
+
+    def postpone(self, span: Span, until: int) -> None:
+        self.move(span, State.WAITING)
+        span.wake_at = until
+        self.settle(span)
+
+    def amend(self, span: Span, terms: Terms) -> None:
+        """Gives new terms to a span."""
+        in_lane = span.in_lane
+        if in_lane:
+            self._queue.remove(span)
+        if span.state in _BACKLOG:
+            self._weigh(span, -1)
+        span.terms = terms
+        if span.state in _BACKLOG:
+            self._weigh(span, 1)
+        if in_lane:
+            self._queue.add(span)
+        self.touch(span)
+
+    def finish(self, span: Span, state: State, outcome: Outcome) -> None:
+        self.move(span, state)
+        span.outcome, span.wake_at = outcome, None
+        job = self.jobs[span.job]
+        del job.spans[bisect_left(job.spans, span.end, key=_end)]
+        if not job.spans:
+            job.ended_at = outcome.ended_at
+            del self.jobs[job.id]
+            self._parked.pop(job.id, None)
+        self.ended.append((job, span, not job.spans))
+
+    def move(self, span: Span, state: State) -> None:
+        old, job = span.state, self.jobs[span.job]
+        self._turn.changes.jobs[job.id] = job
+        self._turn.changes.spans[span.job, span.end] = span
+        if old is state:
+            return
+        if span.in_lane:
+            self._queue.remove(span)
+        size = span.end - span.first
+        setattr(job, old, getattr(job, old) - size)
+        setattr(job, state, getattr(job, state) + size)
+        span.state = state
+        if step := (state in _BACKLOG) - (old in _BACKLOG):
+            self._weigh(span, step)
+        if job.id in self._parked and old not in ENDED:
+            self._unpark(self._parked[job.id])
+
+    def touch(self, span: Span) -> None:
+        self._turn.changes.jobs[span.job] = self.jobs[span.job]
+        self._turn.changes.spans[span.job, span.end] = span
+
+    def _weigh(self, span: Span, step: int) -> None:
+        tasks, amounts = step * (span.end - span.first), self.backlog_amounts
+        self.backlog += tasks
+        for name, amount in span.terms.shape.least:
+            amounts[name] = amounts.get(name, 0) + amount * tasks
+
+    def capped(self, span: Span) -> bool:
+        most = span.terms.max_running
+        return most is not None and self.jobs[span.job].running >= most
+
+    def park(self, lane: Lane) -> None:
+        """Takes out of the lane each head whose job runs as many tasks as it may."""
+        while lane.heap and self.capped(head := lane.head):
+            self._queue.remove(head)
+            heappush(self._parked.setdefault(head.job, []), head)
+
+    def _unpark(self, parked: list[Span]) -> None:
+        while parked:
+            span = heappop(parked)
+            if span.state is State.QUEUED and not span.in_lane:
+                self._queue.add(span)
+                return
+
+    def _arm(self, span: Span) -> None:
+        if span.wake_at is not None:
+            heappush(self._timers, (span.wake_at, span))
+
+    @property
+    def next_timer(self) -> int | None:
+        return self._timers[0][0] if self._timers else None
+
+    def run_timers(self) -> None:
+        while self._timers and self._timers[0][0] <= self._turn.now:
+            due, span = heappop(self._timers)
+            if span.wake_at != due:
+                continue
+            if span.state is State.WAITING:
+                span.wake_at = None
+                self.settle(span)
+            else:
+                detail = f"it did not start within {format_duration(due - span.queued_at)}"
+                self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))

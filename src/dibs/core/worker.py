@@ -1,0 +1,127 @@
+"""One worker as the scheduler sees it: its room, its runs, and how a shape is fitted to it."""
+
+from dibs.core.room import Room, give, take
+from dibs.model.messages import Status
+from dibs.model.records import Attempt, AttemptKey, Machine, Span, Terms
+from dibs.model.resources import CPU, GPU, Amounts, Device, Shape
+from dibs.model.times import NEVER
+from dibs.model.units import WHOLE
+
+
+class Run:
+    """An attempt that has not ended, and its claim on a worker."""
+
+    __slots__ = ("attempt", "ends_at", "grant", "span", "worker")
+
+    def __init__(self, attempt: Attempt, span: Span, worker: "Worker") -> None:
+        self.attempt = attempt
+        self.span = span
+        self.worker = worker
+        self.grant = attempt.grant
+        self.ends_at = self.end_under(span.terms)
+
+    def end_under(self, terms: Terms) -> int:
+        attempt = self.attempt
+        end = min(NEVER, (attempt.started_at or 0) + terms.claim_ms)
+        return end if attempt.stop_at is None else min(end, attempt.stop_at + terms.grace_ms)
+
+    @property
+    def lasting(self) -> bool:
+        """A service that is never expected to end, so nothing may wait on its room."""
+        return self.ends_at == NEVER and self.span.terms.service
+
+    def yields_to(self, terms: Terms) -> bool:
+        """Whether a task with these terms may preempt it."""
+        own = self.span.terms
+        return own.preemptible and own.priority < terms.priority + self.attempt.borrowed
+
+
+class Worker:
+    def __init__(self, slot: int, machine: Machine) -> None:
+        self.slot = slot
+        self.name = machine.name
+        self.runs: dict[AttemptKey, Run] = {}
+        self.window: dict[AttemptKey, Run] = {}
+        self.recalled = False
+        self.strays: set[AttemptKey] = set()
+        """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
+        self.online = False
+        self.usable = False
+        self.status = Status()
+        self.version = 0
+        """Rises whenever its room or its claims change."""
+        self.resize(machine)
+
+    def resize(self, machine: Machine) -> None:
+        self.machine = machine
+        self.total: Room = dict(machine.total)
+        if machine.devices:
+            self.total[GPU] = WHOLE * len(machine.devices)
+            give(self.total, tuple((device.resource, device.units) for device in machine.devices))
+        self.free = dict(self.total)
+        for run in self.runs.values():
+            take(self.free, run.grant)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it can be given no work."""
+        if not self.online:
+            return "it is offline"
+        return "it is ending processes that the record does not know" if self.strays else self.status.paused
+
+    @property
+    def load(self) -> float:
+        return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
+
+    def fit(self, shape: Shape, room: Room, stretch: bool = True) -> Amounts | None:
+        """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
+        for name, amount in shape.amounts:
+            if room.get(name, 0) < amount:
+                return None
+        if shape.fixed:
+            return shape.amounts
+        grant = dict(shape.amounts)
+        if shape.all_cpu:
+            if room[CPU] < self.total[CPU]:
+                return None
+            grant[CPU] = self.total[CPU]
+        most = dict(shape.most) if stretch else {}
+        for name in grant:
+            if name in most:
+                grant[name] = min(most[name], room[name])
+        if shape.gpu or shape.gpu_mem_bytes:
+            if shape.gpu >= WHOLE:
+                devices = self._whole_devices(shape.gpu, most.get(GPU, shape.gpu), room)
+            else:
+                devices = self._shared_device(shape, room)
+            if not devices:
+                return None
+            grant.update(devices)
+        return tuple(grant.items())
+
+    def _whole_devices(self, least: int, most: int, room: Room) -> Room | None:
+        idle = [device for device in self.machine.devices if room[device.resource] >= device.units]
+        idle.sort(key=self._reluctance)
+        idle = idle[: max(0, min(most, room.get(GPU, 0))) // WHOLE]
+        if len(idle) * WHOLE < least:
+            return None
+        return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
+
+    def _shared_device(self, shape: Shape, room: Room) -> Room | None:
+        """The fullest device that has room, so that whole ones stay whole."""
+        best: tuple[tuple[bool, bool, int], Room] | None = None
+        for device in self.machine.devices:
+            if shape.gpu_mem_bytes and not device.mem_bytes:
+                continue
+            units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE
+            share = shape.gpu or units * WHOLE // device.units
+            if room[device.resource] >= units and room[GPU] >= share:
+                foreign = device.id in self.status.foreign_devices
+                rank = (foreign, self.free[device.resource] < units, room[device.resource])
+                if best is None or rank < best[0]:
+                    best = rank, {GPU: share, device.resource: units}
+        return best[1] if best else None
+
+    def _reluctance(self, device: Device) -> tuple[bool, float]:
+        # For an earmark the room lies in the future; the device nearest to free now is ready soonest.
+        return device.id in self.status.foreign_devices, 1 - self.free[device.resource] / device.units
