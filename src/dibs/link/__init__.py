@@ -1,0 +1,1 @@
+"""Carries messages between the server, its workers and their keepers."""

@@ -1,0 +1,32 @@
+"""A link over a Unix socket."""
+
+import os
+import socket
+from contextlib import suppress
+
+from dibs.model.home import socket_address
+
+
+def listen(path: str) -> socket.socket:
+    """A listening socket that only its owner can connect to. The caller must hold the lock on its name."""
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    listener = socket.socket(socket.AF_UNIX)
+    try:
+        listener.bind(socket_address(path))
+        os.chmod(path, 0o600)
+        listener.listen(1024)
+    except OSError:
+        listener.close()
+        raise
+    return listener
+
+
+def connect(path: str) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(socket_address(path))
+    except OSError:
+        connection.close()
+        raise
+    return connection

@@ -1,0 +1,1 @@
+"""The record: what has been acknowledged, kept in SQLite."""

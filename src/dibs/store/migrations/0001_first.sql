@@ -1,0 +1,120 @@
+-- Times are milliseconds since the Unix epoch. Columns marked JSON hold a type of dibs.model.
+
+CREATE TABLE site (
+    epoch INTEGER NOT NULL,   -- rises each time a server takes the store over
+    last_id INTEGER NOT NULL  -- ids are never reused, whatever is pruned
+);
+INSERT INTO site VALUES (0, 0);
+
+CREATE TABLE jobs (
+    id INTEGER PRIMARY KEY,
+    owner TEXT NOT NULL,
+    name TEXT NOT NULL,
+    state TEXT NOT NULL,
+    submitted_at INTEGER NOT NULL,
+    started_at INTEGER,
+    ended_at INTEGER,
+    waiting INTEGER NOT NULL DEFAULT 0,
+    queued INTEGER NOT NULL DEFAULT 0,
+    running INTEGER NOT NULL DEFAULT 0,
+    succeeded INTEGER NOT NULL DEFAULT 0,
+    failed INTEGER NOT NULL DEFAULT 0,
+    cancelled INTEGER NOT NULL DEFAULT 0
+);
+CREATE INDEX live_jobs ON jobs (id) WHERE ended_at IS NULL;
+
+CREATE TABLE keys (
+    owner TEXT NOT NULL,
+    key TEXT NOT NULL,
+    digest BLOB NOT NULL,  -- of what was submitted
+    job INTEGER NOT NULL UNIQUE,
+    PRIMARY KEY (owner, key)
+) WITHOUT ROWID;
+
+CREATE TABLE environments (
+    id INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL UNIQUE,
+    variables BLOB NOT NULL  -- JSON
+);
+
+CREATE TABLE programs (
+    job INTEGER PRIMARY KEY,
+    environment INTEGER NOT NULL,
+    program BLOB NOT NULL  -- JSON
+);
+
+-- The lines or rows of an array, in blocks that begin at the position `first`.
+CREATE TABLE items (
+    job INTEGER NOT NULL,
+    first INTEGER NOT NULL,
+    block BLOB NOT NULL,  -- JSON
+    PRIMARY KEY (job, first)
+);
+
+CREATE TABLE dependencies (
+    job INTEGER NOT NULL,
+    bit INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    upstream INTEGER NOT NULL,
+    PRIMARY KEY (job, bit)
+) WITHOUT ROWID;
+CREATE INDEX dependents ON dependencies (upstream);
+
+CREATE TABLE terms (
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
+    terms BLOB NOT NULL UNIQUE  -- JSON
+);
+
+-- The tasks at positions [first, stop) of a job.
+CREATE TABLE spans (
+    job INTEGER NOT NULL,
+    stop INTEGER NOT NULL,
+    first INTEGER NOT NULL,
+    terms INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    queued_at INTEGER NOT NULL,
+    wake_at INTEGER,
+    held INTEGER NOT NULL,
+    unmet TEXT,  -- a mask, in hexadecimal, over the bits of the job's dependencies
+    attempts INTEGER NOT NULL,
+    failures INTEGER NOT NULL,
+    losses INTEGER NOT NULL,
+    ended_at INTEGER,
+    reason TEXT,
+    exit_code INTEGER,
+    detail TEXT,
+    PRIMARY KEY (job, stop)
+) WITHOUT ROWID;
+CREATE INDEX live_spans ON spans (job, stop) WHERE ended_at IS NULL;
+CREATE INDEX failed_spans ON spans (job, ended_at) WHERE state = 'failed';
+
+CREATE TABLE attempts (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    worker TEXT NOT NULL,
+    granted BLOB NOT NULL,  -- JSON
+    started_at INTEGER,     -- null while it is in a worker's window
+    borrowed INTEGER NOT NULL,
+    stop TEXT,
+    stop_at INTEGER,
+    ended_at INTEGER,
+    reason TEXT,
+    exit_code INTEGER,
+    detail TEXT,
+    peak_mem_bytes INTEGER,
+    cpu_ms INTEGER,
+    PRIMARY KEY (job, position, number)
+) WITHOUT ROWID;
+CREATE INDEX live_attempts ON attempts (job, position) WHERE ended_at IS NULL;
+
+CREATE TABLE workers (
+    name TEXT PRIMARY KEY,
+    incarnation TEXT NOT NULL,
+    machine BLOB NOT NULL  -- JSON
+);
+
+CREATE TABLE accounts (
+    owner TEXT PRIMARY KEY,
+    account BLOB NOT NULL  -- JSON
+) WITHOUT ROWID;

@@ -1,0 +1,53 @@
+"""Deletes history, a bounded piece at a time."""
+
+import sqlite3
+
+from dibs.model.records import AttemptKey
+from dibs.store.programs import Programs
+from dibs.store.rows import TermsTable
+
+_JOBS_AT_A_TIME = 500
+_ATTEMPTS_AT_A_TIME = 10_000
+
+
+class Pruning:
+    def __init__(self, connection: sqlite3.Connection, terms: TermsTable, programs: Programs) -> None:
+        self._connection = connection
+        self._terms = terms
+        self._programs = programs
+
+    def jobs(self, ended_by: int, after: int) -> list[int]:
+        """Deletes the next few jobs that had ended by then and that no live job depends on."""
+        found = self._connection.execute(
+            """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
+                SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
+                WHERE upstream = old.id AND dependent.ended_at IS NULL
+            ) ORDER BY id LIMIT ?""",
+            (after, ended_by, _JOBS_AT_A_TIME),
+        ).fetchall()
+        self._connection.executemany("DELETE FROM jobs WHERE id = ?", found)
+        for table in ("keys", "programs", "items", "dependencies", "spans", "attempts"):
+            self._connection.executemany(f"DELETE FROM {table} WHERE job = ?", found)
+        return [job for (job,) in found]
+
+    def attempts(self, job: int, ended_by: int) -> list[AttemptKey]:
+        """Deletes some old attempts of a job that recurs for ever, but never a task's last."""
+        found: list[AttemptKey] = self._connection.execute(
+            """SELECT a.job, position, number FROM attempts a
+            JOIN spans s ON s.job = a.job AND s.stop = position + 1
+            WHERE a.job = ? AND a.ended_at <= ? AND number < s.attempts LIMIT ?""",
+            (job, ended_by, _ATTEMPTS_AT_A_TIME),
+        ).fetchall()
+        self._connection.executemany(
+            "DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", found
+        )
+        return found
+
+    def leftovers(self) -> None:
+        """Deletes the environments and terms that no job has any more."""
+        self._connection.execute(
+            "DELETE FROM environments WHERE id NOT IN (SELECT environment FROM programs)"
+        )
+        self._connection.execute("DELETE FROM terms WHERE id NOT IN (SELECT terms FROM spans)")
+        self._terms.forget()
+        self._programs.forget()

@@ -1,0 +1,130 @@
+"""Questions about jobs, whether live or ended."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from dibs.model.records import Attempt, Job, Span, Terms
+from dibs.model.states import ENDED, After, State
+from dibs.store import rows
+
+
+class Entry(Struct):
+    """A job without its spans and dependencies, and what the core does not know of it."""
+
+    job: Job
+    user: str
+    name: str
+    state: State
+    submitted_at: int
+
+
+class Queries:
+    def __init__(self, connection: sqlite3.Connection, terms: rows.TermsTable) -> None:
+        self._execute = connection.execute
+        self._terms = terms
+
+    def job(self, job: int) -> Entry | None:
+        return next(iter(self._entries("id = ?", [job])), None)
+
+    def jobs(
+        self, after: int, most: int, live: bool, states: Sequence[State], user: str | None, worker: str | None
+    ) -> list[Entry]:
+        conditions = ["id > ?"]
+        values: list[object] = [after]
+        if live or (states and ENDED.isdisjoint(states)):
+            conditions.append("ended_at IS NULL")
+        if states:
+            conditions.append(_one_of(states))
+        if user is not None:
+            conditions.append("owner = ?")
+            values.append(user)
+        if worker is not None:
+            conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
+            values.append(worker)
+        return self._entries(f"{' AND '.join(conditions)} ORDER BY id LIMIT ?", [*values, most])
+
+    def _entries(self, where: str, values: list[object]) -> list[Entry]:
+        found = self._execute(
+            f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values
+        )
+        return [Entry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
+
+    def keyed(self, user: str, key: str) -> tuple[int, bytes] | None:
+        row = self._execute(
+            "SELECT job, digest FROM keys WHERE owner = ? AND key = ?", (user, key)
+        ).fetchone()
+        return (row[0], row[1]) if row else None
+
+    def after(self, job: int) -> tuple[tuple[After, int], ...]:
+        found = self._execute("SELECT kind, upstream FROM dependencies WHERE job = ? ORDER BY bit", (job,))
+        return tuple((After(kind), upstream) for kind, upstream in found)
+
+    def dependents(self, job: int) -> list[int]:
+        return [
+            row[0]
+            for row in self._execute("SELECT DISTINCT job FROM dependencies WHERE upstream = ?", (job,))
+        ]
+
+    def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[Span]:
+        """In order, from the one that holds the position. Use it up or drop it before the next commit."""
+        where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop"
+        return self._spans(where, job, position)
+
+    def span(self, job: int, position: int) -> Span:
+        return next(self._spans("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
+
+    def first_failure(self, job: int) -> Span:
+        return next(self._spans("job = ? AND state = 'failed' ORDER BY ended_at, stop LIMIT 1", job))
+
+    def _spans(self, where: str, *values: int) -> Iterator[Span]:
+        for row in self._execute(f"SELECT {rows.SPAN} FROM spans WHERE {where}", values):
+            yield rows.to_span(row, self._terms)
+
+    def failures(self, job: int) -> list[tuple[str, int | None, int]]:
+        """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
+        return self._execute(
+            """SELECT reason, CASE WHEN reason IN ('exit', 'signal') THEN exit_code END AS code,
+                sum(stop - first) AS tasks
+            FROM spans INDEXED BY failed_spans WHERE job = ? AND state = 'failed'
+            GROUP BY reason, code ORDER BY tasks DESC, reason, code LIMIT 50""",
+            (job,),
+        ).fetchall()
+
+    def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[Span]:
+        found = self._execute(
+            f"""SELECT {rows.SPAN} FROM spans INDEXED BY failed_spans
+            WHERE job = ?1 AND state = 'failed' AND reason = ?2 AND (?3 IS NULL OR exit_code = ?3)
+            ORDER BY stop LIMIT ?4""",
+            (job, reason, exit_code, most),
+        )
+        return [rows.to_span(row, self._terms) for row in found]
+
+    def attempts(self, job: int, position: int | None, most: int) -> list[Attempt]:
+        """The last attempts of a task, or of a job's last tasks, that have started."""
+        first, last = (0, 2**62) if position is None else (position, position)
+        found = self._execute(
+            f"""SELECT {rows.ATTEMPT} FROM attempts
+            WHERE job = ? AND position BETWEEN ? AND ? AND started_at IS NOT NULL
+            ORDER BY position DESC, number DESC LIMIT ?""",
+            (job, first, last, most),
+        )
+        return [rows.to_attempt(row) for row in found][::-1]
+
+    def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, Terms]]:
+        """Job, position, time queued, run time and terms of ended tasks that ran, past a job and position."""
+        found = self._execute(
+            """SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
+            FROM spans s JOIN attempts a ON a.job = s.job AND a.position = s.first AND a.number = s.attempts
+            WHERE (s.job, s.stop) > (?, ?) AND s.ended_at IS NOT NULL ORDER BY s.job, s.stop LIMIT ?""",
+            (after[0], after[1] + 1, most),
+        )
+        return [
+            (job, first, queued_at, ran, self._terms.get(terms))
+            for job, first, queued_at, ran, terms in found
+        ]
+
+
+def _one_of(states: Sequence[State]) -> str:
+    return f"state IN ({', '.join(repr(State(state).value) for state in states)})"

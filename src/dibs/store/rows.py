@@ -1,0 +1,96 @@
+"""Turns the model's records into rows and back."""
+
+import sqlite3
+from functools import lru_cache
+from typing import Any
+
+from msgspec import json
+
+from dibs.model.records import Attempt, Job, Outcome, Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.states import Reason, State
+
+Row = tuple[Any, ...]
+
+JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled"
+SPAN = (
+    "job, stop, first, terms, state, queued_at, wake_at, held, unmet, attempts, failures, losses, "
+    "ended_at, reason, exit_code, detail"
+)
+ATTEMPT = (
+    "job, position, number, worker, granted, started_at, borrowed, stop, stop_at, "
+    "ended_at, reason, exit_code, detail, peak_mem_bytes, cpu_ms"
+)
+_STATES = {state.value: state for state in State}
+
+
+class TermsTable:
+    """Gives equal terms one id, and one object in memory."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+        self.id = lru_cache(100_000)(self._id)
+        self.get = lru_cache(100_000)(self._get)
+
+    def forget(self) -> None:
+        self.id.cache_clear()
+        self.get.cache_clear()
+
+    def _id(self, terms: Terms) -> int:
+        encoded = (json.encode(terms),)
+        row = self._connection.execute("SELECT id FROM terms WHERE terms = ?", encoded).fetchone()
+        if row:
+            return int(row[0])
+        return self._connection.execute("INSERT INTO terms (terms) VALUES (?)", encoded).lastrowid or 0
+
+    def _get(self, terms_id: int) -> Terms:
+        (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (terms_id,)).fetchone()
+        return json.decode(encoded, type=Terms)
+
+
+def to_job(row: Row) -> Job:
+    return Job(row[0], [], (), *row[1:])
+
+
+def from_span(span: Span, terms: TermsTable) -> Row:
+    outcome = span.outcome
+    return (
+        *(span.job, span.end, span.first, terms.id(span.terms), span.state.value, span.queued_at),
+        *(span.wake_at, int(span.held), f"{span.unmet:x}" if span.unmet else None),
+        *(span.attempts, span.failures, span.losses),
+        *(_from_outcome(outcome)[:4] if outcome else (None,) * 4),
+    )
+
+
+def to_span(row: Row, terms: TermsTable) -> Span:
+    job, stop, first, terms_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
+    return Span(
+        *(job, first, stop, terms.get(terms_id), _STATES[state], queued_at, wake_at, bool(held)),
+        *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[12:])),
+    )
+
+
+def from_attempt(attempt: Attempt) -> Row:
+    outcome = attempt.outcome
+    return (
+        *(attempt.job, attempt.position, attempt.number, attempt.worker, json.encode(attempt.grant)),
+        *(attempt.started_at, int(attempt.borrowed), attempt.stop and attempt.stop.value, attempt.stop_at),
+        *(_from_outcome(outcome) if outcome else (None,) * 6),
+    )
+
+
+def to_attempt(row: Row) -> Attempt:
+    job, position, number, worker, granted, started_at, borrowed, stop, stop_at = row[:9]
+    return Attempt(
+        *(job, position, number, worker, json.decode(granted, type=Amounts), started_at, bool(borrowed)),
+        *(stop and Reason(stop), stop_at, _to_outcome(row[9:])),
+    )
+
+
+def _from_outcome(outcome: Outcome) -> Row:
+    reason = outcome.reason and outcome.reason.value
+    return outcome.ended_at, reason, outcome.exit_code, outcome.detail, outcome.peak_mem_bytes, outcome.cpu_ms
+
+
+def _to_outcome(row: Row) -> Outcome | None:
+    return None if row[0] is None else Outcome(row[0], row[1] and Reason(row[1]), *row[2:])

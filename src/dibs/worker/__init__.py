@@ -1,0 +1,1 @@
+"""The agent on one machine, and the keepers that own its running attempts."""

@@ -1,0 +1,115 @@
+"""What a worker holds and what it owes the server. No I/O: each method returns orders for the keepers."""
+
+from dibs.model.messages import Ack, Limit, Recall, Report, Result, Start, Status, Stop
+from dibs.model.records import AttemptKey
+from dibs.model.resources import Amounts
+
+KeeperOrder = Start | Stop | Limit
+
+_FEW_LEFT = 8
+"""A report may wait for company while the window holds more tasks than this."""
+
+
+class Agent:
+    def __init__(self) -> None:
+        self.running: dict[AttemptKey, tuple[int, Amounts]] = {}
+        self.results: dict[AttemptKey, Result] = {}
+        """Kept until the server acknowledges them."""
+        self._window: dict[AttemptKey, tuple[int, Start]] = {}
+        self._status = Status()
+        self._news: Report | None = None
+
+    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
+        self.running[key] = (started_at, grant)
+
+    def everything(self, now: int) -> Report:
+        """The report that opens a session."""
+        self._news = None
+        started = [(key, started_at) for key, (started_at, _) in self.running.items()]
+        return Report(now, started, list(self.results.values()), status=self._status)
+
+    def disconnected(self) -> None:
+        """The window can no longer be recalled, so it is given up."""
+        self._window.clear()
+
+    def obey(self, order: KeeperOrder | Recall | Ack, now: int) -> list[KeeperOrder]:
+        if isinstance(order, Start):
+            return self._start(order, now)
+        if isinstance(order, Ack):
+            for key in order.keys:
+                self.results.pop(key, None)
+        elif isinstance(order, Recall):
+            self._give_back(list(self._window))
+        elif order.key in self._window:
+            self._give_back([order.key])
+        elif order.key in self.running:
+            return [order]
+        return []
+
+    def _start(self, start: Start, now: int) -> list[KeeperOrder]:
+        if start.key in self.running or start.key in self.results:
+            return []
+        replaceable = start.window_ms is None or any(start.grant == held[1] for held in self.running.values())
+        if self._status.paused or not replaceable:
+            self._report().returned.append(start.key)
+            return []
+        if start.window_ms is not None:
+            self._window[start.key] = (now + start.window_ms, start)
+            return []
+        self.running[start.key] = (now, start.grant)
+        return [start]
+
+    def ended(self, result: Result, now: int) -> list[KeeperOrder]:
+        _, grant = self.running.pop(result.key, (0, ()))
+        self.results[result.key] = result
+        self._report().results.append(result)
+        key = next((key for key, (_, start) in self._window.items() if start.grant == grant), None)
+        if key is None:
+            return []
+        if self._window[key][0] < now:
+            self._give_back(list(self._window))
+            return []
+        _, start = self._window.pop(key)
+        self.running[key] = (now, grant)
+        self._report().started.append((key, now))
+        return [start]
+
+    def declined(self, key: AttemptKey, reason: str) -> None:
+        """A keeper could not begin the attempt, through no fault of the job's."""
+        del self.running[key]
+        self._report().returned.append(key)
+        self.set_status(Status(reason, self._status.foreign_devices))
+
+    def set_status(self, status: Status) -> None:
+        if status != self._status:
+            self._status = self._report().status = status
+        if status.paused:
+            self._give_back(list(self._window))
+
+    def tick(self, now: int) -> None:
+        self._give_back([key for key, (latest, _) in self._window.items() if latest < now])
+
+    @property
+    def has_news(self) -> bool:
+        return self._news is not None
+
+    @property
+    def news_can_wait(self) -> bool:
+        news = self._news
+        return news is not None and len(self._window) > _FEW_LEFT and not (news.returned or news.status)
+
+    def take_news(self, now: int) -> Report | None:
+        news, self._news = self._news, None
+        if news:
+            news.sent_at = now
+        return news
+
+    def _give_back(self, keys: list[AttemptKey]) -> None:
+        for key in keys:
+            del self._window[key]
+            self._report().returned.append(key)
+
+    def _report(self) -> Report:
+        if self._news is None:
+            self._news = Report(0)
+        return self._news

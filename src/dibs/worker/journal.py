@@ -1,0 +1,74 @@
+"""A keeper's file of what it began and how that ended, and what a keeper and its worker say to each other.
+
+A keeper writes `Begun` before it spawns, so an attempt that no journal has was never started. The file is not
+synced: after a reboot the worker has a new incarnation, and the server counts what is missing as lost.
+"""
+
+import os
+from contextlib import suppress
+
+from msgspec import DecodeError, Struct, field
+
+from dibs.link.frames import Reader, frame
+from dibs.model.home import open_private
+from dibs.model.messages import Limit, Message, Result, Start, Stop
+from dibs.model.records import AttemptKey
+from dibs.model.resources import Amounts
+
+MARKER = "DIBS_KEEPER"
+"""The variable by which a job's processes can be found if their keeper dies."""
+
+
+class Begun(Message):
+    key: AttemptKey
+    at: int
+    grant: Amounts
+    keeper_pid: int
+
+
+class Ready(Message):
+    """Greets a worker. All that an earlier worker sent has been acted on, so the journal can be believed."""
+
+    unwritten: list[Result]
+
+
+class Declined(Message):
+    key: AttemptKey
+    reason: str
+
+
+class Retire(Message):
+    """Every result has been acknowledged, and no more work will come."""
+
+
+ToKeeper = Start | Stop | Limit | Retire
+FromKeeper = Ready | Result | Declined
+
+
+class Journal:
+    def __init__(self, path: str) -> None:
+        self._fd = open_private(path, os.O_WRONLY)
+        self._size = 0
+
+    def append(self, record: Begun | Result) -> None:
+        """A record that a full disk cuts short is overwritten by the next."""
+        data, written = frame(record), 0
+        while written < len(data):
+            written += os.pwrite(self._fd, data[written:], self._size + written)
+        self._size += written
+
+
+class Contents(Struct):
+    results: dict[AttemptKey, Result] = field(default_factory=dict)
+    unfinished: Begun | None = None
+
+
+def read(path: str) -> Contents:
+    """What the journal holds, up to any record that a crash has torn."""
+    contents = Contents()
+    with suppress(FileNotFoundError, DecodeError), open(path, "rb") as file:
+        for record in Reader[Begun | Result](Begun | Result).feed(file.read()):
+            contents.unfinished = record if isinstance(record, Begun) else None
+            if isinstance(record, Result):
+                contents.results[record.key] = record
+    return contents

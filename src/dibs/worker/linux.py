@@ -1,0 +1,88 @@
+"""All that dibs needs of Linux in particular."""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+def become_subreaper() -> None:
+    """Makes orphaned descendants the children of this process, whatever session they have moved to."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def boot_id() -> str:
+    return _read("/proc/sys/kernel/random/boot_id").strip()
+
+
+def _read(path: str) -> str:
+    """Empty if the file, or its process, has gone."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return os.fsdecode(file.read())
+    except OSError:
+        return ""
+
+
+def descendants(pid: int) -> list[int]:
+    """Parents come before their children."""
+    if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
+        # Without that file the kernel leaves only the slow way: reading every process.
+        import psutil
+
+        with suppress(psutil.Error):
+            return [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        return []
+    found = [pid]
+    for parent in found:
+        with suppress(OSError):
+            for thread in os.listdir(f"/proc/{parent}/task"):
+                found += map(int, _read(f"/proc/{parent}/task/{thread}/children").split())
+    return found[1:]
+
+
+def rss_bytes(pid: int) -> int:
+    fields = _read(f"/proc/{pid}/statm").split()
+    return int(fields[1]) * _PAGE_BYTES if fields else 0
+
+
+def pss_bytes(pid: int) -> int:
+    """The process's memory, with each page that it shares divided among the sharers."""
+    _, found, rest = _read(f"/proc/{pid}/smaps_rollup").partition("\nPss:")
+    return int(rest.split()[0]) * 1024 if found else rss_bytes(pid)
+
+
+def cgroup_limits(proc: str = "/proc/self") -> tuple[float | None, int | None]:
+    """The tightest CPU and memory limits of this process's cgroups and their parents, under v1 or v2."""
+    cpus: list[float] = []
+    mems: list[int] = []
+    for folder in _cgroup_folders(proc):
+        quota = _read(f"{folder}/cpu.max") or " ".join(
+            _read(f"{folder}/cpu.cfs_{name}_us") for name in ("quota", "period")
+        )
+        if len(words := quota.split()) == 2 and words[0].isdigit():
+            cpus.append(int(words[0]) / int(words[1]))
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            if (limit := _read(f"{folder}/{name}").strip()).isdigit():
+                mems.append(int(limit))
+    return min(cpus, default=None), min(mems, default=None)
+
+
+def _cgroup_folders(proc: str) -> Iterator[str]:
+    paths = {}
+    for line in _read(f"{proc}/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), path))
+    for line in _read(f"{proc}/mountinfo").splitlines():
+        mount, _, source = line.partition(" - ")
+        kind, *_, options = source.split()
+        root, point = mount.split()[3:5]
+        for controller in {"cgroup2": [""], "cgroup": options.split(",")}.get(kind, []):
+            if controller in ("", "cpu", "memory") and controller in paths:
+                inside = os.path.relpath(paths[controller], root).split("/")
+                for depth in range(1 if ".." in inside else len(inside) + 1):
+                    yield os.path.join(point, *inside[:depth])

@@ -1,0 +1,219 @@
+"""A worker's keepers: starts them, reuses them, adopts those of an earlier worker, and buries the dead."""
+
+import asyncio
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from dibs.link import unix
+from dibs.link.channel import Channel
+from dibs.model import clock
+from dibs.model.home import Home, open_private
+from dibs.model.messages import Result, Start
+from dibs.model.records import AttemptKey, Outcome
+from dibs.model.states import Reason
+from dibs.worker import journal, linux, orphans
+from dibs.worker.agent import Agent, KeeperOrder
+from dibs.worker.journal import Begun, Declined, FromKeeper, Ready, Retire
+
+_IDLE_MS = 60_000
+_MOST_ATTEMPTS = 10_000
+"""A keeper is replaced after this many, which bounds its journal."""
+
+
+class _Keeper:
+    def __init__(self, keeper_id: str, pid: int | None) -> None:
+        self.id = keeper_id
+        self.pid = pid
+        """None for one that was adopted."""
+        self.channel: Channel[FromKeeper] | None = None
+        self.key: AttemptKey | None = None
+        self.attempts = 0
+        self.idle_since = 0
+        self.unacknowledged: list[AttemptKey] = []
+        self.known = asyncio.Event()
+        """Set once the agent has been told all that the keeper holds."""
+
+
+class Pool:
+    def __init__(self, home: Home, agent: Agent, changed: Callable[[], None]) -> None:
+        self._home = home
+        self._agent = agent
+        self._changed = changed
+        self._keepers: dict[str, _Keeper] = {}
+        self._busy: dict[AttemptKey, _Keeper] = {}
+        self._idle: list[_Keeper] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.declined_at: int | None = None
+        os.makedirs(home.keepers, 0o700, exist_ok=True)
+        self.incarnation, self._rebooted = self._incarnation()
+
+    def _incarnation(self) -> tuple[str, bool]:
+        """A name that lasts for as long as the journals can be trusted to be whole."""
+        path, boot = os.path.join(self._home.keepers, "incarnation"), linux.boot_id()
+        with suppress(FileNotFoundError), open(path, errors="replace") as file:
+            if (name := file.read()).startswith(boot):
+                return name, False
+        name = f"{boot}/{secrets.token_hex(8)}"
+        with suppress(OSError), open(path, "w", opener=open_private) as file:
+            file.write(name)
+        return name, True
+
+    def _path(self, keeper: _Keeper, kind: str) -> str:
+        return os.path.join(self._home.keepers, f"{keeper.id}.{kind}")
+
+    def _background(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def adopt(self) -> None:
+        """Learns what the keepers of earlier workers hold, whether they are alive or not."""
+        for name in sorted(os.listdir(self._home.keepers)):
+            keeper_id, _, kind = name.partition(".")
+            if kind == "journal":
+                keeper = self._keepers[keeper_id] = _Keeper(keeper_id, None)
+                try:
+                    self._attach(keeper, unix.connect(self._path(keeper, "sock")))
+                except OSError:
+                    self._closed(keeper)
+        for keeper in list(self._keepers.values()):
+            await keeper.known.wait()
+
+    def send(self, orders: list[KeeperOrder]) -> None:
+        for order in orders:
+            if isinstance(order, Start):
+                self._start(order)
+            elif (keeper := self._busy.get(order.key)) and keeper.channel:
+                keeper.channel.send([order])
+
+    def _start(self, start: Start) -> None:
+        try:
+            keeper = self._idle.pop() if self._idle else self._spawn()
+        except OSError as error:
+            self._decline(start.key, f"it cannot start a keeper: {error.strerror}")
+            return
+        assert keeper.channel
+        keeper.key, self._busy[start.key] = start.key, keeper
+        keeper.attempts += 1
+        keeper.channel.send([start])
+
+    def _spawn(self) -> _Keeper:
+        keeper = _Keeper(secrets.token_hex(8), None)
+        try:
+            os.close(open_private(self._path(keeper, "journal"), os.O_CREAT | os.O_WRONLY))
+            # The socket listens before its keeper exists, so no worker can take a starting keeper for dead.
+            with unix.listen(self._path(keeper, "sock")) as listener:
+                connection = unix.connect(self._path(keeper, "sock"))
+                argv = [sys.executable, "-P", "-m", "dibs.worker.keeper", self._home.path, keeper.id]
+                stdin = (os.POSIX_SPAWN_DUP2, listener.fileno(), 0)
+                keeper.pid = os.posix_spawn(
+                    argv[0], argv, os.environ, file_actions=[stdin], setsid=True, setsigmask=()
+                )
+        except OSError:
+            self._remove_files(keeper)
+            raise
+        self._keepers[keeper.id] = keeper
+        keeper.known.set()
+        self._attach(keeper, connection)
+        return keeper
+
+    def _attach(self, keeper: _Keeper, connection: socket.socket) -> None:
+        channel = keeper.channel = Channel[FromKeeper](
+            FromKeeper, lambda message: self._heard(keeper, message), lambda: self._closed(keeper)
+        )
+        self._background(asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection))
+
+    def _heard(self, keeper: _Keeper, message: FromKeeper) -> None:
+        if isinstance(message, Ready):
+            if not keeper.known.is_set():
+                self._read_journal(keeper, message.unwritten)
+                keeper.known.set()
+        elif message.key == keeper.key:
+            self._free(keeper)
+            if isinstance(message, Declined):
+                self._decline(message.key, message.reason)
+            else:
+                self._ended(keeper, message)
+
+    def _read_journal(self, keeper: _Keeper, unwritten: list[Result]) -> None:
+        contents = journal.read(self._path(keeper, "journal"))
+        results = contents.results | {result.key: result for result in unwritten}
+        for result in results.values():
+            self._ended(keeper, result)
+        if (begun := contents.unfinished) and begun.key not in results:
+            keeper.key, self._busy[begun.key] = begun.key, keeper
+            self._agent.adopt(begun.key, begun.at, begun.grant)
+
+    def _free(self, keeper: _Keeper) -> None:
+        assert keeper.key
+        del self._busy[keeper.key]
+        keeper.key, keeper.idle_since = None, clock.steady()
+        if keeper.pid and keeper.channel and keeper.attempts < _MOST_ATTEMPTS:
+            self._idle.append(keeper)
+
+    def _ended(self, keeper: _Keeper, result: Result) -> None:
+        keeper.unacknowledged.append(result.key)
+        self.send(self._agent.ended(result, clock.now()))
+        self._changed()
+
+    def _decline(self, key: AttemptKey, reason: str) -> None:
+        self.declined_at = clock.steady()
+        self._agent.declined(key, reason)
+        self._changed()
+
+    def _closed(self, keeper: _Keeper) -> None:
+        keeper.channel = None
+        if keeper in self._idle:
+            self._idle.remove(keeper)
+        if not keeper.known.is_set():
+            self._read_journal(keeper, [])
+        if key := keeper.key:
+            contents = journal.read(self._path(keeper, "journal"))
+            if contents.unfinished and contents.unfinished.key == key:
+                self._background(self._bury(keeper, contents.unfinished))
+                return
+            self._free(keeper)
+            if key in contents.results:
+                self._ended(keeper, contents.results[key])
+            else:
+                self._decline(key, "a keeper died before it could begin; see server.log")
+        keeper.known.set()
+
+    async def _bury(self, keeper: _Keeper, begun: Begun) -> None:
+        before_reboot = self._rebooted and keeper.pid is None
+        if not before_reboot:
+            await orphans.end(keeper.id, begun.keeper_pid, self._pids)
+        self._free(keeper)
+        detail = "its machine restarted" if before_reboot else "its keeper died"
+        self._ended(keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)))
+        keeper.known.set()
+
+    def _pids(self) -> set[int]:
+        return {keeper.pid for keeper in self._keepers.values() if keeper.pid and keeper.channel}
+
+    def tidy(self) -> None:
+        """Retires keepers that are of no more use, and deletes the journals that nobody needs."""
+        orphans.reap()
+        self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
+        for keeper in list(self._keepers.values()):
+            keeper.unacknowledged = [key for key in keeper.unacknowledged if key in self._agent.results]
+            if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
+                if keeper.channel:
+                    keeper.channel.send([Retire()])
+                self._remove_files(keeper)
+                del self._keepers[keeper.id]
+
+    def shut_down(self) -> None:
+        """Retires the idle keepers. The busy ones see their attempts through."""
+        self._idle.clear()
+        self.tidy()
+
+    def _remove_files(self, keeper: _Keeper) -> None:
+        for kind in ("sock", "journal"):
+            with suppress(FileNotFoundError):
+                os.unlink(self._path(keeper, kind))

@@ -1,0 +1,36 @@
+"""Measures the machine."""
+
+import os
+import shutil
+
+import psutil
+
+from dibs.model.resources import CPU, DISK, MEM, Amounts
+from dibs.model.settings import Size
+from dibs.model.units import WHOLE, format_size
+from dibs.worker import linux
+
+_LEAST_FREE_BYTES = 16 * 2**20
+
+
+def total(size: Size, folder: str, proc: str = "/proc/self") -> Amounts:
+    """What this process may use, with whatever was declared in place of what was found."""
+    cpu_limit, mem_limit = linux.cgroup_limits(proc)
+    cpus, mem_bytes = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
+    found = {
+        CPU: round(min(cpus, cpu_limit or cpus) * WHOLE),
+        MEM: min(mem_bytes, mem_limit or mem_bytes),
+        DISK: shutil.disk_usage(folder).free,
+    }
+    return tuple((found | size.amounts).items())
+
+
+def disk_trouble(folder: str) -> str | None:
+    """Why no job should start while its output would go to this folder."""
+    try:
+        free_bytes = shutil.disk_usage(folder).free
+    except OSError as error:
+        return f"it cannot reach its disk: {error.strerror}"
+    if free_bytes < _LEAST_FREE_BYTES:
+        return f"its disk is full (less than {format_size(_LEAST_FREE_BYTES)} free)"
+    return None
