@@ -1,0 +1,1 @@
+"""Talks to a server over its HTTP API."""

@@ -1,0 +1,115 @@
+"""The client for asyncio. It mirrors `dibs.client.sync`, where each method is described."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from typing import Any, Self, Unpack
+
+from dibs.client import calls, handles
+from dibs.client.async_connection import AsyncConnection
+from dibs.client.calls import Json
+from dibs.client.handles import Handle, Timeout
+from dibs.client.options import Command, Duration, JobOptions, JobRef, NeedsOptions, Path, ids, plain
+from dibs.model.home import Home
+
+
+class AsyncClient:
+    """`Client`, with every method awaited."""
+
+    def __init__(self, home: Path | None = None) -> None:
+        self._connection = AsyncConnection(Home(home))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def submit(self, command: Command, **options: Unpack[JobOptions]) -> "AsyncJob":
+        call = await asyncio.to_thread(handles.submit, command, options)
+        return AsyncJob(self._connection, await self._connection.call(call))
+
+    async def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "AsyncJob"]:
+        answer = await self._connection.call(await asyncio.to_thread(handles.submit_file, path, options))
+        return {step: AsyncJob(self._connection, info) for step, info in answer["jobs"].items()}
+
+    async def job(self, id: JobRef) -> "AsyncJob":
+        return AsyncJob(self._connection, await self._connection.call(calls.show(ids(id)[0])))
+
+    async def jobs(
+        self,
+        *,
+        all: bool = False,
+        state: str | None = None,
+        user: str | None = None,
+        worker: str | None = None,
+    ) -> list["AsyncJob"]:
+        found = await self._connection.pages(calls.jobs(all, state, user, worker))
+        return [AsyncJob(self._connection, info) for info in found]
+
+    async def wait(self, jobs: Iterable["AsyncJob"], timeout: Timeout = None) -> list["AsyncJob"]:
+        if jobs := list(jobs):
+            async for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)):
+                pass
+        return [await job.refresh() for job in jobs]
+
+    async def workers(self) -> list[dict[str, Any]]:
+        return list(await self._connection.call(calls.workers()))
+
+
+class AsyncJob(Handle):
+    """`Job`, with every method awaited."""
+
+    def __init__(self, connection: AsyncConnection, info: Json) -> None:
+        super().__init__(info)
+        self._connection = connection
+
+    async def refresh(self) -> Self:
+        self.info = await self._connection.call(calls.show(self.id))
+        return self
+
+    async def wait(self, timeout: Timeout = None) -> Self:
+        async for _ in self._connection.follow(calls.watch([self.id]), handles.seconds(timeout)):
+            pass
+        return await self.refresh()
+
+    async def logs(self, *, stderr: bool = False, attempt: int | None = None) -> str:
+        blocks = [block async for block in self.stream(stderr=stderr, attempt=attempt, follow=False)]
+        return b"".join(blocks).decode(errors="replace")
+
+    async def stream(
+        self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
+    ) -> AsyncIterator[bytes]:
+        call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        async for chunk in self._connection.follow(call):
+            yield calls.data(chunk)
+
+    async def tasks(self, *, state: str | None = None) -> list["AsyncJob"]:
+        found = await self._connection.pages(calls.tasks(self.id, state))
+        return [AsyncJob(self._connection, info) for info in found]
+
+    async def why(self) -> dict[str, Any]:
+        return dict(await self._connection.call(calls.why(self.id)))
+
+    async def cancel(self) -> Self:
+        return await self._change(calls.act("cancel", [self.id]))
+
+    async def hold(self) -> Self:
+        return await self._change(calls.act("hold", [self.id]))
+
+    async def unhold(self) -> Self:
+        return await self._change(calls.act("unhold", [self.id]))
+
+    async def retry(
+        self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
+    ) -> Self:
+        return await self._change(handles.retry([self.id], reason, time, needs))
+
+    async def update(self, *, priority: int | None = None, time: Duration = None) -> Self:
+        return await self._change(calls.update(self.id, priority, plain(time)))
+
+    async def _change(self, call: calls.Call) -> Self:
+        await self._connection.call(call)
+        return await self.refresh()

@@ -1,0 +1,65 @@
+"""What `Job` and `AsyncJob` have in common, and the requests that both clients build from keywords."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from dibs.client import calls, options
+from dibs.client.calls import Call, Json
+from dibs.model.units import parse_duration
+
+Timeout = float | str | timedelta | None
+
+
+class Handle:
+    """A job or task as last seen. `refresh`, `wait` and every method that changes it look again."""
+
+    def __init__(self, info: Json) -> None:
+        self.info = info
+        """All that `dibs show --json` prints."""
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id} {self.name!r} {self.state}>"
+
+    @property
+    def id(self) -> str:
+        return str(self.info["id"])
+
+    @property
+    def name(self) -> str:
+        return str(self.info["name"])
+
+    @property
+    def state(self) -> str:
+        return str(self.info["state"])
+
+    @property
+    def reason(self) -> str | None:
+        reason: str | None = self.info["reason"]
+        return reason
+
+    @property
+    def exit_code(self) -> int | None:
+        exit_code: int | None = self.info["exit_code"]
+        return exit_code
+
+
+def seconds(timeout: Timeout) -> float | None:
+    if isinstance(timeout, str | timedelta):
+        return parse_duration(options.plain(timeout)) / 1000
+    return timeout
+
+
+def submit(command: options.Command, given: Mapping[str, Any]) -> Call:
+    return Call("POST", "/jobs", body=options.spec(command, given) | {"environment": options.environment()})
+
+
+def submit_file(path: options.Path, given: Mapping[str, Any]) -> Call:
+    from dibs.client import job_files
+
+    return Call("POST", "/workflows", body=job_files.workflow(os.fspath(path), given))
+
+
+def retry(ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]) -> Call:
+    return calls.act("retry", ids, reason=reason, time=options.plain(time), **options.needs(needs))

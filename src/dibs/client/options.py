@@ -1,0 +1,216 @@
+"""The options of a job, and how they become a spec: files are read, and the submitter's context is added."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Protocol, TypedDict
+
+from dibs.client.calls import Json
+from dibs.model.errors import InvalidError, at, check_keys
+from dibs.model.text import brief, pack
+
+
+class HasId(Protocol):
+    @property
+    def id(self) -> str: ...
+
+
+Path = str | os.PathLike[str]
+Command = str | Sequence[Path | int | float]
+Amount = str | int | float | tuple[str | int | float, str | int | float] | None
+Duration = str | timedelta | None
+JobRef = str | int | HasId
+JobRefs = JobRef | Iterable[JobRef] | None
+
+
+class NeedsOptions(TypedDict, total=False):
+    cpu: Amount
+    mem: Amount
+    disk: Amount
+    gpu: Amount
+    gpu_mem: str | None
+    resource: Mapping[str, Amount] | None
+
+
+class JobOptions(NeedsOptions, total=False):
+    name: str | None
+    key: str | None
+    shell: bool
+    cwd: Path | None
+    stdin: Path | None
+    env: Mapping[str, Path | int | float] | None
+    clean_env: bool
+    time: Duration
+    grace: Duration
+    signal: str | None
+    queue_timeout: Duration
+    priority: int | None
+    preemptible: bool
+    retries: int | None
+    lost_retries: int | None
+    wait_for_worker: bool
+    hold: bool
+    service: bool
+    cron: str | None
+    timezone: str | None
+    array: str | range | None
+    each_line: Path | Iterable[Path | int | float] | None
+    each_row: Path | None
+    max_running: int | None
+    after: JobRefs
+    after_any: JobRefs
+    after_each: JobRefs
+
+
+OPTIONS = tuple(JobOptions.__annotations__)
+FLAGS = tuple(name for name, kind in JobOptions.__annotations__.items() if kind is bool)
+
+
+def plain(value: Any) -> Any:
+    """A value as the API takes it."""
+    if isinstance(value, timedelta):
+        return f"{value // timedelta(milliseconds=1)}ms"
+    if isinstance(value, tuple) and len(value) == 2:
+        return f"{value[0]}..{value[1]}"
+    if isinstance(value, range):
+        if not value or value.step < 0:
+            raise InvalidError(f"{value} is empty or runs backwards")
+        return f"{value[0]}-{value[-1]}:{value.step}"
+    return value
+
+
+def ids(jobs: JobRefs) -> list[str]:
+    many = jobs if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
+    return [str(getattr(job, "id", job)) for job in many]
+
+
+def pairs(value: Any) -> dict[str, Any]:
+    """A table, from a table or from `NAME=VALUE` texts."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    table = {}
+    for text in value if isinstance(value, list | tuple) else [value]:
+        name, found, rest = str(text).partition("=")
+        if not (name and found):
+            raise InvalidError(f"{brief(text)} is not NAME=VALUE")
+        table[name] = rest
+    return table
+
+
+def needs(options: Mapping[str, Any]) -> Json:
+    check_keys(options, NeedsOptions.__annotations__)
+    return _fields(options)
+
+
+def _fields(options: Mapping[str, Any]) -> Json:
+    fields = {}
+    for name, value in options.items():
+        if value is not None:
+            with at(name):
+                fields[name] = _READERS.get(name, plain)(value)
+    return fields
+
+
+def spec(command: Command, options: Mapping[str, Any]) -> Json:
+    """Everything but the inherited environment, which a workflow sends once for all its steps."""
+    check_keys(options, OPTIONS)
+    fields = _fields(options)
+    with at("command"):
+        fields["command"] = _words(command, shell=bool(options.get("shell")))
+    if "cron" in fields:
+        fields.setdefault("timezone", _local_zone())
+    try:
+        return fields | {"folder": pack(os.getcwd()), "umask": _umask()}
+    except FileNotFoundError:
+        raise InvalidError("the current folder has been deleted") from None
+
+
+def environment() -> dict[str, str]:
+    return {pack(name): pack(value) for name, value in os.environ.items() if name != "DIBS_TOKEN"}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str | bytes | os.PathLike):
+        return pack(os.fsdecode(value))
+    if isinstance(value, int | float):
+        return str(value).lower()
+    raise InvalidError(f"{brief(value)} is not text or a number")
+
+
+def _words(command: Any, shell: bool) -> list[str]:
+    if isinstance(command, Iterable) and not isinstance(command, str | bytes | Mapping):
+        return [_text(word) for word in command]
+    line = _text(command)
+    if shell:
+        return [line]
+    import shlex
+
+    # A shell would act on these, so passing them on as words would be a silent misreading.
+    unquoted = re.sub(
+        r"""\\.|'[^']*'|"((?:\\.|[^"\\])*)\"""", lambda m: re.sub(r"\\.|[^$`]", "", m[1] or ""), line
+    )
+    if special := re.search(r"[|&;<>$`*?(\n]", unquoted.strip()):
+        raise InvalidError(
+            f"{brief(line)} holds {special[0]!r}, which only a shell understands",
+            "set shell to true, or give the command as a list of arguments",
+        )
+    try:
+        return shlex.split(line)
+    except ValueError as error:
+        raise InvalidError(f"{brief(line)} cannot be split into words: {str(error).lower()}") from None
+
+
+def _lines(value: Any) -> list[str]:
+    from dibs.client import lists
+
+    if isinstance(value, str | os.PathLike):
+        return lists.read_lines(os.fspath(value))
+    if not isinstance(value, Iterable):
+        raise InvalidError(f"{brief(value)} is neither a file nor a list")
+    return [_text(line) for line in value]
+
+
+def _rows(value: Any) -> list[list[str]]:
+    from dibs.client import lists
+
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidError(f"{brief(value)} is not the path of a file")
+    return lists.read_rows(os.fspath(value))
+
+
+def _path(value: Any) -> str:
+    return os.path.expanduser(_text(value))
+
+
+_READERS: dict[str, Any] = {
+    "resource": lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
+    "env": lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
+    "name": _text,
+    "key": _text,
+    "cwd": _path,
+    "stdin": _path,
+    "each_line": _lines,
+    "each_row": _rows,
+    "after": ids,
+    "after_any": ids,
+    "after_each": ids,
+}
+
+
+def _umask() -> int:
+    # os.umask can only read it by changing it, which other threads would see.
+    with suppress(OSError), open("/proc/self/status", "rb") as status:
+        if found := re.search(rb"Umask:\s*([0-7]+)", status.read()):
+            return int(found[1], 8)
+    return 0o022
+
+
+def _local_zone() -> str:
+    import tzlocal
+
+    try:
+        return tzlocal.get_localzone_name() or "UTC"
+    except (LookupError, ValueError):
+        raise InvalidError("this machine's time zone has no name", "give one with --timezone") from None

@@ -1,0 +1,124 @@
+"""The client for ordinary, blocking code."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, Unpack
+
+from dibs.client import calls, handles
+from dibs.client.calls import Json
+from dibs.client.connection import Connection
+from dibs.client.handles import Handle, Timeout
+from dibs.client.options import Command, Duration, JobOptions, JobRef, NeedsOptions, Path, ids, plain
+from dibs.model.home import Home
+
+
+class Client:
+    """Talks to the site in `home` (by default DIBS_HOME), and starts its server if none is running."""
+
+    def __init__(self, home: Path | None = None) -> None:
+        self._connection = Connection(Home(home))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connections. Jobs go on."""
+        self._connection.close()
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> "Job":
+        """Queues a job. The keywords are the options of `dibs submit`."""
+        return Job(self._connection, self._connection.call(handles.submit(command, options)))
+
+    def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "Job"]:
+        """Queues all the steps of a job file, or none, and gives their jobs by name."""
+        answer = self._connection.call(handles.submit_file(path, options))
+        return {step: Job(self._connection, info) for step, info in answer["jobs"].items()}
+
+    def job(self, id: JobRef) -> "Job":
+        """A job, or with `JOB.INDEX` one task."""
+        return Job(self._connection, self._connection.call(calls.show(ids(id)[0])))
+
+    def jobs(
+        self,
+        *,
+        all: bool = False,
+        state: str | None = None,
+        user: str | None = None,
+        worker: str | None = None,
+    ) -> list["Job"]:
+        """The jobs that have not ended, or with `all` or `state` any, oldest first."""
+        return [
+            Job(self._connection, info)
+            for info in self._connection.pages(calls.jobs(all, state, user, worker))
+        ]
+
+    def wait(self, jobs: Iterable["Job"], timeout: Timeout = None) -> list["Job"]:
+        """Waits until all have ended, however they do. Raises WaitTimeoutError after the timeout."""
+        jobs = list(jobs)
+        for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
+            pass
+        return [job.refresh() for job in jobs]
+
+    def workers(self) -> list[dict[str, Any]]:
+        """What `dibs worker ls --json` prints."""
+        return list(self._connection.call(calls.workers()))
+
+
+class Job(Handle):
+    def __init__(self, connection: Connection, info: Json) -> None:
+        super().__init__(info)
+        self._connection = connection
+
+    def refresh(self) -> Self:
+        self.info = self._connection.call(calls.show(self.id))
+        return self
+
+    def wait(self, timeout: Timeout = None) -> Self:
+        """Waits until it has ended, however it does. Raises WaitTimeoutError after the timeout."""
+        for _ in self._connection.follow(calls.watch([self.id]), handles.seconds(timeout)):
+            pass
+        return self.refresh()
+
+    def logs(self, *, stderr: bool = False, attempt: int | None = None) -> str:
+        """The output so far, as text."""
+        return b"".join(self.stream(stderr=stderr, attempt=attempt, follow=False)).decode(errors="replace")
+
+    def stream(
+        self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
+    ) -> Iterator[bytes]:
+        """The output as it is written, byte for byte, until the job ends."""
+        call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        return map(calls.data, self._connection.follow(call))
+
+    def tasks(self, *, state: str | None = None) -> list["Job"]:
+        return [Job(self._connection, info) for info in self._connection.pages(calls.tasks(self.id, state))]
+
+    def why(self) -> dict[str, Any]:
+        """What `dibs why --json` prints."""
+        return dict(self._connection.call(calls.why(self.id)))
+
+    def cancel(self) -> Self:
+        """Returns at once. A running job has its grace, so use `wait` to see it gone."""
+        return self._change(calls.act("cancel", [self.id]))
+
+    def hold(self) -> Self:
+        return self._change(calls.act("hold", [self.id]))
+
+    def unhold(self) -> Self:
+        return self._change(calls.act("unhold", [self.id]))
+
+    def retry(
+        self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
+    ) -> Self:
+        """Runs its failed and cancelled tasks again, with other needs or more time if these are given."""
+        return self._change(handles.retry([self.id], reason, time, needs))
+
+    def update(self, *, priority: int | None = None, time: Duration = None) -> Self:
+        """`time` is a new limit, or `"+30m"` for more."""
+        return self._change(calls.update(self.id, priority, plain(time)))
+
+    def _change(self, call: calls.Call) -> Self:
+        self._connection.call(call)
+        return self.refresh()

@@ -1,0 +1,232 @@
+"""What the API takes and gives, besides specs. Times are RFC 3339 in UTC, sizes bytes, and CPU cores."""
+
+from msgspec import Struct, field
+
+from dibs.model.resources import Needs
+from dibs.model.states import Reason, State
+from dibs.model.units import Quantity
+
+Amounts = dict[str, float]
+
+
+class Ids(Struct, forbid_unknown_fields=True):
+    ids: list[str]
+
+
+class Retry(Needs, kw_only=True):
+    ids: list[str]
+    reason: str | None = None
+    time: Quantity | None = None
+
+
+class Update(Struct, forbid_unknown_fields=True):
+    priority: Quantity | None = None
+    time: Quantity | None = None
+    """A new limit, or `+30m` for more."""
+
+
+class Prune(Struct, forbid_unknown_fields=True):
+    older_than: Quantity = "0s"
+
+
+class Stop(Struct, forbid_unknown_fields=True):
+    cancel_jobs: bool = False
+
+
+class QuotaChange(Needs, kw_only=True):
+    """What is left out stays as it is. An amount of `none` lifts that bound."""
+
+    weight: Quantity | None = None
+    max_priority: Quantity | None = None
+
+
+class Count(Struct):
+    count: int
+
+
+class AttemptView(Struct):
+    task: str
+    number: int
+    worker: str
+    started_at: str | None
+    ended_at: str | None
+    reason: Reason | None
+    exit_code: int | None
+    detail: str | None
+    granted: Amounts
+    devices: list[str]
+    peak_mem: int | None
+    cpu_time_s: float | None
+
+
+class FailureGroup(Struct):
+    reason: Reason
+    exit_code: int | None
+    count: int
+    indices: list[int]
+    """The first hundred."""
+    detail: str | None
+    """Of the first."""
+
+
+class JobView(Struct, kw_only=True):
+    """A job, or one task of an array. It never holds the environment."""
+
+    id: str
+    name: str
+    user: str
+    state: State
+    reason: Reason | None
+    detail: str | None
+    exit_code: int | None
+    why: str | None
+    """In a few words, why it is not running."""
+    worker: str | None
+    cached: bool = False
+    submitted_at: str
+    started_at: str | None
+    ended_at: str | None
+    tasks: dict[str, int]
+    array: bool
+    index: int | None
+    item: str | None
+    command: list[str]
+    cwd: str
+    needs: Amounts
+    needs_up_to: Amounts
+    priority: int
+    time_s: float | None
+    preemptible: bool
+    service: bool
+    cron: str | None
+    timezone: str | None
+    after: list[str]
+    after_any: list[str]
+    after_each: list[str]
+    attempts: list[AttemptView]
+    """The last hundred. A listing has the last one alone."""
+    failures: list[FailureGroup]
+    """Not filled in a listing."""
+
+
+class JobPage(Struct):
+    jobs: list[JobView]
+    next: str | None
+    """The `cursor` for the next page."""
+
+
+class Submitted(Struct):
+    jobs: dict[str, JobView]
+    notes: list[str] = field(default_factory=list)
+
+
+class Preview(Struct):
+    name: str
+    tasks: int
+    commands: list[list[str]]
+    """Of the first ten tasks."""
+    notes: list[str]
+
+
+class Progress(Struct):
+    id: str
+    name: str
+    state: State
+    tasks: dict[str, int]
+    why: str | None
+
+
+class Chunk(Struct):
+    """A piece of output. Give its `cursor` back to go on after it."""
+
+    task: str
+    attempt: int
+    stream: str
+    data: bytes
+    cursor: str
+
+
+class WhyView(Struct):
+    id: str
+    state: State
+    reasons: list[str]
+    blocked_by: list[str]
+    estimated_start: str | None
+    hints: list[str]
+
+
+class DeviceView(Struct):
+    id: str
+    model: str | None
+    mem: int | None
+    free: float
+    foreign: bool
+    """It is in use outside dibs."""
+
+
+class WorkerView(Struct):
+    name: str
+    pid: int | None
+    state: str
+    """`ready`, `paused` or `offline`."""
+    status: str | None
+    total: Amounts
+    free: Amounts
+    labels: dict[str, str]
+    devices: list[DeviceView]
+    running: int
+
+
+class ServerView(Struct):
+    pid: int
+    url: str
+    role: str
+    name: str
+    version: str
+    home: str
+    policy: str
+    started_at: str
+    workers: int
+    running: int
+    queued: int
+    """Tasks that are waiting or queued."""
+
+
+class QuotaView(Struct):
+    user: str
+    limits: Amounts
+    used: Amounts
+    weight: float
+    max_priority: int
+
+
+class UsageView(Struct):
+    user: str
+    weight: float
+    fair_share: float
+    """The user's weight as a part of all users'."""
+    usage: float
+    """The user's part of all recent use, which halves in weight each week."""
+    holding: Amounts
+    running: int
+    queued: int
+    cpu_hours: float
+    gpu_hours: float
+
+
+class PastTask(Struct):
+    id: str
+    user: str
+    queued_at: str
+    run_s: float
+    needs: Amounts
+    needs_up_to: Amounts
+    priority: int
+    time_s: float | None
+    grace_s: float
+    preemptible: bool
+
+
+class HistoryPage(Struct):
+    tasks: list[PastTask]
+    next: str | None

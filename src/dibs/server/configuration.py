@@ -1,0 +1,50 @@
+"""Reads `config.toml` and lays the flags of the last `dibs server start` over it."""
+
+import os
+import tomllib
+from typing import Any
+
+from msgspec import DecodeError, Struct, field, json
+
+from dibs.model import limits
+from dibs.model.decoding import read_bytes, read_text
+from dibs.model.errors import InvalidError, at
+from dibs.model.home import Home, open_private
+from dibs.model.settings import Settings, parse_settings
+
+
+class LastStart(Struct):
+    flags: dict[str, Any] = field(default_factory=dict)
+    visible_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES, which must not depend on which shell happens to start the server again."""
+
+
+def last_start(home: Home) -> LastStart | None:
+    if not os.path.exists(home.flags):
+        return None
+    try:
+        return json.decode(read_bytes(home.flags, limits.JOB_FILE_BYTES), type=LastStart)
+    except DecodeError as error:
+        raise InvalidError(f"{home.flags} is damaged: {error}", "dibs server start writes it anew") from None
+
+
+def remember(home: Home, start: LastStart) -> None:
+    with open(home.flags + ".new", "wb", opener=open_private) as file:
+        file.write(json.encode(start))
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(home.flags + ".new", home.flags)
+
+
+def settings(home: Home, flags: dict[str, Any]) -> Settings:
+    config: dict[str, Any] = {}
+    if os.path.exists(home.config):
+        text = read_text(home.config, limits.JOB_FILE_BYTES)
+        with at(home.config):
+            try:
+                config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+            except (ValueError, RecursionError) as error:
+                raise InvalidError(f"not valid TOML: {error}") from None
+            parse_settings(config)
+    resources = {"resource": config.get("resource", {}) | flags.get("resource", {})}
+    return parse_settings(config | flags | resources)

@@ -1,0 +1,228 @@
+"""Checks a job's spec, and parts it into terms for the core and a program for the worker."""
+
+import os
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from dibs.model import clock, indices, limits, template
+from dibs.model.errors import InvalidError, at, nearest
+from dibs.model.program import Item, Program
+from dibs.model.records import Terms
+from dibs.model.resources import CPU, MEM, ONE_CPU, Shape, parse_shape
+from dibs.model.settings import Settings
+from dibs.model.spec import JobSpec
+from dibs.model.states import After
+from dibs.model.text import brief, check_packed, printable
+from dibs.model.times import NEVER, next_firing
+from dibs.model.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
+
+_GRACE_MS = 10 * SECOND
+_LOST_RETRIES = 3
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|WORKSPACE|RESOURCE_.*)")
+"""A secret, and what was granted to the job from inside which this one is submitted."""
+
+
+class Draft(Struct):
+    """A sound job that has no id yet."""
+
+    spec: JobSpec
+    name: str
+    terms: Terms
+    program: Program
+    items: Sequence[Item]
+    size: int
+    environment: bytes
+    after: list[tuple[After, str]]
+
+    def digest(self) -> bytes:
+        """What must be the same for a repeated key. It leaves out what varies from shell to shell."""
+        spec = replace(self.spec, environment={}, umask=0o022, timezone=self.spec.cron and self.spec.timezone)
+        return sha256(json.encode(spec, order="sorted")).digest()
+
+
+def draft(spec: JobSpec, user: str, settings: Settings, step: str, inherited: Mapping[str, str]) -> Draft:
+    for field in ("name", "key"):
+        with at(field):
+            check_label(getattr(spec, field))
+    program, items = _program(spec)
+    after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
+    if len(after) > limits.DEPENDENCIES:
+        raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
+    name = spec.name or step or printable(os.path.basename((spec.command[0].split() or ["job"])[0]))[:64]
+    size = len(indices.Indices(program.array)) if program.array else 1
+    environment = _environment(spec, spec.environment or inherited)
+    return Draft(spec, name, _terms(spec, user, settings), program, items, size, environment, after)
+
+
+def check_label(text: str | None) -> None:
+    if text is not None and not 0 < len(text) <= limits.NAME_CHARS:
+        raise InvalidError(f"must have 1 to {limits.NAME_CHARS} characters")
+    if text and re.search("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]", text):
+        raise InvalidError(f"{brief(text)} holds a control character")
+
+
+def parse_limit(value: Quantity) -> int:
+    with at("time"):
+        if limit_ms := parse_duration(value):
+            return limit_ms
+        raise InvalidError("must be more than 0")
+
+
+def parse_priority(value: Quantity) -> int:
+    with at("priority"):
+        return parse_int(value, -limits.PRIORITY, limits.PRIORITY)
+
+
+def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
+    def count(field: str, least: int, most: int) -> int | None:
+        with at(field):
+            return None if (value := getattr(spec, field)) is None else parse_int(value, least, most)
+
+    def duration(field: str) -> int | None:
+        with at(field):
+            return None if (value := getattr(spec, field)) is None else parse_duration(value)
+
+    default_mem = settings.default_mem_bytes
+    grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
+    return Terms(
+        user=user,
+        shape=parse_shape(spec, Shape(((CPU, WHOLE), (MEM, default_mem))) if default_mem else ONE_CPU),
+        grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
+        lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
+        limit_ms=_limit(spec, settings),
+        priority=0 if spec.priority is None else parse_priority(spec.priority),
+        preemptible=spec.preemptible,
+        retries=count("retries", 0, limits.RETRIES) or 0,
+        queue_timeout_ms=_queue_timeout(duration("queue_timeout")),
+        max_running=count("max_running", 1, limits.ARRAY_TASKS),
+        service=spec.service,
+        cron=spec.cron,
+        timezone=_timezone(spec),
+    )
+
+
+def _queue_timeout(timeout_ms: int | None) -> int | None:
+    """A timeout of 0 means "now or never", so the task must be there for one decision."""
+    return None if timeout_ms is None else max(1, timeout_ms)
+
+
+def _limit(spec: JobSpec, settings: Settings) -> int | None:
+    limit_ms = None if spec.service else settings.default_limit_ms
+    if spec.time is not None:
+        limit_ms = parse_limit(spec.time)
+    if limit_ms is None and settings.require_time and not spec.service:
+        raise InvalidError("this site requires a time limit", "give one with --time")
+    if spec.signal is not None:
+        if limit_ms is None:
+            raise InvalidError("signal: the job has no time limit to be warned of", "give one with --time")
+        if _warning(spec.signal)[1] >= limit_ms:
+            raise InvalidError("signal: the warning would come before the job starts")
+    return limit_ms
+
+
+def _timezone(spec: JobSpec) -> str:
+    if spec.cron is None:
+        if spec.timezone is not None:
+            raise InvalidError("timezone goes with cron")
+        return "UTC"
+    if spec.service:
+        raise InvalidError("a job cannot have both service and cron")
+    with at("cron"):
+        check_label(spec.cron)
+        if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
+            raise InvalidError(f"{brief(spec.cron)} names no day that will ever come")
+    return spec.timezone or "UTC"
+
+
+def _warning(text: str) -> tuple[str, int]:
+    with at("signal"):
+        name, found, lead = text.partition("@")
+        if not found:
+            raise InvalidError(f"{brief(text)} does not say how long before the limit", "write USR1@10m")
+        known = {str(one.value): one.name for one in signal.Signals}
+        known |= {one.name.removeprefix("SIG"): one.name for one in signal.Signals}
+        if (name := name.strip().upper().removeprefix("SIG")) not in known:
+            raise InvalidError(f"there is no signal {brief(name)}", "write USR1@10m")
+        return known[name], parse_duration(lead)
+
+
+def _program(spec: JobSpec) -> tuple[Program, Sequence[Item]]:
+    if not spec.command or not spec.command[0].strip():
+        raise InvalidError("the command is empty")
+    _check_text("the command", [*spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
+    if not spec.folder.startswith("/"):
+        raise InvalidError(f"folder: {brief(spec.folder)} is not an absolute path")
+    kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
+    if len(kinds) > 1:
+        raise InvalidError(f"{' and '.join(kinds)} cannot be used together")
+    with at(kinds[0] if kinds else ""):
+        items, columns = _items(spec)
+        array = indices.parse_array(str(spec.array)) if spec.array is not None else None
+    program = Program(
+        command=spec.command,
+        folder=spec.folder,
+        umask=spec.umask & 0o777,
+        cwd=spec.cwd or "",
+        shell=spec.shell,
+        stdin=spec.stdin,
+        warning=None if spec.signal is None else _warning(spec.signal),
+        array=[(1, len(items) + 1, 1)] if items else array,
+        has_items=bool(items),
+        columns=columns,
+    )
+    return program, items
+
+
+def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
+    items: Sequence[Item]
+    if spec.each_line is not None:
+        items, columns = spec.each_line, []
+        check_packed("\n".join(spec.each_line))
+    elif spec.each_row is not None:
+        columns, *rows = spec.each_row or [[]]
+        for number, row in enumerate(rows, 1):
+            if len(row) != len(columns):
+                raise InvalidError(f"row {number} has {len(row)} cells for {len(columns)} columns")
+            check_packed("\n".join(row))
+        items = rows
+    else:
+        return (), ()
+    if not items:
+        raise InvalidError("there is nothing in it to run")
+    indices.check_size(len(items))
+    return items, columns
+
+
+def notes(spec: JobSpec) -> list[str]:
+    """What is allowed but looks like a mistake: braces that nearly name a column."""
+    columns = spec.each_row[0] if spec.each_row else []
+    words = [re.sub(r"\$\{", "", word) for word in (*spec.command, spec.cwd or "", spec.stdin or "")]
+    names = {name for word in words for name in template.names(word) if name not in columns}
+    return [
+        f"{{{name}}} names no column and is left as it is; {hint}"
+        for name in sorted(names)[:20]
+        if re.fullmatch(r"[\w -]+", name) and (hint := nearest(name, columns))
+    ]
+
+
+def _environment(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
+    for name in spec.env:
+        if not name or "=" in name:
+            raise InvalidError(f"env: {brief(name)} cannot name a variable")
+    variables = ({} if spec.clean_env else dict(inherited)) | spec.env
+    kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
+    _check_text("the environment", [*kept, *kept.values()])
+    return json.encode(kept, order="sorted")
+
+
+def _check_text(what: str, words: list[str]) -> None:
+    text = "\n".join(words)
+    if len(text) > limits.COMMAND_BYTES:
+        raise InvalidError(f"{what} is larger than {limits.COMMAND_BYTES >> 20} MiB")
+    with at(what):
+        check_packed(text)

@@ -1,0 +1,218 @@
+"""The routes under /v1 that concern jobs."""
+
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated, Literal
+
+from litestar import Router, get, patch, post
+from litestar.params import Parameter
+from litestar.response import Stream
+
+from dibs.core import events
+from dibs.core.events import Target
+from dibs.model.errors import InvalidError
+from dibs.model.indices import Indices, parse_id
+from dibs.model.spec import JobSpec, Workflow
+from dibs.model.states import State
+from dibs.server import intake, retrying, streams, submitting
+from dibs.server.bodies import (
+    Count,
+    HistoryPage,
+    Ids,
+    JobPage,
+    JobView,
+    Preview,
+    Retry,
+    Submitted,
+    Update,
+    WhyView,
+)
+from dibs.server.context import Context
+from dibs.server.job_views import JobViews
+from dibs.server.submitting import Submission
+from dibs.server.targets import resolve, resolve_all
+
+Position = Annotated[int, Parameter(ge=0, le=2**62)]
+States = Annotated[list[State] | None, Parameter(query="state")]
+
+_LINES = "application/x-ndjson"
+_PREVIEWED = 10
+_RECALL_S = 2.0
+
+
+async def _submit(context: Context, workflow: Workflow) -> Submitted:
+    site = context.site
+    drafts = submitting.drafts(site, context.caller, workflow)
+    ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
+    views = JobViews(site)
+    jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
+    return Submitted(jobs, [note for spec in workflow.steps.values() for note in intake.notes(spec)])
+
+
+@post("/jobs")
+async def submit(context: Context, data: JobSpec) -> JobView:
+    """Queues a job. It is on the disk when the answer comes."""
+    return (await _submit(context, Workflow({"": data}))).jobs[""]
+
+
+@post("/workflows")
+async def submit_workflow(context: Context, data: Workflow) -> Submitted:
+    """Queues every step, or none."""
+    return await _submit(context, data)
+
+
+@post("/workflows/preview", status_code=200)
+async def preview(context: Context, data: Workflow) -> list[Preview]:
+    """Checks a workflow and gives its first commands. Nothing is stored."""
+    drafts = submitting.drafts(context.site, context.caller, data)
+    context.site.core.admission.check_submit(Submission(context.site, context.caller, drafts).event)
+    previews = []
+    for draft in drafts.values():
+        program, indices = draft.program, Indices(draft.program.array or [(0, 1, 1)])
+        commands = [
+            program.argv(program.values(indices[position], draft.items[position] if draft.items else None))
+            for position in range(min(draft.size, _PREVIEWED))
+        ]
+        previews.append(Preview(draft.name, draft.size, commands, intake.notes(draft.spec)))
+    return previews
+
+
+@get("/jobs")
+async def list_jobs(
+    context: Context,
+    states: States = None,
+    ended: Annotated[bool, Parameter(query="all")] = False,
+    user: str | None = None,
+    worker: str | None = None,
+    cursor: Position = 0,
+) -> JobPage:
+    """The jobs that have not ended, or with `all` or `state` any, oldest first."""
+    return JobViews(context.site).jobs(cursor, not (ended or states), states or (), user, worker)
+
+
+@get("/jobs/{id:str}")
+async def show(context: Context, id: str) -> JobView:
+    """A job, or with `JOB.INDEX` one task."""
+    return JobViews(context.site).one(resolve(context.site.store, id))
+
+
+@get("/jobs/{id:str}/tasks")
+async def list_tasks(
+    context: Context, id: str, states: States = None, worker: str | None = None, cursor: Position = 0
+) -> JobPage:
+    """A job's tasks."""
+    return JobViews(context.site).tasks(resolve(context.site.store, id), cursor, states or (), worker)
+
+
+@get("/jobs/{id:str}/why")
+async def why(context: Context, id: str) -> WhyView:
+    """Why a job or task has not started."""
+    return JobViews(context.site).why(resolve(context.site.store, id))
+
+
+def _stream(lines: AsyncIterator[bytes]) -> Stream:
+    return Stream(streams.reporting_errors(lines), media_type=_LINES, status_code=200)
+
+
+@get("/jobs/{id:str}/logs", media_type=_LINES)
+async def logs(
+    context: Context,
+    id: str,
+    stream: Literal["stdout", "stderr", "both"] = "stdout",
+    attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
+    follow: bool = False,
+    cursor: str | None = None,
+) -> Stream:
+    """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`."""
+    target, wanted = resolve(context.site.store, id), streams.STREAMS if stream == "both" else (stream,)
+    output = streams.Output(context.site, context.home, target, wanted, attempt, follow)
+    return _stream(output.lines(streams.Cursor.parse(cursor) if cursor else None))
+
+
+@post("/jobs/watch", status_code=200, media_type=_LINES)
+async def watch(context: Context, data: Ids) -> Stream:
+    """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
+    return _stream(streams.progress(context.site, resolve_all(context.site.store, data.ids)))
+
+
+async def _change(context: Context, ids: list[str], event: Callable[[list[Target]], events.Event]) -> Count:
+    """Applies an event, and gives the number of targets that had not ended."""
+    site = context.site
+
+    def step() -> tuple[list[Target], int]:
+        targets = resolve_all(site.store, ids)
+        live = sum(bool(site.core.tasks.find(target)) for target in targets)
+        site.apply(event(targets))
+        return targets, live
+
+    targets, live = await site.transact(step)
+    # A task in a worker's window could still start. The answer waits until the worker has given it back.
+    with site.watchers.watch(jobs := {target.job for target in targets}) as watch:
+        while site.core.recalling(jobs) and await watch.changes(_RECALL_S):
+            pass
+    return Count(live)
+
+
+@post("/jobs/cancel", status_code=200)
+async def cancel(context: Context, data: Ids) -> Count:
+    """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
+    return await _change(context, data.ids, events.Cancel)
+
+
+@post("/jobs/hold", status_code=200)
+async def hold(context: Context, data: Ids) -> Count:
+    """Keeps tasks from starting. Running ones go on."""
+    return await _change(context, data.ids, events.Hold)
+
+
+@post("/jobs/unhold", status_code=200)
+async def unhold(context: Context, data: Ids) -> Count:
+    """Lets held tasks go."""
+    return await _change(context, data.ids, lambda targets: events.Hold(targets, held=False))
+
+
+@post("/jobs/requeue", status_code=200)
+async def requeue(context: Context, data: Ids) -> Count:
+    """Stops running tasks and puts them back in the queue, at no cost in retries. For admins."""
+    return await _change(context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin))
+
+
+@post("/jobs/retry", status_code=200)
+async def retry(context: Context, data: Retry) -> Count:
+    """Runs failed or cancelled tasks again, and counts them."""
+    site = context.site
+    return Count(await site.transact(lambda: retrying.retry(site, resolve_all(site.store, data.ids), data)))
+
+
+@patch("/jobs/{id:str}")
+async def update(context: Context, id: str, data: Update) -> JobView:
+    """Changes the priority or the time limit of the tasks that have not ended."""
+    if data.priority is None and data.time is None:
+        raise InvalidError("nothing to change", "give a priority or a time")
+    priority = None if data.priority is None else intake.parse_priority(data.priority)
+    limit_ms = extra_ms = None
+    if (time := str(data.time).strip()).startswith("+"):
+        extra_ms = intake.parse_limit(time[1:])
+    elif data.time is not None:
+        limit_ms = intake.parse_limit(time)
+    admin = context.caller.admin
+    await _change(
+        context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin)
+    )
+    return JobViews(context.site).one(resolve(context.site.store, id))
+
+
+@get("/history")
+async def history(context: Context, cursor: str = "0.0") -> HistoryPage:
+    """The ended tasks that ran, with what a simulation needs of them."""
+    job, position = parse_id(cursor)
+    return JobViews(context.site).history((job, position or 0))
+
+
+router = Router(
+    "/v1",
+    tags=["jobs"],
+    route_handlers=[
+        *(submit, submit_workflow, preview, list_jobs, show, list_tasks, why, logs, watch),
+        *(cancel, hold, unhold, requeue, retry, update, history),
+    ],
+)

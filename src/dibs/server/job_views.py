@@ -1,0 +1,251 @@
+"""Describes jobs and tasks for the API."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from dibs.core.events import Target
+from dibs.core.explain import explain
+from dibs.model import clock
+from dibs.model.errors import NotFoundError
+from dibs.model.records import Attempt, Outcome, Span, Terms
+from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
+from dibs.model.states import After, Reason, State
+from dibs.model.times import rfc3339
+from dibs.server.bodies import (
+    AttemptView,
+    FailureGroup,
+    HistoryPage,
+    JobPage,
+    JobView,
+    PastTask,
+    Progress,
+    WhyView,
+)
+from dibs.server.site import Site
+from dibs.server.targets import task_id
+from dibs.store.queries import Entry
+
+_SHOWN = 100
+_PAGE = 500
+_HISTORY_PAGE = 5000
+_SPANS_SEARCHED = 10_000
+_NO_OUTCOME = Outcome(0)
+_PENDING = (State.QUEUED, State.WAITING)
+
+
+class JobViews:
+    """Lives for one request, in which tasks with equal terms are explained once."""
+
+    def __init__(self, site: Site) -> None:
+        self._site = site
+        self._store = site.store
+        self._queries = site.store.queries
+        self._now = max(site.now, clock.now())
+        self._short: dict[tuple[Terms, bool], str] = {}
+
+    def _entry(self, job: int) -> Entry:
+        if (entry := self._queries.job(job)) is None:
+            raise NotFoundError(f"there is no job {job}", "it has been pruned")
+        return entry
+
+    def one(self, target: Target, full: bool = True) -> JobView:
+        entry = self._entry(target.job)
+        if target.position is None:
+            return self._job(entry, full)
+        return self._view(entry, self._queries.span(target.job, target.position), target.position, full)
+
+    def jobs(
+        self, cursor: int, live: bool, states: Sequence[State], user: str | None, worker: str | None
+    ) -> JobPage:
+        entries = self._queries.jobs(cursor, _PAGE, live, states, user, worker)
+        more = len(entries) == _PAGE
+        return JobPage(
+            [self._job(entry, False) for entry in entries], str(entries[-1].job.id) if more else None
+        )
+
+    def tasks(self, target: Target, cursor: int, states: Sequence[State], worker: str | None) -> JobPage:
+        entry, single = self._entry(target.job), target.position is not None
+        first = max(cursor, target.position or 0)
+        page = list(
+            islice(self._each_task(target.job, first, () if single else states), 1 if single else _PAGE)
+        )
+        views = [self._view(entry, span, position, False) for span, position in page]
+        wanted = [
+            view for view in views if worker in (None, view.worker) and (not states or view.state in states)
+        ]
+        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == _PAGE else None)
+
+    def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[Span, int]]:
+        for span in self._queries.spans(job, first, states):
+            for position in range(max(first, span.first), span.end):
+                yield span, position
+
+    def progress(self, target: Target) -> Progress:
+        entry = self._entry(target.job)
+        state, counts = entry.state, entry.job.counts
+        if target.position is not None:
+            state = self._queries.span(target.job, target.position).state
+            counts = {one: int(one is state) for one in State}
+        text = task_id(self._store, target.job, target.position)
+        return Progress(text, entry.name, state, _counts(counts), self._why_briefly(target, counts))
+
+    def _job(self, entry: Entry, full: bool) -> JobView:
+        job = entry.job
+        if entry.state is State.FAILED:
+            span = self._queries.first_failure(job.id)
+        elif live := self._site.core.tasks.jobs.get(job.id):
+            span = live.spans[-1]
+        else:
+            span = self._queries.span(job.id, job.size - 1)
+        return self._view(entry, span, None, full)
+
+    def _view(self, entry: Entry, span: Span, position: int | None, full: bool) -> JobView:
+        """Of the task at a position, or else of the whole job, for which the span then speaks."""
+        job, terms, stored = entry.job, span.terms, self._store.programs.get(entry.job.id)
+        program, whole = stored.program, position is None
+        attempts = self._queries.attempts(job.id, position, _SHOWN if full else 1)
+        outcome = span.outcome or _NO_OUTCOME
+        index = values = None
+        if position is None:
+            state, counts, started_at, ended_at = entry.state, job.counts, job.started_at, job.ended_at
+            if job.size > 1 and state is State.CANCELLED:
+                outcome = _NO_OUTCOME
+        else:
+            state, counts = span.state, {state: int(state is span.state) for state in State}
+            started_at, ended_at = None, outcome.ended_at or None
+            index = stored.indices[position]
+            values = program.values(index, self._store.programs.item(job.id, position))
+        if attempts and (job.size == 1 or not whole):
+            started_at = attempts[-1].started_at
+        after = self._queries.after(job.id)
+        ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
+        needs, needs_up_to = shape_to_json(terms.shape)
+        return JobView(
+            id=task_id(self._store, job.id, position),
+            name=entry.name,
+            user=entry.user,
+            state=state,
+            reason=outcome.reason,
+            detail=outcome.detail,
+            exit_code=outcome.exit_code,
+            why=self._why_briefly(Target(job.id, position), counts),
+            worker=attempts[-1].worker if attempts else None,
+            submitted_at=rfc3339(entry.submitted_at),
+            started_at=moment(started_at),
+            ended_at=moment(ended_at),
+            tasks=_counts(counts),
+            array=whole and program.array is not None,
+            index=index,
+            item=values[""] if values else None,
+            command=program.argv(values),
+            cwd=program.path(program.cwd, values),
+            needs=needs,
+            needs_up_to=needs_up_to,
+            priority=terms.priority,
+            time_s=_seconds(terms.limit_ms),
+            preemptible=terms.preemptible,
+            service=terms.service,
+            cron=terms.cron,
+            timezone=terms.cron and terms.timezone,
+            after=ids[After.SUCCESS],
+            after_any=ids[After.ANY],
+            after_each=ids[After.EACH],
+            attempts=[self._attempt(attempt) for attempt in attempts],
+            failures=self._failures(job.id) if full and whole and job.failed else [],
+        )
+
+    def _attempt(self, attempt: Attempt) -> AttemptView:
+        outcome = attempt.outcome or _NO_OUTCOME
+        return AttemptView(
+            task=task_id(self._store, attempt.job, attempt.position),
+            number=attempt.number,
+            worker=attempt.worker,
+            started_at=moment(attempt.started_at),
+            ended_at=moment(outcome.ended_at or None),
+            reason=outcome.reason,
+            exit_code=outcome.exit_code,
+            detail=outcome.detail,
+            granted=amounts_to_json(attempt.grant),
+            devices=device_ids(attempt.grant),
+            peak_mem=outcome.peak_mem_bytes,
+            cpu_time_s=_seconds(outcome.cpu_ms),
+        )
+
+    def _failures(self, job: int) -> list[FailureGroup]:
+        indices, groups = self._store.programs.get(job).indices, []
+        for reason, exit_code, count in self._queries.failures(job):
+            spans = self._queries.failed_with(job, reason, exit_code, _SHOWN)
+            positions = islice(
+                (position for span in spans for position in range(span.first, span.end)), _SHOWN
+            )
+            detail = (spans[0].outcome or _NO_OUTCOME).detail
+            groups.append(
+                FailureGroup(Reason(reason), exit_code, count, [indices[p] for p in positions], detail)
+            )
+        return groups
+
+    def _pending(self, target: Target) -> list[Span]:
+        """The first span that is queued, and the first that is waiting."""
+        tasks, firsts = self._site.core.tasks, dict[State, Span]()
+        job = tasks.jobs.get(target.job)
+        spans = job.spans if job and target.position is None else tasks.find(target)
+        for span in islice(spans, _SPANS_SEARCHED):
+            firsts.setdefault(span.state, span)
+        return [firsts[state] for state in _PENDING if state in firsts]
+
+    def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
+        if counts[State.RUNNING] or not (pending := self._pending(target)):
+            return None
+        span, core = pending[0], self._site.core
+        if not span.in_lane or span.terms.max_running:
+            return explain(core, span, self._now, briefly=True).short
+        key = (span.terms, core.queue.lanes[span.terms].head is span)
+        if key not in self._short:
+            self._short[key] = explain(core, span, self._now, briefly=True).short
+        return self._short[key]
+
+    def why(self, target: Target) -> WhyView:
+        progress = self.progress(target)
+        view = WhyView(progress.id, progress.state, [], [], None, [])
+        running, pending = progress.tasks[State.RUNNING], self._pending(target)
+        if not pending:
+            words = "It is running." if running else f"It is not waiting: its state is {progress.state}."
+            view.reasons.append(words)
+        elif running:
+            view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
+        for span in pending:
+            offset = 0 if target.position is None else target.position - span.first
+            why = explain(self._site.core, span, self._now, offset=offset)
+            view.reasons += why.reasons
+            view.hints += why.hints
+            view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]
+            if span is pending[0]:
+                view.estimated_start = moment(why.estimated_start)
+        return view
+
+    def history(self, after: tuple[int, int]) -> HistoryPage:
+        found = self._queries.history(after, _HISTORY_PAGE)
+        tasks = [
+            PastTask(
+                *(task_id(self._store, job, position), terms.user, rfc3339(queued_at), run_ms / 1000),
+                *shape_to_json(terms.shape),
+                priority=terms.priority,
+                time_s=_seconds(terms.limit_ms),
+                grace_s=terms.grace_ms / 1000,
+                preemptible=terms.preemptible,
+            )
+            for job, position, queued_at, run_ms, terms in found
+        ]
+        return HistoryPage(tasks, f"{found[-1][0]}.{found[-1][1]}" if len(found) == _HISTORY_PAGE else None)
+
+
+def moment(time: int | None) -> str | None:
+    return None if time is None else rfc3339(time)
+
+
+def _seconds(duration_ms: int | None) -> float | None:
+    return None if duration_ms is None else duration_ms / 1000
+
+
+def _counts(counts: dict[State, int]) -> dict[str, int]:
+    return {state.value: count for state, count in counts.items()}

@@ -1,0 +1,99 @@
+"""Runs failed or cancelled tasks again, and revives what failed because of them."""
+
+from collections.abc import Sequence
+from copy import copy
+from heapq import heappop, heappush
+
+from msgspec.structs import replace
+
+from dibs.core.events import Revive, Target
+from dibs.model.errors import InvalidError, nearest
+from dibs.model.records import Changes, Span, Terms
+from dibs.model.resources import parse_shape
+from dibs.model.states import Reason, State
+from dibs.model.text import brief
+from dibs.server import intake
+from dibs.server.bodies import Retry
+from dibs.server.site import Site
+from dibs.server.submitting import endings
+from dibs.server.targets import task_id
+
+_RETRYABLE = (State.FAILED, State.CANCELLED)
+_REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
+
+
+def retry(site: Site, targets: Sequence[Target], request: Retry) -> int:
+    """The number of the targets' tasks that will run again."""
+    if request.reason is not None and request.reason not in _REASONS:
+        hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
+        raise InvalidError(f"no task fails with the reason {brief(request.reason)}", hint)
+    positions: dict[int, set[int | None]] = {}
+    for target in targets:
+        positions.setdefault(target.job, set()).add(target.position)
+    parts = Changes()
+    chosen = {job: _choose(site, job, wanted, request.reason, parts) for job, wanted in positions.items()}
+    spans = [span for spans in chosen.values() for span in spans]
+    if not spans:
+        what = task_id(site.store, targets[0].job, targets[0].position) if len(targets) == 1 else "those jobs"
+        how = f"with the reason {request.reason}" if request.reason else "or was cancelled"
+        raise InvalidError(f"no task of {what} has failed {how}", "only those can be retried")
+    amended = {terms: _amended(site, terms, request) for terms in {span.terms for span in spans}}
+    for span in spans:
+        span.terms = amended[span.terms]
+    site.core.admission.check_bound(spans)
+    tasks = sum(span.size for span in spans)
+    site.store.write(parts)
+    _revive(site, {job: spans for job, spans in chosen.items() if spans})
+    return tasks
+
+
+def _choose(site: Site, job: int, wanted: set[int | None], reason: str | None, parts: Changes) -> list[Span]:
+    """The spans to revive. Where one task is cut out of a span, its parts go into `parts`."""
+    queries = site.store.queries
+    if None in wanted:
+        return [span for span in queries.spans(job, states=_RETRYABLE) if _matches(span, reason)]
+    chosen = []
+    span = None
+    for position in sorted(position for position in wanted if position is not None):
+        if span is None or position >= span.end:
+            span = queries.span(job, position)
+        if span.state in _RETRYABLE and _matches(span, reason):
+            before, task = copy(span), copy(span)
+            before.end = task.first = position
+            task.end = span.first = position + 1
+            parts.spans.update({(job, part.end): part for part in (before, task, span) if part.size})
+            chosen.append(task)
+    return chosen
+
+
+def _matches(span: Span, reason: str | None) -> bool:
+    return reason is None or reason == ((span.outcome and span.outcome.reason) or Reason.CANCELLED)
+
+
+def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
+    limit_ms = terms.limit_ms if request.time is None else intake.parse_limit(request.time)
+    amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms)
+    if amended.shape != terms.shape:
+        site.core.admission.check_needs(amended)
+    return amended
+
+
+def _revive(site: Site, chosen: dict[int, list[Span]]) -> None:
+    """Goes in the order of ids, so each job comes after all that it depends on."""
+    queries = site.store.queries
+    pending, downstream = sorted(chosen), set[int]()
+    while pending:
+        job_id = heappop(pending)
+        spans = {span.end: span for span in chosen.get(job_id, ())}
+        if job_id in downstream:
+            for span in queries.spans(job_id, states=[State.FAILED]):
+                if _matches(span, Reason.DEPENDENCY):
+                    spans.setdefault(span.end, span)
+        if not spans or (entry := queries.job(job_id)) is None:
+            continue
+        entry.job.after = queries.after(job_id)
+        site.apply(Revive(entry.job, sorted(spans.values()), endings(queries, entry.job.after)))
+        for dependent in queries.dependents(job_id):
+            if dependent not in downstream and dependent not in chosen:
+                heappush(pending, dependent)
+            downstream.add(dependent)

@@ -1,0 +1,130 @@
+"""The routes under /v1 that concern the site as a whole."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from litestar import Router, get, patch, post
+from litestar.response import Stream
+from msgspec.structs import replace
+
+import dibs
+from dibs.core.events import SetQuota
+from dibs.model import clock
+from dibs.model.errors import InvalidError, at
+from dibs.model.records import Quota
+from dibs.model.resources import parse_amounts
+from dibs.model.settings import check_name
+from dibs.model.text import brief
+from dibs.model.times import rfc3339
+from dibs.model.units import Quantity, parse_duration
+from dibs.server import housekeeping, intake, site_views
+from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView, WorkerView
+from dibs.server.context import Context
+
+
+def _describe(context: Context) -> ServerView:
+    core = context.site.core
+    return ServerView(
+        pid=os.getpid(),
+        url=f"unix://{context.home.api_socket}",
+        role="leader",
+        name=context.name,
+        version=dibs.__version__,
+        home=context.home.path,
+        policy=context.site.settings.policy_name,
+        started_at=rfc3339(context.started_at),
+        workers=sum(worker.online for worker in core.fleet.workers.values()),
+        running=sum(len(worker.runs) for worker in core.fleet.workers.values()),
+        queued=core.tasks.backlog,
+    )
+
+
+@get("/server")
+async def status(context: Context) -> ServerView:
+    """The server, and how much work it has."""
+    return _describe(context)
+
+
+@post("/server/stop", status_code=200)
+async def stop(context: Context, data: Stop) -> ServerView:
+    """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
+    site = context.site
+    if data.cancel_jobs:
+        with site.watchers.watch(site.core.tasks.jobs) as watch:
+            await site.cancel_everything()
+            while any(run.attempt.stop and run.worker.online for run in site.core.runs.by_span.values()):
+                await watch.changes(timeout_s=1)
+    context.stop()
+    return _describe(context)
+
+
+@get("/workers")
+async def workers(context: Context) -> list[WorkerView]:
+    """Every worker that the site knows."""
+    return site_views.workers(context.site.core, context.sessions.pids)
+
+
+@get("/quotas")
+async def quotas(context: Context) -> list[QuotaView]:
+    """The users whose quota has been set."""
+    shares = sorted(context.site.core.shares.items())
+    return [site_views.quota(share) for _, share in shares if share.account.quota != Quota()]
+
+
+@patch("/quotas/{user:str}")
+async def set_quota(context: Context, user: str, data: QuotaChange) -> QuotaView:
+    """Changes a user's quota. For admins."""
+    site = context.site
+    check_name("user", user)
+    await site.transact(
+        lambda: site.apply(SetQuota(user, _changed(site.core.shares.quota(user), data), context.caller.admin))
+    )
+    return site_views.quota(site.core.shares[user])
+
+
+def _changed(quota: Quota, change: QuotaChange) -> Quota:
+    if change.gpu_mem is not None:
+        raise InvalidError("a quota counts GPUs and not their memory", "use gpu, which may be a fraction")
+    given = change.given()
+    lifted = [name for name, value in given.items() if str(value).strip().lower() == "none"]
+    most = dict(quota.most) | parse_amounts({name: given[name] for name in given if name not in lifted})
+    quota = replace(quota, most=tuple(sorted(pair for pair in most.items() if pair[0] not in lifted)))
+    if change.weight is not None:
+        quota = replace(quota, weight=_parse_weight(change.weight))
+    if change.max_priority is not None:
+        quota = replace(quota, max_priority=intake.parse_priority(change.max_priority))
+    return quota
+
+
+def _parse_weight(value: Quantity) -> float:
+    with suppress(ValueError, OverflowError):
+        if 0.001 <= (weight := float(value)) <= 1_000_000:
+            return weight
+    raise InvalidError(f"weight: {brief(value)} is not a number from 0.001 to 1,000,000")
+
+
+@get("/usage")
+async def usage(context: Context) -> list[UsageView]:
+    """What each user holds and has used."""
+    return site_views.usage(context.site.core, clock.now())
+
+
+@post("/prune", status_code=200)
+async def prune(context: Context, data: Prune) -> Count:
+    """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
+    with at("older_than"):
+        ended_by = max(context.site.now, clock.now()) - parse_duration(data.older_than)
+    return Count(await housekeeping.prune(context.site, context.home, ended_by))
+
+
+@get("/backup", media_type="application/vnd.sqlite3")
+async def backup(context: Context) -> Stream:
+    """A consistent copy of the store. It holds jobs' environments, but not their logs."""
+    size, blocks = await asyncio.to_thread(housekeeping.backup, context.home)
+    return Stream(blocks, headers={"content-length": str(size)})
+
+
+router = Router(
+    "/v1", tags=["site"], route_handlers=[status, stop, workers, quotas, set_quota, usage, prune, backup]
+)

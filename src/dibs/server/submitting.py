@@ -1,0 +1,143 @@
+"""Takes in one job or a workflow of them, all or none."""
+
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from dibs.core.events import Ending, Submit
+from dibs.model import limits
+from dibs.model.errors import InvalidError, NotFoundError, at, nearest
+from dibs.model.indices import parse_id
+from dibs.model.records import Job, Span
+from dibs.model.spec import Workflow
+from dibs.model.states import ENDED, After, State
+from dibs.model.text import brief
+from dibs.server import intake
+from dibs.server.intake import Draft
+from dibs.server.site import Caller, Site
+from dibs.store.queries import Queries
+
+
+def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
+    """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
+    if not 0 < len(workflow.steps) <= limits.STEPS:
+        raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
+    drafted = {}
+    for step, spec in workflow.steps.items():
+        with at(_place(step)):
+            intake.check_label(step or None)
+            drafted[step] = intake.draft(spec, caller.user, site.settings, step, workflow.environment)
+    graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        raise InvalidError(f"steps wait for each other in a cycle: {' -> '.join(error.args[1])}") from None
+    ordered: dict[str, Draft] = {}
+    stack = list(reversed(drafted))
+    while stack:
+        if missing := [name for name in graph[stack[-1]] if name not in ordered]:
+            stack += reversed(missing)
+        else:
+            step = stack.pop()
+            ordered[step] = drafted[step]
+    return ordered
+
+
+def _place(step: str) -> str:
+    return step and f"step {brief(step)}"
+
+
+class Submission:
+    """Gives drafts their ids and dependencies. Use it within one step of the commit loop."""
+
+    def __init__(self, site: Site, caller: Caller, drafted: Mapping[str, Draft]) -> None:
+        self._site = site
+        self._queries = site.store.queries
+        self._drafts = drafted
+        self._user = caller.user
+        self.ids: dict[str, int] = {}
+        self._new: dict[str, Job] = {}
+        keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
+        if len(set(keys)) < len(keys):
+            raise InvalidError("two steps have the same key")
+        first_id = site.store.next_id()
+        for step, draft in drafted.items():
+            with at(_place(step)):
+                self.ids[step] = self._repeated(draft) or first_id + len(self._new)
+                if self.ids[step] >= first_id:
+                    self._new[step] = self._job(self.ids[step], draft)
+        self.event = Submit(
+            list(self._new.values()),
+            endings(
+                self._queries,
+                (pair for job in self._new.values() for pair in job.after if pair[1] < first_id),
+            ),
+            caller.admin,
+            frozenset(job.id for step, job in self._new.items() if drafted[step].spec.wait_for_worker),
+            {job.id: _place(step) for step, job in self._new.items()},
+        )
+
+    def commit(self) -> dict[str, int]:
+        site, store = self._site, self._site.store
+        if self._new:
+            effects = site.core.apply(self.event, site.now)
+            for step, job in self._new.items():
+                draft = self._drafts[step]
+                store.add_job(job.id, self._user, draft.name, site.now, job.after)
+                store.programs.add(job.id, draft.program, draft.environment, draft.items)
+                if draft.spec.key is not None:
+                    store.add_key(job.id, self._user, draft.spec.key, draft.digest())
+            site.record(effects)
+        return self.ids
+
+    def _repeated(self, draft: Draft) -> int | None:
+        key = draft.spec.key
+        known = None if key is None else self._queries.keyed(self._user, key)
+        if known and known[1] != draft.digest():
+            raise InvalidError(
+                f"the key {brief(key)} belongs to job {known[0]}, which is a different job", "use another key"
+            )
+        return known[0] if known else None
+
+    def _job(self, job_id: int, draft: Draft) -> Job:
+        after = []
+        for kind, name in draft.after:
+            with at(kind):
+                upstream, size = self._upstream(name)
+                if kind is After.EACH and size != draft.size:
+                    raise InvalidError(
+                        f"{name} has {size:,} tasks and this job has {draft.size:,}, so they cannot be paired"
+                    )
+            after.append((kind, upstream))
+        span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
+        return Job(job_id, [span], tuple(after), waiting=draft.size)
+
+    def _upstream(self, name: str) -> tuple[int, int]:
+        if name and name in self._drafts:
+            return self.ids[name], self._drafts[name].size
+        if "" not in self._drafts and not name.replace(".", "").isdecimal():
+            raise InvalidError(f"there is no step {brief(name)}", nearest(name, self._drafts))
+        job_id, index = parse_id(name)
+        if index is not None:
+            raise InvalidError(f"{name} is a task, and only a whole job can be waited for", f"write {job_id}")
+        if (entry := self._queries.job(job_id)) is None:
+            raise NotFoundError(f"there is no job {job_id}")
+        return job_id, entry.job.size
+
+
+def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, Ending]:
+    """What is over of the jobs that are depended on. One that was pruned counts as having failed."""
+    by_task: dict[int, bool] = {}
+    for kind, upstream in after:
+        by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
+    found = {}
+    for upstream, wanted in by_task.items():
+        entry = queries.job(upstream)
+        state = entry.state if entry else State.FAILED
+        runs: list[tuple[int, int, bool]] = []
+        for span in queries.spans(upstream, states=sorted(ENDED)) if wanted else ():
+            first, succeeded = span.first, span.state is State.SUCCEEDED
+            if runs and runs[-1][1:] == (first, succeeded):
+                first = runs.pop()[0]
+            runs.append((first, span.end, succeeded))
+        found[upstream] = Ending(state is State.SUCCEEDED if state in ENDED else None, runs)
+    return found
