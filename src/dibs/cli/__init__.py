@@ -1,0 +1,1 @@
+"""The `dibs` command: thin commands over the client."""

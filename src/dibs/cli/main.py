@@ -1,0 +1,92 @@
+"""The entry point. It loads only the module of the command that is run."""
+
+import signal
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+import dibs
+from dibs.cli import output
+from dibs.model.errors import DibsError, nearest
+
+_SECTIONS = {
+    "Run jobs": {"submit": "submitting", "run": "submitting", "wait": "following", "logs": "following"},
+    "Look at them": {"ls": "looking", "show": "looking", "why": "looking"},
+    "Change them": dict.fromkeys(("cancel", "retry", "hold", "unhold", "update", "requeue"), "changing"),
+    "Run the site": {
+        "server": "server",
+        **dict.fromkeys(("worker", "quota", "usage", "prune", "backup"), "site"),
+        "simulate": "simulating",
+        "completion": "completion",
+    },
+}
+_MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
+_OWN_FAILURE = 125
+"""The exit status of `run` when dibs itself failed, since every other belongs to the job."""
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name not in _MODULES:
+            if ctx.resilient_parsing:
+                return None
+            ctx.fail(f"there is no command {name!r}; {nearest(name, _MODULES) or 'see dibs --help'}")
+        command: click.Command = getattr(import_module(f"dibs.cli.{_MODULES[name]}"), name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                commands = ((name, self.get_command(ctx, name)) for name in names)
+                formatter.write_dl([(name, one.get_short_help_str(70)) for name, one in commands if one])
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(dibs.__version__, message="dibs %(version)s")
+def cli() -> None:
+    """Queue jobs on a machine that you share. The first command starts a personal server.
+
+    \b
+    Examples:
+      dibs run --cpu 4 -- make -j4
+      dibs submit --gpu 1 --time 2h -- python train.py
+      dibs submit --each-line files.txt -- gzip {}
+      dibs ls
+    """
+
+
+def _run() -> Any:
+    own_failure = _OWN_FAILURE if sys.argv[1:2] == ["run"] else None
+    try:
+        status = cli.main(prog_name="dibs", standalone_mode=False)
+        sys.stdout.flush()
+        return status
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code
+    except click.ClickException as error:
+        context = getattr(error, "ctx", None)
+        output.error(DibsError(error.format_message(), context and f"see {context.command_path} --help"))
+        return own_failure or error.exit_code
+    except DibsError as error:
+        output.error(error)
+        return own_failure or error.exit_status
+    except (click.Abort, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    except OSError as error:
+        output.discard_stdout()
+        if isinstance(error, BrokenPipeError):
+            return 128 + signal.SIGPIPE
+        output.error(DibsError(str(error)))
+        return own_failure or 1
+
+
+def main() -> None:
+    sys.exit(_run())

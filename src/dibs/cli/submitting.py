@@ -1,0 +1,199 @@
+"""`dibs submit` and `dibs run`."""
+
+import signal
+import sys
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from dibs.cli import output
+from dibs.cli.common import connect, given, json_option, needs_options, together
+from dibs.client import calls, handles, options
+from dibs.client.calls import Call, Json
+from dibs.client.connection import Connection
+from dibs.model.errors import InvalidError
+
+_AFTER_OPTIONS = {"allow_interspersed_args": False}
+_FILE = click.Path(readable=False)
+
+_job_options = together(
+    needs_options,
+    click.option("--time", metavar="D", help="Time limit, such as 90s, 1h30m or 2d.  [default: none]"),
+    click.option("--grace", metavar="D", help="Time from TERM to KILL.  [default: 10s]"),
+    click.option(
+        "--signal", metavar="SIG@D", help="Warn the job this long before its limit, as in USR1@10m."
+    ),
+    click.option("--queue-timeout", metavar="D", help="Fail if it has not started after this long."),
+    click.option("--priority", metavar="N", help="Larger goes first.  [default: 0]"),
+    click.option("--preemptible", is_flag=True, help="May be stopped and requeued for more urgent work."),
+    click.option("--retries", metavar="N", help="Further attempts after it fails.  [default: 0]"),
+    click.option("--lost-retries", metavar="N", help="Further attempts after one is lost.  [default: 3]"),
+    click.option(
+        "--array", metavar="RANGE", help="One task per index: 1-100, 0-90:10, 1,5,7. {} is the index."
+    ),
+    click.option(
+        "--each-line", metavar="FILE", type=_FILE, help="One task per line. {} is the line. - is stdin."
+    ),
+    click.option(
+        "--each-row", metavar="FILE", type=_FILE, help="One task per CSV or TSV row. {column} is a cell."
+    ),
+    click.option("--max-running", metavar="N", help="The most tasks that run at once."),
+    click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
+    click.option(
+        "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
+    ),
+    click.option(
+        "--after-each", metavar="ID", multiple=True, help="Start each task after its counterpart succeeds."
+    ),
+    click.option("--hold", is_flag=True, help="Start only after dibs unhold."),
+    click.option("--wait-for-worker", is_flag=True, help="Queue it although no known worker could run it."),
+    click.option("--service", is_flag=True, help="Restart it whenever it ends, until it is cancelled."),
+    click.option(
+        "--cron", metavar="EXPR", help="Run it on a schedule, such as '30 2 * * *', until cancelled."
+    ),
+    click.option("--timezone", metavar="ZONE", help="The zone of --cron.  [default: this machine's]"),
+    click.option("--name", metavar="TEXT", help="What to call it.  [default: the program]"),
+    click.option("--key", metavar="TEXT", help="Submitting again with this key gives the first job's id."),
+    click.option("--env", metavar="K=V", multiple=True, help="Set a variable. Repeatable."),
+    click.option("--clean-env", is_flag=True, help="Do not pass this shell's environment on."),
+    click.option("--cwd", metavar="DIR", type=_FILE, help="The folder to run in.  [default: this one]"),
+    click.option("--stdin", metavar="FILE", type=_FILE, help="Its standard input.  [default: empty]"),
+    click.option("--shell", is_flag=True, help="Run the command with /bin/sh. Placeholders are quoted."),
+    click.option("--dry-run", is_flag=True, help="Check it and print the first commands. Nothing is queued."),
+    click.argument("command", nargs=-1, type=_FILE),
+)
+
+
+@click.command(context_settings=_AFTER_OPTIONS)
+@click.option(
+    "--file", "path", metavar="FILE", type=_FILE, help="Queue the steps of a TOML, YAML or JSON file."
+)
+@json_option
+@_job_options
+def submit(path: str | None, as_json: bool, dry_run: bool, command: tuple[str, ...], **job: Any) -> None:
+    """Queue a job and print its id.
+
+    \b
+    Examples:
+      dibs submit --cpu 4 --mem 8GiB --time 2h -- python train.py
+      dibs submit --array 1-100 --max-running 10 -- ./trial --seed {}
+      dibs submit --each-row samples.csv --shell -- 'align {reads} > {sample}.bam'
+      dibs submit --after 12 -- ./report
+      dibs submit --file jobs.toml
+    """
+    if path and command:
+        raise InvalidError("give a command or --file, not both")
+    call = handles.submit_file(path, given(job)) if path else _one_step(command, job)
+    if dry_run:
+        _preview(call, as_json)
+        return
+    jobs = _send(connect(), call)
+    if as_json:
+        output.as_json(jobs if path else jobs[""])
+        return
+    for step, submitted in jobs.items():
+        output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
+
+
+def _one_step(command: tuple[str, ...], job: dict[str, Any]) -> Call:
+    if not command:
+        raise InvalidError(
+            "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
+        )
+    if job["stdin"] == "-":
+        raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
+    body = {"steps": {"": options.spec(command, given(job))}, "environment": options.environment()}
+    return Call("POST", "/workflows", body=body)
+
+
+def _send(connection: Connection, call: Call) -> dict[str, Json]:
+    answer = connection.call(call)
+    for note in answer["notes"]:
+        output.note(f"note: {note}")
+    return dict(answer["jobs"])
+
+
+def _preview(call: Call, as_json: bool) -> None:
+    import shlex
+
+    previews = connect().call(call._replace(path="/workflows/preview"))
+    if as_json:
+        output.as_json(previews)
+        return
+    for preview in previews:
+        if len(previews) > 1:
+            output.say(f"# {preview['name']}")
+        for command in preview["commands"]:
+            output.say(shlex.join(command))
+        sys.stdout.flush()
+        if more := preview["tasks"] - len(preview["commands"]):
+            output.note(f"... and {more:,} more")
+        for note in preview["notes"]:
+            output.note(f"note: {note}")
+
+
+@click.command(context_settings=_AFTER_OPTIONS)
+@_job_options
+def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
+    """Queue a job, stream its output, and exit as it did.
+
+    Ctrl-C cancels the job. An array's output comes task after task. If dibs itself fails, the status is 125.
+
+    \b
+    Examples:
+      dibs run --gpu 1 -- python train.py
+      dibs run --each-line hosts.txt -- ping -c1 {}
+    """
+    from dibs.cli import following, phrases
+
+    call = _one_step(command, job)
+    if dry_run:
+        _preview(call, as_json=False)
+        return 0
+    connection = connect()
+    submitted = _send(connection, call)[""]
+    job_id = submitted["id"]
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _interrupt)
+    try:
+        if submitted["why"] and sys.stderr.isatty():
+            output.note(f"dibs: job {job_id} is {submitted['state']}: {submitted['why']}")
+        following.copy_output(connection, calls.logs(job_id, "both", follow=True, attempt=1))
+    except BrokenPipeError:
+        return _give_up(connection, job_id, signal.SIGPIPE)
+    except _Interrupted as interrupted:
+        return _give_up(connection, job_id, interrupted.args[0])
+    ended = connection.call(calls.show(job_id))
+    if ended["state"] != "succeeded" and (ended["array"] or ended["reason"] != "exit"):
+        output.note(f"dibs: {phrases.ending(ended)}")
+    return _status(ended)
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+def _interrupt(number: int, frame: object) -> None:
+    raise _Interrupted(number)
+
+
+def _give_up(connection: Connection, job_id: str, number: int) -> int:
+    """Cancels the job and sees it gone. A second signal does not wait."""
+    with suppress(_Interrupted):
+        connection.call(calls.act("cancel", [job_id]))
+        with suppress(OSError):
+            output.note(f"dibs: cancelling job {job_id}")
+        for _ in connection.follow(calls.watch([job_id])):
+            pass
+    if number == signal.SIGPIPE:
+        output.discard_stdout()
+    return 128 + number
+
+
+def _status(job: Json) -> int:
+    if job["state"] == "succeeded":
+        return 0
+    # A command that was stopped may still exit with 0, which must not pass for success.
+    return int(job["exit_code"] or (124 if job["reason"] == "timeout" else 125))

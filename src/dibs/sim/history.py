@@ -1,0 +1,42 @@
+"""Makes a workload of a site's own past, from the API's answers.
+
+Each task arrives when it was queued, so what it waited for in other jobs is already in its arrival time.
+"""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from dibs.model.records import Machine, Quota, Terms
+from dibs.model.resources import GPU, Device, amounts_from_json, shape_from_json
+from dibs.model.units import SECOND
+from dibs.sim.workload import Arrival, Workload
+
+Json = dict[str, Any]
+
+
+def read(tasks: Iterable[Json], workers: list[Json], quotas: list[Json]) -> Workload:
+    return Workload(
+        [_arrival(task) for task in tasks],
+        [_machine(worker) for worker in workers],
+        quotas={q["user"]: Quota(tuple(amounts_from_json(q["limits"]).items()), q["weight"]) for q in quotas},
+    )
+
+
+def _arrival(task: Json) -> Arrival:
+    terms = Terms(
+        user=task["user"],
+        shape=shape_from_json(task["needs"], task["needs_up_to"]),
+        grace_ms=round(task["grace_s"] * SECOND),
+        lost_retries=0,
+        limit_ms=task["time_s"] and round(task["time_s"] * SECOND),
+        priority=task["priority"],
+        preemptible=task["preemptible"],
+    )
+    queued_at = round(datetime.fromisoformat(task["queued_at"]).timestamp() * SECOND)
+    return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), terms)
+
+
+def _machine(worker: Json) -> Machine:
+    total = tuple(pair for pair in amounts_from_json(worker["total"]).items() if pair[0] != GPU)
+    return Machine(worker["name"], total, tuple(Device(gpu["id"], gpu["mem"]) for gpu in worker["devices"]))

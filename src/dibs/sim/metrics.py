@@ -1,0 +1,33 @@
+"""The figures by which schedules are compared."""
+
+from statistics import fmean
+
+from dibs.model.resources import CPU
+from dibs.model.units import SECOND
+from dibs.sim.replay import Placed
+from dibs.sim.workload import Workload
+
+_SHORTEST_RUN_MS = 10 * SECOND
+"""Slowdown counts shorter runs as this long, or they would drown out all the others."""
+
+
+def total_cpu(workload: Workload) -> int:
+    return sum(dict(machine.total)[CPU] for machine in workload.machines)
+
+
+def measure(workload: Workload, schedule: list[Placed]) -> dict[str, float]:
+    length_ms = max(placed.end for placed in schedule) - schedule[0].arrival.submitted_at
+    used = sum(placed.cpu * placed.arrival.run_ms for placed in schedule)
+    return {
+        "jobs": len(schedule),
+        "skipped": workload.skipped + len(workload.arrivals) - len(schedule),
+        "mean_wait_s": fmean(placed.wait_ms for placed in schedule) / SECOND,
+        "max_wait_s": max(placed.wait_ms for placed in schedule) / SECOND,
+        "mean_bounded_slowdown": fmean(map(_bounded_slowdown, schedule)),
+        "utilisation": used / (total_cpu(workload) * length_ms),
+    }
+
+
+def _bounded_slowdown(placed: Placed) -> float:
+    run_ms = placed.arrival.run_ms
+    return max(1.0, (placed.wait_ms + run_ms) / max(run_ms, _SHORTEST_RUN_MS))
