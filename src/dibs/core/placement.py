@@ -52,6 +52,9 @@ class Placement:
         # Every start changes the ranking, so each is followed by a new look from the top.
         while self._queue.lanes:
             self._quotas.forget()
+            # Whatever has happened may have freed a quota, or changed which lane it is kept for.
+            self._queue.fresh.update((lane, None) for lane in self._over_quota if lane.heap)
+            self._over_quota.clear()
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:
@@ -72,7 +75,7 @@ class Placement:
                 break
             if lane.hopeless_in == fleet.layout:
                 continue
-            unsure = lane in self._queue.fresh or lane in self._over_quota or not self._policy.backfill
+            unsure = lane in self._queue.fresh or not self._policy.backfill
             if self._try(lane, fleet.with_room(lane.terms.shape, None if unsure else nearby), earmarks):
                 return True
             if lane in self._over_quota:
@@ -146,10 +149,6 @@ class Placement:
             if worker.usable and any(self._try(lane, (worker,), self.earmarks) for lane in self._for(worker)):
                 return True
             del fleet.opened[worker]
-        for lane in list(self._over_quota):
-            del self._over_quota[lane]
-            if lane.heap:
-                fresh[lane] = None
         for lane in self._ranking.heads() if len(fresh) > 1 else list(fresh):
             if lane in fresh:
                 if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
@@ -182,7 +181,6 @@ class Placement:
             self._tasks.park(lane)
             return True
         caps = self._quotas.caps(lane)
-        self._over_quota.pop(lane, None)
         if caps and exceeded(caps, terms.shape.least):
             self._over_quota[lane] = None
             return False

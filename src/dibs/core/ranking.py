@@ -2,7 +2,8 @@
 
 1. heads that room is being gathered for, or that have had runs preempted;
 2. heads of lanes that have started nothing for a week, so that no order below can starve one;
-3. heads that have waited a day and whose user holds less than their share, oldest first;
+3. heads that have waited a day and whose user holds less than their share, oldest first, unless
+   they lead a backlog;
 4. by the user's fair share, and then by the largest wait per predicted run time.
 
 A policy that is not `fair` has the first of these, and then oldest first.
@@ -22,6 +23,8 @@ from dibs.model.units import DAY
 
 OVERDUE_MS = DAY
 STALLED_MS = 7 * DAY
+BACKLOG_TASKS = 64
+"""A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
 
 Sieve = Callable[[Row], Fitting | None]
 """Gives the shapes of a row that are worth looking at."""
@@ -82,7 +85,8 @@ class Ranking:
         weight = shares.total_weight(user for level in self._queue.levels.values() for user in level.users)
         short = {u for u in users if shares[u].dominant * weight < shares[u].account.quota.weight}
         lanes = _merged(_lanes([row for row in rows if row.terms.user in short], sieve), by_age)
-        return takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
+        old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
+        return (lane for lane in old if lane.tasks <= BACKLOG_TASKS)
 
     def _urgency(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
         waited_ms = self._turn.now - lane.age[0]

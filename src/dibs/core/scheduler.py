@@ -53,7 +53,8 @@ class Scheduler:
         self.tasks.run_timers()
         self._dependencies.propagate()
         self.placement.decide()
-        self._windows.tend()
+        if self._windows.tend():
+            self.placement.decide()
         return self.turn.effects
 
     def next_tick(self) -> int | None:

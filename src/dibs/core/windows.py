@@ -51,7 +51,8 @@ class Windows:
         runs = (run for worker in self._open if worker.online for run in worker.window.values())
         return any(run.span.job in jobs and (run.worker.recalled or run.attempt.stop) for run in runs)
 
-    def tend(self) -> None:
+    def tend(self) -> bool:
+        """Recalls and fills windows. True if that took the last task of a lane."""
         for worker, terms in list(self._open.items()):
             if not worker.window:
                 worker.recalled = False
@@ -60,11 +61,12 @@ class Windows:
                 idle.fit(terms.shape, idle.free) for idle in self._fleet.with_room(terms.shape)
             ):
                 self.recall(worker)
-        if self._quick:
+        lanes = len(self._queue.lanes)
+        while self._quick:
+            worker, _ = self._quick.popitem()
             if self._terms and self._alone(self._terms):
-                for worker in self._quick:
-                    self._fill(worker, self._terms)
-            self._quick.clear()
+                self._fill(worker, self._terms)
+        return len(self._queue.lanes) < lanes
 
     def _alone(self, terms: Terms) -> bool:
         lanes = self._queue.lanes

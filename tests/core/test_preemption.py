@@ -1,0 +1,115 @@
+def fill(site, *jobs, **options):
+    for name, cpu in jobs:
+        site.submit(name, cpu=cpu, preemptible=True, grace="10s", **options)
+        site.advance("1m")
+
+
+def test_a_victim_gets_its_place_back_at_no_cost(site):
+    site.worker(cpu=1)
+    fill(site, ("victim", 1), lost_retries=0)
+    site.submit("later")
+    site.submit("urgent", priority=1)
+    assert site.told_to_stop() == site.running() == {"victim"}
+    site.finish("victim")
+    assert site.running() == {"urgent"}
+    assert site.attempts[1, 0, 1].outcome.reason == "preempted"
+    site.finish("urgent")
+    assert site.running() == {"victim"}
+
+
+def test_the_fewest_victims_are_chosen(site):
+    site.worker(cpu=8)
+    fill(site, ("large", 4), ("a", 2), ("b", 2))
+    site.submit("urgent", cpu=4, priority=1)
+    assert site.told_to_stop() == {"large"}
+
+
+def test_the_youngest_victims_are_chosen_on_any_worker(site):
+    site.worker("x", cpu=2)
+    site.worker("y", cpu=2)
+    fill(site, *((name, 1) for name in "abcd"))
+    site.submit("urgent", priority=1)
+    assert site.told_to_stop() == {"d"}
+
+
+def test_among_very_many_the_choice_is_still_few_and_young(site):
+    site.worker(cpu=48)
+    fill(site, ("large", 8), *((f"small{n}", 1) for n in range(40)))
+    site.submit("urgent", cpu=12, priority=1)
+    assert site.told_to_stop() == {"large", *(f"small{n}" for n in range(36, 40))}
+
+
+def test_nobody_is_preempted_in_vain(site):
+    site.worker(cpu=2)
+    fill(site, ("spared", 1))
+    site.submit("firm")
+    site.submit("urgent", cpu=2, priority=1)
+    assert not site.told_to_stop()
+    site.finish("firm")
+    assert site.told_to_stop() == {"spared"}
+
+
+def test_only_the_holder_of_the_missing_resource_is_preempted(site):
+    site.worker(cpu=4, gpus=1)
+    site.submit("gpu", gpu=1, preemptible=True)
+    fill(site, ("younger", 1))
+    site.submit("urgent", gpu=1, priority=1)
+    assert site.told_to_stop() == {"gpu"}
+
+
+def test_equal_priority_does_not_preempt(site):
+    site.worker(cpu=1)
+    fill(site, ("first", 1))
+    site.submit("second")
+    assert not site.told_to_stop()
+
+
+def test_room_freed_by_one_victim_is_kept_while_the_next_is_stopping(site):
+    site.worker(cpu=2)
+    fill(site, ("a", 1), ("b", 1))
+    site.submit("urgent", cpu=2, priority=1)
+    site.finish("a")
+    assert site.running() == {"b"}
+    site.finish("b")
+    assert site.running() == {"urgent"}
+
+
+def test_later_events_do_not_preempt_more(site):
+    site.worker(cpu=3)
+    fill(site, ("a", 1), ("b", 1), ("c", 1))
+    site.submit("urgent", priority=1)
+    site.advance("5s")
+    site.submit("other")
+    assert site.told_to_stop() == {"c"}
+
+
+def test_an_urgent_array_preempts_for_all_its_tasks_at_once(site):
+    site.worker("x", cpu=2)
+    site.worker("y", cpu=2)
+    fill(site, *((name, 1) for name in "abcd"))
+    site.submit("urgent", tasks=3, priority=1)
+    assert site.told_to_stop() == {"b", "c", "d"}
+    site.finish("b", "c", "d")
+    assert site.running() == {"a", "urgent.0", "urgent.1", "urgent.2"}
+
+
+def test_a_preemptible_job_borrows_earmarked_room_and_gives_it_back(site):
+    site.worker(cpu=2)
+    site.submit("long")
+    site.submit("wide", cpu=2)
+    site.submit("borrower", preemptible=True)
+    assert site.running() == {"long", "borrower"}
+    site.finish("long")
+    assert site.told_to_stop() == {"borrower"}
+    site.finish("borrower")
+    assert site.running() == {"wide"}
+
+
+def test_an_urgent_job_preempts_beside_the_earmark_of_a_more_urgent_one(site):
+    site.worker(cpu=3, gpus=1)
+    site.submit("firm", gpu=1)
+    fill(site, ("a", 1), ("b", 1))
+    site.submit("blocked", gpu=1, priority=2)
+    site.submit("urgent", cpu=2, priority=1)
+    site.finish("a", "b")
+    assert site.running() == {"firm", "urgent"}

@@ -1,0 +1,233 @@
+"""Seeded storms of every kind of event, checked after each one against the test's own books."""
+
+import random
+from collections import Counter
+from contextlib import suppress
+
+import msgspec
+import pytest
+
+from dibs.core import events, invariants
+from dibs.core.events import Dispatch
+from dibs.core.scheduler import Scheduler
+from dibs.model.errors import DibsError
+from dibs.model.messages import Report
+from dibs.model.states import ENDED, Reason, State
+from dibs.model.times import NEVER
+from dibs.store.store import Store
+from tests.support.fake_site import FakeSite
+
+USERS = ("ada", "bob", "eve")
+
+
+class Storm(FakeSite):
+    def __init__(self, seed, store=None):
+        self.rng = rng = random.Random(seed)
+        self.plain = seed % 3 == 0
+        super().__init__(
+            rng.choice(["default", "easy"] if self.plain else ["default"] * 3 + ["easy", "fifo"])
+        )
+        self.store = store
+        for number in range(rng.choice([1, 1, 2, 3, 20])):
+            self.worker(
+                f"w{number}", cpu=rng.choice([2, 4, 8]), mem="8GiB", gpus=rng.choice([0, 2]), gpu_mem="8GiB"
+            )
+
+    def apply(self, event):
+        effects = super().apply(event)
+        if self.store:
+            for job in event.jobs if isinstance(event, events.Submit) else ():
+                self.store.add_job(job.id, "ada", "job", self.now, job.after)
+            self.store.write(effects.changes)
+        return effects
+
+    def options(self):
+        pick = self.rng.choice
+        options = {
+            "user": pick(USERS),
+            "tasks": pick([1, 1, 1, 3, 3 * len(self.core.fleet.workers)]),
+            "cpu": pick([1, 1, 2, 3, 4]),
+            "mem": pick(["1GiB", "1GiB", "5GiB"]),
+            "time": pick(["10m", "1h", "5h"]),
+            "priority": pick([0, 0, 0, 1, -1]),
+        }
+        if self.plain:
+            return options
+        earlier = pick([*self.jobs, None])
+        extras = [
+            *({"time": None},) * 4,
+            *({"preemptible": True, "grace": "10s"},) * 3,
+            *({"gpu": gpu} for gpu in (1, 2, 0.4, "1..2")),
+            *({"cpu": cpu} for cpu in ("1..4", "all")),
+            *({"max_running": 1}, {"retries": 1}, {"queue_timeout": "1h"}, {"service": True, "tasks": 1}),
+            {"cron": "0 * * * *", "tasks": 1},
+            *(({"after": earlier}, {"after_any": earlier}) if earlier else ()),
+            {"after_each": earlier, "tasks": self.jobs[earlier].size} if earlier else {},
+        ]
+        for extra in sorted(self.rng.sample(extras, 2), key=lambda extra: "after_each" in extra):
+            options |= extra
+        return options
+
+    def step(self):
+        rng, roll = self.rng, self.rng.random()
+        name = rng.choice([*self.jobs] or [None])
+        if name and rng.random() < 0.3:
+            name += f".{rng.randrange(self.jobs[name].size)}"
+        self.orders = []
+        self.holders = [
+            earmark.lane.head for held in self.core.placement.earmarks.values() for earmark in held
+        ]
+        with suppress(DibsError):
+            if roll < 0.3 or not name:
+                self.submit(f"j{len(self.jobs)}", **self.options())
+            elif roll < 0.65 and self.live:
+                self.end(
+                    rng.choice(list(self.live.values())), rng.choice([None] * 6 + [Reason.EXIT, Reason.LOST])
+                )
+            elif roll < 0.75:
+                self.advance(rng.choice(["1s", "1m", "5m"] + ["2d"] * (not self.plain)))
+            elif roll < 0.8:
+                self.cancel(name)
+            elif roll < 0.86:
+                self.hold(name, rng.random() < 0.4)
+            elif roll < 0.9:
+                self.update(name, priority=rng.choice([None, 0, 2]), time=rng.choice([None, "6h"]))
+            elif roll < 0.92 and not self.plain:
+                self.quota(rng.choice(USERS), weight=rng.choice([1, 3]), cpu=rng.choice([4, 1000]))
+            elif self.recalled:
+                self.return_window(min(self.recalled))
+
+    def drain(self):
+        for name, job in self.jobs.items():
+            if any(span.terms.service or span.terms.cron for span in job.spans):
+                self.cancel(name)
+            self.hold(name, False)
+        for user in USERS:
+            self.quota(user)
+        while self.live or self.windowed:
+            if self.live:
+                self.end(next(iter(self.live.values())))
+            else:
+                self.return_window(next(iter(self.windowed.values())).worker)
+
+    def room(self, worker, at=None, without=()):
+        """What is free on a worker by the test's own books: now, or at a time if limits are kept."""
+        room = Counter(worker.total)
+        for key, attempt in self.live.items():
+            if (
+                attempt.worker == worker.name
+                and key not in without
+                and (at is None or self.end_of(attempt) > at)
+            ):
+                room.subtract(dict(attempt.grant))
+        return room
+
+    def end_of(self, attempt):
+        terms = self.spans[attempt.job, attempt.position + 1].terms
+        return min(attempt.started_at + terms.limit_ms, attempt.stop_at or NEVER)
+
+    def earliest(self, worker, terms, without=()):
+        ends = [self.end_of(attempt) for attempt in self.live.values() if attempt.worker == worker.name]
+        return next(at for at in sorted([0, *ends]) if fits(terms, self.room(worker, at, without)))
+
+
+def fits(terms, room):
+    return all(room[name] >= amount for name, amount in terms.shape.amounts)
+
+
+def check_never_overcommitted(site):
+    for worker in site.core.fleet.workers.values():
+        assert min(site.room(worker).values()) >= 0
+
+
+def check_nothing_startable_waits(site):
+    if not site.policy.backfill:
+        return
+    windowed = {key[:2] for key in site.windowed}
+    for worker in site.core.fleet.workers.values():
+        room, earmarks = site.room(worker), site.core.placement.earmarks.get(worker)
+        for span in (span for job in site.core.tasks.jobs.values() for span in job.spans):
+            terms = span.terms
+            if span.state is not State.QUEUED or (span.job, span.first) in windowed or not fits(terms, room):
+                continue
+            if not earmarks:
+                bound = site.core.shares.quota(terms.user).most and not terms.preemptible
+                capped = terms.max_running and site.core.tasks.jobs[span.job].running >= terms.max_running
+                assert bound or capped or not worker.fit(terms.shape, room), f"job {span.job} could start"
+            elif site.plain:
+                holder = earmarks[0].lane.terms
+                start = site.earliest(worker, holder)
+                then = site.room(worker, start)
+                then.subtract(dict(holder.shape.amounts))
+                assert site.now + terms.limit_ms > start and not fits(terms, then), (
+                    f"job {span.job} could backfill"
+                )
+
+
+def check_backfill_delayed_no_earmark(site):
+    started = [order for order in site.orders if isinstance(order, Dispatch) and not order.window_ms]
+    for worker, (earmark,) in site.core.placement.earmarks.items() if site.plain else ():
+        head = earmark.lane.head
+        passers = [order.attempt.key for order in started if ranks_below(site, order, head)]
+        assert earmark.start == site.earliest(worker, head.terms)
+        # Under fair share a start changes the ranking, so who passed whom cannot be told afterwards. There,
+        # the comparison with the reference scheduler shows it.
+        if len(site.core.fleet.workers) == 1 and head in site.holders and not site.policy.fair:
+            assert earmark.start == site.earliest(worker, head.terms, without=passers)
+
+
+def ranks_below(site, order, head):
+    span = site.spans[order.attempt.job, order.attempt.position + 1]
+    return (-span.terms.priority, span.queued_at) > (-head.terms.priority, head.queued_at)
+
+
+@pytest.mark.parametrize("seed", range(90))
+def test_the_promises_hold_after_every_event_and_everything_drains(seed):
+    site = Storm(seed)
+    for _ in range(150):
+        site.step()
+        check_never_overcommitted(site)
+        check_nothing_startable_waits(site)
+        check_backfill_delayed_no_earmark(site)
+    site.drain()
+    assert all(site.state(name) in ENDED for name in site.jobs)
+    assert all(worker.free == worker.total for worker in site.core.fleet.workers.values())
+
+
+def facts(core):
+    jobs = msgspec.to_builtins(dict(core.tasks.jobs))
+    for span in (span for job in jobs.values() for span in job["spans"]):
+        del span["in_lane"]
+    return {
+        "jobs": jobs,
+        "runs": {run.attempt.key: msgspec.to_builtins(run.attempt) for run in core.runs.by_span.values()},
+        "room": {name: worker.free for name, worker in core.fleet.workers.items()},
+        "backlog": core.tasks.backlog,
+        "users": {
+            u: (core.shares[u].usage_ms(core.turn.now), core.shares[u].dominant, core.shares.quota(u))
+            for u in USERS
+        },
+        "predictions": {user: core.shares[user].fraction for user in USERS},
+    }
+
+
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
+    store = Store(str(tmp_path / "dibs.db"))
+    with store.transaction():
+        site = Storm(seed, store)
+        for step in range(150):
+            site.step()
+            if step % 10 == 0:
+                reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, store.load())
+                invariants.check(reloaded)
+                assert facts(reloaded) == facts(site.core)
+        site.core = reloaded = Scheduler(site.now, site.policy, site.bound, store.load())
+        site.jobs |= {site.names[job.id]: job for job in reloaded.tasks.jobs.values()}
+        site.live = {key: run.attempt for w in reloaded.fleet.workers.values() for key, run in w.runs.items()}
+        site.windowed = {}
+        for worker in reloaded.fleet.workers.values():
+            site.apply(events.Joined(worker.machine, Report(site.now, [(key, 0) for key in worker.runs])))
+        site.drain()
+        assert store.load().jobs == []
+    store.close()

@@ -1,0 +1,175 @@
+"""A small language for scheduling tests: the real core, a fake clock, and obedient workers."""
+
+from msgspec.structs import replace
+
+from dibs.core import events, invariants
+from dibs.core.events import Dispatch, Ending, Target
+from dibs.core.explain import explain
+from dibs.core.scheduler import Scheduler
+from dibs.model.messages import Recall, Report, Result, Status, Stop
+from dibs.model.policy import POLICIES, Bound
+from dibs.model.records import Job, Machine, Outcome, Quota, Span, Terms
+from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
+from dibs.model.states import ENDED, After, Reason, State, job_state
+from dibs.model.units import parse_duration, parse_size
+
+ms = parse_duration
+START = 1_800_000_000_000
+_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource")
+
+
+def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
+    needs = Needs(**{name: rest.pop(name) for name in _NEEDS if name in rest})
+    timeout_ms = queue_timeout and ms(queue_timeout)
+    return Terms(
+        user,
+        parse_shape(needs),
+        ms(grace),
+        lost_retries,
+        time and ms(time),
+        queue_timeout_ms=timeout_ms,
+        **rest,
+    )
+
+
+class FakeSite:
+    def __init__(self, policy="default", bound=None, **settings):
+        self.now = START
+        self.policy, self.bound = replace(POLICIES[policy], **settings), bound or Bound()
+        self.core = Scheduler(self.now, self.policy, self.bound)
+        self.jobs, self.names, self.spans, self.attempts = {}, {}, {}, {}
+        self.live, self.windowed, self.stopping, self.recalled = {}, {}, set(), set()
+        self.started = []
+        self.orders = []
+
+    def apply(self, event):
+        effects = self.core.apply(event, self.now)
+        invariants.check(self.core)
+        self.spans.update(effects.changes.spans)
+        self.attempts.update(effects.changes.attempts)
+        self.orders = [order for _, order in effects.orders]
+        for worker, order in effects.orders:
+            if isinstance(order, Dispatch) and order.window_ms:
+                self.windowed[order.attempt.key] = order.attempt
+            elif isinstance(order, Dispatch):
+                self.live[order.attempt.key] = order.attempt
+                self.started.append(self._name(order.attempt.key))
+            elif isinstance(order, Stop):
+                self.stopping.add(order.key)
+            elif isinstance(order, Recall):
+                self.recalled.add(worker)
+        return effects
+
+    def _name(self, key):
+        name = self.names[key[0]]
+        return name if self.jobs[name].size == 1 else f"{name}.{key[1]}"
+
+    def target(self, name):
+        job, _, position = name.partition(".")
+        return Target(self.jobs[job].id, int(position) if position else None)
+
+    def worker(self, name="w", gpus=0, gpu_mem=None, incarnation="boot", foreign=(), **size):
+        devices = tuple(Device(str(n), gpu_mem and parse_size(gpu_mem)) for n in range(gpus))
+        machine = Machine(name, tuple(parse_amounts(Needs(**size).given()).items()), devices, incarnation)
+        self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
+
+    def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
+        after = tuple(
+            (kind, self.jobs[up].id) for kind in After for up in options.pop(kind.value, "").split()
+        )
+        job_id = len(self.jobs) + 1
+        span = Span(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
+        job = self.jobs[name] = Job(job_id, [span], after, waiting=tasks)
+        self.names[job_id] = name
+        try:
+            self.apply(events.Submit([job], self.endings(job), admin, frozenset([job_id] * wait_for_worker)))
+        except Exception:
+            del self.jobs[name]
+            raise
+
+    def endings(self, job):
+        found = {}
+        for _, upstream in job.after:
+            state = self.state(self.names[upstream])
+            spans = [span for span in self.spans.values() if span.job == upstream and span.state in ENDED]
+            ranges = [(span.first, span.end, span.state is State.SUCCEEDED) for span in spans]
+            found[upstream] = Ending(state is State.SUCCEEDED if state in ENDED else None, ranges)
+        return found
+
+    def quota(self, user, weight=1.0, max_priority=0, **most):
+        quota = Quota(tuple(parse_amounts(Needs(**most).given()).items()), weight, max_priority)
+        self.apply(events.SetQuota(user, quota, admin=True))
+
+    def attempt(self, name):
+        return next(attempt for key, attempt in self.live.items() if self._name(key) == name)
+
+    def finish(self, *names, reason=None):
+        for name in names:
+            self.end(self.attempt(name), reason)
+
+    def end(self, attempt, reason=None):
+        """As a worker does, it starts a windowed task in the place of the one that ended."""
+        del self.live[attempt.key]
+        if attempt.key in self.stopping:
+            self.stopping.remove(attempt.key)
+            reason = reason or Reason.CANCELLED
+        result = Result(attempt.key, attempt.started_at, Outcome(self.now, reason, 1 if reason else 0))
+        report = Report(self.now, results=[result])
+        for key, following in self.windowed.items():
+            if (following.worker, following.grant) == (attempt.worker, attempt.grant):
+                self.live[key] = self.windowed.pop(key)
+                self.started.append(self._name(key))
+                report.started.append((key, self.now))
+                break
+        self.apply(events.Reported(attempt.worker, report))
+
+    def return_window(self, worker="w"):
+        keys = [key for key, attempt in self.windowed.items() if attempt.worker == worker]
+        for key in keys:
+            del self.windowed[key]
+            self.stopping.discard(key)
+        self.recalled.discard(worker)
+        self.apply(events.Reported(worker, Report(self.now, returned=keys)))
+
+    def advance(self, duration):
+        self.now += ms(duration)
+        self.apply(events.Tick())
+
+    def cancel(self, name):
+        self.apply(events.Cancel([self.target(name)]))
+
+    def hold(self, name, held=True):
+        self.apply(events.Hold([self.target(name)], held))
+
+    def update(self, name, time=None, more=None, priority=None, admin=True):
+        self.apply(events.Update(self.target(name), priority, time and ms(time), more and ms(more), admin))
+
+    def running(self):
+        return {self._name(key) for key in self.live}
+
+    def told_to_stop(self):
+        return {self._name(key) for key in self.stopping}
+
+    def span(self, name):
+        target = self.target(name)
+        spans = (span for span in self.spans.values() if span.job == target.job)
+        return next(span for span in spans if span.first <= (target.position or 0) < span.end)
+
+    def state(self, name):
+        if "." in name:
+            return self.span(name).state
+        return job_state(self.jobs[name].counts, self.jobs[name].started_at is not None)
+
+    def reason(self, name):
+        return self.span(name).outcome.reason
+
+    def granted(self, name):
+        return dict(self.attempt(name).grant)
+
+    def devices(self, name):
+        return device_ids(self.attempt(name).grant)
+
+    def why(self, name):
+        why = explain(self.core, self.span(name), self.now)
+        why.blocked_by = [self.names[job] for job in why.blocked_by]
+        return why
