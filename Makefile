@@ -7,6 +7,8 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev-installed
+	$(BIN)/python -m compileall -q src
+	tests/install-programs
 	$(BIN)/python -m pytest -n 2 -ra
 
 lint: .venv/dev-installed

@@ -143,6 +143,8 @@ class Following:
         fields: Json = json.loads(line)
         if "error" in fields:
             raise errors.from_json(fields["error"])
+        if self._deadline is not None and not self._heard:
+            self._deadline = max(self._deadline, time.monotonic() + _AGAIN_S)
         self.ended, self._heard = "end" in fields, True
         self.call = self.call.with_cursor(fields.get("cursor"))
         return None if self.ended else fields

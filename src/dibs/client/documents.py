@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -51,6 +52,13 @@ def _table(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise InvalidError(f"the key {brief(key)} appears twice")
         table[key] = value
     return table
+
+
+def _toml(text: str) -> Any:
+    # tomllib takes time by the square of a dotted key's length.
+    if re.search(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\n])*+"|'[^'\n]*+')[ \t]*+){100}""", text):
+        raise InvalidError(_TOO_DEEP)
+    return tomllib.loads(text)
 
 
 class _Yaml:
@@ -120,7 +128,7 @@ class _Yaml:
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    ".toml": tomllib.loads,
+    ".toml": _toml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_table),
     ".yaml": lambda text: _Yaml(text).document(),
     ".yml": lambda text: _Yaml(text).document(),

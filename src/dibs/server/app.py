@@ -70,7 +70,8 @@ def create(context: Context) -> Litestar:
             title="dibs",
             version=dibs.__version__,
             description="An error is `{code, message, hint}`. Sizes are bytes, and CPU is in cores.",
-            path="/v1",
+            # Everything under this path is the framework's, and it answers unknown routes there in HTML.
+            path="/v1/openapi.json",
             use_handler_docstrings=True,
             render_plugins=[JsonRenderPlugin()],
         ),

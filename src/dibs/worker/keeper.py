@@ -128,5 +128,6 @@ class Keeper:
 
 
 if __name__ == "__main__":
+    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Whatever leaked in here would leak into every job.
     linux.become_subreaper()
     Keeper(Home(sys.argv[1]), sys.argv[2]).run()

@@ -1,0 +1,24 @@
+"""Runs the benchmarks that are named, or all: `python -m benchmarks [NAME...]`."""
+
+import os
+import platform
+import sys
+
+from benchmarks import core, live, replays
+
+BENCHMARKS = {
+    "throughput": live.throughput,
+    "array": live.million_task_array,
+    "start-up": live.start_up,
+    "queue-length": core.queue_length,
+    "rescan": core.against_rescan,
+    "shapes": core.shapes,
+    "replays": replays.replays,
+}
+
+if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
+    sys.exit(f"there is no benchmark {min(unknown)}; there are: {', '.join(BENCHMARKS)}")
+print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
+for name in sys.argv[1:] or BENCHMARKS:
+    print(f"\n{name}", flush=True)
+    BENCHMARKS[name]()

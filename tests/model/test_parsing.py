@@ -1,0 +1,95 @@
+import os
+import subprocess
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dibs.model import template, text, units
+from dibs.model.errors import InvalidError
+from dibs.model.indices import Indices, abbreviate, parse_array, parse_id
+from dibs.model.resources import Needs, parse_shape, shape_from_json, shape_to_json
+
+
+@pytest.mark.parametrize(
+    ("parse", "written", "expected"),
+    [
+        (units.parse_size, "42MB", 42_000_000),
+        (units.parse_size, "42mib", 44_040_192),
+        (units.parse_size, "4G", 4 << 30),
+        (units.parse_size, " 1.5 GiB ", 3 << 29),
+        (units.parse_thousandths, "100m", 100),
+        (units.parse_thousandths, 0.29, 290),
+        (units.parse_thousandths, "0.0001", 1),
+        (units.parse_duration, "500ms", 500),
+        (units.parse_duration, "1H 30M", 5_400_000),
+        (units.parse_duration, "01:30:00", 5_400_000),
+        (units.parse_duration, "1-12:00:00", 129_600_000),
+        (units.parse_duration, "2 days", 172_800_000),
+    ],
+)
+def test_quantities(parse, written, expected):
+    assert parse(written) == expected
+
+
+@pytest.mark.parametrize(
+    ("parse", "written"),
+    [
+        *((units.parse_size, written) for written in (4, "-1G", "1e3G", "G", "1,5G", "9" * 19 + "P")),
+        *((units.parse_duration, written) for written in (60, "1:30", "1h30", "1x", "", "00:61:00", "9999w")),
+    ],
+)
+def test_what_is_ambiguous_or_wrong_is_refused(parse, written):
+    with pytest.raises(InvalidError):
+        parse(written)
+
+
+@given(st.text("0123456789.-:,+ dhmsGiB%e²٣", max_size=12) | st.text(max_size=12))
+def test_no_text_breaks_a_parser(written):
+    for parse in (units.parse_size, units.parse_duration, units.parse_thousandths, units.parse_int):
+        with suppress(InvalidError):
+            assert isinstance(parse(written), int)
+    for parse in (parse_array, parse_id):
+        with suppress(InvalidError):
+            assert parse(written)
+
+
+@given(st.integers(0, 10**11))
+def test_a_formatted_duration_reads_back_as_no_longer(duration_ms):
+    assert 0.9 * duration_ms <= units.parse_duration(units.format_duration(duration_ms)) <= duration_ms
+
+
+@given(st.sets(st.integers(0, 60), min_size=1))
+def test_indices_and_positions_correspond(chosen):
+    indices = Indices(parse_array(abbreviate(sorted(chosen))))
+    assert [indices[position] for position in range(len(indices))] == sorted(chosen)
+    assert [n for n in range(62) if indices.position(n) is not None] == sorted(chosen)
+
+
+@pytest.mark.parametrize(
+    "needs", [{"cpu": "all"}, {"cpu": "1..3", "gpu": "1..2"}, {"gpu_mem": "1G", "disk": "1G"}]
+)
+def test_a_shape_survives_the_api(needs):
+    shape = parse_shape(Needs(**needs))
+    assert shape_from_json(*shape_to_json(shape)) == shape
+
+
+@given(st.binary().filter(lambda raw: b"\0" not in raw))
+def test_any_bytes_survive_packing_and_print_harmlessly(raw):
+    packed = text.pack(os.fsdecode(raw))
+    text.check_packed(packed.encode().decode())
+    assert os.fsencode(text.unpack(packed)) == raw and text.printable(packed).isprintable()
+
+
+def test_only_placeholders_are_filled_and_only_once():
+    filled = template.fill("{} {a} {b} {{}} {print $1} ${HOME} {{a}}", {"": "{a}", "a": "x"})
+    assert filled == "{a} x {b} {} {print $1} ${HOME} {x}"
+
+
+@given(st.text(" a'\"\\$`(){};*\n!~", max_size=8), st.sampled_from(["{}", '"{}"', "'{}'", "{a}", "\"\"{}''"]))
+def test_the_shell_sees_each_value_as_it_is(value, quoting):
+    script = template.fill_script(
+        f": \\\" '{{\"}}' \"it's\"; printf '<%s>' {quoting}", {"": value, "a": value}
+    )
+    assert subprocess.check_output(["sh", "-c", script], text=True) == f"<{value}>"

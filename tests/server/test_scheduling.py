@@ -1,0 +1,101 @@
+"""That the server really does what the core's tests show, through the commands that people use."""
+
+import getpass
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+from tests.support.live_site import gate, pid_in, until
+
+
+def test_a_wide_job_behind_an_endless_stream_starts_when_the_running_jobs_end(site):
+    site.sh("echo first >> ledger; " + gate("go{}"), array="1-2")
+    wide = site.sh("echo wide >> ledger", cpu=2)
+    site.sh("echo stream >> ledger", array="1-1000000")
+    Path("go1").touch()
+    site.dibs("wait", "1.1")
+    Path("go2").touch()
+    wide.wait()
+    assert Path("ledger").read_text().split()[:3] == ["first", "first", "wide"]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("default", "sl"), ("easy", "ls"), ("fifo", "")])
+def test_the_server_runs_each_policy(cold, policy, order):
+    cold.start("--cpu", "2", "--policy", policy)
+    cold.sh("sleep 300", time="1h")
+    ending = cold.sh(gate("go"), time="1h")
+    cold.sh("true", cpu=2, time="1m", priority=1)
+    fillers = [cold.sh(f"printf {name} >> ledger", time=time) for name, time in (("l", "30m"), ("s", "1m"))]
+    Path("go").touch()
+    ending.wait()
+    if order:
+        cold.client.wait(fillers)
+        assert Path("ledger").read_text() == order
+    else:
+        assert [job.refresh().state for job in fillers] == ["queued"] * 2
+
+
+def test_why_and_ls_say_what_is_in_the_way_and_until_when(site):
+    holder = site.sh("sleep 300", time="1h", grace="0s")
+    wide = site.sh("true", cpu=2, time="1m")
+    small = site.sh("true")
+    why = site.json("why", wide.id)
+    started = datetime.fromisoformat(holder.info["started_at"])
+    assert why["blocked_by"] == [holder.id]
+    assert datetime.fromisoformat(why["estimated_start"]) == started + timedelta(hours=1)
+    assert [job["why"] for job in site.json("ls")] == [None, "needs CPU", f"behind job {wide.id}"]
+    assert f"behind job {wide.id}" in site.dibs("ls").stdout
+    advice = site.dibs("why", small.id).stdout.partition("would start now after: dibs ")[2].splitlines()[0]
+    site.dibs(*advice.split())
+    assert small.wait().state == "succeeded"
+
+
+@pytest.mark.parametrize("by", ["urgent job", "admin"])
+def test_a_preempted_job_gets_term_and_runs_again(site, by):
+    script = "trap 'echo saved; exit 1' TERM; [ $DIBS_ATTEMPT = 2 ] || { echo $$ > pid; sleep 300 & wait; }"
+    victim = site.sh(script, cpu=2, preemptible=by != "admin", lost_retries=0)
+    pid_in("pid")
+    site.dibs(*(("requeue", victim.id) if by == "admin" else ("run", "--priority", "1", "true")))
+    assert [attempt["reason"] for attempt in victim.wait().info["attempts"]] == ["preempted", None]
+    assert victim.logs(attempt=1) == "saved\n"
+
+
+def test_quotas_and_usage_survive_a_restart(site):
+    me = getpass.getuser()
+    site.dibs("quota", "set", me, "--cpu", "1", "--gpu", "2", "--weight", "3")
+    site.dibs("quota", "set", me, "--gpu", "none", "--max-priority", "5")
+    site.sh("sleep 0.2").wait()
+    site.sh("sleep 300")
+    bounded = site.sh("true")
+    site.dibs("server", "stop")
+    expected = {"user": me, "limits": {"cpu": 1}, "used": {"cpu": 1}, "weight": 3, "max_priority": 5}
+    assert site.json("quota", "ls") == [expected]
+    (usage,) = site.json("usage")["users"]
+    assert (usage["running"], usage["queued"], usage["usage"]) == (1, 1, 1) and usage[
+        "cpu_hours"
+    ] >= 0.2 / 3600
+    assert bounded.refresh().info["why"] == "quota"
+    assert me in site.dibs("usage").stdout and "cpu=1" in site.dibs("quota", "ls").stdout
+    site.dibs("quota", "set", me, "--cpu", "none")
+    assert bounded.wait().state == "succeeded"
+
+
+def test_a_cron_job_runs_again_and_again_in_the_submitters_zone(shared):
+    arguments = ("submit", "--cron", "* * * * * *", "--shell", "echo $DIBS_ATTEMPT")
+    job = shared.client.job(shared.dibs(*arguments, env={"TZ": "Asia/Tokyo"}).stdout.strip())
+    until(lambda: job.logs() not in ("", "1\n"))
+    assert job.info["timezone"] == "Asia/Tokyo"
+
+
+def test_a_queue_timeout_fires_with_no_other_event(shared):
+    shared.sh("sleep 300", resource={"licence": 1})
+    assert shared.sh("true", resource={"licence": 1}, queue_timeout="200ms").wait().reason == "queue-timeout"
+
+
+def test_a_cancelled_queued_job_never_runs(shared):
+    holder = shared.sh("sleep 300", cpu="all")
+    job = shared.sh("touch ran").cancel()
+    holder.cancel().wait()
+    shared.sh("true", cpu="all").wait()
+    assert job.refresh().info["attempts"] == [] and not Path("ran").exists()

@@ -1,0 +1,92 @@
+import gzip
+import os
+from pathlib import Path
+
+import pytest
+
+from dibs.model.policy import POLICIES
+from dibs.sim import metrics, swf
+from dibs.sim.replay import replay
+
+
+def line(job, submit, run, cpus, limit, user=1):
+    return f"{job} {submit} -1 {run} {cpus} -1 -1 -1 {limit} -1 1 {user} 1 -1 -1 -1 -1 -1\n"
+
+
+TRACE = (
+    "; MaxNodes: 2\n; MaxProcs: 4\n"
+    + line(11, 0, 100, 3, 200)
+    + line(12, 10, 500, 4, 50)
+    + line(13, 20, 30, 1, 60, user=2)
+    + line(14, 30, 0, 1, 60)
+    + line(15, 40, 10, 5, 60)
+)
+
+
+@pytest.mark.parametrize(
+    "pack", [bytes, gzip.compress, lambda raw: b"\xef\xbb\xbf" + raw.replace(b"\n", b"\r\n")]
+)
+def test_a_trace_is_replayed_and_its_schedule_written(cold, pack):
+    Path("t.swf").write_bytes(pack(TRACE.encode()))
+    figures = cold.json("simulate", "t.swf", "--policy", "easy", "--schedule", "out.csv")
+    schedule = ["job,submit,start,end,cpus", "11,0,0,100,3", "12,10,100,150,4", "13,20,20,50,1"]
+    assert Path("out.csv").read_text().split() == schedule
+    assert (figures["jobs"], figures["skipped"], figures["mean_wait_s"], figures["max_wait_s"]) == (
+        3,
+        2,
+        30,
+        90,
+    )
+    assert figures["mean_bounded_slowdown"] == pytest.approx((1 + 2.8 + 1) / 3)
+    assert figures["utilisation"] == pytest.approx(530 / 600)
+    assert not cold.home.exists()
+
+
+def test_policies_are_compared_and_plotted(cold):
+    Path("t.swf").write_text(TRACE)
+    table = cold.dibs("simulate", "t.swf", "--cpus", "5", "--plot", "out.png").stdout.splitlines()
+    assert [row.split()[:2] for row in table[1:]] == [["default", "4"], ["easy", "4"], ["fifo", "4"]]
+    assert Path("out.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (TRACE + "16 50 x\n", "line 8: it has 3 of the 18 fields"),
+        (TRACE + line(16, 50, "soon", 1, 60), "line 8: field 4 is 'soon'"),
+        (TRACE + line(16, 50, "nan", 1, 60), "line 8: field 4"),
+        (line(1, 0, 1, 1, 1), "--cpus"),
+        ("; MaxProcs: 4\n", "nothing to replay"),
+        (gzip.compress(TRACE.encode(), mtime=0)[:30], "damaged gzip"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_trace_is_named(cold, content, words):
+    Path("t.swf").write_bytes(content if isinstance(content, bytes) else content.encode())
+    assert words in cold.dibs("simulate", "t.swf", status=2).stderr
+
+
+def test_the_scheduler_does_not_know_how_long_a_job_will_run():
+    def start_of_last(first_runs_for):
+        Path("t.swf").write_text(TRACE.replace(line(11, 0, 100, 3, 200), line(11, 0, first_runs_for, 3, 200)))
+        return replay(swf.read("t.swf"), POLICIES["default"])[-1].start
+
+    assert start_of_last(21) == start_of_last(200) == 20_000
+
+
+def test_a_sites_own_history_is_replayed_on_other_workers(site):
+    site.sh("sleep 0.3", array="1-4", cpu=2, time="1m").wait()
+    same = site.json("simulate", "--history")
+    more = site.json("simulate", "--history", "--workers", "4", "--policy", "fifo")
+    assert same["jobs"] == more["jobs"] == 4 and same["max_wait_s"] >= 0.9 and more["max_wait_s"] == 0
+
+
+@pytest.mark.skipif("DIBS_TRACES" not in os.environ, reason="DIBS_TRACES names no folder of traces")
+def test_on_the_kth_trace_easy_matches_the_published_figure_and_the_default_beats_it():
+    workload = swf.read(os.path.join(os.environ["DIBS_TRACES"], "KTH-SP2-filtered.swf"))
+    easy, default = (
+        metrics.measure(workload, replay(workload, POLICIES[name])) for name in ("easy", "default")
+    )
+    assert easy["mean_bounded_slowdown"] == pytest.approx(92.58, rel=0.005)
+    assert default["mean_bounded_slowdown"] <= 0.60 * easy["mean_bounded_slowdown"]
+    assert default["max_wait_s"] <= 1.3 * easy["max_wait_s"]

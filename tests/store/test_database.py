@@ -1,0 +1,53 @@
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from dibs.model.errors import StoreError
+from dibs.store import database
+
+
+def pragma(connection, name):
+    return connection.execute(f"PRAGMA {name}").fetchone()[0]
+
+
+def test_commits_are_synchronous(tmp_path):
+    with closing(database.connect(str(tmp_path / "db"))) as connection:
+        assert (pragma(connection, "journal_mode"), pragma(connection, "synchronous")) == ("wal", 2)
+
+
+def test_an_older_store_is_migrated_and_a_failed_migration_leaves_it_as_it_was(tmp_path, monkeypatch):
+    path, scripts = str(tmp_path / "db"), database.migrations()
+    database.connect(path).close()
+    monkeypatch.setattr(database, "migrations", lambda: [*scripts, "CREATE TABLE new (a); nonsense;"])
+    with pytest.raises(StoreError):
+        database.connect(path)
+    monkeypatch.setattr(database, "migrations", lambda: [*scripts, "CREATE TABLE new (a);"])
+    with closing(database.connect(path)) as connection:
+        assert pragma(connection, "user_version") == len(scripts) + 1
+
+
+@pytest.mark.parametrize("kind", ["damaged", "not a store of dibs"])
+def test_a_file_that_is_not_a_sound_store_is_refused_untouched(tmp_path, kind):
+    if kind == "damaged":
+        Path("db").write_bytes(b"garbage" * 1000)
+    else:
+        with closing(sqlite3.connect("db")) as other:
+            other.execute("CREATE TABLE theirs (a)")
+    before = Path("db").read_bytes()
+    with pytest.raises(StoreError, match=kind):
+        database.connect(str(tmp_path / "db"))
+    assert Path("db").read_bytes() == before
+
+
+def test_a_network_file_system_is_refused_with_the_remedy(tmp_path, monkeypatch):
+    mounts = [
+        SimpleNamespace(mountpoint="/", fstype="ext4"),
+        SimpleNamespace(mountpoint=str(tmp_path), fstype="nfs4"),
+    ]
+    monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
+    with pytest.raises(StoreError, match=r"network file system \(nfs4\).*set DIBS_HOME"):
+        database.connect(str(tmp_path / "db"))
+    assert not Path("db").exists()

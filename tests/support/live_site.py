@@ -1,0 +1,121 @@
+"""A real site in a temporary home, driven through the installed command and the client."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import psutil
+
+from dibs import Client
+from dibs.model.home import socket_address
+
+DIBS = str(Path(sys.executable).with_name("dibs"))
+
+
+def until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def kill(*pids):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    until(lambda: not any(map(alive, pids)))
+
+
+def gate(name):
+    """Shell that waits until the test makes a file."""
+    return f"until [ -e {name} ]; do sleep 0.02; done"
+
+
+def pid_in(name):
+    """The pid that a job writes to a file."""
+    path = Path(name)
+    return int(until(lambda: path.exists() and path.read_text().strip()))
+
+
+class LiveSite:
+    def __init__(self, home):
+        self.home = Path(home)
+        self.env = {"DIBS_HOME": str(home)}
+        self.client = Client(home)
+        self._commands = []
+
+    def dibs(self, *arguments, status=0, env=None, **options):
+        done = subprocess.run(
+            [DIBS, *map(str, arguments)],
+            env=os.environ | self.env | (env or {}),
+            capture_output=True,
+            timeout=120,
+            **{"text": True, **options},
+        )
+        assert "Traceback" not in str(done.stderr), done.stderr
+        assert status in (None, done.returncode), (done.returncode, done.stderr)
+        return done
+
+    def spawn(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+        command = subprocess.Popen([DIBS, *map(str, arguments)], env=os.environ | self.env, **options)
+        self._commands.append(command)
+        return command
+
+    def json(self, *arguments, **options):
+        return json.loads(self.dibs(*arguments, "--json", **options).stdout)
+
+    def submit(self, *arguments):
+        return self.dibs("submit", *arguments).stdout.strip()
+
+    def sh(self, script, **options):
+        return self.client.submit(script, shell=True, **options)
+
+    def start(self, *flags, **options):
+        self.dibs("server", "start", *flags, **options)
+        return self
+
+    def http(self):
+        transport = httpx.HTTPTransport(uds=socket_address(str(self.home / "api.sock")))
+        return httpx.Client(transport=transport, base_url="http://dibs", timeout=60, trust_env=False)
+
+    def processes(self, module):
+        """This site's servers, workers or keepers, known by the home on their command line."""
+        found = (process for process in psutil.process_iter(["cmdline"]))
+        return [p.pid for p in found if (p.info["cmdline"] or [])[3:5] == [f"dibs.{module}", str(self.home)]]
+
+    @property
+    def server_pid(self):
+        (pid,) = self.processes("server")
+        return pid
+
+    @property
+    def worker_pid(self):
+        return self.client.workers()[0]["pid"]
+
+    def close(self):
+        for command in self._commands:
+            command.kill()
+            command.communicate()
+        self.client.close()
+        pids = self.processes("server") + self.processes("worker") + self.processes("worker.keeper")
+        for pid in list(pids):
+            with suppress(psutil.Error):
+                pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
+        kill(*pids)
+        log = self.home / "server.log"
+        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
