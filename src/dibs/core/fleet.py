@@ -98,7 +98,7 @@ class Fleet:
         """Workers that may have room for the shape now, least loaded first. The check is coarse."""
         if among is None and len(self._slots) > FEW:
             return self._search(shape)
-        cpu = next(amount for name, amount in shape.amounts if name == CPU)
+        cpu = dict(shape.amounts)[CPU]
         found = [w for w in (self._slots if among is None else among) if w.usable and w.free[CPU] >= cpu]
         if len(found) > 1:
             found.sort(key=lambda worker: (worker.load, worker.slot))
@@ -130,8 +130,9 @@ class Fleet:
                 yield [self._slots[slot]]
 
     def _covering(self, columns: dict[str, Column], shape: Shape) -> NDArray[np.bool_]:
-        mask = np.ones(len(self._load), bool)
-        for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
+        needs = dict(shape.least) | ({GPU: 1} if shape.gpu_mem_bytes else {})
+        mask = columns[CPU] >= needs.pop(CPU)
+        for name, amount in needs.items():
             mask &= columns[name] >= amount if name in columns else False
         return mask
 

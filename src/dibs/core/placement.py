@@ -21,6 +21,7 @@ from dibs.core.worker import Worker
 from dibs.model.policy import Policy
 from dibs.model.states import Reason
 
+_MOST_LAPSED = 10_000
 _MOST_PASSED_OVER = 64
 """Blocked heads that get no earmark, because earlier ones have all their workers, before the walk ends."""
 
@@ -47,6 +48,8 @@ class Placement:
         self._quotas = quotas
         self.earmarks: Earmarks = {}
         self._over_quota: dict[Lane, None] = {}
+        self._lapsed: dict[Lane, Earmark] = {}
+        """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
 
     def decide(self) -> None:
         # Every start changes the ranking, so each is followed by a new look from the top.
@@ -114,6 +117,8 @@ class Placement:
             if len(fleet.workers) <= FEW:
                 others = (w for w in fleet.opened if w.usable and w is not old.worker and w not in earmarks)
                 options += (plan(lane, worker) for worker in others)
+        elif (last := self._lapsed.get(lane)) and last.version == last.worker.version:
+            options = [] if last.worker in earmarks else [last]
         if not options or not options[0]:
             for group in fleet.promising(lane.terms.shape, earmarks):
                 options = [plan(lane, worker) for worker in group]
@@ -126,6 +131,10 @@ class Placement:
             return []
         best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
         best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
+        if len(fleet.workers) > FEW:
+            if len(self._lapsed) > _MOST_LAPSED:
+                self._lapsed.clear()
+            self._lapsed[lane] = best
         return [best]
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
