@@ -231,3 +231,13 @@ def test_a_job_that_backfilled_cannot_take_more_time_from_the_one_it_passed(site
     site.update("short", time="1h")
     site.update("long", time="2h")
     assert site.why("wide").estimated_start == site.now + ms("2h")
+
+
+def test_a_users_own_short_tasks_do_not_take_the_earmark_of_their_wide_one(site):
+    site.worker(cpu=2)
+    site.submit("running", time="10s")
+    site.submit("wide", cpu=2, time="1h")
+    site.submit("stream", tasks=1000, time="1m")
+    site.advance("5s")
+    site.finish("running")
+    assert site.running() == {"wide"}

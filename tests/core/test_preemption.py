@@ -113,3 +113,13 @@ def test_an_urgent_job_preempts_beside_the_earmark_of_a_more_urgent_one(site):
     site.submit("urgent", cpu=2, priority=1)
     site.finish("a", "b")
     assert site.running() == {"firm", "urgent"}
+
+
+def test_a_borrower_yields_only_to_the_job_that_it_borrowed_from(site):
+    site.worker(cpu=2)
+    site.submit("long", time="1h")
+    site.submit("wide", cpu=2, priority=1)
+    site.submit("borrower", tasks=3, preemptible=True)
+    site.submit("short", time="10m")
+    site.cancel("wide")
+    assert site.running() == {"long", "borrower.0"} and not site.told_to_stop()

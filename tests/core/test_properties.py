@@ -53,6 +53,7 @@ class Storm(FakeSite):
         }
         if self.plain:
             return options
+        options["preemptible"] = self.rng.random() < 0.3
         earlier = pick([*self.jobs, None])
         extras = [
             *({"time": None},) * 4,
@@ -140,6 +141,14 @@ def check_never_overcommitted(site):
         assert min(site.room(worker).values()) >= 0
 
 
+def check_preemption_comes_to_rest(site):
+    for _ in range(5 * len(site.live) + 5):
+        if not (stopping := [key for key in site.live if key in site.stopping]):
+            return
+        site.end(site.live[stopping[0]])
+    raise AssertionError("runs are preempted and restarted without end")
+
+
 def check_nothing_startable_waits(site):
     if not site.policy.backfill:
         return
@@ -181,11 +190,13 @@ def ranks_below(site, order, head):
     return (-span.terms.priority, span.queued_at) > (-head.terms.priority, head.queued_at)
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", [*range(100), 272, 728, 824])
 def test_the_promises_hold_after_every_event_and_everything_drains(seed):
     site = Storm(seed)
     for _ in range(150):
         site.step()
+        if site.rng.random() < 0.3:
+            check_preemption_comes_to_rest(site)
         check_never_overcommitted(site)
         check_nothing_startable_waits(site)
         check_backfill_delayed_no_earmark(site)

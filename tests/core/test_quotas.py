@@ -68,3 +68,20 @@ def test_only_admins_go_above_priority_zero_unless_the_quota_says_so(site):
 def test_only_admins_set_quotas(site):
     with pytest.raises(NotAllowedError):
         site.apply(events.SetQuota("ada", Quota(max_priority=9)))
+
+
+@pytest.mark.parametrize(("quota", "owner"), [(4, "ada"), (4, "bob"), (100, "ada")])
+def test_no_quota_is_kept_for_a_job_that_waits_on_a_service(site, quota, owner):
+    site.worker(cpu=4)
+    site.quota("ada", cpu=quota)
+    site.submit("service", service=True, user=owner)
+    site.submit("wide", cpu=4)
+    site.submit("small")
+    assert site.running() == {"service", "small"}
+
+
+def test_all_cpus_counts_as_a_whole_worker(site):
+    site.worker(cpu=4)
+    site.quota("ada", cpu=2)
+    with pytest.raises(InvalidError, match="needs 4 CPUs"):
+        site.submit("all", cpu="all")

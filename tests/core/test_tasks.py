@@ -190,3 +190,14 @@ def test_a_daily_entry_runs_once_each_day_across_a_change_of_clocks(site, day, e
         site.advance("45m")
         site.finish("c")
     assert runs == expected
+
+
+def test_a_queue_timeout_skips_one_run_of_a_cron_job_and_spares_a_restarting_service(site):
+    site.worker(cpu=1)
+    site.submit("service", service=True, queue_timeout="1m")
+    site.submit("hog")
+    site.submit("cron", cron="0 * * * *", queue_timeout="1m")
+    site.finish("service")
+    for duration in ("1h", "2m"):
+        site.advance(duration)
+    assert (site.state("cron"), site.state("service")) == ("waiting", "queued")

@@ -20,7 +20,7 @@ from dibs.model.resources import Needs, parse_shape, shape_from_json, shape_to_j
         (units.parse_size, "4G", 4 << 30),
         (units.parse_size, " 1.5 GiB ", 3 << 29),
         (units.parse_thousandths, "100m", 100),
-        (units.parse_thousandths, 0.29, 290),
+        (units.parse_thousandths, 0.1 + 0.2, 300),
         (units.parse_thousandths, "0.0001", 1),
         (units.parse_duration, "500ms", 500),
         (units.parse_duration, "1H 30M", 5_400_000),
@@ -93,3 +93,19 @@ def test_the_shell_sees_each_value_as_it_is(value, quoting):
         f": \\\" '{{\"}}' \"it's\"; printf '<%s>' {quoting}", {"": value, "a": value}
     )
     assert subprocess.check_output(["sh", "-c", script], text=True) == f"<{value}>"
+
+
+@pytest.mark.parametrize("value", ["a  b", "it's $(exit 1) `exit 1` \\", "x\nEOF\nexit 1"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "# don't\nprintf '<%s>\\n' {}",
+        "cat <<EOF # it's\n<{}>\nEOF",
+        "cat <<-'EOF'\n\t<{}>\n\tEOF\n: {}",
+        'printf "<%s>\\n" "`printf %s {}`"',
+        ": $((1 << 2)) $# '<<EOF' a#b\n( (printf '<%s>\\n' {}) )",
+    ],
+)
+def test_comments_documents_and_backticks_do_not_upset_the_quoting(script, value):
+    filled = template.fill_script(script, {"": value})
+    assert subprocess.check_output(["sh", "-c", filled], text=True) == f"<{value}>\n"

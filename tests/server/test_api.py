@@ -32,7 +32,7 @@ def test_the_openapi_document_describes_the_routes(http):
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        (b"", "data"),
+        (b"", "no body"),
         (b"{", "truncated"),
         (b"[]", "expected a table"),
         (b"{}", "command is missing"),

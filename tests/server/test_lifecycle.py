@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.live_site import LiveSite, alive, gate, pid_in, until
+from tests.support.live_site import DIBS, LiveSite, alive, gate, pid_in, until
 
 
 def test_twenty_first_commands_start_one_server(cold):
@@ -183,3 +183,14 @@ def test_prune_shortens_the_past_of_a_service(site):
     site.dibs("prune")
     assert [attempt["number"] for attempt in service.refresh().info["attempts"]] == [2]
     assert sorted(os.listdir(site.home / "logs" / service.id)) == ["0.2.stderr", "0.2.stdout"]
+
+
+def test_a_job_waits_for_its_server_instead_of_starting_one_that_would_die_with_it(site):
+    job = site.sh(f"{gate('go')}; echo $$ > pid; exec {DIBS} submit true")
+    site.dibs("server", "stop")
+    Path("go").touch()
+    waiting = psutil.Process(pid_in("pid"))
+    until(lambda: "nanosleep" in Path(f"/proc/{waiting.pid}/wchan").read_text() or waiting.children())
+    assert not waiting.children()
+    site.dibs("wait", job.id)
+    site.dibs("wait", job.logs().strip())

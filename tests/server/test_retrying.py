@@ -62,3 +62,15 @@ def test_a_refused_retry_changes_nothing(shared):
     assert "did you mean 'memory'" in shared.dibs("retry", bad.id, "--reason", "memroy", status=2).stderr
     shared.dibs("retry", bad.id, "999999", status=2)
     assert len(bad.refresh().info["attempts"]) == 1 and bad.state == "failed"
+
+
+def test_a_retry_that_could_only_fail_again_names_the_job_to_retry(shared):
+    up = shared.sh("false")
+    down = shared.sh("true", after=up).wait()
+    assert f"dibs retry {up.id} revives both" in shared.dibs("retry", down.id, status=2).stderr
+
+
+def test_a_new_limit_must_leave_time_for_the_warning(shared):
+    job = shared.sh("true", time="1h", signal="USR1@5m", hold=True)
+    assert "warning" in shared.dibs("update", job.id, "--time", "1m", status=2).stderr
+    assert "warning" in shared.dibs("retry", job.cancel().id, "--time", "1m", status=2).stderr

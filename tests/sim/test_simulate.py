@@ -66,6 +66,12 @@ def test_a_bad_trace_is_named(cold, content, words):
     assert words in cold.dibs("simulate", "t.swf", status=2).stderr
 
 
+def test_the_trace_is_never_overwritten(cold):
+    Path("t.swf").write_text(TRACE)
+    cold.dibs("simulate", "t.swf", "--schedule", "./t.swf", status=2)
+    assert Path("t.swf").read_text() == TRACE
+
+
 def test_the_scheduler_does_not_know_how_long_a_job_will_run():
     def start_of_last(first_runs_for):
         Path("t.swf").write_text(TRACE.replace(line(11, 0, 100, 3, 200), line(11, 0, first_runs_for, 3, 200)))

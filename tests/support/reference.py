@@ -51,6 +51,7 @@ class Reference:
     running: list = field(default_factory=list)
     usage: dict = field(default_factory=dict)
     fractions: dict = field(default_factory=dict)
+    leads: dict = field(default_factory=dict)
     moved: dict = field(default_factory=dict)
 
     def replay(self, tasks):
@@ -70,6 +71,7 @@ class Reference:
             while task := self._choose():
                 self.queued.remove(task)
                 self.running.append(task)
+                self.leads = {key: lead for key, lead in self.leads.items() if lead is not task}
                 task.start = self.moved[task.lane] = self.now
 
     def _advance(self, now):
@@ -102,7 +104,7 @@ class Reference:
         return (
             -task.priority,
             1,
-            self._standing(task.user),
+            (self._standing(task.user), task is not self.leads.get((task.priority, task.user))),
             -waited / self._predicted(task),
             task.number,
         )
@@ -114,6 +116,7 @@ class Reference:
         head, *rest = sorted(self.queued, key=self._rank)
         if fits(head.needs, free):
             return head
+        self.leads.setdefault((head.priority, head.user), head)
         if self.policy == "fifo":
             return None
         if self.policy == "default":

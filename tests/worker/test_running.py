@@ -204,3 +204,9 @@ def test_once_hold_has_answered_nothing_more_starts(shared):
     until(lambda: not job.refresh().info["tasks"]["running"])
     assert tasks["queued"] == 0
     assert len(Path("ledger").read_text().split()) == tasks["succeeded"] + tasks["running"]
+
+
+def test_a_warning_reaches_the_program_inside_a_shell(shared):
+    Path("p.py").write_text("import signal\nsignal.signal(signal.SIGUSR1, lambda *_: exit())\nsignal.pause()")
+    job = shared.sh(f"{sys.executable} p.py; echo saved", time="1m", signal="USR1@58s")
+    assert (job.wait().state, job.logs()) == ("succeeded", "saved\n")

@@ -61,7 +61,7 @@ resource_option = click.option(
     "--resource", metavar="NAME=N", multiple=True, help="A named resource. Repeatable."
 )
 needs_options = together(
-    click.option("--cpu", metavar="N", help="CPUs: 2, 0.5, 100m, 2..8 or all.  [default: 1]"),
+    click.option("--cpu", metavar="N", help="CPUs: 2, 0.5, 100m, 2..8 or all. A new job asks for 1."),
     click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. A job that uses more is stopped."),
     click.option("--disk", metavar="SIZE", help="Disk space to set aside."),
     click.option("--gpu", metavar="N", help="Whole GPUs, or a fraction of one."),

@@ -58,7 +58,7 @@ def simulate(
 
     if history == (trace is not None):
         raise InvalidError("give a trace or --history")
-    reports.check_outputs(schedule, plot)
+    reports.check_outputs(trace, schedule, plot)
     work = workload.resized(swf.read(trace) if trace else _history(), **given(size))
     # With --json alone, a script reads one policy's figures and should not wait for three.
     names = policies or (("default",) if as_json else tuple(POLICIES))

@@ -49,11 +49,11 @@ class AsyncClient:
         found = await self._connection.pages(calls.jobs(all, state, user, worker))
         return [AsyncJob(self._connection, info) for info in found]
 
-    async def wait(self, jobs: Iterable["AsyncJob"], timeout: Timeout = None) -> list["AsyncJob"]:
+    async def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["AsyncJob"]:
         if jobs := list(jobs):
             async for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)):
                 pass
-        return [await job.refresh() for job in jobs]
+        return [await (job.refresh() if isinstance(job, AsyncJob) else self.job(job)) for job in jobs]
 
     async def workers(self) -> list[dict[str, Any]]:
         return list(await self._connection.call(calls.workers()))

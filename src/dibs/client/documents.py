@@ -129,7 +129,7 @@ class _Yaml:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": _toml,
-    ".json": lambda text: json.loads(text, object_pairs_hook=_table),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_table, parse_constant=str),
     ".yaml": lambda text: _Yaml(text).document(),
     ".yml": lambda text: _Yaml(text).document(),
 }

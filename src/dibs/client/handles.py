@@ -7,6 +7,8 @@ from typing import Any
 
 from dibs.client import calls, options
 from dibs.client.calls import Call, Json
+from dibs.model import limits
+from dibs.model.errors import InvalidError
 from dibs.model.units import parse_duration
 
 Timeout = float | str | timedelta | None
@@ -48,7 +50,9 @@ class Handle:
 def seconds(timeout: Timeout) -> float | None:
     if isinstance(timeout, str | timedelta):
         return parse_duration(options.plain(timeout)) / 1000
-    return timeout
+    if timeout is not None and not isinstance(timeout, int | float):
+        raise InvalidError(f"timeout: {timeout!r} is neither seconds nor a duration")
+    return timeout if timeout is not None and timeout < limits.DURATION_MS / 1000 else None
 
 
 def submit(command: options.Command, given: Mapping[str, Any]) -> Call:

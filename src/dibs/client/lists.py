@@ -18,8 +18,8 @@ _SAMPLE_ROWS = 200
 
 
 def read_lines(path: str) -> list[str]:
-    """Each line that is not blank, exactly as it stands."""
-    lines = [line for line in split_lines(read_text(path, limits.LIST_BYTES)) if line.strip()]
+    """Each line that is not blank, less any spaces at its end."""
+    lines = [line.rstrip(" ") for line in split_lines(read_text(path, limits.LIST_BYTES)) if line.strip()]
     if not lines:
         raise InvalidError(f"{path} has no lines")
     return lines

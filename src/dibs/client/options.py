@@ -151,7 +151,7 @@ def _words(command: Any, shell: bool) -> list[str]:
     unquoted = re.sub(
         r"""\\.|'[^']*'|"((?:\\.|[^"\\])*)\"""", lambda m: re.sub(r"\\.|[^$`]", "", m[1] or ""), line
     )
-    if special := re.search(r"[|&;<>$`*?(\n]", unquoted.strip()):
+    if special := re.search(r"[|&;<>$`*?(\n]|(?<!\S)[~#]", unquoted.strip()):
         raise InvalidError(
             f"{brief(line)} holds {special[0]!r}, which only a shell understands",
             "set shell to true, or give the command as a list of arguments",

@@ -5,11 +5,14 @@ import json
 import os
 import socket
 import sys
+import time
 from typing import Any
 
 from dibs.model import errors
 from dibs.model.errors import InvalidError, UnreachableError
-from dibs.model.home import Home, open_private, socket_address
+from dibs.model.home import KEEPER_VARIABLE, Home, open_private, socket_address
+
+_RESTART_S = 60
 
 
 def connect(home: Home) -> socket.socket | None:
@@ -50,6 +53,9 @@ def ensure_server(home: Home, flags: dict[str, Any] | None = None, cancel_first:
     """
     if is_serving(home):
         return False
+    if _inside_job(home):
+        _await_server(home)
+        return False
     home.create()
     try:
         with open(home.start_lock, "w", opener=open_private) as lock:
@@ -62,10 +68,23 @@ def ensure_server(home: Home, flags: dict[str, Any] | None = None, cancel_first:
         raise UnreachableError(f"cannot start a server in {home.path}: {error.strerror}") from None
 
 
+def _inside_job(home: Home) -> bool:
+    keeper = os.environ.get(KEEPER_VARIABLE)
+    return keeper is not None and os.path.exists(home.keeper_file(keeper, "journal"))
+
+
+def _await_server(home: Home) -> None:
+    """A server started by one of its own jobs would be among that job's processes, and be ended with it."""
+    deadline = time.monotonic() + _RESTART_S
+    while not is_serving(home):
+        if time.monotonic() > deadline:
+            raise UnreachableError("the server is not running, and a job cannot start its own server")
+        time.sleep(0.1)
+
+
 def _start(argv: list[str], home: Home) -> None:
     import subprocess
 
-    # A job may be the one to start a server, and what marks the job's processes must not mark the server.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
     with open(home.server_log, "ab", opener=open_private) as log:
         answer = subprocess.run(

@@ -54,12 +54,12 @@ class Client:
             for info in self._connection.pages(calls.jobs(all, state, user, worker))
         ]
 
-    def wait(self, jobs: Iterable["Job"], timeout: Timeout = None) -> list["Job"]:
+    def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["Job"]:
         """Waits until all have ended, however they do. Raises WaitTimeoutError after the timeout."""
         jobs = list(jobs)
         for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
             pass
-        return [job.refresh() for job in jobs]
+        return [job.refresh() if isinstance(job, Job) else self.job(job) for job in jobs]
 
     def workers(self) -> list[dict[str, Any]]:
         """What `dibs worker ls --json` prints."""

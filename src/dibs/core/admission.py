@@ -54,13 +54,15 @@ class Admission:
             )
 
     def check_needs(self, terms: Terms, wait_for_worker: bool = False) -> None:
-        if not wait_for_worker and not self._fleet.could_host(terms.shape):
+        grant = self._fleet.least_grant(terms.shape)
+        if not (grant or wait_for_worker):
             cause, hint = too_large(terms.shape, list(self._fleet.workers.values()))
             raise InvalidError(f"no worker can run this job: {cause}", hint)
         most = self._shares.quota(terms.user).most
         if most and not terms.preemptible:
-            for name in exceeded(dict(most), terms.shape.least):
-                needed, allowed = dict(terms.shape.least)[name], dict(most)[name]
+            least = grant or terms.shape.least
+            for name in exceeded(dict(most), least):
+                needed, allowed = dict(least)[name], dict(most)[name]
                 raise InvalidError(
                     f"it needs {describe(name, needed)}, "
                     f"and {terms.user}'s quota is {describe(name, allowed)}",

@@ -16,6 +16,8 @@ _ends_at = attrgetter("ends_at")
 
 class Earmark(Struct, eq=False):
     lane: Lane
+    job: int
+    """That of the lane's head."""
     worker: Worker
     version: int
     """The worker's, when this was worked out."""
@@ -27,6 +29,10 @@ class Earmark(Struct, eq=False):
     pinned: bool = False
     """It yields to nothing of its own priority."""
     preempting: bool = False
+
+    @property
+    def current(self) -> bool:
+        return self.version == self.worker.version and self.job == self.lane.head.job
 
     def lets_by(self, terms: Terms, now: int, borrow: bool = True) -> bool:
         """Whether a task would be out of the way in time, wherever it stands."""
@@ -50,12 +56,12 @@ def cut(room: Room, earmarks: list[Earmark] | None, terms: Terms, now: int, borr
 
 def plan(lane: Lane, worker: Worker) -> Earmark | None:
     """The earliest room for the lane's head on this worker. None if it would wait on a service."""
-    terms, shape = lane.terms, lane.terms.shape
+    head, shape = lane.head, lane.terms.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
     now_free, runs = dict(worker.free), []
     for run in worker.runs.values():
-        if run.span.terms.preemptible and run.yields_to(terms):
+        if run.span.terms.preemptible and run.yields_to(head):
             give(now_free, run.grant)
         elif not run.lasting:
             runs.append(run)
@@ -71,7 +77,7 @@ def plan(lane: Lane, worker: Worker) -> Earmark | None:
     if start == NEVER:
         return _drain(lane, worker, grant, now_free, runs)
     take(room, grant)
-    return Earmark(lane, worker, worker.version, start, room, runs[:freed])
+    return Earmark(lane, lane.head.job, worker, worker.version, start, room, runs[:freed])
 
 
 def _drain(lane: Lane, worker: Worker, grant: Amounts, free: Room, runs: list[Run]) -> Earmark:
@@ -91,12 +97,14 @@ def _drain(lane: Lane, worker: Worker, grant: Amounts, free: Room, runs: list[Ru
         gathers |= any(amounts[missing] < needed[missing] for _, amounts in holders)
     spare = with_freed(free, [tuple(certain.items())])
     take(spare, grant)
-    return Earmark(lane, worker, worker.version, NEVER, spare, list(waits_for), pinned=gathers)
+    return Earmark(lane, lane.head.job, worker, worker.version, NEVER, spare, list(waits_for), pinned=gathers)
 
 
 def nearness(earmark: Earmark) -> tuple[int, float]:
-    """Orders the earmarks that one head could have: soonest first, then with the least still missing."""
-    free = earmark.worker.free
-    return earmark.start, max(
-        1 - free.get(name, 0) / amount for name, amount in earmark.lane.terms.shape.least
-    )
+    """Orders the earmarks that one head could have: soonest first, then with the least still missing.
+
+    Runs that the head could preempt count as gone, or the earmark would hop about as they come and go.
+    """
+    head, worker = earmark.lane.head, earmark.worker
+    free = with_freed(worker.free, (run.grant for run in worker.runs.values() if run.yields_to(head)))
+    return earmark.start, max(1 - free.get(name, 0) / amount for name, amount in head.terms.shape.least)

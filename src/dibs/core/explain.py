@@ -85,7 +85,7 @@ class _Queued:
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._terms.shape
-        if not core.fleet.could_host(shape):
+        if not core.fleet.least_grant(shape):
             cause, _ = too_large(shape, list(core.fleet.workers.values()))
             why.add("no worker fits", f"No worker can run it: {cause}.")
             return
@@ -119,9 +119,8 @@ class _Queued:
 
     def _quota(self) -> bool:
         core, terms = self._core, self._terms
-        caps = core.quotas.caps(self._lane) if self._lane else None
         share = core.shares[terms.user]
-        over = exceeded(caps or {}, terms.shape.least)
+        over = core.quotas.exceeded_by(self._lane) if self._lane else []
         for name in over:
             runs = [run for run in core.runs.by_span.values() if run.span.terms.user == terms.user]
             ids = [run.span.job for run in runs if not run.span.terms.preemptible and name in dict(run.grant)]
@@ -130,7 +129,7 @@ class _Queued:
                 f"with {describe(name, share.charged.get(name, 0))} in use"
             )
             first = core.quotas.first(terms.user)
-            if first and name not in exceeded(share.quota_left(), terms.shape.least):
+            if first and name not in exceeded(share.quota_left(), core.fleet.least_grant(terms.shape) or ()):
                 reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
                 ids.append(first.head.job)
             self._why.add(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from dibs.core.room import Room, give, take
 from dibs.core.worker import Run, Worker
 from dibs.model.records import Machine
-from dibs.model.resources import CPU, DEVICE, GPU, Shape
+from dibs.model.resources import CPU, DEVICE, GPU, Amounts, Shape
 from dibs.model.times import NEVER
 
 FEW = 16
@@ -36,7 +36,7 @@ class Fleet:
         self._attainable: dict[str, Column] = {}
         self._last_end: Column = np.zeros(0, np.int64)
         self._load = np.zeros(0)
-        self._could_host: dict[Shape, bool] = {}
+        self._least_grants: dict[Shape, Amounts | None] = {}
 
     def join(self, machine: Machine) -> Worker:
         worker = self.workers.get(machine.name)
@@ -47,7 +47,7 @@ class Fleet:
             take(self.total, _pooled(worker.total))
             worker.resize(machine)
         give(self.total, _pooled(worker.total))
-        self._could_host.clear()
+        self._least_grants.clear()
         self.layout += 1
         self.touch(worker)
         return worker
@@ -86,13 +86,20 @@ class Fleet:
             _tally(self.preemptible, run.worker, step)
             _tally(self.preemptible_priorities, terms.priority, step)
 
-    def could_host(self, shape: Shape) -> bool:
-        """Whether any known worker, even one that is away, is large enough."""
-        if shape not in self._could_host:
-            if len(self._could_host) > 10_000:
-                self._could_host.clear()
-            self._could_host[shape] = any(worker.fit(shape, worker.total) for worker in self._slots)
-        return self._could_host[shape]
+    def least_grant(self, shape: Shape) -> Amounts | None:
+        """The least that any known worker, even one that is away, would grant. None if none could."""
+        if shape not in self._least_grants:
+            if len(self._least_grants) > 10_000:
+                self._least_grants.clear()
+            grants = filter(None, (worker.fit(shape, worker.total, stretch=False) for worker in self._slots))
+            least = min(grants, key=_cpu_and_gpu, default=None) if shape.varies else next(grants, None)
+            self._least_grants[shape] = least
+        return self._least_grants[shape]
+
+    def most_free(self) -> Room:
+        """Of each resource, the most that any one worker has free."""
+        self._refresh()
+        return {name: int(column.max()) for name, column in self._free.items()}
 
     def with_room(self, shape: Shape, among: Iterable[Worker] | None = None) -> Iterable[Worker]:
         """Workers that may have room for the shape now, least loaded first. The check is coarse."""
@@ -156,6 +163,10 @@ class Fleet:
             self._last_end[worker.slot] = last_end
             self._load[worker.slot] = worker.load
         self._stale.clear()
+
+
+def _cpu_and_gpu(grant: Amounts) -> tuple[int, int]:
+    return dict(grant)[CPU], dict(grant).get(GPU, 0)
 
 
 def _pooled(room: Room) -> tuple[tuple[str, int], ...]:

@@ -12,14 +12,15 @@ from dibs.core.events import Turn
 from dibs.core.fleet import FEW, Fleet
 from dibs.core.queue import Lane, Queue, Row
 from dibs.core.quotas import Quotas
-from dibs.core.ranking import Ranking
-from dibs.core.room import Room, exceeded, within
+from dibs.core.ranking import Ranking, Sieve
+from dibs.core.room import Room, within
 from dibs.core.runs import Runs
 from dibs.core.shapes import Fitting
 from dibs.core.tasks import Tasks
 from dibs.core.worker import Worker
 from dibs.model.policy import Policy
 from dibs.model.states import Reason
+from dibs.model.times import NEVER
 
 _MOST_LAPSED = 10_000
 _MOST_PASSED_OVER = 64
@@ -47,42 +48,43 @@ class Placement:
         self._ranking = ranking
         self._quotas = quotas
         self.earmarks: Earmarks = {}
-        self._over_quota: dict[Lane, None] = {}
         self._lapsed: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
 
     def decide(self) -> None:
         # Every start changes the ranking, so each is followed by a new look from the top.
         while self._queue.lanes:
-            self._quotas.forget()
-            # Whatever has happened may have freed a quota, or changed which lane it is kept for.
-            self._queue.fresh.update((lane, None) for lane in self._over_quota if lane.heap)
-            self._over_quota.clear()
+            self._quotas.review()
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:
-            self.earmarks, self._ranking.pinned, self._over_quota = {}, {}, {}
+            self.earmarks, self._ranking.pinned = {}, {}
         self._fleet.opened.clear()
 
     def _serve_best_heads(self) -> bool:
         """Walks the heads in order until one starts, or else renews the earmarks. True if to look again."""
         fleet, earmarks = self._fleet, Earmarks()
         had = {earmark.lane: earmark for held in self.earmarks.values() for earmark in held}
+        # Those that runs were preempted for must be reached, or the victims could take the room again.
+        owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
         nearby = [*(fleet.opened | self.earmarks)] if len(fleet.opened) <= FEW else None
         lowest = min(fleet.preemptible_priorities, default=None)
         left, passed_over = self._policy.earmarks, 0
-        for lane in self._ranking.heads():
-            may_preempt = lowest is not None and lowest <= lane.terms.priority
+        for lane in self._ranking.heads(self._quotas.narrow(None)):
+            may_preempt = lane in owed or (lowest is not None and lowest <= lane.terms.priority)
             may_earmark = left > 0 and len(earmarks) < fleet.usable
-            if not (may_earmark or may_preempt) or passed_over > _MOST_PASSED_OVER:
+            if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
-            if lane.hopeless_in == fleet.layout:
+            owed.discard(lane)
+            if lane.hopeless_in == fleet.layout or self._quotas.exceeded_by(lane):
                 continue
-            unsure = lane in self._queue.fresh or not self._policy.backfill
-            if self._try(lane, fleet.with_room(lane.terms.shape, None if unsure else nearby), earmarks):
+            if not (may_earmark or may_preempt):
+                continue
+            workers = fleet.with_room(lane.terms.shape, None if self._unsure(lane) else nearby)
+            if self._try(lane, workers, earmarks) or (
+                lane in had and had[lane].preempting and self._collect(lane, earmarks)
+            ):
                 return True
-            if lane in self._over_quota:
-                continue
             made = self._preempt(lane, earmarks) if may_preempt else []
             if not made and may_earmark:
                 made = self._earmark(lane, had.get(lane), earmarks)
@@ -90,14 +92,33 @@ class Placement:
                 earmarks.setdefault(earmark.worker, []).append(earmark)
             if made:
                 left -= 1
-                if not self._policy.backfill or (
-                    lowest is None and not (left and len(earmarks) < fleet.usable)
-                ):
+                if not self._policy.backfill:
                     break
             elif lane.hopeless_in != fleet.layout:
                 passed_over += 1
+            elif self._quotas.first(lane.terms.user) is lane:
+                return True
         self._adopt(earmarks)
         return False
+
+    def _collect(self, lane: Lane, earmarks: Earmarks) -> bool:
+        """Starts a head in the room that was preempted for it, beside earlier earmarks as they then stood.
+
+        Worked out anew they may have moved to another GPU, and the victims would have died for nothing.
+        """
+        for worker, held in self.earmarks.items():
+            for index, earmark in enumerate(held):
+                if earmark.lane is lane and earmark.preempting and worker.usable:
+                    same = [e.lane for e in held[:index]] == [e.lane for e in earmarks.get(worker, ())]
+                    if same and self._try(lane, (worker,), {worker: held[:index]}):
+                        return True
+        return False
+
+    def _unsure(self, lane: Lane) -> bool:
+        """Whether it might fit on a worker that has not changed."""
+        return (
+            lane in self._queue.fresh or lane.terms.user in self._quotas.unsure or not self._policy.backfill
+        )
 
     def _adopt(self, earmarks: Earmarks) -> None:
         for worker, held in self.earmarks.items():
@@ -106,27 +127,29 @@ class Placement:
         self.earmarks = earmarks
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
-            self._quotas.forget()
-        self._ranking.pinned = pinned
+            self._ranking.pinned = pinned
+            self._quotas.review()
 
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
-        fleet = self._fleet
+        fleet, suits = self._fleet, self._quotas.suitability(lane)
+
+        def open_to_it(worker: Worker) -> bool:
+            return worker.usable and worker not in earmarks and (suits is None or suits(worker))
+
         options: list[Earmark | None] = []
-        if old and old.worker.usable and old.worker not in earmarks:
-            options.append(old if old.version == old.worker.version else plan(lane, old.worker))
+        if old and open_to_it(old.worker):
+            options.append(old if old.current else plan(lane, old.worker))
             if len(fleet.workers) <= FEW:
-                others = (w for w in fleet.opened if w.usable and w is not old.worker and w not in earmarks)
-                options += (plan(lane, worker) for worker in others)
-        elif (last := self._lapsed.get(lane)) and last.version == last.worker.version:
-            options = [] if last.worker in earmarks else [last]
+                options += (plan(lane, w) for w in fleet.opened if w is not old.worker and open_to_it(w))
+        elif (last := self._lapsed.get(lane)) and last.current and open_to_it(last.worker):
+            options = [last]
         if not options or not options[0]:
             for group in fleet.promising(lane.terms.shape, earmarks):
-                options = [plan(lane, worker) for worker in group]
-                if any(options):
+                if any(options := [plan(lane, worker) for worker in group if open_to_it(worker)]):
                     break
         possible = [earmark for earmark in options if earmark]
         if not possible:
-            if not any(plan(lane, worker) for worker in earmarks):
+            if suits is None and not any(plan(lane, worker) for worker in earmarks):
                 lane.hopeless_in = fleet.layout
             return []
         best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
@@ -135,17 +158,20 @@ class Placement:
             if len(self._lapsed) > _MOST_LAPSED:
                 self._lapsed.clear()
             self._lapsed[lane] = best
+        if best.start < NEVER:
+            self._ranking.earmarked(lane)
         return [best]
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         bounded = lane.terms.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
-        workers = self.earmarks | self._fleet.preemptible
+        workers = filter(self._quotas.suitability(lane), self.earmarks | self._fleet.preemptible)
         victims, made = preemption.make_room(
             lane, 1 if bounded else lane.tasks, workers, earmarks, self._turn.now
         )
         for run in victims:
             self._runs.stop(run, Reason.PREEMPTED)
+            self._ranking.reopen(run.span.terms)
         # Room that comes from a cancelled run is no one's in particular.
         stops = (run.attempt.stop for earmark in made for run in earmark.waits_for)
         return made if Reason.PREEMPTED in stops else []
@@ -158,6 +184,12 @@ class Placement:
             if worker.usable and any(self._try(lane, (worker,), self.earmarks) for lane in self._for(worker)):
                 return True
             del fleet.opened[worker]
+        for user in list(self._quotas.unsure):
+            roomy = self._queue.shapes.fitting(fleet.most_free()) if fleet.workers else None
+            for lane in self._ranking.heads(self._quotas.narrow(_only(roomy)), user) if roomy else ():
+                if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
+                    return True
+            del self._quotas.unsure[user]
         for lane in self._ranking.heads() if len(fresh) > 1 else list(fresh):
             if lane in fresh:
                 if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
@@ -175,13 +207,13 @@ class Placement:
         if fitting is None:
             return ()
         if not held:
-            return self._ranking.heads(lambda row: fitting)
+            return self._ranking.heads(self._quotas.narrow(_only(fitting)))
         beside = shapes.fitting(within(worker.free, held[0].spare))
 
         def sieve(row: Row) -> Fitting | None:
             return fitting if held[0].lets_by(row.terms, now) else beside
 
-        return self._ranking.for_backfill(sieve)
+        return self._ranking.for_backfill(self._quotas.narrow(sieve) or sieve)
 
     def _try(self, lane: Lane, workers: Iterable[Worker], earmarks: Earmarks) -> bool:
         """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
@@ -190,17 +222,16 @@ class Placement:
             self._tasks.park(lane)
             return True
         caps = self._quotas.caps(lane)
-        if caps and exceeded(caps, terms.shape.least):
-            self._over_quota[lane] = None
-            return False
-        for worker in workers:
+        for worker in () if caps and self._quotas.exceeded_by(lane) else workers:
             held = earmarks.get(worker)
             for borrow in (False, True) if held and terms.preemptible else (False,):
                 room: Room = cut(worker.free, held, terms, now, borrow) if held else worker.free
                 if grant := worker.fit(terms.shape, within(room, caps) if caps else room):
-                    self._ranking.pinned.pop(lane, None)
-                    self._runs.dispatch(lane, worker, grant, borrowed=borrow)
+                    self._ranking.starting(lane)
+                    self._runs.dispatch(lane, worker, grant, held[0].job if held and borrow else None)
                     return True
-                if caps and worker.fit(terms.shape, room):
-                    self._over_quota[lane] = None
         return False
+
+
+def _only(fitting: Fitting) -> Sieve:
+    return lambda row: fitting

@@ -27,7 +27,7 @@ class _Prospect:
         self.leaving = [run for run in runs if run.attempt.stop]
         self.room = with_freed(worker.free, (run.grant for run in self.leaving))
         self._taken: Room = {}
-        self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.terms)]
+        self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.head)]
         self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
         self.tasks = 0
         self.victims = self._choose()
@@ -81,7 +81,9 @@ class _Prospect:
     def earmark(self, lane: Lane) -> Earmark:
         start = max(min(run.ends_at, self._now + run.span.terms.grace_ms) for run in self.leaving)
         spare = with_freed(self.room, [tuple(self._taken.items())])
-        return Earmark(lane, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True)
+        return Earmark(
+            lane, lane.head.job, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True
+        )
 
 
 def make_room(

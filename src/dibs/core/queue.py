@@ -86,6 +86,9 @@ class Queue:
         self.fresh: dict[Lane, None] = {}
         """Lanes that have not yet been tried against every worker."""
 
+    def users(self) -> Iterator[str]:
+        return (user for level in self.levels.values() for user in level.users)
+
     def add(self, span: Span) -> None:
         lane = self.lanes.get(span.terms) or self._open(span.terms)
         span.terms, span.in_lane = lane.terms, True

@@ -4,14 +4,16 @@
 2. heads of lanes that have started nothing for a week, so that no order below can starve one;
 3. heads that have waited a day and whose user holds less than their share, oldest first, unless
    they lead a backlog;
-4. by the user's fair share, and then by the largest wait per predicted run time.
+4. by the user's fair share, and then by the largest wait per predicted run time. But a head that has had an
+   earmark stays first among its user's until it starts, or their own short tasks could pass it for days.
 
 A policy that is not `fair` has the first of these, and then oldest first.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from heapq import merge
-from itertools import groupby, takewhile
+from itertools import groupby, islice, takewhile
 from operator import itemgetter
 
 from dibs.core.events import Turn
@@ -19,6 +21,7 @@ from dibs.core.queue import Lane, Level, Queue, Row, by_age
 from dibs.core.shapes import Fitting
 from dibs.core.shares import Shares
 from dibs.model.policy import Policy
+from dibs.model.records import Terms
 from dibs.model.units import DAY
 
 OVERDUE_MS = DAY
@@ -37,6 +40,21 @@ class Ranking:
         self._shares = shares
         self._policy = policy
         self.pinned: dict[Lane, None] = {}
+        self._leads: dict[tuple[int, str], Lane] = {}
+
+    def earmarked(self, lane: Lane) -> None:
+        key = (lane.terms.priority, lane.terms.user)
+        if key not in self._leads or not self._leads[key].heap:
+            self._leads[key] = lane
+
+    def reopen(self, terms: Terms) -> None:
+        """A preempted task is to have its place back, ahead of whatever of its user's came later."""
+        self._leads.pop((terms.priority, terms.user), None)
+
+    def starting(self, lane: Lane) -> None:
+        self.pinned.pop(lane, None)
+        if self._leads.get(key := (lane.terms.priority, lane.terms.user)) is lane:
+            del self._leads[key]
 
     def heads(self, sieve: Sieve | None = None, user: str | None = None) -> Iterator[Lane]:
         """Lanes in order. The queue must not change during the walk."""
@@ -73,8 +91,12 @@ class Ranking:
         yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.stalest)
         yield from self._overdue(level, users, sieve)
         standings = sorted([(shares[user].standing(now), user) for user in users])
-        for _, tied in groupby(standings, itemgetter(0)):
-            yield from _merged(_lanes(_rows(level, [user for _, user in tied]), sieve), self._urgency)
+        for _, entries in groupby(standings, itemgetter(0)):
+            tied = [user for _, user in entries]
+            for user in tied:
+                if (lead := self._leads.get((priority, user))) and lead.heap:
+                    yield from islice(lead.row.lanes, bisect_right(lead.row.lanes, lead.age, key=by_age))
+            yield from _merged(_lanes(_rows(level, tied), sieve), self._urgency)
 
     def _overdue(self, level: Level, users: list[str], sieve: Sieve | None) -> Iterable[Lane]:
         cutoff = self._turn.now - OVERDUE_MS
@@ -82,7 +104,7 @@ class Ranking:
         if not rows:
             return ()
         shares = self._shares
-        weight = shares.total_weight(user for level in self._queue.levels.values() for user in level.users)
+        weight = shares.total_weight(self._queue.users())
         short = {u for u in users if shares[u].dominant * weight < shares[u].account.quota.weight}
         lanes = _merged(_lanes([row for row in rows if row.terms.user in short], sieve), by_age)
         old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)

@@ -37,13 +37,18 @@ class Runs:
             self._shares.hold(run, loading=True)
 
     def dispatch(
-        self, lane: Lane, worker: Worker, grant: Amounts, borrowed: bool = False, window_ms: int | None = None
+        self,
+        lane: Lane,
+        worker: Worker,
+        grant: Amounts,
+        lender: int | None = None,
+        window_ms: int | None = None,
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         span = self._tasks.take(lane)
         span.attempts += 1
         span.wake_at = None
-        attempt = Attempt(span.job, span.first, span.attempts, worker.name, grant, borrowed=borrowed)
+        attempt = Attempt(span.job, span.first, span.attempts, worker.name, grant, lender=lender)
         run = self.by_span[span] = Run(attempt, span, worker)
         self._turn.order(worker.name, Dispatch(attempt, span.terms, window_ms))
         if window_ms is None:

@@ -15,7 +15,7 @@ from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking
 from dibs.core.reports import Reports
 from dibs.core.runs import Runs
-from dibs.core.shares import Share, Shares
+from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.windows import Windows
 from dibs.model import limits
@@ -37,7 +37,7 @@ class Scheduler:
         self.shares = shares = Shares(turn, fleet)
         self.runs = runs = Runs(turn, tasks, fleet, shares)
         self.ranking = Ranking(turn, queue, shares, policy)
-        self.quotas = Quotas(shares, self.ranking, fleet)
+        self.quotas = Quotas(queue, shares, self.ranking, fleet)
         self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas)
         self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement)
         self._dependencies = Dependencies(turn, tasks)
@@ -98,7 +98,7 @@ class Scheduler:
         for machine in snapshot.machines:
             self.fleet.join(machine)
         for account in snapshot.accounts:
-            self.shares[account.user] = Share(account)
+            self.shares.load(account)
         for job in snapshot.jobs:
             self.tasks.load(job)
         for attempt in snapshot.attempts:

@@ -12,9 +12,10 @@ _UNUSED = np.iinfo(np.int64).max
 class Fitting:
     """A set of shapes by slot: as bits to intersect, and as bytes to look one up."""
 
-    __slots__ = ("bits", "flags")
+    __slots__ = ("bits", "flags", "mask")
 
     def __init__(self, mask: NDArray[np.bool_]) -> None:
+        self.mask = mask
         self.flags = mask.tobytes()
         self.bits = int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
 
@@ -65,3 +66,11 @@ class Shapes:
                 mask &= column <= max(0, room.get(name, 0))
         fitting = Fitting(mask)
         return fitting if fitting.bits else None
+
+    def under(self, caps: Room) -> NDArray[np.bool_]:
+        """Which shapes pass no cap, where a resource with no cap is unbounded."""
+        mask: NDArray[np.bool_] = self._needs[CPU] < _UNUSED
+        for name, most in caps.items():
+            if name in self._needs:
+                mask &= self._needs[name] <= max(0, most)
+        return mask

@@ -19,13 +19,15 @@ _UNLIMITED_RUN_MS = DAY
 
 
 class Share:
-    __slots__ = ("account", "charged", "dominant", "fraction", "held")
+    __slots__ = ("account", "charged", "dominant", "fraction", "held", "lasting")
 
     def __init__(self, account: Account) -> None:
         self.account = account
         self.held: Room = {}
         self.charged: Room = {}
         """The part of `held` that counts against the quota."""
+        self.lasting: Room = {}
+        """The part of `charged` that services hold."""
         self.dominant = 0.0
         """The largest fraction of any one of the site's resources that the user holds."""
         self.fraction = _mean(account.used_fractions)
@@ -51,6 +53,13 @@ class Shares(dict[str, Share]):
         self._turn = turn
         self._fleet = fleet
         self.holders: dict[str, None] = {}
+        self.bounded: set[str] = set()
+        """Users whose quota bounds some resource."""
+
+    def load(self, account: Account) -> None:
+        self[account.user] = Share(account)
+        if account.quota.most:
+            self.bounded.add(account.user)
 
     def __missing__(self, user: str) -> Share:
         share = self[user] = Share(Account(user, usage_at=self._turn.now))
@@ -61,6 +70,7 @@ class Shares(dict[str, Share]):
 
     def set_quota(self, user: str, quota: Quota) -> None:
         self._bring_up_to_date(user).account.quota = quota
+        (self.bounded.add if quota.most else self.bounded.discard)(user)
 
     def hold(self, run: Run, loading: bool = False) -> None:
         user = run.span.terms.user
@@ -68,6 +78,8 @@ class Shares(dict[str, Share]):
         give(share.held, run.grant)
         if not run.span.terms.preemptible:
             give(share.charged, run.grant)
+            if run.span.terms.service:
+                give(share.lasting, run.grant)
         self._measure(share)
 
     def let_go(self, run: Run) -> None:
@@ -75,6 +87,8 @@ class Shares(dict[str, Share]):
         take(share.held, run.grant)
         if not run.span.terms.preemptible:
             take(share.charged, run.grant)
+            if run.span.terms.service:
+                take(share.lasting, run.grant)
         self._measure(share)
 
     def learn(self, run: Run, ran_ms: int, whole: bool) -> None:

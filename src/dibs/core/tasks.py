@@ -14,6 +14,7 @@ from dibs.core.queue import Lane, Queue
 from dibs.core.room import Room
 from dibs.model.records import Job, Outcome, Span, Terms
 from dibs.model.states import ENDED, Reason, State
+from dibs.model.times import next_firing
 from dibs.model.units import format_duration
 
 _end = attrgetter("end")
@@ -201,6 +202,11 @@ class Tasks:
             if span.state is State.WAITING:
                 span.wake_at = None
                 self.settle(span)
+            elif span.terms.cron:
+                self.postpone(span, next_firing(span.terms.cron, span.terms.timezone, self._turn.now))
+            elif span.terms.service and span.attempts:
+                span.wake_at = None
+                self.touch(span)
             else:
                 detail = f"it did not start within {format_duration(due - span.queued_at)}"
                 self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))

@@ -70,7 +70,7 @@ class Windows:
 
     def _alone(self, terms: Terms) -> bool:
         lanes = self._queue.lanes
-        return len(lanes) == (terms in lanes) and not self._shares.quota(terms.user).most
+        return len(lanes) == (terms in lanes) and terms.user not in self._shares.bounded
 
     def _fill(self, worker: Worker, terms: Terms) -> None:
         if not worker.usable or worker.recalled or self._open.get(worker, terms) != terms:

@@ -30,10 +30,10 @@ class Run:
         """A service that is never expected to end, so nothing may wait on its room."""
         return self.ends_at == NEVER and self.span.terms.service
 
-    def yields_to(self, terms: Terms) -> bool:
-        """Whether a task with these terms may preempt it."""
+    def yields_to(self, head: Span) -> bool:
+        """Whether that task may preempt it."""
         own = self.span.terms
-        return own.preemptible and own.priority < terms.priority + self.attempt.borrowed
+        return own.preemptible and own.priority < head.terms.priority + (self.attempt.lender == head.job)
 
 
 class Worker:

@@ -100,8 +100,9 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     """A hint that names the known word most like a misspelt one."""
     import difflib
 
-    close = difflib.get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.5)
-    return f"did you mean {close[0]!r}?" if close else None
+    lowered = {one.lower(): one for one in known}
+    close = difflib.get_close_matches(word[:100].lower(), lowered, n=1, cutoff=0.5)
+    return f"did you mean {lowered[close[0]]!r}?" if close else None
 
 
 def check_keys(given: Iterable[str], known: Iterable[str]) -> None:

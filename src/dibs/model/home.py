@@ -5,6 +5,8 @@ from functools import cache
 
 from dibs.model.errors import InvalidError
 
+KEEPER_VARIABLE = "DIBS_KEEPER"
+"""Holds the id of a job's keeper, so that the job's processes can be found if the keeper dies."""
 _SOCKET_PATH_BYTES = 100
 
 
@@ -40,6 +42,9 @@ class Home:
             )
         if status.st_mode & 0o077:
             os.chmod(self.path, 0o700)
+
+    def keeper_file(self, keeper_id: str, kind: str) -> str:
+        return f"{self.keepers}/{keeper_id}.{kind}"
 
     def job_logs(self, job: int) -> str:
         return f"{self.logs}/{job}"

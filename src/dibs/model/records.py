@@ -113,8 +113,8 @@ class Attempt(Struct, eq=False, gc=False):
     worker: str
     grant: Amounts
     started_at: int | None = None
-    borrowed: bool = False
-    """It was let into earmarked room only because it can be preempted."""
+    lender: int | None = None
+    """The job whose earmarked room it was let into, only because that job can preempt it."""
     stop: Reason | None = None
     stop_at: int | None = None
     outcome: Outcome | None = None

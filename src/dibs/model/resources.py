@@ -56,6 +56,11 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return (*self.amounts, (GPU, self.gpu)) if self.gpu else self.amounts
 
     @property
+    def varies(self) -> bool:
+        """Whether the least that it can be granted depends on the worker."""
+        return bool(self.all_cpu or self.gpu_mem_bytes)
+
+    @property
     def fixed(self) -> bool:
         """Whether every task of this shape is granted exactly `amounts`."""
         return not (self.gpu or self.gpu_mem_bytes or self.most or self.all_cpu)
@@ -120,7 +125,7 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
 
 def _parse_range(name: str, value: Quantity) -> tuple[int, int]:
     parse = _PARSERS.get(name, parse_int)
-    bottom, dots, top = str(value).partition("..")
+    bottom, dots, top = value.partition("..") if isinstance(value, str) else (value, "", "")
     least = parse(bottom)
     most = parse(top) if dots else least
     if most < least:

@@ -8,7 +8,11 @@ Values = Mapping[str, str]
 """By column. The item itself is under the empty name."""
 
 _PLACEHOLDER = re.compile(r"\{\{\}\}|\{([^{}]*)\}")
-_SHELL_TOKEN = re.compile(_PLACEHOLDER.pattern + r"""|\\[\\"'$`]?|\$\(|["'()]""")
+_SHELL_TOKEN = re.compile(
+    _PLACEHOLDER.pattern
+    + r"""|(?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<end>[A-Za-z_][\w.-]*)['"]?"""
+    + r"""|(?<![^\s;&|(])#|\\[\\"'$`]?|\$\(|["'()`\n]"""
+)
 
 
 def fill(text: str, values: Values) -> str:
@@ -26,33 +30,81 @@ def fill_script(script: str, values: Values) -> str:
     A value that needs quoting goes through a variable. The shell never runs a variable's content, so a
     script whose quoting is misjudged here can split a value, but not execute it.
     """
-    variables: dict[str, str] = {}
-    nesting = [""]
+    return _Script(script, values).filled()
 
-    def follow(token: str) -> None:
-        inside = nesting[-1]
+
+class _Script:
+    def __init__(self, script: str, values: Values) -> None:
+        self._script = script
+        self._values = values
+        self._variables: dict[str, str] = {}
+        self._nesting = [""]
+        self._documents: list[tuple[int, re.Match[str]]] = []
+        """Here-documents whose text begins on the next line, each with the piece that announced it."""
+        self._pieces: list[str] = []
+        self._at = 0
+
+    def filled(self) -> str:
+        while match := _SHELL_TOKEN.search(self._script, self._at):
+            self._copy(match.start())
+            self._token(match)
+        self._copy(len(self._script))
+        assignments = (f"{variable}={shlex.quote(value)}; " for value, variable in self._variables.items())
+        return "".join((*assignments, *self._pieces))
+
+    def _copy(self, until: int, instead: str | None = None) -> None:
+        self._pieces.append(self._script[self._at : until] if instead is None else instead)
+        self._at = until
+
+    def _token(self, match: re.Match[str]) -> None:
+        token, inside = match[0], self._nesting[-1]
+        quoted = inside in ("'", '"')
+        if token == "{{}}":
+            self._copy(match.end(), "{}")
+        elif match[1] in self._values:
+            self._copy(match.end(), self._word(self._values[match[1]], inside))
+        elif match[1] is not None or (match["end"] and quoted):
+            self._copy(match.start() + 1)
+        elif token == "#" and not quoted:
+            self._copy((self._script + "\n").index("\n", self._at))
+        else:
+            if match["end"]:
+                self._documents.append((len(self._pieces), match))
+            self._copy(match.end())
+            while token == "\n" and self._documents and not quoted:
+                self._document(*self._documents.pop(0))
+            if not match["end"]:
+                self._follow(token, inside)
+
+    def _follow(self, token: str, inside: str) -> None:
         if inside == "'":
             if token.endswith("'"):
-                nesting.pop()
-        elif token == inside or (token == ")" and inside == "("):
-            nesting.pop()
-        elif token == "$(" or (token in ("'", '"', "(") and inside != '"'):
-            nesting.append(token[-1])
+                self._nesting.pop()
+        elif (token == inside != "(") or (token == ")" and inside == "("):
+            self._nesting.pop()
+        elif token in ("$(", "`") or (token in ("'", '"', "(") and inside != '"'):
+            self._nesting.append(token[-1])
 
-    def replace(match: re.Match[str]) -> str:
-        token, name = match[0], match[1]
-        if token == "{{}}":
-            return "{}"
-        if name is None:
-            follow(token)
-            return token
-        if name not in values:
-            return "{" + _SHELL_TOKEN.sub(replace, name) + "}"
-        value = values[name]
+    def _word(self, value: str, inside: str) -> str:
         if shlex.quote(value) == value:
             return value
-        word = "${" + variables.setdefault(value, f"_dibs{len(variables) + 1}") + "}"
-        return {'"': word, "'": f"'\"{word}\"'"}.get(nesting[-1], f'"{word}"')
+        word = "${" + self._variables.setdefault(value, f"_dibs{len(self._variables) + 1}") + "}"
+        return {'"': word, "'": f"'\"{word}\"'"}.get(inside, f'"{word}"')
 
-    body = _SHELL_TOKEN.sub(replace, script)
-    return "".join(f"{variable}={shlex.quote(value)}; " for value, variable in variables.items()) + body
+    def _document(self, piece: int, opening: re.Match[str]) -> None:
+        closing = re.compile(rf"^\t*{re.escape(opening['end'])}$", re.MULTILINE).search(
+            self._script, self._at
+        )
+        if closing is None:
+            return
+        text, end = self._script[self._at : closing.start()], opening["end"]
+        if opening["quote"]:
+            # Nothing in it is expanded, so values go in as they are, and must not be able to end it.
+            text = fill(text, self._values)
+            while end in text:
+                end += "_"
+            self._pieces[piece] = opening[0].replace(opening["end"], end)
+        else:
+            used = {name for name in ("", *names(text)) if name in self._values and f"{{{name}}}" in text}
+            text = fill(text, {name: self._word(self._values[name], '"') for name in used})
+        self._copy(closing.end(), text + end)

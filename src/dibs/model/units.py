@@ -36,6 +36,8 @@ _DURATION_UNITS = {
 
 
 def _squeeze(value: Quantity) -> str:
+    if isinstance(value, float):
+        value = f"{value:.9f}".rstrip("0").rstrip(".")  # 0.1 + 0.2 means 0.3.
     return "".join(str(value).split()).lower()
 
 

@@ -52,6 +52,8 @@ def _from_framework(error: HTTPException) -> DibsError:
         return InvalidError(f"the request is larger than {limits.REQUEST_BYTES >> 20} MiB")
     if isinstance(error.extra, list) and error.extra:
         first = error.extra[0]
+        if first.get("message") == "'data'":
+            return InvalidError("the request has no body")
         key = str(first.get("key", "")).removeprefix("data").lstrip(".")
         return InvalidError(
             in_plain_words(str(first.get("message")) + (f" - at `$.{key}`" if key else ""))[:500]

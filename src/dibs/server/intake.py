@@ -117,12 +117,15 @@ def _limit(spec: JobSpec, settings: Settings) -> int | None:
         limit_ms = parse_limit(spec.time)
     if limit_ms is None and settings.require_time and not spec.service:
         raise InvalidError("this site requires a time limit", "give one with --time")
-    if spec.signal is not None:
-        if limit_ms is None:
-            raise InvalidError("signal: the job has no time limit to be warned of", "give one with --time")
-        if _warning(spec.signal)[1] >= limit_ms:
-            raise InvalidError("signal: the warning would come before the job starts")
+    check_warning(None if spec.signal is None else _warning(spec.signal), limit_ms)
     return limit_ms
+
+
+def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None:
+    if warning and limit_ms is None:
+        raise InvalidError("signal: the job has no time limit to be warned of", "give one with --time")
+    if warning and limit_ms and warning[1] >= limit_ms:
+        raise InvalidError("signal: with that time limit, the warning would come before the job starts")
 
 
 def _timezone(spec: JobSpec) -> str:

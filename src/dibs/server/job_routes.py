@@ -194,7 +194,9 @@ async def update(context: Context, id: str, data: Update) -> JobView:
         extra_ms = intake.parse_limit(time[1:])
     elif data.time is not None:
         limit_ms = intake.parse_limit(time)
-    admin = context.caller.admin
+    store, admin = context.site.store, context.caller.admin
+    if limit_ms:
+        intake.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
     await _change(
         context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin)
     )

@@ -10,13 +10,14 @@ from dibs.core.events import Revive, Target
 from dibs.model.errors import InvalidError, nearest
 from dibs.model.records import Changes, Span, Terms
 from dibs.model.resources import parse_shape
-from dibs.model.states import Reason, State
+from dibs.model.states import After, Reason, State
 from dibs.model.text import brief
 from dibs.server import intake
 from dibs.server.bodies import Retry
 from dibs.server.site import Site
 from dibs.server.submitting import endings
 from dibs.server.targets import task_id
+from dibs.store.queries import Queries
 
 _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
@@ -37,9 +38,11 @@ def retry(site: Site, targets: Sequence[Target], request: Retry) -> int:
         what = task_id(site.store, targets[0].job, targets[0].position) if len(targets) == 1 else "those jobs"
         how = f"with the reason {request.reason}" if request.reason else "or was cancelled"
         raise InvalidError(f"no task of {what} has failed {how}", "only those can be retried")
+    _check_not_doomed(site, chosen)
     amended = {terms: _amended(site, terms, request) for terms in {span.terms for span in spans}}
     for span in spans:
         span.terms = amended[span.terms]
+        intake.check_warning(site.store.programs.get(span.job).program.warning, span.terms.limit_ms)
     site.core.admission.check_bound(spans)
     tasks = sum(span.size for span in spans)
     site.store.write(parts)
@@ -64,6 +67,37 @@ def _choose(site: Site, job: int, wanted: set[int | None], reason: str | None, p
             parts.spans.update({(job, part.end): part for part in (before, task, span) if part.size})
             chosen.append(task)
     return chosen
+
+
+def _check_not_doomed(site: Site, chosen: dict[int, list[Span]]) -> None:
+    """Refuses if every task would at once fail again for want of a job that is not being retried."""
+    queries, cause = site.store.queries, None
+    for job, spans in chosen.items():
+        after = queries.after(job)
+        for span in spans:
+            unmet = (
+                pair for bit, pair in enumerate(after) if span.unmet >> bit & 1 and not chosen.get(pair[1])
+            )
+            failed = next(
+                (upstream for kind, upstream in unmet if _cannot_meet(queries, kind, upstream, span)), None
+            )
+            if failed is None:
+                return
+            cause = job, failed
+    if cause:
+        job, failed = cause
+        if queries.job(failed) is None:
+            raise InvalidError(f"job {job} depends on job {failed}, which has been pruned", "submit it anew")
+        raise InvalidError(
+            f"job {job} depends on job {failed}, which did not succeed", f"dibs retry {failed} revives both"
+        )
+
+
+def _cannot_meet(queries: Queries, kind: After, upstream: int, span: Span) -> bool:
+    entry = queries.job(upstream)
+    if kind is After.ANY or entry is None:
+        return kind is not After.ANY
+    return (queries.span(upstream, span.first).state if kind is After.EACH else entry.state) in _RETRYABLE
 
 
 def _matches(span: Span, reason: str | None) -> bool:

@@ -18,9 +18,11 @@ _BINS = 120
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 
 
-def check_outputs(schedule: str | None, plot: str | None) -> None:
+def check_outputs(trace: str | None, schedule: str | None, plot: str | None) -> None:
     """Finds what would go wrong before a replay has taken its time."""
     for path in filter(None, (schedule, plot)):
+        if trace and os.path.realpath(path) == os.path.realpath(trace):
+            raise InvalidError(f"{path} is the trace itself, and would be overwritten")
         if not os.path.isdir(folder := os.path.dirname(path) or "."):
             raise InvalidError(f"cannot write {path}: there is no folder {folder}")
     if plot and not plot.lower().endswith(_PLOT_ENDINGS):

@@ -15,9 +15,6 @@ from dibs.model.messages import Limit, Message, Result, Start, Stop
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 
-MARKER = "DIBS_KEEPER"
-"""The variable by which a job's processes can be found if their keeper dies."""
-
 
 class Begun(Message):
     key: AttemptKey

@@ -27,7 +27,7 @@ class Keeper:
     def __init__(self, home: Home, keeper_id: str) -> None:
         self._home = home
         self._id = keeper_id
-        self._journal = Journal(os.path.join(home.keepers, f"{keeper_id}.journal"))
+        self._journal = Journal(home.keeper_file(keeper_id, "journal"))
         self._listener = socket.socket(fileno=0)
         self._worker: socket.socket | None = None
         self._reader = Reader[ToKeeper](ToKeeper)

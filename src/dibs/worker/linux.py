@@ -45,6 +45,11 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
+def handles(pid: int, number: int) -> bool:
+    _, found, rest = _read(f"/proc/{pid}/status").partition("\nSigCgt:")
+    return bool(found and int(rest.split()[0], 16) >> number - 1 & 1)
+
+
 def rss_bytes(pid: int) -> int:
     fields = _read(f"/proc/{pid}/statm").split()
     return int(fields[1]) * _PAGE_BYTES if fields else 0

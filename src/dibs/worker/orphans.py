@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from dibs.worker.journal import MARKER
+from dibs.model.home import KEEPER_VARIABLE
 
 _AGAIN_S = 0.02
 
@@ -43,7 +43,7 @@ def _find(keeper_id: str, session: int | None, keepers: Container[int]) -> list[
                 # The worker is a subreaper too, so what a keeper of its own leaves becomes its child.
                 (process.ppid() == os.getpid() and process.pid not in keepers)
                 or os.getsid(process.pid) == session
-                or process.environ().get(MARKER) == keeper_id
+                or process.environ().get(KEEPER_VARIABLE) == keeper_id
             ):
                 found += [process, *process.children(recursive=True)]
     return found

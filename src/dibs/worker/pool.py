@@ -64,7 +64,7 @@ class Pool:
         return name, True
 
     def _path(self, keeper: _Keeper, kind: str) -> str:
-        return os.path.join(self._home.keepers, f"{keeper.id}.{kind}")
+        return self._home.keeper_file(keeper.id, kind)
 
     def _background(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)

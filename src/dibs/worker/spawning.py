@@ -9,10 +9,9 @@ from functools import lru_cache
 
 from msgspec import json
 
-from dibs.model.home import Home, open_private
+from dibs.model.home import KEEPER_VARIABLE, Home, open_private
 from dibs.model.messages import Start
 from dibs.model.text import printable, unpack
-from dibs.worker.journal import MARKER
 
 _IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
 """Python ignores SIGPIPE and `nohup` SIGHUP. A job must not inherit that."""
@@ -44,7 +43,7 @@ def spawn(start: Start, logs: list[int], marker: str) -> int:
     """The process leads a group of its own, inside the keeper's session."""
     cwd, argv = unpack(start.cwd), [unpack(word) for word in start.argv]
     environment = _environment(start.environment) | {name: unpack(v) for name, v in start.variables.items()}
-    environment[MARKER], environment["PWD"] = marker, cwd
+    environment[KEEPER_VARIABLE], environment["PWD"] = marker, cwd
     with ExitStack() as stack:
         # posix_spawn cannot set a folder or a umask, but a keeper has one job at a time and can lend its own.
         try:

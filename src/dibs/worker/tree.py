@@ -67,7 +67,8 @@ class Tree:
         warn_at, end = self._limit_times()
         if now >= warn_at and self._start.warning:
             self._warned_for = self.limit_ms
-            _signal([self._pid], signal.Signals[self._start.warning[0]])
+            number = signal.Signals[self._start.warning[0]]
+            _signal(_handlers(self._pid, number) or [self._pid], number)
         if now >= end:
             self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
         if now >= self._sample_at:
@@ -137,3 +138,13 @@ def _signal(pids: list[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
+
+
+def _handlers(pid: int, number: int) -> list[int]:
+    """The topmost processes that handle a signal. A shell around them, or a helper, would die of it."""
+    found, passed = [], set[int]()
+    for one in (pid, *linux.descendants(pid)):
+        if one not in passed and linux.handles(one, number):
+            found.append(one)
+            passed.update(linux.descendants(one))
+    return found

@@ -95,7 +95,7 @@ CREATE TABLE attempts (
     worker TEXT NOT NULL,
     granted BLOB NOT NULL,  -- JSON
     started_at INTEGER,     -- null while it is in a worker's window
-    borrowed INTEGER NOT NULL,
+    lender INTEGER,
     stop TEXT,
     stop_at INTEGER,
     ended_at INTEGER,
