@@ -190,13 +190,10 @@ class Placement:
                 if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
                     return True
             del self._quotas.unsure[user]
-        for lane in self._ranking.heads() if len(fresh) > 1 else list(fresh):
-            if lane in fresh:
-                if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
-                    return True
-                del fresh[lane]
-                if not fresh:
-                    break
+        for lane in sorted(fresh, key=self._ranking.roughly):
+            if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
+                return True
+            del fresh[lane]
         return False
 
     def _for(self, worker: Worker) -> Iterable[Lane]:

@@ -114,6 +114,10 @@ class Ranking:
         waited_ms = self._turn.now - lane.age[0]
         return -waited_ms / self._shares[lane.terms.user].predicted_ms(lane.terms), lane.age
 
+    def roughly(self, lane: Lane) -> tuple[object, ...]:
+        """A key for a few lanes, where a walk through all of them would cost too much."""
+        return -lane.terms.priority, self._standing_and_age(lane) if self._policy.fair else lane.age
+
     def _standing_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
         return self._shares[lane.terms.user].standing(self._turn.now), lane.age
 
