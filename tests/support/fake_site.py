@@ -8,14 +8,14 @@ from dibs.core.explain import explain
 from dibs.core.scheduler import Scheduler
 from dibs.model.messages import Recall, Report, Result, Status, Stop
 from dibs.model.policy import POLICIES, Bound
-from dibs.model.records import Job, Machine, Outcome, Quota, Span, Terms
+from dibs.model.records import Claim, Job, Machine, Outcome, Quota, Span, Terms
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
-from dibs.model.states import ENDED, After, Reason, State, job_state
+from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
 from dibs.model.units import parse_duration, parse_size
 
 ms = parse_duration
 START = 1_800_000_000_000
-_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource")
+_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource", "require", "device")
 
 
 def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
@@ -41,12 +41,14 @@ class FakeSite:
         self.live, self.windowed, self.stopping, self.recalled = {}, {}, set(), set()
         self.started = []
         self.orders = []
+        self.claims = {}
 
     def apply(self, event):
         effects = self.core.apply(event, self.now)
         invariants.check(self.core)
         self.spans.update(effects.changes.spans)
         self.attempts.update(effects.changes.attempts)
+        self.claims.update({self.names[claim.id]: claim for claim in effects.changes.claims.values()})
         self.orders = [order for _, order in effects.orders]
         for worker, order in effects.orders:
             if isinstance(order, Dispatch) and order.window_ms:
@@ -77,15 +79,68 @@ class FakeSite:
         after = tuple(
             (kind, self.jobs[up].id) for kind in After for up in options.pop(kind.value, "").split()
         )
-        job_id = len(self.jobs) + 1
+        job_id = len(self.names) + 1
+        if inside := options.pop("inside", None):
+            options["claim"] = self.claims[inside].id
         span = Span(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
         job = self.jobs[name] = Job(job_id, [span], after, waiting=tasks)
         self.names[job_id] = name
         try:
             self.apply(events.Submit([job], self.endings(job), admin, frozenset([job_id] * wait_for_worker)))
         except Exception:
-            del self.jobs[name]
+            del self.jobs[name], self.names[job_id]
             raise
+
+    def wish(self, name, kind, state, user="ada", priority=0, **needs):
+        self.names[claim_id := len(self.names) + 1] = name
+        return Claim(claim_id, kind, user, parse_shape(Needs(**needs)), state, self.now, priority=priority)
+
+    def lease(self, name, ttl="2m", wait=False, fill=False, **options):
+        lease = replace(self.wish(name, Kind.LEASE, ClaimState.WAITING, **options), ttl_ms=ms(ttl), fill=fill)
+        self.apply(events.TakeLease(lease, wait, admin=True))
+
+    def offers(self, **needs):
+        return self.core.leases.offers(
+            replace(self.wish("", Kind.LEASE, ClaimState.WAITING, **needs), ttl_ms=1000), self.now
+        )
+
+    def renew(self, name):
+        self.apply(events.Renew(self.claims[name].id))
+
+    def release(self, name):
+        self.apply(events.EndClaims([self.claims[name].id]))
+
+    def check(
+        self, at, length, name="", kind=Kind.BOOKING, asap=False, preempt=False, admin=False, **options
+    ):
+        """`at` is a time from now."""
+        wish = self.wish(name, kind, ClaimState.CONFIRMED, **options)
+        wish.start = self.now + ms(at)
+        wish.end = wish.start + ms(length)
+        return self.core.planner(self.now).find(wish, asap, preempt, admin)
+
+    def book(self, name, at, length, **options):
+        answer = self.check(at, length, name, **options)
+        if answer.booking:
+            self.apply(events.Book([answer.booking], answer.displaced))
+        return answer.booking
+
+    def named(self, ids):
+        return [self.names[one] for one in ids]
+
+    def pass_time(self, duration):
+        """Unlike `advance`, this ticks whenever the core asks to, and runs end when they are due to."""
+        until = self.now + ms(duration)
+        while True:
+            runs = [run for run in self.core.runs.by_span.values() if run.attempt.key in self.live]
+            ending = min(runs, key=lambda run: run.ends_at, default=None)
+            moment = min(self.core.next_tick() or until, ending.ends_at if ending else until, until)
+            self.now = max(self.now, moment)
+            self.apply(events.Tick())
+            if ending and ending.ends_at <= self.now:
+                self.end(ending.attempt)
+            elif self.now == until:
+                return
 
     def endings(self, job):
         found = {}

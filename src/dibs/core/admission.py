@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from dibs.core.claims import Claims
 from dibs.core.earmarks import cut
 from dibs.core.events import Submit, Turn
 from dibs.core.fleet import Fleet
@@ -9,11 +10,14 @@ from dibs.core.placement import Placement
 from dibs.core.room import exceeded, take, within
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
+from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Run, Worker
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at, nearest
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Span, Terms
-from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
+from dibs.model.resources import CPU, DEVICE, DISK, GPU, MEM, Shape, describe
+from dibs.model.states import LIVE_CLAIM, Kind
+from dibs.model.text import brief
 from dibs.model.times import NEVER
 from dibs.model.units import format_duration, format_size
 
@@ -28,6 +32,7 @@ class Admission:
         fleet: Fleet,
         shares: Shares,
         placement: Placement,
+        claims: Claims,
     ) -> None:
         self._turn = turn
         self._policy = policy
@@ -36,6 +41,7 @@ class Admission:
         self._fleet = fleet
         self._shares = shares
         self._placement = placement
+        self._claims = claims
 
     def check_submit(self, submit: Submit) -> None:
         for job in submit.jobs:
@@ -54,6 +60,9 @@ class Admission:
             )
 
     def check_needs(self, terms: Terms, wait_for_worker: bool = False) -> None:
+        if terms.claim is not None:
+            self._check_inside(terms, terms.claim)
+            return
         grant = self._fleet.least_grant(terms.shape)
         if not (grant or wait_for_worker):
             cause, hint = too_large(terms.shape, list(self._fleet.workers.values()))
@@ -67,6 +76,20 @@ class Admission:
                     f"it needs {describe(name, needed)}, "
                     f"and {terms.user}'s quota is {describe(name, allowed)}",
                     "ask for less, or use --preemptible, which quotas do not count",
+                )
+
+    def _check_inside(self, terms: Terms, claim_id: int) -> None:
+        claim = self._claims.live.get(claim_id)
+        if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
+            raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
+        if claim.user != terms.user:
+            raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
+        if claim.worker:
+            inner = self._fleet.workers[claim.worker].part(claim.grant)
+            if not inner.fit(terms.shape, inner.total):
+                has = " and ".join(describe(*pair) for pair in claim.grant if not pair[0].startswith(DEVICE))
+                raise InvalidError(
+                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {claim.worker}"
                 )
 
     def check_bound(self, spans: list[Span], starting: int = 0) -> None:
@@ -91,25 +114,41 @@ class Admission:
         """How many of a new job's tasks would start at once."""
         span, earmarks = job.spans[0], self._placement.earmarks
         terms = span.terms
+        if terms.claim is not None:
+            inner = self._claims.open.get(terms.claim)
+            return int(bool(inner and not (job.after or span.held) and inner.fit(terms.shape, inner.free)))
         if job.after or span.held or terms.cron or (earmarks and not self._policy.backfill):
             return 0
         caps = {} if terms.preemptible else self._shares[terms.user].quota_left()
         most, count = min(span.size, terms.max_running or span.size), 0
         for worker in self._fleet.with_room(terms.shape):
             ahead = [e for e in earmarks.get(worker, ()) if e.lane.terms.priority >= terms.priority]
-            room = dict(cut(worker.free, ahead, terms, self._turn.now))
+            room = dict(cut(unbooked(worker, needed_ms(terms), self._turn.now), ahead, terms, self._turn.now))
             while count < most and (grant := worker.fit(terms.shape, within(room, caps))):
                 take(room, grant)
                 take(caps, tuple(pair for pair in grant if pair[0] in caps))
                 count += 1
         return count
 
+    def _booked_from(self, run: Run) -> int:
+        if run.worker.host:
+            return run.deadline
+        if run.span.terms.preemptible or not run.worker.calendar:
+            return NEVER
+        timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
+        return timeline.holds_until(run.grant, self._turn.now)
+
     def check_more_time(self, runs: Iterable[tuple[Run, Terms]]) -> None:
         """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
         for run, terms in runs:
-            end, started_at = run.end_under(terms), run.attempt.started_at
+            end, started_at = run.own_end(terms), run.attempt.started_at
             if started_at is None or end <= run.ends_at:
                 continue
+            if (booked_at := self._booked_from(run)) < end:
+                most = format_duration(booked_at - started_at - terms.grace_ms)
+                raise BusyError(
+                    f"job {run.span.job} can have at most {most}: a booking bounds it", f"use --time {most}"
+                )
             for earmark in self._placement.earmarks.get(run.worker, ()):
                 head = earmark.lane.head
                 ahead = (-head.terms.priority, head.queued_at, head.job)
@@ -130,6 +169,18 @@ def too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
     if not workers:
         return "this site has no workers", f"use {wait}"
     hint = f"ask for less, or use {wait}"
+    if shape.worker:
+        names = [worker.name for worker in workers]
+        if not (workers := [worker for worker in workers if worker.name == shape.worker]):
+            return f"there is no worker {brief(shape.worker)}", nearest(
+                shape.worker, names
+            ) or "see dibs worker ls"
+    ids = {device.id for worker in workers for device in worker.machine.devices}
+    if shape.device is not None and shape.device not in ids:
+        return (
+            f"there is no GPU {brief(shape.device)}",
+            f"the GPUs are: {', '.join(sorted(ids)[:16]) or 'none'}",
+        )
     for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
         largest = max(workers, key=lambda worker: worker.total.get(name, 0))
         most = largest.total.get(name, 0)

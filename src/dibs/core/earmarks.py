@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from dibs.core.queue import Lane
 from dibs.core.room import Room, give, lacking, take, with_freed, within
+from dibs.core.timeline import Timeline, needed_ms
 from dibs.core.worker import Run, Worker
 from dibs.model.records import Terms
 from dibs.model.resources import Amounts
@@ -54,11 +55,13 @@ def cut(room: Room, earmarks: list[Earmark] | None, terms: Terms, now: int, borr
     return room
 
 
-def plan(lane: Lane, worker: Worker) -> Earmark | None:
+def plan(lane: Lane, worker: Worker, now: int) -> Earmark | None:
     """The earliest room for the lane's head on this worker. None if it would wait on a service."""
     head, shape = lane.head, lane.terms.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
+    if worker.calendar and (around := _around_bookings(lane, worker, now)):
+        return around
     now_free, runs = dict(worker.free), []
     for run in worker.runs.values():
         if run.span.terms.preemptible and run.yields_to(head):
@@ -78,6 +81,19 @@ def plan(lane: Lane, worker: Worker) -> Earmark | None:
         return _drain(lane, worker, grant, now_free, runs)
     take(room, grant)
     return Earmark(lane, lane.head.job, worker, worker.version, start, room, runs[:freed])
+
+
+def _around_bookings(lane: Lane, worker: Worker, now: int) -> Earmark | None:
+    """The first gap that is long enough, if limits make one certain."""
+    head, shape = lane.head, lane.terms.shape
+    timeline = Timeline(worker, lambda run: 0 if run.yields_to(head) else max(now + 1, run.ends_at))
+    if not (found := timeline.earliest(shape, needed_ms(lane.terms), now)):
+        return None
+    start, spare = found
+    take(spare, worker.fit(shape, spare, stretch=False) or ())
+    waits_for = [run for run in worker.runs.values() if run.ends_at <= start]
+    # As time passes the gap may close, so it is never current.
+    return Earmark(lane, head.job, worker, -1, start, spare, waits_for)
 
 
 def _drain(lane: Lane, worker: Worker, grant: Amounts, free: Room, runs: list[Run]) -> Earmark:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 
 from dibs.model.messages import Limit, Recall, Report, Stop
-from dibs.model.records import Attempt, Changes, Job, Machine, Quota, Span, Terms
+from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Quota, Span, Terms
 
 
 class Target(Struct, frozen=True):
@@ -63,6 +63,32 @@ class Update(Struct):
     limit_ms: int | None = None
     extra_ms: int | None = None
     admin: bool = False
+    claim: int | None = None
+
+
+class TakeLease(Struct):
+    lease: Claim
+    wait: bool = False
+    admin: bool = False
+
+
+class Renew(Struct):
+    lease: int
+    ttl_ms: int | None = None
+
+
+class Book(Struct):
+    """Makes a plan of the planner's real. A booking with a known id replaces the one that had it."""
+
+    bookings: list[Claim]
+    displaced: Sequence[int] = ()
+    """The jobs and claims that must make way."""
+
+
+class EndClaims(Struct):
+    """Releases leases, or cancels bookings."""
+
+    claims: Sequence[int]
 
 
 class SetQuota(Struct):
@@ -93,13 +119,31 @@ class Tick(Struct):
     """Only time has passed."""
 
 
-Event = Submit | Revive | Cancel | Hold | Requeue | Update | SetQuota | Joined | Reported | Left | Tick
+Event = (
+    TakeLease
+    | Renew
+    | Book
+    | EndClaims
+    | Submit
+    | Revive
+    | Cancel
+    | Hold
+    | Requeue
+    | Update
+    | SetQuota
+    | Joined
+    | Reported
+    | Left
+    | Tick
+)
 
 
 class Dispatch(Struct):
     attempt: Attempt
     terms: Terms
     window_ms: int | None = None
+    yield_at: int | None = None
+    in_lease: bool = False
 
 
 Order = Dispatch | Stop | Limit | Recall

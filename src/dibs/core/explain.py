@@ -7,16 +7,16 @@ from dibs.core.admission import too_large
 from dibs.core.earmarks import Earmark, cut, plan
 from dibs.core.room import exceeded, lacking, with_freed
 from dibs.core.scheduler import Scheduler
+from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Run, Worker
-from dibs.model.records import Job, Span, Terms
+from dibs.model.records import Claim, Job, Span, Terms
 from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
-from dibs.model.states import After, State
-from dibs.model.text import plural
+from dibs.model.states import After, ClaimState, State
+from dibs.model.text import listed, plural
 from dibs.model.times import NEVER
 from dibs.model.units import SECOND, WHOLE, format_duration, format_size
 
 _WORKERS_SHOWN = 3
-_IDS_SHOWN = 5
 _MOST_BLOCKERS = 100
 _WAITS_FOR = {
     After.SUCCESS: "It waits for {} to succeed.",
@@ -49,6 +49,8 @@ def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: boo
         _waiting(why, core.tasks.jobs[span.job], span, now)
     elif run := core.runs.by_span.get(span):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
+    elif span.terms.claim is not None:
+        _inside(why, core, core.claims.live[span.terms.claim], now)
     else:
         _Queued(why, core, span, now).explain(offset, briefly)
     return why
@@ -60,7 +62,7 @@ def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
     for kind, sentence in _WAITS_FOR.items():
         ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and span.unmet >> bit & 1]
         if ids:
-            why.add(f"after {_jobs(ids)}", sentence.format(_jobs(ids)), ids)
+            why.add(f"after {listed('job', ids)}", sentence.format(listed("job", ids)), ids)
     if span.wake_at is not None:
         left = format_duration(span.wake_at - now)
         if span.terms.cron:
@@ -74,6 +76,26 @@ def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
             why.estimated_start = span.wake_at
 
 
+def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
+    name = f"{claim.kind} {claim.id}"
+    if claim.state is ClaimState.CONFIRMED:
+        why.add(
+            f"until {name}",
+            f"It starts when {name} opens, in {format_duration(claim.start - now)}.",
+            [claim.id],
+        )
+        why.estimated_start = max(now, claim.start)
+    elif inner := core.claims.open.get(claim.id):
+        ids = _ids(list(inner.runs.values()))
+        trouble = inner.host and inner.host.worker.trouble
+        cause = (
+            f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
+        )
+        why.add(f"{name} is full", f"It waits for room in {name}: {cause}.", ids)
+    else:
+        why.add(f"until {name}", f"It starts when {name} is granted.", [claim.id])
+
+
 class _Queued:
     def __init__(self, why: Why, core: Scheduler, span: Span, now: int) -> None:
         self._why = why
@@ -81,6 +103,7 @@ class _Queued:
         self._span = span
         self._terms = span.terms
         self._now = now
+        self._named = core.claims.named
         self._lane = core.queue.lanes.get(span.terms) if span.in_lane else None
 
     def explain(self, offset: int, briefly: bool) -> None:
@@ -143,6 +166,8 @@ class _Queued:
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
         if not worker.fit(terms.shape, worker.free):
             self._shortage(worker)
+        elif not worker.fit(terms.shape, unbooked(worker, needed_ms(terms), self._now)):
+            self._booked(worker)
         elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
             self._kept_out(next(earmark for earmark in others if not earmark.lets_by(terms, self._now)))
         for earmark in earmarks:
@@ -150,7 +175,9 @@ class _Queued:
                 ids = _ids(earmark.waits_for)
                 if earmark.preempting:
                     why.add(
-                        "", f"It starts on {worker.name} once {_jobs(ids)}, preempted for it, can stop.", ids
+                        "",
+                        f"It starts on {worker.name} once {self._named(ids)}, preempted for it, can stop.",
+                        ids,
                     )
                 elif earmark.start == NEVER:
                     reason = (
@@ -177,15 +204,37 @@ class _Queued:
             if free and len(names) == 1 and name != GPU and not self._blocked_by_earmark(worker):
                 hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
             short = {CPU: "CPU", MEM: "memory", GPU: "GPU"}.get(name, name)
-            self._why.add(f"needs {short}", f"{reason}; the rest is held by {_jobs(ids)}.", ids, hint)
-        if self._lane and plan(self._lane, worker) is None:
+            self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
+        if self._lane and plan(self._lane, worker, self._now) is None:
             ids = _ids([run for run in worker.runs.values() if run.lasting])
             reason = f"It cannot fit beside the services on {worker.name}, which never end."
-            self._why.add("", reason, ids, f"Cancelling {_jobs(ids)} would make room.")
+            self._why.add("", reason, ids, f"Cancelling {self._named(ids)} would make room.")
         elif not self._why.hints and self._would_preempt(worker):
             self._why.hints.append(
                 f"At a higher priority it would preempt what is in its way on {worker.name}."
             )
+
+    def _booked(self, worker: Worker) -> None:
+        terms, grant = self._terms, worker.fit(self._terms.shape, worker.free, stretch=False) or ()
+        until = Timeline(worker).holds_until(grant, self._now)
+        ids = [claim.id for claim in worker.calendar if claim.start <= until < claim.end] or [
+            worker.calendar[0].id
+        ]
+        cause = "it could not end by then"
+        if terms.least_gap_ms and not terms.lease:
+            cause = (
+                f"having been stopped after {format_duration(terms.least_gap_ms)}, it waits for a longer gap"
+            )
+        left = format_duration(until - self._now)
+        reason = f"{worker.name} has room for it, but {self._named(ids)} needs that in {left}, and {cause}."
+        self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
+
+    def _shorter(self, until: int) -> str | None:
+        # Rounded down, with a little left for the time it takes to type.
+        gap_ms = (until - self._now - self._terms.grace_ms) * 19 // 20
+        if gap_ms < SECOND or self._terms.lease:
+            return None
+        return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
 
     def _blocked_by_earmark(self, worker: Worker) -> bool:
         return any(
@@ -198,17 +247,12 @@ class _Queued:
 
     def _kept_out(self, earmark: Earmark) -> None:
         job, name = earmark.lane.head.job, earmark.worker.name
-        reason = f"{name} has room for it, but that is earmarked for job {job}"
+        reason = f"{name} has room for it, but that is earmarked for {self._named([job])}"
         hint = None
         if earmark.start < NEVER:
             reason += f", which starts within {format_duration(earmark.start - self._now)}"
-            # Rounded down, with a little left for the time it takes to type.
-            gap_ms = (earmark.start - self._now - self._terms.grace_ms) * 19 // 20
-            if gap_ms >= SECOND and not earmark.preempting:
-                hint = (
-                    f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
-                )
-        self._why.add(f"behind job {job}", reason + ".", [job], hint)
+            hint = None if earmark.preempting else self._shorter(earmark.start)
+        self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
         if not earmark.preempting:
             self._why.hints.append("Submitted with --preemptible, it could use that room until it is needed.")
 
@@ -219,8 +263,8 @@ class _Queued:
         for cause, entries in groups.items():
             ids = list(dict.fromkeys(span.job for span, _ in entries))
             tasks = sum(count for _, count in entries)
-            reason = f"It is behind {plural(tasks, 'task')} of {_jobs(ids)}: {cause}."
-            self._why.add(f"behind job {ids[0]}", reason, ids)
+            reason = f"It is behind {plural(tasks, 'task')} of {self._named(ids)}: {cause}."
+            self._why.add(f"behind {self._named(ids[:1])}", reason, ids)
         if ahead:
             top = max(span.terms.priority for span, _ in ahead) + 1
             self._why.hints.append(f"It would go first after: dibs update {self._span.job} --priority {top}")
@@ -248,12 +292,3 @@ def _flag(name: str, amount: int) -> str:
 
 def _ids(runs: list[Run]) -> list[int]:
     return sorted({run.span.job for run in runs})
-
-
-def _jobs(ids: list[int]) -> str:
-    if len(ids) == 1:
-        return f"job {ids[0]}"
-    shown = [str(one) for one in ids[:_IDS_SHOWN]]
-    if len(ids) > _IDS_SHOWN:
-        shown.append(f"{len(ids) - _IDS_SHOWN:,} more")
-    return f"jobs {', '.join(shown[:-1])} and {shown[-1]}" if shown else "no job"

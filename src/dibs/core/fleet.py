@@ -69,12 +69,18 @@ class Fleet:
     def claim(self, run: Run) -> None:
         run.worker.runs[run.attempt.key] = run
         take(run.worker.free, run.grant)
+        if host := run.worker.host:
+            host.worker.guests[run.attempt.key] = run
+            return
         self._count(run, 1)
         self.touch(run.worker, opened=False)
 
     def release(self, run: Run) -> None:
         del run.worker.runs[run.attempt.key]
         give(run.worker.free, run.grant)
+        if host := run.worker.host:
+            del host.worker.guests[run.attempt.key]
+            return
         self._count(run, -1)
         self.touch(run.worker)
 

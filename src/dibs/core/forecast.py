@@ -6,6 +6,7 @@ from itertools import takewhile
 from dibs.core.queue import Lane
 from dibs.core.room import give, take
 from dibs.core.scheduler import Scheduler
+from dibs.core.timeline import Timeline, needed_ms
 from dibs.core.worker import Worker
 from dibs.model.records import Span, Terms
 from dibs.model.resources import Amounts
@@ -61,6 +62,7 @@ class _Future:
         self._room = dict(worker.free)
         self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]
         heapify(self._ends)
+        self._timeline = Timeline(worker) if worker.calendar else None
 
     def earliest(self, terms: Terms) -> int:
         room, moment, ends = dict(self._room), self._now, list(self._ends)
@@ -70,6 +72,9 @@ class _Future:
             end, grant = heappop(ends)
             moment = max(moment, end)
             give(room, grant)
+        if self._timeline and moment < NEVER:
+            found = self._timeline.earliest(terms.shape, needed_ms(terms), moment)
+            return found[0] if found else NEVER
         return moment
 
     def place(self, terms: Terms) -> None:

@@ -16,11 +16,11 @@ def check(core: Scheduler) -> None:
 
 
 def _check_room(core: Scheduler) -> None:
-    for worker in core.fleet.workers.values():
+    for worker in (*core.fleet.workers.values(), *core.claims.open.values()):
         free = dict(worker.total)
         for run in worker.runs.values():
             take(free, run.grant)
-            assert run.span.state is State.RUNNING and core.runs.by_span[run.span] is run
+            assert run.span.state is State.RUNNING and (run.is_claim or core.runs.by_span[run.span] is run)
         assert free == worker.free, f"{worker.name} has lost count of its room"
         assert min(free.values()) >= 0, f"{worker.name} is overcommitted: {free}"
         assert all(run.span.state is State.QUEUED for run in worker.window.values())
@@ -44,7 +44,9 @@ def _check_jobs(core: Scheduler) -> None:
 
 def _check_queue(core: Scheduler) -> None:
     in_lanes: set[Span] = set()
-    for lane in core.queue.lanes.values():
+    for lane in (
+        lane for queue in (core.queue, *core.tasks.claim_queues.values()) for lane in queue.lanes.values()
+    ):
         spans = list(lane)
         assert spans[0] is lane.head and len(spans) == lane.spans
         assert sum(span.size for span in spans) == lane.tasks

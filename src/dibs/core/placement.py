@@ -7,6 +7,7 @@ that opened and the lanes that are fresh, besides the few best heads, which hold
 from collections.abc import Iterable
 
 from dibs.core import preemption
+from dibs.core.claims import Claims
 from dibs.core.earmarks import Earmark, Earmarks, cut, nearness, plan
 from dibs.core.events import Turn
 from dibs.core.fleet import FEW, Fleet
@@ -17,6 +18,7 @@ from dibs.core.room import Room, within
 from dibs.core.runs import Runs
 from dibs.core.shapes import Fitting
 from dibs.core.tasks import Tasks
+from dibs.core.timeline import needed_ms, unbooked
 from dibs.core.worker import Worker
 from dibs.model.policy import Policy
 from dibs.model.states import Reason
@@ -38,6 +40,7 @@ class Placement:
         runs: Runs,
         ranking: Ranking,
         quotas: Quotas,
+        claims: Claims,
     ) -> None:
         self._turn = turn
         self._policy = policy
@@ -47,6 +50,7 @@ class Placement:
         self._runs = runs
         self._ranking = ranking
         self._quotas = quotas
+        self._claims = claims
         self.earmarks: Earmarks = {}
         self._lapsed: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
@@ -138,18 +142,24 @@ class Placement:
 
         options: list[Earmark | None] = []
         if old and open_to_it(old.worker):
-            options.append(old if old.current else plan(lane, old.worker))
+            options.append(old if old.current else plan(lane, old.worker, self._turn.now))
             if len(fleet.workers) <= FEW:
-                options += (plan(lane, w) for w in fleet.opened if w is not old.worker and open_to_it(w))
+                options += (
+                    plan(lane, w, self._turn.now)
+                    for w in fleet.opened
+                    if w is not old.worker and open_to_it(w)
+                )
         elif (last := self._lapsed.get(lane)) and last.current and open_to_it(last.worker):
             options = [last]
         if not options or not options[0]:
             for group in fleet.promising(lane.terms.shape, earmarks):
-                if any(options := [plan(lane, worker) for worker in group if open_to_it(worker)]):
+                if any(
+                    options := [plan(lane, worker, self._turn.now) for worker in group if open_to_it(worker)]
+                ):
                     break
         possible = [earmark for earmark in options if earmark]
         if not possible:
-            if suits is None and not any(plan(lane, worker) for worker in earmarks):
+            if suits is None and not any(plan(lane, worker, self._turn.now) for worker in earmarks):
                 lane.hopeless_in = fleet.layout
             return []
         best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
@@ -219,13 +229,28 @@ class Placement:
             self._tasks.park(lane)
             return True
         caps = self._quotas.caps(lane)
-        for worker in () if caps and self._quotas.exceeded_by(lane) else workers:
-            held = earmarks.get(worker)
-            for borrow in (False, True) if held and terms.preemptible else (False,):
-                room: Room = cut(worker.free, held, terms, now, borrow) if held else worker.free
-                if grant := worker.fit(terms.shape, within(room, caps) if caps else room):
+        if caps and self._quotas.exceeded_by(lane):
+            return False
+        # Room that no booking will need comes first. Only then may a task enter a gap that it must leave.
+        booked: list[Worker] = []
+        for length_ms, choices in ((terms.claim_ms, workers), (needed_ms(terms), booked)):
+            for worker in choices:
+                free, held = worker.free, earmarks.get(worker)
+                if worker.calendar:
+                    free = unbooked(worker, length_ms, now)
+                    if choices is workers and needed_ms(terms) < length_ms:
+                        booked.append(worker)
+                for borrow in (False, True) if held and terms.preemptible else (False,):
+                    room: Room = cut(free, held, terms, now, borrow) if held else free
+                    room = within(room, caps) if caps else room
+                    if not (grant := worker.fit(terms.shape, room)):
+                        continue
                     self._ranking.starting(lane)
-                    self._runs.dispatch(lane, worker, grant, held[0].job if held and borrow else None)
+                    if terms.lease:
+                        self._claims.grant_waiting(lane, worker, grant, room, yields=choices is booked)
+                    else:
+                        lender = held[0].job if held and borrow else None
+                        self._runs.dispatch(lane, worker, grant, lender, yields=choices is booked)
                     return True
         return False
 

@@ -6,7 +6,8 @@ from math import comb
 
 from dibs.core.earmarks import Earmark, Earmarks, cut
 from dibs.core.queue import Lane
-from dibs.core.room import Room, take, with_freed
+from dibs.core.room import Room, take, with_freed, within
+from dibs.core.timeline import Timeline, needed_ms
 from dibs.core.worker import Run, Worker
 
 _MOST_TASKS = 64
@@ -33,7 +34,14 @@ class _Prospect:
         self.victims = self._choose()
 
     def _room_without(self, victims: Iterable[Run]) -> Room:
+        victims = list(victims)
         room = with_freed(self.room, (run.grant for run in victims))
+        # It could start only once they have gone, and no booking may be in its way from then on.
+        gone = {*victims, *self.leaving}
+        start = self._now + max((run.span.terms.grace_ms for run in gone), default=0)
+        if self.worker.calendar.starts_before(end := start + needed_ms(self._terms)):
+            timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
+            room = within(room, timeline.room(self._now, end))
         room = cut(room, self._earmarks, self._terms, self._now, borrow=False)
         return with_freed(room, [tuple(self._taken.items())])
 

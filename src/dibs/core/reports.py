@@ -30,10 +30,13 @@ class Reports:
         worker.online, worker.status, worker.strays = True, Status(), set()
         self.reported(worker, report)
         running = {key for key, _ in report.started}
-        for key, run in [*worker.runs.items(), *worker.window.items()]:
+        for run in [*worker.attempts(), *worker.window.values()]:
+            key = run.attempt.key
             if key in running:
                 # Orders may have been lost with the last session. Both are safe to repeat.
-                order = Stop(key) if run.attempt.stop else Limit(key, run.span.terms.limit_ms)
+                order = (
+                    self._runs.stop_order(run) if run.attempt.stop else Limit(key, run.span.terms.limit_ms)
+                )
                 self._turn.order(worker.name, order)
             elif remembers:
                 self._runs.withdraw(run)
@@ -58,19 +61,19 @@ class Reports:
         for key, started_at in report.started:
             if key in worker.window:
                 self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
-            elif key not in worker.runs:
+            elif not worker.attempt(key):
                 worker.strays.add(key)
                 self._turn.order(worker.name, Stop(key))
         for result in report.results:
             worker.strays.discard(result.key)
             if result.key in worker.window:
                 self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
-            if run := worker.runs.get(result.key):
+            if run := worker.attempt(result.key):
                 ended_at = max(run.attempt.started_at or 0, min(now, result.outcome.ended_at + skew_ms))
                 self._windows.observe(run, result.outcome.ended_at - result.started_at)
                 self._runs.end(run, replace(result.outcome, ended_at=ended_at))
         for key in report.returned:
-            if run := worker.window.get(key) or worker.runs.get(key):
+            if run := worker.window.get(key) or worker.attempt(key):
                 self._runs.withdraw(run)
         if report.status is not None:
             worker.status = report.status

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from dibs.core.deadlines import Deadlines
 from dibs.core.events import Dispatch, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.queue import Lane
@@ -12,7 +13,7 @@ from dibs.model.messages import Limit, Stop
 from dibs.model.records import Attempt, Outcome, Span, Terms
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State
-from dibs.model.times import next_firing
+from dibs.model.times import NEVER, next_firing
 from dibs.model.units import MINUTE, SECOND
 
 _FIRST_BACK_OFF_MS = SECOND
@@ -27,14 +28,16 @@ class Runs:
         self._fleet = fleet
         self._shares = shares
         self.by_span: dict[Span, Run] = {}
+        self.deadlines = Deadlines(turn, fleet)
 
-    def load(self, attempt: Attempt, span: Span) -> None:
-        run = self.by_span[span] = Run(attempt, span, self._fleet.workers[attempt.worker])
+    def load(self, attempt: Attempt, span: Span, inside: Worker | None) -> None:
+        run = self.by_span[span] = Run(attempt, span, inside or self._fleet.workers[attempt.worker])
         if attempt.started_at is None:
             run.worker.window[attempt.key] = run
         else:
             self._fleet.claim(run)
-            self._shares.hold(run, loading=True)
+            if not inside:
+                self._shares.hold(run, loading=True)
 
     def dispatch(
         self,
@@ -43,16 +46,23 @@ class Runs:
         grant: Amounts,
         lender: int | None = None,
         window_ms: int | None = None,
+        yields: bool = False,
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         span = self._tasks.take(lane)
         span.attempts += 1
         span.wake_at = None
-        attempt = Attempt(span.job, span.first, span.attempts, worker.name, grant, lender=lender)
+        host = worker.host
+        attempt = Attempt(
+            span.job, span.first, span.attempts, worker.name, grant, lender=lender, yields=yields
+        )
+        attempt.claim = host.attempt.job if host else None
         run = self.by_span[span] = Run(attempt, span, worker)
-        self._turn.order(worker.name, Dispatch(attempt, span.terms, window_ms))
+        order = Dispatch(attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease))
+        self._turn.order(worker.name, order)
         if window_ms is None:
             self.begin(run, self._turn.now)
+            order.yield_at = None if run.deadline == NEVER else run.deadline
         else:
             worker.window[attempt.key] = run
             self._turn.changes.attempts[attempt.key] = attempt
@@ -60,14 +70,20 @@ class Runs:
 
     def begin(self, run: Run, started_at: int) -> None:
         attempt, job = run.attempt, self._tasks.jobs[run.span.job]
-        run.worker.window.pop(attempt.key, None)
+        if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
+            attempt.yields = True  # A booking was made while it sat in the window.
         attempt.started_at = started_at
         if job.started_at is None:
             job.started_at = started_at
         run.ends_at = run.end_under(run.span.terms)
         self._tasks.move(run.span, State.RUNNING)
         self._fleet.claim(run)
-        self._shares.hold(run)
+        if host := run.worker.host:
+            self.deadlines.set(run, host.ends_at)
+        else:
+            self._shares.hold(run)
+            if run.flexible and run.worker.calendar:
+                self.deadlines.review(run.worker)
         self._turn.changes.attempts[attempt.key] = attempt
 
     def stop(self, run: Run, reason: Reason) -> None:
@@ -75,12 +91,18 @@ class Runs:
         attempt = run.attempt
         if attempt.stop is None:
             attempt.stop_at = self._turn.now
-            self._turn.order(attempt.worker, Stop(attempt.key))
+        if attempt.stop is None or run.deadline < run.own_end(run.span.terms):
+            self._turn.order(attempt.worker, self.stop_order(run))
         if attempt.stop is not Reason.CANCELLED:
             attempt.stop = reason
         run.ends_at = run.end_under(run.span.terms)
-        self._fleet.touch(run.worker)
+        if not run.worker.host:
+            self._fleet.touch(run.worker)
         self._turn.changes.attempts[attempt.key] = attempt
+
+    def stop_order(self, run: Run) -> Stop:
+        left_ms = max(0, run.deadline - self._turn.now)
+        return Stop(run.attempt.key, left_ms if left_ms < run.span.terms.grace_ms else None)
 
     def amend(self, run: Run, terms: Terms) -> None:
         if terms.limit_ms != run.span.terms.limit_ms:
@@ -92,6 +114,7 @@ class Runs:
         run.ends_at = run.end_under(terms)
         if running:
             self._fleet.claim(run)
+            self.deadlines.set(run, run.deadline)
 
     def withdraw(self, run: Run) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
@@ -116,7 +139,8 @@ class Runs:
         self._turn.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         self._release(run)
-        self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
+        if not run.worker.host:
+            self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
         self._follow(run.span, attempt, outcome, ran_ms, charged)
 
     def _release(self, run: Run) -> None:
@@ -125,13 +149,17 @@ class Runs:
             del run.worker.window[run.attempt.key]
         else:
             self._fleet.release(run)
-            self._shares.let_go(run)
+            self.deadlines.forget(run)
+            if not run.worker.host:
+                self._shares.let_go(run)
 
     def _follow(self, span: Span, attempt: Attempt, outcome: Outcome, ran_ms: int, charged: bool) -> None:
         tasks, terms, reason, now = self._tasks, span.terms, outcome.reason, self._turn.now
         recurs = terms.service or terms.cron
         if attempt.stop is Reason.CANCELLED and (reason or recurs):
             tasks.finish(span, State.CANCELLED, Outcome(outcome.ended_at, exit_code=outcome.exit_code))
+        elif reason is Reason.EXPIRED:
+            tasks.finish(span, State.FAILED, replace(outcome, detail=expiry(terms.claim)))
         elif reason is Reason.PREEMPTED or not charged:
             tasks.settle(span)
         elif terms.service:
@@ -149,3 +177,7 @@ class Runs:
             tasks.postpone(span, next_firing(terms.cron, terms.timezone, now))
         else:
             tasks.finish(span, State.FAILED if reason else State.SUCCEEDED, outcome)
+
+
+def expiry(claim: int | None) -> str:
+    return f"the lease or booking {claim}, which it was to run in, ended"

@@ -6,10 +6,13 @@ from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.core.admission import Admission
+from dibs.core.claims import Claims
 from dibs.core.dependencies import Dependencies
 from dibs.core.events import Effects, Event, Target, Turn
 from dibs.core.fleet import Fleet
+from dibs.core.leases import Leases
 from dibs.core.placement import Placement
+from dibs.core.planner import Planner
 from dibs.core.queue import Queue
 from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking
@@ -17,13 +20,14 @@ from dibs.core.reports import Reports
 from dibs.core.runs import Runs
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
+from dibs.core.tenancy import Tenancy
 from dibs.core.windows import Windows
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
-from dibs.model.states import Reason, State
-from dibs.model.times import next_firing
+from dibs.model.states import ClaimState, Kind, Reason, State
+from dibs.model.times import NEVER, next_firing
 from dibs.model.units import MINUTE
 
 
@@ -38,8 +42,11 @@ class Scheduler:
         self.runs = runs = Runs(turn, tasks, fleet, shares)
         self.ranking = Ranking(turn, queue, shares, policy)
         self.quotas = Quotas(queue, shares, self.ranking, fleet)
-        self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas)
-        self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement)
+        self.claims = claims = Claims(turn, policy, queue, tasks, fleet, runs, shares)
+        self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims)
+        self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
+        self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
+        self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
         self._dependencies = Dependencies(turn, tasks)
         self._windows = Windows(turn, queue, fleet, runs, shares)
         self._reports = Reports(turn, fleet, runs, shares, self._windows)
@@ -51,18 +58,28 @@ class Scheduler:
         self.turn.begin(max(now, self.turn.now))
         self._handle(event)
         self.tasks.run_timers()
+        self.claims.tend()
         self._dependencies.propagate()
+        # An owner's booking comes before the common room, since it is theirs and would otherwise stand idle.
+        if self.claims.open:
+            self._tenancy.serve()
+            self._tenancy.fill()
         self.placement.decide()
+        if self.claims.open:
+            self._tenancy.serve()
         if self._windows.tend():
             self.placement.decide()
         return self.turn.effects
 
     def next_tick(self) -> int | None:
         """When a Tick is next needed, if no other event comes first."""
-        due = self.tasks.next_timer
+        due = min(self.tasks.next_timer or NEVER, self.claims.next_due)
         if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
-            return min(due or self.turn.now + MINUTE, self.turn.now + MINUTE)
-        return due
+            due = min(due, self.turn.now + MINUTE)
+        return None if due == NEVER else due
+
+    def planner(self, now: int) -> Planner:
+        return Planner(self.fleet, self.claims, self.shares, max(now, self.turn.now))
 
     def recalling(self, jobs: Container[int]) -> bool:
         """Whether a worker has yet to give back a task of these jobs."""
@@ -86,6 +103,17 @@ class Scheduler:
                 self._requeue(event)
             case events.Update():
                 self._update(event)
+            case events.TakeLease():
+                self.leases.take(event)
+            case events.Renew():
+                self.leases.renew(event)
+            case events.Book():
+                self.claims.book(event)
+            case events.EndClaims():
+                for claim in filter(None, map(self.claims.live.get, event.claims)):
+                    self.claims.end(
+                        claim, ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
+                    )
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
@@ -101,14 +129,18 @@ class Scheduler:
             self.shares.load(account)
         for job in snapshot.jobs:
             self.tasks.load(job)
+        for claim in snapshot.claims:
+            self.claims.load(claim)
         for attempt in snapshot.attempts:
             (span,) = self.tasks.find(Target(attempt.job, attempt.position))
-            self.runs.load(attempt, span)
+            self.runs.load(attempt, span, self.claims.open[attempt.claim] if attempt.claim else None)
         for job in snapshot.jobs:
             self._dependencies.watch(job)
             for span in job.spans:
                 if span.state is State.QUEUED and span not in self.runs.by_span:
-                    self.queue.add(span)
+                    self.tasks.queue_of(span.terms).add(span)
+        for worker in self.fleet.workers.values():
+            self.runs.deadlines.review(worker)
         # When each lane last moved is not stored. A restart must not wipe out how long it has stalled.
         for lane in sorted(self.queue.lanes.values(), key=lambda lane: lane.age):
             self.queue.moved(lane)
@@ -171,6 +203,11 @@ class Scheduler:
         if event.priority is not None:
             self.admission.check_priority(spans[0].terms.user, event.priority, event.admin)
         runs = self.runs.by_span
+        if event.claim is not None:
+            if any(span in runs for span in spans):
+                raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
+            for terms in amended.values():
+                self.admission.check_needs(terms)
         self.admission.check_more_time((runs[span], amended[span.terms]) for span in spans if span in runs)
         for span in self.tasks.select(event.target):
             if run := runs.get(span):
@@ -187,7 +224,7 @@ def _amended(terms: Terms, update: events.Update) -> Terms:
             raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
         limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
     priority = terms.priority if update.priority is None else update.priority
-    return replace(terms, priority=priority, limit_ms=limit_ms)
+    return replace(terms, priority=priority, limit_ms=limit_ms, claim=update.claim or terms.claim)
 
 
 def _require_admin(admin: bool, action: str) -> None:

@@ -5,6 +5,7 @@ Every change of a span's state passes through here, which keeps the queue, the c
 
 from bisect import bisect_left, bisect_right
 from collections import deque
+from collections.abc import Iterator
 from copy import copy
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -30,13 +31,37 @@ class Tasks:
         self.backlog_amounts: Room = {}
         self.ended: deque[tuple[Job, Span, bool]] = deque()
         """Spans whose dependents are yet to be told, and whether each was its job's last."""
+        self.claim_queues: dict[int, Queue] = {}
+        self.members: dict[int, dict[int, None]] = {}
+        """For each claim, the jobs that have had tasks meant for it."""
         self._timers: list[tuple[int, Span]] = []
         self._parked: dict[int, list[Span]] = {}
         """Queued spans kept out of their lanes because their job is at its `max_running`."""
 
+    def queue_of(self, terms: Terms) -> Queue:
+        """Tasks meant for a lease or booking compete only with each other."""
+        if terms.claim is None:
+            return self._queue
+        return self.claim_queues.get(terms.claim) or self.claim_queues.setdefault(
+            terms.claim, Queue(self._turn)
+        )
+
+    def _enrol(self, span: Span) -> None:
+        if span.terms.claim is not None:
+            self.members.setdefault(span.terms.claim, {})[span.job] = None
+
+    def meant_for(self, claim: int) -> Iterator[Span]:
+        members = self.members.get(claim, {})
+        for job in list(members):
+            if job in self.jobs:
+                yield from [span for span in self.jobs[job].spans if span.terms.claim == claim]
+            else:
+                del members[job]
+
     def load(self, job: Job) -> None:
         self.jobs[job.id] = job
         for span in job.spans:
+            self._enrol(span)
             if span.state in _BACKLOG:
                 self._weigh(span, 1)
                 self._arm(span)
@@ -47,6 +72,7 @@ class Tasks:
         job.ended_at = span.outcome = span.wake_at = None
         span.failures = span.losses = 0
         span.held = False
+        self._enrol(span)
         job.spans.insert(bisect_left(job.spans, span.end, key=_end), span)
         self.move(span, State.WAITING)
 
@@ -71,15 +97,15 @@ class Tasks:
                     front = self._split(span, border)
                     self._arm(front)
                     if front.state is State.QUEUED:
-                        self._queue.add(front)
+                        self.queue_of(front.terms).add(front)
         return job.spans[bisect_right(job.spans, first, key=_end) : bisect_right(job.spans, end, key=_end)]
 
     def take(self, lane: Lane) -> Span:
         """Takes the first task out of a lane. It stays queued until it is moved."""
-        self._queue.moved(lane)
+        self.queue_of(lane.terms).moved(lane)
         head = lane.head
         if head.size == 1:
-            self._queue.remove(head)
+            self.queue_of(head.terms).remove(head)
             return head
         return self._split(head, head.first + 1)
 
@@ -88,7 +114,7 @@ class Tasks:
         front.end = span.first = position
         front.in_lane = False
         if span.in_lane:
-            self._queue.shrank(span, front.size)
+            self.queue_of(span.terms).shrank(span, front.size)
         spans = self.jobs[span.job].spans
         spans.insert(bisect_left(spans, position, key=_end), front)
         self.touch(span)
@@ -109,7 +135,7 @@ class Tasks:
                 span.queued_at = now
                 span.wake_at = None if timeout_ms is None else now + timeout_ms
             self.move(span, State.QUEUED)
-            self._queue.add(span)
+            self.queue_of(span.terms).add(span)
         self._arm(span)
 
     def postpone(self, span: Span, until: int) -> None:
@@ -121,14 +147,15 @@ class Tasks:
         """Gives new terms to a span."""
         in_lane = span.in_lane
         if in_lane:
-            self._queue.remove(span)
+            self.queue_of(span.terms).remove(span)
         if span.state in _BACKLOG:
             self._weigh(span, -1)
         span.terms = terms
+        self._enrol(span)
         if span.state in _BACKLOG:
             self._weigh(span, 1)
         if in_lane:
-            self._queue.add(span)
+            self.queue_of(span.terms).add(span)
         self.touch(span)
 
     def finish(self, span: Span, state: State, outcome: Outcome) -> None:
@@ -149,7 +176,7 @@ class Tasks:
         if old is state:
             return
         if span.in_lane:
-            self._queue.remove(span)
+            self.queue_of(span.terms).remove(span)
         size = span.end - span.first
         setattr(job, old, getattr(job, old) - size)
         setattr(job, state, getattr(job, state) + size)
@@ -176,14 +203,14 @@ class Tasks:
     def park(self, lane: Lane) -> None:
         """Takes out of the lane each head whose job runs as many tasks as it may."""
         while lane.heap and self.capped(head := lane.head):
-            self._queue.remove(head)
+            self.queue_of(head.terms).remove(head)
             heappush(self._parked.setdefault(head.job, []), head)
 
     def _unpark(self, parked: list[Span]) -> None:
         while parked:
             span = heappop(parked)
             if span.state is State.QUEUED and not span.in_lane:
-                self._queue.add(span)
+                self.queue_of(span.terms).add(span)
                 return
 
     def _arm(self, span: Span) -> None:

@@ -36,6 +36,8 @@ class Windows:
         self._open: dict[Worker, Terms] = {}
 
     def observe(self, run: Run, ran_ms: int) -> None:
+        if run.worker.host:
+            return
         if run.span.terms != self._terms:
             self._terms, self._run_ms = run.span.terms, max(ran_ms, _AHEAD_MS)
         self._run_ms += (ran_ms - self._run_ms) / 4
@@ -57,8 +59,10 @@ class Windows:
             if not worker.window:
                 worker.recalled = False
                 del self._open[worker]
-            elif not self._alone(terms) or any(
-                idle.fit(terms.shape, idle.free) for idle in self._fleet.with_room(terms.shape)
+            elif (
+                not self._alone(terms)
+                or worker.calendar.starts_before(self._reach(terms))
+                or any(idle.fit(terms.shape, idle.free) for idle in self._fleet.with_room(terms.shape))
             ):
                 self.recall(worker)
         lanes = len(self._queue.lanes)
@@ -68,6 +72,10 @@ class Windows:
                 self._fill(worker, self._terms)
         return len(self._queue.lanes) < lanes
 
+    def _reach(self, terms: Terms) -> int:
+        """The latest that a task which is windowed now could end."""
+        return self._turn.now + _LATEST_START_MS + terms.claim_ms
+
     def _alone(self, terms: Terms) -> bool:
         lanes = self._queue.lanes
         return len(lanes) == (terms in lanes) and terms.user not in self._shares.bounded
@@ -76,6 +84,8 @@ class Windows:
         if not worker.usable or worker.recalled or self._open.get(worker, terms) != terms:
             return
         if not terms.shape.fixed or terms.max_running or terms.queue_timeout_ms or terms.service:
+            return
+        if worker.calendar.starts_before(self._reach(terms)):
             return
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.

@@ -1,5 +1,6 @@
 """One worker as the scheduler sees it: its room, its runs, and how a shape is fitted to it."""
 
+from dibs.core.calendar import Calendar
 from dibs.core.room import Room, give, take
 from dibs.model.messages import Status
 from dibs.model.records import Attempt, AttemptKey, Machine, Span, Terms
@@ -9,18 +10,32 @@ from dibs.model.units import WHOLE
 
 
 class Run:
-    """An attempt that has not ended, and its claim on a worker."""
+    """Room in use on a worker: by an attempt, or by an open lease or booking in the guise of one."""
 
-    __slots__ = ("attempt", "ends_at", "grant", "span", "worker")
+    __slots__ = ("attempt", "deadline", "ends_at", "grant", "span", "worker")
 
     def __init__(self, attempt: Attempt, span: Span, worker: "Worker") -> None:
         self.attempt = attempt
         self.span = span
         self.worker = worker
         self.grant = attempt.grant
+        self.deadline = NEVER
+        """When a booking needs its room, or the claim that it runs inside ends."""
         self.ends_at = self.end_under(span.terms)
 
+    @property
+    def is_claim(self) -> bool:
+        return not self.attempt.number
+
+    @property
+    def flexible(self) -> bool:
+        """Whether a booking may count on stopping it."""
+        return self.attempt.yields or self.span.terms.preemptible
+
     def end_under(self, terms: Terms) -> int:
+        return min(self.deadline, self.own_end(terms))
+
+    def own_end(self, terms: Terms) -> int:
         attempt = self.attempt
         end = min(NEVER, (attempt.started_at or 0) + terms.claim_ms)
         return end if attempt.stop_at is None else min(end, attempt.stop_at + terms.grace_ms)
@@ -43,6 +58,11 @@ class Worker:
         self.runs: dict[AttemptKey, Run] = {}
         self.window: dict[AttemptKey, Run] = {}
         self.recalled = False
+        self.calendar = Calendar()
+        self.guests: dict[AttemptKey, Run] = {}
+        """The attempts that run inside its leases and bookings."""
+        self.host: Run | None = None
+        """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
         self.strays: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
         self.online = False
@@ -62,6 +82,20 @@ class Worker:
         for run in self.runs.values():
             take(self.free, run.grant)
 
+    def part(self, grant: Amounts, host: Run | None = None) -> "Worker":
+        """The room of a claim, as a worker."""
+        granted = dict(grant)
+        devices = tuple(device for device in self.machine.devices if device.resource in granted)
+        inner = Worker(-1, Machine(self.name, (), devices))
+        inner.total, inner.free, inner.host = granted, dict(granted), host
+        return inner
+
+    def attempt(self, key: AttemptKey) -> Run | None:
+        return self.runs.get(key) or self.guests.get(key)
+
+    def attempts(self) -> list[Run]:
+        return [run for run in (self.runs | self.guests).values() if not run.is_claim]
+
     @property
     def trouble(self) -> str | None:
         """Why it can be given no work."""
@@ -75,6 +109,8 @@ class Worker:
 
     def fit(self, shape: Shape, room: Room, stretch: bool = True) -> Amounts | None:
         """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
+        if shape.worker and shape.worker != self.name:
+            return None
         for name, amount in shape.amounts:
             if room.get(name, 0) < amount:
                 return None
@@ -91,7 +127,7 @@ class Worker:
                 grant[name] = min(most[name], room[name])
         if shape.gpu or shape.gpu_mem_bytes:
             if shape.gpu >= WHOLE:
-                devices = self._whole_devices(shape.gpu, most.get(GPU, shape.gpu), room)
+                devices = self._whole_devices(shape, most.get(GPU, shape.gpu), room)
             else:
                 devices = self._shared_device(shape, room)
             if not devices:
@@ -99,18 +135,21 @@ class Worker:
             grant.update(devices)
         return tuple(grant.items())
 
-    def _whole_devices(self, least: int, most: int, room: Room) -> Room | None:
-        idle = [device for device in self.machine.devices if room[device.resource] >= device.units]
+    def _devices(self, shape: Shape) -> list[Device]:
+        return [device for device in self.machine.devices if shape.device in (None, device.id)]
+
+    def _whole_devices(self, shape: Shape, most: int, room: Room) -> Room | None:
+        idle = [device for device in self._devices(shape) if room[device.resource] >= device.units]
         idle.sort(key=self._reluctance)
         idle = idle[: max(0, min(most, room.get(GPU, 0))) // WHOLE]
-        if len(idle) * WHOLE < least:
+        if len(idle) * WHOLE < shape.gpu:
             return None
         return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
 
     def _shared_device(self, shape: Shape, room: Room) -> Room | None:
         """The fullest device that has room, so that whole ones stay whole."""
         best: tuple[tuple[bool, bool, int], Room] | None = None
-        for device in self.machine.devices:
+        for device in self._devices(shape):
             if shape.gpu_mem_bytes and not device.mem_bytes:
                 continue
             units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE

@@ -73,6 +73,12 @@ class WaitTimeoutError(DibsError, TimeoutError):
     http_status = 408
 
 
+class LeaseLostError(DibsError):
+    """A lease ended while it was being held."""
+
+    code = "lease-lost"
+
+
 _SENT = (InvalidError, NotFoundError, BusyError, NotAllowedError, UnreachableError, StoreError)
 
 

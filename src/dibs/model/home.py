@@ -46,6 +46,9 @@ class Home:
     def keeper_file(self, keeper_id: str, kind: str) -> str:
         return f"{self.keepers}/{keeper_id}.{kind}"
 
+    def workspace(self, lease: int) -> str:
+        return f"{self.path}/workspaces/{lease}"
+
     def job_logs(self, job: int) -> str:
         return f"{self.logs}/{job}"
 

@@ -28,6 +28,8 @@ class Start(Message):
     stdin: str | None = None
     warning: tuple[str, int] | None = None
     """A signal, and how many milliseconds before the limit to send it."""
+    workspace: int | None = None
+    """The lease whose workspace it shares."""
     window_ms: int | None = None
     """If set: start only in place of a finished attempt with an equal grant, and only this soon."""
 
@@ -36,6 +38,8 @@ class Stop(Message):
     """TERM, the grace, then KILL."""
 
     key: AttemptKey
+    grace_ms: int | None = None
+    """A shorter one than the attempt's own."""
 
 
 class Limit(Message):

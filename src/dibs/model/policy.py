@@ -5,6 +5,7 @@ from msgspec import Struct
 from dibs.model.errors import InvalidError
 from dibs.model.resources import Amounts
 from dibs.model.text import brief
+from dibs.model.units import HOUR
 
 
 class Policy(Struct, frozen=True):
@@ -12,6 +13,9 @@ class Policy(Struct, frozen=True):
     """Rank by fair share and predicted run time, and backfill shortest first. Otherwise oldest first."""
     backfill: bool = True
     earmarks: int = 8
+    lease_age_ms: int = 12 * HOUR
+    unused_booking_ms: int | None = None
+    """An open booking in which nothing has run for this long is released."""
 
 
 POLICIES = {

@@ -6,7 +6,7 @@ Tasks are known by their position in their job, from 0. The index that users see
 from msgspec import Struct, field
 
 from dibs.model.resources import Amounts, Device, Shape
-from dibs.model.states import After, Reason, State
+from dibs.model.states import After, ClaimState, Kind, Reason, State
 from dibs.model.times import NEVER
 
 AttemptKey = tuple[int, int, int]
@@ -29,6 +29,12 @@ class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     service: bool = False
     cron: str | None = None
     timezone: str = "UTC"
+    claim: int | None = None
+    """The lease or booking that it runs inside."""
+    least_gap_ms: int = 0
+    """Having no limit, it may start in a gap before a booking, if the gap is longer than this."""
+    lease: bool = False
+    """These are the terms of a lease that waits among the tasks."""
 
     @property
     def claim_ms(self) -> int:
@@ -115,6 +121,10 @@ class Attempt(Struct, eq=False, gc=False):
     started_at: int | None = None
     lender: int | None = None
     """The job whose earmarked room it was let into, only because that job can preempt it."""
+    claim: int | None = None
+    """The lease or booking whose room it has."""
+    yields: bool = False
+    """It is stopped when a booking needs its room."""
     stop: Reason | None = None
     stop_at: int | None = None
     outcome: Outcome | None = None
@@ -122,6 +132,34 @@ class Attempt(Struct, eq=False, gc=False):
     @property
     def key(self) -> AttemptKey:
         return (self.job, self.position, self.number)
+
+
+class Claim(Struct, eq=False, omit_defaults=True):
+    """A lease, booking or downtime: amounts on one worker over [start, end)."""
+
+    id: int
+    kind: Kind
+    user: str
+    shape: Shape
+    state: ClaimState
+    created_at: int
+    worker: str | None = None
+    grant: Amounts = ()
+    start: int = 0
+    end: int = 0
+    priority: int = 0
+    name: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    series: int | None = None
+    """The first of the bookings that were made together."""
+    ttl_ms: int = 0
+    expires_at: int = 0
+    fill: bool = False
+    yields: bool = False
+    holds_room: bool = False
+    """From when it opens until, after its end, the last process inside it has gone."""
+    ended_at: int | None = None
+    note: str | None = None
 
 
 class Machine(Struct, frozen=True):
@@ -161,6 +199,7 @@ class Snapshot(Struct):
     attempts: list[Attempt] = field(default_factory=list)
     machines: list[Machine] = field(default_factory=list)
     accounts: list[Account] = field(default_factory=list)
+    claims: list[Claim] = field(default_factory=list)
 
 
 class Changes(Struct):
@@ -171,3 +210,4 @@ class Changes(Struct):
     attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
     machines: dict[str, Machine] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
+    claims: dict[int, Claim] = field(default_factory=dict)

@@ -50,6 +50,8 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     gpu_mem_bytes: int = 0
     most: Amounts = ()
     all_cpu: bool = False
+    worker: str | None = None
+    device: str | None = None
 
     @property
     def least(self) -> Amounts:
@@ -78,6 +80,8 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
     gpu: Quantity | None = None
     gpu_mem: Quantity | None = None
     resource: dict[str, Quantity] = field(default_factory=dict)
+    require: list[str] = field(default_factory=list)
+    device: str | int | None = None
 
     def given(self) -> dict[str, Quantity]:
         if len(self.resource) > limits.RESOURCES:
@@ -120,7 +124,26 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
     ranges = tuple(sorted((name, top) for name, top in most.items() if top > least[name]))
     gpu = least.pop(GPU, 0)
     amounts = tuple(sorted(pair for pair in least.items() if pair[1]))
-    return Shape(amounts, gpu, gpu_mem_bytes, ranges, all_cpu)
+    device = base.device if needs.device is None else str(needs.device)
+    if device is not None and not gpu_mem_bytes:
+        gpu = gpu or WHOLE
+        if gpu > WHOLE:
+            raise InvalidError("device names one GPU, so gpu cannot be more than 1")
+    return Shape(
+        amounts, gpu, gpu_mem_bytes, ranges, all_cpu, _named_worker(needs.require) or base.worker, device
+    )
+
+
+def _named_worker(expressions: list[str]) -> str | None:
+    names = set()
+    for expression in expressions:
+        label, _, name = map(str.strip, expression.partition("="))
+        if label != "name" or not name:
+            raise InvalidError(f"require: {brief(expression)} cannot be matched", "write name=WORKER")
+        names.add(name)
+    if len(names) > 1:
+        raise InvalidError("require: no worker has two names")
+    return min(names, default=None)
 
 
 def _parse_range(name: str, value: Quantity) -> tuple[int, int]:

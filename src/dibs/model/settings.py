@@ -51,6 +51,8 @@ class _Written(Struct, kw_only=True, forbid_unknown_fields=True):
     default_time: Quantity | None = None
     require_time: bool = False
     default_mem: Quantity | None = None
+    max_lease_age: Quantity = "12h"
+    release_unused_after: Quantity | None = None
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
@@ -59,6 +61,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if written.earmarks is not None:
         with at("earmarks"):
             policy = replace(policy, earmarks=parse_int(written.earmarks, 1, 10_000))
+    with at("max_lease_age"):
+        policy = replace(policy, lease_age_ms=parse_duration(written.max_lease_age))
+    with at("release_unused_after"):
+        policy = replace(policy, unused_booking_ms=parse_duration(written.release_unused_after or 0) or None)
     with at("max_queued"):
         tasks = parse_int(written.max_queued)
     with at("max_queued_needs"):

@@ -30,6 +30,7 @@ class Reason(StrEnum):
     QUEUE_TIMEOUT = "queue-timeout"
     DEPENDENCY = "dependency"
     LOST = "lost"
+    EXPIRED = "expired"
     # These two end an attempt without failing its task.
     PREEMPTED = "preempted"
     CANCELLED = "cancelled"
@@ -43,6 +44,28 @@ class After(StrEnum):
     EACH = "after_each"
 
 
+class Kind(StrEnum):
+    """The kinds of claim that are kept in the record."""
+
+    LEASE = "lease"
+    BOOKING = "booking"
+    DOWNTIME = "downtime"
+
+
+class ClaimState(StrEnum):
+    """A lease is waiting, active, then expired or released. A booking begins as confirmed."""
+
+    WAITING = "waiting"
+    CONFIRMED = "confirmed"
+    ACTIVE = "active"
+    EXPIRED = "expired"
+    RELEASED = "released"
+    ENDED = "ended"
+    CANCELLED = "cancelled"
+    DISPLACED = "displaced"
+
+
+LIVE_CLAIM = frozenset((ClaimState.WAITING, ClaimState.CONFIRMED, ClaimState.ACTIVE))
 ENDED = frozenset((State.SUCCEEDED, State.FAILED, State.CANCELLED))
 
 

@@ -43,3 +43,11 @@ def brief(value: object) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def listed(noun: str, ids: list[int]) -> str:
+    """`jobs 1, 2 and 3`, with at most five of them spelt out."""
+    if len(ids) == 1:
+        return f"{noun} {ids[0]}"
+    shown = [*map(str, ids[:5]), *([f"{len(ids) - 5:,} more"] if len(ids) > 5 else [])]
+    return f"{noun}s {', '.join(shown[:-1])} and {shown[-1]}"

@@ -23,15 +23,18 @@ def rfc3339(moment: int) -> str:
     return f"{whole:%Y-%m-%dT%H:%M:%S}.{moment % 1000:03}Z"
 
 
+def zone_named(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InvalidError(f"unknown time zone {brief(name)}", "zones look like Europe/Berlin") from None
+
+
 def next_firing(cron: str, timezone: str, after: int) -> int:
     """The first moment past `after` that the cron expression names, or NEVER."""
     from cronsim import CronSim, CronSimError
 
-    try:
-        zone = ZoneInfo(timezone)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidError(f"unknown time zone {brief(timezone)}", "zones look like Europe/Berlin") from None
-    moment = datetime.fromtimestamp(after // 1000, zone)
+    moment = datetime.fromtimestamp(after // 1000, zone_named(timezone))
     try:
         firings = CronSim(_CRON_NAMES.get(cron.strip().lower(), cron), moment)
     except (CronSimError, ValueError) as error:

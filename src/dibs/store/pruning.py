@@ -43,6 +43,12 @@ class Pruning:
         )
         return found
 
+    def claims(self, closed_by: int) -> list[int]:
+        execute, where = self._connection.execute, "FROM claims WHERE closed_at <= ?"
+        found = [claim for (claim,) in execute(f"SELECT id {where}", (closed_by,))]
+        execute(f"DELETE {where}", (closed_by,))
+        return found
+
     def leftovers(self) -> None:
         """Deletes the environments and terms that no job has any more."""
         self._connection.execute(

@@ -3,9 +3,9 @@
 import sqlite3
 from collections.abc import Iterator, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, json
 
-from dibs.model.records import Attempt, Job, Span, Terms
+from dibs.model.records import Attempt, Claim, Job, Span, Terms
 from dibs.model.states import ENDED, After, State
 from dibs.store import rows
 
@@ -50,6 +50,14 @@ class Queries:
             f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values
         )
         return [Entry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
+
+    def claim(self, claim: int) -> Claim | None:
+        row = self._execute("SELECT claim FROM claims WHERE id = ?", (claim,)).fetchone()
+        return json.decode(row[0], type=Claim) if row else None
+
+    def claims(self, live: bool) -> list[Claim]:
+        found = self._execute(f"SELECT claim FROM claims {'WHERE closed_at IS NULL' * live} ORDER BY id")
+        return [json.decode(claim, type=Claim) for (claim,) in found]
 
     def keyed(self, user: str, key: str) -> tuple[int, bytes] | None:
         row = self._execute(

@@ -18,7 +18,7 @@ SPAN = (
     "ended_at, reason, exit_code, detail"
 )
 ATTEMPT = (
-    "job, position, number, worker, granted, started_at, lender, stop, stop_at, "
+    "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, "
     "ended_at, reason, exit_code, detail, peak_mem_bytes, cpu_ms"
 )
 _STATES = {state.value: state for state in State}
@@ -74,16 +74,23 @@ def from_attempt(attempt: Attempt) -> Row:
     outcome = attempt.outcome
     return (
         *(attempt.job, attempt.position, attempt.number, attempt.worker, json.encode(attempt.grant)),
-        *(attempt.started_at, attempt.lender, attempt.stop and attempt.stop.value, attempt.stop_at),
+        *(
+            attempt.started_at,
+            attempt.lender,
+            attempt.claim,
+            int(attempt.yields),
+            attempt.stop and attempt.stop.value,
+            attempt.stop_at,
+        ),
         *(_from_outcome(outcome) if outcome else (None,) * 6),
     )
 
 
 def to_attempt(row: Row) -> Attempt:
-    job, position, number, worker, granted, started_at, lender, stop, stop_at = row[:9]
+    job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at = row[:11]
     return Attempt(
         *(job, position, number, worker, json.decode(granted, type=Amounts), started_at, lender),
-        *(stop and Reason(stop), stop_at, _to_outcome(row[9:])),
+        *(claim, bool(yields), stop and Reason(stop), stop_at, _to_outcome(row[11:])),
     )
 
 

@@ -16,7 +16,7 @@ from dibs.store.pruning import Pruning
 from dibs.store.queries import Queries
 
 _PUT_SPAN = f"INSERT OR REPLACE INTO spans ({rows.SPAN}) VALUES ({', '.join('?' * 16)})"
-_PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempts ({rows.ATTEMPT}) VALUES ({', '.join('?' * 15)})"
+_PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempts ({rows.ATTEMPT}) VALUES ({', '.join('?' * 17)})"
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?
@@ -96,6 +96,11 @@ class Store:
                 SET incarnation = excluded.incarnation, machine = excluded.machine""",
                 (machine.name, machine.incarnation, json.encode(replace(machine, incarnation=""))),
             )
+        for claim in changes.claims.values():
+            closed_at = None if claim.holds_room else claim.ended_at
+            row = (claim.id, claim.kind.value, closed_at, json.encode(claim))
+            execute("INSERT OR REPLACE INTO claims VALUES (?, ?, ?, ?)", row)
+            execute("UPDATE site SET last_id = max(last_id, ?)", (claim.id,))
         for account in changes.accounts.values():
             execute("INSERT OR REPLACE INTO accounts VALUES (?, ?)", (account.user, json.encode(account)))
 
@@ -126,4 +131,5 @@ class Store:
                 for incarnation, machine in execute("SELECT incarnation, machine FROM workers ORDER BY rowid")
             ],
             [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
+            self.queries.claims(live=True),
         )

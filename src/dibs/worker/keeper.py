@@ -16,6 +16,7 @@ from dibs.model.home import Home
 from dibs.model.messages import Limit, Result, Start, Stop
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
+from dibs.model.text import pack
 from dibs.worker import linux, spawning
 from dibs.worker.journal import Begun, Declined, FromKeeper, Journal, Ready, Retire, ToKeeper
 from dibs.worker.tree import Tree
@@ -85,7 +86,7 @@ class Keeper:
 
     def _steer(self, tree: Tree, order: Stop | Limit) -> None:
         if isinstance(order, Stop):
-            tree.stop(Reason.CANCELLED)
+            tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
         else:
             tree.limit_ms = order.limit_ms
 
@@ -94,6 +95,9 @@ class Keeper:
         with ExitStack() as stack:
             try:
                 logs = spawning.open_logs(self._home, start, stack)
+                if start.workspace is not None:
+                    start.variables["DIBS_WORKSPACE"] = pack(folder := self._home.workspace(start.workspace))
+                    os.makedirs(folder, 0o700, exist_ok=True)
                 self._write_results(strict=True)
                 self._journal.append(Begun(start.key, now, start.grant, os.getpid()))
             except OSError as error:

@@ -29,6 +29,7 @@ class Tree:
         self.key = start.key
         self.limit_ms = start.limit_ms
         self._start = start
+        self._grace_ms = start.grace_ms
         self._pid = pid
         self._started_at = started_at
         self._began = clock.steady()
@@ -41,7 +42,11 @@ class Tree:
         self._peak_bytes = self._largest_bytes = 0
         self._cpu_s = 0.0
 
-    def stop(self, reason: Reason, detail: str | None = None) -> None:
+    def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
+        if grace_ms is not None:
+            self._grace_ms = min(self._grace_ms, grace_ms)
+            if self._kill_at != NEVER:
+                self._kill_at = min(self._kill_at, clock.steady() + grace_ms)
         if self._cause is None and self._status is None:
             self._cause = (reason, detail)
         self._term_at = min(self._term_at, clock.steady())
@@ -80,7 +85,7 @@ class Tree:
             pids = linux.descendants(os.getpid())
             _signal(pids, signal.SIGTERM)
             _signal(pids, signal.SIGCONT)
-            self._kill_at = now + self._start.grace_ms
+            self._kill_at = now + self._grace_ms
         return None
 
     def _reap(self) -> bool:

@@ -96,6 +96,8 @@ CREATE TABLE attempts (
     granted BLOB NOT NULL,  -- JSON
     started_at INTEGER,     -- null while it is in a worker's window
     lender INTEGER,
+    claim INTEGER,
+    yields INTEGER NOT NULL,
     stop TEXT,
     stop_at INTEGER,
     ended_at INTEGER,
@@ -118,3 +120,12 @@ CREATE TABLE accounts (
     owner TEXT PRIMARY KEY,
     account BLOB NOT NULL  -- JSON
 ) WITHOUT ROWID;
+
+-- Leases, bookings and downtime. Their ids come from the same sequence as jobs'.
+CREATE TABLE claims (
+    id INTEGER PRIMARY KEY,
+    kind TEXT NOT NULL,
+    closed_at INTEGER,   -- set once it has ended and holds no room
+    claim BLOB NOT NULL  -- JSON
+);
+CREATE INDEX live_claims ON claims (id) WHERE closed_at IS NULL;

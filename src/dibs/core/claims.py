@@ -1,0 +1,301 @@
+"""The life of leases, bookings and downtime: waiting, opening, ending, and giving their room back."""
+
+from heapq import heappop, heappush
+
+from msgspec.structs import replace
+
+from dibs.core.events import Book, Turn
+from dibs.core.fleet import Fleet
+from dibs.core.offers import filled
+from dibs.core.queue import Lane, Queue
+from dibs.core.room import Room, lacking
+from dibs.core.runs import Runs, expiry
+from dibs.core.shares import Shares
+from dibs.core.tasks import Tasks
+from dibs.core.worker import Run, Worker
+from dibs.model.errors import BusyError
+from dibs.model.policy import Policy
+from dibs.model.records import Attempt, Claim, Outcome, Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
+from dibs.model.text import listed
+from dibs.model.times import NEVER
+from dibs.model.units import format_duration
+
+
+class Claims:
+    def __init__(
+        self, turn: Turn, policy: Policy, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares
+    ) -> None:
+        self._turn = turn
+        self._policy = policy
+        self._queue = queue
+        self._tasks = tasks
+        self._fleet = fleet
+        self._runs = runs
+        self._shares = shares
+        self.live: dict[int, Claim] = {}
+        """Those that have not ended, or still hold room."""
+        self.open: dict[int, Worker] = {}
+        self.waiting: dict[int, Span] = {}
+        self._starts: list[tuple[int, int]] = []
+        self._due: dict[int, None] = {}
+        """Bookings whose time has come, but whose room is not free yet."""
+        self._used_at: dict[int, int] = {}
+
+    def load(self, claim: Claim) -> None:
+        self.live[claim.id] = claim
+        if claim.kind is Kind.LEASE:
+            # Nobody could renew while the server was down.
+            claim.expires_at = max(claim.expires_at, self._turn.now + claim.ttl_ms)
+        if claim.holds_room:
+            self._occupy(claim, loading=True)
+        elif claim.kind is Kind.LEASE:
+            self.enqueue(claim)
+        else:
+            self._schedule(claim)
+
+    def _touch(self, claim: Claim) -> None:
+        self._turn.changes.claims[claim.id] = claim
+
+    def _worker(self, claim: Claim) -> Worker:
+        return self._fleet.workers[claim.worker or ""]
+
+    def terms(self, claim: Claim) -> Terms:
+        lease = claim.kind is Kind.LEASE
+        limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
+        gap_ms = claim.ttl_ms
+        return Terms(
+            claim.user, claim.shape, 0, 0, limit_ms, claim.priority, least_gap_ms=gap_ms, lease=lease
+        )
+
+    def named(self, ids: list[int]) -> str:
+        """`job 3 and booking 5`."""
+        groups: dict[str, list[int]] = {}
+        for one in dict.fromkeys(ids):
+            groups.setdefault(self.live[one].kind if one in self.live else "job", []).append(one)
+        return ", ".join(listed(kind, its) for kind, its in groups.items()) or "nothing"
+
+    def end_of(self, claim: Claim) -> int:
+        """When it must end: a lease may have to leave early for a booking."""
+        host = self.open[claim.id].host if claim.id in self.open else None
+        return min(claim.end, host.deadline) if host else claim.end
+
+    def enqueue(self, lease: Claim) -> None:
+        self.live[lease.id] = lease
+        span = self.waiting[lease.id] = Span(
+            lease.id, 0, 1, self.terms(lease), State.QUEUED, lease.created_at
+        )
+        self._queue.add(span)
+        self._touch(lease)
+
+    def grant_waiting(self, lane: Lane, worker: Worker, grant: Amounts, room: Room, yields: bool) -> None:
+        lease = self.live[lane.head.job]
+        if lease.fill:
+            grant = filled(grant, room)
+        self._queue.moved(lane)
+        self._queue.remove(self.waiting.pop(lease.id))
+        self.grant(lease, worker, grant, yields)
+
+    def grant(self, lease: Claim, worker: Worker, grant: Amounts, yields: bool) -> None:
+        now = self._turn.now
+        lease.worker, lease.grant, lease.yields = worker.name, grant, yields
+        lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
+        self.live[lease.id] = lease
+        self._open(lease)
+
+    def renew(self, lease: Claim, ttl_ms: int | None) -> None:
+        now = self._turn.now
+        if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self.end_of(lease)):
+            why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
+            raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
+        lease.ttl_ms = ttl_ms or lease.ttl_ms
+        lease.expires_at = now + lease.ttl_ms
+        self._touch(lease)
+
+    def book(self, plan: Book) -> None:
+        displaced = set(plan.displaced)
+        for new in plan.bookings:
+            worker = self._worker(new)
+            for run in [
+                run for run in worker.runs.values() if run.span.job in displaced and not run.is_claim
+            ]:
+                run.attempt.yields = True
+                self._turn.changes.attempts[run.attempt.key] = run.attempt
+            for other in [self.live[claim] for claim in plan.displaced if claim in self.live]:
+                if other.worker == new.worker and other.start < new.end and new.start < other.end:
+                    self._displace(other, new)
+        for new in plan.bookings:
+            if new.id in self.open:
+                self._set_end(self.live[new.id], new.end)
+                continue
+            if old := self.live.get(new.id):
+                self._unschedule(old)
+            self.live[new.id] = new
+            self._schedule(new)
+            self._touch(new)
+
+    def _displace(self, claim: Claim, by: Claim) -> None:
+        claim.note = f"{by.kind} {by.id} took its room"
+        if claim.kind is Kind.LEASE:
+            host = self.open[claim.id].host
+            assert host
+            claim.yields = host.attempt.yields = True
+            self._touch(claim)
+        elif claim.start < by.start or claim.id in self.open:
+            self._set_end(claim, max(by.start, self._turn.now))
+        else:
+            self.end(claim, ClaimState.DISPLACED)
+
+    def _set_end(self, claim: Claim, end: int) -> None:
+        if claim.id in self.open and (host := self.open[claim.id].host):
+            claim.end = end
+            host.span.terms = self.terms(claim)
+            host.ends_at = host.end_under(host.span.terms)
+            self._fleet.touch(host.worker)
+        else:
+            self._unschedule(claim)
+            claim.end = end
+            self._schedule(claim)
+        self._touch(claim)
+
+    def _schedule(self, booking: Claim) -> None:
+        self._worker(booking).calendar.add(booking)
+        self._fleet.touch(self._worker(booking))
+        heappush(self._starts, (booking.start, booking.id))
+
+    def _unschedule(self, booking: Claim) -> None:
+        self._worker(booking).calendar.drop(booking)
+        self._fleet.touch(self._worker(booking))
+        self._due.pop(booking.id, None)
+
+    def _open(self, claim: Claim) -> None:
+        claim.state, claim.holds_room = ClaimState.ACTIVE, True
+        self._occupy(claim)
+        self._touch(claim)
+
+    def _occupy(self, claim: Claim, loading: bool = False) -> None:
+        worker = self._worker(claim)
+        attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
+        host = Run(attempt, Span(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker)
+        self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
+        self._fleet.claim(host)
+        if claim.kind is not Kind.DOWNTIME:
+            self._shares.hold(host, loading)
+        if claim.yields and not loading:
+            self._runs.deadlines.review(worker)
+
+    def in_use(self, claim: int) -> None:
+        self._used_at[claim] = NEVER
+
+    def end(self, claim: Claim, state: ClaimState) -> None:
+        """What runs inside is stopped, and the room is given back once it has gone."""
+        if claim.state not in LIVE_CLAIM:
+            return
+        if span := self.waiting.pop(claim.id, None):
+            self._queue.remove(span)
+        elif claim.id not in self.open:
+            self._unschedule(claim)
+        claim.state, claim.ended_at = state, self._turn.now
+        self._touch(claim)
+        self._collect(claim)
+
+    def _collect(self, claim: Claim) -> None:
+        inner = self.open.get(claim.id)
+        for run in list(inner.runs.values()) if inner else ():
+            if run.attempt.stop is None:
+                self._evict(run)
+        for span in self._tasks.meant_for(claim.id):
+            if span.state is not State.RUNNING:
+                outcome = Outcome(self._turn.now, Reason.EXPIRED, detail=expiry(claim.id))
+                self._tasks.finish(span, State.FAILED, outcome)
+        if inner and inner.runs:
+            return
+        if inner and (host := inner.host):
+            self._fleet.release(host)
+            if claim.kind is not Kind.DOWNTIME:
+                self._shares.let_go(host)
+                self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
+            claim.holds_room = False
+            del self.open[claim.id], self._used_at[claim.id]
+            self._touch(claim)
+        del self.live[claim.id]
+        self._tasks.members.pop(claim.id, None)
+        self._tasks.claim_queues.pop(claim.id, None)
+
+    def _evict(self, run: Run) -> None:
+        terms = run.span.terms
+        if terms.claim is not None:
+            self._runs.stop(run, Reason.EXPIRED)
+            return
+        out_of_time = run.deadline <= self._turn.now + terms.grace_ms
+        if out_of_time and terms.limit_ms is None and not (terms.preemptible or terms.service):
+            gap_ms = run.deadline - (run.attempt.started_at or 0)
+            self._tasks.amend(run.span, replace(terms, least_gap_ms=max(gap_ms, terms.least_gap_ms)))
+        self._runs.stop(run, Reason.PREEMPTED)
+
+    def _lapses_at(self, claim: Claim) -> int:
+        if claim.state is not ClaimState.ACTIVE:
+            return claim.expires_at if claim.state is ClaimState.WAITING else NEVER
+        if claim.kind is Kind.LEASE:
+            return min(claim.expires_at, self.end_of(claim))
+        if claim.kind is Kind.BOOKING and (unused_ms := self._policy.unused_booking_ms):
+            return min(claim.end, self._used_at[claim.id] + unused_ms)
+        return claim.end
+
+    def tend(self) -> None:
+        """Does what the time, and whatever has ended, call for."""
+        now, deadlines = self._turn.now, self._runs.deadlines
+        while self._starts and self._starts[0][0] <= now:
+            start, claim_id = heappop(self._starts)
+            if (
+                (claim := self.live.get(claim_id))
+                and claim.state is ClaimState.CONFIRMED
+                and claim.start == start
+            ):
+                self._due[claim_id] = None
+        for worker in list(self._fleet.opened):
+            deadlines.review(worker)
+        for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting)]:
+            self._tend_one(claim)
+        for claim in [self.live[claim_id] for claim_id in self._due]:
+            if claim.end <= now:
+                claim.note = "it never opened: the server or its worker was away"
+                self.end(claim, ClaimState.ENDED)
+            elif not lacking(self._worker(claim).free, claim.grant):
+                self._unschedule(claim)
+                self._open(claim)
+        for run in deadlines.take_due():
+            self._evict(run)
+
+    def _tend_one(self, claim: Claim) -> None:
+        now = self._turn.now
+        if (inner := self.open.get(claim.id)) and inner.host:
+            # What has only just ended counts too, so the time unused is measured from then.
+            busy = bool(
+                inner.runs or (self._policy.unused_booking_ms and any(self._tasks.meant_for(claim.id)))
+            )
+            if busy or self._used_at[claim.id] == NEVER:
+                self._used_at[claim.id] = NEVER if busy else now
+            for run in inner.runs.values():
+                if run.deadline != inner.host.ends_at:
+                    self._runs.deadlines.set(run, inner.host.ends_at)
+        if claim.state not in LIVE_CLAIM:
+            self._collect(claim)
+        elif self._lapses_at(claim) > now:
+            pass
+        elif claim.kind is Kind.LEASE:
+            self.end(claim, ClaimState.EXPIRED)
+        elif claim.end <= now:
+            self.end(claim, ClaimState.ENDED)
+        else:
+            claim.note = "it was left unused"
+            self.end(claim, ClaimState.RELEASED)
+
+    @property
+    def next_due(self) -> int:
+        lapses = (self._lapses_at(self.live[claim]) for claim in (*self.open, *self.waiting))
+        ends = (self.live[claim].end for claim in self._due)
+        return min(
+            self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *lapses, *ends
+        )
