@@ -7,6 +7,7 @@ from dibs.model.errors import (
     BusyError,
     DibsError,
     InvalidError,
+    LeaseLostError,
     NotAllowedError,
     NotFoundError,
     StoreError,
@@ -15,18 +16,21 @@ from dibs.model.errors import (
 )
 
 if TYPE_CHECKING:
-    from dibs.client.aio import AsyncClient, AsyncJob
-    from dibs.client.sync import Client, Job
+    from dibs.client.aio import AsyncClient, AsyncJob, AsyncLease
+    from dibs.client.sync import Client, Job, Lease
 
 __version__ = "0.1.0"
 __all__ = [
     "AsyncClient",
     "AsyncJob",
+    "AsyncLease",
     "BusyError",
     "Client",
     "DibsError",
     "InvalidError",
     "Job",
+    "Lease",
+    "LeaseLostError",
     "NotAllowedError",
     "NotFoundError",
     "StoreError",
@@ -35,7 +39,14 @@ __all__ = [
 ]
 
 # Every command and keeper imports this package, so the clients load only when they are named.
-_LAZY = {"Client": "sync", "Job": "sync", "AsyncClient": "aio", "AsyncJob": "aio"}
+_LAZY = {
+    "Client": "sync",
+    "Job": "sync",
+    "AsyncClient": "aio",
+    "AsyncJob": "aio",
+    "Lease": "sync",
+    "AsyncLease": "aio",
+}
 
 if not TYPE_CHECKING:
 

@@ -88,7 +88,8 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
 @id_argument()
 @click.option("--priority", metavar="N", help="A new priority.")
 @click.option("--time", metavar="D|+D", help="A new time limit, or with + that much more.")
-def update(job_id: str, priority: str | None, time: str | None) -> None:
+@click.option("--booking", metavar="ID", help="Run it inside this booking.")
+def update(job_id: str, priority: str | None, time: str | None, booking: str | None) -> None:
     """Change a job's priority or time limit, even while it runs.
 
     \b
@@ -96,4 +97,4 @@ def update(job_id: str, priority: str | None, time: str | None) -> None:
       dibs update 12 --time +30m
       dibs update 13 --priority 5
     """
-    connect().call(calls.update(job_id, priority, time))
+    connect().call(calls.update(job_id, priority, time, booking))

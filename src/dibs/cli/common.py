@@ -67,4 +67,6 @@ needs_options = together(
     click.option("--gpu", metavar="N", help="Whole GPUs, or a fraction of one."),
     click.option("--gpu-mem", metavar="SIZE", help="A share of one GPU, by its memory."),
     resource_option,
+    click.option("--require", metavar="name=WORKER", multiple=True, help="Only on this worker."),
+    click.option("--device", metavar="ID", help="One GPU, by its id."),
 )

@@ -108,8 +108,6 @@ def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
 def copy_output(connection: Connection, call: Call, split: bool = True) -> None:
     """With `split`, the job's standard error goes to ours."""
     for chunk in connection.follow(call):
-        sink = (sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout).buffer
-        rest = memoryview(calls.data(chunk))
-        while rest:  # Under PYTHONUNBUFFERED a write may take only a part.
-            rest = rest[sink.write(rest) :]
-        sink.flush()
+        output.write_bytes(
+            sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout, calls.data(chunk)
+        )

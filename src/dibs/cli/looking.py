@@ -131,6 +131,9 @@ def show(job_id: str, as_json: bool) -> None:
             ("time limit", phrases.duration(job["time_s"])),
             ("priority", job["priority"] or None),
             ("kind", ", ".join(filter(None, kinds))),
+            ("lease", job["lease"]),
+            ("booking", job["booking"]),
+            ("must yield", phrases.local_time(job["yield_at"])),
             ("cron", job["cron"] and f"{job['cron']} ({job['timezone']})"),
             *((kind.replace("_", " "), " ".join(job[kind])) for kind in ("after", "after_any", "after_each")),
             *((name, phrases.local_time(job[f"{name}_at"])) for name in ("submitted", "started", "ended")),
@@ -145,11 +148,10 @@ def show(job_id: str, as_json: bool) -> None:
 
 
 def _attempt_row(attempt: Json) -> tuple[object, ...]:
-    devices = f" on GPU {','.join(attempt['devices'])}" if attempt["devices"] else ""
     return (
         attempt["number"],
         attempt["worker"],
-        phrases.amounts(attempt["granted"]) + devices,
+        phrases.granted(attempt),
         phrases.elapsed(attempt["started_at"], attempt["ended_at"]),
         phrases.duration(attempt["cpu_time_s"]),
         attempt["peak_mem"] and format_size(attempt["peak_mem"]),

@@ -15,6 +15,7 @@ _SECTIONS = {
     "Run jobs": {"submit": "submitting", "run": "submitting", "wait": "following", "logs": "following"},
     "Look at them": {"ls": "looking", "show": "looking", "why": "looking"},
     "Change them": dict.fromkeys(("cancel", "retry", "hold", "unhold", "update", "requeue"), "changing"),
+    "Lease and book": {"offers": "leasing", "lease": "leasing", "shell": "shell", "book": "booking"},
     "Run the site": {
         "server": "server",
         **dict.fromkeys(("worker", "quota", "usage", "prune", "backup"), "site"),
@@ -24,7 +25,7 @@ _SECTIONS = {
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 _OWN_FAILURE = 125
-"""The exit status of `run` when dibs itself failed, since every other belongs to the job."""
+"""The exit status of `run` and `shell` when dibs itself failed, since every other belongs to the job."""
 
 
 class _Commands(click.Group):
@@ -63,7 +64,7 @@ def cli() -> None:
 
 
 def _run() -> Any:
-    own_failure = _OWN_FAILURE if sys.argv[1:2] == ["run"] else None
+    own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"]) else None
     try:
         status = cli.main(prog_name="dibs", standalone_mode=False)
         sys.stdout.flush()

@@ -16,6 +16,8 @@ COLOURS = {
     "succeeded": "green",
     "failed": "red",
     "cancelled": "magenta",
+    "active": "cyan",
+    "confirmed": "green",
     "ready": "green",
     "paused": "yellow",
     "offline": "red",
@@ -35,6 +37,13 @@ def note(text: str) -> None:
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def write_bytes(stream: TextIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:  # Under PYTHONUNBUFFERED a write may take only a part.
+        rest = rest[stream.buffer.write(rest) :]
+    stream.buffer.flush()
 
 
 def discard_stdout() -> None:

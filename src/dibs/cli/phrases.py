@@ -61,3 +61,8 @@ def ending(job: Json) -> str:
 
 def remaining(until: str) -> str | None:
     return elapsed(datetime.now(UTC).isoformat(), until)
+
+
+def granted(claim: Json) -> str:
+    held = amounts({name: value for name, value in claim["granted"].items() if value})
+    return held + (f" on GPU {','.join(claim['devices'])}" if claim["devices"] else "")

@@ -42,6 +42,12 @@ def server() -> None:
 @click.option("--default-time", metavar="D", help="The time limit of a job that gives none.")
 @click.option("--require-time", is_flag=True, help="Refuse a job that has no time limit.")
 @click.option("--default-mem", metavar="SIZE", help="The memory of a job that asks for none.")
+@click.option(
+    "--max-lease-age", metavar="D", help="The longest that a lease can be renewed for.  [default: 12h]"
+)
+@click.option(
+    "--release-unused-after", metavar="D", help="Release a booking that has been idle for this long."
+)
 @click.option("--foreground", is_flag=True, help="Stay attached, and log to standard error.")
 def start(foreground: bool, **flags: Any) -> None:
     """Start the server and its worker, and return once they serve.

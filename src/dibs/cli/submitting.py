@@ -46,6 +46,8 @@ _job_options = together(
     click.option(
         "--after-each", metavar="ID", multiple=True, help="Start each task after its counterpart succeeds."
     ),
+    click.option("--lease", metavar="ID", help="Run inside this lease."),
+    click.option("--booking", metavar="ID", help="Run inside this booking, once it opens."),
     click.option("--hold", is_flag=True, help="Start only after dibs unhold."),
     click.option("--wait-for-worker", is_flag=True, help="Queue it although no known worker could run it."),
     click.option("--service", is_flag=True, help="Restart it whenever it ends, until it is cancelled."),
@@ -168,7 +170,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     ended = connection.call(calls.show(job_id))
     if ended["state"] != "succeeded" and (ended["array"] or ended["reason"] != "exit"):
         output.note(f"dibs: {phrases.ending(ended)}")
-    return _status(ended)
+    return exit_status(ended)
 
 
 class _Interrupted(BaseException):
@@ -192,7 +194,7 @@ def _give_up(connection: Connection, job_id: str, number: int) -> int:
     return 128 + number
 
 
-def _status(job: Json) -> int:
+def exit_status(job: Json) -> int:
     if job["state"] == "succeeded":
         return 0
     # A command that was stopped may still exit with 0, which must not pass for success.

@@ -2,13 +2,25 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
+from contextlib import nullcontext, suppress
 from typing import Any, Self, Unpack
 
 from dibs.client import calls, handles
 from dibs.client.async_connection import AsyncConnection
 from dibs.client.calls import Json
-from dibs.client.handles import Handle, Timeout
-from dibs.client.options import Command, Duration, JobOptions, JobRef, NeedsOptions, Path, ids, plain
+from dibs.client.handles import Handle, LeaseHandle, Timeout
+from dibs.client.options import (
+    Command,
+    Duration,
+    JobOptions,
+    JobRef,
+    LeaseOptions,
+    NeedsOptions,
+    Path,
+    ids,
+    plain,
+)
+from dibs.model.errors import DibsError
 from dibs.model.home import Home
 
 
@@ -54,6 +66,9 @@ class AsyncClient:
             async for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)):
                 pass
         return [await (job.refresh() if isinstance(job, AsyncJob) else self.job(job)) for job in jobs]
+
+    def lease(self, **options: Unpack[LeaseOptions]) -> "AsyncLease":
+        return AsyncLease(self._connection, handles.take_lease(options))
 
     async def workers(self) -> list[dict[str, Any]]:
         return list(await self._connection.call(calls.workers()))
@@ -107,9 +122,56 @@ class AsyncJob(Handle):
     ) -> Self:
         return await self._change(handles.retry([self.id], reason, time, needs))
 
-    async def update(self, *, priority: int | None = None, time: Duration = None) -> Self:
-        return await self._change(calls.update(self.id, priority, plain(time)))
+    async def update(
+        self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
+    ) -> Self:
+        return await self._change(
+            calls.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
+        )
 
     async def _change(self, call: calls.Call) -> Self:
         await self._connection.call(call)
         return await self.refresh()
+
+
+class AsyncLease(LeaseHandle):
+    """`Lease`, for `async with`."""
+
+    def __init__(self, connection: AsyncConnection, take: calls.Call) -> None:
+        super().__init__()
+        self._connection = connection
+        self._take = take
+
+    async def __aenter__(self) -> Self:
+        self.info = await self._connection.call(self._take)
+        if self.info["state"] == "waiting":
+            try:
+                (self.info,) = [info async for info in self._connection.follow(calls.granted(self.id))]
+            except BaseException:
+                with suppress(DibsError):
+                    await self._connection.call(self._call("release"))
+                raise
+        self._check()
+        self._keeping = asyncio.create_task(self._keep())
+        return self
+
+    async def _keep(self) -> None:
+        while self.info["state"] == "active":
+            await asyncio.sleep(self._pause_s)
+            with suppress(DibsError):
+                await self._connection.call(self._call("renew"))
+
+    async def _verify(self) -> None:
+        self.info = await self._connection.call(self._call())
+        self._check()
+
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        self._keeping.cancel()
+        with suppress(DibsError) if kind else nullcontext():
+            await self._verify()
+            self.info = await self._connection.call(self._call("release"))
+
+    async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
+        await self._verify()
+        call = await asyncio.to_thread(handles.submit, command, {**options, "lease": self.id})
+        return AsyncJob(self._connection, await self._connection.call(call))

@@ -88,8 +88,18 @@ def act(action: str, ids: Iterable[str], **fields: object) -> Call:
     return Call("POST", f"/jobs/{action}", body={"ids": list(ids), **fields})
 
 
-def update(job_id: str, priority: object, time: object) -> Call:
-    return Call("PATCH", _job_path(job_id), body={"priority": priority, "time": time})
+def update(job_id: str, priority: object, time: object, booking: str | None = None) -> Call:
+    return Call("PATCH", _job_path(job_id), body={"priority": priority, "time": time, "booking": booking})
+
+
+def claim(kind: str, claim_id: str, action: str | None = None, **fields: object) -> Call:
+    """Shows one of the `leases` or `bookings`, or acts on it."""
+    path = f"/{kind}/{parse_id(claim_id)[0] and claim_id.strip()}"
+    return Call("POST", f"{path}/{action}", body=fields) if action else Call("GET", path)
+
+
+def granted(lease_id: str) -> Call:
+    return Call("GET", f"/leases/{lease_id}/granted")
 
 
 def workers() -> Call:
@@ -145,7 +155,7 @@ class Following:
             raise errors.from_json(fields["error"])
         if self._deadline is not None and not self._heard:
             self._deadline = max(self._deadline, time.monotonic() + _AGAIN_S)
-        self.ended, self._heard = "end" in fields, True
+        self.ended, self._heard = fields.get("end") is True, True
         self.call = self.call.with_cursor(fields.get("cursor"))
         return None if self.ended else fields
 

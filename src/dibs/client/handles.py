@@ -8,7 +8,7 @@ from typing import Any
 from dibs.client import calls, options
 from dibs.client.calls import Call, Json
 from dibs.model import limits
-from dibs.model.errors import InvalidError
+from dibs.model.errors import InvalidError, LeaseLostError
 from dibs.model.units import parse_duration
 
 Timeout = float | str | timedelta | None
@@ -45,6 +45,39 @@ class Handle:
     def exit_code(self) -> int | None:
         exit_code: int | None = self.info["exit_code"]
         return exit_code
+
+
+class LeaseHandle:
+    """A lease as last seen."""
+
+    def __init__(self) -> None:
+        self.info: Json = {}
+        """All that `dibs lease show --json` prints."""
+
+    @property
+    def id(self) -> str:
+        return str(self.info["id"])
+
+    @property
+    def granted(self) -> dict[str, float]:
+        return dict(self.info["granted"])
+
+    @property
+    def _pause_s(self) -> float:
+        return float(self.info["ttl_s"]) / 3
+
+    def _call(self, action: str | None = None) -> Call:
+        return calls.claim("leases", self.id, action)
+
+    def _check(self) -> None:
+        if self.info["state"] != "active":
+            raise LeaseLostError(
+                f"lease {self.id} was lost: its state is {self.info['state']}", self.info["note"]
+            )
+
+
+def take_lease(given: Mapping[str, Any]) -> Call:
+    return Call("POST", "/leases", body=options.lease(given))
 
 
 def seconds(timeout: Timeout) -> float | None:

@@ -32,6 +32,18 @@ class NeedsOptions(TypedDict, total=False):
     gpu: Amount
     gpu_mem: str | None
     resource: Mapping[str, Amount] | None
+    require: str | Iterable[str] | None
+    device: str | int | None
+
+
+class LeaseOptions(NeedsOptions, total=False):
+    ttl: Duration
+    wait: bool
+    fill: bool
+    offer: str | None
+    priority: int | None
+    name: str | None
+    label: Mapping[str, str] | None
 
 
 class JobOptions(NeedsOptions, total=False):
@@ -52,6 +64,8 @@ class JobOptions(NeedsOptions, total=False):
     lost_retries: int | None
     wait_for_worker: bool
     hold: bool
+    lease: JobRef | None
+    booking: JobRef | None
     service: bool
     cron: str | None
     timezone: str | None
@@ -104,6 +118,11 @@ def needs(options: Mapping[str, Any]) -> Json:
     return _fields(options)
 
 
+def lease(options: Mapping[str, Any]) -> Json:
+    check_keys(options, LeaseOptions.__annotations__)
+    return _fields(options)
+
+
 def _fields(options: Mapping[str, Any]) -> Json:
     fields = {}
     for name, value in options.items():
@@ -120,7 +139,7 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
     with at("command"):
         fields["command"] = _words(command, shell=bool(options.get("shell")))
     if "cron" in fields:
-        fields.setdefault("timezone", _local_zone())
+        fields.setdefault("timezone", local_zone())
     try:
         return fields | {"folder": pack(os.getcwd()), "umask": _umask()}
     except FileNotFoundError:
@@ -187,6 +206,10 @@ def _path(value: Any) -> str:
 _READERS: dict[str, Any] = {
     "resource": lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
     "env": lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
+    "label": pairs,
+    "require": lambda value: list(value) if isinstance(value, list | tuple) else [value],
+    "lease": lambda value: ids([value])[0],
+    "booking": lambda value: ids([value])[0],
     "name": _text,
     "key": _text,
     "cwd": _path,
@@ -207,7 +230,7 @@ def _umask() -> int:
     return 0o022
 
 
-def _local_zone() -> str:
+def local_zone() -> str:
     import tzlocal
 
     try:

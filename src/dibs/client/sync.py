@@ -1,13 +1,26 @@
 """The client for ordinary, blocking code."""
 
+import threading
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext, suppress
 from typing import Any, Self, Unpack
 
 from dibs.client import calls, handles
 from dibs.client.calls import Json
 from dibs.client.connection import Connection
-from dibs.client.handles import Handle, Timeout
-from dibs.client.options import Command, Duration, JobOptions, JobRef, NeedsOptions, Path, ids, plain
+from dibs.client.handles import Handle, LeaseHandle, Timeout
+from dibs.client.options import (
+    Command,
+    Duration,
+    JobOptions,
+    JobRef,
+    LeaseOptions,
+    NeedsOptions,
+    Path,
+    ids,
+    plain,
+)
+from dibs.model.errors import DibsError
 from dibs.model.home import Home
 
 
@@ -60,6 +73,10 @@ class Client:
         for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
             pass
         return [job.refresh() if isinstance(job, Job) else self.job(job) for job in jobs]
+
+    def lease(self, **options: Unpack[LeaseOptions]) -> "Lease":
+        """Room that is held for a `with` block. The keywords are the options of `dibs lease take`."""
+        return Lease(self._connection, handles.take_lease(options))
 
     def workers(self) -> list[dict[str, Any]]:
         """What `dibs worker ls --json` prints."""
@@ -115,10 +132,68 @@ class Job(Handle):
         """Runs its failed and cancelled tasks again, with other needs or more time if these are given."""
         return self._change(handles.retry([self.id], reason, time, needs))
 
-    def update(self, *, priority: int | None = None, time: Duration = None) -> Self:
+    def update(
+        self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
+    ) -> Self:
         """`time` is a new limit, or `"+30m"` for more."""
-        return self._change(calls.update(self.id, priority, plain(time)))
+        return self._change(
+            calls.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
+        )
 
     def _change(self, call: calls.Call) -> Self:
         self._connection.call(call)
         return self.refresh()
+
+
+def acquire(connection: Connection, take: calls.Call) -> Json:
+    """Takes a lease, and returns once it waits no more. An interrupted wait is given up."""
+    info: Json = connection.call(take)
+    if info["state"] == "waiting":
+        try:
+            (info,) = connection.follow(calls.granted(info["id"]))
+        except BaseException:
+            with suppress(DibsError):
+                connection.call(calls.claim("leases", info["id"], "release"))
+            raise
+    return info
+
+
+class Lease(LeaseHandle):
+    """Taken when the block begins, renewed in the background, and released with its jobs when the block ends.
+
+    If it is lost, `submit` and the end of the block raise LeaseLostError.
+    """
+
+    def __init__(self, connection: Connection, take: calls.Call) -> None:
+        super().__init__()
+        self._connection = connection
+        self._take = take
+        self._done = threading.Event()
+
+    def __enter__(self) -> Self:
+        self.info = acquire(self._connection, self._take)
+        self._check()
+        threading.Thread(target=self._keep, name=f"dibs lease {self.id}", daemon=True).start()
+        return self
+
+    def _keep(self) -> None:
+        while self.info["state"] == "active" and not self._done.wait(self._pause_s):
+            # A server that is away gives a whole ttl when it returns, and a loss shows in the next `_verify`.
+            with suppress(DibsError):
+                self._connection.call(self._call("renew"))
+
+    def _verify(self) -> None:
+        self.info = self._connection.call(self._call())
+        self._check()
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self._done.set()
+        with suppress(DibsError) if kind else nullcontext():
+            self._verify()
+            self.info = self._connection.call(self._call("release"))
+
+    def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
+        self._verify()
+        return Job(
+            self._connection, self._connection.call(handles.submit(command, {**options, "lease": self.id}))
+        )

@@ -13,7 +13,7 @@ import dibs
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.shaping import in_plain_words
-from dibs.server import job_routes, site_routes
+from dibs.server import booking_routes, job_routes, lease_routes, site_routes
 from dibs.server.context import Context
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def _from_framework(error: HTTPException) -> DibsError:
 
 def create(context: Context) -> Litestar:
     return Litestar(
-        [healthz, job_routes.router, site_routes.router],
+        [healthz, job_routes.router, lease_routes.router, booking_routes.router, site_routes.router],
         dependencies={"context": Provide(lambda: context, sync_to_thread=False)},
         exception_handlers={Exception: _refuse},
         request_max_body_size=limits.REQUEST_BYTES,

@@ -23,6 +23,7 @@ class Update(Struct, forbid_unknown_fields=True):
     priority: Quantity | None = None
     time: Quantity | None = None
     """A new limit, or `+30m` for more."""
+    booking: str | None = None
 
 
 class Prune(Struct, forbid_unknown_fields=True):
@@ -98,6 +99,10 @@ class JobView(Struct, kw_only=True):
     time_s: float | None
     preemptible: bool
     service: bool
+    lease: str | None
+    booking: str | None
+    yield_at: str | None
+    """When it must be gone, because a booking needs its room or the claim that it runs in ends."""
     cron: str | None
     timezone: str | None
     after: list[str]

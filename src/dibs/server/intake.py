@@ -13,7 +13,7 @@ from dibs.model import clock, indices, limits, template
 from dibs.model.errors import InvalidError, at, nearest
 from dibs.model.program import Item, Program
 from dibs.model.records import Terms
-from dibs.model.resources import CPU, MEM, ONE_CPU, Shape, parse_shape
+from dibs.model.resources import CPU, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.settings import Settings
 from dibs.model.spec import JobSpec
 from dibs.model.states import After
@@ -23,7 +23,7 @@ from dibs.model.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
 
 _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
-_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|WORKSPACE|RESOURCE_.*)")
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|RESOURCE_.*)")
 """A secret, and what was granted to the job from inside which this one is submitted."""
 
 
@@ -87,11 +87,10 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
         with at(field):
             return None if (value := getattr(spec, field)) is None else parse_duration(value)
 
-    default_mem = settings.default_mem_bytes
     grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
     return Terms(
         user=user,
-        shape=parse_shape(spec, Shape(((CPU, WHOLE), (MEM, default_mem))) if default_mem else ONE_CPU),
+        shape=shape(spec, settings, inside=bool(spec.lease or spec.booking)),
         grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
         lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
         limit_ms=_limit(spec, settings),
@@ -103,7 +102,21 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
         service=spec.service,
         cron=spec.cron,
         timezone=_timezone(spec),
+        claim=_claim(spec),
     )
+
+
+def shape(needs: Needs, settings: Settings, inside: bool = False) -> Shape:
+    """Inside a lease or booking the site's default memory has been set aside already."""
+    default_mem = None if inside else settings.default_mem_bytes
+    return parse_shape(needs, Shape(((CPU, WHOLE), (MEM, default_mem))) if default_mem else ONE_CPU)
+
+
+def _claim(spec: JobSpec) -> int | None:
+    if spec.lease is not None and spec.booking is not None:
+        raise InvalidError("a job cannot have both a lease and a booking")
+    named = spec.booking if spec.lease is None else spec.lease
+    return None if named is None else indices.parse_id(named)[0]
 
 
 def _queue_timeout(timeout_ms: int | None) -> int | None:
@@ -112,10 +125,11 @@ def _queue_timeout(timeout_ms: int | None) -> int | None:
 
 
 def _limit(spec: JobSpec, settings: Settings) -> int | None:
-    limit_ms = None if spec.service else settings.default_limit_ms
+    exempt = spec.service or spec.lease or spec.booking
+    limit_ms = None if exempt else settings.default_limit_ms
     if spec.time is not None:
         limit_ms = parse_limit(spec.time)
-    if limit_ms is None and settings.require_time and not spec.service:
+    if limit_ms is None and settings.require_time and not exempt:
         raise InvalidError("this site requires a time limit", "give one with --time")
     check_warning(None if spec.signal is None else _warning(spec.signal), limit_ms)
     return limit_ms

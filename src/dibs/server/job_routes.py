@@ -1,6 +1,6 @@
 """The routes under /v1 that concern jobs."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from litestar import Router, get, patch, post
@@ -29,12 +29,11 @@ from dibs.server.bodies import (
 from dibs.server.context import Context
 from dibs.server.job_views import JobViews
 from dibs.server.submitting import Submission
-from dibs.server.targets import resolve, resolve_all
+from dibs.server.targets import claim, resolve, resolve_all
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
-_LINES = "application/x-ndjson"
 _PREVIEWED = 10
 _RECALL_S = 2.0
 
@@ -45,7 +44,10 @@ async def _submit(context: Context, workflow: Workflow) -> Submitted:
     ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
     views = JobViews(site)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
-    return Submitted(jobs, [note for spec in workflow.steps.values() for note in intake.notes(spec)])
+    notes = [note for spec in workflow.steps.values() for note in intake.notes(spec)]
+    return Submitted(
+        jobs, notes + [note for job in list(jobs.values())[:10] for note in views.booking_notes(job)]
+    )
 
 
 @post("/jobs")
@@ -109,11 +111,7 @@ async def why(context: Context, id: str) -> WhyView:
     return JobViews(context.site).why(resolve(context.site.store, id))
 
 
-def _stream(lines: AsyncIterator[bytes]) -> Stream:
-    return Stream(streams.reporting_errors(lines), media_type=_LINES, status_code=200)
-
-
-@get("/jobs/{id:str}/logs", media_type=_LINES)
+@get("/jobs/{id:str}/logs", media_type=streams.LINES)
 async def logs(
     context: Context,
     id: str,
@@ -125,13 +123,13 @@ async def logs(
     """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`."""
     target, wanted = resolve(context.site.store, id), streams.STREAMS if stream == "both" else (stream,)
     output = streams.Output(context.site, context.home, target, wanted, attempt, follow)
-    return _stream(output.lines(streams.Cursor.parse(cursor) if cursor else None))
+    return streams.respond(output.lines(streams.Cursor.parse(cursor) if cursor else None))
 
 
-@post("/jobs/watch", status_code=200, media_type=_LINES)
+@post("/jobs/watch", status_code=200, media_type=streams.LINES)
 async def watch(context: Context, data: Ids) -> Stream:
     """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
-    return _stream(streams.progress(context.site, resolve_all(context.site.store, data.ids)))
+    return streams.respond(streams.progress(context.site, resolve_all(context.site.store, data.ids)))
 
 
 async def _change(context: Context, ids: list[str], event: Callable[[list[Target]], events.Event]) -> Count:
@@ -186,8 +184,8 @@ async def retry(context: Context, data: Retry) -> Count:
 @patch("/jobs/{id:str}")
 async def update(context: Context, id: str, data: Update) -> JobView:
     """Changes the priority or the time limit of the tasks that have not ended."""
-    if data.priority is None and data.time is None:
-        raise InvalidError("nothing to change", "give a priority or a time")
+    if data.priority is None and data.time is None and data.booking is None:
+        raise InvalidError("nothing to change", "give a priority, a time or a booking")
     priority = None if data.priority is None else intake.parse_priority(data.priority)
     limit_ms = extra_ms = None
     if (time := str(data.time).strip()).startswith("+"):
@@ -195,10 +193,11 @@ async def update(context: Context, id: str, data: Update) -> JobView:
     elif data.time is not None:
         limit_ms = intake.parse_limit(time)
     store, admin = context.site.store, context.caller.admin
+    booking = None if data.booking is None else claim(store, data.booking, lease=False).id
     if limit_ms:
         intake.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
     await _change(
-        context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin)
+        context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin, booking)
     )
     return JobViews(context.site).one(resolve(context.site.store, id))
 

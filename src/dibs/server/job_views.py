@@ -9,8 +9,9 @@ from dibs.model import clock
 from dibs.model.errors import NotFoundError
 from dibs.model.records import Attempt, Outcome, Span, Terms
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
-from dibs.model.states import After, Reason, State
+from dibs.model.states import After, Kind, Reason, State
 from dibs.model.times import rfc3339
+from dibs.model.units import format_duration
 from dibs.server.bodies import (
     AttemptView,
     FailureGroup,
@@ -118,6 +119,8 @@ class JobViews:
         if attempts and (job.size == 1 or not whole):
             started_at = attempts[-1].started_at
         after = self._queries.after(job.id)
+        claim_id = terms.claim or (attempts[-1].claim if attempts else None)
+        inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
         needs, needs_up_to = shape_to_json(terms.shape)
         return JobView(
@@ -145,6 +148,9 @@ class JobViews:
             time_s=_seconds(terms.limit_ms),
             preemptible=terms.preemptible,
             service=terms.service,
+            lease=str(inside.id) if inside and inside.kind is Kind.LEASE else None,
+            booking=str(inside.id) if inside and inside.kind is not Kind.LEASE else None,
+            yield_at=moment(self._yield_at(Target(job.id, position))),
             cron=terms.cron,
             timezone=terms.cron and terms.timezone,
             after=ids[After.SUCCESS],
@@ -153,6 +159,24 @@ class JobViews:
             attempts=[self._attempt(attempt) for attempt in attempts],
             failures=self._failures(job.id) if full and whole and job.failed else [],
         )
+
+    def _yield_at(self, target: Target) -> int | None:
+        core = self._site.core
+        if not core.claims.live:
+            return None
+        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(target)[:_SPANS_SEARCHED]))
+        return min((run.deadline for run in runs if run.deadline < run.own_end(run.span.terms)), default=None)
+
+    def booking_notes(self, view: JobView) -> list[str]:
+        """What a submitter should hear at once of the bookings in a job's way."""
+        target = Target(int(view.id))
+        if (yield_at := self._yield_at(target)) and not view.lease:
+            fate = "its booking ends" if view.booking else "a booking needs its room, and it is requeued"
+            return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
+        if (view.why or "").startswith("kept out"):
+            why = self.why(target)
+            return why.reasons[:1] + why.hints[:1]
+        return []
 
     def _attempt(self, attempt: Attempt) -> AttemptView:
         outcome = attempt.outcome or _NO_OUTCOME
@@ -199,7 +223,7 @@ class JobViews:
         span, core = pending[0], self._site.core
         if not span.in_lane or span.terms.max_running:
             return explain(core, span, self._now, briefly=True).short
-        key = (span.terms, core.queue.lanes[span.terms].head is span)
+        key = (span.terms, core.tasks.queue_of(span.terms).lanes[span.terms].head is span)
         if key not in self._short:
             self._short[key] = explain(core, span, self._now, briefly=True).short
         return self._short[key]
@@ -211,6 +235,8 @@ class JobViews:
         if not pending:
             words = "It is running." if running else f"It is not waiting: its state is {progress.state}."
             view.reasons.append(words)
+            if yield_at := self._yield_at(target):
+                view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
         for span in pending:

@@ -5,6 +5,7 @@ import re
 from dibs.core.events import Dispatch
 from dibs.model.messages import Start
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json, device_ids
+from dibs.model.times import rfc3339
 from dibs.store.programs import Programs
 
 
@@ -27,6 +28,8 @@ def launch(dispatch: Dispatch, programs: Programs) -> Start:
     }
     for name, amount in granted.items():
         variables["DIBS_" + _variable_name(name)] = str(amount)
+    if dispatch.yield_at is not None:
+        variables["DIBS_YIELD_AT"] = rfc3339(dispatch.yield_at)
     if devices:
         # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
@@ -42,6 +45,7 @@ def launch(dispatch: Dispatch, programs: Programs) -> Start:
         limit_ms=terms.limit_ms,
         stdin=program.stdin and program.path(program.stdin, values),
         warning=program.warning,
+        workspace=attempt.claim if dispatch.in_lease else None,
         window_ms=dispatch.window_ms,
     )
 

@@ -107,7 +107,11 @@ def _matches(span: Span, reason: str | None) -> bool:
 def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
     limit_ms = terms.limit_ms if request.time is None else intake.parse_limit(request.time)
     amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms)
-    if amended.shape != terms.shape:
+    if terms.claim not in site.core.claims.live:
+        amended = replace(
+            amended, claim=None, least_gap_ms=0
+        )  # What it ran in is over, so it joins the queue.
+    if (amended.shape, amended.claim) != (terms.shape, terms.claim) or amended.claim:
         site.core.admission.check_needs(amended)
     return amended
 

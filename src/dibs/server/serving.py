@@ -18,7 +18,7 @@ from dibs.model.errors import DibsError
 from dibs.model.home import Home
 from dibs.model.messages import ToServer
 from dibs.model.settings import Settings
-from dibs.server import app
+from dibs.server import app, housekeeping
 from dibs.server.context import Context
 from dibs.server.sessions import Sessions
 from dibs.server.site import Caller, Site
@@ -61,6 +61,7 @@ async def serve(
         stack.callback(_remove, home.worker_socket)
         links = await loop.create_unix_server(lambda: _link(sessions), sock=unix.listen(home.worker_socket))
         stack.callback(links.close)
+        stack.callback(asyncio.create_task(housekeeping.sweep_workspaces(site, home)).cancel)
         supervisor = None
         if not settings.no_worker:
             supervisor = asyncio.create_task(supervise(home, worker_name, settings.size, visible_devices))

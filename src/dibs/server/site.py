@@ -13,7 +13,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.model import clock
 from dibs.model.errors import DibsError, StoreError
 from dibs.model.settings import Settings
-from dibs.server.watching import Watchers
+from dibs.server.watching import TIMELINE, Watchers
 from dibs.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -85,7 +85,9 @@ class Site:
     def record(self, effects: Effects) -> None:
         self.store.write(effects.changes)
         self._orders += effects.orders
-        self._touched.update(effects.changes.jobs)
+        self._touched.update(effects.changes.jobs, effects.changes.claims)
+        if effects.changes.claims or effects.changes.attempts or effects.changes.machines:
+            self._touched.add(TIMELINE)
 
     def forget_orders(self, worker: str) -> None:
         """Drops this batch's orders for a worker's last session, which its next must not be given."""

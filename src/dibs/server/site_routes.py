@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 import dibs
 from dibs.core.events import SetQuota
+from dibs.core.worker import Worker
 from dibs.model import clock
 from dibs.model.errors import InvalidError, at
 from dibs.model.records import Quota
@@ -23,6 +24,10 @@ from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView,
 from dibs.server.context import Context
 
 
+def _online(context: Context) -> list[Worker]:
+    return [worker for worker in context.site.core.fleet.workers.values() if worker.online]
+
+
 def _describe(context: Context) -> ServerView:
     core = context.site.core
     return ServerView(
@@ -34,8 +39,8 @@ def _describe(context: Context) -> ServerView:
         home=context.home.path,
         policy=context.site.settings.policy_name,
         started_at=rfc3339(context.started_at),
-        workers=sum(worker.online for worker in core.fleet.workers.values()),
-        running=sum(len(worker.runs) for worker in core.fleet.workers.values()),
+        workers=len(_online(context)),
+        running=sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
         queued=core.tasks.backlog,
     )
 
@@ -53,7 +58,7 @@ async def stop(context: Context, data: Stop) -> ServerView:
     if data.cancel_jobs:
         with site.watchers.watch(site.core.tasks.jobs) as watch:
             await site.cancel_everything()
-            while any(run.attempt.stop and run.worker.online for run in site.core.runs.by_span.values()):
+            while any(run.attempt.stop for worker in _online(context) for run in worker.attempts()):
                 await watch.changes(timeout_s=1)
     context.stop()
     return _describe(context)

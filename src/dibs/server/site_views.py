@@ -36,7 +36,7 @@ def _worker(worker: Worker, pid: int | None) -> WorkerView:
             )
             for gpu in worker.machine.devices
         ],
-        running=len(worker.runs),
+        running=len(worker.attempts()),
     )
 
 
@@ -49,7 +49,7 @@ def quota(share: Share) -> QuotaView:
 
 def usage(core: Scheduler, now: int) -> list[UsageView]:
     running = Counter(
-        run.span.terms.user for worker in core.fleet.workers.values() for run in worker.runs.values()
+        run.span.terms.user for worker in core.fleet.workers.values() for run in worker.attempts()
     )
     queued: Counter[str] = Counter()
     for lane in core.queue.lanes.values():

@@ -8,6 +8,7 @@ import re
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
 
+from litestar.response import Stream
 from msgspec import Struct, json
 
 from dibs.core.events import Target
@@ -19,15 +20,20 @@ from dibs.server.job_views import JobViews
 from dibs.server.site import Site
 from dibs.server.targets import task_id
 
+LINES = "application/x-ndjson"
 STREAMS = ("stdout", "stderr")
-_END = b'{"end":true}\n'
+END = b'{"end":true}\n'
 _PROGRESS_PAUSE_S = 0.05
 _CHUNK_BYTES = 256 * 1024
 _FIRST_LOOK_S, _LAST_LOOK_S = 0.01, 0.25
 """Jobs write straight to their files, so a follower has to look: often after output, then less so."""
 
 
-async def reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+def respond(lines: AsyncIterator[bytes]) -> Stream:
+    return Stream(_reporting_errors(lines), media_type=LINES, status_code=200)
+
+
+async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     try:
         async for line in lines:
             yield line
@@ -54,7 +60,7 @@ async def progress(site: Site, targets: Sequence[Target]) -> AsyncIterator[bytes
                     pending[target.job].remove(target)
                     if not pending[target.job]:
                         del pending[target.job]
-            yield b"".join(lines) + (b"" if pending else _END)
+            yield b"".join(lines) + (b"" if pending else END)
             if not pending:
                 return
             if arrays:
@@ -143,7 +149,7 @@ class Output:
                 else:
                     await watch.changes(pause_s if state is State.RUNNING else None)
                     pause_s = min(2 * pause_s, _LAST_LOOK_S)
-        yield _END
+        yield END
 
     def _read(self, cursor: Cursor) -> Iterator[bytes]:
         """What each file holds now. Stopping there keeps a flood on one stream from hiding the other."""

@@ -6,12 +6,17 @@ from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.indices import parse_id
+from dibs.model.records import Claim
+from dibs.model.states import Kind
 from dibs.store.store import Store
 
 
 def resolve(store: Store, text: str) -> Target:
     job, index = parse_id(text)
     if store.queries.job(job) is None:
+        if other := store.queries.claim(job):
+            command = "lease" if other.kind is Kind.LEASE else "book"
+            raise NotFoundError(f"{job} is a {other.kind}, not a job", f"see dibs {command} show {job}")
         raise NotFoundError(
             f"there is no job {job}", "it has been pruned" if 0 < job < store.next_id() else None
         )
@@ -35,3 +40,11 @@ def task_id(store: Store, job: int, position: int | None) -> str:
     return (
         str(job) if position is None or stored.program.array is None else f"{job}.{stored.indices[position]}"
     )
+
+
+def claim(store: Store, text: str, lease: bool) -> Claim:
+    claim_id, index = parse_id(text)
+    found = store.queries.claim(claim_id)
+    if found is None or index is not None or (found.kind is Kind.LEASE) != lease:
+        raise NotFoundError(f"there is no {'lease' if lease else 'booking'} {text}")
+    return found

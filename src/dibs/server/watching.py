@@ -4,6 +4,9 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+TIMELINE = 0
+"""Watched like an id, it changes whenever room is taken or given back."""
+
 
 class Watch:
     def __init__(self) -> None:

@@ -1,0 +1,130 @@
+"""The routes under /v1 that concern bookings and downtime."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated
+
+from litestar import Router, get, post
+from litestar.params import Parameter
+from litestar.response import Stream
+from msgspec import json
+
+from dibs.core.events import EndClaims
+from dibs.model.records import Claim
+from dibs.model.states import Kind
+from dibs.server import claim_views, streams, targets
+from dibs.server.booking import Plan
+from dibs.server.claim_bodies import (
+    Availability,
+    Booked,
+    BookingSpec,
+    BookingView,
+    Cancellation,
+    Extension,
+    When,
+)
+from dibs.server.context import Context
+from dibs.server.watching import TIMELINE
+
+_WATCH_PAUSE_S = 0.2
+
+
+def _booking(context: Context, id: str) -> Claim:
+    return targets.claim(context.site.store, id, lease=False)
+
+
+def _check(context: Context, spec: BookingSpec) -> Availability:
+    return Plan(context.site, context.caller, spec).new(spec).availability()
+
+
+async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> Booked:
+    def step() -> tuple[Plan, Availability, dict[str, int]]:
+        plan = fill(Plan(context.site, context.caller, when))
+        return plan, *plan.take()
+
+    plan, found, jobs = await context.site.transact(step)
+    views = [claim_views.booking(context, _booking(context, str(booking.id))) for booking in plan.bookings]
+    return Booked(views, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
+
+
+@post("/bookings/check", status_code=200)
+async def check(context: Context, data: BookingSpec) -> Availability:
+    """Says whether a booking could be made. Nothing is stored."""
+    return _check(context, data)
+
+
+@post("/bookings/watch", status_code=200, media_type=streams.LINES)
+async def watch_booking(context: Context, data: BookingSpec) -> Stream:
+    """Lines like the answer of `check`: one now, and one whenever a change on the timeline changes it."""
+    watchers = context.site.watchers
+    _check(context, data)
+
+    async def lines() -> AsyncIterator[bytes]:
+        said = None
+        with watchers.watch([TIMELINE]) as watch:
+            while not watchers.closing:
+                if (line := json.encode(_check(context, data)) + b"\n") != said:
+                    yield (said := line)
+                await watch.changes()
+                await asyncio.sleep(_WATCH_PAUSE_S)
+
+    return streams.respond(lines())
+
+
+@post("/bookings")
+async def add(context: Context, data: BookingSpec) -> Booked:
+    """Checks and books in one step: every occurrence or step, or none."""
+    return await _take(context, data, lambda plan: plan.new(data))
+
+
+@get("/bookings")
+async def list_bookings(
+    context: Context, ended: Annotated[bool, Parameter(query="all")] = False
+) -> list[BookingView]:
+    """The bookings and downtime that are not over, or with `all` every one, by their start."""
+    claims = sorted(context.site.store.queries.claims(live=not ended), key=lambda claim: claim.start)
+    return [claim_views.booking(context, claim) for claim in claims if claim.kind is not Kind.LEASE]
+
+
+@get("/bookings/{id:str}")
+async def show_booking(context: Context, id: str) -> BookingView:
+    """One booking."""
+    return claim_views.booking(context, _booking(context, id))
+
+
+@post("/bookings/{id:str}/move", status_code=200)
+async def move(context: Context, id: str, data: When) -> Booked:
+    """Moves a booking that has not opened. If it cannot move, it stays."""
+    return await _take(context, data, lambda plan: plan.move(_booking(context, id)))
+
+
+@post("/bookings/{id:str}/extend", status_code=200)
+async def extend(context: Context, id: str, data: Extension) -> Booked:
+    """Makes a booking longer, on the worker that it has."""
+    return await _take(
+        context, When(preempt=data.preempt), lambda plan: plan.extend(_booking(context, id), data)
+    )
+
+
+@post("/bookings/{id:str}/cancel", status_code=200)
+async def cancel_booking(context: Context, id: str, data: Cancellation) -> BookingView:
+    """Cancels a booking and its jobs, and the series that it begins."""
+    site, first = context.site, _booking(context, id).id
+
+    def step() -> None:
+        series = (
+            []
+            if data.only
+            else [claim.id for claim in site.core.claims.live.values() if claim.series == first]
+        )
+        site.apply(EndClaims([first, *series]))
+
+    await site.transact(step)
+    return claim_views.booking(context, _booking(context, id))
+
+
+router = Router(
+    "/v1",
+    tags=["bookings"],
+    route_handlers=[check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking],
+)

@@ -1,0 +1,64 @@
+"""Describes leases and bookings for the API."""
+
+from typing import Any
+
+from dibs.core.offers import Offer
+from dibs.model.records import Claim
+from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device_ids
+from dibs.model.states import ClaimState
+from dibs.model.times import rfc3339
+from dibs.server.claim_bodies import BookingView, LeaseView, OfferView
+from dibs.server.context import Context
+from dibs.server.job_views import moment
+
+
+def _amounts(grant: Amounts) -> dict[str, float]:
+    return dict.fromkeys((CPU, MEM, GPU), 0) | amounts_to_json(grant)
+
+
+def _common(context: Context, claim: Claim) -> dict[str, Any]:
+    jobs = dict.fromkeys(str(span.job) for span in context.site.core.tasks.meant_for(claim.id))
+    return {
+        "id": str(claim.id),
+        "name": claim.name,
+        "user": claim.user,
+        "state": claim.state,
+        "priority": claim.priority,
+        "granted": _amounts(claim.grant),
+        "devices": device_ids(claim.grant),
+        "jobs": list(jobs),
+        "note": claim.note,
+    }
+
+
+def lease(context: Context, claim: Claim) -> LeaseView:
+    claims = context.site.core.claims
+    claim = claims.live.get(claim.id, claim)
+    end = claims.end_of(claim) if claim.state is ClaimState.ACTIVE else None
+    return LeaseView(
+        **_common(context, claim),
+        worker=claim.worker,
+        labels=claim.labels,
+        ttl_s=claim.ttl_ms / 1000,
+        started_at=moment(claim.start or None),
+        expires_at=rfc3339(min(claim.expires_at, end or claim.ended_at or claim.expires_at)),
+        must_end_at=moment(end),
+        ended_at=moment(claim.ended_at),
+        workspace=claim.worker and context.home.workspace(claim.id),
+    )
+
+
+def booking(context: Context, claim: Claim) -> BookingView:
+    return BookingView(
+        **_common(context, claim),
+        kind=claim.kind,
+        start=rfc3339(claim.start),
+        end=rfc3339(claim.end),
+        workers=[claim.worker or ""],
+        series=None if claim.series is None else str(claim.series),
+    )
+
+
+def offer(one: Offer) -> OfferView:
+    name, free = one.worker.name, tuple((name, max(0, amount)) for name, amount in one.room.items())
+    return OfferView(name, name, _amounts(free), _amounts(one.grant), rfc3339(one.until))
