@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import core, live, replays
+from benchmarks import bookings, core, live, replays
 
 BENCHMARKS = {
     "throughput": live.throughput,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "queue-length": core.queue_length,
     "rescan": core.against_rescan,
     "shapes": core.shapes,
+    "bookings": bookings.earliest_slot,
     "replays": replays.replays,
 }
 

@@ -50,6 +50,7 @@ def test_the_async_client_mirrors_the_other():
         }
 
     assert surface(AsyncClient) == surface(Client) and surface(AsyncJob) == surface(Job)
+    assert surface(dibs.AsyncLease) == surface(dibs.Lease)
 
 
 def test_the_async_client_starts_a_site_and_runs_jobs_side_by_side(cold):

@@ -125,3 +125,13 @@ def test_a_workflow_is_booked_whole_or_not_at_all_and_runs_in_its_slots(site):
     )
     Path("jobs.yaml").write_text(WORKFLOW.replace("time: 1s, ", ""))
     assert "needs a time limit" in site.dibs("book", "check", "--workflow", "jobs.yaml", status=2).stderr
+
+
+def test_jobs_retried_after_their_booking_is_over_run_in_the_queue(site):
+    booking = add(site, "--for", "1h")
+    first = site.sh("[ -e fixed ]", booking=booking)
+    second = site.sh("true", booking=booking, after=first).wait()
+    site.dibs("book", "cancel", booking)
+    Path("fixed").touch()
+    first.retry()
+    assert second.wait().state == "succeeded"

@@ -128,6 +128,8 @@ def show(job_id: str, as_json: bool) -> None:
             ("command", shlex.join(job["command"])),
             ("folder", job["cwd"]),
             ("needs", phrases.amounts(job["needs"], job["needs_up_to"])),
+            ("require", " ".join(job["require"])),
+            ("device", job["device"]),
             ("time limit", phrases.duration(job["time_s"])),
             ("priority", job["priority"] or None),
             ("kind", ", ".join(filter(None, kinds))),

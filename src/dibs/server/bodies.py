@@ -95,6 +95,8 @@ class JobView(Struct, kw_only=True):
     cwd: str
     needs: Amounts
     needs_up_to: Amounts
+    require: list[str]
+    device: str | None
     priority: int
     time_s: float | None
     preemptible: bool

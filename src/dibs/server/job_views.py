@@ -144,6 +144,8 @@ class JobViews:
             cwd=program.path(program.cwd, values),
             needs=needs,
             needs_up_to=needs_up_to,
+            require=[f"name={terms.shape.worker}"] if terms.shape.worker else [],
+            device=terms.shape.device,
             priority=terms.priority,
             time_s=_seconds(terms.limit_ms),
             preemptible=terms.preemptible,

@@ -10,7 +10,7 @@ from dibs.core.events import Revive, Target
 from dibs.model.errors import InvalidError, nearest
 from dibs.model.records import Changes, Span, Terms
 from dibs.model.resources import parse_shape
-from dibs.model.states import After, Reason, State
+from dibs.model.states import LIVE_CLAIM, After, Reason, State
 from dibs.model.text import brief
 from dibs.server import intake
 from dibs.server.bodies import Retry
@@ -107,13 +107,16 @@ def _matches(span: Span, reason: str | None) -> bool:
 def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
     limit_ms = terms.limit_ms if request.time is None else intake.parse_limit(request.time)
     amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms)
-    if terms.claim not in site.core.claims.live:
-        amended = replace(
-            amended, claim=None, least_gap_ms=0
-        )  # What it ran in is over, so it joins the queue.
+    amended = _unclaimed(site, amended)
     if (amended.shape, amended.claim) != (terms.shape, terms.claim) or amended.claim:
         site.core.admission.check_needs(amended)
     return amended
+
+
+def _unclaimed(site: Site, terms: Terms) -> Terms:
+    """A task whose lease or booking is over joins the ordinary queue."""
+    claim = site.core.claims.live.get(terms.claim or 0)
+    return terms if claim and claim.state in LIVE_CLAIM else replace(terms, claim=None, least_gap_ms=0)
 
 
 def _revive(site: Site, chosen: dict[int, list[Span]]) -> None:
@@ -126,7 +129,7 @@ def _revive(site: Site, chosen: dict[int, list[Span]]) -> None:
         if job_id in downstream:
             for span in queries.spans(job_id, states=[State.FAILED]):
                 if _matches(span, Reason.DEPENDENCY):
-                    spans.setdefault(span.end, span)
+                    spans.setdefault(span.end, replace(span, terms=_unclaimed(site, span.terms)))
         if not spans or (entry := queries.job(job_id)) is None:
             continue
         entry.job.after = queries.after(job_id)
