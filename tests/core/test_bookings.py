@@ -206,3 +206,10 @@ def test_asap_agrees_with_trying_every_minute(seed):
         )
         devices = [name for name, _ in booking.grant if name.startswith("gpu:")]
         taken[booking.worker].append((expected, expected + length, cpu, devices))
+
+
+def test_its_owners_unlimited_job_takes_the_booking_only_when_there_is_no_other_room(site):
+    site.worker(cpu=2)
+    site.book("b", "0s", "1h")
+    site.submit("job", tasks=2)
+    assert [site.attempt(f"job.{n}").claim for n in range(2)] == [None, site.claims["b"].id]

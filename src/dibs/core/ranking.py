@@ -85,7 +85,8 @@ class Ranking:
         level, now, shares = self._queue.levels[priority], self._turn.now, self._shares
         users = [user for user in level.users if only in (None, user)]
         yield from (lane for lane in self.pinned if lane.heap and lane.terms.priority == priority)
-        if not self._policy.fair:
+        # One user's tasks with one limit are served oldest first, which starves none of them.
+        if not self._policy.fair or (len(level.users) == 1 and len(_rows(level, users)) == 1):
             yield from _merged(_lanes(_rows(level, users), sieve), by_age)
             return
         yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.stalest)
@@ -108,7 +109,7 @@ class Ranking:
         short = {u for u in users if shares[u].dominant * weight < shares[u].account.quota.weight}
         lanes = _merged(_lanes([row for row in rows if row.terms.user in short], sieve), by_age)
         old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
-        return (lane for lane in old if lane.tasks <= BACKLOG_TASKS)
+        return (lane for lane in old if lane.tasks <= BACKLOG_TASKS or len(level.users) == 1)
 
     def _urgency(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
         waited_ms = self._turn.now - lane.age[0]

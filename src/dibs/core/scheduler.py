@@ -60,16 +60,20 @@ class Scheduler:
         self.tasks.run_timers()
         self.claims.tend()
         self._dependencies.propagate()
-        # An owner's booking comes before the common room, since it is theirs and would otherwise stand idle.
-        if self.claims.open:
-            self._tenancy.serve()
-            self._tenancy.fill()
+        # What ends in time takes its owner's booking before the common room, and what might not, after.
+        self._serve_claims(may_yield=False)
         self.placement.decide()
-        if self.claims.open:
-            self._tenancy.serve()
-        if self._windows.tend():
+        lanes = len(self.queue.lanes)
+        self._serve_claims(may_yield=True)
+        self._windows.tend()
+        if len(self.queue.lanes) < lanes:  # No earmark may outlive its lane.
             self.placement.decide()
         return self.turn.effects
+
+    def _serve_claims(self, may_yield: bool) -> None:
+        if self.claims.open:
+            self._tenancy.serve()
+            self._tenancy.fill(may_yield)
 
     def next_tick(self) -> int | None:
         """When a Tick is next needed, if no other event comes first."""

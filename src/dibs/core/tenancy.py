@@ -33,21 +33,22 @@ class Tenancy:
                 if lane is None or not self._start(lane, claim, inner):
                     break
 
-    def fill(self) -> None:
+    def fill(self, may_yield: bool) -> None:
         """Starts its owner's other tasks in a booking, unless tasks meant for it are waiting."""
         for claim, inner in self._usable():
             if claim.kind is not Kind.BOOKING or not self._queue.lanes:
                 continue
             if all(span.state is State.RUNNING for span in self._tasks.meant_for(claim.id)):
-                while self._fill_one(claim, inner):
+                while self._fill_one(claim, inner, may_yield):
                     pass
 
-    def _fill_one(self, claim: Claim, inner: Worker) -> bool:
+    def _fill_one(self, claim: Claim, inner: Worker, may_yield: bool) -> bool:
         if not (fitting := self._queue.shapes.fitting(inner.free)):
             return False
         left_ms = claim.end - self._turn.now
         for lane in self._ranking.heads(lambda row: fitting, claim.user):
-            if not lane.terms.lease and needed_ms(lane.terms) <= left_ms and self._start(lane, claim, inner):
+            length_ms = needed_ms(lane.terms) if may_yield else lane.terms.claim_ms
+            if not lane.terms.lease and length_ms <= left_ms and self._start(lane, claim, inner):
                 self._ranking.starting(lane)
                 return True
         return False

@@ -53,8 +53,7 @@ class Windows:
         runs = (run for worker in self._open if worker.online for run in worker.window.values())
         return any(run.span.job in jobs and (run.worker.recalled or run.attempt.stop) for run in runs)
 
-    def tend(self) -> bool:
-        """Recalls and fills windows. True if that took the last task of a lane."""
+    def tend(self) -> None:
         for worker, terms in list(self._open.items()):
             if not worker.window:
                 worker.recalled = False
@@ -65,12 +64,10 @@ class Windows:
                 or any(idle.fit(terms.shape, idle.free) for idle in self._fleet.with_room(terms.shape))
             ):
                 self.recall(worker)
-        lanes = len(self._queue.lanes)
         while self._quick:
             worker, _ = self._quick.popitem()
             if self._terms and self._alone(self._terms):
                 self._fill(worker, self._terms)
-        return len(self._queue.lanes) < lanes
 
     def _reach(self, terms: Terms) -> int:
         """The latest that a task which is windowed now could end."""

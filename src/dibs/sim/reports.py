@@ -75,6 +75,6 @@ def plot(path: str, workload: Workload, schedules: Mapping[str, list[Placed]]) -
     )
     for axes in (use, waits):
         axes.grid(alpha=0.3)
-    waits.legend(title="policy", loc="lower right")
+    waits.legend(title="policy", loc="upper left")
     with _writing(path):
         figure.savefig(path, dpi=120)
