@@ -14,7 +14,7 @@ from dibs.core.fleet import FEW, Fleet
 from dibs.core.queue import Lane, Queue, Row
 from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking, Sieve
-from dibs.core.room import Room, within
+from dibs.core.room import within
 from dibs.core.runs import Runs
 from dibs.core.shapes import Fitting
 from dibs.core.tasks import Tasks
@@ -224,34 +224,36 @@ class Placement:
 
     def _try(self, lane: Lane, workers: Iterable[Worker], earmarks: Earmarks) -> bool:
         """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
-        terms, now = lane.terms, self._turn.now
+        terms = lane.terms
         if terms.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
-        caps = self._quotas.caps(lane)
-        if caps and self._quotas.exceeded_by(lane):
+        if self._quotas.exceeded_by(lane):
             return False
         # Room that no booking will need comes first. Only then may a task enter a gap that it must leave.
-        booked: list[Worker] = []
-        for length_ms, choices in ((terms.claim_ms, workers), (needed_ms(terms), booked)):
-            for worker in choices:
-                free, held = worker.free, earmarks.get(worker)
-                if worker.calendar:
-                    free = unbooked(worker, length_ms, now)
-                    if choices is workers and needed_ms(terms) < length_ms:
-                        booked.append(worker)
-                for borrow in (False, True) if held and terms.preemptible else (False,):
-                    room: Room = cut(free, held, terms, now, borrow) if held else free
-                    room = within(room, caps) if caps else room
-                    if not (grant := worker.fit(terms.shape, room)):
-                        continue
-                    self._ranking.starting(lane)
-                    if terms.lease:
-                        self._claims.grant_waiting(lane, worker, grant, room, yields=choices is booked)
-                    else:
-                        lender = held[0].job if held and borrow else None
-                        self._runs.dispatch(lane, worker, grant, lender, yields=choices is booked)
-                    return True
+        booked = []
+        for worker in workers:
+            if self._enter(lane, worker, earmarks.get(worker), yields=False):
+                return True
+            if worker.calendar and needed_ms(terms) < terms.claim_ms:
+                booked.append(worker)
+        return any(self._enter(lane, worker, earmarks.get(worker), yields=True) for worker in booked)
+
+    def _enter(self, lane: Lane, worker: Worker, held: list[Earmark] | None, yields: bool) -> bool:
+        terms, now, caps = lane.terms, self._turn.now, self._quotas.caps(lane)
+        free = unbooked(worker, needed_ms(terms) if yields else terms.claim_ms, now)
+        free = within(free, caps) if caps else free
+        for borrow in (False, True) if held and terms.preemptible else (False,):
+            room = cut(free, held, terms, now, borrow)
+            if grant := worker.fit(terms.shape, room):
+                self._ranking.starting(lane)
+                if terms.lease:
+                    self._claims.grant_waiting(lane, worker, grant, room, yields)
+                else:
+                    self._runs.dispatch(
+                        lane, worker, grant, held[0].job if held and borrow else None, yields=yields
+                    )
+                return True
         return False
 
 

@@ -1,6 +1,6 @@
 """What each user holds and has used, which decides fair share, quotas and predicted run times."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import exp, log
 
 from dibs.core.events import Turn
@@ -8,7 +8,7 @@ from dibs.core.fleet import Fleet
 from dibs.core.room import Room, give, take
 from dibs.core.worker import Run
 from dibs.model.records import Account, Quota, Terms
-from dibs.model.resources import CPU, DEVICE, GPU
+from dibs.model.resources import CPU, DEVICE, GPU, Amounts
 from dibs.model.units import DAY, HOUR, SECOND, WHOLE
 
 HALF_LIFE_MS = 7 * DAY
@@ -74,21 +74,17 @@ class Shares(dict[str, Share]):
 
     def hold(self, run: Run, loading: bool = False) -> None:
         user = run.span.terms.user
-        share = self[user] if loading else self._bring_up_to_date(user)
-        give(share.held, run.grant)
-        if not run.span.terms.preemptible:
-            give(share.charged, run.grant)
-            if run.span.terms.service:
-                give(share.lasting, run.grant)
-        self._measure(share)
+        self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
 
     def let_go(self, run: Run) -> None:
-        share = self._bring_up_to_date(run.span.terms.user)
-        take(share.held, run.grant)
+        self._count(self._bring_up_to_date(run.span.terms.user), run, take)
+
+    def _count(self, share: Share, run: Run, change: Callable[[Room, Amounts], None]) -> None:
+        change(share.held, run.grant)
         if not run.span.terms.preemptible:
-            take(share.charged, run.grant)
+            change(share.charged, run.grant)
             if run.span.terms.service:
-                take(share.lasting, run.grant)
+                change(share.lasting, run.grant)
         self._measure(share)
 
     def learn(self, run: Run, ran_ms: int, whole: bool) -> None:
