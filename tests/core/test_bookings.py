@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.model.errors import BusyError, NotAllowedError
-from dibs.model.states import Kind
+from dibs.model.states import Kind, Reason
 from tests.support.fake_site import FakeSite, ms
 
 
@@ -213,3 +213,60 @@ def test_its_owners_unlimited_job_takes_the_booking_only_when_there_is_no_other_
     site.book("b", "0s", "1h")
     site.submit("job", tasks=2)
     assert [site.attempt(f"job.{n}").claim for n in range(2)] == [None, site.claims["b"].id]
+
+
+def test_a_job_that_filled_a_booking_carries_on_unless_another_follows(site):
+    site.worker(cpu=1)
+    site.book("b", "0s", "1h")
+    site.submit("held", inside="b")
+    site.hold("held")
+    site.finish("held", reason=Reason.PREEMPTED)
+    site.book("later", "3h", "1h", user="bob")
+    site.submit("job", grace="10s")
+    site.pass_time("179m")
+    assert site.running() == {"job"} and site.attempt("job").number == 1
+    site.pass_time("1m")
+    assert site.claims["later"].state == "active"
+
+
+def test_when_a_worker_shrinks_its_bookings_are_moved_or_their_owners_told(site):
+    site.worker(cpu=4, gpus=2)
+    site.book("first", "1h", "1h", gpu=1, device=0)
+    site.book("second", "1h", "1h", gpu=1)
+    site.book("blocker", "5h", "1h", device=0)
+    site.book("movable", "5h", "1h", gpu=1)
+    site.book("down", "9h", "1h", kind=Kind.DOWNTIME, require=["name=w"])
+    site.release("blocker")
+    site.worker(cpu=3, gpus=1)
+    assert (site.claims["second"].state, site.claims["second"].note) == (
+        "displaced",
+        "w no longer has its room",
+    )
+    assert "gpu:0" in dict(site.claims["movable"].grant)
+    site.pass_time("9h")
+    assert site.claims["down"].state == "active"
+
+
+def test_an_extension_keeps_the_grant_or_is_refused(site):
+    site.worker(cpu=4, gpus=2)
+    booking = site.book("b", "1h", "1h", gpu=1)
+    site.book("next", "2h", "1h", device=0)
+    assert site.named(site.core.planner(site.now).find(replace(booking, end=booking.end + 1)).in_the_way) == [
+        "next"
+    ]
+
+
+def test_running_jobs_count_against_the_quota_of_a_booking(site):
+    site.worker(cpu=8)
+    site.quota("ada", cpu=1)
+    site.submit("job", time="1h")
+    assert site.check("0s", "1h", asap=True).booking.start == site.now + ms("1h")
+
+
+def test_the_jobs_of_a_displaced_booking_have_their_grace(site):
+    site.worker(cpu=1)
+    site.book("b", "0s", "1h")
+    site.submit("inside", inside="b", grace="8s")
+    site.advance("1m")
+    assert site.book("urgent", "0s", "1m", preempt=True, admin=True).start == site.now + ms("8s")
+    assert site.told_to_stop() == {"inside"}

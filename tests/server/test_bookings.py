@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import vobject
 
-from tests.support.live_site import alive, kill, pid_in
+from tests.support.live_site import alive, gate, kill, pid_in
 
 when = datetime.fromisoformat
 
@@ -135,3 +135,19 @@ def test_jobs_retried_after_their_booking_is_over_run_in_the_queue(site):
     Path("fixed").touch()
     first.retry()
     assert second.wait().state == "succeeded"
+
+
+def test_a_bare_until_is_on_the_day_of_the_start(site):
+    answer = site.json("book", "check", "--at", "2099-01-05 9:00", "--until", "17:00", "--timezone", "UTC")
+    assert answer["end"] == "2099-01-05T17:00:00.000Z"
+
+
+def test_a_workflow_that_fails_gives_its_slots_back_and_its_steps_cannot_be_reordered(site):
+    Path("jobs.yaml").write_text(
+        WORKFLOW.replace("1s", "1h").replace("echo {} >> ledger", gate("go") + "; false")
+    )
+    jobs = add(site, "--workflow", "jobs.yaml").split()
+    assert "other steps" in site.dibs("book", "move", "2", "--asap", status=2).stderr
+    Path("go").touch()
+    site.dibs("wait", *jobs, status=1)
+    assert site.json("book", "ls") == []

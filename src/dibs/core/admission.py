@@ -89,7 +89,8 @@ class Admission:
             if not inner.fit(terms.shape, inner.total):
                 has = " and ".join(describe(*pair) for pair in claim.grant if not pair[0].startswith(DEVICE))
                 raise InvalidError(
-                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {claim.worker}"
+                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {claim.worker}",
+                    f"a job may ask only for what its {claim.kind} asked for, memory included",
                 )
 
     def check_bound(self, spans: list[Span], starting: int = 0) -> None:

@@ -1,26 +1,32 @@
 """The life of leases, bookings and downtime: waiting, opening, ending, and giving their room back."""
 
+from collections.abc import Callable
 from heapq import heappop, heappush
 
 from msgspec.structs import replace
 
+from dibs.core.earmarks import Earmarks
 from dibs.core.events import Book, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.offers import filled
 from dibs.core.queue import Lane, Queue
-from dibs.core.room import Room, lacking
+from dibs.core.room import Room, give, lacking
 from dibs.core.runs import Runs, expiry
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
+from dibs.core.timeline import Timeline
 from dibs.core.worker import Run, Worker
 from dibs.model.errors import BusyError
 from dibs.model.policy import Policy
 from dibs.model.records import Attempt, Claim, Outcome, Span, Terms
 from dibs.model.resources import Amounts
-from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
+from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text import listed
 from dibs.model.times import NEVER
-from dibs.model.units import format_duration
+from dibs.model.units import MINUTE, format_duration
+
+_SHORTEST_LEASE_MS = MINUTE
+"""A shorter gap before a booking is leased only to someone whose ttl fits in it."""
 
 
 class Claims:
@@ -42,6 +48,7 @@ class Claims:
         self._due: dict[int, None] = {}
         """Bookings whose time has come, but whose room is not free yet."""
         self._used_at: dict[int, int] = {}
+        self.earmarks: Callable[[], Earmarks] = dict
 
     def load(self, claim: Claim) -> None:
         self.live[claim.id] = claim
@@ -64,7 +71,7 @@ class Claims:
     def terms(self, claim: Claim) -> Terms:
         lease = claim.kind is Kind.LEASE
         limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
-        gap_ms = claim.ttl_ms
+        gap_ms = min(claim.ttl_ms, _SHORTEST_LEASE_MS)
         return Terms(
             claim.user, claim.shape, 0, 0, limit_ms, claim.priority, least_gap_ms=gap_ms, lease=lease
         )
@@ -185,6 +192,48 @@ class Claims:
         if claim.yields and not loading:
             self._runs.deadlines.review(worker)
 
+    def refit(self, worker: Worker, find: Callable[[Claim], Claim | None]) -> None:
+        """For a worker whose size has changed. A booking that fits no more is moved, or else ended."""
+        whole = tuple(worker.total.items())
+        for host in [run for run in worker.runs.values() if run.is_claim]:
+            if (claim := self.live[host.span.job]).kind is Kind.DOWNTIME:
+                self._fleet.release(host)
+                claim.grant = whole
+                self._open(claim)
+        bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
+        for booking in bookings:
+            self._unschedule(booking)
+        for booking in bookings:
+            if booking.kind is Kind.DOWNTIME:
+                booking.grant = whole
+                self._touch(booking)
+            room = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0).room(
+                booking.start, booking.end
+            )
+            if lacking(room, booking.grant):
+                misfits.append(booking)
+            else:
+                self._schedule(booking)
+        for booking in misfits:
+            moved = find(replace(booking, worker=None, grant=()))
+            booking = self.live[booking.id] = moved or booking
+            booking.note = f"{worker.name} no longer has its room" + (", so it was moved" if moved else "")
+            self._schedule(booking)
+            self._touch(booking)
+            if not moved:
+                self.end(booking, ClaimState.DISPLACED)
+
+    def release_finished_steps(self) -> None:
+        ended = (span.terms.claim for span in self._turn.changes.spans.values() if span.state in ENDED)
+        for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
+            if claim.step and not any(self._tasks.meant_for(claim.id)):
+                claim.note = "its step ended"
+                self.end(claim, ClaimState.RELEASED)
+
+    def awaited(self, claim: int) -> bool:
+        """Whether a task that is meant for it has yet to start. One that is held does not count."""
+        return any(span.state is not State.RUNNING and not span.held for span in self._tasks.meant_for(claim))
+
     def in_use(self, claim: int) -> None:
         self._used_at[claim] = NEVER
 
@@ -202,17 +251,21 @@ class Claims:
 
     def _collect(self, claim: Claim) -> None:
         inner = self.open.get(claim.id)
-        for run in list(inner.runs.values()) if inner else ():
-            if run.attempt.stop is None:
+        runs = list(inner.runs.values()) if inner else []
+        staying = [run for run in runs if self._may_stay(run)]
+        for run in runs:
+            if run.attempt.stop is None and run not in staying:
                 self._evict(run)
         for span in self._tasks.meant_for(claim.id):
             if span.state is not State.RUNNING:
                 outcome = Outcome(self._turn.now, Reason.EXPIRED, detail=expiry(claim.id))
                 self._tasks.finish(span, State.FAILED, outcome)
-        if inner and inner.runs:
+        if len(staying) < len(runs):
             return
         if inner and (host := inner.host):
             self._fleet.release(host)
+            for run in staying:
+                self._runs.rehome(run, host.worker)
             if claim.kind is not Kind.DOWNTIME:
                 self._shares.let_go(host)
                 self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
@@ -222,6 +275,22 @@ class Claims:
         del self.live[claim.id]
         self._tasks.members.pop(claim.id, None)
         self._tasks.claim_queues.pop(claim.id, None)
+
+    def _may_stay(self, run: Run) -> bool:
+        """A task that only filled a booking carries on after it, unless someone else is due the room."""
+        host = run.worker.host
+        if not host or run.attempt.stop or run.span.terms.claim is not None:
+            return False
+        if any(
+            earmark.lane.terms.user != run.span.terms.user for earmark in self.earmarks().get(host.worker, ())
+        ):
+            return False
+        filled: Room = {}
+        for other in run.worker.runs.values():
+            if other.span.terms.claim is None:
+                give(filled, other.grant)
+        end = max(host.ends_at, self._turn.now)
+        return Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.span.terms.grace_ms
 
     def _evict(self, run: Run) -> None:
         terms = run.span.terms
@@ -266,15 +335,14 @@ class Claims:
                 self._unschedule(claim)
                 self._open(claim)
         for run in deadlines.take_due():
-            self._evict(run)
+            if not self._may_stay(run):
+                self._evict(run)
 
     def _tend_one(self, claim: Claim) -> None:
         now = self._turn.now
         if (inner := self.open.get(claim.id)) and inner.host:
             # What has only just ended counts too, so the time unused is measured from then.
-            busy = bool(
-                inner.runs or (self._policy.unused_booking_ms and any(self._tasks.meant_for(claim.id)))
-            )
+            busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))
             if busy or self._used_at[claim.id] == NEVER:
                 self._used_at[claim.id] = NEVER if busy else now
             for run in inner.runs.values():

@@ -11,7 +11,7 @@ from dibs.core.shares import Shares
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
 from dibs.model.resources import describe
-from dibs.model.states import LIVE_CLAIM
+from dibs.model.states import LIVE_CLAIM, Kind
 
 
 class Leases:
@@ -57,6 +57,12 @@ class Leases:
                 ids = [earmark.job for earmark in self._placement.earmarks.get(worker, ())]
                 holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])
                 return f"what is free on {worker.name} is set aside for {holder}"
+        for claim in map(self._claims.live.__getitem__, self._claims.open):
+            inner = self._claims.open[claim.id]
+            if claim.user == lease.user and claim.kind is not Kind.DOWNTIME and inner.fit(shape, inner.free):
+                return (
+                    f"the room is in your own {claim.kind} {claim.id}, which jobs enter with --{claim.kind}"
+                )
         return "no worker has that much free now"
 
     def renew(self, event: Renew) -> None:

@@ -19,6 +19,7 @@ from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.times import NEVER
 
 _MOST_NAMED = 20
+_TOO_SOON = "what is in the way could not have its grace and be gone by then"
 
 
 class Answer(Struct):
@@ -55,7 +56,7 @@ class Planner:
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)
 
     def find(self, wish: Claim, asap: bool = False, preempt: bool = False, admin: bool = False) -> Answer:
-        """At the wish's start, or with `asap` the earliest from then. A wish with a worker stays there."""
+        """At the wish's start, or with `asap` the earliest from then. One with a grant keeps just that."""
         hosts = [w for w in self._fleet.workers.values() if w.online and wish.worker in (None, w.name)]
         if found := self._earliest(wish, hosts, asap, lambda worker: ()):
             return Answer(found)
@@ -69,14 +70,14 @@ class Planner:
         if preempt:
             return self._displacing(wish, hosts, admin)
         ids = [holder for worker in hosts[:_MOST_NAMED] for holder, _ in self._holders(wish, worker)]
-        return Answer(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED])
+        return Answer(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED], cause=None if ids else _TOO_SOON)
 
     def _timeline(self, wish: Claim, worker: Worker, ignored: Collection[int]) -> Timeline:
         def end_of(run: Run) -> int:
             if run.span.job == wish.id:
                 return 0
             if run.span.terms.preemptible or run.span.job in ignored:
-                return min(run.ends_at, self._now + run.span.terms.grace_ms)
+                return min(run.ends_at, self._now + self._grace_ms(run))
             return run.ends_at
 
         known = ignored or wish.id in self._claims.live
@@ -92,9 +93,10 @@ class Planner:
             for worker in hosts:
                 timeline = self._timeline(wish, worker, gone := ignored(worker))
                 before = best[0] if best else NEVER if asap else self._latest(wish, worker, gone) + 1
-                if wish.id in self._claims.open:
-                    # An open booking keeps the very GPUs that it has.
-                    if timeline.holds_until(wish.grant, self._now) >= wish.end and not self._over_quota(wish):
+                if wish.grant:
+                    if timeline.holds_until(
+                        wish.grant, max(self._now, wish.start)
+                    ) >= wish.end and not self._over_quota(wish):
                         return wish
                 elif found := timeline.earliest(_shape_on(wish, worker), length_ms, after, before):
                     best = found[0], worker, found[1]
@@ -107,7 +109,7 @@ class Planner:
             caps = self._quota_left(placed)
             if grant := worker.fit(_shape_on(wish, worker), within(room, caps)):
                 return replace(placed, grant=grant)
-            ends = [claim.end for claim in self._own(placed)]
+            ends = [end for _, end, _ in self._own(placed) if end < NEVER]
             if not asap or not ends:
                 return None
             after = min(ends)
@@ -119,43 +121,52 @@ class Planner:
         leaving = (
             run for run in worker.runs.values() if run.span.terms.preemptible or run.span.job in ignored
         )
-        return self._now + max((run.span.terms.grace_ms for run in leaving), default=0)
+        return self._now + max(map(self._grace_ms, leaving), default=0)
 
-    def _own(self, wish: Claim) -> list[Claim]:
-        """The user's other leases and bookings that overlap the wish."""
+    def _grace_ms(self, run: Run) -> int:
+        """An open claim needs as long to clear as the tasks inside it do."""
+        runs = self._claims.open[run.span.job].runs.values() if run.is_claim else (run,)
+        return max((one.span.terms.grace_ms for one in runs), default=0)
+
+    def _own(self, wish: Claim) -> list[tuple[int, int, Amounts]]:
+        """The start, end and grant of all else that counts against the user's quota during the wish."""
         if wish.kind is Kind.DOWNTIME or wish.user not in self._shares.bounded:
             return []
-        return [
-            claim
+        held = [
+            (claim.start, self._claims.end_of(claim), claim.grant)
             for claim in (*self._claims.live.values(), *self._pencilled)
             if claim.user == wish.user
             and claim.id != wish.id
             and claim.kind is not Kind.DOWNTIME
             and claim.state in LIVE_CLAIM
-            and claim.start < wish.end
-            and wish.start < claim.end
         ]
+        for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
+            if run.span.terms.user == wish.user and not (run.is_claim or run.span.terms.preemptible):
+                held.append((0, run.ends_at, run.grant))
+        return [(start, end, grant) for start, end, grant in held if start < wish.end and wish.start < end]
 
     def _quota_left(self, wish: Claim) -> Room:
-        most = {} if wish.kind is Kind.DOWNTIME else dict(self._shares.quota(wish.user).most)
-        own, left, least = self._own(wish), dict(most), dict(most)
-        changes = [(claim.start, True, claim.grant) for claim in own] + [(c.end, False, c.grant) for c in own]
+        left = {} if wish.kind is Kind.DOWNTIME else dict(self._shares.quota(wish.user).most)
+        own, least = self._own(wish), dict(left)
+        changes = [(start, True, grant) for start, _, grant in own] + [
+            (end, False, grant) for _, end, grant in own
+        ]
         for _, begins, grant in sorted(changes):
             (take if begins else give)(left, grant)
             least = within(least, left)
         return least
 
     def _over_quota(self, wish: Claim) -> str | None:
-        needed = wish.grant if wish.id in self._claims.open else self._fleet.least_grant(wish.shape) or ()
+        needed = wish.grant or self._fleet.least_grant(wish.shape) or ()
         for name in exceeded(self._quota_left(wish), needed):
             most = dict(self._shares.quota(wish.user).most)[name]
-            return f"with their other claims it would pass {wish.user}'s quota of {describe(name, most)}"
+            return f"with what else they hold it would pass {wish.user}'s quota of {describe(name, most)}"
         return None
 
     def _holders(self, wish: Claim, worker: Worker) -> list[tuple[int, int]]:
         """The ids and priorities of what holds, during the wish, some resource that is short."""
         room = self._timeline(wish, worker, ()).room(wish.start, wish.end)
-        needed = worker.fit(_shape_on(wish, worker), worker.total, stretch=False)
+        needed = wish.grant or worker.fit(_shape_on(wish, worker), worker.total, stretch=False)
         short = {name for name, amount in needed or () if room[name] < amount}
 
         def matters(grant: Amounts) -> bool:
@@ -191,7 +202,7 @@ class Planner:
         if answers:
             return min(answers, key=lambda answer: len(answer.displaced))
         if not firm:
-            return Answer(cause="what is in the way could not have its grace and be gone by then")
+            return Answer(cause=_TOO_SOON)
         rule = "no higher priority" if admin else "a lower priority"
         raise NotAllowedError(
             f"it may not displace {self._claims.named(firm)}: only what has {rule} than {wish.priority}",

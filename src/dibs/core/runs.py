@@ -116,6 +116,16 @@ class Runs:
             self._fleet.claim(run)
             self.deadlines.set(run, run.deadline)
 
+    def rehome(self, run: Run, worker: Worker) -> None:
+        """Moves a run out of a claim that has ended, onto the worker itself."""
+        self._fleet.release(run)
+        run.worker, run.attempt.claim, run.attempt.yields = worker, None, True
+        self.deadlines.set(run, NEVER)
+        self._fleet.claim(run)
+        self._shares.hold(run)
+        self.deadlines.review(worker)
+        self._turn.changes.attempts[run.attempt.key] = run.attempt
+
     def withdraw(self, run: Run) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
         span, job = run.span, self._tasks.jobs[run.span.job]

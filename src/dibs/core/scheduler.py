@@ -47,6 +47,7 @@ class Scheduler:
         self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
         self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
+        claims.earmarks = lambda: self.placement.earmarks
         self._dependencies = Dependencies(turn, tasks)
         self._windows = Windows(turn, queue, fleet, runs, shares)
         self._reports = Reports(turn, fleet, runs, shares, self._windows)
@@ -60,6 +61,8 @@ class Scheduler:
         self.tasks.run_timers()
         self.claims.tend()
         self._dependencies.propagate()
+        if self.claims.live:
+            self.claims.release_finished_steps()
         # What ends in time takes its owner's booking before the common room, and what might not, after.
         self._serve_claims(may_yield=False)
         self.placement.decide()
@@ -122,7 +125,7 @@ class Scheduler:
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
             case events.Joined():
-                self._reports.joined(event.machine, event.report)
+                self._join(event)
             case events.Left():
                 self._reports.left(self.fleet.workers[event.worker])
 
@@ -149,6 +152,13 @@ class Scheduler:
         for lane in sorted(self.queue.lanes.values(), key=lambda lane: lane.age):
             self.queue.moved(lane)
             lane.moved_at = lane.head.queued_at
+
+    def _join(self, event: events.Joined) -> None:
+        known = self.fleet.workers.get(event.machine.name)
+        total = known and known.total
+        self._reports.joined(event.machine, event.report)
+        if known and known.total != total:
+            self.claims.refit(known, lambda wish: self.planner(self.turn.now).find(wish).booking)
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)

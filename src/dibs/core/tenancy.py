@@ -9,7 +9,7 @@ from dibs.core.tasks import Tasks
 from dibs.core.timeline import needed_ms
 from dibs.core.worker import Worker
 from dibs.model.records import Claim
-from dibs.model.states import ClaimState, Kind, State
+from dibs.model.states import ClaimState, Kind
 
 
 class Tenancy:
@@ -38,7 +38,7 @@ class Tenancy:
         for claim, inner in self._usable():
             if claim.kind is not Kind.BOOKING or not self._queue.lanes:
                 continue
-            if all(span.state is State.RUNNING for span in self._tasks.meant_for(claim.id)):
+            if not self._claims.awaited(claim.id):
                 while self._fill_one(claim, inner, may_yield):
                     pass
 

@@ -152,6 +152,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     labels: dict[str, str] = field(default_factory=dict)
     series: int | None = None
     """The first of the bookings that were made together."""
+    step: bool = False
+    """It was booked for one step of a workflow, and is released when that has ended."""
     ttl_ms: int = 0
     expires_at: int = 0
     fill: bool = False

@@ -1,6 +1,8 @@
 """Plans one booking, a recurring one, downtime or a workflow, and takes all of it or none."""
 
+import re
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from itertools import islice, pairwise
 
 from msgspec.structs import replace
@@ -12,7 +14,7 @@ from dibs.model import clock, limits
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError, at
 from dibs.model.moments import parse_moment
 from dibs.model.records import Claim
-from dibs.model.resources import CPU, Needs, Shape
+from dibs.model.resources import CPU, GPU, Needs, Shape
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text import brief
 from dibs.model.times import next_firing, rfc3339, zone_named
@@ -44,9 +46,13 @@ class Plan:
         if when.asap and when.preempt:
             raise InvalidError("asap and preempt cannot be used together")
 
-    def _moment(self, field: str, text: str) -> int:
+    def _moment(self, field: str, text: str, after: int | None = None) -> int:
+        """A bare time of day is the next one after `after`. All else counts from now."""
+        bare = after is not None and re.match(r"\s*[0-9]{1,2}:", text)
         with at(field):
-            moment = parse_moment(text, self._now, zone_named(self._when.timezone))
+            moment = parse_moment(
+                text, after - 1 if after and bare else self._now, zone_named(self._when.timezone)
+            )
             if moment < self._now - _JUST_NOW_MS:
                 raise InvalidError(f"{brief(text)} is in the past")
             if moment > self._now + limits.DURATION_MS:
@@ -95,7 +101,7 @@ class Plan:
             return _length("for", spec.length or 0)
         if spec.asap or spec.cron:
             raise InvalidError("with asap or cron the start is not known, so use --for")
-        if (end := self._moment("until", spec.until)) <= start:
+        if (end := self._moment("until", spec.until, start)) <= start:
             raise InvalidError("it has no length" if end == start else "it would end before it starts")
         return end - start
 
@@ -115,13 +121,13 @@ class Plan:
         starts = list(islice(firings(start - 1), limits.OCCURRENCES + 1))
         if not starts:
             raise InvalidError(f"{brief(spec.cron)} names no time before {rfc3339(last)}")
-        if len(starts) > limits.OCCURRENCES and spec.repeat_until is not None:
+        if len(starts) > limits.OCCURRENCES:
             raise InvalidError(
-                f"it would recur more than {limits.OCCURRENCES:,} times", "give an earlier end"
+                f"it would recur more than {limits.OCCURRENCES:,} times", "end it with --repeat-until"
             )
         if any(later - earlier < length_ms for earlier, later in pairwise(starts)):
             raise InvalidError("each booking would still be open when the next starts")
-        return starts[: limits.OCCURRENCES]
+        return starts
 
     def _workflow(self, spec: BookingSpec, wish: Claim, pencil: Callable[[Claim], None]) -> None:
         """Each step gets the earliest slot after those it depends on. Only the first is tied to the start."""
@@ -148,7 +154,7 @@ class Plan:
             if length_ms > limits.DURATION_MS:
                 raise InvalidError(f"step {brief(step)} could take more than 100 years")
             start = max([wish.start, *(ends[name] for _, name in draft.after)])
-            slot = replace(wish, name=step, shape=shape, start=start, end=start + length_ms)
+            slot = replace(wish, name=step, step=True, shape=shape, start=start, end=start + length_ms)
             if not self._add(slot, spec.asap or bool(ends), pencil):
                 return
             ends[step] = self.bookings[-1].end
@@ -174,8 +180,19 @@ class Plan:
             )
         if self._when.at is None and not self._when.asap:
             raise InvalidError("say where it is to go, with --at or --asap")
-        start = self._start()
-        wish = replace(booking, worker=None, start=start, end=start + booking.end - booking.start)
+        if booking.step:
+            raise InvalidError(
+                f"booking {booking.id} is tied to the other steps of its workflow",
+                f"cancel {booking.series or booking.id} and book the workflow again",
+            )
+        start, granted = self._start(), dict(booking.grant)
+        shape = booking.shape
+        if shape.most:  # Its jobs may count on what a range was granted.
+            amounts = tuple((name, granted[name]) for name, _ in shape.amounts)
+            shape = replace(shape, amounts=amounts, gpu=shape.gpu and granted[GPU], most=())
+        wish = replace(
+            booking, shape=shape, worker=None, grant=(), start=start, end=start + booking.end - booking.start
+        )
         self._find(wish, self._when.asap)
         return self
 
@@ -210,14 +227,14 @@ class Plan:
         named = self._site.core.claims.named
         if self._refusal:
             wish, answer = self._refusal
-            cause = answer.cause or f"{named(answer.in_the_way)} is in the way"
+            cause = answer.cause or f"the room is held by {named(answer.in_the_way)}"
             if self._when.asap and not answer.cause:
                 cause += ", with no end"
             step = f"step {wish.name}: " if self._drafts else ""
             return Availability(
                 available=None if answer.unknown else False,
                 blocked_by=list(map(str, answer.in_the_way)),
-                warnings=[f"{step}from {rfc3339(wish.start)}, {cause}"],
+                warnings=[f"{step}at {self._local(wish.start)}, {cause}"],
             )
         return Availability(
             available=True,
@@ -225,9 +242,22 @@ class Plan:
             end=rfc3339(max(booking.end for booking in self.bookings)),
             workers=list(dict.fromkeys(booking.worker or "" for booking in self.bookings)),
             displaces=list(map(str, self.displaced)),
-            warnings=[f"it displaces {named(self.displaced)}"] if self.displaced else [],
+            warnings=[self._displacement()] if self.displaced else [],
             slots=[Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "") for b in self.bookings],
         )
+
+    def _local(self, moment: int) -> str:
+        return f"{datetime.fromtimestamp(moment // 1000, zone_named(self._when.timezone)):%Y-%m-%d %H:%M %Z}"
+
+    def _displacement(self) -> str:
+        claims = self._site.core.claims
+        ends = [claims.end_of(claims.live[holder]) for holder in self.displaced if holder in claims.live]
+        lost = (
+            f"; a claim loses all its time from the clash on, here up to {self._local(max(ends))}"
+            if ends
+            else ""
+        )
+        return f"it displaces {claims.named(self.displaced)}{lost}"
 
     def take(self) -> tuple[Availability, dict[str, int]]:
         """What was found, and the ids of a workflow's jobs."""

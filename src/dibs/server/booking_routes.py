@@ -10,8 +10,11 @@ from litestar.response import Stream
 from msgspec import json
 
 from dibs.core.events import EndClaims
+from dibs.model import clock
 from dibs.model.records import Claim
 from dibs.model.states import Kind
+from dibs.model.times import rfc3339
+from dibs.model.units import parse_duration
 from dibs.server import claim_views, streams, targets
 from dibs.server.booking import Plan
 from dibs.server.claim_bodies import (
@@ -58,13 +61,26 @@ async def watch_booking(context: Context, data: BookingSpec) -> Stream:
     """Lines like the answer of `check`: one now, and one whenever a change on the timeline changes it."""
     watchers = context.site.watchers
     _check(context, data)
+    relative = (data.at or "").strip()
+    lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
 
     async def lines() -> AsyncIterator[bytes]:
         said = None
         with watchers.watch([TIMELINE]) as watch:
             while not watchers.closing:
-                if (line := json.encode(_check(context, data)) + b"\n") != said:
-                    yield (said := line)
+                answer = _check(context, data)
+                # A slot that merely moves along with the clock is the same answer.
+                fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
+                gist = (
+                    answer.available,
+                    answer.workers,
+                    answer.displaces,
+                    answer.blocked_by,
+                    fixed and answer.start,
+                )
+                if gist != said:
+                    said = gist
+                    yield json.encode(answer) + b"\n"
                 await watch.changes()
                 await asyncio.sleep(_WATCH_PAUSE_S)
 

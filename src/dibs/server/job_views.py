@@ -173,8 +173,13 @@ class JobViews:
         """What a submitter should hear at once of the bookings in a job's way."""
         target = Target(int(view.id))
         if (yield_at := self._yield_at(target)) and not view.lease:
-            fate = "its booking ends" if view.booking else "a booking needs its room, and it is requeued"
+            fate = "its booking ends" if view.booking else "a booking needs its room"
             return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
+        booking = self._site.core.claims.live.get(int(view.booking or 0))
+        if booking and 1000 * (view.time_s or 0) > (length_ms := booking.end - booking.start):
+            return [
+                f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
+            ]
         if (view.why or "").startswith("kept out"):
             why = self.why(target)
             return why.reasons[:1] + why.hints[:1]
