@@ -6,7 +6,7 @@ from heapq import heappop, heappush
 from msgspec.structs import replace
 
 from dibs.core.earmarks import Earmarks
-from dibs.core.events import Book, Turn
+from dibs.core.events import Turn
 from dibs.core.fleet import Fleet
 from dibs.core.offers import filled
 from dibs.core.queue import Lane, Queue
@@ -60,12 +60,12 @@ class Claims:
         elif claim.kind is Kind.LEASE:
             self.enqueue(claim)
         else:
-            self._schedule(claim)
+            self.schedule(claim)
 
-    def _touch(self, claim: Claim) -> None:
+    def touch(self, claim: Claim) -> None:
         self._turn.changes.claims[claim.id] = claim
 
-    def _worker(self, claim: Claim) -> Worker:
+    def worker_of(self, claim: Claim) -> Worker:
         return self._fleet.workers[claim.worker or ""]
 
     def terms(self, claim: Claim) -> Terms:
@@ -94,7 +94,7 @@ class Claims:
             lease.id, 0, 1, self.terms(lease), State.QUEUED, lease.created_at
         )
         self._queue.add(span)
-        self._touch(lease)
+        self.touch(lease)
 
     def grant_waiting(self, lane: Lane, worker: Worker, grant: Amounts, room: Room, yields: bool) -> None:
         lease = self.live[lane.head.job]
@@ -109,7 +109,7 @@ class Claims:
         lease.worker, lease.grant, lease.yields = worker.name, grant, yields
         lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
         self.live[lease.id] = lease
-        self._open(lease)
+        self.activate(lease)
 
     def renew(self, lease: Claim, ttl_ms: int | None) -> None:
         now = self._turn.now
@@ -118,71 +118,25 @@ class Claims:
             raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
         lease.ttl_ms = ttl_ms or lease.ttl_ms
         lease.expires_at = now + lease.ttl_ms
-        self._touch(lease)
+        self.touch(lease)
 
-    def book(self, plan: Book) -> None:
-        displaced = set(plan.displaced)
-        for new in plan.bookings:
-            worker = self._worker(new)
-            for run in [
-                run for run in worker.runs.values() if run.span.job in displaced and not run.is_claim
-            ]:
-                run.attempt.yields = True
-                self._turn.changes.attempts[run.attempt.key] = run.attempt
-            for other in [self.live[claim] for claim in plan.displaced if claim in self.live]:
-                if other.worker == new.worker and other.start < new.end and new.start < other.end:
-                    self._displace(other, new)
-        for new in plan.bookings:
-            if new.id in self.open:
-                self._set_end(self.live[new.id], new.end)
-                continue
-            if old := self.live.get(new.id):
-                self._unschedule(old)
-            self.live[new.id] = new
-            self._schedule(new)
-            self._touch(new)
-
-    def _displace(self, claim: Claim, by: Claim) -> None:
-        claim.note = f"{by.kind} {by.id} took its room"
-        if claim.kind is Kind.LEASE:
-            host = self.open[claim.id].host
-            assert host
-            claim.yields = host.attempt.yields = True
-            self._touch(claim)
-        elif claim.start < by.start or claim.id in self.open:
-            self._set_end(claim, max(by.start, self._turn.now))
-        else:
-            self.end(claim, ClaimState.DISPLACED)
-
-    def _set_end(self, claim: Claim, end: int) -> None:
-        if claim.id in self.open and (host := self.open[claim.id].host):
-            claim.end = end
-            host.span.terms = self.terms(claim)
-            host.ends_at = host.end_under(host.span.terms)
-            self._fleet.touch(host.worker)
-        else:
-            self._unschedule(claim)
-            claim.end = end
-            self._schedule(claim)
-        self._touch(claim)
-
-    def _schedule(self, booking: Claim) -> None:
-        self._worker(booking).calendar.add(booking)
-        self._fleet.touch(self._worker(booking))
+    def schedule(self, booking: Claim) -> None:
+        self.worker_of(booking).calendar.add(booking)
+        self._fleet.touch(self.worker_of(booking))
         heappush(self._starts, (booking.start, booking.id))
 
-    def _unschedule(self, booking: Claim) -> None:
-        self._worker(booking).calendar.drop(booking)
-        self._fleet.touch(self._worker(booking))
+    def unschedule(self, booking: Claim) -> None:
+        self.worker_of(booking).calendar.drop(booking)
+        self._fleet.touch(self.worker_of(booking))
         self._due.pop(booking.id, None)
 
-    def _open(self, claim: Claim) -> None:
+    def activate(self, claim: Claim) -> None:
         claim.state, claim.holds_room = ClaimState.ACTIVE, True
         self._occupy(claim)
-        self._touch(claim)
+        self.touch(claim)
 
     def _occupy(self, claim: Claim, loading: bool = False) -> None:
-        worker = self._worker(claim)
+        worker = self.worker_of(claim)
         attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
         host = Run(attempt, Span(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker)
         self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
@@ -191,37 +145,6 @@ class Claims:
             self._shares.hold(host, loading)
         if claim.yields and not loading:
             self._runs.deadlines.review(worker)
-
-    def refit(self, worker: Worker, find: Callable[[Claim], Claim | None]) -> None:
-        """For a worker whose size has changed. A booking that fits no more is moved, or else ended."""
-        whole = tuple(worker.total.items())
-        for host in [run for run in worker.runs.values() if run.is_claim]:
-            if (claim := self.live[host.span.job]).kind is Kind.DOWNTIME:
-                self._fleet.release(host)
-                claim.grant = whole
-                self._open(claim)
-        bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
-        for booking in bookings:
-            self._unschedule(booking)
-        for booking in bookings:
-            if booking.kind is Kind.DOWNTIME:
-                booking.grant = whole
-                self._touch(booking)
-            room = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0).room(
-                booking.start, booking.end
-            )
-            if lacking(room, booking.grant):
-                misfits.append(booking)
-            else:
-                self._schedule(booking)
-        for booking in misfits:
-            moved = find(replace(booking, worker=None, grant=()))
-            booking = self.live[booking.id] = moved or booking
-            booking.note = f"{worker.name} no longer has its room" + (", so it was moved" if moved else "")
-            self._schedule(booking)
-            self._touch(booking)
-            if not moved:
-                self.end(booking, ClaimState.DISPLACED)
 
     def release_finished_steps(self) -> None:
         ended = (span.terms.claim for span in self._turn.changes.spans.values() if span.state in ENDED)
@@ -244,9 +167,9 @@ class Claims:
         if span := self.waiting.pop(claim.id, None):
             self._queue.remove(span)
         elif claim.id not in self.open:
-            self._unschedule(claim)
+            self.unschedule(claim)
         claim.state, claim.ended_at = state, self._turn.now
-        self._touch(claim)
+        self.touch(claim)
         self._collect(claim)
 
     def _collect(self, claim: Claim) -> None:
@@ -271,7 +194,7 @@ class Claims:
                 self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
             claim.holds_room = False
             del self.open[claim.id], self._used_at[claim.id]
-            self._touch(claim)
+            self.touch(claim)
         del self.live[claim.id]
         self._tasks.members.pop(claim.id, None)
         self._tasks.claim_queues.pop(claim.id, None)
@@ -331,9 +254,9 @@ class Claims:
             if claim.end <= now:
                 claim.note = "it never opened: the server or its worker was away"
                 self.end(claim, ClaimState.ENDED)
-            elif not lacking(self._worker(claim).free, claim.grant):
-                self._unschedule(claim)
-                self._open(claim)
+            elif not lacking(self.worker_of(claim).free, claim.grant):
+                self.unschedule(claim)
+                self.activate(claim)
         for run in deadlines.take_due():
             if not self._may_stay(run):
                 self._evict(run)

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.core.admission import Admission
+from dibs.core.bookings import Bookings
 from dibs.core.claims import Claims
 from dibs.core.dependencies import Dependencies
 from dibs.core.events import Effects, Event, Target, Turn
@@ -46,6 +47,7 @@ class Scheduler:
         self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims)
         self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
+        self._bookings = Bookings(turn, fleet, claims)
         self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
         claims.earmarks = lambda: self.placement.earmarks
         self._dependencies = Dependencies(turn, tasks)
@@ -115,7 +117,7 @@ class Scheduler:
             case events.Renew():
                 self.leases.renew(event)
             case events.Book():
-                self.claims.book(event)
+                self._bookings.book(event)
             case events.EndClaims():
                 for claim in filter(None, map(self.claims.live.get, event.claims)):
                     self.claims.end(
@@ -158,7 +160,7 @@ class Scheduler:
         total = known and known.total
         self._reports.joined(event.machine, event.report)
         if known and known.total != total:
-            self.claims.refit(known, lambda wish: self.planner(self.turn.now).find(wish).booking)
+            self._bookings.refit(known, lambda wish: self.planner(self.turn.now).find(wish).booking)
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)
