@@ -20,9 +20,8 @@ WORKERS = 1000
 
 def _booking(claim_id, cpu, start, end, worker=None):
     shape = Shape((("cpu", cpu),))
-    return Claim(
-        claim_id, Kind.BOOKING, "ada", shape, ClaimState.CONFIRMED, NOW, worker, shape.amounts, start, end
-    )
+    grant = shape.amounts if worker else ()
+    return Claim(claim_id, Kind.BOOKING, "ada", shape, ClaimState.CONFIRMED, NOW, worker, grant, start, end)
 
 
 def _site(each):

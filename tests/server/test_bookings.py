@@ -1,11 +1,11 @@
 import json
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import vobject
 
-from tests.support.live_site import alive, gate, kill, pid_in
+from tests.support.live_site import alive, gate, kill, pid_in, until
 
 when = datetime.fromisoformat
 
@@ -151,3 +151,14 @@ def test_a_workflow_that_fails_gives_its_slots_back_and_its_steps_cannot_be_reor
     Path("go").touch()
     site.dibs("wait", *jobs, status=1)
     assert site.json("book", "ls") == []
+
+
+def test_a_booking_that_came_due_while_the_server_was_down_opens_when_it_returns(cold):
+    cold.start("--cpu", "1", "--disk", "2GB")
+    booking = cold.json("book", "add", "--at", "+6s", "--for", "1h")
+    lease = cold.json("lease", "take", "--ttl", "3s")
+    job = cold.sh("true", booking=booking["id"])
+    cold.dibs("server", "stop")
+    until(lambda: datetime.now(UTC) > when(booking["start"]))
+    cold.start("--cpu", "1", "--disk", "1GB")
+    assert job.wait().state == "succeeded" and cold.json("lease", "show", lease["id"])["state"] == "expired"

@@ -7,11 +7,12 @@ from msgspec.structs import replace
 from dibs.core.claims import Claims
 from dibs.core.events import Book, Turn
 from dibs.core.fleet import Fleet
-from dibs.core.room import lacking
+from dibs.core.room import Room, lacking
 from dibs.core.timeline import Timeline
 from dibs.core.worker import Worker
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
+from dibs.model.times import NEVER
 
 
 class Bookings:
@@ -74,17 +75,20 @@ class Bookings:
                 self._fleet.release(host)
                 claim.grant = whole
                 self._claims.activate(claim)
+        for downtime in [booking for booking in worker.calendar if booking.kind is Kind.DOWNTIME]:
+            self._claims.unschedule(downtime)
+            downtime.grant = whole
+            self._claims.schedule(downtime)
+            self._claims.touch(downtime)
+        # Free disk space differs at nearly every start, and mostly everything still fits.
+        known = all(name in worker.total for booking in worker.calendar for name, _ in booking.grant)
+        if known and min(self._unclaimed(worker, 0, NEVER).values()) >= 0:
+            return
         bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
         for booking in bookings:
             self._claims.unschedule(booking)
         for booking in bookings:
-            if booking.kind is Kind.DOWNTIME:
-                booking.grant = whole
-                self._claims.touch(booking)
-            room = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0).room(
-                booking.start, booking.end
-            )
-            if lacking(room, booking.grant):
+            if lacking(self._unclaimed(worker, booking.start, booking.end), booking.grant):
                 misfits.append(booking)
             else:
                 self._claims.schedule(booking)
@@ -96,3 +100,7 @@ class Bookings:
             self._claims.touch(booking)
             if not moved:
                 self._claims.end(booking, ClaimState.DISPLACED)
+
+    def _unclaimed(self, worker: Worker, start: int, end: int) -> Room:
+        timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
+        return timeline.room(max(start, self._turn.now), end)
