@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.core.events import Left
+from dibs.core.events import Left, Tick
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
 from tests.support.fake_site import ms
 
@@ -125,3 +125,11 @@ def test_quotas_and_fair_share_count_leases(site):
     site.advance("1h")
     assert site.running() == {"inside"}
     assert site.core.shares["ada"].usage_ms(site.now) == pytest.approx(ms("30m"), rel=0.01)
+
+
+def test_time_in_which_the_server_was_stalled_is_not_held_against_a_lease(site):
+    site.worker(cpu=1)
+    site.lease("l", ttl="10s")
+    site.now += ms("1m")
+    site.apply(Tick(deaf_ms=ms("55s")))
+    assert site.claims["l"].state == "active" and site.core.next_tick() == site.now + ms("5s")

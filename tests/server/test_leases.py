@@ -64,15 +64,15 @@ def test_after_an_outage_longer_than_the_ttl_the_holder_can_still_renew(site):
 
 
 def test_wait_queues_for_longer_than_the_ttl(site):
-    holder = site.sh("sleep 2.5", cpu=2)
-    assert site.json("lease", "take", "--wait", "--ttl", "1s")["state"] == "active"
+    holder = site.sh("sleep 5", cpu=2)
+    assert site.json("lease", "take", "--wait", "--ttl", "3s")["state"] == "active"
     assert holder.refresh().state == "succeeded"
 
 
 def test_python_renews_in_the_background_and_releases(site):
-    with site.client.lease(cpu=(1, 8), ttl="1s") as lease:
+    with site.client.lease(cpu=(1, 8), ttl="3s") as lease:
         assert lease.granted["cpu"] == 2
-        assert lease.submit("sleep 2.5").wait().state == "succeeded"
+        assert lease.submit("sleep 4").wait().state == "succeeded"
         left = lease.submit("sleep 300")
     assert left.wait().reason == "expired" and lease.info["state"] == "released"
 
@@ -88,8 +88,8 @@ def test_the_async_client_leases_too(site):
     async def main():
         async with dibs.AsyncClient() as client:
             await client.submit("sleep 0.5", cpu=2)
-            async with client.lease(ttl="1s", wait=True) as lease:
-                assert (await (await lease.submit("sleep 2")).wait()).state == "succeeded"
+            async with client.lease(ttl="3s", wait=True) as lease:
+                assert (await (await lease.submit("sleep 4")).wait()).state == "succeeded"
             assert lease.info["state"] == "released"
 
     asyncio.run(main())

@@ -1,7 +1,11 @@
+import os
+import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.live_site import gate, until
 
@@ -35,7 +39,18 @@ def test_a_million_tasks_that_never_ran_have_no_output(shared):
     assert job.logs() == "" and b"".join(job.cancel().stream()) == b""
 
 
-def test_two_gigabytes_of_output_never_sit_in_the_server(site):
+@pytest.fixture
+def roomy_site(cold):
+    """Its logs are in memory where there is room, because flushing them would stall the tests beside it."""
+    in_memory = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 8 << 30
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if in_memory else None) as logs:
+        cold.home.mkdir()
+        (cold.home / "logs").symlink_to(logs)
+        yield cold.start("--cpu", "2")
+
+
+def test_two_gigabytes_of_output_never_sit_in_the_server(roomy_site):
+    site = roomy_site
     site.sh("true").wait()
     server = psutil.Process(site.server_pid)
     before = server.memory_info().rss
@@ -46,7 +61,6 @@ def test_two_gigabytes_of_output_never_sit_in_the_server(site):
     reader = site.spawn("logs", job.id, "-f")
     assert int(subprocess.check_output(["wc", "-c"], stdin=reader.stdout)) == 2_000_000_000
     peak = int(Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
-    site.dibs("prune")
     assert peak - before < 30 << 20
 
 

@@ -120,6 +120,11 @@ class Claims:
         lease.expires_at = now + lease.ttl_ms
         self.touch(lease)
 
+    def prolong_leases(self, extra_ms: int) -> None:
+        for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
+            if claim.kind is Kind.LEASE:
+                claim.expires_at += extra_ms
+
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
         self._fleet.touch(self.worker_of(booking))

@@ -118,6 +118,9 @@ class Left(Struct):
 class Tick(Struct):
     """Only time has passed."""
 
+    deaf_ms: int = 0
+    """For how much of it the server could hear no renewal."""
+
 
 Event = (
     TakeLease

@@ -123,6 +123,8 @@ class Scheduler:
                     self.claims.end(
                         claim, ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
                     )
+            case events.Tick():
+                self.claims.prolong_leases(event.deaf_ms)
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)

@@ -23,6 +23,8 @@ T = TypeVar("T")
 _LONGEST_SLEEP_S = 60
 """Timers are on the wall clock, which a suspended machine moves on without the event loop noticing."""
 _AFTER_FAILURE_S = 1
+_STALL_MS = 100
+"""A commit that takes longer, as on a disk that a job is flooding, is not held against leases."""
 
 
 class Caller(Struct, frozen=True):
@@ -47,6 +49,7 @@ class Site:
         self._touched: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
+        self._deaf_ms = 0
         self._schedule_tick()
 
     def _load(self) -> Scheduler:
@@ -96,9 +99,13 @@ class Site:
     def _commit(self) -> None:
         steps, self._steps, self._orders, self._touched = self._steps, [], [], set()
         self.now = max(self.now, clock.now())
+        began, deaf_ms, self._deaf_ms = clock.steady(), self._deaf_ms, 0
         try:
             with self.store.transaction():
+                if deaf_ms > _STALL_MS:
+                    self.apply(Tick(deaf_ms))
                 answers = [_attempt(step) for step, _ in steps]
+            self._deaf_ms = clock.steady() - began
             self.deliver(self._orders)
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
