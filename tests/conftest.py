@@ -4,7 +4,9 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from tests.support.fleet import Fleet
 from tests.support.live_site import LiveSite
+from tests.support.postgres import Postgres
 from tests.support.requirements import mount_tmpfs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
@@ -60,3 +62,17 @@ def small_disk(tmp_path):
     yield mount
     for folder in mounted:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path)
+    yield fleet
+    fleet.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.close()

@@ -10,6 +10,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
 from dibs.model.messages import Report
 from dibs.model.states import ENDED, Kind
+from dibs.store import database
 from dibs.store.store import Store
 from tests.core.test_properties import USERS, Storm
 
@@ -68,7 +69,7 @@ class ClaimStorm(Storm):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(seed, tmp_path):
-    store = Store(str(tmp_path / "dibs.db"))
+    store = Store(database.connect(str(tmp_path / "dibs.db")))
     with store.transaction():
         ClaimStorm.opened_at = {}
         site = ClaimStorm(seed, store)

@@ -14,6 +14,7 @@ from dibs.model.errors import DibsError
 from dibs.model.messages import Report
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.times import NEVER
+from dibs.store import database
 from dibs.store.store import Store
 from tests.support.fake_site import FakeSite
 
@@ -62,11 +63,14 @@ class Storm(FakeSite):
             *({"cpu": cpu} for cpu in ("1..4", "all")),
             *({"max_running": 1}, {"retries": 1}, {"queue_timeout": "1h"}, {"service": True, "tasks": 1}),
             {"cron": "0 * * * *", "tasks": 1},
+            {"prefer": ["name!=w0"]},
             *(({"after": earlier}, {"after_any": earlier}) if earlier else ()),
             {"after_each": earlier, "tasks": self.jobs[earlier].size} if earlier else {},
         ]
         for extra in sorted(self.rng.sample(extras, 2), key=lambda extra: "after_each" in extra):
             options |= extra
+        if "after_each" not in options and self.rng.random() < 0.1:
+            options |= {"max_running": None, "tasks": 1} | pick([{"nodes": 2}, {"each_worker": True}])
         return options
 
     def step(self):
@@ -157,7 +161,12 @@ def check_nothing_startable_waits(site):
         room, earmarks = site.room(worker), site.core.placement.earmarks.get(worker)
         for span in (span for job in site.core.tasks.jobs.values() for span in job.spans):
             terms = span.terms
-            if span.state is not State.QUEUED or (span.job, span.first) in windowed or not fits(terms, room):
+            if (
+                terms.nodes > 1
+                or span.state is not State.QUEUED
+                or (span.job, span.first) in windowed
+                or not fits(terms, room)
+            ):
                 continue
             if not earmarks:
                 bound = site.core.shares.quota(terms.user).most and not terms.preemptible
@@ -224,7 +233,7 @@ def facts(core):
 
 @pytest.mark.parametrize("seed", range(100, 120))
 def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
-    store = Store(str(tmp_path / "dibs.db"))
+    store = Store(database.connect(str(tmp_path / "dibs.db")))
     with store.transaction():
         site = Storm(seed, store)
         for step in range(150):

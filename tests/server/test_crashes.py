@@ -134,7 +134,7 @@ def test_a_frozen_server_times_a_wait_out(site):
 def test_a_server_that_has_been_superseded_commits_nothing(site):
     with closing(sqlite3.connect(site.home / "dibs.db")) as store, store:
         store.execute("UPDATE site SET epoch = epoch + 1")
-    assert "another server" in site.dibs("submit", "true", status=1).stderr
+    assert "another server" in site.dibs("submit", "true", status=3).stderr
     assert site.json("ls", "--all") == []
 
 

@@ -18,17 +18,6 @@ def test_commits_are_synchronous(tmp_path):
         assert (pragma(connection, "journal_mode"), pragma(connection, "synchronous")) == ("wal", 2)
 
 
-def test_an_older_store_is_migrated_and_a_failed_migration_leaves_it_as_it_was(tmp_path, monkeypatch):
-    path, scripts = str(tmp_path / "db"), database.migrations()
-    database.connect(path).close()
-    monkeypatch.setattr(database, "migrations", lambda: [*scripts, "CREATE TABLE new (a); nonsense;"])
-    with pytest.raises(StoreError):
-        database.connect(path)
-    monkeypatch.setattr(database, "migrations", lambda: [*scripts, "CREATE TABLE new (a);"])
-    with closing(database.connect(path)) as connection:
-        assert pragma(connection, "user_version") == len(scripts) + 1
-
-
 @pytest.mark.parametrize("kind", ["damaged", "not a store of dibs"])
 def test_a_file_that_is_not_a_sound_store_is_refused_untouched(tmp_path, kind):
     if kind == "damaged":

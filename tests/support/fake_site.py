@@ -15,7 +15,7 @@ from dibs.model.units import parse_duration, parse_size
 
 ms = parse_duration
 START = 1_800_000_000_000
-_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource", "require", "device")
+_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource", "require", "prefer", "device")
 
 
 def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
@@ -23,7 +23,7 @@ def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3,
     timeout_ms = queue_timeout and ms(queue_timeout)
     return Terms(
         user,
-        parse_shape(needs),
+        replace(parse_shape(needs), user=user),
         ms(grace),
         lost_retries,
         time and ms(time),
@@ -42,6 +42,7 @@ class FakeSite:
         self.started = []
         self.orders = []
         self.claims = {}
+        self.notices = []
 
     def apply(self, event):
         effects = self.core.apply(event, self.now)
@@ -49,6 +50,7 @@ class FakeSite:
         self.spans.update(effects.changes.spans)
         self.attempts.update(effects.changes.attempts)
         self.claims.update({self.names[claim.id]: claim for claim in effects.changes.claims.values()})
+        self.notices += effects.changes.notices
         self.orders = [order for _, order in effects.orders]
         for worker, order in effects.orders:
             if isinstance(order, Dispatch) and order.window_ms:
@@ -70,16 +72,19 @@ class FakeSite:
         job, _, position = name.partition(".")
         return Target(self.jobs[job].id, int(position) if position else None)
 
-    def worker(self, name="w", gpus=0, gpu_mem=None, incarnation="boot", foreign=(), **size):
+    def worker(
+        self, name="w", gpus=0, gpu_mem=None, incarnation="boot", foreign=(), labels=None, users=None, **size
+    ):
         devices = tuple(Device(str(n), gpu_mem and parse_size(gpu_mem)) for n in range(gpus))
-        machine = Machine(name, tuple(parse_amounts(Needs(**size).given()).items()), devices, incarnation)
+        total = tuple(parse_amounts(Needs(**size).given()).items())
+        machine = Machine(name, total, devices, incarnation, labels or {}, users)
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
 
     def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
         after = tuple(
             (kind, self.jobs[up].id) for kind in After for up in options.pop(kind.value, "").split()
         )
-        job_id = len(self.names) + 1
+        job_id, tasks = len(self.names) + 1, options.get("nodes", tasks)
         if inside := options.pop("inside", None):
             options["claim"] = self.claims[inside].id
         span = Span(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
@@ -185,6 +190,21 @@ class FakeSite:
             self.stopping.discard(key)
         self.recalled.discard(worker)
         self.apply(events.Reported(worker, Report(self.now, returned=keys)))
+
+    def lose(self, worker, event=events.Lost):
+        for held in (self.live, self.windowed):
+            for key in [key for key, attempt in held.items() if attempt.worker == worker]:
+                del held[key]
+                self.stopping.discard(key)
+        self.recalled.discard(worker)
+        self.apply(event(worker))
+
+    def turn_away(self, name, **report):
+        attempt = self.live.pop(self.attempt(name).key)
+        self.apply(events.Reported(attempt.worker, Report(self.now, **report)))
+
+    def where(self):
+        return {self._name(key): attempt.worker for key, attempt in self.live.items()}
 
     def advance(self, duration):
         self.now += ms(duration)

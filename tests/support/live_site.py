@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -52,15 +53,20 @@ def pid_in(name):
 
 
 class LiveSite:
-    def __init__(self, home):
+    def __init__(self, home, prefix=(), **env):
+        """The prefix runs each command in another place, or under another account."""
         self.home = Path(home)
-        self.env = {"DIBS_HOME": str(home)}
-        self.client = Client(home)
+        self.env = {"DIBS_HOME": str(home), **env}
+        self.prefix = prefix
         self._commands = []
+
+    @cached_property
+    def client(self):
+        return Client(self.home, token=self.env.get("DIBS_TOKEN"))
 
     def dibs(self, *arguments, status=0, env=None, **options):
         done = subprocess.run(
-            [DIBS, *map(str, arguments)],
+            [*self.prefix, DIBS, *map(str, arguments)],
             env=os.environ | self.env | (env or {}),
             capture_output=True,
             timeout=120,
@@ -72,7 +78,9 @@ class LiveSite:
 
     def spawn(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
-        command = subprocess.Popen([DIBS, *map(str, arguments)], env=os.environ | self.env, **options)
+        command = subprocess.Popen(
+            [*self.prefix, DIBS, *map(str, arguments)], env=os.environ | self.env, **options
+        )
         self._commands.append(command)
         return command
 
@@ -93,10 +101,18 @@ class LiveSite:
         transport = httpx.HTTPTransport(uds=socket_address(str(self.home / "api.sock")))
         return httpx.Client(transport=transport, base_url="http://dibs", timeout=60, trust_env=False)
 
-    def processes(self, module):
+    def processes(self, module, home=None):
         """This site's servers, workers or keepers, known by the home on their command line."""
-        found = (process for process in psutil.process_iter(["cmdline"]))
-        return [p.pid for p in found if (p.info["cmdline"] or [])[3:5] == [f"dibs.{module}", str(self.home)]]
+        wanted = [f"dibs.{module}", str(home or self.home)]
+        return [p.pid for p in psutil.process_iter(["cmdline"]) if (p.info["cmdline"] or [])[3:5] == wanted]
+
+    def everything(self):
+        """The processes of dibs and NATS that have this home, or one inside it, on their command line."""
+        return [
+            process.pid
+            for process in psutil.process_iter(["cmdline"])
+            if any(f"{word}/".startswith(f"{self.home}/") for word in process.info["cmdline"] or [])
+        ]
 
     @property
     def server_pid(self):
@@ -111,11 +127,14 @@ class LiveSite:
         for command in self._commands:
             command.kill()
             command.communicate()
-        self.client.close()
-        pids = self.processes("server") + self.processes("worker") + self.processes("worker.keeper")
+        if "client" in vars(self):
+            self.client.close()
+        # Servers go first, or they would start the others again.
+        pids = self.processes("server") + self.everything()
         for pid in list(pids):
             with suppress(psutil.Error):
                 pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
         kill(*pids)
-        log = self.home / "server.log"
-        assert not log.exists() or "Traceback" not in log.read_text(), log.read_text()
+        kill(*self.everything())
+        for log in self.home.glob("**/*.log"):
+            assert "Traceback" not in log.read_text(), log.read_text()

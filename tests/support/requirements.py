@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+from glob import glob
 
 import pytest
 
@@ -15,7 +16,14 @@ def lacking(message):
 
 def program(name):
     """The path of a program that `tests/install-programs` installs."""
-    return shutil.which(name) or lacking(f"{name} is missing; install it with: sudo tests/install-programs")
+    folders = [os.environ["PATH"], "/usr/sbin", "/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"))[-1:]]
+    found = shutil.which(name, path=":".join(folders))
+    return found or lacking(f"{name} is missing; install it with: sudo tests/install-programs")
+
+
+def root(doing):
+    if os.geteuid():
+        lacking(f"only root can {doing}")
 
 
 def mount_tmpfs(folder, size):

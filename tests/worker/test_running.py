@@ -49,12 +49,12 @@ def test_with_a_shell_an_item_is_one_word_however_it_is_quoted(shared, quoting):
 
 
 def test_a_job_has_the_submitters_folder_environment_and_umask(shared, tmp_path):
-    env = {"MINE": "kept", "DIBS_TOKEN": "secret"}
+    env = {"MINE": "kept"}
     out = shared.dibs("run", "--env", "A=b=c", "sh", "-c", "pwd; umask; env", env=env, umask=0o027).stdout
     folder, umask, *lines = out.splitlines()
     assert (folder, umask) == (str(tmp_path), "0027")
     assert {"MINE=kept", "A=b=c", "DIBS_ATTEMPT=1", "DIBS_CPU=1", "CUDA_VISIBLE_DEVICES="} <= set(lines)
-    assert "DIBS_TOKEN=secret" not in lines
+    assert "DIBS_TOKEN" not in shared.dibs("run", "--env", "DIBS_TOKEN=secret", "env").stdout
 
 
 def test_a_job_is_told_what_it_got(shared):

@@ -1,14 +1,17 @@
 """The connection and the options that several commands share."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 from typing import Any, TypeVar
 
 import click
 
+from dibs.cli import output
 from dibs.client import calls
 from dibs.client.connection import Connection
-from dibs.model.errors import DibsError
+from dibs.client.starting import remote_site
+from dibs.model.errors import DibsError, at
 from dibs.model.home import Home
 from dibs.model.text import printable
 
@@ -17,7 +20,17 @@ Decorator = Callable[[Any], Any]
 
 
 def connect(may_start: bool = True) -> Connection:
-    return Connection(Home(), may_start)
+    connection = Connection(home := Home(), may_start, remote_site(home))
+    if may_start:
+        connection.on_notices = lambda: _show_notices(connection)
+    return connection
+
+
+def _show_notices(connection: Connection) -> None:
+    connection.on_notices = None
+    with suppress(DibsError):
+        for notice in connection.call(calls.Call("POST", "/notices/take")):
+            output.note(f"notice: {notice}")
 
 
 def together(*decorators: Decorator) -> Callable[[F], F]:
@@ -67,6 +80,40 @@ needs_options = together(
     click.option("--gpu", metavar="N", help="Whole GPUs, or a fraction of one."),
     click.option("--gpu-mem", metavar="SIZE", help="A share of one GPU, by its memory."),
     resource_option,
-    click.option("--require", metavar="name=WORKER", multiple=True, help="Only on this worker."),
+    click.option(
+        "--require",
+        metavar="EXPR",
+        multiple=True,
+        help="A label that its worker must have: k=v, k>=n, 'k in a,b'.",
+    ),
+    click.option("--prefer", metavar="EXPR", multiple=True, help="Like --require, where there is a choice."),
     click.option("--device", metavar="ID", help="One GPU, by its id."),
 )
+setup_options = together(
+    click.option("--cpu", metavar="N", help="CPUs to offer.  [default: detected]"),
+    click.option("--mem", metavar="SIZE", help="Memory to offer.  [default: detected]"),
+    click.option("--disk", metavar="SIZE", help="Disk space to offer.  [default: what is free]"),
+    click.option("--gpu-ids", metavar="ID,ID", help="GPUs to offer.  [default: detected]"),
+    click.option("--gpu-mem", metavar="SIZE", help="The memory of each GPU.  [default: detected]"),
+    resource_option,
+    click.option("--label", metavar="K=V", multiple=True, help="A label for --require to match. Repeatable."),
+    click.option("--shared", is_flag=True, help="Run everyone's jobs under this account, inside bubblewrap."),
+    click.option("--no-isolation", is_flag=True, help="With --shared: without bubblewrap."),
+    click.option(
+        "--address", metavar="HOST", help="Where other workers reach this one.  [default: detected]"
+    ),
+)
+foreground_option = click.option(
+    "--foreground", is_flag=True, help="Stay attached, and log to standard error."
+)
+
+
+def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags that were given, with each that repeats as NAME=VALUE made a table."""
+    from dibs.client.options import pairs
+
+    flags = given(flags)
+    for name in [name for name, value in flags.items() if isinstance(value, tuple)]:
+        with at(name):
+            flags[name] = pairs(flags[name])
+    return flags

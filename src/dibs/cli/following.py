@@ -1,7 +1,9 @@
 """`dibs wait` and `dibs logs`."""
 
 import sys
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import click
 
@@ -10,11 +12,12 @@ from dibs.cli.common import connect, id_argument, ids_argument, json_option
 from dibs.client import calls, handles
 from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
-from dibs.model.errors import at
+from dibs.model.errors import DibsError, at
 from dibs.model.states import ENDED
 from dibs.model.text import printable
 
 _MOST_BARS = 20
+_LONGEST_SILENCE_S = 10
 
 
 @click.command()
@@ -111,3 +114,17 @@ def copy_output(connection: Connection, call: Call, split: bool = True) -> None:
         output.write_bytes(
             sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout, calls.data(chunk)
         )
+
+
+def keep_alive(connection: Connection, job: Json) -> None:
+    """Tells the server, for as long as this process lives, that the job is still wanted."""
+    import threading
+
+    def tell() -> None:
+        while True:
+            time.sleep(min(job["keepalive_s"] / 4, _LONGEST_SILENCE_S))
+            with suppress(DibsError):
+                connection.call(calls.keepalive(job["id"]))
+
+    if job["keepalive_s"]:
+        threading.Thread(target=tell, daemon=True).start()

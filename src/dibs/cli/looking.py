@@ -117,7 +117,11 @@ def show(job_id: str, as_json: bool) -> None:
     if as_json:
         output.as_json(job)
         return
-    kinds = (job["service"] and "service", job["preemptible"] and "preemptible")
+    kinds = (
+        job["service"] and "service",
+        job["preemptible"] and "preemptible",
+        job["each_worker"] and "on each worker",
+    )
     output.fields(
         [
             *((name, job[name]) for name in ("id", "name", "user", "state")),
@@ -129,6 +133,8 @@ def show(job_id: str, as_json: bool) -> None:
             ("folder", job["cwd"]),
             ("needs", phrases.amounts(job["needs"], job["needs_up_to"])),
             ("require", " ".join(job["require"])),
+            ("prefer", " ".join(job["prefer"])),
+            ("nodes", job["nodes"] if job["nodes"] > 1 else None),
             ("device", job["device"]),
             ("time limit", phrases.duration(job["time_s"])),
             ("priority", job["priority"] or None),

@@ -18,7 +18,9 @@ _SECTIONS = {
     "Lease and book": {"offers": "leasing", "lease": "leasing", "shell": "shell", "book": "booking"},
     "Run the site": {
         "server": "server",
-        **dict.fromkeys(("worker", "quota", "usage", "prune", "backup"), "site"),
+        "worker": "workers",
+        **dict.fromkeys(("token", "login", "logout"), "tokens"),
+        **dict.fromkeys(("quota", "usage", "prune", "backup"), "site"),
         "simulate": "simulating",
         "completion": "completion",
     },
@@ -52,7 +54,7 @@ class _Commands(click.Group):
 )
 @click.version_option(dibs.__version__, message="dibs %(version)s")
 def cli() -> None:
-    """Queue jobs on a machine that you share. The first command starts a personal server.
+    """Queue jobs on machines that you share. The first command starts a personal server.
 
     \b
     Examples:

@@ -20,7 +20,10 @@ COLOURS = {
     "confirmed": "green",
     "ready": "green",
     "paused": "yellow",
+    "draining": "yellow",
+    "drained": "dim",
     "offline": "red",
+    "lost": "red",
 }
 _MOST_DRAWN_ROWS = 2000
 """A longer table is printed plainly, since drawing it would take seconds."""

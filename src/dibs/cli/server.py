@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import time
 from contextlib import suppress
 from typing import Any
@@ -9,12 +10,59 @@ from typing import Any
 import click
 
 from dibs.cli import output, phrases
-from dibs.cli.common import connect, given, json_option, resource_option
-from dibs.client import options, starting
+from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
+from dibs.client import starting
 from dibs.client.calls import Call
-from dibs.model.errors import BusyError, at
+from dibs.client.connection import Connection
+from dibs.model import daemon
+from dibs.model.errors import BusyError, InvalidError
 from dibs.model.home import Home
 from dibs.model.text import plural
+
+_start_options = together(
+    setup_options,
+    click.option("--name", metavar="SITE", help="The site's name.  [default: the machine's]"),
+    click.option("--no-worker", is_flag=True, help="Keep the queue, but run nothing here."),
+    click.option(
+        "--listen", metavar="HOST:PORT", help="Also serve on TCP, with TLS. Port 0 picks a free one."
+    ),
+    click.option(
+        "--advertise", metavar="HOST", help="The name by which others reach it.  [default: that of --listen]"
+    ),
+    click.option("--fleet", is_flag=True, help="Run NATS, so that other machines can join."),
+    click.option(
+        "--store", metavar="URL", help="Keep the record in PostgreSQL, where other servers can stand by."
+    ),
+    click.option(
+        "--worker-timeout", metavar="D", help="A worker that is silent for so long is lost.  [default: 60s]"
+    ),
+    click.option(
+        "--client-timeout", metavar="D", help="The same for the client of dibs run.  [default: 60s]"
+    ),
+    click.option(
+        "--placement", metavar="NAME", help="spread (the default), pack, least-recent or most-recent."
+    ),
+    click.option(
+        "--site-resource",
+        metavar="NAME=N",
+        multiple=True,
+        help="A resource that all workers share. Repeatable.",
+    ),
+    click.option("--policy", metavar="NAME", help="default, easy or fifo."),
+    click.option(
+        "--earmarks", metavar="N", help="How many blocked jobs may have room set aside.  [default: 8]"
+    ),
+    click.option("--max-queued", metavar="N", help="The most tasks that may wait.  [default: 10000000]"),
+    click.option("--default-time", metavar="D", help="The time limit of a job that gives none."),
+    click.option("--require-time", is_flag=True, help="Refuse a job that has no time limit."),
+    click.option("--default-mem", metavar="SIZE", help="The memory of a job that asks for none."),
+    click.option(
+        "--max-lease-age", metavar="D", help="The longest that a lease can be renewed for.  [default: 12h]"
+    ),
+    click.option(
+        "--release-unused-after", metavar="D", help="Release a booking that has been idle for this long."
+    ),
+)
 
 
 @click.group()
@@ -28,50 +76,27 @@ def server() -> None:
 
 
 @server.command()
-@click.option("--cpu", metavar="N", help="CPUs to offer.  [default: detected]")
-@click.option("--mem", metavar="SIZE", help="Memory to offer.  [default: detected]")
-@click.option("--disk", metavar="SIZE", help="Disk space to offer.  [default: what is free]")
-@click.option("--gpu-ids", metavar="ID,ID", help="GPUs to offer.  [default: detected]")
-@click.option("--gpu-mem", metavar="SIZE", help="The memory of each GPU.  [default: detected]")
-@resource_option
-@click.option("--name", metavar="SITE", help="The site's name.  [default: the machine's]")
-@click.option("--no-worker", is_flag=True, help="Keep the queue, but run nothing here.")
-@click.option("--policy", metavar="NAME", help="default, easy or fifo.")
-@click.option("--earmarks", metavar="N", help="How many blocked jobs may have room set aside.  [default: 8]")
-@click.option("--max-queued", metavar="N", help="The most tasks that may wait.  [default: 10000000]")
-@click.option("--default-time", metavar="D", help="The time limit of a job that gives none.")
-@click.option("--require-time", is_flag=True, help="Refuse a job that has no time limit.")
-@click.option("--default-mem", metavar="SIZE", help="The memory of a job that asks for none.")
-@click.option(
-    "--max-lease-age", metavar="D", help="The longest that a lease can be renewed for.  [default: 12h]"
-)
-@click.option(
-    "--release-unused-after", metavar="D", help="Release a booking that has been idle for this long."
-)
-@click.option("--foreground", is_flag=True, help="Stay attached, and log to standard error.")
-def start(foreground: bool, **flags: Any) -> None:
-    """Start the server and its worker, and return once they serve.
+@_start_options
+@foreground_option
+def start(foreground: bool, **given: Any) -> None:
+    """Start the server and its worker, and return once they serve. A fleet prints the command to join it.
 
-    The flags win over config.toml, and apply again whenever a command has to start the server.
+    The flags win over config.toml, and apply again whenever a command has to start the server. A server that
+    listened on TCP or used PostgreSQL is started as it was if no flag is given.
 
     \b
     Examples:
       dibs server start --cpu 16 --mem 60GiB --gpu-ids 0,1
-      dibs server start --resource licence=2 --default-time 12h
+      dibs server start --listen 0.0.0.0:7420 --fleet
     """
-    from dibs.model.settings import parse_settings
-
-    flags, home = given(flags), Home()
-    if "resource" in flags:
-        with at("resource"):
-            flags["resource"] = options.pairs(flags["resource"])
-    parse_settings(flags)
+    home = Home()
+    flags = _flags(home, given)
     if foreground and not starting.is_serving(home):
         home.create()
-        argv = starting.server_argv(home, "foreground", flags)
-        os.execv(argv[0], argv)
-    if not foreground and starting.ensure_server(home, flags):
-        output.note(f"The server is running in {home.path}")
+        argv = daemon.argv("dibs.server", home, daemon.FOREGROUND)
+        os.execve(argv[0], argv, daemon.clean_environment() | {starting.FLAGS_VARIABLE: json.dumps(flags)})
+    if not foreground and (answer := starting.ensure_server(home, flags)) is not None:
+        _announce(home, answer)
     elif foreground or (flags and flags != _last_flags(home)):
         raise BusyError(
             f"a server is already running in {home.path}", "run dibs server stop first; running jobs go on"
@@ -80,10 +105,41 @@ def start(foreground: bool, **flags: Any) -> None:
         output.note(f"The server was already running in {home.path}")
 
 
-def _last_flags(home: Home) -> object:
-    with suppress(OSError, ValueError, KeyError), open(home.flags, "rb") as file:
-        return json.load(file)["flags"]
-    return None
+def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
+    from dibs.model import configuration
+
+    flags, last = with_tables(given), _last_flags(home)
+    if not flags and ("listen" in last or "store" in last):
+        flags = last
+    if "store" in last and not os.path.exists(home.store):
+        flags.setdefault("store", last["store"])  # Or it would quietly begin an empty site.
+    setup = configuration.settings(home, flags).worker
+    if setup.shared and setup.isolation:
+        from dibs.worker import sandbox
+
+        sandbox.prepare(home)
+    return flags
+
+
+def _last_flags(home: Home) -> dict[str, Any]:
+    with suppress(OSError, ValueError, KeyError, TypeError), open(home.flags, "rb") as file:
+        return dict(json.load(file)["flags"])
+    return {}
+
+
+def _announce(home: Home, answer: dict[str, Any]) -> None:
+    found = Connection(home, may_start=False).call(Call("GET", "/server"))
+    where = f"at {found['url']}" if found["url"].startswith("https") else f"in {home.path}"
+    output.note(f"The server is {'running' if found['role'] == 'leader' else 'standing by'} {where}")
+    if answer["say"]:
+        output.note("To add a machine within a week, run there:")
+        output.say(answer["say"])
+
+
+def _which_server(home: Home) -> Connection:
+    """This home's own, unless DIBS_TOKEN names a site, or a login does and none runs here."""
+    elsewhere = os.environ.get("DIBS_TOKEN") or (os.path.exists(home.login) and not starting.is_serving(home))
+    return connect(may_start=False) if elsewhere else Connection(home, may_start=False)
 
 
 @server.command()
@@ -96,20 +152,36 @@ def stop(cancel_jobs: bool) -> None:
       dibs server stop --cancel-jobs
     """
     home = Home()
+    connection = _which_server(home)
     # Jobs outlive their server, so cancelling them may take a new one.
-    if not starting.is_serving(home) and not (cancel_jobs and os.path.exists(home.store)):
+    if not (
+        connection.remote
+        or starting.is_serving(home)
+        or (cancel_jobs and any(map(os.path.exists, (home.flags, home.store))))
+    ):
+        _stop_leftovers(home)
         output.note(f"No server is running in {home.path}")
         return
-    if cancel_jobs:
+    if cancel_jobs and not connection.remote:
         starting.ensure_server(home, cancel_first=True)
-    last = connect(may_start=False).call(
-        Call("POST", "/server/stop", body={"cancel_jobs": cancel_jobs}, timeout_s=None)
-    )
-    _wait_for_exit(last["pid"])
+    last = connection.call(Call("POST", "/server/stop", body={"cancel_jobs": cancel_jobs}, timeout_s=None))
+    if not connection.remote:
+        _wait_for_exit(last["pid"])
     if last["running"]:
         output.note(
             f"note: {plural(last['running'], 'task')} will go on running; the next server takes the results"
         )
+
+
+def _stop_leftovers(home: Home) -> None:
+    """A server that was killed leaves its NATS server running, and in a fleet on PostgreSQL its worker."""
+    if os.path.exists(home.nats_pid) and not daemon.holder(home.server_lock):
+        from dibs.server import broker
+
+        daemon.stop(home.worker_lock, signal.SIGTERM)
+        if old := broker.left_running(home):
+            old[0].terminate()
+            _wait_for_exit(old[0].pid)
 
 
 def _wait_for_exit(pid: int) -> None:
@@ -130,8 +202,77 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    found = connect(may_start=False).call(Call("GET", "/server", timeout_s=30))
+    found = _which_server(Home()).call(Call("GET", "/server", timeout_s=30))
     if as_json:
         output.as_json(found)
-    else:
-        output.fields((found | {"started_at": phrases.local_time(found["started_at"])}).items())
+        return
+    free, servers = found.pop("site_resources_free"), found["servers"]
+    pools = (
+        f"{name}: {free.get(name, '?')} of {total} free" for name, total in found["site_resources"].items()
+    )
+    found |= {"site_resources": ", ".join(pools), "servers": " ".join(servers) if len(servers) > 1 else None}
+    output.fields((found | {"started_at": phrases.local_time(found["started_at"])}).items())
+
+
+@server.command()
+@_start_options
+def install(**given: Any) -> None:
+    """Start the server at boot, with the flags of its last start: by a systemd user unit, or else by cron.
+
+    \b
+    Example:
+      dibs server install
+    """
+    from dibs.cli import boot
+
+    home = Home()
+    if with_tables(given):
+        click.get_current_context().invoke(start, foreground=False, **given)
+    home.create()
+    boot.install("dibs.server", home)
+
+
+@server.command()
+def uninstall() -> None:
+    """Start the server at boot no more. If it is running, it goes on.
+
+    \b
+    Example:
+      dibs server uninstall
+    """
+    from dibs.cli import boot
+
+    if not boot.uninstall("dibs.server", Home()):
+        output.note("Nothing was installed")
+
+
+@server.command()
+@click.argument("url")
+def move(url: str) -> None:
+    """Move the record from SQLite to an unused PostgreSQL database, and start the server on that.
+
+    Running jobs go on. The old file is kept as dibs.db.moved.
+
+    \b
+    Example:
+      dibs server move postgresql://dibs@db.example.org/dibs
+    """
+    from dibs.model import configuration
+    from dibs.store import copying
+
+    home = Home()
+    last = configuration.last_start(home) or configuration.LastStart()
+    configuration.settings(home, flags := last.flags | {"store": url})
+    if configuration.last_settings(home).store or not os.path.exists(home.store):
+        raise InvalidError(f"the site in {home.path} has no record in SQLite")
+    copying.check_unused(url)
+    # While the start lock is held, no command can start a server on the old file.
+    with starting.start_lock(home):
+        daemon.stop(home.server_lock, signal.SIGTERM)
+        try:
+            copying.move(home.store, url)
+            configuration.remember(home, configuration.LastStart(flags, last.visible_devices))
+            os.replace(home.store, f"{home.store}.moved")
+        finally:
+            starting.start(home, daemon.BACKGROUND, None)
+    output.note("The record is now in PostgreSQL")

@@ -1,33 +1,31 @@
 """`dibs shell`."""
 
-import fcntl
 import os
 import select
 import signal
-import socket
-import struct
-import sys
 import termios
 import threading
+import time
 import tty
+from base64 import b64encode
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
 
-from dibs.cli import output, phrases
+from dibs.cli import following, output, phrases
 from dibs.cli.common import connect, given, needs_options
 from dibs.cli.submitting import exit_status
 from dibs.client import calls, handles
+from dibs.client.calls import Call
 from dibs.client.connection import Connection
 from dibs.client.sync import Job, Lease
-from dibs.link import unix
-from dibs.model import keystrokes
 from dibs.model.errors import BusyError, DibsError
 
 _TTL = "10s"
 """A client that dies holds its room for no longer than this."""
-_PLAIN_SIZE = struct.pack("HHHH", 24, 80, 0, 0)
+_PLAIN_SIZE = (24, 80)
+_AGAIN_S = 0.2
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -56,19 +54,24 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
                 f"dibs: lease {claim['id']} has {phrases.granted(claim)} on {claim['worker']}, "
                 f"until {phrases.local_time(claim['must_end_at'])} at the latest"
             )
-        path = os.path.join(connection.home.path, f"shell-{os.getpid()}.sock")
-        listener = stack.enter_context(unix.listen(path))
-        stack.callback(os.unlink, path)
         inside = {"booking": booking} if booking else {"lease": claim["id"]}
-        program = [*command] or [os.environ.get("SHELL") or "/bin/sh"]
-        argv = [sys.executable, "-P", "-m", "dibs.worker.terminal", path, *program]
         job_options = (needs if booking and needs else _all_of(claim["granted"])) | inside
         job_options |= {"name": "shell", "lost_retries": 0, "grace": "2s"}
-        job = Job(connection, connection.call(handles.submit(argv, job_options)))
+        call = handles.submit([*command] or [os.environ.get("SHELL") or "/bin/sh"], job_options)
+        assert isinstance(call.body, dict)
+        job = Job(
+            connection,
+            connection.call(call._replace(body=call.body | {"terminal": _size(), "keepalive": _TTL})),
+        )
         stack.callback(job.cancel)
-        if terminal := _accept(listener, job):
-            with terminal:
-                _relay(terminal)
+        following.keep_alive(connection, job.info)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+        if any(
+            update["state"] not in ("waiting", "queued")
+            for update in connection.follow(calls.watch([job.id]))
+        ):
+            _relay(connection, job.id)
         if job.wait().state != "succeeded" and job.reason != "exit":
             output.note(f"dibs: {phrases.ending(job.info)}")
         return exit_status(job.info)
@@ -90,46 +93,41 @@ def _all_of(granted: dict[str, float]) -> dict[str, Any]:
     return needs | {"resource": named}
 
 
-def _accept(listener: socket.socket, job: Job) -> socket.socket | None:
-    """The connection from the job, or None if the job ends without making one."""
-    ended, tell = os.pipe()
-
-    def watch() -> None:
-        with suppress(DibsError):
-            job.wait()
-        os.close(tell)
-
-    threading.Thread(target=watch, daemon=True).start()
-    connected = listener.fileno() in select.select([listener.fileno(), ended], [], [])[0]
-    return listener.accept()[0] if connected else None
-
-
-def _size() -> bytes:
+def _size() -> tuple[int, int]:
     with suppress(OSError):
-        return keystrokes.pack(keystrokes.RESIZE, fcntl.ioctl(0, termios.TIOCGWINSZ, _PLAIN_SIZE))
-    return keystrokes.pack(keystrokes.RESIZE, _PLAIN_SIZE)
+        columns, rows = os.get_terminal_size(0)
+        return rows, columns
+    return _PLAIN_SIZE
 
 
-def _relay(terminal: socket.socket) -> None:
+def _relay(connection: Connection, job_id: str) -> None:
     with ExitStack() as stack:
         if os.isatty(0):
             stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
             tty.setraw(0, termios.TCSANOW)
         resized, wake = os.pipe()
         signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"."))
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        sources: list[Any] = [terminal, resized, 0]
-        with suppress(ConnectionError):
-            terminal.sendall(_size())
-            while readable := select.select(sources, [], [])[0]:
-                if terminal in readable:
-                    if not (shown := terminal.recv(65536)):
-                        return
-                    output.write_bytes(sys.stdout, shown)
-                elif resized in readable:
-                    os.read(resized, 64)
-                    terminal.sendall(_size())
-                else:
-                    if not (keys := os.read(0, 4096)):
-                        sources.remove(0)
-                    terminal.sendall(keystrokes.pack(keystrokes.KEYS, keys or b"\x04"))
+        threading.Thread(target=_type, args=(connection, job_id, resized), daemon=True).start()
+        following.copy_output(connection, calls.logs(job_id, "stdout", follow=True, attempt=1))
+
+
+def _type(connection: Connection, job_id: str, resized: int) -> None:
+    sources = [resized, 0]
+    while readable := select.select(sources, [], [])[0]:
+        typed = b""
+        if resized in readable:
+            os.read(resized, 64)
+        elif not (typed := _read_keys()):
+            sources.remove(0)
+            typed = b"\x04"
+        call = Call("POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()})
+        # Keys that may have arrived are not sent again.
+        with suppress(DibsError):
+            while not connection.call(call)["count"]:
+                time.sleep(_AGAIN_S)
+
+
+def _read_keys() -> bytes:
+    with suppress(OSError):
+        return os.read(0, 4096)
+    return b""

@@ -1,4 +1,4 @@
-"""The commands about workers, people and the record."""
+"""The commands about quotas and the record."""
 
 import os
 from contextlib import suppress
@@ -8,50 +8,11 @@ import click
 
 from dibs.cli import output, phrases
 from dibs.cli.common import connect, given, json_option, resource_option
-from dibs.client import calls, options
+from dibs.client import options
 from dibs.client.calls import Call, Json
 from dibs.model.errors import InvalidError
 from dibs.model.home import open_private
 from dibs.model.text import plural
-
-
-@click.group()
-def worker() -> None:
-    """Look at the workers.
-
-    \b
-    Example:
-      dibs worker ls
-    """
-
-
-@worker.command("ls")
-@json_option
-def list_workers(as_json: bool) -> None:
-    """List the workers, with what each has free of its total.
-
-    \b
-    Example:
-      dibs worker ls --json
-    """
-    workers = connect().call(calls.workers())
-    if as_json:
-        output.as_json(workers)
-        return
-    names = list(dict.fromkeys(name for one in workers for name, total in one["total"].items() if total))
-    output.table(
-        ("NAME", "STATE", "RUNNING", *(f"FREE {name.upper()}" for name in names), "NOTE"),
-        (
-            (w["name"], w["state"], w["running"], *(_free(w, name) for name in names), w["status"])
-            for w in workers
-        ),
-    )
-
-
-def _free(one: Json, name: str) -> str | None:
-    if not one["total"].get(name):
-        return None
-    return f"{phrases.amount(name, one['free'][name])}/{phrases.amount(name, one['total'][name])}"
 
 
 @click.group()
@@ -168,8 +129,8 @@ def prune(older_than: str, as_json: bool) -> None:
 def backup(path: str) -> None:
     """Copy the record to a file while the site runs. Logs are not included.
 
-    To restore it, put it in an empty DIBS_HOME as dibs.db. It holds jobs' environments, so only you
-    can read it.
+    To restore it, put it in an empty DIBS_HOME as dibs.db. It holds jobs' environments and the
+    site's key, so only you can read it.
 
     \b
     Example:

@@ -39,6 +39,10 @@ _job_options = together(
         "--each-row", metavar="FILE", type=_FILE, help="One task per CSV or TSV row. {column} is a cell."
     ),
     click.option("--max-running", metavar="N", help="The most tasks that run at once."),
+    click.option(
+        "--each-worker", is_flag=True, help="One task on each worker. A service follows those that join."
+    ),
+    click.option("--nodes", metavar="N", help="Start on this many workers together, as torchrun expects."),
     click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
     click.option(
         "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
@@ -98,14 +102,14 @@ def submit(path: str | None, as_json: bool, dry_run: bool, command: tuple[str, .
         output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
 
 
-def _one_step(command: tuple[str, ...], job: dict[str, Any]) -> Call:
+def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> Call:
     if not command:
         raise InvalidError(
             "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
         )
     if job["stdin"] == "-":
         raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
-    body = {"steps": {"": options.spec(command, given(job))}, "environment": options.environment()}
+    body = {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
     return Call("POST", "/workflows", body=body)
 
 
@@ -140,7 +144,8 @@ def _preview(call: Call, as_json: bool) -> None:
 def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     """Queue a job, stream its output, and exit as it did.
 
-    Ctrl-C cancels the job. An array's output comes task after task. If dibs itself fails, the status is 125.
+    Ctrl-C cancels the job, and so does this command's vanishing for a minute. An array's output comes task
+    after task. If dibs itself fails, the status is 125.
 
     \b
     Examples:
@@ -149,13 +154,14 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     """
     from dibs.cli import following, phrases
 
-    call = _one_step(command, job)
+    call = _one_step(command, job, keepalive=True)
     if dry_run:
         _preview(call, as_json=False)
         return 0
     connection = connect()
     submitted = _send(connection, call)[""]
     job_id = submitted["id"]
+    following.keep_alive(connection, submitted)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)

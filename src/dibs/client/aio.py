@@ -27,8 +27,8 @@ from dibs.model.home import Home
 class AsyncClient:
     """`Client`, with every method awaited."""
 
-    def __init__(self, home: Path | None = None) -> None:
-        self._connection = AsyncConnection(Home(home))
+    def __init__(self, home: Path | None = None, *, token: str | None = None) -> None:
+        self._connection = AsyncConnection(Home(home), token)
 
     async def __aenter__(self) -> Self:
         return self

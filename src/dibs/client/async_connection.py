@@ -1,22 +1,27 @@
-"""HTTP over the server's socket, for asyncio."""
+"""HTTP to the server, for asyncio."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import httpx
 
 from dibs.client import calls, starting
-from dibs.client.calls import Call, Following, Json
+from dibs.client.calls import Call, Following, Json, StandbyError
+from dibs.client.remote import trusting
 from dibs.model.errors import UnreachableError
 from dibs.model.home import Home, socket_address
 
+_TRIES = 4
+
 
 class AsyncConnection:
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, token: str | None) -> None:
         self._home = home
+        self._remote = starting.remote_site(home, token)
         self._http: httpx.AsyncClient | None = None
+        self._leader: str | None = None
         self._opening = asyncio.Lock()
 
     async def close(self) -> None:
@@ -26,33 +31,78 @@ class AsyncConnection:
 
     async def _client(self) -> httpx.AsyncClient:
         async with self._opening:
+            if self._remote and self._leader is None:
+                self._leader = await asyncio.to_thread(self._remote.leader)
             if self._http is None:
-                await asyncio.to_thread(starting.ensure_server, self._home)
                 # Each wait holds a connection, so a cap on them would make calls queue behind waits.
                 limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-                transport = httpx.AsyncHTTPTransport(uds=socket_address(self._home.api_socket), limits=limits)
-                self._http = httpx.AsyncClient(transport=transport, base_url="http://dibs", trust_env=False)
+                if self._remote:
+                    transport = httpx.AsyncHTTPTransport(
+                        verify=trusting(self._remote.certificate()), limits=limits
+                    )
+                else:
+                    await asyncio.to_thread(starting.ensure_server, self._home)
+                    transport = httpx.AsyncHTTPTransport(
+                        uds=socket_address(self._home.api_socket), limits=limits
+                    )
+                self._http = httpx.AsyncClient(transport=transport, trust_env=False)
             return self._http
+
+    @property
+    def _has_standbys(self) -> bool:
+        return self._remote is not None and self._remote.has_standbys
 
     @asynccontextmanager
     async def _exchange(self, call: Call) -> AsyncIterator[httpx.Response]:
-        content, http = call.content(), await self._client()
+        content, http, remote = call.content(), await self._client(), self._remote
+        url = (f"https://{self._leader}" if remote else "http://dibs") + call.url()
+        headers = calls.HEADERS | {"authorization": remote.authorization} if remote else calls.HEADERS
+        request = http.build_request(
+            call.method, url, content=content, headers=headers, timeout=call.timeout_s
+        )
         try:
-            async with http.stream(
-                call.method, call.url(), content=content, headers=calls.HEADERS, timeout=call.timeout_s
-            ) as response:
+            async with aclosing(await self._send(http, request)) as response:
+                if remote and (servers := response.headers.get("dibs-servers")):
+                    remote.learn(servers.split(","))
                 if response.is_error:
-                    raise calls.refusal(response.status_code, await response.aread())
+                    role = response.headers.get("dibs-role")
+                    raise calls.refusal(response.status_code, await response.aread(), role)
                 yield response
-        except httpx.ConnectError:
-            raise calls.no_server(self._home) from None
-        except httpx.TransportError:
-            raise calls.broken(call) from None
+        except (httpx.TransportError, UnreachableError) as error:
+            self._leader = None
+            if isinstance(error, UnreachableError):
+                raise
+            unsent = isinstance(error, httpx.ConnectError)
+            if unsent and remote:
+                raise StandbyError(f"cannot reach the server at {request.url.netloc.decode()}") from None
+            raise calls.no_server(self._home) if unsent else calls.broken(call) from None
+
+    async def _send(self, http: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
+        """A leader that is frozen keeps its connections open, and never answers."""
+        if not (self._remote and self._remote.has_standbys):
+            return await http.send(request, stream=True)
+        sending = asyncio.create_task(http.send(request, stream=True))
+        try:
+            while not (await asyncio.wait([sending], timeout=calls.DOUBT_S))[0]:
+                if await asyncio.to_thread(self._remote.superseded, request.url.netloc.decode()):
+                    raise httpx.ReadTimeout("another server leads")
+            return sending.result()
+        finally:
+            sending.cancel()
 
     async def call(self, call: Call) -> Any:
-        async with self._exchange(call) as response:
-            await response.aread()
-            return response.json()
+        call = call.made_repeatable() if self._has_standbys else call
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                async with self._exchange(call) as response:
+                    await response.aread()
+                break
+            except UnreachableError as error:
+                if not (
+                    tries_left and self._has_standbys and (call.repeatable or isinstance(error, StandbyError))
+                ):
+                    raise
+        return response.json()
 
     async def pages(self, call: Call) -> list[Json]:
         page = await self.call(call)
@@ -65,7 +115,7 @@ class AsyncConnection:
     async def follow(self, call: Call, timeout_s: float | None = None) -> AsyncIterator[Json]:
         """The lines of a stream, going on where it broke off if the server restarts."""
         await self._client()
-        following = Following(call, timeout_s)
+        following = Following(call, timeout_s, hasty=self._has_standbys)
         while True:
             with suppress(UnreachableError):
                 async with self._exchange(following.call._replace(timeout_s=following.left_s())) as response:
@@ -77,6 +127,7 @@ class AsyncConnection:
                                 yield fields
             if following.ended:
                 return
+            self._leader = None
             await asyncio.sleep(following.lost())
 
 

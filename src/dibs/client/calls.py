@@ -1,6 +1,7 @@
 """The API's requests, and how to read its answers. No I/O: both clients are built on this."""
 
 import json
+import os
 import time
 from binascii import a2b_base64
 from collections.abc import Iterable, Mapping
@@ -20,6 +21,11 @@ ANSWER_S = 300.0
 _OUTAGE_S = 60.0
 """How long a wait outlasts a server that has gone."""
 _AGAIN_S = 0.1
+SILENCE_S = 20.0
+"""A server says something on every stream more often than this."""
+DOUBT_S = 2.0
+"""After waiting for so long on one of several servers, a client asks the others whether they lead now."""
+_REPEATABLE = ("watch", "cancel", "hold", "unhold", "renew", "release", "keepalive")
 
 
 class Call(NamedTuple):
@@ -28,6 +34,23 @@ class Call(NamedTuple):
     query: Mapping[str, object] | None = None
     body: object = None
     timeout_s: float | None = ANSWER_S
+    repeatable: bool = False
+    """Making it twice does no harm."""
+
+    def made_repeatable(self) -> "Call":
+        """For a site whose leader may change. Each job that is submitted gets a key, if it has none."""
+        if self.method == "GET":
+            return self._replace(repeatable=True)
+        if self.path not in ("/jobs", "/workflows") or not isinstance(self.body, dict):
+            return self
+
+        def keyed(spec: Json) -> Json:
+            return {"key": f"once-{os.urandom(12).hex()}"} | spec
+
+        if self.path == "/jobs":
+            return self._replace(body=keyed(self.body), repeatable=True)
+        steps = {name: keyed(spec) for name, spec in self.body["steps"].items()}
+        return self._replace(body=self.body | {"steps": steps}, repeatable=True)
 
     def url(self) -> str:
         query = {name: value for name, value in (self.query or {}).items() if value not in (None, False)}
@@ -85,7 +108,9 @@ def watch(ids: Iterable[str]) -> Call:
 
 
 def act(action: str, ids: Iterable[str], **fields: object) -> Call:
-    return Call("POST", f"/jobs/{action}", body={"ids": list(ids), **fields})
+    return Call(
+        "POST", f"/jobs/{action}", body={"ids": list(ids), **fields}, repeatable=action in _REPEATABLE
+    )
 
 
 def update(job_id: str, priority: object, time: object, booking: str | None = None) -> Call:
@@ -95,22 +120,36 @@ def update(job_id: str, priority: object, time: object, booking: str | None = No
 def claim(kind: str, claim_id: str, action: str | None = None, **fields: object) -> Call:
     """Shows one of the `leases` or `bookings`, or acts on it."""
     path = f"/{kind}/{parse_id(claim_id)[0] and claim_id.strip()}"
-    return Call("POST", f"{path}/{action}", body=fields) if action else Call("GET", path)
+    return (
+        Call("POST", f"{path}/{action}", body=fields, repeatable=action in _REPEATABLE)
+        if action
+        else Call("GET", path)
+    )
 
 
 def granted(lease_id: str) -> Call:
     return Call("GET", f"/leases/{lease_id}/granted")
 
 
+def keepalive(job_id: str) -> Call:
+    return act("keepalive", [job_id])._replace(timeout_s=SILENCE_S)
+
+
 def workers() -> Call:
     return Call("GET", "/workers")
 
 
-def refusal(status: int, content: bytes) -> DibsError:
+def refusal(status: int, content: bytes, role: str | None) -> DibsError:
     try:
+        if status == StandbyError.http_status and role == "standby":
+            return StandbyError(json.loads(content)["message"], json.loads(content)["hint"])
         return errors.from_json(json.loads(content))
-    except (ValueError, AttributeError):
+    except (ValueError, AttributeError, KeyError):
         return UnreachableError(f"the server answered with HTTP status {status}")
+
+
+class StandbyError(UnreachableError):
+    """The server did nothing, because it does not lead."""
 
 
 def no_server(home: Home) -> UnreachableError:
@@ -129,26 +168,28 @@ def data(chunk: Json) -> bytes:
 class Following:
     """Keeps the place in a stream across broken connections, and knows when to give up."""
 
-    def __init__(self, call: Call, timeout_s: float | None) -> None:
+    def __init__(self, call: Call, timeout_s: float | None, hasty: bool = False) -> None:
+        """`hasty` is for a site with standbys, where a silent server may have been replaced."""
+        self._silence_s = SILENCE_S / 4 if hasty else SILENCE_S
         self.call = call
         self.ended = False
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._lost_at: float | None = None
         self._heard = False
 
-    def left_s(self) -> float | None:
+    def left_s(self) -> float:
         """How long the next line may take. However short the timeout, the server gets to answer once."""
         if self._deadline is None:
-            return None
+            return self._silence_s
         left_s = self._deadline - time.monotonic()
         if left_s <= 0 and self._heard:
             raise WaitTimeoutError("the timeout ran out", "what was waited for goes on")
-        return left_s if self._heard else max(left_s, 1.0)
+        return min(self._silence_s, left_s if self._heard else max(left_s, 1.0))
 
     def read(self, line: bytes) -> Json | None:
         """What a line says, unless it is only about the stream."""
         self._lost_at = None
-        if not line.endswith(b"\n"):
+        if not line.endswith(b"\n") or line == b"\n":
             return None
         fields: Json = json.loads(line)
         if "error" in fields:
@@ -166,6 +207,6 @@ class Following:
         self._lost_at = self._lost_at or time.monotonic()
         if time.monotonic() - self._lost_at > _OUTAGE_S:
             raise UnreachableError(
-                "the server has gone", "running jobs go on, and the next command starts it again"
+                "the server has gone", "running jobs go on, and are there again once it has started"
             )
         return _AGAIN_S

@@ -1,4 +1,4 @@
-"""Blocking HTTP over the server's socket, on the standard library so that commands start quickly."""
+"""Blocking HTTP to the server, on the standard library so that commands start quickly."""
 
 import http.client
 import json
@@ -6,40 +6,55 @@ import os
 import select
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dibs.client import calls, starting
-from dibs.client.calls import Call, Following, Json
+from dibs.client.calls import Call, Following, Json, StandbyError
 from dibs.model.errors import UnreachableError, WaitTimeoutError
 from dibs.model.home import Home
+
+if TYPE_CHECKING:
+    from dibs.client.remote import Remote
+
+_TRIES = 4
+
+
+class _Link(http.client.HTTPConnection):
+    auto_open = 0
+    address: str | None = None
 
 
 class Connection:
     """Safe to share between threads. Only its first connection may start a server."""
 
-    def __init__(self, home: Home, may_start: bool = True) -> None:
+    def __init__(self, home: Home, may_start: bool = True, remote: "Remote | None" = None) -> None:
         self.home = home
-        self._may_start = may_start
-        self._idle: list[http.client.HTTPConnection] = []
+        self.remote = remote
+        self.on_notices: Callable[[], None] | None = None
+        """Called after an answer, if the site has something to tell this user."""
+        self._may_start = may_start and remote is None
+        self._idle: list[_Link] = []
         self._pid = os.getpid()
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
-    def _take(self) -> http.client.HTTPConnection:
+    def _take(self) -> _Link:
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         with suppress(IndexError):
             while link := self._idle.pop():
                 # An idle connection that has something to read has been closed by the server.
-                poll = select.poll()
-                poll.register(link.sock, select.POLLIN)
-                if not poll.poll(0):
+                if not _readable(link.sock, 0):
                     return link
                 link.close()
+        link = _Link("dibs")
+        if self.remote:
+            link.sock, link.address = self.remote.connect(), self.remote.addresses[0]
+            return link
         sock = starting.connect(self.home)
         if sock is None and self._may_start:
             starting.ensure_server(self.home)
@@ -47,23 +62,26 @@ class Connection:
         self._may_start = False
         if sock is None:
             raise calls.no_server(self.home)
-        link = http.client.HTTPConnection("dibs")
-        link.sock, link.auto_open = sock, 0
+        link.sock = sock
         return link
 
     @contextmanager
     def _exchange(self, call: Call) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
-        content, link = call.content(), self._take()
+        content, link, remote = call.content(), self._take(), self.remote
         sock, reusable = link.sock, False
+        headers = calls.HEADERS | {"authorization": remote.authorization} if remote else calls.HEADERS
         try:
             sock.settimeout(call.timeout_s)
-            link.request(call.method, call.url(), content, calls.HEADERS)
+            link.request(call.method, call.url(), content, headers)
+            self._await_answer(link, call)
             with link.getresponse() as response:
+                if remote and (servers := response.getheader("dibs-servers")):
+                    remote.learn(servers.split(","))
                 if response.status >= 400:
-                    raise calls.refusal(response.status, response.read())
+                    raise calls.refusal(response.status, response.read(), response.getheader("dibs-role"))
                 yield response, sock
                 reusable = response.isclosed() and not response.will_close
-        except (ConnectionError, TimeoutError, http.client.HTTPException) as error:
+        except (OSError, http.client.HTTPException) as error:
             if isinstance(error, WaitTimeoutError):
                 raise
             raise calls.broken(call) from None
@@ -73,9 +91,30 @@ class Connection:
             else:
                 link.close()
 
+    def _await_answer(self, link: _Link, call: Call) -> None:
+        """A leader that is frozen keeps its connections open, and never answers."""
+        began, remote = time.monotonic(), self.remote
+        while remote and remote.has_standbys and not _readable(link.sock, calls.DOUBT_S):
+            if remote.superseded(link.address or "") or time.monotonic() - began > (call.timeout_s or 1e9):
+                self.close()
+                raise TimeoutError
+
     def call(self, call: Call) -> Any:
-        with self._exchange(call) as (response, _):
-            return json.loads(response.read())
+        if self.remote and self.remote.has_standbys:
+            call = call.made_repeatable()
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                with self._exchange(call) as (response, _):
+                    answer = json.loads(response.read())
+                break
+            except UnreachableError as error:
+                harmless = call.repeatable or isinstance(error, StandbyError)
+                if not (tries_left and harmless and self.remote and self.remote.has_standbys):
+                    raise
+                self.close()
+        if self.on_notices and response.getheader("dibs-notices"):
+            self.on_notices()
+        return answer
 
     def pages(self, call: Call, field: str = "jobs") -> Iterator[Json]:
         while True:
@@ -94,9 +133,9 @@ class Connection:
 
     def follow(self, call: Call, timeout_s: float | None = None) -> Iterator[Json]:
         """The lines of a stream, going on where it broke off if the server restarts."""
-        if self._may_start:
+        if not self._idle and (self._may_start or self.remote):
             self._idle.append(self._take())
-        following = Following(call, timeout_s)
+        following = Following(call, timeout_s, hasty=bool(self.remote and self.remote.has_standbys))
         while True:
             with (
                 suppress(UnreachableError),
@@ -109,4 +148,11 @@ class Connection:
                         sock.settimeout(following.left_s())
             if following.ended:
                 return
+            self.close()
             time.sleep(following.lost())
+
+
+def _readable(sock: socket.socket, wait_s: float) -> bool:
+    poll = select.poll()
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(1000 * wait_s))

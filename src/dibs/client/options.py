@@ -33,6 +33,7 @@ class NeedsOptions(TypedDict, total=False):
     gpu_mem: str | None
     resource: Mapping[str, Amount] | None
     require: str | Iterable[str] | None
+    prefer: str | Iterable[str] | None
     device: str | int | None
 
 
@@ -73,6 +74,8 @@ class JobOptions(NeedsOptions, total=False):
     each_line: Path | Iterable[Path | int | float] | None
     each_row: Path | None
     max_running: int | None
+    each_worker: bool
+    nodes: int | None
     after: JobRefs
     after_any: JobRefs
     after_each: JobRefs
@@ -199,6 +202,10 @@ def _rows(value: Any) -> list[list[str]]:
     return lists.read_rows(os.fspath(value))
 
 
+def _texts(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
 def _path(value: Any) -> str:
     return os.path.expanduser(_text(value))
 
@@ -207,7 +214,8 @@ _READERS: dict[str, Any] = {
     "resource": lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
     "env": lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
     "label": pairs,
-    "require": lambda value: list(value) if isinstance(value, list | tuple) else [value],
+    "require": _texts,
+    "prefer": _texts,
     "lease": lambda value: ids([value])[0],
     "booking": lambda value: ids([value])[0],
     "name": _text,

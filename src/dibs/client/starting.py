@@ -4,15 +4,48 @@ import fcntl
 import json
 import os
 import socket
-import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
-from dibs.model import errors
-from dibs.model.errors import InvalidError, UnreachableError
-from dibs.model.home import KEEPER_VARIABLE, Home, open_private, socket_address
+from dibs.model import daemon
+from dibs.model.errors import DibsError, InvalidError, UnreachableError, at
+from dibs.model.home import KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
 
+if TYPE_CHECKING:
+    from dibs.client.remote import Remote
+
+FLAGS_VARIABLE = "DIBS_START_FLAGS"
+"""Carries the flags to the server, as JSON. On its command line, anyone could read a store's password."""
 _RESTART_S = 60
+
+
+def remote_site(home: Home, token: str | None = None) -> "Remote | None":
+    """The site that DIBS_TOKEN or a login names. The owner of a server that may stand by has a login too."""
+    place, token = ("token", token) if token else ("DIBS_TOKEN", os.environ.get("DIBS_TOKEN"))
+    for path in (home.login, home.owner_login):
+        if not token:
+            place, token = path, (read_saved(path) or b"").decode(errors="replace")
+    if not token:
+        return None
+    from dibs.client.remote import Remote
+
+    with at(place):
+        return Remote(home, token)
+
+
+def check_may_start(home: Home) -> None:
+    """A personal server would be a surprise where a site's is meant."""
+    if os.path.exists(Home(home.joined).setup):
+        raise UnreachableError(
+            "this machine's worker has joined a site, and you have not logged in to it",
+            "run dibs login TOKEN",
+        )
+    from dibs.model import configuration
+
+    if configuration.last_settings(home).listen:
+        raise UnreachableError(f"the server in {home.path} is not running", "start it with dibs server start")
 
 
 def connect(home: Home) -> socket.socket | None:
@@ -34,36 +67,26 @@ def is_serving(home: Home) -> bool:
     return connection is not None
 
 
-def server_argv(home: Home, mode: str, flags: dict[str, Any] | None) -> list[str]:
-    return [
-        sys.executable,
-        "-P",
-        "-m",
-        "dibs.server",
-        home.path,
-        mode,
-        *([] if flags is None else [json.dumps(flags)]),
-    ]
-
-
-def ensure_server(home: Home, flags: dict[str, Any] | None = None, cancel_first: bool = False) -> bool:
-    """Returns once a server is serving. True if this call started it.
+def ensure_server(
+    home: Home, flags: dict[str, Any] | None = None, cancel_first: bool = False
+) -> dict[str, Any] | None:
+    """Returns once a server is serving, with what it had to say if this call started it.
 
     With `cancel_first`, a server that this starts cancels every job before any can start.
     """
     if is_serving(home):
-        return False
+        return None
+    if flags is None and not cancel_first:
+        check_may_start(home)
     if _inside_job(home):
         _await_server(home)
-        return False
+        return None
     home.create()
     try:
-        with open(home.start_lock, "w", opener=open_private) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with start_lock(home):
             if is_serving(home):
-                return False
-            _start(server_argv(home, "cancelling" if cancel_first else "background", flags), home)
-            return True
+                return None
+            return start(home, daemon.CANCELLING if cancel_first else daemon.BACKGROUND, flags)
     except OSError as error:
         raise UnreachableError(f"cannot start a server in {home.path}: {error.strerror}") from None
 
@@ -82,22 +105,18 @@ def _await_server(home: Home) -> None:
         time.sleep(0.1)
 
 
-def _start(argv: list[str], home: Home) -> None:
-    import subprocess
+@contextmanager
+def start_lock(home: Home) -> Iterator[None]:
+    with open(home.start_lock, "w", opener=open_private) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
-    with open(home.server_log, "ab", opener=open_private) as log:
-        answer = subprocess.run(
-            argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            env=environment,
-            cwd="/",
-            start_new_session=True,
-        ).stdout
-    if not answer:
-        raise UnreachableError("the server ended while starting", f"see {home.server_log}")
-    if fields := json.loads(answer):
-        error = errors.from_json(fields)
-        raise error if isinstance(error, InvalidError) else UnreachableError(error.message, error.hint)
+
+def start(home: Home, mode: str, flags: dict[str, Any] | None) -> dict[str, Any]:
+    variables = {} if flags is None else {FLAGS_VARIABLE: json.dumps(flags)}
+    try:
+        return daemon.start(daemon.argv("dibs.server", home, mode), home.server_log, variables)
+    except InvalidError:
+        raise
+    except DibsError as error:
+        raise UnreachableError(error.message, error.hint) from None

@@ -20,15 +20,19 @@ from dibs.client.options import (
     ids,
     plain,
 )
+from dibs.client.starting import remote_site
 from dibs.model.errors import DibsError
 from dibs.model.home import Home
 
 
 class Client:
-    """Talks to the site in `home` (by default DIBS_HOME), and starts its server if none is running."""
+    """Talks to the site that a token names: this one, DIBS_TOKEN or that of `dibs login`.
 
-    def __init__(self, home: Path | None = None) -> None:
-        self._connection = Connection(Home(home))
+    Without any, it talks to the site in `home` (by default DIBS_HOME), and starts its server if need be.
+    """
+
+    def __init__(self, home: Path | None = None, *, token: str | None = None) -> None:
+        self._connection = Connection(Home(home), remote=remote_site(Home(home), token))
 
     def __enter__(self) -> Self:
         return self

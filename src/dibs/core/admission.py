@@ -2,24 +2,26 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from dibs.core.claims import Claims
 from dibs.core.earmarks import cut
 from dibs.core.events import Submit, Turn
 from dibs.core.fleet import Fleet
+from dibs.core.misfits import misfit, unknown_label
 from dibs.core.placement import Placement
-from dibs.core.room import exceeded, take, within
+from dibs.core.room import exceeded, take, times, within
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.timeline import Timeline, needed_ms, unbooked
-from dibs.core.worker import Run, Worker
-from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at, nearest
+from dibs.core.worker import Run
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Span, Terms
-from dibs.model.resources import CPU, DEVICE, DISK, GPU, MEM, Shape, describe
+from dibs.model.resources import DEVICE, describe
 from dibs.model.states import LIVE_CLAIM, Kind
-from dibs.model.text import brief
 from dibs.model.times import NEVER
-from dibs.model.units import format_duration, format_size
+from dibs.model.units import format_duration
 
 
 class Admission:
@@ -63,13 +65,19 @@ class Admission:
         if terms.claim is not None:
             self._check_inside(terms, terms.claim)
             return
-        grant = self._fleet.least_grant(terms.shape)
-        if not (grant or wait_for_worker):
-            cause, hint = too_large(terms.shape, list(self._fleet.workers.values()))
-            raise InvalidError(f"no worker can run this job: {cause}", hint)
+        # Someone whom no worker serves yet may still attach to one, so their job waits.
+        shape = replace(terms.shape, user=None)
+        if not wait_for_worker:
+            if found := misfit(replace(terms, shape=shape), self._fleet):
+                raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
+            if found := unknown_label(shape.require + shape.prefer, self._fleet):
+                raise InvalidError(*found)
+        least = times(self._fleet.least_grant(shape) or shape.least, terms.nodes)
+        for name in exceeded(dict(self._fleet.pools), least):
+            has = dict(self._fleet.pools)[name]
+            raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
         most = self._shares.quota(terms.user).most
         if most and not terms.preemptible:
-            least = grant or terms.shape.least
             for name in exceeded(dict(most), least):
                 needed, allowed = dict(least)[name], dict(most)[name]
                 raise InvalidError(
@@ -82,6 +90,8 @@ class Admission:
         claim = self._claims.live.get(claim_id)
         if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
             raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
+        if terms.nodes > 1 or terms.each_worker:
+            raise InvalidError(f"a {claim.kind} is on one worker, so it cannot hold a job that spans several")
         if claim.user != terms.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
         if claim.worker:
@@ -129,7 +139,7 @@ class Admission:
                 take(room, grant)
                 take(caps, tuple(pair for pair in grant if pair[0] in caps))
                 count += 1
-        return count
+        return count if terms.nodes in (1, count) else 0
 
     def _booked_from(self, run: Run) -> int:
         if run.worker.host:
@@ -162,50 +172,3 @@ class Admission:
                         f"its room is earmarked for job {head.job}",
                         f"use --time {most}",
                     )
-
-
-def too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
-    """Why none of the workers can hold the shape, and a way out."""
-    wait = "--wait-for-worker to queue it until one that can joins"
-    if not workers:
-        return "this site has no workers", f"use {wait}"
-    hint = f"ask for less, or use {wait}"
-    if shape.worker:
-        names = [worker.name for worker in workers]
-        if not (workers := [worker for worker in workers if worker.name == shape.worker]):
-            return f"there is no worker {brief(shape.worker)}", nearest(
-                shape.worker, names
-            ) or "see dibs worker ls"
-    ids = {device.id for worker in workers for device in worker.machine.devices}
-    if shape.device is not None and shape.device not in ids:
-        return (
-            f"there is no GPU {brief(shape.device)}",
-            f"the GPUs are: {', '.join(sorted(ids)[:16]) or 'none'}",
-        )
-    for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
-        largest = max(workers, key=lambda worker: worker.total.get(name, 0))
-        most = largest.total.get(name, 0)
-        if name == GPU and not most:
-            return "it needs a GPU, and no worker has one", "declare GPUs with dibs server start --gpu-ids"
-        if not most and name not in (CPU, MEM, DISK):
-            known = sorted({name for worker in workers for name, _ in worker.machine.total})
-            declare = f"declare it with dibs server start --resource {name}=N"
-            return f"it needs {describe(name, amount)}, and no worker has any", nearest(
-                name, known
-            ) or declare
-        if most < amount:
-            return (
-                f"it needs {describe(name, amount)}, and the most on one worker is "
-                f"{describe(name, most)} ({largest.name})"
-            ), hint
-    if shape.gpu_mem_bytes:
-        size, name = max((d.mem_bytes or 0, w.name) for w in workers for d in w.machine.devices)
-        if not size:
-            return "the memory of its GPUs is unknown", "declare it with dibs server start --gpu-mem"
-        if size < shape.gpu_mem_bytes:
-            needed = format_size(shape.gpu_mem_bytes)
-            return (
-                f"it needs {needed} of GPU memory, and the largest GPU has {format_size(size)} ({name})",
-                hint,
-            )
-    return f"none has {' and '.join(describe(*pair) for pair in shape.least)} together", hint

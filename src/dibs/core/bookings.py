@@ -1,4 +1,4 @@
-"""Changes the calendar: makes plans real, displaces, and refits bookings to a worker of a new size."""
+"""Changes the calendar: makes plans real, displaces, and moves bookings that their workers cannot keep."""
 
 from collections.abc import Callable
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from dibs.core.claims import Claims
 from dibs.core.events import Book, Turn
 from dibs.core.fleet import Fleet
+from dibs.core.planner import Planner
 from dibs.core.room import Room, lacking
 from dibs.core.timeline import Timeline
 from dibs.core.worker import Worker
@@ -16,7 +17,8 @@ from dibs.model.times import NEVER
 
 
 class Bookings:
-    def __init__(self, turn: Turn, fleet: Fleet, claims: Claims) -> None:
+    def __init__(self, turn: Turn, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]) -> None:
+        self._planner = planner
         self._turn = turn
         self._fleet = fleet
         self._claims = claims
@@ -44,7 +46,7 @@ class Bookings:
             self._claims.touch(new)
 
     def _displace(self, claim: Claim, by: Claim) -> None:
-        claim.note = f"{by.kind} {by.id} took its room"
+        self._claims.tell(claim, f"{by.kind} {by.id} took its room")
         if claim.kind is Kind.LEASE:
             host = self._claims.open[claim.id].host
             assert host
@@ -67,9 +69,9 @@ class Bookings:
             self._claims.schedule(claim)
         self._claims.touch(claim)
 
-    def refit(self, worker: Worker, find: Callable[[Claim], Claim | None]) -> None:
+    def refit(self, worker: Worker) -> None:
         """For a worker whose size has changed. A booking that fits no more is moved, or else ended."""
-        whole = tuple(worker.total.items())
+        whole = worker.whole
         for host in [run for run in worker.runs.values() if run.is_claim]:
             if (claim := self._claims.live[host.span.job]).kind is Kind.DOWNTIME:
                 self._fleet.release(host)
@@ -93,13 +95,42 @@ class Bookings:
             else:
                 self._claims.schedule(booking)
         for booking in misfits:
-            moved = find(replace(booking, worker=None, grant=()))
-            booking = self._claims.live[booking.id] = moved or booking
-            booking.note = f"{worker.name} no longer has its room" + (", so it was moved" if moved else "")
             self._claims.schedule(booking)
-            self._claims.touch(booking)
-            if not moved:
-                self._claims.end(booking, ClaimState.DISPLACED)
+            self._give_up(booking, f"{worker.name} no longer has its room")
+
+    def rescue(self, worker: Worker) -> None:
+        """Moves what can be moved off a lost worker. The rest stays, in case the worker comes back."""
+        for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
+            if not self._move(booking, f"{worker.name} is lost"):
+                note = f"{worker.name} is lost and no other worker has room, so it waits for one"
+                self._claims.tell(booking, note)
+
+    def reassure(self, worker: Worker) -> None:
+        for booking in worker.calendar:
+            if (booking.note or "").startswith(f"{worker.name} is lost and"):
+                self._claims.tell(booking, f"{worker.name} is back")
+
+    def clear(self, worker: Worker) -> None:
+        """For a worker that is being removed."""
+        for booking in list(worker.calendar):
+            self._give_up(booking, f"{worker.name} was removed")
+
+    def _give_up(self, booking: Claim, cause: str) -> None:
+        if booking.kind is Kind.DOWNTIME or not self._move(booking, cause):
+            self._claims.tell(booking, cause)
+            self._claims.end(booking, ClaimState.DISPLACED)
+
+    def _move(self, booking: Claim, cause: str) -> bool:
+        """To another place over the same time, or what is left of it."""
+        now = self._turn.now
+        wish = replace(booking, worker=None, grant=(), start=max(now, booking.start))
+        if wish.end <= now or not (moved := self._planner(now).find(wish).booking):
+            return False
+        self._claims.unschedule(booking)
+        self._claims.live[booking.id] = moved
+        self._claims.schedule(moved)
+        self._claims.tell(moved, f"{cause}, so it was moved to {moved.worker}")
+        return True
 
     def _unclaimed(self, worker: Worker, start: int, end: int) -> Room:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)

@@ -11,7 +11,8 @@ from dibs.core.fleet import Fleet
 from dibs.core.offers import filled
 from dibs.core.queue import Lane, Queue
 from dibs.core.room import Room, give, lacking
-from dibs.core.runs import Runs, expiry
+from dibs.core.runs import Runs
+from dibs.core.sequels import expiry
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.timeline import Timeline
@@ -64,6 +65,13 @@ class Claims:
 
     def touch(self, claim: Claim) -> None:
         self._turn.changes.claims[claim.id] = claim
+
+    def tell(self, claim: Claim, note: str) -> None:
+        """Notes what has befallen a claim, and tells its owner."""
+        if note != claim.note:
+            claim.note = note
+            self._turn.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
+        self.touch(claim)
 
     def worker_of(self, claim: Claim) -> Worker:
         return self._fleet.workers[claim.worker or ""]
@@ -120,10 +128,10 @@ class Claims:
         lease.expires_at = now + lease.ttl_ms
         self.touch(lease)
 
-    def prolong_leases(self, extra_ms: int) -> None:
+    def prolong_leases(self, extra_ms: int, in_full: bool) -> None:
         for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
             if claim.kind is Kind.LEASE:
-                claim.expires_at += extra_ms
+                claim.expires_at = self._turn.now + claim.ttl_ms if in_full else claim.expires_at + extra_ms
 
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
@@ -190,19 +198,37 @@ class Claims:
                 self._tasks.finish(span, State.FAILED, outcome)
         if len(staying) < len(runs):
             return
-        if inner and (host := inner.host):
-            self._fleet.release(host)
-            for run in staying:
-                self._runs.rehome(run, host.worker)
-            if claim.kind is not Kind.DOWNTIME:
-                self._shares.let_go(host)
-                self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
-            claim.holds_room = False
-            del self.open[claim.id], self._used_at[claim.id]
-            self.touch(claim)
+        if inner:
+            self._vacate(claim, staying)
         del self.live[claim.id]
         self._tasks.members.pop(claim.id, None)
         self._tasks.claim_queues.pop(claim.id, None)
+
+    def _vacate(self, claim: Claim, staying: list[Run]) -> None:
+        host = self.open.pop(claim.id).host
+        assert host
+        self._fleet.release(host)
+        for run in staying:
+            self._runs.rehome(run, host.worker)
+        if claim.kind is not Kind.DOWNTIME:
+            self._shares.let_go(host)
+            self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
+        claim.holds_room = False
+        del self._used_at[claim.id]
+        self.touch(claim)
+
+    def evacuate(self, worker: Worker) -> None:
+        """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
+        for claim in [self.live[host.span.job] for host in worker.runs.values()]:
+            if claim.state not in LIVE_CLAIM:
+                self._collect(claim)
+            elif claim.kind is Kind.LEASE:
+                self.tell(claim, f"its worker, {worker.name}, is gone")
+                self.end(claim, ClaimState.EXPIRED)
+            else:
+                self._vacate(claim, [])
+                claim.state, claim.start = ClaimState.CONFIRMED, min(self._turn.now, claim.end)
+                self.schedule(claim)
 
     def _may_stay(self, run: Run) -> bool:
         """A task that only filled a booking carries on after it, unless someone else is due the room."""
@@ -257,9 +283,9 @@ class Claims:
             self._tend_one(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
             if claim.end <= now:
-                claim.note = "it never opened: the server or its worker was away"
+                self.tell(claim, "its time passed while the server or its worker was away")
                 self.end(claim, ClaimState.ENDED)
-            elif not lacking(self.worker_of(claim).free, claim.grant):
+            elif not ((worker := self.worker_of(claim)).lost or lacking(worker.free, claim.grant)):
                 self.unschedule(claim)
                 self.activate(claim)
         for run in deadlines.take_due():

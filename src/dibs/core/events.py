@@ -115,11 +115,32 @@ class Left(Struct):
     worker: str
 
 
+class Lost(Struct):
+    """A worker has been silent past the timeout, or may speak no more."""
+
+    worker: str
+
+
+class Drain(Struct):
+    worker: str
+    drained: bool = True
+
+
+class Remove(Struct):
+    worker: str
+
+
+class KeepAlive(Struct):
+    targets: Sequence[Target]
+
+
 class Tick(Struct):
     """Only time has passed."""
 
     deaf_ms: int = 0
     """For how much of it the server could hear no renewal."""
+    outage: bool = False
+    """That was long enough for clients to have given up, so their timeouts start again in full."""
 
 
 Event = (
@@ -137,6 +158,10 @@ Event = (
     | Joined
     | Reported
     | Left
+    | Lost
+    | Drain
+    | Remove
+    | KeepAlive
     | Tick
 )
 
@@ -147,6 +172,8 @@ class Dispatch(Struct):
     window_ms: int | None = None
     yield_at: int | None = None
     in_lease: bool = False
+    ranks: Sequence[Machine] = ()
+    """The workers of a job that runs on several."""
 
 
 Order = Dispatch | Stop | Limit | Recall

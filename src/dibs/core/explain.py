@@ -3,9 +3,9 @@
 from msgspec import Struct, field
 
 from dibs.core import forecast
-from dibs.core.admission import too_large
 from dibs.core.earmarks import Earmark, cut, plan
-from dibs.core.room import exceeded, lacking, with_freed
+from dibs.core.misfits import misfit
+from dibs.core.room import exceeded, lacking, times, with_freed
 from dibs.core.scheduler import Scheduler
 from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Run, Worker
@@ -57,6 +57,8 @@ def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: boo
 
 
 def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
+    if span.verdict:
+        why.add("other ranks", "This rank has ended, and waits for the others to.")
     if span.held:
         why.add("held", "It is held.", hint=f"dibs unhold {job.id} lets it go.")
     for kind, sentence in _WAITS_FOR.items():
@@ -87,7 +89,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
         why.estimated_start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
         ids = _ids(list(inner.runs.values()))
-        trouble = inner.host and inner.host.worker.trouble
+        trouble = inner.host and inner.host.worker.fault
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
         )
@@ -108,13 +110,18 @@ class _Queued:
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._terms.shape
-        if not core.fleet.least_grant(shape):
-            cause, _ = too_large(shape, list(core.fleet.workers.values()))
-            why.add("no worker fits", f"No worker can run it: {cause}.")
+        if found := misfit(self._terms, core.fleet):
+            hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
+            why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
-        hosts = [worker for worker in core.fleet.workers.values() if worker.fit(shape, worker.total)]
+        hosts = list(core.fleet.hosts(shape))
         usable = sorted((worker for worker in hosts if worker.usable), key=self._remoteness)
-        bounded = self._max_running() | self._quota()
+        bounded = self._max_running() | self._quota() | self._pools()
+        if (nodes := self._terms.nodes) > 1:
+            ready = sum(worker.fit(shape, worker.free) is not None for worker in usable)
+            why.add(
+                f"needs {nodes} workers", f"It needs room on {nodes} workers at once; {ready} have it now."
+            )
         for worker in usable[: 1 if briefly else _WORKERS_SHOWN]:
             self._on(worker)
         if len(usable) > _WORKERS_SHOWN:
@@ -143,7 +150,8 @@ class _Queued:
     def _quota(self) -> bool:
         core, terms = self._core, self._terms
         share = core.shares[terms.user]
-        over = core.quotas.exceeded_by(self._lane) if self._lane else []
+        least = times(core.fleet.least_grant(terms.shape) or (), terms.nodes)
+        over = exceeded(core.quotas.quota(self._lane) or {}, least) if self._lane else []
         for name in over:
             runs = [run for run in core.runs.by_span.values() if run.span.terms.user == terms.user]
             ids = [run.span.job for run in runs if not run.span.terms.preemptible and name in dict(run.grant)]
@@ -152,13 +160,30 @@ class _Queued:
                 f"with {describe(name, share.charged.get(name, 0))} in use"
             )
             first = core.quotas.first(terms.user)
-            if first and name not in exceeded(share.quota_left(), core.fleet.least_grant(terms.shape) or ()):
+            if first and name not in exceeded(share.quota_left(), least):
                 reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
                 ids.append(first.head.job)
             self._why.add(
                 "quota", reason + ".", ids, "Submitted with --preemptible, it would be exempt from the quota."
             )
         return bool(over)
+
+    def _pools(self) -> bool:
+        core, needs = self._core, dict(times(self._terms.shape.amounts, self._terms.nodes))
+        over = core.quotas.exceeded_by(self._lane) if self._lane else []
+        short = False
+        for name in (name for name in over if name in core.fleet.pools_left):
+            left, first = max(0, core.fleet.pools_left[name]), core.quotas.pool_first(name)
+            runs = [run for worker in core.fleet.workers.values() for run in worker.runs.values()]
+            ids = _ids([run for run in runs if name in dict(run.grant)])
+            reason = f"It needs {describe(name, needs[name])}, and the site has {left} free"
+            if left < needs[name]:
+                self._why.add(f"needs {name}", f"{reason}; the rest is held by {self._named(ids)}.", ids)
+            elif first and first is not self._lane:
+                ids = [first.head.job]
+                self._why.add(f"needs {name}", f"{reason}, which is kept for {self._named(ids)}.", ids)
+            short = True
+        return short
 
     def _on(self, worker: Worker) -> None:
         why, terms = self._why, self._terms

@@ -40,7 +40,12 @@ def start(
     earmarked = [e.start for held in core.placement.earmarks.values() for e in held if e.lane is lane]
     if earmarked and all(theirs.terms != span.terms for theirs, _ in ahead):
         return None if min(earmarked) == NEVER else max(now, min(earmarked))
-    if not hosts or len(ahead) >= _MOST_SPANS or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS:
+    if (
+        span.terms.nodes > 1
+        or not hosts
+        or len(ahead) >= _MOST_SPANS
+        or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS
+    ):
         return None
     futures = [_Future(worker, now) for worker in hosts]
     for theirs, count in ahead:

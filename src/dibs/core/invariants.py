@@ -11,6 +11,7 @@ from dibs.model.states import State
 
 def check(core: Scheduler) -> None:
     _check_room(core)
+    assert min(core.fleet.pools_left.values(), default=0) >= 0, "a pool is overcommitted"
     _check_jobs(core)
     _check_queue(core)
 
@@ -33,7 +34,7 @@ def _check_jobs(core: Scheduler) -> None:
         for span in job.spans:
             counts[span.state] += span.size
             assert span.size > 0 and (span.state is not State.RUNNING or span in core.runs.by_span)
-            assert span.state is not State.WAITING or span.held or span.unmet or span.wake_at
+            assert span.state is not State.WAITING or span.held or span.unmet or span.wake_at or span.verdict
             assert span.terms.max_running is None or job.running <= span.terms.max_running
         assert all(before.end <= after.first for before, after in pairwise(job.spans))
         live = {State.WAITING: job.waiting, State.QUEUED: job.queued, State.RUNNING: job.running}

@@ -6,7 +6,7 @@ from dibs.core.events import Renew, TakeLease, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.offers import Offer, offers
 from dibs.core.placement import Placement
-from dibs.core.room import exceeded
+from dibs.core.room import exceeded, within
 from dibs.core.shares import Shares
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
@@ -32,7 +32,8 @@ class Leases:
         self._admission = admission
 
     def offers(self, lease: Claim, now: int) -> list[Offer]:
-        terms, caps = self._claims.terms(lease), self._shares[lease.user].quota_left()
+        terms, quota = self._claims.terms(lease), self._shares[lease.user].quota_left()
+        caps = quota | within(self._fleet.pools_left, quota)
         self._admission.check_needs(terms)
         return offers(self._fleet, self._placement.earmarks, terms, caps, now, lease.fill)
 
@@ -52,6 +53,10 @@ class Leases:
         for name in exceeded(share.quota_left(), self._fleet.least_grant(shape) or ()):
             most = dict(share.account.quota.most)[name]
             return f"it would pass {lease.user}'s quota of {describe(name, most)}"
+        for name in exceeded(self._fleet.pools_left, shape.least):
+            return f"the site has {describe(name, max(0, self._fleet.pools_left[name]))} free"
+        if not self._fleet.least_grant(shape):
+            return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_room(shape):
             if worker.fit(shape, worker.free):
                 ids = [earmark.job for earmark in self._placement.earmarks.get(worker, ())]

@@ -45,14 +45,14 @@ def offers(
     return sorted(found, key=lambda offer: _rank(offer, terms.shape))
 
 
-def _rank(offer: Offer, shape: Shape) -> tuple[bool, bool, float, bool, int]:
+def _rank(offer: Offer, shape: Shape) -> tuple[bool, int, bool, float, bool, int]:
     room, most = offer.room, dict(shape.least) | dict(shape.most)
     if shape.all_cpu:
         most[CPU] = offer.worker.total[CPU]
     covers = all(room[name] >= amount for name, amount in most.items())
     idle_gpus = covers and room.get(GPU, 0) > dict(offer.grant).get(GPU, 0)
     distance = abs(room[CPU] - most[CPU]) / WHOLE + abs(room.get(MEM, 0) - most.get(MEM, 0)) / _MEM_PER_CPU
-    return not covers, idle_gpus, distance, offer.yields, offer.worker.slot
+    return not covers, -offer.worker.appeal(shape), idle_gpus, distance, offer.yields, offer.worker.slot
 
 
 def filled(grant: Amounts, room: Room) -> Amounts:

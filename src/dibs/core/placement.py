@@ -4,9 +4,12 @@ After each decision, nothing that is queued could start. So the next one need on
 that opened and the lanes that are fresh, besides the few best heads, which hold the earmarks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
-from dibs.core import preemption
+from msgspec import Struct
+
+from dibs.core import gangs, preemption
 from dibs.core.claims import Claims
 from dibs.core.earmarks import Earmark, Earmarks, cut, nearness, plan
 from dibs.core.events import Turn
@@ -14,19 +17,30 @@ from dibs.core.fleet import FEW, Fleet
 from dibs.core.queue import Lane, Queue, Row
 from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking, Sieve
-from dibs.core.room import within
+from dibs.core.room import Room, within
 from dibs.core.runs import Runs
 from dibs.core.shapes import Fitting
 from dibs.core.tasks import Tasks
 from dibs.core.timeline import needed_ms, unbooked
 from dibs.core.worker import Worker
 from dibs.model.policy import Policy
+from dibs.model.resources import Amounts
 from dibs.model.states import Reason
 from dibs.model.times import NEVER
 
 _MOST_LAPSED = 10_000
 _MOST_PASSED_OVER = 64
 """Blocked heads that get no earmark, because earlier ones have all their workers, before the walk ends."""
+
+
+class _Spot(Struct):
+    """Where a task could start now."""
+
+    worker: Worker
+    grant: Amounts
+    room: Room
+    lender: int | None
+    yields: bool
 
 
 class Placement:
@@ -100,7 +114,7 @@ class Placement:
                     break
             elif lane.hopeless_in != fleet.layout:
                 passed_over += 1
-            elif self._quotas.first(lane.terms.user) is lane:
+            elif self._quotas.keeps_part(lane):
                 return True
         self._adopt(earmarks)
         return False
@@ -135,6 +149,8 @@ class Placement:
             self._quotas.review()
 
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
+        if lane.terms.nodes > 1:
+            return self._earmark_gang(lane, earmarks)
         fleet, suits = self._fleet, self._quotas.suitability(lane)
 
         def open_to_it(worker: Worker) -> bool:
@@ -172,13 +188,24 @@ class Placement:
             self._ranking.earmarked(lane)
         return [best]
 
+    def _earmark_gang(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
+        made = gangs.earmark(lane, self._fleet, self.earmarks, earmarks, self._turn.now)
+        if not made and not gangs.possible(lane, self._fleet, self._turn.now):
+            lane.hopeless_in = self._fleet.layout
+        if made and made[0].start < NEVER:
+            self._ranking.earmarked(lane)
+        return made
+
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         bounded = lane.terms.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
         workers = filter(self._quotas.suitability(lane), self.earmarks | self._fleet.preemptible)
-        victims, made = preemption.make_room(
-            lane, 1 if bounded else lane.tasks, workers, earmarks, self._turn.now
-        )
+        if lane.terms.nodes > 1:
+            hosts = self._fleet.hosts(lane.terms.shape)
+            victims, made = preemption.make_room_for_gang(lane, hosts, earmarks, self._turn.now)
+        else:
+            tasks = 1 if bounded else lane.tasks
+            victims, made = preemption.make_room(lane, tasks, workers, earmarks, self._turn.now)
         for run in victims:
             self._runs.stop(run, Reason.PREEMPTED)
             self._ranking.reopen(run.span.terms)
@@ -230,31 +257,49 @@ class Placement:
             return True
         if self._quotas.exceeded_by(lane):
             return False
-        # Room that no booking will need comes first. Only then may a task enter a gap that it must leave.
+        caps = self._quotas.caps(lane)
+        if terms.nodes > 1:
+            workers = self._fleet.with_room(terms.shape)
+            caps = caps and {name: most // terms.nodes for name, most in caps.items()}
+        spots = list(islice(self._spots(lane, workers, earmarks, caps), terms.nodes))
+        if len(spots) < terms.nodes:
+            return False
+        self._ranking.starting(lane)
+        ranks = [spot.worker.machine for spot in spots] if terms.nodes > 1 else []
+        for spot in spots:
+            if terms.lease:
+                self._claims.grant_waiting(lane, spot.worker, spot.grant, spot.room, spot.yields)
+            else:
+                self._runs.dispatch(lane, spot.worker, spot.grant, spot.lender, None, spot.yields, ranks)
+        return True
+
+    def _spots(
+        self, lane: Lane, workers: Iterable[Worker], earmarks: Earmarks, caps: Room | None
+    ) -> Iterator[_Spot]:
+        """Room that no booking will need comes first. Only then may a task enter a gap that it must leave."""
         booked = []
         for worker in workers:
-            if self._enter(lane, worker, earmarks.get(worker), yields=False):
-                return True
-            if worker.calendar and needed_ms(terms) < terms.claim_ms:
+            if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=False):
+                yield spot
+            elif worker.calendar and needed_ms(lane.terms) < lane.terms.claim_ms:
                 booked.append(worker)
-        return any(self._enter(lane, worker, earmarks.get(worker), yields=True) for worker in booked)
+        for worker in booked:
+            if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=True):
+                yield spot
 
-    def _enter(self, lane: Lane, worker: Worker, held: list[Earmark] | None, yields: bool) -> bool:
-        terms, now, caps = lane.terms, self._turn.now, self._quotas.caps(lane)
+    def _spot(
+        self, lane: Lane, worker: Worker, held: list[Earmark] | None, caps: Room | None, yields: bool
+    ) -> _Spot | None:
+        terms, now = lane.terms, self._turn.now
         free = unbooked(worker, needed_ms(terms) if yields else terms.claim_ms, now)
         free = within(free, caps) if caps else free
+        if terms.nodes > 1 and held:
+            held = [earmark for earmark in held if earmark.lane is not lane]
         for borrow in (False, True) if held and terms.preemptible else (False,):
             room = cut(free, held, terms, now, borrow)
             if grant := worker.fit(terms.shape, room):
-                self._ranking.starting(lane)
-                if terms.lease:
-                    self._claims.grant_waiting(lane, worker, grant, room, yields)
-                else:
-                    self._runs.dispatch(
-                        lane, worker, grant, held[0].job if held and borrow else None, yields=yields
-                    )
-                return True
-        return False
+                return _Spot(worker, grant, room, held[0].job if held and borrow else None, yields)
+        return None
 
 
 def _only(fitting: Fitting) -> Sieve:

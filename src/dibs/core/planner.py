@@ -57,7 +57,10 @@ class Planner:
 
     def find(self, wish: Claim, asap: bool = False, preempt: bool = False, admin: bool = False) -> Answer:
         """At the wish's start, or with `asap` the earliest from then. One with a grant keeps just that."""
-        hosts = [w for w in self._fleet.workers.values() if w.online and wish.worker in (None, w.name)]
+        workers = (w for w in self._fleet.workers.values() if w.online and wish.worker in (None, w.name))
+        hosts = [w for w in workers if wish.kind is Kind.DOWNTIME or not w.machine.drained]
+        if wish.shape.prefer:
+            hosts.sort(key=lambda worker: -worker.appeal(wish.shape))
         if found := self._earliest(wish, hosts, asap, lambda worker: ()):
             return Answer(found)
         if cause := self._over_quota(wish):
@@ -65,7 +68,8 @@ class Planner:
         hosts = [worker for worker in hosts if worker.fit(wish.shape, worker.total)]
         if not hosts:
             return Answer(
-                cause="no worker that could hold it is online, so their room is unknown", unknown=True
+                cause="every worker that could hold it is offline or drained, so their room is unknown",
+                unknown=True,
             )
         if preempt:
             return self._displacing(wish, hosts, admin)
@@ -220,8 +224,4 @@ class Planner:
 
 def _shape_on(wish: Claim, worker: Worker) -> Shape:
     """Downtime takes all that its worker has."""
-    return (
-        Shape(tuple(worker.total.items()), worker=wish.shape.worker)
-        if wish.kind is Kind.DOWNTIME
-        else wish.shape
-    )
+    return Shape(worker.whole, worker=wish.shape.worker) if wish.kind is Kind.DOWNTIME else wish.shape

@@ -87,7 +87,8 @@ class _Prospect:
         return victims
 
     def earmark(self, lane: Lane) -> Earmark:
-        start = max(min(run.ends_at, self._now + run.span.terms.grace_ms) for run in self.leaving)
+        ends = (min(run.ends_at, self._now + run.span.terms.grace_ms) for run in self.leaving)
+        start = max(ends, default=self._now)
         spare = with_freed(self.room, [tuple(self._taken.items())])
         return Earmark(
             lane, lane.head.job, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True
@@ -109,3 +110,16 @@ def make_room(
             break
         victims += min(possible, key=_Prospect.cost).accept()
     return victims, [prospect.earmark(lane) for prospect in prospects if prospect.tasks]
+
+
+def make_room_for_gang(
+    lane: Lane, workers: Iterable[Worker], earmarks: Earmarks, now: int
+) -> tuple[list[Run], list[Earmark]]:
+    """Like `make_room`, for every rank of one job or for none."""
+    everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
+    possible = islice((p for p in everywhere if p.victims is not None), lane.terms.nodes + _MOST_WORKERS)
+    prospects = sorted(possible, key=_Prospect.cost)[: lane.terms.nodes]
+    if len(prospects) < lane.terms.nodes:
+        return [], []
+    victims = [run for prospect in prospects for run in prospect.accept()]
+    return victims, [prospect.earmark(lane) for prospect in prospects]

@@ -1,11 +1,11 @@
-"""How much of a user's quota a lane may take."""
+"""How much a lane may take of its user's quota, and of the site's pools."""
 
 from collections.abc import Callable
 
 from dibs.core.fleet import Fleet
 from dibs.core.queue import Lane, Queue, Row
 from dibs.core.ranking import Ranking, Sieve
-from dibs.core.room import Room, exceeded, within
+from dibs.core.room import Room, exceeded, times, within
 from dibs.core.shapes import Fitting
 from dibs.core.shares import Shares
 from dibs.core.worker import Worker
@@ -22,6 +22,10 @@ class Quotas:
         """For each queued user who has a quota: their first lane, and what is left for the others."""
         self.unsure: dict[str, None] = {}
         """Users whose quota may now let a lane start that it held back before."""
+        self._pooled: dict[str, tuple[Lane | None, int]] = {}
+        """For each pool: the first lane that needs it, and what is left for the others."""
+        self._seen: Room = {}
+        """What each pool had left when it was last divided."""
 
     def review(self) -> None:
         """Call when the ranking, a quota or what anyone holds may have changed."""
@@ -31,6 +35,33 @@ class Quotas:
             changed = (user for user in self._bound if bound.get(user) != self._bound[user])
             self.unsure.update(dict.fromkeys(changed))
             self._bound = bound
+        for name in self._fleet.pools_left:
+            self._review_pool(name)
+
+    def _review_pool(self, name: str) -> None:
+        """As with a quota, the first lane keeps its part, so that small tasks cannot starve it."""
+        fleet, shapes = self._fleet, self._queue.shapes
+        needing = Fitting(shapes.under({}) & ~shapes.under({name: 0}))
+        left = fleet.pools_left[name]
+        lanes = [lane for lane in self._ranking.heads(lambda row: needing) if needing.flags[lane.slot]]
+        division: tuple[Lane | None, int] = None, left
+        for lane in lanes:
+            least = self._least(lane)
+            possible = fleet.least_grant(lane.terms.shape) and lane.hopeless_in != fleet.layout
+            attainable = dict(least)[name] <= dict(fleet.pools)[name] - fleet.pools_lasting.get(name, 0)
+            if possible and attainable and not exceeded(self.quota(lane) or {}, least):
+                division = lane, left - dict(least)[name]
+                break
+        before = self._pooled.get(name)
+        if (*division, left) != (before and (*before, self._seen[name])):
+            self._pooled[name], self._seen[name] = division, left
+            self._queue.fresh.update(dict.fromkeys(lanes))
+
+    def keeps_part(self, lane: Lane) -> bool:
+        return self.first(lane.terms.user) is lane or any(first is lane for first, _ in self._pooled.values())
+
+    def pool_first(self, name: str) -> Lane | None:
+        return self._pooled[name][0] if name in self._pooled else None
 
     def _divide(self, user: str) -> tuple[Lane | None, Room]:
         """The user's first lane keeps its part, or their own small tasks could starve a large one for ever.
@@ -42,10 +73,10 @@ class Quotas:
         attainable = {name: most - share.lasting.get(name, 0) for name, most in share.account.quota.most}
         possible = Fitting(self._queue.shapes.under(attainable))
         for lane in self._ranking.heads(lambda row: None if row.terms.preemptible else possible, user):
-            grant = self._fleet.least_grant(lane.terms.shape)
+            grant = times(self._fleet.least_grant(lane.terms.shape) or (), lane.terms.nodes)
             hopeless = not grant or exceeded(attainable, grant) or lane.hopeless_in == self._fleet.layout
             if not (hopeless or lane.terms.preemptible):
-                kept = dict(grant or ())
+                kept = dict(grant)
                 return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
         return None, left
 
@@ -53,7 +84,17 @@ class Quotas:
         return self._bound[user][0] if user in self._bound else None
 
     def caps(self, lane: Lane) -> Room | None:
-        """What the lane's head may be granted, or None where no quota applies."""
+        """What the lane's head may be granted, or None where nothing bounds it."""
+        caps = self.quota(lane)
+        for name, _ in lane.terms.shape.amounts if self._pooled else ():
+            if name in self._pooled:
+                first, rest = self._pooled[name]
+                left = self._fleet.pools_left[name]
+                most = left if lane is first else min(left, rest)
+                caps = (caps or {}) | {name: min(most, (caps or {}).get(name, most))}
+        return caps
+
+    def quota(self, lane: Lane) -> Room | None:
         user = lane.terms.user
         if user not in self._bound or lane.terms.preemptible:
             return None
@@ -72,7 +113,7 @@ class Quotas:
         return None
 
     def _least(self, lane: Lane) -> Amounts:
-        return self._fleet.least_grant(lane.terms.shape) or lane.terms.shape.least
+        return times(self._fleet.least_grant(lane.terms.shape) or lane.terms.shape.least, lane.terms.nodes)
 
     def narrow(self, sieve: Sieve | None) -> Sieve | None:
         """Also sifts out what quotas hold back, so that a user at their quota costs a walk nothing."""

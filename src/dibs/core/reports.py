@@ -1,33 +1,43 @@
 """Brings the record into line with what workers say."""
 
+from itertools import islice
+
 from msgspec.structs import replace
 
 from dibs.core.events import Turn
 from dibs.core.fleet import Fleet
 from dibs.core.runs import Runs
+from dibs.core.sequels import back_off_ms
 from dibs.core.shares import Shares
+from dibs.core.tasks import Tasks
 from dibs.core.windows import Windows
-from dibs.core.worker import Worker
-from dibs.model.messages import Limit, Report, Status, Stop
-from dibs.model.records import Machine, Outcome
+from dibs.core.worker import Run, Worker
+from dibs.model.messages import Limit, Report, Status, Stop, Unfit
+from dibs.model.records import Machine, Outcome, Terms
 from dibs.model.states import Reason
+from dibs.model.times import NEVER
 
 
 class Reports:
-    def __init__(self, turn: Turn, fleet: Fleet, runs: Runs, shares: Shares, windows: Windows) -> None:
+    def __init__(
+        self, turn: Turn, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares, windows: Windows
+    ) -> None:
         self._turn = turn
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
         self._windows = windows
+        self._tasks = tasks
+        self._resting: dict[Worker, int] = {}
 
     def joined(self, machine: Machine, report: Report) -> None:
         known = self._fleet.workers.get(machine.name)
         remembers = known is not None and known.machine.incarnation == machine.incarnation
+        machine = replace(machine, drained=known is not None and known.machine.drained)
         worker = self._fleet.join(machine)
         self._turn.changes.machines[machine.name] = machine
         self._shares.site_resized()
-        worker.online, worker.status, worker.strays = True, Status(), set()
+        worker.online, worker.lost, worker.status, worker.strays = True, False, Status(), set()
         self.reported(worker, report)
         running = {key for key, _ in report.started}
         for run in [*worker.attempts(), *worker.window.values()]:
@@ -41,12 +51,14 @@ class Reports:
             elif remembers:
                 self._runs.withdraw(run)
             else:
-                windowed = key in worker.window
-                if windowed:
-                    self._runs.begin(run, self._turn.now)
-                detail = f"{worker.name} restarted and kept no trace of it"
-                self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged=not windowed)
+                self.lose(run, f"{worker.name} restarted and kept no trace of it")
         self._fleet.review(worker)
+
+    def lose(self, run: Run, detail: str, charged: bool = True) -> None:
+        """One in a window may have started, so it is recorded as lost too, but at no cost."""
+        if windowed := run.attempt.started_at is None:
+            self._runs.begin(run, self._turn.now)
+        self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged and not windowed)
 
     def left(self, worker: Worker) -> None:
         worker.online = False
@@ -57,7 +69,7 @@ class Reports:
         now = self._turn.now
         # Only differences on the worker's clock are believed, so skew between machines does no harm.
         skew_ms = now - report.sent_at
-        before = (worker.status, bool(worker.strays))
+        before = (worker.status, worker.fault)
         for key, started_at in report.started:
             if key in worker.window:
                 self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
@@ -72,10 +84,55 @@ class Reports:
                 ended_at = max(run.attempt.started_at or 0, min(now, result.outcome.ended_at + skew_ms))
                 self._windows.observe(run, result.outcome.ended_at - result.started_at)
                 self._runs.end(run, replace(result.outcome, ended_at=ended_at))
-        for key in report.returned:
-            if run := worker.window.get(key) or worker.attempt(key):
+        for key in (*report.returned, *report.refused):
+            if run := worker.held(key):
                 self._runs.withdraw(run)
+        for unfit in report.unfit:
+            if run := worker.held(unfit.key):
+                self._unfit(worker, run, unfit)
+        if report.refused:
+            worker.refusals += 1
+            worker.resting, self._resting[worker] = True, now + back_off_ms(worker.refusals)
+        elif report.results and worker.refusals:
+            worker.refusals, worker.resting = 0, False
         if report.status is not None:
             worker.status = report.status
-        if before != (worker.status, bool(worker.strays)):
+        if before != (worker.status, worker.fault):
             self._fleet.review(worker)
+
+    def _unfit(self, worker: Worker, run: Run, unfit: Unfit) -> None:
+        """The task tries the other workers at no cost, and fails once none is left."""
+        span = run.span
+
+        def avoiding(terms: Terms) -> Terms:
+            avoid = tuple(sorted({*terms.shape.avoid, worker.name}))
+            return replace(terms, shape=replace(terms.shape, avoid=avoid))
+
+        def has_others(terms: Terms) -> bool:
+            others = (other for other in self._fleet.hosts(avoiding(terms).shape) if not other.lost)
+            return terms.claim is None and len(list(islice(others, terms.nodes))) == terms.nodes
+
+        if not has_others(span.terms):
+            if run.attempt.started_at is None:
+                self._runs.begin(run, self._turn.now)
+            self._runs.end(run, Outcome(self._turn.now, Reason.SPAWN, detail=unfit.detail))
+            return
+        terms = span.terms
+        alike = self._tasks.jobs[span.job].spans if unfit.whole_job or terms.nodes > 1 else [span]
+        for other in [other for other in alike if other.terms == terms]:
+            if its_run := self._runs.by_span.get(other):
+                self._runs.amend(its_run, avoiding(terms))
+            else:
+                self._tasks.amend(other, avoiding(terms))
+        self._runs.withdraw(run)
+
+    @property
+    def next_due(self) -> int:
+        return min(self._resting.values(), default=NEVER)
+
+    def end_rests(self) -> None:
+        for worker in [worker for worker, until in self._resting.items() if until <= self._turn.now]:
+            del self._resting[worker]
+            worker.resting = False
+            if self._fleet.workers.get(worker.name) is worker:
+                self._fleet.review(worker)

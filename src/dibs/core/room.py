@@ -17,6 +17,10 @@ def give(room: Room, grant: Amounts) -> None:
         room[name] = room.get(name, 0) + amount
 
 
+def times(grant: Amounts, count: int) -> Amounts:
+    return grant if count == 1 else tuple((name, amount * count) for name, amount in grant)
+
+
 def with_freed(room: Room, grants: Iterable[Amounts]) -> Room:
     room = dict(room)
     for grant in grants:

@@ -1,4 +1,6 @@
-"""The life of tasks on a worker: starting and stopping attempts, and what follows each one's end."""
+"""The life of tasks on a worker: starting, stopping and ending attempts."""
+
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -6,19 +8,18 @@ from dibs.core.deadlines import Deadlines
 from dibs.core.events import Dispatch, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.queue import Lane
+from dibs.core.sequels import follow
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.worker import Run, Worker
 from dibs.model.messages import Limit, Stop
-from dibs.model.records import Attempt, Outcome, Span, Terms
+from dibs.model.records import Attempt, Machine, Outcome, Span, Terms
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State
-from dibs.model.times import NEVER, next_firing
-from dibs.model.units import MINUTE, SECOND
+from dibs.model.times import NEVER
 
-_FIRST_BACK_OFF_MS = SECOND
-_LONGEST_BACK_OFF_MS = MINUTE
-"""A service that stayed up for this long starts over with the first back-off."""
+_BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
+"""Which rank's end decides. One that loses a peer often fails before the loss itself is known."""
 
 
 class Runs:
@@ -47,6 +48,7 @@ class Runs:
         lender: int | None = None,
         window_ms: int | None = None,
         yields: bool = False,
+        ranks: Sequence[Machine] = (),
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         span = self._tasks.take(lane)
@@ -58,7 +60,9 @@ class Runs:
         )
         attempt.claim = host.attempt.job if host else None
         run = self.by_span[span] = Run(attempt, span, worker)
-        order = Dispatch(attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease))
+        order = Dispatch(
+            attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease), ranks=ranks
+        )
         self._turn.order(worker.name, order)
         if window_ms is None:
             self.begin(run, self._turn.now)
@@ -129,6 +133,9 @@ class Runs:
     def withdraw(self, run: Run) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
         span, job = run.span, self._tasks.jobs[run.span.job]
+        if span.terms.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
+            self.end(run, Outcome(self._turn.now, Reason.PREEMPTED, detail="it did not reach its worker"))
+            return
         self._release(run)
         span.attempts -= 1
         if job.size == 1 and not span.attempts:
@@ -151,7 +158,36 @@ class Runs:
         self._release(run)
         if not run.worker.host:
             self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
-        self._follow(run.span, attempt, outcome, ran_ms, charged)
+        if attempt.stop is Reason.CANCELLED and (outcome.reason or run.span.terms.recurs):
+            outcome = Outcome(outcome.ended_at, Reason.CANCELLED, outcome.exit_code)
+        elif not charged:
+            outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
+        if run.span.terms.nodes > 1:
+            self._rank_ended(run.span, outcome, ran_ms)
+        else:
+            follow(self._tasks, run.span, outcome, ran_ms, self._turn.now)
+
+    def _rank_ended(self, span: Span, outcome: Outcome, ran_ms: int) -> None:
+        """A rank that fails stops the others. Once the last has gone, all share the fate of the first."""
+        span.verdict = outcome
+        self._tasks.move(span, State.WAITING)
+        ranks = list(self._tasks.jobs[span.job].spans)
+        if running := [self.by_span[rank] for rank in ranks if rank in self.by_span]:
+            for run in running if outcome.reason else ():
+                if run.attempt.stop is None:
+                    self.stop(run, Reason.SIBLING)
+            return
+        verdicts = [(rank.verdict, rank.first) for rank in ranks if rank.verdict]
+        verdict, first = min(verdicts, key=lambda pair: (_BLAME.get(pair[0].reason, 1), pair[0].ended_at))
+        detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if verdict.reason else None
+        # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
+        terms = max((rank.terms for rank in ranks), key=lambda terms: terms.least_gap_ms)
+        for rank in ranks:
+            rank.verdict = None
+            self._tasks.amend(rank, terms)
+            self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
+            shared = replace(verdict, ended_at=outcome.ended_at, detail=detail)
+            follow(self._tasks, rank, shared, ran_ms, self._turn.now)
 
     def _release(self, run: Run) -> None:
         del self.by_span[run.span]
@@ -162,32 +198,3 @@ class Runs:
             self.deadlines.forget(run)
             if not run.worker.host:
                 self._shares.let_go(run)
-
-    def _follow(self, span: Span, attempt: Attempt, outcome: Outcome, ran_ms: int, charged: bool) -> None:
-        tasks, terms, reason, now = self._tasks, span.terms, outcome.reason, self._turn.now
-        recurs = terms.service or terms.cron
-        if attempt.stop is Reason.CANCELLED and (reason or recurs):
-            tasks.finish(span, State.CANCELLED, Outcome(outcome.ended_at, exit_code=outcome.exit_code))
-        elif reason is Reason.EXPIRED:
-            tasks.finish(span, State.FAILED, replace(outcome, detail=expiry(terms.claim)))
-        elif reason is Reason.PREEMPTED or not charged:
-            tasks.settle(span)
-        elif terms.service:
-            span.failures = 1 if ran_ms >= _LONGEST_BACK_OFF_MS else span.failures + 1
-            back_off_ms = _FIRST_BACK_OFF_MS << min(span.failures - 1, 16)
-            tasks.postpone(span, now + min(back_off_ms, _LONGEST_BACK_OFF_MS))
-        elif reason is Reason.LOST and span.losses < terms.lost_retries:
-            span.losses += 1
-            tasks.settle(span)
-        elif reason not in (None, Reason.LOST) and span.failures < terms.retries:
-            span.failures += 1
-            tasks.settle(span)
-        elif terms.cron:
-            span.failures = span.losses = 0
-            tasks.postpone(span, next_firing(terms.cron, terms.timezone, now))
-        else:
-            tasks.finish(span, State.FAILED if reason else State.SUCCEEDED, outcome)
-
-
-def expiry(claim: int | None) -> str:
-    return f"the lease or booking {claim}, which it was to run in, ended"

@@ -11,7 +11,9 @@ from dibs.core.claims import Claims
 from dibs.core.dependencies import Dependencies
 from dibs.core.events import Effects, Event, Target, Turn
 from dibs.core.fleet import Fleet
+from dibs.core.keepalives import Keepalives
 from dibs.core.leases import Leases
+from dibs.core.membership import Membership
 from dibs.core.placement import Placement
 from dibs.core.planner import Planner
 from dibs.core.queue import Queue
@@ -23,11 +25,14 @@ from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.tenancy import Tenancy
 from dibs.core.windows import Windows
+from dibs.core.worker import Worker
 from dibs.model import limits
-from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.errors import InvalidError, NotAllowedError, NotFoundError, nearest
+from dibs.model.messages import Report
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
 from dibs.model.states import ClaimState, Kind, Reason, State
+from dibs.model.text import brief
 from dibs.model.times import NEVER, next_firing
 from dibs.model.units import MINUTE
 
@@ -36,7 +41,7 @@ class Scheduler:
     def __init__(self, now: int, policy: Policy, bound: Bound, snapshot: Snapshot | None = None) -> None:
         self.policy = policy
         self.turn = turn = Turn(now)
-        self.fleet = fleet = Fleet()
+        self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(turn)
         self.tasks = tasks = Tasks(turn, queue)
         self.shares = shares = Shares(turn, fleet)
@@ -47,12 +52,14 @@ class Scheduler:
         self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims)
         self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
-        self._bookings = Bookings(turn, fleet, claims)
+        self._bookings = bookings = Bookings(turn, fleet, claims, self.planner)
         self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
         claims.earmarks = lambda: self.placement.earmarks
         self._dependencies = Dependencies(turn, tasks)
         self._windows = Windows(turn, queue, fleet, runs, shares)
-        self._reports = Reports(turn, fleet, runs, shares, self._windows)
+        self._reports = reports = Reports(turn, tasks, fleet, runs, shares, self._windows)
+        self._membership = Membership(turn, tasks, fleet, runs, shares, claims, bookings, reports)
+        self._keepalives = Keepalives(turn)
         if snapshot:
             self._load(snapshot)
 
@@ -61,6 +68,9 @@ class Scheduler:
         self.turn.begin(max(now, self.turn.now))
         self._handle(event)
         self.tasks.run_timers()
+        self._reports.end_rests()
+        for job in self._keepalives.take_abandoned():
+            self._cancel(Target(job))
         self.claims.tend()
         self._dependencies.propagate()
         if self.claims.live:
@@ -82,7 +92,12 @@ class Scheduler:
 
     def next_tick(self) -> int | None:
         """When a Tick is next needed, if no other event comes first."""
-        due = min(self.tasks.next_timer or NEVER, self.claims.next_due)
+        due = min(
+            self.tasks.next_timer or NEVER,
+            self.claims.next_due,
+            self._reports.next_due,
+            self._keepalives.next_due,
+        )
         if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
             due = min(due, self.turn.now + MINUTE)
         return None if due == NEVER else due
@@ -97,7 +112,8 @@ class Scheduler:
     def _handle(self, event: Event) -> None:
         match event:
             case events.Reported():
-                self._reports.reported(self.fleet.workers[event.worker], event.report)
+                self._obey_cancels(event.worker, event.report)
+                self._reports.reported(self.worker(event.worker), event.report)
             case events.Submit():
                 self._submit(event)
             case events.Revive():
@@ -124,14 +140,26 @@ class Scheduler:
                         claim, ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
                     )
             case events.Tick():
-                self.claims.prolong_leases(event.deaf_ms)
+                self.claims.prolong_leases(event.deaf_ms, event.outage)
+                self._keepalives.prolong(event.deaf_ms, event.outage)
+            case events.KeepAlive():
+                for target in event.targets:
+                    self._keepalives.heard(target.job)
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
             case events.Joined():
-                self._join(event)
+                self._obey_cancels(event.machine.name, event.report)
+                self._membership.join(event)
             case events.Left():
-                self._reports.left(self.fleet.workers[event.worker])
+                self._reports.left(self.worker(event.worker))
+            case events.Lost():
+                self._membership.lose(self.worker(event.worker))
+            case events.Drain():
+                self._membership.drain(worker := self.worker(event.worker), event.drained)
+                self._windows.recall(worker)
+            case events.Remove():
+                self._membership.remove(self.worker(event.worker))
 
     def _load(self, snapshot: Snapshot) -> None:
         for machine in snapshot.machines:
@@ -147,6 +175,8 @@ class Scheduler:
             self.runs.load(attempt, span, self.claims.open[attempt.claim] if attempt.claim else None)
         for job in snapshot.jobs:
             self._dependencies.watch(job)
+            self._membership.watch(job)
+            self._keepalives.watch(job)
             for span in job.spans:
                 if span.state is State.QUEUED and span not in self.runs.by_span:
                     self.tasks.queue_of(span.terms).add(span)
@@ -157,17 +187,22 @@ class Scheduler:
             self.queue.moved(lane)
             lane.moved_at = lane.head.queued_at
 
-    def _join(self, event: events.Joined) -> None:
-        known = self.fleet.workers.get(event.machine.name)
-        total = known and known.total
-        self._reports.joined(event.machine, event.report)
-        if known and known.total != total:
-            self._bookings.refit(known, lambda wish: self.planner(self.turn.now).find(wish).booking)
+    def worker(self, name: str) -> Worker:
+        if name not in self.fleet.workers:
+            raise NotFoundError(f"there is no worker {brief(name)}", nearest(name, self.fleet.workers))
+        return self.fleet.workers[name]
+
+    def _obey_cancels(self, name: str, report: Report) -> None:
+        for key in report.cancelled:
+            if name in self.fleet.workers and self.fleet.workers[name].held(key):
+                self._cancel(Target(key[0], key[1]))
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)
         for job in event.jobs:
             self.tasks.load(job)
+            if job.spans[0].terms.each_worker:
+                self._membership.spread(job)
             self._enter(job, list(job.spans), event)
 
     def _revive(self, event: events.Revive) -> None:
@@ -177,6 +212,8 @@ class Scheduler:
         self._enter(job, event.spans, event)
 
     def _enter(self, job: Job, spans: list[Span], event: events.Submit | events.Revive) -> None:
+        self._membership.watch(job)
+        self._keepalives.watch(job)
         for span in spans:
             if span.terms.cron:
                 span.wake_at = next_firing(span.terms.cron, span.terms.timezone, self.turn.now)
@@ -188,6 +225,9 @@ class Scheduler:
         for span in reversed(self.tasks.select(target)):
             if run := self.runs.by_span.get(span):
                 self.runs.stop(run, Reason.CANCELLED)
+            elif span.verdict:
+                span.verdict = Outcome(self.turn.now, Reason.CANCELLED)
+                self.tasks.touch(span)
             else:
                 self.tasks.finish(span, State.CANCELLED, Outcome(self.turn.now))
 
@@ -215,6 +255,8 @@ class Scheduler:
 
     def _update(self, event: events.Update) -> None:
         spans = self.tasks.find(event.target)
+        if spans and spans[0].terms.nodes > 1:
+            spans = self.tasks.select(event.target)
         if not spans:
             raise InvalidError(f"job {event.target.job} has ended", "use retry to run it again")
         amended = {terms: _amended(terms, event) for terms in dict.fromkeys(span.terms for span in spans)}

@@ -76,6 +76,14 @@ class Tasks:
         job.spans.insert(bisect_left(job.spans, span.end, key=_end), span)
         self.move(span, State.WAITING)
 
+    def extend(self, job: Job, like: Span, terms: Terms) -> Span:
+        """Gives a live job one more task, which waits for what another does. Call `settle` on it."""
+        span = Span(job.id, job.size, job.size + 1, terms, held=like.held, unmet=like.unmet)
+        job.spans.append(span)
+        job.waiting += 1
+        self._weigh(span, 1)
+        return span
+
     def find(self, target: Target) -> list[Span]:
         """The live spans that a target touches, as they are."""
         job = self.jobs.get(target.job)
@@ -88,6 +96,8 @@ class Tasks:
         """The live spans that hold exactly the target's tasks."""
         if target.position is None or target.job not in self.jobs:
             return self.find(target)
+        if self.jobs[target.job].spans[0].terms.nodes > 1:
+            return self.find(Target(target.job))  # What is done to one rank is done to all.
         return self.between(self.jobs[target.job], target.position, target.position + 1)
 
     def between(self, job: Job, first: int, end: int) -> list[Span]:
@@ -125,7 +135,12 @@ class Tasks:
         """Queues a span that is not on a worker, unless it has something to wait for."""
         now = self._turn.now
         was_waiting = span.state is State.WAITING
-        if span.held or span.unmet or (was_waiting and span.wake_at is not None and span.wake_at > now):
+        if (
+            span.held
+            or span.unmet
+            or span.verdict
+            or (was_waiting and span.wake_at is not None and span.wake_at > now)
+        ):
             if not was_waiting:
                 span.wake_at = None
             self.move(span, State.WAITING)

@@ -48,7 +48,12 @@ class Tenancy:
         left_ms = claim.end - self._turn.now
         for lane in self._ranking.heads(lambda row: fitting, claim.user):
             length_ms = needed_ms(lane.terms) if may_yield else lane.terms.claim_ms
-            if not lane.terms.lease and length_ms <= left_ms and self._start(lane, claim, inner):
+            if (
+                not lane.terms.lease
+                and lane.terms.nodes == 1
+                and length_ms <= left_ms
+                and self._start(lane, claim, inner)
+            ):
                 self._ranking.starting(lane)
                 return True
         return False
@@ -58,7 +63,7 @@ class Tenancy:
         return [
             (c, inner)
             for c, inner in both
-            if c.state is ClaimState.ACTIVE and inner.host and inner.host.worker.usable
+            if c.state is ClaimState.ACTIVE and inner.host and not inner.host.worker.fault
         ]
 
     def _start(self, lane: Lane, claim: Claim, inner: Worker) -> bool:

@@ -80,9 +80,18 @@ class Windows:
     def _fill(self, worker: Worker, terms: Terms) -> None:
         if not worker.usable or worker.recalled or self._open.get(worker, terms) != terms:
             return
-        if not terms.shape.fixed or terms.max_running or terms.queue_timeout_ms or terms.service:
+        if (
+            not terms.shape.fixed
+            or terms.max_running
+            or terms.queue_timeout_ms
+            or terms.service
+            or terms.nodes > 1
+        ):
             return
-        if worker.calendar.starts_before(self._reach(terms)):
+        if (
+            worker.calendar.starts_before(self._reach(terms))
+            or min(self._fleet.pools_left.values(), default=0) < 0
+        ):
             return
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.

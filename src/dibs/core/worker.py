@@ -2,6 +2,7 @@
 
 from dibs.core.calendar import Calendar
 from dibs.core.room import Room, give, take
+from dibs.model.labels import NAME, condition
 from dibs.model.messages import Status
 from dibs.model.records import Attempt, AttemptKey, Machine, Span, Terms
 from dibs.model.resources import CPU, GPU, Amounts, Device, Shape
@@ -52,8 +53,9 @@ class Run:
 
 
 class Worker:
-    def __init__(self, slot: int, machine: Machine) -> None:
+    def __init__(self, slot: int, machine: Machine, pools: Amounts = ()) -> None:
         self.slot = slot
+        self._pools = pools
         self.name = machine.name
         self.runs: dict[AttemptKey, Run] = {}
         self.window: dict[AttemptKey, Run] = {}
@@ -66,7 +68,13 @@ class Worker:
         self.strays: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
         self.online = False
+        self.lost = False
+        self.refusals = 0
+        """How many tasks in a row it has turned away. It is given none while it is `resting` after one."""
+        self.resting = False
         self.usable = False
+        self.used_at = 0
+        """Orders the workers by when each last started something."""
         self.status = Status()
         self.version = 0
         """Rises whenever its room or its claims change."""
@@ -74,7 +82,9 @@ class Worker:
 
     def resize(self, machine: Machine) -> None:
         self.machine = machine
-        self.total: Room = dict(machine.total)
+        self.labels = machine.labels | {NAME: machine.name}
+        self.total: Room = dict(machine.total + self._pools)
+        """It counts the whole of each of the site's pools. `Quotas` keeps the sum within bounds."""
         if machine.devices:
             self.total[GPU] = WHOLE * len(machine.devices)
             give(self.total, tuple((device.resource, device.units) for device in machine.devices))
@@ -82,26 +92,53 @@ class Worker:
         for run in self.runs.values():
             take(self.free, run.grant)
 
+    @property
+    def whole(self) -> Amounts:
+        """All that is its own."""
+        return tuple(pair for pair in self.total.items() if pair not in self._pools)
+
     def part(self, grant: Amounts, host: Run | None = None) -> "Worker":
         """The room of a claim, as a worker."""
         granted = dict(grant)
         devices = tuple(device for device in self.machine.devices if device.resource in granted)
-        inner = Worker(-1, Machine(self.name, (), devices))
+        inner = Worker(-1, Machine(self.name, (), devices, labels=self.machine.labels))
         inner.total, inner.free, inner.host = granted, dict(granted), host
         return inner
 
     def attempt(self, key: AttemptKey) -> Run | None:
-        return self.runs.get(key) or self.guests.get(key)
+        return (self.runs.get(key) or self.guests.get(key)) if key[2] else None
+
+    def held(self, key: AttemptKey) -> Run | None:
+        """An attempt that it runs or has in its window."""
+        return self.window.get(key) or self.attempt(key)
 
     def attempts(self) -> list[Run]:
         return [run for run in (self.runs | self.guests).values() if not run.is_claim]
 
     @property
-    def trouble(self) -> str | None:
-        """Why it can be given no work."""
+    def fault(self) -> str | None:
+        """Why nothing can start on it, even inside a lease or booking."""
         if not self.online:
-            return "it is offline"
-        return "it is ending processes that the record does not know" if self.strays else self.status.paused
+            return "it is lost" if self.lost else "it is offline"
+        if self.strays:
+            return "it is ending processes that the record does not know"
+        return "it turned a task away for lack of room" if self.resting else self.status.paused
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it can be given no new work."""
+        return self.fault or ("it is drained" if self.machine.drained else None)
+
+    def matches(self, shape: Shape) -> bool:
+        """Whether it meets all that a shape asks besides amounts."""
+        if (shape.worker and shape.worker != self.name) or self.name in shape.avoid:
+            return False
+        if shape.require and not all(condition(text).holds(self.labels) for text in shape.require):
+            return False
+        return self.machine.users is None or shape.user is None or shape.user in self.machine.users
+
+    def appeal(self, shape: Shape) -> int:
+        return sum(condition(text).holds(self.labels) for text in shape.prefer)
 
     @property
     def load(self) -> float:
@@ -109,11 +146,11 @@ class Worker:
 
     def fit(self, shape: Shape, room: Room, stretch: bool = True) -> Amounts | None:
         """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
-        if shape.worker and shape.worker != self.name:
-            return None
         for name, amount in shape.amounts:
             if room.get(name, 0) < amount:
                 return None
+        if not self.matches(shape):
+            return None
         if shape.fixed:
             return shape.amounts
         grant = dict(shape.amounts)

@@ -2,15 +2,20 @@
 
 import os
 import socket
+import struct
 from contextlib import suppress
 
 from dibs.model.home import socket_address
 
 
-def listen(path: str) -> socket.socket:
-    """A listening socket that only its owner can connect to. The caller must hold the lock on its name."""
+def remove(path: str) -> None:
     with suppress(FileNotFoundError):
         os.unlink(path)
+
+
+def listen(path: str) -> socket.socket:
+    """A listening socket that only its owner can connect to. The caller must hold the lock on its name."""
+    remove(path)
     listener = socket.socket(socket.AF_UNIX)
     try:
         listener.bind(socket_address(path))
@@ -20,6 +25,14 @@ def listen(path: str) -> socket.socket:
         listener.close()
         raise
     return listener
+
+
+def peer_uid(connection: socket.socket) -> int:
+    """The account at the other end, on the kernel's word."""
+    credentials = struct.Struct("iII")
+    return int(
+        credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
+    )
 
 
 def connect(path: str) -> socket.socket:

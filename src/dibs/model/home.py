@@ -7,6 +7,7 @@ from dibs.model.errors import InvalidError
 
 KEEPER_VARIABLE = "DIBS_KEEPER"
 """Holds the id of a job's keeper, so that the job's processes can be found if the keeper dies."""
+STREAMS = ("stdout", "stderr")
 _SOCKET_PATH_BYTES = 100
 
 
@@ -18,7 +19,22 @@ class Home:
         self.store = self._file("dibs.db")
         self.logs = self._file("logs")
         self.keepers = self._file("keepers")
+        self.copies = self._file("copies")
+        self.workspaces = self._file("workspaces")
+        self.people = self._file("people")
         self.server_log = self._file("server.log")
+        self.worker_log = self._file("worker.log")
+        self.identity = self._file("server.json")
+        self.setup = self._file("worker.json")
+        self.joined = self._file("joined")
+        self.attached = self._file("attached")
+        self.login = self._file("login")
+        self.owner_login = self._file("owner-login")
+        self.known_servers = self._file("known-servers.json")
+        self.certificate = self._file("site.crt")
+        self.tls_key = self._file("server.pem")
+        self.nats_config = self._file("nats.conf")
+        self.nats_pid = self._file("nats.pid")
         self.api_socket = self._file("api.sock")
         self.worker_socket = self._file("workers.sock")
         self.start_lock = self._file("start.lock")
@@ -46,14 +62,23 @@ class Home:
     def keeper_file(self, keeper_id: str, kind: str) -> str:
         return f"{self.keepers}/{keeper_id}.{kind}"
 
-    def workspace(self, lease: int) -> str:
-        return f"{self.path}/workspaces/{lease}"
 
-    def job_logs(self, job: int) -> str:
-        return f"{self.logs}/{job}"
+def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
+    return f"{folder}/{key[0]}/{key[1]}.{key[2]}.{stream}"
 
-    def log(self, key: tuple[int, int, int], stream: str) -> str:
-        return f"{self.logs}/{key[0]}/{key[1]}.{key[2]}.{stream}"
+
+def account_name(uid: int | None = None) -> str:
+    import pwd
+
+    uid = os.getuid() if uid is None else uid
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+def host_name() -> str:
+    return os.uname().nodename.partition(".")[0] or "local"
 
 
 def _default() -> str:
@@ -65,6 +90,25 @@ def _default() -> str:
 def open_private(path: str, flags: int) -> int:
     """Opens a file that only its owner may read. It suits `open(opener=...)`."""
     return os.open(path, flags, 0o600)
+
+
+def save(path: str, content: bytes) -> None:
+    """Replaces a private file, so that a crash leaves either the old content or the new."""
+    with open(partial := f"{path}.{os.getpid()}.new", "wb", opener=open_private) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(partial, path)
+
+
+def read_saved(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InvalidError(f"cannot read {path}: {error.strerror}") from None
 
 
 def socket_address(path: str) -> str:

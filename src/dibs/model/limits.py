@@ -1,6 +1,9 @@
 """The most that dibs accepts. Each is far above real use; docs/reference.md lists them."""
 
 REQUEST_BYTES = 128 * 2**20
+HEADER_BYTES = 64 * 2**10
+REQUEST_S = 10
+SLOWEST_BYTES_PER_S = 16 * 2**10
 LIST_BYTES = 64 * 2**20
 JOB_FILE_BYTES = 8 * 2**20
 TRACE_BYTES = 1024 * 2**20
@@ -11,6 +14,8 @@ STEPS = 10_000
 DEPENDENCIES = 10_000
 OCCURRENCES = 1000
 LABELS = 64
+CONDITION_CHARS = 65_536
+NODES = 1024
 IDS = 100_000
 NESTING = 20
 YAML_VALUES = 1_000_000

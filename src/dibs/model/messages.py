@@ -5,8 +5,6 @@ from msgspec import Struct, field
 from dibs.model.records import AttemptKey, Machine, Outcome
 from dibs.model.resources import Amounts
 
-PROTOCOL = 1
-
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
@@ -32,6 +30,14 @@ class Start(Message):
     """The lease whose workspace it shares."""
     window_ms: int | None = None
     """If set: start only in place of a finished attempt with an equal grant, and only this soon."""
+    user: str = ""
+    admin: bool = False
+    localised: tuple[str, ...] = ()
+    """Variables that the submitter's machine set and this one replaces, or for PATH adds to."""
+    same_folder: bool = True
+    """Every task of the job has this `cwd`."""
+    terminal: tuple[int, int] | None = None
+    """Run it on a terminal with this many rows and columns."""
 
 
 class Stop(Message):
@@ -47,6 +53,14 @@ class Limit(Message):
     limit_ms: int | None
 
 
+class Keys(Message):
+    """Input for an attempt that has a terminal."""
+
+    key: AttemptKey
+    data: bytes = b""
+    size: tuple[int, int] | None = None
+
+
 class Recall(Message):
     """Return everything in the window."""
 
@@ -57,8 +71,10 @@ class Ack(Message):
     keys: list[AttemptKey]
 
 
-class Refuse(Message):
-    reason: str
+class Disown(Message):
+    """The record does not have these attempts on this worker, so their results changed nothing."""
+
+    keys: list[AttemptKey]
 
 
 class Result(Message):
@@ -67,6 +83,15 @@ class Result(Message):
     key: AttemptKey
     started_at: int
     outcome: Outcome
+
+
+class Unfit(Message):
+    """The attempt did not start, because this worker lacks what another may have."""
+
+    key: AttemptKey
+    detail: str
+    whole_job: bool = False
+    """The same would go for all the tasks of its job."""
 
 
 class Status(Struct, frozen=True, omit_defaults=True):
@@ -83,16 +108,26 @@ class Report(Message):
     returned: list[AttemptKey] = field(default_factory=list)
     """Attempts that never started and never will."""
     status: Status | None = None
+    refused: list[AttemptKey] = field(default_factory=list)
+    """Returned for lack of room."""
+    unfit: list[Unfit] = field(default_factory=list)
+    cancelled: list[AttemptKey] = field(default_factory=list)
+    """Attempts whose tasks are to be cancelled, at the word of whoever runs the worker."""
 
 
 class Hello(Message):
     """Opens a session. The report has every attempt that is running or whose result is unacknowledged."""
 
-    protocol: int
     machine: Machine
     pid: int
     report: Report
+    door: tuple[str, int] | None = None
+    """The socket at which people attach to it, and the id of the account that listens there."""
 
 
-ToWorker = Start | Stop | Limit | Recall | Ack | Refuse
-ToServer = Hello | Report
+class Goodbye(Message):
+    """The worker is stopping."""
+
+
+ToWorker = Start | Stop | Limit | Keys | Recall | Ack | Disown
+ToServer = Hello | Report | Goodbye

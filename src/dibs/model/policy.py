@@ -1,11 +1,22 @@
 """The settings of the one scheduling mechanism."""
 
+from enum import StrEnum
+
 from msgspec import Struct
 
 from dibs.model.errors import InvalidError
 from dibs.model.resources import Amounts
 from dibs.model.text import brief
 from dibs.model.units import HOUR
+
+
+class Strategy(StrEnum):
+    """Which of the workers that have room a task goes to."""
+
+    SPREAD = "spread"
+    PACK = "pack"
+    LEAST_RECENT = "least-recent"
+    MOST_RECENT = "most-recent"
 
 
 class Policy(Struct, frozen=True):
@@ -16,6 +27,9 @@ class Policy(Struct, frozen=True):
     lease_age_ms: int = 12 * HOUR
     unused_booking_ms: int | None = None
     """An open booking in which nothing has run for this long is released."""
+    strategy: Strategy = Strategy.SPREAD
+    pools: Amounts = ()
+    """Resources that belong to the site as a whole, such as licences."""
 
 
 POLICIES = {

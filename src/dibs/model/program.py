@@ -10,6 +10,9 @@ from msgspec import Struct
 from dibs.model import template
 from dibs.model.indices import Ranges
 
+LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
+"""Variables that mean something else on another machine."""
+
 Item = str | list[str]
 """A line of a list, or the cells of a row."""
 
@@ -26,10 +29,18 @@ class Program(Struct, frozen=True, omit_defaults=True):
     array: Ranges | None = None
     has_items: bool = False
     columns: Sequence[str] = ()
+    literal: bool = False
+    """Its tasks are ranks or workers, and so it has no placeholders."""
+    admin: bool = False
+    local: bool = False
+    """It was submitted on the server's own machine."""
+    own_variables: tuple[str, ...] = ()
+    """Those that a worker would otherwise supply, but that the submitter set on purpose."""
+    terminal: tuple[int, int] | None = None
 
     def values(self, index: int, item: Item | None) -> template.Values | None:
         """What the placeholders of one task stand for. A plain job has no placeholders."""
-        if self.array is None:
+        if self.array is None or self.literal:
             return None
         if not isinstance(item, list):
             return {"": str(index) if item is None else item}

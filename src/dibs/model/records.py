@@ -35,6 +35,16 @@ class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """Having no limit, it may start in a gap before a booking, if the gap is longer than this."""
     lease: bool = False
     """These are the terms of a lease that waits among the tasks."""
+    nodes: int = 1
+    """Above 1, the job's tasks are ranks: they start together on as many workers, and end as one."""
+    each_worker: bool = False
+    """The job has a task for each worker that could run it, tied to that worker."""
+    keepalive_ms: int | None = None
+    """The job is cancelled if its client is silent for this long."""
+
+    @property
+    def recurs(self) -> bool:
+        return self.service or self.cron is not None
 
     @property
     def claim_ms(self) -> int:
@@ -51,6 +61,8 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None
     peak_mem_bytes: int | None = None
     cpu_ms: int | None = None
+    stdout_bytes: int | None = None
+    stderr_bytes: int | None = None
 
 
 class Span(Struct, eq=False, gc=False):
@@ -75,6 +87,8 @@ class Span(Struct, eq=False, gc=False):
     failures: int = 0
     losses: int = 0
     outcome: Outcome | None = None
+    verdict: Outcome | None = None
+    """How its attempt ended, while it waits for the other ranks of its job."""
     in_lane: bool = False
     """Not stored: see `dibs.core.queue`."""
 
@@ -172,6 +186,17 @@ class Machine(Struct, frozen=True):
     devices: tuple[Device, ...] = ()
     incarnation: str = ""
     """Changes when the worker may have forgotten attempts that it began, as after a reboot."""
+    labels: dict[str, str] = field(default_factory=dict)
+    users: tuple[str, ...] | None = None
+    """The only people whose jobs it can run. None if it takes anyone's."""
+    attached: tuple[str, ...] = ()
+    """Those whose jobs run under their own accounts, by their own leave."""
+    address: str = ""
+    """Where other workers reach it."""
+    workspaces: dict[str, str] = field(default_factory=dict)
+    """The folder that holds leases' workspaces, by user. That of everyone else is under the empty name."""
+    drained: bool = False
+    """Set by the site, not by the worker."""
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):
@@ -205,11 +230,22 @@ class Snapshot(Struct):
 
 
 class Changes(Struct):
-    """The records that an event touched. An attempt of None never started and is forgotten."""
+    """The records that an event touched. An attempt or a machine of None is forgotten."""
 
     jobs: dict[int, Job] = field(default_factory=dict)
     spans: dict[tuple[int, int], Span] = field(default_factory=dict)
     attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
-    machines: dict[str, Machine] = field(default_factory=dict)
+    machines: dict[str, Machine | None] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
     claims: dict[int, Claim] = field(default_factory=dict)
+    notices: list[tuple[str, str]] = field(default_factory=list)
+    """Users, and what each is to be told."""
+
+    def absorb(self, later: "Changes") -> None:
+        self.jobs.update(later.jobs)
+        self.spans.update(later.spans)
+        self.attempts.update(later.attempts)
+        self.machines.update(later.machines)
+        self.accounts.update(later.accounts)
+        self.claims.update(later.claims)
+        self.notices += later.notices

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, field
 
-from dibs.model import limits
+from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, at
 from dibs.model.text import brief
 from dibs.model.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
@@ -52,6 +52,17 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     all_cpu: bool = False
     worker: str | None = None
     device: str | None = None
+    require: tuple[str, ...] = ()
+    """Conditions on labels, besides the one that names its `worker`."""
+    prefer: tuple[str, ...] = ()
+    avoid: tuple[str, ...] = ()
+    """Workers that have declined it, as for want of its folder."""
+    user: str | None = None
+    """Whose it is, since not every worker can run everyone's jobs."""
+
+    @property
+    def conditions(self) -> tuple[str, ...]:
+        return (f"{labels.NAME}={self.worker}", *self.require) if self.worker else self.require
 
     @property
     def least(self) -> Amounts:
@@ -81,6 +92,7 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
     gpu_mem: Quantity | None = None
     resource: dict[str, Quantity] = field(default_factory=dict)
     require: list[str] = field(default_factory=list)
+    prefer: list[str] = field(default_factory=list)
     device: str | int | None = None
 
     def given(self) -> dict[str, Quantity]:
@@ -129,21 +141,20 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
         gpu = gpu or WHOLE
         if gpu > WHOLE:
             raise InvalidError("device names one GPU, so gpu cannot be more than 1")
-    return Shape(
-        amounts, gpu, gpu_mem_bytes, ranges, all_cpu, _named_worker(needs.require) or base.worker, device
-    )
+    with at("require"):
+        worker, require = _parse_require(needs.require) if needs.require else (base.worker, base.require)
+    with at("prefer"):
+        prefer = labels.normalised(needs.prefer) or base.prefer
+    return Shape(amounts, gpu, gpu_mem_bytes, ranges, all_cpu, worker, device, require, prefer, (), base.user)
 
 
-def _named_worker(expressions: list[str]) -> str | None:
-    names = set()
-    for expression in expressions:
-        label, _, name = map(str.strip, expression.partition("="))
-        if label != "name" or not name:
-            raise InvalidError(f"require: {brief(expression)} cannot be matched", "write name=WORKER")
-        names.add(name)
+def _parse_require(conditions: list[str]) -> tuple[str | None, tuple[str, ...]]:
+    """The worker that they name, if any, and the rest."""
+    prefix, found = f"{labels.NAME}=", labels.normalised(conditions)
+    names = [text.removeprefix(prefix) for text in found if text.startswith(prefix)]
     if len(names) > 1:
-        raise InvalidError("require: no worker has two names")
-    return min(names, default=None)
+        raise InvalidError("no worker has two names", "write 'name in a,b' for either")
+    return min(names, default=None), tuple(text for text in found if not text.startswith(prefix))
 
 
 def _parse_range(name: str, value: Quantity) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""A site's settings: the keys of `config.toml`, and the flags of `dibs server start`."""
+"""The settings of a site and of a worker: the keys of `config.toml`, and the flags of `start`."""
 
 import re
 from collections.abc import Mapping
@@ -8,11 +8,13 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError, at
-from dibs.model.policy import Bound, Policy, policy_named
+from dibs.model.labels import check_labels
+from dibs.model.policy import Bound, Policy, Strategy, policy_named
 from dibs.model.resources import CPU, Needs, parse_amounts
 from dibs.model.shaping import convert
 from dibs.model.text import brief
-from dibs.model.units import Quantity, parse_duration, parse_int, parse_size
+from dibs.model.tokens import split_address
+from dibs.model.units import MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
 
 
 class Size(Struct, frozen=True):
@@ -23,9 +25,27 @@ class Size(Struct, frozen=True):
     gpu_mem_bytes: int | None = None
 
 
+class Setup(Struct, frozen=True):
+    """All that a worker is told."""
+
+    size: Size = field(default_factory=Size)
+    labels: dict[str, str] = field(default_factory=dict)
+    shared: bool = False
+    isolation: bool = True
+    address: str | None = None
+    name: str = ""
+    owner: str = ""
+    """The user whose jobs run as the worker's own account."""
+    token: str | None = None
+    """Its own credential. Without one it is a server's built-in worker, and uses the socket in its home."""
+    attachable: bool = False
+    visible_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
+
+
 class Settings(Struct, frozen=True):
     name: str | None = None
-    size: Size = field(default_factory=Size)
+    worker: Setup = field(default_factory=Setup)
     no_worker: bool = False
     policy_name: str = "default"
     policy: Policy = field(default_factory=Policy)
@@ -33,9 +53,15 @@ class Settings(Struct, frozen=True):
     default_limit_ms: int | None = None
     require_time: bool = False
     default_mem_bytes: int | None = None
+    listen: tuple[str, int] | None = None
+    advertise: str | None = None
+    fleet: bool = False
+    store: str | None = None
+    worker_timeout_ms: int = MINUTE
+    client_timeout_ms: int = MINUTE
 
 
-class _Written(Struct, kw_only=True, forbid_unknown_fields=True):
+class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     cpu: Quantity | None = None
     mem: Quantity | None = None
@@ -43,6 +69,21 @@ class _Written(Struct, kw_only=True, forbid_unknown_fields=True):
     gpu_ids: Quantity | list[str | int] | None = None
     gpu_mem: Quantity | None = None
     resource: dict[str, Quantity] = field(default_factory=dict)
+    label: dict[str, Quantity | bool] = field(default_factory=dict)
+    shared: bool = False
+    no_isolation: bool = False
+    address: str | None = None
+
+
+class _Written(_WrittenSetup, kw_only=True):
+    listen: str | None = None
+    advertise: str | None = None
+    fleet: bool = False
+    store: str | None = None
+    worker_timeout: Quantity = "60s"
+    client_timeout: Quantity = "60s"
+    placement: str = Strategy.SPREAD.value
+    site_resource: dict[str, Quantity] = field(default_factory=dict)
     no_worker: bool = False
     policy: str = "default"
     earmarks: Quantity | None = None
@@ -73,12 +114,76 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         limit_ms = parse_duration(written.default_time or 0)
     with at("default_mem"):
         mem_bytes = parse_size(written.default_mem or 0)
+    if written.placement not in tuple(Strategy):
+        hint = f"the strategies are {', '.join(Strategy)}"
+        raise InvalidError(f"placement: there is no strategy {brief(written.placement)}", hint)
+    with at("site_resource"):
+        pools = tuple(sorted(parse_amounts(Needs(resource=written.site_resource).given()).items()))
+    with at("listen"):
+        listen = None if written.listen is None else split_address(written.listen)
+    if not listen and (written.fleet or written.advertise):
+        raise InvalidError("fleet and advertise need an address", "add --listen HOST:PORT")
+    if written.store is not None and not is_postgresql(written.store):
+        raise InvalidError(
+            "store: it must begin with postgresql://", "leave it out to use SQLite in the home"
+        )
+    return Settings(
+        name=written.name,
+        worker=_setup(written),
+        no_worker=written.no_worker,
+        policy_name=written.policy,
+        policy=replace(policy, strategy=Strategy(written.placement), pools=pools),
+        bound=bound,
+        default_limit_ms=limit_ms or None,
+        require_time=written.require_time,
+        default_mem_bytes=mem_bytes or None,
+        listen=listen,
+        advertise=_host("advertise", written.advertise),
+        fleet=written.fleet,
+        store=written.store,
+        worker_timeout_ms=_timeout("worker_timeout", written.worker_timeout),
+        client_timeout_ms=_timeout("client_timeout", written.client_timeout),
+    )
+
+
+def parse_setup(given: Mapping[str, Any]) -> Setup:
+    written = convert(given, _WrittenSetup)
+    return replace(_setup(written), name=written.name or "")
+
+
+def _setup(written: _WrittenSetup) -> Setup:
     if written.name is not None:
         check_name("name", written.name)
-    return Settings(
-        *(written.name, _size(written), written.no_worker, written.policy, policy, bound),
-        *(limit_ms or None, written.require_time, mem_bytes or None),
+    labels = {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in written.label.items()
+    }
+    with at("label"):
+        check_labels(labels)
+    if written.no_isolation and not written.shared:
+        raise InvalidError("no_isolation goes with shared")
+    return Setup(
+        _size(written), labels, written.shared, not written.no_isolation, _host("address", written.address)
     )
+
+
+def _host(what: str, host: str | None) -> str | None:
+    if host is not None and not re.fullmatch(
+        r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}", host, re.ASCII
+    ):
+        raise InvalidError(f"{what}: {brief(host)} is not a host's name or IP address", "leave out any port")
+    return host
+
+
+def _timeout(what: str, value: Quantity) -> int:
+    with at(what):
+        if (timeout_ms := parse_duration(value)) < SECOND:
+            raise InvalidError("must be at least 1s")
+    return timeout_ms
+
+
+def is_postgresql(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
 
 
 def check_name(what: str, name: str) -> None:
@@ -86,7 +191,7 @@ def check_name(what: str, name: str) -> None:
         raise InvalidError(f"{what}: {brief(name)} cannot be used", "use up to 64 letters, digits, _ . and -")
 
 
-def _size(written: _Written) -> Size:
+def _size(written: _WrittenSetup) -> Size:
     amounts = parse_amounts(
         Needs(cpu=written.cpu, mem=written.mem, disk=written.disk, resource=written.resource).given()
     )

@@ -1,9 +1,13 @@
 """What a client submits: values as people write them, and text packed as `dibs.model.text` describes."""
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 from dibs.model.resources import Needs
 from dibs.model.units import Quantity
+
+TerminalSize = Annotated[int, Meta(ge=0, le=65535)]
 
 
 class JobSpec(Needs, kw_only=True):
@@ -44,6 +48,13 @@ class JobSpec(Needs, kw_only=True):
     each_row: list[list[str]] | None = None
     """The first row names the columns."""
     max_running: Quantity | None = None
+    each_worker: bool = False
+    nodes: Quantity | None = None
+
+    keepalive: Quantity | bool = False
+    """Cancel it unless its client keeps it alive: within this long, or if true within the site's timeout."""
+    terminal: tuple[TerminalSize, TerminalSize] | None = None
+    """Run it on a terminal with this many rows and columns. All that it shows is its standard output."""
 
     after: list[str] = field(default_factory=list)
     after_any: list[str] = field(default_factory=list)

@@ -31,7 +31,8 @@ class Reason(StrEnum):
     DEPENDENCY = "dependency"
     LOST = "lost"
     EXPIRED = "expired"
-    # These two end an attempt without failing its task.
+    # These end an attempt without themselves failing its task.
+    SIBLING = "sibling"
     PREEMPTED = "preempted"
     CANCELLED = "cancelled"
 

@@ -8,13 +8,22 @@ from litestar.di import Provide
 from litestar.exceptions import HTTPException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
+from litestar.openapi.spec import Components, SecurityScheme
 
 import dibs
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.shaping import in_plain_words
-from dibs.server import booking_routes, job_routes, lease_routes, site_routes
-from dibs.server.context import Context
+from dibs.server import (
+    booking_routes,
+    gate,
+    job_routes,
+    lease_routes,
+    site_routes,
+    token_routes,
+    worker_routes,
+)
+from dibs.server.context import Context, Node
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +40,8 @@ def _refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
         problem = error
     elif isinstance(error, HTTPException) and error.status_code < 500:
         problem = _from_framework(error)
+    elif isinstance(error, HTTPException) and "disconnected" in error.detail:
+        problem = InvalidError("the request was cut short")
     elif isinstance(error, RecursionError | UnicodeError):
         problem = InvalidError("the request is nested too deeply, or is not UTF-8")
     else:
@@ -61,20 +72,30 @@ def _from_framework(error: HTTPException) -> DibsError:
     return InvalidError(error.detail[:500])
 
 
-def create(context: Context) -> Litestar:
-    return Litestar(
-        [healthz, job_routes.router, lease_routes.router, booking_routes.router, site_routes.router],
-        dependencies={"context": Provide(lambda: context, sync_to_thread=False)},
+def _context(request: Request[Any, Any, Any]) -> Context:
+    context: Context = request.state.context
+    return context
+
+
+def create(node: Node) -> gate.Gate:
+    modules = (job_routes, lease_routes, booking_routes, site_routes, worker_routes, token_routes)
+    app = Litestar(
+        [healthz, *(router for module in modules for router in module.routers)],
+        dependencies={"context": Provide(_context, sync_to_thread=False)},
+        guards=[gate.check_role],
         exception_handlers={Exception: _refuse},
         request_max_body_size=limits.REQUEST_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(
             title="dibs",
             version=dibs.__version__,
-            description="An error is `{code, message, hint}`. Sizes are bytes, and CPU is in cores.",
+            description="An error is `{code, message, hint}`. Sizes are bytes, and CPU is in cores. "
+            "A route's security requirement lists the roles that may use it.",
+            components=Components(security_schemes={gate.SCHEME: SecurityScheme("http", scheme="bearer")}),
             # Everything under this path is the framework's, and it answers unknown routes there in HTML.
             path="/v1/openapi.json",
             use_handler_docstrings=True,
             render_plugins=[JsonRenderPlugin()],
         ),
     )
+    return gate.Gate(app, node)

@@ -1,8 +1,11 @@
 """What the API takes and gives, besides specs. Times are RFC 3339 in UTC, sizes bytes, and CPU cores."""
 
-from msgspec import Struct, field
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
 
 from dibs.model.resources import Needs
+from dibs.model.spec import TerminalSize
 from dibs.model.states import Reason, State
 from dibs.model.units import Quantity
 
@@ -24,6 +27,12 @@ class Update(Struct, forbid_unknown_fields=True):
     time: Quantity | None = None
     """A new limit, or `+30m` for more."""
     booking: str | None = None
+
+
+class Typed(Struct, forbid_unknown_fields=True):
+    data: Annotated[bytes, Meta(max_length=65536)] = b""
+    size: tuple[TerminalSize, TerminalSize] | None = None
+    """Rows and columns."""
 
 
 class Prune(Struct, forbid_unknown_fields=True):
@@ -71,7 +80,7 @@ class FailureGroup(Struct):
 
 
 class JobView(Struct, kw_only=True):
-    """A job, or one task of an array. It never holds the environment."""
+    """A job, or one task of an array. It never holds the environment, and only for its owner the command."""
 
     id: str
     name: str
@@ -96,6 +105,10 @@ class JobView(Struct, kw_only=True):
     needs: Amounts
     needs_up_to: Amounts
     require: list[str]
+    prefer: list[str]
+    nodes: int
+    each_worker: bool
+    keepalive_s: float | None
     device: str | None
     priority: int
     time_s: float | None
@@ -162,41 +175,25 @@ class WhyView(Struct):
     hints: list[str]
 
 
-class DeviceView(Struct):
-    id: str
-    model: str | None
-    mem: int | None
-    free: float
-    foreign: bool
-    """It is in use outside dibs."""
-
-
-class WorkerView(Struct):
-    name: str
-    pid: int | None
-    state: str
-    """`ready`, `paused` or `offline`."""
-    status: str | None
-    total: Amounts
-    free: Amounts
-    labels: dict[str, str]
-    devices: list[DeviceView]
-    running: int
-
-
 class ServerView(Struct):
     pid: int
     url: str
     role: str
+    """`leader` or `standby`. A standby knows nothing of the work, and its counts are null."""
+    nats: str | None
+    store: str
+    servers: list[str]
     name: str
     version: str
     home: str
     policy: str
     started_at: str
-    workers: int
-    running: int
-    queued: int
+    workers: int | None
+    running: int | None
+    queued: int | None
     """Tasks that are waiting or queued."""
+    site_resources: Amounts
+    site_resources_free: Amounts
 
 
 class QuotaView(Struct):

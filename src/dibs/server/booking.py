@@ -69,7 +69,7 @@ class Plan:
             0,
             Kind.BOOKING,
             caller.user,
-            intake.shape(spec.needs, site.settings),
+            intake.shape(spec.needs, caller.user, site.settings),
             ClaimState.CONFIRMED,
             self._now,
         )
@@ -147,6 +147,8 @@ class Plan:
                 raise InvalidError(
                     f"step {brief(step)} needs a time limit, and no service, cron, key or claim"
                 )
+            if terms.nodes > 1 or terms.each_worker:
+                raise InvalidError(f"step {brief(step)} spans several workers, and a booking is on one")
             if outside := [name for _, name in draft.after if name not in ends]:
                 raise InvalidError(f"step {brief(step)} waits for job {outside[0]}, whose end is not known")
             shape, at_once = self._side_by_side(draft)
@@ -215,6 +217,11 @@ class Plan:
         return found
 
     def _find(self, wish: Claim, asap: bool) -> bool:
+        for name, _ in wish.shape.amounts:
+            if name in self._site.core.fleet.pools_left:
+                raise InvalidError(
+                    f"{name} belongs to the whole site, and a booking holds room on one worker"
+                )
         answer = self._planner.find(wish, asap, self._when.preempt, self._caller.admin)
         if answer.booking is None:
             self._refusal = wish, answer

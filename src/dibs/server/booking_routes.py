@@ -4,18 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated
 
-from litestar import Router, get, post
+from litestar import get, post
 from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import json
 
 from dibs.core.events import EndClaims
 from dibs.model import clock
+from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.states import Kind
 from dibs.model.times import rfc3339
 from dibs.model.units import parse_duration
-from dibs.server import claim_views, streams, targets
+from dibs.server import claim_views, gate, streams, targets
 from dibs.server.booking import Plan
 from dibs.server.claim_bodies import (
     Availability,
@@ -34,6 +35,14 @@ _WATCH_PAUSE_S = 0.2
 
 def _booking(context: Context, id: str) -> Claim:
     return targets.claim(context.site.store, id, lease=False)
+
+
+def _own(context: Context, id: str) -> Claim:
+    booking = _booking(context, id)
+    context.check_own(f"{booking.kind} {booking.id}", booking.user)
+    if booking.kind is Kind.DOWNTIME and not context.caller.admin:
+        raise NotAllowedError("only an admin may change downtime")
+    return booking
 
 
 def _check(context: Context, spec: BookingSpec) -> Availability:
@@ -111,21 +120,19 @@ async def show_booking(context: Context, id: str) -> BookingView:
 @post("/bookings/{id:str}/move", status_code=200)
 async def move(context: Context, id: str, data: When) -> Booked:
     """Moves a booking that has not opened. If it cannot move, it stays."""
-    return await _take(context, data, lambda plan: plan.move(_booking(context, id)))
+    return await _take(context, data, lambda plan: plan.move(_own(context, id)))
 
 
 @post("/bookings/{id:str}/extend", status_code=200)
 async def extend(context: Context, id: str, data: Extension) -> Booked:
     """Makes a booking longer, on the worker that it has."""
-    return await _take(
-        context, When(preempt=data.preempt), lambda plan: plan.extend(_booking(context, id), data)
-    )
+    return await _take(context, When(preempt=data.preempt), lambda plan: plan.extend(_own(context, id), data))
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)
 async def cancel_booking(context: Context, id: str, data: Cancellation) -> BookingView:
     """Cancels a booking and its jobs, and the series that it begins."""
-    site, first = context.site, _booking(context, id).id
+    site, first = context.site, _own(context, id).id
 
     def step() -> None:
         series = (
@@ -139,8 +146,5 @@ async def cancel_booking(context: Context, id: str, data: Cancellation) -> Booki
     return claim_views.booking(context, _booking(context, id))
 
 
-router = Router(
-    "/v1",
-    tags=["bookings"],
-    route_handlers=[check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking],
-)
+_HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)
+routers = [gate.routes("bookings", gate.PEOPLE, _HANDLERS)]

@@ -31,6 +31,13 @@ def _common(context: Context, claim: Claim) -> dict[str, Any]:
     }
 
 
+def _workspace(context: Context, lease: Claim) -> str | None:
+    worker = context.site.core.fleet.workers.get(lease.worker or "")
+    folders = worker.machine.workspaces if worker and context.may_see(lease.user) else {}
+    folder = folders.get(lease.user) or folders.get("")
+    return folder and f"{folder}/{lease.id}"
+
+
 def lease(context: Context, claim: Claim) -> LeaseView:
     claims = context.site.core.claims
     claim = claims.live.get(claim.id, claim)
@@ -44,7 +51,7 @@ def lease(context: Context, claim: Claim) -> LeaseView:
         expires_at=rfc3339(min(claim.expires_at, end or claim.ended_at or claim.expires_at)),
         must_end_at=moment(end),
         ended_at=moment(claim.ended_at),
-        workspace=claim.worker and context.home.workspace(claim.id),
+        workspace=_workspace(context, claim),
     )
 
 

@@ -1,20 +1,85 @@
 """What the routes work with."""
 
+import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from dibs.model.home import Home
-from dibs.server.sessions import Sessions
+from dibs.model import clock
+from dibs.model.access import Server, Token
+from dibs.model.errors import NotAllowedError, UnreachableError
+from dibs.model.home import Home, account_name
+from dibs.model.settings import Settings
+from dibs.model.tokens import Ticket
+from dibs.server.copies import Copies
+from dibs.server.keyring import Keyring
+from dibs.server.links import Links
 from dibs.server.site import Caller, Site
 
 
 @dataclass(frozen=True)
-class Context:
-    name: str
-    home: Home
+class Term:
+    """One spell of leading the site."""
+
     site: Site
-    sessions: Sessions
+    links: Links
+    copies: Copies
+    valid: Callable[[], bool]
+
+
+@dataclass
+class Node:
+    """This server process."""
+
+    home: Home
+    settings: Settings
+    id: str = ""
+    worker: str = ""
+    """The name of its built-in worker."""
+    owner: str = field(default_factory=account_name)
+    started_at: int = field(default_factory=clock.now)
+    stopping: asyncio.Event = field(default_factory=asyncio.Event)
+    keyring: Keyring = field(default_factory=Keyring)
+    record: Server | None = None
+    """Its addresses, if it listens on TCP."""
+    servers: list[Server] = field(default_factory=list)
+    fingerprint: bytes = b""
+    term: Term | None = None
+
+    @property
+    def leading(self) -> Term | None:
+        return self.term if self.term and self.term.valid() else None
+
+    @property
+    def location(self) -> str:
+        return self.settings.store or self.home.store
+
+    def token(self, secret: bytes) -> str:
+        servers = sorted(self.servers, key=lambda server: server.id != self.id)
+        return Ticket(self.fingerprint, secret, tuple(server.api for server in servers)).token()
+
+
+@dataclass(frozen=True)
+class Context:
+    """One request's."""
+
+    node: Node
     caller: Caller
-    """Only its owner can open the socket, so every request is theirs, and they are the site's admin."""
-    started_at: int
-    stop: Callable[[], None]
+    token: Token | None
+    """None for the home's owner, on its socket."""
+
+    @property
+    def term(self) -> Term:
+        if term := self.node.leading:
+            return term
+        raise UnreachableError("this server stands by", "ask the leader, or wait until there is one")
+
+    @property
+    def site(self) -> Site:
+        return self.term.site
+
+    def may_see(self, user: str) -> bool:
+        return self.caller.admin or self.caller.user == user
+
+    def check_own(self, what: str, user: str) -> None:
+        if not self.may_see(user):
+            raise NotAllowedError(f"{what} belongs to {user}")

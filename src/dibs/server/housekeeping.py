@@ -10,70 +10,92 @@ from functools import partial
 from typing import BinaryIO
 
 from dibs.model import clock
-from dibs.model.home import Home
+from dibs.model.errors import StoreError
+from dibs.model.home import STREAMS, Home, log_path
+from dibs.model.packets import Forget, ListKept
 from dibs.model.records import AttemptKey
 from dibs.model.times import NEVER
 from dibs.model.units import DAY
-from dibs.server.site import Site
-from dibs.server.streams import STREAMS
-from dibs.store import database
+from dibs.server.context import Term
+from dibs.store import copying
+from dibs.store.store import Store
 
 _KEPT_MS = DAY
-_SWEEP_S = 3600
+"""A lease and its workspace can be inspected for this long, whatever is asked for."""
+_SWEEP_S, _LOOK_S = 3600, 1.0
 
 
-async def sweep_workspaces(site: Site, home: Home) -> None:
-    """Runs until cancelled, deleting the workspaces of leases that ended over a day ago."""
+async def keep_sweeping(term: Term) -> None:
+    """Runs until cancelled. Each worker is swept soon after it is first heard, and then hourly."""
     while True:
-        folder, old = os.path.dirname(home.workspace(0)), []
-        for name in filter(str.isdecimal, os.listdir(folder) if os.path.isdir(folder) else ()):
-            lease = site.store.queries.claim(int(name))
-            if lease and not lease.holds_room and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS:
-                old.append(lease.id)
-        await asyncio.to_thread(_remove_workspaces, home, old)
-        await asyncio.sleep(_SWEEP_S)
+        swept: set[str] = set()
+        for _ in range(int(_SWEEP_S / _LOOK_S)):
+            await asyncio.sleep(_LOOK_S)
+            for worker in term.site.sessions.open.keys() - swept:
+                with suppress(StoreError):
+                    await _sweep(term, worker)
+                swept.add(worker)
 
 
-def _remove_workspaces(home: Home, leases: list[int]) -> None:
-    for lease in leases:
-        shutil.rmtree(home.workspace(lease), ignore_errors=True)
+async def _sweep(term: Term, worker: str) -> None:
+    """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
+    store, after = term.site.store, 0
+    while kept := await term.links.ask(worker, ListKept(after)):
+        existing = store.queries.existing(kept.jobs) if kept.jobs else set()
+        jobs = [job for job in kept.jobs if job not in existing]
+        leases = [] if after else [lease for lease in kept.leases if _long_over(store, lease)]
+        if jobs or leases:
+            await term.links.ask(worker, Forget(jobs, leases=leases))
+        if not kept.jobs or kept.jobs[-1] <= after:
+            return
+        after = kept.jobs[-1]
 
 
-async def prune(site: Site, home: Home, ended_by: int) -> int:
+def _long_over(store: Store, lease_id: int) -> bool:
+    lease = store.queries.claim(lease_id)
+    return lease is None or (not lease.holds_room and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
+
+
+async def prune(term: Term, home: Home, ended_by: int) -> int:
     """Deletes jobs that had ended by then, with their logs. Gives their number."""
-    pruning, count, jobs = site.store.pruning, 0, [0]
+    site, count, jobs = term.site, 0, [0]
+    pruning = site.store.pruning
     while jobs := await site.transact(partial(pruning.jobs, ended_by, jobs[-1])):
         count += len(jobs)
         await asyncio.to_thread(_remove_job_logs, home, jobs)
-    live = site.core.tasks.jobs.values()
-    for job in [job.id for job in live if job.spans[0].terms.service or job.spans[0].terms.cron]:
+    for job in [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]:
         while keys := await site.transact(partial(pruning.attempts, job, ended_by)):
             await asyncio.to_thread(_remove_attempt_logs, home, keys)
-    # A lease and its workspace can be inspected for a day, whatever is asked for.
-    claims = await site.transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
-    await asyncio.to_thread(_remove_workspaces, home, claims)
+            await asyncio.gather(
+                *(term.links.ask(name, Forget(attempts=keys)) for name in site.sessions.open)
+            )
+    await site.transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
     await site.transact(pruning.leftovers)
+    await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))
     return count
 
 
 def _remove_job_logs(home: Home, jobs: list[int]) -> None:
-    for job in jobs:
-        shutil.rmtree(home.job_logs(job), ignore_errors=True)
+    for folder in (home.logs, home.copies):
+        for job in jobs:
+            shutil.rmtree(f"{folder}/{job}", ignore_errors=True)
 
 
 def _remove_attempt_logs(home: Home, keys: list[AttemptKey]) -> None:
-    for key in keys:
-        for stream in STREAMS:
+    for folder in (home.logs, home.copies):
+        for path in (log_path(folder, key, stream) for key in keys for stream in STREAMS):
             with suppress(FileNotFoundError):
-                os.unlink(home.log(key, stream))
+                os.unlink(path)
 
 
-def backup(home: Home) -> tuple[int, Iterator[bytes]]:
+def backup(home: Home, location: str) -> tuple[int, Iterator[bytes]]:
     """The size and content of a copy of the store. Call it in a thread."""
-    with database.store_errors("cannot make a backup"), tempfile.TemporaryDirectory(dir=home.path) as folder:
-        path = os.path.join(folder, "backup.db")
-        database.copy(home.store, path)
-        return os.path.getsize(path), _blocks(open(path, "rb"))
+    try:
+        with tempfile.TemporaryDirectory(dir=home.path) as folder:
+            copying.backup(location, path := os.path.join(folder, "backup.db"))
+            return os.path.getsize(path), _blocks(open(path, "rb"))
+    except OSError as error:
+        raise StoreError(f"cannot make a backup: {error.strerror}") from None
 
 
 def _blocks(file: BinaryIO) -> Iterator[bytes]:

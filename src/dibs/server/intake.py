@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dibs.model import clock, indices, limits, template
 from dibs.model.errors import InvalidError, at, nearest
-from dibs.model.program import Item, Program
+from dibs.model.program import LOCALISED, Item, Program
 from dibs.model.records import Terms
 from dibs.model.resources import CPU, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.settings import Settings
@@ -20,10 +20,11 @@ from dibs.model.states import After
 from dibs.model.text import brief, check_packed, printable
 from dibs.model.times import NEVER, next_firing
 from dibs.model.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
+from dibs.server.site import Caller
 
 _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
-_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|RESOURCE_.*)")
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|RESOURCE_.*)")
 """A secret, and what was granted to the job from inside which this one is submitted."""
 
 
@@ -45,18 +46,22 @@ class Draft(Struct):
         return sha256(json.encode(spec, order="sorted")).digest()
 
 
-def draft(spec: JobSpec, user: str, settings: Settings, step: str, inherited: Mapping[str, str]) -> Draft:
+def draft(
+    spec: JobSpec, caller: Caller, settings: Settings, step: str, inherited: Mapping[str, str]
+) -> Draft:
     for field in ("name", "key"):
         with at(field):
             check_label(getattr(spec, field))
-    program, items = _program(spec)
+    program, items = _program(spec, caller)
     after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
     if len(after) > limits.DEPENDENCIES:
         raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
     name = spec.name or step or printable(os.path.basename((spec.command[0].split() or ["job"])[0]))[:64]
-    size = len(indices.Indices(program.array)) if program.array else 1
+    size = len(indices.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = _environment(spec, spec.environment or inherited)
-    return Draft(spec, name, _terms(spec, user, settings), program, items, size, environment, after)
+    if program.literal and spec.after_each:
+        raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
+    return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
 
 
 def check_label(text: str | None) -> None:
@@ -90,7 +95,7 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
     grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
     return Terms(
         user=user,
-        shape=shape(spec, settings, inside=bool(spec.lease or spec.booking)),
+        shape=shape(spec, user, settings, inside=bool(spec.lease or spec.booking)),
         grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
         lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
         limit_ms=_limit(spec, settings),
@@ -103,13 +108,32 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
         cron=spec.cron,
         timezone=_timezone(spec),
         claim=_claim(spec),
+        nodes=_nodes(spec),
+        each_worker=spec.each_worker,
+        keepalive_ms=_keepalive(spec, settings),
     )
 
 
-def shape(needs: Needs, settings: Settings, inside: bool = False) -> Shape:
+def _nodes(spec: JobSpec) -> int:
+    with at("nodes"):
+        nodes = 1 if spec.nodes is None else parse_int(spec.nodes, 1, limits.NODES)
+    if nodes > 1 and spec.max_running is not None:
+        raise InvalidError("nodes and max_running cannot be used together")
+    return nodes
+
+
+def _keepalive(spec: JobSpec, settings: Settings) -> int | None:
+    if isinstance(spec.keepalive, bool):
+        return settings.client_timeout_ms if spec.keepalive else None
+    with at("keepalive"):
+        return max(SECOND, parse_duration(spec.keepalive))
+
+
+def shape(needs: Needs, user: str, settings: Settings, inside: bool = False) -> Shape:
     """Inside a lease or booking the site's default memory has been set aside already."""
     default_mem = None if inside else settings.default_mem_bytes
-    return parse_shape(needs, Shape(((CPU, WHOLE), (MEM, default_mem))) if default_mem else ONE_CPU)
+    amounts = ((CPU, WHOLE), (MEM, default_mem)) if default_mem else ONE_CPU.amounts
+    return parse_shape(needs, Shape(amounts, user=user))
 
 
 def _claim(spec: JobSpec) -> int | None:
@@ -168,18 +192,23 @@ def _warning(text: str) -> tuple[str, int]:
         return known[name], parse_duration(lead)
 
 
-def _program(spec: JobSpec) -> tuple[Program, Sequence[Item]]:
+def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
     if not spec.command or not spec.command[0].strip():
         raise InvalidError("the command is empty")
     _check_text("the command", [*spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
     if not spec.folder.startswith("/"):
         raise InvalidError(f"folder: {brief(spec.folder)} is not an absolute path")
     kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
+    kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
     if len(kinds) > 1:
         raise InvalidError(f"{' and '.join(kinds)} cannot be used together")
     with at(kinds[0] if kinds else ""):
         items, columns = _items(spec)
         array = indices.parse_array(str(spec.array)) if spec.array is not None else None
+    if literal := kinds in (["each_worker"], ["nodes"]):
+        array = [(0, limits.ARRAY_TASKS if spec.each_worker else _nodes(spec), 1)]
+    if spec.terminal and (kinds or spec.stdin):
+        raise InvalidError("a job on a terminal has one task, and no stdin")
     program = Program(
         command=spec.command,
         folder=spec.folder,
@@ -191,6 +220,11 @@ def _program(spec: JobSpec) -> tuple[Program, Sequence[Item]]:
         array=[(1, len(items) + 1, 1)] if items else array,
         has_items=bool(items),
         columns=columns,
+        literal=literal,
+        admin=caller.admin,
+        local=caller.local,
+        own_variables=tuple(name for name in LOCALISED if name in spec.env),
+        terminal=spec.terminal,
     )
     return program, items
 

@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-from litestar import Router, get, patch, post
+from litestar import get, patch, post
 from litestar.params import Parameter
 from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
 from dibs.model.errors import InvalidError
+from dibs.model.home import STREAMS
 from dibs.model.indices import Indices, parse_id
+from dibs.model.messages import Keys
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
-from dibs.server import intake, retrying, streams, submitting
+from dibs.server import gate, intake, retrying, streams, submitting
 from dibs.server.bodies import (
     Count,
     HistoryPage,
@@ -23,11 +25,13 @@ from dibs.server.bodies import (
     Preview,
     Retry,
     Submitted,
+    Typed,
     Update,
     WhyView,
 )
 from dibs.server.context import Context
 from dibs.server.job_views import JobViews
+from dibs.server.output import Cursor, Output
 from dibs.server.submitting import Submission
 from dibs.server.targets import claim, resolve, resolve_all
 
@@ -38,16 +42,27 @@ _PREVIEWED = 10
 _RECALL_S = 2.0
 
 
+def _views(context: Context) -> JobViews:
+    return JobViews(context.site, context.caller)
+
+
+def _own(context: Context, ids: list[str]) -> list[Target]:
+    store = context.site.store
+    targets = resolve_all(store, ids)
+    for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
+        if entry := store.queries.job(job):
+            context.check_own(f"job {job}", entry.user)
+    return targets
+
+
 async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
     ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
-    views = JobViews(site)
+    views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes = [note for spec in workflow.steps.values() for note in intake.notes(spec)]
-    return Submitted(
-        jobs, notes + [note for job in list(jobs.values())[:10] for note in views.booking_notes(job)]
-    )
+    return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 
 @post("/jobs")
@@ -88,13 +103,13 @@ async def list_jobs(
     cursor: Position = 0,
 ) -> JobPage:
     """The jobs that have not ended, or with `all` or `state` any, oldest first."""
-    return JobViews(context.site).jobs(cursor, not (ended or states), states or (), user, worker)
+    return _views(context).jobs(cursor, not (ended or states), states or (), user, worker)
 
 
 @get("/jobs/{id:str}")
 async def show(context: Context, id: str) -> JobView:
     """A job, or with `JOB.INDEX` one task."""
-    return JobViews(context.site).one(resolve(context.site.store, id))
+    return _views(context).one(resolve(context.site.store, id))
 
 
 @get("/jobs/{id:str}/tasks")
@@ -102,13 +117,13 @@ async def list_tasks(
     context: Context, id: str, states: States = None, worker: str | None = None, cursor: Position = 0
 ) -> JobPage:
     """A job's tasks."""
-    return JobViews(context.site).tasks(resolve(context.site.store, id), cursor, states or (), worker)
+    return _views(context).tasks(resolve(context.site.store, id), cursor, states or (), worker)
 
 
 @get("/jobs/{id:str}/why")
 async def why(context: Context, id: str) -> WhyView:
     """Why a job or task has not started."""
-    return JobViews(context.site).why(resolve(context.site.store, id))
+    return _views(context).why(resolve(context.site.store, id))
 
 
 @get("/jobs/{id:str}/logs", media_type=streams.LINES)
@@ -121,15 +136,34 @@ async def logs(
     cursor: str | None = None,
 ) -> Stream:
     """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`."""
-    target, wanted = resolve(context.site.store, id), streams.STREAMS if stream == "both" else (stream,)
-    output = streams.Output(context.site, context.home, target, wanted, attempt, follow)
-    return streams.respond(output.lines(streams.Cursor.parse(cursor) if cursor else None))
+    (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
+    output = Output(context.term, target, wanted, attempt, follow)
+    return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
+
+
+@post("/jobs/{id:str}/keys", status_code=200)
+async def keys(context: Context, id: str, data: Typed) -> Count:
+    """Types into the terminal of a job that has one, or resizes it. The count is 0 unless it is running."""
+    site, (target,) = context.site, _own(context, [id])
+    runs = [run for span in site.core.tasks.find(target)[:1] if (run := site.core.runs.by_span.get(span))]
+    for run in (runs := [run for run in runs if run.attempt.worker in site.sessions.open]):
+        site.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
+        site.watchers.notify([target.job])
+    return Count(len(runs))
+
+
+@post("/jobs/keepalive", status_code=200)
+async def keepalive(context: Context, data: Ids) -> Count:
+    """Says that the client of these jobs is still there."""
+    return await _change(context, data.ids, events.KeepAlive)
 
 
 @post("/jobs/watch", status_code=200, media_type=streams.LINES)
 async def watch(context: Context, data: Ids) -> Stream:
     """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
-    return streams.respond(streams.progress(context.site, resolve_all(context.site.store, data.ids)))
+    return streams.respond(
+        streams.progress(context.site, context.caller, resolve_all(context.site.store, data.ids))
+    )
 
 
 async def _change(context: Context, ids: list[str], event: Callable[[list[Target]], events.Event]) -> Count:
@@ -137,7 +171,7 @@ async def _change(context: Context, ids: list[str], event: Callable[[list[Target
     site = context.site
 
     def step() -> tuple[list[Target], int]:
-        targets = resolve_all(site.store, ids)
+        targets = _own(context, ids)
         live = sum(bool(site.core.tasks.find(target)) for target in targets)
         site.apply(event(targets))
         return targets, live
@@ -178,7 +212,9 @@ async def requeue(context: Context, data: Ids) -> Count:
 async def retry(context: Context, data: Retry) -> Count:
     """Runs failed or cancelled tasks again, and counts them."""
     site = context.site
-    return Count(await site.transact(lambda: retrying.retry(site, resolve_all(site.store, data.ids), data)))
+    return Count(
+        await site.transact(lambda: retrying.retry(site, context.caller, _own(context, data.ids), data))
+    )
 
 
 @patch("/jobs/{id:str}")
@@ -199,21 +235,19 @@ async def update(context: Context, id: str, data: Update) -> JobView:
     await _change(
         context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin, booking)
     )
-    return JobViews(context.site).one(resolve(context.site.store, id))
+    return _views(context).one(resolve(context.site.store, id))
 
 
 @get("/history")
 async def history(context: Context, cursor: str = "0.0") -> HistoryPage:
     """The ended tasks that ran, with what a simulation needs of them."""
     job, position = parse_id(cursor)
-    return JobViews(context.site).history((job, position or 0))
+    return _views(context).history((job, position or 0))
 
 
-router = Router(
-    "/v1",
-    tags=["jobs"],
-    route_handlers=[
-        *(submit, submit_workflow, preview, list_jobs, show, list_tasks, why, logs, watch),
-        *(cancel, hold, unhold, requeue, retry, update, history),
-    ],
-)
+_LOOKING = (list_jobs, show, list_tasks, why, logs, watch, history)
+_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, retry, update, keys, keepalive)
+routers = [
+    gate.routes("jobs", gate.PEOPLE, _LOOKING + _CHANGING),
+    gate.routes("jobs", gate.ADMINS, [requeue]),
+]

@@ -22,7 +22,7 @@ from dibs.server.bodies import (
     Progress,
     WhyView,
 )
-from dibs.server.site import Site
+from dibs.server.site import Caller, Site
 from dibs.server.targets import task_id
 from dibs.store.queries import Entry
 
@@ -37,7 +37,8 @@ _PENDING = (State.QUEUED, State.WAITING)
 class JobViews:
     """Lives for one request, in which tasks with equal terms are explained once."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: Site, caller: Caller) -> None:
+        self._caller = caller
         self._site = site
         self._store = site.store
         self._queries = site.store.queries
@@ -123,7 +124,7 @@ class JobViews:
         inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
         needs, needs_up_to = shape_to_json(terms.shape)
-        return JobView(
+        view = JobView(
             id=task_id(self._store, job.id, position),
             name=entry.name,
             user=entry.user,
@@ -144,7 +145,15 @@ class JobViews:
             cwd=program.path(program.cwd, values),
             needs=needs,
             needs_up_to=needs_up_to,
-            require=[f"name={terms.shape.worker}"] if terms.shape.worker else [],
+            require=[
+                text
+                for text in terms.shape.conditions
+                if not (whole and terms.each_worker and text.startswith("name="))
+            ],
+            prefer=list(terms.shape.prefer),
+            nodes=terms.nodes,
+            each_worker=terms.each_worker,
+            keepalive_s=_seconds(terms.keepalive_ms),
             device=terms.shape.device,
             priority=terms.priority,
             time_s=_seconds(terms.limit_ms),
@@ -161,6 +170,7 @@ class JobViews:
             attempts=[self._attempt(attempt) for attempt in attempts],
             failures=self._failures(job.id) if full and whole and job.failed else [],
         )
+        return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
 
     def _yield_at(self, target: Target) -> int | None:
         core = self._site.core
@@ -169,8 +179,8 @@ class JobViews:
         runs = filter(None, map(core.runs.by_span.get, core.tasks.find(target)[:_SPANS_SEARCHED]))
         return min((run.deadline for run in runs if run.deadline < run.own_end(run.span.terms)), default=None)
 
-    def booking_notes(self, view: JobView) -> list[str]:
-        """What a submitter should hear at once of the bookings in a job's way."""
+    def notes(self, view: JobView) -> list[str]:
+        """What a submitter should hear at once of what is in a job's way."""
         target = Target(int(view.id))
         if (yield_at := self._yield_at(target)) and not view.lease:
             fate = "its booking ends" if view.booking else "a booking needs its room"
@@ -180,7 +190,7 @@ class JobViews:
             return [
                 f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
             ]
-        if (view.why or "").startswith("kept out"):
+        if (view.why or "").startswith(("kept out", "no worker")):
             why = self.why(target)
             return why.reasons[:1] + why.hints[:1]
         return []
@@ -270,6 +280,16 @@ class JobViews:
             for job, position, queued_at, run_ms, terms in found
         ]
         return HistoryPage(tasks, f"{found[-1][0]}.{found[-1][1]}" if len(found) == _HISTORY_PAGE else None)
+
+
+def _redacted(view: JobView) -> JobView:
+    """Others see what a job takes, and not what it does. A detail may quote its command or its files."""
+    view.command, view.cwd, view.item, view.detail = [], "", None, None
+    for attempt in view.attempts:
+        attempt.detail = None
+    for failure in view.failures:
+        failure.detail = None
+    return view
 
 
 def moment(time: int | None) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from typing import Annotated
 
-from litestar import Router, get, post
+from litestar import get, post
 from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import json
@@ -15,7 +15,7 @@ from dibs.model.errors import InvalidError, at
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 from dibs.model.units import SECOND, Quantity, parse_duration
-from dibs.server import claim_views, intake, streams, targets
+from dibs.server import claim_views, gate, intake, streams, targets
 from dibs.server.claim_bodies import LeaseSpec, LeaseView, OfferView, Renewal
 from dibs.server.context import Context
 
@@ -33,7 +33,7 @@ def _wish(context: Context, spec: LeaseSpec) -> Claim:
         raise InvalidError(f"more than {limits.LABELS} labels")
     for text in (spec.name, *spec.label, *filter(None, spec.label.values())):
         intake.check_label(text)
-    shape = intake.shape(spec, site.settings)
+    shape = intake.shape(spec, context.caller.user, site.settings)
     return Claim(
         id=site.store.next_id(),
         kind=Kind.LEASE,
@@ -47,6 +47,12 @@ def _wish(context: Context, spec: LeaseSpec) -> Claim:
         ttl_ms=_ttl_ms(spec.ttl),
         fill=spec.fill,
     )
+
+
+def _own(context: Context, id: str) -> Claim:
+    lease = targets.claim(context.site.store, id, lease=True)
+    context.check_own(f"lease {lease.id}", lease.user)
+    return lease
 
 
 def _view(context: Context, id: str) -> LeaseView:
@@ -89,7 +95,7 @@ async def show_lease(context: Context, id: str) -> LeaseView:
 @get("/leases/{id:str}/granted", media_type=streams.LINES)
 async def granted(context: Context, id: str) -> Stream:
     """Renews a waiting lease for as long as it is read. Gives the lease once it is waiting no more."""
-    lease, site = targets.claim(context.site.store, id, lease=True), context.site
+    lease, site = _own(context, id), context.site
 
     async def lines() -> AsyncIterator[bytes]:
         with site.watchers.watch([lease.id]) as watch:
@@ -104,10 +110,7 @@ async def granted(context: Context, id: str) -> Stream:
 @post("/leases/{id:str}/renew", status_code=200)
 async def renew(context: Context, id: str, data: Renewal) -> LeaseView:
     """Gives a lease another ttl from now, or as much of it as it can have."""
-    lease, ttl_ms = (
-        targets.claim(context.site.store, id, lease=True),
-        None if data.ttl is None else _ttl_ms(data.ttl),
-    )
+    lease, ttl_ms = _own(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
     await context.site.transact(lambda: context.site.apply(Renew(lease.id, ttl_ms)))
     return _view(context, id)
 
@@ -115,11 +118,11 @@ async def renew(context: Context, id: str, data: Renewal) -> LeaseView:
 @post("/leases/{id:str}/release", status_code=200)
 async def release(context: Context, id: str) -> LeaseView:
     """Ends a lease and its jobs."""
-    lease = targets.claim(context.site.store, id, lease=True)
+    lease = _own(context, id)
     await context.site.transact(lambda: context.site.apply(EndClaims([lease.id])))
     return _view(context, id)
 
 
-router = Router(
-    "/v1", tags=["leases"], route_handlers=[offers, take, list_leases, show_lease, granted, renew, release]
-)
+routers = [
+    gate.routes("leases", gate.PEOPLE, [offers, take, list_leases, show_lease, granted, renew, release])
+]

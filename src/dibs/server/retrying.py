@@ -14,7 +14,7 @@ from dibs.model.states import LIVE_CLAIM, After, Reason, State
 from dibs.model.text import brief
 from dibs.server import intake
 from dibs.server.bodies import Retry
-from dibs.server.site import Site
+from dibs.server.site import Caller, Site
 from dibs.server.submitting import endings
 from dibs.server.targets import task_id
 from dibs.store.queries import Queries
@@ -23,14 +23,15 @@ _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
-def retry(site: Site, targets: Sequence[Target], request: Retry) -> int:
+def retry(site: Site, caller: Caller, targets: Sequence[Target], request: Retry) -> int:
     """The number of the targets' tasks that will run again."""
     if request.reason is not None and request.reason not in _REASONS:
         hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
         raise InvalidError(f"no task fails with the reason {brief(request.reason)}", hint)
     positions: dict[int, set[int | None]] = {}
     for target in targets:
-        positions.setdefault(target.job, set()).add(target.position)
+        as_one = site.store.queries.span(target.job, 0).terms.nodes > 1
+        positions.setdefault(target.job, set()).add(None if as_one else target.position)
     parts = Changes()
     chosen = {job: _choose(site, job, wanted, request.reason, parts) for job, wanted in positions.items()}
     spans = [span for spans in chosen.values() for span in spans]
@@ -46,7 +47,7 @@ def retry(site: Site, targets: Sequence[Target], request: Retry) -> int:
     site.core.admission.check_bound(spans)
     tasks = sum(span.size for span in spans)
     site.store.write(parts)
-    _revive(site, {job: spans for job, spans in chosen.items() if spans})
+    _revive(site, caller, {job: spans for job, spans in chosen.items() if spans})
     return tasks
 
 
@@ -106,7 +107,7 @@ def _matches(span: Span, reason: str | None) -> bool:
 
 def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
     limit_ms = terms.limit_ms if request.time is None else intake.parse_limit(request.time)
-    amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms)
+    amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms, keepalive_ms=None)
     amended = _unclaimed(site, amended)
     if (amended.shape, amended.claim) != (terms.shape, terms.claim) or amended.claim:
         site.core.admission.check_needs(amended)
@@ -119,7 +120,7 @@ def _unclaimed(site: Site, terms: Terms) -> Terms:
     return terms if claim and claim.state in LIVE_CLAIM else replace(terms, claim=None, least_gap_ms=0)
 
 
-def _revive(site: Site, chosen: dict[int, list[Span]]) -> None:
+def _revive(site: Site, caller: Caller, chosen: dict[int, list[Span]]) -> None:
     """Goes in the order of ids, so each job comes after all that it depends on."""
     queries = site.store.queries
     pending, downstream = sorted(chosen), set[int]()
@@ -131,6 +132,8 @@ def _revive(site: Site, chosen: dict[int, list[Span]]) -> None:
                 if _matches(span, Reason.DEPENDENCY):
                     spans.setdefault(span.end, replace(span, terms=_unclaimed(site, span.terms)))
         if not spans or (entry := queries.job(job_id)) is None:
+            continue
+        if entry.user != caller.user and not caller.admin:
             continue
         entry.job.after = queries.after(job_id)
         site.apply(Revive(entry.job, sorted(spans.values()), endings(queries, entry.job.after)))

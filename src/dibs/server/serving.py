@@ -1,133 +1,166 @@
-"""Brings a server up, and takes it down again."""
+"""Brings a server up, has it lead or stand by, and takes it down again."""
 
 import asyncio
 import gc
 import logging
-import os
-import pwd
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
+from typing import Any
 
-import uvicorn
+from msgspec.structs import replace
 
 from dibs.link import unix
-from dibs.link.channel import Channel
-from dibs.model import clock
-from dibs.model.errors import DibsError
+from dibs.model import daemon
+from dibs.model.access import Server, Token
+from dibs.model.errors import DibsError, InvalidError, StoreError
 from dibs.model.home import Home
-from dibs.model.messages import ToServer
 from dibs.model.settings import Settings
-from dibs.server import app, housekeeping
-from dibs.server.context import Context
-from dibs.server.sessions import Sessions
-from dibs.server.site import Caller, Site
-from dibs.server.supervisor import supervise
-from dibs.store.store import Store
+from dibs.server import app, broker, founding, supervisor
+from dibs.server.broker import Broker
+from dibs.server.context import Node
+from dibs.server.council import Council
+from dibs.server.http import Http
+from dibs.server.leading import Leader
+from dibs.store import database
 
 log = logging.getLogger(__name__)
 
-_WORKER_JOIN_S = 30
-_LAST_REQUESTS_S = 2
+_START_S = 30
 
 
-class _Http(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are handled in `serve`, which has streams to end first."""
-        yield
+class Serving:
+    def __init__(self, home: Home, settings: Settings) -> None:
+        self._node = Node(home, settings)
+        self._stack = AsyncExitStack()
+        self._broker: Broker | None = None
 
-
-async def serve(
-    home: Home, settings: Settings, visible_devices: str | None, cancel_first: bool, ready: Callable[[], None]
-) -> None:
-    loop, stopping, joined = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stopping.set)
-    with ExitStack() as stack:
-        store = Store(home.store)
-        stack.callback(store.close)
-        site = Site(store, settings, on_fatal=stopping.set)
-        sessions = Sessions(site, on_join=joined.set)
-        if cancel_first:
-            await site.cancel_everything()
-        # A machine's name can change, and the attempts in the record belong to the old one.
-        worker_name = next(iter(site.core.fleet.workers), _host_name())
-        caller = Caller(_user_name(), admin=True)
-        context = Context(
-            settings.name or worker_name, home, site, sessions, caller, clock.now(), stopping.set
-        )
-
-        stack.callback(_remove, home.worker_socket)
-        links = await loop.create_unix_server(lambda: _link(sessions), sock=unix.listen(home.worker_socket))
-        stack.callback(links.close)
-        stack.callback(asyncio.create_task(housekeeping.sweep_workspaces(site, home)).cancel)
-        supervisor = None
-        if not settings.no_worker:
-            supervisor = asyncio.create_task(supervise(home, worker_name, settings.size, visible_devices))
-        try:
+    async def run(
+        self, visible_devices: str | None, invite: bool, cancel_first: bool, ready: daemon.Ready
+    ) -> None:
+        node, home = self._node, self._node.home
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, node.stopping.set)
+        if node.settings.fleet:
+            broker.program()
+        with (
+            closing(database.connect(node.location)) as store,
+            store.errors(f"cannot use the store {store.name}"),
+        ):
+            founded = founding.found(node, store, invite)
+        async with self._stack:
+            await self._start_broker(founded)
+            leader = Leader(node, founded, self._broker, cancel_first)
+            await self._take_part(leader)
+            await supervisor.stop_old_worker(home)
+            if not node.settings.no_worker:
+                setup = replace(founded.setup, visible_devices=visible_devices)
+                self._background(
+                    supervisor.supervise("the worker", partial(supervisor.start_worker, home, setup))
+                )
             await asyncio.sleep(0)  # The worker starts up while the routes are built.
-            http = _Http(_http_config(context))
-            if supervisor:
-                await _wait_for_worker(home, joined)
-            stack.callback(_remove, home.api_socket)
-            serving = asyncio.create_task(http.serve([unix.listen(home.api_socket)]))
-            serving.add_done_callback(lambda _: stopping.set())
+            http = self._start_http()
+            if founded.listener:
+                await http.listen(founded.listener, founded.tls)
+            if node.term and self._broker:
+                await _in_time(node.term.links.nats_up, "NATS", home)
+            if node.term and not node.settings.no_worker:
+                await _in_time(leader.worker_joined, "the built-in worker", home)
+            self._stack.callback(unix.remove, home.api_socket)
+            await http.listen(unix.listen(home.api_socket))
             gc.freeze()
-            ready()
-            log.info("serving %s", home.api_socket)
-            await stopping.wait()
-            site.watchers.close()
+            ready({"say": founded.join_token and f"dibs worker start --join {founded.join_token}"})
+            log.info("serving %s", node.record.api if node.record else home.api_socket)
+            await node.stopping.wait()
+        log.info("stopped")
+
+    def _background(self, work: Coroutine[Any, Any, None]) -> None:
+        """It runs until the server stops, and the server stops if it ends."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._node.stopping.set())
+
+        async def end() -> None:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+        self._stack.push_async_callback(end)
+
+    async def _start_broker(self, founded: founding.Founding) -> None:
+        if founded.nats:
+            self._broker = Broker(self._node, founded.nats, founded.cluster, founded.nats_secret)
+            self._background(self._broker.run())
+            await _in_time(self._broker.ready, "nats-server", self._node.home)
+        elif old := broker.left_running(self._node.home):
+            await supervisor.end(old[0])
+
+    def _start_http(self) -> Http:
+        http = Http(app.create(self._node))
+        serving = asyncio.create_task(http.serve())
+        serving.add_done_callback(lambda _: self._node.stopping.set())
+
+        async def end() -> None:
+            if self._node.term:
+                self._node.term.site.watchers.close()
             http.should_exit = True
             await serving
-        finally:
-            if supervisor:
-                supervisor.cancel()
-                with suppress(asyncio.CancelledError):
-                    await supervisor
-            await site.close()
-    log.info("stopped")
+
+        self._stack.push_async_callback(end)
+        return http
+
+    async def _take_part(self, leader: Leader) -> None:
+        """Returns once this server leads or stands by."""
+        node = self._node
+        if not node.settings.store:
+            await self._stack.enter_async_context(leader.term(None, lambda: True, node.stopping.set))
+            return
+        council, settled = Council(node.settings.store, node.id, self._on_roster), asyncio.Event()
+        council.start()
+        self._stack.push_async_callback(council.stop)
+        self._background(_follow(council, leader, settled))
+        await settled.wait()
+        if not node.term and not node.settings.fleet and any(server.nats for server in node.servers):
+            raise InvalidError(
+                "this site has a fleet, so a standby needs one too", "add --listen and --fleet"
+            )
+
+    def _on_roster(self, tokens: list[Token], servers: list[Server]) -> None:
+        node = self._node
+        node.servers = servers
+        with suppress(StoreError):
+            # A leader reads them again, since it may have revoked one in the meantime.
+            node.keyring.replace(node.term.site.store.roster.tokens() if node.term else tokens)
+        if node.term and servers != node.term.site.sessions.servers:
+            node.term.links.announce(servers)
 
 
-def _http_config(context: Context) -> uvicorn.Config:
-    return uvicorn.Config(
-        app.create(context),
-        log_config=None,
-        log_level="warning",
-        access_log=False,
-        lifespan="off",
-        ws="none",
-        proxy_headers=False,
-        timeout_keep_alive=3600,
-        timeout_graceful_shutdown=_LAST_REQUESTS_S,
-    )
-
-
-def _link(sessions: Sessions) -> Channel[ToServer]:
-    channel: Channel[ToServer] = Channel(
-        ToServer, lambda message: sessions.heard(channel, message), lambda: sessions.closed(channel)
-    )
-    return channel
-
-
-async def _wait_for_worker(home: Home, joined: asyncio.Event) -> None:
+async def _follow(council: Council, leader: Leader, settled: asyncio.Event) -> None:
+    """Leads whenever this server holds the lease."""
     try:
-        await asyncio.wait_for(joined.wait(), _WORKER_JOIN_S)
+        while True:
+            await council.changed.wait()
+            council.changed.clear()
+            if (epoch := council.epoch) is not None:
+                try:
+                    async with leader.term(
+                        epoch, partial(council.holds, epoch), partial(council.give_up, epoch)
+                    ):
+                        settled.set()
+                        while council.epoch == epoch:
+                            council.changed.clear()
+                            await council.changed.wait()
+                except StoreError as error:
+                    log.error("%s", error)
+                    council.give_up(epoch)
+            log.info("standing by")
+            settled.set()
+    finally:
+        settled.set()
+
+
+async def _in_time(event: asyncio.Event, what: str, home: Home) -> None:
+    try:
+        await asyncio.wait_for(event.wait(), _START_S)
     except TimeoutError:
-        raise DibsError("the built-in worker did not start", f"see {home.server_log}") from None
-
-
-def _host_name() -> str:
-    return os.uname().nodename.partition(".")[0] or "local"
-
-
-def _user_name() -> str:
-    try:
-        return pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        return str(os.getuid())
-
-
-def _remove(path: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
+        raise DibsError(f"{what} did not start", f"see the logs in {home.path}") from None

@@ -1,90 +1,144 @@
-"""The server's side of its links with workers. Only a worker's latest session is heard."""
+"""The server's side of its sessions with workers. No I/O: packets in, events and packets out.
 
-import logging
-from collections.abc import Callable, Iterable
-from typing import Protocol
+`dibs.model.packets` describes the protocol. The times here never jump.
+"""
 
-from dibs.core.events import Dispatch, Joined, Left, Order, Reported
-from dibs.model.messages import PROTOCOL, Ack, Hello, Refuse, Report, ToServer, ToWorker
-from dibs.server.launching import launch
-from dibs.server.site import Site
+from collections.abc import Iterable
 
-log = logging.getLogger(__name__)
+from dibs.core.events import Joined, Left, Lost, Reported
+from dibs.model.access import Server
+from dibs.model.messages import Goodbye, Hello, Report, ToServer, ToWorker
+from dibs.model.packets import Down, Knock, Refuse, Reset, SessionId, Up, Welcome, mismatch
+from dibs.model.units import SECOND
+
+WorkerEvent = Joined | Reported | Left | Lost
+Outgoing = Welcome | Refuse | Down | Reset
+
+_LONGEST_BEAT_MS = 5 * SECOND
+_BEATS_IN_TIMEOUT = 6
+_MISSED_BEATS = 3
+"""After so many, a worker is given nothing new. Its attempts are lost only at the timeout."""
 
 
-class Link(Protocol):
-    def send(self, messages: Iterable[ToWorker]) -> None: ...
-    def close(self) -> None: ...
+class Session:
+    def __init__(self, session_id: SessionId, hello: Hello) -> None:
+        self.id = session_id
+        self.pid = hello.pid
+        self.door = hello.door
+        self.received = 1
+        self.sent = 0
 
 
 class Sessions:
-    def __init__(self, site: Site, on_join: Callable[[], None]) -> None:
-        self._site = site
-        self._on_join = on_join
-        self._links: dict[str, Link] = {}
-        self._names: dict[Link, str] = {}
-        self._outbox: dict[str, list[ToWorker]] = {}
-        self._joined = False
-        self.pids: dict[str, int] = {}
-        site.deliver, site.on_reload = self._deliver, self._drop_all
+    def __init__(self, epoch: int, timeout_ms: int, workers: Iterable[str], now: int) -> None:
+        self.beat_ms = min(_LONGEST_BEAT_MS, timeout_ms // _BEATS_IN_TIMEOUT)
+        self.open: dict[str, Session] = {}
+        self.servers: list[Server] = []
+        self._epoch = epoch
+        self._timeout_ms = timeout_ms
+        self._count = 0
+        self._began = now
+        self._offers: dict[str, tuple[int, SessionId]] = {}
+        self._heard_at = dict.fromkeys(workers, now)
+        """For each worker that is not lost, with the one that has been silent longest first."""
+        self._answered_at: dict[str, int] = {}
+        self._outbox: list[tuple[str, Outgoing]] = []
 
-    def heard(self, link: Link, message: ToServer) -> None:
-        if isinstance(message, Hello):
-            if message.protocol != PROTOCOL:
-                link.send([Refuse(f"it speaks protocol {message.protocol}, and the server {PROTOCOL}")])
-                link.close()
-                return
-            self._names[link] = message.machine.name
-            self._site.post(lambda: self._join(link, message))
-        elif (name := self._names.get(link)) is not None:
-            self._site.post(lambda: self._report(link, name, message))
+    def receive(self, worker: str, packet: Knock | Up, now: int) -> list[WorkerEvent]:
+        """The link vouches for the worker's name."""
+        if isinstance(packet, Knock):
+            self._knock(worker, packet)
+            return []
+        session, offer = self.open.get(worker), self._offers.get(worker)
+        if offer and offer[1] == packet.session and packet.number == 1 and packet.messages:
+            return self._begin(worker, packet, now)
+        if session is None or session.id != packet.session:
+            self._outbox.append((worker, Reset(packet.session)))
+            return []
+        if packet.number <= session.received:
+            return []
+        if packet.number > session.received + 1:
+            return self.close(worker)
+        session.received = packet.number
+        self._heard(worker, now)
+        if not packet.messages or now - self._answered_at[worker] >= self.beat_ms:
+            self.send(worker, [], now)
+        return [event for message in packet.messages for event in self._events(worker, message)]
 
-    def closed(self, link: Link) -> None:
-        if (name := self._names.pop(link, None)) is not None:
-            self._site.post(lambda: self._leave(link, name))
-
-    def _join(self, link: Link, hello: Hello) -> None:
-        name = hello.machine.name
-        if link not in self._names:
+    def _knock(self, worker: str, knock: Knock) -> None:
+        if reason := mismatch(knock.protocol):
+            self._outbox.append((worker, Refuse(knock.nonce, reason)))
             return
-        if old := self._links.get(name):
-            old.close()
-        self._links[name], self.pids[name], self._joined = link, hello.pid, True
-        self._site.forget_orders(name)
-        self._site.apply(Joined(hello.machine, hello.report))
-        self._acknowledge(name, hello.report)
-        log.info("worker %s joined", name)
+        if worker not in self._offers or self._offers[worker][0] != knock.nonce:
+            self._count += 1
+            self._offers[worker] = knock.nonce, (self._epoch, self._count)
+        self._outbox.append((worker, Welcome(*self._offers[worker], self.beat_ms, self.servers)))
 
-    def _report(self, link: Link, name: str, report: Report) -> None:
-        if self._links.get(name) is link:
-            self._site.apply(Reported(name, report))
-            self._acknowledge(name, report)
+    def _begin(self, worker: str, packet: Up, now: int) -> list[WorkerEvent]:
+        hello = packet.messages[0]
+        if not isinstance(hello, Hello) or hello.machine.name != worker:
+            return []
+        del self._offers[worker]
+        self.open[worker], self._answered_at[worker] = Session(packet.session, hello), now
+        self._heard(worker, now)
+        return [Joined(hello.machine, hello.report)]
 
-    def _leave(self, link: Link, name: str) -> None:
-        if self._links.get(name) is link:
-            del self._links[name], self.pids[name]
-            self._site.apply(Left(name))
-            log.info("worker %s left", name)
+    def _events(self, worker: str, message: ToServer) -> list[WorkerEvent]:
+        if isinstance(message, Goodbye):
+            return self.close(worker)
+        return [Reported(worker, message)] if isinstance(message, Report) and worker in self.open else []
 
-    def _acknowledge(self, name: str, report: Report) -> None:
-        if report.results:
-            self._outbox.setdefault(name, []).append(Ack([result.key for result in report.results]))
+    def _heard(self, worker: str, now: int) -> None:
+        self._heard_at.pop(worker, None)
+        self._heard_at[worker] = now
 
-    def _deliver(self, orders: list[tuple[str, Order]]) -> None:
-        """An order for a worker that is away is dropped. Its next Hello puts that right."""
-        outbox, self._outbox = self._outbox, {}
-        for name, order in orders:
-            message = launch(order, self._site.store.programs) if isinstance(order, Dispatch) else order
-            outbox.setdefault(name, []).append(message)
-        for name, messages in outbox.items():
-            if link := self._links.get(name):
-                link.send(messages)
-        if self._joined:
-            self._joined = False
-            self._on_join()
+    def send(self, worker: str, messages: list[ToWorker], now: int) -> None:
+        """What is meant for a worker that is away is dropped. Its next Hello puts that right."""
+        if session := self.open.get(worker):
+            session.sent, self._answered_at[worker] = session.sent + 1, now
+            self._outbox.append((worker, Down(session.id, session.sent, messages)))
 
-    def _drop_all(self) -> None:
+    def close(self, worker: str) -> list[WorkerEvent]:
+        if (session := self.open.pop(worker, None)) is None:
+            return []
+        self._outbox.append((worker, Reset(session.id)))
+        return [Left(worker)]
+
+    def knows(self, worker: str) -> bool:
+        return worker in self._heard_at
+
+    def settling(self, now: int) -> bool:
+        """Whether workers may not have had time to find this leader."""
+        return now - self._began < _LONGEST_BEAT_MS
+
+    def forget(self, worker: str) -> None:
+        self.close(worker)
+        for table in (self._offers, self._heard_at, self._answered_at):
+            table.pop(worker, None)
+
+    def restart(self, workers: Iterable[str], now: int) -> None:
         """After a reload every worker must say again what it holds."""
-        for link in self._names:
-            link.close()
-        self._links, self._names, self._outbox, self.pids, self._joined = {}, {}, {}, {}, False
+        for worker in list(self.open):
+            self.close(worker)
+        self._heard_at = dict.fromkeys(workers, now)
+
+    def forgive(self, now: int) -> None:
+        """The server could not hear, so every timeout starts again in full."""
+        self._heard_at = dict.fromkeys(self._heard_at, now)
+
+    def expire(self, now: int, may_lose: bool) -> list[WorkerEvent]:
+        events: list[WorkerEvent] = []
+        lost = []
+        for worker, heard_at in self._heard_at.items():
+            if now - heard_at < _MISSED_BEATS * self.beat_ms:
+                break
+            events += self.close(worker)
+            if may_lose and now - heard_at >= self._timeout_ms:
+                lost.append(worker)
+        for worker in lost:
+            del self._heard_at[worker]
+        return events + [Lost(worker) for worker in lost]
+
+    def take_packets(self) -> list[tuple[str, Outgoing]]:
+        packets, self._outbox = self._outbox, []
+        return packets

@@ -1,69 +1,111 @@
-"""The commit loop. Changes are applied in batches, and nobody hears of one before it is on the disk."""
+"""The commit loop. Changes are applied in batches, and nobody hears of one before it is on the disk.
+
+It reaches the world only through the store, `Timers` and `transmit`, so a simulation can drive it.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from dibs.core.events import Cancel, Effects, Event, Order, Target, Tick
+from dibs.core.events import Cancel, Dispatch, Effects, Event, Joined, Order, Reported, Target, Tick
 from dibs.core.scheduler import Scheduler
-from dibs.model import clock
-from dibs.model.errors import DibsError, StoreError
+from dibs.model.errors import DibsError, StoreError, UnreachableError
+from dibs.model.messages import Ack, Disown, ToWorker
+from dibs.model.packets import Knock, Up
+from dibs.model.records import Changes
 from dibs.model.settings import Settings
+from dibs.server.launching import launch
+from dibs.server.sessions import Outgoing, Sessions, WorkerEvent
 from dibs.server.watching import TIMELINE, Watchers
-from dibs.store.store import Store
+from dibs.store.store import DeposedError, Store
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_LONGEST_SLEEP_S = 60
-"""Timers are on the wall clock, which a suspended machine moves on without the event loop noticing."""
-_AFTER_FAILURE_S = 1
+_AFTER_FAILURE_MS = 1000
 _STALL_MS = 100
 """A commit that takes longer, as on a disk that a job is flooding, is not held against leases."""
+_LONGEST_PULSE_MS = 1000
+
+
+class Timers(Protocol):
+    def now(self) -> int: ...
+    def steady(self) -> int: ...
+
+    def later(self, delay_ms: int, callback: Callable[[], None]) -> Callable[[], None]:
+        """Gives what cancels it."""
 
 
 class Caller(Struct, frozen=True):
     user: str
     admin: bool
+    local: bool = False
+    """It came through the socket in the home."""
 
 
 class Site:
-    def __init__(self, store: Store, settings: Settings, on_fatal: Callable[[], None]) -> None:
+    def __init__(
+        self, store: Store, settings: Settings, timers: Timers, on_fatal: Callable[[], None]
+    ) -> None:
         self.store = store
         self.settings = settings
         self.watchers = Watchers()
-        self.now = clock.now()
+        self.now = timers.now()
         self.core = self._load()
-        self.deliver: Callable[[list[tuple[str, Order]]], None] = lambda orders: None
-        """Called after each commit, with its orders for the workers."""
-        self.on_reload: Callable[[], None] = lambda: None
+        self.sessions = Sessions(
+            store.epoch, settings.worker_timeout_ms, self.core.fleet.workers, timers.steady()
+        )
+        self.noticed = store.queries.noticed()
+        self.transmit: Callable[[str, Outgoing], None] = lambda worker, packet: None
+        self.on_heard: Callable[[WorkerEvent], None] = lambda event: None
+        """Called once the event is in the record."""
+        self.link_heard_at: int | None = None
+        """When NATS last proved that it carries packets. None on a site that has no fleet."""
+        self.built_in: str | None = None
+        """The worker on the server's own machine."""
+        self._timers = timers
         self._on_fatal = on_fatal
-        self._loop = asyncio.get_running_loop()
-        self._steps: list[tuple[Callable[[], Any], asyncio.Future[Any] | None]] = []
-        self._orders: list[tuple[str, Order]] = []
-        self._touched: set[int] = set()
-        self._timer: asyncio.TimerHandle | None = None
+        self._steps: list[tuple[Callable[[], Any], Callable[[Any], None] | None]] = []
+        self._begin_batch()
         self._closed = False
-        self._deaf_ms = 0
+        self._link_up = True
+        self._deaf_ms, self._outage = 0, False
+        self.pulse_ms = min(_LONGEST_PULSE_MS, self.sessions.beat_ms)
+        self._awake_at = timers.steady()
+        self._cancel_tick: Callable[[], None] = lambda: None
+        self._tick_at: int | None = None
         self._schedule_tick()
+        timers.later(self.pulse_ms, self._pulse)
 
     def _load(self) -> Scheduler:
         return Scheduler(self.now, self.settings.policy, self.settings.bound, self.store.load())
 
+    def _begin_batch(self) -> None:
+        self._orders: dict[str, list[Order | Ack | Disown]] = {}
+        self._unwritten: Changes | None = None
+        self._touched: set[int] = set()
+        self._heard: list[WorkerEvent] = []
+
     def transact(self, step: Callable[[], T]) -> asyncio.Future[T]:
         """Runs a step in the next transaction. A step that refuses must do so before it changes anything."""
-        future: asyncio.Future[T] = self._loop.create_future()
-        self._enqueue(step, future)
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+        def settle(answer: Any) -> None:
+            if not future.cancelled():
+                (future.set_exception if isinstance(answer, DibsError) else future.set_result)(answer)
+
+        self.post(step, settle)
         return future
 
-    def post(self, step: Callable[[], object]) -> None:
-        """Like `transact`, for a step that nobody waits on."""
-        self._enqueue(step, None)
+    def post(self, step: Callable[[], object], done: Callable[[Any], None] | None = None) -> None:
+        """Like `transact`. After the commit, `done` is given the step's result, or else a DibsError."""
+        self._enqueue(partial(self._after_writing, step), done)
 
     async def cancel_everything(self) -> None:
         await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.core.tasks.jobs])))
@@ -73,73 +115,172 @@ class Site:
         with suppress(DibsError):
             await self.transact(lambda: None)
         self._closed = True
+        self._cancel_tick()
 
-    def _enqueue(self, step: Callable[[], Any], future: asyncio.Future[Any] | None) -> None:
-        if self._closed:
-            return
-        if not self._steps:
-            self._loop.call_soon(self._commit)
-        self._steps.append((step, future))
+    def _enqueue(self, step: Callable[[], Any], done: Callable[[Any], None] | None) -> None:
+        if not self._closed:
+            if not self._steps:
+                self._timers.later(0, self._commit)
+            self._steps.append((step, done))
+        elif done:
+            done(UnreachableError("the server is stopping"))
+
+    def receive(self, worker: str, packet: Knock | Up) -> None:
+        self._post_events(self.sessions.receive(worker, packet, self._timers.steady()))
+
+    def disconnected(self, worker: str) -> None:
+        self._post_events(self.sessions.close(worker))
+
+    def dismiss(self, worker: str) -> None:
+        """Ends a worker's session, and hears no more of what it has already said. For use inside a step."""
+        self.sessions.forget(worker)
+
+    def send(self, worker: str, message: ToWorker) -> None:
+        """For what the record has no part in."""
+        self.sessions.send(worker, [message], self._timers.steady())
+        self._transmit()
+
+    def _post_events(self, events: list[WorkerEvent]) -> None:
+        for event in events:
+            self._enqueue(partial(self._hear, event), None)
+        self._transmit()
+
+    def _transmit(self) -> None:
+        for worker, packet in self.sessions.take_packets():
+            self.transmit(worker, packet)
+
+    def _hear(self, event: WorkerEvent) -> None:
+        name = event.machine.name if isinstance(event, Joined) else event.worker
+        if isinstance(event, Joined | Reported) and not self.sessions.knows(name):
+            return  # It was dismissed earlier in this batch.
+        if isinstance(event, Joined):
+            self._orders[name] = []  # Those for its last session must not reach the new one.
+        worker = self.core.fleet.workers.get(name)
+        results = (
+            [result.key for result in event.report.results] if isinstance(event, Joined | Reported) else []
+        )
+        if isinstance(event, Reported) and (
+            unknown := [k for k in results if not (worker and worker.held(k))]
+        ):
+            self._orders.setdefault(name, []).append(Disown(unknown))
+        if results:
+            self._orders.setdefault(name, []).append(Ack(results))
+        self._note(self.core.apply(event, self.now))
+        self._heard.append(event)
 
     def apply(self, event: Event) -> None:
         """For use inside a step."""
         self.record(self.core.apply(event, self.now))
 
     def record(self, effects: Effects) -> None:
-        self.store.write(effects.changes)
-        self._orders += effects.orders
-        self._touched.update(effects.changes.jobs, effects.changes.claims)
-        if effects.changes.claims or effects.changes.attempts or effects.changes.machines:
-            self._touched.add(TIMELINE)
+        self._note(effects)
+        self._write()
 
-    def forget_orders(self, worker: str) -> None:
-        """Drops this batch's orders for a worker's last session, which its next must not be given."""
-        self._orders = [entry for entry in self._orders if entry[0] != worker]
+    def _note(self, effects: Effects) -> None:
+        """Workers' reports read nothing from the store, so the changes of many are written together."""
+        changes = effects.changes
+        if self._unwritten is None:
+            self._unwritten = changes
+        else:
+            self._unwritten.absorb(changes)
+        for worker, order in effects.orders:
+            self._orders.setdefault(worker, []).append(order)
+
+    def _write(self) -> None:
+        if changes := self._unwritten:
+            self._unwritten = None
+            self.store.write(changes)
+            self._touched.update(changes.jobs, changes.claims)
+            self.noticed.update(user for user, _ in changes.notices)
+            if changes.claims or changes.attempts or changes.machines:
+                self._touched.add(TIMELINE)
+
+    def _after_writing(self, step: Callable[[], T]) -> T:
+        self._write()
+        return step()
 
     def _commit(self) -> None:
-        steps, self._steps, self._orders, self._touched = self._steps, [], [], set()
-        self.now = max(self.now, clock.now())
-        began, deaf_ms, self._deaf_ms = clock.steady(), self._deaf_ms, 0
+        steps, self._steps = self._steps, []
+        self._begin_batch()
+        self._notice_outage()
+        self.now = max(self.now, self._timers.now())
+        began, pause = self._timers.steady(), Tick(self._deaf_ms, self._outage)
+        self._deaf_ms, self._outage = 0, False
         try:
             with self.store.transaction():
-                if deaf_ms > _STALL_MS:
-                    self.apply(Tick(deaf_ms))
+                if pause.outage or pause.deaf_ms > _STALL_MS:
+                    self.apply(pause)
                 answers = [_attempt(step) for step, _ in steps]
-            self._deaf_ms = clock.steady() - began
-            self.deliver(self._orders)
+                self._write()
+            self._deaf_ms = self._timers.steady() - began
+            self._deliver()
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
-            failure = (
-                error if isinstance(error, StoreError) else DibsError("internal error", "see server.log")
-            )
-            answers = [failure] * len(steps)
-            self._reload()
+            answers = [_failure(error)] * len(steps)
+            self._recover(error)
         else:
             self.watchers.notify(self._touched)
             self._schedule_tick()
-        for (_, future), answer in zip(steps, answers, strict=True):
-            if future and not future.cancelled():
-                if isinstance(answer, DibsError):
-                    future.set_exception(answer)
-                else:
-                    future.set_result(answer)
+            for event in self._heard:
+                self.on_heard(event)
+        for (_, done), answer in zip(steps, answers, strict=True):
+            if done:
+                done(answer)
 
-    def _reload(self) -> None:
+    def _deliver(self) -> None:
+        programs, now = self.store.programs, self._timers.steady()
+        for worker, orders in self._orders.items():
+            here = worker == self.built_in
+            messages: list[ToWorker] = [
+                launch(one, programs, here) if isinstance(one, Dispatch) else one for one in orders
+            ]
+            self.sessions.send(worker, messages, now)
+        self._transmit()
+
+    def _recover(self, error: Exception) -> None:
         """Memory may be ahead of the disk, so it is dropped."""
         try:
+            if isinstance(error, DeposedError):
+                raise error
             self.core = self._load()
-        except StoreError as error:
-            log.critical("%s", error)
+        except StoreError as fatal:
+            log.critical("%s", fatal)
+            self._closed = True
             self._on_fatal()
-        self.on_reload()
-        self._schedule_tick(_AFTER_FAILURE_S)
+            return
+        self.sessions.restart(self.core.fleet.workers, self._timers.steady())
+        self._transmit()
+        self._schedule_tick(_AFTER_FAILURE_MS)
 
-    def _schedule_tick(self, least_s: float = 0) -> None:
-        if self._timer:
-            self._timer.cancel()
+    def _notice_outage(self) -> None:
+        """Timeouts pause while the server is frozen or its link is down, and then start again in full."""
+        now = self._timers.steady()
+        if frozen := now - self._awake_at > 2 * self.pulse_ms:
+            self._outage = True
+        link_up = self.link_heard_at is None or now - self.link_heard_at <= 2 * self.pulse_ms
+        if frozen or (link_up and not self._link_up):
+            self.sessions.forgive(now)
+        self._awake_at, self._link_up = now, link_up
+
+    def _pulse(self) -> None:
+        if not self._closed:
+            self._notice_outage()
+            self._post_events(self.sessions.expire(self._timers.steady(), may_lose=self._link_up))
+            # Timers are on the wall clock, which a suspended machine moves on unnoticed.
+            if self._tick_at is not None and self._tick_at < self._timers.now() - self.pulse_ms:
+                self._tick()
+            self._timers.later(self.pulse_ms, self._pulse)
+
+    def _schedule_tick(self, least_ms: int = 0) -> None:
+        self._cancel_tick()
+        self._tick_at = None
         if (due := self.core.next_tick()) is not None:
-            delay_s = min(max(least_s, (due + 1 - clock.now()) / 1000), _LONGEST_SLEEP_S)
-            self._timer = self._loop.call_later(delay_s, self.post, lambda: self.apply(Tick()))
+            delay_ms = max(least_ms, due + 1 - self._timers.now(), 1)
+            self._tick_at = self._timers.now() + delay_ms
+            self._cancel_tick = self._timers.later(delay_ms, self._tick)
+
+    def _tick(self) -> None:
+        self.post(lambda: self.apply(Tick()))
 
 
 def _attempt(step: Callable[[], Any]) -> Any:
@@ -149,3 +290,9 @@ def _attempt(step: Callable[[], Any]) -> Any:
         raise
     except DibsError as refusal:
         return refusal
+
+
+def _failure(error: Exception) -> DibsError:
+    if isinstance(error, DeposedError):
+        return UnreachableError(error.message)
+    return error if isinstance(error, StoreError) else DibsError("internal error", "see server.log")

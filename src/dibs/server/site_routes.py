@@ -4,7 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 
-from litestar import Router, get, patch, post
+from litestar import get, patch, post
 from litestar.response import Stream
 from msgspec.structs import replace
 
@@ -19,29 +19,39 @@ from dibs.model.settings import check_name
 from dibs.model.text import brief
 from dibs.model.times import rfc3339
 from dibs.model.units import Quantity, parse_duration
-from dibs.server import housekeeping, intake, site_views
-from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView, WorkerView
+from dibs.server import gate, housekeeping, intake, site_views
+from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
 from dibs.server.context import Context
 
 
 def _online(context: Context) -> list[Worker]:
-    return [worker for worker in context.site.core.fleet.workers.values() if worker.online]
+    """With those that may only have yet to find a server that has just started."""
+    expected = context.site.sessions.settling(clock.steady()) and context.node.settings.fleet
+    return [worker for worker in context.site.core.fleet.workers.values() if worker.online or expected]
 
 
 def _describe(context: Context) -> ServerView:
-    core = context.site.core
+    node, record = context.node, context.node.record
+    core = node.term.site.core if node.term and node.leading else None
     return ServerView(
         pid=os.getpid(),
-        url=f"unix://{context.home.api_socket}",
-        role="leader",
-        name=context.name,
+        url=f"https://{record.api}" if record else f"unix://{node.home.api_socket}",
+        role="leader" if core else "standby",
+        nats=record.nats if record else None,
+        store="postgresql" if node.settings.store else "sqlite",
+        servers=[f"https://{server.api}" for server in node.servers],
+        name=node.settings.name or node.worker,
         version=dibs.__version__,
-        home=context.home.path,
-        policy=context.site.settings.policy_name,
-        started_at=rfc3339(context.started_at),
-        workers=len(_online(context)),
-        running=sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
-        queued=core.tasks.backlog,
+        home=node.home.path,
+        policy=node.settings.policy_name,
+        started_at=rfc3339(node.started_at),
+        workers=None if core is None else sum(worker.online for worker in core.fleet.workers.values()),
+        running=None
+        if core is None
+        else sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
+        queued=None if core is None else core.tasks.backlog,
+        site_resources=dict(node.settings.policy.pools),
+        site_resources_free=dict(core.fleet.pools_left) if core else {},
     )
 
 
@@ -54,20 +64,26 @@ async def status(context: Context) -> ServerView:
 @post("/server/stop", status_code=200)
 async def stop(context: Context, data: Stop) -> ServerView:
     """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
-    site = context.site
     if data.cancel_jobs:
+        site = context.site
         with site.watchers.watch(site.core.tasks.jobs) as watch:
             await site.cancel_everything()
             while any(run.attempt.stop for worker in _online(context) for run in worker.attempts()):
                 await watch.changes(timeout_s=1)
-    context.stop()
+    context.node.stopping.set()
     return _describe(context)
 
 
-@get("/workers")
-async def workers(context: Context) -> list[WorkerView]:
-    """Every worker that the site knows."""
-    return site_views.workers(context.site.core, context.sessions.pids)
+@post("/notices/take", status_code=200)
+async def take_notices(context: Context) -> list[str]:
+    """What has befallen your leases and bookings since you last asked."""
+    site, user = context.site, context.caller.user
+
+    def step() -> list[str]:
+        site.noticed.discard(user)
+        return site.store.take_notices(user)
+
+    return await site.transact(step)
 
 
 @get("/quotas")
@@ -89,6 +105,8 @@ async def set_quota(context: Context, user: str, data: QuotaChange) -> QuotaView
 
 
 def _changed(quota: Quota, change: QuotaChange) -> Quota:
+    if change.require or change.prefer or change.device is not None:
+        raise InvalidError("a quota is for the whole site, so it takes no require, prefer or device")
     if change.gpu_mem is not None:
         raise InvalidError("a quota counts GPUs and not their memory", "use gpu, which may be a fraction")
     given = change.given()
@@ -120,16 +138,17 @@ async def prune(context: Context, data: Prune) -> Count:
     """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
     with at("older_than"):
         ended_by = max(context.site.now, clock.now()) - parse_duration(data.older_than)
-    return Count(await housekeeping.prune(context.site, context.home, ended_by))
+    return Count(await housekeeping.prune(context.term, context.node.home, ended_by))
 
 
 @get("/backup", media_type="application/vnd.sqlite3")
 async def backup(context: Context) -> Stream:
-    """A consistent copy of the store. It holds jobs' environments, but not their logs."""
-    size, blocks = await asyncio.to_thread(housekeeping.backup, context.home)
+    """A consistent copy of the store. It holds jobs' environments and the site's key, but not their logs."""
+    size, blocks = await asyncio.to_thread(housekeeping.backup, context.node.home, context.node.location)
     return Stream(blocks, headers={"content-length": str(size)})
 
 
-router = Router(
-    "/v1", tags=["site"], route_handlers=[status, stop, workers, quotas, set_quota, usage, prune, backup]
-)
+routers = [
+    gate.routes("site", gate.PEOPLE, [status, quotas, usage, take_notices]),
+    gate.routes("site", gate.ADMINS, [stop, set_quota, prune, backup]),
+]

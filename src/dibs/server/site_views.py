@@ -1,35 +1,44 @@
 """Describes workers, quotas and usage for the API."""
 
 from collections import Counter
-from collections.abc import Mapping
 
 from dibs.core.scheduler import Scheduler
 from dibs.core.shares import Share
 from dibs.core.worker import Worker
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
-from dibs.server.bodies import DeviceView, QuotaView, UsageView, WorkerView
+from dibs.server.bodies import QuotaView, UsageView
+from dibs.server.fleet_bodies import DeviceView, Door, WorkerView
+from dibs.server.sessions import Sessions
 
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
 
 
-def workers(core: Scheduler, pids: Mapping[str, int]) -> list[WorkerView]:
-    return [_worker(worker, pids.get(worker.name)) for worker in core.fleet.workers.values()]
+def workers(core: Scheduler, sessions: Sessions) -> list[WorkerView]:
+    return [worker_view(worker, sessions) for worker in core.fleet.workers.values()]
 
 
-def _worker(worker: Worker, pid: int | None) -> WorkerView:
-    foreign = worker.status.foreign_devices
-    total = _ALWAYS_SHOWN | worker.total
+def _state(worker: Worker) -> str:
+    if not worker.online:
+        return "lost" if worker.lost else "offline"
+    if worker.machine.drained:
+        return "draining" if worker.runs else "drained"
+    return "ready" if worker.usable else "paused"
+
+
+def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
+    foreign, machine, session = worker.status.foreign_devices, worker.machine, sessions.open.get(worker.name)
+    total = _ALWAYS_SHOWN | dict(worker.whole)
     # What an absent worker has free is unknown, and unknown is never reported as free.
     free = {name: max(0, worker.free.get(name, 0)) if worker.online else 0 for name in total}
     outside = f"GPU {', '.join(foreign)} in use outside dibs" if foreign else None
     return WorkerView(
         name=worker.name,
-        pid=pid,
-        state="ready" if worker.usable else "paused" if worker.online else "offline",
-        status="; ".join(filter(None, (worker.trouble, outside))) or None,
+        pid=session.pid if session else None,
+        state=_state(worker),
+        status="; ".join(filter(None, (worker.fault if worker.online else None, outside))) or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),
-        labels={"name": worker.name},
+        labels=worker.labels,
         devices=[
             DeviceView(
                 gpu.id, gpu.model, gpu.mem_bytes, round(free[gpu.resource] / gpu.units, 3), gpu.id in foreign
@@ -37,6 +46,10 @@ def _worker(worker: Worker, pid: int | None) -> WorkerView:
             for gpu in worker.machine.devices
         ],
         running=len(worker.attempts()),
+        address=machine.address,
+        users=None if machine.users is None else list(machine.users),
+        attached=list(machine.attached),
+        door=Door(*session.door) if session and session.door else None,
     )
 
 

@@ -25,7 +25,7 @@ def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
     for step, spec in workflow.steps.items():
         with at(_place(step)):
             intake.check_label(step or None)
-            drafted[step] = intake.draft(spec, caller.user, site.settings, step, workflow.environment)
+            drafted[step] = intake.draft(spec, caller, site.settings, step, workflow.environment)
     graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
     try:
         TopologicalSorter(graph).prepare()

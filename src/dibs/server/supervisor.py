@@ -1,45 +1,81 @@
-"""Keeps the built-in worker running for as long as the server does."""
+"""Keeps the processes that a server starts running: its built-in worker, and its NATS server."""
 
 import asyncio
 import logging
-import os
-import sys
-from contextlib import suppress
+import signal
+import subprocess
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext, suppress
 
+import psutil
 from msgspec import json
 
-from dibs.model.home import Home
-from dibs.model.settings import Size
+from dibs.model import daemon
+from dibs.model.home import Home, open_private, read_saved, save
+from dibs.model.settings import Setup
 
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
+_LOOK_S = 0.25
 _EXIT_S = 5.0
 
 
-async def supervise(home: Home, name: str, size: Size, visible_devices: str | None) -> None:
-    """Runs until cancelled. The worker leaves when its standard input closes, as when the server dies."""
-    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
-    if visible_devices is not None:
-        environment["CUDA_VISIBLE_DEVICES"] = visible_devices
-    argv = [sys.executable, "-P", "-m", "dibs.worker", home.path, name, json.encode(size).decode()]
+def alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error, ChildProcessError):
+        if isinstance(process, psutil.Popen):
+            return process.poll() is None
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+async def end(process: psutil.Process) -> None:
+    deadline = asyncio.get_running_loop().time() + _EXIT_S
+    with suppress(psutil.Error):
+        process.terminate()
+        while alive(process):
+            if asyncio.get_running_loop().time() > deadline:
+                process.kill()
+            await asyncio.sleep(0.005)
+
+
+async def supervise(what: str, start: Callable[[], Awaitable[psutil.Process]]) -> None:
+    """Runs until cancelled, and then ends the process."""
     loop, pause_s = asyncio.get_running_loop(), _FIRST_PAUSE_S
     while True:
         began = loop.time()
-        worker = await asyncio.create_subprocess_exec(
-            *argv, stdin=asyncio.subprocess.PIPE, env=environment, cwd="/", start_new_session=True
-        )
-        assert worker.stdin
         try:
-            log.warning("the worker ended with status %d, and is started again", await worker.wait())
-        finally:
-            worker.stdin.close()
+            process = await start()
+        except OSError as error:
+            log.error("cannot start %s: %s", what, error)
+        else:
             try:
-                await asyncio.wait_for(worker.wait(), _EXIT_S)
-            except TimeoutError:
-                with suppress(ProcessLookupError):
-                    worker.kill()
+                while alive(process):
+                    await asyncio.sleep(_LOOK_S)
+            finally:
+                await end(process)
+            log.warning("%s ended, and is started again", what)
         pause_s = (
             _FIRST_PAUSE_S if loop.time() - began > _LONGEST_PAUSE_S else min(2 * pause_s, _LONGEST_PAUSE_S)
         )
         await asyncio.sleep(pause_s)
+
+
+async def stop_old_worker(home: Home) -> None:
+    """One with a credential outlives a server that is killed, so that it can follow a standby."""
+    await asyncio.to_thread(daemon.stop, home.worker_lock, signal.SIGTERM)
+
+
+async def start_worker(home: Home, setup: Setup) -> psutil.Process:
+    """One without a credential leaves when its standard input closes, as when the server dies."""
+    if read_saved(home.setup) != (encoded := json.encode(setup)):
+        save(home.setup, encoded)
+    with open(home.worker_log, "ab", opener=open_private) if setup.token else nullcontext() as output:
+        return psutil.Popen(
+            daemon.argv("dibs.worker", home, daemon.FOREGROUND),
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            cwd="/",
+            start_new_session=True,
+        )

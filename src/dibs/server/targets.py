@@ -13,7 +13,7 @@ from dibs.store.store import Store
 
 def resolve(store: Store, text: str) -> Target:
     job, index = parse_id(text)
-    if store.queries.job(job) is None:
+    if (entry := store.queries.job(job)) is None:
         if other := store.queries.claim(job):
             command = "lease" if other.kind is Kind.LEASE else "book"
             raise NotFoundError(f"{job} is a {other.kind}, not a job", f"see dibs {command} show {job}")
@@ -23,7 +23,7 @@ def resolve(store: Store, text: str) -> Target:
     if index is None:
         return Target(job)
     position = store.programs.get(job).indices.position(index)
-    if position is None:
+    if position is None or position >= entry.job.size:
         raise NotFoundError(f"job {job} has no task {index}")
     return Target(job, position)
 

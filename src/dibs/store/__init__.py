@@ -1,1 +1,1 @@
-"""The record: what has been acknowledged, kept in SQLite."""
+"""The record: what has been acknowledged, kept in SQLite or PostgreSQL."""

@@ -1,21 +1,57 @@
-"""Opens the SQLite file: checks that it is ours and safe to use, and migrates it."""
+"""What the store needs of a database. Its SQL is SQLite's, kept to what PostgreSQL can be given too."""
 
-import os
-import sqlite3
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib.resources import files
-from urllib.parse import quote
+from typing import Any, Protocol
 
-import psutil
+from dibs.model.errors import InvalidError, StoreError
+from dibs.model.settings import is_postgresql
 
-from dibs.model.errors import StoreError
-from dibs.model.home import open_private
+Row = tuple[Any, ...]
 
-_APPLICATION_ID = int.from_bytes(b"dibs")
-_NETWORK_FILE_SYSTEMS = frozenset(
-    ("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs", "9p", "panfs")
-) | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.rclone", "fuse.s3fs", "wekafs"}
+
+class Rows(Protocol):
+    def __iter__(self) -> Iterator[Any]: ...
+    def fetchone(self) -> Any: ...
+    def fetchall(self) -> list[Any]: ...
+
+
+class Database(Protocol):
+    name: str
+    """For messages. It holds no password."""
+
+    def execute(self, sql: str, values: Sequence[object] = (), /) -> Rows: ...
+    def executemany(self, sql: str, rows: Iterable[Sequence[object]], /) -> object: ...
+    def close(self) -> None: ...
+
+    def stream(self, sql: str) -> Iterator[Row]:
+        """Rows, without holding them all. Nothing else may be asked until they are used up."""
+
+    def begin(self) -> int:
+        """Opens a transaction that keeps other writers out, and gives the store's epoch."""
+
+    def commit(self) -> None: ...
+    def rollback(self) -> None: ...
+
+    def errors(self, doing: str) -> AbstractContextManager[None]:
+        """Turns what goes wrong inside into a StoreError."""
+
+
+def connect(location: str) -> Database:
+    """Opens a file or a URL, and migrates what it holds."""
+    if not is_postgresql(location):
+        from dibs.store.sqlite import Sqlite
+
+        return Sqlite(location)
+    try:
+        from dibs.store.postgres import Postgres
+    except ImportError:
+        raise InvalidError(
+            "PostgreSQL needs the postgresql extra", "install dibs with it: pip install '.[postgresql]'"
+        ) from None
+    return Postgres(location)
 
 
 def migrations() -> list[str]:
@@ -24,80 +60,29 @@ def migrations() -> list[str]:
     return [script.read_text() for script in scripts]
 
 
-def connect(path: str) -> sqlite3.Connection:
-    _check_file_system(os.path.dirname(path))
-    scripts = migrations()
-    with store_errors(f"cannot open the store {path}"):
-        version = _version(path, len(scripts)) if os.path.exists(path) else 0
-        # SQLite gives its side files the mode of this one.
-        os.close(open_private(path, os.O_CREAT | os.O_RDONLY))
-        connection = sqlite3.connect(path, isolation_level=None)
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute("PRAGMA synchronous = FULL")
-            connection.execute("PRAGMA secure_delete = ON")
-            for number, script in enumerate(scripts[version:], version + 1):
-                stamp = f"PRAGMA application_id = {_APPLICATION_ID}; PRAGMA user_version = {number};"
-                connection.executescript(f"BEGIN IMMEDIATE; {script} {stamp} COMMIT;")
-        except sqlite3.Error:
-            connection.close()
-            raise
-    return connection
+def tables() -> list[str]:
+    return re.findall(r"^CREATE TABLE (\w+)", "\n".join(migrations()), re.MULTILINE)
 
 
-def connect_to_read(path: str) -> sqlite3.Connection:
-    return sqlite3.connect(f"file:{quote(os.fsencode(path))}?mode=ro", uri=True, isolation_level=None)
-
-
-def _version(path: str, newest: int) -> int:
-    with closing(connect_to_read(path)) as connection:
-        (version,) = connection.execute("PRAGMA user_version").fetchone()
-        (application,) = connection.execute("PRAGMA application_id").fetchone()
-        (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
+def check_version(name: str, version: int, newest: int) -> None:
     if version > newest:
         raise StoreError(
-            f"the store {path} was written by a newer dibs: its format is {version}, and this one reads "
+            f"the store {name} was written by a newer dibs: its format is {version}, and this one reads "
             f"up to {newest}",
             "upgrade dibs; the store has not been touched",
         )
-    if tables and application != _APPLICATION_ID:
-        raise StoreError(f"{path} is not a store of dibs", "move it away, or set DIBS_HOME to another folder")
-    return int(version)
 
 
-def _check_file_system(folder: str) -> None:
-    folder = os.path.realpath(folder)
-    mounts = psutil.disk_partitions(all=True)
-    above = [mount for mount in mounts if os.path.commonpath((folder, mount.mountpoint)) == mount.mountpoint]
-    # Of mounts on one point, the last is the one in force.
-    mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
-    if mount and mount.fstype in _NETWORK_FILE_SYSTEMS:
-        raise StoreError(
-            f"{folder} is on a network file system ({mount.fstype}), where SQLite can lose data",
-            "set DIBS_HOME to a folder on a local disk, such as /var/tmp/dibs-$USER",
-        )
+def upsert(table: str, columns: str, keys: int) -> str:
+    """Writes a whole row. The first `keys` columns are its primary key."""
+    names = columns.split(", ")
+    changes = ", ".join(f"{name} = excluded.{name}" for name in names[keys:])
+    return (
+        f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(names))}) "
+        f"ON CONFLICT ({', '.join(names[:keys])}) DO UPDATE SET {changes}"
+    )
 
 
-@contextmanager
-def store_errors(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError) as error:
-        name = getattr(error, "sqlite_errorname", "")
-        hint = None
-        if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            hint = "free some space on the disk that holds DIBS_HOME"
-        elif name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            hint = "the store is damaged; put a backup in its place"
-        raise StoreError(f"{doing}: {error}", hint) from error
-
-
-def copy(path: str, destination: str) -> None:
-    """Writes a consistent copy of a store that is in use."""
-    with store_errors("cannot make a backup"):
-        with closing(connect_to_read(path)) as source:
-            source.execute("VACUUM INTO ?", (destination,))
-        with closing(sqlite3.connect(destination)) as backup, backup:
-            # Workers will have forgotten the attempts that the copy shows as running. This makes a site
-            # restored from it count them as lost, and not as never started.
-            backup.execute("UPDATE workers SET incarnation = ''")
+def following(table: str, column: str = "id") -> str:
+    """The next number of a column. There is one writer at a time, so it needs no sequence."""
+    return f"(SELECT coalesce(max({column}), 0) + 1 FROM {table})"

@@ -1,6 +1,5 @@
 """Commands, environments and the items of arrays: written once, and read when a task starts."""
 
-import sqlite3
 from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import sha256
@@ -9,6 +8,7 @@ from msgspec import Struct, json
 
 from dibs.model.indices import Indices
 from dibs.model.program import Item, Program
+from dibs.store.database import Database, following
 
 _BLOCK = 1000
 
@@ -20,7 +20,7 @@ class Stored(Struct, frozen=True):
 
 
 class Programs:
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Database) -> None:
         self._connection = connection
         self.get = lru_cache(256)(self._get)
         self.environment = lru_cache(32)(self._environment)
@@ -32,11 +32,11 @@ class Programs:
 
     def add(self, job: int, program: Program, environment: bytes, items: Sequence[Item]) -> None:
         execute, digest = self._connection.execute, sha256(environment).digest()
-        execute("INSERT OR IGNORE INTO environments (digest, variables) VALUES (?, ?)", (digest, environment))
-        execute(
-            "INSERT INTO programs SELECT ?, id, ? FROM environments WHERE digest = ?",
-            (job, json.encode(program), digest),
-        )
+        while not (row := execute("SELECT id FROM environments WHERE digest = ?", (digest,)).fetchone()):
+            execute(
+                f"INSERT INTO environments VALUES ({following('environments')}, ?, ?)", (digest, environment)
+            )
+        execute("INSERT INTO programs VALUES (?, ?, ?)", (job, row[0], json.encode(program)))
         for first in range(0, len(items), _BLOCK):
             execute(
                 "INSERT INTO items VALUES (?, ?, ?)", (job, first, json.encode(items[first : first + _BLOCK]))

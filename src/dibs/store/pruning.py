@@ -1,8 +1,7 @@
 """Deletes history, a bounded piece at a time."""
 
-import sqlite3
-
 from dibs.model.records import AttemptKey
+from dibs.store.database import Database
 from dibs.store.programs import Programs
 from dibs.store.rows import TermsTable
 
@@ -11,7 +10,7 @@ _ATTEMPTS_AT_A_TIME = 10_000
 
 
 class Pruning:
-    def __init__(self, connection: sqlite3.Connection, terms: TermsTable, programs: Programs) -> None:
+    def __init__(self, connection: Database, terms: TermsTable, programs: Programs) -> None:
         self._connection = connection
         self._terms = terms
         self._programs = programs
@@ -43,11 +42,8 @@ class Pruning:
         )
         return found
 
-    def claims(self, closed_by: int) -> list[int]:
-        execute, where = self._connection.execute, "FROM claims WHERE closed_at <= ?"
-        found = [claim for (claim,) in execute(f"SELECT id {where}", (closed_by,))]
-        execute(f"DELETE {where}", (closed_by,))
-        return found
+    def claims(self, closed_by: int) -> None:
+        self._connection.execute("DELETE FROM claims WHERE closed_at <= ?", (closed_by,))
 
     def leftovers(self) -> None:
         """Deletes the environments and terms that no job has any more."""

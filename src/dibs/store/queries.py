@@ -1,13 +1,15 @@
 """Questions about jobs, whether live or ended."""
 
-import sqlite3
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, json
 
-from dibs.model.records import Attempt, Claim, Job, Span, Terms
+from dibs.model.records import Attempt, AttemptKey, Claim, Job, Span, Terms
 from dibs.model.states import ENDED, After, State
 from dibs.store import rows
+from dibs.store.database import Database
+
+_SPANS_AT_A_TIME = 500
 
 
 class Entry(Struct):
@@ -21,7 +23,7 @@ class Entry(Struct):
 
 
 class Queries:
-    def __init__(self, connection: sqlite3.Connection, terms: rows.TermsTable) -> None:
+    def __init__(self, connection: Database, terms: rows.TermsTable) -> None:
         self._execute = connection.execute
         self._terms = terms
 
@@ -76,9 +78,13 @@ class Queries:
         ]
 
     def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[Span]:
-        """In order, from the one that holds the position. Use it up or drop it before the next commit."""
-        where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop"
-        return self._spans(where, job, position)
+        """In order, from the one that holds the position."""
+        where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop LIMIT ?"
+        while page := list(self._spans(where, job, position, _SPANS_AT_A_TIME)):
+            position = page[-1].end
+            yield from page
+            if len(page) < _SPANS_AT_A_TIME:
+                return
 
     def span(self, job: int, position: int) -> Span:
         return next(self._spans("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
@@ -94,7 +100,7 @@ class Queries:
         """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
         return self._execute(
             """SELECT reason, CASE WHEN reason IN ('exit', 'signal') THEN exit_code END AS code,
-                sum(stop - first) AS tasks
+                CAST(sum(stop - first) AS BIGINT) AS tasks
             FROM spans INDEXED BY failed_spans WHERE job = ? AND state = 'failed'
             GROUP BY reason, code ORDER BY tasks DESC, reason, code LIMIT 50""",
             (job,),
@@ -103,9 +109,9 @@ class Queries:
     def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[Span]:
         found = self._execute(
             f"""SELECT {rows.SPAN} FROM spans INDEXED BY failed_spans
-            WHERE job = ?1 AND state = 'failed' AND reason = ?2 AND (?3 IS NULL OR exit_code = ?3)
-            ORDER BY stop LIMIT ?4""",
-            (job, reason, exit_code, most),
+            WHERE job = ? AND state = 'failed' AND reason = ? AND (? OR exit_code = ?)
+            ORDER BY stop LIMIT ?""",
+            (job, reason, exit_code is None, exit_code, most),
         )
         return [rows.to_span(row, self._terms) for row in found]
 
@@ -119,6 +125,20 @@ class Queries:
             (job, first, last, most),
         )
         return [rows.to_attempt(row) for row in found][::-1]
+
+    def attempt(self, key: AttemptKey) -> Attempt | None:
+        query = f"SELECT {rows.ATTEMPT} FROM attempts WHERE job = ? AND position = ? AND number = ?"
+        row = self._execute(query, key).fetchone()
+        return rows.to_attempt(row) if row else None
+
+    def existing(self, jobs: Sequence[int]) -> set[int]:
+        """Those of the jobs that have not been pruned."""
+        query = "SELECT id FROM jobs WHERE id BETWEEN ? AND ?"
+        return {job for (job,) in self._execute(query, (min(jobs), max(jobs)))} & set(jobs)
+
+    def noticed(self) -> set[str]:
+        """The users who have yet to be told something."""
+        return {user for (user,) in self._execute("SELECT DISTINCT owner FROM notices")}
 
     def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, Terms]]:
         """Job, position, time queued, run time and terms of ended tasks that ran, past a job and position."""

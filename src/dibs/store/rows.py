@@ -1,25 +1,23 @@
 """Turns the model's records into rows and back."""
 
-import sqlite3
 from functools import lru_cache
-from typing import Any
+from hashlib import sha256
 
 from msgspec import json
 
-from dibs.model.records import Attempt, Job, Outcome, Span, Terms
+from dibs.model.records import Attempt, Claim, Job, Outcome, Span, Terms
 from dibs.model.resources import Amounts
-from dibs.model.states import Reason, State
-
-Row = tuple[Any, ...]
+from dibs.model.states import Reason, State, job_state
+from dibs.store.database import Database, Row, following
 
 JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled"
 SPAN = (
     "job, stop, first, terms, state, queued_at, wake_at, held, unmet, attempts, failures, losses, "
-    "ended_at, reason, exit_code, detail"
+    "verdict, ended_at, reason, exit_code, detail"
 )
 ATTEMPT = (
     "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, "
-    "ended_at, reason, exit_code, detail, peak_mem_bytes, cpu_ms"
+    "ended_at, reason, exit_code, detail, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
 )
 _STATES = {state.value: state for state in State}
 
@@ -27,7 +25,7 @@ _STATES = {state.value: state for state in State}
 class TermsTable:
     """Gives equal terms one id, and one object in memory."""
 
-    def __init__(self, connection: sqlite3.Connection) -> None:
+    def __init__(self, connection: Database) -> None:
         self._connection = connection
         self.id = lru_cache(100_000)(self._id)
         self.get = lru_cache(100_000)(self._get)
@@ -37,15 +35,24 @@ class TermsTable:
         self.get.cache_clear()
 
     def _id(self, terms: Terms) -> int:
-        encoded = (json.encode(terms),)
-        row = self._connection.execute("SELECT id FROM terms WHERE terms = ?", encoded).fetchone()
-        if row:
-            return int(row[0])
-        return self._connection.execute("INSERT INTO terms (terms) VALUES (?)", encoded).lastrowid or 0
+        execute, digest = self._connection.execute, sha256(encoded := json.encode(terms)).digest()
+        while not (row := execute("SELECT id FROM terms WHERE digest = ?", (digest,)).fetchone()):
+            execute(f"INSERT INTO terms VALUES ({following('terms')}, ?, ?)", (digest, encoded))
+        return int(row[0])
 
     def _get(self, terms_id: int) -> Terms:
         (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (terms_id,)).fetchone()
         return json.decode(encoded, type=Terms)
+
+
+def from_job(job: Job) -> Row:
+    state = job_state(job.counts, job.started_at is not None).value
+    counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled)
+    return (state, job.started_at, job.ended_at, *counts, job.id)
+
+
+def from_claim(claim: Claim) -> Row:
+    return claim.id, claim.kind.value, None if claim.holds_room else claim.ended_at, json.encode(claim)
 
 
 def to_job(row: Row) -> Job:
@@ -57,7 +64,7 @@ def from_span(span: Span, terms: TermsTable) -> Row:
     return (
         *(span.job, span.end, span.first, terms.id(span.terms), span.state.value, span.queued_at),
         *(span.wake_at, int(span.held), f"{span.unmet:x}" if span.unmet else None),
-        *(span.attempts, span.failures, span.losses),
+        *(span.attempts, span.failures, span.losses, span.verdict and json.encode(span.verdict)),
         *(_from_outcome(outcome)[:4] if outcome else (None,) * 4),
     )
 
@@ -66,7 +73,8 @@ def to_span(row: Row, terms: TermsTable) -> Span:
     job, stop, first, terms_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
     return Span(
         *(job, first, stop, terms.get(terms_id), _STATES[state], queued_at, wake_at, bool(held)),
-        *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[12:])),
+        *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[13:])),
+        verdict=row[12] and json.decode(row[12], type=Outcome),
     )
 
 
@@ -82,7 +90,7 @@ def from_attempt(attempt: Attempt) -> Row:
             attempt.stop and attempt.stop.value,
             attempt.stop_at,
         ),
-        *(_from_outcome(outcome) if outcome else (None,) * 6),
+        *(_from_outcome(outcome) if outcome else (None,) * 8),
     )
 
 
@@ -96,7 +104,10 @@ def to_attempt(row: Row) -> Attempt:
 
 def _from_outcome(outcome: Outcome) -> Row:
     reason = outcome.reason and outcome.reason.value
-    return outcome.ended_at, reason, outcome.exit_code, outcome.detail, outcome.peak_mem_bytes, outcome.cpu_ms
+    return (
+        *(outcome.ended_at, reason, outcome.exit_code, outcome.detail),
+        *(outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes),
+    )
 
 
 def _to_outcome(row: Row) -> Outcome | None:

@@ -1,70 +1,86 @@
 """Writes the record, and reads back what a restart needs."""
 
-import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import StoreError
 from dibs.model.records import Account, Changes, Machine, Snapshot
-from dibs.model.states import After, job_state
-from dibs.store import database, rows
+from dibs.model.states import After
+from dibs.store import rows
+from dibs.store.database import Database, following, upsert
 from dibs.store.programs import Programs
 from dibs.store.pruning import Pruning
 from dibs.store.queries import Queries
+from dibs.store.roster import Roster
 
-_PUT_SPAN = f"INSERT OR REPLACE INTO spans ({rows.SPAN}) VALUES ({', '.join('?' * 16)})"
-_PUT_ATTEMPT = f"INSERT OR REPLACE INTO attempts ({rows.ATTEMPT}) VALUES ({', '.join('?' * 17)})"
+_PUT_SPAN = upsert("spans", rows.SPAN, 2)
+_PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
+_PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
+_PUT_ACCOUNT = upsert("accounts", "owner, account", 1)
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?
     WHERE id = ?"""
+_PUT_WORKER = f"""
+    INSERT INTO workers VALUES (?, {following("workers", "seniority")}, ?, ?)
+    ON CONFLICT (name) DO UPDATE SET incarnation = excluded.incarnation, machine = excluded.machine"""
+_USE_ID = "UPDATE site SET last_id = ? WHERE last_id < ?"
+
+
+class DeposedError(StoreError):
+    """Another server has taken the store over."""
 
 
 class Store:
-    def __init__(self, path: str) -> None:
-        """Opens the store and takes it over: a server that opened it earlier can commit nothing more."""
-        self.path = path
-        self._connection = connection = database.connect(path)
-        self._terms = rows.TermsTable(connection)
-        self.queries = Queries(connection, self._terms)
-        self.programs = Programs(connection)
-        self.pruning = Pruning(connection, self._terms, self.programs)
-        with database.store_errors(f"cannot open the store {path}"):
-            connection.execute("UPDATE site SET epoch = epoch + 1")
-            self._epoch = self._site("epoch")
+    def __init__(self, database: Database, epoch: int = 0, elected: bool = False) -> None:
+        """Takes the store over: a server that opened it earlier can commit nothing more.
+
+        The epoch becomes at least the one given. If that was `elected`, it must be the newest.
+        """
+        self._connection = database
+        self._terms = rows.TermsTable(database)
+        self.queries = Queries(database, self._terms)
+        self.programs = Programs(database)
+        self.pruning = Pruning(database, self._terms, self.programs)
+        self.roster = Roster(database)
+        with self._transaction(f"cannot open the store {database.name}") as last:
+            if elected and last >= epoch:
+                raise DeposedError("another server has taken this store over")
+            self.epoch = max(epoch, last + 1)
+            database.execute("UPDATE site SET epoch = ?", (self.epoch,))
 
     def close(self) -> None:
         self._connection.close()
 
-    def _site(self, column: str) -> int:
-        return int(self._connection.execute(f"SELECT {column} FROM site").fetchone()[0])
-
     @contextmanager
     def transaction(self) -> Iterator[None]:
         """All that is written inside is on the disk when this returns."""
+        with self._transaction("cannot write to the store") as epoch:
+            if epoch != self.epoch:
+                raise DeposedError("another server has taken this store over")
+            yield
+
+    @contextmanager
+    def _transaction(self, doing: str) -> Iterator[int]:
         try:
-            with database.store_errors("cannot write to the store"):
-                self._connection.execute("BEGIN IMMEDIATE")
-                if self._site("epoch") != self._epoch:
-                    raise StoreError("another server has taken this store over")
-                yield
-                self._connection.execute("COMMIT")
+            with self._connection.errors(doing):
+                yield self._connection.begin()
+                self._connection.commit()
         except BaseException:
-            with suppress(sqlite3.Error):
-                self._connection.rollback()
+            self._connection.rollback()
             self._terms.forget()
             self.programs.forget()
             raise
 
     def next_id(self) -> int:
-        return self._site("last_id") + 1
+        return int(self._connection.execute("SELECT last_id + 1 FROM site").fetchone()[0])
 
     def add_job(self, job: int, user: str, name: str, now: int, after: tuple[tuple[After, int], ...]) -> None:
         execute = self._connection.execute
-        execute("UPDATE site SET last_id = max(last_id, ?)", (job,))
+        execute(_USE_ID, (job, job))
         execute(
             "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, 'waiting', ?)",
             (job, user, name, now),
@@ -79,33 +95,34 @@ class Store:
 
     def write(self, changes: Changes) -> None:
         execute, many = self._connection.execute, self._connection.executemany
-        for job in changes.jobs.values():
-            state = job_state(job.counts, job.started_at is not None).value
-            counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled)
-            execute(_PUT_JOB, (state, job.started_at, job.ended_at, *counts, job.id))
+        many(_PUT_JOB, map(rows.from_job, changes.jobs.values()))
         many(_PUT_SPAN, [rows.from_span(span, self._terms) for span in changes.spans.values()])
-        for key, attempt in changes.attempts.items():
-            if attempt:
-                execute(_PUT_ATTEMPT, rows.from_attempt(attempt))
+        many(_PUT_ATTEMPT, map(rows.from_attempt, filter(None, changes.attempts.values())))
+        if forgotten := [key for key, attempt in changes.attempts.items() if attempt is None]:
+            many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", forgotten)
+        for name, machine in changes.machines.items():
+            if machine:
+                execute(
+                    _PUT_WORKER, (name, machine.incarnation, json.encode(replace(machine, incarnation="")))
+                )
             else:
-                execute("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", key)
-        for machine in changes.machines.values():
-            execute(
-                """INSERT INTO workers VALUES (?, ?, ?)
-                ON CONFLICT (name) DO UPDATE
-                SET incarnation = excluded.incarnation, machine = excluded.machine""",
-                (machine.name, machine.incarnation, json.encode(replace(machine, incarnation=""))),
-            )
-        for claim in changes.claims.values():
-            closed_at = None if claim.holds_room else claim.ended_at
-            row = (claim.id, claim.kind.value, closed_at, json.encode(claim))
-            execute("INSERT OR REPLACE INTO claims VALUES (?, ?, ?, ?)", row)
-            execute("UPDATE site SET last_id = max(last_id, ?)", (claim.id,))
+                execute("DELETE FROM workers WHERE name = ?", (name,))
+        if changes.claims:
+            many(_PUT_CLAIM, map(rows.from_claim, changes.claims.values()))
+            execute(_USE_ID, (max(changes.claims),) * 2)
         for account in changes.accounts.values():
-            execute("INSERT OR REPLACE INTO accounts VALUES (?, ?)", (account.user, json.encode(account)))
+            execute(_PUT_ACCOUNT, (account.user, json.encode(account)))
+        for notice in changes.notices:
+            execute(f"INSERT INTO notices VALUES ({following('notices')}, ?, ?)", notice)
+
+    def take_notices(self, user: str) -> list[str]:
+        execute = self._connection.execute
+        found = execute("SELECT notice FROM notices WHERE owner = ? ORDER BY id", (user,)).fetchall()
+        execute("DELETE FROM notices WHERE owner = ?", (user,))
+        return [notice for (notice,) in found]
 
     def load(self) -> Snapshot:
-        with database.store_errors(f"cannot read the store {self.path}"):
+        with self._connection.errors(f"cannot read the store {self._connection.name}"):
             return self._load()
 
     def _load(self) -> Snapshot:
@@ -119,8 +136,8 @@ class Store:
             job.spans.append(span := rows.to_span(row, self._terms))
             span.job = job.id  # One integer object for both.
         for (job_id,) in execute(
-            f"SELECT id FROM jobs CROSS JOIN dependencies ON job = id AND bit = 0 {live}"
-        ):
+            f"SELECT id FROM jobs CROSS JOIN dependencies {live} AND job = id AND bit = 0"
+        ).fetchall():
             jobs[job_id].after = self.queries.after(job_id)
         attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {live}")
         return Snapshot(
@@ -128,7 +145,9 @@ class Store:
             [rows.to_attempt(row) for row in attempts],
             [
                 replace(json.decode(machine, type=Machine), incarnation=incarnation)
-                for incarnation, machine in execute("SELECT incarnation, machine FROM workers ORDER BY rowid")
+                for incarnation, machine in execute(
+                    "SELECT incarnation, machine FROM workers ORDER BY seniority"
+                )
             ],
             [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
             self.queries.claims(live=True),

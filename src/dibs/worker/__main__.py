@@ -1,38 +1,86 @@
-"""The built-in worker: `python -m dibs.worker HOME NAME SIZE`. It exits when its standard input closes."""
+"""The worker process: `python -m dibs.worker HOME MODE`, as `dibs.model.daemon` describes.
+
+It reads its setup from the home. TERM stops it and leaves its jobs running, and USR1 cancels them first. One
+that has no credential is tied to its server, and also stops when its standard input closes.
+"""
 
 import asyncio
-import fcntl
-import logging
-import os
+import signal
 import sys
+from contextlib import suppress
 
 import uvloop
-from msgspec import json
+from msgspec import DecodeError, json
 
-from dibs.model.home import Home, open_private
-from dibs.model.settings import Size
+from dibs.model import daemon
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, UnreachableError
+from dibs.model.home import Home, read_saved
+from dibs.model.settings import Setup
 from dibs.worker import linux
 from dibs.worker.runner import Runner
 
+_JOIN_S = 20
+_LAST_WORKER_S = 10
+"""The worker of a server that was killed may still be on its way out."""
 
-async def _work(home: Home, name: str, size: Size) -> None:
-    runner = Runner(home, name, size)
-    work = asyncio.create_task(runner.run())
-    asyncio.get_running_loop().add_reader(sys.stdin, work.cancel)
+
+async def _work(home: Home, setup: Setup, mode: str, ready: daemon.Ready) -> None:
+    loop, runner = asyncio.get_running_loop(), Runner(home, setup)
+    signals = asyncio.Queue[int]()
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
+        loop.add_signal_handler(number, signals.put_nowait, number)
+
+    def server_gone() -> None:
+        loop.remove_reader(sys.stdin)
+        signals.put_nowait(signal.SIGTERM)
+
+    if setup.token is None:
+        loop.add_reader(sys.stdin, server_gone)
+
+    async def attend() -> None:
+        if mode != daemon.FOREGROUND:
+            await _await_joining(runner, must=mode == daemon.BACKGROUND)
+        ready({})
+        if mode == daemon.CANCELLING or await signals.get() == signal.SIGUSR1:
+            await runner.adopted.wait()
+            await runner.cancel_jobs()
+        await runner.say_goodbye()
+
+    tasks = [asyncio.create_task(runner.run()), asyncio.create_task(attend())]
     try:
-        await work
-    except asyncio.CancelledError:
-        runner.shut_down()
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        if runner.adopted.is_set():
+            runner.shut_down()
 
 
-def main() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s worker %(levelname)s %(message)s")
-    home = Home(sys.argv[1])
-    # The worker of a server that was killed may still be on its way out.
-    fcntl.flock(open_private(home.worker_lock, os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
+async def _await_joining(runner: Runner, must: bool) -> None:
+    await runner.adopted.wait()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_JOIN_S if must else _JOIN_S / 4):
+            while not (runner.joined.is_set() or runner.refused):
+                await asyncio.sleep(0.01)
+    if must and runner.refused:
+        raise NotAllowedError(f"the server refused this worker: {runner.trouble}")
+    if must and not runner.joined.is_set():
+        raise UnreachableError(f"the worker could not join: {runner.trouble}")
+
+
+def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
+    try:
+        setup = json.decode(read_saved(home.setup) or b"", type=Setup)
+    except DecodeError:
+        raise InvalidError(
+            f"{home.setup} is missing or damaged", "dibs worker start --join writes it"
+        ) from None
+    if not daemon.lock(home.worker_lock, 1 if setup.token else _LAST_WORKER_S):
+        raise BusyError(f"a worker is already running in {home.path}")
     linux.become_subreaper()
-    uvloop.run(_work(home, sys.argv[2], json.decode(sys.argv[3], type=Size)))
+    uvloop.run(_work(home, setup, mode, ready))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(daemon.run("worker", _serve))

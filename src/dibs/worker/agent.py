@@ -1,22 +1,24 @@
 """What a worker holds and what it owes the server. No I/O: each method returns orders for the keepers."""
 
-from dibs.model.messages import Ack, Limit, Recall, Report, Result, Start, Status, Stop
+from dibs.model.messages import Ack, Keys, Limit, Recall, Report, Result, Start, Status, Stop, Unfit
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 
-KeeperOrder = Start | Stop | Limit
+KeeperOrder = Start | Stop | Limit | Keys
 
 _FEW_LEFT = 8
 """A report may wait for company while the window holds more tasks than this."""
 
 
 class Agent:
-    def __init__(self) -> None:
+    def __init__(self, total: Amounts = ()) -> None:
+        self._total = dict(total)
         self.running: dict[AttemptKey, tuple[int, Amounts]] = {}
         self.results: dict[AttemptKey, Result] = {}
         """Kept until the server acknowledges them."""
         self._window: dict[AttemptKey, tuple[int, Start]] = {}
         self._status = Status()
+        self._cancelling = False
         self._news: Report | None = None
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
@@ -26,7 +28,8 @@ class Agent:
         """The report that opens a session."""
         self._news = None
         started = [(key, started_at) for key, (started_at, _) in self.running.items()]
-        return Report(now, started, list(self.results.values()), status=self._status)
+        cancelled = [*self.running, *self.results] if self._cancelling else []
+        return Report(now, started, list(self.results.values()), status=self._status, cancelled=cancelled)
 
     def disconnected(self) -> None:
         """The window can no longer be recalled, so it is given up."""
@@ -56,8 +59,20 @@ class Agent:
         if start.window_ms is not None:
             self._window[start.key] = (now + start.window_ms, start)
             return []
+        if not self._has_room(start.grant):
+            self._report().refused.append(start.key)
+            return []
         self.running[start.key] = (now, start.grant)
         return [start]
+
+    def _has_room(self, grant: Amounts) -> bool:
+        """The server keeps this count too. Whatever it may believe, the machine is not overfilled."""
+        left = self._total.copy()
+        for held in (grant, *(held for _, held in self.running.values())):
+            for name, amount in held:
+                if name in left:
+                    left[name] -= amount
+        return all(left.get(name, 0) >= 0 for name, _ in grant)
 
     def ended(self, result: Result, now: int) -> list[KeeperOrder]:
         _, grant = self.running.pop(result.key, (0, ()))
@@ -79,6 +94,16 @@ class Agent:
         del self.running[key]
         self._report().returned.append(key)
         self.set_status(Status(reason, self._status.foreign_devices))
+
+    def unfit(self, unfit: Unfit) -> None:
+        del self.running[unfit.key]
+        self._report().unfit.append(unfit)
+        self._give_back(list(self._window))
+
+    def cancel_everything(self) -> list[KeeperOrder]:
+        self._cancelling = True
+        self._report().cancelled += self.running
+        return [Stop(key) for key in self.running]
 
     def set_status(self, status: Status) -> None:
         if status != self._status:

@@ -1,7 +1,6 @@
 """Finds the machine's NVIDIA GPUs, and notices when someone uses one outside dibs."""
 
 import logging
-import os
 from collections.abc import Container
 from contextlib import suppress
 from typing import Any
@@ -18,12 +17,12 @@ _IN_USE = 0.1
 
 
 class Gpus:
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, visible: str | None) -> None:
         self._handles: dict[str, Any] = {}
         detected = _detect()
         ids = size.gpu_ids
         if ids is None:
-            ids = _visible([str(index) for index in range(len(detected))])
+            ids = _visible([str(index) for index in range(len(detected))], visible)
             if detected:
                 ids = [one for one in ids if _match(one, detected) or one.startswith("MIG-")]
         devices = []
@@ -61,9 +60,8 @@ def _detect() -> list[tuple[str, Any]]:
     return detected
 
 
-def _visible(every: list[str]) -> list[str]:
+def _visible(every: list[str], listed: str | None) -> list[str]:
     """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first entry that names no device."""
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return every
     ids: list[str] = []

@@ -10,10 +10,15 @@ from contextlib import suppress
 from msgspec import DecodeError, Struct, field
 
 from dibs.link.frames import Reader, frame
-from dibs.model.home import open_private
-from dibs.model.messages import Limit, Message, Result, Start, Stop
+from dibs.model.messages import Keys, Limit, Message, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
+
+
+class Sandbox(Struct, frozen=True):
+    program: str
+    hidden: list[str]
+    read_only: list[str]
 
 
 class Begun(Message):
@@ -21,6 +26,16 @@ class Begun(Message):
     at: int
     grant: Amounts
     keeper_pid: int
+
+
+class Launch(Message):
+    """An attempt, and how this worker has chosen to run it."""
+
+    start: Start
+    workspaces: str
+    account: str | None = None
+    """The account to run it as, where that is not the keeper's own."""
+    sandbox: Sandbox | None = None
 
 
 class Ready(Message):
@@ -38,13 +53,13 @@ class Retire(Message):
     """Every result has been acknowledged, and no more work will come."""
 
 
-ToKeeper = Start | Stop | Limit | Retire
-FromKeeper = Ready | Result | Declined
+ToKeeper = Launch | Stop | Limit | Keys | Retire
+FromKeeper = Ready | Result | Declined | Unfit
 
 
 class Journal:
-    def __init__(self, path: str) -> None:
-        self._fd = open_private(path, os.O_WRONLY)
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
         self._size = 0
 
     def append(self, record: Begun | Result) -> None:

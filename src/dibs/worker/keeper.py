@@ -1,6 +1,8 @@
-"""The keeper process: `python -m dibs.worker.keeper HOME ID`, with its listening socket as standard input.
+"""The keeper process: `python -m dibs.worker.keeper HOME ID [attached]`.
 
 It owns one attempt at a time and needs no worker to see it through. A new worker finds it by its socket.
+That socket is its standard input, and its journal its standard output. An attached keeper, which runs under
+another account than its worker, is also given the folder for its logs as descriptor 3.
 """
 
 import os
@@ -10,29 +12,36 @@ import socket
 import sys
 from contextlib import ExitStack, suppress
 
+from msgspec.structs import replace
+
 from dibs.link.frames import Reader, frame
 from dibs.model import clock
 from dibs.model.home import Home
-from dibs.model.messages import Limit, Result, Start, Stop
+from dibs.model.messages import Keys, Limit, Result, Stop, Unfit
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
-from dibs.model.text import pack
 from dibs.worker import linux, spawning
-from dibs.worker.journal import Begun, Declined, FromKeeper, Journal, Ready, Retire, ToKeeper
+from dibs.worker.journal import Begun, Declined, FromKeeper, Journal, Launch, Ready, Retire, ToKeeper
+from dibs.worker.terminal import Terminal
 from dibs.worker.tree import Tree
 
 _REWRITE_MS = 1000
+_LOGS_FD = 3
 
 
 class Keeper:
-    def __init__(self, home: Home, keeper_id: str) -> None:
-        self._home = home
+    def __init__(self, home: Home, keeper_id: str, attached: bool) -> None:
+        self._logs = f"/proc/self/fd/{_LOGS_FD}" if attached else home.logs
+        self._attached = attached
         self._id = keeper_id
-        self._journal = Journal(home.keeper_file(keeper_id, "journal"))
+        self._journal = Journal(os.dup(1))
+        os.dup2(2, 1)
         self._listener = socket.socket(fileno=0)
         self._worker: socket.socket | None = None
         self._reader = Reader[ToKeeper](ToKeeper)
         self._tree: Tree | None = None
+        self._terminal: Terminal | None = None
+        self._output: list[int] = []
         self._unwritten: list[Result] = []
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -45,13 +54,15 @@ class Keeper:
         self._accept()
         while self._worker or self._tree or self._unwritten:
             wait_ms = self._tree.wait_ms() if self._tree else _REWRITE_MS if self._unwritten else None
-            for fd, _ in self._poll.poll(wait_ms):
-                if fd == self._signals:
-                    os.read(fd, 4096)
-                elif self._worker:
-                    self._receive(self._worker)
-                else:
-                    self._accept()
+            ready = dict(self._poll.poll(wait_ms))
+            if self._signals in ready:
+                os.read(self._signals, 4096)
+            if self._terminal:
+                self._terminal.relay()
+            if self._worker and self._worker.fileno() in ready:
+                self._receive(self._worker)
+            elif self._listener.fileno() in ready:
+                self._accept()
             if self._tree and (result := self._tree.advance()):
                 self._tree = None
                 self._finish(result)
@@ -77,40 +88,63 @@ class Keeper:
             worker.close()
             self._worker = None
         for order in self._reader.feed(data):
-            if isinstance(order, Start):
+            if isinstance(order, Launch):
                 self._start(order)
             elif isinstance(order, Retire):
                 sys.exit()
             elif self._tree and self._tree.key == order.key:
                 self._steer(self._tree, order)
 
-    def _steer(self, tree: Tree, order: Stop | Limit) -> None:
-        if isinstance(order, Stop):
-            tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
-        else:
+    def _steer(self, tree: Tree, order: Stop | Limit | Keys) -> None:
+        if isinstance(order, Limit):
             tree.limit_ms = order.limit_ms
+        elif isinstance(order, Stop):
+            tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
+            if self._terminal:
+                self._terminal.close()  # A shell ignores TERM, but not a hang-up.
+        elif self._terminal:
+            self._terminal.type(order)
 
-    def _start(self, start: Start) -> None:
-        now = clock.now()
+    def _start(self, launch: Launch) -> None:
+        start, now = launch.start, clock.now()
         with ExitStack() as stack:
             try:
-                logs = spawning.open_logs(self._home, start, stack)
-                if start.workspace is not None:
-                    start.variables["DIBS_WORKSPACE"] = pack(folder := self._home.workspace(start.workspace))
-                    os.makedirs(folder, 0o700, exist_ok=True)
+                process = spawning.Process(launch, stack)
+                self._output = spawning.open_logs(self._logs, start, process.account, self._attached)
+                process.make_workspace()
                 self._write_results(strict=True)
+                self._terminal = (
+                    Terminal(start.terminal, self._output[0], self._poll) if start.terminal else None
+                )
                 self._journal.append(Begun(start.key, now, start.grant, os.getpid()))
+            except spawning.SpawnError as error:
+                self._send(Unfit(start.key, error.detail, start.same_folder))
+                return
             except OSError as error:
+                self._close_output()
                 self._send(Declined(start.key, f"it cannot write to its disk: {error.strerror}"))
                 return
             try:
-                self._tree = Tree(start, spawning.spawn(start, logs, self._id), now)
+                terminal = self._terminal.hand_over(stack) if self._terminal else None
+                self._tree = Tree(start, process.spawn(self._output, terminal, self._id), now)
             except spawning.SpawnError as error:
                 self._finish(
                     Result(start.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
                 )
 
+    def _close_output(self) -> list[int]:
+        """Gives the size of each log."""
+        if self._terminal:
+            self._terminal.close()
+        sizes = [os.lseek(fd, 0, os.SEEK_END) for fd in self._output]
+        for fd in self._output:
+            os.close(fd)
+        self._terminal, self._output = None, []
+        return sizes
+
     def _finish(self, result: Result) -> None:
+        stdout_bytes, stderr_bytes = self._close_output()
+        result.outcome = replace(result.outcome, stdout_bytes=stdout_bytes, stderr_bytes=stderr_bytes)
         self._unwritten.append(result)
         self._write_results()
         self._send(result)
@@ -131,7 +165,14 @@ class Keeper:
                 self._worker.sendall(frame(message))
 
 
-if __name__ == "__main__":
-    os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # Whatever leaked in here would leak into every job.
+def main() -> None:
+    if attached := sys.argv[3:] == ["attached"]:
+        os.set_inheritable(_LOGS_FD, False)
+    # Whatever leaked in here would leak into every job.
+    os.closerange(_LOGS_FD + attached, os.sysconf("SC_OPEN_MAX"))
     linux.become_subreaper()
-    Keeper(Home(sys.argv[1]), sys.argv[2]).run()
+    Keeper(Home(sys.argv[1]), sys.argv[2], attached).run()
+
+
+if __name__ == "__main__":
+    main()

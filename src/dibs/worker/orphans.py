@@ -22,6 +22,14 @@ async def end(keeper_id: str, session: int | None, keepers: Callable[[], Contain
     reap()
 
 
+def session_is_empty(session: int) -> bool:
+    for pid in psutil.pids():
+        with suppress(OSError, psutil.Error):
+            if os.getsid(pid) == session and psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True
+
+
 def reap() -> None:
     with suppress(ChildProcessError):
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -39,7 +47,7 @@ def _find(keeper_id: str, session: int | None, keepers: Container[int]) -> list[
     found = []
     for process in living:
         with suppress(psutil.Error, OSError):
-            if process.uids().real == os.getuid() and (
+            if os.getuid() in (0, process.uids().real) and (
                 # The worker is a subreaper too, so what a keeper of its own leaves becomes its child.
                 (process.ppid() == os.getpid() and process.pid not in keepers)
                 or os.getsid(process.pid) == session

@@ -4,7 +4,6 @@ import asyncio
 import os
 import secrets
 import socket
-import sys
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -13,12 +12,13 @@ from dibs.link import unix
 from dibs.link.channel import Channel
 from dibs.model import clock
 from dibs.model.home import Home, open_private
-from dibs.model.messages import Result, Start
+from dibs.model.messages import Result, Start, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.states import Reason
-from dibs.worker import journal, linux, orphans
+from dibs.worker import journal, keepers, orphans
 from dibs.worker.agent import Agent, KeeperOrder
 from dibs.worker.journal import Begun, Declined, FromKeeper, Ready, Retire
+from dibs.worker.people import People
 
 _IDLE_MS = 60_000
 _MOST_ATTEMPTS = 10_000
@@ -26,10 +26,13 @@ _MOST_ATTEMPTS = 10_000
 
 
 class _Keeper:
-    def __init__(self, keeper_id: str, pid: int | None) -> None:
+    def __init__(self, keeper_id: str, user: str | None, adopted: bool) -> None:
         self.id = keeper_id
-        self.pid = pid
-        """None for one that was adopted."""
+        self.user = user
+        """The person under whose own account it runs, if they attached."""
+        self.adopted = adopted
+        self.pid: int | None = None
+        """Of one that is this worker's child."""
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
         self.attempts = 0
@@ -40,9 +43,10 @@ class _Keeper:
 
 
 class Pool:
-    def __init__(self, home: Home, agent: Agent, changed: Callable[[], None]) -> None:
+    def __init__(self, home: Home, agent: Agent, people: People, changed: Callable[[], None]) -> None:
         self._home = home
         self._agent = agent
+        self._people = people
         self._changed = changed
         self._keepers: dict[str, _Keeper] = {}
         self._busy: dict[AttemptKey, _Keeper] = {}
@@ -50,18 +54,7 @@ class Pool:
         self._tasks: set[asyncio.Task[Any]] = set()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
-        self.incarnation, self._rebooted = self._incarnation()
-
-    def _incarnation(self) -> tuple[str, bool]:
-        """A name that lasts for as long as the journals can be trusted to be whole."""
-        path, boot = os.path.join(self._home.keepers, "incarnation"), linux.boot_id()
-        with suppress(FileNotFoundError), open(path, errors="replace") as file:
-            if (name := file.read()).startswith(boot):
-                return name, False
-        name = f"{boot}/{secrets.token_hex(8)}"
-        with suppress(OSError), open(path, "w", opener=open_private) as file:
-            file.write(name)
-        return name, True
+        self.incarnation, self._rebooted = keepers.incarnation(home)
 
     def _path(self, keeper: _Keeper, kind: str) -> str:
         return self._home.keeper_file(keeper.id, kind)
@@ -76,7 +69,9 @@ class Pool:
         for name in sorted(os.listdir(self._home.keepers)):
             keeper_id, _, kind = name.partition(".")
             if kind == "journal":
-                keeper = self._keepers[keeper_id] = _Keeper(keeper_id, None)
+                keeper = self._keepers[keeper_id] = _Keeper(
+                    keeper_id, keepers.given(self._home, keeper_id)[0], True
+                )
                 try:
                     self._attach(keeper, unix.connect(self._path(keeper, "sock")))
                 except OSError:
@@ -92,28 +87,38 @@ class Pool:
                 keeper.channel.send([order])
 
     def _start(self, start: Start) -> None:
+        user = start.user if self._people.is_attached(start.user) else None
         try:
-            keeper = self._idle.pop() if self._idle else self._spawn()
+            if isinstance(launch := self._people.launch(start), str):
+                self._unfit(Unfit(start.key, launch, whole_job=True))
+                return
+            keeper = next((keeper for keeper in reversed(self._idle) if keeper.user == user), None)
+            if keeper:
+                self._idle.remove(keeper)
+            keeper = keeper or self._spawn(user)
+            if user:
+                keepers.note_given(self._home, keeper.id, user, start.key)
         except OSError as error:
-            self._decline(start.key, f"it cannot start a keeper: {error.strerror}")
+            self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
             return
         assert keeper.channel
         keeper.key, self._busy[start.key] = start.key, keeper
         keeper.attempts += 1
-        keeper.channel.send([start])
+        keeper.channel.send([launch])
 
-    def _spawn(self) -> _Keeper:
-        keeper = _Keeper(secrets.token_hex(8), None)
+    def _spawn(self, user: str | None) -> _Keeper:
+        keeper = _Keeper(secrets.token_hex(8), user, adopted=False)
         try:
-            os.close(open_private(self._path(keeper, "journal"), os.O_CREAT | os.O_WRONLY))
             # The socket listens before its keeper exists, so no worker can take a starting keeper for dead.
-            with unix.listen(self._path(keeper, "sock")) as listener:
+            with (
+                open(self._path(keeper, "journal"), "wb", opener=open_private) as file,
+                unix.listen(self._path(keeper, "sock")) as listener,
+            ):
                 connection = unix.connect(self._path(keeper, "sock"))
-                argv = [sys.executable, "-P", "-m", "dibs.worker.keeper", self._home.path, keeper.id]
-                stdin = (os.POSIX_SPAWN_DUP2, listener.fileno(), 0)
-                keeper.pid = os.posix_spawn(
-                    argv[0], argv, os.environ, file_actions=[stdin], setsid=True, setsigmask=()
-                )
+                if user:
+                    self._people.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
+                else:
+                    keeper.pid = keepers.spawn(self._home, keeper.id, listener.fileno(), file.fileno())
         except OSError:
             self._remove_files(keeper)
             raise
@@ -136,13 +141,20 @@ class Pool:
         elif message.key == keeper.key:
             self._free(keeper)
             if isinstance(message, Declined):
-                self._decline(message.key, message.reason)
+                self._decline(message.key, message.reason, keeper.user)
+            elif isinstance(message, Unfit):
+                self._unfit(message)
             else:
                 self._ended(keeper, message)
 
     def _read_journal(self, keeper: _Keeper, unwritten: list[Result]) -> None:
         contents = journal.read(self._path(keeper, "journal"))
         results = contents.results | {result.key: result for result in unwritten}
+        if keeper.user:
+            _, given = keepers.given(self._home, keeper.id)
+            results = {key: result for key, result in results.items() if key in given}
+            if contents.unfinished and contents.unfinished.key not in given:
+                contents.unfinished = None
         for result in results.values():
             self._ended(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
@@ -153,7 +165,7 @@ class Pool:
         assert keeper.key
         del self._busy[keeper.key]
         keeper.key, keeper.idle_since = None, clock.steady()
-        if keeper.pid and keeper.channel and keeper.attempts < _MOST_ATTEMPTS:
+        if not keeper.adopted and keeper.channel and keeper.attempts < _MOST_ATTEMPTS:
             self._idle.append(keeper)
 
     def _ended(self, keeper: _Keeper, result: Result) -> None:
@@ -161,7 +173,14 @@ class Pool:
         self.send(self._agent.ended(result, clock.now()))
         self._changed()
 
-    def _decline(self, key: AttemptKey, reason: str) -> None:
+    def _unfit(self, unfit: Unfit) -> None:
+        self._agent.unfit(unfit)
+        self._changed()
+
+    def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
+        if user:  # One person's trouble must not pause the worker for all.
+            self._unfit(Unfit(key, f"under {user}'s own account, {reason}"))
+            return
         self.declined_at = clock.steady()
         self._agent.declined(key, reason)
         self._changed()
@@ -181,12 +200,18 @@ class Pool:
             if key in contents.results:
                 self._ended(keeper, contents.results[key])
             else:
-                self._decline(key, "a keeper died before it could begin; see server.log")
+                self._decline(key, "a keeper died before it could begin; see its log", keeper.user)
         keeper.known.set()
 
     async def _bury(self, keeper: _Keeper, begun: Begun) -> None:
-        before_reboot = self._rebooted and keeper.pid is None
-        if not before_reboot:
+        before_reboot = self._rebooted and keeper.adopted
+        if keeper.user and not before_reboot:
+            session = begun.keeper_pid
+            keeper.known.set()  # It may take until they attach again.
+            await self._people.bury(
+                keeper.user, keeper.id, session, lambda: orphans.session_is_empty(session)
+            )
+        elif not before_reboot:
             await orphans.end(keeper.id, begun.keeper_pid, self._pids)
         self._free(keeper)
         detail = "its machine restarted" if before_reboot else "its keeper died"
@@ -195,6 +220,9 @@ class Pool:
 
     def _pids(self) -> set[int]:
         return {keeper.pid for keeper in self._keepers.values() if keeper.pid and keeper.channel}
+
+    def user_of(self, key: AttemptKey) -> str | None:
+        return self._busy[key].user if key in self._busy else None
 
     def tidy(self) -> None:
         """Retires keepers that are of no more use, and deletes the journals that nobody needs."""
@@ -214,6 +242,6 @@ class Pool:
         self.tidy()
 
     def _remove_files(self, keeper: _Keeper) -> None:
-        for kind in ("sock", "journal"):
+        for kind in keepers.KINDS:
             with suppress(FileNotFoundError):
                 os.unlink(self._path(keeper, kind))

@@ -2,10 +2,11 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 
 import psutil
 
-from dibs.model.resources import CPU, DISK, MEM, Amounts
+from dibs.model.resources import CPU, DISK, MEM, Amounts, Device
 from dibs.model.settings import Size
 from dibs.model.units import WHOLE, format_size
 from dibs.worker import linux
@@ -23,6 +24,17 @@ def total(size: Size, folder: str, proc: str = "/proc/self") -> Amounts:
         DISK: shutil.disk_usage(folder).free,
     }
     return tuple((found | size.amounts).items())
+
+
+def labels(devices: Sequence[Device]) -> dict[str, str]:
+    """Where its GPUs differ, it has no `gpu_model`, and `gpu_mem` is the smallest: a job may get any."""
+    found = {"arch": os.uname().machine, "os": os.uname().sysname.lower()}
+    if len(models := {device.model for device in devices}) == 1 and (model := models.pop()):
+        found["gpu_model"] = model
+    if mem_bytes := min((device.mem_bytes or 0 for device in devices), default=0):
+        # Drivers keep a little back, so an 80 GiB card reports 79.6.
+        found["gpu_mem"] = f"{-(-mem_bytes // 2**30)}GiB"
+    return found
 
 
 def disk_trouble(folder: str) -> str | None:

@@ -3,80 +3,161 @@
 import asyncio
 import logging
 import os
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
 
-from dibs.link import unix
-from dibs.link.channel import Channel
 from dibs.model import clock
+from dibs.model.errors import NotAllowedError
 from dibs.model.home import Home
-from dibs.model.messages import PROTOCOL, Hello, Refuse, Status, ToWorker
+from dibs.model.messages import Disown, Goodbye, Hello, Status
+from dibs.model.packets import FromServer, Grew, Question
 from dibs.model.records import Machine
 from dibs.model.resources import device_ids
-from dibs.model.settings import Size
+from dibs.model.settings import Setup
 from dibs.worker import probes
 from dibs.worker.agent import Agent
+from dibs.worker.carriers import Carrier, SocketCarrier
 from dibs.worker.gpus import Gpus
+from dibs.worker.keepsakes import Keepsakes
+from dibs.worker.people import People
 from dibs.worker.pool import Pool
+from dibs.worker.uplink import Uplink
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _GPU_TICKS = 5
-_RECONNECT_S = 0.5
 _GATHER_S = 0.01
 """How long news may wait while the window has plenty. Fewer reports mean fewer commits."""
 _PAUSE_AFTER_DECLINE_MS = 2000
+_LAST_ACK_S = 5.0
 
 
 class Runner:
-    def __init__(self, home: Home, name: str, size: Size) -> None:
+    def __init__(self, home: Home, setup: Setup) -> None:
         self._home = home
+        self._setup = setup
         self._loop = asyncio.get_running_loop()
-        self._agent = Agent()
-        self._pool = Pool(home, self._agent, self._changed)
-        self._gpus = Gpus(size)
-        self._foreign: tuple[str, ...] = ()
-        self._server: Channel[ToWorker] | None = None
-        self._gathering: asyncio.TimerHandle | None = None
         os.makedirs(home.logs, 0o700, exist_ok=True)
-        self._machine = Machine(
-            name, probes.total(size, home.logs), self._gpus.devices, self._pool.incarnation
-        )
+        self._gpus = Gpus(setup.size, setup.visible_devices)
+        self._total = probes.total(setup.size, home.logs)
+        self._agent = Agent((*self._total, *((one.resource, one.units) for one in self._gpus.devices)))
+        self._uplink = Uplink(secrets.randbits(62), self._hello, self._agent.disconnected)
+        self._people = People(home, setup, self._introduce)
+        self._pool = Pool(home, self._agent, self._people, self._changed)
+        self._keepsakes = Keepsakes(home, self._people)
+        self._carrier = self._make_carrier()
+        self._foreign: tuple[str, ...] = ()
+        self._stopping = self._gone = False
+        self._gathering: asyncio.TimerHandle | None = None
+        self._beat: asyncio.TimerHandle | None = None
+        self._answering: set[asyncio.Task[None]] = set()
+        self.adopted = asyncio.Event()
+        self.joined = asyncio.Event()
+
+    def _make_carrier(self) -> Carrier:
+        if self._setup.token is None:
+            return SocketCarrier(self._home, self._heard)
+        from dibs.worker.nats_carrier import NatsCarrier
+
+        return NatsCarrier(self._home, self._setup.token, self._heard)
+
+    @property
+    def trouble(self) -> str:
+        return self._uplink.refusal or self._carrier.trouble or "the server does not answer"
+
+    @property
+    def refused(self) -> bool:
+        return self._uplink.refusal is not None
+
+    @property
+    def running(self) -> int:
+        return len(self._agent.running)
 
     async def run(self) -> None:
+        """Runs until cancelled. If the site revokes it, it ends its jobs and raises NotAllowedError."""
+        await self._people.open_door()
         await self._pool.adopt()
         await self._look_at_gpus()
         self._look_at_disk()
-        await asyncio.gather(self._stay_connected(), self._keep_house())
+        self.adopted.set()
+        keeping_house = asyncio.create_task(self._keep_house())
+        try:
+            await self._carrier.run(self._introduce)
+        except NotAllowedError:
+            await self.cancel_jobs(report=False)  # The site has counted them lost, and runs them elsewhere.
+            raise
+        finally:
+            keeping_house.cancel()
+
+    async def cancel_jobs(self, report: bool = True) -> None:
+        self._stopping = True
+        self._look_at_disk()
+        self._pool.send(self._agent.cancel_everything())
+        self._changed()
+        await _until(lambda: not self._agent.running)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(_until(lambda: not self._agent.results), _LAST_ACK_S * report)
+
+    async def say_goodbye(self) -> None:
+        self._agent.disconnected()
+        self._report()
+        self._uplink.send([Goodbye()], clock.steady())
+        self._transmit()
+        self._gone = True
+        await self._carrier.flush()
 
     def shut_down(self) -> None:
         self._agent.disconnected()
         self._pool.shut_down()
 
-    async def _stay_connected(self) -> None:
-        while True:
-            closed = asyncio.Event()
-            channel = Channel[ToWorker](ToWorker, self._heard, closed.set)
-            try:
-                connection = unix.connect(self._home.worker_socket)
-                await self._loop.create_unix_connection(lambda: channel, sock=connection)  # noqa: B023
-            except OSError as error:
-                log.warning("cannot reach the server: %s", error)
-            else:
-                self._server = channel
-                channel.send(
-                    [Hello(PROTOCOL, self._machine, os.getpid(), self._agent.everything(clock.now()))]
-                )
-                await closed.wait()
-                self._server = None
-                self._agent.disconnected()
-            await asyncio.sleep(_RECONNECT_S)
+    def _hello(self) -> Hello:
+        setup, people, devices = self._setup, self._people, self._gpus.devices
+        machine = Machine(
+            name=setup.name,
+            total=self._total,
+            devices=devices,
+            incarnation=self._pool.incarnation,
+            labels=probes.labels(devices) | setup.labels,
+            users=people.users,
+            attached=people.attached,
+            address=setup.address or self._carrier.address,
+            workspaces=people.workspaces,
+        )
+        return Hello(machine, os.getpid(), self._agent.everything(clock.now()), people.door)
 
-    def _heard(self, order: ToWorker) -> None:
-        if isinstance(order, Refuse):
-            log.error("the server refused this worker: %s", order.reason)
+    def _introduce(self) -> None:
+        """Opens a new session, in which the server hears all about this worker again."""
+        if self.adopted.is_set():
+            self._uplink.restart(clock.steady())
+            self._transmit()
+
+    def _heard(self, packet: FromServer) -> None:
+        if self._gone:
             return
-        self._pool.send(self._agent.obey(order, clock.now()))
+        if isinstance(packet, Question):
+            self._answering.add(task := asyncio.create_task(self._answer(packet)))
+            task.add_done_callback(self._answering.discard)
+            return
+        refusal, confirmed = self._uplink.refusal, self._uplink.confirmed
+        for order in self._uplink.receive(packet, clock.steady()):
+            if isinstance(order, Disown):
+                log.error(
+                    "the server ignored results that are not this worker's to give: %s", order.keys[:10]
+                )
+            else:
+                self._pool.send(self._agent.obey(order, clock.now()))
+        if self._uplink.refusal not in (None, refusal):
+            log.error("the server refused this worker: %s", self._uplink.refusal)
+        if self._uplink.confirmed and not confirmed:
+            log.info("joined as %s", self._setup.name)
+            self.joined.set()
+        self._transmit()
         self._changed()
+
+    async def _answer(self, question: Question) -> None:
+        self._carrier.send(await self._keepsakes.answer(question))
 
     def _changed(self) -> None:
         if self._agent.news_can_wait:
@@ -88,8 +169,22 @@ class Runner:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        if self._server and (news := self._agent.take_news(clock.now())):
-            self._server.send([news])
+        if self._uplink.session and (news := self._agent.take_news(clock.now())):
+            self._uplink.send([news], clock.steady())
+            self._transmit()
+
+    def _transmit(self) -> None:
+        for packet in self._uplink.take_packets(clock.steady()):
+            self._carrier.send(packet)
+        due_s = self._loop.time() + max(1, self._uplink.next_due - clock.steady()) / 1000
+        if self._beat is None or due_s < self._beat.when() - 0.01:
+            if self._beat:
+                self._beat.cancel()
+            self._beat = self._loop.call_at(due_s, self._on_beat)
+
+    def _on_beat(self) -> None:
+        self._beat = None
+        self._transmit()
 
     async def _keep_house(self) -> None:
         while True:
@@ -98,15 +193,29 @@ class Runner:
                 self._agent.tick(clock.now())
                 self._pool.tidy()
                 self._look_at_disk()
+                self._look_at_logs()
                 self._changed()
             await self._look_at_gpus()
 
     def _look_at_disk(self) -> None:
         declined_at = self._pool.declined_at
-        if declined_at is None or clock.steady() - declined_at > _PAUSE_AFTER_DECLINE_MS:
+        if self._stopping:
+            self._agent.set_status(Status("it is stopping", self._foreign))
+        elif declined_at is None or clock.steady() - declined_at > _PAUSE_AFTER_DECLINE_MS:
             self._agent.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign))
+
+    def _look_at_logs(self) -> None:
+        if self._setup.token and self._uplink.confirmed:
+            running = {key: self._pool.user_of(key) for key in self._agent.running}
+            if grown := self._keepsakes.grown(running):
+                self._carrier.send(Grew(grown))
 
     async def _look_at_gpus(self) -> None:
         if self._gpus.devices:
             ours = {one for _, grant in self._agent.running.values() for one in device_ids(grant)}
             self._foreign = await asyncio.to_thread(self._gpus.foreign, ours)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await asyncio.sleep(0.02)

@@ -1,17 +1,21 @@
 """Starts a job's first process, with its output going straight to files."""
 
 import errno
+import fcntl
 import os
-import pwd
 import signal
-from contextlib import ExitStack, suppress
+import termios
+from contextlib import ExitStack
 from functools import lru_cache
 
 from msgspec import json
 
-from dibs.model.home import KEEPER_VARIABLE, Home, open_private
+from dibs.model.home import KEEPER_VARIABLE, STREAMS, log_path, open_private
 from dibs.model.messages import Start
 from dibs.model.text import printable, unpack
+from dibs.worker import accounts, sandbox
+from dibs.worker.accounts import Account
+from dibs.worker.journal import Launch
 
 _IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
 """Python ignores SIGPIPE and `nohup` SIGHUP. A job must not inherit that."""
@@ -26,70 +30,154 @@ class SpawnError(Exception):
         self.exit_code = exit_code
 
 
-def open_logs(home: Home, start: Start, stack: ExitStack) -> list[int]:
-    fds = []
-    for stream in ("stdout", "stderr"):
-        path, flags = home.log(start.key, stream), os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        try:
-            fds.append(open_private(path, flags))
-        except FileNotFoundError:
-            os.makedirs(home.job_logs(start.key[0]), 0o700, exist_ok=True)
-            fds.append(open_private(path, flags))
-        stack.callback(os.close, fds[-1])
+def open_logs(folder: str, start: Start, account: Account | None, attached: bool) -> list[int]:
+    """An attached keeper's are open to all, so that its worker can read them. The folder above is not."""
+    fds: list[int] = []
+    try:
+        for stream in STREAMS:
+            path, flags = (
+                log_path(folder, start.key, stream),
+                os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND,
+            )
+            try:
+                fds.append(open_private(path, flags))
+            except FileNotFoundError:
+                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+                if attached:
+                    os.chmod(os.path.dirname(path), 0o777)
+                fds.append(open_private(path, flags))
+            if attached:
+                os.fchmod(fds[-1], 0o644)
+            elif account:
+                os.fchown(fds[-1], account.uid, account.gid)  # Or it could not open /dev/stdout.
+    except OSError:
+        for fd in fds:
+            os.close(fd)
+        raise
     return fds
 
 
-def spawn(start: Start, logs: list[int], marker: str) -> int:
-    """The process leads a group of its own, inside the keeper's session."""
-    cwd, argv = unpack(start.cwd), [unpack(word) for word in start.argv]
-    environment = _environment(start.environment) | {name: unpack(v) for name, v in start.variables.items()}
-    environment[KEEPER_VARIABLE], environment["PWD"] = marker, cwd
-    with ExitStack() as stack:
-        # posix_spawn cannot set a folder or a umask, but a keeper has one job at a time and can lend its own.
+class Process:
+    """One that is about to start. A keeper has one job at a time, so it lends its own folder and umask."""
+
+    def __init__(self, launch: Launch, stack: ExitStack) -> None:
+        """Raises SpawnError if this machine lacks the account or the folder."""
+        self._start = start = launch.start
+        self._sandbox = launch.sandbox
+        self._stack = stack
+        self._cwd = cwd = unpack(start.cwd)
+        self._workspace = None if start.workspace is None else f"{launch.workspaces}/{start.workspace}"
+        self.account = accounts.named(launch.account) if launch.account else None
+        if launch.account and not self.account:
+            raise SpawnError(f"there is no account {launch.account} on its worker")
+        if self.account and self.account.uid == 0 and not start.admin:
+            raise SpawnError(f"{start.user} is not an admin, so their jobs cannot run as root")
+        if launch.sandbox and sandbox.hides(launch.sandbox, cwd, self._workspace):
+            raise SpawnError(f"cannot enter the folder {cwd}: it is hidden from other people's jobs")
         try:
-            os.chdir(cwd)
+            with accounts.acting_as(self.account):
+                os.chdir(cwd)
         except OSError as error:
             raise SpawnError(f"cannot enter the folder {cwd}: {error.strerror}") from None
         stack.callback(os.chdir, "/")
-        stack.callback(os.umask, os.umask(start.umask))
-        fds = [_open_stdin(unpack(start.stdin or os.devnull)), *logs]
-        stack.callback(os.close, fds[0])
-        return _execute(argv, environment, fds)
+
+    def make_workspace(self) -> None:
+        if self._workspace:
+            os.makedirs(self._workspace, 0o700, exist_ok=True)
+            if self.account:
+                os.chown(self._workspace, self.account.uid, self.account.gid, follow_symlinks=False)
+
+    def spawn(self, logs: list[int], terminal: int | None, marker: str) -> int:
+        """The process leads a group of its own: in the keeper's session, unless it has a terminal."""
+        start = self._start
+        argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
+        environment = _environment(start.environment, start.localised, self.account).copy()
+        environment |= {name: unpack(value) for name, value in start.variables.items()}
+        environment[KEEPER_VARIABLE], environment["PWD"] = marker, self._cwd
+        if self._workspace:
+            environment["DIBS_WORKSPACE"] = self._workspace
+        self._stack.callback(os.umask, os.umask(start.umask))
+        with accounts.acting_as(self.account):
+            path = _locate(argv[0], environment["PATH"])
+            fds = [terminal] * 3 if terminal else [_open_stdin(None if self._sandbox else stdin), *logs]
+        if not terminal:
+            self._stack.callback(os.close, fds[0])
+        if self._sandbox:
+            argv, options = sandbox.wrap(self._sandbox, argv, environment, self._workspace, stdin, len(fds))
+            self._stack.callback(os.close, options)
+            path, environment, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options]
+        return self._execute(path, argv, environment, fds)
+
+    def _execute(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
+        try:
+            try:
+                return self._run(path, argv, environment, fds)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC or _binary(path):
+                    raise
+                return self._run("/bin/sh", ["sh", path, *argv[1:]], environment, fds)
+        except FileNotFoundError:
+            if os.path.exists(path):
+                hint = (
+                    "its first line names an interpreter that is missing, or ends with a Windows line ending"
+                )
+                raise SpawnError(f"cannot run the command {argv[0]}: {hint}", 127) from None
+            raise SpawnError(f"command not found: {argv[0]}", 127) from None
+        except (OSError, ValueError) as error:
+            raise SpawnError(
+                f"cannot run the command {argv[0]}: {getattr(error, 'strerror', error)}", 126
+            ) from None
+
+    def _run(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
+        if self.account or self._start.terminal:
+            return self._fork(path, argv, environment, fds)
+        actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
+        return os.posix_spawn(path, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_IGNORED)
+
+    def _fork(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
+        """The slower way, for what posix_spawn cannot do."""
+        failure, tell = os.pipe()
+        tell, unmoved = fcntl.fcntl(tell, fcntl.F_DUPFD_CLOEXEC, len(fds)), tell
+        os.close(unmoved)
+        if not (pid := os.fork()):
+            try:
+                self._become_the_job(fds)
+                os.execve(path, argv, environment)
+            except BaseException as error:
+                os.write(tell, bytes([getattr(error, "errno", None) or errno.EINVAL]))
+            os._exit(127)
+        os.close(tell)
+        with open(failure, "rb") as file:
+            if number := file.read():
+                os.waitpid(pid, 0)
+                raise OSError(number[0], os.strerror(number[0]))
+        return pid
+
+    def _become_the_job(self, fds: list[int]) -> None:
+        for number in _IGNORED:
+            signal.signal(number, signal.SIG_DFL)
+        for target, fd in enumerate(fds):
+            os.dup2(fd, target)
+            os.set_inheritable(target, True)
+        if self._start.terminal:
+            os.setsid()
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            if self.account:
+                os.fchown(0, self.account.uid, -1)
+        else:
+            os.setpgid(0, 0)
+        if self.account:
+            accounts.become(self.account)
 
 
-def _open_stdin(path: str) -> int:
+def _open_stdin(path: str | None) -> int:
     try:
         # Not blocking, or a pipe with no writer would hang the keeper.
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(path or os.devnull, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         raise SpawnError(f"cannot read the standard input {path}: {error.strerror}") from None
     os.set_blocking(fd, True)
     return fd
-
-
-def _execute(argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
-    actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-
-    def run(path: str, words: list[str]) -> int:
-        return os.posix_spawn(path, words, environment, file_actions=actions, setpgroup=0, setsigdef=_IGNORED)
-
-    path = _locate(argv[0], environment["PATH"])
-    try:
-        try:
-            return run(path, argv)
-        except OSError as error:
-            if error.errno != errno.ENOEXEC or _binary(path):
-                raise
-            return run("/bin/sh", ["sh", path, *argv[1:]])
-    except FileNotFoundError:
-        if os.path.exists(path):
-            hint = "its first line names an interpreter that is missing, or ends with a Windows line ending"
-            raise SpawnError(f"cannot run the command {argv[0]}: {hint}", 127) from None
-        raise SpawnError(f"command not found: {argv[0]}", 127) from None
-    except (OSError, ValueError) as error:
-        raise SpawnError(
-            f"cannot run the command {argv[0]}: {getattr(error, 'strerror', error)}", 126
-        ) from None
 
 
 def _locate(command: str, search: str) -> str:
@@ -108,9 +196,19 @@ def _binary(path: str) -> bool:
 
 
 @lru_cache(1)
-def _environment(encoded: bytes) -> dict[str, str]:
+def _environment(encoded: bytes, localised: tuple[str, ...], other: Account | None) -> dict[str, str]:
+    given = {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+    local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
     basics = {"PATH": _PLAIN_PATH}
-    with suppress(KeyError):
-        account = pwd.getpwuid(os.getuid())
-        basics |= {"HOME": account.pw_dir, "USER": account.pw_name}
-    return basics | {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+    if account := other or accounts.own():
+        basics |= {"HOME": account.home, "USER": account.name}
+        local |= {"USER": account.name, "LOGNAME": account.name}
+    for name in localised:
+        if name == "PATH":
+            paths = filter(None, (given.get(name), os.environ.get(name, _PLAIN_PATH)))
+            given[name] = ":".join(dict.fromkeys(":".join(paths).split(":")))
+        elif name in local:
+            given[name] = local[name]
+        else:
+            given.pop(name, None)
+    return basics | given

@@ -1,75 +1,67 @@
-"""The job behind `dibs shell`: `python -m dibs.worker.terminal SOCKET COMMAND...`.
-
-It runs the command on a terminal of its own, and relays that to the client that listens on the socket.
-"""
+"""The terminal of a job that has one. What it shows goes to the job's log, where the client follows it."""
 
 import fcntl
 import os
 import select
-import signal
-import socket
-import sys
+import struct
 import termios
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
-from dibs.model import keystrokes
-from dibs.model.home import socket_address
+from dibs.model.messages import Keys
 
-
-def main(path: str, command: list[str]) -> int:
-    client = socket.socket(socket.AF_UNIX)
-    client.connect(socket_address(path))
-    master, terminal = os.openpty()
-    received = bytearray(client.recv(4096))
-    keys = _apply(received, master)  # The size comes first, so that the command starts with it.
-    if not (pid := os.fork()):
-        os.login_tty(terminal)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(number, signal.SIG_DFL)
-        try:
-            os.execvp(command[0], command)
-        except OSError as error:
-            os.write(2, os.fsencode(f"dibs: cannot run {command[0]}: {error.strerror}\n"))
-            os._exit(127)
-    os.close(terminal)
-    with suppress(OSError):
-        _relay(client, master, pid, received, keys)
-    os.close(master)  # If the client has gone, this hangs the terminal up.
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return 128 - status if status < 0 else status
+_MOST_TYPED_BYTES = 4 * 2**20
+_READS_AT_A_TIME = 64
 
 
-def _apply(received: bytearray, master: int) -> bytes:
-    keys = b""
-    for kind, body in keystrokes.unpack(received):
-        if kind == keystrokes.RESIZE:
-            fcntl.ioctl(master, termios.TIOCSWINSZ, body)
-        else:
-            keys += body
-    return keys
+class Terminal:
+    def __init__(self, size: tuple[int, int], log: int, poll: select.poll) -> None:
+        self._master: int | None
+        self._master, self._device = os.openpty()
+        self._log = log
+        self._poll = poll
+        self._typed = b""
+        os.set_blocking(self._master, False)
+        poll.register(self._master, select.POLLIN)
+        self.type(Keys((0, 0, 0), size=size))
 
+    def hand_over(self, stack: ExitStack) -> int:
+        """The job's end, which is open here until the stack closes."""
+        stack.callback(os.close, self._device)
+        return self._device
 
-def _relay(client: socket.socket, master: int, pid: int, received: bytearray, keys: bytes) -> None:
-    """Until the command has ended and its output is drained. Reading a closed terminal raises OSError."""
-    os.set_blocking(master, False)
-    while True:
-        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-        readable, writable, _ = select.select(
-            [master, client.fileno()], [master] if keys else [], [], 0 if ended else 0.5
-        )
-        if master in readable:
-            client.sendall(os.read(master, 65536))
-        elif ended:
-            return
-        if client.fileno() in readable:
-            if not (data := client.recv(65536)):
-                return
-            received += data
-            keys += _apply(received, master)
-        if writable:
-            with suppress(BlockingIOError):
-                keys = keys[os.write(master, keys) :]
+    def type(self, keys: Keys) -> None:
+        if self._master is not None:
+            if keys.size:
+                fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("HHHH", *keys.size, 0, 0))
+            self._typed = (self._typed + keys.data)[:_MOST_TYPED_BYTES]
+            self._write(self._master)
 
+    def _write(self, master: int) -> None:
+        with suppress(OSError):
+            self._typed = self._typed[os.write(master, self._typed) :] if self._typed else b""
+        self._poll.register(master, select.POLLIN | select.POLLOUT * bool(self._typed))
 
-if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], sys.argv[2:]))
+    def relay(self) -> None:
+        if self._master is not None:
+            self._write(self._master)
+            if not self._read(self._master):
+                # Nothing has it open now. Closing it would hang up a job that merely redirected its streams.
+                self._poll.unregister(self._master)
+
+    def _read(self, master: int) -> bool:
+        for _ in range(_READS_AT_A_TIME):
+            try:
+                shown = os.read(master, 65536)
+            except OSError as error:
+                return isinstance(error, BlockingIOError)
+            with suppress(OSError):
+                os.write(self._log, shown)
+        return True
+
+    def close(self) -> None:
+        if (master := self._master) is not None:
+            self._read(master)
+            with suppress(KeyError):
+                self._poll.unregister(master)
+            os.close(master)
+            self._master = None

@@ -1,10 +1,41 @@
 -- Times are milliseconds since the Unix epoch. Columns marked JSON hold a type of dibs.model.
+-- The scripts are in SQLite's dialect. dibs.store.postgres translates the types for PostgreSQL.
 
 CREATE TABLE site (
     epoch INTEGER NOT NULL,   -- rises each time a server takes the store over
     last_id INTEGER NOT NULL  -- ids are never reused, whatever is pruned
 );
 INSERT INTO site VALUES (0, 0);
+
+-- Apart from `site`, whose row a frozen leader may keep locked.
+CREATE TABLE leadership (
+    epoch INTEGER NOT NULL,
+    server TEXT NOT NULL,
+    ends_at INTEGER NOT NULL  -- on the database's clock
+);
+INSERT INTO leadership VALUES (0, '', 0);
+
+CREATE TABLE servers (
+    id TEXT PRIMARY KEY,
+    server BLOB NOT NULL  -- JSON
+);
+
+CREATE TABLE secrets (
+    name TEXT PRIMARY KEY,
+    secret BLOB NOT NULL
+);
+
+CREATE TABLE tokens (
+    id TEXT PRIMARY KEY,
+    created_at INTEGER NOT NULL,
+    token BLOB NOT NULL  -- JSON
+);
+
+CREATE TABLE notices (
+    id INTEGER PRIMARY KEY,
+    owner TEXT NOT NULL,
+    notice TEXT NOT NULL
+);
 
 CREATE TABLE jobs (
     id INTEGER PRIMARY KEY,
@@ -61,8 +92,9 @@ CREATE TABLE dependencies (
 CREATE INDEX dependents ON dependencies (upstream);
 
 CREATE TABLE terms (
-    id INTEGER PRIMARY KEY AUTOINCREMENT,
-    terms BLOB NOT NULL UNIQUE  -- JSON
+    id INTEGER PRIMARY KEY,
+    digest BLOB NOT NULL UNIQUE,
+    terms BLOB NOT NULL  -- JSON
 );
 
 -- The tasks at positions [first, stop) of a job.
@@ -79,6 +111,7 @@ CREATE TABLE spans (
     attempts INTEGER NOT NULL,
     failures INTEGER NOT NULL,
     losses INTEGER NOT NULL,
+    verdict BLOB,  -- JSON
     ended_at INTEGER,
     reason TEXT,
     exit_code INTEGER,
@@ -106,12 +139,15 @@ CREATE TABLE attempts (
     detail TEXT,
     peak_mem_bytes INTEGER,
     cpu_ms INTEGER,
+    stdout_bytes INTEGER,
+    stderr_bytes INTEGER,
     PRIMARY KEY (job, position, number)
 ) WITHOUT ROWID;
 CREATE INDEX live_attempts ON attempts (job, position) WHERE ended_at IS NULL;
 
 CREATE TABLE workers (
     name TEXT PRIMARY KEY,
+    seniority INTEGER NOT NULL,
     incarnation TEXT NOT NULL,
     machine BLOB NOT NULL  -- JSON
 );

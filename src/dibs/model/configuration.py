@@ -9,8 +9,12 @@ from msgspec import DecodeError, Struct, field, json
 from dibs.model import limits
 from dibs.model.decoding import read_bytes, read_text
 from dibs.model.errors import InvalidError, at
-from dibs.model.home import Home, open_private
+from dibs.model.home import Home, save
 from dibs.model.settings import Settings, parse_settings
+
+TABLES = ("resource", "site_resource", "label")
+_COMPANIONS = ("listen", "shared")
+"""Flags that a key of the file may depend on."""
 
 
 class LastStart(Struct):
@@ -29,11 +33,11 @@ def last_start(home: Home) -> LastStart | None:
 
 
 def remember(home: Home, start: LastStart) -> None:
-    with open(home.flags + ".new", "wb", opener=open_private) as file:
-        file.write(json.encode(start))
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(home.flags + ".new", home.flags)
+    save(home.flags, json.encode(start))
+
+
+def last_settings(home: Home) -> Settings:
+    return settings(home, (last_start(home) or LastStart()).flags)
 
 
 def settings(home: Home, flags: dict[str, Any]) -> Settings:
@@ -45,6 +49,6 @@ def settings(home: Home, flags: dict[str, Any]) -> Settings:
                 config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
             except (ValueError, RecursionError) as error:
                 raise InvalidError(f"not valid TOML: {error}") from None
-            parse_settings(config)
-    resources = {"resource": config.get("resource", {}) | flags.get("resource", {})}
-    return parse_settings(config | flags | resources)
+            parse_settings({key: flags[key] for key in _COMPANIONS if key in flags} | config)
+    tables = {key: config.get(key, {}) | flags.get(key, {}) for key in TABLES}
+    return parse_settings(config | flags | tables)

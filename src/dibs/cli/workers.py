@@ -1,0 +1,231 @@
+"""`dibs worker`."""
+
+import os
+import signal
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from dibs.cli import output, phrases
+from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
+from dibs.client import calls
+from dibs.client.calls import Call, Json
+from dibs.model import daemon
+from dibs.model.errors import BusyError, InvalidError
+from dibs.model.home import Home
+from dibs.model.text import plural
+
+_name_argument = click.argument("name")
+_start_options = together(
+    click.option(
+        "--join", metavar="TOKEN", help="The site's token for workers. - reads it from standard input."
+    ),
+    click.option("--name", metavar="NAME", help="What to call it.  [default: the machine's]"),
+    setup_options,
+)
+
+
+@click.group()
+def worker() -> None:
+    """Join a machine to a site, and look after the workers.
+
+    \b
+    Example:
+      dibs worker ls
+    """
+
+
+@worker.command("ls")
+@json_option
+def list_workers(as_json: bool) -> None:
+    """List the workers, with what each has free of its total.
+
+    \b
+    Example:
+      dibs worker ls --json
+    """
+    workers = connect().call(calls.workers())
+    if as_json:
+        output.as_json(workers)
+        return
+    names = list(dict.fromkeys(name for one in workers for name, total in one["total"].items() if total))
+    output.table(
+        ("NAME", "STATE", "RUNNING", *(f"FREE {name.upper()}" for name in names), "LABELS", "NOTE"),
+        (
+            (w["name"], w["state"], w["running"], *(_free(w, name) for name in names), _labels(w), _note(w))
+            for w in workers
+        ),
+    )
+
+
+def _free(one: Json, name: str) -> str | None:
+    if not one["total"].get(name):
+        return None
+    return f"{phrases.amount(name, one['free'][name])}/{phrases.amount(name, one['total'][name])}"
+
+
+def _labels(one: Json) -> str:
+    return ",".join(f"{key}={value}" for key, value in one["labels"].items() if key not in ("name", "os"))
+
+
+def _note(one: Json) -> str:
+    only = one["door"] and one["users"] and f"only for {', '.join(one['users'])}"
+    return "; ".join(filter(None, (one["status"], only)))
+
+
+@worker.command()
+@_start_options
+@foreground_option
+def start(foreground: bool, **flags: Any) -> None:
+    """Join this machine to a site, and return once it serves. It needs only outbound connections.
+
+    The credential and the flags are remembered, so a later start needs neither.
+
+    \b
+    Examples:
+      dibs worker start --join dibs1_... --label rack=b
+      dibs worker start
+    """
+    from dibs.cli import joining
+
+    home, name = joining.prepare(Home(), with_tables(flags))
+    if daemon.holder(home.worker_lock):
+        if foreground:
+            raise BusyError(f"the worker {name} is already running")
+        output.note(f"The worker {name} was already running")
+    elif foreground:
+        argv = daemon.argv("dibs.worker", home, daemon.FOREGROUND)
+        os.execve(argv[0], argv, daemon.clean_environment())
+    else:
+        daemon.start(daemon.argv("dibs.worker", home, daemon.BACKGROUND), home.worker_log)
+        output.note(f"The worker {name} has joined")
+
+
+@worker.command()
+@click.option("--cancel-jobs", is_flag=True, help="Cancel its jobs first, and wait until they have gone.")
+def stop(cancel_jobs: bool) -> None:
+    """Stop this machine's worker. Its jobs go on, and are lost unless it is back within the site's timeout.
+
+    \b
+    Example:
+      dibs worker stop --cancel-jobs
+    """
+    from dibs.cli import joining
+
+    home = Home(Home().joined)
+    if daemon.stop(home.worker_lock, signal.SIGUSR1 if cancel_jobs else signal.SIGTERM):
+        if running := joining.running(home):
+            output.note(
+                f"note: {plural(running, 'task')} will go on running; start the worker again to keep them"
+            )
+    elif cancel_jobs and joining.running(home):
+        daemon.start(daemon.argv("dibs.worker", home, daemon.CANCELLING), home.worker_log)
+        daemon.stop(home.worker_lock, 0)
+    else:
+        output.note("No worker that has joined a site is running here")
+
+
+@worker.command()
+@_start_options
+def install(**flags: Any) -> None:
+    """Start the worker, or the attendant of `attach`, at boot: by a systemd user unit, or else by cron.
+
+    \b
+    Example:
+      dibs worker install --join dibs1_...
+    """
+    from dibs.cli import attaching, boot, joining
+
+    attendants, flags = attaching.homes(Home()), with_tables(flags)
+    if flags or not attendants or os.path.exists(Home(Home().joined).setup):
+        boot.install("dibs.worker", joining.prepare(Home(), flags)[0])
+    for home in attendants:
+        boot.install(attaching.MODULE, home)
+
+
+@worker.command()
+def uninstall() -> None:
+    """Start the worker at boot no more. If it is running, it goes on.
+
+    \b
+    Example:
+      dibs worker uninstall
+    """
+    from dibs.cli import attaching, boot
+
+    removed = [boot.uninstall(attaching.MODULE, home) for home in attaching.homes(Home())]
+    if not (boot.uninstall("dibs.worker", Home(Home().joined)) or any(removed)):
+        output.note("Nothing was installed")
+
+
+@worker.command()
+def attach() -> None:
+    """Run your jobs on this machine under your own account, though its worker runs under another.
+
+    \b
+    Example:
+      dibs login dibs1_... && dibs worker attach
+    """
+    from dibs.cli import attaching
+
+    attaching.attach(connect(may_start=False))
+
+
+@worker.command()
+def detach() -> None:
+    """Start no more of your jobs under your own account here. Those that run go on.
+
+    \b
+    Example:
+      dibs worker detach
+    """
+    from dibs.cli import attaching
+
+    attaching.detach(Home())
+
+
+def _act(name: str, action: str, **body: object) -> Json:
+    if not name or "/" in name:
+        raise InvalidError(f"there is no worker {name!r}")
+    path = f"/workers/{quote(name, safe='', errors='replace')}/{action}"
+    return dict(connect().call(Call("POST", path, body=body)))
+
+
+@worker.command()
+@_name_argument
+def drain(name: str) -> None:
+    """Give a worker no new jobs, leases or bookings. Those that it has go on. For admins.
+
+    \b
+    Example:
+      dibs worker drain atlas
+    """
+    if running := _act(name, "drain")["running"]:
+        output.note(f"note: {name} is still running {plural(running, 'task')}")
+
+
+@worker.command()
+@_name_argument
+def undrain(name: str) -> None:
+    """Give a drained worker work again. For admins.
+
+    \b
+    Example:
+      dibs worker undrain atlas
+    """
+    _act(name, "undrain")
+
+
+@worker.command()
+@_name_argument
+@click.option("--force", is_flag=True, help="Even while it runs jobs. They go back to the queue.")
+def remove(name: str, force: bool) -> None:
+    """Forget a worker and revoke its credential. Its bookings are moved where they can be. For admins.
+
+    \b
+    Example:
+      dibs worker remove atlas
+    """
+    if requeued := _act(name, "remove", force=force)["count"]:
+        output.note(f"note: {plural(requeued, 'task')} went back to the queue")

@@ -1,0 +1,37 @@
+"""The jobs that last only as long as their clients keep saying so. When each last did is not stored."""
+
+from dibs.core.events import Turn
+from dibs.model.records import Job
+from dibs.model.times import NEVER
+
+
+class Keepalives:
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+        self._timeouts: dict[int, int] = {}
+        self._deadlines: dict[int, int] = {}
+
+    def watch(self, job: Job) -> None:
+        if job.spans and (timeout_ms := job.spans[0].terms.keepalive_ms):
+            self._timeouts[job.id] = timeout_ms
+            self.heard(job.id)
+        elif job.id in self._timeouts:
+            del self._timeouts[job.id], self._deadlines[job.id]
+
+    def heard(self, job: int) -> None:
+        if job in self._timeouts:
+            self._deadlines[job] = self._turn.now + self._timeouts[job]
+
+    def prolong(self, extra_ms: int, in_full: bool) -> None:
+        for job, deadline in self._deadlines.items():
+            self._deadlines[job] = self._turn.now + self._timeouts[job] if in_full else deadline + extra_ms
+
+    @property
+    def next_due(self) -> int:
+        return min(self._deadlines.values(), default=NEVER)
+
+    def take_abandoned(self) -> list[int]:
+        abandoned = [job for job, deadline in self._deadlines.items() if deadline <= self._turn.now]
+        for job in abandoned:
+            del self._timeouts[job], self._deadlines[job]
+        return abandoned

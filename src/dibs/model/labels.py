@@ -1,0 +1,87 @@
+"""Workers' labels, and the conditions on them that `--require` and `--prefer` take."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+
+from msgspec import Struct
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError
+from dibs.model.text import brief
+from dibs.model.units import parse_size
+
+NAME = "name"
+
+_KEY = r"[A-Za-z][\w./-]{0,63}"
+_CONDITION = re.compile(rf"({_KEY})(?:\s*(==?|!=|>=|<=)\s*([^=<>].*)|\s+(in)\s+(.+))?")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})")
+_FORMS = "write k=v, k!=v, k>=n, k<=n, k or 'k in a,b'"
+
+
+class Condition(Struct, frozen=True):
+    key: str
+    operator: str = ""
+    values: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.key}{' in ' if self.operator == 'in' else self.operator}{','.join(self.values)}"
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        """A worker that lacks the label meets only `!=`."""
+        value = labels.get(self.key)
+        if self.operator == "!=":
+            return value not in self.values
+        if value is None or not self.operator:
+            return value is not None
+        if self.operator in ("=", "in"):
+            return value in self.values
+        has, bound = _number(value), _number(self.values[0])
+        if has is None or bound is None:
+            return False
+        return has >= bound if self.operator == ">=" else has <= bound
+
+
+@lru_cache(4096)
+def condition(text: str) -> Condition:
+    match = _CONDITION.fullmatch(text.strip()) if len(text) <= limits.CONDITION_CHARS else None
+    if not match or not text.isprintable():
+        raise InvalidError(f"{brief(text)} is not a condition on a label", _FORMS)
+    key, operator, value, among, listed = match.groups()
+    if among:
+        values = tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
+        if not values:
+            raise InvalidError(f"{brief(text)} lists no values", _FORMS)
+        return Condition(key, "in", values)
+    if operator in (">=", "<=") and _number(value) is None:
+        raise InvalidError(f"{brief(text)} compares with {brief(value)}, which is not a number or a size")
+    return Condition(key, operator.replace("==", "="), (value,)) if operator else Condition(key)
+
+
+def normalised(conditions: Iterable[str]) -> tuple[str, ...]:
+    """In one spelling and one order, so that equal requests have equal shapes."""
+    found = tuple(sorted({str(condition(text)) for text in conditions}))
+    if len(found) > limits.LABELS:
+        raise InvalidError(f"more than {limits.LABELS} conditions")
+    return found
+
+
+def _number(text: str) -> float | None:
+    if _NUMBER.fullmatch(text):
+        return float(text)
+    with suppress(InvalidError):
+        return parse_size(text)
+    return None
+
+
+def check_labels(labels: Mapping[str, str]) -> None:
+    if len(labels) > limits.LABELS:
+        raise InvalidError(f"more than {limits.LABELS} labels")
+    for key, value in labels.items():
+        if not re.fullmatch(_KEY, key):
+            raise InvalidError(f"{brief(key)} cannot name a label", "use letters, digits, _ . / and -")
+        if key == NAME:
+            raise InvalidError("the label name is always the worker's own name")
+        if len(value) > limits.NAME_CHARS or not value.isprintable():
+            raise InvalidError(f"the value of {key} is too long, or holds a control character")

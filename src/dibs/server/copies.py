@@ -1,0 +1,104 @@
+"""Jobs' output. It is written on their workers, and copied here so that it outlives them."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+from dibs.core.events import Joined, Reported
+from dibs.model.errors import DibsError
+from dibs.model.home import STREAMS, Home, log_path, open_private
+from dibs.model.packets import ReadLog
+from dibs.model.records import Attempt, AttemptKey
+from dibs.server.links import Links
+from dibs.server.sessions import WorkerEvent
+from dibs.server.site import Site
+
+_CHUNK_BYTES = 256 * 1024
+_AT_A_TIME = 8
+
+
+class OutOfReachError(DibsError):
+    """Some output is known to exist, but only on a worker that does not answer."""
+
+
+class Copies:
+    def __init__(self, home: Home, site: Site, links: Links) -> None:
+        self._home = home
+        self._site = site
+        self._links = links
+        self._wanted: dict[AttemptKey, str] = {}
+        self._copying: set[asyncio.Task[None]] = set()
+
+    async def read(self, attempt: Attempt, user: str, stream: str, offset: int) -> AsyncIterator[bytes]:
+        """What the log holds now, from an offset. Stopping there keeps one stream from hiding the other."""
+        whole = getattr(attempt.outcome, f"{stream}_bytes", None)
+        path = log_path(self._home.logs, attempt.key, stream)
+        if not (original := attempt.worker == self._site.built_in and os.path.exists(path)):
+            path = log_path(self._home.copies, attempt.key, stream)
+        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
+            size, _ = file.seek(0, os.SEEK_END), file.seek(offset)
+            while offset < size and (data := file.read(_CHUNK_BYTES)):
+                offset += len(data)
+                yield data
+        end = whole
+        while not original and (end is None or offset < end):
+            answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, offset))
+            if answer is None and whole is not None:
+                raise OutOfReachError(
+                    f"the rest of the output is on {attempt.worker}, which does not answer",
+                    "see dibs worker ls",
+                )
+            if answer is None or not answer.data:
+                return
+            _extend(path, offset, answer.data)
+            offset, end = offset + len(answer.data), answer.size if end is None else end
+            yield answer.data
+
+    def notice(self, event: WorkerEvent) -> None:
+        if isinstance(event, Joined | Reported) and event.report.results:
+            name = event.machine.name if isinstance(event, Joined) else event.worker
+            results = event.report.results
+            self.want(
+                name, [one.key for one in results if one.outcome.stdout_bytes or one.outcome.stderr_bytes]
+            )
+
+    def want(self, worker: str, keys: list[AttemptKey]) -> None:
+        if keys and worker != self._site.built_in:
+            self._wanted.update(dict.fromkeys(keys, worker))
+            self._site.watchers.notify({key[0] for key in keys})
+            if len(self._copying) < _AT_A_TIME:
+                self._copying.add(task := asyncio.create_task(self._copy_wanted()))
+                task.add_done_callback(self._copying.discard)
+
+    async def _copy_wanted(self) -> None:
+        """What is missed here is copied when someone reads it."""
+        queries = self._site.store.queries
+        while self._wanted:
+            key, worker = self._wanted.popitem()
+            with suppress(DibsError):
+                attempt, entry = queries.attempt(key), queries.job(key[0])
+                for stream in STREAMS if attempt and entry and attempt.worker == worker else ():
+                    assert attempt and entry
+                    offset = _size(log_path(self._home.copies, key, stream))
+                    async for _ in self.read(attempt, entry.user, stream, offset):
+                        pass
+
+    def close(self) -> None:
+        for task in self._copying:
+            task.cancel()
+
+
+def _size(path: str) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return 0
+
+
+def _extend(path: str, offset: int, data: bytes) -> None:
+    """A copy never has a hole. On a full disk it stays short, and readers are served from the worker."""
+    with suppress(OSError):
+        if offset == _size(path):
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            with open(path, "ab", opener=open_private) as file:
+                file.write(data)

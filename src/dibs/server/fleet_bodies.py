@@ -1,0 +1,91 @@
+"""What the routes for workers and tokens take and give."""
+
+from msgspec import Struct
+
+from dibs.model.access import Role
+from dibs.model.units import Quantity
+from dibs.server.bodies import Amounts
+
+
+class Door(Struct):
+    """Where people attach to a worker: an abstract socket on its machine, and the account that listens."""
+
+    socket: str
+    uid: int
+
+
+class DeviceView(Struct):
+    id: str
+    model: str | None
+    mem: int | None
+    free: float
+    foreign: bool
+    """It is in use outside dibs."""
+
+
+class WorkerView(Struct):
+    name: str
+    pid: int | None
+    state: str
+    """`ready`, `paused`, `draining`, `drained`, `offline` or `lost`."""
+    status: str | None
+    total: Amounts
+    free: Amounts
+    labels: dict[str, str]
+    devices: list[DeviceView]
+    running: int
+    address: str
+    users: list[str] | None
+    """The only people whose jobs it runs, or null if it runs anyone's."""
+    attached: list[str]
+    door: Door | None
+
+
+class Joining(Struct):
+    """Unknown fields are let through, so that a later worker hears of the mismatch and not of those."""
+
+    protocol: int
+    name: str
+    exact: bool = False
+    """If the name is taken, refuse instead of choosing another."""
+
+
+class Credential(Struct):
+    name: str
+    token: str
+    owner: str | None
+
+
+class Removal(Struct, forbid_unknown_fields=True):
+    force: bool = False
+
+
+class TokenSpec(Struct, forbid_unknown_fields=True):
+    role: Role
+    user: str | None = None
+    ttl: Quantity | None = None
+
+
+class TokenView(Struct):
+    id: str
+    role: Role
+    user: str | None
+    worker: str | None
+    """The worker whose own credential this is."""
+    joined_with: str | None
+    created_at: str
+    expires_at: str | None
+
+
+class NewToken(TokenView):
+    token: str
+
+
+class Revocation(Struct, forbid_unknown_fields=True):
+    ids: list[str]
+
+
+class Identity(Struct):
+    site: str
+    role: Role
+    user: str | None

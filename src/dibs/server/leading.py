@@ -1,0 +1,102 @@
+"""One term of leading the site: from taking the store over until the server stops or is deposed."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+
+from dibs.core.events import Joined
+from dibs.link import unix
+from dibs.model import clock
+from dibs.server import housekeeping
+from dibs.server.broker import Broker
+from dibs.server.context import Node, Term
+from dibs.server.copies import Copies
+from dibs.server.founding import Founding
+from dibs.server.links import Links
+from dibs.server.sessions import WorkerEvent
+from dibs.server.site import Site
+from dibs.store import database, election
+from dibs.store.store import Store
+
+log = logging.getLogger(__name__)
+
+
+class _Timers:
+    now, steady = staticmethod(clock.now), staticmethod(clock.steady)
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    def later(self, delay_ms: int, callback: Callable[[], None]) -> Callable[[], None]:
+        if delay_ms:
+            return self._loop.call_later(delay_ms / 1000, callback).cancel
+        return self._loop.call_soon(callback).cancel
+
+
+class Leader:
+    def __init__(self, node: Node, founding: Founding, broker: Broker | None, cancel_first: bool) -> None:
+        self._node = node
+        self._founding = founding
+        self._broker = broker
+        self._cancel_first = cancel_first
+        self.worker_joined = asyncio.Event()
+
+    @asynccontextmanager
+    async def term(
+        self, epoch: int | None, valid: Callable[[], bool], on_fatal: Callable[[], None]
+    ) -> AsyncIterator[Term]:
+        """The epoch is that of an election, if there was one."""
+        node = self._node
+        with ExitStack() as stack:
+            connection = database.connect(node.location)
+            stack.callback(connection.close)
+            if epoch:
+                election.depose(connection, epoch)
+            # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
+            store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
+            node.keyring.replace(store.roster.tokens())
+            site = Site(store, node.settings, _Timers(), on_fatal)
+            site.built_in, site.sessions.servers = node.worker, node.servers
+            links = Links(site, node.keyring)
+            term = Term(site, links, Copies(node.home, site, links), valid)
+            try:
+                if self._cancel_first:
+                    await site.cancel_everything()
+                    self._cancel_first = False
+                await self._connect(term, stack)
+                node.term = term
+                log.info("leading, in epoch %d", store.epoch)
+                yield term
+            finally:
+                site.watchers.close()
+                node.term = None
+                await site.close()
+
+    async def _connect(self, term: Term, stack: ExitStack) -> None:
+        node, links = self._node, term.links
+
+        def heard(event: WorkerEvent) -> None:
+            term.copies.notice(event)
+            if isinstance(event, Joined) and event.machine.name == node.worker:
+                self.worker_joined.set()
+
+        term.site.on_heard, links.on_grew = heard, term.copies.want
+        stack.callback(term.copies.close)
+        stack.callback(links.close)
+        stack.callback(unix.remove, node.home.worker_socket)
+        listener = unix.listen(node.home.worker_socket)
+        stack.callback(
+            (await asyncio.get_running_loop().create_unix_server(links.accept, sock=listener)).close
+        )
+        stack.callback(asyncio.create_task(housekeeping.keep_sweeping(term)).cancel)
+        if broker := self._broker:
+            from dibs.client.remote import trusting
+
+            def addresses() -> list[str]:
+                return [broker.address, *(one.nats for one in node.servers if one.nats and one.id != node.id)]
+
+            tls = trusting(self._founding.certificate)
+            stack.callback(
+                asyncio.create_task(links.use_nats(addresses, self._founding.nats_secret, tls)).cancel
+            )

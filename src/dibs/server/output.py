@@ -1,0 +1,121 @@
+"""A job's output as a stream of lines."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct, json
+
+from dibs.core.events import Target
+from dibs.model import clock
+from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.states import ENDED, State
+from dibs.server.bodies import Chunk
+from dibs.server.context import Term
+from dibs.server.copies import OutOfReachError
+from dibs.server.streams import END
+from dibs.server.targets import task_id
+from dibs.store.queries import Entry
+
+_FIRST_LOOK_S, _LAST_LOOK_S, _TERMINAL_LOOK_S = 0.005, 0.25, 0.08
+"""Jobs write straight to their files, so a follower has to look: often after output, then less so."""
+
+
+class Cursor(Struct):
+    """A place in a job's output. An attempt of 0 is one yet to be chosen."""
+
+    position: int = 0
+    attempt: int = 0
+    stdout: int = 0
+    stderr: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        if not re.fullmatch(r"[0-9]{1,15}(-[0-9]{1,15}){3}", text):
+            raise InvalidError("that is not a cursor of this stream")
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return f"{self.position}-{self.attempt}-{self.stdout}-{self.stderr}"
+
+
+class Output:
+    """A job's output, task after task. It gives one attempt of each, and if following, all later ones."""
+
+    def __init__(
+        self, term: Term, target: Target, streams: Sequence[str], attempt: int | None, follow: bool
+    ) -> None:
+        self._site = term.site
+        self._copies = term.copies
+        self._job = target.job
+        self._streams = streams
+        self._attempt = attempt
+        self._follow = follow
+        self._user, size = (entry := self._entry()).user, entry.job.size
+        self._positions = (
+            range(size) if target.position is None else range(target.position, target.position + 1)
+        )
+        single = len(self._positions) == 1
+        if attempt and single and not follow and attempt > (made := self._look(self._positions[0])[0]):
+            raise NotFoundError(f"there is no attempt {attempt}: there have been {made}")
+
+    def _entry(self) -> Entry:
+        if (entry := self._site.store.queries.job(self._job)) is None:
+            raise NotFoundError(f"job {self._job} has been pruned")
+        return entry
+
+    def _look(self, position: int) -> tuple[int, State, int]:
+        """How many attempts a task has begun, its state, and where the span that holds it ends."""
+        self._entry()
+        span = self._site.store.queries.span(self._job, position)
+        core = self._site.core
+        windowed = span.state is State.QUEUED and any(
+            live in core.runs.by_span for live in core.tasks.find(Target(self._job, position))
+        )
+        return span.attempts - windowed, span.state, span.end
+
+    async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
+        cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
+        terminal = self._site.store.programs.get(self._job).program.terminal
+        with self._site.watchers.watch([self._job]) as watch:
+            while cursor.position in self._positions:
+                if self._site.watchers.closing:
+                    return
+                # The state is read first: if the attempt had ended by then, its files are whole.
+                made, state, end = self._look(cursor.position)
+                cursor.attempt = cursor.attempt or self._attempt or max(1, made)
+                async for line in self._read(cursor, made):
+                    pause_s = _FIRST_LOOK_S
+                    yield line
+                    await asyncio.sleep(0)
+                if self._follow and cursor.attempt < made:
+                    cursor = Cursor(cursor.position, cursor.attempt + 1)
+                elif state in ENDED or not self._follow:
+                    cursor = Cursor(cursor.position + 1 if made else end)
+                    await asyncio.sleep(0)
+                elif await watch.changes(pause_s if state is State.RUNNING else None) and terminal:
+                    pause_s = _FIRST_LOOK_S
+                else:
+                    pause_s = min(2 * pause_s, _TERMINAL_LOOK_S if terminal else _LAST_LOOK_S)
+        if not self._site.watchers.closing:
+            yield END
+
+    async def _read(self, cursor: Cursor, made: int) -> AsyncIterator[bytes]:
+        store = self._site.store
+        attempt = store.queries.attempt((self._job, cursor.position, cursor.attempt))
+        task = task_id(store, self._job, cursor.position)
+        while attempt and cursor.attempt <= made and not self._site.watchers.closing:
+            try:
+                for stream in self._streams:
+                    async for data in self._copies.read(attempt, self._user, stream, getattr(cursor, stream)):
+                        setattr(cursor, stream, getattr(cursor, stream) + len(data))
+                        yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
+                return
+            except OutOfReachError:
+                # A worker that is not yet lost may only be finding a new leader.
+                sessions = self._site.sessions
+                if not (
+                    sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
+                ):
+                    raise
+                await asyncio.sleep(_LAST_LOOK_S)

@@ -1,0 +1,126 @@
+"""The routes under /v1 that concern workers: joining, looking, draining and removing."""
+
+from litestar import get, post
+from msgspec.structs import replace
+
+from dibs.core.events import Drain, Remove
+from dibs.model import clock
+from dibs.model.access import Role, Server, Token
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError
+from dibs.model.packets import mismatch
+from dibs.model.settings import check_name
+from dibs.model.text import plural
+from dibs.server import gate, keyring, site_views, token_routes
+from dibs.server.bodies import Count
+from dibs.server.context import Context
+from dibs.server.fleet_bodies import Credential, Joining, Removal, WorkerView
+from dibs.server.founding import free_name
+
+
+@get("/workers")
+async def workers(context: Context) -> list[WorkerView]:
+    """Every worker that the site knows."""
+    return site_views.workers(context.site.core, context.site.sessions)
+
+
+@post("/workers/join")
+async def join(context: Context, data: Joining) -> Credential:
+    """Gives a machine a name and a credential of its own, in exchange for a token that many may share."""
+    node, site, invitation = context.node, context.site, context.token
+    if reason := mismatch(data.protocol):
+        raise NotAllowedError(reason)
+    if invitation is None or invitation.worker:
+        raise NotAllowedError("that is one worker's own credential", "use dibs token create --role worker")
+    if not node.settings.fleet:
+        raise InvalidError("this site takes no other workers", "start its server with --fleet")
+    check_name("name", data.name)
+
+    def step() -> tuple[Token, bytes]:
+        if not node.keyring.holds(invitation):
+            raise NotAllowedError("this token has been revoked")
+        name = data.name
+        if not _vacant(context, name):
+            if data.exact:
+                raise BusyError(
+                    f"there is already a worker {name}",
+                    f"choose another --name, or dibs worker remove {name}",
+                )
+            name = free_name(name, {node.worker, *site.core.fleet.workers, *node.keyring.workers})
+        if old := node.keyring.workers.get(name):
+            token_routes.revoke(context, [old])
+        token, secret = keyring.mint(Role.WORKER, invitation.user, name)
+        site.store.roster.add_token(token := replace(token, parent=invitation.id))
+        node.keyring.add(token)
+        return token, secret
+
+    token, secret = await token_routes.change_tokens(context, step)
+    return Credential(token.worker or "", node.token(secret), token.user)
+
+
+def _vacant(context: Context, name: str) -> bool:
+    """A name passes to a new machine only once its worker is away and holds nothing."""
+    worker, token = context.site.core.fleet.workers.get(name), context.node.keyring.workers.get(name)
+    if name == context.node.worker or (token and token.server):
+        return False
+    if worker is None:
+        return token is None or context.site.now - token.created_at > context.node.settings.worker_timeout_ms
+    return not (
+        worker.online or worker.runs or worker.window or context.site.sessions.settling(clock.steady())
+    )
+
+
+@get("/fleet")
+async def fleet(context: Context) -> list[Server]:
+    """The site's servers, with the addresses of their NATS servers."""
+    return context.node.servers
+
+
+async def _drain(context: Context, name: str, drained: bool) -> WorkerView:
+    site = context.site
+    await site.transact(lambda: site.apply(Drain(name, drained)))
+    return site_views.worker_view(site.core.worker(name), site.sessions)
+
+
+@post("/workers/{name:str}/drain", status_code=200)
+async def drain(context: Context, name: str) -> WorkerView:
+    """Gives a worker no new jobs, leases or bookings. Those that it has go on."""
+    return await _drain(context, name, True)
+
+
+@post("/workers/{name:str}/undrain", status_code=200)
+async def undrain(context: Context, name: str) -> WorkerView:
+    """Gives a worker work again."""
+    return await _drain(context, name, False)
+
+
+@post("/workers/{name:str}/remove", status_code=200)
+async def remove(context: Context, name: str, data: Removal) -> Count:
+    """Forgets a worker and revokes its credential. The count is of the tasks that go back to the queue."""
+    node, site = context.node, context.site
+
+    def step() -> int:
+        token = node.keyring.workers.get(name)
+        if token and name not in site.core.fleet.workers:
+            token_routes.revoke(context, [token])
+            return 0
+        worker = site.core.worker(name)
+        if worker.online and (name == node.worker or (token and token.server)):
+            raise InvalidError(f"{name} is a server's built-in worker", "start that server with --no-worker")
+        if (running := len(worker.attempts())) and worker.online and not data.force:
+            raise BusyError(
+                f"{name} is running {plural(running, 'task')}",
+                "drain it and wait, or use --force to requeue them",
+            )
+        site.apply(Remove(name))
+        site.dismiss(name)
+        token_routes.revoke(context, [token] if token else [])
+        return running
+
+    return Count(await token_routes.change_tokens(context, step))
+
+
+routers = [
+    gate.routes("workers", gate.PEOPLE, [workers]),
+    gate.routes("workers", gate.ADMINS, [drain, undrain, remove]),
+    gate.routes("workers", [Role.WORKER], [join, fleet]),
+]

@@ -1,0 +1,88 @@
+"""The process behind `dibs worker attach`: `python -m dibs.worker.attendant HOME MODE`.
+
+It starts keepers under its own account for a worker that runs under another, and does nothing else for it.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import shutil
+import socket
+import sys
+from contextlib import suppress
+
+from msgspec import DecodeError
+
+from dibs.link import unix
+from dibs.model import daemon
+from dibs.model.errors import BusyError
+from dibs.model.home import Home, read_saved
+from dibs.worker import attaching, keepers, linux, orphans
+from dibs.worker.attaching import Attach, Bury, Discard, Spawn
+
+log = logging.getLogger(__name__)
+
+_AGAIN_S = 0.3
+
+
+class Attendant:
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._door, self._uid = json.loads(read_saved(home.setup) or b"")
+        self._keepers: set[int] = set()
+
+    async def run(self) -> None:
+        while True:
+            with attaching.new_socket() as connection, suppress(OSError, DecodeError):
+                connection.connect(f"\0{self._door}")
+                # Anyone could listen under that name while the worker is away.
+                if unix.peer_uid(connection) == self._uid:
+                    attaching.send(connection, Attach(self._home.workspaces))
+                    log.info("attached")
+                    await self._serve(connection)
+            orphans.reap()
+            await asyncio.sleep(_AGAIN_S)
+
+    async def _serve(self, connection: socket.socket) -> None:
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        while True:
+            readable.clear()
+            loop.add_reader(connection, readable.set)
+            await readable.wait()
+            loop.remove_reader(connection)
+            message, fds = attaching.receive(connection, 3)
+            orphans.reap()
+            if isinstance(message, Spawn):
+                self._spawn(message.keeper, fds)
+            elif isinstance(message, Bury):
+                self._keepers.discard(message.session)
+                await orphans.end(message.keeper, message.session, lambda: self._keepers)
+                attaching.send(connection, message)
+            elif isinstance(message, Discard):
+                for lease in message.leases:
+                    shutil.rmtree(f"{self._home.workspaces}/{lease}", ignore_errors=True)
+
+    def _spawn(self, keeper_id: str, fds: list[int]) -> None:
+        try:
+            self._keepers = {pid for pid in self._keepers if os.path.exists(f"/proc/{pid}")}
+            self._keepers.add(keepers.spawn(self._home, keeper_id, *fds))
+        except OSError as error:
+            log.error("cannot start a keeper: %s", error)
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+
+def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
+    if not daemon.lock(home.worker_lock, 1):
+        raise BusyError(f"an attendant is already running in {home.path}")
+    linux.become_subreaper()
+    attendant = Attendant(home)
+    ready({})
+    with suppress(KeyboardInterrupt):
+        asyncio.run(attendant.run())
+
+
+if __name__ == "__main__":
+    sys.exit(daemon.run("attendant", _serve))

@@ -1,0 +1,51 @@
+"""Starts a keeper process, and keeps the files by which a worker knows one."""
+
+import os
+import secrets
+import sys
+from contextlib import suppress
+
+from msgspec import DecodeError
+
+from dibs.link.frames import Reader, frame
+from dibs.model.home import Home, open_private, read_saved
+from dibs.model.records import AttemptKey
+from dibs.worker import linux
+
+KINDS = ("sock", "given", "journal")
+
+
+def spawn(home: Home, keeper_id: str, listener: int, journal: int, logs: int | None = None) -> int:
+    argv = [sys.executable, "-P", "-m", "dibs.worker.keeper", home.path, keeper_id]
+    actions = [(os.POSIX_SPAWN_DUP2, listener, 0), (os.POSIX_SPAWN_DUP2, journal, 1)]
+    if logs is not None:
+        argv.append("attached")
+        actions.append((os.POSIX_SPAWN_DUP2, logs, 3))
+    return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True, setsigmask=())
+
+
+def incarnation(home: Home) -> tuple[str, bool]:
+    """A name that lasts for as long as the journals can be trusted to be whole, and whether it is new."""
+    path, boot = os.path.join(home.keepers, "incarnation"), linux.boot_id()
+    with suppress(FileNotFoundError), open(path, errors="replace") as file:
+        if (name := file.read()).startswith(boot):
+            return name, False
+    name = f"{boot}/{secrets.token_hex(8)}"
+    with suppress(OSError), open(path, "w", opener=open_private) as file:
+        file.write(name)
+    return name, True
+
+
+def note_given(home: Home, keeper_id: str, user: str, key: AttemptKey) -> None:
+    """An attached keeper's journal is its user's to write, so only what it was given is believed of it."""
+    with open(home.keeper_file(keeper_id, "given"), "ab", opener=open_private) as file:
+        file.write(frame((user, key)))
+
+
+def given(home: Home, keeper_id: str) -> tuple[str | None, set[AttemptKey]]:
+    """The user of an attached keeper, and its attempts."""
+    entries: list[tuple[str, AttemptKey]] = []
+    with suppress(DecodeError):
+        reader = Reader[tuple[str, AttemptKey]](tuple[str, AttemptKey])
+        entries += reader.feed(read_saved(home.keeper_file(keeper_id, "given")) or b"")
+    return entries[0][0] if entries else None, {key for _, key in entries}

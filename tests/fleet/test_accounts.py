@@ -1,0 +1,179 @@
+"""The three ways in which a job runs, and starting at boot, with real accounts."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dibs.cli import boot
+from dibs.model.home import Home
+from tests.support.fleet import Fleet, worker_pid
+from tests.support.live_site import alive, gate, kill, pid_in, until
+from tests.support.namespaces import Accounts
+from tests.support.requirements import program
+
+
+@pytest.fixture
+def lab():
+    accounts = Accounts()
+    fleet = Fleet(accounts.folder)
+    fleet.common = accounts.common
+
+    def account(name, logs_in=True):
+        site = fleet.home(f"{name}/state", accounts.prefix(name))
+        if logs_in:
+            site.dibs("login", fleet.token("user", name))
+        return site
+
+    fleet.account = account
+    try:
+        fleet.server()
+        yield fleet
+    finally:
+        fleet.close()
+        accounts.close()
+
+
+def sh(person, script, *options, status=0):
+    return person.dibs("run", *options, "--shell", script, status=status)
+
+
+def test_a_root_worker_runs_each_job_under_its_submitters_account(lab):
+    lab.worker("w", site=lab.account("root", logs_in=False))
+    ada, bob = lab.account("ada"), lab.account("bob")
+    script = "id -un; id -Gn; grep -E '^(Uid|CapEff)' /proc/self/status; "
+    script += "echo $HOME > /dev/stderr; echo mine > ~/file"
+    done = sh(ada, script)
+    assert done.stdout.split() == ["ada", "ada", "lab", "Uid:", *["61001"] * 4, "CapEff:", "0" * 16]
+    assert done.stderr == f"{lab.folder}/ada\n"
+    assert "Permission denied" in sh(bob, "cat", "--stdin", lab.folder / "ada/file", status=125).stderr
+    assert "Permission denied" in sh(bob, "ls", "--cwd", lab.folder / "ada", status=125).stderr
+    assert "not permitted" in sh(bob, "kill $PPID", status=1).stderr
+    script = "touch $DIBS_WORKSPACE/file && stat -c %U%a $DIBS_WORKSPACE $(tty)"
+    assert ada.dibs("shell", "sh", "-c", script, input="").stdout.split()[0] == "ada700"
+    for name, words in (("root", "not an admin"), ("eve", "no account eve")):
+        assert words in sh(lab.person(name), "id", "--cwd", "/", status=125).stderr
+    assert sh(lab.leader, "id -un", "--cwd", "/").stdout == "root\n"
+
+
+def test_a_plain_worker_takes_only_its_owners_jobs_until_others_attach(lab):
+    svc, ada, bob = lab.account("svc"), lab.account("ada"), lab.account("bob")
+    lab.worker("w", site=svc)
+    assert sh(svc, "id -un").stdout == "svc\n"
+    waiting = ada.dibs("submit", "--shell", f"id -un; echo $$ > pid; {gate('go')}; touch ~/file; echo done")
+    assert "dibs worker attach" in waiting.stderr
+    others = bob.submit("true")
+    ada.dibs("worker", "attach")
+    pid_in(lab.common / "pid")
+    own = svc.submit("true")
+    kill(worker_pid(svc))
+    svc.dibs("worker", "start")
+    assert svc.json("show", own)["state"] == "queued"
+    (lab.common / "go").touch()
+    assert ada.dibs("logs", "-f", waiting.stdout.strip()).stdout == "ada\ndone\n"
+    assert (lab.folder / "ada/file").exists() and bob.json("show", others)["state"] == "queued"
+
+    job = ada.submit("--lost-retries", "0", "--shell", "echo $PPID > keeper; echo $$ > child; exec sleep 300")
+    child = pid_in(lab.common / "child")
+    kill(pid_in(lab.common / "keeper"))
+    ada.dibs("wait", job, status=1)
+    assert ada.json("show", job)["reason"] == "lost" and not alive(child)
+    assert str(ada.home) in ada.dibs("shell", "sh", "-c", "ls -d $DIBS_WORKSPACE", input="").stdout
+    ada.dibs("worker", "detach")
+    until(lambda: lab.leader.client.workers()[0]["users"] == ["svc"])
+
+
+def test_a_link_planted_among_an_attached_users_logs_is_not_followed(lab):
+    svc, ada = lab.account("svc"), lab.account("ada")
+    lab.worker("w", site=svc)
+    ada.dibs("worker", "attach")
+    job = ada.submit("sleep", "300")
+    log = svc.home / f"joined/people/ada/{job}/0.1.stdout"
+    until(log.exists)
+    log.unlink()
+    log.symlink_to(svc.home / "joined/worker.json")
+    assert ada.dibs("logs", job).stdout == ""
+
+
+def test_a_shared_worker_runs_others_jobs_inside_walls(lab):
+    program("bwrap")
+    svc, ada = lab.account("svc", logs_in=False), lab.account("ada")
+    lab.worker("w", "--shared", site=svc)
+    (lab.folder / "svc/secret").write_text("secret")
+    (lab.common / "input").write_text("given\n")
+    done = sh(
+        ada,
+        f"id -un; ls -A {lab.folder}/svc; ls -d /proc/[0-9]* | wc -l; cat; echo $A",
+        "--stdin",
+        "input",
+        "--env",
+        "A=b",
+    )
+    name, processes, *rest = done.stdout.split()
+    assert (name, rest) == ("svc", ["given", "b"]) and int(processes) < 6
+    assert sh(ada, "cat", "--stdin", lab.folder / "svc/secret", status=2).stdout == ""
+    assert "hidden" in sh(ada, "ls", "--cwd", svc.home, status=125).stderr
+    assert "ok" in ada.dibs("shell", "sh", "-c", "touch $DIBS_WORKSPACE/file && echo ok", input="").stdout
+    job = ada.submit("--shell", f"trap 'echo term; exit' TERM; touch up; {gate('never')}")
+    until((lab.common / "up").exists)
+    ada.dibs("cancel", job)
+    assert ada.dibs("logs", "-f", job).stdout == "term\n"
+
+
+def test_sharing_without_bubblewrap_must_be_asked_for(lab):
+    svc, ada = lab.account("svc", logs_in=False), lab.account("ada")
+    svc.prefix = (*svc.prefix, "PATH=/nowhere")
+    assert (
+        "--no-isolation" in svc.dibs("worker", "start", "--join", lab.invitation, "--shared", status=2).stderr
+    )
+    lab.worker("w", "--shared", "--no-isolation", site=svc)
+    assert sh(ada, f"id -un; ls {lab.folder}/svc").stdout == "svc\nstate\n"
+
+
+def test_a_shared_worker_that_is_root_runs_others_jobs_as_nobody(lab):
+    lab.worker("w", "--shared", site=lab.account("root", logs_in=False))
+    assert sh(lab.person("eve"), "id -un", "--cwd", "/").stdout == "nobody\n"
+
+
+def test_cron_brings_a_worker_back_as_it_was(lab):
+    svc = lab.account("svc", logs_in=False)
+    crontab = [*svc.prefix, program("crontab")]
+    subprocess.run([*crontab, "-"], input="@daily true\n", text=True, check=True)
+    for _ in range(2):
+        svc.dibs("worker", "install", "--join", lab.invitation, "--name", "w", "--cpu", "3")
+    own, entry = subprocess.check_output([*crontab, "-l"], text=True).splitlines()
+    assert own == "@daily true" and entry.startswith("@reboot ") and lab.invitation not in entry
+    svc.dibs("worker", "stop")
+    lab.await_state("w", "offline")
+    with subprocess.Popen([*svc.prefix, "env", "-i", "/bin/sh", "-c", entry.removeprefix("@reboot ")]):
+        lab.await_state("w", "ready")
+        assert lab.leader.client.workers()[0]["total"]["cpu"] == 3
+        svc.dibs("worker", "uninstall")
+        svc.dibs("worker", "stop")
+    assert subprocess.check_output([*crontab, "-l"], text=True) == "@daily true\n"
+
+
+def test_the_unit_is_sound_and_leaves_keepers_alone(tmp_path):
+    text = boot.unit("dibs.server", Home(tmp_path / 'odd "100%" $HOME'))
+    Path("dibs-test.service").write_text(text)
+    checked = subprocess.run(
+        [program("systemd-analyze"), "verify", "./dibs-test.service"], capture_output=True, text=True
+    )
+    assert checked.returncode == 0 and "dibs-test" not in checked.stderr
+    assert "KillMode=process" in text.splitlines() and '\\"100%%\\" $$HOME' in text
+
+
+def test_install_enables_a_unit_where_there_is_systemd(site, tmp_path):
+    Path("bin").mkdir()
+    for name in ("systemctl", "loginctl"):
+        Path("bin", name).write_text(f'#!/bin/sh\necho {name} "$@" >> {tmp_path}/calls\n')
+        Path("bin", name).chmod(0o755)
+    env = {"PATH": str(tmp_path / "bin"), "XDG_CONFIG_HOME": str(tmp_path)}
+    site.dibs("server", "install", env=env)
+    (unit,) = Path("systemd/user").iterdir()
+    assert Path("calls").read_text().splitlines()[-2:] == [
+        f"systemctl --user enable {unit.name}",
+        "loginctl enable-linger",
+    ]
+    site.dibs("server", "uninstall", env=env)
+    assert not unit.exists()

@@ -1,0 +1,147 @@
+"""What works on one machine works on a worker that has joined."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from tests.support.live_site import alive, gate, pid_in, until
+from tests.support.terminal import Terminal
+
+
+def test_output_is_followed_as_it_is_written(lab):
+    run = lab.leader.spawn("run", "--shell", f"echo first; {gate('go')}; echo err >&2; echo last; exit 4")
+    assert run.stdout.readline() == b"first\n"
+    Path("go").touch()
+    assert (run.communicate(), run.returncode) == ((b"last\n", b"err\n"), 4)
+
+
+def test_large_output_and_a_large_command_cross_whole(lab):
+    words = [f"{number:099}" for number in range(12_000)]
+    job = lab.leader.client.submit(["printf", "%s\\n", *words]).wait()
+    assert job.logs().split() == words
+
+
+def test_cancel_ends_the_processes(lab):
+    job = lab.leader.sh("echo $$ > pid; exec sleep 300")
+    pid = pid_in("pid")
+    assert job.cancel().wait().state == "cancelled" and not alive(pid)
+
+
+def test_the_worker_supplies_its_own_home_and_adds_its_path(lab):
+    env = {"HOME": "/nowhere", "TMPDIR": "/nowhere", "USER": "someone", "PATH": "/mine", "KEPT": "yes"}
+    script = 'echo "$HOME $TMPDIR $USER $KEPT"; echo $PATH'
+    first, path = lab.leader.dibs(
+        "run", "--require", "name=a", "--shell", script, env=env
+    ).stdout.splitlines()
+    assert first.split()[:2] == [os.environ["HOME"], str(lab.folder)] and "someone" not in first
+    assert first.endswith("yes") and path.startswith("/mine:") and "/usr/bin" in path
+    assert lab.leader.dibs("run", "--env", "HOME=/chosen", "--shell", "echo $HOME").stdout == "/chosen\n"
+
+
+def test_a_folder_that_no_worker_has_fails_once_all_have_declined(lab):
+    job = lab.leader.client.submit(["true"], cwd="/no/such/folder").wait()
+    assert (
+        job.reason == "spawn" and "/no/such/folder" in job.info["detail"] and len(job.info["attempts"]) == 1
+    )
+
+
+def test_a_lease_has_its_workspace_on_its_worker(lab):
+    with lab.leader.client.lease(require="zone=west") as lease:
+        lease.submit("echo kept > $DIBS_WORKSPACE/file", shell=True).wait()
+    workspace = Path(lease.info["workspace"])
+    assert workspace.is_relative_to(lab.b.home) and (workspace / "file").read_text() == "kept\n"
+
+
+def test_a_booking_opens_on_its_worker(lab):
+    booking = lab.leader.json("book", "add", "--gpu", "1", "--at", "+1s", "--for", "1m")
+    done = lab.leader.dibs("run", "--booking", booking["id"], "--gpu", "1", "--shell", "echo $DIBS_WORKER")
+    lab.leader.dibs("book", "cancel", booking["id"])
+    assert done.stdout == "b\n"
+
+
+def test_a_shell_reaches_the_worker_from_another_machine(lab):
+    laptop = lab.home("laptop", DIBS_TOKEN=lab.token("admin"))
+    terminal = Terminal(laptop)
+    try:
+        terminal.type("SHELL=/bin/sh dibs shell --require name=b; echo status $?")
+        terminal.expect("lease")
+        terminal.type("echo on $DIBS_WORKER; stty size; exit 7")
+        for text in ("on b", "40 120", "status 7"):
+            terminal.expect(text)
+    finally:
+        terminal.close()
+    piped = laptop.dibs("shell", "sh", input="echo got$DIBS_CPU\nexit 3\n", status=3)
+    assert "got1" in piped.stdout
+
+
+def test_labels_are_detected_declared_and_matched(lab):
+    labels = {one["name"]: one["labels"] for one in lab.leader.json("worker", "ls")}
+    assert labels["b"] == {
+        "name": "b",
+        "zone": "west",
+        "arch": platform.machine(),
+        "os": "linux",
+        "gpu_mem": "80GiB",
+    }
+    for option, worker in ((("--require", "gpu_mem>=40GiB"), "b"), (("--prefer", "zone=east"), "a")):
+        assert lab.leader.dibs("run", *option, "--shell", "echo $DIBS_WORKER").stdout == f"{worker}\n"
+    assert (
+        "did you mean 'zone'" in lab.leader.dibs("submit", "--require", "zoen=east", "true", status=2).stderr
+    )
+    assert "not a condition" in lab.leader.dibs("submit", "--require", "zone>east", "true", status=2).stderr
+
+
+def test_each_worker_runs_once_on_each_and_leaves_braces_alone(lab):
+    done = lab.leader.dibs("run", "--each-worker", "--shell", "echo $DIBS_WORKER {}")
+    assert done.stdout == "a {}\nb {}\n"
+
+
+def test_nodes_meet_at_the_address_that_they_are_given_and_retry_as_one(lab):
+    Path("meet.py").write_text("""
+import os, socket, sys, time
+address = os.environ["PET_MASTER_ADDR"], int(os.environ["PET_MASTER_PORT"])
+if os.environ["PET_NODE_RANK"] == "0":
+    print(socket.create_server(address).accept()[0].recv(99).decode(), flush=True)
+    time.sleep(300 if os.environ["DIBS_ATTEMPT"] == "1" else 0)
+else:
+    while (peer := socket.socket()).connect_ex(address):
+        time.sleep(0.02)
+    peer.send(f"{os.environ['RANK']} of {os.environ['PET_NNODES']}".encode())
+    sys.exit(os.environ["DIBS_ATTEMPT"] == "1")
+""")
+    job = lab.leader.client.submit([sys.executable, "meet.py"], nodes=2, retries=1).wait()
+    assert (job.state, job.logs()) == ("succeeded", "1 of 2\n")
+    assert [attempt["reason"] for attempt in job.info["attempts"]] == ["sibling", None, "exit", None]
+
+
+def test_a_licence_is_shared_by_the_whole_site(lab):
+    job = lab.leader.sh(gate("go"), array="1-2", resource={"licence": 1})
+    assert job.info["tasks"]["running"] == 1
+    assert lab.leader.json("server", "status")["site_resources_free"] == {"licence": 0}
+    refusal = lab.leader.dibs("book", "add", "--resource", "licence=1", "--for", "1h", status=2).stderr
+    assert "whole site" in refusal
+    Path("go").touch()
+    assert job.wait().state == "succeeded"
+
+
+def test_prune_deletes_the_logs_on_the_worker_too(lab):
+    job = lab.leader.sh("echo hi", require="name=a").wait()
+    folders = [lab.a.home / "joined" / "logs" / job.id, lab.leader.home / "copies" / job.id]
+    until(lambda: all(folder.exists() for folder in folders))
+    lab.leader.dibs("prune")
+    assert not any(folder.exists() for folder in folders)
+
+
+def test_a_drained_worker_keeps_its_job_and_takes_no_more(lab):
+    old = lab.leader.sh(gate("go"), require="name=a")
+    lab.leader.dibs("worker", "drain", "a")
+    new = lab.leader.sh("true", require="name=a")
+    assert (lab.states()["a"], new.state, old.refresh().state) == ("draining", "queued", "running")
+    lab.leader.dibs("worker", "undrain", "a")
+    assert new.wait().state == "succeeded"
+
+
+def test_the_token_is_not_forwarded_to_a_job(lab):
+    printed = lab.home("laptop", DIBS_TOKEN=lab.token("admin")).dibs("run", "env").stdout
+    assert "DIBS_JOB_ID" in printed and "dibs1_" not in printed

@@ -1,0 +1,136 @@
+"""The promises, checked from outside: against the store's rows and the processes themselves."""
+
+import json
+from collections import Counter
+
+from dibs.model.states import Reason
+from dibs.server import site_views
+from tests.simulation.world import START
+
+
+class Checkers:
+    def __init__(self, world):
+        self._world = world
+        self.disk = None
+        self.jobs, self.bookings = set(), {}
+        self.started, self._endings, self._results = set(), {}, {}
+        self.opened_at = {}
+        self.broken = []
+        """The server treats an exception in a commit as a failed commit, so these are gathered instead."""
+
+    def _rows(self, sql, *values):
+        return self.disk.execute(sql, values).fetchall()
+
+    def _expect(self, holds, promise):
+        if not holds:
+            self.broken.append(f"at {self._world.now}: {promise}")
+
+    def process_starting(self, host, start):
+        key = start.key
+        self._world.note("start", host.name, key)
+        self._expect(key not in self.started, f"{key} started twice")
+        self.started.add(key)
+        attempts = self._rows(
+            "SELECT number, worker, ended_at FROM attempts WHERE job = ? AND position = ?", *key[:2]
+        )
+        self._expect(
+            (key[2], host.name) in [row[:2] for row in attempts], f"{key} started, and is not in the record"
+        )
+        self._expect(
+            all(row[2] for row in attempts if row[0] < key[2]), f"{key} started before the last had ended"
+        )
+        for other in (
+            other for one in self._world.hosts.values() for other in one.processes if other[:2] == key[:2]
+        ):
+            self._expect(self._results.get(min(key, other)) == Reason.LOST, f"{key} runs beside {other}")
+        used = Counter(dict(start.grant))
+        for other, _, _ in host.processes.values():
+            used.update(dict(other.grant))
+        for name, has in (*host.total, *((device.resource, device.units) for device in host.devices)):
+            self._expect(used[name] <= has, f"{host.name} runs more than its {name}")
+
+    def process_ended(self, key, reason):
+        self._endings[key] = reason
+
+    def reported(self, name, report):
+        self._expect(not report.refused, f"{name} was promised more than it has")
+
+    def committed(self):
+        self._check_results()
+        self._check_room()
+        for (claim,) in self._rows("SELECT claim FROM claims"):
+            if (claim := json.loads(claim))["state"] == "active":
+                self.opened_at.setdefault(claim["id"], START + self._world.now)
+
+    def _check_results(self):
+        rows = self._rows(
+            "SELECT job, position, number, reason, detail FROM attempts WHERE ended_at IS NOT NULL"
+        )
+        results = {row[:3]: row[3] for row in rows}
+        self._expect(self._results.items() <= results.items(), "a result that was accepted has changed")
+        for job, position, number, reason, detail in rows:
+            if (key := (job, position, number)) in self._results or reason == Reason.LOST:
+                continue
+            if key in self.started:
+                ended = key in self._endings and (reason is None) == (self._endings[key] is None)
+                self._expect(ended, f"{key} has a result that its process did not give")
+            else:
+                self._expect(detail == "it did not reach its worker", f"{key} has a result and never ran")
+        self._results = results
+
+    def _check_room(self):
+        held = {name: Counter() for name in self._world.hosts}
+        running = "started_at IS NOT NULL AND ended_at IS NULL AND claim IS NULL"
+        for worker, granted in self._rows(f"SELECT worker, granted FROM attempts WHERE {running}"):
+            held[worker].update(dict(json.loads(granted)))
+        for (claim,) in self._rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
+            if (claim := json.loads(claim)).get("holds_room"):
+                held[claim["worker"]].update(dict(claim["grant"]))
+        for name, host in self._world.hosts.items():
+            self._expect(held[name]["cpu"] <= dict(host.total)["cpu"], f"{name} is promised too many CPUs")
+            self._expect(held[name]["gpu:0"] <= 1000 * len(host.devices), f"{name}'s GPU is promised twice")
+        self._expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
+
+    def unknown_is_not_free(self, site, silent):
+        for view in site_views.workers(site.core, site.sessions):
+            self._expect(
+                view.name not in silent or not view.free["cpu"], f"{view.name} is silent, and shown as free"
+            )
+
+    def drained(self):
+        return not self._rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and not any(
+            host.processes for host in self._world.hosts.values()
+        )
+
+    def at_the_end(self):
+        self._expect(
+            self.drained(), f"these never ended: {self._rows('SELECT id FROM jobs WHERE ended_at IS NULL')}"
+        )
+        self._expect(
+            self.jobs <= {job for (job,) in self._rows("SELECT id FROM jobs")}, "an acknowledged job is gone"
+        )
+        self._expect(self.started <= self._results.keys(), "a process ran that the record has no attempt for")
+        for job, position in self._rows("SELECT job, first FROM spans WHERE state = 'succeeded'"):
+            ran = [key for key in self.started if key[:2] == (job, position)]
+            self._expect(
+                ran and self._results[max(ran)] is None, f"{job}.{position} succeeded without running"
+            )
+        claims = {
+            claim["id"]: claim
+            for (row,) in self._rows("SELECT claim FROM claims")
+            for claim in [json.loads(row)]
+        }
+        told = " ".join(notice for (notice,) in self._rows("SELECT notice FROM notices"))
+        for booking in self.bookings:
+            kept = booking in self.opened_at or f"booking {booking}:" in told
+            self._expect(booking in claims and kept, f"booking {booking} never opened, and nobody was told")
+
+    def nothing_was_lost(self):
+        lost = [key for key, reason in self._results.items() if reason == Reason.LOST]
+        self._expect(not lost, f"{lost} did not outlive an outage")
+
+    def bookings_opened_on_time(self):
+        for booking, start in self.bookings.items():
+            self._expect(
+                self.opened_at.get(booking, 0) - start in range(100), f"booking {booking} opened late"
+            )

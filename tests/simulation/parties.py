@@ -1,0 +1,175 @@
+"""Servers and workers: the production logic, around fake processes."""
+
+from dibs.model.errors import StoreError
+from dibs.model.messages import Disown, Hello, Limit, Result, Start, Stop
+from dibs.model.packets import Lead
+from dibs.model.records import Machine, Outcome
+from dibs.model.resources import Device
+from dibs.model.states import Reason
+from dibs.server.site import Site
+from dibs.store.store import Store
+from dibs.worker.agent import Agent
+from dibs.worker.uplink import Uplink
+from tests.simulation.world import START
+
+
+class Server:
+    """One term of one process. While it is frozen, what is meant for it waits."""
+
+    def __init__(self, world, disk, settings):
+        self._world = world
+        self._frozen = None
+        self.site = None
+        try:
+            self.site = Site(Store(disk), settings, self, self.crash)
+        except StoreError:
+            return
+        self.site.transmit, self.site.link_heard_at = world.to_worker, 0
+        world.servers.append(self)
+        for name in world.hosts:
+            world.to_worker(name, Lead(self.site.store.epoch, []))
+        self._echo()
+
+    def now(self):
+        return START + self._world.now
+
+    def steady(self):
+        return self._world.now
+
+    def later(self, delay_ms, callback):
+        return self._world.later(delay_ms, lambda: self.do(callback))
+
+    def do(self, callback):
+        if self._frozen is not None:
+            self._frozen.append(callback)
+        elif self in self._world.servers:
+            callback()
+
+    def _echo(self):
+        if not self._world.link_down:
+            self.site.link_heard_at = self._world.now
+        self.later(self.site.pulse_ms, self._echo)
+
+    def receive(self, worker, packet):
+        self.do(lambda: self.site.receive(worker, packet))
+
+    def freeze(self, duration_ms):
+        def thaw():
+            waiting, self._frozen = self._frozen, None
+            for callback in waiting:
+                self.do(callback)
+
+        if self._frozen is None:
+            self._frozen = []
+            self._world.later(duration_ms, thaw)
+
+    def crash(self):
+        if self in self._world.servers:
+            self._world.servers.remove(self)
+
+
+class Host:
+    """A machine. Its processes and journal outlive its worker, and nothing outlives a reboot."""
+
+    def __init__(self, world, name, checkers):
+        self._world, self._checkers, self.name = world, checkers, name
+        self.total = (("cpu", world.rng.choice([1000, 2000, 4000])),)
+        self.devices = (Device("0"),) * world.rng.randint(0, 1)
+        self.processes, self._journal = {}, {}
+        self._skew_ms, self._boots = world.rng.randint(-(10**10), 10**10), 0
+        self._agent = self._uplink = None
+        self._cancel_timer = lambda: None
+        world.hosts[name] = self
+
+    def _clock(self):
+        return START + self._world.now + self._skew_ms
+
+    def start_worker(self):
+        if self._agent:
+            return
+        self._agent = agent = Agent((*self.total, *((one.resource, one.units) for one in self.devices)))
+        for key, (start, started_at, _) in self.processes.items():
+            agent.adopt(key, started_at, start.grant)
+        for result in self._journal.values():
+            agent.ended(result, self._clock())
+        machine = Machine(self.name, self.total, self.devices, f"boot {self._boots}")
+        self._uplink = Uplink(
+            self._world.rng.getrandbits(62),
+            lambda: Hello(machine, 1, agent.everything(self._clock())),
+            agent.disconnected,
+        )
+        self._speak()
+
+    def kill_worker(self):
+        self._agent = self._uplink = None
+
+    def reboot(self):
+        self.kill_worker()
+        for key, (_, _, cancel) in self.processes.items():
+            cancel()
+            self._checkers.process_ended(key, None)
+        self.processes, self._journal, self._boots = {}, {}, self._boots + 1
+
+    def kill_keeper(self):
+        if self.processes:
+            self._end_in(self._world.rng.choice(sorted(self.processes)), 0, Reason.LOST)
+
+    def receive(self, packet):
+        if self._agent:
+            for order in self._uplink.receive(packet, self._world.now):
+                if not isinstance(order, Disown):
+                    self._keepers(self._agent.obey(order, self._clock()))
+            self._speak()
+
+    def _speak(self):
+        if not self._agent:
+            return
+        world = self._world
+        self._agent.tick(self._clock())
+        if self._uplink.session and (news := self._agent.take_news(self._clock())):
+            self._checkers.reported(self.name, news)
+            self._uplink.send([news], world.now)
+        for packet in self._uplink.take_packets(world.now):
+            world.to_servers(self.name, packet)
+        if world.rng.random() < 0.05:
+            self._journal = {
+                key: result for key, result in self._journal.items() if key in self._agent.results
+            }
+        self._cancel_timer()
+        self._cancel_timer = world.later(max(1, self._uplink.next_due - world.now), self._speak)
+
+    def _keepers(self, orders):
+        for order in orders:
+            if isinstance(order, Start):
+                self._checkers.process_starting(self, order)
+                self.processes[order.key] = order, self._clock(), lambda: None
+                run_ms, failing = int(order.argv[1]), self._world.rng.random() < 0.1
+                if order.limit_ms and run_ms > order.limit_ms:
+                    self._end_in(order.key, order.limit_ms, Reason.TIMEOUT)
+                else:
+                    self._end_in(order.key, run_ms, Reason.EXIT if failing else None)
+            elif isinstance(order, Stop):
+                start = self.processes[order.key][0]
+                grace_ms = start.grace_ms if order.grace_ms is None else order.grace_ms
+                self._world.later(
+                    self._world.rng.randint(0, grace_ms),
+                    lambda key=order.key: self._end(key, Reason.CANCELLED),
+                )
+            else:
+                assert isinstance(order, Limit)
+
+    def _end_in(self, key, delay_ms, reason):
+        start, started_at, cancel = self.processes[key]
+        cancel()
+        self.processes[key] = start, started_at, self._world.later(delay_ms, lambda: self._end(key, reason))
+
+    def _end(self, key, reason):
+        if key not in self.processes:
+            return
+        _, started_at, cancel = self.processes.pop(key)
+        cancel()
+        self._checkers.process_ended(key, reason)
+        result = self._journal[key] = Result(key, started_at, Outcome(self._clock(), reason))
+        if self._agent:
+            self._keepers(self._agent.ended(result, self._clock()))
+            self._speak()

@@ -1,0 +1,156 @@
+"""What the server counts on, of SQLite and of PostgreSQL alike."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+
+from dibs.core import invariants
+from dibs.core.scheduler import Scheduler
+from dibs.model.access import Role, Server, Token
+from dibs.model.errors import StoreError
+from dibs.model.program import Program
+from dibs.model.records import Changes, Job, Outcome, Span
+from dibs.model.states import After, Reason, State
+from dibs.store import copying, database, election
+from dibs.store.store import DeposedError, Store
+from tests.core.test_properties import Storm, facts
+from tests.support.fake_site import terms
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def location(request, tmp_path):
+    return (
+        request.getfixturevalue("postgres").new_database()
+        if request.param != "sqlite"
+        else str(tmp_path / "db")
+    )
+
+
+@pytest.fixture
+def connect(location):
+    with ExitStack() as stack:
+        yield lambda where=location: stack.enter_context(closing(database.connect(where)))
+
+
+def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **options):
+    ended_at = 5 if state is State.FAILED else None
+    outcome = ended_at and Outcome(ended_at, Reason.EXIT, 3, detail)
+    spans = [Span(job_id, at, at + 1, terms(**options), state, outcome=outcome) for at in range(tasks)]
+    job = Job(job_id, spans, after, ended_at=ended_at, **{state: tasks})
+    store.add_job(job_id, "ada", "it's 100% ü?", 1, after)
+    store.programs.add(
+        job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)]
+    )
+    store.write(Changes({job_id: job}, {(job_id, span.end): span for span in spans}))
+
+
+@pytest.mark.parametrize("seed", range(200, 204))
+def test_a_reload_equals_memory(connect, seed):
+    store = Store(connect())
+    with store.transaction():
+        site = Storm(seed, store)
+        for _ in range(150):
+            site.step()
+    reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, Store(connect()).load())
+    invariants.check(reloaded)
+    assert facts(reloaded) == facts(site.core) and list(reloaded.fleet.workers) == list(
+        site.core.fleet.workers
+    )
+
+
+def test_a_transaction_that_fails_leaves_nothing(connect):
+    store = Store(connect())
+    with pytest.raises(StoreError), store.transaction():
+        add(store, 1, cpu=3)
+        add(store, 1)
+    assert (store.next_id(), store.queries.job(1)) == (1, None)
+    with store.transaction():
+        add(store, 1, cpu=3)
+    assert store.load().jobs[0].spans[0].terms == terms(cpu=3)
+
+
+def test_a_server_that_was_replaced_can_commit_nothing(connect):
+    old = Store(connect())
+    new = Store(connect())
+    with pytest.raises(DeposedError), old.transaction():
+        add(old, 1)
+    with pytest.raises(DeposedError):
+        Store(connect(), new.epoch, elected=True)
+    assert new.queries.job(1) is None
+
+
+def test_questions_have_the_same_answers(connect):
+    store, many = Store(connect()), [f"k{number}!={number:040x}" for number in range(64)]
+    with store.transaction():
+        add(store, 1, 1200, State.FAILED, detail="a \0 b")
+        add(store, 2, after=((After.ANY, 1),), require=many)
+        store.add_key(2, "ada", "k", b"\0\xff")
+        store.write(Changes(notices=[("ada", "one"), ("ada", "two")]))
+    queries = store.queries
+    assert [entry.name for entry in queries.jobs(0, 9, True, (), "ada", None)] == ["it's 100% ü?"]
+    assert queries.jobs(0, 9, False, [State.FAILED], "a\0", "w") == []
+    assert [span.first for span in queries.spans(1, 100)] == list(range(100, 1200))
+    assert queries.failures(1) == [("exit", 3, 1200)] and type(queries.failures(1)[0][2]) is int
+    assert [len(queries.failed_with(1, "exit", code, 7)) for code in (None, 3, 4)] == [7, 7, 0]
+    assert (queries.keyed("ada", "k"), queries.dependents(1)) == ((2, b"\0\xff"), [2])
+    assert (store.programs.item(1, 1100), store.programs.get(1).program.command) == ("1100", ["a\0ff"])
+    assert (queries.noticed(), queries.existing([1, 3]), queries.history((0, 0), 9)) == ({"ada"}, {1}, [])
+    with store.transaction():
+        assert (store.take_notices("ada"), store.take_notices("ada")) == (["one", "two"], [])
+
+
+def test_pruning_spares_what_a_live_job_needs_and_reuses_no_id(connect):
+    store = Store(connect())
+    with store.transaction():
+        add(store, 1, state=State.FAILED)
+        add(store, 2, after=((After.ANY, 1),))
+        add(store, 3, state=State.FAILED, cpu=7)
+        assert (store.pruning.jobs(9, 0), store.pruning.attempts(2, 9)) == ([3], [])
+        store.pruning.claims(9)
+        store.pruning.leftovers()
+    assert (store.next_id(), store.load().jobs[0].after) == (4, ((After.ANY, 1),))
+
+
+def test_the_roster_is_shared_and_a_backup_has_it_all(connect, location, tmp_path):
+    store, token = Store(connect()), Token("t", Role.USER, b"\0", 1, "ada")
+    assert [store.roster.secret("key", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"1"]
+    mark = store.roster.tokens_mark()
+    store.roster.add_token(token)
+    for server in (Server("old", "a:1"), Server("new", "a:1")):
+        store.roster.put_server(server)
+    assert store.roster.tokens_mark() != mark and store.roster.servers() == [Server("new", "a:1")]
+    with store.transaction():
+        add(store, 1, 3)
+    copying.backup(location, str(tmp_path / "backup"))
+    restored = Store(connect(str(tmp_path / "backup")))
+    assert (restored.roster.tokens(), restored.load().jobs[0].queued) == ([token], 3)
+
+
+def test_a_newer_store_is_refused_and_an_older_one_migrated_whole_or_not_at_all(connect, monkeypatch):
+    scripts = database.migrations()
+    connect()
+    monkeypatch.setattr(
+        database, "migrations", lambda: [*scripts, "CREATE TABLE later (a INTEGER); nonsense;"]
+    )
+    with pytest.raises(StoreError):
+        connect()
+    monkeypatch.setattr(database, "migrations", lambda: [*scripts, "CREATE TABLE later (a INTEGER);"])
+    assert connect().execute("SELECT * FROM later").fetchall() == []
+    monkeypatch.setattr(database, "migrations", lambda: scripts)
+    with pytest.raises(StoreError, match="newer dibs"):
+        connect()
+
+
+def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(postgres):
+    url = postgres.new_database()
+    with closing(database.connect(url)) as first, closing(database.connect(url)) as second:
+        epoch = election.stand(first, "first")
+        election.depose(first, epoch)
+        old = Store(first, epoch, elected=True)
+        assert election.stand(second, "second") is None and election.renew(first, epoch)
+        election.resign(first, epoch)
+        with pytest.raises(StoreError), old.transaction():
+            add(old, 1)
+            election.depose(second, later := election.stand(second, "second"))
+            new = Store(second, later, elected=True)
+        assert new.queries.job(1) is None and not election.renew(second, epoch)
