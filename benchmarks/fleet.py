@@ -17,7 +17,7 @@ import psutil
 import uvloop
 
 from benchmarks.live import DIBS, fsync_ms, run
-from dibs import AsyncClient
+from dibs import Client
 from dibs.client.calls import Call
 from dibs.client.connection import Connection
 from dibs.client.remote import Remote, trusting
@@ -112,23 +112,18 @@ async def measure(home, invitation):
     server.cpu_percent()
     await asyncio.sleep(10)
     print(f"  {WORKERS:,} workers that run no processes; fsync takes {fsync_ms():.2f} ms")
-    print(
-        f"  idle: the server uses {server.cpu_percent():.1f}% of a core and {server.memory_info().rss / 1e6:.0f} MB"
-    )
-    async with AsyncClient(home.path) as client:
+    print(f"  idle server: {server.cpu_percent():.1f}% of a core, {server.memory_info().rss / 1e6:.0f} MB")
+    with Client(home.path) as client:
         waits = []
         for _ in range(300):
-            began = time.perf_counter()
-            job = await client.submit(["true"])
+            began, job = await asyncio.to_thread(lambda: (time.perf_counter(), client.submit(["true"])))
             waits.append(1000 * (await started.get() - began))
-            await job.wait()
-        print(
-            f"  from submit to the worker: median {median(waits):.1f} ms, p99 {quantiles(waits, n=100)[98]:.1f} ms"
-        )
+            await asyncio.to_thread(job.wait)
+        print(f"  dispatch: median {median(waits):.1f} ms, p99 {quantiles(waits, n=100)[98]:.1f} ms")
 
         for label, options in (("with windows", {}), ("without", {"max_running": TASKS})):
             began = time.perf_counter()
-            job = await (await client.submit(["true"], array=f"1-{TASKS}", **options)).wait()
+            job = await asyncio.to_thread(client.submit(["true"], array=f"1-{TASKS}", **options).wait)
             assert job.info["tasks"]["succeeded"] == TASKS
             print(f"  {TASKS:,} tasks {label}: {TASKS / (time.perf_counter() - began):,.0f} durable tasks/s")
         print(f"  the server has then grown to {server.memory_info().rss / 1e6:.0f} MB")

@@ -20,7 +20,7 @@ def role(server):
 def test_a_standby_takes_over_and_everyone_follows(fleet, postgres, fault):
     store = ("--store", postgres.new_database())
     first = fleet.server(*store, "--cpu", "1", "--label", "own=yes", worker=True)
-    ada = fleet.person("ada", "admin")
+    ada = fleet.home("laptop", DIBS_TOKEN=fleet.token("admin"))
     fleet.worker("a", cpu=2)
     second = fleet.server(*store, name="second")
     assert (role(first), role(second)) == ("leader", "standby")

@@ -1,6 +1,6 @@
 """Puts the parts of the core together behind `apply(event, now) -> effects`."""
 
-from collections.abc import Container
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
@@ -56,7 +56,7 @@ class Scheduler:
         self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
         claims.earmarks = lambda: self.placement.earmarks
         self._dependencies = Dependencies(turn, tasks)
-        self._windows = Windows(turn, queue, fleet, runs, shares)
+        self._windows = Windows(turn, queue, tasks, fleet, runs, shares)
         self._reports = reports = Reports(turn, tasks, fleet, runs, shares, self._windows)
         self._membership = Membership(turn, tasks, fleet, runs, shares, claims, bookings, reports)
         self._keepalives = Keepalives(turn)
@@ -105,7 +105,7 @@ class Scheduler:
     def planner(self, now: int) -> Planner:
         return Planner(self.fleet, self.claims, self.shares, max(now, self.turn.now))
 
-    def recalling(self, jobs: Container[int]) -> bool:
+    def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a task of these jobs."""
         return self._windows.recalling(jobs)
 

@@ -5,35 +5,44 @@ reports both at once. Windows are used only while one lane has the queue to itse
 whose turn it is, and they are recalled as soon as that stops being so.
 """
 
-from collections.abc import Container
+from collections.abc import Iterable
 
-from dibs.core.events import Turn
+from dibs.core.events import Target, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.queue import Queue
 from dibs.core.runs import Runs
 from dibs.core.shares import Shares
+from dibs.core.tasks import Tasks
 from dibs.core.worker import Run, Worker
 from dibs.model.messages import Recall
 from dibs.model.records import Terms
+from dibs.model.times import NEVER
 from dibs.model.units import SECOND
 
 _AHEAD_MS = 50
 """How much work a window holds for each running task. Longer tasks get no window."""
 _DEEPEST = 32
 _LATEST_START_MS = SECOND
+_NO_BOOKING = 2 * NEVER
 
 
 class Windows:
-    def __init__(self, turn: Turn, queue: Queue, fleet: Fleet, runs: Runs, shares: Shares) -> None:
+    def __init__(
+        self, turn: Turn, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares
+    ) -> None:
         self._turn = turn
         self._queue = queue
+        self._tasks = tasks
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
         self._terms: Terms | None = None
         self._run_ms = 0.0
         self._quick: dict[Worker, None] = {}
-        self._open: dict[Worker, Terms] = {}
+        self._open: dict[Worker, None] = {}
+        """Workers that were given a window, all of `_open_terms`, and have not had it recalled."""
+        self._open_terms: Terms | None = None
+        self._first_booking = _NO_BOOKING
 
     def observe(self, run: Run, ran_ms: int) -> None:
         if run.worker.host:
@@ -49,25 +58,32 @@ class Windows:
             worker.recalled = True
             self._turn.order(worker.name, Recall())
 
-    def recalling(self, jobs: Container[int]) -> bool:
-        runs = (run for worker in self._open if worker.online for run in worker.window.values())
-        return any(run.span.job in jobs and (run.worker.recalled or run.attempt.stop) for run in runs)
+    def recalling(self, jobs: Iterable[int]) -> bool:
+        runs = (self._runs.by_span.get(span) for job in jobs for span in self._tasks.find(Target(job)))
+        windowed = (run for run in runs if run and run.attempt.started_at is None and run.worker.online)
+        return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
     def tend(self) -> None:
-        for worker, terms in list(self._open.items()):
-            if not worker.window:
-                worker.recalled = False
-                del self._open[worker]
-            elif (
-                not self._alone(terms)
-                or worker.calendar.starts_before(self._reach(terms))
-                or any(idle.fit(terms.shape, idle.free) for idle in self._fleet.with_room(terms.shape))
+        """Its cost must not grow with the fleet, so all the windows are judged as one where they can be."""
+        if self._open and (terms := self._open_terms):
+            if not self._alone(terms) or any(
+                w.fit(terms.shape, w.free) for w in self._fleet.with_room(terms.shape)
             ):
-                self.recall(worker)
+                self._close(list(self._open))
+            elif self._turn.changes.claims or self._reach(terms) > self._first_booking:
+                self._close([w for w in self._open if w.calendar.starts_before(self._reach(terms))])
+                self._first_booking = min(
+                    (w.calendar[0].start for w in self._open if w.calendar), default=_NO_BOOKING
+                )
         while self._quick:
             worker, _ = self._quick.popitem()
             if self._terms and self._alone(self._terms):
                 self._fill(worker, self._terms)
+
+    def _close(self, workers: list[Worker]) -> None:
+        for worker in workers:
+            self.recall(worker)
+            del self._open[worker]
 
     def _reach(self, terms: Terms) -> int:
         """The latest that a task which is windowed now could end."""
@@ -78,7 +94,10 @@ class Windows:
         return len(lanes) == (terms in lanes) and terms.user not in self._shares.bounded
 
     def _fill(self, worker: Worker, terms: Terms) -> None:
-        if not worker.usable or worker.recalled or self._open.get(worker, terms) != terms:
+        worker.recalled &= bool(worker.window)
+        if not worker.usable or worker.recalled or (self._open and self._open_terms != terms):
+            return
+        if worker.window and worker not in self._open:
             return
         if (
             not terms.shape.fixed
@@ -98,5 +117,7 @@ class Windows:
         slots = sum(run.span.terms == terms for run in worker.runs.values())
         size = slots * min(_DEEPEST, int(_AHEAD_MS / max(1.0, self._run_ms)))
         while len(worker.window) < size and (lane := self._queue.lanes.get(terms)):
-            self._open[worker] = terms
+            self._open[worker], self._open_terms = None, terms
+            if worker.calendar:
+                self._first_booking = min(self._first_booking, worker.calendar[0].start)
             self._runs.dispatch(lane, worker, terms.shape.amounts, window_ms=_LATEST_START_MS)
