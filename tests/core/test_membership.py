@@ -157,3 +157,11 @@ def test_a_job_whose_client_is_silent_is_cancelled_but_not_for_an_outage(site):
     assert not site.told_to_stop()
     site.advance("1s")
     assert site.told_to_stop() == {"run"}
+
+
+def test_a_booking_leaves_a_worker_that_no_longer_has_its_label(site):
+    site.worker("a", cpu=1, labels={"k": "1"})
+    site.worker("b", cpu=1, labels={"k": "1"})
+    site.book("mine", "1h", "1h", require=["k=1"])
+    site.worker("a", cpu=1, labels={"k": "2"})
+    assert site.claims["mine"].worker == "b"

@@ -177,3 +177,41 @@ def test_install_enables_a_unit_where_there_is_systemd(site, tmp_path):
     ]
     site.dibs("server", "uninstall", env=env)
     assert not unit.exists()
+
+
+def test_a_shared_job_cannot_reach_other_terminals_or_uncover_the_workers_home(lab):
+    ada, svc = lab.account("ada"), lab.account("svc", logs_in=False)
+    subprocess.run([*svc.prefix, "mkdir", "scratch"], check=True)
+    lab.worker("w", "--shared", cpu=2, site=lab.home("common/scratch/state", svc.prefix))
+    ada.spawn("shell", "sh", "-c", "touch open; sleep 300", stdin=subprocess.PIPE)
+    until((lab.common / "open").exists)
+    assert sh(ada, "ls /dev/pts").stdout == "ptmx\n"
+    assert "busy" in sh(ada, "mv scratch moved", status=1).stderr
+    assert "no worker" in ada.dibs("worker", "attach", status=2).stderr
+
+
+def test_a_shell_tries_another_worker_when_one_declines(lab):
+    lab.worker("small", site=lab.account("svc", logs_in=False), token=lab.token("worker", "ada"))
+    lab.worker("large", cpu=2, site=lab.account("root", logs_in=False))
+    ada = lab.account("ada")
+    ada.prefix = (*ada.prefix, "env", "-C", str(lab.folder / "ada"))
+    assert "large" in ada.dibs("shell", "sh", "-c", "echo $DIBS_WORKER", input="").stdout
+
+
+@pytest.mark.parametrize("way", ["root", "attached", "shared"])
+def test_files_reach_a_job_and_come_back_whoever_it_runs_as(lab, way):
+    account = lab.account("root" if way == "root" else "svc", logs_in=False)
+    lab.worker("w", *["--shared"] * (way == "shared"), site=account)
+    ada = lab.account("ada")
+    if way == "attached":
+        ada.dibs("worker", "attach")
+    ada.prefix = (*ada.prefix, "env", "-C", str(lab.folder / "ada"))
+    subprocess.run([*ada.prefix, "sh", "-c", "umask 077; mkdir in; echo given > in/file"], check=True)
+    script = "umask 077; mkdir out; cat in/file ready > out/file; echo more >> in/file"
+    sh(ada, script, "--input", "in", "--prepare", "id -un > ready", "--output", "out")
+    assert (lab.folder / "ada/out/file").read_text().split() == ["given", "svc" if way == "shared" else "ada"]
+    secret = account.home / "joined/worker.json"
+    swap = f"here=$PWD; cd ..; mv $here gone; ln -s {secret.parent} $here; true"
+    for script, name in ((f"ln -s {secret} stolen", "stolen"), (swap, secret.name)):
+        sh(ada, script, "--input", "in", "--output", name, status=125)
+        assert not (lab.folder / "ada" / name).exists()

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 from pathlib import Path
 
 import nats
@@ -11,7 +12,7 @@ from dibs.link import nats as link
 from dibs.model.home import Home
 from dibs.model.tokens import parse_token, token_id
 from tests.support.fleet import credential, nats_pid, worker_pid
-from tests.support.live_site import alive, gate, kill, pid_in, until
+from tests.support.live_site import DIBS, alive, gate, kill, pid_in, until
 
 
 def test_without_nats_server_it_says_how_to_get_it(cold):
@@ -176,3 +177,22 @@ def test_login_points_commands_at_the_site_until_logout(lab):
 def test_a_server_with_another_certificate_is_never_sent_the_token(lab):
     forged = parse_token(lab.token("admin"))._replace(fingerprint=bytes(32)).token()
     assert "certificate differs" in lab.home("x", DIBS_TOKEN=forged).dibs("ls", status=3).stderr
+
+
+def test_machines_with_one_host_name_or_one_credential_do_not_displace_each_other(fleet):
+    server, first, second, clone = fleet.server(), *map(fleet.home, ("first", "second", "clone"))
+    first.dibs("worker", "start", "--join", fleet.invitation)
+    first.dibs("worker", "stop")
+    second.dibs("worker", "start", "--join", fleet.invitation)
+    assert sorted(fleet.states().values()) == ["offline", "ready"]
+    job = server.sh(gate("go"), lost_retries=0)
+    (clone.home / "joined").mkdir(parents=True)
+    shutil.copy(second.home / "joined/worker.json", clone.home / "joined")
+    cloned = clone.spawn("worker", "start", "--foreground")
+    assert any(b"another machine is running as" in line for line in cloned.stderr)
+    Path("go").touch()
+    assert job.wait().state == "succeeded"
+
+
+def test_a_job_in_a_fleet_starts_no_personal_server(lab):
+    assert "dibs login" in lab.leader.dibs("run", "--env", "DIBS_HOME=own", DIBS, "ls", status=3).stderr

@@ -77,6 +77,7 @@ def test_a_shell_reaches_the_worker_from_another_machine(lab):
 
 def test_labels_are_detected_declared_and_matched(lab):
     labels = {one["name"]: one["labels"] for one in lab.leader.json("worker", "ls")}
+    assert labels["b"].pop("container", "podman") in ("podman", "docker")
     assert labels["b"] == {
         "name": "b",
         "zone": "west",
@@ -145,3 +146,15 @@ def test_a_drained_worker_keeps_its_job_and_takes_no_more(lab):
 def test_the_token_is_not_forwarded_to_a_job(lab):
     printed = lab.home("laptop", DIBS_TOKEN=lab.token("admin")).dibs("run", "env").stdout
     assert "DIBS_JOB_ID" in printed and "dibs1_" not in printed
+
+
+def test_a_shell_ends_with_its_input_and_makes_do_without_the_clients_own(lab):
+    assert "hi42" in lab.leader.dibs("shell", input="echo hi$((6 * 7))\n", env={"SHELL": "/no/zsh"}).stdout
+
+
+def test_one_node_gets_the_variables_too_and_a_failed_rank_is_named(lab):
+    assert lab.leader.dibs("run", "--nodes", "1", "--shell", "echo $PET_NNODES $RANK").stdout == "1 0\n"
+    assert (
+        "exit 7: rank 1"
+        in lab.leader.dibs("run", "--nodes", "2", "--shell", "exit $((RANK * 7))", status=7).stderr
+    )

@@ -7,6 +7,7 @@ import pytest
 
 from dibs import AsyncClient, NotAllowedError
 from dibs.model import limits
+from tests.support.fleet import credential
 
 OPEN = {"/healthz"}
 ADMINS_ONLY = {
@@ -26,6 +27,8 @@ WORKERS_ONLY = {"join", "fleet"}
 
 def rightful(path):
     last = path.rpartition("/")[2]
+    if path.startswith("/v1/files"):
+        return {"user", "admin", "worker"}
     if last == "whoami":
         return {"user", "admin", "worker", "peer"}
     return {"admin"} if last in ADMINS_ONLY else {"worker"} if last in WORKERS_ONLY else {"user", "admin"}
@@ -34,6 +37,8 @@ def rightful(path):
 def test_every_route_of_the_openapi_document_checks_the_role(lab):
     nobody = lab.https()
     clients = {role: lab.https(lab.token(role, "ada")) for role in ("user", "admin", "worker", "peer")}
+    invited, clients["worker"] = clients["worker"], lab.https(credential(lab.a))
+    assert invited.get(f"/v1/files/{'0' * 64}").status_code == 403
     stranger = lab.https("dibs1_" + "A" * 120)
     paths = nobody.get("/v1/openapi.json").json()["paths"]
     routes = [(method, path, route) for path in paths.keys() - OPEN for method, route in paths[path].items()]
@@ -41,7 +46,7 @@ def test_every_route_of_the_openapi_document_checks_the_role(lab):
     for method, path, route in routes:
         assert set(route["security"][0]["token"]) == rightful(path), path
         # No such id, and a body that no route takes, so that those who are let in change nothing.
-        url = path.format(id="999999", name="none", user="ada")
+        url = path.format(id="999999", name="none", user="ada", digest="x")
 
         def status(client, method=method, url=url):
             return client.request(method, url, content=b"[" if method != "get" else None).status_code
@@ -137,3 +142,19 @@ def test_plain_slow_and_oversized_requests_are_cut_off(lab):
     assert answer(send(f"{post}{limits.REQUEST_BYTES + 1}\r\n\r\n")) == b"HTTP/1.1 413"
     assert lab.https().get("/healthz").status_code == 200
     assert [answer(connection) for connection in slow] == [b""] * 4
+
+
+def test_a_request_that_began_before_a_revocation_has_no_effect(lab):
+    token = lab.token("admin", "mallory")
+
+    def body():
+        yield b'{"role":'
+        lab.leader.dibs("token", "revoke", token)
+        yield b'"admin"}'
+
+    assert lab.https(token).post("/v1/tokens", content=body()).status_code == 403
+    assert "mallory" not in lab.leader.dibs("token", "ls").stdout
+
+
+def test_a_jobs_default_name_gives_no_secret_away(lab):
+    assert lab.leader.sh("PASSWORD=hunter2 true").name == "sh"

@@ -108,3 +108,26 @@ def test_a_database_that_cannot_be_used_is_named_without_its_password(cold, post
     with psycopg.connect(url := postgres.new_database()) as connection:
         connection.execute("CREATE SCHEMA dibs; CREATE TABLE dibs.theirs (a int)")
     assert "not a store of dibs" in cold.dibs("server", "start", "--store", url, status=3).stderr
+
+
+def test_every_worker_leaves_a_nats_server_that_has_gone(fleet, postgres):
+    store = ("--store", postgres.new_database(), "--worker-timeout", "8s")
+    first, second = fleet.server(*store), fleet.server(*store, name="second")
+    for name in "abcd":
+        fleet.worker(name)
+    job = second.sh(gate("go"), each_worker=True, lost_retries=0)
+    first.dibs("server", "stop")
+    until(lambda: set(fleet.states(second).values()) == {"ready"})
+    Path("go").touch()
+    assert job.wait().state == "succeeded"
+
+
+def test_a_quick_restart_of_postgresql_is_noticed_and_a_run_outlasts_it(cold, postgres):
+    site = cold.start("--store", postgres.new_database())
+    run = site.spawn("run", "--shell", f"echo $$ > pid; {gate('go')}; echo done")
+    pid_in("pid")
+    postgres.crash()
+    postgres.start()
+    until(lambda: site.dibs("ls", status=None).returncode == 0)
+    Path("go").touch()
+    assert (run.communicate()[0], run.returncode) == (b"done\n", 0)

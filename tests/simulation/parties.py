@@ -98,6 +98,7 @@ class Host:
             lambda: Hello(machine, 1, agent.everything(self._clock())),
             agent.disconnected,
         )
+        self._uplink.incarnation = machine.incarnation
         self._speak()
 
     def kill_worker(self):

@@ -6,7 +6,7 @@ from dibs.core import events, invariants
 from dibs.core.events import Dispatch, Ending, Target
 from dibs.core.explain import explain
 from dibs.core.scheduler import Scheduler
-from dibs.model.messages import Recall, Report, Result, Status, Stop
+from dibs.model.messages import Discard, Recall, Report, Result, Status, Stop
 from dibs.model.policy import POLICIES, Bound
 from dibs.model.records import Claim, Job, Machine, Outcome, Quota, Span, Terms
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
@@ -15,15 +15,18 @@ from dibs.model.units import parse_duration, parse_size
 
 ms = parse_duration
 START = 1_800_000_000_000
-_NEEDS = ("cpu", "mem", "disk", "gpu", "gpu_mem", "resource", "require", "prefer", "device")
+_NEEDS = ("cpu", "mem", "mem_peak", "disk", "gpu", "gpu_mem", "resource", "require", "prefer", "device")
 
 
 def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
     needs = Needs(**{name: rest.pop(name) for name in _NEEDS if name in rest})
+    shape = replace(parse_shape(needs), user=user, kind=rest.pop("kind", None))
+    if rest.pop("capped", False):
+        shape = replace(shape, amounts=(*shape.amounts, (f"kind:{shape.kind}", 1)))
     timeout_ms = queue_timeout and ms(queue_timeout)
     return Terms(
         user,
-        replace(parse_shape(needs), user=user),
+        shape,
         ms(grace),
         lost_retries,
         time and ms(time),
@@ -43,6 +46,7 @@ class FakeSite:
         self.orders = []
         self.claims = {}
         self.notices = []
+        self.staged = {}
 
     def apply(self, event):
         effects = self.core.apply(event, self.now)
@@ -53,7 +57,11 @@ class FakeSite:
         self.notices += effects.changes.notices
         self.orders = [order for _, order in effects.orders]
         for worker, order in effects.orders:
-            if isinstance(order, Dispatch) and order.window_ms:
+            if isinstance(order, Dispatch | Discard) and not getattr(order, "prepare_only", False):
+                self.staged.pop(order.key if isinstance(order, Discard) else order.attempt.key, None)
+            if isinstance(order, Dispatch) and order.prepare_only:
+                self.staged[order.attempt.key] = order.attempt
+            elif isinstance(order, Dispatch) and order.window_ms:
                 self.windowed[order.attempt.key] = order.attempt
             elif isinstance(order, Dispatch):
                 self.live[order.attempt.key] = order.attempt
@@ -73,11 +81,20 @@ class FakeSite:
         return Target(self.jobs[job].id, int(position) if position else None)
 
     def worker(
-        self, name="w", gpus=0, gpu_mem=None, incarnation="boot", foreign=(), labels=None, users=None, **size
+        self,
+        name="w",
+        gpus=0,
+        gpu_mem=None,
+        incarnation="boot",
+        foreign=(),
+        labels=None,
+        users=None,
+        machine=None,
+        **size,
     ):
         devices = tuple(Device(str(n), gpu_mem and parse_size(gpu_mem)) for n in range(gpus))
         total = tuple(parse_amounts(Needs(**size).given()).items())
-        machine = Machine(name, total, devices, incarnation, labels or {}, users)
+        machine = Machine(name, total, devices, incarnation, labels or {}, users, **machine or {})
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
 
     def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
@@ -192,7 +209,7 @@ class FakeSite:
         self.apply(events.Reported(worker, Report(self.now, returned=keys)))
 
     def lose(self, worker, event=events.Lost):
-        for held in (self.live, self.windowed):
+        for held in (self.live, self.windowed, self.staged):
             for key in [key for key, attempt in held.items() if attempt.worker == worker]:
                 del held[key]
                 self.stopping.discard(key)
@@ -202,6 +219,31 @@ class FakeSite:
     def turn_away(self, name, **report):
         attempt = self.live.pop(self.attempt(name).key)
         self.apply(events.Reported(attempt.worker, Report(self.now, **report)))
+
+    def preparing(self):
+        """By task, the worker on which it is doing so."""
+        busy = (key for key in self.staged if self.spans[key[0], key[1] + 1].state is State.PREPARING)
+        return {self._name(key): self.staged[key].worker for key in busy}
+
+    def prepare(self, *names, reason=None):
+        """Ends their preparation: as they were told to if they were, and else in success or for a reason."""
+        for name in names:
+            key, attempt = next(entry for entry in self.staged.items() if self._name(entry[0]) == name)
+            report = Report(self.now, prepared=[key])
+            if key in self.stopping or reason:
+                result = Result(key, self.now, Outcome(self.now, reason, 1))
+                report = (
+                    Report(self.now, returned=[key])
+                    if key in self.stopping
+                    else Report(self.now, results=[result])
+                )
+                del self.staged[key]
+                self.stopping.discard(key)
+            self.apply(events.Reported(attempt.worker, report))
+
+    def identify(self, name, identity="same", earlier=None):
+        target = self.target(name)
+        self.apply(events.Identified([events.Found(target.job, target.position or 0, identity, earlier)]))
 
     def where(self):
         return {self._name(key): attempt.worker for key, attempt in self.live.items()}

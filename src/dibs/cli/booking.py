@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from dibs.cli import output, phrases
-from dibs.cli.common import connect, given, json_option, needs_options, together
+from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
 from dibs.client import calls, options
 from dibs.client.calls import Call, Json
 
@@ -113,7 +113,9 @@ def add(as_json: bool, **flags: Any) -> None:
       dibs book add --workflow jobs.toml --asap
       dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
     """
-    booked = connect().call(Call("POST", "/bookings", body=_spec(flags)))
+    connection, call = connect(), Call("POST", "/bookings", body=_spec(flags))
+    send_files(connection, call)
+    booked = connection.call(call)
     for one in () if as_json else booked["jobs"].values() or [booked["bookings"][0]["id"]]:
         output.say(one)
     _report(booked, as_json)

@@ -33,6 +33,13 @@ def _show_notices(connection: Connection) -> None:
             output.note(f"notice: {notice}")
 
 
+def send_files(connection: Connection, call: calls.Call) -> None:
+    if specs := calls.with_files(call):
+        from dibs.cli import files
+
+        files.send(connection, specs)
+
+
 def together(*decorators: Decorator) -> Callable[[F], F]:
     def apply(function: F) -> F:
         for decorator in reversed(decorators):
@@ -54,7 +61,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def _complete_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
-    ended_too = context.command.name in ("show", "logs", "retry", "ls")
+    ended_too = context.command.name in ("show", "logs", "retry", "ls", "fetch")
     try:
         jobs = connect(may_start=False).pages(calls.jobs(ended_too, None, None, None))
         found = [job for job in islice(jobs, 5000) if job["id"].startswith(typed)]
@@ -76,6 +83,7 @@ resource_option = click.option(
 needs_options = together(
     click.option("--cpu", metavar="N", help="CPUs: 2, 0.5, 100m, 2..8 or all. A new job asks for 1."),
     click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. A job that uses more is stopped."),
+    click.option("--mem-peak", metavar="SIZE", help="What it may swell to instead, using swap."),
     click.option("--disk", metavar="SIZE", help="Disk space to set aside."),
     click.option("--gpu", metavar="N", help="Whole GPUs, or a fraction of one."),
     click.option("--gpu-mem", metavar="SIZE", help="A share of one GPU, by its memory."),
@@ -96,6 +104,10 @@ setup_options = together(
     click.option("--gpu-ids", metavar="ID,ID", help="GPUs to offer.  [default: detected]"),
     click.option("--gpu-mem", metavar="SIZE", help="The memory of each GPU.  [default: detected]"),
     resource_option,
+    click.option("--swap", metavar="SIZE", help="Swap to offer, for --mem-peak.  [default: detected]"),
+    click.option("--prepare-slots", metavar="N", help="How many tasks may prepare at once.  [default: 4]"),
+    click.option("--accept", metavar="KIND,KIND", help="Run only these kinds of job."),
+    click.option("--cache-size", metavar="SIZE", help="The most that it keeps of inputs.  [default: 20GiB]"),
     click.option("--label", metavar="K=V", multiple=True, help="A label for --require to match. Repeatable."),
     click.option("--shared", is_flag=True, help="Run everyone's jobs under this account, inside bubblewrap."),
     click.option("--no-isolation", is_flag=True, help="With --shared: without bubblewrap."),

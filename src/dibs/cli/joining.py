@@ -34,6 +34,8 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
     """The worker's own home, and its name. Flags besides `join` and `name` replace all the last ones."""
     home, token, wish = Home(top.joined), flags.pop("join", None), parse_setup(flags).name
     last = _last(home)
+    if token is None and last is None and os.path.exists(home.setup):
+        raise InvalidError(f"{home.setup} is damaged", "add --join TOKEN to join again")
     if token is None and last is None:
         raise InvalidError(
             "this machine has not joined a site", "add --join TOKEN, as dibs server start prints it"
@@ -93,7 +95,7 @@ def _enrolled(home: Home, setup: Setup, token: str, wish: str) -> Setup:
     body = {
         "protocol": PROTOCOL,
         "name": wish or (setup.name if same_site else host_name()),
-        "exact": bool(wish),
+        "exact": bool(wish or same_site),
     }
     granted = Connection(home, remote=invitation).call(Call("POST", "/workers/join", body=body))
     if setup.token and not same_site:  # The ids of another site's jobs mean nothing to this one.

@@ -93,7 +93,7 @@ def _job_row(job: Json) -> tuple[object, ...]:
         progress,
         _run_time(job),
         needs,
-        job["why"] or failed,
+        job["why"] or failed or (job["cached"] and "cached") or None,
     )
 
 
@@ -118,6 +118,7 @@ def show(job_id: str, as_json: bool) -> None:
         output.as_json(job)
         return
     kinds = (
+        job["kind"],
         job["service"] and "service",
         job["preemptible"] and "preemptible",
         job["each_worker"] and "on each worker",
@@ -130,7 +131,11 @@ def show(job_id: str, as_json: bool) -> None:
             ("tasks", (job["array"] and phrases.counts(job["tasks"])) or None),
             ("item", job["item"]),
             ("command", shlex.join(job["command"])),
-            ("folder", job["cwd"]),
+            ("folder", "a private one" if job["private_folder"] else job["cwd"]),
+            ("kept in", (job["attempts"] and job["attempts"][-1]["folder"]) or None),
+            *((name, job[name]) for name in ("prepare", "image")),
+            *((name, shlex.join(job[name])) for name in ("inputs", "outputs")),
+            ("same as", job["same_as"] and f"job {job['same_as']}"),
             ("needs", phrases.amounts(job["needs"], job["needs_up_to"])),
             ("require", " ".join(job["require"])),
             ("prefer", " ".join(job["prefer"])),

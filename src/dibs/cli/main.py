@@ -12,8 +12,14 @@ from dibs.cli import output
 from dibs.model.errors import DibsError, nearest
 
 _SECTIONS = {
-    "Run jobs": {"submit": "submitting", "run": "submitting", "wait": "following", "logs": "following"},
-    "Look at them": {"ls": "looking", "show": "looking", "why": "looking"},
+    "Run jobs": {
+        "submit": "submitting",
+        "run": "submitting",
+        "wait": "following",
+        "logs": "following",
+        "fetch": "files",
+    },
+    "Look at them": {"ls": "looking", "show": "looking", "why": "looking", "queue": "queueing"},
     "Change them": dict.fromkeys(("cancel", "retry", "hold", "unhold", "update", "requeue"), "changing"),
     "Lease and book": {"offers": "leasing", "lease": "leasing", "shell": "shell", "book": "booking"},
     "Run the site": {

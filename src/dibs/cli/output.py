@@ -12,6 +12,7 @@ from dibs.model.text import printable
 COLOURS = {
     "waiting": "dim",
     "queued": "yellow",
+    "preparing": "blue",
     "running": "cyan",
     "succeeded": "green",
     "failed": "red",

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from dibs.client.calls import Json
 from dibs.model.units import format_duration, format_size
 
-_SIZES = ("mem", "disk", "gpu_mem")
+_SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
 
 
 def amount(name: str, value: float) -> str:
@@ -54,8 +54,11 @@ def cause(ended: Json) -> str | None:
 def ending(job: Json) -> str:
     """`job 3 (train) failed: memory: it used ...`"""
     text = f"job {job['id']} ({job['name']}) {'was ' * (job['state'] == 'cancelled')}{job['state']}"
-    if job["array"]:
-        return f"{text}: {counts(job['tasks'])}"
+    if job["array"] and job["nodes"] == 1:
+        text = f"{text}: {counts(job['tasks'])}"
+        if not job["reason"]:
+            return text
+        text += "; the first"
     return ": ".join(filter(None, (text, cause(job), job["detail"])))
 
 

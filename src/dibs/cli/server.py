@@ -48,6 +48,12 @@ _start_options = together(
         multiple=True,
         help="A resource that all workers share. Repeatable.",
     ),
+    click.option("--file-store", metavar="DIR|URL", help="Keep files in this folder, or s3://BUCKET/PREFIX."),
+    click.option("--file-store-size", metavar="SIZE", help="The most that it may hold.  [default: 100GiB]"),
+    click.option("--share-cache", is_flag=True, help="Let --cache reuse other users' results."),
+    click.option(
+        "--selector", metavar="NAME", help="An installed selector, which accepts and scores workers."
+    ),
     click.option("--policy", metavar="NAME", help="default, easy or fifo."),
     click.option(
         "--earmarks", metavar="N", help="How many blocked jobs may have room set aside.  [default: 8]"
@@ -224,10 +230,14 @@ def install(**given: Any) -> None:
       dibs server install
     """
     from dibs.cli import boot
+    from dibs.model import configuration
+    from dibs.server import broker
 
     home = Home()
     if with_tables(given):
         click.get_current_context().invoke(start, foreground=False, **given)
+    if configuration.last_settings(home).fleet:
+        broker.program()  # At boot it will have the PATH that this command has.
     home.create()
     boot.install("dibs.server", home)
 

@@ -17,15 +17,16 @@ from dibs.cli import following, output, phrases
 from dibs.cli.common import connect, given, needs_options
 from dibs.cli.submitting import exit_status
 from dibs.client import calls, handles
-from dibs.client.calls import Call
+from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
 from dibs.client.sync import Job, Lease
-from dibs.model.errors import BusyError, DibsError
+from dibs.model.errors import BusyError, DibsError, InvalidError
 
 _TTL = "10s"
 """A client that dies holds its room for no longer than this."""
 _PLAIN_SIZE = (24, 80)
-_AGAIN_S = 0.2
+_AGAIN_S = _PROMPT_S = 0.3
+_YOUR_SHELL = ("/bin/sh", "-c", '[ -x "$SHELL" ] || SHELL=$(command -v bash || echo /bin/sh); exec "$SHELL"')
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -43,6 +44,25 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
       dibs shell --booking 12 -- ipython
     """
     connection, needs = connect(), given(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    job = _open(connection, needs, booking, command)
+    # A lease ties the shell to one worker, so where that declines, another is leased.
+    while not booking and job["reason"] == "spawn" and job["exit_code"] is None:
+        needs["require"] = [*needs.get("require", ()), f"name!={job['worker']}"]
+        try:
+            job = _open(connection, needs, None, command)
+        except InvalidError:
+            break
+    if job["state"] != "succeeded" and job["reason"] != "exit":
+        output.note(f"dibs: {phrases.ending(job)}")
+    return exit_status(job)
+
+
+def _open(
+    connection: Connection, needs: dict[str, Any], booking: str | None, command: tuple[str, ...]
+) -> Json:
+    """Gives the shell's job once it has ended."""
     with ExitStack() as stack:
         if booking:
             claim = connection.call(calls.claim("bookings", booking))
@@ -56,8 +76,9 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
             )
         inside = {"booking": booking} if booking else {"lease": claim["id"]}
         job_options = (needs if booking and needs else _all_of(claim["granted"])) | inside
-        job_options |= {"name": "shell", "lost_retries": 0, "grace": "2s"}
-        call = handles.submit([*command] or [os.environ.get("SHELL") or "/bin/sh"], job_options)
+        call = handles.submit(
+            command or _YOUR_SHELL, job_options | {"name": "shell", "lost_retries": 0, "grace": "2s"}
+        )
         assert isinstance(call.body, dict)
         job = Job(
             connection,
@@ -65,16 +86,9 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
         )
         stack.callback(job.cancel)
         following.keep_alive(connection, job.info)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        signal.signal(signal.SIGHUP, signal.default_int_handler)
-        if any(
-            update["state"] not in ("waiting", "queued")
-            for update in connection.follow(calls.watch([job.id]))
-        ):
+        if any(one["state"] not in ("waiting", "queued") for one in connection.follow(calls.watch([job.id]))):
             _relay(connection, job.id)
-        if job.wait().state != "succeeded" and job.reason != "exit":
-            output.note(f"dibs: {phrases.ending(job.info)}")
-        return exit_status(job.info)
+        return job.wait().info
 
 
 def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> Lease:
@@ -89,7 +103,7 @@ def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> L
 def _all_of(granted: dict[str, float]) -> dict[str, Any]:
     named = {name: amount for name, amount in granted.items() if amount}
     needs: dict[str, Any] = {name: named.pop(name) for name in ("cpu", "gpu") if name in named}
-    needs |= {name: f"{named.pop(name)}B" for name in ("mem", "disk") if name in named}
+    needs |= {name: f"{named.pop(name)}B" for name in ("mem", "mem_peak", "disk") if name in named}
     return needs | {"resource": named}
 
 
@@ -107,19 +121,23 @@ def _relay(connection: Connection, job_id: str) -> None:
             tty.setraw(0, termios.TCSANOW)
         resized, wake = os.pipe()
         signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"."))
-        threading.Thread(target=_type, args=(connection, job_id, resized), daemon=True).start()
+        # Keys wait a moment, or a worker that declines would swallow them.
+        typist = threading.Thread(target=_type, args=(connection, job_id, resized), daemon=True)
+        timer = threading.Timer(_PROMPT_S, typist.start)
+        timer.start()
+        stack.callback(timer.cancel)
         following.copy_output(connection, calls.logs(job_id, "stdout", follow=True, attempt=1))
 
 
 def _type(connection: Connection, job_id: str, resized: int) -> None:
     sources = [resized, 0]
-    while readable := select.select(sources, [], [])[0]:
-        typed = b""
+    while True:
+        # After the end of the input, ^D is repeated: one can be lost as a shell sets its terminal up.
+        readable, typed = select.select(sources, [], [], None if 0 in sources else _AGAIN_S)[0], b""
         if resized in readable:
             os.read(resized, 64)
-        elif not (typed := _read_keys()):
-            sources.remove(0)
-            typed = b"\x04"
+        elif not (typed := _read_keys() if readable else b""):
+            sources, typed = [resized], b"\x04"
         call = Call("POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()})
         # Keys that may have arrived are not sent again.
         with suppress(DibsError):

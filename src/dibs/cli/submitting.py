@@ -8,11 +8,12 @@ from typing import Any
 import click
 
 from dibs.cli import output
-from dibs.cli.common import connect, given, json_option, needs_options, together
+from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
 from dibs.client import calls, handles, options
 from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
 from dibs.model.errors import InvalidError
+from dibs.model.text import unpack
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
 _FILE = click.Path(readable=False)
@@ -43,6 +44,25 @@ _job_options = together(
         "--each-worker", is_flag=True, help="One task on each worker. A service follows those that join."
     ),
     click.option("--nodes", metavar="N", help="Start on this many workers together, as torchrun expects."),
+    click.option(
+        "--kind", metavar="NAME", help="Take the needs and priority of a kind that the site declares."
+    ),
+    click.option("--prepare", metavar="SHELL", help="Run this first, without holding CPUs or GPUs."),
+    click.option(
+        "--input",
+        metavar="PATH",
+        type=_FILE,
+        multiple=True,
+        help="Copy this into a private folder. Repeatable.",
+    ),
+    click.option(
+        "--snapshot", is_flag=True, help="Run in a copy of the working tree, less what git ignores."
+    ),
+    click.option(
+        "--output", metavar="PATH", type=_FILE, multiple=True, help="Keep this for dibs fetch. Repeatable."
+    ),
+    click.option("--cache", is_flag=True, help="Reuse the run of an identical job. Implies --clean-env."),
+    click.option("--image", metavar="REF", help="Run in this container image, with podman or Docker."),
     click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
     click.option(
         "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
@@ -114,6 +134,7 @@ def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> 
 
 
 def _send(connection: Connection, call: Call) -> dict[str, Json]:
+    send_files(connection, call)
     answer = connection.call(call)
     for note in answer["notes"]:
         output.note(f"note: {note}")
@@ -168,6 +189,8 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     try:
         if submitted["why"] and sys.stderr.isatty():
             output.note(f"dibs: job {job_id} is {submitted['state']}: {submitted['why']}")
+        if (submitted["nodes"] > 1 or submitted["each_worker"]) and sys.stderr.isatty():
+            output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
         following.copy_output(connection, calls.logs(job_id, "both", follow=True, attempt=1))
     except BrokenPipeError:
         return _give_up(connection, job_id, signal.SIGPIPE)
@@ -176,6 +199,12 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     ended = connection.call(calls.show(job_id))
     if ended["state"] != "succeeded" and (ended["array"] or ended["reason"] != "exit"):
         output.note(f"dibs: {phrases.ending(ended)}")
+    if ended["outputs"]:
+        from dibs.cli import files
+
+        files.bring_back(
+            connection, job_id, unpack(ended["cwd"]) if not job["cwd"] or "{" not in job["cwd"] else "."
+        )
     return exit_status(ended)
 
 

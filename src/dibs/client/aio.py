@@ -2,10 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Any, Self, Unpack
 
-from dibs.client import calls, handles
+from dibs.client import calls, handles, sync
 from dibs.client.async_connection import AsyncConnection
 from dibs.client.calls import Json
 from dibs.client.handles import Handle, LeaseHandle, Timeout
@@ -22,6 +22,13 @@ from dibs.client.options import (
 )
 from dibs.model.errors import DibsError
 from dibs.model.home import Home
+
+
+async def _submit(connection: AsyncConnection, call: calls.Call) -> Json:
+    if calls.with_files(call):
+        with closing(connection.blocking()) as blocking:
+            await asyncio.to_thread(sync.send_files, blocking, call)
+    return dict(await connection.call(call))
 
 
 class AsyncClient:
@@ -41,10 +48,10 @@ class AsyncClient:
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> "AsyncJob":
         call = await asyncio.to_thread(handles.submit, command, options)
-        return AsyncJob(self._connection, await self._connection.call(call))
+        return AsyncJob(self._connection, await _submit(self._connection, call))
 
     async def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "AsyncJob"]:
-        answer = await self._connection.call(await asyncio.to_thread(handles.submit_file, path, options))
+        answer = await _submit(self._connection, await asyncio.to_thread(handles.submit_file, path, options))
         return {step: AsyncJob(self._connection, info) for step, info in answer["jobs"].items()}
 
     async def job(self, id: JobRef) -> "AsyncJob":
@@ -100,6 +107,10 @@ class AsyncJob(Handle):
         call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
         async for chunk in self._connection.follow(call):
             yield calls.data(chunk)
+
+    async def fetch(self, to: Path = ".") -> list[str]:
+        with closing(self._connection.blocking()) as connection:
+            return await asyncio.to_thread(sync.fetch, connection, self.id, to)
 
     async def tasks(self, *, state: str | None = None) -> list["AsyncJob"]:
         found = await self._connection.pages(calls.tasks(self.id, state))
@@ -174,4 +185,4 @@ class AsyncLease(LeaseHandle):
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
         await self._verify()
         call = await asyncio.to_thread(handles.submit, command, {**options, "lease": self.id})
-        return AsyncJob(self._connection, await self._connection.call(call))
+        return AsyncJob(self._connection, await _submit(self._connection, call))

@@ -9,6 +9,7 @@ import httpx
 
 from dibs.client import calls, starting
 from dibs.client.calls import Call, Following, Json, StandbyError
+from dibs.client.connection import Connection
 from dibs.client.remote import trusting
 from dibs.model.errors import UnreachableError
 from dibs.model.home import Home, socket_address
@@ -23,6 +24,10 @@ class AsyncConnection:
         self._http: httpx.AsyncClient | None = None
         self._leader: str | None = None
         self._opening = asyncio.Lock()
+
+    def blocking(self) -> Connection:
+        """For moving files, which is done in a thread."""
+        return Connection(self._home, may_start=self._http is None, remote=self._remote)
 
     async def close(self) -> None:
         if http := self._http:

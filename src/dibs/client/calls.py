@@ -36,6 +36,8 @@ class Call(NamedTuple):
     timeout_s: float | None = ANSWER_S
     repeatable: bool = False
     """Making it twice does no harm."""
+    upload: tuple[int, Iterable[bytes]] | None = None
+    """A size and the blocks to send, in place of a body."""
 
     def made_repeatable(self) -> "Call":
         """For a site whose leader may change. Each job that is submitted gets a key, if it has none."""
@@ -88,6 +90,18 @@ def show(job_id: str) -> Call:
 
 def why(job_id: str) -> Call:
     return Call("GET", f"{_job_path(job_id)}/why")
+
+
+def outputs(job_id: str) -> Call:
+    return Call("GET", f"{_job_path(job_id)}/outputs")
+
+
+def with_files(call: Call) -> list[Json]:
+    """Those of a submission's specs that have something to be sent first."""
+    body: Json = call.body if isinstance(call.body, dict) else {}
+    body = body.get("workflow") or body
+    specs = body["steps"].values() if "steps" in body else [body]
+    return [spec for spec in specs if spec.get("input") or spec.get("snapshot") or spec.get("cache")]
 
 
 def jobs(all: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None) -> Call:

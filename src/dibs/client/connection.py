@@ -72,7 +72,12 @@ class Connection:
         headers = calls.HEADERS | {"authorization": remote.authorization} if remote else calls.HEADERS
         try:
             sock.settimeout(call.timeout_s)
-            link.request(call.method, call.url(), content, headers)
+            if call.upload:
+                headers = headers | {
+                    "content-type": "application/octet-stream",
+                    "content-length": str(call.upload[0]),
+                }
+            link.request(call.method, call.url(), call.upload[1] if call.upload else content, headers)
             self._await_answer(link, call)
             with link.getresponse() as response:
                 if remote and (servers := response.getheader("dibs-servers")):
@@ -108,7 +113,7 @@ class Connection:
                     answer = json.loads(response.read())
                 break
             except UnreachableError as error:
-                harmless = call.repeatable or isinstance(error, StandbyError)
+                harmless = not call.upload and (call.repeatable or isinstance(error, StandbyError))
                 if not (tries_left and harmless and self.remote and self.remote.has_standbys):
                     raise
                 self.close()

@@ -14,6 +14,7 @@ from dibs.model.text import brief
 _KEYS = ("command", *options.OPTIONS)
 _TABLES = ("env", "resource")
 _DEPENDENCIES = ("after", "after_any", "after_each")
+_LISTS = ("input", "output")
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -64,6 +65,8 @@ def _spec(name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given
             merged[key] = {k: v for layer in layers for k, v in options.pairs(layer.get(key, {})).items()}
     for key in _DEPENDENCIES:
         merged[key] = [job for layer in layers for job in options.ids(layer.get(key, ()))]
+    for key in _LISTS:
+        merged[key] = [path for layer in layers for path in options.texts(layer.get(key, ()))]
     if "key" in given or ("key" in defaults and "key" not in step):
         merged["key"] = f"{merged['key']}/{name}"
     if "command" not in merged:

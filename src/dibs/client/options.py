@@ -28,6 +28,7 @@ JobRefs = JobRef | Iterable[JobRef] | None
 class NeedsOptions(TypedDict, total=False):
     cpu: Amount
     mem: Amount
+    mem_peak: str | None
     disk: Amount
     gpu: Amount
     gpu_mem: str | None
@@ -74,6 +75,13 @@ class JobOptions(NeedsOptions, total=False):
     each_line: Path | Iterable[Path | int | float] | None
     each_row: Path | None
     max_running: int | None
+    kind: str | None
+    prepare: str | None
+    input: Path | Iterable[Path] | None
+    output: Path | Iterable[Path] | None
+    snapshot: bool
+    cache: bool
+    image: str | None
     each_worker: bool
     nodes: int | None
     after: JobRefs
@@ -202,7 +210,7 @@ def _rows(value: Any) -> list[list[str]]:
     return lists.read_rows(os.fspath(value))
 
 
-def _texts(value: Any) -> list[Any]:
+def texts(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
 
 
@@ -214,12 +222,15 @@ _READERS: dict[str, Any] = {
     "resource": lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
     "env": lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
     "label": pairs,
-    "require": _texts,
-    "prefer": _texts,
+    "require": texts,
+    "prefer": texts,
     "lease": lambda value: ids([value])[0],
     "booking": lambda value: ids([value])[0],
     "name": _text,
     "key": _text,
+    "prepare": _text,
+    "input": lambda value: [_path(path) for path in texts(value)],
+    "output": lambda value: [_text(path) for path in texts(value)],
     "cwd": _path,
     "stdin": _path,
     "each_line": _lines,

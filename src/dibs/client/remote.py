@@ -24,7 +24,9 @@ class Remote:
         self.authorization = f"Bearer {self.ticket.token()}"
         self._site = self.ticket.fingerprint.hex()
         self._certificate: bytes | None = None
-        self._learnt: list[str] = self._known().get(self._site, [])
+        self._learnt: list[str] = []
+        with suppress(TypeError, AttributeError, InvalidError):  # It is only a cache.
+            self._learnt = [one for one in self._known().get(self._site, []) if split_address(one)]
         self.addresses = list(dict.fromkeys((*self._learnt, *self.ticket.addresses)))
         """The one that led last comes first."""
 

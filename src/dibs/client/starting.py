@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from dibs.model import daemon
 from dibs.model.errors import DibsError, InvalidError, UnreachableError, at
-from dibs.model.home import KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
+from dibs.model.home import FLEET_VARIABLE, KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
 
 if TYPE_CHECKING:
     from dibs.client.remote import Remote
@@ -37,7 +37,9 @@ def remote_site(home: Home, token: str | None = None) -> "Remote | None":
 
 def check_may_start(home: Home) -> None:
     """A personal server would be a surprise where a site's is meant."""
-    if os.path.exists(Home(home.joined).setup):
+    if os.path.exists(home.login):
+        raise UnreachableError(f"{home.login} is empty", "run dibs login TOKEN, or dibs logout")
+    if os.environ.get(FLEET_VARIABLE) or any(map(os.path.exists, (Home(home.joined).setup, home.attached))):
         raise UnreachableError(
             "this machine's worker has joined a site, and you have not logged in to it",
             "run dibs login TOKEN",

@@ -1,5 +1,6 @@
 """The client for ordinary, blocking code."""
 
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -46,11 +47,11 @@ class Client:
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> "Job":
         """Queues a job. The keywords are the options of `dibs submit`."""
-        return Job(self._connection, self._connection.call(handles.submit(command, options)))
+        return Job(self._connection, submit(self._connection, handles.submit(command, options)))
 
     def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "Job"]:
         """Queues all the steps of a job file, or none, and gives their jobs by name."""
-        answer = self._connection.call(handles.submit_file(path, options))
+        answer = submit(self._connection, handles.submit_file(path, options))
         return {step: Job(self._connection, info) for step, info in answer["jobs"].items()}
 
     def job(self, id: JobRef) -> "Job":
@@ -113,6 +114,10 @@ class Job(Handle):
         call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
         return map(calls.data, self._connection.follow(call))
 
+    def fetch(self, to: Path = ".") -> list[str]:
+        """Writes its outputs into a folder, and gives their paths."""
+        return fetch(self._connection, self.id, to)
+
     def tasks(self, *, state: str | None = None) -> list["Job"]:
         return [Job(self._connection, info) for info in self._connection.pages(calls.tasks(self.id, state))]
 
@@ -147,6 +152,30 @@ class Job(Handle):
     def _change(self, call: calls.Call) -> Self:
         self._connection.call(call)
         return self.refresh()
+
+
+def _log(note: str) -> None:
+    import logging
+
+    logging.getLogger("dibs").info("%s", note)
+
+
+def send_files(connection: Connection, call: calls.Call) -> None:
+    if specs := calls.with_files(call):
+        from dibs.client import inputs, transfers
+
+        inputs.Sender(_log).send(connection, specs, transfers.no_progress)
+
+
+def submit(connection: Connection, call: calls.Call) -> Json:
+    send_files(connection, call)
+    return dict(connection.call(call))
+
+
+def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
+    from dibs.client import outputs, transfers
+
+    return outputs.fetch(connection, job_id, os.fspath(to), _log, transfers.no_progress)
 
 
 def acquire(connection: Connection, take: calls.Call) -> Json:
@@ -199,5 +228,5 @@ class Lease(LeaseHandle):
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         self._verify()
         return Job(
-            self._connection, self._connection.call(handles.submit(command, {**options, "lease": self.id}))
+            self._connection, submit(self._connection, handles.submit(command, {**options, "lease": self.id}))
         )

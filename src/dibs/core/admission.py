@@ -18,7 +18,7 @@ from dibs.core.worker import Run
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Span, Terms
-from dibs.model.resources import DEVICE, describe
+from dibs.model.resources import DEVICE, PEAK, describe
 from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.times import NEVER
 from dibs.model.units import format_duration
@@ -49,7 +49,7 @@ class Admission:
         for job in submit.jobs:
             terms = job.spans[0].terms
             with at(submit.places.get(job.id, "")):
-                self.check_priority(terms.user, terms.priority, submit.admin)
+                self.check_priority(terms.user, terms.priority, submit.admin or job.id in submit.preset)
                 self.check_needs(terms, job.id in submit.wait_for_worker)
         spans = [job.spans[0] for job in submit.jobs]
         if spans and self._overflow(spans):
@@ -97,7 +97,9 @@ class Admission:
         if claim.worker:
             inner = self._fleet.workers[claim.worker].part(claim.grant)
             if not inner.fit(terms.shape, inner.total):
-                has = " and ".join(describe(*pair) for pair in claim.grant if not pair[0].startswith(DEVICE))
+                has = " and ".join(
+                    describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
+                )
                 raise InvalidError(
                     f"it does not fit in {claim.kind} {claim_id}, which has {has} on {claim.worker}",
                     f"a job may ask only for what its {claim.kind} asked for, memory included",
@@ -128,7 +130,7 @@ class Admission:
         if terms.claim is not None:
             inner = self._claims.open.get(terms.claim)
             return int(bool(inner and not (job.after or span.held) and inner.fit(terms.shape, inner.free)))
-        if job.after or span.held or terms.cron or (earmarks and not self._policy.backfill):
+        if job.after or span.held or terms.cron or terms.prepares or (earmarks and not self._policy.backfill):
             return 0
         caps = {} if terms.preemptible else self._shares[terms.user].quota_left()
         most, count = min(span.size, terms.max_running or span.size), 0

@@ -70,7 +70,7 @@ class Bookings:
         self._claims.touch(claim)
 
     def refit(self, worker: Worker) -> None:
-        """For a worker whose size has changed. A booking that fits no more is moved, or else ended."""
+        """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
         whole = worker.whole
         for host in [run for run in worker.runs.values() if run.is_claim]:
             if (claim := self._claims.live[host.span.job]).kind is Kind.DOWNTIME:
@@ -84,13 +84,16 @@ class Bookings:
             self._claims.touch(downtime)
         # Free disk space differs at nearly every start, and mostly everything still fits.
         known = all(name in worker.total for booking in worker.calendar for name, _ in booking.grant)
+        known &= all(_matches(worker, booking) for booking in worker.calendar)
         if known and min(self._unclaimed(worker, 0, NEVER).values()) >= 0:
             return
         bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
         for booking in bookings:
             self._claims.unschedule(booking)
         for booking in bookings:
-            if lacking(self._unclaimed(worker, booking.start, booking.end), booking.grant):
+            if not _matches(worker, booking) or lacking(
+                self._unclaimed(worker, booking.start, booking.end), booking.grant
+            ):
                 misfits.append(booking)
             else:
                 self._claims.schedule(booking)
@@ -135,3 +138,8 @@ class Bookings:
     def _unclaimed(self, worker: Worker, start: int, end: int) -> Room:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
         return timeline.room(max(start, self._turn.now), end)
+
+
+def _matches(worker: Worker, booking: Claim) -> bool:
+    """Someone who has detached for now may attach again in time."""
+    return booking.kind is Kind.DOWNTIME or worker.matches(replace(booking.shape, user=None))

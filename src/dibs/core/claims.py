@@ -193,7 +193,9 @@ class Claims:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
         for span in self._tasks.meant_for(claim.id):
-            if span.state is not State.RUNNING:
+            if span.state is State.PREPARING:
+                self._runs.stop(self._runs.by_span[span], Reason.EXPIRED)
+            elif span.state is not State.RUNNING:
                 outcome = Outcome(self._turn.now, Reason.EXPIRED, detail=expiry(claim.id))
                 self._tasks.finish(span, State.FAILED, outcome)
         if len(staying) < len(runs):

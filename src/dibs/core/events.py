@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
-from dibs.model.messages import Limit, Recall, Report, Stop
-from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Quota, Span, Terms
+from dibs.model.messages import Discard, Limit, Recall, Report, Stop
+from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Outcome, Quota, Span, TaskKey, Terms
+from dibs.model.resources import Shape
 
 
 class Target(Struct, frozen=True):
@@ -33,6 +34,8 @@ class Submit(Struct):
     wait_for_worker: frozenset[int] = frozenset()
     places: Mapping[int, str] = field(default_factory=dict)
     """What to call each job in a refusal."""
+    preset: frozenset[int] = frozenset()
+    """Jobs whose priority is their kind's, which anyone may have."""
 
 
 class Revive(Struct):
@@ -134,6 +137,28 @@ class KeepAlive(Struct):
     targets: Sequence[Target]
 
 
+class Found(Struct):
+    """A task's identity, and the earlier success that has it too, if there is one."""
+
+    job: int
+    position: int
+    identity: str
+    earlier: tuple[TaskKey, Outcome] | None = None
+    trouble: str | None = None
+    """Why its inputs cannot be known. It then fails."""
+
+
+class Identified(Struct):
+    tasks: Sequence[Found]
+
+
+class Selected(Struct):
+    """What the site's selector makes of some workers for a shape: a score, or None where it refuses."""
+
+    shape: Shape
+    scores: Mapping[str, float | None]
+
+
 class Tick(Struct):
     """Only time has passed."""
 
@@ -162,6 +187,8 @@ Event = (
     | Drain
     | Remove
     | KeepAlive
+    | Identified
+    | Selected
     | Tick
 )
 
@@ -172,11 +199,12 @@ class Dispatch(Struct):
     window_ms: int | None = None
     yield_at: int | None = None
     in_lease: bool = False
+    prepare_only: bool = False
     ranks: Sequence[Machine] = ()
     """The workers of a job that runs on several."""
 
 
-Order = Dispatch | Stop | Limit | Recall
+Order = Dispatch | Stop | Limit | Recall | Discard
 
 
 class Effects(Struct):

@@ -5,12 +5,13 @@ from msgspec import Struct, field
 from dibs.core import forecast
 from dibs.core.earmarks import Earmark, cut, plan
 from dibs.core.misfits import misfit
+from dibs.core.queue import Lane
 from dibs.core.room import exceeded, lacking, times, with_freed
 from dibs.core.scheduler import Scheduler
 from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Run, Worker
 from dibs.model.records import Claim, Job, Span, Terms
-from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
+from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text import listed, plural
 from dibs.model.times import NEVER
@@ -47,6 +48,8 @@ def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: boo
     why = Why()
     if span.state is State.WAITING:
         _waiting(why, core.tasks.jobs[span.job], span, now)
+    elif span.state is State.PREPARING:
+        why.add("preparing", f"It is preparing on {core.runs.by_span[span].worker.name}.")
     elif run := core.runs.by_span.get(span):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
     elif span.terms.claim is not None:
@@ -57,6 +60,14 @@ def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: boo
 
 
 def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
+    if span.source:
+        why.add(
+            f"same as job {span.source[0]}",
+            f"It shares the run of job {span.source[0]}, which is identical.",
+            [span.source[0]],
+        )
+    elif span.terms.cache and not (span.identity or span.held or span.unmet):
+        why.add("looking for a result", "Its inputs are being compared with those of earlier jobs.")
     if span.verdict:
         why.add("other ranks", "This rank has ended, and waits for the others to.")
     if span.held:
@@ -115,6 +126,16 @@ class _Queued:
             why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
         hosts = list(core.fleet.hosts(shape))
+        if all(core.selection.score(shape, worker) is None for worker in hosts):
+            why.add(
+                "selector", f"The site's selector, {core.policy.selector}, has accepted no worker for it."
+            )
+            return
+        if unprepared := core.tasks.unprepared.lanes.get(self._terms):
+            self._to_prepare(unprepared, hosts)
+            return
+        if shape.staged_on:
+            why.add("", f"It has prepared on {shape.staged_on}, and waits for room there.")
         usable = sorted((worker for worker in hosts if worker.usable), key=self._remoteness)
         bounded = self._max_running() | self._quota() | self._pools()
         if (nodes := self._terms.nodes) > 1:
@@ -136,6 +157,24 @@ class _Queued:
             self._order(ahead)
             if not (bounded or briefly):
                 why.estimated_start = forecast.start(core, self._lane, self._span, ahead, usable, self._now)
+
+    def _to_prepare(self, lane: Lane, hosts: list[Worker]) -> None:
+        if cause := self._core.staging.bound(lane):
+            words = {
+                "max-running": "its job's --max-running",
+                "quota": "the quota",
+                "pool": "a site resource",
+            }
+            self._why.add(
+                cause, f"It waits to prepare: what runs or has prepared takes all of {words[cause]}."
+            )
+            return
+        for worker in hosts[:_WORKERS_SHOWN]:
+            ids = _ids([*worker.staged.values()] or [*worker.runs.values()])
+            cause = worker.trouble or f"{self._named(ids)} must go first"
+            self._why.add(
+                "waits to prepare", f"It waits for a place in the window of {worker.name}: {cause}.", ids
+            )
 
     def _remoteness(self, worker: Worker) -> tuple[bool, int, float]:
         own = any(earmark.lane is self._lane for earmark in self._core.placement.earmarks.get(worker, ()))
@@ -217,7 +256,7 @@ class _Queued:
         shape = self._terms.shape
         needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
         names = lacking(worker.free, tuple(needs.items())) or [GPU]
-        for name in names:
+        for name in [name for name in names if name != PEAK or MEM not in names]:
             ids = _ids([run for run in worker.runs.values() if name in dict(run.grant)])
             free = max(0, worker.free[name])
             if name in lacking(worker.free, tuple(needs.items())):
@@ -226,9 +265,15 @@ class _Queued:
             else:
                 reason = f"No GPU of {worker.name} has room for {_gpu_need(shape)}"
             hint = None
-            if free and len(names) == 1 and name != GPU and not self._blocked_by_earmark(worker):
+            if (
+                free
+                and len(set(names) - {PEAK}) == 1
+                and name not in (GPU, PEAK)
+                and not name.startswith(KIND)
+                and not self._blocked_by_earmark(worker)
+            ):
                 hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
-            short = {CPU: "CPU", MEM: "memory", GPU: "GPU"}.get(name, name)
+            short = {CPU: "CPU", MEM: "memory", PEAK: "memory", GPU: "GPU"}.get(name, name)
             self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
         if self._lane and plan(self._lane, worker, self._now) is None:
             ids = _ids([run for run in worker.runs.values() if run.lasting])

@@ -33,13 +33,18 @@ class Fleet:
     def __init__(self, policy: Policy) -> None:
         self.workers: dict[str, Worker] = {}
         self.pools = policy.pools
+        self._granted = policy.pools + policy.kind_caps
         self.pools_left: Room = dict(policy.pools)
         self.pools_lasting: Room = dict.fromkeys(self.pools_left, 0)
         """What services hold of the pools."""
-        self.total: Room = dict(policy.pools)
+        self.total: Room = dict(self._granted)
         self.usable = 0
         self.opened: dict[Worker, None] = {}
         """Workers on which something may have become able to start."""
+        self.stirred: dict[Worker, None] = {}
+        """Workers whose windows may need another look."""
+        self.roster = 0
+        """Rises when a worker joins or is removed."""
         self.preemptible: dict[Worker, int] = {}
         self.preemptible_priorities: dict[int, int] = {}
         self.layout = 0
@@ -51,7 +56,7 @@ class Fleet:
         self._last_end: Column = np.zeros(0, np.int64)
         self._load = np.zeros(0)
         self._scores = np.zeros(0)
-        self._score = _SCORES[policy.strategy]
+        self.score = _SCORES[policy.strategy]
         self._starts = 0
         self._least_grants: dict[Shape, Amounts | None] = {}
         self._masks: dict[tuple[object, ...], NDArray[np.bool_]] = {}
@@ -60,7 +65,7 @@ class Fleet:
     def join(self, machine: Machine) -> Worker:
         worker = self.workers.get(machine.name)
         if worker is None:
-            worker = self.workers[machine.name] = Worker(len(self._slots), machine, self.pools)
+            worker = self.workers[machine.name] = Worker(len(self._slots), machine, self._granted)
             self._slots.append(worker)
         else:
             take(self.total, self._own(worker))
@@ -75,6 +80,7 @@ class Fleet:
         take(self.total, self._own(worker))
         del self.workers[worker.name], self._slots[worker.slot]
         self.opened.pop(worker, None)
+        self.stirred.pop(worker, None)
         for slot, other in enumerate(self._slots):
             other.slot = slot
         self._load = np.zeros(0)
@@ -88,6 +94,7 @@ class Fleet:
     def _rearranged(self) -> None:
         for cache in (self._least_grants, self._masks, self._appeals):
             cache.clear()
+        self.roster += 1
         self.layout += 1
 
     def review(self, worker: Worker) -> None:
@@ -100,7 +107,7 @@ class Fleet:
 
     def touch(self, worker: Worker, opened: bool = True) -> None:
         worker.version += 1
-        self._stale[worker] = None
+        self._stale[worker] = self.stirred[worker] = None
         if opened:
             self.opened[worker] = None
 
@@ -120,6 +127,7 @@ class Fleet:
         give(run.worker.free, run.grant)
         if host := run.worker.host:
             del host.worker.guests[run.attempt.key]
+            self.stirred[host.worker] = None
             return
         self._count(run, -1)
         self.touch(run.worker)
@@ -149,9 +157,9 @@ class Fleet:
         return self._least_grants[shape]
 
     def _named(self, shape: Shape) -> list[Worker]:
-        if shape.worker is None:
+        if (name := shape.tied_to) is None:
             return self._slots
-        return [self.workers[shape.worker]] if shape.worker in self.workers else []
+        return [self.workers[name]] if name in self.workers else []
 
     def hosts(self, shape: Shape) -> Iterator[Worker]:
         """The workers that could ever run it, though they may be away now."""
@@ -164,11 +172,11 @@ class Fleet:
 
     def with_room(self, shape: Shape, among: Iterable[Worker] | None = None) -> Iterable[Worker]:
         """Workers that may have room for the shape now, best first. The check is coarse."""
-        if shape.worker:
+        if shape.tied_to:
             among = self._named(shape)
         elif among is None and len(self._slots) > FEW:
             return self._search(shape)
-        cpu, score = dict(shape.amounts)[CPU], self._score
+        cpu, score = dict(shape.amounts)[CPU], self.score
         found = [w for w in (self._slots if among is None else among) if w.usable and w.free[CPU] >= cpu]
         if len(found) > 1:
             found.sort(
@@ -196,7 +204,7 @@ class Fleet:
         return self._appeals[shape.prefer]
 
     def _matching(self, shape: Shape) -> NDArray[np.bool_]:
-        key = (shape.require, shape.avoid, shape.user)
+        key = (shape.require, shape.avoid, shape.user, shape.kind)
         if key not in self._masks:
             if len(self._masks) > _MOST_CACHED:
                 self._masks.clear()
@@ -206,7 +214,7 @@ class Fleet:
 
     def promising(self, shape: Shape, taken: Container[Worker]) -> Iterator[list[Worker]]:
         """Groups of workers on which the shape may fit soonest. Go on only while a group is of no use."""
-        if len(self._slots) <= FEW or shape.worker:
+        if len(self._slots) <= FEW or shape.tied_to:
             yield [worker for worker in self._named(shape) if worker.usable and worker not in taken]
             return
         self._refresh()
@@ -248,7 +256,7 @@ class Fleet:
                 self._attainable[name][worker.slot] = attainable.get(name, 0) * worker.usable
             self._last_end[worker.slot] = last_end
             self._load[worker.slot] = worker.load
-            self._scores[worker.slot] = self._score(worker)
+            self._scores[worker.slot] = self.score(worker)
         self._stale.clear()
 
 

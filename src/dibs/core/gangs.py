@@ -1,6 +1,6 @@
 """Finds room for a job whose ranks must start together, each on a worker of its own."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain, islice
 
 from dibs.core.earmarks import Earmark, Earmarks, nearness, plan
@@ -16,7 +16,9 @@ def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
     return len(list(islice(filter(None, plans), lane.terms.nodes))) == lane.terms.nodes
 
 
-def earmark(lane: Lane, fleet: Fleet, had: Earmarks, taken: Earmarks, now: int) -> list[Earmark]:
+def earmark(
+    lane: Lane, fleet: Fleet, had: Earmarks, taken: Earmarks, now: int, suits: Callable[[Worker], bool] | None
+) -> list[Earmark]:
     """An earmark on each of the workers that are ready soonest, all from when the last is. Or none."""
     nodes, large = lane.terms.nodes, len(fleet.workers) > FEW
     workers: Iterable[Worker] = fleet.workers.values()
@@ -24,7 +26,7 @@ def earmark(lane: Lane, fleet: Fleet, had: Earmarks, taken: Earmarks, now: int) 
         own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
         others = chain.from_iterable(fleet.promising(lane.terms.shape, own))
         workers = chain(own, others)
-    plans = filter(None, (plan(lane, w, now) for w in workers if w.usable and w not in taken))
+    plans = filter(None, (plan(lane, w, now) for w in filter(suits, workers) if w.usable and w not in taken))
     chosen = sorted(islice(plans, nodes) if large else plans, key=nearness)[:nodes]
     if len(chosen) < nodes:
         return []

@@ -25,6 +25,10 @@ def _check_room(core: Scheduler) -> None:
         assert free == worker.free, f"{worker.name} has lost count of its room"
         assert min(free.values()) >= 0, f"{worker.name} is overcommitted: {free}"
         assert all(run.span.state is State.QUEUED for run in worker.window.values())
+        for run in worker.staged.values():
+            ready = core.runs.ready.get(run.span) is run
+            assert run.span.state is (State.QUEUED if ready else State.PREPARING)
+            assert run.span.terms.shape.staged_on == (worker.name if ready else None)
 
 
 def _check_jobs(core: Scheduler) -> None:
@@ -34,10 +38,22 @@ def _check_jobs(core: Scheduler) -> None:
         for span in job.spans:
             counts[span.state] += span.size
             assert span.size > 0 and (span.state is not State.RUNNING or span in core.runs.by_span)
-            assert span.state is not State.WAITING or span.held or span.unmet or span.wake_at or span.verdict
+            assert (
+                span.state is not State.WAITING
+                or span.held
+                or span.unmet
+                or span.wake_at
+                or span.verdict
+                or span.terms.cache
+            )
             assert span.terms.max_running is None or job.running <= span.terms.max_running
         assert all(before.end <= after.first for before, after in pairwise(job.spans))
-        live = {State.WAITING: job.waiting, State.QUEUED: job.queued, State.RUNNING: job.running}
+        live = {
+            State.WAITING: job.waiting,
+            State.QUEUED: job.queued,
+            State.RUNNING: job.running,
+            State.PREPARING: job.preparing,
+        }
         assert job.spans and counts == Counter(live), f"job {job.id} has lost count of its tasks"
         backlog += job.waiting + job.queued
     assert backlog == core.tasks.backlog
@@ -46,7 +62,9 @@ def _check_jobs(core: Scheduler) -> None:
 def _check_queue(core: Scheduler) -> None:
     in_lanes: set[Span] = set()
     for lane in (
-        lane for queue in (core.queue, *core.tasks.claim_queues.values()) for lane in queue.lanes.values()
+        lane
+        for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values())
+        for lane in queue.lanes.values()
     ):
         spans = list(lane)
         assert spans[0] is lane.head and len(spans) == lane.spans

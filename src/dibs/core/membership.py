@@ -39,6 +39,9 @@ class Membership:
         """The jobs that have a task for each worker. Some may have ended."""
         self._lost: dict[Worker, None] = {}
 
+    def load(self) -> None:
+        self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
+
     def watch(self, job: Job) -> None:
         if job.spans and job.spans[0].terms.each_worker:
             self._spread[job.id] = None
@@ -58,14 +61,14 @@ class Membership:
 
     def join(self, event: Joined) -> None:
         known = self._fleet.workers.get(event.machine.name)
-        total, was_lost = known and known.total, known is not None and known.lost
+        before, was_lost = known and _fitness(known), known is not None and known.lost
         strangers = [job for job in self._spread_jobs() if was_lost or not (known and _suits(job, known))]
         self._reports.joined(event.machine, event.report)
         worker = self._fleet.workers[event.machine.name]
-        if known and known.total != total:
+        if known and _fitness(known) != before:
             self._bookings.refit(known)
         if was_lost:
-            del self._lost[worker]
+            self._lost.pop(worker, None)
             self._bookings.reassure(worker)
         for lost in self._lost:
             self._bookings.rescue(lost)
@@ -90,6 +93,7 @@ class Membership:
 
     def lose(self, worker: Worker) -> None:
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
+        worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, lost=True)
         self._lost[worker] = None
         self._bookings.rescue(worker)
 
@@ -111,6 +115,8 @@ class Membership:
         self._fleet.review(worker)
         for run in [*worker.attempts(), *worker.window.values()]:
             self._reports.lose(run, detail, charged)
+        for run in list(worker.staged.values()):
+            self._runs.withdraw(run)
         self._claims.evacuate(worker)
         for _, span in self._tied_to(worker):
             if not span.terms.recurs:
@@ -127,6 +133,10 @@ class Membership:
 
 def _tied(terms: Terms, worker: str | None) -> Terms:
     return replace(terms, shape=replace(terms.shape, worker=worker))
+
+
+def _fitness(worker: Worker) -> tuple[object, ...]:
+    return worker.total, worker.labels, worker.machine.kinds
 
 
 def _suits(job: Job, worker: Worker) -> bool:

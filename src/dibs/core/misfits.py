@@ -3,9 +3,9 @@
 from dibs.core.fleet import Fleet
 from dibs.core.worker import Worker
 from dibs.model.errors import nearest
-from dibs.model.labels import condition
+from dibs.model.labels import CONTAINER, condition
 from dibs.model.records import Terms
-from dibs.model.resources import CPU, DISK, GPU, MEM, Shape, describe
+from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
 from dibs.model.text import brief, plural
 from dibs.model.units import WHOLE, format_size
 
@@ -42,10 +42,15 @@ def misfit(terms: Terms, fleet: Fleet) -> tuple[str, str] | None:
         workers = [worker for worker in workers if wanted.holds(worker.labels)]
     if not workers:
         return f"no worker has {' and '.join(shape.conditions)} together", f"use {_WAIT}"
+    if not (workers := [w for w in workers if w.machine.kinds is None or shape.kind in w.machine.kinds]):
+        what = f"the kind {shape.kind}" if shape.kind else "jobs that have no kind"
+        return f"no worker that it could go to accepts {what}", f"use {_WAIT}"
     for name, most in fleet.pools:
         if (needed := dict(shape.amounts).get(name, 0)) > most:
             return f"it needs {describe(name, needed)}, and the site has {most}", "ask for less"
-    anyones = Shape(shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device)
+    anyones = Shape(
+        shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device, kind=shape.kind
+    )
     if able := [worker for worker in workers if worker.fit(anyones, worker.total)]:
         if all(worker.name in shape.avoid for worker in able):
             return f"it has been declined by {plural(len(able), 'worker')}", "cancel it, and retry it"
@@ -60,6 +65,8 @@ def unknown_label(conditions: tuple[str, ...], fleet: Fleet) -> tuple[str, str] 
     for key in (condition(text).key for text in conditions):
         if not any(key in worker.labels for worker in fleet.workers.values()):
             known = sorted({key for worker in fleet.workers.values() for key in worker.labels})
+            if key == CONTAINER:
+                return "it has an image, and no worker has podman or Docker", f"install one, or use {_WAIT}"
             hint = nearest(key, known) or f"the labels are: {', '.join(known[:20]) or 'none'}"
             return f"no worker has the label {brief(key)}", hint
     return None
@@ -78,7 +85,7 @@ def _too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
         most = largest.total.get(name, 0)
         if name == GPU and not most:
             return "it needs a GPU, and no worker has one", "declare GPUs with --gpu-ids"
-        if not most and name not in (CPU, MEM, DISK):
+        if not most and name not in (CPU, MEM, PEAK, DISK):
             known = sorted({name for worker in workers for name, _ in worker.machine.total})
             declare = f"declare it with --resource {name}=N"
             return f"it needs {describe(name, amount)}, and no worker has any", nearest(

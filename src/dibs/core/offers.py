@@ -8,7 +8,7 @@ from dibs.core.room import Room, within
 from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Worker
 from dibs.model.records import Terms
-from dibs.model.resources import CPU, GPU, MEM, Amounts, Shape
+from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Shape
 from dibs.model.units import WHOLE
 
 _MEM_PER_CPU = 8 * 2**30
@@ -60,4 +60,7 @@ def filled(grant: Amounts, room: Room) -> Amounts:
     granted = dict(grant)
     if MEM in room and (granted[CPU] == room[CPU] or granted.get(MEM) == room[MEM]):
         granted |= {name: room[name] for name in (CPU, MEM) if room[name] > 0}
-    return tuple(granted.items())
+        if MEM in granted and PEAK in room:
+            granted[MEM] = min(granted[MEM], room[PEAK])
+            granted[PEAK] = max(granted[MEM], granted.get(PEAK, 0))
+    return tuple(pair for pair in granted.items() if pair[1] > 0 or pair[0] == GPU)

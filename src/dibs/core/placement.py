@@ -4,7 +4,7 @@ After each decision, nothing that is queued could start. So the next one need on
 that opened and the lanes that are fresh, besides the few best heads, which hold the earmarks.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from msgspec import Struct
@@ -19,6 +19,7 @@ from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking, Sieve
 from dibs.core.room import Room, within
 from dibs.core.runs import Runs
+from dibs.core.selection import Selection
 from dibs.core.shapes import Fitting
 from dibs.core.tasks import Tasks
 from dibs.core.timeline import needed_ms, unbooked
@@ -55,6 +56,7 @@ class Placement:
         ranking: Ranking,
         quotas: Quotas,
         claims: Claims,
+        selection: Selection,
     ) -> None:
         self._turn = turn
         self._policy = policy
@@ -65,6 +67,7 @@ class Placement:
         self._ranking = ranking
         self._quotas = quotas
         self._claims = claims
+        self._selection = selection
         self.earmarks: Earmarks = {}
         self._lapsed: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
@@ -151,7 +154,7 @@ class Placement:
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
         if lane.terms.nodes > 1:
             return self._earmark_gang(lane, earmarks)
-        fleet, suits = self._fleet, self._quotas.suitability(lane)
+        fleet, suits = self._fleet, self._suitability(lane)
 
         def open_to_it(worker: Worker) -> bool:
             return worker.usable and worker not in earmarks and (suits is None or suits(worker))
@@ -188,8 +191,18 @@ class Placement:
             self._ranking.earmarked(lane)
         return [best]
 
+    def _suitability(self, lane: Lane) -> Callable[[Worker], bool] | None:
+        suits, selection = self._quotas.suitability(lane), self._selection
+        if lane.terms.lease or not selection.enabled:
+            return suits
+        return lambda worker: (
+            selection.score(lane.terms.shape, worker) is not None and (not suits or suits(worker))
+        )
+
     def _earmark_gang(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        made = gangs.earmark(lane, self._fleet, self.earmarks, earmarks, self._turn.now)
+        made = gangs.earmark(
+            lane, self._fleet, self.earmarks, earmarks, self._turn.now, self._suitability(lane)
+        )
         if not made and not gangs.possible(lane, self._fleet, self._turn.now):
             lane.hopeless_in = self._fleet.layout
         if made and made[0].start < NEVER:
@@ -199,9 +212,9 @@ class Placement:
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         bounded = lane.terms.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
-        workers = filter(self._quotas.suitability(lane), self.earmarks | self._fleet.preemptible)
+        workers = filter(self._suitability(lane), self.earmarks | self._fleet.preemptible)
         if lane.terms.nodes > 1:
-            hosts = self._fleet.hosts(lane.terms.shape)
+            hosts = filter(self._suitability(lane), self._fleet.hosts(lane.terms.shape))
             victims, made = preemption.make_room_for_gang(lane, hosts, earmarks, self._turn.now)
         else:
             tasks = 1 if bounded else lane.tasks
@@ -261,6 +274,8 @@ class Placement:
         if terms.nodes > 1:
             workers = self._fleet.with_room(terms.shape)
             caps = caps and {name: most // terms.nodes for name, most in caps.items()}
+        if not terms.lease:
+            workers = self._selection.order(terms.shape, workers)
         spots = list(islice(self._spots(lane, workers, earmarks, caps), terms.nodes))
         if len(spots) < terms.nodes:
             return False

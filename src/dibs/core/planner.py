@@ -66,6 +66,8 @@ class Planner:
         if cause := self._over_quota(wish):
             return Answer(cause=cause)
         hosts = [worker for worker in hosts if worker.fit(wish.shape, worker.total)]
+        if wish.shape.user and not self._fleet.least_grant(wish.shape):
+            return Answer(cause=f"no worker that could hold it runs {wish.user}'s jobs")
         if not hosts:
             return Answer(
                 cause="every worker that could hold it is offline or drained, so their room is unknown",

@@ -12,10 +12,12 @@ from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.windows import Windows
 from dibs.core.worker import Run, Worker
-from dibs.model.messages import Limit, Report, Status, Stop, Unfit
+from dibs.model.messages import Discard, Limit, Report, Status, Stop, Unfit
 from dibs.model.records import Machine, Outcome, Terms
 from dibs.model.states import Reason
 from dibs.model.times import NEVER
+
+_MOST_MARKS = 4096
 
 
 class Reports:
@@ -33,12 +35,21 @@ class Reports:
     def joined(self, machine: Machine, report: Report) -> None:
         known = self._fleet.workers.get(machine.name)
         remembers = known is not None and known.machine.incarnation == machine.incarnation
-        machine = replace(machine, drained=known is not None and known.machine.drained)
+        machine = replace(machine, lost=False, drained=known is not None and known.machine.drained)
         worker = self._fleet.join(machine)
         self._turn.changes.machines[machine.name] = machine
         self._shares.site_resized()
         worker.online, worker.lost, worker.status, worker.strays = True, False, Status(), set()
+        worker.holds.update(dict.fromkeys((mark, 0) for mark in report.holds))
         self.reported(worker, report)
+        staged = {*report.preparing, *report.prepared}
+        for key in sorted(staged - worker.staged.keys()):
+            self._turn.order(worker.name, Discard(key))
+        for key, run in list(worker.staged.items()):
+            if key not in staged:
+                self._runs.withdraw(run)
+            elif run.attempt.stop:
+                self._turn.order(worker.name, self._runs.stop_order(run))
         running = {key for key, _ in report.started}
         for run in [*worker.attempts(), *worker.window.values()]:
             key = run.attempt.key
@@ -80,10 +91,17 @@ class Reports:
             worker.strays.discard(result.key)
             if result.key in worker.window:
                 self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
-            if run := worker.attempt(result.key):
-                ended_at = max(run.attempt.started_at or 0, min(now, result.outcome.ended_at + skew_ms))
+            if run := worker.held(result.key):
+                began = run.attempt.started_at or run.attempt.staged_at or 0
+                ended_at = max(began, min(now, result.outcome.ended_at + skew_ms))
+                if result.outcome.outputs:
+                    _remember(worker, [(-run.span.job, run.span.first)])
                 self._windows.observe(run, result.outcome.ended_at - result.started_at)
                 self._runs.end(run, replace(result.outcome, ended_at=ended_at))
+        for key in report.prepared:
+            if run := worker.staged.get(key):
+                _remember(worker, [(mark, 0) for mark, _ in run.span.terms.inputs if mark > 0])
+                self._runs.prepared(run)
         for key in (*report.returned, *report.refused):
             if run := worker.held(key):
                 self._runs.withdraw(run)
@@ -109,11 +127,15 @@ class Reports:
             return replace(terms, shape=replace(terms.shape, avoid=avoid))
 
         def has_others(terms: Terms) -> bool:
-            others = (other for other in self._fleet.hosts(avoiding(terms).shape) if not other.lost)
+            others = (
+                other
+                for other in self._fleet.hosts(replace(avoiding(terms).shape, staged_on=None))
+                if not other.lost
+            )
             return terms.claim is None and len(list(islice(others, terms.nodes))) == terms.nodes
 
         if not has_others(span.terms):
-            if run.attempt.started_at is None:
+            if run.attempt.key in worker.window:
                 self._runs.begin(run, self._turn.now)
             self._runs.end(run, Outcome(self._turn.now, Reason.SPAWN, detail=unfit.detail))
             return
@@ -136,3 +158,11 @@ class Reports:
             worker.resting = False
             if self._fleet.workers.get(worker.name) is worker:
                 self._fleet.review(worker)
+
+
+def _remember(worker: Worker, marks: list[tuple[int, int]]) -> None:
+    for mark in marks:
+        worker.holds.pop(mark, None)
+        worker.holds[mark] = None
+    while len(worker.holds) > _MOST_MARKS:
+        del worker.holds[next(iter(worker.holds))]

@@ -15,7 +15,7 @@ from dibs.core.worker import Run, Worker
 from dibs.model.messages import Limit, Stop
 from dibs.model.records import Attempt, Machine, Outcome, Span, Terms
 from dibs.model.resources import Amounts
-from dibs.model.states import Reason, State
+from dibs.model.states import ENDED, Reason, State
 from dibs.model.times import NEVER
 
 _BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
@@ -29,11 +29,17 @@ class Runs:
         self._fleet = fleet
         self._shares = shares
         self.by_span: dict[Span, Run] = {}
+        self.ready: dict[Span, Run] = {}
+        """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
         self.deadlines = Deadlines(turn, fleet)
 
     def load(self, attempt: Attempt, span: Span, inside: Worker | None) -> None:
         run = self.by_span[span] = Run(attempt, span, inside or self._fleet.workers[attempt.worker])
-        if attempt.started_at is None:
+        if attempt.started_at is None and attempt.staged_at is not None:
+            run.worker.staged[attempt.key] = run
+            if span.state is not State.PREPARING:
+                self.ready[span] = self.by_span.pop(span)
+        elif attempt.started_at is None:
             run.worker.window[attempt.key] = run
         else:
             self._fleet.claim(run)
@@ -52,13 +58,17 @@ class Runs:
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         span = self._tasks.take(lane)
-        span.attempts += 1
+        staged_at, host = None, worker.host
+        if ready := self.ready.pop(span, None):
+            del ready.worker.staged[ready.attempt.key]
+            staged_at = ready.attempt.staged_at
+        else:
+            span.attempts += 1
         span.wake_at = None
-        host = worker.host
         attempt = Attempt(
             span.job, span.first, span.attempts, worker.name, grant, lender=lender, yields=yields
         )
-        attempt.claim = host.attempt.job if host else None
+        attempt.claim, attempt.staged_at = host.attempt.job if host else None, staged_at
         run = self.by_span[span] = Run(attempt, span, worker)
         order = Dispatch(
             attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease), ranks=ranks
@@ -71,6 +81,48 @@ class Runs:
             worker.window[attempt.key] = run
             self._turn.changes.attempts[attempt.key] = attempt
             self._tasks.touch(span)
+
+    def stage(self, lane: Lane, worker: Worker) -> None:
+        """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
+        span = self._tasks.take(lane)
+        span.attempts, span.wake_at = span.attempts + 1, None
+        attempt = Attempt(span.job, span.first, span.attempts, worker.name, span.terms.shape.amounts)
+        attempt.staged_at, self._turn.changes.attempts[attempt.key] = self._turn.now, attempt
+        worker.staged[attempt.key] = self.by_span[span] = Run(attempt, span, worker)
+        self._tasks.move(span, State.PREPARING)
+        self._turn.order(worker.name, Dispatch(attempt, span.terms, prepare_only=True))
+
+    def prepared(self, run: Run) -> None:
+        if run.span not in self.ready and run.attempt.stop is None:
+            self.ready[run.span] = self.by_span.pop(run.span)
+            self._tie(run.span, run.worker.name)
+            self._tasks.settle(run.span)
+            self._fleet.stirred[run.worker] = None
+
+    def _tie(self, span: Span, worker: str | None) -> None:
+        if span.terms.shape.staged_on != worker:
+            terms = replace(span.terms, shape=replace(span.terms.shape, staged_on=worker))
+            if span.state in ENDED:
+                span.terms = terms
+            else:
+                self._tasks.amend(span, terms)
+
+    def bequeath(self, run: Run, heir: Span) -> None:
+        """Gives a running attempt to an identical task, and cancels its own."""
+        span, counted = run.span, not run.worker.host
+        self._fleet.release(run)
+        if counted:
+            self._shares.let_go(run)
+        run.span, run.attempt.heir = heir, (heir.job, heir.first)
+        self.by_span[heir] = self.by_span.pop(span)
+        self._turn.changes.attempts[run.attempt.key] = run.attempt
+        self._tie(span, None)
+        self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+        self._tasks.move(heir, State.RUNNING)
+        self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._turn.now
+        self._fleet.claim(run)
+        if counted:
+            self._shares.hold(run)
 
     def begin(self, run: Run, started_at: int) -> None:
         attempt, job = run.attempt, self._tasks.jobs[run.span.job]
@@ -132,34 +184,40 @@ class Runs:
 
     def withdraw(self, run: Run) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
-        span, job = run.span, self._tasks.jobs[run.span.job]
+        span, job = run.span, self._tasks.jobs.get(run.span.job)
         if span.terms.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
             self.end(run, Outcome(self._turn.now, Reason.PREEMPTED, detail="it did not reach its worker"))
             return
         self._release(run)
-        span.attempts -= 1
-        if job.size == 1 and not span.attempts:
+        span.attempts -= run.attempt.heir is None
+        if job and job.size == 1 and not span.attempts:
             job.started_at = None
         self._turn.changes.attempts[run.attempt.key] = None
-        if run.attempt.stop is Reason.CANCELLED:
+        if span.state in ENDED:
+            self._turn.changes.spans[span.job, span.end] = span
+        elif run.attempt.stop is Reason.EXPIRED:
+            follow(self._tasks, span, Outcome(self._turn.now, Reason.EXPIRED), 0, self._turn.now)
+        elif run.attempt.stop is Reason.CANCELLED:
             self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
         else:
             self._tasks.settle(span)
 
     def end(self, run: Run, outcome: Outcome, charged: bool = True) -> None:
-        """Records the outcome of a run that began. A loss that is not `charged` costs no lost-retry."""
-        attempt = run.attempt
-        assert attempt.started_at is not None
+        """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry."""
+        attempt, ran = run.attempt, run.attempt.started_at is not None
+        self._release(run)
+        if attempt.started_at is None:  # It failed to prepare.
+            attempt.started_at, job = attempt.staged_at or self._turn.now, self._tasks.jobs[run.span.job]
+            job.started_at = job.started_at or attempt.started_at
         if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
             outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
         attempt.outcome = outcome
         self._turn.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
-        self._release(run)
-        if not run.worker.host:
+        if ran and not run.worker.host:
             self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.span.terms.recurs):
-            outcome = Outcome(outcome.ended_at, Reason.CANCELLED, outcome.exit_code)
+            outcome = replace(outcome, reason=Reason.CANCELLED)
         elif not charged:
             outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
         if run.span.terms.nodes > 1:
@@ -183,18 +241,21 @@ class Runs:
         # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
         terms = max((rank.terms for rank in ranks), key=lambda terms: terms.least_gap_ms)
         for rank in ranks:
-            rank.verdict = None
+            outputs, rank.verdict = rank.verdict.outputs if rank.verdict else None, None
             self._tasks.amend(rank, terms)
             self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
-            shared = replace(verdict, ended_at=outcome.ended_at, detail=detail)
+            shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
             follow(self._tasks, rank, shared, ran_ms, self._turn.now)
 
     def _release(self, run: Run) -> None:
-        del self.by_span[run.span]
-        if run.attempt.started_at is None:
+        del (self.ready if run.span in self.ready else self.by_span)[run.span]
+        if run.worker.staged.pop(run.attempt.key, None):
+            self._fleet.stirred[run.worker] = None
+        elif run.attempt.started_at is None:
             del run.worker.window[run.attempt.key]
         else:
             self._fleet.release(run)
             self.deadlines.forget(run)
             if not run.worker.host:
                 self._shares.let_go(run)
+        self._tie(run.span, None)

@@ -14,6 +14,7 @@ from dibs.core.fleet import Fleet
 from dibs.core.keepalives import Keepalives
 from dibs.core.leases import Leases
 from dibs.core.membership import Membership
+from dibs.core.merging import Merging
 from dibs.core.placement import Placement
 from dibs.core.planner import Planner
 from dibs.core.queue import Queue
@@ -21,7 +22,9 @@ from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking
 from dibs.core.reports import Reports
 from dibs.core.runs import Runs
+from dibs.core.selection import Selection
 from dibs.core.shares import Shares
+from dibs.core.staging import Staging
 from dibs.core.tasks import Tasks
 from dibs.core.tenancy import Tenancy
 from dibs.core.windows import Windows
@@ -49,7 +52,12 @@ class Scheduler:
         self.ranking = Ranking(turn, queue, shares, policy)
         self.quotas = Quotas(queue, shares, self.ranking, fleet)
         self.claims = claims = Claims(turn, policy, queue, tasks, fleet, runs, shares)
-        self.placement = Placement(turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims)
+        self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
+        self.placement = Placement(
+            turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims, selection
+        )
+        self.staging = Staging(turn, policy, tasks, fleet, runs, shares, claims, self.placement, selection)
+        self._merging = Merging(turn, tasks, runs)
         self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
         self._bookings = bookings = Bookings(turn, fleet, claims, self.planner)
@@ -72,18 +80,25 @@ class Scheduler:
         for job in self._keepalives.take_abandoned():
             self._cancel(Target(job))
         self.claims.tend()
+        self._merging.tend()
         self._dependencies.propagate()
         if self.claims.live:
             self.claims.release_finished_steps()
+        self.staging.drop_stale()
         # What ends in time takes its owner's booking before the common room, and what might not, after.
         self._serve_claims(may_yield=False)
         self.placement.decide()
-        lanes = len(self.queue.lanes)
         self._serve_claims(may_yield=True)
         self._windows.tend()
-        if len(self.queue.lanes) < lanes:  # No earmark may outlive its lane.
-            self.placement.decide()
+        self._mend_earmarks()
+        self.staging.decide()
+        self._mend_earmarks()
         return self.turn.effects
+
+    def _mend_earmarks(self) -> None:
+        """No earmark may outlive its lane."""
+        if any(not earmark.lane.heap for held in self.placement.earmarks.values() for earmark in held):
+            self.placement.decide()
 
     def _serve_claims(self, may_yield: bool) -> None:
         if self.claims.open:
@@ -142,6 +157,11 @@ class Scheduler:
             case events.Tick():
                 self.claims.prolong_leases(event.deaf_ms, event.outage)
                 self._keepalives.prolong(event.deaf_ms, event.outage)
+            case events.Identified():
+                for found in event.tasks:
+                    self._merging.identify(found)
+            case events.Selected():
+                self.selection.hear(event)
             case events.KeepAlive():
                 for target in event.targets:
                     self._keepalives.heard(target.job)
@@ -171,7 +191,7 @@ class Scheduler:
         for claim in snapshot.claims:
             self.claims.load(claim)
         for attempt in snapshot.attempts:
-            (span,) = self.tasks.find(Target(attempt.job, attempt.position))
+            (span,) = self.tasks.find(Target(*(attempt.heir or attempt.key[:2])))
             self.runs.load(attempt, span, self.claims.open[attempt.claim] if attempt.claim else None)
         for job in snapshot.jobs:
             self._dependencies.watch(job)
@@ -180,6 +200,9 @@ class Scheduler:
             for span in job.spans:
                 if span.state is State.QUEUED and span not in self.runs.by_span:
                     self.tasks.queue_of(span.terms).add(span)
+        self._merging.load(snapshot.jobs)
+        self.staging.load()
+        self._membership.load()
         for worker in self.fleet.workers.values():
             self.runs.deadlines.review(worker)
         # When each lane last moved is not stored. A restart must not wipe out how long it has stalled.
@@ -194,8 +217,8 @@ class Scheduler:
 
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:
-            if name in self.fleet.workers and self.fleet.workers[name].held(key):
-                self._cancel(Target(key[0], key[1]))
+            if name in self.fleet.workers and (run := self.fleet.workers[name].held(key)):
+                self._cancel(Target(run.span.job, run.span.first))
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)
@@ -224,7 +247,8 @@ class Scheduler:
     def _cancel(self, target: Target) -> None:
         for span in reversed(self.tasks.select(target)):
             if run := self.runs.by_span.get(span):
-                self.runs.stop(run, Reason.CANCELLED)
+                if not self._merging.hand_on(span):
+                    self.runs.stop(run, Reason.CANCELLED)
             elif span.verdict:
                 span.verdict = Outcome(self.turn.now, Reason.CANCELLED)
                 self.tasks.touch(span)

@@ -16,7 +16,7 @@ _LONGEST_BACK_OFF_MS = MINUTE
 def follow(tasks: Tasks, span: Span, outcome: Outcome, ran_ms: int, now: int) -> None:
     terms, reason = span.terms, outcome.reason
     if reason is Reason.CANCELLED:
-        tasks.finish(span, State.CANCELLED, Outcome(outcome.ended_at, exit_code=outcome.exit_code))
+        tasks.finish(span, State.CANCELLED, replace(outcome, reason=None, detail=None))
     elif reason is Reason.EXPIRED:
         tasks.finish(span, State.FAILED, replace(outcome, detail=expiry(terms.claim)))
     elif reason is Reason.PREEMPTED:

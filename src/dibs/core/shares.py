@@ -8,7 +8,7 @@ from dibs.core.fleet import Fleet
 from dibs.core.room import Room, give, take
 from dibs.core.worker import Run
 from dibs.model.records import Account, Quota, Terms
-from dibs.model.resources import CPU, DEVICE, GPU, Amounts
+from dibs.model.resources import CPU, DEVICE, GPU, KIND, Amounts
 from dibs.model.units import DAY, HOUR, SECOND, WHOLE
 
 HALF_LIFE_MS = 7 * DAY
@@ -115,7 +115,7 @@ class Shares(dict[str, Share]):
     def _measure(self, share: Share) -> None:
         total, dominant = self._fleet.total, 0.0
         for name, amount in share.held.items():
-            if amount and not name.startswith(DEVICE):
+            if amount and not name.startswith((DEVICE, KIND)):
                 dominant = max(dominant, amount / max(amount, total.get(name, 0)))
         share.dominant = dominant
         if dominant:

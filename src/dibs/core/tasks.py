@@ -31,6 +31,9 @@ class Tasks:
         self.backlog_amounts: Room = {}
         self.ended: deque[tuple[Job, Span, bool]] = deque()
         """Spans whose dependents are yet to be told, and whether each was its job's last."""
+        self.unprepared = Queue(turn)
+        self.unidentified: dict[Span, None] = {}
+        """Tasks that wait only to learn whether an identical one has run. Some may have ended."""
         self.claim_queues: dict[int, Queue] = {}
         self.members: dict[int, dict[int, None]] = {}
         """For each claim, the jobs that have had tasks meant for it."""
@@ -40,6 +43,8 @@ class Tasks:
 
     def queue_of(self, terms: Terms) -> Queue:
         """Tasks meant for a lease or booking compete only with each other."""
+        if terms.prepares and not terms.shape.staged_on:
+            return self.unprepared
         if terms.claim is None:
             return self._queue
         return self.claim_queues.get(terms.claim) or self.claim_queues.setdefault(
@@ -65,12 +70,15 @@ class Tasks:
             if span.state in _BACKLOG:
                 self._weigh(span, 1)
                 self._arm(span)
+            if span.terms.cache and span.identity is None:
+                self.unidentified[span] = None
 
     def revive(self, job: Job, span: Span) -> None:
         """Takes an ended span back in as waiting. Call `settle` once its dependencies are worked out."""
         self.jobs[job.id] = job
         job.ended_at = span.outcome = span.wake_at = None
         span.failures = span.losses = 0
+        span.identity = span.source = None
         span.held = False
         self._enrol(span)
         job.spans.insert(bisect_left(job.spans, span.end, key=_end), span)
@@ -106,6 +114,8 @@ class Tasks:
                 if span.first < border:
                     front = self._split(span, border)
                     self._arm(front)
+                    if span in self.unidentified:
+                        self.unidentified[front] = None
                     if front.state is State.QUEUED:
                         self.queue_of(front.terms).add(front)
         return job.spans[bisect_right(job.spans, first, key=_end) : bisect_right(job.spans, end, key=_end)]
@@ -135,10 +145,14 @@ class Tasks:
         """Queues a span that is not on a worker, unless it has something to wait for."""
         now = self._turn.now
         was_waiting = span.state is State.WAITING
+        reusing = span.terms.cache and (span.identity is None or span.source is not None)
+        if reusing and span.identity is None and not (span.held or span.unmet):
+            self.unidentified[span] = None
         if (
             span.held
             or span.unmet
             or span.verdict
+            or reusing
             or (was_waiting and span.wake_at is not None and span.wake_at > now)
         ):
             if not was_waiting:

@@ -60,7 +60,7 @@ class Windows:
 
     def recalling(self, jobs: Iterable[int]) -> bool:
         runs = (self._runs.by_span.get(span) for job in jobs for span in self._tasks.find(Target(job)))
-        windowed = (run for run in runs if run and run.attempt.started_at is None and run.worker.online)
+        windowed = (run for run in runs if run and run.attempt.key in run.worker.window and run.worker.online)
         return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
     def tend(self) -> None:
@@ -91,7 +91,8 @@ class Windows:
 
     def _alone(self, terms: Terms) -> bool:
         lanes = self._queue.lanes
-        return len(lanes) == (terms in lanes) and terms.user not in self._shares.bounded
+        others = len(lanes) > (terms in lanes) or self._tasks.unprepared.lanes
+        return not others and terms.user not in self._shares.bounded
 
     def _fill(self, worker: Worker, terms: Terms) -> None:
         worker.recalled &= bool(worker.window)
@@ -105,6 +106,8 @@ class Windows:
             or terms.queue_timeout_ms
             or terms.service
             or terms.nodes > 1
+            or terms.prepares
+            or terms.cache
         ):
             return
         if (

@@ -5,7 +5,7 @@ from dibs.core.room import Room, give, take
 from dibs.model.labels import NAME, condition
 from dibs.model.messages import Status
 from dibs.model.records import Attempt, AttemptKey, Machine, Span, Terms
-from dibs.model.resources import CPU, GPU, Amounts, Device, Shape
+from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Device, Shape
 from dibs.model.times import NEVER
 from dibs.model.units import WHOLE
 
@@ -53,13 +53,18 @@ class Run:
 
 
 class Worker:
-    def __init__(self, slot: int, machine: Machine, pools: Amounts = ()) -> None:
+    def __init__(self, slot: int, machine: Machine, granted: Amounts = ()) -> None:
+        """`granted` is what the site gives every worker: its pools, and the caps on kinds."""
         self.slot = slot
-        self._pools = pools
+        self._granted = granted
         self.name = machine.name
         self.runs: dict[AttemptKey, Run] = {}
         self.window: dict[AttemptKey, Run] = {}
         self.recalled = False
+        self.staged: dict[AttemptKey, Run] = {}
+        """The part of its window that is preparing, or has prepared."""
+        self.holds: dict[tuple[int, int], None] = {}
+        """Marks of inputs that it is thought to have, each with the position of the task that made it."""
         self.calendar = Calendar()
         self.guests: dict[AttemptKey, Run] = {}
         """The attempts that run inside its leases and bookings."""
@@ -68,7 +73,7 @@ class Worker:
         self.strays: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
         self.online = False
-        self.lost = False
+        self.lost = machine.lost
         self.refusals = 0
         """How many tasks in a row it has turned away. It is given none while it is `resting` after one."""
         self.resting = False
@@ -83,8 +88,10 @@ class Worker:
     def resize(self, machine: Machine) -> None:
         self.machine = machine
         self.labels = machine.labels | {NAME: machine.name}
-        self.total: Room = dict(machine.total + self._pools)
+        self.total: Room = dict(machine.total + self._granted)
         """It counts the whole of each of the site's pools. `Quotas` keeps the sum within bounds."""
+        if MEM in self.total:
+            self.total[PEAK] = self.total[MEM] + machine.swap_bytes
         if machine.devices:
             self.total[GPU] = WHOLE * len(machine.devices)
             give(self.total, tuple((device.resource, device.units) for device in machine.devices))
@@ -95,7 +102,7 @@ class Worker:
     @property
     def whole(self) -> Amounts:
         """All that is its own."""
-        return tuple(pair for pair in self.total.items() if pair not in self._pools)
+        return tuple(pair for pair in self.total.items() if pair not in self._granted)
 
     def part(self, grant: Amounts, host: Run | None = None) -> "Worker":
         """The room of a claim, as a worker."""
@@ -110,7 +117,7 @@ class Worker:
 
     def held(self, key: AttemptKey) -> Run | None:
         """An attempt that it runs or has in its window."""
-        return self.window.get(key) or self.attempt(key)
+        return self.window.get(key) or self.staged.get(key) or self.attempt(key)
 
     def attempts(self) -> list[Run]:
         return [run for run in (self.runs | self.guests).values() if not run.is_claim]
@@ -132,6 +139,10 @@ class Worker:
     def matches(self, shape: Shape) -> bool:
         """Whether it meets all that a shape asks besides amounts."""
         if (shape.worker and shape.worker != self.name) or self.name in shape.avoid:
+            return False
+        if shape.staged_on and shape.staged_on != self.name:
+            return False
+        if self.machine.kinds is not None and shape.kind not in self.machine.kinds:
             return False
         if shape.require and not all(condition(text).holds(self.labels) for text in shape.require):
             return False
@@ -162,6 +173,10 @@ class Worker:
         for name in grant:
             if name in most:
                 grant[name] = min(most[name], room[name])
+        if MEM in most:
+            grant[MEM] = min(grant[MEM], grant.get(PEAK, grant[MEM]))
+            if PEAK in most:
+                grant[PEAK] = max(grant[MEM], dict(shape.amounts)[PEAK])
         if shape.gpu or shape.gpu_mem_bytes:
             if shape.gpu >= WHOLE:
                 devices = self._whole_devices(shape, most.get(GPU, shape.gpu), room)

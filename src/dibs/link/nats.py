@@ -73,6 +73,9 @@ class Bus(Generic[M]):
                 tls=tls,
                 nkeys_seed_str=_seed(secret).decode(),
                 allow_reconnect=False,
+                # Even so, it would try its first connection for two minutes. 0 would mean for ever.
+                max_reconnect_attempts=1,
+                reconnect_time_wait=0,
                 connect_timeout=_CONNECT_S,
                 ping_interval=_PING_S,
                 max_outstanding_pings=2,

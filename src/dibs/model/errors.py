@@ -65,6 +65,16 @@ class StoreError(DibsError):
     http_status = 507
 
 
+class StoreAwayError(StoreError, UnreachableError):
+    """The database cannot be reached. To a client that is an outage, and worth trying again."""
+
+    code, exit_status, http_status = (
+        UnreachableError.code,
+        UnreachableError.exit_status,
+        UnreachableError.http_status,
+    )
+
+
 class WaitTimeoutError(DibsError, TimeoutError):
     """The caller's timeout ran out. The job goes on."""
 

@@ -7,6 +7,8 @@ from dibs.model.errors import InvalidError
 
 KEEPER_VARIABLE = "DIBS_KEEPER"
 """Holds the id of a job's keeper, so that the job's processes can be found if the keeper dies."""
+FLEET_VARIABLE = "DIBS_FLEET"
+"""Set in jobs on a worker that has joined a site, where no command may start a personal server."""
 STREAMS = ("stdout", "stderr")
 _SOCKET_PATH_BYTES = 100
 
@@ -21,6 +23,9 @@ class Home:
         self.keepers = self._file("keepers")
         self.copies = self._file("copies")
         self.workspaces = self._file("workspaces")
+        self.files = self._file("files")
+        self.cache = self._file("cache")
+        self.work = self._file("work")
         self.people = self._file("people")
         self.server_log = self._file("server.log")
         self.worker_log = self._file("worker.log")
@@ -64,7 +69,8 @@ class Home:
 
 
 def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
-    return f"{folder}/{key[0]}/{key[1]}.{key[2]}.{stream}"
+    """The steps that prepare for an attempt go by its number's negative, and write to its logs."""
+    return f"{folder}/{key[0]}/{key[1]}.{abs(key[2])}.{stream}"
 
 
 def account_name(uid: int | None = None) -> str:

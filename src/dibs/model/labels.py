@@ -13,6 +13,8 @@ from dibs.model.text import brief
 from dibs.model.units import parse_size
 
 NAME = "name"
+CONTAINER = "container"
+"""The container engine that a worker has."""
 
 _KEY = r"[A-Za-z][\w./-]{0,63}"
 _CONDITION = re.compile(rf"({_KEY})(?:\s*(==?|!=|>=|<=)\s*([^=<>].*)|\s+(in)\s+(.+))?")
@@ -31,12 +33,13 @@ class Condition(Struct, frozen=True):
     def holds(self, labels: Mapping[str, str]) -> bool:
         """A worker that lacks the label meets only `!=`."""
         value = labels.get(self.key)
+        equal = value is not None and any(value == one or _same_size(value, one) for one in self.values)
         if self.operator == "!=":
-            return value not in self.values
+            return not equal
         if value is None or not self.operator:
             return value is not None
         if self.operator in ("=", "in"):
-            return value in self.values
+            return equal
         has, bound = _number(value), _number(self.values[0])
         if has is None or bound is None:
             return False
@@ -56,6 +59,8 @@ def condition(text: str) -> Condition:
         return Condition(key, "in", values)
     if operator in (">=", "<=") and _number(value) is None:
         raise InvalidError(f"{brief(text)} compares with {brief(value)}, which is not a number or a size")
+    if key == "gpu_mem" and operator:
+        parse_size(value)  # A bare number would be bytes, and hold for every GPU.
     return Condition(key, operator.replace("==", "="), (value,)) if operator else Condition(key)
 
 
@@ -73,6 +78,10 @@ def _number(text: str) -> float | None:
     with suppress(InvalidError):
         return parse_size(text)
     return None
+
+
+def _same_size(one: str, other: str) -> bool:
+    return not (_NUMBER.fullmatch(one) or (size := _number(one)) is None) and size == _number(other)
 
 
 def check_labels(labels: Mapping[str, str]) -> None:

@@ -1,5 +1,7 @@
 """What the server and a worker say to each other. Times are on the sender's clock."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from dibs.model.records import AttemptKey, Machine, Outcome
@@ -8,6 +10,24 @@ from dibs.model.resources import Amounts
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
+
+
+class Files(Struct, frozen=True, omit_defaults=True):
+    """What a task has before it runs, and what is kept of it. Paths are relative, and trees are digests."""
+
+    private: bool = False
+    subfolder: str = ""
+    """Where the job runs, inside the private folder."""
+    snapshot: str | None = None
+    inputs: str | None = None
+    input_paths: Sequence[str] = ()
+    """The parts of `inputs` that this task has."""
+    passed: Sequence[str] = ()
+    """The outputs of the jobs that it waited for."""
+    prepare: str | None = None
+    outputs: Sequence[str] = ()
+    image: str | None = None
+    image_id: str | None = None
 
 
 class Start(Message):
@@ -38,6 +58,9 @@ class Start(Message):
     """Every task of the job has this `cwd`."""
     terminal: tuple[int, int] | None = None
     """Run it on a terminal with this many rows and columns."""
+    files: Files | None = None
+    prepare_only: bool = False
+    """Prepare, say so, and wait for another Start."""
 
 
 class Stop(Message):
@@ -51,6 +74,12 @@ class Stop(Message):
 class Limit(Message):
     key: AttemptKey
     limit_ms: int | None
+
+
+class Discard(Message):
+    """Forget an attempt that was sent to prepare. Unlike Stop, this has no answer."""
+
+    key: AttemptKey
 
 
 class Keys(Message):
@@ -113,6 +142,11 @@ class Report(Message):
     unfit: list[Unfit] = field(default_factory=list)
     cancelled: list[AttemptKey] = field(default_factory=list)
     """Attempts whose tasks are to be cancelled, at the word of whoever runs the worker."""
+    preparing: list[AttemptKey] = field(default_factory=list)
+    """In a Hello."""
+    prepared: list[AttemptKey] = field(default_factory=list)
+    holds: list[int] = field(default_factory=list)
+    """In a Hello: the marks of the largest files in its cache."""
 
 
 class Hello(Message):
@@ -129,5 +163,5 @@ class Goodbye(Message):
     """The worker is stopping."""
 
 
-ToWorker = Start | Stop | Limit | Keys | Recall | Ack | Disown
+ToWorker = Start | Stop | Limit | Keys | Discard | Recall | Ack | Disown
 ToServer = Hello | Report | Goodbye

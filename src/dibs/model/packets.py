@@ -29,11 +29,13 @@ class Knock(Message):
 
     protocol: int
     nonce: int
+    incarnation: str = ""
 
 
 class Refuse(Message):
     nonce: int
     reason: str
+    final: bool = True
 
 
 class Welcome(Message):

@@ -30,6 +30,8 @@ class Policy(Struct, frozen=True):
     strategy: Strategy = Strategy.SPREAD
     pools: Amounts = ()
     """Resources that belong to the site as a whole, such as licences."""
+    kind_caps: Amounts = ()
+    selector: str | None = None
 
 
 POLICIES = {

@@ -6,9 +6,11 @@ import posixpath
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from dibs.model import template
+from dibs.model import template, trees
 from dibs.model.indices import Ranges
+from dibs.model.messages import Files
 
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
 """Variables that mean something else on another machine."""
@@ -37,6 +39,12 @@ class Program(Struct, frozen=True, omit_defaults=True):
     own_variables: tuple[str, ...] = ()
     """Those that a worker would otherwise supply, but that the submitter set on purpose."""
     terminal: tuple[int, int] | None = None
+    nodes: bool = False
+    """It asked for a number of nodes, if only one."""
+    files: Files | None = None
+    """With its placeholders unfilled."""
+    passed_from: Sequence[tuple[int, bool]] = ()
+    """The jobs whose outputs it is given, each with whether that goes task by task."""
 
     def values(self, index: int, item: Item | None) -> template.Values | None:
         """What the placeholders of one task stand for. A plain job has no placeholders."""
@@ -53,6 +61,29 @@ class Program(Struct, frozen=True, omit_defaults=True):
             script = " ".join(self.command)
             return ["/bin/sh", "-c", template.fill_script(script, values) if values else script]
         return [template.fill(word, values) for word in self.command] if values else self.command
+
+    def task_files(self, values: template.Values | None, passed: Sequence[str]) -> Files | None:
+        """Raises InvalidError if an item makes a path lead outside the folder."""
+        if (files := self.files) is None:
+            return None
+
+        def filled(text: str) -> str:
+            return template.fill(text, values) if values else text
+
+        return replace(
+            files,
+            input_paths=[trees.place(filled(path), self.folder) for path in files.input_paths],
+            outputs=[trees.relative(filled(path)) for path in files.outputs],
+            prepare=template.fill_script(files.prepare, values)
+            if files.prepare and values
+            else files.prepare,
+            passed=passed,
+        )
+
+    def task_stdin(self, values: template.Values | None) -> str | None:
+        if self.stdin and self.files and self.files.private:
+            return trees.place(template.fill(self.stdin, values) if values else self.stdin, self.folder)
+        return self.stdin and self.path(self.stdin, values)
 
     def path(self, path: str, values: template.Values | None) -> str:
         if not path:

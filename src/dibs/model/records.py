@@ -9,6 +9,8 @@ from dibs.model.resources import Amounts, Device, Shape
 from dibs.model.states import After, ClaimState, Kind, Reason, State
 from dibs.model.times import NEVER
 
+TaskKey = tuple[int, int]
+"""Job id and position."""
 AttemptKey = tuple[int, int, int]
 """Job id, position and attempt number."""
 
@@ -41,6 +43,11 @@ class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The job has a task for each worker that could run it, tied to that worker."""
     keepalive_ms: int | None = None
     """The job is cancelled if its client is silent for this long."""
+    prepares: bool = False
+    """Each task prepares on a worker, and only then competes for that worker's room."""
+    inputs: tuple[tuple[int, int], ...] = ()
+    """A mark and a size for its largest inputs. The mark of another job's outputs is minus its id."""
+    cache: bool = False
 
     @property
     def recurs(self) -> bool:
@@ -63,6 +70,10 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     cpu_ms: int | None = None
     stdout_bytes: int | None = None
     stderr_bytes: int | None = None
+    outputs: str | None = None
+    """The digest of the tree of files that were collected."""
+    folder: str | None = None
+    """The private folder, if its worker has kept it."""
 
 
 class Span(Struct, eq=False, gc=False):
@@ -89,6 +100,10 @@ class Span(Struct, eq=False, gc=False):
     outcome: Outcome | None = None
     verdict: Outcome | None = None
     """How its attempt ended, while it waits for the other ranks of its job."""
+    identity: str | None = None
+    """Of a task that may be reused, once its inputs are known."""
+    source: TaskKey | None = None
+    """The identical task whose attempts stand for this one's."""
     in_lane: bool = False
     """Not stored: see `dibs.core.queue`."""
 
@@ -114,14 +129,16 @@ class Job(Struct, eq=False, gc=False):
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    preparing: int = 0
 
     @property
     def counts(self) -> dict[State, int]:
-        return {state: getattr(self, state, 0) for state in State}
+        return {state: getattr(self, state) for state in State}
 
     @property
     def size(self) -> int:
-        return self.waiting + self.queued + self.running + self.succeeded + self.failed + self.cancelled
+        live = self.waiting + self.queued + self.preparing + self.running
+        return live + self.succeeded + self.failed + self.cancelled
 
 
 class Attempt(Struct, eq=False, gc=False):
@@ -141,6 +158,10 @@ class Attempt(Struct, eq=False, gc=False):
     """It is stopped when a booking needs its room."""
     stop: Reason | None = None
     stop_at: int | None = None
+    staged_at: int | None = None
+    """When it was sent to prepare."""
+    heir: TaskKey | None = None
+    """The identical task that has taken it over, its own having been cancelled."""
     outcome: Outcome | None = None
 
     @property
@@ -195,8 +216,13 @@ class Machine(Struct, frozen=True):
     """Where other workers reach it."""
     workspaces: dict[str, str] = field(default_factory=dict)
     """The folder that holds leases' workspaces, by user. That of everyone else is under the empty name."""
+    swap_bytes: int = 0
+    prepare_slots: int = 4
+    kinds: tuple[str, ...] | None = None
+    """The only kinds of job that it accepts."""
     drained: bool = False
-    """Set by the site, not by the worker."""
+    """Like `lost`, set by the site and not by the worker."""
+    lost: bool = False
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):

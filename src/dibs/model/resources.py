@@ -11,6 +11,10 @@ from dibs.model.text import brief
 from dibs.model.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
+PEAK = "mem_peak"
+"""What memory may swell to. A worker has its memory plus its swap, and all that takes memory takes some."""
+KIND = "kind:"
+"""A kind's cap on each worker is a resource, named by this prefix and the kind."""
 DEVICE = "gpu:"
 """Each GPU is also a resource of its own, named by this prefix and its id."""
 
@@ -59,6 +63,13 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """Workers that have declined it, as for want of its folder."""
     user: str | None = None
     """Whose it is, since not every worker can run everyone's jobs."""
+    kind: str | None = None
+    staged_on: str | None = None
+    """The worker on which it has prepared."""
+
+    @property
+    def tied_to(self) -> str | None:
+        return self.staged_on or self.worker
 
     @property
     def conditions(self) -> tuple[str, ...]:
@@ -87,6 +98,7 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
 
     cpu: Quantity | None = None
     mem: Quantity | None = None
+    mem_peak: Quantity | None = None
     disk: Quantity | None = None
     gpu: Quantity | None = None
     gpu_mem: Quantity | None = None
@@ -99,7 +111,7 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
         if len(self.resource) > limits.RESOURCES:
             raise InvalidError(f"more than {limits.RESOURCES} named resources")
         for name in self.resource:
-            if name in (*_PARSERS, "gpu_mem", "all_cpu"):
+            if name in (*_PARSERS, "gpu_mem", "all_cpu", PEAK):
                 raise InvalidError(f"{name!r} is not a named resource", "it has an option of its own")
             if not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
                 raise InvalidError(f"{brief(name)} cannot name a resource", "use letters, digits, _ . and -")
@@ -127,6 +139,7 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
             least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
         if name == GPU:
             gpu_mem_bytes = 0
+    _add_peak(needs, base, least, most)
     if needs.gpu_mem is not None:
         if needs.gpu is not None:
             raise InvalidError("give gpu or gpu_mem, not both", "gpu_mem alone asks for a share of one GPU")
@@ -145,7 +158,31 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
         worker, require = _parse_require(needs.require) if needs.require else (base.worker, base.require)
     with at("prefer"):
         prefer = labels.normalised(needs.prefer) or base.prefer
-    return Shape(amounts, gpu, gpu_mem_bytes, ranges, all_cpu, worker, device, require, prefer, (), base.user)
+    return Shape(
+        amounts,
+        gpu,
+        gpu_mem_bytes,
+        ranges,
+        all_cpu,
+        worker,
+        device,
+        require,
+        prefer,
+        (),
+        base.user,
+        base.kind,
+    )
+
+
+def _add_peak(needs: Needs, base: Shape, least: dict[str, int], most: dict[str, int]) -> None:
+    before = dict(base.amounts)
+    peak = before.get(PEAK, 0) if before.get(PEAK, 0) > before.get(MEM, 0) else 0
+    if needs.mem_peak is not None:
+        with at(PEAK):
+            if not 0 < least.get(MEM, 0) <= (peak := parse_size(needs.mem_peak)):
+                raise InvalidError("it needs a mem that is no larger", "give what it mostly uses with --mem")
+    least[PEAK] = max(peak, least.get(MEM, 0))
+    most[PEAK] = max(least[PEAK], most.get(MEM, 0))
 
 
 def _parse_require(conditions: list[str]) -> tuple[str | None, tuple[str, ...]]:
@@ -177,16 +214,23 @@ def describe(name: str, amount: int) -> str:
         return f"{amount / WHOLE:.10g} {name.upper()}" + ("" if amount == WHOLE else "s")
     if name in (MEM, DISK):
         return f"{format_size(amount)} of {'memory' if name == MEM else 'disk'}"
+    if name == PEAK:
+        return f"{format_size(amount)} of memory and swap"
+    if name.startswith(KIND):
+        return f"{amount} of its places for {name.removeprefix(KIND)} jobs"
     return f"{amount} {name}"
 
 
 def amounts_to_json(amounts: Iterable[tuple[str, int]]) -> dict[str, float]:
-    """CPU in cores, GPUs in devices, sizes in bytes."""
-    return {
+    """CPU in cores, GPUs in devices, sizes in bytes. A peak is left out unless it exceeds the memory."""
+    shown = {
         name: (amount / WHOLE if amount % WHOLE else amount // WHOLE) if name in (CPU, GPU) else amount
         for name, amount in amounts
-        if not name.startswith(DEVICE)
+        if not name.startswith((DEVICE, KIND))
     }
+    if shown.get(PEAK, 1) == shown.get(MEM, 0):
+        del shown[PEAK]
+    return shown
 
 
 def amounts_from_json(amounts: Mapping[str, float]) -> dict[str, int]:

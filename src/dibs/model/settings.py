@@ -7,10 +7,11 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from dibs.model import limits
 from dibs.model.errors import InvalidError, at
 from dibs.model.labels import check_labels
 from dibs.model.policy import Bound, Policy, Strategy, policy_named
-from dibs.model.resources import CPU, Needs, parse_amounts
+from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
 from dibs.model.shaping import convert
 from dibs.model.text import brief
 from dibs.model.tokens import split_address
@@ -23,6 +24,7 @@ class Size(Struct, frozen=True):
     amounts: dict[str, int] = field(default_factory=dict)
     gpu_ids: list[str] | None = None
     gpu_mem_bytes: int | None = None
+    swap_bytes: int | None = None
 
 
 class Setup(Struct, frozen=True):
@@ -33,6 +35,9 @@ class Setup(Struct, frozen=True):
     shared: bool = False
     isolation: bool = True
     address: str | None = None
+    prepare_slots: int = 4
+    kinds: tuple[str, ...] | None = None
+    cache_bytes: int = 20 * 2**30
     name: str = ""
     owner: str = ""
     """The user whose jobs run as the worker's own account."""
@@ -41,6 +46,12 @@ class Setup(Struct, frozen=True):
     attachable: bool = False
     visible_devices: str | None = None
     """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
+
+
+class JobKind(Struct, frozen=True):
+    needs: Needs
+    priority: int | None
+    capped: bool
 
 
 class Settings(Struct, frozen=True):
@@ -59,6 +70,15 @@ class Settings(Struct, frozen=True):
     store: str | None = None
     worker_timeout_ms: int = MINUTE
     client_timeout_ms: int = MINUTE
+    kinds: dict[str, JobKind] = field(default_factory=dict)
+    file_store: str | None = None
+    file_store_bytes: int = 100 * 2**30
+    share_cache: bool = False
+
+
+class _WrittenKind(Needs, kw_only=True):
+    priority: Quantity | None = None
+    max_per_worker: Quantity | None = None
 
 
 class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -73,6 +93,10 @@ class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
     shared: bool = False
     no_isolation: bool = False
     address: str | None = None
+    swap: Quantity | None = None
+    prepare_slots: Quantity = Setup().prepare_slots
+    accept: str | list[str] | None = None
+    cache_size: Quantity = "20GiB"
 
 
 class _Written(_WrittenSetup, kw_only=True):
@@ -84,6 +108,11 @@ class _Written(_WrittenSetup, kw_only=True):
     client_timeout: Quantity = "60s"
     placement: str = Strategy.SPREAD.value
     site_resource: dict[str, Quantity] = field(default_factory=dict)
+    kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
+    selector: str | None = None
+    file_store: str | None = None
+    file_store_size: Quantity = "100GiB"
+    share_cache: bool = False
     no_worker: bool = False
     policy: str = "default"
     earmarks: Quantity | None = None
@@ -127,7 +156,17 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise InvalidError(
             "store: it must begin with postgresql://", "leave it out to use SQLite in the home"
         )
+    if written.file_store is not None and not written.file_store.startswith(("/", "s3://")):
+        raise InvalidError("file_store: it must be an absolute path, or s3://BUCKET/PREFIX")
+    with at("file_store_size"):
+        file_store_bytes = parse_size(written.file_store_size)
+    kinds, caps = _kinds(written.kinds)
+    policy = replace(policy, kind_caps=caps, selector=written.selector)
     return Settings(
+        kinds=kinds,
+        file_store=written.file_store,
+        file_store_bytes=file_store_bytes,
+        share_cache=written.share_cache,
         name=written.name,
         worker=_setup(written),
         no_worker=written.no_worker,
@@ -146,6 +185,25 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     )
 
 
+def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:
+    kinds, caps = {}, []
+    for name, table in tables.items():
+        check_name("kinds", name)
+        with at(f"kinds.{name}"):
+            table = {key.replace("-", "_"): value for key, value in table.items()}
+            table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
+            written = convert(table, _WrittenKind)
+            parse_shape(written)
+            with at("priority"):
+                bound = limits.PRIORITY
+                priority = None if written.priority is None else parse_int(written.priority, -bound, bound)
+            if written.max_per_worker is not None:
+                with at("max_per_worker"):
+                    caps.append((KIND + name, parse_int(written.max_per_worker, 1)))
+        kinds[name] = JobKind(written, priority, written.max_per_worker is not None)
+    return kinds, tuple(caps)
+
+
 def parse_setup(given: Mapping[str, Any]) -> Setup:
     written = convert(given, _WrittenSetup)
     return replace(_setup(written), name=written.name or "")
@@ -162,8 +220,17 @@ def _setup(written: _WrittenSetup) -> Setup:
         check_labels(labels)
     if written.no_isolation and not written.shared:
         raise InvalidError("no_isolation goes with shared")
+    with at("prepare_slots"):
+        slots = parse_int(written.prepare_slots, 1, 1024)
+    with at("cache_size"):
+        cache_bytes = parse_size(written.cache_size)
+    accept = written.accept.split(",") if isinstance(written.accept, str) else written.accept
+    kinds = None if accept is None else tuple(kind.strip() for kind in accept)
+    for kind in kinds or ():
+        check_name("accept", kind)
+    address = _host("address", written.address)
     return Setup(
-        _size(written), labels, written.shared, not written.no_isolation, _host("address", written.address)
+        _size(written), labels, written.shared, not written.no_isolation, address, slots, kinds, cache_bytes
     )
 
 
@@ -187,7 +254,8 @@ def is_postgresql(location: str) -> bool:
 
 
 def check_name(what: str, name: str) -> None:
-    if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name):
+    """Only the id of a GPU may have a slash, since the others go into the paths of routes."""
+    if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and what != "gpu_ids"):
         raise InvalidError(f"{what}: {brief(name)} cannot be used", "use up to 64 letters, digits, _ . and -")
 
 
@@ -207,5 +275,7 @@ def _size(written: _WrittenSetup) -> Size:
             check_name("gpu_ids", one)
         if len(set(ids)) < len(ids):
             raise InvalidError("gpu_ids: a GPU is named twice")
+    with at("swap"):
+        swap_bytes = None if written.swap is None else parse_size(written.swap)
     with at("gpu_mem"):
-        return Size(amounts, ids, parse_size(written.gpu_mem or 0) or None)
+        return Size(amounts, ids, parse_size(written.gpu_mem or 0) or None, swap_bytes)

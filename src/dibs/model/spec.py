@@ -51,6 +51,20 @@ class JobSpec(Needs, kw_only=True):
     each_worker: bool = False
     nodes: Quantity | None = None
 
+    kind: str | None = None
+    prepare: str | None = None
+    input: list[str] = field(default_factory=list)
+    input_tree: str | None = None
+    """The digest of a tree, sent beforehand, that holds the inputs of all its tasks."""
+    snapshot: bool = False
+    snapshot_tree: str | None = None
+    subfolder: str = ""
+    """Where `folder` lies inside the snapshot."""
+    output: list[str] = field(default_factory=list)
+    cache: bool = False
+    image: str | None = None
+    image_id: str | None = None
+
     keepalive: Quantity | bool = False
     """Cancel it unless its client keeps it alive: within this long, or if true within the site's timeout."""
     terminal: tuple[TerminalSize, TerminalSize] | None = None

@@ -4,6 +4,7 @@
        |          |         |-----> failed, cancelled, or back to waiting or queued
        '----------'---------------> failed, cancelled
 
+A task that has something to prepare goes from queued to preparing, and back, before it runs.
 `retry` takes a failed or cancelled task back to waiting.
 """
 
@@ -29,6 +30,8 @@ class Reason(StrEnum):
     MEMORY = "memory"
     QUEUE_TIMEOUT = "queue-timeout"
     DEPENDENCY = "dependency"
+    PREPARE = "prepare"
+    OUTPUT = "output"
     LOST = "lost"
     EXPIRED = "expired"
     # These end an attempt without themselves failing its task.
@@ -74,9 +77,11 @@ def job_state(counts: Mapping[State, int], started: bool) -> State:
     """The state of a job, from the number of its tasks in each state."""
     if counts[State.RUNNING]:
         return State.RUNNING
-    if counts[State.QUEUED] or counts[State.WAITING]:
+    if counts[State.QUEUED] or counts[State.WAITING] or counts[State.PREPARING]:
         if started and sum(counts.values()) > 1:
             return State.RUNNING
+        if counts[State.PREPARING]:
+            return State.PREPARING
         return State.QUEUED if counts[State.QUEUED] else State.WAITING
     if counts[State.FAILED]:
         return State.FAILED

@@ -16,6 +16,7 @@ from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.shaping import in_plain_words
 from dibs.server import (
     booking_routes,
+    file_routes,
     gate,
     job_routes,
     lease_routes,
@@ -78,7 +79,15 @@ def _context(request: Request[Any, Any, Any]) -> Context:
 
 
 def create(node: Node) -> gate.Gate:
-    modules = (job_routes, lease_routes, booking_routes, site_routes, worker_routes, token_routes)
+    modules = (
+        job_routes,
+        lease_routes,
+        booking_routes,
+        site_routes,
+        worker_routes,
+        token_routes,
+        file_routes,
+    )
     app = Litestar(
         [healthz, *(router for module in modules for router in module.routers)],
         dependencies={"context": Provide(_context, sync_to_thread=False)},

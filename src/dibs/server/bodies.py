@@ -67,6 +67,8 @@ class AttemptView(Struct):
     devices: list[str]
     peak_mem: int | None
     cpu_time_s: float | None
+    folder: str | None
+    """The private folder that its worker has kept, because it failed."""
 
 
 class FailureGroup(Struct):
@@ -92,7 +94,15 @@ class JobView(Struct, kw_only=True):
     why: str | None
     """In a few words, why it is not running."""
     worker: str | None
-    cached: bool = False
+    cached: bool
+    """It succeeded by the run of an identical job."""
+    same_as: str | None
+    kind: str | None
+    prepare: str | None
+    image: str | None
+    inputs: list[str]
+    outputs: list[str]
+    private_folder: bool
     submitted_at: str
     started_at: str | None
     ended_at: str | None

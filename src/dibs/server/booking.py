@@ -62,7 +62,9 @@ class Plan:
     def _start(self) -> int:
         return self._now if self._when.at is None else self._moment("at", self._when.at)
 
-    def new(self, spec: BookingSpec) -> "Plan":
+    def new(self, spec: BookingSpec, drafts: dict[str, Draft] | None = None) -> "Plan":
+        """The drafts are those of its workflow, where they have been made already."""
+        self._drafts = drafts or {}
         site, caller = self._site, self._caller
         intake.check_label(spec.name)
         wish = Claim(
@@ -136,7 +138,7 @@ class Plan:
             raise InvalidError(
                 "a workflow's steps say what they need and for how long", "give only --at or --asap"
             )
-        self._drafts = submitting.drafts(self._site, self._caller, spec.workflow)
+        self._drafts = self._drafts or submitting.drafts(self._site, self._caller, spec.workflow)
         self._site.core.admission.check_submit(
             submitting.Submission(self._site, self._caller, self._drafts).event
         )

@@ -16,7 +16,7 @@ from dibs.model.records import Claim
 from dibs.model.states import Kind
 from dibs.model.times import rfc3339
 from dibs.model.units import parse_duration
-from dibs.server import claim_views, gate, streams, targets
+from dibs.server import claim_views, file_routes, gate, streams, submitting, targets
 from dibs.server.booking import Plan
 from dibs.server.claim_bodies import (
     Availability,
@@ -99,7 +99,12 @@ async def watch_booking(context: Context, data: BookingSpec) -> Stream:
 @post("/bookings")
 async def add(context: Context, data: BookingSpec) -> Booked:
     """Checks and books in one step: every occurrence or step, or none."""
-    return await _take(context, data, lambda plan: plan.new(data))
+    drafts = submitting.drafts(context.site, context.caller, data.workflow) if data.workflow else {}
+    digests = await file_routes.read_trees(context, drafts.values())
+    try:
+        return await _take(context, data, lambda plan: plan.new(data, drafts))
+    finally:
+        context.term.files.unpin(digests)
 
 
 @get("/bookings")

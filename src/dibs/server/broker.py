@@ -49,6 +49,7 @@ class Broker:
         self._addresses = [listen, cluster]
         self._secret = secret
         self._stale = asyncio.Event()
+        self._written = b""
         self._process: psutil.Process | None = None
         self.ready = asyncio.Event()
         host, port = split_address(listen)
@@ -82,10 +83,13 @@ class Broker:
             config["cluster"] = {"name": "dibs", "listen": cluster, "routes": routes, "tls": tls | trust}
         return config
 
-    def _write(self) -> None:
-        save(
-            self._node.home.nats_config, os.fsencode(json.dumps(self._config(), ensure_ascii=False, indent=1))
-        )
+    def _write(self) -> bool:
+        """False if it is as it was, since a reload can turn away a worker that is just connecting."""
+        if (config := os.fsencode(json.dumps(self._config(), ensure_ascii=False, indent=1))) == self._written:
+            return False
+        save(self._node.home.nats_config, config)
+        self._written = config
+        return True
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -103,6 +107,7 @@ class Broker:
         else:
             if old:
                 await supervisor.end(old[0])
+            self._written = b""
             self._write()
             with open(os.path.join(home.path, "nats.log"), "ab", opener=open_private) as log:
                 argv = [program(), "-c", home.nats_config]
@@ -129,8 +134,7 @@ class Broker:
             self._stale.clear()
             with suppress(psutil.Error):
                 try:
-                    if self._process:
-                        self._write()
+                    if self._process and self._write():
                         self._process.send_signal(signal.SIGHUP)
                 except OSError:
                     self._stale.set()

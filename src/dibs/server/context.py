@@ -11,8 +11,10 @@ from dibs.model.home import Home, account_name
 from dibs.model.settings import Settings
 from dibs.model.tokens import Ticket
 from dibs.server.copies import Copies
+from dibs.server.files import FileStore
 from dibs.server.keyring import Keyring
 from dibs.server.links import Links
+from dibs.server.selecting import Selector
 from dibs.server.site import Caller, Site
 
 
@@ -23,6 +25,8 @@ class Term:
     site: Site
     links: Links
     copies: Copies
+    files: FileStore
+    selector: Selector | None
     valid: Callable[[], bool]
 
 

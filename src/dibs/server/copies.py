@@ -51,7 +51,8 @@ class Copies:
                 )
             if answer is None or not answer.data:
                 return
-            _extend(path, offset, answer.data)
+            if attempt.started_at is not None:  # One that is only preparing may yet be recalled.
+                _extend(path, offset, answer.data)
             offset, end = offset + len(answer.data), answer.size if end is None else end
             yield answer.data
 
@@ -78,7 +79,9 @@ class Copies:
             key, worker = self._wanted.popitem()
             with suppress(DibsError):
                 attempt, entry = queries.attempt(key), queries.job(key[0])
-                for stream in STREAMS if attempt and entry and attempt.worker == worker else ():
+                for stream in (
+                    STREAMS if attempt and entry and attempt.started_at and attempt.worker == worker else ()
+                ):
                     assert attempt and entry
                     offset = _size(log_path(self._home.copies, key, stream))
                     async for _ in self.read(attempt, entry.user, stream, offset):

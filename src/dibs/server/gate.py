@@ -65,8 +65,16 @@ class Gate:
             caller = Caller(token.user or "", token.role is Role.ADMIN, token.server == node.id)
         context = scope.setdefault("state", {})["context"] = Context(node, caller, token)
         reply = _Reply(node, context, send)
+
+        async def checked() -> Any:
+            """A token may be revoked while its request is still arriving."""
+            message = await receive()
+            if token and not reply.begun and not node.keyring.holds(token):
+                raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
+            return message
+
         try:
-            await self._app(scope, receive, reply.send)
+            await self._app(scope, checked, reply.send)
         finally:
             reply.end()
 
@@ -98,12 +106,13 @@ class _Reply:
         self._token: Token | None = context.token if context else None
         self._send = cast(Any, send)
         self._pulse: asyncio.Task[None] | None = None
-        self._ended = False
+        self.begun = self._ended = False
 
     async def send(self, message: Any) -> None:
         if self._ended:
             return
         if message["type"] == "http.response.start":
+            self.begun = True
             message["headers"] = [*message["headers"], *_encoded(self._headers())]
             if any(
                 name == b"content-type" and value.startswith(LINES.encode())

@@ -58,11 +58,13 @@ def _long_over(store: Store, lease_id: int) -> bool:
 
 async def prune(term: Term, home: Home, ended_by: int) -> int:
     """Deletes jobs that had ended by then, with their logs. Gives their number."""
-    site, count, jobs = term.site, 0, [0]
+    site, count, before = term.site, 0, -1
     pruning = site.store.pruning
-    while jobs := await site.transact(partial(pruning.jobs, ended_by, jobs[-1])):
-        count += len(jobs)
-        await asyncio.to_thread(_remove_job_logs, home, jobs)
+    while count > before:  # A job that was reused can go once those that reused it have.
+        before, jobs = count, [0]
+        while jobs := await site.transact(partial(pruning.jobs, ended_by, jobs[-1])):
+            count += len(jobs)
+            await asyncio.to_thread(_remove_job_logs, home, jobs)
     for job in [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]:
         while keys := await site.transact(partial(pruning.attempts, job, ended_by)):
             await asyncio.to_thread(_remove_attempt_logs, home, keys)
@@ -71,6 +73,7 @@ async def prune(term: Term, home: Home, ended_by: int) -> int:
             )
     await site.transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
     await site.transact(pruning.leftovers)
+    await term.files.collect()
     await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))
     return count
 

@@ -24,6 +24,7 @@ class _Impatient(HttpToolsProtocol):
     _timer: asyncio.TimerHandle | None = None
     _header_bytes: int | None = 0
     _deadline = 0.0
+    _body_bytes = 0
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -62,10 +63,14 @@ class _Impatient(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._deadline += len(body) / limits.SLOWEST_BYTES_PER_S
+        self._body_bytes += len(body)
+        # The API refuses a large body itself, but only where it reads one. Files have the store's limit.
+        if self._body_bytes > 2 * limits.REQUEST_BYTES and not self.url.startswith(b"/v1/files/"):
+            self.transport.abort()
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
+        self._header_bytes = self._body_bytes = 0
         self._disarm()
         super().on_message_complete()
 

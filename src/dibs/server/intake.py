@@ -9,22 +9,23 @@ from hashlib import sha256
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from dibs.model import clock, indices, limits, template
+from dibs.model import clock, indices, labels, limits, template
 from dibs.model.errors import InvalidError, at, nearest
 from dibs.model.program import LOCALISED, Item, Program
 from dibs.model.records import Terms
-from dibs.model.resources import CPU, MEM, ONE_CPU, Needs, Shape, parse_shape
-from dibs.model.settings import Settings
+from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
+from dibs.model.settings import JobKind, Settings
 from dibs.model.spec import JobSpec
 from dibs.model.states import After
 from dibs.model.text import brief, check_packed, printable
 from dibs.model.times import NEVER, next_firing
 from dibs.model.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
+from dibs.server import file_intake
 from dibs.server.site import Caller
 
 _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
-_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|RESOURCE_.*)")
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*)")
 """A secret, and what was granted to the job from inside which this one is submitted."""
 
 
@@ -39,6 +40,8 @@ class Draft(Struct):
     size: int
     environment: bytes
     after: list[tuple[After, str]]
+    digests: Sequence[str] = ()
+    """Its trees, and all the files in them."""
 
     def digest(self) -> bytes:
         """What must be the same for a repeated key. It leaves out what varies from shell to shell."""
@@ -56,12 +59,18 @@ def draft(
     after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
     if len(after) > limits.DEPENDENCIES:
         raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
-    name = spec.name or step or printable(os.path.basename((spec.command[0].split() or ["job"])[0]))[:64]
+    name = spec.name or step or _default_name(spec)
     size = len(indices.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = _environment(spec, spec.environment or inherited)
     if program.literal and spec.after_each:
         raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
     return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
+
+
+def _default_name(spec: JobSpec) -> str:
+    """Others see it, and a line of shell may begin by setting a secret."""
+    word = spec.command[0].split()[0]
+    return "sh" if "=" in word else printable(os.path.basename(word))[:64]
 
 
 def check_label(text: str | None) -> None:
@@ -93,13 +102,22 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
             return None if (value := getattr(spec, field)) is None else parse_duration(value)
 
     grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
+    kind, needed = (
+        _kind(spec, settings),
+        shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind),
+    )
+    if spec.image is not None:
+        needed = replace(needed, require=labels.normalised((*needed.require, labels.CONTAINER)))
+    staged = spec.input or spec.snapshot or spec.cache or spec.prepare or spec.image
     return Terms(
         user=user,
-        shape=shape(spec, user, settings, inside=bool(spec.lease or spec.booking)),
+        shape=needed,
+        prepares=bool(staged) and _nodes(spec) == 1,
+        cache=spec.cache,
         grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
         lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
         limit_ms=_limit(spec, settings),
-        priority=0 if spec.priority is None else parse_priority(spec.priority),
+        priority=((kind and kind.priority) or 0) if spec.priority is None else parse_priority(spec.priority),
         preemptible=spec.preemptible,
         retries=count("retries", 0, limits.RETRIES) or 0,
         queue_timeout_ms=_queue_timeout(duration("queue_timeout")),
@@ -129,11 +147,25 @@ def _keepalive(spec: JobSpec, settings: Settings) -> int | None:
         return max(SECOND, parse_duration(spec.keepalive))
 
 
-def shape(needs: Needs, user: str, settings: Settings, inside: bool = False) -> Shape:
+def shape(
+    needs: Needs, user: str, settings: Settings, inside: bool = False, kind: str | None = None
+) -> Shape:
     """Inside a lease or booking the site's default memory has been set aside already."""
     default_mem = None if inside else settings.default_mem_bytes
     amounts = ((CPU, WHOLE), (MEM, default_mem)) if default_mem else ONE_CPU.amounts
-    return parse_shape(needs, Shape(amounts, user=user))
+    if kind is None:
+        return parse_shape(needs, Shape(amounts, user=user))
+    if settings.kinds[kind].capped and not inside:
+        amounts += ((KIND + kind, 1),)
+    base = parse_shape(settings.kinds[kind].needs, Shape(amounts, user=user, kind=kind))
+    return parse_shape(replace(needs, require=[*base.conditions, *needs.require]), base)
+
+
+def _kind(spec: JobSpec, settings: Settings) -> JobKind | None:
+    if spec.kind is not None and spec.kind not in settings.kinds:
+        hint = nearest(spec.kind, settings.kinds) or "kinds are declared in the server's config.toml"
+        raise InvalidError(f"there is no kind {brief(spec.kind)}", hint)
+    return settings.kinds.get(spec.kind or "")
 
 
 def _claim(spec: JobSpec) -> int | None:
@@ -225,7 +257,10 @@ def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
         local=caller.local,
         own_variables=tuple(name for name in LOCALISED if name in spec.env),
         terminal=spec.terminal,
+        nodes=spec.nodes is not None,
+        files=file_intake.files(spec),
     )
+    file_intake.check_paths(program, items)
     return program, items
 
 
@@ -265,7 +300,7 @@ def _environment(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
             raise InvalidError(f"env: {brief(name)} cannot name a variable")
-    variables = ({} if spec.clean_env else dict(inherited)) | spec.env
+    variables = ({} if spec.clean_env or spec.cache or spec.image else dict(inherited)) | spec.env
     kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
     _check_text("the environment", [*kept, *kept.values()])
     return json.encode(kept, order="sorted")

@@ -1,6 +1,8 @@
 """The routes under /v1 that concern jobs."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from litestar import get, patch, post
@@ -9,13 +11,13 @@ from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
-from dibs.model.errors import InvalidError
+from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.home import STREAMS
 from dibs.model.indices import Indices, parse_id
 from dibs.model.messages import Keys
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
-from dibs.server import gate, intake, retrying, streams, submitting
+from dibs.server import file_routes, gate, intake, retrying, streams, submitting
 from dibs.server.bodies import (
     Count,
     HistoryPage,
@@ -39,7 +41,7 @@ Position = Annotated[int, Parameter(ge=0, le=2**62)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
 _PREVIEWED = 10
-_RECALL_S = 2.0
+_RECALL_S = _REUSE_S = 2.0
 
 
 def _views(context: Context) -> JobViews:
@@ -52,13 +54,36 @@ def _own(context: Context, ids: list[str]) -> list[Target]:
     for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
         if entry := store.queries.job(job):
             context.check_own(f"job {job}", entry.user)
+            if store.programs.get(job).program.admin and entry.user == "root":
+                raise NotAllowedError(f"job {job} may run as root, so it takes an admin")
     return targets
+
+
+async def _await_reuse(context: Context, jobs: list[int]) -> None:
+    """So that the answer can say whether a result was reused."""
+    site = context.site
+    with site.watchers.watch(jobs) as watch, suppress(TimeoutError):
+        async with asyncio.timeout(_REUSE_S):
+            while (
+                jobs
+                and not site.watchers.closing
+                and any(
+                    span.job in jobs and not (span.held or span.unmet)
+                    for span in site.core.tasks.unidentified
+                )
+            ):
+                await watch.changes(0.05)
 
 
 async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
-    ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
+    digests = await file_routes.read_trees(context, drafts.values())
+    try:
+        ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
+    finally:
+        context.term.files.unpin(digests)
+    await _await_reuse(context, [ids[step] for step, draft in drafts.items() if draft.terms.cache])
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes = [note for spec in workflow.steps.values() for note in intake.notes(spec)]

@@ -7,6 +7,7 @@ from dibs.core.events import Target
 from dibs.core.explain import explain
 from dibs.model import clock
 from dibs.model.errors import NotFoundError
+from dibs.model.messages import Files
 from dibs.model.records import Attempt, Outcome, Span, Terms
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
 from dibs.model.states import After, Kind, Reason, State
@@ -31,7 +32,7 @@ _PAGE = 500
 _HISTORY_PAGE = 5000
 _SPANS_SEARCHED = 10_000
 _NO_OUTCOME = Outcome(0)
-_PENDING = (State.QUEUED, State.WAITING)
+_PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
 
 
 class JobViews:
@@ -105,7 +106,9 @@ class JobViews:
         """Of the task at a position, or else of the whole job, for which the span then speaks."""
         job, terms, stored = entry.job, span.terms, self._store.programs.get(entry.job.id)
         program, whole = stored.program, position is None
-        attempts = self._queries.attempts(job.id, position, _SHOWN if full else 1)
+        # A task that shares a run has the attempts of the one that made them.
+        source = span.source if job.size == 1 or not whole else None
+        attempts = self._queries.attempts(*(source or (job.id, position)), _SHOWN if full else 1)
         outcome = span.outcome or _NO_OUTCOME
         index = values = None
         if position is None:
@@ -119,7 +122,7 @@ class JobViews:
             values = program.values(index, self._store.programs.item(job.id, position))
         if attempts and (job.size == 1 or not whole):
             started_at = attempts[-1].started_at
-        after = self._queries.after(job.id)
+        after, files = self._queries.after(job.id), program.files or Files()
         claim_id = terms.claim or (attempts[-1].claim if attempts else None)
         inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
@@ -150,6 +153,15 @@ class JobViews:
                 for text in terms.shape.conditions
                 if not (whole and terms.each_worker and text.startswith("name="))
             ],
+            cached=terms.cache
+            and (self._queries.reused(job.id) if whole else bool(source and state is State.SUCCEEDED)),
+            same_as=source and task_id(self._store, *source),
+            kind=terms.shape.kind,
+            prepare=files.prepare,
+            image=files.image,
+            inputs=list(files.input_paths),
+            outputs=list(files.outputs),
+            private_folder=files.private,
             prefer=list(terms.shape.prefer),
             nodes=terms.nodes,
             each_worker=terms.each_worker,
@@ -210,6 +222,7 @@ class JobViews:
             devices=device_ids(attempt.grant),
             peak_mem=outcome.peak_mem_bytes,
             cpu_time_s=_seconds(outcome.cpu_ms),
+            folder=outcome.folder,
         )
 
     def _failures(self, job: int) -> list[FailureGroup]:
@@ -226,7 +239,7 @@ class JobViews:
         return groups
 
     def _pending(self, target: Target) -> list[Span]:
-        """The first span that is queued, and the first that is waiting."""
+        """The first span in each state before running."""
         tasks, firsts = self._site.core.tasks, dict[State, Span]()
         job = tasks.jobs.get(target.job)
         spans = job.spans if job and target.position is None else tasks.find(target)
@@ -285,8 +298,9 @@ class JobViews:
 def _redacted(view: JobView) -> JobView:
     """Others see what a job takes, and not what it does. A detail may quote its command or its files."""
     view.command, view.cwd, view.item, view.detail = [], "", None, None
+    view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
     for attempt in view.attempts:
-        attempt.detail = None
+        attempt.detail = attempt.folder = None
     for failure in view.failures:
         failure.detail = None
     return view

@@ -3,19 +3,33 @@
 import re
 
 from dibs.core.events import Dispatch
-from dibs.model.messages import Start
+from dibs.model.home import FLEET_VARIABLE
+from dibs.model.messages import Files, Start
 from dibs.model.program import LOCALISED
-from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json, device_ids
+from dibs.model.records import Machine
+from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
 from dibs.model.times import rfc3339
-from dibs.store.programs import Programs
+from dibs.store.store import Store
 
 _PORTS = range(20_000, 30_000)
 """Below those that the kernel hands out by itself."""
 
 
-def launch(dispatch: Dispatch, programs: Programs, here: bool) -> Start:
+def task_files(store: Store, job: int, position: int) -> Files | None:
+    """With the outputs of the jobs that it waited for, which must have ended."""
+    stored = store.programs.get(job)
+    passed = [
+        tree
+        for upstream, each in stored.program.passed_from
+        for _, tree in store.queries.outputs(upstream, position if each else None)
+    ]
+    values = stored.program.values(stored.indices[position], store.programs.item(job, position))
+    return stored.program.task_files(values, passed)
+
+
+def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     """`here` is for the worker on the server's own machine."""
-    attempt, terms = dispatch.attempt, dispatch.terms
+    attempt, terms, programs = dispatch.attempt, dispatch.terms, store.programs
     stored = programs.get(attempt.job)
     program, index = stored.program, stored.indices[attempt.position]
     values = program.values(index, programs.item(attempt.job, attempt.position))
@@ -35,8 +49,10 @@ def launch(dispatch: Dispatch, programs: Programs, here: bool) -> Start:
         variables["DIBS_" + _variable_name(name)] = str(amount)
     if dispatch.yield_at is not None:
         variables["DIBS_YIELD_AT"] = rfc3339(dispatch.yield_at)
-    if dispatch.ranks:
+    if program.nodes:
         variables |= _rank_variables(dispatch, len(devices))
+    if not here:
+        variables[FLEET_VARIABLE] = "1"
     elsewhere = () if here and program.local else LOCALISED
     if devices:
         # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
@@ -51,7 +67,7 @@ def launch(dispatch: Dispatch, programs: Programs, here: bool) -> Start:
         umask=program.umask,
         grace_ms=terms.grace_ms,
         limit_ms=terms.limit_ms,
-        stdin=program.stdin and program.path(program.stdin, values),
+        stdin=program.task_stdin(values),
         warning=program.warning,
         workspace=attempt.claim if dispatch.in_lease else None,
         window_ms=dispatch.window_ms,
@@ -60,16 +76,20 @@ def launch(dispatch: Dispatch, programs: Programs, here: bool) -> Start:
         localised=tuple(name for name in elsewhere if name not in program.own_variables),
         same_folder=values is None or "{" not in program.cwd,
         terminal=program.terminal,
+        files=task_files(store, attempt.job, attempt.position) if program.files else None,
+        prepare_only=dispatch.prepare_only,
     )
 
 
 def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
     """torchrun takes each of its options from PET_NAME, and a bare `init_process_group` reads the rest."""
-    attempt, ranks = dispatch.attempt, dispatch.ranks
-    port = _PORTS[(attempt.job * 8 + attempt.number) % len(_PORTS)]
+    attempt, ranks = dispatch.attempt, dispatch.ranks or [Machine("localhost", ())]
+    port = _PORTS[
+        (attempt.job * 8 + attempt.number + (0 if dispatch.ranks else attempt.position)) % len(_PORTS)
+    ]
     common = {
         "NNODES": str(len(ranks)),
-        "NODE_RANK": str(attempt.position),
+        "NODE_RANK": str(attempt.position if dispatch.ranks else 0),
         "MASTER_ADDR": ranks[0].address or ranks[0].name,
         "MASTER_PORT": str(port),
     }
@@ -84,4 +104,6 @@ def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
 
 
 def _variable_name(resource: str) -> str:
-    return "DISK" if resource == DISK else "RESOURCE_" + re.sub(r"\W", "_", resource).upper()
+    return (
+        resource.upper() if resource in (DISK, PEAK) else "RESOURCE_" + re.sub(r"\W", "_", resource).upper()
+    )

@@ -8,12 +8,15 @@ from contextlib import ExitStack, asynccontextmanager
 from dibs.core.events import Joined
 from dibs.link import unix
 from dibs.model import clock
-from dibs.server import housekeeping
+from dibs.server import files, housekeeping, selecting
 from dibs.server.broker import Broker
 from dibs.server.context import Node, Term
 from dibs.server.copies import Copies
+from dibs.server.files import FileStore
 from dibs.server.founding import Founding
 from dibs.server.links import Links
+from dibs.server.reuse import Reuse
+from dibs.server.selecting import Selector
 from dibs.server.sessions import WorkerEvent
 from dibs.server.site import Site
 from dibs.store import database, election
@@ -40,6 +43,9 @@ class Leader:
         self._founding = founding
         self._broker = broker
         self._cancel_first = cancel_first
+        self._blobs = files.backend(node.home, node.settings.file_store)
+        if node.settings.policy.selector:
+            selecting.check_installed(node.settings.policy.selector)
         self.worker_joined = asyncio.Event()
 
     @asynccontextmanager
@@ -59,7 +65,10 @@ class Leader:
             site = Site(store, node.settings, _Timers(), on_fatal)
             site.built_in, site.sessions.servers = node.worker, node.servers
             links = Links(site, node.keyring)
-            term = Term(site, links, Copies(node.home, site, links), valid)
+            selector = Selector(site, name) if (name := node.settings.policy.selector) else None
+            term = Term(
+                site, links, Copies(node.home, site, links), FileStore(site, self._blobs), selector, valid
+            )
             try:
                 if self._cancel_first:
                     await site.cancel_everything()
@@ -78,6 +87,7 @@ class Leader:
 
         def heard(event: WorkerEvent) -> None:
             term.copies.notice(event)
+            term.files.notice(event)
             if isinstance(event, Joined) and event.machine.name == node.worker:
                 self.worker_joined.set()
 
@@ -90,6 +100,9 @@ class Leader:
             (await asyncio.get_running_loop().create_unix_server(links.accept, sock=listener)).close
         )
         stack.callback(asyncio.create_task(housekeeping.keep_sweeping(term)).cancel)
+        stack.callback(asyncio.create_task(Reuse(term.site, term.files).run()).cancel)
+        if term.selector:
+            stack.callback(asyncio.create_task(term.selector.run()).cancel)
         if broker := self._broker:
             from dibs.client.remote import trusting
 

@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from dibs.core.events import Target
 from dibs.model import clock
 from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.records import Span, TaskKey
 from dibs.model.states import ENDED, State
 from dibs.server.bodies import Chunk
 from dibs.server.context import Term
@@ -17,6 +18,7 @@ from dibs.server.streams import END
 from dibs.server.targets import task_id
 from dibs.store.queries import Entry
 
+_WRITING = (State.PREPARING, State.RUNNING)
 _FIRST_LOOK_S, _LAST_LOOK_S, _TERMINAL_LOOK_S = 0.005, 0.25, 0.08
 """Jobs write straight to their files, so a follower has to look: often after output, then less so."""
 
@@ -51,6 +53,7 @@ class Output:
         self._streams = streams
         self._attempt = attempt
         self._follow = follow
+        self._reading: tuple[object, ...] = ()
         self._user, size = (entry := self._entry()).user, entry.job.size
         self._positions = (
             range(size) if target.position is None else range(target.position, target.position + 1)
@@ -64,15 +67,14 @@ class Output:
             raise NotFoundError(f"job {self._job} has been pruned")
         return entry
 
-    def _look(self, position: int) -> tuple[int, State, int]:
-        """How many attempts a task has begun, its state, and where the span that holds it ends."""
+    def _look(self, position: int) -> tuple[int, Span]:
+        """How many attempts stand for a task, and the span that holds it."""
         self._entry()
-        span = self._site.store.queries.span(self._job, position)
-        core = self._site.core
-        windowed = span.state is State.QUEUED and any(
-            live in core.runs.by_span for live in core.tasks.find(Target(self._job, position))
-        )
-        return span.attempts - windowed, span.state, span.end
+        span, core = self._site.store.queries.span(self._job, position), self._site.core
+        job, position = span.source or (self._job, position)
+        made = self._site.store.queries.span(job, position).attempts if span.source else span.attempts
+        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(Target(job, position))))
+        return made - any(run.attempt.key in run.worker.window for run in runs), span
 
     async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
         cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
@@ -82,9 +84,10 @@ class Output:
                 if self._site.watchers.closing:
                     return
                 # The state is read first: if the attempt had ended by then, its files are whole.
-                made, state, end = self._look(cursor.position)
+                made, span = self._look(cursor.position)
+                state, end = span.state, span.end
                 cursor.attempt = cursor.attempt or self._attempt or max(1, made)
-                async for line in self._read(cursor, made):
+                async for line in self._read(cursor, made, span.source):
                     pause_s = _FIRST_LOOK_S
                     yield line
                     await asyncio.sleep(0)
@@ -93,21 +96,30 @@ class Output:
                 elif state in ENDED or not self._follow:
                     cursor = Cursor(cursor.position + 1 if made else end)
                     await asyncio.sleep(0)
-                elif await watch.changes(pause_s if state is State.RUNNING else None) and terminal:
+                elif (
+                    await watch.changes(pause_s if made and (span.source or state in _WRITING) else None)
+                    and terminal
+                ):
                     pause_s = _FIRST_LOOK_S
                 else:
                     pause_s = min(2 * pause_s, _TERMINAL_LOOK_S if terminal else _LAST_LOOK_S)
         if not self._site.watchers.closing:
             yield END
 
-    async def _read(self, cursor: Cursor, made: int) -> AsyncIterator[bytes]:
+    async def _read(self, cursor: Cursor, made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
         store = self._site.store
-        attempt = store.queries.attempt((self._job, cursor.position, cursor.attempt))
-        task = task_id(store, self._job, cursor.position)
+        attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
+        if attempt:
+            # What was recalled from preparing, or whose run another has taken on, starts its logs anew.
+            last, self._reading = self._reading, (cursor.position, cursor.attempt, source, attempt.staged_at)
+            if last[:2] == self._reading[:2] and last != self._reading:
+                cursor.stdout = cursor.stderr = 0
+        task, maker = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
+        user = maker.user if maker else self._user
         while attempt and cursor.attempt <= made and not self._site.watchers.closing:
             try:
                 for stream in self._streams:
-                    async for data in self._copies.read(attempt, self._user, stream, getattr(cursor, stream)):
+                    async for data in self._copies.read(attempt, user, stream, getattr(cursor, stream)):
                         setattr(cursor, stream, getattr(cursor, stream) + len(data))
                         yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
                 return

@@ -24,6 +24,7 @@ class Session:
     def __init__(self, session_id: SessionId, hello: Hello) -> None:
         self.id = session_id
         self.pid = hello.pid
+        self.incarnation = hello.machine.incarnation
         self.door = hello.door
         self.received = 1
         self.sent = 0
@@ -47,7 +48,7 @@ class Sessions:
     def receive(self, worker: str, packet: Knock | Up, now: int) -> list[WorkerEvent]:
         """The link vouches for the worker's name."""
         if isinstance(packet, Knock):
-            self._knock(worker, packet)
+            self._knock(worker, packet, now)
             return []
         session, offer = self.open.get(worker), self._offers.get(worker)
         if offer and offer[1] == packet.session and packet.number == 1 and packet.messages:
@@ -65,9 +66,20 @@ class Sessions:
             self.send(worker, [], now)
         return [event for message in packet.messages for event in self._events(worker, message)]
 
-    def _knock(self, worker: str, knock: Knock) -> None:
+    def _knock(self, worker: str, knock: Knock, now: int) -> None:
         if reason := mismatch(knock.protocol):
             self._outbox.append((worker, Refuse(knock.nonce, reason)))
+            return
+        session = self.open.get(worker)
+        if (
+            session
+            and knock.incarnation not in ("", session.incarnation)
+            and now - self._heard_at[worker] < 2 * self.beat_ms
+        ):
+            # As from a cloned disk. The two would take turns, and each turn would lose the attempts.
+            self._outbox.append(
+                (worker, Refuse(knock.nonce, f"another machine is running as {worker}", final=False))
+            )
             return
         if worker not in self._offers or self._offers[worker][0] != knock.nonce:
             self._count += 1

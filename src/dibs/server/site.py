@@ -65,6 +65,7 @@ class Site:
         self.transmit: Callable[[str, Outgoing], None] = lambda worker, packet: None
         self.on_heard: Callable[[WorkerEvent], None] = lambda event: None
         """Called once the event is in the record."""
+        self.after_commit: list[Callable[[], None]] = []
         self.link_heard_at: int | None = None
         """When NATS last proved that it carries packets. None on a site that has no fleet."""
         self.built_in: str | None = None
@@ -223,16 +224,18 @@ class Site:
             self._schedule_tick()
             for event in self._heard:
                 self.on_heard(event)
+            for callback in self.after_commit:
+                callback()
         for (_, done), answer in zip(steps, answers, strict=True):
             if done:
                 done(answer)
 
     def _deliver(self) -> None:
-        programs, now = self.store.programs, self._timers.steady()
+        store, now = self.store, self._timers.steady()
         for worker, orders in self._orders.items():
             here = worker == self.built_in
             messages: list[ToWorker] = [
-                launch(one, programs, here) if isinstance(one, Dispatch) else one for one in orders
+                launch(one, store, here) if isinstance(one, Dispatch) else one for one in orders
             ]
             self.sessions.send(worker, messages, now)
         self._transmit()
@@ -263,6 +266,11 @@ class Site:
         self._awake_at, self._link_up = now, link_up
 
     def _pulse(self) -> None:
+        try:
+            if not self._closed:
+                self.store.probe()
+        except StoreError as error:
+            self._recover(error)
         if not self._closed:
             self._notice_outage()
             self._post_events(self.sessions.expire(self._timers.steady(), may_lose=self._link_up))

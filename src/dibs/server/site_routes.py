@@ -19,7 +19,7 @@ from dibs.model.settings import check_name
 from dibs.model.text import brief
 from dibs.model.times import rfc3339
 from dibs.model.units import Quantity, parse_duration
-from dibs.server import gate, housekeeping, intake, site_views
+from dibs.server import gate, housekeeping, intake, queue_views, site_views
 from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
 from dibs.server.context import Context
 
@@ -86,6 +86,12 @@ async def take_notices(context: Context) -> list[str]:
     return await site.transact(step)
 
 
+@get("/queue")
+async def queue(context: Context) -> queue_views.QueueView:
+    """The heads of the queue in their order, and each worker's window and budget."""
+    return queue_views.queue(context.term)
+
+
 @get("/quotas")
 async def quotas(context: Context) -> list[QuotaView]:
     """The users whose quota has been set."""
@@ -107,8 +113,10 @@ async def set_quota(context: Context, user: str, data: QuotaChange) -> QuotaView
 def _changed(quota: Quota, change: QuotaChange) -> Quota:
     if change.require or change.prefer or change.device is not None:
         raise InvalidError("a quota is for the whole site, so it takes no require, prefer or device")
-    if change.gpu_mem is not None:
-        raise InvalidError("a quota counts GPUs and not their memory", "use gpu, which may be a fraction")
+    if change.gpu_mem is not None or change.mem_peak is not None:
+        raise InvalidError(
+            "a quota takes no gpu_mem or mem_peak", "use gpu, which may be a fraction, and mem"
+        )
     given = change.given()
     lifted = [name for name, value in given.items() if str(value).strip().lower() == "none"]
     most = dict(quota.most) | parse_amounts({name: given[name] for name in given if name not in lifted})
@@ -149,6 +157,6 @@ async def backup(context: Context) -> Stream:
 
 
 routers = [
-    gate.routes("site", gate.PEOPLE, [status, quotas, usage, take_notices]),
+    gate.routes("site", gate.PEOPLE, [status, queue, quotas, usage, take_notices]),
     gate.routes("site", gate.ADMINS, [stop, set_quota, prune, backup]),
 ]

@@ -3,18 +3,23 @@
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
+from msgspec.structs import replace
+
 from dibs.core.events import Ending, Submit
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError, at, nearest
 from dibs.model.indices import parse_id
+from dibs.model.messages import Files
 from dibs.model.records import Job, Span
 from dibs.model.spec import Workflow
 from dibs.model.states import ENDED, After, State
 from dibs.model.text import brief
-from dibs.server import intake
+from dibs.server import file_intake, intake
 from dibs.server.intake import Draft
 from dibs.server.site import Caller, Site
 from dibs.store.queries import Queries
+
+_GUESSED_OUTPUT_BYTES = 2**24
 
 
 def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
@@ -42,6 +47,10 @@ def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
     return ordered
 
 
+def _priority_is_preset(draft: Draft) -> bool:
+    return draft.spec.kind is not None and draft.spec.priority is None
+
+
 def _place(step: str) -> str:
     return step and f"step {brief(step)}"
 
@@ -52,7 +61,7 @@ class Submission:
     def __init__(self, site: Site, caller: Caller, drafted: Mapping[str, Draft]) -> None:
         self._site = site
         self._queries = site.store.queries
-        self._drafts = drafted
+        self._drafts = dict(drafted)
         self._user = caller.user
         self.ids: dict[str, int] = {}
         self._new: dict[str, Job] = {}
@@ -64,7 +73,7 @@ class Submission:
             with at(_place(step)):
                 self.ids[step] = self._repeated(draft) or first_id + len(self._new)
                 if self.ids[step] >= first_id:
-                    self._new[step] = self._job(self.ids[step], draft)
+                    self._new[step] = self._job(step, draft)
         self.event = Submit(
             list(self._new.values()),
             endings(
@@ -74,16 +83,24 @@ class Submission:
             caller.admin,
             frozenset(job.id for step, job in self._new.items() if drafted[step].spec.wait_for_worker),
             {job.id: _place(step) for step, job in self._new.items()},
+            frozenset(job.id for step, job in self._new.items() if _priority_is_preset(drafted[step])),
         )
 
     def commit(self) -> dict[str, int]:
         site, store = self._site, self._site.store
+        digests = list(dict.fromkeys(digest for step in self._new for digest in self._drafts[step].digests))
+        if digests and len(store.catalogue.sizes(digests, self._user)) < len(digests):
+            raise InvalidError("some of its files are not in the file store", "submit it again")
         if self._new:
             effects = site.core.apply(self.event, site.now)
             for step, job in self._new.items():
                 draft = self._drafts[step]
                 store.add_job(job.id, self._user, draft.name, site.now, job.after)
                 store.programs.add(job.id, draft.program, draft.environment, draft.items)
+                if draft.digests:
+                    store.catalogue.add_trees(
+                        job.id, filter(None, (draft.spec.input_tree, draft.spec.snapshot_tree))
+                    )
                 if draft.spec.key is not None:
                     store.add_key(job.id, self._user, draft.spec.key, draft.digest())
             site.record(effects)
@@ -98,8 +115,8 @@ class Submission:
             )
         return known[0] if known else None
 
-    def _job(self, job_id: int, draft: Draft) -> Job:
-        after = []
+    def _job(self, step: str, draft: Draft) -> Job:
+        job_id, after = self.ids[step], []
         for kind, name in draft.after:
             with at(kind):
                 upstream, size = self._upstream(name)
@@ -108,8 +125,35 @@ class Submission:
                         f"{name} has {size:,} tasks and this job has {draft.size:,}, so they cannot be paired"
                     )
             after.append((kind, upstream))
+        draft = self._drafts[step] = self._with_passed_files(draft, after)
         span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
         return Job(job_id, [span], tuple(after), waiting=draft.size)
+
+    def _with_passed_files(self, draft: Draft, after: list[tuple[After, int]]) -> Draft:
+        """A job that waits for one with outputs is given them, if either has a private folder."""
+        steps = {job: self._drafts[step] for step, job in self.ids.items()}
+        makers, files = [], draft.program.files or Files()
+        for kind, upstream in after:
+            program = (
+                steps[upstream].program
+                if upstream in steps
+                else self._site.store.programs.get(upstream).program
+            )
+            entry = None if upstream in steps else self._queries.job(upstream)
+            if program.files and program.files.outputs and (entry is None or entry.user == self._user):
+                makers.append((upstream, kind is After.EACH, program.files.private))
+        if not makers or not (
+            files.private or (any(private for *_, private in makers) and not draft.spec.cwd)
+        ):
+            return draft
+        paths = files.input_paths if files.private else [draft.program.stdin] if draft.program.stdin else []
+        files = replace(files, private=True, input_paths=paths)
+        program = replace(draft.program, files=files, passed_from=[maker[:2] for maker in makers])
+        file_intake.check_paths(program, draft.items)
+        inputs = (*draft.terms.inputs, *((-upstream, _GUESSED_OUTPUT_BYTES) for upstream, *_ in makers[:8]))
+        return replace(
+            draft, program=program, terms=replace(draft.terms, prepares=draft.terms.nodes == 1, inputs=inputs)
+        )
 
     def _upstream(self, name: str) -> tuple[int, int]:
         if name and name in self._drafts:

@@ -73,7 +73,9 @@ async def create(context: Context, data: TokenSpec) -> NewToken:
     )
     if data.ttl is not None:
         with at("ttl"):
-            token = replace(token, expires_at=clock.now() + parse_duration(data.ttl))
+            if not (ttl_ms := parse_duration(data.ttl)):
+                raise InvalidError("must be more than 0")
+        token = replace(token, expires_at=clock.now() + ttl_ms)
     await site.transact(lambda: site.store.roster.add_token(token))
     node.keyring.add(token)
     return NewToken(**asdict(_view(token)), token=node.token(secret))

@@ -39,12 +39,11 @@ async def join(context: Context, data: Joining) -> Credential:
         if not node.keyring.holds(invitation):
             raise NotAllowedError("this token has been revoked")
         name = data.name
-        if not _vacant(context, name):
-            if data.exact:
-                raise BusyError(
-                    f"there is already a worker {name}",
-                    f"choose another --name, or dibs worker remove {name}",
-                )
+        if data.exact and not _vacant(context, name):
+            raise BusyError(
+                f"there is already a worker {name}", f"choose another --name, or dibs worker remove {name}"
+            )
+        if not data.exact:
             name = free_name(name, {node.worker, *site.core.fleet.workers, *node.keyring.workers})
         if old := node.keyring.workers.get(name):
             token_routes.revoke(context, [old])
@@ -58,14 +57,18 @@ async def join(context: Context, data: Joining) -> Credential:
 
 
 def _vacant(context: Context, name: str) -> bool:
-    """A name passes to a new machine only once its worker is away and holds nothing."""
+    """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
     worker, token = context.site.core.fleet.workers.get(name), context.node.keyring.workers.get(name)
     if name == context.node.worker or (token and token.server):
         return False
     if worker is None:
         return token is None or context.site.now - token.created_at > context.node.settings.worker_timeout_ms
     return not (
-        worker.online or worker.runs or worker.window or context.site.sessions.settling(clock.steady())
+        worker.online
+        or worker.runs
+        or worker.window
+        or worker.calendar
+        or context.site.sessions.settling(clock.steady())
     )
 
 
@@ -106,7 +109,7 @@ async def remove(context: Context, name: str, data: Removal) -> Count:
         worker = site.core.worker(name)
         if worker.online and (name == node.worker or (token and token.server)):
             raise InvalidError(f"{name} is a server's built-in worker", "start that server with --no-worker")
-        if (running := len(worker.attempts())) and worker.online and not data.force:
+        if (running := len(worker.attempts())) and not data.force:
             raise BusyError(
                 f"{name} is running {plural(running, 'task')}",
                 "drain it and wait, or use --force to requeue them",

@@ -32,6 +32,9 @@ class Database(Protocol):
     def begin(self) -> int:
         """Opens a transaction that keeps other writers out, and gives the store's epoch."""
 
+    def probe(self) -> None:
+        """Raises StoreError if the connection has been lost."""
+
     def commit(self) -> None: ...
     def rollback(self) -> None: ...
 

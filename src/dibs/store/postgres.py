@@ -10,7 +10,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.types.string import StrDumperUnknown
 
-from dibs.model.errors import InvalidError, StoreError
+from dibs.model.errors import InvalidError, StoreAwayError, StoreError
 from dibs.store import database
 from dibs.store.database import Row, Rows
 
@@ -112,6 +112,9 @@ class Postgres:
         if self._connection.execute("COMMIT").statusmessage != "COMMIT":
             raise StoreError("cannot write to the store: the transaction had failed")
 
+    def probe(self) -> None:
+        self.execute("SELECT 1")
+
     def rollback(self) -> None:
         with suppress(psycopg.Error):
             self._connection.rollback()
@@ -128,4 +131,5 @@ class Postgres:
 
 
 def _store_error(doing: str, error: psycopg.Error) -> StoreError:
-    return StoreError(f"{doing}: {str(error).strip().partition(chr(10))[0]}")
+    away = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(("08", "57"))
+    return (StoreAwayError if away else StoreError)(f"{doing}: {str(error).strip().partition(chr(10))[0]}")

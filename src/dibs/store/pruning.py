@@ -16,16 +16,17 @@ class Pruning:
         self._programs = programs
 
     def jobs(self, ended_by: int, after: int) -> list[int]:
-        """Deletes the next few jobs that had ended by then and that no live job depends on."""
+        """Deletes the next few jobs that had ended by then and that no other depends on or has reused."""
         found = self._connection.execute(
             """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
                 SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
                 WHERE upstream = old.id AND dependent.ended_at IS NULL
-            ) ORDER BY id LIMIT ?""",
+            ) AND NOT EXISTS (SELECT 1 FROM spans WHERE source_job = old.id AND job != old.id)
+            ORDER BY id LIMIT ?""",
             (after, ended_by, _JOBS_AT_A_TIME),
         ).fetchall()
         self._connection.executemany("DELETE FROM jobs WHERE id = ?", found)
-        for table in ("keys", "programs", "items", "dependencies", "spans", "attempts"):
+        for table in ("keys", "programs", "items", "dependencies", "spans", "attempts", "job_trees"):
             self._connection.executemany(f"DELETE FROM {table} WHERE job = ?", found)
         return [job for (job,) in found]
 

@@ -131,6 +131,25 @@ class Queries:
         row = self._execute(query, key).fetchone()
         return rows.to_attempt(row) if row else None
 
+    def success(self, identity: str) -> Span | None:
+        """The latest task with this identity that succeeded."""
+        where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
+        query = f"SELECT {rows.SPAN} FROM spans WHERE {where}"
+        row = self._execute(query, (identity,)).fetchone()
+        return rows.to_span(row, self._terms) if row else None
+
+    def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
+        """The position and tree of each task that has ended with outputs."""
+        first, last = (0, 2**62) if position is None else (position + 1, position + 1)
+        where = "job = ? AND stop BETWEEN ? AND ? AND outputs IS NOT NULL ORDER BY stop"
+        query = f"SELECT first, outputs FROM spans WHERE {where}"
+        return self._execute(query, (job, first, last)).fetchall()
+
+    def reused(self, job: int) -> bool:
+        """Whether every task of a job has its result from another."""
+        query = "SELECT 1 FROM spans WHERE job = ? AND (source_job IS NULL OR state != 'succeeded') LIMIT 1"
+        return self._execute(query, (job,)).fetchone() is None
+
     def existing(self, jobs: Sequence[int]) -> set[int]:
         """Those of the jobs that have not been pruned."""
         query = "SELECT id FROM jobs WHERE id BETWEEN ? AND ?"

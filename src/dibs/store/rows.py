@@ -4,21 +4,24 @@ from functools import lru_cache
 from hashlib import sha256
 
 from msgspec import json
+from msgspec.structs import replace
 
-from dibs.model.records import Attempt, Claim, Job, Outcome, Span, Terms
+from dibs.model.records import Attempt, Claim, Job, Outcome, Span, TaskKey, Terms
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State, job_state
 from dibs.store.database import Database, Row, following
 
-JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled"
+JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled, preparing"
+_ENDING = "ended_at, reason, exit_code, detail, outputs"
 SPAN = (
     "job, stop, first, terms, state, queued_at, wake_at, held, unmet, attempts, failures, losses, "
-    "verdict, ended_at, reason, exit_code, detail"
+    f"verdict, identity, source_job, source_position, {_ENDING}"
 )
 ATTEMPT = (
-    "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, "
-    "ended_at, reason, exit_code, detail, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
+    "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, staged_at, "
+    f"heir_job, heir_position, {_ENDING}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
 )
+_NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
 
 
@@ -47,7 +50,7 @@ class TermsTable:
 
 def from_job(job: Job) -> Row:
     state = job_state(job.counts, job.started_at is not None).value
-    counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled)
+    counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled, job.preparing)
     return (state, job.started_at, job.ended_at, *counts, job.id)
 
 
@@ -65,7 +68,8 @@ def from_span(span: Span, terms: TermsTable) -> Row:
         *(span.job, span.end, span.first, terms.id(span.terms), span.state.value, span.queued_at),
         *(span.wake_at, int(span.held), f"{span.unmet:x}" if span.unmet else None),
         *(span.attempts, span.failures, span.losses, span.verdict and json.encode(span.verdict)),
-        *(_from_outcome(outcome)[:4] if outcome else (None,) * 4),
+        *(span.identity, *(span.source or _NO_TASK)),
+        *(_from_outcome(outcome)[:5] if outcome else (None,) * 5),
     )
 
 
@@ -73,8 +77,10 @@ def to_span(row: Row, terms: TermsTable) -> Span:
     job, stop, first, terms_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
     return Span(
         *(job, first, stop, terms.get(terms_id), _STATES[state], queued_at, wake_at, bool(held)),
-        *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[13:])),
+        *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[16:])),
         verdict=row[12] and json.decode(row[12], type=Outcome),
+        identity=row[13],
+        source=_to_task(row[14:16]),
     )
 
 
@@ -90,7 +96,8 @@ def from_attempt(attempt: Attempt) -> Row:
             attempt.stop and attempt.stop.value,
             attempt.stop_at,
         ),
-        *(_from_outcome(outcome) if outcome else (None,) * 8),
+        *(attempt.staged_at, *(attempt.heir or _NO_TASK)),
+        *(_from_outcome(outcome) if outcome else (None,) * 10),
     )
 
 
@@ -98,17 +105,34 @@ def to_attempt(row: Row) -> Attempt:
     job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at = row[:11]
     return Attempt(
         *(job, position, number, worker, json.decode(granted, type=Amounts), started_at, lender),
-        *(claim, bool(yields), stop and Reason(stop), stop_at, _to_outcome(row[11:])),
+        *(
+            claim,
+            bool(yields),
+            stop and Reason(stop),
+            stop_at,
+            row[11],
+            _to_task(row[12:14]),
+            _to_outcome(row[14:]),
+        ),
     )
 
 
 def _from_outcome(outcome: Outcome) -> Row:
     reason = outcome.reason and outcome.reason.value
     return (
-        *(outcome.ended_at, reason, outcome.exit_code, outcome.detail),
+        *(outcome.ended_at, reason, outcome.exit_code, outcome.detail, outcome.outputs, outcome.folder),
         *(outcome.peak_mem_bytes, outcome.cpu_ms, outcome.stdout_bytes, outcome.stderr_bytes),
     )
 
 
 def _to_outcome(row: Row) -> Outcome | None:
-    return None if row[0] is None else Outcome(row[0], row[1] and Reason(row[1]), *row[2:])
+    if row[0] is None:
+        return None
+    ended_at, reason, exit_code, detail, outputs, *rest = row
+    folder = rest.pop(0) if rest else None
+    outcome = Outcome(ended_at, reason and Reason(reason), exit_code, detail, *rest)
+    return replace(outcome, outputs=outputs, folder=folder) if outputs or folder else outcome
+
+
+def _to_task(row: Row) -> TaskKey | None:
+    return None if row[0] is None else (row[0], row[1])

@@ -35,6 +35,9 @@ class Sqlite:
     def commit(self) -> None:
         self.execute("COMMIT")
 
+    def probe(self) -> None:
+        """A file cannot hang up."""
+
     def rollback(self) -> None:
         with suppress(sqlite3.Error):
             self._connection.rollback()

@@ -10,6 +10,7 @@ from dibs.model.errors import StoreError
 from dibs.model.records import Account, Changes, Machine, Snapshot
 from dibs.model.states import After
 from dibs.store import rows
+from dibs.store.catalogue import Catalogue
 from dibs.store.database import Database, following, upsert
 from dibs.store.programs import Programs
 from dibs.store.pruning import Pruning
@@ -22,7 +23,7 @@ _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_ACCOUNT = upsert("accounts", "owner, account", 1)
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
-        waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?
+        waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
     WHERE id = ?"""
 _PUT_WORKER = f"""
     INSERT INTO workers VALUES (?, {following("workers", "seniority")}, ?, ?)
@@ -45,6 +46,8 @@ class Store:
         self.queries = Queries(database, self._terms)
         self.programs = Programs(database)
         self.pruning = Pruning(database, self._terms, self.programs)
+        self.catalogue = Catalogue(database)
+        self.probe = database.probe
         self.roster = Roster(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:

@@ -9,7 +9,7 @@ from dibs.model.messages import Message
 
 
 class Attach(Message):
-    workspaces: str
+    home: str
 
 
 class Spawn(Message):
@@ -26,10 +26,18 @@ class Bury(Message):
 
 
 class Discard(Message):
-    leases: list[int]
+    folders: list[str]
+    """Inside the attendant's home."""
 
 
-_decode = msgpack.Decoder(Attach | Spawn | Bury | Discard).decode
+class Ferry(Message):
+    """Comes with a socket on which to lay a folder out, or else to collect outputs from it."""
+
+    folder: str
+    outputs: list[str] | None = None
+
+
+_decode = msgpack.Decoder(Attach | Spawn | Bury | Discard | Ferry).decode
 
 
 def new_socket() -> socket.socket:
@@ -42,7 +50,7 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 
 def receive(
     connection: socket.socket, most_fds: int = 0
-) -> tuple[Attach | Spawn | Bury | Discard, list[int]]:
+) -> tuple[Attach | Spawn | Bury | Discard | Ferry, list[int]]:
     """Raises msgspec.DecodeError once the other end has gone."""
     data, fds, _, _ = socket.recv_fds(connection, 65536, most_fds)
     return _decode(data), fds

@@ -7,19 +7,20 @@ import asyncio
 import json
 import logging
 import os
-import shutil
 import socket
 import sys
+import threading
 from contextlib import suppress
 
 from msgspec import DecodeError
 
 from dibs.link import unix
-from dibs.model import daemon
+from dibs.model import daemon, folders
 from dibs.model.errors import BusyError
 from dibs.model.home import Home, read_saved
-from dibs.worker import attaching, keepers, linux, orphans
-from dibs.worker.attaching import Attach, Bury, Discard, Spawn
+from dibs.model.text import unpack
+from dibs.worker import attaching, ferry, keepers, linux, orphans
+from dibs.worker.attaching import Attach, Bury, Discard, Ferry, Spawn
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Attendant:
                 connection.connect(f"\0{self._door}")
                 # Anyone could listen under that name while the worker is away.
                 if unix.peer_uid(connection) == self._uid:
-                    attaching.send(connection, Attach(self._home.workspaces))
+                    attaching.send(connection, Attach(self._home.path))
                     log.info("attached")
                     await self._serve(connection)
             orphans.reap()
@@ -60,8 +61,10 @@ class Attendant:
                 await orphans.end(message.keeper, message.session, lambda: self._keepers)
                 attaching.send(connection, message)
             elif isinstance(message, Discard):
-                for lease in message.leases:
-                    shutil.rmtree(f"{self._home.workspaces}/{lease}", ignore_errors=True)
+                for folder in message.folders:
+                    await asyncio.to_thread(folders.remove, f"{self._home.path}/{folder}")
+            elif isinstance(message, Ferry):
+                threading.Thread(target=_ferry, args=(message, fds[0]), daemon=True).start()
 
     def _spawn(self, keeper_id: str, fds: list[int]) -> None:
         try:
@@ -72,6 +75,14 @@ class Attendant:
         finally:
             for fd in fds:
                 os.close(fd)
+
+
+def _ferry(order: Ferry, fd: int) -> None:
+    with socket.socket(fileno=fd) as connection, suppress(OSError):
+        if order.outputs is None:
+            ferry.receive_inputs(connection, unpack(order.folder))
+        else:
+            ferry.send_outputs(connection, unpack(order.folder), order.outputs)
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:

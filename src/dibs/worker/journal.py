@@ -26,6 +26,8 @@ class Begun(Message):
     at: int
     grant: Amounts
     keeper_pid: int
+    container: tuple[str, str, str | None] | None = None
+    """The engine, the container's name and the account, which is all that it takes to remove it."""
 
 
 class Launch(Message):
@@ -36,6 +38,10 @@ class Launch(Message):
     account: str | None = None
     """The account to run it as, where that is not the keeper's own."""
     sandbox: Sandbox | None = None
+    folder: str | None = None
+    """Its private one."""
+    engine: str | None = None
+    """What runs its image."""
 
 
 class Ready(Message):

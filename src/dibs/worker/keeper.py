@@ -20,7 +20,7 @@ from dibs.model.home import Home
 from dibs.model.messages import Keys, Limit, Result, Stop, Unfit
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
-from dibs.worker import linux, spawning
+from dibs.worker import containers, linux, spawning
 from dibs.worker.journal import Begun, Declined, FromKeeper, Journal, Launch, Ready, Retire, ToKeeper
 from dibs.worker.terminal import Terminal
 from dibs.worker.tree import Tree
@@ -42,6 +42,7 @@ class Keeper:
         self._tree: Tree | None = None
         self._terminal: Terminal | None = None
         self._output: list[int] = []
+        self._container: tuple[str, str, str | None] | None = None
         self._unwritten: list[Result] = []
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -116,7 +117,12 @@ class Keeper:
                 self._terminal = (
                     Terminal(start.terminal, self._output[0], self._poll) if start.terminal else None
                 )
-                self._journal.append(Begun(start.key, now, start.grant, os.getpid()))
+                self._container = (
+                    (launch.engine, containers.name(self._id, start), launch.account)
+                    if launch.engine
+                    else None
+                )
+                self._journal.append(Begun(start.key, now, start.grant, os.getpid(), self._container))
             except spawning.SpawnError as error:
                 self._send(Unfit(start.key, error.detail, start.same_folder))
                 return
@@ -143,6 +149,14 @@ class Keeper:
         return sizes
 
     def _finish(self, result: Result) -> None:
+        if self._container:
+            if result.outcome.exit_code == 128 + signal.SIGKILL and containers.ran_out_of_memory(
+                *self._container
+            ):
+                result.outcome = replace(
+                    result.outcome, reason=Reason.MEMORY, detail="its container ran out of memory"
+                )
+            containers.remove(*self._container)
         stdout_bytes, stderr_bytes = self._close_output()
         result.outcome = replace(result.outcome, stdout_bytes=stdout_bytes, stderr_bytes=stderr_bytes)
         self._unwritten.append(result)

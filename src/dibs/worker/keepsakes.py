@@ -62,7 +62,9 @@ class Keepsakes:
         ]
 
     def _list(self, question: int, after: int) -> Answer:
-        jobs = sorted({job for folder in self._folders() for job in numbered(folder) if job > after})
+        jobs = sorted(
+            {job for folder in (*self._folders(), self._home.work) for job in numbered(folder) if job > after}
+        )
         return Answer(question, jobs=jobs[:_JOBS_AT_A_TIME], leases=numbered(self._home.workspaces))
 
     def _forget(self, forget: Forget) -> None:
@@ -73,7 +75,7 @@ class Keepsakes:
                 for stream in STREAMS if not os.path.islink(f"{folder}/{key[0]}") else ():
                     with suppress(OSError):
                         os.unlink(log_path(folder, key, stream))
-        self._people.discard_workspaces(forget.leases)
+        self._people.discard(forget.leases, forget.jobs, forget.attempts)
 
     def grown(self, running: dict[AttemptKey, str | None]) -> list[AttemptKey]:
         """Of the attempts, each with its user if they have attached, those that wrote since the last call."""

@@ -14,7 +14,7 @@ from dibs.client.connection import Connection
 from dibs.client.remote import Remote, trusting
 from dibs.link import nats
 from dibs.model.access import Server
-from dibs.model.errors import UnreachableError
+from dibs.model.errors import NotAllowedError, UnreachableError
 from dibs.model.home import Home
 from dibs.model.packets import FromServer, FromWorker, Knock, Lead, Welcome
 from dibs.model.tokens import split_address, token_id
@@ -82,6 +82,10 @@ class NatsCarrier:
             answer = await asyncio.to_thread(self._api.call, Call("GET", "/fleet", timeout_s=10))
         except UnreachableError as error:
             self._note(error.message)
+        except NotAllowedError as error:
+            raise NotAllowedError(
+                error.message, "if this worker was removed, start it with --join TOKEN"
+            ) from None
         else:
             self._servers = convert(answer, list[Server])
         finally:

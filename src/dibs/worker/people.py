@@ -4,20 +4,22 @@ import asyncio
 import logging
 import os
 import secrets
-import shutil
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec import DecodeError
 
 from dibs.link import unix
-from dibs.model.errors import InvalidError
+from dibs.model import folders
 from dibs.model.home import Home, account_name, read_saved, save
 from dibs.model.messages import Start
+from dibs.model.records import AttemptKey
 from dibs.model.settings import Setup
-from dibs.worker import attaching, sandbox
-from dibs.worker.attaching import Attach, Bury, Discard, Spawn
+from dibs.model.text import pack
+from dibs.model.trees import FileTroubleError
+from dibs.worker import attaching, containers, sandbox
+from dibs.worker.attaching import Attach, Bury, Discard, Ferry, Spawn
 from dibs.worker.journal import Launch
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,7 @@ log = logging.getLogger(__name__)
 _NOBODY = "nobody"
 _RETURN_S = 1.0
 """How long those who were attached to the last worker get to find this one."""
-_LEASES_AT_A_TIME = 1000
+_FOLDERS_AT_A_TIME = 1000
 
 
 class People:
@@ -43,7 +45,11 @@ class People:
         self._name = f"dibs-{mark.decode()}"
         self._public = f"/var/tmp/{self._name}"
         """Holds the workspaces of other accounts, which could not reach into the home of a root worker."""
-        self.door = (self._name, os.getuid()) if setup.attachable and not self._root else None
+        self.engine = containers.engine()
+        # On a shared worker any job could listen in its place, since it has the same account.
+        self.door = (
+            (self._name, os.getuid()) if setup.attachable and not (self._root or setup.shared) else None
+        )
 
     @property
     def users(self) -> tuple[str, ...] | None:
@@ -55,7 +61,7 @@ class People:
 
     @property
     def workspaces(self) -> dict[str, str]:
-        attached = {user: folder for user, (_, folder) in self._attached.items()}
+        attached = {user: f"{home}/workspaces" for user, (_, home) in self._attached.items()}
         own = self._home.workspaces
         return {"": self._public if self._root else own, self._setup.owner: own} | attached
 
@@ -67,20 +73,40 @@ class People:
 
     def launch(self, start: Start) -> Launch | str:
         """How to run it, or why it cannot run here."""
-        user, workspaces = start.user, self._home.workspaces
+        user, files, base, public = start.user, start.files, self._home.path, False
+        launch = Launch(start, self._home.workspaces)
         if start.workspace is not None:
-            os.makedirs(f"{workspaces}/{start.workspace}", 0o700, exist_ok=True)
+            os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
         if user in self._attached:
-            return Launch(start, self._attached[user][1])
-        if user == self._setup.owner and (start.admin or not self._root):
-            return Launch(start, workspaces)
-        if self._root:
-            if start.workspace is not None:
-                self._make_public()
-            return Launch(start, self._public, _NOBODY if self._setup.shared else user, self._sandbox)
-        if self._setup.shared:
-            return Launch(start, workspaces, sandbox=self._sandbox)
-        return f"{self._setup.name} does not run {user}'s jobs"
+            base = self._attached[user][1]
+            launch.workspaces = f"{base}/workspaces"
+        elif user == self._setup.owner and (start.admin or not self._root):
+            pass
+        elif self._root:
+            launch.account, launch.sandbox = _NOBODY if self._setup.shared else user, self._sandbox
+            base, launch.workspaces, public = self._public, self._public, True
+        elif self._setup.shared:
+            launch.sandbox = self._sandbox
+        else:
+            return f"{self._setup.name} does not run {user}'s jobs"
+        if files and files.private:
+            launch.folder = f"{base}/{_private_folder(start.key)}"
+        if public and (launch.folder or start.workspace is not None):
+            self._make_public()
+        if files and files.image:
+            if launch.sandbox or not self.engine:
+                return f"{self._setup.name} cannot run {user}'s containers"
+            launch.engine = self.engine
+        return launch
+
+    def ferry(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
+        """A connection to the user's attendant, for `dibs.worker.ferry`."""
+        if user not in self._attached:
+            raise FileTroubleError(f"{user} is no longer attached to {self._setup.name}")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            attaching.send(self._attached[user][0], Ferry(pack(folder), outputs), [theirs.fileno()])
+        return ours
 
     def _make_public(self) -> None:
         with suppress(FileExistsError):
@@ -89,16 +115,21 @@ class People:
             raise PermissionError(0, f"{self._public} belongs to someone else")
         os.chmod(self._public, 0o711)
 
-    def discard_workspaces(self, leases: list[int]) -> None:
-        """Call it in a thread."""
-        ours = os.path.isdir(self._public) and os.lstat(self._public).st_uid == os.getuid()
-        for folder in (self._home.workspaces, *[self._public] * ours):
-            for lease in leases:
-                shutil.rmtree(f"{folder}/{lease}", ignore_errors=True)
+    def discard(
+        self, leases: Sequence[int] = (), jobs: Sequence[int] = (), attempts: Sequence[AttemptKey] = ()
+    ) -> None:
+        """Deletes workspaces and private folders, whoever has them. Call it in a thread."""
+        work = [*(f"work/{job}" for job in jobs), *map(_private_folder, attempts)]
+        names = [*work, *(f"workspaces/{lease}" for lease in leases)]
+        paths = [f"{self._home.path}/{name}" for name in names]
+        if os.path.isdir(self._public) and os.lstat(self._public).st_uid == os.getuid():
+            paths += (f"{self._public}/{name}" for name in (*work, *leases))
+        for path in paths:
+            folders.remove(path)
         for connection, _ in list(self._attached.values()):
-            for first in range(0, len(leases), _LEASES_AT_A_TIME):
+            for first in range(0, len(names), _FOLDERS_AT_A_TIME):
                 with suppress(OSError):
-                    attaching.send(connection, Discard(leases[first : first + _LEASES_AT_A_TIME]))
+                    attaching.send(connection, Discard(names[first : first + _FOLDERS_AT_A_TIME]))
 
     async def open_door(self) -> None:
         if not self.door:
@@ -107,7 +138,9 @@ class People:
         try:
             listener.bind(f"\0{self._name}")
         except OSError as error:
-            raise InvalidError(f"cannot listen for people who attach: {error.strerror}") from None
+            log.error("nobody can attach, as the socket for that cannot be had: %s", error.strerror)
+            self.door = None
+            return
         listener.listen()
         listener.setblocking(False)
         loop.add_reader(listener, self._accept, listener)
@@ -137,7 +170,7 @@ class People:
             self._part(connection, user)
             return
         if isinstance(message, Attach):
-            self._attached[user] = connection, message.workspaces
+            self._attached[user] = connection, message.home
             log.info("%s attached", user)
             self._changed()
         elif isinstance(message, Bury):
@@ -170,3 +203,7 @@ class People:
                     attaching.send(asked := self._attached[user][0], Bury(keeper_id, session))
             await asyncio.sleep(0.05 if user in self._attached else 1)
         self._buried.remove(f"{user}/{keeper_id}")
+
+
+def _private_folder(key: AttemptKey) -> str:
+    return f"work/{key[0]}/{key[1]}.{abs(key[2])}"

@@ -4,25 +4,37 @@ import asyncio
 import os
 import secrets
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from dibs.link import unix
 from dibs.link.channel import Channel
 from dibs.model import clock
 from dibs.model.home import Home, open_private
-from dibs.model.messages import Result, Start, Unfit
+from dibs.model.messages import Keys, Limit, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
+from dibs.model.resources import Amounts
 from dibs.model.states import Reason
-from dibs.worker import journal, keepers, orphans
-from dibs.worker.agent import Agent, KeeperOrder
+from dibs.worker import containers, journal, keepers, orphans
 from dibs.worker.journal import Begun, Declined, FromKeeper, Ready, Retire
 from dibs.worker.people import People
 
 _IDLE_MS = 60_000
 _MOST_ATTEMPTS = 10_000
 """A keeper is replaced after this many, which bounds its journal."""
+
+
+class Holder(Protocol):
+    """Whoever is told what becomes of the attempts."""
+
+    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
+    def ended(self, result: Result) -> None: ...
+    def declined(self, key: AttemptKey, reason: str) -> None: ...
+    def unfit(self, unfit: Unfit) -> None: ...
+
+    def owes(self, key: AttemptKey) -> bool:
+        """Whether the server has yet to acknowledge its result."""
 
 
 class _Keeper:
@@ -43,11 +55,10 @@ class _Keeper:
 
 
 class Pool:
-    def __init__(self, home: Home, agent: Agent, people: People, changed: Callable[[], None]) -> None:
+    def __init__(self, home: Home, holder: Holder, people: People) -> None:
         self._home = home
-        self._agent = agent
+        self._holder = holder
         self._people = people
-        self._changed = changed
         self._keepers: dict[str, _Keeper] = {}
         self._busy: dict[AttemptKey, _Keeper] = {}
         self._idle: list[_Keeper] = []
@@ -79,7 +90,7 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: list[KeeperOrder]) -> None:
+    def send(self, orders: Iterable[Start | Stop | Limit | Keys]) -> None:
         for order in orders:
             if isinstance(order, Start):
                 self._start(order)
@@ -90,7 +101,7 @@ class Pool:
         user = start.user if self._people.is_attached(start.user) else None
         try:
             if isinstance(launch := self._people.launch(start), str):
-                self._unfit(Unfit(start.key, launch, whole_job=True))
+                self._holder.unfit(Unfit(start.key, launch, whole_job=True))
                 return
             keeper = next((keeper for keeper in reversed(self._idle) if keeper.user == user), None)
             if keeper:
@@ -143,7 +154,7 @@ class Pool:
             if isinstance(message, Declined):
                 self._decline(message.key, message.reason, keeper.user)
             elif isinstance(message, Unfit):
-                self._unfit(message)
+                self._holder.unfit(message)
             else:
                 self._ended(keeper, message)
 
@@ -159,7 +170,7 @@ class Pool:
             self._ended(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
             keeper.key, self._busy[begun.key] = begun.key, keeper
-            self._agent.adopt(begun.key, begun.at, begun.grant)
+            self._holder.adopt(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _Keeper) -> None:
         assert keeper.key
@@ -170,20 +181,14 @@ class Pool:
 
     def _ended(self, keeper: _Keeper, result: Result) -> None:
         keeper.unacknowledged.append(result.key)
-        self.send(self._agent.ended(result, clock.now()))
-        self._changed()
-
-    def _unfit(self, unfit: Unfit) -> None:
-        self._agent.unfit(unfit)
-        self._changed()
+        self._holder.ended(result)
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
         if user:  # One person's trouble must not pause the worker for all.
-            self._unfit(Unfit(key, f"under {user}'s own account, {reason}"))
+            self._holder.unfit(Unfit(key, f"under {user}'s own account, {reason}"))
             return
         self.declined_at = clock.steady()
-        self._agent.declined(key, reason)
-        self._changed()
+        self._holder.declined(key, reason)
 
     def _closed(self, keeper: _Keeper) -> None:
         keeper.channel = None
@@ -213,6 +218,8 @@ class Pool:
             )
         elif not before_reboot:
             await orphans.end(keeper.id, begun.keeper_pid, self._pids)
+        if begun.container and not keeper.user:
+            await asyncio.to_thread(containers.remove, *begun.container)
         self._free(keeper)
         detail = "its machine restarted" if before_reboot else "its keeper died"
         self._ended(keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)))
@@ -220,6 +227,10 @@ class Pool:
 
     def _pids(self) -> set[int]:
         return {keeper.pid for keeper in self._keepers.values() if keeper.pid and keeper.channel}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._busy)
 
     def user_of(self, key: AttemptKey) -> str | None:
         return self._busy[key].user if key in self._busy else None
@@ -229,7 +240,7 @@ class Pool:
         orphans.reap()
         self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
         for keeper in list(self._keepers.values()):
-            keeper.unacknowledged = [key for key in keeper.unacknowledged if key in self._agent.results]
+            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.owes(key)]
             if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
                 if keeper.channel:
                     keeper.channel.send([Retire()])

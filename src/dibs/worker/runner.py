@@ -21,7 +21,7 @@ from dibs.worker.carriers import Carrier, SocketCarrier
 from dibs.worker.gpus import Gpus
 from dibs.worker.keepsakes import Keepsakes
 from dibs.worker.people import People
-from dibs.worker.pool import Pool
+from dibs.worker.stager import Stager
 from dibs.worker.uplink import Uplink
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,9 @@ class Runner:
         self._agent = Agent((*self._total, *((one.resource, one.units) for one in self._gpus.devices)))
         self._uplink = Uplink(secrets.randbits(62), self._hello, self._agent.disconnected)
         self._people = People(home, setup, self._introduce)
-        self._pool = Pool(home, self._agent, self._people, self._changed)
+        self._stager = Stager(home, setup, self._agent, self._people, self._changed)
+        self._pool = self._stager.pool
+        self._uplink.incarnation = self._pool.incarnation
         self._keepsakes = Keepsakes(home, self._people)
         self._carrier = self._make_carrier()
         self._foreign: tuple[str, ...] = ()
@@ -65,11 +67,12 @@ class Runner:
 
     @property
     def trouble(self) -> str:
-        return self._uplink.refusal or self._carrier.trouble or "the server does not answer"
+        refusal = self._uplink.refusal
+        return refusal.reason if refusal else self._carrier.trouble or "the server does not answer"
 
     @property
     def refused(self) -> bool:
-        return self._uplink.refusal is not None
+        return self._uplink.refusal is not None and self._uplink.refusal.final
 
     @property
     def running(self) -> int:
@@ -78,7 +81,7 @@ class Runner:
     async def run(self) -> None:
         """Runs until cancelled. If the site revokes it, it ends its jobs and raises NotAllowedError."""
         await self._people.open_door()
-        await self._pool.adopt()
+        await self._stager.start_up()
         await self._look_at_gpus()
         self._look_at_disk()
         self.adopted.set()
@@ -94,13 +97,16 @@ class Runner:
     async def cancel_jobs(self, report: bool = True) -> None:
         self._stopping = True
         self._look_at_disk()
-        self._pool.send(self._agent.cancel_everything())
+        self._stager.obey(self._agent.cancel_everything())
         self._changed()
-        await _until(lambda: not self._agent.running)
+        await _until(lambda: not self._pool.busy)
         with suppress(TimeoutError):
-            await asyncio.wait_for(_until(lambda: not self._agent.results), _LAST_ACK_S * report)
+            await asyncio.wait_for(
+                _until(lambda: not (self._agent.results or self._agent.running)), _LAST_ACK_S * report
+            )
 
     async def say_goodbye(self) -> None:
+        self._stager.leave()
         self._agent.disconnected()
         self._report()
         self._uplink.send([Goodbye()], clock.steady())
@@ -109,6 +115,7 @@ class Runner:
         await self._carrier.flush()
 
     def shut_down(self) -> None:
+        self._stager.leave()
         self._agent.disconnected()
         self._pool.shut_down()
 
@@ -119,13 +126,18 @@ class Runner:
             total=self._total,
             devices=devices,
             incarnation=self._pool.incarnation,
-            labels=probes.labels(devices) | setup.labels,
+            labels=probes.labels(devices, people.engine) | setup.labels,
+            swap_bytes=probes.swap_bytes(setup.size),
+            prepare_slots=setup.prepare_slots,
+            kinds=setup.kinds,
             users=people.users,
             attached=people.attached,
             address=setup.address or self._carrier.address,
             workspaces=people.workspaces,
         )
-        return Hello(machine, os.getpid(), self._agent.everything(clock.now()), people.door)
+        report = self._agent.everything(clock.now())
+        report.holds = self._stager.marks()
+        return Hello(machine, os.getpid(), report, people.door)
 
     def _introduce(self) -> None:
         """Opens a new session, in which the server hears all about this worker again."""
@@ -147,9 +159,9 @@ class Runner:
                     "the server ignored results that are not this worker's to give: %s", order.keys[:10]
                 )
             else:
-                self._pool.send(self._agent.obey(order, clock.now()))
-        if self._uplink.refusal not in (None, refusal):
-            log.error("the server refused this worker: %s", self._uplink.refusal)
+                self._stager.obey(self._agent.obey(order, clock.now()))
+        if self._uplink.refusal and not refusal:
+            log.error("the server refused this worker: %s", self._uplink.refusal.reason)
         if self._uplink.confirmed and not confirmed:
             log.info("joined as %s", self._setup.name)
             self.joined.set()
@@ -191,7 +203,7 @@ class Runner:
             for _ in range(_GPU_TICKS):
                 await asyncio.sleep(_TICK_S)
                 self._agent.tick(clock.now())
-                self._pool.tidy()
+                self._stager.tidy()
                 self._look_at_disk()
                 self._look_at_logs()
                 self._changed()

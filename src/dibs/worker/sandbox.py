@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import PurePath
 
 import dibs
 from dibs.model.errors import InvalidError
@@ -11,6 +12,7 @@ from dibs.model.home import Home
 from dibs.worker import accounts
 from dibs.worker.journal import Sandbox
 
+_OWN_DEVICES = ("pts", "ptmx", "tty", "console", "shm", "mqueue", "null", "zero", "full", "random", "urandom")
 _WAY_OUT = "or add --no-isolation, which lets every user's jobs read this account's files and dibs's state"
 
 
@@ -51,13 +53,32 @@ def _outermost(folders: list[str]) -> list[str]:
     return kept
 
 
-def hides(sandbox: Sandbox, path: str, workspace: str | None) -> bool:
+def hides(sandbox: Sandbox, path: str, own_folders: list[str]) -> bool:
     path = os.path.realpath(path)
-    return _inside(path, sandbox.hidden) and not (workspace and _inside(path, [os.path.realpath(workspace)]))
+    return _inside(path, sandbox.hidden) and not _inside(path, list(map(os.path.realpath, own_folders)))
 
 
 def _walls(sandbox: Sandbox) -> list[str]:
     options = ["--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
+    # A /dev of its own has none of the account's other terminals. All else in the real one is brought back.
+    options += ["--dev", "/dev"]
+    for entry in os.scandir("/dev"):
+        if (
+            entry.name not in _OWN_DEVICES
+            and not entry.is_symlink()
+            and (entry.is_dir() or os.access(entry, os.R_OK))
+        ):
+            options += ["--dev-bind-try", entry.path, entry.path]
+    # A mount point cannot be renamed, which would bring what it hides out from under the next job's walls.
+    for folder in sorted(
+        {
+            str(above)
+            for path in (*sandbox.hidden, *sandbox.read_only)
+            for above in PurePath(path).parents[:-1]
+        }
+    ):
+        if os.access(os.path.dirname(folder), os.W_OK):
+            options += ["--dev-bind-try", folder, folder]
     for folder in sandbox.read_only:
         options += ["--ro-bind", folder, folder]
     for folder in filter(os.path.isdir, sandbox.hidden):
@@ -69,7 +90,7 @@ def wrap(
     sandbox: Sandbox,
     argv: list[str],
     environment: dict[str, str],
-    workspace: str | None,
+    own_folders: list[str],
     stdin: str | None,
     fd: int,
 ) -> tuple[list[str], int]:
@@ -78,7 +99,7 @@ def wrap(
     The job's environment goes in that file: given to bubblewrap, LD_PRELOAD would act outside the walls.
     For the same reason its input is opened inside them.
     """
-    options = [*_walls(sandbox), *(["--bind", workspace, workspace] if workspace else [])]
+    options = [*_walls(sandbox), *(word for folder in own_folders for word in ("--bind", folder, folder))]
     options += ["--chdir", environment["PWD"]]
     for name, value in environment.items():
         options += ["--setenv", name, value]

@@ -13,7 +13,7 @@ from msgspec import json
 from dibs.model.home import KEEPER_VARIABLE, STREAMS, log_path, open_private
 from dibs.model.messages import Start
 from dibs.model.text import printable, unpack
-from dibs.worker import accounts, sandbox
+from dibs.worker import accounts, containers, sandbox
 from dibs.worker.accounts import Account
 from dibs.worker.journal import Launch
 
@@ -37,7 +37,7 @@ def open_logs(folder: str, start: Start, account: Account | None, attached: bool
         for stream in STREAMS:
             path, flags = (
                 log_path(folder, start.key, stream),
-                os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND,
+                os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if start.files else os.O_TRUNC),
             )
             try:
                 fds.append(open_private(path, flags))
@@ -65,14 +65,19 @@ class Process:
         self._start = start = launch.start
         self._sandbox = launch.sandbox
         self._stack = stack
-        self._cwd = cwd = unpack(start.cwd)
+        self._engine = launch.engine
+        private = launch.folder and os.path.normpath(
+            f"{launch.folder}/{unpack(start.files.subfolder if start.files else '')}"
+        )
+        self._cwd = cwd = private or unpack(start.cwd)
         self._workspace = None if start.workspace is None else f"{launch.workspaces}/{start.workspace}"
+        self._own_folders = [folder for folder in (launch.folder, self._workspace) if folder]
         self.account = accounts.named(launch.account) if launch.account else None
         if launch.account and not self.account:
             raise SpawnError(f"there is no account {launch.account} on its worker")
         if self.account and self.account.uid == 0 and not start.admin:
             raise SpawnError(f"{start.user} is not an admin, so their jobs cannot run as root")
-        if launch.sandbox and sandbox.hides(launch.sandbox, cwd, self._workspace):
+        if launch.sandbox and sandbox.hides(launch.sandbox, cwd, self._own_folders):
             raise SpawnError(f"cannot enter the folder {cwd}: it is hidden from other people's jobs")
         try:
             with accounts.acting_as(self.account):
@@ -91,19 +96,33 @@ class Process:
         """The process leads a group of its own: in the keeper's session, unless it has a terminal."""
         start = self._start
         argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
-        environment = _environment(start.environment, start.localised, self.account).copy()
+        inherited = (
+            _given(start.environment)
+            if self._engine
+            else _environment(start.environment, start.localised, self.account)
+        )
+        environment = inherited.copy()
         environment |= {name: unpack(value) for name, value in start.variables.items()}
         environment[KEEPER_VARIABLE], environment["PWD"] = marker, self._cwd
         if self._workspace:
             environment["DIBS_WORKSPACE"] = self._workspace
         self._stack.callback(os.umask, os.umask(start.umask))
         with accounts.acting_as(self.account):
-            path = _locate(argv[0], environment["PATH"])
+            path = self._engine or _locate(argv[0], environment["PATH"])
             fds = [terminal] * 3 if terminal else [_open_stdin(None if self._sandbox else stdin), *logs]
         if not terminal:
             self._stack.callback(os.close, fds[0])
-        if self._sandbox:
-            argv, options = sandbox.wrap(self._sandbox, argv, environment, self._workspace, stdin, len(fds))
+        if self._engine:
+            folders, name = [self._cwd, *self._own_folders], containers.name(marker, start)
+            argv, file = containers.wrap(self._engine, name, start, argv, environment, folders, len(fds))
+            self._stack.callback(os.close, file)
+            environment, fds = (
+                containers.engine_environment(self.account) | {KEEPER_VARIABLE: marker},
+                [*fds, file],
+            )
+        elif self._sandbox:
+            _check_runnable(path, argv[0])
+            argv, options = sandbox.wrap(self._sandbox, argv, environment, self._own_folders, stdin, len(fds))
             self._stack.callback(os.close, options)
             path, environment, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options]
         return self._execute(path, argv, environment, fds)
@@ -195,9 +214,20 @@ def _binary(path: str) -> bool:
         return b"\0" in file.read(256)
 
 
+def _check_runnable(path: str, command: str) -> None:
+    if not os.path.exists(path):
+        raise SpawnError(f"command not found: {command}", 127)
+    if not os.access(path, os.X_OK) or os.path.isdir(path):
+        raise SpawnError(f"cannot run the command {command}: Permission denied", 126)
+
+
+def _given(encoded: bytes) -> dict[str, str]:
+    return {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+
+
 @lru_cache(1)
 def _environment(encoded: bytes, localised: tuple[str, ...], other: Account | None) -> dict[str, str]:
-    given = {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+    given = _given(encoded)
     local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
     basics = {"PATH": _PLAIN_PATH}
     if account := other or accounts.own():

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dibs.model import clock
 from dibs.model.messages import Result, Start
 from dibs.model.records import Outcome
-from dibs.model.resources import MEM
+from dibs.model.resources import MEM, PEAK
 from dibs.model.states import Reason
 from dibs.model.times import NEVER
 from dibs.model.units import format_duration, format_size
@@ -22,6 +22,8 @@ _SAMPLE_COST_FACTOR = 50
 _STRAGGLER_MS = 500
 """What is left when the command exits has this long to finish, so that a `tee` can write its last lines."""
 _KILL_AGAIN_MS = 20
+_ENGINE_BYTES = 96 * 2**20
+"""What a container engine's own processes may add. It holds the container itself to the limit."""
 
 
 class Tree:
@@ -33,7 +35,10 @@ class Tree:
         self._pid = pid
         self._started_at = started_at
         self._began = clock.steady()
-        self._mem_limit_bytes = dict(start.grant).get(MEM)
+        grant = dict(start.grant)
+        self._mem_limit_bytes = grant.get(PEAK) or grant.get(MEM)
+        if self._mem_limit_bytes and start.files and start.files.image:
+            self._mem_limit_bytes += _ENGINE_BYTES
         self._status: int | None = None
         self._cause: tuple[Reason, str | None] | None = None
         self._warned_for: int | None = None

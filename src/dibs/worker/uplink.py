@@ -16,9 +16,10 @@ class Uplink:
         self._hello = hello
         self._on_close = on_close
         self.session: SessionId | None = None
+        self.incarnation = ""
         self.confirmed = False
         """The server has answered within this session."""
-        self.refusal: str | None = None
+        self.refusal: Refuse | None = None
         self.beat_ms = _LAST_KNOCK_MS
         self._epoch = 0
         self._sent = self._received = 0
@@ -49,7 +50,7 @@ class Uplink:
         elif packet.nonce != self._nonce or self.session:
             pass
         elif isinstance(packet, Refuse):
-            self.refusal = packet.reason
+            self.refusal = packet
         elif packet.session[0] >= self._epoch:
             self.session, self._epoch, self.beat_ms = packet.session, packet.session[0], packet.beat_ms
             self._sent, self._received, self._heard_at, self.refusal = 0, 0, now, None
@@ -81,7 +82,7 @@ class Uplink:
         if self.session and now >= self._heard_at + _MISSED_BEATS * self.beat_ms:
             self.restart(now)
         if self.session is None and now >= self._knock_at:
-            self._outbox.append(Knock(PROTOCOL, self._nonce))
+            self._outbox.append(Knock(PROTOCOL, self._nonce, self.incarnation))
             self._knock_at = now + self._pause_ms
             self._pause_ms = min(2 * self._pause_ms, _LAST_KNOCK_MS, max(self.beat_ms, _FIRST_KNOCK_MS))
         elif self.session and now >= self._sent_at + self.beat_ms:

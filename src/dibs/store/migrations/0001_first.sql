@@ -50,7 +50,8 @@ CREATE TABLE jobs (
     running INTEGER NOT NULL DEFAULT 0,
     succeeded INTEGER NOT NULL DEFAULT 0,
     failed INTEGER NOT NULL DEFAULT 0,
-    cancelled INTEGER NOT NULL DEFAULT 0
+    cancelled INTEGER NOT NULL DEFAULT 0,
+    preparing INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX live_jobs ON jobs (id) WHERE ended_at IS NULL;
 
@@ -112,13 +113,19 @@ CREATE TABLE spans (
     failures INTEGER NOT NULL,
     losses INTEGER NOT NULL,
     verdict BLOB,  -- JSON
+    identity TEXT,
+    source_job INTEGER,
+    source_position INTEGER,
     ended_at INTEGER,
     reason TEXT,
     exit_code INTEGER,
     detail TEXT,
+    outputs TEXT,
     PRIMARY KEY (job, stop)
 ) WITHOUT ROWID;
 CREATE INDEX live_spans ON spans (job, stop) WHERE ended_at IS NULL;
+CREATE INDEX results ON spans (identity, ended_at) WHERE identity IS NOT NULL;
+CREATE INDEX sources ON spans (source_job) WHERE source_job IS NOT NULL;
 CREATE INDEX failed_spans ON spans (job, ended_at) WHERE state = 'failed';
 
 CREATE TABLE attempts (
@@ -133,10 +140,15 @@ CREATE TABLE attempts (
     yields INTEGER NOT NULL,
     stop TEXT,
     stop_at INTEGER,
+    staged_at INTEGER,
+    heir_job INTEGER,
+    heir_position INTEGER,
     ended_at INTEGER,
     reason TEXT,
     exit_code INTEGER,
     detail TEXT,
+    outputs TEXT,
+    folder TEXT,
     peak_mem_bytes INTEGER,
     cpu_ms INTEGER,
     stdout_bytes INTEGER,
@@ -144,6 +156,27 @@ CREATE TABLE attempts (
     PRIMARY KEY (job, position, number)
 ) WITHOUT ROWID;
 CREATE INDEX live_attempts ON attempts (job, position) WHERE ended_at IS NULL;
+
+-- What the file store holds. Digests are SHA-256, in hexadecimal.
+CREATE TABLE blobs (
+    digest TEXT PRIMARY KEY,
+    size INTEGER NOT NULL,
+    used_at INTEGER NOT NULL
+) WITHOUT ROWID;
+
+-- Knowing a digest is not enough to use a file: one must have sent it, or had a job make it.
+CREATE TABLE blob_owners (
+    digest TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    PRIMARY KEY (digest, owner)
+) WITHOUT ROWID;
+
+-- The trees of files that jobs were submitted with.
+CREATE TABLE job_trees (
+    job INTEGER NOT NULL,
+    tree TEXT NOT NULL,
+    PRIMARY KEY (job, tree)
+) WITHOUT ROWID;
 
 CREATE TABLE workers (
     name TEXT PRIMARY KEY,

@@ -1,0 +1,1 @@
+"""Files by the hash of their content: in a folder, or in S3."""

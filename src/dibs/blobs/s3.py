@@ -1,0 +1,54 @@
+"""Keeps each file under its digest, in S3. The usual AWS_ variables say where that is, and who is asking."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+from obstore.exceptions import BaseError
+from obstore.store import S3Store
+
+from dibs.blobs.folder import Folder, Incoming
+from dibs.model.folders import BLOCK_BYTES
+
+_PARTS, _SMALLEST_PART_BYTES = 10_000, 5 * 2**20
+
+
+class S3:
+    def __init__(self, url: str, spool: Folder) -> None:
+        """A file passes through the spool on its way in, so that only what has been verified is stored."""
+        self.incoming, self.clear_incoming = spool.incoming, spool.clear_incoming
+        with _as_os_error():
+            # A transfer may take hours, so only a silence is timed.
+            options: dict[str, object] = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)}
+            options["allow_http"] = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
+            retries = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
+            self._store = S3Store.from_url(url, client_options=options, retry_config=retries)  # type: ignore[arg-type]
+            with suppress(FileNotFoundError):
+                self._store.head("0" * 64)
+
+    def put(self, digest: str, incoming: Incoming) -> None:
+        with _as_os_error():
+            part_bytes = max(_SMALLEST_PART_BYTES, incoming.size // (_PARTS - 1))
+            self._store.put(digest, Path(incoming.path), chunk_size=part_bytes, max_concurrency=2)
+
+    def has(self, digest: str) -> bool:
+        """The catalogue is believed, since asking about each file would be slow."""
+        return True
+
+    def read(self, digest: str) -> Iterator[bytes]:
+        with _as_os_error():
+            yield from map(bytes, self._store.get(digest).stream(min_chunk_size=BLOCK_BYTES))
+
+    def delete(self, digest: str) -> None:
+        with _as_os_error(), suppress(FileNotFoundError):
+            self._store.delete(digest)
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except BaseError as error:
+        raise OSError(0, str(error).partition("\n")[0][:300]) from None

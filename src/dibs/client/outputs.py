@@ -1,0 +1,56 @@
+"""Brings a job's outputs back."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import BinaryIO
+
+from msgspec import json
+
+from dibs.client import calls, transfers
+from dibs.client.connection import Connection
+from dibs.client.transfers import Progress
+from dibs.model import folders, trees
+from dibs.model.errors import InvalidError
+from dibs.model.text import printable, unpack
+from dibs.model.trees import Entry
+
+
+def fetch(
+    connection: Connection, job_id: str, folder: str, note: Callable[[str], None], progress: Progress
+) -> list[str]:
+    """Gives the paths of the files, whether they had to be written or were already as they should be."""
+    entries, clashes = dict[str, Entry](), dict[str, None]()
+    for task in connection.call(calls.outputs(job_id)):
+        for entry in trees.decode(json.encode(task["entries"])):
+            if entries.get(entry.path, entry).digest != entry.digest:
+                clashes[entry.path] = None
+            entries[entry.path] = entry
+    if clashes:
+        note(f"several tasks made {printable(min(clashes))}, and the last one's is kept")
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise InvalidError(f"cannot write to {folder}: {error.strerror}") from None
+    wanted = [entry for entry in entries.values() if not _is_there(folder, entry)]
+    progress(0, sum(entry.size for entry in wanted))
+
+    def source(entry: Entry, file: BinaryIO) -> None:
+        transfers.receive(
+            connection,
+            entry.digest or "",
+            lambda block: progress(file.write(block), 0),
+            printable(entry.path),
+        )
+
+    folders.lay_out(folder, wanted, source)
+    return [os.path.join(folder, unpack(entry.path)) for entry in entries.values() if not entry.is_folder]
+
+
+def _is_there(folder: str, entry: Entry) -> bool:
+    path = os.path.join(folder, unpack(entry.path))
+    with suppress(OSError):
+        if entry.digest and os.path.isfile(path) and os.path.getsize(path) == entry.size:
+            with open(path, "rb") as file:
+                return transfers.digest_of(file)[0] == entry.digest
+    return False

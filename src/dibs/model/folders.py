@@ -1,0 +1,189 @@
+"""Reads a folder into a tree, and lays one out. Neither follows a link to anywhere outside."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import BinaryIO
+
+from dibs.model.text import pack, printable, unpack
+from dibs.model.trees import Entry, FileTroubleError
+
+BLOCK_BYTES = 2**20
+
+Sink = Callable[[BinaryIO, str], tuple[str, int]]
+"""Given an open file and its real path, it gives the digest and size."""
+Source = Callable[[Entry, BinaryIO], None]
+"""Writes an entry's content."""
+
+
+def blocks(file: BinaryIO) -> Iterator[bytes]:
+    return iter(lambda: file.read(BLOCK_BYTES), b"")
+
+
+def inside(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+class Walker:
+    def __init__(self, folder: str, sink: Sink, owner: int | None = None) -> None:
+        """With an owner, nothing is read that belongs to another account."""
+        self._folder = os.path.realpath(folder)
+        self._sink = sink
+        self._owner = owner
+        self.entries: list[Entry] = []
+
+    def add(self, path: str, name: str | None = None, root: str | None = None) -> None:
+        """Adds what is at a path in the folder, under a name. Links that stay inside `root` stay links.
+
+        Raises FileNotFoundError if nothing is there, and FileTroubleError for what cannot be taken.
+        """
+        full = os.path.join(self._folder, path)
+        real = (
+            os.path.join(os.path.realpath(os.path.dirname(full)), os.path.basename(full))
+            if root
+            else os.path.realpath(full)
+        )
+        try:
+            with self._parent(real, path) as parent:
+                self._visit(parent, os.path.basename(real) or ".", real, name or path, root or real)
+        except FileNotFoundError:
+            raise
+        except (OSError, RecursionError) as error:
+            raise FileTroubleError(
+                f"cannot read {printable(path)}: {getattr(error, 'strerror', 'it is nested too deeply')}"
+            ) from None
+
+    @contextmanager
+    def _parent(self, real: str, shown: str) -> Iterator[int]:
+        """Opened part by part, so that no link that appears meanwhile can lead elsewhere."""
+        if not inside(real, self._folder):
+            raise FileTroubleError(
+                f"{printable(shown)} is a link that leads outside the folder",
+                f"it leads to {printable(real)}",
+            )
+        fd = os.open("/", os.O_PATH)
+        try:
+            for part in filter(None, os.path.dirname(real).split("/")):
+                fd, above = os.open(part, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=fd), fd
+                os.close(above)
+            yield fd
+        finally:
+            os.close(fd)
+
+    def _visit(self, parent: int, base: str, real: str, name: str, root: str) -> None:
+        kind = os.stat(base, dir_fd=parent, follow_symlinks=False).st_mode
+        if stat.S_ISLNK(kind):
+            self._link(os.readlink(base, dir_fd=parent), real, name, root)
+            return
+        if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
+            raise FileTroubleError(f"{printable(name)} is not a file, a folder or a link")
+        with ExitStack() as stack:
+            fd = os.open(base, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=parent)
+            stack.callback(os.close, fd)
+            status = os.fstat(fd)
+            if self._owner not in (None, status.st_uid):
+                raise FileTroubleError(f"{printable(name)} belongs to another account")
+            if stat.S_ISREG(status.st_mode):
+                file = stack.enter_context(open(fd, "rb", closefd=False))
+                self.entries.append(Entry(pack(name), status.st_mode & 0o777, *self._sink(file, real)))
+                return
+            if name != ".":
+                self.entries.append(Entry(pack(name), status.st_mode & 0o777))
+            for child in sorted(os.listdir(fd)):
+                self._visit(fd, child, f"{real}/{child}", os.path.normpath(f"{name}/{child}"), root)
+
+    def _link(self, target: str, real: str, name: str, root: str) -> None:
+        resolved = os.path.realpath(real)
+        plain = os.path.normpath(os.path.join(os.path.dirname(real), target))
+        if inside(resolved, root) and inside(plain, root):
+            target = os.path.relpath(plain, os.path.dirname(real))
+            self.entries.append(Entry(pack(name), 0o777, target=pack(target)))
+        elif inside(resolved, self._folder) and os.path.isdir(resolved):
+            raise FileTroubleError(f"{printable(name)} is a link to a folder outside what was named")
+        else:
+            with self._parent(resolved, name) as parent:
+                self._visit(parent, os.path.basename(resolved), resolved, name, root)
+
+
+def create(folder: str, subfolder: str) -> None:
+    """A private folder, in place of any that an earlier try left."""
+    remove(folder)
+    os.makedirs(folder, 0o700)
+    os.makedirs(f"{folder}/{unpack(subfolder)}", exist_ok=True)
+
+
+def lay_out(folder: str, entries: Sequence[Entry], source: Source) -> None:
+    """Writes entries into a folder, replacing files that are there. Each appears whole or not at all."""
+    folder = os.path.realpath(folder)
+    links = [entry for entry in entries if entry.target is not None]
+    for entry in [*(entry for entry in entries if entry.target is None), *links]:
+        with _naming(entry):
+            _write(folder, entry, source)
+    for entry in links:  # One link can lead outside by way of another, so they are judged once all are there.
+        if not inside(os.path.realpath(path := f"{folder}/{unpack(entry.path)}"), folder):
+            os.unlink(path)
+            raise FileTroubleError(f"{printable(entry.path)} is a link that leads outside the folder")
+
+
+@contextmanager
+def _naming(entry: Entry) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileTroubleError(f"cannot write {printable(entry.path)}: {error.strerror}") from None
+
+
+def _write(folder: str, entry: Entry, source: Source) -> None:
+    path = f"{folder}/{unpack(entry.path)}"
+    parent = path if entry.is_folder else os.path.dirname(path)
+    if not inside(os.path.realpath(parent), folder):
+        raise FileTroubleError(f"{printable(entry.path)} lies behind a link that leads outside the folder")
+    new = not os.path.isdir(parent)
+    os.makedirs(parent, exist_ok=True)
+    if entry.is_folder:
+        if new:
+            os.chmod(path, entry.mode & 0o777 | 0o700)
+        return
+    partial = f"{parent}/.dibs-{os.urandom(6).hex()}"
+    try:
+        if entry.target is not None:
+            os.symlink(unpack(entry.target), partial)
+        else:
+            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+                source(entry, file)
+                os.fchmod(file.fileno(), entry.mode & 0o777)
+        os.replace(partial, path)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)
+        raise
+
+
+def collect(
+    folder: str, paths: Iterable[str], sink: Sink, owner: int | None = None
+) -> tuple[list[Entry], str | None]:
+    """What there is of a task's outputs, and the first thing that is wrong with them."""
+    walker, troubles = Walker(folder, sink, owner), []
+    for path in paths:
+        try:
+            walker.add(unpack(path))
+        except FileNotFoundError:
+            troubles.append(f"it did not make {printable(path)}")
+        except FileTroubleError as error:
+            troubles.append(error.message)
+    return walker.entries, next(iter(troubles), None)
+
+
+def remove(folder: str) -> None:
+    """Even where a job has left folders that are not writable."""
+    import shutil
+
+    shutil.rmtree(folder, ignore_errors=True)
+    if os.path.lexists(folder) and not os.path.islink(folder) and os.getuid():
+        with suppress(OSError):
+            os.chmod(folder, 0o700)
+            for parent, children, _ in os.walk(folder):
+                for path in (path for child in children if not os.path.islink(path := f"{parent}/{child}")):
+                    os.chmod(path, 0o700)
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,142 @@
+"""The routes under /v1 that move files."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any
+
+from litestar import Request, get, post, put
+from litestar.params import Parameter
+from litestar.response import Stream
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from dibs.model import template, trees
+from dibs.model.access import Role
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError, NotFoundError
+from dibs.model.trees import Entry
+from dibs.server import gate
+from dibs.server.bodies import Count
+from dibs.server.context import Context
+from dibs.server.intake import Draft
+from dibs.server.targets import resolve, task_id
+
+_MARKED = 8
+
+
+class Offered(Struct, forbid_unknown_fields=True):
+    sizes: dict[str, Annotated[int, Meta(ge=0, le=2**60)]]
+    """By digest."""
+
+
+class Outputs(Struct):
+    task: str
+    entries: list[Entry]
+
+
+def _is_worker(context: Context) -> bool:
+    """A token that only lets machines join is not enough."""
+    if context.token and context.token.role is Role.WORKER and not context.token.worker:
+        raise NotAllowedError("this needs a worker's own credential")
+    return context.token is not None and context.token.role is Role.WORKER
+
+
+def _owner(context: Context, job: int | None) -> str:
+    """A worker sends files for a job's user."""
+    if job is None and not _is_worker(context):
+        return context.caller.user
+    if (entry := context.site.store.queries.job(job or 0)) is None:
+        raise NotFoundError(f"there is no job {job}")
+    if not _is_worker(context):
+        context.check_own(f"job {job}", entry.user)
+    return entry.user
+
+
+Job = Annotated[int | None, Parameter(ge=0, le=2**62)]
+
+
+@post("/files/missing", status_code=200)
+async def missing(context: Context, data: Offered, job: Job = None) -> list[str]:
+    """Says which of these files have to be sent, and makes room for them."""
+    for digest in data.sizes:
+        trees.check_digest(digest)
+    return await context.term.files.missing(_owner(context, job), data.sizes)
+
+
+@put("/files/{digest:str}", request_max_body_size=None)
+async def upload(context: Context, request: Request[Any, Any, Any], digest: str, job: Job = None) -> Count:
+    """Stores the body under its SHA-256, which is checked. It is on the disk when the answer comes."""
+    trees.check_digest(digest)
+    if (size := request.content_length) is None:
+        raise InvalidError("a file needs a Content-Length")
+    await context.term.files.put(_owner(context, job), digest, size, request.stream())
+    return Count(size)
+
+
+@get("/files/{digest:str}", media_type="application/octet-stream")
+async def download(context: Context, digest: str) -> Stream:
+    """A file of your own. One that turns out to be damaged stops short, so check what you get."""
+    trees.check_digest(digest)
+    files, owner = (
+        context.term.files,
+        None if _is_worker(context) or context.caller.admin else context.caller.user,
+    )
+    if digest not in context.site.store.catalogue.sizes([digest], owner):
+        raise NotFoundError("a stored file is damaged, or has been removed")
+    first = await anext(blocks := files.read(digest))
+
+    async def content() -> AsyncIterator[bytes]:
+        yield first
+        with suppress(DibsError):
+            async for block in blocks:
+                yield block
+
+    return Stream(content())
+
+
+@get("/jobs/{id:str}/outputs")
+async def outputs(context: Context, id: str) -> list[Outputs]:
+    """The files that a job's tasks have left, to be had from /v1/files."""
+    site, files = context.site, context.term.files
+    target = resolve(site.store, id)
+    owner, found = _owner(context, target.job), []
+    for position, tree in site.store.queries.outputs(target.job, target.position):
+        task = task_id(site.store, target.job, position)
+        if (digests := await files.whole(tree)) is None:
+            raise DibsError(
+                f"the outputs of {task} are no longer in the file store",
+                "they were damaged, or made way for newer files",
+            )
+        if len(site.store.catalogue.sizes(digests, owner)) < len(digests):  # It shared another user's run.
+            await site.transact(partial(site.store.catalogue.use, digests, owner, site.now))
+        found.append(Outputs(task, await asyncio.to_thread(files.tree, tree)))
+    return found
+
+
+async def read_trees(context: Context, drafts: Iterable[Draft]) -> list[str]:
+    """Tells each draft what its trees hold, and gives all their digests."""
+    files, every = context.term.files, []
+    for draft in drafts:
+        spec, entries = draft.spec, list[Entry]()
+        if spec.snapshot and spec.snapshot_tree is None:
+            raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
+        roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
+        if roots and len(context.site.store.catalogue.sizes(roots, context.caller.user)) < len(set(roots)):
+            raise InvalidError("some of its files are not in the file store", "submit it again")
+        for tree in roots:
+            entries += await asyncio.to_thread(files.tree, tree)
+        sizes = {entry.digest: entry.size for entry in entries if entry.digest}
+        draft.digests = [*roots, *sizes]
+        every += draft.digests
+        # Where each task has inputs of its own, none of them says where the job should go.
+        if not (draft.size > 1 and any("{}" in path or template.names(path) for path in spec.input)):
+            largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
+            draft.terms = replace(draft.terms, inputs=tuple((trees.mark(one), sizes[one]) for one in largest))
+    return every
+
+
+routers = [
+    gate.routes("files", (*gate.PEOPLE, Role.WORKER), [missing, upload, download]),
+    gate.routes("files", gate.PEOPLE, [outputs]),
+]

@@ -1,0 +1,84 @@
+"""Moves a task's files into its folder and out of it. Each method blocks, and is for a thread."""
+
+import os
+import threading
+from functools import partial
+from io import BytesIO
+from typing import BinaryIO
+
+from dibs.client import transfers
+from dibs.client.connection import Connection
+from dibs.client.remote import Remote
+from dibs.model import folders, trees
+from dibs.model.home import Home
+from dibs.model.settings import Setup
+from dibs.model.text import unpack
+from dibs.model.trees import Entry, FileTroubleError
+from dibs.worker import accounts, ferry, sandbox
+from dibs.worker.cache import Cache, persist
+from dibs.worker.journal import Launch
+from dibs.worker.people import People
+
+
+class Porter:
+    def __init__(self, home: Home, setup: Setup, people: People) -> None:
+        self._home = home
+        self._people = people
+        self._connection = Connection(
+            home, may_start=False, remote=Remote(home, setup.token) if setup.token else None
+        )
+        self.cache = Cache(home.cache, setup.cache_bytes, self._connection)
+
+    def lay_out(self, launch: Launch, stop: threading.Event) -> None:
+        start, folder, files = launch.start, launch.folder, launch.start.files
+        assert files and folder
+        os.makedirs(f"{self._home.work}/{start.key[0]}", 0o700, exist_ok=True)  # By this, pruning finds it.
+        entries = trees.compose(files, partial(self.cache.tree, stop=stop))
+        source = partial(self.cache.copy, stop=stop)
+        if self._people.is_attached(start.user):
+            with self._people.ferry(start.user, folder, None) as connection:
+                ferry.send_inputs(connection, entries, files.subfolder, source)
+            return
+        folders.create(folder, files.subfolder)
+        folders.lay_out(folder, entries, source)
+        if account := accounts.named(launch.account or ""):
+            for above in (os.path.dirname(folder), os.path.dirname(os.path.dirname(folder))):
+                os.chmod(above, 0o711)
+            # The top comes last: until then the account cannot get in to put links in the way.
+            for parent, subfolders, names in os.walk(folder, topdown=False):
+                for name in (*subfolders, *names):
+                    os.chown(f"{parent}/{name}", account.uid, account.gid, follow_symlinks=False)
+            os.chown(folder, account.uid, account.gid)
+
+    def collect(self, launch: Launch, stop: threading.Event) -> tuple[str | None, str | None]:
+        """Stores what there is of its outputs. Gives their tree, and the first thing wrong with them."""
+        with self.cache.using() as hold:
+            entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
+            if not entries:
+                return None, trouble
+            tree, size = self.cache.add(BytesIO(trees.encode(entries)), hold)
+            sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
+            files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
+            persist(lambda: transfers.send(self._connection, files, launch.start.key[0]), stop)
+        return tree, trouble
+
+    def _read(self, launch: Launch, sink: folders.Sink) -> tuple[list[Entry], str | None]:
+        start, files = launch.start, launch.start.files
+        assert files
+        root = launch.folder or unpack(start.cwd)
+        folder = f"{root}/{unpack(files.subfolder)}" if launch.folder else root
+        if self._people.is_attached(start.user):
+            with self._people.ferry(start.user, folder, list(files.outputs)) as connection:
+                return ferry.receive_outputs(connection, sink)
+        # The job could have put a link in its folder's place, to where only this worker may read.
+        own = [launch.folder] if launch.folder else []
+
+        def guarded(file: BinaryIO, path: str) -> tuple[str, int]:
+            if launch.sandbox and sandbox.hides(
+                launch.sandbox, os.readlink(f"/proc/self/fd/{file.fileno()}"), own
+            ):
+                raise FileTroubleError("an output lies in a folder that is hidden from other people's jobs")
+            return sink(file, path)
+
+        account = accounts.named(launch.account or "")
+        return folders.collect(folder, files.outputs, guarded, account.uid if account else None)

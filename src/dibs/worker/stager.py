@@ -1,0 +1,325 @@
+"""Stands between the agent and the keepers, for attempts that prepare first or leave outputs.
+
+The commands that prepare an attempt run in keepers too, under its number's negative. They do not outlive the
+worker: the next one ends them, and the server has the task prepared anew.
+"""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from msgspec import DecodeError, Struct, json, msgpack
+from msgspec.structs import replace
+
+from dibs.model import clock
+from dibs.model.errors import DibsError
+from dibs.model.home import STREAMS, Home, log_path, open_private, read_saved
+from dibs.model.messages import Discard, Result, Start, Stop, Unfit
+from dibs.model.records import AttemptKey, Outcome
+from dibs.model.resources import Amounts
+from dibs.model.settings import Setup
+from dibs.model.states import Reason
+from dibs.model.text import pack, printable
+from dibs.model.trees import StoppedError
+from dibs.worker import accounts, containers
+from dibs.worker.agent import Agent, KeeperOrder
+from dibs.worker.journal import Launch
+from dibs.worker.people import People
+from dibs.worker.pool import Pool
+
+if TYPE_CHECKING:
+    from dibs.worker.porter import Porter
+
+T = TypeVar("T")
+
+
+class _Stage:
+    def __init__(self, start: Start) -> None:
+        self.start = start
+        self.stop = threading.Event()
+        self.discarded = False
+        self.changed = asyncio.Event()
+
+
+class _Owed(Struct):
+    """Kept in a file from the start of a run until its result is acknowledged, for the next worker."""
+
+    launch: Launch
+    result: Result | None = None
+    """Once its outputs have been collected."""
+
+
+class Stager:
+    def __init__(
+        self, home: Home, setup: Setup, agent: Agent, people: People, changed: Callable[[], None]
+    ) -> None:
+        self._home = home
+        self._setup = setup
+        self._agent = agent
+        self._people = people
+        self._changed = changed
+        self.pool = Pool(home, self, people)
+        self._porter: Porter | None = None
+        self._threads = ThreadPoolExecutor(setup.prepare_slots + 16)
+        self._slots = asyncio.Semaphore(setup.prepare_slots)
+        self._stages: dict[AttemptKey, _Stage] = {}
+        self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
+        self._steps: dict[AttemptKey, asyncio.Future[Result | Unfit | str]] = {}
+        self._leftovers: set[AttemptKey] = set()
+        self._leaving = threading.Event()
+        self._owed = dict(self._read_owed())
+
+    @property
+    def porter(self) -> "Porter":
+        if self._porter is None:
+            from dibs.worker.porter import Porter
+
+            self._porter = Porter(self._home, self._setup, self._people)
+        return self._porter
+
+    def marks(self) -> list[int]:
+        return self.porter.cache.marks() if os.path.isdir(self._home.cache) else []
+
+    async def start_up(self) -> None:
+        await self.pool.adopt()
+        self.pool.send([Stop(key, 0) for key in self._leftovers])
+        while self._leftovers:
+            await asyncio.sleep(0.02)
+
+    def leave(self) -> None:
+        """Stops preparing. What could not be sent is collected again by the next worker."""
+        self._leaving.set()
+        for key in list(self._agent.staged):
+            self.obey([Stop(key, 0)])
+            self._agent.gave_up(key)
+
+    def obey(self, orders: Iterable[KeeperOrder]) -> None:
+        for order in orders:
+            stage = self._stages.get(order.key)
+            if isinstance(order, Start) and order.files:
+                if stage and not stage.stop.is_set():
+                    stage.start = order
+                    stage.changed.set()
+                else:
+                    stage = self._stages[order.key] = _Stage(order)
+                    self._queue(order.key, self._see_through(stage))
+            elif stage and isinstance(order, Stop | Discard):
+                stage.discarded |= isinstance(order, Discard)
+                stage.stop.set()
+                stage.changed.set()
+                self.pool.send([Stop(_negated(order.key), order.grace_ms if isinstance(order, Stop) else 0)])
+            elif not isinstance(order, Discard):
+                self.pool.send([order])
+
+    def _queue(self, key: AttemptKey, work: Coroutine[Any, Any, None]) -> None:
+        """An attempt that was recalled may come again before the last of it has been cleared away."""
+
+        async def in_turn(before: asyncio.Task[None] | None) -> None:
+            if before:
+                await before
+            await work
+            if self._tasks[key] is task:
+                del self._tasks[key]
+            self._changed()
+
+        task = self._tasks[key] = asyncio.create_task(in_turn(self._tasks.get(key)))
+
+    async def _in_thread(self, action: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
+
+    async def _see_through(self, stage: _Stage) -> None:
+        key, began, launch = stage.start.key, clock.now(), None
+        ending: Outcome | Unfit | str | None
+        try:
+            if isinstance(way := self._people.launch(stage.start), str):
+                ending = Unfit(key, way, whole_job=True)
+            else:
+                ending = await self._prepare(stage, launch := way)
+        except StoppedError:
+            ending = None
+        except (DibsError, OSError) as error:
+            ending = Outcome(clock.now(), Reason.PREPARE, detail=_said(error), stdout_bytes=0, stderr_bytes=0)
+        if ending is None and stage.start.prepare_only and not stage.stop.is_set():
+            self._agent.prepared(key)
+            self._changed()
+            while stage.start.prepare_only and not stage.stop.is_set():
+                await stage.changed.wait()
+                stage.changed.clear()
+        elif ending is None and (limit_ms := stage.start.limit_ms):  # It has held its room all along.
+            stage.start.limit_ms = max(1, limit_ms - (clock.now() - began))
+        failed = isinstance(ending, Outcome) and not stage.stop.is_set()
+        if not failed and (ending or stage.stop.is_set()):
+            await self._in_thread(self._people.discard, (), (), [key])
+        if self._stages.get(key) is stage:
+            del self._stages[key]
+        if not stage.discarded:
+            self._conclude(stage, launch, began, ending)
+
+    def _conclude(
+        self, stage: _Stage, launch: Launch | None, began: int, ending: Outcome | Unfit | str | None
+    ) -> None:
+        key = stage.start.key
+        if stage.stop.is_set():
+            self._agent.gave_up(key)
+        elif isinstance(ending, Outcome):
+            self._report(Result(key, began, replace(ending, folder=_kept(launch))))
+        elif isinstance(ending, Unfit):
+            self._agent.unfit(replace(ending, key=key))
+        elif ending is not None:
+            self._agent.declined(key, ending)
+        elif launch:
+            # The environment stays off the disk.
+            self._owe(
+                key,
+                _Owed(replace(launch, start=replace(stage.start, environment=b"", argv=[], variables={}))),
+            )
+            self.pool.send([stage.start])
+
+    async def _prepare(self, stage: _Stage, launch: Launch) -> Outcome | Unfit | str | None:
+        """None if all went well. Text is why a keeper declined."""
+        start, files = stage.start, stage.start.files
+        assert files
+        for folder in (
+            self._home.logs,
+            self._people.logs(start.user) if self._people.is_attached(start.user) else None,
+        ):
+            for stream in STREAMS if folder else ():
+                with suppress(OSError):
+                    os.unlink(log_path(folder or "", start.key, stream))
+        steps = []
+        if launch.engine and files.image:
+            argv = containers.fetching(launch.engine, files.image, files.image_id)
+            variables = containers.engine_environment(accounts.named(launch.account or ""))
+            environment = (
+                start.environment
+                if self._people.is_attached(start.user)
+                else json.encode({pack(k): pack(v) for k, v in variables.items()})
+            )
+            steps.append(
+                replace(start, argv=argv, files=replace(files, image=None), environment=environment, grant=())
+            )
+        if files.prepare:
+            steps.append(replace(start, argv=["/bin/sh", "-c", files.prepare]))
+        if not (steps or launch.folder):
+            return None
+        async with self._slots:
+            if launch.folder and not stage.stop.is_set():
+                await self._in_thread(self.porter.lay_out, launch, stage.stop)
+            for step in steps:
+                if stage.stop.is_set():
+                    return None
+                step_key = _negated(start.key)
+                ended = self._steps[step_key] = asyncio.Future[Result | Unfit | str]()
+                self.pool.send([replace(step, key=step_key, stdin=None, warning=None, terminal=None)])
+                if not isinstance(result := await ended, Result):
+                    return result
+                if (outcome := result.outcome).reason:
+                    what = "its prepare step" if step.files is files else f"getting the image {files.image}"
+                    detail = f"{what} failed: {outcome.detail or f'exit {outcome.exit_code}'}"
+                    return replace(
+                        outcome,
+                        reason=Reason.LOST if outcome.reason is Reason.LOST else Reason.PREPARE,
+                        detail=detail,
+                    )
+        return None
+
+    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
+        if key[2] < 0:
+            self._leftovers.add(key)
+        else:
+            self._agent.adopt(key, started_at, grant)
+
+    def _step_ended(self, key: AttemptKey, ending: Result | Unfit | str) -> bool:
+        self._leftovers.discard(key)
+        if step := self._steps.pop(key, None):
+            step.set_result(ending)
+        return key[2] < 0
+
+    def declined(self, key: AttemptKey, reason: str) -> None:
+        if not self._step_ended(key, reason):
+            self._agent.declined(key, reason)
+            self._changed()
+
+    def unfit(self, unfit: Unfit) -> None:
+        if not self._step_ended(unfit.key, unfit):
+            self._agent.unfit(unfit)
+            self._changed()
+
+    def ended(self, result: Result) -> None:
+        if self._step_ended(result.key, result):
+            return
+        if (owed := self._owed.get(result.key)) is None or owed.result:
+            self._report(owed.result if owed and owed.result else result)
+        else:
+            self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
+            self._queue(result.key, self._collect(owed, result))
+
+    async def _collect(self, owed: _Owed, result: Result) -> None:
+        launch, outcome, tree, trouble = owed.launch, result.outcome, None, None
+        try:
+            if launch.start.files and launch.start.files.outputs:
+                tree, trouble = await self._in_thread(self.porter.collect, launch, self._leaving)
+        except StoppedError:
+            return
+        except (DibsError, OSError) as error:
+            trouble = f"its outputs cannot be stored: {_said(error)}"
+        if trouble and not outcome.reason:
+            outcome = replace(outcome, reason=Reason.OUTPUT, detail=trouble)
+        kept = _kept(launch) if outcome.reason not in (None, Reason.CANCELLED) else None
+        owed.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
+        self._owe(result.key, owed)
+        if launch.folder and not kept:
+            await self._in_thread(self._people.discard, (), (), [result.key])
+        self._report(owed.result)
+
+    def _report(self, result: Result) -> None:
+        self.obey(self._agent.ended(result, clock.now()))
+        self._changed()
+
+    def owes(self, key: AttemptKey) -> bool:
+        return key in self._agent.results or key in self._owed
+
+    def _owed_path(self, key: AttemptKey) -> str:
+        return f"{self._home.keepers}/{key[0]}-{key[1]}-{key[2]}.owed"
+
+    def _owe(self, key: AttemptKey, owed: _Owed) -> None:
+        self._owed[key] = owed
+        with suppress(OSError):
+            with open(f"{self._owed_path(key)}-new", "wb", opener=open_private) as file:
+                file.write(msgpack.encode(owed))
+            os.replace(f"{self._owed_path(key)}-new", self._owed_path(key))
+
+    def _read_owed(self) -> Iterable[tuple[AttemptKey, _Owed]]:
+        for name in os.listdir(self._home.keepers):
+            with suppress(DecodeError):
+                if name.endswith(".owed"):
+                    owed = msgpack.decode(read_saved(f"{self._home.keepers}/{name}") or b"", type=_Owed)
+                    yield owed.launch.start.key, owed
+
+    def tidy(self) -> None:
+        agent = self._agent
+        for key in [
+            key
+            for key in self._owed
+            if not (key in agent.running or key in agent.results or self._leaving.is_set())
+        ]:
+            del self._owed[key]
+            with suppress(FileNotFoundError):
+                os.unlink(self._owed_path(key))
+        self.pool.tidy()
+
+
+def _negated(key: AttemptKey) -> AttemptKey:
+    return key[0], key[1], -key[2]
+
+
+def _kept(launch: Launch | None) -> str | None:
+    return printable(launch.folder) if launch and launch.folder else None
+
+
+def _said(error: DibsError | OSError) -> str:
+    return printable(error.message if isinstance(error, DibsError) else f"{error.strerror or error}")[:1000]

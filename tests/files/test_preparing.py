@@ -1,0 +1,98 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.live_site import alive, gate, kill, pid_in, until
+
+
+def test_the_next_task_prepares_while_one_runs(cold):
+    site = cold.start("--cpu", "1")
+    job = site.sh(
+        f"touch running{{}}; {gate('go')}", prepare="echo preparing {}; touch prepared{}", array="1-2"
+    )
+    until(lambda: all(map(os.path.exists, ("prepared1", "prepared2"))) and list(Path().glob("running*")))
+    (window,) = until(lambda: [one for one in site.json("queue")["windows"] if one["ready"]])
+    assert (window["running"], len(list(Path().glob("running*")))) == (1, 1)
+    assert (
+        "has prepared on" in site.dibs("why", window["ready"][0]).stdout
+        and "SLOTS" in site.dibs("queue").stdout
+    )
+    Path("go").touch()
+    assert (job.wait().state, job.logs()) == ("succeeded", "preparing 1\npreparing 2\n")
+
+
+def test_a_failed_prepare_step_is_the_reason_and_the_command_never_runs(shared):
+    done = shared.dibs("run", "--prepare", "echo no luck >&2; exit 3", "touch", "ran", status=3)
+    assert "no luck" in done.stderr and "prepare" in done.stderr and not Path("ran").exists()
+
+
+def test_a_task_that_prepares_has_no_gpu_and_cancel_ends_it(shared):
+    job = shared.sh("true", gpu=2, prepare='echo "[$CUDA_VISIBLE_DEVICES]"; echo $$ > pid; exec sleep 300')
+    pid = pid_in("pid")
+    assert (job.refresh().state, job.logs()) == ("preparing", "[]\n")
+    assert shared.client.submit(["true"], gpu=2).wait().state == "succeeded"
+    assert job.cancel().wait().state == "cancelled" and not alive(pid)
+
+
+def test_a_crash_costs_a_prepare_step_nothing_and_loses_no_outputs(site):
+    Path("in").write_text("given")
+    here = os.getcwd()
+    running = site.sh(
+        f"touch {here}/up; {gate(f'{here}/go')}; cp in out", input="in", output="out", lost_retries=0
+    )
+    preparing = site.sh("true", prepare=f"echo $$ >> pid; {gate('go')}", lost_retries=0)
+    first = pid_in("pid")
+    until(Path("up").exists)
+    kill(site.server_pid, site.worker_pid)
+    site.start("--cpu", "2")
+    assert not alive(first)
+    kill(site.server_pid, site.worker_pid)
+    Path("go").touch()
+    site.start("--cpu", "2")
+    assert [job.wait().state for job in (running, preparing)] == ["succeeded"] * 2
+    assert Path(running.fetch()[0]).read_text() == "given" and len(preparing.info["attempts"]) == 1
+
+
+def test_a_kind_gives_needs_a_priority_and_a_cap(cold):
+    cold.home.mkdir()
+    (cold.home / "config.toml").write_text(
+        '[kinds.seal]\ncpu = 0.5\nmem = "1GiB"\nmem-peak = "3GiB"\npriority = 2\nmax_per_worker = 2\n'
+    )
+    site = cold.start("--cpu", "8", "--mem", "4GiB", "--swap", "8GiB", "--accept", "seal")
+    job = site.sh(f"echo $DIBS_MEM_PEAK; {gate('go')}", kind="seal", array="1-3", cpu=1)
+    assert (job.info["tasks"]["running"], job.info["priority"]) == (2, 2)
+    assert job.info["needs"] == {"cpu": 1, "mem": 2**30, "mem_peak": 3 * 2**30}
+    assert "did you mean 'seal'" in site.dibs("submit", "--kind", "seel", "true", status=2).stderr
+    assert "have no kind" in site.dibs("submit", "true", status=2).stderr
+    Path("go").touch()
+    assert job.wait().logs().split() == [str(3 * 2**30)] * 3
+
+
+def test_a_job_may_swell_to_its_peak_and_no_further(shared):
+    hog = [sys.executable, "-c", "import time; held = b'x' * 150_000_000; time.sleep(1)"]
+    jobs = [shared.client.submit(hog, mem="50MiB", mem_peak=peak) for peak in ("300MiB", "100MiB")]
+    assert [job.wait().reason for job in jobs] == [None, "memory"]
+    assert "--mem" in shared.dibs("submit", "--mem-peak", "1GiB", "true", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "trouble"),
+    [
+        ("print('noise'); return None if worker['name'] == 'a' else shape['needs']['cpu']", None),
+        ("raise RuntimeError('broken')", "RuntimeError: broken"),
+        ("import time; time.sleep(300)", "took over 2 s"),
+    ],
+)
+def test_a_selector_chooses_workers_and_a_bad_one_is_reported_and_passed_by(fleet, body, trouble):
+    Path("mine-1.dist-info").mkdir()
+    Path("mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    Path("mine-1.dist-info/entry_points.txt").write_text("[dibs.selectors]\npicky = mine:select\n")
+    Path("mine.py").write_text(f"def select(shape, worker):\n    {body}\n")
+    server = fleet.server("--selector", "picky", PYTHONPATH=os.getcwd())
+    fleet.worker("a")
+    fleet.worker("b")
+    assert server.sh("echo $DIBS_WORKER").wait(timeout=30).logs() == ("a\n" if trouble else "b\n")
+    reported = server.json("queue")["selector_trouble"]
+    assert trouble in reported if trouble else reported is None
