@@ -50,3 +50,13 @@ def test_a_cancelled_task_is_over_only_when_the_worker_has_given_it_back(windowe
 def test_a_lost_window_costs_no_lost_retries(windowed):
     windowed.worker(cpu=1, incarnation="another")
     assert windowed.jobs["quick"].failed == 1
+
+
+@pytest.mark.parametrize("claim", ["lease", "booking"])
+def test_a_worker_with_an_open_claim_gets_no_window(site, claim):
+    site.worker(cpu=2)
+    site.lease("held") if claim == "lease" else site.book("held", "0s", "1h")
+    site.submit("quick", tasks=100)
+    for _ in range(20):
+        site.finish(*site.running())
+    assert site.claims["held"].holds_room and not site.windowed

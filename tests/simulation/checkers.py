@@ -30,6 +30,8 @@ class Checkers:
         self._world.note("start", host.name, key)
         self._expect(key not in self.started, f"{key} started twice")
         self.started.add(key)
+        if start.files and start.files.prepare and "WORLD_SIZE" not in start.variables:
+            self._expect(key in host.prepared, f"{key} started where it had not prepared")
         attempts = self._rows(
             "SELECT number, worker, ended_at FROM attempts WHERE job = ? AND position = ?", *key[:2]
         )
@@ -75,7 +77,8 @@ class Checkers:
                 ended = key in self._endings and (reason is None) == (self._endings[key] is None)
                 self._expect(ended, f"{key} has a result that its process did not give")
             else:
-                self._expect(detail == "it did not reach its worker", f"{key} has a result and never ran")
+                explained = reason == Reason.PREPARE or detail == "it did not reach its worker"
+                self._expect(explained, f"{key} has a result and never ran")
         self._results = results
 
     def _check_room(self):
@@ -98,8 +101,8 @@ class Checkers:
             )
 
     def drained(self):
-        return not self._rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and not any(
-            host.processes for host in self._world.hosts.values()
+        return not self._rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and all(
+            host.is_idle() for host in self._world.hosts.values()
         )
 
     def at_the_end(self):

@@ -1,7 +1,7 @@
 """Servers and workers: the production logic, around fake processes."""
 
 from dibs.model.errors import StoreError
-from dibs.model.messages import Disown, Hello, Limit, Result, Start, Stop
+from dibs.model.messages import Discard, Disown, Hello, Limit, Result, Start, Stop
 from dibs.model.packets import Lead
 from dibs.model.records import Machine, Outcome
 from dibs.model.resources import Device
@@ -76,6 +76,7 @@ class Host:
         self.total = (("cpu", world.rng.choice([1000, 2000, 4000])),)
         self.devices = (Device("0"),) * world.rng.randint(0, 1)
         self.processes, self._journal = {}, {}
+        self._preparing, self.prepared = {}, set()
         self._skew_ms, self._boots = world.rng.randint(-(10**10), 10**10), 0
         self._agent = self._uplink = None
         self._cancel_timer = lambda: None
@@ -102,6 +103,8 @@ class Host:
         self._speak()
 
     def kill_worker(self):
+        for key in [*self._preparing, *self.prepared]:
+            self._forget(key)
         self._agent = self._uplink = None
 
     def reboot(self):
@@ -141,8 +144,16 @@ class Host:
 
     def _keepers(self, orders):
         for order in orders:
-            if isinstance(order, Start):
+            if isinstance(order, Start) and order.prepare_only:
+                self._prepare(order.key)
+            elif isinstance(order, Discard):
+                self._forget(order.key)
+            elif isinstance(order, Stop) and order.key not in self.processes:
+                self._forget(order.key)
+                self._agent.gave_up(order.key)
+            elif isinstance(order, Start):
                 self._checkers.process_starting(self, order)
+                self._forget(order.key)
                 self.processes[order.key] = order, self._clock(), lambda: None
                 run_ms, failing = int(order.argv[1]), self._world.rng.random() < 0.1
                 if order.limit_ms and run_ms > order.limit_ms:
@@ -158,6 +169,26 @@ class Host:
                 )
             else:
                 assert isinstance(order, Limit)
+
+    def _prepare(self, key):
+        def done():
+            del self._preparing[key]
+            if self._world.rng.random() < 0.1:
+                result = Result(key, self._clock(), Outcome(self._clock(), Reason.PREPARE))
+                self._keepers(self._agent.ended(result, self._clock()))
+            else:
+                self.prepared.add(key)
+                self._agent.prepared(key)
+            self._speak()
+
+        self._preparing[key] = self._world.later(self._world.rng.choice([1, 300, 8000]), done)
+
+    def _forget(self, key):
+        self._preparing.pop(key, lambda: None)()
+        self.prepared.discard(key)
+
+    def is_idle(self):
+        return not (self.processes or self._preparing or self.prepared)
 
     def _end_in(self, key, delay_ms, reason):
         start, started_at, cancel = self.processes[key]

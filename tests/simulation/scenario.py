@@ -112,6 +112,8 @@ class Scenario:
         ]
         for extra in rng.sample(extras, 2):
             options |= extra
+        if rng.random() < 0.3:
+            options["prepare"] = "true"
         if rng.random() < 0.15:  # Short enough for a window.
             run_ms, options = 10, {"array": "1-40"}
         return JobSpec(command=["sleep", str(run_ms)], grace="1s", **options)

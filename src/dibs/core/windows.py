@@ -71,7 +71,7 @@ class Windows:
             ):
                 self._close(list(self._open))
             elif self._turn.changes.claims or self._reach(terms) > self._first_booking:
-                self._close([w for w in self._open if w.calendar.starts_before(self._reach(terms))])
+                self._close([w for w in self._open if self._claimed(w, terms)])
                 self._first_booking = min(
                     (w.calendar[0].start for w in self._open if w.calendar), default=_NO_BOOKING
                 )
@@ -88,6 +88,11 @@ class Windows:
     def _reach(self, terms: Terms) -> int:
         """The latest that a task which is windowed now could end."""
         return self._turn.now + _LATEST_START_MS + terms.claim_ms
+
+    def _claimed(self, worker: Worker, terms: Terms) -> bool:
+        """The worker cannot tell a task in a claim from any other, and would replace it from the window."""
+        is_open = any(run.is_claim for run in worker.runs.values())
+        return is_open or worker.calendar.starts_before(self._reach(terms))
 
     def _alone(self, terms: Terms) -> bool:
         lanes = self._queue.lanes
@@ -110,10 +115,7 @@ class Windows:
             or terms.cache
         ):
             return
-        if (
-            worker.calendar.starts_before(self._reach(terms))
-            or min(self._fleet.pools_left.values(), default=0) < 0
-        ):
+        if self._claimed(worker, terms) or min(self._fleet.pools_left.values(), default=0) < 0:
             return
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.
