@@ -4,13 +4,15 @@ import os
 import platform
 import sys
 
-from benchmarks import bookings, core, fleet, live, replays
+from benchmarks import bookings, core, files, fleet, live, replays
 
 BENCHMARKS = {
     "throughput": live.throughput,
     "array": live.million_task_array,
     "start-up": live.start_up,
     "fleet": fleet.protocol_level_workers,
+    "overlap": files.overlap,
+    "large-input": files.large_input,
     "queue-length": core.queue_length,
     "rescan": core.against_rescan,
     "shapes": core.shapes,
