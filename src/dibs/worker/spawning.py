@@ -83,7 +83,9 @@ class Process:
             with accounts.acting_as(self.account):
                 os.chdir(cwd)
         except OSError as error:
-            raise SpawnError(f"cannot enter the folder {cwd}: {error.strerror}") from None
+            lacking = isinstance(error, FileNotFoundError) and not private
+            hint = "; to send your folder with the job, use --snapshot" if lacking else ""
+            raise SpawnError(f"cannot enter the folder {cwd[:800]}: {error.strerror}{hint}") from None
         stack.callback(os.chdir, "/")
 
     def make_workspace(self) -> None:
