@@ -24,6 +24,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     folder: str
     """The submitter's. Relative paths start here."""
     umask: int
+    launcher: Sequence[str] = ()
+    """Words that go before the command. They have no placeholders, and are not shown."""
     cwd: str = ""
     shell: bool = False
     stdin: str | None = None

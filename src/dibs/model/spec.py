@@ -14,6 +14,8 @@ class JobSpec(Needs, kw_only=True):
     """A job. The fields follow the options of `dibs submit`, but files come already read."""
 
     command: list[str]
+    launcher: list[str] = field(default_factory=list)
+    """A program that is run in the command's place, with the command as its last arguments."""
     folder: str = "/"
     """The submitter's. The job runs here unless it has a `cwd`, and relative paths start here."""
     cwd: str | None = None

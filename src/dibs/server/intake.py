@@ -227,7 +227,7 @@ def _warning(text: str) -> tuple[str, int]:
 def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
     if not spec.command or not spec.command[0].strip():
         raise InvalidError("the command is empty")
-    _check_text("the command", [*spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
+    _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
     if not spec.folder.startswith("/"):
         raise InvalidError(f"folder: {brief(spec.folder)} is not an absolute path")
     kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
@@ -243,6 +243,7 @@ def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
         raise InvalidError("a job on a terminal has one task, and no stdin")
     program = Program(
         command=spec.command,
+        launcher=tuple(spec.launcher),
         folder=spec.folder,
         umask=spec.umask & 0o777,
         cwd=spec.cwd or "",

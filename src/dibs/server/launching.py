@@ -60,7 +60,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     return Start(
         key=attempt.key,
         grant=attempt.grant,
-        argv=program.argv(values),
+        argv=[*program.launcher, *program.argv(values)],
         cwd=program.path(program.cwd, values),
         environment=programs.environment(stored.environment),
         variables=variables,

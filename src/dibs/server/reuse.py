@@ -64,6 +64,7 @@ class Reuse:
         values = stored.program.values(stored.indices[position], store.programs.item(span.job, position))
         parts: list[object] = [
             None if self._site.settings.share_cache else span.terms.user,
+            *stored.program.launcher,
             *(stored.program.argv(values), files.prepare, values, stored.program.task_stdin(values)),
             store.programs.environment(stored.environment),
             *(files.subfolder, sorted(files.outputs), files.image_id or files.image),
