@@ -95,9 +95,18 @@ _job_options = together(
 @click.option(
     "--file", "path", metavar="FILE", type=_FILE, help="Queue the steps of a TOML, YAML or JSON file."
 )
+@click.option(
+    "--sbatch",
+    "script",
+    metavar="SCRIPT",
+    type=_FILE,
+    help="Queue a Slurm batch script, with COMMAND as its arguments. These options win over its own.",
+)
 @json_option
 @_job_options
-def submit(path: str | None, as_json: bool, dry_run: bool, command: tuple[str, ...], **job: Any) -> None:
+def submit(
+    path: str | None, script: str | None, as_json: bool, dry_run: bool, command: tuple[str, ...], **job: Any
+) -> None:
     """Queue a job and print its id.
 
     \b
@@ -107,10 +116,22 @@ def submit(path: str | None, as_json: bool, dry_run: bool, command: tuple[str, .
       dibs submit --each-row samples.csv --shell -- 'align {reads} > {sample}.bam'
       dibs submit --after 12 -- ./report
       dibs submit --file jobs.toml
+      dibs submit --sbatch train.sh --time 4h -- --epochs 10
     """
+    if path and script is not None:
+        raise InvalidError("give --sbatch or --file, not both")
     if path and command:
         raise InvalidError("give a command or --file, not both")
-    call = handles.submit_file(path, given(job)) if path else _one_step(command, job)
+    if script is None:
+        call = handles.submit_file(path, given(job)) if path else _one_step(command, job)
+    else:
+        from dibs.integrations.sbatch.job import submission
+
+        _check_stdin(job)
+        call, notes, test_only = submission(script, command, given(job), connect())
+        dry_run |= test_only
+        for note in notes:
+            output.note(f"note: {note}")
     if dry_run:
         _preview(call, as_json)
         return
@@ -127,10 +148,14 @@ def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> 
         raise InvalidError(
             "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
         )
-    if job["stdin"] == "-":
-        raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
+    _check_stdin(job)
     body = {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
     return Call("POST", "/workflows", body=body)
+
+
+def _check_stdin(job: dict[str, Any]) -> None:
+    if job["stdin"] == "-":
+        raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
 
 
 def _send(connection: Connection, call: Call) -> dict[str, Json]:

@@ -151,8 +151,12 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
         fields["command"] = _words(command, shell=bool(options.get("shell")))
     if "cron" in fields:
         fields.setdefault("timezone", local_zone())
+    return fields | {"folder": pack(folder()), "umask": _umask()}
+
+
+def folder() -> str:
     try:
-        return fields | {"folder": pack(os.getcwd()), "umask": _umask()}
+        return os.getcwd()
     except FileNotFoundError:
         raise InvalidError("the current folder has been deleted") from None
 

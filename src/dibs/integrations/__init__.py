@@ -1,0 +1,1 @@
+"""Fits dibs to the tools that people already use."""

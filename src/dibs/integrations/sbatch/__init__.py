@@ -1,0 +1,1 @@
+"""Runs Slurm's batch scripts as they are: `dibs submit --sbatch`."""

@@ -1,0 +1,225 @@
+"""Makes a job of a batch script."""
+
+import os
+import re
+import shutil
+import socket
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from dibs.client import calls, options
+from dibs.client.calls import Call
+from dibs.client.connection import Connection
+from dibs.integrations.sbatch import directives, launcher, values
+from dibs.integrations.sbatch.allocation import Allocation
+from dibs.integrations.sbatch.request import Request
+from dibs.model import limits
+from dibs.model.decoding import read_bytes
+from dibs.model.errors import InvalidError, at
+from dibs.model.text import brief, printable
+from dibs.model.units import SECOND, parse_duration
+
+_NOT_WITH = ("each_line", "each_row", "each_worker", "shell")
+_OF_ANOTHER_JOB = re.compile(
+    r"DIBS_SBATCH.*|SLURMD_NODENAME|SLURM_(ARRAY_|JOB|STEP|N[A-Z]|CPUS_|MEM_PER|GPU|TASK|RESTART|EXPORT).*"
+)
+"""What a script that is submitted from inside a job must not take for its own."""
+_MISSING = re.compile(r"^[^#\n]*?\b(sbatch|scancel|squeue|sacct|scontrol +(?!show|-)\w+) ", re.MULTILINE)
+_SITE_VARIABLES = {"partition": "SLURM_JOB_PARTITION", "account": "SLURM_JOB_ACCOUNT", "qos": "SLURM_JOB_QOS"}
+_COMPARED_TASKS = 500
+
+
+class Submission(NamedTuple):
+    call: Call
+    notes: list[str]
+    test_only: bool
+
+
+def submission(
+    path: str, arguments: Sequence[str], flags: Mapping[str, Any], connection: Connection
+) -> Submission:
+    """`flags` are dibs's own options, which win over the script's."""
+    for flag in (flag for flag in _NOT_WITH if flag in flags):
+        raise InvalidError(f"--sbatch and --{flag.replace('_', '-')} cannot be used together")
+    if path != "-" and not os.path.exists(path):
+        path = shutil.which(path, os.R_OK) or path
+    script = directives.read_script(path)
+    with at(path):
+        request = Request(path, directives.parse(script, os.environ), flags)
+        _review(request, script)
+    allocation = Allocation(request, connection.call(calls.workers()))
+    if allocation.nodes > 1 and {"snapshot", "input"} & flags.keys():
+        raise InvalidError("a script on many nodes needs a folder that they share, and not a private one")
+
+    name = (
+        flags.get("name") or request.text("job-name") or ("sbatch" if path == "-" else os.path.basename(path))
+    )
+    with at("array"):
+        array = values.array(flags["array"]) if "array" in flags else None
+    array = array or request.get("array", values.array)
+    job: dict[str, Any] = _policy(request) | {"name": printable(name)[: limits.NAME_CHARS]}
+    if array:
+        job |= {"array": str(array), "max_running": array.max_running}
+    warned = _warning(request, job)
+    exported, job["clean_env"] = _exported(request)
+    job |= allocation.options()
+    job |= _dependencies(request, job["name"], array, connection)
+
+    output = request.text("output") or ("slurm-%A_%a.out" if array else "slurm-%j.out")
+    settings: dict[str, launcher.Setting] = {
+        "output": _file(output),
+        "error": _file(request.text("error") or output),
+        "input": _file(request.text("input")),
+        "append": request.get("open-mode", _appends) or False,
+        "tasks": allocation.tasks,
+        "share_cpus": allocation.shares_cpus,
+        "fill_cpus": allocation.fills_cpus,
+        **warned,
+    }
+    variables = exported | _variables(request, name) | allocation.variables()
+    variables |= array.variables() if array else {}
+    job["env"] = variables | launcher.variables(script, settings)
+    for flag, value in flags.items():
+        if flag in ("env", "resource"):
+            with at(flag):
+                job[flag] |= options.pairs(value)
+        elif flag not in ("array", "nodes", "signal"):
+            job[flag] = value
+
+    command = [path, *arguments]
+    if array:
+        command = [word.replace("{}", "{{}}") for word in command]
+    spec = options.spec(command, job) | {"launcher": launcher.COMMAND}
+    inherited = {
+        name: text for name, text in options.environment().items() if not _OF_ANOTHER_JOB.match(name)
+    }
+    body = {"steps": {"": spec}, "environment": inherited}
+    return Submission(Call("POST", "/workflows", body=body), request.notes, "test-only" in request)
+
+
+def _review(request: Request, script: str) -> None:
+    """Refuses or notes what will not go as it does on Slurm."""
+    lines = [line for _, line in directives.header(script)]
+    foreign = next((line.split()[0] for line in lines if re.match(r"#(PBS|BSUB)\s", line)), None)
+    if foreign and "ignore-pbs" not in request:
+        if not any(line.startswith("#SBATCH") for line in lines):
+            raise InvalidError(
+                f"dibs does not support {foreign} lines", "set SBATCH_IGNORE_PBS=1 to pass over them"
+            )
+        request.notes.append(f"its {foreign} lines are ignored")
+    if ignored := [f"--{name}" for name in request.directives if name in directives.SITE_ONLY]:
+        request.notes.append(f"ignored, as only a Slurm site acts on them: {', '.join(ignored)}")
+    if missing := sorted({" ".join(found.split()) for found in _MISSING.findall(script)}):
+        request.notes.append(f"the script mentions {', '.join(missing)}, which dibs does not provide")
+
+
+def _policy(request: Request) -> dict[str, Any]:
+    request.get("begin", _only_now)
+    limit = request.get("time", values.minutes)
+    nice = request.get("nice", lambda text: values.integer(text or "100"))
+    priority = request.get("priority", values.integer)
+    if priority is None and nice is not None:
+        priority = max(-limits.PRIORITY, -nice)
+    return {
+        "time": limit and f"{limit}m",
+        "priority": priority,
+        "hold": "hold" in request,
+        "preemptible": "requeue" in request,
+        "lost_retries": 0 if "no-requeue" in request else None,
+        "cwd": request.text("chdir") or None,
+    }
+
+
+def _only_now(text: str) -> None:
+    if not re.fullmatch(r"now(\+0+[a-z]*)?", text.lower()):
+        raise InvalidError("dibs does not support a later start", "book that time, and give --booking")
+
+
+def _appends(text: str) -> bool:
+    if not text.lower().startswith(("a", "t")):
+        raise InvalidError(f"{brief(text)} is neither append nor truncate")
+    return text.lower().startswith("a")
+
+
+def _file(pattern: str) -> str:
+    # Left as it is, ~ would be made as a folder.
+    return os.devnull if pattern.lower() == "none" else os.path.expanduser(pattern)
+
+
+def _warning(request: Request, job: dict[str, Any]) -> dict[str, launcher.Setting]:
+    """Gives the job its warning, and says whom the launcher is to pass it to."""
+    asked, flag = request.get("signal", values.warning), request.flags.get("signal")
+    warned = "either" if asked is None else "script" if asked.to_script else "steps"
+    if flag:
+        name, _, lead = flag.partition("@")
+        job["signal"] = f"{launcher.CARRIER}@{lead}" if lead else flag
+        with at("signal"):
+            return {"signal": values.signal_number(name), "warned": warned}
+    limit = request.flags.get("time") or job["time"]
+    if asked and limit:
+        with at("time"):
+            lead_ms = max(0, min(asked.lead_s * SECOND, parse_duration(limit) - SECOND))
+        job["signal"] = f"{launcher.CARRIER}@{lead_ms}ms"
+        return {"signal": asked.number, "warned": warned}
+    if asked:
+        request.notes.append("--signal is ignored, since the job has no --time")
+    return {"signal": ""}
+
+
+def _exported(request: Request) -> tuple[dict[str, object], bool]:
+    """The variables that are named, and whether the others are left behind."""
+    text = request.text("export") or ("" if "export-file" in request else "ALL")
+    entries = [
+        re.sub(r"""(["'])(.*?)\1""", r"\2", one) for one in re.findall(r"""(?:".*?"|'.*?'|[^,])+""", text)
+    ]
+    clean = not any(entry.upper() == "ALL" for entry in entries)
+    own = {name: value for name, value in os.environ.items() if not _OF_ANOTHER_JOB.match(name)}
+    found: dict[str, object] = {name: own[name] for name in own if clean and name.startswith("SLURM_")}
+    for entry in [*(request.get("export-file", _entries_in) or ()), *entries]:
+        name, valued, value = entry.partition("=")
+        if valued or name in own:
+            found[name] = value if valued else own[name]
+    return found, clean
+
+
+def _entries_in(path: str) -> list[str]:
+    content = read_bytes(f"/dev/fd/{path}" if path.isdecimal() else path, directives.SCRIPT_BYTES)
+    return os.fsdecode(content).split("\0")
+
+
+def _variables(request: Request, name: str) -> dict[str, object]:
+    return {
+        "SLURM_JOB_NAME": name,
+        "SLURM_SUBMIT_DIR": options.folder(),
+        "SLURM_SUBMIT_HOST": socket.gethostname(),
+        "SLURM_CLUSTER_NAME": "dibs",
+        "SLURM_JOB_PARTITION": "dibs",
+        **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), 0),
+        **{
+            variable: request.text(option).partition(",")[0]
+            for option, variable in _SITE_VARIABLES.items()
+            if option in request
+        },
+        **({"SLURM_DISTRIBUTION": request.text("distribution")} if "distribution" in request else {}),
+    }
+
+
+def _dependencies(
+    request: Request, name: str, array: values.Array | None, connection: Connection
+) -> dict[str, list[str]]:
+    def read(text: str) -> dict[str, list[str]]:
+        found = values.dependencies(text)
+        for upstream in found.get("after_each", ()):
+            # Slurm pairs tasks by their indices, and dibs by their positions.
+            theirs = islice(connection.pages(calls.tasks(upstream, None)), _COMPARED_TASKS)
+            own = (index for part in (array.ranges if array else ()) for index in part)
+            if any(task["index"] != index for task, index in zip(theirs, own, strict=False)):
+                raise InvalidError(f"dibs does not support aftercorr on job {upstream}, whose indices differ")
+        if found.pop("singleton", None) is not None:
+            user = connection.call(Call("GET", "/whoami"))["user"]
+            live = connection.pages(calls.jobs(False, None, user, None))
+            found.setdefault("after_any", []).extend(job["id"] for job in live if job["name"] == name)
+        return found
+
+    return request.get("dependency", read) or {}

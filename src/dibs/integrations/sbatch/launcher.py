@@ -1,0 +1,44 @@
+"""Packs a script with the shell code that runs it, so that a job needs nothing of dibs on its worker.
+
+All of it travels in the job's environment, which other accounts cannot read as they can a command line.
+"""
+
+import shlex
+from collections.abc import Mapping
+from importlib import resources
+
+from dibs.integrations.sbatch import values
+
+# With -p, bash reads no start-up file and defines no inherited function, but passes both on.
+COMMAND = ["/bin/bash", "-p", "-c", 'eval "$DIBS_SBATCH"', "sbatch"]
+CARRIER = "USR1"
+"""The warning that dibs sends to the launcher, which passes on the one that the script asked for."""
+_PART_CHARS = 30_000
+"""Linux takes at most 128 KiB in one variable."""
+_MEETING_S = 120
+"""Twice as long as NFS may hide a new file."""
+
+Setting = str | int | list[int]
+
+
+def variables(script: str, settings: Mapping[str, Setting]) -> dict[str, str]:
+    parts = [script[at : at + _PART_CHARS] for at in range(0, len(script), _PART_CHARS)]
+    known = {**settings, "parts": len(parts), "indices": values.INDICES, "meeting_s": _MEETING_S}
+    assignments = "".join(f"_{name}={_word(value)}\n" for name, value in known.items())
+    return {
+        "DIBS_SBATCH": assignments + _code("common", "launch"),
+        "DIBS_SBATCH_SRUN": _code("srun_options", "srun_room", "srun"),
+        "DIBS_SBATCH_SCONTROL": _code("scontrol"),
+        **{f"DIBS_SBATCH_SCRIPT_{number}": part for number, part in enumerate(parts)},
+    }
+
+
+def _word(value: Setting) -> str:
+    if isinstance(value, list):
+        return f"({' '.join(map(str, value))})"
+    return shlex.quote(value) if isinstance(value, str) else str(int(value))
+
+
+def _code(*names: str) -> str:
+    folder = resources.files(__package__) / "shell"
+    return "".join((folder / f"{name}.sh").read_text() for name in names)

@@ -1,0 +1,55 @@
+"""What a script asks for, less what dibs's own flags overrule."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from dibs.integrations.sbatch.directives import Directives
+from dibs.model.errors import at
+
+T = TypeVar("T")
+
+_DEPENDENCY = ("dependency",)
+_GPUS = ("gpus", "gpus-per-node", "gpus-per-task")
+_OVERRULED = {
+    "after": _DEPENDENCY,
+    "after_any": _DEPENDENCY,
+    "after_each": _DEPENDENCY,
+    "array": ("array",),
+    "booking": ("begin",),
+    "cpu": ("exclusive", "mincpus"),
+    "cwd": ("chdir",),
+    "device": _GPUS,
+    "disk": ("tmp",),
+    "gpu": _GPUS,
+    "gpu_mem": _GPUS,
+    "mem": ("mem", "mem-per-cpu", "mem-per-gpu"),
+    "name": ("job-name",),
+    "nodes": ("nodes",),
+    "prefer": ("prefer",),
+    "priority": ("nice", "priority"),
+    "require": ("constraint", "exclude", "nodefile", "nodelist"),
+    "stdin": ("input",),
+    "time": ("time",),
+}
+
+
+class Request:
+    def __init__(self, path: str, directives: Directives, flags: Mapping[str, Any]) -> None:
+        overruled = {name for flag in flags for name in _OVERRULED.get(flag, ())}
+        self.directives = {name: one for name, one in directives.items() if name not in overruled}
+        self.flags = flags
+        self.notes: list[str] = []
+        self._path = path
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.directives
+
+    def get(self, name: str, read: Callable[[str], T]) -> T | None:
+        """An error in reading it names the option and where it was written."""
+        if (directive := self.directives.get(name)) is None:
+            return None
+        with at(f"{self._path}: {directive.place}: --{name}"):
+            return read(directive.value)
+
+    def text(self, name: str) -> str:
+        return self.get(name, str) or ""

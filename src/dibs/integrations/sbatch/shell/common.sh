@@ -1,0 +1,151 @@
+# What a job's first process and its srun both need. All of this is for bash 4.2 and the basic utilities,
+# because a job may be unable to reach any Python.
+
+fail() {
+    echo "${0##*/}: error: $*" >&2
+    exit 1
+}
+
+# Like wait, but a trapped signal does not end it.
+await() {
+    local status
+    while wait "$1"; status=$?; ((status > 128)) && kill -0 "$1"; do :; done
+    # It may have ended while the trap ran.
+    ((status > 128)) && { wait "$1"; status=$?; }
+    return "$status"
+} 2>/dev/null
+
+# Opening a folder makes an NFS client forget what it thought was not in it.
+refresh() { true 2>/dev/null <"${1:-$_steps}"; }
+
+# Fills the filename pattern $1 for step $2, task $3 and node $4.
+file_name() {
+    local rest=$1 name= value width
+    [[ $rest == *\\* ]] && printf %s "${rest//\\/}" && return
+    while [[ $rest =~ ^([^%]*)%([0-9]*)(.)(.*)$ ]]; do
+        name+=${BASH_REMATCH[1]} width=$((10#0${BASH_REMATCH[2]})) rest=${BASH_REMATCH[4]}
+        ((width > 10)) && width=10
+        case ${BASH_REMATCH[3]} in
+        %) value=% ;;
+        A) printf -v value %0*d "$width" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" ;;
+        a) printf -v value %0*d "$width" "${SLURM_ARRAY_TASK_ID:-4294967294}" ;;
+        j) printf -v value %0*d "$width" "$SLURM_JOB_ID" ;;
+        J)
+            printf -v value %0*d "$width" "$SLURM_JOB_ID"
+            [[ $2 == batch ]] || value+=.$2
+            ;;
+        s) if [[ $2 == batch ]]; then value=$2; else printf -v value %0*d "$width" "$2"; fi ;;
+        t) printf -v value %0*d "$width" "$3" ;;
+        n) printf -v value %0*d "$width" "${4:-0}" ;;
+        N) value=${_hosts[${4:-0}]} ;;
+        u) value=$SLURM_JOB_USER ;;
+        x) value=$SLURM_JOB_NAME ;;
+        *) value=%${BASH_REMATCH[2]}${BASH_REMATCH[3]} ;;
+        esac
+        name+=$value
+    done
+    printf %s "$name$rest"
+}
+
+# Makes the file $1, and empties it unless $2 is 1.
+open_file() {
+    [[ $1 != ?*/* || -d ${1%/*} ]] || mkdir -p -- "${1%/*}"
+    if (($2)); then true >>"$1"; else true >"$1"; fi || fail "cannot write its output to $1"
+}
+
+# Sends signal $1 to all that this node runs for step $2, which may be a pattern.
+signal_tasks() {
+    local task
+    for task in "$_folder"/running/$2.*; do kill -"$1" -- -"${task##*.}"; done
+} 2>/dev/null
+
+# Runs this node's tasks of step $1, and gives the highest of their statuses.
+run_tasks() {
+    local step=$1 line lines=() pids=() pid status highest=0
+    trap : TERM INT HUP USR1 USR2
+    mapfile -t lines <"$_steps/$step/tasks.$_node"
+    for line in "${lines[@]}"; do
+        eval "set -- $line"
+        if (($1 == 0 && _node == 0)); then run_task "$step" "$@" <&0 & else run_task "$step" "$@" & fi
+        pids+=($!)
+    done
+    for pid in "${pids[@]}"; do
+        await "$pid"
+        status=$?
+        ((status > highest)) && highest=$status
+    done
+    return "$highest"
+}
+
+# Step, task, its GPUs as places among this node's, its three files, its label, and then its variables.
+run_task() {
+    local step=$1 task=$2 places=$3 label=$7 place devices= pid status
+    trap : TERM INT HUP USR1 USR2
+    [[ ! $4 ]] || exec <"$4" || return
+    [[ ! $5 ]] || exec >>"$5" || return
+    [[ ! $6 ]] || exec 2>>"$6" || return
+    shift 7
+    if [[ $places ]]; then
+        for place in ${places//[,-]/ }; do devices+=,${_devices[place]}; done
+        set -- "$@" "CUDA_VISIBLE_DEVICES=${devices#,}"
+    fi
+    if [[ $label ]]; then
+        local pipes=$_folder/label.$step.$task
+        mkfifo "$pipes".{1,2}
+        put_label "$label" <"$pipes.1" &
+        put_label "$label" <"$pipes.2" >&2 &
+        exec >"$pipes.1" 2>"$pipes.2"
+    fi
+    set -m # A group of its own, so that a signal reaches all of it.
+    (
+        trap - INT QUIT
+        exec env -i "${_of_node[@]}" "$BASH" -p "$_steps/$step/command" "$@" "SLURM_TASK_PID=$BASHPID"
+    ) <&0 9>&- &
+    pid=$!
+    set +m
+    true >"$_folder/running/$step.$pid"
+    [[ -e $_steps/$step/failed ]] && signal_tasks KILL "$step"
+    await "$pid"
+    status=$?
+    kill -KILL -- -"$pid" 2>/dev/null
+    rm -f "$_folder/running/$step.$pid"
+    if ((status)) && [[ -e $_steps/$step/together ]]; then
+        true >"$_steps/$step/failed"
+        signal_tasks KILL "$step"
+    fi
+    if [[ $label ]]; then
+        exec >/dev/null 2>&1
+        wait
+        rm -f "$pipes".{1,2}
+    fi
+    ((status)) && echo "srun: error: ${_hosts[_node]}: task $task: Exited with exit code $status" >&9
+    return "$status"
+} 9>&2
+
+put_label() {
+    local line
+    trap '' TERM INT HUP USR1 USR2
+    while IFS= read -r line || [[ $line ]]; do printf '%s%s\n' "$1" "$line"; done
+}
+
+# Prints each host of a list such as gpu[01-03,7],atlas.
+expand_hosts() {
+    local rest=$1 one part number
+    while [[ $rest =~ ^[,[:space:]]*(([^][,[:space:]]|\[[^][]*\])+)(.*)$ ]]; do
+        one=${BASH_REMATCH[1]} rest=${BASH_REMATCH[3]}
+        if [[ ! $one =~ ^([^[]*)\[([^]]*)\](.*)$ ]]; then
+            echo "$one"
+            continue
+        fi
+        set -- "${BASH_REMATCH[@]:1}"
+        for part in ${2//,/ }; do
+            [[ $part =~ ^[0-9]{1,9}(-[0-9]{1,9})?$ ]] || fail "$one is not a list of hosts"
+            local first=${part%-*} last=${part#*-}
+            for ((number = 10#$first; number <= 10#$last; number++)); do
+                printf -v part %0*d "${#first}" "$number"
+                expand_hosts "$1$part$3"
+            done
+        done
+    done
+    [[ $rest != *[][]* ]] || fail "$rest is not a list of hosts"
+}

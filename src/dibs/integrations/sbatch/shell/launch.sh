@@ -1,0 +1,195 @@
+# The first process of a job: unpacks the script and its commands, and runs it as slurmd would.
+# It follows common.sh and the job's settings. Global names begin with _, to spare the script's variables.
+
+_own_path=$PATH
+PATH=/usr/bin:/bin:$PATH
+
+make_folder() {
+    local parent
+    for parent in "${TMPDIR:-/tmp}" /tmp /var/tmp /dev/shm "$PWD"; do
+        _folder=$(mktemp -d "$parent/dibs-sbatch.XXXXXX" 2>/dev/null) || continue
+        : >"$_folder/slurm_script" && chmod 700 "$_folder/slurm_script"
+        # Not so on a file system that is mounted noexec.
+        [[ $_folder == /* && -x $_folder/slurm_script ]] && return
+        rm -rf "$_folder"
+    done
+    fail "there is no temporary folder in which the script may run; set TMPDIR to one"
+}
+
+unpack() {
+    local part name
+    mkdir "$_folder"/{bin,held,running,steps}
+    for ((part = 0; part < _parts; part++)); do
+        name=DIBS_SBATCH_SCRIPT_$part
+        printf %s "${!name}"
+    done >"$_folder/slurm_script" || fail "cannot write to $_folder"
+    for name in srun scontrol; do
+        part=DIBS_SBATCH_${name^^}
+        printf '#!%s -p\n. %q\n%s' "$BASH" "$_folder/job.sh" "${!part}" >"$_folder/bin/$name"
+    done
+    # A real scancel would take this job's id for one of Slurm's.
+    printf '#!/bin/sh\necho "scancel: error: dibs does not provide it; use dibs cancel" >&2\nexit 1\n' \
+        >"$_folder/bin/scancel"
+    chmod 700 "$_folder"/bin/*
+    unset "${!DIBS_SBATCH@}"
+}
+
+describe_job() {
+    local name cpus=${DIBS_CPU%.*}
+    HOSTNAME=$(uname -n) # It may be the submitter's.
+    _cpus=$((cpus > 0 ? cpus : 1)) _node=0 _hosts=("${HOSTNAME%%.*}") _steps=$_folder/steps
+    IFS=, read -ra _devices <<<"$CUDA_VISIBLE_DEVICES"
+    if ((${#_tasks[@]} > 1)); then
+        IFS=, read -ra _hosts <<<"$DIBS_NODES"
+        _node=$DIBS_TASK_INDEX _steps=$PWD/.dibs-sbatch-$DIBS_JOB_ID-$DIBS_ATTEMPT
+        # These describe one process for each node, and srun's tasks would take them for their own.
+        unset RANK WORLD_SIZE NODE_RANK NNODES MASTER_ADDR MASTER_PORT "${!PET_@}"
+    fi
+    export SLURM_JOB_ID=$DIBS_JOB_ID
+    if [[ $SLURM_ARRAY_TASK_COUNT ]]; then
+        export SLURM_ARRAY_JOB_ID=$DIBS_JOB_ID SLURM_ARRAY_TASK_ID=$DIBS_TASK_INDEX
+        SLURM_JOB_ID=$((DIBS_JOB_ID * _indices + DIBS_TASK_INDEX))
+    fi
+    SLURM_JOB_NODELIST=$(IFS=, && echo "${_hosts[*]}")
+    export SLURM_JOBID=$SLURM_JOB_ID SLURM_JOB_NODELIST SLURM_NODELIST=$SLURM_JOB_NODELIST
+    export SLURMD_NODENAME=${_hosts[_node]} SLURM_CPUS_ON_NODE=$_cpus SLURM_JOB_CPUS_PER_NODE=$_cpus
+    ((${#_hosts[@]} == 1)) || SLURM_JOB_CPUS_PER_NODE+="(x${#_hosts[@]})"
+    export SLURM_JOB_UID=$UID SLURM_JOB_GID=${GROUPS[0]} SLURM_JOB_USER=${USER:-$(id -un 2>/dev/null)}
+    ((_share_cpus)) && export SLURM_CPUS_PER_TASK=$((_cpus > _tasks[0] ? _cpus / _tasks[0] : 1))
+    ((_fill_cpus)) && export SLURM_TASKS_PER_NODE=$SLURM_JOB_CPUS_PER_NODE
+    ((DIBS_ATTEMPT > 1)) && export SLURM_RESTART_COUNT=$((DIBS_ATTEMPT - 1))
+    ((DIBS_MEM)) && [[ ! $SLURM_MEM_PER_CPU$SLURM_MEM_PER_GPU ]] && export SLURM_MEM_PER_NODE=$((DIBS_MEM >> 20))
+    ((${#_devices[@]})) && export SLURM_GPUS_ON_NODE=${#_devices[@]} SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES
+    _of_node=("CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES" "HOSTNAME=$HOSTNAME")
+    for name in "${!DIBS_@}"; do _of_node+=("$name=${!name}"); done
+    _output=$(file_name "$_output" batch 0) _error=$(file_name "$_error" batch 0)
+    _command=$1 _workdir=$PWD
+    {
+        declare -p _folder _cpus _node _hosts _steps _devices _tasks _of_node _output _error _command _workdir
+        declare -f
+    } >"$_folder/job.sh"
+}
+
+# Sets descriptor $1 to write both to the file $2 and to the job's log on descriptor $3.
+copy_output() {
+    open_file "$2" "$_append"
+    if [[ $2 == /dev/* && $2 != /dev/shm/* ]]; then
+        eval "exec $1>>\"\$2\""
+    else
+        eval "exec $1> >(trap '' TERM INT HUP; exec tee -a -- \"\$2\" >&$3 3>&-)"
+        _copiers+=($!)
+    fi
+}
+
+# A login shell sets its PATH anew, and so do some scripts.
+keep_commands_in_reach() {
+    {
+        if [[ $BASH_ENV ]]; then
+            printf 'BASH_ENV=%q\n[[ ! -r $BASH_ENV ]] || . "$BASH_ENV"\n' "$BASH_ENV"
+        else
+            echo 'unset BASH_ENV'
+        fi
+        printf '[[ $PATH == %q:* ]] || PATH=%q:$PATH\n' "$_folder/bin" "$_folder/bin"
+        printf 'command_not_found_handle() { [[ ! -f %q/$1 ]] || exec %q/"$@"\n' "$_folder/bin" "$_folder/bin"
+        echo 'echo "$0: line ${BASH_LINENO[0]}: $1: command not found" >&2; return 127; }'
+    } >"$_folder/start.sh"
+    export BASH_ENV=$_folder/start.sh
+}
+
+warn() {
+    local running=("$_folder"/running/*)
+    [[ $_warned == script ]] || signal_tasks "$_signal" '*'
+    if [[ $_script && ($_warned == script || ($_warned == either && ! -e ${running[0]})) ]]; then
+        kill -"$_signal" "$_script" 2>/dev/null
+    fi
+}
+
+run_script() {
+    local first status
+    read -r first <"$_folder/slurm_script"
+    [[ $first == *bash* ]] && keep_commands_in_reach
+    [[ $_input ]] && { exec <"$(file_name "$_input" batch 0)" || fail "cannot read its --input"; }
+    copy_output 3 "$_output" 1
+    if [[ $_error == "$_output" || $_error -ef $_output ]]; then exec 4>&3; else copy_output 4 "$_error" 2; fi
+    (
+        trap - INT QUIT
+        export PATH=$_folder/bin:$_own_path SLURM_TASK_PID=$BASHPID
+        exec "$_folder/slurm_script" "$@"
+    ) <&0 >&3 2>&4 3>&- 4>&- &
+    _script=$!
+    exec 3>&- 4>&-
+    await "$_script"
+    status=$?
+    # A container would end them with this process. What the script left running may hold them open.
+    for _ in {1..100}; do
+        kill -0 "${_copiers[@]}" 2>/dev/null || break
+        sleep 0.005
+    done
+    return "$status"
+}
+
+# The nodes of a job talk through its folder. A word is echoed, so that what an old job left deceives nobody.
+meet_other_nodes() {
+    local node word
+    rm -rf "$_steps" && mkdir -m 700 "$_steps" || fail "a job on many nodes must be able to write to $PWD"
+    for ((node = 1; node < ${#_hosts[@]}; node++)); do
+        until refresh && read -r word 2>/dev/null <"$_steps/here.$node"; do pause_for_node "$node"; done
+        echo "$word" >"$_steps/heard.$node"
+    done
+    for ((node = 1; node < ${#_hosts[@]}; node++)); do
+        until refresh && [[ -e $_steps/serving.$node ]]; do pause_for_node "$node"; done
+    done
+}
+
+serve_first_node() {
+    local word=$$.$RANDOM.$RANDOM heard letter step signal
+    until [[ $heard == "$word" ]]; do
+        pause_for_node 0
+        [[ -O $_steps && ! -L $_steps ]] || continue
+        { echo "$word" >"$_steps/here.$_node" && refresh && read -r heard <"$_steps/heard.$_node"; } 2>/dev/null
+    done
+    echo >"$_steps/serving.$_node"
+    while refresh && [[ -e $_steps/heard.$_node && ! -e $_folder/ending ]]; do
+        for letter in "$_steps/to.$_node".*; do
+            IFS=. read -r _ _ step signal <<<"${letter##*/}"
+            [[ -e $letter ]] && rm "$letter" || continue
+            if [[ $signal == BEGIN ]]; then
+                (
+                    run_tasks "$step" >>"$_steps/$step/out.$_node" 2>>"$_steps/$step/err.$_node"
+                    echo $? >"$_steps/$step/status.$_node"
+                ) 2>/dev/null &
+            else
+                signal_tasks "$signal" "$step"
+            fi
+        done
+        sleep 0.1
+    done 2>/dev/null
+}
+
+pause_for_node() {
+    [[ -e $_folder/ending ]] && exit 143
+    ((SECONDS < _meeting_s)) ||
+        fail "$PWD is not shared with ${_hosts[$1]}, and srun reaches other nodes through it; use --cwd"
+    sleep 0.1
+}
+
+clean_up() {
+    trap '' TERM # Another node's end may bring one just now.
+    rm -rf "$_folder"
+    ((_node)) || rm -rf "$_steps" 2>/dev/null
+}
+
+SECONDS=0 _node=0 _steps= _script= _copiers=()
+make_folder
+trap clean_up EXIT
+trap 'true >"$_folder/ending"' TERM
+[[ $_signal ]] && trap warn USR1
+unpack
+describe_job "$1"
+shift
+if ((_node)); then
+    serve_first_node
+    exit 0
+fi
+((${#_hosts[@]} == 1)) || meet_other_nodes
+run_script "$@"

@@ -1,0 +1,32 @@
+# The parts of scontrol that tell a script about its own job.
+
+while [[ $1 == -* ]]; do
+    [[ $1 == -o || $1 == --oneliner ]] && one_line=1
+    shift
+done
+[[ $3 == -* ]] && set -- "$1" "$2" "${@:4}"
+
+case "${1,,} ${2,,}" in
+"show hostname" | "show hostnames")
+    expand_hosts "${3-$SLURM_JOB_NODELIST}"
+    ;;
+"show job" | "show jobid" | "show job="* | "show jobid="*)
+    id=${3:-$SLURM_JOB_ID}
+    [[ $2 == *=* ]] && id=${2#*=}
+    [[ $id == "$SLURM_JOB_ID" || $id == "$DIBS_JOB_ID" || $id == "${DIBS_JOB_ID}_$DIBS_TASK_INDEX" ]] ||
+        fail "only this job can be shown; use dibs show $id"
+    [[ $_command == /* ]] || _command=$SLURM_SUBMIT_DIR/$_command
+    [[ $_output == /* ]] || _output=$_workdir/$_output
+    [[ $_error == /* ]] || _error=$_workdir/$_error
+    printf 'JobId=%s JobName=%s' "$SLURM_JOB_ID" "$SLURM_JOB_NAME"
+    for line in "JobState=RUNNING Restarts=${SLURM_RESTART_COUNT:-0}" "NodeList=$SLURM_JOB_NODELIST" \
+        "BatchHost=${_hosts[0]}" "NumNodes=${#_hosts[@]} NumCPUs=$((_cpus * ${#_hosts[@]}))" \
+        "Command=$_command" "WorkDir=$_workdir" "StdErr=$_error" "StdOut=$_output"; do
+        if [[ $one_line ]]; then printf ' %s' "$line"; else printf '\n   %s' "$line"; fi
+    done
+    echo
+    ;;
+*)
+    fail "dibs provides show hostnames and show job, and not: $*"
+    ;;
+esac

@@ -1,0 +1,151 @@
+# The last part of srun: writes down what each task of a step is to run, and sees them through.
+
+number_step() {
+    read -r step 2>/dev/null <"$_folder/last-step"
+    until mkdir "$_steps/${step:=0}" 2>/dev/null; do
+        [[ -d $_steps/$step ]] || fail "cannot write to $_steps"
+        ((step++))
+    done
+    echo "$step" >"$_folder/last-step"
+}
+
+# The environment goes in a file, since anyone may read a command line.
+write_command() {
+    local entry name odd=() wanted=,${given[export]:-ALL},
+    local IFS=,
+    for entry in ${given[export]}; do [[ $entry == *=* ]] && environment+=("$entry") wanted+=${entry%%=*},; done
+    for entry in "${environment[@]}"; do
+        name=${entry%%=*}
+        [[ $name == DIBS_* || $name == HOSTNAME || $entry == "${_of_node[0]}" ]] && continue
+        [[ ${wanted^^} == *,ALL,* || $name == SLURM* || $wanted == *,"$name",* ]] || continue
+        if [[ $name =~ ^[A-Za-z_][A-Za-z0-9_]*$ && ! $name =~ ^(SHELLOPTS|BASHOPTS|E?UID|PPID)$ ]]; then
+            printf 'export %q\n' "$entry"
+        else
+            odd+=("$entry")
+        fi
+    done
+    printf 'export "$@"\numask %s\nulimit -Ss %s\n' "$(umask)" "$(ulimit -Ss)"
+    printf 'cd -- %q && cd -- %q || exit\n' "$PWD" "${given[chdir]:-.}"
+    # srun also looks in the working folder, and gives 2 for a command that is nowhere.
+    printf 'set -- %q\n' "$1"
+    echo 'type -P -- "$1" >/dev/null || [[ $1 == /* ]] || set -- "./$1"'
+    echo '[[ $1 != */* || -e $1 ]] || { echo "srun: error: there is no program ${1#./}" >&2; exit 2; }'
+    printf 'exec '
+    ((minutes)) && printf '%q --foreground -k 30 %dm ' "$(type -P timeout)" "$minutes"
+    ((${#odd[@]})) && printf '%q ' "$(type -P env)" "${odd[@]}"
+    printf '"$1"'
+    shift
+    (($# == 0)) || printf ' %q' "$@"
+}
+
+# Sets file to the one of stream $1 that a task has, if it has one.
+task_file() {
+    file=${given[$1]}
+    [[ $1 == error && ! $file ]] && file=${given[output]}
+    case ${file,,} in '' | all) file= && return ;; none) file=/dev/null && return ;; esac
+    file=$(file_name "$file" "$step" "$task" "$slot")
+    [[ $file == /* ]] || file=${given[chdir]:-.}/$file
+    [[ $file == /* ]] || file=$PWD/$file
+    [[ $1 == input ]] || open_file "$file" "$appending"
+}
+
+write_tasks() {
+    local slot node rank task=0 first=0 hosts= own gpus stream file files label= ids gtids input=
+    local spread=$(tasks_per_node) last=$((ntasks - 1))
+    appending=0
+    [[ ${given[open-mode]} == a* ]] && appending=1
+    if [[ -f /dev/stdin && ! ${given[input]} ]] && ((ntasks > 1 || chosen[0] > 0)); then
+        cat >"$_steps/$step/input"
+        input=$_steps/$step/input
+    fi
+    for node in "${chosen[@]}"; do hosts+=,${_hosts[node]}; done
+    for slot in "${!chosen[@]}"; do
+        node=${chosen[slot]} ids=()
+        IFS=, read -ra own <<<"${places[slot]}"
+        for ((rank = 0; rank < counts[slot]; rank++)); do
+            [[ ${given[distribution]} == cyclic* ]] && ids+=($((rank * nodes + slot))) || ids+=($((first++)))
+        done
+        gtids=$(joined "${ids[@]}")
+        for rank in "${!ids[@]}"; do
+            task=${ids[rank]} files=() gpus=${places[slot]}
+            [[ $node_gpus == 0 ]] && gpus=-
+            ((task_gpus)) && [[ $binding != none ]] && gpus=$(joined "${own[@]:rank / sharers * task_gpus:task_gpus}")
+            for stream in input output error; do task_file "$stream"; files+=("$file"); done
+            [[ ${given[label]} ]] && printf -v label '%*d: ' "${#last}" "$task"
+            printf '%q ' "$task" "$gpus" "${files[0]:-$input}" "${files[@]:1}" "$label" \
+                SLURM_PROCID="$task" SLURM_LOCALID="$rank" SLURM_NODEID="$slot" SLURMD_NODENAME="${_hosts[node]}" \
+                SLURM_{NTASKS,NPROCS,STEP_NUM_TASKS}="$ntasks" SLURM_{NNODES,STEP_NUM_NODES}="$nodes" \
+                SLURM_{STEP_ID,STEPID}="$step" SLURM_STEP_NODELIST="${hosts#,}" SLURM_GTIDS="$gtids" \
+                SLURM_{,STEP_}TASKS_PER_NODE="$spread" SLURM_LAUNCH_NODE_IPADDR="${_hosts[0]}" \
+                ${given[cpus-per-task]:+SLURM_CPUS_PER_TASK="${given[cpus-per-task]}"}
+            echo
+        done >"$_steps/$step/tasks.$node"
+    done
+}
+
+joined() { local IFS=, && echo "$*"; }
+
+tasks_per_node() {
+    local larger=$((ntasks % nodes)) each=$((ntasks / nodes)) text
+    ((larger)) && text="$((each + 1))(x$larger),"
+    text+="$each(x$((nodes - larger)))"
+    echo "${text//(x1)/}"
+}
+
+forward() {
+    local node
+    # When the job is ending, every process has had its own TERM.
+    [[ $1 == TERM ]] && sleep 0.1 && [[ -e $_folder/ending ]] && return
+    signal_tasks "$1" "$step"
+    for node in "${!remote[@]}"; do true >"$_steps/to.$node.$step.$1"; done
+}
+
+# Copies what the other nodes' tasks write, until they have all ended.
+follow_other_nodes() {
+    local node status killed= out err
+    local -a outs errs
+    for node in "${!remote[@]}"; do
+        true >"$_steps/$step/out.$node" 2>"$_steps/$step/err.$node"
+        exec {out}<"$_steps/$step/out.$node" {err}<"$_steps/$step/err.$node"
+        outs[node]=$out errs[node]=$err
+        true >"$_steps/to.$node.$step.BEGIN"
+    done
+    while ((${#remote[@]})); do
+        sleep 0.1
+        refresh "$_steps/$step" || exit
+        [[ ! $killed && -e $_steps/$step/failed ]] && killed=1 && forward KILL
+        for node in "${!remote[@]}"; do
+            if read -r status 2>/dev/null <"$_steps/$step/status.$node"; then
+                ((status > highest)) && highest=$status
+                unset "remote[node]"
+            fi
+            refresh "$_steps/$step/out.$node" && refresh "$_steps/$step/err.$node"
+            cat <&"${outs[node]}"
+            cat <&"${errs[node]}" >&2
+        done
+    done
+}
+
+((_node == 0)) || fail "dibs starts steps only from the job's first node"
+step= highest=0 local_tasks= remote=()
+choose_candidates
+size_step
+read_time
+refuse_what_would_differ "$1"
+take_room
+number_step
+write_command "$@" >"$_steps/$step/command"
+write_tasks
+[[ ${given[kill-on-bad-exit]:-${SLURM_KILL_BAD_EXIT:-0}} == 0 ]] || true >"$_steps/$step/together"
+for signal in TERM INT HUP USR1 USR2; do trap "forward $signal" "$signal"; done
+for node in "${chosen[@]}"; do
+    if ((node)); then remote[node]=1; else run_tasks "$step" <&0 & local_tasks=$!; fi
+done
+follow_other_nodes
+if [[ $local_tasks ]]; then
+    await "$local_tasks"
+    status=$?
+    ((status > highest)) && highest=$status
+fi
+rm -f "$_folder/held/$$" "$_steps/$step"/*
+exit "$highest"

@@ -1,0 +1,138 @@
+# The second part of srun: sizes a step, and waits until the job's other steps leave room for it.
+
+# Sets the variable $1 to the number $3, if that is not empty. $2 is its option.
+count() {
+    [[ $3 =~ ^[0-9]{0,9}$ ]] || fail "--$2: '$3' is not a number"
+    printf -v "$1" %s "${3:+$((10#0$3))}"
+}
+
+# A script may call the node that it runs on by what hostname says.
+named_hosts() {
+    local hosts host
+    hosts=$(expand_hosts "$1") || exit
+    for host in $hosts; do
+        [[ $host == "$HOSTNAME" || $host == "${HOSTNAME%%.*}" ]] && host=${_hosts[0]}
+        echo "$host"
+    done
+}
+
+choose_candidates() {
+    local node first only= without=
+    count first relative "${given[relative]}"
+    only=$(named_hosts "${given[nodelist]}") && without=$(named_hosts "${given[exclude]}") || exit
+    for node in $only; do
+        [[ " ${_hosts[*]} " == *" $node "* ]] || fail "$node is not one of this job's nodes"
+    done
+    candidates=()
+    for ((node = first; node < ${#_hosts[@]}; node++)); do
+        [[ $only && $'\n'$only$'\n' != *$'\n'${_hosts[node]}$'\n'* ]] && continue
+        [[ $'\n'$without$'\n' == *$'\n'${_hosts[node]}$'\n'* ]] || candidates+=("$node")
+    done
+}
+
+size_step() {
+    local per_node slot gres=,${given[gres]}
+    count nodes nodes "${given[nodes]%-*}"
+    count ntasks ntasks "${given[ntasks]}"
+    count per_node ntasks-per-node "${given[ntasks-per-node]}"
+    count cpus cpus-per-task "${given[cpus-per-task]:-${SRUN_CPUS_PER_TASK:-${SLURM_CPUS_PER_TASK:-1}}}"
+    [[ $ntasks && $per_node && ! $nodes ]] && ((per_node)) && nodes=$(((ntasks + per_node - 1) / per_node))
+    : "${nodes:=${#candidates[@]}}"
+    ((nodes && nodes <= ${#candidates[@]})) || fail "it needs $nodes nodes, and may use ${#candidates[@]}"
+    [[ $ntasks || $per_node || ! ${given[nodes]}${given[nodelist]} ]] || per_node=$SLURM_NTASKS_PER_NODE
+    [[ $ntasks ]] || count ntasks ntasks "${per_node:+$((per_node * nodes))}"
+    [[ $ntasks ]] || count ntasks ntasks "${SLURM_NTASKS:-$nodes}"
+    ((ntasks)) || fail "--ntasks must be more than 0"
+    ((nodes > ntasks)) && nodes=$ntasks
+    counts=()
+    for ((slot = 0; slot < nodes; slot++)); do counts+=($((ntasks / nodes + (slot < ntasks % nodes)))); done
+    capacity=$((_cpus > _tasks[0] ? _cpus : _tasks[0]))
+    if ((counts[0] * cpus > capacity)); then
+        # Only what srun itself was asked for can be too much.
+        [[ ! ${given[overcommit]} ]] && { ((counts[0] > capacity)) || [[ ${given[cpus-per-task]} ]]; } &&
+            fail "More processors requested than permitted: $((counts[0] * cpus)) on a node that has $capacity"
+        cpus=0
+    fi
+
+    count task_gpus gpus-per-task "${given[gpus-per-task]##*:}"
+    count node_gpus gpus-per-node "${given[gpus-per-node]##*:}"
+    [[ $gres == ,none ]] && node_gpus=0
+    [[ $gres, =~ ,gpu(:[^,]*[^0-9,][^,:]*)?(:([0-9]+))?, ]] && count node_gpus gres "${BASH_REMATCH[3]:-1}"
+    if [[ ${given[gpus]} ]]; then
+        count node_gpus gpus "${given[gpus]##*:}"
+        node_gpus=$(((node_gpus + nodes - 1) / nodes))
+    fi
+    [[ $task_gpus$node_gpus ]] || count task_gpus gpus-per-task "${SLURM_GPUS_PER_TASK##*:}"
+    binding=${given[gpu-bind]:-$SLURM_GPU_BIND} sharers=1
+    binding=${binding#verbose,}
+    case $binding in
+    '' | none | closest) ;;
+    per_task:*) count task_gpus gpu-bind "${binding#*:}" ;;
+    single:[1-9]*) task_gpus=1 && count sharers gpu-bind "${binding#*:}" ;;
+    *) fail "dibs does not support --gpu-bind=$binding" ;;
+    esac
+    (($(gpus_for "${counts[0]}") <= ${#_devices[@]})) || fail "it needs more GPUs than the job has on a node"
+}
+
+gpus_for() { echo $((node_gpus ? node_gpus : task_gpus * (($1 + sharers - 1) / sharers))); }
+
+refuse_what_would_differ() {
+    local program magic
+    case ${given[distribution]%%[:,]*} in
+    '' | block | cyclic | \*) ;;
+    *) ((nodes == 1)) || fail "dibs does not support --distribution=${given[distribution]}" ;;
+    esac
+    ((ntasks > 1)) || return
+    [[ ${given[mpi]:-none} == none ]] || fail "dibs does not support --mpi=${given[mpi]}; use mpirun"
+    # Without Slurm's PMI, each task would take itself for the only one.
+    program=$(type -P -- "$1") && read -rn4 magic <"$program" && [[ $magic == $'\177ELF' && ! ${given[mpi]} ]] &&
+        grep -qaE 'libmpi[a-z_]*\.so' "$program" && fail "dibs cannot start the MPI program $1; use mpirun"
+}
+
+# Sets chosen and places, which are the nodes and the GPUs on each, if other steps leave room.
+find_room() {
+    local file node used taken place free need
+    local -a busy=() busy_gpus=()
+    for file in "$_folder"/held/*; do
+        [[ $sharing || ! -e $file ]] && break
+        kill -0 "${file##*/}" || continue
+        while read -r node used taken; do
+            ((busy[node] += used))
+            busy_gpus[node]+=,$taken,
+        done <"$file"
+    done 2>/dev/null
+    chosen=() places=()
+    for node in "${candidates[@]}"; do
+        ((busy[node] + counts[${#chosen[@]}] * cpus <= capacity)) || continue
+        need=$(gpus_for "${counts[${#chosen[@]}]}") free=
+        for ((place = 0; place < ${#_devices[@]} && need; place++)); do
+            [[ ${busy_gpus[node]} == *,$place,* ]] || { free+=,$place && ((need--)); }
+        done
+        ((need)) && continue
+        chosen+=("$node") places+=("${free#,}")
+        ((${#chosen[@]} == nodes)) && return
+    done
+    return 1
+}
+
+take_room() {
+    local slot
+    sharing=${given[overlap]}$SLURM_OVERLAP$SLURM_STEP_ID
+    [[ $sharing ]] && find_room && return
+    {
+        flock 8 2>/dev/null
+        until find_room; do sleep 0.1; done
+        for slot in "${!chosen[@]}"; do
+            echo "${chosen[slot]} $((counts[slot] * cpus)) ${places[slot]}"
+        done >"$_folder/held/$$"
+    } 8>"$_folder/turn"
+}
+
+read_time() {
+    local text=${given[time]:-0} days=0 parts
+    [[ $text =~ ^([0-9]+-)?[0-9]+(:[0-9]+){0,2}$ ]] || fail "--time: '$text' is not a time"
+    IFS=: read -ra parts <<<"${text#*-}"
+    [[ $text == *-* ]] && days=${text%-*}
+    [[ $text == *-* || ${#parts[@]} == 3 ]] || parts=(0 "${parts[@]}")
+    minutes=$((10#$days * 1440 + 10#${parts[0]} * 60 + 10#0${parts[1]} + (10#0${parts[2]} + 59) / 60))
+}

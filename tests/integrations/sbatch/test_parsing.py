@@ -1,0 +1,99 @@
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dibs.integrations.sbatch import directives, matching, values
+from dibs.model import indices
+from dibs.model.errors import InvalidError
+
+SCRIPT = "#!/bin/bash\n#SBATCH -J café --time=5 # note\necho é\n"
+LETTERS = {"job-name": "J", "output": "o", "time": "t", "ntasks": "n", "chdir": "D", "comment": None}
+TEXT = st.text(st.characters(exclude_characters="\n\0"), min_size=1, max_size=12)
+
+
+def parsed(header, **variables):
+    found = directives.parse(f"#!/bin/sh\n{header}\ntrue\n", variables)
+    return {name: directive.value for name, directive in found.items()}
+
+
+@st.composite
+def spelt(draw, name, value):
+    escaped = value.replace("\\", "\\\\").replace('"', '\\"').replace("'", "\\'")
+    word = draw(
+        st.sampled_from([f'"{escaped}"', f"'{escaped}'", value if value.isalnum() else f'"{escaped}"'])
+    )
+    letter = LETTERS[name]
+    starts = [f"--{name}=", f"--{name} ", f"--{name}\t", *([f"-{letter}", f"-{letter}  "] if letter else [])]
+    return draw(st.sampled_from(starts)) + word
+
+
+@given(st.lists(st.tuples(st.sampled_from(sorted(LETTERS)), TEXT), max_size=8), st.data())
+def test_options_are_read_however_they_are_spelt_and_the_last_wins(options, data):
+    between = [" ", "\n#SBATCH ", " # -J 'not this\n\n  # nor this\n##SBATCH -n 9\n#SBATCH\t"]
+    header = "#SBATCH "
+    for name, value in options:
+        header += data.draw(spelt(name, value)) + data.draw(st.sampled_from(between))
+    assert parsed(f"{header}\necho\n#SBATCH --hold") == dict(options)
+
+
+@given(st.text("-=#'\"\\ \t:,%[]?_@*0123456789JNntcaBGkmemgpuafterok", max_size=30))
+def test_any_text_is_read_or_refused_and_never_crashes(text):
+    readers = (values.count, values.mebibytes, values.minutes, values.array, values.gres, values.licences)
+    readers += (values.hosts, values.warning, values.dependencies, lambda text: matching.features(text, []))
+    for read in (*readers, lambda text: parsed(f"#SBATCH {text}")):
+        with suppress(InvalidError):
+            assert read(text) != ""
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 40), st.integers(1, 7)), min_size=1, max_size=4))
+def test_an_array_is_the_set_of_its_parts(parts):
+    wanted = sorted({one for first, more, step in parts for one in range(first, first + more + 1, step)})
+    array = values.array(",".join(f"{first}-{first + more}:{step}" for first, more, step in parts) + "%3")
+    assert [one for part in indices.parse_array(str(array)) for one in range(*part)] == wanted
+    assert list(array.variables().values())[:3] == [len(wanted), wanted[0], wanted[-1]]
+    assert array.max_running == 3
+
+
+def test_variables_win_over_the_script():
+    header = "#SBATCH -t 5 --mem=1G --requeue -J kept"
+    variables = {"SBATCH_TIMELIMIT": "9", "SBATCH_MEM_PER_CPU": "2G", "SBATCH_NO_REQUEUE": ""}
+    found = parsed(header, SBATCH_OVERCOMMIT="0", **variables)
+    assert found == {"time": "9", "mem-per-cpu": "2G", "no-requeue": "", "job-name": "kept"}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SCRIPT.replace("\n", "\r\n").encode("utf-8-sig"),
+        SCRIPT.replace("\n", "\r").encode(),
+        SCRIPT.replace("\n", "\r\n").encode("utf-16"),
+    ],
+)
+def test_a_script_is_the_same_however_it_was_saved(content):
+    Path("job.sh").write_bytes(content)
+    assert directives.read_script("job.sh") == SCRIPT
+
+
+@pytest.mark.parametrize(
+    ("asked", "fits"),
+    [
+        ("a100", "NVIDIA A100-SXM4-80GB"),
+        ("A100_80gb", "NVIDIA A100-SXM4-80GB"),
+        ("v100-32g", "Tesla V100-SXM2-32GB"),
+        ("rtx2080ti", "NVIDIA GeForce RTX 2080 Ti"),
+        ("a10", "NVIDIA A10"),
+        ("l40", "NVIDIA L40"),
+    ],
+)
+def test_a_type_of_gpu_fits_only_its_own_model(asked, fits):
+    others = ["NVIDIA RTX A1000", "NVIDIA L40S", "Tesla V100-PCIE-16GB", "NVIDIA GeForce RTX 2080"]
+    assert [model for model in (fits, *others) if matching.is_model(asked, model)] == [fits]
+
+
+def test_words_are_those_of_a_shell_in_plain_cases():
+    line = """ -J 'a b' --comment="c # d"  -o out.%j"""
+    assert directives.split(f"{line} # it's a comment") == shlex.split(line)

@@ -1,0 +1,236 @@
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from dibs.cli.common import connect
+from dibs.integrations.sbatch import launcher
+from dibs.integrations.sbatch.job import submission
+from tests.support.fleet import Fleet
+from tests.support.live_site import DIBS, alive, gate, pid_in, until
+from tests.support.namespaces import Accounts
+from tests.support.requirements import program, root
+
+DOCS = Path(__file__).parents[3] / "docs"
+
+
+def script(header, body="true", name="job.sh"):
+    Path(name).write_text(f"#!/bin/bash\n#SBATCH {header}\n{body}\n")
+    return name
+
+
+def submit(site, header, body="true", *flags):
+    return site.client.job(site.submit("--sbatch", script(header, body), *flags))
+
+
+def shown(site, header, *flags):
+    return site.json("submit", "--sbatch", script(f"--hold {header}"), *flags)
+
+
+def test_the_examples_of_the_manual(cold):
+    page = (DOCS / "sbatch.md").read_text()
+    Path("greet.sh").write_text(re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1])
+    cold.start("--cpu", "4")
+    session = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1]
+    environment = os.environ | {"PATH": f"{Path(DIBS).parent}:{os.environ['PATH']}"}
+    for command, expected in re.findall(r"\$ (.*)\n((?:[^$].*\n)*)", session):
+        done = subprocess.run(
+            command, shell=True, env=environment, capture_output=True, text=True, check=True
+        )
+        assert done.stdout == expected
+
+
+def test_the_script_is_frozen_and_shown_by_its_name(twins):
+    comment = "# " + "é" * 200_000
+    Path("job.sh").write_bytes(
+        f"\ufeff#!/bin/sh\r\n{comment}\r\necho $0 > path\r\n".encode() + b"echo \xff\r\n"
+    )
+    job = twins.submit("--hold", "--sbatch", "job.sh", "a b")
+    Path("job.sh").unlink()
+    assert "job.sh 'a b'" in twins.dibs("show", job).stdout and "job.sh" in twins.dibs("ls").stdout
+    twins.dibs("unhold", job)
+    twins.dibs("wait", job)
+    assert Path(f"slurm-{job}.out").read_bytes() == twins.dibs("logs", job, text=False).stdout == b"\xff\n"
+    assert not Path(Path("path").read_text()).parent.exists()
+
+
+def test_streams_stay_apart_in_the_logs_when_they_do_in_the_files(twins):
+    job = submit(twins, "-o new/out -e new/err", "echo out; echo err >&2; no-such-command").wait()
+    assert job.exit_code == 127
+    assert Path("new/out").read_text() == twins.dibs("logs", job.id).stdout == "out\n"
+    error = twins.dibs("logs", job.id, "--stderr").stdout
+    assert Path("new/err").read_text() == error and "line 3: no-such-command: command not found" in error
+
+
+def test_an_output_that_cannot_be_written_fails_the_job_and_says_so(twins):
+    job = submit(twins, "-o job.sh/out", "touch ran").wait()
+    assert job.state == "failed" and not Path("ran").exists()
+    assert "cannot write its output to job.sh/out" in twins.dibs("logs", job.id, "--stderr").stdout
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("--requeue --nice=5 -t 1:30", {"preemptible": True, "priority": -5, "time_s": 120}),
+        ("--gres=gpu:a100:2", {"require": ["gpu_model in NVIDIA A100-SXM4-80GB"]}),
+        ("-C rack1&(a100|v100)", {"require": ["gpu_model in NVIDIA A100-SXM4-80GB", "rack1"]}),
+        ("-C rack2|rack9 -x node[1,9]", {"require": ["name in node2", "name!=node1", "name!=node9"]}),
+        ("-w node[1-2]", {"nodes": 2}),
+        ("-n3 --ntasks-per-node=2", {"nodes": 2, "needs": {"cpu": 2}}),
+        ("-L matlab:2 --tmp=1G", {"needs": {"cpu": 1, "disk": 2**30, "matlab": 2}}),
+        ("--exclusive --mem=0", {"needs": {"all_cpu": 1, "gpu": 1, "mem": 2**32}, "needs_up_to": {"gpu": 2}}),
+        ("-n4 -c2 -O", {"needs": {"cpu": 2}}),
+    ],
+)
+def test_directives_become_terms(twins, header, expected):
+    job = shown(twins, header)
+    assert job["state"] == "waiting" and {name: job[name] for name in expected} == expected
+
+
+def test_flags_win_and_the_variables_follow_them(twins):
+    header = (
+        "-J theirs -n2 -c64 --mem-per-cpu=100M --gres=gpu:h100:8 -t 1 -a 1-9 -o %x%a --export=ALL,A=theirs"
+    )
+    body = "echo $SLURM_CPUS_PER_TASK $SLURM_GPUS_ON_NODE $SLURM_ARRAY_TASK_MAX $A"
+    flags = ("--name", "mine", "--cpu", "4", "--gpu", "1", "--time", "1h", "--array", "5", "--env", "A=mine")
+    job = submit(twins, header, body, *flags).wait()
+    assert Path("mine5").read_text() == "2 1 5 mine\n"
+    found = twins.json("show", job.id)
+    assert (found["needs"], found["time_s"]) == ({"cpu": 4, "gpu": 1, "mem": 400 * 2**20}, 3600)
+
+
+def test_site_directives_get_one_note_and_a_dry_run_queues_nothing(twins):
+    script("-p gpu -A lab --mail-type=END\n#SBATCH --qos=long -a 1-2", "echo $SLURM_JOB_ID")
+    done = twins.dibs("submit", "--sbatch", "job.sh", "--dry-run", "x")
+    assert done.stdout == "job.sh x\n" * 2
+    (note,) = done.stderr.splitlines()
+    assert note.endswith("--partition, --account, --mail-type, --qos")
+    piped = twins.dibs(
+        "submit", "--sbatch", "-", "--json", input="#!/bin/sh\n#SBATCH --test-only\nsbatch x\n"
+    )
+    assert json.loads(piped.stdout)[0]["name"] == "sbatch" and "mentions sbatch" in piped.stderr
+    assert twins.json("ls") == []
+
+
+@pytest.mark.parametrize(
+    ("header", "words"),
+    [
+        ("--begin=now+1hour", "job.sh: line 2: --begin: dibs does not support"),
+        ("--deadline=noon", "job.sh: line 2: dibs does not support --deadline"),
+        ("-d afternotok:1", "afternotok"),
+        ("-n1\n#SBATCH hetjob", "line 3: dibs does not support heterogeneous jobs"),
+        ("--memory=1G", "did you mean"),
+        ("--gpus=a100:1,v100:1", "several models"),
+        ("--gres=gpu:h100:1", "no worker has gpu_model=h100"),
+        ("-N2 -a 1-2", "array and nodes"),
+        ("--exclusive -c 64", "64 CPUs"),
+    ],
+)
+def test_what_would_change_the_result_is_refused_by_name(twins, header, words):
+    assert words in twins.dibs("submit", "--sbatch", script(header), status=2).stderr
+
+
+def test_what_is_not_provided_inside_a_job_fails_by_name(twins):
+    commands = ("srun --multi-prog x", "srun -n2 --mpi=pmix true", "scontrol requeue 1", "scancel 1")
+    job = submit(twins, "-n2", "\n".join(f"{command} && exit 0" for command in commands)).wait()
+    said = job.logs()
+    assert job.state == "failed"
+    assert all(words in said for words in ("--multi-prog", "--mpi=pmix", "not: requeue 1", "dibs cancel"))
+
+
+def test_dependencies(twins):
+    first, second = (shown(twins, f"-J {name} -a 1-2")["id"] for name in ("one", "other"))
+    job = shown(twins, f"-J one -a 1-2 -d afterok:{first}:{second},aftercorr:{second},singleton")
+    assert (job["after"], job["after_each"], job["after_any"]) == ([first, second], [second], [first])
+    refused = twins.dibs("submit", "--sbatch", script(f"-a 2-3 -d aftercorr:{first}"), status=2)
+    assert "indices differ" in refused.stderr
+
+
+WARNED = """
+trap 'echo script' USR2
+task='trap "echo task" USR2; echo >> ready; until [ -e go ]; do sleep 0.05; done'
+srun bash -c "$task" 2>/dev/null &
+until [ -e go ]; do sleep 0.05; done
+wait
+"""
+
+
+@pytest.mark.parametrize(("header", "heard"), [("B:USR2@57", ["script"]), ("SIGUSR2@57 -N2", ["task"] * 2)])
+def test_a_warning_goes_to_the_script_or_to_its_steps(twins, header, heard):
+    job = submit(twins, f"-t10 -o out --signal={header}", WARNED)
+    until(lambda: Path("ready").exists() and len(Path("ready").read_text()) == len(heard))
+    twins.dibs("update", job.id, "--time", "58s")
+    until(lambda: Path("out").exists() and Path("out").read_text().split() == heard)
+    Path("go").touch()
+    assert job.wait().state == "succeeded" and Path("out").read_text().split() == heard
+
+
+def test_a_cancelled_job_has_its_grace_on_every_node_and_leaves_nothing(twins):
+    task = f'trap "sleep 0.5; echo saved >> saved; exit" TERM; echo $$ > pid$SLURM_PROCID; {gate("never")}'
+    job = submit(
+        twins, "-N2", f"echo $0 > path; trap 'wait; echo last words' TERM; srun bash -c '{task}' & wait"
+    )
+    pids = [pid_in("pid0"), pid_in("pid1")]
+    job.cancel().wait()
+    assert Path("saved").read_text() == "saved\n" * 2
+    assert Path(f"slurm-{job.id}.out").read_text().endswith("last words\n")
+    assert not any(map(alive, pids)) and not list(Path().glob(".dibs*"))
+    assert not Path(Path("path").read_text()).parent.exists()
+
+
+def test_a_second_attempt_knows_it_and_appends_if_asked(twins):
+    body = "echo ${SLURM_RESTART_COUNT-first}; [[ $SLURM_RESTART_COUNT ]]"
+    assert submit(twins, "--open-mode=append -o out", body, "--retries", "1").wait().state == "succeeded"
+    assert Path("out").read_text() == "first\n1\n"
+
+
+def test_a_script_that_is_killed_gives_the_status_of_its_signal(twins):
+    assert submit(twins, "-n1", "kill -KILL $$").wait().exit_code == 137
+
+
+def test_nodes_that_do_not_share_the_folder_say_so(fleet, monkeypatch):
+    root("give a worker a folder of its own")
+    Path("apart").mkdir()
+    leader = fleet.server()
+    fleet.worker("a")
+    fleet.worker(
+        "b", prefix=("unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs apart && exec "$@"', "-")
+    )
+    monkeypatch.setattr(launcher, "_MEETING_S", 1)
+    monkeypatch.setenv("DIBS_HOME", str(leader.home))
+    connection = connect(may_start=False)
+    answer = connection.call(submission(script("-N2 -D apart", "touch ran"), (), {}, connection).call)
+    job = leader.client.job(answer["jobs"][""]["id"]).wait()
+    assert job.state == "failed" and not list(Path("apart").iterdir())
+    assert "apart is not shared with" in leader.dibs("logs", job.id, "--stderr").stdout
+
+
+def test_a_missing_folder_suggests_a_snapshot(twins):
+    job = submit(twins, "--chdir=/no/such/folder").wait()
+    assert twins.json("show", job.id)["detail"].endswith("use --snapshot")
+
+
+@pytest.mark.parametrize(("way", "runs_as"), [("root", "ada"), ("attached", "ada"), ("shared", "svc")])
+def test_a_script_runs_in_each_way_that_a_job_can(way, runs_as):
+    program("bwrap")
+    accounts = Accounts()
+    fleet = Fleet(accounts.folder)
+    try:
+        fleet.server()
+        owner = "root" if way == "root" else "svc"
+        worker, ada = (fleet.home(f"{name}/state", accounts.prefix(name)) for name in (owner, "ada"))
+        fleet.worker("w", *["--shared"] * (way == "shared"), cpu=2, site=worker)
+        ada.dibs("login", fleet.token("user", "ada"))
+        if way == "attached":
+            ada.dibs("worker", "attach")
+        script("-n2 -o %u.out", "srun id -un; scontrol show hostnames a[1-2]", accounts.common / "job.sh")
+        job = ada.submit("--sbatch", "job.sh")
+        ada.dibs("wait", job)
+        expected = f"{runs_as}\n{runs_as}\na1\na2\n"
+        assert ada.dibs("logs", job).stdout == (accounts.common / f"{runs_as}.out").read_text() == expected
+    finally:
+        fleet.close()
+        accounts.close()
