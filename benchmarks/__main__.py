@@ -4,7 +4,7 @@ import os
 import platform
 import sys
 
-from benchmarks import bookings, core, files, fleet, live, replays
+from benchmarks import bookings, core, files, fleet, live, peers, replays
 
 BENCHMARKS = {
     "throughput": live.throughput,
@@ -17,6 +17,7 @@ BENCHMARKS = {
     "rescan": core.against_rescan,
     "shapes": core.shapes,
     "bookings": bookings.earliest_slot,
+    "peers": peers.check_across_peers,
     "replays": replays.replays,
 }
 

@@ -1,7 +1,5 @@
 """A failure names its seed. DIBS_SEEDS=5000-9999 runs others."""
 
-import os
-
 import pytest
 
 from dibs.core.reports import Reports
@@ -9,15 +7,7 @@ from dibs.model.packets import Up
 from dibs.server.sessions import Sessions
 from dibs.store.store import Store
 from tests.simulation.scenario import FAULTS, OUTAGES, Scenario
-
-FIRST, _, LAST = os.environ.get("DIBS_SEEDS", "0-39").partition("-")
-seeds = pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
-
-
-@pytest.fixture(autouse=True)
-def no_error_in_a_commit(caplog):
-    yield
-    assert not [record.exc_info for record in caplog.get_records("call") if record.exc_info]
+from tests.simulation.seeds import seeds
 
 
 @seeds

@@ -71,6 +71,9 @@ class Disk(sqlite.Sqlite):
         self.execute, self.executemany = self._connection.execute, self._connection.executemany
         self._connection.executescript("".join(database.migrations()))
 
+    def changes(self):
+        return self._connection.total_changes
+
     def commit(self):
         rng = self._world.rng
         fails = rng.random() < self._world.failures

@@ -2,12 +2,14 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from dibs.cli import output, phrases
+from dibs.cli import output, phrases, rereading
 from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
+from dibs.cli.peers import site_option
 from dibs.client import calls, options
 from dibs.client.calls import Call, Json
 
@@ -31,6 +33,7 @@ _booking_options = together(
     click.option(
         "--workflow", metavar="FILE", type=click.Path(), help="Book and run each step of a job file."
     ),
+    site_option,
     click.option("--priority", metavar="N", help="What it may displace, and be displaced by.  [default: 0]"),
     click.option("--name", metavar="TEXT", help="What to call it."),
     _when_options,
@@ -69,19 +72,28 @@ def book() -> None:
 
 @book.command()
 @_booking_options
-@click.option("--watch", is_flag=True, help="Print a new answer whenever it changes.")
+@click.option(
+    "--watch", is_flag=True, help="Print a new answer whenever a calendar or the workflow's file changes it."
+)
 def check(as_json: bool, watch: bool, **flags: Any) -> int:
     """Say whether a booking could be made. The status is 0 only if it could.
 
     \b
-    Example:
+    Examples:
       dibs book check --gpu 4 --for 8h --asap
+      dibs book check --gpu 4 --for 8h --asap --site north --site south
     """
-    connection, call = (
-        connect(),
-        Call("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(flags)),
-    )
-    for answer in connection.follow(call) if watch else [connection.call(call)]:
+    connection = connect()
+
+    def call() -> Call:
+        return Call("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(dict(flags)))
+
+    answers: Iterable[Json]
+    if watch:
+        answers = rereading.follow(flags["workflow"], lambda: connection.follow(call()))
+    else:
+        answers = [connection.call(call())]
+    for answer in answers:
         if as_json:
             print(json.dumps(answer, indent=None if watch else 2))
         else:
@@ -103,7 +115,7 @@ def _print_answer(answer: Json) -> None:
 
 @book.command()
 @_booking_options
-def add(as_json: bool, **flags: Any) -> None:
+def add(as_json: bool, **flags: Any) -> int:
     """Book room and print the id. A workflow prints the ids of its jobs.
 
     \b
@@ -118,33 +130,34 @@ def add(as_json: bool, **flags: Any) -> None:
     booked = connection.call(call)
     for one in () if as_json else booked["jobs"].values() or [booked["bookings"][0]["id"]]:
         output.say(one)
-    _report(booked, as_json)
+    return _report(booked, as_json)
 
 
-def _report(booked: Json, as_json: bool) -> None:
+def _report(booked: Json, as_json: bool) -> int:
     first, last = booked["bookings"][0], booked["bookings"][-1]
     if as_json:
         output.as_json(first | {"displaces": booked["displaces"], "steps": booked["jobs"]})
-        return
     sys.stdout.flush()
-    output.note(f"{first['kind']} {first['id']}: {_span(first)} on {first['workers'][0]}")
-    if last is not first:
+    for one in () if as_json else booked["bookings"] if first["parts"] else [first]:
+        output.note(f"{one['kind']} {one['id']}: {_span(one)} on {one['workers'][0]}")
+    if not (as_json or last is first or first["parts"]):
         output.note(f"and {len(booked['bookings']) - 1:,} more, up to {last['id']}: {_span(last)}")
-    for warning in booked["warnings"]:
+    for warning in booked["warnings"] if not (as_json and booked["confirmed"]) else ():
         output.note(f"note: {warning}")
+    return 0 if booked["confirmed"] else 1
 
 
 @book.command()
 @_id_argument
 @_when_options
-def move(booking_id: str, as_json: bool, **flags: Any) -> None:
+def move(booking_id: str, as_json: bool, **flags: Any) -> int:
     """Move a booking that has not opened. If it cannot go there, it stays.
 
     \b
     Example:
       dibs book move 12 --at 'fri 9:00'
     """
-    _report(connect().call(calls.claim("bookings", booking_id, "move", **_when(flags))), as_json)
+    return _report(connect().call(calls.claim("bookings", booking_id, "move", **_when(flags))), as_json)
 
 
 @book.command()
@@ -152,27 +165,30 @@ def move(booking_id: str, as_json: bool, **flags: Any) -> None:
 @click.option("--by", metavar="D", required=True, help="How much longer.")
 @_preempt_option
 @json_option
-def extend(booking_id: str, as_json: bool, **flags: Any) -> None:
+def extend(booking_id: str, as_json: bool, **flags: Any) -> int:
     """Make a booking longer.
 
     \b
     Example:
       dibs book extend 12 --by 2h
     """
-    _report(connect().call(calls.claim("bookings", booking_id, "extend", **flags)), as_json)
+    return _report(connect().call(calls.claim("bookings", booking_id, "extend", **flags)), as_json)
 
 
 @book.command()
 @_id_argument
 @click.option("--only", is_flag=True, help="Spare the rest of the series that this booking begins.")
-def cancel(booking_id: str, only: bool) -> None:
+def cancel(booking_id: str, only: bool) -> int:
     """Cancel a booking and its jobs. The first of a series or workflow cancels all of it.
 
     \b
     Example:
       dibs book cancel 12
     """
-    connect().call(calls.claim("bookings", booking_id, "cancel", only=only))
+    one = connect().call(calls.claim("bookings", booking_id, "cancel", only=only))
+    if pending := one["state"] == "cancelling":
+        output.note(f"note: {one['note']}")
+    return int(pending)
 
 
 @book.command()
@@ -191,6 +207,9 @@ def show(booking_id: str, as_json: bool) -> None:
         return
     plain = [(name, one[name]) for name in ("id", "kind", "name", "user", "state", "note", "series")]
     held = [("when", _span(one)), ("worker", one["workers"][0]), ("granted", phrases.granted(one))]
+    held += [
+        ("part", f"{part['id']} on {part['worker']}") for part in one["parts"] if part["id"] != one["id"]
+    ]
     output.fields([*plain, *held, ("priority", one["priority"] or None), ("jobs", " ".join(one["jobs"]))])
 
 

@@ -7,7 +7,7 @@ from dibs.cli import phrases
 from dibs.client.calls import Json
 from dibs.model.text import printable
 
-LIVE = ("confirmed", "active")
+LIVE = ("tentative", "confirmed", "active")
 _LONGEST_VIEW = timedelta(days=7)
 _COLOURS = ("blue", "green", "magenta", "cyan", "yellow")
 _TICK_COLUMNS = 16

@@ -6,6 +6,7 @@ import click
 
 from dibs.cli import output, phrases
 from dibs.cli.common import connect, given, json_option, needs_options
+from dibs.cli.peers import gather, site_option
 from dibs.client import calls, handles
 from dibs.client.calls import Call, Json
 from dibs.client.sync import acquire
@@ -16,22 +17,25 @@ _id_argument = click.argument("lease_id", metavar="ID")
 
 @click.command()
 @needs_options
+@site_option
 @json_option
-def offers(as_json: bool, **needs: Any) -> int:
-    """List what could be leased now, best fit first. The status is 1 if nothing could.
+def offers(as_json: bool, site: tuple[str, ...], **needs: Any) -> int:
+    """List what could be leased now, best fit first. The status is 1 if nothing could, or a site failed.
 
     \b
     Example:
       dibs offers --cpu 2..8 --gpu 1
     """
-    found = connect().call(handles.take_lease(given(needs))._replace(path="/offers"))
+    found, partial = gather(handles.take_lease(given(needs))._replace(path="/offers"), site)
     if as_json:
         output.as_json(found)
     elif found:
         output.table(("OFFER", "FREE", "YOU WOULD GET", "UNTIL"), map(_offer_row, found))
-    if not found:
-        output.note("The site is busy: nothing that large is free now.")
-    return 0 if found else 1
+    if not (found or partial):
+        output.note(
+            f"{'Those sites are' if site[1:] else 'The site is'} busy: nothing that large is free now."
+        )
+    return 0 if found and not partial else 1
 
 
 def _offer_row(offer: Json) -> tuple[object, ...]:
@@ -140,20 +144,22 @@ def show(lease_id: str, as_json: bool) -> None:
 
 @lease.command()
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Ended leases too.")
+@site_option
 @json_option
-def ls(ended_too: bool, as_json: bool) -> None:
-    """List the leases that have not ended.
+def ls(ended_too: bool, site: tuple[str, ...], as_json: bool) -> int:
+    """List the leases that have not ended. The status is 1 if a site failed.
 
     \b
     Example:
       dibs lease ls
     """
-    leases = connect().call(Call("GET", "/leases", {"all": ended_too and "true"}))
+    leases, partial = gather(Call("GET", "/leases", {"all": ended_too and "true"}), site)
     if as_json:
         output.as_json(leases)
-        return
+        return int(partial)
     names = ("id", "name", "user", "state", "worker")
     rows = (
         (*map(one.get, names), phrases.granted(one), phrases.local_time(one["expires_at"])) for one in leases
     )
     output.table((*map(str.upper, names), "GRANTED", "EXPIRES"), rows)
+    return int(partial)

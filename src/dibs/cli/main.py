@@ -25,6 +25,7 @@ _SECTIONS = {
     "Run the site": {
         "server": "server",
         "worker": "workers",
+        "peer": "peers",
         **dict.fromkeys(("token", "login", "logout"), "tokens"),
         **dict.fromkeys(("quota", "usage", "prune", "backup"), "site"),
         "simulate": "simulating",

@@ -66,7 +66,7 @@ def _open(
     with ExitStack() as stack:
         if booking:
             claim = connection.call(calls.claim("bookings", booking))
-            if claim["state"] == "confirmed":
+            if claim["state"] in ("tentative", "confirmed"):
                 output.note(f"dibs: waiting until {phrases.local_time(claim['start'])}")
         else:
             claim = _lease(connection, needs, stack).info

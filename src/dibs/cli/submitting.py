@@ -72,6 +72,7 @@ _job_options = together(
     ),
     click.option("--lease", metavar="ID", help="Run inside this lease."),
     click.option("--booking", metavar="ID", help="Run inside this booking, once it opens."),
+    click.option("--site", metavar="NAME", help="With a booking across sites: run in its part at this one."),
     click.option("--hold", is_flag=True, help="Start only after dibs unhold."),
     click.option("--wait-for-worker", is_flag=True, help="Queue it although no known worker could run it."),
     click.option("--service", is_flag=True, help="Restart it whenever it ends, until it is cancelled."),

@@ -29,23 +29,31 @@ def token() -> None:
     "--role", type=click.Choice(["user", "admin", "worker", "peer"]), required=True, help="What it may do."
 )
 @click.option(
-    "--user", metavar="NAME", help="Whom it speaks for. For a worker: whose jobs run as its account."
+    "--user",
+    metavar="NAME",
+    help="Whom it speaks for. For a worker: whose jobs run as its account. "
+    "For a peer: the user that its jobs run as, by default nobody.",
 )
+@click.option("--require", metavar="EXPR", multiple=True, help="For a peer: the workers that it may use.")
+@click.option("--priority", metavar="N", help="For a peer: the priority of its bookings.  [default: 0]")
 @click.option("--ttl", metavar="D", help="How long it lasts.  [default: until it is revoked]")
 @json_option
-def create(as_json: bool, **spec: str | None) -> None:
+def create(as_json: bool, **spec: object) -> None:
     """Make a token and print it. It cannot be shown again.
 
     \b
     Examples:
       dibs token create --role user --user ada
       dibs token create --role worker --ttl 1h
+      dibs token create --role peer --user north --require rack=b --priority -1
     """
     made = connect().call(Call("POST", "/tokens", body=spec))
     if as_json:
         output.as_json(made)
     else:
         output.say(made["token"])
+    for note in made["notes"]:
+        output.note(f"note: {note}")
 
 
 @token.command()
@@ -98,7 +106,7 @@ def login(token: str) -> None:
     remote = Remote(home := Home(), read_token(token))
     known = Connection(home, remote=remote).call(Call("GET", "/whoami"))
     if known["role"] not in ("user", "admin"):
-        hint = "use it with dibs worker start --join" if known["role"] == "worker" else None
+        hint = f"use it with dibs {'worker start' if known['role'] == 'worker' else 'peer add NAME'} --join"
         raise InvalidError(f"that token is for a {known['role']}, not a person", hint)
     home.create()
     save(home.login, remote.ticket.token().encode())

@@ -68,6 +68,7 @@ class JobOptions(NeedsOptions, total=False):
     hold: bool
     lease: JobRef | None
     booking: JobRef | None
+    site: str | None
     service: bool
     cron: str | None
     timezone: str | None

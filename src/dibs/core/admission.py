@@ -17,7 +17,7 @@ from dibs.core.timeline import Timeline, needed_ms, unbooked
 from dibs.core.worker import Run
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
 from dibs.model.policy import Bound, Policy
-from dibs.model.records import Job, Span, Terms
+from dibs.model.records import Job, Span, Terms, shown
 from dibs.model.resources import DEVICE, PEAK, describe
 from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.times import NEVER
@@ -95,13 +95,13 @@ class Admission:
         if claim.user != terms.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
         if claim.worker:
-            inner = self._fleet.workers[claim.worker].part(claim.grant)
+            inner = self._claims.worker_of(claim).part(claim.grant)
             if not inner.fit(terms.shape, inner.total):
                 has = " and ".join(
                     describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
                 )
                 raise InvalidError(
-                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {claim.worker}",
+                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {shown(claim.worker)}",
                     f"a job may ask only for what its {claim.kind} asked for, memory included",
                 )
 

@@ -24,8 +24,10 @@ class Bookings:
         self._claims = claims
 
     def book(self, plan: Book) -> None:
+        for claim in filter(None, map(self._claims.live.get, plan.replaced)):
+            self._claims.end(claim, ClaimState.RELEASED)
         displaced = set(plan.displaced)
-        for new in plan.bookings:
+        for new in plan.bookings if displaced else ():
             worker = self._claims.worker_of(new)
             for run in [
                 run for run in worker.runs.values() if run.span.job in displaced and not run.is_claim
@@ -44,6 +46,8 @@ class Bookings:
             self._claims.live[new.id] = new
             self._claims.schedule(new)
             self._claims.touch(new)
+        for new in plan.bookings if plan.note else ():
+            self._claims.tell(self._claims.live[new.id], plan.note or "")
 
     def _displace(self, claim: Claim, by: Claim) -> None:
         self._claims.tell(claim, f"{by.kind} {by.id} took its room")

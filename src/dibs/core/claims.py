@@ -19,7 +19,7 @@ from dibs.core.timeline import Timeline
 from dibs.core.worker import Run, Worker
 from dibs.model.errors import BusyError
 from dibs.model.policy import Policy
-from dibs.model.records import Attempt, Claim, Outcome, Span, Terms
+from dibs.model.records import Attempt, Claim, Machine, Outcome, Span, Terms
 from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text import listed
@@ -49,6 +49,9 @@ class Claims:
         self._due: dict[int, None] = {}
         """Bookings whose time has come, but whose room is not free yet."""
         self._used_at: dict[int, int] = {}
+        self._tentative: dict[int, None] = {}
+        self.annexes: dict[str, Worker] = {}
+        """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
         self.earmarks: Callable[[], Earmarks] = dict
 
     def load(self, claim: Claim) -> None:
@@ -74,7 +77,13 @@ class Claims:
         self.touch(claim)
 
     def worker_of(self, claim: Claim) -> Worker:
-        return self._fleet.workers[claim.worker or ""]
+        name = claim.worker or ""
+        if claim.site is None:
+            return self._fleet.workers[name]
+        if name not in self.annexes:
+            annex = self.annexes[name] = Worker(-1, Machine(name, (), claim.devices, labels=claim.labels))
+            annex.total, annex.free, annex.online = dict(claim.grant), dict(claim.grant), True
+        return self.annexes[name]
 
     def terms(self, claim: Claim) -> Terms:
         lease = claim.kind is Kind.LEASE
@@ -136,12 +145,17 @@ class Claims:
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
         self._fleet.touch(self.worker_of(booking))
-        heappush(self._starts, (booking.start, booking.id))
+        if booking.state is ClaimState.TENTATIVE:
+            self._tentative[booking.id] = None
+        else:
+            heappush(self._starts, (booking.start, booking.id))
 
     def unschedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.drop(booking)
         self._fleet.touch(self.worker_of(booking))
         self._due.pop(booking.id, None)
+        self._tentative.pop(booking.id, None)
+        self.annexes.pop(booking.worker or "", None)
 
     def activate(self, claim: Claim) -> None:
         claim.state, claim.holds_room = ClaimState.ACTIVE, True
@@ -154,7 +168,7 @@ class Claims:
         host = Run(attempt, Span(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker)
         self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
         self._fleet.claim(host)
-        if claim.kind is not Kind.DOWNTIME:
+        if claim.counts:
             self._shares.hold(host, loading)
         if claim.yields and not loading:
             self._runs.deadlines.review(worker)
@@ -212,7 +226,8 @@ class Claims:
         self._fleet.release(host)
         for run in staying:
             self._runs.rehome(run, host.worker)
-        if claim.kind is not Kind.DOWNTIME:
+        self.annexes.pop(host.worker.name, None)
+        if claim.counts:
             self._shares.let_go(host)
             self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
         claim.holds_room = False
@@ -260,6 +275,8 @@ class Claims:
         self._runs.stop(run, Reason.PREEMPTED)
 
     def _lapses_at(self, claim: Claim) -> int:
+        if claim.state is ClaimState.TENTATIVE:
+            return min(claim.expires_at, claim.end)
         if claim.state is not ClaimState.ACTIVE:
             return claim.expires_at if claim.state is ClaimState.WAITING else NEVER
         if claim.kind is Kind.LEASE:
@@ -281,7 +298,7 @@ class Claims:
                 self._due[claim_id] = None
         for worker in list(self._fleet.opened):
             deadlines.review(worker)
-        for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting)]:
+        for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting, *self._tentative)]:
             self._tend_one(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
             if claim.end <= now:
@@ -308,7 +325,7 @@ class Claims:
             self._collect(claim)
         elif self._lapses_at(claim) > now:
             pass
-        elif claim.kind is Kind.LEASE:
+        elif claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
             self.end(claim, ClaimState.EXPIRED)
         elif claim.end <= now:
             self.end(claim, ClaimState.ENDED)
@@ -318,7 +335,9 @@ class Claims:
 
     @property
     def next_due(self) -> int:
-        lapses = (self._lapses_at(self.live[claim]) for claim in (*self.open, *self.waiting))
+        lapses = (
+            self._lapses_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
+        )
         ends = (self.live[claim].end for claim in self._due)
         return min(
             self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *lapses, *ends

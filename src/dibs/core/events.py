@@ -86,12 +86,18 @@ class Book(Struct):
     bookings: list[Claim]
     displaced: Sequence[int] = ()
     """The jobs and claims that must make way."""
+    replaced: Sequence[int] = ()
+    """Claims whose room passes to these, with no moment in which it is free."""
+    note: str | None = None
+    """What their owner is to be told."""
 
 
 class EndClaims(Struct):
     """Releases leases, or cancels bookings."""
 
     claims: Sequence[int]
+    note: str | None = None
+    """Why, if that is not their owner's doing. They then end as displaced."""
 
 
 class SetQuota(Struct):

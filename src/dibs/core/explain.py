@@ -91,7 +91,9 @@ def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
 
 def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
     name = f"{claim.kind} {claim.id}"
-    if claim.state is ClaimState.CONFIRMED:
+    if claim.state is ClaimState.TENTATIVE:
+        why.add(f"until {name}", f"It starts when every site has confirmed {name}, and it opens.", [claim.id])
+    elif claim.state is ClaimState.CONFIRMED:
         why.add(
             f"until {name}",
             f"It starts when {name} opens, in {format_duration(claim.start - now)}.",

@@ -107,6 +107,8 @@ class Fleet:
 
     def touch(self, worker: Worker, opened: bool = True) -> None:
         worker.version += 1
+        if worker.slot < 0:  # An annex.
+            return
         self._stale[worker] = self.stirred[worker] = None
         if opened:
             self.opened[worker] = None
@@ -116,6 +118,7 @@ class Fleet:
         take(run.worker.free, run.grant)
         if host := run.worker.host:
             host.worker.guests[run.attempt.key] = run
+        if run.worker.slot < 0:
             return
         self._starts += 1
         run.worker.used_at = self._starts
@@ -127,7 +130,9 @@ class Fleet:
         give(run.worker.free, run.grant)
         if host := run.worker.host:
             del host.worker.guests[run.attempt.key]
-            self.stirred[host.worker] = None
+            if host.worker.slot >= 0:
+                self.stirred[host.worker] = None
+        if run.worker.slot < 0:
             return
         self._count(run, -1)
         self.touch(run.worker)

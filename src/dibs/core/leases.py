@@ -11,7 +11,7 @@ from dibs.core.shares import Shares
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
 from dibs.model.resources import describe
-from dibs.model.states import LIVE_CLAIM, Kind
+from dibs.model.states import LIVE_CLAIM
 
 
 class Leases:
@@ -64,7 +64,7 @@ class Leases:
                 return f"what is free on {worker.name} is set aside for {holder}"
         for claim in map(self._claims.live.__getitem__, self._claims.open):
             inner = self._claims.open[claim.id]
-            if claim.user == lease.user and claim.kind is not Kind.DOWNTIME and inner.fit(shape, inner.free):
+            if claim.user == lease.user and claim.counts and inner.fit(shape, inner.free):
                 return (
                     f"the room is in your own {claim.kind} {claim.id}, which jobs enter with --{claim.kind}"
                 )

@@ -141,10 +141,7 @@ class Planner:
         held = [
             (claim.start, self._claims.end_of(claim), claim.grant)
             for claim in (*self._claims.live.values(), *self._pencilled)
-            if claim.user == wish.user
-            and claim.id != wish.id
-            and claim.kind is not Kind.DOWNTIME
-            and claim.state in LIVE_CLAIM
+            if claim.user == wish.user and claim.id != wish.id and claim.counts and claim.state in LIVE_CLAIM
         ]
         for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
             if run.span.terms.user == wish.user and not (run.is_claim or run.span.terms.preemptible):

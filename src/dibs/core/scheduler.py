@@ -34,7 +34,7 @@ from dibs.model.errors import InvalidError, NotAllowedError, NotFoundError, near
 from dibs.model.messages import Report
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
-from dibs.model.states import ClaimState, Kind, Reason, State
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text import brief
 from dibs.model.times import NEVER, next_firing
 from dibs.model.units import MINUTE
@@ -128,7 +128,8 @@ class Scheduler:
         match event:
             case events.Reported():
                 self._obey_cancels(event.worker, event.report)
-                self._reports.reported(self.worker(event.worker), event.report)
+                worker = self.claims.annexes.get(event.worker) or self.worker(event.worker)
+                self._reports.reported(worker, event.report)
             case events.Submit():
                 self._submit(event)
             case events.Revive():
@@ -150,10 +151,7 @@ class Scheduler:
             case events.Book():
                 self._bookings.book(event)
             case events.EndClaims():
-                for claim in filter(None, map(self.claims.live.get, event.claims)):
-                    self.claims.end(
-                        claim, ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
-                    )
+                self._end_claims(event)
             case events.Tick():
                 self.claims.prolong_leases(event.deaf_ms, event.outage)
                 self._keepalives.prolong(event.deaf_ms, event.outage)
@@ -214,6 +212,13 @@ class Scheduler:
         if name not in self.fleet.workers:
             raise NotFoundError(f"there is no worker {brief(name)}", nearest(name, self.fleet.workers))
         return self.fleet.workers[name]
+
+    def _end_claims(self, event: events.EndClaims) -> None:
+        for claim in filter(None, map(self.claims.live.get, event.claims)):
+            state = ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
+            if event.note and claim.state in LIVE_CLAIM:
+                self.claims.tell(claim, event.note)
+            self.claims.end(claim, ClaimState.DISPLACED if event.note else state)
 
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:

@@ -36,7 +36,7 @@ class Tenancy:
     def fill(self, may_yield: bool) -> None:
         """Starts its owner's other tasks in a booking, unless tasks meant for it are waiting."""
         for claim, inner in self._usable():
-            if claim.kind is not Kind.BOOKING or not self._queue.lanes:
+            if claim.kind is not Kind.BOOKING or claim.site or not self._queue.lanes:
                 continue
             if not self._claims.awaited(claim.id):
                 while self._fill_one(claim, inner, may_yield):

@@ -1,4 +1,4 @@
-"""A link over NATS. Each worker may publish on one subject and read two, all named for its credential."""
+"""A link over NATS. Each worker or peer may use only the subjects that are named for its credential."""
 
 import asyncio
 import logging
@@ -18,16 +18,18 @@ from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from dibs.link.frames import M
+from dibs.model.text import printable
 
 log = logging.getLogger(__name__)
 
 EVERYONE = "dibs.all"
 UP, DOWN = "dibs.up.", "dibs.down."
+PEER_UP, PEER_DOWN = "dibs.peer.up.", "dibs.peer.down."
 
 _PIECE = struct.Struct("!QHH")
 """A packet's mark, and the number and count of its pieces. NATS takes a megabyte at a time."""
 _PIECE_BYTES = 512 * 1024
-_MOST_PIECES = 256
+_MOST_BYTES = 128 * 2**20
 _CONNECT_S, _PING_S = 3, 2
 
 
@@ -43,7 +45,10 @@ def public_key(secret: bytes) -> str:
 class Bus(Generic[M]):
     """One connection. Packets are dropped while it is down, as the protocol allows."""
 
-    def __init__(self, kinds: Any, on_packet: Callable[[str, M], None]) -> None:
+    def __init__(
+        self, kinds: Any, on_packet: Callable[[str, M], None], most_bytes: int = _MOST_BYTES
+    ) -> None:
+        self._most_bytes = most_bytes
         self._decode = msgpack.Decoder(kinds).decode
         self._encode = msgpack.Encoder().encode
         self._on_packet = on_packet
@@ -140,7 +145,7 @@ class Bus(Generic[M]):
                 return
             packet = self._decode(data)
         except (DecodeError, struct.error, RecursionError, UnicodeError) as error:
-            log.warning("dropping a malformed packet on %s: %s", message.subject, error)
+            log.warning("refused a malformed packet on %s: %s", message.subject, printable(str(error)[:200]))
             return
         self._on_packet(message.subject, packet)
 
@@ -149,8 +154,12 @@ class Bus(Generic[M]):
         if count == 1:
             return data[_PIECE.size :]
         known, pieces = self._partial.pop(subject, (mark, []))
+        if count * _PIECE_BYTES > self._most_bytes or len(data) > _PIECE.size + _PIECE_BYTES:
+            if not number:
+                log.warning("refused a packet of more than %d MiB on %s", self._most_bytes >> 20, subject)
+            return None
         pieces = pieces if number else []
-        if (number and known != mark) or number != len(pieces) or not number < count <= _MOST_PIECES:
+        if (number and known != mark) or number != len(pieces) or number >= count:
             return None
         pieces.append(data[_PIECE.size :])
         if len(pieces) == count:

@@ -28,6 +28,10 @@ class Token(Struct, frozen=True, omit_defaults=True):
     """The token with which that worker joined."""
     server: str | None = None
     """The server that made it for its own use."""
+    require: tuple[str, ...] = ()
+    """For a peer: conditions on the labels of the workers that it may use."""
+    priority: int = 0
+    """That of a peer's bookings."""
 
 
 class Server(Struct, frozen=True, omit_defaults=True):

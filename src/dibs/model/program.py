@@ -5,7 +5,7 @@ import io
 import posixpath
 from collections.abc import Sequence
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model import template, trees
@@ -45,6 +45,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """It asked for a number of nodes, if only one."""
     files: Files | None = None
     """With its placeholders unfilled."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Of a peer's job: its ids and item at that site, which win over this one's."""
     passed_from: Sequence[tuple[int, bool]] = ()
     """The jobs whose outputs it is given, each with whether that goes task by task."""
 

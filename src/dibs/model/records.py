@@ -197,6 +197,30 @@ class Claim(Struct, eq=False, omit_defaults=True):
     """From when it opens until, after its end, the last process inside it has gone."""
     ended_at: int | None = None
     note: str | None = None
+    joint: str | None = None
+    """The booking across sites that it is a part of."""
+    site: str | None = None
+    """The peer that has its room. Its `worker` is then an annex, which has these `devices` and its labels."""
+    devices: tuple[Device, ...] = ()
+
+    @property
+    def counts(self) -> bool:
+        """Towards its user's quota and share of this site."""
+        return self.kind is not Kind.DOWNTIME and self.site is None
+
+
+def annex_name(site: str, worker: str, claim: int) -> str:
+    """An annex stands in for the room of one booking at a peer. No real worker's name has a slash."""
+    return f"{site}/{worker}#{claim}"
+
+
+def is_annex(worker: str) -> bool:
+    return "/" in worker
+
+
+def shown(worker: str) -> str:
+    """A worker's name as users see it."""
+    return worker.partition("#")[0]
 
 
 class Machine(Struct, frozen=True):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, at
@@ -257,3 +258,36 @@ def shape_from_json(needs: Mapping[str, float], up_to: Mapping[str, float]) -> S
     gpu, gpu_mem_bytes, all_cpu = least.pop(GPU, 0), least.pop("gpu_mem", 0), least.pop("all_cpu", 0)
     most = tuple(sorted(amounts_from_json(up_to).items()))
     return Shape(tuple(sorted(least.items())), gpu, gpu_mem_bytes, most, bool(all_cpu))
+
+
+def written(shape: Shape) -> Needs:
+    """As people would write it, without what only this site knows: its user, kind and history."""
+    least, most = dict(shape.least), dict(shape.most)
+
+    def text(name: str) -> str | None:
+        unit = "m" if name in (CPU, GPU) else "B" if name in (MEM, DISK) else ""
+        ends = [f"{amounts[name]}{unit}" for amounts in (least, most) if name in amounts]
+        return "..".join(ends) or None
+
+    named = [name for name in least if name not in (*_PARSERS, PEAK) and not name.startswith((KIND, DEVICE))]
+    return Needs(
+        cpu="all" if shape.all_cpu else text(CPU),
+        mem=text(MEM),
+        mem_peak=f"{least[PEAK]}B" if least.get(PEAK, 0) > least.get(MEM, 0) else None,
+        disk=text(DISK),
+        gpu=text(GPU),
+        gpu_mem=f"{shape.gpu_mem_bytes}B" if shape.gpu_mem_bytes else None,
+        resource={name: text(name) or 0 for name in named},
+        require=list(shape.conditions),
+        prefer=list(shape.prefer),
+        device=shape.device,
+    )
+
+
+def settled(shape: Shape, grant: Amounts) -> Shape:
+    """With each range replaced by what it was granted."""
+    if not shape.most:
+        return shape
+    granted = dict(grant)
+    amounts = tuple((name, granted.get(name, least)) for name, least in shape.amounts)
+    return replace(shape, amounts=amounts, gpu=shape.gpu and granted.get(GPU, shape.gpu), most=())

@@ -41,6 +41,8 @@ class JobSpec(Needs, kw_only=True):
     hold: bool = False
     lease: str | None = None
     booking: str | None = None
+    site: str | None = None
+    """Chooses among the parts of a booking, or says where a step of a booked workflow may go."""
     service: bool = False
     cron: str | None = None
     timezone: str | None = None

@@ -57,9 +57,13 @@ class Kind(StrEnum):
 
 
 class ClaimState(StrEnum):
-    """A lease is waiting, active, then expired or released. A booking begins as confirmed."""
+    """A lease is waiting, active, then expired or released. A booking begins as confirmed.
+
+    One that spans sites is tentative first: it has its room, but does not open.
+    """
 
     WAITING = "waiting"
+    TENTATIVE = "tentative"
     CONFIRMED = "confirmed"
     ACTIVE = "active"
     EXPIRED = "expired"
@@ -69,7 +73,7 @@ class ClaimState(StrEnum):
     DISPLACED = "displaced"
 
 
-LIVE_CLAIM = frozenset((ClaimState.WAITING, ClaimState.CONFIRMED, ClaimState.ACTIVE))
+LIVE_CLAIM = frozenset((ClaimState.WAITING, ClaimState.TENTATIVE, ClaimState.CONFIRMED, ClaimState.ACTIVE))
 ENDED = frozenset((State.SUCCEEDED, State.FAILED, State.CANCELLED))
 
 

@@ -20,6 +20,7 @@ from dibs.server import (
     gate,
     job_routes,
     lease_routes,
+    peer_routes,
     site_routes,
     token_routes,
     worker_routes,
@@ -87,6 +88,7 @@ def create(node: Node) -> gate.Gate:
         worker_routes,
         token_routes,
         file_routes,
+        peer_routes,
     )
     app = Litestar(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -11,12 +11,13 @@ from msgspec import json
 
 from dibs.core.events import EndClaims
 from dibs.model import clock
-from dibs.model.errors import NotAllowedError
+from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.joints import Joint
 from dibs.model.records import Claim
 from dibs.model.states import Kind
 from dibs.model.times import rfc3339
 from dibs.model.units import parse_duration
-from dibs.server import claim_views, file_routes, gate, streams, submitting, targets
+from dibs.server import claim_views, gate, streams, targets
 from dibs.server.booking import Plan
 from dibs.server.claim_bodies import (
     Availability,
@@ -28,6 +29,10 @@ from dibs.server.claim_bodies import (
     When,
 )
 from dibs.server.context import Context
+from dibs.server.intake import Draft
+from dibs.server.peers import planning, requests
+from dibs.server.peers.planning import JointPlan
+from dibs.server.tree_intake import read_trees
 from dibs.server.watching import TIMELINE
 
 _WATCH_PAUSE_S = 0.2
@@ -45,8 +50,25 @@ def _own(context: Context, id: str) -> Claim:
     return booking
 
 
-def _check(context: Context, spec: BookingSpec) -> Availability:
-    return Plan(context.site, context.caller, spec).new(spec).availability()
+def _check(context: Context, spec: BookingSpec, drafts: dict[str, Draft], peers: list[str]) -> Availability:
+    plan = JointPlan(context, spec) if peers else Plan(context.site, context.caller, spec)
+    return plan.new(spec, drafts).availability()
+
+
+async def _prepare(context: Context, spec: BookingSpec) -> tuple[dict[str, Draft], list[str]]:
+    """The drafts of its workflow, and the peers that it needs, whose calendars are then fresh or in doubt."""
+    drafts = requests.drafts(context, spec)
+    await context.term.peers.refresh(peers := planning.peers_needed(context, spec, drafts))
+    return drafts, peers
+
+
+def _joined(
+    context: Context, joint: Joint, warnings: list[str], jobs: dict[str, int] | None = None
+) -> Booked:
+    views = claim_views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
+    if not joint.decided:
+        warnings = [f"{joint.silent} has yet to confirm it, and it is undone unless that happens", *warnings]
+    return Booked(views, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided)
 
 
 async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> Booked:
@@ -55,29 +77,30 @@ async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> B
         return plan, *plan.take()
 
     plan, found, jobs = await context.site.transact(step)
-    views = [claim_views.booking(context, _booking(context, str(booking.id))) for booking in plan.bookings]
+    views = claim_views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
     return Booked(views, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
 
 
 @post("/bookings/check", status_code=200)
 async def check(context: Context, data: BookingSpec) -> Availability:
     """Says whether a booking could be made. Nothing is stored."""
-    return _check(context, data)
+    return _check(context, data, *await _prepare(context, data))
 
 
 @post("/bookings/watch", status_code=200, media_type=streams.LINES)
 async def watch_booking(context: Context, data: BookingSpec) -> Stream:
-    """Lines like the answer of `check`: one now, and one whenever a change on the timeline changes it."""
+    """Lines like the answer of `check`: one now, and one whenever a change on a timeline changes it."""
     watchers = context.site.watchers
-    _check(context, data)
+    drafts, peers = await _prepare(context, data)
+    _check(context, data, drafts, peers)
     relative = (data.at or "").strip()
     lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
 
     async def lines() -> AsyncIterator[bytes]:
         said = None
-        with watchers.watch([TIMELINE]) as watch:
+        with watchers.watch([TIMELINE]) as watch, context.term.peers.watched(peers):
             while not watchers.closing:
-                answer = _check(context, data)
+                answer = _check(context, data, drafts, peers)
                 # A slot that merely moves along with the clock is the same answer.
                 fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
                 gist = (
@@ -85,6 +108,7 @@ async def watch_booking(context: Context, data: BookingSpec) -> Stream:
                     answer.workers,
                     answer.displaces,
                     answer.blocked_by,
+                    [name for name in peers if context.term.peers.named(name).copy.doubt],
                     fixed and answer.start,
                 )
                 if gist != said:
@@ -98,10 +122,12 @@ async def watch_booking(context: Context, data: BookingSpec) -> Stream:
 
 @post("/bookings")
 async def add(context: Context, data: BookingSpec) -> Booked:
-    """Checks and books in one step: every occurrence or step, or none."""
-    drafts = submitting.drafts(context.site, context.caller, data.workflow) if data.workflow else {}
-    digests = await file_routes.read_trees(context, drafts.values())
+    """Checks and books in one step: every occurrence, step or site, or none."""
+    drafts = requests.drafts(context, data)
+    digests = await read_trees(context.site, context.term.files, context.caller.user, drafts.values())
     try:
+        if planning.peers_needed(context, data, drafts):
+            return _joined(context, *await requests.add(context, data, drafts))
         return await _take(context, data, lambda plan: plan.new(data, drafts))
     finally:
         context.term.files.unpin(digests)
@@ -113,31 +139,37 @@ async def list_bookings(
 ) -> list[BookingView]:
     """The bookings and downtime that are not over, or with `all` every one, by their start."""
     claims = sorted(context.site.store.queries.claims(live=not ended), key=lambda claim: claim.start)
-    return [claim_views.booking(context, claim) for claim in claims if claim.kind is not Kind.LEASE]
+    return claim_views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
 
 
 @get("/bookings/{id:str}")
 async def show_booking(context: Context, id: str) -> BookingView:
     """One booking."""
-    return claim_views.booking(context, _booking(context, id))
+    return claim_views.bookings(context, [_booking(context, id)])[0]
 
 
 @post("/bookings/{id:str}/move", status_code=200)
 async def move(context: Context, id: str, data: When) -> Booked:
     """Moves a booking that has not opened. If it cannot move, it stays."""
+    if (booking := _own(context, id)).joint:
+        return _joined(context, *await requests.move(context, booking, data))
     return await _take(context, data, lambda plan: plan.move(_own(context, id)))
 
 
 @post("/bookings/{id:str}/extend", status_code=200)
 async def extend(context: Context, id: str, data: Extension) -> Booked:
     """Makes a booking longer, on the worker that it has."""
+    if (booking := _own(context, id)).joint:
+        return _joined(context, *await requests.extend(context, booking, data))
     return await _take(context, When(preempt=data.preempt), lambda plan: plan.extend(_own(context, id), data))
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)
 async def cancel_booking(context: Context, id: str, data: Cancellation) -> BookingView:
-    """Cancels a booking and its jobs, and the series that it begins."""
-    site, first = context.site, _own(context, id).id
+    """Cancels a booking and its jobs, and the series that it begins. One across sites goes whole."""
+    site, first = context.site, (booking := _own(context, id)).id
+    if booking.joint and data.only:
+        raise InvalidError(f"booking {first} spans sites, and is cancelled at all of them or none")
 
     def step() -> None:
         series = (
@@ -147,8 +179,8 @@ async def cancel_booking(context: Context, id: str, data: Cancellation) -> Booki
         )
         site.apply(EndClaims([first, *series]))
 
-    await site.transact(step)
-    return claim_views.booking(context, _booking(context, id))
+    await (requests.cancel(context, booking) if booking.joint else site.transact(step))
+    return claim_views.bookings(context, [_booking(context, id)])[0]
 
 
 _HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from dibs.model.access import Role
 from dibs.model.errors import InvalidError
 from dibs.model.home import Home, open_private, read_saved, save
 from dibs.model.tokens import join_address, split_address
@@ -66,6 +67,9 @@ class Broker:
         users: list[dict[str, Any]] = [{"nkey": nats.public_key(self._secret)}]
         for token in node.keyring.workers.values():
             rights = {"publish": [nats.UP + token.id], "subscribe": [nats.DOWN + token.id, nats.EVERYONE]}
+            users.append({"nkey": token.nats_key, "permissions": rights})
+        for token in [token for token in node.keyring.tokens.values() if token.role is Role.PEER]:
+            rights = {"publish": [nats.PEER_UP + token.id], "subscribe": [nats.PEER_DOWN + token.id]}
             users.append({"nkey": token.nats_key, "permissions": rights})
         tls = {"cert_file": node.home.tls_key, "key_file": node.home.tls_key, "timeout": 10}
         config = {

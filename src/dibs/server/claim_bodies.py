@@ -1,12 +1,17 @@
 """What the routes for leases and bookings take and give."""
 
-from msgspec import Struct, field
+from typing import Annotated, Literal
 
+from msgspec import Meta, Struct, field
+
+from dibs.model import limits
 from dibs.model.resources import Needs
 from dibs.model.spec import Workflow
 from dibs.model.states import ClaimState, Kind
 from dibs.model.units import Quantity
 from dibs.server.bodies import Amounts
+
+Sites = Annotated[list[str], Meta(max_length=limits.PARTS)]
 
 
 class LeaseSpec(Needs, kw_only=True):
@@ -29,13 +34,16 @@ class OfferView(Struct):
     free: Amounts
     granted: Amounts
     until: str
+    site: str
 
 
 class ClaimView(Struct, kw_only=True):
     id: str
     name: str | None
-    user: str
-    state: ClaimState
+    user: str | None
+    """Null for a peer's lease."""
+    site: str
+    state: ClaimState | Literal["cancelling"]
     priority: int
     granted: Amounts
     devices: list[str]
@@ -55,12 +63,20 @@ class LeaseView(ClaimView, kw_only=True):
     workspace: str | None
 
 
+class PartView(Struct):
+    id: str
+    site: str
+    worker: str
+
+
 class BookingView(ClaimView, kw_only=True):
     kind: Kind
     start: str
     end: str
     workers: list[str]
     series: str | None
+    parts: list[PartView]
+    """Of a booking across sites, the one at each."""
 
 
 class When(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -80,6 +96,7 @@ class BookingSpec(When, kw_only=True):
     downtime: str | None = None
     """The worker that is to be out of use."""
     workflow: Workflow | None = None
+    site: Sites = field(default_factory=list)
     priority: Quantity = 0
     name: str | None = None
 
@@ -99,6 +116,7 @@ class Slot(Struct):
     start: str
     end: str
     worker: str
+    site: str
 
 
 class Availability(Struct, kw_only=True):
@@ -119,3 +137,5 @@ class Booked(Struct):
     warnings: list[str]
     jobs: dict[str, str] = field(default_factory=dict)
     """Of a workflow, by step."""
+    confirmed: bool = True
+    """False while a peer has yet to confirm what was asked for."""

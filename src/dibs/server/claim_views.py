@@ -1,18 +1,20 @@
 """Describes leases and bookings for the API."""
 
+from functools import cache
 from typing import Any
 
 from dibs.core.offers import Offer
-from dibs.model.records import Claim
+from dibs.model.joints import Joint
+from dibs.model.records import Claim, shown
 from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device_ids
 from dibs.model.states import ClaimState
 from dibs.model.times import rfc3339
-from dibs.server.claim_bodies import BookingView, LeaseView, OfferView
+from dibs.server.claim_bodies import BookingView, LeaseView, OfferView, PartView
 from dibs.server.context import Context
 from dibs.server.job_views import moment
 
 
-def _amounts(grant: Amounts) -> dict[str, float]:
+def amounts(grant: Amounts) -> dict[str, float]:
     return dict.fromkeys((CPU, MEM, GPU), 0) | amounts_to_json(grant)
 
 
@@ -22,9 +24,10 @@ def _common(context: Context, claim: Claim) -> dict[str, Any]:
         "id": str(claim.id),
         "name": claim.name,
         "user": claim.user,
+        "site": claim.site or context.site.name,
         "state": claim.state,
         "priority": claim.priority,
-        "granted": _amounts(claim.grant),
+        "granted": amounts(claim.grant),
         "devices": device_ids(claim.grant),
         "jobs": list(jobs),
         "note": claim.note,
@@ -55,17 +58,32 @@ def lease(context: Context, claim: Claim) -> LeaseView:
     )
 
 
-def booking(context: Context, claim: Claim) -> BookingView:
-    return BookingView(
+def bookings(context: Context, claims: list[Claim]) -> list[BookingView]:
+    joint = cache(context.site.store.ledger.joint)
+    return [_booking(context, claim, joint(claim.joint) if claim.joint else None) for claim in claims]
+
+
+def _booking(context: Context, claim: Claim, joint: Joint | None) -> BookingView:
+    ids = [part.claim for part in joint.parts if part.claim] if joint and not joint.workflow else []
+    parts = [
+        PartView(str(one.id), one.site or context.site.name, shown(one.worker or ""))
+        for one in filter(None, map(context.site.store.queries.claim, ids))
+    ]
+    view = BookingView(
         **_common(context, claim),
         kind=claim.kind,
         start=rfc3339(claim.start),
         end=rfc3339(claim.end),
-        workers=[claim.worker or ""],
+        workers=list(dict.fromkeys([shown(claim.worker or ""), *(part.worker for part in parts)])),
         series=None if claim.series is None else str(claim.series),
+        parts=parts,
     )
+    if joint and claim.state is ClaimState.CANCELLED and not joint.closed:
+        view.state = "cancelling"
+        view.note = f"{joint.silent or 'a peer'} has yet to hear of it, and is told as soon as it answers"
+    return view
 
 
-def offer(one: Offer) -> OfferView:
+def offer(one: Offer, site: str) -> OfferView:
     name, free = one.worker.name, tuple((name, max(0, amount)) for name, amount in one.room.items())
-    return OfferView(name, name, _amounts(free), _amounts(one.grant), rfc3339(one.until))
+    return OfferView(name, name, amounts(free), amounts(one.grant), rfc3339(one.until), site)

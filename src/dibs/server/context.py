@@ -14,6 +14,7 @@ from dibs.server.copies import Copies
 from dibs.server.files import FileStore
 from dibs.server.keyring import Keyring
 from dibs.server.links import Links
+from dibs.server.peers.peers import Peers
 from dibs.server.selecting import Selector
 from dibs.server.site import Caller, Site
 
@@ -27,6 +28,7 @@ class Term:
     copies: Copies
     files: FileStore
     selector: Selector | None
+    peers: Peers
     valid: Callable[[], bool]
 
 
@@ -52,6 +54,11 @@ class Node:
     @property
     def leading(self) -> Term | None:
         return self.term if self.term and self.term.valid() else None
+
+    @property
+    def name(self) -> str:
+        """The site's."""
+        return self.settings.name or self.worker
 
     @property
     def location(self) -> str:

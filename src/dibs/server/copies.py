@@ -9,7 +9,7 @@ from dibs.core.events import Joined, Reported
 from dibs.model.errors import DibsError
 from dibs.model.home import STREAMS, Home, log_path, open_private
 from dibs.model.packets import ReadLog
-from dibs.model.records import Attempt, AttemptKey
+from dibs.model.records import Attempt, AttemptKey, shown
 from dibs.server.links import Links
 from dibs.server.sessions import WorkerEvent
 from dibs.server.site import Site
@@ -46,7 +46,7 @@ class Copies:
             answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, offset))
             if answer is None and whole is not None:
                 raise OutOfReachError(
-                    f"the rest of the output is on {attempt.worker}, which does not answer",
+                    f"the rest of the output is on {shown(attempt.worker)}, which does not answer",
                     "see dibs worker ls",
                 )
             if answer is None or not answer.data:
@@ -83,9 +83,15 @@ class Copies:
                     STREAMS if attempt and entry and attempt.started_at and attempt.worker == worker else ()
                 ):
                     assert attempt and entry
-                    offset = _size(log_path(self._home.copies, key, stream))
-                    async for _ in self.read(attempt, entry.user, stream, offset):
-                        pass
+                    await self.catch_up(attempt, entry.user, stream)
+
+    async def catch_up(self, attempt: Attempt, user: str, stream: str) -> int:
+        """Copies what is missing, and gives the size of the log."""
+        folder = self._home.logs if attempt.worker == self._site.built_in else self._home.copies
+        offset = _size(log_path(folder, attempt.key, stream))
+        async for data in self.read(attempt, user, stream, offset):
+            offset += len(data)
+        return offset
 
     def close(self) -> None:
         for task in self._copying:

@@ -1,7 +1,7 @@
 """The routes under /v1 that move files."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
@@ -10,19 +10,15 @@ from litestar import Request, get, post, put
 from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import Meta, Struct
-from msgspec.structs import replace
 
-from dibs.model import template, trees
+from dibs.model import trees
 from dibs.model.access import Role
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, NotFoundError
 from dibs.model.trees import Entry
 from dibs.server import gate
 from dibs.server.bodies import Count
 from dibs.server.context import Context
-from dibs.server.intake import Draft
 from dibs.server.targets import resolve, task_id
-
-_MARKED = 8
 
 
 class Offered(Struct, forbid_unknown_fields=True):
@@ -114,29 +110,7 @@ async def outputs(context: Context, id: str) -> list[Outputs]:
     return found
 
 
-async def read_trees(context: Context, drafts: Iterable[Draft]) -> list[str]:
-    """Tells each draft what its trees hold, and gives all their digests."""
-    files, every = context.term.files, []
-    for draft in drafts:
-        spec, entries = draft.spec, list[Entry]()
-        if spec.snapshot and spec.snapshot_tree is None:
-            raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
-        roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
-        if roots and len(context.site.store.catalogue.sizes(roots, context.caller.user)) < len(set(roots)):
-            raise InvalidError("some of its files are not in the file store", "submit it again")
-        for tree in roots:
-            entries += await asyncio.to_thread(files.tree, tree)
-        sizes = {entry.digest: entry.size for entry in entries if entry.digest}
-        draft.digests = [*roots, *sizes]
-        every += draft.digests
-        # Where each task has inputs of its own, none of them says where the job should go.
-        if not (draft.size > 1 and any("{}" in path or template.names(path) for path in spec.input)):
-            largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
-            draft.terms = replace(draft.terms, inputs=tuple((trees.mark(one), sizes[one]) for one in largest))
-    return every
-
-
 routers = [
-    gate.routes("files", (*gate.PEOPLE, Role.WORKER), [missing, upload, download]),
+    gate.routes("files", Role, [missing, upload, download]),
     gate.routes("files", gate.PEOPLE, [outputs]),
 ]

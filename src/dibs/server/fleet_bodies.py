@@ -1,6 +1,6 @@
 """What the routes for workers and tokens take and give."""
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dibs.model.access import Role
 from dibs.model.units import Quantity
@@ -64,6 +64,10 @@ class TokenSpec(Struct, forbid_unknown_fields=True):
     role: Role
     user: str | None = None
     ttl: Quantity | None = None
+    require: list[str] = field(default_factory=list)
+    """For a peer: the workers that it may use."""
+    priority: Quantity | None = None
+    """That of a peer's bookings."""
 
 
 class TokenView(Struct):
@@ -75,10 +79,13 @@ class TokenView(Struct):
     joined_with: str | None
     created_at: str
     expires_at: str | None
+    require: list[str]
+    priority: int
 
 
 class NewToken(TokenView):
     token: str
+    notes: list[str]
 
 
 class Revocation(Struct, forbid_unknown_fields=True):

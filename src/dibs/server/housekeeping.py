@@ -72,6 +72,7 @@ async def prune(term: Term, home: Home, ended_by: int) -> int:
                 *(term.links.ask(name, Forget(attempts=keys)) for name in site.sessions.open)
             )
     await site.transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
+    await site.transact(partial(site.store.ledger.prune_joints, min(ended_by, site.now - _KEPT_MS)))
     await site.transact(pruning.leftovers)
     await term.files.collect()
     await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))

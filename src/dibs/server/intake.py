@@ -61,7 +61,7 @@ def draft(
         raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
     name = spec.name or step or _default_name(spec)
     size = len(indices.Indices(program.array)) if program.array and not spec.each_worker else 1
-    environment = _environment(spec, spec.environment or inherited)
+    environment = environment_of(spec, spec.environment or inherited)
     if program.literal and spec.after_each:
         raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
     return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
@@ -297,7 +297,7 @@ def notes(spec: JobSpec) -> list[str]:
     ]
 
 
-def _environment(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
+def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
             raise InvalidError(f"env: {brief(name)} cannot name a variable")

@@ -17,7 +17,7 @@ from dibs.model.indices import Indices, parse_id
 from dibs.model.messages import Keys
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
-from dibs.server import file_routes, gate, intake, retrying, streams, submitting
+from dibs.server import gate, intake, retrying, streams, submitting
 from dibs.server.bodies import (
     Count,
     HistoryPage,
@@ -36,6 +36,7 @@ from dibs.server.job_views import JobViews
 from dibs.server.output import Cursor, Output
 from dibs.server.submitting import Submission
 from dibs.server.targets import claim, resolve, resolve_all
+from dibs.server.tree_intake import read_trees
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
 States = Annotated[list[State] | None, Parameter(query="state")]
@@ -78,7 +79,7 @@ async def _await_reuse(context: Context, jobs: list[int]) -> None:
 async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
-    digests = await file_routes.read_trees(context, drafts.values())
+    digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
     try:
         ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
     finally:
@@ -254,7 +255,13 @@ async def update(context: Context, id: str, data: Update) -> JobView:
     elif data.time is not None:
         limit_ms = intake.parse_limit(time)
     store, admin = context.site.store, context.caller.admin
-    booking = None if data.booking is None else claim(store, data.booking, lease=False).id
+    into = None if data.booking is None else claim(store, data.booking, lease=False)
+    if into and into.site:
+        raise InvalidError(
+            f"booking {into.id} is at {into.site}, where this job's folder and environment do not go",
+            f"submit it again with --booking {into.id}",
+        )
+    booking = into.id if into else None
     if limit_ms:
         intake.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
     await _change(

@@ -8,7 +8,7 @@ from dibs.core.explain import explain
 from dibs.model import clock
 from dibs.model.errors import NotFoundError
 from dibs.model.messages import Files
-from dibs.model.records import Attempt, Outcome, Span, Terms
+from dibs.model.records import Attempt, Outcome, Span, Terms, shown
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
 from dibs.model.states import After, Kind, Reason, State
 from dibs.model.times import rfc3339
@@ -136,7 +136,7 @@ class JobViews:
             detail=outcome.detail,
             exit_code=outcome.exit_code,
             why=self._why_briefly(Target(job.id, position), counts),
-            worker=attempts[-1].worker if attempts else None,
+            worker=shown(attempts[-1].worker) if attempts else None,
             submitted_at=rfc3339(entry.submitted_at),
             started_at=moment(started_at),
             ended_at=moment(ended_at),
@@ -212,7 +212,7 @@ class JobViews:
         return AttemptView(
             task=task_id(self._store, attempt.job, attempt.position),
             number=attempt.number,
-            worker=attempt.worker,
+            worker=shown(attempt.worker),
             started_at=moment(attempt.started_at),
             ended_at=moment(outcome.ended_at or None),
             reason=outcome.reason,

@@ -59,7 +59,7 @@ def mint(role: Role, user: str | None = None, worker: str | None = None) -> tupl
     """What is to be stored, and the secret."""
     secret = secrets.token_bytes(SECRET_BYTES)
     token = Token(token_id(secret), role, digest(secret), clock.now(), user)
-    if worker:
+    if worker or role is Role.PEER:
         from dibs.link import nats
 
         token = replace(token, worker=worker, nats_key=nats.public_key(secret))

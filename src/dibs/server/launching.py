@@ -63,7 +63,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         argv=[*program.launcher, *program.argv(values)],
         cwd=program.path(program.cwd, values),
         environment=programs.environment(stored.environment),
-        variables=variables,
+        variables=variables | program.variables,
         umask=program.umask,
         grace_ms=terms.grace_ms,
         limit_ms=terms.limit_ms,

@@ -15,6 +15,7 @@ from dibs.server.copies import Copies
 from dibs.server.files import FileStore
 from dibs.server.founding import Founding
 from dibs.server.links import Links
+from dibs.server.peers.peers import Peers
 from dibs.server.reuse import Reuse
 from dibs.server.selecting import Selector
 from dibs.server.sessions import WorkerEvent
@@ -62,13 +63,15 @@ class Leader:
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
             node.keyring.replace(store.roster.tokens())
-            site = Site(store, node.settings, _Timers(), on_fatal)
-            site.built_in, site.sessions.servers = node.worker, node.servers
+            site = Site(store, node.settings, timers := _Timers(), on_fatal)
+            site.name, site.built_in, site.sessions.servers = node.name, node.worker, node.servers
             links = Links(site, node.keyring)
             selector = Selector(site, name) if (name := node.settings.policy.selector) else None
-            term = Term(
-                site, links, Copies(node.home, site, links), FileStore(site, self._blobs), selector, valid
-            )
+            copies, stored = Copies(node.home, site, links), FileStore(site, self._blobs)
+            peers = Peers(node.home, site, timers, stored, copies)
+            stack.callback(peers.close)
+            links.ask_annex = peers.read_log
+            term = Term(site, links, copies, stored, selector, peers, valid)
             try:
                 if self._cancel_first:
                     await site.cancel_everything()
@@ -105,11 +108,11 @@ class Leader:
             stack.callback(asyncio.create_task(term.selector.run()).cancel)
         if broker := self._broker:
             from dibs.client.remote import trusting
+            from dibs.server.peers.desk import Desk
 
             def addresses() -> list[str]:
                 return [broker.address, *(one.nats for one in node.servers if one.nats and one.id != node.id)]
 
             tls = trusting(self._founding.certificate)
-            stack.callback(
-                asyncio.create_task(links.use_nats(addresses, self._founding.nats_secret, tls)).cancel
-            )
+            for serve in (links.use_nats, Desk(node, term).run):
+                stack.callback(asyncio.create_task(serve(addresses, self._founding.nats_secret, tls)).cancel)

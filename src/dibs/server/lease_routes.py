@@ -59,10 +59,23 @@ def _view(context: Context, id: str) -> LeaseView:
     return claim_views.lease(context, targets.claim(context.site.store, id, lease=True))
 
 
+def own_offers(context: Context, spec: LeaseSpec) -> list[OfferView]:
+    site = context.site
+    return [
+        claim_views.offer(one, site.name)
+        for one in site.core.leases.offers(_wish(context, spec), clock.now())
+    ]
+
+
+def own_leases(context: Context, ended: bool) -> list[LeaseView]:
+    claims = context.site.store.queries.claims(live=not ended)
+    return [claim_views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
+
+
 @post("/offers", status_code=200)
 async def offers(context: Context, data: LeaseSpec) -> list[OfferView]:
     """What could be leased now, best fit first."""
-    return list(map(claim_views.offer, context.site.core.leases.offers(_wish(context, data), clock.now())))
+    return own_offers(context, data)
 
 
 @post("/leases")
@@ -82,8 +95,7 @@ async def list_leases(
     context: Context, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[LeaseView]:
     """The leases that have not ended, or with `all` every one."""
-    claims = context.site.store.queries.claims(live=not ended)
-    return [claim_views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
+    return own_leases(context, ended)
 
 
 @get("/leases/{id:str}")

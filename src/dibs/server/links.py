@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import ssl
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -12,7 +12,7 @@ from dibs.link.channel import Channel
 from dibs.model import clock
 from dibs.model.access import Server
 from dibs.model.packets import Answer, Forget, FromServer, FromWorker, Grew, Lead, ListKept, Question, ReadLog
-from dibs.model.records import AttemptKey
+from dibs.model.records import AttemptKey, is_annex
 from dibs.server.keyring import Keyring
 from dibs.server.site import Site
 
@@ -33,6 +33,7 @@ class Links:
         self._bus: Bus[FromWorker] | None = None
         self._asked: dict[tuple[str, int], asyncio.Future[Answer]] = {}
         self.on_grew: Callable[[str, list[AttemptKey]], None] = lambda worker, keys: None
+        self.ask_annex: Callable[[ReadLog], Awaitable[Answer | None]] | None = None
         self.nats_up = asyncio.Event()
         site.transmit = self._transmit
 
@@ -114,6 +115,8 @@ class Links:
 
     async def ask(self, worker: str, about: ReadLog | ListKept | Forget) -> Answer | None:
         """None if the worker is away, or does not answer in time."""
+        if is_annex(worker) and isinstance(about, ReadLog) and self.ask_annex:
+            return await self.ask_annex(about)
         if worker not in self._site.sessions.open:
             return None
         question = Question(secrets.randbits(62), about)

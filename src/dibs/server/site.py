@@ -68,13 +68,14 @@ class Site:
         self.after_commit: list[Callable[[], None]] = []
         self.link_heard_at: int | None = None
         """When NATS last proved that it carries packets. None on a site that has no fleet."""
+        self.name = ""
         self.built_in: str | None = None
         """The worker on the server's own machine."""
         self._timers = timers
         self._on_fatal = on_fatal
         self._steps: list[tuple[Callable[[], Any], Callable[[Any], None] | None]] = []
         self._begin_batch()
-        self._closed = False
+        self.closed = False
         self._link_up = True
         self._deaf_ms, self._outage = 0, False
         self.pulse_ms = min(_LONGEST_PULSE_MS, self.sessions.beat_ms)
@@ -90,7 +91,8 @@ class Site:
     def _begin_batch(self) -> None:
         self._orders: dict[str, list[Order | Ack | Disown]] = {}
         self._unwritten: Changes | None = None
-        self._touched: set[int] = set()
+        self.touched: set[int] = set()
+        """The ids of the jobs and claims that this commit changed."""
         self._heard: list[WorkerEvent] = []
 
     def transact(self, step: Callable[[], T]) -> asyncio.Future[T]:
@@ -115,11 +117,11 @@ class Site:
         """Commits what has come so far, and takes no more."""
         with suppress(DibsError):
             await self.transact(lambda: None)
-        self._closed = True
+        self.closed = True
         self._cancel_tick()
 
     def _enqueue(self, step: Callable[[], Any], done: Callable[[Any], None] | None) -> None:
-        if not self._closed:
+        if not self.closed:
             if not self._steps:
                 self._timers.later(0, self._commit)
             self._steps.append((step, done))
@@ -191,10 +193,10 @@ class Site:
         if changes := self._unwritten:
             self._unwritten = None
             self.store.write(changes)
-            self._touched.update(changes.jobs, changes.claims)
+            self.touched.update(changes.jobs, changes.claims)
             self.noticed.update(user for user, _ in changes.notices)
             if changes.claims or changes.attempts or changes.machines:
-                self._touched.add(TIMELINE)
+                self.touched.add(TIMELINE)
 
     def _after_writing(self, step: Callable[[], T]) -> T:
         self._write()
@@ -220,7 +222,7 @@ class Site:
             answers = [_failure(error)] * len(steps)
             self._recover(error)
         else:
-            self.watchers.notify(self._touched)
+            self.watchers.notify(self.touched)
             self._schedule_tick()
             for event in self._heard:
                 self.on_heard(event)
@@ -248,7 +250,7 @@ class Site:
             self.core = self._load()
         except StoreError as fatal:
             log.critical("%s", fatal)
-            self._closed = True
+            self.closed = True
             self._on_fatal()
             return
         self.sessions.restart(self.core.fleet.workers, self._timers.steady())
@@ -267,11 +269,11 @@ class Site:
 
     def _pulse(self) -> None:
         try:
-            if not self._closed:
+            if not self.closed:
                 self.store.probe()
         except StoreError as error:
             self._recover(error)
-        if not self._closed:
+        if not self.closed:
             self._notice_outage()
             self._post_events(self.sessions.expire(self._timers.steady(), may_lose=self._link_up))
             # Timers are on the wall clock, which a suspended machine moves on unnoticed.

@@ -16,13 +16,14 @@ from dibs.model.states import ENDED, After, State
 from dibs.model.text import brief
 from dibs.server import file_intake, intake
 from dibs.server.intake import Draft
+from dibs.server.peers import abroad
 from dibs.server.site import Caller, Site
 from dibs.store.queries import Queries
 
 _GUESSED_OUTPUT_BYTES = 2**24
 
 
-def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
+def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False) -> dict[str, Draft]:
     """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
@@ -30,7 +31,9 @@ def drafts(site: Site, caller: Caller, workflow: Workflow) -> dict[str, Draft]:
     for step, spec in workflow.steps.items():
         with at(_place(step)):
             intake.check_label(step or None)
-            drafted[step] = intake.draft(spec, caller, site.settings, step, workflow.environment)
+            draft = drafted[step] = intake.draft(spec, caller, site.settings, step, workflow.environment)
+            if spec.site is not None and not booked and (draft.terms.claim or spec.site != site.name):
+                draft.terms = replace(draft.terms, claim=abroad.part_at(site, draft.terms.claim, spec.site))
     graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
     try:
         TopologicalSorter(graph).prepare()
@@ -125,7 +128,12 @@ class Submission:
                         f"{name} has {size:,} tasks and this job has {draft.size:,}, so they cannot be paired"
                     )
             after.append((kind, upstream))
-        draft = self._drafts[step] = self._with_passed_files(draft, after)
+        claim = self._site.core.claims.live.get(draft.terms.claim or 0)
+        if claim and claim.site:
+            draft = abroad.in_annex(self._with_passed_files(abroad.portable(draft), after), claim)
+        else:
+            draft = self._with_passed_files(draft, after)
+        self._drafts[step] = draft
         span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
         return Job(job_id, [span], tuple(after), waiting=draft.size)
 

@@ -8,23 +8,36 @@ from litestar import get, post
 from msgspec.structs import asdict, replace
 
 from dibs.core.events import Lost
-from dibs.model import clock
+from dibs.model import clock, labels
 from dibs.model.access import Role, Token
 from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, at
 from dibs.model.settings import check_name
+from dibs.model.text import plural
 from dibs.model.times import rfc3339
 from dibs.model.units import parse_duration
-from dibs.server import gate, keyring
+from dibs.server import gate, intake, keyring
 from dibs.server.context import Context
 from dibs.server.fleet_bodies import Identity, NewToken, Revocation, TokenSpec, TokenView
 from dibs.server.job_views import moment
+from dibs.server.peers.lending import Rights, recall
 
 T = TypeVar("T")
+
+_PEERS_ACCOUNT = "nobody"
 
 
 def _view(token: Token) -> TokenView:
     times = rfc3339(token.created_at), moment(token.expires_at)
-    return TokenView(token.id, token.role, token.user, token.worker, token.parent, *times)
+    return TokenView(
+        token.id,
+        token.role,
+        token.user,
+        token.worker,
+        token.parent,
+        *times,
+        list(token.require),
+        token.priority,
+    )
 
 
 async def change_tokens(context: Context, step: Callable[[], T]) -> T:
@@ -39,9 +52,11 @@ async def change_tokens(context: Context, step: Callable[[], T]) -> T:
 
 
 def revoke(context: Context, tokens: list[Token]) -> None:
-    """For use inside a step. A worker that loses its credential is lost at once."""
+    """For use inside a step. A worker that loses its credential is lost at once, and a peer its bookings."""
     site = context.site
     site.store.roster.delete_tokens(token.id for token in tokens)
+    for token in [token for token in tokens if token.role is Role.PEER]:
+        recall(site, token.id)
     for name in filter(None, (token.worker for token in tokens)):
         site.dismiss(name)
         if name in site.core.fleet.workers:
@@ -53,7 +68,7 @@ def revoke(context: Context, tokens: list[Token]) -> None:
 async def whoami(context: Context) -> Identity:
     """Whom the site takes you for."""
     node, role = context.node, context.token.role if context.token else Role.ADMIN
-    return Identity(node.settings.name or node.worker, role, context.caller.user or None)
+    return Identity(node.name, role, context.caller.user or None)
 
 
 @post("/tokens")
@@ -68,9 +83,14 @@ async def create(context: Context, data: TokenSpec) -> NewToken:
         check_name("user", data.user)
     elif data.role is Role.USER:
         raise InvalidError("a user's token needs their name", "add --user NAME")
-    token, secret = keyring.mint(
-        data.role, data.user or (context.caller.user if data.role is Role.ADMIN else None)
-    )
+    usual = {Role.ADMIN: context.caller.user, Role.PEER: _PEERS_ACCOUNT}
+    token, secret = keyring.mint(data.role, data.user or usual.get(data.role))
+    if data.role is Role.PEER:
+        with at("require"):
+            token = replace(token, require=labels.normalised(data.require))
+        token = replace(token, priority=intake.parse_priority(data.priority or 0))
+    elif data.require or data.priority is not None:
+        raise InvalidError("require and priority go with the role peer")
     if data.ttl is not None:
         with at("ttl"):
             if not (ttl_ms := parse_duration(data.ttl)):
@@ -78,7 +98,24 @@ async def create(context: Context, data: TokenSpec) -> NewToken:
         token = replace(token, expires_at=clock.now() + ttl_ms)
     await site.transact(lambda: site.store.roster.add_token(token))
     node.keyring.add(token)
-    return NewToken(**asdict(_view(token)), token=node.token(secret))
+    return NewToken(**asdict(_view(token)), token=node.token(secret), notes=_notes(context, token))
+
+
+def _notes(context: Context, token: Token) -> list[str]:
+    if token.role is not Role.PEER:
+        return []
+    if not context.node.settings.fleet:
+        return ["a peer connects to this site's NATS, so start the server with --fleet"]
+    workers = context.site.core.fleet.workers.values()
+    if not (usable := sum(map(Rights.of(token).may_use, workers))):
+        return [
+            f"no worker that this peer may use runs {token.user}'s jobs; "
+            "see --user, and worker start --shared"
+        ]
+    return [
+        f"this peer may book {plural(usable, 'worker')}, and its jobs run as {token.user}; "
+        f"dibs quota set {token.user} bounds how much"
+    ]
 
 
 @get("/tokens")

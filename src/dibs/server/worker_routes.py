@@ -125,5 +125,6 @@ async def remove(context: Context, name: str, data: Removal) -> Count:
 routers = [
     gate.routes("workers", gate.PEOPLE, [workers]),
     gate.routes("workers", gate.ADMINS, [drain, undrain, remove]),
-    gate.routes("workers", [Role.WORKER], [join, fleet]),
+    gate.routes("workers", [Role.WORKER], [join]),
+    gate.routes("workers", [Role.WORKER, Role.PEER], [fleet]),
 ]

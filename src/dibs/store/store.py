@@ -12,6 +12,7 @@ from dibs.model.states import After
 from dibs.store import rows
 from dibs.store.catalogue import Catalogue
 from dibs.store.database import Database, following, upsert
+from dibs.store.ledger import Ledger
 from dibs.store.programs import Programs
 from dibs.store.pruning import Pruning
 from dibs.store.queries import Queries
@@ -49,6 +50,7 @@ class Store:
         self.catalogue = Catalogue(database)
         self.probe = database.probe
         self.roster = Roster(database)
+        self.ledger = Ledger(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
                 raise DeposedError("another server has taken this store over")

@@ -198,3 +198,34 @@ CREATE TABLE claims (
     claim BLOB NOT NULL  -- JSON
 );
 CREATE INDEX live_claims ON claims (id) WHERE closed_at IS NULL;
+
+CREATE TABLE peers (
+    name TEXT PRIMARY KEY,
+    peer BLOB NOT NULL  -- JSON
+);
+
+-- Bookings across sites that this one coordinates.
+CREATE TABLE joints (
+    id TEXT PRIMARY KEY,
+    closed_at INTEGER,   -- set once every site has let its part go
+    joint BLOB NOT NULL  -- JSON
+);
+CREATE INDEX live_joints ON joints (id) WHERE closed_at IS NULL;
+
+-- The parts that have their room here. A row outlasts its booking, so that a late message changes nothing.
+CREATE TABLE loans (
+    token TEXT NOT NULL,
+    ref TEXT NOT NULL,
+    kept_until INTEGER NOT NULL,
+    loan BLOB NOT NULL,  -- JSON
+    PRIMARY KEY (token, ref)
+);
+
+-- The jobs that stand for coordinators' attempts.
+CREATE TABLE errands (
+    token TEXT NOT NULL,
+    ref TEXT NOT NULL,
+    attempt TEXT NOT NULL,
+    job INTEGER,  -- null if it was stopped before it came
+    PRIMARY KEY (token, ref, attempt)
+) WITHOUT ROWID;

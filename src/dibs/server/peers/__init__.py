@@ -1,0 +1,1 @@
+"""Dealings with other sites: lending this one's room, and booking theirs."""

@@ -1,0 +1,92 @@
+"""What one peer may see of this site: capacity and busy intervals, and never who or what is busy."""
+
+from collections.abc import Iterator
+
+from dibs.core.worker import Worker
+from dibs.model.peering import Busy, Calendar, Leases, Offers, Page, SeenLease, SeenOffer, Version
+from dibs.model.records import Claim
+from dibs.model.resources import Needs
+from dibs.model.states import ClaimState, Kind
+from dibs.model.units import MINUTE
+from dibs.server.peers.lending import Rights, host_of
+from dibs.server.site import Site
+
+
+class Publisher:
+    def __init__(self, site: Site, rights: Rights, counter: Iterator[int]) -> None:
+        """The counter is the site's, so that no version is used twice in an epoch."""
+        self._site = site
+        self._rights = rights
+        self._counter = counter
+        self._first = self._count = next(counter)
+        self._pages: dict[str, tuple[int, Page | None]] = {}
+        """Each with the count at which it last changed. None is a worker that has gone."""
+        self._seen: dict[str, tuple[Worker, int]] = {}
+
+    def calendar(self, since: Version | None) -> Calendar:
+        self._update()
+        site = self._site
+        if since and not (since[0] == site.store.epoch and self._first <= since[1] <= self._count):
+            since = None
+        pages = {
+            name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
+        }
+        quota = site.core.shares.quota(self._rights.user).most
+        return Calendar((site.store.epoch, self._count), since, pages, quota, site.settings.default_mem_bytes)
+
+    def _update(self) -> None:
+        workers = self._site.core.fleet.workers
+        seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
+        if seen == self._seen:
+            return
+        loans = self._site.store.ledger.loans(self._rights.token)
+        refs = {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
+        count = next(self._counter)
+        for name in [name for name in seen | self._seen if seen.get(name) != self._seen.get(name)]:
+            shared = name in workers and self._rights.may_use(workers[name])
+            page = _page(workers[name], refs) if shared else None
+            if page != self._pages.get(name, (0, None))[1]:
+                self._pages[name], self._count = (count, page), count
+
+    def offers(self, needs: Needs, now: int) -> Offers:
+        site, rights = self._site, self._rights
+        shape = rights.shape(site, needs)
+        if not site.core.fleet.least_grant(
+            shape
+        ):  # The usual refusal would describe workers that are not lent.
+            return Offers([])
+        wish = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
+        wish.priority = rights.priority
+        return Offers(
+            [
+                SeenOffer(
+                    one.worker.name, tuple((n, max(0, a)) for n, a in one.room.items()), one.grant, one.until
+                )
+                for one in site.core.leases.offers(wish, now)
+            ]
+        )
+
+    def leases(self) -> Leases:
+        claims = self._site.core.claims
+        return Leases(
+            [
+                SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, claims.end_of(one))
+                for one in map(claims.live.__getitem__, claims.open)
+                if one.kind is Kind.LEASE
+                and one.state is ClaimState.ACTIVE
+                and self._rights.may_use(claims.worker_of(one))
+            ]
+        )
+
+
+def _page(worker: Worker, refs: dict[int, str]) -> Page:
+    busy = [
+        Busy(0, run.ends_at, run.grant, refs.get(run.span.job))
+        for run in worker.runs.values()
+        if not run.span.terms.preemptible
+    ]
+    busy += (Busy(claim.start, claim.end, claim.grant, refs.get(claim.id)) for claim in worker.calendar)
+    machine = worker.machine
+    return Page(
+        host_of(worker), machine.total, machine.swap_bytes, worker.online and not machine.drained, busy
+    )

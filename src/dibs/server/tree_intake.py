@@ -1,0 +1,37 @@
+"""Reads the trees of files that jobs are submitted with."""
+
+import asyncio
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dibs.model import template, trees
+from dibs.model.errors import InvalidError
+from dibs.model.trees import Entry
+from dibs.server.files import FileStore
+from dibs.server.intake import Draft
+from dibs.server.site import Site
+
+_MARKED = 8
+
+
+async def read_trees(site: Site, files: FileStore, user: str, drafts: Iterable[Draft]) -> list[str]:
+    """Tells each draft what its trees hold, and gives all their digests."""
+    every: list[str] = []
+    for draft in drafts:
+        spec, entries = draft.spec, list[Entry]()
+        if spec.snapshot and spec.snapshot_tree is None:
+            raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
+        roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
+        if roots and len(site.store.catalogue.sizes(roots, user)) < len(set(roots)):
+            raise InvalidError("some of its files are not in the file store", "submit it again")
+        for tree in roots:
+            entries += await asyncio.to_thread(files.tree, tree)
+        sizes = {entry.digest: entry.size for entry in entries if entry.digest}
+        draft.digests = [*roots, *sizes]
+        every += draft.digests
+        # Where each task has inputs of its own, none of them says where the job should go.
+        if not (draft.size > 1 and any("{}" in path or template.names(path) for path in spec.input)):
+            largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
+            draft.terms = replace(draft.terms, inputs=tuple((trees.mark(one), sizes[one]) for one in largest))
+    return every

@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.live_site import kill, until
+
+pytestmark = pytest.mark.skipif(
+    os.getuid() != 0, reason="a peer's jobs run as nobody, which takes a root worker"
+)
+
+
+def test_a_job_runs_at_the_peer_with_its_files_and_logs_and_not_the_submitters_environment(sites):
+    booking = sites.a.json("book", "add", "--site", "a", "--site", "c", "--for", "1h")["id"]
+    for name in ("x", "y"):
+        Path(name).write_text(f"{name}{name}\n")
+    Path("list").write_text("x\ny\n")
+    script = "echo $(id -un) $DIBS_ITEM $GIVEN $SECRET; echo oh >&2; tr a-z A-Z < {} > {}.out; [ {} = x ]"
+    done = sites.a.dibs(
+        *("run", "--booking", booking, "--site", "c", "--each-line", "list", "--env", "GIVEN=given"),
+        *("--input", "{}", "--output", "{}.out", "--shell", script),
+        env={"SECRET": "sesame"},
+        status=1,
+    )
+    assert done.stdout == "nobody x given\nnobody y given\n" and done.stderr.count("oh\n") == 2
+    assert Path("x.out").read_text() + Path("y.out").read_text() == "XX\nYY\n"
+    job = sites.a.client.jobs(all=True)[-1]
+    assert (job.reason, job.exit_code) == ("exit", 1) and job.info["worker"].startswith("c/")
+    assert [one.info["user"] for one in sites.c.client.jobs(all=True)[-2:]] == ["nobody"] * 2
+
+
+def test_a_job_outlives_a_crash_of_either_server_and_cancel_reaches_it(sites):
+    booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    before = len(sites.b.client.jobs(all=True))
+    job = sites.a.sh("echo begun; sleep 100", booking=booking)
+    until(job.logs)
+    for site in (sites.a, sites.b):
+        kill(site.server_pid)
+        site.dibs("server", "start")
+    assert job.refresh().state == "running"
+    assert job.cancel().wait(30).state == "cancelled" and job.logs() == "begun\n"
+    assert [one.state for one in sites.b.client.jobs(all=True)[before:]] == ["cancelled"]
+
+
+def test_limits_hold_at_the_peer_and_what_cannot_go_there_is_refused(sites):
+    a = sites.a
+    booking = a.json("book", "add", "--site", "c", "--gpu", "1", "--for", "1h")["id"]
+    job = a.sh(
+        "echo $CUDA_VISIBLE_DEVICES; sleep 100", booking=booking, gpu=1, time="1s", require="at=c"
+    ).wait(30)
+    assert (job.reason, job.logs()) == ("timeout", "0\n")
+    for flags, said in (
+        ("--cwd /", "private folder"),
+        ("--cpu 2", "does not fit"),
+        ("--site b", "no part at 'b'"),
+    ):
+        assert said in a.dibs("submit", "--booking", booking, *flags.split(), "true", status=2).stderr
+    held = a.client.submit(["true"], hold=True)
+    assert "is at c" in a.dibs("update", held.id, "--booking", booking, status=2).stderr
+    assert held.unhold().wait(30).info["booking"] is None
+
+
+def test_a_workflow_goes_from_site_to_site_with_its_files(sites):
+    Path("flow.toml").write_text("""
+        defaults = { time = "3s", grace = "1s", shell = true }
+        steps.make = { command = "echo made > one", output = "one", site = "b" }
+        [steps.use]
+        command = "cat one > two; echo $CUDA_VISIBLE_DEVICES >> two"
+        gpu = 1
+        output = "two"
+        site = "any"
+        after = "make"
+    """)
+    assert "needs a booking" in sites.a.dibs("submit", "--file", "flow.toml", status=2).stderr
+    jobs = sites.a.dibs("book", "add", "--workflow", "flow.toml", "--asap").stdout.split()
+    sites.a.dibs("wait", *jobs)
+    sites.a.dibs("fetch", jobs[1])
+    assert Path("two").read_text() == "made\n0\n"
+    assert [sites.a.client.job(job).info["worker"][:2] for job in jobs] == ["b/", "c/"]
+    until(lambda: not any(map(sites.bookings, "abc")))

@@ -1,0 +1,51 @@
+import pytest
+
+from dibs.server.peers.coordinating import Coordinator
+from dibs.server.peers.lending import Lender
+from tests.simulation.federation import Federation
+from tests.simulation.seeds import seeds
+
+
+@seeds
+def test_sites_converge_on_all_booked_or_none_through_every_fault(seed):
+    assert Federation(seed).run().broken == []
+
+
+def test_without_faults_bookings_and_changes_are_both_made_and_refused():
+    runs = [Federation(seed, ()).run() for seed in range(3)]
+    assert not any(run.broken for run in runs)
+    assert len(set().union(*(run.outcomes() for run in runs))) == 4
+
+
+def confirm_unheard(monkeypatch):
+    monkeypatch.setattr(Coordinator, "_confirm", Coordinator._complete)
+
+
+def confirm_what_has_lapsed(monkeypatch):
+    monkeypatch.setattr(Lender, "_intact", lambda lender, loan: loan.held is not None)
+
+
+def cancel_only_once(monkeypatch):
+    gather = Coordinator._gather
+
+    def careless(coordinator, joint, outbox, parts):
+        gather(coordinator, joint, outbox, parts := list(parts))
+        for part in parts:
+            part.answered |= part.over
+        coordinator._ledger.put_joint(joint, 0)
+
+    monkeypatch.setattr(Coordinator, "_gather", careless)
+
+
+@pytest.mark.parametrize(
+    ("break_a_fence", "fault"),
+    [
+        (confirm_unheard, "partition"),
+        (confirm_what_has_lapsed, "crash_at_next_commit"),
+        (cancel_only_once, "partition"),
+    ],
+)
+def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, fault):
+    break_a_fence(monkeypatch)
+    assert any(Federation(seed, (fault,)).run().broken for seed in range(60))
+    caplog.clear()
