@@ -11,6 +11,12 @@ import pytest
 from tests.support.requirements import program
 
 ROOT = Path(__file__).parent.parent
+FIND_EXECUTOR = """
+import inspect, sys
+from snakemake_interface_executor_plugins.registry import ExecutorPluginRegistry
+executor = ExecutorPluginRegistry().get_plugin("dibs").executor
+print(inspect.getfile(executor), sys.modules["snakemake_executor_plugin_dibs"].__file__)
+"""
 
 
 def run(*command):
@@ -40,6 +46,10 @@ def test_an_installed_copy_runs_a_job_outside_the_checkout(source, cold, tmp_pat
     run(*pip, "install", "-q", "--no-compile", "-c", ROOT / "requirements-dev.txt", requirement)
     assert run("venv/bin/dibs", "run", "--", "echo", "hello") == "hello\n"
     assert list(Path("venv").glob("lib/*/site-packages/dibs/py.typed"))
+    # Snakemake comes from this environment and its plugin from the new one, which saves installing the extra.
+    (installed,) = Path("venv").resolve().glob("lib/*/site-packages")
+    found = run("env", f"PYTHONPATH={installed}", sys.executable, "-c", FIND_EXECUTOR).split()
+    assert len(found) == 2 and all(Path(path).is_relative_to(installed) for path in found)
     Path("t.swf").touch()
     plot = subprocess.run(
         ["venv/bin/dibs", "simulate", "t.swf", "--plot", "x.png"], capture_output=True, text=True
