@@ -1,10 +1,10 @@
-"""Runs the benchmarks that are named, or all: `python -m benchmarks [NAME...]`."""
+"""Runs the benchmarks that are named, or all but the slowest: `python -m benchmarks [NAME...]`."""
 
 import os
 import platform
 import sys
 
-from benchmarks import bookings, core, files, fleet, live, peers, replays
+from benchmarks import bookings, core, files, fleet, live, peers, replays, workflows
 
 BENCHMARKS = {
     "throughput": live.throughput,
@@ -19,11 +19,12 @@ BENCHMARKS = {
     "bookings": bookings.earliest_slot,
     "peers": peers.check_across_peers,
     "replays": replays.replays,
+    "snakemake": workflows.snakemake,
 }
 
 if unknown := set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(f"there is no benchmark {min(unknown)}; there are: {', '.join(BENCHMARKS)}")
 print(f"{len(os.sched_getaffinity(0))} cores, {platform.machine()}, Python {platform.python_version()}")
-for name in sys.argv[1:] or BENCHMARKS:
+for name in sys.argv[1:] or [name for name in BENCHMARKS if name != "snakemake"]:
     print(f"\n{name}", flush=True)
     BENCHMARKS[name]()

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from dibs.integrations.gpu_models import is_model
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.text import brief, plural, printable
@@ -100,8 +101,5 @@ def _gres(text: object) -> Iterable[tuple[str, str | None, int]]:
 
 
 def _model_condition(wanted: str, models: Iterable[str]) -> str:
-    """People write `a100` where the driver says `NVIDIA A100-SXM4-80GB`. Only whole words match."""
-    letters = r"[\W_]*".join(re.findall(r"[^\W_]", wanted))
-    pattern = re.compile(rf"(?<![^\W_]){letters}(?![^\W_])", re.IGNORECASE)
-    found = sorted({model for model in models if letters and pattern.search(model)})
+    found = sorted({model for model in models if is_model(wanted, model)})
     return f"gpu_model in {','.join(found)}" if found else f"gpu_model={wanted}"

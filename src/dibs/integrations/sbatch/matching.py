@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from dibs.client.calls import Json
+from dibs.integrations.gpu_models import is_model
 from dibs.integrations.sbatch import values
 from dibs.integrations.sbatch.request import Request
 from dibs.model import labels
@@ -12,15 +13,6 @@ from dibs.model.errors import InvalidError
 from dibs.model.text import brief
 
 _NODE_FILE_BYTES = 2**20
-_WORD = re.compile("[a-z0-9]+")
-
-
-def is_model(asked: str, model: str) -> bool:
-    """`a100` and `a100_80gb` are an NVIDIA A100-SXM4-80GB, and `a10` is not."""
-    words = _WORD.findall(model.lower())
-    runs = {"".join(words[first:end]) for end in range(len(words) + 1) for first in range(end)}
-    wanted = _WORD.findall(asked.lower())
-    return bool(wanted) and all(word in runs or f"{word}b" in runs for word in wanted)
 
 
 def _models(asked: Iterable[str], workers: Sequence[Json]) -> str | None:

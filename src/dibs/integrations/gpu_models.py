@@ -1,0 +1,13 @@
+"""Matches the short names that people give GPUs with those that the driver does."""
+
+import re
+
+_WORD = re.compile("[a-z0-9]+")
+
+
+def is_model(asked: str, model: str) -> bool:
+    """`a100` and `a100_80gb` are an NVIDIA A100-SXM4-80GB, and `a10` is not."""
+    words = _WORD.findall(model.lower())
+    runs = {"".join(words[first:end]) for end in range(len(words) + 1) for first in range(end)}
+    wanted = _WORD.findall(asked.lower())
+    return bool(wanted) and all(word in runs or f"{word}b" in runs for word in wanted)
