@@ -10,6 +10,7 @@ from dibs.core.events import Submit, Turn
 from dibs.core.fleet import Fleet
 from dibs.core.misfits import misfit, unknown_label
 from dibs.core.placement import Placement
+from dibs.core.providers import Providers
 from dibs.core.room import exceeded, take, times, within
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
@@ -35,6 +36,7 @@ class Admission:
         shares: Shares,
         placement: Placement,
         claims: Claims,
+        providers: Providers,
     ) -> None:
         self._turn = turn
         self._policy = policy
@@ -44,6 +46,7 @@ class Admission:
         self._shares = shares
         self._placement = placement
         self._claims = claims
+        self._providers = providers
 
     def check_submit(self, submit: Submit) -> None:
         for job in submit.jobs:
@@ -61,16 +64,18 @@ class Admission:
                 f"{user} may not go above priority {most}", "an admin can allow it with dibs quota set"
             )
 
-    def check_needs(self, terms: Terms, wait_for_worker: bool = False) -> None:
+    def check_needs(self, terms: Terms, wait_for_worker: bool = False, may_borrow: bool = True) -> None:
         if terms.claim is not None:
             self._check_inside(terms, terms.claim)
             return
         # Someone whom no worker serves yet may still attach to one, so their job waits.
         shape = replace(terms.shape, user=None)
         if not wait_for_worker:
-            if found := misfit(replace(terms, shape=shape), self._fleet):
-                raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
-            if found := unknown_label(shape.require + shape.prefer, self._fleet):
+            if not (may_borrow and self._providers.suffice(terms)):
+                found = misfit(replace(terms, shape=shape), self._fleet)
+                if found := self._providers.misfit(terms, found, self._turn.now) if may_borrow else found:
+                    raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
+            if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
                 raise InvalidError(*found)
         least = times(self._fleet.least_grant(shape) or shape.least, terms.nodes)
         for name in exceeded(dict(self._fleet.pools), least):
@@ -159,8 +164,9 @@ class Admission:
                 continue
             if (booked_at := self._booked_from(run)) < end:
                 most = format_duration(booked_at - started_at - terms.grace_ms)
+                bound = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
                 raise BusyError(
-                    f"job {run.span.job} can have at most {most}: a booking bounds it", f"use --time {most}"
+                    f"job {run.span.job} can have at most {most}: {bound} bounds it", f"use --time {most}"
                 )
             for earmark in self._placement.earmarks.get(run.worker, ()):
                 head = earmark.lane.head

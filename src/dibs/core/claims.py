@@ -16,7 +16,7 @@ from dibs.core.sequels import expiry
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.timeline import Timeline
-from dibs.core.worker import Run, Worker
+from dibs.core.worker import CLOSING, Run, Worker
 from dibs.model.errors import BusyError
 from dibs.model.policy import Policy
 from dibs.model.records import Attempt, Claim, Machine, Outcome, Span, Terms
@@ -96,9 +96,10 @@ class Claims:
     def named(self, ids: list[int]) -> str:
         """`job 3 and booking 5`."""
         groups: dict[str, list[int]] = {}
-        for one in dict.fromkeys(ids):
+        for one in filter(None, dict.fromkeys(ids)):
             groups.setdefault(self.live[one].kind if one in self.live else "job", []).append(one)
-        return ", ".join(listed(kind, its) for kind, its in groups.items()) or "nothing"
+        names = [listed(kind, its) for kind, its in groups.items()]
+        return ", ".join(names + ["the end of an allocation"] * (CLOSING in ids)) or "nothing"
 
     def end_of(self, claim: Claim) -> int:
         """When it must end: a lease may have to leave early for a booking."""

@@ -60,6 +60,8 @@ def plan(lane: Lane, worker: Worker, now: int) -> Earmark | None:
     head, shape = lane.head, lane.terms.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
+    if worker.allocation:  # There all runs have ends, and nothing comes after its own.
+        return _around_bookings(lane, worker, now)
     if worker.calendar and (around := _around_bookings(lane, worker, now)):
         return around
     now_free, runs = dict(worker.free), []

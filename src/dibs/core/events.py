@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, field
 
 from dibs.model.messages import Discard, Limit, Recall, Report, Stop
+from dibs.model.providers import Allocation
 from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Outcome, Quota, Span, TaskKey, Terms
 from dibs.model.resources import Shape
 
@@ -139,6 +140,13 @@ class Remove(Struct):
     worker: str
 
 
+class Allocated(Struct):
+    """An allocation is new or has changed. With None it has ended, and its worker has been removed."""
+
+    name: str
+    allocation: Allocation | None
+
+
 class KeepAlive(Struct):
     targets: Sequence[Target]
 
@@ -192,6 +200,7 @@ Event = (
     | Lost
     | Drain
     | Remove
+    | Allocated
     | KeepAlive
     | Identified
     | Selected

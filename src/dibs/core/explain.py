@@ -9,7 +9,7 @@ from dibs.core.queue import Lane
 from dibs.core.room import exceeded, lacking, times, with_freed
 from dibs.core.scheduler import Scheduler
 from dibs.core.timeline import Timeline, needed_ms, unbooked
-from dibs.core.worker import Run, Worker
+from dibs.core.worker import CLOSING, Run, Worker
 from dibs.model.records import Claim, Job, Span, Terms
 from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
 from dibs.model.states import After, ClaimState, State
@@ -123,7 +123,12 @@ class _Queued:
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._terms.shape
-        if found := misfit(self._terms, core.fleet):
+        found, may_borrow = misfit(self._terms, core.fleet), core.providers.suffice(self._terms)
+        if found and may_borrow:
+            if not self._max_running() | self._quota() | self._pools():
+                self._borrowing()
+            return
+        if found := None if may_borrow else core.providers.misfit(self._terms, found, self._now):
             hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
             why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
@@ -135,6 +140,8 @@ class _Queued:
             return
         if unprepared := core.tasks.unprepared.lanes.get(self._terms):
             self._to_prepare(unprepared, hosts)
+            if may_borrow and not core.staging.bound(unprepared):
+                self._borrowing()
             return
         if shape.staged_on:
             why.add("", f"It has prepared on {shape.staged_on}, and waits for room there.")
@@ -153,12 +160,18 @@ class _Queued:
             )
         for worker in [worker for worker in hosts if not worker.usable][:_WORKERS_SHOWN]:
             why.add("worker unavailable", f"{worker.name} takes no work: {worker.trouble}.")
+        if may_borrow and not bounded:
+            self._borrowing()
         if self._lane and not (briefly and why.short):
             ahead = forecast.ahead_of(core, self._lane, self._span)
             ahead += [(self._span, offset)] if offset else []
             self._order(ahead)
             if not (bounded or briefly):
                 why.estimated_start = forecast.start(core, self._lane, self._span, ahead, usable, self._now)
+
+    def _borrowing(self) -> None:
+        for short, reason in self._core.providers.prospects(self._terms, self._now):
+            self._why.add(short, reason)
 
     def _to_prepare(self, lane: Lane, hosts: list[Worker]) -> None:
         if cause := self._core.staging.bound(lane):
@@ -191,7 +204,7 @@ class _Queued:
     def _quota(self) -> bool:
         core, terms = self._core, self._terms
         share = core.shares[terms.user]
-        least = times(core.fleet.least_grant(terms.shape) or (), terms.nodes)
+        least = times(core.fleet.least_grant(terms.shape) or terms.shape.least, terms.nodes)
         over = exceeded(core.quotas.quota(self._lane) or {}, least) if self._lane else []
         for name in over:
             runs = [run for run in core.runs.by_span.values() if run.span.terms.user == terms.user]
@@ -277,6 +290,8 @@ class _Queued:
                 hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
             short = {CPU: "CPU", MEM: "memory", PEAK: "memory", GPU: "GPU"}.get(name, name)
             self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
+        if worker.allocation:
+            return
         if self._lane and plan(self._lane, worker, self._now) is None:
             ids = _ids([run for run in worker.runs.values() if run.lasting])
             reason = f"It cannot fit beside the services on {worker.name}, which never end."
@@ -298,6 +313,12 @@ class _Queued:
                 f"having been stopped after {format_duration(terms.least_gap_ms)}, it waits for a longer gap"
             )
         left = format_duration(until - self._now)
+        if CLOSING in ids:
+            reason = f"{worker.name} has room for it, but its allocation ends in {left}, and {cause}."
+            if not worker.ends_at:
+                reason = f"{worker.name} has room for it, but when its allocation ends is not yet known."
+            self._why.add("allocation ends", reason, hint=self._shorter(until))
+            return
         reason = f"{worker.name} has room for it, but {self._named(ids)} needs that in {left}, and {cause}."
         self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from dibs.core.room import Room, give, take
 from dibs.core.worker import Run, Worker
 from dibs.model.policy import Policy, Strategy
-from dibs.model.records import Machine
+from dibs.model.providers import Allocation
+from dibs.model.records import Job, Machine
 from dibs.model.resources import CPU, DEVICE, GPU, Amounts, Shape
 from dibs.model.times import NEVER
 
@@ -32,6 +33,10 @@ _SCORES: dict[Strategy, Callable[[Worker], float]] = {
 class Fleet:
     def __init__(self, policy: Policy) -> None:
         self.workers: dict[str, Worker] = {}
+        self.allocations: dict[str, Allocation] = {}
+        """By the name of the worker that each has, or is to have."""
+        self.followers: dict[int, Job] = {}
+        """The services that gain a task for each worker that joins. Some may have ended."""
         self.pools = policy.pools
         self._granted = policy.pools + policy.kind_caps
         self.pools_left: Room = dict(policy.pools)
@@ -70,6 +75,7 @@ class Fleet:
         else:
             take(self.total, self._own(worker))
             worker.resize(machine)
+        worker.lend(self.allocations.get(machine.name))
         give(self.total, self._own(worker))
         self._rearranged()
         self.touch(worker)

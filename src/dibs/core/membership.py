@@ -11,6 +11,7 @@ from dibs.core.runs import Runs
 from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.worker import Worker
+from dibs.model.providers import Allocation
 from dibs.model.records import Job, Outcome, Span, Terms
 from dibs.model.states import Reason, State
 
@@ -45,6 +46,7 @@ class Membership:
     def watch(self, job: Job) -> None:
         if job.spans and job.spans[0].terms.each_worker:
             self._spread[job.id] = None
+            self._fleet.followers = {one.id: one for one in self._spread_jobs() if _lasts(one)}
 
     def spread(self, job: Job) -> None:
         """Ties a new job's one task to a worker, and adds another for each other worker that could run it."""
@@ -66,10 +68,14 @@ class Membership:
         self._reports.joined(event.machine, event.report)
         worker = self._fleet.workers[event.machine.name]
         if known and _fitness(known) != before:
+            known.lend(None)
             self._bookings.refit(known)
+            known.lend(self._fleet.allocations.get(known.name))
         if was_lost:
             self._lost.pop(worker, None)
             self._bookings.reassure(worker)
+        if worker.allocation and worker.allocation.returning:
+            self.drain(worker, True)
         for lost in self._lost:
             self._bookings.rescue(lost)
         for job in strangers:
@@ -99,6 +105,9 @@ class Membership:
 
     def remove(self, worker: Worker) -> None:
         self._empty(worker, f"its worker, {worker.name}, was removed", charged=False)
+        if allocation := worker.allocation:
+            self.allocate(worker.name, replace(allocation, returning=True))
+            worker.lend(None)
         self._bookings.clear(worker)
         for job, span in self._tied_to(worker):
             if len(job.spans) == 1:  # The service waits for the next worker.
@@ -126,6 +135,16 @@ class Membership:
         pairs = ((job, span) for job in self._spread_jobs() for span in job.spans)
         return [(job, span) for job, span in pairs if span.terms.shape.worker == worker.name]
 
+    def allocate(self, name: str, allocation: Allocation | None) -> None:
+        self._turn.changes.allocations[name] = allocation
+        if allocation is None:
+            self._fleet.allocations.pop(name, None)
+            return
+        self._fleet.allocations[name] = allocation
+        if worker := self._fleet.workers.get(name):
+            worker.lend(allocation)
+            self.drain(worker, worker.machine.drained or allocation.returning)
+
     def drain(self, worker: Worker, drained: bool) -> None:
         worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, drained=drained)
         self._fleet.review(worker)
@@ -133,6 +152,10 @@ class Membership:
 
 def _tied(terms: Terms, worker: str | None) -> Terms:
     return replace(terms, shape=replace(terms.shape, worker=worker))
+
+
+def _lasts(job: Job) -> bool:
+    return any(span.terms.service for span in job.spans)
 
 
 def _fitness(worker: Worker) -> tuple[object, ...]:

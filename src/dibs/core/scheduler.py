@@ -17,6 +17,7 @@ from dibs.core.membership import Membership
 from dibs.core.merging import Merging
 from dibs.core.placement import Placement
 from dibs.core.planner import Planner
+from dibs.core.providers import Providers
 from dibs.core.queue import Queue
 from dibs.core.quotas import Quotas
 from dibs.core.ranking import Ranking
@@ -58,7 +59,10 @@ class Scheduler:
         )
         self.staging = Staging(turn, policy, tasks, fleet, runs, shares, claims, self.placement, selection)
         self._merging = Merging(turn, tasks, runs)
-        self.admission = Admission(turn, policy, bound, tasks, fleet, shares, self.placement, claims)
+        self.providers = Providers(policy, fleet)
+        self.admission = Admission(
+            turn, policy, bound, tasks, fleet, shares, self.placement, claims, self.providers
+        )
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
         self._bookings = bookings = Bookings(turn, fleet, claims, self.planner)
         self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
@@ -178,8 +182,11 @@ class Scheduler:
                 self._windows.recall(worker)
             case events.Remove():
                 self._membership.remove(self.worker(event.worker))
+            case events.Allocated():
+                self._membership.allocate(event.name, event.allocation)
 
     def _load(self, snapshot: Snapshot) -> None:
+        self.fleet.allocations.update((one.name, one) for one in snapshot.allocations)
         for machine in snapshot.machines:
             self.fleet.join(machine)
         for account in snapshot.accounts:

@@ -4,10 +4,15 @@ from dibs.core.calendar import Calendar
 from dibs.core.room import Room, give, take
 from dibs.model.labels import NAME, condition
 from dibs.model.messages import Status
-from dibs.model.records import Attempt, AttemptKey, Machine, Span, Terms
+from dibs.model.providers import Allocation
+from dibs.model.records import Attempt, AttemptKey, Claim, Machine, Span, Terms
 from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Device, Shape
+from dibs.model.states import ClaimState, Kind
 from dibs.model.times import NEVER
 from dibs.model.units import WHOLE
+
+CLOSING = 0
+"""The id of the downtime that follows an allocation. It is worked out from the record, and never opens."""
 
 
 class Run:
@@ -83,7 +88,24 @@ class Worker:
         self.status = Status()
         self.version = 0
         """Rises whenever its room or its claims change."""
+        self.allocation: Allocation | None = None
+        self._closing: Claim | None = None
         self.resize(machine)
+
+    def lend(self, allocation: Allocation | None) -> None:
+        """Puts the allocation's end on its calendar. While that is unknown, no time is free."""
+        if self._closing:
+            self.calendar.drop(self._closing)
+        self.allocation, self._closing = allocation, None
+        if allocation:
+            closing = self._closing = Claim(CLOSING, Kind.DOWNTIME, "", Shape(()), ClaimState.CONFIRMED, 0)
+            closing.worker, closing.grant, closing.priority = self.name, self.whole, NEVER
+            closing.start, closing.end = self.ends_at, NEVER
+            self.calendar.add(closing)
+
+    @property
+    def ends_at(self) -> int:
+        return (self.allocation.ends_at or 0) if self.allocation else NEVER
 
     def resize(self, machine: Machine) -> None:
         self.machine = machine
@@ -134,6 +156,8 @@ class Worker:
     @property
     def trouble(self) -> str | None:
         """Why it can be given no new work."""
+        if self.allocation and self.allocation.returning:
+            return self.fault or "it is being given back"
         return self.fault or ("it is drained" if self.machine.drained else None)
 
     def matches(self, shape: Shape) -> bool:

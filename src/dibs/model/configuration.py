@@ -10,6 +10,7 @@ from dibs.model import limits
 from dibs.model.decoding import read_bytes, read_text
 from dibs.model.errors import InvalidError, at
 from dibs.model.home import Home, save
+from dibs.model.recipes import with_providers
 from dibs.model.settings import Settings, parse_settings
 
 TABLES = ("resource", "site_resource", "label")
@@ -51,4 +52,6 @@ def settings(home: Home, flags: dict[str, Any]) -> Settings:
                 raise InvalidError(f"not valid TOML: {error}") from None
             parse_settings({key: flags[key] for key in _COMPANIONS if key in flags} | config)
     tables = {key: config.get(key, {}) | flags.get(key, {}) for key in TABLES}
-    return parse_settings(config | flags | tables)
+    parsed = parse_settings(config | flags | tables)
+    with at(home.config):
+        return with_providers(parsed, config.get("providers", {}))

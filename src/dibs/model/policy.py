@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from dibs.model.errors import InvalidError
+from dibs.model.providers import Provider
 from dibs.model.resources import Amounts
 from dibs.model.text import brief
 from dibs.model.units import HOUR
@@ -32,6 +33,7 @@ class Policy(Struct, frozen=True):
     """Resources that belong to the site as a whole, such as licences."""
     kind_caps: Amounts = ()
     selector: str | None = None
+    providers: tuple[Provider, ...] = ()
 
 
 POLICIES = {

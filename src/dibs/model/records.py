@@ -5,6 +5,7 @@ Tasks are known by their position in their job, from 0. The index that users see
 
 from msgspec import Struct, field
 
+from dibs.model.providers import Allocation
 from dibs.model.resources import Amounts, Device, Shape
 from dibs.model.states import After, ClaimState, Kind, Reason, State
 from dibs.model.times import NEVER
@@ -277,6 +278,7 @@ class Snapshot(Struct):
     machines: list[Machine] = field(default_factory=list)
     accounts: list[Account] = field(default_factory=list)
     claims: list[Claim] = field(default_factory=list)
+    allocations: list[Allocation] = field(default_factory=list)
 
 
 class Changes(Struct):
@@ -288,6 +290,7 @@ class Changes(Struct):
     machines: dict[str, Machine | None] = field(default_factory=dict)
     accounts: dict[str, Account] = field(default_factory=dict)
     claims: dict[int, Claim] = field(default_factory=dict)
+    allocations: dict[str, Allocation | None] = field(default_factory=dict)
     notices: list[tuple[str, str]] = field(default_factory=list)
     """Users, and what each is to be told."""
 
@@ -298,4 +301,5 @@ class Changes(Struct):
         self.machines.update(later.machines)
         self.accounts.update(later.accounts)
         self.claims.update(later.claims)
+        self.allocations.update(later.allocations)
         self.notices += later.notices

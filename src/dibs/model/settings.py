@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -48,6 +48,26 @@ class Setup(Struct, frozen=True):
     """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
 
 
+class Recipe(Struct, frozen=True):
+    """How to start a worker in a provider's allocation."""
+
+    setup: Setup
+    python: str
+    before: str
+    options: tuple[str, ...]
+    gpu_model: str | None
+    give_up_after_ms: int
+
+
+class Brief(Struct, frozen=True):
+    """All that a borrowed worker is told. It holds a credential, so it travels in this variable."""
+
+    VARIABLE: ClassVar[str] = "DIBS_BORROWED"
+
+    setup: Setup
+    give_up_after_ms: int
+
+
 class JobKind(Struct, frozen=True):
     needs: Needs
     priority: int | None
@@ -74,6 +94,7 @@ class Settings(Struct, frozen=True):
     file_store: str | None = None
     file_store_bytes: int = 100 * 2**30
     share_cache: bool = False
+    recipes: dict[str, Recipe] = field(default_factory=dict)
 
 
 class _WrittenKind(Needs, kw_only=True):
@@ -109,6 +130,8 @@ class _Written(_WrittenSetup, kw_only=True):
     placement: str = Strategy.SPREAD.value
     site_resource: dict[str, Quantity] = field(default_factory=dict)
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
+    providers: Any = None
+    """Read by `dibs.model.recipes`."""
     selector: str | None = None
     file_store: str | None = None
     file_store_size: Quantity = "100GiB"

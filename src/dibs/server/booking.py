@@ -63,7 +63,7 @@ class Plan:
             if spec.workflow:
                 self._workflow(spec, wish, pencil)
                 return self
-            site.core.admission.check_needs(site.core.claims.terms(wish))
+            site.core.admission.check_needs(site.core.claims.terms(wish), may_borrow=False)
             length_ms = self._times.length(spec, wish.start)
             for start in self._times.firings(spec, wish.start, length_ms) if spec.cron else [wish.start]:
                 if not self._add(replace(wish, start=start, end=start + length_ms), spec.asap, pencil):
@@ -129,7 +129,7 @@ class Plan:
             step = f"step {wish.name}: " if self._drafts else ""
             return Availability(
                 available=None if answer.unknown else False,
-                blocked_by=list(map(str, answer.in_the_way)),
+                blocked_by=list(map(str, filter(None, answer.in_the_way))),
                 warnings=[f"{step}at {self._times.local(wish.start)}, {cause}"],
             )
         return Availability(

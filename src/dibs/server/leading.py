@@ -9,6 +9,7 @@ from dibs.core.events import Joined
 from dibs.link import unix
 from dibs.model import clock
 from dibs.server import files, housekeeping, selecting
+from dibs.server.borrower import borrow
 from dibs.server.broker import Broker
 from dibs.server.context import Node, Term
 from dibs.server.copies import Copies
@@ -104,6 +105,7 @@ class Leader:
         )
         stack.callback(asyncio.create_task(housekeeping.keep_sweeping(term)).cancel)
         stack.callback(asyncio.create_task(Reuse(term.site, term.files).run()).cancel)
+        stack.callback(asyncio.create_task(borrow(node, term)).cancel)
         if term.selector:
             stack.callback(asyncio.create_task(term.selector.run()).cancel)
         if broker := self._broker:

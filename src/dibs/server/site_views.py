@@ -7,7 +7,7 @@ from dibs.core.shares import Share
 from dibs.core.worker import Worker
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.server.bodies import QuotaView, UsageView
-from dibs.server.fleet_bodies import DeviceView, Door, WorkerView
+from dibs.server.fleet_bodies import DeviceView, Door, WorkerView, allocation_view
 from dibs.server.sessions import Sessions
 
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
@@ -50,6 +50,7 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
         users=None if machine.users is None else list(machine.users),
         attached=list(machine.attached),
         door=Door(*session.door) if session and session.door else None,
+        allocation=allocation_view(worker.allocation),
     )
 
 

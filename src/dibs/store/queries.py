@@ -126,6 +126,17 @@ class Queries:
         )
         return [rows.to_attempt(row) for row in found][::-1]
 
+    def written_on(self, worker: str, after: AttemptKey) -> list[Attempt]:
+        """The next of one job's attempts that have ended on a worker, with output."""
+        found = self._execute(
+            f"""SELECT {rows.ATTEMPT} FROM attempts
+            WHERE job = ? AND (position, number) > (?, ?) AND worker = ?
+                AND (stdout_bytes > 0 OR stderr_bytes > 0)
+            ORDER BY position, number LIMIT 500""",
+            (*after, worker),
+        )
+        return [rows.to_attempt(row) for row in found]
+
     def attempt(self, key: AttemptKey) -> Attempt | None:
         query = f"SELECT {rows.ATTEMPT} FROM attempts WHERE job = ? AND position = ? AND number = ?"
         row = self._execute(query, key).fetchone()

@@ -7,6 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import StoreError
+from dibs.model.providers import Allocation
 from dibs.model.records import Account, Changes, Machine, Snapshot
 from dibs.model.states import After
 from dibs.store import rows
@@ -22,6 +23,7 @@ _PUT_SPAN = upsert("spans", rows.SPAN, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
 _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_ACCOUNT = upsert("accounts", "owner, account", 1)
+_PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
@@ -117,6 +119,11 @@ class Store:
             execute(_USE_ID, (max(changes.claims),) * 2)
         for account in changes.accounts.values():
             execute(_PUT_ACCOUNT, (account.user, json.encode(account)))
+        for name, allocation in changes.allocations.items():
+            if allocation:
+                execute(_PUT_ALLOCATION, (name, allocation.asked_at, json.encode(allocation)))
+            else:
+                execute("DELETE FROM allocations WHERE name = ?", (name,))
         for notice in changes.notices:
             execute(f"INSERT INTO notices VALUES ({following('notices')}, ?, ?)", notice)
 
@@ -156,4 +163,8 @@ class Store:
             ],
             [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
             self.queries.claims(live=True),
+            [
+                json.decode(allocation, type=Allocation)
+                for (allocation,) in execute("SELECT allocation FROM allocations ORDER BY asked_at, name")
+            ],
         )

@@ -35,7 +35,9 @@ _LAST_ACK_S = 5.0
 
 
 class Runner:
-    def __init__(self, home: Home, setup: Setup) -> None:
+    def __init__(self, home: Home, setup: Setup, doubt_ms: int = 0) -> None:
+        """News of a failure is held back for `doubt_ms`, in case the whole worker is being ended."""
+        self._doubt_ms = doubt_ms
         self._home = home
         self._setup = setup
         self._loop = asyncio.get_running_loop()
@@ -75,6 +77,10 @@ class Runner:
         return self._uplink.refusal is not None and self._uplink.refusal.final
 
     @property
+    def in_touch(self) -> bool:
+        return self._uplink.confirmed
+
+    @property
     def running(self) -> int:
         return len(self._agent.running)
 
@@ -105,10 +111,11 @@ class Runner:
                 _until(lambda: not (self._agent.results or self._agent.running)), _LAST_ACK_S * report
             )
 
-    async def say_goodbye(self) -> None:
+    async def say_goodbye(self, report: bool = True) -> None:
         self._stager.leave()
         self._agent.disconnected()
-        self._report()
+        if report:
+            self._report()
         self._uplink.send([Goodbye()], clock.steady())
         self._transmit()
         self._gone = True
@@ -181,7 +188,12 @@ class Runner:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        if self._uplink.session and (news := self._agent.take_news(clock.now())):
+        if self._doubt_ms and any(
+            result.outcome.reason and 0 <= clock.now() - result.outcome.ended_at < self._doubt_ms
+            for result in self._agent.results.values()
+        ):
+            self._gathering = self._loop.call_later(_GATHER_S, self._report)
+        elif self._uplink.session and (news := self._agent.take_news(clock.now())):
             self._uplink.send([news], clock.steady())
             self._transmit()
 

@@ -87,7 +87,7 @@ class Venue:
         """Refuses what could never fit."""
         if not self.doubt and (self.own or self.core.fleet.workers):
             with at(f"at {self.name}"):
-                self.core.admission.check_needs(self.core.claims.terms(wish))
+                self.core.admission.check_needs(self.core.claims.terms(wish), may_borrow=False)
 
     def find(self, wish: Claim, asap: bool) -> Answer:
         if self.doubt:
@@ -219,7 +219,7 @@ class JointPlan:
         if self._refusals:
             return Availability(
                 available=None if any(answer.unknown for answer in self._refusals) else False,
-                blocked_by=[str(holder) for answer in self._refusals for holder in answer.in_the_way],
+                blocked_by=[str(holder) for answer in self._refusals for holder in answer.in_the_way if holder],
                 warnings=[answer.cause or "" for answer in self._refusals] + warnings,
             )
         found = [

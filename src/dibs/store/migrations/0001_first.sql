@@ -185,6 +185,13 @@ CREATE TABLE workers (
     machine BLOB NOT NULL  -- JSON
 );
 
+-- What is borrowed from providers, by the name of its worker.
+CREATE TABLE allocations (
+    name TEXT PRIMARY KEY,
+    asked_at INTEGER NOT NULL,
+    allocation BLOB NOT NULL  -- JSON
+);
+
 CREATE TABLE accounts (
     owner TEXT PRIMARY KEY,
     account BLOB NOT NULL  -- JSON
