@@ -71,7 +71,9 @@ def _labels(one: Json) -> str:
 
 def _note(one: Json) -> str:
     only = one["door"] and one["users"] and f"only for {', '.join(one['users'])}"
-    return "; ".join(filter(None, (one["status"], only)))
+    lent = one["allocation"]
+    until = lent and lent["ends_at"] and f"borrowed until {phrases.local_time(lent['ends_at'])}"
+    return "; ".join(filter(None, (one["status"], only, until)))
 
 
 @worker.command()

@@ -3,6 +3,8 @@
 from msgspec import Struct, field
 
 from dibs.model.access import Role
+from dibs.model.providers import Allocation
+from dibs.model.times import rfc3339
 from dibs.model.units import Quantity
 from dibs.server.bodies import Amounts
 
@@ -23,6 +25,21 @@ class DeviceView(Struct):
     """It is in use outside dibs."""
 
 
+class AllocationView(Struct):
+    provider: str
+    id: str | None
+    """What the provider calls it."""
+    ends_at: str | None
+    """When all that runs there must have gone. Null until the provider has said."""
+
+
+def allocation_view(allocation: Allocation | None) -> AllocationView | None:
+    if allocation is None:
+        return None
+    ends_at = None if allocation.ends_at is None else rfc3339(allocation.ends_at)
+    return AllocationView(allocation.provider, allocation.id, ends_at)
+
+
 class WorkerView(Struct):
     name: str
     pid: int | None
@@ -39,6 +56,8 @@ class WorkerView(Struct):
     """The only people whose jobs it runs, or null if it runs anyone's."""
     attached: list[str]
     door: Door | None
+    allocation: AllocationView | None
+    """Null unless it is borrowed."""
 
 
 class Joining(Struct):

@@ -59,7 +59,7 @@ async def join(context: Context, data: Joining) -> Credential:
 def _vacant(context: Context, name: str) -> bool:
     """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
     worker, token = context.site.core.fleet.workers.get(name), context.node.keyring.workers.get(name)
-    if name == context.node.worker or (token and token.server):
+    if name == context.node.worker or (token and token.server) or name in context.site.core.fleet.allocations:
         return False
     if worker is None:
         return token is None or context.site.now - token.created_at > context.node.settings.worker_timeout_ms
@@ -80,7 +80,13 @@ async def fleet(context: Context) -> list[Server]:
 
 async def _drain(context: Context, name: str, drained: bool) -> WorkerView:
     site = context.site
-    await site.transact(lambda: site.apply(Drain(name, drained)))
+
+    def step() -> None:
+        if not drained and (allocation := site.core.worker(name).allocation) and allocation.returning:
+            raise BusyError(f"{name} is being given back to {allocation.provider}")
+        site.apply(Drain(name, drained))
+
+    await site.transact(step)
     return site_views.worker_view(site.core.worker(name), site.sessions)
 
 

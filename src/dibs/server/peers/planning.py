@@ -219,7 +219,9 @@ class JointPlan:
         if self._refusals:
             return Availability(
                 available=None if any(answer.unknown for answer in self._refusals) else False,
-                blocked_by=[str(holder) for answer in self._refusals for holder in answer.in_the_way if holder],
+                blocked_by=[
+                    str(holder) for answer in self._refusals for holder in answer.in_the_way if holder
+                ],
                 warnings=[answer.cause or "" for answer in self._refusals] + warnings,
             )
         found = [

@@ -1,0 +1,139 @@
+"""Borrows from Slurm, through sbatch, squeue and scancel. An allocation is a batch job on one node."""
+
+import asyncio
+import os
+import re
+import shlex
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from subprocess import PIPE
+
+import platformdirs
+
+from dibs.model.errors import DibsError
+from dibs.model.providers import Listed
+from dibs.model.text import printable
+from dibs.model.units import DAY, MINUTE, SECOND
+from dibs.providers.driver import Request
+
+_PATIENCE_S = 60.0
+_TAIL_BYTES = 4096
+_DROPPED = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "CUDA_VISIBLE_DEVICES")
+"""These would hide jobs, change what is asked for, or describe an allocation that the server itself is in."""
+_KEPT = (
+    *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"),
+    *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS"),
+)
+
+
+class Slurm:
+    def __init__(self, site: str, patience_s: float = _PATIENCE_S) -> None:
+        self._prefix = f"dibs-{site}-"
+        self._patience_s = patience_s
+        # The server's home is on a local disk, and the account's is most likely on every node.
+        self._logs = os.path.join(platformdirs.user_state_dir("dibs"), "allocations")
+
+    def _log(self, name: str) -> str:
+        return f"{self._logs}/{name}.log"
+
+    async def ask(self, request: Request) -> str:
+        recipe, mem_mib = request.recipe, request.mem_bytes >> 20
+        try:
+            await asyncio.to_thread(os.makedirs, self._logs, 0o700, exist_ok=True)
+        except OSError as error:
+            raise DibsError(f"cannot make {self._logs}: {error.strerror}") from None
+        gres = ":".join(filter(None, ("gpu", recipe.gpu_model, str(request.gpus))))
+        options = [
+            *("--chdir=/", f"--output={self._log(request.name).replace('%', '%%')}"),
+            *recipe.options,
+            *("--parsable", "--no-requeue", "--export=ALL", f"--job-name={self._prefix}{request.name}"),
+            *("--nodes=1", "--ntasks=1", f"--cpus-per-task={request.cpus}", f"--mem={mem_mib}M"),
+            f"--time={-(-request.time_ms // MINUTE)}",
+            *[f"--gres={gres}"] * bool(request.gpus),
+        ]
+        # scontrol can show a job's script, but not its environment.
+        size = f'"${{SLURM_CPUS_ON_NODE:-{request.cpus}}}" "${{SLURM_MEM_PER_NODE:-{mem_mib}}}MiB"'
+        command = f"exec {shlex.quote(recipe.python)} -P -m dibs.worker.borrowed {size}"
+        script = f"#!/bin/bash\nset -e\n{recipe.before}\n{command}\n"
+        answer = await self._run("sbatch", options, script, request.secrets)
+        if not (ids := re.findall(r"^([0-9]+)(?:;.*)?$", answer, re.MULTILINE)):
+            raise DibsError(f"sbatch gave no job id: {_gist(answer)}")
+        return str(ids[-1])
+
+    async def mine(self) -> list[Listed]:
+        options = ["--all", "--noheader", f"--user={os.getuid()}", "--format=%i|%T|%L|%j|%r"]
+        found = []
+        for line in (await self._run("squeue", options)).split("\n"):
+            fields = line.split("|", 4)
+            if len(fields) == 5 and fields[0].isdecimal() and fields[3].startswith(self._prefix):
+                job, state, left, name, reason = fields
+                left_ms = _milliseconds(left) if state == "RUNNING" else None
+                waits_for = printable(reason) if state == "PENDING" and reason != "None" else None
+                found.append(Listed(job, name.removeprefix(self._prefix), left_ms, waits_for))
+        return found
+
+    async def give_back(self, ids: Sequence[str]) -> None:
+        await self._run("scancel", ["--quiet", *ids])
+
+    async def epitaph(self, name: str, failed: bool) -> str | None:
+        return await asyncio.to_thread(self._last_words if failed else self._drop_log, self._log(name))
+
+    def _drop_log(self, path: str) -> None:
+        with suppress(OSError):
+            os.unlink(path)
+
+    def _last_words(self, path: str) -> str:
+        try:
+            with open(path, "rb") as log:
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+                lines = log.read().decode(errors="replace").strip().splitlines()
+        except OSError:
+            return f"it was cancelled while pending, or its node cannot write to {self._logs}"
+        return f"{_gist(lines[-1])} (see {path})" if lines else "it said nothing"
+
+    async def _run(
+        self, program: str, options: list[str], given: str = "", variables: Mapping[str, str] | None = None
+    ) -> str:
+        environment = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(_DROPPED)}
+        environment.update(variables or {})
+        try:
+            process = await asyncio.create_subprocess_exec(
+                program,
+                *options,
+                stdin=PIPE,
+                stdout=PIPE,
+                stderr=PIPE,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError as error:
+            raise DibsError(f"cannot run {program}: {error.strerror}") from None
+        try:
+            async with asyncio.timeout(self._patience_s):
+                said, complaint = await process.communicate(given.encode() or None)
+        except (TimeoutError, asyncio.CancelledError) as error:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+            if isinstance(error, TimeoutError):
+                with suppress(TimeoutError):  # One that is stuck on a dead file system cannot be killed.
+                    await asyncio.wait_for(process.communicate(), 1)
+                raise DibsError(f"{program} did not answer in {self._patience_s:g}s") from None
+            raise
+        if process.returncode:
+            raise DibsError(_gist(complaint.decode(errors="replace")) or f"{program} failed, saying nothing")
+        return said.decode(errors="replace")
+
+
+def _gist(text: str) -> str:
+    return printable("; ".join(filter(None, map(str.strip, text.splitlines()))))[-400:].rstrip(".")
+
+
+def _milliseconds(left: str) -> int | None:
+    """From `[[DAYS-]HOURS:]MINUTES:SECONDS`. A job that is past its limit has `INVALID`."""
+    if left == "UNLIMITED":
+        return 365 * DAY
+    if not (match := re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", left)):
+        return None
+    days, hours, minutes, seconds = map(int, match.groups("0"))
+    return (((days * 24 + hours) * 60 + minutes) * 60 + seconds) * SECOND
