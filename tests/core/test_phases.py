@@ -162,3 +162,44 @@ def test_a_task_waits_for_the_selector_and_follows_it(prepares):
     site.apply(events.Selected(shape, {"a": None, "b": 1, "c": 2}))
     site.prepare(*site.preparing())
     assert site.where() == {"job.0": "c", "job.1": "b"} and not list(site.core.selection.questions())
+
+
+def test_a_selector_that_failed_is_asked_again_after_its_rest():
+    site = FakeSite(selector="mine")
+    site.worker("a", cpu=4)
+    site.worker("b", cpu=4)
+    site.submit("first")
+    ((shape, _),) = site.core.selection.questions()
+    site.apply(events.Selected(shape, {"a": 0, "b": 0}, for_ms=60_000))
+    site.submit("second")
+    site.advance("1m")
+    site.submit("third")
+    assert site.running() == {"first", "second"} and len(list(site.core.selection.questions())) == 1
+    site.apply(events.Selected(shape, {"a": None, "b": 1}))
+    assert site.where()["third"] == "b"
+
+
+@pytest.mark.parametrize("service", [False, True])
+def test_a_queue_timeout_stands_still_while_a_task_prepares_and_then_goes_on(one_slot, service):
+    one_slot.submit("busy")
+    one_slot.submit("job", prepares=True, queue_timeout="1m", service=service)
+    one_slot.advance("1h")
+    one_slot.prepare("job")
+    one_slot.advance("59s")
+    assert one_slot.state("job") == "queued"
+    one_slot.advance("1s")
+    assert (one_slot.reason("job"), one_slot.staged) == ("queue-timeout", {})
+
+
+def test_a_queue_timeout_outlasts_the_worker_on_which_a_task_was_preparing(one_slot):
+    one_slot.submit("job", prepares=True, queue_timeout="1m")
+    one_slot.lose("w")
+    one_slot.advance("1m")
+    assert one_slot.reason("job") == "queue-timeout"
+
+
+@pytest.mark.parametrize(("stopping", "state"), [(True, "queued"), (False, "preparing")])
+def test_a_window_returns_when_its_worker_stops_but_not_when_only_its_session_ends(one_slot, stopping, state):
+    one_slot.submit("job", prepares=True)
+    one_slot.apply(events.Left("w", stopping))
+    assert one_slot.state("job") == state

@@ -136,6 +136,59 @@ class Storm(FakeSite):
         return next(at for at in sorted([0, *ends]) if fits(terms, self.room(worker, at, without)))
 
 
+class StagedStorm(Storm):
+    """Its tasks also prepare and share runs, and its workers come and go."""
+
+    def __init__(self, seed, store=None):
+        super().__init__(seed, store)
+        self.plain = False
+
+    def options(self):
+        options, pick = super().options(), self.rng.choice
+        if options.keys() & {"nodes", "each_worker"}:
+            return options
+        if self.rng.random() < 0.5 and not options.keys() & {"service", "cron"}:
+            options = {"cache": True, "user": pick(USERS), "tasks": pick([1, 1, 3]), "cpu": 2, "time": "1h"}
+            options |= {"priority": pick([0, 1]), "queue_timeout": pick([None, "3m"])}
+        return options | {"prepares": self.rng.random() < 0.7}
+
+    def identify_all(self):
+        for span in list(self.core.tasks.unidentified):
+            found = [events.Found(span.job, at, self.rng.choice("ab")) for at in range(span.first, span.end)]
+            self.apply(events.Identified(found))
+            self.core.tasks.unidentified.pop(span, None)
+
+    def busy(self):
+        return [
+            self._name(run.attempt.key)
+            for run in self.core.runs.by_span.values()
+            if run.attempt.key in self.staged
+        ]
+
+    def step(self):
+        rng, roll = self.rng, self.rng.random()
+        if roll < 0.1:
+            self.identify_all()
+        elif roll < 0.35 and self.busy():
+            self.prepare(rng.choice(self.busy()), reason=rng.choice([None] * 9 + [Reason.PREPARE]))
+        elif 0.35 < roll < 0.38 and self.live:
+            self.end(rng.choice(list(self.live.values())), Reason.TIMEOUT)
+        elif roll > 0.99:
+            machine = rng.choice(list(self.core.fleet.workers.values())).machine
+            self.lose(machine.name)
+            self.apply(events.Joined(machine, Report(self.now)))
+        else:
+            super().step()
+
+    def drain(self):
+        super().drain()
+        while self.core.tasks.unidentified or self.busy():
+            self.identify_all()
+            while busy := self.busy():
+                self.prepare(busy[0])
+            super().drain()
+
+
 def fits(terms, room):
     return all(room[name] >= amount for name, amount in terms.shape.amounts)
 
@@ -214,6 +267,36 @@ def test_the_promises_hold_after_every_event_and_everything_drains(seed):
     assert all(worker.free == worker.total for worker in site.core.fleet.workers.values())
 
 
+def check_nobody_follows_what_has_ended(site):
+    runs = {run.attempt.key[:2] for run in site.core.runs.by_span.values()}
+    for span in (span for job in site.core.tasks.jobs.values() for span in job.spans):
+        if span.source and span.source not in runs:
+            leader = site.spans[span.source[0], span.source[1] + 1]
+            assert leader.state in (State.QUEUED, State.PREPARING) and leader.identity == span.identity
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tasks_that_prepare_or_share_runs_keep_the_promises_and_drain(seed, tmp_path):
+    store = Store(database.connect(str(tmp_path / "dibs.db")))
+    with store.transaction():
+        site = StagedStorm(seed, store)
+        for step in range(200):
+            site.step()
+            check_never_overcommitted(site)
+            check_nobody_follows_what_has_ended(site)
+            if step % 20 == 0:
+                check_a_reload_equals_memory(site)
+        site.drain()
+        assert store.load().jobs == [] and not site.staged
+    store.close()
+
+
+def check_a_reload_equals_memory(site):
+    reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, site.store.load())
+    invariants.check(reloaded)
+    assert facts(reloaded) == facts(site.core)
+
+
 def facts(core):
     jobs = msgspec.to_builtins(dict(core.tasks.jobs))
     for span in (span for job in jobs.values() for span in job["spans"]):
@@ -239,9 +322,7 @@ def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
         for step in range(150):
             site.step()
             if step % 10 == 0:
-                reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, store.load())
-                invariants.check(reloaded)
-                assert facts(reloaded) == facts(site.core)
+                check_a_reload_equals_memory(site)
         site.core = reloaded = Scheduler(site.now, site.policy, site.bound, store.load())
         site.jobs |= {site.names[job.id]: job for job in reloaded.tasks.jobs.values()}
         site.live = {key: run.attempt for w in reloaded.fleet.workers.values() for key, run in w.runs.items()}

@@ -136,3 +136,10 @@ def test_the_engine_is_given_the_jobs_limits_and_devices(engine, devices):
         and os.pread(file, 99, 0) == b"CUDA_VISIBLE_DEVICES=0,1\n"
     )
     os.close(file)
+
+
+def test_term_ends_a_command_in_a_container_as_it_does_outside(site):
+    program("catatonit")
+    job = site.sh("touch up; exec sleep 300", image=IMAGE, grace="5m")
+    until(Path("up").exists)
+    assert job.cancel().wait(timeout=30).state == "cancelled"

@@ -61,6 +61,7 @@ def test_each_task_gets_its_own_inputs_and_stdin(shared):
         ({"input": "holder"}, "link that leads outside"),
         ({"input": "missing"}, "no file or folder"),
         ({"input": "pipe"}, "not a file"),
+        ({"input": "torn"}, "torn/link is a broken link"),
         ({"output": "../out"}, "leads outside"),
         ({"output": "/etc/passwd"}, "leads outside"),
         ({"output": "{}", "each_line": ["fine", "../out"]}, "task 2"),
@@ -72,6 +73,8 @@ def test_a_path_that_cannot_be_taken_is_refused(shared, options, words):
     write("fine")
     os.mkdir("holder")
     os.mkfifo("pipe")
+    os.mkdir("torn")
+    os.symlink("../gone", "torn/link")
     os.symlink("../secret", "escape")
     os.symlink("../../secret", "holder/escape")
     with pytest.raises(InvalidError, match=words):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fleet import worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
 
 
@@ -96,3 +97,38 @@ def test_a_selector_chooses_workers_and_a_bad_one_is_reported_and_passed_by(flee
     assert server.sh("echo $DIBS_WORKER").wait(timeout=30).logs() == ("a\n" if trouble else "b\n")
     reported = server.json("queue")["selector_trouble"]
     assert trouble in reported if trouble else reported is None
+
+
+def test_a_new_time_limit_reaches_a_prepare_step(shared):
+    job = shared.sh("true", prepare="touch up; sleep 300", time="1h")
+    until(Path("up").exists)
+    shared.dibs("update", job.id, "--time", "1s")
+    assert job.wait(timeout=30).reason == "prepare" and "limit" in job.info["detail"]
+
+
+def test_a_worker_that_is_full_crashes_or_stops_leaves_nothing_stuck(fleet, small_disk):
+    server, worker = fleet.server(), fleet.worker("a", "--label", "first=1")
+    (cache := worker.home / "joined/cache").mkdir(exist_ok=True)
+    small_disk(cache, "1m")
+    Path("big").write_bytes(os.urandom(3_000_000))
+    alone = server.sh("true", input="big").wait()
+    assert alone.reason == "prepare" and "a has no space" in alone.info["detail"]
+    fleet.worker("roomy")
+    assert server.sh("echo $DIBS_WORKER", input="big", prefer="first").wait().logs() == "roomy\n"
+
+    def prepared():
+        job = server.sh("true", input="in", require="first")
+        until(lambda: "has prepared" in server.dibs("why", job.id).stdout)
+        return job
+
+    Path("in").touch()
+    server.sh("sleep 300", require="first")
+    job = prepared()
+    kill(worker_pid(worker))
+    job.cancel()
+    fleet.worker("a", "--label", "first=1", site=worker)
+    assert not list(worker.home.glob("joined/work/*/*"))
+    job = prepared()
+    worker.dibs("worker", "stop")
+    until(lambda: fleet.states()["a"] != "ready")
+    assert job.refresh().state == "queued"

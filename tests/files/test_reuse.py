@@ -1,4 +1,5 @@
 import os
+from hashlib import sha256
 from pathlib import Path
 
 from tests.support.live_site import gate, kill, until
@@ -98,7 +99,8 @@ command = "echo join >> {os.getcwd()}/ledger; cat left right > both"
 def test_outputs_are_passed_task_by_task_and_all_together(shared):
     Path("in").touch()
     made = shared.sh("echo {} > out{}", array="1-2", input="in", output="out{}")
-    each, whole = shared.sh("ls", array="1-2", after_each=made), shared.sh("ls", after=made)
+    each = shared.sh("ls", array="1-2", after_each=made, input="out{}")
+    whole = shared.sh("ls", after=made, input="out1")
     assert (each.wait().logs(), whole.wait().logs()) == ("out1\nout2\n",) * 2
 
 
@@ -110,3 +112,32 @@ def test_reuse_stays_within_one_user_unless_the_site_shares_it(fleet):
         fleet.server(*flags, "--shared", "--no-isolation", site=server, worker=True)
         jobs = [person.sh("echo x > out", cache=True, output="out").wait() for person in people]
         assert [job.info["cached"] for job in jobs] == cached and jobs[1].fetch()
+
+
+def test_a_retry_changes_neither_what_a_reader_was_passed_nor_the_logs_of_a_shared_failure(shared):
+    here = os.getcwd()
+    Path("word").write_text("bad")
+    script = f"{gate(f'{here}/go')}; cp {here}/word out; cat out; grep -q good out"
+    first, second = (shared.sh(script, cache=True, output="out") for _ in range(2))
+    Path("go").touch()
+    assert second.wait().logs() == "bad"
+    retried = f"cat out; test -e {here}/failed || {{ touch {here}/failed; {gate(f'{here}/again')}; false; }}"
+    reader = shared.sh(retried, cache=True, after_any=first, retries=1)
+    until(Path("failed").exists)
+    Path("word").write_text("good")
+    shared.dibs("retry", first.id)
+    shared.dibs("wait", first.id)
+    Path("again").touch()
+    assert (reader.wait().state, reader.logs()) == ("succeeded", "bad")
+    assert (second.refresh().state, second.logs(), len(second.info["attempts"])) == ("failed", "bad", 1)
+
+
+def test_a_damaged_output_is_made_again(shared):
+    def run():
+        return shared.sh(counted("echo precious > out"), cache=True, output="out").wait()
+
+    run()
+    digest = sha256(b"precious\n").hexdigest()
+    (stored := shared.home / "files" / digest[:2] / digest).chmod(0o600)
+    stored.write_text("damaged!\n")
+    assert (Path(run().fetch()[0]).read_text(), runs()) == ("precious\n", 2)

@@ -89,4 +89,4 @@ def fetch(job_id: str, to: str, as_json: bool) -> None:
     for path in () if as_json else paths:
         output.say(path.removeprefix("./"))
     if job["state"] not in ENDED:
-        _note("some of its tasks have not ended")
+        _note(f"job {job['id']} has not ended, so these are its outputs so far")

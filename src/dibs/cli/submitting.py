@@ -219,19 +219,31 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
             output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
         following.copy_output(connection, calls.logs(job_id, "both", follow=True, attempt=1))
     except BrokenPipeError:
-        return _give_up(connection, job_id, signal.SIGPIPE)
+        return _give_up(connection, submitted, job, signal.SIGPIPE)
     except _Interrupted as interrupted:
-        return _give_up(connection, job_id, interrupted.args[0])
+        return _give_up(connection, submitted, job, interrupted.args[0])
     ended = connection.call(calls.show(job_id))
     if ended["state"] != "succeeded" and (ended["array"] or ended["reason"] != "exit"):
         output.note(f"dibs: {phrases.ending(ended)}")
-    if ended["outputs"]:
+    try:
+        _bring_back(connection, ended, job)
+    except _Interrupted as interrupted:
+        _mention_outputs(ended)
+        return 128 + int(interrupted.args[0])
+    return exit_status(ended)
+
+
+def _bring_back(connection: Connection, job: Json, asked: dict[str, Any]) -> None:
+    if job["outputs"]:
         from dibs.cli import files
 
-        files.bring_back(
-            connection, job_id, unpack(ended["cwd"]) if not job["cwd"] or "{" not in job["cwd"] else "."
-        )
-    return exit_status(ended)
+        files.bring_back(connection, job["id"], "." if "{" in (asked["cwd"] or "") else unpack(job["cwd"]))
+
+
+def _mention_outputs(job: Json) -> None:
+    if job["outputs"]:
+        with suppress(OSError):
+            output.note(f"hint: dibs fetch {job['id']} brings back its outputs")
 
 
 class _Interrupted(BaseException):
@@ -242,14 +254,18 @@ def _interrupt(number: int, frame: object) -> None:
     raise _Interrupted(number)
 
 
-def _give_up(connection: Connection, job_id: str, number: int) -> int:
-    """Cancels the job and sees it gone. A second signal does not wait."""
-    with suppress(_Interrupted):
+def _give_up(connection: Connection, job: Json, asked: dict[str, Any], number: int) -> int:
+    """Cancels the job, sees it gone and fetches what it left. A second signal does not wait."""
+    job_id = job["id"]
+    try:
         connection.call(calls.act("cancel", [job_id]))
         with suppress(OSError):
             output.note(f"dibs: cancelling job {job_id}")
         for _ in connection.follow(calls.watch([job_id])):
             pass
+        _bring_back(connection, job, asked)
+    except _Interrupted:
+        _mention_outputs(job)
     if number == signal.SIGPIPE:
         output.discard_stdout()
     return 128 + number

@@ -66,6 +66,8 @@ class Sender:
 
     def _inputs(self, spec: Json, paths: list[str]) -> list[Entry]:
         folder, entries, sources = spec["folder"], list[Entry](), dict[str, str]()
+        # Links may lead to what every task has.
+        common = [unpack(trees.place(path, folder)) for path in paths if "{" not in path]
         for path in dict.fromkeys(_filled(spec, paths)):
             name, full = (
                 trees.place(path, folder),
@@ -81,7 +83,7 @@ class Sender:
                 if inside(full, unpack(folder))
                 else os.path.dirname(full := os.path.realpath(full))
             )
-            walker = Walker(root, self._hash)
+            walker = Walker(root, self._hash, named=common if root == unpack(folder) else ())
             try:
                 walker.add(os.path.relpath(full, root), unpack(name))
             except FileNotFoundError:

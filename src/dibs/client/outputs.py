@@ -19,7 +19,7 @@ from dibs.model.trees import Entry
 def fetch(
     connection: Connection, job_id: str, folder: str, note: Callable[[str], None], progress: Progress
 ) -> list[str]:
-    """Gives the paths of the files, whether they had to be written or were already as they should be."""
+    """Gives the paths of the files and empty folders, whether or not they had to be written."""
     entries, clashes = dict[str, Entry](), dict[str, None]()
     for task in connection.call(calls.outputs(job_id)):
         for entry in trees.decode(json.encode(task["entries"])):
@@ -44,13 +44,16 @@ def fetch(
         )
 
     folders.lay_out(folder, wanted, source)
-    return [os.path.join(folder, unpack(entry.path)) for entry in entries.values() if not entry.is_folder]
+    filled = set(map(os.path.dirname, entries))
+    return [os.path.join(folder, unpack(path)) for path in entries if path not in filled]
 
 
 def _is_there(folder: str, entry: Entry) -> bool:
     path = os.path.join(folder, unpack(entry.path))
     with suppress(OSError):
         if entry.digest and os.path.isfile(path) and os.path.getsize(path) == entry.size:
+            if os.stat(path).st_mode & 0o777 != entry.mode & 0o777:
+                return False
             with open(path, "rb") as file:
                 return transfers.digest_of(file)[0] == entry.digest
     return False

@@ -123,6 +123,8 @@ class Left(Struct):
     """A worker's session ended. Its attempts may well go on."""
 
     worker: str
+    stopping: bool = False
+    """It said so, and has given up whatever it had prepared."""
 
 
 class Lost(Struct):
@@ -171,6 +173,8 @@ class Selected(Struct):
 
     shape: Shape
     scores: Mapping[str, float | None]
+    for_ms: int | None = None
+    """The selector has failed, and is to be asked again after this long."""
 
 
 class Tick(Struct):

@@ -50,6 +50,8 @@ class Reports:
                 self._runs.withdraw(run)
             elif run.attempt.stop:
                 self._turn.order(worker.name, self._runs.stop_order(run))
+            elif key in report.preparing:
+                self._turn.order(worker.name, Limit(key, run.span.terms.limit_ms))
         running = {key for key, _ in report.started}
         for run in [*worker.attempts(), *worker.window.values()]:
             key = run.attempt.key
@@ -71,8 +73,10 @@ class Reports:
             self._runs.begin(run, self._turn.now)
         self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged and not windowed)
 
-    def left(self, worker: Worker) -> None:
+    def left(self, worker: Worker, stopping: bool) -> None:
         worker.online = False
+        for run in list(worker.staged.values()) if stopping else ():
+            self._runs.withdraw(run)
         self._fleet.review(worker)
 
     def reported(self, worker: Worker, report: Report) -> None:
@@ -137,7 +141,8 @@ class Reports:
         if not has_others(span.terms):
             if run.attempt.key in worker.window:
                 self._runs.begin(run, self._turn.now)
-            self._runs.end(run, Outcome(self._turn.now, Reason.SPAWN, detail=unfit.detail))
+            reason = Reason.PREPARE if unfit.full else Reason.SPAWN
+            self._runs.end(run, Outcome(self._turn.now, reason, detail=unfit.detail))
             return
         terms = span.terms
         alike = self._tasks.jobs[span.job].spans if unfit.whole_job or terms.nodes > 1 else [span]

@@ -31,6 +31,8 @@ class Runs:
         self.by_span: dict[Span, Run] = {}
         self.ready: dict[Span, Run] = {}
         """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
+        self.stopped_preparing: dict[Span, int] = {}
+        """Tasks with a queue timeout that have just done so, each with when it began. `Merging` clears it."""
         self.deadlines = Deadlines(turn, fleet)
 
     def load(self, attempt: Attempt, span: Span, inside: Worker | None) -> None:
@@ -85,7 +87,7 @@ class Runs:
     def stage(self, lane: Lane, worker: Worker) -> None:
         """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
         span = self._tasks.take(lane)
-        span.attempts, span.wake_at = span.attempts + 1, None
+        span.attempts += 1
         attempt = Attempt(span.job, span.first, span.attempts, worker.name, span.terms.shape.amounts)
         attempt.staged_at, self._turn.changes.attempts[attempt.key] = self._turn.now, attempt
         worker.staged[attempt.key] = self.by_span[span] = Run(attempt, span, worker)
@@ -96,8 +98,15 @@ class Runs:
         if run.span not in self.ready and run.attempt.stop is None:
             self.ready[run.span] = self.by_span.pop(run.span)
             self._tie(run.span, run.worker.name)
+            self._resume_timeout(run)
             self._tasks.settle(run.span)
             self._fleet.stirred[run.worker] = None
+
+    def _resume_timeout(self, run: Run) -> None:
+        """A queue timeout stands still while its task prepares."""
+        if run.span.state is State.PREPARING and run.span.wake_at is not None:
+            since = self.stopped_preparing[run.span] = run.attempt.staged_at or 0
+            run.span.wake_at += self._turn.now - since
 
     def _tie(self, span: Span, worker: str | None) -> None:
         if span.terms.shape.staged_on != worker:
@@ -115,6 +124,9 @@ class Runs:
             self._shares.let_go(run)
         run.span, run.attempt.heir = heir, (heir.job, heir.first)
         self.by_span[heir] = self.by_span.pop(span)
+        if heir.terms.limit_ms != span.terms.limit_ms:
+            self._turn.order(run.worker.name, Limit(run.attempt.key, heir.terms.limit_ms))
+        run.ends_at = run.end_under(heir.terms)
         self._turn.changes.attempts[run.attempt.key] = run.attempt
         self._tie(span, None)
         self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
@@ -189,6 +201,7 @@ class Runs:
             self.end(run, Outcome(self._turn.now, Reason.PREEMPTED, detail="it did not reach its worker"))
             return
         self._release(run)
+        self._resume_timeout(run)
         span.attempts -= run.attempt.heir is None
         if job and job.size == 1 and not span.attempts:
             job.started_at = None
@@ -206,6 +219,7 @@ class Runs:
         """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry."""
         attempt, ran = run.attempt, run.attempt.started_at is not None
         self._release(run)
+        run.span.wake_at = None
         if attempt.started_at is None:  # It failed to prepare.
             attempt.started_at, job = attempt.staged_at or self._turn.now, self._tasks.jobs[run.span.job]
             job.started_at = job.started_at or attempt.started_at

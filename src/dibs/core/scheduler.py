@@ -78,6 +78,7 @@ class Scheduler:
     def apply(self, event: Event, now: int) -> Effects:
         """An event that is refused raises a DibsError and changes nothing."""
         self.turn.begin(max(now, self.turn.now))
+        self.selection.lapse(self.turn.now)
         self._handle(event)
         self.tasks.run_timers()
         self._reports.end_rests()
@@ -163,7 +164,7 @@ class Scheduler:
                 for found in event.tasks:
                     self._merging.identify(found)
             case events.Selected():
-                self.selection.hear(event)
+                self.selection.hear(event, self.turn.now)
             case events.KeepAlive():
                 for target in event.targets:
                     self._keepalives.heard(target.job)
@@ -174,7 +175,7 @@ class Scheduler:
                 self._obey_cancels(event.machine.name, event.report)
                 self._membership.join(event)
             case events.Left():
-                self._reports.left(self.worker(event.worker))
+                self._reports.left(self.worker(event.worker), event.stopping)
             case events.Lost():
                 self._membership.lose(self.worker(event.worker))
             case events.Drain():
@@ -304,13 +305,16 @@ class Scheduler:
                 raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
             for terms in amended.values():
                 self.admission.check_needs(terms)
-        self.admission.check_more_time((runs[span], amended[span.terms]) for span in spans if span in runs)
-        for span in self.tasks.select(event.target):
+        own = {span: amended[span.terms] for span in spans}
+        leaders = self._merging.prolonged(own.items())
+        self.admission.check_more_time((runs[s], terms) for s, terms in (leaders | own).items() if s in runs)
+        own = {span: amended[span.terms] for span in self.tasks.select(event.target)}
+        for span, terms in (leaders | own).items():
             if run := runs.get(span):
                 self._windows.recall(run.worker)
-                self.runs.amend(run, amended[span.terms])
+                self.runs.amend(run, terms)
             else:
-                self.tasks.amend(span, amended[span.terms])
+                self.tasks.amend(span, terms)
 
 
 def _amended(terms: Terms, update: events.Update) -> Terms:

@@ -20,6 +20,8 @@ class Selection:
         self._scores: dict[Shape, dict[str, float | None]] = {}
         self._asked: dict[Shape, int] = {}
         """The fleet's roster when each shape was last asked about."""
+        self._lapsing: dict[Shape, int] = {}
+        """Until when the scores that stand in for a failed selector's hold."""
 
     def questions(self) -> Iterator[tuple[Shape, list[Worker]]]:
         """For each queued shape that is new, or has new workers. Each is given once."""
@@ -33,7 +35,17 @@ class Selection:
                 self._asked[shape] = self._fleet.roster
                 yield shape, list(self._fleet.hosts(shape))
 
-    def hear(self, event: Selected) -> None:
+    def lapse(self, now: int) -> None:
+        for shape in [shape for shape, until in self._lapsing.items() if until <= now]:
+            del self._lapsing[shape]
+            self._asked.pop(shape, None)
+            self._scores.pop(shape, None)
+            self._fleet.layout += 1
+
+    def hear(self, event: Selected, now: int) -> None:
+        self._lapsing.pop(event.shape, None)
+        if event.for_ms is not None:
+            self._lapsing[event.shape] = now + event.for_ms
         self._scores.setdefault(event.shape, {}).update(event.scores)
         self._fleet.layout += 1
         for queue in self._queues:

@@ -141,8 +141,11 @@ class Tasks:
         self.touch(front)
         return front
 
-    def settle(self, span: Span) -> None:
-        """Queues a span that is not on a worker, unless it has something to wait for."""
+    def settle(self, span: Span, since: int | None = None) -> None:
+        """Queues a span that is not on a worker, unless it has something to wait for.
+
+        `since` is for one that has in effect been queued for some time.
+        """
         now = self._turn.now
         was_waiting = span.state is State.WAITING
         reusing = span.terms.cache and (span.identity is None or span.source is not None)
@@ -161,8 +164,8 @@ class Tasks:
         elif not span.in_lane:
             if was_waiting:
                 timeout_ms = span.terms.queue_timeout_ms
-                span.queued_at = now
-                span.wake_at = None if timeout_ms is None else now + timeout_ms
+                span.queued_at = now if since is None else since
+                span.wake_at = None if timeout_ms is None else span.queued_at + timeout_ms
             self.move(span, State.QUEUED)
             self.queue_of(span.terms).add(span)
         self._arm(span)
@@ -253,16 +256,24 @@ class Tasks:
     def run_timers(self) -> None:
         while self._timers and self._timers[0][0] <= self._turn.now:
             due, span = heappop(self._timers)
-            if span.wake_at != due:
+            if span.wake_at != due or span.state is State.PREPARING:
                 continue
             if span.state is State.WAITING:
                 span.wake_at = None
                 self.settle(span)
             elif span.terms.cron:
                 self.postpone(span, next_firing(span.terms.cron, span.terms.timezone, self._turn.now))
-            elif span.terms.service and span.attempts:
+            elif span.terms.service and has_run(span):
                 span.wake_at = None
                 self.touch(span)
             else:
-                detail = f"it did not start within {format_duration(due - span.queued_at)}"
-                self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))
+                self.time_out(span)
+
+    def time_out(self, span: Span) -> None:
+        detail = f"it did not start within {format_duration(span.terms.queue_timeout_ms or 0)}"
+        self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))
+
+
+def has_run(span: Span) -> bool:
+    """For a task that is not running. An attempt that has only prepared does not count."""
+    return span.attempts > bool(span.terms.shape.staged_on)

@@ -1,8 +1,9 @@
 """Reads a folder into a tree, and lays one out. Neither follows a link to anywhere outside."""
 
+import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
@@ -10,6 +11,7 @@ from dibs.model.text import pack, printable, unpack
 from dibs.model.trees import Entry, FileTroubleError
 
 BLOCK_BYTES = 2**20
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Sink = Callable[[BinaryIO, str], tuple[str, int]]
 """Given an open file and its real path, it gives the digest and size."""
@@ -26,17 +28,23 @@ def inside(path: str, folder: str) -> bool:
 
 
 class Walker:
-    def __init__(self, folder: str, sink: Sink, owner: int | None = None) -> None:
-        """With an owner, nothing is read that belongs to another account."""
+    def __init__(self, folder: str, sink: Sink, owner: int | None = None, named: Sequence[str] = ()) -> None:
+        """With an owner, nothing is read that belongs to another account.
+
+        `named` has the paths that will lie side by side, and so may have links to each other.
+        """
         self._folder = os.path.realpath(folder)
         self._sink = sink
         self._owner = owner
+        self._named = named
+        self._troubles: list[FileTroubleError] = []
         self.entries: list[Entry] = []
 
     def add(self, path: str, name: str | None = None, root: str | None = None) -> None:
         """Adds what is at a path in the folder, under a name. Links that stay inside `root` stay links.
 
-        Raises FileNotFoundError if nothing is there, and FileTroubleError for what cannot be taken.
+        Raises FileNotFoundError if nothing is there. Raises FileTroubleError for the first thing that cannot
+        be taken, once all the rest has been.
         """
         full = os.path.join(self._folder, path)
         real = (
@@ -44,15 +52,24 @@ class Walker:
             if root
             else os.path.realpath(full)
         )
+        self._troubles = []
+        with self._noting(path), self._parent(real, path) as parent:
+            self._visit(parent, os.path.basename(real) or ".", real, name or path, root or real)
+        if self._troubles:
+            raise self._troubles[0]
+
+    @contextmanager
+    def _noting(self, name: str) -> Iterator[None]:
         try:
-            with self._parent(real, path) as parent:
-                self._visit(parent, os.path.basename(real) or ".", real, name or path, root or real)
-        except FileNotFoundError:
-            raise
-        except (OSError, RecursionError) as error:
-            raise FileTroubleError(
-                f"cannot read {printable(path)}: {getattr(error, 'strerror', 'it is nested too deeply')}"
-            ) from None
+            yield
+        except FileTroubleError as error:
+            self._troubles.append(error)
+        except RecursionError:
+            self._troubles.append(FileTroubleError(f"{printable(name)[:200]} is nested too deeply"))
+        except OSError as error:
+            if error.errno in (errno.ENOENT, *DISK_FULL):  # A full disk is the sink's.
+                raise
+            self._troubles.append(FileTroubleError(f"cannot read {printable(name)}: {error.strerror}"))
 
     @contextmanager
     def _parent(self, real: str, shown: str) -> Iterator[int]:
@@ -91,16 +108,23 @@ class Walker:
             if name != ".":
                 self.entries.append(Entry(pack(name), status.st_mode & 0o777))
             for child in sorted(os.listdir(fd)):
-                self._visit(fd, child, f"{real}/{child}", os.path.normpath(f"{name}/{child}"), root)
+                # One that has gone since the folder was listed is no part of it.
+                with suppress(FileNotFoundError), self._noting(inner := os.path.normpath(f"{name}/{child}")):
+                    self._visit(fd, child, f"{real}/{child}", inner, root)
 
     def _link(self, target: str, real: str, name: str, root: str) -> None:
         resolved = os.path.realpath(real)
         plain = os.path.normpath(os.path.join(os.path.dirname(real), target))
-        if inside(resolved, root) and inside(plain, root):
+        roots = [root]
+        if os.path.isdir(resolved) and real == os.path.join(self._folder, name):
+            roots += (os.path.normpath(os.path.join(self._folder, path)) for path in self._named)
+        if all(any(inside(path, one) for one in roots) for path in (resolved, plain)):
             target = os.path.relpath(plain, os.path.dirname(real))
             self.entries.append(Entry(pack(name), 0o777, target=pack(target)))
         elif inside(resolved, self._folder) and os.path.isdir(resolved):
             raise FileTroubleError(f"{printable(name)} is a link to a folder outside what was named")
+        elif inside(resolved, self._folder) and not os.path.exists(resolved):
+            raise FileTroubleError(f"{printable(name)} is a broken link", f"it leads to {printable(target)}")
         else:
             with self._parent(resolved, name) as parent:
                 self._visit(parent, os.path.basename(resolved), resolved, name, root)
@@ -161,10 +185,10 @@ def _write(folder: str, entry: Entry, source: Source) -> None:
 
 
 def collect(
-    folder: str, paths: Iterable[str], sink: Sink, owner: int | None = None
+    folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None
 ) -> tuple[list[Entry], str | None]:
     """What there is of a task's outputs, and the first thing that is wrong with them."""
-    walker, troubles = Walker(folder, sink, owner), []
+    walker, troubles = Walker(folder, sink, owner, list(map(unpack, paths))), []
     for path in paths:
         try:
             walker.add(unpack(path))

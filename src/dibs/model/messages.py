@@ -24,6 +24,8 @@ class Files(Struct, frozen=True, omit_defaults=True):
     """The parts of `inputs` that this task has."""
     passed: Sequence[str] = ()
     """The outputs of the jobs that it waited for."""
+    replaced: Sequence[str] = ()
+    """Where those jobs were to leave outputs. The snapshot and the inputs count for nothing there."""
     prepare: str | None = None
     outputs: Sequence[str] = ()
     image: str | None = None
@@ -121,6 +123,8 @@ class Unfit(Message):
     detail: str
     whole_job: bool = False
     """The same would go for all the tasks of its job."""
+    full: bool = False
+    """What it lacks is the space for the task's inputs."""
 
 
 class Status(Struct, frozen=True, omit_defaults=True):

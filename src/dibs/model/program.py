@@ -77,7 +77,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
         return replace(
             files,
             input_paths=[trees.place(filled(path), self.folder) for path in files.input_paths],
-            outputs=[trees.relative(filled(path)) for path in files.outputs],
+            outputs=[trees.place_output(filled(path), self.path(self.cwd, values)) for path in files.outputs],
             prepare=template.fill_script(files.prepare, values)
             if files.prepare and values
             else files.prepare,
@@ -85,7 +85,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
         )
 
     def task_stdin(self, values: template.Values | None) -> str | None:
-        if self.stdin and self.files and self.files.private:
+        if self.stdin and self.files and self.stdin in self.files.input_paths:
             return trees.place(template.fill(self.stdin, values) if values else self.stdin, self.folder)
         return self.stdin and self.path(self.stdin, values)
 

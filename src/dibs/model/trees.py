@@ -3,7 +3,8 @@
 import posixpath
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from operator import attrgetter
 
 from msgspec import DecodeError, Struct, json
@@ -14,6 +15,7 @@ from dibs.model.messages import Files
 from dibs.model.text import brief, check_packed, printable
 
 _path = attrgetter("path")
+_MOST_LINKS = 40
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -88,6 +90,11 @@ def place(path: str, folder: str) -> str:
     )
 
 
+def place_output(path: str, folder: str) -> str:
+    """An absolute path must be inside the folder."""
+    return place(path, folder) if f"{path}/".startswith(folder.rstrip("/") + "/") else relative(path)
+
+
 def under(entries: Sequence[Entry], path: str) -> list[Entry]:
     """Of entries in order, the one at a path and those below it."""
     if path == ".":
@@ -96,18 +103,53 @@ def under(entries: Sequence[Entry], path: str) -> list[Entry]:
     return [*(entry for entry in entries[first : first + 1] if entry.path == path), *entries[below:end]]
 
 
+def _above(path: str) -> Iterator[str]:
+    """The folders that lead to a path, from the top."""
+    return accumulate(path.split("/")[:-1], "{}/{}".format)
+
+
 def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]:
     """All that a task's folder holds: its snapshot, then its inputs, then what it was passed."""
-    layers = [under(load(files.inputs), path) for path in files.input_paths] if files.inputs else []
-    layers += (list(load(tree)) for tree in files.passed)
     merged = {entry.path: entry for entry in (load(files.snapshot) if files.snapshot else ())}
-    for entry in (entry for layer in layers for entry in layer):
-        path = posixpath.join(files.subfolder, entry.path)
-        merged[path] = replace(entry, path=path)
-    entries = sorted(merged.values(), key=_path)
+
+    def located(path: str) -> str:
+        return _past_links(merged, posixpath.join(files.subfolder, path))
+
+    def lay_over(entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            path = located(entry.path)
+            merged[path] = replace(entry, path=path)
+            for folder in _above(path):
+                if folder in merged and not merged[folder].is_folder:
+                    merged[folder] = Entry(folder, 0o755)
+
+    for path in files.input_paths if files.inputs else ():
+        lay_over(under(load(files.inputs or ""), path))
+    passed = [entry for tree in files.passed for entry in load(tree)]
+    made = {entry.path for entry in passed}
+    tops = {located(path) for path in {*made, *files.replaced} if posixpath.dirname(path) not in made}
+    for path in [path for path in merged if tops and not tops.isdisjoint((path, *_above(path)))]:
+        del merged[path]
+    lay_over(passed)
+    leaves = {path for path, entry in merged.items() if not entry.is_folder}
+    entries = sorted((one for one in merged.values() if leaves.isdisjoint(_above(one.path))), key=_path)
     for path in files.input_paths:
-        if path != "." and not under(entries, posixpath.join(files.subfolder, path)):
+        if path != "." and not under(entries, located(path)):
             raise FileTroubleError(
                 f"the input {printable(path)} is missing, and no job that it waited for made it"
             )
     return entries
+
+
+def _past_links(entries: Mapping[str, Entry], path: str) -> str:
+    """Where a path lies once the links on the way to it are followed, as far as they stay inside."""
+    for _ in range(_MOST_LINKS):
+        link = next((one for one in map(entries.get, _above(path)) if one and one.target), None)
+        if link is None:
+            break
+        folder = posixpath.join(posixpath.dirname(link.path), link.target or "")
+        beyond = posixpath.normpath(folder + path[len(link.path) :])
+        if beyond == "." or beyond.split("/")[0] in ("", ".."):
+            break
+        path = beyond
+    return path

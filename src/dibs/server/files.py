@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -53,6 +54,8 @@ class FileStore:
         self._pins: dict[str, tuple[int, set[str]]] = {}
         self._recorded: set[str] = set()
         """Trees of outputs whose files need their pins no more."""
+        self._checked: dict[str, object] = {}
+        """The large files that were found sound, each with its stamp at the time."""
         self._changing = asyncio.Lock()
         self.tree = lru_cache(32)(self._tree)
         """Call it in a thread."""
@@ -110,6 +113,7 @@ class FileStore:
                     pass  # An eviction that began before it was pinned may be deleting it.
                 await asyncio.to_thread(self._blobs.put, digest, incoming)
         except OSError as error:
+            log.error("cannot write to the file store: %s", error.strerror)
             raise StoreError(f"cannot write to the file store: {error.strerror}") from None
         finally:
             self._arriving_bytes -= size
@@ -182,6 +186,26 @@ class FileStore:
         held = self._catalogue.sizes(digests)
         return digests if all(digest in held and self._blobs.has(digest) for digest in digests) else None
 
+    async def sound(self, tree: str) -> list[str] | None:
+        """Like `whole`, but it reads them, save large ones that are untouched since it last did."""
+        digests = await self.whole(tree)
+        try:
+            for digest, size in self._catalogue.sizes(digests or []).items():
+                if self._checked.get(digest) != (stamp := self._stamp(digest)):
+                    async for _ in self.read(digest):
+                        pass
+                    if size >= BLOCK_BYTES:
+                        self._checked[digest] = stamp
+        except (NotFoundError, OSError):
+            return None
+        return digests
+
+    def _stamp(self, digest: str) -> object:
+        if not isinstance(self._blobs, Folder):
+            return True  # S3 guards its objects with checksums of its own.
+        status = os.stat(self._blobs.path(digest))
+        return status.st_size, status.st_ctime_ns
+
     async def _make_room(self, size: int) -> None:
         if size and (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
             await self._evict(excess, live_only=True)
@@ -222,6 +246,8 @@ class FileStore:
 
     def _forget(self, digests: list[str]) -> list[str]:
         self._catalogue.remove(digests)
+        for digest in digests:
+            self._checked.pop(digest, None)
         self.used_bytes = self._catalogue.total_bytes()
         return digests
 

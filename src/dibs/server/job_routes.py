@@ -80,14 +80,19 @@ async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
     digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
+
+    def commit() -> tuple[dict[str, int], list[str]]:
+        submission = Submission(site, context.caller, drafts)
+        return submission.commit(), list(submission.notes.values())[:10]
+
     try:
-        ids = await site.transact(lambda: Submission(site, context.caller, drafts).commit())
+        ids, notes = await site.transact(commit)
     finally:
         context.term.files.unpin(digests)
     await _await_reuse(context, [ids[step] for step, draft in drafts.items() if draft.terms.cache])
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
-    notes = [note for spec in workflow.steps.values() for note in intake.notes(spec)]
+    notes += [note for spec in workflow.steps.values() for note in intake.notes(spec)]
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 
@@ -107,15 +112,17 @@ async def submit_workflow(context: Context, data: Workflow) -> Submitted:
 async def preview(context: Context, data: Workflow) -> list[Preview]:
     """Checks a workflow and gives its first commands. Nothing is stored."""
     drafts = submitting.drafts(context.site, context.caller, data)
-    context.site.core.admission.check_submit(Submission(context.site, context.caller, drafts).event)
+    submission = Submission(context.site, context.caller, drafts)
+    context.site.core.admission.check_submit(submission.event)
     previews = []
-    for draft in drafts.values():
+    for step, draft in drafts.items():
         program, indices = draft.program, Indices(draft.program.array or [(0, 1, 1)])
         commands = [
             program.argv(program.values(indices[position], draft.items[position] if draft.items else None))
             for position in range(min(draft.size, _PREVIEWED))
         ]
-        previews.append(Preview(draft.name, draft.size, commands, intake.notes(draft.spec)))
+        notes = [*intake.notes(draft.spec), *filter(None, [submission.notes.get(step)])]
+        previews.append(Preview(draft.name, draft.size, commands, notes))
     return previews
 
 

@@ -108,7 +108,8 @@ class JobViews:
         program, whole = stored.program, position is None
         # A task that shares a run has the attempts of the one that made them.
         source = span.source if job.size == 1 or not whole else None
-        attempts = self._queries.attempts(*(source or (job.id, position)), _SHOWN if full else 1)
+        most, queries = _SHOWN if full else 1, self._queries
+        attempts = queries.shared_attempts(span, most) if source else queries.attempts(job.id, position, most)
         outcome = span.outcome or _NO_OUTCOME
         index = values = None
         if position is None:

@@ -15,14 +15,16 @@ _PORTS = range(20_000, 30_000)
 """Below those that the kernel hands out by itself."""
 
 
-def task_files(store: Store, job: int, position: int) -> Files | None:
-    """With the outputs of the jobs that it waited for, which must have ended."""
+def task_files(store: Store, job: int, position: int, afresh: bool = False) -> Files | None:
+    """With the outputs of the jobs that it waited for: as its identity has them, unless `afresh`."""
     stored = store.programs.get(job)
-    passed = [
-        tree
-        for upstream, each in stored.program.passed_from
-        for _, tree in store.queries.outputs(upstream, position if each else None)
-    ]
+    passed = store.catalogue.passed(job, position) if stored.program.passed_from and not afresh else None
+    if passed is None:
+        passed = [
+            tree
+            for upstream, each in stored.program.passed_from
+            for _, tree in store.queries.outputs(upstream, position if each else None)
+        ]
     values = stored.program.values(stored.indices[position], store.programs.item(job, position))
     return stored.program.task_files(values, passed)
 

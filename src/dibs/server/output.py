@@ -71,6 +71,8 @@ class Output:
         """How many attempts stand for a task, and the span that holds it."""
         self._entry()
         span, core = self._site.store.queries.span(self._job, position), self._site.core
+        if span.source and span.outcome:
+            return sum(last.number for last in self._site.store.queries.shared_attempts(span, 1)), span
         job, position = span.source or (self._job, position)
         made = self._site.store.queries.span(job, position).attempts if span.source else span.attempts
         runs = filter(None, map(core.runs.by_span.get, core.tasks.find(Target(job, position))))

@@ -40,6 +40,11 @@ def retry(site: Site, caller: Caller, targets: Sequence[Target], request: Retry)
         how = f"with the reason {request.reason}" if request.reason else "or was cancelled"
         raise InvalidError(f"no task of {what} has failed {how}", "only those can be retried")
     _check_not_doomed(site, chosen)
+    for job in filter(chosen.get, chosen):
+        if maker := _pruned_maker(site, job):
+            raise InvalidError(
+                f"job {job} needs the outputs of job {maker}, which has been pruned", "submit both anew"
+            )
     amended = {terms: _amended(site, terms, request) for terms in {span.terms for span in spans}}
     for span in spans:
         span.terms = amended[span.terms]
@@ -94,6 +99,11 @@ def _check_not_doomed(site: Site, chosen: dict[int, list[Span]]) -> None:
         )
 
 
+def _pruned_maker(site: Site, job: int) -> int | None:
+    makers = site.store.programs.get(job).program.passed_from
+    return next((maker for maker, _ in makers if site.store.queries.job(maker) is None), None)
+
+
 def _cannot_meet(queries: Queries, kind: After, upstream: int, span: Span) -> bool:
     entry = queries.job(upstream)
     if kind is After.ANY or entry is None:
@@ -133,7 +143,7 @@ def _revive(site: Site, caller: Caller, chosen: dict[int, list[Span]]) -> None:
                     spans.setdefault(span.end, replace(span, terms=_unclaimed(site, span.terms)))
         if not spans or (entry := queries.job(job_id)) is None:
             continue
-        if entry.user != caller.user and not caller.admin:
+        if (entry.user != caller.user and not caller.admin) or _pruned_maker(site, job_id):
             continue
         entry.job.after = queries.after(job_id)
         site.apply(Revive(entry.job, sorted(spans.values()), endings(queries, entry.job.after)))

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from hashlib import sha256
 from itertools import islice
+from typing import NamedTuple
 
 from msgspec import json
 
@@ -21,6 +23,12 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 200
 _AGAIN_S = 1.0
+
+
+class _Identity(NamedTuple):
+    digest: str
+    passed: Sequence[str] | None
+    """The trees that went into it, if the task is one that is passed any."""
 
 
 class Reuse:
@@ -55,11 +63,11 @@ class Reuse:
                     batch += ((span, at) for at in range(span.first, span.end)[: _AT_A_TIME - len(batch)])
         return batch
 
-    async def _identity(self, span: Span, position: int) -> str | DibsError:
+    async def _identity(self, span: Span, position: int) -> _Identity | DibsError:
         store, shape = self._site.store, span.terms.shape
         if store.queries.job(span.job) is None:
             return InvalidError("it has been pruned")
-        stored, files = store.programs.get(span.job), task_files(store, span.job, position)
+        stored, files = store.programs.get(span.job), task_files(store, span.job, position, afresh=True)
         assert files
         values = stored.program.values(stored.indices[position], store.programs.item(span.job, position))
         parts: list[object] = [
@@ -76,11 +84,12 @@ class Reuse:
             return error
         # Of a mode only whether it can be run counts, since the rest follows from people's umasks.
         parts.append([(one.path, one.digest, one.target, bool(one.mode & 0o100)) for one in entries])
-        return sha256(json.encode(parts, order="sorted")).hexdigest()
+        digest = sha256(json.encode(parts, order="sorted")).hexdigest()
+        return _Identity(digest, files.passed if stored.program.passed_from else None)
 
-    async def _settle(self, tasks: list[tuple[Span, int, str | DibsError]]) -> None:
+    async def _settle(self, tasks: list[tuple[Span, int, _Identity | DibsError]]) -> None:
         site, contents = self._site, dict[str, list[str] | None]()
-        identities = {identity for _, _, identity in tasks if isinstance(identity, str)}
+        identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _Identity)}
 
         def step() -> set[str]:
             """Gives the trees that have to be looked at first, if there are any."""
@@ -90,23 +99,28 @@ class Reuse:
             }
             if unread := trees - contents.keys():
                 return unread
+            for span, position, identity in tasks:
+                live = span.job in site.core.tasks.jobs
+                if live and isinstance(identity, _Identity) and identity.passed is not None:
+                    site.store.catalogue.fix_passed(span.job, position, identity.passed)
             site.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
             return set()
 
         while unread := await site.transact(step):
             for tree in unread:
-                contents[tree] = await self._files.whole(tree)
+                contents[tree] = await self._files.sound(tree)
 
     def _found(
         self,
         span: Span,
         position: int,
-        identity: str | DibsError,
+        known: _Identity | DibsError,
         earlier: dict[str, Span | None],
         contents: dict[str, list[str] | None],
     ) -> Found:
-        if not isinstance(identity, str):
-            return Found(span.job, position, "", trouble=identity.message)
+        if isinstance(known, DibsError):
+            return Found(span.job, position, "", trouble=known.message)
+        identity = known.digest
         success, catalogue = earlier[identity], self._site.store.catalogue
         if success is None or success.outcome is None:
             return Found(span.job, position, identity)

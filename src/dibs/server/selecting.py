@@ -59,6 +59,9 @@ class Selector:
                     ]
                     scores = await self._ask(shape, views) or [0.0] * len(workers)
                     event = Selected(shape, {w.name: score for w, score in zip(workers, scores, strict=True)})
+                    if self.trouble and workers:
+                        rest_s = self._resting_until - asyncio.get_running_loop().time()
+                        event.for_ms = math.ceil(1000 * max(0, rest_s))
                     self._site.post(partial(self._site.apply, event))
                 await self._wake.wait()
                 await asyncio.sleep(0.005)

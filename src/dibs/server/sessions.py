@@ -97,7 +97,7 @@ class Sessions:
 
     def _events(self, worker: str, message: ToServer) -> list[WorkerEvent]:
         if isinstance(message, Goodbye):
-            return self.close(worker)
+            return [Left(worker, stopping=True) for _ in self.close(worker)]
         return [Reported(worker, message)] if isinstance(message, Report) and worker in self.open else []
 
     def _heard(self, worker: str, now: int) -> None:

@@ -9,18 +9,15 @@ from dibs.core.events import Ending, Submit
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError, at, nearest
 from dibs.model.indices import parse_id
-from dibs.model.messages import Files
 from dibs.model.records import Job, Span
 from dibs.model.spec import Workflow
 from dibs.model.states import ENDED, After, State
 from dibs.model.text import brief
-from dibs.server import file_intake, intake
+from dibs.server import intake, passing
 from dibs.server.intake import Draft
 from dibs.server.peers import abroad
 from dibs.server.site import Caller, Site
 from dibs.store.queries import Queries
-
-_GUESSED_OUTPUT_BYTES = 2**24
 
 
 def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False) -> dict[str, Draft]:
@@ -67,6 +64,7 @@ class Submission:
         self._drafts = dict(drafted)
         self._user = caller.user
         self.ids: dict[str, int] = {}
+        self.notes: dict[str, str] = {}
         self._new: dict[str, Job] = {}
         keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
         if len(set(keys)) < len(keys):
@@ -130,38 +128,25 @@ class Submission:
             after.append((kind, upstream))
         claim = self._site.core.claims.live.get(draft.terms.claim or 0)
         if claim and claim.site:
-            draft = abroad.in_annex(self._with_passed_files(abroad.portable(draft), after), claim)
-        else:
-            draft = self._with_passed_files(draft, after)
-        self._drafts[step] = draft
+            draft = abroad.portable(draft)
+        draft, note = passing.arrange(draft, _place(step) or "this job", self._makers(after))
+        draft = self._drafts[step] = abroad.in_annex(draft, claim) if claim and claim.site else draft
+        if note:
+            self.notes[step] = note
         span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
         return Job(job_id, [span], tuple(after), waiting=draft.size)
 
-    def _with_passed_files(self, draft: Draft, after: list[tuple[After, int]]) -> Draft:
-        """A job that waits for one with outputs is given them, if either has a private folder."""
-        steps = {job: self._drafts[step] for step, job in self.ids.items()}
-        makers, files = [], draft.program.files or Files()
+    def _makers(self, after: list[tuple[After, int]]) -> list[passing.Maker]:
+        steps, makers = {job: step for step, job in self.ids.items()}, []
         for kind, upstream in after:
+            step = steps.get(upstream)
             program = (
-                steps[upstream].program
-                if upstream in steps
-                else self._site.store.programs.get(upstream).program
-            )
-            entry = None if upstream in steps else self._queries.job(upstream)
+                self._site.store.programs.get(upstream) if step is None else self._drafts[step]
+            ).program
+            entry = self._queries.job(upstream) if step is None else None
             if program.files and program.files.outputs and (entry is None or entry.user == self._user):
-                makers.append((upstream, kind is After.EACH, program.files.private))
-        if not makers or not (
-            files.private or (any(private for *_, private in makers) and not draft.spec.cwd)
-        ):
-            return draft
-        paths = files.input_paths if files.private else [draft.program.stdin] if draft.program.stdin else []
-        files = replace(files, private=True, input_paths=paths)
-        program = replace(draft.program, files=files, passed_from=[maker[:2] for maker in makers])
-        file_intake.check_paths(program, draft.items)
-        inputs = (*draft.terms.inputs, *((-upstream, _GUESSED_OUTPUT_BYTES) for upstream, *_ in makers[:8]))
-        return replace(
-            draft, program=program, terms=replace(draft.terms, prepares=draft.terms.nodes == 1, inputs=inputs)
-        )
+                makers.append(passing.Maker(upstream, kind is After.EACH, program, step))
+        return makers
 
     def _upstream(self, name: str) -> tuple[int, int]:
         if name and name in self._drafts:

@@ -1,8 +1,12 @@
 """What the file store holds, whose it is, and which of it live jobs need."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+
+from msgspec import json
 
 from dibs.store.database import Database, upsert
+from dibs.store.rows import OUTPUTS
 
 _AT_A_TIME = 250
 
@@ -47,14 +51,30 @@ class Catalogue:
         return iter(self._execute("SELECT digest, size FROM blobs ORDER BY used_at, digest").fetchall())
 
     def add_trees(self, job: int, trees: Iterable[str]) -> None:
-        self._many("INSERT INTO job_trees VALUES (?, ?)", [(job, tree) for tree in dict.fromkeys(trees)])
+        rows = [(job, tree) for tree in dict.fromkeys(trees)]
+        self._many("INSERT INTO job_trees VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
+
+    def fix_passed(self, job: int, position: int, trees: Sequence[str]) -> None:
+        """The task is to run with these, whatever becomes of the jobs that made them."""
+        name = sha256(encoded := json.encode(trees)).hexdigest()
+        if not self._execute("SELECT 1 FROM passed_lists WHERE job = ? AND list = ?", (job, name)).fetchone():
+            self._execute("INSERT INTO passed_lists VALUES (?, ?, ?)", (job, name, encoded))
+            self.add_trees(job, trees)
+        self._execute(upsert("passings", "job, position, list", 2), (job, position, name))
+
+    def passed(self, job: int, position: int) -> list[str] | None:
+        query = (
+            "SELECT trees FROM passings JOIN passed_lists USING (job, list) WHERE job = ? AND position = ?"
+        )
+        row = self._execute(query, (job, position)).fetchone()
+        return json.decode(row[0], type=list[str]) if row else None
 
     def trees(self, live: bool) -> set[str]:
         """Jobs' inputs and outputs: of all, or of live jobs and of those that they wait for."""
         jobs = "SELECT id FROM jobs" + " WHERE ended_at IS NULL" * live
         found = self._execute(
             f"""SELECT tree FROM job_trees WHERE job IN ({jobs})
-            UNION SELECT outputs FROM spans WHERE outputs IS NOT NULL
-                AND job IN ({jobs} UNION SELECT upstream FROM dependencies WHERE job IN ({jobs}))"""
+            UNION SELECT {OUTPUTS} FROM spans
+                WHERE job IN ({jobs} UNION SELECT upstream FROM dependencies WHERE job IN ({jobs}))"""
         )
-        return {tree for (tree,) in found}
+        return {tree for (tree,) in found if tree}

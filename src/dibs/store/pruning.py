@@ -7,6 +7,10 @@ from dibs.store.rows import TermsTable
 
 _JOBS_AT_A_TIME = 500
 _ATTEMPTS_AT_A_TIME = 10_000
+_OF_JOBS = (
+    *("keys", "programs", "items", "dependencies", "spans", "attempts"),
+    *("job_trees", "passings", "passed_lists"),
+)
 
 
 class Pruning:
@@ -26,16 +30,20 @@ class Pruning:
             (after, ended_by, _JOBS_AT_A_TIME),
         ).fetchall()
         self._connection.executemany("DELETE FROM jobs WHERE id = ?", found)
-        for table in ("keys", "programs", "items", "dependencies", "spans", "attempts", "job_trees"):
+        for table in _OF_JOBS:
             self._connection.executemany(f"DELETE FROM {table} WHERE job = ?", found)
         return [job for (job,) in found]
 
     def attempts(self, job: int, ended_by: int) -> list[AttemptKey]:
-        """Deletes some old attempts of a job that recurs for ever, but never a task's last."""
+        """Deletes some old attempts of a job that recurs for ever, but not a task's last, or its outputs'."""
         found: list[AttemptKey] = self._connection.execute(
             """SELECT a.job, position, number FROM attempts a
             JOIN spans s ON s.job = a.job AND s.stop = position + 1
-            WHERE a.job = ? AND a.ended_at <= ? AND number < s.attempts LIMIT ?""",
+            WHERE a.job = ? AND a.ended_at <= ? AND number < s.attempts AND (a.outputs IS NULL OR EXISTS (
+                SELECT 1 FROM attempts b
+                WHERE b.job = a.job AND b.position = a.position AND b.number > a.number
+                    AND b.outputs IS NOT NULL
+            )) LIMIT ?""",
             (job, ended_by, _ATTEMPTS_AT_A_TIME),
         ).fetchall()
         self._connection.executemany(

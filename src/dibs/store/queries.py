@@ -6,6 +6,7 @@ from msgspec import Struct, json
 
 from dibs.model.records import Attempt, AttemptKey, Claim, Job, Span, Terms
 from dibs.model.states import ENDED, After, State
+from dibs.model.times import NEVER
 from dibs.store import rows
 from dibs.store.database import Database
 
@@ -115,14 +116,19 @@ class Queries:
         )
         return [rows.to_span(row, self._terms) for row in found]
 
-    def attempts(self, job: int, position: int | None, most: int) -> list[Attempt]:
+    def shared_attempts(self, span: Span, most: int) -> list[Attempt]:
+        """The last attempts of a task's source, less any that a retry made after the task had ended."""
+        assert span.source
+        return self.attempts(*span.source, most, span.outcome.ended_at if span.outcome else NEVER)
+
+    def attempts(self, job: int, position: int | None, most: int, by: int = NEVER) -> list[Attempt]:
         """The last attempts of a task, or of a job's last tasks, that have started."""
         first, last = (0, 2**62) if position is None else (position, position)
         found = self._execute(
             f"""SELECT {rows.ATTEMPT} FROM attempts
-            WHERE job = ? AND position BETWEEN ? AND ? AND started_at IS NOT NULL
+            WHERE job = ? AND position BETWEEN ? AND ? AND started_at <= ?
             ORDER BY position DESC, number DESC LIMIT ?""",
-            (job, first, last, most),
+            (job, first, last, by, most),
         )
         return [rows.to_attempt(row) for row in found][::-1]
 
@@ -150,10 +156,10 @@ class Queries:
         return rows.to_span(row, self._terms) if row else None
 
     def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
-        """The position and tree of each task that has ended with outputs."""
+        """The position and tree of each task that has outputs."""
         first, last = (0, 2**62) if position is None else (position + 1, position + 1)
-        where = "job = ? AND stop BETWEEN ? AND ? AND outputs IS NOT NULL ORDER BY stop"
-        query = f"SELECT first, outputs FROM spans WHERE {where}"
+        where = f"job = ? AND stop BETWEEN ? AND ? AND {rows.OUTPUTS} IS NOT NULL ORDER BY stop"
+        query = f"SELECT first, {rows.OUTPUTS} FROM spans WHERE {where}"
         return self._execute(query, (job, first, last)).fetchall()
 
     def reused(self, job: int) -> bool:

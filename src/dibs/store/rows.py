@@ -21,6 +21,12 @@ ATTEMPT = (
     "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, staged_at, "
     f"heir_job, heir_position, {_ENDING}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
 )
+OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND spans.attempts > 0 THEN (
+    SELECT a.outputs FROM attempts a
+    WHERE a.job = spans.job AND a.position = spans.first AND a.outputs IS NOT NULL AND a.heir_job IS NULL
+    ORDER BY a.number DESC LIMIT 1
+) END)"""
+"""A task's outputs: those that it ended with, or else those of the last attempt that left any."""
 _NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
 

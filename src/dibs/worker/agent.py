@@ -51,7 +51,7 @@ class Agent:
         elif isinstance(order, Discard):
             return [order] if self.staged.pop(order.key, None) is not None else []
         elif order.key in self.staged:
-            return [order] if isinstance(order, Stop) else []
+            return [order] if isinstance(order, Stop | Limit) else []
         elif order.key in self._window:
             self._give_back([order.key])
         elif order.key in self.running:

@@ -3,9 +3,10 @@
 import logging
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 from hashlib import sha256
 from heapq import nlargest
@@ -26,15 +27,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _AGAIN_S, _LAST_AGAIN_S = 0.1, 3.0
+_PATIENCE_S, _FEWEST_TRIES = 120.0, 3
 _MARKED = 1000
 
 
-def persist(action: Callable[[], T], stop: threading.Event) -> T:
-    """For as long as the server or its store is away."""
-    pause_s = _AGAIN_S
+def persist(action: Callable[[], T], stop: threading.Event, hurry: threading.Event | None = None) -> T:
+    """For as long as the server is away. While only its store fails, for a time, or until told to hurry."""
+    pause_s, tries, since = _AGAIN_S, 0, 0.0
     while True:
-        with suppress(UnreachableError, StoreError):
+        try:
             return action()
+        except UnreachableError:
+            tries = 0
+        except StoreError:
+            tries, since = tries + 1, since if tries else time.monotonic()
+            if tries >= _FEWEST_TRIES and (
+                time.monotonic() > since + _PATIENCE_S or (hurry and hurry.is_set())
+            ):
+                raise
         if stop.wait(pause_s):
             raise StoppedError
         pause_s = min(2 * pause_s, _LAST_AGAIN_S)

@@ -14,6 +14,7 @@ from dibs.model.units import WHOLE
 from dibs.worker import accounts
 
 _ENGINE_S = 60
+_INIT_FOLDERS = ("/usr/local/libexec/podman", "/usr/libexec/podman", "/usr/lib/podman", "/usr/local/bin")
 _FETCH = """
 "$1" image inspect "$2" > /dev/null 2>&1 || "$1" pull "$2" >&2 || exit
 [ -z "$3" ] || "$1" image inspect "$3" > /dev/null 2>&1 || "$1" pull "$2" >&2
@@ -68,8 +69,11 @@ def wrap(
         options += [f"--device=nvidia.com/gpu={device}" for device in devices]
     elif devices:
         options += ["--gpus", _row([f"device={','.join(devices)}"])]
+    # The first process of a container ignores every signal that it has no handler for.
+    if podman and (init := shutil.which("catatonit", path=os.pathsep.join([*_INIT_FOLDERS, os.defpath]))):
+        options += ["--init", "--init-path", init]
     if not podman:
-        options += ["--user", f"{os.getuid()}:{os.getgid()}"]
+        options += ["--init", "--user", f"{os.getuid()}:{os.getgid()}"]
     if start.terminal:
         options.append("--tty")
     if "MASTER_ADDR" in start.variables:

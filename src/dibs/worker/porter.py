@@ -10,6 +10,7 @@ from dibs.client import transfers
 from dibs.client.connection import Connection
 from dibs.client.remote import Remote
 from dibs.model import folders, trees
+from dibs.model.errors import StoreError, UnreachableError
 from dibs.model.home import Home
 from dibs.model.settings import Setup
 from dibs.model.text import unpack
@@ -50,7 +51,9 @@ class Porter:
                     os.chown(f"{parent}/{name}", account.uid, account.gid, follow_symlinks=False)
             os.chown(folder, account.uid, account.gid)
 
-    def collect(self, launch: Launch, stop: threading.Event) -> tuple[str | None, str | None]:
+    def collect(
+        self, launch: Launch, stop: threading.Event, hurry: threading.Event
+    ) -> tuple[str | None, str | None]:
         """Stores what there is of its outputs. Gives their tree, and the first thing wrong with them."""
         with self.cache.using() as hold:
             entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
@@ -59,8 +62,18 @@ class Porter:
             tree, size = self.cache.add(BytesIO(trees.encode(entries)), hold)
             sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
             files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
-            persist(lambda: transfers.send(self._connection, files, launch.start.key[0]), stop)
+            persist(lambda: self._send(files, launch.start.key[0]), stop, hurry)
         return tree, trouble
+
+    def _send(self, files: dict[str, tuple[int, str]], job: int) -> None:
+        answered = threading.Event()
+        try:
+            transfers.send(self._connection, files, job, lambda moved, coming: answered.set())
+        except UnreachableError:
+            # A server that cannot write a file hangs up on the rest of it, and so its reason may not arrive.
+            if answered.is_set():
+                raise StoreError("the file store did not take them; the server's log says why") from None
+            raise
 
     def _read(self, launch: Launch, sink: folders.Sink) -> tuple[list[Entry], str | None]:
         start, files = launch.start, launch.start.files

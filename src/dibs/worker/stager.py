@@ -17,8 +17,9 @@ from msgspec.structs import replace
 
 from dibs.model import clock
 from dibs.model.errors import DibsError
+from dibs.model.folders import DISK_FULL
 from dibs.model.home import STREAMS, Home, log_path, open_private, read_saved
-from dibs.model.messages import Discard, Result, Start, Stop, Unfit
+from dibs.model.messages import Discard, Limit, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.settings import Setup
@@ -35,6 +36,8 @@ if TYPE_CHECKING:
     from dibs.worker.porter import Porter
 
 T = TypeVar("T")
+
+_UNSTORED = "its outputs cannot be stored"
 
 
 class _Stage:
@@ -72,6 +75,8 @@ class Stager:
         self._leftovers: set[AttemptKey] = set()
         self._leaving = threading.Event()
         self._owed = dict(self._read_owed())
+        self._hurries: dict[AttemptKey, threading.Event] = {}
+        """Set for an attempt that is wanted gone, so that it does not wait for a store that fails."""
 
     @property
     def porter(self) -> "Porter":
@@ -89,6 +94,11 @@ class Stager:
         self.pool.send([Stop(key, 0) for key in self._leftovers])
         while self._leftovers:
             await asyncio.sleep(0.02)
+        for name in [name for name in os.listdir(self._home.keepers) if name.endswith(".staged")]:
+            job, position, number = map(int, name.removesuffix(".staged").split("-"))
+            if (job, position, number) not in self._owed:
+                await self._in_thread(self._people.discard, (), (), [(job, position, number)])
+            os.unlink(f"{self._home.keepers}/{name}")
 
     def leave(self) -> None:
         """Stops preparing. What could not be sent is collected again by the next worker."""
@@ -112,8 +122,16 @@ class Stager:
                 stage.stop.set()
                 stage.changed.set()
                 self.pool.send([Stop(_negated(order.key), order.grace_ms if isinstance(order, Stop) else 0)])
+            elif stage and isinstance(order, Limit):
+                stage.start.limit_ms = order.limit_ms
+                self.pool.send([Limit(_negated(order.key), order.limit_ms)])
             elif not isinstance(order, Discard):
+                if isinstance(order, Stop) and order.key in self._owed:
+                    self._hurry(order.key).set()
                 self.pool.send([order])
+
+    def _hurry(self, key: AttemptKey) -> threading.Event:
+        return self._hurries.setdefault(key, threading.Event())
 
     def _queue(self, key: AttemptKey, work: Coroutine[Any, Any, None]) -> None:
         """An attempt that was recalled may come again before the last of it has been cleared away."""
@@ -138,11 +156,21 @@ class Stager:
             if isinstance(way := self._people.launch(stage.start), str):
                 ending = Unfit(key, way, whole_job=True)
             else:
-                ending = await self._prepare(stage, launch := way)
+                if (launch := way).folder:  # If this worker dies, the next one removes the folder.
+                    open(self._note_path(key, "staged"), "wb", opener=open_private).close()
+                ending = await self._prepare(stage, way)
+                if isinstance(ending, Outcome) and not stage.stop.is_set():
+                    tree, _ = await self._store_outputs(way, stage.stop, stage.stop)
+                    ending = replace(ending, outputs=tree)
         except StoppedError:
             ending = None
         except (DibsError, OSError) as error:
             ending = Outcome(clock.now(), Reason.PREPARE, detail=_said(error), stdout_bytes=0, stderr_bytes=0)
+            # By its words, since nothing else of an attendant's error arrives.
+            if _said(error).endswith(tuple(map(os.strerror, DISK_FULL))):
+                ending = Unfit(
+                    key, f"{self._setup.name} has no space for its files: {_said(error)}", full=True
+                )
         if ending is None and stage.start.prepare_only and not stage.stop.is_set():
             self._agent.prepared(key)
             self._changed()
@@ -158,6 +186,8 @@ class Stager:
             del self._stages[key]
         if not stage.discarded:
             self._conclude(stage, launch, began, ending)
+        with suppress(OSError):
+            os.unlink(self._note_path(key, "staged"))
 
     def _conclude(
         self, stage: _Stage, launch: Launch | None, began: int, ending: Outcome | Unfit | str | None
@@ -214,6 +244,7 @@ class Stager:
                     return None
                 step_key = _negated(start.key)
                 ended = self._steps[step_key] = asyncio.Future[Result | Unfit | str]()
+                step.limit_ms = stage.start.limit_ms
                 self.pool.send([replace(step, key=step_key, stdin=None, warning=None, terminal=None)])
                 if not isinstance(result := await ended, Result):
                     return result
@@ -258,18 +289,26 @@ class Stager:
             self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
             self._queue(result.key, self._collect(owed, result))
 
-    async def _collect(self, owed: _Owed, result: Result) -> None:
-        launch, outcome, tree, trouble = owed.launch, result.outcome, None, None
+    async def _store_outputs(
+        self, launch: Launch, stop: threading.Event, hurry: threading.Event
+    ) -> tuple[str | None, str | None]:
+        if not (launch.start.files and launch.start.files.outputs):
+            return None, None
         try:
-            if launch.start.files and launch.start.files.outputs:
-                tree, trouble = await self._in_thread(self.porter.collect, launch, self._leaving)
+            return await self._in_thread(self.porter.collect, launch, stop, hurry)
+        except (DibsError, OSError) as error:
+            return None, f"{_UNSTORED}: {_said(error)}"
+
+    async def _collect(self, owed: _Owed, result: Result) -> None:
+        launch, outcome = owed.launch, result.outcome
+        try:
+            tree, trouble = await self._store_outputs(launch, self._leaving, self._hurry(result.key))
         except StoppedError:
             return
-        except (DibsError, OSError) as error:
-            trouble = f"its outputs cannot be stored: {_said(error)}"
         if trouble and not outcome.reason:
             outcome = replace(outcome, reason=Reason.OUTPUT, detail=trouble)
-        kept = _kept(launch) if outcome.reason not in (None, Reason.CANCELLED) else None
+        failed = outcome.reason not in (None, Reason.CANCELLED) or (trouble or "").startswith(_UNSTORED)
+        kept = _kept(launch) if failed else None
         owed.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
         self._owe(result.key, owed)
         if launch.folder and not kept:
@@ -283,8 +322,11 @@ class Stager:
     def owes(self, key: AttemptKey) -> bool:
         return key in self._agent.results or key in self._owed
 
+    def _note_path(self, key: AttemptKey, kind: str) -> str:
+        return f"{self._home.keepers}/{key[0]}-{key[1]}-{key[2]}.{kind}"
+
     def _owed_path(self, key: AttemptKey) -> str:
-        return f"{self._home.keepers}/{key[0]}-{key[1]}-{key[2]}.owed"
+        return self._note_path(key, "owed")
 
     def _owe(self, key: AttemptKey, owed: _Owed) -> None:
         self._owed[key] = owed
@@ -308,6 +350,7 @@ class Stager:
             if not (key in agent.running or key in agent.results or self._leaving.is_set())
         ]:
             del self._owed[key]
+            self._hurries.pop(key, None)
             with suppress(FileNotFoundError):
                 os.unlink(self._owed_path(key))
         self.pool.tidy()

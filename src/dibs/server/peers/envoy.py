@@ -129,7 +129,7 @@ class Envoy:
                 json.decode(start.environment),
                 {name: start.variables[name] for name in THEIRS},
                 replace(written(settled(terms.shape, run.grant)), require=[], prefer=[]),
-                replace(files, snapshot=tree, inputs=None, input_paths=(), passed=()),
+                replace(files, snapshot=tree, inputs=None, input_paths=(), passed=(), replaced=()),
                 start.umask,
                 start.grace_ms,
                 start.stdin,

@@ -178,6 +178,21 @@ CREATE TABLE job_trees (
     PRIMARY KEY (job, tree)
 ) WITHOUT ROWID;
 
+-- What a task that may be reused had been passed when its identity was worked out. Tasks share lists.
+CREATE TABLE passings (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    list TEXT NOT NULL,
+    PRIMARY KEY (job, position)
+) WITHOUT ROWID;
+
+CREATE TABLE passed_lists (
+    job INTEGER NOT NULL,
+    list TEXT NOT NULL,   -- the digest of `trees`
+    trees BLOB NOT NULL,  -- JSON
+    PRIMARY KEY (job, list)
+) WITHOUT ROWID;
+
 CREATE TABLE workers (
     name TEXT PRIMARY KEY,
     seniority INTEGER NOT NULL,
