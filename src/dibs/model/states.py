@@ -69,6 +69,8 @@ class ClaimState(StrEnum):
     EXPIRED = "expired"
     RELEASED = "released"
     ENDED = "ended"
+    CANCELLING = "cancelling"
+    """Only ever shown: it is cancelled here, and a peer has yet to hear of it."""
     CANCELLED = "cancelled"
     DISPLACED = "displaced"
 

@@ -1,6 +1,6 @@
 """What the routes for leases and bookings take and give."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
@@ -43,7 +43,7 @@ class ClaimView(Struct, kw_only=True):
     user: str | None
     """Null for a peer's lease."""
     site: str
-    state: ClaimState | Literal["cancelling"]
+    state: ClaimState
     priority: int
     granted: Amounts
     devices: list[str]

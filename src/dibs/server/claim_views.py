@@ -79,7 +79,7 @@ def _booking(context: Context, claim: Claim, joint: Joint | None) -> BookingView
         parts=parts,
     )
     if joint and claim.state is ClaimState.CANCELLED and not joint.closed:
-        view.state = "cancelling"
+        view.state = ClaimState.CANCELLING
         view.note = f"{joint.silent or 'a peer'} has yet to hear of it, and is told as soon as it answers"
     return view
 
