@@ -4,12 +4,13 @@ import os
 import platform
 import sys
 
-from benchmarks import bookings, core, files, fleet, live, peers, replays, workflows
+from benchmarks import bookings, core, files, fleet, functions, live, peers, replays, workflows
 
 BENCHMARKS = {
     "throughput": live.throughput,
     "array": live.million_task_array,
     "start-up": live.start_up,
+    "functions": functions.no_op_calls,
     "fleet": fleet.protocol_level_workers,
     "overlap": files.overlap,
     "large-input": files.large_input,

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from dibs.model.errors import (
     BusyError,
+    CallError,
     DibsError,
     InvalidError,
     LeaseLostError,
@@ -17,6 +18,8 @@ from dibs.model.errors import (
 
 if TYPE_CHECKING:
     from dibs.client.aio import AsyncClient, AsyncJob, AsyncLease
+    from dibs.client.executor import Executor
+    from dibs.client.futures import Future
     from dibs.client.sync import Client, Job, Lease
 
 __version__ = "0.1.0"
@@ -25,8 +28,11 @@ __all__ = [
     "AsyncJob",
     "AsyncLease",
     "BusyError",
+    "CallError",
     "Client",
     "DibsError",
+    "Executor",
+    "Future",
     "InvalidError",
     "Job",
     "Lease",
@@ -46,6 +52,8 @@ _LAZY = {
     "AsyncJob": "aio",
     "Lease": "sync",
     "AsyncLease": "aio",
+    "Executor": "executor",
+    "Future": "futures",
 }
 
 if not TYPE_CHECKING:

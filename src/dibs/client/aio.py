@@ -1,14 +1,14 @@
 """The client for asyncio. It mirrors `dibs.client.sync`, where each method is described."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from dibs.client import calls, handles, sync
 from dibs.client.async_connection import AsyncConnection
 from dibs.client.calls import Json
-from dibs.client.handles import Handle, LeaseHandle, Timeout
+from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.options import (
     Command,
     Duration,
@@ -23,12 +23,21 @@ from dibs.client.options import (
 from dibs.model.errors import DibsError
 from dibs.model.home import Home
 
+if TYPE_CHECKING:
+    from dibs.client.executor import Executor
+
 
 async def _submit(connection: AsyncConnection, call: calls.Call) -> Json:
     if calls.with_files(call):
         with closing(connection.blocking()) as blocking:
             await asyncio.to_thread(sync.send_files, blocking, call)
     return dict(await connection.call(call))
+
+
+def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Executor":
+    from dibs.client.executor import Executor
+
+    return Executor(connection.blocking(), options)
 
 
 class AsyncClient:
@@ -76,6 +85,10 @@ class AsyncClient:
 
     def lease(self, **options: Unpack[LeaseOptions]) -> "AsyncLease":
         return AsyncLease(self._connection, handles.take_lease(options))
+
+    def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
+        """For `async with`, and then the event loop's `run_in_executor`."""
+        return _executor(self._connection, options)
 
     async def workers(self) -> list[dict[str, Any]]:
         return list(await self._connection.call(calls.workers()))
@@ -186,3 +199,7 @@ class AsyncLease(LeaseHandle):
         await self._verify()
         call = await asyncio.to_thread(handles.submit, command, {**options, "lease": self.id})
         return AsyncJob(self._connection, await _submit(self._connection, call))
+
+    def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
+        self._check()
+        return _executor(self._connection, {**options, "lease": self.id})

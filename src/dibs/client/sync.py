@@ -4,12 +4,12 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from dibs.client import calls, handles
 from dibs.client.calls import Json
 from dibs.client.connection import Connection
-from dibs.client.handles import Handle, LeaseHandle, Timeout
+from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.options import (
     Command,
     Duration,
@@ -24,6 +24,9 @@ from dibs.client.options import (
 from dibs.client.starting import remote_site
 from dibs.model.errors import DibsError
 from dibs.model.home import Home
+
+if TYPE_CHECKING:
+    from dibs.client.executor import Executor
 
 
 class Client:
@@ -82,6 +85,12 @@ class Client:
     def lease(self, **options: Unpack[LeaseOptions]) -> "Lease":
         """Room that is held for a `with` block. The keywords are the options of `dibs lease take`."""
         return Lease(self._connection, handles.take_lease(options))
+
+    def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
+        """A `concurrent.futures.Executor`. Each call is a task, with these options."""
+        from dibs.client import executor
+
+        return executor.checked(self._connection, options)
 
     def workers(self) -> list[dict[str, Any]]:
         """What `dibs worker ls --json` prints."""
@@ -230,3 +239,9 @@ class Lease(LeaseHandle):
         return Job(
             self._connection, submit(self._connection, handles.submit(command, {**options, "lease": self.id}))
         )
+
+    def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
+        from dibs.client import executor
+
+        self._verify()
+        return executor.checked(self._connection, {**options, "lease": self.id})

@@ -10,6 +10,8 @@ class Keepalives:
         self._turn = turn
         self._timeouts: dict[int, int] = {}
         self._deadlines: dict[int, int] = {}
+        self.next_due = NEVER
+        """No deadline is earlier. An executor's jobs are many, so they are searched only at this time."""
 
     def watch(self, job: Job) -> None:
         if job.spans and (timeout_ms := job.spans[0].terms.keepalive_ms):
@@ -21,17 +23,17 @@ class Keepalives:
     def heard(self, job: int) -> None:
         if job in self._timeouts:
             self._deadlines[job] = self._turn.now + self._timeouts[job]
+            self.next_due = min(self.next_due, self._deadlines[job])
 
     def prolong(self, extra_ms: int, in_full: bool) -> None:
         for job, deadline in self._deadlines.items():
             self._deadlines[job] = self._turn.now + self._timeouts[job] if in_full else deadline + extra_ms
 
-    @property
-    def next_due(self) -> int:
-        return min(self._deadlines.values(), default=NEVER)
-
     def take_abandoned(self) -> list[int]:
+        if self._turn.now < self.next_due:
+            return []
         abandoned = [job for job, deadline in self._deadlines.items() if deadline <= self._turn.now]
         for job in abandoned:
             del self._timeouts[job], self._deadlines[job]
+        self.next_due = min(self._deadlines.values(), default=NEVER)
         return abandoned

@@ -21,7 +21,7 @@ from dibs.model.units import SECOND
 
 _AHEAD_MS = 50
 """How much work a window holds for each running task. Longer tasks get no window."""
-_DEEPEST = 32
+_DEEPEST = 128
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
 
@@ -120,7 +120,7 @@ class Windows:
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.
         slots = sum(run.span.terms == terms for run in worker.runs.values())
-        size = slots * min(_DEEPEST, int(_AHEAD_MS / max(1.0, self._run_ms)))
+        size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _DEEPEST, self._run_ms))
         while len(worker.window) < size and (lane := self._queue.lanes.get(terms)):
             self._open[worker], self._open_terms = None, terms
             if worker.calendar:

@@ -89,6 +89,14 @@ class LeaseLostError(DibsError):
     code = "lease-lost"
 
 
+class CallError(DibsError):
+    """A call of a function failed, and has no exception of its own to show for it."""
+
+    code = "call"
+    reason: str | None = None
+    """As in `dibs show`."""
+
+
 _SENT = (InvalidError, NotFoundError, BusyError, NotAllowedError, UnreachableError, StoreError)
 
 

@@ -7,6 +7,9 @@ from msgspec import Struct, field
 from dibs.model.records import AttemptKey, Machine, Outcome
 from dibs.model.resources import Amounts
 
+INLINE_BYTES = 32 * 2**10
+"""A larger pickle goes through the file store."""
+
 
 class Message(Struct, tag=True, omit_defaults=True):
     pass
@@ -30,6 +33,25 @@ class Files(Struct, frozen=True, omit_defaults=True):
     outputs: Sequence[str] = ()
     image: str | None = None
     image_id: str | None = None
+
+
+class Pickled(Struct, frozen=True, omit_defaults=True):
+    """A pickle, or its digest in the file store."""
+
+    data: bytes = b""
+    digest: str = ""
+
+
+class Call(Struct, frozen=True):
+    """A function to call in a host. `dibs.model.functions` describes the fields."""
+
+    executor: str
+    python: str
+    path: list[str]
+    function: Pickled
+    arguments: Pickled
+    needs_folder: bool
+    """If not, it may run in its account's home on a worker that lacks its folder."""
 
 
 class Start(Message):
@@ -63,6 +85,8 @@ class Start(Message):
     files: Files | None = None
     prepare_only: bool = False
     """Prepare, say so, and wait for another Start."""
+    call: Call | None = None
+    """With this, `argv` is the interpreter."""
 
 
 class Stop(Message):
@@ -109,11 +133,13 @@ class Disown(Message):
 
 
 class Result(Message):
-    """Every process of the attempt has gone. The reason is `cancelled` if a Stop ended it."""
+    """Every process of the attempt has gone, but for a host. The reason is `cancelled` if a Stop ended it."""
 
     key: AttemptKey
     started_at: int
     outcome: Outcome
+    reply: Pickled | None = None
+    """What a call returned or raised. A keeper leaves it empty if it is in a file."""
 
 
 class Unfit(Message):

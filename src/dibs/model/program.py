@@ -49,6 +49,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """Of a peer's job: its ids and item at that site, which win over this one's."""
     passed_from: Sequence[tuple[int, bool]] = ()
     """The jobs whose outputs it is given, each with whether that goes task by task."""
+    calls: bool = False
+    """Its tasks are calls of Python functions, and its command is their interpreter."""
 
     def values(self, index: int, item: Item | None) -> template.Values | None:
         """What the placeholders of one task stand for. A plain job has no placeholders."""

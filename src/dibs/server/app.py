@@ -16,6 +16,7 @@ from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.shaping import in_plain_words
 from dibs.server import (
     booking_routes,
+    call_routes,
     file_routes,
     gate,
     job_routes,
@@ -89,6 +90,7 @@ def create(node: Node) -> gate.Gate:
         token_routes,
         file_routes,
         peer_routes,
+        call_routes,
     )
     app = Litestar(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -34,8 +34,8 @@ def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any]) -> Router:
     )
 
 
-def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-    """A route that names no roles is closed to all."""
+async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
+    """A route that names no roles is closed to all. Litestar would give a plain function a thread."""
     if connection.scope["path"] not in OPEN:
         token, roles = connection.state.context.token, handler.opt.get("roles", ())
         if (role := token.role if token else Role.ADMIN) not in roles:

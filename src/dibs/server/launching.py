@@ -4,7 +4,7 @@ import re
 
 from dibs.core.events import Dispatch
 from dibs.model.home import FLEET_VARIABLE
-from dibs.model.messages import Files, Start
+from dibs.model.messages import Call, Files, Start
 from dibs.model.program import LOCALISED
 from dibs.model.records import Machine
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
@@ -80,7 +80,14 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         terminal=program.terminal,
         files=task_files(store, attempt.job, attempt.position) if program.files else None,
         prepare_only=dispatch.prepare_only,
+        call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
     )
+
+
+def _call(store: Store, job: int, position: int, needs_folder: bool) -> Call:
+    batch = store.calls.batch(job)
+    function, arguments = batch.calls[position]
+    return Call(batch.executor, batch.python, batch.path, batch.functions[function], arguments, needs_folder)
 
 
 def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:

@@ -168,6 +168,8 @@ class Site:
             self._orders.setdefault(name, []).append(Disown(unknown))
         if results:
             self._orders.setdefault(name, []).append(Ack(results))
+        if worker and isinstance(event, Joined | Reported):
+            self.store.calls.keep([one for one in event.report.results if one.reply and worker.held(one.key)])
         self._note(self.core.apply(event, self.now))
         self._heard.append(event)
 

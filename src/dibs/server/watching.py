@@ -33,8 +33,8 @@ class Watchers:
         self.closing = False
 
     @contextmanager
-    def watch(self, jobs: Iterable[int]) -> Iterator[Watch]:
-        watch, jobs = Watch(), set(jobs)
+    def watch(self, jobs: Iterable[int], watch: Watch | None = None) -> Iterator[Watch]:
+        watch, jobs = watch or Watch(), set(jobs)
         for job in jobs:
             self._by_job.setdefault(job, set()).add(watch)
         try:

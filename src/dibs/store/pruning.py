@@ -10,6 +10,8 @@ _ATTEMPTS_AT_A_TIME = 10_000
 _OF_JOBS = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
+    "batches",
+    "replies",
 )
 
 

@@ -11,6 +11,7 @@ from dibs.model.providers import Allocation
 from dibs.model.records import Account, Changes, Machine, Snapshot
 from dibs.model.states import After
 from dibs.store import rows
+from dibs.store.calls import Calls
 from dibs.store.catalogue import Catalogue
 from dibs.store.database import Database, following, upsert
 from dibs.store.ledger import Ledger
@@ -50,6 +51,7 @@ class Store:
         self.programs = Programs(database)
         self.pruning = Pruning(database, self._terms, self.programs)
         self.catalogue = Catalogue(database)
+        self.calls = Calls(database)
         self.probe = database.probe
         self.roster = Roster(database)
         self.ledger = Ledger(database)
@@ -80,6 +82,7 @@ class Store:
             self._connection.rollback()
             self._terms.forget()
             self.programs.forget()
+            self.calls.forget()
             raise
 
     def next_id(self) -> int:

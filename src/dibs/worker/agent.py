@@ -84,12 +84,16 @@ class Agent:
 
     def _has_room(self, grant: Amounts) -> bool:
         """The server keeps this count too. Whatever it may believe, the machine is not overfilled."""
+        free = self.free()
+        return all(amount <= free.get(name, amount) for name, amount in grant)
+
+    def free(self) -> dict[str, int]:
         left = self._total.copy()
-        for held in (grant, *(held for _, held in self.running.values())):
+        for _, held in self.running.values():
             for name, amount in held:
                 if name in left:
                     left[name] -= amount
-        return all(left.get(name, 0) >= 0 for name, _ in grant)
+        return left
 
     def prepared(self, key: AttemptKey) -> None:
         if key in self.staged:

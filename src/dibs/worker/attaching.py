@@ -22,7 +22,7 @@ class Bury(Message):
     """End what a dead keeper left. It is sent back once that is done."""
 
     keeper: str
-    session: int
+    session: int | None
 
 
 class Discard(Message):

@@ -57,7 +57,7 @@ class Attendant:
             if isinstance(message, Spawn):
                 self._spawn(message.keeper, fds)
             elif isinstance(message, Bury):
-                self._keepers.discard(message.session)
+                self._keepers -= {message.session}
                 await orphans.end(message.keeper, message.session, lambda: self._keepers)
                 attaching.send(connection, message)
             elif isinstance(message, Discard):

@@ -42,6 +42,24 @@ class Launch(Message):
     """Its private one."""
     engine: str | None = None
     """What runs its image."""
+    last_call: bool = False
+    """Its host must have gone before its result is given."""
+
+
+def host_kind(launch: Launch) -> tuple[object, ...] | None:
+    """Calls may share a host if this is equal."""
+    if (call := (start := launch.start).call) is None:
+        return None
+    return (
+        *(start.user, start.admin, launch.account, launch.sandbox, start.grant, start.workspace),
+        *(start.argv, start.cwd, start.environment, start.localised, start.umask),
+        *(call.python, call.path, call.needs_folder),
+    )
+
+
+def spool_name(key: AttemptKey, kind: str) -> str:
+    """Of a file for a large pickle, in the folder of a keeper's logs."""
+    return f"{key[0]}.{key[1]}.{key[2]}.{kind}"
 
 
 class Ready(Message):
@@ -59,8 +77,24 @@ class Retire(Message):
     """Every result has been acknowledged, and no more work will come."""
 
 
-ToKeeper = Launch | Stop | Limit | Keys | Retire
-FromKeeper = Ready | Result | Declined | Unfit
+class Cool(Message):
+    """End the idle host. The keeper says it back once all its processes have gone."""
+
+
+class Want(Message):
+    """A call needs a pickle from the file store. It is asked of each new worker until one answers."""
+
+    key: AttemptKey
+    digest: str
+
+
+class Fetched(Message):
+    key: AttemptKey
+    trouble: str | None = None
+
+
+ToKeeper = Launch | Stop | Limit | Keys | Retire | Cool | Fetched
+FromKeeper = Ready | Result | Declined | Unfit | Cool | Want
 
 
 class Journal:

@@ -10,6 +10,7 @@ import select
 import signal
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
 from msgspec.structs import replace
@@ -21,7 +22,19 @@ from dibs.model.messages import Keys, Limit, Result, Stop, Unfit
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.worker import containers, linux, spawning
-from dibs.worker.journal import Begun, Declined, FromKeeper, Journal, Launch, Ready, Retire, ToKeeper
+from dibs.worker.calling import Caller
+from dibs.worker.journal import (
+    Begun,
+    Cool,
+    Declined,
+    Fetched,
+    FromKeeper,
+    Journal,
+    Launch,
+    Ready,
+    Retire,
+    ToKeeper,
+)
 from dibs.worker.terminal import Terminal
 from dibs.worker.tree import Tree
 
@@ -50,16 +63,20 @@ class Keeper:
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self._listener, select.POLLIN)
+        self._caller = Caller(keeper_id, self._logs, attached, self._poll, self._send)
 
     def run(self) -> None:
         self._accept()
-        while self._worker or self._tree or self._unwritten:
-            wait_ms = self._tree.wait_ms() if self._tree else _REWRITE_MS if self._unwritten else None
+        while (tree := self._tree or self._caller.tree) or self._worker or self._unwritten:
+            wait_ms = tree.wait_ms() if tree else _REWRITE_MS if self._unwritten else None
             ready = dict(self._poll.poll(wait_ms))
             if self._signals in ready:
                 os.read(self._signals, 4096)
             if self._terminal:
                 self._terminal.relay()
+            if result := self._caller.advance(ready):
+                self._output = self._caller.output
+                self._finish(result)
             if self._worker and self._worker.fileno() in ready:
                 self._receive(self._worker)
             elif self._listener.fileno() in ready:
@@ -77,6 +94,7 @@ class Keeper:
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
         self._send(Ready(self._unwritten))
+        self._caller.ask()
 
     def _receive(self, worker: socket.socket) -> None:
         try:
@@ -88,13 +106,20 @@ class Keeper:
             self._poll.register(self._listener, select.POLLIN)
             worker.close()
             self._worker = None
+            self._caller.worker_left()
         for order in self._reader.feed(data):
             if isinstance(order, Launch):
                 self._start(order)
             elif isinstance(order, Retire):
+                self._caller.cool()
                 sys.exit()
-            elif self._tree and self._tree.key == order.key:
-                self._steer(self._tree, order)
+            elif isinstance(order, Cool):
+                self._caller.cool()
+                self._send(order)
+            elif isinstance(order, Fetched):
+                self._caller.fetched(order)
+            elif (tree := self._tree or self._caller.tree) and tree.key == order.key:
+                self._steer(tree, order)
 
     def _steer(self, tree: Tree, order: Stop | Limit | Keys) -> None:
         if isinstance(order, Limit):
@@ -108,35 +133,43 @@ class Keeper:
 
     def _start(self, launch: Launch) -> None:
         start, now = launch.start, clock.now()
+        self._container = (
+            (launch.engine, containers.name(self._id, start), launch.account) if launch.engine else None
+        )
+
+        def journal() -> None:
+            self._write_results(strict=True)
+            self._journal.append(Begun(start.key, now, start.grant, os.getpid(), self._container))
+
+        try:
+            result = (self._caller.start if start.call else self._spawn)(launch, now, journal)
+        except spawning.SpawnError as error:
+            self._send(Unfit(start.key, error.detail, start.same_folder))
+        except OSError as error:
+            self._close_output()
+            self._send(Declined(start.key, f"it cannot write to its disk: {error.strerror}"))
+        else:
+            if result:
+                self._finish(result)
+
+    def _spawn(self, launch: Launch, now: int, journal: Callable[[], None]) -> Result | None:
+        """A result means that it is over already. SpawnError and OSError mean that it has not begun."""
+        start = launch.start
+        self._caller.cool()
         with ExitStack() as stack:
-            try:
-                process = spawning.Process(launch, stack)
-                self._output = spawning.open_logs(self._logs, start, process.account, self._attached)
-                process.make_workspace()
-                self._write_results(strict=True)
-                self._terminal = (
-                    Terminal(start.terminal, self._output[0], self._poll) if start.terminal else None
-                )
-                self._container = (
-                    (launch.engine, containers.name(self._id, start), launch.account)
-                    if launch.engine
-                    else None
-                )
-                self._journal.append(Begun(start.key, now, start.grant, os.getpid(), self._container))
-            except spawning.SpawnError as error:
-                self._send(Unfit(start.key, error.detail, start.same_folder))
-                return
-            except OSError as error:
-                self._close_output()
-                self._send(Declined(start.key, f"it cannot write to its disk: {error.strerror}"))
-                return
+            process = spawning.Process(launch, stack)
+            self._output = spawning.open_logs(self._logs, start, process.account, self._attached)
+            process.make_workspace()
+            self._terminal = Terminal(start.terminal, self._output[0], self._poll) if start.terminal else None
+            journal()
             try:
                 terminal = self._terminal.hand_over(stack) if self._terminal else None
                 self._tree = Tree(start, process.spawn(self._output, terminal, self._id), now)
             except spawning.SpawnError as error:
-                self._finish(
-                    Result(start.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
-                )
+                return Result(start.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
+            except OSError as error:
+                return Result(start.key, now, Outcome(now, Reason.SPAWN, detail=error.strerror))
+        return None
 
     def _close_output(self) -> list[int]:
         """Gives the size of each log."""
@@ -146,7 +179,7 @@ class Keeper:
         for fd in self._output:
             os.close(fd)
         self._terminal, self._output = None, []
-        return sizes
+        return sizes or [0, 0]
 
     def _finish(self, result: Result) -> None:
         if self._container:

@@ -191,7 +191,9 @@ class People:
         finally:
             os.close(logs)
 
-    async def bury(self, user: str, keeper_id: str, session: int, is_empty: Callable[[], bool]) -> None:
+    async def bury(
+        self, user: str, keeper_id: str, session: int | None, is_empty: Callable[[], bool]
+    ) -> None:
         """Only their attendant can end their processes. Without one, these have to end by themselves."""
         asked = None
         while f"{user}/{keeper_id}" not in self._buried:

@@ -17,19 +17,23 @@ from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
 from dibs.worker import containers, journal, keepers, orphans
-from dibs.worker.journal import Begun, Declined, FromKeeper, Ready, Retire
+from dibs.worker.journal import Begun, Cool, Declined, Fetched, FromKeeper, Ready, Retire, ToKeeper, Want
 from dibs.worker.people import People
+from dibs.worker.warmth import Hosts
 
 _IDLE_MS = 60_000
 _MOST_ATTEMPTS = 10_000
 """A keeper is replaced after this many, which bounds its journal."""
+_REPLY_BYTES_AN_ATTEMPT = 4096
 
 
 class Holder(Protocol):
     """Whoever is told what becomes of the attempts."""
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
-    def ended(self, result: Result) -> None: ...
+    def ended(self, result: Result, user: str | None) -> None: ...
+    def wanted(self, want: Want, user: str | None) -> None: ...
+    def free(self) -> dict[str, int]: ...
     def declined(self, key: AttemptKey, reason: str) -> None: ...
     def unfit(self, unfit: Unfit) -> None: ...
 
@@ -53,6 +57,10 @@ class _Keeper:
         self.known = asyncio.Event()
         """Set once the agent has been told all that the keeper holds."""
 
+    def send(self, orders: list[ToKeeper]) -> None:
+        if self.channel:
+            self.channel.send(orders)
+
 
 class Pool:
     def __init__(self, home: Home, holder: Holder, people: People) -> None:
@@ -62,6 +70,7 @@ class Pool:
         self._keepers: dict[str, _Keeper] = {}
         self._busy: dict[AttemptKey, _Keeper] = {}
         self._idle: list[_Keeper] = []
+        self.hosts = Hosts[_Keeper](holder.free, _Keeper.send)
         self._tasks: set[asyncio.Task[Any]] = set()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
@@ -90,12 +99,12 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: Iterable[Start | Stop | Limit | Keys]) -> None:
+    def send(self, orders: Iterable[Start | Stop | Limit | Keys | Fetched]) -> None:
         for order in orders:
             if isinstance(order, Start):
                 self._start(order)
-            elif (keeper := self._busy.get(order.key)) and keeper.channel:
-                keeper.channel.send([order])
+            elif keeper := self._busy.get(order.key):
+                self.hosts.send(keeper, order)
 
     def _start(self, start: Start) -> None:
         user = start.user if self._people.is_attached(start.user) else None
@@ -103,10 +112,10 @@ class Pool:
             if isinstance(launch := self._people.launch(start), str):
                 self._holder.unfit(Unfit(start.key, launch, whole_job=True))
                 return
-            keeper = next((keeper for keeper in reversed(self._idle) if keeper.user == user), None)
-            if keeper:
-                self._idle.remove(keeper)
-            keeper = keeper or self._spawn(user)
+            kind = journal.host_kind(launch)
+            if not (warm := self._take(user, kind) if kind else None):
+                self.hosts.make_way()
+            keeper = warm or self._take(user, None) or self._spawn(user)
             if user:
                 keepers.note_given(self._home, keeper.id, user, start.key)
         except OSError as error:
@@ -115,7 +124,16 @@ class Pool:
         assert keeper.channel
         keeper.key, self._busy[start.key] = start.key, keeper
         keeper.attempts += 1
-        keeper.channel.send([launch])
+        launch.last_call = keeper.attempts >= _MOST_ATTEMPTS
+        self.hosts.launch(keeper, launch, kind, trusted=user is None)
+
+    def _take(self, user: str | None, kind: object) -> _Keeper | None:
+        """An idle keeper that has a host of this kind, or with None no host."""
+        for keeper in reversed(self._idle):
+            if keeper.user == user and self.hosts.kind(keeper) == kind:
+                self._idle.remove(keeper)
+                return keeper
+        return None
 
     def _spawn(self, user: str | None) -> _Keeper:
         keeper = _Keeper(secrets.token_hex(8), user, adopted=False)
@@ -149,7 +167,13 @@ class Pool:
             if not keeper.known.is_set():
                 self._read_journal(keeper, message.unwritten)
                 keeper.known.set()
+        elif isinstance(message, Cool):
+            self.hosts.gone(keeper)
+        elif isinstance(message, Want):
+            if message.key == keeper.key:
+                self._holder.wanted(message, keeper.user)
         elif message.key == keeper.key:
+            self.hosts.ended(keeper, message if isinstance(message, Result) else None)
             self._free(keeper)
             if isinstance(message, Declined):
                 self._decline(message.key, message.reason, keeper.user)
@@ -176,12 +200,17 @@ class Pool:
         assert keeper.key
         del self._busy[keeper.key]
         keeper.key, keeper.idle_since = None, clock.steady()
-        if not keeper.adopted and keeper.channel and keeper.attempts < _MOST_ATTEMPTS:
+        if (
+            not keeper.adopted
+            and keeper.channel
+            and (self.hosts.kind(keeper) or keeper.attempts < _MOST_ATTEMPTS)
+        ):
             self._idle.append(keeper)
 
     def _ended(self, keeper: _Keeper, result: Result) -> None:
         keeper.unacknowledged.append(result.key)
-        self._holder.ended(result)
+        keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
+        self._holder.ended(result, keeper.user)
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
         if user:  # One person's trouble must not pause the worker for all.
@@ -199,14 +228,26 @@ class Pool:
         if key := keeper.key:
             contents = journal.read(self._path(keeper, "journal"))
             if contents.unfinished and contents.unfinished.key == key:
+                self.hosts.forget(keeper)  # Its attempt holds the room until it has been buried.
                 self._background(self._bury(keeper, contents.unfinished))
                 return
+            self.hosts.lose(keeper)
             self._free(keeper)
             if key in contents.results:
                 self._ended(keeper, contents.results[key])
             else:
                 self._decline(key, "a keeper died before it could begin; see its log", keeper.user)
+        if self.hosts.cool(keeper):
+            self._background(self._bury_host(keeper))
         keeper.known.set()
+
+    async def _bury_host(self, keeper: _Keeper) -> None:
+        """An idle host leaves when its keeper dies, but what its calls started would not."""
+        if not keeper.user:
+            await orphans.end(keeper.id, keeper.pid, self._pids)
+        else:
+            await self._people.bury(keeper.user, keeper.id, None, lambda: True)
+        self.hosts.gone(keeper)
 
     async def _bury(self, keeper: _Keeper, begun: Begun) -> None:
         before_reboot = self._rebooted and keeper.adopted
@@ -238,12 +279,13 @@ class Pool:
     def tidy(self) -> None:
         """Retires keepers that are of no more use, and deletes the journals that nobody needs."""
         orphans.reap()
+        self.hosts.tidy()
         self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
         for keeper in list(self._keepers.values()):
             keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.owes(key)]
             if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
-                if keeper.channel:
-                    keeper.channel.send([Retire()])
+                keeper.send([Retire()])
+                self.hosts.forget(keeper)
                 self._remove_files(keeper)
                 del self._keepers[keeper.id]
 

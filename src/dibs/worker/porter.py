@@ -2,11 +2,13 @@
 
 import os
 import threading
+from collections.abc import Callable
 from functools import partial
 from io import BytesIO
 from typing import BinaryIO
 
 from dibs.client import transfers
+from dibs.client.calls import Call
 from dibs.client.connection import Connection
 from dibs.client.remote import Remote
 from dibs.model import folders, trees
@@ -57,13 +59,28 @@ class Porter:
         """Stores what there is of its outputs. Gives their tree, and the first thing wrong with them."""
         with self.cache.using() as hold:
             entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
-            if not entries:
-                return None, trouble
-            tree, size = self.cache.add(BytesIO(trees.encode(entries)), hold)
-            sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
-            files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
-            persist(lambda: self._send(files, launch.start.key[0]), stop, hurry)
-        return tree, trouble
+            return self.send(entries, launch.start.key[0], hold, stop, hurry) if entries else None, trouble
+
+    def send(
+        self,
+        entries: list[Entry],
+        job: int,
+        hold: Callable[[str], None],
+        stop: threading.Event,
+        hurry: threading.Event | None = None,
+    ) -> str:
+        """Stores files that are held in the cache, and gives their tree."""
+        tree, size = self.cache.add(BytesIO(trees.encode(entries)), hold)
+        sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
+        files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
+        persist(lambda: self._send(files, job), stop, hurry)
+        return tree
+
+    def check_owned(self, digest: str, job: int, stop: threading.Event) -> None:
+        """A worker may read any stored file, and must not do so for a user who only knows its digest."""
+        call = Call("POST", "/files/missing", {"job": job}, {"sizes": {digest: 0}}, repeatable=True)
+        if persist(lambda: self._connection.call(call), stop):
+            raise FileTroubleError("the file store does not have it")
 
     def _send(self, files: dict[str, tuple[int, str]], job: int) -> None:
         answered = threading.Event()

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _GPU_TICKS = 5
-_GATHER_S = 0.01
+_GATHER_S = 0.02
 """How long news may wait while the window has plenty. Fewer reports mean fewer commits."""
 _PAUSE_AFTER_DECLINE_MS = 2000
 _LAST_ACK_S = 5.0
@@ -236,7 +236,8 @@ class Runner:
 
     async def _look_at_gpus(self) -> None:
         if self._gpus.devices:
-            ours = {one for _, grant in self._agent.running.values() for one in device_ids(grant)}
+            grants = (*(grant for _, grant in self._agent.running.values()), *self._pool.hosts.grants())
+            ours = {one for grant in grants for one in device_ids(grant)}
             self._foreign = await asyncio.to_thread(self._gpus.foreign, ours)
 
 

@@ -28,9 +28,10 @@ from dibs.model.text import pack, printable
 from dibs.model.trees import StoppedError
 from dibs.worker import accounts, containers
 from dibs.worker.agent import Agent, KeeperOrder
-from dibs.worker.journal import Launch
+from dibs.worker.journal import Launch, Want
 from dibs.worker.people import People
 from dibs.worker.pool import Pool
+from dibs.worker.spool import Spool, said, without_reply
 
 if TYPE_CHECKING:
     from dibs.worker.porter import Porter
@@ -66,6 +67,7 @@ class Stager:
         self._people = people
         self._changed = changed
         self.pool = Pool(home, self, people)
+        self._spool = Spool(home, people, lambda: self.porter, self._in_thread)
         self._porter: Porter | None = None
         self._threads = ThreadPoolExecutor(setup.prepare_slots + 16)
         self._slots = asyncio.Semaphore(setup.prepare_slots)
@@ -90,6 +92,7 @@ class Stager:
         return self.porter.cache.marks() if os.path.isdir(self._home.cache) else []
 
     async def start_up(self) -> None:
+        self._spool.find_leftovers()
         await self.pool.adopt()
         self.pool.send([Stop(key, 0) for key in self._leftovers])
         while self._leftovers:
@@ -103,6 +106,7 @@ class Stager:
     def leave(self) -> None:
         """Stops preparing. What could not be sent is collected again by the next worker."""
         self._leaving.set()
+        self._spool.leave()
         for key in list(self._agent.staged):
             self.obey([Stop(key, 0)])
             self._agent.gave_up(key)
@@ -165,11 +169,11 @@ class Stager:
         except StoppedError:
             ending = None
         except (DibsError, OSError) as error:
-            ending = Outcome(clock.now(), Reason.PREPARE, detail=_said(error), stdout_bytes=0, stderr_bytes=0)
+            ending = Outcome(clock.now(), Reason.PREPARE, detail=said(error), stdout_bytes=0, stderr_bytes=0)
             # By its words, since nothing else of an attendant's error arrives.
-            if _said(error).endswith(tuple(map(os.strerror, DISK_FULL))):
+            if said(error).endswith(tuple(map(os.strerror, DISK_FULL))):
                 ending = Unfit(
-                    key, f"{self._setup.name} has no space for its files: {_said(error)}", full=True
+                    key, f"{self._setup.name} has no space for its files: {said(error)}", full=True
                 )
         if ending is None and stage.start.prepare_only and not stage.stop.is_set():
             self._agent.prepared(key)
@@ -280,9 +284,36 @@ class Stager:
             self._agent.unfit(unfit)
             self._changed()
 
-    def ended(self, result: Result) -> None:
+    def free(self) -> dict[str, int]:
+        return self._agent.free()
+
+    def wanted(self, want: Want, user: str | None) -> None:
+        async def fetch() -> None:
+            if fetched := await self._spool.fetch(want, user):
+                self.pool.send([fetched])
+
+        self._queue(want.key, fetch())
+
+    def _end_large_call(self, result: Result, user: str | None) -> None:
+        async def store() -> None:
+            if stored := await self._spool.store(result, user):
+                self._report(stored)
+
+        if not self._spool.has_reply(result.key, user):  # As when an earlier worker has reported it.
+            self._report(without_reply(result, "its file has gone"))
+            return
+        if result.key not in self._agent.running:
+            self._agent.adopt(result.key, result.started_at, ())
+        self._queue(result.key, store())
+
+    def ended(self, result: Result, user: str | None) -> None:
         if self._step_ended(result.key, result):
             return
+        if result.reply and not result.reply.data:
+            self._end_large_call(result, user)
+            return
+        if result.outcome.reason:
+            self._spool.drop_reply(result.key, user)
         if (owed := self._owed.get(result.key)) is None or owed.result:
             self._report(owed.result if owed and owed.result else result)
         else:
@@ -297,7 +328,7 @@ class Stager:
         try:
             return await self._in_thread(self.porter.collect, launch, stop, hurry)
         except (DibsError, OSError) as error:
-            return None, f"{_UNSTORED}: {_said(error)}"
+            return None, f"{_UNSTORED}: {said(error)}"
 
     async def _collect(self, owed: _Owed, result: Result) -> None:
         launch, outcome = owed.launch, result.outcome
@@ -320,7 +351,7 @@ class Stager:
         self._changed()
 
     def owes(self, key: AttemptKey) -> bool:
-        return key in self._agent.results or key in self._owed
+        return key in self._agent.results or key in self._owed or key in self._agent.running
 
     def _note_path(self, key: AttemptKey, kind: str) -> str:
         return f"{self._home.keepers}/{key[0]}-{key[1]}-{key[2]}.{kind}"
@@ -353,6 +384,7 @@ class Stager:
             self._hurries.pop(key, None)
             with suppress(FileNotFoundError):
                 os.unlink(self._owed_path(key))
+        self._spool.tidy(agent.running, agent.results)
         self.pool.tidy()
 
 
@@ -362,7 +394,3 @@ def _negated(key: AttemptKey) -> AttemptKey:
 
 def _kept(launch: Launch | None) -> str | None:
     return printable(launch.folder) if launch and launch.folder else None
-
-
-def _said(error: DibsError | OSError) -> str:
-    return printable(error.message if isinstance(error, DibsError) else f"{error.strerror or error}")[:1000]

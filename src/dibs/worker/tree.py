@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+import time
 from contextlib import suppress
 
 from dibs.model import clock
@@ -27,7 +28,8 @@ _ENGINE_BYTES = 96 * 2**20
 
 
 class Tree:
-    def __init__(self, start: Start, pid: int, started_at: int) -> None:
+    def __init__(self, start: Start, pid: int, started_at: int, sample_at: int = 0) -> None:
+        """A host brings its own `sample_at`, or none of its short calls would ever be measured."""
         self.key = start.key
         self.limit_ms = start.limit_ms
         self._start = start
@@ -42,10 +44,14 @@ class Tree:
         self._status: int | None = None
         self._cause: tuple[Reason, str | None] | None = None
         self._warned_for: int | None = None
-        self._sample_at = self._began + _FIRST_SAMPLE_MS
+        self.sample_at = min(sample_at or NEVER, self._began + _FIRST_SAMPLE_MS)
         self._term_at = self._kill_at = NEVER
-        self._peak_bytes = self._largest_bytes = 0
+        self.peak_bytes = self._largest_bytes = 0
         self._cpu_s = 0.0
+
+    @property
+    def stopping(self) -> bool:
+        return self._cause is not None
 
     def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
         if grace_ms is not None:
@@ -59,7 +65,7 @@ class Tree:
     def wait_ms(self) -> int:
         """How long until `advance` has something to do, if no process ends first."""
         ending = self._term_at if self._kill_at == NEVER else self._kill_at
-        return max(0, min(self._sample_at, ending, *self._limit_times()) - clock.steady())
+        return max(0, min(self.sample_at, ending, *self._limit_times()) - clock.steady())
 
     def _limit_times(self) -> tuple[int, int]:
         """When the warning is due, and when the limit is."""
@@ -81,7 +87,7 @@ class Tree:
             _signal(_handlers(self._pid, number) or [self._pid], number)
         if now >= end:
             self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
-        if now >= self._sample_at:
+        if now >= self.sample_at:
             self._sample(now)
         if now >= self._kill_at:
             _signal(linux.descendants(os.getpid()), signal.SIGKILL)
@@ -111,12 +117,12 @@ class Tree:
     def _sample(self, now: int) -> None:
         pids, limit = linux.descendants(os.getpid()), self._mem_limit_bytes
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if sum(map(linux.rss_bytes, pids)) > self._peak_bytes:
+        if sum(map(linux.rss_bytes, pids)) > self.peak_bytes:
             used = sum(map(linux.pss_bytes, pids))
             if limit and used > limit:
                 # Sharers that come or go during a reading can inflate it, so it takes two.
                 used = min(used, sum(map(linux.pss_bytes, pids)))
-            self._peak_bytes = max(self._peak_bytes, used)
+            self.peak_bytes = max(self.peak_bytes, used)
             if limit and used > limit:
                 self.stop(
                     Reason.MEMORY, f"it used {format_size(used)}, over its {format_size(limit)} of memory"
@@ -125,7 +131,7 @@ class Tree:
         pause_ms = min(
             max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
         )
-        self._sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * (clock.steady() - now))
+        self.sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * (clock.steady() - now))
 
     def _outcome(self) -> Outcome:
         status = self._status or 0
@@ -139,9 +145,18 @@ class Tree:
             reason = Reason.EXIT
         # The kernel's own peak catches what falls between samples, but it starts from the keeper's size.
         telling = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak_bytes = max(self._peak_bytes, self._largest_bytes if telling or not self._peak_bytes else 0)
+        peak_bytes = max(self.peak_bytes, self._largest_bytes if telling or not self.peak_bytes else 0)
         exit_code = 128 - status if status < 0 else status
         return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))
+
+
+def kill_all() -> None:
+    """Returns once the keeper has no descendants."""
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                _signal(linux.descendants(os.getpid()), signal.SIGKILL)
+                time.sleep(0.001)
 
 
 def _signal(pids: list[int], number: int) -> None:

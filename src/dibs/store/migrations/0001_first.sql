@@ -83,6 +83,22 @@ CREATE TABLE items (
     PRIMARY KEY (job, first)
 );
 
+-- The calls of Python functions that are a job's tasks.
+CREATE TABLE batches (
+    job INTEGER PRIMARY KEY,
+    batch BLOB NOT NULL  -- MessagePack
+);
+
+-- What each call last returned or raised: a pickle, or else its digest in the file store.
+CREATE TABLE replies (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    attempt INTEGER NOT NULL,
+    pickle BLOB NOT NULL,
+    digest TEXT NOT NULL,
+    PRIMARY KEY (job, position)
+);
+
 CREATE TABLE dependencies (
     job INTEGER NOT NULL,
     bit INTEGER NOT NULL,

@@ -1,0 +1,209 @@
+"""A host: the interpreter that makes calls, one at a time. It is a job's process, with no more rights.
+
+Its keeper sends it this text, to run in the submitter's Python. So it imports nothing of dibs, and its syntax
+is old enough for any Python 3 in use to reach the check of its version.
+
+Descriptor 3 leads to the keeper. A call is three lengths, then JSON, the function and the arguments. An
+answer is its kind, a length and the CPU time so far, then that many bytes.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import socket
+import struct
+import sys
+import time
+from contextlib import suppress
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, BinaryIO
+
+CALL, ANSWER = struct.Struct("!III"), struct.Struct("!BIQ")
+RETURNED, RAISED = 1, 2
+"""With the reply, or with nothing if that was written to the file."""
+FAULT = 3
+"""With a line that says what went wrong. RAISED follows."""
+UNFIT, STALE = 4, 5
+"""This interpreter cannot make the call: for the reason given, or because its modules have been edited."""
+READ, WRITE = 6, 7
+"""Ask for a descriptor: of the pickle with this digest, or of the file for a large reply."""
+
+_FUNCTIONS_KEPT = 16
+
+
+class Host:
+    def __init__(self, keeper: socket.socket) -> None:
+        self._keeper = keeper
+        self._pid = os.getpid()
+        self._functions: dict[bytes | str, Any] = {}
+        self._variables: dict[str, str] = {}
+        self._executors: set[str] = set()
+        self._files: dict[str, int | None] = {}
+        self._modules = 0
+        self._folder = ""
+        self._inline_bytes = self._size = 0
+        self._held: list[bytes] = []
+        self._file: BinaryIO | None = None
+
+    def serve(self) -> None:
+        reader = self._keeper.makefile("rb")
+        while True:
+            head = reader.read(CALL.size)
+            if len(head) < CALL.size:
+                return
+            text, function, arguments = map(reader.read, CALL.unpack(head))
+            about = json.loads(text.decode())
+            trouble = "setup" in about and self._set_up(**about["setup"])
+            if trouble:
+                self._say(UNFIT, trouble.encode(errors="replace"))
+            elif about["executor"] not in self._executors and self._is_stale():
+                self._say(STALE)
+            else:
+                began = time.time_ns()
+                self._enter(about["executor"], about["variables"])
+                self._say(*self._call(function or about["function"], arguments or about["arguments"]))
+                self._note_modules(began)
+
+    def _say(self, kind: int, data: bytes = b"") -> None:
+        self._keeper.sendall(ANSWER.pack(kind, len(data), time.process_time_ns() // 10**6) + data)
+
+    def _ask(self, kind: int, data: bytes = b"") -> int:
+        self._say(kind, data)
+        _, ((_, _, fd),), _, _ = self._keeper.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+        return int.from_bytes(fd, sys.byteorder)
+
+    def _set_up(self, python: str, path: list[str], at_home: bool, inline_bytes: int) -> str | None:
+        own = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}"
+        if own != python:
+            return f"the call was made in {python}, but {sys.executable} on its worker is {own}"
+        if at_home:
+            with suppress(OSError):
+                os.chdir(os.path.expanduser("~"))
+        self._folder, self._inline_bytes = os.getcwd(), inline_bytes
+        sys.path[:0] = [folder for folder in path if folder not in sys.path]
+        try:
+            import cloudpickle
+        except ImportError:
+            return f"{sys.executable} on its worker lacks the package cloudpickle"
+        self._pickler = cloudpickle.Pickler
+        return None
+
+    def _is_stale(self) -> bool:
+        return any(_changed_at(path) != moment for path, moment in self._files.items())
+
+    def _note_modules(self, since: int) -> None:
+        """A file that changed during the call may have been imported before that."""
+        if len(sys.modules) != self._modules:
+            self._modules = len(sys.modules)
+            for module in list(sys.modules.values()):
+                # Not `getattr`, which would make a lazy module load.
+                with suppress(AttributeError, KeyError, TypeError):
+                    path = object.__getattribute__(module, "__dict__")["__file__"]
+                    if path not in self._files:
+                        moment = _changed_at(path)
+                        self._files[path] = moment and min(moment, since)
+
+    def _enter(self, executor: str, variables: dict[str, str]) -> None:
+        if executor not in self._executors:
+            self._executors.add(executor)
+            self._functions.clear()
+            sys.path_importer_cache.clear()
+        for name in self._variables.keys() - variables.keys():
+            os.environ.pop(name, None)
+        for name, value in variables.items() - self._variables.items():
+            os.environ[name] = value
+        self._variables = variables
+        with suppress(OSError):
+            os.chdir(self._folder)
+
+    def _call(self, function: bytes | str, arguments: bytes | str) -> tuple[int, bytes]:
+        failure: str | None = "its function or arguments cannot be unpickled on its worker"
+        try:
+            if function not in self._functions:
+                if isinstance(function, str) or len(self._functions) == _FUNCTIONS_KEPT:
+                    self._functions.clear()
+                self._functions[function] = self._load(function)
+            positional, keywords = self._load(arguments)
+            failure = None
+            try:
+                value = self._functions[function](*positional, **keywords)
+            finally:
+                self._leave()
+            failure = "its result cannot be pickled"
+            return RETURNED, self._dump(value)
+        except BaseException as error:
+            return RAISED, self._describe(error, failure)
+
+    def _leave(self) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        if os.getpid() != self._pid:  # The call forked, and this is the child.
+            os._exit(0)
+
+    def _load(self, source: bytes | str) -> Any:
+        if isinstance(source, bytes):
+            return pickle.loads(source)
+        with open(self._ask(READ, source.encode()), "rb") as file:
+            return pickle.load(file)
+
+    def _dump(self, value: object) -> bytes:
+        self._held, self._size, self._file = [], 0, None
+        try:
+            self._pickler(self).dump(value)
+            return b"" if self._file else b"".join(self._held)
+        finally:
+            if self._file:
+                self._file.close()
+
+    def write(self, data: bytes) -> None:
+        """For the pickler. A large reply goes straight to its file, so it takes no more memory."""
+        raw = pickle.PickleBuffer(data).raw()  # An array in Fortran's order cannot be written as it is.
+        self._size += len(raw)
+        if self._size <= self._inline_bytes:
+            self._held.append(bytes(raw))
+            return
+        if self._file is None:
+            self._file = os.fdopen(self._ask(WRITE), "wb")
+            self._file.writelines(self._held)
+        self._file.write(raw)
+
+    def _describe(self, error: BaseException, failure: str | None) -> bytes:
+        """The reply is the traceback as text, and apart from it the exception, which may not unpickle."""
+        import traceback
+
+        import cloudpickle
+
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        text = "".join(traceback.format_exception(type(error), error, frames))
+        line = type(error).__name__
+        with suppress(Exception):
+            line += f": {error}" if str(error) else ""
+        with suppress(Exception):
+            os.write(2, text.encode(errors="backslashreplace"))
+        pickled = None
+        if failure is None:
+            try:
+                pickled = cloudpickle.dumps(error)
+            except Exception as cause:
+                failure = f"it raised an exception that cannot be pickled ({cause})"
+        self._say(FAULT, (f"{failure}: {line}" if failure else line)[:1000].encode(errors="replace"))
+        return self._dump((text, pickled))
+
+
+def _changed_at(path: str) -> int | None:
+    try:
+        return os.stat(path).st_mtime_ns
+    except OSError:
+        return None
+
+
+if __name__ == "__main__":
+    os.set_inheritable(3, False)
+    with suppress(ConnectionError):
+        Host(socket.socket(fileno=3)).serve()
+    os._exit(0)  # Threads that calls have left must not keep it here.
