@@ -10,6 +10,8 @@ class Sites:
         self.fleet = fleet = Fleet(folder)
         self.flags = {name: ("--name", name, "--cpu", "2", "--label", f"at={name}") for name in "abc"}
         self.flags["c"] += ("--gpu-ids", "0")
+        (folder / "c").mkdir(mode=0o700)
+        (folder / "c" / "config.toml").write_text("kinds.sesame.max_per_worker = 2")
         self.a, self.b, self.c = (fleet.server(*self.flags[name], name=name, worker=True) for name in "abc")
         self.tokens = {}
 

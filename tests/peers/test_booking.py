@@ -3,6 +3,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -139,6 +140,9 @@ def test_after_a_kill_in_the_middle_the_sites_converge_on_all_or_none(sites, vic
 
 def test_a_part_that_its_owner_withdraws_takes_the_others_with_it(sites):
     booking = sites.a.json("book", "add", *ALL, *HOUR)["id"]
+    assert (
+        "a peer's" in sites.c.dibs("book", "move", sites.bookings("c")[0]["id"], "--at", TWO, status=2).stderr
+    )
     sites.c.dibs("book", "add", *HOUR, "--preempt")
     until(lambda: not sites.bookings("b"))
     shown = sites.a.dibs("book", "show", booking, "--json")
@@ -185,3 +189,25 @@ def test_a_watch_follows_peers_and_edits_and_its_stream_closes_when_it_leaves(si
 )
 def test_what_cannot_be_booked_at_a_peer_is_refused(sites, flags, said):
     assert said in sites.a.dibs("book", "add", "--for", "1h", *flags, status=2).stderr
+
+
+@pytest.mark.parametrize("when", [(), ("--at", "+1m", "--asap")])
+def test_every_site_waits_out_the_grace_of_what_has_to_make_way_at_one(sites, when):
+    jobs = [
+        site.client.submit(["sleep", "100"], cpu=2, preemptible=True, grace=grace)
+        for site, grace in ((sites.a, "5m"), (sites.b, "10m"))
+    ]
+    until(lambda: all(job.refresh().state == "running" for job in jobs))
+    booking = sites.a.json("book", "add", *ALL, "--for", "1h", *when)
+    assert spans(sites) == everywhere(booking["start"], booking["end"])
+    assert 600 < (datetime.fromisoformat(booking["start"]) - datetime.now(UTC)).total_seconds() + 30 < 640
+    for job in jobs:
+        job.cancel().wait()
+
+
+def test_a_check_counts_what_others_hold_of_a_shared_quota(sites):
+    sites.c.dibs("quota", "set", "nobody", "--cpu", "1")
+    sites.b.dibs("book", "add", "--site", "c", "--for", "1h", "--at", NOON)
+    booking = sites.a.json("book", "add", "--site", "c", "--for", "1h", "--at", NOON, "--asap")
+    sites.c.dibs("quota", "set", "nobody", "--cpu", "none")
+    assert booking["start"] == ONE

@@ -78,3 +78,12 @@ def test_a_workflow_goes_from_site_to_site_with_its_files(sites):
     assert Path("two").read_text() == "made\n0\n"
     assert [sites.a.client.job(job).info["worker"][:2] for job in jobs] == ["b/", "c/"]
     until(lambda: not any(map(sites.bookings, "abc")))
+
+
+def test_a_batch_script_is_given_its_private_folder_and_not_the_submitters(sites):
+    booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    Path("job.sh").write_text('#!/bin/bash\ncd "$SLURM_SUBMIT_DIR" && echo here\nenv\n')
+    logs = sites.a.client.job(sites.a.submit("--booking", booking, "--sbatch", "job.sh")).wait(30).logs()
+    assert logs.startswith("here\n") and os.getcwd() not in logs
+    with sites.a.client.executor(booking=booking) as pool:
+        assert "at another site" in str(pool.submit(print).exception())

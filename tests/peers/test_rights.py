@@ -51,12 +51,13 @@ def test_the_owner_decides_which_workers_how_much_and_at_what_priority_and_can_r
     a, c = sites.a, sites.c
     assert "no worker" in a.json("token", "create", "--role", "peer", "--require", "at=z")["notes"][0]
     sites.fleet.worker("spare", "--label", "lent=yes", cpu=4)
-    sites.join("c", "a", "--user", "daemon", "--require", "lent", "--priority", "-1")
+    sites.join("c", "a", "--user", "daemon", "--require", "lent", "--priority", "-1", "--ttl", "9000d")
     a.dibs("quota", "set", "daemon", "--cpu", "3")
     booking = c.json("book", "add", "--site", "a", "--cpu", "2", *HOUR)
     assert booking["workers"] == ["a/spare"] and c.json("peer", "ls")[0]["workers"] == 1
     assert [(one["user"], one["priority"]) for one in sites.bookings("a")] == [("daemon", -1)]
     assert "quota of 3 CPUs" in c.dibs("book", "check", "--site", "a", "--cpu", "2", *HOUR, status=1).stdout
+    assert "outlast" in c.dibs("book", "check", "--site", "a", "--for", "9001d", status=1).stdout
     greedy = Steps(
         [Step("x", 1, Verb.HOLD, Wish(Shape((("cpu", 1000),), require=("at=a",)), 2 * 10**12, 3 * 10**12))]
     )
@@ -73,13 +74,17 @@ def test_the_owner_decides_which_workers_how_much_and_at_what_priority_and_can_r
 
 def test_a_peer_sees_no_user_command_or_name(sites):
     c = sites.c
-    job = c.client.submit(["sleep", "100.5"], name="sesame", time="1h")
+    job = c.client.submit(["sleep", "100.5"], name="sesame", kind="sesame", time="1h")
     c.dibs("book", "add", *HOUR, "--name", "sesame")
     lease = c.json("lease", "take", "--name", "sesame", "--label", "sesame=sesame")["id"]
     replies = speak(c, sites.tokens["bc"], request(peering.Watch()), request(peering.ListLeases()))
     calendar, leases = (msgpack.decode(reply, type=Reply).told for reply in replies)
     assert [len(page.busy) for page in calendar.pages.values()] == [3] and len(leases.leases) == 1
     assert not any(word in b"".join(replies) for word in (b"sesame", b"sleep", job.info["user"].encode()))
+    peer = sites.fleet.https(sites.tokens["ba"]["token"])
+    for query in ({}, {"job": sites.a.submit("true")}):
+        refused = peer.post("/v1/files/missing", params=query, json={"sizes": {"0" * 64: 10**11}})
+        assert refused.status_code == 403 and job.info["user"] not in refused.text
     c.dibs("lease", "release", lease)
     job.cancel().wait()
 

@@ -8,7 +8,7 @@ from dibs.core.claims import Claims
 from dibs.core.earmarks import cut
 from dibs.core.events import Submit, Turn
 from dibs.core.fleet import Fleet
-from dibs.core.misfits import misfit, unknown_label
+from dibs.core.misfits import misfit, unknown_label, without_waiting
 from dibs.core.placement import Placement
 from dibs.core.providers import Providers
 from dibs.core.room import exceeded, take, times, within
@@ -74,7 +74,11 @@ class Admission:
             if not (may_borrow and self._providers.suffice(terms)):
                 found = misfit(replace(terms, shape=shape), self._fleet)
                 if found := self._providers.misfit(terms, found, self._turn.now) if may_borrow else found:
-                    raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
+                    if may_borrow:
+                        raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
+                    raise InvalidError(
+                        f"no worker can hold this booking: {found[0]}", without_waiting(found[1])
+                    )
             if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
                 raise InvalidError(*found)
         least = times(self._fleet.least_grant(shape) or shape.least, terms.nodes)

@@ -114,3 +114,9 @@ def _too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
                 hint,
             )
     return f"none has {' and '.join(describe(*pair) for pair in shape.least)} together", hint
+
+
+def without_waiting(hint: str) -> str | None:
+    """For what cannot wait for a worker, nor span several."""
+    first = hint.partition(_WAIT)[0].removesuffix("use ").removesuffix("or ").rstrip(",; ")
+    return None if first.startswith("use --nodes") else first or None

@@ -115,7 +115,7 @@ class Planner:
             caps = self._quota_left(placed)
             if grant := worker.fit(_shape_on(wish, worker), within(room, caps)):
                 return replace(placed, grant=grant)
-            ends = [end for _, end, _ in self._own(placed) if end < NEVER]
+            ends = [end for _, end, _ in self.charged(placed) if end < NEVER]
             if not asap or not ends:
                 return None
             after = min(ends)
@@ -134,14 +134,18 @@ class Planner:
         runs = self._claims.open[run.span.job].runs.values() if run.is_claim else (run,)
         return max((one.span.terms.grace_ms for one in runs), default=0)
 
-    def _own(self, wish: Claim) -> list[tuple[int, int, Amounts]]:
+    def charged(self, wish: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
         """The start, end and grant of all else that counts against the user's quota during the wish."""
         if wish.kind is Kind.DOWNTIME or wish.user not in self._shares.bounded:
             return []
         held = [
             (claim.start, self._claims.end_of(claim), claim.grant)
             for claim in (*self._claims.live.values(), *self._pencilled)
-            if claim.user == wish.user and claim.id != wish.id and claim.counts and claim.state in LIVE_CLAIM
+            if claim.user == wish.user
+            and claim.id != wish.id
+            and claim.id not in spared
+            and claim.counts
+            and claim.state in LIVE_CLAIM
         ]
         for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
             if run.span.terms.user == wish.user and not (run.is_claim or run.span.terms.preemptible):
@@ -150,7 +154,7 @@ class Planner:
 
     def _quota_left(self, wish: Claim) -> Room:
         left = {} if wish.kind is Kind.DOWNTIME else dict(self._shares.quota(wish.user).most)
-        own, least = self._own(wish), dict(left)
+        own, least = self.charged(wish), dict(left)
         changes = [(start, True, grant) for start, _, grant in own] + [
             (end, False, grant) for _, end, grant in own
         ]

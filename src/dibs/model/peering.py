@@ -57,6 +57,8 @@ class Busy(Struct, frozen=True, array_like=True):
     grant: Grant
     ref: Name | None = None
     """Set if it is the coordinator's own."""
+    grace_ms: Number | None = None
+    """Set if it would make way for a booking, given this long."""
 
 
 class Page(Struct, frozen=True, omit_defaults=True):
@@ -88,6 +90,10 @@ class Calendar(Message):
     pages: dict[Name, Page | None]
     quota: Grant = ()
     default_mem_bytes: Number | None = None
+    charged: list[Busy] = field(default_factory=list)
+    """What counts against the quota, besides the coordinator's own bookings."""
+    until: Moment = NEVER
+    """When the token ends."""
 
 
 class Ping(Message):

@@ -198,6 +198,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     """From when it opens until, after its end, the last process inside it has gone."""
     ended_at: int | None = None
     note: str | None = None
+    lent: bool = False
+    """It is a peer's, which alone can change its time."""
     joint: str | None = None
     """The booking across sites that it is a part of."""
     site: str | None = None

@@ -82,7 +82,7 @@ class Times:
 
     def moved(self, booking: Claim) -> int:
         """The start that is asked for."""
-        _check_live(booking)
+        _check_changeable(booking)
         if booking.state is ClaimState.ACTIVE:
             raise InvalidError(
                 f"{booking.kind} {booking.id} has opened, so it cannot move", "extend or cancel it"
@@ -98,7 +98,7 @@ class Times:
 
     def extended(self, booking: Claim, extension: Extension) -> int:
         """The end that is asked for."""
-        _check_live(booking)
+        _check_changeable(booking)
         if (end := booking.end + _length("by", extension.by)) > self._now + limits.DURATION_MS:
             raise InvalidError("it would end more than 100 years away")
         return end
@@ -107,7 +107,11 @@ class Times:
         return f"{datetime.fromtimestamp(moment // 1000, zone_named(self._when.timezone)):%Y-%m-%d %H:%M %Z}"
 
 
-def _check_live(booking: Claim) -> None:
+def _check_changeable(booking: Claim) -> None:
+    if booking.lent:
+        raise InvalidError(
+            f"booking {booking.id} is a peer's, and may be tied to other sites", "it can be cancelled"
+        )
     if booking.state not in LIVE_CLAIM:
         raise InvalidError(f"{booking.kind} {booking.id} is over: its state is {booking.state}")
 

@@ -18,6 +18,7 @@ from dibs.model.trees import Entry
 from dibs.server import gate
 from dibs.server.bodies import Count
 from dibs.server.context import Context
+from dibs.server.peers.lending import has_room
 from dibs.server.targets import resolve, task_id
 
 
@@ -39,7 +40,10 @@ def _is_worker(context: Context) -> bool:
 
 
 def _owner(context: Context, job: int | None) -> str:
-    """A worker sends files for a job's user."""
+    """A worker sends files for a job's user, and a peer for the jobs that it can run here."""
+    token = context.token
+    if token and token.role is Role.PEER and (job is not None or not has_room(context.site, token.id)):
+        raise NotAllowedError("a peer may send only its own files, and only while it has a booking here")
     if job is None and not _is_worker(context):
         return context.caller.user
     if (entry := context.site.store.queries.job(job or 0)) is None:

@@ -9,7 +9,7 @@ from litestar.params import Parameter
 from msgspec import Struct
 
 from dibs.model import clock, limits, peering
-from dibs.model.errors import DibsError, InvalidError
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError
 from dibs.model.joints import Peer
 from dibs.model.resources import Needs, device_ids, parse_shape
 from dibs.model.settings import check_name
@@ -38,7 +38,7 @@ class NewPeer(Struct, forbid_unknown_fields=True):
 class PeerView(Struct, kw_only=True):
     name: str
     address: str
-    state: Literal["reachable", "unreachable"]
+    state: Literal["reachable", "unreachable", "refused"]
     reachable: bool
     status: str | None
     last_heard_at: str | None
@@ -58,15 +58,15 @@ class Gathered(Struct, Generic[T]):
 
 
 async def _view(contact: Contact) -> PeerView:
-    line, copy, status = contact.line, contact.copy, None
+    line, copy, status, refused = contact.line, contact.copy, None, False
     try:
         await line.ask(peering.Ping(), peering.Pong)
     except DibsError as error:
-        status = error.message
+        status, refused = error.message, isinstance(error, NotAllowedError) or line.revoked
     return PeerView(
         name=line.name,
         address=line.remote.addresses[0],
-        state="unreachable" if status else "reachable",
+        state="refused" if refused else "unreachable" if status else "reachable",
         reachable=status is None,
         status=status,
         last_heard_at=moment(line.heard_at),

@@ -79,6 +79,8 @@ def submission(
     }
     variables = exported | _variables(request, name) | allocation.variables()
     variables |= array.variables() if array else {}
+    if flags.keys() & {"input", "snapshot", "cache"}:
+        variables["SLURM_SUBMIT_DIR"] = ""  # The private folder then stands for it.
     job["env"] = variables | launcher.variables(script, settings)
     for flag, value in flags.items():
         if flag in ("env", "resource"):

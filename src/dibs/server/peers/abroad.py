@@ -11,6 +11,8 @@ from dibs.server import file_intake, intake
 from dibs.server.intake import Draft
 from dibs.server.site import Site
 
+_OF_THIS_SITE = ("SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST")
+
 
 def part_at(site: Site, claim_id: int | None, name: str) -> int:
     """Of a booking across sites, the part at one of them."""
@@ -35,7 +37,8 @@ def portable(draft: Draft) -> Draft:
         raise InvalidError("its stdin has to be sent to the peer", "name that file with --input too")
     program = replace(draft.program, files=replace(files, private=True))
     file_intake.check_paths(program, draft.items)
-    environment = intake.environment_of(replace(spec, clean_env=True), {})
+    given = {name: value for name, value in spec.env.items() if name not in _OF_THIS_SITE}
+    environment = intake.environment_of(replace(spec, clean_env=True, env=given), {})
     return replace(draft, program=program, environment=environment, terms=replace(draft.terms, prepares=True))
 
 

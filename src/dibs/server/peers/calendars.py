@@ -3,15 +3,18 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
 
 from dibs.core.scheduler import Scheduler
 from dibs.model import clock
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.peering import Calendar, Page, Unwatch, Version, Watch
+from dibs.model.peering import Busy, Calendar, Page, Unwatch, Version, Watch
 from dibs.model.policy import Bound, Policy
 from dibs.model.records import Account, Claim, Machine, Quota, Snapshot
-from dibs.model.resources import CPU, ONE_CPU, Amounts, Device
+from dibs.model.resources import CPU, ONE_CPU, Device
 from dibs.model.states import ClaimState, Kind
 
 if TYPE_CHECKING:
@@ -21,6 +24,16 @@ US = "this site"
 """The user that the coordinator is, in its copy."""
 UNUSED_S = 86_400.0
 _BEAT_S = 1.0
+
+
+class Model(NamedTuple):
+    """A core that has the peer's workers, to plan as it would."""
+
+    core: Scheduler
+    refs: dict[str, int]
+    """The ids in it of this site's claims."""
+    cleared_at: int
+    """When all that would make way for a booking could have gone. 0 if there is no such thing."""
 
 
 class Copy:
@@ -39,9 +52,9 @@ class Copy:
         self.version: Version | None = None
         self.fresh_at: int | None = None
         self.pages: dict[str, Page] = {}
-        self.quota: Amounts = ()
-        self.default_mem_bytes: int | None = None
-        self._model: tuple[Scheduler, dict[str, int]] | None = None
+        self.terms = Calendar((0, 0), None, {})
+        """The latest, less its pages."""
+        self._model: Model | None = None
 
     async def refresh(self) -> None:
         """Those who ask while one is under way share it. If it fails, `doubt` says why."""
@@ -72,11 +85,10 @@ class Copy:
         if since and not (version and since[0] == version[0] and since <= version):
             return False
         pages = (self.pages if since else {}) | calendar.pages
-        news = calendar.version, calendar.quota, calendar.default_mem_bytes
-        self.fresh_at = clock.now()
-        if news != (version, self.quota, self.default_mem_bytes):
+        terms, self.fresh_at = replace(calendar, since=None, pages={}), clock.now()
+        if terms != self.terms:
             self.pages = {name: page for name, page in pages.items() if page and dict(page.total).get(CPU)}
-            (self.version, self.quota, self.default_mem_bytes), self._model = news, None
+            self.version, self.terms, self._model = calendar.version, terms, None
             self._on_change()
         return True
 
@@ -103,24 +115,34 @@ class Copy:
             self._stream = None
             self._line.tell(Unwatch())
 
-    def model(self) -> tuple[Scheduler, dict[str, int]]:
-        """A core that has the peer's workers, to plan as it would. And the ids of our claims, by ref."""
-        if self._model is None:
-            snapshot, refs = Snapshot(accounts=[Account(US, Quota(self.quota))]), {}
-            for name, page in self.pages.items():
-                devices = tuple(Device(gpu.id, gpu.mem_bytes) for gpu in page.host.gpus)
-                snapshot.machines.append(
-                    Machine(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
-                )
-                for busy in [busy for busy in page.busy if busy.start < busy.end]:
-                    number, user = -1 - len(snapshot.claims), US if busy.ref else ""
-                    claim = Claim(
-                        number, Kind.BOOKING, user, ONE_CPU, ClaimState.CONFIRMED, 0, name, busy.grant
-                    )
-                    claim.start, claim.end, refs[busy.ref or ""] = busy.start, busy.end, number
-                    snapshot.claims.append(claim)
-            core = Scheduler(clock.now(), Policy(), Bound(), snapshot)
-            for name, worker in core.fleet.workers.items():
-                worker.online = self.pages[name].known
-            self._model = core, refs
+    def model(self, now: int) -> Model:
+        if self._model is None or self._model.cleared_at:
+            self._model = self._build(now)
         return self._model
+
+    def _build(self, now: int) -> Model:
+        snapshot, refs, cleared_at = Snapshot(accounts=[Account(US, Quota(self.terms.quota))]), {}, 0
+        ids = count(-1, -1)
+
+        def claim(busy: Busy, user: str, worker: str | None) -> Claim:
+            end = busy.end if busy.grace_ms is None else min(busy.end, now + busy.grace_ms)
+            state = ClaimState.CONFIRMED
+            return Claim(
+                next(ids), Kind.BOOKING, user, ONE_CPU, state, 0, worker, busy.grant, busy.start, end
+            )
+
+        for name, page in self.pages.items():
+            devices = tuple(Device(gpu.id, gpu.mem_bytes) for gpu in page.host.gpus)
+            snapshot.machines.append(
+                Machine(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
+            )
+            for busy in [busy for busy in page.busy if busy.start < busy.end]:
+                snapshot.claims.append(one := claim(busy, US if busy.ref else "", name))
+                refs[busy.ref or ""] = one.id
+                cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
+        core = Scheduler(now, Policy(), Bound(), snapshot)
+        charged = [claim(busy, US, None) for busy in self.terms.charged]
+        core.claims.live.update({one.id: one for one in charged})
+        for name, worker in core.fleet.workers.items():
+            worker.online = self.pages[name].known
+        return Model(core, refs, cleared_at)

@@ -30,6 +30,7 @@ _AGAIN_MS, _LOOK_MS = 400, 5 * SECOND
 """How often a step is repeated at first, and how often later, or to hear what has become of a booking."""
 _CONFIRM_MS = MINUTE
 """For so long the other sites keep their room for the sake of one that has not confirmed."""
+_HOLDS_AT_A_TIME = 100
 _SPENT = (ClaimState.ENDED, ClaimState.RELEASED)
 
 Outbox = dict[str, list[Step]]
@@ -146,7 +147,8 @@ class Coordinator:
         self._claims.update(part.claim for part in joint.live if part.claim)
         waiting = [part for part in joint.parts if not part.answered]
         if joint.verb is Verb.HOLD:
-            waiting = [part for part in waiting if part.order == min(one.order for one in waiting)]
+            first = min((part.order for part in waiting), default="")
+            waiting = [part for part in waiting if part.order == first][:_HOLDS_AT_A_TIME]
         self._gather(joint, outbox, waiting)
         if not joint.closed:
             self._look_in(_AGAIN_MS if waiting and now < joint.since + MINUTE else _LOOK_MS)
@@ -229,10 +231,10 @@ class Coordinator:
         if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
             return
         said = note and f"at {part.site}, {note}"
-        if place is None or not _fits(replace(place, end=part.wish.end), part.wish):
+        if place is None or place.end <= claim.start or not _is_sound(place):
             self._withdraw(joint, [part], said or f"{part.site} has withdrawn it")
         elif place.end < claim.end or (said and said != claim.note):
-            end = max(min(place.end, claim.end), claim.start + 1)
+            end = min(place.end, claim.end)
             moved = claim if claim.holds_room else _placed(claim, part, place)
             self._site.apply(Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short"))
 
@@ -333,7 +335,11 @@ def _step(joint: Joint, part: Part) -> Step:
 
 
 def _fits(place: Place | None, wish: Wish) -> bool:
-    return place is not None and place.start < place.end == wish.end and dict(place.grant).get(CPU, 0) > 0
+    return place is not None and place.end == wish.end and _is_sound(place)
+
+
+def _is_sound(place: Place) -> bool:
+    return place.start < place.end and dict(place.grant).get(CPU, 0) > 0
 
 
 def _placed(claim: Claim, part: Part, place: Place) -> Claim:

@@ -61,6 +61,10 @@ def recall(site: Site, token: str) -> None:
     site.apply(EndClaims(claims))
 
 
+def has_room(site: Site, token: str) -> bool:
+    return any(loan.booking in site.core.claims.live for loan in site.store.ledger.loans(token))
+
+
 class Lender:
     def __init__(self, site: Site, rights: Rights) -> None:
         self._site = site
@@ -69,7 +73,9 @@ class Lender:
 
     def take(self, step: Step, like: Claim | None = None) -> Standing:
         """A step that has been taken or overtaken changes nothing. A new claim is named as `like` is."""
-        loan = self._ledger.loan(self._rights.token, step.ref) or self._open(step.ref)
+        if (loan := self._ledger.loan(self._rights.token, step.ref) or self._open(step.ref)) is None:
+            full = f"this peer has {limits.LOANS:,} bookings here, counting a day of old ones"
+            return Standing(step.ref, step.change, step.verb, note=full)
         if loan.verb is not Verb.CANCEL and (
             step.verb is Verb.CANCEL or (step.change, step.verb) > (loan.change, loan.verb)
         ):
@@ -88,14 +94,11 @@ class Lender:
             self._ledger.put_loan(loan, max(ends, default=self._site.now) + _KEPT_MS)
         return self._standing(loan)
 
-    def _open(self, ref: str) -> Loan:
+    def _open(self, ref: str) -> Loan | None:
         token = self._rights.token
         self._ledger.prune_loans(self._site.now)
-        if token and self._ledger.count_loans(token) >= limits.LOANS:
-            raise BusyError(
-                f"this peer has more than {limits.LOANS:,} bookings here, counting a day of old ones"
-            )
-        return Loan(token, ref, 0, Verb.DROP)
+        full = token and self._ledger.count_loans(token) >= limits.LOANS
+        return None if full else Loan(token, ref, 0, Verb.DROP)
 
     def _live(self, claim_id: int | None) -> Claim | None:
         claim = self._site.core.claims.live.get(claim_id or 0)
@@ -146,6 +149,7 @@ class Lender:
             start=max(wish.start, site.now - _LATE_MS),
             end=wish.end,
             priority=rights.priority,
+            lent=bool(rights.token),
             expires_at=site.now + HOLD_MS if rights.token else NEVER,
         )
 
@@ -185,11 +189,9 @@ class Lender:
     def _find(self, wish: Claim) -> Claim:
         now = self._site.now
         answer = self._site.core.planner(now).find(replace(wish, start=max(now, wish.start)))
-        if answer.booking is None or answer.booking.start >= wish.end:
+        if answer.booking is None or answer.booking.start > max(now, wish.start):
             raise BusyError(answer.cause or "the room is taken")
-        # One for now may have to wait out the grace of a preemptible job.
-        start = answer.booking.start if answer.booking.start > max(now, wish.start) else wish.start
-        return replace(answer.booking, start=start, end=wish.end)
+        return replace(answer.booking, start=wish.start, end=wish.end)
 
     def _intact(self, loan: Loan) -> bool:
         """Whether all the room that was promised for the change is still claimed."""

@@ -45,6 +45,7 @@ class Line:
         self.on_told: Callable[[Told], None] = lambda told: None
         self.on_revoked: Callable[[], None] = lambda: None
         self.trouble: str | None = None
+        self.revoked = False
         self.heard_at: int | None = None
         self.skew_ms = 0
         """How far its clock is ahead, beyond what the delay of a message could explain."""
@@ -97,6 +98,7 @@ class Line:
                     log.warning("the peer %s: %s", self.name, trouble)
                     if isinstance(error, RevokedError):
                         self.on_revoked()
+                self.revoked = isinstance(error, RevokedError)
                 self.trouble, pause_s = trouble, min(2 * pause_s, _LAST_PAUSE_S)
             self._wanted.clear()
             await asyncio.sleep(_FIRST_PAUSE_S)

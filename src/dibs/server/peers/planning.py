@@ -16,7 +16,7 @@ from dibs.model.resources import Shape, settled, written
 from dibs.model.settings import Settings
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text import brief
-from dibs.model.times import rfc3339
+from dibs.model.times import NEVER, rfc3339
 from dibs.model.units import SECOND, format_duration
 from dibs.server import intake, slots
 from dibs.server.booking_times import Times
@@ -26,6 +26,8 @@ from dibs.server.intake import Draft
 from dibs.server.peers.calendars import US
 
 _SKEW_MS = 2 * SECOND
+_LEAD_MS = 3 * SECOND
+"""A job that has to make way is told so only when the hold reaches its site."""
 
 
 def choices(context: Context, spec: BookingSpec, draft: Draft) -> list[str]:
@@ -42,7 +44,9 @@ def peers_needed(context: Context, spec: BookingSpec, drafts: Mapping[str, Draft
 
 
 def others(context: Context, names: Iterable[str]) -> list[str]:
-    own = context.site.name
+    own, names = context.site.name, list(names)
+    if ANY_SITE in names and own != ANY_SITE:
+        raise InvalidError("only a step of a workflow can go to any site", "name each with --site")
     return [name for name in dict.fromkeys(names) if name != own and context.term.peers.named(name, [own])]
 
 
@@ -53,6 +57,7 @@ class Venue:
         self.name, self.own = name, name == context.site.name
         self.doubt: str | None = None
         self.skew_ms, self.refs = 0, dict[str, int]()
+        self._now, self._cleared_at, self._until = now, 0, NEVER
         if self.own:
             self.core, self.user, self.order = (
                 context.site.core,
@@ -61,11 +66,12 @@ class Venue:
             )
         else:
             contact = context.term.peers.named(name)
-            (self.core, self.refs), self.user = contact.copy.model(), US
+            (self.core, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
+            self._until = contact.copy.terms.until
             self.order, self.doubt = contact.line.remote.ticket.fingerprint.hex(), contact.copy.doubt
             self.skew_ms = contact.line.skew_ms
-            self._settings = Settings(default_mem_bytes=contact.copy.default_mem_bytes)
-        self.planner = self.core.planner(now)
+            self._settings = Settings(default_mem_bytes=contact.copy.terms.default_mem_bytes)
+        self.planner = self.core.planner(now + _LEAD_MS)
 
     def shape(self, shape: Shape) -> Shape:
         """As that site will read it."""
@@ -95,6 +101,10 @@ class Venue:
         if not (self.own or self.core.fleet.workers):
             return Answer(cause=f"{self.name} lends this site no worker")
         answer = self.planner.find(wish, asap)
+        if not answer.booking and wish.start <= self._now < (start := self._cleared_at):
+            answer = self.planner.find(replace(wish, start=start, end=start + wish.end - wish.start), asap)
+        if answer.booking and answer.booking.end > self._until:
+            answer = Answer(cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}")
         if answer.booking is None:
             held = f"held by {self.core.claims.named(answer.in_the_way)}" if self.own else "taken"
             answer.cause = f"at {self.name}, " + (

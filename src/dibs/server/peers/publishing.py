@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from dibs.core.worker import Worker
 from dibs.model.peering import Busy, Calendar, Leases, Offers, Page, SeenLease, SeenOffer, Version
 from dibs.model.records import Claim
-from dibs.model.resources import Needs
+from dibs.model.resources import KIND, ONE_CPU, Amounts, Needs
 from dibs.model.states import ClaimState, Kind
+from dibs.model.times import NEVER
 from dibs.model.units import MINUTE
 from dibs.server.peers.lending import Rights, host_of
 from dibs.server.site import Site
@@ -32,16 +33,31 @@ class Publisher:
             name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
         }
         quota = site.core.shares.quota(self._rights.user).most
-        return Calendar((site.store.epoch, self._count), since, pages, quota, site.settings.default_mem_bytes)
+        return Calendar(
+            (site.store.epoch, self._count),
+            since,
+            pages,
+            quota,
+            site.settings.default_mem_bytes,
+            self._charged() if quota else [],
+            self._rights.expires_at or NEVER,
+        )
+
+    def _charged(self) -> list[Busy]:
+        wish = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
+        held = self._site.core.planner(self._site.now).charged(wish, spared=self._refs())
+        return [Busy(start, end, _plain(grant)) for start, end, grant in held]
+
+    def _refs(self) -> dict[int, str]:
+        loans = self._site.store.ledger.loans(self._rights.token)
+        return {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
 
     def _update(self) -> None:
         workers = self._site.core.fleet.workers
         seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
         if seen == self._seen:
             return
-        loans = self._site.store.ledger.loans(self._rights.token)
-        refs = {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
-        count = next(self._counter)
+        refs, count = self._refs(), next(self._counter)
         for name in [name for name in seen | self._seen if seen.get(name) != self._seen.get(name)]:
             shared = name in workers and self._rights.may_use(workers[name])
             page = _page(workers[name], refs) if shared else None
@@ -60,7 +76,10 @@ class Publisher:
         return Offers(
             [
                 SeenOffer(
-                    one.worker.name, tuple((n, max(0, a)) for n, a in one.room.items()), one.grant, one.until
+                    one.worker.name,
+                    tuple((name, max(0, one.room.get(name, 0))) for name, _ in one.worker.whole),
+                    one.grant,
+                    one.until,
                 )
                 for one in site.core.leases.offers(wish, now)
             ]
@@ -79,13 +98,18 @@ class Publisher:
         )
 
 
+def _plain(grant: Amounts) -> Amounts:
+    return tuple(pair for pair in grant if not pair[0].startswith(KIND))
+
+
 def _page(worker: Worker, refs: dict[int, str]) -> Page:
-    busy = [
-        Busy(0, run.ends_at, run.grant, refs.get(run.span.job))
-        for run in worker.runs.values()
-        if not run.span.terms.preemptible
-    ]
-    busy += (Busy(claim.start, claim.end, claim.grant, refs.get(claim.id)) for claim in worker.calendar)
+    busy = []
+    for run in worker.runs.values():
+        grace_ms = run.span.terms.grace_ms if run.span.terms.preemptible else None
+        busy.append(Busy(0, run.ends_at, _plain(run.grant), refs.get(run.span.job), grace_ms))
+    busy += (
+        Busy(claim.start, claim.end, _plain(claim.grant), refs.get(claim.id)) for claim in worker.calendar
+    )
     machine = worker.machine
     return Page(
         host_of(worker), machine.total, machine.swap_bytes, worker.online and not machine.drained, busy

@@ -37,6 +37,7 @@ unpack() {
 describe_job() {
     local name cpus=${DIBS_CPU%.*}
     HOSTNAME=$(uname -n) # It may be the submitter's.
+    export SLURM_SUBMIT_DIR=${SLURM_SUBMIT_DIR:-$PWD} SLURM_SUBMIT_HOST=${SLURM_SUBMIT_HOST:-$HOSTNAME}
     _cpus=$((cpus > 0 ? cpus : 1)) _node=0 _hosts=("${HOSTNAME%%.*}") _steps=$_folder/steps
     IFS=, read -ra _devices <<<"$CUDA_VISIBLE_DEVICES"
     if ((${#_tasks[@]} > 1)); then
