@@ -49,6 +49,7 @@ class Founding:
 def found(node: Node, database: Database, invite: bool) -> Founding:
     """Fills the node in. With `invite`, a fleet gets a new token for workers to join with."""
     home, settings, roster = node.home, node.settings, Roster(database)
+    database.verify()
     identity = _identity(home)
     node.keyring.replace(roster.tokens())
     node.id = identity.id

@@ -32,6 +32,9 @@ class Database(Protocol):
     def begin(self) -> int:
         """Opens a transaction that keeps other writers out, and gives the store's epoch."""
 
+    def verify(self) -> None:
+        """Raises StoreError if it is damaged anywhere, so that it can be left as it is."""
+
     def probe(self) -> None:
         """Raises StoreError if the connection has been lost."""
 

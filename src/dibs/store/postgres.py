@@ -112,6 +112,9 @@ class Postgres:
         if self._connection.execute("COMMIT").statusmessage != "COMMIT":
             raise StoreError("cannot write to the store: the transaction had failed")
 
+    def verify(self) -> None:
+        """PostgreSQL checks its own pages."""
+
     def probe(self) -> None:
         self.execute("SELECT 1")
 

@@ -14,6 +14,7 @@ from dibs.store import database
 from dibs.store.database import Row
 
 _APPLICATION_ID = int.from_bytes(b"dibs")
+_DAMAGED = "the store is damaged; put a backup in its place"
 _NETWORK_FILE_SYSTEMS = frozenset(
     ("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs", "9p", "panfs")
 ) | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.rclone", "fuse.s3fs", "wekafs"}
@@ -34,6 +35,10 @@ class Sqlite:
 
     def commit(self) -> None:
         self.execute("COMMIT")
+
+    def verify(self) -> None:
+        if (found := self.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+            raise StoreError(f"cannot use the store {self.name}: {found.splitlines()[-1]}", _DAMAGED)
 
     def probe(self) -> None:
         """A file cannot hang up."""
@@ -108,7 +113,7 @@ def store_errors(doing: str) -> Iterator[None]:
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
             hint = "free some space on the disk that holds DIBS_HOME"
         elif name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-            hint = "the store is damaged; put a backup in its place"
+            hint = _DAMAGED
         raise StoreError(f"{doing}: {error}", hint) from error
 
 
