@@ -15,6 +15,7 @@ class Checkers:
         self.jobs, self.bookings = set(), {}
         self.started, self._endings, self._results = set(), {}, {}
         self.opened_at = {}
+        self.wide = None
         self.broken = []
         """The server treats an exception in a commit as a failed commit, so these are gathered instead."""
 
@@ -100,6 +101,18 @@ class Checkers:
                 view.name not in silent or not view.free["cpu"], f"{view.name} is silent, and shown as free"
             )
 
+    def wide_submitted(self, job):
+        self.wide = job
+
+    def queued(self):
+        return self._rows("SELECT total(queued) FROM jobs")[0][0]
+
+    def not_overtaken(self, by):
+        """Later jobs may start while the wide one's worker drains, but not without end."""
+        if self.wide and not any(key[0] == self.wide for key in self.started):
+            later = sum(key[0] > self.wide for key in self.started)
+            self._expect(later <= by, f"job {self.wide} has been overtaken {later} times")
+
     def drained(self):
         return not self._rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and all(
             host.is_idle() for host in self._world.hosts.values()
@@ -113,10 +126,13 @@ class Checkers:
             self.jobs <= {job for (job,) in self._rows("SELECT id FROM jobs")}, "an acknowledged job is gone"
         )
         self._expect(self.started <= self._results.keys(), "a process ran that the record has no attempt for")
-        for job, position in self._rows("SELECT job, first FROM spans WHERE state = 'succeeded'"):
+        for job, position in self._rows(
+            "SELECT coalesce(source_job, job), coalesce(source_position, first) "
+            "FROM spans WHERE state = 'succeeded'"
+        ):
             ran = [key for key in self.started if key[:2] == (job, position)]
             self._expect(
-                ran and self._results[max(ran)] is None, f"{job}.{position} succeeded without running"
+                any(self._results[key] is None for key in ran), f"{job}.{position} succeeded without running"
             )
         claims = {
             claim["id"]: claim
@@ -125,7 +141,7 @@ class Checkers:
         }
         told = " ".join(notice for (notice,) in self._rows("SELECT notice FROM notices"))
         for booking in self.bookings:
-            kept = booking in self.opened_at or f"booking {booking}:" in told
+            kept = booking in self.opened_at or f"{claims.get(booking, {}).get('kind')} {booking}:" in told
             self._expect(booking in claims and kept, f"booking {booking} never opened, and nobody was told")
 
     def nothing_was_lost(self):

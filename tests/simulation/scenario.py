@@ -4,19 +4,26 @@ from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.model.errors import DibsError
-from dibs.model.records import Claim
-from dibs.model.resources import ONE_CPU
+from dibs.model.records import Claim, Quota
+from dibs.model.resources import ONE_CPU, Shape
 from dibs.model.settings import parse_settings
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import ClaimState, Kind
-from dibs.server import submitting
+from dibs.server import retrying, submitting
+from dibs.server.bodies import Retry
 from dibs.server.site import Caller
 from tests.simulation.checkers import Checkers
 from tests.simulation.parties import Host, Server
 from tests.simulation.world import Disk, World
 
 TIMEOUT_MS = 12_000
-SETTINGS = parse_settings({"worker_timeout": f"{TIMEOUT_MS}ms", "site_resource": {"licence": 2}})
+SETTINGS = parse_settings(
+    {
+        "worker_timeout": f"{TIMEOUT_MS}ms",
+        "site_resource": {"licence": 2},
+        "kinds": {"capped": {"max_per_worker": 1}},
+    }
+)
 OUTAGES = ("crash_server", "freeze_server", "replace_server", "drop_link", "fail_commits")
 """None of these may cost an attempt."""
 FAULTS = (*OUTAGES, "garble_link", "crash_worker", "reboot", "kill_keeper", "partition")
@@ -49,6 +56,11 @@ class Scenario:
         self._post(
             lambda site: site.apply(events.Cancel([events.Target(job) for job in self._recurring(site)]))
         )
+        self._post(
+            lambda site: site.apply(
+                events.Hold([events.Target(job) for job in site.core.tasks.jobs], held=False)
+            )
+        )
         for host in self.hosts:
             self._post(lambda site, name=host.name: site.apply(events.Drain(name, drained=False)))
         for _ in range(_PEACE_MS // 10_000):
@@ -63,6 +75,8 @@ class Scenario:
     def _keep_a_server(self):
         if not self.world.servers and self.world.now >= self._down_until:
             Server(self.world, self.disk, SETTINGS)
+        if any(server.site.core.tasks.unidentified for server in self.world.servers):
+            self._post(self._identify)
         self.world.later(500, self._keep_a_server)
 
     def _post(self, step, done=None):
@@ -81,25 +95,51 @@ class Scenario:
             return
         rng, jobs = self.rng, sorted(self.checkers.jobs)
         roll, caller = rng.random(), Caller(rng.choice(["ada", "bob"]), admin=True)
-        if roll < 0.65 or not jobs:
-            workflow = Workflow({"": self._spec(jobs)})
-
-            def submit(site):
-                return submitting.Submission(
-                    site, caller, submitting.drafts(site, caller, workflow)
-                ).commit()[""]
-
-            self._post(submit, self.checkers.jobs.add)
+        if roll < 0.6 or not jobs:
+            self._submit(caller, self._spec(jobs))
         elif roll < 0.8:
-            event = rng.choice([events.Cancel, lambda targets: events.Requeue(targets, admin=True)])
-            target = events.Target(rng.choice(jobs[-6:]))
-            self._post(lambda site: site.apply(event([target])))
+            self._change(caller, [events.Target(rng.choice(jobs[-6:]))])
         elif roll < 0.85:
-            event = events.Drain(rng.choice(self.hosts).name, rng.random() < 0.4)
+            quota = Quota((("cpu", 4000),) * rng.randint(0, 1), weight=rng.choice([1.0, 3.0]))
+            drain = events.Drain(rng.choice(self.hosts).name, rng.random() < 0.4)
+            event = rng.choice([drain, drain, events.SetQuota(caller.user, quota, admin=True)])
             self._post(lambda site: site.apply(event))
         else:
-            self._claim(caller.user, rng.choice([Kind.LEASE, Kind.BOOKING]), rng.randint(0, 30_000))
+            self._claim(
+                caller,
+                rng.choice([Kind.LEASE, Kind.BOOKING, Kind.BOOKING, Kind.DOWNTIME]),
+                rng.randint(0, 30_000),
+            )
         self.world.later(rng.choice([0, 1, 50, 2000, 6000]), self._act)
+
+    def _submit(self, caller, spec, done=lambda job: None):
+        def submit(site):
+            drafts = submitting.drafts(site, caller, Workflow({"": spec}))
+            return submitting.Submission(site, caller, drafts).commit()[""]
+
+        self._post(submit, lambda job: (self.checkers.jobs.add(job), done(job)))
+
+    def _change(self, caller, targets):
+        event = self.rng.choice(
+            [
+                *(events.Cancel(targets), events.Cancel(targets), events.Requeue(targets, admin=True)),
+                *(events.Hold(targets), events.Hold(targets, held=False), events.KeepAlive(targets)),
+                *(events.Update(targets[0], priority=2, admin=True), None, None),
+            ]
+        )
+        self._post(
+            lambda site: site.apply(event) if event else retrying.retry(site, caller, targets, Retry(ids=[]))
+        )
+
+    def _identify(self, site):
+        """Stands in for the part of the server that reads files. Tasks are the same if their times are."""
+        found = [
+            events.Found(span.job, position, site.store.programs.get(span.job).program.command[1])
+            for span in site.core.tasks.unidentified
+            for position in range(span.first, span.end)
+        ]
+        if found:
+            site.apply(events.Identified(found))
 
     def _spec(self, jobs):
         rng = self.rng
@@ -108,7 +148,15 @@ class Scenario:
             *({"array": "1-4"}, {"nodes": 2}, {"each_worker": True}, {"each_worker": True, "service": True}),
             *({"cpu": 2}, {"gpu": 0.6}, {"resource": {"licence": rng.randint(1, 2)}}, {"retries": 1}),
             *({"preemptible": True}, {"priority": 1}, {"time": "5s"}, {"time": "30s"}, {"lost_retries": 0}),
-            {"after_any": [str(rng.choice(jobs))]} if jobs else {},
+            {rng.choice(["after", "after_any", "after_each"]): [str(rng.choice(jobs))]} if jobs else {},
+            *(
+                {"cache": True},
+                {"cache": True},
+                {"cron": "* * * * *"},
+                {"keepalive": "20s"},
+                {"kind": "capped"},
+            ),
+            *({"queue_timeout": "8s"}, {"max_running": 1}, {"cpu": "1..2"}, {"require": ["name!=w0"]}),
         ]
         for extra in rng.sample(extras, 2):
             options |= extra
@@ -118,19 +166,33 @@ class Scenario:
             run_ms, options = 10, {"array": "1-40"}
         return JobSpec(command=["sleep", str(run_ms)], grace="1s", **options)
 
-    def _claim(self, user, kind, lead_ms):
+    def _claim(self, caller, kind, lead_ms):
+        worker, inside = self.rng.choice(self.hosts).name, self.rng.choice([200, 4000, 25_000])
+
         def take(site):
-            wish = Claim(site.store.next_id(), kind, user, ONE_CPU, ClaimState.WAITING, site.now, ttl_ms=8000)
-            if kind is Kind.LEASE:
-                return site.apply(events.TakeLease(wish))
-            wish = replace(
-                wish, state=ClaimState.CONFIRMED, start=site.now + lead_ms, end=site.now + lead_ms + 10_000
+            wish = Claim(
+                site.store.next_id(), kind, caller.user, ONE_CPU, ClaimState.WAITING, site.now, ttl_ms=8000
             )
+            if kind is Kind.LEASE:
+                site.apply(events.TakeLease(wish))
+                return wish
+            start = site.now + lead_ms
+            wish = replace(wish, state=ClaimState.CONFIRMED, start=start, end=start + 10_000)
+            if kind is Kind.DOWNTIME:
+                wish.shape = Shape((("cpu", 1),), worker=worker)
             if booking := site.core.planner(site.now).find(wish).booking:
                 site.apply(events.Book([booking]))
-            return booking and (booking.id, booking.start)
+            return booking and replace(booking)
 
-        self._post(take, lambda booked: booked and self.checkers.bookings.update([booked]))
+        def taken(claim):
+            if claim and kind is not Kind.LEASE:
+                self.checkers.bookings[claim.id] = claim.start
+            if claim and kind is not Kind.DOWNTIME:
+                self._submit(
+                    caller, JobSpec(command=["sleep", str(inside)], grace="1s", **{kind: str(claim.id)})
+                )
+
+        self._post(take, taken)
 
     def _strike(self):
         if self.stormy:
@@ -195,3 +257,21 @@ class Scenario:
             world.later(length_ms, lambda: world.cut_off.discard(host.name))
             if length_ms > TIMEOUT_MS:
                 world.later(TIMEOUT_MS * 2 // 3, look)
+
+
+class Stream(Scenario):
+    """Narrow jobs keep every worker busy throughout, and one job needs the whole of the largest."""
+
+    def _act(self):
+        caller, cpus = Caller("ada", admin=True), [dict(host.total)["cpu"] // 1000 for host in self.hosts]
+        if not self.checkers.jobs:
+            self._submit(caller, JobSpec(command=["sleep", "2300"], array="1-12", name="first"))
+            self.world.later(1700, self._act)
+        elif self.stormy:
+            if self.checkers.wide is None and self.world.now > 8000:
+                wide = JobSpec(command=["sleep", "10"], cpu=max(cpus), key="wide")
+                self._submit(caller, wide, self.checkers.wide_submitted)
+            if self.checkers.queued() < 2 * sum(cpus):
+                self._submit(caller, JobSpec(command=["sleep", str(self.rng.randint(2000, 5000))]))
+            self.checkers.not_overtaken(by=6 * sum(cpus))
+            self.world.later(150, self._act)

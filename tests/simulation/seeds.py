@@ -1,6 +1,12 @@
+"""DIBS_SEEDS=5000-9999 runs other seeds. The tests share them out, so a seed belongs to one test."""
+
 import os
 
 import pytest
 
-FIRST, _, LAST = os.environ.get("DIBS_SEEDS", "0-39").partition("-")
-seeds = pytest.mark.parametrize("seed", range(int(FIRST), int(LAST or FIRST) + 1))
+FIRST, _, LAST = os.environ.get("DIBS_SEEDS", "0-199").partition("-")
+
+
+def seeds(*last_digits):
+    chosen = [seed for seed in range(int(FIRST), int(LAST or FIRST) + 1) if seed % 10 in last_digits]
+    return pytest.mark.parametrize("seed", chosen)

@@ -1,33 +1,39 @@
-"""A failure names its seed. DIBS_SEEDS=5000-9999 runs others."""
-
 import pytest
 
+from dibs.core.placement import Placement
 from dibs.core.reports import Reports
+from dibs.core.worker import Worker
 from dibs.model.packets import Up
 from dibs.server.sessions import Sessions
+from dibs.server.site import Site
 from dibs.store.store import Store
-from tests.simulation.scenario import FAULTS, OUTAGES, Scenario
+from tests.simulation.scenario import FAULTS, OUTAGES, Scenario, Stream
 from tests.simulation.seeds import seeds
 
 
-@seeds
+@seeds(0, 1, 2, 3)
 def test_the_promises_hold_through_every_fault_and_everything_drains(seed):
     assert Scenario(seed, FAULTS).run().broken == []
 
 
-@seeds
+@seeds(4, 5)
 def test_outages_of_the_server_the_link_or_the_store_cost_no_attempt(seed):
     checkers = Scenario(seed, OUTAGES if seed % 3 else ("restart_worker",)).run()
     checkers.nothing_was_lost()
     assert checkers.broken == []
 
 
-@seeds
+@seeds(6)
 def test_bookings_open_on_time_and_a_silent_worker_is_never_shown_as_free(seed):
-    checkers = Scenario(seed, () if seed % 2 else ("partition",)).run()
-    if seed % 2:
+    checkers = Scenario(seed, () if seed % 20 < 10 else ("partition",)).run()
+    if seed % 20 < 10:
         checkers.bookings_opened_on_time()
     assert checkers.broken == []
+
+
+@seeds(7)
+def test_a_wide_job_is_not_overtaken_for_ever_whatever_fails(seed):
+    assert Stream(seed, OUTAGES).run().broken == []
 
 
 def test_a_seed_reproduces_its_run():
@@ -52,6 +58,32 @@ def believe_any_hello(monkeypatch):
     monkeypatch.setattr(Sessions, "receive", credulous)
 
 
+def accept_any_attempt(monkeypatch):
+    held = Worker.held
+
+    def lax(worker, key):
+        return held(worker, key) or next(
+            (run for run in worker.attempts() if run.attempt.key[:2] == key[:2]), None
+        )
+
+    monkeypatch.setattr(Worker, "held", lax)
+
+
+def send_before_the_commit(monkeypatch):
+    write = Site._write
+
+    def hasty(site):
+        write(site)
+        site._deliver()
+        site._orders = {}
+
+    monkeypatch.setattr(Site, "_write", hasty)
+
+
+def earmark_nothing(monkeypatch):
+    monkeypatch.setattr(Placement, "_earmark", lambda *arguments: [])
+
+
 def forget_strays(monkeypatch):
     reported = Reports.reported
 
@@ -67,6 +99,8 @@ def forget_strays(monkeypatch):
     [
         (ignore_the_epoch, ("replace_server",)),
         (believe_any_hello, ("garble_link", "crash_server")),
+        (accept_any_attempt, ("partition",)),
+        (send_before_the_commit, ("fail_commits",)),
         (forget_strays, ("partition",)),
     ],
 )
@@ -74,3 +108,8 @@ def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, 
     break_a_fence(monkeypatch)
     assert any(Scenario(seed, faults).run().broken for seed in range(30))
     caplog.clear()
+
+
+def test_the_checkers_notice_starvation(monkeypatch):
+    earmark_nothing(monkeypatch)
+    assert any(Stream(seed, ()).run().broken for seed in range(10))

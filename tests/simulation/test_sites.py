@@ -1,12 +1,18 @@
 import pytest
 
+from dibs.core.events import EndClaims
+from dibs.model import limits
+from dibs.model.joints import Joint, Part
+from dibs.model.peering import Wish
+from dibs.model.resources import ONE_CPU
 from dibs.server.peers.coordinating import Coordinator
 from dibs.server.peers.lending import Lender
 from tests.simulation.federation import Federation
 from tests.simulation.seeds import seeds
+from tests.simulation.world import START
 
 
-@seeds
+@seeds(8, 9)
 def test_sites_converge_on_all_booked_or_none_through_every_fault(seed):
     assert Federation(seed).run().broken == []
 
@@ -49,3 +55,20 @@ def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, 
     break_a_fence(monkeypatch)
     assert any(Federation(seed, (fault,)).run().broken for seed in range(60))
     caplog.clear()
+
+
+def test_a_peer_with_too_many_bookings_is_told_so_and_can_still_cancel(monkeypatch):
+    monkeypatch.setattr(limits, "LOANS", 1)
+    federation = Federation(0, ())
+    a, b = federation.members["a"], federation.members["b"]
+    for name in "zy":
+        joint = Joint(
+            name, "ada", [Part(f"{name}.0", "b", "b", Wish(ONE_CPU, START + 10**7, START + 10**8))], 0
+        )
+        federation.world.run(4000)
+        a.post(lambda joint=joint: a.coordinator.begin(joint))
+    federation.world.run(4000)
+    assert "1 bookings here" in a.site.store.ledger.joint("y").failure
+    a.post(lambda: a.site.apply(EndClaims(list(a.claims()))))
+    federation.world.run(4000)
+    assert not b.claims()
