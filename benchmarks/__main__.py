@@ -4,13 +4,28 @@ import os
 import platform
 import sys
 
-from benchmarks import bookings, core, files, fleet, functions, live, peers, replays, workflows
+from benchmarks import (
+    bookings,
+    core,
+    files,
+    fleet,
+    functions,
+    live,
+    million,
+    peers,
+    replays,
+    rivals,
+    workflows,
+)
 
 BENCHMARKS = {
-    "throughput": live.throughput,
+    "throughput": rivals.throughput,
+    "rivals": rivals.rivals,
     "array": live.million_task_array,
     "start-up": live.start_up,
     "functions": functions.no_op_calls,
+    "million": million.million_jobs,
+    "idle": million.idle,
     "fleet": fleet.protocol_level_workers,
     "overlap": files.overlap,
     "large-input": files.large_input,

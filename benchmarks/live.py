@@ -14,7 +14,6 @@ import psutil
 from dibs import Client
 
 DIBS = str(Path(sys.executable).with_name("dibs"))
-TASKS = 5000
 
 
 def timed(action):
@@ -43,23 +42,6 @@ def site():
 def fsync_ms():
     with tempfile.TemporaryFile(dir=".", buffering=0) as file:
         return 1000 * median(timed(lambda: (file.write(b"x" * 4096), os.fsync(file))) for _ in range(200))
-
-
-def throughput():
-    def xargs():
-        return timed(lambda: run("xargs", "-P2", "-I{}", "/bin/true", input="x\n" * TASKS))
-
-    def dibs():
-        run(DIBS, "wait", run(DIBS, "submit", "--array", f"1-{TASKS}", "/bin/true").strip())
-
-    rounds = []
-    for _ in range(5):
-        with site():
-            before, seconds, after = xargs(), timed(dibs), xargs()
-        rounds.append(((before + after) / 2 / seconds, seconds))
-    ratio, seconds = sorted(rounds)[2]
-    print(f"  {TASKS:,} x /bin/true on two slots: {TASKS / seconds:,.0f} tasks/s, {ratio:.2f} x xargs -P2")
-    print(f"  five rounds: {min(rounds)[0]:.2f} to {max(rounds)[0]:.2f}; fsync takes {fsync_ms():.2f} ms")
 
 
 def million_task_array():

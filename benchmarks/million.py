@@ -1,0 +1,80 @@
+"""Measures a real site that has a million separate jobs: first queued, and then as history."""
+
+import os
+import signal
+import time
+from statistics import median
+
+import psutil
+
+from benchmarks.live import DIBS, run, site, timed
+from dibs.client.calls import Call
+from dibs.client.connection import Connection
+from dibs.model.home import Home
+
+JOBS, AT_A_TIME = 1_000_000, 5000
+ENVIRONMENT = {f"VARIABLE_{number}": "x" * 88 for number in range(40)}
+
+
+def _server():
+    return psutil.Process(int(run(DIBS, "server", "status").split()[1]))
+
+
+def _latencies(client):
+    """Of a submit, of listing, and from a submit until the job has ended, in milliseconds."""
+    rounds = []
+    for _ in range(200):
+        began = time.perf_counter()
+        job = client.submit(["true"])
+        submitted = time.perf_counter() - began
+        job.wait()
+        rounds.append((submitted, time.perf_counter() - began, timed(client.jobs)))
+        time.sleep(0.005)
+    return [1000 * median(column) for column in zip(*rounds, strict=True)]
+
+
+def million_jobs():
+    with site() as client:
+        empty, connection = _latencies(client), Connection(Home())
+        blocker = client.submit(["sleep", "1d"], cpu=2)
+
+        def fill():
+            for first in range(0, JOBS, AT_A_TIME):
+                steps = {
+                    f"s{n}": {"command": ["echo", f"sample-{n}"]} for n in range(first, first + AT_A_TIME)
+                }
+                connection.call(Call("POST", "/workflows", body={"steps": steps, "environment": ENVIRONMENT}))
+
+        print(f"  {JOBS:,} jobs submitted in {timed(fill):.0f} s", flush=True)
+        print(f"  the server has {(server := _server()).memory_info().rss / 1e6:.0f} MB")
+        os.kill(server.pid, signal.SIGKILL)
+        seconds = timed(lambda: (run(DIBS, "server", "start", "--cpu", "2"), run(DIBS, "show", str(JOBS))))
+        assert connection.call(Call("GET", "/server"))["queued"] == JOBS
+        print(
+            f"  serving again {seconds:.1f} s after kill -9, with {_server().memory_info().rss / 1e6:.0f} MB",
+            flush=True,
+        )
+
+        ids = range(int(blocker.id) + 1, int(blocker.id) + 1 + JOBS)
+        for first in range(0, JOBS, 50_000):
+            connection.call(
+                Call("POST", "/jobs/cancel", body={"ids": list(map(str, ids[first : first + 50_000]))})
+            )
+        blocker.cancel().wait()
+        names = ("a submit", "submit to finish", "ls")
+        for name, before, after in zip(names, empty, _latencies(client), strict=True):
+            print(f"  {name}: {before:.1f} ms when empty, {after:.1f} ms after, {after / before:.2f} x")
+
+
+def idle():
+    with site():
+        time.sleep(2)
+        home = os.environ["DIBS_HOME"]
+        processes = [one for one in psutil.process_iter(["cmdline"]) if home in (one.info["cmdline"] or ())]
+
+        def cpu_s():
+            return sum(sum(one.cpu_times()[:2]) for one in processes)
+
+        before = cpu_s()
+        time.sleep(30)
+        print(f"  server, worker and keepers use {100 * (cpu_s() - before) / 30:.2f}% of a core")
