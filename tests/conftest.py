@@ -16,7 +16,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def own_folder(tmp_path, monkeypatch):
     """No test can reach a real site, or see the machine's GPUs."""
-    for name in [name for name in os.environ if name.startswith("DIBS_") and name != "DIBS_TRACES"]:
+    for name in [
+        name for name in os.environ if name.startswith(("DIBS_", "OTEL_")) and name != "DIBS_TRACES"
+    ]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DIBS_HOME", str(tmp_path / "home"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -30,6 +30,8 @@ def rightful(path):
     last = path.rpartition("/")[2]
     if path.startswith("/v1/files"):
         return {"user", "admin", "worker", "peer"}
+    if last == "vitals":
+        return {"user", "admin", "worker"}
     if last in ("whoami", "fleet"):
         return {"worker", "peer"} | ({"user", "admin"} if last == "whoami" else set())
     return {"admin"} if last in ADMINS_ONLY else {"worker"} if last in WORKERS_ONLY else {"user", "admin"}

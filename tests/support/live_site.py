@@ -136,5 +136,5 @@ class LiveSite:
                 pids += [child.pid for child in psutil.Process(pid).children(recursive=True)]
         kill(*pids)
         kill(*self.everything())
-        for log in self.home.glob("**/*.log"):
+        for log in self.home.glob("**/*.log*"):
             assert "Traceback" not in log.read_text(), log.read_text()

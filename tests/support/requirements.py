@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from glob import glob
 
 import pytest
@@ -16,7 +17,13 @@ def lacking(message):
 
 def program(name):
     """The path of a program that `tests/install-programs` installs."""
-    folders = [os.environ["PATH"], "/usr/sbin", "/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"))[-1:]]
+    folders = [
+        os.environ["PATH"],
+        os.path.dirname(sys.executable),
+        "/usr/sbin",
+        "/sbin",
+        *sorted(glob("/usr/lib/postgresql/*/bin"))[-1:],
+    ]
     found = shutil.which(name, path=":".join(folders))
     return found or lacking(f"{name} is missing; install it with: sudo tests/install-programs")
 

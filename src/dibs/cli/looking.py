@@ -150,6 +150,8 @@ def show(job_id: str, as_json: bool) -> None:
             ("cron", job["cron"] and f"{job['cron']} ({job['timezone']})"),
             *((kind.replace("_", " "), " ".join(job[kind])) for kind in ("after", "after_any", "after_each")),
             *((name, phrases.local_time(job[f"{name}_at"])) for name in ("submitted", "started", "ended")),
+            ("webhook", job["webhook"] and _webhook(job["webhook"])),
+            ("trace", job["trace_id"]),
         ]
     )
     if job["array"]:
@@ -158,6 +160,12 @@ def show(job_id: str, as_json: bool) -> None:
         output.say("")
         header = ("ATTEMPT", "WORKER", "GRANTED", "TIME", "CPU", "PEAK", "RESULT")
         output.table(header, map(_attempt_row, job["attempts"][-_ATTEMPTS_SHOWN:]))
+
+
+def _webhook(call: Json) -> str:
+    tries = call["tries"] > 1 and f"tried {call['tries']} times"
+    again = call["tries"] and call["next_try_at"] and f"next try {phrases.local_time(call['next_try_at'])}"
+    return "; ".join(filter(None, (f"{call['host']}, {call['state']}", call["detail"], tries, again)))
 
 
 def _attempt_row(attempt: Json) -> tuple[object, ...]:

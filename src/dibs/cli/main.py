@@ -28,6 +28,7 @@ _SECTIONS = {
         "peer": "peers",
         **dict.fromkeys(("token", "login", "logout"), "tokens"),
         **dict.fromkeys(("quota", "usage", "prune", "backup"), "site"),
+        "doctor": "doctor",
         "simulate": "simulating",
         "completion": "completion",
     },

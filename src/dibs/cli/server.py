@@ -68,6 +68,10 @@ _start_options = together(
     click.option(
         "--release-unused-after", metavar="D", help="Release a booking that has been idle for this long."
     ),
+    click.option(
+        "--webhook-hosts", metavar="HOST,HOST", help="The hosts that webhooks may call.  [default: none]"
+    ),
+    click.option("--otlp-endpoint", metavar="URL", help="Send traces to this OpenTelemetry collector."),
 )
 
 

@@ -82,6 +82,7 @@ _job_options = together(
     click.option("--timezone", metavar="ZONE", help="The zone of --cron.  [default: this machine's]"),
     click.option("--name", metavar="TEXT", help="What to call it.  [default: the program]"),
     click.option("--key", metavar="TEXT", help="Submitting again with this key gives the first job's id."),
+    click.option("--webhook", metavar="URL", help="Post to this when it ends. The site must allow the host."),
     click.option("--env", metavar="K=V", multiple=True, help="Set a variable. Repeatable."),
     click.option("--clean-env", is_flag=True, help="Do not pass this shell's environment on."),
     click.option("--cwd", metavar="DIR", type=_FILE, help="The folder to run in.  [default: this one]"),

@@ -51,6 +51,7 @@ class LeaseOptions(NeedsOptions, total=False):
 class JobOptions(NeedsOptions, total=False):
     name: str | None
     key: str | None
+    webhook: str | None
     shell: bool
     cwd: Path | None
     stdin: Path | None

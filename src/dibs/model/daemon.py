@@ -56,7 +56,10 @@ def start(command: list[str], log_path: str, variables: Mapping[str, str] | None
 
 def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
     """The main function of such a process."""
+    import faulthandler
     import logging
+
+    from dibs.model import logs
 
     home, mode = Home(sys.argv[1]), sys.argv[2]
     os.umask(0o077)
@@ -64,8 +67,8 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
         os._exit(0)  # Whoever started this reaps it at once, and is left with no child.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns at each close of a stream over TLS.
-    logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {what} %(levelname)s %(message)s")
+    faulthandler.enable()
+    logs.set_up(what, home)
 
     def reply(fields: Mapping[str, object]) -> None:
         if not answer.closed:

@@ -89,9 +89,13 @@ class Forget(Message):
     leases: list[int] = field(default_factory=list)
 
 
+class Probe(Message):
+    """Asks for the worker's clock and version."""
+
+
 class Question(Message):
     id: int
-    about: ReadLog | ListKept | Forget
+    about: ReadLog | ListKept | Forget | Probe
 
 
 class Answer(Message):
@@ -101,6 +105,8 @@ class Answer(Message):
     """Of the whole log."""
     jobs: list[int] = field(default_factory=list)
     leases: list[int] = field(default_factory=list)
+    now: int = 0
+    version: str = ""
 
 
 class Grew(Message):

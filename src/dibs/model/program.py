@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.model import template, trees
 from dibs.model.indices import Ranges
 from dibs.model.messages import Files
+from dibs.model.traces import Trace
 
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
 """Variables that mean something else on another machine."""
@@ -46,7 +47,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     files: Files | None = None
     """With its placeholders unfilled."""
     variables: dict[str, str] = field(default_factory=dict)
-    """Of a peer's job: its ids and item at that site, which win over this one's."""
+    """The submitter's trace. Of a peer's job: its ids and item at that site, which win over this one's."""
+    trace: Trace | None = None
     passed_from: Sequence[tuple[int, bool]] = ()
     """The jobs whose outputs it is given, each with whether that goes task by task."""
     calls: bool = False

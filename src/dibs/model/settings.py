@@ -95,6 +95,8 @@ class Settings(Struct, frozen=True):
     file_store_bytes: int = 100 * 2**30
     share_cache: bool = False
     recipes: dict[str, Recipe] = field(default_factory=dict)
+    webhook_hosts: tuple[str, ...] = ()
+    otlp_endpoint: str | None = None
 
 
 class _WrittenKind(Needs, kw_only=True):
@@ -146,6 +148,8 @@ class _Written(_WrittenSetup, kw_only=True):
     default_mem: Quantity | None = None
     max_lease_age: Quantity = "12h"
     release_unused_after: Quantity | None = None
+    webhook_hosts: str | list[str] | None = None
+    otlp_endpoint: str | None = None
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
@@ -183,6 +187,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         raise InvalidError("file_store: it must be an absolute path, or s3://BUCKET/PREFIX")
     with at("file_store_size"):
         file_store_bytes = parse_size(written.file_store_size)
+    if written.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", written.otlp_endpoint):
+        raise InvalidError("otlp_endpoint: it must be an http or https URL", "write http://HOST:4318")
     kinds, caps = _kinds(written.kinds)
     policy = replace(policy, kind_caps=caps, selector=written.selector)
     return Settings(
@@ -205,7 +211,16 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         store=written.store,
         worker_timeout_ms=_timeout("worker_timeout", written.worker_timeout),
         client_timeout_ms=_timeout("client_timeout", written.client_timeout),
+        webhook_hosts=_webhook_hosts(written.webhook_hosts) if written.webhook_hosts else (),
+        otlp_endpoint=written.otlp_endpoint,
     )
+
+
+def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
+    from dibs.model import webhooks
+
+    with at("webhook_hosts"):
+        return webhooks.parse_hosts(given)
 
 
 def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:

@@ -28,6 +28,8 @@ class JobSpec(Needs, kw_only=True):
     clean_env: bool = False
     umask: int = 0o022
     key: str | None = None
+    webhook: str | None = None
+    """A URL to which the server posts whenever the job ends."""
 
     time: Quantity | None = None
     grace: Quantity | None = None

@@ -21,6 +21,7 @@ from dibs.server import (
     gate,
     job_routes,
     lease_routes,
+    monitoring_routes,
     peer_routes,
     site_routes,
     token_routes,
@@ -91,6 +92,7 @@ def create(node: Node) -> gate.Gate:
         file_routes,
         peer_routes,
         call_routes,
+        monitoring_routes,
     )
     app = Litestar(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from dibs.model.endings import DeliveryState
 from dibs.model.resources import Needs
 from dibs.model.spec import TerminalSize
 from dibs.model.states import Reason, State
@@ -81,6 +82,16 @@ class FailureGroup(Struct):
     """Of the first."""
 
 
+class WebhookView(Struct):
+    """The call for the job's last ending. Its URL is never given back."""
+
+    host: str
+    state: DeliveryState
+    tries: int
+    detail: str | None
+    next_try_at: str | None
+
+
 class JobView(Struct, kw_only=True):
     """A job, or one task of an array. It never holds the environment, and only for its owner the command."""
 
@@ -137,6 +148,9 @@ class JobView(Struct, kw_only=True):
     """The last hundred. A listing has the last one alone."""
     failures: list[FailureGroup]
     """Not filled in a listing."""
+    webhook: WebhookView | None
+    """Null in a listing, and for other users."""
+    trace_id: str | None
 
 
 class JobPage(Struct):

@@ -7,10 +7,12 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
 
+from dibs.model import logs
 from dibs.model.access import Role
 from dibs.model.errors import InvalidError
 from dibs.model.home import Home, open_private, read_saved, save
@@ -49,6 +51,7 @@ class Broker:
         self._node = node
         self._addresses = [listen, cluster]
         self._secret = secret
+        self._log = os.path.join(node.home.path, "nats.log")
         self._stale = asyncio.Event()
         self._written = b""
         self._process: psutil.Process | None = None
@@ -99,7 +102,8 @@ class Broker:
         """Runs until cancelled."""
         reloading = asyncio.create_task(self._keep_current())
         try:
-            await supervisor.supervise("nats-server", self._start)
+            # Its own rotation keeps every old file.
+            await supervisor.supervise("nats-server", self._start, partial(logs.rotate, self._log))
         finally:
             reloading.cancel()
 
@@ -113,7 +117,7 @@ class Broker:
                 await supervisor.end(old[0])
             self._written = b""
             self._write()
-            with open(os.path.join(home.path, "nats.log"), "ab", opener=open_private) as log:
+            with open(self._log, "ab", opener=open_private) as log:
                 argv = [program(), "-c", home.nats_config]
                 process = psutil.Popen(
                     argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, cwd="/", start_new_session=True

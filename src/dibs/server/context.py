@@ -50,6 +50,7 @@ class Node:
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
     term: Term | None = None
+    tracing_trouble: str | None = None
 
     @property
     def leading(self) -> Term | None:

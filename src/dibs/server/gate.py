@@ -26,11 +26,11 @@ _REFUSED = NotAllowedError("this token is not valid here", "it may have expired 
 _NO_TOKEN = NotAllowedError("this needs a token", "send it as Authorization: Bearer TOKEN")
 
 
-def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any]) -> Router:
+def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any], path: str = "/v1") -> Router:
     """Only these roles may use them, and the OpenAPI document says so."""
     names = [role.value for role in roles]
     return Router(
-        "/v1", tags=[tag], route_handlers=list(handlers), opt={"roles": names}, security=[{SCHEME: names}]
+        path, tags=[tag], route_handlers=list(handlers), opt={"roles": names}, security=[{SCHEME: names}]
     )
 
 

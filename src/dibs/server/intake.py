@@ -9,7 +9,7 @@ from hashlib import sha256
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from dibs.model import clock, indices, labels, limits, template
+from dibs.model import clock, indices, labels, limits, template, traces
 from dibs.model.errors import InvalidError, at, nearest
 from dibs.model.program import LOCALISED, Item, Program
 from dibs.model.records import Terms
@@ -27,6 +27,7 @@ _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
 _NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*)")
 """A secret, and what was granted to the job from inside which this one is submitted."""
+_OF_TRACE = (traces.PARENT, traces.STATE)
 
 
 class Draft(Struct):
@@ -62,9 +63,28 @@ def draft(
     name = spec.name or step or _default_name(spec)
     size = len(indices.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = environment_of(spec, spec.environment or inherited)
+    program = _in_trace(program, spec, spec.environment or inherited, settings)
+    if spec.webhook is not None:
+        from dibs.model import webhooks
+
+        with at("webhook"):
+            webhooks.check(spec.webhook, settings.webhook_hosts)
     if program.literal and spec.after_each:
         raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
     return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
+
+
+def _in_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:
+    """The variables of a trace differ at every submit, so they are kept out of the environment."""
+    if settings.otlp_endpoint:
+        from dibs.server import tracing
+
+        given = {**inherited, **spec.env}
+        program = replace(program, trace=tracing.begin(given.get(traces.PARENT, "")))
+    passed = _passed(spec, inherited)
+    variables = {name: passed[name] for name in _OF_TRACE if name in passed}
+    _check_text("the environment", list(variables.values()))
+    return replace(program, variables=variables) if variables else program
 
 
 def _default_name(spec: JobSpec) -> str:
@@ -297,11 +317,15 @@ def notes(spec: JobSpec) -> list[str]:
     ]
 
 
+def _passed(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    return ({} if spec.clean_env or spec.cache or spec.image else dict(inherited)) | spec.env
+
+
 def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
             raise InvalidError(f"env: {brief(name)} cannot name a variable")
-    variables = ({} if spec.clean_env or spec.cache or spec.image else dict(inherited)) | spec.env
+    variables = {name: value for name, value in _passed(spec, inherited).items() if name not in _OF_TRACE}
     kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
     _check_text("the environment", [*kept, *kept.values()])
     return json.encode(kept, order="sorted")

@@ -6,6 +6,7 @@ from itertools import islice
 from dibs.core.events import Target
 from dibs.core.explain import explain
 from dibs.model import clock
+from dibs.model.endings import Delivery, DeliveryState
 from dibs.model.errors import NotFoundError
 from dibs.model.messages import Files
 from dibs.model.records import Attempt, Outcome, Span, Terms, shown
@@ -21,6 +22,7 @@ from dibs.server.bodies import (
     JobView,
     PastTask,
     Progress,
+    WebhookView,
     WhyView,
 )
 from dibs.server.site import Caller, Site
@@ -182,8 +184,19 @@ class JobViews:
             after_each=ids[After.EACH],
             attempts=[self._attempt(attempt) for attempt in attempts],
             failures=self._failures(job.id) if full and whole and job.failed else [],
+            webhook=self._webhook(entry) if full and whole else None,
+            trace_id=program.trace.id if program.trace and program.trace.sampled else None,
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
+
+    def _webhook(self, entry: Entry) -> WebhookView | None:
+        outbox, job = self._store.outbox, entry.job
+        if (url := outbox.webhooks([job.id]).get(job.id)) is None:
+            return None
+        from dibs.model.webhooks import host_of
+
+        call = (outbox.delivery(job.id) if job.ended_at else None) or Delivery(DeliveryState.WAITING)
+        return WebhookView(host_of(url), call.state, call.tries, call.detail, moment(call.due_at))
 
     def _yield_at(self, target: Target) -> int | None:
         core = self._site.core
@@ -300,6 +313,7 @@ def _redacted(view: JobView) -> JobView:
     """Others see what a job takes, and not what it does. A detail may quote its command or its files."""
     view.command, view.cwd, view.item, view.detail = [], "", None, None
     view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
+    view.webhook = view.trace_id = None
     for attempt in view.attempts:
         attempt.detail = attempt.folder = None
     for failure in view.failures:

@@ -3,6 +3,7 @@
 import re
 
 from dibs.core.events import Dispatch
+from dibs.model import traces
 from dibs.model.home import FLEET_VARIABLE
 from dibs.model.messages import Call, Files, Start
 from dibs.model.program import LOCALISED
@@ -59,13 +60,16 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     if devices:
         # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    variables |= program.variables
+    if trace := program.trace:
+        variables[traces.PARENT] = trace.traceparent(trace.of_attempt(attempt.position, attempt.number))
     return Start(
         key=attempt.key,
         grant=attempt.grant,
         argv=[*program.launcher, *program.argv(values)],
         cwd=program.path(program.cwd, values),
         environment=programs.environment(stored.environment),
-        variables=variables | program.variables,
+        variables=variables,
         umask=program.umask,
         grace_ms=terms.grace_ms,
         limit_ms=terms.limit_ms,

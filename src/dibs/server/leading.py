@@ -66,6 +66,10 @@ class Leader:
             node.keyring.replace(store.roster.tokens())
             site = Site(store, node.settings, timers := _Timers(), on_fatal)
             site.name, site.built_in, site.sessions.servers = node.name, node.worker, node.servers
+            if node.settings.webhook_hosts or node.settings.otlp_endpoint or store.outbox.has_webhooks():
+                from dibs.server.announcing import Announcer
+
+                stack.callback(Announcer(node, site).close)
             links = Links(site, node.keyring)
             selector = Selector(site, name) if (name := node.settings.policy.selector) else None
             copies, stored = Copies(node.home, site, links), FileStore(site, self._blobs)

@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING
 from dibs.link.channel import Channel
 from dibs.model import clock
 from dibs.model.access import Server
-from dibs.model.packets import Answer, Forget, FromServer, FromWorker, Grew, Lead, ListKept, Question, ReadLog
+from dibs.model.packets import (
+    Answer,
+    Forget,
+    FromServer,
+    FromWorker,
+    Grew,
+    Lead,
+    ListKept,
+    Probe,
+    Question,
+    ReadLog,
+)
 from dibs.model.records import AttemptKey, is_annex
 from dibs.server.keyring import Keyring
 from dibs.server.site import Site
@@ -113,7 +124,7 @@ class Links:
         elif (future := self._asked.get((worker, packet.id))) and not future.done():
             future.set_result(packet)
 
-    async def ask(self, worker: str, about: ReadLog | ListKept | Forget) -> Answer | None:
+    async def ask(self, worker: str, about: ReadLog | ListKept | Forget | Probe) -> Answer | None:
         """None if the worker is away, or does not answer in time."""
         if is_annex(worker) and isinstance(about, ReadLog) and self.ask_annex:
             return await self.ask_annex(about)

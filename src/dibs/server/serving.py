@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import os
 import signal
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack, closing, suppress
@@ -17,6 +18,7 @@ from dibs.model.access import Server, Token
 from dibs.model.errors import DibsError, InvalidError, StoreError
 from dibs.model.home import Home
 from dibs.model.settings import Settings
+from dibs.model.traces import ENDPOINT_VARIABLES
 from dibs.server import app, broker, founding, supervisor
 from dibs.server.broker import Broker
 from dibs.server.context import Node
@@ -32,7 +34,11 @@ _START_S = 30
 
 class Serving:
     def __init__(self, home: Home, settings: Settings) -> None:
-        self._node = Node(home, settings)
+        self._node = node = Node(home, settings)
+        if settings.otlp_endpoint or any(map(os.environ.get, ENDPOINT_VARIABLES)):
+            from dibs.server import tracing
+
+            node.settings, node.tracing_trouble = tracing.configured(settings)
         self._stack = AsyncExitStack()
         self._broker: Broker | None = None
 

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
@@ -21,6 +22,7 @@ from dibs.model.records import Changes
 from dibs.model.settings import Settings
 from dibs.server.launching import launch
 from dibs.server.sessions import Outgoing, Sessions, WorkerEvent
+from dibs.server.tally import Tally
 from dibs.server.watching import TIMELINE, Watchers
 from dibs.store.store import DeposedError, Store
 
@@ -66,6 +68,9 @@ class Site:
         self.on_heard: Callable[[WorkerEvent], None] = lambda event: None
         """Called once the event is in the record."""
         self.after_commit: list[Callable[[], None]] = []
+        self.on_write: list[Callable[[Changes], None]] = []
+        """Called inside the transaction, so that what they write is committed with the changes."""
+        self.tally = Tally(self.now)
         self.link_heard_at: int | None = None
         """When NATS last proved that it carries packets. None on a site that has no fleet."""
         self.name = ""
@@ -91,6 +96,7 @@ class Site:
     def _begin_batch(self) -> None:
         self._orders: dict[str, list[Order | Ack | Disown]] = {}
         self._unwritten: Changes | None = None
+        self._written = Changes()
         self.touched: set[int] = set()
         """The ids of the jobs and claims that this commit changed."""
         self._heard: list[WorkerEvent] = []
@@ -170,12 +176,18 @@ class Site:
             self._orders.setdefault(name, []).append(Ack(results))
         if worker and isinstance(event, Joined | Reported):
             self.store.calls.keep([one for one in event.report.results if one.reply and worker.held(one.key)])
-        self._note(self.core.apply(event, self.now))
+        self._note(self.decide(event))
         self._heard.append(event)
 
     def apply(self, event: Event) -> None:
         """For use inside a step."""
-        self.record(self.core.apply(event, self.now))
+        self.record(self.decide(event))
+
+    def decide(self, event: Event) -> Effects:
+        began = perf_counter()
+        effects = self.core.apply(event, self.now)
+        self.tally.decisions.observe(perf_counter() - began)
+        return effects
 
     def record(self, effects: Effects) -> None:
         self._note(effects)
@@ -195,6 +207,9 @@ class Site:
         if changes := self._unwritten:
             self._unwritten = None
             self.store.write(changes)
+            self._written.absorb(changes)
+            for callback in self.on_write:
+                callback(changes)
             self.touched.update(changes.jobs, changes.claims)
             self.noticed.update(user for user, _ in changes.notices)
             if changes.claims or changes.attempts or changes.machines:
@@ -210,7 +225,7 @@ class Site:
         self._notice_outage()
         self.now = max(self.now, self._timers.now())
         began, pause = self._timers.steady(), Tick(self._deaf_ms, self._outage)
-        self._deaf_ms, self._outage = 0, False
+        self._deaf_ms, self._outage, began_s = 0, False, perf_counter()
         try:
             with self.store.transaction():
                 if pause.outage or pause.deaf_ms > _STALL_MS:
@@ -218,9 +233,11 @@ class Site:
                 answers = [_attempt(step) for step, _ in steps]
                 self._write()
             self._deaf_ms = self._timers.steady() - began
+            self.tally.committed(self._written, perf_counter() - began_s)
             self._deliver()
         except Exception as error:
             log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
+            self.tally.failed_commits += 1
             answers = [_failure(error)] * len(steps)
             self._recover(error)
         else:

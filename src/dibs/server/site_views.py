@@ -17,7 +17,7 @@ def workers(core: Scheduler, sessions: Sessions) -> list[WorkerView]:
     return [worker_view(worker, sessions) for worker in core.fleet.workers.values()]
 
 
-def _state(worker: Worker) -> str:
+def worker_state(worker: Worker) -> str:
     if not worker.online:
         return "lost" if worker.lost else "offline"
     if worker.machine.drained:
@@ -34,7 +34,7 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     return WorkerView(
         name=worker.name,
         pid=session.pid if session else None,
-        state=_state(worker),
+        state=worker_state(worker),
         status="; ".join(filter(None, (worker.fault if worker.online else None, outside))) or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),

@@ -93,7 +93,7 @@ class Submission:
         if digests and len(store.catalogue.sizes(digests, self._user)) < len(digests):
             raise InvalidError("some of its files are not in the file store", "submit it again")
         if self._new:
-            effects = site.core.apply(self.event, site.now)
+            effects = site.decide(self.event)
             for step, job in self._new.items():
                 draft = self._drafts[step]
                 store.add_job(job.id, self._user, draft.name, site.now, job.after)
@@ -102,6 +102,8 @@ class Submission:
                     store.catalogue.add_trees(
                         job.id, filter(None, (draft.spec.input_tree, draft.spec.snapshot_tree))
                     )
+                if draft.spec.webhook is not None:
+                    store.outbox.add_webhook(job.id, draft.spec.webhook)
                 if draft.spec.key is not None:
                     store.add_key(job.id, self._user, draft.spec.key, draft.digest())
             site.record(effects)

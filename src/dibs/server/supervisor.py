@@ -39,8 +39,10 @@ async def end(process: psutil.Process) -> None:
             await asyncio.sleep(0.005)
 
 
-async def supervise(what: str, start: Callable[[], Awaitable[psutil.Process]]) -> None:
-    """Runs until cancelled, and then ends the process."""
+async def supervise(
+    what: str, start: Callable[[], Awaitable[psutil.Process]], tend: Callable[[], None] = lambda: None
+) -> None:
+    """Runs until cancelled, and then ends the process. It calls `tend` whenever it looks at that."""
     loop, pause_s = asyncio.get_running_loop(), _FIRST_PAUSE_S
     while True:
         began = loop.time()
@@ -51,6 +53,7 @@ async def supervise(what: str, start: Callable[[], Awaitable[psutil.Process]]) -
         else:
             try:
                 while alive(process):
+                    tend()
                     await asyncio.sleep(_LOOK_S)
             finally:
                 await end(process)

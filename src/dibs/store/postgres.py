@@ -43,7 +43,7 @@ def _translated_script(script: str) -> str:
 
 
 class Postgres:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, migrate: bool = True) -> None:
         try:
             given = conninfo_to_dict(url)
         except psycopg.Error:  # Its message may quote the password.
@@ -55,18 +55,18 @@ class Postgres:
             options: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
             self._connection = psycopg.connect(autocommit=True, **options)
             try:
-                self._prepare()
+                self._prepare(migrate)
             except BaseException:
                 self.close()
                 raise
 
-    def _prepare(self) -> None:
+    def _prepare(self, migrate: bool) -> None:
         execute, scripts = self._connection.execute, database.migrations()
         self._connection.adapters.register_dumper(str, _TextDumper)
         execute("SET search_path = dibs")
         if self.execute("SHOW synchronous_commit").fetchone() == ("off",):
             execute("SET synchronous_commit = on")
-        if self._version(len(scripts)) == len(scripts):
+        if self._version(len(scripts)) == len(scripts) or not migrate:
             return
         with self._connection.transaction():
             execute("SELECT pg_advisory_xact_lock(%s)", (_MIGRATION_LOCK,))

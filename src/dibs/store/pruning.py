@@ -10,8 +10,7 @@ _ATTEMPTS_AT_A_TIME = 10_000
 _OF_JOBS = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
-    "batches",
-    "replies",
+    *("batches", "replies", "webhooks", "endings", "unexported"),
 )
 
 
@@ -28,6 +27,7 @@ class Pruning:
                 SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
                 WHERE upstream = old.id AND dependent.ended_at IS NULL
             ) AND NOT EXISTS (SELECT 1 FROM spans WHERE source_job = old.id AND job != old.id)
+            AND NOT EXISTS (SELECT 1 FROM endings WHERE job = old.id AND due_at IS NOT NULL)
             ORDER BY id LIMIT ?""",
             (after, ended_by, _JOBS_AT_A_TIME),
         ).fetchall()

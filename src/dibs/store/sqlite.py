@@ -75,12 +75,31 @@ def _connect(path: str) -> sqlite3.Connection:
     return connection
 
 
-def _connect_to_read(path: str) -> sqlite3.Connection:
-    return sqlite3.connect(f"file:{quote(os.fsencode(path))}?mode=ro", uri=True, isolation_level=None)
+def examine(path: str) -> None:
+    """Raises StoreError if a server could not use it, or it is damaged. Not even a side file is changed."""
+    _check_file_system(os.path.dirname(path))
+    options = (
+        "&readonly_shm=1" * os.path.exists(f"{path}-shm") if os.path.exists(f"{path}-wal") else "&immutable=1"
+    )
+    if os.path.exists(path):
+        with (
+            store_errors(f"cannot read the store {path}"),
+            closing(_connect_to_read(path, options)) as connection,
+        ):
+            _version(path, len(database.migrations()), options)
+            if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise StoreError(
+                    f"{path} is damaged: {verdict.splitlines()[-1]}", "put a backup in its place"
+                )
 
 
-def _version(path: str, newest: int) -> int:
-    with closing(_connect_to_read(path)) as connection:
+def _connect_to_read(path: str, options: str = "") -> sqlite3.Connection:
+    uri = f"file:{quote(os.fsencode(path))}?mode=ro{options}"
+    return sqlite3.connect(uri, uri=True, isolation_level=None)
+
+
+def _version(path: str, newest: int, options: str = "") -> int:
+    with closing(_connect_to_read(path, options)) as connection:
         (version,) = connection.execute("PRAGMA user_version").fetchone()
         (application,) = connection.execute("PRAGMA application_id").fetchone()
         (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()

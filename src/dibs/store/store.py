@@ -15,6 +15,7 @@ from dibs.store.calls import Calls
 from dibs.store.catalogue import Catalogue
 from dibs.store.database import Database, following, upsert
 from dibs.store.ledger import Ledger
+from dibs.store.outbox import Outbox
 from dibs.store.programs import Programs
 from dibs.store.pruning import Pruning
 from dibs.store.queries import Queries
@@ -55,6 +56,7 @@ class Store:
         self.probe = database.probe
         self.roster = Roster(database)
         self.ledger = Ledger(database)
+        self.outbox = Outbox(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
                 raise DeposedError("another server has taken this store over")

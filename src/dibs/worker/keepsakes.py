@@ -6,8 +6,10 @@ import shutil
 import stat
 from contextlib import ExitStack, suppress
 
+import dibs
+from dibs.model import clock
 from dibs.model.home import STREAMS, Home, log_path
-from dibs.model.packets import Answer, Forget, ListKept, Question, ReadLog
+from dibs.model.packets import Answer, Forget, ListKept, Probe, Question, ReadLog
 from dibs.model.records import AttemptKey
 from dibs.worker import accounts
 from dibs.worker.people import People
@@ -26,6 +28,8 @@ class Keepsakes:
         about = question.about
         if isinstance(about, ReadLog):
             return Answer(question.id, *self._read(about))
+        if isinstance(about, Probe):
+            return Answer(question.id, now=clock.now(), version=dibs.__version__)
         if isinstance(about, ListKept):
             return await asyncio.to_thread(self._list, question.id, about.after)
         await asyncio.to_thread(self._forget, about)

@@ -154,7 +154,7 @@ class Line:
         finally:
             del self._asked[request.id]
         reply = future.result()
-        self.skew_ms = reply.now - min(max(reply.now, began), clock.now())
+        self.skew_ms = clock.offset_ms(reply.now, began)
         if isinstance(told := reply.told, Refusal):
             error = errors.from_json({"code": told.code})
             raise type(error)(

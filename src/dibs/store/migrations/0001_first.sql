@@ -209,6 +209,30 @@ CREATE TABLE passed_lists (
     PRIMARY KEY (job, list)
 ) WITHOUT ROWID;
 
+CREATE TABLE webhooks (
+    job INTEGER PRIMARY KEY,
+    url TEXT NOT NULL
+);
+
+-- Each time that a job with a webhook or a trace has ended. A retry makes it end again.
+CREATE TABLE endings (
+    job INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    ending BLOB NOT NULL,  -- JSON
+    due_at INTEGER,        -- set while its webhook has yet to be called
+    delivery BLOB,         -- JSON
+    PRIMARY KEY (job, number)
+) WITHOUT ROWID;
+CREATE INDEX due_endings ON endings (due_at) WHERE due_at IS NOT NULL;
+
+-- The attempts that a collector of traces has yet to be sent. At the position -1, the number is an ending's.
+CREATE TABLE unexported (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    PRIMARY KEY (job, position, number)
+) WITHOUT ROWID;
+
 CREATE TABLE workers (
     name TEXT PRIMARY KEY,
     seniority INTEGER NOT NULL,

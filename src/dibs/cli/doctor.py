@@ -1,0 +1,36 @@
+"""`dibs doctor`."""
+
+import click
+
+from dibs.cli import output
+from dibs.cli.common import json_option
+from dibs.model.home import Home
+from dibs.model.text import plural
+
+
+@click.command()
+@json_option
+def doctor(as_json: bool) -> int:
+    """Check this machine and its site, and say how to fix what is wrong.
+
+    It looks at the settings, store, sockets, disk, clocks, NATS, GPUs and versions. It starts no server and
+    changes nothing. The status is 1 if there is a problem, and 0 if there are only warnings.
+
+    \b
+    Example:
+      dibs doctor
+    """
+    from dibs.cli.checks import examine
+
+    findings = examine(Home())
+    problems = sum(one.level == "problem" for one in findings)
+    if as_json:
+        output.as_json({"ok": not problems, "findings": [one._asdict() for one in findings]})
+        return int(bool(problems))
+    for one in findings:
+        output.say(f"{one.level:<8} {one.check:<9} {one.message}")
+        if one.remedy:
+            output.say(f"{'':<18} fix: {one.remedy}")
+    warnings = sum(one.level == "warning" for one in findings)
+    output.say(f"{plural(problems, 'problem')}, {plural(warnings, 'warning')}")
+    return int(bool(problems))
