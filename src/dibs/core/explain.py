@@ -1,46 +1,26 @@
 """Says why a task waits, in plain words."""
 
-from msgspec import Struct, field
-
 from dibs.core import forecast
-from dibs.core.earmarks import Earmark, cut, plan
 from dibs.core.misfits import misfit
+from dibs.core.obstacles import Obstacles
 from dibs.core.queue import Lane
-from dibs.core.room import exceeded, lacking, times, with_freed
+from dibs.core.room import exceeded, lacking, times
 from dibs.core.scheduler import Scheduler
-from dibs.core.timeline import Timeline, needed_ms, unbooked
-from dibs.core.worker import CLOSING, Run, Worker
+from dibs.core.why import Why, job_ids
+from dibs.core.worker import Worker
 from dibs.model.records import Claim, Job, Span, Terms
-from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
+from dibs.model.resources import describe
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text import listed, plural
 from dibs.model.times import NEVER
-from dibs.model.units import SECOND, WHOLE, format_duration, format_size
+from dibs.model.units import format_duration
 
 _WORKERS_SHOWN = 3
-_MOST_BLOCKERS = 100
 _WAITS_FOR = {
     After.SUCCESS: "It waits for {} to succeed.",
     After.ANY: "It waits for {} to end.",
     After.EACH: "Each task waits for its counterpart in {} to succeed.",
 }
-
-
-class Why(Struct):
-    short: str = ""
-    reasons: list[str] = field(default_factory=list)
-    blocked_by: list[int] = field(default_factory=list)
-    estimated_start: int | None = None
-    hints: list[str] = field(default_factory=list)
-
-    def add(
-        self, short: str, reason: str, blockers: list[int] | None = None, hint: str | None = None
-    ) -> None:
-        self.short = self.short or short
-        self.reasons.append(reason)
-        self.blocked_by = list(dict.fromkeys(self.blocked_by + (blockers or [])))[:_MOST_BLOCKERS]
-        if hint and hint not in self.hints:
-            self.hints.append(hint)
 
 
 def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: bool = False) -> Why:
@@ -101,7 +81,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
         )
         why.estimated_start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
-        ids = _ids(list(inner.runs.values()))
+        ids = job_ids(list(inner.runs.values()))
         trouble = inner.host and inner.host.worker.fault
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
@@ -153,7 +133,7 @@ class _Queued:
                 f"needs {nodes} workers", f"It needs room on {nodes} workers at once; {ready} have it now."
             )
         for worker in usable[: 1 if briefly else _WORKERS_SHOWN]:
-            self._on(worker)
+            Obstacles(why, core, self._span, self._lane, self._now).on(worker)
         if len(usable) > _WORKERS_SHOWN:
             why.add(
                 "", f"None of the {len(usable) - _WORKERS_SHOWN:,} other workers of its size can take it."
@@ -185,7 +165,7 @@ class _Queued:
             )
             return
         for worker in hosts[:_WORKERS_SHOWN]:
-            ids = _ids([*worker.staged.values()] or [*worker.runs.values()])
+            ids = job_ids([*worker.staged.values()] or [*worker.runs.values()])
             cause = worker.trouble or f"{self._named(ids)} must go first"
             self._why.add(
                 "waits to prepare", f"It waits for a place in the window of {worker.name}: {cause}.", ids
@@ -229,7 +209,7 @@ class _Queued:
         for name in (name for name in over if name in core.fleet.pools_left):
             left, first = max(0, core.fleet.pools_left[name]), core.quotas.pool_first(name)
             runs = [run for worker in core.fleet.workers.values() for run in worker.runs.values()]
-            ids = _ids([run for run in runs if name in dict(run.grant)])
+            ids = job_ids([run for run in runs if name in dict(run.grant)])
             reason = f"It needs {describe(name, needs[name])}, and the site has {left} free"
             if left < needs[name]:
                 self._why.add(f"needs {name}", f"{reason}; the rest is held by {self._named(ids)}.", ids)
@@ -238,116 +218,6 @@ class _Queued:
                 self._why.add(f"needs {name}", f"{reason}, which is kept for {self._named(ids)}.", ids)
             short = True
         return short
-
-    def _on(self, worker: Worker) -> None:
-        why, terms = self._why, self._terms
-        earmarks = self._core.placement.earmarks.get(worker, [])
-        others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
-        if not worker.fit(terms.shape, worker.free):
-            self._shortage(worker)
-        elif not worker.fit(terms.shape, unbooked(worker, needed_ms(terms), self._now)):
-            self._booked(worker)
-        elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
-            self._kept_out(next(earmark for earmark in others if not earmark.lets_by(terms, self._now)))
-        for earmark in earmarks:
-            if earmark.lane is self._lane and self._lane.head is self._span:
-                ids = _ids(earmark.waits_for)
-                if earmark.preempting:
-                    why.add(
-                        "",
-                        f"It starts on {worker.name} once {self._named(ids)}, preempted for it, can stop.",
-                        ids,
-                    )
-                elif earmark.start == NEVER:
-                    reason = (
-                        f"Room on {worker.name} is earmarked for it, but what runs there has no time limit."
-                    )
-                    why.add("", reason, ids)
-                else:
-                    left = format_duration(earmark.start - self._now)
-                    why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
-
-    def _shortage(self, worker: Worker) -> None:
-        shape = self._terms.shape
-        needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
-        names = lacking(worker.free, tuple(needs.items())) or [GPU]
-        for name in [name for name in names if name != PEAK or MEM not in names]:
-            ids = _ids([run for run in worker.runs.values() if name in dict(run.grant)])
-            free = max(0, worker.free[name])
-            if name in lacking(worker.free, tuple(needs.items())):
-                reason = f"It needs {describe(name, needs[name])}, "
-                reason += f"and {worker.name} has {describe(name, free)} free"
-            else:
-                reason = f"No GPU of {worker.name} has room for {_gpu_need(shape)}"
-            hint = None
-            if (
-                free
-                and len(set(names) - {PEAK}) == 1
-                and name not in (GPU, PEAK)
-                and not name.startswith(KIND)
-                and not self._blocked_by_earmark(worker)
-            ):
-                hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
-            short = {CPU: "CPU", MEM: "memory", PEAK: "memory", GPU: "GPU"}.get(name, name)
-            self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
-        if worker.allocation:
-            return
-        if self._lane and plan(self._lane, worker, self._now) is None:
-            ids = _ids([run for run in worker.runs.values() if run.lasting])
-            reason = f"It cannot fit beside the services on {worker.name}, which never end."
-            self._why.add("", reason, ids, f"Cancelling {self._named(ids)} would make room.")
-        elif not self._why.hints and self._would_preempt(worker):
-            self._why.hints.append(
-                f"At a higher priority it would preempt what is in its way on {worker.name}."
-            )
-
-    def _booked(self, worker: Worker) -> None:
-        terms, grant = self._terms, worker.fit(self._terms.shape, worker.free, stretch=False) or ()
-        until = Timeline(worker).holds_until(grant, self._now)
-        ids = [claim.id for claim in worker.calendar if claim.start <= until < claim.end] or [
-            worker.calendar[0].id
-        ]
-        cause = "it could not end by then"
-        if terms.least_gap_ms and not terms.lease:
-            cause = (
-                f"having been stopped after {format_duration(terms.least_gap_ms)}, it waits for a longer gap"
-            )
-        left = format_duration(until - self._now)
-        if CLOSING in ids:
-            reason = f"{worker.name} has room for it, but its allocation ends in {left}, and {cause}."
-            if not worker.ends_at:
-                reason = f"{worker.name} has room for it, but when its allocation ends is not yet known."
-            self._why.add("allocation ends", reason, hint=self._shorter(until))
-            return
-        reason = f"{worker.name} has room for it, but {self._named(ids)} needs that in {left}, and {cause}."
-        self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
-
-    def _shorter(self, until: int) -> str | None:
-        # Rounded down, with a little left for the time it takes to type.
-        gap_ms = (until - self._now - self._terms.grace_ms) * 19 // 20
-        if gap_ms < SECOND or self._terms.lease:
-            return None
-        return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
-
-    def _blocked_by_earmark(self, worker: Worker) -> bool:
-        return any(
-            earmark.lane is not self._lane for earmark in self._core.placement.earmarks.get(worker, ())
-        )
-
-    def _would_preempt(self, worker: Worker) -> bool:
-        runs = [run for run in worker.runs.values() if run.span.terms.preemptible and not run.attempt.stop]
-        return bool(worker.fit(self._terms.shape, with_freed(worker.free, (run.grant for run in runs))))
-
-    def _kept_out(self, earmark: Earmark) -> None:
-        job, name = earmark.lane.head.job, earmark.worker.name
-        reason = f"{name} has room for it, but that is earmarked for {self._named([job])}"
-        hint = None
-        if earmark.start < NEVER:
-            reason += f", which starts within {format_duration(earmark.start - self._now)}"
-            hint = None if earmark.preempting else self._shorter(earmark.start)
-        self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
-        if not earmark.preempting:
-            self._why.hints.append("Submitted with --preemptible, it could use that room until it is needed.")
 
     def _order(self, ahead: list[tuple[Span, int]]) -> None:
         groups: dict[str, list[tuple[Span, int]]] = {}
@@ -371,17 +241,3 @@ class _Queued:
         if shares[other.user].standing(self._now) < shares[terms.user].standing(self._now):
             return f"users who have had less of their fair share than {terms.user}"
         return "a longer wait for their length"
-
-
-def _gpu_need(shape: Shape) -> str:
-    return f"{format_size(shape.gpu_mem_bytes)} more" if shape.gpu_mem_bytes else describe(GPU, shape.gpu)
-
-
-def _flag(name: str, amount: int) -> str:
-    if name == CPU:
-        return f"--cpu {amount / WHOLE:.10g}"
-    return f"--{name} {amount >> 20}MiB" if name in (MEM, DISK) else f"--resource {name}={amount}"
-
-
-def _ids(runs: list[Run]) -> list[int]:
-    return sorted({run.span.job for run in runs})

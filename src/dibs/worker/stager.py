@@ -12,22 +12,23 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import DecodeError, Struct, json, msgpack
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model import clock
 from dibs.model.errors import DibsError
 from dibs.model.folders import DISK_FULL
-from dibs.model.home import STREAMS, Home, log_path, open_private, read_saved
+from dibs.model.home import STREAMS, Home, log_path, open_private
 from dibs.model.messages import Discard, Limit, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.settings import Setup
 from dibs.model.states import Reason
-from dibs.model.text import pack, printable
+from dibs.model.text import pack
 from dibs.model.trees import StoppedError
 from dibs.worker import accounts, containers
 from dibs.worker.agent import Agent, KeeperOrder
+from dibs.worker.collector import Collector, kept_folder, note_path
 from dibs.worker.journal import Launch, Want
 from dibs.worker.people import People
 from dibs.worker.pool import Pool
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_UNSTORED = "its outputs cannot be stored"
-
 
 class _Stage:
     def __init__(self, start: Start) -> None:
@@ -47,14 +46,6 @@ class _Stage:
         self.stop = threading.Event()
         self.discarded = False
         self.changed = asyncio.Event()
-
-
-class _Owed(Struct):
-    """Kept in a file from the start of a run until its result is acknowledged, for the next worker."""
-
-    launch: Launch
-    result: Result | None = None
-    """Once its outputs have been collected."""
 
 
 class Stager:
@@ -75,10 +66,7 @@ class Stager:
         self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
         self._steps: dict[AttemptKey, asyncio.Future[Result | Unfit | str]] = {}
         self._leftovers: set[AttemptKey] = set()
-        self._leaving = threading.Event()
-        self._owed = dict(self._read_owed())
-        self._hurries: dict[AttemptKey, threading.Event] = {}
-        """Set for an attempt that is wanted gone, so that it does not wait for a store that fails."""
+        self._collector = Collector(home, people, lambda: self.porter, self._in_thread)
 
     @property
     def porter(self) -> "Porter":
@@ -99,13 +87,13 @@ class Stager:
             await asyncio.sleep(0.02)
         for name in [name for name in os.listdir(self._home.keepers) if name.endswith(".staged")]:
             job, position, number = map(int, name.removesuffix(".staged").split("-"))
-            if (job, position, number) not in self._owed:
+            if (job, position, number) not in self._collector.owed:
                 await self._in_thread(self._people.discard, (), (), [(job, position, number)])
             os.unlink(f"{self._home.keepers}/{name}")
 
     def leave(self) -> None:
-        """Stops preparing. What could not be sent is collected again by the next worker."""
-        self._leaving.set()
+        """Stops preparing and collecting."""
+        self._collector.leave()
         self._spool.leave()
         for key in list(self._agent.staged):
             self.obey([Stop(key, 0)])
@@ -130,12 +118,9 @@ class Stager:
                 stage.start.limit_ms = order.limit_ms
                 self.pool.send([Limit(_negated(order.key), order.limit_ms)])
             elif not isinstance(order, Discard):
-                if isinstance(order, Stop) and order.key in self._owed:
-                    self._hurry(order.key).set()
+                if isinstance(order, Stop):
+                    self._collector.hurry(order.key)
                 self.pool.send([order])
-
-    def _hurry(self, key: AttemptKey) -> threading.Event:
-        return self._hurries.setdefault(key, threading.Event())
 
     def _queue(self, key: AttemptKey, work: Coroutine[Any, Any, None]) -> None:
         """An attempt that was recalled may come again before the last of it has been cleared away."""
@@ -161,10 +146,10 @@ class Stager:
                 ending = Unfit(key, way, whole_job=True)
             else:
                 if (launch := way).folder:  # If this worker dies, the next one removes the folder.
-                    open(self._note_path(key, "staged"), "wb", opener=open_private).close()
+                    open(note_path(self._home, key, "staged"), "wb", opener=open_private).close()
                 ending = await self._prepare(stage, way)
                 if isinstance(ending, Outcome) and not stage.stop.is_set():
-                    tree, _ = await self._store_outputs(way, stage.stop, stage.stop)
+                    tree, _ = await self._collector.store(way, stage.stop, stage.stop)
                     ending = replace(ending, outputs=tree)
         except StoppedError:
             ending = None
@@ -191,7 +176,7 @@ class Stager:
         if not stage.discarded:
             self._conclude(stage, launch, began, ending)
         with suppress(OSError):
-            os.unlink(self._note_path(key, "staged"))
+            os.unlink(note_path(self._home, key, "staged"))
 
     def _conclude(
         self, stage: _Stage, launch: Launch | None, began: int, ending: Outcome | Unfit | str | None
@@ -200,17 +185,13 @@ class Stager:
         if stage.stop.is_set():
             self._agent.gave_up(key)
         elif isinstance(ending, Outcome):
-            self._report(Result(key, began, replace(ending, folder=_kept(launch))))
+            self._report(Result(key, began, replace(ending, folder=kept_folder(launch))))
         elif isinstance(ending, Unfit):
             self._agent.unfit(replace(ending, key=key))
         elif ending is not None:
             self._agent.declined(key, ending)
         elif launch:
-            # The environment stays off the disk.
-            self._owe(
-                key,
-                _Owed(replace(launch, start=replace(stage.start, environment=b"", argv=[], variables={}))),
-            )
+            self._collector.expect(launch, stage.start)
             self.pool.send([stage.start])
 
     async def _prepare(self, stage: _Stage, launch: Launch) -> Outcome | Unfit | str | None:
@@ -314,83 +295,29 @@ class Stager:
             return
         if result.outcome.reason:
             self._spool.drop_reply(result.key, user)
-        if (owed := self._owed.get(result.key)) is None or owed.result:
+        if (owed := self._collector.owed.get(result.key)) is None or owed.result:
             self._report(owed.result if owed and owed.result else result)
         else:
             self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
-            self._queue(result.key, self._collect(owed, result))
+            self._queue(result.key, self._collect(result))
 
-    async def _store_outputs(
-        self, launch: Launch, stop: threading.Event, hurry: threading.Event
-    ) -> tuple[str | None, str | None]:
-        if not (launch.start.files and launch.start.files.outputs):
-            return None, None
-        try:
-            return await self._in_thread(self.porter.collect, launch, stop, hurry)
-        except (DibsError, OSError) as error:
-            return None, f"{_UNSTORED}: {said(error)}"
-
-    async def _collect(self, owed: _Owed, result: Result) -> None:
-        launch, outcome = owed.launch, result.outcome
-        try:
-            tree, trouble = await self._store_outputs(launch, self._leaving, self._hurry(result.key))
-        except StoppedError:
-            return
-        if trouble and not outcome.reason:
-            outcome = replace(outcome, reason=Reason.OUTPUT, detail=trouble)
-        failed = outcome.reason not in (None, Reason.CANCELLED) or (trouble or "").startswith(_UNSTORED)
-        kept = _kept(launch) if failed else None
-        owed.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
-        self._owe(result.key, owed)
-        if launch.folder and not kept:
-            await self._in_thread(self._people.discard, (), (), [result.key])
-        self._report(owed.result)
+    async def _collect(self, result: Result) -> None:
+        if collected := await self._collector.collect(result):
+            self._report(collected)
 
     def _report(self, result: Result) -> None:
         self.obey(self._agent.ended(result, clock.now()))
         self._changed()
 
     def owes(self, key: AttemptKey) -> bool:
-        return key in self._agent.results or key in self._owed or key in self._agent.running
-
-    def _note_path(self, key: AttemptKey, kind: str) -> str:
-        return f"{self._home.keepers}/{key[0]}-{key[1]}-{key[2]}.{kind}"
-
-    def _owed_path(self, key: AttemptKey) -> str:
-        return self._note_path(key, "owed")
-
-    def _owe(self, key: AttemptKey, owed: _Owed) -> None:
-        self._owed[key] = owed
-        with suppress(OSError):
-            with open(f"{self._owed_path(key)}-new", "wb", opener=open_private) as file:
-                file.write(msgpack.encode(owed))
-            os.replace(f"{self._owed_path(key)}-new", self._owed_path(key))
-
-    def _read_owed(self) -> Iterable[tuple[AttemptKey, _Owed]]:
-        for name in os.listdir(self._home.keepers):
-            with suppress(DecodeError):
-                if name.endswith(".owed"):
-                    owed = msgpack.decode(read_saved(f"{self._home.keepers}/{name}") or b"", type=_Owed)
-                    yield owed.launch.start.key, owed
+        return key in self._agent.results or key in self._collector.owed or key in self._agent.running
 
     def tidy(self) -> None:
         agent = self._agent
-        for key in [
-            key
-            for key in self._owed
-            if not (key in agent.running or key in agent.results or self._leaving.is_set())
-        ]:
-            del self._owed[key]
-            self._hurries.pop(key, None)
-            with suppress(FileNotFoundError):
-                os.unlink(self._owed_path(key))
+        self._collector.tidy(agent.running, agent.results)
         self._spool.tidy(agent.running, agent.results)
         self.pool.tidy()
 
 
 def _negated(key: AttemptKey) -> AttemptKey:
     return key[0], key[1], -key[2]
-
-
-def _kept(launch: Launch | None) -> str | None:
-    return printable(launch.folder) if launch and launch.folder else None
