@@ -12,6 +12,7 @@ from benchmarks import (
     functions,
     live,
     million,
+    pages,
     peers,
     replays,
     rivals,
@@ -34,6 +35,7 @@ BENCHMARKS = {
     "shapes": core.shapes,
     "bookings": bookings.earliest_slot,
     "peers": peers.check_across_peers,
+    "pages": pages.large_site,
     "replays": replays.replays,
     "snakemake": workflows.snakemake,
 }

@@ -20,6 +20,7 @@ _SECTIONS = {
         "fetch": "files",
     },
     "Look at them": {"ls": "looking", "show": "looking", "why": "looking", "queue": "queueing"},
+    "Watch the site": {"ui": "ui", "top": "top"},
     "Change them": dict.fromkeys(("cancel", "retry", "hold", "unhold", "update", "requeue"), "changing"),
     "Lease and book": {"offers": "leasing", "lease": "leasing", "shell": "shell", "book": "booking"},
     "Run the site": {

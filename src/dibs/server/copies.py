@@ -56,6 +56,15 @@ class Copies:
             offset, end = offset + len(answer.data), answer.size if end is None else end
             yield answer.data
 
+    async def size(self, attempt: Attempt, user: str, stream: str) -> int:
+        """Of the log as it is now, without copying it."""
+        if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
+            return int(whole)
+        if attempt.worker == self._site.built_in:
+            return _size(log_path(self._home.logs, attempt.key, stream))
+        answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
+        return answer.size if answer else _size(log_path(self._home.copies, attempt.key, stream))
+
     def notice(self, event: WorkerEvent) -> None:
         if isinstance(event, Joined | Reported) and event.report.results:
             name = event.machine.name if isinstance(event, Joined) else event.worker

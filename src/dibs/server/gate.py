@@ -1,6 +1,7 @@
 """Stands before every route: learns who is asking, and holds them to their role."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -11,7 +12,9 @@ from litestar.types import ASGIApp, Receive, Scope, Send
 from msgspec import json
 
 from dibs.model.access import Role, Token
-from dibs.model.errors import NotAllowedError, to_json
+from dibs.model.errors import DibsError, NotAllowedError, to_json
+from dibs.model.tokens import parse_token
+from dibs.server import assets, browsers
 from dibs.server.context import Context, Node
 from dibs.server.site import Caller
 from dibs.server.streams import LINES
@@ -47,19 +50,30 @@ class Gate:
         self._app = app
         self._node = node
 
+    def _admit(self, text: str) -> str:
+        ticket, token = parse_token(text), self._node.keyring.find(text)
+        if token is None or not self._node.keyring.holds(token):
+            raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
+        if token.role not in PEOPLE:
+            raise NotAllowedError(f"the pages are for users and admins, and that token is a {token.role}'s")
+        return ticket.token()
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        node, token = self._node, None
-        given = next((value for name, value in scope["headers"] if name == b"authorization"), None)
+        node = self._node
         if scope["path"] in OPEN:
-            await self._app(scope, receive, _Reply(node, None, send).send)
-            return
-        # Only the socket in the home is not TLS, and only its owner can open that.
-        if given is not None or scope["scheme"] != "http":
-            kind, _, text = (given or b"").decode("latin-1").partition(" ")
-            token = node.keyring.find(text) if kind.lower() == "bearer" else None
-            if token is None or not node.keyring.holds(token):
-                await _turn_away(send, _REFUSED if given else _NO_TOKEN)
-                return
+            return await self._app(scope, receive, _Reply(node, None, send).send)
+        visit = browsers.Visit(scope)
+        try:
+            if scope["path"] == browsers.SESSION:
+                return await visit.sign(receive, send, self._admit)
+            if assets.covers(scope["path"]):
+                return await assets.serve(scope, visit, send)
+            given = _credential(scope, visit)
+        except DibsError as error:
+            return await browsers.turn_away(send, error)
+        token = node.keyring.find(given) if given else None
+        if given is not None and not (token and node.keyring.holds(token)):
+            return await browsers.turn_away(send, _REFUSED if given else _NO_TOKEN, 401)
         caller = Caller(node.owner, admin=True, local=True)
         if token:
             caller = Caller(token.user or "", token.role is Role.ADMIN, token.server == node.id)
@@ -79,22 +93,18 @@ class Gate:
             reply.end()
 
 
-async def _turn_away(send: Any, error: NotAllowedError) -> None:
-    """The body is never read."""
-    body = json.encode(to_json(error))
-    headers = {"content-type": "application/json", "content-length": str(len(body)), "connection": "close"}
-    await send(
-        {
-            "type": "http.response.start",
-            "status": 401,
-            "headers": _encoded(headers | {"www-authenticate": "Bearer"}),
-        }
-    )
-    await send({"type": "http.response.body", "body": body})
-
-
-def _encoded(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in headers.items()]
+def _credential(scope: Scope, visit: browsers.Visit) -> str | None:
+    """The text of a token, which is empty if one is missing, or None if none is needed."""
+    if (header := visit.headers.get("authorization")) is not None:
+        kind, _, text = header.partition(" ")
+        return text if kind.lower() == "bearer" else ""
+    if scope["scheme"] != "http":
+        return visit.secret() if browsers.KEY_HEADER in visit.headers else ""
+    # Only the socket in the home is not TLS, and only its owner can open that. But they may have forwarded
+    # it to a port, where any page that they visit could reach it.
+    if visit.headers.keys() & {"origin", "sec-fetch-site"}:
+        raise NotAllowedError("a browser may not use this socket", "run dibs ui")
+    return None
 
 
 class _Reply:
@@ -107,13 +117,14 @@ class _Reply:
         self._send = cast(Any, send)
         self._pulse: asyncio.Task[None] | None = None
         self.begun = self._ended = False
+        self._asked_at = time.perf_counter()
 
     async def send(self, message: Any) -> None:
         if self._ended:
             return
         if message["type"] == "http.response.start":
             self.begun = True
-            message["headers"] = [*message["headers"], *_encoded(self._headers())]
+            message["headers"] = [*message["headers"], *browsers.encoded(self._headers())]
             if any(
                 name == b"content-type" and value.startswith(LINES.encode())
                 for name, value in message["headers"]
@@ -130,6 +141,8 @@ class _Reply:
     def _headers(self) -> dict[str, str]:
         node, term = self._node, self._node.leading
         headers = {"dibs-role": "leader" if term else "standby"}
+        # Pages pace themselves by it.
+        headers["server-timing"] = f"app;dur={1000 * (time.perf_counter() - self._asked_at):.1f}"
         if self._token and len(node.servers) > 1:
             headers["dibs-servers"] = ",".join(server.api for server in node.servers)
         if term and self._context and self._context.caller.user in term.site.noticed:

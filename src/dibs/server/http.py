@@ -91,7 +91,7 @@ class Http(uvicorn.Server):
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=_UNIX_IDLE_S,
-            timeout_graceful_shutdown=_LAST_REQUESTS_S,
+            timeout_graceful_shutdown=_LAST_REQUESTS_S + 1,
         )
         super().__init__(config)
         self._up = asyncio.Event()
@@ -104,6 +104,17 @@ class Http(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup([])
         self._up.set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hangs up on readers that have stalled. Left to uvicorn, each would put a traceback in the log."""
+
+        def hang_up() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        timer = asyncio.get_running_loop().call_later(_LAST_REQUESTS_S, hang_up)
+        await super().shutdown(sockets)
+        timer.cancel()
 
     async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         await self._up.wait()

@@ -39,6 +39,7 @@ from dibs.server.targets import claim, resolve, resolve_all
 from dibs.server.tree_intake import read_trees
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
+Limit = Annotated[int, Parameter(ge=1, le=500)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
 _PREVIEWED = 10
@@ -134,9 +135,16 @@ async def list_jobs(
     user: str | None = None,
     worker: str | None = None,
     cursor: Position = 0,
+    search: Annotated[str | None, Parameter(max_length=256)] = None,
+    order: Literal["oldest", "newest"] = "oldest",
+    limit: Limit = 500,
 ) -> JobPage:
-    """The jobs that have not ended, or with `all` or `state` any, oldest first."""
-    return _views(context).jobs(cursor, not (ended or states), states or (), user, worker)
+    """The jobs that have not ended, or with `all` or `state` any. `search` is an id or a part of a name.
+
+    A page may be short or empty and still have a `next`.
+    """
+    live, newest = not (ended or states), order == "newest"
+    return _views(context).jobs(cursor, live, states or (), user, worker, search, newest, limit)
 
 
 @get("/jobs/{id:str}")
@@ -147,10 +155,15 @@ async def show(context: Context, id: str) -> JobView:
 
 @get("/jobs/{id:str}/tasks")
 async def list_tasks(
-    context: Context, id: str, states: States = None, worker: str | None = None, cursor: Position = 0
+    context: Context,
+    id: str,
+    states: States = None,
+    worker: str | None = None,
+    cursor: Position = 0,
+    limit: Limit = 500,
 ) -> JobPage:
     """A job's tasks."""
-    return _views(context).tasks(resolve(context.site.store, id), cursor, states or (), worker)
+    return _views(context).tasks(resolve(context.site.store, id), cursor, states or (), worker, limit)
 
 
 @get("/jobs/{id:str}/why")
@@ -167,10 +180,14 @@ async def logs(
     attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
     follow: bool = False,
     cursor: str | None = None,
+    tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
 ) -> Stream:
-    """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`."""
+    """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`.
+
+    With `tail`, it skips ahead whenever it is more than so many bytes behind.
+    """
     (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
-    output = Output(context.term, target, wanted, attempt, follow)
+    output = Output(context.term, target, wanted, attempt, follow, tail)
     return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
 
 

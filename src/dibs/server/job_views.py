@@ -30,7 +30,7 @@ from dibs.server.targets import task_id
 from dibs.store.queries import Entry
 
 _SHOWN = 100
-_PAGE = 500
+_IDS_SEARCHED = 50_000
 _HISTORY_PAGE = 5000
 _SPANS_SEARCHED = 10_000
 _NO_OUTCOME = Outcome(0)
@@ -60,25 +60,41 @@ class JobViews:
         return self._view(entry, self._queries.span(target.job, target.position), target.position, full)
 
     def jobs(
-        self, cursor: int, live: bool, states: Sequence[State], user: str | None, worker: str | None
+        self,
+        cursor: int,
+        live: bool,
+        states: Sequence[State],
+        user: str | None,
+        worker: str | None,
+        search: str | None,
+        newest: bool,
+        most: int,
     ) -> JobPage:
-        entries = self._queries.jobs(cursor, _PAGE, live, states, user, worker)
-        more = len(entries) == _PAGE
-        return JobPage(
-            [self._job(entry, False) for entry in entries], str(entries[-1].job.id) if more else None
-        )
+        """A search, or the newest first, looks at a bounded run of ids, and so may give a short page."""
+        after, before, edge = cursor, None, None
+        if newest:
+            before = min(cursor or 2**62, self._store.next_id())
+            after = 0 if live and not search else max(0, before - _IDS_SEARCHED)
+            edge = after + 1 if after else None
+        elif search and cursor + _IDS_SEARCHED < self._store.next_id():
+            before, edge = cursor + _IDS_SEARCHED, cursor + _IDS_SEARCHED - 1
+        entries = self._queries.jobs(after, most, live, states, user, worker, before, search, newest)
+        edge = entries[-1].job.id if len(entries) == most else edge
+        return JobPage([self._job(entry, False) for entry in entries], str(edge) if edge else None)
 
-    def tasks(self, target: Target, cursor: int, states: Sequence[State], worker: str | None) -> JobPage:
+    def tasks(
+        self, target: Target, cursor: int, states: Sequence[State], worker: str | None, most: int
+    ) -> JobPage:
         entry, single = self._entry(target.job), target.position is not None
         first = max(cursor, target.position or 0)
         page = list(
-            islice(self._each_task(target.job, first, () if single else states), 1 if single else _PAGE)
+            islice(self._each_task(target.job, first, () if single else states), 1 if single else most)
         )
         views = [self._view(entry, span, position, False) for span, position in page]
         wanted = [
             view for view in views if worker in (None, view.worker) and (not states or view.state in states)
         ]
-        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == _PAGE else None)
+        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == most else None)
 
     def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[Span, int]]:
         for span in self._queries.spans(job, first, states):

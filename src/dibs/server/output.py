@@ -45,7 +45,13 @@ class Output:
     """A job's output, task after task. It gives one attempt of each, and if following, all later ones."""
 
     def __init__(
-        self, term: Term, target: Target, streams: Sequence[str], attempt: int | None, follow: bool
+        self,
+        term: Term,
+        target: Target,
+        streams: Sequence[str],
+        attempt: int | None,
+        follow: bool,
+        tail: int | None = None,
     ) -> None:
         self._site = term.site
         self._copies = term.copies
@@ -53,6 +59,7 @@ class Output:
         self._streams = streams
         self._attempt = attempt
         self._follow = follow
+        self._tail = tail
         self._reading: tuple[object, ...] = ()
         self._user, size = (entry := self._entry()).user, entry.job.size
         self._positions = (
@@ -90,7 +97,7 @@ class Output:
                 state, end = span.state, span.end
                 cursor.attempt = cursor.attempt or self._attempt or max(1, made)
                 async for line in self._read(cursor, made, span.source):
-                    pause_s = _FIRST_LOOK_S
+                    pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
                     yield line
                     await asyncio.sleep(0)
                 if self._follow and cursor.attempt < made:
@@ -121,6 +128,9 @@ class Output:
         while attempt and cursor.attempt <= made and not self._site.watchers.closing:
             try:
                 for stream in self._streams:
+                    if self._tail:
+                        size = await self._copies.size(attempt, user, stream)
+                        setattr(cursor, stream, max(getattr(cursor, stream), size - self._tail))
                     async for data in self._copies.read(attempt, user, stream, getattr(cursor, stream)):
                         setattr(cursor, stream, getattr(cursor, stream) + len(data))
                         yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"

@@ -1,5 +1,6 @@
 """What the scheduler sees: the heads of the queue in their order, and each worker's window and budget."""
 
+from collections import Counter
 from itertools import islice
 
 from msgspec import Struct
@@ -8,13 +9,20 @@ from dibs.core.explain import explain
 from dibs.core.queue import Lane
 from dibs.core.worker import Run, Worker
 from dibs.model import clock
-from dibs.model.resources import shape_to_json
+from dibs.model.resources import CPU, GPU, MEM, amounts_to_json, shape_to_json
 from dibs.model.states import State
+from dibs.model.times import NEVER, rfc3339
+from dibs.server import site_views
 from dibs.server.bodies import Amounts
 from dibs.server.context import Term
+from dibs.server.job_views import moment
+from dibs.server.site import Site
 from dibs.server.targets import task_id
+from dibs.server.timeline_bodies import Head, Overview
+from dibs.server.timeline_views import head_name
 
 _LANES_SHOWN = 50
+_HEADS_SHOWN, _HEADS_SEARCHED = 6, 500
 
 
 class LaneView(Struct):
@@ -89,4 +97,37 @@ def queue(term: Term) -> QueueView:
         [window_view(worker) for worker in core.fleet.workers.values()],
         *(term.files.used_bytes, term.files.limit_bytes),
         *(core.policy.selector, term.selector.trouble if term.selector else None),
+    )
+
+
+def overview(site: Site, user: str) -> Overview:
+    core, now = site.core, max(site.now, clock.now())
+    workers = core.fleet.workers.values()
+    usable = [worker for worker in workers if worker.usable]
+    lanes = list(islice(core.ranking.heads(), _HEADS_SEARCHED))
+    own = next((lane for lane in lanes if lane.terms.user == user), None)
+    earmarked = {one.lane: one.start for held in core.placement.earmarks.values() for one in held}
+
+    def head(lane: Lane) -> Head:
+        terms, job, start = lane.terms, lane.head.job, earmarked.get(lane, NEVER)
+        why = explain(core, lane.head, now, briefly=lane is not own)
+        return Head(
+            *(str(job), "lease" if terms.lease else "job", head_name(site, job), terms.user, lane.tasks),
+            *(shape_to_json(terms.shape)[0], why.short),
+            moment(max(now, start) if start < NEVER else why.estimated_start),
+        )
+
+    return Overview(
+        site=site.name,
+        now=rfc3339(now),
+        workers=Counter(map(site_views.worker_state, workers)),
+        total=amounts_to_json(
+            (name, sum(one.total.get(name, 0) for one in workers)) for name in (CPU, MEM, GPU)
+        ),
+        free=amounts_to_json(
+            (name, sum(max(0, one.free.get(name, 0)) for one in usable)) for name in (CPU, MEM, GPU)
+        ),
+        running=sum(len(worker.attempts()) for worker in workers),
+        queued=core.tasks.backlog,
+        heads=[head(lane) for place, lane in enumerate(lanes) if place < _HEADS_SHOWN or lane is own],
     )

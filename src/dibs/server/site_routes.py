@@ -19,7 +19,7 @@ from dibs.model.settings import check_name
 from dibs.model.text import brief
 from dibs.model.times import rfc3339
 from dibs.model.units import Quantity, parse_duration
-from dibs.server import gate, housekeeping, intake, queue_views, site_views
+from dibs.server import gate, housekeeping, intake, queue_views, site_views, timeline_routes
 from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
 from dibs.server.context import Context
 
@@ -157,6 +157,6 @@ async def backup(context: Context) -> Stream:
 
 
 routers = [
-    gate.routes("site", gate.PEOPLE, [status, queue, quotas, usage, take_notices]),
+    gate.routes("site", gate.PEOPLE, [status, queue, quotas, usage, take_notices, *timeline_routes.HANDLERS]),
     gate.routes("site", gate.ADMINS, [stop, set_quota, prune, backup]),
 ]

@@ -10,14 +10,19 @@ from litestar.response import Stream
 from msgspec import json
 
 from dibs.core.events import Target
+from dibs.model import clock
 from dibs.model.errors import DibsError, StoreError, UnreachableError, to_json
 from dibs.model.states import ENDED
+from dibs.model.times import rfc3339
 from dibs.server.job_views import JobViews
 from dibs.server.site import Caller, Site
 
 LINES = "application/x-ndjson"
 END = b'{"end":true}\n'
 _PROGRESS_PAUSE_S = 0.05
+_CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
+"""Each line makes a page ask again, so all streams of changes together keep to a rate."""
+_onlookers: set[asyncio.Event] = set()
 
 
 def respond(lines: AsyncIterator[bytes]) -> Stream:
@@ -59,3 +64,21 @@ async def progress(site: Site, caller: Caller, targets: Sequence[Target]) -> Asy
             if arrays:
                 await asyncio.sleep(_PROGRESS_PAUSE_S)
             changed = sorted(await watch.changes())
+
+
+async def changes(site: Site) -> AsyncIterator[bytes]:
+    changed = asyncio.Event()
+    changed.set()
+    site.after_commit.append(changed.set)
+    _onlookers.add(changed)
+    try:
+        while not (site.watchers.closing or site.closed):
+            pause_s = _CHANGES_PAUSE_S / 4
+            if changed.is_set():
+                changed.clear()
+                pause_s = max(_CHANGES_PAUSE_S, len(_onlookers) / _CHANGES_PER_S)
+                yield json.encode({"now": rfc3339(clock.now())}) + b"\n"
+            await asyncio.sleep(pause_s)
+    finally:
+        _onlookers.remove(changed)
+        site.after_commit.remove(changed.set)

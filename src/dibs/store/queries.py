@@ -32,10 +32,22 @@ class Queries:
         return next(iter(self._entries("id = ?", [job])), None)
 
     def jobs(
-        self, after: int, most: int, live: bool, states: Sequence[State], user: str | None, worker: str | None
+        self,
+        after: int,
+        most: int,
+        live: bool,
+        states: Sequence[State],
+        user: str | None,
+        worker: str | None,
+        before: int | None = None,
+        search: str | None = None,
+        newest: bool = False,
     ) -> list[Entry]:
-        conditions = ["id > ?"]
-        values: list[object] = [after]
+        conditions = ["id > ? AND id < ?"]
+        values: list[object] = [after, before or 2**62]
+        if search:
+            conditions.append("(replace(lower(name), lower(?), '') != lower(name) OR CAST(id AS TEXT) = ?)")
+            values += [search, search]
         if live or (states and ENDED.isdisjoint(states)):
             conditions.append("ended_at IS NULL")
         if states:
@@ -46,7 +58,8 @@ class Queries:
         if worker is not None:
             conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
             values.append(worker)
-        return self._entries(f"{' AND '.join(conditions)} ORDER BY id LIMIT ?", [*values, most])
+        order = "id DESC" if newest else "id"
+        return self._entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT ?", [*values, most])
 
     def _entries(self, where: str, values: list[object]) -> list[Entry]:
         found = self._execute(

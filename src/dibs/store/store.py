@@ -11,6 +11,7 @@ from dibs.model.providers import Allocation
 from dibs.model.records import Account, Changes, Machine, Snapshot
 from dibs.model.states import After
 from dibs.store import rows
+from dibs.store.browsing import Browsing
 from dibs.store.calls import Calls
 from dibs.store.catalogue import Catalogue
 from dibs.store.database import Database, following, upsert
@@ -49,6 +50,7 @@ class Store:
         self._connection = database
         self._terms = rows.TermsTable(database)
         self.queries = Queries(database, self._terms)
+        self.browsing = Browsing(database)
         self.programs = Programs(database)
         self.pruning = Pruning(database, self._terms, self.programs)
         self.catalogue = Catalogue(database)

@@ -172,6 +172,9 @@ CREATE TABLE attempts (
     PRIMARY KEY (job, position, number)
 ) WITHOUT ROWID;
 CREATE INDEX live_attempts ON attempts (job, position) WHERE ended_at IS NULL;
+-- By the number of digits in a run's length, so that a timeline finds the long runs among many short ones.
+CREATE INDEX past_attempts ON attempts (worker, length(CAST(ended_at - started_at AS TEXT)), ended_at)
+    WHERE ended_at IS NOT NULL;
 
 -- What the file store holds. Digests are SHA-256, in hexadecimal.
 CREATE TABLE blobs (
@@ -260,6 +263,7 @@ CREATE TABLE claims (
     claim BLOB NOT NULL  -- JSON
 );
 CREATE INDEX live_claims ON claims (id) WHERE closed_at IS NULL;
+CREATE INDEX past_claims ON claims (closed_at) WHERE closed_at IS NOT NULL;
 
 CREATE TABLE peers (
     name TEXT PRIMARY KEY,

@@ -1,0 +1,82 @@
+// The public API, and the page's half of the session.
+
+const KEY = "dibs-key";
+const SILENCE_MS = 10_000; // A stream says something every two seconds.
+
+export const session = new EventTarget();
+/** How long the server has said that it took over this page's requests. */
+export const server = { spentMs: 0 };
+
+export class Refusal extends Error {
+  constructor(status, { message, hint }) {
+    super(message);
+    this.status = status;
+    this.hint = hint;
+  }
+}
+
+async function send(path, { method = "GET", body, signal }) {
+  const headers = { [KEY]: localStorage.getItem(KEY) ?? "", "content-type": "application/json" };
+  const response = await fetch(path, {
+    method,
+    headers,
+    body: JSON.stringify(body),
+    signal,
+    cache: "no-store",
+  });
+  server.spentMs += Number(response.headers.get("server-timing")?.split("dur=")[1] ?? 0);
+  if (response.ok) return response;
+  const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
+  if (response.status === 401) session.dispatchEvent(new Event("ended"));
+  throw new Refusal(response.status, problem);
+}
+
+function url(path, query = {}) {
+  const given = Object.entries(query).filter(([, value]) => value || value === 0);
+  const pairs = given.flatMap(([name, value]) => [value].flat().map((one) => [name, one]));
+  return `/v1${path}${pairs.length ? "?" : ""}${new URLSearchParams(pairs)}`;
+}
+
+export const get = async (path, query) =>
+  (await send(url(path, query), { signal: AbortSignal.timeout(3 * SILENCE_MS) })).json();
+
+export const post = async (path, body = {}) => (await send(url(path), { method: "POST", body })).json();
+
+export async function* lines(path, query, signal) {
+  const hangUp = new AbortController();
+  let timer = setTimeout(() => hangUp.abort(), SILENCE_MS);
+  try {
+    const response = await send(url(path, query), { signal: AbortSignal.any([signal, hangUp.signal]) });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    for (let rest = "", block; (block = (await reader.read()).value) !== undefined;) {
+      clearTimeout(timer);
+      timer = setTimeout(() => hangUp.abort(), SILENCE_MS);
+      const whole = (rest + block).split("\n");
+      rest = whole.pop();
+      for (const line of whole.filter(Boolean).map((text) => JSON.parse(text))) {
+        if (line.error) throw new Refusal(400, line.error);
+        yield line;
+      }
+    }
+  } finally {
+    clearTimeout(timer);
+    hangUp.abort();
+  }
+}
+
+export const hasKey = () => localStorage.getItem(KEY) !== null;
+
+export async function signIn(secret) {
+  const response = await send("/ui/session", { method: "POST", body: { secret } });
+  localStorage.setItem(KEY, (await response.json()).key);
+}
+
+export async function signOut() {
+  localStorage.removeItem(KEY);
+  await send("/ui/session", { method: "DELETE" }).catch(() => {}); // Without the key the cookie is useless.
+}
+
+/** Whether the server could not be asked, as opposed to having said no. */
+export const isOutage = (error) => !(error instanceof Refusal) || error.status === 503;
+
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

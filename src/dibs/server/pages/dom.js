@@ -1,0 +1,61 @@
+// Builds and updates elements. A string only ever becomes a text node.
+
+const handlers = new WeakMap();
+
+const flat = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+/** `h("a.quiet", {href}, "text")`. `vars` sets custom properties, and `key` names it across updates. */
+export function h(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = document.createElement(tag);
+  const own = {};
+  if (classes.length) element.className = classes.join(" ");
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value === null || value === undefined || value === false) continue;
+    if (name === "vars") {
+      for (const [key, one] of Object.entries(value)) element.style.setProperty(`--${key}`, one);
+    } else if (name.startsWith("on")) {
+      element[name] = own[name] = value;
+    } else {
+      element.setAttribute(name === "key" ? "data-key" : name, value === true ? "" : value);
+    }
+  }
+  handlers.set(element, own);
+  element.append(...flat(children));
+  return element;
+}
+
+const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+
+/** Makes the children look like these, keeping the old ones so that focus and selection survive. */
+export function update(parent, ...children) {
+  const wanted = flat(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const old = Map.groupBy([...parent.childNodes], identity);
+  const nodes = wanted.map((node) => reuse(old.get(identity(node))?.shift(), node));
+  for (const left of [...old.values()].flat()) left.remove();
+  let place = parent.firstChild;
+  for (const node of nodes) {
+    if (node === place) place = place.nextSibling;
+    else parent.insertBefore(node, place);
+  }
+}
+
+function reuse(old, node) {
+  if (!old) return node;
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== node.data) old.data = node.data;
+    return old;
+  }
+  for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of node.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style")
+      old.style.cssText = value; // The policy forbids setting it as an attribute.
+    else old.setAttribute(name, value);
+  }
+  for (const name of Object.keys(handlers.get(old))) old[name] = null;
+  handlers.set(old, handlers.get(node));
+  Object.assign(old, handlers.get(node));
+  update(old, ...node.childNodes);
+  return old;
+}

@@ -1,0 +1,138 @@
+// The list of jobs, newest first.
+
+import { get, post } from "./api.js";
+import { h, update } from "./dom.js";
+import {
+  act,
+  badge,
+  button,
+  confirmThen,
+  empty,
+  heading,
+  jobLink,
+  pager,
+  person,
+  progress,
+  ranFor,
+  searchBox,
+  table,
+} from "./parts.js";
+import { amounts, cause, exactly, number, plural, when } from "./words.js";
+
+const PAGE = 50;
+export const STATES = ["waiting", "queued", "preparing", "running", "succeeded", "failed", "cancelled"];
+export const isLive = (job) => STATES.indexOf(job.state) < 4;
+export const taskCount = (job) => Object.values(job.tasks).reduce((sum, count) => sum + count);
+
+export function actions(job, me) {
+  const ids = [job.id];
+  const cancel = () =>
+    confirmThen(
+      `Cancel job ${job.id}?`,
+      `${job.name} is stopped if it is running, and can be retried.`,
+      "Cancel the job",
+      () => post("/jobs/cancel", { ids }).then(() => `Cancelled job ${job.id}.`),
+    );
+  const retry = () =>
+    act(() => post("/jobs/retry", { ids }).then(({ count }) => `Queued ${plural(count, "task")} again.`));
+  return (
+    me.owns(job.user) && [
+      job.tasks.failed + job.tasks.cancelled > 0 &&
+        button("Retry", retry, { key: "retry", "aria-label": `Retry job ${job.id}` }),
+      isLive(job) && button("Cancel", cancel, { key: "cancel", "aria-label": `Cancel job ${job.id}` }),
+    ]
+  );
+}
+
+export function stateChoice(first, value, onChoice) {
+  const options = [...first, ...STATES.map((state) => [state, state])];
+  return h(
+    "select",
+    { "aria-label": "State", onchange: ({ target }) => onChoice(target.value) },
+    options.map(([state, text]) => h("option", { value: state, selected: state === (value ?? "") }, text)),
+  );
+}
+
+function note(job) {
+  if (!job.array || !job.started_at) return job.why ?? (job.state === "failed" ? cause(job) : job.worker);
+  const done = job.tasks.succeeded + job.tasks.failed + job.tasks.cancelled;
+  return h(
+    "span.meter",
+    {},
+    h("span", {}, `${number(done)} of ${number(taskCount(job))}`),
+    progress(job.tasks),
+  );
+}
+
+export function jobsPage({ query, change, me, signal }) {
+  const list = h("div");
+  let earlier = [];
+  const filter = (changes) => ((earlier = []), change({ ...changes, cursor: "" }));
+  const tools = [
+    searchBox("Search by name or id", query.search, (search) => filter({ search })),
+    searchBox("User", query.user, (user) => filter({ user })),
+    stateChoice(
+      [
+        ["", "Any state"],
+        ["live", "not ended"],
+      ],
+      query.state,
+      (state) => filter({ state }),
+    ),
+  ];
+  const columns = [
+    ["Id", (job) => jobLink(job.id), "tight"],
+    ["Name", (job) => jobLink(job.id, job.name), "name"],
+    ["User", (job) => person(job.user), "wide"],
+    ["State", (job) => badge(job.state)],
+    ["Where, or why not", note, "wide muted"],
+    ["Needs", (job) => amounts(job.needs), "wide muted"],
+    [
+      "Submitted",
+      (job) => h("time", { title: exactly(job.submitted_at) }, when(job.submitted_at)),
+      "wide muted tight",
+    ],
+    ["Ran for", ranFor, "wide figure"],
+    [h("span.unseen", {}, "Actions"), (job) => actions(job, me), "buttons"],
+  ];
+
+  /** The server looks through a bounded run of ids at a time. */
+  async function load() {
+    const live = query.state === "live";
+    const asked = {
+      order: "newest",
+      search: query.search,
+      user: query.user,
+      all: !live,
+      state: !live && query.state,
+    };
+    const jobs = [];
+    let next = query.cursor;
+    do {
+      const page = await get("/jobs", { ...asked, cursor: next, limit: PAGE - jobs.length });
+      jobs.push(...page.jobs);
+      next = page.next;
+    } while (next && jobs.length < PAGE && !signal.aborted);
+    return { jobs, next };
+  }
+
+  function draw({ jobs, next }) {
+    const none =
+      query.search || query.user || query.state || query.cursor
+        ? empty("No jobs match", "Try another name, user or state.")
+        : empty(
+            "No jobs yet",
+            "Submit one, and it appears here at once.",
+            "dibs submit --time 1h -- python train.py",
+          );
+    const newer = query.cursor && (() => change({ cursor: earlier.pop() ?? "" }));
+    const older = next && (() => (earlier.push(query.cursor), change({ cursor: next })));
+    update(
+      list,
+      jobs.length ? table("Jobs", columns, jobs, (job) => job.id) : none,
+      pager("", ["Newer", newer], ["Older", older]),
+    );
+  }
+
+  return { title: "Jobs", root: h("div", {}, heading("Jobs", tools), list), load, draw };
+}

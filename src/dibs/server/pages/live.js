@@ -1,0 +1,95 @@
+// Keeps the open page fresh without leaning on the server, and says so when it cannot.
+
+import { lines, server, sleep } from "./api.js";
+import { clock } from "./words.js";
+
+const REST_PER_MS = 30; // After a refresh, rest for so many times as long as the server took.
+const LEAST_REST_MS = 500;
+const LONGEST_REST_MS = 15_000;
+const IDLE_MS = 20_000; // Times on the page move on even if nothing happens.
+
+let refresh = async () => {};
+let stale = false;
+let restUntil = 0;
+let refreshedAt = 0;
+let skewMs = 0;
+let stream = null;
+
+/** The server's time, since the browser's clock may be wrong. */
+export const now = () => Date.now() + skewMs;
+
+export function follow(action) {
+  refresh = action;
+  return refreshNow();
+}
+
+export async function refreshNow() {
+  const began = performance.now();
+  const { spentMs } = server;
+  stale = false;
+  restUntil = Infinity;
+  try {
+    await refresh();
+  } catch (error) {
+    console.warn(error);
+    stale = true;
+  }
+  refreshedAt = performance.now();
+  const restMs = Math.max(LEAST_REST_MS, refreshedAt - began, REST_PER_MS * (server.spentMs - spentMs));
+  restUntil = refreshedAt + Math.min(LONGEST_REST_MS, restMs);
+}
+
+function showOutage(since) {
+  const notice = document.getElementById("outage");
+  const cure = location.protocol === "http:" ? " Check that dibs ui and the server are running." : "";
+  const text = since
+    ? `Connection lost at ${clock(since)}, so this page is out of date. Trying again…${cure}`
+    : "";
+  if (notice.textContent !== text) notice.textContent = text;
+  notice.hidden = !since;
+  document.body.classList.toggle("stale", Boolean(since));
+}
+
+async function listen(signal) {
+  let lostAt = null;
+  for (let failures = 0; !signal.aborted; failures++) {
+    try {
+      for await (const line of lines("/changes", {}, signal)) {
+        skewMs = Date.parse(line.now) - Date.now();
+        if (lostAt) restUntil = 0;
+        [stale, lostAt, failures] = [true, null, 0];
+        showOutage(null);
+      }
+    } catch {
+      // It is asked again below.
+    }
+    lostAt ??= now();
+    if (failures && !signal.aborted) showOutage(lostAt);
+    await sleep(Math.min(3000, 300 * 2 ** failures));
+  }
+}
+
+/** A hidden tab costs the server nothing, and holds none of the browser's six connections. */
+function listenIfVisible() {
+  stream?.abort();
+  stream = document.hidden ? null : new AbortController();
+  if (stream) listen(stream.signal);
+}
+
+let ticker = null;
+
+export function start() {
+  document.addEventListener("visibilitychange", listenIfVisible);
+  listenIfVisible();
+  ticker ??= setInterval(() => {
+    const moment = performance.now();
+    if (stream && moment >= restUntil && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
+  }, 100);
+}
+
+export function stop() {
+  document.removeEventListener("visibilitychange", listenIfVisible);
+  stream?.abort();
+  stream = null;
+  showOutage(null);
+}

@@ -1,0 +1,123 @@
+// Signs in, and shows the page that the address names.
+
+import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js";
+import { jobPage } from "./job.js";
+import { jobsPage } from "./jobs.js";
+import * as live from "./live.js";
+import { empty } from "./parts.js";
+import { peersPage } from "./peers.js";
+import { signInPage } from "./signin.js";
+import { timelinePage } from "./timeline/page.js";
+import { usagePage } from "./usage.js";
+import { problem } from "./words.js";
+import { workersPage } from "./workers.js";
+
+const PAGES = new Map([
+  ["", timelinePage],
+  ["jobs", (place) => (place.id ? jobPage : jobsPage)(place)],
+  ["workers", workersPage],
+  ["usage", usagePage],
+  ["peers", peersPage],
+]);
+const main = document.querySelector("main");
+const nav = document.querySelector("nav");
+const byId = (id) => document.getElementById(id);
+let me = null;
+let leaving = new AbortController();
+
+function leavePage() {
+  leaving.abort();
+  leaving = new AbortController();
+  for (const box of document.querySelectorAll("dialog")) box.close();
+}
+
+/** A page is `{root, load, draw}`. An answer is drawn only if nothing newer has been asked for. */
+function showPage() {
+  leavePage();
+  const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
+  const [name, id] = path.split("/");
+  const query = Object.fromEntries(new URLSearchParams(search));
+  const { signal } = leaving;
+  const change = (changes) => {
+    const kept = Object.entries(Object.assign(query, changes)).filter(([, value]) => value);
+    history.replaceState(null, "", `#/${path}${kept.length ? "?" : ""}${new URLSearchParams(kept)}`);
+    live.refreshNow();
+  };
+  const page = (PAGES.get(name) ?? timelinePage)({ id, query, change, me, signal });
+  let asked = 0;
+  for (const link of nav.children) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
+  document.title = `${page.title} · ${me.site} · dibs`;
+  main.replaceChildren(page.root);
+  live.follow(async () => {
+    const turn = ++asked;
+    try {
+      const answer = await page.load();
+      if (turn !== asked || signal.aborted) return;
+      if (!page.root.isConnected) main.replaceChildren(page.root);
+      page.draw(answer);
+    } catch (error) {
+      if (isOutage(error)) throw error;
+      if (turn === asked && !signal.aborted)
+        main.replaceChildren(empty("This cannot be shown", problem(error)));
+    }
+  });
+}
+
+function setAccount(who) {
+  me = who && {
+    ...who,
+    admin: who.role === "admin",
+    owns: (user) => who.role === "admin" || who.user === user,
+  };
+  nav.hidden = byId("leave").hidden = !me;
+  byId("site").textContent = me?.site ?? "";
+  byId("user").textContent = me ? me.user + (me.admin ? " (admin)" : "") : "";
+}
+
+function askToSignIn(why) {
+  leavePage();
+  live.stop();
+  setAccount(null);
+  document.title = "Sign in · dibs";
+  main.replaceChildren(signInPage(why, enter));
+}
+
+async function enter() {
+  const code = location.hash.match(/^#code=(.*)/)?.[1];
+  let why = "";
+  if (code) {
+    history.replaceState(null, "", "#/");
+    await signIn(code).catch((error) => (why = problem(error)));
+  }
+  while (hasKey()) {
+    try {
+      setAccount(await get("/whoami"));
+      live.start();
+      return showPage();
+    } catch (error) {
+      if (!isOutage(error)) break;
+      main.replaceChildren(empty("The server does not answer", "Trying again…"));
+      await sleep(2000);
+    }
+  }
+  askToSignIn(why);
+}
+
+function setTheme(theme) {
+  document.documentElement.dataset.theme = theme;
+  byId("theme").textContent = `Theme: ${theme}`;
+  localStorage.setItem("dibs-theme", theme);
+}
+
+setTheme(localStorage.getItem("dibs-theme") ?? "auto");
+byId("theme").onclick = () =>
+  setTheme({ auto: "dark", dark: "light" }[document.documentElement.dataset.theme] ?? "auto");
+byId("leave").onclick = () => signOut().then(() => askToSignIn("You have signed out."));
+session.addEventListener("ended", () => me && askToSignIn("Your session has ended."));
+addEventListener("hashchange", () => {
+  if (location.hash.startsWith("#code=")) return enter();
+  if (me) showPage();
+  main.focus({ preventScroll: true });
+  scrollTo(0, 0);
+});
+enter();

@@ -1,0 +1,124 @@
+// Small pieces that several pages share.
+
+import { h } from "./dom.js";
+import { now, refreshNow } from "./live.js";
+import { duration, number, problem } from "./words.js";
+
+const HUES = [255, 155, 55, 325, 200, 100, 290, 5, 128, 228];
+const hues = new Map();
+
+/** A user keeps their colour, unless it is taken and another is not. */
+export function hue(user) {
+  if (!hues.has(user)) {
+    const own = [...user].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 9973, 7);
+    const choices = HUES.map((_, step) => HUES[(own + step) % HUES.length]);
+    const taken = new Set(hues.values());
+    hues.set(user, choices.find((one) => !taken.has(one)) ?? choices[0]);
+  }
+  return hues.get(user);
+}
+
+export const person = (user) => h("span.person", { vars: { hue: hue(user) } }, user);
+export const badge = (state) => h("span.badge", { "data-state": state }, state);
+export const jobLink = (id, ...text) =>
+  h("a", { href: `#/jobs/${encodeURIComponent(id)}` }, text.length ? text : id);
+export const button = (text, onclick, more = {}) => h("button", { type: "button", onclick, ...more }, text);
+export const field = (label, input) => h("label.field", {}, h("span", {}, label), input);
+export const heading = (title, ...tools) =>
+  h("div.heading", {}, h("h1", {}, title), h("div.tools", {}, tools));
+export const section = (title, ...body) => h("section", { key: title }, h("h2", {}, title), body);
+
+export const ranFor = ({ started_at, ended_at }) =>
+  started_at && duration((ended_at ? Date.parse(ended_at) : now()) - Date.parse(started_at));
+
+export const empty = (title, text, example) =>
+  h("div.empty", { key: "empty" }, h("h2", {}, title), h("p", {}, text), example && h("code", {}, example));
+
+export function facts(pairs) {
+  const given = Object.entries(pairs).filter(([, value]) => value && value.length !== 0);
+  return h(
+    "dl.facts",
+    {},
+    given.map(([name, value]) => h("div", { key: name }, h("dt", {}, name), h("dd", {}, value))),
+  );
+}
+
+export const gauge = (part, whole) =>
+  h("span.gauge", { "aria-hidden": "true", vars: { part: whole ? Math.min(1, part / whole) : 0 } });
+
+export const meter = (part, whole, text) => h("span.meter", {}, h("span", {}, text), gauge(part, whole));
+
+export function progress(tasks) {
+  const order = ["succeeded", "failed", "cancelled", "running", "preparing", "queued", "waiting"];
+  const states = order.filter((state) => tasks[state]);
+  const label = states.map((state) => `${number(tasks[state])} ${state}`).join(", ");
+  const slices = states.map((state) =>
+    h("i", { key: state, "data-state": state, vars: { n: tasks[state] } }),
+  );
+  return h("span.progress", { role: "img", "aria-label": label, title: label }, slices);
+}
+
+/** Columns are `[title, cell, classes]`. Those marked `wide` are left out on a phone. */
+export function table(label, columns, items, key) {
+  const shown = columns.filter(Boolean);
+  const head = shown.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
+  const row = (item) => shown.map(([, cell, kind]) => h("td", { class: kind }, cell(item)));
+  const body = items.map((item) => h("tr", { key: key(item) }, row(item)));
+  const whole = h("table", { "aria-label": label }, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body));
+  return h("div.card.scrolls", { key: label }, whole);
+}
+
+export function pager(text, [back, onBack], [on, onOn]) {
+  const steps = [button(back, onBack, { disabled: !onBack }), button(on, onOn, { disabled: !onOn })];
+  return (onBack || onOn) && h("div.pager", { key: "pager" }, h("span", {}, text), steps);
+}
+
+export function searchBox(label, value, onSearch) {
+  let timer;
+  const oninput = ({ target }) => {
+    clearTimeout(timer);
+    timer = setTimeout(() => target.isConnected && onSearch(target.value.trim()), 200);
+  };
+  return h("input", {
+    type: "search",
+    placeholder: label,
+    "aria-label": label,
+    maxlength: 256,
+    value,
+    oninput,
+  });
+}
+
+let toastTimer;
+
+export function toast(text) {
+  const place = document.getElementById("toast");
+  place.textContent = text;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => (place.textContent = ""), 6000);
+}
+
+export function dialog(title, ...body) {
+  const box = h(
+    "dialog",
+    { "aria-labelledby": "dialog-title" },
+    h("h2", { id: "dialog-title" }, title),
+    body,
+  );
+  box.addEventListener("close", () => box.remove());
+  document.body.append(box);
+  box.showModal();
+  return box;
+}
+
+/** Does something, and says how it went. */
+export async function act(action) {
+  toast(await action().catch(problem));
+  await refreshNow();
+}
+
+export function confirmThen(title, text, verb, action) {
+  const go = () => (box.close(), act(action));
+  const choices = [button("Keep it", () => box.close()), button(verb, go, { class: "danger" })];
+  const box = dialog(title, h("p", {}, text), h("div.actions", {}, choices));
+}

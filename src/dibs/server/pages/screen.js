@@ -1,0 +1,47 @@
+// Turns a job's output into a bounded number of plain lines, roughly as a terminal would show them.
+
+const MOST_LINES = 2000;
+const MOST_COLUMNS = 2000;
+const MOST_HELD = 4096;
+const ESCAPE = /\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_X][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-Z\\`-~])/g;
+const UNFINISHED = /\x1b(?:\[[0-?]*[ -/]*|[\]P^_X][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
+const CONTROL = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
+
+export class Screen {
+  lines = [""];
+  dropped = false;
+  #returned = false;
+  #streams = new Map();
+
+  /** Each stream is decoded by itself, since a character or an escape may be cut between its pieces. */
+  write(stream, bytes) {
+    if (!this.#streams.has(stream)) this.#streams.set(stream, { decoder: new TextDecoder(), held: "" });
+    const state = this.#streams.get(stream);
+    const text = state.held + state.decoder.decode(bytes, { stream: true });
+    state.held = text.slice(-MOST_HELD).match(UNFINISHED)?.[0] ?? "";
+    const plain = text
+      .slice(0, text.length - state.held.length)
+      .replace(ESCAPE, "")
+      .replace(CONTROL, "");
+    for (const piece of plain.split(/([\r\n])/)) this.#put(piece);
+    if (this.lines.splice(0, this.lines.length - MOST_LINES).length) this.dropped = true;
+  }
+
+  #put(piece) {
+    if (piece === "\n") {
+      this.lines.push("");
+    } else if (piece && piece !== "\r") {
+      const before = this.lines.pop();
+      const line = this.#returned ? piece : before + piece;
+      this.lines.push(line.length > MOST_COLUMNS ? `…${line.slice(-MOST_COLUMNS)}` : line);
+    }
+    if (piece) this.#returned = piece === "\r";
+  }
+
+  /** A line of the page's own. */
+  remark(text) {
+    if (this.lines.at(-1) === "") this.lines.pop();
+    this.lines.push(`── ${text} ──`, "");
+    this.#streams.clear();
+  }
+}

@@ -1,0 +1,33 @@
+// At a server's own address one signs in with a token. Behind dibs ui, only its link will do.
+
+import { signIn } from "./api.js";
+import { h } from "./dom.js";
+import { field } from "./parts.js";
+import { problem } from "./words.js";
+
+export function signInPage(why, onSignedIn) {
+  const note = h("p.trouble", { role: "alert" }, why);
+  if (location.protocol === "http:") {
+    const advice = h("p", {}, "Run ", h("code", {}, "dibs ui"), " and open the last link that it prints.");
+    return h("div.card.signin", {}, h("h1", {}, "Sign in"), note, advice);
+  }
+  const token = h("input", {
+    type: "password",
+    required: true,
+    autocomplete: "current-password",
+    placeholder: "dibs1_…",
+  });
+  const onsubmit = (event) => {
+    event.preventDefault();
+    signIn(token.value).then(onSignedIn, (error) => (note.textContent = problem(error)));
+  };
+  return h(
+    "form.card.signin",
+    { onsubmit },
+    h("h1", {}, "Sign in"),
+    note,
+    field("Your token", token),
+    h("button.primary", {}, "Sign in"),
+    h("p.muted", {}, "An admin makes one with ", h("code", {}, "dibs token create"), "."),
+  );
+}

@@ -1,0 +1,90 @@
+// What a bar is, in words, and the dialog that tells all about it.
+
+import { post } from "../api.js";
+import { h } from "../dom.js";
+import { badge, button, confirmThen, dialog, facts, jobLink, person } from "../parts.js";
+import { amounts, between, capital, plural, when } from "../words.js";
+
+export function title(bar) {
+  if (bar.kind === "more") return `${bar.guests.length} more`;
+  if (bar.kind === "closing") return `Given back to ${bar.name}`;
+  if (bar.kind === "downtime") return bar.name ? `Downtime: ${bar.name}` : "Downtime";
+  if (bar.kind !== "run") return bar.name ?? capital(bar.kind);
+  if (bar.name) return bar.count === 1 ? bar.name : `${bar.name} ×${bar.count ?? "many"}`;
+  return bar.count ? plural(bar.count, "short run") : "Many runs";
+}
+
+export function times(bar) {
+  if (bar.start === null) return "when the jobs in its way end; they have no time limit";
+  if (bar.to === Infinity)
+    return `from ${when(bar.from)}${bar.kind === "closing" ? "" : ", with no time limit"}`;
+  return (
+    between(bar.from, bar.to) +
+    (bar.state === "running" || (bar.kind === "lease" && bar.state === "active") ? " at the latest" : "")
+  );
+}
+
+const KINDS = {
+  run: "Job",
+  earmark: "Earmark for",
+  lease: "Lease",
+  booking: "Booking",
+  downtime: "Downtime",
+};
+const named = (bar) => bar.id && `${KINDS[bar.kind]} ${bar.id}`;
+
+export const describe = (bar) =>
+  [title(bar), named(bar), bar.user, bar.state, bar.granted && amounts(bar.granted), times(bar)]
+    .filter(Boolean)
+    .join(" · ");
+
+const isJob = (bar) => bar.id && (bar.kind === "run" || (bar.kind === "earmark" && bar.state === "queued"));
+
+function ending(bar, me) {
+  if (!["tentative", "confirmed", "active"].includes(bar.state) || !me.owns(bar.user)) return null;
+  const [verb, done, path] =
+    bar.kind === "lease" ? ["Release", "Released", "leases"] : ["Cancel", "Cancelled", "bookings"];
+  const what = `${bar.kind} ${bar.id}`;
+  // Only this occurrence, though a booking across sites can only go whole.
+  const cancel = () =>
+    post(`/bookings/${bar.id}/cancel`, { only: true }).catch((error) => {
+      if (error.status !== 400) throw error;
+      return post(`/bookings/${bar.id}/cancel`);
+    });
+  const end = () =>
+    (path === "leases" ? post(`/leases/${bar.id}/release`) : cancel()).then(() => `${done} ${what}.`);
+  const label = `${verb} the ${bar.kind}`;
+  return {
+    label,
+    ask: () => confirmThen(`${verb} ${what}?`, "Its room is given up, and any jobs in it end.", label, end),
+  };
+}
+
+export function showDetails(bar, worker, me) {
+  const end = ending(bar, me);
+  const guest = (one) => h("li", {}, isJob(one) ? jobLink(one.id, describe(one)) : describe(one));
+  const box = dialog(
+    title(bar),
+    facts({
+      What: named(bar),
+      User: bar.user && person(bar.user),
+      State: bar.state && badge(bar.state),
+      Where: worker.name + (bar.devices.length ? `, GPU ${bar.devices.join(", ")}` : ""),
+      [bar.count === 1 ? "Holds" : "Each holds"]: bar.granted && amounts(bar.granted),
+      When: times(bar),
+    }),
+    bar.kind === "earmark" &&
+      h("p.muted", {}, "This room is set aside so that it gets its turn. The plan may change."),
+    bar.kind === "run" &&
+      bar.count !== 1 &&
+      h("p.muted", {}, "Several runs are drawn as one. Zooming in may part them."),
+    bar.guests.length > 0 && h("ul.guests", {}, bar.guests.slice(0, 100).map(guest)),
+    h(
+      "div.actions",
+      {},
+      button("Close", () => box.close(), { autofocus: true }),
+      end && button(end.label, () => (box.close(), end.ask()), { class: "danger" }),
+      isJob(bar) && h("a.button.primary", { href: `#/jobs/${bar.id}` }, "Open the job"),
+    ),
+  );
+}

@@ -1,0 +1,90 @@
+// Arranges one worker's bars in lanes: one for each GPU, and one for all that has none.
+
+import { now } from "../live.js";
+
+const MOST_ROWS = 4;
+const WHOLE_WORKER = ["downtime", "closing"];
+
+function timed(bar, range) {
+  // An earmark that waits on jobs with no limit has no time, so it stands at the far edge.
+  const from = bar.start ? Date.parse(bar.start) : Math.max(now(), range.end - range.length / 8);
+  return { ...bar, from, to: bar.end ? Date.parse(bar.end) : Infinity, guests: [] };
+}
+
+/** Neighbours may overlap by less than can be seen, but one may not hide the other. */
+function apart(one, other, slackMs) {
+  const overlap = Math.min(one.to, other.to) - Math.max(one.from, other.from);
+  return overlap <= Math.min(slackMs, (one.to - one.from) / 2, (other.to - other.from) / 2);
+}
+
+/** Gives each bar the first row that is free. What fits in none is gathered into bars of a last row. */
+function pack(bars, slackMs) {
+  const filled = [];
+  const rest = [];
+  const weight = (bar) => (bar.kind !== "run" ? 0 : bar.state === "running" ? 1 : 2);
+  const placed = [];
+  for (const bar of bars.toSorted((one, other) => weight(one) - weight(other) || one.from - other.from)) {
+    const clear = (row) => row.every((other) => apart(bar, other, slackMs));
+    let row = filled.findIndex(clear);
+    if (row < 0 && filled.length < MOST_ROWS) row = filled.push([]) - 1;
+    if (row < 0) rest.push(bar);
+    else {
+      filled[row].push(bar);
+      placed.push({ bar, row });
+    }
+  }
+  const heaps = [];
+  for (const bar of rest.sort((one, other) => one.from - other.from)) {
+    if (!(bar.from < heaps.at(-1)?.to))
+      heaps.push({ kind: "more", from: bar.from, to: bar.to, guests: [], devices: [] });
+    heaps.at(-1).to = Math.max(heaps.at(-1).to, bar.to);
+    heaps.at(-1).guests.push(bar);
+  }
+  const rows = filled.length + (heaps.length > 0);
+  return { rows, placed: [...placed, ...heaps.map((bar) => ({ bar, row: filled.length }))] };
+}
+
+/** Lanes and blocks have a `top` and a `height`, in rows. */
+export function layOut(worker, range) {
+  const all = worker.bars.map((bar) => timed(bar, range));
+  const claims = new Map(all.filter((bar) => bar.kind !== "run").map((bar) => [bar.id, bar]));
+  for (const bar of all) claims.get(bar.inside ?? "")?.guests.push(bar);
+  const covers = all.filter((bar) => WHOLE_WORKER.includes(bar.kind));
+  const bars = all.filter((bar) => !claims.has(bar.inside ?? "") && !covers.includes(bar));
+  const ids = worker.devices.map((device) => device.id);
+  const lanes = [];
+  const blocks = [];
+  let top = 0;
+  for (const device of [...worker.devices, null]) {
+    const here = bars.filter((bar) =>
+      device ? bar.devices.includes(device.id) : !bar.devices.some((id) => ids.includes(id)),
+    );
+    const whole = device ? here.filter((bar) => bar.granted.gpu >= 1) : [];
+    const { rows, placed } = pack(
+      here.filter((bar) => !whole.includes(bar)),
+      range.length / 2000,
+    );
+    if (!device && !rows && ids.length && worker.state === "peer") continue;
+    const height = Math.max(rows, device || ids.length ? 1 : 2);
+    for (const bar of whole) {
+      const above = blocks.findLast((block) => block.bar === bar && block.top + block.height === top);
+      if (above) above.height += height;
+      else blocks.push({ bar, top, height });
+    }
+    blocks.push(...placed.map(({ bar, row }) => ({ bar, top: top + row, height: 1 })));
+    lanes.push({
+      worker,
+      device,
+      top,
+      height,
+      bars: [...here, ...covers].sort((one, other) => one.from - other.from),
+    });
+    top += height;
+  }
+  return {
+    worker,
+    lanes,
+    height: top,
+    blocks: [...covers.map((bar) => ({ bar, top: 0, height: top })), ...blocks],
+  };
+}

@@ -1,0 +1,59 @@
+// The stretch of time in view, and the local hours and days that mark it.
+
+import { now } from "../live.js";
+import { DAY, HOUR, MINUTE } from "../words.js";
+
+export const SPANS = new Map([
+  ["15m", 15 * MINUTE],
+  ["1h", HOUR],
+  ["4h", 4 * HOUR],
+  ["12h", 12 * HOUR],
+  ["2d", 2 * DAY],
+  ["7d", 7 * DAY],
+  ["30d", 30 * DAY],
+]);
+const STEPS = [1, 5, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10080].map((minutes) => minutes * MINUTE);
+const stepOver = (ms) => STEPS.find((step) => step >= ms) ?? STEPS.at(-1);
+
+export class Range {
+  /** With no start it moves along with the clock, which stands a quarter of the way in. */
+  constructor({ span, start }) {
+    this.name = SPANS.has(span) ? span : matchMedia("(max-width: 700px)").matches ? "4h" : "12h";
+    this.length = SPANS.get(this.name);
+    this.start = Date.parse(start) || now() - this.length / 4;
+    this.end = this.start + this.length;
+    this.snapMs = stepOver(this.length / 60);
+  }
+
+  /** From 0 at the left to 1 at the right. */
+  place = (moment) => Math.min(1, Math.max(0, (moment - this.start) / this.length));
+
+  snap(moment, round = Math.round) {
+    const offset = new Date(moment).getTimezoneOffset() * MINUTE;
+    return round((moment - offset) / this.snapMs) * this.snapMs + offset;
+  }
+
+  /** By the wall clock, so that they stay on the hour when the clocks change. */
+  ticks(most) {
+    const minutes = stepOver(this.length / most) / MINUTE;
+    const first = new Date(this.start);
+    const found = new Set();
+    for (let step = 0; ; step++) {
+      const tick = +new Date(first.getFullYear(), first.getMonth(), first.getDate(), 0, step * minutes);
+      if (tick >= this.end) return [...found];
+      if (tick > this.start) found.add(tick);
+    }
+  }
+
+  moved = (parts) => ({ start: new Date(this.start + parts * this.length).toISOString() });
+
+  zoomed(name, following) {
+    const start = this.start + (this.length - SPANS.get(name)) / 4;
+    return { span: name, start: following ? "" : new Date(start).toISOString() };
+  }
+
+  neighbour(steps) {
+    const names = [...SPANS.keys()];
+    return names[names.indexOf(this.name) + steps] ?? this.name;
+  }
+}

@@ -1,0 +1,78 @@
+// The API's values in a few words, in the reader's own time zone.
+
+export const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
+
+const format = (options) => new Intl.DateTimeFormat(undefined, options).format;
+const time = format({ timeStyle: "short" });
+const date = format({ weekday: "short", day: "numeric", month: "short" });
+const exact = format({ dateStyle: "medium", timeStyle: "medium" });
+
+export const clock = (moment) => time(new Date(moment));
+export const day = (moment) => date(new Date(moment));
+export const exactly = (moment) => moment && exact(new Date(moment));
+export const when = (moment) => (day(moment) === day(Date.now()) ? "" : `${day(moment)}, `) + clock(moment);
+export const between = (start, end) => `${when(start)} – ${day(start) === day(end) ? clock(end) : when(end)}`;
+export const number = (value, digits = 2) =>
+  value.toLocaleString(undefined, { maximumFractionDigits: digits });
+export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const sentence = (text) => capital(text).replace(/(?<![.…])$/, ".");
+export const problem = (error) =>
+  error.status
+    ? [error.message, error.hint].filter(Boolean).map(sentence).join(" ")
+    : "The server does not answer.";
+
+/** The two largest units, in a form that the API reads. */
+export function duration(ms) {
+  if (ms < 1000) return `${Math.max(0, Math.round(ms))}ms`;
+  const whole = Math.round(ms / 1000) * 1000;
+  const units = [
+    [DAY, Infinity, "d"],
+    [HOUR, 24, "h"],
+    [MINUTE, 60, "m"],
+    [1000, 60, "s"],
+  ];
+  const parts = units.map(([size, most, unit]) => [Math.floor(whole / size) % most, unit]);
+  const largest = parts.slice(parts.findIndex(([count]) => count)).slice(0, 2);
+  return largest
+    .filter(([count]) => count)
+    .map((part) => part.join(""))
+    .join(" ");
+}
+
+export function size(bytes) {
+  const power = Math.min(5, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
+  return `${number(bytes / 1024 ** power, 1)}\u00a0${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+}
+
+const AMOUNTS = {
+  gpu: (value) => plural(value, "GPU"),
+  gpu_mem: (value) => `${size(value)} of a GPU`,
+  cpu: (value) => plural(value, "CPU"),
+  all_cpu: () => "all CPUs",
+  mem: size,
+  mem_peak: (value) => `${size(value)} at peak`,
+  disk: (value) => `${size(value)} of disk`,
+};
+
+export function amounts(values) {
+  const names = [...new Set([...Object.keys(AMOUNTS), ...Object.keys(values)])].filter(
+    (name) => values[name] > 0,
+  );
+  const one = (name) =>
+    Object.hasOwn(AMOUNTS, name) ? AMOUNTS[name](values[name]) : `${values[name]} ${name}`;
+  return names.map(one).join(", ");
+}
+
+/** Why a job, an attempt or a group of tasks failed. */
+export function cause({ reason, exit_code }) {
+  if (reason === "signal") return `signal ${exit_code - 128}`;
+  return reason === "exit" ? `exit ${exit_code}` : reason;
+}
+
+/** A byte that is not UTF-8 comes as NUL and two hex digits. */
+export const command = (words) =>
+  words
+    .map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))
+    .join(" ")
+    .replaceAll("\0", "\\x");
