@@ -52,7 +52,8 @@ def test_every_route_of_the_openapi_document_checks_the_role(lab):
         url = path.format(id="999999", name="none", user="ada", digest="x")
 
         def status(client, method=method, url=url):
-            return client.request(method, url, content=b"[" if method != "get" else None).status_code
+            with client.stream(method, url, content=b"[" if method != "get" else None) as answer:
+                return answer.status_code
 
         assert status(nobody) == status(stranger) == 401, path
         for role, client in clients.items():

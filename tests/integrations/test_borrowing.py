@@ -89,7 +89,7 @@ def test_the_guides_example(configure, slurm):
 def test_allocations_are_sized_counted_capped_and_keep_their_secrets(configure, fleet, slurm):
     site = fleet.server(site=configure(options=["--hold"]))
     assert "nor can one be borrowed" in site.dibs("submit", "--cpu", "5", "--", "true", status=2).stderr
-    assert "no worker can run" in site.dibs("book", "add", "--for", "1h", "--asap", status=2).stderr
+    assert "no worker can hold" in site.dibs("book", "add", "--for", "1h", "--asap", status=2).stderr
     job = site.sh(f"{gate('go')}; env", array="1-3", cpu=2, gpu=1, mem="1GiB")
     until(lambda: why(site, job).count("is pending (JobHeld") == 2)
     over = site.sh("true", cpu=4, mem="3GiB")

@@ -1,5 +1,6 @@
 """The entry point. It loads only the module of the command that is run."""
 
+import gc
 import signal
 import sys
 from importlib import import_module
@@ -101,4 +102,7 @@ def _run() -> Any:
 
 
 def main() -> None:
-    sys.exit(_run())
+    gc.set_threshold(20_000)
+    status = _run()
+    gc.freeze()  # Or Python would search all that was imported for garbage before it exits.
+    sys.exit(status)

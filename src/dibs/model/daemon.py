@@ -5,6 +5,7 @@ once it serves, or else its error.
 """
 
 import fcntl
+import gc
 import json
 import os
 import sys
@@ -61,6 +62,7 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
 
     from dibs.model import logs
 
+    gc.set_threshold(20_000)  # At the usual 700, a fifth of starting goes into collecting nothing.
     home, mode = Home(sys.argv[1]), sys.argv[2]
     os.umask(0o077)
     if mode != FOREGROUND and os.fork():

@@ -9,6 +9,7 @@ from litestar.exceptions import HTTPException
 from litestar.openapi import OpenAPIConfig
 from litestar.openapi.plugins import JsonRenderPlugin
 from litestar.openapi.spec import Components, SecurityScheme
+from litestar.plugins import PluginProtocol
 
 import dibs
 from dibs.model import limits
@@ -81,6 +82,13 @@ def _context(request: Request[Any, Any, Any]) -> Context:
     return context
 
 
+class _App(Litestar):
+    @staticmethod
+    def _get_default_plugins(plugins: list[PluginProtocol]) -> list[PluginProtocol]:
+        """Litestar would load pydantic wherever it is installed, which slows a start by a sixth."""
+        return plugins
+
+
 def create(node: Node) -> gate.Gate:
     modules = (
         job_routes,
@@ -94,7 +102,7 @@ def create(node: Node) -> gate.Gate:
         call_routes,
         monitoring_routes,
     )
-    app = Litestar(
+    app = _App(
         [healthz, *(router for module in modules for router in module.routers)],
         dependencies={"context": Provide(_context, sync_to_thread=False)},
         guards=[gate.check_role],
