@@ -50,7 +50,7 @@ task_file() {
 }
 
 write_tasks() {
-    local slot node rank task=0 first=0 hosts= own gpus stream file files label= ids gtids input=
+    local slot node rank task=0 first=0 hosts= own gpus stream file files label= ids gtids on_node input=
     local spread=$(tasks_per_node) last=$((ntasks - 1))
     appending=0
     [[ ${given[open-mode]} == a* ]] && appending=1
@@ -65,7 +65,8 @@ write_tasks() {
         for ((rank = 0; rank < counts[slot]; rank++)); do
             [[ ${given[distribution]} == cyclic* ]] && ids+=($((rank * nodes + slot))) || ids+=($((first++)))
         done
-        gtids=$(joined "${ids[@]}")
+        gtids=$(joined "${ids[@]}") on_node=
+        [[ ${places[slot]} || $node_gpus == 0 ]] && on_node=${#own[@]}
         for rank in "${!ids[@]}"; do
             task=${ids[rank]} files=() gpus=${places[slot]}
             [[ $node_gpus == 0 ]] && gpus=-
@@ -77,6 +78,7 @@ write_tasks() {
                 SLURM_{NTASKS,NPROCS,STEP_NUM_TASKS}="$ntasks" SLURM_{NNODES,STEP_NUM_NODES}="$nodes" \
                 SLURM_{STEP_ID,STEPID}="$step" SLURM_STEP_NODELIST="${hosts#,}" SLURM_GTIDS="$gtids" \
                 SLURM_{,STEP_}TASKS_PER_NODE="$spread" SLURM_LAUNCH_NODE_IPADDR="${_hosts[0]}" \
+                ${on_node:+SLURM_GPUS_ON_NODE="$on_node"} \
                 ${given[cpus-per-task]:+SLURM_CPUS_PER_TASK="${given[cpus-per-task]}"}
             echo
         done >"$_steps/$step/tasks.$node"

@@ -6,6 +6,11 @@ count() {
     printf -v "$1" %s "${3:+$((10#0$3))}"
 }
 
+# Likewise for 2, a100:2 or a100, which is one.
+count_gpus() {
+    if [[ $3 != *:* && $3 == *[A-Za-z]* ]]; then count "$1" "$2" 1; else count "$1" "$2" "${3##*:}"; fi
+}
+
 # A script may call the node that it runs on by what hostname says.
 named_hosts() {
     local hosts host
@@ -31,7 +36,7 @@ choose_candidates() {
 }
 
 size_step() {
-    local per_node slot gres=,${given[gres]}
+    local per_node slot gres=,${given[gres]},
     count nodes nodes "${given[nodes]%-*}"
     count ntasks ntasks "${given[ntasks]}"
     count per_node ntasks-per-node "${given[ntasks-per-node]}"
@@ -54,15 +59,15 @@ size_step() {
         cpus=0
     fi
 
-    count task_gpus gpus-per-task "${given[gpus-per-task]##*:}"
-    count node_gpus gpus-per-node "${given[gpus-per-node]##*:}"
-    [[ $gres == ,none ]] && node_gpus=0
-    [[ $gres, =~ ,gpu(:[^,]*[^0-9,][^,:]*)?(:([0-9]+))?, ]] && count node_gpus gres "${BASH_REMATCH[3]:-1}"
+    count_gpus task_gpus gpus-per-task "${given[gpus-per-task]}"
+    count_gpus node_gpus gpus-per-node "${given[gpus-per-node]}"
+    [[ $gres == ,none, ]] && node_gpus=0
+    [[ $gres =~ ,(gres[:/])?gpu(:([^,]*))?, ]] && count_gpus node_gpus gres "${BASH_REMATCH[3]:-1}"
     if [[ ${given[gpus]} ]]; then
-        count node_gpus gpus "${given[gpus]##*:}"
+        count_gpus node_gpus gpus "${given[gpus]}"
         node_gpus=$(((node_gpus + nodes - 1) / nodes))
     fi
-    [[ $task_gpus$node_gpus ]] || count task_gpus gpus-per-task "${SLURM_GPUS_PER_TASK##*:}"
+    [[ $task_gpus$node_gpus ]] || count_gpus task_gpus gpus-per-task "$SLURM_GPUS_PER_TASK"
     binding=${given[gpu-bind]:-$SLURM_GPU_BIND} sharers=1
     binding=${binding#verbose,}
     case $binding in
@@ -94,8 +99,8 @@ find_room() {
     local file node used taken place free need
     local -a busy=() busy_gpus=()
     for file in "$_folder"/held/*; do
-        [[ $sharing || ! -e $file ]] && break
-        kill -0 "${file##*/}" || continue
+        [[ $sharing ]] && break
+        [[ -e $file ]] && kill -0 "${file##*/}" || continue
         while read -r node used taken; do
             ((busy[node] += used))
             busy_gpus[node]+=,$taken,
