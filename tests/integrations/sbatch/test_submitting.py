@@ -141,6 +141,11 @@ def test_what_is_not_provided_inside_a_job_fails_by_name(twins):
     assert all(words in said for words in ("--multi-prog", "--mpi=pmix", "not: requeue 1", "dibs cancel"))
 
 
+def test_an_endless_pipe_reaches_the_first_task_whole(twins):
+    job = submit(twins, "-n2 -e err", "seq inf | srun sed -n '300000{p;q}'").wait()
+    assert job.logs() == "300000\n" and "only a first task" in Path("err").read_text()
+
+
 def test_dependencies(twins):
     first, second = (shown(twins, f"-J {name} -a 1-2")["id"] for name in ("one", "other"))
     job = shown(twins, f"-J one -a 1-2 -d afterok:{first}:{second},aftercorr:{second},singleton")

@@ -12,6 +12,9 @@ srun bash -c "$show" | sort
 srun -m cyclic bash -c "$show" | sort
 srun -n3 bash -c "$show" 2>/dev/null | sort
 srun -N1 -n1 -w "${nodes[1]}" bash -c "$show; greet afar; cat; echo error >&2" <old.in 2>../far.err
+srun bash <<'END' | sort
+echo "here $SLURM_PROCID"
+END
 srun -n2 bash -c 'exit $((SLURM_NODEID * 5))' 2>/dev/null
 echo "highest $?"
 for node in 0 1; do

@@ -49,14 +49,32 @@ task_file() {
     [[ $1 == input ]] || open_file "$file" "$appending"
 }
 
+# Copies standard input to the file $1. A here-document is a pipe too, but a pipe may never end. So one that is
+# long or slow is given up, and stays whole on standard input.
+gather_input() {
+    local waits=0 size=0 before
+    [[ -f /dev/stdin ]] && { cat >"$1" || exit; return; }
+    while ((size <= 1 << 20 && waits < 20)); do
+        read -t 0 || { ((++waits)) && sleep 0.05 && continue; }
+        dd bs=65536 count=1 2>/dev/null >>"$1" || fail "cannot write to $_steps"
+        before=$size size=$(wc -c <"$1")
+        ((size == before)) && return
+    done
+    if ((size)); then
+        exec < <(exec cat "$1" - 2>/dev/null)
+        feeder=$!
+        echo "srun: warning: its input is a long or slow pipe, so only a first task on the first node gets it" >&2
+    fi
+    return 1
+}
+
 write_tasks() {
     local slot node rank task=0 first=0 hosts= own gpus stream file files label= ids gtids on_node input=
     local spread=$(tasks_per_node) last=$((ntasks - 1))
     appending=0
     [[ ${given[open-mode]} == a* ]] && appending=1
-    if [[ -f /dev/stdin && ! ${given[input]} ]] && ((ntasks > 1 || chosen[0] > 0)); then
-        cat >"$_steps/$step/input"
-        input=$_steps/$step/input
+    if [[ (-f /dev/stdin || -p /dev/stdin) && ! ${given[input]} ]] && ((ntasks > 1 || chosen[0] > 0)); then
+        gather_input "$_steps/$step/input" && input=$_steps/$step/input
     fi
     for node in "${chosen[@]}"; do hosts+=,${_hosts[node]}; done
     for slot in "${!chosen[@]}"; do
@@ -129,7 +147,7 @@ follow_other_nodes() {
 }
 
 ((_node == 0)) || fail "dibs starts steps only from the job's first node"
-step= highest=0 local_tasks= remote=()
+step= highest=0 local_tasks= feeder= remote=()
 choose_candidates
 size_step
 read_time
@@ -149,5 +167,6 @@ if [[ $local_tasks ]]; then
     status=$?
     ((status > highest)) && highest=$status
 fi
+[[ $feeder ]] && kill "$feeder" 2>/dev/null
 rm -f "$_folder/held/$$" "$_steps/$step"/*
 exit "$highest"
