@@ -11,6 +11,7 @@ import sys
 import threading
 import traceback
 from concurrent import futures
+from functools import partial
 from pathlib import Path
 
 import numpy
@@ -67,6 +68,17 @@ def test_a_call_sees_its_function_and_arguments_as_they_were_when_submitted(pool
         seen.append(number)
         calls.append(pool.submit(lambda given: (len(seen), len(given)), seen))
     assert [call.result() for call in calls] == [(n, n) for n in range(1, 31)]
+
+
+def test_what_a_partial_or_a_method_holds_is_not_changed_by_earlier_calls(shared):
+    def grow(held, item):
+        held.append(item)
+        return len(held)
+
+    with shared.client.executor(**ALONE) as pool:
+        assert list(pool.map(partial(grow, []), "abc")) == [1, 1, 1]
+        assert list(pool.map(partial(grow, [bytes(10**5)]), "abcd", chunksize=2)) == [2, 3, 2, 3]
+        assert [pool.submit([1, 2].pop).result() for _ in range(2)] == [2, 2]
 
 
 def test_map_takes_chunks_endless_inputs_and_a_timeout(shared):

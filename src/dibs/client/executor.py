@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, islice
+from types import FunctionType
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar
 
 from dibs.client import futures, options
@@ -141,7 +142,12 @@ def _own_path() -> list[str]:
 
 
 def _over_rows(fn: Callable[..., T]) -> Callable[..., list[T]]:
-    return lambda *rows: [fn(*row) for row in rows]
+    """A host keeps only plain functions from task to task, so this is one only if `fn` is."""
+
+    def chunk(*rows: Any) -> list[T]:
+        return [fn(*row) for row in rows]
+
+    return chunk if isinstance(fn, FunctionType) else partial(chunk)
 
 
 def _results(ahead: deque[Future[T]], rest: Iterator[Future[T]], deadline: float | None) -> Iterator[T]:

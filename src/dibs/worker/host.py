@@ -17,6 +17,7 @@ import struct
 import sys
 import time
 from contextlib import suppress
+from types import FunctionType
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -123,20 +124,28 @@ class Host:
     def _call(self, function: bytes | str, arguments: bytes | str) -> tuple[int, bytes]:
         failure: str | None = "its function or arguments cannot be unpickled on its worker"
         try:
-            if function not in self._functions:
-                if isinstance(function, str) or len(self._functions) == _FUNCTIONS_KEPT:
-                    self._functions.clear()
-                self._functions[function] = self._load(function)
+            fn = self._function(function)
             positional, keywords = self._load(arguments)
             failure = None
             try:
-                value = self._functions[function](*positional, **keywords)
+                value = fn(*positional, **keywords)
             finally:
                 self._leave()
             failure = "its result cannot be pickled"
             return RETURNED, self._dump(value)
         except BaseException as error:
             return RAISED, self._describe(error, failure)
+
+    def _function(self, source: bytes | str) -> Any:
+        """A partial, method or object holds arguments, which each call must get as they were submitted."""
+        if source in self._functions:
+            return self._functions[source]
+        if isinstance(source, str) or len(self._functions) == _FUNCTIONS_KEPT:
+            self._functions.clear()
+        fn = self._load(source)
+        if isinstance(fn, FunctionType):
+            self._functions[source] = fn
+        return fn
 
     def _leave(self) -> None:
         for stream in (sys.stdout, sys.stderr):
