@@ -7,6 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.integrations.sbatch import directives, matching, values
+from dibs.integrations.sbatch.allocation import Allocation
+from dibs.integrations.sbatch.request import Request
 from dibs.model import indices
 from dibs.model.errors import InvalidError
 
@@ -92,6 +94,21 @@ def test_a_script_is_the_same_however_it_was_saved(content):
 def test_a_type_of_gpu_fits_only_its_own_model(asked, fits):
     others = ["NVIDIA RTX A1000", "NVIDIA L40S", "Tesla V100-PCIE-16GB", "NVIDIA GeForce RTX 2080"]
     assert [model for model in (fits, *others) if matching.is_model(asked, model)] == [fits]
+
+
+@pytest.mark.parametrize(
+    ("header", "expected"),
+    [
+        ("-n2", {"nodes": None, "cpu": 2}),
+        ("--mem=0", {"mem": None}),
+        ("--exclusive -c2", {"cpu": "2..65535", "require": []}),
+    ],
+)
+def test_a_script_is_not_sized_by_what_happens_to_be_borrowed(header, expected):
+    small = {"name": "cluster-1", "labels": {}, "total": {"cpu": 1, "mem": 2**20}, "allocation": {"id": "1"}}
+    request = Request("job.sh", directives.parse(f"#SBATCH {header}", {}), {})
+    options = Allocation(request, [small, small]).options()
+    assert {name: options[name] for name in expected} == expected
 
 
 def test_words_are_those_of_a_shell_in_plain_cases():

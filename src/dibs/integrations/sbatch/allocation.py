@@ -14,6 +14,7 @@ from dibs.model.errors import InvalidError, at
 from dibs.model.text import plural
 from dibs.model.units import parse_int
 
+_MOST_CPUS = 65_535
 _GPU_FLAGS = ("gpu", "gpu_mem", "device")
 _ECHOED = ("gpus", "gpus-per-node", "gpus-per-task", "gpu-bind", "cpus-per-gpu", "ntasks-per-gpu")
 """Each has a variable of its name that says what was asked for."""
@@ -28,7 +29,9 @@ class Allocation:
 
     def __init__(self, request: Request, workers: Sequence[Json]) -> None:
         self._request = request
-        self._workers = workers
+        self._labelled = workers
+        # A borrowed worker has the size that earlier work needed, and will soon have gone.
+        self._workers = [worker for worker in workers if not worker["allocation"]]
         self._gres, self._resources = request.get("gres", values.gres) or (None, {})
         if any(flag in request.flags for flag in _GPU_FLAGS):
             self._gres = None
@@ -123,9 +126,10 @@ class Allocation:
         return self._ntasks is None and self._task_cpus is None
 
     def options(self) -> dict[str, Any]:
-        request, workers = self._request, self._workers
-        require = matching.conditions(request, workers, self._gpus.model if self._gpus.number else None)
-        workers = matching.eligible(workers, request.flags.get("require", require))
+        request, model = self._request, self._gpus.model if self._gpus.number else None
+        require = matching.conditions(request, self._labelled, model)
+        eligible = matching.eligible(self._labelled, request.flags.get("require", require))
+        workers = [worker for worker in eligible if not worker["allocation"]]
         disk = request.get("tmp", values.mebibytes)
         found: dict[str, Any] = {
             "nodes": self.nodes if self.nodes > 1 else None,
@@ -134,13 +138,14 @@ class Allocation:
             "disk": f"{disk}MiB" if disk else None,
             "resource": self._resources | (request.get("licenses", self._licences) or {}),
             "require": require,
-            "prefer": request.get("prefer", partial(matching.features, workers=workers)),
+            "prefer": request.get("prefer", partial(matching.features, workers=eligible)),
         }
         most_cpus = self._cpus
         large = [worker for worker in workers if worker["total"]["cpu"] >= self._cpus]
         if "exclusive" in request and (large or not workers):
-            found["cpu"] = "all"
-            if len(large) < len(workers):
+            # With no worker to name, only a range keeps it off one that is too small.
+            found["cpu"] = "all" if large or self._cpus == 1 else f"{self._cpus}..{_MOST_CPUS}"
+            if large and len(large) < len(eligible):
                 require.append(f"name in {','.join(worker['name'] for worker in large)}")
             workers = large
             most_cpus = max((int(worker["total"]["cpu"]) for worker in large), default=most_cpus)
