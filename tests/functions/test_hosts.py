@@ -36,6 +36,15 @@ def test_a_new_executor_sees_a_module_that_was_edited(shared, monkeypatch):
             assert pool.submit(lambda: __import__("edited").TEXT).result() == text
 
 
+def test_a_folder_that_joins_the_path_after_the_executor_was_made_is_imported_from(shared, monkeypatch):
+    Path("code").mkdir()
+    Path("code/late.py").write_text("TEXT = 'late'")
+    with shared.client.executor() as pool:
+        pool.submit(abs, 1).result()
+        monkeypatch.syspath_prepend(Path("code").absolute())
+        assert pool.submit(lambda: __import__("late").TEXT).result() == "late"
+
+
 def test_a_host_that_crashes_or_breaks_a_limit_fails_only_its_call(shared):
     def swell():
         held = b"x" * 400 * 2**20

@@ -30,11 +30,12 @@ class _Sent:
 
 
 class Courier:
-    def __init__(self, connection: Connection, spec: Json, path: list[str]) -> None:
+    def __init__(self, connection: Connection, spec: Json, path: Callable[[], list[str]]) -> None:
         self.pid = os.getpid()
         self._connection = Line(connection)
         self._spec = spec
-        self._about = {"executor": os.urandom(12).hex(), "python": batching.PYTHON, "path": path}
+        self._path = path
+        self._about = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
         # Re-entrant, since the collector may close an executor from inside any of these threads.
         self._lock = threading.RLock()
         self._to_send, self._progress = threading.Condition(self._lock), threading.Condition(self._lock)
@@ -173,7 +174,8 @@ class Courier:
     def _send(self, batch: list[Unsent]) -> bool:
         """False if the site had no room for it, and it waits to be sent again."""
         sent = self._sent[self._number]
-        call, files = batching.request(self._spec, self._about | {"number": self._number}, batch)
+        about = self._about | {"number": self._number, "path": self._path()}
+        call, files = batching.request(self._spec, about, batch)
         try:
             taken = self._connection.post(call, files)
         except UnreachableError:

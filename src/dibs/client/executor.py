@@ -38,7 +38,7 @@ class Executor(concurrent.futures.Executor):
         given = dict(given)
         python = os.path.expanduser(given.pop("python", None) or sys.executable)
         spec = options.spec([python], given) | {"environment": options.environment(), "keepalive": True}
-        self._courier = Courier(connection, spec, _own_path())
+        self._courier = Courier(connection, spec, _OwnPath())
         self._last_function = b""
         _couriers.add(self._courier)
         weakref.finalize(self, self._courier.close).atexit = False
@@ -134,11 +134,21 @@ def _name(fn: object) -> str:
     return str(getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__))
 
 
-def _own_path() -> list[str]:
-    """What this program has on its path that is not part of its Python."""
-    python = tuple(f"{os.path.abspath(prefix)}/lib" for prefix in (sys.prefix, sys.base_prefix))
-    folders = (os.path.abspath(folder) for folder in sys.path if isinstance(folder, str))
-    return [folder for folder in folders if not folder.startswith(python) and folder.isprintable()]
+class _OwnPath:
+    """What this program has had on its path, since the executor was made, that is not part of its Python."""
+
+    def __init__(self) -> None:
+        self._seen: list[str] = []
+        self._folders: list[str] = []
+        self()
+
+    def __call__(self) -> list[str]:
+        if (path := list(sys.path)) != self._seen:
+            python = tuple(f"{os.path.abspath(prefix)}/lib" for prefix in (sys.prefix, sys.base_prefix))
+            folders = (os.path.abspath(folder) for folder in path if isinstance(folder, str))
+            own = [folder for folder in folders if not folder.startswith(python) and folder.isprintable()]
+            self._seen, self._folders = path, list(dict.fromkeys(own + self._folders))
+        return self._folders
 
 
 def _over_rows(fn: Callable[..., T]) -> Callable[..., list[T]]:
