@@ -12,6 +12,8 @@ srun bash -c "$show" | sort
 srun -m cyclic bash -c "$show" | sort
 srun -n3 bash -c "$show" 2>/dev/null | sort
 srun -N1 -n1 -w "${nodes[1]}" bash -c "$show; greet afar; cat; echo error >&2" <old.in 2>../far.err
+srun sh -c 'printf "whole "; sleep 0.2; echo line'
+srun -N1 -n2 printf 'no newline, '
 srun bash <<'END' | sort
 echo "here $SLURM_PROCID"
 END

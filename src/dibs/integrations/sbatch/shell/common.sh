@@ -79,7 +79,7 @@ run_tasks() {
 
 # Step, task, its GPUs as places among this node's, its three files, its label, and then its variables.
 run_task() {
-    local step=$1 task=$2 places=$3 label=$7 place devices= pid status
+    local step=$1 task=$2 places=$3 label=$7 place devices= pid status copier=
     trap : TERM INT HUP USR1 USR2
     [[ ! $4 ]] || exec <"$4" || return
     [[ ! $5 ]] || exec >>"$5" || return
@@ -95,6 +95,9 @@ run_task() {
         put_label "$label" <"$pipes.1" &
         put_label "$label" <"$pipes.2" >&2 &
         exec >"$pipes.1" 2>"$pipes.2"
+    elif [[ -e $_steps/$step/lines ]]; then
+        exec > >(trap '' TERM INT HUP USR1 USR2; copy_lines 9>&-)
+        copier=$!
     fi
     set -m # A group of its own, so that a signal reaches all of it.
     (
@@ -117,10 +120,19 @@ run_task() {
         exec >/dev/null 2>&1
         wait
         rm -f "$pipes".{1,2}
+    elif [[ $copier ]]; then
+        exec >/dev/null
+        # A daemon that the task left may hold the pipe open.
+        for _ in {1..200}; do kill -0 "$copier" 2>/dev/null && sleep 0.01 || break; done
     fi
     ((status)) && echo "srun: error: ${_hosts[_node]}: task $task: Exited with exit code $status" >&9
     return "$status"
 } 9>&2
+
+# Like cat, but writes each line at once, so that those of different tasks are not mixed.
+copy_lines() {
+    if hash stdbuf sed 2>/dev/null; then LC_ALL=C stdbuf -oL sed ''; else cat; fi
+}
 
 put_label() {
     local line

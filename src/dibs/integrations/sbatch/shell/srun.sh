@@ -140,7 +140,7 @@ follow_other_nodes() {
                 unset "remote[node]"
             fi
             refresh "$_steps/$step/out.$node" && refresh "$_steps/$step/err.$node"
-            cat <&"${outs[node]}"
+            copy_lines <&"${outs[node]}"
             cat <&"${errs[node]}" >&2
         done
     done
@@ -157,6 +157,7 @@ number_step
 write_command "$@" >"$_steps/$step/command"
 write_tasks
 [[ ${given[kill-on-bad-exit]:-${SLURM_KILL_BAD_EXIT:-0}} == 0 ]] || true >"$_steps/$step/together"
+((ntasks == 1)) || [[ ${given[unbuffered]} ]] || true >"$_steps/$step/lines"
 for signal in TERM INT HUP USR1 USR2; do trap "forward $signal" "$signal"; done
 for node in "${chosen[@]}"; do
     if ((node)); then remote[node]=1; else run_tasks "$step" <&0 & local_tasks=$!; fi

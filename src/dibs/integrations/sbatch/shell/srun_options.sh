@@ -19,8 +19,8 @@ valued=(
     ntasks-per-socket partition qos reservation sockets-per-node threads-per-core wait
 )
 plain=(
-    kill-on-bad-exit label overcommit overlap
-    disable-status exact exclusive no-kill oversubscribe preserve-env propagate pty quiet unbuffered verbose whole
+    kill-on-bad-exit label overcommit overlap unbuffered
+    disable-status exact exclusive no-kill oversubscribe preserve-env propagate pty quiet verbose whole
 )
 
 # Sets name to the option that $1 is, or is the start of.
