@@ -65,6 +65,15 @@ def test_streams_stay_apart_in_the_logs_when_they_do_in_the_files(twins):
     assert Path("new/err").read_text() == error and "line 3: no-such-command: command not found" in error
 
 
+def test_a_missing_interpreter_is_named_and_a_trace_shows_only_the_script(twins):
+    missing, traced = (
+        twins.dibs("submit", "--sbatch", "-", input=f"#!{first}\ntrue\n").stdout.strip()
+        for first in (" /no/csh -f", "/bin/bash -x")
+    )
+    assert "/no/csh is missing on node" in twins.client.job(missing).wait().logs(stderr=True)
+    assert twins.client.job(traced).wait().logs() == "+ true\n"
+
+
 def test_an_output_that_cannot_be_written_fails_the_job_and_says_so(twins):
     job = submit(twins, "-o job.sh/out", "touch ran").wait()
     assert job.state == "failed" and not Path("ran").exists()

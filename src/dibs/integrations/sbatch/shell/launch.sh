@@ -84,13 +84,14 @@ copy_output() {
 
 # A login shell sets its PATH anew, and so do some scripts.
 keep_commands_in_reach() {
+    # The braces keep these lines out of the trace of bash -x.
     {
         if [[ $BASH_ENV ]]; then
             printf 'BASH_ENV=%q\n[[ ! -r $BASH_ENV ]] || . "$BASH_ENV"\n' "$BASH_ENV"
         else
-            echo 'unset BASH_ENV'
+            echo '{ unset BASH_ENV; } 2>/dev/null'
         fi
-        printf '[[ $PATH == %q:* ]] || PATH=%q:$PATH\n' "$_folder/bin" "$_folder/bin"
+        printf '{ [[ $PATH == %q:* ]] || PATH=%q:$PATH; } 2>/dev/null\n' "$_folder/bin" "$_folder/bin"
         printf 'command_not_found_handle() { [[ ! -f %q/$1 ]] || exec %q/"$@"\n' "$_folder/bin" "$_folder/bin"
         echo 'echo "$0: line ${BASH_LINENO[0]}: $1: command not found" >&2; return 127; }'
     } >"$_folder/start.sh"
@@ -106,8 +107,10 @@ warn() {
 }
 
 run_script() {
-    local first status
+    local first interpreter status
     read -r first <"$_folder/slurm_script"
+    read -r interpreter _ <<<"${first#??}"
+    [[ ! $interpreter || -e $interpreter ]] || fail "its interpreter $interpreter is missing on $DIBS_WORKER"
     [[ $first == *bash* ]] && keep_commands_in_reach
     [[ $_input ]] && { exec <"$(file_name "$_input" batch 0)" || fail "cannot read its --input"; }
     copy_output 3 "$_output" 1
