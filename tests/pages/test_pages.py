@@ -207,16 +207,27 @@ def test_a_link_signs_one_browser_in_and_the_page_outlasts_the_server(site, new_
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
-def test_a_booking_at_a_peer_is_on_the_timeline(lab, fleet, visit):
+def test_a_booking_at_a_peer_is_on_the_timeline_and_goes_whole_only_if_asked(lab, fleet, visit):
     other = fleet.server(
         "--name", "far", "--cpu", "1", "--gpu-ids", "7", "--shared", "--no-isolation", worker=True
     )
     lab.leader.dibs("peer", "add", "far", "--join", fleet.token("peer"))
     start = (datetime.now(UTC) + timedelta(hours=1)).isoformat()
-    lab.ada.dibs("book", "add", "--site", "far", "--gpu", "1", "--at", start, "--for", "4h", "--name", "away")
+    sites = ("--site", "far", "--site", "lab")
+    lab.ada.dibs("book", "add", *sites, "--gpu", "1", "--at", start, "--for", "4h", "--name", "away")
     page = visit(lab.ada)
     track = page.get_by_role("group", name=f"far/{other.client.workers()[0]['name']}")
     expect(track).to_contain_text(re.compile("peerGPU 7.*adaaway"))
     page.get_by_role("link", name="Peers").click()
     expect(page.locator("tbody tr")).to_contain_text("farreachable")
+
+    page.go_back()
+    page.get_by_role("group", name="atlas").locator("[data-kind=booking]").click()
+    page.get_by_role("button", name="Cancel the booking").click()
+    page.get_by_role("dialog", name="Cancel booking").get_by_role("button", name="Cancel the").click()
+    expect(page.get_by_role("dialog")).to_contain_text(re.compile("It holds room at (far, lab|lab, far)"))
+    assert [one["state"] for one in lab.leader.json("book", "ls")] == ["confirmed"] * 2
+    kill(other.server_pid)
+    page.get_by_role("button", name="Cancel all of it").click()
+    expect(page.locator("#toast")).to_contain_text(re.compile("Cancelling booking.*yet to hear of it"))
     lab.leader.dibs("peer", "remove", "far", "--force")

@@ -79,6 +79,7 @@ class Tracks:
             bars += self._runs(annex, core.claims.annexes.get(annex))
         gpus = {gpu.id: gpu for claim in claims for gpu in claim.devices}
         devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
+        devices.sort(key=lambda device: _natural(device.id))
         return Track(name, "peer", {}, {}, devices, bars, partial)
 
     def _claim(self, claim: Claim) -> Bar:

@@ -1,6 +1,6 @@
 // What a bar is, in words, and the dialog that tells all about it.
 
-import { post } from "../api.js";
+import { get, post } from "../api.js";
 import { h } from "../dom.js";
 import { badge, button, confirmThen, dialog, facts, jobLink, person } from "../parts.js";
 import { amounts, between, capital, plural, when } from "../words.js";
@@ -40,24 +40,40 @@ export const describe = (bar) =>
 
 const isJob = (bar) => bar.id && (bar.kind === "run" || (bar.kind === "earmark" && bar.state === "queued"));
 
+async function cancelBooking({ id, kind }, only) {
+  const { state, note } = await post(`/bookings/${id}/cancel`, { only });
+  return state === "cancelling" ? `Cancelling ${kind} ${id}: ${note}.` : `Cancelled ${kind} ${id}.`;
+}
+
+/** Only this occurrence. One across sites can only go whole, which is more than was agreed to. */
+async function cancelOne(bar) {
+  try {
+    return await cancelBooking(bar, true);
+  } catch (error) {
+    if (error.status !== 400) throw error;
+    const { parts } = await get(`/bookings/${bar.id}`);
+    if (parts.length === 1) return cancelBooking(bar, false);
+    const rest = parts.length
+      ? `It holds room at ${parts.map((part) => part.site).join(", ")}`
+      : "It is a step of a workflow across sites";
+    confirmThen("Cancel it at every site?", `${rest}, which can only go whole.`, "Cancel all of it", () =>
+      cancelBooking(bar, false),
+    );
+    return "";
+  }
+}
+
 function ending(bar, me) {
   if (!["tentative", "confirmed", "active"].includes(bar.state) || !me.owns(bar.user)) return null;
-  const [verb, done, path] =
-    bar.kind === "lease" ? ["Release", "Released", "leases"] : ["Cancel", "Cancelled", "bookings"];
   const what = `${bar.kind} ${bar.id}`;
-  // Only this occurrence, though a booking across sites can only go whole.
-  const cancel = () =>
-    post(`/bookings/${bar.id}/cancel`, { only: true }).catch((error) => {
-      if (error.status !== 400) throw error;
-      return post(`/bookings/${bar.id}/cancel`);
-    });
-  const end = () =>
-    (path === "leases" ? post(`/leases/${bar.id}/release`) : cancel()).then(() => `${done} ${what}.`);
+  const release = () => post(`/leases/${bar.id}/release`).then(() => `Released ${what}.`);
+  const [verb, end] = bar.kind === "lease" ? ["Release", release] : ["Cancel", () => cancelOne(bar)];
   const label = `${verb} the ${bar.kind}`;
-  return {
-    label,
-    ask: () => confirmThen(`${verb} ${what}?`, "Its room is given up, and any jobs in it end.", label, end),
-  };
+  const text =
+    bar.kind === "downtime"
+      ? "The worker takes work in that time again."
+      : "Its room is given up, and any jobs in it end.";
+  return { label, ask: () => confirmThen(`${verb} ${what}?`, text, label, end) };
 }
 
 export function showDetails(bar, worker, me) {
