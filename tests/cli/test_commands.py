@@ -196,3 +196,9 @@ def test_submit_loads_nothing_heavy(shared):
     loaded = shared.dibs("submit", "true", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     modules = {line.rpartition("|")[2].strip() for line in loaded.splitlines()}
     assert "click" in modules and not modules & {"rich", "httpx", "numpy", "msgspec", "litestar", "asyncio"}
+
+
+def test_a_start_names_the_flags_that_it_leaves_out(cold):
+    cold.start("--cpu", "2", "--label", "rack=b", "--no-worker").dibs("server", "stop")
+    said = cold.dibs("server", "start", "--no-worker").stderr
+    assert "leaves out flags of the last: --cpu 2 --label rack=b\n" in said

@@ -99,7 +99,8 @@ def test_a_server_and_its_store_through_one_mishap_after_another(site, patched):
     (site.home / "aside").rename(site.home / "api.sock")
     kill(server, *site.everything())
     before = contents(site)
-    assert troubles(site).startswith("warning sockets: the last server was killed")
+    assert (found := troubles(site)).startswith("warning sockets: the last server was killed")
+    assert "-> run dibs server start --cpu 2" in found
     assert contents(site) == before and not site.everything()
 
     (site.home / "api.sock").unlink()

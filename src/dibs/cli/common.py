@@ -120,6 +120,11 @@ foreground_option = click.option(
 )
 
 
+def outlast_a_bare_start(flags: dict[str, Any]) -> bool:
+    """Whether `dibs server start` alone takes these flags again."""
+    return "listen" in flags or "store" in flags
+
+
 def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags that were given, with each that repeats as NAME=VALUE made a table."""
     from dibs.client.options import pairs

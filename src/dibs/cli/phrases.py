@@ -1,5 +1,6 @@
 """The API's values, in a few words."""
 
+import shlex
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -69,3 +70,13 @@ def remaining(until: str) -> str | None:
 def granted(claim: Json) -> str:
     held = amounts({name: value for name, value in claim["granted"].items() if value})
     return held + (f" on GPU {','.join(claim['devices'])}" if claim["devices"] else "")
+
+
+def flag_words(flags: Mapping[str, object]) -> str:
+    """Remembered flags as they were typed: `--cpu 8 --label rack=b --fleet`."""
+    words = []
+    for name, value in flags.items():
+        given = [f"{key}={one}" for key, one in value.items()] if isinstance(value, dict) else [value]
+        for one in given:
+            words += [f"--{name.replace('_', '-')}", *([] if one is True else [str(one)])]
+    return shlex.join(words)

@@ -10,7 +10,15 @@ from typing import Any
 import click
 
 from dibs.cli import output, phrases
-from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
+from dibs.cli.common import (
+    connect,
+    foreground_option,
+    json_option,
+    outlast_a_bare_start,
+    setup_options,
+    together,
+    with_tables,
+)
 from dibs.client import starting
 from dibs.client.calls import Call
 from dibs.client.connection import Connection
@@ -100,14 +108,17 @@ def start(foreground: bool, **given: Any) -> None:
       dibs server start --listen 0.0.0.0:7420 --fleet
     """
     home = Home()
-    flags = _flags(home, given)
+    flags, last = _flags(home, given), _last_flags(home)
+    left_out = {name: value for name, value in last.items() if name not in flags and name != "store"}
+    if left_out and not starting.is_serving(home):
+        output.note(f"note: this start leaves out flags of the last: {phrases.flag_words(left_out)}")
     if foreground and not starting.is_serving(home):
         home.create()
         argv = daemon.argv("dibs.server", home, daemon.FOREGROUND)
         os.execve(argv[0], argv, daemon.clean_environment() | {starting.FLAGS_VARIABLE: json.dumps(flags)})
     if not foreground and (answer := starting.ensure_server(home, flags)) is not None:
         _announce(home, answer)
-    elif foreground or (flags and flags != _last_flags(home)):
+    elif foreground or (flags and flags != last):
         raise BusyError(
             f"a server is already running in {home.path}", "run dibs server stop first; running jobs go on"
         )
@@ -119,7 +130,7 @@ def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
     from dibs.model import configuration
 
     flags, last = with_tables(given), _last_flags(home)
-    if not flags and ("listen" in last or "store" in last):
+    if not flags and outlast_a_bare_start(last):
         flags = last
     if "store" in last and not os.path.exists(home.store):
         flags.setdefault("store", last["store"])  # Or it would quietly begin an empty site.

@@ -7,7 +7,9 @@ from contextlib import suppress
 import psutil
 from msgspec import DecodeError, json
 
+from dibs.cli import phrases
 from dibs.cli.checks.findings import Finding, ok, problem, space, warning
+from dibs.cli.common import outlast_a_bare_start
 from dibs.client import starting
 from dibs.model import configuration, daemon, traces
 from dibs.model.errors import InvalidError
@@ -16,7 +18,6 @@ from dibs.model.settings import Settings, Setup
 from dibs.model.tokens import join_address
 from dibs.store import sqlite
 
-RESTART = "run dibs server stop, and then dibs server start; running jobs go on"
 _FEW_INODES = 100
 
 
@@ -31,6 +32,16 @@ class Machine:
         elsewhere = any(map(os.path.exists, (home.login, self.joined.setup, home.attached)))
         elsewhere |= any(map(os.environ.get, ("DIBS_TOKEN", FLEET_VARIABLE)))
         self.hosts_server = not elsewhere or any(map(os.path.exists, (home.flags, home.identity, home.store)))
+
+    @property
+    def start(self) -> str:
+        """The command that starts the server as it was. With less room, it would displace bookings."""
+        flags = self.last_start.flags if self.last_start else {}
+        return f"dibs server start {'' if outlast_a_bare_start(flags) else phrases.flag_words(flags)}".strip()
+
+    @property
+    def restart(self) -> str:
+        return f"run dibs server stop, and then {self.start}; running jobs go on"
 
     def read_settings(self) -> Iterator[Finding]:
         home = self.home
@@ -104,17 +115,15 @@ def sockets(here: Machine) -> Iterator[Finding]:
     if pid := daemon.holder(home.server_lock):
         if not starting.is_serving(home):
             message = f"the server (process {pid}) runs, but nothing listens on {home.api_socket}"
-            yield problem(
-                "sockets", message, f"if it is not just starting: kill {pid}, and dibs server start"
-            )
+            yield problem("sockets", message, f"if it is not just starting: kill {pid}, and {here.start}")
     elif listen and (port := listen[1]) and _listened_on(port):
         message = f"the server is not running, and another program has its address, {join_address(*listen)}"
         yield problem("sockets", message, "stop that program, or start the server with another --listen")
     elif listen:
-        remedy = f"run dibs server start; {home.server_log} may say why it stopped"
+        remedy = f"run {here.start}; {home.server_log} may say why it stopped"
         yield problem("sockets", "the server is not running", remedy)
     elif os.path.exists(home.api_socket):
-        remedy = f"run dibs server start; {home.server_log} may say why"
+        remedy = f"run {here.start}; {home.server_log} may say why"
         yield warning("sockets", "the last server was killed, or crashed", remedy)
     else:
         yield ok("sockets", "no server is running; the next command starts one")

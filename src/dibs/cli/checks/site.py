@@ -8,7 +8,7 @@ from datetime import datetime
 
 import dibs
 from dibs.cli.checks.findings import Finding, guarded, ok, problem, space, warning
-from dibs.cli.checks.machine import RESTART, Machine
+from dibs.cli.checks.machine import Machine
 from dibs.client import starting
 from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
@@ -35,7 +35,7 @@ def check(here: Machine) -> Iterator[Finding]:
     home = here.home
     if starting.is_serving(home):
         pid = daemon.holder(home.server_lock)
-        remedy = f"if it is frozen: kill -KILL {pid}, and dibs server start; running jobs go on"
+        remedy = f"if it is frozen: kill -KILL {pid}, and {here.start}; running jobs go on"
         yield from guarded("sockets", _own_server(here), remedy)
     if os.path.exists(home.login) or os.environ.get("DIBS_TOKEN"):
         yield from guarded("sockets", _logged_in(here), _REACH)
@@ -62,8 +62,10 @@ def _own_server(here: Machine) -> Iterator[Finding]:
         yield _nats(server["nats"])
     # To connect to it would displace the built-in worker.
     if leads and not os.path.exists(home.worker_socket):
-        yield problem("sockets", f"{home.worker_socket} has gone, so no worker can connect to it", RESTART)
-    yield from _vitals(connection, "the server")
+        yield problem(
+            "sockets", f"{home.worker_socket} has gone, so no worker can connect to it", here.restart
+        )
+    yield from _vitals(here, connection, "the server")
     if leads:
         yield from _members(connection)
     elif os.path.exists(home.owner_login) and not os.path.exists(home.login):
@@ -80,7 +82,7 @@ def _logged_in(here: Machine) -> Iterator[Finding]:
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "ask for a new token, and run dibs login TOKEN") from None
     yield ok("sockets", f"the site {server['name']} answers at {server['url']}")
-    yield from _vitals(connection, "the site's server")
+    yield from _vitals(here, connection, "the site's server")
     yield from _members(connection)
 
 
@@ -92,7 +94,7 @@ def _joined(here: Machine, token: str) -> Iterator[Finding]:
         raise NotAllowedError(error.message, "join again with dibs worker start --join TOKEN") from None
     yield ok("sockets", f"the site knows this machine's worker, and answers at {remote.addresses[0]}")
     yield from (_nats(server["nats"]) for server in servers if server.get("nats"))
-    yield from _vitals(connection, "the site's server", as_worker=True)
+    yield from _vitals(here, connection, "the site's server", as_worker=True)
 
 
 def _reached(check: str, what: str, address: str) -> Finding:
@@ -122,7 +124,7 @@ def _clock(whose: str, offset_s: float, against: str) -> Iterator[Finding]:
         yield problem("clocks", f"the clock of {whose} is {how} {against}", _NTP)
 
 
-def _vitals(connection: Connection, whose: str, as_worker: bool = False) -> Iterator[Finding]:
+def _vitals(here: Machine, connection: Connection, whose: str, as_worker: bool = False) -> Iterator[Finding]:
     began = clock.now()
     vitals = _ask(connection, "/vitals", _PROBES_S)
     offset_s = clock.offset_ms(round(1000 * datetime.fromisoformat(vitals["now"]).timestamp()), began) / 1000
@@ -132,7 +134,7 @@ def _vitals(connection: Connection, whose: str, as_worker: bool = False) -> Iter
         message = f"this machine's worker speaks protocol {PROTOCOL}, and the server {vitals['protocol']}"
         versions.append(problem("versions", message, f"install dibs {version} here, and restart the worker"))
     elif version != dibs.__version__:
-        remedy = "install the same version on both machines" if connection.remote else RESTART
+        remedy = "install the same version on both machines" if connection.remote else here.restart
         versions.append(
             warning("versions", f"this is dibs {dibs.__version__}, and {whose} {version}", remedy)
         )
