@@ -18,6 +18,8 @@ def test_in_a_pipe_it_prints_once(shared):
     assert {"running", "queued"} <= {bar["state"] for bar in view["timeline"]["workers"][0]["bars"]}
     text = shared.dibs("top").stdout
     assert "1 of 2 GPUs free" in text and "[red]é漢[/]" in text and "until" in text and "\x1b" not in text
+    plain = shared.dibs("top", env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "[red]???[/]" in plain and "####" in plain and "|now" in plain
     assert "No workers" in shared.dibs("top", "--search", "no-such").stdout
     assert "--span" in shared.dibs("top", "--span", "1s", status=2).stderr
 

@@ -3,7 +3,7 @@
 import shutil
 from datetime import UTC, datetime, timedelta
 
-from dibs.cli import phrases
+from dibs.cli import output, phrases
 from dibs.client.calls import Json
 from dibs.model.text import printable
 
@@ -19,7 +19,6 @@ def _times(booking: Json) -> tuple[datetime, datetime]:
 
 def draw(bookings: list[Json]) -> None:
     """A line for each worker or GPU, and more where bookings share one. Time runs across."""
-    from rich.console import Console
     from rich.text import Text
 
     if not bookings:
@@ -51,7 +50,7 @@ def draw(bookings: list[Json]) -> None:
             bar = Text(label, f"black on {colour}")
             bar.truncate(size, overflow="crop", pad=True)
             line.append("·" * (left - line.cell_len), "dim").append(bar)
-    console = Console()
+    console = output.console()
     ticks = (
         first + (last - first) * column / width
         for column in range(0, width - _TICK_COLUMNS + 1, _TICK_COLUMNS)

@@ -1,13 +1,18 @@
 """Writes results to stdout and all else to stderr. Users' text is made harmless on the way."""
 
+import codecs
+import io
 import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 
 from dibs.model.errors import DibsError
 from dibs.model.text import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 COLOURS = {
     "waiting": "dim",
@@ -28,6 +33,7 @@ COLOURS = {
 }
 _MOST_DRAWN_ROWS = 2000
 """A longer table is printed plainly, since drawing it would take seconds."""
+_PLAIN = dict(zip("━≈═┄╳·│╷▏…↑↓", "#~=-x.|||.^v", strict=True))  # noqa: RUF001
 
 
 def say(text: str) -> None:
@@ -41,6 +47,21 @@ def note(text: str) -> None:
 def _write(stream: TextIO, text: str) -> None:
     encoding = stream.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def console(width: int | None = None) -> "Console":
+    """For drawing on stdout. A character that its encoding lacks gets a stand-in."""
+    from rich.cells import cell_len
+    from rich.console import Console
+
+    def plain(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        lacking = error.object[error.start : error.end]
+        return "".join(_PLAIN.get(one, "?" * cell_len(one)) for one in lacking), error.end
+
+    codecs.register_error("dibs-plain", plain)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="dibs-plain")
+    return Console(width=width)
 
 
 def write_bytes(stream: TextIO, data: bytes) -> None:
@@ -86,7 +107,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def _draw(header: Sequence[str], cells: list[list[str]]) -> None:
-    from rich.console import Console
     from rich.table import Table
     from rich.text import Text
 
@@ -99,7 +119,7 @@ def _draw(header: Sequence[str], cells: list[list[str]]) -> None:
             COLOURS.get(cell, "") if title == "STATE" else "" for title, cell in zip(header, row, strict=True)
         )
         drawn.add_row(*map(Text, row, styles))
-    Console().print(drawn)
+    console().print(drawn)
 
 
 def fields(pairs: Iterable[tuple[str, object]]) -> None:

@@ -16,7 +16,7 @@ from dibs.cli.common import connect, json_option
 from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
 from dibs.model.errors import InvalidError, UnreachableError, at
-from dibs.model.units import parse_duration
+from dibs.model.units import DAY, parse_duration
 
 _SPANS_MS = [60_000 * minutes for minutes in (15, 60, 240, 720, 2880, 10_080, 43_200)]
 _REFRESH_S, _REST_PER_S = 2.0, 30
@@ -47,8 +47,8 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
       dibs top --span 2d --search a100
     """
     with at("--span"):
-        if (span_ms := parse_duration(span)) < 60_000:
-            raise InvalidError("must be a minute or more")
+        if not 60_000 <= (span_ms := parse_duration(span)) <= 365 * DAY:
+            raise InvalidError("must be from a minute to a year")
     connection = connect()
     if not (once or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
         _watch(connection, span_ms, search)
@@ -62,11 +62,9 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
     if as_json:
         output.as_json(view)
         return
-    from rich.console import Console
-
     from dibs.cli import glance
 
-    console = Console(width=None if sys.stdout.isatty() else 120)
+    console = output.console(None if sys.stdout.isatty() else 120)
     lines = [*glance.head(view, console.width), *glance.tracks(view, console.width), *glance.queue(view)]
     for line in lines:
         console.print(line, no_wrap=True, overflow="ellipsis")
@@ -91,12 +89,12 @@ def _keyboard() -> Iterator[int]:
 
 
 def _watch(connection: Connection, span_ms: int, search: str) -> None:
-    from rich.console import Console, Group
+    from rich.console import Group
     from rich.live import Live
 
     from dibs.cli import glance
 
-    console, first, trouble = Console(), 0, None
+    console, first, trouble = output.console(), 0, None
     view = _look(connection, span_ms, search, first, console.height)
     connection.on_notices, due = None, time.monotonic() + _REFRESH_S
     skipped = 0
