@@ -71,6 +71,16 @@ def test_a_finger_books_on_a_phone_and_no_page_is_wider_than_it(lab, visit):
         )
 
 
+def test_a_narrow_phone_has_every_button_of_a_table_in_sight(lab, visit):
+    array = lab.ada.sh("sleep 60", name="x" * 200, array="1-2")
+    lab.ada.client.job(f"{array.id}.1").cancel()
+    page = visit(lab.admin, **PHONE | {"viewport": {"width": 340, "height": 700}})
+    for place, name in (("jobs", f"Retry job {array.id}"), ("workers", "Drain atlas")):
+        page.goto(f"{lab.url}/#/{place}")
+        expect(page.get_by_role("button", name=name)).to_be_visible()
+        assert page.locator(".scrolls").evaluate("card => card.scrollWidth - card.clientWidth") == 0
+
+
 def test_the_keyboard_alone_books_and_finds_the_booking(lab, visit):
     page = visit(lab.bob, NOON)
     expect(page.locator(".track")).to_be_visible()

@@ -31,7 +31,7 @@ export function showBooking({ lanes, from, to }, onClose) {
     }),
     gpu: input(devices.length, { inputmode: "decimal" }),
     cpu: input(1, { inputmode: "decimal" }),
-    mem: input("", { placeholder: "such as 32GiB" }),
+    mem: input("", { placeholder: "e.g. 8GiB" }),
   };
   const answer = h("div.answer", { role: "status" });
   const confirm = h("button.primary", { disabled: true }, "Book");

@@ -48,7 +48,7 @@ function head(one, me) {
 
 export function nextInLine({ heads, queued }, me) {
   const none = queued
-    ? "What waits is held, or waits for another job, a booking or its files."
+    ? "What waits is held, or waits for another job, a booking, its files or its --max-running."
     : "Nothing is waiting.";
   return [
     h("h2", {}, "Next in line"),

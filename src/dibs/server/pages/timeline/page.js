@@ -4,7 +4,7 @@ import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { now } from "../live.js";
 import { button, empty, pager, searchBox, toast } from "../parts.js";
-import { HOUR, number } from "../words.js";
+import { DAY, HOUR, number } from "../words.js";
 import { noWorkers } from "../workers.js";
 import { showBooking } from "./booking.js";
 import { Cursor } from "./cursor.js";
@@ -91,7 +91,7 @@ export function timelinePage({ query, change, me, signal }) {
     const laidOut = page.workers.map((worker) => layOut(worker, range));
     const lanes = laidOut.flatMap((one) => one.lanes);
     lanes.forEach((lane, place) => (lane.number = place));
-    const ticks = range.ticks(Math.max(3, grid.clientWidth / 68));
+    const ticks = range.ticks(Math.max(3, grid.clientWidth / (range.length > 2 * DAY ? 84 : 68)));
     const first = Number(query.cursor) || 0;
     const none =
       query.search || first

@@ -12,7 +12,10 @@ const isMidnight = (moment) => new Date(moment).toTimeString().startsWith("00:00
 export function axis(range, ticks, widthPx) {
   const here = range.place(now());
   const apart = (tick, place, px) => Math.abs(range.place(tick) - place) * widthPx > px;
-  const legible = ticks.filter((tick) => apart(tick, 0, 28) && apart(tick, 1, 28) && apart(tick, here, 46));
+  const legible = ticks.filter((tick) => {
+    const halfPx = isMidnight(tick) ? 40 : 28;
+    return apart(tick, 0, halfPx) && apart(tick, 1, halfPx) && apart(tick, here, halfPx + 20);
+  });
   const labels = legible.map((tick) => {
     const kind = isMidnight(tick) ? "span.tick.day" : "span.tick";
     return h(kind, { vars: { left: range.place(tick) } }, isMidnight(tick) ? day(tick) : clock(tick));
@@ -55,6 +58,7 @@ function block({ bar, top, height }, range, onOpen) {
       "data-state": bar.state,
       "data-over": bar.to <= now() && bar.state !== "running",
       "data-nobody": !owner,
+      "data-tall": height > 1,
       "data-endless": bar.to === Infinity,
       vars,
       onclick: () => onOpen(bar),
