@@ -151,6 +151,14 @@ def test_a_job_says_why_it_waits_and_an_array_how_far_it_is(lab, visit):
     expect(page.get_by_role("table", name="Attempts")).to_contain_text("exit 3")
 
 
+def test_a_job_shows_its_range_its_kind_and_where_it_runs(lab, visit):
+    Path("data").touch()
+    job = lab.ada.sh("true", cpu=(1, 2), input="data", preemptible=True, cron="0 3 1 1 *")
+    page = visit(lab.ada, f"jobs/{job.id}")
+    expect(page.locator(".facts")).to_contain_text(re.compile(r"up to 2 CPUs.*preemptible.*0 3 1 1 \*"))
+    expect(page.locator(".command")).to_contain_text("(a private folder) $")
+
+
 def test_a_log_is_live_plain_and_bounded(lab, visit):
     script = rf"""
         exec 3>&1

@@ -43,9 +43,20 @@ function waiting(why) {
 
 function summary(job) {
   const after = [...job.after, ...job.after_any, ...job.after_each];
+  const kinds = [
+    job.kind,
+    job.service && "service",
+    job.preemptible && "preemptible",
+    job.each_worker && "on each worker",
+    job.nodes > 1 && `on ${job.nodes} workers at once`,
+  ];
   const pairs = {
     User: person(job.user),
-    Needs: amounts(job.needs),
+    Needs: amounts(job.needs, job.needs_up_to),
+    Kind: kinds.filter(Boolean).join(", "),
+    Recurs: job.cron && `${job.cron} (${job.timezone})`,
+    Image: job.image,
+    "Prepares with": job.prepare,
     Requires: job.require.join("; "),
     "Time limit": job.time_s ? duration(1000 * job.time_s) : "none",
     Priority: job.priority,
@@ -57,11 +68,12 @@ function summary(job) {
     After: links(after),
     "Same run as": job.same_as && jobLink(job.same_as),
     "Task of": job.id.includes(".") && jobLink(job.id.split(".")[0]),
+    Webhook:
+      job.webhook && [job.webhook.host, job.webhook.state, job.webhook.detail].filter(Boolean).join(", "),
     Failure: job.state === "failed" && [cause(job), job.detail].filter(Boolean).join(": "),
   };
-  const line =
-    job.command.length > 0 &&
-    h("pre.command", {}, h("span.muted", {}, `${job.cwd} $ `), command(job.command));
+  const prompt = h("span.muted", {}, `${job.private_folder ? "(a private folder)" : job.cwd} $ `);
+  const line = job.command.length > 0 && h("pre.command", {}, prompt, command(job.command));
   return h("div.card.padded", { key: "summary" }, facts(pairs), line);
 }
 

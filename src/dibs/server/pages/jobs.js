@@ -86,7 +86,7 @@ export function jobsPage({ query, change, me, signal }) {
     ["User", (job) => person(job.user), "wide"],
     ["State", (job) => badge(job.state)],
     ["Where, or why not", note, "wide muted"],
-    ["Needs", (job) => amounts(job.needs), "wide muted"],
+    ["Needs", (job) => amounts(job.needs, job.needs_up_to), "wide muted"],
     [
       "Submitted",
       (job) => h("time", { title: exactly(job.submitted_at) }, when(job.submitted_at)),

@@ -55,12 +55,13 @@ const AMOUNTS = {
   disk: (value) => `${size(value)} of disk`,
 };
 
-export function amounts(values) {
+export function amounts(values, upTo = {}) {
   const names = [...new Set([...Object.keys(AMOUNTS), ...Object.keys(values)])].filter(
     (name) => values[name] > 0,
   );
+  const words = (name, value) => (Object.hasOwn(AMOUNTS, name) ? AMOUNTS[name](value) : `${value} ${name}`);
   const one = (name) =>
-    Object.hasOwn(AMOUNTS, name) ? AMOUNTS[name](values[name]) : `${values[name]} ${name}`;
+    words(name, values[name]) + (Object.hasOwn(upTo, name) ? ` (up to ${words(name, upTo[name])})` : "");
   return names.map(one).join(", ");
 }
 
