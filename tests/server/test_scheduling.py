@@ -99,3 +99,8 @@ def test_a_cancelled_queued_job_never_runs(shared):
     holder.cancel().wait()
     shared.sh("true", cpu="all").wait()
     assert job.refresh().info["attempts"] == [] and not Path("ran").exists()
+
+
+def test_usage_counts_the_tasks_that_max_running_keeps_back(shared):
+    shared.sh("sleep 60", array="1-5", max_running=1)
+    assert sum(user["queued"] for user in shared.json("usage")["users"]) == 4

@@ -238,6 +238,10 @@ class Tasks:
             self.queue_of(head.terms).remove(head)
             heappush(self._parked.setdefault(head.job, []), head)
 
+    def parked(self) -> set[Span]:
+        spans = (span for heap in self._parked.values() for span in heap)
+        return {span for span in spans if span.state is State.QUEUED and not span.in_lane}
+
     def _unpark(self, parked: list[Span]) -> None:
         while parked:
             span = heappop(parked)

@@ -66,8 +66,11 @@ def usage(core: Scheduler, now: int) -> list[UsageView]:
         run.span.terms.user for worker in core.fleet.workers.values() for run in worker.attempts()
     )
     queued: Counter[str] = Counter()
-    for lane in core.queue.lanes.values():
-        queued[lane.terms.user] += lane.tasks
+    for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values()):
+        for lane in queue.lanes.values():
+            queued[lane.terms.user] += lane.tasks
+    for span in core.tasks.parked():
+        queued[span.terms.user] += span.size
     shares = {user: core.shares[user] for user in sorted(core.shares.keys() | queued)}
     weight = sum(share.account.quota.weight for share in shares.values())
     used_ms = sum(share.usage_ms(now) for share in shares.values())
