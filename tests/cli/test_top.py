@@ -28,7 +28,7 @@ def test_on_a_terminal_it_is_live_resizes_scrolls_outlasts_the_server_and_quits(
     site = cold.start("--cpu", "2", "--gpu-ids", ",".join(map(str, range(12))))
     terminal = Terminal(site)
     request.addfinalizer(terminal.close)
-    terminal.type("dibs top; echo status$?")
+    terminal.type("COLUMNS=120 LINES=40 dibs top; echo status$?")
     terminal.expect("12 of 12 GPUs free")
     site.sh("sleep 60", name="[red]x[/]", gpu=1, time="2h")
     terminal.expect("[red]x[/]")

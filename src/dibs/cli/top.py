@@ -100,6 +100,8 @@ def _watch(connection: Connection, span_ms: int, search: str) -> None:
     skipped = 0
     with _keyboard() as resized, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
+            if all(size := os.get_terminal_size()):
+                console.size = size  # Or an exported COLUMNS would fix it for good.
             live.update(Group(*glance.screen(view, *console.size, first, skipped, trouble)), refresh=True)
             ready = select.select([0, resized], [], [], max(0, due - time.monotonic()))[0]
             if resized in ready:
