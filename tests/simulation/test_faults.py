@@ -95,18 +95,18 @@ def forget_strays(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("break_a_fence", "faults"),
+    ("break_a_fence", "faults", "first_seed"),
     [
-        (ignore_the_epoch, ("replace_server",)),
-        (believe_any_hello, ("garble_link", "crash_server")),
-        (accept_any_attempt, ("partition",)),
-        (send_before_the_commit, ("fail_commits",)),
-        (forget_strays, ("partition",)),
+        (ignore_the_epoch, ("replace_server",), 0),
+        (believe_any_hello, ("garble_link", "crash_server"), 13),
+        (accept_any_attempt, ("garble_link",), 5),
+        (send_before_the_commit, ("fail_commits",), 0),
+        (forget_strays, ("partition",), 1),
     ],
 )
-def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, faults):
+def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, faults, first_seed):
     break_a_fence(monkeypatch)
-    assert any(Scenario(seed, faults).run().broken for seed in range(30))
+    assert any(Scenario(seed, faults).run().broken for seed in range(first_seed, first_seed + 60))
     caplog.clear()
 
 

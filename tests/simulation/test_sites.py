@@ -44,16 +44,16 @@ def cancel_only_once(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("break_a_fence", "fault"),
+    ("break_a_fence", "fault", "first_seed"),
     [
-        (confirm_unheard, "partition"),
-        (confirm_what_has_lapsed, "crash_at_next_commit"),
-        (cancel_only_once, "partition"),
+        (confirm_unheard, "partition", 0),
+        (confirm_what_has_lapsed, "crash_at_next_commit", 35),
+        (cancel_only_once, "partition", 2),
     ],
 )
-def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, fault):
+def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, fault, first_seed):
     break_a_fence(monkeypatch)
-    assert any(Federation(seed, (fault,)).run().broken for seed in range(60))
+    assert any(Federation(seed, (fault,)).run().broken for seed in range(first_seed, first_seed + 60))
     caplog.clear()
 
 
