@@ -86,6 +86,13 @@ def test_the_guides_example(configure, slurm):
     assert site.dibs("logs", "1").stdout == ran and list(Path("dibs/allocations").iterdir()) == []
 
 
+def test_a_batch_script_is_fitted_to_a_provider_that_has_lent_nothing_yet(configure, fleet):
+    site = fleet.server(site=configure(borrow_after="1h"))
+    Path("job.sh").write_text("#!/bin/sh\n#SBATCH -n 8 --gres=gpu:A100:1 -C a100\ntrue\n")
+    job = site.json("show", site.submit("--sbatch", "job.sh"))
+    assert (job["needs"]["cpu"], job["tasks"]["queued"]) == (4, 2)
+
+
 def test_allocations_are_sized_counted_capped_and_keep_their_secrets(configure, fleet, slurm):
     site = fleet.server(site=configure(options=["--hold"]))
     assert "nor can one be borrowed" in site.dibs("submit", "--cpu", "5", "--", "true", status=2).stderr

@@ -153,6 +153,10 @@ def workers() -> Call:
     return Call("GET", "/workers")
 
 
+def providers() -> Call:
+    return Call("GET", "/providers")
+
+
 def refusal(status: int, content: bytes, role: str | None) -> DibsError:
     try:
         if status == StandbyError.http_status and role == "standby":

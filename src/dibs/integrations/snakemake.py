@@ -156,7 +156,8 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         return call._replace(body=call.body | {"keepalive": True})
 
     def _gpu_models(self) -> list[str]:
-        return [worker["labels"].get("gpu_model", "") for worker in self._call(calls.workers())]
+        known = (*self._call(calls.workers()), *self._call(calls.providers()))
+        return [one["labels"].get("gpu_model", "") for one in known]
 
     @cached_property
     def _highest_priority(self) -> int:

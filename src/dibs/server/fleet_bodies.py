@@ -60,6 +60,14 @@ class WorkerView(Struct):
     """Null unless it is borrowed."""
 
 
+class ProviderView(Struct):
+    name: str
+    total: Amounts
+    """Of the largest worker that it lends."""
+    labels: dict[str, str]
+    max_allocations: int
+
+
 class Joining(Struct):
     """Unknown fields are let through, so that a later worker hears of the mismatch and not of those."""
 

@@ -7,7 +7,7 @@ from dibs.core.shares import Share
 from dibs.core.worker import Worker
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.server.bodies import QuotaView, UsageView
-from dibs.server.fleet_bodies import DeviceView, Door, WorkerView, allocation_view
+from dibs.server.fleet_bodies import DeviceView, Door, ProviderView, WorkerView, allocation_view
 from dibs.server.sessions import Sessions
 
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
@@ -15,6 +15,14 @@ _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
 
 def workers(core: Scheduler, sessions: Sessions) -> list[WorkerView]:
     return [worker_view(worker, sessions) for worker in core.fleet.workers.values()]
+
+
+def providers(core: Scheduler) -> list[ProviderView]:
+    known = core.providers
+    return [
+        ProviderView(name, amounts_to_json(worker.whole), worker.labels, known[name].max_allocations)
+        for name, worker in known.largest.items()
+    ]
 
 
 def worker_state(worker: Worker) -> str:

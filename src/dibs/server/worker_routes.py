@@ -13,7 +13,7 @@ from dibs.model.text import plural
 from dibs.server import gate, keyring, site_views, token_routes
 from dibs.server.bodies import Count
 from dibs.server.context import Context
-from dibs.server.fleet_bodies import Credential, Joining, Removal, WorkerView
+from dibs.server.fleet_bodies import Credential, Joining, ProviderView, Removal, WorkerView
 from dibs.server.founding import free_name
 
 
@@ -21,6 +21,12 @@ from dibs.server.founding import free_name
 async def workers(context: Context) -> list[WorkerView]:
     """Every worker that the site knows."""
     return site_views.workers(context.site.core, context.site.sessions)
+
+
+@get("/providers")
+async def providers(context: Context) -> list[ProviderView]:
+    """What the site may borrow."""
+    return site_views.providers(context.site.core)
 
 
 @post("/workers/join")
@@ -129,7 +135,7 @@ async def remove(context: Context, name: str, data: Removal) -> Count:
 
 
 routers = [
-    gate.routes("workers", gate.PEOPLE, [workers]),
+    gate.routes("workers", gate.PEOPLE, [workers, providers]),
     gate.routes("workers", gate.ADMINS, [drain, undrain, remove]),
     gate.routes("workers", [Role.WORKER], [join]),
     gate.routes("workers", [Role.WORKER, Role.PEER], [fleet]),

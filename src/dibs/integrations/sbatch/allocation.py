@@ -27,11 +27,14 @@ def _up(amount: int, parts: int) -> int:
 class Allocation:
     """Every node gets what the busiest one needs, since the ranks of a job are alike."""
 
-    def __init__(self, request: Request, workers: Sequence[Json]) -> None:
+    def __init__(self, request: Request, workers: Sequence[Json], providers: Sequence[Json] = ()) -> None:
         self._request = request
-        self._labelled = workers
+        self._labelled = [*workers, *({**one, "name": None, "allocation": True} for one in providers)]
         # A borrowed worker has the size that earlier work needed, and will soon have gone.
-        self._workers = [worker for worker in workers if not worker["allocation"]]
+        self._sizes = [worker["total"] for worker in workers if not worker["allocation"]]
+        self._sizes += [
+            one["total"] for one in providers for _ in range(min(one["max_allocations"], limits.NODES))
+        ]
         self._gres, self._resources = request.get("gres", values.gres) or (None, {})
         if any(flag in request.flags for flag in _GPU_FLAGS):
             self._gres = None
@@ -46,9 +49,8 @@ class Allocation:
 
     def _fits(self, nodes: int) -> bool:
         self._lay_out(nodes)
-        totals = (worker["total"] for worker in self._workers)
         return nodes <= sum(
-            one["cpu"] >= self._cpus and one.get("gpu", 0) >= self._gpus.number for one in totals
+            one["cpu"] >= self._cpus and one.get("gpu", 0) >= self._gpus.number for one in self._sizes
         )
 
     def _lay_out(self, nodes: int) -> None:
@@ -78,7 +80,7 @@ class Allocation:
             nodes = ntasks
         if nodes > limits.NODES:
             raise InvalidError(f"it needs more than {limits.NODES:,} nodes")
-        return range(nodes, max(nodes, min(most or limits.NODES, ntasks or 1, len(self._workers))) + 1)
+        return range(nodes, max(nodes, min(most or limits.NODES, ntasks or 1, len(self._sizes))) + 1)
 
     def _implied_tasks(self) -> int | None:
         if self._per_node:

@@ -48,7 +48,7 @@ def submission(
     with at(path):
         request = Request(path, directives.parse(script, os.environ), flags)
         _review(request, script)
-    allocation = Allocation(request, connection.call(calls.workers()))
+    allocation = Allocation(request, connection.call(calls.workers()), connection.call(calls.providers()))
     if allocation.nodes > 1 and {"snapshot", "input"} & flags.keys():
         raise InvalidError("a script on many nodes needs a folder that they share, and not a private one")
 

@@ -41,7 +41,7 @@ def features(text: str, workers: Sequence[Json]) -> list[str]:
         elif names := [
             worker["name"]
             for worker in workers
-            if any(one in worker["labels"] or _models([one], [worker]) for one in choices)
+            if worker["name"] and any(one in worker["labels"] or _models([one], [worker]) for one in choices)
         ]:
             found.append(f"name in {','.join(names)}")
         else:
