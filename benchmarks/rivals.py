@@ -47,6 +47,12 @@ def _xargs(*command, count=TASKS, **options):
 
 
 def with_dibs(count):
+    with site() as client:
+        yield
+        yield timed(lambda: client.submit(["/bin/true"], array=f"1-{count}").wait())
+
+
+def with_dibs_commands(count):
     with site():
         yield
         yield timed(
@@ -142,7 +148,8 @@ def _report(name, queue, count, rounds):
 
 
 def throughput():
-    _report("dibs", with_dibs, TASKS, 5)
+    _report("dibs, from Python", with_dibs, TASKS, 5)
+    _report("dibs submit and dibs wait", with_dibs_commands, TASKS, 5)
     print(f"  fsync takes {fsync_ms():.2f} ms")
 
 

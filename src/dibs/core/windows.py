@@ -19,8 +19,10 @@ from dibs.model.records import Terms
 from dibs.model.times import NEVER
 from dibs.model.units import SECOND
 
-_AHEAD_MS = 50
-"""How much work a window holds for each running task. Longer tasks get no window."""
+_SHORT_MS = 50
+"""Longer tasks get no window."""
+_AHEAD_MS = 100
+"""How much work a window holds for each running task."""
 _DEEPEST = 128
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
@@ -48,9 +50,9 @@ class Windows:
         if run.worker.host:
             return
         if run.span.terms != self._terms:
-            self._terms, self._run_ms = run.span.terms, max(ran_ms, _AHEAD_MS)
+            self._terms, self._run_ms = run.span.terms, max(ran_ms, _SHORT_MS)
         self._run_ms += (ran_ms - self._run_ms) / 4
-        if self._run_ms < _AHEAD_MS:
+        if self._run_ms < _SHORT_MS:
             self._quick[run.worker] = None
 
     def recall(self, worker: Worker) -> None:

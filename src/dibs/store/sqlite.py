@@ -19,6 +19,9 @@ _NETWORK_FILE_SYSTEMS = frozenset(
     ("nfs", "nfs4", "cifs", "smb3", "smbfs", "afs", "ceph", "lustre", "gpfs", "beegfs", "9p", "panfs")
 ) | {"fuse.sshfs", "fuse.glusterfs", "fuse.ceph-fuse", "fuse.rclone", "fuse.s3fs", "wekafs"}
 
+# Python searches for an adapter each time that it binds a None, which was half the cost of writing a row.
+sqlite3.register_adapter(type(None), {None: None}.get)
+
 
 class Sqlite:
     def __init__(self, path: str) -> None:

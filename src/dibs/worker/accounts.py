@@ -3,7 +3,7 @@
 import os
 import pwd
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 
@@ -32,12 +32,13 @@ def own() -> Account | None:
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir)
 
 
-@contextmanager
-def acting_as(account: Account | None) -> Iterator[None]:
+def acting_as(account: Account | None) -> AbstractContextManager[None]:
     """Files are opened with the account's rights alone. The real ids stay, so it cannot signal the keeper."""
-    if account is None:
-        yield
-        return
+    return _acting_as(account) if account else nullcontext()
+
+
+@contextmanager
+def _acting_as(account: Account) -> Iterator[None]:
     groups, gid = os.getgroups(), os.getegid()
     try:
         os.setgroups(account.groups)

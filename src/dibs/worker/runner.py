@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
 _GPU_TICKS = 5
-_GATHER_S = 0.02
+_GATHER_S = 0.04
 """How long news may wait while the window has plenty. Fewer reports mean fewer commits."""
 _PAUSE_AFTER_DECLINE_MS = 2000
 _LAST_ACK_S = 5.0

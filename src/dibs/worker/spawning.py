@@ -192,9 +192,11 @@ class Process:
 
 
 def _open_stdin(path: str | None) -> int:
+    if not path:
+        return os.open(os.devnull, os.O_RDONLY)
     try:
         # Not blocking, or a pipe with no writer would hang the keeper.
-        fd = os.open(path or os.devnull, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         raise SpawnError(f"cannot read the standard input {path}: {error.strerror}") from None
     os.set_blocking(fd, True)
