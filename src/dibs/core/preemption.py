@@ -99,7 +99,12 @@ def make_room(
     lane: Lane, tasks: int, workers: Iterable[Worker], earmarks: Earmarks, now: int
 ) -> tuple[list[Run], list[Earmark]]:
     """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
-    everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
+    head = lane.head
+    everywhere = (
+        _Prospect(lane, worker, earmarks.get(worker), now)
+        for worker in workers
+        if any(run.attempt.stop or run.yields_to(head) for run in worker.runs.values()) and worker.usable
+    )
     prospects = list(
         islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
     )
