@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled as they are first used, which is far quicker than compiling all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak
+.PHONY: demo test lint bench soak programs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
-test: .venv/dev-installed
+test: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q src
-	tests/install-programs
-	$(BIN)/python -m pytest -n 2 -ra
+	$(BIN)/python -m pytest -n 3 --dist worksteal -ra
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -17,17 +18,18 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev-installed
+bench: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q src
-	tests/install-programs
 	benchmarks/install-rivals
 	$(BIN)/python -m benchmarks
 
-soak: .venv/dev-installed
-	tests/install-programs
+soak: .venv/dev-installed programs
 	DIBS_KILLS=200 $(BIN)/python -m pytest --timeout 1800 tests/faults/test_kills.py
 	DIBS_EXAMPLES=300 $(BIN)/python -m pytest --timeout 1800 tests/faults/test_schema.py
 	DIBS_SEEDS=0-9999 $(BIN)/python -m pytest -q -n auto tests/simulation
+
+programs: .venv/installed
+	tests/install-programs
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -35,5 +37,5 @@ soak: .venv/dev-installed
 	touch $@
 
 .venv/dev-installed: .venv/installed
-	$(BIN)/python -m pip install -q -r requirements-dev.txt
+	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt
 	touch $@

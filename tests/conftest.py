@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 
@@ -11,6 +12,12 @@ from tests.support.requirements import mount_tmpfs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or the seeded tests spend much of their time searching the tools' modules for garbage."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

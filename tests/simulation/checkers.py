@@ -61,18 +61,23 @@ class Checkers:
     def committed(self):
         self._check_results()
         self._check_room()
-        for (claim,) in self._rows("SELECT claim FROM claims"):
+        for (claim,) in self._rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
             if (claim := json.loads(claim))["state"] == "active":
                 self.opened_at.setdefault(claim["id"], START + self._world.now)
 
     def _check_results(self):
         rows = self._rows(
-            "SELECT job, position, number, reason, detail FROM attempts WHERE ended_at IS NOT NULL"
+            "SELECT DISTINCT job, position, number, ended_at, reason, detail "
+            "FROM touched LEFT JOIN attempts USING (job, position, number)"
         )
-        results = {row[:3]: row[3] for row in rows}
-        self._expect(self._results.items() <= results.items(), "a result that was accepted has changed")
-        for job, position, number, reason, detail in rows:
-            if (key := (job, position, number)) in self._results or reason == Reason.LOST:
+        self.disk.execute("DELETE FROM touched")
+        for job, position, number, ended_at, reason, detail in rows:
+            if (key := (job, position, number)) in self._results:
+                self._expect(ended_at and self._results[key] == reason, f"the result of {key} has changed")
+                continue
+            if ended_at:
+                self._results[key] = reason
+            if not ended_at or reason == Reason.LOST:
                 continue
             if key in self.started:
                 ended = key in self._endings and (reason is None) == (self._endings[key] is None)
@@ -80,7 +85,6 @@ class Checkers:
             else:
                 explained = reason == Reason.PREPARE or detail == "it did not reach its worker"
                 self._expect(explained, f"{key} has a result and never ran")
-        self._results = results
 
     def _check_room(self):
         held = {name: Counter() for name in self._world.hosts}

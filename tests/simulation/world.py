@@ -70,6 +70,12 @@ class Disk(sqlite.Sqlite):
         self._connection = sqlite3.connect(":memory:", isolation_level=None)
         self.execute, self.executemany = self._connection.execute, self._connection.executemany
         self._connection.executescript("".join(database.migrations()))
+        self.execute("CREATE TEMP TABLE touched (job, position, number)")
+        for change, row in (("INSERT", "new"), ("UPDATE", "new"), ("DELETE", "old")):
+            self.execute(
+                f"CREATE TEMP TRIGGER on_{change} AFTER {change} ON attempts BEGIN "
+                f"INSERT INTO touched VALUES ({row}.job, {row}.position, {row}.number); END"
+            )
 
     def changes(self):
         return self._connection.total_changes

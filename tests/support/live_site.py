@@ -20,10 +20,12 @@ DIBS = str(Path(sys.executable).with_name("dibs"))
 
 
 def until(condition, timeout_s=30):
-    deadline = time.monotonic() + timeout_s
+    """It looks less often as time goes on, since some conditions run a command each time."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited_s = time.monotonic() - began
+        assert waited_s < timeout_s, "the condition never came true"
+        time.sleep(min(0.3, 0.01 + waited_s / 10))
     return value
 
 
