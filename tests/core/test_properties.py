@@ -298,7 +298,7 @@ def check_a_reload_equals_memory(site):
 
 
 def facts(core):
-    jobs = msgspec.to_builtins(dict(core.tasks.jobs))
+    jobs = msgspec.json.decode(msgspec.json.encode(core.tasks.jobs))
     for span in (span for job in jobs.values() for span in job["spans"]):
         del span["in_lane"]
     return {

@@ -58,6 +58,23 @@ def test_a_reload_equals_memory(connect, seed):
     )
 
 
+def test_a_long_queue_of_all_sorts_is_loaded_whole_and_in_order(connect):
+    store = Store(connect())
+    sorts = [(1, State.QUEUED), (1, State.WAITING), (3, State.QUEUED), (1, State.FAILED)]
+    added = {job: sorts[job % 4] for job in range(1, 1100)}
+    with store.transaction():
+        for job, (tasks, state) in added.items():
+            add(store, job, tasks, state, cpu=1 + job % 3)
+    assert [
+        (job.id, job.size, [(span.end, span.state, span.terms) for span in job.spans])
+        for job in store.load().jobs
+    ] == [
+        (job, tasks, [(at + 1, state, terms(cpu=1 + job % 3)) for at in range(tasks)])
+        for job, (tasks, state) in added.items()
+        if state is not State.FAILED
+    ]
+
+
 def test_a_transaction_that_fails_leaves_nothing(connect):
     store = Store(connect())
     with pytest.raises(StoreError), store.transaction():

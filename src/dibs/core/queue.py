@@ -94,8 +94,9 @@ class Queue:
         span.terms, span.in_lane = lane.terms, True
         heappush(lane.heap, span)
         lane.spans += 1
-        lane.tasks += span.size
-        self._resettle(lane)
+        lane.tasks += span.end - span.first
+        if lane.heap[0] is span:
+            self._resettle(lane)
 
     def remove(self, span: Span) -> None:
         lane = self.lanes[span.terms]

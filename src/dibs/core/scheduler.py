@@ -199,12 +199,15 @@ class Scheduler:
         for attempt in snapshot.attempts:
             (span,) = self.tasks.find(Target(*(attempt.heir or attempt.key[:2])))
             self.runs.load(attempt, span, self.claims.open[attempt.claim] if attempt.claim else None)
+        queued, running = State.QUEUED, self.runs.by_span
         for job in snapshot.jobs:
-            self._dependencies.watch(job)
-            self._membership.watch(job)
-            self._keepalives.watch(job)
+            if job.after:
+                self._dependencies.watch(job)
+            if job.spans and ((terms := job.spans[0].terms).each_worker or terms.keepalive_ms):
+                self._membership.watch(job)
+                self._keepalives.watch(job)
             for span in job.spans:
-                if span.state is State.QUEUED and span not in self.runs.by_span:
+                if span.state is queued and span not in running:
                     self.tasks.queue_of(span.terms).add(span)
         self._merging.load(snapshot.jobs)
         self.staging.load()

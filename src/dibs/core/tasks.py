@@ -66,10 +66,12 @@ class Tasks:
     def load(self, job: Job) -> None:
         self.jobs[job.id] = job
         for span in job.spans:
-            self._enrol(span)
+            if span.terms.claim is not None:
+                self._enrol(span)
             if span.state in _BACKLOG:
                 self._weigh(span, 1)
-                self._arm(span)
+                if span.wake_at is not None:
+                    self._arm(span)
             if span.terms.cache and span.identity is None:
                 self.unidentified[span] = None
 
@@ -81,13 +83,13 @@ class Tasks:
         span.identity = span.source = None
         span.held = False
         self._enrol(span)
-        job.spans.insert(bisect_left(job.spans, span.end, key=_end), span)
+        job.insert(bisect_left(job.spans, span.end, key=_end), span)
         self.move(span, State.WAITING)
 
     def extend(self, job: Job, like: Span, terms: Terms) -> Span:
         """Gives a live job one more task, which waits for what another does. Call `settle` on it."""
         span = Span(job.id, job.size, job.size + 1, terms, held=like.held, unmet=like.unmet)
-        job.spans.append(span)
+        job.insert(len(job.spans), span)
         job.waiting += 1
         self._weigh(span, 1)
         return span
@@ -118,7 +120,8 @@ class Tasks:
                         self.unidentified[front] = None
                     if front.state is State.QUEUED:
                         self.queue_of(front.terms).add(front)
-        return job.spans[bisect_right(job.spans, first, key=_end) : bisect_right(job.spans, end, key=_end)]
+        spans = job.spans
+        return list(spans[bisect_right(spans, first, key=_end) : bisect_right(spans, end, key=_end)])
 
     def take(self, lane: Lane) -> Span:
         """Takes the first task out of a lane. It stays queued until it is moved."""
@@ -135,8 +138,8 @@ class Tasks:
         front.in_lane = False
         if span.in_lane:
             self.queue_of(span.terms).shrank(span, front.size)
-        spans = self.jobs[span.job].spans
-        spans.insert(bisect_left(spans, position, key=_end), front)
+        job = self.jobs[span.job]
+        job.insert(bisect_left(job.spans, position, key=_end), front)
         self.touch(span)
         self.touch(front)
         return front
@@ -194,7 +197,7 @@ class Tasks:
         self.move(span, state)
         span.outcome, span.wake_at = outcome, None
         job = self.jobs[span.job]
-        del job.spans[bisect_left(job.spans, span.end, key=_end)]
+        job.remove(bisect_left(job.spans, span.end, key=_end))
         if not job.spans:
             job.ended_at = outcome.ended_at
             del self.jobs[job.id]

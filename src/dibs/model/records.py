@@ -3,6 +3,8 @@
 Tasks are known by their position in their job, from 0. The index that users see is the server's affair.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from dibs.model.providers import Allocation
@@ -14,6 +16,7 @@ TaskKey = tuple[int, int]
 """Job id and position."""
 AttemptKey = tuple[int, int, int]
 """Job id, position and attempt number."""
+_STATES = tuple(State)
 
 
 class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
@@ -120,7 +123,8 @@ class Job(Struct, eq=False, gc=False):
     """A job's dependencies, its count of tasks in each state, and the spans that have not ended."""
 
     id: int
-    spans: list[Span]
+    spans: Sequence[Span]
+    """In order. A lone span is in a tuple, which is smaller than a list and costs the collector nothing."""
     after: tuple[tuple[After, int], ...] = ()
     started_at: int | None = None
     ended_at: int | None = None
@@ -134,12 +138,24 @@ class Job(Struct, eq=False, gc=False):
 
     @property
     def counts(self) -> dict[State, int]:
-        return {state: getattr(self, state) for state in State}
+        return {state: getattr(self, state) for state in _STATES}
 
     @property
     def size(self) -> int:
         live = self.waiting + self.queued + self.preparing + self.running
         return live + self.succeeded + self.failed + self.cancelled
+
+    def insert(self, index: int, span: Span) -> None:
+        if isinstance(self.spans, list):
+            self.spans.insert(index, span)
+        else:
+            self.spans = [*self.spans[:index], span, *self.spans[index:]] if self.spans else (span,)
+
+    def remove(self, index: int) -> None:
+        if isinstance(self.spans, list):
+            del self.spans[index]
+        else:
+            self.spans = (*self.spans[:index], *self.spans[index + 1 :])
 
 
 class Attempt(Struct, eq=False, gc=False):

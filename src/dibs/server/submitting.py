@@ -66,6 +66,7 @@ class Submission:
         self.ids: dict[str, int] = {}
         self.notes: dict[str, str] = {}
         self._new: dict[str, Job] = {}
+        self._steps: dict[int, str] = {}
         keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
         if len(set(keys)) < len(keys):
             raise InvalidError("two steps have the same key")
@@ -73,6 +74,7 @@ class Submission:
         for step, draft in drafted.items():
             with at(_place(step)):
                 self.ids[step] = self._repeated(draft) or first_id + len(self._new)
+                self._steps[self.ids[step]] = step
                 if self.ids[step] >= first_id:
                     self._new[step] = self._job(step, draft)
         self.event = Submit(
@@ -136,12 +138,12 @@ class Submission:
         if note:
             self.notes[step] = note
         span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
-        return Job(job_id, [span], tuple(after), waiting=draft.size)
+        return Job(job_id, (span,), tuple(after), waiting=draft.size)
 
     def _makers(self, after: list[tuple[After, int]]) -> list[passing.Maker]:
-        steps, makers = {job: step for step, job in self.ids.items()}, []
+        makers = []
         for kind, upstream in after:
-            step = steps.get(upstream)
+            step = self._steps.get(upstream)
             program = (
                 self._site.store.programs.get(upstream) if step is None else self._drafts[step]
             ).program

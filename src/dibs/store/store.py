@@ -1,4 +1,4 @@
-"""Writes the record, and reads back what a restart needs."""
+"""The record: opens its transactions and writes what the core has changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,10 +7,9 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import StoreError
-from dibs.model.providers import Allocation
-from dibs.model.records import Account, Changes, Machine, Snapshot
+from dibs.model.records import Changes, Snapshot
 from dibs.model.states import After
-from dibs.store import rows
+from dibs.store import loading, rows
 from dibs.store.browsing import Browsing
 from dibs.store.calls import Calls
 from dibs.store.catalogue import Catalogue
@@ -142,36 +141,4 @@ class Store:
 
     def load(self) -> Snapshot:
         with self._connection.errors(f"cannot read the store {self._connection.name}"):
-            return self._load()
-
-    def _load(self) -> Snapshot:
-        execute = self._connection.execute
-        live = "WHERE ended_at IS NULL"
-        jobs = {
-            row[0]: rows.to_job(row) for row in execute(f"SELECT {rows.JOB} FROM jobs {live} ORDER BY id")
-        }
-        for row in execute(f"SELECT {rows.SPAN} FROM spans INDEXED BY live_spans {live} ORDER BY job, stop"):
-            job = jobs[row[0]]
-            job.spans.append(span := rows.to_span(row, self._terms))
-            span.job = job.id  # One integer object for both.
-        for (job_id,) in execute(
-            f"SELECT id FROM jobs CROSS JOIN dependencies {live} AND job = id AND bit = 0"
-        ).fetchall():
-            jobs[job_id].after = self.queries.after(job_id)
-        attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {live}")
-        return Snapshot(
-            list(jobs.values()),
-            [rows.to_attempt(row) for row in attempts],
-            [
-                replace(json.decode(machine, type=Machine), incarnation=incarnation)
-                for incarnation, machine in execute(
-                    "SELECT incarnation, machine FROM workers ORDER BY seniority"
-                )
-            ],
-            [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
-            self.queries.claims(live=True),
-            [
-                json.decode(allocation, type=Allocation)
-                for (allocation,) in execute("SELECT allocation FROM allocations ORDER BY asked_at, name")
-            ],
-        )
+            return loading.snapshot(self._connection, self._terms, self.queries)

@@ -1,0 +1,86 @@
+"""Reads back what a restart needs.
+
+A long queue is mostly single tasks that nothing has happened to yet. Their rows say little, and fetching
+a column is what takes the time, so those are read by the few columns in which they differ.
+"""
+
+from itertools import islice
+from operator import attrgetter
+
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.model.providers import Allocation
+from dibs.model.records import Account, Job, Machine, Snapshot, Span
+from dibs.model.states import State
+from dibs.store import rows
+from dibs.store.database import Database
+from dibs.store.queries import Queries
+
+_LIVE = "WHERE ended_at IS NULL"
+_SPANS = f"FROM spans INDEXED BY live_spans {_LIVE}"
+_PLAIN_JOB = """queued = 1 AND started_at IS NULL
+    AND waiting + running + succeeded + failed + cancelled + preparing = 0"""
+_PLAIN_SPAN = """stop = 1 AND state = 'queued' AND held + attempts + failures + losses = 0 AND wake_at IS NULL
+    AND unmet IS NULL AND verdict IS NULL AND identity IS NULL AND source_job IS NULL"""
+
+
+def snapshot(database: Database, terms: rows.TermsTable, queries: Queries) -> Snapshot:
+    execute = database.execute
+    attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
+    return Snapshot(
+        _jobs(database, terms, queries),
+        list(map(rows.to_attempt, attempts)),
+        [
+            replace(json.decode(machine, type=Machine), incarnation=incarnation)
+            for incarnation, machine in execute("SELECT incarnation, machine FROM workers ORDER BY seniority")
+        ],
+        [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
+        queries.claims(live=True),
+        [
+            json.decode(allocation, type=Allocation)
+            for (allocation,) in execute("SELECT allocation FROM allocations ORDER BY asked_at, name")
+        ],
+    )
+
+
+def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[Job]:
+    execute, queued = database.execute, State.QUEUED
+    others = {
+        row[0]: rows.to_job(row)
+        for row in execute(f"SELECT {rows.JOB} FROM jobs {_LIVE} AND NOT ({_PLAIN_JOB})")
+    }
+    jobs = list(others.values())
+
+    def place(span: Span) -> None:
+        if job := others.get(span.job):
+            span.job = job.id  # One integer object for both.
+            job.insert(len(job.spans), span)
+        else:
+            jobs.append(Job(span.job, (span,), queued=1))
+
+    eventful: dict[int, None] = {}
+    moment = 0
+    for job_id, terms_id, queued_at in execute(
+        f"SELECT job, CASE WHEN {_PLAIN_SPAN} THEN terms END, queued_at {_SPANS}"
+    ):
+        if terms_id is None:
+            eventful[job_id] = None
+            continue
+        if queued_at != moment:  # Jobs that came together share this one too.
+            moment = queued_at
+        place(Span(job_id, 0, 1, terms.get(terms_id), queued, moment))
+    rest = iter(eventful)
+    while some := list(islice(rest, 500)):
+        among = f"job IN ({', '.join('?' * len(some))})"
+        for row in execute(
+            f"SELECT {rows.SPAN} {_SPANS} AND {among} AND NOT ({_PLAIN_SPAN}) ORDER BY job, stop", some
+        ):
+            place(rows.to_span(row, terms))
+    jobs.sort(key=attrgetter("id"))
+    dependents = execute(f"SELECT id FROM jobs CROSS JOIN dependencies {_LIVE} AND job = id AND bit = 0")
+    if ids := {job_id for (job_id,) in dependents}:
+        for job in jobs:
+            if job.id in ids:
+                job.after = queries.after(job.id)
+    return jobs
