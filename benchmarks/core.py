@@ -47,7 +47,7 @@ class Site:
         mem_bytes = (1 << 30) + number * (7 << 30) // self.shapes
         shape = shape or Shape((("cpu", 1000 << number % 4), ("mem", mem_bytes)))
         terms = Terms(self.rng.choice(USERS), shape, 10_000, 3, self.rng.choice(LIMITS_MS))
-        return Job(job, (Span(job, 0, 1, terms),), waiting=1)
+        return Job(job, Span(job, 0, 1, terms), waiting=1)
 
     def submit(self, shape=None):
         self.apply(Submit([self.job(shape)]))

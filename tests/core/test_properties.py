@@ -298,8 +298,10 @@ def check_a_reload_equals_memory(site):
 
 
 def facts(core):
-    jobs = msgspec.json.decode(msgspec.json.encode(core.tasks.jobs))
-    for span in (span for job in jobs.values() for span in job["spans"]):
+    jobs = msgspec.to_builtins(
+        {job.id: msgspec.structs.replace(job, kept=list(job.spans)) for job in core.tasks.jobs.values()}
+    )
+    for span in (span for job in jobs.values() for span in job["kept"]):
         del span["in_lane"]
     return {
         "jobs": jobs,

@@ -105,7 +105,7 @@ class FakeSite:
         if inside := options.pop("inside", None):
             options["claim"] = self.claims[inside].id
         span = Span(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
-        job = self.jobs[name] = Job(job_id, (span,), after, waiting=tasks)
+        job = self.jobs[name] = Job(job_id, span, after, waiting=tasks)
         self.names[job_id] = name
         try:
             self.apply(events.Submit([job], self.endings(job), admin, frozenset([job_id] * wait_for_worker)))

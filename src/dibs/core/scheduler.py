@@ -203,10 +203,11 @@ class Scheduler:
         for job in snapshot.jobs:
             if job.after:
                 self._dependencies.watch(job)
-            if job.spans and ((terms := job.spans[0].terms).each_worker or terms.keepalive_ms):
+            spans = job.spans
+            if spans and ((terms := spans[0].terms).each_worker or terms.keepalive_ms):
                 self._membership.watch(job)
                 self._keepalives.watch(job)
-            for span in job.spans:
+            for span in spans:
                 if span.state is queued and span not in running:
                     self.tasks.queue_of(span.terms).add(span)
         self._merging.load(snapshot.jobs)

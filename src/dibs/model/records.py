@@ -123,8 +123,8 @@ class Job(Struct, eq=False, gc=False):
     """A job's dependencies, its count of tasks in each state, and the spans that have not ended."""
 
     id: int
-    spans: Sequence[Span]
-    """In order. A lone span is in a tuple, which is smaller than a list and costs the collector nothing."""
+    kept: Span | list[Span]
+    """Read it as `spans`. A lone span needs no list, which would be a fifth of a queued job's memory."""
     after: tuple[tuple[After, int], ...] = ()
     started_at: int | None = None
     ended_at: int | None = None
@@ -145,17 +145,20 @@ class Job(Struct, eq=False, gc=False):
         live = self.waiting + self.queued + self.preparing + self.running
         return live + self.succeeded + self.failed + self.cancelled
 
+    @property
+    def spans(self) -> Sequence[Span]:
+        return self.kept if isinstance(self.kept, list) else (self.kept,)
+
     def insert(self, index: int, span: Span) -> None:
-        if isinstance(self.spans, list):
-            self.spans.insert(index, span)
-        else:
-            self.spans = [*self.spans[:index], span, *self.spans[index:]] if self.spans else (span,)
+        if not isinstance(self.kept, list):
+            self.kept = [self.kept]
+        self.kept.insert(index, span)
 
     def remove(self, index: int) -> None:
-        if isinstance(self.spans, list):
-            del self.spans[index]
+        if isinstance(self.kept, list):
+            del self.kept[index]
         else:
-            self.spans = (*self.spans[:index], *self.spans[index + 1 :])
+            self.kept = []
 
 
 class Attempt(Struct, eq=False, gc=False):

@@ -25,10 +25,12 @@ def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False)
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
     drafted = {}
+    environments: dict[bytes, bytes] = {}  # Steps mostly have the same one, which is most of their size.
     for step, spec in workflow.steps.items():
         with at(_place(step)):
             intake.check_label(step or None)
             draft = drafted[step] = intake.draft(spec, caller, site.settings, step, workflow.environment)
+            draft.environment = environments.setdefault(draft.environment, draft.environment)
             if spec.site is not None and not booked and (draft.terms.claim or spec.site != site.name):
                 draft.terms = replace(draft.terms, claim=abroad.part_at(site, draft.terms.claim, spec.site))
     graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
@@ -138,7 +140,7 @@ class Submission:
         if note:
             self.notes[step] = note
         span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
-        return Job(job_id, (span,), tuple(after), waiting=draft.size)
+        return Job(job_id, span, tuple(after), waiting=draft.size)
 
     def _makers(self, after: list[tuple[After, int]]) -> list[passing.Maker]:
         makers = []

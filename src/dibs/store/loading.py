@@ -57,7 +57,7 @@ def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[
             span.job = job.id  # One integer object for both.
             job.insert(len(job.spans), span)
         else:
-            jobs.append(Job(span.job, (span,), queued=1))
+            jobs.append(Job(span.job, span, queued=1))
 
     eventful: dict[int, None] = {}
     moment = 0

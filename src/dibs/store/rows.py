@@ -65,7 +65,7 @@ def from_claim(claim: Claim) -> Row:
 
 
 def to_job(row: Row) -> Job:
-    return Job(row[0], (), (), *row[1:])
+    return Job(row[0], [], (), *row[1:])
 
 
 def from_span(span: Span, terms: TermsTable) -> Row:
