@@ -22,6 +22,7 @@ from benchmarks import (
 BENCHMARKS = {
     "throughput": rivals.throughput,
     "rivals": rivals.rivals,
+    "round-trip": rivals.round_trip,
     "array": live.million_task_array,
     "start-up": live.start_up,
     "functions": functions.no_op_calls,

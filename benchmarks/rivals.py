@@ -153,6 +153,23 @@ def throughput():
     print(f"  fsync takes {fsync_ms():.2f} ms")
 
 
+def round_trip():
+    """From submitting one command to an idle queue until its end is known."""
+
+    def trip_ms(trip):
+        return 1000 * median(time.sleep(0.02) or timed(trip) for _ in range(200))
+
+    rounds = []
+    for _ in range(3):
+        with site() as client:
+            ours = trip_ms(lambda: client.submit(["/bin/true"]).wait())
+        with dask() as (submit, _):
+            rounds.append((ours, trip_ms(lambda: submit(subprocess.call, ["/bin/true"]).result())))
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    low, middle, high = sorted(one / other for one, other in rounds)
+    print(f"  dibs {ours:.1f} ms, Dask {theirs:.1f} ms: {middle:.2f} x ({low:.2f} to {high:.2f})")
+
+
 def rivals():
     for name, there, queue, count in (
         ("task-spooler", shutil.which("tsp"), with_task_spooler, TASKS),
