@@ -16,6 +16,17 @@ def test_quick_tasks_are_sent_ahead_and_each_runs_once_in_order(windowed):
     assert windowed.started == [f"quick.{n}" for n in range(100)]
 
 
+def test_no_window_takes_more_than_its_share_of_the_queue(site):
+    for number in range(10):
+        site.worker(f"w{number}", cpu=1)
+    site.submit("quick", tasks=210)
+    deepest = 0
+    while site.running():
+        site.finish(min(site.running()))
+        deepest = max(deepest, *(len(worker.window) for worker in site.core.fleet.workers.values()))
+    assert 10 <= deepest <= 20 and site.jobs["quick"].succeeded == 210
+
+
 def test_slow_tasks_get_no_window(site):
     site.worker(cpu=1)
     site.submit("slow", tasks=100)

@@ -123,6 +123,9 @@ class Windows:
             return  # The worker has shrunk, so what ends must not be replaced.
         slots = sum(run.span.terms == terms for run in worker.runs.values())
         size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _DEEPEST, self._run_ms))
+        if lane := self._queue.lanes.get(terms):
+            # If the first workers took all that is queued, the rest would idle and have it recalled.
+            size = min(size, (lane.tasks + len(worker.window)) // len(self._fleet.workers))
         while len(worker.window) < size and (lane := self._queue.lanes.get(terms)):
             self._open[worker], self._open_terms = None, terms
             if worker.calendar:
