@@ -138,7 +138,7 @@ class Coordinator:
         for part in joint.parts:
             if not part.answered and (part.over or joint.decided) and part.site is None:
                 self._take_own(joint, part)
-            elif part.over and part.wish.end + DAY < now and joint.since + DAY < now:
+            elif part.over and max(part.wish.end, part.held.end if part.held else 0, joint.since) + DAY < now:
                 part.answered = True
         if joint != before:
             self._ledger.put_joint(joint, now)
@@ -176,7 +176,8 @@ class Coordinator:
             if claim is None or claim.state not in LIVE_CLAIM:
                 self._give_up(joint, f"booking {part.claim} ended")
                 if claim and claim.state in _SPENT:
-                    part.over, part.answered = True, claim.state is ClaimState.ENDED
+                    # One that ran its course needs no word, unless its site may still hold room for a move.
+                    part.over, part.answered = True, part.answered and claim.state is ClaimState.ENDED
                 elif not part.over:
                     self._withdraw(joint, [part], f"booking {part.claim}, which went with it, ended")
             elif claim.holds_room and part.wish.start != claim.start and not joint.decided:
