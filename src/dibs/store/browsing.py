@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import json
 
 from dibs.model.records import Claim
-from dibs.store.database import Database
+from dibs.store.database import Database, batches
 
 _DIGITS = "length(CAST(ended_at - started_at AS TEXT))"
 """As in the index. It keeps a million short runs out of the way of the long ones."""
@@ -59,9 +59,8 @@ class Browsing:
 
     def titles(self, jobs: set[int]) -> dict[int, tuple[str, str]]:
         """The user and name of each."""
-        ids, titles = sorted(jobs), {}
-        for first in range(0, len(ids), 500):
-            batch = ids[first : first + 500]
-            query = f"SELECT id, owner, name FROM jobs WHERE id IN ({', '.join('?' * len(batch))})"
+        titles = {}
+        for marks, batch in batches(sorted(jobs)):
+            query = f"SELECT id, owner, name FROM jobs WHERE id IN ({marks})"
             titles.update({job: (user, name) for job, user, name in self._execute(query, batch)})
         return titles

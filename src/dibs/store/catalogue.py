@@ -5,10 +5,8 @@ from hashlib import sha256
 
 from msgspec import json
 
-from dibs.store.database import Database, upsert
+from dibs.store.database import Database, batches, upsert
 from dibs.store.rows import OUTPUTS
-
-_AT_A_TIME = 250
 
 
 class Catalogue:
@@ -23,9 +21,8 @@ class Catalogue:
             if owner
             else ""
         )
-        for first in range(0, len(digests), _AT_A_TIME):
-            block = digests[first : first + _AT_A_TIME]
-            query = f"SELECT digest, size FROM blobs WHERE digest IN ({', '.join('?' * len(block))}) {theirs}"
+        for marks, block in batches(digests):
+            query = f"SELECT digest, size FROM blobs WHERE digest IN ({marks}) {theirs}"
             found.update(self._execute(query, [*block, *([owner] if owner else [])]).fetchall())
         return found
 

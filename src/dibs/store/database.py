@@ -4,12 +4,14 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from importlib.resources import files
+from itertools import islice
 from typing import Any, Protocol
 
 from dibs.model.errors import InvalidError, StoreError
 from dibs.model.settings import is_postgresql
 
 Row = tuple[Any, ...]
+_KEYS_AT_A_TIME = 250
 
 
 class Rows(Protocol):
@@ -87,6 +89,13 @@ def upsert(table: str, columns: str, keys: int) -> str:
         f"INSERT INTO {table} ({columns}) VALUES ({', '.join('?' * len(names))}) "
         f"ON CONFLICT ({', '.join(names[:keys])}) DO UPDATE SET {changes}"
     )
+
+
+def batches(keys: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
+    """As many keys at a time as suit one `IN (...)`, each lot with its placeholders."""
+    rest = iter(keys)
+    while some := list(islice(rest, _KEYS_AT_A_TIME)):
+        yield ", ".join("?" * len(some)), some
 
 
 def following(table: str, column: str = "id") -> str:

@@ -4,7 +4,6 @@ A long queue is mostly single tasks that nothing has happened to yet. Their rows
 a column is what takes the time, so those are read by the few columns in which they differ.
 """
 
-from itertools import islice
 from operator import attrgetter
 
 from msgspec import json
@@ -14,7 +13,7 @@ from dibs.model.providers import Allocation
 from dibs.model.records import Account, Job, Machine, Snapshot, Span
 from dibs.model.states import State
 from dibs.store import rows
-from dibs.store.database import Database
+from dibs.store.database import Database, batches
 from dibs.store.queries import Queries
 
 _LIVE = "WHERE ended_at IS NULL"
@@ -70,12 +69,9 @@ def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[
         if queued_at != moment:  # Jobs that came together share this one too.
             moment = queued_at
         place(Span(job_id, 0, 1, terms.get(terms_id), queued, moment))
-    rest = iter(eventful)
-    while some := list(islice(rest, 500)):
-        among = f"job IN ({', '.join('?' * len(some))})"
-        for row in execute(
-            f"SELECT {rows.SPAN} {_SPANS} AND {among} AND NOT ({_PLAIN_SPAN}) ORDER BY job, stop", some
-        ):
+    for marks, some in batches(eventful):
+        query = f"SELECT {rows.SPAN} {_SPANS} AND job IN ({marks}) AND NOT ({_PLAIN_SPAN}) ORDER BY job, stop"
+        for row in execute(query, some):
             place(rows.to_span(row, terms))
     jobs.sort(key=attrgetter("id"))
     dependents = execute(f"SELECT id FROM jobs CROSS JOIN dependencies {_LIVE} AND job = id AND bit = 0")

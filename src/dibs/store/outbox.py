@@ -6,11 +6,10 @@ from msgspec import json
 
 from dibs.model.endings import Delivery, JobEnd
 from dibs.model.records import AttemptKey
-from dibs.store.database import Database
+from dibs.store.database import Database, batches
 
 WHOLE_JOB = -1
 """In place of a position. The number is then that of an ending, and not of an attempt."""
-_IDS_AT_A_TIME = 200
 
 
 class Outbox:
@@ -26,9 +25,8 @@ class Outbox:
     def webhooks(self, jobs: Sequence[int]) -> dict[int, str]:
         """The URL of each of these jobs that has one."""
         found: dict[int, str] = {}
-        for first in range(0, len(jobs), _IDS_AT_A_TIME):
-            some = jobs[first : first + _IDS_AT_A_TIME]
-            query = f"SELECT job, url FROM webhooks WHERE job IN ({', '.join('?' * len(some))})"
+        for marks, some in batches(jobs):
+            query = f"SELECT job, url FROM webhooks WHERE job IN ({marks})"
             found.update(self._execute(query, some).fetchall())
         return found
 
