@@ -3,9 +3,8 @@ import pytest
 from dibs.core.events import EndClaims
 from dibs.model import limits
 from dibs.model.joints import Joint, Part
-from dibs.model.peering import Wish
+from dibs.model.peering import Verb, Wish
 from dibs.model.resources import ONE_CPU
-from dibs.model.times import NEVER
 from dibs.model.units import DAY
 from dibs.server.peers.coordinating import Coordinator
 from dibs.server.peers.lending import Lender
@@ -81,20 +80,17 @@ def test_room_held_for_a_move_is_freed_though_the_booking_ended_while_its_site_w
     federation = Federation(0, ())
     world, here, there = federation.world, federation.members["a"], federation.members["b"]
     part = Part("j.b", "b", "b", Wish(ONE_CPU, START + 8000, START + 9000))
-    world.run(1000, until=lambda: False)
+    world.run(1000)
     here.post(lambda: here.coordinator.begin(Joint("j", "ada", [part], here.site.now)))
-    world.run(1000, until=lambda: False)
+    world.run(1000)
     later = {"j.b": Wish(ONE_CPU, START + 9 * DAY, START + 10 * DAY)}
     here.post(lambda: here.coordinator.change(here.site.store.ledger.joint("j"), later))
-    federation.carry = lambda sender, to, message, carry=federation.carry: (
-        world.cut_off.add("b") if any(one.expires_at == NEVER for one in there.claims().values()) else None,
-        carry(sender, to, message),
-    )
-    world.run(20_000, until=lambda: False)
+    world.run(1000, until=lambda: here.site.store.ledger.joint("j").verb is Verb.CONFIRM)
+    world.cut_off.add("b")  # The order to confirm is on its way, and no answer will come back.
+    world.run(20_000)
     assert [claim.start for claim in there.claims().values()] == [START + 9 * DAY]
-    del federation.carry
     here.now = lambda: START + world.now + silent_ms
-    world.run(10_000, until=lambda: False)
+    world.run(10_000)
     world.cut_off.clear()
-    world.run(10_000, until=lambda: False)
+    world.run(10_000)
     assert not there.claims()
