@@ -1,7 +1,7 @@
 """Servers and workers: the production logic, around fake processes."""
 
 from dibs.model.errors import StoreError
-from dibs.model.messages import Discard, Disown, Hello, Limit, Result, Start, Stop
+from dibs.model.messages import Discard, Disown, Hello, Limit, Recall, Result, Start, Stop
 from dibs.model.packets import Lead
 from dibs.model.records import Machine, Outcome
 from dibs.model.resources import Device
@@ -10,6 +10,7 @@ from dibs.server.site import Site
 from dibs.store.store import Store
 from dibs.worker.agent import Agent
 from dibs.worker.uplink import Uplink
+from tests.simulation.keepers import Keeper
 from tests.simulation.world import START
 
 
@@ -77,12 +78,13 @@ class Host:
         self.devices = (Device("0"),) * world.rng.randint(0, 1)
         self.processes, self._journal = {}, {}
         self._preparing, self.prepared = {}, set()
+        self.keepers = []
         self._skew_ms, self._boots = world.rng.randint(-(10**10), 10**10), 0
         self._agent = self._uplink = None
         self._cancel_timer = lambda: None
         world.hosts[name] = self
 
-    def _clock(self):
+    def clock(self):
         return START + self._world.now + self._skew_ms
 
     def start_worker(self):
@@ -92,19 +94,21 @@ class Host:
         for key, (start, started_at, _) in self.processes.items():
             agent.adopt(key, started_at, start.grant)
         for result in self._journal.values():
-            agent.ended(result, self._clock())
+            agent.ended(result, self.clock())
         machine = Machine(self.name, self.total, self.devices, f"boot {self._boots}")
         self._uplink = Uplink(
             self._world.rng.getrandbits(62),
-            lambda: Hello(machine, 1, agent.everything(self._clock())),
+            lambda: Hello(machine, 1, agent.everything(self.clock())),
             agent.disconnected,
         )
         self._uplink.incarnation = machine.incarnation
-        self._speak()
+        self.speak()
 
     def kill_worker(self):
         for key in [*self._preparing, *self.prepared]:
             self._forget(key)
+        while self.keepers:
+            self.keepers.pop().worker_died()
         self._agent = self._uplink = None
 
     def reboot(self):
@@ -122,64 +126,73 @@ class Host:
         if self._agent:
             for order in self._uplink.receive(packet, self._world.now):
                 if not isinstance(order, Disown):
-                    self._keepers(self._agent.obey(order, self._clock()))
-            self._speak()
+                    self._obey(self._agent.obey(order, self.clock()))
+            self.speak()
 
-    def _speak(self):
+    def speak(self):
         if not self._agent:
             return
         world = self._world
-        self._agent.tick(self._clock())
-        if self._uplink.session and (news := self._agent.take_news(self._clock())):
+        self._agent.tick(self.clock())
+        if self._uplink.session and (news := self._agent.take_news(self.clock())):
             self._checkers.reported(self.name, news)
             self._uplink.send([news], world.now)
         for packet in self._uplink.take_packets(world.now):
             world.to_servers(self.name, packet)
-        if world.rng.random() < 0.05:
+        if world.rng.random() < 0.05 and not self.keepers:
             self._journal = {
                 key: result for key, result in self._journal.items() if key in self._agent.results
             }
         self._cancel_timer()
-        self._cancel_timer = world.later(max(1, self._uplink.next_due - world.now), self._speak)
+        self._cancel_timer = world.later(max(1, self._uplink.next_due - world.now), self.speak)
 
-    def _keepers(self, orders):
+    def _obey(self, orders):
         for order in orders:
             if isinstance(order, Start) and order.prepare_only:
                 self._prepare(order.key)
+            elif isinstance(order, Start):
+                self.spawn(order)
+            elif isinstance(order, Recall) or any(keeper.has(order.key) for keeper in self.keepers):
+                for keeper in self.keepers:
+                    keeper.send(order)
             elif isinstance(order, Discard):
                 self._forget(order.key)
             elif isinstance(order, Stop) and order.key not in self.processes:
                 self._forget(order.key)
                 self._agent.gave_up(order.key)
-            elif isinstance(order, Start):
-                self._checkers.process_starting(self, order)
-                self._forget(order.key)
-                self.processes[order.key] = order, self._clock(), lambda: None
-                run_ms, failing = int(order.argv[1]), self._world.rng.random() < 0.1
-                if order.limit_ms and run_ms > order.limit_ms:
-                    self._end_in(order.key, order.limit_ms, Reason.TIMEOUT)
-                else:
-                    self._end_in(order.key, run_ms, Reason.EXIT if failing else None)
             elif isinstance(order, Stop):
-                start = self.processes[order.key][0]
-                grace_ms = start.grace_ms if order.grace_ms is None else order.grace_ms
-                self._world.later(
-                    self._world.rng.randint(0, grace_ms),
-                    lambda key=order.key: self._end(key, Reason.CANCELLED),
-                )
+                self.stop(order)
             else:
                 assert isinstance(order, Limit)
+
+    def spawn(self, start):
+        self._checkers.process_starting(self, start)
+        self._forget(start.key)
+        self.processes[start.key] = start, self.clock(), lambda: None
+        run_ms, failing = int(start.argv[1]), self._world.rng.random() < 0.1
+        if self._world.rng.random() < 0.005:  # One that holds up a window.
+            run_ms += self._world.rng.choice([200, 2000])
+        if start.limit_ms and run_ms > start.limit_ms:
+            self._end_in(start.key, start.limit_ms, Reason.TIMEOUT)
+        else:
+            self._end_in(start.key, run_ms, Reason.EXIT if failing else None)
+
+    def stop(self, order):
+        grace_ms = self.processes[order.key][0].grace_ms if order.grace_ms is None else order.grace_ms
+        self._world.later(
+            self._world.rng.randint(0, grace_ms), lambda: self._end(order.key, Reason.CANCELLED)
+        )
 
     def _prepare(self, key):
         def done():
             del self._preparing[key]
             if self._world.rng.random() < 0.1:
-                result = Result(key, self._clock(), Outcome(self._clock(), Reason.PREPARE))
-                self._keepers(self._agent.ended(result, self._clock()))
+                result = Result(key, self.clock(), Outcome(self.clock(), Reason.PREPARE))
+                self._obey(self._agent.ended(result, self.clock()))
             else:
                 self.prepared.add(key)
                 self._agent.prepared(key)
-            self._speak()
+            self.speak()
 
         self._preparing[key] = self._world.later(self._world.rng.choice([1, 300, 8000]), done)
 
@@ -188,7 +201,7 @@ class Host:
         self.prepared.discard(key)
 
     def is_idle(self):
-        return not (self.processes or self._preparing or self.prepared)
+        return not (self.processes or self.keepers or self._preparing or self.prepared)
 
     def _end_in(self, key, delay_ms, reason):
         start, started_at, cancel = self.processes[key]
@@ -201,7 +214,15 @@ class Host:
         _, started_at, cancel = self.processes.pop(key)
         cancel()
         self._checkers.process_ended(key, reason)
-        result = self._journal[key] = Result(key, started_at, Outcome(self._clock(), reason))
-        if self._agent:
-            self._keepers(self._agent.ended(result, self._clock()))
-            self._speak()
+        result = self._journal[key] = Result(key, started_at, Outcome(self.clock(), reason))
+        if keeper := next((keeper for keeper in self.keepers if keeper.running == key), None):
+            keeper.ended(result)
+        elif self._agent:
+            self.replace(result)
+            self.speak()
+
+    def replace(self, result):
+        for start in self._agent.ended(result, self.clock()):
+            self.spawn(start)
+            self.keepers.append(keeper := Keeper(self._world, self, self._agent, start))
+            keeper.supply(result)

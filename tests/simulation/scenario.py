@@ -196,11 +196,14 @@ class Scenario:
 
     def _strike(self):
         if self.stormy:
-            fault, length_ms = self.rng.choice(self.faults), self.rng.choice([10, 1500, 7000, 15_000, 30_000])
-            host = self.rng.choice(self.hosts)
-            self.world.note(fault, host.name, length_ms)
-            getattr(self, fault)(host, length_ms)
+            self._fault()
             self.world.later(self.rng.choice([1, 100, 3000, 12_000]), self._strike)
+
+    def _fault(self):
+        fault, length_ms = self.rng.choice(self.faults), self.rng.choice([10, 1500, 7000, 15_000, 30_000])
+        host = self.rng.choice(self.hosts)
+        self.world.note(fault, host.name, length_ms)
+        getattr(self, fault)(host, length_ms)
 
     def _for_a_while(self, length_ms, **values):
         vars(self.world).update(values)
@@ -275,3 +278,29 @@ class Stream(Scenario):
                 self._submit(caller, JobSpec(command=["sleep", str(self.rng.randint(2000, 5000))]))
             self.checkers.not_overtaken(by=6 * sum(cpus))
             self.world.later(150, self._act)
+
+
+class Bursts(Scenario):
+    """Arrays of very short tasks. Faults, changes and other work come while their windows are full."""
+
+    def _strike(self):
+        pass
+
+    def _act(self):
+        rng, caller = self.rng, Caller("ada", admin=True)
+        if self.stormy:
+            if self.checkers.queued() < 10:
+                spec = JobSpec(command=["sleep", str(rng.choice([1, 2, 10]))], grace="1s", array="1-250")
+                self._submit(caller, spec, lambda job: self._disturb(caller, job))
+            self.world.later(rng.randint(15_000, 35_000), self._act)
+
+    def _disturb(self, caller, job):
+        rng, targets = self.rng, [events.Target(job)]
+        deeds = [
+            *(self._fault, self._fault, self._fault, lambda: self._change(caller, targets)),
+            lambda: self._change(caller, [events.Target(job, rng.randrange(250))]),
+            lambda: self._submit(caller, JobSpec(command=["sleep", "10"], grace="1s", priority=1)),
+            lambda: self._claim(caller, rng.choice([Kind.LEASE, Kind.BOOKING]), rng.randint(0, 2000)),
+        ]
+        for _ in range(2):
+            self.world.later(rng.randint(15, 120), rng.choice(deeds))

@@ -7,13 +7,19 @@ from dibs.model.packets import Up
 from dibs.server.sessions import Sessions
 from dibs.server.site import Site
 from dibs.store.store import Store
-from tests.simulation.scenario import FAULTS, OUTAGES, Scenario, Stream
+from dibs.worker.lineup import Lineup
+from tests.simulation.scenario import FAULTS, OUTAGES, Bursts, Scenario, Stream
 from tests.simulation.seeds import seeds
 
 
-@seeds(0, 1, 2, 3)
+@seeds(0, 1, 2)
 def test_the_promises_hold_through_every_fault_and_everything_drains(seed):
     assert Scenario(seed, FAULTS).run().broken == []
+
+
+@seeds(3)
+def test_the_promises_hold_while_windows_and_lineups_are_full(seed):
+    assert Bursts(seed, FAULTS).run().broken == []
 
 
 @seeds(4, 5)
@@ -98,8 +104,8 @@ def forget_strays(monkeypatch):
     ("break_a_fence", "faults", "first_seed"),
     [
         (ignore_the_epoch, ("replace_server",), 0),
-        (believe_any_hello, ("garble_link", "crash_server"), 13),
-        (accept_any_attempt, ("garble_link",), 5),
+        (believe_any_hello, ("garble_link", "crash_server"), 1),
+        (accept_any_attempt, ("garble_link",), 43),
         (send_before_the_commit, ("fail_commits",), 0),
         (forget_strays, ("partition",), 1),
     ],
@@ -113,3 +119,25 @@ def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, 
 def test_the_checkers_notice_starvation(monkeypatch):
     earmark_nothing(monkeypatch)
     assert any(Stream(seed, ()).run().broken for seed in range(10))
+
+
+def overlook_lineups_in_a_hello(monkeypatch):
+    joined = Reports.joined
+
+    def hasty(reports, machine, report):
+        report.lined_up.clear()
+        joined(reports, machine, report)
+
+    monkeypatch.setattr(Reports, "joined", hasty)
+
+
+def add_to_a_dropped_lineup(monkeypatch):
+    add = Lineup.add
+    monkeypatch.setattr(Lineup, "add", lambda lineup, more: (lineup.begin(more.behind), add(lineup, more)))
+
+
+@pytest.mark.parametrize("break_a_fence", [overlook_lineups_in_a_hello, add_to_a_dropped_lineup])
+def test_the_checkers_notice_a_lineup_that_runs_behind_the_servers_back(monkeypatch, caplog, break_a_fence):
+    break_a_fence(monkeypatch)
+    assert any(Bursts(seed, ("replace_server",)).run().broken for seed in range(60))
+    caplog.clear()

@@ -52,10 +52,10 @@ class Reports:
                 self._turn.order(worker.name, self._runs.stop_order(run))
             elif key in report.preparing:
                 self._turn.order(worker.name, Limit(key, run.span.terms.limit_ms))
-        running = {key for key, _ in report.started}
+        kept = {*(key for key, _ in report.started), *report.lined_up}
         for run in [*worker.attempts(), *worker.window.values()]:
             key = run.attempt.key
-            if key in running:
+            if key in kept:
                 # Orders may have been lost with the last session. Both are safe to repeat.
                 order = (
                     self._runs.stop_order(run) if run.attempt.stop else Limit(key, run.span.terms.limit_ms)

@@ -175,6 +175,8 @@ class Report(Message):
     preparing: list[AttemptKey] = field(default_factory=list)
     """In a Hello."""
     prepared: list[AttemptKey] = field(default_factory=list)
+    lined_up: list[AttemptKey] = field(default_factory=list)
+    """In a Hello: what is left of a window. Keepers have these, and may yet start them."""
     holds: list[int] = field(default_factory=list)
     """In a Hello: the marks of the largest files in its cache."""
 

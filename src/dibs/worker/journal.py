@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import DecodeError, Struct, field
 
 from dibs.link.frames import Reader, frame
-from dibs.model.messages import Keys, Limit, Message, Result, Start, Stop, Unfit
+from dibs.model.messages import Keys, Limit, Message, Recall, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 
@@ -44,6 +44,18 @@ class Launch(Message):
     """What runs its image."""
     last_call: bool = False
     """Its host must have gone before its result is given."""
+
+
+class LineUp(Message):
+    """More for the lineup, which `dibs.worker.lineup` describes."""
+
+    behind: AttemptKey
+    latest: int
+    launches: list[Launch]
+
+
+class Dropped(Message):
+    """Nothing that is lined up behind the present attempt will begin."""
 
 
 def host_kind(launch: Launch) -> tuple[object, ...] | None:
@@ -93,8 +105,8 @@ class Fetched(Message):
     trouble: str | None = None
 
 
-ToKeeper = Launch | Stop | Limit | Keys | Retire | Cool | Fetched
-FromKeeper = Ready | Result | Declined | Unfit | Cool | Want
+ToKeeper = Launch | LineUp | Recall | Stop | Limit | Keys | Retire | Cool | Fetched
+FromKeeper = Ready | Result | Declined | Unfit | Dropped | Cool | Want
 
 
 class Journal:
@@ -113,6 +125,9 @@ class Journal:
 class Contents(Struct):
     results: dict[AttemptKey, Result] = field(default_factory=dict)
     unfinished: Begun | None = None
+
+    def has(self, key: AttemptKey) -> bool:
+        return key in self.results or (self.unfinished is not None and self.unfinished.key == key)
 
 
 def read(path: str) -> Contents:

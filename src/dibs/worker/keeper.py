@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from dibs.link.frames import Reader, frame
 from dibs.model import clock
 from dibs.model.home import Home
-from dibs.model.messages import Keys, Limit, Result, Stop, Unfit
+from dibs.model.messages import Keys, Limit, Recall, Result, Stop, Unfit
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.worker import containers, linux, spawning
@@ -31,10 +31,12 @@ from dibs.worker.journal import (
     FromKeeper,
     Journal,
     Launch,
+    LineUp,
     Ready,
     Retire,
     ToKeeper,
 )
+from dibs.worker.lineup import Lineup
 from dibs.worker.terminal import Terminal
 from dibs.worker.tree import Tree
 
@@ -57,6 +59,8 @@ class Keeper:
         self._output: list[int] = []
         self._container: tuple[str, str, str | None] | None = None
         self._unwritten: list[Result] = []
+        self._lineup = Lineup(self._send)
+        self._unsent: list[bytes] = []
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -69,6 +73,10 @@ class Keeper:
         self._accept()
         while (tree := self._tree or self._caller.tree) or self._worker or self._unwritten:
             wait_ms = tree.wait_ms() if tree else _REWRITE_MS if self._unwritten else None
+            if self._unsent and not self._lineup.news_can_wait:
+                self._flush()
+            if wait_ms and self._lineup.waiting:
+                wait_ms = max(0, min(wait_ms, self._lineup.late_at - clock.now()))
             ready = dict(self._poll.poll(wait_ms))
             if self._signals in ready:
                 os.read(self._signals, 4096)
@@ -84,8 +92,10 @@ class Keeper:
             if self._tree and (result := self._tree.advance()):
                 self._tree = None
                 self._finish(result)
+                self._go_on()
             elif self._unwritten:
                 self._write_results()
+            self._lineup.drop_if_late(clock.now())
 
     def _accept(self) -> None:
         """One worker at a time: the next is heard only after all that the last one sent."""
@@ -107,9 +117,15 @@ class Keeper:
             worker.close()
             self._worker = None
             self._caller.worker_left()
+            self._lineup.drop()
+            self._unsent.clear()
         for order in self._reader.feed(data):
             if isinstance(order, Launch):
+                self._lineup.begin(order.start.key)
                 self._start(order)
+            elif isinstance(order, LineUp):
+                self._lineup.add(order)
+                self._go_on()
             elif isinstance(order, Retire):
                 self._caller.cool()
                 sys.exit()
@@ -118,8 +134,18 @@ class Keeper:
                 self._send(order)
             elif isinstance(order, Fetched):
                 self._caller.fetched(order)
-            elif (tree := self._tree or self._caller.tree) and tree.key == order.key:
+            elif (
+                not isinstance(order, Recall)
+                and (tree := self._tree or self._caller.tree)
+                and tree.key == order.key
+            ):
                 self._steer(tree, order)
+            elif self._lineup.waiting:
+                self._lineup.drop()
+
+    def _go_on(self) -> None:
+        while self._lineup.waiting and not self._tree:
+            self._start(self._lineup.take())
 
     def _steer(self, tree: Tree, order: Stop | Limit | Keys) -> None:
         if isinstance(order, Limit):
@@ -144,9 +170,11 @@ class Keeper:
         try:
             result = (self._caller.start if start.call else self._spawn)(launch, now, journal)
         except spawning.SpawnError as error:
+            self._lineup.drop()
             self._send(Unfit(start.key, error.detail, start.same_folder))
         except OSError as error:
             self._close_output()
+            self._lineup.drop()
             self._send(Declined(start.key, f"it cannot write to its disk: {error.strerror}"))
         else:
             if result:
@@ -194,6 +222,7 @@ class Keeper:
         result.outcome = replace(result.outcome, stdout_bytes=stdout_bytes, stderr_bytes=stderr_bytes)
         self._unwritten.append(result)
         self._write_results()
+        self._lineup.drop_if_late(clock.now())
         self._send(result)
 
     def _write_results(self, strict: bool = False) -> None:
@@ -208,8 +237,13 @@ class Keeper:
 
     def _send(self, message: FromKeeper) -> None:
         if self._worker:
-            with suppress(OSError):
-                self._worker.sendall(frame(message))
+            self._unsent.append(frame(message))
+
+    def _flush(self) -> None:
+        assert self._worker
+        with suppress(OSError):
+            self._worker.sendall(b"".join(self._unsent))
+        self._unsent.clear()
 
 
 def main() -> None:

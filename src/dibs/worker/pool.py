@@ -12,12 +12,24 @@ from dibs.link import unix
 from dibs.link.channel import Channel
 from dibs.model import clock
 from dibs.model.home import Home, open_private
-from dibs.model.messages import Keys, Limit, Result, Start, Stop, Unfit
+from dibs.model.messages import Keys, Limit, Recall, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
 from dibs.worker import containers, journal, keepers, orphans
-from dibs.worker.journal import Begun, Cool, Declined, Fetched, FromKeeper, Ready, Retire, ToKeeper, Want
+from dibs.worker.journal import (
+    Begun,
+    Cool,
+    Declined,
+    Dropped,
+    Fetched,
+    FromKeeper,
+    Ready,
+    Retire,
+    ToKeeper,
+    Want,
+)
+from dibs.worker.lineup import Supply
 from dibs.worker.people import People
 from dibs.worker.warmth import Hosts
 
@@ -31,7 +43,9 @@ class Holder(Protocol):
     """Whoever is told what becomes of the attempts."""
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
-    def ended(self, result: Result, user: str | None) -> None: ...
+    def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None: ...
+    def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]: ...
+    def dropped(self, keys: Iterable[AttemptKey]) -> None: ...
     def wanted(self, want: Want, user: str | None) -> None: ...
     def free(self) -> dict[str, int]: ...
     def declined(self, key: AttemptKey, reason: str) -> None: ...
@@ -51,6 +65,7 @@ class _Keeper:
         """Of one that is this worker's child."""
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
+        self.lineup = Supply()
         self.attempts = 0
         self.idle_since = 0
         self.unacknowledged: list[AttemptKey] = []
@@ -99,10 +114,13 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: Iterable[Start | Stop | Limit | Keys | Fetched]) -> None:
+    def send(self, orders: Iterable[Start | Stop | Limit | Keys | Recall | Fetched]) -> None:
         for order in orders:
             if isinstance(order, Start):
                 self._start(order)
+            elif isinstance(order, Recall):
+                for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
+                    self.hosts.send(lined_up, order)
             elif keeper := self._busy.get(order.key):
                 self.hosts.send(keeper, order)
 
@@ -122,7 +140,7 @@ class Pool:
             self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
             return
         assert keeper.channel
-        keeper.key, self._busy[start.key] = start.key, keeper
+        keeper.key, keeper.lineup, self._busy[start.key] = start.key, Supply(launch), keeper
         keeper.attempts += 1
         launch.last_call = keeper.attempts >= _MOST_ATTEMPTS
         self.hosts.launch(keeper, launch, kind, trusted=user is None)
@@ -172,6 +190,11 @@ class Pool:
         elif isinstance(message, Want):
             if message.key == keeper.key:
                 self._holder.wanted(message, keeper.user)
+        elif isinstance(message, Dropped):
+            self._drop_lineup(keeper)
+        elif message.key == keeper.key and isinstance(message, Result) and keeper.lineup.keys:
+            self._move_on(keeper, message)
+            self._line_up(keeper, message)
         elif message.key == keeper.key:
             self.hosts.ended(keeper, message if isinstance(message, Result) else None)
             self._free(keeper)
@@ -181,6 +204,27 @@ class Pool:
                 self._holder.unfit(message)
             else:
                 self._ended(keeper, message)
+                self._line_up(keeper, message)
+
+    def _line_up(self, keeper: _Keeper, last: Result) -> None:
+        """An attached keeper gets none: it could say that it had dropped an attempt, and still run it."""
+        if not keeper.key or keeper.user or keeper.attempts >= _MOST_ATTEMPTS:
+            return
+        if more := keeper.lineup.more(keeper.key, last, self._holder.line_up):
+            self.hosts.send(keeper, more)
+            keeper.attempts += len(more.launches)
+            self._busy.update((launch.start.key, keeper) for launch in more.launches)
+
+    def _move_on(self, keeper: _Keeper, result: Result) -> None:
+        del self._busy[result.key]
+        keeper.key = keeper.lineup.keys.popleft()
+        self._ended(keeper, result, keeper.key)
+
+    def _drop_lineup(self, keeper: _Keeper) -> None:
+        for key in keeper.lineup.keys:
+            del self._busy[key]
+        self._holder.dropped(keeper.lineup.keys)
+        keeper.lineup.keys.clear()
 
     def _read_journal(self, keeper: _Keeper, unwritten: list[Result]) -> None:
         contents = journal.read(self._path(keeper, "journal"))
@@ -207,10 +251,10 @@ class Pool:
         ):
             self._idle.append(keeper)
 
-    def _ended(self, keeper: _Keeper, result: Result) -> None:
+    def _ended(self, keeper: _Keeper, result: Result, successor: AttemptKey | None = None) -> None:
         keeper.unacknowledged.append(result.key)
         keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
-        self._holder.ended(result, keeper.user)
+        self._holder.ended(result, keeper.user, successor)
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
         if user:  # One person's trouble must not pause the worker for all.
@@ -225,8 +269,13 @@ class Pool:
             self._idle.remove(keeper)
         if not keeper.known.is_set():
             self._read_journal(keeper, [])
-        if key := keeper.key:
+        if keeper.key:
             contents = journal.read(self._path(keeper, "journal"))
+            lined_up = keeper.lineup.keys
+            while lined_up and keeper.key in contents.results and contents.has(lined_up[0]):
+                self._move_on(keeper, contents.results[keeper.key])
+            self._drop_lineup(keeper)
+            key = keeper.key
             if contents.unfinished and contents.unfinished.key == key:
                 self.hosts.forget(keeper)  # Its attempt holds the room until it has been buried.
                 self._background(self._bury(keeper, contents.unfinished))

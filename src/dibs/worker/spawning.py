@@ -17,8 +17,8 @@ from dibs.worker import accounts, containers, sandbox
 from dibs.worker.accounts import Account
 from dibs.worker.journal import Launch
 
-_IGNORED = [number for number in signal.valid_signals() if signal.getsignal(number) == signal.SIG_IGN]
-"""Python ignores SIGPIPE and `nohup` SIGHUP. A job must not inherit that."""
+_SIGNALS = list(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
+"""Python ignores SIGPIPE and `nohup` SIGHUP, and a job must not. To reset all is quicker than to ask."""
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
@@ -153,7 +153,7 @@ class Process:
         if self.account or self._start.terminal:
             return self._fork(path, argv, environment, fds)
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-        return os.posix_spawn(path, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_IGNORED)
+        return os.posix_spawn(path, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
 
     def _fork(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
         """The slower way, for what posix_spawn cannot do."""
@@ -175,7 +175,7 @@ class Process:
         return pid
 
     def _become_the_job(self, fds: list[int]) -> None:
-        for number in _IGNORED:
+        for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         for target, fd in enumerate(fds):
             os.dup2(fd, target)

@@ -19,7 +19,7 @@ from dibs.model import clock
 from dibs.model.errors import DibsError
 from dibs.model.folders import DISK_FULL
 from dibs.model.home import STREAMS, Home, log_path, open_private
-from dibs.model.messages import Discard, Limit, Result, Start, Stop, Unfit
+from dibs.model.messages import Discard, Limit, Recall, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.settings import Setup
@@ -101,7 +101,7 @@ class Stager:
 
     def obey(self, orders: Iterable[KeeperOrder]) -> None:
         for order in orders:
-            stage = self._stages.get(order.key)
+            stage = None if isinstance(order, Recall) else self._stages.get(order.key)
             if isinstance(order, Start) and order.files:
                 if stage and not stage.stop.is_set():
                     stage.start = order
@@ -287,7 +287,14 @@ class Stager:
             self._agent.adopt(result.key, result.started_at, ())
         self._queue(result.key, store())
 
-    def ended(self, result: Result, user: str | None) -> None:
+    def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]:
+        return self._agent.line_up(like, most, clock.now())
+
+    def dropped(self, keys: Iterable[AttemptKey]) -> None:
+        self._agent.dropped(keys, clock.now())
+        self._changed()
+
+    def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
         if self._step_ended(result.key, result):
             return
         if result.reply and not result.reply.data:
@@ -296,7 +303,7 @@ class Stager:
         if result.outcome.reason:
             self._spool.drop_reply(result.key, user)
         if (owed := self._collector.owed.get(result.key)) is None or owed.result:
-            self._report(owed.result if owed and owed.result else result)
+            self._report(owed.result if owed and owed.result else result, successor)
         else:
             self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
             self._queue(result.key, self._collect(result))
@@ -305,8 +312,8 @@ class Stager:
         if collected := await self._collector.collect(result):
             self._report(collected)
 
-    def _report(self, result: Result) -> None:
-        self.obey(self._agent.ended(result, clock.now()))
+    def _report(self, result: Result, successor: AttemptKey | None = None) -> None:
+        self.obey(self._agent.ended(result, clock.now(), successor))
         self._changed()
 
     def owes(self, key: AttemptKey) -> bool:
