@@ -19,7 +19,8 @@ from dibs.server.site import Caller, Site
 
 LINES = "application/x-ndjson"
 END = b'{"end":true}\n'
-_PROGRESS_PAUSE_S = 0.05
+_PROGRESS_PAUSE_MS = 50
+"""Between the lines of arrays, unless all the jobs have ended."""
 _CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
 """Each line makes a page ask again, so all streams of changes together keep to a rate."""
 _onlookers: set[asyncio.Event] = set()
@@ -61,9 +62,13 @@ async def progress(site: Site, caller: Caller, targets: Sequence[Target]) -> Asy
             yield b"".join(lines) + (b"" if pending else END)
             if not pending:
                 return
-            if arrays:
-                await asyncio.sleep(_PROGRESS_PAUSE_S)
-            changed = sorted(await watch.changes())
+            quiet_until = clock.steady() + (_PROGRESS_PAUSE_MS if arrays else 0)
+            news = await watch.changes()
+            while (left_ms := quiet_until - clock.steady()) > 0 and any(
+                job in site.core.tasks.jobs for job in pending
+            ):
+                news |= await watch.changes(left_ms / 1000)
+            changed = sorted(news)
 
 
 async def changes(site: Site) -> AsyncIterator[bytes]:
