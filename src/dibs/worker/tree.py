@@ -19,7 +19,7 @@ _FIRST_SAMPLE_MS = 50
 _SAMPLE_MS = 200
 _UNLIMITED_SAMPLE_MS = 2000
 _SAMPLE_COST_FACTOR = 50
-"""The pause after a sample is at least this many times what it took, so huge trees cost 2% of a core."""
+"""The pause after a sample is at least this many times its CPU time, so huge trees cost 2% of a core."""
 _STRAGGLER_MS = 500
 """What is left when the command exits has this long to finish, so that a `tee` can write its last lines."""
 _KILL_AGAIN_MS = 20
@@ -115,6 +115,7 @@ class Tree:
                 self._term_at = min(self._term_at, clock.steady() + _STRAGGLER_MS)
 
     def _sample(self, now: int) -> None:
+        began_s = time.process_time()
         pids, limit = linux.descendants(os.getpid()), self._mem_limit_bytes
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
         if sum(map(linux.rss_bytes, pids)) > self.peak_bytes:
@@ -131,7 +132,8 @@ class Tree:
         pause_ms = min(
             max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
         )
-        self.sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * (clock.steady() - now))
+        cost_ms = round(1000 * (time.process_time() - began_s))
+        self.sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * cost_ms)
 
     def _outcome(self) -> Outcome:
         status = self._status or 0
