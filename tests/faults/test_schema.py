@@ -8,6 +8,8 @@ from pathlib import Path
 EXAMPLES = os.environ.get("DIBS_EXAMPLES", "8")
 ENDLESS = "/(stop|watch|granted|changes)$"
 """These end the server, or go on for as long as they are read."""
+CONFIG = 'parameters = { "query.follow" = "false" }'
+"""To follow the logs of a job that cannot run is endless too."""
 
 
 def test_no_request_gets_a_5xx_or_hangs(cold):
@@ -19,6 +21,7 @@ def test_no_request_gets_a_5xx_or_hangs(cold):
         cold.json("server", "status")["url"],
         cold.json("token", "create", "--role", "admin")["token"],
     )
+    Path("schemathesis.toml").write_text(CONFIG)
     done = subprocess.run(
         [
             *(Path(sys.executable).with_name("schemathesis"), "run", f"{url}/v1/openapi.json", "--url", url),
