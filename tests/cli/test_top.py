@@ -33,8 +33,9 @@ def test_on_a_terminal_it_is_live_resizes_scrolls_outlasts_the_server_and_quits(
     site.sh("sleep 60", name="[red]x[/]", gpu=1, time="2h")
     terminal.expect("[red]x[/]")
     terminal.tmux("resize-window", "-x", "60", "-y", "10")
-    until(lambda: terminal.screen().splitlines()[-1].startswith("q quit") and "NOW" not in terminal.screen())
-    assert "GPU 0 " in terminal.screen() and "GPU 11" not in terminal.screen()
+    # Until it is drawn again, tmux shows the bottom of the old screen.
+    small = until(lambda: "GPU 0 " in (screen := terminal.screen()) and "q quit" in screen and screen)
+    assert small.splitlines()[-1].startswith("q quit") and "NOW" not in small and "GPU 11" not in small
     terminal.tmux("send-keys", *["Down"] * 8)
     terminal.expect("GPU 11")
     kill(site.server_pid)
