@@ -30,6 +30,17 @@ def test_status_stop_and_completion_never_start_a_server(cold):
     assert not cold.home.exists()
 
 
+def test_the_server_starts_no_threads_for_linear_algebra_and_passes_the_setting_on(cold):
+    def threads(setting):
+        cold.start(env={"OPENBLAS_NUM_THREADS": setting})
+        assert psutil.Process(cold.worker_pid).environ()["OPENBLAS_NUM_THREADS"] == setting
+        return psutil.Process(cold.server_pid).num_threads()
+
+    alone = threads("1")
+    cold.dibs("server", "stop")
+    assert threads("8") == alone
+
+
 def test_stop_leaves_running_jobs_and_the_next_command_uses_the_last_flags(cold):
     cold.start("--cpu", "3", "--resource", "licence=2")
     job = cold.sh(f"echo $$ > pid; {gate('go')}")

@@ -17,10 +17,22 @@ _LAST_SERVER_S = 15
 """How long the last server may take to finish stopping."""
 
 
+def _load_numpy() -> None:
+    """Left alone, its OpenBLAS starts a spinning thread for each core, which the server never uses."""
+    name = "OPENBLAS_NUM_THREADS"
+    before, os.environ[name] = os.environ.get(name), "1"
+    import numpy  # noqa: F401
+
+    del os.environ[name]
+    if before is not None:
+        os.environ[name] = before
+
+
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     flags = os.environ.pop(FLAGS_VARIABLE, None)
     if not daemon.lock(home.server_lock, 0.1 if mode == daemon.FOREGROUND else _LAST_SERVER_S):
         raise BusyError(f"a server is already running in {home.path}")
+    _load_numpy()
     import uvloop
 
     from dibs.model import configuration
