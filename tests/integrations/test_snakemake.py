@@ -208,15 +208,17 @@ def test_priorities_stay_within_the_quota_and_jobs_wait_for_their_booking(cold, 
     token = site.dibs("token", "create", "--role", "user", "--user", "ada").stdout.strip()
     site.dibs("quota", "set", "ada", "--max-priority", "5")
     ada = LiveSite(tmp_path / "ada", DIBS_TOKEN=token)
+    blocker = site.sh(gate("never"), cpu="all")
     snakefile = rules(low="priority: 2", high="priority: 50", urgent="", huge="threads: 64")
     run = snakemake(ada, snakefile, "--prioritize", "urgent", "--dibs-wait-for-worker", "--keep-going")
     run.says("as dibs job", 4)
-    jobs = site.client.jobs()
+    jobs = site.client.jobs(user="ada")
     expected = [("urgent", 5), ("high", 5), ("low", 2), ("huge", 0)]
     assert [(job.name, job.info["priority"]) for job in jobs] == expected
     site.dibs("cancel", *(job.id for job in jobs))
     output = run.ends(1)
     assert output.count("may not go above priority 5") == 1 and "(huge) was cancelled" in output
+    blocker.cancel().wait()
 
     booking = site.dibs("book", "add", "--cpu", "1", "--at", "+1h", "--for", "1h").stdout.strip()
     run = snakemake(site, rules(booked=""), "--dibs-booking", booking)

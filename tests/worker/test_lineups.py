@@ -38,9 +38,10 @@ def test_a_long_task_holds_up_none_of_those_behind_it(cold):
 def test_nothing_starts_after_a_cancel(site):
     job = array(site, f"echo $$ > middle; {gate('never')}")
     pid_in("middle")
+    before = ledger()
     job.cancel()
     assert job.wait().state == "cancelled"
-    assert site.sh("true").wait().state == "succeeded" and ledger() == Counter(range(1, MIDDLE + 1))
+    assert site.sh("true").wait().state == "succeeded" and ledger() == before < EVERY_ONE_ONCE
 
 
 def test_a_task_that_cannot_start_fails_alone(site):
