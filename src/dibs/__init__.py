@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from dibs.client.futures import Future
     from dibs.client.sync import Client, Job, Lease
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncClient",
     "AsyncJob",

@@ -7,7 +7,10 @@ from pathlib import Path
 import pytest
 
 from dibs.model.messages import Files, Start
-from dibs.worker import containers
+from dibs.worker import container_commands
+from dibs.worker.accounts import Account
+from dibs.worker.containers import Abilities
+from dibs.worker.journal import Launch
 from tests.support.live_site import LiveSite, kill, until
 from tests.support.requirements import program, root
 
@@ -123,19 +126,36 @@ def test_a_result_is_reused_only_for_the_same_image(site):
 
 
 @pytest.mark.parametrize(
-    ("engine", "devices"),
-    [("podman", "--device=nvidia.com/gpu=2 --device=nvidia.com/gpu=5"), ("docker", '--gpus "device=2,5"')],
+    ("abilities", "given", "left_out"),
+    [
+        (
+            Abilities(),
+            "--cpus 1.5 --memory 100 --memory-swap 300 --shm-size 300 --user 7:8 --group-add=9",
+            "keep",
+        ),
+        (
+            Abilities(True, False, True, True, True),
+            "--userns=keep-id --user 7:8 --group-add=keep-groups",
+            "--cpus",
+        ),
+        (Abilities(True, False, False), "--shm-size 300 --user 0:0", "--memory"),
+    ],
+    ids=["root", "no cpu controller", "no cgroups or subordinate ids"],
 )
-def test_the_engine_is_given_the_jobs_limits_and_devices(engine, devices):
+def test_podman_is_asked_only_for_what_it_can_do_for_the_account(abilities, given, left_out):
     grant = (("cpu", 1500), ("mem", 100), ("mem_peak", 300), ("gpu", 2000), ("gpu:2", 1), ("gpu:5", 1))
     start = Start((1, 0, 1), grant, [], "/", b"", {}, 0, 0, files=Files(image=IMAGE))
-    argv, file = containers.wrap(engine, "name", start, ["true"], {}, ["/a,b"], 3)
-    assert f"--cpus 1.5 --memory 100 --memory-swap 300 {devices}" in " ".join(argv)
-    assert (
-        'type=bind,"source=/a,b","target=/a,b"' in argv
-        and os.pread(file, 99, 0) == b"CUDA_VISIBLE_DEVICES=0,1\n"
+    launch, account = (
+        Launch(start, "", engine="podman", gpu_uuids={"2": "GPU-2"}),
+        Account("a", 7, 8, "/a", (9,)),
     )
-    os.close(file)
+    command = container_commands.podman_or_docker(
+        launch, ["true"], {}, ["/a,b"], "c", account, abilities, None, 3
+    )
+    line = " ".join(command.argv)
+    assert given in line and left_out not in line and 'type=bind,"source=/a,b","target=/a,b"' in line
+    assert "--device=nvidia.com/gpu=GPU-2 --device=nvidia.com/gpu=5" in line
+    assert b"CUDA_VISIBLE_DEVICES=0,1\n" in command.variables_file
 
 
 def test_term_ends_a_command_in_a_container_as_it_does_outside(site):

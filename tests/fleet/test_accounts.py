@@ -87,7 +87,7 @@ def test_a_link_planted_among_an_attached_users_logs_is_not_followed(lab):
     svc, ada = lab.account("svc"), lab.account("ada")
     lab.worker("w", site=svc)
     ada.dibs("worker", "attach")
-    job = ada.submit("sleep", "300")
+    job = ada.submit("--shell", "echo; sleep 300")
     log = svc.home / f"joined/people/ada/{job}/0.1.stdout"
     until(log.exists)
     log.unlink()

@@ -71,6 +71,7 @@ def test_a_clean_environment_has_only_the_basics(shared):
         "HOME",
         "PATH",
         "PWD",
+        "PYTHONUNBUFFERED",
         "USER",
     }
 

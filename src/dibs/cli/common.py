@@ -108,6 +108,9 @@ setup_options = together(
     click.option("--prepare-slots", metavar="N", help="How many tasks may prepare at once.  [default: 4]"),
     click.option("--accept", metavar="KIND,KIND", help="Run only these kinds of job."),
     click.option("--cache-size", metavar="SIZE", help="The most that it keeps of inputs.  [default: 20GiB]"),
+    click.option(
+        "--container-engine", metavar="NAME", help="podman or docker.  [default: the first that answers]"
+    ),
     click.option("--label", metavar="K=V", multiple=True, help="A label for --require to match. Repeatable."),
     click.option("--shared", is_flag=True, help="Run everyone's jobs under this account, inside bubblewrap."),
     click.option("--no-isolation", is_flag=True, help="With --shared: without bubblewrap."),

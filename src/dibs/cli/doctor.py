@@ -13,8 +13,9 @@ from dibs.model.text import plural
 def doctor(as_json: bool) -> int:
     """Check this machine and its site, and say how to fix what is wrong.
 
-    It looks at the settings, store, sockets, disk, clocks, NATS, GPUs and versions. It starts no server and
-    changes nothing. The status is 1 if there is a problem, and 0 if there are only warnings.
+    It looks at the settings, store, sockets, disk, clocks, NATS, GPUs and versions, and runs a test job: on
+    the site, or if no server runs, on a temporary one. It changes nothing else. The status is 1 if there is a
+    problem, and 0 if there are only warnings.
 
     \b
     Example:

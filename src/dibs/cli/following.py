@@ -111,6 +111,8 @@ def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
 def copy_output(connection: Connection, call: Call, split: bool = True) -> None:
     """With `split`, the job's standard error goes to ours."""
     for chunk in connection.follow(call):
+        if note := chunk.get("note"):
+            output.note(f"dibs: job {chunk['task']}: {note}")
         output.write_bytes(
             sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout, calls.data(chunk)
         )

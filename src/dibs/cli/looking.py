@@ -1,6 +1,7 @@
 """`dibs ls`, `dibs show` and `dibs why`."""
 
 import os
+import re
 import shlex
 import sys
 from collections.abc import Iterable
@@ -187,7 +188,10 @@ def _print_failures(job: Json) -> None:
     output.table(("FAILED", "CAUSE", "INDICES", "NOTE"), map(_failure_row, groups))
     sys.stdout.flush()
     worst = groups[0]
-    output.note(f"hint: dibs logs {job['id']}.{worst['indices'][0]} --stderr shows one of them")
+    # All ranks share the fate of the one that failed first, which their detail names.
+    rank = re.match(r"rank ([0-9]+)", worst["detail"] or "") if job["nodes"] > 1 else None
+    index, shown = (rank[1], "the rank that failed first") if rank else (worst["indices"][0], "one of them")
+    output.note(f"hint: dibs logs {job['id']}.{index} --stderr shows {shown}")
     output.note(
         f"hint: dibs retry {job['id']} --reason {worst['reason']}{_REMEDIES.get(worst['reason'], '')}"
     )

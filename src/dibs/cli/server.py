@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from contextlib import suppress
 from typing import Any
 
@@ -23,9 +22,11 @@ from dibs.client import starting
 from dibs.client.calls import Call
 from dibs.client.connection import Connection
 from dibs.model import daemon
-from dibs.model.errors import BusyError, InvalidError
+from dibs.model.errors import BusyError, InvalidError, UnreachableError
 from dibs.model.home import Home
 from dibs.model.text import plural
+
+_ANSWER_S = 10
 
 _start_options = together(
     setup_options,
@@ -109,9 +110,12 @@ def start(foreground: bool, **given: Any) -> None:
     """
     home = Home()
     flags, last = _flags(home, given), _last_flags(home)
+    before = daemon.holder(home.server_lock)
     left_out = {name: value for name, value in last.items() if name not in flags and name != "store"}
     if left_out and not starting.is_serving(home):
         output.note(f"note: this start leaves out flags of the last: {phrases.flag_words(left_out)}")
+    if not foreground and flags in ({}, last):
+        starting.upgrade_server(home, even_a_sites=True)
     if foreground and not starting.is_serving(home):
         home.create()
         argv = daemon.argv("dibs.server", home, daemon.FOREGROUND)
@@ -122,7 +126,7 @@ def start(foreground: bool, **given: Any) -> None:
         raise BusyError(
             f"a server is already running in {home.path}", "run dibs server stop first; running jobs go on"
         )
-    else:
+    elif daemon.holder(home.server_lock) == before:
         output.note(f"The server was already running in {home.path}")
 
 
@@ -174,6 +178,12 @@ def stop(cancel_jobs: bool) -> None:
     """
     home = Home()
     connection = _which_server(home)
+    if not connection.remote and (pid := daemon.holder(home.server_lock)) and not _answers(home):
+        output.note(f"note: the server (process {pid}) does not answer, so it is stopped by signal")
+        daemon.stop(home.server_lock, signal.SIGTERM)
+        if not cancel_jobs:
+            _stop_leftovers(home)
+            return
     # Jobs outlive their server, so cancelling them may take a new one.
     if not (
         connection.remote
@@ -185,13 +195,20 @@ def stop(cancel_jobs: bool) -> None:
         return
     if cancel_jobs and not connection.remote:
         starting.ensure_server(home, cancel_first=True)
-    last = connection.call(Call("POST", "/server/stop", body={"cancel_jobs": cancel_jobs}, timeout_s=None))
+    call = Call("POST", "/server/stop", body={"cancel_jobs": cancel_jobs})
+    last = connection.call(call._replace(timeout_s=None) if cancel_jobs else call)
     if not connection.remote:
         _wait_for_exit(last["pid"])
     if last["running"]:
         output.note(
             f"note: {plural(last['running'], 'task')} will go on running; the next server takes the results"
         )
+
+
+def _answers(home: Home) -> bool:
+    with suppress(UnreachableError):
+        return bool(Connection(home, may_start=False).call(Call("GET", "/server", timeout_s=_ANSWER_S)))
+    return False
 
 
 def _stop_leftovers(home: Home) -> None:
@@ -210,8 +227,7 @@ def _wait_for_exit(pid: int) -> None:
 
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.01)
+        daemon.await_exit(pid, lambda: process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
 
 
 @server.command()

@@ -26,7 +26,7 @@ _TTL = "10s"
 """A client that dies holds its room for no longer than this."""
 _PLAIN_SIZE = (24, 80)
 _AGAIN_S = _PROMPT_S = 0.3
-_YOUR_SHELL = ("/bin/sh", "-c", '[ -x "$SHELL" ] || SHELL=$(command -v bash || echo /bin/sh); exec "$SHELL"')
+_YOUR_SHELL = '[ -x "$SHELL" ] || SHELL=$(command -v bash || echo /bin/sh); exec "$SHELL"'
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -77,7 +77,8 @@ def _open(
         inside = {"booking": booking} if booking else {"lease": claim["id"]}
         job_options = (needs if booking and needs else _all_of(claim["granted"])) | inside
         call = handles.submit(
-            command or _YOUR_SHELL, job_options | {"name": "shell", "lost_retries": 0, "grace": "2s"}
+            command or _YOUR_SHELL,
+            job_options | {"shell": not command, "name": "shell", "lost_retries": 0, "grace": "2s"},
         )
         assert isinstance(call.body, dict)
         job = Job(

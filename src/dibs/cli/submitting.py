@@ -1,7 +1,9 @@
 """`dibs submit` and `dibs run`."""
 
+import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +14,11 @@ from dibs.cli.common import connect, given, json_option, needs_options, send_fil
 from dibs.client import calls, handles, options
 from dibs.client.calls import Call, Json
 from dibs.client.connection import Connection
-from dibs.model.errors import InvalidError
+from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text import unpack
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
+_CANCEL_S = 2
 _FILE = click.Path(readable=False)
 
 _job_options = together(
@@ -62,7 +65,14 @@ _job_options = together(
         "--output", metavar="PATH", type=_FILE, multiple=True, help="Keep this for dibs fetch. Repeatable."
     ),
     click.option("--cache", is_flag=True, help="Reuse the run of an identical job. Implies --clean-env."),
-    click.option("--image", metavar="REF", help="Run in this container image, with podman or Docker."),
+    click.option(
+        "--image",
+        metavar="REF",
+        help="Run in this image with podman or Docker, or in FILE.sif with Apptainer.",
+    ),
+    click.option(
+        "--entrypoint", metavar="PROGRAM", help="Use this in place of the image's ENTRYPOINT. '' means none."
+    ),
     click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
     click.option(
         "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
@@ -192,15 +202,16 @@ def _preview(call: Call, as_json: bool) -> None:
 def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     """Queue a job, stream its output, and exit as it did.
 
-    Ctrl-C cancels the job, and so does this command's vanishing for a minute. An array's output comes task
-    after task. If dibs itself fails, the status is 125.
+    Ctrl-C cancels the job, and shows what it prints while it stops; a second Ctrl-C does not wait for that.
+    The job is also cancelled if this command is killed or suspended for a minute. An array's output comes
+    task after task. If dibs itself fails, the status is 125.
 
     \b
     Examples:
       dibs run --gpu 1 -- python train.py
       dibs run --each-line hosts.txt -- ping -c1 {}
     """
-    from dibs.cli import following, phrases
+    from dibs.cli import following
 
     call = _one_step(command, job, keepalive=True)
     if dry_run:
@@ -210,28 +221,42 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     submitted = _send(connection, call)[""]
     job_id = submitted["id"]
     following.keep_alive(connection, submitted)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _interrupt)
+    interruption = _Interruption(connection, job_id)
     try:
         if submitted["why"] and sys.stderr.isatty():
             output.note(f"dibs: job {job_id} is {submitted['state']}: {submitted['why']}")
         if (submitted["nodes"] > 1 or submitted["each_worker"]) and sys.stderr.isatty():
             output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
-        following.copy_output(connection, calls.logs(job_id, "both", follow=True, attempt=1))
-    except BrokenPipeError:
-        return _give_up(connection, submitted, job, signal.SIGPIPE)
-    except _Interrupted as interrupted:
-        return _give_up(connection, submitted, job, interrupted.args[0])
+        try:
+            following.copy_output(connection, calls.logs(job_id, "both", follow=True, attempt=1))
+        except OSError as error:  # The reader has gone, or the terminal has.
+            if not (isinstance(error, BrokenPipeError) or interruption.number):
+                raise
+            output.discard_stdout()
+            if not interruption.number:
+                interruption.cancel(signal.SIGPIPE)
+            for _ in connection.follow(calls.watch([job_id])):
+                pass
+        return _conclude(connection, job_id, job, interruption)
+    except _Interrupted:
+        if interruption.failure:
+            raise interruption.failure from None
+        _mention_outputs(submitted)
+        return 128 + interruption.number
+
+
+def _conclude(
+    connection: Connection, job_id: str, asked: dict[str, Any], interruption: "_Interruption"
+) -> int:
+    from dibs.cli import phrases
+
+    interruption.job_has_ended = True
     ended = connection.call(calls.show(job_id))
-    if ended["state"] != "succeeded" and (ended["array"] or ended["reason"] != "exit"):
+    unexplained = ended["array"] or ended["reason"] != "exit" or ended["detail"]
+    if ended["state"] != "succeeded" and unexplained and not interruption.number:
         output.note(f"dibs: {phrases.ending(ended)}")
-    try:
-        _bring_back(connection, ended, job)
-    except _Interrupted as interrupted:
-        _mention_outputs(ended)
-        return 128 + int(interrupted.args[0])
-    return exit_status(ended)
+    _bring_back(connection, ended, asked)
+    return 128 + interruption.number if interruption.number else exit_status(ended)
 
 
 def _bring_back(connection: Connection, job: Json, asked: dict[str, Any]) -> None:
@@ -251,25 +276,41 @@ class _Interrupted(BaseException):
     pass
 
 
-def _interrupt(number: int, frame: object) -> None:
-    raise _Interrupted(number)
+class _Interruption:
+    """The first signal cancels the job, whose last output is still shown. The second ends the waiting."""
 
+    def __init__(self, connection: Connection, job_id: str) -> None:
+        self._connection, self._job_id = connection, job_id
+        self._cancelled = threading.Event()
+        self.number = 0
+        self.failure: DibsError | None = None
+        self.job_has_ended = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
 
-def _give_up(connection: Connection, job: Json, asked: dict[str, Any], number: int) -> int:
-    """Cancels the job, sees it gone and fetches what it left. A second signal does not wait."""
-    job_id = job["id"]
-    try:
-        connection.call(calls.act("cancel", [job_id]))
+    def _handle(self, number: int, frame: object) -> None:
+        if self.number or self.job_has_ended:
+            if self.number and not self.failure:
+                self._cancelled.wait(_CANCEL_S)
+            self.number = self.number or number
+            raise _Interrupted
+        self.cancel(number)
+
+    def cancel(self, number: int) -> None:
+        """In a thread, since the signal may have come in the middle of a request or of printing."""
+        self.number = number
+        threading.Thread(target=self._cancel, daemon=True).start()
+
+    def _cancel(self) -> None:
         with suppress(OSError):
-            output.note(f"dibs: cancelling job {job_id}")
-        for _ in connection.follow(calls.watch([job_id])):
-            pass
-        _bring_back(connection, job, asked)
-    except _Interrupted:
-        _mention_outputs(job)
-    if number == signal.SIGPIPE:
-        output.discard_stdout()
-    return 128 + number
+            os.write(2, f"dibs: cancelling job {self._job_id}\n".encode())
+        try:
+            self._connection.call(calls.act("cancel", [self._job_id]))
+        except DibsError as error:
+            self.failure = error
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        self._cancelled.set()
 
 
 def exit_status(job: Json) -> int:

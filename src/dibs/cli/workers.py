@@ -7,9 +7,10 @@ from urllib.parse import quote
 
 import click
 
+import dibs
 from dibs.cli import output, phrases
 from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
-from dibs.client import calls
+from dibs.client import calls, upgrading
 from dibs.client.calls import Call, Json
 from dibs.model import daemon
 from dibs.model.errors import BusyError, InvalidError
@@ -73,7 +74,8 @@ def _note(one: Json) -> str:
     only = one["door"] and one["users"] and f"only for {', '.join(one['users'])}"
     lent = one["allocation"]
     until = lent and lent["ends_at"] and f"borrowed until {phrases.local_time(lent['ends_at'])}"
-    return "; ".join(filter(None, (one["status"], only, until)))
+    other = None if one.get("version") in (None, dibs.__version__) else f"runs dibs {one['version']}"
+    return "; ".join(filter(None, (one["status"], only, until, other)))
 
 
 @worker.command()
@@ -82,7 +84,8 @@ def _note(one: Json) -> str:
 def start(foreground: bool, **flags: Any) -> None:
     """Join this machine to a site, and return once it serves. It needs only outbound connections.
 
-    The credential and the flags are remembered, so a later start needs neither.
+    The credential and the flags are remembered, so a later start needs neither. A worker that still runs an
+    older dibs is restarted, and its jobs go on.
 
     \b
     Examples:
@@ -95,7 +98,10 @@ def start(foreground: bool, **flags: Any) -> None:
     if daemon.holder(home.worker_lock):
         if foreground:
             raise BusyError(f"the worker {name} is already running")
-        output.note(f"The worker {name} was already running")
+        if upgrading.older_version(home.worker_lock):
+            upgrading.restart("worker", home, home.worker_lock, home.worker_log)
+        else:
+            output.note(f"The worker {name} was already running")
     elif foreground:
         argv = daemon.argv("dibs.worker", home, daemon.FOREGROUND)
         os.execve(argv[0], argv, daemon.clean_environment())

@@ -46,6 +46,7 @@ class AsyncConnection:
                         verify=trusting(self._remote.certificate()), limits=limits
                     )
                 else:
+                    await asyncio.to_thread(starting.upgrade_server, self._home)
                     await asyncio.to_thread(starting.ensure_server, self._home)
                     transport = httpx.AsyncHTTPTransport(
                         uds=socket_address(self._home.api_socket), limits=limits

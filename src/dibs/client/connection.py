@@ -55,6 +55,8 @@ class Connection:
         if self.remote:
             link.sock, link.address = self.remote.connect(), self.remote.addresses[0]
             return link
+        if self._may_start:
+            starting.upgrade_server(self.home)
         sock = starting.connect(self.home)
         if sock is None and self._may_start:
             starting.ensure_server(self.home)

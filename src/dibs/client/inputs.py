@@ -15,6 +15,7 @@ from dibs.model import template, trees
 from dibs.model.errors import InvalidError, at
 from dibs.model.folders import Walker, inside
 from dibs.model.indices import Indices, parse_array
+from dibs.model.messages import IMAGE_FILE
 from dibs.model.program import Program
 from dibs.model.text import brief, pack, unpack
 from dibs.model.trees import Entry, FileTroubleError
@@ -61,7 +62,7 @@ class Sender:
             if entries := self._inputs(spec, paths):
                 added["input_tree"] = self._tree(entries)
         if spec.get("cache") and spec.get("image") and "@sha256:" not in str(spec["image"]):
-            added["image_id"] = _image_id(str(spec["image"]))
+            added["image_id"] = _image_id(str(spec["image"]), spec["folder"])
         return added
 
     def _inputs(self, spec: Json, paths: list[str]) -> list[Entry]:
@@ -108,7 +109,13 @@ def _filled(spec: Json, paths: list[str]) -> Iterator[str]:
         yield from (template.fill(path, values) for path in varying)
 
 
-def _image_id(image: str) -> str | None:
+def _image_id(image: str, folder: str) -> str | None:
+    if image.endswith(IMAGE_FILE):
+        try:
+            with open(os.path.join(unpack(folder), unpack(image)), "rb") as file:
+                return transfers.digest_of(file)[0]
+        except OSError as error:
+            raise InvalidError(f"image: cannot read {unpack(image)}: {error.strerror}") from None
     for engine in filter(None, map(shutil.which, ("podman", "docker"))) if not image.startswith("-") else ():
         done = subprocess.run(
             [engine, "image", "inspect", "--format", "{{.Id}}", image], capture_output=True, text=True

@@ -8,8 +8,11 @@ from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
 from dibs.client.calls import Json
+from dibs.model import process_limits
 from dibs.model.errors import InvalidError, at, check_keys
-from dibs.model.text import brief, pack
+from dibs.model.text import brief, pack, unpack
+
+_COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
 class HasId(Protocol):
@@ -83,7 +86,8 @@ class JobOptions(NeedsOptions, total=False):
     output: Path | Iterable[Path] | None
     snapshot: bool
     cache: bool
-    image: str | None
+    image: Path | None
+    entrypoint: str | None
     each_worker: bool
     nodes: int | None
     after: JobRefs
@@ -153,18 +157,59 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
         fields["command"] = _words(command, shell=bool(options.get("shell")))
     if "cron" in fields:
         fields.setdefault("timezone", local_zone())
-    return fields | {"folder": pack(folder()), "umask": _umask()}
+    fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
+    # The names of files that are sent travel as text, and the command must agree with them.
+    if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
+        fields |= {name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin") if name in fields}
+        fields["command"] = [_as_bytes(word) for word in fields["command"]]
+        fields |= (
+            {"env": {name: _as_bytes(text) for name, text in fields["env"].items()}}
+            if "env" in fields
+            else {}
+        )
+    return fields
+
+
+def _starting_folder(fields: Json) -> str:
+    """Where relative paths start. A job that has none can do without the current folder."""
+    try:
+        return folder()
+    except InvalidError:
+        if fields.get("cwd", "").startswith("/") and fields.get("stdin", "/").startswith("/"):
+            return "/"
+        raise
 
 
 def folder() -> str:
     try:
         return os.getcwd()
     except FileNotFoundError:
-        raise InvalidError("the current folder has been deleted") from None
+        raise InvalidError("the current folder has been deleted", "go to another, or give --cwd") from None
 
 
 def environment() -> dict[str, str]:
-    return {pack(name): pack(value) for name, value in os.environ.items() if name != "DIBS_TOKEN"}
+    """This process's variables as its shell gave them, and its niceness and limits."""
+    variables = {name: value for name, value in os.environ.items() if name != "DIBS_TOKEN"}
+    if variables.get("LC_CTYPE") in _COERCED_LOCALES and (given := _first_ctype()) != variables["LC_CTYPE"]:
+        del variables["LC_CTYPE"]
+        variables |= {} if given is None else {"LC_CTYPE": given}
+    variables[process_limits.VARIABLE] = process_limits.describe_own()
+    return {pack(name): _as_bytes(pack(value)) for name, value in variables.items()}
+
+
+def _first_ctype() -> str | None:
+    """LC_CTYPE as it was before Python, finding itself in the C locale, set it (PEP 538)."""
+    with open("/proc/self/environ", "rb") as file:
+        found = re.search(rb"(?:\A|\0)LC_CTYPE=([^\0]*)", file.read())
+    return os.fsdecode(found[1]) if found else None
+
+
+def _as_bytes(packed: str) -> str:
+    """Workers write UTF-8. In a locale such as Latin-1, this gives the job the bytes that were typed."""
+    if not packed.isascii():
+        with suppress(UnicodeEncodeError):
+            return pack(os.fsencode(unpack(packed)).decode(errors="surrogateescape"))
+    return packed
 
 
 def _text(value: Any) -> str:
@@ -237,6 +282,8 @@ _READERS: dict[str, Any] = {
     "prepare": _text,
     "input": lambda value: [_path(path) for path in texts(value)],
     "output": lambda value: [_text(path) for path in texts(value)],
+    "image": _path,
+    "entrypoint": _text,
     "cwd": _path,
     "stdin": _path,
     "each_line": _lines,

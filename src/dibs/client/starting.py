@@ -6,11 +6,12 @@ import os
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from dibs.client import upgrading
 from dibs.model import daemon
-from dibs.model.errors import DibsError, InvalidError, UnreachableError, at
+from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError, at
 from dibs.model.home import FLEET_VARIABLE, KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
 
 if TYPE_CHECKING:
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 FLAGS_VARIABLE = "DIBS_START_FLAGS"
 """Carries the flags to the server, as JSON. On its command line, anyone could read a store's password."""
 _RESTART_S = 60
+_START_S = 120
+"""How long a server that something else has started, such as systemd, may take to serve."""
 
 
 def remote_site(home: Home, token: str | None = None) -> "Remote | None":
@@ -78,7 +81,7 @@ def ensure_server(
     """
     if is_serving(home):
         return None
-    if flags is None and not cancel_first:
+    if flags is None and not cancel_first and not daemon.holder(home.server_lock):
         check_may_start(home)
     if _inside_job(home):
         _await_server(home)
@@ -86,11 +89,40 @@ def ensure_server(
     home.create()
     try:
         with start_lock(home):
-            if is_serving(home):
-                return None
-            return start(home, daemon.CANCELLING if cancel_first else daemon.BACKGROUND, flags)
+            while not _await_holder(home):
+                if flags is None and not cancel_first:
+                    check_may_start(home)
+                with suppress(BusyError):
+                    return start(home, daemon.CANCELLING if cancel_first else daemon.BACKGROUND, flags)
+            return None
     except OSError as error:
         raise UnreachableError(f"cannot start a server in {home.path}: {error.strerror}") from None
+
+
+def _await_holder(home: Home) -> bool:
+    """Waits for a server that is starting or stopping. True if it then serves."""
+    deadline = time.monotonic() + _START_S
+    while not (serving := is_serving(home)) and (pid := daemon.holder(home.server_lock)):
+        if time.monotonic() > deadline:
+            raise UnreachableError(f"the server (process {pid}) runs, but does not serve", "run dibs doctor")
+        time.sleep(0.02)
+    return serving
+
+
+def upgrade_server(home: Home, even_a_sites: bool = False) -> None:
+    """Restarts a personal server that is older than this dibs. A site's waits for its admin."""
+    if not upgrading.older_version(home.server_lock) or _inside_job(home) or not is_serving(home):
+        return
+    from dibs.model import configuration
+
+    try:
+        settings = configuration.last_settings(home)
+    except InvalidError as error:  # The old server goes on serving, since a new one would not start.
+        upgrading.say(f"the server runs an older dibs, and cannot be restarted: {error}")
+        return
+    if even_a_sites or not (settings.listen or settings.store):
+        with start_lock(home):
+            upgrading.restart("server", home, home.server_lock, home.server_log)
 
 
 def _inside_job(home: Home) -> bool:
@@ -118,7 +150,7 @@ def start(home: Home, mode: str, flags: dict[str, Any] | None) -> dict[str, Any]
     variables = {} if flags is None else {FLAGS_VARIABLE: json.dumps(flags)}
     try:
         return daemon.start(daemon.argv("dibs.server", home, mode), home.server_log, variables)
-    except InvalidError:
+    except (InvalidError, BusyError):
         raise
     except DibsError as error:
         raise UnreachableError(error.message, error.hint) from None

@@ -28,6 +28,8 @@ from dibs.model.units import MINUTE, format_duration
 
 _SHORTEST_LEASE_MS = MINUTE
 """A shorter gap before a booking is leased only to someone whose ttl fits in it."""
+_RECOVERY_MS = 2 * MINUTE
+"""How long a lease's client may take to find the server again."""
 
 
 class Claims:
@@ -58,7 +60,7 @@ class Claims:
         self.live[claim.id] = claim
         if claim.kind is Kind.LEASE:
             # Nobody could renew while the server was down.
-            claim.expires_at = max(claim.expires_at, self._turn.now + claim.ttl_ms)
+            claim.expires_at = self._turn.now + claim.ttl_ms
         if claim.holds_room:
             self._occupy(claim, loading=True)
         elif claim.kind is Kind.LEASE:
@@ -138,10 +140,14 @@ class Claims:
         lease.expires_at = now + lease.ttl_ms
         self.touch(lease)
 
-    def prolong_leases(self, extra_ms: int, in_full: bool) -> None:
+    def prolong_leases(self, extra_ms: int, outage: bool) -> None:
+        """Time in which no renewal could be heard does not count. After an outage, clients need more."""
+        now = self._turn.now
         for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
             if claim.kind is Kind.LEASE:
-                claim.expires_at = self._turn.now + claim.ttl_ms if in_full else claim.expires_at + extra_ms
+                claim.expires_at += extra_ms
+                if outage:
+                    claim.expires_at = min(now + claim.ttl_ms, max(claim.expires_at, now + _RECOVERY_MS))
 
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
@@ -230,7 +236,7 @@ class Claims:
         self.annexes.pop(host.worker.name, None)
         if claim.counts:
             self._shares.let_go(host)
-            self._shares.learn(host, min(self._turn.now, claim.end) - claim.start, whole=False)
+            self._shares.learn(host, max(0, min(self._turn.now, claim.end) - claim.start), whole=False)
         claim.holds_room = False
         del self._used_at[claim.id]
         self.touch(claim)

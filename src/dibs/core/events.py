@@ -49,6 +49,8 @@ class Revive(Struct):
 
 class Cancel(Struct):
     targets: Sequence[Target]
+    cause: str | None = None
+    """Why, if nobody asked for these very jobs to be cancelled."""
 
 
 class Hold(Struct):
@@ -183,7 +185,9 @@ class Tick(Struct):
     deaf_ms: int = 0
     """For how much of it the server could hear no renewal."""
     outage: bool = False
-    """That was long enough for clients to have given up, so their timeouts start again in full."""
+    """That was long enough for clients to have given up, so they are given time to come back."""
+    frozen_ms: int = 0
+    """For how much of it the server could start nothing, which no queue timeout counts."""
 
 
 Event = (

@@ -10,7 +10,7 @@ from dibs.core.room import Room, give, take
 from dibs.core.worker import Run, Worker
 from dibs.model.policy import Policy, Strategy
 from dibs.model.providers import Allocation
-from dibs.model.records import Job, Machine
+from dibs.model.records import AttemptKey, Job, Machine
 from dibs.model.resources import CPU, DEVICE, GPU, Amounts, Shape
 from dibs.model.times import NEVER
 
@@ -37,6 +37,8 @@ class Fleet:
         """By the name of the worker that each has, or is to have."""
         self.followers: dict[int, Job] = {}
         """The services that gain a task for each worker that joins. Some may have ended."""
+        self.stalled: dict[str, tuple[tuple[AttemptKey, str], ...]] = {}
+        """By worker, the attempts whose output could not be stored when it last reported, and why not."""
         self.pools = policy.pools
         self._granted = policy.pools + policy.kind_caps
         self.pools_left: Room = dict(policy.pools)

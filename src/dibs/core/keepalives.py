@@ -29,11 +29,20 @@ class Keepalives:
         for job, deadline in self._deadlines.items():
             self._deadlines[job] = self._turn.now + self._timeouts[job] if in_full else deadline + extra_ms
 
-    def take_abandoned(self) -> list[int]:
+    def inherit(self, old: "Keepalives", step_ms: int) -> None:
+        self._deadlines |= {
+            job: due + step_ms for job, due in old._deadlines.items() if job in self._deadlines
+        }
+        self.next_due = min(self._deadlines.values(), default=NEVER)
+
+    def take_abandoned(self) -> list[tuple[int, int]]:
+        """The jobs whose clients have been silent for too long, each with its timeout."""
         if self._turn.now < self.next_due:
             return []
-        abandoned = [job for job, deadline in self._deadlines.items() if deadline <= self._turn.now]
-        for job in abandoned:
+        abandoned = [
+            (job, self._timeouts[job]) for job, due in self._deadlines.items() if due <= self._turn.now
+        ]
+        for job, _ in abandoned:
             del self._timeouts[job], self._deadlines[job]
         self.next_due = min(self._deadlines.values(), default=NEVER)
         return abandoned

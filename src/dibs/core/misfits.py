@@ -3,7 +3,7 @@
 from dibs.core.fleet import Fleet
 from dibs.core.worker import Worker
 from dibs.model.errors import nearest
-from dibs.model.labels import CONTAINER, condition
+from dibs.model.labels import APPTAINER, CONTAINER, condition
 from dibs.model.records import Terms
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
 from dibs.model.text import brief, plural
@@ -67,6 +67,8 @@ def unknown_label(conditions: tuple[str, ...], fleet: Fleet) -> tuple[str, str] 
             known = sorted({key for worker in fleet.workers.values() for key in worker.labels})
             if key == CONTAINER:
                 return "it has an image, and no worker has podman or Docker", f"install one, or use {_WAIT}"
+            if key == APPTAINER:
+                return "its image is a file, and no worker has Apptainer", f"install it, or use {_WAIT}"
             hint = nearest(key, known) or f"the labels are: {', '.join(known[:20]) or 'none'}"
             return f"no worker has the label {brief(key)}", hint
     return None

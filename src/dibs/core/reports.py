@@ -12,12 +12,14 @@ from dibs.core.shares import Shares
 from dibs.core.tasks import Tasks
 from dibs.core.windows import Windows
 from dibs.core.worker import Run, Worker
-from dibs.model.messages import Discard, Limit, Report, Status, Stop, Unfit
+from dibs.model import limits
+from dibs.model.messages import Discard, Limit, Report, Result, Status, Stop, Unfit
 from dibs.model.records import Machine, Outcome, Terms
 from dibs.model.states import Reason
 from dibs.model.times import NEVER
 
 _MOST_MARKS = 4096
+_USUAL_DELAY_MS = 1000
 
 
 class Reports:
@@ -96,12 +98,11 @@ class Reports:
             if result.key in worker.window:
                 self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
             if run := worker.held(result.key):
-                began = run.attempt.started_at or run.attempt.staged_at or 0
-                ended_at = max(began, min(now, result.outcome.ended_at + skew_ms))
+                true_start, ended_at = self._times(run, result, skew_ms)
                 if result.outcome.outputs:
                     _remember(worker, [(-run.span.job, run.span.first)])
-                self._windows.observe(run, result.outcome.ended_at - result.started_at)
-                self._runs.end(run, replace(result.outcome, ended_at=ended_at))
+                self._windows.observe(run, result.ran_ms or result.outcome.ended_at - result.started_at)
+                self._runs.end(run, replace(result.outcome, ended_at=ended_at), true_start=true_start)
         for key in report.prepared:
             if run := worker.staged.get(key):
                 _remember(worker, [(mark, 0) for mark, _ in run.span.terms.inputs if mark > 0])
@@ -119,8 +120,23 @@ class Reports:
             worker.refusals, worker.resting = 0, False
         if report.status is not None:
             worker.status = report.status
+            self._fleet.stalled[worker.name] = report.status.stalled
+            if not report.status.stalled:
+                del self._fleet.stalled[worker.name]
         if before != (worker.status, worker.fault):
             self._fleet.review(worker)
+
+    def _times(self, run: Run, result: Result, skew_ms: int) -> tuple[int | None, int]:
+        """When the run truly began, if the record is wrong about that, and when it ended."""
+        now, began, ran_ms = self._turn.now, run.attempt.started_at, result.ran_ms
+        ended_at = max(began or run.attempt.staged_at or 0, min(now, result.outcome.ended_at + skew_ms))
+        if began is None or ran_ms is None or abs(ended_at - began - ran_ms) <= _USUAL_DELAY_MS:
+            return None, ended_at
+        # An order or a report was held up, or a clock was set. The length is known, and the worker's own
+        # clock places it, within what is possible.
+        ran_ms = min(max(0, ran_ms), limits.DURATION_MS)
+        ended_at = min(now, max(began + ran_ms, result.outcome.ended_at))
+        return ended_at - ran_ms, ended_at
 
     def _unfit(self, worker: Worker, run: Run, unfit: Unfit) -> None:
         """The task tries the other workers at no cost, and fails once none is left."""

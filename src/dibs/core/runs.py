@@ -215,10 +215,19 @@ class Runs:
         else:
             self._tasks.settle(span)
 
-    def end(self, run: Run, outcome: Outcome, charged: bool = True) -> None:
-        """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry."""
+    def end(self, run: Run, outcome: Outcome, charged: bool = True, true_start: int | None = None) -> None:
+        """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry.
+
+        `true_start` corrects the record for a run whose news was late, or whose times a clock has upset.
+        """
         attempt, ran = run.attempt, run.attempt.started_at is not None
+        held = self._shares[run.span.terms.user].dominant if true_start else 0
         self._release(run)
+        if true_start and attempt.started_at:
+            counted_ms, job = self._turn.now - attempt.started_at, self._tasks.jobs[run.span.job]
+            self._shares.refund(run.span.terms.user, held, counted_ms - (outcome.ended_at - true_start))
+            job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
+            attempt.started_at = true_start
         run.span.wake_at = None
         if attempt.started_at is None:  # It failed to prepare.
             attempt.started_at, job = attempt.staged_at or self._turn.now, self._tasks.jobs[run.span.job]
@@ -231,7 +240,8 @@ class Runs:
         if ran and not run.worker.host:
             self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.span.terms.recurs):
-            outcome = replace(outcome, reason=Reason.CANCELLED)
+            detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
+            outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)
         elif not charged:
             outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
         if run.span.terms.nodes > 1:
@@ -251,7 +261,8 @@ class Runs:
             return
         verdicts = [(rank.verdict, rank.first) for rank in ranks if rank.verdict]
         verdict, first = min(verdicts, key=lambda pair: (_BLAME.get(pair[0].reason, 1), pair[0].ended_at))
-        detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if verdict.reason else None
+        failed = verdict.reason not in (None, Reason.CANCELLED)
+        detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
         # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
         terms = max((rank.terms for rank in ranks), key=lambda terms: terms.least_gap_ms)
         for rank in ranks:

@@ -38,7 +38,7 @@ from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text import brief
 from dibs.model.times import NEVER, next_firing
-from dibs.model.units import MINUTE
+from dibs.model.units import MINUTE, format_duration
 
 
 class Scheduler:
@@ -82,8 +82,11 @@ class Scheduler:
         self._handle(event)
         self.tasks.run_timers()
         self._reports.end_rests()
-        for job in self._keepalives.take_abandoned():
-            self._cancel(Target(job))
+        for job, silence_ms in self._keepalives.take_abandoned():
+            cause = (
+                f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
+            )
+            self._cancel(Target(job), cause)
         self.claims.tend()
         self._merging.tend()
         self._dependencies.propagate()
@@ -122,6 +125,22 @@ class Scheduler:
             due = min(due, self.turn.now + MINUTE)
         return None if due == NEVER else due
 
+    def inherit_timeouts(self, old: "Scheduler", step_ms: int) -> None:
+        """After a reload that only a step of the clock called for, timeouts need not start again in full."""
+        for lease in self.claims.live.values():
+            if lease.kind is Kind.LEASE and lease.id in old.claims.live:
+                lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
+        self._keepalives.inherit(old._keepalives, step_ms)
+
+    def stall_of(self, target: Target) -> str | None:
+        """Why a running task of the target has to wait, if its output cannot be stored."""
+        for name, stalls in self.fleet.stalled.items():
+            for key, cause in stalls if name in self.fleet.workers else ():
+                run = self.fleet.workers[name].attempt(key)
+                if run and run.span.job == target.job and target.position in (None, run.span.first):
+                    return f"it waits, because {name} cannot store its output: {cause}"
+        return None
+
     def planner(self, now: int) -> Planner:
         return Planner(self.fleet, self.claims, self.shares, max(now, self.turn.now))
 
@@ -141,7 +160,7 @@ class Scheduler:
                 self._revive(event)
             case events.Cancel():
                 for target in event.targets:
-                    self._cancel(target)
+                    self._cancel(target, event.cause)
             case events.Hold():
                 for target in event.targets:
                     self._hold(target, event.held)
@@ -158,8 +177,10 @@ class Scheduler:
             case events.EndClaims():
                 self._end_claims(event)
             case events.Tick():
-                self.claims.prolong_leases(event.deaf_ms, event.outage)
+                self.claims.prolong_leases(max(event.deaf_ms, event.frozen_ms), event.outage)
                 self._keepalives.prolong(event.deaf_ms, event.outage)
+                if event.frozen_ms:
+                    self.tasks.prolong_timeouts(event.frozen_ms)
             case events.Identified():
                 for found in event.tasks:
                     self._merging.identify(found)
@@ -235,7 +256,7 @@ class Scheduler:
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:
             if name in self.fleet.workers and (run := self.fleet.workers[name].held(key)):
-                self._cancel(Target(run.span.job, run.span.first))
+                self._cancel(Target(run.span.job, run.span.first), f"{name} was stopped with --cancel-jobs")
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)
@@ -261,8 +282,10 @@ class Scheduler:
         if job.after:
             self._dependencies.catch_up(job, event.endings)
 
-    def _cancel(self, target: Target) -> None:
+    def _cancel(self, target: Target, cause: str | None) -> None:
         for span in reversed(self.tasks.select(target)):
+            if cause:
+                self.tasks.cancel_causes.setdefault(span, cause)
             if run := self.runs.by_span.get(span):
                 if not self._merging.hand_on(span):
                     self.runs.stop(run, Reason.CANCELLED)

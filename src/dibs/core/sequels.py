@@ -2,27 +2,25 @@
 
 from msgspec.structs import replace
 
-from dibs.core.tasks import Tasks
+from dibs.core.tasks import LONGEST_BACK_OFF_MS, Tasks
 from dibs.model.records import Outcome, Span
 from dibs.model.states import Reason, State
 from dibs.model.times import next_firing
-from dibs.model.units import MINUTE, SECOND
+from dibs.model.units import SECOND
 
 _FIRST_BACK_OFF_MS = SECOND
-_LONGEST_BACK_OFF_MS = MINUTE
-"""A service that stayed up for this long starts over with the first back-off."""
 
 
 def follow(tasks: Tasks, span: Span, outcome: Outcome, ran_ms: int, now: int) -> None:
     terms, reason = span.terms, outcome.reason
     if reason is Reason.CANCELLED:
-        tasks.finish(span, State.CANCELLED, replace(outcome, reason=None, detail=None))
+        tasks.finish(span, State.CANCELLED, replace(outcome, reason=None))
     elif reason is Reason.EXPIRED:
         tasks.finish(span, State.FAILED, replace(outcome, detail=expiry(terms.claim)))
     elif reason is Reason.PREEMPTED:
         tasks.settle(span)
-    elif terms.service:
-        span.failures = 1 if ran_ms >= _LONGEST_BACK_OFF_MS else span.failures + 1
+    elif terms.service:  # One that stayed up for the longest back-off starts over with the first.
+        span.failures = 1 if ran_ms >= LONGEST_BACK_OFF_MS else span.failures + 1
         tasks.postpone(span, now + back_off_ms(span.failures))
     elif reason is Reason.LOST and span.losses < terms.lost_retries:
         span.losses += 1
@@ -38,7 +36,7 @@ def follow(tasks: Tasks, span: Span, outcome: Outcome, ran_ms: int, now: int) ->
 
 
 def back_off_ms(failures: int) -> int:
-    return min(_FIRST_BACK_OFF_MS << min(failures - 1, 16), _LONGEST_BACK_OFF_MS)
+    return min(_FIRST_BACK_OFF_MS << min(failures - 1, 16), LONGEST_BACK_OFF_MS)
 
 
 def expiry(claim: int | None) -> str:

@@ -98,6 +98,15 @@ class Shares(dict[str, Share]):
             account.used_fractions = (*account.used_fractions[-1:], min(1.0, ran_ms / terms.limit_ms))
             share.fraction = _mean(account.used_fractions)
 
+    def refund(self, user: str, dominant_before: float, overcounted_ms: int) -> None:
+        """The part that the user has just let go of was counted as held for this much too long."""
+        share = self._bring_up_to_date(user)
+        weighted_ms = (
+            _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
+        )
+        refund_ms = (dominant_before - share.dominant) * weighted_ms
+        share.account.usage_ms = max(0.0, share.account.usage_ms - refund_ms)
+
     def site_resized(self) -> None:
         for user in list(self.holders):
             self._measure(self._bring_up_to_date(user))

@@ -7,19 +7,22 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator
 from copy import copy
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from dibs.core.events import Target, Turn
 from dibs.core.queue import Lane, Queue
 from dibs.core.room import Room
 from dibs.model.records import Job, Outcome, Span, Terms
 from dibs.model.states import ENDED, Reason, State
-from dibs.model.times import next_firing
-from dibs.model.units import format_duration
+from dibs.model.times import NEVER, next_firing
+from dibs.model.units import MINUTE, format_duration
 
 _end = attrgetter("end")
 _BACKLOG = (State.WAITING, State.QUEUED)
+LONGEST_BACK_OFF_MS = MINUTE
 
 
 class Tasks:
@@ -37,6 +40,8 @@ class Tasks:
         self.claim_queues: dict[int, Queue] = {}
         self.members: dict[int, dict[int, None]] = {}
         """For each claim, the jobs that have had tasks meant for it."""
+        self.cancel_causes: dict[Span, str] = {}
+        """For tasks that are being cancelled. A cause is stored only once its task has ended."""
         self._timers: list[tuple[int, Span]] = []
         self._parked: dict[int, list[Span]] = {}
         """Queued spans kept out of their lanes because their job is at its `max_running`."""
@@ -71,6 +76,7 @@ class Tasks:
             if span.state in _BACKLOG:
                 self._weigh(span, 1)
                 if span.wake_at is not None:
+                    span.wake_at = min(span.wake_at, self._turn.now + _longest_wait_ms(span))
                     self._arm(span)
             if span.terms.cache and span.identity is None:
                 self.unidentified[span] = None
@@ -195,6 +201,8 @@ class Tasks:
 
     def finish(self, span: Span, state: State, outcome: Outcome) -> None:
         self.move(span, state)
+        if (cause := self.cancel_causes.pop(span, None)) and state is State.CANCELLED:
+            outcome = replace(outcome, detail="; ".join(filter(None, (cause, outcome.detail))))
         span.outcome, span.wake_at = outcome, None
         job = self.jobs[span.job]
         job.remove(bisect_left(job.spans, span.end, key=_end))
@@ -260,6 +268,16 @@ class Tasks:
     def next_timer(self) -> int | None:
         return self._timers[0][0] if self._timers else None
 
+    def prolong_timeouts(self, extra_ms: int) -> None:
+        queued = {
+            span: due for due, span in self._timers if span.wake_at == due and span.state is State.QUEUED
+        }
+        for span, due in queued.items():
+            span.wake_at = due + extra_ms
+            self._timers.append((span.wake_at, span))
+            self.touch(span)
+        heapify(self._timers)
+
     def run_timers(self) -> None:
         while self._timers and self._timers[0][0] <= self._turn.now:
             due, span = heappop(self._timers)
@@ -279,6 +297,13 @@ class Tasks:
     def time_out(self, span: Span) -> None:
         detail = f"it did not start within {format_duration(span.terms.queue_timeout_ms or 0)}"
         self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))
+
+
+def _longest_wait_ms(span: Span) -> int:
+    """A stored timer that lies further ahead was set before the clock went back, while no server ran."""
+    if span.state is State.QUEUED:
+        return span.terms.queue_timeout_ms or NEVER
+    return NEVER if span.terms.cron else LONGEST_BACK_OFF_MS
 
 
 def has_run(span: Span) -> bool:

@@ -12,9 +12,16 @@ from dibs.link.frames import M, Reader, frame
 log = logging.getLogger(__name__)
 
 
+def _pass_over(message: object) -> None:
+    """The other end may be of a later version. To hang up on a keeper would end its job."""
+    log.warning(
+        "passed over a message of an unknown kind: %s", isinstance(message, dict) and message.get("type")
+    )
+
+
 class Channel(asyncio.Protocol, Generic[M]):
     def __init__(self, kinds: Any, on_message: Callable[[M], None], on_close: Callable[[], None]) -> None:
-        self._reader = Reader[M](kinds)
+        self._reader = Reader[M](kinds, _pass_over)
         self._on_message = on_message
         self._on_close = on_close
         self._transport: asyncio.Transport | None = None

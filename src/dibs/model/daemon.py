@@ -8,19 +8,27 @@ import fcntl
 import gc
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import dibs
 from dibs.model import errors
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.home import Home, open_private
+from dibs.model.home import Home, open_private, read_saved
 
 FOREGROUND, BACKGROUND = "foreground", "background"
 CANCELLING = "cancelling"
 """In the background, with every job cancelled first."""
+RESTARTED = "restarted"
+"""In the background. A worker stays even if it cannot join yet, since it has jobs to look after."""
+
+_TRY_AGAIN = 75
+"""The exit status for a cause that may pass. Installed units are not started again after a 3."""
+_STOP_S, _KILL_S = 30, 10
 
 Ready = Callable[[Mapping[str, object]], None]
 
@@ -30,10 +38,17 @@ def argv(module: str, home: Home, mode: str) -> list[str]:
 
 
 def clean_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
+    """Names and text are UTF-8 to such a process, whatever the locale of the command that starts it."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
+    return kept | {"PYTHONUTF8": "1"}
 
 
-def start(command: list[str], log_path: str, variables: Mapping[str, str] | None = None) -> dict[str, Any]:
+def start(
+    command: list[str],
+    log_path: str,
+    variables: Mapping[str, str] | None = None,
+    environment: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
     """Returns what the process says once it serves."""
     import subprocess
 
@@ -43,7 +58,7 @@ def start(command: list[str], log_path: str, variables: Mapping[str, str] | None
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=log,
-            env=clean_environment() | dict(variables or {}),
+            env={**(environment or clean_environment()), **(variables or {})},
             cwd="/",
             start_new_session=True,
         ).stdout
@@ -60,11 +75,14 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
     import faulthandler
     import logging
 
-    from dibs.model import logs
+    from dibs.model import logs, process_limits
 
     gc.set_threshold(20_000)  # At the usual 700, a fifth of starting goes into collecting nothing.
     home, mode = Home(sys.argv[1]), sys.argv[2]
     os.umask(0o077)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    process_limits.lift()
     if mode != FOREGROUND and os.fork():
         os._exit(0)  # Whoever started this reaps it at once, and is left with no child.
     answer = os.fdopen(os.dup(1), "w")
@@ -86,12 +104,12 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
         error = caught if isinstance(caught, DibsError) else DibsError(f"the {what} cannot start: {caught}")
         logging.error("%s", error)
         reply(errors.to_json(error))
-        return error.exit_status
+        return _TRY_AGAIN if isinstance(error, UnreachableError) else error.exit_status
     return 0
 
 
 def lock(path: str, wait_s: float) -> bool:
-    """Holds the lock for as long as this process lives, with its id in the file."""
+    """Holds the lock for as long as this process lives, with its id in the file and its version beside it."""
     fd, deadline = open_private(path, os.O_CREAT | os.O_RDWR), time.monotonic() + wait_s
     while True:
         try:
@@ -104,6 +122,8 @@ def lock(path: str, wait_s: float) -> bool:
         else:
             with suppress(OSError):  # A full disk must not keep it from starting.
                 os.pwrite(fd, f"{os.getpid():<10}".encode(), 0)
+                with open(open_private(f"{path}.version", os.O_CREAT | os.O_WRONLY), "w") as file:
+                    file.write(f"{os.getpid()} {dibs.__version__}".ljust(64))
             return True
 
 
@@ -117,12 +137,39 @@ def holder(path: str) -> int | None:
     return None
 
 
+def version_of(path: str) -> str | None:
+    """The version of dibs that the holder of a lock runs. Only 0.1.0 does not say."""
+    if (pid := holder(path)) is None:
+        return None
+    writer, _, version = (read_saved(f"{path}.version") or b"").decode(errors="replace").partition(" ")
+    return version.strip() if writer == str(pid) else "0.1.0"
+
+
 def stop(path: str, number: int) -> bool:
-    """Signals the holder of a lock, and waits until it has gone. False if there is none."""
+    """Signals the holder of a lock, and waits until it has gone. False if there is none.
+
+    One that does not obey TERM is killed, which loses nothing. After another signal it may take its time.
+    """
     if (pid := holder(path)) is None:
         return False
     with suppress(ProcessLookupError):
         os.kill(pid, number)
-    while holder(path) == pid:
+        os.kill(pid, signal.SIGCONT)
+    while number != signal.SIGTERM and holder(path) == pid:
         time.sleep(0.01)
+    await_exit(pid, lambda: holder(path) == pid)
     return True
+
+
+def await_exit(pid: int, alive: Callable[[], bool]) -> None:
+    """Waits for a process that has been told to stop, and kills it if it takes too long."""
+    kill_at = time.monotonic() + _STOP_S
+    while alive():
+        if (late_s := time.monotonic() - kill_at) > _KILL_S:
+            raise DibsError(
+                f"process {pid} does not end, even when it is killed", "a disk or a mount may be stuck"
+            )
+        if late_s > 0:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.01)

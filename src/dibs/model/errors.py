@@ -65,6 +65,15 @@ class StoreError(DibsError):
     http_status = 507
 
 
+class DiskFullError(StoreError):
+    """The record's disk has no space left."""
+
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(
+            message, hint or "free some space on the disk that holds DIBS_HOME, as dibs prune does"
+        )
+
+
 class StoreAwayError(StoreError, UnreachableError):
     """The database cannot be reached. To a client that is an outage, and worth trying again."""
 
@@ -107,6 +116,11 @@ def to_json(error: DibsError) -> dict[str, str | None]:
 def from_json(fields: dict[str, str]) -> DibsError:
     kind = next((kind for kind in _SENT if kind.code == fields.get("code")), DibsError)
     return kind(fields.get("message", "the server gave no reason"), fields.get("hint"))
+
+
+def unexpected(error: BaseException) -> str:
+    """The cause that an attempt is given for an error that nothing had foreseen. The log has the rest."""
+    return f"dibs met an unexpected error, {ascii(error)[:500]}; see its log"
 
 
 @contextmanager

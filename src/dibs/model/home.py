@@ -10,6 +10,9 @@ KEEPER_VARIABLE = "DIBS_KEEPER"
 FLEET_VARIABLE = "DIBS_FLEET"
 """Set in jobs on a worker that has joined a site, where no command may start a personal server."""
 STREAMS = ("stdout", "stderr")
+TIMES = "times"
+LOG_FILES = (*STREAMS, TIMES)
+"""An attempt's output, and the file that says when each piece of it came."""
 _SOCKET_PATH_BYTES = 100
 
 
@@ -19,6 +22,7 @@ class Home:
         self.config = self._file("config.toml")
         self.flags = self._file("last-start.json")
         self.store = self._file("dibs.db")
+        self.reserve = self._file("reserve")
         self.logs = self._file("logs")
         self.keepers = self._file("keepers")
         self.copies = self._file("copies")

@@ -14,7 +14,8 @@ from dibs.model.units import parse_size
 
 NAME = "name"
 CONTAINER = "container"
-"""The container engine that a worker has."""
+"""The container engine that a worker has: podman or docker."""
+APPTAINER = "apptainer"
 
 _KEY = r"[A-Za-z][\w./-]{0,63}"
 _CONDITION = re.compile(rf"({_KEY})(?:\s*(==?|!=|>=|<=)\s*([^=<>].*)|\s+(in)\s+(.+))?")

@@ -4,15 +4,21 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from dibs.model.process_limits import Limits
 from dibs.model.records import AttemptKey, Machine, Outcome
 from dibs.model.resources import Amounts
 
 INLINE_BYTES = 32 * 2**10
 """A larger pickle goes through the file store."""
+IMAGE_FILE = ".sif"
+"""An image whose name ends so is a file, which Apptainer runs."""
 
 
-class Message(Struct, tag=True, omit_defaults=True):
-    pass
+class Message(Struct, omit_defaults=True):
+    """Each message spells out its `tag`, which is its name on the wire and on disk, and never changes.
+
+    A message may gain fields that have defaults, which an older reader passes over.
+    """
 
 
 class Files(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +39,8 @@ class Files(Struct, frozen=True, omit_defaults=True):
     outputs: Sequence[str] = ()
     image: str | None = None
     image_id: str | None = None
+    entrypoint: str | None = None
+    """In place of the image's own. If it is empty, the command runs by itself."""
 
 
 class Pickled(Struct, frozen=True, omit_defaults=True):
@@ -54,7 +62,7 @@ class Call(Struct, frozen=True):
     """If not, it may run in its account's home on a worker that lacks its folder."""
 
 
-class Start(Message):
+class Start(Message, tag="Start"):
     """Run an attempt. Its text is packed, as `dibs.model.text` describes."""
 
     key: AttemptKey
@@ -87,9 +95,15 @@ class Start(Message):
     """Prepare, say so, and wait for another Start."""
     call: Call | None = None
     """With this, `argv` is the interpreter."""
+    limits: Limits = ()
+    """The submitter's niceness and soft limits."""
+    shell: bool = False
+    """It was dibs that put /bin/sh in `argv`, so another shell may stand in for it."""
+    prepared_ms: int = 0
+    """How long it has held its room already, while it prepared."""
 
 
-class Stop(Message):
+class Stop(Message, tag="Stop"):
     """TERM, the grace, then KILL."""
 
     key: AttemptKey
@@ -97,18 +111,18 @@ class Stop(Message):
     """A shorter one than the attempt's own."""
 
 
-class Limit(Message):
+class Limit(Message, tag="Limit"):
     key: AttemptKey
     limit_ms: int | None
 
 
-class Discard(Message):
+class Discard(Message, tag="Discard"):
     """Forget an attempt that was sent to prepare. Unlike Stop, this has no answer."""
 
     key: AttemptKey
 
 
-class Keys(Message):
+class Keys(Message, tag="Keys"):
     """Input for an attempt that has a terminal."""
 
     key: AttemptKey
@@ -116,23 +130,23 @@ class Keys(Message):
     size: tuple[int, int] | None = None
 
 
-class Recall(Message):
+class Recall(Message, tag="Recall"):
     """Return everything in the window."""
 
 
-class Ack(Message):
+class Ack(Message, tag="Ack"):
     """These results are in the record."""
 
     keys: list[AttemptKey]
 
 
-class Disown(Message):
+class Disown(Message, tag="Disown"):
     """The record does not have these attempts on this worker, so their results changed nothing."""
 
     keys: list[AttemptKey]
 
 
-class Result(Message):
+class Result(Message, tag="Result"):
     """Every process of the attempt has gone, but for a host. The reason is `cancelled` if a Stop ended it."""
 
     key: AttemptKey
@@ -140,9 +154,11 @@ class Result(Message):
     outcome: Outcome
     reply: Pickled | None = None
     """What a call returned or raised. A keeper leaves it empty if it is in a file."""
+    ran_ms: int | None = None
+    """How long it held its room, by a clock that is never set."""
 
 
-class Unfit(Message):
+class Unfit(Message, tag="Unfit"):
     """The attempt did not start, because this worker lacks what another may have."""
 
     key: AttemptKey
@@ -158,9 +174,11 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """Why the worker can take nothing now."""
     foreign_devices: tuple[str, ...] = ()
     """GPUs that are in use outside dibs."""
+    stalled: tuple[tuple[AttemptKey, str], ...] = ()
+    """The attempts that wait because their output cannot be stored, each with the cause."""
 
 
-class Report(Message):
+class Report(Message, tag="Report"):
     sent_at: int
     started: list[tuple[AttemptKey, int]] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
@@ -181,7 +199,7 @@ class Report(Message):
     """In a Hello: the marks of the largest files in its cache."""
 
 
-class Hello(Message):
+class Hello(Message, tag="Hello"):
     """Opens a session. The report has every attempt that is running or whose result is unacknowledged."""
 
     machine: Machine
@@ -189,9 +207,12 @@ class Hello(Message):
     report: Report
     door: tuple[str, int] | None = None
     """The socket at which people attach to it, and the id of the account that listens there."""
+    ceilings: Limits = ()
+    """The niceness and hard limits that it was started under, and cannot free its jobs of."""
+    version: str = "0.1.0"
 
 
-class Goodbye(Message):
+class Goodbye(Message, tag="Goodbye"):
     """The worker is stopping."""
 
 

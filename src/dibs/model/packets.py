@@ -24,7 +24,7 @@ SessionId = tuple[int, int]
 """The leader's epoch, and a number that it uses once."""
 
 
-class Knock(Message):
+class Knock(Message, tag="Knock"):
     """This and `Refuse` must keep their form in every protocol, so that a mismatch can be told."""
 
     protocol: int
@@ -32,73 +32,73 @@ class Knock(Message):
     incarnation: str = ""
 
 
-class Refuse(Message):
+class Refuse(Message, tag="Refuse"):
     nonce: int
     reason: str
     final: bool = True
 
 
-class Welcome(Message):
+class Welcome(Message, tag="Welcome"):
     nonce: int
     session: SessionId
     beat_ms: int
     servers: list[Server] = field(default_factory=list)
 
 
-class Up(Message):
+class Up(Message, tag="Up"):
     session: SessionId
     number: int
     messages: list[ToServer] = field(default_factory=list)
 
 
-class Down(Message):
+class Down(Message, tag="Down"):
     session: SessionId
     number: int
     messages: list[ToWorker] = field(default_factory=list)
 
 
-class Reset(Message):
+class Reset(Message, tag="Reset"):
     """The server no longer has this session."""
 
     session: SessionId
 
 
-class Lead(Message):
+class Lead(Message, tag="Lead"):
     """To every worker, when a server begins to lead or the site's servers change."""
 
     epoch: int
     servers: list[Server]
 
 
-class ReadLog(Message):
+class ReadLog(Message, tag="ReadLog"):
     key: AttemptKey
     user: str
     stream: str
     offset: int
 
 
-class ListKept(Message):
+class ListKept(Message, tag="ListKept"):
     """Asks for the jobs past this id whose logs the worker keeps, and the leases whose workspaces it does."""
 
     after: int
 
 
-class Forget(Message):
+class Forget(Message, tag="Forget"):
     jobs: list[int] = field(default_factory=list)
     attempts: list[AttemptKey] = field(default_factory=list)
     leases: list[int] = field(default_factory=list)
 
 
-class Probe(Message):
+class Probe(Message, tag="Probe"):
     """Asks for the worker's clock and version."""
 
 
-class Question(Message):
+class Question(Message, tag="Question"):
     id: int
     about: ReadLog | ListKept | Forget | Probe
 
 
-class Answer(Message):
+class Answer(Message, tag="Answer"):
     id: int
     data: bytes = b""
     size: int = 0
@@ -109,7 +109,7 @@ class Answer(Message):
     version: str = ""
 
 
-class Grew(Message):
+class Grew(Message, tag="Grew"):
     """These attempts have written more output."""
 
     keys: list[AttemptKey]

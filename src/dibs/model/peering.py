@@ -72,18 +72,18 @@ class Page(Struct, frozen=True, omit_defaults=True):
     busy: list[Busy] = field(default_factory=list)
 
 
-class Watch(Message):
+class Watch(Message, tag="Watch"):
     """Asks for the calendar, or what has changed since a version. With `stay`, changes follow for a while."""
 
     since: Version | None = None
     stay: bool = False
 
 
-class Unwatch(Message):
+class Unwatch(Message, tag="Unwatch"):
     pass
 
 
-class Calendar(Message):
+class Calendar(Message, tag="Calendar"):
     version: Version
     since: Version | None
     """The version that these pages are to be laid over. Without it they are all there are."""
@@ -96,11 +96,11 @@ class Calendar(Message):
     """When the token ends."""
 
 
-class Ping(Message):
+class Ping(Message, tag="Ping"):
     pass
 
 
-class Pong(Message):
+class Pong(Message, tag="Pong"):
     site: Text
 
 
@@ -147,15 +147,15 @@ class Standing(Struct, frozen=True, omit_defaults=True):
     note: Text | None = None
 
 
-class Steps(Message):
+class Steps(Message, tag="Steps"):
     steps: Annotated[list[Step], Meta(max_length=limits.PARTS)]
 
 
-class Standings(Message):
+class Standings(Message, tag="Standings"):
     standings: list[Standing]
 
 
-class ListOffers(Message):
+class ListOffers(Message, tag="ListOffers"):
     needs: Needs
 
 
@@ -166,11 +166,11 @@ class SeenOffer(Struct):
     until: Annotated[int, Meta(ge=0, le=2**47)]
 
 
-class Offers(Message):
+class Offers(Message, tag="Offers"):
     offers: list[SeenOffer]
 
 
-class ListLeases(Message):
+class ListLeases(Message, tag="ListLeases"):
     pass
 
 
@@ -183,7 +183,7 @@ class SeenLease(Struct):
     end: Annotated[int, Meta(ge=0, le=2**47)]
 
 
-class Leases(Message):
+class Leases(Message, tag="Leases"):
     leases: list[SeenLease]
 
 
@@ -202,7 +202,7 @@ class Errand(Struct, omit_defaults=True):
     warning: tuple[str, Number] | None = None
 
 
-class Run(Message):
+class Run(Message, tag="Run"):
     """Asks how an attempt is going. With an errand it is begun, unless it has been, or has been stopped."""
 
     ref: Name
@@ -223,24 +223,24 @@ class Ending(Struct, omit_defaults=True):
     outputs: Digest | None = None
 
 
-class Progress(Message):
+class Progress(Message, tag="Progress"):
     begun: bool
     ending: Ending | None = None
 
 
-class ReadOutput(Message):
+class ReadOutput(Message, tag="ReadOutput"):
     ref: Name
     key: tuple[Number, Number, Number]
     stderr: bool
     offset: Number
 
 
-class Output(Message):
+class Output(Message, tag="Output"):
     data: bytes
     size: Number
 
 
-class Refusal(Message):
+class Refusal(Message, tag="Refusal"):
     """This and the two envelopes must keep their form in every protocol, so that a mismatch can be told."""
 
     code: Text

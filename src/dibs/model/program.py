@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from dibs.model import template, trees
 from dibs.model.indices import Ranges
 from dibs.model.messages import Files
+from dibs.model.process_limits import Limits
 from dibs.model.traces import Trace
 
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
@@ -53,6 +54,8 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """The jobs whose outputs it is given, each with whether that goes task by task."""
     calls: bool = False
     """Its tasks are calls of Python functions, and its command is their interpreter."""
+    limits: Limits = ()
+    """The submitter's niceness and soft limits."""
 
     def values(self, index: int, item: Item | None) -> template.Values | None:
         """What the placeholders of one task stand for. A plain job has no placeholders."""

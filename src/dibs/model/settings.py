@@ -17,6 +17,8 @@ from dibs.model.text import brief
 from dibs.model.tokens import split_address
 from dibs.model.units import MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
 
+CONTAINER_ENGINES = ("podman", "docker")
+
 
 class Size(Struct, frozen=True):
     """What a worker is told that it has, in place of what it would detect."""
@@ -46,6 +48,7 @@ class Setup(Struct, frozen=True):
     attachable: bool = False
     visible_devices: str | None = None
     """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
+    container_engine: str | None = None
 
 
 class Recipe(Struct, frozen=True):
@@ -120,6 +123,7 @@ class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
     prepare_slots: Quantity = Setup().prepare_slots
     accept: str | list[str] | None = None
     cache_size: Quantity = "20GiB"
+    container_engine: str | None = None
 
 
 class _Written(_WrittenSetup, kw_only=True):
@@ -267,8 +271,19 @@ def _setup(written: _WrittenSetup) -> Setup:
     for kind in kinds or ():
         check_name("accept", kind)
     address = _host("address", written.address)
+    if (engine := written.container_engine) not in (None, *CONTAINER_ENGINES):
+        raise InvalidError(f"container_engine: {brief(engine)} is neither podman nor docker")
+    isolation = not written.no_isolation
     return Setup(
-        _size(written), labels, written.shared, not written.no_isolation, address, slots, kinds, cache_bytes
+        _size(written),
+        labels,
+        written.shared,
+        isolation,
+        address,
+        slots,
+        kinds,
+        cache_bytes,
+        container_engine=engine,
     )
 
 

@@ -70,6 +70,8 @@ class JobSpec(Needs, kw_only=True):
     cache: bool = False
     image: str | None = None
     image_id: str | None = None
+    entrypoint: str | None = None
+    """In place of the image's own. If it is empty, the command runs by itself."""
 
     keepalive: Quantity | bool = False
     """Cancel it unless its client keeps it alive: within this long, or if true within the site's timeout."""

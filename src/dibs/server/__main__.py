@@ -13,9 +13,6 @@ from dibs.model import daemon
 from dibs.model.errors import BusyError
 from dibs.model.home import Home
 
-_LAST_SERVER_S = 15
-"""How long the last server may take to finish stopping."""
-
 
 def _load_numpy() -> None:
     """Left alone, its OpenBLAS starts a spinning thread for each core, which the server never uses."""
@@ -30,14 +27,16 @@ def _load_numpy() -> None:
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     flags = os.environ.pop(FLAGS_VARIABLE, None)
-    if not daemon.lock(home.server_lock, 0.1 if mode == daemon.FOREGROUND else _LAST_SERVER_S):
+    if not daemon.lock(home.server_lock, 0.1):
         raise BusyError(f"a server is already running in {home.path}")
     _load_numpy()
     import uvloop
 
     from dibs.model import configuration
+    from dibs.server import reserve
     from dibs.server.serving import Serving
 
+    reserve.prepare(home)
     here = configuration.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
     start = here if flags else configuration.last_start(home) or here
     settings = configuration.settings(home, start.flags)

@@ -188,6 +188,8 @@ class Chunk(Struct):
     stream: str
     data: bytes
     cursor: str
+    note: str | None = None
+    """Why no more comes for now. Such a piece has no data."""
 
 
 class WhyView(Struct):

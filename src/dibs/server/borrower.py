@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from dibs.core import borrowing
 from dibs.core.events import Allocated, Lost, Remove
 from dibs.core.sizing import size
-from dibs.model import clock
+from dibs.model import background, clock
 from dibs.model.access import Role
 from dibs.model.errors import DibsError
 from dibs.model.providers import OWN_MEM_BYTES, POLL_MS, Allocation, Listed, Portion, Provider
@@ -165,7 +165,7 @@ class _Borrower:
         for name, one in self._allocations.items():
             present = name in self._site.core.fleet.workers or name in self._node.keyring.workers
             if one.returning and present and name not in self._leaving:
-                self._leaving[name] = asyncio.create_task(self._see_off(name))
+                self._leaving[name] = background.start("giving a worker back", self._see_off(name))
         if not any(self._decide()):
             return False
         if asking := await self._change(self._record):

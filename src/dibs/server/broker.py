@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from dibs.model import logs
+from dibs.model import background, logs
 from dibs.model.access import Role
 from dibs.model.errors import InvalidError
 from dibs.model.home import Home, open_private, read_saved, save
@@ -100,7 +100,7 @@ class Broker:
 
     async def run(self) -> None:
         """Runs until cancelled."""
-        reloading = asyncio.create_task(self._keep_current())
+        reloading = background.keep_running("configuring NATS", self._keep_current)
         try:
             # Its own rotation keeps every old file.
             await supervisor.supervise("nats-server", self._start, partial(logs.rotate, self._log))

@@ -14,7 +14,7 @@ from dibs.model.functions import Awaited, Batch, Calls, News, Taken
 from dibs.model.messages import INLINE_BYTES
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
-from dibs.server import gate, streams, submitting
+from dibs.server import gate, reserve, streams, submitting
 from dibs.server.context import Context
 from dibs.server.site import Site
 from dibs.server.submitting import Submission
@@ -54,6 +54,7 @@ async def submit(context: Context, data: Calls) -> Taken:
     """Queues a batch of calls as one job. It is on the disk when the answer comes."""
     site, batch = context.site, data.batch
     _check(data.job, batch)
+    reserve.refill(context.node.home)
     spec = replace(data.job, array=f"1-{len(batch.calls)}", key=_key(batch.executor, batch.number))
     drafts = submitting.drafts(site, context.caller, Workflow({"": spec}))
     draft, terms = drafts[""], drafts[""].terms

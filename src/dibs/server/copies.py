@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from dibs.core.events import Joined, Reported
+from dibs.model import background
 from dibs.model.errors import DibsError
-from dibs.model.home import STREAMS, Home, log_path, open_private
+from dibs.model.home import LOG_FILES, Home, log_path, open_private
 from dibs.model.packets import ReadLog
 from dibs.model.records import Attempt, AttemptKey, shown
 from dibs.server.links import Links
@@ -34,7 +35,11 @@ class Copies:
         """What the log holds now, from an offset. Stopping there keeps one stream from hiding the other."""
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
         path = log_path(self._home.logs, attempt.key, stream)
-        if not (original := attempt.worker == self._site.built_in and os.path.exists(path)):
+        # A log is made only once there is output. That of someone who has attached is the worker's to read.
+        here = attempt.worker == self._site.built_in
+        if not (
+            original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
+        ):
             path = log_path(self._home.copies, attempt.key, stream)
         with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             size, _ = file.seek(0, os.SEEK_END), file.seek(offset)
@@ -78,7 +83,7 @@ class Copies:
             self._wanted.update(dict.fromkeys(keys, worker))
             self._site.watchers.notify({key[0] for key in keys})
             if len(self._copying) < _AT_A_TIME:
-                self._copying.add(task := asyncio.create_task(self._copy_wanted()))
+                self._copying.add(task := background.start("copying logs", self._copy_wanted()))
                 task.add_done_callback(self._copying.discard)
 
     async def _copy_wanted(self) -> None:
@@ -89,7 +94,7 @@ class Copies:
             with suppress(DibsError):
                 attempt, entry = queries.attempt(key), queries.job(key[0])
                 for stream in (
-                    STREAMS if attempt and entry and attempt.started_at and attempt.worker == worker else ()
+                    LOG_FILES if attempt and entry and attempt.started_at and attempt.worker == worker else ()
                 ):
                     assert attempt and entry
                     await self.catch_up(attempt, entry.user, stream)

@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace import StatusCode
 
 import dibs
-from dibs.model import clock
+from dibs.model import background, clock
 from dibs.model.errors import DibsError
 from dibs.model.records import AttemptKey, shown
 from dibs.model.states import State
@@ -78,7 +78,7 @@ class Exporter:
         self._exporter = OTLPSpanExporter(site.settings.otlp_endpoint)
         for name in ("opentelemetry.exporter", "urllib3"):
             logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log every try.
-        self.close = asyncio.create_task(self._run()).cancel
+        self.close = background.keep_running("exporting traces", self._run).cancel
 
     def owe(self, keys: list[AttemptKey]) -> None:
         """For use inside a transaction."""

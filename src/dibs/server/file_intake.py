@@ -1,21 +1,25 @@
 """Checks what a job's spec says of files, preparing, reuse and containers."""
 
+import posixpath
 import re
 from collections.abc import Sequence
 
 from dibs.model import limits, template, trees
 from dibs.model.errors import InvalidError, at
 from dibs.model.indices import Indices
-from dibs.model.messages import Files
+from dibs.model.messages import IMAGE_FILE, Files
 from dibs.model.program import Item, Program
 from dibs.model.spec import JobSpec
 from dibs.model.text import brief, check_packed
 
+_PATH_CHARS = 4096
 _NEVER_REUSED = ("service", "cron", "each_worker", "nodes", "terminal")
 
 
 def files(spec: JobSpec) -> Files | None:
     private = bool(spec.input or spec.snapshot or spec.cache)
+    if spec.entrypoint is not None and spec.image is None:
+        raise InvalidError("entrypoint goes with image")
     if not (private or spec.output or spec.prepare is not None or spec.image is not None):
         return None
     if private and spec.cwd:
@@ -38,15 +42,33 @@ def files(spec: JobSpec) -> Files | None:
         input_paths=list(dict.fromkeys([*spec.input, *([spec.stdin] if private and spec.stdin else [])])),
         prepare=spec.prepare,
         outputs=spec.output,
-        image=spec.image,
+        image=_image(spec),
         image_id=spec.image_id,
+        entrypoint=spec.entrypoint,
     )
 
 
+def _image(spec: JobSpec) -> str | None:
+    """An image file stays where it is, unless it is one of the inputs."""
+    if spec.image and spec.image.endswith(IMAGE_FILE):
+        sent = spec.image in spec.input
+        return trees.place(spec.image, spec.folder) if sent else posixpath.join(spec.folder, spec.image)
+    return spec.image
+
+
 def _check_image(spec: JobSpec) -> None:
-    if spec.image is not None and not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,510}", spec.image, re.ASCII):
+    for name, text in (("image", spec.image or ""), ("entrypoint", spec.entrypoint or "")):
+        with at(name):
+            check_packed(text)
+            if len(text) > _PATH_CHARS:
+                raise InvalidError(f"it has more than {_PATH_CHARS:,} characters")
+    if spec.image is not None and spec.image.endswith(IMAGE_FILE):
+        if "://" in spec.image:
+            raise InvalidError(f"image: {brief(spec.image)} is not a file", "get it with apptainer pull")
+    elif spec.image is not None and not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,510}", spec.image, re.ASCII):
         raise InvalidError(
-            f"image: {brief(spec.image)} is not a reference", "write docker.io/library/python:3.12"
+            f"image: {brief(spec.image)} is not a reference",
+            "write docker.io/library/python:3.12, or FILE.sif",
         )
     if spec.image_id is not None:
         trees.check_digest(spec.image_id)

@@ -43,6 +43,7 @@ def allocation_view(allocation: Allocation | None) -> AllocationView | None:
 class WorkerView(Struct):
     name: str
     pid: int | None
+    version: str | None
     state: str
     """`ready`, `paused`, `draining`, `drained`, `offline` or `lost`."""
     status: str | None

@@ -4,21 +4,24 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from dibs.model import clock
-from dibs.model.errors import StoreError
-from dibs.model.home import STREAMS, Home, log_path
+from dibs.model.errors import DiskFullError, StoreError
+from dibs.model.home import LOG_FILES, Home, log_path
 from dibs.model.packets import Forget, ListKept
 from dibs.model.records import AttemptKey
 from dibs.model.times import NEVER
 from dibs.model.units import DAY
+from dibs.server import reserve
 from dibs.server.context import Term
 from dibs.store import copying
 from dibs.store.store import Store
+
+T = TypeVar("T")
 
 _KEPT_MS = DAY
 """A lease and its workspace can be inspected for this long, whatever is asked for."""
@@ -60,20 +63,31 @@ async def prune(term: Term, home: Home, ended_by: int) -> int:
     """Deletes jobs that had ended by then, with their logs. Gives their number."""
     site, count, before = term.site, 0, -1
     pruning = site.store.pruning
+
+    def transact(step: Callable[[], T]) -> Awaitable[T]:
+        return reserve.drawing_on(home, partial(site.transact, step))
+
+    async def delete_jobs(after: int) -> list[int]:
+        try:
+            return await site.transact(partial(pruning.jobs, ended_by, after))
+        except DiskFullError:  # To delete rows takes space too, so their logs go first.
+            await asyncio.to_thread(_remove_job_logs, home, pruning.prunable(ended_by, after))
+            return await transact(partial(pruning.jobs, ended_by, after))
+
     while count > before:  # A job that was reused can go once those that reused it have.
         before, jobs = count, [0]
-        while jobs := await site.transact(partial(pruning.jobs, ended_by, jobs[-1])):
+        while jobs := await delete_jobs(jobs[-1]):
             count += len(jobs)
             await asyncio.to_thread(_remove_job_logs, home, jobs)
     for job in [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]:
-        while keys := await site.transact(partial(pruning.attempts, job, ended_by)):
+        while keys := await transact(partial(pruning.attempts, job, ended_by)):
             await asyncio.to_thread(_remove_attempt_logs, home, keys)
             await asyncio.gather(
                 *(term.links.ask(name, Forget(attempts=keys)) for name in site.sessions.open)
             )
-    await site.transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
-    await site.transact(partial(site.store.ledger.prune_joints, min(ended_by, site.now - _KEPT_MS)))
-    await site.transact(pruning.leftovers)
+    await transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
+    await transact(partial(site.store.ledger.prune_joints, min(ended_by, site.now - _KEPT_MS)))
+    await transact(pruning.leftovers)
     await term.files.collect()
     await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))
     return count
@@ -87,7 +101,7 @@ def _remove_job_logs(home: Home, jobs: list[int]) -> None:
 
 def _remove_attempt_logs(home: Home, keys: list[AttemptKey]) -> None:
     for folder in (home.logs, home.copies):
-        for path in (log_path(folder, key, stream) for key in keys for stream in STREAMS):
+        for path in (log_path(folder, key, stream) for key in keys for stream in LOG_FILES):
             with suppress(FileNotFoundError):
                 os.unlink(path)
 

@@ -9,8 +9,9 @@ from hashlib import sha256
 from msgspec import Struct, json
 from msgspec.structs import replace
 
-from dibs.model import clock, indices, labels, limits, template, traces
+from dibs.model import batch_runtime, clock, indices, labels, limits, process_limits, template, traces
 from dibs.model.errors import InvalidError, at, nearest
+from dibs.model.messages import IMAGE_FILE
 from dibs.model.program import LOCALISED, Item, Program
 from dibs.model.records import Terms
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
@@ -25,8 +26,8 @@ from dibs.server.site import Caller
 
 _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
-_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*)")
-"""A secret, and what was granted to the job from inside which this one is submitted."""
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
+"""A secret, limits that go into the program, and what was granted to the job that submits this one."""
 _OF_TRACE = (traces.PARENT, traces.STATE)
 
 
@@ -44,9 +45,10 @@ class Draft(Struct):
     digests: Sequence[str] = ()
     """Its trees, and all the files in them."""
 
-    def digest(self) -> bytes:
+    def digest(self, env: dict[str, str] | None = None) -> bytes:
         """What must be the same for a repeated key. It leaves out what varies from shell to shell."""
         spec = replace(self.spec, environment={}, umask=0o022, timezone=self.spec.cron and self.spec.timezone)
+        spec = replace(spec, env=batch_runtime.removed(spec.env) if env is None else env)
         return sha256(json.encode(spec, order="sorted")).digest()
 
 
@@ -64,6 +66,8 @@ def draft(
     size = len(indices.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = environment_of(spec, spec.environment or inherited)
     program = _in_trace(program, spec, spec.environment or inherited, settings)
+    if written := (spec.environment or inherited).get(process_limits.VARIABLE):
+        program = replace(program, limits=process_limits.parse(written))
     if spec.webhook is not None:
         from dibs.model import webhooks
 
@@ -127,7 +131,8 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
         shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind),
     )
     if spec.image is not None:
-        needed = replace(needed, require=labels.normalised((*needed.require, labels.CONTAINER)))
+        engine = labels.APPTAINER if spec.image.endswith(IMAGE_FILE) else labels.CONTAINER
+        needed = replace(needed, require=labels.normalised((*needed.require, engine)))
     staged = spec.input or spec.snapshot or spec.cache or spec.prepare or spec.image
     return Terms(
         user=user,

@@ -11,13 +11,15 @@ from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
+from dibs.model import process_limits
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.home import STREAMS
 from dibs.model.indices import Indices, parse_id
 from dibs.model.messages import Keys
+from dibs.model.process_limits import Limits
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
-from dibs.server import gate, intake, retrying, streams, submitting
+from dibs.server import gate, intake, reserve, retrying, streams, submitting
 from dibs.server.bodies import (
     Count,
     HistoryPage,
@@ -77,9 +79,21 @@ async def _await_reuse(context: Context, jobs: list[int]) -> None:
                 await watch.changes(0.05)
 
 
+def _denied_limits(context: Context, wanted: Limits) -> list[str]:
+    for worker, ceilings in context.site.sessions.ceilings.items():
+        if unmet := process_limits.unmet(dict(wanted), ceilings):
+            process = "the server" if worker == context.site.built_in else "that worker"
+            return [
+                f"jobs on {worker} run under {unmet}, since {process} was started so and the system does not "
+                f"let it undo that; start {process} again from a shell without it"
+            ]
+    return []
+
+
 async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
+    reserve.refill(context.node.home)
     digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
 
     def commit() -> tuple[dict[str, int], list[str]]:
@@ -94,6 +108,7 @@ async def _submit(context: Context, workflow: Workflow) -> Submitted:
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes += [note for spec in workflow.steps.values() for note in intake.notes(spec)]
+    notes += _denied_limits(context, next(iter(drafts.values())).program.limits)
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 
@@ -182,7 +197,7 @@ async def logs(
     cursor: str | None = None,
     tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
 ) -> Stream:
-    """Lines of `{task, attempt, stream, data, cursor}` with `data` in base64, and then `{"end": true}`.
+    """Lines of `{task, attempt, stream, data, cursor, note}` with `data` in base64, then `{"end": true}`.
 
     With `tail`, it skips ahead whenever it is more than so many bytes behind.
     """
@@ -237,7 +252,7 @@ async def _change(context: Context, ids: list[str], event: Callable[[list[Target
 @post("/jobs/cancel", status_code=200)
 async def cancel(context: Context, data: Ids) -> Count:
     """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
-    return await _change(context, data.ids, events.Cancel)
+    return await reserve.drawing_on(context.node.home, lambda: _change(context, data.ids, events.Cancel))
 
 
 @post("/jobs/hold", status_code=200)

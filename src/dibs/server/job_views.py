@@ -133,7 +133,7 @@ class JobViews:
         if position is None:
             state, counts, started_at, ended_at = entry.state, job.counts, job.started_at, job.ended_at
             if job.size > 1 and state is State.CANCELLED:
-                outcome = _NO_OUTCOME
+                outcome = Outcome(0, detail=outcome.detail if span.state is state else None)
         else:
             state, counts = span.state, {state: int(state is span.state) for state in State}
             started_at, ended_at = None, outcome.ended_at or None
@@ -278,7 +278,9 @@ class JobViews:
         return [firsts[state] for state in _PENDING if state in firsts]
 
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
-        if counts[State.RUNNING] or not (pending := self._pending(target)):
+        if counts[State.RUNNING]:
+            return self._site.core.stall_of(target)
+        if not (pending := self._pending(target)):
             return None
         span, core = pending[0], self._site.core
         if not span.in_lane or span.terms.max_running:
@@ -299,6 +301,8 @@ class JobViews:
                 view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
+        if stall := self._site.core.stall_of(target):
+            view.reasons.append(f"But {stall}.")
         for span in pending:
             offset = 0 if target.position is None else target.position - span.first
             why = explain(self._site.core, span, self._now, offset=offset)

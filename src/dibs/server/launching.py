@@ -1,11 +1,13 @@
 """Adds the command and the environment to the core's decision to start a task."""
 
 import re
+from functools import lru_cache
 
 from dibs.core.events import Dispatch
-from dibs.model import traces
+from dibs.model import process_limits, traces
 from dibs.model.home import FLEET_VARIABLE
 from dibs.model.messages import Call, Files, Start
+from dibs.model.process_limits import Limits
 from dibs.model.program import LOCALISED
 from dibs.model.records import Machine
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
@@ -85,7 +87,26 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         files=task_files(store, attempt.job, attempt.position) if program.files else None,
         prepare_only=dispatch.prepare_only,
         call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
+        limits=_limits(program.limits, program.admin, not elsewhere),
+        shell=program.shell and not program.launcher,
     )
+
+
+@lru_cache(32)
+def _limits(given: Limits, admin: bool, same_machine: bool) -> Limits:
+    """A worker that is root could grant any niceness, so only an admin's may be negative."""
+    return tuple(
+        (name, max(0, value) if name == process_limits.NICE and not admin else value)
+        for name, value in given
+        if same_machine or name not in process_limits.OF_THE_MACHINE
+    )
+
+
+def too_old(start: Start, worker: str, version: str) -> str | None:
+    """Why a worker must not be sent this, since it would pass over a field that changes what is run."""
+    if version == "0.1.0" and start.files and start.files.entrypoint is not None:
+        return f"{worker} runs dibs {version}, which does not know --entrypoint"
+    return None
 
 
 def _call(store: Store, job: int, position: int, needs_folder: bool) -> Call:
@@ -106,8 +127,14 @@ def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
         "MASTER_ADDR": ranks[0].address or ranks[0].name,
         "MASTER_PORT": str(port),
     }
+    address = ranks[int(common["NODE_RANK"])].address
     return {
         **common,
+        # Without these, torchrun's c10d rendezvous goes by host names, which Debian maps to 127.0.1.1.
+        **({"PET_RDZV_CONF": "is_host=1"} if common["NODE_RANK"] == "0" else {}),
+        **({"PET_LOCAL_ADDR": address} if address else {}),
+        # Accelerate needs it to see one job. With more GPUs it would keep Lightning from starting processes.
+        **({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} if gpus <= 1 else {}),
         **{f"PET_{name}": value for name, value in common.items()},
         "PET_NPROC_PER_NODE": str(max(1, gpus)),
         "RANK": common["NODE_RANK"],

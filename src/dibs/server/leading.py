@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 
 from dibs.core.events import Joined
 from dibs.link import unix
-from dibs.model import clock
+from dibs.model import background, clock
 from dibs.server import files, housekeeping, selecting
 from dibs.server.borrower import borrow
 from dibs.server.broker import Broker
@@ -107,11 +108,15 @@ class Leader:
         stack.callback(
             (await asyncio.get_running_loop().create_unix_server(links.accept, sock=listener)).close
         )
-        stack.callback(asyncio.create_task(housekeeping.keep_sweeping(term)).cancel)
-        stack.callback(asyncio.create_task(Reuse(term.site, term.files).run()).cancel)
-        stack.callback(asyncio.create_task(borrow(node, term)).cancel)
+
+        def keep_running(what: str, work: Callable[[], Awaitable[object]]) -> None:
+            stack.callback(background.keep_running(what, work).cancel)
+
+        keep_running("sweeping", partial(housekeeping.keep_sweeping, term))
+        keep_running("looking for earlier results", Reuse(term.site, term.files).run)
+        keep_running("borrowing", partial(borrow, node, term))
         if term.selector:
-            stack.callback(asyncio.create_task(term.selector.run()).cancel)
+            keep_running("the selector", term.selector.run)
         if broker := self._broker:
             from dibs.client.remote import trusting
             from dibs.server.peers.desk import Desk
@@ -121,4 +126,4 @@ class Leader:
 
             tls = trusting(self._founding.certificate)
             for serve in (links.use_nats, Desk(node, term).run):
-                stack.callback(asyncio.create_task(serve(addresses, self._founding.nats_secret, tls)).cancel)
+                keep_running("serving on NATS", partial(serve, addresses, self._founding.nats_secret, tls))

@@ -20,7 +20,7 @@ from dibs.store.queries import Entry
 
 _WRITING = (State.PREPARING, State.RUNNING)
 _FIRST_LOOK_S, _LAST_LOOK_S, _TERMINAL_LOOK_S = 0.005, 0.25, 0.08
-"""Jobs write straight to their files, so a follower has to look: often after output, then less so."""
+"""Keepers write to files, so a follower has to look: often after output, then less so."""
 
 
 class Cursor(Struct):
@@ -88,6 +88,7 @@ class Output:
     async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
         cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
         terminal = self._site.store.programs.get(self._job).program.terminal
+        said = None
         with self._site.watchers.watch([self._job]) as watch:
             while cursor.position in self._positions:
                 if self._site.watchers.closing:
@@ -100,6 +101,15 @@ class Output:
                     pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
                     yield line
                     await asyncio.sleep(0)
+                if (stall := self._site.core.stall_of(Target(self._job, cursor.position))) not in (
+                    None,
+                    said,
+                ):
+                    task, said = task_id(self._site.store, self._job, cursor.position), stall
+                    yield (
+                        json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), stall))
+                        + b"\n"
+                    )
                 if self._follow and cursor.attempt < made:
                     cursor = Cursor(cursor.position, cursor.attempt + 1)
                 elif state in ENDED or not self._follow:

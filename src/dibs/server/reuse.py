@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec import json
 
 from dibs.core.events import Found, Identified
-from dibs.model import trees
-from dibs.model.errors import DibsError, InvalidError
+from dibs.model import batch_runtime, trees
+from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.records import Span
 from dibs.model.states import State
 from dibs.model.trees import FileTroubleError
@@ -31,6 +31,12 @@ class _Identity(NamedTuple):
     """The trees that went into it, if the task is one that is passed any."""
 
 
+def _variables(encoded: bytes) -> bytes:
+    if batch_runtime.LAUNCHER.encode() not in encoded:
+        return encoded
+    return json.encode(batch_runtime.removed(json.decode(encoded)), order="sorted")
+
+
 class Reuse:
     def __init__(self, site: Site, files: FileStore) -> None:
         self._site = site
@@ -44,7 +50,10 @@ class Reuse:
             try:
                 while batch := self._next_batch():
                     await self._settle(
-                        [(span, position, await self._identity(span, position)) for span, position in batch]
+                        [
+                            (span, position, await self._try_identity(span, position))
+                            for span, position in batch
+                        ]
                     )
             except DibsError as error:
                 log.warning("cannot look for earlier results: %s", error)
@@ -63,6 +72,17 @@ class Reuse:
                     batch += ((span, at) for at in range(span.first, span.end)[: _AT_A_TIME - len(batch)])
         return batch
 
+    async def _try_identity(self, span: Span, position: int) -> _Identity | DibsError:
+        """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
+        try:
+            return await self._identity(span, position)
+        except DibsError:
+            raise
+        except Exception as error:
+            self._site.store.raise_if_own(error)
+            log.exception("cannot identify a task of job %d", span.job, extra={"job": span.job})
+            return DibsError(unexpected(error))
+
     async def _identity(self, span: Span, position: int) -> _Identity | DibsError:
         store, shape = self._site.store, span.terms.shape
         if store.queries.job(span.job) is None:
@@ -74,9 +94,10 @@ class Reuse:
             None if self._site.settings.share_cache else span.terms.user,
             *stored.program.launcher,
             *(stored.program.argv(values), files.prepare, values, stored.program.task_stdin(values)),
-            store.programs.environment(stored.environment),
+            _variables(store.programs.environment(stored.environment)),
             *(files.subfolder, sorted(files.outputs), files.image_id or files.image),
             *(shape.conditions, shape.device),
+            *([] if files.entrypoint is None else [{"entrypoint": files.entrypoint}]),
         ]
         try:
             entries = await asyncio.to_thread(trees.compose, files, self._files.tree)

@@ -4,7 +4,7 @@ import asyncio
 import os
 from contextlib import suppress
 
-from dibs.model.home import STREAMS, Home, log_path
+from dibs.model.home import STREAMS, TIMES, Home, log_path
 from dibs.model.packets import ListKept
 from dibs.model.records import Attempt
 from dibs.server.context import Term
@@ -29,6 +29,7 @@ async def _of_job(home: Home, term: Term, worker: str, job: int) -> None:
         for attempt in attempts:
             for stream in STREAMS:
                 await _complete(home, term, attempt, entry.user, stream)
+            await term.copies.catch_up(attempt, entry.user, TIMES)
         last = attempts[-1].key
         await asyncio.sleep(0)
 

@@ -9,6 +9,7 @@ from dibs.core.events import Joined, Left, Lost, Reported
 from dibs.model.access import Server
 from dibs.model.messages import Goodbye, Hello, Report, ToServer, ToWorker
 from dibs.model.packets import Down, Knock, Refuse, Reset, SessionId, Up, Welcome, mismatch
+from dibs.model.process_limits import Limits
 from dibs.model.units import SECOND
 
 WorkerEvent = Joined | Reported | Left | Lost
@@ -26,6 +27,7 @@ class Session:
         self.pid = hello.pid
         self.incarnation = hello.machine.incarnation
         self.door = hello.door
+        self.version = hello.version
         self.received = 1
         self.sent = 0
 
@@ -35,6 +37,10 @@ class Sessions:
         self.beat_ms = min(_LONGEST_BEAT_MS, timeout_ms // _BEATS_IN_TIMEOUT)
         self.open: dict[str, Session] = {}
         self.servers: list[Server] = []
+        self.ceilings: dict[str, Limits] = {}
+        """Of the workers that have any, as of their last Hello."""
+        self.mismatched: dict[str, str] = {}
+        """The workers that cannot join until they or the server are upgraded, each with the reason."""
         self._epoch = epoch
         self._timeout_ms = timeout_ms
         self._count = 0
@@ -66,6 +72,12 @@ class Sessions:
             self.send(worker, [], now)
         return [event for message in packet.messages for event in self._events(worker, message)]
 
+    def await_upgrade(self, worker: str, reason: str, now: int) -> None:
+        """A worker of another protocol is alive and has its attempts, so it is not lost while it knocks."""
+        self.mismatched[worker] = reason
+        if self.knows(worker):
+            self._heard(worker, now)
+
     def _knock(self, worker: str, knock: Knock, now: int) -> None:
         if reason := mismatch(knock.protocol):
             self._outbox.append((worker, Refuse(knock.nonce, reason)))
@@ -90,7 +102,10 @@ class Sessions:
         hello = packet.messages[0]
         if not isinstance(hello, Hello) or hello.machine.name != worker:
             return []
-        del self._offers[worker]
+        for table in (self._offers, self.mismatched, self.ceilings):
+            table.pop(worker, None)
+        if hello.ceilings:
+            self.ceilings[worker] = hello.ceilings
         self.open[worker], self._answered_at[worker] = Session(packet.session, hello), now
         self._heard(worker, now)
         return [Joined(hello.machine, hello.report)]
@@ -125,7 +140,7 @@ class Sessions:
 
     def forget(self, worker: str) -> None:
         self.close(worker)
-        for table in (self._offers, self._heard_at, self._answered_at):
+        for table in (self._offers, self._heard_at, self._answered_at, self.mismatched, self.ceilings):
             table.pop(worker, None)
 
     def restart(self, workers: Iterable[str], now: int) -> None:

@@ -13,14 +13,16 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
+from dibs.core.clock_steps import carry_across
 from dibs.core.events import Cancel, Dispatch, Effects, Event, Joined, Order, Reported, Target, Tick
 from dibs.core.scheduler import Scheduler
-from dibs.model.errors import DibsError, StoreError, UnreachableError
-from dibs.model.messages import Ack, Disown, ToWorker
-from dibs.model.packets import Knock, Up
+from dibs.model.clock import StepDetector
+from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
+from dibs.model.messages import Ack, Disown, Report, Start, ToWorker, Unfit
+from dibs.model.packets import Knock, Up, mismatch
 from dibs.model.records import Changes
 from dibs.model.settings import Settings
-from dibs.server.launching import launch
+from dibs.server.launching import launch, too_old
 from dibs.server.sessions import Outgoing, Sessions, WorkerEvent
 from dibs.server.tally import Tally
 from dibs.server.watching import TIMELINE, Watchers
@@ -59,6 +61,7 @@ class Site:
         self.settings = settings
         self.watchers = Watchers()
         self.now = timers.now()
+        self._clock = StepDetector(timers.now, timers.steady)
         self.core = self._load()
         self.sessions = Sessions(
             store.epoch, settings.worker_timeout_ms, self.core.fleet.workers, timers.steady()
@@ -82,11 +85,10 @@ class Site:
         self._begin_batch()
         self.closed = False
         self._link_up = True
-        self._deaf_ms, self._outage = 0, False
+        self._deaf_ms = self._frozen_ms = 0
         self.pulse_ms = min(_LONGEST_PULSE_MS, self.sessions.beat_ms)
         self._awake_at = timers.steady()
         self._cancel_tick: Callable[[], None] = lambda: None
-        self._tick_at: int | None = None
         self._schedule_tick()
         timers.later(self.pulse_ms, self._pulse)
 
@@ -117,7 +119,8 @@ class Site:
         self._enqueue(partial(self._after_writing, step), done)
 
     async def cancel_everything(self) -> None:
-        await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.core.tasks.jobs])))
+        cause = "the server was stopped with --cancel-jobs"
+        await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.core.tasks.jobs], cause)))
 
     async def close(self) -> None:
         """Commits what has come so far, and takes no more."""
@@ -135,6 +138,10 @@ class Site:
             done(UnreachableError("the server is stopping"))
 
     def receive(self, worker: str, packet: Knock | Up) -> None:
+        if isinstance(packet, Knock) and (reason := mismatch(packet.protocol)):
+            known = self.core.fleet.workers.get(worker)
+            if known and known.machine.incarnation == packet.incarnation:
+                self.sessions.await_upgrade(worker, reason, self._timers.steady())
         self._post_events(self.sessions.receive(worker, packet, self._timers.steady()))
 
     def disconnected(self, worker: str) -> None:
@@ -176,6 +183,8 @@ class Site:
             self._orders.setdefault(name, []).append(Ack(results))
         if worker and isinstance(event, Joined | Reported):
             self.store.calls.keep([one for one in event.report.results if one.reply and worker.held(one.key)])
+        if isinstance(event, Joined | Reported) and event.report.status:
+            self.touched.update(key[0] for key, _ in event.report.status.stalled)
         self._note(self.decide(event))
         self._heard.append(event)
 
@@ -223,64 +232,112 @@ class Site:
         steps, self._steps = self._steps, []
         self._begin_batch()
         self._notice_outage()
-        self.now = max(self.now, self._timers.now())
-        began, pause = self._timers.steady(), Tick(self._deaf_ms, self._outage)
-        self._deaf_ms, self._outage, began_s = 0, False, perf_counter()
+        # Until the record has been carried across a step of the clock, time goes on as it did before.
+        step_ms = self._clock.step_ms()
+        self.now = max(self.now, self._timers.now() - step_ms)
+        began, pause = self._timers.steady(), Tick(self._deaf_ms, self._frozen_ms > 0, self._frozen_ms)
+        self._deaf_ms, self._frozen_ms, began_s = 0, 0, perf_counter()
         try:
             with self.store.transaction():
                 if pause.outage or pause.deaf_ms > _STALL_MS:
                     self.apply(pause)
                 answers = [_attempt(step) for step, _ in steps]
                 self._write()
-            self._deaf_ms = self._timers.steady() - began
-            self.tally.committed(self._written, perf_counter() - began_s)
-            self._deliver()
         except Exception as error:
-            log.error("a commit failed: %s", error, exc_info=not isinstance(error, StoreError))
-            self.tally.failed_commits += 1
             answers = [_failure(error)] * len(steps)
-            self._recover(error)
+            self._recover("a commit failed", error)
         else:
-            self.watchers.notify(self.touched)
-            self._schedule_tick()
-            for event in self._heard:
-                self.on_heard(event)
-            for callback in self.after_commit:
-                callback()
+            self._deaf_ms = self._timers.steady() - began
+            self._announce(perf_counter() - began_s)
         for (_, done), answer in zip(steps, answers, strict=True):
             if done:
-                done(answer)
+                _notify(done, answer)
+        if step_ms and not self.closed:
+            self._follow_clock(step_ms)
+
+    def _announce(self, took_s: float) -> None:
+        """The batch is on the disk, so nothing that goes wrong from here on makes it a failure."""
+        try:
+            self.tally.committed(self._written, took_s)
+            self._deliver()
+            self._schedule_tick()
+        except Exception as error:
+            self._recover("orders could not be sent", error)
+        _notify(self.watchers.notify, self.touched)
+        for event in self._heard:
+            _notify(self.on_heard, event)
+        for callback in list(self.after_commit):
+            _notify(callback)
 
     def _deliver(self) -> None:
-        store, now = self.store, self._timers.steady()
+        now = self._timers.steady()
         for worker, orders in self._orders.items():
-            here = worker == self.built_in
-            messages: list[ToWorker] = [
-                launch(one, store, here) if isinstance(one, Dispatch) else one for one in orders
-            ]
-            self.sessions.send(worker, messages, now)
+            messages = [self._start(worker, one) if isinstance(one, Dispatch) else one for one in orders]
+            self.sessions.send(worker, [message for message in messages if message], now)
         self._transmit()
 
-    def _recover(self, error: Exception) -> None:
-        """Memory may be ahead of the disk, so it is dropped."""
+    def _start(self, worker: str, dispatch: Dispatch) -> Start | None:
+        """One that cannot be sent is answered in the worker's place."""
+        key, session = dispatch.attempt.key, self.sessions.open.get(worker)
         try:
-            if isinstance(error, DeposedError):
-                raise error
-            self.core = self._load()
-        except StoreError as fatal:
-            log.critical("%s", fatal)
-            self.closed = True
-            self._on_fatal()
+            start = launch(dispatch, self.store, worker == self.built_in)
+            if not (cause := session and too_old(start, worker, session.version)):
+                return start
+        except Exception as error:
+            self.store.raise_if_own(error)
+            log.exception("cannot start a task of job %d", key[0], extra={"job": key[0]})
+            cause = unexpected(error)
+        report = Reported(worker, Report(self.now, unfit=[Unfit(key, cause)]))
+        self.post(lambda: self.apply(report))
+        return None
+
+    def _follow_clock(self, step_ms: int) -> None:
+        try:
+            with self.store.transaction():
+                self.store.write(carry_across(self.store.load(), step_ms, self.now + step_ms))
+                if step_ms < 0:  # Or jobs would start before they were submitted.
+                    self.store.move_submissions(step_ms)
+        except Exception as error:
+            self._recover("a commit failed", error)
             return
+        log.warning(
+            "the clock was set, or the machine was suspended: it has moved by %+.1f s", step_ms / 1000
+        )
+        self._clock.accept(step_ms)
+        self.now, old = self.now + step_ms, self.core
+        if self._reload():
+            self.core.inherit_timeouts(old, step_ms)
+            self._schedule_tick()
+
+    def _recover(self, what: str, error: Exception) -> None:
+        """Memory may be ahead of the disk, so it is dropped."""
+        log.error("%s: %s", what, error, exc_info=None if isinstance(error, StoreError) else error)
+        self.tally.failed_commits += 1
+        if isinstance(error, DeposedError):
+            self._give_up(error)
+        elif self._reload():
+            self._schedule_tick(_AFTER_FAILURE_MS)
+
+    def _reload(self) -> bool:
+        try:
+            self.core = self._load()
+        except StoreError as error:
+            self._give_up(error)
+            return False
         self.sessions.restart(self.core.fleet.workers, self._timers.steady())
         self._transmit()
-        self._schedule_tick(_AFTER_FAILURE_MS)
+        return True
+
+    def _give_up(self, error: StoreError) -> None:
+        log.critical("%s", error)
+        self.closed = True
+        self._on_fatal()
 
     def _notice_outage(self) -> None:
-        """Timeouts pause while the server is frozen or its link is down, and then start again in full."""
+        """Timeouts pause while the server is frozen or its link is down."""
         now = self._timers.steady()
         if frozen := now - self._awake_at > 2 * self.pulse_ms:
-            self._outage = True
+            self._frozen_ms += now - self._awake_at
         link_up = self.link_heard_at is None or now - self.link_heard_at <= 2 * self.pulse_ms
         if frozen or (link_up and not self._link_up):
             self.sessions.forgive(now)
@@ -291,25 +348,29 @@ class Site:
             if not self.closed:
                 self.store.probe()
         except StoreError as error:
-            self._recover(error)
+            self._recover("the store was lost", error)
         if not self.closed:
+            self._timers.later(self.pulse_ms, self._pulse)
             self._notice_outage()
             self._post_events(self.sessions.expire(self._timers.steady(), may_lose=self._link_up))
-            # Timers are on the wall clock, which a suspended machine moves on unnoticed.
-            if self._tick_at is not None and self._tick_at < self._timers.now() - self.pulse_ms:
+            if self._frozen_ms or self._clock.step_ms():
                 self._tick()
-            self._timers.later(self.pulse_ms, self._pulse)
 
     def _schedule_tick(self, least_ms: int = 0) -> None:
         self._cancel_tick()
-        self._tick_at = None
         if (due := self.core.next_tick()) is not None:
-            delay_ms = max(least_ms, due + 1 - self._timers.now(), 1)
-            self._tick_at = self._timers.now() + delay_ms
-            self._cancel_tick = self._timers.later(delay_ms, self._tick)
+            self._cancel_tick = self._timers.later(max(least_ms, due + 1 - self._timers.now(), 1), self._tick)
 
     def _tick(self) -> None:
         self.post(lambda: self.apply(Tick()))
+
+
+def _notify(listener: Callable[..., object], *news: object) -> None:
+    """One listener's fault must not keep the others, or the requests of the batch, waiting."""
+    try:
+        listener(*news)
+    except Exception:
+        log.exception("a listener failed after a commit")
 
 
 def _attempt(step: Callable[[], Any]) -> Any:

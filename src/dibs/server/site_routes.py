@@ -19,9 +19,12 @@ from dibs.model.settings import check_name
 from dibs.model.text import brief
 from dibs.model.times import rfc3339
 from dibs.model.units import Quantity, parse_duration
-from dibs.server import gate, housekeeping, intake, queue_views, site_views, timeline_routes
+from dibs.server import gate, housekeeping, intake, queue_views, reserve, site_views, timeline_routes
 from dibs.server.bodies import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
 from dibs.server.context import Context
+
+_PAST_GRACE_MS = 30_000
+"""A process that outlasts KILL by so long, as on a dead NFS mount, is not waited for."""
 
 
 def _online(context: Context) -> list[Worker]:
@@ -67,8 +70,12 @@ async def stop(context: Context, data: Stop) -> ServerView:
     if data.cancel_jobs:
         site = context.site
         with site.watchers.watch(site.core.tasks.jobs) as watch:
-            await site.cancel_everything()
-            while any(run.attempt.stop for worker in _online(context) for run in worker.attempts()):
+            await reserve.drawing_on(context.node.home, site.cancel_everything)
+            while any(
+                run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
+                for worker in _online(context)
+                for run in worker.attempts()
+            ):
                 await watch.changes(timeout_s=1)
     context.node.stopping.set()
     return _describe(context)

@@ -42,8 +42,12 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     return WorkerView(
         name=worker.name,
         pid=session.pid if session else None,
+        version=session.version if session else None,
         state=worker_state(worker),
-        status="; ".join(filter(None, (worker.fault if worker.online else None, outside))) or None,
+        status="; ".join(
+            filter(None, (worker.fault if worker.online else sessions.mismatched.get(worker.name), outside))
+        )
+        or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),
         labels=worker.labels,

@@ -4,21 +4,26 @@ A stream that is whole ends with the line `{"end":true}`. Without that, the clie
 """
 
 import asyncio
+import logging
+import os
 from collections.abc import AsyncIterator, Sequence
 
 from litestar.response import Stream
 from msgspec import json
 
 from dibs.core.events import Target
-from dibs.model import clock
-from dibs.model.errors import DibsError, StoreError, UnreachableError, to_json
+from dibs.model import clock, process_limits
+from dibs.model.errors import BusyError, DibsError, StoreError, UnreachableError, to_json
 from dibs.model.states import ENDED
 from dibs.model.times import rfc3339
 from dibs.server.job_views import JobViews
 from dibs.server.site import Caller, Site
 
+log = logging.getLogger(__name__)
+
 LINES = "application/x-ndjson"
 END = b'{"end":true}\n'
+_SPARE_FILES = 24
 _PROGRESS_PAUSE_MS = 50
 """Between the lines of arrays, unless all the jobs have ended."""
 _CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
@@ -27,6 +32,14 @@ _onlookers: set[asyncio.Event] = set()
 
 
 def respond(lines: AsyncIterator[bytes]) -> Stream:
+    """Refuses to hold one of the last descriptors, which the store and short requests need."""
+    os.close(lowest_free := os.dup(2))
+    if lowest_free + _SPARE_FILES > (most := process_limits.get("nofile")[0]):
+        log.warning("turned a waiting client away: the server may have only %d open files", most)
+        raise BusyError(
+            f"the server has too many waiting clients for its limit of {most:,} open files",
+            "try again later, or start the server under a higher ulimit -Hn",
+        )
     return Stream(_reporting_errors(lines), media_type=LINES, status_code=200)
 
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
 
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.core.events import Ending, Submit
-from dibs.model import limits
+from dibs.model import batch_runtime, limits
 from dibs.model.errors import InvalidError, NotFoundError, at, nearest
 from dibs.model.indices import parse_id
 from dibs.model.records import Job, Span
@@ -116,11 +117,17 @@ class Submission:
     def _repeated(self, draft: Draft) -> int | None:
         key = draft.spec.key
         known = None if key is None else self._queries.keyed(self._user, key)
-        if known and known[1] != draft.digest():
+        if known and known[1] != draft.digest() and known[1] != self._first_digest(draft, known[0]):
             raise InvalidError(
                 f"the key {brief(key)} belongs to job {known[0]}, which is a different job", "use another key"
             )
         return known[0] if known else None
+
+    def _first_digest(self, draft: Draft, job: int) -> bytes:
+        """The digest as 0.1.0 stored it, which took in the shell code that came with a batch script."""
+        programs = self._site.store.programs
+        stored = json.decode(programs.environment(programs.get(job).environment))
+        return draft.digest(batch_runtime.replaced(draft.spec.env, stored))
 
     def _job(self, step: str, draft: Draft) -> Job:
         job_id, after = self.ids[step], []

@@ -34,7 +34,10 @@ async def end(process: psutil.Process) -> None:
     with suppress(psutil.Error):
         process.terminate()
         while alive(process):
-            if asyncio.get_running_loop().time() > deadline:
+            if (late_s := asyncio.get_running_loop().time() - deadline) > _EXIT_S:
+                log.error("process %d does not end, even when it is killed", process.pid)
+                return
+            if late_s > 0:
                 process.kill()
             await asyncio.sleep(0.005)
 

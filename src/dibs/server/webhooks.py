@@ -10,7 +10,7 @@ import httpx
 from msgspec import json
 
 import dibs
-from dibs.model import clock, webhooks
+from dibs.model import background, clock, webhooks
 from dibs.model.endings import Delivery, DeliveryState, JobEnd
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.times import rfc3339
@@ -52,7 +52,9 @@ class Webhooks:
 
     def _begin(self, job: int, number: int) -> None:
         if not self._closed and (job, number) not in self._tasks:
-            self._tasks[job, number] = asyncio.create_task(self._deliver(job, number))
+            self._tasks[job, number] = background.keep_running(
+                "a webhook", partial(self._deliver, job, number)
+            )
 
     async def _deliver(self, job: int, number: int) -> None:
         outcome = None

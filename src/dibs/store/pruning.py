@@ -20,8 +20,8 @@ class Pruning:
         self._terms = terms
         self._programs = programs
 
-    def jobs(self, ended_by: int, after: int) -> list[int]:
-        """Deletes the next few jobs that had ended by then and that no other depends on or has reused."""
+    def prunable(self, ended_by: int, after: int) -> list[int]:
+        """The next few jobs that had ended by then and that no other depends on or has reused."""
         found = self._connection.execute(
             """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
                 SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
@@ -30,7 +30,12 @@ class Pruning:
             AND NOT EXISTS (SELECT 1 FROM endings WHERE job = old.id AND due_at IS NOT NULL)
             ORDER BY id LIMIT ?""",
             (after, ended_by, _JOBS_AT_A_TIME),
-        ).fetchall()
+        )
+        return [job for (job,) in found]
+
+    def jobs(self, ended_by: int, after: int) -> list[int]:
+        """Deletes those that are `prunable`."""
+        found = [(job,) for job in self.prunable(ended_by, after)]
         self._connection.executemany("DELETE FROM jobs WHERE id = ?", found)
         for table in _OF_JOBS:
             self._connection.executemany(f"DELETE FROM {table} WHERE job = ?", found)

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import psutil
 
-from dibs.model.errors import StoreError
+from dibs.model.errors import DiskFullError, StoreError
 from dibs.model.home import open_private
 from dibs.store import database
 from dibs.store.database import Row
@@ -133,13 +133,13 @@ def store_errors(doing: str) -> Iterator[None]:
         name = getattr(error, "sqlite_errorname", "")
         hint = None
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            hint = "free some space on the disk that holds DIBS_HOME"
-        elif name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+            raise DiskFullError(f"{doing}: {error}") from error  # A quota gives an I/O error.
+        if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             hint = _DAMAGED
         raise StoreError(f"{doing}: {error}", hint) from error
 
 
 def copy(path: str, destination: str) -> None:
     """Writes a consistent copy of a store that is in use."""
-    with closing(_connect_to_read(path)) as source:
-        source.execute("VACUUM INTO ?", (destination,))
+    with closing(_connect_to_read(path)) as source, closing(sqlite3.connect(destination)) as target:
+        source.backup(target)

@@ -88,6 +88,21 @@ class Store:
             self.calls.forget()
             raise
 
+    def raise_if_own(self, error: Exception) -> None:
+        """Raises StoreError if the error, met outside a transaction, was the database's."""
+        try:
+            with self._connection.errors("cannot read the store"):
+                raise error
+        except StoreError:
+            raise
+        except Exception:
+            return
+
+    def move_submissions(self, by_ms: int) -> None:
+        self._connection.execute(
+            "UPDATE jobs SET submitted_at = submitted_at + ? WHERE ended_at IS NULL", (by_ms,)
+        )
+
     def next_id(self) -> int:
         return int(self._connection.execute("SELECT last_id + 1 FROM site").fetchone()[0])
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from itertools import islice, takewhile
 
+from msgspec.structs import replace
+
 from dibs.model.messages import Ack, Discard, Keys, Limit, Recall, Report, Result, Start, Status, Stop, Unfit
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
@@ -166,7 +168,7 @@ class Agent:
     def declined(self, key: AttemptKey, reason: str) -> None:
         """A keeper could not begin the attempt, through no fault of the job's."""
         self.gave_up(key)
-        self.set_status(Status(reason, self._status.foreign_devices))
+        self.set_status(replace(self._status, paused=reason))
 
     def unfit(self, unfit: Unfit) -> None:
         if self._drop(unfit.key):

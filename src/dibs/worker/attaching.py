@@ -8,29 +8,29 @@ from msgspec import msgpack
 from dibs.model.messages import Message
 
 
-class Attach(Message):
+class Attach(Message, tag="Attach"):
     home: str
 
 
-class Spawn(Message):
+class Spawn(Message, tag="Spawn"):
     """Comes with a keeper's socket, its journal and the folder for its logs."""
 
     keeper: str
 
 
-class Bury(Message):
+class Bury(Message, tag="Bury"):
     """End what a dead keeper left. It is sent back once that is done."""
 
     keeper: str
     session: int | None
 
 
-class Discard(Message):
+class Discard(Message, tag="Discard"):
     folders: list[str]
     """Inside the attendant's home."""
 
 
-class Ferry(Message):
+class Ferry(Message, tag="Ferry"):
     """Comes with a socket on which to lay a folder out, or else to collect outputs from it."""
 
     folder: str

@@ -14,54 +14,48 @@ from dibs.model.text import printable
 from dibs.worker import host, hosting, spawning
 from dibs.worker.hosting import Host
 from dibs.worker.journal import Fetched, Launch, Want, host_kind
+from dibs.worker.pipes import Pipes
 from dibs.worker.tree import Tree
 
 
 class Caller:
     def __init__(
-        self, keeper_id: str, logs: str, attached: bool, poll: select.poll, send: Callable[[Want], None]
+        self,
+        keeper_id: str,
+        logs: str,
+        attached: bool,
+        poll: select.poll,
+        pipes: Pipes,
+        send: Callable[[Want], None],
     ) -> None:
         self._marker, self._logs, self._attached, self._poll = keeper_id, logs, attached, poll
-        self._send = send
+        self._pipes, self._send = pipes, send
         self._host: Host | None = None
         self._started_at = self._cpu_ms = 0
         self._fault: str | None = None
         self.tree: Tree | None = None
         """While a call is being made."""
-        self.output: list[int] = []
-        """The logs of the call that has just ended."""
 
-    def start(self, launch: Launch, now: int, journal: Callable[[], None]) -> Result | None:
-        """A result means that it is over already. SpawnError and OSError mean that it has not begun."""
-        self._started_at, self._fault, self.output = now, None, []
-        if self._host and self._host.kind == host_kind(launch):
+    @property
+    def has_host(self) -> bool:
+        return self._host is not None
+
+    def start(self, launch: Launch, now: int, journal: Callable[[], None]) -> None:
+        """After an error, call `cool`."""
+        self._started_at, self._fault = now, None
+        if (warm := self._host) and warm.kind == host_kind(launch):
             journal()
-            return self._begin(self._host, launch)
-        self.cool()
-        with ExitStack() as stack:
-            process, at_home = hosting.process(launch, stack)
-            process.make_workspace()
-            self._host = Host(launch, self._logs, self._attached, self._poll)
-            try:
+        else:
+            self.cool()
+            with ExitStack() as stack:
+                process, at_home = hosting.process(launch, stack)
+                process.make_workspace()
+                warm = self._host = Host(launch, self._logs, self._attached, self._poll, self._pipes)
                 journal()
-            except OSError:
-                self.cool()
-                raise
-            try:
-                self._host.spawn(process, at_home, self._marker)
-            except (spawning.SpawnError, OSError) as error:
-                return self._not_made(launch, error)
-        return self._begin(self._host, launch)
-
-    def _begin(self, warm: Host, launch: Launch) -> Result | None:
-        self.tree, self._cpu_ms = Tree(launch.start, warm.pid, self._started_at, warm.sample_at), warm.cpu_ms
+                warm.spawn(process, at_home, self._marker)
+        self._cpu_ms = warm.cpu_ms
         warm.begin(launch)
-        return None
-
-    def _not_made(self, launch: Launch, error: Exception) -> Result:
-        self.cool()
-        self.tree, detail = None, getattr(error, "detail", None) or f"it cannot start a host: {error}"
-        return Result(launch.start.key, self._started_at, Outcome(clock.now(), Reason.SPAWN, detail=detail))
+        self.tree = Tree(launch.start, warm.pid, self._started_at, warm.sample_at)
 
     def cool(self) -> None:
         if self._host:
@@ -129,12 +123,16 @@ class Caller:
         launch, stale.launch.start.limit_ms = stale.launch, tree.limit_ms
         self.cool()
         try:
-            return self.start(launch, self._started_at, lambda: None)
+            self.start(launch, self._started_at, lambda: None)
         except (spawning.SpawnError, OSError) as error:
-            return self._not_made(launch, error)
+            self.cool()
+            self.tree, detail = None, getattr(error, "detail", None) or f"it cannot start a host: {error}"
+            return Result(tree.key, self._started_at, Outcome(clock.now(), Reason.SPAWN, detail=detail))
+        return None
 
     def _replied(self, warm: Host, tree: Tree, raised: bool, reply: bytes) -> Result:
-        self.output, self.tree, warm.sample_at = warm.finish(), None, tree.sample_at
+        warm.finish()
+        self.tree, warm.sample_at = None, tree.sample_at
         if warm.launch.last_call:
             self.cool()
         outcome = Outcome(
@@ -144,7 +142,7 @@ class Caller:
         return Result(tree.key, self._started_at, outcome, Pickled(reply))
 
     def _died(self, warm: Host, result: Result) -> Result:
-        self.output, self.tree, outcome = warm.finish(), None, result.outcome
+        self.tree, outcome = None, result.outcome
         self.cool()
         if outcome.reason in (None, Reason.EXIT):
             detail = f"its interpreter exited with status {outcome.exit_code}"

@@ -1,40 +1,83 @@
-"""Runs a job in a container, with podman or Docker."""
+"""Finds the machine's container engines, asks them what they can do, and removes their containers."""
 
-import csv
-import io
+import json
 import os
 import shutil
 import subprocess
-from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
 
-from dibs.model.messages import Start
-from dibs.model.resources import CPU, MEM, PEAK, device_ids
-from dibs.model.units import WHOLE
-from dibs.worker import accounts
+from dibs.model.messages import Files, Start
+from dibs.model.settings import CONTAINER_ENGINES
+from dibs.worker import accounts, linux
 
 _ENGINE_S = 60
-_INIT_FOLDERS = ("/usr/local/libexec/podman", "/usr/libexec/podman", "/usr/lib/podman", "/usr/local/bin")
-_FETCH = """
+_PULL = """
 "$1" image inspect "$2" > /dev/null 2>&1 || "$1" pull "$2" >&2 || exit
 [ -z "$3" ] || "$1" image inspect "$3" > /dev/null 2>&1 || "$1" pull "$2" >&2
 [ -z "$3" ] || "$1" image inspect "$3" > /dev/null
 """
+_CHECK_FILE = """
+[ -f "$2" ] && [ -r "$2" ] || { printf '%s cannot be read on this worker\\n' "$2" >&2; exit 1; }
+[ -z "$3" ] || [ "$(sha256sum < "$2")" = "$3  -" ] || { printf '%s has changed\\n' "$2" >&2; exit 1; }
+"""
+_SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_")
+"""How the names begin of the worker's variables that an engine also gets when it runs as another account."""
+_HELPERS = (
+    *("podman", "docker", "apptainer", "starter", "exe", "conmon", "crun", "runc", "catatonit", "init"),
+    *("slirp4netns", "pasta", "passt", "rootlessport", "fuse", "fuse2fs", "squashfuse", "squashfuse_ll"),
+)
 
 
-def engine() -> str | None:
+class Abilities(NamedTuple):
+    """What podman or Docker can do for one account."""
+
+    rootless: bool = False
+    limits_cpu: bool = True
+    limits_memory: bool = True
+    maps_users: bool = False
+    """Though rootless, it can give the account its own id inside a container."""
+    keeps_groups: bool = False
+
+
+def engine(wanted: str | None) -> str | None:
     """One that answers. Asking also starts what a rootless podman leaves running, which no job must own."""
-    for path in filter(None, map(shutil.which, ("podman", "docker"))):
-        with suppress(OSError, subprocess.SubprocessError):
-            quiet = subprocess.DEVNULL
-            subprocess.run([path, "version"], stdin=quiet, stdout=quiet, stderr=quiet, timeout=10, check=True)
+    for path in filter(None, map(shutil.which, [wanted] if wanted else CONTAINER_ENGINES)):
+        if _ask(path, None, "version", timeout_s=10):
             return path
     return None
 
 
-def fetching(program: str, image: str, image_id: str | None) -> list[str]:
+def is_podman(program: str) -> bool:
+    return "podman" in os.path.basename(program)
+
+
+def is_apptainer(program: str) -> bool:
+    return os.path.basename(program) == "apptainer"
+
+
+@cache
+def abilities(program: str, account: str | None) -> Abilities:
+    """Raises ValueError if the engine does not answer that account."""
+    info = json.loads(_ask(program, account, "info", "--format", "{{json .}}"))
+    if not is_podman(program):
+        rootless = "name=rootless" in (info.get("SecurityOptions") or ())
+        return Abilities(rootless, info.get("CpuCfsQuota", True), info.get("MemoryLimit", True))
+    host = info["host"]
+    if not host["security"]["rootless"]:
+        return Abilities()
+    # systemd often hands an account the memory controller and not that for CPUs.
+    controllers = host.get("cgroupControllers") or ()
+    has_subordinate_ids = len(host["idMappings"]["uidmap"] or ()) > 1
+    has_crun = "crun" in host["ociRuntime"]["name"]
+    return Abilities(True, "cpu" in controllers, "memory" in controllers, has_subordinate_ids, has_crun)
+
+
+def fetching(program: str, files: Files) -> list[str]:
     """The command that makes sure of an image, and where an id is given of that very one."""
-    return ["/bin/sh", "-c", _FETCH, "sh", program, image, image_id or ""]
+    script = _CHECK_FILE if is_apptainer(program) else _PULL
+    return ["/bin/sh", "-c", script, "sh", program, files.image or "", files.image_id or ""]
 
 
 def name(keeper_id: str, start: Start) -> str:
@@ -45,66 +88,28 @@ def engine_environment(account: accounts.Account | None) -> dict[str, str]:
     if account is None:
         return dict(os.environ)
     inherited = {
-        key: value for key, value in os.environ.items() if key == "PATH" or key.startswith("CONTAINERS_")
+        key: value for key, value in os.environ.items() if key == "PATH" or key.startswith(_SETTINGS)
     }
     return inherited | {"HOME": account.home, "USER": account.name}
 
 
-def wrap(
-    program: str,
-    container: str,
-    start: Start,
-    argv: list[str],
-    environment: dict[str, str],
-    folders: Sequence[str],
-    fd: int,
-) -> tuple[list[str], int]:
-    """The command, and a file of variables that it must be given as `fd`. The first folder is the job's."""
-    assert start.files and start.files.image
-    grant, podman, devices = dict(start.grant), "podman" in os.path.basename(program), device_ids(start.grant)
-    options = ["--name", container, "--interactive", "--pull", "never", "--cpus", f"{grant[CPU] / WHOLE:g}"]
-    if MEM in grant:
-        options += ["--memory", str(grant[MEM]), "--memory-swap", str(grant.get(PEAK, grant[MEM]))]
-    if devices and podman:
-        options += [f"--device=nvidia.com/gpu={device}" for device in devices]
-    elif devices:
-        options += ["--gpus", _row([f"device={','.join(devices)}"])]
-    # The first process of a container ignores every signal that it has no handler for.
-    if podman and (init := shutil.which("catatonit", path=os.pathsep.join([*_INIT_FOLDERS, os.defpath]))):
-        options += ["--init", "--init-path", init]
-    if not podman:
-        options += ["--init", "--user", f"{os.getuid()}:{os.getgid()}"]
-    if start.terminal:
-        options.append("--tty")
-    if "MASTER_ADDR" in start.variables:
-        options += ["--network", "host"]
-    for folder in dict.fromkeys(folder for folder in folders if folder != "/"):
-        options += ["--mount", _row(["type=bind", f"source={folder}", f"target={folder}"])]
-    # The container has only its own GPUs, and numbers them from 0.
-    environment = environment | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(devices))))}
-    pairs = [f"{key}={value}" for key, value in environment.items()]
-    options += [f"--env={pair}" for pair in pairs if "\n" in pair]
-    with open(file := os.memfd_create("variables"), "wb", closefd=False) as writer:
-        writer.writelines(os.fsencode(pair) + b"\n" for pair in pairs if "\n" not in pair)
-    options += ["--env-file", f"/dev/fd/{fd}", "--workdir", os.getcwd()]
-    return [program, "run", *options, start.files.image_id or start.files.image, *argv], file
+def commands_among(pids: list[int]) -> list[int]:
+    """The job's own processes. TERM to the others would take its output, network or files away."""
+    return [pid for pid in pids if linux.command_name(pid).split("-")[0].split(".")[0] not in _HELPERS]
 
 
-def _row(fields: list[str]) -> str:
-    """Both engines read such values as a line of CSV."""
-    csv.writer(line := io.StringIO()).writerow(fields)
-    return line.getvalue().removesuffix("\r\n")
-
-
-def _ask(program: str, account_name: str | None, *arguments: str) -> str:
+def _ask(program: str, account_name: str | None, *arguments: str, timeout_s: int = _ENGINE_S) -> str:
+    """What it prints, or nothing if it fails."""
     account = accounts.named(account_name) if account_name else None
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(
             [program, *arguments],
             stdin=subprocess.DEVNULL,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             text=True,
-            timeout=_ENGINE_S,
+            timeout=timeout_s,
+            check=True,
             cwd="/",
             env=engine_environment(account),
             user=account.uid if account else None,
@@ -120,6 +125,4 @@ def ran_out_of_memory(program: str, container: str, account: str | None) -> bool
 
 def remove(program: str, container: str, account: str | None) -> None:
     """Docker's processes are not the keeper's descendants, so only this is sure to end them."""
-    _ask(
-        program, account, "rm", "--force", *["--time=0"] * ("podman" in os.path.basename(program)), container
-    )
+    _ask(program, account, "rm", "--force", container)

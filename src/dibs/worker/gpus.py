@@ -19,6 +19,7 @@ _IN_USE = 0.1
 class Gpus:
     def __init__(self, size: Size, visible: str | None) -> None:
         self._handles: dict[str, Any] = {}
+        self.uuids: dict[str, str] = {}
         detected = _detect()
         ids = size.gpu_ids
         if ids is None:
@@ -30,6 +31,7 @@ class Gpus:
             mem_bytes = model = None
             if handle := _match(one, detected):
                 self._handles[one] = handle
+                self.uuids[one] = next(uuid for uuid, its in detected if its is handle)
                 with suppress(pynvml.NVMLError):
                     model = pynvml.nvmlDeviceGetName(handle)
                     mem_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total

@@ -12,6 +12,7 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import resource
 import socket
 import struct
 import sys
@@ -29,11 +30,72 @@ RETURNED, RAISED = 1, 2
 FAULT = 3
 """With a line that says what went wrong. RAISED follows."""
 UNFIT, STALE = 4, 5
-"""This interpreter cannot make the call: for the reason given, or because its modules have been edited."""
+"""This interpreter cannot make the call: for the reason given, or because it is no longer as a new one."""
 READ, WRITE = 6, 7
 """Ask for a descriptor: of the pickle with this digest, or of the file for a large reply."""
 
 _FUNCTIONS_KEPT = 16
+_PUTENV, _UNSETENV = os.putenv, os.unsetenv
+_LIMITS = [getattr(resource, "RLIMIT_" + name) for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "STACK")]
+
+
+class Context:
+    """Undoes what a call has done to the variables and the umask, and notices what cannot be undone.
+
+    What a module sets as it is imported stays, since the module stays and is not imported again.
+    """
+
+    def __init__(self) -> None:
+        self._lasting = dict(os.environb)
+        self._changed: set[bytes] = set()
+        self._variables: dict[str, str] = {}
+        self._set_by_modules = False
+        self._umask, self._limits = os.umask(0), _limits()
+        os.umask(self._umask)
+
+    def _putenv(self, name: Any, value: Any) -> None:
+        _PUTENV(name, value)
+        self._note(os.fsencode(name), os.fsencode(value))
+
+    def _unsetenv(self, name: Any) -> None:
+        _UNSETENV(name)
+        self._note(os.fsencode(name), None)
+
+    def _note(self, name: bytes, value: bytes | None) -> None:
+        self._changed.add(name)
+        frame: Any = sys._getframe()
+        while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+            frame = frame.f_back
+        if frame:
+            self._set_by_modules = True
+            self._lasting.pop(name, None)
+            self._lasting.update({} if value is None else {name: value})
+
+    def is_spoilt(self, for_new_executor: bool) -> bool:
+        limits = _limits()
+        if for_new_executor:
+            return self._set_by_modules or limits != self._limits
+        return any(now < before for now, before in zip(limits, self._limits))  # noqa: B905
+
+    def restore(self, variables: dict[str, str]) -> None:
+        """`variables` are those that dibs gives the next call."""
+        os.putenv, os.unsetenv = _PUTENV, _UNSETENV
+        for name in self._changed:
+            os.environb[name] = self._lasting.get(name, b"")
+            if name not in self._lasting:
+                del os.environb[name]
+        for text in self._variables.keys() - variables.keys():
+            os.environ.pop(text, None)
+        for text, value in variables.items() - (() if self._changed else self._variables.items()):
+            os.environ[text] = value
+        self._changed, self._variables = set(), variables
+        os.putenv, os.unsetenv = self._putenv, self._unsetenv  # `os.environ` calls these.
+        os.umask(self._umask)
+
+
+def _limits() -> list[int]:
+    """Each is smaller when it is tighter."""
+    return [-os.getpriority(os.PRIO_PROCESS, 0), *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
 
 
 class Host:
@@ -41,7 +103,7 @@ class Host:
         self._keeper = keeper
         self._pid = os.getpid()
         self._functions: dict[bytes | str, Any] = {}
-        self._variables: dict[str, str] = {}
+        self._context = Context()
         self._executors: set[str] = set()
         self._files: dict[str, int | None] = {}
         self._modules = 0
@@ -61,7 +123,7 @@ class Host:
             trouble = "setup" in about and self._set_up(**about["setup"])
             if trouble:
                 self._say(UNFIT, trouble.encode(errors="replace"))
-            elif about["executor"] not in self._executors and self._is_stale():
+            elif self._is_stale(about["executor"] not in self._executors):
                 self._say(STALE)
             else:
                 began = time.time_ns()
@@ -93,8 +155,10 @@ class Host:
         self._pickler = cloudpickle.Pickler
         return None
 
-    def _is_stale(self) -> bool:
-        return any(_changed_at(path) != moment for path, moment in self._files.items())
+    def _is_stale(self, new_executor: bool) -> bool:
+        if self._context.is_spoilt(new_executor):
+            return True
+        return new_executor and any(_changed_at(path) != moment for path, moment in self._files.items())
 
     def _note_modules(self, since: int) -> None:
         """A file that changed during the call may have been imported before that."""
@@ -113,11 +177,7 @@ class Host:
             self._executors.add(executor)
             self._functions.clear()
             sys.path_importer_cache.clear()
-        for name in self._variables.keys() - variables.keys():
-            os.environ.pop(name, None)
-        for name, value in variables.items() - self._variables.items():
-            os.environ[name] = value
-        self._variables = variables
+        self._context.restore(variables)
         with suppress(OSError):
             os.chdir(self._folder)
 

@@ -15,6 +15,7 @@ from dibs.model.messages import INLINE_BYTES
 from dibs.model.text import unpack
 from dibs.worker import accounts, host, spawning, tree
 from dibs.worker.journal import Launch, host_kind, spool_name
+from dibs.worker.pipes import Pipes
 
 _BLOCK_BYTES = 65536
 
@@ -45,9 +46,9 @@ def process(launch: Launch, stack: ExitStack) -> tuple[spawning.Process, bool]:
 
 
 class Host:
-    """It lasts from call to call. Its output comes through pipes, so a silent call costs no files."""
+    """It lasts from call to call, and so do the pipes for its output."""
 
-    def __init__(self, launch: Launch, logs: str, attached: bool, poll: select.poll) -> None:
+    def __init__(self, launch: Launch, logs: str, attached: bool, poll: select.poll, pipes: Pipes) -> None:
         self.kind = host_kind(launch)
         self.launch = launch
         self.pid = 0
@@ -60,35 +61,24 @@ class Host:
         self.wanted: str | None = None
         """The digest of a pickle that it waits for."""
         self._logs, self._attached, self._poll = logs, attached, poll
-        self._account: accounts.Account | None = None
         self._setup: dict[str, object] | None = None
         self._calling = False
         self._buffer = bytearray()
-        self._output: list[int] = []
-        self._pipes: dict[int, int] = {}
-        self._waiting = select.poll()
+        self._pipes = pipes
         self._socket, self._theirs = socket.socketpair()
         self._socket.setblocking(False)
         poll.register(self._socket, select.POLLIN)
 
     def spawn(self, process: spawning.Process, at_home: bool, marker: str) -> None:
-        call, self._account = self.launch.start.call, process.account
+        call = self.launch.start.call
         assert call
         self._setup = {"python": call.python, "path": call.path, "at_home": at_home}
         self._setup["inline_bytes"] = INLINE_BYTES
         self._send(_source())
-        with self._theirs, ExitStack() as stack:
-            ends = []
-            for stream in range(2):
-                ours, theirs = os.pipe()
-                stack.callback(os.close, theirs)
-                if process.account:
-                    os.fchown(theirs, process.account.uid, -1)  # Or it could not open /dev/stdout.
-                ends.append(theirs)
-                self._pipes[ours] = stream
-                for poll in (self._poll, self._waiting):
-                    poll.register(ours, select.POLLIN)
-            self.pid = process.spawn([*ends, self._theirs.fileno()], None, marker)
+        with self._theirs:
+            self.pid = process.spawn(
+                [*self._pipes.open(process.account), self._theirs.fileno()], None, marker
+            )
 
     def begin(self, launch: Launch) -> None:
         self.launch, self._calling, call = launch, True, launch.start.call
@@ -115,8 +105,6 @@ class Host:
             self._socket.close()
 
     def answers(self, ready: dict[int, int]) -> Iterator[tuple[int, bytes]]:
-        for pipe in self._pipes.keys() & ready.keys():
-            self._copy(pipe)
         if self._socket.fileno() not in ready:
             return
         data = b""
@@ -137,22 +125,6 @@ class Host:
         if not data:
             self._hang_up()
 
-    def _copy(self, pipe: int) -> None:
-        if not (data := os.read(pipe, 16 * _BLOCK_BYTES)):
-            self._close_pipe(pipe)
-        elif self._calling:
-            with suppress(OSError):  # On a full disk the output is lost, and the call goes on.
-                self._output = self._output or spawning.open_logs(
-                    self._logs, self.launch.start, self._account, self._attached
-                )
-                os.write(self._output[self._pipes[pipe]], data)
-
-    def _close_pipe(self, pipe: int) -> None:
-        for poll in (self._poll, self._waiting):
-            poll.unregister(pipe)
-        del self._pipes[pipe]
-        os.close(pipe)
-
     def _spooled(self, kind: str) -> str:
         return f"{self._logs}/{spool_name(self.launch.start.key, kind)}"
 
@@ -169,17 +141,11 @@ class Host:
                 os.fchmod(file.fileno(), 0o644)
             socket.send_fds(self._socket, [b"."], [file.fileno()])
 
-    def finish(self) -> list[int]:
-        """Ends the logs of the call, and gives them if it wrote any."""
-        for pipe, _ in self._waiting.poll(0):
-            self._copy(pipe)
-        output, self._output, self._calling, self.wanted = self._output, [], False, None
-        return output
+    def finish(self) -> None:
+        self._calling, self.wanted = False, None
 
     def end(self) -> None:
-        """Returns once it has gone, with all that its calls started."""
+        """Returns once it has gone, with all that its calls started. What it printed stays in the pipes."""
         tree.kill_all()
         self._hang_up()
         self._theirs.close()
-        for pipe in list(self._pipes):
-            self._close_pipe(pipe)

@@ -21,19 +21,24 @@ def spawn(home: Home, keeper_id: str, listener: int, journal: int, logs: int | N
     if logs is not None:
         argv.append("attached")
         actions.append((os.POSIX_SPAWN_DUP2, logs, 3))
-    return os.posix_spawn(argv[0], argv, os.environ, file_actions=actions, setsid=True, setsigmask=())
+    # A job's text is UTF-8, whatever the locale of the command that started the worker.
+    environment = os.environ | {"PYTHONUTF8": "1"}
+    return os.posix_spawn(argv[0], argv, environment, file_actions=actions, setsigmask=())
 
 
 def incarnation(home: Home) -> tuple[str, bool]:
     """A name that lasts for as long as the journals can be trusted to be whole, and whether it is new."""
-    path, boot = os.path.join(home.keepers, "incarnation"), linux.boot_id()
-    with suppress(FileNotFoundError), open(path, errors="replace") as file:
-        if (name := file.read()).startswith(boot):
+    with suppress(FileNotFoundError), open(f"{home.keepers}/incarnation", errors="replace") as file:
+        if (name := file.read()).startswith(linux.boot_id()):
             return name, False
-    name = f"{boot}/{secrets.token_hex(8)}"
-    with suppress(OSError), open(path, "w", opener=open_private) as file:
+    return new_incarnation(home), True
+
+
+def new_incarnation(home: Home) -> str:
+    name = f"{linux.boot_id()}/{secrets.token_hex(8)}"
+    with suppress(OSError), open(f"{home.keepers}/incarnation", "w", opener=open_private) as file:
         file.write(name)
-    return name, True
+    return name
 
 
 def note_given(home: Home, keeper_id: str, user: str, key: AttemptKey) -> None:

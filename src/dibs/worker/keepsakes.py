@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 import dibs
 from dibs.model import clock
-from dibs.model.home import STREAMS, Home, log_path
+from dibs.model.home import LOG_FILES, STREAMS, Home, log_path
 from dibs.model.packets import Answer, Forget, ListKept, Probe, Question, ReadLog
 from dibs.model.records import AttemptKey
 from dibs.worker import accounts
@@ -36,7 +36,7 @@ class Keepsakes:
         return Answer(question.id)
 
     def _read(self, asked: ReadLog) -> tuple[bytes, int]:
-        if asked.stream in STREAMS:
+        if asked.stream in LOG_FILES:
             with suppress(OSError), ExitStack() as stack:
                 fd = self._open(asked, stack)
                 return os.pread(fd, _READ_BYTES, asked.offset), os.fstat(fd).st_size
@@ -76,7 +76,7 @@ class Keepsakes:
             for job in forget.jobs:
                 shutil.rmtree(f"{folder}/{job}", ignore_errors=True)
             for key in forget.attempts:
-                for stream in STREAMS if not os.path.islink(f"{folder}/{key[0]}") else ():
+                for stream in LOG_FILES if not os.path.islink(f"{folder}/{key[0]}") else ():
                     with suppress(OSError):
                         os.unlink(log_path(folder, key, stream))
         self._people.discard(forget.leases, forget.jobs, forget.attempts)
@@ -86,8 +86,9 @@ class Keepsakes:
         before, self._sizes = self._sizes, dict.fromkeys(running, 0)
         for key, user in running.items():
             folder = self._people.logs(user) if user else self._home.logs
-            with suppress(OSError):
-                self._sizes[key] = sum(os.lstat(log_path(folder, key, one)).st_size for one in STREAMS)
+            for stream in STREAMS:
+                with suppress(OSError):
+                    self._sizes[key] += os.lstat(log_path(folder, key, stream)).st_size
         return [key for key, size in self._sizes.items() if size != before.get(key, 0)]
 
 

@@ -6,13 +6,23 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_MFD_CLOEXEC = 1
 
 
 def become_subreaper() -> None:
     """Makes orphaned descendants the children of this process, whatever session they have moved to."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def memory_file(name: str, content: bytes) -> int:
+    """The descriptor of a file that is on no disk. conda's Python lacks `os.memfd_create`."""
+    if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(fd, "wb", closefd=False) as file:
+        file.write(content)
+    os.lseek(fd, 0, os.SEEK_SET)
+    return int(fd)
 
 
 def boot_id() -> str:
@@ -45,20 +55,32 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
+def command_name(pid: int) -> str:
+    return _read(f"/proc/{pid}/comm").strip()
+
+
 def handles(pid: int, number: int) -> bool:
     _, found, rest = _read(f"/proc/{pid}/status").partition("\nSigCgt:")
     return bool(found and int(rest.split()[0], 16) >> number - 1 & 1)
 
 
-def rss_bytes(pid: int) -> int:
-    fields = _read(f"/proc/{pid}/statm").split()
-    return int(fields[1]) * _PAGE_BYTES if fields else 0
+def _sizes(path: str, *names: str) -> list[int]:
+    """Of those of the lines such as `Pss: 12 kB` that the file has, in bytes."""
+    text = _read(path)
+    return [int(rest.split(None, 1)[0]) * 1024 for name in names if (rest := text.partition(f"\n{name}:")[2])]
 
 
-def pss_bytes(pid: int) -> int:
-    """The process's memory, with each page that it shares divided among the sharers."""
-    _, found, rest = _read(f"/proc/{pid}/smaps_rollup").partition("\nPss:")
-    return int(rest.split()[0]) * 1024 if found else rss_bytes(pid)
+def resident_bytes(pid: int) -> tuple[int, int]:
+    """The process's own and shared memory, and apart from those the page cache of the files that it maps."""
+    anonymous, shared, cache = _sizes(f"/proc/{pid}/status", "RssAnon", "RssShmem", "RssFile") or (0, 0, 0)
+    return anonymous + shared, cache
+
+
+def proportional_bytes(pid: int) -> int:
+    """The process's memory without page cache, with each page that it shares divided among the sharers."""
+    sizes = _sizes(f"/proc/{pid}/smaps_rollup", "Pss", "Pss_Anon", "Pss_Shmem")
+    # Kernels before 5.3 give only the first, which counts page cache.
+    return sum(sizes[1:]) if sizes[1:] else min([*sizes, resident_bytes(pid)[0]])
 
 
 def cgroup_limits(proc: str = "/proc/self") -> tuple[float | None, int | None]:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import secrets
+import shutil
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from msgspec import DecodeError
 from dibs.link import unix
 from dibs.model import folders
 from dibs.model.home import Home, account_name, read_saved, save
-from dibs.model.messages import Start
+from dibs.model.messages import IMAGE_FILE, Start
 from dibs.model.records import AttemptKey
 from dibs.model.settings import Setup
 from dibs.model.text import pack
@@ -31,7 +32,9 @@ _FOLDERS_AT_A_TIME = 1000
 
 
 class People:
-    def __init__(self, home: Home, setup: Setup, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, home: Home, setup: Setup, gpu_uuids: dict[str, str], changed: Callable[[], None]
+    ) -> None:
         self._home = home
         self._setup = setup
         self._changed = changed
@@ -45,7 +48,12 @@ class People:
         self._name = f"dibs-{mark.decode()}"
         self._public = f"/var/tmp/{self._name}"
         """Holds the workspaces of other accounts, which could not reach into the home of a root worker."""
-        self.engine = containers.engine()
+        self._gpu_uuids = gpu_uuids
+        self.engine, self.apptainer = containers.engine(setup.container_engine), shutil.which("apptainer")
+        if setup.container_engine and not self.engine:
+            log.warning(
+                "%s is missing or does not answer, so no images are run with it", setup.container_engine
+            )
         # On a shared worker any job could listen in its place, since it has the same account.
         self.door = (
             (self._name, os.getuid()) if setup.attachable and not (self._root or setup.shared) else None
@@ -91,12 +99,13 @@ class People:
             return f"{self._setup.name} does not run {user}'s jobs"
         if files and files.private:
             launch.folder = f"{base}/{_private_folder(start.key)}"
-        if public and (launch.folder or start.workspace is not None):
+        if public and (launch.folder or start.workspace is not None or (files and files.image)):
             self._make_public()
         if files and files.image:
-            if launch.sandbox or not self.engine:
+            launch.engine = self.apptainer if files.image.endswith(IMAGE_FILE) else self.engine
+            if launch.sandbox or not launch.engine:
                 return f"{self._setup.name} cannot run {user}'s containers"
-            launch.engine = self.engine
+            launch.gpu_uuids = self._gpu_uuids
         return launch
 
     def ferry(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:

@@ -1,16 +1,20 @@
 """A worker's keepers: starts them, reuses them, adopts those of an earlier worker, and buries the dead."""
 
 import asyncio
+import logging
 import os
 import secrets
+import shutil
 import socket
-from collections.abc import Coroutine, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 from dibs.link import unix
 from dibs.link.channel import Channel
-from dibs.model import clock
+from dibs.model import background, clock
+from dibs.model.errors import unexpected
 from dibs.model.home import Home, open_private
 from dibs.model.messages import Keys, Limit, Recall, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
@@ -26,6 +30,7 @@ from dibs.worker.journal import (
     FromKeeper,
     Ready,
     Retire,
+    Stalled,
     ToKeeper,
     Want,
 )
@@ -33,10 +38,14 @@ from dibs.worker.lineup import Supply
 from dibs.worker.people import People
 from dibs.worker.warmth import Hosts
 
+log = logging.getLogger(__name__)
+
 _IDLE_MS = 60_000
 _MOST_ATTEMPTS = 10_000
 """A keeper is replaced after this many, which bounds its journal."""
 _REPLY_BYTES_AN_ATTEMPT = 4096
+_MOST_DEATHS = 3
+"""An attempt whose keeper has died this often before it began is not tried here again."""
 
 
 class Holder(Protocol):
@@ -67,7 +76,9 @@ class _Keeper:
         self.key: AttemptKey | None = None
         self.lineup = Supply()
         self.attempts = 0
-        self.idle_since = 0
+        self.idle_since = self.busy_since = 0
+        self.stall: int | None = None
+        """The error number that keeps its attempt's output from being stored."""
         self.unacknowledged: list[AttemptKey] = []
         self.known = asyncio.Event()
         """Set once the agent has been told all that the keeper holds."""
@@ -86,18 +97,13 @@ class Pool:
         self._busy: dict[AttemptKey, _Keeper] = {}
         self._idle: list[_Keeper] = []
         self.hosts = Hosts[_Keeper](holder.free, _Keeper.send)
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._deaths: Counter[AttemptKey] = Counter()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
         self.incarnation, self._rebooted = keepers.incarnation(home)
 
     def _path(self, keeper: _Keeper, kind: str) -> str:
         return self._home.keeper_file(keeper.id, kind)
-
-    def _background(self, work: Coroutine[Any, Any, Any]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def adopt(self) -> None:
         """Learns what the keepers of earlier workers hold, whether they are alive or not."""
@@ -117,7 +123,14 @@ class Pool:
     def send(self, orders: Iterable[Start | Stop | Limit | Keys | Recall | Fetched]) -> None:
         for order in orders:
             if isinstance(order, Start):
-                self._start(order)
+                try:
+                    self._start(order)
+                except Exception as error:
+                    log.exception("cannot start a task of job %d", order.key[0], extra={"job": order.key[0]})
+                    if keeper := self._busy.get(order.key):
+                        self.hosts.ended(keeper, None)
+                        self._free(keeper)
+                    self._holder.unfit(Unfit(order.key, unexpected(error)))
             elif isinstance(order, Recall):
                 for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
                     self.hosts.send(lined_up, order)
@@ -141,8 +154,8 @@ class Pool:
             return
         assert keeper.channel
         keeper.key, keeper.lineup, self._busy[start.key] = start.key, Supply(launch), keeper
-        keeper.attempts += 1
-        launch.last_call = keeper.attempts >= _MOST_ATTEMPTS
+        keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
+        launch.last_call, launch.hears_stalls = keeper.attempts >= _MOST_ATTEMPTS, True
         self.hosts.launch(keeper, launch, kind, trusted=user is None)
 
     def _take(self, user: str | None, kind: object) -> _Keeper | None:
@@ -166,7 +179,7 @@ class Pool:
                     self._people.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
                 else:
                     keeper.pid = keepers.spawn(self._home, keeper.id, listener.fileno(), file.fileno())
-        except OSError:
+        except Exception:
             self._remove_files(keeper)
             raise
         self._keepers[keeper.id] = keeper
@@ -178,18 +191,21 @@ class Pool:
         channel = keeper.channel = Channel[FromKeeper](
             FromKeeper, lambda message: self._heard(keeper, message), lambda: self._closed(keeper)
         )
-        self._background(asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection))
+        connecting = asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
+        background.start("connecting to a keeper", connecting)
 
     def _heard(self, keeper: _Keeper, message: FromKeeper) -> None:
         if isinstance(message, Ready):
             if not keeper.known.is_set():
-                self._read_journal(keeper, message.unwritten)
+                self._read_journal(keeper, message)
                 keeper.known.set()
         elif isinstance(message, Cool):
             self.hosts.gone(keeper)
         elif isinstance(message, Want):
             if message.key == keeper.key:
                 self._holder.wanted(message, keeper.user)
+        elif isinstance(message, Stalled):
+            keeper.stall = message.error
         elif isinstance(message, Dropped):
             self._drop_lineup(keeper)
         elif message.key == keeper.key and isinstance(message, Result) and keeper.lineup.keys:
@@ -226,9 +242,15 @@ class Pool:
         self._holder.dropped(keeper.lineup.keys)
         keeper.lineup.keys.clear()
 
-    def _read_journal(self, keeper: _Keeper, unwritten: list[Result]) -> None:
+    def _read_journal(self, keeper: _Keeper, ready: Ready) -> None:
         contents = journal.read(self._path(keeper, "journal"))
-        results = contents.results | {result.key: result for result in unwritten}
+        if contents.unfinished and ready.idle:
+            contents.give_up(contents.unfinished)
+        if not (contents.whole or keeper.user or self._rebooted):
+            # The server then counts what is missing as lost, and not as never started.
+            log.warning("the journal of keeper %s is damaged", keeper.id)
+            self.incarnation = keepers.new_incarnation(self._home)
+        results = contents.results | {result.key: result for result in ready.unwritten}
         if keeper.user:
             _, given = keepers.given(self._home, keeper.id)
             results = {key: result for key, result in results.items() if key in given}
@@ -243,7 +265,7 @@ class Pool:
     def _free(self, keeper: _Keeper) -> None:
         assert keeper.key
         del self._busy[keeper.key]
-        keeper.key, keeper.idle_since = None, clock.steady()
+        keeper.key, keeper.idle_since, keeper.stall = None, clock.steady(), None
         if (
             not keeper.adopted
             and keeper.channel
@@ -253,6 +275,8 @@ class Pool:
 
     def _ended(self, keeper: _Keeper, result: Result, successor: AttemptKey | None = None) -> None:
         keeper.unacknowledged.append(result.key)
+        if keeper.user:  # They are charged by it, so it is not theirs to say.
+            result.ran_ms = None if keeper.adopted else clock.steady() - keeper.busy_since
         keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
         self._holder.ended(result, keeper.user, successor)
 
@@ -268,7 +292,7 @@ class Pool:
         if keeper in self._idle:
             self._idle.remove(keeper)
         if not keeper.known.is_set():
-            self._read_journal(keeper, [])
+            self._read_journal(keeper, Ready([]))
         if keeper.key:
             contents = journal.read(self._path(keeper, "journal"))
             lined_up = keeper.lineup.keys
@@ -278,17 +302,27 @@ class Pool:
             key = keeper.key
             if contents.unfinished and contents.unfinished.key == key:
                 self.hosts.forget(keeper)  # Its attempt holds the room until it has been buried.
-                self._background(self._bury(keeper, contents.unfinished))
+                begun = contents.unfinished
+                background.keep_running("ending a dead keeper's job", lambda: self._bury(keeper, begun))
                 return
             self.hosts.lose(keeper)
             self._free(keeper)
             if key in contents.results:
                 self._ended(keeper, contents.results[key])
             else:
-                self._decline(key, "a keeper died before it could begin; see its log", keeper.user)
+                self._died_before(key, keeper.user)
         if self.hosts.cool(keeper):
-            self._background(self._bury_host(keeper))
+            background.keep_running("ending a dead keeper's interpreter", lambda: self._bury_host(keeper))
         keeper.known.set()
+
+    def _died_before(self, key: AttemptKey, user: str | None) -> None:
+        cause = "a keeper died before it could begin; see the worker's log"
+        self._deaths[key] += 1
+        if self._deaths[key] < _MOST_DEATHS:
+            self._decline(key, cause, user)
+        else:
+            del self._deaths[key]
+            self._holder.unfit(Unfit(key, cause))
 
     async def _bury_host(self, keeper: _Keeper) -> None:
         """An idle host leaves when its keeper dies, but what its calls started would not."""
@@ -307,9 +341,10 @@ class Pool:
                 keeper.user, keeper.id, session, lambda: orphans.session_is_empty(session)
             )
         elif not before_reboot:
-            await orphans.end(keeper.id, begun.keeper_pid, self._pids)
+            await orphans.end(keeper.id, begun.keeper_pid or None, self._pids)
         if begun.container and not keeper.user:
             await asyncio.to_thread(containers.remove, *begun.container)
+            await asyncio.to_thread(shutil.rmtree, begun.container_home or "", ignore_errors=True)
         self._free(keeper)
         detail = "its machine restarted" if before_reboot else "its keeper died"
         self._ended(keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)))
@@ -321,6 +356,11 @@ class Pool:
     @property
     def busy(self) -> bool:
         return bool(self._busy)
+
+    @property
+    def stalled(self) -> tuple[tuple[AttemptKey, str], ...]:
+        busy = self._busy.items()
+        return tuple((key, os.strerror(one.stall % 256)) for key, one in busy if one.stall and one.key == key)
 
     def user_of(self, key: AttemptKey) -> str | None:
         return self._busy[key].user if key in self._busy else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from dibs.model.labels import CONTAINER
+from dibs.model.labels import APPTAINER, CONTAINER
 from dibs.model.resources import CPU, DISK, MEM, Amounts, Device
 from dibs.model.settings import Size
 from dibs.model.units import WHOLE, format_size
@@ -31,11 +31,13 @@ def swap_bytes(size: Size) -> int:
     return psutil.swap_memory().total if size.swap_bytes is None else size.swap_bytes
 
 
-def labels(devices: Sequence[Device], engine: str | None) -> dict[str, str]:
+def labels(devices: Sequence[Device], engine: str | None, apptainer: str | None) -> dict[str, str]:
     """Where its GPUs differ, it has no `gpu_model`, and `gpu_mem` is the smallest: a job may get any."""
     found = {"arch": os.uname().machine, "os": os.uname().sysname.lower()}
     if engine:
         found[CONTAINER] = os.path.basename(engine)
+    if apptainer:
+        found[APPTAINER] = "true"
     if len(models := {device.model for device in devices}) == 1 and (model := models.pop()):
         found["gpu_model"] = model
     if mem_bytes := min((device.mem_bytes or 0 for device in devices), default=0):

@@ -7,10 +7,11 @@ import secrets
 from collections.abc import Callable
 from contextlib import suppress
 
-from dibs.model import clock
+import dibs
+from dibs.model import background, clock, process_limits
 from dibs.model.errors import NotAllowedError
 from dibs.model.home import Home
-from dibs.model.messages import Disown, Goodbye, Hello, Status
+from dibs.model.messages import Disown, Goodbye, Hello, Recall, Status
 from dibs.model.packets import FromServer, Grew, Question
 from dibs.model.records import Machine
 from dibs.model.resources import device_ids
@@ -46,17 +47,16 @@ class Runner:
         self._total = probes.total(setup.size, home.logs)
         self._agent = Agent((*self._total, *((one.resource, one.units) for one in self._gpus.devices)))
         self._uplink = Uplink(secrets.randbits(62), self._hello, self._agent.disconnected)
-        self._people = People(home, setup, self._introduce)
+        self._people = People(home, setup, self._gpus.uuids, self._introduce)
         self._stager = Stager(home, setup, self._agent, self._people, self._changed)
         self._pool = self._stager.pool
-        self._uplink.incarnation = self._pool.incarnation
         self._keepsakes = Keepsakes(home, self._people)
         self._carrier = self._make_carrier()
         self._foreign: tuple[str, ...] = ()
         self._stopping = self._gone = False
         self._gathering: asyncio.TimerHandle | None = None
         self._beat: asyncio.TimerHandle | None = None
-        self._answering: set[asyncio.Task[None]] = set()
+        self._clock = clock.StepDetector(clock.now, clock.steady)
         self.adopted = asyncio.Event()
         self.joined = asyncio.Event()
 
@@ -88,10 +88,11 @@ class Runner:
         """Runs until cancelled. If the site revokes it, it ends its jobs and raises NotAllowedError."""
         await self._people.open_door()
         await self._stager.start_up()
+        self._uplink.incarnation = self._pool.incarnation
         await self._look_at_gpus()
         self._look_at_disk()
         self.adopted.set()
-        keeping_house = asyncio.create_task(self._keep_house())
+        keeping_house = background.keep_running("housekeeping", self._keep_house)
         try:
             await self._carrier.run(self._introduce)
         except NotAllowedError:
@@ -133,7 +134,7 @@ class Runner:
             total=self._total,
             devices=devices,
             incarnation=self._pool.incarnation,
-            labels=probes.labels(devices, people.engine) | setup.labels,
+            labels=probes.labels(devices, people.engine, people.apptainer) | setup.labels,
             swap_bytes=probes.swap_bytes(setup.size),
             prepare_slots=setup.prepare_slots,
             kinds=setup.kinds,
@@ -144,7 +145,7 @@ class Runner:
         )
         report = self._agent.everything(clock.now())
         report.holds = self._stager.marks()
-        return Hello(machine, os.getpid(), report, people.door)
+        return Hello(machine, os.getpid(), report, people.door, process_limits.ceilings(), dibs.__version__)
 
     def _introduce(self) -> None:
         """Opens a new session, in which the server hears all about this worker again."""
@@ -156,8 +157,7 @@ class Runner:
         if self._gone:
             return
         if isinstance(packet, Question):
-            self._answering.add(task := asyncio.create_task(self._answer(packet)))
-            task.add_done_callback(self._answering.discard)
+            background.start("answering the server", self._answer(packet))
             return
         refusal, confirmed = self._uplink.refusal, self._uplink.confirmed
         for order in self._uplink.receive(packet, clock.steady()):
@@ -214,6 +214,9 @@ class Runner:
         while True:
             for _ in range(_GPU_TICKS):
                 await asyncio.sleep(_TICK_S)
+                if step_ms := self._clock.step_ms():  # The window's deadlines are on the wall clock.
+                    self._clock.accept(step_ms)
+                    self._stager.obey(self._agent.obey(Recall(), clock.now()))
                 self._agent.tick(clock.now())
                 self._stager.tidy()
                 self._look_at_disk()
@@ -222,11 +225,11 @@ class Runner:
             await self._look_at_gpus()
 
     def _look_at_disk(self) -> None:
-        declined_at = self._pool.declined_at
+        declined_at, stalled = self._pool.declined_at, self._pool.stalled
         if self._stopping:
-            self._agent.set_status(Status("it is stopping", self._foreign))
+            self._agent.set_status(Status("it is stopping", self._foreign, stalled))
         elif declined_at is None or clock.steady() - declined_at > _PAUSE_AFTER_DECLINE_MS:
-            self._agent.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign))
+            self._agent.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign, stalled))
 
     def _look_at_logs(self) -> None:
         if self._setup.token and self._uplink.confirmed:

@@ -9,7 +9,8 @@ from pathlib import PurePath
 import dibs
 from dibs.model.errors import InvalidError
 from dibs.model.home import Home
-from dibs.worker import accounts
+from dibs.worker import accounts, linux
+from dibs.worker.environment import shell
 from dibs.worker.journal import Sandbox
 
 _OWN_DEVICES = ("pts", "ptmx", "tty", "console", "shm", "mqueue", "null", "zero", "full", "random", "urandom")
@@ -58,6 +59,11 @@ def hides(sandbox: Sandbox, path: str, own_folders: list[str]) -> bool:
     return _inside(path, sandbox.hidden) and not _inside(path, list(map(os.path.realpath, own_folders)))
 
 
+def hides_name(sandbox: Sandbox, path: str) -> bool:
+    """Whether a path leads through a hidden folder, even if a link there leads out again."""
+    return any(_inside(os.path.realpath(above), sandbox.hidden) for above in PurePath(path).parents)
+
+
 def _walls(sandbox: Sandbox) -> list[str]:
     options = ["--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
     # A /dev of its own has none of the account's other terminals. All else in the real one is brought back.
@@ -103,8 +109,6 @@ def wrap(
     options += ["--chdir", environment["PWD"]]
     for name, value in environment.items():
         options += ["--setenv", name, value]
-    with open(file := os.memfd_create("options"), "wb", closefd=False) as writer:
-        writer.write(b"".join(os.fsencode(option) + b"\0" for option in options))
-    os.lseek(file, 0, os.SEEK_SET)
-    opening = ["/bin/sh", "-c", 'exec "$@" < "$0"', stdin] if stdin else []
+    file = linux.memory_file("options", b"".join(os.fsencode(option) + b"\0" for option in options))
+    opening = [*shell(environment), "-c", 'exec "$@" < "$0"', stdin] if stdin else []
     return [sandbox.program, "--args", str(fd), "--", *opening, *argv], file

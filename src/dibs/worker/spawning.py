@@ -1,4 +1,4 @@
-"""Starts a job's first process, with its output going straight to files."""
+"""Starts a job's first process."""
 
 import errno
 import fcntl
@@ -6,20 +6,17 @@ import os
 import signal
 import termios
 from contextlib import ExitStack
-from functools import lru_cache
 
-from msgspec import json
-
-from dibs.model.home import KEEPER_VARIABLE, STREAMS, log_path, open_private
-from dibs.model.messages import Start
+from dibs.model.home import KEEPER_VARIABLE
+from dibs.model.process_limits import NICE
 from dibs.model.text import printable, unpack
-from dibs.worker import accounts, containers, sandbox
+from dibs.worker import accounts, container_commands, containers, environment, linux, sandbox
 from dibs.worker.accounts import Account
+from dibs.worker.container_commands import Command
 from dibs.worker.journal import Launch
 
 _SIGNALS = list(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 """Python ignores SIGPIPE and `nohup` SIGHUP, and a job must not. To reset all is quicker than to ask."""
-_PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 class SpawnError(Exception):
@@ -30,31 +27,11 @@ class SpawnError(Exception):
         self.exit_code = exit_code
 
 
-def open_logs(folder: str, start: Start, account: Account | None, attached: bool) -> list[int]:
-    """An attached keeper's are open to all, so that its worker can read them. The folder above is not."""
-    fds: list[int] = []
-    try:
-        for stream in STREAMS:
-            path, flags = (
-                log_path(folder, start.key, stream),
-                os.O_WRONLY | os.O_CREAT | os.O_APPEND | (0 if start.files else os.O_TRUNC),
-            )
-            try:
-                fds.append(open_private(path, flags))
-            except FileNotFoundError:
-                os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-                if attached:
-                    os.chmod(os.path.dirname(path), 0o777)
-                fds.append(open_private(path, flags))
-            if attached:
-                os.fchmod(fds[-1], 0o644)
-            elif account:
-                os.fchown(fds[-1], account.uid, account.gid)  # Or it could not open /dev/stdout.
-    except OSError:
-        for fd in fds:
-            os.close(fd)
-        raise
-    return fds
+def container_home(launch: Launch, marker: str) -> str | None:
+    """None unless the job has a container that outlasts it, as with podman and Docker."""
+    if launch.engine and not containers.is_apptainer(launch.engine):
+        return f"{launch.workspaces}/{containers.name(marker, launch.start)}"
+    return None
 
 
 class Process:
@@ -62,6 +39,7 @@ class Process:
 
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
         """Raises SpawnError if this machine lacks the account or the folder."""
+        self._launch, self._limits = launch, launch.start.limits
         self._start = start = launch.start
         self._sandbox = launch.sandbox
         self._stack = stack
@@ -94,49 +72,79 @@ class Process:
             if self.account:
                 os.chown(self._workspace, self.account.uid, self.account.gid, follow_symlinks=False)
 
-    def spawn(self, logs: list[int], terminal: int | None, marker: str) -> int:
+    def spawn(self, output: list[int], terminal: int | None, marker: str) -> int:
         """The process leads a group of its own: in the keeper's session, unless it has a terminal."""
-        start = self._start
+        start, variables = self._start, self._variables(marker)
         argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
-        inherited = (
-            _given(start.environment)
-            if self._engine
-            else _environment(start.environment, start.localised, self.account)
-        )
-        environment = inherited.copy()
-        environment |= {name: unpack(value) for name, value in start.variables.items()}
-        environment[KEEPER_VARIABLE], environment["PWD"] = marker, self._cwd
-        if self._workspace:
-            environment["DIBS_WORKSPACE"] = self._workspace
+        if start.shell and not self._engine:
+            argv[:1] = environment.shell(variables)
         self._stack.callback(os.umask, os.umask(start.umask))
         with accounts.acting_as(self.account):
-            path = self._engine or _locate(argv[0], environment["PATH"])
-            fds = [terminal] * 3 if terminal else [_open_stdin(None if self._sandbox else stdin), *logs]
+            path = self._engine or _locate(argv[0], variables["PATH"])
+            fds = [terminal] * 3 if terminal else [_open_stdin(None if self._sandbox else stdin), *output]
         if not terminal:
             self._stack.callback(os.close, fds[0])
         if self._engine:
-            folders, name = [self._cwd, *self._own_folders], containers.name(marker, start)
-            argv, file = containers.wrap(self._engine, name, start, argv, environment, folders, len(fds))
-            self._stack.callback(os.close, file)
-            environment, fds = (
-                containers.engine_environment(self.account) | {KEEPER_VARIABLE: marker},
-                [*fds, file],
+            command = self._in_container(self._engine, argv, variables, marker, len(fds))
+            self._stack.callback(os.close, file := linux.memory_file("variables", command.variables_file))
+            argv, fds = command.argv, [*fds, file]
+            variables = (
+                containers.engine_environment(self.account) | command.variables | {KEEPER_VARIABLE: marker}
             )
         elif self._sandbox:
             _check_runnable(path, argv[0])
-            argv, options = sandbox.wrap(self._sandbox, argv, environment, self._own_folders, stdin, len(fds))
+            argv, options = sandbox.wrap(self._sandbox, argv, variables, self._own_folders, stdin, len(fds))
             self._stack.callback(os.close, options)
-            path, environment, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options]
-        return self._execute(path, argv, environment, fds)
+            path, variables, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options]
+        return self._execute(path, argv, variables, fds)
 
-    def _execute(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
+    def _in_container(
+        self, engine: str, argv: list[str], variables: dict[str, str], marker: str, fd: int
+    ) -> Command:
+        launch, folders = self._launch, [self._cwd, *self._own_folders]
+        if containers.is_apptainer(engine):
+            return container_commands.apptainer(launch, argv, variables, folders)
+        # A limit on address space, say, would hit the engine and not the container.
+        self._limits = tuple(pair for pair in self._limits if pair[0] == NICE)
+        uid, gid, groups = os.getuid(), os.getgid(), tuple(os.getgroups())
+        account = self.account or (accounts.own() or Account(str(uid), uid, gid, "/tmp"))._replace(
+            gid=gid, groups=groups
+        )
+        try:
+            abilities = containers.abilities(engine, launch.account)
+        except ValueError:
+            raise SpawnError(f"{engine} does not answer {account.name}; `{engine} info` shows why") from None
+        name, home = containers.name(marker, launch.start), container_home(launch, marker)
+        home = home if home and container_commands.make_home(home, account, folders) else None
+        return container_commands.podman_or_docker(
+            launch, argv, variables, folders, name, account, abilities, home, fd
+        )
+
+    def _variables(self, marker: str) -> dict[str, str]:
+        start = self._start
+        variables = (
+            environment.in_container(start.environment)
+            if self._engine
+            else environment.on_machine(start.environment, start.localised, self.account).copy()
+        )
+        variables |= {name: unpack(value) for name, value in start.variables.items()}
+        variables[KEEPER_VARIABLE] = marker
+        variables["PWD"] = environment.pwd(self._cwd, variables.get("PWD", ""))
+        if self._sandbox and sandbox.hides_name(self._sandbox, variables["PWD"]):
+            variables["PWD"] = self._cwd
+        if self._workspace:
+            variables["DIBS_WORKSPACE"] = self._workspace
+        return variables
+
+    def _execute(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
         try:
             try:
-                return self._run(path, argv, environment, fds)
+                return self._run(path, argv, variables, fds)
             except OSError as error:
                 if error.errno != errno.ENOEXEC or _binary(path):
                     raise
-                return self._run("/bin/sh", ["sh", path, *argv[1:]], environment, fds)
+                shell = environment.shell(variables)
+                return self._run(shell[0], [*shell, path, *argv[1:]], variables, fds)
         except FileNotFoundError:
             if os.path.exists(path):
                 hint = (
@@ -149,13 +157,13 @@ class Process:
                 f"cannot run the command {argv[0]}: {getattr(error, 'strerror', error)}", 126
             ) from None
 
-    def _run(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
-        if self.account or self._start.terminal:
-            return self._fork(path, argv, environment, fds)
+    def _run(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
+        if self.account or self._start.terminal or not environment.lend_limits(self._limits, self._stack):
+            return self._fork(path, argv, variables, fds)
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
-        return os.posix_spawn(path, argv, environment, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
+        return os.posix_spawn(path, argv, variables, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
 
-    def _fork(self, path: str, argv: list[str], environment: dict[str, str], fds: list[int]) -> int:
+    def _fork(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
         """The slower way, for what posix_spawn cannot do."""
         failure, tell = os.pipe()
         tell, unmoved = fcntl.fcntl(tell, fcntl.F_DUPFD_CLOEXEC, len(fds)), tell
@@ -163,7 +171,7 @@ class Process:
         if not (pid := os.fork()):
             try:
                 self._become_the_job(fds)
-                os.execve(path, argv, environment)
+                os.execve(path, argv, variables)
             except BaseException as error:
                 os.write(tell, bytes([getattr(error, "errno", None) or errno.EINVAL]))
             os._exit(127)
@@ -187,6 +195,7 @@ class Process:
                 os.fchown(0, self.account.uid, -1)
         else:
             os.setpgid(0, 0)
+        environment.take_limits(self._limits)
         if self.account:
             accounts.become(self.account)
 
@@ -223,26 +232,3 @@ def _check_runnable(path: str, command: str) -> None:
         raise SpawnError(f"command not found: {command}", 127)
     if not os.access(path, os.X_OK) or os.path.isdir(path):
         raise SpawnError(f"cannot run the command {command}: Permission denied", 126)
-
-
-def _given(encoded: bytes) -> dict[str, str]:
-    return {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
-
-
-@lru_cache(1)
-def _environment(encoded: bytes, localised: tuple[str, ...], other: Account | None) -> dict[str, str]:
-    given = _given(encoded)
-    local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
-    basics = {"PATH": _PLAIN_PATH}
-    if account := other or accounts.own():
-        basics |= {"HOME": account.home, "USER": account.name}
-        local |= {"USER": account.name, "LOGNAME": account.name}
-    for name in localised:
-        if name == "PATH":
-            paths = filter(None, (given.get(name), os.environ.get(name, _PLAIN_PATH)))
-            given[name] = ":".join(dict.fromkeys(":".join(paths).split(":")))
-        elif name in local:
-            given[name] = local[name]
-        else:
-            given.pop(name, None)
-    return basics | given

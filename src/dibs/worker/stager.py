@@ -5,20 +5,22 @@ worker: the next one ends them, and the server has the task prepared anew.
 """
 
 import asyncio
+import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.model import clock
-from dibs.model.errors import DibsError
+from dibs.model import background, clock
+from dibs.model.errors import DibsError, unexpected
 from dibs.model.folders import DISK_FULL
-from dibs.model.home import STREAMS, Home, log_path, open_private
+from dibs.model.home import LOG_FILES, Home, log_path, open_private
 from dibs.model.messages import Discard, Limit, Recall, Result, Start, Stop, Unfit
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
@@ -29,13 +31,15 @@ from dibs.model.trees import StoppedError
 from dibs.worker import accounts, containers
 from dibs.worker.agent import Agent, KeeperOrder
 from dibs.worker.collector import Collector, kept_folder, note_path
-from dibs.worker.journal import Launch, Want
+from dibs.worker.journal import Fetched, Launch, Want
 from dibs.worker.people import People
 from dibs.worker.pool import Pool
 from dibs.worker.spool import Spool, said, without_reply
 
 if TYPE_CHECKING:
     from dibs.worker.porter import Porter
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -108,7 +112,7 @@ class Stager:
                     stage.changed.set()
                 else:
                     stage = self._stages[order.key] = _Stage(order)
-                    self._queue(order.key, self._see_through(stage))
+                    self._queue(order.key, self._see_through(stage), partial(self._abandon, stage))
             elif stage and isinstance(order, Stop | Discard):
                 stage.discarded |= isinstance(order, Discard)
                 stage.stop.set()
@@ -122,24 +126,35 @@ class Stager:
                     self._collector.hurry(order.key)
                 self.pool.send([order])
 
-    def _queue(self, key: AttemptKey, work: Coroutine[Any, Any, None]) -> None:
-        """An attempt that was recalled may come again before the last of it has been cleared away."""
+    def _queue(
+        self, key: AttemptKey, work: Coroutine[Any, Any, None], on_error: Callable[[str], None]
+    ) -> None:
+        """Does an attempt's work in the background, after any earlier work for the same attempt.
+
+        An attempt that was recalled may come again before the last of it has been cleared away. After an
+        unexpected error, `on_error` is given the cause, and must see that the attempt ends.
+        """
 
         async def in_turn(before: asyncio.Task[None] | None) -> None:
             if before:
-                await before
-            await work
-            if self._tasks[key] is task:
-                del self._tasks[key]
+                await asyncio.wait([before])
+            try:
+                await work
+            except Exception as error:
+                log.exception("a task of job %d failed", key[0], extra={"job": key[0]})
+                on_error(unexpected(error))
+            finally:
+                if self._tasks[key] is task:
+                    del self._tasks[key]
             self._changed()
 
-        task = self._tasks[key] = asyncio.create_task(in_turn(self._tasks.get(key)))
+        task = self._tasks[key] = background.start("ending a task that failed", in_turn(self._tasks.get(key)))
 
     async def _in_thread(self, action: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
 
     async def _see_through(self, stage: _Stage) -> None:
-        key, began, launch = stage.start.key, clock.now(), None
+        key, began, launch = stage.start.key, clock.steady(), None
         ending: Outcome | Unfit | str | None
         try:
             if isinstance(way := self._people.launch(stage.start), str):
@@ -166,26 +181,37 @@ class Stager:
             while stage.start.prepare_only and not stage.stop.is_set():
                 await stage.changed.wait()
                 stage.changed.clear()
-        elif ending is None and (limit_ms := stage.start.limit_ms):  # It has held its room all along.
-            stage.start.limit_ms = max(1, limit_ms - (clock.now() - began))
+        elif ending is None:  # It has held its room all along.
+            stage.start.prepared_ms = clock.steady() - began
+            if limit_ms := stage.start.limit_ms:
+                stage.start.limit_ms = max(1, limit_ms - stage.start.prepared_ms)
         failed = isinstance(ending, Outcome) and not stage.stop.is_set()
         if not failed and (ending or stage.stop.is_set()):
             await self._in_thread(self._people.discard, (), (), [key])
         if self._stages.get(key) is stage:
             del self._stages[key]
         if not stage.discarded:
-            self._conclude(stage, launch, began, ending)
+            self._conclude(stage, launch, clock.steady() - began, ending)
         with suppress(OSError):
             os.unlink(note_path(self._home, key, "staged"))
 
+    def _abandon(self, stage: _Stage, cause: str) -> None:
+        """Another worker may do better, and if there is none the task fails with this cause."""
+        key = stage.start.key
+        if self._stages.get(key) is stage:
+            del self._stages[key]
+        if not stage.discarded:
+            self._conclude(stage, None, 0, Unfit(key, cause))
+
     def _conclude(
-        self, stage: _Stage, launch: Launch | None, began: int, ending: Outcome | Unfit | str | None
+        self, stage: _Stage, launch: Launch | None, took_ms: int, ending: Outcome | Unfit | str | None
     ) -> None:
         key = stage.start.key
         if stage.stop.is_set():
             self._agent.gave_up(key)
         elif isinstance(ending, Outcome):
-            self._report(Result(key, began, replace(ending, folder=kept_folder(launch))))
+            outcome = replace(ending, folder=kept_folder(launch))
+            self._report(Result(key, clock.now() - took_ms, outcome, ran_ms=took_ms))
         elif isinstance(ending, Unfit):
             self._agent.unfit(replace(ending, key=key))
         elif ending is not None:
@@ -202,12 +228,12 @@ class Stager:
             self._home.logs,
             self._people.logs(start.user) if self._people.is_attached(start.user) else None,
         ):
-            for stream in STREAMS if folder else ():
+            for stream in LOG_FILES if folder else ():
                 with suppress(OSError):
                     os.unlink(log_path(folder or "", start.key, stream))
         steps = []
         if launch.engine and files.image:
-            argv = containers.fetching(launch.engine, files.image, files.image_id)
+            argv = containers.fetching(launch.engine, files)
             variables = containers.engine_environment(accounts.named(launch.account or ""))
             environment = (
                 start.environment
@@ -215,10 +241,18 @@ class Stager:
                 else json.encode({pack(k): pack(v) for k, v in variables.items()})
             )
             steps.append(
-                replace(start, argv=argv, files=replace(files, image=None), environment=environment, grant=())
+                replace(
+                    start,
+                    argv=argv,
+                    files=replace(files, image=None),
+                    environment=environment,
+                    grant=(),
+                    limits=(),
+                    shell=False,
+                )
             )
         if files.prepare:
-            steps.append(replace(start, argv=["/bin/sh", "-c", files.prepare]))
+            steps.append(replace(start, argv=["/bin/sh", "-c", files.prepare], shell=True))
         if not (steps or launch.folder):
             return None
         async with self._slots:
@@ -273,7 +307,7 @@ class Stager:
             if fetched := await self._spool.fetch(want, user):
                 self.pool.send([fetched])
 
-        self._queue(want.key, fetch())
+        self._queue(want.key, fetch(), lambda cause: self.pool.send([Fetched(want.key, cause)]))
 
     def _end_large_call(self, result: Result, user: str | None) -> None:
         async def store() -> None:
@@ -285,7 +319,7 @@ class Stager:
             return
         if result.key not in self._agent.running:
             self._agent.adopt(result.key, result.started_at, ())
-        self._queue(result.key, store())
+        self._queue(result.key, store(), lambda cause: self._report(without_reply(result, cause)))
 
     def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]:
         return self._agent.line_up(like, most, clock.now())
@@ -306,11 +340,18 @@ class Stager:
             self._report(owed.result if owed and owed.result else result, successor)
         else:
             self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
-            self._queue(result.key, self._collect(result))
+            self._queue(result.key, self._collect(result), partial(self._fail_to_collect, result))
 
     async def _collect(self, result: Result) -> None:
         if collected := await self._collector.collect(result):
             self._report(collected)
+
+    def _fail_to_collect(self, result: Result, cause: str) -> None:
+        outcome = result.outcome
+        if not outcome.reason:
+            outcome = replace(outcome, reason=Reason.OUTPUT, detail=f"its outputs cannot be stored: {cause}")
+        folder = kept_folder(self._collector.owed[result.key].launch)
+        self._report(replace(result, outcome=replace(outcome, folder=folder)))
 
     def _report(self, result: Result, successor: AttemptKey | None = None) -> None:
         self.obey(self._agent.ended(result, clock.now(), successor))

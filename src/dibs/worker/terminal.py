@@ -8,13 +8,14 @@ import termios
 from contextlib import ExitStack, suppress
 
 from dibs.model.messages import Keys
+from dibs.worker.log_files import LogFiles
 
 _MOST_TYPED_BYTES = 4 * 2**20
 _READS_AT_A_TIME = 64
 
 
 class Terminal:
-    def __init__(self, size: tuple[int, int], log: int, poll: select.poll) -> None:
+    def __init__(self, size: tuple[int, int], log: LogFiles, poll: select.poll) -> None:
         self._master: int | None
         self._master, self._device = os.openpty()
         self._log = log
@@ -42,10 +43,11 @@ class Terminal:
         self._poll.register(master, select.POLLIN | select.POLLOUT * bool(self._typed))
 
     def relay(self) -> None:
+        """While the log's disk is full nothing is read, so the job waits."""
         if self._master is not None:
             self._write(self._master)
-            if not self._read(self._master):
-                # Nothing has it open now. Closing it would hang up a job that merely redirected its streams.
+            if self._log.error or not self._read(self._master):
+                # Nothing may have it open, but to close it would hang up a job that redirected its streams.
                 self._poll.unregister(self._master)
 
     def _read(self, master: int) -> bool:
@@ -54,8 +56,7 @@ class Terminal:
                 shown = os.read(master, 65536)
             except OSError as error:
                 return isinstance(error, BlockingIOError)
-            with suppress(OSError):
-                os.write(self._log, shown)
+            self._log.add(0, shown)
         return True
 
     def close(self) -> None:

@@ -13,7 +13,7 @@ from dibs.model.resources import MEM, PEAK
 from dibs.model.states import Reason
 from dibs.model.times import NEVER
 from dibs.model.units import format_duration, format_size
-from dibs.worker import linux
+from dibs.worker import containers, linux
 
 _FIRST_SAMPLE_MS = 50
 _SAMPLE_MS = 200
@@ -46,7 +46,7 @@ class Tree:
         self._warned_for: int | None = None
         self.sample_at = min(sample_at or NEVER, self._began + _FIRST_SAMPLE_MS)
         self._term_at = self._kill_at = NEVER
-        self.peak_bytes = self._largest_bytes = 0
+        self.peak_bytes = self._largest_bytes = self._cache_bytes = 0
         self._cpu_s = 0.0
 
     @property
@@ -94,6 +94,9 @@ class Tree:
             self._kill_at = now + _KILL_AGAIN_MS
         elif now >= self._term_at and self._kill_at == NEVER:
             pids = linux.descendants(os.getpid())
+            if self._start.files and self._start.files.image and self._status is None:
+                # Docker's client has none of them among its descendants, and passes the signal on.
+                pids = containers.commands_among(pids) or [self._pid]
             _signal(pids, signal.SIGTERM)
             _signal(pids, signal.SIGCONT)
             self._kill_at = now + self._grace_ms
@@ -117,12 +120,14 @@ class Tree:
     def _sample(self, now: int) -> None:
         began_s = time.process_time()
         pids, limit = linux.descendants(os.getpid()), self._mem_limit_bytes
+        resident = [linux.resident_bytes(pid) for pid in pids]
+        self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if sum(map(linux.rss_bytes, pids)) > self.peak_bytes:
-            used = sum(map(linux.pss_bytes, pids))
+        if sum(own for own, _ in resident) > self.peak_bytes:
+            used = sum(map(linux.proportional_bytes, pids))
             if limit and used > limit:
                 # Sharers that come or go during a reading can inflate it, so it takes two.
-                used = min(used, sum(map(linux.pss_bytes, pids)))
+                used = min(used, sum(map(linux.proportional_bytes, pids)))
             self.peak_bytes = max(self.peak_bytes, used)
             if limit and used > limit:
                 self.stop(
@@ -145,9 +150,11 @@ class Tree:
             reason, detail = Reason.SIGNAL, f"it was ended by signal {-status} ({signal.strsignal(-status)})"
         elif status:
             reason = Reason.EXIT
-        # The kernel's own peak catches what falls between samples, but it starts from the keeper's size.
+        # The kernel's own peak catches what falls between samples. But it starts from the keeper's size, and
+        # counts page cache, of which only what the samples have seen can be taken off.
         telling = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        peak_bytes = max(self.peak_bytes, self._largest_bytes if telling or not self.peak_bytes else 0)
+        largest_bytes = self._largest_bytes - self._cache_bytes if telling or not self.peak_bytes else 0
+        peak_bytes = max(self.peak_bytes, largest_bytes)
         exit_code = 128 - status if status < 0 else status
         return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))
 

@@ -1,4 +1,4 @@
-"""The checks of `dibs doctor`. They only read."""
+"""The checks of `dibs doctor`. Apart from running a test job, they only read."""
 
 import os
 from collections.abc import Iterator

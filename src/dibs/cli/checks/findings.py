@@ -6,7 +6,19 @@ from typing import Literal, NamedTuple
 from dibs.model.errors import DibsError
 from dibs.model.units import format_size
 
-CHECKS = ("settings", "store", "sockets", "disk", "clocks", "nats", "workers", "peers", "gpus", "versions")
+CHECKS = (
+    "settings",
+    "store",
+    "sockets",
+    "disk",
+    "clocks",
+    "nats",
+    "workers",
+    "jobs",
+    "peers",
+    "gpus",
+    "versions",
+)
 _FULL_BYTES, _LOW_BYTES = 16 * 2**20, 2**30
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 import dibs
+from dibs.cli.checks import jobs
 from dibs.cli.checks.findings import Finding, guarded, ok, problem, space, warning
 from dibs.cli.checks.machine import Machine
 from dibs.client import starting
@@ -41,6 +42,8 @@ def check(here: Machine) -> Iterator[Finding]:
         yield from guarded("sockets", _logged_in(here), _REACH)
     if here.worker and here.worker.token:
         yield from guarded("sockets", _joined(here, here.worker.token), _REACH)
+    if here.worker or (here.hosts_server and not starting.is_serving(home)):
+        yield from guarded("jobs", jobs.on_this_machine(), "check that TMPDIR can be written to")
 
 
 def _ask(connection: Connection, path: str, timeout_s: float = _ANSWER_S) -> Json:
@@ -146,7 +149,13 @@ def _vitals(here: Machine, connection: Connection, whose: str, as_worker: bool =
         clocks += _clock(f"the worker {worker['name']}", worker["clock_offset_s"], "the server's")
         if worker["version"] != version:
             message = f"the worker {worker['name']} runs dibs {worker['version']}, and the server {version}"
-            versions.append(warning("versions", message, "upgrade the older, and restart it"))
+            versions.append(
+                warning(
+                    "versions",
+                    message,
+                    "upgrade the older, and run dibs worker start or dibs server start there",
+                )
+            )
     everyone = (
         f"this machine, {whose} and {plural(len(answered), 'worker')}"
         if answered
@@ -170,7 +179,9 @@ def _members(connection: Connection) -> Iterator[Finding]:
         name, state, status = worker["name"], worker["state"], worker["status"]
         if state in ("offline", "lost"):
             remedy = f"run dibs doctor on its machine, or forget it with dibs worker remove {name}"
-            yield problem("workers", f"the worker {name} is {state}", remedy)
+            yield problem(
+                "workers", ": ".join(filter(None, (f"the worker {name} is {state}", status))), remedy
+            )
         elif state == "paused":
             message = f"the worker {name} takes no jobs: {status or 'it is being given back'}"
             yield warning("workers", message, "if that lasts, run dibs doctor on its machine")
@@ -181,6 +192,7 @@ def _members(connection: Connection) -> Iterator[Finding]:
             )
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")
+    yield from guarded("jobs", jobs.on_site(connection), "see dibs worker ls")
     for peer in connection.call(Call("GET", "/peers", timeout_s=_PROBES_S)):
         if not peer["reachable"]:
             remedy = f"have its admin run dibs doctor, or forget it with dibs peer remove {peer['name']}"

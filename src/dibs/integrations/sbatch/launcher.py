@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 from dibs.integrations.sbatch import values
+from dibs.model import batch_runtime
 
 # With -p, bash reads no start-up file and defines no inherited function, but passes both on.
 COMMAND = ["/bin/bash", "-p", "-c", 'eval "$DIBS_SBATCH"', "sbatch"]
@@ -23,12 +24,13 @@ Setting = str | int | list[int]
 
 def variables(script: str, settings: Mapping[str, Setting]) -> dict[str, str]:
     parts = [script[at : at + _PART_CHARS] for at in range(0, len(script), _PART_CHARS)]
+    # What comes before `indices` counts for --key and --cache, as `batch_runtime` describes.
     known = {**settings, "parts": len(parts), "indices": values.INDICES, "meeting_s": _MEETING_S}
     assignments = "".join(f"_{name}={_word(value)}\n" for name, value in known.items())
     return {
-        "DIBS_SBATCH": assignments + _code("common", "launch"),
-        "DIBS_SBATCH_SRUN": _code("srun_options", "srun_room", "srun"),
-        "DIBS_SBATCH_SCONTROL": _code("scontrol"),
+        batch_runtime.LAUNCHER: assignments + _code("common", "launch"),
+        batch_runtime.SRUN: _code("srun_options", "srun_room", "srun"),
+        batch_runtime.SCONTROL: _code("scontrol"),
         **{f"DIBS_SBATCH_SCRIPT_{number}": part for number, part in enumerate(parts)},
     }
 

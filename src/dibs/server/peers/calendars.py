@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from msgspec.structs import replace
 
 from dibs.core.scheduler import Scheduler
-from dibs.model import clock
+from dibs.model import background, clock
 from dibs.model.errors import DibsError, UnreachableError
 from dibs.model.peering import Busy, Calendar, Page, Unwatch, Version, Watch
 from dibs.model.policy import Bound, Policy
@@ -96,7 +96,7 @@ class Copy:
     def watched(self) -> Iterator[None]:
         """Changes arrive as they happen, until the last watcher leaves."""
         self.watchers += 1
-        self._stream = self._stream or asyncio.create_task(self._keep_watching())
+        self._stream = self._stream or background.keep_running("watching a peer", self._keep_watching)
         try:
             yield
         finally:

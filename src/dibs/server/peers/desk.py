@@ -10,7 +10,7 @@ from itertools import count
 from msgspec import DecodeError, msgpack
 
 from dibs.link import nats
-from dibs.model import clock, limits, peering
+from dibs.model import background, clock, limits, peering
 from dibs.model.access import Role
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, StoreError, UnreachableError
 from dibs.model.peering import Asked, Refusal, Reply, Request, Told, Version
@@ -45,7 +45,7 @@ class Desk:
 
     async def run(self, addresses: Callable[[], Sequence[str]], secret: bytes, tls: ssl.SSLContext) -> None:
         """Runs until cancelled."""
-        streaming = asyncio.create_task(self._stream())
+        streaming = background.keep_running("sending calendars to peers", self._stream)
         try:
             while True:
                 for address in addresses():
@@ -68,7 +68,7 @@ class Desk:
     def _heard(self, subject: str, request: Request) -> None:
         tasks = self._answering.setdefault(token_id := subject.removeprefix(nats.PEER_UP), set())
         if len(tasks) < _MOST_AT_ONCE and self._term.valid():  # What is dropped is asked again.
-            tasks.add(task := asyncio.create_task(self._answer(token_id, request)))
+            tasks.add(task := background.start("answering a peer", self._answer(token_id, request)))
             task.add_done_callback(tasks.discard)
 
     def _reply(self, token_id: str, request_id: int, told: Told) -> None:

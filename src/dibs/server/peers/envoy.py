@@ -4,6 +4,7 @@ It keeps nothing. After a restart it finds the attempts in the core, and asks th
 """
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -13,8 +14,8 @@ from msgspec.structs import asdict, replace
 
 from dibs.core.events import Dispatch, Reported
 from dibs.core.worker import Run
-from dibs.model import clock, peering, trees
-from dibs.model.errors import DibsError, NotFoundError, StoreError, UnreachableError
+from dibs.model import background, clock, peering, trees
+from dibs.model.errors import DibsError, NotFoundError, StoreError, UnreachableError, unexpected
 from dibs.model.home import STREAMS
 from dibs.model.messages import Files, Report, Result
 from dibs.model.packets import Answer, ReadLog
@@ -31,6 +32,8 @@ from dibs.server.peers import ferrying
 from dibs.server.peers.hosting import THEIRS
 from dibs.server.peers.line import Line
 from dibs.server.site import Site
+
+log = logging.getLogger(__name__)
 
 _FIRST_LOOK_S, _LAST_LOOK_S = 0.02, 0.5
 _SLOW_S = 10.0
@@ -58,7 +61,9 @@ class Envoy:
     def _notice(self) -> None:
         for annex in self._site.core.claims.annexes.values():
             for key in [key for key in annex.guests if key not in self._tasks]:
-                self._tasks[key] = asyncio.create_task(self._see_through(annex.name, key))
+                self._tasks[key] = background.start(
+                    "running a job at a peer", self._see_through(annex.name, key)
+                )
 
     def _run(self, annex: str, key: AttemptKey) -> Run | None:
         worker = self._site.core.claims.annexes.get(annex)
@@ -75,19 +80,25 @@ class Envoy:
         raise NotFoundError("its site is a peer no more")
 
     async def _see_through(self, annex: str, key: AttemptKey) -> None:
-        site, pause_s, heard_at = self._site, _FIRST_LOOK_S, clock.now()
+        site, pause_s, heard_at = self._site, _FIRST_LOOK_S, clock.steady()
         try:
             while run := self._run(annex, key):
                 claim = site.core.claims.live[run.attempt.claim or 0]
                 try:
-                    ending, heard_at = await self._look(run, partial(self._wanted, annex, key)), clock.now()
+                    ending, heard_at = (
+                        await self._look(run, partial(self._wanted, annex, key)),
+                        clock.steady(),
+                    )
                 except (UnreachableError, StoreError) as error:
                     # While its booking lasts it may well be running, so it is not tried again.
-                    over_at = max(heard_at, claim.ended_at or claim.end)
-                    lost = clock.now() > over_at + site.settings.worker_timeout_ms
+                    silent_ms = min(clock.steady() - heard_at, clock.now() - (claim.ended_at or claim.end))
+                    lost = silent_ms > site.settings.worker_timeout_ms
                     ending = Ending(Reason.LOST, detail=error.message) if lost else None
                 except DibsError as error:
                     ending = Ending(Reason.LOST, detail=error.message)
+                except Exception as error:
+                    log.exception("cannot follow job %d at its peer", key[0], extra={"job": key[0]})
+                    ending = Ending(Reason.LOST, detail=unexpected(error))
                 if ending:
                     with suppress(DibsError):
                         await self._report(annex, key, ending)
@@ -170,7 +181,7 @@ class Envoy:
     async def read_log(self, asked: ReadLog) -> Answer | None:
         """None if the peer does not answer."""
         with suppress(DibsError):
-            if attempt := self._site.store.queries.attempt(asked.key):
+            if asked.stream in STREAMS and (attempt := self._site.store.queries.attempt(asked.key)):
                 line, ref = self._address(attempt.claim)
                 question = peering.ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
                 output = await line.ask(question, peering.Output)

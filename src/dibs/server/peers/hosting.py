@@ -135,4 +135,5 @@ def _spec(errand: Errand, booking: int, limit_ms: int | None) -> JobSpec:
         output=list(files.outputs),
         image=files.image,
         image_id=files.image_id,
+        entrypoint=files.entrypoint,
     )

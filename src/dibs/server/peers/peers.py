@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from dibs.model import background
 from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
 from dibs.model.home import Home
 from dibs.model.joints import Peer
@@ -80,7 +81,7 @@ class Peers:
         note = f"{line.name} has revoked this site's token"
         line.on_told = partial(self._told, line.name, copy)
         line.on_revoked = lambda: self._site.post(lambda: self.coordinator.forsake(line.name, note))
-        return Contact(line, copy, asyncio.create_task(line.run()))
+        return Contact(line, copy, background.keep_running("the link to a peer", line.run))
 
     def _told(self, name: str, copy: Copy, told: Told) -> None:
         if isinstance(told, Standings):

@@ -1,0 +1,72 @@
+"""Carries the live records across a step of the wall clock. To dibs, a suspended machine makes such a step.
+
+Times in the record are on the wall clock. Those that stand for a length of time, such as when a run began or
+when a lease expires, move with the step. Those that people have named, as for bookings and cron, stay.
+"""
+
+from msgspec.structs import replace
+
+from dibs.model.records import Changes, Claim, Snapshot, Span
+from dibs.model.states import ClaimState, Kind, State
+from dibs.model.times import next_firing
+from dibs.model.units import MINUTE
+
+
+def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
+    """Changes the snapshot, and gives what is to be stored. `now` is the time after the step."""
+    changes = Changes()
+
+    def moved(moment: int | None) -> int | None:
+        return moment and moment + step_ms
+
+    bookings: dict[str | None, list[Claim]] = {}
+    for claim in snapshot.claims:
+        if claim.kind is not Kind.LEASE and not claim.holds_room:
+            bookings.setdefault(claim.worker, []).append(claim)
+
+    def meets_a_booking(worker: str | None, end: int) -> bool:
+        """What was to end in time for a booking may no longer, and must then make way for it."""
+        return any(end <= booking.start < end + step_ms for booking in bookings.get(worker, ()))
+
+    running = {}
+    for job in snapshot.jobs:
+        job.started_at, changes.jobs[job.id] = moved(job.started_at), job
+        for span in job.spans:
+            span.queued_at, span.wake_at = moved(span.queued_at) or 0, _wake_at(span, step_ms, now)
+            changes.spans[span.job, span.end] = span
+            if span.state is State.RUNNING:
+                running[span.job, span.first] = span.terms
+    for attempt in snapshot.attempts:
+        terms = running.get(attempt.heir or attempt.key[:2])
+        if terms and attempt.started_at and not attempt.claim:
+            attempt.yields |= meets_a_booking(attempt.worker, attempt.started_at + terms.claim_ms)
+        attempt.started_at, attempt.staged_at = moved(attempt.started_at), moved(attempt.staged_at)
+        attempt.stop_at, changes.attempts[attempt.key] = moved(attempt.stop_at), attempt
+    for claim in snapshot.claims:
+        if claim.kind is Kind.LEASE:
+            claim.yields |= meets_a_booking(claim.worker, claim.end)
+            claim.start, claim.end = moved(claim.start) or 0, moved(claim.end) or 0
+            claim.created_at += step_ms
+        if claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
+            claim.expires_at += step_ms
+            changes.claims[claim.id] = claim
+    for account in snapshot.accounts:
+        account.usage_at += step_ms
+        changes.accounts[account.user] = account
+    snapshot.allocations = [
+        replace(
+            one, asked_at=one.asked_at + step_ms, started_at=moved(one.started_at), ends_at=moved(one.ends_at)
+        )
+        for one in snapshot.allocations
+    ]
+    changes.allocations.update((one.name, one) for one in snapshot.allocations)
+    return changes
+
+
+def _wake_at(span: Span, step_ms: int, now: int) -> int | None:
+    if span.wake_at is None:
+        return None
+    if not (span.terms.cron and span.state is State.WAITING):
+        return span.wake_at + step_ms
+    # A small correction must not repeat the firing that has just passed.
+    return next_firing(span.terms.cron, span.terms.timezone, now) if step_ms < -MINUTE else span.wake_at

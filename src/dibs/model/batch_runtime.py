@@ -1,0 +1,26 @@
+"""Tells the shell code that dibs sends with a batch script from what the submitter asked for.
+
+That code changes from release to release, so it counts for neither `--key` nor `--cache`.
+"""
+
+from collections.abc import Mapping
+
+LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
+_BORDER = "\n_indices="
+"""In the launcher's variable, the job's settings come before this, and constants and code after it."""
+
+
+def removed(variables: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in variables.items() if name not in (SRUN, SCONTROL)}
+    if _BORDER in kept.get(LAUNCHER, ""):
+        kept[LAUNCHER] = kept[LAUNCHER].rpartition(_BORDER)[0]
+    return kept
+
+
+def replaced(variables: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
+    """The variables, with the code that another job was sent."""
+    _, border, code = other.get(LAUNCHER, "").rpartition(_BORDER)
+    kept = removed(variables)
+    if not border or LAUNCHER not in kept:
+        return dict(variables)
+    return kept | {LAUNCHER: kept[LAUNCHER] + border + code} | {n: other.get(n, "") for n in (SRUN, SCONTROL)}
