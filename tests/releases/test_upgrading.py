@@ -1,0 +1,143 @@
+"""A released version runs real work, and is upgraded under it."""
+
+import os
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import dibs
+from tests.support import releases
+from tests.support.fleet import worker_pid
+from tests.support.live_site import alive, gate, pid_in, until
+
+
+@pytest.fixture(scope="module", params=releases.RELEASED)
+def released(request, tmp_path_factory):
+    return request.param, releases.unpack(request.param, tmp_path_factory.mktemp("released"))
+
+
+def submit(site, name, *options, status=0):
+    """A job that prints, waits for the file of its name, and prints again."""
+    script = f"echo {name} >> ledger; echo before; echo $$ > {name}.pid; {gate(name)}; echo after >&2"
+    return site.submit("--name", name, *options, "--shell", f"{script}; exit {status}")
+
+
+def assert_each_ran_once(site, tasks):
+    ledger = Counter(Path("ledger").read_text().split())
+    assert set(ledger.values()) == {1} and len(ledger) == tasks
+    for job in site.json("ls", "--all"):
+        assert job["array"] or len(site.json("show", job["id"])["attempts"]) == 1, job
+
+
+def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
+    version, source = released
+    cold.env |= (installed := releases.Installation("code", source)).env
+    cold.start("--cpu", "3", env={"AWS_REGION": "kept"})
+    assert cold.json("server", "status")["version"] == version
+    lease = cold.json("lease", "take", "--cpu", "1", "--ttl", "10m")["id"]
+    running, leased = submit(cold, "running", status=3), submit(cold, "leased", "--lease", lease)
+    ending, queued = submit(cold, "ending"), submit(cold, "queued", "--cpu", "2")
+    Path("job.sh").write_text("#!/bin/sh\n#SBATCH -o /dev/null\necho batch >> ledger\n")
+    batch = cold.submit("--sbatch", "job.sh", "--key", "batch", "--hold")
+    follower = cold.spawn("logs", "-f", running)
+    assert follower.stdout.readline() == b"before\n"
+    pids, old = [pid_in(f"{name}.pid") for name in ("running", "leased", "ending")], cold.server_pid
+
+    installed.upgrade()
+    assert cold.json("server", "status")["pid"] == old
+    Path("ending").touch()
+    commands = [cold.spawn("ls") for _ in range(3)]
+    said = b"".join(command.communicate()[1] for command in commands).decode()
+    assert said.count(f"restarted the server, to upgrade it from dibs {version} to {dibs.__version__}") == 1
+    assert (
+        not any(command.returncode for command in commands) and not alive(old) and all(map(alive, pids[:2]))
+    )
+    assert cold.json("worker", "ls")[0]["total"]["cpu"] == 3 and cold.dibs("ls").stderr == ""
+    assert b"AWS_REGION=kept" in Path(f"/proc/{cold.server_pid}/environ").read_bytes()
+
+    assert cold.submit("--sbatch", "job.sh", "--key", "batch", "--hold") == batch
+    assert "different job" in cold.dibs("submit", "--sbatch", "job.sh", "--key", "batch", status=2).stderr
+    assert cold.json("lease", "show", lease)["state"] == "active"
+    for name in ("running", "leased", "queued"):
+        Path(name).touch()
+    cold.dibs("unhold", batch)
+    cold.dibs("wait", leased, ending, queued, batch)
+    assert cold.client.job(running).wait().exit_code == 3 and follower.wait() == 0
+    for job in (running, leased, ending, queued):
+        assert (cold.dibs("logs", job).stdout, cold.dibs("logs", job, "--stderr").stdout) == (
+            "before\n",
+            "after\n",
+        )
+    assert_each_ran_once(cold, 5)
+
+
+def test_a_server_in_someones_foreground_is_left_running_with_a_note(released, cold):
+    cold.env |= (installed := releases.Installation("code", released[1])).env
+    server = cold.spawn("server", "start", "--foreground")
+    until(lambda: cold.dibs("server", "status", status=None).returncode == 0)
+    installed.upgrade()
+    done = cold.dibs("run", "echo", "served")
+    assert (
+        done.stdout == "served\n" and "in the foreground; restart it" in done.stderr and server.poll() is None
+    )
+
+
+@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
+def test_a_fleet_is_upgraded_one_machine_at_a_time_and_every_job_ends_once(released, fleet, store, request):
+    version, source = released
+    flags = ("--store", request.getfixturevalue("postgres").new_database()) if store == "postgresql" else ()
+    code = {name: releases.Installation(f"code-{name}", source) for name in ("server", "a", "b")}
+    server = fleet.server(*flags, "--cpu", "2", "--label", "box=own", worker=True, **code["server"].env)
+    a, b = (fleet.worker(name, "--label", f"box={name}", cpu=3, **code[name].env) for name in "ab")
+    lease = server.json("lease", "take", "--cpu", "1", "--ttl", "10m", "--require", "name=a")["id"]
+    jobs = [submit(server, name, "--require", f"box={name}") for name in ("own", "a", "b")]
+    jobs.append(submit(server, "leased", "--lease", lease))
+    for name in ("own", "a", "b", "leased"):
+        pid_in(f"{name}.pid")
+    array = server.submit("--array", "1-3000", "--shell", "echo task{} >> ledger; sleep 0.02")
+    Path("in").write_text("given\n")
+
+    def works_on(worker):
+        options = ("--require", f"box={worker}", "--priority", "1", "--input", "in")
+        assert server.dibs("run", *options, "cat", "in").stdout == "given\n"
+
+    code["server"].upgrade()
+    works_on("own")  # A new command, an old server and worker, and a new keeper.
+    assert "restarted the server" in server.dibs("server", "start").stderr
+    for name, site in (("a", a), ("b", b)):
+        until(lambda name=name: fleet.states()[name] == "ready")
+        assert f"runs dibs {version}" in server.dibs("worker", "ls").stdout
+        code[name].upgrade()
+        works_on(name)
+        assert "restarted the worker" in site.dibs("worker", "start").stderr
+    until(lambda: {one["version"] for one in server.client.workers()} == {dibs.__version__})
+
+    assert server.json("lease", "show", lease)["state"] == "active"
+    for name in ("own", "a", "b", "leased"):
+        Path(name).touch()
+    server.dibs("wait", *jobs, array)
+    assert {server.dibs("logs", job).stdout for job in jobs} == {"before\n"}
+    assert_each_ran_once(server, 3004)
+
+
+def test_a_worker_that_waits_for_its_upgrade_is_not_lost(fleet):
+    server, worker = fleet.server("--worker-timeout", "3s"), fleet.worker("a")
+    silent = fleet.worker("silent")
+    job = submit(server, "a", "--require", "name=a")
+    pid_in("a.pid")
+    server.dibs("server", "stop")
+    os.kill(worker_pid(silent), signal.SIGKILL)
+    Path("later").mkdir()
+    Path("later/sitecustomize.py").write_text("import dibs.model.packets as packets\npackets.PROTOCOL += 1\n")
+    later = {"PYTHONPATH": os.path.abspath("later")}
+    server.start(env=later)
+    fleet.await_state("silent", "lost")
+    (waiting,) = (one for one in server.client.workers() if one["name"] == "a")
+    assert waiting["state"] == "offline" and "upgrade dibs on the worker" in waiting["status"]
+    Path("a").touch()
+    worker.dibs("worker", "stop")
+    worker.dibs("worker", "start", env=later)
+    server.dibs("wait", job)
+    assert_each_ran_once(server, 1)
