@@ -90,6 +90,7 @@ class Accounts:
         entries = {
             "passwd": [f"{name}:x:{uid}:{uid}::{self.folder / name}:/bin/sh\n" for name, uid in self.UIDS],
             "group": [*(f"{name}:x:{uid}:\n" for name, uid in self.UIDS), "lab:x:61000:ada\n"],
+            **{table: ["ada:610000000:65536\n"] for table in ("subuid", "subgid")},
         }
         for table, lines in entries.items():
             (self.folder / table).write_text(Path("/etc", table).read_text() + "".join(lines))
