@@ -48,7 +48,10 @@ export async function* lines(path, query, signal) {
   try {
     const response = await send(url(path, query), { signal: AbortSignal.any([signal, hangUp.signal]) });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = "", block; (block = (await reader.read()).value) !== undefined;) {
+    let rest = "";
+    while (true) {
+      const { value: block, done } = await reader.read();
+      if (done) break;
       clearTimeout(timer);
       timer = setTimeout(() => hangUp.abort(), SILENCE_MS);
       const whole = (rest + block).split("\n");

@@ -116,13 +116,16 @@ export function jobPage({ id, query, change, me, signal }) {
   }
 
   function taskList({ jobs, next }) {
-    const choice = stateChoice(
-      [["", "Any state"]],
-      query.state,
-      (state) => ((earlier = []), change({ state, cursor: "" })),
-    );
+    const choice = stateChoice([["", "Any state"]], query.state, (state) => {
+      earlier = [];
+      return change({ state, cursor: "" });
+    });
+    const turnPage = () => {
+      earlier.push(query.cursor);
+      return change({ cursor: next });
+    };
     const back = query.cursor && (() => change({ cursor: earlier.pop() ?? "" }));
-    const on = next && (() => (earlier.push(query.cursor), change({ cursor: next })));
+    const on = next && turnPage;
     return [
       h("div.heading.minor", {}, h("p.muted", {}, "Open a task to see its attempts and output."), choice),
       jobs.length
@@ -155,7 +158,10 @@ export function jobPage({ id, query, change, me, signal }) {
     if (!me.owns(job.user)) {
       update(output, h("p.muted.private", {}, `Only ${job.user} and admins can see its command and output.`));
     } else if (!job.array && (job.attempts.length || job.state === "preparing")) {
-      if (!log) output.append((log = logView(`${path}/logs`, signal)).root);
+      if (!log) {
+        log = logView(`${path}/logs`, signal);
+        output.append(log.root);
+      }
       if (isLive(job) || job.ended_at !== endedAt) log.resume();
       endedAt = job.ended_at;
     }

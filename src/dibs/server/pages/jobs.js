@@ -67,7 +67,10 @@ function note(job) {
 export function jobsPage({ query, change, me, signal }) {
   const list = h("div");
   let earlier = [];
-  const filter = (changes) => ((earlier = []), change({ ...changes, cursor: "" }));
+  const filter = (changes) => {
+    earlier = [];
+    return change({ ...changes, cursor: "" });
+  };
   const tools = [
     searchBox("Search by name or id", query.search, (search) => filter({ search })),
     searchBox("User", query.user, (user) => filter({ user })),
@@ -125,8 +128,12 @@ export function jobsPage({ query, change, me, signal }) {
             "Submit one, and it appears here at once.",
             "dibs submit --time 1h -- python train.py",
           );
+    const turnPage = () => {
+      earlier.push(query.cursor);
+      return change({ cursor: next });
+    };
     const newer = query.cursor && (() => change({ cursor: earlier.pop() ?? "" }));
-    const older = next && (() => (earlier.push(query.cursor), change({ cursor: next })));
+    const older = next && turnPage;
     update(
       list,
       jobs.length ? table("Jobs", columns, jobs, (job) => job.id) : none,

@@ -81,7 +81,8 @@ let ticker = null;
 export function start() {
   document.addEventListener("visibilitychange", listenIfVisible);
   listenIfVisible();
-  ticker ??= setInterval(() => {
+  if (ticker !== null) return;
+  ticker = setInterval(() => {
     const moment = performance.now();
     if (stream && moment >= restUntil && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
   }, 100);

@@ -24,7 +24,7 @@ export function logView(path, signal) {
   }
 
   function schedule() {
-    if (!signal.aborted) frame ||= setTimeout(paint, 100);
+    if (!signal.aborted && !frame) frame = setTimeout(paint, 100);
   }
 
   function take(chunk) {

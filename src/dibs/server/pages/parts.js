@@ -118,7 +118,10 @@ export async function act(action) {
 }
 
 export function confirmThen(title, text, verb, action) {
-  const go = () => (box.close(), act(action));
+  const go = () => {
+    box.close();
+    return act(action);
+  };
   const choices = [button("Keep it", () => box.close()), button(verb, go, { class: "danger" })];
   const box = dialog(title, h("p", {}, text), h("div.actions", {}, choices));
 }

@@ -1,4 +1,5 @@
 // Turns a job's output into a bounded number of plain lines, roughly as a terminal would show them.
+// biome-ignore-all lint/suspicious/noControlCharactersInRegex: They are what it looks for.
 
 const MOST_LINES = 2000;
 const MOST_COLUMNS = 2000;

@@ -20,7 +20,7 @@ refresh() { true 2>/dev/null <"${1:-$_steps}"; }
 
 # Fills the filename pattern $1 for step $2, task $3 and node $4.
 file_name() {
-    local rest=$1 name= value width
+    local rest=$1 name='' value width
     [[ $rest == *\\* ]] && printf %s "${rest//\\/}" && return
     while [[ $rest =~ ^([^%]*)%([0-9]*)(.)(.*)$ ]]; do
         name+=${BASH_REMATCH[1]} width=$((10#0${BASH_REMATCH[2]})) rest=${BASH_REMATCH[4]}
@@ -56,6 +56,7 @@ open_file() {
 # Sends signal $1 to all that this node runs for step $2, which may be a pattern.
 signal_tasks() {
     local task
+    # shellcheck disable=SC2231 # It is a pattern.
     for task in "$_folder"/running/$2.*; do kill -"$1" -- -"${task##*.}"; done
 } 2>/dev/null
 
@@ -79,7 +80,7 @@ run_tasks() {
 
 # Step, task, its GPUs as places among this node's, its three files, its label, and then its variables.
 run_task() {
-    local step=$1 task=$2 places=$3 label=$7 place devices= pid status copier=
+    local step=$1 task=$2 places=$3 label=$7 place devices='' pid status copier=''
     trap : TERM INT HUP USR1 USR2
     [[ ! $4 ]] || exec <"$4" || return
     [[ ! $5 ]] || exec >>"$5" || return
@@ -123,7 +124,7 @@ run_task() {
     elif [[ $copier ]]; then
         exec >/dev/null
         # A daemon that the task left may hold the pipe open.
-        for _ in {1..200}; do kill -0 "$copier" 2>/dev/null && sleep 0.01 || break; done
+        for _ in {1..200}; do { kill -0 "$copier" 2>/dev/null && sleep 0.01; } || break; done
     fi
     ((status)) && echo "srun: error: ${_hosts[_node]}: task $task: Exited with exit code $status" >&9
     return "$status"

@@ -83,6 +83,7 @@ copy_output() {
 }
 
 # A login shell sets its PATH anew, and so do some scripts.
+# shellcheck disable=SC2016 # It writes code.
 keep_commands_in_reach() {
     # The braces keep these lines out of the trace of bash -x.
     {
@@ -135,7 +136,7 @@ run_script() {
 # The nodes of a job talk through its folder. A word is echoed, so that what an old job left deceives nobody.
 meet_other_nodes() {
     local node word
-    rm -rf "$_steps" && mkdir -m 700 "$_steps" || fail "a job on many nodes must be able to write to $PWD"
+    { rm -rf "$_steps" && mkdir -m 700 "$_steps"; } || fail "a job on many nodes must be able to write to $PWD"
     for ((node = 1; node < ${#_hosts[@]}; node++)); do
         until refresh && read -r word 2>/dev/null <"$_steps/here.$node"; do pause_for_node "$node"; done
         echo "$word" >"$_steps/heard.$node"
@@ -156,7 +157,7 @@ serve_first_node() {
     while refresh && [[ -e $_steps/heard.$_node && ! -e $_folder/ending ]]; do
         for letter in "$_steps/to.$_node".*; do
             IFS=. read -r _ _ step signal <<<"${letter##*/}"
-            [[ -e $letter ]] && rm "$letter" || continue
+            { [[ -e $letter ]] && rm "$letter"; } || continue
             if [[ $signal == BEGIN ]]; then
                 (
                     run_tasks "$step" >>"$_steps/$step/out.$_node" 2>>"$_steps/$step/err.$_node"
@@ -183,7 +184,7 @@ clean_up() {
     ((_node)) || rm -rf "$_steps" 2>/dev/null
 }
 
-SECONDS=0 _node=0 _steps= _script= _copiers=()
+SECONDS=0 _node=0 _steps='' _script='' _copiers=()
 make_folder
 trap clean_up EXIT
 trap 'true >"$_folder/ending"' TERM

@@ -10,6 +10,7 @@ number_step() {
 }
 
 # The environment goes in a file, since anyone may read a command line.
+# shellcheck disable=SC2016 # It writes code.
 write_command() {
     local entry name odd=() wanted=,${given[export]:-ALL},
     local IFS=,
@@ -69,8 +70,9 @@ gather_input() {
 }
 
 write_tasks() {
-    local slot node rank task=0 first=0 hosts= own gpus stream file files label= ids gtids on_node input=
-    local spread=$(tasks_per_node) last=$((ntasks - 1))
+    local slot node rank task=0 first=0 hosts='' own gpus stream file files label='' ids gtids on_node input=''
+    local spread last=$((ntasks - 1))
+    spread=$(tasks_per_node)
     appending=0
     [[ ${given[open-mode]} == a* ]] && appending=1
     if [[ (-f /dev/stdin || -p /dev/stdin) && ! ${given[input]} ]] && ((ntasks > 1 || chosen[0] > 0)); then
@@ -122,7 +124,7 @@ forward() {
 
 # Copies what the other nodes' tasks write, until they have all ended.
 follow_other_nodes() {
-    local node status killed= out err
+    local node status killed='' out err
     local -a outs errs
     for node in "${!remote[@]}"; do
         true >"$_steps/$step/out.$node" 2>"$_steps/$step/err.$node"
@@ -147,7 +149,7 @@ follow_other_nodes() {
 }
 
 ((_node == 0)) || fail "dibs starts steps only from the job's first node"
-step= highest=0 local_tasks= feeder= remote=()
+step='' highest=0 local_tasks='' feeder='' remote=()
 choose_candidates
 size_step
 read_time
@@ -158,6 +160,7 @@ write_command "$@" >"$_steps/$step/command"
 write_tasks
 [[ ${given[kill-on-bad-exit]:-${SLURM_KILL_BAD_EXIT:-0}} == 0 ]] || true >"$_steps/$step/together"
 ((ntasks == 1)) || [[ ${given[unbuffered]} ]] || true >"$_steps/$step/lines"
+# shellcheck disable=SC2064 # Each trap names its own signal.
 for signal in TERM INT HUP USR1 USR2; do trap "forward $signal" "$signal"; done
 for node in "${chosen[@]}"; do
     if ((node)); then remote[node]=1; else run_tasks "$step" <&0 & local_tasks=$!; fi

@@ -22,7 +22,7 @@ named_hosts() {
 }
 
 choose_candidates() {
-    local node first only= without=
+    local node first only='' without=''
     count first relative "${given[relative]}"
     only=$(named_hosts "${given[nodelist]}") && without=$(named_hosts "${given[exclude]}") || exit
     for node in $only; do
@@ -100,7 +100,7 @@ find_room() {
     local -a busy=() busy_gpus=()
     for file in "$_folder"/held/*; do
         [[ $sharing ]] && break
-        [[ -e $file ]] && kill -0 "${file##*/}" || continue
+        { [[ -e $file ]] && kill -0 "${file##*/}"; } || continue
         while read -r node used taken; do
             ((busy[node] += used))
             busy_gpus[node]+=,$taken,

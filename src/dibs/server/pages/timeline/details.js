@@ -79,6 +79,10 @@ function ending(bar, me) {
 export function showDetails(bar, worker, me) {
   const end = ending(bar, me);
   const guest = (one) => h("li", {}, isJob(one) ? jobLink(one.id, describe(one)) : describe(one));
+  const askToEnd = () => {
+    box.close();
+    return end.ask();
+  };
   const box = dialog(
     title(bar),
     facts({
@@ -99,7 +103,7 @@ export function showDetails(bar, worker, me) {
       "div.actions",
       {},
       button("Close", () => box.close(), { autofocus: true }),
-      end && button(end.label, () => (box.close(), end.ask()), { class: "danger" }),
+      end && button(end.label, askToEnd, { class: "danger" }),
       isJob(bar) && h("a.button.primary", { href: `#/jobs/${bar.id}` }, "Open the job"),
     ),
   );

@@ -38,6 +38,10 @@ export function listenToKeys(board, cursor, { onChosen, onOpen, pan, zoom, follo
     };
   const enter = () =>
     cursor.bars.length ? onOpen(cursor.bars[0], cursor.choice.lanes[0].worker) : onChosen(cursor.choice);
+  const home = () => {
+    follow();
+    cursor.moveTo(cursor.head.lane, cursor.range.snap(now(), Math.ceil));
+  };
   const actions = new Map([
     ["ArrowLeft", step(0, -1)],
     ["ArrowRight", step(0, 1)],
@@ -48,7 +52,7 @@ export function listenToKeys(board, cursor, { onChosen, onOpen, pan, zoom, follo
     ["+", () => zoom(-1)],
     ["=", () => zoom(-1)],
     ["-", () => zoom(1)],
-    ["Home", () => (follow(), cursor.moveTo(cursor.head.lane, cursor.range.snap(now(), Math.ceil)))],
+    ["Home", home],
     ["Escape", () => cursor.moveTo(cursor.head.lane, cursor.head.time)],
     ["Enter", enter],
   ]);

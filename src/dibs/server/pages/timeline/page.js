@@ -87,10 +87,11 @@ export function timelinePage({ query, change, me, signal }) {
   }
 
   function draw(answer) {
-    const { range, page, overview } = (last = answer);
+    last = answer;
+    const { range, page, overview } = answer;
     const laidOut = page.workers.map((worker) => layOut(worker, range));
     const lanes = laidOut.flatMap((one) => one.lanes);
-    lanes.forEach((lane, place) => (lane.number = place));
+    for (const [place, lane] of lanes.entries()) lane.number = place;
     const ticks = range.ticks(Math.max(3, grid.clientWidth / (range.length > 2 * DAY ? 84 : 68)));
     const first = Number(query.cursor) || 0;
     const none =
