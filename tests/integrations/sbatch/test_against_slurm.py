@@ -20,6 +20,10 @@ ENVIRONMENT = {
     "step": "own",
     "BASH_FUNC_greet%%": '() { echo "hello $1"; }',
 }
+STEP_DELAYED = re.compile(
+    r"srun: (Job \d+ step creation \w+ disabled, retrying.*|Step created for job \d+)\n"
+)
+"""What Slurm says when a step comes before it has cleared the last one away, as on a busy machine."""
 
 
 def prepared(name):
@@ -33,7 +37,10 @@ def prepared(name):
 def files(folder, job):
     found = (path for path in folder.rglob("*") if path.is_file())
     own_id = re.compile(rf"(?<=slurm-){job}|(?<=sweep_){job}")
-    return {own_id.sub("ID", str(path.relative_to(folder))): path.read_text() for path in found}
+    return {
+        own_id.sub("ID", str(path.relative_to(folder))): STEP_DELAYED.sub("", path.read_text())
+        for path in found
+    }
 
 
 @pytest.mark.parametrize(
