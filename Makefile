@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+WITH_LINTERS := PATH="$(CURDIR)/.venv/linters/bin:$$PATH"
 # Modules are compiled as they are first used, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -12,11 +13,13 @@ test: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n 3 --dist worksteal -ra
 
-lint: .venv/dev-installed
+lint: .venv/dev-installed .venv/linters-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(WITH_LINTERS) tests/lint-shell
+	$(WITH_LINTERS) biome lint --error-on-warnings
 
 bench: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q src
@@ -38,4 +41,8 @@ programs: .venv/installed
 
 .venv/dev-installed: .venv/installed
 	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt
+	touch $@
+
+.venv/linters-installed: tests/install-linters | .venv/installed
+	tests/install-linters
 	touch $@
