@@ -1,17 +1,26 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WITH_LINTERS := PATH="$(CURDIR)/.venv/linters/bin:$$PATH"
+PYTEST := $(BIN)/python -m pytest -n 3 --dist loadgroup -ra
 # Modules are compiled as they are first used, which is far quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench soak programs
+.PHONY: demo check test test-vm lint bench soak programs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
+check: lint
+	$(BIN)/python -m compileall -q src
+	DIBS_TIER=check $(PYTEST)
+
 test: .venv/dev-installed programs
 	$(BIN)/python -m compileall -q src
-	$(BIN)/python -m pytest -n 3 --dist worksteal -ra
+	DIBS_TIER=test $(PYTEST)
+
+test-vm: .venv/dev-installed
+	tests/vm/install-programs
+	$(BIN)/python -m pytest tests/vm
 
 lint: .venv/dev-installed .venv/linters-installed
 	$(BIN)/ruff check .
@@ -27,9 +36,9 @@ bench: .venv/dev-installed programs
 	$(BIN)/python -m benchmarks
 
 soak: .venv/dev-installed programs
-	DIBS_KILLS=200 $(BIN)/python -m pytest --timeout 1800 tests/faults/test_kills.py
-	DIBS_EXAMPLES=300 $(BIN)/python -m pytest --timeout 1800 tests/faults/test_schema.py
-	DIBS_SEEDS=0-9999 $(BIN)/python -m pytest -q -n auto tests/simulation
+	$(BIN)/python -m compileall -q src
+	DIBS_TIER=soak $(PYTEST) --timeout 3600 --ignore tests/simulation
+	DIBS_TIER=soak $(BIN)/python -m pytest -q -n auto tests/simulation
 
 programs: .venv/installed
 	tests/install-programs

@@ -9,9 +9,57 @@ from tests.support.fleet import Fleet
 from tests.support.live_site import LiveSite
 from tests.support.postgres import Postgres
 from tests.support.requirements import mount_tmpfs
+from tests.support.tiers import LEFT_OUT, TIER, is_heavy, is_ours
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+MOST_CPU_S_IN_CHECK = 5
+collect_ignore = ["vm"]  # They are collected only if they are named, as by `make test-vm`.
+
+
+def pytest_configure():
+    if TIER not in LEFT_OUT:
+        raise pytest.UsageError(f"DIBS_TIER must be check, test or soak, not {TIER!r}")
+
+
+def mark_by_needs(item):
+    """The tests that share a fixture which is slow to build run in one process, so that it is built once."""
+    fixtures = [
+        fixture
+        for name, overrides in item._fixtureinfo.name2fixturedefs.items()
+        for fixture in overrides[-1:]
+        if is_ours(fixture.func) and name != "shared_site"
+    ]
+    heavy = [fixture for fixture in fixtures if is_heavy(fixture.func)]
+    may_skip = item.get_closest_marker("skipif") or item.nodeid.startswith("tests/gpu/")
+    if heavy or may_skip or is_heavy(item.function):
+        item.add_marker("slow")
+    if any(fixture.scope == "module" for fixture in heavy):
+        item.add_marker(pytest.mark.xdist_group(item.module.__name__))
+    elif lasting := [fixture.argname for fixture in heavy if fixture.scope == "session"]:
+        item.add_marker(pytest.mark.xdist_group(max(lasting)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    kept, left_out = [], []
+    for item in items:
+        mark_by_needs(item)
+        (left_out if any(map(item.get_closest_marker, LEFT_OUT[TIER])) else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Keeps `make check` quick. It counts CPU time, which a busy machine hardly changes."""
+    before = sum(os.times()[:4])
+    result = yield
+    used_s = sum(os.times()[:4]) - before
+    if TIER == "check" and used_s > MOST_CPU_S_IN_CHECK:
+        pytest.fail(f"it took {used_s:.1f} s of CPU time; make it smaller with by_tier, or mark it slow")
+    return result
 
 
 def pytest_collection_finish():

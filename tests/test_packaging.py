@@ -23,6 +23,7 @@ def run(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_the_demo_runs_its_workload():
     output = run(sys.executable, ROOT / "examples" / "demo.py")
     listed = re.search(r"the ([\d,]+) files", output)[1].replace(",", "")
@@ -30,7 +31,7 @@ def test_the_demo_runs_its_workload():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
 def test_an_installed_copy_runs_a_job_outside_the_checkout(source, cold, tmp_path):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)

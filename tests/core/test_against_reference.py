@@ -8,6 +8,7 @@ from dibs.model.resources import Shape
 from dibs.sim.replay import replay
 from dibs.sim.workload import Arrival, Workload
 from tests.support.reference import Reference, Task
+from tests.support.tiers import by_tier
 
 HOUR = 3_600_000
 TOTAL = {"cpu": 16_000, "mem": 64}
@@ -25,7 +26,7 @@ def tasks_from(seed):
 
 
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=15, soak=15)))
 def test_every_task_starts_exactly_when_the_naive_scheduler_starts_it(policy, seed):
     tasks = tasks_from(seed)
     Reference(TOTAL, policy).replay(tasks)

@@ -7,6 +7,7 @@ from dibs.core import events
 from dibs.model.errors import BusyError, NotAllowedError
 from dibs.model.states import Kind, Reason
 from tests.support.fake_site import FakeSite, ms
+from tests.support.tiers import by_tier
 
 
 def test_a_clash_is_named_and_asap_finds_the_exact_end_of_it(site):
@@ -179,7 +180,7 @@ def test_an_open_booking_is_extended_only_into_free_room_and_its_jobs_go_on(site
     assert site.running() == {"inside"} and not site.told_to_stop()
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=25, soak=25)))
 def test_asap_agrees_with_trying_every_minute(seed):
     rng, site, taken = random.Random(seed), FakeSite(), {"a": [], "b": []}
     for name in taken:

@@ -14,6 +14,7 @@ from dibs.model.providers import END_MS, Allocation, Listed, Portion
 from dibs.model.recipes import with_providers
 from dibs.model.settings import Settings
 from tests.support.fake_site import FakeSite, ms
+from tests.support.tiers import by_tier
 
 GIB = 2**30
 CLUSTER = {"type": "slurm", "cpu": 8, "mem": "16640MiB", "gpu": 2, "time": "4h", "max_allocations": 3}
@@ -335,7 +336,7 @@ def test_an_allocation_that_is_of_no_use_is_given_back_and_counts_as_a_failure(j
     assert ("could run none" if joins else "did not join") in site.says("job")
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=12, soak=12)))
 def test_any_queue_settles_on_its_allocations_and_drains_within_the_cap(site, seed):
     dice = random.Random(seed)
 

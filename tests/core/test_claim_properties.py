@@ -13,6 +13,7 @@ from dibs.model.states import ENDED, Kind
 from dibs.store import database
 from dibs.store.store import Store
 from tests.core.test_properties import USERS, Storm
+from tests.support.tiers import by_tier
 
 
 class ClaimStorm(Storm):
@@ -67,7 +68,7 @@ class ClaimStorm(Storm):
             self.apply(events.Joined(worker.machine, Report(self.now, running)))
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=20, soak=60)))
 def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(seed, tmp_path):
     store = Store(database.connect(str(tmp_path / "dibs.db")))
     with store.transaction():

@@ -17,6 +17,7 @@ from dibs.model.times import NEVER
 from dibs.store import database
 from dibs.store.store import Store
 from tests.support.fake_site import FakeSite
+from tests.support.tiers import by_tier
 
 USERS = ("ada", "bob", "eve")
 
@@ -252,7 +253,7 @@ def ranks_below(site, order, head):
     return (-span.terms.priority, span.queued_at) > (-head.terms.priority, head.queued_at)
 
 
-@pytest.mark.parametrize("seed", [*range(100), 272, 728, 824])
+@pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=40, soak=100)), 272, 728, 824])
 def test_the_promises_hold_after_every_event_and_everything_drains(seed):
     site = Storm(seed)
     for _ in range(150):
@@ -275,7 +276,7 @@ def check_nobody_follows_what_has_ended(site):
             assert leader.state in (State.QUEUED, State.PREPARING) and leader.identity == span.identity
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=10, soak=20)))
 def test_tasks_that_prepare_or_share_runs_keep_the_promises_and_drain(seed, tmp_path):
     store = Store(database.connect(str(tmp_path / "dibs.db")))
     with store.transaction():
@@ -316,7 +317,7 @@ def facts(core):
     }
 
 
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", range(100, by_tier(check=105, test=110, soak=120)))
 def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
     store = Store(database.connect(str(tmp_path / "dibs.db")))
     with store.transaction():

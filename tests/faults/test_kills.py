@@ -1,4 +1,4 @@
-"""DIBS_KILLS=200 makes it a run of 20,000 tasks."""
+"""Five kills reach each kind of process once. DIBS_KILLS sets another number, with 100 tasks for each."""
 
 import os
 import random
@@ -10,8 +10,9 @@ from pathlib import Path
 
 from tests.support.fleet import nats_pid
 from tests.support.live_site import kill, until
+from tests.support.tiers import by_tier
 
-KILLS = int(os.environ.get("DIBS_KILLS", "12"))
+KILLS = int(os.environ.get("DIBS_KILLS", by_tier(test=5, soak=200)))
 TASKS = 100 * KILLS
 
 

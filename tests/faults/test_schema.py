@@ -5,13 +5,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-EXAMPLES = os.environ.get("DIBS_EXAMPLES", "8")
+import pytest
+
+EXAMPLES = os.environ.get("DIBS_EXAMPLES", "300")
 ENDLESS = "/(stop|watch|granted|changes)$"
 """These end the server, or go on for as long as they are read."""
 CONFIG = 'parameters = { "query.follow" = "false" }'
 """To follow the logs of a job that cannot run is endless too."""
 
 
+@pytest.mark.soak
 def test_no_request_gets_a_5xx_or_hangs(cold):
     cold.start("--cpu", "2", "--gpu-ids", "0").dibs("run", "true")
     cold.dibs("book", "add", "--at", "+1d", "--for", "1h")

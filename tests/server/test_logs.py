@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support.live_site import gate, until
+from tests.support.tiers import by_tier
 
 
 def test_following_goes_on_through_half_a_character_and_bytes_that_are_not_utf8(shared):
@@ -49,17 +50,17 @@ def roomy_site(cold):
         yield cold.start("--cpu", "2")
 
 
-def test_two_gigabytes_of_output_never_sit_in_the_server(roomy_site):
-    site = roomy_site
+def test_a_flood_of_output_never_sits_in_the_server(roomy_site):
+    site, size = roomy_site, by_tier(test=200_000_000, soak=2_000_000_000)
     site.sh("true").wait()
     server = psutil.Process(site.server_pid)
     before = server.memory_info().rss
-    job = site.sh("head -c 2000000000 /dev/zero")
+    job = site.sh(f"head -c {size} /dev/zero")
     stalled = site.spawn("logs", job.id, "-f")
     assert stalled.stdout.read(1) == b"\0"
     assert site.dibs("run", "echo", "meanwhile").stdout == "meanwhile\n"
     reader = site.spawn("logs", job.id, "-f")
-    assert int(subprocess.check_output(["wc", "-c"], stdin=reader.stdout)) == 2_000_000_000
+    assert int(subprocess.check_output(["wc", "-c"], stdin=reader.stdout)) == size
     peak = int(Path(f"/proc/{server.pid}/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
     assert peak - before < 30 << 20
 

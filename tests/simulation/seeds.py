@@ -4,7 +4,10 @@ import os
 
 import pytest
 
-FIRST, _, LAST = os.environ.get("DIBS_SEEDS", "0-199").partition("-")
+from tests.support.tiers import by_tier
+
+USUAL = by_tier(check="0-9", test="0-39", soak="0-9999")
+FIRST, _, LAST = os.environ.get("DIBS_SEEDS", USUAL).partition("-")
 
 
 def seeds(*last_digits):

@@ -16,8 +16,11 @@ from dibs.store.store import DeposedError, Store
 from tests.core.test_properties import Storm, facts
 from tests.support.fake_site import terms
 
+# The fixture is asked for too late for tests/conftest.py to see it.
+POSTGRESQL = pytest.param("postgresql", marks=[pytest.mark.slow, pytest.mark.xdist_group("postgres")])
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+
+@pytest.fixture(params=["sqlite", POSTGRESQL])
 def location(request, tmp_path):
     return (
         request.getfixturevalue("postgres").new_database()
