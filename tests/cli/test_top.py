@@ -3,7 +3,7 @@ from tests.support.terminal import Terminal
 
 
 def busy(site):
-    site.sh("sleep 60", name="[red]é漢[/]", gpu=1, time="2h")
+    site.sh("sleep 60", name="[b]é漢", gpu=1, time="2h")
     site.sh("true", name="wide", gpu=2, time="1h")
 
 
@@ -17,9 +17,9 @@ def test_in_a_pipe_it_prints_once(shared):
     )
     assert {"running", "queued"} <= {bar["state"] for bar in view["timeline"]["workers"][0]["bars"]}
     text = shared.dibs("top").stdout
-    assert "1 of 2 GPUs free" in text and "[red]é漢[/]" in text and "until" in text and "\x1b" not in text
+    assert "1 of 2 GPUs free" in text and "[b]é漢" in text and "until" in text and "\x1b" not in text
     plain = shared.dibs("top", env={"PYTHONIOENCODING": "ascii"}).stdout
-    assert "[red]???[/]" in plain and "####" in plain and "|now" in plain
+    assert "[b]???" in plain and "####" in plain and "|now" in plain
     assert "No workers" in shared.dibs("top", "--search", "no-such").stdout
     assert "--span" in shared.dibs("top", "--span", "1s", status=2).stderr
 
