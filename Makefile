@@ -40,18 +40,22 @@ soak: .venv/dev-installed programs
 	DIBS_TIER=soak $(PYTEST) --timeout 3600 --ignore tests/simulation
 	DIBS_TIER=soak $(BIN)/python -m pytest -q -n auto tests/simulation
 
-programs: .venv/installed
+programs: .venv/created
 	tests/install-programs
 
-.venv/installed: pyproject.toml requirements-dev.txt
+.venv/created:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -q -c requirements-dev.txt -e .
 	touch $@
 
-.venv/dev-installed: .venv/installed
-	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt
+# Without the pinned versions, some of which would have to be compiled for the newest Python.
+.venv/installed: pyproject.toml | .venv/created
+	$(BIN)/python -m pip install -q -e .
 	touch $@
 
-.venv/linters-installed: tests/install-linters | .venv/installed
+.venv/dev-installed: pyproject.toml requirements-dev.txt | .venv/created
+	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e .
+	touch $@
+
+.venv/linters-installed: tests/install-linters | .venv/created
 	tests/install-linters
 	touch $@

@@ -167,9 +167,10 @@ def test_gpus(cold, patched, fault, config, said):
 
 def test_a_fleet_from_the_server_a_worker_and_a_laptop(fleet, patched):
     server = fleet.server()
-    worker, laptop = fleet.worker("a"), fleet.home("laptop")
+    worker, laptop = fleet.worker("a", "--shared", "--no-isolation"), fleet.home("laptop")
     laptop.dibs("login", fleet.token("user", "ada"))
     assert troubles(server) == troubles(worker) == troubles(laptop) == ""
+    assert [job["state"] for job in server.json("ls", "--all")] == ["succeeded"] * 2
     assert "the site's server is 1h behind this machine's" in troubles(laptop, **skewed("+1h"))
     newer = patched("import dibs.model.packets as packets; packets.PROTOCOL += 1")
     assert "problem versions: this machine's worker speaks protocol" in troubles(worker, **newer)

@@ -11,7 +11,7 @@ import pytest
 from dibs.model import process_limits
 from dibs.model.errors import InvalidError
 from tests.support.live_site import DIBS
-from tests.support.requirements import program, root
+from tests.support.requirements import lacking, program, root
 
 PROBE = "nice; ulimit -S -t -v -d -f -n -s -c"
 
@@ -114,6 +114,8 @@ def test_python_adds_no_locale_of_its_own(shared):
 
 
 def test_bytes_arrive_unchanged_whatever_the_locales_of_the_first_command_and_of_the_submitter(cold):
+    if not Path("/usr/share/i18n/locales/de_DE").exists():
+        lacking("the sources of locales are missing; install them with: sudo tests/install-programs")
     Path("locales").mkdir()
     subprocess.run([program("localedef"), "-i", "de_DE", "-f", "ISO-8859-1", "locales/latin"], check=True)
     latin = {"LOCPATH": os.path.abspath("locales"), "LC_ALL": "latin"}

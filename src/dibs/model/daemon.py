@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import dibs
 from dibs.model import errors
 from dibs.model.errors import DibsError, UnreachableError
 from dibs.model.home import Home, open_private, read_saved
@@ -108,7 +107,7 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
     return 0
 
 
-def lock(path: str, wait_s: float) -> bool:
+def lock(path: str, wait_s: float, version: str) -> bool:
     """Holds the lock for as long as this process lives, with its id in the file and its version beside it."""
     fd, deadline = open_private(path, os.O_CREAT | os.O_RDWR), time.monotonic() + wait_s
     while True:
@@ -123,7 +122,7 @@ def lock(path: str, wait_s: float) -> bool:
             with suppress(OSError):  # A full disk must not keep it from starting.
                 os.pwrite(fd, f"{os.getpid():<10}".encode(), 0)
                 with open(open_private(f"{path}.version", os.O_CREAT | os.O_WRONLY), "w") as file:
-                    file.write(f"{os.getpid()} {dibs.__version__}".ljust(64))
+                    file.write(f"{os.getpid()} {version}".ljust(64))
             return True
 
 

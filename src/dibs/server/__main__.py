@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+import dibs
 from dibs.client.starting import FLAGS_VARIABLE
 from dibs.model import daemon
 from dibs.model.errors import BusyError
@@ -27,7 +28,7 @@ def _load_numpy() -> None:
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     flags = os.environ.pop(FLAGS_VARIABLE, None)
-    if not daemon.lock(home.server_lock, 0.1):
+    if not daemon.lock(home.server_lock, 0.1, dibs.__version__):
         raise BusyError(f"a server is already running in {home.path}")
     _load_numpy()
     import uvloop

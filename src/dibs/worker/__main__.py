@@ -12,6 +12,7 @@ from contextlib import suppress
 import uvloop
 from msgspec import DecodeError, json
 
+import dibs
 from dibs.model import daemon
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, UnreachableError
 from dibs.model.home import Home, read_saved
@@ -76,7 +77,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
         raise InvalidError(
             f"{home.setup} is missing or damaged", "dibs worker start --join writes it"
         ) from None
-    if not daemon.lock(home.worker_lock, 1 if setup.token else _LAST_WORKER_S):
+    if not daemon.lock(home.worker_lock, 1 if setup.token else _LAST_WORKER_S, dibs.__version__):
         raise BusyError(f"a worker is already running in {home.path}")
     linux.become_subreaper()
     uvloop.run(_work(home, setup, mode, ready))

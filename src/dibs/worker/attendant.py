@@ -14,6 +14,7 @@ from contextlib import suppress
 
 from msgspec import DecodeError
 
+import dibs
 from dibs.link import unix
 from dibs.model import daemon, folders
 from dibs.model.errors import BusyError
@@ -86,7 +87,7 @@ def _ferry(order: Ferry, fd: int) -> None:
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
-    if not daemon.lock(home.worker_lock, 1):
+    if not daemon.lock(home.worker_lock, 1, dibs.__version__):
         raise BusyError(f"an attendant is already running in {home.path}")
     linux.become_subreaper()
     attendant = Attendant(home)
