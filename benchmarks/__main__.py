@@ -14,6 +14,7 @@ from benchmarks import (
     million,
     pages,
     peers,
+    released,
     replays,
     rivals,
     workflows,
@@ -22,6 +23,7 @@ from benchmarks import (
 BENCHMARKS = {
     "throughput": rivals.throughput,
     "rivals": rivals.rivals,
+    "released": released.beside_the_release,
     "round-trip": rivals.round_trip,
     "array": live.million_task_array,
     "start-up": live.start_up,
