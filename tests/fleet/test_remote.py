@@ -158,3 +158,11 @@ def test_one_node_gets_the_variables_too_and_a_failed_rank_is_named(lab):
         "exit 7: rank 1"
         in lab.leader.dibs("run", "--nodes", "2", "--shell", "exit $((RANK * 7))", status=7).stderr
     )
+    shown = lab.leader.dibs("show", lab.leader.client.jobs(all=True)[-1].id).stderr
+    assert ".1 --stderr shows the rank that failed first" in shown
+
+
+def test_ranks_get_what_accelerate_and_torchruns_rendezvous_need(lab, shared):
+    script = "echo ${LOCAL_RANK-none} ${PET_RDZV_CONF-none} $PET_LOCAL_ADDR"
+    assert lab.leader.sh(script, nodes=2).wait().logs() == "0 is_host=1 127.0.0.1\n0 none 127.0.0.1\n"
+    assert [shared.sh(script, nodes=1, gpu=gpus).wait().logs().split()[0] for gpus in (1, 2)] == ["0", "none"]
