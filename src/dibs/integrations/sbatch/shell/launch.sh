@@ -44,7 +44,7 @@ describe_job() {
         IFS=, read -ra _hosts <<<"$DIBS_NODES"
         _node=$DIBS_TASK_INDEX _steps=$PWD/.dibs-sbatch-$DIBS_JOB_ID-$DIBS_ATTEMPT
         # These describe one process for each node, and srun's tasks would take them for their own.
-        unset RANK WORLD_SIZE NODE_RANK NNODES MASTER_ADDR MASTER_PORT "${!PET_@}"
+        unset RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE NODE_RANK NNODES MASTER_ADDR MASTER_PORT "${!PET_@}"
     fi
     export SLURM_JOB_ID=$DIBS_JOB_ID
     if [[ $SLURM_ARRAY_TASK_COUNT ]]; then
