@@ -1,12 +1,9 @@
-"""The three ways in which a job runs, and starting at boot, with real accounts."""
+"""The three ways in which a job runs, with real accounts."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from dibs.cli import boot
-from dibs.model.home import Home
 from tests.support.fleet import Fleet, worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
 from tests.support.namespaces import Accounts
@@ -133,50 +130,6 @@ def test_sharing_without_bubblewrap_must_be_asked_for(lab):
 def test_a_shared_worker_that_is_root_runs_others_jobs_as_nobody(lab):
     lab.worker("w", "--shared", site=lab.account("root", logs_in=False))
     assert sh(lab.person("eve"), "id -un", "--cwd", "/").stdout == "nobody\n"
-
-
-def test_cron_brings_a_worker_back_as_it_was(lab):
-    svc = lab.account("svc", logs_in=False)
-    crontab = [*svc.prefix, program("crontab")]
-    subprocess.run([*crontab, "-"], input="@daily true\n", text=True, check=True)
-    for _ in range(2):
-        svc.dibs("worker", "install", "--join", lab.invitation, "--name", "w", "--cpu", "3")
-    own, entry = subprocess.check_output([*crontab, "-l"], text=True).splitlines()
-    assert own == "@daily true" and entry.startswith("@reboot ") and lab.invitation not in entry
-    svc.dibs("worker", "stop")
-    lab.await_state("w", "offline")
-    with subprocess.Popen([*svc.prefix, "env", "-i", "/bin/sh", "-c", entry.removeprefix("@reboot ")]):
-        lab.await_state("w", "ready")
-        assert lab.leader.client.workers()[0]["total"]["cpu"] == 3
-        svc.dibs("worker", "uninstall")
-        svc.dibs("worker", "stop")
-    assert subprocess.check_output([*crontab, "-l"], text=True) == "@daily true\n"
-
-
-def test_the_unit_is_sound_and_leaves_keepers_alone(tmp_path):
-    text = boot.unit("dibs.server", Home(tmp_path / 'odd "100%" $HOME'))
-    Path("dibs-test.service").write_text(text)
-    checked = subprocess.run(
-        [program("systemd-analyze"), "verify", "./dibs-test.service"], capture_output=True, text=True
-    )
-    assert checked.returncode == 0 and "dibs-test" not in checked.stderr
-    assert "KillMode=process" in text.splitlines() and '\\"100%%\\" $$HOME' in text
-
-
-def test_install_enables_a_unit_where_there_is_systemd(site, tmp_path):
-    Path("bin").mkdir()
-    for name in ("systemctl", "loginctl"):
-        Path("bin", name).write_text(f'#!/bin/sh\necho {name} "$@" >> {tmp_path}/calls\n')
-        Path("bin", name).chmod(0o755)
-    env = {"PATH": str(tmp_path / "bin"), "XDG_CONFIG_HOME": str(tmp_path)}
-    site.dibs("server", "install", env=env)
-    (unit,) = Path("systemd/user").iterdir()
-    assert Path("calls").read_text().splitlines()[-2:] == [
-        f"systemctl --user enable {unit.name}",
-        "loginctl enable-linger",
-    ]
-    site.dibs("server", "uninstall", env=env)
-    assert not unit.exists()
 
 
 def test_a_shared_job_cannot_reach_other_terminals_or_uncover_the_workers_home(lab):

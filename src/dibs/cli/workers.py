@@ -139,6 +139,9 @@ def stop(cancel_jobs: bool) -> None:
 def install(**flags: Any) -> None:
     """Start the worker, or the attendant of `attach`, at boot: by a systemd user unit, or else by cron.
 
+    It is also started now. Every start gets this shell's PATH, and its variables for proxies, GPUs,
+    containers and the like.
+
     \b
     Example:
       dibs worker install --join dibs1_...
