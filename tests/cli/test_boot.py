@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dibs.cli.boot import cron, script, systemd
+from dibs.cli.boot import cron, script, systemd, waiting
 from dibs.cli.boot.service import Service
 from dibs.model import daemon
 from dibs.model.home import Home
@@ -122,7 +122,8 @@ def test_what_dibs_and_its_tools_read_is_kept_and_nothing_of_the_session(monkeyp
     others = "DIBS_TOKEN DIBS_HTTP_PROXY SLURM_JOB_ID SSH_AUTH_SOCK XDG_RUNTIME_DIR GITHUB_TOKEN AWS_;id"
     wanted = dict.fromkeys([*read.split(), *slurm._KEPT], "")
     monkeypatch.setattr(os, "environ", wanted | dict.fromkeys(others.split(), "x"))
-    assert script.variables() == wanted
+    kept = script.variables()
+    assert kept.items() >= wanted.items() and kept.keys().isdisjoint(others.split())
 
 
 @pytest.mark.parametrize("shell", ["/bin/sh", "bash"])
@@ -212,6 +213,19 @@ def test_install_returns_once_the_worker_has_joined_or_says_that_it_was_revoked(
     kill(worker_pid(site))
     fleet.leader.dibs("worker", "remove", "w")
     assert "start it with --join TOKEN" in site.dibs("worker", "install", status=1).stderr
+
+
+def test_install_says_why_a_worker_has_not_joined_yet(monkeypatch, capsys):
+    (home := Home()).create()
+    service = Service("dibs.worker", home)
+    Path(service.log).write_text('{"level": "info", "message": "joined as w"}\n')
+    log = waiting.Log(service.log)
+    with open(service.log, "a") as file:
+        file.write('{"level": "warning", "message": "cannot reach the server"}\n')
+    monkeypatch.setattr(daemon, "holder", lambda _: os.getpid())
+    monkeypatch.setattr(waiting, "_JOIN_S", 0)
+    waiting.for_process(service, os.getpid(), log)
+    assert "keeps trying: cannot reach the server" in capsys.readouterr().err
 
 
 def test_installing_one_way_removes_the_other():

@@ -13,8 +13,9 @@ from dibs.model import daemon
 from dibs.model.errors import DibsError
 
 _START_S = 120
-_JOIN_S = 20
-_LOOK_S = 0.05
+_JOIN_S = 10
+"""How long a worker may go on trying to join, once it has logged a failure."""
+_LOOK_S = 0.1
 
 
 class Log:
@@ -61,12 +62,14 @@ def for_process(service: Service, pid: int | None, log: Log) -> None:
     _until_up(service, running, log, f"{again}; see {places}")
     if service.what != "worker":
         return
-    deadline = time.monotonic() + _JOIN_S
+    deadline = time.monotonic() + _START_S
     while not log.says_joined():
         if not running():
             raise _ended(service, log, f"see {service.log}, or undo this with {service.uninstall_command}")
+        if trouble := log.last_trouble():
+            deadline = min(deadline, time.monotonic() + _JOIN_S)
         if time.monotonic() > deadline:
-            cause = log.last_trouble() or "the server does not answer"
+            cause = trouble or "the server does not answer"
             output.note(f"note: the worker has not joined yet, and keeps trying: {cause}")
             return
         time.sleep(_LOOK_S)
