@@ -97,6 +97,15 @@ def test_only_a_revoked_worker_stays_down_after_a_failure(module, statuses):
     }
 
 
+def test_a_unit_of_the_first_release_starts_a_server_again_whose_database_was_away(tmp_path):
+    """That unit has this command, and takes the statuses 0 and 3 as final."""
+    (home := Home()).create()
+    Path(home.config).write_text(f'store = "postgresql:///dibs?host={tmp_path}"')
+    command = [sys.executable, "-P", "-m", "dibs.server", home.path, "foreground"]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert ended.returncode == 75, ended.stderr
+
+
 @pytest.mark.parametrize(
     ("host", "patterns"),
     [
