@@ -14,6 +14,7 @@ class Checkers:
         self.disk = None
         self.jobs, self.bookings = set(), {}
         self.started, self._endings, self._results = set(), {}, {}
+        self._began_at, self._ran_ms = {}, {}
         self.opened_at = {}
         self.wide = None
         self.broken = []
@@ -31,6 +32,7 @@ class Checkers:
         self._world.note("start", host.name, key)
         self._expect(key not in self.started, f"{key} started twice")
         self.started.add(key)
+        self._began_at[key] = self._world.now
         if start.files and start.files.prepare and "WORLD_SIZE" not in start.variables:
             self._expect(key in host.prepared, f"{key} started where it had not prepared")
         attempts = self._rows(
@@ -53,7 +55,7 @@ class Checkers:
             self._expect(used[name] <= has, f"{host.name} runs more than its {name}")
 
     def process_ended(self, key, reason):
-        self._endings[key] = reason
+        self._endings[key], self._ran_ms[key] = reason, self._world.now - self._began_at[key]
 
     def reported(self, name, report):
         self._expect(not report.refused, f"{name} was promised more than it has")
@@ -151,6 +153,15 @@ class Checkers:
     def nothing_was_lost(self):
         lost = [key for key, reason in self._results.items() if reason == Reason.LOST]
         self._expect(not lost, f"{lost} did not outlive an outage")
+
+    def run_times_were_recorded(self):
+        for *key, recorded_ms in self._rows(
+            "SELECT job, position, number, ended_at - started_at FROM attempts"
+        ):
+            if (ran_ms := self._ran_ms.get(tuple(key))) is not None:
+                self._expect(
+                    abs(recorded_ms - ran_ms) <= 1000, f"{key} ran {ran_ms} ms, and not {recorded_ms}"
+                )
 
     def bookings_opened_on_time(self):
         for booking, start in self.bookings.items():

@@ -32,7 +32,7 @@ class Server:
         self._echo()
 
     def now(self):
-        return START + self._world.now
+        return START + self._world.now + self._world.stepped_ms
 
     def steady(self):
         return self._world.now
@@ -214,7 +214,8 @@ class Host:
         _, started_at, cancel = self.processes.pop(key)
         cancel()
         self._checkers.process_ended(key, reason)
-        result = self._journal[key] = Result(key, started_at, Outcome(self.clock(), reason))
+        outcome = Outcome(self.clock(), reason)
+        result = self._journal[key] = Result(key, started_at, outcome, ran_ms=self.clock() - started_at)
         if keeper := next((keeper for keeper in self.keepers if keeper.running == key), None):
             keeper.ended(result)
         elif self._agent:

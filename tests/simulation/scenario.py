@@ -27,7 +27,7 @@ SETTINGS = parse_settings(
 OUTAGES = ("crash_server", "freeze_server", "replace_server", "drop_link", "fail_commits")
 """None of these may cost an attempt."""
 FAULTS = (*OUTAGES, "garble_link", "crash_worker", "reboot", "kill_keeper", "partition")
-_STORM_MS, _PEACE_MS = 120_000, 1_200_000
+_STORM_MS, _PEACE_MS, _STEP_MS = 120_000, 1_200_000, 100_000
 
 
 class Scenario:
@@ -52,7 +52,8 @@ class Scenario:
         if checkers.broken:
             return checkers
         self.stormy, world.loss, world.repeats, world.delays, world.failures = False, 0, 0, 0, 0
-        world.run(90_000)
+        # A booking made while the clock was ahead opens that much later once it has gone back.
+        world.run(90_000 + 2 * _STEP_MS * ("step_clock" in self.faults))
         self._post(
             lambda site: site.apply(events.Cancel([events.Target(job) for job in self._recurring(site)]))
         )
@@ -222,6 +223,9 @@ class Scenario:
         """The old leader thaws later, and does not know."""
         self.freeze_server(host, length_ms)
         Server(self.world, self.disk, SETTINGS)
+
+    def step_clock(self, host, length_ms):
+        self.world.stepped_ms = self.rng.randint(-_STEP_MS, _STEP_MS)
 
     def drop_link(self, host, length_ms):
         self._for_a_while(length_ms, link_down=True)

@@ -29,6 +29,14 @@ def test_outages_of_the_server_the_link_or_the_store_cost_no_attempt(seed):
     assert checkers.broken == []
 
 
+@seeds(5)
+def test_steps_of_the_clock_cost_no_attempt_and_change_no_run_time(seed):
+    checkers = Scenario(seed, ("step_clock", "step_clock", "freeze_server", "crash_server")).run()
+    checkers.nothing_was_lost()
+    checkers.run_times_were_recorded()
+    assert checkers.broken == []
+
+
 @seeds(6)
 def test_bookings_open_on_time_and_a_silent_worker_is_never_shown_as_free(seed):
     checkers = Scenario(seed, () if seed % 20 < 10 else ("partition",)).run()

@@ -17,6 +17,8 @@ class World:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.now = 0
+        self.stepped_ms = 0
+        """How far the servers' wall clock has been set ahead."""
         self.loss = self.repeats = self.delays = self.failures = 0.0
         self.cut_off = set()
         self.link_down = False

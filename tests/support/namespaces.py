@@ -76,7 +76,7 @@ class Network:
 
 
 class Accounts:
-    """A view of this machine that has three more accounts, a crontab spool and a /var/tmp of its own."""
+    """A view of this machine that has three more accounts, and a /var/tmp of its own."""
 
     UIDS = (("ada", 61001), ("bob", 61002), ("svc", 61003))
 
@@ -97,8 +97,6 @@ class Accounts:
             (self.folder / table).chmod(0o644)
             namespace.run("mount", "--bind", self.folder / table, f"/etc/{table}")
         namespace.run("mount", "--bind", self._make("var-tmp", 0o1777), "/var/tmp")
-        program("crontab")
-        namespace.run("mount", "--bind", self._make("crontabs", 0o1777), "/var/spool/cron/crontabs")
         self._expose_python()
 
     def _make(self, name, mode):

@@ -110,6 +110,19 @@ def test_a_running_job_outlives_a_restart_of_both_units(machine, site):
     assert_ends_well_at_its_first_attempt(machine, job)
 
 
+def test_an_older_server_and_worker_are_restarted_through_their_units(machine, site):
+    job = hold_a_job(machine, "upgraded")
+    # This is how version 0.1.0 looks, which wrote no such file.
+    machine.run("rm ~/.local/state/dibs/atlas/server.lock.version ~/worker/joined/worker.lock.version")
+    for unit, what, env in ((site.server, "server", {}), (site.worker, "worker", WORKER)):
+        before = machine.unit(unit, "MainPID")
+        assert f"restarted the {what}" in machine.run(f"dibs {what} start", env=env).stderr
+        assert machine.unit(unit, "MainPID") not in (before, "0")
+    site.await_fleet()
+    machine.run("touch upgraded")
+    assert_ends_well_at_its_first_attempt(machine, job)
+
+
 def test_nothing_starts_on_another_host_with_the_same_home(machine, site):
     def log_in_on(host):
         machine.run(f"echo {host} > /proc/sys/kernel/hostname; systemctl restart user@{UID}", user="root")

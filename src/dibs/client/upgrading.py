@@ -35,7 +35,8 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
     except (psutil.Error, IndexError):
         return
     groups = (read_saved(f"/proc/{pid}/cgroup") or b"").decode(errors="replace")
-    if unit := re.search(rf"/(dibs-{what}-[0-9a-f]{{8}}\.service)$", groups, re.MULTILINE):
+    unit = re.search(rf"/(dibs-{what}-[0-9a-f]{{8}}\.service)$", groups, re.MULTILINE)
+    if unit and mode == daemon.FOREGROUND:
         _restart_unit(unit[1], lock)
     elif mode == daemon.FOREGROUND and not any(
         name.startswith(f"dibs-{what}-") for name in os.listdir(home.path)

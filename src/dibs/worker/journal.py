@@ -35,6 +35,7 @@ class Begun(Message, tag="Begun"):
     """The engine, the container's name and the account, which is all that it takes to remove it."""
     container_home: str | None = None
     """The folder that stands for the account's home in the container."""
+    grace_ms: int = 0
 
 
 class Launch(Message, tag="Launch"):

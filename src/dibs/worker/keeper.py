@@ -215,7 +215,9 @@ class Keeper:
 
         def journal() -> None:
             self._write_results(strict=True)
-            self._journal.append(Begun(start.key, now, start.grant, os.getpid(), container, home))
+            self._journal.append(
+                Begun(start.key, now, start.grant, os.getpid(), container, home, start.grace_ms)
+            )
             attempt.journalled = True
 
         try:

@@ -76,7 +76,7 @@ class _Keeper:
         self.key: AttemptKey | None = None
         self.lineup = Supply()
         self.attempts = 0
-        self.idle_since = self.busy_since = 0
+        self.idle_since = self.busy_since = self.grace_ms = 0
         self.stall: int | None = None
         """The error number that keeps its attempt's output from being stored."""
         self.unacknowledged: list[AttemptKey] = []
@@ -155,6 +155,7 @@ class Pool:
         assert keeper.channel
         keeper.key, keeper.lineup, self._busy[start.key] = start.key, Supply(launch), keeper
         keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
+        keeper.grace_ms = start.grace_ms
         launch.last_call, launch.hears_stalls = keeper.attempts >= _MOST_ATTEMPTS, True
         self.hosts.launch(keeper, launch, kind, trusted=user is None)
 
@@ -259,7 +260,7 @@ class Pool:
         for result in results.values():
             self._ended(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
-            keeper.key, self._busy[begun.key] = begun.key, keeper
+            keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
             self._holder.adopt(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _Keeper) -> None:
@@ -356,6 +357,10 @@ class Pool:
     @property
     def busy(self) -> bool:
         return bool(self._busy)
+
+    @property
+    def longest_grace_ms(self) -> int:
+        return max((keeper.grace_ms for keeper in self._busy.values()), default=0)
 
     @property
     def stalled(self) -> tuple[tuple[AttemptKey, str], ...]:

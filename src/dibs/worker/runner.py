@@ -33,6 +33,7 @@ _GATHER_S = 0.04
 """How long news may wait while the window has plenty. Fewer reports mean fewer commits."""
 _PAUSE_AFTER_DECLINE_MS = 2000
 _LAST_ACK_S = 5.0
+_PAST_GRACE_S = 30
 
 
 class Runner:
@@ -106,7 +107,11 @@ class Runner:
         self._look_at_disk()
         self._stager.obey(self._agent.cancel_everything())
         self._changed()
-        await _until(lambda: not self._pool.busy)
+        try:
+            async with asyncio.timeout(self._pool.longest_grace_ms / 1000 + _PAST_GRACE_S):
+                await _until(lambda: not self._pool.busy)
+        except TimeoutError:
+            log.error("some processes have not ended, though their grace is long over; their keepers go on")
         with suppress(TimeoutError):
             await asyncio.wait_for(
                 _until(lambda: not (self._agent.results or self._agent.running)), _LAST_ACK_S * report

@@ -28,7 +28,7 @@ KEPT = (
     # GPUs
     *("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NVIDIA_*"),
     # Container engines
-    *("CONTAINER_*", "CONTAINERS_*", "PODMAN_*", "DOCKER_*", "REGISTRY_AUTH_FILE"),
+    *("CONTAINER_*", "CONTAINERS_*", "PODMAN_*", "DOCKER_*", "APPTAINER_*", "REGISTRY_AUTH_FILE"),
     *("STORAGE_DRIVER", "STORAGE_OPTS"),
 )
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

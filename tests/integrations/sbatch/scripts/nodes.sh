@@ -3,7 +3,7 @@
 #SBATCH --tasks-per-node=2
 #SBATCH --gpus-per-node=a100:1
 nodes=($(scontrol show hostnames "$SLURM_JOB_NODELIST"))
-echo "${#nodes[@]} $SLURM_NNODES $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_JOB_CPUS_PER_NODE ${RANK-unset}"
+echo "${#nodes[@]} $SLURM_NNODES $SLURM_NTASKS $SLURM_TASKS_PER_NODE $SLURM_JOB_CPUS_PER_NODE ${RANK-unset}$LOCAL_RANK"
 export FIRST=${nodes[0]} SAID=$'two\nlines'
 show='echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NODEID $SLURM_NTASKS $SLURM_STEP_TASKS_PER_NODE $SAID'
 show+=' $CUDA_VISIBLE_DEVICES ${PWD##*/} $([[ $SLURMD_NODENAME == $FIRST ]] && echo first || echo second)'
