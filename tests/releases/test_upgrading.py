@@ -103,6 +103,8 @@ def test_a_fleet_is_upgraded_one_machine_at_a_time_and_every_job_ends_once(relea
         options = ("--require", f"box={worker}", "--priority", "1", "--input", "in")
         assert server.dibs("run", *options, "cat", "in").stdout == "given\n"
 
+    for name in ("own", "a", "b"):
+        works_on(name)
     code["server"].upgrade()
     works_on("own")  # A new command, an old server and worker, and a new keeper.
     assert "restarted the server" in server.dibs("server", "start").stderr

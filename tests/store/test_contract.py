@@ -174,3 +174,10 @@ def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(p
             election.depose(second, later := election.stand(second, "second"))
             new = Store(second, later, elected=True)
         assert new.queries.job(1) is None and not election.renew(second, epoch)
+
+
+def test_a_dead_leaders_lease_does_not_outlast_a_step_back_of_the_databases_clock(postgres):
+    with closing(database.connect(postgres.new_database())) as connection:
+        epoch = election.stand(connection, "first")
+        connection.execute("UPDATE leadership SET ends_at = ends_at + 3600000")
+        assert election.stand(connection, "second") > epoch

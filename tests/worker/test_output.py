@@ -4,11 +4,16 @@ import signal
 import subprocess
 import sys
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
 
-from dibs.worker.log_files import PIECE
+from dibs.model import clock
+from dibs.model.messages import Start
+from dibs.model.records import Outcome
+from dibs.model.states import Reason
+from dibs.worker.log_files import PIECE, LogFiles
 from tests.support.live_site import gate, until
 
 
@@ -104,6 +109,15 @@ def test_a_suspended_run_is_told_why_its_job_was_cancelled(cold):
     cold.client.job("1").wait()
     running.send_signal(signal.SIGCONT)
     assert b"was cancelled: its client was silent for 2s" in running.communicate()[1]
+
+
+def test_a_job_that_a_slow_disk_has_held_up_until_its_limit_is_told_so(monkeypatch):
+    monkeypatch.setattr(clock, "steady", count(0, 90_000).__next__)
+    logs = LogFiles(".", Start((1, 0, 1), (), [], "/", b"", {}, 0, 0), attached=False)
+    logs.add(0, b"slowly")
+    outcome = logs.close(Outcome(0, Reason.TIMEOUT, detail="too long"), stopped=False)
+    assert outcome.detail == "too long; it spent 1m30s waiting for its output to be stored"
+    assert Path("1/0.1.stdout").read_text() == "slowly"
 
 
 def fill(folder):

@@ -14,6 +14,7 @@ TIMES = "times"
 LOG_FILES = (*STREAMS, TIMES)
 """An attempt's output, and the file that says when each piece of it came."""
 _SOCKET_PATH_BYTES = 100
+_SPARE_BYTES = 8 * 2**20
 
 
 class Home:
@@ -75,6 +76,12 @@ class Home:
 def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
     """The steps that prepare for an attempt go by its number's negative, and write to its logs."""
     return f"{folder}/{key[0]}/{key[1]}.{abs(key[2])}.{stream}"
+
+
+def is_nearly_full(folder: str) -> bool:
+    """Logs stop growing then, so that the server and other jobs can go on."""
+    disk = os.statvfs(folder)
+    return bool(disk.f_blocks) and disk.f_bavail * disk.f_frsize < _SPARE_BYTES
 
 
 def account_name(uid: int | None = None) -> str:

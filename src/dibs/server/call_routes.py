@@ -54,7 +54,7 @@ async def submit(context: Context, data: Calls) -> Taken:
     """Queues a batch of calls as one job. It is on the disk when the answer comes."""
     site, batch = context.site, data.batch
     _check(data.job, batch)
-    reserve.refill(context.node.home)
+    reserve.check(context.node)
     spec = replace(data.job, array=f"1-{len(batch.calls)}", key=_key(batch.executor, batch.number))
     drafts = submitting.drafts(site, context.caller, Workflow({"": spec}))
     draft, terms = drafts[""], drafts[""].terms

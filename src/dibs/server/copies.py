@@ -8,7 +8,7 @@ from contextlib import suppress
 from dibs.core.events import Joined, Reported
 from dibs.model import background
 from dibs.model.errors import DibsError
-from dibs.model.home import LOG_FILES, Home, log_path, open_private
+from dibs.model.home import LOG_FILES, Home, is_nearly_full, log_path, open_private
 from dibs.model.packets import ReadLog
 from dibs.model.records import Attempt, AttemptKey, shown
 from dibs.server.links import Links
@@ -57,7 +57,7 @@ class Copies:
             if answer is None or not answer.data:
                 return
             if attempt.started_at is not None:  # One that is only preparing may yet be recalled.
-                _extend(path, offset, answer.data)
+                _extend(self._home, path, offset, answer.data)
             offset, end = offset + len(answer.data), answer.size if end is None else end
             yield answer.data
 
@@ -118,10 +118,10 @@ def _size(path: str) -> int:
     return 0
 
 
-def _extend(path: str, offset: int, data: bytes) -> None:
+def _extend(home: Home, path: str, offset: int, data: bytes) -> None:
     """A copy never has a hole. On a full disk it stays short, and readers are served from the worker."""
     with suppress(OSError):
-        if offset == _size(path):
+        if offset == _size(path) and not is_nearly_full(home.path):
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
             with open(path, "ab", opener=open_private) as file:
                 file.write(data)

@@ -93,7 +93,7 @@ def _denied_limits(context: Context, wanted: Limits) -> list[str]:
 async def _submit(context: Context, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submitting.drafts(site, context.caller, workflow)
-    reserve.refill(context.node.home)
+    reserve.check(context.node)
     digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
 
     def commit() -> tuple[dict[str, int], list[str]]:

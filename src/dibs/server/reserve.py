@@ -9,6 +9,7 @@ from typing import TypeVar
 from dibs.model.errors import DiskFullError
 from dibs.model.folders import DISK_FULL
 from dibs.model.home import Home, open_private
+from dibs.server.context import Node
 
 T = TypeVar("T")
 
@@ -27,8 +28,13 @@ def _release_part(home: Home) -> bool:
     return size > 0
 
 
-def refill(home: Home) -> None:
+def check(node: Node) -> None:
     """Comes before taking new work, which must not use up what was released. Raises DiskFullError."""
+    if not node.settings.store:
+        _refill(node.home)
+
+
+def _refill(home: Home) -> None:
     if (size := _size(home)) >= _WHOLE_BYTES:
         return
     if shutil.disk_usage(home.path).free < _WHOLE_BYTES - size + _PART_BYTES:
@@ -44,7 +50,7 @@ def refill(home: Home) -> None:
 def prepare(home: Home) -> None:
     """A server needs some space to start, too."""
     with suppress(DiskFullError):
-        refill(home)
+        _refill(home)
     if shutil.disk_usage(home.path).free < _PART_BYTES:
         _release_part(home)
 

@@ -13,11 +13,14 @@ _LEADER = "dibs leader "
 
 
 def stand(database: Database, server: str) -> int | None:
-    """Takes the lease if it has run out or is this server's own, and gives the new epoch."""
+    """Takes the lease if it has run out or is this server's own, and gives the new epoch.
+
+    A lease that ends further ahead than any can was last renewed before the database's clock was set back.
+    """
     won = database.execute(
         f"""UPDATE leadership SET server = ?, ends_at = {_NOW} + ?,
             epoch = greatest(epoch + 1, (SELECT epoch + 1 FROM site), {_NOW} / 1000)
-        WHERE ends_at < {_NOW} OR server = ? RETURNING epoch""",
+        WHERE ends_at NOT BETWEEN {_NOW} AND {_NOW} + {2 * LEASE_MS} OR server = ? RETURNING epoch""",
         (server, LEASE_MS, server),
     ).fetchone()
     return int(won[0]) if won else None

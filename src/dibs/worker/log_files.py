@@ -12,7 +12,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dibs.model import clock
-from dibs.model.home import LOG_FILES, STREAMS, log_path, open_private
+from dibs.model.home import LOG_FILES, STREAMS, is_nearly_full, log_path, open_private
 from dibs.model.messages import Start
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
@@ -24,8 +24,6 @@ RETRY_MS = 250
 
 _TIMES = len(STREAMS)
 _SAME_PIECE_MS = 10
-_SPARE_BYTES = 8 * 2**20
-"""Output leaves this much of the disk free, so that the server and other jobs can go on."""
 _BYTES_BETWEEN_CHECKS = 2**19
 
 
@@ -94,8 +92,8 @@ class LogFiles:
         self._waited_ms += clock.steady() - since
 
     def _check_space(self) -> None:
-        self._unchecked_bytes, disk = 0, os.statvfs(self._folder)
-        if disk.f_blocks and disk.f_bavail * disk.f_frsize < _SPARE_BYTES:
+        self._unchecked_bytes = 0
+        if is_nearly_full(self._folder):
             raise OSError(errno.ENOSPC, "")
 
     def _open(self, file: int) -> int:
@@ -114,10 +112,13 @@ class LogFiles:
 
     def close(self, outcome: Outcome, stopped: bool) -> Outcome:
         """Adds the sizes of the logs to the outcome. Output that is still waiting is lost, and it says so."""
-        for fd in self._fds.values():
-            with suppress(OSError):
-                os.close(fd)
         reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
+        for file, fd in self._fds.items():
+            try:
+                os.close(fd)
+            except OSError as error:  # NFS tells of a full quota only now.
+                reason = reason or Reason.OUTPUT
+                details.append(f"some of its {LOG_FILES[file]} may be lost: {error.strerror}")
         if reason is Reason.TIMEOUT and self._waited_ms >= SECOND:
             details.append(f"it spent {format_duration(self._waited_ms)} waiting for its output to be stored")
         for file, data in self._pending:

@@ -191,7 +191,7 @@ class Coordinator:
             if part.site is None:
                 self._take_own(joint, part)
                 continue
-            if self._site.now > joint.since + SILENCE_MS:
+            if abs(self._site.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
                 self._give_up(joint, f"{part.site} does not answer", silence=True)
             return
         if joint.verb is Verb.HOLD:
@@ -277,7 +277,7 @@ class Coordinator:
     def _confirm(self, joint: Joint) -> None:
         if not (silent := [part.site for part in joint.live if part.site and not part.answered]):
             self._complete(joint)
-        elif self._site.now > max(joint.since, self._began_at) + _CONFIRM_MS:
+        elif min(abs(self._site.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
             self._give_up(joint, f"{silent[0]} does not answer", silence=True)
 
     def _complete(self, joint: Joint) -> None:
