@@ -240,7 +240,7 @@ def test_install_says_why_a_worker_has_not_joined_yet(monkeypatch, capsys):
 def test_installing_one_way_removes_the_other():
     (home := Home()).create()
     install = "from dibs.cli import boot; from dibs.model import daemon, home; here = home.Home(); "
-    install += "daemon.lock(here.worker_lock, 0); boot.install('dibs.worker.attendant', here)"
+    install += "daemon.lock(here.worker_lock, 0, ''); boot.install('dibs.worker.attendant', here)"
     for has_systemd in (False, True, False):
         if has_systemd:
             Path("has-systemd").touch()
