@@ -150,6 +150,12 @@ def test_docker_is_asked_for_the_users_ids_limits_shared_memory_and_gpus_by_uuid
     assert [mount["Target"] for mount in host["Mounts"]] == [home, str(accounts.common)]
 
 
+def test_a_folder_named_through_the_home_gives_its_user_nothing_outside_the_containers_home(docker, accounts):
+    docker.ada.dibs("run", "--image", IMAGE, "--cwd", accounts.folder / "ada/../common", "true", status=3)
+    assert docker.created[-1]["HostConfig"]["Mounts"][-1]["Source"] == str(accounts.common)
+    assert {path.stat().st_uid for path in (accounts.folder / "var-tmp").rglob("*")} == {0}
+
+
 def test_a_docker_job_with_no_memory_of_its_own_has_ample_shared_memory_and_is_sent_term(docker):
     job = docker.ada.submit("--image", IMAGE, "--grace", "2m", "wait")
     until(lambda: docker.ada.dibs("logs", job).stdout)

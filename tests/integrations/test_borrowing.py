@@ -203,7 +203,7 @@ def test_a_provider_that_is_removed_finishes_its_work_and_hands_in_the_output(co
     missed = site.sh("cat note", input=["note"]).wait()
     job = site.sh(f"echo $$ > pid; {gate('go')}; seq 200000", lost_retries=0)
     pid_in("pid")
-    until(lambda: any(path.read_text() for path in site.home.glob("copies/*/*")))
+    until(lambda: any(path.read_text() for path in site.home.glob("copies/*/*.stdout")))
     kill(site.server_pid)
     shutil.rmtree(site.home / "copies")
     (site.home / "config.toml").unlink()

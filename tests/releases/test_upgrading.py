@@ -47,6 +47,7 @@ def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
 
     installed.upgrade()
     assert cold.json("server", "status")["pid"] == old
+    assert "not restarted from inside a job" in cold.dibs("ls", env={"DIBS_KEEPER": "elsewhere"}).stderr
     Path("ending").touch()
     commands = [cold.spawn("ls") for _ in range(3)]
     said = b"".join(command.communicate()[1] for command in commands).decode()
@@ -71,6 +72,15 @@ def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
             "after\n",
         )
     assert_each_ran_once(cold, 5)
+
+
+def test_on_a_full_disk_the_old_server_goes_on_serving(released, small_disk, cold):
+    small_disk(cold.home, "32m")
+    cold.env |= (installed := releases.Installation("code", released[1])).env
+    old = cold.start().server_pid
+    installed.upgrade()
+    (cold.home / "ballast").write_bytes(bytes(28 << 20))
+    assert "not restarted while its disk is full" in cold.dibs("ls").stderr and cold.server_pid == old
 
 
 def test_a_server_in_someones_foreground_is_left_running_with_a_note(released, cold):

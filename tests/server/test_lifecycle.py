@@ -189,11 +189,17 @@ def test_prune_removes_jobs_logs_keys_and_secrets_but_not_what_is_depended_on(si
 
 
 def test_prune_shortens_the_past_of_a_service(site):
-    service = site.sh("echo up; [ $DIBS_ATTEMPT = 1 ] || { echo $$ > pid; exec sleep 300; }", service=True)
+    service = site.sh(
+        "echo up; echo up >&2; [ $DIBS_ATTEMPT = 1 ] || { echo $$ > pid; exec sleep 300; }", service=True
+    )
     pid_in("pid")
     site.dibs("prune")
     assert [attempt["number"] for attempt in service.refresh().info["attempts"]] == [2]
-    until(lambda: sorted(os.listdir(site.home / "logs" / service.id)) == ["0.2.stdout", "0.2.times"])
+    until(
+        lambda: (
+            sorted(os.listdir(site.home / "logs" / service.id)) == ["0.2.stderr", "0.2.stdout", "0.2.times"]
+        )
+    )
 
 
 def test_a_job_waits_for_its_server_instead_of_starting_one_that_would_die_with_it(site):

@@ -45,8 +45,10 @@ def test_a_call_and_a_clean_job_have_them_too(shared):
 
 
 def test_the_limits_of_the_first_command_bind_no_later_job(cold):
-    in_shell(cold, "ulimit -S -t 600 -v 8000000 -f 100000 -n 100 -s 4096; chrt --idle 0 $0 ls")
-    probe = f"{PROBE}; chrt -p $$ | grep -o SCHED.*"
+    cpu = min(os.sched_getaffinity(0))
+    held_back = f"choom -n 500 -- taskset -c {cpu} chrt --idle 0"
+    in_shell(cold, f"ulimit -S -t 600 -v 8000000 -f 100000 -n 100 -s 4096; {held_back} $0 ls")
+    probe = f"{PROBE}; chrt -p $$ | grep -o SCHED.*; nproc; cat /proc/self/oom_score_adj"
     assert in_shell(cold, f"$0 run -- bash -c '{probe}'") == in_shell(cold, probe)
     plain = cold.http().post("/v1/jobs", json={"command": ["bash", "-c", "ulimit -t; ulimit -s"]}).json()
     assert cold.client.job(plain["id"]).wait().logs() == "unlimited\n8192\n"
@@ -61,13 +63,13 @@ def test_root_undoes_the_niceness_of_the_first_command(cold):
 
 def test_what_the_system_does_not_let_be_undone_is_said(cold):
     unprivileged = "setpriv --bounding-set -sys_nice,-sys_resource" * (os.geteuid() == 0)
-    in_shell(cold, f"ulimit -t 600 -e 0; nice -n 15 {unprivileged} $0 ls")
+    in_shell(cold, f"ulimit -t 600 -u 3000 -e 0; nice -n 15 {unprivileged} $0 ls")
     done = cold.dibs("run", "bash", "-c", "ulimit -t")
     assert (
         done.stdout == "600\n" and f"run under nice {min(19, os.nice(0) + 15)}, ulimit -t 600" in done.stderr
     )
-    assert "ulimit -t 600" in cold.dibs("doctor").stdout
-    assert in_shell(cold, "ulimit -t 60; nice -n 19 $0 run true 2>&1") == b""
+    assert "ulimit -t 600, ulimit -u 3000" in cold.dibs("doctor").stdout
+    assert in_shell(cold, "ulimit -t 60 -u 3000; nice -n 19 $0 run true 2>&1") == b""
 
 
 @pytest.mark.parametrize("text", ["nice=20", "stack=-1", "core", "nofile=1e3", "as=1 " * 300])
@@ -102,9 +104,11 @@ def test_exported_functions_reach_the_job(shared, how):
 
 
 def test_exporting_a_function_does_not_change_what_a_line_of_shell_prints(shared):
-    line = r'"echo -n a{1,2}; echo \"b\\tc\""'
-    own = in_shell(shared, f"/bin/sh -c {line}")
-    assert in_shell(shared, f"f() {{ :; }}; export -f f; $0 run --shell {line}") == own
+    Path("noisy").write_text("echo sourced")
+    Path("line").write_text("alias say=echo\nsay -n a{1,2}; echo 'b\\tc'; printenv BASH_ENV")
+    exports = "f() { :; }; export -f f; export BASH_ENV=noisy"
+    own = in_shell(shared, f'{exports}; /bin/sh -c "$(cat line)"')
+    assert in_shell(shared, f'{exports}; $0 run --shell "$(cat line)"') == own
 
 
 def test_python_adds_no_locale_of_its_own(shared):
@@ -161,8 +165,7 @@ def test_a_call_sees_nothing_that_an_earlier_call_changed(shared):
 def test_what_a_module_sets_as_it_is_imported_lasts_for_its_executor_alone(shared):
     Path("configured.py").write_text("import os\nos.environ['FLAGS'] = 'set'\n")
     code = f"import sys; sys.path.append({os.getcwd()!r}); import configured"
-    with shared.client.executor() as pool:
+    with shared.client.executor() as pool, shared.client.executor() as other:
+        other.submit(int).result()
         pool.submit(exec, code).result()
-        assert pool.submit(os.getenv, "FLAGS").result() == "set"
-    with shared.client.executor() as pool:
-        assert pool.submit(os.getenv, "FLAGS").result() is None
+        assert [one.submit(os.getenv, "FLAGS").result() for one in (pool, other)] == ["set", None]

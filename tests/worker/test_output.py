@@ -1,5 +1,6 @@
 """A job's output is neither lost nor garbled, whatever it or the disk does."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -72,11 +73,20 @@ def test_the_time_of_each_piece_is_kept_and_copied_to_the_server(fleet):
     assert [began, *times] == sorted([began, *times]) and times[-1] <= time.time() * 1000
 
 
+def test_the_first_piece_is_noted_once_there_is_a_second(shared):
+    job = shared.sh(f"echo one >&2; {gate('go')}; echo two")
+    until(lambda: job.logs(stderr=True))
+    Path("go").touch()
+    assert [piece[1:] for piece in in_order(shared.home / "logs", job.wait())] == [(1, "one\n"), (0, "two\n")]
+
+
 def test_run_shows_lines_as_python_prints_them(shared, monkeypatch):
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     running = shared.spawn("run", sys.executable, "-c", "import time; print('epoch 1'); time.sleep(300)")
     assert running.stdout.readline() == b"epoch 1\n"
     assert shared.dibs("run", "--env", "PYTHONUNBUFFERED=", "printenv", "PYTHONUNBUFFERED").stdout == "\n"
+    assert shared.dibs("run", "--cache", "printenv", "PYTHONUNBUFFERED").stdout == "1\n"
+    assert shared.sh("echo ${PYTHONUNBUFFERED-unset}").wait().logs() == "unset\n"
 
 
 def interruptible(site, script):
@@ -102,6 +112,14 @@ def test_a_second_ctrl_c_does_not_wait_for_the_job(shared):
     Path("go").touch()
 
 
+def test_term_ends_a_run_whose_output_nobody_reads(shared):
+    running = shared.spawn("run", "--shell", "seq 200000; touch printed; sleep 300")
+    until(Path("printed").exists)
+    assert running.stdout.readline() == b"1\n"
+    running.terminate()
+    assert running.wait(30) == 143
+
+
 def test_a_suspended_run_is_told_why_its_job_was_cancelled(cold):
     running = cold.start("--client-timeout", "2s").spawn("run", "--shell", "echo begun; sleep 300")
     assert running.stdout.readline() == b"begun\n"
@@ -118,6 +136,13 @@ def test_a_job_that_a_slow_disk_has_held_up_until_its_limit_is_told_so(monkeypat
     outcome = logs.close(Outcome(0, Reason.TIMEOUT, detail="too long"), stopped=False)
     assert outcome.detail == "too long; it spent 1m30s waiting for its output to be stored"
     assert Path("1/0.1.stdout").read_text() == "slowly"
+
+
+def test_a_job_whose_log_can_grow_no_more_is_ended_and_told_why(cold):
+    unprivileged = ("setpriv", "--bounding-set", "-sys_resource") * (os.geteuid() == 0)
+    cold.prefix = ("prlimit", "--fsize=8000000", *unprivileged)
+    job = cold.start().sh("exec yes").wait(timeout=30)
+    assert job.reason == "output" and "largest size" in job.info["detail"]
 
 
 def fill(folder):

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -18,7 +19,7 @@ from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text import unpack
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
-_CANCEL_S = 2
+_CANCEL_S = _LAST_OUTPUT_S = 2
 _FILE = click.Path(readable=False)
 
 _job_options = together(
@@ -213,6 +214,8 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     """
     from dibs.cli import following
 
+    # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
     call = _one_step(command, job, keepalive=True)
     if dry_run:
         _preview(call, as_json=False)
@@ -241,6 +244,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     except _Interrupted:
         if interruption.failure:
             raise interruption.failure from None
+        output.discard_stdout()
         _mention_outputs(submitted)
         return 128 + interruption.number
 
@@ -309,8 +313,15 @@ class _Interruption:
             self._connection.call(calls.act("cancel", [self._job_id]))
         except DibsError as error:
             self.failure = error
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
         self._cancelled.set()
+        if not self.failure and self.number in (signal.SIGTERM, signal.SIGHUP):
+            # Whoever sent that may be waiting for this process, and may have stopped reading its output.
+            with suppress(DibsError):
+                for _ in self._connection.follow(calls.watch([self._job_id])):
+                    pass
+            time.sleep(_LAST_OUTPUT_S)
+        if self.failure or not (self.job_has_ended or self.number in (signal.SIGINT, signal.SIGPIPE)):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
 def exit_status(job: Json) -> int:

@@ -9,7 +9,7 @@ from contextlib import suppress
 import dibs
 from dibs.model import daemon
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.home import Home, read_saved
+from dibs.model.home import KEEPER_VARIABLE, Home, is_nearly_full, read_saved
 
 _UNIT_S = 90
 
@@ -30,6 +30,11 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
 
     if not ((old := older_version(lock)) and (pid := daemon.holder(lock))):
         return
+    if KEEPER_VARIABLE in os.environ or is_nearly_full(home.path):
+        # Inside a job the new process would end with the job, and on a full disk it might not start.
+        where = "from inside a job" if KEEPER_VARIABLE in os.environ else "while its disk is full"
+        say(f"the {what} runs dibs {old}, and is not restarted {where}")
+        return
     try:
         mode, variables = psutil.Process(pid).cmdline()[-1], psutil.Process(pid).environ()
     except (psutil.Error, IndexError):
@@ -48,7 +53,9 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
         daemon.stop(lock, signal.SIGTERM)
         # It keeps its variables, such as those for S3, but must find its code where this process did.
         kept = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
-        kept |= {name: value for name, value in os.environ.items() if name.startswith("PYTHON")}
+        kept |= {
+            name: value for name, value in daemon.clean_environment().items() if name.startswith("PYTHON")
+        }
         mode = daemon.BACKGROUND if what == "server" else daemon.RESTARTED
         daemon.start(daemon.argv(f"dibs.{what}", home, mode), log, environment=kept)
     say(f"restarted the {what}, to upgrade it from dibs {old} to {dibs.__version__}; running jobs go on")

@@ -132,6 +132,11 @@ class Scheduler:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
         self._keepalives.inherit(old._keepalives, step_ms)
 
+    def could_run(self, name: str, terms: Terms) -> bool:
+        """Whether that worker is online, and such a task would fit it if it were empty."""
+        worker = self.fleet.workers.get(name)
+        return worker is not None and worker.online and worker.fit(terms.shape, worker.total) is not None
+
     def stall_of(self, target: Target) -> str | None:
         """Why a running task of the target has to wait, if its output cannot be stored."""
         for name, stalls in self.fleet.stalled.items():

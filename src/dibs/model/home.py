@@ -80,7 +80,10 @@ def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
 
 def is_nearly_full(folder: str) -> bool:
     """Logs stop growing then, so that the server and other jobs can go on."""
-    disk = os.statvfs(folder)
+    try:
+        disk = os.statvfs(folder)
+    except FileNotFoundError:  # Someone may have deleted it to free space.
+        return False
     return bool(disk.f_blocks) and disk.f_bavail * disk.f_frsize < _SPARE_BYTES
 
 

@@ -95,8 +95,8 @@ class Start(Message, tag="Start"):
     """Prepare, say so, and wait for another Start."""
     call: Call | None = None
     """With this, `argv` is the interpreter."""
-    limits: Limits = ()
-    """The submitter's niceness and soft limits."""
+    limits: str = ""
+    """The submitter's niceness and soft limits, as text, which costs each task least."""
     shell: bool = False
     """It was dibs that put /bin/sh in `argv`, so another shell may stand in for it."""
     prepared_ms: int = 0

@@ -6,7 +6,7 @@ They travel in a variable of the submitter's environment, because a server of an
 import os
 import re
 import resource
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 
@@ -35,7 +35,9 @@ OF_THE_MACHINE = ("memlock", "nproc")
 _MOST_CHARS = 1000
 _PLENTY_OF_FILES, _MOST_FILES = 2**16, 2**20
 _USUAL_STACK_BYTES = 8 * 2**20
-_FLAGS = {"as": "-v", "cpu": "-t", "data": "-d", "fsize": "-f", "nofile": "-n", "stack": "-s"}
+_FLAGS = dict(zip(RESOURCES, ("-v", "-c", "-t", "-d", "-f", "-l", "-n", "-u", "-s"), strict=True))
+_COUNTS = ("cpu", "nofile", "nproc")
+"""bash gives the other limits in KiB."""
 
 
 def get(name: str) -> tuple[int, int]:
@@ -52,7 +54,11 @@ def put(name: str, soft: int, hard: int) -> None:
 def describe_own() -> str:
     """The value of the variable, such as `nice=0 as=unlimited core=0`."""
     values = {NICE: os.getpriority(os.PRIO_PROCESS, 0)} | {name: get(name)[0] for name in RESOURCES}
-    return " ".join(f"{name}={'unlimited' if n == UNLIMITED else n}" for name, n in values.items())
+    return as_text(values.items())
+
+
+def as_text(limits: Iterable[tuple[str, int]]) -> str:
+    return " ".join(f"{name}={'unlimited' if n == UNLIMITED else n}" for name, n in limits)
 
 
 @lru_cache(32)
@@ -75,9 +81,10 @@ def lift() -> None:
     """Frees a server or a worker of what its starter was held to, as far as the system allows."""
     import psutil
 
-    for name in ("as", "cpu", "data", "fsize"):
+    for name in RESOURCES.keys() - set(OF_THE_MACHINE):
+        soft, hard = get(name)
         with suppress(ValueError, OSError):
-            put(name, UNLIMITED, UNLIMITED)
+            put(name, soft, max(hard, _MOST_FILES) if name == "nofile" else UNLIMITED)
     for name in RESOURCES.keys() - {"core"}:
         soft, hard = get(name)
         wanted = {"nofile": _MOST_FILES, "stack": _USUAL_STACK_BYTES}.get(name, UNLIMITED)
@@ -89,11 +96,24 @@ def lift() -> None:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     with suppress(OSError, psutil.Error):
         psutil.Process().ionice(psutil.IOPRIO_CLASS_NONE)
+    with suppress(OSError), open("/proc/self/oom_score_adj", "r+b", buffering=0) as file:
+        if int(file.read()) > 0:
+            os.pwrite(file.fileno(), b"0", 0)
 
 
-def ceilings() -> Limits:
+def unpin() -> None:
+    """Gives this process every CPU. Not in a Slurm job, where only its affinity may mark its share."""
+    if "SLURM_JOB_ID" not in os.environ:
+        with suppress(OSError):
+            os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
+
+
+def ceilings(built_in: bool) -> Limits:
     """What this process cannot give its children: a niceness under its own, or more than a hard limit."""
-    nice, hard = os.getpriority(os.PRIO_PROCESS, 0), {name: get(name)[1] for name in _FLAGS}
+    nice, hard = (
+        os.getpriority(os.PRIO_PROCESS, 0),
+        {name: get(name)[1] for name in _FLAGS if built_in or name not in OF_THE_MACHINE},
+    )
     found = [
         (name, n) for name, n in hard.items() if n < (_PLENTY_OF_FILES if name == "nofile" else UNLIMITED)
     ]
@@ -103,9 +123,7 @@ def ceilings() -> Limits:
 def unmet(wanted: Mapping[str, int], held_to: Limits) -> str:
     """Those of a worker's ceilings that deny a job what it wants, in a shell's words. Empty if none does."""
     return ", ".join(
-        f"nice {n}"
-        if name == NICE
-        else f"ulimit {_FLAGS[name]} {n if name in ('cpu', 'nofile') else n >> 10}"
+        f"nice {n}" if name == NICE else f"ulimit {_FLAGS[name]} {n if name in _COUNTS else n >> 10}"
         for name, n in held_to
         if name in wanted and (wanted[name] < n if name == NICE else name in _FLAGS and wanted[name] > n)
     )

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from dibs.model import template, trees
 from dibs.model.indices import Ranges
 from dibs.model.messages import Files
-from dibs.model.process_limits import Limits
 from dibs.model.traces import Trace
 
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
@@ -54,7 +53,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
     """The jobs whose outputs it is given, each with whether that goes task by task."""
     calls: bool = False
     """Its tasks are calls of Python functions, and its command is their interpreter."""
-    limits: Limits = ()
+    limits: str = ""
     """The submitter's niceness and soft limits."""
 
     def values(self, index: int, item: Item | None) -> template.Values | None:

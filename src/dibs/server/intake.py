@@ -67,7 +67,8 @@ def draft(
     environment = environment_of(spec, spec.environment or inherited)
     program = _in_trace(program, spec, spec.environment or inherited, settings)
     if written := (spec.environment or inherited).get(process_limits.VARIABLE):
-        program = replace(program, limits=process_limits.parse(written))
+        program = replace(program, limits=process_limits.as_text(process_limits.parse(written)))
+    program = _unbuffered(program, spec, spec.environment or inherited)
     if spec.webhook is not None:
         from dibs.model import webhooks
 
@@ -89,6 +90,14 @@ def _in_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], set
     variables = {name: passed[name] for name in _OF_TRACE if name in passed}
     _check_text("the environment", list(variables.values()))
     return replace(program, variables=variables) if variables else program
+
+
+def _unbuffered(program: Program, spec: JobSpec, inherited: Mapping[str, str]) -> Program:
+    """`dibs run` sets this variable, and needs it in a clean environment too. No cache key has it."""
+    name = "PYTHONUNBUFFERED"
+    if spec.keepalive and inherited.get(name) and name not in _passed(spec, inherited):
+        return replace(program, variables=program.variables | {name: "1"})
+    return program
 
 
 def _default_name(spec: JobSpec) -> str:

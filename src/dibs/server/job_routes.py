@@ -16,7 +16,6 @@ from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.home import STREAMS
 from dibs.model.indices import Indices, parse_id
 from dibs.model.messages import Keys
-from dibs.model.process_limits import Limits
 from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import State
 from dibs.server import gate, intake, reserve, retrying, streams, submitting
@@ -34,6 +33,7 @@ from dibs.server.bodies import (
     WhyView,
 )
 from dibs.server.context import Context
+from dibs.server.intake import Draft
 from dibs.server.job_views import JobViews
 from dibs.server.output import Cursor, Output
 from dibs.server.submitting import Submission
@@ -79,9 +79,15 @@ async def _await_reuse(context: Context, jobs: list[int]) -> None:
                 await watch.changes(0.05)
 
 
-def _denied_limits(context: Context, wanted: Limits) -> list[str]:
-    for worker, ceilings in context.site.sessions.ceilings.items():
-        if unmet := process_limits.unmet(dict(wanted), ceilings):
+def _denied_limits(context: Context, draft: Draft) -> list[str]:
+    site, local = context.site, context.caller.local
+    wanted = {
+        name: n
+        for name, n in process_limits.parse(draft.program.limits)
+        if local or name not in process_limits.OF_THE_MACHINE
+    }
+    for worker, ceilings in site.sessions.ceilings.items():
+        if (unmet := process_limits.unmet(wanted, ceilings)) and site.core.could_run(worker, draft.terms):
             process = "the server" if worker == context.site.built_in else "that worker"
             return [
                 f"jobs on {worker} run under {unmet}, since {process} was started so and the system does not "
@@ -108,7 +114,7 @@ async def _submit(context: Context, workflow: Workflow) -> Submitted:
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes += [note for spec in workflow.steps.values() for note in intake.notes(spec)]
-    notes += _denied_limits(context, next(iter(drafts.values())).program.limits)
+    notes += _denied_limits(context, next(iter(drafts.values())))
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 

@@ -7,7 +7,6 @@ from dibs.core.events import Dispatch
 from dibs.model import process_limits, traces
 from dibs.model.home import FLEET_VARIABLE
 from dibs.model.messages import Call, Files, Start
-from dibs.model.process_limits import Limits
 from dibs.model.program import LOCALISED
 from dibs.model.records import Machine
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
@@ -93,11 +92,11 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
 
 
 @lru_cache(32)
-def _limits(given: Limits, admin: bool, same_machine: bool) -> Limits:
+def _limits(given: str, admin: bool, same_machine: bool) -> str:
     """A worker that is root could grant any niceness, so only an admin's may be negative."""
-    return tuple(
+    return process_limits.as_text(
         (name, max(0, value) if name == process_limits.NICE and not admin else value)
-        for name, value in given
+        for name, value in process_limits.parse(given)
         if same_machine or name not in process_limits.OF_THE_MACHINE
     )
 

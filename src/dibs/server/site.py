@@ -295,8 +295,7 @@ class Site:
         try:
             with self.store.transaction():
                 self.store.write(carry_across(self.store.load(), step_ms, self.now + step_ms))
-                if step_ms < 0:  # Or jobs would start before they were submitted.
-                    self.store.move_submissions(step_ms)
+                self.store.move_submissions(step_ms)
         except Exception as error:
             self._recover("a commit failed", error)
             return

@@ -93,7 +93,10 @@ def podman_or_docker(
 
 
 def make_home(path: str, account: Account, folders: Sequence[str]) -> bool:
-    """Makes the empty folder that stands for the account's home. False if the job has the real one."""
+    """Makes the empty folder that stands for the account's home. False if the job has the real one.
+
+    The folders must be real paths, with no `..` in them.
+    """
     if account.uid == 0 or any(f"{account.home}/".startswith(f"{one}/") for one in folders if one != "/"):
         return False
     os.makedirs(path, 0o700)
@@ -106,7 +109,7 @@ def make_home(path: str, account: Account, folders: Sequence[str]) -> bool:
         with suppress(FileExistsError):
             os.mkdir(folder, 0o700)
     for folder in reversed(made):
-        os.chown(folder, account.uid, -1)
+        os.chown(folder, account.uid, -1, follow_symlinks=False)
     return True
 
 

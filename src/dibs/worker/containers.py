@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from contextlib import suppress
@@ -22,11 +23,11 @@ _CHECK_FILE = """
 [ -f "$2" ] && [ -r "$2" ] || { printf '%s cannot be read on this worker\\n' "$2" >&2; exit 1; }
 [ -z "$3" ] || [ "$(sha256sum < "$2")" = "$3  -" ] || { printf '%s has changed\\n' "$2" >&2; exit 1; }
 """
-_SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_")
+_SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_UNSQUASH")
 """How the names begin of the worker's variables that an engine also gets when it runs as another account."""
-_HELPERS = (
-    *("podman", "docker", "apptainer", "starter", "exe", "conmon", "crun", "runc", "catatonit", "init"),
-    *("slirp4netns", "pasta", "passt", "rootlessport", "fuse", "fuse2fs", "squashfuse", "squashfuse_ll"),
+_HELPERS = re.compile(
+    r"podman(-init| pause)?|docker|apptainer|starter(-suid)?|exe|conmon|crun|runc|catatonit|init"
+    r"|slirp4netns|pas(ta|st)(\.avx2)?|rootlessport.*|fuse-overlayfs|fuse2fs|squashfuse(_ll)?"
 )
 
 
@@ -95,7 +96,7 @@ def engine_environment(account: accounts.Account | None) -> dict[str, str]:
 
 def commands_among(pids: list[int]) -> list[int]:
     """The job's own processes. TERM to the others would take its output, network or files away."""
-    return [pid for pid in pids if linux.command_name(pid).split("-")[0].split(".")[0] not in _HELPERS]
+    return [pid for pid in pids if not _HELPERS.fullmatch(linux.command_name(pid))]
 
 
 def _ask(program: str, account_name: str | None, *arguments: str, timeout_s: int = _ENGINE_S) -> str:

@@ -1,6 +1,7 @@
 """The variables, shell and limits with which a job starts, as its submitter's shell would have started it."""
 
 import os
+import shlex
 import shutil
 from contextlib import ExitStack, suppress
 from functools import cache, lru_cache
@@ -8,20 +9,18 @@ from functools import cache, lru_cache
 from msgspec import json
 
 from dibs.model import process_limits
-from dibs.model.process_limits import NICE, Limits
+from dibs.model.process_limits import NICE
 from dibs.model.text import unpack
 from dibs.worker import accounts
 from dibs.worker.accounts import Account
 
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
-_UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-"""Into a pipe Python would print nothing until its buffer was full, and lose that if it was stopped."""
 _BEARABLE = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
 """The limits that a keeper can take on itself while it spawns, each with the least that it can bear."""
 
 
 def in_container(encoded: bytes) -> dict[str, str]:
-    return _UNBUFFERED | {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+    return {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
 
 
 @lru_cache(1)
@@ -62,30 +61,36 @@ def shell(variables: dict[str, str]) -> list[str]:
     return _bash_like_sh() if "\0BASH_FUNC_" in "\0" + "\0".join(variables) else ["/bin/sh"]
 
 
+def shell_line(script: str, variables: dict[str, str]) -> list[str]:
+    """The command for a line of shell. /bin/sh would pass BASH_ENV on unread, so it moves into the line."""
+    if (words := shell(variables)) != ["/bin/sh"] and "BASH_ENV" in variables:
+        script = f"export BASH_ENV={shlex.quote(variables.pop('BASH_ENV'))}; {script}"
+    return [*words, "-c", script]
+
+
 @cache
 def _bash_like_sh() -> list[str]:
-    """With these options bash treats `echo` and braces as dash does."""
+    """With these options bash treats braces, aliases and the escapes of `echo` as dash does."""
     bash = shutil.which("bash", path=os.defpath)
-    return [bash, "+B", "-O", "xpg_echo"] if bash and not os.path.samefile(bash, "/bin/sh") else ["/bin/sh"]
+    return (
+        [bash, "+B", "-O", "xpg_echo", "-O", "expand_aliases"]
+        if bash and not os.path.samefile(bash, "/bin/sh")
+        else ["/bin/sh"]
+    )
 
 
 @lru_cache(8)
-def _changes(limits: Limits) -> list[tuple[str, int, int, int]]:
+def _changes(limits: str) -> list[tuple[str, int, int, int]]:
     """Where a job's limits are not the keeper's: the name, the job's, the keeper's and the hard limit."""
     found = []
-    for name, wanted in limits:
-        if name == NICE:
-            own, hard = os.getpriority(os.PRIO_PROCESS, 0), 19
-        elif name in process_limits.RESOURCES:
-            own, hard = process_limits.get(name)
-        else:
-            continue
+    for name, wanted in process_limits.parse(limits):
+        own, hard = (os.getpriority(os.PRIO_PROCESS, 0), 19) if name == NICE else process_limits.get(name)
         if min(wanted, hard) != own:
             found.append((name, min(wanted, hard), own, hard))
     return found
 
 
-def lend_limits(limits: Limits, stack: ExitStack) -> bool:
+def lend_limits(limits: str, stack: ExitStack) -> bool:
     """The keeper takes a job's limits until the stack closes. False if it cannot, and so has to fork."""
     changes = _changes(limits)
     if not all(name in _BEARABLE and wanted >= _BEARABLE[name] for name, wanted, _, _ in changes):
@@ -96,7 +101,7 @@ def lend_limits(limits: Limits, stack: ExitStack) -> bool:
     return True
 
 
-def take_limits(limits: Limits) -> None:
+def take_limits(limits: str) -> None:
     """For the child of a fork. What the system refuses, the server has told the submitter of."""
     for name, wanted, _, hard in _changes(limits):
         with suppress(PermissionError):

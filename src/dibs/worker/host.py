@@ -49,7 +49,7 @@ class Context:
         self._lasting = dict(os.environb)
         self._changed: set[bytes] = set()
         self._variables: dict[str, str] = {}
-        self._set_by_modules = False
+        self._executor, self._set_by_modules = "", False
         self._umask, self._limits = os.umask(0), _limits()
         os.umask(self._umask)
 
@@ -71,14 +71,15 @@ class Context:
             self._lasting.pop(name, None)
             self._lasting.update({} if value is None else {name: value})
 
-    def is_spoilt(self, for_new_executor: bool) -> bool:
+    def is_spoilt(self, executor: str) -> bool:
         limits = _limits()
-        if for_new_executor:
+        if executor != self._executor:
             return self._set_by_modules or limits != self._limits
         return any(now < before for now, before in zip(limits, self._limits))  # noqa: B905
 
-    def restore(self, variables: dict[str, str]) -> None:
+    def restore(self, executor: str, variables: dict[str, str]) -> None:
         """`variables` are those that dibs gives the next call."""
+        self._executor = executor
         os.putenv, os.unsetenv = _PUTENV, _UNSETENV
         for name in self._changed:
             os.environb[name] = self._lasting.get(name, b"")
@@ -95,7 +96,8 @@ class Context:
 
 def _limits() -> list[int]:
     """Each is smaller when it is tighter."""
-    return [-os.getpriority(os.PRIO_PROCESS, 0), *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
+    nice, cpus = os.getpriority(os.PRIO_PROCESS, 0), len(os.sched_getaffinity(0))
+    return [-nice, cpus, *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
 
 
 class Host:
@@ -123,7 +125,7 @@ class Host:
             trouble = "setup" in about and self._set_up(**about["setup"])
             if trouble:
                 self._say(UNFIT, trouble.encode(errors="replace"))
-            elif self._is_stale(about["executor"] not in self._executors):
+            elif self._is_stale(about["executor"]):
                 self._say(STALE)
             else:
                 began = time.time_ns()
@@ -155,10 +157,12 @@ class Host:
         self._pickler = cloudpickle.Pickler
         return None
 
-    def _is_stale(self, new_executor: bool) -> bool:
-        if self._context.is_spoilt(new_executor):
+    def _is_stale(self, executor: str) -> bool:
+        if self._context.is_spoilt(executor):
             return True
-        return new_executor and any(_changed_at(path) != moment for path, moment in self._files.items())
+        return executor not in self._executors and any(
+            _changed_at(path) != moment for path, moment in self._files.items()
+        )
 
     def _note_modules(self, since: int) -> None:
         """A file that changed during the call may have been imported before that."""
@@ -177,7 +181,7 @@ class Host:
             self._executors.add(executor)
             self._functions.clear()
             sys.path_importer_cache.clear()
-        self._context.restore(variables)
+        self._context.restore(executor, variables)
         with suppress(OSError):
             os.chdir(self._folder)
 

@@ -5,6 +5,7 @@ That socket is its standard input, and its journal its standard output. An attac
 another account than its worker, is also given the folder for its logs as descriptor 3.
 """
 
+import errno
 import os
 import select
 import shutil
@@ -64,7 +65,9 @@ class _Attempt:
     @property
     def may_wait(self) -> bool:
         """Whether it may keep its room while its output waits for the disk."""
-        return not self.stopped and clock.steady() - self.began < (self.limit_ms or NEVER)
+        return not (self.stopped or self.logs.error == errno.EFBIG) and clock.steady() - self.began < (
+            self.limit_ms or NEVER
+        )
 
 
 class Keeper:
@@ -139,6 +142,8 @@ class Keeper:
             self._stall = error
             self._pipes.pause(error is not None)
             self._report_stall()
+            if error == errno.EFBIG and (tree := self._tree or self._caller.tree):  # No waiting helps.
+                tree.stop(Reason.OUTPUT, "its log has reached the largest size that its worker may write")
 
     def _report_stall(self) -> None:
         if self._attempt and self._attempt.launch.hears_stalls:

@@ -1,6 +1,7 @@
 """Stores one attempt's output. Its files are made when it first prints, so a silent attempt has none.
 
 Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece came.
+An attempt whose only piece came within 100 ms of its start has no such file, since that slows short tasks.
 """
 
 import errno
@@ -23,7 +24,7 @@ PIECE = struct.Struct("<qQ")
 RETRY_MS = 250
 
 _TIMES = len(STREAMS)
-_SAME_PIECE_MS = 10
+_SAME_PIECE_MS, _AT_START_MS = 10, 100
 _BYTES_BETWEEN_CHECKS = 2**19
 
 
@@ -35,7 +36,8 @@ class LogFiles:
         self._folder, self._key, self._attached = folder, start.key, attached
         self._fds: dict[int, int] = {}
         self._pending: deque[tuple[int, bytes]] = deque()
-        self._piece = (-1, 0)
+        self._piece, self._first = (-1, 0), b""
+        self._at_start_until = 0 if start.files else clock.steady() + _AT_START_MS
         self._unchecked_bytes = 0
         self._failed_at = 0
         self._sizes = [0] * len(STREAMS)
@@ -64,7 +66,11 @@ class LogFiles:
         now = clock.now()
         if stream != self._piece[0] or not 0 <= now - self._piece[1] < _SAME_PIECE_MS:
             self._piece = stream, now
-            self._pending.append((_TIMES, PIECE.pack(now, 2 * self._sizes[stream] + stream)))
+            record = PIECE.pack(now, 2 * self._sizes[stream] + stream)
+            if any(self._sizes) or clock.steady() > self._at_start_until:
+                self._pending.append((_TIMES, self._first + record))
+                record = b""
+            self._first = record
         self._pending.append((stream, data))
         self._sizes[stream] += len(data)
         self._unchecked_bytes += len(data)
@@ -112,6 +118,8 @@ class LogFiles:
 
     def close(self, outcome: Outcome, stopped: bool) -> Outcome:
         """Adds the sizes of the logs to the outcome. Output that is still waiting is lost, and it says so."""
+        if not (self._fds or self._pending):
+            return replace(outcome, stdout_bytes=self._sizes[0], stderr_bytes=self._sizes[1])
         reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
         for file, fd in self._fds.items():
             try:

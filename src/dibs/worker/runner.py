@@ -150,7 +150,14 @@ class Runner:
         )
         report = self._agent.everything(clock.now())
         report.holds = self._stager.marks()
-        return Hello(machine, os.getpid(), report, people.door, process_limits.ceilings(), dibs.__version__)
+        return Hello(
+            machine,
+            os.getpid(),
+            report,
+            people.door,
+            process_limits.ceilings(setup.token is None),
+            dibs.__version__,
+        )
 
     def _introduce(self) -> None:
         """Opens a new session, in which the server hears all about this worker again."""

@@ -10,7 +10,7 @@ import dibs
 from dibs.model.errors import InvalidError
 from dibs.model.home import Home
 from dibs.worker import accounts, linux
-from dibs.worker.environment import shell
+from dibs.worker.environment import shell_line
 from dibs.worker.journal import Sandbox
 
 _OWN_DEVICES = ("pts", "ptmx", "tty", "console", "shm", "mqueue", "null", "zero", "full", "random", "urandom")
@@ -107,8 +107,8 @@ def wrap(
     """
     options = [*_walls(sandbox), *(word for folder in own_folders for word in ("--bind", folder, folder))]
     options += ["--chdir", environment["PWD"]]
+    opening = [*shell_line('exec "$@" < "$0"', environment), stdin] if stdin else []
     for name, value in environment.items():
         options += ["--setenv", name, value]
     file = linux.memory_file("options", b"".join(os.fsencode(option) + b"\0" for option in options))
-    opening = [*shell(environment), "-c", 'exec "$@" < "$0"', stdin] if stdin else []
     return [sandbox.program, "--args", str(fd), "--", *opening, *argv], file

@@ -77,7 +77,7 @@ class Process:
         start, variables = self._start, self._variables(marker)
         argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
         if start.shell and not self._engine:
-            argv[:1] = environment.shell(variables)
+            argv = environment.shell_line(argv[2], variables)
         self._stack.callback(os.umask, os.umask(start.umask))
         with accounts.acting_as(self.account):
             path = self._engine or _locate(argv[0], variables["PATH"])
@@ -101,11 +101,13 @@ class Process:
     def _in_container(
         self, engine: str, argv: list[str], variables: dict[str, str], marker: str, fd: int
     ) -> Command:
-        launch, folders = self._launch, [self._cwd, *self._own_folders]
+        # The job's own name for its folder may hold links and `..`, which root must not follow as it mounts.
+        launch, folders = self._launch, [os.getcwd(), *self._own_folders]
+        variables["PWD"] = folders[0]
         if containers.is_apptainer(engine):
             return container_commands.apptainer(launch, argv, variables, folders)
         # A limit on address space, say, would hit the engine and not the container.
-        self._limits = tuple(pair for pair in self._limits if pair[0] == NICE)
+        self._limits = " ".join(word for word in self._limits.split() if word.startswith(NICE))
         uid, gid, groups = os.getuid(), os.getgid(), tuple(os.getgroups())
         account = self.account or (accounts.own() or Account(str(uid), uid, gid, "/tmp"))._replace(
             gid=gid, groups=groups

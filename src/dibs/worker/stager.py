@@ -247,7 +247,7 @@ class Stager:
                     files=replace(files, image=None),
                     environment=environment,
                     grant=(),
-                    limits=(),
+                    limits="",
                     shell=False,
                 )
             )

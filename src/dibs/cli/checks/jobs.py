@@ -33,7 +33,11 @@ def on_site(connection: Connection) -> Iterator[Finding]:
         yield warning("jobs", f"no test job was taken: {error.message}", "run dibs doctor again later")
         return
     except InvalidError as error:
-        yield problem("jobs", f"a test job was refused: {error.message}", error.hint or "see dibs worker ls")
+        # Workers may take only certain kinds of job.
+        level = (
+            warning if any(one["state"] == "ready" for one in connection.call(calls.workers())) else problem
+        )
+        yield level("jobs", f"a test job was refused: {error.message}", error.hint or "see dibs worker ls")
         return
     for note in job["notes"]:
         message, _, remedy = note.partition("; ")
