@@ -103,7 +103,7 @@ class Keeper:
             ready = dict(self._poll.poll(self._wait_ms()))
             if self._signals in ready:
                 os.read(self._signals, 4096)
-            self._store_output(self._pipes.fd in ready)
+            self._store_output(self._pipes.are_readable(ready))
             if result := self._caller.advance(ready):
                 self._ended(result)
             if self._worker and self._worker.fileno() in ready:
@@ -122,6 +122,8 @@ class Keeper:
 
     def _wait_ms(self) -> int | None:
         wait_ms = tree.wait_ms() if (tree := self._tree or self._caller.tree) else NEVER
+        if self._pipes.deferred_until != NEVER:
+            wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
         if self._stall or self._unwritten:
             wait_ms = min(wait_ms, RETRY_MS)
         if self._lineup.waiting:
@@ -249,6 +251,8 @@ class Keeper:
                 output = self._pipes.open(process.account)
             journal()
             self._tree = Tree(start, process.spawn(output, terminal, self._id), now)
+            if output:
+                self._pipes.defer_stdout()
 
     def _failed_to_start(self, attempt: _Attempt, now: int, error: Exception) -> Result | None:
         """An attempt that is in the journal needs a result. Any other goes back to the server."""

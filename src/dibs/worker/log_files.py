@@ -54,13 +54,14 @@ class LogFiles:
 
     def _take_over(self, keep: bool) -> None:
         """An attempt adds to what its prepare step printed. Other files are from before a restored backup."""
-        for file in range(len(STREAMS if keep else LOG_FILES)):
-            if os.access(path := self._path(file), os.F_OK):
+        for stream in range(len(STREAMS)):
+            if os.access(path := self._path(stream), os.F_OK):
                 with suppress(OSError):
                     if keep:
-                        self._sizes[file] = os.path.getsize(path)
+                        self._sizes[stream] = os.path.getsize(path)
                     else:
                         os.unlink(path)
+                        os.unlink(self._path(_TIMES))
 
     def add(self, stream: int, data: bytes) -> None:
         now = clock.now()

@@ -8,9 +8,12 @@ import os
 import select
 from collections.abc import Iterator
 
+from dibs.model import clock
+from dibs.model.times import NEVER
 from dibs.worker.accounts import Account
 
 _READ_BYTES = 65536
+_DEFER_MS = 10
 
 
 class Pipes:
@@ -23,6 +26,8 @@ class Pipes:
         self._poll = poll
         self._streams: dict[int, int] = {}
         self._ends: list[int] = []
+        self._watched = self.fd
+        self.deferred_until = NEVER
         poll.register(self.fd, select.POLLIN)
 
     def open(self, account: Account | None) -> list[int]:
@@ -38,9 +43,28 @@ class Pipes:
                 os.fchown(theirs, account.uid, -1)  # Or it could not open /dev/stdout.
         return self._ends
 
+    def defer_stdout(self) -> None:
+        """For a moment only stderr wakes the keeper, which is enough to keep the two streams in order.
+
+        A short command that prints a line then wakes the keeper once, as it exits.
+        """
+        self._watch(list(self._streams)[1])
+        self.deferred_until = clock.steady() + _DEFER_MS
+
     def pause(self, paused: bool) -> None:
         """While they are paused, output does not wake the keeper."""
-        self._poll.register(self.fd, 0 if paused else select.POLLIN)
+        self._watch(self.fd, 0 if paused else select.POLLIN)
+
+    def _watch(self, fd: int, events: int = select.POLLIN) -> None:
+        self._poll.unregister(self._watched)
+        self._poll.register(fd, events)
+        self._watched, self.deferred_until = fd, NEVER
+
+    def are_readable(self, ready: dict[int, int]) -> bool:
+        readable = self._watched in ready
+        if self._watched != self.fd and (readable or clock.steady() >= self.deferred_until):
+            self._watch(self.fd)
+        return readable
 
     def read(self, everything: bool = False) -> Iterator[tuple[int, bytes]]:
         """What has come, by stream: a block of each, or all that the pipes hold."""
@@ -52,6 +76,8 @@ class Pipes:
                 continue
 
     def close(self) -> None:
+        if self._watched != self.fd:
+            self._watch(self.fd)
         for fd in (*self._streams, *self._ends):
             os.close(fd)
         self._streams, self._ends = {}, []
