@@ -35,6 +35,7 @@ def _seconds(variables, workload):
         run(DIBS, "server", "start", "--cpu", "2", env=env)
         try:
             _array(env, 2, "true")
+            os.sync()  # Or this round would pay for writing what the last one left.
             return timed(lambda: workload(env))
         finally:
             run(DIBS, "server", "stop", "--cancel-jobs", env=env)
