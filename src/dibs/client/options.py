@@ -162,11 +162,8 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
         fields |= {name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin") if name in fields}
         fields["command"] = [_as_bytes(word) for word in fields["command"]]
-        fields |= (
-            {"env": {name: _as_bytes(text) for name, text in fields["env"].items()}}
-            if "env" in fields
-            else {}
-        )
+        if "env" in fields:
+            fields["env"] = {name: _as_bytes(text) for name, text in fields["env"].items()}
     return fields
 
 

@@ -36,7 +36,8 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
         say(f"the {what} runs dibs {old}, and is not restarted {where}")
         return
     try:
-        mode, variables = psutil.Process(pid).cmdline()[-1], psutil.Process(pid).environ()
+        process = psutil.Process(pid)
+        mode, variables = process.cmdline()[-1], process.environ()
     except (psutil.Error, IndexError):
         return
     groups = (read_saved(f"/proc/{pid}/cgroup") or b"").decode(errors="replace")

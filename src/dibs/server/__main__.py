@@ -30,9 +30,8 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     flags = os.environ.pop(FLAGS_VARIABLE, None)
     if not daemon.lock(home.server_lock, 0.1, dibs.__version__):
         raise BusyError(f"a server is already running in {home.path}")
-    if (
-        flags is None and mode != daemon.FOREGROUND
-    ):  # Any command may have started it, even one under taskset.
+    if flags is None and mode != daemon.FOREGROUND:
+        # Any command may have started it, even one under taskset.
         process_limits.unpin()
     _load_numpy()
     import uvloop
