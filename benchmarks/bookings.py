@@ -7,12 +7,12 @@ from statistics import median
 
 from dibs.core.events import Book, Joined
 from dibs.core.scheduler import Scheduler
-from dibs.model.messages import Report
 from dibs.model.policy import Bound, Policy
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Claim, Machine
 from dibs.model.resources import Shape
 from dibs.model.states import ClaimState, Kind
-from dibs.model.units import HOUR, MINUTE
+from dibs.model.text.units import HOUR, MINUTE
 
 NOW = 1_800_000_000_000
 WORKERS = 1000

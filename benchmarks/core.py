@@ -10,11 +10,11 @@ from statistics import median
 
 from dibs.core.events import Joined, Reported, Submit
 from dibs.core.scheduler import Scheduler
-from dibs.model.messages import Report, Result
 from dibs.model.policy import Bound, Policy
+from dibs.model.protocol.worker_messages import Report, Result
 from dibs.model.records import Job, Machine, Outcome, Span, Terms
 from dibs.model.resources import Shape
-from dibs.model.units import HOUR
+from dibs.model.text.units import HOUR
 
 USERS = [f"user{number}" for number in range(20)]
 LIMITS_MS = [HOUR, 4 * HOUR, 24 * HOUR]

@@ -18,18 +18,18 @@ import uvloop
 
 from benchmarks.live import DIBS, fsync_ms, run
 from dibs import Client
-from dibs.client.calls import Call
-from dibs.client.connection import Connection
-from dibs.client.remote import Remote, trusting
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote, trusting
+from dibs.client.http.requests import Call
 from dibs.link import nats
-from dibs.model import clock
-from dibs.model.home import Home
-from dibs.model.messages import Disown, Hello, Result, Start
-from dibs.model.packets import PROTOCOL, Answer, FromServer, Question
+from dibs.model.access.tokens import parse_token, token_id
+from dibs.model.protocol.packets import PROTOCOL, Answer, FromServer, Question
+from dibs.model.protocol.worker_messages import Disown, Hello, Result, Start
 from dibs.model.records import Machine, Outcome
-from dibs.model.tokens import parse_token, token_id
-from dibs.worker.agent import Agent
-from dibs.worker.uplink import Uplink
+from dibs.system import clock
+from dibs.system.home import Home
+from dibs.worker.connection.session import Uplink
+from dibs.worker.process.state import Agent
 
 WORKERS = int(os.environ.get("DIBS_BENCH_WORKERS", 2000))
 TASKS = 60_000

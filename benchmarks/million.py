@@ -8,9 +8,9 @@ from statistics import median
 import psutil
 
 from benchmarks.live import DIBS, run, site, timed
-from dibs.client.calls import Call
-from dibs.client.connection import Connection
-from dibs.model.home import Home
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call
+from dibs.system.home import Home
 
 JOBS, AT_A_TIME = 1_000_000, 5000
 ENVIRONMENT = {f"VARIABLE_{number}": "x" * 88 for number in range(40)}

@@ -21,12 +21,12 @@ import uvloop
 from benchmarks.fleet import FakeWorker
 from benchmarks.live import DIBS, run, timed
 from dibs import Client
-from dibs.client.calls import Call
-from dibs.client.connection import Connection
-from dibs.client.remote import Remote, trusting
-from dibs.model import clock
-from dibs.model.home import Home
-from dibs.model.packets import PROTOCOL
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote, trusting
+from dibs.client.http.requests import Call
+from dibs.model.protocol.packets import PROTOCOL
+from dibs.system import clock
+from dibs.system.home import Home
 
 WORKERS, JOBS, TASKS, ROUNDS = 1000, 1_000_000, 15_000, 3
 PAGES = {

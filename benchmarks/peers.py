@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from statistics import median
 
 from benchmarks.live import DIBS, run, timed
-from dibs.client.calls import Call
-from dibs.client.connection import Connection
-from dibs.model.home import Home
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call
+from dibs.system.home import Home
 
 PEERS, BOOKINGS = 20, 200
 CHECK = {"needs": {"cpu": 2}, "for": "30m", "asap": True, "at": "2040-01-01T00:00Z"}

@@ -19,9 +19,9 @@ executor = ExecutorPluginRegistry().get_plugin("dibs").executor
 print(inspect.getfile(executor), sys.modules["snakemake_executor_plugin_dibs"].__file__)
 """
 CALL_AND_MEMORY_FILE = """
-import os, dibs, dibs.worker.linux
+import os, dibs, dibs.worker.machine.linux
 with dibs.Client().executor() as pool:
-    print(pool.submit(abs, -1).result(), os.read(dibs.worker.linux.memory_file("name", b"kept"), 9))
+    print(pool.submit(abs, -1).result(), os.read(dibs.worker.machine.linux.memory_file("name", b"kept"), 9))
 """
 
 

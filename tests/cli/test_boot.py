@@ -11,11 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from dibs.cli.boot import cron, script, systemd, waiting
-from dibs.cli.boot.service import Service
-from dibs.model import daemon
-from dibs.model.home import Home
+from dibs.cli.admin.boot import cron, script, systemd, waiting
+from dibs.cli.admin.boot.service import Service
 from dibs.providers import slurm
+from dibs.system import daemon
+from dibs.system.home import Home
 from tests.support.fleet import worker_pid
 from tests.support.live_site import alive, kill
 from tests.support.requirements import program
@@ -239,7 +239,7 @@ def test_install_says_why_a_worker_has_not_joined_yet(monkeypatch, capsys):
 
 def test_installing_one_way_removes_the_other():
     (home := Home()).create()
-    install = "from dibs.cli import boot; from dibs.model import daemon, home; here = home.Home(); "
+    install = "from dibs.cli.admin import boot; from dibs.system import daemon, home; here = home.Home(); "
     install += "daemon.lock(here.worker_lock, 0, ''); boot.install('dibs.worker.attendant', here)"
     for has_systemd in (False, True, False):
         if has_systemd:

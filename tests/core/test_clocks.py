@@ -5,10 +5,10 @@ import pytest
 from dibs.core import events, invariants
 from dibs.core.clock_steps import carry_across
 from dibs.core.scheduler import Scheduler
-from dibs.model.clock import StepDetector
-from dibs.model.messages import Report, Result
+from dibs.model.protocol.worker_messages import Report, Result
 from dibs.model.records import Outcome, Snapshot
-from dibs.model.times import next_firing
+from dibs.model.text.timestamps import next_firing
+from dibs.system.clock import StepDetector
 from tests.support.fake_site import ms
 
 STEPS = pytest.mark.parametrize("step_ms", [ms("3h"), -ms("3h")], ids=["ahead", "back"])

@@ -11,10 +11,10 @@ from dibs.core import events, invariants
 from dibs.core.events import Dispatch
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError
-from dibs.model.messages import Report
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.states import ENDED, Reason, State
-from dibs.model.times import NEVER
-from dibs.store import database
+from dibs.model.text.timestamps import NEVER
+from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from tests.support.fake_site import FakeSite
 from tests.support.tiers import by_tier
@@ -278,7 +278,7 @@ def check_nobody_follows_what_has_ended(site):
 
 @pytest.mark.parametrize("seed", range(by_tier(check=5, test=10, soak=20)))
 def test_tasks_that_prepare_or_share_runs_keep_the_promises_and_drain(seed, tmp_path):
-    store = Store(database.connect(str(tmp_path / "dibs.db")))
+    store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
         site = StagedStorm(seed, store)
         for step in range(200):
@@ -319,7 +319,7 @@ def facts(core):
 
 @pytest.mark.parametrize("seed", range(100, by_tier(check=105, test=110, soak=120)))
 def test_a_reload_equals_memory_and_carries_on(seed, tmp_path):
-    store = Store(database.connect(str(tmp_path / "dibs.db")))
+    store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
         site = Storm(seed, store)
         for step in range(150):

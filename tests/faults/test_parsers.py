@@ -7,13 +7,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dibs.client import job_files, lists
-from dibs.model import configuration, labels, template, tokens, trees
+from dibs.client.readers import item_lists, job_files
+from dibs.config import load
+from dibs.model import file_trees, labels
+from dibs.model.access import tokens
 from dibs.model.errors import InvalidError
-from dibs.model.home import Home
-from dibs.model.times import next_firing
-from dibs.server.output import Cursor
+from dibs.model.jobs import placeholders
+from dibs.model.text.timestamps import next_firing
+from dibs.server.logs.stream import Cursor
 from dibs.sim import swf
+from dibs.system.home import Home
 
 
 def in_file(name, read):
@@ -47,15 +50,17 @@ PARSERS = {
     ),
     "cursor": (as_text(Cursor.parse), b"0-1-20-0"),
     "script": (
-        as_text(lambda text: template.fill_script(text, {"": "a b"})),
+        as_text(lambda text: placeholders.fill_script(text, {"": "a b"})),
         b"a \"{}\" $(b '{}') `c` <<E\n{}\nE",
     ),
     "tree": (
-        trees.decode,
-        trees.encode([trees.Entry("a/b", 0o644, "0" * 64, 1), trees.Entry("c", 0, target="a")]),
+        file_trees.decode,
+        file_trees.encode(
+            [file_trees.Entry("a/b", 0o644, "0" * 64, 1), file_trees.Entry("c", 0, target="a")]
+        ),
     ),
-    "list": (in_file("list", lists.read_lines), b"a\r\n\nb c\n"),
-    "sheet": (in_file("sheet.csv", lists.read_rows), b'sep=;\na;b\n1;"2\n3"\n'),
+    "list": (in_file("list", item_lists.read_lines), b"a\r\n\nb c\n"),
+    "sheet": (in_file("sheet.csv", item_lists.read_rows), b'sep=;\na;b\n1;"2\n3"\n'),
     "toml": (
         in_file("a.toml", workflow),
         b'[defaults]\ncpu = 1\n[steps.a]\ncommand = "a b"\nenv = { A = 1 }\nafter = []',
@@ -68,7 +73,7 @@ PARSERS = {
         in_file("a.json", workflow),
         b'{"steps": {"a": {"command": ["a"], "resource": {"b": 1}, "hold": true}}}',
     ),
-    "config": (in_file("config.toml", lambda path: configuration.settings(Home("."), {})), CONFIG),
+    "config": (in_file("config.toml", lambda path: load.settings(Home("."), {})), CONFIG),
     "trace": (in_file("a.swf", swf.read), b"; MaxProcs: 4\n1 0 0 5 2 -1 -1 2 9 -1 1 1 1 -1 -1 -1 -1 -1\n"),
 }
 ODD = [

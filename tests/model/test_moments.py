@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.model.errors import InvalidError
-from dibs.model.moments import parse_moment
+from dibs.model.text.parse_time import parse_moment
 
 ZONE = ZoneInfo("Europe/Berlin")
 

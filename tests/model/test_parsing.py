@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.model import template, text, units
 from dibs.model.errors import InvalidError
-from dibs.model.indices import Indices, abbreviate, parse_array, parse_id
+from dibs.model.jobs import placeholders
+from dibs.model.jobs.ids import Indices, abbreviate, parse_array, parse_id
 from dibs.model.resources import Needs, parse_shape, shape_from_json, shape_to_json
+from dibs.model.text import escaping, units
 
 
 @pytest.mark.parametrize(
@@ -77,19 +78,19 @@ def test_a_shape_survives_the_api(needs):
 
 @given(st.binary().filter(lambda raw: b"\0" not in raw))
 def test_any_bytes_survive_packing_and_print_harmlessly(raw):
-    packed = text.pack(os.fsdecode(raw))
-    text.check_packed(packed.encode().decode())
-    assert os.fsencode(text.unpack(packed)) == raw and text.printable(packed).isprintable()
+    packed = escaping.pack(os.fsdecode(raw))
+    escaping.check_packed(packed.encode().decode())
+    assert os.fsencode(escaping.unpack(packed)) == raw and escaping.printable(packed).isprintable()
 
 
 def test_only_placeholders_are_filled_and_only_once():
-    filled = template.fill("{} {a} {b} {{}} {print $1} ${HOME} {{a}}", {"": "{a}", "a": "x"})
+    filled = placeholders.fill("{} {a} {b} {{}} {print $1} ${HOME} {{a}}", {"": "{a}", "a": "x"})
     assert filled == "{a} x {b} {} {print $1} ${HOME} {x}"
 
 
 @given(st.text(" a'\"\\$`(){};*\n!~", max_size=8), st.sampled_from(["{}", '"{}"', "'{}'", "{a}", "\"\"{}''"]))
 def test_the_shell_sees_each_value_as_it_is(value, quoting):
-    script = template.fill_script(
+    script = placeholders.fill_script(
         f": \\\" '{{\"}}' \"it's\"; printf '<%s>' {quoting}", {"": value, "a": value}
     )
     assert subprocess.check_output(["sh", "-c", script], text=True) == f"<{value}>"
@@ -107,5 +108,5 @@ def test_the_shell_sees_each_value_as_it_is(value, quoting):
     ],
 )
 def test_comments_documents_and_backticks_do_not_upset_the_quoting(script, value):
-    filled = template.fill_script(script, {"": value})
+    filled = placeholders.fill_script(script, {"": value})
     assert subprocess.check_output(["sh", "-c", filled], text=True) == f"<{value}>\n"

@@ -15,26 +15,28 @@ from pathlib import Path
 from msgspec import inspect, msgpack
 
 import dibs
-from dibs.model import messages, packets, peering
-from dibs.worker import attaching, collector, journal
+from dibs.model.protocol import packets, peer_messages, worker_messages
+from dibs.worker.files import outputs
+from dibs.worker.keeper import journal
+from dibs.worker.users import protocol
 from tests.support.fleet import Fleet
 from tests.support.live_site import until
 
 CHANNELS = {
-    "to a worker": messages.ToWorker,
-    "to the server": messages.ToServer,
+    "to a worker": worker_messages.ToWorker,
+    "to the server": worker_messages.ToServer,
     "packets from a worker": packets.FromWorker,
     "packets from the server": packets.FromServer,
     "questions": packets.ReadLog | packets.ListKept | packets.Forget | packets.Probe,
     "to a keeper": journal.ToKeeper,
     "from a keeper": journal.FromKeeper,
     "journal": journal.Begun | journal.Result,
-    "outputs that are owed": collector._Owed,
-    "attendant": attaching.Attach | attaching.Spawn | attaching.Bury | attaching.Discard | attaching.Ferry,
-    "asked of a peer": peering.Asked,
-    "told by a peer": peering.Told,
-    "request to a peer": peering.Request,
-    "reply of a peer": peering.Reply,
+    "outputs that are owed": outputs._Owed,
+    "attendant": protocol.Attach | protocol.Spawn | protocol.Bury | protocol.Discard | protocol.Ferry,
+    "asked of a peer": peer_messages.Asked,
+    "told by a peer": peer_messages.Told,
+    "request to a peer": peer_messages.Request,
+    "reply of a peer": peer_messages.Reply,
 }
 KEYED = {
     "plain": {"command": ["true"]},

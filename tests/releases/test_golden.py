@@ -7,7 +7,7 @@ import pytest
 from msgspec import inspect, msgpack
 
 import dibs
-from dibs.model.messages import Message
+from dibs.model.protocol.worker_messages import Message
 from tests.releases import golden
 from tests.releases.test_stored import within
 

@@ -8,8 +8,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from dibs.model.tokens import parse_token
-from dibs.store import database
+from dibs.model.access.tokens import parse_token
+from dibs.store.db import database
 from tests.releases.record import CACHED, WORKER, answers
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format-*.tar.gz"))

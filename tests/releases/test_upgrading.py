@@ -142,7 +142,9 @@ def test_a_worker_that_waits_for_its_upgrade_is_not_lost(fleet):
     server.dibs("server", "stop")
     os.kill(worker_pid(silent), signal.SIGKILL)
     Path("later").mkdir()
-    Path("later/sitecustomize.py").write_text("import dibs.model.packets as packets\npackets.PROTOCOL += 1\n")
+    Path("later/sitecustomize.py").write_text(
+        "import dibs.model.protocol.packets as packets\npackets.PROTOCOL += 1\n"
+    )
     later = {"PYTHONPATH": os.path.abspath("later")}
     server.start(env=later)
     fleet.await_state("silent", "lost")

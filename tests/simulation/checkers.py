@@ -4,7 +4,7 @@ import json
 from collections import Counter
 
 from dibs.model.states import Reason
-from dibs.server import site_views
+from dibs.server.admin import views
 from tests.simulation.world import START
 
 
@@ -102,7 +102,7 @@ class Checkers:
         self._expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
 
     def unknown_is_not_free(self, site, silent):
-        for view in site_views.workers(site.core, site.sessions):
+        for view in views.workers(site.core, site.sessions):
             self._expect(
                 view.name not in silent or not view.free["cpu"], f"{view.name} is silent, and shown as free"
             )

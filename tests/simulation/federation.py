@@ -3,18 +3,18 @@
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
+from dibs.config.settings import parse_settings
 from dibs.core import events
 from dibs.model.errors import DibsError, StoreError
-from dibs.model.joints import Joint, Loan, Part
-from dibs.model.messages import Report
-from dibs.model.peering import Standings, Steps, Verb, Wish
+from dibs.model.multi_site import Joint, Loan, Part
+from dibs.model.protocol.peer_messages import Standings, Steps, Verb, Wish
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Claim, Machine
 from dibs.model.resources import ONE_CPU
-from dibs.model.settings import parse_settings
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
-from dibs.server.peers.coordinating import Coordinator
-from dibs.server.peers.lending import Lender, Rights
-from dibs.server.site import Site
+from dibs.server.engine.commit_loop import Site
+from dibs.server.peers.inbound.bookings import Lender, Rights
+from dibs.server.peers.outbound.coordinator import Coordinator
 from dibs.store.store import Store
 from tests.simulation.world import START, Disk, World
 

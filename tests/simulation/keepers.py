@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from dibs.model.messages import Recall, Stop
+from dibs.model.protocol.worker_messages import Recall, Stop
 from dibs.model.states import Reason
-from dibs.worker.journal import Dropped, Launch, LineUp
-from dibs.worker.lineup import Lineup, Supply
+from dibs.worker.keeper.journal import Dropped, Launch, LineUp
+from dibs.worker.keeper.prefetch import Lineup, Supply
 
 
 class _Pipe:

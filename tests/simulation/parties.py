@@ -1,15 +1,15 @@
 """Servers and workers: the production logic, around fake processes."""
 
 from dibs.model.errors import StoreError
-from dibs.model.messages import Discard, Disown, Hello, Limit, Recall, Result, Start, Stop
-from dibs.model.packets import Lead
+from dibs.model.protocol.packets import Lead
+from dibs.model.protocol.worker_messages import Discard, Disown, Hello, Limit, Recall, Result, Start, Stop
 from dibs.model.records import Machine, Outcome
 from dibs.model.resources import Device
 from dibs.model.states import Reason
-from dibs.server.site import Site
+from dibs.server.engine.commit_loop import Site
 from dibs.store.store import Store
-from dibs.worker.agent import Agent
-from dibs.worker.uplink import Uplink
+from dibs.worker.connection.session import Uplink
+from dibs.worker.process.state import Agent
 from tests.simulation.keepers import Keeper
 from tests.simulation.world import START
 

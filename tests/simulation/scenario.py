@@ -2,16 +2,17 @@
 
 from msgspec.structs import replace
 
+from dibs.config.settings import parse_settings
 from dibs.core import events
 from dibs.model.errors import DibsError
+from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.records import Claim, Quota
 from dibs.model.resources import ONE_CPU, Shape
-from dibs.model.settings import parse_settings
-from dibs.model.spec import JobSpec, Workflow
 from dibs.model.states import ClaimState, Kind
-from dibs.server import retrying, submitting
-from dibs.server.bodies import Retry
-from dibs.server.site import Caller
+from dibs.server.api.schemas import Retry
+from dibs.server.engine.commit_loop import Caller
+from dibs.server.jobs import retry
+from dibs.server.jobs import submit as submit_job
 from tests.simulation.checkers import Checkers
 from tests.simulation.parties import Host, Server
 from tests.simulation.world import Disk, World
@@ -115,8 +116,8 @@ class Scenario:
 
     def _submit(self, caller, spec, done=lambda job: None):
         def submit(site):
-            drafts = submitting.drafts(site, caller, Workflow({"": spec}))
-            return submitting.Submission(site, caller, drafts).commit()[""]
+            drafts = submit_job.drafts(site, caller, Workflow({"": spec}))
+            return submit_job.Submission(site, caller, drafts).commit()[""]
 
         self._post(submit, lambda job: (self.checkers.jobs.add(job), done(job)))
 
@@ -129,7 +130,7 @@ class Scenario:
             ]
         )
         self._post(
-            lambda site: site.apply(event) if event else retrying.retry(site, caller, targets, Retry(ids=[]))
+            lambda site: site.apply(event) if event else retry.retry(site, caller, targets, Retry(ids=[]))
         )
 
     def _identify(self, site):

@@ -1,13 +1,13 @@
 import pytest
 
-from dibs.core.placement import Placement
-from dibs.core.reports import Reports
-from dibs.core.worker import Worker
-from dibs.model.packets import Up
-from dibs.server.sessions import Sessions
-from dibs.server.site import Site
+from dibs.core.placement.placement import Placement
+from dibs.core.workers.reports import Reports
+from dibs.core.workers.worker import Worker
+from dibs.model.protocol.packets import Up
+from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.sessions import Sessions
 from dibs.store.store import Store
-from dibs.worker.lineup import Lineup
+from dibs.worker.keeper.prefetch import Lineup
 from tests.simulation.scenario import FAULTS, OUTAGES, Bursts, Scenario, Stream
 from tests.simulation.seeds import seeds
 

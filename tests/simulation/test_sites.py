@@ -2,12 +2,12 @@ import pytest
 
 from dibs.core.events import EndClaims
 from dibs.model import limits
-from dibs.model.joints import Joint, Part
-from dibs.model.peering import Verb, Wish
+from dibs.model.multi_site import Joint, Part
+from dibs.model.protocol.peer_messages import Verb, Wish
 from dibs.model.resources import ONE_CPU
-from dibs.model.units import DAY
-from dibs.server.peers.coordinating import Coordinator
-from dibs.server.peers.lending import Lender
+from dibs.model.text.units import DAY
+from dibs.server.peers.inbound.bookings import Lender
+from dibs.server.peers.outbound.coordinator import Coordinator
 from tests.simulation.federation import Federation
 from tests.simulation.seeds import seeds
 from tests.simulation.world import START

@@ -7,8 +7,8 @@ from itertools import count
 
 from msgspec import msgpack
 
-from dibs.model.packets import FromServer, FromWorker
-from dibs.store import database, sqlite
+from dibs.model.protocol.packets import FromServer, FromWorker
+from dibs.store.db import database, sqlite
 
 START = 1_800_000_000_000
 

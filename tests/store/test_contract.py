@@ -6,12 +6,13 @@ import pytest
 
 from dibs.core import invariants
 from dibs.core.scheduler import Scheduler
-from dibs.model.access import Role, Server, Token
+from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
-from dibs.model.program import Program
+from dibs.model.jobs.program import Program
 from dibs.model.records import Changes, Job, Outcome, Span
 from dibs.model.states import After, Reason, State
-from dibs.store import copying, database, election
+from dibs.store.db import backup, database, election
+from dibs.store.db.connect import open_database
 from dibs.store.store import DeposedError, Store
 from tests.core.test_properties import Storm, facts
 from tests.support.fake_site import terms
@@ -32,7 +33,7 @@ def location(request, tmp_path):
 @pytest.fixture
 def connect(location):
     with ExitStack() as stack:
-        yield lambda where=location: stack.enter_context(closing(database.connect(where)))
+        yield lambda where=location: stack.enter_context(closing(open_database(where)))
 
 
 def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **options):
@@ -141,7 +142,7 @@ def test_the_roster_is_shared_and_a_backup_has_it_all(connect, location, tmp_pat
     assert store.roster.tokens_mark() != mark and store.roster.servers() == [Server("new", "a:1")]
     with store.transaction():
         add(store, 1, 3)
-    copying.backup(location, str(tmp_path / "backup"))
+    backup.backup(location, str(tmp_path / "backup"))
     restored = Store(connect(str(tmp_path / "backup")))
     assert (restored.roster.tokens(), restored.load().jobs[0].queued) == ([token], 3)
 
@@ -163,7 +164,7 @@ def test_a_newer_store_is_refused_and_an_older_one_migrated_whole_or_not_at_all(
 
 def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(postgres):
     url = postgres.new_database()
-    with closing(database.connect(url)) as first, closing(database.connect(url)) as second:
+    with closing(open_database(url)) as first, closing(open_database(url)) as second:
         epoch = election.stand(first, "first")
         election.depose(first, epoch)
         old = Store(first, epoch, elected=True)
@@ -177,7 +178,7 @@ def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(p
 
 
 def test_a_dead_leaders_lease_does_not_outlast_a_step_back_of_the_databases_clock(postgres):
-    with closing(database.connect(postgres.new_database())) as connection:
+    with closing(open_database(postgres.new_database())) as connection:
         epoch = election.stand(connection, "first")
         connection.execute("UPDATE leadership SET ends_at = ends_at + 3600000")
         assert election.stand(connection, "second") > epoch

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dibs.model.errors import StoreError
-from dibs.store import database
+from dibs.store.db.connect import open_database
 
 
 def pragma(connection, name):
@@ -14,7 +14,7 @@ def pragma(connection, name):
 
 
 def test_commits_are_synchronous(tmp_path):
-    with closing(database.connect(str(tmp_path / "db"))) as connection:
+    with closing(open_database(str(tmp_path / "db"))) as connection:
         assert (pragma(connection, "journal_mode"), pragma(connection, "synchronous")) == ("wal", 2)
 
 
@@ -27,7 +27,7 @@ def test_a_file_that_is_not_a_sound_store_is_refused_untouched(tmp_path, kind):
             other.execute("CREATE TABLE theirs (a)")
     before = Path("db").read_bytes()
     with pytest.raises(StoreError, match=kind):
-        database.connect(str(tmp_path / "db"))
+        open_database(str(tmp_path / "db"))
     assert Path("db").read_bytes() == before
 
 
@@ -38,5 +38,5 @@ def test_a_network_file_system_is_refused_with_the_remedy(tmp_path, monkeypatch)
     ]
     monkeypatch.setattr("psutil.disk_partitions", lambda all: mounts)
     with pytest.raises(StoreError, match=r"network file system \(nfs4\).*set DIBS_HOME"):
-        database.connect(str(tmp_path / "db"))
+        open_database(str(tmp_path / "db"))
     assert not Path("db").exists()

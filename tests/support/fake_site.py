@@ -4,14 +4,14 @@ from msgspec.structs import replace
 
 from dibs.core import events, invariants
 from dibs.core.events import Dispatch, Ending, Target
-from dibs.core.explain import explain
+from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
-from dibs.model.messages import Discard, Recall, Report, Result, Status, Stop
 from dibs.model.policy import POLICIES, Bound
+from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, Stop
 from dibs.model.records import Claim, Job, Machine, Outcome, Quota, Span, Terms
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
 from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
-from dibs.model.units import parse_duration, parse_size
+from dibs.model.text.units import parse_duration, parse_size
 
 ms = parse_duration
 START = 1_800_000_000_000

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from dibs import Client
-from dibs.model.home import socket_address
+from dibs.system.home import socket_address
 
 DIBS = str(Path(sys.executable).with_name("dibs"))
 

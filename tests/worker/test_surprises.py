@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from dibs.model import daemon
+from dibs.system import daemon
 from tests.support.live_site import alive, until
 
 SABOTAGE = """
@@ -61,12 +61,12 @@ def sabotaged(cold):
 @pytest.mark.parametrize(
     ("process", "module", "name", "options"),
     [
-        ("server", "dibs.model.program", "Program.task_stdin", {}),
-        ("server", "dibs.model.trees", "compose", {"cache": True}),
+        ("server", "dibs.model.jobs.program", "Program.task_stdin", {}),
+        ("server", "dibs.model.file_trees", "compose", {"cache": True}),
         ("worker", "os", "posix_spawn", {}),
-        ("worker", "dibs.worker.porter", "Porter.lay_out", {"input": "in"}),
-        ("worker", "dibs.worker.porter", "Porter.collect", {"output": "in"}),
-        ("worker.keeper", "dibs.worker.spawning", "Process.make_workspace", {}),
+        ("worker", "dibs.worker.files.transfer", "Porter.lay_out", {"input": "in"}),
+        ("worker", "dibs.worker.files.transfer", "Porter.collect", {"output": "in"}),
+        ("worker.keeper", "dibs.worker.keeper.job_process", "Process.make_workspace", {}),
         ("worker.keeper", "os", "posix_spawn", {}),
     ],
 )
@@ -79,7 +79,7 @@ def test_the_job_fails_with_the_cause_and_the_next_one_runs(sabotaged, process, 
 
 
 def test_a_job_fails_where_no_keeper_can_start_and_doctor_says_so(sabotaged):
-    site = sabotaged("worker.keeper", "dibs.worker.linux", "become_subreaper")
+    site = sabotaged("worker.keeper", "dibs.worker.machine.linux", "become_subreaper")
     doctor = site.spawn("doctor")
     assert "a keeper died before it could begin" in site.dibs("run", "true", status=125).stderr
     assert b"problem  jobs" in doctor.communicate()[0] and doctor.returncode == 1
@@ -94,7 +94,7 @@ def test_doctor_runs_a_job_even_where_no_server_is_running(sabotaged):
 
 
 def test_a_listener_that_fails_neither_fails_a_committed_request_nor_holds_it_up(sabotaged):
-    site = sabotaged("server", "dibs.server.watching", "Watchers.notify")
+    site = sabotaged("server", "dibs.server.engine.watchers", "Watchers.notify")
     job = site.sh("echo ran >> ledger")
     until(lambda: job.refresh().state == "succeeded")
     Path("broken").unlink()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Self
 
-from dibs.model.folders import blocks
+from dibs.system.tree_io import blocks
 
 
 class Incoming:

@@ -10,7 +10,7 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from dibs.blobs.folder import Folder, Incoming
-from dibs.model.folders import BLOCK_BYTES
+from dibs.system.tree_io import BLOCK_BYTES
 
 _PARTS, _SMALLEST_PART_BYTES = 10_000, 5 * 2**20
 

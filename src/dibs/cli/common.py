@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import click
 
-from dibs.cli import output
-from dibs.client import calls
-from dibs.client.connection import Connection
-from dibs.client.starting import remote_site
+from dibs.cli.render import output
+from dibs.client.http import requests
+from dibs.client.http.autostart import remote_site
+from dibs.client.http.connection import Connection
 from dibs.model.errors import DibsError, at
-from dibs.model.home import Home
-from dibs.model.text import printable
+from dibs.model.text.escaping import printable
+from dibs.system.home import Home
 
 F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
@@ -29,15 +29,15 @@ def connect(may_start: bool = True) -> Connection:
 def _show_notices(connection: Connection) -> None:
     connection.on_notices = None
     with suppress(DibsError):
-        for notice in connection.call(calls.Call("POST", "/notices/take")):
+        for notice in connection.call(requests.Call("POST", "/notices/take")):
             output.note(f"notice: {notice}")
 
 
-def send_files(connection: Connection, call: calls.Call) -> None:
-    if specs := calls.with_files(call):
-        from dibs.cli import files
+def send_files(connection: Connection, call: requests.Call) -> None:
+    if specs := requests.with_files(call):
+        from dibs.cli import transfers
 
-        files.send(connection, specs)
+        transfers.send(connection, specs)
 
 
 def together(*decorators: Decorator) -> Callable[[F], F]:
@@ -63,7 +63,7 @@ def _complete_ids(context: click.Context, parameter: click.Parameter, typed: str
 
     ended_too = context.command.name in ("show", "logs", "retry", "ls", "fetch")
     try:
-        jobs = connect(may_start=False).pages(calls.jobs(ended_too, None, None, None))
+        jobs = connect(may_start=False).pages(requests.jobs(ended_too, None, None, None))
         found = [job for job in islice(jobs, 5000) if job["id"].startswith(typed)]
     except DibsError:
         return []

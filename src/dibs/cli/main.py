@@ -9,30 +9,42 @@ from typing import Any
 import click
 
 import dibs
-from dibs.cli import output
+from dibs.cli.render import output
 from dibs.model.errors import DibsError, nearest
 
 _SECTIONS = {
     "Run jobs": {
-        "submit": "submitting",
-        "run": "submitting",
-        "wait": "following",
-        "logs": "following",
-        "fetch": "files",
+        "submit": "commands.submit",
+        "run": "commands.submit",
+        "wait": "commands.wait_logs",
+        "logs": "commands.wait_logs",
+        "fetch": "commands.fetch",
     },
-    "Look at them": {"ls": "looking", "show": "looking", "why": "looking", "queue": "queueing"},
-    "Watch the site": {"ui": "ui", "top": "top"},
-    "Change them": dict.fromkeys(("cancel", "retry", "hold", "unhold", "update", "requeue"), "changing"),
-    "Lease and book": {"offers": "leasing", "lease": "leasing", "shell": "shell", "book": "booking"},
+    "Look at them": {
+        "ls": "commands.inspect",
+        "show": "commands.inspect",
+        "why": "commands.inspect",
+        "queue": "commands.queue",
+    },
+    "Watch the site": {"ui": "commands.ui", "top": "commands.top"},
+    "Change them": dict.fromkeys(
+        ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.modify"
+    ),
+    "Lease and book": {
+        "offers": "commands.lease",
+        "lease": "commands.lease",
+        "shell": "commands.shell",
+        "book": "commands.book",
+    },
     "Run the site": {
-        "server": "server",
-        "worker": "workers",
-        "peer": "peers",
-        **dict.fromkeys(("token", "login", "logout"), "tokens"),
-        **dict.fromkeys(("quota", "usage", "prune", "backup"), "site"),
-        "doctor": "doctor",
-        "simulate": "simulating",
-        "completion": "completion",
+        "server": "admin.server",
+        "worker": "admin.worker",
+        "peer": "admin.peer",
+        **dict.fromkeys(("token", "login", "logout"), "admin.token"),
+        **dict.fromkeys(("quota", "usage", "prune", "backup"), "admin.site"),
+        "doctor": "doctor.command",
+        "simulate": "commands.simulate",
+        "completion": "commands.completion",
     },
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from dibs.client import calls, handles, sync
-from dibs.client.async_connection import AsyncConnection
-from dibs.client.calls import Json
+from dibs.client import handles, sync
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
+from dibs.client.http import requests
+from dibs.client.http.async_connection import AsyncConnection
+from dibs.client.http.requests import Json
 from dibs.client.options import (
     Command,
     Duration,
@@ -21,14 +22,14 @@ from dibs.client.options import (
     plain,
 )
 from dibs.model.errors import DibsError
-from dibs.model.home import Home
+from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
 
 
-async def _submit(connection: AsyncConnection, call: calls.Call) -> Json:
-    if calls.with_files(call):
+async def _submit(connection: AsyncConnection, call: requests.Call) -> Json:
+    if requests.with_files(call):
         with closing(connection.blocking()) as blocking:
             await asyncio.to_thread(sync.send_files, blocking, call)
     return dict(await connection.call(call))
@@ -64,7 +65,7 @@ class AsyncClient:
         return {step: AsyncJob(self._connection, info) for step, info in answer["jobs"].items()}
 
     async def job(self, id: JobRef) -> "AsyncJob":
-        return AsyncJob(self._connection, await self._connection.call(calls.show(ids(id)[0])))
+        return AsyncJob(self._connection, await self._connection.call(requests.show(ids(id)[0])))
 
     async def jobs(
         self,
@@ -74,12 +75,12 @@ class AsyncClient:
         user: str | None = None,
         worker: str | None = None,
     ) -> list["AsyncJob"]:
-        found = await self._connection.pages(calls.jobs(all, state, user, worker))
+        found = await self._connection.pages(requests.jobs(all, state, user, worker))
         return [AsyncJob(self._connection, info) for info in found]
 
     async def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["AsyncJob"]:
         if jobs := list(jobs):
-            async for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)):
+            async for _ in self._connection.follow(requests.watch(ids(jobs)), handles.seconds(timeout)):
                 pass
         return [await (job.refresh() if isinstance(job, AsyncJob) else self.job(job)) for job in jobs]
 
@@ -91,7 +92,7 @@ class AsyncClient:
         return _executor(self._connection, options)
 
     async def workers(self) -> list[dict[str, Any]]:
-        return list(await self._connection.call(calls.workers()))
+        return list(await self._connection.call(requests.workers()))
 
 
 class AsyncJob(Handle):
@@ -102,11 +103,11 @@ class AsyncJob(Handle):
         self._connection = connection
 
     async def refresh(self) -> Self:
-        self.info = await self._connection.call(calls.show(self.id))
+        self.info = await self._connection.call(requests.show(self.id))
         return self
 
     async def wait(self, timeout: Timeout = None) -> Self:
-        async for _ in self._connection.follow(calls.watch([self.id]), handles.seconds(timeout)):
+        async for _ in self._connection.follow(requests.watch([self.id]), handles.seconds(timeout)):
             pass
         return await self.refresh()
 
@@ -117,29 +118,29 @@ class AsyncJob(Handle):
     async def stream(
         self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
     ) -> AsyncIterator[bytes]:
-        call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        call = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
         async for chunk in self._connection.follow(call):
-            yield calls.data(chunk)
+            yield requests.data(chunk)
 
     async def fetch(self, to: Path = ".") -> list[str]:
         with closing(self._connection.blocking()) as connection:
             return await asyncio.to_thread(sync.fetch, connection, self.id, to)
 
     async def tasks(self, *, state: str | None = None) -> list["AsyncJob"]:
-        found = await self._connection.pages(calls.tasks(self.id, state))
+        found = await self._connection.pages(requests.tasks(self.id, state))
         return [AsyncJob(self._connection, info) for info in found]
 
     async def why(self) -> dict[str, Any]:
-        return dict(await self._connection.call(calls.why(self.id)))
+        return dict(await self._connection.call(requests.why(self.id)))
 
     async def cancel(self) -> Self:
-        return await self._change(calls.act("cancel", [self.id]))
+        return await self._change(requests.act("cancel", [self.id]))
 
     async def hold(self) -> Self:
-        return await self._change(calls.act("hold", [self.id]))
+        return await self._change(requests.act("hold", [self.id]))
 
     async def unhold(self) -> Self:
-        return await self._change(calls.act("unhold", [self.id]))
+        return await self._change(requests.act("unhold", [self.id]))
 
     async def retry(
         self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
@@ -150,10 +151,10 @@ class AsyncJob(Handle):
         self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
     ) -> Self:
         return await self._change(
-            calls.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
+            requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    async def _change(self, call: calls.Call) -> Self:
+    async def _change(self, call: requests.Call) -> Self:
         await self._connection.call(call)
         return await self.refresh()
 
@@ -161,7 +162,7 @@ class AsyncJob(Handle):
 class AsyncLease(LeaseHandle):
     """`Lease`, for `async with`."""
 
-    def __init__(self, connection: AsyncConnection, take: calls.Call) -> None:
+    def __init__(self, connection: AsyncConnection, take: requests.Call) -> None:
         super().__init__()
         self._connection = connection
         self._take = take
@@ -170,7 +171,7 @@ class AsyncLease(LeaseHandle):
         self.info = await self._connection.call(self._take)
         if self.info["state"] == "waiting":
             try:
-                (self.info,) = [info async for info in self._connection.follow(calls.granted(self.id))]
+                (self.info,) = [info async for info in self._connection.follow(requests.granted(self.id))]
             except BaseException:
                 with suppress(DibsError):
                     await self._connection.call(self._call("release"))

@@ -14,11 +14,11 @@ from types import FunctionType
 from typing import Any, NoReturn, ParamSpec, Self, TypeVar
 
 from dibs.client import futures, options
-from dibs.client.batching import Unsent
-from dibs.client.connection import Connection
-from dibs.client.courier import Courier
+from dibs.client.functions.batching import Unsent
+from dibs.client.functions.dispatcher import Courier
 from dibs.client.futures import Future
 from dibs.client.handles import ExecutorOptions
+from dibs.client.http.connection import Connection
 from dibs.model.errors import InvalidError, check_keys
 
 P = ParamSpec("P")

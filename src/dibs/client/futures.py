@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, TypeVar
 
 import cloudpickle
 
-from dibs.client.calls import Json
+from dibs.client.http.requests import Json
 from dibs.model.errors import CallError, InvalidError
 from dibs.model.states import Reason, State
 

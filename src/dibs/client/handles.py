@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from dibs.client import calls, options
-from dibs.client.calls import Call, Json
+from dibs.client import options
+from dibs.client.http import requests
+from dibs.client.http.requests import Call, Json
 from dibs.model import limits
 from dibs.model.errors import InvalidError, LeaseLostError
-from dibs.model.units import parse_duration
+from dibs.model.text.units import parse_duration
 
 Timeout = float | str | timedelta | None
 
@@ -87,7 +88,7 @@ class LeaseHandle:
         return float(self.info["ttl_s"]) / 3
 
     def _call(self, action: str | None = None) -> Call:
-        return calls.claim("leases", self.id, action)
+        return requests.claim("leases", self.id, action)
 
     def _check(self) -> None:
         if self.info["state"] != "active":
@@ -113,10 +114,10 @@ def submit(command: options.Command, given: Mapping[str, Any]) -> Call:
 
 
 def submit_file(path: options.Path, given: Mapping[str, Any]) -> Call:
-    from dibs.client import job_files
+    from dibs.client.readers import job_files
 
     return Call("POST", "/workflows", body=job_files.workflow(os.fspath(path), given))
 
 
 def retry(ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]) -> Call:
-    return calls.act("retry", ids, reason=reason, time=options.plain(time), **options.needs(needs))
+    return requests.act("retry", ids, reason=reason, time=options.plain(time), **options.needs(needs))

@@ -7,10 +7,10 @@ from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
-from dibs.client.calls import Json
-from dibs.model import process_limits
+from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError, at, check_keys
-from dibs.model.text import brief, pack, unpack
+from dibs.model.text.escaping import brief, pack, unpack
+from dibs.system import process_limits
 
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
@@ -241,21 +241,21 @@ def _words(command: Any, shell: bool) -> list[str]:
 
 
 def _lines(value: Any) -> list[str]:
-    from dibs.client import lists
+    from dibs.client.readers import item_lists
 
     if isinstance(value, str | os.PathLike):
-        return lists.read_lines(os.fspath(value))
+        return item_lists.read_lines(os.fspath(value))
     if not isinstance(value, Iterable):
         raise InvalidError(f"{brief(value)} is neither a file nor a list")
     return [_text(line) for line in value]
 
 
 def _rows(value: Any) -> list[list[str]]:
-    from dibs.client import lists
+    from dibs.client.readers import item_lists
 
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"{brief(value)} is not the path of a file")
-    return lists.read_rows(os.fspath(value))
+    return item_lists.read_rows(os.fspath(value))
 
 
 def texts(value: Any) -> list[Any]:

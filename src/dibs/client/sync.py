@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from dibs.client import calls, handles
-from dibs.client.calls import Json
-from dibs.client.connection import Connection
+from dibs.client import handles
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
+from dibs.client.http import requests
+from dibs.client.http.autostart import remote_site
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Json
 from dibs.client.options import (
     Command,
     Duration,
@@ -21,9 +23,8 @@ from dibs.client.options import (
     ids,
     plain,
 )
-from dibs.client.starting import remote_site
 from dibs.model.errors import DibsError
-from dibs.model.home import Home
+from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
@@ -59,7 +60,7 @@ class Client:
 
     def job(self, id: JobRef) -> "Job":
         """A job, or with `JOB.INDEX` one task."""
-        return Job(self._connection, self._connection.call(calls.show(ids(id)[0])))
+        return Job(self._connection, self._connection.call(requests.show(ids(id)[0])))
 
     def jobs(
         self,
@@ -72,13 +73,13 @@ class Client:
         """The jobs that have not ended, or with `all` or `state` any, oldest first."""
         return [
             Job(self._connection, info)
-            for info in self._connection.pages(calls.jobs(all, state, user, worker))
+            for info in self._connection.pages(requests.jobs(all, state, user, worker))
         ]
 
     def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["Job"]:
         """Waits until all have ended, however they do. Raises WaitTimeoutError after the timeout."""
         jobs = list(jobs)
-        for _ in self._connection.follow(calls.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
+        for _ in self._connection.follow(requests.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
             pass
         return [job.refresh() if isinstance(job, Job) else self.job(job) for job in jobs]
 
@@ -94,7 +95,7 @@ class Client:
 
     def workers(self) -> list[dict[str, Any]]:
         """What `dibs worker ls --json` prints."""
-        return list(self._connection.call(calls.workers()))
+        return list(self._connection.call(requests.workers()))
 
 
 class Job(Handle):
@@ -103,12 +104,12 @@ class Job(Handle):
         self._connection = connection
 
     def refresh(self) -> Self:
-        self.info = self._connection.call(calls.show(self.id))
+        self.info = self._connection.call(requests.show(self.id))
         return self
 
     def wait(self, timeout: Timeout = None) -> Self:
         """Waits until it has ended, however it does. Raises WaitTimeoutError after the timeout."""
-        for _ in self._connection.follow(calls.watch([self.id]), handles.seconds(timeout)):
+        for _ in self._connection.follow(requests.watch([self.id]), handles.seconds(timeout)):
             pass
         return self.refresh()
 
@@ -120,29 +121,31 @@ class Job(Handle):
         self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
     ) -> Iterator[bytes]:
         """The output as it is written, byte for byte, until the job ends."""
-        call = calls.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
-        return map(calls.data, self._connection.follow(call))
+        call = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        return map(requests.data, self._connection.follow(call))
 
     def fetch(self, to: Path = ".") -> list[str]:
         """Writes its outputs into a folder, and gives their paths."""
         return fetch(self._connection, self.id, to)
 
     def tasks(self, *, state: str | None = None) -> list["Job"]:
-        return [Job(self._connection, info) for info in self._connection.pages(calls.tasks(self.id, state))]
+        return [
+            Job(self._connection, info) for info in self._connection.pages(requests.tasks(self.id, state))
+        ]
 
     def why(self) -> dict[str, Any]:
         """What `dibs why --json` prints."""
-        return dict(self._connection.call(calls.why(self.id)))
+        return dict(self._connection.call(requests.why(self.id)))
 
     def cancel(self) -> Self:
         """Returns at once. A running job has its grace, so use `wait` to see it gone."""
-        return self._change(calls.act("cancel", [self.id]))
+        return self._change(requests.act("cancel", [self.id]))
 
     def hold(self) -> Self:
-        return self._change(calls.act("hold", [self.id]))
+        return self._change(requests.act("hold", [self.id]))
 
     def unhold(self) -> Self:
-        return self._change(calls.act("unhold", [self.id]))
+        return self._change(requests.act("unhold", [self.id]))
 
     def retry(
         self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
@@ -155,10 +158,10 @@ class Job(Handle):
     ) -> Self:
         """`time` is a new limit, or `"+30m"` for more."""
         return self._change(
-            calls.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
+            requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    def _change(self, call: calls.Call) -> Self:
+    def _change(self, call: requests.Call) -> Self:
         self._connection.call(call)
         return self.refresh()
 
@@ -169,33 +172,33 @@ def _log(note: str) -> None:
     logging.getLogger("dibs").info("%s", note)
 
 
-def send_files(connection: Connection, call: calls.Call) -> None:
-    if specs := calls.with_files(call):
-        from dibs.client import inputs, transfers
+def send_files(connection: Connection, call: requests.Call) -> None:
+    if specs := requests.with_files(call):
+        from dibs.client.files import inputs, transfers
 
         inputs.Sender(_log).send(connection, specs, transfers.no_progress)
 
 
-def submit(connection: Connection, call: calls.Call) -> Json:
+def submit(connection: Connection, call: requests.Call) -> Json:
     send_files(connection, call)
     return dict(connection.call(call))
 
 
 def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
-    from dibs.client import outputs, transfers
+    from dibs.client.files import outputs, transfers
 
     return outputs.fetch(connection, job_id, os.fspath(to), _log, transfers.no_progress)
 
 
-def acquire(connection: Connection, take: calls.Call) -> Json:
+def acquire(connection: Connection, take: requests.Call) -> Json:
     """Takes a lease, and returns once it waits no more. An interrupted wait is given up."""
     info: Json = connection.call(take)
     if info["state"] == "waiting":
         try:
-            (info,) = connection.follow(calls.granted(info["id"]))
+            (info,) = connection.follow(requests.granted(info["id"]))
         except BaseException:
             with suppress(DibsError):
-                connection.call(calls.claim("leases", info["id"], "release"))
+                connection.call(requests.claim("leases", info["id"], "release"))
             raise
     return info
 
@@ -206,7 +209,7 @@ class Lease(LeaseHandle):
     If it is lost, `submit` and the end of the block raise LeaseLostError.
     """
 
-    def __init__(self, connection: Connection, take: calls.Call) -> None:
+    def __init__(self, connection: Connection, take: requests.Call) -> None:
         super().__init__()
         self._connection = connection
         self._take = take

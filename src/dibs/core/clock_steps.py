@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from dibs.model.records import Changes, Claim, Snapshot, Span
 from dibs.model.states import ClaimState, Kind, State
-from dibs.model.times import next_firing
-from dibs.model.units import MINUTE
+from dibs.model.text.timestamps import next_firing
+from dibs.model.text.units import MINUTE
 
 
 def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
-from dibs.model.messages import Discard, Limit, Recall, Report, Stop
+from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Report, Stop
 from dibs.model.providers import Allocation
 from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Outcome, Quota, Span, TaskKey, Terms
 from dibs.model.resources import Shape

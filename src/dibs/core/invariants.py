@@ -3,8 +3,8 @@
 from collections import Counter
 from itertools import pairwise
 
-from dibs.core.room import take
 from dibs.core.scheduler import Scheduler
+from dibs.core.workers.capacity import take
 from dibs.model.records import Span
 from dibs.model.states import State
 

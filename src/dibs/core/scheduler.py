@@ -5,40 +5,40 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dibs.core import events
-from dibs.core.admission import Admission
-from dibs.core.bookings import Bookings
-from dibs.core.claims import Claims
-from dibs.core.dependencies import Dependencies
+from dibs.core.autoscale.providers import Providers
+from dibs.core.claims.bookings import Bookings
+from dibs.core.claims.leases import Leases
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.planner import Planner
+from dibs.core.claims.tasks_inside import Tenancy
 from dibs.core.events import Effects, Event, Target, Turn
-from dibs.core.fleet import Fleet
-from dibs.core.keepalives import Keepalives
-from dibs.core.leases import Leases
-from dibs.core.membership import Membership
-from dibs.core.merging import Merging
-from dibs.core.placement import Placement
-from dibs.core.planner import Planner
-from dibs.core.providers import Providers
-from dibs.core.queue import Queue
-from dibs.core.quotas import Quotas
-from dibs.core.ranking import Ranking
-from dibs.core.reports import Reports
-from dibs.core.runs import Runs
-from dibs.core.selection import Selection
-from dibs.core.shares import Shares
-from dibs.core.staging import Staging
-from dibs.core.tasks import Tasks
-from dibs.core.tenancy import Tenancy
-from dibs.core.windows import Windows
-from dibs.core.worker import Worker
+from dibs.core.jobs.admission import Admission
+from dibs.core.jobs.attempts import Runs
+from dibs.core.jobs.dedup import Merging
+from dibs.core.jobs.dependencies import Dependencies
+from dibs.core.jobs.keepalives import Keepalives
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.placement import Placement
+from dibs.core.placement.prefetch import Windows
+from dibs.core.placement.prepare import Staging
+from dibs.core.placement.selector_scores import Selection
+from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.queue import Queue
+from dibs.core.queue.quotas import Quotas
+from dibs.core.queue.ranking import Ranking
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.membership import Membership
+from dibs.core.workers.reports import Reports
+from dibs.core.workers.worker import Worker
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError, NotFoundError, nearest
-from dibs.model.messages import Report
 from dibs.model.policy import Bound, Policy
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
-from dibs.model.text import brief
-from dibs.model.times import NEVER, next_firing
-from dibs.model.units import MINUTE, format_duration
+from dibs.model.text.escaping import brief
+from dibs.model.text.timestamps import NEVER, next_firing
+from dibs.model.text.units import MINUTE, format_duration
 
 
 class Scheduler:

@@ -18,7 +18,7 @@ from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from dibs.link.frames import M
-from dibs.model.text import printable
+from dibs.model.text.escaping import printable
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from dibs.model.home import socket_address
+from dibs.system.home import socket_address
 
 
 def remove(path: str) -> None:

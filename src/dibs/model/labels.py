@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text import brief
-from dibs.model.units import parse_size
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import parse_size
 
 NAME = "name"
 CONTAINER = "container"

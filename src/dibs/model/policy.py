@@ -7,8 +7,8 @@ from msgspec import Struct
 from dibs.model.errors import InvalidError
 from dibs.model.providers import Provider
 from dibs.model.resources import Amounts
-from dibs.model.text import brief
-from dibs.model.units import HOUR
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import HOUR
 
 
 class Strategy(StrEnum):

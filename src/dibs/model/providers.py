@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from dibs.model.resources import Amounts, Device
-from dibs.model.units import MINUTE, SECOND
+from dibs.model.text.units import MINUTE, SECOND
 
 PROVIDER = "provider"
 """The label that names a borrowed worker's provider."""

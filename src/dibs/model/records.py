@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from dibs.model.providers import Allocation
 from dibs.model.resources import Amounts, Device, Shape
 from dibs.model.states import After, ClaimState, Kind, Reason, State
-from dibs.model.times import NEVER
+from dibs.model.text.timestamps import NEVER
 
 TaskKey = tuple[int, int]
 """Job id and position."""
@@ -109,7 +109,7 @@ class Span(Struct, eq=False, gc=False):
     source: TaskKey | None = None
     """The identical task whose attempts stand for this one's."""
     in_lane: bool = False
-    """Not stored: see `dibs.core.queue`."""
+    """Not stored: see `dibs.core.queue.queue`."""
 
     def __lt__(self, other: "Span") -> bool:
         return self.job < other.job if self.job != other.job else self.end < other.end

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.text import brief
-from dibs.model.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
 PEAK = "mem_peak"
@@ -19,6 +19,8 @@ KIND = "kind:"
 DEVICE = "gpu:"
 """Each GPU is also a resource of its own, named by this prefix and its id."""
 
+Limits = tuple[tuple[str, int], ...]
+"""A niceness and soft limits by name, as `dibs.system.process_limits` describes."""
 Amounts = tuple[tuple[str, int], ...]
 """Pairs of resource and amount: thousandths of a CPU or GPU, bytes, or a count."""
 

@@ -5,8 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from dibs.config.settings import Recipe
 from dibs.model.providers import Listed
-from dibs.model.settings import Recipe
 
 
 class Request(Struct, frozen=True):

@@ -13,8 +13,8 @@ import platformdirs
 
 from dibs.model.errors import DibsError
 from dibs.model.providers import Listed
-from dibs.model.text import printable
-from dibs.model.units import DAY, MINUTE, SECOND
+from dibs.model.text.escaping import printable
+from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.providers.driver import Request
 
 _PATIENCE_S = 60.0

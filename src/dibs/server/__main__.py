@@ -1,4 +1,4 @@
-"""The server process: `python -m dibs.server HOME MODE`, as `dibs.model.daemon` describes.
+"""The server process: `python -m dibs.server HOME MODE`, as `dibs.system.daemon` describes.
 
 Flags that it is given are remembered. Without any, those of the last start apply.
 """
@@ -9,10 +9,10 @@ import sys
 from collections.abc import Mapping
 
 import dibs
-from dibs.client.starting import FLAGS_VARIABLE
-from dibs.model import daemon, process_limits
+from dibs.client.http.autostart import FLAGS_VARIABLE
 from dibs.model.errors import BusyError
-from dibs.model.home import Home
+from dibs.system import daemon, process_limits
+from dibs.system.home import Home
 
 
 def _load_numpy() -> None:
@@ -36,18 +36,18 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     _load_numpy()
     import uvloop
 
-    from dibs.model import configuration
-    from dibs.server import reserve
-    from dibs.server.serving import Serving
+    from dibs.config import load
+    from dibs.server.process import disk_reserve
+    from dibs.server.process.lifecycle import Serving
 
-    reserve.prepare(home)
-    here = configuration.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    start = here if flags else configuration.last_start(home) or here
-    settings = configuration.settings(home, start.flags)
+    disk_reserve.prepare(home)
+    here = load.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    start = here if flags else load.last_start(home) or here
+    settings = load.settings(home, start.flags)
 
     def serving_now(fields: Mapping[str, object]) -> None:
         if start is here:
-            configuration.remember(home, start)
+            load.remember(home, start)
         ready(fields)
 
     async def serve() -> None:

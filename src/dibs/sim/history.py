@@ -9,7 +9,7 @@ from typing import Any
 
 from dibs.model.records import Machine, Quota, Terms
 from dibs.model.resources import GPU, Device, amounts_from_json, shape_from_json
-from dibs.model.units import SECOND
+from dibs.model.text.units import SECOND
 from dibs.sim.workload import Arrival, Workload
 
 Json = dict[str, Any]

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from dibs.model.resources import CPU
-from dibs.model.units import SECOND
+from dibs.model.text.units import SECOND
 from dibs.sim.replay import Placed
 from dibs.sim.workload import Workload
 

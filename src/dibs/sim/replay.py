@@ -7,12 +7,12 @@ from msgspec import Struct
 from dibs.core.events import Dispatch, Event, Joined, Reported, SetQuota, Submit
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import InvalidError
-from dibs.model.messages import Report, Result, Stop
 from dibs.model.policy import Bound, Policy
+from dibs.model.protocol.worker_messages import Report, Result, Stop
 from dibs.model.records import Attempt, AttemptKey, Job, Outcome, Span
 from dibs.model.resources import CPU
 from dibs.model.states import Reason
-from dibs.model.times import NEVER
+from dibs.model.text.timestamps import NEVER
 from dibs.sim.workload import Arrival, Workload
 
 

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from dibs.model.errors import InvalidError
-from dibs.model.units import DAY, HOUR, MINUTE, SECOND, WHOLE
+from dibs.model.text.units import DAY, HOUR, MINUTE, SECOND, WHOLE
 from dibs.sim.metrics import total_cpu
 from dibs.sim.replay import Placed
 from dibs.sim.workload import Workload

@@ -7,13 +7,13 @@ import zlib
 from math import isfinite
 
 from dibs.model import limits
-from dibs.model.decoding import decode, read_bytes, split_lines
 from dibs.model.errors import InvalidError, at
 from dibs.model.records import Machine, Terms
 from dibs.model.resources import CPU, Shape
-from dibs.model.text import brief
-from dibs.model.units import SECOND, WHOLE
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import SECOND, WHOLE
 from dibs.sim.workload import Arrival, Workload
+from dibs.system.text_files import decode, read_bytes, split_lines
 
 _FIELDS = 18
 _HEADER = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)

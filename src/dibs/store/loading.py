@@ -13,8 +13,8 @@ from dibs.model.providers import Allocation
 from dibs.model.records import Account, Job, Machine, Snapshot, Span
 from dibs.model.states import State
 from dibs.store import rows
-from dibs.store.database import Database, batches
-from dibs.store.queries import Queries
+from dibs.store.db.database import Database, batches
+from dibs.store.tables.jobs import Queries
 
 _LIVE = "WHERE ended_at IS NULL"
 _SPANS = f"FROM spans INDEXED BY live_spans {_LIVE}"

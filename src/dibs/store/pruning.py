@@ -1,9 +1,9 @@
 """Deletes history, a bounded piece at a time."""
 
 from dibs.model.records import AttemptKey
-from dibs.store.database import Database
-from dibs.store.programs import Programs
+from dibs.store.db.database import Database
 from dibs.store.rows import TermsTable
+from dibs.store.tables.programs import Programs
 
 _JOBS_AT_A_TIME = 500
 _ATTEMPTS_AT_A_TIME = 10_000

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dibs.model.records import Attempt, Claim, Job, Outcome, Span, TaskKey, Terms
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State, job_state
-from dibs.store.database import Database, Row, following
+from dibs.store.db.database import Database, Row, following
 
 JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled, preparing"
 _ENDING = "ended_at, reason, exit_code, detail, outputs"

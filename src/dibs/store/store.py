@@ -10,16 +10,16 @@ from dibs.model.errors import StoreError
 from dibs.model.records import Changes, Snapshot
 from dibs.model.states import After
 from dibs.store import loading, rows
-from dibs.store.browsing import Browsing
-from dibs.store.calls import Calls
-from dibs.store.catalogue import Catalogue
-from dibs.store.database import Database, following, upsert
-from dibs.store.ledger import Ledger
-from dibs.store.outbox import Outbox
-from dibs.store.programs import Programs
+from dibs.store.db.database import Database, following, upsert
 from dibs.store.pruning import Pruning
-from dibs.store.queries import Queries
-from dibs.store.roster import Roster
+from dibs.store.tables.access import Roster
+from dibs.store.tables.files import Catalogue
+from dibs.store.tables.function_calls import Calls
+from dibs.store.tables.history import Browsing
+from dibs.store.tables.jobs import Queries
+from dibs.store.tables.outbox import Outbox
+from dibs.store.tables.peers import Ledger
+from dibs.store.tables.programs import Programs
 
 _PUT_SPAN = upsert("spans", rows.SPAN, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)

@@ -1,4 +1,4 @@
-"""The worker process: `python -m dibs.worker HOME MODE`, as `dibs.model.daemon` describes.
+"""The worker process: `python -m dibs.worker HOME MODE`, as `dibs.system.daemon` describes.
 
 It reads its setup from the home. TERM stops it and leaves its jobs running, and USR1 cancels them first. One
 that has no credential is tied to its server, and also stops when its standard input closes.
@@ -13,12 +13,12 @@ import uvloop
 from msgspec import DecodeError, json
 
 import dibs
-from dibs.model import daemon
+from dibs.config.settings import Setup
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, UnreachableError
-from dibs.model.home import Home, read_saved
-from dibs.model.settings import Setup
-from dibs.worker import linux
-from dibs.worker.runner import Runner
+from dibs.system import daemon
+from dibs.system.home import Home, read_saved
+from dibs.worker.machine import linux
+from dibs.worker.process.service import Runner
 
 _JOIN_S = 20
 _LAST_WORKER_S = 10

@@ -16,12 +16,14 @@ from msgspec import DecodeError
 
 import dibs
 from dibs.link import unix
-from dibs.model import daemon, folders
 from dibs.model.errors import BusyError
-from dibs.model.home import Home, read_saved
-from dibs.model.text import unpack
-from dibs.worker import attaching, ferry, keepers, linux, orphans
-from dibs.worker.attaching import Attach, Bury, Discard, Ferry, Spawn
+from dibs.model.text.escaping import unpack
+from dibs.system import daemon, tree_io
+from dibs.system.home import Home, read_saved
+from dibs.worker.machine import linux
+from dibs.worker.pool import keeper_files, orphans
+from dibs.worker.users import file_relay, protocol
+from dibs.worker.users.protocol import Attach, Bury, Discard, Ferry, Spawn
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +38,11 @@ class Attendant:
 
     async def run(self) -> None:
         while True:
-            with attaching.new_socket() as connection, suppress(OSError, DecodeError):
+            with protocol.new_socket() as connection, suppress(OSError, DecodeError):
                 connection.connect(f"\0{self._door}")
                 # Anyone could listen under that name while the worker is away.
                 if unix.peer_uid(connection) == self._uid:
-                    attaching.send(connection, Attach(self._home.path))
+                    protocol.send(connection, Attach(self._home.path))
                     log.info("attached")
                     await self._serve(connection)
             orphans.reap()
@@ -53,24 +55,24 @@ class Attendant:
             loop.add_reader(connection, readable.set)
             await readable.wait()
             loop.remove_reader(connection)
-            message, fds = attaching.receive(connection, 3)
+            message, fds = protocol.receive(connection, 3)
             orphans.reap()
             if isinstance(message, Spawn):
                 self._spawn(message.keeper, fds)
             elif isinstance(message, Bury):
                 self._keepers -= {message.session}
                 await orphans.end(message.keeper, message.session, lambda: self._keepers)
-                attaching.send(connection, message)
+                protocol.send(connection, message)
             elif isinstance(message, Discard):
                 for folder in message.folders:
-                    await asyncio.to_thread(folders.remove, f"{self._home.path}/{folder}")
+                    await asyncio.to_thread(tree_io.remove, f"{self._home.path}/{folder}")
             elif isinstance(message, Ferry):
                 threading.Thread(target=_ferry, args=(message, fds[0]), daemon=True).start()
 
     def _spawn(self, keeper_id: str, fds: list[int]) -> None:
         try:
             self._keepers = {pid for pid in self._keepers if os.path.exists(f"/proc/{pid}")}
-            self._keepers.add(keepers.spawn(self._home, keeper_id, *fds))
+            self._keepers.add(keeper_files.spawn(self._home, keeper_id, *fds))
         except OSError as error:
             log.error("cannot start a keeper: %s", error)
         finally:
@@ -81,9 +83,9 @@ class Attendant:
 def _ferry(order: Ferry, fd: int) -> None:
     with socket.socket(fileno=fd) as connection, suppress(OSError):
         if order.outputs is None:
-            ferry.receive_inputs(connection, unpack(order.folder))
+            file_relay.receive_inputs(connection, unpack(order.folder))
         else:
-            ferry.send_outputs(connection, unpack(order.folder), order.outputs)
+            file_relay.send_outputs(connection, unpack(order.folder), order.outputs)
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:

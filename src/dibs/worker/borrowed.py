@@ -17,15 +17,15 @@ import uvloop
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.model import clock
+from dibs.config.settings import Brief, Setup
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.home import Home
 from dibs.model.providers import OWN_MEM_BYTES
 from dibs.model.resources import CPU, MEM
-from dibs.model.settings import Brief, Setup
-from dibs.model.units import format_duration, parse_size, parse_thousandths
-from dibs.worker import linux
-from dibs.worker.runner import Runner
+from dibs.model.text.units import format_duration, parse_size, parse_thousandths
+from dibs.system import clock
+from dibs.system.home import Home
+from dibs.worker.machine import linux
+from dibs.worker.process.service import Runner
 
 _LOOK_S = 0.5
 _GRACE_S = 10.0

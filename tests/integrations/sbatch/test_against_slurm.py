@@ -8,7 +8,7 @@ import pytest
 from dibs.cli.common import connect
 from dibs.integrations.sbatch.job import submission
 from dibs.model.errors import InvalidError
-from dibs.model.units import MINUTE, parse_duration, parse_size
+from dibs.model.text.units import MINUTE, parse_duration, parse_size
 from tests.support.live_site import until
 
 SCRIPTS = Path(__file__).with_name("scripts")

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.integrations.sbatch import directives, matching, values
-from dibs.integrations.sbatch.allocation import Allocation
+from dibs.integrations.sbatch import constraints, directives, values
+from dibs.integrations.sbatch.node_needs import Allocation
 from dibs.integrations.sbatch.request import Request
-from dibs.model import indices
 from dibs.model.errors import InvalidError
+from dibs.model.jobs import ids
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J café --time=5 # note\necho é\n"
 LETTERS = {"job-name": "J", "output": "o", "time": "t", "ntasks": "n", "chdir": "D", "comment": None}
@@ -45,7 +45,12 @@ def test_options_are_read_however_they_are_spelt_and_the_last_wins(options, data
 @given(st.text("-=#'\"\\ \t:,%[]?_@*0123456789JNntcaBGkmemgpuafterok", max_size=30))
 def test_any_text_is_read_or_refused_and_never_crashes(text):
     readers = (values.count, values.mebibytes, values.minutes, values.array, values.gres, values.licences)
-    readers += (values.hosts, values.warning, values.dependencies, lambda text: matching.features(text, []))
+    readers += (
+        values.hosts,
+        values.warning,
+        values.dependencies,
+        lambda text: constraints.features(text, []),
+    )
     for read in (*readers, lambda text: parsed(f"#SBATCH {text}")):
         with suppress(InvalidError):
             assert read(text) != ""
@@ -55,7 +60,7 @@ def test_any_text_is_read_or_refused_and_never_crashes(text):
 def test_an_array_is_the_set_of_its_parts(parts):
     wanted = sorted({one for first, more, step in parts for one in range(first, first + more + 1, step)})
     array = values.array(",".join(f"{first}-{first + more}:{step}" for first, more, step in parts) + "%3")
-    assert [one for part in indices.parse_array(str(array)) for one in range(*part)] == wanted
+    assert [one for part in ids.parse_array(str(array)) for one in range(*part)] == wanted
     assert list(array.variables().values())[:3] == [len(wanted), wanted[0], wanted[-1]]
     assert array.max_running == 3
 
@@ -93,7 +98,7 @@ def test_a_script_is_the_same_however_it_was_saved(content):
 )
 def test_a_type_of_gpu_fits_only_its_own_model(asked, fits):
     others = ["NVIDIA RTX A1000", "NVIDIA L40S", "Tesla V100-PCIE-16GB", "NVIDIA GeForce RTX 2080"]
-    assert [model for model in (fits, *others) if matching.is_model(asked, model)] == [fits]
+    assert [model for model in (fits, *others) if constraints.is_model(asked, model)] == [fits]
 
 
 @pytest.mark.parametrize(

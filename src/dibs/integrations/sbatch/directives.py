@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dibs.model.decoding import decode, read_bytes
 from dibs.model.errors import InvalidError, at, nearest
-from dibs.model.text import brief
+from dibs.model.text.escaping import brief
+from dibs.system.text_files import decode, read_bytes
 
 SCRIPT_BYTES = 2**20
 

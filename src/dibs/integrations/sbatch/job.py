@@ -8,17 +8,18 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
-from dibs.client import calls, options
-from dibs.client.calls import Call
-from dibs.client.connection import Connection
+from dibs.client import options
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call
 from dibs.integrations.sbatch import directives, launcher, values
-from dibs.integrations.sbatch.allocation import Allocation
+from dibs.integrations.sbatch.node_needs import Allocation
 from dibs.integrations.sbatch.request import Request
 from dibs.model import limits
-from dibs.model.decoding import read_bytes
 from dibs.model.errors import InvalidError, at
-from dibs.model.text import brief, printable
-from dibs.model.units import SECOND, parse_duration
+from dibs.model.text.escaping import brief, printable
+from dibs.model.text.units import SECOND, parse_duration
+from dibs.system.text_files import read_bytes
 
 _NOT_WITH = ("each_line", "each_row", "each_worker", "shell")
 _OF_ANOTHER_JOB = re.compile(
@@ -48,7 +49,9 @@ def submission(
     with at(path):
         request = Request(path, directives.parse(script, os.environ), flags)
         _review(request, script)
-    allocation = Allocation(request, connection.call(calls.workers()), connection.call(calls.providers()))
+    allocation = Allocation(
+        request, connection.call(requests.workers()), connection.call(requests.providers())
+    )
     if allocation.nodes > 1 and {"snapshot", "input"} & flags.keys():
         raise InvalidError("a script on many nodes needs a folder that they share, and not a private one")
 
@@ -214,13 +217,13 @@ def _dependencies(
         found = values.dependencies(text)
         for upstream in found.get("after_each", ()):
             # Slurm pairs tasks by their indices, and dibs by their positions.
-            theirs = islice(connection.pages(calls.tasks(upstream, None)), _COMPARED_TASKS)
+            theirs = islice(connection.pages(requests.tasks(upstream, None)), _COMPARED_TASKS)
             own = (index for part in (array.ranges if array else ()) for index in part)
             if any(task["index"] != index for task, index in zip(theirs, own, strict=False)):
                 raise InvalidError(f"dibs does not support aftercorr on job {upstream}, whose indices differ")
         if found.pop("singleton", None) is not None:
             user = connection.call(Call("GET", "/whoami"))["user"]
-            live = connection.pages(calls.jobs(False, None, user, None))
+            live = connection.pages(requests.jobs(False, None, user, None))
             found.setdefault("after_any", []).extend(job["id"] for job in live if job["name"] == name)
         return found
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from importlib import resources
 
 from dibs.integrations.sbatch import values
-from dibs.model import batch_runtime
+from dibs.model.jobs import batch_runtime
 
 # With -p, bash reads no start-up file and defines no inherited function, but passes both on.
 COMMAND = ["/bin/bash", "-p", "-c", 'eval "$DIBS_SBATCH"', "sbatch"]

@@ -5,9 +5,10 @@ import signal
 from itertools import pairwise
 from typing import NamedTuple
 
-from dibs.model import indices, limits
+from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text import brief
+from dibs.model.jobs import ids as job_ids
+from dibs.model.text.escaping import brief
 
 INDICES = 10_000_000
 """An array's indices stay below this, so that a task's SLURM_JOB_ID can hold its job's id and its index."""
@@ -70,7 +71,7 @@ class Array(NamedTuple):
 def array(text: str) -> Array:
     listed, capped, cap = text.partition("%")
     parts = listed.removeprefix("[").removesuffix("]").removesuffix(",").split(",")
-    ranges = sorted((range(*indices.parse_array(part)[0]) for part in parts), key=lambda part: part.start)
+    ranges = sorted((range(*job_ids.parse_array(part)[0]) for part in parts), key=lambda part: part.start)
     if max(part[-1] for part in ranges) >= INDICES:
         raise InvalidError(f"indices must be below {INDICES:,}")
     if any(after.start <= before[-1] for before, after in pairwise(ranges)):

@@ -1,0 +1,1 @@
+"""The commands that set a site up and look after it."""

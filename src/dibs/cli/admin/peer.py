@@ -1,0 +1,103 @@
+"""`dibs peer`, and lists that are gathered from several sites."""
+
+import click
+
+from dibs.cli.common import connect, json_option
+from dibs.cli.render import output
+from dibs.client.http.requests import Call, Json
+from dibs.config.settings import check_name
+from dibs.model.text.escaping import plural
+from dibs.model.text.units import format_duration
+
+site_option = click.option(
+    "--site", metavar="NAME", multiple=True, help="This site's own name, or a peer's. Repeatable."
+)
+
+
+def gather(call: Call, sites: tuple[str, ...]) -> tuple[list[Json], bool]:
+    """The items, and whether some site is missing. With no sites they are this one's."""
+    if not sites:
+        return connect().call(call), False
+    query = {**(call.query or {}), "site": list(sites)}
+    gathered = connect().call(call._replace(path=f"/sites{call.path}", query=query))
+    for site, cause in gathered["failed"].items():
+        output.note(f"warning: this list is partial, and lacks {site}: {cause}")
+    return [item | {"partial": gathered["partial"]} for item in gathered["items"]], gathered["partial"]
+
+
+@click.group()
+def peer() -> None:
+    """Connect to other sites, to book their room.
+
+    \b
+    Example:
+      dibs peer add north --join dibs1_...
+    """
+
+
+@peer.command()
+@click.argument("name")
+@click.option(
+    "--join",
+    "token",
+    metavar="TOKEN",
+    required=True,
+    help="From that site's token create --role peer. - is stdin.",
+)
+def add(name: str, token: str) -> None:
+    """Connect to a site, and call it NAME here. For admins.
+
+    \b
+    Example:
+      dibs peer add north --join dibs1_...
+    """
+    from dibs.cli.admin.worker_join import read_token
+
+    added = connect().call(Call("POST", "/peers/add", body={"name": name, "token": read_token(token)}))
+    output.note(f"{name} lends this site {plural(added['workers'] or 0, 'worker')}")
+
+
+@peer.command()
+@json_option
+def ls(as_json: bool) -> None:
+    """List the peers, whether each answers, and the age of the copy of its calendar.
+
+    \b
+    Example:
+      dibs peer ls
+    """
+    peers = connect().call(Call("GET", "/peers"))
+    if as_json:
+        output.as_json(peers)
+    else:
+        output.table(("NAME", "ADDRESS", "STATE", "WORKERS", "AGE", "WATCHERS", "NOTE"), map(_row, peers))
+
+
+def _row(one: Json) -> tuple[object, ...]:
+    age = None if one["age_s"] is None else format_duration(1000 * round(one["age_s"]))
+    skew = f"its clock is {one['clock_offset_s']:+.0f} s off" if abs(one["clock_offset_s"]) > 2 else None
+    return (
+        one["name"],
+        one["address"],
+        one["state"],
+        one["workers"],
+        age,
+        one["watchers"],
+        one["status"] or skew,
+    )
+
+
+@peer.command()
+@click.argument("name")
+@click.option("--force", is_flag=True, help="End the bookings that this site has there.")
+def remove(name: str, force: bool) -> None:
+    """Forget a peer. For admins.
+
+    \b
+    Example:
+      dibs peer remove north
+    """
+    check_name("name", name)
+    ended = connect().call(Call("POST", f"/peers/{name}/remove", body={"force": force}))["count"]
+    if ended:
+        output.note(f"note: {plural(ended, 'booking')} ended")

@@ -1,0 +1,155 @@
+"""The commands about quotas and the record."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from dibs.cli.common import connect, given, json_option, resource_option
+from dibs.cli.render import output, phrases
+from dibs.client import options
+from dibs.client.http.requests import Call, Json
+from dibs.model.errors import InvalidError
+from dibs.model.text.escaping import plural
+from dibs.system.home import open_private
+
+
+@click.group()
+def quota() -> None:
+    """Bound what each user may hold at once, and weigh their shares.
+
+    \b
+    Example:
+      dibs quota set ada --gpu 2
+    """
+
+
+@quota.command("set")
+@click.argument("user")
+@click.option("--cpu", metavar="N", help="The most CPUs.")
+@click.option("--mem", metavar="SIZE", help="The most memory.")
+@click.option("--disk", metavar="SIZE", help="The most disk space.")
+@click.option("--gpu", metavar="N", help="The most GPUs.")
+@resource_option
+@click.option("--weight", metavar="N", help="Their fair share, relative to others'.  [default: 1]")
+@click.option("--max-priority", metavar="N", help="The highest priority they may ask for.  [default: 0]")
+def set_quota(user: str, weight: str | None, max_priority: str | None, **needs: Any) -> None:
+    """Change a user's quota. For admins.
+
+    What is not given stays as it is, and `none` lifts a bound. Preemptible jobs are not counted.
+
+    \b
+    Examples:
+      dibs quota set ada --gpu 2 --cpu 32 --weight 2
+      dibs quota set ada --gpu none
+    """
+    from urllib.parse import quote
+
+    body = options.needs(given(needs)) | {"weight": weight, "max_priority": max_priority}
+    connect().call(Call("PATCH", f"/quotas/{quote(user, safe='', errors='replace')}", body=body))
+
+
+@quota.command("ls")
+@json_option
+def list_quotas(as_json: bool) -> None:
+    """List the quotas that have been set.
+
+    \b
+    Example:
+      dibs quota ls
+    """
+    quotas = connect().call(Call("GET", "/quotas"))
+    if as_json:
+        output.as_json(quotas)
+        return
+    output.table(
+        ("USER", "LIMITS", "USED", "WEIGHT", "MAX PRIORITY"),
+        (
+            (
+                q["user"],
+                phrases.amounts(q["limits"]),
+                phrases.amounts(q["used"]),
+                f"{q['weight']:g}",
+                q["max_priority"],
+            )
+            for q in quotas
+        ),
+    )
+
+
+@click.command()
+@json_option
+def usage(as_json: bool) -> None:
+    """Show each user's fair share beside their recent use.
+
+    Recent use is a user's part of everyone's, and counts half as much with each week that passes. Those whose
+    use is lowest for their share go first.
+
+    \b
+    Example:
+      dibs usage
+    """
+    users = connect().call(Call("GET", "/usage"))
+    if as_json:
+        output.as_json({"users": users})
+        return
+    header = ("USER", "SHARE", "RECENT USE", "RUNNING", "QUEUED", "HOLDING", "CPU HOURS", "GPU HOURS")
+    output.table(header, map(_usage_row, users))
+
+
+def _usage_row(user: Json) -> tuple[object, ...]:
+    return (
+        *(user["user"], f"{user['fair_share']:.0%}", f"{user['usage']:.0%}", user["running"], user["queued"]),
+        *(phrases.amounts(user["holding"]), f"{user['cpu_hours']:,.1f}", f"{user['gpu_hours']:,.1f}"),
+    )
+
+
+@click.command()
+@click.option("--older-than", metavar="D", default="0s", help="Only jobs that ended at least this long ago.")
+@json_option
+def prune(older_than: str, as_json: bool) -> None:
+    """Delete ended jobs, with their logs and keys.
+
+    A job that a live one depends on is kept. Services and recurring jobs lose their earlier attempts.
+
+    \b
+    Example:
+      dibs prune --older-than 30d
+    """
+    answer = connect().call(Call("POST", "/prune", body={"older_than": older_than}, timeout_s=None))
+    if as_json:
+        output.as_json(answer)
+    else:
+        output.note(f"Deleted {plural(answer['count'], 'job')}.")
+
+
+@click.command()
+@click.argument("path", metavar="FILE", type=click.Path(readable=False))
+def backup(path: str) -> None:
+    """Copy the record to a file while the site runs. Logs are not included.
+
+    To restore it, put it in an empty DIBS_HOME as dibs.db. It holds jobs' environments and the
+    site's key, so only you can read it.
+
+    \b
+    Example:
+      dibs backup ~/dibs-backup.db
+    """
+    connection, path = connect(), os.path.realpath(path)
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InvalidError(f"{path} is not a plain file")
+    if path.startswith(os.path.realpath(connection.home.store)):
+        raise InvalidError(f"{path} is the store itself, or too like its name", "choose another file")
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(partial, "xb", opener=open_private) as file:
+            file.writelines(connection.download(Call("GET", "/backup", timeout_s=None)))
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise InvalidError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(partial)

@@ -1,0 +1,129 @@
+"""`dibs token`, `dibs login` and `dibs logout`."""
+
+import os
+
+import click
+
+from dibs.cli.common import connect, json_option
+from dibs.cli.render import output, phrases
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote
+from dibs.client.http.requests import Call
+from dibs.model.access.tokens import parse_token, token_id
+from dibs.model.errors import InvalidError
+from dibs.system.home import Home, save
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke tokens. For admins.
+
+    \b
+    Example:
+      dibs token create --role user --user ada
+    """
+
+
+@token.command()
+@click.option(
+    "--role", type=click.Choice(["user", "admin", "worker", "peer"]), required=True, help="What it may do."
+)
+@click.option(
+    "--user",
+    metavar="NAME",
+    help="Whom it speaks for. For a worker: whose jobs run as its account. "
+    "For a peer: the user that its jobs run as, by default nobody.",
+)
+@click.option("--require", metavar="EXPR", multiple=True, help="For a peer: the workers that it may use.")
+@click.option("--priority", metavar="N", help="For a peer: the priority of its bookings.  [default: 0]")
+@click.option("--ttl", metavar="D", help="How long it lasts.  [default: until it is revoked]")
+@json_option
+def create(as_json: bool, **spec: object) -> None:
+    """Make a token and print it. It cannot be shown again.
+
+    \b
+    Examples:
+      dibs token create --role user --user ada
+      dibs token create --role worker --ttl 1h
+      dibs token create --role peer --user north --require rack=b --priority -1
+    """
+    made = connect().call(Call("POST", "/tokens", body=spec))
+    if as_json:
+        output.as_json(made)
+    else:
+        output.say(made["token"])
+    for note in made["notes"]:
+        output.note(f"note: {note}")
+
+
+@token.command()
+@json_option
+def ls(as_json: bool) -> None:
+    """List the tokens, and the workers' own credentials.
+
+    \b
+    Example:
+      dibs token ls
+    """
+    tokens = connect().call(Call("GET", "/tokens"))
+    if as_json:
+        output.as_json(tokens)
+        return
+    names = ("id", "role", "user", "worker", "joined_with")
+    rows = (
+        (*map(one.get, names), *(phrases.local_time(one[at]) for at in ("created_at", "expires_at")))
+        for one in tokens
+    )
+    output.table(("ID", "ROLE", "USER", "WORKER", "JOINED WITH", "CREATED", "EXPIRES"), rows)
+
+
+@token.command()
+@click.argument("ids", metavar="ID|TOKEN...", nargs=-1, required=True)
+def revoke(ids: tuple[str, ...]) -> None:
+    """Revoke tokens, at once. Workers that joined with one are cut off too, and their jobs run elsewhere.
+
+    \b
+    Example:
+      dibs token revoke 3f9a1c0b77e2
+    """
+    named = [token_id(parse_token(one).secret) if "_" in one else one for one in ids]
+    revoked = connect().call(Call("POST", "/tokens/revoke", body={"ids": named}))
+    if workers := [one["worker"] for one in revoked if one["worker"]]:
+        output.note(f"note: these workers are cut off: {', '.join(workers)}")
+
+
+@click.command()
+@click.argument("token")
+def login(token: str) -> None:
+    """Point every command at the site of a token. - reads it from standard input.
+
+    \b
+    Example:
+      dibs login dibs1_...
+    """
+    from dibs.cli.admin.worker_join import read_token
+
+    remote = Remote(home := Home(), read_token(token))
+    known = Connection(home, remote=remote).call(Call("GET", "/whoami"))
+    if known["role"] not in ("user", "admin"):
+        hint = f"use it with dibs {'worker start' if known['role'] == 'worker' else 'peer add NAME'} --join"
+        raise InvalidError(f"that token is for a {known['role']}, not a person", hint)
+    home.create()
+    save(home.login, remote.ticket.token().encode())
+    output.note(f"Logged in to {known['site']} as {known['user']} ({known['role']})")
+    if os.environ.get("DIBS_TOKEN"):
+        output.note("note: DIBS_TOKEN is set, and comes before this login")
+
+
+@click.command()
+def logout() -> None:
+    """Forget the login. The token stays valid until it is revoked.
+
+    \b
+    Example:
+      dibs logout
+    """
+    try:
+        os.unlink(Home().login)
+    except FileNotFoundError:
+        output.note("You were not logged in")

@@ -1,0 +1,81 @@
+"""What `dibs worker attach` and `detach` do."""
+
+import json
+import os
+import signal
+import time
+from contextlib import suppress
+
+from dibs.cli.admin import boot
+from dibs.cli.render import output
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call, Json
+from dibs.link import unix
+from dibs.model.errors import InvalidError, UnreachableError
+from dibs.system import daemon
+from dibs.system.home import Home, account_name, save
+from dibs.worker.users import protocol
+
+MODULE = "dibs.worker.attendant"
+_ATTACH_S = 20
+
+
+def homes(top: Home) -> list[Home]:
+    """One for each worker that this account has attached to."""
+    names = sorted(os.listdir(top.attached)) if os.path.isdir(top.attached) else []
+    return [home for name in names if os.path.exists((home := Home(f"{top.attached}/{name}")).setup)]
+
+
+def attach(connection: Connection) -> None:
+    """The site vouches for the worker, since it will be able to start anything under this account."""
+    if connection.remote is None:
+        raise InvalidError("attaching needs the site to vouch for the worker", "run dibs login TOKEN first")
+    account, user = account_name(), connection.call(Call("GET", "/whoami"))["user"]
+    if user != account:
+        raise InvalidError(
+            f"you are {user} to the site and {account} here",
+            "a job runs under the account of its user's name",
+        )
+    here = [one for one in connection.call(requests.workers()) if one["door"] and _is_here(one["door"])]
+    if not here:
+        raise InvalidError(
+            "no worker of the site waits for people on this machine",
+            "one that is root, or is your own, runs your jobs under your account already",
+        )
+    connection.home.create()
+    for one in here:
+        home = Home(f"{connection.home.attached}/{one['door']['socket'].replace('/', '_')}")
+        home.create()
+        save(home.setup, json.dumps([one["door"]["socket"], one["door"]["uid"]]).encode())
+        if not daemon.holder(home.worker_lock):
+            daemon.start(daemon.argv(MODULE, home, daemon.BACKGROUND), home.worker_log)
+        _await_attached(connection, one["name"], account, home)
+        output.note(f"Your jobs on {one['name']} now run as {account}")
+    output.note("hint: dibs worker install makes that last past a reboot")
+
+
+def _is_here(door: Json) -> bool:
+    with protocol.new_socket() as probe, suppress(OSError):
+        probe.connect(f"\0{door['socket']}")
+        return bool(os.getuid() != unix.peer_uid(probe) == door["uid"])
+    return False
+
+
+def _await_attached(connection: Connection, name: str, account: str, home: Home) -> None:
+    deadline = time.monotonic() + _ATTACH_S
+    while not any(
+        one["name"] == name and account in one["attached"] for one in connection.call(requests.workers())
+    ):
+        if time.monotonic() > deadline:
+            raise UnreachableError(f"the worker {name} did not answer", f"see {home.worker_log}")
+        time.sleep(0.05)
+
+
+def detach(top: Home) -> None:
+    if not (attached := homes(top)):
+        output.note("You have not attached to a worker here")
+    for home in attached:
+        boot.uninstall(MODULE, home)
+        daemon.stop(home.worker_lock, signal.SIGTERM)
+        os.unlink(home.setup)

@@ -1,0 +1,104 @@
+"""Gets a machine its credential, and writes the setup that its worker starts from."""
+
+import os
+import sys
+from contextlib import suppress
+from typing import Any
+
+from msgspec import DecodeError, json
+from msgspec.structs import replace
+
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote
+from dibs.client.http.requests import Call
+from dibs.config.settings import Setup, parse_setup
+from dibs.model.access.tokens import parse_token
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
+from dibs.model.protocol.packets import PROTOCOL
+from dibs.system import daemon
+from dibs.system.home import Home, account_name, host_name, read_saved, save
+from dibs.worker.keeper import journal, sandbox
+
+
+def read_token(given: str) -> str:
+    return sys.stdin.readline(65536) if given == "-" else given
+
+
+def running(home: Home) -> int:
+    """How many attempts the keepers in a home have begun and not ended."""
+    names = os.listdir(home.keepers) if os.path.isdir(home.keepers) else []
+    return sum(bool(journal.read(f"{home.keepers}/{n}").unfinished) for n in names if n.endswith(".journal"))
+
+
+def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
+    """The worker's own home, and its name. Flags besides `join` and `name` replace all the last ones."""
+    home, token, wish = Home(top.joined), flags.pop("join", None), parse_setup(flags).name
+    last = _last(home)
+    if token is None and last is None and os.path.exists(home.setup):
+        raise InvalidError(f"{home.setup} is damaged", "add --join TOKEN to join again")
+    if token is None and last is None:
+        raise InvalidError(
+            "this machine has not joined a site", "add --join TOKEN, as dibs server start prints it"
+        )
+    setup = last
+    if setup is None or flags.keys() - {"name"}:
+        setup = replace(parse_setup(flags), visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if last:
+        setup = replace(setup, name=last.name, owner=last.owner, token=last.token, attachable=True)
+    if daemon.holder(home.worker_lock):
+        if (
+            setup != last
+            or wish not in ("", setup.name)
+            or (token and not _same_site(read_token(token), setup))
+        ):
+            raise BusyError(f"the worker {setup.name} is already running here", "run dibs worker stop first")
+        return home, setup.name
+    top.create()
+    if setup.shared and setup.isolation:
+        sandbox.prepare(home)
+    if token is not None:
+        setup = _enrolled(home, setup, read_token(token), wish)
+    elif wish not in ("", setup.name):
+        raise InvalidError(
+            f"this machine has joined as {setup.name}", "add --join TOKEN to join under a new name"
+        )
+    home.create()
+    save(home.setup, json.encode(setup))
+    return home, setup.name
+
+
+def _last(home: Home) -> Setup | None:
+    with suppress(DecodeError):
+        return json.decode(read_saved(home.setup) or b"", type=Setup)
+    return None
+
+
+def _same_site(token: str, setup: Setup) -> bool:
+    with at("--join"):
+        return bool(setup.token and parse_token(token).fingerprint == parse_token(setup.token).fingerprint)
+
+
+def _enrolled(home: Home, setup: Setup, token: str, wish: str) -> Setup:
+    with at("--join"):
+        invitation = Remote(Home(os.path.dirname(home.path)), token)
+    if (same_site := _same_site(token, setup)) and wish in ("", setup.name):
+        # The token may name servers that have moved since.
+        own = invitation.ticket._replace(secret=parse_token(setup.token or "").secret).token()
+        with suppress(NotAllowedError):
+            Connection(home, remote=Remote(home, own)).call(Call("GET", "/whoami"))
+            return replace(setup, token=own)
+    if setup.token and not (same_site and wish in ("", setup.name)) and running(home):
+        raise BusyError(
+            f"jobs of the worker {setup.name} are still running here",
+            "dibs worker stop --cancel-jobs ends them",
+        )
+    body = {
+        "protocol": PROTOCOL,
+        "name": wish or (setup.name if same_site else host_name()),
+        "exact": bool(wish or same_site),
+    }
+    granted = Connection(home, remote=invitation).call(Call("POST", "/workers/join", body=body))
+    if setup.token and not same_site:  # The ids of another site's jobs mean nothing to this one.
+        os.rename(home.path, f"{home.path}-{os.urandom(4).hex()}")
+    owner = granted["owner"] or account_name()
+    return replace(setup, name=granted["name"], token=granted["token"], owner=owner, attachable=True)

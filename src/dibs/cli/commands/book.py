@@ -1,0 +1,256 @@
+"""`dibs book`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from dibs.cli.admin.peer import site_option
+from dibs.cli.commands import book_watch
+from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
+from dibs.cli.render import output, phrases
+from dibs.client import options
+from dibs.client.http import requests
+from dibs.client.http.requests import Call, Json
+
+_SLOTS_SHOWN = 10
+_id_argument = click.argument("booking_id", metavar="ID")
+_preempt_option = click.option("--preempt", is_flag=True, help="Displace what has a lower priority.")
+_when_options = together(
+    click.option("--at", metavar="TIME", help="The start: 14:00, tomorrow 9:00, 2027-03-01 14:00 or +2h."),
+    click.option("--asap", is_flag=True, help="The earliest slot, from --at or from now."),
+    _preempt_option,
+    click.option("--timezone", metavar="ZONE", help="The zone of the times.  [default: this machine's]"),
+    json_option,
+)
+_booking_options = together(
+    needs_options,
+    click.option("--for", "for", metavar="D", help="How long."),
+    click.option("--until", metavar="TIME", help="The end, in place of --for."),
+    click.option("--cron", metavar="EXPR", help="Book every time that this names."),
+    click.option("--repeat-until", metavar="TIME", help="The last time for --cron.  [default: in a year]"),
+    click.option("--downtime", metavar="WORKER", help="Take a whole worker out of use. For admins."),
+    click.option(
+        "--workflow", metavar="FILE", type=click.Path(), help="Book and run each step of a job file."
+    ),
+    site_option,
+    click.option("--priority", metavar="N", help="What it may displace, and be displaced by.  [default: 0]"),
+    click.option("--name", metavar="TEXT", help="What to call it."),
+    _when_options,
+)
+
+
+def _when(flags: dict[str, Any]) -> Json:
+    body = given(flags)
+    return body | {"timezone": body.get("timezone") or options.local_zone()}
+
+
+def _spec(flags: dict[str, Any]) -> Json:
+    needs = {name: flags.pop(name) for name in options.NeedsOptions.__annotations__}
+    body = _when(flags) | {"needs": options.needs(given(needs))}
+    if flags["workflow"] is not None:
+        from dibs.client.readers import job_files
+
+        body["workflow"] = job_files.workflow(flags["workflow"], {})
+    return body
+
+
+def _span(slot: Json) -> str:
+    start, end = phrases.local_time(slot["start"]) or "", phrases.local_time(slot["end"]) or ""
+    return f"{start} to {end.removeprefix(start[:11])}"
+
+
+@click.group()
+def book() -> None:
+    """Reserve room for a set time.
+
+    \b
+    Example:
+      dibs book add --gpu 2 --at 'tomorrow 9:00' --for 4h
+    """
+
+
+@book.command()
+@_booking_options
+@click.option(
+    "--watch", is_flag=True, help="Print a new answer whenever a calendar or the workflow's file changes it."
+)
+def check(as_json: bool, watch: bool, **flags: Any) -> int:
+    """Say whether a booking could be made. The status is 0 only if it could.
+
+    \b
+    Examples:
+      dibs book check --gpu 4 --for 8h --asap
+      dibs book check --gpu 4 --for 8h --asap --site north --site south
+    """
+    connection = connect()
+
+    def call() -> Call:
+        return Call("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(dict(flags)))
+
+    answers: Iterable[Json]
+    if watch:
+        answers = book_watch.follow(flags["workflow"], lambda: connection.follow(call()))
+    else:
+        answers = [connection.call(call())]
+    for answer in answers:
+        if as_json:
+            print(json.dumps(answer, indent=None if watch else 2))
+        else:
+            _print_answer(answer)
+        sys.stdout.flush()
+    return 0 if answer["available"] else 1
+
+
+def _print_answer(answer: Json) -> None:
+    if answer["available"]:
+        output.say(f"available: {_span(answer)} on {', '.join(answer['workers'])}")
+    else:
+        output.say("unknown" if answer["available"] is None else "unavailable")
+    for slot in answer["slots"][:_SLOTS_SHOWN] if len(answer["slots"]) > 1 else ():
+        output.say(f"  {_span(slot)} on {slot['worker']}  {slot['name'] or ''}".rstrip())
+    for warning in answer["warnings"]:
+        output.say(f"  {warning}")
+
+
+@book.command()
+@_booking_options
+def add(as_json: bool, **flags: Any) -> int:
+    """Book room and print the id. A workflow prints the ids of its jobs.
+
+    \b
+    Examples:
+      dibs book add --device 0 --at 'thu 20:00' --for 12h
+      dibs book add --cpu 8 --cron '0 9 * * mon' --for 2h
+      dibs book add --workflow jobs.toml --asap
+      dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
+    """
+    connection, call = connect(), Call("POST", "/bookings", body=_spec(flags))
+    send_files(connection, call)
+    booked = connection.call(call)
+    for one in () if as_json else booked["jobs"].values() or [booked["bookings"][0]["id"]]:
+        output.say(one)
+    return _report(booked, as_json)
+
+
+def _report(booked: Json, as_json: bool) -> int:
+    first, last = booked["bookings"][0], booked["bookings"][-1]
+    if as_json:
+        output.as_json(first | {"displaces": booked["displaces"], "steps": booked["jobs"]})
+    sys.stdout.flush()
+    for one in () if as_json else booked["bookings"] if first["parts"] else [first]:
+        output.note(f"{one['kind']} {one['id']}: {_span(one)} on {one['workers'][0]}")
+    if not (as_json or last is first or first["parts"]):
+        output.note(f"and {len(booked['bookings']) - 1:,} more, up to {last['id']}: {_span(last)}")
+    for warning in booked["warnings"] if not (as_json and booked["confirmed"]) else ():
+        output.note(f"note: {warning}")
+    return 0 if booked["confirmed"] else 1
+
+
+@book.command()
+@_id_argument
+@_when_options
+def move(booking_id: str, as_json: bool, **flags: Any) -> int:
+    """Move a booking that has not opened. If it cannot go there, it stays.
+
+    \b
+    Example:
+      dibs book move 12 --at 'fri 9:00'
+    """
+    return _report(connect().call(requests.claim("bookings", booking_id, "move", **_when(flags))), as_json)
+
+
+@book.command()
+@_id_argument
+@click.option("--by", metavar="D", required=True, help="How much longer.")
+@_preempt_option
+@json_option
+def extend(booking_id: str, as_json: bool, **flags: Any) -> int:
+    """Make a booking longer.
+
+    \b
+    Example:
+      dibs book extend 12 --by 2h
+    """
+    return _report(connect().call(requests.claim("bookings", booking_id, "extend", **flags)), as_json)
+
+
+@book.command()
+@_id_argument
+@click.option("--only", is_flag=True, help="Spare the rest of the series that this booking begins.")
+def cancel(booking_id: str, only: bool) -> int:
+    """Cancel a booking and its jobs. The first of a series or workflow cancels all of it.
+
+    \b
+    Example:
+      dibs book cancel 12
+    """
+    one = connect().call(requests.claim("bookings", booking_id, "cancel", only=only))
+    if pending := one["state"] == "cancelling":
+        output.note(f"note: {one['note']}")
+    return int(pending)
+
+
+@book.command()
+@_id_argument
+@json_option
+def show(booking_id: str, as_json: bool) -> None:
+    """Describe a booking.
+
+    \b
+    Example:
+      dibs book show 12
+    """
+    one = connect().call(requests.claim("bookings", booking_id))
+    if as_json:
+        output.as_json(one)
+        return
+    plain = [(name, one[name]) for name in ("id", "kind", "name", "user", "state", "note", "series")]
+    held = [("when", _span(one)), ("worker", one["workers"][0]), ("granted", phrases.granted(one))]
+    held += [
+        ("part", f"{part['id']} on {part['worker']}") for part in one["parts"] if part["id"] != one["id"]
+    ]
+    output.fields([*plain, *held, ("priority", one["priority"] or None), ("jobs", " ".join(one["jobs"]))])
+
+
+@book.command()
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Those that are over too.")
+@json_option
+def ls(ended_too: bool, as_json: bool) -> None:
+    """List the bookings. On a terminal they are also drawn as a timeline.
+
+    \b
+    Example:
+      dibs book ls
+    """
+    bookings = connect().call(Call("GET", "/bookings", {"all": ended_too and "true"}))
+    if as_json:
+        output.as_json(bookings)
+        return
+    if sys.stdout.isatty():
+        from dibs.cli.render import calendar
+
+        calendar.draw([one for one in bookings if one["state"] in calendar.LIVE])
+    output.table(("ID", "NAME", "USER", "STATE", "WHEN", "WORKER", "GRANTED"), map(_row, bookings))
+
+
+def _row(one: Json) -> tuple[object, ...]:
+    held = "downtime" if one["kind"] == "downtime" else phrases.granted(one)
+    return one["id"], one["name"], one["user"], one["state"], _span(one), one["workers"][0], held
+
+
+@book.command()
+def export() -> None:
+    """Print the bookings as an iCalendar file.
+
+    \b
+    Example:
+      dibs book export > bookings.ics
+    """
+    from dibs.cli.render import calendar
+
+    connection = connect()
+    site = connection.call(Call("GET", "/server"))["name"]
+    output.write_bytes(sys.stdout, calendar.to_ical(connection.call(Call("GET", "/bookings")), site))

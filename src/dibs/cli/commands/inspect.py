@@ -1,0 +1,232 @@
+"""`dibs ls`, `dibs show` and `dibs why`."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+
+import click
+
+from dibs.cli.common import connect, id_argument, json_option
+from dibs.cli.render import output, phrases
+from dibs.client.http import requests
+from dibs.client.http.requests import Json
+from dibs.model.errors import InvalidError
+from dibs.model.jobs.ids import abbreviate
+from dibs.model.states import ENDED, State
+from dibs.model.text.escaping import unpack
+from dibs.model.text.units import format_size
+
+_STATES = click.Choice([state.value for state in State], case_sensitive=False)
+_ATTEMPTS_SHOWN = 10
+_REMEDIES = {"memory": " --mem SIZE", "timeout": " --time D"}
+
+
+@click.command()
+@id_argument(required=False)
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Ended jobs too.")
+@click.option("--state", type=_STATES, multiple=True, help="Only those in this state. Repeatable.")
+@click.option("--user", metavar="USER", help="Only this user's.")
+@click.option("--worker", metavar="NAME", help="Only those that ran on this worker.")
+@click.option("--items", is_flag=True, help="With an ID: print each task's line, row or index alone.")
+@json_option
+def ls(
+    job_id: str | None,
+    ended_too: bool,
+    state: tuple[str, ...],
+    user: str | None,
+    worker: str | None,
+    items: bool,
+    as_json: bool,
+) -> None:
+    """List the jobs that have not ended, or the tasks of one job.
+
+    \b
+    Examples:
+      dibs ls --all
+      dibs ls 12 --state failed --items > again.txt
+    """
+    if items and job_id is None:
+        raise InvalidError("--items needs the id of an array")
+    call = (
+        requests.jobs(ended_too, state, user, worker)
+        if job_id is None
+        else requests.tasks(job_id, state, worker)
+    )
+    jobs: Iterable[Json] = (job for job in connect().pages(call) if user in (None, job["user"]))
+    if as_json:
+        output.as_json_list(jobs)
+    elif items:
+        _print_items(job["item"] for job in jobs if job["item"] is not None)
+    elif job_id is not None:
+        output.table(("ID", "STATE", "TIME", "WORKER", "NOTE", "ITEM"), map(_task_row, jobs))
+    elif rows := [_job_row(job) for job in jobs]:
+        output.table(("ID", "NAME", "USER", "STATE", "TASKS", "TIME", "NEEDS", "NOTE"), rows)
+    elif sys.stdout.isatty():
+        output.note(
+            "No jobs." if ended_too or state else "No jobs are waiting or running. --all lists ended ones."
+        )
+
+
+def _print_items(items: Iterable[str]) -> None:
+    for item in items:
+        if sys.stdout.isatty():
+            output.say(item)
+        else:
+            sys.stdout.buffer.write(os.fsencode(unpack(item)) + b"\n")
+
+
+def _run_time(job: Json) -> str | None:
+    if job["state"] == "running" or job["state"] in ENDED:
+        return phrases.elapsed(job["started_at"], job["ended_at"])
+    return None
+
+
+def _job_row(job: Json) -> tuple[object, ...]:
+    tasks = job["tasks"]
+    progress = f"{sum(tasks[state] for state in ENDED)}/{sum(tasks.values())}" if job["array"] else None
+    failed = f"{tasks['failed']:,} failed" if job["array"] and tasks["failed"] else phrases.cause(job)
+    needs = phrases.amounts(job["needs"], job["needs_up_to"])
+    return (
+        job["id"],
+        job["name"],
+        job["user"],
+        job["state"],
+        progress,
+        _run_time(job),
+        needs,
+        job["why"] or failed or (job["cached"] and "cached") or None,
+    )
+
+
+def _task_row(task: Json) -> tuple[object, ...]:
+    note = task["why"] or phrases.cause(task)
+    return task["id"], task["state"], _run_time(task), task["worker"], note, task["item"]
+
+
+@click.command()
+@id_argument()
+@json_option
+def show(job_id: str, as_json: bool) -> None:
+    """Describe a job or a task. An array's failures are grouped by cause.
+
+    \b
+    Examples:
+      dibs show 12
+      dibs show 12.7 --json
+    """
+    job = connect().call(requests.show(job_id))
+    if as_json:
+        output.as_json(job)
+        return
+    kinds = (
+        job["kind"],
+        job["service"] and "service",
+        job["preemptible"] and "preemptible",
+        job["each_worker"] and "on each worker",
+    )
+    output.fields(
+        [
+            *((name, job[name]) for name in ("id", "name", "user", "state")),
+            ("reason", ": ".join(filter(None, (phrases.cause(job), job["detail"])))),
+            ("why", job["why"]),
+            ("tasks", (job["array"] and phrases.counts(job["tasks"])) or None),
+            ("item", job["item"]),
+            ("command", shlex.join(job["command"])),
+            ("folder", "a private one" if job["private_folder"] else job["cwd"]),
+            ("kept in", (job["attempts"] and job["attempts"][-1]["folder"]) or None),
+            *((name, job[name]) for name in ("prepare", "image")),
+            *((name, shlex.join(job[name])) for name in ("inputs", "outputs")),
+            ("same as", job["same_as"] and f"job {job['same_as']}"),
+            ("needs", phrases.amounts(job["needs"], job["needs_up_to"])),
+            ("require", " ".join(job["require"])),
+            ("prefer", " ".join(job["prefer"])),
+            ("nodes", job["nodes"] if job["nodes"] > 1 else None),
+            ("device", job["device"]),
+            ("time limit", phrases.duration(job["time_s"])),
+            ("priority", job["priority"] or None),
+            ("kind", ", ".join(filter(None, kinds))),
+            ("lease", job["lease"]),
+            ("booking", job["booking"]),
+            ("must yield", phrases.local_time(job["yield_at"])),
+            ("cron", job["cron"] and f"{job['cron']} ({job['timezone']})"),
+            *((kind.replace("_", " "), " ".join(job[kind])) for kind in ("after", "after_any", "after_each")),
+            *((name, phrases.local_time(job[f"{name}_at"])) for name in ("submitted", "started", "ended")),
+            ("webhook", job["webhook"] and _webhook(job["webhook"])),
+            ("trace", job["trace_id"]),
+        ]
+    )
+    if job["array"]:
+        _print_failures(job)
+    elif job["attempts"]:
+        output.say("")
+        header = ("ATTEMPT", "WORKER", "GRANTED", "TIME", "CPU", "PEAK", "RESULT")
+        output.table(header, map(_attempt_row, job["attempts"][-_ATTEMPTS_SHOWN:]))
+
+
+def _webhook(call: Json) -> str:
+    tries = call["tries"] > 1 and f"tried {call['tries']} times"
+    again = call["tries"] and call["next_try_at"] and f"next try {phrases.local_time(call['next_try_at'])}"
+    return "; ".join(filter(None, (f"{call['host']}, {call['state']}", call["detail"], tries, again)))
+
+
+def _attempt_row(attempt: Json) -> tuple[object, ...]:
+    return (
+        attempt["number"],
+        attempt["worker"],
+        phrases.granted(attempt),
+        phrases.elapsed(attempt["started_at"], attempt["ended_at"]),
+        phrases.duration(attempt["cpu_time_s"]),
+        attempt["peak_mem"] and format_size(attempt["peak_mem"]),
+        phrases.cause(attempt) or ("succeeded" if attempt["ended_at"] else "running"),
+    )
+
+
+def _print_failures(job: Json) -> None:
+    if not (groups := job["failures"]):
+        return
+    output.say("")
+    output.table(("FAILED", "CAUSE", "INDICES", "NOTE"), map(_failure_row, groups))
+    sys.stdout.flush()
+    worst = groups[0]
+    # All ranks share the fate of the one that failed first, which their detail names.
+    rank = re.match(r"rank ([0-9]+)", worst["detail"] or "") if job["nodes"] > 1 else None
+    index, shown = (rank[1], "the rank that failed first") if rank else (worst["indices"][0], "one of them")
+    output.note(f"hint: dibs logs {job['id']}.{index} --stderr shows {shown}")
+    output.note(
+        f"hint: dibs retry {job['id']} --reason {worst['reason']}{_REMEDIES.get(worst['reason'], '')}"
+    )
+
+
+def _failure_row(group: Json) -> tuple[object, ...]:
+    runs = abbreviate(group["indices"]).split(",")
+    more = len(runs) > 6 or group["count"] > len(group["indices"])
+    return group["count"], phrases.cause(group), ",".join(runs[:6] + ["..."] * more), group["detail"]
+
+
+@click.command()
+@id_argument()
+@json_option
+def why(job_id: str, as_json: bool) -> None:
+    """Say why a job waits, until when, and what would help.
+
+    \b
+    Example:
+      dibs why 12
+    """
+    answer = connect().call(requests.why(job_id))
+    if as_json:
+        output.as_json(answer)
+        return
+    output.say(f"Job {answer['id']}: {answer['state']}")
+    for reason in answer["reasons"]:
+        output.say(f"  {reason}")
+    if start := answer["estimated_start"]:
+        output.say(f"Estimated start: {phrases.local_time(start)} (in {phrases.remaining(start)})")
+    elif answer["state"] == "queued":
+        output.say("Estimated start: unknown")
+    if answer["hints"]:
+        output.say("To start it sooner:")
+    for hint in answer["hints"]:
+        output.say(f"  {hint}")

@@ -1,0 +1,101 @@
+"""The commands that change jobs."""
+
+from typing import Any
+
+import click
+
+from dibs.cli.common import connect, given, id_argument, ids_argument, needs_options
+from dibs.cli.render import output
+from dibs.client import handles
+from dibs.client.http import requests
+from dibs.model.text.escaping import plural
+
+
+def _act(action: str, ids: tuple[str, ...]) -> None:
+    if ended := len(ids) - connect().call(requests.act(action, ids))["count"]:
+        output.note(f"note: {f'job {ids[0]}' if len(ids) == 1 else f'{ended:,} of them'} had already ended")
+
+
+@click.command()
+@ids_argument
+def cancel(ids: tuple[str, ...]) -> None:
+    """Cancel jobs or tasks. A running one gets TERM, its grace, then KILL.
+
+    \b
+    Example:
+      dibs cancel 12 13.4
+    """
+    _act("cancel", ids)
+
+
+@click.command()
+@ids_argument
+def hold(ids: tuple[str, ...]) -> None:
+    """Keep jobs or tasks from starting. What is running goes on.
+
+    \b
+    Example:
+      dibs hold 12
+    """
+    _act("hold", ids)
+
+
+@click.command()
+@ids_argument
+def unhold(ids: tuple[str, ...]) -> None:
+    """Let held jobs or tasks start.
+
+    \b
+    Example:
+      dibs unhold 12
+    """
+    _act("unhold", ids)
+
+
+@click.command()
+@ids_argument
+def requeue(ids: tuple[str, ...]) -> None:
+    """Stop running jobs and put them back in the queue. For admins.
+
+    They keep their place, and it costs them no retry.
+
+    \b
+    Example:
+      dibs hold 12 && dibs requeue 12
+    """
+    _act("requeue", ids)
+
+
+@click.command()
+@ids_argument
+@click.option("--reason", metavar="REASON", help="Only tasks that ended this way, such as memory or timeout.")
+@click.option("--time", metavar="D", help="A new time limit.")
+@needs_options
+def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: Any) -> None:
+    """Run failed or cancelled tasks again, and what failed because of them.
+
+    Needs that are not given stay as they were.
+
+    \b
+    Examples:
+      dibs retry 12
+      dibs retry 12 --reason memory --mem 16GiB
+    """
+    count = connect().call(handles.retry(list(ids), reason, time, given(needs)))["count"]
+    output.note(f"{plural(count, 'task')} will run again")
+
+
+@click.command()
+@id_argument()
+@click.option("--priority", metavar="N", help="A new priority.")
+@click.option("--time", metavar="D|+D", help="A new time limit, or with + that much more.")
+@click.option("--booking", metavar="ID", help="Run it inside this booking.")
+def update(job_id: str, priority: str | None, time: str | None, booking: str | None) -> None:
+    """Change a job's priority or time limit, even while it runs.
+
+    \b
+    Examples:
+      dibs update 12 --time +30m
+      dibs update 13 --priority 5
+    """
+    connect().call(requests.update(job_id, priority, time, booking))

@@ -1,0 +1,53 @@
+"""`dibs queue`."""
+
+import click
+
+from dibs.cli.common import connect, json_option
+from dibs.cli.render import output, phrases
+from dibs.client.http.requests import Call, Json
+from dibs.model.text.units import format_size
+
+_IDS_SHOWN = 6
+
+
+@click.command()
+@json_option
+def queue(as_json: bool) -> None:
+    """Show the heads of the queue in their order, and each worker's window and prepare budget.
+
+    \b
+    Example:
+      dibs queue
+    """
+    view = connect().call(Call("GET", "/queue"))
+    if as_json:
+        output.as_json(view)
+        return
+    output.table(
+        ("HEAD", "TO", "TASKS", "USER", "PRIORITY", "KIND", "NEEDS", "NOTE"), map(_lane_row, view["lanes"])
+    )
+    output.say("")
+    output.table(
+        ("WORKER", "RUNNING", "SLOTS", "PREPARING", "READY", "EARMARKED FOR"),
+        map(_window_row, view["windows"]),
+    )
+    output.say("")
+    trouble = view["selector_trouble"] and f" (failing: {view['selector_trouble']})"
+    used = f"{format_size(view['file_store_used'])} of {format_size(view['file_store_size'])}"
+    output.fields(
+        [("file store", used), ("selector", view["selector"] and view["selector"] + (trouble or ""))]
+    )
+
+
+def _lane_row(lane: Json) -> tuple[object, ...]:
+    return (
+        *(lane[name] for name in ("head", "phase", "tasks", "user", "priority", "kind")),
+        phrases.amounts(lane["needs"]),
+        lane["why"],
+    )
+
+
+def _window_row(window: Json) -> tuple[object, ...]:
+    lists = (window[name] for name in ("preparing", "ready", "earmarked_for"))
+    ids = (",".join(ids[:_IDS_SHOWN] + ["..."] * (len(ids) > _IDS_SHOWN)) for ids in lists)
+    return window["worker"], window["running"], f"{len(window['preparing'])}/{window['prepare_slots']}", *ids

@@ -1,0 +1,156 @@
+"""`dibs shell`."""
+
+import os
+import select
+import signal
+import termios
+import threading
+import time
+import tty
+from base64 import b64encode
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import click
+
+from dibs.cli.commands import wait_logs
+from dibs.cli.commands.submit import exit_status
+from dibs.cli.common import connect, given, needs_options
+from dibs.cli.render import output, phrases
+from dibs.client import handles
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call, Json
+from dibs.client.sync import Job, Lease
+from dibs.model.errors import BusyError, DibsError, InvalidError
+
+_TTL = "10s"
+"""A client that dies holds its room for no longer than this."""
+_PLAIN_SIZE = (24, 80)
+_AGAIN_S = _PROMPT_S = 0.3
+_YOUR_SHELL = '[ -x "$SHELL" ] || SHELL=$(command -v bash || echo /bin/sh); exec "$SHELL"'
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@needs_options
+@click.option("--booking", metavar="ID", help="Open it inside this booking, with all its room by default.")
+@click.argument("command", nargs=-1)
+def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
+    """Open a terminal in a lease, which is held until the shell closes.
+
+    If there is no room, it waits its turn. The status is the shell's, or 125 if dibs itself fails.
+
+    \b
+    Examples:
+      dibs shell --gpu 1
+      dibs shell --booking 12 -- ipython
+    """
+    connection, needs = connect(), given(options)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    job = _open(connection, needs, booking, command)
+    # A lease ties the shell to one worker, so where that declines, another is leased.
+    while not booking and job["reason"] == "spawn" and job["exit_code"] is None:
+        needs["require"] = [*needs.get("require", ()), f"name!={job['worker']}"]
+        try:
+            job = _open(connection, needs, None, command)
+        except InvalidError:
+            break
+    if job["state"] != "succeeded" and job["reason"] != "exit":
+        output.note(f"dibs: {phrases.ending(job)}")
+    return exit_status(job)
+
+
+def _open(
+    connection: Connection, needs: dict[str, Any], booking: str | None, command: tuple[str, ...]
+) -> Json:
+    """Gives the shell's job once it has ended."""
+    with ExitStack() as stack:
+        if booking:
+            claim = connection.call(requests.claim("bookings", booking))
+            if claim["state"] in ("tentative", "confirmed"):
+                output.note(f"dibs: waiting until {phrases.local_time(claim['start'])}")
+        else:
+            claim = _lease(connection, needs, stack).info
+            output.note(
+                f"dibs: lease {claim['id']} has {phrases.granted(claim)} on {claim['worker']}, "
+                f"until {phrases.local_time(claim['must_end_at'])} at the latest"
+            )
+        inside = {"booking": booking} if booking else {"lease": claim["id"]}
+        job_options = (needs if booking and needs else _all_of(claim["granted"])) | inside
+        call = handles.submit(
+            command or _YOUR_SHELL,
+            job_options | {"shell": not command, "name": "shell", "lost_retries": 0, "grace": "2s"},
+        )
+        assert isinstance(call.body, dict)
+        job = Job(
+            connection,
+            connection.call(call._replace(body=call.body | {"terminal": _size(), "keepalive": _TTL})),
+        )
+        stack.callback(job.cancel)
+        wait_logs.keep_alive(connection, job.info)
+        if any(
+            one["state"] not in ("waiting", "queued") for one in connection.follow(requests.watch([job.id]))
+        ):
+            _relay(connection, job.id)
+        return job.wait().info
+
+
+def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> Lease:
+    options = needs | {"ttl": _TTL, "name": "shell"}
+    try:
+        return stack.enter_context(Lease(connection, handles.take_lease(options)))
+    except BusyError as busy:
+        output.note(f"dibs: waiting, as {busy.message}")
+    return stack.enter_context(Lease(connection, handles.take_lease(options | {"wait": True})))
+
+
+def _all_of(granted: dict[str, float]) -> dict[str, Any]:
+    named = {name: amount for name, amount in granted.items() if amount}
+    needs: dict[str, Any] = {name: named.pop(name) for name in ("cpu", "gpu") if name in named}
+    needs |= {name: f"{named.pop(name)}B" for name in ("mem", "mem_peak", "disk") if name in named}
+    return needs | {"resource": named}
+
+
+def _size() -> tuple[int, int]:
+    with suppress(OSError):
+        columns, rows = os.get_terminal_size(0)
+        return rows, columns
+    return _PLAIN_SIZE
+
+
+def _relay(connection: Connection, job_id: str) -> None:
+    with ExitStack() as stack:
+        if os.isatty(0):
+            stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
+            tty.setraw(0, termios.TCSANOW)
+        resized, wake = os.pipe()
+        signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"."))
+        # Keys wait a moment, or a worker that declines would swallow them.
+        typist = threading.Thread(target=_type, args=(connection, job_id, resized), daemon=True)
+        timer = threading.Timer(_PROMPT_S, typist.start)
+        timer.start()
+        stack.callback(timer.cancel)
+        wait_logs.copy_output(connection, requests.logs(job_id, "stdout", follow=True, attempt=1))
+
+
+def _type(connection: Connection, job_id: str, resized: int) -> None:
+    sources = [resized, 0]
+    while True:
+        # After the end of the input, ^D is repeated: one can be lost as a shell sets its terminal up.
+        readable, typed = select.select(sources, [], [], None if 0 in sources else _AGAIN_S)[0], b""
+        if resized in readable:
+            os.read(resized, 64)
+        elif not (typed := _read_keys() if readable else b""):
+            sources, typed = [resized], b"\x04"
+        call = Call("POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()})
+        # Keys that may have arrived are not sent again.
+        with suppress(DibsError):
+            while not connection.call(call)["count"]:
+                time.sleep(_AGAIN_S)
+
+
+def _read_keys() -> bytes:
+    with suppress(OSError):
+        return os.read(0, 4096)
+    return b""

@@ -1,0 +1,93 @@
+"""`dibs simulate`."""
+
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dibs.cli.common import connect, given, json_option
+from dibs.cli.render import output, phrases
+from dibs.client.http import requests
+from dibs.client.http.requests import Call
+from dibs.model.errors import InvalidError
+
+if TYPE_CHECKING:
+    from dibs.sim.workload import Workload
+
+_FILE = click.Path(readable=False)
+
+
+@click.command()
+@click.argument("trace", required=False, type=_FILE)
+@click.option("--history", is_flag=True, help="Replay this site's ended jobs instead of a trace.")
+@click.option(
+    "--policy",
+    "policies",
+    type=click.Choice(["default", "easy", "fifo"]),
+    multiple=True,
+    help="The policy to replay. Repeat it to compare several.  [default: all three]",
+)
+@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="How many workers, all alike.")
+@click.option("--cpus", metavar="N", help="CPUs of each worker.")
+@click.option("--mem", metavar="SIZE", help="Memory of each worker.")
+@click.option("--gpus", type=click.IntRange(0, 1024), metavar="N", help="GPUs of each worker.")
+@click.option("--schedule", metavar="OUT.csv", type=_FILE, help="Write the first policy's schedule.")
+@click.option("--plot", metavar="OUT.png", type=_FILE, help="Plot use and waits. Needs the plots extra.")
+@json_option
+def simulate(
+    trace: str | None,
+    history: bool,
+    policies: tuple[str, ...],
+    schedule: str | None,
+    plot: str | None,
+    as_json: bool,
+    **size: Any,
+) -> None:
+    """Replay a workload through the real scheduler on a virtual clock.
+
+    TRACE is in the Standard Workload Format, plain or gzipped. With --json the figures are the first
+    policy's, and `policies` has those of each.
+
+    \b
+    Examples:
+      dibs simulate KTH-SP2.swf.gz --plot waits.png
+      dibs simulate KTH-SP2.swf --policy easy --schedule easy.csv
+      dibs simulate --history --workers 2 --gpus 8
+    """
+    from dibs.model.policy import POLICIES
+    from dibs.sim import metrics, replay, reports, swf, workload
+
+    if history == (trace is not None):
+        raise InvalidError("give a trace or --history")
+    reports.check_outputs(trace, schedule, plot)
+    work = workload.resized(swf.read(trace) if trace else _history(), **given(size))
+    # With --json alone, a script reads one policy's figures and should not wait for three.
+    names = policies or (("default",) if as_json else tuple(POLICIES))
+    schedules = {name: replay.replay(work, POLICIES[name]) for name in names}
+    if not schedules[names[0]]:
+        raise InvalidError("there is nothing to replay: no job has a run time and fits a worker")
+    figures = {name: metrics.measure(work, placed) for name, placed in schedules.items()}
+    if schedule:
+        reports.write_schedule(schedule, schedules[names[0]])
+    if plot:
+        reports.plot(plot, work, schedules)
+    if as_json:
+        output.as_json({"policy": names[0], **figures[names[0]], "policies": figures})
+    else:
+        header = ("POLICY", "JOBS", "SKIPPED", "MEAN WAIT", "LONGEST WAIT", "BOUNDED SLOWDOWN", "UTILISATION")
+        output.table(header, (_row(name, found) for name, found in figures.items()))
+
+
+def _history() -> "Workload":
+    from dibs.sim import history
+
+    connection = connect()
+    tasks = connection.pages(Call("GET", "/history"), "tasks")
+    return history.read(tasks, connection.call(requests.workers()), connection.call(Call("GET", "/quotas")))
+
+
+def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:
+    return (
+        *(name, found["jobs"], found["skipped"]),
+        *(phrases.duration(found["mean_wait_s"]), phrases.duration(found["max_wait_s"])),
+        *(f"{found['mean_bounded_slowdown']:.2f}", f"{found['utilisation']:.1%}"),
+    )

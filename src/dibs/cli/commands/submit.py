@@ -1,0 +1,334 @@
+"""`dibs submit` and `dibs run`."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import click
+
+from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
+from dibs.cli.render import output
+from dibs.client import handles, options
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.client.http.requests import Call, Json
+from dibs.model.errors import DibsError, InvalidError
+from dibs.model.text.escaping import unpack
+
+_AFTER_OPTIONS = {"allow_interspersed_args": False}
+_CANCEL_S = _LAST_OUTPUT_S = 2
+_FILE = click.Path(readable=False)
+
+_job_options = together(
+    needs_options,
+    click.option("--time", metavar="D", help="Time limit, such as 90s, 1h30m or 2d.  [default: none]"),
+    click.option("--grace", metavar="D", help="Time from TERM to KILL.  [default: 10s]"),
+    click.option(
+        "--signal", metavar="SIG@D", help="Warn the job this long before its limit, as in USR1@10m."
+    ),
+    click.option("--queue-timeout", metavar="D", help="Fail if it has not started after this long."),
+    click.option("--priority", metavar="N", help="Larger goes first.  [default: 0]"),
+    click.option("--preemptible", is_flag=True, help="May be stopped and requeued for more urgent work."),
+    click.option("--retries", metavar="N", help="Further attempts after it fails.  [default: 0]"),
+    click.option("--lost-retries", metavar="N", help="Further attempts after one is lost.  [default: 3]"),
+    click.option(
+        "--array", metavar="RANGE", help="One task per index: 1-100, 0-90:10, 1,5,7. {} is the index."
+    ),
+    click.option(
+        "--each-line", metavar="FILE", type=_FILE, help="One task per line. {} is the line. - is stdin."
+    ),
+    click.option(
+        "--each-row", metavar="FILE", type=_FILE, help="One task per CSV or TSV row. {column} is a cell."
+    ),
+    click.option("--max-running", metavar="N", help="The most tasks that run at once."),
+    click.option(
+        "--each-worker", is_flag=True, help="One task on each worker. A service follows those that join."
+    ),
+    click.option("--nodes", metavar="N", help="Start on this many workers together, as torchrun expects."),
+    click.option(
+        "--kind", metavar="NAME", help="Take the needs and priority of a kind that the site declares."
+    ),
+    click.option("--prepare", metavar="SHELL", help="Run this first, without holding CPUs or GPUs."),
+    click.option(
+        "--input",
+        metavar="PATH",
+        type=_FILE,
+        multiple=True,
+        help="Copy this into a private folder. Repeatable.",
+    ),
+    click.option(
+        "--snapshot", is_flag=True, help="Run in a copy of the working tree, less what git ignores."
+    ),
+    click.option(
+        "--output", metavar="PATH", type=_FILE, multiple=True, help="Keep this for dibs fetch. Repeatable."
+    ),
+    click.option("--cache", is_flag=True, help="Reuse the run of an identical job. Implies --clean-env."),
+    click.option(
+        "--image",
+        metavar="REF",
+        help="Run in this image with podman or Docker, or in FILE.sif with Apptainer.",
+    ),
+    click.option(
+        "--entrypoint", metavar="PROGRAM", help="Use this in place of the image's ENTRYPOINT. '' means none."
+    ),
+    click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
+    click.option(
+        "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
+    ),
+    click.option(
+        "--after-each", metavar="ID", multiple=True, help="Start each task after its counterpart succeeds."
+    ),
+    click.option("--lease", metavar="ID", help="Run inside this lease."),
+    click.option("--booking", metavar="ID", help="Run inside this booking, once it opens."),
+    click.option("--site", metavar="NAME", help="With a booking across sites: run in its part at this one."),
+    click.option("--hold", is_flag=True, help="Start only after dibs unhold."),
+    click.option("--wait-for-worker", is_flag=True, help="Queue it although no known worker could run it."),
+    click.option("--service", is_flag=True, help="Restart it whenever it ends, until it is cancelled."),
+    click.option(
+        "--cron", metavar="EXPR", help="Run it on a schedule, such as '30 2 * * *', until cancelled."
+    ),
+    click.option("--timezone", metavar="ZONE", help="The zone of --cron.  [default: this machine's]"),
+    click.option("--name", metavar="TEXT", help="What to call it.  [default: the program]"),
+    click.option("--key", metavar="TEXT", help="Submitting again with this key gives the first job's id."),
+    click.option("--webhook", metavar="URL", help="Post to this when it ends. The site must allow the host."),
+    click.option("--env", metavar="K=V", multiple=True, help="Set a variable. Repeatable."),
+    click.option("--clean-env", is_flag=True, help="Do not pass this shell's environment on."),
+    click.option("--cwd", metavar="DIR", type=_FILE, help="The folder to run in.  [default: this one]"),
+    click.option("--stdin", metavar="FILE", type=_FILE, help="Its standard input.  [default: empty]"),
+    click.option("--shell", is_flag=True, help="Run the command with /bin/sh. Placeholders are quoted."),
+    click.option("--dry-run", is_flag=True, help="Check it and print the first commands. Nothing is queued."),
+    click.argument("command", nargs=-1, type=_FILE),
+)
+
+
+@click.command(context_settings=_AFTER_OPTIONS)
+@click.option(
+    "--file", "path", metavar="FILE", type=_FILE, help="Queue the steps of a TOML, YAML or JSON file."
+)
+@click.option(
+    "--sbatch",
+    "script",
+    metavar="SCRIPT",
+    type=_FILE,
+    help="Queue a Slurm batch script, with COMMAND as its arguments. These options win over its own.",
+)
+@json_option
+@_job_options
+def submit(
+    path: str | None, script: str | None, as_json: bool, dry_run: bool, command: tuple[str, ...], **job: Any
+) -> None:
+    """Queue a job and print its id.
+
+    \b
+    Examples:
+      dibs submit --cpu 4 --mem 8GiB --time 2h -- python train.py
+      dibs submit --array 1-100 --max-running 10 -- ./trial --seed {}
+      dibs submit --each-row samples.csv --shell -- 'align {reads} > {sample}.bam'
+      dibs submit --after 12 -- ./report
+      dibs submit --file jobs.toml
+      dibs submit --sbatch train.sh --time 4h -- --epochs 10
+    """
+    if path and script is not None:
+        raise InvalidError("give --sbatch or --file, not both")
+    if path and command:
+        raise InvalidError("give a command or --file, not both")
+    if script is None:
+        call = handles.submit_file(path, given(job)) if path else _one_step(command, job)
+    else:
+        from dibs.integrations.sbatch.job import submission
+
+        _check_stdin(job)
+        call, notes, test_only = submission(script, command, given(job), connect())
+        dry_run |= test_only
+        for note in notes:
+            output.note(f"note: {note}")
+    if dry_run:
+        _preview(call, as_json)
+        return
+    jobs = _send(connect(), call)
+    if as_json:
+        output.as_json(jobs if path else jobs[""])
+        return
+    for step, submitted in jobs.items():
+        output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
+
+
+def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> Call:
+    if not command:
+        raise InvalidError(
+            "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
+        )
+    _check_stdin(job)
+    body = {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
+    return Call("POST", "/workflows", body=body)
+
+
+def _check_stdin(job: dict[str, Any]) -> None:
+    if job["stdin"] == "-":
+        raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
+
+
+def _send(connection: Connection, call: Call) -> dict[str, Json]:
+    send_files(connection, call)
+    answer = connection.call(call)
+    for note in answer["notes"]:
+        output.note(f"note: {note}")
+    return dict(answer["jobs"])
+
+
+def _preview(call: Call, as_json: bool) -> None:
+    import shlex
+
+    previews = connect().call(call._replace(path="/workflows/preview"))
+    if as_json:
+        output.as_json(previews)
+        return
+    for preview in previews:
+        if len(previews) > 1:
+            output.say(f"# {preview['name']}")
+        for command in preview["commands"]:
+            output.say(shlex.join(command))
+        sys.stdout.flush()
+        if more := preview["tasks"] - len(preview["commands"]):
+            output.note(f"... and {more:,} more")
+        for note in preview["notes"]:
+            output.note(f"note: {note}")
+
+
+@click.command(context_settings=_AFTER_OPTIONS)
+@_job_options
+def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
+    """Queue a job, stream its output, and exit as it did.
+
+    Ctrl-C cancels the job, and shows what it prints while it stops; a second Ctrl-C does not wait for that.
+    The job is also cancelled if this command is killed or suspended for a minute. An array's output comes
+    task after task. If dibs itself fails, the status is 125.
+
+    \b
+    Examples:
+      dibs run --gpu 1 -- python train.py
+      dibs run --each-line hosts.txt -- ping -c1 {}
+    """
+    from dibs.cli.commands import wait_logs
+
+    # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
+    os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    call = _one_step(command, job, keepalive=True)
+    if dry_run:
+        _preview(call, as_json=False)
+        return 0
+    connection = connect()
+    submitted = _send(connection, call)[""]
+    job_id = submitted["id"]
+    wait_logs.keep_alive(connection, submitted)
+    interruption = _Interruption(connection, job_id)
+    try:
+        if submitted["why"] and sys.stderr.isatty():
+            output.note(f"dibs: job {job_id} is {submitted['state']}: {submitted['why']}")
+        if (submitted["nodes"] > 1 or submitted["each_worker"]) and sys.stderr.isatty():
+            output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
+        try:
+            wait_logs.copy_output(connection, requests.logs(job_id, "both", follow=True, attempt=1))
+        except OSError as error:  # The reader has gone, or the terminal has.
+            if not (isinstance(error, BrokenPipeError) or interruption.number):
+                raise
+            output.discard_stdout()
+            if not interruption.number:
+                interruption.cancel(signal.SIGPIPE)
+            for _ in connection.follow(requests.watch([job_id])):
+                pass
+        return _conclude(connection, job_id, job, interruption)
+    except _Interrupted:
+        if interruption.failure:
+            raise interruption.failure from None
+        output.discard_stdout()
+        _mention_outputs(submitted)
+        return 128 + interruption.number
+
+
+def _conclude(
+    connection: Connection, job_id: str, asked: dict[str, Any], interruption: "_Interruption"
+) -> int:
+    from dibs.cli.render import phrases
+
+    interruption.job_has_ended = True
+    ended = connection.call(requests.show(job_id))
+    unexplained = ended["array"] or ended["reason"] != "exit" or ended["detail"]
+    if ended["state"] != "succeeded" and unexplained and not interruption.number:
+        output.note(f"dibs: {phrases.ending(ended)}")
+    _bring_back(connection, ended, asked)
+    return 128 + interruption.number if interruption.number else exit_status(ended)
+
+
+def _bring_back(connection: Connection, job: Json, asked: dict[str, Any]) -> None:
+    if job["outputs"]:
+        from dibs.cli import transfers
+
+        transfers.bring_back(
+            connection, job["id"], "." if "{" in (asked["cwd"] or "") else unpack(job["cwd"])
+        )
+
+
+def _mention_outputs(job: Json) -> None:
+    if job["outputs"]:
+        with suppress(OSError):
+            output.note(f"hint: dibs fetch {job['id']} brings back its outputs")
+
+
+class _Interrupted(BaseException):
+    pass
+
+
+class _Interruption:
+    """The first signal cancels the job, whose last output is still shown. The second ends the waiting."""
+
+    def __init__(self, connection: Connection, job_id: str) -> None:
+        self._connection, self._job_id = connection, job_id
+        self._cancelled = threading.Event()
+        self.number = 0
+        self.failure: DibsError | None = None
+        self.job_has_ended = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: object) -> None:
+        if self.number or self.job_has_ended:
+            if self.number and not self.failure:
+                self._cancelled.wait(_CANCEL_S)
+            self.number = self.number or number
+            raise _Interrupted
+        self.cancel(number)
+
+    def cancel(self, number: int) -> None:
+        """In a thread, since the signal may have come in the middle of a request or of printing."""
+        self.number = number
+        threading.Thread(target=self._cancel, daemon=True).start()
+
+    def _cancel(self) -> None:
+        with suppress(OSError):
+            os.write(2, f"dibs: cancelling job {self._job_id}\n".encode())
+        try:
+            self._connection.call(requests.act("cancel", [self._job_id]))
+        except DibsError as error:
+            self.failure = error
+        self._cancelled.set()
+        if not self.failure and self.number in (signal.SIGTERM, signal.SIGHUP):
+            # Whoever sent that may be waiting for this process, and may have stopped reading its output.
+            with suppress(DibsError):
+                for _ in self._connection.follow(requests.watch([self._job_id])):
+                    pass
+            time.sleep(_LAST_OUTPUT_S)
+        if self.failure or not (self.job_has_ended or self.number in (signal.SIGINT, signal.SIGPIPE)):
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def exit_status(job: Json) -> int:
+    if job["state"] == "succeeded":
+        return 0
+    # A command that was stopped may still exit with 0, which must not pass for success.
+    return int(job["exit_code"] or (124 if job["reason"] == "timeout" else 125))

@@ -1,0 +1,1 @@
+"""`dibs doctor` and its checks."""

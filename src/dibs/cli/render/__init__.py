@@ -1,0 +1,1 @@
+"""Formats answers for a terminal."""

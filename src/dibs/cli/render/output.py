@@ -1,0 +1,129 @@
+"""Writes results to stdout and all else to stderr. Users' text is made harmless on the way."""
+
+import codecs
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, TextIO, cast
+
+from dibs.model.errors import DibsError
+from dibs.model.text.escaping import printable
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+COLOURS = {
+    "waiting": "dim",
+    "queued": "yellow",
+    "preparing": "blue",
+    "running": "cyan",
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "magenta",
+    "active": "cyan",
+    "confirmed": "green",
+    "ready": "green",
+    "paused": "yellow",
+    "draining": "yellow",
+    "drained": "dim",
+    "offline": "red",
+    "lost": "red",
+}
+_MOST_DRAWN_ROWS = 2000
+"""A longer table is printed plainly, since drawing it would take seconds."""
+_PLAIN = dict(zip("━≈═┄╳·│╷▏…↑↓", "#~=-x.|||.^v", strict=True))  # noqa: RUF001
+
+
+def say(text: str) -> None:
+    _write(sys.stdout, text)
+
+
+def note(text: str) -> None:
+    _write(sys.stderr, text)
+
+
+def _write(stream: TextIO, text: str) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+
+
+def console(width: int | None = None) -> "Console":
+    """For drawing on stdout. A character that its encoding lacks gets a stand-in."""
+    from rich.cells import cell_len
+    from rich.console import Console
+
+    def plain(error: UnicodeError) -> tuple[str, int]:
+        assert isinstance(error, UnicodeEncodeError)
+        lacking = error.object[error.start : error.end]
+        return "".join(_PLAIN.get(one, "?" * cell_len(one)) for one in lacking), error.end
+
+    codecs.register_error("dibs-plain", plain)
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="dibs-plain")
+    return Console(width=width)
+
+
+def write_bytes(stream: TextIO, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:  # Under PYTHONUNBUFFERED a write may take only a part.
+        rest = rest[stream.buffer.write(rest) :]
+    stream.buffer.flush()
+
+
+def discard_stdout() -> None:
+    """For when it is closed or full: Python would try to flush it again at exit, and complain."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def error(problem: DibsError) -> None:
+    note(f"error: {problem.message}")
+    if problem.hint:
+        note(f"hint: {problem.hint}")
+
+
+def as_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def as_json_list(values: Iterable[object]) -> None:
+    """One element to a line, without holding them all."""
+    before = "["
+    for value in values:
+        print(before + json.dumps(value), end="")
+        before = ",\n "
+    print("[]" if before == "[" else "]")
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Drawn on a terminal. In a pipe it is plain columns, and an empty cell is `-`."""
+    cells = [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows]
+    if sys.stdout.isatty() and len(cells) <= _MOST_DRAWN_ROWS:
+        _draw(header, cells)
+        return
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    for row in (header, *cells):
+        say("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _draw(header: Sequence[str], cells: list[list[str]]) -> None:
+    from rich.table import Table
+    from rich.text import Text
+
+    drawn = Table(box=None, header_style="bold", pad_edge=False)
+    for title in header:
+        # Only what people wrote may be folded when the terminal is narrow.
+        drawn.add_column(title, no_wrap=title not in ("NAME", "NOTE", "ITEM"), overflow="fold")
+    for row in cells:
+        styles = (
+            COLOURS.get(cell, "") if title == "STATE" else "" for title, cell in zip(header, row, strict=True)
+        )
+        drawn.add_row(*map(Text, row, styles))
+    console().print(drawn)
+
+
+def fields(pairs: Iterable[tuple[str, object]]) -> None:
+    shown = [(name, value) for name, value in pairs if value not in (None, "")]
+    width = max(len(name) for name, _ in shown) + 1
+    for name, value in shown:
+        say(f"{name + ':':<{width}} {value}")

@@ -1,0 +1,82 @@
+"""The API's values, in a few words."""
+
+import shlex
+from collections.abc import Mapping
+from datetime import UTC, datetime
+
+from dibs.client.http.requests import Json
+from dibs.model.text.units import format_duration, format_size
+
+_SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
+
+
+def amount(name: str, value: float) -> str:
+    return format_size(value) if name in _SIZES else f"{value:.10g}"
+
+
+def amounts(values: Mapping[str, float], up_to: Mapping[str, float] | None = None) -> str:
+    """`cpu=2..8,mem=4GiB`."""
+    up_to = up_to or {}
+    return ",".join(
+        "cpu=all"
+        if name == "all_cpu"
+        else f"{name}={amount(name, value)}" + (f"..{amount(name, up_to[name])}" if name in up_to else "")
+        for name, value in values.items()
+    )
+
+
+def duration(seconds: float | None) -> str | None:
+    return None if seconds is None else format_duration(seconds * 1000)
+
+
+def elapsed(since: str | None, until: str | None = None) -> str | None:
+    if since is None:
+        return None
+    end = datetime.fromisoformat(until) if until else datetime.now(UTC)
+    return duration((end - datetime.fromisoformat(since)).total_seconds())
+
+
+def local_time(moment: str | None) -> str | None:
+    return moment and f"{datetime.fromisoformat(moment).astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def counts(tasks: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in tasks.items() if count)
+
+
+def cause(ended: Json) -> str | None:
+    """Why a job, an attempt or a group of tasks failed: `exit 3`, `memory`."""
+    reason: str | None = ended["reason"]
+    if reason == "signal":
+        return f"signal {ended['exit_code'] - 128}"
+    return f"exit {ended['exit_code']}" if reason == "exit" else reason
+
+
+def ending(job: Json) -> str:
+    """`job 3 (train) failed: memory: it used ...`"""
+    text = f"job {job['id']} ({job['name']}) {'was ' * (job['state'] == 'cancelled')}{job['state']}"
+    if job["array"] and job["nodes"] == 1:
+        text = f"{text}: {counts(job['tasks'])}"
+        if not job["reason"]:
+            return text
+        text += "; the first"
+    return ": ".join(filter(None, (text, cause(job), job["detail"])))
+
+
+def remaining(until: str) -> str | None:
+    return elapsed(datetime.now(UTC).isoformat(), until)
+
+
+def granted(claim: Json) -> str:
+    held = amounts({name: value for name, value in claim["granted"].items() if value})
+    return held + (f" on GPU {','.join(claim['devices'])}" if claim["devices"] else "")
+
+
+def flag_words(flags: Mapping[str, object]) -> str:
+    """Remembered flags as they were typed: `--cpu 8 --label rack=b --fleet`."""
+    words = []
+    for name, value in flags.items():
+        given = [f"{key}={one}" for key, one in value.items()] if isinstance(value, dict) else [value]
+        for one in given:
+            words += [f"--{name.replace('_', '-')}", *([] if one is True else [str(one)])]
+    return shlex.join(words)

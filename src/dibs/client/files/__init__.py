@@ -1,0 +1,1 @@
+"""Uploads a job's inputs, and downloads its outputs."""

@@ -1,0 +1,1 @@
+"""Sends an executor's function calls to the server, and collects their results."""

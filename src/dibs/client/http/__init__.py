@@ -1,0 +1,1 @@
+"""Makes the API's requests, and finds or starts the server that answers them."""

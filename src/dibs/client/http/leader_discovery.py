@@ -1,0 +1,131 @@
+"""Reaches a site over TCP: checks that each server is the token's, and finds the one that leads."""
+
+import http.client
+import json
+import socket
+import ssl
+import time
+from contextlib import suppress
+from hashlib import sha256
+
+from dibs.model.access.tokens import SITE_NAME, parse_token, split_address
+from dibs.model.errors import InvalidError, NotAllowedError, UnreachableError
+from dibs.system.home import Home, read_saved, save
+
+_ALONE_S, _ONE_OF_MANY_S = 10.0, 1.5
+"""How long a server gets to shake hands."""
+_ELECTION_S = 20.0
+
+
+class Remote:
+    def __init__(self, home: Home, token: str) -> None:
+        self._home = home
+        self.ticket = parse_token(token)
+        self.authorization = f"Bearer {self.ticket.token()}"
+        self._site = self.ticket.fingerprint.hex()
+        self._certificate: bytes | None = None
+        self._learnt: list[str] = []
+        with suppress(TypeError, AttributeError, InvalidError):  # It is only a cache.
+            self._learnt = [one for one in self._known().get(self._site, []) if split_address(one)]
+        self.addresses = list(dict.fromkeys((*self._learnt, *self.ticket.addresses)))
+        """The one that led last comes first."""
+
+    def _known(self) -> dict[str, list[str]]:
+        with suppress(ValueError, InvalidError):
+            if isinstance(known := json.loads(read_saved(self._home.known_servers) or b"{}"), dict):
+                return known
+        return {}
+
+    def learn(self, addresses: list[str]) -> None:
+        """Remembers the site's servers, since a token names only those that there were when it was made."""
+        if addresses != self._learnt and (self._learnt or set(addresses) != set(self.addresses)):
+            self._learnt = addresses
+            self.addresses = list(dict.fromkeys((*self.addresses, *addresses)))
+            with suppress(OSError, InvalidError):
+                self._home.create()
+                save(self._home.known_servers, json.dumps(self._known() | {self._site: addresses}).encode())
+
+    @property
+    def has_standbys(self) -> bool:
+        return len(self.addresses) > 1
+
+    def _dial(self, address: str) -> ssl.SSLSocket:
+        """Nothing is sent before the certificate has been checked."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        timeout_s = _ONE_OF_MANY_S if self.has_standbys else _ALONE_S
+        plain = socket.create_connection(split_address(address), timeout_s)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection = context.wrap_socket(plain, server_hostname=SITE_NAME)
+        certificate = connection.getpeercert(binary_form=True) or b""
+        if sha256(certificate).digest() != self.ticket.fingerprint:
+            connection.close()
+            raise NotAllowedError(
+                f"the server at {address} is not of this token's site: its certificate differs",
+                "if the site was set up anew, ask for a new token",
+            )
+        self._certificate = certificate
+        return connection
+
+    def _role(self, connection: ssl.SSLSocket) -> str:
+        connection.sendall(b"GET /healthz HTTP/1.1\r\nhost: dibs\r\n\r\n")
+        with http.client.HTTPResponse(connection) as response:
+            response.begin()
+            response.read()
+            return response.getheader("dibs-role") or ""
+
+    def certificate(self) -> bytes:
+        """The site's, from any of its servers."""
+        for address in self.addresses if self._certificate is None else ():
+            with suppress(OSError, NotAllowedError), self._dial(address):
+                break
+        if self._certificate is None:
+            raise UnreachableError(f"cannot reach {' or '.join(self.addresses)}")
+        return self._certificate
+
+    def connect(self) -> ssl.SSLSocket:
+        """To the leader. While some server stands by, or is frozen, this waits for an election."""
+        deadline = time.monotonic() + _ELECTION_S
+        while True:
+            hopeful = False
+            failure: NotAllowedError | UnreachableError | None = None
+            for address in list(self.addresses):
+                try:
+                    connection = self._dial(address)
+                    if not self.has_standbys or self._role(connection) == "leader":
+                        self.addresses = list(dict.fromkeys((address, *self.addresses)))
+                        return connection
+                    connection.close()
+                    hopeful = True
+                except NotAllowedError as error:
+                    failure = error
+                except (OSError, http.client.HTTPException, UnicodeError) as error:
+                    cause = getattr(error, "strerror", None) or "it does not answer"
+                    failure = failure or UnreachableError(f"cannot reach the server at {address}: {cause}")
+            if not hopeful or time.monotonic() > deadline:
+                raise failure if failure and not hopeful else UnreachableError("no server of the site leads")
+            time.sleep(0.2)
+
+    def leader(self) -> str:
+        self.connect().close()
+        return self.addresses[0]
+
+    def superseded(self, address: str) -> bool:
+        """Whether another server has taken over from the one that is being waited on."""
+        for other in [other for other in self.addresses if other != address]:
+            with (
+                suppress(OSError, http.client.HTTPException, NotAllowedError),
+                self._dial(other) as connection,
+            ):
+                if self._role(connection) == "leader":
+                    self.addresses = list(dict.fromkeys((other, *self.addresses)))
+                    return True
+        return False
+
+
+def trusting(certificate: bytes) -> ssl.SSLContext:
+    """Accepts only what the site's certificate has signed, under whatever name it is reached."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.load_verify_locations(cadata=certificate)
+    return context

@@ -1,0 +1,77 @@
+"""Turns a job file into a workflow. Its paths, like a command's, start at the submitter's folder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dibs.client import options
+from dibs.client.http.requests import Json
+from dibs.client.readers import documents
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at, check_keys
+from dibs.model.jobs.spec import JobSpec
+from dibs.model.text.escaping import brief
+from dibs.model.text.validation import convert
+
+_KEYS = ("command", *options.OPTIONS)
+_TABLES = ("env", "resource")
+_DEPENDENCIES = ("after", "after_any", "after_each")
+_LISTS = ("input", "output")
+_TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def workflow(path: str, given: Mapping[str, Any]) -> Json:
+    """Options that are given win over the file's. Dependencies are added, and a key becomes `KEY/STEP`."""
+    check_keys(given, options.OPTIONS)
+    given = {name: value for name, value in given.items() if value is not None}
+    document = documents.read(path)
+    with at(path):
+        top = _table(document, "a table named steps")
+        # Keys that begin with x- are free, to hold YAML anchors.
+        check_keys((key for key in top if not key.startswith("x-")), ("steps", "defaults"))
+        with at("defaults"):
+            defaults = _options(top.get("defaults") or {})
+        with at("steps"):
+            steps = _table(top.get("steps"), "named steps")
+            if not 0 < len(steps) <= limits.STEPS:
+                raise InvalidError(f"there must be 1 to {limits.STEPS:,}")
+        specs = {}
+        for name, step in steps.items():
+            with at(f"step {brief(name)}"):
+                specs[name] = _spec(name, defaults, _options(step), given)
+    return {"steps": specs, "environment": options.environment()}
+
+
+def _table(value: Any, of: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidError(f"expected {of}, not {'nothing' if value is None else brief(value)}")
+    return value
+
+
+def _options(value: Any) -> dict[str, Any]:
+    table = {key.replace("-", "_"): inner for key, inner in _table(value, "a table of options").items()}
+    check_keys(table, _KEYS)
+    for name in options.FLAGS:
+        if isinstance(text := table.get(name), str):
+            table[name] = _TRUTHS.get(text.lower(), text)
+    return {name: inner for name, inner in table.items() if inner is not None}
+
+
+def _spec(name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given: Mapping[str, Any]) -> Json:
+    if not name:
+        raise InvalidError("a step needs a name")
+    merged = {**defaults, **step, **given}
+    layers = (defaults, step, given)
+    for key in _TABLES:
+        with at(key):
+            merged[key] = {k: v for layer in layers for k, v in options.pairs(layer.get(key, {})).items()}
+    for key in _DEPENDENCIES:
+        merged[key] = [job for layer in layers for job in options.ids(layer.get(key, ()))]
+    for key in _LISTS:
+        merged[key] = [path for layer in layers for path in options.texts(layer.get(key, ()))]
+    if "key" in given or ("key" in defaults and "key" not in step):
+        merged["key"] = f"{merged['key']}/{name}"
+    if "command" not in merged:
+        raise InvalidError("command is missing")
+    spec = options.spec(merged.pop("command"), merged)
+    convert(spec, JobSpec)
+    return spec

@@ -1,0 +1,57 @@
+"""Reads `config.toml` and lays the flags of the last `dibs server start` over it."""
+
+import os
+import tomllib
+from typing import Any
+
+from msgspec import DecodeError, Struct, field, json
+
+from dibs.config.providers import with_providers
+from dibs.config.settings import Settings, parse_settings
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.system.home import Home, save
+from dibs.system.text_files import read_bytes, read_text
+
+TABLES = ("resource", "site_resource", "label")
+_COMPANIONS = ("listen", "shared")
+"""Flags that a key of the file may depend on."""
+
+
+class LastStart(Struct):
+    flags: dict[str, Any] = field(default_factory=dict)
+    visible_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES, which must not depend on which shell happens to start the server again."""
+
+
+def last_start(home: Home) -> LastStart | None:
+    if not os.path.exists(home.flags):
+        return None
+    try:
+        return json.decode(read_bytes(home.flags, limits.JOB_FILE_BYTES), type=LastStart)
+    except DecodeError as error:
+        raise InvalidError(f"{home.flags} is damaged: {error}", "dibs server start writes it anew") from None
+
+
+def remember(home: Home, start: LastStart) -> None:
+    save(home.flags, json.encode(start))
+
+
+def last_settings(home: Home) -> Settings:
+    return settings(home, (last_start(home) or LastStart()).flags)
+
+
+def settings(home: Home, flags: dict[str, Any]) -> Settings:
+    config: dict[str, Any] = {}
+    if os.path.exists(home.config):
+        text = read_text(home.config, limits.JOB_FILE_BYTES)
+        with at(home.config):
+            try:
+                config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+            except (ValueError, RecursionError) as error:
+                raise InvalidError(f"not valid TOML: {error}") from None
+            parse_settings({key: flags[key] for key in _COMPANIONS if key in flags} | config)
+    tables = {key: config.get(key, {}) | flags.get(key, {}) for key in TABLES}
+    parsed = parse_settings(config | flags | tables)
+    with at(home.config):
+        return with_providers(parsed, config.get("providers", {}))

@@ -1,0 +1,334 @@
+"""The settings of a site and of a worker: the keys of `config.toml`, and the flags of `start`."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from dibs.model import limits
+from dibs.model.access.tokens import split_address
+from dibs.model.errors import InvalidError, at
+from dibs.model.labels import check_labels
+from dibs.model.policy import Bound, Policy, Strategy, policy_named
+from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
+from dibs.model.text.validation import convert
+
+CONTAINER_ENGINES = ("podman", "docker")
+
+
+class Size(Struct, frozen=True):
+    """What a worker is told that it has, in place of what it would detect."""
+
+    amounts: dict[str, int] = field(default_factory=dict)
+    gpu_ids: list[str] | None = None
+    gpu_mem_bytes: int | None = None
+    swap_bytes: int | None = None
+
+
+class Setup(Struct, frozen=True):
+    """All that a worker is told."""
+
+    size: Size = field(default_factory=Size)
+    labels: dict[str, str] = field(default_factory=dict)
+    shared: bool = False
+    isolation: bool = True
+    address: str | None = None
+    prepare_slots: int = 4
+    kinds: tuple[str, ...] | None = None
+    cache_bytes: int = 20 * 2**30
+    name: str = ""
+    owner: str = ""
+    """The user whose jobs run as the worker's own account."""
+    token: str | None = None
+    """Its own credential. Without one it is a server's built-in worker, and uses the socket in its home."""
+    attachable: bool = False
+    visible_devices: str | None = None
+    """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
+    container_engine: str | None = None
+
+
+class Recipe(Struct, frozen=True):
+    """How to start a worker in a provider's allocation."""
+
+    setup: Setup
+    python: str
+    before: str
+    options: tuple[str, ...]
+    gpu_model: str | None
+    give_up_after_ms: int
+
+
+class Brief(Struct, frozen=True):
+    """All that a borrowed worker is told. It holds a credential, so it travels in this variable."""
+
+    VARIABLE: ClassVar[str] = "DIBS_BORROWED"
+
+    setup: Setup
+    give_up_after_ms: int
+
+
+class JobKind(Struct, frozen=True):
+    needs: Needs
+    priority: int | None
+    capped: bool
+
+
+class Settings(Struct, frozen=True):
+    name: str | None = None
+    worker: Setup = field(default_factory=Setup)
+    no_worker: bool = False
+    policy_name: str = "default"
+    policy: Policy = field(default_factory=Policy)
+    bound: Bound = field(default_factory=Bound)
+    default_limit_ms: int | None = None
+    require_time: bool = False
+    default_mem_bytes: int | None = None
+    listen: tuple[str, int] | None = None
+    advertise: str | None = None
+    fleet: bool = False
+    store: str | None = None
+    worker_timeout_ms: int = MINUTE
+    client_timeout_ms: int = MINUTE
+    kinds: dict[str, JobKind] = field(default_factory=dict)
+    file_store: str | None = None
+    file_store_bytes: int = 100 * 2**30
+    share_cache: bool = False
+    recipes: dict[str, Recipe] = field(default_factory=dict)
+    webhook_hosts: tuple[str, ...] = ()
+    otlp_endpoint: str | None = None
+
+
+class _WrittenKind(Needs, kw_only=True):
+    priority: Quantity | None = None
+    max_per_worker: Quantity | None = None
+
+
+class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
+    name: str | None = None
+    cpu: Quantity | None = None
+    mem: Quantity | None = None
+    disk: Quantity | None = None
+    gpu_ids: Quantity | list[str | int] | None = None
+    gpu_mem: Quantity | None = None
+    resource: dict[str, Quantity] = field(default_factory=dict)
+    label: dict[str, Quantity | bool] = field(default_factory=dict)
+    shared: bool = False
+    no_isolation: bool = False
+    address: str | None = None
+    swap: Quantity | None = None
+    prepare_slots: Quantity = Setup().prepare_slots
+    accept: str | list[str] | None = None
+    cache_size: Quantity = "20GiB"
+    container_engine: str | None = None
+
+
+class _Written(_WrittenSetup, kw_only=True):
+    listen: str | None = None
+    advertise: str | None = None
+    fleet: bool = False
+    store: str | None = None
+    worker_timeout: Quantity = "60s"
+    client_timeout: Quantity = "60s"
+    placement: str = Strategy.SPREAD.value
+    site_resource: dict[str, Quantity] = field(default_factory=dict)
+    kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
+    providers: Any = None
+    """Read by `dibs.config.providers`."""
+    selector: str | None = None
+    file_store: str | None = None
+    file_store_size: Quantity = "100GiB"
+    share_cache: bool = False
+    no_worker: bool = False
+    policy: str = "default"
+    earmarks: Quantity | None = None
+    max_queued: Quantity = Bound().tasks
+    max_queued_needs: Needs = field(default_factory=Needs)
+    default_time: Quantity | None = None
+    require_time: bool = False
+    default_mem: Quantity | None = None
+    max_lease_age: Quantity = "12h"
+    release_unused_after: Quantity | None = None
+    webhook_hosts: str | list[str] | None = None
+    otlp_endpoint: str | None = None
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    written = convert(given, _Written)
+    policy = policy_named(written.policy)
+    if written.earmarks is not None:
+        with at("earmarks"):
+            policy = replace(policy, earmarks=parse_int(written.earmarks, 1, 10_000))
+    with at("max_lease_age"):
+        policy = replace(policy, lease_age_ms=parse_duration(written.max_lease_age))
+    with at("release_unused_after"):
+        policy = replace(policy, unused_booking_ms=parse_duration(written.release_unused_after or 0) or None)
+    with at("max_queued"):
+        tasks = parse_int(written.max_queued)
+    with at("max_queued_needs"):
+        bound = Bound(tasks, tuple(parse_amounts(written.max_queued_needs.given()).items()))
+    with at("default_time"):
+        limit_ms = parse_duration(written.default_time or 0)
+    with at("default_mem"):
+        mem_bytes = parse_size(written.default_mem or 0)
+    if written.placement not in tuple(Strategy):
+        hint = f"the strategies are {', '.join(Strategy)}"
+        raise InvalidError(f"placement: there is no strategy {brief(written.placement)}", hint)
+    with at("site_resource"):
+        pools = tuple(sorted(parse_amounts(Needs(resource=written.site_resource).given()).items()))
+    with at("listen"):
+        listen = None if written.listen is None else split_address(written.listen)
+    if not listen and (written.fleet or written.advertise):
+        raise InvalidError("fleet and advertise need an address", "add --listen HOST:PORT")
+    if written.store is not None and not is_postgresql(written.store):
+        raise InvalidError(
+            "store: it must begin with postgresql://", "leave it out to use SQLite in the home"
+        )
+    if written.file_store is not None and not written.file_store.startswith(("/", "s3://")):
+        raise InvalidError("file_store: it must be an absolute path, or s3://BUCKET/PREFIX")
+    with at("file_store_size"):
+        file_store_bytes = parse_size(written.file_store_size)
+    if written.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", written.otlp_endpoint):
+        raise InvalidError("otlp_endpoint: it must be an http or https URL", "write http://HOST:4318")
+    kinds, caps = _kinds(written.kinds)
+    policy = replace(policy, kind_caps=caps, selector=written.selector)
+    return Settings(
+        kinds=kinds,
+        file_store=written.file_store,
+        file_store_bytes=file_store_bytes,
+        share_cache=written.share_cache,
+        name=written.name,
+        worker=_setup(written),
+        no_worker=written.no_worker,
+        policy_name=written.policy,
+        policy=replace(policy, strategy=Strategy(written.placement), pools=pools),
+        bound=bound,
+        default_limit_ms=limit_ms or None,
+        require_time=written.require_time,
+        default_mem_bytes=mem_bytes or None,
+        listen=listen,
+        advertise=_host("advertise", written.advertise),
+        fleet=written.fleet,
+        store=written.store,
+        worker_timeout_ms=_timeout("worker_timeout", written.worker_timeout),
+        client_timeout_ms=_timeout("client_timeout", written.client_timeout),
+        webhook_hosts=_webhook_hosts(written.webhook_hosts) if written.webhook_hosts else (),
+        otlp_endpoint=written.otlp_endpoint,
+    )
+
+
+def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
+    from dibs.model.jobs import webhook_urls
+
+    with at("webhook_hosts"):
+        return webhook_urls.parse_hosts(given)
+
+
+def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:
+    kinds, caps = {}, []
+    for name, table in tables.items():
+        check_name("kinds", name)
+        with at(f"kinds.{name}"):
+            table = {key.replace("-", "_"): value for key, value in table.items()}
+            table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
+            written = convert(table, _WrittenKind)
+            parse_shape(written)
+            with at("priority"):
+                bound = limits.PRIORITY
+                priority = None if written.priority is None else parse_int(written.priority, -bound, bound)
+            if written.max_per_worker is not None:
+                with at("max_per_worker"):
+                    caps.append((KIND + name, parse_int(written.max_per_worker, 1)))
+        kinds[name] = JobKind(written, priority, written.max_per_worker is not None)
+    return kinds, tuple(caps)
+
+
+def parse_setup(given: Mapping[str, Any]) -> Setup:
+    written = convert(given, _WrittenSetup)
+    return replace(_setup(written), name=written.name or "")
+
+
+def _setup(written: _WrittenSetup) -> Setup:
+    if written.name is not None:
+        check_name("name", written.name)
+    labels = {
+        key: str(value).lower() if isinstance(value, bool) else str(value)
+        for key, value in written.label.items()
+    }
+    with at("label"):
+        check_labels(labels)
+    if written.no_isolation and not written.shared:
+        raise InvalidError("no_isolation goes with shared")
+    with at("prepare_slots"):
+        slots = parse_int(written.prepare_slots, 1, 1024)
+    with at("cache_size"):
+        cache_bytes = parse_size(written.cache_size)
+    accept = written.accept.split(",") if isinstance(written.accept, str) else written.accept
+    kinds = None if accept is None else tuple(kind.strip() for kind in accept)
+    for kind in kinds or ():
+        check_name("accept", kind)
+    address = _host("address", written.address)
+    if (engine := written.container_engine) not in (None, *CONTAINER_ENGINES):
+        raise InvalidError(f"container_engine: {brief(engine)} is neither podman nor docker")
+    isolation = not written.no_isolation
+    return Setup(
+        _size(written),
+        labels,
+        written.shared,
+        isolation,
+        address,
+        slots,
+        kinds,
+        cache_bytes,
+        container_engine=engine,
+    )
+
+
+def _host(what: str, host: str | None) -> str | None:
+    if host is not None and not re.fullmatch(
+        r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}", host, re.ASCII
+    ):
+        raise InvalidError(f"{what}: {brief(host)} is not a host's name or IP address", "leave out any port")
+    return host
+
+
+def _timeout(what: str, value: Quantity) -> int:
+    with at(what):
+        if (timeout_ms := parse_duration(value)) < SECOND:
+            raise InvalidError("must be at least 1s")
+    return timeout_ms
+
+
+def is_postgresql(location: str) -> bool:
+    return location.startswith(("postgresql://", "postgres://"))
+
+
+def check_name(what: str, name: str) -> None:
+    """Only the id of a GPU may have a slash, since the others go into the paths of routes."""
+    if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and what != "gpu_ids"):
+        raise InvalidError(f"{what}: {brief(name)} cannot be used", "use up to 64 letters, digits, _ . and -")
+
+
+def _size(written: _WrittenSetup) -> Size:
+    amounts = parse_amounts(
+        Needs(cpu=written.cpu, mem=written.mem, disk=written.disk, resource=written.resource).given()
+    )
+    if amounts.get(CPU) == 0:
+        raise InvalidError(
+            "cpu: must be more than 0", "use --no-worker for a server that runs nothing itself"
+        )
+    ids = None
+    if written.gpu_ids is not None:
+        listed = written.gpu_ids if isinstance(written.gpu_ids, list) else str(written.gpu_ids).split(",")
+        ids = [text for one in listed if (text := str(one).strip())]
+        for one in ids:
+            check_name("gpu_ids", one)
+        if len(set(ids)) < len(ids):
+            raise InvalidError("gpu_ids: a GPU is named twice")
+    with at("swap"):
+        swap_bytes = None if written.swap is None else parse_size(written.swap)
+    with at("gpu_mem"):
+        return Size(amounts, ids, parse_size(written.gpu_mem or 0) or None, swap_bytes)

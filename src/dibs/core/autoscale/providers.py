@@ -1,0 +1,180 @@
+"""What the site's providers could run, and how each is faring."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.core.claims.timeline import needed_ms
+from dibs.core.explain.unschedulable import misfit
+from dibs.core.workers.capacity import Room, take
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.labels import condition
+from dibs.model.policy import Policy
+from dibs.model.providers import Allocation, Portion, Provider
+from dibs.model.records import Machine, Terms
+from dibs.model.resources import CPU, MEM, Shape
+from dibs.model.text.escaping import plural
+from dibs.model.text.units import MINUTE, WHOLE, format_duration
+
+_LONGEST_BACK_OFF_MS = 30 * MINUTE
+_ALLOCATIONS_SHOWN = 3
+
+
+class Setback(Struct, frozen=True):
+    cause: str
+    failures: int
+    retry_at: int
+
+
+class Providers(dict[str, Provider]):
+    """By name, in the order in which they are tried."""
+
+    def __init__(self, policy: Policy, fleet: Fleet) -> None:
+        super().__init__((provider.name, provider) for provider in policy.providers)
+        self._fleet = fleet
+        self._granted = policy.pools + policy.kind_caps
+        self._largest = Fleet(policy)
+        self.largest = {name: self._largest.join(_machine(one)) for name, one in self.items()}
+        self.setbacks: dict[str, Setback] = {}
+        """Not stored, so a restart tries again at once."""
+
+    def worker(self, allocation: Allocation) -> Worker:
+        """The one that the allocation is expected to bring."""
+        return Worker(-1, _machine(self[allocation.provider], allocation.portion), self._granted)
+
+    def room(self, worker: Worker) -> Room:
+        """What a new worker would have left, once the services that follow every worker had started."""
+        room = dict(worker.total)
+        for job in self._fleet.followers.values():
+            if job.spans:
+                take(room, worker.fit(replace(job.spans[-1].terms.shape, worker=None), room) or ())
+        return room
+
+    def allocations(self, provider: Provider) -> list[Allocation]:
+        return [one for one in self._fleet.allocations.values() if one.provider == provider.name]
+
+    def awaited(self, allocation: Allocation) -> bool:
+        """Whether its worker has yet to be able to take work."""
+        ready = allocation.name in self._fleet.workers and allocation.ends_at is not None
+        return allocation.provider in self and not (ready or allocation.returning)
+
+    def able(self, terms: Terms) -> list[Provider]:
+        return [provider for provider in self._holding(terms) if length_ms(terms) <= provider.usable_ms]
+
+    def _holding(self, terms: Terms) -> Iterator[Provider]:
+        """A provider's machines are taken to be alike, so what one has declined the next would too."""
+        if self and _may_borrow(terms):
+            declined, shape = {name.rpartition("-")[0] for name in terms.shape.avoid}, untied(terms.shape)
+            for name, worker in self.largest.items():
+                if name not in declined and worker.fit(shape, worker.total):
+                    yield self[name]
+
+    def suffice(self, terms: Terms) -> bool:
+        """Whether borrowing could make up the workers that it needs."""
+        if not (most := sum(provider.max_allocations for provider in self.able(terms))):
+            return False
+        own = (worker for worker in self._fleet.hosts(terms.shape) if not worker.allocation)
+        return most >= terms.nodes or most + sum(1 for _ in own) >= terms.nodes
+
+    def unknown(self, conditions: tuple[str, ...]) -> tuple[str, ...]:
+        """Those on labels that no provider's workers have."""
+        keys = {key for provider in self.values() for key, _ in provider.labels}
+        return tuple(text for text in conditions if condition(text).key not in keys)
+
+    def misfit(self, terms: Terms, found: tuple[str, str] | None, now: int) -> tuple[str, str] | None:
+        """For what they do not `suffice` for: adds their part to what was `found` of the present workers."""
+        if not found and self._fleet.allocations and not terms.lease:
+            hosts = self._fleet.hosts(replace(terms.shape, user=None))
+            if not any(not worker.allocation or now + needed_ms(terms) <= worker.ends_at for worker in hosts):
+                found = "it would outlast every worker that could hold it", "ask for less time"
+        if not (found and self and _may_borrow(terms)):
+            return found
+        if able := self.able(terms):
+            most = sum(provider.max_allocations for provider in able)
+            cause, hint = f"max_allocations allows {most} of the {terms.nodes}", found[1]
+        elif holding := list(self._holding(terms)):
+            usable_ms = max(provider.usable_ms for provider in holding)
+            cause = f"an allocation has {format_duration(usable_ms)} for a job and its grace"
+            hint = f"use --time {format_duration(usable_ms - terms.grace_ms)} or less"
+            if terms.limit_ms is None:
+                cause += f", and it was stopped after {format_duration(terms.least_gap_ms)}"
+                hint = "have it save its work, and submit it with --preemptible"
+        elif not any(one.users is None or terms.user in one.users for one in self.values()):
+            cause, hint = f"borrowed workers do not run {terms.user}'s jobs", "set shared for the provider"
+        else:
+            alone = replace(terms, nodes=1, shape=untied(terms.shape))
+            cause, hint = misfit(alone, self._largest) or ("a borrowed worker has declined it", found[1])
+        return f"{found[0]}; nor can one be borrowed: {cause}", hint
+
+    def fail(self, provider: Provider, cause: str, now: int) -> None:
+        """What goes wrong during one back-off counts once."""
+        last = self.setbacks.get(provider.name, Setback("", 0, 0))
+        if now < last.retry_at:
+            self.setbacks[provider.name] = replace(last, cause=cause)
+            return
+        pause_ms = min(
+            provider.poll_ms << min(last.failures, 20), max(provider.poll_ms, _LONGEST_BACK_OFF_MS)
+        )
+        self.setbacks[provider.name] = Setback(cause, last.failures + 1, now + pause_ms)
+
+    def backing_off(self, provider: Provider, now: int) -> bool:
+        return provider.name in self.setbacks and now < self.setbacks[provider.name].retry_at
+
+    def prospects(self, terms: Terms, now: int) -> Iterator[tuple[str, str]]:
+        """Where borrowing for a queued task stands, briefly and in sentences."""
+        for provider in self.able(terms):
+            name, allocations = provider.name, self.allocations(provider)
+            expected = [(one, self.worker(one)) for one in allocations if self.awaited(one)]
+            coming = [one for one, worker in expected if worker.fit(untied(terms.shape), worker.total)]
+            setback, resting = self.setbacks.get(name), self.backing_off(provider, now)
+            if setback:
+                left = format_duration(setback.retry_at - now)
+                state = f"is backing off for {left}" if resting else "failed the last time"
+                yield "provider backs off" * resting, f"The provider {name} {state}: {setback.cause}."
+            for one in coming[:_ALLOCATIONS_SHOWN]:
+                state = f"is pending ({one.waits_for})" if one.waits_for else "is pending"
+                if one.started_at is not None:
+                    state = "has begun, and its worker is starting"
+                yield "allocation pending", f"Allocation {one.id or one.name} of {name} {state}."
+            if coming or resting:
+                continue
+            if not (largest := self.largest[name]).fit(untied(terms.shape), self.room(largest)):
+                yield "", f"On a worker of {name} it could not fit beside the services that each worker runs."
+            elif len(allocations) >= provider.max_allocations:
+                most = plural(provider.max_allocations, "allocation")
+                yield "provider is full", f"The provider {name} has its most, {most}."
+            else:
+                delay = format_duration(provider.borrow_after_ms)
+                yield "to borrow", f"A worker is borrowed from {name} once it has waited {delay}."
+
+
+def length_ms(terms: Terms) -> int:
+    """How long an allocation must last to be worth borrowing for it."""
+    return needed_ms(terms) if terms.limit_ms is None else terms.claim_ms
+
+
+def untied(shape: Shape) -> Shape:
+    """What has prepared on a full worker moves to one that is idle."""
+    return replace(shape, staged_on=None) if shape.staged_on else shape
+
+
+def _may_borrow(terms: Terms) -> bool:
+    tied = terms.shape.worker or terms.shape.device is not None or terms.claim is not None
+    return not (tied or terms.lease or terms.each_worker)
+
+
+def _machine(provider: Provider, portion: Portion | None = None) -> Machine:
+    total, devices = dict(provider.most), provider.devices
+    if portion:
+        total |= {CPU: portion.cpus * WHOLE, MEM: portion.mem_bytes}
+        devices = devices[: portion.gpus]
+    return Machine(
+        f"{provider.name}-*",
+        tuple(total.items()),
+        devices,
+        labels=dict(provider.labels),
+        users=provider.users,
+        kinds=provider.kinds,
+    )

@@ -1,0 +1,212 @@
+"""Works out what to borrow. It changes nothing.
+
+Queued tasks are packed, in their order, into the allocations that are awaited and then into new ones of the
+largest size. Each new one is then cut down to what it was given.
+"""
+
+from itertools import chain, islice
+
+from msgspec import Struct, field
+
+from dibs.core.autoscale.providers import untied
+from dibs.core.claims.timeline import needed_ms, unbooked
+from dibs.core.queue.queue import Lane
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers.capacity import Room, exceeded, take, times, within
+from dibs.core.workers.worker import Worker
+from dibs.model.providers import Portion, Provider
+from dibs.model.records import Terms
+from dibs.model.resources import CPU, MEM, PEAK, Shape
+from dibs.model.text.units import WHOLE
+
+_MOST_LANES, _MOST_SPANS = 500, 10_000
+
+
+class Sizing(Struct):
+    wanted: list[tuple[Provider, Portion]] = field(default_factory=list)
+    needed: set[str] = field(default_factory=set)
+    """Allocations that queued work counts on: those awaited, and those that hold room for a rank."""
+    short: set[str] = field(default_factory=set)
+    """Providers that work waits for, even if they are full or backing off."""
+    full: dict[str, str | None] = field(default_factory=dict)
+    """Providers that work waits for because of their cap, each with any allocation that it has outgrown."""
+
+
+class _Place:
+    """A worker that is, or might be, and what is left of it."""
+
+    def __init__(self, worker: Worker, room: Room, provider: Provider | None, name: str | None) -> None:
+        self.worker = worker
+        self.room = dict(room)
+        self.provider = provider
+        self.name = name
+        self.first: Lane | None = None
+        self.unmeasured_cpu = 0
+        """Of tasks that ask for no memory. They get it in the proportion that the largest allocation has."""
+
+    def portion(self) -> Portion:
+        total, room = self.worker.total, self.room
+        mem_bytes = total[PEAK] - room[PEAK] + total[MEM] * self.unmeasured_cpu // total[CPU]
+        gpus = sum(room[device.resource] < device.units for device in self.worker.machine.devices)
+        mem_bytes = min(total[MEM], -(-mem_bytes >> 20) << 20)
+        return Portion(-((room[CPU] - total[CPU]) // WHOLE), mem_bytes, gpus)
+
+
+def size(core: Scheduler, now: int) -> Sizing:
+    packing = _Packing(core, now)
+    if core.providers:
+        for lane in chain(
+            *(islice(one.heads(), _MOST_LANES) for one in (core.ranking, core.staging.ranking))
+        ):
+            packing.add(lane)
+    return packing.result()
+
+
+class _Packing:
+    def __init__(self, core: Scheduler, now: int) -> None:
+        self._core = core
+        self._now = now
+        self._providers = providers = core.providers
+        self._sizing = Sizing()
+        self._places: list[_Place] = []
+        for one in filter(providers.awaited, core.fleet.allocations.values()):
+            worker = providers.worker(one)
+            self._places.append(_Place(worker, providers.room(worker), providers[one.provider], one.name))
+        self._rooms = {name: providers.room(worker) for name, worker in providers.largest.items()}
+        self._present: dict[Worker, _Place] = {}
+        self._left = {
+            name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
+        }
+        self._quotas: dict[str, Room] = {}
+        self._pools = dict(core.fleet.pools_left)
+
+    def result(self) -> Sizing:
+        new = [place for place in self._places if place.name is None]
+        self._sizing.wanted = [(place.provider, place.portion()) for place in new if place.provider]
+        return self._sizing
+
+    def add(self, lane: Lane) -> None:
+        if not (able := self._providers.able(lane.terms)) or self._core.quotas.exceeded_by(lane):
+            return
+        if lane.terms.nodes == 1:
+            self._add_tasks(lane, able)
+        elif self._providers.suffice(lane.terms):
+            for _ in range(lane.tasks // lane.terms.nodes):
+                if not self._add_ranks(lane, able):
+                    break
+
+    def _startable(self, lane: Lane) -> int:
+        if (most := lane.terms.max_running) is None:
+            return lane.tasks
+        queued: dict[int, int] = {}
+        for span in islice(lane, _MOST_SPANS):
+            queued[span.job] = queued.get(span.job, 0) + span.size
+        jobs = self._core.tasks.jobs
+        return sum(max(0, min(count, most - jobs[job].running)) for job, count in queued.items())
+
+    def _add_tasks(self, lane: Lane, able: list[Provider]) -> None:
+        count = self._startable(lane)
+        for place in self._places:
+            if count and place.provider in able:
+                count -= self._fill(place, lane, count)
+        for provider in able:
+            while count and self._wants(lane, provider):
+                if not self._left[provider.name] > 0:
+                    if provider.name not in self._sizing.full:
+                        self._sizing.full[provider.name] = self._outgrown(provider, lane, count)
+                    break
+                count -= self._fill(self._open(provider), lane, count)
+
+    def _add_ranks(self, lane: Lane, able: list[Provider]) -> bool:
+        """All of one job's ranks, or none."""
+        terms, shape = lane.terms, untied(lane.terms.shape)
+        if exceeded(self._caps(terms), times(shape.least, terms.nodes)):
+            return False
+        places = chain(
+            (self._place_on(worker) for worker in self._core.fleet.with_room(shape)),
+            (place for place in self._places if place.provider in able),
+        )
+        found = list(islice((place for place in places if self._holds_rank(place, terms)), terms.nodes))
+        willing = [provider for provider in able if len(found) < terms.nodes and self._wants(lane, provider)]
+        openings = [provider for provider in willing for _ in range(self._left[provider.name])]
+        if len(found) + len(openings) < terms.nodes:
+            if sum(provider.max_allocations for provider in able) >= terms.nodes:
+                # Later lanes must not take each allocation as it comes free, or this one would starve.
+                self._sizing.needed.update(place.name for place in found if place.name)
+                for provider in willing:
+                    self._left[provider.name] = 0
+                    self._sizing.full.setdefault(provider.name, None)
+            return False
+        for place in [*found, *map(self._open, openings[: terms.nodes - len(found)])]:
+            self._fill(place, lane, 1)
+        return True
+
+    def _place_on(self, worker: Worker) -> _Place:
+        if worker not in self._present:
+            self._present[worker] = _Place(worker, worker.free, None, worker.name)
+        return self._present[worker]
+
+    def _holds_rank(self, place: _Place, terms: Terms) -> bool:
+        room = within(place.room, unbooked(place.worker, needed_ms(terms), self._now))
+        return place.worker.fit(untied(terms.shape), room) is not None
+
+    def _caps(self, terms: Terms) -> Room:
+        quota = self._quota(terms)
+        return quota | within(self._pools, quota)
+
+    def _quota(self, terms: Terms) -> Room:
+        if terms.preemptible:
+            return {}
+        return self._quotas.setdefault(terms.user, self._core.shares[terms.user].quota_left())
+
+    def _wants(self, lane: Lane, provider: Provider) -> bool:
+        """Whether a new allocation would start the lane's next task, and the time has come to ask."""
+        largest, terms = self._providers.largest[provider.name], lane.terms
+        if self._now < lane.head.queued_at + provider.borrow_after_ms:
+            return False
+        if not largest.fit(untied(terms.shape), within(self._rooms[provider.name], self._caps(terms))):
+            return False
+        self._sizing.short.add(provider.name)
+        return not self._providers.backing_off(provider, self._now)
+
+    def _open(self, provider: Provider) -> _Place:
+        largest = self._providers.largest[provider.name]
+        self._left[provider.name] -= 1
+        self._places.append(_Place(largest, self._rooms[provider.name], provider, None))
+        return self._places[-1]
+
+    def _fill(self, place: _Place, lane: Lane, most: int) -> int:
+        count, taken = _pack(
+            place.worker, untied(lane.terms.shape), within(place.room, self._caps(lane.terms)), most
+        )
+        if count:
+            for room in (place.room, self._quota(lane.terms), self._pools):
+                take(room, tuple(pair for pair in taken.items() if pair[0] in room))
+            place.first = place.first or lane
+            place.unmeasured_cpu += 0 if taken.get(MEM) else taken[CPU]
+            if place.name:
+                self._sizing.needed.add(place.name)
+        return count
+
+    def _outgrown(self, provider: Provider, lane: Lane, count: int) -> str | None:
+        """An allocation that holds at most half of what a new one in its place would."""
+        shape, largest = untied(lane.terms.shape), self._providers.largest[provider.name]
+        could = _pack(largest, shape, within(self._rooms[provider.name], self._caps(lane.terms)), count)[0]
+        earlier = {p.name for p in (*self._places, *self._present.values()) if p.first not in (None, lane)}
+        holds = {}
+        for one in self._providers.allocations(provider):
+            if one.name not in earlier:
+                worker = self._core.fleet.workers.get(one.name) or self._providers.worker(one)
+                holds[one.name] = _pack(worker, shape, self._providers.room(worker), could)[0]
+        smallest = min(holds, key=holds.__getitem__, default=None)
+        return smallest if smallest and 2 * holds[smallest] <= could else None
+
+
+def _pack(worker: Worker, shape: Shape, room: Room, most: int) -> tuple[int, Room]:
+    """How many tasks the room holds, and what they take of it."""
+    count, left = 0, dict(room)
+    while count < most and (grant := worker.fit(shape, left)):
+        alike = min(most - count, *(left[name] // amount for name, amount in grant)) if shape.fixed else 1
+        take(left, times(grant, alike))
+        count += alike
+    return count, {name: amount - left[name] for name, amount in room.items()}

@@ -1,0 +1,1 @@
+"""Leases, bookings and downtime, which hold capacity on a worker for a period."""

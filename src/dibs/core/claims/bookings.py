@@ -1,0 +1,149 @@
+"""Changes the calendar: makes plans real, displaces, and moves bookings that their workers cannot keep."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.planner import Planner
+from dibs.core.claims.timeline import Timeline
+from dibs.core.events import Book, Turn
+from dibs.core.workers.capacity import Room, lacking
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.records import Claim
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.timestamps import NEVER
+
+
+class Bookings:
+    def __init__(self, turn: Turn, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]) -> None:
+        self._planner = planner
+        self._turn = turn
+        self._fleet = fleet
+        self._claims = claims
+
+    def book(self, plan: Book) -> None:
+        for claim in filter(None, map(self._claims.live.get, plan.replaced)):
+            self._claims.end(claim, ClaimState.RELEASED)
+        displaced = set(plan.displaced)
+        for new in plan.bookings if displaced else ():
+            worker = self._claims.worker_of(new)
+            for run in [
+                run for run in worker.runs.values() if run.span.job in displaced and not run.is_claim
+            ]:
+                run.attempt.yields = True
+                self._turn.changes.attempts[run.attempt.key] = run.attempt
+            for other in [self._claims.live[claim] for claim in plan.displaced if claim in self._claims.live]:
+                if other.worker == new.worker and other.start < new.end and new.start < other.end:
+                    self._displace(other, new)
+        for new in plan.bookings:
+            if new.id in self._claims.open:
+                self._set_end(self._claims.live[new.id], new.end)
+                continue
+            if old := self._claims.live.get(new.id):
+                self._claims.unschedule(old)
+            self._claims.live[new.id] = new
+            self._claims.schedule(new)
+            self._claims.touch(new)
+        for new in plan.bookings if plan.note else ():
+            self._claims.tell(self._claims.live[new.id], plan.note or "")
+
+    def _displace(self, claim: Claim, by: Claim) -> None:
+        self._claims.tell(claim, f"{by.kind} {by.id} took its room")
+        if claim.kind is Kind.LEASE:
+            host = self._claims.open[claim.id].host
+            assert host
+            claim.yields = host.attempt.yields = True
+            self._claims.touch(claim)
+        elif claim.start < by.start or claim.id in self._claims.open:
+            self._set_end(claim, max(by.start, self._turn.now))
+        else:
+            self._claims.end(claim, ClaimState.DISPLACED)
+
+    def _set_end(self, claim: Claim, end: int) -> None:
+        if claim.id in self._claims.open and (host := self._claims.open[claim.id].host):
+            claim.end = end
+            host.span.terms = self._claims.terms(claim)
+            host.ends_at = host.end_under(host.span.terms)
+            self._fleet.touch(host.worker)
+        else:
+            self._claims.unschedule(claim)
+            claim.end = end
+            self._claims.schedule(claim)
+        self._claims.touch(claim)
+
+    def refit(self, worker: Worker) -> None:
+        """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
+        whole = worker.whole
+        for host in [run for run in worker.runs.values() if run.is_claim]:
+            if (claim := self._claims.live[host.span.job]).kind is Kind.DOWNTIME:
+                self._fleet.release(host)
+                claim.grant = whole
+                self._claims.activate(claim)
+        for downtime in [booking for booking in worker.calendar if booking.kind is Kind.DOWNTIME]:
+            self._claims.unschedule(downtime)
+            downtime.grant = whole
+            self._claims.schedule(downtime)
+            self._claims.touch(downtime)
+        # Free disk space differs at nearly every start, and mostly everything still fits.
+        known = all(name in worker.total for booking in worker.calendar for name, _ in booking.grant)
+        known &= all(_matches(worker, booking) for booking in worker.calendar)
+        if known and min(self._unclaimed(worker, 0, NEVER).values()) >= 0:
+            return
+        bookings, misfits = sorted(worker.calendar, key=lambda booking: booking.id), []
+        for booking in bookings:
+            self._claims.unschedule(booking)
+        for booking in bookings:
+            if not _matches(worker, booking) or lacking(
+                self._unclaimed(worker, booking.start, booking.end), booking.grant
+            ):
+                misfits.append(booking)
+            else:
+                self._claims.schedule(booking)
+        for booking in misfits:
+            self._claims.schedule(booking)
+            self._give_up(booking, f"{worker.name} no longer has its room")
+
+    def rescue(self, worker: Worker) -> None:
+        """Moves what can be moved off a lost worker. The rest stays, in case the worker comes back."""
+        for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
+            if not self._move(booking, f"{worker.name} is lost"):
+                note = f"{worker.name} is lost and no other worker has room, so it waits for one"
+                self._claims.tell(booking, note)
+
+    def reassure(self, worker: Worker) -> None:
+        for booking in worker.calendar:
+            if (booking.note or "").startswith(f"{worker.name} is lost and"):
+                self._claims.tell(booking, f"{worker.name} is back")
+
+    def clear(self, worker: Worker) -> None:
+        """For a worker that is being removed."""
+        for booking in list(worker.calendar):
+            self._give_up(booking, f"{worker.name} was removed")
+
+    def _give_up(self, booking: Claim, cause: str) -> None:
+        if booking.kind is Kind.DOWNTIME or not self._move(booking, cause):
+            self._claims.tell(booking, cause)
+            self._claims.end(booking, ClaimState.DISPLACED)
+
+    def _move(self, booking: Claim, cause: str) -> bool:
+        """To another place over the same time, or what is left of it."""
+        now = self._turn.now
+        wish = replace(booking, worker=None, grant=(), start=max(now, booking.start))
+        if wish.end <= now or not (moved := self._planner(now).find(wish).booking):
+            return False
+        self._claims.unschedule(booking)
+        self._claims.live[booking.id] = moved
+        self._claims.schedule(moved)
+        self._claims.tell(moved, f"{cause}, so it was moved to {moved.worker}")
+        return True
+
+    def _unclaimed(self, worker: Worker, start: int, end: int) -> Room:
+        timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
+        return timeline.room(max(start, self._turn.now), end)
+
+
+def _matches(worker: Worker, booking: Claim) -> bool:
+    """Someone who has detached for now may attach again in time."""
+    return booking.kind is Kind.DOWNTIME or worker.matches(replace(booking.shape, user=None))

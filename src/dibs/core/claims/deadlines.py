@@ -1,0 +1,58 @@
+"""Works out when each run must be gone for a booking. That follows from the record, so is not stored."""
+
+from dibs.core.claims.timeline import Timeline
+from dibs.core.events import Turn
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Run, Worker
+from dibs.model.text.timestamps import NEVER
+
+
+class Deadlines:
+    def __init__(self, turn: Turn, fleet: Fleet) -> None:
+        self._turn = turn
+        self._fleet = fleet
+        self._stops: dict[Run, int] = {}
+        """When to stop each run, so that it has its grace."""
+        self._booked: set[Worker] = set()
+        """Those that had bookings when last reviewed, and so may have deadlines to lift."""
+
+    def review(self, worker: Worker) -> None:
+        """Lets the oldest flexible runs stay longest."""
+        if not (worker.calendar or worker in self._booked):
+            return
+        (self._booked.add if worker.calendar else self._booked.discard)(worker)
+        if not (flexible := [run for run in worker.runs.values() if run.flexible]):
+            return
+        timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
+        for run in sorted(flexible, key=lambda run: (run.span.terms.preemptible, run.attempt.started_at)):
+            own_end, deadline = run.own_end(run.span.terms), timeline.holds_until(run.grant, self._turn.now)
+            timeline.take(run.grant, min(own_end, deadline))
+            if deadline >= own_end:
+                deadline = NEVER
+            # What is already due keeps its deadline, which would otherwise creep along with the clock.
+            if deadline != run.deadline and not run.deadline <= deadline <= self._turn.now:
+                self.set(run, deadline)
+                self._fleet.touch(worker)
+
+    def set(self, run: Run, deadline: int) -> None:
+        run.deadline = deadline
+        run.ends_at = run.end_under(run.span.terms)
+        if deadline < run.own_end(run.span.terms) and not run.is_claim:
+            # In a short stay the grace is cut, or it would be told to stop as soon as it had started.
+            stay_ms = deadline - (run.attempt.started_at or 0)
+            self._stops[run] = deadline - min(run.span.terms.grace_ms, stay_ms // 2)
+        else:
+            self.forget(run)
+
+    def forget(self, run: Run) -> None:
+        self._stops.pop(run, None)
+
+    @property
+    def next_due(self) -> int:
+        return min(self._stops.values(), default=NEVER)
+
+    def take_due(self) -> list[Run]:
+        due = [run for run, moment in self._stops.items() if moment <= self._turn.now]
+        for run in due:
+            del self._stops[run]
+        return due

@@ -1,0 +1,77 @@
+"""Takes and renews leases."""
+
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.offers import Offer, offers
+from dibs.core.events import Renew, TakeLease, Turn
+from dibs.core.jobs.admission import Admission
+from dibs.core.placement.placement import Placement
+from dibs.core.queue.fair_share import Shares
+from dibs.core.workers.capacity import exceeded, within
+from dibs.core.workers.fleet import Fleet
+from dibs.model.errors import BusyError
+from dibs.model.records import Claim
+from dibs.model.resources import describe
+from dibs.model.states import LIVE_CLAIM
+
+
+class Leases:
+    def __init__(
+        self,
+        turn: Turn,
+        fleet: Fleet,
+        shares: Shares,
+        claims: Claims,
+        placement: Placement,
+        admission: Admission,
+    ) -> None:
+        self._turn = turn
+        self._fleet = fleet
+        self._shares = shares
+        self._claims = claims
+        self._placement = placement
+        self._admission = admission
+
+    def offers(self, lease: Claim, now: int) -> list[Offer]:
+        terms, quota = self._claims.terms(lease), self._shares[lease.user].quota_left()
+        caps = quota | within(self._fleet.pools_left, quota)
+        self._admission.check_needs(terms)
+        return offers(self._fleet, self._placement.earmarks, terms, caps, now, lease.fill)
+
+    def take(self, event: TakeLease) -> None:
+        lease = event.lease
+        self._admission.check_priority(lease.user, lease.priority, event.admin)
+        if found := self.offers(lease, self._turn.now):
+            self._claims.grant(lease, found[0].worker, found[0].grant, found[0].yields)
+        elif event.wait:
+            lease.expires_at = self._turn.now + lease.ttl_ms
+            self._claims.enqueue(lease)
+        else:
+            raise BusyError(f"the site is busy: {self._obstacle(lease)}", "use --wait to queue for it")
+
+    def _obstacle(self, lease: Claim) -> str:
+        share, shape = self._shares[lease.user], lease.shape
+        for name in exceeded(share.quota_left(), self._fleet.least_grant(shape) or ()):
+            most = dict(share.account.quota.most)[name]
+            return f"it would pass {lease.user}'s quota of {describe(name, most)}"
+        for name in exceeded(self._fleet.pools_left, shape.least):
+            return f"the site has {describe(name, max(0, self._fleet.pools_left[name]))} free"
+        if not self._fleet.least_grant(shape):
+            return f"no worker that could hold it runs {lease.user}'s jobs"
+        for worker in self._fleet.with_room(shape):
+            if worker.fit(shape, worker.free):
+                ids = [earmark.job for earmark in self._placement.earmarks.get(worker, ())]
+                holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])
+                return f"what is free on {worker.name} is set aside for {holder}"
+        for claim in map(self._claims.live.__getitem__, self._claims.open):
+            inner = self._claims.open[claim.id]
+            if claim.user == lease.user and claim.counts and inner.fit(shape, inner.free):
+                return (
+                    f"the room is in your own {claim.kind} {claim.id}, which jobs enter with --{claim.kind}"
+                )
+        return "no worker has that much free now"
+
+    def renew(self, event: Renew) -> None:
+        lease = self._claims.live.get(event.lease)
+        if lease is None or lease.state not in LIVE_CLAIM:
+            raise BusyError(f"lease {event.lease} has ended", "take a new one")
+        self._claims.renew(lease, event.ttl_ms)

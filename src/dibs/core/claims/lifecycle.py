@@ -1,0 +1,351 @@
+"""The life of leases, bookings and downtime: waiting, opening, ending, and giving their room back."""
+
+from collections.abc import Callable
+from heapq import heappop, heappush
+
+from msgspec.structs import replace
+
+from dibs.core.claims.offers import filled
+from dibs.core.claims.timeline import Timeline
+from dibs.core.events import Turn
+from dibs.core.jobs.attempts import Runs
+from dibs.core.jobs.retry_policy import expiry
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.earmarks import Earmarks
+from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.queue import Lane, Queue
+from dibs.core.workers.capacity import Room, give, lacking
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import CLOSING, Run, Worker
+from dibs.model.errors import BusyError
+from dibs.model.policy import Policy
+from dibs.model.records import Attempt, Claim, Machine, Outcome, Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
+from dibs.model.text.escaping import listed
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import MINUTE, format_duration
+
+_SHORTEST_LEASE_MS = MINUTE
+"""A shorter gap before a booking is leased only to someone whose ttl fits in it."""
+_RECOVERY_MS = 2 * MINUTE
+"""How long a lease's client may take to find the server again."""
+
+
+class Claims:
+    def __init__(
+        self, turn: Turn, policy: Policy, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares
+    ) -> None:
+        self._turn = turn
+        self._policy = policy
+        self._queue = queue
+        self._tasks = tasks
+        self._fleet = fleet
+        self._runs = runs
+        self._shares = shares
+        self.live: dict[int, Claim] = {}
+        """Those that have not ended, or still hold room."""
+        self.open: dict[int, Worker] = {}
+        self.waiting: dict[int, Span] = {}
+        self._starts: list[tuple[int, int]] = []
+        self._due: dict[int, None] = {}
+        """Bookings whose time has come, but whose room is not free yet."""
+        self._used_at: dict[int, int] = {}
+        self._tentative: dict[int, None] = {}
+        self.annexes: dict[str, Worker] = {}
+        """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
+        self.earmarks: Callable[[], Earmarks] = dict
+
+    def load(self, claim: Claim) -> None:
+        self.live[claim.id] = claim
+        if claim.kind is Kind.LEASE:
+            # Nobody could renew while the server was down.
+            claim.expires_at = self._turn.now + claim.ttl_ms
+        if claim.holds_room:
+            self._occupy(claim, loading=True)
+        elif claim.kind is Kind.LEASE:
+            self.enqueue(claim)
+        else:
+            self.schedule(claim)
+
+    def touch(self, claim: Claim) -> None:
+        self._turn.changes.claims[claim.id] = claim
+
+    def tell(self, claim: Claim, note: str) -> None:
+        """Notes what has befallen a claim, and tells its owner."""
+        if note != claim.note:
+            claim.note = note
+            self._turn.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
+        self.touch(claim)
+
+    def worker_of(self, claim: Claim) -> Worker:
+        name = claim.worker or ""
+        if claim.site is None:
+            return self._fleet.workers[name]
+        if name not in self.annexes:
+            annex = self.annexes[name] = Worker(-1, Machine(name, (), claim.devices, labels=claim.labels))
+            annex.total, annex.free, annex.online = dict(claim.grant), dict(claim.grant), True
+        return self.annexes[name]
+
+    def terms(self, claim: Claim) -> Terms:
+        lease = claim.kind is Kind.LEASE
+        limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
+        gap_ms = min(claim.ttl_ms, _SHORTEST_LEASE_MS)
+        return Terms(
+            claim.user, claim.shape, 0, 0, limit_ms, claim.priority, least_gap_ms=gap_ms, lease=lease
+        )
+
+    def named(self, ids: list[int]) -> str:
+        """`job 3 and booking 5`."""
+        groups: dict[str, list[int]] = {}
+        for one in filter(None, dict.fromkeys(ids)):
+            groups.setdefault(self.live[one].kind if one in self.live else "job", []).append(one)
+        names = [listed(kind, its) for kind, its in groups.items()]
+        return ", ".join(names + ["the end of an allocation"] * (CLOSING in ids)) or "nothing"
+
+    def end_of(self, claim: Claim) -> int:
+        """When it must end: a lease may have to leave early for a booking."""
+        host = self.open[claim.id].host if claim.id in self.open else None
+        return min(claim.end, host.deadline) if host else claim.end
+
+    def enqueue(self, lease: Claim) -> None:
+        self.live[lease.id] = lease
+        span = self.waiting[lease.id] = Span(
+            lease.id, 0, 1, self.terms(lease), State.QUEUED, lease.created_at
+        )
+        self._queue.add(span)
+        self.touch(lease)
+
+    def grant_waiting(self, lane: Lane, worker: Worker, grant: Amounts, room: Room, yields: bool) -> None:
+        lease = self.live[lane.head.job]
+        if lease.fill:
+            grant = filled(grant, room)
+        self._queue.moved(lane)
+        self._queue.remove(self.waiting.pop(lease.id))
+        self.grant(lease, worker, grant, yields)
+
+    def grant(self, lease: Claim, worker: Worker, grant: Amounts, yields: bool) -> None:
+        now = self._turn.now
+        lease.worker, lease.grant, lease.yields = worker.name, grant, yields
+        lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
+        self.live[lease.id] = lease
+        self.activate(lease)
+
+    def renew(self, lease: Claim, ttl_ms: int | None) -> None:
+        now = self._turn.now
+        if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self.end_of(lease)):
+            why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
+            raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
+        lease.ttl_ms = ttl_ms or lease.ttl_ms
+        lease.expires_at = now + lease.ttl_ms
+        self.touch(lease)
+
+    def prolong_leases(self, extra_ms: int, outage: bool) -> None:
+        """Time in which no renewal could be heard does not count. After an outage, clients need more."""
+        now = self._turn.now
+        for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
+            if claim.kind is Kind.LEASE:
+                claim.expires_at += extra_ms
+                if outage:
+                    claim.expires_at = min(now + claim.ttl_ms, max(claim.expires_at, now + _RECOVERY_MS))
+
+    def schedule(self, booking: Claim) -> None:
+        self.worker_of(booking).calendar.add(booking)
+        self._fleet.touch(self.worker_of(booking))
+        if booking.state is ClaimState.TENTATIVE:
+            self._tentative[booking.id] = None
+        else:
+            heappush(self._starts, (booking.start, booking.id))
+
+    def unschedule(self, booking: Claim) -> None:
+        self.worker_of(booking).calendar.drop(booking)
+        self._fleet.touch(self.worker_of(booking))
+        self._due.pop(booking.id, None)
+        self._tentative.pop(booking.id, None)
+        self.annexes.pop(booking.worker or "", None)
+
+    def activate(self, claim: Claim) -> None:
+        claim.state, claim.holds_room = ClaimState.ACTIVE, True
+        self._occupy(claim)
+        self.touch(claim)
+
+    def _occupy(self, claim: Claim, loading: bool = False) -> None:
+        worker = self.worker_of(claim)
+        attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
+        host = Run(attempt, Span(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker)
+        self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
+        self._fleet.claim(host)
+        if claim.counts:
+            self._shares.hold(host, loading)
+        if claim.yields and not loading:
+            self._runs.deadlines.review(worker)
+
+    def release_finished_steps(self) -> None:
+        ended = (span.terms.claim for span in self._turn.changes.spans.values() if span.state in ENDED)
+        for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
+            if claim.step and not any(self._tasks.meant_for(claim.id)):
+                claim.note = "its step ended"
+                self.end(claim, ClaimState.RELEASED)
+
+    def awaited(self, claim: int) -> bool:
+        """Whether a task that is meant for it has yet to start. One that is held does not count."""
+        return any(span.state is not State.RUNNING and not span.held for span in self._tasks.meant_for(claim))
+
+    def in_use(self, claim: int) -> None:
+        self._used_at[claim] = NEVER
+
+    def end(self, claim: Claim, state: ClaimState) -> None:
+        """What runs inside is stopped, and the room is given back once it has gone."""
+        if claim.state not in LIVE_CLAIM:
+            return
+        if span := self.waiting.pop(claim.id, None):
+            self._queue.remove(span)
+        elif claim.id not in self.open:
+            self.unschedule(claim)
+        claim.state, claim.ended_at = state, self._turn.now
+        self.touch(claim)
+        self._collect(claim)
+
+    def _collect(self, claim: Claim) -> None:
+        inner = self.open.get(claim.id)
+        runs = list(inner.runs.values()) if inner else []
+        staying = [run for run in runs if self._may_stay(run)]
+        for run in runs:
+            if run.attempt.stop is None and run not in staying:
+                self._evict(run)
+        for span in self._tasks.meant_for(claim.id):
+            if span.state is State.PREPARING:
+                self._runs.stop(self._runs.by_span[span], Reason.EXPIRED)
+            elif span.state is not State.RUNNING:
+                outcome = Outcome(self._turn.now, Reason.EXPIRED, detail=expiry(claim.id))
+                self._tasks.finish(span, State.FAILED, outcome)
+        if len(staying) < len(runs):
+            return
+        if inner:
+            self._vacate(claim, staying)
+        del self.live[claim.id]
+        self._tasks.members.pop(claim.id, None)
+        self._tasks.claim_queues.pop(claim.id, None)
+
+    def _vacate(self, claim: Claim, staying: list[Run]) -> None:
+        host = self.open.pop(claim.id).host
+        assert host
+        self._fleet.release(host)
+        for run in staying:
+            self._runs.rehome(run, host.worker)
+        self.annexes.pop(host.worker.name, None)
+        if claim.counts:
+            self._shares.let_go(host)
+            self._shares.learn(host, max(0, min(self._turn.now, claim.end) - claim.start), whole=False)
+        claim.holds_room = False
+        del self._used_at[claim.id]
+        self.touch(claim)
+
+    def evacuate(self, worker: Worker) -> None:
+        """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
+        for claim in [self.live[host.span.job] for host in worker.runs.values()]:
+            if claim.state not in LIVE_CLAIM:
+                self._collect(claim)
+            elif claim.kind is Kind.LEASE:
+                self.tell(claim, f"its worker, {worker.name}, is gone")
+                self.end(claim, ClaimState.EXPIRED)
+            else:
+                self._vacate(claim, [])
+                claim.state, claim.start = ClaimState.CONFIRMED, min(self._turn.now, claim.end)
+                self.schedule(claim)
+
+    def _may_stay(self, run: Run) -> bool:
+        """A task that only filled a booking carries on after it, unless someone else is due the room."""
+        host = run.worker.host
+        if not host or run.attempt.stop or run.span.terms.claim is not None:
+            return False
+        if any(
+            earmark.lane.terms.user != run.span.terms.user for earmark in self.earmarks().get(host.worker, ())
+        ):
+            return False
+        filled: Room = {}
+        for other in run.worker.runs.values():
+            if other.span.terms.claim is None:
+                give(filled, other.grant)
+        end = max(host.ends_at, self._turn.now)
+        return Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.span.terms.grace_ms
+
+    def _evict(self, run: Run) -> None:
+        terms = run.span.terms
+        if terms.claim is not None:
+            self._runs.stop(run, Reason.EXPIRED)
+            return
+        out_of_time = run.deadline <= self._turn.now + terms.grace_ms
+        if out_of_time and terms.limit_ms is None and not (terms.preemptible or terms.service):
+            gap_ms = run.deadline - (run.attempt.started_at or 0)
+            self._tasks.amend(run.span, replace(terms, least_gap_ms=max(gap_ms, terms.least_gap_ms)))
+        self._runs.stop(run, Reason.PREEMPTED)
+
+    def _lapses_at(self, claim: Claim) -> int:
+        if claim.state is ClaimState.TENTATIVE:
+            return min(claim.expires_at, claim.end)
+        if claim.state is not ClaimState.ACTIVE:
+            return claim.expires_at if claim.state is ClaimState.WAITING else NEVER
+        if claim.kind is Kind.LEASE:
+            return min(claim.expires_at, self.end_of(claim))
+        if claim.kind is Kind.BOOKING and (unused_ms := self._policy.unused_booking_ms):
+            return min(claim.end, self._used_at[claim.id] + unused_ms)
+        return claim.end
+
+    def tend(self) -> None:
+        """Does what the time, and whatever has ended, call for."""
+        now, deadlines = self._turn.now, self._runs.deadlines
+        while self._starts and self._starts[0][0] <= now:
+            start, claim_id = heappop(self._starts)
+            if (
+                (claim := self.live.get(claim_id))
+                and claim.state is ClaimState.CONFIRMED
+                and claim.start == start
+            ):
+                self._due[claim_id] = None
+        for worker in list(self._fleet.opened):
+            deadlines.review(worker)
+        for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting, *self._tentative)]:
+            self._tend_one(claim)
+        for claim in [self.live[claim_id] for claim_id in self._due]:
+            if claim.end <= now:
+                self.tell(claim, "its time passed while the server or its worker was away")
+                self.end(claim, ClaimState.ENDED)
+            elif not ((worker := self.worker_of(claim)).lost or lacking(worker.free, claim.grant)):
+                self.unschedule(claim)
+                self.activate(claim)
+        for run in deadlines.take_due():
+            if not self._may_stay(run):
+                self._evict(run)
+
+    def _tend_one(self, claim: Claim) -> None:
+        now = self._turn.now
+        if (inner := self.open.get(claim.id)) and inner.host:
+            # What has only just ended counts too, so the time unused is measured from then.
+            busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))
+            if busy or self._used_at[claim.id] == NEVER:
+                self._used_at[claim.id] = NEVER if busy else now
+            for run in inner.runs.values():
+                if run.deadline != inner.host.ends_at:
+                    self._runs.deadlines.set(run, inner.host.ends_at)
+        if claim.state not in LIVE_CLAIM:
+            self._collect(claim)
+        elif self._lapses_at(claim) > now:
+            pass
+        elif claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
+            self.end(claim, ClaimState.EXPIRED)
+        elif claim.end <= now:
+            self.end(claim, ClaimState.ENDED)
+        else:
+            claim.note = "it was left unused"
+            self.end(claim, ClaimState.RELEASED)
+
+    @property
+    def next_due(self) -> int:
+        lapses = (
+            self._lapses_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
+        )
+        ends = (self.live[claim].end for claim in self._due)
+        return min(
+            self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *lapses, *ends
+        )

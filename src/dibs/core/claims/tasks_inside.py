@@ -1,0 +1,78 @@
+"""Starts tasks inside open leases and bookings."""
+
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.timeline import needed_ms
+from dibs.core.events import Turn
+from dibs.core.jobs.attempts import Runs
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.queue.queue import Lane, Queue
+from dibs.core.queue.ranking import Ranking
+from dibs.core.workers.worker import Worker
+from dibs.model.records import Claim
+from dibs.model.states import ClaimState, Kind
+
+
+class Tenancy:
+    def __init__(
+        self, turn: Turn, queue: Queue, tasks: Tasks, runs: Runs, ranking: Ranking, claims: Claims
+    ) -> None:
+        self._turn = turn
+        self._queue = queue
+        self._tasks = tasks
+        self._runs = runs
+        self._ranking = ranking
+        self._claims = claims
+
+    def serve(self) -> None:
+        """Starts the tasks meant for each claim: strictly by priority, and then in submit order."""
+        for claim, inner in self._usable():
+            queue = self._tasks.claim_queues.get(claim.id)
+            while queue and queue.lanes:
+                lanes = (lane for lane in queue.lanes.values() if inner.fit(lane.terms.shape, inner.total))
+                lane = min(lanes, key=lambda lane: (-lane.terms.priority, lane.age), default=None)
+                if lane is None or not self._start(lane, claim, inner):
+                    break
+
+    def fill(self, may_yield: bool) -> None:
+        """Starts its owner's other tasks in a booking, unless tasks meant for it are waiting."""
+        for claim, inner in self._usable():
+            if claim.kind is not Kind.BOOKING or claim.site or not self._queue.lanes:
+                continue
+            if not self._claims.awaited(claim.id):
+                while self._fill_one(claim, inner, may_yield):
+                    pass
+
+    def _fill_one(self, claim: Claim, inner: Worker, may_yield: bool) -> bool:
+        if not (fitting := self._queue.shapes.fitting(inner.free)):
+            return False
+        left_ms = claim.end - self._turn.now
+        for lane in self._ranking.heads(lambda row: fitting, claim.user):
+            length_ms = needed_ms(lane.terms) if may_yield else lane.terms.claim_ms
+            if (
+                not lane.terms.lease
+                and lane.terms.nodes == 1
+                and length_ms <= left_ms
+                and self._start(lane, claim, inner)
+            ):
+                self._ranking.starting(lane)
+                return True
+        return False
+
+    def _usable(self) -> list[tuple[Claim, Worker]]:
+        both = ((self._claims.live[claim], inner) for claim, inner in self._claims.open.items())
+        return [
+            (c, inner)
+            for c, inner in both
+            if c.state is ClaimState.ACTIVE and inner.host and not inner.host.worker.fault
+        ]
+
+    def _start(self, lane: Lane, claim: Claim, inner: Worker) -> bool:
+        """True if the queue changed."""
+        if self._tasks.capped(lane.head):
+            self._tasks.park(lane)
+        elif grant := inner.fit(lane.terms.shape, inner.free):
+            self._runs.dispatch(lane, inner, grant)
+            self._claims.in_use(claim.id)
+        else:
+            return False
+        return True

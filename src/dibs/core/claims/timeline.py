@@ -1,0 +1,92 @@
+"""One worker's room from now on, as a sorted list of change points."""
+
+from collections.abc import Callable, Collection, Iterator
+
+import numpy as np
+
+from dibs.core.workers.capacity import Room
+from dibs.core.workers.worker import Run, Worker
+from dibs.model.records import Claim, Terms
+from dibs.model.resources import Amounts, Shape
+from dibs.model.text.timestamps import NEVER
+
+
+class Timeline:
+    """Row i of `_free` holds from `_moments[i]` until the next. The first moment is 0."""
+
+    def __init__(
+        self, worker: Worker, end_of: Callable[[Run], int] | None = None, without: Collection[Claim] = ()
+    ) -> None:
+        self._worker = worker
+        self._names = names = tuple(worker.total)
+        booked_at, booked = worker.calendar.changes(names)
+        if without:
+            kept = np.array([claim not in without for claim in worker.calendar] * 2, bool)
+            booked_at, booked = booked_at[kept], booked[kept]
+        ends, rows = [0], [[worker.free[name] for name in names]]
+        for run in worker.runs.values():
+            if (end := end_of(run) if end_of else run.ends_at) < NEVER:
+                ends.append(end)
+                rows.append(self._row(run.grant))
+        moments = np.concatenate((ends, booked_at))
+        order = moments.argsort(kind="stable")
+        moments = moments[order]
+        free = np.concatenate((rows, booked))[order].cumsum(axis=0)
+        last = np.append(moments[1:] != moments[:-1], True)
+        self._moments, self._free = moments[last], free[last]
+
+    def _row(self, amounts: Amounts) -> list[int]:
+        given = dict(amounts)
+        return [given.get(name, 0) for name in self._names]
+
+    def _index(self, moment: int) -> int:
+        return int(self._moments.searchsorted(moment, "right")) - 1
+
+    def room(self, start: int, end: int) -> Room:
+        """What is free throughout [start, end)."""
+        rows = self._free[self._index(start) : self._index(max(start, end - 1)) + 1]
+        return dict(zip(self._names, rows.min(axis=0).tolist(), strict=True))
+
+    def holds_until(self, grant: Amounts, start: int) -> int:
+        """The first moment from `start` at which the grant is not free, or NEVER."""
+        first, row = self._index(start), np.array(self._row(grant))
+        short = ((self._free[first:] < row) & (row > 0)).any(axis=1)
+        return max(start, int(self._moments[first + short.argmax()])) if short.any() else NEVER
+
+    def take(self, grant: Amounts, until: int) -> None:
+        self._free[self._moments < until] -= np.array(self._row(grant))
+
+    def earliest(
+        self, shape: Shape, length_ms: int, after: int, before: int = NEVER
+    ) -> tuple[int, Room] | None:
+        """The first start in [after, before) at which the shape fits for that long, and the room then."""
+        for start in self._candidates(shape, length_ms, after, before):
+            room = self.room(start, start + length_ms)
+            if self._worker.fit(shape, room, stretch=False):
+                return start, room
+        return None
+
+    def _candidates(self, shape: Shape, length_ms: int, after: int, before: int) -> Iterator[int]:
+        """Starts at which the totals would do. Whether the same GPUs stay free is for the caller to check."""
+        first = self._index(after)
+        moments = np.maximum(self._moments[first:], after)
+        enough = np.ones(len(moments), bool)
+        for name, amount in shape.least:
+            enough &= self._free[first:, self._names.index(name)] >= amount if name in self._names else False
+        next_short = np.minimum.accumulate(np.where(enough, NEVER, moments)[::-1])[::-1]
+        yield from map(int, moments[(next_short - moments >= length_ms) & (moments < before)])
+
+
+def needed_ms(terms: Terms) -> int:
+    """How long room must stay free of bookings for a task to start in it."""
+    if terms.limit_ms is None or terms.lease or terms.preemptible:
+        return min(terms.claim_ms, max(terms.least_gap_ms, terms.grace_ms) + 1)
+    return terms.claim_ms
+
+
+def unbooked(worker: Worker, length_ms: int, now: int) -> Room:
+    """What is free now, and that no booking needs for that long."""
+    if not worker.calendar.starts_before(now + length_ms):
+        return worker.free
+    room = Timeline(worker).room(now, min(NEVER, now + length_ms))
+    return {name: min(amount, worker.free[name]) for name, amount in room.items()}

@@ -1,0 +1,1 @@
+"""Works out why a task waits, and when it may start."""

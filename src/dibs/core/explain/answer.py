@@ -1,0 +1,28 @@
+"""The answer to why a task waits."""
+
+from msgspec import Struct, field
+
+from dibs.core.workers.worker import Run
+
+_MOST_BLOCKERS = 100
+
+
+class Why(Struct):
+    short: str = ""
+    reasons: list[str] = field(default_factory=list)
+    blocked_by: list[int] = field(default_factory=list)
+    estimated_start: int | None = None
+    hints: list[str] = field(default_factory=list)
+
+    def add(
+        self, short: str, reason: str, blockers: list[int] | None = None, hint: str | None = None
+    ) -> None:
+        self.short = self.short or short
+        self.reasons.append(reason)
+        self.blocked_by = list(dict.fromkeys(self.blocked_by + (blockers or [])))[:_MOST_BLOCKERS]
+        if hint and hint not in self.hints:
+            self.hints.append(hint)
+
+
+def job_ids(runs: list[Run]) -> list[int]:
+    return sorted({run.span.job for run in runs})

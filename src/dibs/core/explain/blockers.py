@@ -1,0 +1,144 @@
+"""Says what keeps a queued task off one worker."""
+
+from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
+from dibs.core.explain.answer import Why, job_ids
+from dibs.core.placement.earmarks import Earmark, cut, plan
+from dibs.core.queue.queue import Lane
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers.capacity import lacking, with_freed
+from dibs.core.workers.worker import CLOSING, Worker
+from dibs.model.records import Span
+from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
+
+
+class Obstacles:
+    def __init__(self, why: Why, core: Scheduler, span: Span, lane: Lane | None, now: int) -> None:
+        self._why = why
+        self._core = core
+        self._span = span
+        self._terms = span.terms
+        self._lane = lane
+        self._now = now
+        self._named = core.claims.named
+
+    def on(self, worker: Worker) -> None:
+        why, terms = self._why, self._terms
+        earmarks = self._core.placement.earmarks.get(worker, [])
+        others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
+        if not worker.fit(terms.shape, worker.free):
+            self._shortage(worker)
+        elif not worker.fit(terms.shape, unbooked(worker, needed_ms(terms), self._now)):
+            self._booked(worker)
+        elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
+            self._kept_out(next(earmark for earmark in others if not earmark.lets_by(terms, self._now)))
+        for earmark in earmarks:
+            if earmark.lane is self._lane and self._lane.head is self._span:
+                ids = job_ids(earmark.waits_for)
+                if earmark.preempting:
+                    why.add(
+                        "",
+                        f"It starts on {worker.name} once {self._named(ids)}, preempted for it, can stop.",
+                        ids,
+                    )
+                elif earmark.start == NEVER:
+                    reason = (
+                        f"Room on {worker.name} is earmarked for it, but what runs there has no time limit."
+                    )
+                    why.add("", reason, ids)
+                else:
+                    left = format_duration(earmark.start - self._now)
+                    why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
+
+    def _shortage(self, worker: Worker) -> None:
+        shape = self._terms.shape
+        needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
+        names = lacking(worker.free, tuple(needs.items())) or [GPU]
+        for name in [name for name in names if name != PEAK or MEM not in names]:
+            ids = job_ids([run for run in worker.runs.values() if name in dict(run.grant)])
+            free = max(0, worker.free[name])
+            if name in lacking(worker.free, tuple(needs.items())):
+                reason = f"It needs {describe(name, needs[name])}, "
+                reason += f"and {worker.name} has {describe(name, free)} free"
+            else:
+                reason = f"No GPU of {worker.name} has room for {_gpu_need(shape)}"
+            hint = None
+            if (
+                free
+                and len(set(names) - {PEAK}) == 1
+                and name not in (GPU, PEAK)
+                and not name.startswith(KIND)
+                and not self._blocked_by_earmark(worker)
+            ):
+                hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
+            short = {CPU: "CPU", MEM: "memory", PEAK: "memory", GPU: "GPU"}.get(name, name)
+            self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
+        if worker.allocation:
+            return
+        if self._lane and plan(self._lane, worker, self._now) is None:
+            ids = job_ids([run for run in worker.runs.values() if run.lasting])
+            reason = f"It cannot fit beside the services on {worker.name}, which never end."
+            self._why.add("", reason, ids, f"Cancelling {self._named(ids)} would make room.")
+        elif not self._why.hints and self._would_preempt(worker):
+            self._why.hints.append(
+                f"At a higher priority it would preempt what is in its way on {worker.name}."
+            )
+
+    def _booked(self, worker: Worker) -> None:
+        terms, grant = self._terms, worker.fit(self._terms.shape, worker.free, stretch=False) or ()
+        until = Timeline(worker).holds_until(grant, self._now)
+        ids = [claim.id for claim in worker.calendar if claim.start <= until < claim.end] or [
+            worker.calendar[0].id
+        ]
+        cause = "it could not end by then"
+        if terms.least_gap_ms and not terms.lease:
+            cause = (
+                f"having been stopped after {format_duration(terms.least_gap_ms)}, it waits for a longer gap"
+            )
+        left = format_duration(until - self._now)
+        if CLOSING in ids:
+            reason = f"{worker.name} has room for it, but its allocation ends in {left}, and {cause}."
+            if not worker.ends_at:
+                reason = f"{worker.name} has room for it, but when its allocation ends is not yet known."
+            self._why.add("allocation ends", reason, hint=self._shorter(until))
+            return
+        reason = f"{worker.name} has room for it, but {self._named(ids)} needs that in {left}, and {cause}."
+        self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
+
+    def _shorter(self, until: int) -> str | None:
+        # Rounded down, with a little left for the time it takes to type.
+        gap_ms = (until - self._now - self._terms.grace_ms) * 19 // 20
+        if gap_ms < SECOND or self._terms.lease:
+            return None
+        return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
+
+    def _blocked_by_earmark(self, worker: Worker) -> bool:
+        return any(
+            earmark.lane is not self._lane for earmark in self._core.placement.earmarks.get(worker, ())
+        )
+
+    def _would_preempt(self, worker: Worker) -> bool:
+        runs = [run for run in worker.runs.values() if run.span.terms.preemptible and not run.attempt.stop]
+        return bool(worker.fit(self._terms.shape, with_freed(worker.free, (run.grant for run in runs))))
+
+    def _kept_out(self, earmark: Earmark) -> None:
+        job, name = earmark.lane.head.job, earmark.worker.name
+        reason = f"{name} has room for it, but that is earmarked for {self._named([job])}"
+        hint = None
+        if earmark.start < NEVER:
+            reason += f", which starts within {format_duration(earmark.start - self._now)}"
+            hint = None if earmark.preempting else self._shorter(earmark.start)
+        self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
+        if not earmark.preempting:
+            self._why.hints.append("Submitted with --preemptible, it could use that room until it is needed.")
+
+
+def _gpu_need(shape: Shape) -> str:
+    return f"{format_size(shape.gpu_mem_bytes)} more" if shape.gpu_mem_bytes else describe(GPU, shape.gpu)
+
+
+def _flag(name: str, amount: int) -> str:
+    if name == CPU:
+        return f"--cpu {amount / WHOLE:.10g}"
+    return f"--{name} {amount >> 20}MiB" if name in (MEM, DISK) else f"--resource {name}={amount}"

@@ -1,0 +1,91 @@
+"""Estimates when a queued task starts, if every run takes its whole limit and nothing new arrives."""
+
+from heapq import heapify, heappop, heappush
+from itertools import takewhile
+
+from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.queue.queue import Lane
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers.capacity import give, take
+from dibs.core.workers.worker import Worker
+from dibs.model.records import Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.text.timestamps import NEVER
+
+_MOST_SPANS = 10_000
+_MOST_STEPS = 50_000
+"""Tasks ahead times workers, past which no estimate is made: the server has other things to do."""
+
+
+def ahead_of(core: Scheduler, lane: Lane, span: Span) -> list[tuple[Span, int]]:
+    """The spans that go before this one as things stand, each with how many of its tasks do."""
+    ahead: list[tuple[Span, int]] = []
+    for other in core.ranking.heads():
+        outranks = other.terms.priority > lane.terms.priority
+        for theirs in takewhile(lambda _: len(ahead) < _MOST_SPANS, other):
+            if outranks or (theirs < span and other.terms.user == lane.terms.user):
+                ahead.append((theirs, theirs.size))
+                continue
+            if theirs is other.head and other is not lane:
+                ahead.append((theirs, 1))
+            break
+        if other is lane or len(ahead) == _MOST_SPANS:
+            break
+    return ahead
+
+
+def start(
+    core: Scheduler, lane: Lane, span: Span, ahead: list[tuple[Span, int]], hosts: list[Worker], now: int
+) -> int | None:
+    earmarked = [e.start for held in core.placement.earmarks.values() for e in held if e.lane is lane]
+    if earmarked and all(theirs.terms != span.terms for theirs, _ in ahead):
+        return None if min(earmarked) == NEVER else max(now, min(earmarked))
+    if (
+        span.terms.nodes > 1
+        or not hosts
+        or len(ahead) >= _MOST_SPANS
+        or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS
+    ):
+        return None
+    futures = [_Future(worker, now) for worker in hosts]
+    for theirs, count in ahead:
+        eligible = [
+            future for future in futures if future.worker.fit(theirs.terms.shape, future.worker.total)
+        ]
+        for _ in range(count if eligible else 0):
+            min(eligible, key=lambda future: future.earliest(theirs.terms)).place(theirs.terms)
+    moment = min(future.earliest(span.terms) for future in futures)
+    return None if moment >= NEVER else moment
+
+
+class _Future:
+    """One worker, as tasks are placed on it in turn."""
+
+    def __init__(self, worker: Worker, now: int) -> None:
+        self.worker = worker
+        self._now = now
+        self._room = dict(worker.free)
+        self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]
+        heapify(self._ends)
+        self._timeline = Timeline(worker) if worker.calendar else None
+
+    def earliest(self, terms: Terms) -> int:
+        room, moment, ends = dict(self._room), self._now, list(self._ends)
+        while not self.worker.fit(terms.shape, room):
+            if not ends:
+                return NEVER
+            end, grant = heappop(ends)
+            moment = max(moment, end)
+            give(room, grant)
+        if self._timeline and moment < NEVER:
+            found = self._timeline.earliest(terms.shape, needed_ms(terms), moment)
+            return found[0] if found else NEVER
+        return moment
+
+    def place(self, terms: Terms) -> None:
+        self._now = self.earliest(terms)
+        while self._ends and self._ends[0][0] <= self._now:
+            give(self._room, heappop(self._ends)[1])
+        if grant := self.worker.fit(terms.shape, self._room):
+            take(self._room, grant)
+            heappush(self._ends, (min(NEVER, self._now + terms.claim_ms), grant))

@@ -1,0 +1,124 @@
+"""Says why no worker could ever run something."""
+
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.errors import nearest
+from dibs.model.labels import APPTAINER, CONTAINER, condition
+from dibs.model.records import Terms
+from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
+from dibs.model.text.escaping import brief, plural
+from dibs.model.text.units import WHOLE, format_size
+
+_WAIT = "--wait-for-worker to queue it until one that can joins"
+_VALUES_SHOWN = 8
+
+
+def misfit(terms: Terms, fleet: Fleet) -> tuple[str, str] | None:
+    """The cause and a way out, or None if there are workers enough."""
+    shape = terms.shape
+    if fleet.least_grant(shape):
+        if terms.nodes == 1 or (hosts := sum(1 for _ in fleet.hosts(shape))) >= terms.nodes:
+            return None
+        return (
+            f"it needs {terms.nodes} workers, and only {hosts} could run it",
+            f"ask for fewer, or use {_WAIT}",
+        )
+    workers = list(fleet.workers.values())
+    if not workers:
+        return "this site has no workers", f"use {_WAIT}"
+    if shape.worker and shape.worker not in fleet.workers:
+        hint = nearest(shape.worker, fleet.workers) or "see dibs worker ls"
+        return f"there is no worker {brief(shape.worker)}", hint
+    if found := unknown_label(shape.require, fleet):
+        return found
+    for text in shape.conditions:
+        wanted = condition(text)
+        if not any(wanted.holds(worker.labels) for worker in fleet.workers.values()):
+            values = sorted({w.labels[wanted.key] for w in fleet.workers.values() if wanted.key in w.labels})
+            return (
+                f"no worker has {text}",
+                f"{wanted.key} is {', '.join(values[:_VALUES_SHOWN])}; or use {_WAIT}",
+            )
+        workers = [worker for worker in workers if wanted.holds(worker.labels)]
+    if not workers:
+        return f"no worker has {' and '.join(shape.conditions)} together", f"use {_WAIT}"
+    if not (workers := [w for w in workers if w.machine.kinds is None or shape.kind in w.machine.kinds]):
+        what = f"the kind {shape.kind}" if shape.kind else "jobs that have no kind"
+        return f"no worker that it could go to accepts {what}", f"use {_WAIT}"
+    for name, most in fleet.pools:
+        if (needed := dict(shape.amounts).get(name, 0)) > most:
+            return f"it needs {describe(name, needed)}, and the site has {most}", "ask for less"
+    anyones = Shape(
+        shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device, kind=shape.kind
+    )
+    if able := [worker for worker in workers if worker.fit(anyones, worker.total)]:
+        if all(worker.name in shape.avoid for worker in able):
+            return f"it has been declined by {plural(len(able), 'worker')}", "cancel it, and retry it"
+        return (
+            f"no worker that could hold it runs {shape.user}'s jobs",
+            f"run dibs worker attach on {able[0].name}, or start that worker with --shared",
+        )
+    return _too_large(shape, workers)
+
+
+def unknown_label(conditions: tuple[str, ...], fleet: Fleet) -> tuple[str, str] | None:
+    for key in (condition(text).key for text in conditions):
+        if not any(key in worker.labels for worker in fleet.workers.values()):
+            known = sorted({key for worker in fleet.workers.values() for key in worker.labels})
+            if key == CONTAINER:
+                return "it has an image, and no worker has podman or Docker", f"install one, or use {_WAIT}"
+            if key == APPTAINER:
+                return "its image is a file, and no worker has Apptainer", f"install it, or use {_WAIT}"
+            hint = nearest(key, known) or f"the labels are: {', '.join(known[:20]) or 'none'}"
+            return f"no worker has the label {brief(key)}", hint
+    return None
+
+
+def _too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
+    hint = f"ask for less, or use {_WAIT}"
+    ids = {device.id for worker in workers for device in worker.machine.devices}
+    if shape.device is not None and shape.device not in ids:
+        return (
+            f"there is no GPU {brief(shape.device)}",
+            f"the GPUs are: {', '.join(sorted(ids)[:16]) or 'none'}",
+        )
+    for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
+        largest = max(workers, key=lambda worker: worker.total.get(name, 0))
+        most = largest.total.get(name, 0)
+        if name == GPU and not most:
+            return "it needs a GPU, and no worker has one", "declare GPUs with --gpu-ids"
+        if not most and name not in (CPU, MEM, PEAK, DISK):
+            known = sorted({name for worker in workers for name, _ in worker.machine.total})
+            declare = f"declare it with --resource {name}=N"
+            return f"it needs {describe(name, amount)}, and no worker has any", nearest(
+                name, known
+            ) or declare
+        if most < amount:
+            nodes = -(-amount // max(1, most))
+            if (
+                name == GPU
+                and amount % (nodes * WHOLE) == 0
+                and sum(w.total.get(GPU) == most for w in workers) >= nodes
+            ):
+                hint = f"use --nodes {nodes} --gpu {amount // nodes // WHOLE}, or {_WAIT}"
+            return (
+                f"it needs {describe(name, amount)}, and the most on one worker is "
+                f"{describe(name, most)} ({largest.name})"
+            ), hint
+    if shape.gpu_mem_bytes:
+        size, name = max((d.mem_bytes or 0, w.name) for w in workers for d in w.machine.devices)
+        if not size:
+            return "the memory of its GPUs is unknown", "declare it with --gpu-mem"
+        if size < shape.gpu_mem_bytes:
+            needed = format_size(shape.gpu_mem_bytes)
+            return (
+                f"it needs {needed} of GPU memory, and the largest GPU has {format_size(size)} ({name})",
+                hint,
+            )
+    return f"none has {' and '.join(describe(*pair) for pair in shape.least)} together", hint
+
+
+def without_waiting(hint: str) -> str | None:
+    """For what cannot wait for a worker, nor span several."""
+    first = hint.partition(_WAIT)[0].removesuffix("use ").removesuffix("or ").rstrip(",; ")
+    return None if first.startswith("use --nodes") else first or None

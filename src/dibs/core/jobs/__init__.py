@@ -1,0 +1,1 @@
+"""The life of jobs, tasks and attempts, from admission to retry."""

@@ -1,0 +1,186 @@
+"""The checks that a request must pass before anything changes."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dibs.core.autoscale.providers import Providers
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
+from dibs.core.events import Submit, Turn
+from dibs.core.explain.unschedulable import misfit, unknown_label, without_waiting
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.earmarks import cut
+from dibs.core.placement.placement import Placement
+from dibs.core.queue.fair_share import Shares
+from dibs.core.workers.capacity import exceeded, take, times, within
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Run
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
+from dibs.model.policy import Bound, Policy
+from dibs.model.records import Job, Span, Terms, shown
+from dibs.model.resources import DEVICE, PEAK, describe
+from dibs.model.states import LIVE_CLAIM, Kind
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import format_duration
+
+
+class Admission:
+    def __init__(
+        self,
+        turn: Turn,
+        policy: Policy,
+        bound: Bound,
+        tasks: Tasks,
+        fleet: Fleet,
+        shares: Shares,
+        placement: Placement,
+        claims: Claims,
+        providers: Providers,
+    ) -> None:
+        self._turn = turn
+        self._policy = policy
+        self._bound = bound
+        self._tasks = tasks
+        self._fleet = fleet
+        self._shares = shares
+        self._placement = placement
+        self._claims = claims
+        self._providers = providers
+
+    def check_submit(self, submit: Submit) -> None:
+        for job in submit.jobs:
+            terms = job.spans[0].terms
+            with at(submit.places.get(job.id, "")):
+                self.check_priority(terms.user, terms.priority, submit.admin or job.id in submit.preset)
+                self.check_needs(terms, job.id in submit.wait_for_worker)
+        spans = [job.spans[0] for job in submit.jobs]
+        if spans and self._overflow(spans):
+            self.check_bound(spans, starting=self._starting(submit.jobs[0]))
+
+    def check_priority(self, user: str, priority: int, admin: bool) -> None:
+        if not admin and priority > (most := self._shares.quota(user).max_priority):
+            raise NotAllowedError(
+                f"{user} may not go above priority {most}", "an admin can allow it with dibs quota set"
+            )
+
+    def check_needs(self, terms: Terms, wait_for_worker: bool = False, may_borrow: bool = True) -> None:
+        if terms.claim is not None:
+            self._check_inside(terms, terms.claim)
+            return
+        # Someone whom no worker serves yet may still attach to one, so their job waits.
+        shape = replace(terms.shape, user=None)
+        if not wait_for_worker:
+            if not (may_borrow and self._providers.suffice(terms)):
+                found = misfit(replace(terms, shape=shape), self._fleet)
+                if found := self._providers.misfit(terms, found, self._turn.now) if may_borrow else found:
+                    if may_borrow:
+                        raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
+                    raise InvalidError(
+                        f"no worker can hold this booking: {found[0]}", without_waiting(found[1])
+                    )
+            if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
+                raise InvalidError(*found)
+        least = times(self._fleet.least_grant(shape) or shape.least, terms.nodes)
+        for name in exceeded(dict(self._fleet.pools), least):
+            has = dict(self._fleet.pools)[name]
+            raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
+        most = self._shares.quota(terms.user).most
+        if most and not terms.preemptible:
+            for name in exceeded(dict(most), least):
+                needed, allowed = dict(least)[name], dict(most)[name]
+                raise InvalidError(
+                    f"it needs {describe(name, needed)}, "
+                    f"and {terms.user}'s quota is {describe(name, allowed)}",
+                    "ask for less, or use --preemptible, which quotas do not count",
+                )
+
+    def _check_inside(self, terms: Terms, claim_id: int) -> None:
+        claim = self._claims.live.get(claim_id)
+        if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
+            raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
+        if terms.nodes > 1 or terms.each_worker:
+            raise InvalidError(f"a {claim.kind} is on one worker, so it cannot hold a job that spans several")
+        if claim.user != terms.user:
+            raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
+        if claim.worker:
+            inner = self._claims.worker_of(claim).part(claim.grant)
+            if not inner.fit(terms.shape, inner.total):
+                has = " and ".join(
+                    describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
+                )
+                raise InvalidError(
+                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {shown(claim.worker)}",
+                    f"a job may ask only for what its {claim.kind} asked for, memory included",
+                )
+
+    def check_bound(self, spans: list[Span], starting: int = 0) -> None:
+        if cause := self._overflow(spans, starting):
+            raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
+
+    def _overflow(self, spans: list[Span], starting: int = 0) -> str | None:
+        """How the bound would be passed, if `starting` tasks of the first span never wait."""
+        sizes = [span.size for span in spans]
+        sizes[0] -= starting
+        if any(sizes) and self._tasks.backlog + sum(sizes) > self._bound.tasks:
+            return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._bound.tasks:,}"
+        for name, most in self._bound.amounts:
+            needs = (dict(span.terms.shape.least).get(name, 0) for span in spans)
+            more = sum(need * size for need, size in zip(needs, sizes, strict=True))
+            waiting = self._tasks.backlog_amounts.get(name, 0)
+            if more and waiting + more > most:
+                return f"tasks wait for {describe(name, waiting)}, and the bound is {describe(name, most)}"
+        return None
+
+    def _starting(self, job: Job) -> int:
+        """How many of a new job's tasks would start at once."""
+        span, earmarks = job.spans[0], self._placement.earmarks
+        terms = span.terms
+        if terms.claim is not None:
+            inner = self._claims.open.get(terms.claim)
+            return int(bool(inner and not (job.after or span.held) and inner.fit(terms.shape, inner.free)))
+        if job.after or span.held or terms.cron or terms.prepares or (earmarks and not self._policy.backfill):
+            return 0
+        caps = {} if terms.preemptible else self._shares[terms.user].quota_left()
+        most, count = min(span.size, terms.max_running or span.size), 0
+        for worker in self._fleet.with_room(terms.shape):
+            ahead = [e for e in earmarks.get(worker, ()) if e.lane.terms.priority >= terms.priority]
+            room = dict(cut(unbooked(worker, needed_ms(terms), self._turn.now), ahead, terms, self._turn.now))
+            while count < most and (grant := worker.fit(terms.shape, within(room, caps))):
+                take(room, grant)
+                take(caps, tuple(pair for pair in grant if pair[0] in caps))
+                count += 1
+        return count if terms.nodes in (1, count) else 0
+
+    def _booked_from(self, run: Run) -> int:
+        if run.worker.host:
+            return run.deadline
+        if run.span.terms.preemptible or not run.worker.calendar:
+            return NEVER
+        timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
+        return timeline.holds_until(run.grant, self._turn.now)
+
+    def check_more_time(self, runs: Iterable[tuple[Run, Terms]]) -> None:
+        """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
+        for run, terms in runs:
+            end, started_at = run.own_end(terms), run.attempt.started_at
+            if started_at is None or end <= run.ends_at:
+                continue
+            if (booked_at := self._booked_from(run)) < end:
+                most = format_duration(booked_at - started_at - terms.grace_ms)
+                bound = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
+                raise BusyError(
+                    f"job {run.span.job} can have at most {most}: {bound} bounds it", f"use --time {most}"
+                )
+            for earmark in self._placement.earmarks.get(run.worker, ()):
+                head = earmark.lane.head
+                ahead = (-head.terms.priority, head.queued_at, head.job)
+                if ahead >= (-terms.priority, run.span.queued_at, run.span.job) or earmark.start == NEVER:
+                    continue
+                if run.ends_at <= earmark.start < end and exceeded(earmark.spare, run.grant):
+                    most = format_duration(earmark.start - started_at - terms.grace_ms)
+                    raise BusyError(
+                        f"job {run.span.job} can have at most {most}: "
+                        f"its room is earmarked for job {head.job}",
+                        f"use --time {most}",
+                    )

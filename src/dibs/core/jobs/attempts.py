@@ -1,0 +1,286 @@
+"""The life of tasks on a worker: starting, stopping and ending attempts."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from dibs.core.claims.deadlines import Deadlines
+from dibs.core.events import Dispatch, Turn
+from dibs.core.jobs.retry_policy import follow
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.queue import Lane
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Run, Worker
+from dibs.model.protocol.worker_messages import Limit, Stop
+from dibs.model.records import Attempt, Machine, Outcome, Span, Terms
+from dibs.model.resources import Amounts
+from dibs.model.states import ENDED, Reason, State
+from dibs.model.text.timestamps import NEVER
+
+_BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
+"""Which rank's end decides. One that loses a peer often fails before the loss itself is known."""
+
+
+class Runs:
+    def __init__(self, turn: Turn, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
+        self._turn = turn
+        self._tasks = tasks
+        self._fleet = fleet
+        self._shares = shares
+        self.by_span: dict[Span, Run] = {}
+        self.ready: dict[Span, Run] = {}
+        """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
+        self.stopped_preparing: dict[Span, int] = {}
+        """Tasks with a queue timeout that have just done so, each with when it began. `Merging` clears it."""
+        self.deadlines = Deadlines(turn, fleet)
+
+    def load(self, attempt: Attempt, span: Span, inside: Worker | None) -> None:
+        run = self.by_span[span] = Run(attempt, span, inside or self._fleet.workers[attempt.worker])
+        if attempt.started_at is None and attempt.staged_at is not None:
+            run.worker.staged[attempt.key] = run
+            if span.state is not State.PREPARING:
+                self.ready[span] = self.by_span.pop(span)
+        elif attempt.started_at is None:
+            run.worker.window[attempt.key] = run
+        else:
+            self._fleet.claim(run)
+            if not inside:
+                self._shares.hold(run, loading=True)
+
+    def dispatch(
+        self,
+        lane: Lane,
+        worker: Worker,
+        grant: Amounts,
+        lender: int | None = None,
+        window_ms: int | None = None,
+        yields: bool = False,
+        ranks: Sequence[Machine] = (),
+    ) -> None:
+        """Sends the lane's first task to a worker, to start at once or to wait in its window."""
+        span = self._tasks.take(lane)
+        staged_at, host = None, worker.host
+        if ready := self.ready.pop(span, None):
+            del ready.worker.staged[ready.attempt.key]
+            staged_at = ready.attempt.staged_at
+        else:
+            span.attempts += 1
+        span.wake_at = None
+        attempt = Attempt(
+            span.job, span.first, span.attempts, worker.name, grant, lender=lender, yields=yields
+        )
+        attempt.claim, attempt.staged_at = host.attempt.job if host else None, staged_at
+        run = self.by_span[span] = Run(attempt, span, worker)
+        order = Dispatch(
+            attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease), ranks=ranks
+        )
+        self._turn.order(worker.name, order)
+        if window_ms is None:
+            self.begin(run, self._turn.now)
+            order.yield_at = None if run.deadline == NEVER else run.deadline
+        else:
+            worker.window[attempt.key] = run
+            self._turn.changes.attempts[attempt.key] = attempt
+            self._tasks.touch(span)
+
+    def stage(self, lane: Lane, worker: Worker) -> None:
+        """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
+        span = self._tasks.take(lane)
+        span.attempts += 1
+        attempt = Attempt(span.job, span.first, span.attempts, worker.name, span.terms.shape.amounts)
+        attempt.staged_at, self._turn.changes.attempts[attempt.key] = self._turn.now, attempt
+        worker.staged[attempt.key] = self.by_span[span] = Run(attempt, span, worker)
+        self._tasks.move(span, State.PREPARING)
+        self._turn.order(worker.name, Dispatch(attempt, span.terms, prepare_only=True))
+
+    def prepared(self, run: Run) -> None:
+        if run.span not in self.ready and run.attempt.stop is None:
+            self.ready[run.span] = self.by_span.pop(run.span)
+            self._tie(run.span, run.worker.name)
+            self._resume_timeout(run)
+            self._tasks.settle(run.span)
+            self._fleet.stirred[run.worker] = None
+
+    def _resume_timeout(self, run: Run) -> None:
+        """A queue timeout stands still while its task prepares."""
+        if run.span.state is State.PREPARING and run.span.wake_at is not None:
+            since = self.stopped_preparing[run.span] = run.attempt.staged_at or 0
+            run.span.wake_at += self._turn.now - since
+
+    def _tie(self, span: Span, worker: str | None) -> None:
+        if span.terms.shape.staged_on != worker:
+            terms = replace(span.terms, shape=replace(span.terms.shape, staged_on=worker))
+            if span.state in ENDED:
+                span.terms = terms
+            else:
+                self._tasks.amend(span, terms)
+
+    def bequeath(self, run: Run, heir: Span) -> None:
+        """Gives a running attempt to an identical task, and cancels its own."""
+        span, counted = run.span, not run.worker.host
+        self._fleet.release(run)
+        if counted:
+            self._shares.let_go(run)
+        run.span, run.attempt.heir = heir, (heir.job, heir.first)
+        self.by_span[heir] = self.by_span.pop(span)
+        if heir.terms.limit_ms != span.terms.limit_ms:
+            self._turn.order(run.worker.name, Limit(run.attempt.key, heir.terms.limit_ms))
+        run.ends_at = run.end_under(heir.terms)
+        self._turn.changes.attempts[run.attempt.key] = run.attempt
+        self._tie(span, None)
+        self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+        self._tasks.move(heir, State.RUNNING)
+        self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._turn.now
+        self._fleet.claim(run)
+        if counted:
+            self._shares.hold(run)
+
+    def begin(self, run: Run, started_at: int) -> None:
+        attempt, job = run.attempt, self._tasks.jobs[run.span.job]
+        if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
+            attempt.yields = True  # A booking was made while it sat in the window.
+        attempt.started_at = started_at
+        if job.started_at is None:
+            job.started_at = started_at
+        run.ends_at = run.end_under(run.span.terms)
+        self._tasks.move(run.span, State.RUNNING)
+        self._fleet.claim(run)
+        if host := run.worker.host:
+            self.deadlines.set(run, host.ends_at)
+        else:
+            self._shares.hold(run)
+            if run.flexible and run.worker.calendar:
+                self.deadlines.review(run.worker)
+        self._turn.changes.attempts[attempt.key] = attempt
+
+    def stop(self, run: Run, reason: Reason) -> None:
+        """Asks the worker to end the run. Its room stays taken until the worker says that it is gone."""
+        attempt = run.attempt
+        if attempt.stop is None:
+            attempt.stop_at = self._turn.now
+        if attempt.stop is None or run.deadline < run.own_end(run.span.terms):
+            self._turn.order(attempt.worker, self.stop_order(run))
+        if attempt.stop is not Reason.CANCELLED:
+            attempt.stop = reason
+        run.ends_at = run.end_under(run.span.terms)
+        if not run.worker.host:
+            self._fleet.touch(run.worker)
+        self._turn.changes.attempts[attempt.key] = attempt
+
+    def stop_order(self, run: Run) -> Stop:
+        left_ms = max(0, run.deadline - self._turn.now)
+        return Stop(run.attempt.key, left_ms if left_ms < run.span.terms.grace_ms else None)
+
+    def amend(self, run: Run, terms: Terms) -> None:
+        if terms.limit_ms != run.span.terms.limit_ms:
+            self._turn.order(run.worker.name, Limit(run.attempt.key, terms.limit_ms))
+        running = run.attempt.started_at is not None
+        if running:
+            self._fleet.release(run)
+        self._tasks.amend(run.span, terms)
+        run.ends_at = run.end_under(terms)
+        if running:
+            self._fleet.claim(run)
+            self.deadlines.set(run, run.deadline)
+
+    def rehome(self, run: Run, worker: Worker) -> None:
+        """Moves a run out of a claim that has ended, onto the worker itself."""
+        self._fleet.release(run)
+        run.worker, run.attempt.claim, run.attempt.yields = worker, None, True
+        self.deadlines.set(run, NEVER)
+        self._fleet.claim(run)
+        self._shares.hold(run)
+        self.deadlines.review(worker)
+        self._turn.changes.attempts[run.attempt.key] = run.attempt
+
+    def withdraw(self, run: Run) -> None:
+        """The attempt never started, so it is forgotten and its task has its place back."""
+        span, job = run.span, self._tasks.jobs.get(run.span.job)
+        if span.terms.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
+            self.end(run, Outcome(self._turn.now, Reason.PREEMPTED, detail="it did not reach its worker"))
+            return
+        self._release(run)
+        self._resume_timeout(run)
+        span.attempts -= run.attempt.heir is None
+        if job and job.size == 1 and not span.attempts:
+            job.started_at = None
+        self._turn.changes.attempts[run.attempt.key] = None
+        if span.state in ENDED:
+            self._turn.changes.spans[span.job, span.end] = span
+        elif run.attempt.stop is Reason.EXPIRED:
+            follow(self._tasks, span, Outcome(self._turn.now, Reason.EXPIRED), 0, self._turn.now)
+        elif run.attempt.stop is Reason.CANCELLED:
+            self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+        else:
+            self._tasks.settle(span)
+
+    def end(self, run: Run, outcome: Outcome, charged: bool = True, true_start: int | None = None) -> None:
+        """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry.
+
+        `true_start` corrects the record for a run whose news was late, or whose times a clock has upset.
+        """
+        attempt, ran = run.attempt, run.attempt.started_at is not None
+        held = self._shares[run.span.terms.user].dominant if true_start else 0
+        self._release(run)
+        if true_start and attempt.started_at:
+            counted_ms, job = self._turn.now - attempt.started_at, self._tasks.jobs[run.span.job]
+            self._shares.refund(run.span.terms.user, held, counted_ms - (outcome.ended_at - true_start))
+            job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
+            attempt.started_at = true_start
+        run.span.wake_at = None
+        if attempt.started_at is None:  # It failed to prepare.
+            attempt.started_at, job = attempt.staged_at or self._turn.now, self._tasks.jobs[run.span.job]
+            job.started_at = job.started_at or attempt.started_at
+        if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
+            outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
+        attempt.outcome = outcome
+        self._turn.changes.attempts[attempt.key] = attempt
+        ran_ms = outcome.ended_at - attempt.started_at
+        if ran and not run.worker.host:
+            self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
+        if attempt.stop is Reason.CANCELLED and (outcome.reason or run.span.terms.recurs):
+            detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
+            outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)
+        elif not charged:
+            outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
+        if run.span.terms.nodes > 1:
+            self._rank_ended(run.span, outcome, ran_ms)
+        else:
+            follow(self._tasks, run.span, outcome, ran_ms, self._turn.now)
+
+    def _rank_ended(self, span: Span, outcome: Outcome, ran_ms: int) -> None:
+        """A rank that fails stops the others. Once the last has gone, all share the fate of the first."""
+        span.verdict = outcome
+        self._tasks.move(span, State.WAITING)
+        ranks = list(self._tasks.jobs[span.job].spans)
+        if running := [self.by_span[rank] for rank in ranks if rank in self.by_span]:
+            for run in running if outcome.reason else ():
+                if run.attempt.stop is None:
+                    self.stop(run, Reason.SIBLING)
+            return
+        verdicts = [(rank.verdict, rank.first) for rank in ranks if rank.verdict]
+        verdict, first = min(verdicts, key=lambda pair: (_BLAME.get(pair[0].reason, 1), pair[0].ended_at))
+        failed = verdict.reason not in (None, Reason.CANCELLED)
+        detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
+        # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
+        terms = max((rank.terms for rank in ranks), key=lambda terms: terms.least_gap_ms)
+        for rank in ranks:
+            outputs, rank.verdict = rank.verdict.outputs if rank.verdict else None, None
+            self._tasks.amend(rank, terms)
+            self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
+            shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
+            follow(self._tasks, rank, shared, ran_ms, self._turn.now)
+
+    def _release(self, run: Run) -> None:
+        del (self.ready if run.span in self.ready else self.by_span)[run.span]
+        if run.worker.staged.pop(run.attempt.key, None):
+            self._fleet.stirred[run.worker] = None
+        elif run.attempt.started_at is None:
+            del run.worker.window[run.attempt.key]
+        else:
+            self._fleet.release(run)
+            self.deadlines.forget(run)
+            if not run.worker.host:
+                self._shares.let_go(run)
+        self._tie(run.span, None)

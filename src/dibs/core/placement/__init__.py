@@ -1,0 +1,1 @@
+"""Chooses which queued task starts next, and on which worker."""

@@ -1,0 +1,36 @@
+"""Finds room for a job whose ranks must start together, each on a worker of its own."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+
+from dibs.core.placement.earmarks import Earmark, Earmarks, nearness, plan
+from dibs.core.queue.queue import Lane
+from dibs.core.workers.fleet import FEW, Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.text.timestamps import NEVER
+
+
+def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
+    """Whether enough workers could ever make room, if no other head had a claim on them."""
+    plans = (plan(lane, worker, now) for worker in fleet.hosts(lane.terms.shape) if worker.usable)
+    return len(list(islice(filter(None, plans), lane.terms.nodes))) == lane.terms.nodes
+
+
+def earmark(
+    lane: Lane, fleet: Fleet, had: Earmarks, taken: Earmarks, now: int, suits: Callable[[Worker], bool] | None
+) -> list[Earmark]:
+    """An earmark on each of the workers that are ready soonest, all from when the last is. Or none."""
+    nodes, large = lane.terms.nodes, len(fleet.workers) > FEW
+    workers: Iterable[Worker] = fleet.workers.values()
+    if large:
+        own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
+        others = chain.from_iterable(fleet.promising(lane.terms.shape, own))
+        workers = chain(own, others)
+    plans = filter(None, (plan(lane, w, now) for w in filter(suits, workers) if w.usable and w not in taken))
+    chosen = sorted(islice(plans, nodes) if large else plans, key=nearness)[:nodes]
+    if len(chosen) < nodes:
+        return []
+    start = max(one.start for one in chosen)
+    for one in chosen:
+        one.start, one.pinned = start, start == NEVER
+    return chosen

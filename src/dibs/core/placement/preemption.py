@@ -1,0 +1,130 @@
+"""Makes room for a blocked head by stopping preemptible runs: the fewest, then the youngest."""
+
+from collections.abc import Iterable
+from itertools import combinations, islice
+from math import comb
+
+from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.placement.earmarks import Earmark, Earmarks, cut
+from dibs.core.queue.queue import Lane
+from dibs.core.workers.capacity import Room, take, with_freed, within
+from dibs.core.workers.worker import Run, Worker
+
+_MOST_TASKS = 64
+"""Of one lane, that room is made for at a time."""
+_MOST_WORKERS = 64
+"""That could make room, among which the best is chosen."""
+_MOST_TRIALS = 2000
+"""Sets of victims of one size that are tried before a greedy choice is settled for."""
+
+
+class _Prospect:
+    """One worker's room as it will be once the runs that are stopping have gone."""
+
+    def __init__(self, lane: Lane, worker: Worker, earmarks: list[Earmark] | None, now: int) -> None:
+        self.worker = worker
+        self._terms, self._earmarks, self._now = lane.terms, earmarks, now
+        runs = worker.runs.values()
+        self.leaving = [run for run in runs if run.attempt.stop]
+        self.room = with_freed(worker.free, (run.grant for run in self.leaving))
+        self._taken: Room = {}
+        self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.head)]
+        self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
+        self.tasks = 0
+        self.victims = self._choose()
+
+    def _room_without(self, victims: Iterable[Run]) -> Room:
+        victims = list(victims)
+        room = with_freed(self.room, (run.grant for run in victims))
+        # It could start only once they have gone, and no booking may be in its way from then on.
+        gone = {*victims, *self.leaving}
+        start = self._now + max((run.span.terms.grace_ms for run in gone), default=0)
+        if self.worker.calendar.starts_before(end := start + needed_ms(self._terms)):
+            timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
+            room = within(room, timeline.room(self._now, end))
+        room = cut(room, self._earmarks, self._terms, self._now, borrow=False)
+        return with_freed(room, [tuple(self._taken.items())])
+
+    def _enough(self, victims: Iterable[Run]) -> bool:
+        return self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False) is not None
+
+    def _choose(self) -> list[Run] | None:
+        """The victims that would let one more task start, or None if none would."""
+        candidates = self._candidates
+        if not self._enough(candidates):
+            return None
+        for size in range(len(candidates) + 1):
+            if comb(len(candidates), size) > _MOST_TRIALS:
+                break
+            for victims in combinations(candidates, size):
+                if self._enough(victims):
+                    return list(victims)
+        # Spare whichever can be spared: the smallest first, and the oldest among equals.
+        chosen = list(candidates)
+        for run in sorted(candidates, key=lambda run: (self._size(run), run.attempt.started_at)):
+            if self._enough(other for other in chosen if other is not run):
+                chosen.remove(run)
+        return chosen
+
+    def _size(self, run: Run) -> float:
+        needed = dict(self._terms.shape.least)
+        return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
+
+    def cost(self) -> tuple[int, int]:
+        victims = self.victims or []
+        return len(victims), sum(self._now - (run.attempt.started_at or 0) for run in victims)
+
+    def accept(self) -> list[Run]:
+        victims = self.victims or []
+        grant = self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False)
+        assert grant is not None
+        self.room = with_freed(self.room, (run.grant for run in victims))
+        take(self._taken, grant)
+        self.leaving += victims
+        self._candidates = [run for run in self._candidates if run not in victims]
+        self.tasks += 1
+        self.victims = self._choose()
+        return victims
+
+    def earmark(self, lane: Lane) -> Earmark:
+        ends = (min(run.ends_at, self._now + run.span.terms.grace_ms) for run in self.leaving)
+        start = max(ends, default=self._now)
+        spare = with_freed(self.room, [tuple(self._taken.items())])
+        return Earmark(
+            lane, lane.head.job, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True
+        )
+
+
+def make_room(
+    lane: Lane, tasks: int, workers: Iterable[Worker], earmarks: Earmarks, now: int
+) -> tuple[list[Run], list[Earmark]]:
+    """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
+    head = lane.head
+    everywhere = (
+        _Prospect(lane, worker, earmarks.get(worker), now)
+        for worker in workers
+        if any(run.attempt.stop or run.yields_to(head) for run in worker.runs.values()) and worker.usable
+    )
+    prospects = list(
+        islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
+    )
+    victims: list[Run] = []
+    for _ in range(min(tasks, _MOST_TASKS)):
+        possible = [prospect for prospect in prospects if prospect.victims is not None]
+        if not possible:
+            break
+        victims += min(possible, key=_Prospect.cost).accept()
+    return victims, [prospect.earmark(lane) for prospect in prospects if prospect.tasks]
+
+
+def make_room_for_gang(
+    lane: Lane, workers: Iterable[Worker], earmarks: Earmarks, now: int
+) -> tuple[list[Run], list[Earmark]]:
+    """Like `make_room`, for every rank of one job or for none."""
+    everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
+    possible = islice((p for p in everywhere if p.victims is not None), lane.terms.nodes + _MOST_WORKERS)
+    prospects = sorted(possible, key=_Prospect.cost)[: lane.terms.nodes]
+    if len(prospects) < lane.terms.nodes:
+        return [], []
+    victims = [run for prospect in prospects for run in prospect.accept()]
+    return victims, [prospect.earmark(lane) for prospect in prospects]

@@ -1,0 +1,262 @@
+"""Decides where and when tasks prepare.
+
+A task prepares in a worker's window, under that worker's budget of prepare slots, and takes none of its room.
+It then joins the ordinary queue, tied to that worker. A window has the tasks for which there is room now,
+and for each user as many more as there are slots.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from msgspec.structs import replace
+
+from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.timeline import needed_ms, unbooked
+from dibs.core.events import Turn
+from dibs.core.jobs.attempts import Runs
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.earmarks import cut, nearness, plan
+from dibs.core.placement.placement import Placement
+from dibs.core.placement.selector_scores import Selection
+from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.queue import Lane
+from dibs.core.queue.ranking import Ranking
+from dibs.core.workers.capacity import Room, exceeded, give, take, within
+from dibs.core.workers.fleet import FEW, Fleet
+from dibs.core.workers.worker import Run, Worker
+from dibs.model.policy import Policy, Strategy
+from dibs.model.protocol.worker_messages import Discard
+from dibs.model.records import Span, Terms
+from dibs.model.resources import CPU
+from dibs.model.states import ENDED, Reason, State
+
+_LOAD_WEIGHT = 0.5
+"""Holding all of a task's inputs outweighs any load, and holding a quarter half a worker's."""
+_MOST_TRIED = 64
+"""Lanes that are tried in vain against a worker that has changed."""
+
+
+class Staging:
+    def __init__(
+        self,
+        turn: Turn,
+        policy: Policy,
+        tasks: Tasks,
+        fleet: Fleet,
+        runs: Runs,
+        shares: Shares,
+        claims: Claims,
+        placement: Placement,
+        selection: Selection,
+    ) -> None:
+        self._turn = turn
+        self._policy = policy
+        self._tasks = tasks
+        self._fleet = fleet
+        self._runs = runs
+        self._shares = shares
+        self._claims = claims
+        self._placement = placement
+        self._selection = selection
+        self._queue = tasks.unprepared
+        self.ranking = Ranking(turn, self._queue, shares, policy)
+        self._hosts: dict[Worker, None] = {}
+        """Workers that may have something staged."""
+        self._moved: set[Span] = set()
+        """Recalled once for an idle worker. More could keep a task preparing for ever."""
+
+    def load(self) -> None:
+        self._hosts = {worker: None for worker in self._fleet.workers.values() if worker.staged}
+
+    def drop_stale(self) -> None:
+        """Discards what was prepared for tasks that have since ended, been held or been sent elsewhere."""
+        for span in list(self._turn.changes.spans.values()) if self._runs.ready else ():
+            if run := self._runs.ready.get(span):
+                claim = self._claims.live.get(span.terms.claim or 0)
+                if span.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
+                    self._recall(run)
+
+    def _recall(self, run: Run) -> None:
+        if run.span in self._runs.ready or not run.worker.online:
+            self._turn.order(run.worker.name, Discard(run.attempt.key))
+            self._runs.withdraw(run)
+        elif run.attempt.stop is None:
+            self._runs.stop(run, Reason.PREEMPTED)
+
+    def decide(self) -> None:
+        fleet = self._fleet
+        if self._queue.lanes or self._hosts:
+            stirred = list(fleet.stirred)
+            self._fill(stirred)
+            if self._rebalance(stirred):
+                self._fill(stirred)
+        fleet.stirred.clear()
+
+    def _fill(self, stirred: list[Worker]) -> None:
+        while self._queue.lanes and self._stage_one(stirred):
+            pass
+
+    def _stage_one(self, stirred: list[Worker]) -> bool:
+        fresh = self._queue.fresh
+        unseen = len(fresh)
+        for tried, lane in enumerate(self.ranking.heads()):
+            is_fresh = lane in fresh
+            if not (is_fresh or (stirred and tried < _MOST_TRIED)):
+                if not unseen:
+                    break
+                continue
+            unseen -= is_fresh
+            if self.bound(lane):
+                fresh[lane] = None  # What lifts the bound may happen on any worker.
+            elif worker := self._choose(lane, self._fleet.hosts(lane.terms.shape) if is_fresh else stirred):
+                self._put(lane, worker)
+                return True
+            else:
+                fresh.pop(lane, None)
+        return False
+
+    def _staged(self) -> Iterable[Run]:
+        self._hosts = {worker: None for worker in self._hosts if worker.staged}
+        return (run for worker in self._hosts for run in worker.staged.values())
+
+    def bound(self, lane: Lane) -> str | None:
+        """What is staged counts against caps, quotas and pools, or what cannot start could fill windows."""
+        terms, job = lane.terms, self._tasks.jobs[lane.head.job]
+        if (
+            terms.max_running
+            and job.running + sum(r.span.job == job.id for r in self._staged()) >= terms.max_running
+        ):
+            return "max-running"
+        if terms.claim is not None:
+            return None if terms.claim in self._claims.open else "claim"
+        quota = {} if terms.preemptible else self._shares[terms.user].quota_left()
+        pools = {
+            name: left for name, left in self._fleet.pools_left.items() if name in dict(terms.shape.amounts)
+        }
+        for cause, left in (("quota", quota), ("pool", pools)):
+            own = [r for r in self._staged() if r.span.terms.user == terms.user] if left else []
+            held: Room = {}
+            for shape in (terms.shape, *(run.span.terms.shape for run in own)):
+                give(held, shape.least)
+            # One may always prepare, so that it can take its place in the queue for what it lacks.
+            if own and exceeded(left, tuple(held.items())):
+                return cause
+        return None
+
+    def _sorted_out(self, worker: Worker, last: Terms | None = None) -> tuple[list[Run], bool]:
+        """The staged tasks for which there is no room now, and whether there is for one more."""
+        rooms: dict[int | None, Room] = {}
+        entries: list[tuple[Terms, Run | None]] = [
+            (r.span.terms, r) for r in worker.staged.values() if not r.attempt.stop
+        ]
+        ahead, fits = [], False
+        for terms, run in sorted(
+            entries + ([(last, None)] if last else []), key=lambda entry: -entry[0].priority
+        ):
+            inner = self._claims.open.get(terms.claim or 0, worker)
+            room = allowed = rooms.setdefault(terms.claim, dict(inner.free))
+            if terms.claim is None:
+                allowed = within(room, self._unclaimed(worker, terms))
+            if grant := inner.fit(terms.shape, allowed, stretch=False):
+                take(room, grant)
+                fits |= run is None
+            elif run:
+                ahead.append(run)
+        return ahead, fits
+
+    def _unclaimed(self, worker: Worker, terms: Terms) -> Room:
+        now, held = self._turn.now, self._placement.earmarks.get(worker, ())
+        earmarks = [
+            one for one in held if one.lane.terms.priority >= terms.priority and one.lane.terms != terms
+        ]
+        return cut(unbooked(worker, needed_ms(terms), now), earmarks, terms, now)
+
+    def _open_to(self, terms: Terms, worker: Worker) -> bool:
+        if terms.claim is not None:
+            claim = self._claims.live.get(terms.claim)
+            return bool(claim and claim.worker == worker.name and not worker.fault)
+        accepted = self._selection.score(terms.shape, worker) is not None
+        return worker.usable and accepted and worker.fit(terms.shape, worker.total, stretch=False) is not None
+
+    def _choose(self, lane: Lane, workers: Iterable[Worker]) -> Worker | None:
+        terms, now, later = lane.terms, [], []
+        for worker in (worker for worker in workers if self._open_to(terms, worker)):
+            preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
+            priorities = [run.span.terms.priority for run in preparing]
+            full = len(preparing) >= worker.machine.prepare_slots
+            if full and (min(priorities) >= terms.priority or any(run.attempt.stop for run in preparing)):
+                continue
+            ahead, fits = self._sorted_out(worker, terms)
+            own = [
+                run
+                for run in ahead
+                if run.span.terms.user == terms.user and run.span.terms.priority >= terms.priority
+            ]
+            if fits:
+                now.append(worker)
+            elif (
+                len(own) < worker.machine.prepare_slots
+                and max(priorities, default=terms.priority) <= terms.priority
+            ):
+                later.append(worker)
+        if now or not later or terms.claim is not None:
+            return min(now or later, key=lambda worker: self._rank(lane, worker), default=None)
+        later.sort(key=lambda worker: self._rank(lane, worker))
+        plans = filter(None, (plan(lane, worker, self._turn.now) for worker in later))
+        soonest = min(
+            islice(plans, FEW), key=lambda one: (len(one.worker.staged), nearness(one)[0]), default=None
+        )
+        return soonest.worker if soonest else None
+
+    def _rank(self, lane: Lane, worker: Worker) -> tuple[float, ...]:
+        shape, inputs, position = lane.terms.shape, lane.terms.inputs, lane.head.first
+        held = sum(
+            size for mark, size in inputs if (mark, 0) in worker.holds or (mark, position) in worker.holds
+        )
+        staged = sum(dict(run.grant)[CPU] for run in worker.staged.values()) / worker.total[CPU]
+        load = (worker.load + staged) * (-1 if self._policy.strategy is Strategy.PACK else 1)
+        by_load = self._policy.strategy in (Strategy.SPREAD, Strategy.PACK)
+        merit = held / max(1, sum(size for _, size in inputs)) - (
+            _LOAD_WEIGHT * load if held or by_load else 0
+        )
+        score = self._selection.score(shape, worker) or 0
+        return -worker.appeal(shape), -score, -merit, self._fleet.score(worker), worker.slot
+
+    def _put(self, lane: Lane, worker: Worker) -> None:
+        """Less urgent tasks give way, if they have the slot that it needs or would take its room."""
+        terms = lane.terms
+        preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
+        self._runs.stage(lane, worker)
+        self._hosts[worker] = None
+        lesser = [run for run in self._sorted_out(worker)[0] if run.span.terms.priority < terms.priority]
+        if len(preparing) >= worker.machine.prepare_slots:
+            lesser.append(min(reversed(preparing), key=lambda run: run.span.terms.priority))
+        for run in dict.fromkeys(lesser):
+            self._recall(run)
+
+    def _rebalance(self, stirred: list[Worker]) -> bool:
+        """Recalls tasks that wait on one worker while another has room for them. True if it did."""
+        idle = [worker for worker in stirred if worker.usable and worker.free[CPU] > 0]
+        stranded = [worker for worker in stirred if worker.staged and not worker.usable]
+        self._moved = {span for span in self._moved if span.state not in ENDED}
+        if stranded:
+            idle = [
+                worker for worker in self._fleet.workers.values() if worker.usable and worker.free[CPU] > 0
+            ]
+        served: set[Worker] = set()
+        for host in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
+            waiting = self._sorted_out(host)[0] if host.usable else list(host.staged.values())
+            for run in waiting:
+                terms = replace(run.span.terms, shape=replace(run.span.terms.shape, staged_on=None))
+                if run.attempt.stop or terms.claim is not None or (host.usable and run.span in self._moved):
+                    continue
+                others = (worker for worker in idle if worker is not host and worker not in served)
+                if taker := next((worker for worker in others if self._would_start(terms, worker)), None):
+                    served.add(taker)
+                    self._moved.add(run.span)
+                    self._recall(run)
+        return bool(served)
+
+    def _would_start(self, terms: Terms, worker: Worker) -> bool:
+        free_slot = len(worker.staged) < worker.machine.prepare_slots
+        return free_slot and self._open_to(terms, worker) and self._sorted_out(worker, terms)[1]

@@ -1,0 +1,71 @@
+"""What the site's selector has said. It runs outside the core, and a task waits until it has answered."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+from msgspec.structs import replace
+
+from dibs.core.events import Selected
+from dibs.core.queue.queue import Queue
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.resources import Shape
+
+
+class Selection:
+    def __init__(self, enabled: bool, fleet: Fleet, queues: tuple[Queue, Queue]) -> None:
+        self.enabled = enabled
+        self._fleet = fleet
+        self._queues = queues
+        self._scores: dict[Shape, dict[str, float | None]] = {}
+        self._asked: dict[Shape, int] = {}
+        """The fleet's roster when each shape was last asked about."""
+        self._lapsing: dict[Shape, int] = {}
+        """Until when the scores that stand in for a failed selector's hold."""
+
+    def questions(self) -> Iterator[tuple[Shape, list[Worker]]]:
+        """For each queued shape that is new, or has new workers. Each is given once."""
+        lanes = chain.from_iterable(queue.lanes for queue in self._queues)
+        shapes = {_plain(terms.shape): None for terms in lanes if not terms.lease}
+        if len(self._asked) > 2 * len(shapes) + 1000:
+            self._asked = {shape: self._asked[shape] for shape in shapes if shape in self._asked}
+            self._scores = {shape: self._scores[shape] for shape in shapes if shape in self._scores}
+        for shape in shapes:
+            if self._asked.get(shape) != self._fleet.roster:
+                self._asked[shape] = self._fleet.roster
+                yield shape, list(self._fleet.hosts(shape))
+
+    def lapse(self, now: int) -> None:
+        for shape in [shape for shape, until in self._lapsing.items() if until <= now]:
+            del self._lapsing[shape]
+            self._asked.pop(shape, None)
+            self._scores.pop(shape, None)
+            self._fleet.layout += 1
+
+    def hear(self, event: Selected, now: int) -> None:
+        self._lapsing.pop(event.shape, None)
+        if event.for_ms is not None:
+            self._lapsing[event.shape] = now + event.for_ms
+        self._scores.setdefault(event.shape, {}).update(event.scores)
+        self._fleet.layout += 1
+        for queue in self._queues:
+            queue.fresh.update(
+                {lane: None for terms, lane in queue.lanes.items() if _plain(terms.shape) == event.shape}
+            )
+
+    def score(self, shape: Shape, worker: Worker) -> float | None:
+        """None where it has refused, or has yet to answer."""
+        if not self.enabled or shape.staged_on:
+            return 0
+        return self._scores.get(_plain(shape), {}).get(worker.name)
+
+    def order(self, shape: Shape, workers: Iterable[Worker]) -> Iterable[Worker]:
+        """Those that it accepts. The job's own preferences come before its scores."""
+        if not self.enabled:
+            return workers
+        accepted = [worker for worker in workers if self.score(shape, worker) is not None]
+        return sorted(accepted, key=lambda worker: (-worker.appeal(shape), -(self.score(shape, worker) or 0)))
+
+
+def _plain(shape: Shape) -> Shape:
+    return replace(shape, avoid=(), staged_on=None) if shape.avoid or shape.staged_on else shape

@@ -1,0 +1,1 @@
+"""The order of queued tasks: priorities, fair share and quotas."""

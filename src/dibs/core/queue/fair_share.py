@@ -1,0 +1,137 @@
+"""What each user holds and has used, which decides fair share, quotas and predicted run times."""
+
+from collections.abc import Callable, Iterable
+from math import exp, log
+
+from dibs.core.events import Turn
+from dibs.core.workers.capacity import Room, give, take
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Run
+from dibs.model.records import Account, Quota, Terms
+from dibs.model.resources import CPU, DEVICE, GPU, KIND, Amounts
+from dibs.model.text.units import DAY, HOUR, SECOND, WHOLE
+
+HALF_LIFE_MS = 7 * DAY
+_DECAY_MS = HALF_LIFE_MS / log(2)
+_ADVANCE_MS = HOUR
+"""What a user holds now counts as this much use already, or one user could take every slot of a burst."""
+_UNLIMITED_RUN_MS = DAY
+
+
+class Share:
+    __slots__ = ("account", "charged", "dominant", "fraction", "held", "lasting")
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+        self.held: Room = {}
+        self.charged: Room = {}
+        """The part of `held` that counts against the quota."""
+        self.lasting: Room = {}
+        """The part of `charged` that services hold."""
+        self.dominant = 0.0
+        """The largest fraction of any one of the site's resources that the user holds."""
+        self.fraction = _mean(account.used_fractions)
+
+    def usage_ms(self, now: int) -> float:
+        kept = exp((self.account.usage_at - now) / _DECAY_MS) if now > self.account.usage_at else 1.0
+        return self.account.usage_ms * kept + self.dominant * _DECAY_MS * (1 - kept)
+
+    def standing(self, now: int) -> float:
+        """Smaller goes first."""
+        return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
+
+    def predicted_ms(self, terms: Terms) -> float:
+        """A guess that only ever orders tasks. No promise rests on it."""
+        return _UNLIMITED_RUN_MS if terms.limit_ms is None else max(1.0, terms.limit_ms * self.fraction)
+
+    def quota_left(self) -> Room:
+        return {name: most - self.charged.get(name, 0) for name, most in self.account.quota.most}
+
+
+class Shares(dict[str, Share]):
+    def __init__(self, turn: Turn, fleet: Fleet) -> None:
+        self._turn = turn
+        self._fleet = fleet
+        self.holders: dict[str, None] = {}
+        self.bounded: set[str] = set()
+        """Users whose quota bounds some resource."""
+
+    def load(self, account: Account) -> None:
+        self[account.user] = Share(account)
+        if account.quota.most:
+            self.bounded.add(account.user)
+
+    def __missing__(self, user: str) -> Share:
+        share = self[user] = Share(Account(user, usage_at=self._turn.now))
+        return share
+
+    def quota(self, user: str) -> Quota:
+        return self[user].account.quota if user in self else Quota()
+
+    def set_quota(self, user: str, quota: Quota) -> None:
+        self._bring_up_to_date(user).account.quota = quota
+        (self.bounded.add if quota.most else self.bounded.discard)(user)
+
+    def hold(self, run: Run, loading: bool = False) -> None:
+        user = run.span.terms.user
+        self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
+
+    def let_go(self, run: Run) -> None:
+        self._count(self._bring_up_to_date(run.span.terms.user), run, take)
+
+    def _count(self, share: Share, run: Run, change: Callable[[Room, Amounts], None]) -> None:
+        change(share.held, run.grant)
+        if not run.span.terms.preemptible:
+            change(share.charged, run.grant)
+            if run.span.terms.service:
+                change(share.lasting, run.grant)
+        self._measure(share)
+
+    def learn(self, run: Run, ran_ms: int, whole: bool) -> None:
+        """Notes a run that ended. One that was not `whole` says nothing of how long the user's tasks take."""
+        terms = run.span.terms
+        share = self._bring_up_to_date(terms.user)
+        account, grant = share.account, dict(run.grant)
+        account.cpu_s += grant[CPU] * ran_ms / (WHOLE * SECOND)
+        account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
+        if whole and terms.limit_ms:
+            account.used_fractions = (*account.used_fractions[-1:], min(1.0, ran_ms / terms.limit_ms))
+            share.fraction = _mean(account.used_fractions)
+
+    def refund(self, user: str, dominant_before: float, overcounted_ms: int) -> None:
+        """The part that the user has just let go of was counted as held for this much too long."""
+        share = self._bring_up_to_date(user)
+        weighted_ms = (
+            _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
+        )
+        refund_ms = (dominant_before - share.dominant) * weighted_ms
+        share.account.usage_ms = max(0.0, share.account.usage_ms - refund_ms)
+
+    def site_resized(self) -> None:
+        for user in list(self.holders):
+            self._measure(self._bring_up_to_date(user))
+
+    def total_weight(self, queued_users: Iterable[str]) -> float:
+        return sum(self[user].account.quota.weight for user in self.holders | dict.fromkeys(queued_users))
+
+    def _bring_up_to_date(self, user: str) -> Share:
+        share, now = self[user], self._turn.now
+        if now > share.account.usage_at:
+            share.account.usage_ms, share.account.usage_at = share.usage_ms(now), now
+        self._turn.changes.accounts[user] = share.account
+        return share
+
+    def _measure(self, share: Share) -> None:
+        total, dominant = self._fleet.total, 0.0
+        for name, amount in share.held.items():
+            if amount and not name.startswith((DEVICE, KIND)):
+                dominant = max(dominant, amount / max(amount, total.get(name, 0)))
+        share.dominant = dominant
+        if dominant:
+            self.holders[share.account.user] = None
+        else:
+            self.holders.pop(share.account.user, None)
+
+
+def _mean(fractions: tuple[float, ...]) -> float:
+    return sum(fractions) / len(fractions) if fractions else 1.0

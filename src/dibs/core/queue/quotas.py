@@ -1,0 +1,138 @@
+"""How much a lane may take of its user's quota, and of the site's pools."""
+
+from collections.abc import Callable
+
+from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.queue import Lane, Queue, Row
+from dibs.core.queue.ranking import Ranking, Sieve
+from dibs.core.queue.shape_index import Fitting
+from dibs.core.workers.capacity import Room, exceeded, times, within
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Worker
+from dibs.model.resources import Amounts
+
+
+class Quotas:
+    def __init__(self, queue: Queue, shares: Shares, ranking: Ranking, fleet: Fleet) -> None:
+        self._queue = queue
+        self._shares = shares
+        self._ranking = ranking
+        self._fleet = fleet
+        self._bound: dict[str, tuple[Lane | None, Room]] = {}
+        """For each queued user who has a quota: their first lane, and what is left for the others."""
+        self.unsure: dict[str, None] = {}
+        """Users whose quota may now let a lane start that it held back before."""
+        self._pooled: dict[str, tuple[Lane | None, int]] = {}
+        """For each pool: the first lane that needs it, and what is left for the others."""
+        self._seen: Room = {}
+        """What each pool had left when it was last divided."""
+
+    def review(self) -> None:
+        """Call when the ranking, a quota or what anyone holds may have changed."""
+        users = (user for user in self._queue.users() if user in self._shares.bounded)
+        bound = {user: self._divide(user) for user in users} if self._shares.bounded else {}
+        if bound != self._bound:
+            changed = (user for user in self._bound if bound.get(user) != self._bound[user])
+            self.unsure.update(dict.fromkeys(changed))
+            self._bound = bound
+        for name in self._fleet.pools_left:
+            self._review_pool(name)
+
+    def _review_pool(self, name: str) -> None:
+        """As with a quota, the first lane keeps its part, so that small tasks cannot starve it."""
+        fleet, shapes = self._fleet, self._queue.shapes
+        needing = Fitting(shapes.under({}) & ~shapes.under({name: 0}))
+        left = fleet.pools_left[name]
+        lanes = [lane for lane in self._ranking.heads(lambda row: needing) if needing.flags[lane.slot]]
+        division: tuple[Lane | None, int] = None, left
+        for lane in lanes:
+            least = self._least(lane)
+            possible = fleet.least_grant(lane.terms.shape) and lane.hopeless_in != fleet.layout
+            attainable = dict(least)[name] <= dict(fleet.pools)[name] - fleet.pools_lasting.get(name, 0)
+            if possible and attainable and not exceeded(self.quota(lane) or {}, least):
+                division = lane, left - dict(least)[name]
+                break
+        before = self._pooled.get(name)
+        if (*division, left) != (before and (*before, self._seen[name])):
+            self._pooled[name], self._seen[name] = division, left
+            self._queue.fresh.update(dict.fromkeys(lanes))
+
+    def keeps_part(self, lane: Lane) -> bool:
+        return self.first(lane.terms.user) is lane or any(first is lane for first, _ in self._pooled.values())
+
+    def pool_first(self, name: str) -> Lane | None:
+        return self._pooled[name][0] if name in self._pooled else None
+
+    def _divide(self, user: str) -> tuple[Lane | None, Room]:
+        """The user's first lane keeps its part, or their own small tasks could starve a large one for ever.
+
+        A lane that waits on a service keeps nothing, since it would keep it for ever.
+        """
+        share = self._shares[user]
+        left = share.quota_left()
+        attainable = {name: most - share.lasting.get(name, 0) for name, most in share.account.quota.most}
+        possible = Fitting(self._queue.shapes.under(attainable))
+        for lane in self._ranking.heads(lambda row: None if row.terms.preemptible else possible, user):
+            grant = times(self._fleet.least_grant(lane.terms.shape) or (), lane.terms.nodes)
+            hopeless = not grant or exceeded(attainable, grant) or lane.hopeless_in == self._fleet.layout
+            if not (hopeless or lane.terms.preemptible):
+                kept = dict(grant)
+                return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
+        return None, left
+
+    def first(self, user: str) -> Lane | None:
+        return self._bound[user][0] if user in self._bound else None
+
+    def caps(self, lane: Lane) -> Room | None:
+        """What the lane's head may be granted, or None where nothing bounds it."""
+        caps = self.quota(lane)
+        for name, _ in lane.terms.shape.amounts if self._pooled else ():
+            if name in self._pooled:
+                first, rest = self._pooled[name]
+                left = self._fleet.pools_left[name]
+                most = left if lane is first else min(left, rest)
+                caps = (caps or {}) | {name: min(most, (caps or {}).get(name, most))}
+        return caps
+
+    def quota(self, lane: Lane) -> Room | None:
+        user = lane.terms.user
+        if user not in self._bound or lane.terms.preemptible:
+            return None
+        first, rest = self._bound[user]
+        return self._shares[user].quota_left() if lane is first else rest
+
+    def exceeded_by(self, lane: Lane) -> list[str]:
+        caps = self.caps(lane)
+        return exceeded(caps, self._least(lane)) if caps else []
+
+    def suitability(self, lane: Lane) -> Callable[[Worker], bool] | None:
+        """Tells the workers on which the head would stay within its quota, where that differs among them."""
+        caps, shape = self.caps(lane), lane.terms.shape
+        if caps and shape.varies:
+            return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
+        return None
+
+    def _least(self, lane: Lane) -> Amounts:
+        return times(self._fleet.least_grant(lane.terms.shape) or lane.terms.shape.least, lane.terms.nodes)
+
+    def narrow(self, sieve: Sieve | None) -> Sieve | None:
+        """Also sifts out what quotas hold back, so that a user at their quota costs a walk nothing."""
+        if not self._bound:
+            return sieve
+        shapes = self._queue.shapes
+        everything = Fitting(shapes.under({}))
+        narrowed: dict[tuple[str, Fitting], Fitting] = {}
+
+        def narrower(row: Row) -> Fitting | None:
+            fitting, user = sieve(row) if sieve else everything, row.terms.user
+            if fitting is None or user not in self._bound or row.terms.preemptible:
+                return fitting
+            if (user, fitting) not in narrowed:
+                first, rest = self._bound[user]
+                allowed = shapes.under(rest)
+                if first and not self.exceeded_by(first):
+                    allowed[first.slot] = True
+                narrowed[user, fitting] = Fitting(allowed & fitting.mask)
+            return narrowed[user, fitting]
+
+        return narrower

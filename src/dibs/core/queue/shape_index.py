@@ -1,0 +1,76 @@
+"""The distinct shapes in the queue, with one array per resource: which of them fit a given room?"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dibs.core.workers.capacity import Room
+from dibs.model.resources import CPU, Shape
+
+_UNUSED = np.iinfo(np.int64).max
+
+
+class Fitting:
+    """A set of shapes by slot: as bits to intersect, and as bytes to look one up."""
+
+    __slots__ = ("bits", "flags", "mask")
+
+    def __init__(self, mask: NDArray[np.bool_]) -> None:
+        self.mask = mask
+        self.flags = mask.tobytes()
+        self.bits = int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._slots: dict[Shape, int] = {}
+        self._lanes: dict[int, int] = {}
+        self._spare: list[int] = []
+        self._needs = {CPU: np.full(64, _UNUSED)}
+
+    def acquire(self, shape: Shape) -> int:
+        slot = self._slots.get(shape)
+        if slot is None:
+            slot = self._spare.pop() if self._spare else len(self._slots)
+            self._slots[shape] = slot
+            self._write(slot, dict(shape.least))
+        self._lanes[slot] = self._lanes.get(slot, 0) + 1
+        return slot
+
+    def release(self, shape: Shape) -> None:
+        slot = self._slots[shape]
+        self._lanes[slot] -= 1
+        if not self._lanes[slot]:
+            del self._slots[shape]
+            self._spare.append(slot)
+            self._needs[CPU][slot] = _UNUSED
+
+    def _write(self, slot: int, least: Room) -> None:
+        size = len(self._needs[CPU])
+        if slot == size:
+            size += size // 2
+            for name, column in self._needs.items():
+                self._needs[name] = np.concatenate((column, np.full(size - slot, _UNUSED)))
+        for name in least:
+            if name not in self._needs:
+                self._needs[name] = np.zeros(size, np.int64)
+        for name, column in self._needs.items():
+            column[slot] = least.get(name, 0)
+
+    def fitting(self, room: Room) -> Fitting | None:
+        """The shapes whose totals fit, or None. Devices are left to an exact check."""
+        if room[CPU] <= 0:
+            return None
+        mask = self._needs[CPU] <= room[CPU]
+        for name, column in self._needs.items():
+            if name != CPU:
+                mask &= column <= max(0, room.get(name, 0))
+        fitting = Fitting(mask)
+        return fitting if fitting.bits else None
+
+    def under(self, caps: Room) -> NDArray[np.bool_]:
+        """Which shapes pass no cap, where a resource with no cap is unbounded."""
+        mask: NDArray[np.bool_] = self._needs[CPU] < _UNUSED
+        for name, most in caps.items():
+            if name in self._needs:
+                mask &= self._needs[name] <= max(0, most)
+        return mask

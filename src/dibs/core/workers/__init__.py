@@ -1,0 +1,1 @@
+"""The workers as the scheduler knows them: their capacity, membership and reports."""

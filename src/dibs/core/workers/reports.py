@@ -1,0 +1,189 @@
+"""Brings the record into line with what workers say."""
+
+from itertools import islice
+
+from msgspec.structs import replace
+
+from dibs.core.events import Turn
+from dibs.core.jobs.attempts import Runs
+from dibs.core.jobs.retry_policy import back_off_ms
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.prefetch import Windows
+from dibs.core.queue.fair_share import Shares
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import Run, Worker
+from dibs.model import limits
+from dibs.model.protocol.worker_messages import Discard, Limit, Report, Result, Status, Stop, Unfit
+from dibs.model.records import Machine, Outcome, Terms
+from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
+
+_MOST_MARKS = 4096
+_USUAL_DELAY_MS = 1000
+
+
+class Reports:
+    def __init__(
+        self, turn: Turn, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares, windows: Windows
+    ) -> None:
+        self._turn = turn
+        self._fleet = fleet
+        self._runs = runs
+        self._shares = shares
+        self._windows = windows
+        self._tasks = tasks
+        self._resting: dict[Worker, int] = {}
+
+    def joined(self, machine: Machine, report: Report) -> None:
+        known = self._fleet.workers.get(machine.name)
+        remembers = known is not None and known.machine.incarnation == machine.incarnation
+        machine = replace(machine, lost=False, drained=known is not None and known.machine.drained)
+        worker = self._fleet.join(machine)
+        self._turn.changes.machines[machine.name] = machine
+        self._shares.site_resized()
+        worker.online, worker.lost, worker.status, worker.strays = True, False, Status(), set()
+        worker.holds.update(dict.fromkeys((mark, 0) for mark in report.holds))
+        self.reported(worker, report)
+        staged = {*report.preparing, *report.prepared}
+        for key in sorted(staged - worker.staged.keys()):
+            self._turn.order(worker.name, Discard(key))
+        for key, run in list(worker.staged.items()):
+            if key not in staged:
+                self._runs.withdraw(run)
+            elif run.attempt.stop:
+                self._turn.order(worker.name, self._runs.stop_order(run))
+            elif key in report.preparing:
+                self._turn.order(worker.name, Limit(key, run.span.terms.limit_ms))
+        kept = {*(key for key, _ in report.started), *report.lined_up}
+        for run in [*worker.attempts(), *worker.window.values()]:
+            key = run.attempt.key
+            if key in kept:
+                # Orders may have been lost with the last session. Both are safe to repeat.
+                order = (
+                    self._runs.stop_order(run) if run.attempt.stop else Limit(key, run.span.terms.limit_ms)
+                )
+                self._turn.order(worker.name, order)
+            elif remembers:
+                self._runs.withdraw(run)
+            else:
+                self.lose(run, f"{worker.name} restarted and kept no trace of it")
+        self._fleet.review(worker)
+
+    def lose(self, run: Run, detail: str, charged: bool = True) -> None:
+        """One in a window may have started, so it is recorded as lost too, but at no cost."""
+        if windowed := run.attempt.started_at is None:
+            self._runs.begin(run, self._turn.now)
+        self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged and not windowed)
+
+    def left(self, worker: Worker, stopping: bool) -> None:
+        worker.online = False
+        for run in list(worker.staged.values()) if stopping else ():
+            self._runs.withdraw(run)
+        self._fleet.review(worker)
+
+    def reported(self, worker: Worker, report: Report) -> None:
+        """What a report says of an attempt that the worker does not hold changes nothing."""
+        now = self._turn.now
+        # Only differences on the worker's clock are believed, so skew between machines does no harm.
+        skew_ms = now - report.sent_at
+        before = (worker.status, worker.fault)
+        for key, started_at in report.started:
+            if key in worker.window:
+                self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
+            elif not worker.attempt(key):
+                worker.strays.add(key)
+                self._turn.order(worker.name, Stop(key))
+        for result in report.results:
+            worker.strays.discard(result.key)
+            if result.key in worker.window:
+                self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
+            if run := worker.held(result.key):
+                true_start, ended_at = self._times(run, result, skew_ms)
+                if result.outcome.outputs:
+                    _remember(worker, [(-run.span.job, run.span.first)])
+                self._windows.observe(run, result.ran_ms or result.outcome.ended_at - result.started_at)
+                self._runs.end(run, replace(result.outcome, ended_at=ended_at), true_start=true_start)
+        for key in report.prepared:
+            if run := worker.staged.get(key):
+                _remember(worker, [(mark, 0) for mark, _ in run.span.terms.inputs if mark > 0])
+                self._runs.prepared(run)
+        for key in (*report.returned, *report.refused):
+            if run := worker.held(key):
+                self._runs.withdraw(run)
+        for unfit in report.unfit:
+            if run := worker.held(unfit.key):
+                self._unfit(worker, run, unfit)
+        if report.refused:
+            worker.refusals += 1
+            worker.resting, self._resting[worker] = True, now + back_off_ms(worker.refusals)
+        elif report.results and worker.refusals:
+            worker.refusals, worker.resting = 0, False
+        if report.status is not None:
+            worker.status = report.status
+            self._fleet.stalled[worker.name] = report.status.stalled
+            if not report.status.stalled:
+                del self._fleet.stalled[worker.name]
+        if before != (worker.status, worker.fault):
+            self._fleet.review(worker)
+
+    def _times(self, run: Run, result: Result, skew_ms: int) -> tuple[int | None, int]:
+        """When the run truly began, if the record is wrong about that, and when it ended."""
+        now, began, ran_ms = self._turn.now, run.attempt.started_at, result.ran_ms
+        ended_at = max(began or run.attempt.staged_at or 0, min(now, result.outcome.ended_at + skew_ms))
+        if began is None or ran_ms is None or abs(ended_at - began - ran_ms) <= _USUAL_DELAY_MS:
+            return None, ended_at
+        # An order or a report was held up, or a clock was set. The length is known, and the worker's own
+        # clock places it, within what is possible.
+        ran_ms = min(max(0, ran_ms), limits.DURATION_MS)
+        ended_at = min(now, max(began + ran_ms, result.outcome.ended_at))
+        return ended_at - ran_ms, ended_at
+
+    def _unfit(self, worker: Worker, run: Run, unfit: Unfit) -> None:
+        """The task tries the other workers at no cost, and fails once none is left."""
+        span = run.span
+
+        def avoiding(terms: Terms) -> Terms:
+            avoid = tuple(sorted({*terms.shape.avoid, worker.name}))
+            return replace(terms, shape=replace(terms.shape, avoid=avoid))
+
+        def has_others(terms: Terms) -> bool:
+            others = (
+                other
+                for other in self._fleet.hosts(replace(avoiding(terms).shape, staged_on=None))
+                if not other.lost
+            )
+            return terms.claim is None and len(list(islice(others, terms.nodes))) == terms.nodes
+
+        if not has_others(span.terms):
+            if run.attempt.key in worker.window:
+                self._runs.begin(run, self._turn.now)
+            reason = Reason.PREPARE if unfit.full else Reason.SPAWN
+            self._runs.end(run, Outcome(self._turn.now, reason, detail=unfit.detail))
+            return
+        terms = span.terms
+        alike = self._tasks.jobs[span.job].spans if unfit.whole_job or terms.nodes > 1 else [span]
+        for other in [other for other in alike if other.terms == terms]:
+            if its_run := self._runs.by_span.get(other):
+                self._runs.amend(its_run, avoiding(terms))
+            else:
+                self._tasks.amend(other, avoiding(terms))
+        self._runs.withdraw(run)
+
+    @property
+    def next_due(self) -> int:
+        return min(self._resting.values(), default=NEVER)
+
+    def end_rests(self) -> None:
+        for worker in [worker for worker, until in self._resting.items() if until <= self._turn.now]:
+            del self._resting[worker]
+            worker.resting = False
+            if self._fleet.workers.get(worker.name) is worker:
+                self._fleet.review(worker)
+
+
+def _remember(worker: Worker, marks: list[tuple[int, int]]) -> None:
+    for mark in marks:
+        worker.holds.pop(mark, None)
+        worker.holds[mark] = None
+    while len(worker.holds) > _MOST_MARKS:
+        del worker.holds[next(iter(worker.holds))]

@@ -1,0 +1,242 @@
+"""One worker as the scheduler sees it: its room, its runs, and how a shape is fitted to it."""
+
+from dibs.core.claims.calendar import Calendar
+from dibs.core.workers.capacity import Room, give, take
+from dibs.model.labels import NAME, condition
+from dibs.model.protocol.worker_messages import Status
+from dibs.model.providers import Allocation
+from dibs.model.records import Attempt, AttemptKey, Claim, Machine, Span, Terms
+from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Device, Shape
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import WHOLE
+
+CLOSING = 0
+"""The id of the downtime that follows an allocation. It is worked out from the record, and never opens."""
+
+
+class Run:
+    """Room in use on a worker: by an attempt, or by an open lease or booking in the guise of one."""
+
+    __slots__ = ("attempt", "deadline", "ends_at", "grant", "span", "worker")
+
+    def __init__(self, attempt: Attempt, span: Span, worker: "Worker") -> None:
+        self.attempt = attempt
+        self.span = span
+        self.worker = worker
+        self.grant = attempt.grant
+        self.deadline = NEVER
+        """When a booking needs its room, or the claim that it runs inside ends."""
+        self.ends_at = self.end_under(span.terms)
+
+    @property
+    def is_claim(self) -> bool:
+        return not self.attempt.number
+
+    @property
+    def flexible(self) -> bool:
+        """Whether a booking may count on stopping it."""
+        return self.attempt.yields or self.span.terms.preemptible
+
+    def end_under(self, terms: Terms) -> int:
+        return min(self.deadline, self.own_end(terms))
+
+    def own_end(self, terms: Terms) -> int:
+        attempt = self.attempt
+        end = min(NEVER, (attempt.started_at or 0) + terms.claim_ms)
+        return end if attempt.stop_at is None else min(end, attempt.stop_at + terms.grace_ms)
+
+    @property
+    def lasting(self) -> bool:
+        """A service that is never expected to end, so nothing may wait on its room."""
+        return self.ends_at == NEVER and self.span.terms.service
+
+    def yields_to(self, head: Span) -> bool:
+        """Whether that task may preempt it."""
+        own = self.span.terms
+        return own.preemptible and own.priority < head.terms.priority + (self.attempt.lender == head.job)
+
+
+class Worker:
+    def __init__(self, slot: int, machine: Machine, granted: Amounts = ()) -> None:
+        """`granted` is what the site gives every worker: its pools, and the caps on kinds."""
+        self.slot = slot
+        self._granted = granted
+        self.name = machine.name
+        self.runs: dict[AttemptKey, Run] = {}
+        self.window: dict[AttemptKey, Run] = {}
+        self.recalled = False
+        self.staged: dict[AttemptKey, Run] = {}
+        """The part of its window that is preparing, or has prepared."""
+        self.holds: dict[tuple[int, int], None] = {}
+        """Marks of inputs that it is thought to have, each with the position of the task that made it."""
+        self.calendar = Calendar()
+        self.guests: dict[AttemptKey, Run] = {}
+        """The attempts that run inside its leases and bookings."""
+        self.host: Run | None = None
+        """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
+        self.strays: set[AttemptKey] = set()
+        """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
+        self.online = False
+        self.lost = machine.lost
+        self.refusals = 0
+        """How many tasks in a row it has turned away. It is given none while it is `resting` after one."""
+        self.resting = False
+        self.usable = False
+        self.used_at = 0
+        """Orders the workers by when each last started something."""
+        self.status = Status()
+        self.version = 0
+        """Rises whenever its room or its claims change."""
+        self.allocation: Allocation | None = None
+        self._closing: Claim | None = None
+        self.resize(machine)
+
+    def lend(self, allocation: Allocation | None) -> None:
+        """Puts the allocation's end on its calendar. While that is unknown, no time is free."""
+        if self._closing:
+            self.calendar.drop(self._closing)
+        self.allocation, self._closing = allocation, None
+        if allocation:
+            closing = self._closing = Claim(CLOSING, Kind.DOWNTIME, "", Shape(()), ClaimState.CONFIRMED, 0)
+            closing.worker, closing.grant, closing.priority = self.name, self.whole, NEVER
+            closing.start, closing.end = self.ends_at, NEVER
+            self.calendar.add(closing)
+
+    @property
+    def ends_at(self) -> int:
+        return (self.allocation.ends_at or 0) if self.allocation else NEVER
+
+    def resize(self, machine: Machine) -> None:
+        self.machine = machine
+        self.labels = machine.labels | {NAME: machine.name}
+        self.total: Room = dict(machine.total + self._granted)
+        """It counts the whole of each of the site's pools. `Quotas` keeps the sum within bounds."""
+        if MEM in self.total:
+            self.total[PEAK] = self.total[MEM] + machine.swap_bytes
+        if machine.devices:
+            self.total[GPU] = WHOLE * len(machine.devices)
+            give(self.total, tuple((device.resource, device.units) for device in machine.devices))
+        self.free = dict(self.total)
+        for run in self.runs.values():
+            take(self.free, run.grant)
+
+    @property
+    def whole(self) -> Amounts:
+        """All that is its own."""
+        return tuple(pair for pair in self.total.items() if pair not in self._granted)
+
+    def part(self, grant: Amounts, host: Run | None = None) -> "Worker":
+        """The room of a claim, as a worker."""
+        granted = dict(grant)
+        devices = tuple(device for device in self.machine.devices if device.resource in granted)
+        inner = Worker(-1, Machine(self.name, (), devices, labels=self.machine.labels))
+        inner.total, inner.free, inner.host = granted, dict(granted), host
+        return inner
+
+    def attempt(self, key: AttemptKey) -> Run | None:
+        return (self.runs.get(key) or self.guests.get(key)) if key[2] else None
+
+    def held(self, key: AttemptKey) -> Run | None:
+        """An attempt that it runs or has in its window."""
+        return self.window.get(key) or self.staged.get(key) or self.attempt(key)
+
+    def attempts(self) -> list[Run]:
+        return [run for run in (self.runs | self.guests).values() if not run.is_claim]
+
+    @property
+    def fault(self) -> str | None:
+        """Why nothing can start on it, even inside a lease or booking."""
+        if not self.online:
+            return "it is lost" if self.lost else "it is offline"
+        if self.strays:
+            return "it is ending processes that the record does not know"
+        return "it turned a task away for lack of room" if self.resting else self.status.paused
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it can be given no new work."""
+        if self.allocation and self.allocation.returning:
+            return self.fault or "it is being given back"
+        return self.fault or ("it is drained" if self.machine.drained else None)
+
+    def matches(self, shape: Shape) -> bool:
+        """Whether it meets all that a shape asks besides amounts."""
+        if (shape.worker and shape.worker != self.name) or self.name in shape.avoid:
+            return False
+        if shape.staged_on and shape.staged_on != self.name:
+            return False
+        if self.machine.kinds is not None and shape.kind not in self.machine.kinds:
+            return False
+        if shape.require and not all(condition(text).holds(self.labels) for text in shape.require):
+            return False
+        return self.machine.users is None or shape.user is None or shape.user in self.machine.users
+
+    def appeal(self, shape: Shape) -> int:
+        return sum(condition(text).holds(self.labels) for text in shape.prefer)
+
+    @property
+    def load(self) -> float:
+        return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
+
+    def fit(self, shape: Shape, room: Room, stretch: bool = True) -> Amounts | None:
+        """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
+        for name, amount in shape.amounts:
+            if room.get(name, 0) < amount:
+                return None
+        if not self.matches(shape):
+            return None
+        if shape.fixed:
+            return shape.amounts
+        grant = dict(shape.amounts)
+        if shape.all_cpu:
+            if room[CPU] < self.total[CPU]:
+                return None
+            grant[CPU] = self.total[CPU]
+        most = dict(shape.most) if stretch else {}
+        for name in grant:
+            if name in most:
+                grant[name] = min(most[name], room[name])
+        if MEM in most:
+            grant[MEM] = min(grant[MEM], grant.get(PEAK, grant[MEM]))
+            if PEAK in most:
+                grant[PEAK] = max(grant[MEM], dict(shape.amounts)[PEAK])
+        if shape.gpu or shape.gpu_mem_bytes:
+            if shape.gpu >= WHOLE:
+                devices = self._whole_devices(shape, most.get(GPU, shape.gpu), room)
+            else:
+                devices = self._shared_device(shape, room)
+            if not devices:
+                return None
+            grant.update(devices)
+        return tuple(grant.items())
+
+    def _devices(self, shape: Shape) -> list[Device]:
+        return [device for device in self.machine.devices if shape.device in (None, device.id)]
+
+    def _whole_devices(self, shape: Shape, most: int, room: Room) -> Room | None:
+        idle = [device for device in self._devices(shape) if room[device.resource] >= device.units]
+        idle.sort(key=self._reluctance)
+        idle = idle[: max(0, min(most, room.get(GPU, 0))) // WHOLE]
+        if len(idle) * WHOLE < shape.gpu:
+            return None
+        return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
+
+    def _shared_device(self, shape: Shape, room: Room) -> Room | None:
+        """The fullest device that has room, so that whole ones stay whole."""
+        best: tuple[tuple[bool, bool, int], Room] | None = None
+        for device in self._devices(shape):
+            if shape.gpu_mem_bytes and not device.mem_bytes:
+                continue
+            units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE
+            share = shape.gpu or units * WHOLE // device.units
+            if room[device.resource] >= units and room[GPU] >= share:
+                foreign = device.id in self.status.foreign_devices
+                rank = (foreign, self.free[device.resource] < units, room[device.resource])
+                if best is None or rank < best[0]:
+                    best = rank, {GPU: share, device.resource: units}
+        return best[1] if best else None
+
+    def _reluctance(self, device: Device) -> tuple[bool, float]:
+        # For an earmark the room lies in the future; the device nearest to free now is ready soonest.
+        return device.id in self.status.foreign_devices, 1 - self.free[device.resource] / device.units

@@ -1,0 +1,80 @@
+"""Turns Slurm's node names, features and GPU types into conditions on workers' labels."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from dibs.client.http.requests import Json
+from dibs.integrations.gpu_models import is_model
+from dibs.integrations.sbatch import values
+from dibs.integrations.sbatch.request import Request
+from dibs.model import labels
+from dibs.model.errors import InvalidError
+from dibs.model.text.escaping import brief
+from dibs.system.text_files import read_text
+
+_NODE_FILE_BYTES = 2**20
+
+
+def _models(asked: Iterable[str], workers: Sequence[Json]) -> str | None:
+    known = {worker["labels"].get("gpu_model", "") for worker in workers}
+    fitting = sorted({model for one in asked for model in known if is_model(one, model)})
+    return f"gpu_model in {','.join(fitting)}" if fitting else None
+
+
+def model(asked: str, workers: Sequence[Json]) -> str:
+    """If no worker has it, the server says which models there are."""
+    return _models([asked], workers) or f"gpu_model={asked}"
+
+
+def features(text: str, workers: Sequence[Json]) -> list[str]:
+    """A feature is a label that is there, or else a model of GPU."""
+    if re.search(r"[][*!]", text) or ("|" in text and re.search(r"(^|[&,])[^()&,]*\|", text) and "&" in text):
+        raise InvalidError(f"dibs does not support {brief(text)}", "use dibs submit --require")
+    found = []
+    keys = {key for worker in workers for key in worker["labels"]}
+    for part in filter(None, re.split("[&,]", text)):
+        choices = part.strip("()").split("|")
+        if not keys.intersection(choices) and (models := _models(choices, workers)):
+            found.append(models)
+        elif len(choices) == 1:
+            found.append(str(labels.condition(choices[0])))
+        elif names := [
+            worker["name"]
+            for worker in workers
+            if worker["name"] and any(one in worker["labels"] or _models([one], [worker]) for one in choices)
+        ]:
+            found.append(f"name in {','.join(names)}")
+        else:
+            raise InvalidError(
+                f"no worker has any of {brief(part)}", "give workers such labels, or use --require"
+            )
+    return found
+
+
+def named_nodes(request: Request) -> list[str]:
+    return request.get("nodelist", _hosts) or request.get("nodefile", _hosts_in) or []
+
+
+def _hosts(text: str) -> list[str]:
+    return _hosts_in(text) if "/" in text else values.hosts(text)
+
+
+def _hosts_in(path: str) -> list[str]:
+    return values.hosts(read_text(path, _NODE_FILE_BYTES))
+
+
+def conditions(request: Request, workers: Sequence[Json], gpu_model: str | None) -> list[str]:
+    found = request.get("constraint", lambda text: features(text, workers)) or []
+    if gpu_model and "require" not in request.flags:
+        found.append(model(gpu_model, workers))
+    if named := named_nodes(request):
+        found.append(f"name in {','.join(named)}")
+    excluded = request.get("exclude", _hosts) or []
+    known = {worker["name"] for worker in workers}
+    # Long lists mostly name another site's machines, and a job's conditions are limited.
+    return found + [f"name!={name}" for name in excluded if len(excluded) <= 16 or name in known]
+
+
+def eligible(workers: Sequence[Json], require: Iterable[str]) -> list[Json]:
+    wanted = [labels.condition(text) for text in require]
+    return [worker for worker in workers if all(one.holds(worker["labels"]) for one in wanted)]

@@ -1,0 +1,1 @@
+"""Roles, and the tokens that prove them."""

@@ -1,0 +1,1 @@
+"""What a job is: its specification, its program, its ids and its placeholders."""

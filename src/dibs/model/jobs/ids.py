@@ -1,0 +1,79 @@
+"""Ids of jobs and tasks, and the indices of an array."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError
+from dibs.model.text.escaping import brief
+
+Ranges = Sequence[tuple[int, int, int]]
+"""Start, stop and step, as for `range`, in rising order."""
+
+
+def parse_id(text: str) -> tuple[int, int | None]:
+    """The job and, for `JOB.INDEX`, the index."""
+    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", text.strip())
+    if not match:
+        raise InvalidError(f"{brief(text)} is not an id", "a job's id looks like 12, and a task's like 12.3")
+    return int(match[1]), None if match[2] is None else int(match[2])
+
+
+def parse_array(text: str) -> Ranges:
+    """`1-100`, `0-90:10`, or several of those and single indices with commas between."""
+    if text.count(",") >= limits.ARRAY_PARTS:
+        raise InvalidError(f"more than {limits.ARRAY_PARTS:,} parts", "use --each-line for a long list")
+    parts = []
+    for part in "".join(text.split()).split(","):
+        match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part)
+        if not match:
+            hint = "use --max-running for a cap" if "%" in part else "write 1-100, 0-90:10 or 1,5,7"
+            raise InvalidError(f"{brief(part)} is not a range of indices", hint)
+        parts.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+        if not parts[-1]:
+            raise InvalidError(f"the range {part} runs backwards")
+    parts.sort(key=lambda part: part.start)
+    for before, after in pairwise(parts):
+        if after.start <= before[-1]:
+            raise InvalidError(f"two ranges overlap at {after.start}")
+    check_size(sum(map(len, parts)))
+    return [(part.start, part.stop, part.step) for part in parts]
+
+
+def check_size(tasks: int) -> None:
+    if tasks > limits.ARRAY_TASKS:
+        raise InvalidError(f"{tasks:,} tasks are more than the {limits.ARRAY_TASKS:,} that an array may have")
+
+
+class Indices:
+    """Turns positions into indices and back."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self._ranges = [range(*bounds) for bounds in ranges]
+        self._offsets = [0, *accumulate(map(len, self._ranges))]
+
+    def __len__(self) -> int:
+        return self._offsets[-1]
+
+    def __getitem__(self, position: int) -> int:
+        part = bisect_right(self._offsets, position) - 1
+        return self._ranges[part][position - self._offsets[part]]
+
+    def position(self, index: int) -> int | None:
+        part = bisect_right(self._ranges, index, key=lambda indices: indices.start) - 1
+        if part < 0 or index not in self._ranges[part]:
+            return None
+        return self._offsets[part] + self._ranges[part].index(index)
+
+
+def abbreviate(indices: Iterable[int]) -> str:
+    """`1-3,7` for 1, 2, 3, 7."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and runs[-1][1] == index - 1:
+            runs[-1][1] = index
+        else:
+            runs.append([index, index])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

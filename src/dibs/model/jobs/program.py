@@ -1,0 +1,106 @@
+"""What a job runs: the part of it that the core never sees."""
+
+import csv
+import io
+import posixpath
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from dibs.model import file_trees
+from dibs.model.jobs import placeholders
+from dibs.model.jobs.ids import Ranges
+from dibs.model.jobs.trace_context import Trace
+from dibs.model.protocol.worker_messages import Files
+
+LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
+"""Variables that mean something else on another machine."""
+
+Item = str | list[str]
+"""A line of a list, or the cells of a row."""
+
+
+class Program(Struct, frozen=True, omit_defaults=True):
+    command: list[str]
+    folder: str
+    """The submitter's. Relative paths start here."""
+    umask: int
+    launcher: Sequence[str] = ()
+    """Words that go before the command. They have no placeholders, and are not shown."""
+    cwd: str = ""
+    shell: bool = False
+    stdin: str | None = None
+    warning: tuple[str, int] | None = None
+    array: Ranges | None = None
+    has_items: bool = False
+    columns: Sequence[str] = ()
+    literal: bool = False
+    """Its tasks are ranks or workers, and so it has no placeholders."""
+    admin: bool = False
+    local: bool = False
+    """It was submitted on the server's own machine."""
+    own_variables: tuple[str, ...] = ()
+    """Those that a worker would otherwise supply, but that the submitter set on purpose."""
+    terminal: tuple[int, int] | None = None
+    nodes: bool = False
+    """It asked for a number of nodes, if only one."""
+    files: Files | None = None
+    """With its placeholders unfilled."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """The submitter's trace. Of a peer's job: its ids and item at that site, which win over this one's."""
+    trace: Trace | None = None
+    passed_from: Sequence[tuple[int, bool]] = ()
+    """The jobs whose outputs it is given, each with whether that goes task by task."""
+    calls: bool = False
+    """Its tasks are calls of Python functions, and its command is their interpreter."""
+    limits: str = ""
+    """The submitter's niceness and soft limits."""
+
+    def values(self, index: int, item: Item | None) -> placeholders.Values | None:
+        """What the placeholders of one task stand for. A plain job has no placeholders."""
+        if self.array is None or self.literal:
+            return None
+        if not isinstance(item, list):
+            return {"": str(index) if item is None else item}
+        line = io.StringIO()
+        csv.writer(line).writerow(item)
+        return dict(zip(self.columns, item, strict=True)) | {"": line.getvalue().removesuffix("\r\n")}
+
+    def argv(self, values: placeholders.Values | None) -> list[str]:
+        if self.shell:
+            script = " ".join(self.command)
+            return ["/bin/sh", "-c", placeholders.fill_script(script, values) if values else script]
+        return [placeholders.fill(word, values) for word in self.command] if values else self.command
+
+    def task_files(self, values: placeholders.Values | None, passed: Sequence[str]) -> Files | None:
+        """Raises InvalidError if an item makes a path lead outside the folder."""
+        if (files := self.files) is None:
+            return None
+
+        def filled(text: str) -> str:
+            return placeholders.fill(text, values) if values else text
+
+        return replace(
+            files,
+            input_paths=[file_trees.place(filled(path), self.folder) for path in files.input_paths],
+            outputs=[
+                file_trees.place_output(filled(path), self.path(self.cwd, values)) for path in files.outputs
+            ],
+            prepare=placeholders.fill_script(files.prepare, values)
+            if files.prepare and values
+            else files.prepare,
+            passed=passed,
+        )
+
+    def task_stdin(self, values: placeholders.Values | None) -> str | None:
+        if self.stdin and self.files and self.stdin in self.files.input_paths:
+            return file_trees.place(
+                placeholders.fill(self.stdin, values) if values else self.stdin, self.folder
+            )
+        return self.stdin and self.path(self.stdin, values)
+
+    def path(self, path: str, values: placeholders.Values | None) -> str:
+        if not path:
+            return self.folder
+        return posixpath.join(self.folder, placeholders.fill(path, values) if values else path)

@@ -1,0 +1,91 @@
+"""What a client submits: values as people write them, and text packed by `dibs.model.text.escaping`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from dibs.model.resources import Needs
+from dibs.model.text.units import Quantity
+
+TerminalSize = Annotated[int, Meta(ge=0, le=65535)]
+
+
+class JobSpec(Needs, kw_only=True):
+    """A job. The fields follow the options of `dibs submit`, but files come already read."""
+
+    command: list[str]
+    launcher: list[str] = field(default_factory=list)
+    """A program that is run in the command's place, with the command as its last arguments."""
+    folder: str = "/"
+    """The submitter's. The job runs here unless it has a `cwd`, and relative paths start here."""
+    cwd: str | None = None
+    name: str | None = None
+    shell: bool = False
+    stdin: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    """The submitter's own. `env` is laid over it, and `key` takes no notice of it."""
+    clean_env: bool = False
+    umask: int = 0o022
+    key: str | None = None
+    webhook: str | None = None
+    """A URL to which the server posts whenever the job ends."""
+
+    time: Quantity | None = None
+    grace: Quantity | None = None
+    signal: str | None = None
+    queue_timeout: Quantity | None = None
+    priority: Quantity | None = None
+    preemptible: bool = False
+    retries: Quantity | None = None
+    lost_retries: Quantity | None = None
+    wait_for_worker: bool = False
+    hold: bool = False
+    lease: str | None = None
+    booking: str | None = None
+    site: str | None = None
+    """Chooses among the parts of a booking, or says where a step of a booked workflow may go."""
+    service: bool = False
+    cron: str | None = None
+    timezone: str | None = None
+
+    array: Quantity | None = None
+    each_line: list[str] | None = None
+    each_row: list[list[str]] | None = None
+    """The first row names the columns."""
+    max_running: Quantity | None = None
+    each_worker: bool = False
+    nodes: Quantity | None = None
+
+    kind: str | None = None
+    prepare: str | None = None
+    input: list[str] = field(default_factory=list)
+    input_tree: str | None = None
+    """The digest of a tree, sent beforehand, that holds the inputs of all its tasks."""
+    snapshot: bool = False
+    snapshot_tree: str | None = None
+    subfolder: str = ""
+    """Where `folder` lies inside the snapshot."""
+    output: list[str] = field(default_factory=list)
+    cache: bool = False
+    image: str | None = None
+    image_id: str | None = None
+    entrypoint: str | None = None
+    """In place of the image's own. If it is empty, the command runs by itself."""
+
+    keepalive: Quantity | bool = False
+    """Cancel it unless its client keeps it alive: within this long, or if true within the site's timeout."""
+    terminal: tuple[TerminalSize, TerminalSize] | None = None
+    """Run it on a terminal with this many rows and columns. All that it shows is its standard output."""
+
+    after: list[str] = field(default_factory=list)
+    after_any: list[str] = field(default_factory=list)
+    after_each: list[str] = field(default_factory=list)
+
+
+class Workflow(Struct, forbid_unknown_fields=True):
+    """Jobs that are taken all or none. A step's dependencies may name other steps."""
+
+    steps: dict[str, JobSpec]
+    environment: dict[str, str] = field(default_factory=dict)
+    """For the steps that have none of their own."""

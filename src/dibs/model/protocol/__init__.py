@@ -1,0 +1,1 @@
+"""The messages that the server exchanges with workers and with other sites."""

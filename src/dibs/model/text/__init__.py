@@ -1,0 +1,1 @@
+"""Reads and writes values as people type them, such as sizes, durations and times."""

@@ -1,0 +1,69 @@
+"""Reads a moment as people write it, and refuses what could mean two."""
+
+import re
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
+
+from dibs.model.errors import InvalidError
+from dibs.model.text.escaping import brief
+from dibs.model.text.units import parse_duration
+
+_WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
+_FORM = re.compile(
+    r"(?P<day>[0-9]{4}-[0-9]{2}-[0-9]{2}|[a-z]+)?(?:(?<=[0-9])t)?"
+    r"(?:(?P<hour>[0-9]{1,2}):(?P<minute>[0-9]{2})(?::(?P<second>[0-9]{2}(?:\.[0-9]{1,9})?))?(?P<half>am|pm)?"
+    r"(?P<offset>z|[+-][0-9]{2}:?[0-9]{2})?)?"
+)
+_EXAMPLES = "times look like 2027-03-01 14:00, 14:00, tomorrow 9:00, thu 20:00 or +2h"
+
+
+def parse_moment(written: str, now: int, zone: tzinfo) -> int:
+    """A time of day or a weekday means the next one to come."""
+    text = "".join(written.split()).lower()
+    if text == "now":
+        return now
+    if text.startswith("+"):
+        return now + parse_duration(text[1:])
+    if re.match(r"[0-9]{1,2}[/.-][0-9]{1,2}", text):
+        raise InvalidError(f"{brief(written)} is ambiguous: the day or the month could come first", _EXAMPLES)
+    match = _FORM.fullmatch(text)
+    if not match or not (match["day"] or match["hour"]):
+        raise InvalidError(f"{brief(written)} is not a time", _EXAMPLES)
+    try:
+        if match["offset"]:
+            zone = datetime.strptime(match["offset"].upper(), "%z").tzinfo or UTC
+        current, clock = datetime.fromtimestamp(now / 1000, zone), _clock(match)
+        moment = datetime.combine(_day(match["day"], current, clock), clock, zone)
+        first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
+    except (ValueError, OverflowError) as error:
+        raise InvalidError(f"{brief(written)} does not exist: {error}", _EXAMPLES) from None
+    if first > second:
+        raise InvalidError(f"{brief(written)} does not exist in {zone}: the clocks skip it")
+    if first < second:
+        raise InvalidError(
+            f"{brief(written)} is ambiguous: it comes twice in {zone}, as the clocks go back",
+            f"write {moment.isoformat()} or {moment.replace(fold=1).isoformat()}",
+        )
+    return round(first * 1000)
+
+
+def _clock(match: re.Match[str]) -> time:
+    hour, second = int(match["hour"] or 0), float(match["second"] or 0)
+    if match["half"]:
+        if not 1 <= hour <= 12:
+            raise ValueError("with am or pm the hour must be in 1..12")
+        hour = hour % 12 + 12 * (match["half"] == "pm")
+    return time(hour, int(match["minute"] or 0), int(second), min(999_999, round(second % 1 * 1e6)))
+
+
+def _day(word: str | None, current: datetime, clock: time) -> date:
+    passed = clock <= current.time()
+    if word is None:
+        return current.date() + timedelta(passed)
+    if word[0].isdigit():
+        return date.fromisoformat(word)
+    if word in ("today", "tomorrow"):
+        return current.date() + timedelta(word == "tomorrow")
+    for number, name in enumerate(_WEEKDAYS):
+        if len(word) >= 3 and name.startswith(word):
+            return current.date() + timedelta((number - current.weekday()) % 7 or 7 * passed)
+    raise ValueError(f"there is no day {word}")

@@ -1,0 +1,1 @@
+"""The routes for the site as a whole: status, quotas, usage and tokens."""

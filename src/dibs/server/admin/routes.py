@@ -1,0 +1,174 @@
+"""The routes under /v1 that concern the site as a whole."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from litestar import get, patch, post
+from litestar.response import Stream
+from msgspec.structs import replace
+
+import dibs
+from dibs.config.settings import check_name
+from dibs.core.events import SetQuota
+from dibs.core.workers.worker import Worker
+from dibs.model.errors import InvalidError, at
+from dibs.model.records import Quota
+from dibs.model.resources import parse_amounts
+from dibs.model.text.escaping import brief
+from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.units import Quantity, parse_duration
+from dibs.server.admin import views
+from dibs.server.api import auth
+from dibs.server.api.schemas import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
+from dibs.server.dashboard import queue as queue_views
+from dibs.server.dashboard import routes
+from dibs.server.jobs import validate
+from dibs.server.process import disk_reserve, housekeeping
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+_PAST_GRACE_MS = 30_000
+"""A process that outlasts KILL by so long, as on a dead NFS mount, is not waited for."""
+
+
+def _online(context: Context) -> list[Worker]:
+    """With those that may only have yet to find a server that has just started."""
+    expected = context.site.sessions.settling(clock.steady()) and context.node.settings.fleet
+    return [worker for worker in context.site.core.fleet.workers.values() if worker.online or expected]
+
+
+def _describe(context: Context) -> ServerView:
+    node, record = context.node, context.node.record
+    core = node.term.site.core if node.term and node.leading else None
+    return ServerView(
+        pid=os.getpid(),
+        url=f"https://{record.api}" if record else f"unix://{node.home.api_socket}",
+        role="leader" if core else "standby",
+        nats=record.nats if record else None,
+        store="postgresql" if node.settings.store else "sqlite",
+        servers=[f"https://{server.api}" for server in node.servers],
+        name=node.settings.name or node.worker,
+        version=dibs.__version__,
+        home=node.home.path,
+        policy=node.settings.policy_name,
+        started_at=rfc3339(node.started_at),
+        workers=None if core is None else sum(worker.online for worker in core.fleet.workers.values()),
+        running=None
+        if core is None
+        else sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
+        queued=None if core is None else core.tasks.backlog,
+        site_resources=dict(node.settings.policy.pools),
+        site_resources_free=dict(core.fleet.pools_left) if core else {},
+    )
+
+
+@get("/server")
+async def status(context: Context) -> ServerView:
+    """The server, and how much work it has."""
+    return _describe(context)
+
+
+@post("/server/stop", status_code=200)
+async def stop(context: Context, data: Stop) -> ServerView:
+    """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
+    if data.cancel_jobs:
+        site = context.site
+        with site.watchers.watch(site.core.tasks.jobs) as watch:
+            await disk_reserve.drawing_on(context.node.home, site.cancel_everything)
+            while any(
+                run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
+                for worker in _online(context)
+                for run in worker.attempts()
+            ):
+                await watch.changes(timeout_s=1)
+    context.node.stopping.set()
+    return _describe(context)
+
+
+@post("/notices/take", status_code=200)
+async def take_notices(context: Context) -> list[str]:
+    """What has befallen your leases and bookings since you last asked."""
+    site, user = context.site, context.caller.user
+
+    def step() -> list[str]:
+        site.noticed.discard(user)
+        return site.store.take_notices(user)
+
+    return await site.transact(step)
+
+
+@get("/queue")
+async def queue(context: Context) -> queue_views.QueueView:
+    """The heads of the queue in their order, and each worker's window and budget."""
+    return queue_views.queue(context.term)
+
+
+@get("/quotas")
+async def quotas(context: Context) -> list[QuotaView]:
+    """The users whose quota has been set."""
+    shares = sorted(context.site.core.shares.items())
+    return [views.quota(share) for _, share in shares if share.account.quota != Quota()]
+
+
+@patch("/quotas/{user:str}")
+async def set_quota(context: Context, user: str, data: QuotaChange) -> QuotaView:
+    """Changes a user's quota. For admins."""
+    site = context.site
+    check_name("user", user)
+    await site.transact(
+        lambda: site.apply(SetQuota(user, _changed(site.core.shares.quota(user), data), context.caller.admin))
+    )
+    return views.quota(site.core.shares[user])
+
+
+def _changed(quota: Quota, change: QuotaChange) -> Quota:
+    if change.require or change.prefer or change.device is not None:
+        raise InvalidError("a quota is for the whole site, so it takes no require, prefer or device")
+    if change.gpu_mem is not None or change.mem_peak is not None:
+        raise InvalidError(
+            "a quota takes no gpu_mem or mem_peak", "use gpu, which may be a fraction, and mem"
+        )
+    given = change.given()
+    lifted = [name for name, value in given.items() if str(value).strip().lower() == "none"]
+    most = dict(quota.most) | parse_amounts({name: given[name] for name in given if name not in lifted})
+    quota = replace(quota, most=tuple(sorted(pair for pair in most.items() if pair[0] not in lifted)))
+    if change.weight is not None:
+        quota = replace(quota, weight=_parse_weight(change.weight))
+    if change.max_priority is not None:
+        quota = replace(quota, max_priority=validate.parse_priority(change.max_priority))
+    return quota
+
+
+def _parse_weight(value: Quantity) -> float:
+    with suppress(ValueError, OverflowError):
+        if 0.001 <= (weight := float(value)) <= 1_000_000:
+            return weight
+    raise InvalidError(f"weight: {brief(value)} is not a number from 0.001 to 1,000,000")
+
+
+@get("/usage")
+async def usage(context: Context) -> list[UsageView]:
+    """What each user holds and has used."""
+    return views.usage(context.site.core, clock.now())
+
+
+@post("/prune", status_code=200)
+async def prune(context: Context, data: Prune) -> Count:
+    """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
+    with at("older_than"):
+        ended_by = max(context.site.now, clock.now()) - parse_duration(data.older_than)
+    return Count(await housekeeping.prune(context.term, context.node.home, ended_by))
+
+
+@get("/backup", media_type="application/vnd.sqlite3")
+async def backup(context: Context) -> Stream:
+    """A consistent copy of the store. It holds jobs' environments and the site's key, but not their logs."""
+    size, blocks = await asyncio.to_thread(housekeeping.backup, context.node.home, context.node.location)
+    return Stream(blocks, headers={"content-length": str(size)})
+
+
+routers = [
+    auth.routes("site", auth.PEOPLE, [status, queue, quotas, usage, take_notices, *routes.HANDLERS]),
+    auth.routes("site", auth.ADMINS, [stop, set_quota, prune, backup]),
+]

@@ -1,0 +1,149 @@
+"""The routes under /v1 that concern tokens."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from litestar import get, post
+from msgspec.structs import asdict, replace
+
+from dibs.config.settings import check_name
+from dibs.core.events import Lost
+from dibs.model import labels
+from dibs.model.access.roles import Role, Token
+from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, at
+from dibs.model.text.escaping import plural
+from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.units import parse_duration
+from dibs.server.api import auth, token_cache
+from dibs.server.fleet.schemas import Identity, NewToken, Revocation, TokenSpec, TokenView
+from dibs.server.jobs import validate
+from dibs.server.jobs.views import moment
+from dibs.server.peers.inbound.bookings import Rights, recall
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+T = TypeVar("T")
+
+_PEERS_ACCOUNT = "nobody"
+
+
+def _view(token: Token) -> TokenView:
+    times = rfc3339(token.created_at), moment(token.expires_at)
+    return TokenView(
+        token.id,
+        token.role,
+        token.user,
+        token.worker,
+        token.parent,
+        *times,
+        list(token.require),
+        token.priority,
+    )
+
+
+async def change_tokens(context: Context, step: Callable[[], T]) -> T:
+    """Runs a step that changes the keyring along with the store. If the commit fails, the store is right."""
+    site = context.site
+    try:
+        return await site.transact(step)
+    except DibsError:
+        with suppress(StoreError):
+            context.node.keyring.replace(site.store.roster.tokens())
+        raise
+
+
+def revoke(context: Context, tokens: list[Token]) -> None:
+    """For use inside a step. A worker that loses its credential is lost at once, and a peer its bookings."""
+    site = context.site
+    site.store.roster.delete_tokens(token.id for token in tokens)
+    for token in [token for token in tokens if token.role is Role.PEER]:
+        recall(site, token.id)
+    for name in filter(None, (token.worker for token in tokens)):
+        site.dismiss(name)
+        if name in site.core.fleet.workers:
+            site.apply(Lost(name))
+    context.node.keyring.remove(tokens)
+
+
+@get("/whoami")
+async def whoami(context: Context) -> Identity:
+    """Whom the site takes you for."""
+    node, role = context.node, context.token.role if context.token else Role.ADMIN
+    return Identity(node.name, role, context.caller.user or None)
+
+
+@post("/tokens")
+async def create(context: Context, data: TokenSpec) -> NewToken:
+    """Makes a token. It is shown this once, since only its hash is kept."""
+    node, site = context.node, context.site
+    if not node.record:
+        raise InvalidError(
+            "this server does not listen on TCP, so a token is of no use", "start it with --listen"
+        )
+    if data.user is not None:
+        check_name("user", data.user)
+    elif data.role is Role.USER:
+        raise InvalidError("a user's token needs their name", "add --user NAME")
+    usual = {Role.ADMIN: context.caller.user, Role.PEER: _PEERS_ACCOUNT}
+    token, secret = token_cache.mint(data.role, data.user or usual.get(data.role))
+    if data.role is Role.PEER:
+        with at("require"):
+            token = replace(token, require=labels.normalised(data.require))
+        token = replace(token, priority=validate.parse_priority(data.priority or 0))
+    elif data.require or data.priority is not None:
+        raise InvalidError("require and priority go with the role peer")
+    if data.ttl is not None:
+        with at("ttl"):
+            if not (ttl_ms := parse_duration(data.ttl)):
+                raise InvalidError("must be more than 0")
+        token = replace(token, expires_at=clock.now() + ttl_ms)
+    await site.transact(lambda: site.store.roster.add_token(token))
+    node.keyring.add(token)
+    return NewToken(**asdict(_view(token)), token=node.token(secret), notes=_notes(context, token))
+
+
+def _notes(context: Context, token: Token) -> list[str]:
+    if token.role is not Role.PEER:
+        return []
+    if not context.node.settings.fleet:
+        return ["a peer connects to this site's NATS, so start the server with --fleet"]
+    workers = context.site.core.fleet.workers.values()
+    if not (usable := sum(map(Rights.of(token).may_use, workers))):
+        return [
+            f"no worker that this peer may use runs {token.user}'s jobs; "
+            "see --user, and worker start --shared"
+        ]
+    return [
+        f"this peer may book {plural(usable, 'worker')}, and its jobs run as {token.user}; "
+        f"dibs quota set {token.user} bounds how much"
+    ]
+
+
+@get("/tokens")
+async def list_tokens(context: Context) -> list[TokenView]:
+    """The tokens that have been made and the workers' credentials, without their secrets."""
+    return [_view(token) for token in context.site.store.roster.tokens() if not token.server]
+
+
+@post("/tokens/revoke", status_code=200)
+async def revoke_tokens(context: Context, data: Revocation) -> list[TokenView]:
+    """Revokes tokens, and the credentials of the workers that joined with them. Gives all that went."""
+    known = context.node.keyring.tokens
+
+    def step() -> list[Token]:
+        for one in data.ids:
+            if one not in known or known[one].server:
+                raise NotFoundError("there is no such token", "dibs token ls lists their ids")
+        ids = set(data.ids)
+        tokens = [token for token in context.node.keyring.tokens.values() if ids & {token.id, token.parent}]
+        revoke(context, tokens)
+        return tokens
+
+    return list(map(_view, await change_tokens(context, step)))
+
+
+routers = [
+    auth.routes("tokens", Role, [whoami]),
+    auth.routes("tokens", auth.ADMINS, [create, list_tokens, revoke_tokens]),
+]

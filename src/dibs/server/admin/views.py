@@ -1,0 +1,102 @@
+"""Describes workers, quotas and usage for the API."""
+
+from collections import Counter
+
+from dibs.core.queue.fair_share import Share
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers.worker import Worker
+from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
+from dibs.server.api.schemas import QuotaView, UsageView
+from dibs.server.engine.sessions import Sessions
+from dibs.server.fleet.schemas import DeviceView, Door, ProviderView, WorkerView, allocation_view
+
+_ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
+
+
+def workers(core: Scheduler, sessions: Sessions) -> list[WorkerView]:
+    return [worker_view(worker, sessions) for worker in core.fleet.workers.values()]
+
+
+def providers(core: Scheduler) -> list[ProviderView]:
+    known = core.providers
+    return [
+        ProviderView(name, amounts_to_json(worker.whole), worker.labels, known[name].max_allocations)
+        for name, worker in known.largest.items()
+    ]
+
+
+def worker_state(worker: Worker) -> str:
+    if not worker.online:
+        return "lost" if worker.lost else "offline"
+    if worker.machine.drained:
+        return "draining" if worker.runs else "drained"
+    return "ready" if worker.usable else "paused"
+
+
+def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
+    foreign, machine, session = worker.status.foreign_devices, worker.machine, sessions.open.get(worker.name)
+    total = _ALWAYS_SHOWN | dict(worker.whole)
+    # What an absent worker has free is unknown, and unknown is never reported as free.
+    free = {name: max(0, worker.free.get(name, 0)) if worker.online else 0 for name in total}
+    outside = f"GPU {', '.join(foreign)} in use outside dibs" if foreign else None
+    return WorkerView(
+        name=worker.name,
+        pid=session.pid if session else None,
+        version=session.version if session else None,
+        state=worker_state(worker),
+        status="; ".join(
+            filter(None, (worker.fault if worker.online else sessions.mismatched.get(worker.name), outside))
+        )
+        or None,
+        total=amounts_to_json(total.items()),
+        free=amounts_to_json(free.items()),
+        labels=worker.labels,
+        devices=[
+            DeviceView(
+                gpu.id, gpu.model, gpu.mem_bytes, round(free[gpu.resource] / gpu.units, 3), gpu.id in foreign
+            )
+            for gpu in worker.machine.devices
+        ],
+        running=len(worker.attempts()),
+        address=machine.address,
+        users=None if machine.users is None else list(machine.users),
+        attached=list(machine.attached),
+        door=Door(*session.door) if session and session.door else None,
+        allocation=allocation_view(worker.allocation),
+    )
+
+
+def quota(share: Share) -> QuotaView:
+    account = share.account
+    used = amounts_to_json((name, share.charged.get(name, 0)) for name, _ in account.quota.most)
+    limits = amounts_to_json(account.quota.most)
+    return QuotaView(account.user, limits, used, account.quota.weight, account.quota.max_priority)
+
+
+def usage(core: Scheduler, now: int) -> list[UsageView]:
+    running = Counter(
+        run.span.terms.user for worker in core.fleet.workers.values() for run in worker.attempts()
+    )
+    queued: Counter[str] = Counter()
+    for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values()):
+        for lane in queue.lanes.values():
+            queued[lane.terms.user] += lane.tasks
+    for span in core.tasks.parked():
+        queued[span.terms.user] += span.size
+    shares = {user: core.shares[user] for user in sorted(core.shares.keys() | queued)}
+    weight = sum(share.account.quota.weight for share in shares.values())
+    used_ms = sum(share.usage_ms(now) for share in shares.values())
+    return [
+        UsageView(
+            user=user,
+            weight=share.account.quota.weight,
+            fair_share=share.account.quota.weight / weight,
+            usage=share.usage_ms(now) / used_ms if used_ms else 0.0,
+            holding=amounts_to_json(pair for pair in share.held.items() if pair[1]),
+            running=running[user],
+            queued=queued[user],
+            cpu_hours=share.account.cpu_s / 3600,
+            gpu_hours=share.account.gpu_s / 3600,
+        )
+        for user, share in shares.items()
+    ]

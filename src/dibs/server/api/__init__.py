@@ -1,0 +1,1 @@
+"""The HTTP application: listening, authentication, streams and what all routes share."""

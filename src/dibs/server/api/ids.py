@@ -1,0 +1,50 @@
+"""Turns the ids that users give into what the core knows, and back."""
+
+from collections.abc import Sequence
+
+from dibs.core.events import Target
+from dibs.model import limits
+from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.jobs.ids import parse_id
+from dibs.model.records import Claim
+from dibs.model.states import Kind
+from dibs.store.store import Store
+
+
+def resolve(store: Store, text: str) -> Target:
+    job, index = parse_id(text)
+    if (entry := store.queries.job(job)) is None:
+        if other := store.queries.claim(job):
+            command = "lease" if other.kind is Kind.LEASE else "book"
+            raise NotFoundError(f"{job} is a {other.kind}, not a job", f"see dibs {command} show {job}")
+        raise NotFoundError(
+            f"there is no job {job}", "it has been pruned" if 0 < job < store.next_id() else None
+        )
+    if index is None:
+        return Target(job)
+    position = store.programs.get(job).indices.position(index)
+    if position is None or position >= entry.job.size:
+        raise NotFoundError(f"job {job} has no task {index}")
+    return Target(job, position)
+
+
+def resolve_all(store: Store, ids: Sequence[str]) -> list[Target]:
+    if not 0 < len(ids) <= limits.IDS:
+        raise InvalidError(f"give 1 to {limits.IDS:,} ids")
+    return [resolve(store, text) for text in ids]
+
+
+def task_id(store: Store, job: int, position: int | None) -> str:
+    """A plain job's only task goes by the job's id."""
+    stored = store.programs.get(job)
+    return (
+        str(job) if position is None or stored.program.array is None else f"{job}.{stored.indices[position]}"
+    )
+
+
+def claim(store: Store, text: str, lease: bool) -> Claim:
+    claim_id, index = parse_id(text)
+    found = store.queries.claim(claim_id)
+    if found is None or index is not None or (found.kind is Kind.LEASE) != lease:
+        raise NotFoundError(f"there is no {'lease' if lease else 'booking'} {text}")
+    return found

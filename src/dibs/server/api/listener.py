@@ -1,0 +1,140 @@
+"""Serves the API: on the socket in the home, and over TLS, where slow and oversized requests are cut off."""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from dibs.model import limits
+from dibs.model.access.tokens import join_address
+from dibs.model.errors import InvalidError
+
+_LAST_REQUESTS_S = 2
+_UNIX_IDLE_S, _TCP_IDLE_S = 3600, 120
+
+
+class _Impatient(HttpToolsProtocol):
+    """A request has some seconds, and more for each piece of its body that comes."""
+
+    _timer: asyncio.TimerHandle | None = None
+    _header_bytes: int | None = 0
+    _deadline = 0.0
+    _body_bytes = 0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self.timeout_keep_alive = _TCP_IDLE_S
+        self._arm()
+
+    def _arm(self) -> None:
+        if self._timer is None:
+            self._deadline = self.loop.time() + limits.REQUEST_S
+            self._timer = self.loop.call_at(self._deadline, self._check)
+
+    def _disarm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = None
+
+    def _check(self) -> None:
+        if self.loop.time() < self._deadline - 0.01:
+            self._timer = self.loop.call_at(self._deadline, self._check)
+        else:
+            self.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        self._arm()
+        super().data_received(data)
+        if self._timer and self._header_bytes is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > limits.HEADER_BYTES:
+                self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > limits.HEADER_BYTES:
+            raise ValueError("the headers are too large")  # The parser makes a 400 of it.
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._deadline += len(body) / limits.SLOWEST_BYTES_PER_S
+        self._body_bytes += len(body)
+        # The API refuses a large body itself, but only where it reads one. Files have the store's limit.
+        if self._body_bytes > 2 * limits.REQUEST_BYTES and not self.url.startswith(b"/v1/files/"):
+            self.transport.abort()
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._header_bytes = self._body_bytes = 0
+        self._disarm()
+        super().on_message_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._disarm()
+        super().connection_lost(exc)
+
+
+class Http(uvicorn.Server):
+    def __init__(self, app: Any) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=_UNIX_IDLE_S,
+            timeout_graceful_shutdown=_LAST_REQUESTS_S + 1,
+        )
+        super().__init__(config)
+        self._up = asyncio.Event()
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are handled in `serve`, which has streams to end first."""
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        self._up.set()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Hangs up on readers that have stalled. Left to uvicorn, each would put a traceback in the log."""
+
+        def hang_up() -> None:
+            for connection in list(self.server_state.connections):
+                connection.transport.abort()
+
+        timer = asyncio.get_running_loop().call_later(_LAST_REQUESTS_S, hang_up)
+        await super().shutdown(sockets)
+        timer.cancel()
+
+    async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        await self._up.wait()
+        kind = _Impatient if tls else HttpToolsProtocol
+        server = await asyncio.get_running_loop().create_server(
+            lambda: kind(self.config, self.server_state, {}),
+            sock=listener,
+            ssl=tls,
+            backlog=self.config.backlog,
+            ssl_handshake_timeout=limits.REQUEST_S if tls else None,
+        )
+        self.servers.append(server)
+
+
+def bind(host: str, *ports: int) -> socket.socket:
+    """Listens on the first of the ports that is free."""
+    for port in ports:
+        try:
+            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+            return socket.create_server(address[:2], family=family, backlog=2048)
+        except (OSError, OverflowError, UnicodeError) as error:
+            cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+    raise InvalidError(f"cannot listen on {join_address(host, port)}: {cause}")

@@ -1,0 +1,102 @@
+"""Responses that go on, such as jobs' progress. Each line is one JSON object, or blank.
+
+A stream that is whole ends with the line `{"end":true}`. Without that, the client should ask again.
+"""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Sequence
+
+from litestar.response import Stream
+from msgspec import json
+
+from dibs.core.events import Target
+from dibs.model.errors import BusyError, DibsError, StoreError, UnreachableError, to_json
+from dibs.model.states import ENDED
+from dibs.model.text.timestamps import rfc3339
+from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.jobs.views import JobViews
+from dibs.system import clock, process_limits
+
+log = logging.getLogger(__name__)
+
+LINES = "application/x-ndjson"
+END = b'{"end":true}\n'
+_SPARE_FILES = 24
+_PROGRESS_PAUSE_MS = 50
+"""Between the lines of arrays, unless all the jobs have ended."""
+_CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
+"""Each line makes a page ask again, so all streams of changes together keep to a rate."""
+_onlookers: set[asyncio.Event] = set()
+
+
+def respond(lines: AsyncIterator[bytes]) -> Stream:
+    """Refuses to hold one of the last descriptors, which the store and short requests need."""
+    os.close(lowest_free := os.dup(2))
+    if lowest_free + _SPARE_FILES > (most := process_limits.get("nofile")[0]):
+        log.warning("turned a waiting client away: the server may have only %d open files", most)
+        raise BusyError(
+            f"the server has too many waiting clients for its limit of {most:,} open files",
+            "try again later, or start the server under a higher ulimit -Hn",
+        )
+    return Stream(_reporting_errors(lines), media_type=LINES, status_code=200)
+
+
+async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    try:
+        async for line in lines:
+            yield line
+    except (UnreachableError, StoreError):
+        return  # The client asks again, and finds the next leader.
+    except DibsError as error:
+        yield json.encode({"error": to_json(error)}) + b"\n"
+
+
+async def progress(site: Site, caller: Caller, targets: Sequence[Target]) -> AsyncIterator[bytes]:
+    pending: dict[int, set[Target]] = {}
+    for target in targets:
+        pending.setdefault(target.job, set()).add(target)
+    said: dict[Target, bytes] = {}
+    with site.watchers.watch(pending) as watch:
+        changed = list(pending)
+        while not site.watchers.closing:
+            views, lines, arrays = JobViews(site, caller), [], False
+            for target in [target for job in changed for target in pending.get(job, ())]:
+                view = views.progress(target)
+                if (line := json.encode(view) + b"\n") != said.get(target):
+                    lines.append(line)
+                    said[target] = line
+                arrays |= sum(view.tasks.values()) > 1
+                if view.state in ENDED:
+                    pending[target.job].remove(target)
+                    if not pending[target.job]:
+                        del pending[target.job]
+            yield b"".join(lines) + (b"" if pending else END)
+            if not pending:
+                return
+            quiet_until = clock.steady() + (_PROGRESS_PAUSE_MS if arrays else 0)
+            news = await watch.changes()
+            while (left_ms := quiet_until - clock.steady()) > 0 and any(
+                job in site.core.tasks.jobs for job in pending
+            ):
+                news |= await watch.changes(left_ms / 1000)
+            changed = sorted(news)
+
+
+async def changes(site: Site) -> AsyncIterator[bytes]:
+    changed = asyncio.Event()
+    changed.set()
+    site.after_commit.append(changed.set)
+    _onlookers.add(changed)
+    try:
+        while not (site.watchers.closing or site.closed):
+            pause_s = _CHANGES_PAUSE_S / 4
+            if changed.is_set():
+                changed.clear()
+                pause_s = max(_CHANGES_PAUSE_S, len(_onlookers) / _CHANGES_PER_S)
+                yield json.encode({"now": rfc3339(clock.now())}) + b"\n"
+            await asyncio.sleep(pause_s)
+    finally:
+        _onlookers.remove(changed)
+        site.after_commit.remove(changed.set)

@@ -1,0 +1,66 @@
+"""The site's tokens, in memory."""
+
+import hmac
+import secrets
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from dibs.model.access.roles import Role, Token
+from dibs.model.access.tokens import SECRET_BYTES, digest, parse_token, token_id
+from dibs.model.errors import InvalidError
+from dibs.system import clock
+
+
+class Keyring:
+    def __init__(self) -> None:
+        self.tokens: dict[str, Token] = {}
+        self.workers: dict[str, Token] = {}
+        """Each worker's own credential, by its name."""
+        self.on_change: list[Callable[[], None]] = []
+
+    def replace(self, tokens: Iterable[Token]) -> None:
+        self.tokens, self.workers = {}, {}
+        self.add(*tokens)
+
+    def add(self, *tokens: Token) -> None:
+        self.tokens.update((token.id, token) for token in tokens)
+        self.workers.update((token.worker, token) for token in tokens if token.worker)
+        self._changed()
+
+    def remove(self, tokens: Iterable[Token]) -> None:
+        for token in tokens:
+            self.tokens.pop(token.id, None)
+            if self.workers.get(token.worker or "") == token:
+                del self.workers[token.worker or ""]
+        self._changed()
+
+    def _changed(self) -> None:
+        for callback in self.on_change:
+            callback()
+
+    def find(self, text: str) -> Token | None:
+        try:
+            secret = parse_token(text).secret
+        except InvalidError:
+            return None
+        token = self.tokens.get(token_id(secret))
+        return token if token and hmac.compare_digest(token.digest, digest(secret)) else None
+
+    def holds(self, token: Token) -> bool:
+        return token.id in self.tokens and not expired(token)
+
+
+def expired(token: Token) -> bool:
+    return token.expires_at is not None and token.expires_at <= clock.now()
+
+
+def mint(role: Role, user: str | None = None, worker: str | None = None) -> tuple[Token, bytes]:
+    """What is to be stored, and the secret."""
+    secret = secrets.token_bytes(SECRET_BYTES)
+    token = Token(token_id(secret), role, digest(secret), clock.now(), user)
+    if worker or role is Role.PEER:
+        from dibs.link import nats
+
+        token = replace(token, worker=worker, nats_key=nats.public_key(secret))
+    return token, secret

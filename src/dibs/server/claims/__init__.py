@@ -1,0 +1,1 @@
+"""The routes for leases and bookings."""

@@ -1,0 +1,178 @@
+"""Plans one booking, a recurring one, downtime or a workflow, and takes all of it or none."""
+
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from dibs.core.claims.planner import Answer
+from dibs.core.events import Book, EndClaims
+from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
+from dibs.model.records import Claim
+from dibs.model.resources import CPU, Needs, Shape, settled
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.timestamps import rfc3339
+from dibs.server.claims import workflow_slots
+from dibs.server.claims.booking_times import Times
+from dibs.server.claims.schemas import Availability, BookingSpec, Extension, Slot, When
+from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.jobs import submit, validate
+from dibs.server.jobs.validate import Draft
+from dibs.system import clock
+
+
+class Plan:
+    """Use it within one step of the commit loop, so that checking and taking are one."""
+
+    def __init__(self, site: Site, caller: Caller, when: When) -> None:
+        self._site = site
+        self._caller = caller
+        self._when = when
+        self._now = max(site.now, clock.now())
+        self._times = Times(when, self._now)
+        self._planner = site.core.planner(self._now)
+        self._drafts: dict[str, Draft] = {}
+        self._refusal: tuple[Claim, Answer] | None = None
+        self.bookings: list[Claim] = []
+        self.displaced: list[int] = []
+
+    def new(self, spec: BookingSpec, drafts: dict[str, Draft]) -> "Plan":
+        """The drafts are those of its workflow."""
+        self._drafts = drafts
+        site, caller = self._site, self._caller
+        validate.check_label(spec.name)
+        wish = Claim(
+            0,
+            Kind.BOOKING,
+            caller.user,
+            validate.shape(spec.needs, caller.user, site.settings),
+            ClaimState.CONFIRMED,
+            self._now,
+        )
+        wish.priority, wish.name, wish.start = (
+            validate.parse_priority(spec.priority),
+            spec.name,
+            self._times.start(),
+        )
+        site.core.admission.check_priority(caller.user, wish.priority, caller.admin)
+        if spec.downtime is not None:
+            if not caller.admin:
+                raise NotAllowedError("only an admin may book downtime")
+            if spec.needs != Needs():
+                raise InvalidError("downtime takes a whole worker, so it has no needs")
+            wish.kind, wish.shape = Kind.DOWNTIME, Shape(((CPU, 1),), worker=spec.downtime)
+        with self._planner.pencil() as pencil:
+            if spec.workflow:
+                self._workflow(spec, wish, pencil)
+                return self
+            site.core.admission.check_needs(site.core.claims.terms(wish), may_borrow=False)
+            length_ms = self._times.length(spec, wish.start)
+            for start in self._times.firings(spec, wish.start, length_ms) if spec.cron else [wish.start]:
+                if not self._add(replace(wish, start=start, end=start + length_ms), spec.asap, pencil):
+                    break
+        return self
+
+    def _workflow(self, spec: BookingSpec, wish: Claim, pencil: Callable[[Claim], None]) -> None:
+        """Each step gets the earliest slot after those it depends on. Only the first is tied to the start."""
+        workflow_slots.check_spec(spec)
+        self._site.core.admission.check_submit(
+            submit.Submission(self._site, self._caller, self._drafts).event
+        )
+        ends: dict[str, int] = {}
+        for step, draft in self._drafts.items():
+            workflow_slots.check_step(step, draft, ends)
+            shape, length_ms = workflow_slots.size(step, draft, draft.terms.shape, self._site.core, wish.user)
+            start = max([wish.start, *(ends[name] for _, name in draft.after)])
+            slot = replace(wish, name=step, step=True, shape=shape, start=start, end=start + length_ms)
+            if not self._add(slot, spec.asap or bool(ends), pencil):
+                return
+            ends[step] = self.bookings[-1].end
+
+    def move(self, booking: Claim) -> "Plan":
+        start = self._times.moved(booking)
+        shape = settled(booking.shape, booking.grant)  # Its jobs may count on what a range was granted.
+        wish = replace(
+            booking, shape=shape, worker=None, grant=(), start=start, end=start + booking.end - booking.start
+        )
+        self._find(wish, self._when.asap)
+        return self
+
+    def extend(self, booking: Claim, extension: Extension) -> "Plan":
+        self._find(replace(booking, end=self._times.extended(booking, extension)), asap=False)
+        return self
+
+    def _add(self, wish: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
+        wish.id = self._site.store.next_id() + len(self.bookings)
+        if found := self._find(wish, asap):
+            pencil(self.bookings[-1])
+        return found
+
+    def _find(self, wish: Claim, asap: bool) -> bool:
+        for name, _ in wish.shape.amounts:
+            if name in self._site.core.fleet.pools_left:
+                raise InvalidError(
+                    f"{name} belongs to the whole site, and a booking holds room on one worker"
+                )
+        answer = self._planner.find(wish, asap, self._when.preempt, self._caller.admin)
+        if answer.booking is None:
+            self._refusal = wish, answer
+            return False
+        self.bookings.append(answer.booking)
+        self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
+        return True
+
+    def availability(self) -> Availability:
+        named = self._site.core.claims.named
+        if self._refusal:
+            wish, answer = self._refusal
+            cause = answer.cause or f"the room is held by {named(answer.in_the_way)}"
+            if self._when.asap and not answer.cause:
+                cause += ", with no end"
+            step = f"step {wish.name}: " if self._drafts else ""
+            return Availability(
+                available=None if answer.unknown else False,
+                blocked_by=list(map(str, filter(None, answer.in_the_way))),
+                warnings=[f"{step}at {self._times.local(wish.start)}, {cause}"],
+            )
+        return Availability(
+            available=True,
+            start=rfc3339(min(booking.start for booking in self.bookings)),
+            end=rfc3339(max(booking.end for booking in self.bookings)),
+            workers=list(dict.fromkeys(booking.worker or "" for booking in self.bookings)),
+            displaces=list(map(str, self.displaced)),
+            warnings=[self._displacement()] if self.displaced else [],
+            slots=[
+                Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "", self._site.name)
+                for b in self.bookings
+            ],
+        )
+
+    def _displacement(self) -> str:
+        claims = self._site.core.claims
+        ends = [claims.end_of(claims.live[holder]) for holder in self.displaced if holder in claims.live]
+        lost = (
+            f"; a claim loses all its time from the clash on, here up to {self._times.local(max(ends))}"
+            if ends
+            else ""
+        )
+        return f"it displaces {claims.named(self.displaced)}{lost}"
+
+    def take(self) -> tuple[Availability, dict[str, int]]:
+        """What was found, and the ids of a workflow's jobs."""
+        found, site = self.availability(), self._site
+        if not found.available:
+            raise BusyError(
+                f"unavailable: {found.warnings[0]}", "--asap finds the earliest slot that is free"
+            )
+        for booking in self.bookings if len(self.bookings) > 1 else ():
+            booking.series = self.bookings[0].id
+        site.now = self._now
+        site.apply(Book(self.bookings, self.displaced))
+        if not self._drafts:
+            return found, {}
+        for draft, booking in zip(self._drafts.values(), self.bookings, strict=True):
+            draft.terms = replace(draft.terms, claim=booking.id)
+        try:
+            return found, submit.Submission(site, self._caller, self._drafts).commit()
+        except DibsError:
+            site.apply(EndClaims([booking.id for booking in self.bookings]))
+            raise

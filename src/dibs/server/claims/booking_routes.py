@@ -1,0 +1,188 @@
+"""The routes under /v1 that concern bookings and downtime."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from typing import Annotated
+
+from litestar import get, post
+from litestar.params import Parameter
+from litestar.response import Stream
+from msgspec import json
+
+from dibs.core.events import EndClaims
+from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.multi_site import Joint
+from dibs.model.records import Claim
+from dibs.model.states import Kind
+from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.units import parse_duration
+from dibs.server.api import auth, ids, streams
+from dibs.server.claims import views as claim_views
+from dibs.server.claims.booking_plan import Plan
+from dibs.server.claims.schemas import (
+    Availability,
+    Booked,
+    BookingSpec,
+    BookingView,
+    Cancellation,
+    Extension,
+    When,
+)
+from dibs.server.engine.watchers import TIMELINE
+from dibs.server.files.submitted_trees import read_trees
+from dibs.server.jobs.validate import Draft
+from dibs.server.peers.outbound import booking_requests, planner
+from dibs.server.peers.outbound.planner import JointPlan
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+_WATCH_PAUSE_S = 0.2
+
+
+def _booking(context: Context, id: str) -> Claim:
+    return ids.claim(context.site.store, id, lease=False)
+
+
+def _own(context: Context, id: str) -> Claim:
+    booking = _booking(context, id)
+    context.check_own(f"{booking.kind} {booking.id}", booking.user)
+    if booking.kind is Kind.DOWNTIME and not context.caller.admin:
+        raise NotAllowedError("only an admin may change downtime")
+    return booking
+
+
+def _check(context: Context, spec: BookingSpec, drafts: dict[str, Draft], peers: list[str]) -> Availability:
+    plan = JointPlan(context, spec) if peers else Plan(context.site, context.caller, spec)
+    return plan.new(spec, drafts).availability()
+
+
+async def _prepare(context: Context, spec: BookingSpec) -> tuple[dict[str, Draft], list[str]]:
+    """The drafts of its workflow, and the peers that it needs, whose calendars are then fresh or in doubt."""
+    drafts = booking_requests.drafts(context, spec)
+    await context.term.peers.refresh(peers := planner.peers_needed(context, spec, drafts))
+    return drafts, peers
+
+
+def _joined(
+    context: Context, joint: Joint, warnings: list[str], jobs: dict[str, int] | None = None
+) -> Booked:
+    views = claim_views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
+    if not joint.decided:
+        warnings = [f"{joint.silent} has yet to confirm it, and it is undone unless that happens", *warnings]
+    return Booked(views, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided)
+
+
+async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> Booked:
+    def step() -> tuple[Plan, Availability, dict[str, int]]:
+        plan = fill(Plan(context.site, context.caller, when))
+        return plan, *plan.take()
+
+    plan, found, jobs = await context.site.transact(step)
+    views = claim_views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
+    return Booked(views, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
+
+
+@post("/bookings/check", status_code=200)
+async def check(context: Context, data: BookingSpec) -> Availability:
+    """Says whether a booking could be made. Nothing is stored."""
+    return _check(context, data, *await _prepare(context, data))
+
+
+@post("/bookings/watch", status_code=200, media_type=streams.LINES)
+async def watch_booking(context: Context, data: BookingSpec) -> Stream:
+    """Lines like the answer of `check`: one now, and one whenever a change on a timeline changes it."""
+    watchers = context.site.watchers
+    drafts, peers = await _prepare(context, data)
+    _check(context, data, drafts, peers)
+    relative = (data.at or "").strip()
+    lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
+
+    async def lines() -> AsyncIterator[bytes]:
+        said = None
+        with watchers.watch([TIMELINE]) as watch, context.term.peers.watched(peers):
+            while not watchers.closing:
+                answer = _check(context, data, drafts, peers)
+                # A slot that merely moves along with the clock is the same answer.
+                fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
+                gist = (
+                    answer.available,
+                    answer.workers,
+                    answer.displaces,
+                    answer.blocked_by,
+                    [name for name in peers if context.term.peers.named(name).copy.doubt],
+                    fixed and answer.start,
+                )
+                if gist != said:
+                    said = gist
+                    yield json.encode(answer) + b"\n"
+                await watch.changes()
+                await asyncio.sleep(_WATCH_PAUSE_S)
+
+    return streams.respond(lines())
+
+
+@post("/bookings")
+async def add(context: Context, data: BookingSpec) -> Booked:
+    """Checks and books in one step: every occurrence, step or site, or none."""
+    drafts = booking_requests.drafts(context, data)
+    digests = await read_trees(context.site, context.term.files, context.caller.user, drafts.values())
+    try:
+        if planner.peers_needed(context, data, drafts):
+            return _joined(context, *await booking_requests.add(context, data, drafts))
+        return await _take(context, data, lambda plan: plan.new(data, drafts))
+    finally:
+        context.term.files.unpin(digests)
+
+
+@get("/bookings")
+async def list_bookings(
+    context: Context, ended: Annotated[bool, Parameter(query="all")] = False
+) -> list[BookingView]:
+    """The bookings and downtime that are not over, or with `all` every one, by their start."""
+    claims = sorted(context.site.store.queries.claims(live=not ended), key=lambda claim: claim.start)
+    return claim_views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
+
+
+@get("/bookings/{id:str}")
+async def show_booking(context: Context, id: str) -> BookingView:
+    """One booking."""
+    return claim_views.bookings(context, [_booking(context, id)])[0]
+
+
+@post("/bookings/{id:str}/move", status_code=200)
+async def move(context: Context, id: str, data: When) -> Booked:
+    """Moves a booking that has not opened. If it cannot move, it stays."""
+    if (booking := _own(context, id)).joint:
+        return _joined(context, *await booking_requests.move(context, booking, data))
+    return await _take(context, data, lambda plan: plan.move(_own(context, id)))
+
+
+@post("/bookings/{id:str}/extend", status_code=200)
+async def extend(context: Context, id: str, data: Extension) -> Booked:
+    """Makes a booking longer, on the worker that it has."""
+    if (booking := _own(context, id)).joint:
+        return _joined(context, *await booking_requests.extend(context, booking, data))
+    return await _take(context, When(preempt=data.preempt), lambda plan: plan.extend(_own(context, id), data))
+
+
+@post("/bookings/{id:str}/cancel", status_code=200)
+async def cancel_booking(context: Context, id: str, data: Cancellation) -> BookingView:
+    """Cancels a booking and its jobs, and the series that it begins. One across sites goes whole."""
+    site, first = context.site, (booking := _own(context, id)).id
+    if booking.joint and data.only:
+        raise InvalidError(f"booking {first} spans sites, and is cancelled at all of them or none")
+
+    def step() -> None:
+        series = (
+            []
+            if data.only
+            else [claim.id for claim in site.core.claims.live.values() if claim.series == first]
+        )
+        site.apply(EndClaims([first, *series]))
+
+    await (booking_requests.cancel(context, booking) if booking.joint else site.transact(step))
+    return claim_views.bookings(context, [_booking(context, id)])[0]
+
+
+_HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)
+routers = [auth.routes("bookings", auth.PEOPLE, _HANDLERS)]

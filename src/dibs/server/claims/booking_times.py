@@ -1,0 +1,125 @@
+"""Reads when a booking is to be."""
+
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from itertools import islice, pairwise
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.model.records import Claim
+from dibs.model.states import LIVE_CLAIM, ClaimState
+from dibs.model.text.escaping import brief
+from dibs.model.text.parse_time import parse_moment
+from dibs.model.text.timestamps import next_firing, rfc3339, zone_named
+from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
+from dibs.server.claims.schemas import BookingSpec, Extension, When
+
+_JUST_NOW_MS = 5 * SECOND
+"""A start this far in the past is taken for now."""
+_REPEAT_MS = 365 * DAY
+
+
+class Times:
+    def __init__(self, when: When, now: int) -> None:
+        self._when = when
+        self._now = now
+        if when.asap and when.preempt:
+            raise InvalidError("asap and preempt cannot be used together")
+
+    def _moment(self, field: str, text: str, after: int | None = None) -> int:
+        """A bare time of day is the next one after `after`. All else counts from now."""
+        bare = after is not None and re.match(r"\s*[0-9]{1,2}:", text)
+        with at(field):
+            moment = parse_moment(
+                text, after - 1 if after and bare else self._now, zone_named(self._when.timezone)
+            )
+            if moment < self._now - _JUST_NOW_MS:
+                raise InvalidError(f"{brief(text)} is in the past")
+            if moment > self._now + limits.DURATION_MS:
+                raise InvalidError(f"{brief(text)} is more than 100 years away")
+        return max(moment, self._now)
+
+    def start(self) -> int:
+        return self._now if self._when.at is None else self._moment("at", self._when.at)
+
+    def length(self, spec: BookingSpec, start: int) -> int:
+        if (spec.length is None) == (spec.until is None):
+            raise InvalidError("say how long it is, with either --for or --until")
+        if spec.repeat_until is not None and spec.cron is None:
+            raise InvalidError("repeat_until goes with cron")
+        if spec.until is None:
+            return _length("for", spec.length or 0)
+        if spec.asap or spec.cron:
+            raise InvalidError("with asap or cron the start is not known, so use --for")
+        if (end := self._moment("until", spec.until, start)) <= start:
+            raise InvalidError("it has no length" if end == start else "it would end before it starts")
+        return end - start
+
+    def firings(self, spec: BookingSpec, start: int, length_ms: int) -> list[int]:
+        if spec.asap:
+            raise InvalidError("asap and cron cannot be used together")
+        last = (
+            start + _REPEAT_MS
+            if spec.repeat_until is None
+            else self._moment("repeat_until", spec.repeat_until)
+        )
+
+        def firings(moment: int) -> Iterator[int]:
+            while (moment := next_firing(spec.cron or "", spec.timezone, moment)) <= last:
+                yield moment
+
+        starts = list(islice(firings(start - 1), limits.OCCURRENCES + 1))
+        if not starts:
+            raise InvalidError(f"{brief(spec.cron)} names no time before {rfc3339(last)}")
+        if len(starts) > limits.OCCURRENCES:
+            raise InvalidError(
+                f"it would recur more than {limits.OCCURRENCES:,} times", "end it with --repeat-until"
+            )
+        if any(later - earlier < length_ms for earlier, later in pairwise(starts)):
+            raise InvalidError("each booking would still be open when the next starts")
+        return starts
+
+    def moved(self, booking: Claim) -> int:
+        """The start that is asked for."""
+        _check_changeable(booking)
+        if booking.state is ClaimState.ACTIVE:
+            raise InvalidError(
+                f"{booking.kind} {booking.id} has opened, so it cannot move", "extend or cancel it"
+            )
+        if self._when.at is None and not self._when.asap:
+            raise InvalidError("say where it is to go, with --at or --asap")
+        if booking.step:
+            raise InvalidError(
+                f"booking {booking.id} is tied to the other steps of its workflow",
+                f"cancel {booking.series or booking.id} and book the workflow again",
+            )
+        return self.start()
+
+    def extended(self, booking: Claim, extension: Extension) -> int:
+        """The end that is asked for."""
+        _check_changeable(booking)
+        if (end := booking.end + _length("by", extension.by)) > self._now + limits.DURATION_MS:
+            raise InvalidError("it would end more than 100 years away")
+        return end
+
+    def local(self, moment: int) -> str:
+        return f"{datetime.fromtimestamp(moment // 1000, zone_named(self._when.timezone)):%Y-%m-%d %H:%M %Z}"
+
+
+def _check_changeable(booking: Claim) -> None:
+    if booking.lent:
+        raise InvalidError(
+            f"booking {booking.id} is a peer's, and may be tied to other sites", "it can be cancelled"
+        )
+    if booking.state not in LIVE_CLAIM:
+        raise InvalidError(f"{booking.kind} {booking.id} is over: its state is {booking.state}")
+
+
+def _length(field: str, value: Quantity) -> int:
+    with at(field):
+        if str(value).lstrip().startswith("-"):
+            raise InvalidError("it would end before it starts")
+        if length_ms := parse_duration(value):
+            return length_ms
+        raise InvalidError("it has no length")

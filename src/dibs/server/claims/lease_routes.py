@@ -1,0 +1,140 @@
+"""The routes under /v1 that concern offers and leases."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from litestar import get, post
+from litestar.params import Parameter
+from litestar.response import Stream
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.core.events import EndClaims, Renew, TakeLease
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.model.records import Claim
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.units import SECOND, Quantity, parse_duration
+from dibs.server.api import auth, ids, streams
+from dibs.server.claims import views
+from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView, Renewal
+from dibs.server.jobs import validate
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+
+def _ttl_ms(ttl: Quantity) -> int:
+    with at("ttl"):
+        if (ttl_ms := parse_duration(ttl)) < SECOND:
+            raise InvalidError("must be at least 1s")
+    return ttl_ms
+
+
+def _wish(context: Context, spec: LeaseSpec) -> Claim:
+    site = context.site
+    if len(spec.label) > limits.LABELS:
+        raise InvalidError(f"more than {limits.LABELS} labels")
+    for text in (spec.name, *spec.label, *filter(None, spec.label.values())):
+        validate.check_label(text)
+    shape = validate.shape(spec, context.caller.user, site.settings)
+    return Claim(
+        id=site.store.next_id(),
+        kind=Kind.LEASE,
+        user=context.caller.user,
+        shape=replace(shape, worker=spec.offer or shape.worker),
+        state=ClaimState.WAITING,
+        created_at=site.now,
+        priority=validate.parse_priority(spec.priority),
+        name=spec.name,
+        labels=spec.label,
+        ttl_ms=_ttl_ms(spec.ttl),
+        fill=spec.fill,
+    )
+
+
+def _own(context: Context, id: str) -> Claim:
+    lease = ids.claim(context.site.store, id, lease=True)
+    context.check_own(f"lease {lease.id}", lease.user)
+    return lease
+
+
+def _view(context: Context, id: str) -> LeaseView:
+    return views.lease(context, ids.claim(context.site.store, id, lease=True))
+
+
+def own_offers(context: Context, spec: LeaseSpec) -> list[OfferView]:
+    site = context.site
+    return [views.offer(one, site.name) for one in site.core.leases.offers(_wish(context, spec), clock.now())]
+
+
+def own_leases(context: Context, ended: bool) -> list[LeaseView]:
+    claims = context.site.store.queries.claims(live=not ended)
+    return [views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
+
+
+@post("/offers", status_code=200)
+async def offers(context: Context, data: LeaseSpec) -> list[OfferView]:
+    """What could be leased now, best fit first."""
+    return own_offers(context, data)
+
+
+@post("/leases")
+async def take(context: Context, data: LeaseSpec) -> LeaseView:
+    """Takes the best offer. With `wait` the lease may come back `waiting`, and must be renewed even then."""
+
+    def step() -> int:
+        lease = _wish(context, data)
+        context.site.apply(TakeLease(lease, data.wait, context.caller.admin))
+        return lease.id
+
+    return _view(context, str(await context.site.transact(step)))
+
+
+@get("/leases")
+async def list_leases(
+    context: Context, ended: Annotated[bool, Parameter(query="all")] = False
+) -> list[LeaseView]:
+    """The leases that have not ended, or with `all` every one."""
+    return own_leases(context, ended)
+
+
+@get("/leases/{id:str}")
+async def show_lease(context: Context, id: str) -> LeaseView:
+    """One lease."""
+    return _view(context, id)
+
+
+@get("/leases/{id:str}/granted", media_type=streams.LINES)
+async def granted(context: Context, id: str) -> Stream:
+    """Renews a waiting lease for as long as it is read. Gives the lease once it is waiting no more."""
+    lease, site = _own(context, id), context.site
+
+    async def lines() -> AsyncIterator[bytes]:
+        with site.watchers.watch([lease.id]) as watch:
+            while (view := _view(context, id)).state is ClaimState.WAITING and not site.watchers.closing:
+                if not await watch.changes(lease.ttl_ms / 3000):
+                    await site.transact(lambda: site.apply(Renew(lease.id)))
+        yield b"" if site.watchers.closing else json.encode(view) + b"\n" + streams.END
+
+    return streams.respond(lines())
+
+
+@post("/leases/{id:str}/renew", status_code=200)
+async def renew(context: Context, id: str, data: Renewal) -> LeaseView:
+    """Gives a lease another ttl from now, or as much of it as it can have."""
+    lease, ttl_ms = _own(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
+    await context.site.transact(lambda: context.site.apply(Renew(lease.id, ttl_ms)))
+    return _view(context, id)
+
+
+@post("/leases/{id:str}/release", status_code=200)
+async def release(context: Context, id: str) -> LeaseView:
+    """Ends a lease and its jobs."""
+    lease = _own(context, id)
+    await context.site.transact(lambda: context.site.apply(EndClaims([lease.id])))
+    return _view(context, id)
+
+
+routers = [
+    auth.routes("leases", auth.PEOPLE, [offers, take, list_leases, show_lease, granted, renew, release])
+]

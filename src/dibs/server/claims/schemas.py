@@ -1,0 +1,141 @@
+"""What the routes for leases and bookings take and give."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct, field
+
+from dibs.model import limits
+from dibs.model.jobs.spec import Workflow
+from dibs.model.resources import Needs
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.units import Quantity
+from dibs.server.api.schemas import Amounts
+
+Sites = Annotated[list[str], Meta(max_length=limits.PARTS)]
+
+
+class LeaseSpec(Needs, kw_only=True):
+    ttl: Quantity = "2m"
+    wait: bool = False
+    fill: bool = False
+    offer: str | None = None
+    priority: Quantity = 0
+    name: str | None = None
+    label: dict[str, str] = field(default_factory=dict)
+
+
+class Renewal(Struct, forbid_unknown_fields=True):
+    ttl: Quantity | None = None
+
+
+class OfferView(Struct):
+    id: str
+    worker: str
+    free: Amounts
+    granted: Amounts
+    until: str
+    site: str
+
+
+class ClaimView(Struct, kw_only=True):
+    id: str
+    name: str | None
+    user: str | None
+    """Null for a peer's lease."""
+    site: str
+    state: ClaimState
+    priority: int
+    granted: Amounts
+    devices: list[str]
+    jobs: list[str]
+    """Those meant for it that have not ended."""
+    note: str | None
+
+
+class LeaseView(ClaimView, kw_only=True):
+    worker: str | None
+    labels: dict[str, str]
+    ttl_s: float
+    started_at: str | None
+    expires_at: str
+    must_end_at: str | None
+    ended_at: str | None
+    workspace: str | None
+
+
+class PartView(Struct):
+    id: str
+    site: str
+    worker: str
+
+
+class BookingView(ClaimView, kw_only=True):
+    kind: Kind
+    start: str
+    end: str
+    workers: list[str]
+    series: str | None
+    parts: list[PartView]
+    """Of a booking across sites, the one at each."""
+
+
+class When(Struct, kw_only=True, forbid_unknown_fields=True):
+    at: str | None = None
+    asap: bool = False
+    preempt: bool = False
+    timezone: str = "UTC"
+    """For times that have no offset, and for `cron`."""
+
+
+class BookingSpec(When, kw_only=True):
+    needs: Needs = field(default_factory=Needs)
+    length: Quantity | None = field(default=None, name="for")
+    until: str | None = None
+    cron: str | None = None
+    repeat_until: str | None = None
+    downtime: str | None = None
+    """The worker that is to be out of use."""
+    workflow: Workflow | None = None
+    site: Sites = field(default_factory=list)
+    priority: Quantity = 0
+    name: str | None = None
+
+
+class Extension(Struct, forbid_unknown_fields=True):
+    by: Quantity
+    preempt: bool = False
+
+
+class Cancellation(Struct, forbid_unknown_fields=True):
+    only: bool = False
+    """Spare the rest of the series that this booking begins."""
+
+
+class Slot(Struct):
+    name: str | None
+    start: str
+    end: str
+    worker: str
+    site: str
+
+
+class Availability(Struct, kw_only=True):
+    available: bool | None
+    """Null where it cannot be known."""
+    start: str | None = None
+    end: str | None = None
+    workers: list[str] = field(default_factory=list)
+    displaces: list[str] = field(default_factory=list)
+    blocked_by: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+
+
+class Booked(Struct):
+    bookings: list[BookingView]
+    displaces: list[str]
+    warnings: list[str]
+    jobs: dict[str, str] = field(default_factory=dict)
+    """Of a workflow, by step."""
+    confirmed: bool = True
+    """False while a peer has yet to confirm what was asked for."""

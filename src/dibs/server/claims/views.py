@@ -1,0 +1,89 @@
+"""Describes leases and bookings for the API."""
+
+from functools import cache
+from typing import Any
+
+from dibs.core.claims.offers import Offer
+from dibs.model.multi_site import Joint
+from dibs.model.records import Claim, shown
+from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device_ids
+from dibs.model.states import ClaimState
+from dibs.model.text.timestamps import rfc3339
+from dibs.server.claims.schemas import BookingView, LeaseView, OfferView, PartView
+from dibs.server.jobs.views import moment
+from dibs.server.process.state import Context
+
+
+def amounts(grant: Amounts) -> dict[str, float]:
+    return dict.fromkeys((CPU, MEM, GPU), 0) | amounts_to_json(grant)
+
+
+def _common(context: Context, claim: Claim) -> dict[str, Any]:
+    jobs = dict.fromkeys(str(span.job) for span in context.site.core.tasks.meant_for(claim.id))
+    return {
+        "id": str(claim.id),
+        "name": claim.name,
+        "user": claim.user,
+        "site": claim.site or context.site.name,
+        "state": claim.state,
+        "priority": claim.priority,
+        "granted": amounts(claim.grant),
+        "devices": device_ids(claim.grant),
+        "jobs": list(jobs),
+        "note": claim.note,
+    }
+
+
+def _workspace(context: Context, lease: Claim) -> str | None:
+    worker = context.site.core.fleet.workers.get(lease.worker or "")
+    folders = worker.machine.workspaces if worker and context.may_see(lease.user) else {}
+    folder = folders.get(lease.user) or folders.get("")
+    return folder and f"{folder}/{lease.id}"
+
+
+def lease(context: Context, claim: Claim) -> LeaseView:
+    claims = context.site.core.claims
+    claim = claims.live.get(claim.id, claim)
+    end = claims.end_of(claim) if claim.state is ClaimState.ACTIVE else None
+    return LeaseView(
+        **_common(context, claim),
+        worker=claim.worker,
+        labels=claim.labels,
+        ttl_s=claim.ttl_ms / 1000,
+        started_at=moment(claim.start or None),
+        expires_at=rfc3339(min(claim.expires_at, end or claim.ended_at or claim.expires_at)),
+        must_end_at=moment(end),
+        ended_at=moment(claim.ended_at),
+        workspace=_workspace(context, claim),
+    )
+
+
+def bookings(context: Context, claims: list[Claim]) -> list[BookingView]:
+    joint = cache(context.site.store.ledger.joint)
+    return [_booking(context, claim, joint(claim.joint) if claim.joint else None) for claim in claims]
+
+
+def _booking(context: Context, claim: Claim, joint: Joint | None) -> BookingView:
+    ids = [part.claim for part in joint.parts if part.claim] if joint and not joint.workflow else []
+    parts = [
+        PartView(str(one.id), one.site or context.site.name, shown(one.worker or ""))
+        for one in filter(None, map(context.site.store.queries.claim, ids))
+    ]
+    view = BookingView(
+        **_common(context, claim),
+        kind=claim.kind,
+        start=rfc3339(claim.start),
+        end=rfc3339(claim.end),
+        workers=list(dict.fromkeys([shown(claim.worker or ""), *(part.worker for part in parts)])),
+        series=None if claim.series is None else str(claim.series),
+        parts=parts,
+    )
+    if joint and claim.state is ClaimState.CANCELLED and not joint.closed:
+        view.state = ClaimState.CANCELLING
+        view.note = f"{joint.silent or 'a peer'} has yet to hear of it, and is told as soon as it answers"
+    return view
+
+
+def offer(one: Offer, site: str) -> OfferView:
+    name, free = one.worker.name, tuple((name, max(0, amount)) for name, amount in one.room.items())
+    return OfferView(name, name, amounts(free), amounts(one.grant), rfc3339(one.until), site)

@@ -1,0 +1,1 @@
+"""The routes behind the timeline, `dibs top` and `dibs queue`."""

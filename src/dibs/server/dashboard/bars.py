@@ -1,0 +1,116 @@
+"""Turns one worker's runs into bars, and merges those that could not be told apart."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+from msgspec import Struct, json
+
+from dibs.core.workers.worker import Run
+from dibs.model.resources import Amounts, device_ids
+from dibs.model.states import Reason
+from dibs.store.tables.history import MOST_DIGITS, Browsing, PastRun
+
+_COUNTED, _COUNTED_PER_DEVICE, _MOST_COUNTED = 150, 150, 1500
+"""Past so many runs of about one length, a sample stands for them."""
+_STATES: dict[str | None, str] = {None: "succeeded"} | dict.fromkeys(
+    (Reason.CANCELLED, Reason.PREEMPTED, Reason.SIBLING), "stopped"
+)
+
+
+class Stretch(Struct):
+    start: int
+    end: int
+    jobs: set[int]
+    position: int
+    grant: Amounts
+    devices: tuple[str, ...]
+    state: str
+    claim: int | None
+    count: int | None = 1
+
+    def absorb(self, other: "Stretch") -> None:
+        self.start, self.end = min(self.start, other.start), max(self.end, other.end)
+        self.jobs |= other.jobs
+        self.count = self.count and other.count and self.count + other.count
+        if other.state != self.state:
+            self.state = "ended"
+        if other.devices != self.devices:
+            self.devices = tuple(dict.fromkeys(self.devices + other.devices))
+
+
+@lru_cache(4096)
+def _grant(encoded: bytes) -> tuple[Amounts, tuple[str, ...]]:
+    grant = json.decode(encoded, type=Amounts)
+    return grant, tuple(device_ids(grant))
+
+
+def _stretch(run: PastRun) -> Stretch:
+    state = _STATES.get(run.reason, "failed")
+    return Stretch(
+        run.started_at, run.ended_at, {run.job}, run.position, *_grant(run.granted), state, run.claim
+    )
+
+
+def _merged(stretches: Iterable[tuple[object, Stretch]], gap_ms: int) -> list[Stretch]:
+    """Joins those that have equal keys and less than the gap between them."""
+    last: dict[object, Stretch] = {}
+    merged = []
+    for key, one in sorted(stretches, key=lambda pair: pair[1].start):
+        if (before := last.get(key)) and one.start - before.end < gap_ms:
+            before.absorb(one)
+        else:
+            merged.append(one)
+            last[key] = one
+    return merged
+
+
+def past(history: Browsing, worker: str, devices: int, start: int, end: int, step_ms: int) -> list[Stretch]:
+    """A run is too short to see if it is shorter than the step."""
+    most = min(_MOST_COUNTED, _COUNTED + _COUNTED_PER_DEVICE * devices)
+    short: list[tuple[object, Stretch]] = []
+    long: list[tuple[object, Stretch]] = []
+    for digits in range(1, MOST_DIGITS + 1):
+        if (runs := history.runs(worker, digits, start, end, most)) is None:
+            short += [
+                ((one.devices, one.claim), one)
+                for one in _sampled(history, worker, digits, start, end, step_ms)
+            ]
+        for one in map(_stretch, runs or ()):
+            if one.end - one.start < step_ms:
+                short.append(((one.devices, one.claim), one))
+            else:
+                long.append(((one.devices, one.claim, *one.jobs), one))
+    return _merged(short, step_ms) + _merged(long, 0)
+
+
+def _sampled(
+    history: Browsing, worker: str, digits: int, start: int, end: int, step_ms: int
+) -> list[Stretch]:
+    # The search runs past the end by the length of a run, which must not make for many more steps.
+    step_ms = max(2 * step_ms, 10**digits // 100)
+    sample = [_stretch(run) for run in history.sample(worker, digits, start, end, step_ms)]
+    for one in sample:
+        one.count, one.state = None, "ended"
+    return _merged(((bool(one.devices), one) for one in sample), 2 * step_ms)
+
+
+def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
+    """The tasks of one job are one bar, unless they have different GPUs."""
+
+    def each() -> Iterator[tuple[object, Stretch]]:
+        for run in runs:
+            attempt, devices = run.attempt, tuple(device_ids(run.grant))
+            if (began := attempt.started_at or 0) < end and run.ends_at > start:
+                one = Stretch(
+                    began,
+                    run.ends_at,
+                    {attempt.job},
+                    attempt.position,
+                    run.grant,
+                    devices,
+                    "running",
+                    attempt.claim,
+                )
+                yield (devices, attempt.claim, attempt.job), one
+
+    return _merged(each(), 1)

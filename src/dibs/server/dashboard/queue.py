@@ -1,0 +1,133 @@
+"""What the scheduler sees: the heads of the queue in their order, and each worker's window and budget."""
+
+from collections import Counter
+from itertools import islice
+
+from msgspec import Struct
+
+from dibs.core.explain.explain import explain
+from dibs.core.queue.queue import Lane
+from dibs.core.workers.worker import Run, Worker
+from dibs.model.resources import CPU, GPU, MEM, amounts_to_json, shape_to_json
+from dibs.model.states import State
+from dibs.model.text.timestamps import NEVER, rfc3339
+from dibs.server.admin import views
+from dibs.server.api.ids import task_id
+from dibs.server.api.schemas import Amounts
+from dibs.server.dashboard.schemas import Head, Overview
+from dibs.server.dashboard.timeline import head_name
+from dibs.server.engine.commit_loop import Site
+from dibs.server.jobs.views import moment
+from dibs.server.process.state import Term
+from dibs.system import clock
+
+_LANES_SHOWN = 50
+_HEADS_SHOWN, _HEADS_SEARCHED = 6, 500
+
+
+class LaneView(Struct):
+    head: str
+    phase: str
+    """What it waits to do: `prepare` or `run`."""
+    tasks: int
+    user: str
+    priority: int
+    kind: str | None
+    needs: Amounts
+    why: str
+
+
+class WindowView(Struct):
+    worker: str
+    running: int
+    prepare_slots: int
+    preparing: list[str]
+    ready: list[str]
+    """Prepared, or sent ahead for being very short."""
+    earmarked_for: list[str]
+
+
+class QueueView(Struct):
+    lanes: list[LaneView]
+    """The first fifty of each phase."""
+    windows: list[WindowView]
+    file_store_used: int
+    file_store_size: int
+    selector: str | None
+    selector_trouble: str | None
+
+
+def queue(term: Term) -> QueueView:
+    core = term.site.core
+
+    def lane_view(lane: Lane, phase: str) -> LaneView:
+        terms, head = lane.terms, lane.head
+        name = str(head.job) if terms.lease else task_id(term.site.store, head.job, head.first)
+        why = explain(core, head, clock.now(), briefly=True).short
+        return LaneView(
+            name,
+            phase,
+            lane.tasks,
+            terms.user,
+            terms.priority,
+            terms.shape.kind,
+            shape_to_json(terms.shape)[0],
+            why,
+        )
+
+    def window_view(worker: Worker) -> WindowView:
+        def ids(runs: list[Run]) -> list[str]:
+            return [task_id(term.site.store, run.span.job, run.span.first) for run in runs]
+
+        runs = [*worker.staged.values(), *worker.window.values()]
+        return WindowView(
+            *(worker.name, len(worker.attempts()), worker.machine.prepare_slots),
+            preparing=ids([run for run in runs if run.span.state is State.PREPARING]),
+            ready=ids([run for run in runs if run.span.state is not State.PREPARING]),
+            earmarked_for=[str(earmark.job) for earmark in core.placement.earmarks.get(worker, ())],
+        )
+
+    phases = (("run", core.ranking), ("prepare", core.staging.ranking))
+    return QueueView(
+        [
+            lane_view(lane, phase)
+            for phase, ranking in phases
+            for lane in islice(ranking.heads(), _LANES_SHOWN)
+        ],
+        [window_view(worker) for worker in core.fleet.workers.values()],
+        *(term.files.used_bytes, term.files.limit_bytes),
+        *(core.policy.selector, term.selector.trouble if term.selector else None),
+    )
+
+
+def overview(site: Site, user: str) -> Overview:
+    core, now = site.core, max(site.now, clock.now())
+    workers = core.fleet.workers.values()
+    usable = [worker for worker in workers if worker.usable]
+    lanes = list(islice(core.ranking.heads(), _HEADS_SEARCHED))
+    own = next((lane for lane in lanes if lane.terms.user == user), None)
+    earmarked = {one.lane: one.start for held in core.placement.earmarks.values() for one in held}
+
+    def head(lane: Lane) -> Head:
+        terms, job, start = lane.terms, lane.head.job, earmarked.get(lane, NEVER)
+        why = explain(core, lane.head, now, briefly=lane is not own)
+        return Head(
+            *(str(job), "lease" if terms.lease else "job", head_name(site, job), terms.user, lane.tasks),
+            *(shape_to_json(terms.shape)[0], why.short),
+            moment(max(now, start) if start < NEVER else why.estimated_start),
+        )
+
+    return Overview(
+        site=site.name,
+        now=rfc3339(now),
+        workers=Counter(map(views.worker_state, workers)),
+        total=amounts_to_json(
+            (name, sum(one.total.get(name, 0) for one in workers)) for name in (CPU, MEM, GPU)
+        ),
+        free=amounts_to_json(
+            (name, sum(max(0, one.free.get(name, 0)) for one in usable)) for name in (CPU, MEM, GPU)
+        ),
+        running=sum(len(worker.attempts()) for worker in workers),
+        queued=core.tasks.backlog,
+        heads=[head(lane) for place, lane in enumerate(lanes) if place < _HEADS_SHOWN or lane is own],
+    )

@@ -1,0 +1,73 @@
+"""The routes under /v1 that show the site at a glance."""
+
+import asyncio
+from typing import Annotated
+
+from litestar import get
+from litestar.params import Parameter
+from litestar.response import Stream
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.model.text.parse_time import parse_moment
+from dibs.model.text.timestamps import rfc3339, zone_named
+from dibs.model.text.units import DAY, HOUR
+from dibs.server.api import streams
+from dibs.server.dashboard import queue
+from dibs.server.dashboard.schemas import Overview, TimelinePage
+from dibs.server.dashboard.timeline import Tracks
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+_LONGEST_MS = 366 * DAY
+
+
+def _moment(field: str, text: str | None, otherwise: int) -> int:
+    with at(field):
+        moment = otherwise if text is None else parse_moment(text, clock.now(), zone_named("UTC"))
+        if abs(moment - clock.now()) > limits.DURATION_MS:
+            raise InvalidError("it is more than 100 years away")
+        return moment
+
+
+@get("/timeline")
+async def timeline(
+    context: Context,
+    start: str | None = None,
+    end: str | None = None,
+    steps: Annotated[int, Parameter(ge=1, le=500)] = 200,
+    search: Annotated[str, Parameter(max_length=256)] = "",
+    limit: Annotated[int, Parameter(ge=1, le=100)] = 20,
+    cursor: Annotated[int, Parameter(ge=0, le=2**31)] = 0,
+) -> TimelinePage:
+    """Who has what on a page of workers, by default from two hours ago for eight.
+
+    Runs shorter than one of the `steps` are merged. `search` looks in names, labels and models of GPU.
+    """
+    first = _moment("start", start, clock.now() - 2 * HOUR)
+    last = _moment("end", end, first + 8 * HOUR)
+    if not 0 < last - first <= _LONGEST_MS:
+        raise InvalidError("the end must be after the start, by no more than a year")
+    tracks = Tracks(context.site, first, last, max(1, (last - first) // steps))
+    names, page = tracks.names(search), []
+    for name in names[cursor : cursor + limit]:
+        await asyncio.sleep(0)  # Commits go first.
+        if context.term and (track := tracks.track(name)):
+            page.append(track)
+    following = str(cursor + limit) if cursor + limit < len(names) else None
+    return TimelinePage(rfc3339(clock.now()), rfc3339(first), rfc3339(last), page, len(names), following)
+
+
+@get("/overview")
+async def overview(context: Context) -> Overview:
+    """What the site has and has free, and who is next."""
+    return queue.overview(context.site, context.caller.user)
+
+
+@get("/changes", media_type=streams.LINES)
+async def changes(context: Context) -> Stream:
+    """Lines of `{now}`: one at once, and one after anything changes. They are at least a second apart."""
+    return streams.respond(streams.changes(context.site))
+
+
+HANDLERS = (timeline, overview, changes)

@@ -1,0 +1,166 @@
+"""Describes who has what on each worker, over a stretch of time."""
+
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+
+from dibs.core.placement.earmarks import Earmark
+from dibs.core.workers.capacity import with_freed
+from dibs.core.workers.worker import Worker
+from dibs.model.records import Claim, shown
+from dibs.model.resources import Amounts, amounts_to_json, device_ids
+from dibs.model.states import LIVE_CLAIM
+from dibs.model.text.timestamps import NEVER, rfc3339
+from dibs.server.admin import views
+from dibs.server.api.ids import task_id
+from dibs.server.dashboard import bars as run_bars
+from dibs.server.dashboard.bars import Stretch
+from dibs.server.dashboard.schemas import Bar, Track
+from dibs.server.engine.commit_loop import Site
+from dibs.server.fleet.schemas import DeviceView
+from dibs.system import clock
+
+_CLOSED_CLAIMS, _CLAIMS_PER_WORKER = 3000, 300
+_JOBS_PER_BAR = 20
+
+
+@lru_cache(50_000)
+def _natural(name: str) -> tuple[str | int, ...]:
+    """Puts gpu2 before gpu10."""
+    return tuple(int(part) if odd % 2 else part for odd, part in enumerate(re.split("([0-9]+)", name)))
+
+
+def _bound(moment: int) -> str | None:
+    return None if moment >= NEVER else rfc3339(moment)
+
+
+class Tracks:
+    """Lives for one request."""
+
+    def __init__(self, site: Site, start: int, end: int, step_ms: int) -> None:
+        self._site = site
+        self._start, self._end, self._step_ms = start, end, step_ms
+        self._claims: dict[str, list[Claim]] = {}
+        closed = site.store.browsing.closed_claims(start, _CLOSED_CLAIMS)
+        self._partial = len(closed) == _CLOSED_CLAIMS
+        for claim in (*site.core.claims.live.values(), *closed):
+            if claim.worker and claim.start < end and self._end_of(claim) > max(start, claim.start):
+                self._claims.setdefault(shown(claim.worker), []).append(claim)
+
+    def _end_of(self, claim: Claim) -> int:
+        return min(self._site.core.claims.end_of(claim), claim.ended_at or NEVER)
+
+    def names(self, search: str) -> list[str]:
+        """The workers with the text in a name, a label or a model of GPU. Those at peers come last."""
+        search = search.strip().casefold()
+
+        def wanted(worker: Worker) -> bool:
+            labels = (f"{key}={value}" for key, value in worker.labels.items())
+            models = (device.model or "" for device in worker.machine.devices)
+            return any(search in text.casefold() for text in (*labels, *models))
+
+        own = [name for name, one in self._site.core.fleet.workers.items() if not search or wanted(one)]
+        abroad = [
+            name for name, claims in self._claims.items() if claims[0].site and search in name.casefold()
+        ]
+        return sorted(own, key=_natural) + sorted(abroad, key=_natural)
+
+    def track(self, name: str) -> Track | None:
+        """None if the worker has gone since it was named."""
+        core, claims = self._site.core, sorted(self._claims.get(name, ()), key=lambda claim: claim.start)
+        partial, claims = self._partial or len(claims) > _CLAIMS_PER_WORKER, claims[:_CLAIMS_PER_WORKER]
+        bars = [self._claim(claim) for claim in claims]
+        if worker := core.fleet.workers.get(name):
+            view = views.worker_view(worker, self._site.sessions)
+            bars += [*self._runs(name, worker), *self._plans(worker)]
+            return Track(name, view.state, view.total, view.free, view.devices, bars, partial)
+        if not (claims and claims[0].site):
+            return None
+        for annex in (claim.worker or "" for claim in claims if claim.start <= clock.now()):
+            bars += self._runs(annex, core.claims.annexes.get(annex))
+        gpus = {gpu.id: gpu for claim in claims for gpu in claim.devices}
+        devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
+        devices.sort(key=lambda device: _natural(device.id))
+        return Track(name, "peer", {}, {}, devices, bars, partial)
+
+    def _claim(self, claim: Claim) -> Bar:
+        live = claim.state in LIVE_CLAIM
+        return Bar(
+            kind=claim.kind.value,
+            id=str(claim.id),
+            name=claim.name,
+            user=claim.user,
+            state=claim.state,
+            start=rfc3339(claim.start),
+            end=_bound(self._end_of(claim) if live else min(claim.end, claim.ended_at or NEVER)),
+            granted=amounts_to_json(claim.grant),
+            devices=device_ids(claim.grant),
+        )
+
+    def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
+        history, devices = self._site.store.browsing, len(worker.machine.devices) if worker else 0
+        stretches = run_bars.past(history, name, devices, self._start, self._end, self._step_ms)
+        stretches += run_bars.running(worker.attempts() if worker else (), self._start, self._end)
+        titles = history.titles(
+            {job for one in stretches if len(one.jobs) <= _JOBS_PER_BAR for job in one.jobs}
+        )
+        return [self._run(one, titles) for one in stretches]
+
+    def _run(self, one: Stretch, titles: dict[int, tuple[str, str]]) -> Bar:
+        job, alone = min(one.jobs), len(one.jobs) == 1
+        users = {titles[job][0] if job in titles else None for job in one.jobs}
+        return Bar(
+            kind="run",
+            id=task_id(self._site.store, job, one.position)
+            if one.count == 1
+            else str(job)
+            if alone
+            else None,
+            name=titles[job][1] if alone else None,
+            user=users.pop() if len(users) == 1 else None,
+            state=one.state,
+            start=rfc3339(one.start),
+            end=_bound(one.end),
+            granted=amounts_to_json(one.grant),
+            devices=list(one.devices),
+            count=one.count,
+            inside=str(one.claim) if one.claim else None,
+        )
+
+    def _plans(self, worker: Worker) -> Iterator[Bar]:
+        now, site = clock.now(), self._site
+        if (closing := max(now, worker.ends_at)) < self._end:
+            provider = worker.allocation.provider if worker.allocation else None
+            yield Bar(kind="closing", name=provider, start=rfc3339(closing), end=None, granted={}, devices=[])
+        for earmark in site.core.placement.earmarks.get(worker, ()):
+            terms, start = earmark.lane.terms, max(now, earmark.start)
+            end = min(NEVER, start + terms.claim_ms)
+            if (now if start == NEVER else start) < self._end and end > self._start:
+                grant = _earmarked(earmark, start, end)
+                yield Bar(
+                    kind="earmark",
+                    id=str(earmark.job),
+                    name=head_name(site, earmark.job),
+                    user=terms.user,
+                    state="waiting" if terms.lease else "queued",
+                    start=_bound(start),
+                    end=_bound(end),
+                    granted=amounts_to_json(grant),
+                    devices=device_ids(grant),
+                )
+
+
+def head_name(site: Site, head: int) -> str | None:
+    lease = site.core.claims.live.get(head)
+    return lease.name if lease else site.store.browsing.titles({head})[head][1]
+
+
+def _earmarked(earmark: Earmark, start: int, end: int) -> Amounts:
+    """An earmark keeps only what it leaves spare, so what it will take is fitted again."""
+    worker, shape = earmark.worker, earmark.lane.terms.shape
+    room = with_freed(worker.free, (run.grant for run in earmark.waits_for))
+    booked = {name for one in worker.calendar if one.start < end and one.end > start for name, _ in one.grant}
+    for gpu in worker.machine.devices:
+        if gpu.resource in booked or earmark.spare.get(gpu.resource, 0) >= gpu.units:
+            room[gpu.resource] = 0
+    return worker.fit(shape, room, stretch=False) or worker.fit(shape, worker.total, stretch=False) or ()

@@ -1,0 +1,136 @@
+"""Asks the site's selector about shapes and workers. It has a process of its own, so it can stall nothing.
+
+`serve` is the main function of that process: a line of JSON in, and one out.
+"""
+
+import asyncio
+import json
+import logging
+import math
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from dibs.model.errors import InvalidError, nearest
+from dibs.model.resources import Shape, amounts_to_json, shape_to_json
+from dibs.model.text.escaping import brief
+
+if TYPE_CHECKING:
+    from dibs.server.engine.commit_loop import Site
+
+log = logging.getLogger(__name__)
+
+GROUP = "dibs.selectors"
+_START_S, _ANSWER_S = 5.0, 2.0
+_REST_S = 60.0
+"""After a failure the selector is left out for this long, so that it delays only one shape."""
+
+
+def check_installed(name: str) -> None:
+    if name not in (known := entry_points(group=GROUP).names):
+        hint = nearest(name, known) or f"install a package that has it as an entry point in {GROUP}"
+        raise InvalidError(f"selector: there is none named {brief(name)}", hint)
+
+
+class Selector:
+    def __init__(self, site: "Site", name: str) -> None:
+        self._site = site
+        self._name = name
+        self._process: asyncio.subprocess.Process | None = None
+        self._resting_until = 0.0
+        self._wake = asyncio.Event()
+        self.trouble: str | None = None
+        site.after_commit.append(self._wake.set)
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        from dibs.core.events import Selected
+
+        try:
+            while True:
+                self._wake.clear()
+                for shape, workers in list(self._site.core.selection.questions()):
+                    views = [
+                        {"name": w.name, "labels": w.labels, "total": amounts_to_json(w.whole)}
+                        for w in workers
+                    ]
+                    scores = await self._ask(shape, views) or [0.0] * len(workers)
+                    event = Selected(shape, {w.name: score for w, score in zip(workers, scores, strict=True)})
+                    if self.trouble and workers:
+                        rest_s = self._resting_until - asyncio.get_running_loop().time()
+                        event.for_ms = math.ceil(1000 * max(0, rest_s))
+                    self._site.post(partial(self._site.apply, event))
+                await self._wake.wait()
+                await asyncio.sleep(0.005)
+        finally:
+            self._kill()
+
+    async def _ask(self, shape: Shape, workers: list[dict[str, Any]]) -> list[float | None] | None:
+        loop = asyncio.get_running_loop()
+        if loop.time() < self._resting_until or not workers:
+            return None
+        needs, up_to = shape_to_json(shape)
+        described = {
+            "needs": needs,
+            "needs_up_to": up_to,
+            "require": shape.conditions,
+            "kind": shape.kind,
+            "user": shape.user,
+        }
+        try:
+            answer = await self._exchange(json.dumps([described, workers]))
+        except TimeoutError:
+            answer = f"it took over {_ANSWER_S:g} s"
+        except (OSError, ValueError):
+            answer = "its process ended"
+        if isinstance(answer, list):
+            self.trouble = None
+            return answer
+        self._kill()
+        self.trouble, self._resting_until = str(answer), loop.time() + _REST_S
+        log.error("the selector %s failed, so every worker is accepted for a minute: %s", self._name, answer)
+        return None
+
+    async def _exchange(self, line: str) -> Any:
+        if starting := self._process is None:
+            pipe = asyncio.subprocess.PIPE
+            argv = (sys.executable, "-P", "-m", "dibs.server.selecting", self._name)
+            self._process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, limit=2**24)
+        assert self._process and self._process.stdin and self._process.stdout
+        if starting:
+            await asyncio.wait_for(self._process.stdout.readline(), _START_S)
+        self._process.stdin.write(line.encode() + b"\n")
+        return json.loads(await asyncio.wait_for(self._process.stdout.readline(), _ANSWER_S))
+
+    def _kill(self) -> None:
+        if self._process:
+            with suppress(ProcessLookupError):
+                self._process.kill()
+        self._process = None
+
+
+def _score(verdict: object) -> float | None:
+    if verdict is None or verdict is False:
+        return None
+    if not isinstance(verdict, int | float) or not math.isfinite(verdict):
+        raise TypeError(f"it gave {brief(verdict)}, which is neither a number nor None")
+    return float(verdict)
+
+
+def serve(name: str) -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # Whatever the selector prints goes to the log.
+    entry = entry_points(group=GROUP)[name]
+    with suppress(Exception):
+        entry.load()
+    print(file=answers)
+    for line in sys.stdin:
+        shape, workers = json.loads(line)
+        try:
+            select = entry.load()
+            print(json.dumps([_score(select(shape, worker)) for worker in workers]), file=answers)
+        except Exception as error:
+            print(json.dumps(f"{type(error).__name__}: {error}"[:500]), file=answers)

@@ -1,0 +1,151 @@
+"""Adds the command and the environment to the core's decision to start a task."""
+
+import re
+from functools import lru_cache
+
+from dibs.core.events import Dispatch
+from dibs.model.jobs import trace_context
+from dibs.model.jobs.program import LOCALISED
+from dibs.model.protocol.worker_messages import Call, Files, Start
+from dibs.model.records import Machine
+from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
+from dibs.model.text.timestamps import rfc3339
+from dibs.store.store import Store
+from dibs.system import process_limits
+from dibs.system.home import FLEET_VARIABLE
+
+_PORTS = range(20_000, 30_000)
+"""Below those that the kernel hands out by itself."""
+
+
+def task_files(store: Store, job: int, position: int, afresh: bool = False) -> Files | None:
+    """With the outputs of the jobs that it waited for: as its identity has them, unless `afresh`."""
+    stored = store.programs.get(job)
+    passed = store.catalogue.passed(job, position) if stored.program.passed_from and not afresh else None
+    if passed is None:
+        passed = [
+            tree
+            for upstream, each in stored.program.passed_from
+            for _, tree in store.queries.outputs(upstream, position if each else None)
+        ]
+    values = stored.program.values(stored.indices[position], store.programs.item(job, position))
+    return stored.program.task_files(values, passed)
+
+
+def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
+    """`here` is for the worker on the server's own machine."""
+    attempt, terms, programs = dispatch.attempt, dispatch.terms, store.programs
+    stored = programs.get(attempt.job)
+    program, index = stored.program, stored.indices[attempt.position]
+    values = program.values(index, programs.item(attempt.job, attempt.position))
+    granted, devices = amounts_to_json(attempt.grant), device_ids(attempt.grant)
+    variables = {
+        "DIBS_JOB_ID": str(attempt.job),
+        "DIBS_TASK_INDEX": str(index),
+        "DIBS_ITEM": values[""] if values else "",
+        "DIBS_ATTEMPT": str(attempt.number),
+        "DIBS_WORKER": attempt.worker,
+        "DIBS_CPU": str(granted.pop(CPU)),
+        "DIBS_MEM": str(granted.pop(MEM, 0)),
+        "DIBS_GPU": str(granted.pop(GPU, 0)),
+        "CUDA_VISIBLE_DEVICES": ",".join(devices),
+    }
+    for name, amount in granted.items():
+        variables["DIBS_" + _variable_name(name)] = str(amount)
+    if dispatch.yield_at is not None:
+        variables["DIBS_YIELD_AT"] = rfc3339(dispatch.yield_at)
+    if program.nodes:
+        variables |= _rank_variables(dispatch, len(devices))
+    if not here:
+        variables[FLEET_VARIABLE] = "1"
+    elsewhere = () if here and program.local else LOCALISED
+    if devices:
+        # CUDA numbers devices fastest first unless told otherwise, and NVML by their bus.
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    variables |= program.variables
+    if trace := program.trace:
+        variables[trace_context.PARENT] = trace.traceparent(
+            trace.of_attempt(attempt.position, attempt.number)
+        )
+    return Start(
+        key=attempt.key,
+        grant=attempt.grant,
+        argv=[*program.launcher, *program.argv(values)],
+        cwd=program.path(program.cwd, values),
+        environment=programs.environment(stored.environment),
+        variables=variables,
+        umask=program.umask,
+        grace_ms=terms.grace_ms,
+        limit_ms=terms.limit_ms,
+        stdin=program.task_stdin(values),
+        warning=program.warning,
+        workspace=attempt.claim if dispatch.in_lease else None,
+        window_ms=dispatch.window_ms,
+        user=terms.user,
+        admin=program.admin,
+        localised=tuple(name for name in elsewhere if name not in program.own_variables),
+        same_folder=values is None or "{" not in program.cwd,
+        terminal=program.terminal,
+        files=task_files(store, attempt.job, attempt.position) if program.files else None,
+        prepare_only=dispatch.prepare_only,
+        call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
+        limits=_limits(program.limits, program.admin, not elsewhere),
+        shell=program.shell and not program.launcher,
+    )
+
+
+@lru_cache(32)
+def _limits(given: str, admin: bool, same_machine: bool) -> str:
+    """A worker that is root could grant any niceness, so only an admin's may be negative."""
+    return process_limits.as_text(
+        (name, max(0, value) if name == process_limits.NICE and not admin else value)
+        for name, value in process_limits.parse(given)
+        if same_machine or name not in process_limits.OF_THE_MACHINE
+    )
+
+
+def too_old(start: Start, worker: str, version: str) -> str | None:
+    """Why a worker must not be sent this, since it would pass over a field that changes what is run."""
+    if version == "0.1.0" and start.files and start.files.entrypoint is not None:
+        return f"{worker} runs dibs {version}, which does not know --entrypoint"
+    return None
+
+
+def _call(store: Store, job: int, position: int, needs_folder: bool) -> Call:
+    batch = store.calls.batch(job)
+    function, arguments = batch.calls[position]
+    return Call(batch.executor, batch.python, batch.path, batch.functions[function], arguments, needs_folder)
+
+
+def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
+    """torchrun takes each of its options from PET_NAME, and a bare `init_process_group` reads the rest."""
+    attempt, ranks = dispatch.attempt, dispatch.ranks or [Machine("localhost", ())]
+    port = _PORTS[
+        (attempt.job * 8 + attempt.number + (0 if dispatch.ranks else attempt.position)) % len(_PORTS)
+    ]
+    common = {
+        "NNODES": str(len(ranks)),
+        "NODE_RANK": str(attempt.position if dispatch.ranks else 0),
+        "MASTER_ADDR": ranks[0].address or ranks[0].name,
+        "MASTER_PORT": str(port),
+    }
+    address = ranks[int(common["NODE_RANK"])].address
+    return {
+        **common,
+        # Without these, torchrun's c10d rendezvous goes by host names, which Debian maps to 127.0.1.1.
+        **({"PET_RDZV_CONF": "is_host=1"} if common["NODE_RANK"] == "0" else {}),
+        **({"PET_LOCAL_ADDR": address} if address else {}),
+        # Accelerate needs it to see one job. With more GPUs it would keep Lightning from starting processes.
+        **({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} if gpus <= 1 else {}),
+        **{f"PET_{name}": value for name, value in common.items()},
+        "PET_NPROC_PER_NODE": str(max(1, gpus)),
+        "RANK": common["NODE_RANK"],
+        "WORLD_SIZE": common["NNODES"],
+        "DIBS_NODES": ",".join(machine.address or machine.name for machine in ranks),
+    }
+
+
+def _variable_name(resource: str) -> str:
+    return (
+        resource.upper() if resource in (DISK, PEAK) else "RESOURCE_" + re.sub(r"\W", "_", resource).upper()
+    )

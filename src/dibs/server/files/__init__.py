@@ -1,0 +1,1 @@
+"""The file store, jobs' inputs and outputs, and the cache of results."""

@@ -1,0 +1,155 @@
+"""Works out the identity of each task that may be reused, and looks for an earlier success that has it."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from hashlib import sha256
+from itertools import islice
+from typing import NamedTuple
+
+from msgspec import json
+
+from dibs.core.events import Found, Identified
+from dibs.model import file_trees
+from dibs.model.errors import DibsError, InvalidError, unexpected
+from dibs.model.file_trees import FileTroubleError
+from dibs.model.jobs import batch_runtime
+from dibs.model.records import Span
+from dibs.model.states import State
+from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.start_message import task_files
+from dibs.server.files.store import FileStore
+
+log = logging.getLogger(__name__)
+
+_AT_A_TIME = 200
+_AGAIN_S = 1.0
+
+
+class _Identity(NamedTuple):
+    digest: str
+    passed: Sequence[str] | None
+    """The trees that went into it, if the task is one that is passed any."""
+
+
+def _variables(encoded: bytes) -> bytes:
+    if batch_runtime.LAUNCHER.encode() not in encoded:
+        return encoded
+    return json.encode(batch_runtime.removed(json.decode(encoded)), order="sorted")
+
+
+class Reuse:
+    def __init__(self, site: Site, files: FileStore) -> None:
+        self._site = site
+        self._files = files
+        self._wake = asyncio.Event()
+        site.after_commit.append(lambda: self._wake.set() if site.core.tasks.unidentified else None)
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            try:
+                while batch := self._next_batch():
+                    await self._settle(
+                        [
+                            (span, position, await self._try_identity(span, position))
+                            for span, position in batch
+                        ]
+                    )
+            except DibsError as error:
+                log.warning("cannot look for earlier results: %s", error)
+                await asyncio.sleep(_AGAIN_S)
+                continue
+            self._wake.clear()
+            await self._wake.wait()
+
+    def _next_batch(self) -> list[tuple[Span, int]]:
+        waiting, batch = self._site.core.tasks.unidentified, list[tuple[Span, int]]()
+        while waiting and not batch:
+            for span in list(islice(waiting, _AT_A_TIME)):
+                if span.state is not State.WAITING or span.identity or span.held or span.unmet:
+                    del waiting[span]
+                else:
+                    batch += ((span, at) for at in range(span.first, span.end)[: _AT_A_TIME - len(batch)])
+        return batch
+
+    async def _try_identity(self, span: Span, position: int) -> _Identity | DibsError:
+        """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
+        try:
+            return await self._identity(span, position)
+        except DibsError:
+            raise
+        except Exception as error:
+            self._site.store.raise_if_own(error)
+            log.exception("cannot identify a task of job %d", span.job, extra={"job": span.job})
+            return DibsError(unexpected(error))
+
+    async def _identity(self, span: Span, position: int) -> _Identity | DibsError:
+        store, shape = self._site.store, span.terms.shape
+        if store.queries.job(span.job) is None:
+            return InvalidError("it has been pruned")
+        stored, files = store.programs.get(span.job), task_files(store, span.job, position, afresh=True)
+        assert files
+        values = stored.program.values(stored.indices[position], store.programs.item(span.job, position))
+        parts: list[object] = [
+            None if self._site.settings.share_cache else span.terms.user,
+            *stored.program.launcher,
+            *(stored.program.argv(values), files.prepare, values, stored.program.task_stdin(values)),
+            _variables(store.programs.environment(stored.environment)),
+            *(files.subfolder, sorted(files.outputs), files.image_id or files.image),
+            *(shape.conditions, shape.device),
+            *([] if files.entrypoint is None else [{"entrypoint": files.entrypoint}]),
+        ]
+        try:
+            entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
+        except (InvalidError, FileTroubleError) as error:
+            return error
+        # Of a mode only whether it can be run counts, since the rest follows from people's umasks.
+        parts.append([(one.path, one.digest, one.target, bool(one.mode & 0o100)) for one in entries])
+        digest = sha256(json.encode(parts, order="sorted")).hexdigest()
+        return _Identity(digest, files.passed if stored.program.passed_from else None)
+
+    async def _settle(self, tasks: list[tuple[Span, int, _Identity | DibsError]]) -> None:
+        site, contents = self._site, dict[str, list[str] | None]()
+        identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _Identity)}
+
+        def step() -> set[str]:
+            """Gives the trees that have to be looked at first, if there are any."""
+            earlier = {identity: site.store.queries.success(identity) for identity in identities}
+            trees = {
+                one.outcome.outputs for one in earlier.values() if one and one.outcome and one.outcome.outputs
+            }
+            if unread := trees - contents.keys():
+                return unread
+            for span, position, identity in tasks:
+                live = span.job in site.core.tasks.jobs
+                if live and isinstance(identity, _Identity) and identity.passed is not None:
+                    site.store.catalogue.fix_passed(span.job, position, identity.passed)
+            site.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
+            return set()
+
+        while unread := await site.transact(step):
+            for tree in unread:
+                contents[tree] = await self._files.sound(tree)
+
+    def _found(
+        self,
+        span: Span,
+        position: int,
+        known: _Identity | DibsError,
+        earlier: dict[str, Span | None],
+        contents: dict[str, list[str] | None],
+    ) -> Found:
+        if isinstance(known, DibsError):
+            return Found(span.job, position, "", trouble=known.message)
+        identity = known.digest
+        success, catalogue = earlier[identity], self._site.store.catalogue
+        if success is None or success.outcome is None:
+            return Found(span.job, position, identity)
+        digests = contents[success.outcome.outputs] if success.outcome.outputs else []
+        if digests is None or len(catalogue.sizes(digests)) < len(digests):
+            return Found(span.job, position, identity)  # Its outputs have gone, so it must run again.
+        catalogue.use(digests, span.terms.user, self._site.now)
+        return Found(
+            span.job, position, identity, (success.source or (success.job, success.first), success.outcome)
+        )

@@ -1,0 +1,120 @@
+"""The routes under /v1 that move files."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any
+
+from litestar import Request, get, post, put
+from litestar.params import Parameter
+from litestar.response import Stream
+from msgspec import Meta, Struct
+
+from dibs.model import file_trees
+from dibs.model.access.roles import Role
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError, NotFoundError
+from dibs.model.file_trees import Entry
+from dibs.server.api import auth
+from dibs.server.api.ids import resolve, task_id
+from dibs.server.api.schemas import Count
+from dibs.server.peers.inbound.bookings import has_room
+from dibs.server.process.state import Context
+
+
+class Offered(Struct, forbid_unknown_fields=True):
+    sizes: dict[str, Annotated[int, Meta(ge=0, le=2**60)]]
+    """By digest."""
+
+
+class Outputs(Struct):
+    task: str
+    entries: list[Entry]
+
+
+def _is_worker(context: Context) -> bool:
+    """A token that only lets machines join is not enough."""
+    if context.token and context.token.role is Role.WORKER and not context.token.worker:
+        raise NotAllowedError("this needs a worker's own credential")
+    return context.token is not None and context.token.role is Role.WORKER
+
+
+def _owner(context: Context, job: int | None) -> str:
+    """A worker sends files for a job's user, and a peer for the jobs that it can run here."""
+    token = context.token
+    if token and token.role is Role.PEER and (job is not None or not has_room(context.site, token.id)):
+        raise NotAllowedError("a peer may send only its own files, and only while it has a booking here")
+    if job is None and not _is_worker(context):
+        return context.caller.user
+    if (entry := context.site.store.queries.job(job or 0)) is None:
+        raise NotFoundError(f"there is no job {job}")
+    if not _is_worker(context):
+        context.check_own(f"job {job}", entry.user)
+    return entry.user
+
+
+Job = Annotated[int | None, Parameter(ge=0, le=2**62)]
+
+
+@post("/files/missing", status_code=200)
+async def missing(context: Context, data: Offered, job: Job = None) -> list[str]:
+    """Says which of these files have to be sent, and makes room for them."""
+    for digest in data.sizes:
+        file_trees.check_digest(digest)
+    return await context.term.files.missing(_owner(context, job), data.sizes)
+
+
+@put("/files/{digest:str}", request_max_body_size=None)
+async def upload(context: Context, request: Request[Any, Any, Any], digest: str, job: Job = None) -> Count:
+    """Stores the body under its SHA-256, which is checked. It is on the disk when the answer comes."""
+    file_trees.check_digest(digest)
+    if (size := request.content_length) is None:
+        raise InvalidError("a file needs a Content-Length")
+    await context.term.files.put(_owner(context, job), digest, size, request.stream())
+    return Count(size)
+
+
+@get("/files/{digest:str}", media_type="application/octet-stream")
+async def download(context: Context, digest: str) -> Stream:
+    """A file of your own. One that turns out to be damaged stops short, so check what you get."""
+    file_trees.check_digest(digest)
+    files, owner = (
+        context.term.files,
+        None if _is_worker(context) or context.caller.admin else context.caller.user,
+    )
+    if digest not in context.site.store.catalogue.sizes([digest], owner):
+        raise NotFoundError("a stored file is damaged, or has been removed")
+    first = await anext(blocks := files.read(digest))
+
+    async def content() -> AsyncIterator[bytes]:
+        yield first
+        with suppress(DibsError):
+            async for block in blocks:
+                yield block
+
+    return Stream(content())
+
+
+@get("/jobs/{id:str}/outputs")
+async def outputs(context: Context, id: str) -> list[Outputs]:
+    """The files that a job's tasks have left, to be had from /v1/files."""
+    site, files = context.site, context.term.files
+    target = resolve(site.store, id)
+    owner, found = _owner(context, target.job), []
+    for position, tree in site.store.queries.outputs(target.job, target.position):
+        task = task_id(site.store, target.job, position)
+        if (digests := await files.whole(tree)) is None:
+            raise DibsError(
+                f"the outputs of {task} are no longer in the file store",
+                "they were damaged, or made way for newer files",
+            )
+        if len(site.store.catalogue.sizes(digests, owner)) < len(digests):  # It shared another user's run.
+            await site.transact(partial(site.store.catalogue.use, digests, owner, site.now))
+        found.append(Outputs(task, await asyncio.to_thread(files.tree, tree)))
+    return found
+
+
+routers = [
+    auth.routes("files", Role, [missing, upload, download]),
+    auth.routes("files", auth.PEOPLE, [outputs]),
+]

@@ -1,0 +1,266 @@
+"""The site's file store: takes files in, hands them out verified, and keeps within its size."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from dibs.blobs.folder import Folder
+from dibs.core.events import Joined, Reported
+from dibs.model import file_trees, limits
+from dibs.model.errors import BusyError, DibsError, InvalidError, NotFoundError, StoreError
+from dibs.model.file_trees import Entry
+from dibs.model.text.units import MINUTE, format_size
+from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.sessions import WorkerEvent
+from dibs.system import clock
+from dibs.system.home import Home
+from dibs.system.tree_io import BLOCK_BYTES
+
+if TYPE_CHECKING:
+    from dibs.blobs.s3 import S3
+
+log = logging.getLogger(__name__)
+
+_PIN_MS = 15 * MINUTE
+"""Files that no job has yet are kept for this long after their sender was last heard."""
+_GONE = NotFoundError("a stored file is damaged, or has been removed")
+
+
+def backend(home: Home, location: str | None) -> "Folder | S3":
+    if not (location or "").startswith("s3://"):
+        return Folder(location or home.files)
+    try:
+        from dibs.blobs.s3 import S3
+    except ImportError:
+        raise InvalidError("S3 needs the s3 extra", "install dibs with it: pip install '.[s3]'") from None
+    try:
+        return S3(location or "", Folder(home.files, durable=False))
+    except OSError as error:
+        raise StoreError(f"cannot use the file store {location}: {error.strerror}") from None
+
+
+class FileStore:
+    def __init__(self, site: Site, blobs: "Folder | S3") -> None:
+        self._site = site
+        self._blobs = blobs
+        self._catalogue = site.store.catalogue
+        self.limit_bytes = site.settings.file_store_bytes
+        self.used_bytes = self._catalogue.total_bytes()
+        self._arriving_bytes = 0
+        self._pins: dict[str, tuple[int, set[str]]] = {}
+        self._recorded: set[str] = set()
+        """Trees of outputs whose files need their pins no more."""
+        self._checked: dict[str, object] = {}
+        """The large files that were found sound, each with its stamp at the time."""
+        self._changing = asyncio.Lock()
+        self.tree = lru_cache(32)(self._tree)
+        """Call it in a thread."""
+        blobs.clear_incoming()
+
+    def _pin(self, owner: str, digests: Iterable[str]) -> None:
+        if any(until < clock.steady() for until, _ in self._pins.values()):
+            self._pins = {user: pins for user, pins in self._pins.items() if pins[0] >= clock.steady()}
+            self._recorded = self._recorded if self._pins else set()
+        pinned = self._pins.get(owner, (0, set()))[1]
+        pinned.update(digests)
+        self._pins[owner] = clock.steady() + _PIN_MS, pinned
+
+    def unpin(self, digests: Iterable[str]) -> None:
+        """A job has them now."""
+        digests = set(digests)
+        for _, pinned in self._pins.values():
+            pinned -= digests
+
+    def notice(self, event: WorkerEvent) -> None:
+        if self._pins and isinstance(event, Joined | Reported):
+            self._recorded.update(filter(None, (result.outcome.outputs for result in event.report.results)))
+
+    async def missing(self, owner: str, sizes: Mapping[str, int]) -> list[str]:
+        """Those that the owner has yet to send. There is then room for them."""
+        self._pin(owner, sizes)
+        try:
+            held = [digest for digest in self._catalogue.sizes(list(sizes), owner) if self._blobs.has(digest)]
+            if held:
+                await self._site.transact(lambda: self._catalogue.use(held, owner, self._site.now))
+            stored = self._catalogue.sizes(list(sizes))
+            await self._make_room(sum(size for digest, size in sizes.items() if digest not in stored))
+        except DibsError:
+            self.unpin(sizes)
+            raise
+        return sorted(sizes.keys() - set(held))
+
+    async def put(self, owner: str, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
+        self._pin(owner, [digest])
+        await self._make_room(0 if self._catalogue.sizes([digest]) else size)
+        self._arriving_bytes += size
+        try:
+            with self._blobs.incoming() as incoming:
+                buffer = bytearray()
+                async for chunk in chunks:
+                    buffer += chunk
+                    if len(buffer) >= BLOCK_BYTES:
+                        await asyncio.to_thread(incoming.write, bytes(buffer))
+                        buffer.clear()
+                incoming.write(bytes(buffer))
+                if await asyncio.to_thread(incoming.finish, durable=True) != digest:
+                    raise InvalidError("a file changed while it was being sent", "send it again")
+                self._pin(owner, [digest])
+                async with self._changing:
+                    pass  # An eviction that began before it was pinned may be deleting it.
+                await asyncio.to_thread(self._blobs.put, digest, incoming)
+        except OSError as error:
+            log.error("cannot write to the file store: %s", error.strerror)
+            raise StoreError(f"cannot write to the file store: {error.strerror}") from None
+        finally:
+            self._arriving_bytes -= size
+
+        def record() -> None:
+            self.used_bytes += 0 if self._catalogue.sizes([digest]) else size
+            self._catalogue.add(digest, size, self._site.now)
+            self._catalogue.use([digest], owner, self._site.now)
+
+        await self._site.transact(record)
+
+    async def read(self, digest: str) -> AsyncIterator[bytes]:
+        """The last block comes only if all are sound. A damaged file is dropped, to be sent anew."""
+        reader, hasher = self._blobs.read(digest), sha256()
+
+        def step() -> bytes | None:
+            hasher.update((block := next(reader, None)) or b"")
+            return block
+
+        try:
+            last = await asyncio.to_thread(step) or b""
+            while (block := await asyncio.to_thread(step)) is not None:
+                yield last
+                last = block
+        except FileNotFoundError:
+            hasher.update(b"missing")
+        except OSError as error:
+            raise StoreError(f"cannot read the file store: {error.strerror}") from None
+        if hasher.hexdigest() != digest:
+            log.error("the stored file %s is damaged or missing, and is dropped", digest)
+            await self._delete([digest])
+            raise _GONE
+        yield last
+
+    def _tree(self, digest: str) -> list[Entry]:
+        data = bytearray()
+        try:
+            for block in self._blobs.read(digest):
+                data += block
+                if len(data) > limits.TREE_BYTES:
+                    raise InvalidError("the list of files is too large", "pack them into an archive")
+        except FileNotFoundError:
+            raise _GONE from None
+        except OSError as error:
+            raise StoreError(f"cannot read the file store: {error.strerror}") from None
+        if sha256(data).hexdigest() != digest:
+            self._blobs.delete(digest)
+            raise _GONE
+        return file_trees.decode(bytes(data))
+
+    async def contents(self, digests: Iterable[str]) -> set[str]:
+        """Trees, with the files in them. One that is gone has none."""
+
+        def read(digests: list[str]) -> set[str]:
+            found = set(digests)
+            for digest in digests:
+                with suppress(InvalidError):
+                    found.update(entry.digest for entry in self.tree(digest) if entry.digest)
+            return found
+
+        return await asyncio.to_thread(read, list(digests))
+
+    async def whole(self, tree: str) -> list[str] | None:
+        """A tree and its files, if all are still here."""
+        try:
+            entries = await asyncio.to_thread(self.tree, tree)
+        except InvalidError:
+            return None
+        digests = list({tree, *(entry.digest for entry in entries if entry.digest)})
+        held = self._catalogue.sizes(digests)
+        return digests if all(digest in held and self._blobs.has(digest) for digest in digests) else None
+
+    async def sound(self, tree: str) -> list[str] | None:
+        """Like `whole`, but it reads them, save large ones that are untouched since it last did."""
+        digests = await self.whole(tree)
+        try:
+            for digest, size in self._catalogue.sizes(digests or []).items():
+                if self._checked.get(digest) != (stamp := self._stamp(digest)):
+                    async for _ in self.read(digest):
+                        pass
+                    if size >= BLOCK_BYTES:
+                        self._checked[digest] = stamp
+        except (NotFoundError, OSError):
+            return None
+        return digests
+
+    def _stamp(self, digest: str) -> object:
+        if not isinstance(self._blobs, Folder):
+            return True  # S3 guards its objects with checksums of its own.
+        status = os.stat(self._blobs.path(digest))
+        return status.st_size, status.st_ctime_ns
+
+    async def _make_room(self, size: int) -> None:
+        if size and (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
+            await self._evict(excess, live_only=True)
+            if (free := self.limit_bytes - self.used_bytes - self._arriving_bytes) < size:
+                raise BusyError(
+                    f"the file store is full: that needs {format_size(size)}, and live jobs leave "
+                    f"{format_size(max(0, free))} of its {format_size(self.limit_bytes)}",
+                    "wait for them, or raise file_store_size",
+                )
+
+    async def collect(self) -> None:
+        """Deletes what no job has at all."""
+        await self._evict(None, live_only=False)
+
+    async def _evict(self, excess: int | None, live_only: bool) -> None:
+        """Deletes the oldest of what is not needed. Nothing, if that would not be enough."""
+        async with self._changing:
+            recorded, self._recorded = self._recorded, set()
+            self.unpin(await self.contents(recorded))
+            known: set[str] = set()
+            needed: set[str] = set()
+
+            def choose() -> list[str] | None:
+                if not self._catalogue.trees(live_only) <= known:
+                    return None  # A job has come while the trees were being read.
+                self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
+                kept, chosen, freed = needed.union(*(pins for _, pins in self._pins.values())), [], 0
+                for digest, size in self._catalogue.oldest_first():
+                    if digest not in kept and (excess is None or freed < excess + self.limit_bytes // 50):
+                        chosen.append(digest)
+                        freed += size
+                return self._forget(chosen if freed >= (excess or 0) else [])
+
+            while (chosen := await self._site.transact(choose)) is None:
+                needed |= await self.contents(fresh := self._catalogue.trees(live_only) - known)
+                known |= fresh
+            await asyncio.to_thread(self._delete_blobs, chosen)
+
+    def _forget(self, digests: list[str]) -> list[str]:
+        self._catalogue.remove(digests)
+        for digest in digests:
+            self._checked.pop(digest, None)
+        self.used_bytes = self._catalogue.total_bytes()
+        return digests
+
+    async def _delete(self, digests: list[str]) -> None:
+        async with self._changing:
+            await asyncio.to_thread(
+                self._delete_blobs, await self._site.transact(lambda: self._forget(digests))
+            )
+
+    def _delete_blobs(self, digests: Sequence[str]) -> None:
+        for digest in digests:
+            try:
+                self._blobs.delete(digest)
+            except OSError as error:
+                log.warning("cannot delete the stored file %s: %s", digest, error.strerror)

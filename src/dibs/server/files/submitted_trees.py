@@ -1,0 +1,40 @@
+"""Reads the trees of files that jobs are submitted with."""
+
+import asyncio
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dibs.model import file_trees
+from dibs.model.errors import InvalidError
+from dibs.model.file_trees import Entry
+from dibs.model.jobs import placeholders
+from dibs.server.engine.commit_loop import Site
+from dibs.server.files.store import FileStore
+from dibs.server.jobs.validate import Draft
+
+_MARKED = 8
+
+
+async def read_trees(site: Site, files: FileStore, user: str, drafts: Iterable[Draft]) -> list[str]:
+    """Tells each draft what its trees hold, and gives all their digests."""
+    every: list[str] = []
+    for draft in drafts:
+        spec, entries = draft.spec, list[Entry]()
+        if spec.snapshot and spec.snapshot_tree is None:
+            raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
+        roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
+        if roots and len(site.store.catalogue.sizes(roots, user)) < len(set(roots)):
+            raise InvalidError("some of its files are not in the file store", "submit it again")
+        for tree in roots:
+            entries += await asyncio.to_thread(files.tree, tree)
+        sizes = {entry.digest: entry.size for entry in entries if entry.digest}
+        draft.digests = [*roots, *sizes]
+        every += draft.digests
+        # Where each task has inputs of its own, none of them says where the job should go.
+        if not (draft.size > 1 and any("{}" in path or placeholders.names(path) for path in spec.input)):
+            largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
+            draft.terms = replace(
+                draft.terms, inputs=tuple((file_trees.mark(one), sizes[one]) for one in largest)
+            )
+    return every

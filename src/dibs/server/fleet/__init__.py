@@ -1,0 +1,1 @@
+"""The routes for workers, and the autoscaler that borrows them."""

@@ -1,0 +1,244 @@
+"""Carries out what `dibs.core.autoscale.sizing` and `dibs.core.autoscale.allocations` decide.
+
+An allocation is in the record before it is asked for, and its provider lists it under its name. Whatever is
+listed and not in the record is given back, so no crash can leak one. Asking and listing take turns.
+"""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.config.settings import Brief
+from dibs.core.autoscale import allocations as borrowing
+from dibs.core.autoscale.sizing import size
+from dibs.core.events import Allocated, Lost, Remove
+from dibs.model.access.roles import Role
+from dibs.model.errors import DibsError
+from dibs.model.providers import OWN_MEM_BYTES, POLL_MS, Allocation, Listed, Portion, Provider
+from dibs.model.text.units import MINUTE, SECOND
+from dibs.providers.driver import Driver, Request
+from dibs.providers.slurm import Slurm
+from dibs.server.admin import token_routes
+from dibs.server.api import token_cache
+from dibs.server.engine.commit_loop import Caller
+from dibs.server.logs import final_copy
+from dibs.server.process.state import Context, Node, Term
+from dibs.system import background, clock
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_DRIVERS: dict[str, Callable[[str], Driver]] = {"slurm": Slurm}
+_VIGIL_MS = 10 * MINUTE
+"""How long a provider is still polled after the last allocation, in case a request is answered late."""
+
+
+async def borrow(node: Node, term: Term) -> None:
+    """Runs until cancelled."""
+    core = term.site.core
+    types = {one.type for one in core.providers.values()} | {a.type for a in core.fleet.allocations.values()}
+    await asyncio.gather(*(_Borrower(node, term, one).run() for one in types))
+
+
+class _Borrower:
+    """For all the providers of one type."""
+
+    def __init__(self, node: Node, term: Term, kind: str) -> None:
+        self._node = node
+        self._term = term
+        self._site = term.site
+        self._type = kind
+        self._driver = _DRIVERS[kind](node.fingerprint.hex()[:8])
+        self._context = Context(node, Caller(node.owner, admin=True), None)
+        self._providers = [one for one in node.settings.policy.providers if one.type == kind]
+        self._poll_ms = min((one.poll_ms for one in self._providers), default=POLL_MS)
+        self._review = borrowing.Review(kind)
+        self._poll_at = self._active_at = clock.steady()
+        self._blind: str | None = ""
+        """Why the last listing failed. Nothing is asked for until one succeeds."""
+        self._online: set[str] = set()
+        self._leaving: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def _allocations(self) -> dict[str, Allocation]:
+        return {
+            name: one for name, one in self._site.core.fleet.allocations.items() if one.type == self._type
+        }
+
+    async def run(self) -> None:
+        try:
+            while True:
+                again = False
+                try:
+                    if self._poll_due():
+                        await self._poll()
+                    again = await self._act()
+                except DibsError as error:
+                    log.warning("borrowing: %s", error)
+                except Exception:
+                    log.exception("borrowing failed")
+                await asyncio.sleep(0 if again else min(SECOND, self._poll_ms) / SECOND)
+        finally:
+            for task in self._leaving.values():
+                task.cancel()
+
+    async def _change(self, step: Callable[[], T]) -> T:
+        return await token_routes.change_tokens(self._context, step)
+
+    def _poll_due(self) -> bool:
+        """A worker that has come waits to hear of its end, and one that has gone may have met it."""
+        now, allocations, before = clock.steady(), self._allocations, self._online
+        self._online = allocations.keys() & self._site.sessions.open.keys()
+        if allocations or self._blind is not None:
+            self._active_at = now
+        return self._online != before or self._poll_at <= now < self._active_at + _VIGIL_MS
+
+    async def _poll(self) -> None:
+        asked_at, setbacks = clock.now(), self._site.core.providers.setbacks
+        try:
+            listing = await self._driver.mine()
+        except DibsError as error:
+            self._blind = error.message
+            for provider in self._providers:
+                self._site.core.providers.fail(provider, error.message, clock.now())
+            raise
+        finally:
+            self._poll_at = clock.steady() + self._poll_ms
+        for name in [name for name, setback in setbacks.items() if setback.cause == self._blind]:
+            del setbacks[name]
+        self._blind = None
+        # The commit also proves that this server still led after the listing, so no stray is a successor's.
+        ended, unwanted = await self._change(partial(self._hear, listing, asked_at))
+        for one in ended:
+            await self._mourn(one)
+        if unwanted:
+            await self._driver.give_back(unwanted)
+
+    def _hear(self, listing: list[Listed], asked_at: int) -> tuple[list[Allocation], list[str]]:
+        """The allocations that have ended, and the ids of those that are to."""
+        site, ended, done = self._site, [], []
+        for name, old in self._allocations.items():
+            worker = site.core.fleet.workers.get(name)
+            if listed := next(
+                (one for one in listing if one.name == name and old.id in (None, one.id)), None
+            ):
+                if (new := borrowing.updated(old, listed, asked_at)) != old:
+                    site.apply(Allocated(name, new))
+                done += [listed.id] * (
+                    old.returning and not worker and name not in self._node.keyring.workers
+                )
+                continue
+            ended.append(replace(old, used=old.used or bool(worker and worker.used_at)))
+            if worker and not worker.lost:
+                site.apply(Lost(name))
+            self._dismiss(name)
+            site.apply(Allocated(name, None))
+        return ended, done + [one.id for one in borrowing.strays(site.core, listing)]
+
+    def _dismiss(self, name: str) -> None:
+        """For use inside a step."""
+        if name in self._site.core.fleet.workers:
+            self._site.apply(Remove(name))
+        self._site.dismiss(name)
+        if token := self._node.keyring.workers.get(name):
+            token_routes.revoke(self._context, [token])
+
+    async def _mourn(self, one: Allocation) -> None:
+        failed = one.id is not None and not one.returning
+        why = await self._driver.epitaph(one.name, failed)
+        log.info(
+            "allocation %s of %s has ended%s", one.id or one.name, one.provider, f": {why}" if why else ""
+        )
+        providers = self._site.core.providers
+        if failed and not one.used and one.provider in providers:
+            cause = f"allocation {one.id} ended before it ran anything: {why}"
+            providers.fail(providers[one.provider], cause, clock.now())
+
+    async def _act(self) -> bool:
+        """True if there may be more to do at once. Most looks find nothing, and need no commit."""
+        for name, one in self._allocations.items():
+            present = name in self._site.core.fleet.workers or name in self._node.keyring.workers
+            if one.returning and present and name not in self._leaving:
+                self._leaving[name] = background.start("giving a worker back", self._see_off(name))
+        if not any(self._decide()):
+            return False
+        if asking := await self._change(self._record):
+            await self._ask(*asking)
+        return True
+
+    def _decide(self) -> tuple[list[Allocation], list[tuple[Provider, Portion]]]:
+        core, now = self._site.core, clock.now()
+        sizing = size(core, now)
+        changes = list(self._review.changes(core, sizing, now))
+        expected = self._site.sessions.settling(clock.steady()) and any(
+            not (worker.online or worker.lost) for worker in core.fleet.workers.values()
+        )
+        if changes or expected or self._blind is not None:
+            return changes, []
+        return [], [pair for pair in sizing.wanted if pair[0].type == self._type]
+
+    def _record(self) -> tuple[Allocation, bytes] | None:
+        """Deciding and draining are one step, so no task can be placed between them."""
+        site, (changes, wanted) = self._site, self._decide()
+        for one in changes:
+            site.apply(Allocated(one.name, one))
+        if not wanted:
+            return None
+        provider, portion = wanted[0]
+        name = f"{provider.name}-{secrets.token_hex(4)}"
+        token, secret = token_cache.mint(Role.WORKER, self._node.owner, name)
+        site.store.roster.add_token(token)
+        self._node.keyring.add(token)
+        site.apply(
+            Allocated(name, allocation := Allocation(name, provider.name, self._type, portion, site.now))
+        )
+        return allocation, secret
+
+    async def _ask(self, allocation: Allocation, secret: bytes) -> None:
+        node, name, portion = self._node, allocation.name, allocation.portion
+        provider, recipe = (
+            self._site.core.providers[allocation.provider],
+            node.settings.recipes[allocation.provider],
+        )
+        setup = replace(recipe.setup, name=name, owner=node.owner, token=node.token(secret))
+        variables = {Brief.VARIABLE: json.encode(Brief(setup, recipe.give_up_after_ms)).decode()}
+        mem_bytes, self._active_at = portion.mem_bytes + OWN_MEM_BYTES, clock.steady()
+        request = Request(name, portion.cpus, mem_bytes, portion.gpus, provider.time_ms, recipe, variables)
+        try:
+            given: str | None = await self._driver.ask(request)
+            log.info("asked %s for allocation %s", provider.name, given)
+        except DibsError as error:
+            given = None  # If it was granted after all, it will be listed as a stray.
+            log.warning("%s: %s", provider.name, error)
+            self._site.core.providers.fail(provider, error.message, clock.now())
+
+        def step() -> None:
+            if given is None:
+                self._dismiss(name)
+            self._site.apply(Allocated(name, replace(self._allocations[name], id=given) if given else None))
+
+        await self._change(step)
+
+    async def _see_off(self, name: str) -> None:
+        """Its worker is drained. It goes once its work has ended and the output is here."""
+        try:
+            while (worker := self._site.core.fleet.workers.get(name)) and not worker.lost:
+                with suppress(DibsError):
+                    if not borrowing.busy(worker) and await final_copy.logs(
+                        self._node.home, self._term, name
+                    ):
+                        break
+                await asyncio.sleep(min(SECOND, self._poll_ms) / SECOND)
+            with suppress(DibsError):
+                await self._change(partial(self._dismiss, name))
+                self._poll_at = clock.steady()
+        finally:
+            del self._leaving[name]

@@ -1,0 +1,1 @@
+"""The routes that submit, show and change jobs."""

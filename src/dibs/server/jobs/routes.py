@@ -1,0 +1,334 @@
+"""The routes under /v1 that concern jobs."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from litestar import get, patch, post
+from litestar.params import Parameter
+from litestar.response import Stream
+
+from dibs.core import events
+from dibs.core.events import Target
+from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.jobs.ids import Indices, parse_id
+from dibs.model.jobs.spec import JobSpec, Workflow
+from dibs.model.protocol.worker_messages import Keys
+from dibs.model.states import State
+from dibs.server.api import auth, streams
+from dibs.server.api.ids import claim, resolve, resolve_all
+from dibs.server.api.schemas import (
+    Count,
+    HistoryPage,
+    Ids,
+    JobPage,
+    JobView,
+    Preview,
+    Retry,
+    Submitted,
+    Typed,
+    Update,
+    WhyView,
+)
+from dibs.server.files.submitted_trees import read_trees
+from dibs.server.jobs import retry as retry_job
+from dibs.server.jobs import submit as submit_job
+from dibs.server.jobs import validate
+from dibs.server.jobs.submit import Submission
+from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.views import JobViews
+from dibs.server.logs.stream import Cursor, Output
+from dibs.server.process import disk_reserve
+from dibs.server.process.state import Context
+from dibs.system import process_limits
+from dibs.system.home import STREAMS
+
+Position = Annotated[int, Parameter(ge=0, le=2**62)]
+Limit = Annotated[int, Parameter(ge=1, le=500)]
+States = Annotated[list[State] | None, Parameter(query="state")]
+
+_PREVIEWED = 10
+_RECALL_S = _REUSE_S = 2.0
+
+
+def _views(context: Context) -> JobViews:
+    return JobViews(context.site, context.caller)
+
+
+def _own(context: Context, ids: list[str]) -> list[Target]:
+    store = context.site.store
+    targets = resolve_all(store, ids)
+    for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
+        if entry := store.queries.job(job):
+            context.check_own(f"job {job}", entry.user)
+            if store.programs.get(job).program.admin and entry.user == "root":
+                raise NotAllowedError(f"job {job} may run as root, so it takes an admin")
+    return targets
+
+
+async def _await_reuse(context: Context, jobs: list[int]) -> None:
+    """So that the answer can say whether a result was reused."""
+    site = context.site
+    with site.watchers.watch(jobs) as watch, suppress(TimeoutError):
+        async with asyncio.timeout(_REUSE_S):
+            while (
+                jobs
+                and not site.watchers.closing
+                and any(
+                    span.job in jobs and not (span.held or span.unmet)
+                    for span in site.core.tasks.unidentified
+                )
+            ):
+                await watch.changes(0.05)
+
+
+def _denied_limits(context: Context, draft: Draft) -> list[str]:
+    site, local = context.site, context.caller.local
+    wanted = {
+        name: n
+        for name, n in process_limits.parse(draft.program.limits)
+        if local or name not in process_limits.OF_THE_MACHINE
+    }
+    for worker, ceilings in site.sessions.ceilings.items():
+        if (unmet := process_limits.unmet(wanted, ceilings)) and site.core.could_run(worker, draft.terms):
+            process = "the server" if worker == context.site.built_in else "that worker"
+            return [
+                f"jobs on {worker} run under {unmet}, since {process} was started so and the system does not "
+                f"let it undo that; start {process} again from a shell without it"
+            ]
+    return []
+
+
+async def _submit(context: Context, workflow: Workflow) -> Submitted:
+    site = context.site
+    drafts = submit_job.drafts(site, context.caller, workflow)
+    disk_reserve.check(context.node)
+    digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
+
+    def commit() -> tuple[dict[str, int], list[str]]:
+        submission = Submission(site, context.caller, drafts)
+        return submission.commit(), list(submission.notes.values())[:10]
+
+    try:
+        ids, notes = await site.transact(commit)
+    finally:
+        context.term.files.unpin(digests)
+    await _await_reuse(context, [ids[step] for step, draft in drafts.items() if draft.terms.cache])
+    views = _views(context)
+    jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
+    notes += [note for spec in workflow.steps.values() for note in validate.notes(spec)]
+    notes += _denied_limits(context, next(iter(drafts.values())))
+    return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
+
+
+@post("/jobs")
+async def submit(context: Context, data: JobSpec) -> JobView:
+    """Queues a job. It is on the disk when the answer comes."""
+    return (await _submit(context, Workflow({"": data}))).jobs[""]
+
+
+@post("/workflows")
+async def submit_workflow(context: Context, data: Workflow) -> Submitted:
+    """Queues every step, or none."""
+    return await _submit(context, data)
+
+
+@post("/workflows/preview", status_code=200)
+async def preview(context: Context, data: Workflow) -> list[Preview]:
+    """Checks a workflow and gives its first commands. Nothing is stored."""
+    drafts = submit_job.drafts(context.site, context.caller, data)
+    submission = Submission(context.site, context.caller, drafts)
+    context.site.core.admission.check_submit(submission.event)
+    previews = []
+    for step, draft in drafts.items():
+        program, indices = draft.program, Indices(draft.program.array or [(0, 1, 1)])
+        commands = [
+            program.argv(program.values(indices[position], draft.items[position] if draft.items else None))
+            for position in range(min(draft.size, _PREVIEWED))
+        ]
+        notes = [*validate.notes(draft.spec), *filter(None, [submission.notes.get(step)])]
+        previews.append(Preview(draft.name, draft.size, commands, notes))
+    return previews
+
+
+@get("/jobs")
+async def list_jobs(
+    context: Context,
+    states: States = None,
+    ended: Annotated[bool, Parameter(query="all")] = False,
+    user: str | None = None,
+    worker: str | None = None,
+    cursor: Position = 0,
+    search: Annotated[str | None, Parameter(max_length=256)] = None,
+    order: Literal["oldest", "newest"] = "oldest",
+    limit: Limit = 500,
+) -> JobPage:
+    """The jobs that have not ended, or with `all` or `state` any. `search` is an id or a part of a name.
+
+    A page may be short or empty and still have a `next`.
+    """
+    live, newest = not (ended or states), order == "newest"
+    return _views(context).jobs(cursor, live, states or (), user, worker, search, newest, limit)
+
+
+@get("/jobs/{id:str}")
+async def show(context: Context, id: str) -> JobView:
+    """A job, or with `JOB.INDEX` one task."""
+    return _views(context).one(resolve(context.site.store, id))
+
+
+@get("/jobs/{id:str}/tasks")
+async def list_tasks(
+    context: Context,
+    id: str,
+    states: States = None,
+    worker: str | None = None,
+    cursor: Position = 0,
+    limit: Limit = 500,
+) -> JobPage:
+    """A job's tasks."""
+    return _views(context).tasks(resolve(context.site.store, id), cursor, states or (), worker, limit)
+
+
+@get("/jobs/{id:str}/why")
+async def why(context: Context, id: str) -> WhyView:
+    """Why a job or task has not started."""
+    return _views(context).why(resolve(context.site.store, id))
+
+
+@get("/jobs/{id:str}/logs", media_type=streams.LINES)
+async def logs(
+    context: Context,
+    id: str,
+    stream: Literal["stdout", "stderr", "both"] = "stdout",
+    attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
+    follow: bool = False,
+    cursor: str | None = None,
+    tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
+) -> Stream:
+    """Lines of `{task, attempt, stream, data, cursor, note}` with `data` in base64, then `{"end": true}`.
+
+    With `tail`, it skips ahead whenever it is more than so many bytes behind.
+    """
+    (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
+    output = Output(context.term, target, wanted, attempt, follow, tail)
+    return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
+
+
+@post("/jobs/{id:str}/keys", status_code=200)
+async def keys(context: Context, id: str, data: Typed) -> Count:
+    """Types into the terminal of a job that has one, or resizes it. The count is 0 unless it is running."""
+    site, (target,) = context.site, _own(context, [id])
+    runs = [run for span in site.core.tasks.find(target)[:1] if (run := site.core.runs.by_span.get(span))]
+    for run in (runs := [run for run in runs if run.attempt.worker in site.sessions.open]):
+        site.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
+        site.watchers.notify([target.job])
+    return Count(len(runs))
+
+
+@post("/jobs/keepalive", status_code=200)
+async def keepalive(context: Context, data: Ids) -> Count:
+    """Says that the client of these jobs is still there."""
+    return await _change(context, data.ids, events.KeepAlive)
+
+
+@post("/jobs/watch", status_code=200, media_type=streams.LINES)
+async def watch(context: Context, data: Ids) -> Stream:
+    """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
+    return streams.respond(
+        streams.progress(context.site, context.caller, resolve_all(context.site.store, data.ids))
+    )
+
+
+async def _change(context: Context, ids: list[str], event: Callable[[list[Target]], events.Event]) -> Count:
+    """Applies an event, and gives the number of targets that had not ended."""
+    site = context.site
+
+    def step() -> tuple[list[Target], int]:
+        targets = _own(context, ids)
+        live = sum(bool(site.core.tasks.find(target)) for target in targets)
+        site.apply(event(targets))
+        return targets, live
+
+    targets, live = await site.transact(step)
+    # A task in a worker's window could still start. The answer waits until the worker has given it back.
+    with site.watchers.watch(jobs := {target.job for target in targets}) as watch:
+        while site.core.recalling(jobs) and await watch.changes(_RECALL_S):
+            pass
+    return Count(live)
+
+
+@post("/jobs/cancel", status_code=200)
+async def cancel(context: Context, data: Ids) -> Count:
+    """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
+    return await disk_reserve.drawing_on(context.node.home, lambda: _change(context, data.ids, events.Cancel))
+
+
+@post("/jobs/hold", status_code=200)
+async def hold(context: Context, data: Ids) -> Count:
+    """Keeps tasks from starting. Running ones go on."""
+    return await _change(context, data.ids, events.Hold)
+
+
+@post("/jobs/unhold", status_code=200)
+async def unhold(context: Context, data: Ids) -> Count:
+    """Lets held tasks go."""
+    return await _change(context, data.ids, lambda targets: events.Hold(targets, held=False))
+
+
+@post("/jobs/requeue", status_code=200)
+async def requeue(context: Context, data: Ids) -> Count:
+    """Stops running tasks and puts them back in the queue, at no cost in retries. For admins."""
+    return await _change(context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin))
+
+
+@post("/jobs/retry", status_code=200)
+async def retry(context: Context, data: Retry) -> Count:
+    """Runs failed or cancelled tasks again, and counts them."""
+    site = context.site
+    return Count(
+        await site.transact(lambda: retry_job.retry(site, context.caller, _own(context, data.ids), data))
+    )
+
+
+@patch("/jobs/{id:str}")
+async def update(context: Context, id: str, data: Update) -> JobView:
+    """Changes the priority or the time limit of the tasks that have not ended."""
+    if data.priority is None and data.time is None and data.booking is None:
+        raise InvalidError("nothing to change", "give a priority, a time or a booking")
+    priority = None if data.priority is None else validate.parse_priority(data.priority)
+    limit_ms = extra_ms = None
+    if (time := str(data.time).strip()).startswith("+"):
+        extra_ms = validate.parse_limit(time[1:])
+    elif data.time is not None:
+        limit_ms = validate.parse_limit(time)
+    store, admin = context.site.store, context.caller.admin
+    into = None if data.booking is None else claim(store, data.booking, lease=False)
+    if into and into.site:
+        raise InvalidError(
+            f"booking {into.id} is at {into.site}, where this job's folder and environment do not go",
+            f"submit it again with --booking {into.id}",
+        )
+    booking = into.id if into else None
+    if limit_ms:
+        validate.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
+    await _change(
+        context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin, booking)
+    )
+    return _views(context).one(resolve(context.site.store, id))
+
+
+@get("/history")
+async def history(context: Context, cursor: str = "0.0") -> HistoryPage:
+    """The ended tasks that ran, with what a simulation needs of them."""
+    job, position = parse_id(cursor)
+    return _views(context).history((job, position or 0))
+
+
+_LOOKING = (list_jobs, show, list_tasks, why, logs, watch, history)
+_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, retry, update, keys, keepalive)
+routers = [
+    auth.routes("jobs", auth.PEOPLE, _LOOKING + _CHANGING),
+    auth.routes("jobs", auth.ADMINS, [requeue]),
+]

@@ -1,0 +1,197 @@
+"""Takes in one job or a workflow of them, all or none."""
+
+from collections.abc import Iterable, Mapping
+from graphlib import CycleError, TopologicalSorter
+
+from msgspec import json
+from msgspec.structs import replace
+
+from dibs.core.events import Ending, Submit
+from dibs.model import limits
+from dibs.model.errors import InvalidError, NotFoundError, at, nearest
+from dibs.model.jobs import batch_runtime
+from dibs.model.jobs.ids import parse_id
+from dibs.model.jobs.spec import Workflow
+from dibs.model.records import Job, Span
+from dibs.model.states import ENDED, After, State
+from dibs.model.text.escaping import brief
+from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.files import upstream_outputs
+from dibs.server.jobs import validate
+from dibs.server.jobs.validate import Draft
+from dibs.server.peers.outbound import remote_jobs
+from dibs.store.tables.jobs import Queries
+
+
+def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False) -> dict[str, Draft]:
+    """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
+    if not 0 < len(workflow.steps) <= limits.STEPS:
+        raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
+    drafted = {}
+    environments: dict[bytes, bytes] = {}  # Steps mostly have the same one, which is most of their size.
+    for step, spec in workflow.steps.items():
+        with at(_place(step)):
+            validate.check_label(step or None)
+            draft = drafted[step] = validate.draft(spec, caller, site.settings, step, workflow.environment)
+            draft.environment = environments.setdefault(draft.environment, draft.environment)
+            if spec.site is not None and not booked and (draft.terms.claim or spec.site != site.name):
+                draft.terms = replace(
+                    draft.terms, claim=remote_jobs.part_at(site, draft.terms.claim, spec.site)
+                )
+    graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        raise InvalidError(f"steps wait for each other in a cycle: {' -> '.join(error.args[1])}") from None
+    ordered: dict[str, Draft] = {}
+    stack = list(reversed(drafted))
+    while stack:
+        if missing := [name for name in graph[stack[-1]] if name not in ordered]:
+            stack += reversed(missing)
+        else:
+            step = stack.pop()
+            ordered[step] = drafted[step]
+    return ordered
+
+
+def _priority_is_preset(draft: Draft) -> bool:
+    return draft.spec.kind is not None and draft.spec.priority is None
+
+
+def _place(step: str) -> str:
+    return step and f"step {brief(step)}"
+
+
+class Submission:
+    """Gives drafts their ids and dependencies. Use it within one step of the commit loop."""
+
+    def __init__(self, site: Site, caller: Caller, drafted: Mapping[str, Draft]) -> None:
+        self._site = site
+        self._queries = site.store.queries
+        self._drafts = dict(drafted)
+        self._user = caller.user
+        self.ids: dict[str, int] = {}
+        self.notes: dict[str, str] = {}
+        self._new: dict[str, Job] = {}
+        self._steps: dict[int, str] = {}
+        keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
+        if len(set(keys)) < len(keys):
+            raise InvalidError("two steps have the same key")
+        first_id = site.store.next_id()
+        for step, draft in drafted.items():
+            with at(_place(step)):
+                self.ids[step] = self._repeated(draft) or first_id + len(self._new)
+                self._steps[self.ids[step]] = step
+                if self.ids[step] >= first_id:
+                    self._new[step] = self._job(step, draft)
+        self.event = Submit(
+            list(self._new.values()),
+            endings(
+                self._queries,
+                (pair for job in self._new.values() for pair in job.after if pair[1] < first_id),
+            ),
+            caller.admin,
+            frozenset(job.id for step, job in self._new.items() if drafted[step].spec.wait_for_worker),
+            {job.id: _place(step) for step, job in self._new.items()},
+            frozenset(job.id for step, job in self._new.items() if _priority_is_preset(drafted[step])),
+        )
+
+    def commit(self) -> dict[str, int]:
+        site, store = self._site, self._site.store
+        digests = list(dict.fromkeys(digest for step in self._new for digest in self._drafts[step].digests))
+        if digests and len(store.catalogue.sizes(digests, self._user)) < len(digests):
+            raise InvalidError("some of its files are not in the file store", "submit it again")
+        if self._new:
+            effects = site.decide(self.event)
+            for step, job in self._new.items():
+                draft = self._drafts[step]
+                store.add_job(job.id, self._user, draft.name, site.now, job.after)
+                store.programs.add(job.id, draft.program, draft.environment, draft.items)
+                if draft.digests:
+                    store.catalogue.add_trees(
+                        job.id, filter(None, (draft.spec.input_tree, draft.spec.snapshot_tree))
+                    )
+                if draft.spec.webhook is not None:
+                    store.outbox.add_webhook(job.id, draft.spec.webhook)
+                if draft.spec.key is not None:
+                    store.add_key(job.id, self._user, draft.spec.key, draft.digest())
+            site.record(effects)
+        return self.ids
+
+    def _repeated(self, draft: Draft) -> int | None:
+        key = draft.spec.key
+        known = None if key is None else self._queries.keyed(self._user, key)
+        if known and known[1] != draft.digest() and known[1] != self._first_digest(draft, known[0]):
+            raise InvalidError(
+                f"the key {brief(key)} belongs to job {known[0]}, which is a different job", "use another key"
+            )
+        return known[0] if known else None
+
+    def _first_digest(self, draft: Draft, job: int) -> bytes:
+        """The digest as 0.1.0 stored it, which took in the shell code that came with a batch script."""
+        programs = self._site.store.programs
+        stored = json.decode(programs.environment(programs.get(job).environment))
+        return draft.digest(batch_runtime.replaced(draft.spec.env, stored))
+
+    def _job(self, step: str, draft: Draft) -> Job:
+        job_id, after = self.ids[step], []
+        for kind, name in draft.after:
+            with at(kind):
+                upstream, size = self._upstream(name)
+                if kind is After.EACH and size != draft.size:
+                    raise InvalidError(
+                        f"{name} has {size:,} tasks and this job has {draft.size:,}, so they cannot be paired"
+                    )
+            after.append((kind, upstream))
+        claim = self._site.core.claims.live.get(draft.terms.claim or 0)
+        if claim and claim.site:
+            draft = remote_jobs.portable(draft)
+        draft, note = upstream_outputs.arrange(draft, _place(step) or "this job", self._makers(after))
+        draft = self._drafts[step] = remote_jobs.in_annex(draft, claim) if claim and claim.site else draft
+        if note:
+            self.notes[step] = note
+        span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
+        return Job(job_id, span, tuple(after), waiting=draft.size)
+
+    def _makers(self, after: list[tuple[After, int]]) -> list[upstream_outputs.Maker]:
+        makers = []
+        for kind, upstream in after:
+            step = self._steps.get(upstream)
+            program = (
+                self._site.store.programs.get(upstream) if step is None else self._drafts[step]
+            ).program
+            entry = self._queries.job(upstream) if step is None else None
+            if program.files and program.files.outputs and (entry is None or entry.user == self._user):
+                makers.append(upstream_outputs.Maker(upstream, kind is After.EACH, program, step))
+        return makers
+
+    def _upstream(self, name: str) -> tuple[int, int]:
+        if name and name in self._drafts:
+            return self.ids[name], self._drafts[name].size
+        if "" not in self._drafts and not name.replace(".", "").isdecimal():
+            raise InvalidError(f"there is no step {brief(name)}", nearest(name, self._drafts))
+        job_id, index = parse_id(name)
+        if index is not None:
+            raise InvalidError(f"{name} is a task, and only a whole job can be waited for", f"write {job_id}")
+        if (entry := self._queries.job(job_id)) is None:
+            raise NotFoundError(f"there is no job {job_id}")
+        return job_id, entry.job.size
+
+
+def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, Ending]:
+    """What is over of the jobs that are depended on. One that was pruned counts as having failed."""
+    by_task: dict[int, bool] = {}
+    for kind, upstream in after:
+        by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
+    found = {}
+    for upstream, wanted in by_task.items():
+        entry = queries.job(upstream)
+        state = entry.state if entry else State.FAILED
+        runs: list[tuple[int, int, bool]] = []
+        for span in queries.spans(upstream, states=sorted(ENDED)) if wanted else ():
+            first, succeeded = span.first, span.state is State.SUCCEEDED
+            if runs and runs[-1][1:] == (first, succeeded):
+                first = runs.pop()[0]
+            runs.append((first, span.end, succeeded))
+        found[upstream] = Ending(state is State.SUCCEEDED if state in ENDED else None, runs)
+    return found

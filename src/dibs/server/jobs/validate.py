@@ -1,0 +1,355 @@
+"""Checks a job's spec, and parts it into terms for the core and a program for the worker."""
+
+import os
+import re
+import signal
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+
+from dibs.config.settings import JobKind, Settings
+from dibs.model import labels, limits
+from dibs.model.errors import InvalidError, at, nearest
+from dibs.model.jobs import batch_runtime, ids, placeholders, trace_context
+from dibs.model.jobs.program import LOCALISED, Item, Program
+from dibs.model.jobs.spec import JobSpec
+from dibs.model.protocol.worker_messages import IMAGE_FILE
+from dibs.model.records import Terms
+from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
+from dibs.model.states import After
+from dibs.model.text.escaping import brief, check_packed, printable
+from dibs.model.text.timestamps import NEVER, next_firing
+from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
+from dibs.server.engine.commit_loop import Caller
+from dibs.server.files import validate
+from dibs.system import clock, process_limits
+
+_GRACE_MS = 10 * SECOND
+_LOST_RETRIES = 3
+_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
+"""A secret, limits that go into the program, and what was granted to the job that submits this one."""
+_OF_TRACE = (trace_context.PARENT, trace_context.STATE)
+
+
+class Draft(Struct):
+    """A sound job that has no id yet."""
+
+    spec: JobSpec
+    name: str
+    terms: Terms
+    program: Program
+    items: Sequence[Item]
+    size: int
+    environment: bytes
+    after: list[tuple[After, str]]
+    digests: Sequence[str] = ()
+    """Its trees, and all the files in them."""
+
+    def digest(self, env: dict[str, str] | None = None) -> bytes:
+        """What must be the same for a repeated key. It leaves out what varies from shell to shell."""
+        spec = replace(self.spec, environment={}, umask=0o022, timezone=self.spec.cron and self.spec.timezone)
+        spec = replace(spec, env=batch_runtime.removed(spec.env) if env is None else env)
+        return sha256(json.encode(spec, order="sorted")).digest()
+
+
+def draft(
+    spec: JobSpec, caller: Caller, settings: Settings, step: str, inherited: Mapping[str, str]
+) -> Draft:
+    for field in ("name", "key"):
+        with at(field):
+            check_label(getattr(spec, field))
+    program, items = _program(spec, caller)
+    after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
+    if len(after) > limits.DEPENDENCIES:
+        raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
+    name = spec.name or step or _default_name(spec)
+    size = len(ids.Indices(program.array)) if program.array and not spec.each_worker else 1
+    environment = environment_of(spec, spec.environment or inherited)
+    program = _in_trace(program, spec, spec.environment or inherited, settings)
+    if written := (spec.environment or inherited).get(process_limits.VARIABLE):
+        program = replace(program, limits=process_limits.as_text(process_limits.parse(written)))
+    program = _unbuffered(program, spec, spec.environment or inherited)
+    if spec.webhook is not None:
+        from dibs.model.jobs import webhook_urls
+
+        with at("webhook"):
+            webhook_urls.check(spec.webhook, settings.webhook_hosts)
+    if program.literal and spec.after_each:
+        raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
+    return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
+
+
+def _in_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:
+    """The variables of a trace differ at every submit, so they are kept out of the environment."""
+    if settings.otlp_endpoint:
+        from dibs.server.monitoring import trace_setup
+
+        given = {**inherited, **spec.env}
+        program = replace(program, trace=trace_setup.begin(given.get(trace_context.PARENT, "")))
+    passed = _passed(spec, inherited)
+    variables = {name: passed[name] for name in _OF_TRACE if name in passed}
+    _check_text("the environment", list(variables.values()))
+    return replace(program, variables=variables) if variables else program
+
+
+def _unbuffered(program: Program, spec: JobSpec, inherited: Mapping[str, str]) -> Program:
+    """`dibs run` sets this variable, and needs it in a clean environment too. No cache key has it."""
+    name = "PYTHONUNBUFFERED"
+    if spec.keepalive and inherited.get(name) and name not in _passed(spec, inherited):
+        return replace(program, variables=program.variables | {name: "1"})
+    return program
+
+
+def _default_name(spec: JobSpec) -> str:
+    """Others see it, and a line of shell may begin by setting a secret."""
+    word = spec.command[0].split()[0]
+    return "sh" if "=" in word else printable(os.path.basename(word))[:64]
+
+
+def check_label(text: str | None) -> None:
+    if text is not None and not 0 < len(text) <= limits.NAME_CHARS:
+        raise InvalidError(f"must have 1 to {limits.NAME_CHARS} characters")
+    if text and re.search("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]", text):
+        raise InvalidError(f"{brief(text)} holds a control character")
+
+
+def parse_limit(value: Quantity) -> int:
+    with at("time"):
+        if limit_ms := parse_duration(value):
+            return limit_ms
+        raise InvalidError("must be more than 0")
+
+
+def parse_priority(value: Quantity) -> int:
+    with at("priority"):
+        return parse_int(value, -limits.PRIORITY, limits.PRIORITY)
+
+
+def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
+    def count(field: str, least: int, most: int) -> int | None:
+        with at(field):
+            return None if (value := getattr(spec, field)) is None else parse_int(value, least, most)
+
+    def duration(field: str) -> int | None:
+        with at(field):
+            return None if (value := getattr(spec, field)) is None else parse_duration(value)
+
+    grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
+    kind, needed = (
+        _kind(spec, settings),
+        shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind),
+    )
+    if spec.image is not None:
+        engine = labels.APPTAINER if spec.image.endswith(IMAGE_FILE) else labels.CONTAINER
+        needed = replace(needed, require=labels.normalised((*needed.require, engine)))
+    staged = spec.input or spec.snapshot or spec.cache or spec.prepare or spec.image
+    return Terms(
+        user=user,
+        shape=needed,
+        prepares=bool(staged) and _nodes(spec) == 1,
+        cache=spec.cache,
+        grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
+        lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
+        limit_ms=_limit(spec, settings),
+        priority=((kind and kind.priority) or 0) if spec.priority is None else parse_priority(spec.priority),
+        preemptible=spec.preemptible,
+        retries=count("retries", 0, limits.RETRIES) or 0,
+        queue_timeout_ms=_queue_timeout(duration("queue_timeout")),
+        max_running=count("max_running", 1, limits.ARRAY_TASKS),
+        service=spec.service,
+        cron=spec.cron,
+        timezone=_timezone(spec),
+        claim=_claim(spec),
+        nodes=_nodes(spec),
+        each_worker=spec.each_worker,
+        keepalive_ms=_keepalive(spec, settings),
+    )
+
+
+def _nodes(spec: JobSpec) -> int:
+    with at("nodes"):
+        nodes = 1 if spec.nodes is None else parse_int(spec.nodes, 1, limits.NODES)
+    if nodes > 1 and spec.max_running is not None:
+        raise InvalidError("nodes and max_running cannot be used together")
+    return nodes
+
+
+def _keepalive(spec: JobSpec, settings: Settings) -> int | None:
+    if isinstance(spec.keepalive, bool):
+        return settings.client_timeout_ms if spec.keepalive else None
+    with at("keepalive"):
+        return max(SECOND, parse_duration(spec.keepalive))
+
+
+def shape(
+    needs: Needs, user: str, settings: Settings, inside: bool = False, kind: str | None = None
+) -> Shape:
+    """Inside a lease or booking the site's default memory has been set aside already."""
+    default_mem = None if inside else settings.default_mem_bytes
+    amounts = ((CPU, WHOLE), (MEM, default_mem)) if default_mem else ONE_CPU.amounts
+    if kind is None:
+        return parse_shape(needs, Shape(amounts, user=user))
+    if settings.kinds[kind].capped and not inside:
+        amounts += ((KIND + kind, 1),)
+    base = parse_shape(settings.kinds[kind].needs, Shape(amounts, user=user, kind=kind))
+    return parse_shape(replace(needs, require=[*base.conditions, *needs.require]), base)
+
+
+def _kind(spec: JobSpec, settings: Settings) -> JobKind | None:
+    if spec.kind is not None and spec.kind not in settings.kinds:
+        hint = nearest(spec.kind, settings.kinds) or "kinds are declared in the server's config.toml"
+        raise InvalidError(f"there is no kind {brief(spec.kind)}", hint)
+    return settings.kinds.get(spec.kind or "")
+
+
+def _claim(spec: JobSpec) -> int | None:
+    if spec.lease is not None and spec.booking is not None:
+        raise InvalidError("a job cannot have both a lease and a booking")
+    named = spec.booking if spec.lease is None else spec.lease
+    return None if named is None else ids.parse_id(named)[0]
+
+
+def _queue_timeout(timeout_ms: int | None) -> int | None:
+    """A timeout of 0 means "now or never", so the task must be there for one decision."""
+    return None if timeout_ms is None else max(1, timeout_ms)
+
+
+def _limit(spec: JobSpec, settings: Settings) -> int | None:
+    exempt = spec.service or spec.lease or spec.booking
+    limit_ms = None if exempt else settings.default_limit_ms
+    if spec.time is not None:
+        limit_ms = parse_limit(spec.time)
+    if limit_ms is None and settings.require_time and not exempt:
+        raise InvalidError("this site requires a time limit", "give one with --time")
+    check_warning(None if spec.signal is None else _warning(spec.signal), limit_ms)
+    return limit_ms
+
+
+def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None:
+    if warning and limit_ms is None:
+        raise InvalidError("signal: the job has no time limit to be warned of", "give one with --time")
+    if warning and limit_ms and warning[1] >= limit_ms:
+        raise InvalidError("signal: with that time limit, the warning would come before the job starts")
+
+
+def _timezone(spec: JobSpec) -> str:
+    if spec.cron is None:
+        if spec.timezone is not None:
+            raise InvalidError("timezone goes with cron")
+        return "UTC"
+    if spec.service:
+        raise InvalidError("a job cannot have both service and cron")
+    with at("cron"):
+        check_label(spec.cron)
+        if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
+            raise InvalidError(f"{brief(spec.cron)} names no day that will ever come")
+    return spec.timezone or "UTC"
+
+
+def _warning(text: str) -> tuple[str, int]:
+    with at("signal"):
+        name, found, lead = text.partition("@")
+        if not found:
+            raise InvalidError(f"{brief(text)} does not say how long before the limit", "write USR1@10m")
+        known = {str(one.value): one.name for one in signal.Signals}
+        known |= {one.name.removeprefix("SIG"): one.name for one in signal.Signals}
+        if (name := name.strip().upper().removeprefix("SIG")) not in known:
+            raise InvalidError(f"there is no signal {brief(name)}", "write USR1@10m")
+        return known[name], parse_duration(lead)
+
+
+def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
+    if not spec.command or not spec.command[0].strip():
+        raise InvalidError("the command is empty")
+    _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
+    if not spec.folder.startswith("/"):
+        raise InvalidError(f"folder: {brief(spec.folder)} is not an absolute path")
+    kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
+    kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
+    if len(kinds) > 1:
+        raise InvalidError(f"{' and '.join(kinds)} cannot be used together")
+    with at(kinds[0] if kinds else ""):
+        items, columns = _items(spec)
+        array = ids.parse_array(str(spec.array)) if spec.array is not None else None
+    if literal := kinds in (["each_worker"], ["nodes"]):
+        array = [(0, limits.ARRAY_TASKS if spec.each_worker else _nodes(spec), 1)]
+    if spec.terminal and (kinds or spec.stdin):
+        raise InvalidError("a job on a terminal has one task, and no stdin")
+    program = Program(
+        command=spec.command,
+        launcher=tuple(spec.launcher),
+        folder=spec.folder,
+        umask=spec.umask & 0o777,
+        cwd=spec.cwd or "",
+        shell=spec.shell,
+        stdin=spec.stdin,
+        warning=None if spec.signal is None else _warning(spec.signal),
+        array=[(1, len(items) + 1, 1)] if items else array,
+        has_items=bool(items),
+        columns=columns,
+        literal=literal,
+        admin=caller.admin,
+        local=caller.local,
+        own_variables=tuple(name for name in LOCALISED if name in spec.env),
+        terminal=spec.terminal,
+        nodes=spec.nodes is not None,
+        files=validate.files(spec),
+    )
+    validate.check_paths(program, items)
+    return program, items
+
+
+def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
+    items: Sequence[Item]
+    if spec.each_line is not None:
+        items, columns = spec.each_line, []
+        check_packed("\n".join(spec.each_line))
+    elif spec.each_row is not None:
+        columns, *rows = spec.each_row or [[]]
+        for number, row in enumerate(rows, 1):
+            if len(row) != len(columns):
+                raise InvalidError(f"row {number} has {len(row)} cells for {len(columns)} columns")
+            check_packed("\n".join(row))
+        items = rows
+    else:
+        return (), ()
+    if not items:
+        raise InvalidError("there is nothing in it to run")
+    ids.check_size(len(items))
+    return items, columns
+
+
+def notes(spec: JobSpec) -> list[str]:
+    """What is allowed but looks like a mistake: braces that nearly name a column."""
+    columns = spec.each_row[0] if spec.each_row else []
+    words = [re.sub(r"\$\{", "", word) for word in (*spec.command, spec.cwd or "", spec.stdin or "")]
+    names = {name for word in words for name in placeholders.names(word) if name not in columns}
+    return [
+        f"{{{name}}} names no column and is left as it is; {hint}"
+        for name in sorted(names)[:20]
+        if re.fullmatch(r"[\w -]+", name) and (hint := nearest(name, columns))
+    ]
+
+
+def _passed(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+    return ({} if spec.clean_env or spec.cache or spec.image else dict(inherited)) | spec.env
+
+
+def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
+    for name in spec.env:
+        if not name or "=" in name:
+            raise InvalidError(f"env: {brief(name)} cannot name a variable")
+    variables = {name: value for name, value in _passed(spec, inherited).items() if name not in _OF_TRACE}
+    kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
+    _check_text("the environment", [*kept, *kept.values()])
+    return json.encode(kept, order="sorted")
+
+
+def _check_text(what: str, words: list[str]) -> None:
+    text = "\n".join(words)
+    if len(text) > limits.COMMAND_BYTES:
+        raise InvalidError(f"{what} is larger than {limits.COMMAND_BYTES >> 20} MiB")
+    with at(what):
+        check_packed(text)

@@ -1,0 +1,353 @@
+"""Describes jobs and tasks for the API."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from dibs.core.events import Target
+from dibs.core.explain.explain import explain
+from dibs.model.errors import NotFoundError
+from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.protocol.worker_messages import Files
+from dibs.model.records import Attempt, Outcome, Span, Terms, shown
+from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
+from dibs.model.states import After, Kind, Reason, State
+from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.units import format_duration
+from dibs.server.api.ids import task_id
+from dibs.server.api.schemas import (
+    AttemptView,
+    FailureGroup,
+    HistoryPage,
+    JobPage,
+    JobView,
+    PastTask,
+    Progress,
+    WebhookView,
+    WhyView,
+)
+from dibs.server.engine.commit_loop import Caller, Site
+from dibs.store.tables.jobs import Entry
+from dibs.system import clock
+
+_SHOWN = 100
+_IDS_SEARCHED = 50_000
+_HISTORY_PAGE = 5000
+_SPANS_SEARCHED = 10_000
+_NO_OUTCOME = Outcome(0)
+_PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
+
+
+class JobViews:
+    """Lives for one request, in which tasks with equal terms are explained once."""
+
+    def __init__(self, site: Site, caller: Caller) -> None:
+        self._caller = caller
+        self._site = site
+        self._store = site.store
+        self._queries = site.store.queries
+        self._now = max(site.now, clock.now())
+        self._short: dict[tuple[Terms, bool], str] = {}
+
+    def _entry(self, job: int) -> Entry:
+        if (entry := self._queries.job(job)) is None:
+            raise NotFoundError(f"there is no job {job}", "it has been pruned")
+        return entry
+
+    def one(self, target: Target, full: bool = True) -> JobView:
+        entry = self._entry(target.job)
+        if target.position is None:
+            return self._job(entry, full)
+        return self._view(entry, self._queries.span(target.job, target.position), target.position, full)
+
+    def jobs(
+        self,
+        cursor: int,
+        live: bool,
+        states: Sequence[State],
+        user: str | None,
+        worker: str | None,
+        search: str | None,
+        newest: bool,
+        most: int,
+    ) -> JobPage:
+        """A search, or the newest first, looks at a bounded run of ids, and so may give a short page."""
+        after, before, edge = cursor, None, None
+        if newest:
+            before = min(cursor or 2**62, self._store.next_id())
+            after = 0 if live and not search else max(0, before - _IDS_SEARCHED)
+            edge = after + 1 if after else None
+        elif search and cursor + _IDS_SEARCHED < self._store.next_id():
+            before, edge = cursor + _IDS_SEARCHED, cursor + _IDS_SEARCHED - 1
+        entries = self._queries.jobs(after, most, live, states, user, worker, before, search, newest)
+        edge = entries[-1].job.id if len(entries) == most else edge
+        return JobPage([self._job(entry, False) for entry in entries], str(edge) if edge else None)
+
+    def tasks(
+        self, target: Target, cursor: int, states: Sequence[State], worker: str | None, most: int
+    ) -> JobPage:
+        entry, single = self._entry(target.job), target.position is not None
+        first = max(cursor, target.position or 0)
+        page = list(
+            islice(self._each_task(target.job, first, () if single else states), 1 if single else most)
+        )
+        views = [self._view(entry, span, position, False) for span, position in page]
+        wanted = [
+            view for view in views if worker in (None, view.worker) and (not states or view.state in states)
+        ]
+        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == most else None)
+
+    def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[Span, int]]:
+        for span in self._queries.spans(job, first, states):
+            for position in range(max(first, span.first), span.end):
+                yield span, position
+
+    def progress(self, target: Target) -> Progress:
+        entry = self._entry(target.job)
+        state, counts = entry.state, entry.job.counts
+        if target.position is not None:
+            state = self._queries.span(target.job, target.position).state
+            counts = {one: int(one is state) for one in State}
+        text = task_id(self._store, target.job, target.position)
+        return Progress(text, entry.name, state, _counts(counts), self._why_briefly(target, counts))
+
+    def _job(self, entry: Entry, full: bool) -> JobView:
+        job = entry.job
+        if entry.state is State.FAILED:
+            span = self._queries.first_failure(job.id)
+        elif live := self._site.core.tasks.jobs.get(job.id):
+            span = live.spans[-1]
+        else:
+            span = self._queries.span(job.id, job.size - 1)
+        return self._view(entry, span, None, full)
+
+    def _view(self, entry: Entry, span: Span, position: int | None, full: bool) -> JobView:
+        """Of the task at a position, or else of the whole job, for which the span then speaks."""
+        job, terms, stored = entry.job, span.terms, self._store.programs.get(entry.job.id)
+        program, whole = stored.program, position is None
+        # A task that shares a run has the attempts of the one that made them.
+        source = span.source if job.size == 1 or not whole else None
+        most, queries = _SHOWN if full else 1, self._queries
+        attempts = queries.shared_attempts(span, most) if source else queries.attempts(job.id, position, most)
+        outcome = span.outcome or _NO_OUTCOME
+        index = values = None
+        if position is None:
+            state, counts, started_at, ended_at = entry.state, job.counts, job.started_at, job.ended_at
+            if job.size > 1 and state is State.CANCELLED:
+                outcome = Outcome(0, detail=outcome.detail if span.state is state else None)
+        else:
+            state, counts = span.state, {state: int(state is span.state) for state in State}
+            started_at, ended_at = None, outcome.ended_at or None
+            index = stored.indices[position]
+            values = program.values(index, self._store.programs.item(job.id, position))
+        if attempts and (job.size == 1 or not whole):
+            started_at = attempts[-1].started_at
+        after, files = self._queries.after(job.id), program.files or Files()
+        claim_id = terms.claim or (attempts[-1].claim if attempts else None)
+        inside = self._queries.claim(claim_id) if claim_id else None
+        ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
+        needs, needs_up_to = shape_to_json(terms.shape)
+        view = JobView(
+            id=task_id(self._store, job.id, position),
+            name=entry.name,
+            user=entry.user,
+            state=state,
+            reason=outcome.reason,
+            detail=outcome.detail,
+            exit_code=outcome.exit_code,
+            why=self._why_briefly(Target(job.id, position), counts),
+            worker=shown(attempts[-1].worker) if attempts else None,
+            submitted_at=rfc3339(entry.submitted_at),
+            started_at=moment(started_at),
+            ended_at=moment(ended_at),
+            tasks=_counts(counts),
+            array=whole and program.array is not None,
+            index=index,
+            item=values[""] if values else None,
+            command=program.argv(values),
+            cwd=program.path(program.cwd, values),
+            needs=needs,
+            needs_up_to=needs_up_to,
+            require=[
+                text
+                for text in terms.shape.conditions
+                if not (whole and terms.each_worker and text.startswith("name="))
+            ],
+            cached=terms.cache
+            and (self._queries.reused(job.id) if whole else bool(source and state is State.SUCCEEDED)),
+            same_as=source and task_id(self._store, *source),
+            kind=terms.shape.kind,
+            prepare=files.prepare,
+            image=files.image,
+            inputs=list(files.input_paths),
+            outputs=list(files.outputs),
+            private_folder=files.private,
+            prefer=list(terms.shape.prefer),
+            nodes=terms.nodes,
+            each_worker=terms.each_worker,
+            keepalive_s=_seconds(terms.keepalive_ms),
+            device=terms.shape.device,
+            priority=terms.priority,
+            time_s=_seconds(terms.limit_ms),
+            preemptible=terms.preemptible,
+            service=terms.service,
+            lease=str(inside.id) if inside and inside.kind is Kind.LEASE else None,
+            booking=str(inside.id) if inside and inside.kind is not Kind.LEASE else None,
+            yield_at=moment(self._yield_at(Target(job.id, position))),
+            cron=terms.cron,
+            timezone=terms.cron and terms.timezone,
+            after=ids[After.SUCCESS],
+            after_any=ids[After.ANY],
+            after_each=ids[After.EACH],
+            attempts=[self._attempt(attempt) for attempt in attempts],
+            failures=self._failures(job.id) if full and whole and job.failed else [],
+            webhook=self._webhook(entry) if full and whole else None,
+            trace_id=program.trace.id if program.trace and program.trace.sampled else None,
+        )
+        return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
+
+    def _webhook(self, entry: Entry) -> WebhookView | None:
+        outbox, job = self._store.outbox, entry.job
+        if (url := outbox.webhooks([job.id]).get(job.id)) is None:
+            return None
+        from dibs.model.jobs.webhook_urls import host_of
+
+        call = (outbox.delivery(job.id) if job.ended_at else None) or Delivery(DeliveryState.WAITING)
+        return WebhookView(host_of(url), call.state, call.tries, call.detail, moment(call.due_at))
+
+    def _yield_at(self, target: Target) -> int | None:
+        core = self._site.core
+        if not core.claims.live:
+            return None
+        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(target)[:_SPANS_SEARCHED]))
+        return min((run.deadline for run in runs if run.deadline < run.own_end(run.span.terms)), default=None)
+
+    def notes(self, view: JobView) -> list[str]:
+        """What a submitter should hear at once of what is in a job's way."""
+        target = Target(int(view.id))
+        if (yield_at := self._yield_at(target)) and not view.lease:
+            fate = "its booking ends" if view.booking else "a booking needs its room"
+            return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
+        booking = self._site.core.claims.live.get(int(view.booking or 0))
+        if booking and 1000 * (view.time_s or 0) > (length_ms := booking.end - booking.start):
+            return [
+                f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
+            ]
+        if (view.why or "").startswith(("kept out", "no worker")):
+            why = self.why(target)
+            return why.reasons[:1] + why.hints[:1]
+        return []
+
+    def _attempt(self, attempt: Attempt) -> AttemptView:
+        outcome = attempt.outcome or _NO_OUTCOME
+        return AttemptView(
+            task=task_id(self._store, attempt.job, attempt.position),
+            number=attempt.number,
+            worker=shown(attempt.worker),
+            started_at=moment(attempt.started_at),
+            ended_at=moment(outcome.ended_at or None),
+            reason=outcome.reason,
+            exit_code=outcome.exit_code,
+            detail=outcome.detail,
+            granted=amounts_to_json(attempt.grant),
+            devices=device_ids(attempt.grant),
+            peak_mem=outcome.peak_mem_bytes,
+            cpu_time_s=_seconds(outcome.cpu_ms),
+            folder=outcome.folder,
+        )
+
+    def _failures(self, job: int) -> list[FailureGroup]:
+        indices, groups = self._store.programs.get(job).indices, []
+        for reason, exit_code, count in self._queries.failures(job):
+            spans = self._queries.failed_with(job, reason, exit_code, _SHOWN)
+            positions = islice(
+                (position for span in spans for position in range(span.first, span.end)), _SHOWN
+            )
+            detail = (spans[0].outcome or _NO_OUTCOME).detail
+            groups.append(
+                FailureGroup(Reason(reason), exit_code, count, [indices[p] for p in positions], detail)
+            )
+        return groups
+
+    def _pending(self, target: Target) -> list[Span]:
+        """The first span in each state before running."""
+        tasks, firsts = self._site.core.tasks, dict[State, Span]()
+        job = tasks.jobs.get(target.job)
+        spans = job.spans if job and target.position is None else tasks.find(target)
+        for span in islice(spans, _SPANS_SEARCHED):
+            firsts.setdefault(span.state, span)
+        return [firsts[state] for state in _PENDING if state in firsts]
+
+    def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
+        if counts[State.RUNNING]:
+            return self._site.core.stall_of(target)
+        if not (pending := self._pending(target)):
+            return None
+        span, core = pending[0], self._site.core
+        if not span.in_lane or span.terms.max_running:
+            return explain(core, span, self._now, briefly=True).short
+        key = (span.terms, core.tasks.queue_of(span.terms).lanes[span.terms].head is span)
+        if key not in self._short:
+            self._short[key] = explain(core, span, self._now, briefly=True).short
+        return self._short[key]
+
+    def why(self, target: Target) -> WhyView:
+        progress = self.progress(target)
+        view = WhyView(progress.id, progress.state, [], [], None, [])
+        running, pending = progress.tasks[State.RUNNING], self._pending(target)
+        if not pending:
+            words = "It is running." if running else f"It is not waiting: its state is {progress.state}."
+            view.reasons.append(words)
+            if yield_at := self._yield_at(target):
+                view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
+        elif running:
+            view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
+        if stall := self._site.core.stall_of(target):
+            view.reasons.append(f"But {stall}.")
+        for span in pending:
+            offset = 0 if target.position is None else target.position - span.first
+            why = explain(self._site.core, span, self._now, offset=offset)
+            view.reasons += why.reasons
+            view.hints += why.hints
+            view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]
+            if span is pending[0]:
+                view.estimated_start = moment(why.estimated_start)
+        return view
+
+    def history(self, after: tuple[int, int]) -> HistoryPage:
+        found = self._queries.history(after, _HISTORY_PAGE)
+        tasks = [
+            PastTask(
+                *(task_id(self._store, job, position), terms.user, rfc3339(queued_at), run_ms / 1000),
+                *shape_to_json(terms.shape),
+                priority=terms.priority,
+                time_s=_seconds(terms.limit_ms),
+                grace_s=terms.grace_ms / 1000,
+                preemptible=terms.preemptible,
+            )
+            for job, position, queued_at, run_ms, terms in found
+        ]
+        return HistoryPage(tasks, f"{found[-1][0]}.{found[-1][1]}" if len(found) == _HISTORY_PAGE else None)
+
+
+def _redacted(view: JobView) -> JobView:
+    """Others see what a job takes, and not what it does. A detail may quote its command or its files."""
+    view.command, view.cwd, view.item, view.detail = [], "", None, None
+    view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
+    view.webhook = view.trace_id = None
+    for attempt in view.attempts:
+        attempt.detail = attempt.folder = None
+    for failure in view.failures:
+        failure.detail = None
+    return view
+
+
+def moment(time: int | None) -> str | None:
+    return None if time is None else rfc3339(time)
+
+
+def _seconds(duration_ms: int | None) -> float | None:
+    return None if duration_ms is None else duration_ms / 1000
+
+
+def _counts(counts: dict[State, int]) -> dict[str, int]:
+    return {state.value: count for state, count in counts.items()}

@@ -1,0 +1,1 @@
+"""Streams jobs' output to clients, and copies it from workers."""

@@ -1,0 +1,48 @@
+"""Brings home the output that is only on a worker which is about to go for good."""
+
+import asyncio
+import os
+from contextlib import suppress
+
+from dibs.model.protocol.packets import ListKept
+from dibs.model.records import Attempt
+from dibs.server.process.state import Term
+from dibs.system.home import STREAMS, TIMES, Home, log_path
+
+
+async def logs(home: Home, term: Term, worker: str) -> bool:
+    """False, or an OutOfReachError, if the worker does not answer. Most were copied as they were written."""
+    after = 0
+    while kept := await term.links.ask(worker, ListKept(after)):
+        if not kept.jobs or kept.jobs[-1] <= after:
+            return True
+        for job in kept.jobs:
+            await _of_job(home, term, worker, job)
+        after = kept.jobs[-1]
+    return False
+
+
+async def _of_job(home: Home, term: Term, worker: str, job: int) -> None:
+    queries, last = term.site.store.queries, (job, 0, 0)
+    entry = queries.job(job)
+    while entry and (attempts := queries.written_on(worker, last)):
+        for attempt in attempts:
+            for stream in STREAMS:
+                await _complete(home, term, attempt, entry.user, stream)
+            await term.copies.catch_up(attempt, entry.user, TIMES)
+        last = attempts[-1].key
+        await asyncio.sleep(0)
+
+
+async def _complete(home: Home, term: Term, attempt: Attempt, user: str, stream: str) -> None:
+    """Reading a log copies it. It goes on while that gets anywhere, since another reader may be at it too."""
+    path, offset = log_path(home.copies, attempt.key, stream), -1
+    while offset < (offset := _size(path)) < (getattr(attempt.outcome, f"{stream}_bytes") or 0):
+        async for _ in term.copies.read(attempt, user, stream, offset):
+            pass
+
+
+def _size(path: str) -> int:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return 0

@@ -1,0 +1,155 @@
+"""A job's output as a stream of lines."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Sequence
+
+from msgspec import Struct, json
+
+from dibs.core.events import Target
+from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.records import Span, TaskKey
+from dibs.model.states import ENDED, State
+from dibs.server.api.ids import task_id
+from dibs.server.api.schemas import Chunk
+from dibs.server.api.streams import END
+from dibs.server.logs.replication import OutOfReachError
+from dibs.server.process.state import Term
+from dibs.store.tables.jobs import Entry
+from dibs.system import clock
+
+_WRITING = (State.PREPARING, State.RUNNING)
+_FIRST_LOOK_S, _LAST_LOOK_S, _TERMINAL_LOOK_S = 0.005, 0.25, 0.08
+"""Keepers write to files, so a follower has to look: often after output, then less so."""
+
+
+class Cursor(Struct):
+    """A place in a job's output. An attempt of 0 is one yet to be chosen."""
+
+    position: int = 0
+    attempt: int = 0
+    stdout: int = 0
+    stderr: int = 0
+
+    @classmethod
+    def parse(cls, text: str) -> "Cursor":
+        if not re.fullmatch(r"[0-9]{1,15}(-[0-9]{1,15}){3}", text):
+            raise InvalidError("that is not a cursor of this stream")
+        return cls(*map(int, text.split("-")))
+
+    def __str__(self) -> str:
+        return f"{self.position}-{self.attempt}-{self.stdout}-{self.stderr}"
+
+
+class Output:
+    """A job's output, task after task. It gives one attempt of each, and if following, all later ones."""
+
+    def __init__(
+        self,
+        term: Term,
+        target: Target,
+        streams: Sequence[str],
+        attempt: int | None,
+        follow: bool,
+        tail: int | None = None,
+    ) -> None:
+        self._site = term.site
+        self._copies = term.copies
+        self._job = target.job
+        self._streams = streams
+        self._attempt = attempt
+        self._follow = follow
+        self._tail = tail
+        self._reading: tuple[object, ...] = ()
+        self._user, size = (entry := self._entry()).user, entry.job.size
+        self._positions = (
+            range(size) if target.position is None else range(target.position, target.position + 1)
+        )
+        single = len(self._positions) == 1
+        if attempt and single and not follow and attempt > (made := self._look(self._positions[0])[0]):
+            raise NotFoundError(f"there is no attempt {attempt}: there have been {made}")
+
+    def _entry(self) -> Entry:
+        if (entry := self._site.store.queries.job(self._job)) is None:
+            raise NotFoundError(f"job {self._job} has been pruned")
+        return entry
+
+    def _look(self, position: int) -> tuple[int, Span]:
+        """How many attempts stand for a task, and the span that holds it."""
+        self._entry()
+        span, core = self._site.store.queries.span(self._job, position), self._site.core
+        if span.source and span.outcome:
+            return sum(last.number for last in self._site.store.queries.shared_attempts(span, 1)), span
+        job, position = span.source or (self._job, position)
+        made = self._site.store.queries.span(job, position).attempts if span.source else span.attempts
+        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(Target(job, position))))
+        return made - any(run.attempt.key in run.worker.window for run in runs), span
+
+    async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
+        cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
+        terminal = self._site.store.programs.get(self._job).program.terminal
+        said = None
+        with self._site.watchers.watch([self._job]) as watch:
+            while cursor.position in self._positions:
+                if self._site.watchers.closing:
+                    return
+                # The state is read first: if the attempt had ended by then, its files are whole.
+                made, span = self._look(cursor.position)
+                state, end = span.state, span.end
+                cursor.attempt = cursor.attempt or self._attempt or max(1, made)
+                async for line in self._read(cursor, made, span.source):
+                    pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
+                    yield line
+                    await asyncio.sleep(0)
+                if (stall := self._site.core.stall_of(Target(self._job, cursor.position))) not in (
+                    None,
+                    said,
+                ):
+                    task, said = task_id(self._site.store, self._job, cursor.position), stall
+                    yield (
+                        json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), stall))
+                        + b"\n"
+                    )
+                if self._follow and cursor.attempt < made:
+                    cursor = Cursor(cursor.position, cursor.attempt + 1)
+                elif state in ENDED or not self._follow:
+                    cursor = Cursor(cursor.position + 1 if made else end)
+                    await asyncio.sleep(0)
+                elif (
+                    await watch.changes(pause_s if made and (span.source or state in _WRITING) else None)
+                    and terminal
+                ):
+                    pause_s = _FIRST_LOOK_S
+                else:
+                    pause_s = min(2 * pause_s, _TERMINAL_LOOK_S if terminal else _LAST_LOOK_S)
+        if not self._site.watchers.closing:
+            yield END
+
+    async def _read(self, cursor: Cursor, made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
+        store = self._site.store
+        attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
+        if attempt:
+            # What was recalled from preparing, or whose run another has taken on, starts its logs anew.
+            last, self._reading = self._reading, (cursor.position, cursor.attempt, source, attempt.staged_at)
+            if last[:2] == self._reading[:2] and last != self._reading:
+                cursor.stdout = cursor.stderr = 0
+        task, maker = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
+        user = maker.user if maker else self._user
+        while attempt and cursor.attempt <= made and not self._site.watchers.closing:
+            try:
+                for stream in self._streams:
+                    if self._tail:
+                        size = await self._copies.size(attempt, user, stream)
+                        setattr(cursor, stream, max(getattr(cursor, stream), size - self._tail))
+                    async for data in self._copies.read(attempt, user, stream, getattr(cursor, stream)):
+                        setattr(cursor, stream, getattr(cursor, stream) + len(data))
+                        yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
+                return
+            except OutOfReachError:
+                # A worker that is not yet lost may only be finding a new leader.
+                sessions = self._site.sessions
+                if not (
+                    sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
+                ):
+                    raise
+                await asyncio.sleep(_LAST_LOOK_S)

@@ -1,0 +1,1 @@
+"""Metrics, webhooks and traces."""

@@ -1,0 +1,77 @@
+"""Notes, in the commit that ends a job or an attempt, what webhooks and a collector of traces are owed."""
+
+import secrets
+
+from dibs.model.jobs.notifications import JobEnd
+from dibs.model.records import Changes, Job
+from dibs.model.states import State
+from dibs.server.engine.commit_loop import Site
+from dibs.server.process.state import Node
+from dibs.store.tables.outbox import WHOLE_JOB
+
+
+class Announcer:
+    def __init__(self, node: Node, site: Site) -> None:
+        self._site = site
+        self._webhooks = self._exporter = None
+        if site.settings.webhook_hosts or site.store.outbox.has_webhooks():
+            from dibs.server.monitoring.webhooks import Webhooks
+
+            self._webhooks = Webhooks(site)
+        if site.settings.otlp_endpoint:
+            from dibs.server.monitoring.trace_export import Exporter
+
+            self._exporter = Exporter(node, site)
+        site.on_write.append(self._note)
+
+    def close(self) -> None:
+        if self._webhooks:
+            self._webhooks.close()
+        if self._exporter:
+            self._exporter.close()
+
+    def _traced(self, job: int) -> bool:
+        trace = self._exporter and self._site.store.programs.get(job).program.trace
+        return bool(trace and trace.sampled)
+
+    def _note(self, changes: Changes) -> None:
+        outbox = self._site.store.outbox
+        ended = [job for job in changes.jobs.values() if job.ended_at is not None]
+        hooked = outbox.webhooks([job.id for job in ended]) if self._webhooks else {}
+        keys = [
+            key
+            for key, attempt in (changes.attempts.items() if self._exporter else ())
+            if attempt and attempt.outcome and attempt.started_at is not None and self._traced(attempt.job)
+        ]
+        for job in ended:
+            if (traced := self._traced(job.id)) or job.id in hooked:
+                number = outbox.add_ending(job.id, self._ending(job))
+                keys += [(job.id, WHOLE_JOB, number)] * traced
+                if self._webhooks and job.id in hooked:
+                    self._webhooks.owe(job.id, number)
+        if keys and self._exporter:
+            self._exporter.owe(keys)
+
+    def _ending(self, job: Job) -> JobEnd:
+        queries = self._site.store.queries
+        entry = queries.job(job.id)
+        assert entry and job.ended_at is not None
+        if entry.state is State.FAILED:
+            outcome = queries.first_failure(job.id).outcome
+        else:
+            speaks = job.size == 1 or entry.state is State.SUCCEEDED
+            outcome = queries.span(job.id, job.size - 1).outcome if speaks else None
+        # As in `dibs show`, a plain job has the start of its last attempt.
+        last = queries.attempts(job.id, 0, 1) if job.size == 1 else []
+        return JobEnd(
+            id=secrets.token_hex(16),
+            name=entry.name,
+            user=entry.user,
+            state=entry.state,
+            reason=outcome.reason if outcome else None,
+            exit_code=outcome.exit_code if outcome else None,
+            submitted_at=entry.submitted_at,
+            started_at=last[0].started_at if last else job.started_at,
+            ended_at=job.ended_at,
+            tasks=job.counts,
+        )

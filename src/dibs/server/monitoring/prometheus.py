@@ -1,0 +1,127 @@
+"""The site in Prometheus's text format. Every label's values come from a fixed list."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate
+from operator import attrgetter
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+import dibs
+from dibs.core.scheduler import Scheduler
+from dibs.model.records import Job
+from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
+from dibs.model.states import ENDED, LIVE_CLAIM, Kind, Reason, State
+from dibs.server.admin.views import worker_state
+from dibs.server.monitoring.counters import Histogram, Tally
+from dibs.server.process.state import Node
+from dibs.system import clock
+
+_JOBS_AT_A_TIME = 10_000
+_LIVE = [state for state in State if state not in ENDED]
+_WORKER_STATES = ("ready", "paused", "draining", "drained", "offline", "lost")
+_ROOM = {
+    CPU: ("dibs_cpus", "CPUs"),
+    MEM: ("dibs_memory_bytes", "Memory"),
+    DISK: ("dibs_disk_bytes", "Disk space"),
+    GPU: ("dibs_gpus", "GPUs"),
+}
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+
+
+class _Gathered(Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+async def render(node: Node) -> bytes:
+    """A standby knows nothing of the queue, and so says nothing of it."""
+    term, version = node.leading, dibs.__version__
+    families: list[Metric] = [
+        _by(
+            GaugeMetricFamily, "dibs_build_info", "The server's version.", "version", [version], {version: 1}
+        ),
+        GaugeMetricFamily("dibs_leader", "1 on the server that leads, and 0 on a standby.", int(bool(term))),
+    ]
+    if term:
+        core = term.site.core
+        families += [*_queue(core), *_fleet(core), *_history(term.site.tally)]
+        tasks = await _count_tasks(list(core.tasks.jobs.values()))
+        families.append(_by(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks))
+    registry = CollectorRegistry()
+    registry.register(_Gathered(families))
+    ProcessCollector(registry=registry)
+    return generate_latest(registry)
+
+
+async def _count_tasks(jobs: list[Job]) -> Counter[str]:
+    """A piece at a time, so that a million jobs do not hold up a commit."""
+    counts: Counter[str] = Counter()
+    for first in range(0, len(jobs), _JOBS_AT_A_TIME):
+        if first:
+            await asyncio.sleep(0)
+        some = jobs[first : first + _JOBS_AT_A_TIME]
+        counts.update({state.value: sum(map(attrgetter(state), some)) for state in _LIVE})
+    return counts
+
+
+def _by(
+    kind: _Family, name: str, text: str, label: str, values: Iterable[str], counts: Mapping[str, float]
+) -> Metric:
+    """Every value appears, if only as 0, so that the first rise of a counter is seen."""
+    family = kind(name, text, labels=[label])
+    for value in map(str, values):
+        family.add_metric([value], counts.get(value, 0))
+    return family
+
+
+def _queue(core: Scheduler) -> Iterator[Metric]:
+    now, lanes = clock.now(), (*core.queue.lanes.values(), *core.tasks.unprepared.lanes.values())
+    oldest = min((lane.head.queued_at for lane in lanes if lane.heap), default=now)
+    yield GaugeMetricFamily(
+        "dibs_longest_wait_seconds", "The longest wait of a head of the queue.", max(0, now - oldest) / 1000
+    )
+    yield GaugeMetricFamily("dibs_jobs", "Jobs that have not ended.", len(core.tasks.jobs))
+    kinds = Counter[str](claim.kind for claim in core.claims.live.values() if claim.state in LIVE_CLAIM)
+    yield _by(GaugeMetricFamily, "dibs_claims", "Claims that have not ended.", "kind", Kind, kinds)
+
+
+def _fleet(core: Scheduler) -> Iterator[Metric]:
+    workers = core.fleet.workers.values()
+    states = Counter(map(worker_state, workers))
+    yield _by(GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states)
+    for resource, (name, what) in _ROOM.items():
+        room: Counter[str] = Counter()
+        for worker in workers:
+            free = max(0, worker.free.get(resource, 0))
+            room["used"] += worker.total.get(resource, 0) - free
+            room["free" if worker.usable else "unavailable"] += free
+        shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in room.items()}
+        text = f"{what} of all workers."
+        yield _by(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
+
+
+def _history(tally: Tally) -> Iterator[Metric]:
+    yield _histogram("dibs_wait_seconds", "From being queued to starting, for each attempt.", tally.waits)
+    yield _histogram("dibs_decision_seconds", "The scheduler's time for each event.", tally.decisions)
+    yield _histogram("dibs_commit_seconds", "Each transaction, with its decisions.", tally.commits)
+    yield CounterMetricFamily("dibs_commit_failures", "Transactions that failed.", tally.failed_commits)
+    for name, text, label, values, counts in (
+        ("tasks_ended", "Tasks that ended.", "state", sorted(ENDED), tally.tasks),
+        ("attempts_ended", "Attempts that ended.", "result", [State.SUCCEEDED, *Reason], tally.attempts),
+        ("cache_lookups", "Tasks with --cache that ended.", "result", ["hit", "miss"], tally.cache),
+        ("webhook_calls", "Tries at webhooks.", "result", ["delivered", "retried", "failed"], tally.webhooks),
+        ("trace_exports", "Batches of spans.", "result", ["delivered", "retried", "failed"], tally.exports),
+    ):
+        yield _by(CounterMetricFamily, f"dibs_{name}", text, label, values, counts)
+
+
+def _histogram(name: str, text: str, seen: Histogram) -> Metric:
+    buckets = zip([*map(str, seen.bounds_s), "+Inf"], accumulate(seen.counts), strict=True)
+    return HistogramMetricFamily(name, text, list(buckets), seen.sum_s)

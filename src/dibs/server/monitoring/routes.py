@@ -1,0 +1,70 @@
+"""The routes that Prometheus and `dibs doctor` use. A standby answers them too."""
+
+import asyncio
+import shutil
+
+from litestar import get
+from msgspec import Struct
+
+import dibs
+from dibs.model.access.roles import Role
+from dibs.model.protocol.packets import PROTOCOL, Probe
+from dibs.model.text.timestamps import rfc3339
+from dibs.server.api import auth
+from dibs.server.process.state import Context, Term
+from dibs.system import clock
+
+
+class WorkerVitals(Struct):
+    name: str
+    version: str | None
+    """Null, like `clock_offset_s`, if it did not answer."""
+    clock_offset_s: float | None
+
+
+class Vitals(Struct):
+    version: str
+    protocol: int
+    """That which it speaks with workers."""
+    now: str
+    disk_free: int
+    nats_up: bool | None
+    """Null on a standby, and at a site that has no fleet."""
+    tracing_trouble: str | None
+    workers: list[WorkerVitals]
+    """Those that are online. A worker's credential is shown none."""
+
+
+@get("/metrics", media_type="text/plain; version=0.0.4")
+async def metrics(context: Context) -> bytes:
+    """The site's figures, in Prometheus's text format."""
+    from dibs.server.monitoring.prometheus import render
+
+    return await render(context.node)
+
+
+async def _probe(term: Term, worker: str) -> WorkerVitals:
+    began = clock.now()
+    if (answer := await term.links.ask(worker, Probe())) is None:
+        return WorkerVitals(worker, None, None)
+    return WorkerVitals(worker, answer.version, clock.offset_ms(answer.now, began) / 1000)
+
+
+@get("/vitals")
+async def vitals(context: Context) -> Vitals:
+    """The clocks and versions of the server and its workers. Each worker is given 5 s to answer."""
+    node, term, nats_up, workers = context.node, context.node.leading, None, []
+    if term and (heard_at := term.site.link_heard_at) is not None:
+        nats_up = clock.steady() - heard_at <= 3 * term.site.pulse_ms
+    if term and not (context.token and context.token.role is Role.WORKER):
+        workers = await asyncio.gather(*(_probe(term, name) for name in term.site.sessions.open))
+    free = shutil.disk_usage(node.home.path).free
+    return Vitals(
+        dibs.__version__, PROTOCOL, rfc3339(clock.now()), free, nats_up, node.tracing_trouble, workers
+    )
+
+
+routers = [
+    auth.routes("monitoring", auth.PEOPLE, [metrics], path="/"),
+    auth.routes("monitoring", [*auth.PEOPLE, Role.WORKER], [vitals]),
+]

@@ -1,0 +1,195 @@
+"""Makes OpenTelemetry spans from the record, and sends them. They are owed until they have arrived."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import SpanExportResult
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
+from opentelemetry.trace import StatusCode
+
+import dibs
+from dibs.model.errors import DibsError
+from dibs.model.jobs.trace_context import Trace
+from dibs.model.records import AttemptKey, shown
+from dibs.model.states import State
+from dibs.model.text.units import DAY
+from dibs.server.api.ids import task_id
+from dibs.server.engine.commit_loop import Site
+from dibs.server.monitoring import trace_setup
+from dibs.server.peers.outbound.connection import in_thread
+from dibs.server.process.state import Node
+from dibs.store.tables.jobs import Entry
+from dibs.store.tables.outbox import WHOLE_JOB
+from dibs.system import background, clock
+
+log = logging.getLogger(__name__)
+
+_AT_A_TIME = 200
+_GATHER_S, _LONGEST_PAUSE_S = 0.5, 60.0
+_KEPT_MS = DAY
+"""Older spans get one try, so that some which the collector refuses cannot hold the rest up for ever."""
+
+
+class _Sketch(NamedTuple):
+    name: str
+    trace: str
+    id: str
+    parent: str | None
+    start: int
+    end: int
+    attributes: Mapping[str, Any]
+    error: str | None = None
+
+
+class _GivenIds(IdGenerator):
+    sketch: _Sketch
+
+    def generate_span_id(self) -> int:
+        return int(self.sketch.id, 16)
+
+    def generate_trace_id(self) -> int:
+        return int(self.sketch.trace, 16)
+
+
+class Exporter:
+    def __init__(self, node: Node, site: Site) -> None:
+        self._node = node
+        self._site = site
+        self._store = site.store
+        self._wake = asyncio.Event()
+        self._ids = _GivenIds()
+        resource = {"service.version": dibs.__version__, "dibs.site": site.name}
+        if "OTEL_SERVICE_NAME" not in os.environ and "service.name=" not in os.environ.get(
+            "OTEL_RESOURCE_ATTRIBUTES", ""
+        ):
+            resource["service.name"] = "dibs"
+        provider = TracerProvider(
+            ALWAYS_ON, Resource.create(resource), shutdown_on_exit=False, id_generator=self._ids
+        )
+        self._tracer = provider.get_tracer("dibs", dibs.__version__)
+        self._exporter = OTLPSpanExporter(site.settings.otlp_endpoint)
+        for name in ("opentelemetry.exporter", "urllib3"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log every try.
+        self.close = background.keep_running("exporting traces", self._run).cancel
+
+    def owe(self, keys: list[AttemptKey]) -> None:
+        """For use inside a transaction."""
+        self._store.outbox.add_unexported(keys)
+        self._wake.set()
+
+    async def _run(self) -> None:
+        pause_s = _GATHER_S
+        while True:
+            self._wake.clear()
+            try:
+                while keys := self._store.outbox.unexported(_AT_A_TIME):
+                    await self._export(keys)
+                    pause_s = _GATHER_S
+                    if len(keys) < _AT_A_TIME:
+                        break
+            except DibsError as error:
+                if self._node.tracing_trouble is None:
+                    log.warning("cannot export spans: %s", error)
+                self._node.tracing_trouble, pause_s = str(error), min(2 * pause_s, _LONGEST_PAUSE_S)
+            else:
+                await self._wake.wait()
+            await asyncio.sleep(pause_s)
+
+    async def _export(self, keys: list[AttemptKey]) -> None:
+        entries = {job: self._store.queries.job(job) for job in {key[0] for key in keys}}
+        sketches = {key: list(self._sketch(entry, key)) if (entry := entries[key[0]]) else [] for key in keys}
+        sent = await in_thread(partial(self._send, [one for some in sketches.values() for one in some]))
+        if not sent:
+            old = clock.now() - _KEPT_MS
+            keys = [key for key, some in sketches.items() if all(one.end < old for one in some)]
+        self._site.tally.exports["delivered" if sent else "failed" if keys else "retried"] += 1
+        if not keys:
+            raise DibsError(
+                "the collector does not take them", "check that it runs, and takes OTLP over HTTP at that URL"
+            )
+        await self._site.transact(partial(self._store.outbox.drop_unexported, keys))
+        if sent:
+            self._node.tracing_trouble = None
+
+    def _sketch(self, entry: Entry, key: AttemptKey) -> Iterator[_Sketch]:
+        if trace := self._store.programs.get(key[0]).program.trace:
+            common = {"user.name": entry.user, "dibs.job.id": str(key[0]), "dibs.job.name": entry.name}
+            yield from (self._of_job if key[1] == WHOLE_JOB else self._of_attempt)(entry, key, trace, common)
+
+    def _of_job(
+        self, entry: Entry, key: AttemptKey, trace: Trace, common: dict[str, str]
+    ) -> Iterator[_Sketch]:
+        """A span that has been sent cannot be lengthened, so each retry of the job adds one."""
+        job, _, number = key
+        if ending := self._store.outbox.ending(job, number):
+            attributes = common | {
+                "dibs.state": ending.state.value,
+                "dibs.reason": ending.reason and ending.reason.value,
+                "dibs.tasks": sum(ending.tasks.values()),
+                "process.exit.code": ending.exit_code,
+            }
+            error = str(ending.reason) if ending.state is State.FAILED else None
+            span = _Sketch(
+                "job",
+                trace.id,
+                trace.span,
+                trace.parent,
+                entry.submitted_at,
+                ending.ended_at,
+                attributes,
+                error,
+            )
+            if earlier := self._store.outbox.ending(job, number - 1):
+                own = trace.part("retry", number)
+                span = span._replace(name="retry", id=own, parent=trace.span, start=earlier.ended_at)
+            yield span
+
+    def _of_attempt(
+        self, entry: Entry, key: AttemptKey, trace: Trace, common: dict[str, str]
+    ) -> Iterator[_Sketch]:
+        (job, position, number), attempt = key, self._store.queries.attempt(key)
+        if not (attempt and attempt.outcome) or attempt.started_at is None:
+            return
+        outcome, start = attempt.outcome, attempt.started_at
+        earlier = self._store.queries.attempt((job, position, number - 1)) if number > 1 else None
+        since = earlier.outcome.ended_at if earlier and earlier.outcome else entry.submitted_at
+        task = common | {"dibs.task.id": task_id(self._store, job, position), "dibs.attempt": number}
+        yield _Sketch(
+            "wait", trace.id, trace.part("wait", position, number), trace.span, min(since, start), start, task
+        )
+        reason = outcome.reason and outcome.reason.value
+        ran = task | {
+            "dibs.worker": shown(attempt.worker),
+            "dibs.reason": reason,
+            "process.exit.code": outcome.exit_code,
+        }
+        own = trace.of_attempt(position, number)
+        yield _Sketch("run", trace.id, own, trace.span, start, outcome.ended_at, ran, reason)
+
+    def _send(self, sketches: list[_Sketch]) -> bool:
+        """It runs in a thread, since it may wait for seconds."""
+        spans = []
+        for one in sketches:
+            self._ids.sketch = one
+            span = self._tracer.start_span(
+                one.name,
+                trace_setup.inside(one.trace, one.parent) if one.parent else None,
+                attributes={name: value for name, value in one.attributes.items() if value is not None},
+                start_time=one.start * 10**6,
+            )
+            if one.error:
+                span.set_status(StatusCode.ERROR, one.error)
+            span.end(one.end * 10**6)
+            spans.append(cast(ReadableSpan, span))
+        try:
+            return not spans or self._exporter.export(spans) is SpanExportResult.SUCCESS
+        except (OSError, ValueError):
+            return False

@@ -1,0 +1,90 @@
+"""Decides whether a site traces, and gives each job its place in a trace."""
+
+import logging
+import os
+import secrets
+from functools import cache
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from dibs.config.settings import Settings
+from dibs.model.errors import InvalidError
+from dibs.model.jobs import trace_context
+from dibs.model.jobs.trace_context import Trace
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+    from opentelemetry.sdk.trace.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+
+def configured(settings: Settings) -> tuple[Settings, str | None]:
+    """The settings with the whole URL for spans, if any, and what keeps the OTEL_ variables from working.
+
+    Those may be meant for another program in the shell that happened to start this, so they never stop it.
+    """
+    variables = {name: value.strip() for name, value in os.environ.items() if name.startswith("OTEL_")}
+    if variables.get("OTEL_SDK_DISABLED", "").lower() == "true":
+        return replace(settings, otlp_endpoint=None), None
+    if settings.otlp_endpoint:
+        _check_usable()
+        return replace(settings, otlp_endpoint=_for_spans(settings.otlp_endpoint)), None
+    whole, base = (variables.get(name) for name in trace_context.ENDPOINT_VARIABLES)
+    if not (whole or base) or "otlp" not in (variables.get("OTEL_TRACES_EXPORTER") or "otlp"):
+        return settings, None
+    try:
+        _check_usable()
+        names = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+        if (protocol := next(filter(None, map(variables.get, names)), None)) == "grpc":
+            raise InvalidError(f"spans are sent by http/protobuf, not {protocol}", "set otlp_endpoint")
+    except InvalidError as error:
+        log.warning("the OTEL_ variables are ignored: %s", error)
+        return settings, str(error)
+    return replace(settings, otlp_endpoint=whole or _for_spans(base or "")), None
+
+
+def _check_usable() -> None:
+    trace_context.check_installed()
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+
+    try:
+        _sampler()
+        OTLPSpanExporter()  # It only reads the variables.
+    except (ValueError, RuntimeError, OSError) as error:
+        raise InvalidError(
+            f"OpenTelemetry cannot be set up: {error}", "correct the OTEL_ variables"
+        ) from None
+
+
+def _for_spans(base: str) -> str:
+    return base.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
+
+
+def begin(traceparent: str) -> Trace:
+    """A job's own span, inside that of its submitter if there is one."""
+    from opentelemetry.sdk.trace.sampling import Decision
+
+    parent = trace_context.parse(traceparent)
+    trace_id = parent.id if parent else secrets.token_hex(16)
+    within = inside(trace_id, parent.span, parent.sampled) if parent else None
+    sampled = (
+        _sampler().should_sample(within, int(trace_id, 16), "job").decision is Decision.RECORD_AND_SAMPLE
+    )
+    return Trace(trace_id, secrets.token_hex(8), sampled, parent.span if parent else None)
+
+
+def inside(trace_id: str, span_id: str, sampled: bool = True) -> "Context":
+    from opentelemetry.trace import NonRecordingSpan, SpanContext, TraceFlags, set_span_in_context
+
+    context = SpanContext(int(trace_id, 16), int(span_id, 16), True, TraceFlags(int(sampled)))
+    return set_span_in_context(NonRecordingSpan(context))
+
+
+@cache
+def _sampler() -> "Sampler":
+    """The one that OTEL_TRACES_SAMPLER names."""
+    from opentelemetry.sdk.trace import TracerProvider
+
+    return TracerProvider(shutdown_on_exit=False).sampler

@@ -1,0 +1,1 @@
+"""Serves the other sites that book capacity and run jobs here."""

@@ -1,0 +1,237 @@
+"""The owner's end of a booking across sites. It has no I/O, and is used within a step of the commit loop."""
+
+import logging
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from dibs.core.events import Book, EndClaims
+from dibs.core.workers.worker import Worker
+from dibs.model import labels, limits
+from dibs.model.access.roles import Token
+from dibs.model.errors import BusyError, DibsError, InvalidError, StoreError
+from dibs.model.multi_site import Loan
+from dibs.model.protocol.peer_messages import Gpu, Host, Place, Standing, Step, Verb, Wish
+from dibs.model.records import Claim
+from dibs.model.resources import Needs, Shape, written
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
+from dibs.model.text.escaping import printable
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import DAY, MINUTE, SECOND
+from dibs.server.engine.commit_loop import Site
+from dibs.server.jobs import validate
+
+log = logging.getLogger(__name__)
+
+HOLD_MS = 30 * SECOND
+_KEPT_MS = DAY
+"""A loan is remembered for this long after its end, which is longer than any message takes."""
+_LATE_MS = MINUTE
+"""A booking whose start passed on the way keeps it, unless that is longer ago."""
+
+
+class Rights(Struct, frozen=True):
+    token: str
+    """Empty for one of this site's own users."""
+    user: str
+    priority: int = 0
+    require: tuple[str, ...] = ()
+    expires_at: int | None = None
+
+    @classmethod
+    def of(cls, token: Token) -> "Rights":
+        return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
+
+    def shape(self, site: Site, needs: Needs) -> Shape:
+        shape = validate.shape(needs, self.user, site.settings)
+        return replace(shape, require=labels.normalised((*shape.require, *self.require)))
+
+    def may_use(self, worker: Worker) -> bool:
+        return worker.matches(Shape((), require=self.require, user=self.user))
+
+
+def host_of(worker: Worker) -> Host:
+    gpus = tuple(Gpu(device.id, device.mem_bytes) for device in worker.machine.devices)
+    return Host(worker.name, gpus, worker.machine.labels)
+
+
+def recall(site: Site, token: str) -> None:
+    """Ends all that was lent to a token."""
+    claims = [one for loan in site.store.ledger.loans(token) for one in (loan.booking, loan.hold) if one]
+    site.apply(EndClaims(claims))
+
+
+def has_room(site: Site, token: str) -> bool:
+    return any(loan.booking in site.core.claims.live for loan in site.store.ledger.loans(token))
+
+
+class Lender:
+    def __init__(self, site: Site, rights: Rights) -> None:
+        self._site = site
+        self._rights = rights
+        self._ledger = site.store.ledger
+
+    def take(self, step: Step, like: Claim | None = None) -> Standing:
+        """A step that has been taken or overtaken changes nothing. A new claim is named as `like` is."""
+        if (loan := self._ledger.loan(self._rights.token, step.ref) or self._open(step.ref)) is None:
+            full = f"this peer has {limits.LOANS:,} bookings here, counting a day of old ones"
+            return Standing(step.ref, step.change, step.verb, note=full)
+        if loan.verb is not Verb.CANCEL and (
+            step.verb is Verb.CANCEL or (step.change, step.verb) > (loan.change, loan.verb)
+        ):
+            if step.change > loan.change or step.verb >= Verb.DROP:
+                self._drop(loan)
+            loan.change, loan.verb = max(step.change, loan.change), step.verb
+            if step.verb is Verb.HOLD:
+                self._hold(loan, step.wish, like)
+            elif step.verb is Verb.CONFIRM:
+                self._confirm(loan)
+            elif step.verb is Verb.SETTLE and loan.held and loan.change > 1:
+                self._settle(loan)
+            elif step.verb is Verb.CANCEL and loan.booking:
+                self._site.apply(EndClaims([loan.booking]))
+            ends = (claim.end for claim in (self._live(loan.booking), self._live(loan.hold)) if claim)
+            self._ledger.put_loan(loan, max(ends, default=self._site.now) + _KEPT_MS)
+        return self._standing(loan)
+
+    def _open(self, ref: str) -> Loan | None:
+        token = self._rights.token
+        self._ledger.prune_loans(self._site.now)
+        full = token and self._ledger.count_loans(token) >= limits.LOANS
+        return None if full else Loan(token, ref, 0, Verb.DROP)
+
+    def _live(self, claim_id: int | None) -> Claim | None:
+        claim = self._site.core.claims.live.get(claim_id or 0)
+        return claim if claim and claim.state in LIVE_CLAIM else None
+
+    def _place(self, claim: Claim) -> Place:
+        host = host_of(self._site.core.claims.worker_of(claim))
+        return Place(host, claim.grant, claim.start, claim.end)
+
+    def _standing(self, loan: Loan) -> Standing:
+        booking = self._live(loan.booking)
+        last = booking or (self._site.store.queries.claim(loan.booking) if loan.booking else None)
+        return Standing(
+            loan.ref,
+            loan.change,
+            loan.verb,
+            self._place(booking) if booking else None,
+            loan.held if loan.verb <= Verb.CONFIRM and self._intact(loan) else None,
+            last.state if last and not booking else None,
+            loan.refusal if loan.verb is Verb.HOLD else last.note if last else None,
+        )
+
+    def _hold(self, loan: Loan, wish: Wish | None, like: Claim | None) -> None:
+        try:
+            self._reserve(loan, self._checked(wish, like))
+        except StoreError:
+            raise
+        except DibsError as refusal:
+            loan.refusal = refusal.message[:1000]
+            if self._rights.token:
+                log.info("refused a booking of the peer %s: %s", self._rights.token, printable(loan.refusal))
+
+    def _checked(self, wish: Wish | None, like: Claim | None) -> Claim:
+        site, rights = self._site, self._rights
+        if wish is None or not wish.start < wish.end <= site.now + limits.DURATION_MS:
+            raise InvalidError("it has no length, or is more than 100 years away")
+        if wish.end <= site.now:
+            raise InvalidError("its time has passed here")
+        if rights.expires_at and wish.end > rights.expires_at:
+            raise InvalidError("it would outlast the token of this peer")
+        shape = rights.shape(site, written(wish.shape)) if rights.token else wish.shape
+        for name in dict(shape.amounts).keys() & site.core.fleet.pools_left.keys():
+            raise InvalidError(f"{name} belongs to the whole site, and a booking holds room on one worker")
+        return replace(
+            like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, site.now),
+            id=site.store.next_id(),
+            shape=shape,
+            start=max(wish.start, site.now - _LATE_MS),
+            end=wish.end,
+            priority=rights.priority,
+            lent=bool(rights.token),
+            expires_at=site.now + HOLD_MS if rights.token else NEVER,
+        )
+
+    def _reserve(self, loan: Loan, wish: Claim) -> None:
+        booking = self._live(loan.booking)
+        if loan.change > 1 and not booking:
+            raise BusyError("the booking is over there")
+        if booking and self._reserve_beside(loan, booking, wish):
+            return
+        found = self._find(wish)
+        self._site.apply(Book([found]))
+        loan.hold, loan.held = found.id, self._place(found)
+
+    def _reserve_beside(self, loan: Loan, booking: Claim, wish: Claim) -> bool:
+        """Where the new time meets the old, the booking keeps its place and only the difference is held."""
+        is_open = booking.holds_room
+        start = booking.start if is_open else wish.start
+        if (
+            start > booking.end
+            or wish.end < booking.start
+            or (start < booking.start and wish.end > booking.end)
+        ):
+            return False
+        gap = (start, booking.start) if start < booking.start else (booking.end, wish.end)
+        if gap[0] < gap[1]:
+            more = replace(wish, worker=booking.worker, grant=booking.grant, start=gap[0], end=gap[1])
+            try:
+                self._site.apply(Book([self._find(more)]))
+            except BusyError:
+                if is_open:
+                    raise
+                return False
+            loan.hold = more.id
+        loan.held = replace(self._place(booking), start=start, end=wish.end)
+        return True
+
+    def _find(self, wish: Claim) -> Claim:
+        now = self._site.now
+        answer = self._site.core.planner(now).find(replace(wish, start=max(now, wish.start)))
+        if answer.booking is None or answer.booking.start > max(now, wish.start):
+            raise BusyError(answer.cause or "the room is taken")
+        return replace(answer.booking, start=wish.start, end=wish.end)
+
+    def _intact(self, loan: Loan) -> bool:
+        """Whether all the room that was promised for the change is still claimed."""
+        if (held := loan.held) is None or held.end <= self._site.now:
+            return False
+        reach = max(held.start, self._site.now)
+        for claim in sorted(filter(None, map(self._live, (loan.booking, loan.hold))), key=lambda c: c.start):
+            if (claim.worker, claim.grant) == (held.host.name, held.grant) and claim.start <= reach:
+                reach = max(reach, claim.end)
+        return reach >= held.end
+
+    def _confirm(self, loan: Loan) -> None:
+        hold = self._live(loan.hold)
+        if not self._intact(loan):
+            self._drop(loan)
+        elif hold and loan.change == 1:
+            self._promote(loan, hold)
+        elif hold:
+            self._site.apply(Book([replace(hold, expires_at=NEVER)]))
+
+    def _promote(self, loan: Loan, hold: Claim) -> None:
+        old = [loan.booking] if loan.booking else []
+        self._site.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
+        loan.booking, loan.hold = hold.id, None
+
+    def _settle(self, loan: Loan) -> None:
+        booking, hold, held = self._live(loan.booking), self._live(loan.hold), loan.held
+        assert held
+        in_place = booking and (booking.worker, booking.grant) == (held.host.name, held.grant)
+        if not self._intact(loan):
+            lost = [claim.id for claim in (booking, hold) if claim]
+            self._site.apply(EndClaims(lost, "the room that it was moving to was lost"))
+        elif booking and (not booking.holds_room or (in_place and held.start <= booking.end)):
+            moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
+            self._site.apply(Book([moved], replaced=[hold.id] if hold else []))
+        elif hold:
+            self._promote(loan, hold)
+        loan.hold = loan.held = None
+
+    def _drop(self, loan: Loan) -> None:
+        if self._live(loan.hold):
+            self._site.apply(EndClaims([loan.hold or 0]))
+        loan.hold = loan.held = loan.refusal = None

@@ -1,0 +1,125 @@
+"""What one peer may see of this site: capacity and busy intervals, and never who or what is busy."""
+
+from collections.abc import Iterator
+
+from dibs.core.workers.worker import Worker
+from dibs.model.protocol.peer_messages import (
+    Busy,
+    Calendar,
+    Leases,
+    Offers,
+    Page,
+    SeenLease,
+    SeenOffer,
+    Version,
+)
+from dibs.model.records import Claim
+from dibs.model.resources import KIND, ONE_CPU, Amounts, Needs
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import MINUTE
+from dibs.server.engine.commit_loop import Site
+from dibs.server.peers.inbound.bookings import Rights, host_of
+
+
+class Publisher:
+    def __init__(self, site: Site, rights: Rights, counter: Iterator[int]) -> None:
+        """The counter is the site's, so that no version is used twice in an epoch."""
+        self._site = site
+        self._rights = rights
+        self._counter = counter
+        self._first = self._count = next(counter)
+        self._pages: dict[str, tuple[int, Page | None]] = {}
+        """Each with the count at which it last changed. None is a worker that has gone."""
+        self._seen: dict[str, tuple[Worker, int]] = {}
+
+    def calendar(self, since: Version | None) -> Calendar:
+        self._update()
+        site = self._site
+        if since and not (since[0] == site.store.epoch and self._first <= since[1] <= self._count):
+            since = None
+        pages = {
+            name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
+        }
+        quota = site.core.shares.quota(self._rights.user).most
+        return Calendar(
+            (site.store.epoch, self._count),
+            since,
+            pages,
+            quota,
+            site.settings.default_mem_bytes,
+            self._charged() if quota else [],
+            self._rights.expires_at or NEVER,
+        )
+
+    def _charged(self) -> list[Busy]:
+        wish = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
+        held = self._site.core.planner(self._site.now).charged(wish, spared=self._refs())
+        return [Busy(start, end, _plain(grant)) for start, end, grant in held]
+
+    def _refs(self) -> dict[int, str]:
+        loans = self._site.store.ledger.loans(self._rights.token)
+        return {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
+
+    def _update(self) -> None:
+        workers = self._site.core.fleet.workers
+        seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
+        if seen == self._seen:
+            return
+        refs, count = self._refs(), next(self._counter)
+        for name in [name for name in seen | self._seen if seen.get(name) != self._seen.get(name)]:
+            shared = name in workers and self._rights.may_use(workers[name])
+            page = _page(workers[name], refs) if shared else None
+            if page != self._pages.get(name, (0, None))[1]:
+                self._pages[name], self._count = (count, page), count
+
+    def offers(self, needs: Needs, now: int) -> Offers:
+        site, rights = self._site, self._rights
+        shape = rights.shape(site, needs)
+        if not site.core.fleet.least_grant(
+            shape
+        ):  # The usual refusal would describe workers that are not lent.
+            return Offers([])
+        wish = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
+        wish.priority = rights.priority
+        return Offers(
+            [
+                SeenOffer(
+                    one.worker.name,
+                    tuple((name, max(0, one.room.get(name, 0))) for name, _ in one.worker.whole),
+                    one.grant,
+                    one.until,
+                )
+                for one in site.core.leases.offers(wish, now)
+            ]
+        )
+
+    def leases(self) -> Leases:
+        claims = self._site.core.claims
+        return Leases(
+            [
+                SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, claims.end_of(one))
+                for one in map(claims.live.__getitem__, claims.open)
+                if one.kind is Kind.LEASE
+                and one.state is ClaimState.ACTIVE
+                and self._rights.may_use(claims.worker_of(one))
+            ]
+        )
+
+
+def _plain(grant: Amounts) -> Amounts:
+    return tuple(pair for pair in grant if not pair[0].startswith(KIND))
+
+
+def _page(worker: Worker, refs: dict[int, str]) -> Page:
+    busy = []
+    for run in worker.runs.values():
+        grace_ms = run.span.terms.grace_ms if run.span.terms.preemptible else None
+        busy.append(Busy(0, run.ends_at, _plain(run.grant), refs.get(run.span.job), grace_ms))
+    busy += (
+        Busy(claim.start, claim.end, _plain(claim.grant), refs.get(claim.id)) for claim in worker.calendar
+    )
+    machine = worker.machine
+    return Page(
+        host_of(worker), machine.total, machine.swap_bytes, worker.online and not machine.drained, busy
+    )

@@ -1,0 +1,161 @@
+"""Answers the peers that connect to this site's NATS."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from itertools import count
+
+from msgspec import DecodeError, msgpack
+
+from dibs.link import nats
+from dibs.model import limits
+from dibs.model.access.roles import Role
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError, StoreError, UnreachableError
+from dibs.model.protocol import peer_messages
+from dibs.model.protocol.peer_messages import Asked, Refusal, Reply, Request, Told, Version
+from dibs.model.text.escaping import printable
+from dibs.server.engine.watchers import TIMELINE
+from dibs.server.peers.inbound.bookings import Lender, Rights
+from dibs.server.peers.inbound.calendar_feed import Publisher
+from dibs.server.peers.inbound.jobs import Host
+from dibs.server.process.state import Node, Term
+from dibs.system import background, clock
+
+log = logging.getLogger(__name__)
+
+_STAY_MS = 5000
+"""Changes are sent for this long after a peer last asked for them."""
+_GATHER_S, _AGAIN_S = 0.1, 0.1
+_MOST_AT_ONCE = 256
+_decode = msgpack.Decoder(Asked).decode
+
+
+class Desk:
+    def __init__(self, node: Node, term: Term) -> None:
+        self._node = node
+        self._term = term
+        self._site = term.site
+        self._bus = nats.Bus[Request](Request, self._heard, limits.PEER_REQUEST_BYTES)
+        self._counter = count(1)
+        self._publishers: dict[str, Publisher] = {}
+        self._streams: dict[str, tuple[int, Version]] = {}
+        """By token: until when it is sent changes, and the version that it was last sent."""
+        self._streaming = asyncio.Event()
+        self._answering: dict[str, set[asyncio.Task[None]]] = {}
+
+    async def run(self, addresses: Callable[[], Sequence[str]], secret: bytes, tls: ssl.SSLContext) -> None:
+        """Runs until cancelled."""
+        streaming = background.keep_running("sending calendars to peers", self._stream)
+        try:
+            while True:
+                for address in addresses():
+                    with suppress(ConnectionError):
+                        await self._bus.run(address, secret, tls, [nats.PEER_UP + "*"], lambda: None)
+                        break
+                await asyncio.sleep(_AGAIN_S)
+        finally:
+            for task in (streaming, *(task for tasks in self._answering.values() for task in tasks)):
+                task.cancel()
+
+    def _rights(self, token_id: str) -> Rights | None:
+        token = self._node.keyring.tokens.get(token_id)
+        return (
+            Rights.of(token)
+            if token and token.role is Role.PEER and self._node.keyring.holds(token)
+            else None
+        )
+
+    def _heard(self, subject: str, request: Request) -> None:
+        tasks = self._answering.setdefault(token_id := subject.removeprefix(nats.PEER_UP), set())
+        if len(tasks) < _MOST_AT_ONCE and self._term.valid():  # What is dropped is asked again.
+            tasks.add(task := background.start("answering a peer", self._answer(token_id, request)))
+            task.add_done_callback(tasks.discard)
+
+    def _reply(self, token_id: str, request_id: int, told: Told) -> None:
+        self._bus.publish(nats.PEER_DOWN + token_id, Reply(request_id, clock.now(), told))
+
+    async def _answer(self, token_id: str, request: Request) -> None:
+        try:
+            if (rights := self._rights(token_id)) is None:
+                raise NotAllowedError("its token has expired, or been revoked")
+            told = await self._attend(rights, _opened(request))
+        except (UnreachableError, StoreError):
+            return
+        except DibsError as error:
+            log.warning("refused a message of the peer %s: %s", token_id, printable(error.message[:500]))
+            told = Refusal(error.code, error.message[:1000], error.hint and error.hint[:1000])
+        if told:
+            self._reply(token_id, request.id, told)
+
+    async def _attend(self, rights: Rights, asked: Asked) -> Told | None:
+        site, token = self._site, rights.token
+        if token not in self._publishers:
+            self._publishers[token] = Publisher(site, rights, self._counter)
+        publisher, host = self._publishers[token], Host(site, self._term.files, self._term.copies, rights)
+        match asked:
+            case peer_messages.Watch():
+                calendar = publisher.calendar(asked.since)
+                if asked.stay:
+                    if token not in self._streams:
+                        log.info("the peer %s is watching the calendar", token)
+                    self._streams[token] = clock.steady() + _STAY_MS, calendar.version
+                    self._streaming.set()
+                return calendar
+            case peer_messages.Unwatch():
+                self._close(token)
+                return None
+            case peer_messages.Ping():
+                return peer_messages.Pong(self._node.name)
+            case peer_messages.Steps():
+                return await site.transact(lambda: self._take(token, asked))
+            case peer_messages.ListOffers():
+                return publisher.offers(asked.needs, clock.now())
+            case peer_messages.ListLeases():
+                return publisher.leases()
+            case peer_messages.Run():
+                return await host.run(asked)
+            case peer_messages.ReadOutput():
+                return await host.output(asked)
+
+    def _take(self, token: str, asked: peer_messages.Steps) -> peer_messages.Standings:
+        if (rights := self._rights(token)) is None:
+            raise NotAllowedError("its token has been revoked")
+        lender = Lender(self._site, rights)
+        return peer_messages.Standings([lender.take(step) for step in asked.steps])
+
+    def _close(self, token: str) -> None:
+        if self._streams.pop(token, None):
+            log.info("the peer %s has stopped watching the calendar", token)
+
+    async def _stream(self) -> None:
+        while await self._streaming.wait():
+            with self._site.watchers.watch([TIMELINE]) as watch:
+                while self._streams:
+                    await watch.changes(1.0)
+                    with suppress(StoreError):
+                        self._send_changes()
+                    await asyncio.sleep(_GATHER_S)
+            self._streaming.clear()
+
+    def _send_changes(self) -> None:
+        for token, (until, sent) in list(self._streams.items()):
+            if until < clock.steady() or not self._rights(token):
+                self._close(token)
+            elif (changes := self._publishers[token].calendar(sent)).version != sent:
+                self._streams[token] = until, changes.version
+                self._reply(token, 0, changes)
+
+
+def _opened(request: Request) -> Asked:
+    if request.protocol != peer_messages.PROTOCOL:
+        raise InvalidError(
+            f"the coordinator speaks protocol {request.protocol}, and the owner {peer_messages.PROTOCOL}",
+            "upgrade dibs at the site that has the lower",
+        )
+    try:
+        asked: Asked = _decode(request.asked)
+    except (DecodeError, RecursionError, UnicodeError) as error:
+        raise InvalidError(f"it is malformed: {error}") from None
+    return asked

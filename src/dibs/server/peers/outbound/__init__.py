@@ -1,0 +1,1 @@
+"""Books capacity and runs jobs at other sites."""

@@ -1,0 +1,157 @@
+"""Sees a user's request for a booking across sites through, and waits a little for what becomes of it."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dibs.core.events import EndClaims
+from dibs.model.errors import BusyError, InvalidError, UnreachableError, at
+from dibs.model.multi_site import Joint
+from dibs.model.protocol.peer_messages import Verb, Wish
+from dibs.model.records import Claim
+from dibs.model.resources import settled
+from dibs.model.text.escaping import brief
+from dibs.server.claims.booking_times import Times
+from dibs.server.claims.schemas import BookingSpec, Extension, When
+from dibs.server.engine.watchers import TIMELINE
+from dibs.server.jobs import submit as submit_job
+from dibs.server.jobs.validate import Draft
+from dibs.server.peers.outbound import planner, remote_jobs
+from dibs.server.peers.outbound.planner import JointPlan
+from dibs.server.process.state import Context
+
+_CONFIRM_S, _REST_S = 5.0, 2.0
+_TRIES = 5
+"""How often the earliest slot is sought, if others keep taking it first."""
+
+
+def drafts(context: Context, spec: BookingSpec) -> dict[str, Draft]:
+    """A step that could go to a peer runs in the same way wherever it does go."""
+    drafted = (
+        submit_job.drafts(context.site, context.caller, spec.workflow, booked=True) if spec.workflow else {}
+    )
+    for step, draft in drafted.items():
+        if planner.others(context, planner.choices(context, spec, draft)):
+            with at(f"step {brief(step)}"):
+                drafted[step] = remote_jobs.portable(draft)
+    return drafted
+
+
+def joint_of(context: Context, booking: Claim) -> Joint:
+    if (joint := context.site.store.ledger.joint(booking.joint or "")) is None:
+        raise InvalidError(f"booking {booking.id} is over: its state is {booking.state}")
+    return joint
+
+
+async def add(
+    context: Context, spec: BookingSpec, drafted: Mapping[str, Draft]
+) -> tuple[Joint, list[str], dict[str, int]]:
+    """The joint, which may still await confirmation; warnings; and the ids of a workflow's jobs."""
+    site, jobs = context.site, dict[str, int]()
+
+    def submit(joint: Joint) -> None:
+        for draft, part in zip(drafted.values(), joint.parts, strict=False):
+            draft.terms = replace(draft.terms, claim=part.claim)
+        jobs.update(submit_job.Submission(site, context.caller, drafted).commit() if drafted else {})
+
+    def begin() -> tuple[str, list[str]]:
+        for draft in drafted.values():
+            draft.terms = replace(draft.terms, claim=None)
+            site.core.admission.check_priority(draft.terms.user, draft.terms.priority, context.caller.admin)
+        warnings = _warnings(plan := JointPlan(context, spec).new(spec, drafted))
+        context.term.peers.coordinator.begin(joint := plan.joint(), submit)
+        return joint.id, warnings
+
+    return *await _try(context, planner.peers_needed(context, spec, drafted), begin, spec.asap), jobs
+
+
+async def move(context: Context, booking: Claim, when: When) -> tuple[Joint, list[str]]:
+    def begin() -> tuple[str, list[str]]:
+        Times(when, context.site.now).moved(booking)
+        joint = _at_rest(context, booking)
+        warnings = _warnings(plan := JointPlan(context, when).move(joint))
+        wishes = {part.ref: wish for part, wish in zip(joint.live, plan.wishes(), strict=True)}
+        context.term.peers.coordinator.change(joint, wishes)
+        return joint.id, warnings
+
+    sites = [part.site for part in joint_of(context, booking).live if part.site]
+    return await _try(context, sites, begin, when.asap)
+
+
+async def extend(context: Context, booking: Claim, extension: Extension) -> tuple[Joint, list[str]]:
+    """Every part, or of a workflow that one step."""
+    site = context.site
+    if extension.preempt:
+        raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
+
+    def begin() -> tuple[str, list[str]]:
+        times, wishes = Times(When(), site.now), {}
+        times.extended(booking, extension)
+        for part in (joint := _at_rest(context, booking)).live:
+            claim = site.core.claims.live[part.claim or 0]
+            end = claim.end if joint.workflow and claim.id != booking.id else times.extended(claim, extension)
+            wishes[part.ref] = Wish(settled(claim.shape, claim.grant), claim.start, end)
+        context.term.peers.coordinator.change(joint, wishes)
+        return joint.id, []
+
+    return await _try(context, [], begin, again=False)
+
+
+async def cancel(context: Context, booking: Claim) -> None:
+    site = context.site
+    if joint := site.store.ledger.joint(booking.joint or ""):
+        claims = [part.claim for part in joint.parts if part.claim]
+        await site.transact(lambda: site.apply(EndClaims(claims)))
+        await _until(context, joint.id, lambda joint: joint.closed, _REST_S)
+
+
+def _at_rest(context: Context, booking: Claim) -> Joint:
+    joint = joint_of(context, booking)
+    if not joint.at_rest or any(part.claim not in context.site.core.claims.live for part in joint.live):
+        raise BusyError(
+            f"its last change has yet to reach {joint.silent or 'every site'}", "see dibs peer ls"
+        )
+    return joint
+
+
+def _warnings(plan: JointPlan) -> list[str]:
+    found = plan.availability()
+    if found.available is None:
+        raise BusyError(f"unknown: {'; '.join(found.warnings)}", "see dibs peer ls")
+    if not found.available:
+        raise BusyError(
+            f"unavailable: {'; '.join(found.warnings)}", "--asap finds the earliest slot that is free"
+        )
+    return found.warnings
+
+
+async def _try(
+    context: Context, sites: list[str], begin: Callable[[], tuple[str, list[str]]], again: bool
+) -> tuple[Joint, list[str]]:
+    for _ in range(_TRIES if again else 1):
+        await context.term.peers.refresh(sites)
+        joint_id, warnings = await context.site.transact(begin)
+        await _until(context, joint_id, lambda joint: joint.verb is not Verb.HOLD, None)
+        joint = await _until(context, joint_id, lambda joint: joint.decided, _CONFIRM_S)
+        if joint.silence:
+            raise BusyError(f"unknown: {joint.failure}, so nothing was changed", "see dibs peer ls")
+        if joint.decided:
+            joint = await _until(context, joint_id, lambda joint: joint.at_rest, _REST_S)
+        if not joint.failure:
+            return joint, warnings
+    raise BusyError(f"unavailable: {joint.failure}")
+
+
+async def _until(
+    context: Context, joint_id: str, done: Callable[[Joint], bool], within_s: float | None
+) -> Joint:
+    site = context.site
+    with site.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
+        async with asyncio.timeout(within_s):
+            while (joint := site.store.ledger.joint(joint_id)) and not (done(joint) or site.watchers.closing):
+                await watch.changes()
+    if joint is None or site.watchers.closing:
+        raise UnreachableError("the server is stopping", "dibs book ls shows what became of it")
+    return joint

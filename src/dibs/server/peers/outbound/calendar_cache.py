@@ -1,0 +1,148 @@
+"""The coordinator's copy of one peer's calendar."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import TYPE_CHECKING, NamedTuple
+
+from msgspec.structs import replace
+
+from dibs.core.scheduler import Scheduler
+from dibs.model.errors import DibsError, UnreachableError
+from dibs.model.policy import Bound, Policy
+from dibs.model.protocol.peer_messages import Busy, Calendar, Page, Unwatch, Version, Watch
+from dibs.model.records import Account, Claim, Machine, Quota, Snapshot
+from dibs.model.resources import CPU, ONE_CPU, Device
+from dibs.model.states import ClaimState, Kind
+from dibs.system import background, clock
+
+if TYPE_CHECKING:
+    from dibs.server.peers.outbound.connection import Line
+
+US = "this site"
+"""The user that the coordinator is, in its copy."""
+UNUSED_S = 86_400.0
+_BEAT_S = 1.0
+
+
+class Model(NamedTuple):
+    """A core that has the peer's workers, to plan as it would."""
+
+    core: Scheduler
+    refs: dict[str, int]
+    """The ids in it of this site's claims."""
+    cleared_at: int
+    """When all that would make way for a booking could have gone. 0 if there is no such thing."""
+
+
+class Copy:
+    def __init__(self, line: "Line", on_change: Callable[[], None]) -> None:
+        self._line = line
+        self._on_change = on_change
+        self._refreshing: asyncio.Task[None] | None = None
+        self._stream: asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self.watchers = 0
+        self.doubt: str | None = None
+        """Why the last refresh failed, if it did."""
+        self._forget()
+
+    def _forget(self) -> None:
+        self.version: Version | None = None
+        self.fresh_at: int | None = None
+        self.pages: dict[str, Page] = {}
+        self.terms = Calendar((0, 0), None, {})
+        """The latest, less its pages."""
+        self._model: Model | None = None
+
+    async def refresh(self) -> None:
+        """Those who ask while one is under way share it. If it fails, `doubt` says why."""
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._refresh())
+        await asyncio.shield(self._refreshing)
+
+    async def _refresh(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = asyncio.get_running_loop().call_later(UNUSED_S, self._forget)
+        before = self.doubt
+        try:
+            if not self.hear(await self._line.ask(Watch(self.version, self.watchers > 0), Calendar)):
+                self._forget()
+                raise UnreachableError(f"the calendar of {self._line.name} is out of step")
+            self.doubt = None
+        except DibsError as error:
+            self.doubt = error.message
+        if self.doubt != before:
+            self._on_change()
+
+    def hear(self, calendar: Calendar) -> bool:
+        """False if it holds changes that cannot be laid over this copy."""
+        version, since = self.version, calendar.since
+        if version and version[0] == calendar.version[0] and calendar.version < version:
+            return True  # A later one has overtaken it.
+        if since and not (version and since[0] == version[0] and since <= version):
+            return False
+        pages = (self.pages if since else {}) | calendar.pages
+        terms, self.fresh_at = replace(calendar, since=None, pages={}), clock.now()
+        if terms != self.terms:
+            self.pages = {name: page for name, page in pages.items() if page and dict(page.total).get(CPU)}
+            self.version, self.terms, self._model = calendar.version, terms, None
+            self._on_change()
+        return True
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Changes arrive as they happen, until the last watcher leaves."""
+        self.watchers += 1
+        self._stream = self._stream or background.keep_running("watching a peer", self._keep_watching)
+        try:
+            yield
+        finally:
+            self.watchers -= 1
+            if not self.watchers:
+                self.close()
+
+    async def _keep_watching(self) -> None:
+        while True:
+            await self.refresh()
+            await asyncio.sleep(_BEAT_S)
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.cancel()
+            self._stream = None
+            self._line.tell(Unwatch())
+
+    def model(self, now: int) -> Model:
+        if self._model is None or self._model.cleared_at:
+            self._model = self._build(now)
+        return self._model
+
+    def _build(self, now: int) -> Model:
+        snapshot, refs, cleared_at = Snapshot(accounts=[Account(US, Quota(self.terms.quota))]), {}, 0
+        ids = count(-1, -1)
+
+        def claim(busy: Busy, user: str, worker: str | None) -> Claim:
+            end = busy.end if busy.grace_ms is None else min(busy.end, now + busy.grace_ms)
+            state = ClaimState.CONFIRMED
+            return Claim(
+                next(ids), Kind.BOOKING, user, ONE_CPU, state, 0, worker, busy.grant, busy.start, end
+            )
+
+        for name, page in self.pages.items():
+            devices = tuple(Device(gpu.id, gpu.mem_bytes) for gpu in page.host.gpus)
+            snapshot.machines.append(
+                Machine(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
+            )
+            for busy in [busy for busy in page.busy if busy.start < busy.end]:
+                snapshot.claims.append(one := claim(busy, US if busy.ref else "", name))
+                refs[busy.ref or ""] = one.id
+                cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
+        core = Scheduler(now, Policy(), Bound(), snapshot)
+        charged = [claim(busy, US, None) for busy in self.terms.charged]
+        core.claims.live.update({one.id: one for one in charged})
+        for name, worker in core.fleet.workers.items():
+            worker.online = self.pages[name].known
+        return Model(core, refs, cleared_at)

@@ -1,0 +1,182 @@
+"""The coordinator's connection to one peer: its NATS for messages, and its API for files."""
+
+import asyncio
+import logging
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TypeVar
+
+from msgspec import Raw, ValidationError, convert, msgpack
+
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote, trusting
+from dibs.client.http.requests import Call
+from dibs.link import nats
+from dibs.model import errors, limits
+from dibs.model.access.roles import Role, Server
+from dibs.model.access.tokens import token_id
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError, UnreachableError
+from dibs.model.multi_site import Peer
+from dibs.model.protocol import peer_messages
+from dibs.model.protocol.peer_messages import Asked, Refusal, Reply, Request, Told
+from dibs.model.text.escaping import brief, printable
+from dibs.system import clock
+from dibs.system.home import Home
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+ANSWER_S = 2.0
+_AGAIN_S = 0.6
+_FIRST_PAUSE_S, _LAST_PAUSE_S = 0.2, 10.0
+
+
+class RevokedError(NotAllowedError):
+    """The peer itself has said that it does not know the token."""
+
+
+class Line:
+    def __init__(self, home: Home, peer: Peer) -> None:
+        self.name = peer.name
+        self.remote = Remote(home, peer.token)
+        self.api = Connection(home, remote=self.remote)
+        self.on_told: Callable[[Told], None] = lambda told: None
+        self.on_revoked: Callable[[], None] = lambda: None
+        self.trouble: str | None = None
+        self.revoked = False
+        self.heard_at: int | None = None
+        self.skew_ms = 0
+        """How far its clock is ahead, beyond what the delay of a message could explain."""
+        self._id = token_id(self.remote.ticket.secret)
+        self._bus = nats.Bus[Reply](Reply, self._heard, limits.PEER_REPLY_BYTES)
+        self._servers: list[str] = []
+        self._asked: dict[int, tuple[Request, asyncio.Future[Reply]]] = {}
+        self._wanted = asyncio.Event()
+
+    async def check_role(self) -> None:
+        known = await in_thread(lambda: self.api.call(Call("GET", "/whoami", timeout_s=10)))
+        if known["role"] != Role.PEER:
+            raise InvalidError(
+                f"that token is for a {brief(known['role'])}, not a peer",
+                "the other site makes one with dibs token create --role peer",
+            )
+
+    async def flush(self) -> None:
+        await self._bus.flush()
+
+    async def find_servers(self) -> None:
+        self._servers = await in_thread(self._find_servers)
+
+    def _find_servers(self) -> list[str]:
+        self.remote.leader()
+        try:
+            servers = convert(self.api.call(Call("GET", "/fleet", timeout_s=10)), list[Server])
+        except NotAllowedError as error:
+            raise RevokedError(error.message, error.hint) from None
+        except (ValidationError, ValueError):
+            raise UnreachableError("what it says makes no sense") from None
+        finally:
+            self.api.close()
+        if not (addresses := [server.nats for server in servers if server.nats]):
+            raise InvalidError("that site does not run NATS", "its server has to be started with --fleet")
+        return addresses
+
+    async def run(self) -> None:
+        """Runs until cancelled."""
+        pause_s = _FIRST_PAUSE_S
+        while True:
+            try:
+                if not await self._use_any():
+                    await self.find_servers()
+                    if not await self._use_any():
+                        raise UnreachableError("its NATS server does not answer")
+                pause_s = _FIRST_PAUSE_S
+            except DibsError as error:
+                if self.trouble != (trouble := printable(error.message[:500])):
+                    log.warning("the peer %s: %s", self.name, trouble)
+                    if isinstance(error, RevokedError):
+                        self.on_revoked()
+                self.revoked = isinstance(error, RevokedError)
+                self.trouble, pause_s = trouble, min(2 * pause_s, _LAST_PAUSE_S)
+            self._wanted.clear()
+            await asyncio.sleep(_FIRST_PAUSE_S)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wanted.wait(), pause_s - _FIRST_PAUSE_S)
+
+    async def _use_any(self) -> bool:
+        """True once a connection was made, and has been lost again."""
+        for address in self._servers:
+            with suppress(ConnectionError, ValueError):
+                tls = trusting(self.remote.certificate())
+                subjects = [nats.PEER_DOWN + self._id]
+                await self._bus.run(address, self.remote.ticket.secret, tls, subjects, self._connected)
+                self._servers = self._servers[1:] + self._servers[:1]
+                return True
+        return False
+
+    def _connected(self) -> None:
+        self.trouble = None
+        for request, _ in self._asked.values():
+            self._bus.publish(nats.PEER_UP + self._id, request)
+
+    def _heard(self, subject: str, reply: Reply) -> None:
+        self.heard_at = clock.now()
+        if reply.id not in self._asked:
+            self.on_told(reply.told)
+        elif not (future := self._asked[reply.id][1]).done():
+            future.set_result(reply)
+
+    def tell(self, asked: Asked) -> None:
+        """Any answer goes to `on_told`."""
+        self._send(Request(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
+
+    def _send(self, request: Request) -> None:
+        self._wanted.set()
+        self._bus.publish(nats.PEER_UP + self._id, request)
+
+    async def ask(self, asked: Asked, kind: type[T], within_s: float = ANSWER_S) -> T:
+        """Raises UnreachableError if the peer is silent, and else what it refuses with."""
+        request = Request(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(asked)))
+        future, began = asyncio.Future[Reply](), clock.now()
+        self._asked[request.id] = request, future
+        try:
+            async with asyncio.timeout(within_s):
+                while not future.done():
+                    self._send(request)
+                    await asyncio.wait([future], timeout=_AGAIN_S)
+        except TimeoutError:
+            if len(self._servers) > 1:
+                self._bus.hang_up()  # This NATS server may have been cut off from the leader's.
+            cause = f": {self.trouble}" if self.trouble else f" within {within_s:g} s"
+            raise UnreachableError(f"{self.name} does not answer{cause}") from None
+        finally:
+            del self._asked[request.id]
+        reply = future.result()
+        self.skew_ms = clock.offset_ms(reply.now, began)
+        if isinstance(told := reply.told, Refusal):
+            error = errors.from_json({"code": told.code})
+            raise type(error)(
+                f"at {self.name}, {printable(told.message)}", told.hint and printable(told.hint)
+            )
+        if not isinstance(told, kind):
+            raise UnreachableError(f"what {self.name} says makes no sense")
+        return told
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """In a thread of its own, so that a peer which hangs holds up neither the shared pool nor a stop."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(future)

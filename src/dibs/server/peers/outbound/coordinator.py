@@ -1,0 +1,356 @@
+"""The coordinator of bookings across sites. Like the commit loop it has no I/O, so a simulation can drive it.
+
+It keeps nothing but the record. Each look at a joint works out afresh which step every site should have
+taken, and asks those that have not, so a crash or a lost message needs no special care.
+"""
+
+from collections.abc import Callable, Iterable
+from copy import deepcopy
+
+from msgspec.structs import replace
+
+from dibs.core.events import Book, EndClaims
+from dibs.model import limits
+from dibs.model.errors import DibsError, StoreError
+from dibs.model.multi_site import Joint, Part
+from dibs.model.protocol.peer_messages import Place, Standing, Step, Steps, Verb, Wish
+from dibs.model.records import Claim, annex_name
+from dibs.model.resources import CPU, Device
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
+from dibs.model.text.escaping import printable
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import DAY, MINUTE, SECOND
+from dibs.server.engine.commit_loop import Site, Timers
+from dibs.server.engine.watchers import TIMELINE
+from dibs.server.peers.inbound.bookings import Lender, Rights
+
+SILENCE_MS = 2 * SECOND
+"""How long a site has to grant its tentative claim."""
+_AGAIN_MS, _LOOK_MS = 400, 5 * SECOND
+"""How often a step is repeated at first, and how often later, or to hear what has become of a booking."""
+_CONFIRM_MS = MINUTE
+"""For so long the other sites keep their room for the sake of one that has not confirmed."""
+_HOLDS_AT_A_TIME = 100
+_SPENT = (ClaimState.ENDED, ClaimState.RELEASED)
+
+Outbox = dict[str, list[Step]]
+
+
+class Coordinator:
+    def __init__(self, site: Site, timers: Timers, send: Callable[[str, Steps], None]) -> None:
+        self._site = site
+        self._ledger = site.store.ledger
+        self._timers = timers
+        self._send = send
+        self._began_at = site.now
+        self._on_held: dict[str, Callable[[Joint], None]] = {}
+        """Of the changes that this term began. One that an earlier term left undecided is given up."""
+        self._claims: set[int] = set()
+        self._due_at = NEVER
+        self._cancel: Callable[[], None] = lambda: None
+        site.after_commit.append(self._notice)
+        self._look_in(0)
+
+    def begin(self, joint: Joint, on_held: Callable[[Joint], None] = lambda joint: None) -> None:
+        """For use inside a step. `on_held` runs in the step that records the decision, and may refuse."""
+        self._on_held[joint.id] = on_held
+        self._enter(joint, Verb.HOLD)
+        self._ledger.put_joint(joint, self._site.now)
+        self._look_in(0)
+
+    def change(self, joint: Joint, wishes: dict[str, Wish]) -> None:
+        """Moves or extends every live part of a joint that is at rest, or none. For use inside a step."""
+        joint.change, joint.failure, joint.silence = joint.change + 1, None, False
+        for part in joint.live:
+            part.wish, part.held = wishes[part.ref], None
+        self.begin(joint)
+
+    def forsake(self, site: str, note: str) -> None:
+        """Ends the parts at a peer, which is told just once. For use inside a step."""
+        outbox: Outbox = {}
+        for joint in self._ledger.live_joints():
+            if parts := [part for part in joint.parts if part.site == site]:
+                self._withdraw(joint, [part for part in parts if not part.over], note)
+                self._gather(joint, outbox, parts)
+                for part in parts:
+                    part.answered = True
+                self._ledger.put_joint(joint, self._site.now)
+        self._sent(outbox)
+        self._look_in(0)
+
+    def heard(self, site: str, standings: list[Standing]) -> None:
+        by_joint: dict[str, dict[str, Standing]] = {}
+        for standing in standings:
+            by_joint.setdefault(standing.ref.partition(".")[0], {})[standing.ref] = standing
+
+        def step() -> Outbox:
+            outbox: Outbox = {}
+            for joint in filter(None, map(self._ledger.joint, by_joint)):
+                before = deepcopy(joint)
+                for part in joint.parts:
+                    if part.site == site and (standing := by_joint[joint.id].get(part.ref)):
+                        self._hear(joint, part, standing)
+                if joint != before:
+                    self._advance(joint, before, outbox)
+            return outbox
+
+        self._site.post(step, self._sent)
+
+    def _notice(self) -> None:
+        if not self._claims.isdisjoint(self._site.touched):
+            self._look_in(0)
+
+    def _look_in(self, delay_ms: int) -> None:
+        if self._timers.steady() + delay_ms < self._due_at:
+            self._cancel()
+            self._due_at = self._timers.steady() + delay_ms
+            self._cancel = self._timers.later(delay_ms, self._look)
+
+    def _look(self) -> None:
+        def step() -> Outbox:
+            outbox: Outbox = {}
+            self._claims = set()
+            for joint in self._ledger.live_joints():
+                self._advance(joint, deepcopy(joint), outbox)
+                self._gather(joint, outbox, joint.live if joint.at_rest else ())
+            return outbox
+
+        self._due_at = NEVER
+        self._site.post(step, self._sent)
+
+    def _sent(self, outbox: Outbox | DibsError) -> None:
+        if isinstance(outbox, DibsError):
+            if not self._site.closed:
+                self._look_in(_AGAIN_MS)
+            return
+        for site, steps in outbox.items():
+            for first in range(0, len(steps), limits.PARTS):
+                self._send(site, Steps(steps[first : first + limits.PARTS]))
+        self._site.watchers.notify([TIMELINE])
+
+    def _advance(self, joint: Joint, before: Joint, outbox: Outbox) -> None:
+        now = self._site.now
+        self._follow_claims(joint)
+        if joint.verb is Verb.HOLD:
+            self._hold(joint)
+        if joint.verb is Verb.CONFIRM:
+            self._confirm(joint)
+        for part in joint.parts:
+            if not part.answered and (part.over or joint.decided) and part.site is None:
+                self._take_own(joint, part)
+            elif part.over and max(part.wish.end, part.held.end if part.held else 0, joint.since) + DAY < now:
+                part.answered = True
+        if joint != before:
+            self._ledger.put_joint(joint, now)
+        if joint.decided:
+            self._on_held.pop(joint.id, None)
+        self._claims.update(part.claim for part in joint.live if part.claim)
+        waiting = [part for part in joint.parts if not part.answered]
+        if joint.verb is Verb.HOLD:
+            first = min((part.order for part in waiting), default="")
+            waiting = [part for part in waiting if part.order == first][:_HOLDS_AT_A_TIME]
+        self._gather(joint, outbox, waiting)
+        if not joint.closed:
+            self._look_in(_AGAIN_MS if waiting and now < joint.since + MINUTE else _LOOK_MS)
+
+    def _gather(self, joint: Joint, outbox: Outbox, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if part.site:
+                outbox.setdefault(part.site, []).append(_step(joint, part))
+
+    def _enter(self, joint: Joint, verb: Verb) -> None:
+        joint.verb, joint.since = verb, self._site.now
+        for part in joint.live:
+            part.answered = False
+
+    def _claim(self, part: Part) -> Claim | None:
+        claims = self._site.core.claims.live
+        return claims.get(part.claim or 0) or self._site.store.queries.claim(part.claim or 0)
+
+    def _follow_claims(self, joint: Joint) -> None:
+        """What has become of the claims here decides what the other sites should do."""
+        for part in joint.live:
+            claim = self._claim(part) if part.claim else None
+            if part.over or not part.claim:
+                continue
+            if claim is None or claim.state not in LIVE_CLAIM:
+                self._give_up(joint, f"booking {part.claim} ended")
+                if claim and claim.state in _SPENT:
+                    # One that ran its course needs no word, unless its site may still hold room for a move.
+                    part.over, part.answered = True, part.answered and claim.state is ClaimState.ENDED
+                elif not part.over:
+                    self._withdraw(joint, [part], f"booking {part.claim}, which went with it, ended")
+            elif claim.holds_room and part.wish.start != claim.start and not joint.decided:
+                self._give_up(joint, "it opened before it could be moved")
+
+    def _hold(self, joint: Joint) -> None:
+        if joint.id not in self._on_held:
+            self._give_up(joint, "the server restarted", silence=True)
+        while joint.verb is Verb.HOLD and (waiting := [part for part in joint.live if not part.answered]):
+            part = min(waiting, key=lambda part: part.order)
+            if part.site is None:
+                self._take_own(joint, part)
+                continue
+            if abs(self._site.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
+                self._give_up(joint, f"{part.site} does not answer", silence=True)
+            return
+        if joint.verb is Verb.HOLD:
+            self._decide(joint)
+
+    def _take_own(self, joint: Joint, part: Part) -> None:
+        like = Claim(0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._site.now)
+        if joint.change == 1:
+            like.name, like.step, like.joint = part.name, joint.workflow, joint.id
+        lender = Lender(self._site, Rights("", joint.user, joint.priority))
+        next_id, standing = self._site.store.next_id(), lender.take(_step(joint, part), like)
+        if part.claim is None and standing.held:
+            part.claim = next_id
+        self._hear(joint, part, standing)
+
+    def _hear(self, joint: Joint, part: Part, standing: Standing) -> None:
+        step, where = _step(joint, part), part.site or "this site"
+        note = printable(standing.note) if standing.note else None
+        if part.over:
+            part.answered |= standing.verb is Verb.CANCEL
+        elif standing.verb is Verb.CANCEL or standing.change > joint.change:
+            self._withdraw(joint, [part], f"{where} no longer has it")
+        elif (standing.change, standing.verb) != (step.change, step.verb):
+            pass
+        elif joint.decided:
+            part.answered = True
+            if part.site:
+                self._follow_peer(joint, part, standing, note)
+        elif not _fits(standing.held, part.wish):
+            lost = note or "the room is taken" if joint.verb is Verb.HOLD else "its room was lost"
+            self._give_up(joint, f"at {where}, {lost}")
+        elif not part.answered:
+            part.held, part.answered = standing.held, True
+            joint.since = self._site.now
+
+    def _follow_peer(self, joint: Joint, part: Part, standing: Standing, note: str | None) -> None:
+        claim, place = self._claim(part), standing.booked
+        if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
+            return
+        said = note and f"at {part.site}, {note}"
+        if place is None or place.end <= claim.start or not _is_sound(place):
+            self._withdraw(joint, [part], said or f"{part.site} has withdrawn it")
+        elif place.end < claim.end or (said and said != claim.note):
+            end = min(place.end, claim.end)
+            moved = claim if claim.holds_room else _placed(claim, part, place)
+            self._site.apply(Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short"))
+
+    def _decide(self, joint: Joint) -> None:
+        if joint.change == 1:
+            self._add_claims(joint)
+        try:
+            self._on_held[joint.id](joint)
+        except StoreError:
+            raise
+        except DibsError as refusal:
+            self._give_up(joint, refusal.message)
+        else:
+            self._enter(joint, Verb.CONFIRM)
+
+    def _add_claims(self, joint: Joint) -> None:
+        site, claims = self._site, list[Claim]()
+        ids = iter(range(site.store.next_id(), NEVER))
+        for part in joint.parts:
+            assert part.held
+            if part.site:
+                part.claim, wish = next(ids), part.wish
+                claim = Claim(
+                    part.claim, Kind.BOOKING, joint.user, wish.shape, ClaimState.TENTATIVE, site.now
+                )
+                claim.name, claim.step, claim.joint, claim.site = (
+                    part.name,
+                    joint.workflow,
+                    joint.id,
+                    part.site,
+                )
+                claim.start, claim.end, claim.expires_at = wish.start, wish.end, NEVER
+                claims.append(_placed(claim, part, part.held))
+            else:
+                claims.append(site.core.claims.live[part.claim or 0])
+        series = claims[0].id if len(claims) > 1 else None
+        site.apply(Book([replace(claim, series=series) for claim in claims]))
+
+    def _confirm(self, joint: Joint) -> None:
+        if not (silent := [part.site for part in joint.live if part.site and not part.answered]):
+            self._complete(joint)
+        elif min(abs(self._site.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
+            self._give_up(joint, f"{silent[0]} does not answer", silence=True)
+
+    def _complete(self, joint: Joint) -> None:
+        """Every peer has confirmed. This site's own parts go last, so that nothing starts too soon."""
+        own = [part for part in joint.live if part.site is None]
+        lender = Lender(self._site, Rights("", joint.user))
+        if not all(lender.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
+            self._give_up(joint, "at this site, its room was lost")
+            return
+        for part in own:
+            self._take_own(joint, part)
+        claims = []
+        for part in joint.live:
+            if part.site and part.held and (claim := self._claim(part)):
+                if not claim.holds_room:
+                    claim = replace(_placed(claim, part, part.held), state=ClaimState.CONFIRMED)
+                    claim.start, claim.expires_at = part.wish.start, 0
+                claims.append(replace(claim, end=part.wish.end))
+        self._site.apply(Book(claims))
+        self._enter(joint, Verb.SETTLE)
+        for part in joint.live if joint.change == 1 else ():
+            part.answered = True
+
+    def _give_up(self, joint: Joint, failure: str, silence: bool = False) -> None:
+        """Undoes the change that is under way, if one is."""
+        if joint.decided:
+            return
+        joint.failure, joint.silence = failure, silence
+        awaited = joint.verb is Verb.CONFIRM
+        self._enter(joint, Verb.DROP)
+        for part in joint.live:
+            if joint.change == 1:
+                part.over = True
+            elif claim := self._claim(part):
+                part.wish = replace(part.wish, start=claim.start, end=claim.end)
+        if joint.change == 1:
+            claims = [part.claim for part in joint.parts if part.claim]
+            self._site.apply(EndClaims(claims, f"it could not be confirmed: {failure}" if awaited else None))
+
+    def _withdraw(self, joint: Joint, lost: list[Part], note: str) -> None:
+        """Without one part the booking is of no use, so those that have not opened go too."""
+        if not lost:
+            return
+        self._give_up(joint, note)
+        unopened = [part for part in joint.live if not ((claim := self._claim(part)) and claim.holds_room)]
+        for part in (parts := [*lost, *unopened]):
+            part.over, part.answered = True, False
+        joint.since = self._site.now
+        self._site.apply(EndClaims([part.claim for part in parts if part.claim], note))
+
+
+def _step(joint: Joint, part: Part) -> Step:
+    if part.over:
+        return Step(part.ref, joint.change, Verb.CANCEL)
+    return Step(part.ref, joint.change, joint.verb, part.wish if joint.verb is Verb.HOLD else None)
+
+
+def _fits(place: Place | None, wish: Wish) -> bool:
+    return place is not None and place.end == wish.end and _is_sound(place)
+
+
+def _is_sound(place: Place) -> bool:
+    return place.start < place.end and dict(place.grant).get(CPU, 0) > 0
+
+
+def _placed(claim: Claim, part: Part, place: Place) -> Claim:
+    """A claim on the annex that stands for a place at a peer."""
+    granted = dict(place.grant)
+    devices = (Device(gpu.id, gpu.mem_bytes) for gpu in place.host.gpus)
+    return replace(
+        claim,
+        worker=annex_name(part.site or "", place.host.name, claim.id),
+        grant=place.grant,
+        labels=place.host.labels,
+        devices=tuple(device for device in devices if device.resource in granted),
+    )

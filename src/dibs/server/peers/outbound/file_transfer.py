@@ -1,0 +1,66 @@
+"""Moves trees of files between this site's store and a peer's, in constant memory."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
+from hashlib import sha256
+from itertools import islice
+
+from dibs.client.http.requests import Call
+from dibs.model import file_trees, limits
+from dibs.model.errors import InvalidError
+from dibs.model.file_trees import Entry, StoppedError
+from dibs.server.files.store import FileStore
+from dibs.server.peers.outbound.connection import Line, in_thread
+
+_OFFERED_AT_A_TIME = 20_000
+
+
+async def send(line: Line, files: FileStore, entries: list[Entry], wanted: Callable[[], bool]) -> str:
+    """Gives the digest of their tree. Raises StoppedError once they are not wanted."""
+    loop, listing = asyncio.get_running_loop(), file_trees.encode(entries)
+    tree = sha256(listing).hexdigest()
+    sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: len(listing)}
+
+    async def following(blocks: AsyncIterator[bytes]) -> bytes | None:
+        if not wanted():
+            raise StoppedError
+        return await anext(blocks, None)
+
+    def read(digest: str) -> Iterator[bytes]:
+        blocks = files.read(digest)
+        while (block := asyncio.run_coroutine_threadsafe(following(blocks), loop).result()) is not None:
+            yield block
+
+    def upload() -> None:
+        offered = iter(sizes)
+        while some := {digest: sizes[digest] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
+            missing = set(
+                line.api.call(Call("POST", "/files/missing", body={"sizes": some}, repeatable=True))
+            )
+            for digest in [digest for digest in some if digest in missing]:
+                content = [listing] if digest == tree else read(digest)
+                line.api.call(Call("PUT", f"/files/{digest}", upload=(sizes[digest], content)))
+
+    await in_thread(upload)
+    return tree
+
+
+async def fetch(line: Line, files: FileStore, user: str, tree: str) -> None:
+    """Stores a tree and its files as a user's."""
+    listing = b"".join([block async for block in _download(line, tree, limits.TREE_BYTES, exact=False)])
+    sizes = {entry.digest: entry.size for entry in file_trees.decode(listing) if entry.digest} | {
+        tree: len(listing)
+    }
+    for digest in await files.missing(user, sizes):
+        await files.put(user, digest, sizes[digest], _download(line, digest, sizes[digest], exact=True))
+
+
+async def _download(line: Line, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
+    blocks, hasher = line.api.download(Call("GET", f"/files/{digest}")), sha256()
+    while size >= 0 and (block := await in_thread(partial(next, blocks, b""))):
+        size -= len(block)
+        hasher.update(block)
+        yield block
+    if hasher.hexdigest() != digest or (exact and size):
+        raise InvalidError(f"a file from {line.name} is damaged")

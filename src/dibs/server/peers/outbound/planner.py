@@ -1,0 +1,267 @@
+"""Finds a time at which several sites are free, from this one's timeline and its copies of theirs."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from dibs.config.settings import Settings
+from dibs.core.claims.planner import Answer
+from dibs.model import limits
+from dibs.model.errors import InvalidError, at
+from dibs.model.multi_site import Joint, Part
+from dibs.model.protocol.peer_messages import ANY_SITE, Wish
+from dibs.model.records import Claim
+from dibs.model.resources import Shape, settled, written
+from dibs.model.states import ClaimState, Kind
+from dibs.model.text.escaping import brief
+from dibs.model.text.timestamps import NEVER, rfc3339
+from dibs.model.text.units import SECOND, format_duration
+from dibs.server.claims import workflow_slots
+from dibs.server.claims.booking_times import Times
+from dibs.server.claims.schemas import Availability, BookingSpec, Slot, When
+from dibs.server.jobs import validate
+from dibs.server.jobs.validate import Draft
+from dibs.server.peers.outbound.calendar_cache import US
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+_SKEW_MS = 2 * SECOND
+_LEAD_MS = 3 * SECOND
+"""A job that has to make way is told so only when the hold reaches its site."""
+
+
+def choices(context: Context, spec: BookingSpec, draft: Draft) -> list[str]:
+    """The sites to which a step may go."""
+    own, named = context.site.name, draft.spec.site
+    if named not in (None, ANY_SITE):
+        return [named or ""]
+    return list(dict.fromkeys(spec.site)) or [own, *(context.term.peers.contacts if named else ())]
+
+
+def peers_needed(context: Context, spec: BookingSpec, drafts: Mapping[str, Draft]) -> list[str]:
+    names = [name for draft in drafts.values() for name in choices(context, spec, draft)]
+    return others(context, [*spec.site, *names])
+
+
+def others(context: Context, names: Iterable[str]) -> list[str]:
+    own, names = context.site.name, list(names)
+    if ANY_SITE in names and own != ANY_SITE:
+        raise InvalidError("only a step of a workflow can go to any site", "name each with --site")
+    return [name for name in dict.fromkeys(names) if name != own and context.term.peers.named(name, [own])]
+
+
+class Venue:
+    """One site, as a plan sees it."""
+
+    def __init__(self, context: Context, name: str, now: int) -> None:
+        self.name, self.own = name, name == context.site.name
+        self.doubt: str | None = None
+        self.skew_ms, self.refs = 0, dict[str, int]()
+        self._now, self._cleared_at, self._until = now, 0, NEVER
+        if self.own:
+            self.core, self.user, self.order = (
+                context.site.core,
+                context.caller.user,
+                context.node.fingerprint.hex(),
+            )
+        else:
+            contact = context.term.peers.named(name)
+            (self.core, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
+            self._until = contact.copy.terms.until
+            self.order, self.doubt = contact.line.remote.ticket.fingerprint.hex(), contact.copy.doubt
+            self.skew_ms = contact.line.skew_ms
+            self._settings = Settings(default_mem_bytes=contact.copy.terms.default_mem_bytes)
+        self.planner = self.core.planner(now + _LEAD_MS)
+
+    def shape(self, shape: Shape) -> Shape:
+        """As that site will read it."""
+        return shape if self.own else replace(validate.shape(written(shape), US, self._settings), user=None)
+
+    def wish(self, shape: Shape, start: int, length_ms: int, number: int = 0) -> Claim:
+        return Claim(
+            number,
+            Kind.BOOKING,
+            self.user,
+            shape,
+            ClaimState.CONFIRMED,
+            0,
+            start=start,
+            end=start + length_ms,
+        )
+
+    def check(self, wish: Claim) -> None:
+        """Refuses what could never fit."""
+        if not self.doubt and (self.own or self.core.fleet.workers):
+            with at(f"at {self.name}"):
+                self.core.admission.check_needs(self.core.claims.terms(wish), may_borrow=False)
+
+    def find(self, wish: Claim, asap: bool) -> Answer:
+        if self.doubt:
+            return Answer(cause=f"{self.doubt}, so its room is unknown", unknown=True)
+        if not (self.own or self.core.fleet.workers):
+            return Answer(cause=f"{self.name} lends this site no worker")
+        answer = self.planner.find(wish, asap)
+        if not answer.booking and wish.start <= self._now < (start := self._cleared_at):
+            answer = self.planner.find(replace(wish, start=start, end=start + wish.end - wish.start), asap)
+        if answer.booking and answer.booking.end > self._until:
+            answer = Answer(cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}")
+        if answer.booking is None:
+            held = f"held by {self.core.claims.named(answer.in_the_way)}" if self.own else "taken"
+            answer.cause = f"at {self.name}, " + (
+                answer.cause or f"the room is {held}" + ", with no end" * asap
+            )
+            answer.in_the_way = answer.in_the_way if self.own else []
+        return answer
+
+
+class JointPlan:
+    """It awaits nothing, so the copies should have been refreshed just before."""
+
+    def __init__(self, context: Context, when: When) -> None:
+        self._context = context
+        self._when = when
+        self._now = max(context.site.now, clock.now())
+        self._times = Times(when, self._now)
+        self._venues: dict[str, Venue] = {}
+        self._refusals: list[Answer] = []
+        self._priority = 0
+        self._workflow = False
+        self.found: list[tuple[Venue, Claim]] = []
+        if when.preempt:
+            raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
+
+    def _venue(self, name: str) -> Venue:
+        if name not in self._venues:
+            self._venues[name] = Venue(self._context, name, self._now)
+        return self._venues[name]
+
+    def new(self, spec: BookingSpec, drafts: Mapping[str, Draft]) -> "JointPlan":
+        site, caller = self._context.site, self._context.caller
+        if spec.cron or spec.downtime is not None:
+            raise InvalidError("neither cron nor downtime can go with a peer")
+        validate.check_label(spec.name)
+        self._priority, start = validate.parse_priority(spec.priority), self._times.start()
+        site.core.admission.check_priority(caller.user, self._priority, caller.admin)
+        if drafts:
+            self._steps(spec, drafts, start)
+            return self
+        wishes, length_ms = [], self._times.length(spec, start)
+        for venue in map(self._venue, dict.fromkeys(spec.site)):
+            shape = venue.shape(validate.shape(spec.needs, caller.user, site.settings, inside=not venue.own))
+            venue.check(wish := replace(venue.wish(shape, start, length_ms), name=spec.name))
+            wishes.append((venue, wish))
+        self._together(wishes)
+        return self
+
+    def move(self, joint: Joint) -> "JointPlan":
+        site, wishes = self._context.site, []
+        for part in joint.live:
+            claim, venue = site.core.claims.live[part.claim or 0], self._venue(part.site or site.name)
+            number = claim.id if venue.own else venue.refs.get(part.ref, 0)
+            shape, start = venue.shape(settled(claim.shape, claim.grant)), self._times.moved(claim)
+            wishes.append((venue, venue.wish(shape, start, claim.end - claim.start, number)))
+        self._together(wishes)
+        return self
+
+    def _together(self, wishes: list[tuple[Venue, Claim]]) -> None:
+        """Each site names its earliest start from the latest that any has named, until all agree."""
+        start = wishes[0][1].start
+        while True:
+            answers = [
+                venue.find(replace(wish, start=start, end=start + wish.end - wish.start), self._when.asap)
+                for venue, wish in wishes
+            ]
+            self._refusals = [answer for answer in answers if answer.booking is None]
+            if self._refusals:
+                return
+            bookings = [answer.booking for answer in answers if answer.booking]
+            if (latest := max(booking.start for booking in bookings)) == start:
+                self.found = [(venue, booking) for (venue, _), booking in zip(wishes, bookings, strict=True)]
+                return
+            start = latest
+
+    def _steps(self, spec: BookingSpec, drafts: Mapping[str, Draft], start: int) -> None:
+        """Each step gets the earliest slot at any of its sites, after those it depends on."""
+        workflow_slots.check_spec(spec)
+        if len(drafts) > limits.PARTS:
+            raise InvalidError(f"a workflow across sites may have {limits.PARTS:,} steps")
+        self._workflow, ends, pencils = True, dict[str, int](), dict[str, Callable[[Claim], None]]()
+        with ExitStack() as stack:
+            for step, draft in drafts.items():
+                workflow_slots.check_step(step, draft, ends)
+                after = max([start, *(ends[name] for _, name in draft.after)])
+                venues = list(map(self._venue, choices(self._context, spec, draft)))
+                answers = self._slots(step, draft, venues, after, spec.asap or bool(ends))
+                if not (found := [(venue, answer.booking) for venue, answer in answers if answer.booking]):
+                    self._refusals = [replace(one, cause=f"step {step}: {one.cause}") for _, one in answers]
+                    return
+                venue, booking = min(found, key=lambda pair: pair[1].end)
+                if venue.name not in pencils:
+                    pencils[venue.name] = stack.enter_context(venue.planner.pencil())
+                pencils[venue.name](booking)
+                self.found.append((venue, booking))
+                ends[step] = booking.end
+
+    def _slots(
+        self, step: str, draft: Draft, venues: list[Venue], after: int, asap: bool
+    ) -> list[tuple[Venue, Answer]]:
+        answers, misfits, number = [], [], self._context.site.store.next_id() + len(self.found)
+        for venue in venues:
+            shape, length_ms = workflow_slots.size(
+                step, draft, venue.shape(draft.terms.shape), venue.core, venue.user
+            )
+            wish = replace(venue.wish(shape, after, length_ms, number), name=step)
+            try:
+                with at(f"step {brief(step)}"):
+                    venue.check(wish)
+            except InvalidError as misfit:
+                misfits.append(misfit)
+            else:
+                answers.append((venue, venue.find(wish, asap)))
+        if not answers:
+            raise misfits[0]
+        return answers
+
+    def availability(self) -> Availability:
+        warnings = [
+            f"the clock of {venue.name} is {format_duration(abs(venue.skew_ms))} off this site's"
+            for venue in self._venues.values()
+            if abs(venue.skew_ms) > _SKEW_MS
+        ]
+        if self._refusals:
+            return Availability(
+                available=None if any(answer.unknown for answer in self._refusals) else False,
+                blocked_by=[
+                    str(holder) for answer in self._refusals for holder in answer.in_the_way if holder
+                ],
+                warnings=[answer.cause or "" for answer in self._refusals] + warnings,
+            )
+        found = [
+            Slot(one.name, rfc3339(one.start), rfc3339(one.end), _worker(venue, one), venue.name)
+            for venue, one in self.found
+        ]
+        return Availability(
+            available=True,
+            start=rfc3339(min(booking.start for _, booking in self.found)),
+            end=rfc3339(max(booking.end for _, booking in self.found)),
+            workers=list(dict.fromkeys(slot.worker for slot in found)),
+            warnings=[f"{one.doubt}, so it was left out" for one in self._venues.values() if one.doubt]
+            + warnings,
+            slots=found,
+        )
+
+    def wishes(self) -> list[Wish]:
+        return [Wish(booking.shape, booking.start, booking.end) for _, booking in self.found]
+
+    def joint(self) -> Joint:
+        joint_id, parts = secrets.token_hex(12), []
+        for number, ((venue, booking), wish) in enumerate(zip(self.found, self.wishes(), strict=True)):
+            site = None if venue.own else venue.name
+            parts.append(Part(f"{joint_id}.{number}", site, venue.order, wish, booking.name))
+        return Joint(joint_id, self._context.caller.user, parts, self._now, self._priority, self._workflow)
+
+
+def _worker(venue: Venue, booking: Claim) -> str:
+    return booking.worker or "" if venue.own else f"{venue.name}/{booking.worker}"

@@ -1,0 +1,160 @@
+"""The sites at which this one may book: a line to each, and a copy of its calendar."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
+from dibs.model.multi_site import Peer
+from dibs.model.protocol.packets import Answer, ReadLog
+from dibs.model.protocol.peer_messages import Calendar, Ping, Pong, Refusal, Standings, Steps, Told
+from dibs.model.text.escaping import brief, plural, printable
+from dibs.server.engine.commit_loop import Site, Timers
+from dibs.server.engine.watchers import TIMELINE
+from dibs.server.files.store import FileStore
+from dibs.server.logs.replication import Copies
+from dibs.server.peers.outbound.calendar_cache import Copy
+from dibs.server.peers.outbound.coordinator import Coordinator
+from dibs.system import background
+from dibs.system.home import Home
+
+if TYPE_CHECKING:
+    from dibs.server.peers.outbound.connection import Line
+    from dibs.server.peers.outbound.remote_runner import Envoy
+
+log = logging.getLogger(__name__)
+
+_JOIN_S = 10.0
+
+
+@dataclass(frozen=True)
+class Contact:
+    line: "Line"
+    copy: Copy
+    task: asyncio.Task[None]
+
+    def close(self) -> None:
+        self.copy.close()
+        self.task.cancel()
+
+
+class Peers:
+    def __init__(self, home: Home, site: Site, timers: Timers, files: FileStore, copies: Copies) -> None:
+        self._home = home
+        self._site = site
+        self._stores = files, copies
+        self._envoy: Envoy | None = None
+        self.contacts: dict[str, Contact] = {}
+        self.coordinator = Coordinator(site, timers, self._send)
+        for peer in site.store.ledger.peers():
+            self.contacts[peer.name] = self._connect(self._line(peer))
+        if site.core.claims.annexes:
+            self._need_envoy()
+
+    def close(self) -> None:
+        for contact in self.contacts.values():
+            contact.close()
+        if self._envoy:
+            self._envoy.close()
+
+    def _need_envoy(self) -> None:
+        """It brings in NATS and the client, which a site with no peers should not have to load."""
+        from dibs.server.peers.outbound.remote_runner import Envoy
+
+        def line(name: str) -> "Line | None":
+            return self.contacts[name].line if name in self.contacts else None
+
+        self._envoy = self._envoy or Envoy(self._site, *self._stores, line)
+
+    def _line(self, peer: Peer) -> "Line":
+        from dibs.server.peers.outbound.connection import Line
+
+        return Line(self._home, peer)
+
+    def _connect(self, line: "Line") -> Contact:
+        self._need_envoy()
+        copy = Copy(line, partial(self._site.watchers.notify, [TIMELINE]))
+        note = f"{line.name} has revoked this site's token"
+        line.on_told = partial(self._told, line.name, copy)
+        line.on_revoked = lambda: self._site.post(lambda: self.coordinator.forsake(line.name, note))
+        return Contact(line, copy, background.keep_running("the link to a peer", line.run))
+
+    def _told(self, name: str, copy: Copy, told: Told) -> None:
+        if isinstance(told, Standings):
+            self.coordinator.heard(name, told.standings)
+        elif isinstance(told, Calendar) and copy.watchers:
+            copy.hear(told)
+        elif isinstance(told, Refusal):
+            log.warning("the peer %s refused a message: %s", name, printable(told.message))
+
+    def _send(self, name: str, steps: Steps) -> None:
+        if contact := self.contacts.get(name):
+            contact.line.tell(steps)
+
+    async def read_log(self, asked: ReadLog) -> Answer | None:
+        return await self._envoy.read_log(asked) if self._envoy else None
+
+    def named(self, name: str, also: Iterable[str] = ()) -> Contact:
+        if name not in self.contacts:
+            hint = nearest(name, [*self.contacts, *also]) or "see dibs peer ls"
+            raise NotFoundError(f"there is no site {brief(name)}", hint)
+        return self.contacts[name]
+
+    async def add(self, peer: Peer) -> None:
+        """It is stored only once it has answered."""
+        line, ledger = self._line(peer), self._site.store.ledger
+        await line.check_role()
+        await line.find_servers()
+        contact = self._connect(line)
+
+        def step() -> None:
+            for name, other in self.contacts.items():
+                if other.line.remote.ticket.fingerprint == line.remote.ticket.fingerprint:
+                    raise InvalidError(
+                        f"that site is already the peer {name}", f"dibs peer remove {name} forgets it"
+                    )
+            if any(known.name == peer.name for known in ledger.peers()):
+                raise InvalidError(f"there is already a peer {peer.name}")
+            ledger.put_peer(peer)
+
+        try:
+            await line.ask(Ping(), Pong, _JOIN_S)
+            await self._site.transact(step)
+        except BaseException:
+            contact.close()
+            raise
+        self.contacts[peer.name] = contact
+
+    async def remove(self, name: str, force: bool) -> int:
+        """Gives the number of bookings that went with it."""
+        contact, ledger = self.named(name), self._site.store.ledger
+
+        def step() -> int:
+            parts = [part for joint in ledger.live_joints() for part in joint.parts if part.site == name]
+            if (held := sum(not (part.over and part.answered) for part in parts)) and not force:
+                raise BusyError(
+                    f"this site has {plural(held, 'booking')} at {name}", "cancel them, or use --force"
+                )
+            self.coordinator.forsake(name, f"{name} is a peer no more")
+            ledger.delete_peer(name)
+            return held
+
+        held = await self._site.transact(step)
+        self.contacts.pop(name, None)
+        await contact.line.flush()
+        contact.close()
+        return held
+
+    async def refresh(self, names: Iterable[str]) -> None:
+        await asyncio.gather(*[self.named(name).copy.refresh() for name in names])
+
+    @contextmanager
+    def watched(self, names: Iterable[str]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name in names:
+                stack.enter_context(self.named(name).copy.watched())
+            yield

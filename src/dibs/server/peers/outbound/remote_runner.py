@@ -1,0 +1,191 @@
+"""Plays the worker for annexes: each attempt that the core starts on one is run by the peer.
+
+It keeps nothing. After a restart it finds the attempts in the core, and asks the peers how they are going.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from msgspec import json
+from msgspec.structs import asdict, replace
+
+from dibs.core.events import Dispatch, Reported
+from dibs.core.workers.worker import Run
+from dibs.model import file_trees
+from dibs.model.errors import DibsError, NotFoundError, StoreError, UnreachableError, unexpected
+from dibs.model.file_trees import StoppedError
+from dibs.model.protocol import peer_messages
+from dibs.model.protocol.packets import Answer, ReadLog
+from dibs.model.protocol.peer_messages import Ending, Errand, Progress
+from dibs.model.protocol.worker_messages import Files, Report, Result
+from dibs.model.records import AttemptKey, Outcome
+from dibs.model.resources import settled, written
+from dibs.model.states import Reason
+from dibs.model.text.escaping import printable
+from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.start_message import launch
+from dibs.server.files.store import FileStore
+from dibs.server.logs.replication import Copies
+from dibs.server.peers.inbound.jobs import THEIRS
+from dibs.server.peers.outbound import file_transfer
+from dibs.server.peers.outbound.connection import Line
+from dibs.system import background, clock
+from dibs.system.home import STREAMS
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOOK_S, _LAST_LOOK_S = 0.02, 0.5
+_SLOW_S = 10.0
+_TRANSFERS = 4
+
+
+class Envoy:
+    def __init__(
+        self, site: Site, files: FileStore, copies: Copies, line: Callable[[str], Line | None]
+    ) -> None:
+        self._site = site
+        self._files = files
+        self._copies = copies
+        self._line = line
+        self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
+        self._transfers = asyncio.Semaphore(_TRANSFERS)
+        site.after_commit.append(self._notice)
+        self._notice()
+
+    def close(self) -> None:
+        self._site.after_commit.remove(self._notice)
+        for task in self._tasks.values():
+            task.cancel()
+
+    def _notice(self) -> None:
+        for annex in self._site.core.claims.annexes.values():
+            for key in [key for key in annex.guests if key not in self._tasks]:
+                self._tasks[key] = background.start(
+                    "running a job at a peer", self._see_through(annex.name, key)
+                )
+
+    def _run(self, annex: str, key: AttemptKey) -> Run | None:
+        worker = self._site.core.claims.annexes.get(annex)
+        return worker.guests.get(key) if worker else None
+
+    def _address(self, claim_id: int | None) -> tuple[Line, str]:
+        """The line to the peer that has a claim's room, and what the claim is called there."""
+        store = self._site.store
+        claim = store.queries.claim(claim_id or 0)
+        joint = store.ledger.joint(claim.joint) if claim and claim.joint else None
+        for part in joint.parts if joint else ():
+            if part.claim == claim_id and (line := self._line(part.site or "")):
+                return line, part.ref
+        raise NotFoundError("its site is a peer no more")
+
+    async def _see_through(self, annex: str, key: AttemptKey) -> None:
+        site, pause_s, heard_at = self._site, _FIRST_LOOK_S, clock.steady()
+        try:
+            while run := self._run(annex, key):
+                claim = site.core.claims.live[run.attempt.claim or 0]
+                try:
+                    ending, heard_at = (
+                        await self._look(run, partial(self._wanted, annex, key)),
+                        clock.steady(),
+                    )
+                except (UnreachableError, StoreError) as error:
+                    # While its booking lasts it may well be running, so it is not tried again.
+                    silent_ms = min(clock.steady() - heard_at, clock.now() - (claim.ended_at or claim.end))
+                    lost = silent_ms > site.settings.worker_timeout_ms
+                    ending = Ending(Reason.LOST, detail=error.message) if lost else None
+                except DibsError as error:
+                    ending = Ending(Reason.LOST, detail=error.message)
+                except Exception as error:
+                    log.exception("cannot follow job %d at its peer", key[0], extra={"job": key[0]})
+                    ending = Ending(Reason.LOST, detail=unexpected(error))
+                if ending:
+                    with suppress(DibsError):
+                        await self._report(annex, key, ending)
+                if self._run(annex, key):
+                    await asyncio.sleep(pause_s := min(1.5 * pause_s, _LAST_LOOK_S))
+        finally:
+            del self._tasks[key]
+
+    def _wanted(self, annex: str, key: AttemptKey) -> bool:
+        return (run := self._run(annex, key)) is not None and run.attempt.stop is None
+
+    async def _look(self, run: Run, wanted: Callable[[], bool]) -> Ending | None:
+        (line, ref), attempt = self._address(run.attempt.claim), run.attempt
+        asked = peer_messages.Run(ref, attempt.key, None, run.span.terms.limit_ms, not wanted())
+        progress = await line.ask(asked, Progress)
+        if not (progress.begun or progress.ending):
+            return await self._begin(line, run, asked, wanted)
+        if not (ending := progress.ending):
+            self._copies.want(attempt.worker, [attempt.key])
+            return None
+        for stream in [stream for stream in STREAMS if getattr(ending, f"{stream}_bytes")]:
+            await self._copies.catch_up(attempt, run.span.terms.user, stream)
+        if ending.reason is Reason.CANCELLED and wanted():
+            ending = replace(ending, reason=Reason.SIGNAL, detail=f"it was cancelled at {line.name}")
+        return await self._with_outputs(line, run.span.terms.user, ending)
+
+    async def _begin(
+        self, line: Line, run: Run, asked: peer_messages.Run, wanted: Callable[[], bool]
+    ) -> Ending | None:
+        reason, terms = Reason.PREPARE, run.span.terms
+        try:
+            start = launch(Dispatch(run.attempt, terms), self._site.store, here=False)
+            files = start.files or Files()
+            entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
+            async with self._transfers:
+                tree = await file_transfer.send(line, self._files, entries, wanted)
+            errand = Errand(
+                start.argv,
+                json.decode(start.environment),
+                {name: start.variables[name] for name in THEIRS},
+                replace(written(settled(terms.shape, run.grant)), require=[], prefer=[]),
+                replace(files, snapshot=tree, inputs=None, input_paths=(), passed=(), replaced=()),
+                start.umask,
+                start.grace_ms,
+                start.stdin,
+                start.warning,
+            )
+            reason = Reason.SPAWN
+            if wanted():
+                await line.ask(replace(asked, errand=errand), Progress, _SLOW_S)
+        except StoppedError:
+            return None
+        except UnreachableError:
+            raise
+        except DibsError as error:
+            # A copy of the request may be on its way yet, and must not begin what is recorded as failed.
+            if not (await line.ask(replace(asked, stop=True), Progress)).begun:
+                return Ending(reason, detail=error.message)
+        return None
+
+    async def _with_outputs(self, line: Line, user: str, ending: Ending) -> Ending:
+        try:
+            if ending.outputs:
+                async with self._transfers:
+                    await file_transfer.fetch(line, self._files, user, ending.outputs)
+        except UnreachableError:
+            raise
+        except DibsError as error:
+            detail = ending.detail or f"its outputs could not be fetched from {line.name}: {error.message}"
+            return replace(ending, reason=ending.reason or Reason.OUTPUT, detail=detail, outputs=None)
+        return ending
+
+    async def _report(self, annex: str, key: AttemptKey, ending: Ending) -> None:
+        site, now = self._site, clock.now()
+        outcome = Outcome(now, **asdict(replace(ending, detail=ending.detail and printable(ending.detail))))
+        event = Reported(annex, Report(now, results=[Result(key, now, outcome)]))
+        await site.transact(lambda: site.apply(event) if self._run(annex, key) else None)
+        self._files.notice(event)
+
+    async def read_log(self, asked: ReadLog) -> Answer | None:
+        """None if the peer does not answer."""
+        with suppress(DibsError):
+            if asked.stream in STREAMS and (attempt := self._site.store.queries.attempt(asked.key)):
+                line, ref = self._address(attempt.claim)
+                question = peer_messages.ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
+                output = await line.ask(question, peer_messages.Output)
+                return Answer(0, output.data, output.size)
+        return None

@@ -1,0 +1,200 @@
+"""The routes under /v1 that concern peers, and that gather lists from several sites."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Generic, Literal, TypeVar
+
+from litestar import get, post
+from litestar.params import Parameter
+from msgspec import Struct
+
+from dibs.config.settings import check_name
+from dibs.model import limits
+from dibs.model.access.tokens import parse_token
+from dibs.model.errors import DibsError, InvalidError, NotAllowedError
+from dibs.model.multi_site import Peer
+from dibs.model.protocol import peer_messages
+from dibs.model.resources import Needs, device_ids, parse_shape
+from dibs.model.states import ClaimState
+from dibs.model.text.timestamps import rfc3339
+from dibs.server.api import auth
+from dibs.server.api.schemas import Count
+from dibs.server.claims import lease_routes
+from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView
+from dibs.server.claims.views import amounts
+from dibs.server.fleet.schemas import Removal
+from dibs.server.jobs.views import moment
+from dibs.server.peers.outbound import planner
+from dibs.server.peers.outbound.registry import Contact
+from dibs.server.process.state import Context
+from dibs.system import clock
+
+T = TypeVar("T")
+Sites = Annotated[list[str], Parameter(query="site", max_items=limits.PARTS)]
+
+
+class NewPeer(Struct, forbid_unknown_fields=True):
+    name: str
+    token: str
+
+
+class PeerView(Struct, kw_only=True):
+    name: str
+    address: str
+    state: Literal["reachable", "unreachable", "refused"]
+    reachable: bool
+    status: str | None
+    last_heard_at: str | None
+    clock_offset_s: float
+    version: str | None
+    """That of the copy of its calendar. Like `age_s` and `workers`, null if there is no copy."""
+    age_s: float | None
+    workers: int | None
+    watchers: int
+
+
+class Gathered(Struct, Generic[T]):
+    items: list[T]
+    partial: bool
+    failed: dict[str, str]
+    """The cause, for each site that is missing."""
+
+
+async def _view(contact: Contact) -> PeerView:
+    line, copy, status, refused = contact.line, contact.copy, None, False
+    try:
+        await line.ask(peer_messages.Ping(), peer_messages.Pong)
+    except DibsError as error:
+        status, refused = error.message, isinstance(error, NotAllowedError) or line.revoked
+    return PeerView(
+        name=line.name,
+        address=line.remote.addresses[0],
+        state="refused" if refused else "unreachable" if status else "reachable",
+        reachable=status is None,
+        status=status,
+        last_heard_at=moment(line.heard_at),
+        clock_offset_s=line.skew_ms / 1000,
+        version=copy.version and ".".join(map(str, copy.version)),
+        age_s=copy.fresh_at and max(0, clock.now() - copy.fresh_at) / 1000,
+        workers=copy.version and len(copy.pages),
+        watchers=copy.watchers,
+    )
+
+
+@get("/peers")
+async def list_peers(context: Context) -> list[PeerView]:
+    """The sites at which this one may book. Each is given 2 s to show that it can be reached."""
+    return list(await asyncio.gather(*[_view(one) for _, one in sorted(context.term.peers.contacts.items())]))
+
+
+@post("/peers/add")
+async def add_peer(context: Context, data: NewPeer) -> PeerView:
+    """Connects to another site, with a token that it has made for a peer."""
+    check_name("name", data.name)
+    if data.name in (context.site.name, peer_messages.ANY_SITE):
+        raise InvalidError(
+            f"{data.name} already means {'any site' if data.name == peer_messages.ANY_SITE else 'this site'}"
+        )
+    if (ticket := parse_token(data.token)).fingerprint == context.node.fingerprint:
+        raise InvalidError("that token is this site's own", "the other site makes it, and this one adds it")
+    await context.term.peers.add(Peer(data.name, ticket.token()))
+    await context.term.peers.refresh([data.name])
+    return await _view(context.term.peers.named(data.name))
+
+
+@post("/peers/{name:str}/remove", status_code=200)
+async def remove_peer(context: Context, name: str, data: Removal) -> Count:
+    """Forgets a peer. With `force`, the bookings that this site has there end too, and are counted."""
+    return Count(await context.term.peers.remove(name, data.force))
+
+
+async def _gather(
+    context: Context,
+    sites: list[str],
+    own: Callable[[], list[T]],
+    theirs: Callable[[Contact], Awaitable[list[T]]],
+) -> Gathered[T]:
+    failed, peers = {}, planner.others(context, sites)
+
+    async def ask(name: str) -> list[T]:
+        try:
+            return await theirs(context.term.peers.named(name)) if name in peers else own()
+        except DibsError as error:
+            failed[name] = error.message
+            return []
+
+    lists = await asyncio.gather(*map(ask, dict.fromkeys(sites)))
+    return Gathered([item for items in lists for item in items], bool(failed), failed)
+
+
+@post("/sites/offers", status_code=200)
+async def gather_offers(context: Context, sites: Sites, data: Needs) -> Gathered[OfferView]:
+    """What is free now at several sites, and until when."""
+    shape, spec = (
+        parse_shape(data),
+        LeaseSpec(**{name: getattr(data, name) for name in data.__struct_fields__}),
+    )
+
+    def own() -> list[OfferView]:
+        return lease_routes.own_offers(context, spec) if context.site.core.fleet.least_grant(shape) else []
+
+    async def theirs(contact: Contact) -> list[OfferView]:
+        site, told = (
+            contact.line.name,
+            await contact.line.ask(peer_messages.ListOffers(data), peer_messages.Offers),
+        )
+        return [
+            OfferView(
+                name := f"{site}/{one.worker}",
+                name,
+                amounts(one.free),
+                amounts(one.grant),
+                rfc3339(one.until),
+                site,
+            )
+            for one in told.offers
+        ]
+
+    return await _gather(context, sites, own, theirs)
+
+
+@get("/sites/leases")
+async def gather_leases(
+    context: Context, sites: Sites, ended: Annotated[bool, Parameter(query="all")] = False
+) -> Gathered[LeaseView]:
+    """The leases at several sites. A peer shows only the active ones, with no user, name or labels."""
+
+    async def theirs(contact: Contact) -> list[LeaseView]:
+        told = await contact.line.ask(peer_messages.ListLeases(), peer_messages.Leases)
+        return [_lease(contact.line.name, one) for one in told.leases]
+
+    return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), theirs)
+
+
+def _lease(site: str, seen: peer_messages.SeenLease) -> LeaseView:
+    return LeaseView(
+        id=f"{site}/{seen.id}",
+        name=None,
+        user=None,
+        site=site,
+        state=ClaimState.ACTIVE,
+        priority=0,
+        granted=amounts(seen.grant),
+        devices=device_ids(seen.grant),
+        jobs=[],
+        note=None,
+        worker=f"{site}/{seen.worker}",
+        labels={},
+        ttl_s=0,
+        started_at=rfc3339(seen.start),
+        expires_at=rfc3339(min(seen.expires_at, seen.end)),
+        must_end_at=rfc3339(seen.end),
+        ended_at=None,
+        workspace=None,
+    )
+
+
+routers = [
+    auth.routes("peers", auth.PEOPLE, [list_peers, gather_offers, gather_leases]),
+    auth.routes("peers", auth.ADMINS, [add_peer, remove_peer]),
+]

@@ -1,0 +1,1 @@
+"""Starts the server, keeps it running as a leader or a standby, and stops it."""

@@ -1,0 +1,157 @@
+"""What a server settles before it serves: its name and ports, its certificates, and its own tokens."""
+
+import os
+import secrets
+import socket
+import ssl
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import count
+
+from msgspec import DecodeError, Struct, field, json
+from msgspec.structs import replace
+
+from dibs.config.settings import Setup
+from dibs.model.access.roles import Role, Server
+from dibs.model.access.tokens import digest, join_address, parse_token
+from dibs.model.text.units import DAY
+from dibs.server.api import listener as http
+from dibs.server.api import token_cache
+from dibs.server.process import nats_server
+from dibs.server.process.state import Node
+from dibs.store.db.database import Database
+from dibs.store.tables.access import Roster
+from dibs.system import clock
+from dibs.system.home import Home, host_name, read_saved, save
+
+_JOIN_MS = 7 * DAY
+
+
+class Identity(Struct):
+    """Kept in the home. Tokens hold the ports, and attempts the worker's name, so neither may drift."""
+
+    id: str
+    worker: str | None = None
+    ports: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Founding:
+    setup: Setup
+    listener: socket.socket | None = None
+    tls: ssl.SSLContext | None = None
+    certificate: bytes = b""
+    nats: str | None = None
+    """Like `cluster`, the address to listen on."""
+    cluster: str | None = None
+    nats_secret: bytes = b""
+    join_token: str | None = None
+
+
+def found(node: Node, database: Database, invite: bool) -> Founding:
+    """Fills the node in. With `invite`, a fleet gets a new token for workers to join with."""
+    home, settings, roster = node.home, node.settings, Roster(database)
+    database.verify()
+    identity = _identity(home)
+    node.keyring.replace(roster.tokens())
+    node.id = identity.id
+    node.worker = identity.worker = identity.worker or _worker_name(node, database)
+    founding = Founding(replace(settings.worker, name=node.worker, owner=node.owner))
+    if settings.listen:
+        _listen(node, roster, identity, founding, *settings.listen)
+    if not settings.store:
+        roster.keep_only(node.id if settings.listen else "")
+    if read_saved(home.identity) != (encoded := json.encode(identity)):
+        save(home.identity, encoded)
+    node.servers = roster.servers()
+    if settings.store and settings.listen:
+        _own_tokens(node, roster, founding)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(home.owner_login)
+    if settings.fleet and invite:
+        founding.join_token = _invitation(node, roster)
+    return founding
+
+
+def _identity(home: Home) -> Identity:
+    with suppress(DecodeError):
+        return json.decode(read_saved(home.identity) or b"", type=Identity)
+    return Identity(secrets.token_hex(6))
+
+
+def _worker_name(node: Node, database: Database) -> str:
+    """A home that was restored from a backup takes over the worker that the record has."""
+    names = [name for (name,) in database.execute("SELECT name FROM workers ORDER BY seniority")]
+    if not node.settings.store and (own := [name for name in names if name not in node.keyring.workers]):
+        return str(own[0])
+    return free_name(host_name(), {*names, *node.keyring.workers})
+
+
+def free_name(wish: str, taken: set[str]) -> str:
+    names = (wish if number == 1 else f"{wish[:56]}-{number}" for number in count(1))
+    return next(name for name in names if name not in taken)
+
+
+def _listen(node: Node, roster: Roster, identity: Identity, founding: Founding, host: str, port: int) -> None:
+    from dibs.server.process import certificates
+
+    settings, ports = node.settings, identity.ports
+    founding.listener = http.bind(host, *([port] if port else [ports.get("api", 0), 0]))
+    if ports.get("api") != (port := founding.listener.getsockname()[1]):
+        ports.clear()
+    ports["api"] = port
+    public = settings.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
+    site = roster.secret("certificate", certificates.new_site)
+    founding.tls, founding.certificate = certificates.install(
+        node.home, site, [public, host, os.uname().nodename]
+    )
+    node.fingerprint, founding.nats_secret = digest(founding.certificate), digest(b"nats" + site)
+    wanted = ["nats"] * settings.fleet + ["cluster"] * bool(settings.fleet and settings.store)
+    adopted = nats_server.left_running(node.home)
+    for offset, kind in enumerate(wanted, 1):
+        if not (adopted and kind in ports and join_address(host, ports[kind]) in adopted[1]):
+            beside = [port + offset] if settings.listen and settings.listen[1] else []
+            with http.bind(host, *([ports[kind]] if kind in ports else []), *beside, 0) as trial:
+                ports[kind] = trial.getsockname()[1]
+        setattr(founding, kind, join_address(host, ports[kind]))
+    addresses = (join_address(public, ports[kind]) for kind in wanted)
+    node.record = Server(node.id, join_address(public, port), *addresses)
+    roster.put_server(node.record)
+    founding.setup = replace(founding.setup, attachable=True, address=founding.setup.address or public)
+
+
+def _own_tokens(node: Node, roster: Roster, founding: Founding) -> None:
+    """Where another server may lead, this one's owner and worker must be able to speak to that."""
+    home = node.home
+
+    def renewed(saved: str | None, role: Role, worker: str | None) -> str:
+        if saved and (known := node.keyring.find(saved)) and (known.role, known.worker) == (role, worker):
+            return node.token(parse_token(saved).secret)
+        token, secret = token_cache.mint(role, node.owner, worker)
+        old = [one for one in node.keyring.tokens.values() if (one.server, one.role) == (node.id, role)]
+        roster.delete_tokens(one.id for one in old)
+        roster.add_token(token := replace(token, server=node.id))
+        node.keyring.remove(old)
+        node.keyring.add(token)
+        return node.token(secret)
+
+    login = (read_saved(home.owner_login) or b"").decode(errors="replace")
+    save(home.owner_login, renewed(login, Role.ADMIN, None).encode())
+    if node.settings.fleet and not node.settings.no_worker:
+        last = None
+        with suppress(DecodeError):
+            last = json.decode(read_saved(home.setup) or b"", type=Setup).token
+        founding.setup = replace(founding.setup, token=renewed(last, Role.WORKER, node.worker))
+
+
+def _invitation(node: Node, roster: Roster) -> str:
+    tokens = node.keyring.tokens.values()
+    parents = {token.parent for token in tokens}
+    spent = [token for token in tokens if token_cache.expired(token) and token.id not in parents]
+    token, secret = token_cache.mint(Role.WORKER)
+    roster.delete_tokens(one.id for one in spent)
+    roster.add_token(token := replace(token, expires_at=clock.now() + _JOIN_MS))
+    node.keyring.remove(spent)
+    node.keyring.add(token)
+    return node.token(secret)

@@ -1,0 +1,122 @@
+"""Pruning and backups. Both leave the commit loop free most of the time."""
+
+import asyncio
+import os
+import shutil
+import tempfile
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import BinaryIO, TypeVar
+
+from dibs.model.errors import DiskFullError, StoreError
+from dibs.model.protocol.packets import Forget, ListKept
+from dibs.model.records import AttemptKey
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import DAY
+from dibs.server.process import disk_reserve
+from dibs.server.process.state import Term
+from dibs.store.db import backup as copying
+from dibs.store.store import Store
+from dibs.system import clock
+from dibs.system.home import LOG_FILES, Home, log_path
+
+T = TypeVar("T")
+
+_KEPT_MS = DAY
+"""A lease and its workspace can be inspected for this long, whatever is asked for."""
+_SWEEP_S, _LOOK_S = 3600, 1.0
+
+
+async def keep_sweeping(term: Term) -> None:
+    """Runs until cancelled. Each worker is swept soon after it is first heard, and then hourly."""
+    while True:
+        swept: set[str] = set()
+        for _ in range(int(_SWEEP_S / _LOOK_S)):
+            await asyncio.sleep(_LOOK_S)
+            for worker in term.site.sessions.open.keys() - swept:
+                with suppress(StoreError):
+                    await _sweep(term, worker)
+                swept.add(worker)
+
+
+async def _sweep(term: Term, worker: str) -> None:
+    """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
+    store, after = term.site.store, 0
+    while kept := await term.links.ask(worker, ListKept(after)):
+        existing = store.queries.existing(kept.jobs) if kept.jobs else set()
+        jobs = [job for job in kept.jobs if job not in existing]
+        leases = [] if after else [lease for lease in kept.leases if _long_over(store, lease)]
+        if jobs or leases:
+            await term.links.ask(worker, Forget(jobs, leases=leases))
+        if not kept.jobs or kept.jobs[-1] <= after:
+            return
+        after = kept.jobs[-1]
+
+
+def _long_over(store: Store, lease_id: int) -> bool:
+    lease = store.queries.claim(lease_id)
+    return lease is None or (not lease.holds_room and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
+
+
+async def prune(term: Term, home: Home, ended_by: int) -> int:
+    """Deletes jobs that had ended by then, with their logs. Gives their number."""
+    site, count, before = term.site, 0, -1
+    pruning = site.store.pruning
+
+    def transact(step: Callable[[], T]) -> Awaitable[T]:
+        return disk_reserve.drawing_on(home, partial(site.transact, step))
+
+    async def delete_jobs(after: int) -> list[int]:
+        try:
+            return await site.transact(partial(pruning.jobs, ended_by, after))
+        except DiskFullError:  # To delete rows takes space too, so their logs go first.
+            await asyncio.to_thread(_remove_job_logs, home, pruning.prunable(ended_by, after))
+            return await transact(partial(pruning.jobs, ended_by, after))
+
+    while count > before:  # A job that was reused can go once those that reused it have.
+        before, jobs = count, [0]
+        while jobs := await delete_jobs(jobs[-1]):
+            count += len(jobs)
+            await asyncio.to_thread(_remove_job_logs, home, jobs)
+    for job in [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]:
+        while keys := await transact(partial(pruning.attempts, job, ended_by)):
+            await asyncio.to_thread(_remove_attempt_logs, home, keys)
+            await asyncio.gather(
+                *(term.links.ask(name, Forget(attempts=keys)) for name in site.sessions.open)
+            )
+    await transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
+    await transact(partial(site.store.ledger.prune_joints, min(ended_by, site.now - _KEPT_MS)))
+    await transact(pruning.leftovers)
+    await term.files.collect()
+    await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))
+    return count
+
+
+def _remove_job_logs(home: Home, jobs: list[int]) -> None:
+    for folder in (home.logs, home.copies):
+        for job in jobs:
+            shutil.rmtree(f"{folder}/{job}", ignore_errors=True)
+
+
+def _remove_attempt_logs(home: Home, keys: list[AttemptKey]) -> None:
+    for folder in (home.logs, home.copies):
+        for path in (log_path(folder, key, stream) for key in keys for stream in LOG_FILES):
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+
+
+def backup(home: Home, location: str) -> tuple[int, Iterator[bytes]]:
+    """The size and content of a copy of the store. Call it in a thread."""
+    try:
+        with tempfile.TemporaryDirectory(dir=home.path) as folder:
+            copying.backup(location, path := os.path.join(folder, "backup.db"))
+            return os.path.getsize(path), _blocks(open(path, "rb"))
+    except OSError as error:
+        raise StoreError(f"cannot make a backup: {error.strerror}") from None
+
+
+def _blocks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while block := file.read(2**20):
+            yield block

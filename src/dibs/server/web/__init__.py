@@ -1,0 +1,1 @@
+"""The web pages, and the code that serves them."""

@@ -1,0 +1,1 @@
+"""Connections to SQLite and PostgreSQL, with backups and leader election."""

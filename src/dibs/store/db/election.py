@@ -1,0 +1,48 @@
+"""Chooses the leader among servers that share PostgreSQL: a timed lease on the database's own clock.
+
+An advisory lock would not do, since a frozen holder keeps it. Safety does not rest on the lease either, but
+on the epoch that comes with it, which each transaction checks.
+"""
+
+from dibs.store.db.database import Database
+
+LEASE_MS = 5000
+
+_NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
+_LEADER = "dibs leader "
+
+
+def stand(database: Database, server: str) -> int | None:
+    """Takes the lease if it has run out or is this server's own, and gives the new epoch.
+
+    A lease that ends further ahead than any can was last renewed before the database's clock was set back.
+    """
+    won = database.execute(
+        f"""UPDATE leadership SET server = ?, ends_at = {_NOW} + ?,
+            epoch = greatest(epoch + 1, (SELECT epoch + 1 FROM site), {_NOW} / 1000)
+        WHERE ends_at NOT BETWEEN {_NOW} AND {_NOW} + {2 * LEASE_MS} OR server = ? RETURNING epoch""",
+        (server, LEASE_MS, server),
+    ).fetchone()
+    return int(won[0]) if won else None
+
+
+def renew(database: Database, epoch: int) -> bool:
+    query = f"UPDATE leadership SET ends_at = {_NOW} + ? WHERE epoch = ? RETURNING 1"
+    return database.execute(query, (LEASE_MS, epoch)).fetchone() is not None
+
+
+def resign(database: Database, epoch: int) -> None:
+    database.execute("UPDATE leadership SET ends_at = 0 WHERE epoch = ?", (epoch,))
+
+
+def depose(database: Database, epoch: int) -> None:
+    """Marks this connection as the leader's, and ends those of earlier leaders, with any lock they hold."""
+    database.execute("SELECT set_config('application_name', ?, false)", (f"{_LEADER}{epoch}",))
+    others = database.execute(
+        """SELECT pid, application_name FROM pg_stat_activity
+        WHERE datname = current_database() AND starts_with(application_name, ?)""",
+        (_LEADER,),
+    )
+    for pid, name in others.fetchall():
+        if (theirs := name.removeprefix(_LEADER)).isdecimal() and int(theirs) < epoch:
+            database.execute("SELECT pg_terminate_backend(?::int)", (pid,))

@@ -1,0 +1,77 @@
+"""What the file store holds, whose it is, and which of it live jobs need."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
+
+from msgspec import json
+
+from dibs.store.db.database import Database, batches, upsert
+from dibs.store.rows import OUTPUTS
+
+
+class Catalogue:
+    def __init__(self, database: Database) -> None:
+        self._execute, self._many = database.execute, database.executemany
+
+    def sizes(self, digests: Sequence[str], owner: str | None = None) -> dict[str, int]:
+        """Of those that are held, and if an owner is given, are theirs."""
+        found: dict[str, int] = {}
+        theirs = (
+            "AND EXISTS (SELECT 1 FROM blob_owners o WHERE o.digest = blobs.digest AND owner = ?)"
+            if owner
+            else ""
+        )
+        for marks, block in batches(digests):
+            query = f"SELECT digest, size FROM blobs WHERE digest IN ({marks}) {theirs}"
+            found.update(self._execute(query, [*block, *([owner] if owner else [])]).fetchall())
+        return found
+
+    def total_bytes(self) -> int:
+        return int(self._execute("SELECT coalesce(sum(size), 0) FROM blobs").fetchone()[0])
+
+    def add(self, digest: str, size: int, now: int) -> None:
+        self._execute(upsert("blobs", "digest, size, used_at", 1), (digest, size, now))
+
+    def use(self, digests: Sequence[str], owner: str, now: int) -> None:
+        """They become the owner's too, and the last to be evicted."""
+        self._many("UPDATE blobs SET used_at = ? WHERE digest = ?", [(now, digest) for digest in digests])
+        self._many(
+            "INSERT INTO blob_owners VALUES (?, ?) ON CONFLICT DO NOTHING",
+            [(digest, owner) for digest in digests],
+        )
+
+    def remove(self, digests: Sequence[str]) -> None:
+        for table in ("blobs", "blob_owners"):
+            self._many(f"DELETE FROM {table} WHERE digest = ?", [(digest,) for digest in digests])
+
+    def oldest_first(self) -> Iterator[tuple[str, int]]:
+        return iter(self._execute("SELECT digest, size FROM blobs ORDER BY used_at, digest").fetchall())
+
+    def add_trees(self, job: int, trees: Iterable[str]) -> None:
+        rows = [(job, tree) for tree in dict.fromkeys(trees)]
+        self._many("INSERT INTO job_trees VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
+
+    def fix_passed(self, job: int, position: int, trees: Sequence[str]) -> None:
+        """The task is to run with these, whatever becomes of the jobs that made them."""
+        name = sha256(encoded := json.encode(trees)).hexdigest()
+        if not self._execute("SELECT 1 FROM passed_lists WHERE job = ? AND list = ?", (job, name)).fetchone():
+            self._execute("INSERT INTO passed_lists VALUES (?, ?, ?)", (job, name, encoded))
+            self.add_trees(job, trees)
+        self._execute(upsert("passings", "job, position, list", 2), (job, position, name))
+
+    def passed(self, job: int, position: int) -> list[str] | None:
+        query = (
+            "SELECT trees FROM passings JOIN passed_lists USING (job, list) WHERE job = ? AND position = ?"
+        )
+        row = self._execute(query, (job, position)).fetchone()
+        return json.decode(row[0], type=list[str]) if row else None
+
+    def trees(self, live: bool) -> set[str]:
+        """Jobs' inputs and outputs: of all, or of live jobs and of those that they wait for."""
+        jobs = "SELECT id FROM jobs" + " WHERE ended_at IS NULL" * live
+        found = self._execute(
+            f"""SELECT tree FROM job_trees WHERE job IN ({jobs})
+            UNION SELECT {OUTPUTS} FROM spans
+                WHERE job IN ({jobs} UNION SELECT upstream FROM dependencies WHERE job IN ({jobs}))"""
+        )
+        return {tree for (tree,) in found if tree}

@@ -1,0 +1,207 @@
+"""Questions about jobs, whether live or ended."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct, json
+
+from dibs.model.records import Attempt, AttemptKey, Claim, Job, Span, Terms
+from dibs.model.states import ENDED, After, State
+from dibs.model.text.timestamps import NEVER
+from dibs.store import rows
+from dibs.store.db.database import Database
+
+_SPANS_AT_A_TIME = 500
+
+
+class Entry(Struct):
+    """A job without its spans and dependencies, and what the core does not know of it."""
+
+    job: Job
+    user: str
+    name: str
+    state: State
+    submitted_at: int
+
+
+class Queries:
+    def __init__(self, connection: Database, terms: rows.TermsTable) -> None:
+        self._execute = connection.execute
+        self._terms = terms
+
+    def job(self, job: int) -> Entry | None:
+        return next(iter(self._entries("id = ?", [job])), None)
+
+    def jobs(
+        self,
+        after: int,
+        most: int,
+        live: bool,
+        states: Sequence[State],
+        user: str | None,
+        worker: str | None,
+        before: int | None = None,
+        search: str | None = None,
+        newest: bool = False,
+    ) -> list[Entry]:
+        conditions = ["id > ? AND id < ?"]
+        values: list[object] = [after, before or 2**62]
+        if search:
+            conditions.append("(replace(lower(name), lower(?), '') != lower(name) OR CAST(id AS TEXT) = ?)")
+            values += [search, search]
+        if live or (states and ENDED.isdisjoint(states)):
+            conditions.append("ended_at IS NULL")
+        if states:
+            conditions.append(_one_of(states))
+        if user is not None:
+            conditions.append("owner = ?")
+            values.append(user)
+        if worker is not None:
+            conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
+            values.append(worker)
+        order = "id DESC" if newest else "id"
+        return self._entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT ?", [*values, most])
+
+    def _entries(self, where: str, values: list[object]) -> list[Entry]:
+        found = self._execute(
+            f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values
+        )
+        return [Entry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
+
+    def claim(self, claim: int) -> Claim | None:
+        row = self._execute("SELECT claim FROM claims WHERE id = ?", (claim,)).fetchone()
+        return json.decode(row[0], type=Claim) if row else None
+
+    def claims(self, live: bool) -> list[Claim]:
+        found = self._execute(f"SELECT claim FROM claims {'WHERE closed_at IS NULL' * live} ORDER BY id")
+        return [json.decode(claim, type=Claim) for (claim,) in found]
+
+    def keyed(self, user: str, key: str) -> tuple[int, bytes] | None:
+        row = self._execute(
+            "SELECT job, digest FROM keys WHERE owner = ? AND key = ?", (user, key)
+        ).fetchone()
+        return (row[0], row[1]) if row else None
+
+    def after(self, job: int) -> tuple[tuple[After, int], ...]:
+        found = self._execute("SELECT kind, upstream FROM dependencies WHERE job = ? ORDER BY bit", (job,))
+        return tuple((After(kind), upstream) for kind, upstream in found)
+
+    def dependents(self, job: int) -> list[int]:
+        return [
+            row[0]
+            for row in self._execute("SELECT DISTINCT job FROM dependencies WHERE upstream = ?", (job,))
+        ]
+
+    def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[Span]:
+        """In order, from the one that holds the position."""
+        where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop LIMIT ?"
+        while page := list(self._spans(where, job, position, _SPANS_AT_A_TIME)):
+            position = page[-1].end
+            yield from page
+            if len(page) < _SPANS_AT_A_TIME:
+                return
+
+    def span(self, job: int, position: int) -> Span:
+        return next(self._spans("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
+
+    def first_failure(self, job: int) -> Span:
+        return next(self._spans("job = ? AND state = 'failed' ORDER BY ended_at, stop LIMIT 1", job))
+
+    def _spans(self, where: str, *values: int) -> Iterator[Span]:
+        for row in self._execute(f"SELECT {rows.SPAN} FROM spans WHERE {where}", values):
+            yield rows.to_span(row, self._terms)
+
+    def failures(self, job: int) -> list[tuple[str, int | None, int]]:
+        """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
+        return self._execute(
+            """SELECT reason, CASE WHEN reason IN ('exit', 'signal') THEN exit_code END AS code,
+                CAST(sum(stop - first) AS BIGINT) AS tasks
+            FROM spans INDEXED BY failed_spans WHERE job = ? AND state = 'failed'
+            GROUP BY reason, code ORDER BY tasks DESC, reason, code LIMIT 50""",
+            (job,),
+        ).fetchall()
+
+    def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[Span]:
+        found = self._execute(
+            f"""SELECT {rows.SPAN} FROM spans INDEXED BY failed_spans
+            WHERE job = ? AND state = 'failed' AND reason = ? AND (? OR exit_code = ?)
+            ORDER BY stop LIMIT ?""",
+            (job, reason, exit_code is None, exit_code, most),
+        )
+        return [rows.to_span(row, self._terms) for row in found]
+
+    def shared_attempts(self, span: Span, most: int) -> list[Attempt]:
+        """The last attempts of a task's source, less any that a retry made after the task had ended."""
+        assert span.source
+        return self.attempts(*span.source, most, span.outcome.ended_at if span.outcome else NEVER)
+
+    def attempts(self, job: int, position: int | None, most: int, by: int = NEVER) -> list[Attempt]:
+        """The last attempts of a task, or of a job's last tasks, that have started."""
+        first, last = (0, 2**62) if position is None else (position, position)
+        found = self._execute(
+            f"""SELECT {rows.ATTEMPT} FROM attempts
+            WHERE job = ? AND position BETWEEN ? AND ? AND started_at <= ?
+            ORDER BY position DESC, number DESC LIMIT ?""",
+            (job, first, last, by, most),
+        )
+        return [rows.to_attempt(row) for row in found][::-1]
+
+    def written_on(self, worker: str, after: AttemptKey) -> list[Attempt]:
+        """The next of one job's attempts that have ended on a worker, with output."""
+        found = self._execute(
+            f"""SELECT {rows.ATTEMPT} FROM attempts
+            WHERE job = ? AND (position, number) > (?, ?) AND worker = ?
+                AND (stdout_bytes > 0 OR stderr_bytes > 0)
+            ORDER BY position, number LIMIT 500""",
+            (*after, worker),
+        )
+        return [rows.to_attempt(row) for row in found]
+
+    def attempt(self, key: AttemptKey) -> Attempt | None:
+        query = f"SELECT {rows.ATTEMPT} FROM attempts WHERE job = ? AND position = ? AND number = ?"
+        row = self._execute(query, key).fetchone()
+        return rows.to_attempt(row) if row else None
+
+    def success(self, identity: str) -> Span | None:
+        """The latest task with this identity that succeeded."""
+        where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
+        query = f"SELECT {rows.SPAN} FROM spans WHERE {where}"
+        row = self._execute(query, (identity,)).fetchone()
+        return rows.to_span(row, self._terms) if row else None
+
+    def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
+        """The position and tree of each task that has outputs."""
+        first, last = (0, 2**62) if position is None else (position + 1, position + 1)
+        where = f"job = ? AND stop BETWEEN ? AND ? AND {rows.OUTPUTS} IS NOT NULL ORDER BY stop"
+        query = f"SELECT first, {rows.OUTPUTS} FROM spans WHERE {where}"
+        return self._execute(query, (job, first, last)).fetchall()
+
+    def reused(self, job: int) -> bool:
+        """Whether every task of a job has its result from another."""
+        query = "SELECT 1 FROM spans WHERE job = ? AND (source_job IS NULL OR state != 'succeeded') LIMIT 1"
+        return self._execute(query, (job,)).fetchone() is None
+
+    def existing(self, jobs: Sequence[int]) -> set[int]:
+        """Those of the jobs that have not been pruned."""
+        query = "SELECT id FROM jobs WHERE id BETWEEN ? AND ?"
+        return {job for (job,) in self._execute(query, (min(jobs), max(jobs)))} & set(jobs)
+
+    def noticed(self) -> set[str]:
+        """The users who have yet to be told something."""
+        return {user for (user,) in self._execute("SELECT DISTINCT owner FROM notices")}
+
+    def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, Terms]]:
+        """Job, position, time queued, run time and terms of ended tasks that ran, past a job and position."""
+        found = self._execute(
+            """SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
+            FROM spans s JOIN attempts a ON a.job = s.job AND a.position = s.first AND a.number = s.attempts
+            WHERE (s.job, s.stop) > (?, ?) AND s.ended_at IS NOT NULL ORDER BY s.job, s.stop LIMIT ?""",
+            (after[0], after[1] + 1, most),
+        )
+        return [
+            (job, first, queued_at, ran, self._terms.get(terms))
+            for job, first, queued_at, ran, terms in found
+        ]
+
+
+def _one_of(states: Sequence[State]) -> str:
+    return f"state IN ({', '.join(repr(State(state).value) for state in states)})"

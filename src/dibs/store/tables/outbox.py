@@ -1,0 +1,71 @@
+"""What is owed to webhooks and to a collector of traces. It is written in the commit that causes it."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import json
+
+from dibs.model.jobs.notifications import Delivery, JobEnd
+from dibs.model.records import AttemptKey
+from dibs.store.db.database import Database, batches
+
+WHOLE_JOB = -1
+"""In place of a position. The number is then that of an ending, and not of an attempt."""
+
+
+class Outbox:
+    def __init__(self, database: Database) -> None:
+        self._execute, self._many = database.execute, database.executemany
+
+    def add_webhook(self, job: int, url: str) -> None:
+        self._execute("INSERT INTO webhooks VALUES (?, ?)", (job, url))
+
+    def has_webhooks(self) -> bool:
+        return self._execute("SELECT 1 FROM webhooks LIMIT 1").fetchone() is not None
+
+    def webhooks(self, jobs: Sequence[int]) -> dict[int, str]:
+        """The URL of each of these jobs that has one."""
+        found: dict[int, str] = {}
+        for marks, some in batches(jobs):
+            query = f"SELECT job, url FROM webhooks WHERE job IN ({marks})"
+            found.update(self._execute(query, some).fetchall())
+        return found
+
+    def add_ending(self, job: int, ending: JobEnd) -> int:
+        """Gives its number, from 1."""
+        query = "SELECT coalesce(max(number), 0) + 1 FROM endings WHERE job = ?"
+        number = int(self._execute(query, (job,)).fetchone()[0])
+        self._execute("INSERT INTO endings VALUES (?, ?, ?, NULL, NULL)", (job, number, json.encode(ending)))
+        return number
+
+    def ending(self, job: int, number: int) -> JobEnd | None:
+        query = "SELECT ending FROM endings WHERE job = ? AND number = ?"
+        row = self._execute(query, (job, number)).fetchone()
+        return json.decode(row[0], type=JobEnd) if row else None
+
+    def put_delivery(self, job: int, number: int, delivery: Delivery) -> None:
+        self._execute(
+            "UPDATE endings SET due_at = ?, delivery = ? WHERE job = ? AND number = ?",
+            (delivery.due_at, json.encode(delivery), job, number),
+        )
+
+    def delivery(self, job: int, number: int = 2**31) -> Delivery | None:
+        """That of one ending, or else of the last."""
+        query = "SELECT delivery FROM endings WHERE job = ? AND number <= ? ORDER BY number DESC LIMIT 1"
+        row = self._execute(query, (job, number)).fetchone()
+        return json.decode(row[0], type=Delivery) if row and row[0] else None
+
+    def pending(self) -> list[tuple[int, int]]:
+        """The job and number of each ending whose webhook has yet to be called."""
+        return self._execute(
+            "SELECT job, number FROM endings WHERE due_at IS NOT NULL ORDER BY due_at"
+        ).fetchall()
+
+    def add_unexported(self, keys: Iterable[AttemptKey]) -> None:
+        self._many("INSERT INTO unexported VALUES (?, ?, ?) ON CONFLICT DO NOTHING", keys)
+
+    def unexported(self, most: int) -> list[AttemptKey]:
+        query = "SELECT job, position, number FROM unexported ORDER BY job, position, number LIMIT ?"
+        return self._execute(query, (most,)).fetchall()
+
+    def drop_unexported(self, keys: Iterable[AttemptKey]) -> None:
+        self._many("DELETE FROM unexported WHERE job = ? AND position = ? AND number = ?", keys)

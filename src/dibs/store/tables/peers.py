@@ -1,0 +1,66 @@
+"""The record of dealings with other sites."""
+
+from msgspec import json
+
+from dibs.model.multi_site import Joint, Loan, Peer
+from dibs.store.db.database import Database, upsert
+
+_PUT_JOINT = upsert("joints", "id, closed_at, joint", 1)
+_PUT_LOAN = upsert("loans", "token, ref, kept_until, loan", 2)
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._execute = database.execute
+
+    def peers(self) -> list[Peer]:
+        return [
+            json.decode(row[0], type=Peer) for row in self._execute("SELECT peer FROM peers ORDER BY name")
+        ]
+
+    def put_peer(self, peer: Peer) -> None:
+        self._execute(upsert("peers", "name, peer", 1), (peer.name, json.encode(peer)))
+
+    def delete_peer(self, name: str) -> None:
+        self._execute("DELETE FROM peers WHERE name = ?", (name,))
+
+    def joint(self, joint_id: str) -> Joint | None:
+        row = self._execute("SELECT joint FROM joints WHERE id = ?", (joint_id,)).fetchone()
+        return json.decode(row[0], type=Joint) if row else None
+
+    def live_joints(self) -> list[Joint]:
+        found = self._execute("SELECT joint FROM joints WHERE closed_at IS NULL ORDER BY id")
+        return [json.decode(row[0], type=Joint) for row in found]
+
+    def put_joint(self, joint: Joint, now: int) -> None:
+        self._execute(_PUT_JOINT, (joint.id, now if joint.closed else None, json.encode(joint)))
+
+    def prune_joints(self, closed_by: int) -> None:
+        self._execute("DELETE FROM joints WHERE closed_at <= ?", (closed_by,))
+
+    def loan(self, token: str, ref: str) -> Loan | None:
+        row = self._execute("SELECT loan FROM loans WHERE token = ? AND ref = ?", (token, ref)).fetchone()
+        return json.decode(row[0], type=Loan) if row else None
+
+    def loans(self, token: str) -> list[Loan]:
+        found = self._execute("SELECT loan FROM loans WHERE token = ? ORDER BY ref", (token,))
+        return [json.decode(row[0], type=Loan) for row in found]
+
+    def count_loans(self, token: str) -> int:
+        return int(self._execute("SELECT count(*) FROM loans WHERE token = ?", (token,)).fetchone()[0])
+
+    def put_loan(self, loan: Loan, kept_until: int) -> None:
+        self._execute(_PUT_LOAN, (loan.token, loan.ref, kept_until, json.encode(loan)))
+
+    def prune_loans(self, now: int) -> None:
+        spent = "SELECT token, ref FROM loans WHERE kept_until < ?"
+        self._execute(f"DELETE FROM errands WHERE (token, ref) IN ({spent})", (now,))
+        self._execute("DELETE FROM loans WHERE kept_until < ?", (now,))
+
+    def errand(self, token: str, ref: str, attempt: str) -> tuple[int | None] | None:
+        query = "SELECT job FROM errands WHERE token = ? AND ref = ? AND attempt = ?"
+        row = self._execute(query, (token, ref, attempt)).fetchone()
+        return (row[0],) if row else None
+
+    def add_errand(self, token: str, ref: str, attempt: str, job: int | None) -> None:
+        self._execute("INSERT INTO errands VALUES (?, ?, ?, ?)", (token, ref, attempt, job))

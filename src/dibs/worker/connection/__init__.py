@@ -1,0 +1,1 @@
+"""The worker's session with the server, over a Unix socket or NATS."""

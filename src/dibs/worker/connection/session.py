@@ -1,0 +1,91 @@
+"""The worker's side of its session with the server. No I/O: packets in, packets out."""
+
+from collections.abc import Callable
+
+from dibs.model.protocol.packets import PROTOCOL, Down, Knock, Lead, Refuse, Reset, SessionId, Up, Welcome
+from dibs.model.protocol.worker_messages import Hello, ToServer, ToWorker
+
+_FIRST_KNOCK_MS, _LAST_KNOCK_MS = 250, 4000
+_MISSED_BEATS = 3
+
+
+class Uplink:
+    def __init__(self, nonce: int, hello: Callable[[], Hello], on_close: Callable[[], None]) -> None:
+        """The nonce must be far from any that an earlier process of this worker used. Times never jump."""
+        self._nonce = nonce
+        self._hello = hello
+        self._on_close = on_close
+        self.session: SessionId | None = None
+        self.incarnation = ""
+        self.confirmed = False
+        """The server has answered within this session."""
+        self.refusal: Refuse | None = None
+        self.beat_ms = _LAST_KNOCK_MS
+        self._epoch = 0
+        self._sent = self._received = 0
+        self._sent_at = self._heard_at = self._knock_at = 0
+        self._pause_ms = _FIRST_KNOCK_MS
+        self._outbox: list[Knock | Up] = []
+
+    def restart(self, now: int) -> None:
+        """Gives up any session, and knocks."""
+        self.session, self.confirmed = None, False
+        self._nonce += 1
+        self._knock_at, self._pause_ms = now, _FIRST_KNOCK_MS
+        self._on_close()
+
+    def receive(self, packet: Welcome | Refuse | Down | Reset | Lead, now: int) -> list[ToWorker]:
+        """The orders that are to be obeyed."""
+        if isinstance(packet, Down):
+            return self._down(packet, now)
+        if isinstance(packet, Lead):
+            if packet.epoch > self._epoch:
+                self._epoch = packet.epoch
+                self.restart(now)
+        elif isinstance(packet, Reset):
+            if packet.session == self.session:
+                # A server that keeps failing must not be met by a storm of knocks.
+                pause_ms = 0 if self.confirmed else _FIRST_KNOCK_MS
+                self.restart(now + pause_ms)
+        elif packet.nonce != self._nonce or self.session:
+            pass
+        elif isinstance(packet, Refuse):
+            self.refusal = packet
+        elif packet.session[0] >= self._epoch:
+            self.session, self._epoch, self.beat_ms = packet.session, packet.session[0], packet.beat_ms
+            self._sent, self._received, self._heard_at, self.refusal = 0, 0, now, None
+            self.send([self._hello()], now)
+        return []
+
+    def _down(self, packet: Down, now: int) -> list[ToWorker]:
+        if packet.session != self.session or packet.number <= self._received:
+            return []
+        if packet.number > self._received + 1:
+            self.restart(now)
+            return []
+        self._received, self._heard_at, self.confirmed = packet.number, now, True
+        return packet.messages
+
+    def send(self, messages: list[ToServer], now: int) -> None:
+        if self.session:
+            self._sent, self._sent_at = self._sent + 1, now
+            self._outbox.append(Up(self.session, self._sent, messages))
+
+    @property
+    def next_due(self) -> int:
+        if self.session is None:
+            return self._knock_at
+        return min(self._sent_at + self.beat_ms, self._heard_at + _MISSED_BEATS * self.beat_ms)
+
+    def take_packets(self, now: int) -> list[Knock | Up]:
+        """What is to be sent, with any knock or heartbeat that is due."""
+        if self.session and now >= self._heard_at + _MISSED_BEATS * self.beat_ms:
+            self.restart(now)
+        if self.session is None and now >= self._knock_at:
+            self._outbox.append(Knock(PROTOCOL, self._nonce, self.incarnation))
+            self._knock_at = now + self._pause_ms
+            self._pause_ms = min(2 * self._pause_ms, _LAST_KNOCK_MS, max(self.beat_ms, _FIRST_KNOCK_MS))
+        elif self.session and now >= self._sent_at + self.beat_ms:
+            self.send([], now)
+        packets, self._outbox = self._outbox, []
+        return packets

@@ -1,0 +1,1 @@
+"""Runs jobs in images, with podman, Docker or Apptainer."""

@@ -1,0 +1,149 @@
+"""The command that runs a job in its image, with podman, Docker or Apptainer."""
+
+import csv
+import io
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from dibs.model.resources import CPU, MEM, PEAK, device_ids
+from dibs.model.text.escaping import unpack
+from dibs.model.text.units import WHOLE
+from dibs.worker.containers import engines
+from dibs.worker.containers.engines import Abilities
+from dibs.worker.keeper.journal import Launch
+from dibs.worker.users.accounts import Account
+
+_INIT_FOLDERS = ("/usr/local/libexec/podman", "/usr/libexec/podman", "/usr/lib/podman", "/usr/local/bin")
+_LONGEST_LINE = 30_000
+
+
+class Command(NamedTuple):
+    argv: list[str]
+    variables: dict[str, str]
+    """To add to the engine's own. Unlike its arguments, these are hidden from other accounts."""
+    variables_file: bytes = b""
+
+
+def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folders: Sequence[str]) -> Command:
+    """Apptainer keeps the account, its home and the machine's /dev/shm. The keeper holds it to its memory."""
+    files = launch.start.files
+    assert launch.engine and files and files.image
+    options = [
+        "--cleanenv",
+        "--no-eval",
+        "--pwd",
+        os.getcwd(),
+        *["--nv"] * bool(device_ids(launch.start.grant)),
+    ]
+    options += _mounts({folder: folder for folder in folders}, "destination")
+    command = [os.path.abspath(unpack(files.image)), *filter(None, [unpack(files.entrypoint or "")]), *argv]
+    inside = {f"APPTAINERENV_{name}": value for name, value in variables.items() if name != "HOME"}
+    if "HOME" in variables:  # Apptainer refuses to take this one from a variable.
+        command[1:1] = ["env", f"HOME={variables['HOME']}"]
+    return Command([launch.engine, "--silent", "exec", *options, *command], inside)
+
+
+def podman_or_docker(
+    launch: Launch,
+    argv: list[str],
+    variables: dict[str, str],
+    folders: Sequence[str],
+    container: str,
+    account: Account,
+    abilities: Abilities,
+    home: str | None,
+    fd: int,
+) -> Command:
+    """The engine must be given the file of variables as `fd`. `home` is the folder from `make_home`."""
+    start, files, podman = launch.start, launch.start.files, engines.is_podman(launch.engine or "")
+    assert launch.engine and files and files.image
+    options = ["--name", container, "--interactive", "--pull", "never", "--workdir", os.getcwd()]
+    # The keeper gives the grace. And under SELinux a container could use none of the user's files.
+    options += ["--stop-timeout", "0", "--security-opt", "label=disable"]
+    options += [*_limits(dict(start.grant), abilities), *_identity(podman, account, abilities)]
+    # An index means another GPU to the engine wherever Slurm has hidden some.
+    gpus = [launch.gpu_uuids.get(device, device) for device in device_ids(start.grant)]
+    if gpus:
+        options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus] if podman else _docker_gpus(gpus)
+    # The first process of a container ignores every signal that it has no handler for.
+    if not podman:
+        options.append("--init")
+    elif init := shutil.which("catatonit", path=os.pathsep.join([*_INIT_FOLDERS, os.defpath])):
+        options += ["--init", "--init-path", init]
+    options += ["--tty"] * bool(start.terminal) + ["--network", "host"] * ("MASTER_ADDR" in start.variables)
+    if files.entrypoint is not None:
+        options, argv = [*options, "--entrypoint="], [*filter(None, [unpack(files.entrypoint)]), *argv]
+    options += _mounts(
+        ({account.home: home} if home else {}) | {folder: folder for folder in folders}, "target"
+    )
+
+    # The container has only its own GPUs, and numbers them from 0.
+    variables = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} | variables
+    variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(gpus))))
+    awkward = {
+        name: text for name, text in variables.items() if not text.isprintable() or text[_LONGEST_LINE:]
+    }
+    lines = "".join(f"{name}={text}\n" for name, text in variables.items() if name not in awkward)
+    options += [*(f"--env={name}" for name in awkward), "--env-file", f"/dev/fd/{fd}"]
+    command = [launch.engine, "run", *options, files.image_id or files.image, *argv]
+    return Command(command, awkward, os.fsencode(lines))
+
+
+def make_home(path: str, account: Account, folders: Sequence[str]) -> bool:
+    """Makes the empty folder that stands for the account's home. False if the job has the real one.
+
+    The folders must be real paths, with no `..` in them.
+    """
+    if account.uid == 0 or any(f"{account.home}/".startswith(f"{one}/") for one in folders if one != "/"):
+        return False
+    os.makedirs(path, 0o700)
+    made = [path]
+    # Docker would make these mount points as root, and nobody else could delete them.
+    for folder in (folder for folder in folders if folder.startswith(f"{account.home}/")):
+        parts = folder.removeprefix(f"{account.home}/").split("/")
+        made += (os.path.join(path, *parts[:depth]) for depth in range(1, len(parts) + 1))
+    for folder in made[1:]:
+        with suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+    for folder in reversed(made):
+        os.chown(folder, account.uid, -1, follow_symlinks=False)
+    return True
+
+
+def _limits(grant: dict[str, int], abilities: Abilities) -> list[str]:
+    """Where podman cannot limit memory the keeper does, since the container's processes are its own."""
+    options = ["--cpus", f"{grant[CPU] / WHOLE:g}"] * abilities.limits_cpu
+    if MEM in grant and abilities.limits_memory:
+        options += ["--memory", str(grant[MEM]), "--memory-swap", str(grant.get(PEAK, grant[MEM]))]
+    # PyTorch's data loaders die in the engines' 64 MB. Half the memory is what a machine itself allows.
+    half_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    return [*options, "--shm-size", str(grant.get(PEAK) or grant.get(MEM) or half_bytes)]
+
+
+def _identity(podman: bool, account: Account, abilities: Abilities) -> list[str]:
+    own, groups = ["--user", f"{account.uid}:{account.gid}"], sorted(set(account.groups) - {account.gid})
+    if not abilities.rootless:
+        return [*own, *(f"--group-add={group}" for group in groups)]
+    # Without a mapping, it is root inside that is the account outside.
+    options = ["--userns=keep-id", *own] if abilities.maps_users else ["--user", "0:0"]
+    return options + ["--group-add=keep-groups"] * bool(podman and abilities.keeps_groups and groups)
+
+
+def _docker_gpus(gpus: list[str]) -> list[str]:
+    return ["--gpus", _row([f"device={','.join(gpus)}"])]
+
+
+def _mounts(sources: dict[str, str], word: str) -> list[str]:
+    rows = (
+        _row(["type=bind", f"source={path}", f"{word}={at}"]) for at, path in sources.items() if at != "/"
+    )
+    return [option for row in rows for option in ("--mount", row)]
+
+
+def _row(fields: list[str]) -> str:
+    """The engines read such values as a line of CSV."""
+    csv.writer(line := io.StringIO()).writerow(fields)
+    return line.getvalue().removesuffix("\r\n")

@@ -1,0 +1,130 @@
+"""Finds the machine's container engines, asks them what they can do, and removes their containers."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from functools import cache
+from typing import NamedTuple
+
+from dibs.config.settings import CONTAINER_ENGINES
+from dibs.model.protocol.worker_messages import Files, Start
+from dibs.worker.machine import linux
+from dibs.worker.users import accounts
+
+_ENGINE_S = 60
+_PULL = """
+"$1" image inspect "$2" > /dev/null 2>&1 || "$1" pull "$2" >&2 || exit
+[ -z "$3" ] || "$1" image inspect "$3" > /dev/null 2>&1 || "$1" pull "$2" >&2
+[ -z "$3" ] || "$1" image inspect "$3" > /dev/null
+"""
+_CHECK_FILE = """
+[ -f "$2" ] && [ -r "$2" ] || { printf '%s cannot be read on this worker\\n' "$2" >&2; exit 1; }
+[ -z "$3" ] || [ "$(sha256sum < "$2")" = "$3  -" ] || { printf '%s has changed\\n' "$2" >&2; exit 1; }
+"""
+_SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_UNSQUASH")
+"""How the names begin of the worker's variables that an engine also gets when it runs as another account."""
+_HELPERS = re.compile(
+    r"podman(-init| pause)?|docker|apptainer|starter(-suid)?|exe|conmon|crun|runc|catatonit|init"
+    r"|slirp4netns|pas(ta|st)(\.avx2)?|rootlessport.*|fuse-overlayfs|fuse2fs|squashfuse(_ll)?"
+)
+
+
+class Abilities(NamedTuple):
+    """What podman or Docker can do for one account."""
+
+    rootless: bool = False
+    limits_cpu: bool = True
+    limits_memory: bool = True
+    maps_users: bool = False
+    """Though rootless, it can give the account its own id inside a container."""
+    keeps_groups: bool = False
+
+
+def engine(wanted: str | None) -> str | None:
+    """One that answers. Asking also starts what a rootless podman leaves running, which no job must own."""
+    for path in filter(None, map(shutil.which, [wanted] if wanted else CONTAINER_ENGINES)):
+        if _ask(path, None, "version", timeout_s=10):
+            return path
+    return None
+
+
+def is_podman(program: str) -> bool:
+    return "podman" in os.path.basename(program)
+
+
+def is_apptainer(program: str) -> bool:
+    return os.path.basename(program) == "apptainer"
+
+
+@cache
+def abilities(program: str, account: str | None) -> Abilities:
+    """Raises ValueError if the engine does not answer that account."""
+    info = json.loads(_ask(program, account, "info", "--format", "{{json .}}"))
+    if not is_podman(program):
+        rootless = "name=rootless" in (info.get("SecurityOptions") or ())
+        return Abilities(rootless, info.get("CpuCfsQuota", True), info.get("MemoryLimit", True))
+    host = info["host"]
+    if not host["security"]["rootless"]:
+        return Abilities()
+    # systemd often hands an account the memory controller and not that for CPUs.
+    controllers = host.get("cgroupControllers") or ()
+    has_subordinate_ids = len(host["idMappings"]["uidmap"] or ()) > 1
+    has_crun = "crun" in host["ociRuntime"]["name"]
+    return Abilities(True, "cpu" in controllers, "memory" in controllers, has_subordinate_ids, has_crun)
+
+
+def fetching(program: str, files: Files) -> list[str]:
+    """The command that makes sure of an image, and where an id is given of that very one."""
+    script = _CHECK_FILE if is_apptainer(program) else _PULL
+    return ["/bin/sh", "-c", script, "sh", program, files.image or "", files.image_id or ""]
+
+
+def name(keeper_id: str, start: Start) -> str:
+    return f"dibs-{start.key[0]}-{start.key[1]}-{keeper_id}"
+
+
+def engine_environment(account: accounts.Account | None) -> dict[str, str]:
+    if account is None:
+        return dict(os.environ)
+    inherited = {
+        key: value for key, value in os.environ.items() if key == "PATH" or key.startswith(_SETTINGS)
+    }
+    return inherited | {"HOME": account.home, "USER": account.name}
+
+
+def commands_among(pids: list[int]) -> list[int]:
+    """The job's own processes. TERM to the others would take its output, network or files away."""
+    return [pid for pid in pids if not _HELPERS.fullmatch(linux.command_name(pid))]
+
+
+def _ask(program: str, account_name: str | None, *arguments: str, timeout_s: int = _ENGINE_S) -> str:
+    """What it prints, or nothing if it fails."""
+    account = accounts.named(account_name) if account_name else None
+    with suppress(OSError, subprocess.SubprocessError):
+        return subprocess.run(
+            [program, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+            timeout=timeout_s,
+            check=True,
+            cwd="/",
+            env=engine_environment(account),
+            user=account.uid if account else None,
+            group=account.gid if account else None,
+            extra_groups=account.groups if account else None,
+        ).stdout
+    return ""
+
+
+def ran_out_of_memory(program: str, container: str, account: str | None) -> bool:
+    return _ask(program, account, "inspect", "--format", "{{.State.OOMKilled}}", container).strip() == "true"
+
+
+def remove(program: str, container: str, account: str | None) -> None:
+    """Docker's processes are not the keeper's descendants, so only this is sure to end them."""
+    _ask(program, account, "rm", "--force", container)

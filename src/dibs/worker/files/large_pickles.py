@@ -1,0 +1,130 @@
+"""Large pickles, between the file store and keepers. They wait in files beside the keepers' logs."""
+
+import os
+import stat
+import threading
+from collections.abc import Awaitable, Callable, Container
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from dibs.model import file_trees
+from dibs.model.errors import DibsError
+from dibs.model.file_trees import Entry, StoppedError
+from dibs.model.protocol.worker_messages import Pickled, Result
+from dibs.model.records import AttemptKey
+from dibs.model.states import Reason
+from dibs.model.text.escaping import printable
+from dibs.system.home import Home
+from dibs.worker.keeper.journal import Fetched, Want, spool_name
+from dibs.worker.users import accounts
+from dibs.worker.users.run_as import People
+
+if TYPE_CHECKING:
+    from dibs.worker.files.transfer import Porter
+
+InThread = Callable[..., Awaitable[Any]]
+
+_KINDS = ("call", "reply")
+
+
+class Spool:
+    """`user` is one who has attached. Their folder is theirs to write, so nothing in it is taken on trust."""
+
+    def __init__(
+        self, home: Home, people: People, porter: Callable[[], "Porter"], in_thread: InThread
+    ) -> None:
+        self._in_thread = in_thread
+        self._home = home
+        self._people = people
+        self._porter = porter
+        self._held: dict[AttemptKey, tuple[str | None, threading.Event]] = {}
+        """The attempts that may have files here, each with what stops its transfers."""
+
+    def _folder(self, user: str | None) -> str:
+        return self._people.logs(user) if user else self._home.logs
+
+    def _path(self, key: AttemptKey, user: str | None, kind: str) -> str:
+        return f"{self._folder(user)}/{spool_name(key, kind)}"
+
+    def note(self, key: AttemptKey, user: str | None) -> threading.Event:
+        return self._held.setdefault(key, (user, threading.Event()))[1]
+
+    def find_leftovers(self) -> None:
+        for user in (None, *(name for name in os.listdir(self._home.people) if name[0] != ".")):
+            for name in os.listdir(self._folder(user)):
+                with suppress(ValueError):
+                    job, position, number, _ = name.split(".")
+                    self.note((int(job), int(position), int(number)), user)
+
+    def tidy(self, *needed: Container[AttemptKey]) -> None:
+        for key in [key for key in self._held if not any(key in keys for keys in needed)]:
+            user, stop = self._held.pop(key)
+            stop.set()
+            for kind in _KINDS:
+                with suppress(OSError):
+                    os.unlink(self._path(key, user, kind))
+
+    def leave(self) -> None:
+        for _, stop in self._held.values():
+            stop.set()
+
+    async def fetch(self, want: Want, user: str | None) -> Fetched | None:
+        """None if it was given up."""
+        try:
+            await self._in_thread(self._fetch, self._porter(), want, user, self.note(want.key, user))
+        except StoppedError:
+            return None
+        except (DibsError, OSError) as error:
+            return Fetched(want.key, f"its pickles cannot be fetched: {said(error)}")
+        return Fetched(want.key)
+
+    def _fetch(self, porter: "Porter", want: Want, user: str | None, stop: threading.Event) -> None:
+        file_trees.check_digest(want.digest)
+        if user:
+            porter.check_owned(want.digest, want.key[0], stop)
+        with suppress(FileNotFoundError):
+            os.unlink(path := self._path(want.key, user, "call"))
+        with open(path, "xb") as file:
+            os.fchmod(file.fileno(), 0o644)  # The folder above is private.
+            porter.cache.copy(Entry("a pickle", 0, want.digest), file, stop)
+
+    def drop_reply(self, key: AttemptKey, user: str | None) -> None:
+        """A call that failed may have written part of one."""
+        with suppress(OSError):
+            os.unlink(self._path(key, user, "reply"))
+
+    def has_reply(self, key: AttemptKey, user: str | None) -> bool:
+        return os.path.lexists(self._path(key, user, "reply"))
+
+    async def store(self, result: Result, user: str | None) -> Result | None:
+        """The result, with its reply named by digest. None if the worker is leaving."""
+        try:
+            stop = self.note(result.key, user)
+            digest, tree = await self._in_thread(self._store, self._porter(), result.key, user, stop)
+        except StoppedError:
+            return None
+        except (DibsError, OSError) as error:
+            return without_reply(result, said(error))
+        return replace(result, outcome=replace(result.outcome, outputs=tree), reply=Pickled(digest=digest))
+
+    def _store(
+        self, porter: "Porter", key: AttemptKey, user: str | None, stop: threading.Event
+    ) -> tuple[str, str]:
+        fd = os.open(self._path(key, user, "reply"), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        with open(fd, "rb") as file, porter.cache.using() as hold:
+            status, account = os.fstat(fd), user and accounts.named(user)
+            if not stat.S_ISREG(status.st_mode) or (user and not (account and account.uid == status.st_uid)):
+                raise PermissionError(0, "it is not a file of its user's")
+            digest, size = porter.cache.add(file, hold)
+            return digest, porter.send([Entry("result.pickle", 0o600, digest, size)], key[0], hold, stop)
+
+
+def without_reply(result: Result, why: str) -> Result:
+    outcome = replace(result.outcome, reason=Reason.OUTPUT, detail=f"its result cannot be stored: {why}")
+    return replace(result, outcome=outcome, reply=None)
+
+
+def said(error: DibsError | OSError) -> str:
+    return printable(error.message if isinstance(error, DibsError) else f"{error.strerror or error}")[:1000]

@@ -1,0 +1,116 @@
+"""Moves a task's files into its folder and out of it. Each method blocks, and is for a thread."""
+
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from io import BytesIO
+from typing import BinaryIO
+
+from dibs.client.files import transfers
+from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote
+from dibs.client.http.requests import Call
+from dibs.config.settings import Setup
+from dibs.model import file_trees
+from dibs.model.errors import StoreError, UnreachableError
+from dibs.model.file_trees import Entry, FileTroubleError
+from dibs.model.text.escaping import unpack
+from dibs.system import tree_io
+from dibs.system.home import Home
+from dibs.worker.files.cache import Cache, persist
+from dibs.worker.keeper import sandbox
+from dibs.worker.keeper.journal import Launch
+from dibs.worker.users import accounts, file_relay
+from dibs.worker.users.run_as import People
+
+
+class Porter:
+    def __init__(self, home: Home, setup: Setup, people: People) -> None:
+        self._home = home
+        self._people = people
+        self._connection = Connection(
+            home, may_start=False, remote=Remote(home, setup.token) if setup.token else None
+        )
+        self.cache = Cache(home.cache, setup.cache_bytes, self._connection)
+
+    def lay_out(self, launch: Launch, stop: threading.Event) -> None:
+        start, folder, files = launch.start, launch.folder, launch.start.files
+        assert files and folder
+        os.makedirs(f"{self._home.work}/{start.key[0]}", 0o700, exist_ok=True)  # By this, pruning finds it.
+        entries = file_trees.compose(files, partial(self.cache.tree, stop=stop))
+        source = partial(self.cache.copy, stop=stop)
+        if self._people.is_attached(start.user):
+            with self._people.ferry(start.user, folder, None) as connection:
+                file_relay.send_inputs(connection, entries, files.subfolder, source)
+            return
+        tree_io.create(folder, files.subfolder)
+        tree_io.lay_out(folder, entries, source)
+        if account := accounts.named(launch.account or ""):
+            for above in (os.path.dirname(folder), os.path.dirname(os.path.dirname(folder))):
+                os.chmod(above, 0o711)
+            # The top comes last: until then the account cannot get in to put links in the way.
+            for parent, subfolders, names in os.walk(folder, topdown=False):
+                for name in (*subfolders, *names):
+                    os.chown(f"{parent}/{name}", account.uid, account.gid, follow_symlinks=False)
+            os.chown(folder, account.uid, account.gid)
+
+    def collect(
+        self, launch: Launch, stop: threading.Event, hurry: threading.Event
+    ) -> tuple[str | None, str | None]:
+        """Stores what there is of its outputs. Gives their tree, and the first thing wrong with them."""
+        with self.cache.using() as hold:
+            entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
+            return self.send(entries, launch.start.key[0], hold, stop, hurry) if entries else None, trouble
+
+    def send(
+        self,
+        entries: list[Entry],
+        job: int,
+        hold: Callable[[str], None],
+        stop: threading.Event,
+        hurry: threading.Event | None = None,
+    ) -> str:
+        """Stores files that are held in the cache, and gives their tree."""
+        tree, size = self.cache.add(BytesIO(file_trees.encode(entries)), hold)
+        sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
+        files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
+        persist(lambda: self._send(files, job), stop, hurry)
+        return tree
+
+    def check_owned(self, digest: str, job: int, stop: threading.Event) -> None:
+        """A worker may read any stored file, and must not do so for a user who only knows its digest."""
+        call = Call("POST", "/files/missing", {"job": job}, {"sizes": {digest: 0}}, repeatable=True)
+        if persist(lambda: self._connection.call(call), stop):
+            raise FileTroubleError("the file store does not have it")
+
+    def _send(self, files: dict[str, tuple[int, str]], job: int) -> None:
+        answered = threading.Event()
+        try:
+            transfers.send(self._connection, files, job, lambda moved, coming: answered.set())
+        except UnreachableError:
+            # A server that cannot write a file hangs up on the rest of it, and so its reason may not arrive.
+            if answered.is_set():
+                raise StoreError("the file store did not take them; the server's log says why") from None
+            raise
+
+    def _read(self, launch: Launch, sink: tree_io.Sink) -> tuple[list[Entry], str | None]:
+        start, files = launch.start, launch.start.files
+        assert files
+        root = launch.folder or unpack(start.cwd)
+        folder = f"{root}/{unpack(files.subfolder)}" if launch.folder else root
+        if self._people.is_attached(start.user):
+            with self._people.ferry(start.user, folder, list(files.outputs)) as connection:
+                return file_relay.receive_outputs(connection, sink)
+        # The job could have put a link in its folder's place, to where only this worker may read.
+        own = [launch.folder] if launch.folder else []
+
+        def guarded(file: BinaryIO, path: str) -> tuple[str, int]:
+            if launch.sandbox and sandbox.hides(
+                launch.sandbox, os.readlink(f"/proc/self/fd/{file.fileno()}"), own
+            ):
+                raise FileTroubleError("an output lies in a folder that is hidden from other people's jobs")
+            return sink(file, path)
+
+        account = accounts.named(launch.account or "")
+        return tree_io.collect(folder, files.outputs, guarded, account.uid if account else None)

@@ -1,0 +1,1 @@
+"""The keeper process, which runs one attempt at a time and outlives its worker."""

@@ -1,0 +1,111 @@
+"""The variables, shell and limits with which a job starts, as its submitter's shell would have started it."""
+
+import os
+import shlex
+import shutil
+from contextlib import ExitStack, suppress
+from functools import cache, lru_cache
+
+from msgspec import json
+
+from dibs.model.text.escaping import unpack
+from dibs.system import process_limits
+from dibs.system.process_limits import NICE
+from dibs.worker.users import accounts
+from dibs.worker.users.accounts import Account
+
+_PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_BEARABLE = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
+"""The limits that a keeper can take on itself while it spawns, each with the least that it can bear."""
+
+
+def in_container(encoded: bytes) -> dict[str, str]:
+    return {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+
+
+@lru_cache(1)
+def on_machine(encoded: bytes, localised: tuple[str, ...], other: Account | None) -> dict[str, str]:
+    """The submitter's variables, with this machine's values for those that are `localised`."""
+    given = in_container(encoded)
+    local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
+    basics = {"PATH": _PLAIN_PATH}
+    if account := other or accounts.own():
+        basics |= {"HOME": account.home, "USER": account.name}
+        local |= {"USER": account.name, "LOGNAME": account.name}
+    for name in localised:
+        if name == "PATH":
+            paths = filter(None, (given.get(name), os.environ.get(name, _PLAIN_PATH)))
+            given[name] = ":".join(dict.fromkeys(":".join(paths).split(":")))
+        elif name in local:
+            given[name] = local[name]
+        else:
+            given.pop(name, None)
+    return basics | given
+
+
+def pwd(cwd: str, submitters: str) -> str:
+    """The name of the current folder, through the links by which the submitter's shell had reached it."""
+    if submitters != cwd and submitters.startswith("/"):
+        with suppress(OSError):
+            real = os.path.realpath(submitters)
+            if cwd == real or cwd.startswith(f"{real}/"):
+                cwd = submitters + cwd.removeprefix(real)
+            if os.path.samefile(plain := os.path.normpath(cwd), "."):
+                return plain
+            return os.getcwd()
+    return cwd
+
+
+def shell(variables: dict[str, str]) -> list[str]:
+    """/bin/sh, unless that would drop functions that the submitter has exported, such as `module`."""
+    return _bash_like_sh() if "\0BASH_FUNC_" in "\0" + "\0".join(variables) else ["/bin/sh"]
+
+
+def shell_line(script: str, variables: dict[str, str]) -> list[str]:
+    """The command for a line of shell. /bin/sh would pass BASH_ENV on unread, so it moves into the line."""
+    if (words := shell(variables)) != ["/bin/sh"] and "BASH_ENV" in variables:
+        script = f"export BASH_ENV={shlex.quote(variables.pop('BASH_ENV'))}; {script}"
+    return [*words, "-c", script]
+
+
+@cache
+def _bash_like_sh() -> list[str]:
+    """With these options bash treats braces, aliases and the escapes of `echo` as dash does."""
+    bash = shutil.which("bash", path=os.defpath)
+    return (
+        [bash, "+B", "-O", "xpg_echo", "-O", "expand_aliases"]
+        if bash and not os.path.samefile(bash, "/bin/sh")
+        else ["/bin/sh"]
+    )
+
+
+@lru_cache(8)
+def _changes(limits: str) -> list[tuple[str, int, int, int]]:
+    """Where a job's limits are not the keeper's: the name, the job's, the keeper's and the hard limit."""
+    found = []
+    for name, wanted in process_limits.parse(limits):
+        own, hard = (os.getpriority(os.PRIO_PROCESS, 0), 19) if name == NICE else process_limits.get(name)
+        if min(wanted, hard) != own:
+            found.append((name, min(wanted, hard), own, hard))
+    return found
+
+
+def lend_limits(limits: str, stack: ExitStack) -> bool:
+    """The keeper takes a job's limits until the stack closes. False if it cannot, and so has to fork."""
+    changes = _changes(limits)
+    if not all(name in _BEARABLE and wanted >= _BEARABLE[name] for name, wanted, _, _ in changes):
+        return False
+    for name, wanted, own, hard in changes:
+        process_limits.put(name, wanted, hard)
+        stack.callback(process_limits.put, name, own, hard)
+    return True
+
+
+def take_limits(limits: str) -> None:
+    """For the child of a fork. What the system refuses, the server has told the submitter of."""
+    for name, wanted, _, hard in _changes(limits):
+        with suppress(PermissionError):
+            if name == NICE:
+                os.setpriority(os.PRIO_PROCESS, 0, wanted)
+            else:
+                process_limits.put(name, wanted, hard)

@@ -1,0 +1,143 @@
+"""Stores one attempt's output. Its files are made when it first prints, so a silent attempt has none.
+
+Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece came.
+An attempt whose only piece came within 100 ms of its start has no such file, since that slows short tasks.
+"""
+
+import errno
+import os
+import struct
+from collections import deque
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from dibs.model.protocol.worker_messages import Start
+from dibs.model.records import Outcome
+from dibs.model.states import Reason
+from dibs.model.text.units import SECOND, format_duration, format_size
+from dibs.system import clock
+from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path, open_private
+
+PIECE = struct.Struct("<qQ")
+"""Milliseconds since 1970, then twice the piece's offset in its stream, plus 1 if that is stderr."""
+RETRY_MS = 250
+
+_TIMES = len(STREAMS)
+_SAME_PIECE_MS, _AT_START_MS = 10, 100
+_BYTES_BETWEEN_CHECKS = 2**19
+
+
+class LogFiles:
+    """What the disk does not take waits here. The keeper reads no more meanwhile, so the job waits too."""
+
+    def __init__(self, folder: str, start: Start, attached: bool) -> None:
+        """An attached keeper's files are open to all, so that its worker can read them."""
+        self._folder, self._key, self._attached = folder, start.key, attached
+        self._fds: dict[int, int] = {}
+        self._pending: deque[tuple[int, bytes]] = deque()
+        self._piece, self._first = (-1, 0), b""
+        self._at_start_until = 0 if start.files else clock.steady() + _AT_START_MS
+        self._unchecked_bytes = 0
+        self._failed_at = 0
+        self._sizes = [0] * len(STREAMS)
+        """Of each stream, with what is still waiting."""
+        self.error: int | None = None
+        """The error number of the last write, while output is waiting."""
+        self._waited_ms = 0
+        """How long the disk has held the output up."""
+        if os.access(f"{folder}/{start.key[0]}", os.F_OK):
+            self._take_over(keep=start.files is not None)
+
+    def _path(self, file: int) -> str:
+        return log_path(self._folder, self._key, LOG_FILES[file])
+
+    def _take_over(self, keep: bool) -> None:
+        """An attempt adds to what its prepare step printed. Other files are from before a restored backup."""
+        for stream in range(len(STREAMS)):
+            if os.access(path := self._path(stream), os.F_OK):
+                with suppress(OSError):
+                    if keep:
+                        self._sizes[stream] = os.path.getsize(path)
+                    else:
+                        os.unlink(path)
+                        os.unlink(self._path(_TIMES))
+
+    def add(self, stream: int, data: bytes) -> None:
+        now = clock.now()
+        if stream != self._piece[0] or not 0 <= now - self._piece[1] < _SAME_PIECE_MS:
+            self._piece = stream, now
+            record = PIECE.pack(now, 2 * self._sizes[stream] + stream)
+            if any(self._sizes) or clock.steady() > self._at_start_until:
+                self._pending.append((_TIMES, self._first + record))
+                record = b""
+            self._first = record
+        self._pending.append((stream, data))
+        self._sizes[stream] += len(data)
+        self._unchecked_bytes += len(data)
+        self.flush()
+
+    def flush(self) -> None:
+        """After a failure, the disk is tried again only now and then."""
+        began = clock.steady()
+        if self.error and began - self._failed_at < RETRY_MS:
+            return
+        since = self._failed_at if self.error else began
+        try:
+            if self.error or self._unchecked_bytes > _BYTES_BETWEEN_CHECKS:
+                self._check_space()
+            while self._pending:
+                file, data = self._pending[0]
+                written = os.write(self._fds.get(file) or self._open(file), data)
+                if written < len(data):
+                    self._pending[0] = file, data[written:]
+                else:
+                    self._pending.popleft()
+            self.error = None
+        except OSError as error:
+            self.error, self._failed_at = error.errno or errno.EIO, clock.steady()
+        self._waited_ms += clock.steady() - since
+
+    def _check_space(self) -> None:
+        self._unchecked_bytes = 0
+        if is_nearly_full(self._folder):
+            raise OSError(errno.ENOSPC, "")
+
+    def _open(self, file: int) -> int:
+        path, flags = self._path(file), os.O_WRONLY | os.O_CREAT | os.O_APPEND
+        try:
+            fd = open_private(path, flags)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            if self._attached:
+                os.chmod(os.path.dirname(path), 0o777)
+            fd = open_private(path, flags)
+        self._fds[file] = fd
+        if self._attached:
+            os.fchmod(fd, 0o644)
+        return fd
+
+    def close(self, outcome: Outcome, stopped: bool) -> Outcome:
+        """Adds the sizes of the logs to the outcome. Output that is still waiting is lost, and it says so."""
+        if not (self._fds or self._pending):
+            return replace(outcome, stdout_bytes=self._sizes[0], stderr_bytes=self._sizes[1])
+        reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
+        for file, fd in self._fds.items():
+            try:
+                os.close(fd)
+            except OSError as error:  # NFS tells of a full quota only now.
+                reason = reason or Reason.OUTPUT
+                details.append(f"some of its {LOG_FILES[file]} may be lost: {error.strerror}")
+        if reason is Reason.TIMEOUT and self._waited_ms >= SECOND:
+            details.append(f"it spent {format_duration(self._waited_ms)} waiting for its output to be stored")
+        for file, data in self._pending:
+            if file != _TIMES:
+                self._sizes[file] -= len(data)
+                lost_bytes += len(data)
+        if lost_bytes and self.error:
+            reason = reason or (Reason.CANCELLED if stopped else Reason.OUTPUT)
+            details.append(
+                f"the last {format_size(lost_bytes)} of its output are lost: {os.strerror(self.error)}"
+            )
+        detail, (stdout, stderr) = "; ".join(filter(None, details)) or None, self._sizes
+        return replace(outcome, reason=reason, detail=detail, stdout_bytes=stdout, stderr_bytes=stderr)

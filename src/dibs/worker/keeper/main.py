@@ -1,0 +1,345 @@
+"""The keeper process: `python -m dibs.worker.keeper HOME ID [attached]`.
+
+It owns one attempt at a time and needs no worker to see it through. A new worker finds it by its socket.
+That socket is its standard input, and its journal its standard output. An attached keeper, which runs under
+another account than its worker, is also given the folder for its logs as descriptor 3.
+"""
+
+import errno
+import os
+import select
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+from msgspec.structs import replace
+
+from dibs.link.frames import Reader, frame
+from dibs.model.errors import unexpected
+from dibs.model.protocol.worker_messages import Keys, Limit, Recall, Result, Stop, Unfit
+from dibs.model.records import Outcome
+from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
+from dibs.system import clock
+from dibs.system.home import Home
+from dibs.worker.containers import engines
+from dibs.worker.keeper import job_process
+from dibs.worker.keeper.function_calls import Caller
+from dibs.worker.keeper.journal import (
+    Begun,
+    Cool,
+    Declined,
+    Fetched,
+    FromKeeper,
+    Journal,
+    Launch,
+    LineUp,
+    Ready,
+    Retire,
+    Stalled,
+    ToKeeper,
+)
+from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
+from dibs.worker.keeper.pipes import Pipes
+from dibs.worker.keeper.prefetch import Lineup
+from dibs.worker.keeper.process_tree import Tree, kill_all
+from dibs.worker.keeper.terminal import Terminal
+from dibs.worker.machine import linux
+
+_LOGS_FD = 3
+
+
+class _Attempt:
+    """From its start until its result is given, which is after the last of its output has been stored."""
+
+    def __init__(self, launch: Launch, logs: LogFiles, container: tuple[str, str, str | None] | None) -> None:
+        self.launch, self.logs, self.container = launch, logs, container
+        self.key, self.limit_ms = launch.start.key, launch.start.limit_ms
+        self.began = clock.steady()
+        self.journalled = self.stopped = False
+        self.terminal: Terminal | None = None
+        self.result: Result | None = None
+        """Set once its processes have gone."""
+
+    @property
+    def may_wait(self) -> bool:
+        """Whether it may keep its room while its output waits for the disk."""
+        return not (self.stopped or self.logs.error == errno.EFBIG) and clock.steady() - self.began < (
+            self.limit_ms or NEVER
+        )
+
+
+class Keeper:
+    def __init__(self, home: Home, keeper_id: str, attached: bool) -> None:
+        self._logs = f"/proc/self/fd/{_LOGS_FD}" if attached else home.logs
+        self._attached = attached
+        self._id = keeper_id
+        self._journal = Journal(os.dup(1))
+        os.dup2(2, 1)
+        self._listener = socket.socket(fileno=0)
+        self._worker: socket.socket | None = None
+        self._reader = Reader[ToKeeper](ToKeeper)
+        self._attempt: _Attempt | None = None
+        self._tree: Tree | None = None
+        self._stall: int | None = None
+        self._unwritten: list[Result] = []
+        self._lineup = Lineup(self._send)
+        self._unsent: list[bytes] = []
+        self._poll = select.poll()
+        self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._poll.register(self._signals, select.POLLIN)
+        self._poll.register(self._listener, select.POLLIN)
+        self._pipes = Pipes(self._poll)
+        self._caller = Caller(keeper_id, self._logs, attached, self._poll, self._pipes, self._send)
+
+    def run(self) -> None:
+        self._accept()
+        while self._attempt or self._worker or self._unwritten:
+            if self._unsent and not self._lineup.news_can_wait:
+                self._flush()
+            ready = dict(self._poll.poll(self._wait_ms()))
+            if self._signals in ready:
+                os.read(self._signals, 4096)
+            self._store_output(self._pipes.are_readable(ready))
+            if result := self._caller.advance(ready):
+                self._ended(result)
+            if self._worker and self._worker.fileno() in ready:
+                self._receive(self._worker)
+            elif self._listener.fileno() in ready:
+                self._accept()
+            if self._tree and (result := self._tree.advance()):
+                self._tree = None
+                self._ended(result)
+                self._go_on()
+            elif self._attempt and self._attempt.result:
+                self._finish(self._attempt, self._attempt.result)
+            elif self._unwritten:
+                self._write_results()
+            self._lineup.drop_if_late(clock.now())
+
+    def _wait_ms(self) -> int | None:
+        wait_ms = tree.wait_ms() if (tree := self._tree or self._caller.tree) else NEVER
+        if self._pipes.deferred_until != NEVER:
+            wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
+        if self._stall or self._unwritten:
+            wait_ms = min(wait_ms, RETRY_MS)
+        if self._lineup.waiting:
+            wait_ms = max(0, min(wait_ms, self._lineup.late_at - clock.now()))
+        return None if wait_ms == NEVER else wait_ms
+
+    def _store_output(self, readable: bool, everything: bool = False) -> None:
+        """What an idle host prints belongs to no call, and is dropped."""
+        attempt = self._attempt
+        for stream, data in self._pipes.read(everything) if readable else ():
+            if attempt:
+                attempt.logs.add(stream, data)
+        if attempt and attempt.logs.error:
+            attempt.logs.flush()
+        if attempt and attempt.terminal:
+            attempt.terminal.relay()
+        if (error := attempt.logs.error if attempt else None) != self._stall:
+            self._stall = error
+            self._pipes.pause(error is not None)
+            self._report_stall()
+            if error == errno.EFBIG and (tree := self._tree or self._caller.tree):  # No waiting helps.
+                tree.stop(Reason.OUTPUT, "its log has reached the largest size that its worker may write")
+
+    def _report_stall(self) -> None:
+        if self._attempt and self._attempt.launch.hears_stalls:
+            self._send(Stalled(self._stall))
+
+    def _accept(self) -> None:
+        """One worker at a time: the next is heard only after all that the last one sent."""
+        self._worker, _ = self._listener.accept()
+        self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
+        self._poll.unregister(self._listener)
+        self._poll.register(self._worker, select.POLLIN)
+        self._send(Ready(self._unwritten, idle=self._attempt is None))
+        self._caller.ask()
+        if self._stall:
+            self._report_stall()
+
+    def _receive(self, worker: socket.socket) -> None:
+        try:
+            data = worker.recv(65536)
+        except ConnectionError:
+            data = b""
+        if not data:
+            self._poll.unregister(worker)
+            self._poll.register(self._listener, select.POLLIN)
+            worker.close()
+            self._worker = None
+            self._caller.worker_left()
+            self._lineup.drop()
+            self._unsent.clear()
+        for order in self._reader.feed(data):
+            if isinstance(order, Launch):
+                self._lineup.begin(order.start.key)
+                self._start(order)
+            elif isinstance(order, LineUp):
+                self._lineup.add(order)
+                self._go_on()
+            elif isinstance(order, Retire):
+                self._caller.cool()
+                sys.exit()
+            elif isinstance(order, Cool):
+                self._caller.cool()
+                self._send(order)
+            elif isinstance(order, Fetched):
+                self._caller.fetched(order)
+            elif not isinstance(order, Recall) and self._attempt and self._attempt.key == order.key:
+                self._steer(self._attempt, order)
+            elif self._lineup.waiting:
+                self._lineup.drop()
+
+    def _go_on(self) -> None:
+        while self._lineup.waiting and not self._attempt:
+            self._start(self._lineup.take())
+
+    def _steer(self, attempt: _Attempt, order: Stop | Limit | Keys) -> None:
+        tree = self._tree or self._caller.tree
+        if isinstance(order, Limit):
+            attempt.limit_ms = order.limit_ms
+            if tree:
+                tree.limit_ms = order.limit_ms
+        elif isinstance(order, Stop):
+            attempt.stopped = True
+            if tree:
+                tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
+            if attempt.terminal:
+                attempt.terminal.close()  # A shell ignores TERM, but not a hang-up.
+        elif attempt.terminal:
+            attempt.terminal.type(order)
+
+    def _start(self, launch: Launch) -> None:
+        start, now = launch.start, clock.now()
+        home = job_process.container_home(launch, self._id)
+        container = (launch.engine or "", engines.name(self._id, start), launch.account) if home else None
+        attempt = self._attempt = _Attempt(launch, LogFiles(self._logs, start, self._attached), container)
+
+        def journal() -> None:
+            self._write_results(strict=True)
+            self._journal.append(
+                Begun(start.key, now, start.grant, os.getpid(), container, home, start.grace_ms)
+            )
+            attempt.journalled = True
+
+        try:
+            if start.call:
+                self._caller.start(launch, now, journal)
+            else:
+                self._spawn(attempt, now, journal)
+        except Exception as error:
+            if result := self._failed_to_start(attempt, now, error):
+                self._ended(result)
+
+    def _spawn(self, attempt: _Attempt, now: int, journal: Callable[[], None]) -> None:
+        start = attempt.launch.start
+        self._caller.cool()
+        self._pipes.close()
+        with ExitStack() as stack:
+            process = job_process.Process(attempt.launch, stack)
+            process.make_workspace()
+            output, terminal = [], None
+            if start.terminal:
+                attempt.terminal = Terminal(start.terminal, attempt.logs, self._poll)
+                terminal = attempt.terminal.hand_over(stack)
+            else:
+                output = self._pipes.open(process.account)
+            journal()
+            self._tree = Tree(start, process.spawn(output, terminal, self._id), now)
+            if output:
+                self._pipes.defer_stdout()
+
+    def _failed_to_start(self, attempt: _Attempt, now: int, error: Exception) -> Result | None:
+        """An attempt that is in the journal needs a result. Any other goes back to the server."""
+        if not isinstance(error, job_process.SpawnError | OSError):
+            sys.excepthook(type(error), error, error.__traceback__)
+            error = job_process.SpawnError(unexpected(error))
+        self._caller.cool()
+        self._tree = None
+        kill_all()
+        if attempt.journalled:
+            if isinstance(error, OSError):
+                error = job_process.SpawnError(str(error.strerror))
+            return Result(attempt.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
+        if attempt.terminal:
+            attempt.terminal.close()
+        self._attempt = None
+        self._lineup.drop()
+        if isinstance(error, OSError):
+            self._send(Declined(attempt.key, f"it cannot write to its disk: {error.strerror}"))
+        else:
+            self._send(Unfit(attempt.key, error.detail, attempt.launch.start.same_folder))
+        return None
+
+    def _ended(self, result: Result) -> None:
+        """The attempt's processes have gone, but for a host."""
+        attempt = self._attempt
+        assert attempt
+        if attempt.container:
+            killed = result.outcome.exit_code == 128 + signal.SIGKILL
+            if killed and engines.ran_out_of_memory(*attempt.container):
+                detail = "its container ran out of memory"
+                result.outcome = replace(result.outcome, reason=Reason.MEMORY, detail=detail)
+            engines.remove(*attempt.container)
+            kill_all()  # A rootless podman may have left a process, which the next job must not own.
+            shutil.rmtree(job_process.container_home(attempt.launch, self._id) or "", ignore_errors=True)
+        if attempt.terminal:
+            attempt.terminal.close()
+        self._store_output(readable=True, everything=True)
+        if not self._caller.has_host:
+            self._pipes.close()
+        attempt.result = result
+        if self._stall:
+            self._lineup.drop()
+        self._finish(attempt, result)
+
+    def _finish(self, attempt: _Attempt, result: Result) -> None:
+        if self._stall and attempt.may_wait:
+            return
+        result.outcome = attempt.logs.close(result.outcome, attempt.stopped)
+        result.ran_ms = clock.steady() - attempt.began + attempt.launch.start.prepared_ms
+        self._attempt = None
+        if self._stall:
+            self._store_output(readable=False)
+        self._unwritten.append(result)
+        self._write_results()
+        self._lineup.drop_if_late(clock.now())
+        self._send(result)
+
+    def _write_results(self, strict: bool = False) -> None:
+        """A result that a full disk will not take stays in memory, and keeps this process alive."""
+        try:
+            while self._unwritten:
+                self._journal.append(self._unwritten[0])
+                del self._unwritten[0]
+        except OSError:
+            if strict:
+                raise
+
+    def _send(self, message: FromKeeper) -> None:
+        if self._worker:
+            self._unsent.append(frame(message))
+
+    def _flush(self) -> None:
+        assert self._worker
+        with suppress(OSError):
+            self._worker.sendall(b"".join(self._unsent))
+        self._unsent.clear()
+
+
+def main() -> None:
+    if os.getsid(0) != os.getpid():  # conda's Python cannot ask posix_spawn for a session.
+        os.setsid()
+    if attached := sys.argv[3:] == ["attached"]:
+        os.set_inheritable(_LOGS_FD, False)
+    # Whatever leaked in here would leak into every job.
+    os.closerange(_LOGS_FD + attached, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+    linux.become_subreaper()
+    Keeper(Home(sys.argv[1]), sys.argv[2], attached).run()

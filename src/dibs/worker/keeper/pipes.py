@@ -1,0 +1,83 @@
+"""The pipes from which a keeper reads a job's standard output and error.
+
+A job that wrote to files itself would empty one by opening /dev/stderr, and would die of a full disk.
+"""
+
+import fcntl
+import os
+import select
+from collections.abc import Iterator
+
+from dibs.model.text.timestamps import NEVER
+from dibs.system import clock
+from dibs.worker.users.accounts import Account
+
+_READ_BYTES = 65536
+_DEFER_MS = 10
+
+
+class Pipes:
+    """The keeper holds both ends, so that a job's exit wakes it once and not three times."""
+
+    def __init__(self, poll: select.poll) -> None:
+        # Unlike poll, epoll lists the pipes in the order in which they were written to.
+        self._epoll = select.epoll()
+        self.fd = self._epoll.fileno()
+        self._poll = poll
+        self._streams: dict[int, int] = {}
+        self._ends: list[int] = []
+        self._watched = self.fd
+        self.deferred_until = NEVER
+        poll.register(self.fd, select.POLLIN)
+
+    def open(self, account: Account | None) -> list[int]:
+        """Makes a new pair, which nothing of an earlier job can hold, and gives the job's ends."""
+        self.close()
+        for stream in range(2):
+            ours, theirs = os.pipe()
+            self._streams[ours] = stream
+            self._ends.append(theirs)
+            os.set_blocking(ours, False)
+            self._epoll.register(ours, select.EPOLLIN)
+            if account:
+                os.fchown(theirs, account.uid, -1)  # Or it could not open /dev/stdout.
+        return self._ends
+
+    def defer_stdout(self) -> None:
+        """For a moment only stderr wakes the keeper, which is enough to keep the two streams in order.
+
+        A short command that prints a line then wakes the keeper once, as it exits.
+        """
+        self._watch(list(self._streams)[1])
+        self.deferred_until = clock.steady() + _DEFER_MS
+
+    def pause(self, paused: bool) -> None:
+        """While they are paused, output does not wake the keeper."""
+        self._watch(self.fd, 0 if paused else select.POLLIN)
+
+    def _watch(self, fd: int, events: int = select.POLLIN) -> None:
+        self._poll.unregister(self._watched)
+        self._poll.register(fd, events)
+        self._watched, self.deferred_until = fd, NEVER
+
+    def are_readable(self, ready: dict[int, int]) -> bool:
+        readable = self._watched in ready
+        if self._watched != self.fd and (readable or clock.steady() >= self.deferred_until):
+            self._watch(self.fd)
+        return readable
+
+    def read(self, everything: bool = False) -> Iterator[tuple[int, bytes]]:
+        """What has come, by stream: a block of each, or all that the pipes hold."""
+        for pipe, _ in self._epoll.poll(0, 2):
+            try:
+                most = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) if everything else _READ_BYTES
+                yield self._streams[pipe], os.read(pipe, most)
+            except BlockingIOError:
+                continue
+
+    def close(self) -> None:
+        if self._watched != self.fd:
+            self._watch(self.fd)
+        for fd in (*self._streams, *self._ends):
+            os.close(fd)
+        self._streams, self._ends = {}, []

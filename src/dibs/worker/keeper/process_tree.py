@@ -1,0 +1,185 @@
+"""Watches the processes of one attempt until every one of them has gone."""
+
+import os
+import resource
+import signal
+import time
+from contextlib import suppress
+
+from dibs.model.protocol.worker_messages import Result, Start
+from dibs.model.records import Outcome
+from dibs.model.resources import MEM, PEAK
+from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import format_duration, format_size
+from dibs.system import clock
+from dibs.worker.containers import engines
+from dibs.worker.machine import linux
+
+_FIRST_SAMPLE_MS = 50
+_SAMPLE_MS = 200
+_UNLIMITED_SAMPLE_MS = 2000
+_SAMPLE_COST_FACTOR = 50
+"""The pause after a sample is at least this many times its CPU time, so huge trees cost 2% of a core."""
+_STRAGGLER_MS = 500
+"""What is left when the command exits has this long to finish, so that a `tee` can write its last lines."""
+_KILL_AGAIN_MS = 20
+_ENGINE_BYTES = 96 * 2**20
+"""What a container engine's own processes may add. It holds the container itself to the limit."""
+
+
+class Tree:
+    def __init__(self, start: Start, pid: int, started_at: int, sample_at: int = 0) -> None:
+        """A host brings its own `sample_at`, or none of its short calls would ever be measured."""
+        self.key = start.key
+        self.limit_ms = start.limit_ms
+        self._start = start
+        self._grace_ms = start.grace_ms
+        self._pid = pid
+        self._started_at = started_at
+        self._began = clock.steady()
+        grant = dict(start.grant)
+        self._mem_limit_bytes = grant.get(PEAK) or grant.get(MEM)
+        if self._mem_limit_bytes and start.files and start.files.image:
+            self._mem_limit_bytes += _ENGINE_BYTES
+        self._status: int | None = None
+        self._cause: tuple[Reason, str | None] | None = None
+        self._warned_for: int | None = None
+        self.sample_at = min(sample_at or NEVER, self._began + _FIRST_SAMPLE_MS)
+        self._term_at = self._kill_at = NEVER
+        self.peak_bytes = self._largest_bytes = self._cache_bytes = 0
+        self._cpu_s = 0.0
+
+    @property
+    def stopping(self) -> bool:
+        return self._cause is not None
+
+    def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
+        if grace_ms is not None:
+            self._grace_ms = min(self._grace_ms, grace_ms)
+            if self._kill_at != NEVER:
+                self._kill_at = min(self._kill_at, clock.steady() + grace_ms)
+        if self._cause is None and self._status is None:
+            self._cause = (reason, detail)
+        self._term_at = min(self._term_at, clock.steady())
+
+    def wait_ms(self) -> int:
+        """How long until `advance` has something to do, if no process ends first."""
+        ending = self._term_at if self._kill_at == NEVER else self._kill_at
+        return max(0, min(self.sample_at, ending, *self._limit_times()) - clock.steady())
+
+    def _limit_times(self) -> tuple[int, int]:
+        """When the warning is due, and when the limit is."""
+        if self.limit_ms is None or self._cause or self._status is not None:
+            return NEVER, NEVER
+        end, warning = self._began + self.limit_ms, self._start.warning
+        # More time earns a new warning.
+        return end - warning[1] if warning and self._warned_for != self.limit_ms else NEVER, end
+
+    def advance(self) -> Result | None:
+        """Does what is due. Gives the result once no process is left."""
+        if self._reap():
+            return Result(self.key, self._started_at, self._outcome())
+        now = clock.steady()
+        warn_at, end = self._limit_times()
+        if now >= warn_at and self._start.warning:
+            self._warned_for = self.limit_ms
+            number = signal.Signals[self._start.warning[0]]
+            _signal(_handlers(self._pid, number) or [self._pid], number)
+        if now >= end:
+            self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
+        if now >= self.sample_at:
+            self._sample(now)
+        if now >= self._kill_at:
+            _signal(linux.descendants(os.getpid()), signal.SIGKILL)
+            self._kill_at = now + _KILL_AGAIN_MS
+        elif now >= self._term_at and self._kill_at == NEVER:
+            pids = linux.descendants(os.getpid())
+            if self._start.files and self._start.files.image and self._status is None:
+                # Docker's client has none of them among its descendants, and passes the signal on.
+                pids = engines.commands_among(pids) or [self._pid]
+            _signal(pids, signal.SIGTERM)
+            _signal(pids, signal.SIGCONT)
+            self._kill_at = now + self._grace_ms
+        return None
+
+    def _reap(self) -> bool:
+        """True when the keeper has no children, which for a subreaper means no descendants."""
+        while True:
+            try:
+                pid, status, usage = os.wait4(-1, os.WNOHANG)
+            except ChildProcessError:
+                return True
+            if not pid:
+                return False
+            self._cpu_s += usage.ru_utime + usage.ru_stime
+            self._largest_bytes = max(self._largest_bytes, usage.ru_maxrss * 1024)
+            if pid == self._pid and self._status is None:
+                self._status = os.waitstatus_to_exitcode(status)
+                self._term_at = min(self._term_at, clock.steady() + _STRAGGLER_MS)
+
+    def _sample(self, now: int) -> None:
+        began_s = time.process_time()
+        pids, limit = linux.descendants(os.getpid()), self._mem_limit_bytes
+        resident = [linux.resident_bytes(pid) for pid in pids]
+        self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
+        # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
+        if sum(own for own, _ in resident) > self.peak_bytes:
+            used = sum(map(linux.proportional_bytes, pids))
+            if limit and used > limit:
+                # Sharers that come or go during a reading can inflate it, so it takes two.
+                used = min(used, sum(map(linux.proportional_bytes, pids)))
+            self.peak_bytes = max(self.peak_bytes, used)
+            if limit and used > limit:
+                self.stop(
+                    Reason.MEMORY, f"it used {format_size(used)}, over its {format_size(limit)} of memory"
+                )
+                self._kill_at = now  # A grace would let it go on growing.
+        pause_ms = min(
+            max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
+        )
+        cost_ms = round(1000 * (time.process_time() - began_s))
+        self.sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * cost_ms)
+
+    def _outcome(self) -> Outcome:
+        status = self._status or 0
+        reason: Reason | None = None
+        detail = None
+        if self._cause:
+            reason, detail = self._cause
+        elif status < 0:
+            reason, detail = Reason.SIGNAL, f"it was ended by signal {-status} ({signal.strsignal(-status)})"
+        elif status:
+            reason = Reason.EXIT
+        # The kernel's own peak catches what falls between samples. But it starts from the keeper's size, and
+        # counts page cache, of which only what the samples have seen can be taken off.
+        telling = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        largest_bytes = self._largest_bytes - self._cache_bytes if telling or not self.peak_bytes else 0
+        peak_bytes = max(self.peak_bytes, largest_bytes)
+        exit_code = 128 - status if status < 0 else status
+        return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))
+
+
+def kill_all() -> None:
+    """Returns once the keeper has no descendants."""
+    with suppress(ChildProcessError):
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                _signal(linux.descendants(os.getpid()), signal.SIGKILL)
+                time.sleep(0.001)
+
+
+def _signal(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def _handlers(pid: int, number: int) -> list[int]:
+    """The topmost processes that handle a signal. A shell around them, or a helper, would die of it."""
+    found, passed = [], set[int]()
+    for one in (pid, *linux.descendants(pid)):
+        if one not in passed and linux.handles(one, number):
+            found.append(one)
+            passed.update(linux.descendants(one))
+    return found

@@ -1,0 +1,115 @@
+"""Runs other people's jobs inside bubblewrap, on a worker that is shared."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import PurePath
+
+import dibs
+from dibs.model.errors import InvalidError
+from dibs.system.home import Home
+from dibs.worker.keeper.job_environment import shell_line
+from dibs.worker.keeper.journal import Sandbox
+from dibs.worker.machine import linux
+from dibs.worker.users import accounts
+
+_OWN_DEVICES = ("pts", "ptmx", "tty", "console", "shm", "mqueue", "null", "zero", "full", "random", "urandom")
+_WAY_OUT = "or add --no-isolation, which lets every user's jobs read this account's files and dibs's state"
+
+
+def prepare(home: Home) -> Sandbox:
+    """Raises InvalidError if bubblewrap cannot be used here."""
+    if (program := shutil.which("bwrap")) is None:
+        raise InvalidError("--shared needs bubblewrap, and bwrap is not on PATH", f"install it, {_WAY_OUT}")
+    own, uid = accounts.own(), os.getuid()
+    top = (
+        os.path.dirname(home.path)
+        if os.path.basename(home.path) == os.path.basename(home.joined)
+        else home.path
+    )
+    private = [top, own and own.home, *map(os.environ.get, ("HOME", "XDG_RUNTIME_DIR", "XDG_STATE_HOME"))]
+    private += [f"/run/user/{uid}", f"/tmp/tmux-{uid}"]
+    # The jobs of a worker that is root run as nobody, who can neither see nor change any of this.
+    hidden = _outermost([os.path.realpath(path) for path in private if path] if uid else [])
+    code = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *dibs.__path__)] if uid else []
+    read_only = [path for path in _outermost(code) if os.access(path, os.W_OK) and not _inside(path, hidden)]
+    sandbox = Sandbox(program, hidden, read_only)
+    trial = subprocess.run([program, *_walls(sandbox), "/bin/true"], capture_output=True, text=True)
+    if trial.returncode:
+        raise InvalidError(
+            f"bubblewrap does not work here: {trial.stderr.strip()}", f"allow user namespaces, {_WAY_OUT}"
+        )
+    return sandbox
+
+
+def _inside(path: str, folders: list[str]) -> bool:
+    return any(path == folder or path.startswith(f"{folder}/") for folder in folders)
+
+
+def _outermost(folders: list[str]) -> list[str]:
+    kept: list[str] = []
+    for folder in sorted(folders):
+        if folder != "/" and not _inside(folder, kept):
+            kept.append(folder)
+    return kept
+
+
+def hides(sandbox: Sandbox, path: str, own_folders: list[str]) -> bool:
+    path = os.path.realpath(path)
+    return _inside(path, sandbox.hidden) and not _inside(path, list(map(os.path.realpath, own_folders)))
+
+
+def hides_name(sandbox: Sandbox, path: str) -> bool:
+    """Whether a path leads through a hidden folder, even if a link there leads out again."""
+    return any(_inside(os.path.realpath(above), sandbox.hidden) for above in PurePath(path).parents)
+
+
+def _walls(sandbox: Sandbox) -> list[str]:
+    options = ["--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
+    # A /dev of its own has none of the account's other terminals. All else in the real one is brought back.
+    options += ["--dev", "/dev"]
+    for entry in os.scandir("/dev"):
+        if (
+            entry.name not in _OWN_DEVICES
+            and not entry.is_symlink()
+            and (entry.is_dir() or os.access(entry, os.R_OK))
+        ):
+            options += ["--dev-bind-try", entry.path, entry.path]
+    # A mount point cannot be renamed, which would bring what it hides out from under the next job's walls.
+    for folder in sorted(
+        {
+            str(above)
+            for path in (*sandbox.hidden, *sandbox.read_only)
+            for above in PurePath(path).parents[:-1]
+        }
+    ):
+        if os.access(os.path.dirname(folder), os.W_OK):
+            options += ["--dev-bind-try", folder, folder]
+    for folder in sandbox.read_only:
+        options += ["--ro-bind", folder, folder]
+    for folder in filter(os.path.isdir, sandbox.hidden):
+        options += ["--tmpfs", folder]
+    return options
+
+
+def wrap(
+    sandbox: Sandbox,
+    argv: list[str],
+    environment: dict[str, str],
+    own_folders: list[str],
+    stdin: str | None,
+    fd: int,
+) -> tuple[list[str], int]:
+    """The command, and a file of options that it must be given as `fd`.
+
+    The job's environment goes in that file: given to bubblewrap, LD_PRELOAD would act outside the walls.
+    For the same reason its input is opened inside them.
+    """
+    options = [*_walls(sandbox), *(word for folder in own_folders for word in ("--bind", folder, folder))]
+    options += ["--chdir", environment["PWD"]]
+    opening = [*shell_line('exec "$@" < "$0"', environment), stdin] if stdin else []
+    for name, value in environment.items():
+        options += ["--setenv", name, value]
+    file = linux.memory_file("options", b"".join(os.fsencode(option) + b"\0" for option in options))
+    return [sandbox.program, "--args", str(fd), "--", *opening, *argv], file

@@ -1,0 +1,1 @@
+"""Measures the machine and its GPUs, and holds what only Linux has."""

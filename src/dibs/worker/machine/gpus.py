@@ -1,0 +1,90 @@
+"""Finds the machine's NVIDIA GPUs, and notices when someone uses one outside dibs."""
+
+import logging
+from collections.abc import Container
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+from dibs.config.settings import Size
+from dibs.model.resources import Device
+
+log = logging.getLogger(__name__)
+
+_IN_USE = 0.1
+"""A container hides others' processes, so a device with this much of its memory taken counts as in use."""
+
+
+class Gpus:
+    def __init__(self, size: Size, visible: str | None) -> None:
+        self._handles: dict[str, Any] = {}
+        self.uuids: dict[str, str] = {}
+        detected = _detect()
+        ids = size.gpu_ids
+        if ids is None:
+            ids = _visible([str(index) for index in range(len(detected))], visible)
+            if detected:
+                ids = [one for one in ids if _match(one, detected) or one.startswith("MIG-")]
+        devices = []
+        for one in ids:
+            mem_bytes = model = None
+            if handle := _match(one, detected):
+                self._handles[one] = handle
+                self.uuids[one] = next(uuid for uuid, its in detected if its is handle)
+                with suppress(pynvml.NVMLError):
+                    model = pynvml.nvmlDeviceGetName(handle)
+                    mem_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+            devices.append(Device(one, size.gpu_mem_bytes or mem_bytes, model))
+        self.devices = tuple(devices)
+
+    def foreign(self, ours: Container[str]) -> tuple[str, ...]:
+        """The devices that are in use although dibs has nothing on them."""
+        return tuple(one for one, handle in self._handles.items() if one not in ours and _in_use(handle))
+
+
+def _detect() -> list[tuple[str, Any]]:
+    """Each GPU's UUID and handle, in the order of the PCI bus."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        log.info("no NVIDIA GPUs: %s", error)
+        return []
+    detected: list[tuple[str, Any]] = []
+    for index in range(count):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            detected.append((pynvml.nvmlDeviceGetUUID(handle), handle))
+        except pynvml.NVMLError as error:
+            log.warning("GPU %d cannot be used: %s", index, error)
+            detected.append(("", None))
+    return detected
+
+
+def _visible(every: list[str], listed: str | None) -> list[str]:
+    """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first entry that names no device."""
+    if listed is None:
+        return every
+    ids: list[str] = []
+    for one in map(str.strip, listed.split(",")):
+        if one in ids or not (one.isdecimal() or one.startswith(("GPU-", "MIG-"))):
+            break
+        ids.append(one)
+    return ids
+
+
+def _match(one: str, detected: list[tuple[str, Any]]) -> Any:
+    return next(
+        (h for index, (uuid, h) in enumerate(detected) if one == str(index) or uuid.startswith(one)), None
+    )
+
+
+def _in_use(handle: Any) -> bool:
+    with suppress(pynvml.NVMLError):
+        if pynvml.nvmlDeviceGetComputeRunningProcesses(handle):
+            return True
+    with suppress(pynvml.NVMLError):
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        return bool(memory.used > _IN_USE * memory.total)
+    return False

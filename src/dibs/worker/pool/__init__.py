@@ -1,0 +1,1 @@
+"""Starts, reuses and adopts the keeper processes that run attempts."""

@@ -1,0 +1,396 @@
+"""A worker's keepers: starts them, reuses them, adopts those of an earlier worker, and buries the dead."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import socket
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol
+
+from dibs.link import unix
+from dibs.link.channel import Channel
+from dibs.model.errors import unexpected
+from dibs.model.protocol.worker_messages import Keys, Limit, Recall, Result, Start, Stop, Unfit
+from dibs.model.records import AttemptKey, Outcome
+from dibs.model.resources import Amounts
+from dibs.model.states import Reason
+from dibs.system import background, clock
+from dibs.system.home import Home, open_private
+from dibs.worker.containers import engines
+from dibs.worker.keeper import journal
+from dibs.worker.keeper.journal import (
+    Begun,
+    Cool,
+    Declined,
+    Dropped,
+    Fetched,
+    FromKeeper,
+    Ready,
+    Retire,
+    Stalled,
+    ToKeeper,
+    Want,
+)
+from dibs.worker.keeper.prefetch import Supply
+from dibs.worker.pool import keeper_files, orphans
+from dibs.worker.pool.idle_interpreters import Hosts
+from dibs.worker.users.run_as import People
+
+log = logging.getLogger(__name__)
+
+_IDLE_MS = 60_000
+_MOST_ATTEMPTS = 10_000
+"""A keeper is replaced after this many, which bounds its journal."""
+_REPLY_BYTES_AN_ATTEMPT = 4096
+_MOST_DEATHS = 3
+"""An attempt whose keeper has died this often before it began is not tried here again."""
+
+
+class Holder(Protocol):
+    """Whoever is told what becomes of the attempts."""
+
+    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
+    def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None: ...
+    def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]: ...
+    def dropped(self, keys: Iterable[AttemptKey]) -> None: ...
+    def wanted(self, want: Want, user: str | None) -> None: ...
+    def free(self) -> dict[str, int]: ...
+    def declined(self, key: AttemptKey, reason: str) -> None: ...
+    def unfit(self, unfit: Unfit) -> None: ...
+
+    def owes(self, key: AttemptKey) -> bool:
+        """Whether the server has yet to acknowledge its result."""
+
+
+class _Keeper:
+    def __init__(self, keeper_id: str, user: str | None, adopted: bool) -> None:
+        self.id = keeper_id
+        self.user = user
+        """The person under whose own account it runs, if they attached."""
+        self.adopted = adopted
+        self.pid: int | None = None
+        """Of one that is this worker's child."""
+        self.channel: Channel[FromKeeper] | None = None
+        self.key: AttemptKey | None = None
+        self.lineup = Supply()
+        self.attempts = 0
+        self.idle_since = self.busy_since = self.grace_ms = 0
+        self.stall: int | None = None
+        """The error number that keeps its attempt's output from being stored."""
+        self.unacknowledged: list[AttemptKey] = []
+        self.known = asyncio.Event()
+        """Set once the agent has been told all that the keeper holds."""
+
+    def send(self, orders: list[ToKeeper]) -> None:
+        if self.channel:
+            self.channel.send(orders)
+
+
+class Pool:
+    def __init__(self, home: Home, holder: Holder, people: People) -> None:
+        self._home = home
+        self._holder = holder
+        self._people = people
+        self._keepers: dict[str, _Keeper] = {}
+        self._busy: dict[AttemptKey, _Keeper] = {}
+        self._idle: list[_Keeper] = []
+        self.hosts = Hosts[_Keeper](holder.free, _Keeper.send)
+        self._deaths: Counter[AttemptKey] = Counter()
+        self.declined_at: int | None = None
+        os.makedirs(home.keepers, 0o700, exist_ok=True)
+        self.incarnation, self._rebooted = keeper_files.incarnation(home)
+
+    def _path(self, keeper: _Keeper, kind: str) -> str:
+        return self._home.keeper_file(keeper.id, kind)
+
+    async def adopt(self) -> None:
+        """Learns what the keepers of earlier workers hold, whether they are alive or not."""
+        for name in sorted(os.listdir(self._home.keepers)):
+            keeper_id, _, kind = name.partition(".")
+            if kind == "journal":
+                keeper = self._keepers[keeper_id] = _Keeper(
+                    keeper_id, keeper_files.given(self._home, keeper_id)[0], True
+                )
+                try:
+                    self._attach(keeper, unix.connect(self._path(keeper, "sock")))
+                except OSError:
+                    self._closed(keeper)
+        for keeper in list(self._keepers.values()):
+            await keeper.known.wait()
+
+    def send(self, orders: Iterable[Start | Stop | Limit | Keys | Recall | Fetched]) -> None:
+        for order in orders:
+            if isinstance(order, Start):
+                try:
+                    self._start(order)
+                except Exception as error:
+                    log.exception("cannot start a task of job %d", order.key[0], extra={"job": order.key[0]})
+                    if keeper := self._busy.get(order.key):
+                        self.hosts.ended(keeper, None)
+                        self._free(keeper)
+                    self._holder.unfit(Unfit(order.key, unexpected(error)))
+            elif isinstance(order, Recall):
+                for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
+                    self.hosts.send(lined_up, order)
+            elif keeper := self._busy.get(order.key):
+                self.hosts.send(keeper, order)
+
+    def _start(self, start: Start) -> None:
+        user = start.user if self._people.is_attached(start.user) else None
+        try:
+            if isinstance(launch := self._people.launch(start), str):
+                self._holder.unfit(Unfit(start.key, launch, whole_job=True))
+                return
+            kind = journal.host_kind(launch)
+            if not (warm := self._take(user, kind) if kind else None):
+                self.hosts.make_way()
+            keeper = warm or self._take(user, None) or self._spawn(user)
+            if user:
+                keeper_files.note_given(self._home, keeper.id, user, start.key)
+        except OSError as error:
+            self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
+            return
+        assert keeper.channel
+        keeper.key, keeper.lineup, self._busy[start.key] = start.key, Supply(launch), keeper
+        keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
+        keeper.grace_ms = start.grace_ms
+        launch.last_call, launch.hears_stalls = keeper.attempts >= _MOST_ATTEMPTS, True
+        self.hosts.launch(keeper, launch, kind, trusted=user is None)
+
+    def _take(self, user: str | None, kind: object) -> _Keeper | None:
+        """An idle keeper that has a host of this kind, or with None no host."""
+        for keeper in reversed(self._idle):
+            if keeper.user == user and self.hosts.kind(keeper) == kind:
+                self._idle.remove(keeper)
+                return keeper
+        return None
+
+    def _spawn(self, user: str | None) -> _Keeper:
+        keeper = _Keeper(secrets.token_hex(8), user, adopted=False)
+        try:
+            # The socket listens before its keeper exists, so no worker can take a starting keeper for dead.
+            with (
+                open(self._path(keeper, "journal"), "wb", opener=open_private) as file,
+                unix.listen(self._path(keeper, "sock")) as listener,
+            ):
+                connection = unix.connect(self._path(keeper, "sock"))
+                if user:
+                    self._people.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
+                else:
+                    keeper.pid = keeper_files.spawn(self._home, keeper.id, listener.fileno(), file.fileno())
+        except Exception:
+            self._remove_files(keeper)
+            raise
+        self._keepers[keeper.id] = keeper
+        keeper.known.set()
+        self._attach(keeper, connection)
+        return keeper
+
+    def _attach(self, keeper: _Keeper, connection: socket.socket) -> None:
+        channel = keeper.channel = Channel[FromKeeper](
+            FromKeeper, lambda message: self._heard(keeper, message), lambda: self._closed(keeper)
+        )
+        connecting = asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
+        background.start("connecting to a keeper", connecting)
+
+    def _heard(self, keeper: _Keeper, message: FromKeeper) -> None:
+        if isinstance(message, Ready):
+            if not keeper.known.is_set():
+                self._read_journal(keeper, message)
+                keeper.known.set()
+        elif isinstance(message, Cool):
+            self.hosts.gone(keeper)
+        elif isinstance(message, Want):
+            if message.key == keeper.key:
+                self._holder.wanted(message, keeper.user)
+        elif isinstance(message, Stalled):
+            keeper.stall = message.error
+        elif isinstance(message, Dropped):
+            self._drop_lineup(keeper)
+        elif message.key == keeper.key and isinstance(message, Result) and keeper.lineup.keys:
+            self._move_on(keeper, message)
+            self._line_up(keeper, message)
+        elif message.key == keeper.key:
+            self.hosts.ended(keeper, message if isinstance(message, Result) else None)
+            self._free(keeper)
+            if isinstance(message, Declined):
+                self._decline(message.key, message.reason, keeper.user)
+            elif isinstance(message, Unfit):
+                self._holder.unfit(message)
+            else:
+                self._ended(keeper, message)
+                self._line_up(keeper, message)
+
+    def _line_up(self, keeper: _Keeper, last: Result) -> None:
+        """An attached keeper gets none: it could say that it had dropped an attempt, and still run it."""
+        if not keeper.key or keeper.user or keeper.attempts >= _MOST_ATTEMPTS:
+            return
+        if more := keeper.lineup.more(keeper.key, last, self._holder.line_up):
+            self.hosts.send(keeper, more)
+            keeper.attempts += len(more.launches)
+            self._busy.update((launch.start.key, keeper) for launch in more.launches)
+
+    def _move_on(self, keeper: _Keeper, result: Result) -> None:
+        del self._busy[result.key]
+        keeper.key = keeper.lineup.keys.popleft()
+        self._ended(keeper, result, keeper.key)
+
+    def _drop_lineup(self, keeper: _Keeper) -> None:
+        for key in keeper.lineup.keys:
+            del self._busy[key]
+        self._holder.dropped(keeper.lineup.keys)
+        keeper.lineup.keys.clear()
+
+    def _read_journal(self, keeper: _Keeper, ready: Ready) -> None:
+        contents = journal.read(self._path(keeper, "journal"))
+        if contents.unfinished and ready.idle:
+            contents.give_up(contents.unfinished)
+        if not (contents.whole or keeper.user or self._rebooted):
+            # The server then counts what is missing as lost, and not as never started.
+            log.warning("the journal of keeper %s is damaged", keeper.id)
+            self.incarnation = keeper_files.new_incarnation(self._home)
+        results = contents.results | {result.key: result for result in ready.unwritten}
+        if keeper.user:
+            _, given = keeper_files.given(self._home, keeper.id)
+            results = {key: result for key, result in results.items() if key in given}
+            if contents.unfinished and contents.unfinished.key not in given:
+                contents.unfinished = None
+        for result in results.values():
+            self._ended(keeper, result)
+        if (begun := contents.unfinished) and begun.key not in results:
+            keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
+            self._holder.adopt(begun.key, begun.at, begun.grant)
+
+    def _free(self, keeper: _Keeper) -> None:
+        assert keeper.key
+        del self._busy[keeper.key]
+        keeper.key, keeper.idle_since, keeper.stall = None, clock.steady(), None
+        if (
+            not keeper.adopted
+            and keeper.channel
+            and (self.hosts.kind(keeper) or keeper.attempts < _MOST_ATTEMPTS)
+        ):
+            self._idle.append(keeper)
+
+    def _ended(self, keeper: _Keeper, result: Result, successor: AttemptKey | None = None) -> None:
+        keeper.unacknowledged.append(result.key)
+        if keeper.user:  # They are charged by it, so it is not theirs to say.
+            result.ran_ms = None if keeper.adopted else clock.steady() - keeper.busy_since
+        keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
+        self._holder.ended(result, keeper.user, successor)
+
+    def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
+        if user:  # One person's trouble must not pause the worker for all.
+            self._holder.unfit(Unfit(key, f"under {user}'s own account, {reason}"))
+            return
+        self.declined_at = clock.steady()
+        self._holder.declined(key, reason)
+
+    def _closed(self, keeper: _Keeper) -> None:
+        keeper.channel = None
+        if keeper in self._idle:
+            self._idle.remove(keeper)
+        if not keeper.known.is_set():
+            self._read_journal(keeper, Ready([]))
+        if keeper.key:
+            contents = journal.read(self._path(keeper, "journal"))
+            lined_up = keeper.lineup.keys
+            while lined_up and keeper.key in contents.results and contents.has(lined_up[0]):
+                self._move_on(keeper, contents.results[keeper.key])
+            self._drop_lineup(keeper)
+            key = keeper.key
+            if contents.unfinished and contents.unfinished.key == key:
+                self.hosts.forget(keeper)  # Its attempt holds the room until it has been buried.
+                begun = contents.unfinished
+                background.keep_running("ending a dead keeper's job", lambda: self._bury(keeper, begun))
+                return
+            self.hosts.lose(keeper)
+            self._free(keeper)
+            if key in contents.results:
+                self._ended(keeper, contents.results[key])
+            else:
+                self._died_before(key, keeper.user)
+        if self.hosts.cool(keeper):
+            background.keep_running("ending a dead keeper's interpreter", lambda: self._bury_host(keeper))
+        keeper.known.set()
+
+    def _died_before(self, key: AttemptKey, user: str | None) -> None:
+        cause = "a keeper died before it could begin; see the worker's log"
+        self._deaths[key] += 1
+        if self._deaths[key] < _MOST_DEATHS:
+            self._decline(key, cause, user)
+        else:
+            del self._deaths[key]
+            self._holder.unfit(Unfit(key, cause))
+
+    async def _bury_host(self, keeper: _Keeper) -> None:
+        """An idle host leaves when its keeper dies, but what its calls started would not."""
+        if not keeper.user:
+            await orphans.end(keeper.id, keeper.pid, self._pids)
+        else:
+            await self._people.bury(keeper.user, keeper.id, None, lambda: True)
+        self.hosts.gone(keeper)
+
+    async def _bury(self, keeper: _Keeper, begun: Begun) -> None:
+        before_reboot = self._rebooted and keeper.adopted
+        if keeper.user and not before_reboot:
+            session = begun.keeper_pid
+            keeper.known.set()  # It may take until they attach again.
+            await self._people.bury(
+                keeper.user, keeper.id, session, lambda: orphans.session_is_empty(session)
+            )
+        elif not before_reboot:
+            await orphans.end(keeper.id, begun.keeper_pid or None, self._pids)
+        if begun.container and not keeper.user:
+            await asyncio.to_thread(engines.remove, *begun.container)
+            await asyncio.to_thread(shutil.rmtree, begun.container_home or "", ignore_errors=True)
+        self._free(keeper)
+        detail = "its machine restarted" if before_reboot else "its keeper died"
+        self._ended(keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)))
+        keeper.known.set()
+
+    def _pids(self) -> set[int]:
+        return {keeper.pid for keeper in self._keepers.values() if keeper.pid and keeper.channel}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._busy)
+
+    @property
+    def longest_grace_ms(self) -> int:
+        return max((keeper.grace_ms for keeper in self._busy.values()), default=0)
+
+    @property
+    def stalled(self) -> tuple[tuple[AttemptKey, str], ...]:
+        busy = self._busy.items()
+        return tuple((key, os.strerror(one.stall % 256)) for key, one in busy if one.stall and one.key == key)
+
+    def user_of(self, key: AttemptKey) -> str | None:
+        return self._busy[key].user if key in self._busy else None
+
+    def tidy(self) -> None:
+        """Retires keepers that are of no more use, and deletes the journals that nobody needs."""
+        orphans.reap()
+        self.hosts.tidy()
+        self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
+        for keeper in list(self._keepers.values()):
+            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.owes(key)]
+            if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
+                keeper.send([Retire()])
+                self.hosts.forget(keeper)
+                self._remove_files(keeper)
+                del self._keepers[keeper.id]
+
+    def shut_down(self) -> None:
+        """Retires the idle keepers. The busy ones see their attempts through."""
+        self._idle.clear()
+        self.tidy()
+
+    def _remove_files(self, keeper: _Keeper) -> None:
+        for kind in keeper_files.KINDS:
+            with suppress(FileNotFoundError):
+                os.unlink(self._path(keeper, kind))

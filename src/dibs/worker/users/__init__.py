@@ -1,0 +1,1 @@
+"""Decides which account a job runs as, and serves the users who have attached."""

@@ -1,0 +1,222 @@
+"""Decides whom a job runs as, and keeps in touch with the people who have attached to this worker."""
+
+import asyncio
+import logging
+import os
+import secrets
+import shutil
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from msgspec import DecodeError
+
+from dibs.config.settings import Setup
+from dibs.link import unix
+from dibs.model.file_trees import FileTroubleError
+from dibs.model.protocol.worker_messages import IMAGE_FILE, Start
+from dibs.model.records import AttemptKey
+from dibs.model.text.escaping import pack
+from dibs.system import tree_io
+from dibs.system.home import Home, account_name, read_saved, save
+from dibs.worker.containers import engines
+from dibs.worker.keeper import sandbox
+from dibs.worker.keeper.journal import Launch
+from dibs.worker.users import protocol
+from dibs.worker.users.protocol import Attach, Bury, Discard, Ferry, Spawn
+
+log = logging.getLogger(__name__)
+
+_NOBODY = "nobody"
+_RETURN_S = 1.0
+"""How long those who were attached to the last worker get to find this one."""
+_FOLDERS_AT_A_TIME = 1000
+
+
+class People:
+    def __init__(
+        self, home: Home, setup: Setup, gpu_uuids: dict[str, str], changed: Callable[[], None]
+    ) -> None:
+        self._home = home
+        self._setup = setup
+        self._changed = changed
+        self._root = os.getuid() == 0
+        self._sandbox = sandbox.prepare(home) if setup.shared and setup.isolation else None
+        self._attached: dict[str, tuple[socket.socket, str]] = {}
+        self._buried: set[str] = set()
+        os.makedirs(home.people, 0o700, exist_ok=True)
+        if not (mark := read_saved(path := f"{home.people}/.mark")):
+            save(path, mark := secrets.token_hex(8).encode())
+        self._name = f"dibs-{mark.decode()}"
+        self._public = f"/var/tmp/{self._name}"
+        """Holds the workspaces of other accounts, which could not reach into the home of a root worker."""
+        self._gpu_uuids = gpu_uuids
+        self.engine, self.apptainer = engines.engine(setup.container_engine), shutil.which("apptainer")
+        if setup.container_engine and not self.engine:
+            log.warning(
+                "%s is missing or does not answer, so no images are run with it", setup.container_engine
+            )
+        # On a shared worker any job could listen in its place, since it has the same account.
+        self.door = (
+            (self._name, os.getuid()) if setup.attachable and not (self._root or setup.shared) else None
+        )
+
+    @property
+    def users(self) -> tuple[str, ...] | None:
+        return None if self._root or self._setup.shared else (self._setup.owner, *self.attached)
+
+    @property
+    def attached(self) -> tuple[str, ...]:
+        return tuple(sorted(self._attached))
+
+    @property
+    def workspaces(self) -> dict[str, str]:
+        attached = {user: f"{home}/workspaces" for user, (_, home) in self._attached.items()}
+        own = self._home.workspaces
+        return {"": self._public if self._root else own, self._setup.owner: own} | attached
+
+    def is_attached(self, user: str) -> bool:
+        return user in self._attached
+
+    def logs(self, user: str) -> str:
+        return f"{self._home.people}/{user}"
+
+    def launch(self, start: Start) -> Launch | str:
+        """How to run it, or why it cannot run here."""
+        user, files, base, public = start.user, start.files, self._home.path, False
+        launch = Launch(start, self._home.workspaces)
+        if start.workspace is not None:
+            os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
+        if user in self._attached:
+            base = self._attached[user][1]
+            launch.workspaces = f"{base}/workspaces"
+        elif user == self._setup.owner and (start.admin or not self._root):
+            pass
+        elif self._root:
+            launch.account, launch.sandbox = _NOBODY if self._setup.shared else user, self._sandbox
+            base, launch.workspaces, public = self._public, self._public, True
+        elif self._setup.shared:
+            launch.sandbox = self._sandbox
+        else:
+            return f"{self._setup.name} does not run {user}'s jobs"
+        if files and files.private:
+            launch.folder = f"{base}/{_private_folder(start.key)}"
+        if public and (launch.folder or start.workspace is not None or (files and files.image)):
+            self._make_public()
+        if files and files.image:
+            launch.engine = self.apptainer if files.image.endswith(IMAGE_FILE) else self.engine
+            if launch.sandbox or not launch.engine:
+                return f"{self._setup.name} cannot run {user}'s containers"
+            launch.gpu_uuids = self._gpu_uuids
+        return launch
+
+    def ferry(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
+        """A connection to the user's attendant, for `dibs.worker.users.file_relay`."""
+        if user not in self._attached:
+            raise FileTroubleError(f"{user} is no longer attached to {self._setup.name}")
+        ours, theirs = socket.socketpair()
+        with theirs:
+            protocol.send(self._attached[user][0], Ferry(pack(folder), outputs), [theirs.fileno()])
+        return ours
+
+    def _make_public(self) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(self._public)
+        if os.lstat(self._public).st_uid != 0 or os.path.islink(self._public):
+            raise PermissionError(0, f"{self._public} belongs to someone else")
+        os.chmod(self._public, 0o711)
+
+    def discard(
+        self, leases: Sequence[int] = (), jobs: Sequence[int] = (), attempts: Sequence[AttemptKey] = ()
+    ) -> None:
+        """Deletes workspaces and private folders, whoever has them. Call it in a thread."""
+        work = [*(f"work/{job}" for job in jobs), *map(_private_folder, attempts)]
+        names = [*work, *(f"workspaces/{lease}" for lease in leases)]
+        paths = [f"{self._home.path}/{name}" for name in names]
+        if os.path.isdir(self._public) and os.lstat(self._public).st_uid == os.getuid():
+            paths += (f"{self._public}/{name}" for name in (*work, *leases))
+        for path in paths:
+            tree_io.remove(path)
+        for connection, _ in list(self._attached.values()):
+            for first in range(0, len(names), _FOLDERS_AT_A_TIME):
+                with suppress(OSError):
+                    protocol.send(connection, Discard(names[first : first + _FOLDERS_AT_A_TIME]))
+
+    async def open_door(self) -> None:
+        if not self.door:
+            return
+        listener, loop = protocol.new_socket(), asyncio.get_running_loop()
+        try:
+            listener.bind(f"\0{self._name}")
+        except OSError as error:
+            log.error("nobody can attach, as the socket for that cannot be had: %s", error.strerror)
+            self.door = None
+            return
+        listener.listen()
+        listener.setblocking(False)
+        loop.add_reader(listener, self._accept, listener)
+        known, deadline = {n for n in os.listdir(self._home.people) if n[0] != "."}, loop.time() + _RETURN_S
+        while not known <= self._attached.keys() and loop.time() < deadline:
+            await asyncio.sleep(0.02)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):
+            connection, _ = listener.accept()
+            connection.setblocking(False)
+            # A job on a shared worker has the worker's own account, and must not pass for its owner.
+            if (uid := unix.peer_uid(connection)) == os.getuid():
+                connection.close()
+            else:
+                asyncio.get_running_loop().add_reader(connection, self._hear, connection, account_name(uid))
+
+    def _hear(self, connection: socket.socket, user: str) -> None:
+        try:
+            message, _ = protocol.receive(connection)
+            if isinstance(message, Attach):
+                os.makedirs(self.logs(user), exist_ok=True)
+                os.chmod(self.logs(user), 0o777)  # Only a keeper that is handed it can reach it.
+        except BlockingIOError:
+            return
+        except (OSError, DecodeError, UnicodeError):
+            self._part(connection, user)
+            return
+        if isinstance(message, Attach):
+            self._attached[user] = connection, message.home
+            log.info("%s attached", user)
+            self._changed()
+        elif isinstance(message, Bury):
+            self._buried.add(f"{user}/{message.keeper}")
+
+    def _part(self, connection: socket.socket, user: str) -> None:
+        asyncio.get_running_loop().remove_reader(connection)
+        if user in self._attached and self._attached[user][0] is connection:
+            del self._attached[user]
+            log.info("%s detached", user)
+            self._changed()
+        connection.close()
+
+    def spawn_keeper(self, user: str, keeper_id: str, listener: int, journal: int) -> None:
+        logs = os.open(self.logs(user), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            protocol.send(self._attached[user][0], Spawn(keeper_id), [listener, journal, logs])
+        finally:
+            os.close(logs)
+
+    async def bury(
+        self, user: str, keeper_id: str, session: int | None, is_empty: Callable[[], bool]
+    ) -> None:
+        """Only their attendant can end their processes. Without one, these have to end by themselves."""
+        asked = None
+        while f"{user}/{keeper_id}" not in self._buried:
+            if user not in self._attached:
+                if is_empty():
+                    return
+            elif asked is not self._attached[user][0]:
+                with suppress(OSError):
+                    protocol.send(asked := self._attached[user][0], Bury(keeper_id, session))
+            await asyncio.sleep(0.05 if user in self._attached else 1)
+        self._buried.remove(f"{user}/{keeper_id}")
+
+
+def _private_folder(key: AttemptKey) -> str:
+    return f"work/{key[0]}/{key[1]}.{abs(key[2])}"

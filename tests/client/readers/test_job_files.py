@@ -1,0 +1,122 @@
+from pathlib import Path
+
+import pytest
+
+from dibs.client.readers.job_files import workflow
+
+FILES = {
+    "jobs.toml": """
+[defaults]
+time = "01:30:00"
+shell = true
+env = { A = "no", B = "default" }
+
+[steps.report]
+command = "cat *.out; echo $A $B"
+after = "work"
+env = { B = "1.10" }
+
+[steps.work]
+command = ["echo", "{}", ">", "{}.out"]
+each_line = "list.txt"
+max-running = 1
+""",
+    "jobs.yaml": """
+x-shared: &shared {time: 01:30:00, shell: yes}
+defaults:
+  <<: *shared
+  env: {A: no, B: default}
+steps:
+  report:
+    command: |
+      cat *.out
+      echo $A $B
+    after: [work]
+    env: {B: 1.10}
+  work:
+    command: [echo, "{}", ">", "{}.out"]
+    each_line: [x, y]
+    max_running: 1
+""",
+    "jobs.json": """
+{"defaults": {"time": "90m", "shell": true, "env": {"A": "no"}},
+ "steps": {"report": {"command": "cat *.out; echo $A $B", "after": ["work"], "env": ["B=1.10"]},
+           "work": {"command": "echo {} > {}.out", "each_line": "list.txt"}}}
+""",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_job_file_runs_its_steps_in_order(shared, name):
+    Path("list.txt").write_text("x\ny\n")
+    Path(name).write_text(FILES[name])
+    report, work = shared.submit("--file", name).split()
+    shared.dibs("wait", report, work)
+    job = shared.client.job(report)
+    assert (job.name, job.logs(), job.info["time_s"]) == ("report", "x\ny\nno 1.10\n", 5400)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_a_job_file_saved_on_windows_reads_the_same(name, encoding):
+    Path("list.txt").write_text("x\ny\n")
+    Path(name).write_text(FILES[name])
+    clean = workflow(name, {})
+    Path(name).write_text(FILES[name], encoding, newline="\r\n")
+    assert workflow(name, {}) == clean
+
+
+def test_options_on_the_command_line_win_and_a_key_covers_the_file(shared):
+    Path("jobs.yaml").write_text(FILES["jobs.yaml"])
+    first = shared.client.submit_file("jobs.yaml", time="5m", key="whole file", hold=True)
+    again = shared.client.submit_file("jobs.yaml", time="5m", key="whole file", hold=True)
+    assert [(job.id, 300) for job in first.values()] == [
+        (job.id, job.info["time_s"]) for job in again.values()
+    ]
+
+
+BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
+GOOD = "steps:\n  good: {command: 'true'}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        (
+            "j.yaml",
+            GOOD + "  b: {command: ls, retrys: 1}",
+            "step 'b': unknown key 'retrys'\nhint: did you mean 'retries'",
+        ),
+        ("j.yaml", GOOD + "defaults: {tme: 1h}", "defaults: unknown key 'tme'"),
+        ("j.yaml", "step: {}", "did you mean 'steps'"),
+        (
+            "j.yaml",
+            GOOD + "  a: {command: ls, after: b}\n  b: {command: ls, after_any: a}",
+            "cycle: a -> b -> a",
+        ),
+        ("j.yaml", GOOD + "  a: {command: ls, after: god}", "no step 'god'\nhint: did you mean 'good'"),
+        ("j.yaml", GOOD + "  a: {command: ls, cpu: 999}", "step 'a': no worker can run"),
+        ("j.yaml", GOOD + "  a: {command: ls, mem: [1]}", "step 'a': mem: expected"),
+        ("j.yaml", GOOD + "  a: {command: ls, array: 1-3, after_each: good}", "cannot be paired"),
+        ("j.yaml", GOOD + "  a: {cpu: 1}", "command is missing"),
+        ("j.yaml", GOOD + "  a: {command: ls > out}", "set shell to true"),
+        ("j.yaml", GOOD + "  a: {command: [echo, {}]}", "not text"),
+        ("j.yaml", GOOD + "  good: {command: ls}", "appears twice"),
+        ("j.yaml", GOOD + "\tbad", "line 3"),
+        ("j.yaml", "steps: &a {a: *a}", "alias"),
+        ("j.yaml", "", "expected a table"),
+        pytest.param("j.yaml", BOMB, "aliases written out", id="aliases"),
+        pytest.param("j.yaml", "[" * 100_000, "nest", id="deep yaml"),
+        pytest.param("j.json", "[" * 100_000, "nested", id="deep json"),
+        pytest.param("j.toml", "a = " + "[" * 100_000, "nested", id="deep toml"),
+        pytest.param("j.toml", "a." * 100_000 + "a = 1", "nested", id="deep toml key"),
+        ("j.toml", "[steps.a]\ncommand = 'ls'\ntime = 60", "no unit"),
+        ("j.toml", "[[steps]]\ncommand = 'ls'", "expected named steps"),
+        ("j.json", '{"steps": {"a": {"command": "ls"},}}', "line 1"),
+    ],
+)
+def test_a_bad_job_file_is_refused_whole_and_the_place_is_named(shared, name, text, words):
+    Path(name).write_text(text)
+    before = shared.client.jobs(all=True)[-1:]
+    assert words in shared.dibs("submit", "--file", name, status=2).stderr
+    assert [job.id for job in shared.client.jobs(all=True)[-1:]] == [job.id for job in before]

@@ -1,0 +1,211 @@
+"""Containers run as their user: under rootless podman, Docker's real client, and Apptainer."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.docker import Engine
+from tests.support.fleet import Fleet
+from tests.support.live_site import kill, until
+from tests.support.namespaces import Accounts
+from tests.support.requirements import program
+from tests.worker.machine.test_probes import FAKE_NVML
+
+IMAGE = "localhost/busybox"
+SAVES = (
+    "trap 'sleep 0.3; cat /note; exit 1' TERM; echo up; touch up; while :; do sleep 0.05; done 2> /dev/null"
+)
+
+
+@pytest.fixture(scope="module")
+def accounts():
+    accounts = Accounts()
+    tools = accounts.folder / "image/bin"
+    tools.mkdir(parents=True)
+    shutil.copy(program("busybox"), tools)
+    for name in ("sh", "cat", "sleep", "touch", "id", "df", "echo", "env"):
+        (tools / name).symlink_to("busybox")
+    (tools.parent / "note").write_text("in the image\n")
+    (tools.parent / "etc").mkdir()
+    yield accounts
+    accounts.close()
+
+
+@pytest.fixture
+def common(accounts):
+    yield accounts.common
+    (accounts.common / "up").unlink(missing_ok=True)
+
+
+def stopping(site, common, *options):
+    """What a job prints once it has been cancelled."""
+    job = site.submit(*options, "--grace", "2m", "--shell", SAVES)
+    until((common / "up").exists)
+    site.dibs("cancel", job)
+    return site.dibs("logs", "-f", job).stdout
+
+
+@pytest.fixture(scope="module")
+def rootless(accounts):
+    """Ada's personal server. Podman keeps everything in her home, and makes no cgroups and no network."""
+    for name in ("crun", "newuidmap", "catatonit"):
+        program(name)
+    # Debian's crun does not start where both versions of cgroups are mounted.
+    subprocess.run([*accounts.prefix("root"), "umount", "-q", "/sys/fs/cgroup/unified"], check=False)
+    settings = accounts.folder / "ada/.config/containers"
+    settings.mkdir(parents=True)
+    (settings / "storage.conf").write_text('[storage]\ndriver = "vfs"\n')
+    (settings / "containers.conf").write_text(
+        '[containers]\ncgroups = "disabled"\nnetns = "none"\ndefault_ulimits = ["nofile=1024:1024"]\n'
+        '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "none"\nruntime = "crun"\n'
+    )
+    (runtime := accounts.folder / "ada/run").mkdir(0o700)
+    subprocess.run(["chown", "-R", "61001:61001", accounts.folder / "ada"], check=True)
+    fleet = Fleet(accounts.folder)
+    site = fleet.home("ada/podman", accounts.prefix("ada"), XDG_RUNTIME_DIR=str(runtime))
+
+    def podman(*arguments):
+        command = [*site.prefix, program("podman"), *arguments]
+        return subprocess.check_output(command, env=os.environ | site.env, text=True)
+
+    site.podman = podman
+    try:
+        archive = shutil.make_archive(accounts.folder / "image", "tar", accounts.folder / "image")
+        podman("import", "-q", archive, IMAGE)
+        podman("import", "-q", "--change", 'ENTRYPOINT ["echo", "entered"]', archive, "localhost/tool")
+        yield site.start("--cpu", "2")
+    finally:
+        fleet.close()
+        kill(*(int(path.read_text()) for path in runtime.glob("libpod/tmp/pause.pid")))
+
+
+def test_under_rootless_podman_a_job_is_its_user_with_her_groups_a_home_and_shared_memory(rootless, accounts):
+    (folder := accounts.folder / "ada/project").mkdir()
+    os.chown(folder, 61001, 61001)
+    (folder / "data").write_text("the lab's\n")
+    os.chown(folder / "data", 0, 61000)
+    (folder / "data").chmod(0o640)
+    script = "id -u; echo $USER $HOME; cat data; touch made ~/cache; df -m /dev/shm"
+    done = rootless.dibs("run", "--image", IMAGE, "--cwd", folder, "--mem", "512MiB", "--shell", script)
+    uid, names, data, _, shm = done.stdout.splitlines()
+    assert (uid, names, data, shm.split()[1]) == ("61001", f"ada {folder.parent}", "the lab's", "512")
+    assert (folder / "made").stat().st_uid == 61001 and not (folder.parent / "cache").exists()
+    assert rootless.podman("ps", "-aq") == "" and not any((rootless.home / "workspaces").iterdir())
+
+
+def test_under_rootless_podman_a_job_that_is_stopped_can_use_its_grace(rootless, common):
+    assert stopping(rootless, common, "--image", IMAGE) == "up\nin the image\n"
+
+
+def test_the_entrypoint_is_kept_unless_it_is_replaced(rootless):
+    def run(*options):
+        return rootless.dibs("run", "--image", "localhost/tool", *options, "cat", "/note").stdout
+
+    assert (run(), run("--entrypoint", "")) == ("entered cat /note\n", "in the image\n")
+    assert run("--entrypoint", "echo") == "cat /note\n"
+    assert "goes with image" in rootless.dibs("submit", "--entrypoint", "sh", "true", status=2).stderr
+
+
+def test_a_value_of_many_lines_reaches_the_container_and_shows_in_no_command_line(rootless, common):
+    script = 'echo "$SCRIPT"; touch up; until [ ! -e up ]; do sleep 0.05; done'
+    job = rootless.submit("--image", IMAGE, "--env", "SCRIPT=in private\nagain", "--shell", script)
+    until((common / "up").exists)
+    assert not any("in private" in str(one.info["cmdline"]) for one in psutil.process_iter(["cmdline"]))
+    (common / "up").unlink()
+    assert rootless.dibs("logs", "-f", job).stdout == "in private\nagain\n"
+
+
+@pytest.fixture(scope="module")
+def docker(accounts):
+    """A worker that is root, has GPUs and podman, and is told to use Docker."""
+    program("docker")
+    (accounts.folder / "pynvml.py").write_text(FAKE_NVML)
+    engine, fleet = Engine(accounts.folder / "docker.sock"), Fleet(accounts.folder)
+    try:
+        variables = engine.env | {"PYTHONPATH": str(accounts.folder), "CUDA_VISIBLE_DEVICES": "2,5"}
+        flags = ("--container-engine", "docker", "--cpu", "2", "--swap", "1GiB")
+        fleet.server(*flags, worker=True, site=fleet.home("docker", accounts.prefix("root"), **variables))
+        engine.ada = fleet.home("ada/docker", accounts.prefix("ada"), DIBS_TOKEN=fleet.token("user", "ada"))
+        yield engine
+    finally:
+        fleet.close()
+        engine.close()
+
+
+def test_docker_is_asked_for_the_users_ids_limits_shared_memory_and_gpus_by_uuid(docker, accounts):
+    needs = ("--cpu", "1.5", "--mem", "1GiB", "--mem-peak", "2GiB", "--gpu", "2", "--env", "A=b\nc")
+    done = docker.ada.dibs("run", "--image", IMAGE, "--entrypoint", "", *needs, "true", status=3)
+    asked = docker.created[-1]
+    host, home = asked["HostConfig"], str(accounts.folder / "ada")
+    assert (done.stdout, done.stderr) == ("out\n", "err\n") and docker.removed[-1] == asked["name"]
+    assert (asked["User"], host["GroupAdd"], asked["Entrypoint"]) == ("61001:61001", ["61000"], [""])
+    assert {"USER=ada", f"HOME={home}", "A=b\nc", "CUDA_VISIBLE_DEVICES=0,1"} <= set(asked["Env"])
+    limits = [host[name] for name in ("NanoCpus", "Memory", "MemorySwap", "ShmSize")]
+    assert limits == [1_500_000_000, 1 << 30, 2 << 30, 2 << 30]
+    assert host["DeviceRequests"][0]["DeviceIDs"] == ["GPU-22222222", "GPU-55555555"]
+    assert [mount["Target"] for mount in host["Mounts"]] == [home, str(accounts.common)]
+
+
+def test_a_folder_named_through_the_home_gives_its_user_nothing_outside_the_containers_home(docker, accounts):
+    docker.ada.dibs("run", "--image", IMAGE, "--cwd", accounts.folder / "ada/../common", "true", status=3)
+    assert docker.created[-1]["HostConfig"]["Mounts"][-1]["Source"] == str(accounts.common)
+    assert {path.stat().st_uid for path in (accounts.folder / "var-tmp").rglob("*")} == {0}
+
+
+def test_a_docker_job_with_no_memory_of_its_own_has_ample_shared_memory_and_is_sent_term(docker):
+    job = docker.ada.submit("--image", IMAGE, "--grace", "2m", "wait")
+    until(lambda: docker.ada.dibs("logs", job).stdout)
+    docker.ada.dibs("cancel", job)
+    docker.ada.dibs("wait", job, status=1)
+    assert docker.signals.count("TERM") == 1 and docker.created[-1]["HostConfig"]["ShmSize"] > 256 << 20
+
+
+@pytest.fixture(scope="module")
+def apptainer(accounts):
+    """Bob's personal server. He may not mount with FUSE, so Apptainer unpacks the image."""
+    path = f"{Path(program('apptainer')).resolve().parent}:{os.environ['PATH']}"
+    fleet = Fleet(accounts.folder)
+    site = fleet.home("bob/apptainer", accounts.prefix("bob"), PATH=path, APPTAINER_UNSQUASH="1")
+    build = ["apptainer", "--silent", "build", accounts.common / "my tools.sif", accounts.folder / "image"]
+    subprocess.run(build, env=os.environ | {"PATH": path}, check=True)
+    try:
+        yield site.start("--cpu", "2")
+    finally:
+        fleet.close()
+
+
+def test_apptainer_runs_an_image_file_as_its_user_with_only_the_jobs_variables(apptainer, common):
+    script = 'id -u; cat /note; echo "$A ${AMBIENT-unset} $DIBS_CPU"; cat ready; exit 4'
+    options = ("--image", "my tools.sif", "--env", "A=$(id) `id`\nb", "--prepare", "cat /note > ready")
+    done = apptainer.dibs("run", *options, "--shell", script, env={"AMBIENT": "set"}, status=4)
+    assert (done.stdout, done.stderr) == ("61002\nin the image\n$(id) `id`\nb unset 1\nin the image\n", "")
+    assert stopping(apptainer, common, "--image", "my tools.sif") == "up\nin the image\n"
+
+
+def test_an_image_file_can_be_an_input_and_counts_by_its_content_for_the_cache(apptainer, common):
+    def cached():
+        job = apptainer.submit("--cache", "--image", "copy.sif", "--input", "copy.sif", "cat", "/note")
+        return apptainer.json("wait", job)["jobs"][0]["cached"]
+
+    shutil.copy(common / "my tools.sif", common / "copy.sif")
+    assert (cached(), cached()) == (False, True)
+    held = apptainer.submit("--cache", "--hold", "--image", "copy.sif", "true")
+    with open(common / "copy.sif", "ab") as file:
+        file.write(b"\0")
+    apptainer.dibs("unhold", held)
+    assert "has changed" in apptainer.dibs("logs", "-f", "--stderr", held).stdout and not cached()
+
+
+def test_a_missing_image_file_or_apptainer_is_named(apptainer, docker):
+    assert (
+        "absent.sif cannot be read" in apptainer.dibs("run", "--image", "absent.sif", "true", status=1).stderr
+    )
+    if not shutil.which("apptainer"):
+        assert (
+            "no worker has Apptainer"
+            in docker.ada.dibs("submit", "--image", "a.sif", "true", status=2).stderr
+        )
