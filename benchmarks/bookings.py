@@ -7,9 +7,9 @@ from statistics import median
 
 from dibs.core.events import Book, Joined
 from dibs.core.scheduler import Scheduler
-from dibs.model.policy import Bound, Policy
+from dibs.model.policy import Policy, QueueLimits
 from dibs.model.protocol.worker_messages import Report
-from dibs.model.records import Claim, Machine
+from dibs.model.records import Claim, WorkerInfo
 from dibs.model.resources import Shape
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.units import HOUR, MINUTE
@@ -26,9 +26,9 @@ def _booking(claim_id, cpu, start, end, worker=None):
 
 def _site(each):
     """Gaps between bookings are too short, except past nine tenths of each worker's."""
-    core, rng, ids = Scheduler(NOW, Policy(), Bound()), random.Random(1), count(1)
+    core, rng, ids = Scheduler(NOW, Policy(), QueueLimits()), random.Random(1), count(1)
     for name in (f"w{number}" for number in range(WORKERS)):
-        core.apply(Joined(Machine(name, (("cpu", 16_000), ("mem", 64 << 30))), Report(NOW)), NOW)
+        core.apply(Joined(WorkerInfo(name, (("cpu", 16_000), ("mem", 64 << 30))), Report(NOW)), NOW)
         bookings = []
         for number in range(each):
             start = NOW + (number + 3 * (number >= 0.92 * each)) * HOUR + rng.randint(1, 20 * MINUTE)

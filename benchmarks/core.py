@@ -10,9 +10,9 @@ from statistics import median
 
 from dibs.core.events import Joined, Reported, Submit
 from dibs.core.scheduler import Scheduler
-from dibs.model.policy import Bound, Policy
+from dibs.model.policy import Policy, QueueLimits
 from dibs.model.protocol.worker_messages import Report, Result
-from dibs.model.records import Job, Machine, Outcome, Span, Terms
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Shape
 from dibs.model.text.units import HOUR
 
@@ -26,10 +26,10 @@ class Site:
 
     def __init__(self, workers, shapes):
         self.rng, self.ids, self.now = random.Random(1), count(1), 1_800_000_000_000
-        self.core = Scheduler(self.now, Policy(), Bound())
+        self.core = Scheduler(self.now, Policy(), QueueLimits())
         self.shapes, self.ends, self.placements = shapes, [], 0
         for number in range(workers):
-            self.apply(Joined(Machine(f"w{number}", WORKER), Report(self.now)))
+            self.apply(Joined(WorkerInfo(f"w{number}", WORKER), Report(self.now)))
         for _ in range(4 * workers):
             self.submit(Shape((("cpu", 4000),)))
         assert not self.core.tasks.backlog and all(
@@ -46,8 +46,8 @@ class Site:
         number, job = self.rng.randrange(self.shapes), next(self.ids)
         mem_bytes = (1 << 30) + number * (7 << 30) // self.shapes
         shape = shape or Shape((("cpu", 1000 << number % 4), ("mem", mem_bytes)))
-        terms = Terms(self.rng.choice(USERS), shape, 10_000, 3, self.rng.choice(LIMITS_MS))
-        return Job(job, Span(job, 0, 1, terms), waiting=1)
+        terms = SchedulingSpec(self.rng.choice(USERS), shape, 10_000, 3, self.rng.choice(LIMITS_MS))
+        return JobRecord(job, TaskRange(job, 0, 1, terms), waiting=1)
 
     def submit(self, shape=None):
         self.apply(Submit([self.job(shape)]))

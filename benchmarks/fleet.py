@@ -20,16 +20,16 @@ from benchmarks.live import DIBS, fsync_ms, run
 from dibs import Client
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model.access.tokens import parse_token, token_id
 from dibs.model.protocol.packets import PROTOCOL, Answer, FromServer, Question
-from dibs.model.protocol.worker_messages import Disown, Hello, Result, Start
-from dibs.model.records import Machine, Outcome
+from dibs.model.protocol.worker_messages import Hello, Result, Start, UnknownAttempts
+from dibs.model.records import Outcome, WorkerInfo
 from dibs.system import clock
 from dibs.system.home import Home
-from dibs.worker.connection.session import Uplink
-from dibs.worker.process.state import Agent
+from dibs.worker.connection.session import WorkerSession
+from dibs.worker.process.state import WorkerStateMachine
 
 WORKERS = int(os.environ.get("DIBS_BENCH_WORKERS", 2000))
 TASKS = 60_000
@@ -38,9 +38,9 @@ TASKS = 60_000
 class FakeWorker:
     def __init__(self, name, token, on_start):
         self._secret, self._on_start = parse_token(token).secret, on_start
-        self._id, self._agent = token_id(self._secret), Agent()
-        machine = Machine(name, (("cpu", 1000),), incarnation="boot")
-        self.uplink = Uplink(
+        self._id, self._agent = token_id(self._secret), WorkerStateMachine()
+        machine = WorkerInfo(name, (("cpu", 1000),), incarnation="boot")
+        self.uplink = WorkerSession(
             1, lambda: Hello(machine, 0, self._agent.everything(clock.now())), self._agent.disconnected
         )
         self._bus = nats.Bus(FromServer, self._heard)
@@ -60,7 +60,7 @@ class FakeWorker:
             return
         now, starts = clock.now(), []
         for order in self.uplink.receive(packet, clock.steady()):
-            if not isinstance(order, Disown):
+            if not isinstance(order, UnknownAttempts):
                 starts += [one for one in self._agent.obey(order, now) if isinstance(one, Start)]
         while starts:
             self._on_start()
@@ -83,14 +83,14 @@ async def measure(home, invitation):
     remote, started = Remote(home, invitation), asyncio.Queue()
     joining, local = Connection(home, remote=remote), Connection(home, may_start=False)
     credentials = [
-        joining.call(Call("POST", "/workers/join", body={"protocol": PROTOCOL, "name": f"w{number}"}))
+        joining.call(ApiRequest("POST", "/workers/join", body={"protocol": PROTOCOL, "name": f"w{number}"}))
         for number in range(WORKERS)
     ]
     workers = [
         FakeWorker(one["name"], one["token"], lambda: started.put_nowait(time.perf_counter()))
         for one in credentials
     ]
-    status, tls, tasks = local.call(Call("GET", "/server")), trusting(remote.certificate()), []
+    status, tls, tasks = local.call(ApiRequest("GET", "/server")), trusting(remote.certificate()), []
     server = psutil.Process(status["pid"])
 
     async def beat():

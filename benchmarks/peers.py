@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.live import DIBS, run, timed
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.system.home import Home
 
 PEERS, BOOKINGS = 20, 200
@@ -31,7 +31,7 @@ def check_across_peers():
             assert len(call(site, "/bookings", hourly)["bookings"]) == BOOKINGS
 
         def call(site, path, body):
-            return Connection(Home(f"{folder}/{site}")).call(Call("POST", path, body=body))
+            return Connection(Home(f"{folder}/{site}")).call(ApiRequest("POST", path, body=body))
 
         def check(sites):
             assert call("here", "/bookings/check", CHECK | {"site": sites})["start"].startswith(

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from dibs.model.policy import POLICIES
-from dibs.model.records import Machine, Terms
+from dibs.model.records import SchedulingSpec, WorkerInfo
 from dibs.model.resources import Shape
 from dibs.sim.replay import replay
 from dibs.sim.workload import Arrival, Workload
@@ -32,9 +32,12 @@ def test_every_task_starts_exactly_when_the_naive_scheduler_starts_it(policy, se
     Reference(TOTAL, policy).replay(tasks)
     arrivals = [
         Arrival(
-            "", t.submitted, t.run, Terms(t.user, Shape(tuple(t.needs.items())), 0, 0, t.limit, t.priority)
+            "",
+            t.submitted,
+            t.run,
+            SchedulingSpec(t.user, Shape(tuple(t.needs.items())), 0, 0, t.limit, t.priority),
         )
         for t in tasks
     ]
-    schedule = replay(Workload(arrivals, [Machine("w", tuple(TOTAL.items()))]), POLICIES[policy])
+    schedule = replay(Workload(arrivals, [WorkerInfo("w", tuple(TOTAL.items()))]), POLICIES[policy])
     assert [placed.start for placed in schedule] == [task.start for task in tasks]

@@ -42,7 +42,10 @@ cpu = "1..2"\nrequire = "a>=1"
 options = ["--qos=a"]"""
 PARSERS = {
     "condition": (as_text(labels.condition), b"gpu_mem >= 40GiB"),
-    "token": (as_text(tokens.parse_token), tokens.Ticket(b"f" * 32, b"s" * 24, ("a:1",)).token().encode()),
+    "token": (
+        as_text(tokens.parse_token),
+        tokens.ParsedToken(b"f" * 32, b"s" * 24, ("a:1",)).token().encode(),
+    ),
     "address": (as_text(tokens.split_address), b"[::1]:7420"),
     "cron": (
         as_text(lambda text: next_firing(text, "Europe/Berlin", 1_800_000_000_000)),

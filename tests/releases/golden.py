@@ -32,11 +32,15 @@ CHANNELS = {
     "from a keeper": journal.FromKeeper,
     "journal": journal.Begun | journal.Result,
     "outputs that are owed": outputs._Owed,
-    "attendant": protocol.Attach | protocol.Spawn | protocol.Bury | protocol.Discard | protocol.Ferry,
+    "attendant": protocol.Attach
+    | protocol.Spawn
+    | protocol.KillOrphans
+    | protocol.DeleteFolders
+    | protocol.RelayFiles,
     "asked of a peer": peer_messages.Asked,
     "told by a peer": peer_messages.Told,
-    "request to a peer": peer_messages.Request,
-    "reply of a peer": peer_messages.Reply,
+    "request to a peer": peer_messages.PeerRequest,
+    "reply of a peer": peer_messages.PeerReply,
 }
 KEYED = {
     "plain": {"command": ["true"]},

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 from dibs.config.settings import parse_settings
 from dibs.core import events
 from dibs.model.errors import DibsError, StoreError
-from dibs.model.multi_site import Joint, Loan, Part
-from dibs.model.protocol.peer_messages import Standings, Steps, Verb, Wish
+from dibs.model.multi_site import MultiSiteBooking, PeerBooking, SiteBooking
+from dibs.model.protocol.peer_messages import BookingRequest, Standings, Steps, Verb
 from dibs.model.protocol.worker_messages import Report
-from dibs.model.records import Claim, Machine
+from dibs.model.records import Claim, WorkerInfo
 from dibs.model.resources import ONE_CPU
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
-from dibs.server.engine.commit_loop import Site
-from dibs.server.peers.inbound.bookings import Lender, Rights
+from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 from dibs.server.peers.outbound.coordinator import Coordinator
 from dibs.store.store import Store
 from tests.simulation.world import START, Disk, World
@@ -47,12 +47,12 @@ class Member:
         if not self.site and self._world.now >= self.down_until:
             try:
                 self._store = Store(self.disk)
-                self.site = site = Site(self._store, SETTINGS, self, self.crash)
+                self.site = site = CommitLoop(self._store, SETTINGS, self, self.crash)
                 self.coordinator = Coordinator(site, self, lambda to, steps: self._send(site, to, steps))
             except StoreError:
                 self.crash()
         if self.site and not any(worker.online for worker in self.site.core.fleet.workers.values()):
-            joined = events.Joined(Machine("w", (("cpu", 1000 * CPUS),)), Report(0))
+            joined = events.Joined(WorkerInfo("w", (("cpu", 1000 * CPUS),)), Report(0))
             self.post(lambda: self.site.apply(joined))
         self._world.later(700, self._keep_up)
 
@@ -80,7 +80,7 @@ class Member:
             if isinstance(message, Standings):
                 self.coordinator.heard(sender, message.standings)
                 return
-            lender = Lender(site, Rights(sender, "nobody"))
+            lender = PeerBookings(site, Rights(sender, "nobody"))
             self.post(
                 lambda: Standings([lender.take(step) for step in message.steps]),
                 lambda standings: self._send(site, sender, standings),
@@ -144,9 +144,11 @@ class Federation:
     def _book(self, member):
         start, name = self._slot(), f"j{self.rng.getrandbits(40)}"
         sites = self.rng.sample(sorted(self.members), self.rng.randint(2, 3))
-        wish = Wish(ONE_CPU, start, start + SLOT_MS)
-        parts = [Part(f"{name}.{one}", None if one == member.name else one, one, wish) for one in sites]
-        member.coordinator.begin(Joint(name, "ada", parts, member.site.now))
+        wish = BookingRequest(ONE_CPU, start, start + SLOT_MS)
+        parts = [
+            SiteBooking(f"{name}.{one}", None if one == member.name else one, one, wish) for one in sites
+        ]
+        member.coordinator.begin(MultiSiteBooking(name, "ada", parts, member.site.now))
 
     def _some_joint(self, member):
         live = member.site.core.claims.live
@@ -164,7 +166,9 @@ class Federation:
             if self.rng.random() < 0.7 and not any(claim.holds_room for claim in claims):
                 start = max(member.site.now, self.rng.choice([self._slot(), start + 5000, start - 5000]))
                 end = start + claims[0].end - claims[0].start
-            member.coordinator.change(joint, {part.ref: Wish(ONE_CPU, start, end) for part in joint.live})
+            member.coordinator.change(
+                joint, {part.ref: BookingRequest(ONE_CPU, start, end) for part in joint.live}
+            )
 
     def _cancel(self, member):
         if joint := self._some_joint(member):
@@ -185,7 +189,7 @@ class Federation:
     def _meddle(self, member):
         """An owner's admin cancels something that was lent."""
         if loans := [
-            loan for loan in member.rows(Loan, "loans") if loan.token and (loan.hold or loan.booking)
+            loan for loan in member.rows(PeerBooking, "loans") if loan.token and (loan.hold or loan.booking)
         ]:
             loan = self.rng.choice(loans)
             self.meddled.add(loan.ref.partition(".")[0])
@@ -237,7 +241,7 @@ class Federation:
         """The live claims that the part has at its own site."""
         owner = self.members[part.site or coordinator.name]
         loan = owner.disk.execute("SELECT loan FROM loans WHERE ref = ?", (part.ref,)).fetchone()
-        loan, claims = loan and json.decode(loan[0], type=Loan), owner.claims()
+        loan, claims = loan and json.decode(loan[0], type=PeerBooking), owner.claims()
         found = [claims[one] for one in (loan.booking, loan.hold) if one in claims] if loan else []
         return [claim for claim in found if claim.state in LIVE_CLAIM]
 
@@ -250,7 +254,7 @@ class Federation:
         for moment in {max(claim.start, now) for claim in live}:
             held = sum(claim.start <= moment < claim.end for claim in live)
             self._expect(held <= CPUS, f"{member.name} has promised {held} CPUs")
-        for joint in member.rows(Joint, "joints", "closed_at IS NULL"):
+        for joint in member.rows(MultiSiteBooking, "joints", "closed_at IS NULL"):
             for part in joint.live if joint.id not in self.meddled else ():
                 claim = claims.get(part.claim)
                 if (
@@ -270,7 +274,7 @@ class Federation:
         accounted = {name: set() for name in self.members}
         for member in self.members.values():
             claims = member.claims()
-            for joint in member.rows(Joint, "joints"):
+            for joint in member.rows(MultiSiteBooking, "joints"):
                 self._expect(joint.at_rest, f"{joint.id} never came to rest")
                 lent = [self._lent(member, part) for part in joint.parts]
                 shown = [claims[part.claim] for part in joint.parts if part.claim in claims]
@@ -292,5 +296,7 @@ class Federation:
                 )
 
     def outcomes(self):
-        joints = [joint for member in self.members.values() for joint in member.rows(Joint, "joints")]
+        joints = [
+            joint for member in self.members.values() for joint in member.rows(MultiSiteBooking, "joints")
+        ]
         return {(joint.change > 1, joint.verb is Verb.SETTLE) for joint in joints}

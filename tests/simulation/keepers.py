@@ -2,10 +2,10 @@
 
 from collections import deque
 
-from dibs.model.protocol.worker_messages import Recall, Stop
+from dibs.model.protocol.worker_messages import Recall, StopAttempt
 from dibs.model.states import Reason
-from dibs.worker.keeper.journal import Dropped, Launch, LineUp
-from dibs.worker.keeper.prefetch import Lineup, Supply
+from dibs.worker.keeper.journal import Dropped, Launch, PrefetchTasks
+from dibs.worker.keeper.prefetch import PrefetchFeeder, PrefetchQueue
 
 
 class _Pipe:
@@ -32,7 +32,7 @@ class Keeper:
         self._world, self._host, self._agent = world, host, agent
         self._down, self._up = _Pipe(world, self._obey), _Pipe(world, self._heard)
         self._unsent = []
-        self._lineup, self._supply = Lineup(self._unsent.append), Supply(Launch(start, ""))
+        self._lineup, self._supply = PrefetchQueue(self._unsent.append), PrefetchFeeder(Launch(start, ""))
         self._lineup.begin(start.key)
         self.running = self._believed = start.key
 
@@ -72,11 +72,11 @@ class Keeper:
         self._lineup.drop()
 
     def _obey(self, order):
-        if isinstance(order, LineUp):
+        if isinstance(order, PrefetchTasks):
             self._lineup.add(order)
             self._world.later(max(0, order.latest + 1 - self._host.clock()), self._look)
         elif not isinstance(order, Recall) and order.key == self.running:
-            if isinstance(order, Stop):
+            if isinstance(order, StopAttempt):
                 self._host.stop(order)
         elif self._lineup.waiting:
             self._lineup.drop()

@@ -2,14 +2,23 @@
 
 from dibs.model.errors import StoreError
 from dibs.model.protocol.packets import Lead
-from dibs.model.protocol.worker_messages import Discard, Disown, Hello, Limit, Recall, Result, Start, Stop
-from dibs.model.records import Machine, Outcome
+from dibs.model.protocol.worker_messages import (
+    Discard,
+    Hello,
+    Limit,
+    Recall,
+    Result,
+    Start,
+    StopAttempt,
+    UnknownAttempts,
+)
+from dibs.model.records import Outcome, WorkerInfo
 from dibs.model.resources import Device
 from dibs.model.states import Reason
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.store.store import Store
-from dibs.worker.connection.session import Uplink
-from dibs.worker.process.state import Agent
+from dibs.worker.connection.session import WorkerSession
+from dibs.worker.process.state import WorkerStateMachine
 from tests.simulation.keepers import Keeper
 from tests.simulation.world import START
 
@@ -22,7 +31,7 @@ class Server:
         self._frozen = None
         self.site = None
         try:
-            self.site = Site(Store(disk), settings, self, self.crash)
+            self.site = CommitLoop(Store(disk), settings, self, self.crash)
         except StoreError:
             return
         self.site.transmit, self.site.link_heard_at = world.to_worker, 0
@@ -90,13 +99,15 @@ class Host:
     def start_worker(self):
         if self._agent:
             return
-        self._agent = agent = Agent((*self.total, *((one.resource, one.units) for one in self.devices)))
+        self._agent = agent = WorkerStateMachine(
+            (*self.total, *((one.resource, one.units) for one in self.devices))
+        )
         for key, (start, started_at, _) in self.processes.items():
             agent.adopt(key, started_at, start.grant)
         for result in self._journal.values():
             agent.ended(result, self.clock())
-        machine = Machine(self.name, self.total, self.devices, f"boot {self._boots}")
-        self._uplink = Uplink(
+        machine = WorkerInfo(self.name, self.total, self.devices, f"boot {self._boots}")
+        self._uplink = WorkerSession(
             self._world.rng.getrandbits(62),
             lambda: Hello(machine, 1, agent.everything(self.clock())),
             agent.disconnected,
@@ -125,7 +136,7 @@ class Host:
     def receive(self, packet):
         if self._agent:
             for order in self._uplink.receive(packet, self._world.now):
-                if not isinstance(order, Disown):
+                if not isinstance(order, UnknownAttempts):
                     self._obey(self._agent.obey(order, self.clock()))
             self.speak()
 
@@ -157,10 +168,10 @@ class Host:
                     keeper.send(order)
             elif isinstance(order, Discard):
                 self._forget(order.key)
-            elif isinstance(order, Stop) and order.key not in self.processes:
+            elif isinstance(order, StopAttempt) and order.key not in self.processes:
                 self._forget(order.key)
                 self._agent.gave_up(order.key)
-            elif isinstance(order, Stop):
+            elif isinstance(order, StopAttempt):
                 self.stop(order)
             else:
                 assert isinstance(order, Limit)

@@ -10,7 +10,7 @@ from dibs.model.records import Claim, Quota
 from dibs.model.resources import ONE_CPU, Shape
 from dibs.model.states import ClaimState, Kind
 from dibs.server.api.schemas import Retry
-from dibs.server.engine.commit_loop import Caller
+from dibs.server.engine.commit_loop import Principal
 from dibs.server.jobs import retry
 from dibs.server.jobs import submit as submit_job
 from tests.simulation.checkers import Checkers
@@ -96,7 +96,7 @@ class Scenario:
         if not self.stormy:
             return
         rng, jobs = self.rng, sorted(self.checkers.jobs)
-        roll, caller = rng.random(), Caller(rng.choice(["ada", "bob"]), admin=True)
+        roll, caller = rng.random(), Principal(rng.choice(["ada", "bob"]), admin=True)
         if roll < 0.6 or not jobs:
             self._submit(caller, self._spec(jobs))
         elif roll < 0.8:
@@ -126,7 +126,7 @@ class Scenario:
             [
                 *(events.Cancel(targets), events.Cancel(targets), events.Requeue(targets, admin=True)),
                 *(events.Hold(targets), events.Hold(targets, held=False), events.KeepAlive(targets)),
-                *(events.Update(targets[0], priority=2, admin=True), None, None),
+                *(events.UpdateJob(targets[0], priority=2, admin=True), None, None),
             ]
         )
         self._post(
@@ -271,7 +271,7 @@ class Stream(Scenario):
     """Narrow jobs keep every worker busy throughout, and one job needs the whole of the largest."""
 
     def _act(self):
-        caller, cpus = Caller("ada", admin=True), [dict(host.total)["cpu"] // 1000 for host in self.hosts]
+        caller, cpus = Principal("ada", admin=True), [dict(host.total)["cpu"] // 1000 for host in self.hosts]
         if not self.checkers.jobs:
             self._submit(caller, JobSpec(command=["sleep", "2300"], array="1-12", name="first"))
             self.world.later(1700, self._act)
@@ -292,7 +292,7 @@ class Bursts(Scenario):
         pass
 
     def _act(self):
-        rng, caller = self.rng, Caller("ada", admin=True)
+        rng, caller = self.rng, Principal("ada", admin=True)
         if self.stormy:
             if self.checkers.queued() < 10:
                 spec = JobSpec(command=["sleep", str(rng.choice([1, 2, 10]))], grace="1s", array="1-250")

@@ -2,12 +2,12 @@ import pytest
 
 from dibs.core.placement.placement import Placement
 from dibs.core.workers.reports import Reports
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.protocol.packets import Up
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.sessions import Sessions
 from dibs.store.store import Store
-from dibs.worker.keeper.prefetch import Lineup
+from dibs.worker.keeper.prefetch import PrefetchQueue
 from tests.simulation.scenario import FAULTS, OUTAGES, Bursts, Scenario, Stream
 from tests.simulation.seeds import seeds
 
@@ -73,25 +73,25 @@ def believe_any_hello(monkeypatch):
 
 
 def accept_any_attempt(monkeypatch):
-    held = Worker.held
+    held = WorkerState.held
 
     def lax(worker, key):
         return held(worker, key) or next(
             (run for run in worker.attempts() if run.attempt.key[:2] == key[:2]), None
         )
 
-    monkeypatch.setattr(Worker, "held", lax)
+    monkeypatch.setattr(WorkerState, "held", lax)
 
 
 def send_before_the_commit(monkeypatch):
-    write = Site._write
+    write = CommitLoop._write
 
     def hasty(site):
         write(site)
         site._deliver()
         site._orders = {}
 
-    monkeypatch.setattr(Site, "_write", hasty)
+    monkeypatch.setattr(CommitLoop, "_write", hasty)
 
 
 def earmark_nothing(monkeypatch):
@@ -140,8 +140,10 @@ def overlook_lineups_in_a_hello(monkeypatch):
 
 
 def add_to_a_dropped_lineup(monkeypatch):
-    add = Lineup.add
-    monkeypatch.setattr(Lineup, "add", lambda lineup, more: (lineup.begin(more.behind), add(lineup, more)))
+    add = PrefetchQueue.add
+    monkeypatch.setattr(
+        PrefetchQueue, "add", lambda lineup, more: (lineup.begin(more.behind), add(lineup, more))
+    )
 
 
 @pytest.mark.parametrize("break_a_fence", [overlook_lineups_in_a_hello, add_to_a_dropped_lineup])

@@ -2,11 +2,11 @@ import pytest
 
 from dibs.core.events import EndClaims
 from dibs.model import limits
-from dibs.model.multi_site import Joint, Part
-from dibs.model.protocol.peer_messages import Verb, Wish
+from dibs.model.multi_site import MultiSiteBooking, SiteBooking
+from dibs.model.protocol.peer_messages import BookingRequest, Verb
 from dibs.model.resources import ONE_CPU
 from dibs.model.text.units import DAY
-from dibs.server.peers.inbound.bookings import Lender
+from dibs.server.peers.inbound.bookings import PeerBookings
 from dibs.server.peers.outbound.coordinator import Coordinator
 from tests.simulation.federation import Federation
 from tests.simulation.seeds import seeds
@@ -29,7 +29,7 @@ def confirm_unheard(monkeypatch):
 
 
 def confirm_what_has_lapsed(monkeypatch):
-    monkeypatch.setattr(Lender, "_intact", lambda lender, loan: loan.held is not None)
+    monkeypatch.setattr(PeerBookings, "_intact", lambda lender, loan: loan.held is not None)
 
 
 def cancel_only_once(monkeypatch):
@@ -63,8 +63,11 @@ def test_a_peer_with_too_many_bookings_is_told_so_and_can_still_cancel(monkeypat
     federation = Federation(0, ())
     a, b = federation.members["a"], federation.members["b"]
     for name in "zy":
-        joint = Joint(
-            name, "ada", [Part(f"{name}.0", "b", "b", Wish(ONE_CPU, START + 10**7, START + 10**8))], 0
+        joint = MultiSiteBooking(
+            name,
+            "ada",
+            [SiteBooking(f"{name}.0", "b", "b", BookingRequest(ONE_CPU, START + 10**7, START + 10**8))],
+            0,
         )
         federation.world.run(4000)
         a.post(lambda joint=joint: a.coordinator.begin(joint))
@@ -79,11 +82,11 @@ def test_a_peer_with_too_many_bookings_is_told_so_and_can_still_cancel(monkeypat
 def test_room_held_for_a_move_is_freed_though_the_booking_ended_while_its_site_was_silent(silent_ms):
     federation = Federation(0, ())
     world, here, there = federation.world, federation.members["a"], federation.members["b"]
-    part = Part("j.b", "b", "b", Wish(ONE_CPU, START + 8000, START + 9000))
+    part = SiteBooking("j.b", "b", "b", BookingRequest(ONE_CPU, START + 8000, START + 9000))
     world.run(1000)
-    here.post(lambda: here.coordinator.begin(Joint("j", "ada", [part], here.site.now)))
+    here.post(lambda: here.coordinator.begin(MultiSiteBooking("j", "ada", [part], here.site.now)))
     world.run(1000)
-    later = {"j.b": Wish(ONE_CPU, START + 9 * DAY, START + 10 * DAY)}
+    later = {"j.b": BookingRequest(ONE_CPU, START + 9 * DAY, START + 10 * DAY)}
     here.post(lambda: here.coordinator.change(here.site.store.ledger.joint("j"), later))
     world.run(1000, until=lambda: here.site.store.ledger.joint("j").verb is Verb.CONFIRM)
     world.cut_off.add("b")  # The order to confirm is on its way, and no answer will come back.

@@ -9,7 +9,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
 from dibs.model.jobs.program import Program
-from dibs.model.records import Changes, Job, Outcome, Span
+from dibs.model.records import Changes, JobRecord, Outcome, TaskRange
 from dibs.model.states import After, Reason, State
 from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
@@ -39,8 +39,8 @@ def connect(location):
 def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **options):
     ended_at = 5 if state is State.FAILED else None
     outcome = ended_at and Outcome(ended_at, Reason.EXIT, 3, detail)
-    spans = [Span(job_id, at, at + 1, terms(**options), state, outcome=outcome) for at in range(tasks)]
-    job = Job(job_id, spans, after, ended_at=ended_at, **{state: tasks})
+    spans = [TaskRange(job_id, at, at + 1, terms(**options), state, outcome=outcome) for at in range(tasks)]
+    job = JobRecord(job_id, spans, after, ended_at=ended_at, **{state: tasks})
     store.add_job(job_id, "ada", "it's 100% ü?", 1, after)
     store.programs.add(
         job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)]

@@ -1,4 +1,4 @@
-from dibs.model.records import Attempt, Changes, Outcome, Span
+from dibs.model.records import Attempt, Changes, Outcome, TaskRange
 from dibs.model.states import State
 from dibs.store.store import Store
 from tests.store.test_contract import add, connect, location  # noqa: F401
@@ -13,7 +13,7 @@ def test_a_live_job_keeps_what_it_was_passed_and_its_last_outputs(connect):  # n
             Attempt(1, 0, number, "w", (), number, outcome=Outcome(number, outputs=tree))
             for number, tree in enumerate(["old", "last", None], 1)
         ]
-        span = Span(1, 0, 1, terms(), State.WAITING, attempts=3)
+        span = TaskRange(1, 0, 1, terms(), State.WAITING, attempts=3)
         store.write(Changes(spans={(1, 1): span}, attempts={one.key: one for one in attempts}))
         for trees in (["b"], ["b", "a"], ["b", "a"]):
             store.catalogue.fix_passed(1, 0, trees)

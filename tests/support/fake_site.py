@@ -3,12 +3,12 @@
 from msgspec.structs import replace
 
 from dibs.core import events, invariants
-from dibs.core.events import Dispatch, Ending, Target
+from dibs.core.events import Dispatch, Target, UpstreamOutcome
 from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
-from dibs.model.policy import POLICIES, Bound
-from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, Stop
-from dibs.model.records import Claim, Job, Machine, Outcome, Quota, Span, Terms
+from dibs.model.policy import POLICIES, QueueLimits
+from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, StopAttempt
+from dibs.model.records import Claim, JobRecord, Outcome, Quota, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
 from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
 from dibs.model.text.units import parse_duration, parse_size
@@ -24,7 +24,7 @@ def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3,
     if rest.pop("capped", False):
         shape = replace(shape, amounts=(*shape.amounts, (f"kind:{shape.kind}", 1)))
     timeout_ms = queue_timeout and ms(queue_timeout)
-    return Terms(
+    return SchedulingSpec(
         user,
         shape,
         ms(grace),
@@ -38,7 +38,7 @@ def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3,
 class FakeSite:
     def __init__(self, policy="default", bound=None, **settings):
         self.now = START
-        self.policy, self.bound = replace(POLICIES[policy], **settings), bound or Bound()
+        self.policy, self.bound = replace(POLICIES[policy], **settings), bound or QueueLimits()
         self.core = Scheduler(self.now, self.policy, self.bound)
         self.jobs, self.names, self.spans, self.attempts = {}, {}, {}, {}
         self.live, self.windowed, self.stopping, self.recalled = {}, {}, set(), set()
@@ -66,7 +66,7 @@ class FakeSite:
             elif isinstance(order, Dispatch):
                 self.live[order.attempt.key] = order.attempt
                 self.started.append(self._name(order.attempt.key))
-            elif isinstance(order, Stop):
+            elif isinstance(order, StopAttempt):
                 self.stopping.add(order.key)
             elif isinstance(order, Recall):
                 self.recalled.add(worker)
@@ -94,7 +94,7 @@ class FakeSite:
     ):
         devices = tuple(Device(str(n), gpu_mem and parse_size(gpu_mem)) for n in range(gpus))
         total = tuple(parse_amounts(Needs(**size).given()).items())
-        machine = Machine(name, total, devices, incarnation, labels or {}, users, **machine or {})
+        machine = WorkerInfo(name, total, devices, incarnation, labels or {}, users, **machine or {})
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
 
     def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
@@ -104,8 +104,8 @@ class FakeSite:
         job_id, tasks = len(self.names) + 1, options.get("nodes", tasks)
         if inside := options.pop("inside", None):
             options["claim"] = self.claims[inside].id
-        span = Span(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
-        job = self.jobs[name] = Job(job_id, span, after, waiting=tasks)
+        span = TaskRange(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
+        job = self.jobs[name] = JobRecord(job_id, span, after, waiting=tasks)
         self.names[job_id] = name
         try:
             self.apply(events.Submit([job], self.endings(job), admin, frozenset([job_id] * wait_for_worker)))
@@ -170,7 +170,7 @@ class FakeSite:
             state = self.state(self.names[upstream])
             spans = [span for span in self.spans.values() if span.job == upstream and span.state in ENDED]
             ranges = [(span.first, span.end, span.state is State.SUCCEEDED) for span in spans]
-            found[upstream] = Ending(state is State.SUCCEEDED if state in ENDED else None, ranges)
+            found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, ranges)
         return found
 
     def quota(self, user, weight=1.0, max_priority=0, **most):
@@ -259,7 +259,7 @@ class FakeSite:
         self.apply(events.Hold([self.target(name)], held))
 
     def update(self, name, time=None, more=None, priority=None, admin=True):
-        self.apply(events.Update(self.target(name), priority, time and ms(time), more and ms(more), admin))
+        self.apply(events.UpdateJob(self.target(name), priority, time and ms(time), more and ms(more), admin))
 
     def running(self):
         return {self._name(key) for key in self.live}

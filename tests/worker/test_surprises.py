@@ -64,9 +64,9 @@ def sabotaged(cold):
         ("server", "dibs.model.jobs.program", "Program.task_stdin", {}),
         ("server", "dibs.model.file_trees", "compose", {"cache": True}),
         ("worker", "os", "posix_spawn", {}),
-        ("worker", "dibs.worker.files.transfer", "Porter.lay_out", {"input": "in"}),
-        ("worker", "dibs.worker.files.transfer", "Porter.collect", {"output": "in"}),
-        ("worker.keeper", "dibs.worker.keeper.job_process", "Process.make_workspace", {}),
+        ("worker", "dibs.worker.files.transfer", "FileTransfer.lay_out", {"input": "in"}),
+        ("worker", "dibs.worker.files.transfer", "FileTransfer.collect", {"output": "in"}),
+        ("worker.keeper", "dibs.worker.keeper.job_process", "JobProcess.make_workspace", {}),
         ("worker.keeper", "os", "posix_spawn", {}),
     ],
 )

@@ -29,11 +29,11 @@ def connect(may_start: bool = True) -> Connection:
 def _show_notices(connection: Connection) -> None:
     connection.on_notices = None
     with suppress(DibsError):
-        for notice in connection.call(requests.Call("POST", "/notices/take")):
+        for notice in connection.call(requests.ApiRequest("POST", "/notices/take")):
             output.note(f"notice: {notice}")
 
 
-def send_files(connection: Connection, call: requests.Call) -> None:
+def send_files(connection: Connection, call: requests.ApiRequest) -> None:
     if specs := requests.with_files(call):
         from dibs.cli import transfers
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dibs.client.executor import Executor
 
 
-async def _submit(connection: AsyncConnection, call: requests.Call) -> Json:
+async def _submit(connection: AsyncConnection, call: requests.ApiRequest) -> Json:
     if requests.with_files(call):
         with closing(connection.blocking()) as blocking:
             await asyncio.to_thread(sync.send_files, blocking, call)
@@ -154,7 +154,7 @@ class AsyncJob(Handle):
             requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    async def _change(self, call: requests.Call) -> Self:
+    async def _change(self, call: requests.ApiRequest) -> Self:
         await self._connection.call(call)
         return await self.refresh()
 
@@ -162,7 +162,7 @@ class AsyncJob(Handle):
 class AsyncLease(LeaseHandle):
     """`Lease`, for `async with`."""
 
-    def __init__(self, connection: AsyncConnection, take: requests.Call) -> None:
+    def __init__(self, connection: AsyncConnection, take: requests.ApiRequest) -> None:
         super().__init__()
         self._connection = connection
         self._take = take

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, ParamSpec, Self, TypeVar
 
 from dibs.client import futures, options
 from dibs.client.functions.batching import Unsent
-from dibs.client.functions.dispatcher import Courier
+from dibs.client.functions.dispatcher import CallDispatcher
 from dibs.client.futures import Future
 from dibs.client.handles import ExecutorOptions
 from dibs.client.http.connection import Connection
@@ -27,7 +27,7 @@ T = TypeVar("T")
 _LAST_WORDS_S = 5.0
 """How long an interrupted program waits for its calls to be stopped. Its silence would stop them later."""
 
-_couriers = weakref.WeakSet[Courier]()
+_couriers = weakref.WeakSet[CallDispatcher]()
 
 
 class Executor(concurrent.futures.Executor):
@@ -38,7 +38,7 @@ class Executor(concurrent.futures.Executor):
         given = dict(given)
         python = os.path.expanduser(given.pop("python", None) or sys.executable)
         spec = options.spec([python], given) | {"environment": options.environment(), "keepalive": True}
-        self._courier = Courier(connection, spec, _OwnPath())
+        self._courier = CallDispatcher(connection, spec, _OwnPath())
         self._last_function = b""
         _couriers.add(self._courier)
         weakref.finalize(self, self._courier.close).atexit = False
@@ -175,7 +175,7 @@ def _cancel(ahead: deque[Future[T]]) -> None:
         ahead.pop().cancel()
 
 
-def _await(courier: Courier) -> None:
+def _await(courier: CallDispatcher) -> None:
     try:
         courier.join()
     except KeyboardInterrupt:
@@ -183,7 +183,7 @@ def _await(courier: Courier) -> None:
         raise
 
 
-def _abandon(courier: Courier) -> None:
+def _abandon(courier: CallDispatcher) -> None:
     courier.close()
     courier.cancel_all(force=True)
     courier.join(_LAST_WORDS_S)

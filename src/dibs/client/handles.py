@@ -7,7 +7,7 @@ from typing import Any
 
 from dibs.client import options
 from dibs.client.http import requests
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model import limits
 from dibs.model.errors import InvalidError, LeaseLostError
 from dibs.model.text.units import parse_duration
@@ -87,7 +87,7 @@ class LeaseHandle:
     def _pause_s(self) -> float:
         return float(self.info["ttl_s"]) / 3
 
-    def _call(self, action: str | None = None) -> Call:
+    def _call(self, action: str | None = None) -> ApiRequest:
         return requests.claim("leases", self.id, action)
 
     def _check(self) -> None:
@@ -97,8 +97,8 @@ class LeaseHandle:
             )
 
 
-def take_lease(given: Mapping[str, Any]) -> Call:
-    return Call("POST", "/leases", body=options.lease(given))
+def take_lease(given: Mapping[str, Any]) -> ApiRequest:
+    return ApiRequest("POST", "/leases", body=options.lease(given))
 
 
 def seconds(timeout: Timeout) -> float | None:
@@ -109,15 +109,17 @@ def seconds(timeout: Timeout) -> float | None:
     return timeout if timeout is not None and timeout < limits.DURATION_MS / 1000 else None
 
 
-def submit(command: options.Command, given: Mapping[str, Any]) -> Call:
-    return Call("POST", "/jobs", body=options.spec(command, given) | {"environment": options.environment()})
+def submit(command: options.Command, given: Mapping[str, Any]) -> ApiRequest:
+    return ApiRequest(
+        "POST", "/jobs", body=options.spec(command, given) | {"environment": options.environment()}
+    )
 
 
-def submit_file(path: options.Path, given: Mapping[str, Any]) -> Call:
+def submit_file(path: options.Path, given: Mapping[str, Any]) -> ApiRequest:
     from dibs.client.readers import job_files
 
-    return Call("POST", "/workflows", body=job_files.workflow(os.fspath(path), given))
+    return ApiRequest("POST", "/workflows", body=job_files.workflow(os.fspath(path), given))
 
 
-def retry(ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]) -> Call:
+def retry(ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]) -> ApiRequest:
     return requests.act("retry", ids, reason=reason, time=options.plain(time), **options.needs(needs))

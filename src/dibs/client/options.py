@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError, at, check_keys
-from dibs.model.text.escaping import brief, pack, unpack
+from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system import process_limits
 
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
@@ -125,7 +125,7 @@ def pairs(value: Any) -> dict[str, Any]:
     for text in value if isinstance(value, list | tuple) else [value]:
         name, found, rest = str(text).partition("=")
         if not (name and found):
-            raise InvalidError(f"{brief(text)} is not NAME=VALUE")
+            raise InvalidError(f"{quote_short(text)} is not NAME=VALUE")
         table[name] = rest
     return table
 
@@ -214,7 +214,7 @@ def _text(value: Any) -> str:
         return pack(os.fsdecode(value))
     if isinstance(value, int | float):
         return str(value).lower()
-    raise InvalidError(f"{brief(value)} is not text or a number")
+    raise InvalidError(f"{quote_short(value)} is not text or a number")
 
 
 def _words(command: Any, shell: bool) -> list[str]:
@@ -231,13 +231,13 @@ def _words(command: Any, shell: bool) -> list[str]:
     )
     if special := re.search(r"[|&;<>$`*?(\n]|(?<!\S)[~#]", unquoted.strip()):
         raise InvalidError(
-            f"{brief(line)} holds {special[0]!r}, which only a shell understands",
+            f"{quote_short(line)} holds {special[0]!r}, which only a shell understands",
             "set shell to true, or give the command as a list of arguments",
         )
     try:
         return shlex.split(line)
     except ValueError as error:
-        raise InvalidError(f"{brief(line)} cannot be split into words: {str(error).lower()}") from None
+        raise InvalidError(f"{quote_short(line)} cannot be split into words: {str(error).lower()}") from None
 
 
 def _lines(value: Any) -> list[str]:
@@ -246,7 +246,7 @@ def _lines(value: Any) -> list[str]:
     if isinstance(value, str | os.PathLike):
         return item_lists.read_lines(os.fspath(value))
     if not isinstance(value, Iterable):
-        raise InvalidError(f"{brief(value)} is neither a file nor a list")
+        raise InvalidError(f"{quote_short(value)} is neither a file nor a list")
     return [_text(line) for line in value]
 
 
@@ -254,7 +254,7 @@ def _rows(value: Any) -> list[list[str]]:
     from dibs.client.readers import item_lists
 
     if not isinstance(value, str | os.PathLike):
-        raise InvalidError(f"{brief(value)} is not the path of a file")
+        raise InvalidError(f"{quote_short(value)} is not the path of a file")
     return item_lists.read_rows(os.fspath(value))
 
 

@@ -161,7 +161,7 @@ class Job(Handle):
             requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    def _change(self, call: requests.Call) -> Self:
+    def _change(self, call: requests.ApiRequest) -> Self:
         self._connection.call(call)
         return self.refresh()
 
@@ -172,14 +172,14 @@ def _log(note: str) -> None:
     logging.getLogger("dibs").info("%s", note)
 
 
-def send_files(connection: Connection, call: requests.Call) -> None:
+def send_files(connection: Connection, call: requests.ApiRequest) -> None:
     if specs := requests.with_files(call):
         from dibs.client.files import inputs, transfers
 
         inputs.Sender(_log).send(connection, specs, transfers.no_progress)
 
 
-def submit(connection: Connection, call: requests.Call) -> Json:
+def submit(connection: Connection, call: requests.ApiRequest) -> Json:
     send_files(connection, call)
     return dict(connection.call(call))
 
@@ -190,7 +190,7 @@ def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
     return outputs.fetch(connection, job_id, os.fspath(to), _log, transfers.no_progress)
 
 
-def acquire(connection: Connection, take: requests.Call) -> Json:
+def acquire(connection: Connection, take: requests.ApiRequest) -> Json:
     """Takes a lease, and returns once it waits no more. An interrupted wait is given up."""
     info: Json = connection.call(take)
     if info["state"] == "waiting":
@@ -209,7 +209,7 @@ class Lease(LeaseHandle):
     If it is lost, `submit` and the end of the block raise LeaseLostError.
     """
 
-    def __init__(self, connection: Connection, take: requests.Call) -> None:
+    def __init__(self, connection: Connection, take: requests.ApiRequest) -> None:
         super().__init__()
         self._connection = connection
         self._take = take

@@ -9,11 +9,11 @@ from typing import Any
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from dibs.config.settings import Recipe, Settings, parse_setup
+from dibs.config.settings import ProviderSettings, Settings, parse_setup
 from dibs.model.errors import InvalidError, at
 from dibs.model.providers import END_MS, OWN_MEM_BYTES, PROVIDER, START_MS, Provider
 from dibs.model.resources import CPU, MEM, Device
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import (
     MINUTE,
     WHOLE,
@@ -42,7 +42,7 @@ _OWN_OPTIONS = {
 """Options of sbatch that dibs sets or depends on, by the key that stands for them."""
 
 
-class _Written(Struct, kw_only=True, forbid_unknown_fields=True):
+class _WrittenProvider(Struct, kw_only=True, forbid_unknown_fields=True):
     type: str
     cpu: Quantity
     mem: Quantity
@@ -78,27 +78,27 @@ def with_providers(settings: Settings, tables: object) -> Settings:
     return replace(settings, policy=policy, recipes={name: recipe for name, (_, recipe) in parsed.items()})
 
 
-def _parse(name: str, table: Mapping[str, Any]) -> tuple[Provider, Recipe]:
+def _parse(name: str, table: Mapping[str, Any]) -> tuple[Provider, ProviderSettings]:
     if not re.fullmatch(r"\w[\w.-]{0,31}", name, re.ASCII):
         raise InvalidError(
-            f"providers: {brief(name)} cannot be used", "use up to 32 letters, digits, _ . and -"
+            f"providers: {quote_short(name)} cannot be used", "use up to 32 letters, digits, _ . and -"
         )
     with at(f"providers.{name}"):
         table = {key.replace("-", "_"): value for key, value in table.items()}
-        written = convert(table, _Written)
+        written = convert(table, _WrittenProvider)
         if written.type not in _TYPES:
             raise InvalidError(
-                f"type: there is no {brief(written.type)}", f"the types are: {', '.join(_TYPES)}"
+                f"type: there is no {quote_short(written.type)}", f"the types are: {', '.join(_TYPES)}"
             )
         recipe = _recipe(name, written, {key: table[key] for key in _FOR_THE_WORKER if key in table})
         return _provider(name, written, recipe), recipe
 
 
-def _recipe(name: str, written: _Written, for_worker: Mapping[str, Any]) -> Recipe:
+def _recipe(name: str, written: _WrittenProvider, for_worker: Mapping[str, Any]) -> ProviderSettings:
     setup, labels = parse_setup(for_worker), {"os": "linux"}
     if written.gpu_model is not None:
         if not re.fullmatch(r"[\w.+-]{1,64}", written.gpu_model, re.ASCII):
-            raise InvalidError(f"gpu_model: {brief(written.gpu_model)} cannot be a type of GPU")
+            raise InvalidError(f"gpu_model: {quote_short(written.gpu_model)} cannot be a type of GPU")
         labels["gpu_model"] = written.gpu_model
     if setup.size.gpu_mem_bytes:
         labels["gpu_mem"] = f"{-(-setup.size.gpu_mem_bytes // 2**30)}GiB"
@@ -107,7 +107,7 @@ def _recipe(name: str, written: _Written, for_worker: Mapping[str, Any]) -> Reci
             _check_option(option)
     if "\0" in written.before + written.python:
         raise InvalidError("before and python cannot hold a null character")
-    return Recipe(
+    return ProviderSettings(
         replace(setup, labels=labels | setup.labels | {PROVIDER: name}),
         written.python,
         written.before.replace("\r\n", "\n"),
@@ -119,13 +119,13 @@ def _recipe(name: str, written: _Written, for_worker: Mapping[str, Any]) -> Reci
 
 def _check_option(option: str) -> None:
     if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=[^\0]*)?", option)):
-        raise InvalidError(f"{brief(option)} is not one long option", "write each as --partition=gpu")
+        raise InvalidError(f"{quote_short(option)} is not one long option", "write each as --partition=gpu")
     for key, names in _OWN_OPTIONS.items():
         if match[1] in names:
             raise InvalidError(f"--{match[1]} is for dibs to decide", f"use the key {key}" if key else None)
 
 
-def _provider(name: str, written: _Written, recipe: Recipe) -> Provider:
+def _provider(name: str, written: _WrittenProvider, recipe: ProviderSettings) -> Provider:
     setup = recipe.setup
     with at("cpu"):
         cpus = parse_int(written.cpu, 1, 65_535)

@@ -11,9 +11,9 @@ from dibs.model import limits
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import InvalidError, at
 from dibs.model.labels import check_labels
-from dibs.model.policy import Bound, Policy, Strategy, policy_named
+from dibs.model.policy import Policy, QueueLimits, Strategy, policy_named
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
 from dibs.model.text.validation import convert
 
@@ -29,7 +29,7 @@ class Size(Struct, frozen=True):
     swap_bytes: int | None = None
 
 
-class Setup(Struct, frozen=True):
+class WorkerSettings(Struct, frozen=True):
     """All that a worker is told."""
 
     size: Size = field(default_factory=Size)
@@ -51,10 +51,10 @@ class Setup(Struct, frozen=True):
     container_engine: str | None = None
 
 
-class Recipe(Struct, frozen=True):
+class ProviderSettings(Struct, frozen=True):
     """How to start a worker in a provider's allocation."""
 
-    setup: Setup
+    setup: WorkerSettings
     python: str
     before: str
     options: tuple[str, ...]
@@ -62,12 +62,12 @@ class Recipe(Struct, frozen=True):
     give_up_after_ms: int
 
 
-class Brief(Struct, frozen=True):
+class AllocationSettings(Struct, frozen=True):
     """All that a borrowed worker is told. It holds a credential, so it travels in this variable."""
 
     VARIABLE: ClassVar[str] = "DIBS_BORROWED"
 
-    setup: Setup
+    setup: WorkerSettings
     give_up_after_ms: int
 
 
@@ -79,11 +79,11 @@ class JobKind(Struct, frozen=True):
 
 class Settings(Struct, frozen=True):
     name: str | None = None
-    worker: Setup = field(default_factory=Setup)
+    worker: WorkerSettings = field(default_factory=WorkerSettings)
     no_worker: bool = False
     policy_name: str = "default"
     policy: Policy = field(default_factory=Policy)
-    bound: Bound = field(default_factory=Bound)
+    bound: QueueLimits = field(default_factory=QueueLimits)
     default_limit_ms: int | None = None
     require_time: bool = False
     default_mem_bytes: int | None = None
@@ -97,7 +97,7 @@ class Settings(Struct, frozen=True):
     file_store: str | None = None
     file_store_bytes: int = 100 * 2**30
     share_cache: bool = False
-    recipes: dict[str, Recipe] = field(default_factory=dict)
+    recipes: dict[str, ProviderSettings] = field(default_factory=dict)
     webhook_hosts: tuple[str, ...] = ()
     otlp_endpoint: str | None = None
 
@@ -120,13 +120,13 @@ class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
     no_isolation: bool = False
     address: str | None = None
     swap: Quantity | None = None
-    prepare_slots: Quantity = Setup().prepare_slots
+    prepare_slots: Quantity = WorkerSettings().prepare_slots
     accept: str | list[str] | None = None
     cache_size: Quantity = "20GiB"
     container_engine: str | None = None
 
 
-class _Written(_WrittenSetup, kw_only=True):
+class _WrittenSettings(_WrittenSetup, kw_only=True):
     listen: str | None = None
     advertise: str | None = None
     fleet: bool = False
@@ -145,7 +145,7 @@ class _Written(_WrittenSetup, kw_only=True):
     no_worker: bool = False
     policy: str = "default"
     earmarks: Quantity | None = None
-    max_queued: Quantity = Bound().tasks
+    max_queued: Quantity = QueueLimits().tasks
     max_queued_needs: Needs = field(default_factory=Needs)
     default_time: Quantity | None = None
     require_time: bool = False
@@ -157,7 +157,7 @@ class _Written(_WrittenSetup, kw_only=True):
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    written = convert(given, _Written)
+    written = convert(given, _WrittenSettings)
     policy = policy_named(written.policy)
     if written.earmarks is not None:
         with at("earmarks"):
@@ -169,14 +169,14 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     with at("max_queued"):
         tasks = parse_int(written.max_queued)
     with at("max_queued_needs"):
-        bound = Bound(tasks, tuple(parse_amounts(written.max_queued_needs.given()).items()))
+        bound = QueueLimits(tasks, tuple(parse_amounts(written.max_queued_needs.given()).items()))
     with at("default_time"):
         limit_ms = parse_duration(written.default_time or 0)
     with at("default_mem"):
         mem_bytes = parse_size(written.default_mem or 0)
     if written.placement not in tuple(Strategy):
         hint = f"the strategies are {', '.join(Strategy)}"
-        raise InvalidError(f"placement: there is no strategy {brief(written.placement)}", hint)
+        raise InvalidError(f"placement: there is no strategy {quote_short(written.placement)}", hint)
     with at("site_resource"):
         pools = tuple(sorted(parse_amounts(Needs(resource=written.site_resource).given()).items()))
     with at("listen"):
@@ -246,12 +246,12 @@ def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind],
     return kinds, tuple(caps)
 
 
-def parse_setup(given: Mapping[str, Any]) -> Setup:
+def parse_setup(given: Mapping[str, Any]) -> WorkerSettings:
     written = convert(given, _WrittenSetup)
     return replace(_setup(written), name=written.name or "")
 
 
-def _setup(written: _WrittenSetup) -> Setup:
+def _setup(written: _WrittenSetup) -> WorkerSettings:
     if written.name is not None:
         check_name("name", written.name)
     labels = {
@@ -272,9 +272,9 @@ def _setup(written: _WrittenSetup) -> Setup:
         check_name("accept", kind)
     address = _host("address", written.address)
     if (engine := written.container_engine) not in (None, *CONTAINER_ENGINES):
-        raise InvalidError(f"container_engine: {brief(engine)} is neither podman nor docker")
+        raise InvalidError(f"container_engine: {quote_short(engine)} is neither podman nor docker")
     isolation = not written.no_isolation
-    return Setup(
+    return WorkerSettings(
         _size(written),
         labels,
         written.shared,
@@ -291,7 +291,9 @@ def _host(what: str, host: str | None) -> str | None:
     if host is not None and not re.fullmatch(
         r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}", host, re.ASCII
     ):
-        raise InvalidError(f"{what}: {brief(host)} is not a host's name or IP address", "leave out any port")
+        raise InvalidError(
+            f"{what}: {quote_short(host)} is not a host's name or IP address", "leave out any port"
+        )
     return host
 
 
@@ -309,7 +311,9 @@ def is_postgresql(location: str) -> bool:
 def check_name(what: str, name: str) -> None:
     """Only the id of a GPU may have a slash, since the others go into the paths of routes."""
     if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and what != "gpu_ids"):
-        raise InvalidError(f"{what}: {brief(name)} cannot be used", "use up to 64 letters, digits, _ . and -")
+        raise InvalidError(
+            f"{what}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"
+        )
 
 
 def _size(written: _WrittenSetup) -> Size:

@@ -6,7 +6,7 @@ when a lease expires, move with the step. Those that people have named, as for b
 
 from msgspec.structs import replace
 
-from dibs.model.records import Changes, Claim, Snapshot, Span
+from dibs.model.records import Changes, Claim, Snapshot, TaskRange
 from dibs.model.states import ClaimState, Kind, State
 from dibs.model.text.timestamps import next_firing
 from dibs.model.text.units import MINUTE
@@ -63,7 +63,7 @@ def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     return changes
 
 
-def _wake_at(span: Span, step_ms: int, now: int) -> int | None:
+def _wake_at(span: TaskRange, step_ms: int, now: int) -> int | None:
     if span.wake_at is None:
         return None
     if not (span.terms.cron and span.state is State.WAITING):

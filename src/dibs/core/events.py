@@ -4,9 +4,20 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, field
 
-from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Report, Stop
+from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Report, StopAttempt
 from dibs.model.providers import Allocation
-from dibs.model.records import Attempt, Changes, Claim, Job, Machine, Outcome, Quota, Span, TaskKey, Terms
+from dibs.model.records import (
+    Attempt,
+    Changes,
+    Claim,
+    JobRecord,
+    Outcome,
+    Quota,
+    SchedulingSpec,
+    TaskKey,
+    TaskRange,
+    WorkerInfo,
+)
 from dibs.model.resources import Shape
 
 
@@ -17,7 +28,7 @@ class Target(Struct, frozen=True):
     position: int | None = None
 
 
-class Ending(Struct, frozen=True):
+class UpstreamOutcome(Struct, frozen=True):
     """What is over of a job that others depend on. The core forgets what ends, so it has to be told."""
 
     succeeded: bool | None = None
@@ -29,8 +40,8 @@ class Ending(Struct, frozen=True):
 class Submit(Struct):
     """New jobs, taken all or none. Each comes after those it depends on."""
 
-    jobs: list[Job]
-    endings: Mapping[int, Ending] = field(default_factory=dict)
+    jobs: list[JobRecord]
+    endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
     admin: bool = False
     wait_for_worker: frozenset[int] = frozenset()
     places: Mapping[int, str] = field(default_factory=dict)
@@ -42,9 +53,9 @@ class Submit(Struct):
 class Revive(Struct):
     """Ended tasks that are to run again, with the terms that they shall have."""
 
-    job: Job
-    spans: list[Span]
-    endings: Mapping[int, Ending] = field(default_factory=dict)
+    job: JobRecord
+    spans: list[TaskRange]
+    endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
 
 
 class Cancel(Struct):
@@ -63,7 +74,7 @@ class Requeue(Struct):
     admin: bool = False
 
 
-class Update(Struct):
+class UpdateJob(Struct):
     target: Target
     priority: int | None = None
     limit_ms: int | None = None
@@ -112,7 +123,7 @@ class SetQuota(Struct):
 class Joined(Struct):
     """A worker opened a session. The report has everything that it holds."""
 
-    machine: Machine
+    machine: WorkerInfo
     report: Report
 
 
@@ -200,7 +211,7 @@ Event = (
     | Cancel
     | Hold
     | Requeue
-    | Update
+    | UpdateJob
     | SetQuota
     | Joined
     | Reported
@@ -218,16 +229,16 @@ Event = (
 
 class Dispatch(Struct):
     attempt: Attempt
-    terms: Terms
+    terms: SchedulingSpec
     window_ms: int | None = None
     yield_at: int | None = None
     in_lease: bool = False
     prepare_only: bool = False
-    ranks: Sequence[Machine] = ()
+    ranks: Sequence[WorkerInfo] = ()
     """The workers of a job that runs on several."""
 
 
-Order = Dispatch | Stop | Limit | Recall | Discard
+Order = Dispatch | StopAttempt | Limit | Recall | Discard
 
 
 class Effects(Struct):
@@ -237,7 +248,7 @@ class Effects(Struct):
     orders: list[tuple[str, Order]] = field(default_factory=list)
 
 
-class Turn:
+class EventContext:
     """The time and the effects of the event being applied, shared by the parts of the core."""
 
     def __init__(self, now: int) -> None:

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import take
-from dibs.model.records import Span
+from dibs.model.records import TaskRange
 from dibs.model.states import State
 
 
@@ -60,7 +60,7 @@ def _check_jobs(core: Scheduler) -> None:
 
 
 def _check_queue(core: Scheduler) -> None:
-    in_lanes: set[Span] = set()
+    in_lanes: set[TaskRange] = set()
     for lane in (
         lane
         for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values())

@@ -10,17 +10,17 @@ from dibs.core.claims.bookings import Bookings
 from dibs.core.claims.leases import Leases
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.planner import Planner
-from dibs.core.claims.tasks_inside import Tenancy
-from dibs.core.events import Effects, Event, Target, Turn
+from dibs.core.claims.tasks_inside import ClaimTasks
+from dibs.core.events import Effects, Event, EventContext, Target
 from dibs.core.jobs.admission import Admission
-from dibs.core.jobs.attempts import Runs
-from dibs.core.jobs.dedup import Merging
+from dibs.core.jobs.attempts import Attempts
+from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.placement import Placement
-from dibs.core.placement.prefetch import Windows
-from dibs.core.placement.prepare import Staging
+from dibs.core.placement.prefetch import Prefetch
+from dibs.core.placement.prepare import PreparePlacement
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Queue
@@ -29,27 +29,29 @@ from dibs.core.queue.ranking import Ranking
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.membership import Membership
 from dibs.core.workers.reports import Reports
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError, NotFoundError, nearest
-from dibs.model.policy import Bound, Policy
+from dibs.model.policy import Policy, QueueLimits
 from dibs.model.protocol.worker_messages import Report
-from dibs.model.records import Job, Outcome, Snapshot, Span, Terms
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, Snapshot, TaskRange
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, Reason, State
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import MINUTE, format_duration
 
 
 class Scheduler:
-    def __init__(self, now: int, policy: Policy, bound: Bound, snapshot: Snapshot | None = None) -> None:
+    def __init__(
+        self, now: int, policy: Policy, bound: QueueLimits, snapshot: Snapshot | None = None
+    ) -> None:
         self.policy = policy
-        self.turn = turn = Turn(now)
+        self.turn = turn = EventContext(now)
         self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(turn)
         self.tasks = tasks = Tasks(turn, queue)
         self.shares = shares = Shares(turn, fleet)
-        self.runs = runs = Runs(turn, tasks, fleet, shares)
+        self.runs = runs = Attempts(turn, tasks, fleet, shares)
         self.ranking = Ranking(turn, queue, shares, policy)
         self.quotas = Quotas(queue, shares, self.ranking, fleet)
         self.claims = claims = Claims(turn, policy, queue, tasks, fleet, runs, shares)
@@ -57,18 +59,20 @@ class Scheduler:
         self.placement = Placement(
             turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims, selection
         )
-        self.staging = Staging(turn, policy, tasks, fleet, runs, shares, claims, self.placement, selection)
-        self._merging = Merging(turn, tasks, runs)
+        self.staging = PreparePlacement(
+            turn, policy, tasks, fleet, runs, shares, claims, self.placement, selection
+        )
+        self._merging = Deduplication(turn, tasks, runs)
         self.providers = Providers(policy, fleet)
         self.admission = Admission(
             turn, policy, bound, tasks, fleet, shares, self.placement, claims, self.providers
         )
         self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
         self._bookings = bookings = Bookings(turn, fleet, claims, self.planner)
-        self._tenancy = Tenancy(turn, queue, tasks, runs, self.ranking, claims)
+        self._tenancy = ClaimTasks(turn, queue, tasks, runs, self.ranking, claims)
         claims.earmarks = lambda: self.placement.earmarks
         self._dependencies = Dependencies(turn, tasks)
-        self._windows = Windows(turn, queue, tasks, fleet, runs, shares)
+        self._windows = Prefetch(turn, queue, tasks, fleet, runs, shares)
         self._reports = reports = Reports(turn, tasks, fleet, runs, shares, self._windows)
         self._membership = Membership(turn, tasks, fleet, runs, shares, claims, bookings, reports)
         self._keepalives = Keepalives(turn)
@@ -98,12 +102,12 @@ class Scheduler:
         self.placement.decide()
         self._serve_claims(may_yield=True)
         self._windows.tend()
-        self._mend_earmarks()
+        self._drop_stale_earmarks()
         self.staging.decide()
-        self._mend_earmarks()
+        self._drop_stale_earmarks()
         return self.turn.effects
 
-    def _mend_earmarks(self) -> None:
+    def _drop_stale_earmarks(self) -> None:
         """No earmark may outlive its lane."""
         if any(not earmark.lane.heap for held in self.placement.earmarks.values() for earmark in held):
             self.placement.decide()
@@ -132,7 +136,7 @@ class Scheduler:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
         self._keepalives.inherit(old._keepalives, step_ms)
 
-    def could_run(self, name: str, terms: Terms) -> bool:
+    def could_run(self, name: str, terms: SchedulingSpec) -> bool:
         """Whether that worker is online, and such a task would fit it if it were empty."""
         worker = self.fleet.workers.get(name)
         return worker is not None and worker.online and worker.fit(terms.shape, worker.total) is not None
@@ -171,7 +175,7 @@ class Scheduler:
                     self._hold(target, event.held)
             case events.Requeue():
                 self._requeue(event)
-            case events.Update():
+            case events.UpdateJob():
                 self._update(event)
             case events.TakeLease():
                 self.leases.take(event)
@@ -246,9 +250,9 @@ class Scheduler:
             self.queue.moved(lane)
             lane.moved_at = lane.head.queued_at
 
-    def worker(self, name: str) -> Worker:
+    def worker(self, name: str) -> WorkerState:
         if name not in self.fleet.workers:
-            raise NotFoundError(f"there is no worker {brief(name)}", nearest(name, self.fleet.workers))
+            raise NotFoundError(f"there is no worker {quote_short(name)}", nearest(name, self.fleet.workers))
         return self.fleet.workers[name]
 
     def _end_claims(self, event: events.EndClaims) -> None:
@@ -277,7 +281,7 @@ class Scheduler:
             self.tasks.revive(job, span)
         self._enter(job, event.spans, event)
 
-    def _enter(self, job: Job, spans: list[Span], event: events.Submit | events.Revive) -> None:
+    def _enter(self, job: JobRecord, spans: list[TaskRange], event: events.Submit | events.Revive) -> None:
         self._membership.watch(job)
         self._keepalives.watch(job)
         for span in spans:
@@ -322,7 +326,7 @@ class Scheduler:
         for run in runs:
             self.runs.stop(run, Reason.PREEMPTED)
 
-    def _update(self, event: events.Update) -> None:
+    def _update(self, event: events.UpdateJob) -> None:
         spans = self.tasks.find(event.target)
         if spans and spans[0].terms.nodes > 1:
             spans = self.tasks.select(event.target)
@@ -349,7 +353,7 @@ class Scheduler:
                 self.tasks.amend(span, terms)
 
 
-def _amended(terms: Terms, update: events.Update) -> Terms:
+def _amended(terms: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
     limit_ms = update.limit_ms or terms.limit_ms
     if update.extra_ms is not None:
         if limit_ms is None:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.protocol.worker_messages import Files
-from dibs.model.text.escaping import brief, check_packed, printable
+from dibs.model.text.escaping import check_packed, printable, quote_short
 
 _path = attrgetter("path")
 _MOST_LINKS = 40
@@ -42,7 +42,7 @@ class StoppedError(Exception):
 
 def check_digest(digest: str) -> None:
     if not re.fullmatch("[0-9a-f]{64}", digest):
-        raise InvalidError(f"{brief(digest)} is not a digest")
+        raise InvalidError(f"{quote_short(digest)} is not a digest")
 
 
 def mark(digest: str) -> int:
@@ -62,7 +62,7 @@ def decode(data: bytes) -> list[Entry]:
         raise InvalidError("that is not a tree of files") from None
     for entry in entries:
         if relative(entry.path) != entry.path or entry.path == "." or entry.size < 0:
-            raise InvalidError(f"{brief(entry.path)} is not a plain path")
+            raise InvalidError(f"{quote_short(entry.path)} is not a plain path")
         check_packed(entry.path + "/" + (entry.target or ""))
         if entry.digest is not None:
             check_digest(entry.digest)
@@ -73,7 +73,7 @@ def relative(path: str) -> str:
     """Tidied, or refused if it could lead out of the folder that it starts in."""
     if not path or path.startswith("/") or ".." in path.split("/"):
         raise InvalidError(
-            f"{brief(path)} leads outside the job's folder", "give a path inside it, without .."
+            f"{quote_short(path)} leads outside the job's folder", "give a path inside it, without .."
         )
     return posixpath.normpath(path)
 

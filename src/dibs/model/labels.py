@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import parse_size
 
 NAME = "name"
@@ -51,15 +51,17 @@ class Condition(Struct, frozen=True):
 def condition(text: str) -> Condition:
     match = _CONDITION.fullmatch(text.strip()) if len(text) <= limits.CONDITION_CHARS else None
     if not match or not text.isprintable():
-        raise InvalidError(f"{brief(text)} is not a condition on a label", _FORMS)
+        raise InvalidError(f"{quote_short(text)} is not a condition on a label", _FORMS)
     key, operator, value, among, listed = match.groups()
     if among:
         values = tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
         if not values:
-            raise InvalidError(f"{brief(text)} lists no values", _FORMS)
+            raise InvalidError(f"{quote_short(text)} lists no values", _FORMS)
         return Condition(key, "in", values)
     if operator in (">=", "<=") and _number(value) is None:
-        raise InvalidError(f"{brief(text)} compares with {brief(value)}, which is not a number or a size")
+        raise InvalidError(
+            f"{quote_short(text)} compares with {quote_short(value)}, which is not a number or a size"
+        )
     if key == "gpu_mem" and operator:
         parse_size(value)  # A bare number would be bytes, and hold for every GPU.
     return Condition(key, operator.replace("==", "="), (value,)) if operator else Condition(key)
@@ -90,7 +92,7 @@ def check_labels(labels: Mapping[str, str]) -> None:
         raise InvalidError(f"more than {limits.LABELS} labels")
     for key, value in labels.items():
         if not re.fullmatch(_KEY, key):
-            raise InvalidError(f"{brief(key)} cannot name a label", "use letters, digits, _ . / and -")
+            raise InvalidError(f"{quote_short(key)} cannot name a label", "use letters, digits, _ . / and -")
         if key == NAME:
             raise InvalidError("the label name is always the worker's own name")
         if len(value) > limits.NAME_CHARS or not value.isprintable():

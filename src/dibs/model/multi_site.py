@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from dibs.model.protocol.peer_messages import Place, Verb, Wish
+from dibs.model.protocol.peer_messages import BookingRequest, Place, Verb
 
 
 class Peer(Struct, frozen=True):
@@ -10,7 +10,7 @@ class Peer(Struct, frozen=True):
     token: str
 
 
-class Part(Struct, omit_defaults=True):
+class SiteBooking(Struct, omit_defaults=True):
     """One booking of a joint."""
 
     ref: str
@@ -18,7 +18,7 @@ class Part(Struct, omit_defaults=True):
     """None for the coordinator's own."""
     order: str
     """Sites are asked to hold in this order, the same for all, so that of two who race one wins."""
-    wish: Wish
+    wish: BookingRequest
     name: str | None = None
     claim: int | None = None
     held: Place | None = None
@@ -28,12 +28,12 @@ class Part(Struct, omit_defaults=True):
     """It is to be cancelled."""
 
 
-class Joint(Struct, omit_defaults=True):
+class MultiSiteBooking(Struct, omit_defaults=True):
     """A booking across sites, as its coordinator has it."""
 
     id: str
     user: str
-    parts: list[Part]
+    parts: list[SiteBooking]
     since: int
     """When the step that it is at began."""
     priority: int = 0
@@ -46,7 +46,7 @@ class Joint(Struct, omit_defaults=True):
     """That was for want of an answer."""
 
     @property
-    def live(self) -> list[Part]:
+    def live(self) -> list[SiteBooking]:
         return [part for part in self.parts if not part.over]
 
     @property
@@ -68,7 +68,7 @@ class Joint(Struct, omit_defaults=True):
         return self.at_rest and not self.live
 
 
-class Loan(Struct, omit_defaults=True):
+class PeerBooking(Struct, omit_defaults=True):
     """A part of a joint, as the site that has its room keeps it."""
 
     token: str

@@ -7,7 +7,7 @@ from msgspec import Struct
 from dibs.model.errors import InvalidError
 from dibs.model.providers import Provider
 from dibs.model.resources import Amounts
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import HOUR
 
 
@@ -45,11 +45,11 @@ POLICIES = {
 
 def policy_named(name: str) -> Policy:
     if name not in POLICIES:
-        raise InvalidError(f"unknown policy {brief(name)}", f"the policies are {', '.join(POLICIES)}")
+        raise InvalidError(f"unknown policy {quote_short(name)}", f"the policies are {', '.join(POLICIES)}")
     return POLICIES[name]
 
 
-class Bound(Struct, frozen=True):
+class QueueLimits(Struct, frozen=True):
     """The most that may wait, in tasks and in the sum of their needs."""
 
     tasks: int = 10_000_000

@@ -19,7 +19,7 @@ AttemptKey = tuple[int, int, int]
 _STATES = tuple(State)
 
 
-class Terms(Struct, frozen=True, cache_hash=True, omit_defaults=True):
+class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """Everything about a task that scheduling may know. Equal terms are held and stored once."""
 
     user: str
@@ -80,7 +80,7 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     """The private folder, if its worker has kept it."""
 
 
-class Span(Struct, eq=False, gc=False):
+class TaskRange(Struct, eq=False, gc=False):
     """Neighbouring tasks of one job, [first, end), that are alike in every way.
 
     An array begins as one span. A task is split off its front when it starts, so `first` is the array's
@@ -90,7 +90,7 @@ class Span(Struct, eq=False, gc=False):
     job: int
     first: int
     end: int
-    terms: Terms
+    terms: SchedulingSpec
     state: State = State.WAITING
     queued_at: int = 0
     wake_at: int | None = None
@@ -111,7 +111,7 @@ class Span(Struct, eq=False, gc=False):
     in_lane: bool = False
     """Not stored: see `dibs.core.queue.queue`."""
 
-    def __lt__(self, other: "Span") -> bool:
+    def __lt__(self, other: "TaskRange") -> bool:
         return self.job < other.job if self.job != other.job else self.end < other.end
 
     @property
@@ -119,11 +119,11 @@ class Span(Struct, eq=False, gc=False):
         return self.end - self.first
 
 
-class Job(Struct, eq=False, gc=False):
+class JobRecord(Struct, eq=False, gc=False):
     """A job's dependencies, its count of tasks in each state, and the spans that have not ended."""
 
     id: int
-    kept: Span | list[Span]
+    kept: TaskRange | list[TaskRange]
     """Read it as `spans`. A lone span needs no list, which would be a fifth of a queued job's memory."""
     after: tuple[tuple[After, int], ...] = ()
     started_at: int | None = None
@@ -146,10 +146,10 @@ class Job(Struct, eq=False, gc=False):
         return live + self.succeeded + self.failed + self.cancelled
 
     @property
-    def spans(self) -> Sequence[Span]:
+    def spans(self) -> Sequence[TaskRange]:
         return self.kept if isinstance(self.kept, list) else (self.kept,)
 
-    def insert(self, index: int, span: Span) -> None:
+    def insert(self, index: int, span: TaskRange) -> None:
         if not isinstance(self.kept, list):
             self.kept = [self.kept]
         self.kept.insert(index, span)
@@ -240,12 +240,12 @@ def is_annex(worker: str) -> bool:
     return "/" in worker
 
 
-def shown(worker: str) -> str:
+def display_name(worker: str) -> str:
     """A worker's name as users see it."""
     return worker.partition("#")[0]
 
 
-class Machine(Struct, frozen=True):
+class WorkerInfo(Struct, frozen=True):
     """What a worker has."""
 
     name: str
@@ -277,7 +277,7 @@ class Quota(Struct, frozen=True, omit_defaults=True):
     max_priority: int = 0
 
 
-class Account(Struct, eq=False, gc=False):
+class UserUsage(Struct, eq=False, gc=False):
     """One user's quota and use."""
 
     user: str
@@ -294,10 +294,10 @@ class Account(Struct, eq=False, gc=False):
 class Snapshot(Struct):
     """All that has not ended: what a restart reads."""
 
-    jobs: list[Job] = field(default_factory=list)
+    jobs: list[JobRecord] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
-    machines: list[Machine] = field(default_factory=list)
-    accounts: list[Account] = field(default_factory=list)
+    machines: list[WorkerInfo] = field(default_factory=list)
+    accounts: list[UserUsage] = field(default_factory=list)
     claims: list[Claim] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
 
@@ -305,11 +305,11 @@ class Snapshot(Struct):
 class Changes(Struct):
     """The records that an event touched. An attempt or a machine of None is forgotten."""
 
-    jobs: dict[int, Job] = field(default_factory=dict)
-    spans: dict[tuple[int, int], Span] = field(default_factory=dict)
+    jobs: dict[int, JobRecord] = field(default_factory=dict)
+    spans: dict[tuple[int, int], TaskRange] = field(default_factory=dict)
     attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
-    machines: dict[str, Machine | None] = field(default_factory=dict)
-    accounts: dict[str, Account] = field(default_factory=dict)
+    machines: dict[str, WorkerInfo | None] = field(default_factory=dict)
+    accounts: dict[str, UserUsage] = field(default_factory=dict)
     claims: dict[int, Claim] = field(default_factory=dict)
     allocations: dict[str, Allocation | None] = field(default_factory=dict)
     notices: list[tuple[str, str]] = field(default_factory=list)

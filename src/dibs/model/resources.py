@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
@@ -117,7 +117,9 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
             if name in (*_PARSERS, "gpu_mem", "all_cpu", PEAK):
                 raise InvalidError(f"{name!r} is not a named resource", "it has an option of its own")
             if not re.fullmatch(r"[A-Za-z][\w.-]{0,63}", name):
-                raise InvalidError(f"{brief(name)} cannot name a resource", "use letters, digits, _ . and -")
+                raise InvalidError(
+                    f"{quote_short(name)} cannot name a resource", "use letters, digits, _ . and -"
+                )
         builtin = {CPU: self.cpu, MEM: self.mem, DISK: self.disk, GPU: self.gpu}
         return {name: value for name, value in builtin.items() if value is not None} | self.resource
 
@@ -203,11 +205,11 @@ def _parse_range(name: str, value: Quantity) -> tuple[int, int]:
     least = parse(bottom)
     most = parse(top) if dots else least
     if most < least:
-        raise InvalidError(f"the range {brief(value)} runs backwards", "write MIN..MAX")
+        raise InvalidError(f"the range {quote_short(value)} runs backwards", "write MIN..MAX")
     if least == 0 and (name == CPU or most):
         raise InvalidError("must be more than 0")
     if name == GPU and (least > WHOLE or most > least) and (least % WHOLE or most % WHOLE):
-        raise InvalidError(f"{brief(value)} is neither whole GPUs nor a fraction of one")
+        raise InvalidError(f"{quote_short(value)} is neither whole GPUs nor a fraction of one")
     return least, most
 
 

@@ -5,17 +5,17 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from dibs.config.settings import Recipe
+from dibs.config.settings import ProviderSettings
 from dibs.model.providers import Listed
 
 
-class Request(Struct, frozen=True):
+class AllocationRequest(Struct, frozen=True):
     name: str
     cpus: int
     mem_bytes: int
     gpus: int
     time_ms: int
-    recipe: Recipe
+    recipe: ProviderSettings
     secrets: dict[str, str]
     """Variables for the worker, which nobody else may be able to see."""
 
@@ -26,7 +26,7 @@ class Driver(Protocol):
     Only `ask` is given any settings, since an allocation may outlast its provider's.
     """
 
-    async def ask(self, request: Request) -> str:
+    async def ask(self, request: AllocationRequest) -> str:
         """For a machine that runs `dibs.worker.borrowed` once, and ends with it. Gives its id."""
 
     async def mine(self) -> list[Listed]:

@@ -15,7 +15,7 @@ from dibs.model.errors import DibsError
 from dibs.model.providers import Listed
 from dibs.model.text.escaping import printable
 from dibs.model.text.units import DAY, MINUTE, SECOND
-from dibs.providers.driver import Request
+from dibs.providers.driver import AllocationRequest
 
 _PATIENCE_S = 60.0
 _TAIL_BYTES = 4096
@@ -37,7 +37,7 @@ class Slurm:
     def _log(self, name: str) -> str:
         return f"{self._logs}/{name}.log"
 
-    async def ask(self, request: Request) -> str:
+    async def ask(self, request: AllocationRequest) -> str:
         recipe, mem_mib = request.recipe, request.mem_bytes >> 20
         try:
             await asyncio.to_thread(os.makedirs, self._logs, 0o700, exist_ok=True)

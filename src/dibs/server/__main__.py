@@ -38,7 +38,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
 
     from dibs.config import load
     from dibs.server.process import disk_reserve
-    from dibs.server.process.lifecycle import Serving
+    from dibs.server.process.lifecycle import ServerLifecycle
 
     disk_reserve.prepare(home)
     here = load.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -51,7 +51,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
         ready(fields)
 
     async def serve() -> None:
-        await Serving(home, settings).run(
+        await ServerLifecycle(home, settings).run(
             start.visible_devices, bool(flags), mode == daemon.CANCELLING, serving_now
         )
 

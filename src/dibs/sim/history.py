@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
-from dibs.model.records import Machine, Quota, Terms
+from dibs.model.records import Quota, SchedulingSpec, WorkerInfo
 from dibs.model.resources import GPU, Device, amounts_from_json, shape_from_json
 from dibs.model.text.units import SECOND
 from dibs.sim.workload import Arrival, Workload
@@ -24,7 +24,7 @@ def read(tasks: Iterable[Json], workers: list[Json], quotas: list[Json]) -> Work
 
 
 def _arrival(task: Json) -> Arrival:
-    terms = Terms(
+    terms = SchedulingSpec(
         user=task["user"],
         shape=shape_from_json(task["needs"], task["needs_up_to"]),
         grace_ms=round(task["grace_s"] * SECOND),
@@ -37,6 +37,8 @@ def _arrival(task: Json) -> Arrival:
     return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), terms)
 
 
-def _machine(worker: Json) -> Machine:
+def _machine(worker: Json) -> WorkerInfo:
     total = tuple(pair for pair in amounts_from_json(worker["total"]).items() if pair[0] != GPU)
-    return Machine(worker["name"], total, tuple(Device(gpu["id"], gpu["mem"]) for gpu in worker["devices"]))
+    return WorkerInfo(
+        worker["name"], total, tuple(Device(gpu["id"], gpu["mem"]) for gpu in worker["devices"])
+    )

@@ -7,9 +7,9 @@ from msgspec import Struct
 from dibs.core.events import Dispatch, Event, Joined, Reported, SetQuota, Submit
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import InvalidError
-from dibs.model.policy import Bound, Policy
-from dibs.model.protocol.worker_messages import Report, Result, Stop
-from dibs.model.records import Attempt, AttemptKey, Job, Outcome, Span
+from dibs.model.policy import Policy, QueueLimits
+from dibs.model.protocol.worker_messages import Report, Result, StopAttempt
+from dibs.model.records import Attempt, AttemptKey, JobRecord, Outcome, TaskRange
 from dibs.model.resources import CPU
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
@@ -40,7 +40,7 @@ def replay(workload: Workload, policy: Policy) -> list[Placed]:
 class _Replay:
     def __init__(self, workload: Workload, policy: Policy) -> None:
         self._arrivals = sorted(workload.arrivals, key=lambda arrival: arrival.submitted_at)
-        self._core = Scheduler(0, policy, Bound(tasks=NEVER))
+        self._core = Scheduler(0, policy, QueueLimits(tasks=NEVER))
         self._ends: list[tuple[int, AttemptKey, bool]] = []
         self._running: dict[AttemptKey, Attempt] = {}
         self._placed: dict[int, Placed] = {}
@@ -52,7 +52,7 @@ class _Replay:
     def run(self) -> list[Placed]:
         for job, arrival in enumerate(self._arrivals):
             self._end_runs(until=arrival.submitted_at)
-            submit = Submit([Job(job, Span(job, 0, 1, arrival.terms), waiting=1)], admin=True)
+            submit = Submit([JobRecord(job, TaskRange(job, 0, 1, arrival.terms), waiting=1)], admin=True)
             try:
                 self._apply(submit, arrival.submitted_at)
             except InvalidError:
@@ -75,5 +75,5 @@ class _Replay:
                 placed = Placed(self._arrivals[attempt.job], now, dict(attempt.grant)[CPU])
                 self._placed[attempt.job] = placed
                 heappush(self._ends, (placed.end, attempt.key, False))
-            elif isinstance(order, Stop):
+            elif isinstance(order, StopAttempt):
                 heappush(self._ends, (now, order.key, True))

@@ -8,9 +8,9 @@ from math import isfinite
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.records import Machine, Terms
+from dibs.model.records import SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, Shape
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import SECOND, WHOLE
 from dibs.sim.workload import Arrival, Workload
 from dibs.system.text_files import decode, read_bytes, split_lines
@@ -35,7 +35,7 @@ def read(path: str) -> Workload:
             else:
                 workload.skipped += 1
     if cpus := sizes.get("maxprocs") or sizes.get("maxnodes"):
-        workload.machines.append(Machine("trace", ((CPU, cpus * WHOLE),)))
+        workload.machines.append(WorkerInfo("trace", ((CPU, cpus * WHOLE),)))
     return workload
 
 
@@ -66,7 +66,7 @@ def _arrival(fields: list[str]) -> Arrival | None:
     if run_ms <= 0 or cpu <= 0:
         return None
     limit_ms = max(1, round(limit_s * SECOND)) if limit_s > 0 else None
-    terms = Terms(f"{user:.0f}", Shape(((CPU, cpu),)), grace_ms=0, lost_retries=0, limit_ms=limit_ms)
+    terms = SchedulingSpec(f"{user:.0f}", Shape(((CPU, cpu),)), grace_ms=0, lost_retries=0, limit_ms=limit_ms)
     return Arrival(fields[0], round(submit_s * SECOND), min(run_ms, limit_ms or run_ms), terms)
 
 
@@ -74,7 +74,7 @@ def _number(fields: list[str], field: int) -> float:
     try:
         value = float(fields[field - 1])
     except ValueError:
-        raise InvalidError(f"field {field} is {brief(fields[field - 1])}, not a number") from None
+        raise InvalidError(f"field {field} is {quote_short(fields[field - 1])}, not a number") from None
     if not isfinite(value) or abs(value) > 1e12:
-        raise InvalidError(f"field {field} is {brief(fields[field - 1])}, which is out of range")
+        raise InvalidError(f"field {field} is {quote_short(fields[field - 1])}, which is out of range")
     return value

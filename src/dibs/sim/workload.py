@@ -4,7 +4,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError
-from dibs.model.records import Machine, Quota, Terms
+from dibs.model.records import Quota, SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, Device, Needs, parse_amounts
 
 
@@ -12,12 +12,12 @@ class Arrival(Struct, frozen=True):
     id: str
     submitted_at: int
     run_ms: int
-    terms: Terms
+    terms: SchedulingSpec
 
 
 class Workload(Struct):
     arrivals: list[Arrival]
-    machines: list[Machine]
+    machines: list[WorkerInfo]
     skipped: int = 0
     quotas: dict[str, Quota] = field(default_factory=dict)
 
@@ -31,7 +31,7 @@ def resized(
 ) -> Workload:
     """The workload on other workers. More of them are copies of its first."""
     amounts = parse_amounts(Needs(cpu=cpus, mem=mem).given())
-    machines = workload.machines or [Machine("worker", ())]
+    machines = workload.machines or [WorkerInfo("worker", ())]
     if workers is not None:
         machines = [replace(machines[0], name=f"worker{number}") for number in range(workers)]
     changed = []
@@ -43,5 +43,5 @@ def resized(
             devices = tuple(
                 Device(str(one), devices[0].mem_bytes if devices else None) for one in range(gpus)
             )
-        changed.append(Machine(machine.name, tuple(total.items()), devices))
+        changed.append(WorkerInfo(machine.name, tuple(total.items()), devices))
     return replace(workload, machines=changed)

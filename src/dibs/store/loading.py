@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.providers import Allocation
-from dibs.model.records import Account, Job, Machine, Snapshot, Span
+from dibs.model.records import JobRecord, Snapshot, TaskRange, UserUsage, WorkerInfo
 from dibs.model.states import State
 from dibs.store import rows
 from dibs.store.db.database import Database, batches
@@ -31,10 +31,10 @@ def snapshot(database: Database, terms: rows.TermsTable, queries: Queries) -> Sn
         _jobs(database, terms, queries),
         list(map(rows.to_attempt, attempts)),
         [
-            replace(json.decode(machine, type=Machine), incarnation=incarnation)
+            replace(json.decode(machine, type=WorkerInfo), incarnation=incarnation)
             for incarnation, machine in execute("SELECT incarnation, machine FROM workers ORDER BY seniority")
         ],
-        [json.decode(account, type=Account) for (account,) in execute("SELECT account FROM accounts")],
+        [json.decode(account, type=UserUsage) for (account,) in execute("SELECT account FROM accounts")],
         queries.claims(live=True),
         [
             json.decode(allocation, type=Allocation)
@@ -43,7 +43,7 @@ def snapshot(database: Database, terms: rows.TermsTable, queries: Queries) -> Sn
     )
 
 
-def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[Job]:
+def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[JobRecord]:
     execute, queued = database.execute, State.QUEUED
     others = {
         row[0]: rows.to_job(row)
@@ -51,12 +51,12 @@ def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[
     }
     jobs = list(others.values())
 
-    def place(span: Span) -> None:
+    def place(span: TaskRange) -> None:
         if job := others.get(span.job):
             span.job = job.id  # One integer object for both.
             job.insert(len(job.spans), span)
         else:
-            jobs.append(Job(span.job, span, queued=1))
+            jobs.append(JobRecord(span.job, span, queued=1))
 
     eventful: dict[int, None] = {}
     moment = 0
@@ -68,7 +68,7 @@ def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[
             continue
         if queued_at != moment:  # Jobs that came together share this one too.
             moment = queued_at
-        place(Span(job_id, 0, 1, terms.get(terms_id), queued, moment))
+        place(TaskRange(job_id, 0, 1, terms.get(terms_id), queued, moment))
     for marks, some in batches(eventful):
         query = f"SELECT {rows.SPAN} {_SPANS} AND job IN ({marks}) AND NOT ({_PLAIN_SPAN}) ORDER BY job, stop"
         for row in execute(query, some):

@@ -6,10 +6,10 @@ from hashlib import sha256
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.model.records import Attempt, Claim, Job, Outcome, Span, TaskKey, Terms
+from dibs.model.records import Attempt, Claim, JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason, State, job_state
-from dibs.store.db.database import Database, Row, following
+from dibs.store.db.database import Database, Row, next_id_sql
 
 JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled, preparing"
 _ENDING = "ended_at, reason, exit_code, detail, outputs"
@@ -43,18 +43,18 @@ class TermsTable:
         self.id.cache_clear()
         self.get.cache_clear()
 
-    def _id(self, terms: Terms) -> int:
+    def _id(self, terms: SchedulingSpec) -> int:
         execute, digest = self._connection.execute, sha256(encoded := json.encode(terms)).digest()
         while not (row := execute("SELECT id FROM terms WHERE digest = ?", (digest,)).fetchone()):
-            execute(f"INSERT INTO terms VALUES ({following('terms')}, ?, ?)", (digest, encoded))
+            execute(f"INSERT INTO terms VALUES ({next_id_sql('terms')}, ?, ?)", (digest, encoded))
         return int(row[0])
 
-    def _get(self, terms_id: int) -> Terms:
+    def _get(self, terms_id: int) -> SchedulingSpec:
         (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (terms_id,)).fetchone()
-        return json.decode(encoded, type=Terms)
+        return json.decode(encoded, type=SchedulingSpec)
 
 
-def from_job(job: Job) -> Row:
+def from_job(job: JobRecord) -> Row:
     state = job_state(job.counts, job.started_at is not None).value
     counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled, job.preparing)
     return (state, job.started_at, job.ended_at, *counts, job.id)
@@ -64,11 +64,11 @@ def from_claim(claim: Claim) -> Row:
     return claim.id, claim.kind.value, None if claim.holds_room else claim.ended_at, json.encode(claim)
 
 
-def to_job(row: Row) -> Job:
-    return Job(row[0], [], (), *row[1:])
+def to_job(row: Row) -> JobRecord:
+    return JobRecord(row[0], [], (), *row[1:])
 
 
-def from_span(span: Span, terms: TermsTable) -> Row:
+def from_span(span: TaskRange, terms: TermsTable) -> Row:
     outcome = span.outcome
     return (
         *(span.job, span.end, span.first, terms.id(span.terms), span.state.value, span.queued_at),
@@ -79,9 +79,9 @@ def from_span(span: Span, terms: TermsTable) -> Row:
     )
 
 
-def to_span(row: Row, terms: TermsTable) -> Span:
+def to_span(row: Row, terms: TermsTable) -> TaskRange:
     job, stop, first, terms_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
-    return Span(
+    return TaskRange(
         *(job, first, stop, terms.get(terms_id), _STATES[state], queued_at, wake_at, bool(held)),
         *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[16:])),
         verdict=row[12] and json.decode(row[12], type=Outcome),

@@ -10,15 +10,15 @@ from dibs.model.errors import StoreError
 from dibs.model.records import Changes, Snapshot
 from dibs.model.states import After
 from dibs.store import loading, rows
-from dibs.store.db.database import Database, following, upsert
+from dibs.store.db.database import Database, next_id_sql, upsert
 from dibs.store.pruning import Pruning
-from dibs.store.tables.access import Roster
-from dibs.store.tables.files import Catalogue
-from dibs.store.tables.function_calls import Calls
-from dibs.store.tables.history import Browsing
+from dibs.store.tables.access import AccessTable
+from dibs.store.tables.files import FileTable
+from dibs.store.tables.function_calls import FunctionCallTable
+from dibs.store.tables.history import HistoryQueries
 from dibs.store.tables.jobs import Queries
 from dibs.store.tables.outbox import Outbox
-from dibs.store.tables.peers import Ledger
+from dibs.store.tables.peers import PeerTable
 from dibs.store.tables.programs import Programs
 
 _PUT_SPAN = upsert("spans", rows.SPAN, 2)
@@ -31,7 +31,7 @@ _PUT_JOB = """
         waiting = ?, queued = ?, running = ?, succeeded = ?, failed = ?, cancelled = ?, preparing = ?
     WHERE id = ?"""
 _PUT_WORKER = f"""
-    INSERT INTO workers VALUES (?, {following("workers", "seniority")}, ?, ?)
+    INSERT INTO workers VALUES (?, {next_id_sql("workers", "seniority")}, ?, ?)
     ON CONFLICT (name) DO UPDATE SET incarnation = excluded.incarnation, machine = excluded.machine"""
 _USE_ID = "UPDATE site SET last_id = ? WHERE last_id < ?"
 
@@ -49,14 +49,14 @@ class Store:
         self._connection = database
         self._terms = rows.TermsTable(database)
         self.queries = Queries(database, self._terms)
-        self.browsing = Browsing(database)
+        self.browsing = HistoryQueries(database)
         self.programs = Programs(database)
         self.pruning = Pruning(database, self._terms, self.programs)
-        self.catalogue = Catalogue(database)
-        self.calls = Calls(database)
+        self.catalogue = FileTable(database)
+        self.calls = FunctionCallTable(database)
         self.probe = database.probe
-        self.roster = Roster(database)
-        self.ledger = Ledger(database)
+        self.roster = AccessTable(database)
+        self.ledger = PeerTable(database)
         self.outbox = Outbox(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
@@ -146,7 +146,7 @@ class Store:
             else:
                 execute("DELETE FROM allocations WHERE name = ?", (name,))
         for notice in changes.notices:
-            execute(f"INSERT INTO notices VALUES ({following('notices')}, ?, ?)", notice)
+            execute(f"INSERT INTO notices VALUES ({next_id_sql('notices')}, ?, ?)", notice)
 
     def take_notices(self, user: str) -> list[str]:
         execute = self._connection.execute

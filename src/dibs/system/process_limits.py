@@ -14,7 +14,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 if TYPE_CHECKING:  # Every command imports this module, and must start without msgspec.
     from dibs.model.resources import Limits
@@ -75,7 +75,9 @@ def parse(text: str) -> Limits:
         name, _, value = word.partition("=")
         form = r"-?1?[0-9]|-20" if name == NICE else r"[0-9]{1,19}|unlimited"
         if not re.fullmatch(form, value):
-            raise InvalidError(f"{VARIABLE}: {brief(word)} is not a limit", "write nice=5 stack=unlimited")
+            raise InvalidError(
+                f"{VARIABLE}: {quote_short(word)} is not a limit", "write nice=5 stack=unlimited"
+            )
         if name == NICE or name in RESOURCES:
             limits[name] = UNLIMITED if value == "unlimited" else min(int(value), UNLIMITED)
     return tuple(limits.items())

@@ -13,20 +13,20 @@ import uvloop
 from msgspec import DecodeError, json
 
 import dibs
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, UnreachableError
 from dibs.system import daemon
 from dibs.system.home import Home, read_saved
 from dibs.worker.machine import linux
-from dibs.worker.process.service import Runner
+from dibs.worker.process.service import WorkerService
 
 _JOIN_S = 20
 _LAST_WORKER_S = 10
 """The worker of a server that was killed may still be on its way out."""
 
 
-async def _work(home: Home, setup: Setup, mode: str, ready: daemon.Ready) -> None:
-    loop, runner = asyncio.get_running_loop(), Runner(home, setup)
+async def _work(home: Home, setup: WorkerSettings, mode: str, ready: daemon.Ready) -> None:
+    loop, runner = asyncio.get_running_loop(), WorkerService(home, setup)
     signals = asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         loop.add_signal_handler(number, signals.put_nowait, number)
@@ -58,7 +58,7 @@ async def _work(home: Home, setup: Setup, mode: str, ready: daemon.Ready) -> Non
             runner.shut_down()
 
 
-async def _await_joining(runner: Runner, must: bool) -> None:
+async def _await_joining(runner: WorkerService, must: bool) -> None:
     await runner.adopted.wait()
     with suppress(TimeoutError):
         async with asyncio.timeout(_JOIN_S if must else _JOIN_S / 4):
@@ -72,7 +72,7 @@ async def _await_joining(runner: Runner, must: bool) -> None:
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     try:
-        setup = json.decode(read_saved(home.setup) or b"", type=Setup)
+        setup = json.decode(read_saved(home.setup) or b"", type=WorkerSettings)
     except DecodeError:
         raise InvalidError(
             f"{home.setup} is missing or damaged", "dibs worker start --join writes it"

@@ -23,14 +23,14 @@ from dibs.system.home import Home, read_saved
 from dibs.worker.machine import linux
 from dibs.worker.pool import keeper_files, orphans
 from dibs.worker.users import file_relay, protocol
-from dibs.worker.users.protocol import Attach, Bury, Discard, Ferry, Spawn
+from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, RelayFiles, Spawn
 
 log = logging.getLogger(__name__)
 
 _AGAIN_S = 0.3
 
 
-class Attendant:
+class UserAgent:
     def __init__(self, home: Home) -> None:
         self._home = home
         self._door, self._uid = json.loads(read_saved(home.setup) or b"")
@@ -59,14 +59,14 @@ class Attendant:
             orphans.reap()
             if isinstance(message, Spawn):
                 self._spawn(message.keeper, fds)
-            elif isinstance(message, Bury):
+            elif isinstance(message, KillOrphans):
                 self._keepers -= {message.session}
                 await orphans.end(message.keeper, message.session, lambda: self._keepers)
                 protocol.send(connection, message)
-            elif isinstance(message, Discard):
+            elif isinstance(message, DeleteFolders):
                 for folder in message.folders:
                     await asyncio.to_thread(tree_io.remove, f"{self._home.path}/{folder}")
-            elif isinstance(message, Ferry):
+            elif isinstance(message, RelayFiles):
                 threading.Thread(target=_ferry, args=(message, fds[0]), daemon=True).start()
 
     def _spawn(self, keeper_id: str, fds: list[int]) -> None:
@@ -80,7 +80,7 @@ class Attendant:
                 os.close(fd)
 
 
-def _ferry(order: Ferry, fd: int) -> None:
+def _ferry(order: RelayFiles, fd: int) -> None:
     with socket.socket(fileno=fd) as connection, suppress(OSError):
         if order.outputs is None:
             file_relay.receive_inputs(connection, unpack(order.folder))
@@ -92,7 +92,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     if not daemon.lock(home.worker_lock, 1, dibs.__version__):
         raise BusyError(f"an attendant is already running in {home.path}")
     linux.become_subreaper()
-    attendant = Attendant(home)
+    attendant = UserAgent(home)
     ready({})
     with suppress(KeyboardInterrupt):
         asyncio.run(attendant.run())

@@ -1,4 +1,6 @@
-"""A worker in an allocation: `python -m dibs.worker.borrowed CPUS MEMORY`, with its `Brief` in a variable.
+"""Runs a worker in an allocation: `python -m dibs.worker.borrowed CPUS MEMORY`.
+
+An environment variable holds its `AllocationSettings`.
 
 It has a new home in the machine's temporary folder. Nothing that it starts or stores outlasts it.
 """
@@ -17,7 +19,7 @@ import uvloop
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.config.settings import Brief, Setup
+from dibs.config.settings import AllocationSettings, WorkerSettings
 from dibs.model.errors import DibsError, UnreachableError
 from dibs.model.providers import OWN_MEM_BYTES
 from dibs.model.resources import CPU, MEM
@@ -25,7 +27,7 @@ from dibs.model.text.units import format_duration, parse_size, parse_thousandths
 from dibs.system import clock
 from dibs.system.home import Home
 from dibs.worker.machine import linux
-from dibs.worker.process.service import Runner
+from dibs.worker.process.service import WorkerService
 
 _LOOK_S = 0.5
 _GRACE_S = 10.0
@@ -33,15 +35,15 @@ _DOUBT_MS = 500
 """Slurm signals every process, and a job may die of that before its worker has been told."""
 
 
-def _sized(setup: Setup, cpus: str, memory: str) -> Setup:
+def _sized(setup: WorkerSettings, cpus: str, memory: str) -> WorkerSettings:
     """The machine may be larger than the allocation, and need not hide the rest."""
     amounts = {CPU: parse_thousandths(cpus), MEM: max(0, parse_size(memory) - OWN_MEM_BYTES)}
     size = replace(setup.size, amounts=setup.size.amounts | amounts, swap_bytes=0)
     return replace(setup, size=size, visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
 
-async def _work(home: Home, setup: Setup, give_up_after_ms: int) -> None:
-    runner, stopping = Runner(home, setup, _DOUBT_MS), asyncio.Event()
+async def _work(home: Home, setup: WorkerSettings, give_up_after_ms: int) -> None:
+    runner, stopping = WorkerService(home, setup, _DOUBT_MS), asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
 
@@ -82,7 +84,7 @@ def main(cpus: str, memory: str) -> int:
     os.umask(0o077)
     logging.getLogger("asyncio").setLevel(logging.ERROR)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s worker %(levelname)s %(message)s")
-    brief = json.decode(os.environ.pop(Brief.VARIABLE), type=Brief)
+    brief = json.decode(os.environ.pop(AllocationSettings.VARIABLE), type=AllocationSettings)
     linux.become_subreaper()
     home = Home(tempfile.mkdtemp(prefix=f"dibs-{brief.setup.name}-"))
     try:

@@ -2,7 +2,7 @@ import pytest
 
 from dibs.model.errors import InvalidError
 from dibs.model.policy import Strategy
-from dibs.model.protocol.worker_messages import Unfit
+from dibs.model.protocol.worker_messages import CannotRunHere
 from tests.support.fake_site import FakeSite
 
 
@@ -105,9 +105,9 @@ def test_a_worker_that_lacks_the_folder_costs_nothing_until_all_have_declined(si
     site.worker("a", cpu=1)
     site.worker("b", cpu=1)
     site.submit("job")
-    site.turn_away("job", unfit=[Unfit((1, 0, 1), "no folder", True)])
+    site.turn_away("job", unfit=[CannotRunHere((1, 0, 1), "no folder", True)])
     assert (site.where(), site.attempt("job").number) == ({"job": "b"}, 1)
-    site.turn_away("job", unfit=[Unfit((1, 0, 1), "no folder", True)])
+    site.turn_away("job", unfit=[CannotRunHere((1, 0, 1), "no folder", True)])
     assert (site.reason("job"), site.span("job").outcome.detail) == ("spawn", "no folder")
 
 
@@ -115,7 +115,7 @@ def test_an_array_is_declined_once_and_not_task_by_task(site):
     site.worker("a", cpu=1)
     site.worker("b", cpu=1)
     site.submit("job", tasks=100)
-    site.turn_away("job.0", unfit=[Unfit((1, 0, 1), "no folder", True)])
+    site.turn_away("job.0", unfit=[CannotRunHere((1, 0, 1), "no folder", True)])
     assert site.where() == {"job.1": "b"}
 
 

@@ -3,7 +3,7 @@ import pytest
 from dibs.core import events
 from dibs.core.workers.capacity import give, take
 from dibs.model.errors import BusyError, InvalidError
-from dibs.model.policy import Bound
+from dibs.model.policy import QueueLimits
 from dibs.model.protocol.worker_messages import Report, Status
 from tests.support.fake_site import FakeSite, terms
 
@@ -136,7 +136,7 @@ def test_a_job_that_waits_for_a_worker_blocks_nobody_and_runs_when_one_joins(sit
 
 
 def test_a_full_queue_refuses_what_would_wait_and_takes_what_can_start():
-    site = FakeSite(bound=Bound(tasks=2))
+    site = FakeSite(bound=QueueLimits(tasks=2))
     site.worker(cpu=4, gpus=1)
     site.submit("gpu", tasks=3, gpu=1)
     with pytest.raises(BusyError, match="the queue is full: 2 tasks wait"):
@@ -148,7 +148,7 @@ def test_a_full_queue_refuses_what_would_wait_and_takes_what_can_start():
 
 
 def test_the_queue_can_be_bounded_by_resources():
-    site = FakeSite(bound=Bound(amounts=(("gpu", 2000),)))
+    site = FakeSite(bound=QueueLimits(amounts=(("gpu", 2000),)))
     site.worker(cpu=1, gpus=1)
     site.submit("gpu", tasks=3, gpu=1)
     site.submit("cpu", tasks=100)

@@ -1,12 +1,12 @@
 from dibs.core import events
-from dibs.model.protocol.worker_messages import Limit, Report, Result, Stop
-from dibs.model.records import Machine, Outcome
+from dibs.model.protocol.worker_messages import Limit, Report, Result, StopAttempt
+from dibs.model.records import Outcome, WorkerInfo
 
 
 def rejoin(site, incarnation="boot", **report):
     site.apply(events.Left("w"))
     site.live.clear()
-    site.apply(events.Joined(Machine("w", (("cpu", 1000),), (), incarnation), Report(site.now, **report)))
+    site.apply(events.Joined(WorkerInfo("w", (("cpu", 1000),), (), incarnation), Report(site.now, **report)))
 
 
 def test_a_running_attempt_is_adopted_and_told_its_limit_again(site):
@@ -21,7 +21,7 @@ def test_a_stop_that_may_have_been_lost_is_sent_again(site):
     site.submit("a")
     site.cancel("a")
     rejoin(site, started=[((1, 0, 1), site.now)])
-    assert site.orders == [Stop((1, 0, 1))]
+    assert site.orders == [StopAttempt((1, 0, 1))]
 
 
 def test_an_attempt_that_never_reached_the_worker_costs_nothing(site):
@@ -49,7 +49,7 @@ def test_a_result_for_an_earlier_attempt_changes_nothing(site):
 def test_a_worker_with_processes_unknown_to_the_record_is_not_used_until_they_have_gone(site):
     site.worker(cpu=1)
     rejoin(site, started=[((99, 0, 1), site.now)])
-    assert site.orders == [Stop((99, 0, 1))]
+    assert site.orders == [StopAttempt((99, 0, 1))]
     site.submit("a")
     assert not site.running()
     site.apply(events.Reported("w", Report(site.now, results=[Result((99, 0, 1), 0, Outcome(0))])))

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dibs.integrations.sbatch import constraints, directives, values
-from dibs.integrations.sbatch.node_needs import Allocation
-from dibs.integrations.sbatch.request import Request
+from dibs.integrations.sbatch.node_needs import NodeNeeds
+from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import ids
 
@@ -111,8 +111,8 @@ def test_a_type_of_gpu_fits_only_its_own_model(asked, fits):
 )
 def test_a_script_is_not_sized_by_what_happens_to_be_borrowed(header, expected):
     small = {"name": "cluster-1", "labels": {}, "total": {"cpu": 1, "mem": 2**20}, "allocation": {"id": "1"}}
-    request = Request("job.sh", directives.parse(f"#SBATCH {header}", {}), {})
-    options = Allocation(request, [small, small]).options()
+    request = BatchRequest("job.sh", directives.parse(f"#SBATCH {header}", {}), {})
+    options = NodeNeeds(request, [small, small]).options()
     assert {name: options[name] for name in expected} == expected
 
 

@@ -32,7 +32,7 @@ def test_a_failed_prepare_step_is_the_reason_and_the_command_never_runs(shared):
 def test_a_task_that_prepares_has_no_gpu_and_cancel_ends_it(shared):
     job = shared.sh("true", gpu=2, prepare='echo "[$CUDA_VISIBLE_DEVICES]"; echo $$ > pid; exec sleep 300')
     pid = pid_in("pid")
-    assert (job.refresh().state, job.logs()) == ("preparing", "[]\n")
+    assert (job.refresh().state, until(job.logs)) == ("preparing", "[]\n")
     assert shared.client.submit(["true"], gpu=2).wait().state == "succeeded"
     assert job.cancel().wait().state == "cancelled" and not alive(pid)
 

@@ -1,12 +1,12 @@
 import asyncio
 
-from dibs.model.protocol.peer_messages import Calendar, Host, Page
+from dibs.model.protocol.peer_messages import Page, PeerCalendar, PeerWorker
 from dibs.server.peers.outbound import calendar_cache
-from dibs.server.peers.outbound.calendar_cache import Copy
+from dibs.server.peers.outbound.calendar_cache import CalendarCache
 
 
 def page(name):
-    return Page(Host(name), (("cpu", 1000),))
+    return Page(PeerWorker(name), (("cpu", 1000),))
 
 
 class Owner:
@@ -18,12 +18,12 @@ class Owner:
     async def ask(self, watch, kind):
         self.asked.append(watch.since)
         await asyncio.sleep(0)
-        return Calendar((1, 5), watch.since, {} if watch.since else {"w": page("w")})
+        return PeerCalendar((1, 5), watch.since, {} if watch.since else {"w": page("w")})
 
 
 def test_concurrent_checks_share_one_refresh_and_an_unused_copy_expires(monkeypatch):
     async def use():
-        copy = Copy(owner, lambda: None)
+        copy = CalendarCache(owner, lambda: None)
         await asyncio.gather(*(copy.refresh() for _ in range(50)))
         monkeypatch.setattr(calendar_cache, "UNUSED_S", 0.01)
         await copy.refresh()
@@ -39,9 +39,9 @@ def test_concurrent_checks_share_one_refresh_and_an_unused_copy_expires(monkeypa
 
 
 def test_changes_are_laid_only_over_the_version_that_they_follow():
-    copy = Copy(Owner(), lambda: None)
-    assert copy.hear(Calendar((1, 5), None, {"w": page("w")}))
-    assert not copy.hear(Calendar((1, 9), (1, 7), {"missed": page("missed")}))
-    assert copy.hear(Calendar((1, 7), (1, 5), {"w": None, "v": page("v")}))
-    assert copy.hear(Calendar((1, 6), (1, 5), {"late": page("late")}))
+    copy = CalendarCache(Owner(), lambda: None)
+    assert copy.hear(PeerCalendar((1, 5), None, {"w": page("w")}))
+    assert not copy.hear(PeerCalendar((1, 9), (1, 7), {"missed": page("missed")}))
+    assert copy.hear(PeerCalendar((1, 7), (1, 5), {"w": None, "v": page("v")}))
+    assert copy.hear(PeerCalendar((1, 6), (1, 5), {"late": page("late")}))
     assert (list(copy.pages), copy.version) == (["v"], (1, 7))

@@ -8,7 +8,15 @@ from msgspec import Raw, msgpack
 from dibs.client.http.leader_discovery import Remote, trusting
 from dibs.link.nats import PEER_DOWN, PEER_UP, _seed
 from dibs.model.protocol import peer_messages
-from dibs.model.protocol.peer_messages import Refusal, Reply, Request, Step, Steps, Verb, Wish
+from dibs.model.protocol.peer_messages import (
+    BookingRequest,
+    PeerReply,
+    PeerRequest,
+    Refusal,
+    Step,
+    Steps,
+    Verb,
+)
 from dibs.model.resources import ONE_CPU, Shape
 from dibs.system.home import Home
 from tests.support.live_site import until
@@ -33,7 +41,7 @@ def speak(owner, made, *packets, subject=None):
         for packet in packets:
             await client.publish(subject or PEER_UP + made["id"], packet)
         await client.publish(PEER_UP + made["id"], request(Steps([]), 999))
-        while msgpack.decode(data := (await inbox.next_msg(10)).data[12:], type=Reply).id != 999:
+        while msgpack.decode(data := (await inbox.next_msg(10)).data[12:], type=PeerReply).id != 999:
             replies.append(data)
         await client.close()
         return replies
@@ -43,7 +51,7 @@ def speak(owner, made, *packets, subject=None):
 
 def request(asked, number=7, protocol=peer_messages.PROTOCOL):
     return struct.pack("!QHH", 1, 0, 1) + msgpack.encode(
-        Request(protocol, number, Raw(msgpack.encode(asked)))
+        PeerRequest(protocol, number, Raw(msgpack.encode(asked)))
     )
 
 
@@ -59,10 +67,17 @@ def test_the_owner_decides_which_workers_how_much_and_at_what_priority_and_can_r
     assert "quota of 3 CPUs" in c.dibs("book", "check", "--site", "a", "--cpu", "2", *HOUR, status=1).stdout
     assert "outlast" in c.dibs("book", "check", "--site", "a", "--for", "9001d", status=1).stdout
     greedy = Steps(
-        [Step("x", 1, Verb.HOLD, Wish(Shape((("cpu", 1000),), require=("at=a",)), 2 * 10**12, 3 * 10**12))]
+        [
+            Step(
+                "x",
+                1,
+                Verb.HOLD,
+                BookingRequest(Shape((("cpu", 1000),), require=("at=a",)), 2 * 10**12, 3 * 10**12),
+            )
+        ]
     )
     (reply,) = speak(a, sites.tokens["ca"], request(greedy))
-    assert msgpack.decode(reply, type=Reply).told.standings[0].held is None
+    assert msgpack.decode(reply, type=PeerReply).told.standings[0].held is None
 
     assert "has 1 booking at a" in c.dibs("peer", "remove", "a", status=1).stderr
     a.dibs("token", "revoke", sites.tokens["ca"]["id"])
@@ -78,9 +93,9 @@ def test_a_peer_sees_no_user_command_or_name(sites):
     c.dibs("book", "add", *HOUR, "--name", "sesame")
     lease = c.json("lease", "take", "--name", "sesame", "--label", "sesame=sesame")["id"]
     replies = speak(
-        c, sites.tokens["bc"], request(peer_messages.Watch()), request(peer_messages.ListLeases())
+        c, sites.tokens["bc"], request(peer_messages.WatchCalendar()), request(peer_messages.ListLeases())
     )
-    calendar, leases = (msgpack.decode(reply, type=Reply).told for reply in replies)
+    calendar, leases = (msgpack.decode(reply, type=PeerReply).told for reply in replies)
     assert [len(page.busy) for page in calendar.pages.values()] == [3] and len(leases.leases) == 1
     assert not any(word in b"".join(replies) for word in (b"sesame", b"sleep", job.info["user"].encode()))
     peer = sites.fleet.https(sites.tokens["ba"]["token"])
@@ -103,11 +118,19 @@ def test_bad_messages_are_refused_and_logged_and_change_nothing(sites):
         *(b"", b"junk" * 9, struct.pack("!QHH", 1, 0, 60_000) + b"x"),
         request({"type": "Steps", "steps": [{"ref": "../\n", "change": -1, "verb": 1}]}),
         request(peer_messages.Ping(), protocol=99),
-        request(Steps([Step("y", 1, Verb.HOLD, Wish(Shape((("cpu", -5),)), 2 * 10**12, 3 * 10**12))])),
-        request(Steps([Step("z", 1, Verb.HOLD, Wish(ONE_CPU, 9, 3)), Step("w", 1, Verb.CONFIRM)])),
+        request(
+            Steps([Step("y", 1, Verb.HOLD, BookingRequest(Shape((("cpu", -5),)), 2 * 10**12, 3 * 10**12))])
+        ),
+        request(Steps([Step("z", 1, Verb.HOLD, BookingRequest(ONE_CPU, 9, 3)), Step("w", 1, Verb.CONFIRM)])),
         theirs,
     )
-    assert [isinstance(msgpack.decode(one, type=Reply).told, Refusal) for one in replies] == [1, 1, 0, 0, 0]
+    assert [isinstance(msgpack.decode(one, type=PeerReply).told, Refusal) for one in replies] == [
+        1,
+        1,
+        0,
+        0,
+        0,
+    ]
     assert speak(c, mine, theirs, subject=PEER_UP + sites.tokens["ac"]["id"]) == []
     assert sites.bookings("c") == before
     log = (c.home / "server.log").read_text()
@@ -117,7 +140,7 @@ def test_bad_messages_are_refused_and_logged_and_change_nothing(sites):
 
 
 def calendar(owner, made):
-    return msgpack.decode(speak(owner, made, request(peer_messages.Watch()))[0], type=Reply).told
+    return msgpack.decode(speak(owner, made, request(peer_messages.WatchCalendar()))[0], type=PeerReply).told
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from dibs.model.states import Reason
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.dashboard import bars as run_bars
 from dibs.server.dashboard.timeline import Tracks
-from dibs.server.engine.commit_loop import Caller
+from dibs.server.engine.commit_loop import Principal
 from dibs.server.jobs import views as job_views
 from dibs.store.store import Store
 from tests.core.autoscale.test_allocations import Borrower
@@ -70,7 +70,7 @@ def test_a_search_looks_at_a_few_ids_at_a_time_and_misses_none(store, monkeypatc
     with store.transaction():
         for job in ids:
             add(store, job)
-    views = job_views.JobViews(SimpleNamespace(store=store, now=0), Caller("ada", False))
+    views = job_views.JobViews(SimpleNamespace(store=store, now=0), Principal("ada", False))
 
     def search(text):
         found, cursor = [], 0

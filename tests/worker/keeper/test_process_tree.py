@@ -5,7 +5,7 @@ import pytest
 
 from dibs.model.protocol.worker_messages import Start
 from dibs.system import clock
-from dibs.worker.keeper.process_tree import Tree
+from dibs.worker.keeper.process_tree import ProcessTree
 from dibs.worker.machine import linux
 
 
@@ -22,7 +22,7 @@ def test_only_the_work_of_a_sample_puts_off_the_next_and_not_a_wait_for_a_cpu(mo
     monkeypatch.setattr(time, "process_time", lambda: clocks["cpu"])
     monkeypatch.setattr(linux, "descendants", slow_walk)
     monkeypatch.setattr(os, "wait4", lambda *_: (0, 0, None))
-    tree = Tree(Start((1, 0, 1), (("mem", 2**20),), ["true"], "/", b"{}", {}, 0, 0), 1, 0)
+    tree = ProcessTree(Start((1, 0, 1), (("mem", 2**20),), ["true"], "/", b"{}", {}, 0, 0), 1, 0)
     clocks["steady"] = 600
     assert tree.advance() is None
     assert tree.wait_ms() == pause_ms

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from dibs.model.protocol.worker_messages import Ack, Files, Recall, Result, Start, Stop
+from dibs.model.protocol.worker_messages import Ack, Files, Recall, Result, Start, StopAttempt
 from dibs.model.records import Outcome
-from dibs.worker.process.state import Agent
+from dibs.worker.process.state import WorkerStateMachine
 
 
 def start(position, window_ms=None, cpu=1000):
@@ -15,7 +15,7 @@ def result(position):
 
 
 def with_window():
-    agent = Agent()
+    agent = WorkerStateMachine()
     for order in (start(0), start(1, 1000), start(2, 1000)):
         agent.obey(order, now=0)
     return agent
@@ -36,7 +36,7 @@ def test_a_windowed_task_never_replaces_one_of_another_size():
 
 def test_a_windowed_task_is_returned_when_stopped_recalled_or_late():
     for give_back, returned in (
-        (lambda agent: agent.obey(Stop((1, 2, 1)), 0), [2]),
+        (lambda agent: agent.obey(StopAttempt((1, 2, 1)), 0), [2]),
         (lambda agent: agent.obey(Recall(), 0), [1, 2]),
         (lambda agent: agent.ended(result(0), 1001), [1, 2]),
     ):
@@ -46,7 +46,7 @@ def test_a_windowed_task_is_returned_when_stopped_recalled_or_late():
 
 
 def test_a_result_is_kept_until_it_is_acknowledged_and_a_repeated_start_is_ignored():
-    agent = Agent()
+    agent = WorkerStateMachine()
     assert [agent.obey(start(0), 0), agent.obey(start(0), 0)] == [[start(0)], []]
     agent.ended(result(0), 1)
     agent.take_news(1)
@@ -57,7 +57,7 @@ def test_a_result_is_kept_until_it_is_acknowledged_and_a_repeated_start_is_ignor
 
 
 def with_lineup():
-    agent = Agent()
+    agent = WorkerStateMachine()
     for order in (start(0), *(start(position, 1000) for position in (1, 2, 3))):
         agent.obey(order, now=0)
     assert agent.line_up(start(0), most=2, now=0) == (100, [start(1, 1000), start(2, 1000)])
@@ -85,7 +85,7 @@ def test_what_is_lined_up_is_returned_only_once_its_keeper_has_dropped_it():
     "unlike", [{"user": "bob"}, {"admin": True}, {"files": Files()}, {"terminal": (1, 1)}, {"workspace": 1}]
 )
 def test_a_lineup_ends_at_a_task_that_is_launched_in_another_way(unlike):
-    agent = Agent()
+    agent = WorkerStateMachine()
     for order in (start(0), start(1, 1000), replace(start(2, 1000), **unlike), start(3, 1000)):
         agent.obey(order, now=0)
     assert agent.line_up(start(0), most=9, now=950) == (1000, [start(1, 1000)])

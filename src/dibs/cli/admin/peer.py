@@ -4,7 +4,7 @@ import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.config.settings import check_name
 from dibs.model.text.escaping import plural
 from dibs.model.text.units import format_duration
@@ -14,7 +14,7 @@ site_option = click.option(
 )
 
 
-def gather(call: Call, sites: tuple[str, ...]) -> tuple[list[Json], bool]:
+def gather(call: ApiRequest, sites: tuple[str, ...]) -> tuple[list[Json], bool]:
     """The items, and whether some site is missing. With no sites they are this one's."""
     if not sites:
         return connect().call(call), False
@@ -53,7 +53,7 @@ def add(name: str, token: str) -> None:
     """
     from dibs.cli.admin.worker_join import read_token
 
-    added = connect().call(Call("POST", "/peers/add", body={"name": name, "token": read_token(token)}))
+    added = connect().call(ApiRequest("POST", "/peers/add", body={"name": name, "token": read_token(token)}))
     output.note(f"{name} lends this site {plural(added['workers'] or 0, 'worker')}")
 
 
@@ -66,7 +66,7 @@ def ls(as_json: bool) -> None:
     Example:
       dibs peer ls
     """
-    peers = connect().call(Call("GET", "/peers"))
+    peers = connect().call(ApiRequest("GET", "/peers"))
     if as_json:
         output.as_json(peers)
     else:
@@ -98,6 +98,6 @@ def remove(name: str, force: bool) -> None:
       dibs peer remove north
     """
     check_name("name", name)
-    ended = connect().call(Call("POST", f"/peers/{name}/remove", body={"force": force}))["count"]
+    ended = connect().call(ApiRequest("POST", f"/peers/{name}/remove", body={"force": force}))["count"]
     if ended:
         output.note(f"note: {plural(ended, 'booking')} ended")

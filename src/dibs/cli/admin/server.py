@@ -20,7 +20,7 @@ from dibs.cli.common import (
 from dibs.cli.render import output, phrases
 from dibs.client.http import autostart
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import BusyError, InvalidError, UnreachableError
 from dibs.model.text.escaping import plural
 from dibs.system import daemon
@@ -153,7 +153,7 @@ def _last_flags(home: Home) -> dict[str, Any]:
 
 
 def _announce(home: Home, answer: dict[str, Any]) -> None:
-    found = Connection(home, may_start=False).call(Call("GET", "/server"))
+    found = Connection(home, may_start=False).call(ApiRequest("GET", "/server"))
     where = f"at {found['url']}" if found["url"].startswith("https") else f"in {home.path}"
     output.note(f"The server is {'running' if found['role'] == 'leader' else 'standing by'} {where}")
     if answer["say"]:
@@ -197,7 +197,7 @@ def stop(cancel_jobs: bool) -> None:
         return
     if cancel_jobs and not connection.remote:
         autostart.ensure_server(home, cancel_first=True)
-    call = Call("POST", "/server/stop", body={"cancel_jobs": cancel_jobs})
+    call = ApiRequest("POST", "/server/stop", body={"cancel_jobs": cancel_jobs})
     last = connection.call(call._replace(timeout_s=None) if cancel_jobs else call)
     if not connection.remote:
         _wait_for_exit(last["pid"])
@@ -209,7 +209,7 @@ def stop(cancel_jobs: bool) -> None:
 
 def _answers(home: Home) -> bool:
     with suppress(UnreachableError):
-        return bool(Connection(home, may_start=False).call(Call("GET", "/server", timeout_s=_ANSWER_S)))
+        return bool(Connection(home, may_start=False).call(ApiRequest("GET", "/server", timeout_s=_ANSWER_S)))
     return False
 
 
@@ -241,7 +241,7 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    found = _which_server(Home()).call(Call("GET", "/server", timeout_s=30))
+    found = _which_server(Home()).call(ApiRequest("GET", "/server", timeout_s=30))
     if as_json:
         output.as_json(found)
         return

@@ -9,7 +9,7 @@ import click
 from dibs.cli.common import connect, given, json_option, resource_option
 from dibs.cli.render import output, phrases
 from dibs.client import options
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import InvalidError
 from dibs.model.text.escaping import plural
 from dibs.system.home import open_private
@@ -47,7 +47,7 @@ def set_quota(user: str, weight: str | None, max_priority: str | None, **needs: 
     from urllib.parse import quote
 
     body = options.needs(given(needs)) | {"weight": weight, "max_priority": max_priority}
-    connect().call(Call("PATCH", f"/quotas/{quote(user, safe='', errors='replace')}", body=body))
+    connect().call(ApiRequest("PATCH", f"/quotas/{quote(user, safe='', errors='replace')}", body=body))
 
 
 @quota.command("ls")
@@ -59,7 +59,7 @@ def list_quotas(as_json: bool) -> None:
     Example:
       dibs quota ls
     """
-    quotas = connect().call(Call("GET", "/quotas"))
+    quotas = connect().call(ApiRequest("GET", "/quotas"))
     if as_json:
         output.as_json(quotas)
         return
@@ -90,7 +90,7 @@ def usage(as_json: bool) -> None:
     Example:
       dibs usage
     """
-    users = connect().call(Call("GET", "/usage"))
+    users = connect().call(ApiRequest("GET", "/usage"))
     if as_json:
         output.as_json({"users": users})
         return
@@ -117,7 +117,7 @@ def prune(older_than: str, as_json: bool) -> None:
     Example:
       dibs prune --older-than 30d
     """
-    answer = connect().call(Call("POST", "/prune", body={"older_than": older_than}, timeout_s=None))
+    answer = connect().call(ApiRequest("POST", "/prune", body={"older_than": older_than}, timeout_s=None))
     if as_json:
         output.as_json(answer)
     else:
@@ -144,7 +144,7 @@ def backup(path: str) -> None:
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(partial, "xb", opener=open_private) as file:
-            file.writelines(connection.download(Call("GET", "/backup", timeout_s=None)))
+            file.writelines(connection.download(ApiRequest("GET", "/backup", timeout_s=None)))
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

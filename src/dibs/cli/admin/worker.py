@@ -11,7 +11,7 @@ import dibs
 from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests, upgrade
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import BusyError, InvalidError
 from dibs.model.text.escaping import plural
 from dibs.system import daemon
@@ -200,7 +200,7 @@ def _act(name: str, action: str, **body: object) -> Json:
     if not name or "/" in name:
         raise InvalidError(f"there is no worker {name!r}")
     path = f"/workers/{quote(name, safe='', errors='replace')}/{action}"
-    return dict(connect().call(Call("POST", path, body=body)))
+    return dict(connect().call(ApiRequest("POST", path, body=body)))
 
 
 @worker.command()

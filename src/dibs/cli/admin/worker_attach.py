@@ -10,7 +10,7 @@ from dibs.cli.admin import boot
 from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.link import unix
 from dibs.model.errors import InvalidError, UnreachableError
 from dibs.system import daemon
@@ -31,7 +31,7 @@ def attach(connection: Connection) -> None:
     """The site vouches for the worker, since it will be able to start anything under this account."""
     if connection.remote is None:
         raise InvalidError("attaching needs the site to vouch for the worker", "run dibs login TOKEN first")
-    account, user = account_name(), connection.call(Call("GET", "/whoami"))["user"]
+    account, user = account_name(), connection.call(ApiRequest("GET", "/whoami"))["user"]
     if user != account:
         raise InvalidError(
             f"you are {user} to the site and {account} here",

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import Call
-from dibs.config.settings import Setup, parse_setup
+from dibs.client.http.requests import ApiRequest
+from dibs.config.settings import WorkerSettings, parse_setup
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
 from dibs.model.protocol.packets import PROTOCOL
@@ -67,25 +67,25 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
     return home, setup.name
 
 
-def _last(home: Home) -> Setup | None:
+def _last(home: Home) -> WorkerSettings | None:
     with suppress(DecodeError):
-        return json.decode(read_saved(home.setup) or b"", type=Setup)
+        return json.decode(read_saved(home.setup) or b"", type=WorkerSettings)
     return None
 
 
-def _same_site(token: str, setup: Setup) -> bool:
+def _same_site(token: str, setup: WorkerSettings) -> bool:
     with at("--join"):
         return bool(setup.token and parse_token(token).fingerprint == parse_token(setup.token).fingerprint)
 
 
-def _enrolled(home: Home, setup: Setup, token: str, wish: str) -> Setup:
+def _enrolled(home: Home, setup: WorkerSettings, token: str, wish: str) -> WorkerSettings:
     with at("--join"):
         invitation = Remote(Home(os.path.dirname(home.path)), token)
     if (same_site := _same_site(token, setup)) and wish in ("", setup.name):
         # The token may name servers that have moved since.
         own = invitation.ticket._replace(secret=parse_token(setup.token or "").secret).token()
         with suppress(NotAllowedError):
-            Connection(home, remote=Remote(home, own)).call(Call("GET", "/whoami"))
+            Connection(home, remote=Remote(home, own)).call(ApiRequest("GET", "/whoami"))
             return replace(setup, token=own)
     if setup.token and not (same_site and wish in ("", setup.name)) and running(home):
         raise BusyError(
@@ -97,7 +97,7 @@ def _enrolled(home: Home, setup: Setup, token: str, wish: str) -> Setup:
         "name": wish or (setup.name if same_site else host_name()),
         "exact": bool(wish or same_site),
     }
-    granted = Connection(home, remote=invitation).call(Call("POST", "/workers/join", body=body))
+    granted = Connection(home, remote=invitation).call(ApiRequest("POST", "/workers/join", body=body))
     if setup.token and not same_site:  # The ids of another site's jobs mean nothing to this one.
         os.rename(home.path, f"{home.path}-{os.urandom(4).hex()}")
     owner = granted["owner"] or account_name()

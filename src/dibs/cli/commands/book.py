@@ -13,7 +13,7 @@ from dibs.cli.common import connect, given, json_option, needs_options, send_fil
 from dibs.cli.render import output, phrases
 from dibs.client import options
 from dibs.client.http import requests
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 
 _SLOTS_SHOWN = 10
 _id_argument = click.argument("booking_id", metavar="ID")
@@ -87,8 +87,8 @@ def check(as_json: bool, watch: bool, **flags: Any) -> int:
     """
     connection = connect()
 
-    def call() -> Call:
-        return Call("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(dict(flags)))
+    def call() -> ApiRequest:
+        return ApiRequest("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(dict(flags)))
 
     answers: Iterable[Json]
     if watch:
@@ -127,7 +127,7 @@ def add(as_json: bool, **flags: Any) -> int:
       dibs book add --workflow jobs.toml --asap
       dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
     """
-    connection, call = connect(), Call("POST", "/bookings", body=_spec(flags))
+    connection, call = connect(), ApiRequest("POST", "/bookings", body=_spec(flags))
     send_files(connection, call)
     booked = connection.call(call)
     for one in () if as_json else booked["jobs"].values() or [booked["bookings"][0]["id"]]:
@@ -225,7 +225,7 @@ def ls(ended_too: bool, as_json: bool) -> None:
     Example:
       dibs book ls
     """
-    bookings = connect().call(Call("GET", "/bookings", {"all": ended_too and "true"}))
+    bookings = connect().call(ApiRequest("GET", "/bookings", {"all": ended_too and "true"}))
     if as_json:
         output.as_json(bookings)
         return
@@ -252,5 +252,5 @@ def export() -> None:
     from dibs.cli.render import calendar
 
     connection = connect()
-    site = connection.call(Call("GET", "/server"))["name"]
-    output.write_bytes(sys.stdout, calendar.to_ical(connection.call(Call("GET", "/bookings")), site))
+    site = connection.call(ApiRequest("GET", "/server"))["name"]
+    output.write_bytes(sys.stdout, calendar.to_ical(connection.call(ApiRequest("GET", "/bookings")), site))

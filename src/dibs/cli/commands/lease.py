@@ -9,7 +9,7 @@ from dibs.cli.common import connect, given, json_option, needs_options
 from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.client.sync import acquire
 from dibs.model.errors import BusyError
 
@@ -154,7 +154,7 @@ def ls(ended_too: bool, site: tuple[str, ...], as_json: bool) -> int:
     Example:
       dibs lease ls
     """
-    leases, partial = gather(Call("GET", "/leases", {"all": ended_too and "true"}), site)
+    leases, partial = gather(ApiRequest("GET", "/leases", {"all": ended_too and "true"}), site)
     if as_json:
         output.as_json(leases)
         return int(partial)

@@ -4,7 +4,7 @@ import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.text.units import format_size
 
 _IDS_SHOWN = 6
@@ -19,7 +19,7 @@ def queue(as_json: bool) -> None:
     Example:
       dibs queue
     """
-    view = connect().call(Call("GET", "/queue"))
+    view = connect().call(ApiRequest("GET", "/queue"))
     if as_json:
         output.as_json(view)
         return

@@ -20,7 +20,7 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.client.sync import Job, Lease
 from dibs.model.errors import BusyError, DibsError, InvalidError
 
@@ -143,7 +143,9 @@ def _type(connection: Connection, job_id: str, resized: int) -> None:
             os.read(resized, 64)
         elif not (typed := _read_keys() if readable else b""):
             sources, typed = [resized], b"\x04"
-        call = Call("POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()})
+        call = ApiRequest(
+            "POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()}
+        )
         # Keys that may have arrived are not sent again.
         with suppress(DibsError):
             while not connection.call(call)["count"]:

@@ -7,7 +7,7 @@ import click
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import InvalidError
 
 if TYPE_CHECKING:
@@ -81,8 +81,10 @@ def _history() -> "Workload":
     from dibs.sim import history
 
     connection = connect()
-    tasks = connection.pages(Call("GET", "/history"), "tasks")
-    return history.read(tasks, connection.call(requests.workers()), connection.call(Call("GET", "/quotas")))
+    tasks = connection.pages(ApiRequest("GET", "/history"), "tasks")
+    return history.read(
+        tasks, connection.call(requests.workers()), connection.call(ApiRequest("GET", "/quotas"))
+    )
 
 
 def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:

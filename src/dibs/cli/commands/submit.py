@@ -15,7 +15,7 @@ from dibs.cli.render import output
 from dibs.client import handles, options
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text.escaping import unpack
 
@@ -157,14 +157,14 @@ def submit(
         output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
 
 
-def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> Call:
+def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> ApiRequest:
     if not command:
         raise InvalidError(
             "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
         )
     _check_stdin(job)
     body = {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
-    return Call("POST", "/workflows", body=body)
+    return ApiRequest("POST", "/workflows", body=body)
 
 
 def _check_stdin(job: dict[str, Any]) -> None:
@@ -172,7 +172,7 @@ def _check_stdin(job: dict[str, Any]) -> None:
         raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
 
 
-def _send(connection: Connection, call: Call) -> dict[str, Json]:
+def _send(connection: Connection, call: ApiRequest) -> dict[str, Json]:
     send_files(connection, call)
     answer = connection.call(call)
     for note in answer["notes"]:
@@ -180,7 +180,7 @@ def _send(connection: Connection, call: Call) -> dict[str, Json]:
     return dict(answer["jobs"])
 
 
-def _preview(call: Call, as_json: bool) -> None:
+def _preview(call: ApiRequest, as_json: bool) -> None:
     import shlex
 
     previews = connect().call(call._replace(path="/workflows/preview"))

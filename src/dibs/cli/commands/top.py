@@ -14,7 +14,7 @@ import click
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import InvalidError, UnreachableError, at
 from dibs.model.text.units import DAY, parse_duration
 
@@ -29,8 +29,10 @@ def _look(connection: Connection, span_ms: int, search: str, first: int, most: i
     times = {"start": start, "end": start + timedelta(milliseconds=span_ms)}
     query = {name: moment.isoformat(timespec="seconds") for name, moment in times.items()}
     asked = query | {"search": search, "cursor": first, "limit": min(_PAGE, most), "steps": 100}
-    overview: Json = connection.call(Call("GET", "/overview", timeout_s=_ANSWER_S))
-    return overview | {"timeline": connection.call(Call("GET", "/timeline", asked, timeout_s=_ANSWER_S))}
+    overview: Json = connection.call(ApiRequest("GET", "/overview", timeout_s=_ANSWER_S))
+    return overview | {
+        "timeline": connection.call(ApiRequest("GET", "/timeline", asked, timeout_s=_ANSWER_S))
+    }
 
 
 @click.command()
@@ -57,7 +59,7 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
     page = view["timeline"]
     while page["next"]:
         query = {"start": page["start"], "end": page["end"], "search": search, "limit": _PAGE, "steps": 100}
-        more = connection.call(Call("GET", "/timeline", query).with_cursor(page["next"]))
+        more = connection.call(ApiRequest("GET", "/timeline", query).with_cursor(page["next"]))
         page.update(workers=page["workers"] + more["workers"], next=more["next"])
     if as_json:
         output.as_json(view)

@@ -12,7 +12,7 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import DibsError, at
 from dibs.model.states import ENDED
 from dibs.model.text.escaping import printable
@@ -109,7 +109,7 @@ def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
     copy_output(connect(), call, split=False)
 
 
-def copy_output(connection: Connection, call: Call, split: bool = True) -> None:
+def copy_output(connection: Connection, call: ApiRequest, split: bool = True) -> None:
     """With `split`, the job's standard error goes to ours."""
     for chunk in connection.follow(call):
         if note := chunk.get("note"):

@@ -14,7 +14,7 @@ def examine(home: Home) -> list[Finding]:
 
 
 def _all(home: Home) -> Iterator[Finding]:
-    here = machine.Machine(home)
+    here = machine.LocalSetup(home)
     yield from guarded("settings", here.read_settings(), f"correct {home.config}")
     yield from guarded("settings", here.read_worker(), "run dibs worker start --join TOKEN")
     yield from guarded("disk", machine.disk(here), "mount it, or set DIBS_HOME to another folder")

@@ -12,7 +12,7 @@ from dibs.cli.doctor.findings import Finding, ok, problem, space, warning
 from dibs.cli.render import phrases
 from dibs.client.http import autostart
 from dibs.config import load
-from dibs.config.settings import Settings, Setup
+from dibs.config.settings import Settings, WorkerSettings
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import trace_context
@@ -23,14 +23,14 @@ from dibs.system.home import FLEET_VARIABLE, Home, read_saved
 _FEW_INODES = 100
 
 
-class Machine:
+class LocalSetup:
     """What this machine is to its site: it may have a server, a worker that has joined, or just a login."""
 
     def __init__(self, home: Home) -> None:
         self.home, self.joined = home, Home(home.joined)
         self.settings: Settings | None = None
         self.last_start: load.LastStart | None = None
-        self.worker: Setup | None = None
+        self.worker: WorkerSettings | None = None
         elsewhere = any(map(os.path.exists, (home.login, self.joined.setup, home.attached)))
         elsewhere |= any(map(os.environ.get, ("DIBS_TOKEN", FLEET_VARIABLE)))
         self.hosts_server = not elsewhere or any(map(os.path.exists, (home.flags, home.identity, home.store)))
@@ -65,7 +65,7 @@ class Machine:
         if (saved := read_saved(self.joined.setup)) is None:
             return
         try:
-            self.worker = json.decode(saved, type=Setup)
+            self.worker = json.decode(saved, type=WorkerSettings)
         except DecodeError:
             raise InvalidError(f"{self.joined.setup} is damaged") from None
         if daemon.holder(self.joined.worker_lock):
@@ -75,7 +75,7 @@ class Machine:
             yield problem("workers", f"this machine's worker, {self.worker.name}, is not running", remedy)
 
 
-def disk(here: Machine) -> Iterator[Finding]:
+def disk(here: LocalSetup) -> Iterator[Finding]:
     files = here.settings.file_store if here.settings else None
     for folder in (here.home.path, *([files] if files and files.startswith("/") else [])):
         while not os.path.exists(folder):
@@ -90,7 +90,7 @@ def disk(here: Machine) -> Iterator[Finding]:
             yield space(f"in {folder}", status.f_bavail * status.f_frsize)
 
 
-def store(here: Machine) -> Iterator[Finding]:
+def store(here: LocalSetup) -> Iterator[Finding]:
     home = here.home
     if here.settings and here.settings.store:
         try:
@@ -112,7 +112,7 @@ def store(here: Machine) -> Iterator[Finding]:
         yield ok("store", "there is none yet; the first server makes it")
 
 
-def sockets(here: Machine) -> Iterator[Finding]:
+def sockets(here: LocalSetup) -> Iterator[Finding]:
     home, listen = here.home, here.settings.listen if here.settings else None
     if pid := daemon.holder(home.server_lock):
         if not autostart.is_serving(home):
@@ -138,7 +138,7 @@ def _listened_on(port: int) -> bool:
     return False
 
 
-def nats(here: Machine) -> Iterator[Finding]:
+def nats(here: LocalSetup) -> Iterator[Finding]:
     if not (here.settings and here.settings.fleet):
         return
     from dibs.server.process import nats_server

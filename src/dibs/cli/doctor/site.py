@@ -9,11 +9,11 @@ from datetime import datetime
 import dibs
 from dibs.cli.doctor import trial_job
 from dibs.cli.doctor.findings import Finding, guarded, ok, problem, space, warning
-from dibs.cli.doctor.machine import Machine
+from dibs.cli.doctor.machine import LocalSetup
 from dibs.client.http import autostart
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import NotAllowedError, UnreachableError
 from dibs.model.protocol.packets import PROTOCOL
@@ -32,7 +32,7 @@ class _Forgetful(Remote):
         """That would write to the home."""
 
 
-def check(here: Machine) -> Iterator[Finding]:
+def check(here: LocalSetup) -> Iterator[Finding]:
     home = here.home
     if autostart.is_serving(home):
         pid = daemon.holder(home.server_lock)
@@ -47,11 +47,11 @@ def check(here: Machine) -> Iterator[Finding]:
 
 
 def _ask(connection: Connection, path: str, timeout_s: float = _ANSWER_S) -> Json:
-    answer: Json = connection.call(Call("GET", path, timeout_s=timeout_s))
+    answer: Json = connection.call(ApiRequest("GET", path, timeout_s=timeout_s))
     return answer
 
 
-def _own_server(here: Machine) -> Iterator[Finding]:
+def _own_server(here: LocalSetup) -> Iterator[Finding]:
     home, connection = here.home, Connection(here.home, may_start=False)
     try:
         server = _ask(connection, "/server")
@@ -75,7 +75,7 @@ def _own_server(here: Machine) -> Iterator[Finding]:
         yield from guarded("sockets", _logged_in(here), _REACH)
 
 
-def _logged_in(here: Machine) -> Iterator[Finding]:
+def _logged_in(here: LocalSetup) -> Iterator[Finding]:
     if (remote := autostart.remote_site(here.home)) is None:
         autostart.check_may_start(here.home)
         return
@@ -89,10 +89,10 @@ def _logged_in(here: Machine) -> Iterator[Finding]:
     yield from _members(connection)
 
 
-def _joined(here: Machine, token: str) -> Iterator[Finding]:
+def _joined(here: LocalSetup, token: str) -> Iterator[Finding]:
     connection = Connection(here.home, remote=(remote := _Forgetful(here.joined, token)))
     try:
-        servers = connection.call(Call("GET", "/fleet", timeout_s=_ANSWER_S))
+        servers = connection.call(ApiRequest("GET", "/fleet", timeout_s=_ANSWER_S))
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "join again with dibs worker start --join TOKEN") from None
     yield ok("sockets", f"the site knows this machine's worker, and answers at {remote.addresses[0]}")
@@ -127,7 +127,9 @@ def _clock(whose: str, offset_s: float, against: str) -> Iterator[Finding]:
         yield problem("clocks", f"the clock of {whose} is {how} {against}", _NTP)
 
 
-def _vitals(here: Machine, connection: Connection, whose: str, as_worker: bool = False) -> Iterator[Finding]:
+def _vitals(
+    here: LocalSetup, connection: Connection, whose: str, as_worker: bool = False
+) -> Iterator[Finding]:
     began = clock.now()
     vitals = _ask(connection, "/vitals", _PROBES_S)
     offset_s = clock.offset_ms(round(1000 * datetime.fromisoformat(vitals["now"]).timestamp()), began) / 1000
@@ -174,7 +176,7 @@ def _vitals(here: Machine, connection: Connection, whose: str, as_worker: bool =
 
 
 def _members(connection: Connection) -> Iterator[Finding]:
-    workers = connection.call(Call("GET", "/workers", timeout_s=_ANSWER_S))
+    workers = connection.call(ApiRequest("GET", "/workers", timeout_s=_ANSWER_S))
     for worker in workers:
         name, state, status = worker["name"], worker["state"], worker["status"]
         if state in ("offline", "lost"):
@@ -193,7 +195,7 @@ def _members(connection: Connection) -> Iterator[Finding]:
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")
     yield from guarded("jobs", trial_job.on_site(connection), "see dibs worker ls")
-    for peer in connection.call(Call("GET", "/peers", timeout_s=_PROBES_S)):
+    for peer in connection.call(ApiRequest("GET", "/peers", timeout_s=_PROBES_S)):
         if not peer["reachable"]:
             remedy = f"have its admin run dibs doctor, or forget it with dibs peer remove {peer['name']}"
             yield problem("peers", f"the peer {peer['name']} cannot be used: {peer['status']}", remedy)

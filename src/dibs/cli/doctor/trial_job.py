@@ -11,7 +11,7 @@ from dibs.cli.render import phrases
 from dibs.client import handles
 from dibs.client.http import autostart, requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import BusyError, DibsError, InvalidError
 from dibs.model.states import ENDED
 from dibs.system import daemon
@@ -28,7 +28,7 @@ def on_site(connection: Connection) -> Iterator[Finding]:
     assert isinstance(call.body, dict)
     try:
         job = connection.call(
-            Call("POST", "/workflows", body={"steps": {"": call.body | {"keepalive": True}}})
+            ApiRequest("POST", "/workflows", body={"steps": {"": call.body | {"keepalive": True}}})
         )
     except BusyError as error:
         yield warning("jobs", f"no test job was taken: {error.message}", "run dibs doctor again later")

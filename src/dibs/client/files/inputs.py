@@ -18,7 +18,7 @@ from dibs.model.jobs import placeholders
 from dibs.model.jobs.ids import Indices, parse_array
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.worker_messages import IMAGE_FILE
-from dibs.model.text.escaping import brief, pack, unpack
+from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system.tree_io import Walker, inside
 
 
@@ -90,7 +90,7 @@ class Sender:
                 walker.add(os.path.relpath(full, root), unpack(name))
             except FileNotFoundError:
                 if not any(spec.get(kind) for kind in ("after", "after_any", "after_each")):
-                    raise InvalidError(f"there is no file or folder {brief(unpack(path))}") from None
+                    raise InvalidError(f"there is no file or folder {quote_short(unpack(path))}") from None
             entries += walker.entries
         return entries
 

@@ -7,7 +7,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from dibs.client.futures import Future
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.model import file_trees
 from dibs.model.protocol.worker_messages import INLINE_BYTES
 from dibs.model.text.escaping import printable
@@ -41,7 +41,7 @@ def take(waiting: deque[Unsent], most: int) -> list[Unsent]:
     return batch
 
 
-def request(spec: Json, about: Json, batch: list[Unsent]) -> tuple[Call, dict[str, bytes]]:
+def request(spec: Json, about: Json, batch: list[Unsent]) -> tuple[ApiRequest, dict[str, bytes]]:
     """With the files that must be sent first, by digest."""
     files: dict[str, bytes] = {}
 
@@ -61,4 +61,4 @@ def request(spec: Json, about: Json, batch: list[Unsent]) -> tuple[Call, dict[st
         )
         spec["input_tree"] = digest = sha256(tree).hexdigest()
         files[digest] = tree
-    return Call("POST", "/calls", body={"job": spec, "batch": about}, repeatable=True), files
+    return ApiRequest("POST", "/calls", body={"job": spec, "batch": about}, repeatable=True), files

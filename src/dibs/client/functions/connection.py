@@ -11,7 +11,7 @@ from typing import BinaryIO, TypeVar
 from dibs.client.files import transfers
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Following, Json
+from dibs.client.http.requests import ApiRequest, Json, ResumableStream
 from dibs.model import limits
 from dibs.model.errors import InvalidError, UnreachableError
 
@@ -19,14 +19,14 @@ T = TypeVar("T")
 
 
 def _persist(action: Callable[[], T]) -> T:
-    outage = Following(Call("", ""), None)
+    outage = ResumableStream(ApiRequest("", ""), None)
     while True:
         with suppress(UnreachableError):
             return action()
         time.sleep(outage.lost())
 
 
-class Line(Connection):
+class ExecutorConnection(Connection):
     def __init__(self, other: Connection) -> None:
         super().__init__(other.home, other._may_start, other.remote)
         self._listening: socket.socket | None = None
@@ -35,7 +35,7 @@ class Line(Connection):
         with suppress(IndexError):  # Another thread is closing it too.
             super().close()
 
-    def lines(self, call: Call) -> Iterator[bytes]:
+    def lines(self, call: ApiRequest) -> Iterator[bytes]:
         """Of a stream. The first is blank, and comes as soon as it is open."""
         with self._exchange(call) as (response, self._listening):
             yield b"\n"
@@ -47,13 +47,15 @@ class Line(Connection):
             with suppress(OSError):
                 socket.socket.shutdown(self._listening, socket.SHUT_RDWR)  # Below TLS, which is in use.
 
-    def post(self, call: Call, files: dict[str, bytes]) -> Json:
+    def post(self, call: ApiRequest, files: dict[str, bytes]) -> Json:
         """Not through `transfers.send`, whose threads cannot start while the program exits."""
 
         def attempt() -> Json:
             sizes = {digest: len(data) for digest, data in files.items()}
-            for digest in self.call(Call("POST", "/files/missing", body={"sizes": sizes})) if files else ():
-                self.call(Call("PUT", f"/files/{digest}", upload=(sizes[digest], [files[digest]])))
+            for digest in (
+                self.call(ApiRequest("POST", "/files/missing", body={"sizes": sizes})) if files else ()
+            ):
+                self.call(ApiRequest("PUT", f"/files/{digest}", upload=(sizes[digest], [files[digest]])))
             return dict(self.call(call))
 
         return _persist(attempt)

@@ -11,10 +11,10 @@ from typing import Any
 from dibs.client import futures
 from dibs.client.functions import batching
 from dibs.client.functions.batching import Unsent
-from dibs.client.functions.connection import Line
+from dibs.client.functions.connection import ExecutorConnection
 from dibs.client.futures import Future
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Following, Json
+from dibs.client.http.requests import ApiRequest, Json, ResumableStream
 from dibs.model.errors import BusyError, DibsError, UnreachableError
 from dibs.model.jobs.function_calls import BATCH_CALLS
 
@@ -30,10 +30,10 @@ class _Sent:
         """Those that the server has yet to end."""
 
 
-class Courier:
+class CallDispatcher:
     def __init__(self, connection: Connection, spec: Json, path: Callable[[], list[str]]) -> None:
         self.pid = os.getpid()
-        self._connection = Line(connection)
+        self._connection = ExecutorConnection(connection)
         self._spec = spec
         self._path = path
         self._about = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
@@ -54,7 +54,7 @@ class Courier:
     def check(self) -> None:
         """Raises at once what every call would fail with."""
         try:
-            self._connection.call(Call("POST", "/workflows/preview", body={"steps": {"": self._spec}}))
+            self._connection.call(ApiRequest("POST", "/workflows/preview", body={"steps": {"": self._spec}}))
         finally:
             self._connection.close()
 
@@ -208,12 +208,12 @@ class Courier:
 
     def _listen(self) -> None:
         remote = self._connection.remote
-        following = Following(Call("", ""), None, hasty=bool(remote and remote.has_standbys))
+        following = ResumableStream(ApiRequest("", ""), None, hasty=bool(remote and remote.has_standbys))
         while not self._over.is_set():
             with self._lock:
                 known = [number for number in self._sent if number < self._number]
                 body = {"executor": self._about["executor"], "batches": known, "onward": self._number}
-            call = Call("POST", "/calls/watch", body=body, timeout_s=following.left_s())
+            call = ApiRequest("POST", "/calls/watch", body=body, timeout_s=following.left_s())
             with suppress(UnreachableError):
                 for line in self._connection.lines(call):
                     if self._over.is_set():

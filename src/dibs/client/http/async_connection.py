@@ -10,7 +10,7 @@ import httpx
 from dibs.client.http import autostart, requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import trusting
-from dibs.client.http.requests import Call, Following, Json, StandbyError
+from dibs.client.http.requests import ApiRequest, Json, ResumableStream, StandbyError
 from dibs.model.errors import UnreachableError
 from dibs.system.home import Home, socket_address
 
@@ -59,7 +59,7 @@ class AsyncConnection:
         return self._remote is not None and self._remote.has_standbys
 
     @asynccontextmanager
-    async def _exchange(self, call: Call) -> AsyncIterator[httpx.Response]:
+    async def _exchange(self, call: ApiRequest) -> AsyncIterator[httpx.Response]:
         content, http, remote = call.content(), await self._client(), self._remote
         url = (f"https://{self._leader}" if remote else "http://dibs") + call.url()
         headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
@@ -96,7 +96,7 @@ class AsyncConnection:
         finally:
             sending.cancel()
 
-    async def call(self, call: Call) -> Any:
+    async def call(self, call: ApiRequest) -> Any:
         call = call.made_repeatable() if self._has_standbys else call
         for tries_left in reversed(range(_TRIES)):
             try:
@@ -110,7 +110,7 @@ class AsyncConnection:
                     raise
         return response.json()
 
-    async def pages(self, call: Call) -> list[Json]:
+    async def pages(self, call: ApiRequest) -> list[Json]:
         page = await self.call(call)
         jobs: list[Json] = page["jobs"]
         while page["next"] is not None:
@@ -118,10 +118,10 @@ class AsyncConnection:
             jobs += page["jobs"]
         return jobs
 
-    async def follow(self, call: Call, timeout_s: float | None = None) -> AsyncIterator[Json]:
+    async def follow(self, call: ApiRequest, timeout_s: float | None = None) -> AsyncIterator[Json]:
         """The lines of a stream, going on where it broke off if the server restarts."""
         await self._client()
-        following = Following(call, timeout_s, hasty=self._has_standbys)
+        following = ResumableStream(call, timeout_s, hasty=self._has_standbys)
         while True:
             with suppress(UnreachableError):
                 async with self._exchange(following.call._replace(timeout_s=following.left_s())) as response:
@@ -137,7 +137,7 @@ class AsyncConnection:
             await asyncio.sleep(following.lost())
 
 
-async def _next_block(blocks: AsyncIterator[bytes], following: Following) -> bytes:
+async def _next_block(blocks: AsyncIterator[bytes], following: ResumableStream) -> bytes:
     left_s = None if following.ended else following.left_s()
     with suppress(TimeoutError):
         async with asyncio.timeout(left_s):

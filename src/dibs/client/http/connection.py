@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from dibs.client.http import autostart, requests
-from dibs.client.http.requests import Call, Following, Json, StandbyError
+from dibs.client.http.requests import ApiRequest, Json, ResumableStream, StandbyError
 from dibs.model.errors import UnreachableError, WaitTimeoutError
 from dibs.system.home import Home
 
@@ -68,7 +68,7 @@ class Connection:
         return link
 
     @contextmanager
-    def _exchange(self, call: Call) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
+    def _exchange(self, call: ApiRequest) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
         content, link, remote = call.content(), self._take(), self.remote
         sock, reusable = link.sock, False
         headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
@@ -98,7 +98,7 @@ class Connection:
             else:
                 link.close()
 
-    def _await_answer(self, link: _Link, call: Call) -> None:
+    def _await_answer(self, link: _Link, call: ApiRequest) -> None:
         """A leader that is frozen keeps its connections open, and never answers."""
         began, remote = time.monotonic(), self.remote
         while remote and remote.has_standbys and not _readable(link.sock, requests.DOUBT_S):
@@ -106,7 +106,7 @@ class Connection:
                 self.close()
                 raise TimeoutError
 
-    def call(self, call: Call) -> Any:
+    def call(self, call: ApiRequest) -> Any:
         if self.remote and self.remote.has_standbys:
             call = call.made_repeatable()
         for tries_left in reversed(range(_TRIES)):
@@ -123,7 +123,7 @@ class Connection:
             self.on_notices()
         return answer
 
-    def pages(self, call: Call, field: str = "jobs") -> Iterator[Json]:
+    def pages(self, call: ApiRequest, field: str = "jobs") -> Iterator[Json]:
         while True:
             page = self.call(call)
             yield from page[field]
@@ -131,18 +131,18 @@ class Connection:
                 return
             call = call.with_cursor(page["next"])
 
-    def download(self, call: Call) -> Iterator[bytes]:
+    def download(self, call: ApiRequest) -> Iterator[bytes]:
         with self._exchange(call) as (response, _):
             while block := response.read(2**20):
                 yield block
             if response.length:
                 raise requests.broken(call)
 
-    def follow(self, call: Call, timeout_s: float | None = None) -> Iterator[Json]:
+    def follow(self, call: ApiRequest, timeout_s: float | None = None) -> Iterator[Json]:
         """The lines of a stream, going on where it broke off if the server restarts."""
         if not self._idle and (self._may_start or self.remote):
             self._idle.append(self._take())
-        following = Following(call, timeout_s, hasty=bool(self.remote and self.remote.has_standbys))
+        following = ResumableStream(call, timeout_s, hasty=bool(self.remote and self.remote.has_standbys))
         while True:
             with (
                 suppress(UnreachableError),

@@ -11,7 +11,7 @@ from urllib.parse import urlencode
 from dibs.model import errors, limits
 from dibs.model.errors import DibsError, InvalidError, UnreachableError, WaitTimeoutError
 from dibs.model.jobs.ids import parse_id
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.system.home import Home
 
 Json = dict[str, Any]
@@ -28,7 +28,7 @@ DOUBT_S = 2.0
 _REPEATABLE = ("watch", "cancel", "hold", "unhold", "renew", "release", "keepalive")
 
 
-class Call(NamedTuple):
+class ApiRequest(NamedTuple):
     method: str
     path: str
     query: Mapping[str, object] | None = None
@@ -39,7 +39,7 @@ class Call(NamedTuple):
     upload: tuple[int, Iterable[bytes]] | None = None
     """A size and the blocks to send, in place of a body."""
 
-    def made_repeatable(self) -> "Call":
+    def made_repeatable(self) -> "ApiRequest":
         """For a site whose leader may change. Each job that is submitted gets a key, if it has none."""
         if self.method == "GET":
             return self._replace(repeatable=True)
@@ -67,7 +67,7 @@ class Call(NamedTuple):
             ).encode()
         except UnicodeEncodeError as error:
             raise InvalidError(
-                f"{brief(error.object[error.start - 10 : error.end + 10])} is not UTF-8"
+                f"{quote_short(error.object[error.start - 10 : error.end + 10])} is not UTF-8"
             ) from None
         except (TypeError, ValueError) as error:
             raise InvalidError(f"a value cannot be sent: {error}") from None
@@ -75,7 +75,7 @@ class Call(NamedTuple):
             raise InvalidError(f"the request is larger than {limits.REQUEST_BYTES >> 20} MiB")
         return content
 
-    def with_cursor(self, cursor: str | None) -> "Call":
+    def with_cursor(self, cursor: str | None) -> "ApiRequest":
         return self._replace(query={**(self.query or {}), "cursor": cursor}) if cursor else self
 
 
@@ -84,19 +84,19 @@ def _job_path(job_id: str) -> str:
     return f"/jobs/{job_id.strip()}"
 
 
-def show(job_id: str) -> Call:
-    return Call("GET", _job_path(job_id))
+def show(job_id: str) -> ApiRequest:
+    return ApiRequest("GET", _job_path(job_id))
 
 
-def why(job_id: str) -> Call:
-    return Call("GET", f"{_job_path(job_id)}/why")
+def why(job_id: str) -> ApiRequest:
+    return ApiRequest("GET", f"{_job_path(job_id)}/why")
 
 
-def outputs(job_id: str) -> Call:
-    return Call("GET", f"{_job_path(job_id)}/outputs")
+def outputs(job_id: str) -> ApiRequest:
+    return ApiRequest("GET", f"{_job_path(job_id)}/outputs")
 
 
-def with_files(call: Call) -> list[Json]:
+def with_files(call: ApiRequest) -> list[Json]:
     """Those of a submission's specs that have something to be sent first."""
     body: Json = call.body if isinstance(call.body, dict) else {}
     body = body.get("workflow") or body
@@ -104,57 +104,59 @@ def with_files(call: Call) -> list[Json]:
     return [spec for spec in specs if spec.get("input") or spec.get("snapshot") or spec.get("cache")]
 
 
-def jobs(all: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None) -> Call:
-    return Call("GET", "/jobs", {"all": all and "true", "state": state, "user": user, "worker": worker})
+def jobs(all: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None) -> ApiRequest:
+    return ApiRequest("GET", "/jobs", {"all": all and "true", "state": state, "user": user, "worker": worker})
 
 
-def tasks(job_id: str, state: str | Iterable[str] | None, worker: str | None = None) -> Call:
-    return Call("GET", f"{_job_path(job_id)}/tasks", {"state": state, "worker": worker})
+def tasks(job_id: str, state: str | Iterable[str] | None, worker: str | None = None) -> ApiRequest:
+    return ApiRequest("GET", f"{_job_path(job_id)}/tasks", {"state": state, "worker": worker})
 
 
-def logs(job_id: str, stream: str, follow: bool, attempt: int | None) -> Call:
+def logs(job_id: str, stream: str, follow: bool, attempt: int | None) -> ApiRequest:
     query = {"stream": stream, "follow": follow and "true", "attempt": attempt}
-    return Call("GET", f"{_job_path(job_id)}/logs", query)
+    return ApiRequest("GET", f"{_job_path(job_id)}/logs", query)
 
 
-def watch(ids: Iterable[str]) -> Call:
+def watch(ids: Iterable[str]) -> ApiRequest:
     return act("watch", ids)
 
 
-def act(action: str, ids: Iterable[str], **fields: object) -> Call:
-    return Call(
+def act(action: str, ids: Iterable[str], **fields: object) -> ApiRequest:
+    return ApiRequest(
         "POST", f"/jobs/{action}", body={"ids": list(ids), **fields}, repeatable=action in _REPEATABLE
     )
 
 
-def update(job_id: str, priority: object, time: object, booking: str | None = None) -> Call:
-    return Call("PATCH", _job_path(job_id), body={"priority": priority, "time": time, "booking": booking})
-
-
-def claim(kind: str, claim_id: str, action: str | None = None, **fields: object) -> Call:
-    """Shows one of the `leases` or `bookings`, or acts on it."""
-    path = f"/{kind}/{parse_id(claim_id)[0] and claim_id.strip()}"
-    return (
-        Call("POST", f"{path}/{action}", body=fields, repeatable=action in _REPEATABLE)
-        if action
-        else Call("GET", path)
+def update(job_id: str, priority: object, time: object, booking: str | None = None) -> ApiRequest:
+    return ApiRequest(
+        "PATCH", _job_path(job_id), body={"priority": priority, "time": time, "booking": booking}
     )
 
 
-def granted(lease_id: str) -> Call:
-    return Call("GET", f"/leases/{lease_id}/granted")
+def claim(kind: str, claim_id: str, action: str | None = None, **fields: object) -> ApiRequest:
+    """Shows one of the `leases` or `bookings`, or acts on it."""
+    path = f"/{kind}/{parse_id(claim_id)[0] and claim_id.strip()}"
+    return (
+        ApiRequest("POST", f"{path}/{action}", body=fields, repeatable=action in _REPEATABLE)
+        if action
+        else ApiRequest("GET", path)
+    )
 
 
-def keepalive(job_id: str) -> Call:
+def granted(lease_id: str) -> ApiRequest:
+    return ApiRequest("GET", f"/leases/{lease_id}/granted")
+
+
+def keepalive(job_id: str) -> ApiRequest:
     return act("keepalive", [job_id])._replace(timeout_s=SILENCE_S)
 
 
-def workers() -> Call:
-    return Call("GET", "/workers")
+def workers() -> ApiRequest:
+    return ApiRequest("GET", "/workers")
 
 
-def providers() -> Call:
-    return Call("GET", "/providers")
+def providers() -> ApiRequest:
+    return ApiRequest("GET", "/providers")
 
 
 def refusal(status: int, content: bytes, role: str | None) -> DibsError:
@@ -174,7 +176,7 @@ def no_server(home: Home) -> UnreachableError:
     return UnreachableError(f"no server is running in {home.path}", "start one with dibs server start")
 
 
-def broken(call: Call) -> UnreachableError:
+def broken(call: ApiRequest) -> UnreachableError:
     hint = None if call.method == "GET" else "the request may or may not have taken effect"
     return UnreachableError("the server stopped answering", hint)
 
@@ -183,10 +185,10 @@ def data(chunk: Json) -> bytes:
     return a2b_base64(chunk["data"])
 
 
-class Following:
+class ResumableStream:
     """Keeps the place in a stream across broken connections, and knows when to give up."""
 
-    def __init__(self, call: Call, timeout_s: float | None, hasty: bool = False) -> None:
+    def __init__(self, call: ApiRequest, timeout_s: float | None, hasty: bool = False) -> None:
         """`hasty` is for a site with standbys, where a silent server may have been replaced."""
         self._silence_s = SILENCE_S / 4 if hasty else SILENCE_S
         self.call = call

@@ -11,7 +11,7 @@ import yaml
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
 _TOO_DEEP = f"it is nested more than {limits.NESTING} deep"
@@ -49,7 +49,7 @@ def _table(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in entries:
         if key in table:
-            raise InvalidError(f"the key {brief(key)} appears twice")
+            raise InvalidError(f"the key {quote_short(key)} appears twice")
         table[key] = value
     return table
 

@@ -10,7 +10,7 @@ from itertools import islice
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.text.escaping import brief, plural
+from dibs.model.text.escaping import plural, quote_short
 from dibs.system.text_files import read_text, split_lines
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
@@ -84,7 +84,7 @@ def _table(records: list[tuple[int, list[str]]]) -> list[list[str]]:
     names = [header[column] for column in named]
     for name, count in Counter(names).items():
         if count > 1:
-            raise InvalidError(f"line {first}: two columns are named {brief(name)}")
+            raise InvalidError(f"line {first}: two columns are named {quote_short(name)}")
     table = [names]
     for line, row in rows:
         # An unnamed first column is the index that pandas and R write. Any other must be empty.

@@ -9,7 +9,7 @@ from dibs.client.readers import documents
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at, check_keys
 from dibs.model.jobs.spec import JobSpec
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.validation import convert
 
 _KEYS = ("command", *options.OPTIONS)
@@ -36,14 +36,14 @@ def workflow(path: str, given: Mapping[str, Any]) -> Json:
                 raise InvalidError(f"there must be 1 to {limits.STEPS:,}")
         specs = {}
         for name, step in steps.items():
-            with at(f"step {brief(name)}"):
+            with at(f"step {quote_short(name)}"):
                 specs[name] = _spec(name, defaults, _options(step), given)
     return {"steps": specs, "environment": options.environment()}
 
 
 def _table(value: Any, of: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise InvalidError(f"expected {of}, not {'nothing' if value is None else brief(value)}")
+        raise InvalidError(f"expected {of}, not {'nothing' if value is None else quote_short(value)}")
     return value
 
 

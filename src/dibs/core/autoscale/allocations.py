@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from dibs.core.autoscale.sizing import Sizing
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.worker import CLOSING, Worker
+from dibs.core.workers.worker import CLOSING, WorkerState
 from dibs.model.providers import END_MS, Allocation, Listed, Provider
 from dibs.model.states import State
 from dibs.model.text.units import MINUTE, SECOND, format_duration
@@ -16,7 +16,7 @@ _DRIFT_MS = 5 * SECOND
 """Providers tell the time in whole seconds, and take a while over it."""
 
 
-def busy(worker: Worker) -> bool:
+def busy(worker: WorkerState) -> bool:
     """A service that follows every worker is no reason to keep one."""
     runs = [
         run for run in worker.runs.values() if not (run.span.terms.each_worker and run.span.terms.service)

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from dibs.core.claims.timeline import needed_ms
 from dibs.core.explain.unschedulable import misfit
-from dibs.core.workers.capacity import Room, take
+from dibs.core.workers.capacity import Capacity, take
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.labels import condition
 from dibs.model.policy import Policy
 from dibs.model.providers import Allocation, Portion, Provider
-from dibs.model.records import Machine, Terms
+from dibs.model.records import SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, MEM, Shape
 from dibs.model.text.escaping import plural
 from dibs.model.text.units import MINUTE, WHOLE, format_duration
@@ -40,11 +40,11 @@ class Providers(dict[str, Provider]):
         self.setbacks: dict[str, Setback] = {}
         """Not stored, so a restart tries again at once."""
 
-    def worker(self, allocation: Allocation) -> Worker:
+    def worker(self, allocation: Allocation) -> WorkerState:
         """The one that the allocation is expected to bring."""
-        return Worker(-1, _machine(self[allocation.provider], allocation.portion), self._granted)
+        return WorkerState(-1, _machine(self[allocation.provider], allocation.portion), self._granted)
 
-    def room(self, worker: Worker) -> Room:
+    def room(self, worker: WorkerState) -> Capacity:
         """What a new worker would have left, once the services that follow every worker had started."""
         room = dict(worker.total)
         for job in self._fleet.followers.values():
@@ -60,10 +60,10 @@ class Providers(dict[str, Provider]):
         ready = allocation.name in self._fleet.workers and allocation.ends_at is not None
         return allocation.provider in self and not (ready or allocation.returning)
 
-    def able(self, terms: Terms) -> list[Provider]:
+    def able(self, terms: SchedulingSpec) -> list[Provider]:
         return [provider for provider in self._holding(terms) if length_ms(terms) <= provider.usable_ms]
 
-    def _holding(self, terms: Terms) -> Iterator[Provider]:
+    def _holding(self, terms: SchedulingSpec) -> Iterator[Provider]:
         """A provider's machines are taken to be alike, so what one has declined the next would too."""
         if self and _may_borrow(terms):
             declined, shape = {name.rpartition("-")[0] for name in terms.shape.avoid}, untied(terms.shape)
@@ -71,7 +71,7 @@ class Providers(dict[str, Provider]):
                 if name not in declined and worker.fit(shape, worker.total):
                     yield self[name]
 
-    def suffice(self, terms: Terms) -> bool:
+    def suffice(self, terms: SchedulingSpec) -> bool:
         """Whether borrowing could make up the workers that it needs."""
         if not (most := sum(provider.max_allocations for provider in self.able(terms))):
             return False
@@ -83,7 +83,9 @@ class Providers(dict[str, Provider]):
         keys = {key for provider in self.values() for key, _ in provider.labels}
         return tuple(text for text in conditions if condition(text).key not in keys)
 
-    def misfit(self, terms: Terms, found: tuple[str, str] | None, now: int) -> tuple[str, str] | None:
+    def misfit(
+        self, terms: SchedulingSpec, found: tuple[str, str] | None, now: int
+    ) -> tuple[str, str] | None:
         """For what they do not `suffice` for: adds their part to what was `found` of the present workers."""
         if not found and self._fleet.allocations and not terms.lease:
             hosts = self._fleet.hosts(replace(terms.shape, user=None))
@@ -122,7 +124,7 @@ class Providers(dict[str, Provider]):
     def backing_off(self, provider: Provider, now: int) -> bool:
         return provider.name in self.setbacks and now < self.setbacks[provider.name].retry_at
 
-    def prospects(self, terms: Terms, now: int) -> Iterator[tuple[str, str]]:
+    def prospects(self, terms: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
         """Where borrowing for a queued task stands, briefly and in sentences."""
         for provider in self.able(terms):
             name, allocations = provider.name, self.allocations(provider)
@@ -150,7 +152,7 @@ class Providers(dict[str, Provider]):
                 yield "to borrow", f"A worker is borrowed from {name} once it has waited {delay}."
 
 
-def length_ms(terms: Terms) -> int:
+def length_ms(terms: SchedulingSpec) -> int:
     """How long an allocation must last to be worth borrowing for it."""
     return needed_ms(terms) if terms.limit_ms is None else terms.claim_ms
 
@@ -160,17 +162,17 @@ def untied(shape: Shape) -> Shape:
     return replace(shape, staged_on=None) if shape.staged_on else shape
 
 
-def _may_borrow(terms: Terms) -> bool:
+def _may_borrow(terms: SchedulingSpec) -> bool:
     tied = terms.shape.worker or terms.shape.device is not None or terms.claim is not None
     return not (tied or terms.lease or terms.each_worker)
 
 
-def _machine(provider: Provider, portion: Portion | None = None) -> Machine:
+def _machine(provider: Provider, portion: Portion | None = None) -> WorkerInfo:
     total, devices = dict(provider.most), provider.devices
     if portion:
         total |= {CPU: portion.cpus * WHOLE, MEM: portion.mem_bytes}
         devices = devices[: portion.gpus]
-    return Machine(
+    return WorkerInfo(
         f"{provider.name}-*",
         tuple(total.items()),
         devices,

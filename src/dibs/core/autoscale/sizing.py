@@ -12,10 +12,10 @@ from dibs.core.autoscale.providers import untied
 from dibs.core.claims.timeline import needed_ms, unbooked
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.capacity import Room, exceeded, take, times, within
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.capacity import Capacity, exceeded, take, times, within
+from dibs.core.workers.worker import WorkerState
 from dibs.model.providers import Portion, Provider
-from dibs.model.records import Terms
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, MEM, PEAK, Shape
 from dibs.model.text.units import WHOLE
 
@@ -32,10 +32,12 @@ class Sizing(Struct):
     """Providers that work waits for because of their cap, each with any allocation that it has outgrown."""
 
 
-class _Place:
+class _Vacancy:
     """A worker that is, or might be, and what is left of it."""
 
-    def __init__(self, worker: Worker, room: Room, provider: Provider | None, name: str | None) -> None:
+    def __init__(
+        self, worker: WorkerState, room: Capacity, provider: Provider | None, name: str | None
+    ) -> None:
         self.worker = worker
         self.room = dict(room)
         self.provider = provider
@@ -68,16 +70,16 @@ class _Packing:
         self._now = now
         self._providers = providers = core.providers
         self._sizing = Sizing()
-        self._places: list[_Place] = []
+        self._places: list[_Vacancy] = []
         for one in filter(providers.awaited, core.fleet.allocations.values()):
             worker = providers.worker(one)
-            self._places.append(_Place(worker, providers.room(worker), providers[one.provider], one.name))
+            self._places.append(_Vacancy(worker, providers.room(worker), providers[one.provider], one.name))
         self._rooms = {name: providers.room(worker) for name, worker in providers.largest.items()}
-        self._present: dict[Worker, _Place] = {}
+        self._present: dict[WorkerState, _Vacancy] = {}
         self._left = {
             name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
         }
-        self._quotas: dict[str, Room] = {}
+        self._quotas: dict[str, Capacity] = {}
         self._pools = dict(core.fleet.pools_left)
 
     def result(self) -> Sizing:
@@ -141,20 +143,20 @@ class _Packing:
             self._fill(place, lane, 1)
         return True
 
-    def _place_on(self, worker: Worker) -> _Place:
+    def _place_on(self, worker: WorkerState) -> _Vacancy:
         if worker not in self._present:
-            self._present[worker] = _Place(worker, worker.free, None, worker.name)
+            self._present[worker] = _Vacancy(worker, worker.free, None, worker.name)
         return self._present[worker]
 
-    def _holds_rank(self, place: _Place, terms: Terms) -> bool:
+    def _holds_rank(self, place: _Vacancy, terms: SchedulingSpec) -> bool:
         room = within(place.room, unbooked(place.worker, needed_ms(terms), self._now))
         return place.worker.fit(untied(terms.shape), room) is not None
 
-    def _caps(self, terms: Terms) -> Room:
+    def _caps(self, terms: SchedulingSpec) -> Capacity:
         quota = self._quota(terms)
         return quota | within(self._pools, quota)
 
-    def _quota(self, terms: Terms) -> Room:
+    def _quota(self, terms: SchedulingSpec) -> Capacity:
         if terms.preemptible:
             return {}
         return self._quotas.setdefault(terms.user, self._core.shares[terms.user].quota_left())
@@ -169,13 +171,13 @@ class _Packing:
         self._sizing.short.add(provider.name)
         return not self._providers.backing_off(provider, self._now)
 
-    def _open(self, provider: Provider) -> _Place:
+    def _open(self, provider: Provider) -> _Vacancy:
         largest = self._providers.largest[provider.name]
         self._left[provider.name] -= 1
-        self._places.append(_Place(largest, self._rooms[provider.name], provider, None))
+        self._places.append(_Vacancy(largest, self._rooms[provider.name], provider, None))
         return self._places[-1]
 
-    def _fill(self, place: _Place, lane: Lane, most: int) -> int:
+    def _fill(self, place: _Vacancy, lane: Lane, most: int) -> int:
         count, taken = _pack(
             place.worker, untied(lane.terms.shape), within(place.room, self._caps(lane.terms)), most
         )
@@ -202,7 +204,7 @@ class _Packing:
         return smallest if smallest and 2 * holds[smallest] <= could else None
 
 
-def _pack(worker: Worker, shape: Shape, room: Room, most: int) -> tuple[int, Room]:
+def _pack(worker: WorkerState, shape: Shape, room: Capacity, most: int) -> tuple[int, Capacity]:
     """How many tasks the room holds, and what they take of it."""
     count, left = 0, dict(room)
     while count < most and (grant := worker.fit(shape, left)):

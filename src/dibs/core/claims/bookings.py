@@ -7,17 +7,19 @@ from msgspec.structs import replace
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.planner import Planner
 from dibs.core.claims.timeline import Timeline
-from dibs.core.events import Book, Turn
-from dibs.core.workers.capacity import Room, lacking
+from dibs.core.events import Book, EventContext
+from dibs.core.workers.capacity import Capacity, lacking
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
 
 
 class Bookings:
-    def __init__(self, turn: Turn, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]) -> None:
+    def __init__(
+        self, turn: EventContext, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]
+    ) -> None:
         self._planner = planner
         self._turn = turn
         self._fleet = fleet
@@ -73,7 +75,7 @@ class Bookings:
             self._claims.schedule(claim)
         self._claims.touch(claim)
 
-    def refit(self, worker: Worker) -> None:
+    def refit(self, worker: WorkerState) -> None:
         """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
         whole = worker.whole
         for host in [run for run in worker.runs.values() if run.is_claim]:
@@ -105,19 +107,19 @@ class Bookings:
             self._claims.schedule(booking)
             self._give_up(booking, f"{worker.name} no longer has its room")
 
-    def rescue(self, worker: Worker) -> None:
+    def rescue(self, worker: WorkerState) -> None:
         """Moves what can be moved off a lost worker. The rest stays, in case the worker comes back."""
         for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
             if not self._move(booking, f"{worker.name} is lost"):
                 note = f"{worker.name} is lost and no other worker has room, so it waits for one"
                 self._claims.tell(booking, note)
 
-    def reassure(self, worker: Worker) -> None:
+    def reassure(self, worker: WorkerState) -> None:
         for booking in worker.calendar:
             if (booking.note or "").startswith(f"{worker.name} is lost and"):
                 self._claims.tell(booking, f"{worker.name} is back")
 
-    def clear(self, worker: Worker) -> None:
+    def clear(self, worker: WorkerState) -> None:
         """For a worker that is being removed."""
         for booking in list(worker.calendar):
             self._give_up(booking, f"{worker.name} was removed")
@@ -139,11 +141,11 @@ class Bookings:
         self._claims.tell(moved, f"{cause}, so it was moved to {moved.worker}")
         return True
 
-    def _unclaimed(self, worker: Worker, start: int, end: int) -> Room:
+    def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
         return timeline.room(max(start, self._turn.now), end)
 
 
-def _matches(worker: Worker, booking: Claim) -> bool:
+def _matches(worker: WorkerState, booking: Claim) -> bool:
     """Someone who has detached for now may attach again in time."""
     return booking.kind is Kind.DOWNTIME or worker.matches(replace(booking.shape, user=None))

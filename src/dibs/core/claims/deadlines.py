@@ -1,22 +1,22 @@
 """Works out when each run must be gone for a booking. That follows from the record, so is not stored."""
 
 from dibs.core.claims.timeline import Timeline
-from dibs.core.events import Turn
+from dibs.core.events import EventContext
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.text.timestamps import NEVER
 
 
 class Deadlines:
-    def __init__(self, turn: Turn, fleet: Fleet) -> None:
+    def __init__(self, turn: EventContext, fleet: Fleet) -> None:
         self._turn = turn
         self._fleet = fleet
-        self._stops: dict[Run, int] = {}
+        self._stops: dict[ActiveAttempt, int] = {}
         """When to stop each run, so that it has its grace."""
-        self._booked: set[Worker] = set()
+        self._booked: set[WorkerState] = set()
         """Those that had bookings when last reviewed, and so may have deadlines to lift."""
 
-    def review(self, worker: Worker) -> None:
+    def review(self, worker: WorkerState) -> None:
         """Lets the oldest flexible runs stay longest."""
         if not (worker.calendar or worker in self._booked):
             return
@@ -34,7 +34,7 @@ class Deadlines:
                 self.set(run, deadline)
                 self._fleet.touch(worker)
 
-    def set(self, run: Run, deadline: int) -> None:
+    def set(self, run: ActiveAttempt, deadline: int) -> None:
         run.deadline = deadline
         run.ends_at = run.end_under(run.span.terms)
         if deadline < run.own_end(run.span.terms) and not run.is_claim:
@@ -44,14 +44,14 @@ class Deadlines:
         else:
             self.forget(run)
 
-    def forget(self, run: Run) -> None:
+    def forget(self, run: ActiveAttempt) -> None:
         self._stops.pop(run, None)
 
     @property
     def next_due(self) -> int:
         return min(self._stops.values(), default=NEVER)
 
-    def take_due(self) -> list[Run]:
+    def take_due(self) -> list[ActiveAttempt]:
         due = [run for run, moment in self._stops.items() if moment <= self._turn.now]
         for run in due:
             del self._stops[run]

@@ -2,7 +2,7 @@
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.offers import Offer, offers
-from dibs.core.events import Renew, TakeLease, Turn
+from dibs.core.events import EventContext, Renew, TakeLease
 from dibs.core.jobs.admission import Admission
 from dibs.core.placement.placement import Placement
 from dibs.core.queue.fair_share import Shares
@@ -17,7 +17,7 @@ from dibs.model.states import LIVE_CLAIM
 class Leases:
     def __init__(
         self,
-        turn: Turn,
+        turn: EventContext,
         fleet: Fleet,
         shares: Shares,
         claims: Claims,

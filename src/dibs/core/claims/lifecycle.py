@@ -7,19 +7,19 @@ from msgspec.structs import replace
 
 from dibs.core.claims.offers import filled
 from dibs.core.claims.timeline import Timeline
-from dibs.core.events import Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane, Queue
-from dibs.core.workers.capacity import Room, give, lacking
+from dibs.core.workers.capacity import Capacity, give, lacking
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import CLOSING, Run, Worker
+from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.errors import BusyError
 from dibs.model.policy import Policy
-from dibs.model.records import Attempt, Claim, Machine, Outcome, Span, Terms
+from dibs.model.records import Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text.escaping import listed
@@ -34,7 +34,14 @@ _RECOVERY_MS = 2 * MINUTE
 
 class Claims:
     def __init__(
-        self, turn: Turn, policy: Policy, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares
+        self,
+        turn: EventContext,
+        policy: Policy,
+        queue: Queue,
+        tasks: Tasks,
+        fleet: Fleet,
+        runs: Attempts,
+        shares: Shares,
     ) -> None:
         self._turn = turn
         self._policy = policy
@@ -45,14 +52,14 @@ class Claims:
         self._shares = shares
         self.live: dict[int, Claim] = {}
         """Those that have not ended, or still hold room."""
-        self.open: dict[int, Worker] = {}
-        self.waiting: dict[int, Span] = {}
+        self.open: dict[int, WorkerState] = {}
+        self.waiting: dict[int, TaskRange] = {}
         self._starts: list[tuple[int, int]] = []
         self._due: dict[int, None] = {}
         """Bookings whose time has come, but whose room is not free yet."""
         self._used_at: dict[int, int] = {}
         self._tentative: dict[int, None] = {}
-        self.annexes: dict[str, Worker] = {}
+        self.annexes: dict[str, WorkerState] = {}
         """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
         self.earmarks: Callable[[], Earmarks] = dict
 
@@ -78,20 +85,22 @@ class Claims:
             self._turn.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
         self.touch(claim)
 
-    def worker_of(self, claim: Claim) -> Worker:
+    def worker_of(self, claim: Claim) -> WorkerState:
         name = claim.worker or ""
         if claim.site is None:
             return self._fleet.workers[name]
         if name not in self.annexes:
-            annex = self.annexes[name] = Worker(-1, Machine(name, (), claim.devices, labels=claim.labels))
+            annex = self.annexes[name] = WorkerState(
+                -1, WorkerInfo(name, (), claim.devices, labels=claim.labels)
+            )
             annex.total, annex.free, annex.online = dict(claim.grant), dict(claim.grant), True
         return self.annexes[name]
 
-    def terms(self, claim: Claim) -> Terms:
+    def terms(self, claim: Claim) -> SchedulingSpec:
         lease = claim.kind is Kind.LEASE
         limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
         gap_ms = min(claim.ttl_ms, _SHORTEST_LEASE_MS)
-        return Terms(
+        return SchedulingSpec(
             claim.user, claim.shape, 0, 0, limit_ms, claim.priority, least_gap_ms=gap_ms, lease=lease
         )
 
@@ -110,13 +119,15 @@ class Claims:
 
     def enqueue(self, lease: Claim) -> None:
         self.live[lease.id] = lease
-        span = self.waiting[lease.id] = Span(
+        span = self.waiting[lease.id] = TaskRange(
             lease.id, 0, 1, self.terms(lease), State.QUEUED, lease.created_at
         )
         self._queue.add(span)
         self.touch(lease)
 
-    def grant_waiting(self, lane: Lane, worker: Worker, grant: Amounts, room: Room, yields: bool) -> None:
+    def grant_waiting(
+        self, lane: Lane, worker: WorkerState, grant: Amounts, room: Capacity, yields: bool
+    ) -> None:
         lease = self.live[lane.head.job]
         if lease.fill:
             grant = filled(grant, room)
@@ -124,7 +135,7 @@ class Claims:
         self._queue.remove(self.waiting.pop(lease.id))
         self.grant(lease, worker, grant, yields)
 
-    def grant(self, lease: Claim, worker: Worker, grant: Amounts, yields: bool) -> None:
+    def grant(self, lease: Claim, worker: WorkerState, grant: Amounts, yields: bool) -> None:
         now = self._turn.now
         lease.worker, lease.grant, lease.yields = worker.name, grant, yields
         lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
@@ -172,7 +183,9 @@ class Claims:
     def _occupy(self, claim: Claim, loading: bool = False) -> None:
         worker = self.worker_of(claim)
         attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
-        host = Run(attempt, Span(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker)
+        host = ActiveAttempt(
+            attempt, TaskRange(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker
+        )
         self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
         self._fleet.claim(host)
         if claim.counts:
@@ -227,12 +240,12 @@ class Claims:
         self._tasks.members.pop(claim.id, None)
         self._tasks.claim_queues.pop(claim.id, None)
 
-    def _vacate(self, claim: Claim, staying: list[Run]) -> None:
+    def _vacate(self, claim: Claim, staying: list[ActiveAttempt]) -> None:
         host = self.open.pop(claim.id).host
         assert host
         self._fleet.release(host)
         for run in staying:
-            self._runs.rehome(run, host.worker)
+            self._runs.move_out_of_claim(run, host.worker)
         self.annexes.pop(host.worker.name, None)
         if claim.counts:
             self._shares.let_go(host)
@@ -241,7 +254,7 @@ class Claims:
         del self._used_at[claim.id]
         self.touch(claim)
 
-    def evacuate(self, worker: Worker) -> None:
+    def evacuate(self, worker: WorkerState) -> None:
         """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
         for claim in [self.live[host.span.job] for host in worker.runs.values()]:
             if claim.state not in LIVE_CLAIM:
@@ -254,7 +267,7 @@ class Claims:
                 claim.state, claim.start = ClaimState.CONFIRMED, min(self._turn.now, claim.end)
                 self.schedule(claim)
 
-    def _may_stay(self, run: Run) -> bool:
+    def _may_stay(self, run: ActiveAttempt) -> bool:
         """A task that only filled a booking carries on after it, unless someone else is due the room."""
         host = run.worker.host
         if not host or run.attempt.stop or run.span.terms.claim is not None:
@@ -263,14 +276,14 @@ class Claims:
             earmark.lane.terms.user != run.span.terms.user for earmark in self.earmarks().get(host.worker, ())
         ):
             return False
-        filled: Room = {}
+        filled: Capacity = {}
         for other in run.worker.runs.values():
             if other.span.terms.claim is None:
                 give(filled, other.grant)
         end = max(host.ends_at, self._turn.now)
         return Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.span.terms.grace_ms
 
-    def _evict(self, run: Run) -> None:
+    def _evict(self, run: ActiveAttempt) -> None:
         terms = run.span.terms
         if terms.claim is not None:
             self._runs.stop(run, Reason.EXPIRED)

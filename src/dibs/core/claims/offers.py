@@ -4,10 +4,10 @@ from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.placement.earmarks import Earmarks, cut
-from dibs.core.workers.capacity import Room, within
+from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
-from dibs.model.records import Terms
+from dibs.core.workers.worker import WorkerState
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Shape
 from dibs.model.text.units import WHOLE
 
@@ -16,8 +16,8 @@ _MEM_PER_CPU = 8 * 2**30
 
 
 class Offer(Struct):
-    worker: Worker
-    room: Room
+    worker: WorkerState
+    room: Capacity
     grant: Amounts
     until: int
     yields: bool
@@ -25,7 +25,7 @@ class Offer(Struct):
 
 
 def offers(
-    fleet: Fleet, earmarks: Earmarks, terms: Terms, caps: Room, now: int, fill: bool = False
+    fleet: Fleet, earmarks: Earmarks, terms: SchedulingSpec, caps: Capacity, now: int, fill: bool = False
 ) -> list[Offer]:
     found = []
     for worker in fleet.with_room(terms.shape):
@@ -55,7 +55,7 @@ def _rank(offer: Offer, shape: Shape) -> tuple[bool, int, bool, float, bool, int
     return not covers, -offer.worker.appeal(shape), idle_gpus, distance, offer.yields, offer.worker.slot
 
 
-def filled(grant: Amounts, room: Room) -> Amounts:
+def filled(grant: Amounts, room: Capacity) -> Amounts:
     """Memory is of no use to others with no CPU left, nor CPU with no memory."""
     granted = dict(grant)
     if MEM in room and (granted[CPU] == room[CPU] or granted.get(MEM) == room[MEM]):

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import Timeline
 from dibs.core.queue.fair_share import Shares
-from dibs.core.workers.capacity import Room, exceeded, give, take, within
+from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.resources import Amounts, Shape, describe
@@ -22,7 +22,7 @@ _MOST_NAMED = 20
 _TOO_SOON = "what is in the way could not have its grace and be gone by then"
 
 
-class Answer(Struct):
+class SlotSearch(Struct):
     """A booking with its worker and grant, or else what is in its way."""
 
     booking: Claim | None = None
@@ -55,31 +55,31 @@ class Planner:
                 booking = self._pencilled.pop()
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)
 
-    def find(self, wish: Claim, asap: bool = False, preempt: bool = False, admin: bool = False) -> Answer:
+    def find(self, wish: Claim, asap: bool = False, preempt: bool = False, admin: bool = False) -> SlotSearch:
         """At the wish's start, or with `asap` the earliest from then. One with a grant keeps just that."""
         workers = (w for w in self._fleet.workers.values() if w.online and wish.worker in (None, w.name))
         hosts = [w for w in workers if wish.kind is Kind.DOWNTIME or not w.machine.drained]
         if wish.shape.prefer:
             hosts.sort(key=lambda worker: -worker.appeal(wish.shape))
         if found := self._earliest(wish, hosts, asap, lambda worker: ()):
-            return Answer(found)
+            return SlotSearch(found)
         if cause := self._over_quota(wish):
-            return Answer(cause=cause)
+            return SlotSearch(cause=cause)
         hosts = [worker for worker in hosts if worker.fit(wish.shape, worker.total)]
         if wish.shape.user and not self._fleet.least_grant(wish.shape):
-            return Answer(cause=f"no worker that could hold it runs {wish.user}'s jobs")
+            return SlotSearch(cause=f"no worker that could hold it runs {wish.user}'s jobs")
         if not hosts:
-            return Answer(
+            return SlotSearch(
                 cause="every worker that could hold it is offline or drained, so their room is unknown",
                 unknown=True,
             )
         if preempt:
             return self._displacing(wish, hosts, admin)
         ids = [holder for worker in hosts[:_MOST_NAMED] for holder, _ in self._holders(wish, worker)]
-        return Answer(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED], cause=None if ids else _TOO_SOON)
+        return SlotSearch(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED], cause=None if ids else _TOO_SOON)
 
-    def _timeline(self, wish: Claim, worker: Worker, ignored: Collection[int]) -> Timeline:
-        def end_of(run: Run) -> int:
+    def _timeline(self, wish: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
+        def end_of(run: ActiveAttempt) -> int:
             if run.span.job == wish.id:
                 return 0
             if run.span.terms.preemptible or run.span.job in ignored:
@@ -91,11 +91,15 @@ class Planner:
         return Timeline(worker, end_of, without)
 
     def _earliest(
-        self, wish: Claim, hosts: list[Worker], asap: bool, ignored: Callable[[Worker], Collection[int]]
+        self,
+        wish: Claim,
+        hosts: list[WorkerState],
+        asap: bool,
+        ignored: Callable[[WorkerState], Collection[int]],
     ) -> Claim | None:
         length_ms, after = wish.end - wish.start, wish.start
         while True:
-            best: tuple[int, Worker, Room] | None = None
+            best: tuple[int, WorkerState, Capacity] | None = None
             for worker in hosts:
                 timeline = self._timeline(wish, worker, gone := ignored(worker))
                 before = best[0] if best else NEVER if asap else self._latest(wish, worker, gone) + 1
@@ -120,7 +124,7 @@ class Planner:
                 return None
             after = min(ends)
 
-    def _latest(self, wish: Claim, worker: Worker, ignored: Collection[int]) -> int:
+    def _latest(self, wish: Claim, worker: WorkerState, ignored: Collection[int]) -> int:
         """A booking for now may wait out the grace of what has to stop for it."""
         if wish.start > self._now or wish.id in self._claims.live:
             return max(wish.start, self._now)
@@ -129,7 +133,7 @@ class Planner:
         )
         return self._now + max(map(self._grace_ms, leaving), default=0)
 
-    def _grace_ms(self, run: Run) -> int:
+    def _grace_ms(self, run: ActiveAttempt) -> int:
         """An open claim needs as long to clear as the tasks inside it do."""
         runs = self._claims.open[run.span.job].runs.values() if run.is_claim else (run,)
         return max((one.span.terms.grace_ms for one in runs), default=0)
@@ -152,7 +156,7 @@ class Planner:
                 held.append((0, run.ends_at, run.grant))
         return [(start, end, grant) for start, end, grant in held if start < wish.end and wish.start < end]
 
-    def _quota_left(self, wish: Claim) -> Room:
+    def _quota_left(self, wish: Claim) -> Capacity:
         left = {} if wish.kind is Kind.DOWNTIME else dict(self._shares.quota(wish.user).most)
         own, least = self.charged(wish), dict(left)
         changes = [(start, True, grant) for start, _, grant in own] + [
@@ -170,7 +174,7 @@ class Planner:
             return f"with what else they hold it would pass {wish.user}'s quota of {describe(name, most)}"
         return None
 
-    def _holders(self, wish: Claim, worker: Worker) -> list[tuple[int, int]]:
+    def _holders(self, wish: Claim, worker: WorkerState) -> list[tuple[int, int]]:
         """The ids and priorities of what holds, during the wish, some resource that is short."""
         room = self._timeline(wish, worker, ()).room(wish.start, wish.end)
         needed = wish.grant or worker.fit(_shape_on(wish, worker), worker.total, stretch=False)
@@ -188,7 +192,7 @@ class Planner:
         holders += [(run.span.job, run.span.terms.priority) for run in runs if not run.span.terms.preemptible]
         return [holder for holder in dict.fromkeys(holders) if holder[0] != wish.id]
 
-    def _displacing(self, wish: Claim, hosts: list[Worker], admin: bool) -> Answer:
+    def _displacing(self, wish: Claim, hosts: list[WorkerState], admin: bool) -> SlotSearch:
         """An admin may displace what has no higher priority, and others what has a lower one."""
         answers, firm = [], []
         for worker in hosts:
@@ -205,11 +209,11 @@ class Planner:
                     found = spared
                     movable.remove(holder)
             if found:
-                answers.append(Answer(found, movable))
+                answers.append(SlotSearch(found, movable))
         if answers:
             return min(answers, key=lambda answer: len(answer.displaced))
         if not firm:
-            return Answer(cause=_TOO_SOON)
+            return SlotSearch(cause=_TOO_SOON)
         rule = "no higher priority" if admin else "a lower priority"
         raise NotAllowedError(
             f"it may not displace {self._claims.named(firm)}: only what has {rule} than {wish.priority}",
@@ -221,10 +225,10 @@ class Planner:
         pencilled = any(booking.id == holder for booking in self._pencilled)
         return not pencilled and (claim is None or claim.kind is not Kind.DOWNTIME)
 
-    def _without(self, wish: Claim, worker: Worker, gone: Collection[int]) -> Claim | None:
+    def _without(self, wish: Claim, worker: WorkerState, gone: Collection[int]) -> Claim | None:
         return self._earliest(wish, [worker], False, lambda _: gone)
 
 
-def _shape_on(wish: Claim, worker: Worker) -> Shape:
+def _shape_on(wish: Claim, worker: WorkerState) -> Shape:
     """Downtime takes all that its worker has."""
     return Shape(worker.whole, worker=wish.shape.worker) if wish.kind is Kind.DOWNTIME else wish.shape

@@ -2,19 +2,19 @@
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms
-from dibs.core.events import Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.ranking import Ranking
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 
 
-class Tenancy:
+class ClaimTasks:
     def __init__(
-        self, turn: Turn, queue: Queue, tasks: Tasks, runs: Runs, ranking: Ranking, claims: Claims
+        self, turn: EventContext, queue: Queue, tasks: Tasks, runs: Attempts, ranking: Ranking, claims: Claims
     ) -> None:
         self._turn = turn
         self._queue = queue
@@ -42,7 +42,7 @@ class Tenancy:
                 while self._fill_one(claim, inner, may_yield):
                     pass
 
-    def _fill_one(self, claim: Claim, inner: Worker, may_yield: bool) -> bool:
+    def _fill_one(self, claim: Claim, inner: WorkerState, may_yield: bool) -> bool:
         if not (fitting := self._queue.shapes.fitting(inner.free)):
             return False
         left_ms = claim.end - self._turn.now
@@ -58,7 +58,7 @@ class Tenancy:
                 return True
         return False
 
-    def _usable(self) -> list[tuple[Claim, Worker]]:
+    def _usable(self) -> list[tuple[Claim, WorkerState]]:
         both = ((self._claims.live[claim], inner) for claim, inner in self._claims.open.items())
         return [
             (c, inner)
@@ -66,7 +66,7 @@ class Tenancy:
             if c.state is ClaimState.ACTIVE and inner.host and not inner.host.worker.fault
         ]
 
-    def _start(self, lane: Lane, claim: Claim, inner: Worker) -> bool:
+    def _start(self, lane: Lane, claim: Claim, inner: WorkerState) -> bool:
         """True if the queue changed."""
         if self._tasks.capped(lane.head):
             self._tasks.park(lane)

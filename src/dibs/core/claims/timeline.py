@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from dibs.core.workers.capacity import Room
-from dibs.core.workers.worker import Run, Worker
-from dibs.model.records import Claim, Terms
+from dibs.core.workers.capacity import Capacity
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import Amounts, Shape
 from dibs.model.text.timestamps import NEVER
 
@@ -15,7 +15,10 @@ class Timeline:
     """Row i of `_free` holds from `_moments[i]` until the next. The first moment is 0."""
 
     def __init__(
-        self, worker: Worker, end_of: Callable[[Run], int] | None = None, without: Collection[Claim] = ()
+        self,
+        worker: WorkerState,
+        end_of: Callable[[ActiveAttempt], int] | None = None,
+        without: Collection[Claim] = (),
     ) -> None:
         self._worker = worker
         self._names = names = tuple(worker.total)
@@ -42,7 +45,7 @@ class Timeline:
     def _index(self, moment: int) -> int:
         return int(self._moments.searchsorted(moment, "right")) - 1
 
-    def room(self, start: int, end: int) -> Room:
+    def room(self, start: int, end: int) -> Capacity:
         """What is free throughout [start, end)."""
         rows = self._free[self._index(start) : self._index(max(start, end - 1)) + 1]
         return dict(zip(self._names, rows.min(axis=0).tolist(), strict=True))
@@ -58,7 +61,7 @@ class Timeline:
 
     def earliest(
         self, shape: Shape, length_ms: int, after: int, before: int = NEVER
-    ) -> tuple[int, Room] | None:
+    ) -> tuple[int, Capacity] | None:
         """The first start in [after, before) at which the shape fits for that long, and the room then."""
         for start in self._candidates(shape, length_ms, after, before):
             room = self.room(start, start + length_ms)
@@ -77,14 +80,14 @@ class Timeline:
         yield from map(int, moments[(next_short - moments >= length_ms) & (moments < before)])
 
 
-def needed_ms(terms: Terms) -> int:
+def needed_ms(terms: SchedulingSpec) -> int:
     """How long room must stay free of bookings for a task to start in it."""
     if terms.limit_ms is None or terms.lease or terms.preemptible:
         return min(terms.claim_ms, max(terms.least_gap_ms, terms.grace_ms) + 1)
     return terms.claim_ms
 
 
-def unbooked(worker: Worker, length_ms: int, now: int) -> Room:
+def unbooked(worker: WorkerState, length_ms: int, now: int) -> Capacity:
     """What is free now, and that no booking needs for that long."""
     if not worker.calendar.starts_before(now + length_ms):
         return worker.free

@@ -2,7 +2,7 @@
 
 from msgspec import Struct, field
 
-from dibs.core.workers.worker import Run
+from dibs.core.workers.worker import ActiveAttempt
 
 _MOST_BLOCKERS = 100
 
@@ -24,5 +24,5 @@ class Why(Struct):
             self.hints.append(hint)
 
 
-def job_ids(runs: list[Run]) -> list[int]:
+def job_ids(runs: list[ActiveAttempt]) -> list[int]:
     return sorted({run.span.job for run in runs})

@@ -6,15 +6,15 @@ from dibs.core.placement.earmarks import Earmark, cut, plan
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, with_freed
-from dibs.core.workers.worker import CLOSING, Worker
-from dibs.model.records import Span
+from dibs.core.workers.worker import CLOSING, WorkerState
+from dibs.model.records import TaskRange
 from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
 
 
 class Obstacles:
-    def __init__(self, why: Why, core: Scheduler, span: Span, lane: Lane | None, now: int) -> None:
+    def __init__(self, why: Why, core: Scheduler, span: TaskRange, lane: Lane | None, now: int) -> None:
         self._why = why
         self._core = core
         self._span = span
@@ -23,7 +23,7 @@ class Obstacles:
         self._now = now
         self._named = core.claims.named
 
-    def on(self, worker: Worker) -> None:
+    def on(self, worker: WorkerState) -> None:
         why, terms = self._why, self._terms
         earmarks = self._core.placement.earmarks.get(worker, [])
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
@@ -32,7 +32,9 @@ class Obstacles:
         elif not worker.fit(terms.shape, unbooked(worker, needed_ms(terms), self._now)):
             self._booked(worker)
         elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
-            self._kept_out(next(earmark for earmark in others if not earmark.lets_by(terms, self._now)))
+            self._kept_out(
+                next(earmark for earmark in others if not earmark.allows_backfill(terms, self._now))
+            )
         for earmark in earmarks:
             if earmark.lane is self._lane and self._lane.head is self._span:
                 ids = job_ids(earmark.waits_for)
@@ -51,7 +53,7 @@ class Obstacles:
                     left = format_duration(earmark.start - self._now)
                     why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
 
-    def _shortage(self, worker: Worker) -> None:
+    def _shortage(self, worker: WorkerState) -> None:
         shape = self._terms.shape
         needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
         names = lacking(worker.free, tuple(needs.items())) or [GPU]
@@ -85,7 +87,7 @@ class Obstacles:
                 f"At a higher priority it would preempt what is in its way on {worker.name}."
             )
 
-    def _booked(self, worker: Worker) -> None:
+    def _booked(self, worker: WorkerState) -> None:
         terms, grant = self._terms, worker.fit(self._terms.shape, worker.free, stretch=False) or ()
         until = Timeline(worker).holds_until(grant, self._now)
         ids = [claim.id for claim in worker.calendar if claim.start <= until < claim.end] or [
@@ -113,12 +115,12 @@ class Obstacles:
             return None
         return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
 
-    def _blocked_by_earmark(self, worker: Worker) -> bool:
+    def _blocked_by_earmark(self, worker: WorkerState) -> bool:
         return any(
             earmark.lane is not self._lane for earmark in self._core.placement.earmarks.get(worker, ())
         )
 
-    def _would_preempt(self, worker: Worker) -> bool:
+    def _would_preempt(self, worker: WorkerState) -> bool:
         runs = [run for run in worker.runs.values() if run.span.terms.preemptible and not run.attempt.stop]
         return bool(worker.fit(self._terms.shape, with_freed(worker.free, (run.grant for run in runs))))
 

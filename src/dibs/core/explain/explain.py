@@ -7,8 +7,8 @@ from dibs.core.explain.unschedulable import misfit
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import exceeded, lacking, times
-from dibs.core.workers.worker import Worker
-from dibs.model.records import Claim, Job, Span, Terms
+from dibs.core.workers.worker import WorkerState
+from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.resources import describe
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text.escaping import listed, plural
@@ -23,7 +23,7 @@ _WAITS_FOR = {
 }
 
 
-def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: bool = False) -> Why:
+def explain(core: Scheduler, span: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
     """For the task at an offset in a span that is waiting or queued. `briefly` stops at the short reason."""
     why = Why()
     if span.state is State.WAITING:
@@ -39,7 +39,7 @@ def explain(core: Scheduler, span: Span, now: int, offset: int = 0, briefly: boo
     return why
 
 
-def _waiting(why: Why, job: Job, span: Span, now: int) -> None:
+def _waiting(why: Why, job: JobRecord, span: TaskRange, now: int) -> None:
     if span.source:
         why.add(
             f"same as job {span.source[0]}",
@@ -92,7 +92,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
 
 
 class _Queued:
-    def __init__(self, why: Why, core: Scheduler, span: Span, now: int) -> None:
+    def __init__(self, why: Why, core: Scheduler, span: TaskRange, now: int) -> None:
         self._why = why
         self._core = core
         self._span = span
@@ -155,7 +155,7 @@ class _Queued:
         for short, reason in self._core.providers.prospects(self._terms, self._now):
             self._why.add(short, reason)
 
-    def _to_prepare(self, lane: Lane, hosts: list[Worker]) -> None:
+    def _to_prepare(self, lane: Lane, hosts: list[WorkerState]) -> None:
         if cause := self._core.staging.bound(lane):
             words = {
                 "max-running": "its job's --max-running",
@@ -173,7 +173,7 @@ class _Queued:
                 "waits to prepare", f"It waits for a place in the window of {worker.name}: {cause}.", ids
             )
 
-    def _remoteness(self, worker: Worker) -> tuple[bool, int, float]:
+    def _remoteness(self, worker: WorkerState) -> tuple[bool, int, float]:
         own = any(earmark.lane is self._lane for earmark in self._core.placement.earmarks.get(worker, ()))
         return not own, len(lacking(worker.free, self._terms.shape.least)), worker.load
 
@@ -221,8 +221,8 @@ class _Queued:
             short = True
         return short
 
-    def _order(self, ahead: list[tuple[Span, int]]) -> None:
-        groups: dict[str, list[tuple[Span, int]]] = {}
+    def _order(self, ahead: list[tuple[TaskRange, int]]) -> None:
+        groups: dict[str, list[tuple[TaskRange, int]]] = {}
         for entry in ahead:
             groups.setdefault(self._precedence(entry[0].terms), []).append(entry)
         for cause, entries in groups.items():
@@ -234,7 +234,7 @@ class _Queued:
             top = max(span.terms.priority for span, _ in ahead) + 1
             self._why.hints.append(f"It would go first after: dibs update {self._span.job} --priority {top}")
 
-    def _precedence(self, other: Terms) -> str:
+    def _precedence(self, other: SchedulingSpec) -> str:
         terms, shares = self._terms, self._core.shares
         if other.priority > terms.priority:
             return "a higher priority"

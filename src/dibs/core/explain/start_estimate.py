@@ -7,8 +7,8 @@ from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import give, take
-from dibs.core.workers.worker import Worker
-from dibs.model.records import Span, Terms
+from dibs.core.workers.worker import WorkerState
+from dibs.model.records import SchedulingSpec, TaskRange
 from dibs.model.resources import Amounts
 from dibs.model.text.timestamps import NEVER
 
@@ -17,9 +17,9 @@ _MOST_STEPS = 50_000
 """Tasks ahead times workers, past which no estimate is made: the server has other things to do."""
 
 
-def ahead_of(core: Scheduler, lane: Lane, span: Span) -> list[tuple[Span, int]]:
+def ahead_of(core: Scheduler, lane: Lane, span: TaskRange) -> list[tuple[TaskRange, int]]:
     """The spans that go before this one as things stand, each with how many of its tasks do."""
-    ahead: list[tuple[Span, int]] = []
+    ahead: list[tuple[TaskRange, int]] = []
     for other in core.ranking.heads():
         outranks = other.terms.priority > lane.terms.priority
         for theirs in takewhile(lambda _: len(ahead) < _MOST_SPANS, other):
@@ -35,7 +35,12 @@ def ahead_of(core: Scheduler, lane: Lane, span: Span) -> list[tuple[Span, int]]:
 
 
 def start(
-    core: Scheduler, lane: Lane, span: Span, ahead: list[tuple[Span, int]], hosts: list[Worker], now: int
+    core: Scheduler,
+    lane: Lane,
+    span: TaskRange,
+    ahead: list[tuple[TaskRange, int]],
+    hosts: list[WorkerState],
+    now: int,
 ) -> int | None:
     earmarked = [e.start for held in core.placement.earmarks.values() for e in held if e.lane is lane]
     if earmarked and all(theirs.terms != span.terms for theirs, _ in ahead):
@@ -47,7 +52,7 @@ def start(
         or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS
     ):
         return None
-    futures = [_Future(worker, now) for worker in hosts]
+    futures = [_Forecast(worker, now) for worker in hosts]
     for theirs, count in ahead:
         eligible = [
             future for future in futures if future.worker.fit(theirs.terms.shape, future.worker.total)
@@ -58,10 +63,10 @@ def start(
     return None if moment >= NEVER else moment
 
 
-class _Future:
+class _Forecast:
     """One worker, as tasks are placed on it in turn."""
 
-    def __init__(self, worker: Worker, now: int) -> None:
+    def __init__(self, worker: WorkerState, now: int) -> None:
         self.worker = worker
         self._now = now
         self._room = dict(worker.free)
@@ -69,7 +74,7 @@ class _Future:
         heapify(self._ends)
         self._timeline = Timeline(worker) if worker.calendar else None
 
-    def earliest(self, terms: Terms) -> int:
+    def earliest(self, terms: SchedulingSpec) -> int:
         room, moment, ends = dict(self._room), self._now, list(self._ends)
         while not self.worker.fit(terms.shape, room):
             if not ends:
@@ -82,7 +87,7 @@ class _Future:
             return found[0] if found else NEVER
         return moment
 
-    def place(self, terms: Terms) -> None:
+    def place(self, terms: SchedulingSpec) -> None:
         self._now = self.earliest(terms)
         while self._ends and self._ends[0][0] <= self._now:
             give(self._room, heappop(self._ends)[1])

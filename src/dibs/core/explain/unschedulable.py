@@ -1,19 +1,19 @@
 """Says why no worker could ever run something."""
 
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.errors import nearest
 from dibs.model.labels import APPTAINER, CONTAINER, condition
-from dibs.model.records import Terms
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
-from dibs.model.text.escaping import brief, plural
+from dibs.model.text.escaping import plural, quote_short
 from dibs.model.text.units import WHOLE, format_size
 
 _WAIT = "--wait-for-worker to queue it until one that can joins"
 _VALUES_SHOWN = 8
 
 
-def misfit(terms: Terms, fleet: Fleet) -> tuple[str, str] | None:
+def misfit(terms: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
     """The cause and a way out, or None if there are workers enough."""
     shape = terms.shape
     if fleet.least_grant(shape):
@@ -28,7 +28,7 @@ def misfit(terms: Terms, fleet: Fleet) -> tuple[str, str] | None:
         return "this site has no workers", f"use {_WAIT}"
     if shape.worker and shape.worker not in fleet.workers:
         hint = nearest(shape.worker, fleet.workers) or "see dibs worker ls"
-        return f"there is no worker {brief(shape.worker)}", hint
+        return f"there is no worker {quote_short(shape.worker)}", hint
     if found := unknown_label(shape.require, fleet):
         return found
     for text in shape.conditions:
@@ -70,16 +70,16 @@ def unknown_label(conditions: tuple[str, ...], fleet: Fleet) -> tuple[str, str] 
             if key == APPTAINER:
                 return "its image is a file, and no worker has Apptainer", f"install it, or use {_WAIT}"
             hint = nearest(key, known) or f"the labels are: {', '.join(known[:20]) or 'none'}"
-            return f"no worker has the label {brief(key)}", hint
+            return f"no worker has the label {quote_short(key)}", hint
     return None
 
 
-def _too_large(shape: Shape, workers: list[Worker]) -> tuple[str, str]:
+def _too_large(shape: Shape, workers: list[WorkerState]) -> tuple[str, str]:
     hint = f"ask for less, or use {_WAIT}"
     ids = {device.id for worker in workers for device in worker.machine.devices}
     if shape.device is not None and shape.device not in ids:
         return (
-            f"there is no GPU {brief(shape.device)}",
+            f"there is no GPU {quote_short(shape.device)}",
             f"the GPUs are: {', '.join(sorted(ids)[:16]) or 'none'}",
         )
     for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from dibs.core.autoscale.providers import Providers
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
-from dibs.core.events import Submit, Turn
+from dibs.core.events import EventContext, Submit
 from dibs.core.explain.unschedulable import misfit, unknown_label, without_waiting
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import cut
@@ -15,10 +15,10 @@ from dibs.core.placement.placement import Placement
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run
+from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
-from dibs.model.policy import Bound, Policy
-from dibs.model.records import Job, Span, Terms, shown
+from dibs.model.policy import Policy, QueueLimits
+from dibs.model.records import JobRecord, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import DEVICE, PEAK, describe
 from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.text.timestamps import NEVER
@@ -28,9 +28,9 @@ from dibs.model.text.units import format_duration
 class Admission:
     def __init__(
         self,
-        turn: Turn,
+        turn: EventContext,
         policy: Policy,
-        bound: Bound,
+        bound: QueueLimits,
         tasks: Tasks,
         fleet: Fleet,
         shares: Shares,
@@ -64,7 +64,9 @@ class Admission:
                 f"{user} may not go above priority {most}", "an admin can allow it with dibs quota set"
             )
 
-    def check_needs(self, terms: Terms, wait_for_worker: bool = False, may_borrow: bool = True) -> None:
+    def check_needs(
+        self, terms: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
+    ) -> None:
         if terms.claim is not None:
             self._check_inside(terms, terms.claim)
             return
@@ -95,7 +97,7 @@ class Admission:
                     "ask for less, or use --preemptible, which quotas do not count",
                 )
 
-    def _check_inside(self, terms: Terms, claim_id: int) -> None:
+    def _check_inside(self, terms: SchedulingSpec, claim_id: int) -> None:
         claim = self._claims.live.get(claim_id)
         if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
             raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
@@ -110,15 +112,16 @@ class Admission:
                     describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
                 )
                 raise InvalidError(
-                    f"it does not fit in {claim.kind} {claim_id}, which has {has} on {shown(claim.worker)}",
+                    f"it does not fit in {claim.kind} {claim_id}, which has {has} "
+                    f"on {display_name(claim.worker)}",
                     f"a job may ask only for what its {claim.kind} asked for, memory included",
                 )
 
-    def check_bound(self, spans: list[Span], starting: int = 0) -> None:
+    def check_bound(self, spans: list[TaskRange], starting: int = 0) -> None:
         if cause := self._overflow(spans, starting):
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
-    def _overflow(self, spans: list[Span], starting: int = 0) -> str | None:
+    def _overflow(self, spans: list[TaskRange], starting: int = 0) -> str | None:
         """How the bound would be passed, if `starting` tasks of the first span never wait."""
         sizes = [span.size for span in spans]
         sizes[0] -= starting
@@ -132,7 +135,7 @@ class Admission:
                 return f"tasks wait for {describe(name, waiting)}, and the bound is {describe(name, most)}"
         return None
 
-    def _starting(self, job: Job) -> int:
+    def _starting(self, job: JobRecord) -> int:
         """How many of a new job's tasks would start at once."""
         span, earmarks = job.spans[0], self._placement.earmarks
         terms = span.terms
@@ -152,7 +155,7 @@ class Admission:
                 count += 1
         return count if terms.nodes in (1, count) else 0
 
-    def _booked_from(self, run: Run) -> int:
+    def _booked_from(self, run: ActiveAttempt) -> int:
         if run.worker.host:
             return run.deadline
         if run.span.terms.preemptible or not run.worker.calendar:
@@ -160,7 +163,7 @@ class Admission:
         timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
         return timeline.holds_until(run.grant, self._turn.now)
 
-    def check_more_time(self, runs: Iterable[tuple[Run, Terms]]) -> None:
+    def check_more_time(self, runs: Iterable[tuple[ActiveAttempt, SchedulingSpec]]) -> None:
         """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
         for run, terms in runs:
             end, started_at = run.own_end(terms), run.attempt.started_at

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from dibs.core.claims.deadlines import Deadlines
-from dibs.core.events import Dispatch, Turn
-from dibs.core.jobs.retry_policy import follow
+from dibs.core.events import Dispatch, EventContext
+from dibs.core.jobs.retry_policy import apply_retry_policy
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run, Worker
-from dibs.model.protocol.worker_messages import Limit, Stop
-from dibs.model.records import Attempt, Machine, Outcome, Span, Terms
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.protocol.worker_messages import Limit, StopAttempt
+from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
@@ -22,21 +22,21 @@ _BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBL
 """Which rank's end decides. One that loses a peer often fails before the loss itself is known."""
 
 
-class Runs:
-    def __init__(self, turn: Turn, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
+class Attempts:
+    def __init__(self, turn: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
         self._turn = turn
         self._tasks = tasks
         self._fleet = fleet
         self._shares = shares
-        self.by_span: dict[Span, Run] = {}
-        self.ready: dict[Span, Run] = {}
+        self.by_span: dict[TaskRange, ActiveAttempt] = {}
+        self.ready: dict[TaskRange, ActiveAttempt] = {}
         """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
-        self.stopped_preparing: dict[Span, int] = {}
+        self.stopped_preparing: dict[TaskRange, int] = {}
         """Tasks with a queue timeout that have just done so, each with when it began. `Merging` clears it."""
         self.deadlines = Deadlines(turn, fleet)
 
-    def load(self, attempt: Attempt, span: Span, inside: Worker | None) -> None:
-        run = self.by_span[span] = Run(attempt, span, inside or self._fleet.workers[attempt.worker])
+    def load(self, attempt: Attempt, span: TaskRange, inside: WorkerState | None) -> None:
+        run = self.by_span[span] = ActiveAttempt(attempt, span, inside or self._fleet.workers[attempt.worker])
         if attempt.started_at is None and attempt.staged_at is not None:
             run.worker.staged[attempt.key] = run
             if span.state is not State.PREPARING:
@@ -51,12 +51,12 @@ class Runs:
     def dispatch(
         self,
         lane: Lane,
-        worker: Worker,
+        worker: WorkerState,
         grant: Amounts,
         lender: int | None = None,
         window_ms: int | None = None,
         yields: bool = False,
-        ranks: Sequence[Machine] = (),
+        ranks: Sequence[WorkerInfo] = (),
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         span = self._tasks.take(lane)
@@ -71,7 +71,7 @@ class Runs:
             span.job, span.first, span.attempts, worker.name, grant, lender=lender, yields=yields
         )
         attempt.claim, attempt.staged_at = host.attempt.job if host else None, staged_at
-        run = self.by_span[span] = Run(attempt, span, worker)
+        run = self.by_span[span] = ActiveAttempt(attempt, span, worker)
         order = Dispatch(
             attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease), ranks=ranks
         )
@@ -84,31 +84,31 @@ class Runs:
             self._turn.changes.attempts[attempt.key] = attempt
             self._tasks.touch(span)
 
-    def stage(self, lane: Lane, worker: Worker) -> None:
+    def stage(self, lane: Lane, worker: WorkerState) -> None:
         """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
         span = self._tasks.take(lane)
         span.attempts += 1
         attempt = Attempt(span.job, span.first, span.attempts, worker.name, span.terms.shape.amounts)
         attempt.staged_at, self._turn.changes.attempts[attempt.key] = self._turn.now, attempt
-        worker.staged[attempt.key] = self.by_span[span] = Run(attempt, span, worker)
+        worker.staged[attempt.key] = self.by_span[span] = ActiveAttempt(attempt, span, worker)
         self._tasks.move(span, State.PREPARING)
         self._turn.order(worker.name, Dispatch(attempt, span.terms, prepare_only=True))
 
-    def prepared(self, run: Run) -> None:
+    def prepared(self, run: ActiveAttempt) -> None:
         if run.span not in self.ready and run.attempt.stop is None:
             self.ready[run.span] = self.by_span.pop(run.span)
             self._tie(run.span, run.worker.name)
             self._resume_timeout(run)
             self._tasks.settle(run.span)
-            self._fleet.stirred[run.worker] = None
+            self._fleet.prepare_dirty[run.worker] = None
 
-    def _resume_timeout(self, run: Run) -> None:
+    def _resume_timeout(self, run: ActiveAttempt) -> None:
         """A queue timeout stands still while its task prepares."""
         if run.span.state is State.PREPARING and run.span.wake_at is not None:
             since = self.stopped_preparing[run.span] = run.attempt.staged_at or 0
             run.span.wake_at += self._turn.now - since
 
-    def _tie(self, span: Span, worker: str | None) -> None:
+    def _tie(self, span: TaskRange, worker: str | None) -> None:
         if span.terms.shape.staged_on != worker:
             terms = replace(span.terms, shape=replace(span.terms.shape, staged_on=worker))
             if span.state in ENDED:
@@ -116,7 +116,7 @@ class Runs:
             else:
                 self._tasks.amend(span, terms)
 
-    def bequeath(self, run: Run, heir: Span) -> None:
+    def transfer_attempt(self, run: ActiveAttempt, heir: TaskRange) -> None:
         """Gives a running attempt to an identical task, and cancels its own."""
         span, counted = run.span, not run.worker.host
         self._fleet.release(run)
@@ -136,7 +136,7 @@ class Runs:
         if counted:
             self._shares.hold(run)
 
-    def begin(self, run: Run, started_at: int) -> None:
+    def begin(self, run: ActiveAttempt, started_at: int) -> None:
         attempt, job = run.attempt, self._tasks.jobs[run.span.job]
         if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
             attempt.yields = True  # A booking was made while it sat in the window.
@@ -154,7 +154,7 @@ class Runs:
                 self.deadlines.review(run.worker)
         self._turn.changes.attempts[attempt.key] = attempt
 
-    def stop(self, run: Run, reason: Reason) -> None:
+    def stop(self, run: ActiveAttempt, reason: Reason) -> None:
         """Asks the worker to end the run. Its room stays taken until the worker says that it is gone."""
         attempt = run.attempt
         if attempt.stop is None:
@@ -168,11 +168,11 @@ class Runs:
             self._fleet.touch(run.worker)
         self._turn.changes.attempts[attempt.key] = attempt
 
-    def stop_order(self, run: Run) -> Stop:
+    def stop_order(self, run: ActiveAttempt) -> StopAttempt:
         left_ms = max(0, run.deadline - self._turn.now)
-        return Stop(run.attempt.key, left_ms if left_ms < run.span.terms.grace_ms else None)
+        return StopAttempt(run.attempt.key, left_ms if left_ms < run.span.terms.grace_ms else None)
 
-    def amend(self, run: Run, terms: Terms) -> None:
+    def amend(self, run: ActiveAttempt, terms: SchedulingSpec) -> None:
         if terms.limit_ms != run.span.terms.limit_ms:
             self._turn.order(run.worker.name, Limit(run.attempt.key, terms.limit_ms))
         running = run.attempt.started_at is not None
@@ -184,7 +184,7 @@ class Runs:
             self._fleet.claim(run)
             self.deadlines.set(run, run.deadline)
 
-    def rehome(self, run: Run, worker: Worker) -> None:
+    def move_out_of_claim(self, run: ActiveAttempt, worker: WorkerState) -> None:
         """Moves a run out of a claim that has ended, onto the worker itself."""
         self._fleet.release(run)
         run.worker, run.attempt.claim, run.attempt.yields = worker, None, True
@@ -194,7 +194,7 @@ class Runs:
         self.deadlines.review(worker)
         self._turn.changes.attempts[run.attempt.key] = run.attempt
 
-    def withdraw(self, run: Run) -> None:
+    def withdraw(self, run: ActiveAttempt) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
         span, job = run.span, self._tasks.jobs.get(run.span.job)
         if span.terms.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
@@ -209,13 +209,15 @@ class Runs:
         if span.state in ENDED:
             self._turn.changes.spans[span.job, span.end] = span
         elif run.attempt.stop is Reason.EXPIRED:
-            follow(self._tasks, span, Outcome(self._turn.now, Reason.EXPIRED), 0, self._turn.now)
+            apply_retry_policy(self._tasks, span, Outcome(self._turn.now, Reason.EXPIRED), 0, self._turn.now)
         elif run.attempt.stop is Reason.CANCELLED:
             self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
         else:
             self._tasks.settle(span)
 
-    def end(self, run: Run, outcome: Outcome, charged: bool = True, true_start: int | None = None) -> None:
+    def end(
+        self, run: ActiveAttempt, outcome: Outcome, charged: bool = True, true_start: int | None = None
+    ) -> None:
         """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry.
 
         `true_start` corrects the record for a run whose news was late, or whose times a clock has upset.
@@ -247,9 +249,9 @@ class Runs:
         if run.span.terms.nodes > 1:
             self._rank_ended(run.span, outcome, ran_ms)
         else:
-            follow(self._tasks, run.span, outcome, ran_ms, self._turn.now)
+            apply_retry_policy(self._tasks, run.span, outcome, ran_ms, self._turn.now)
 
-    def _rank_ended(self, span: Span, outcome: Outcome, ran_ms: int) -> None:
+    def _rank_ended(self, span: TaskRange, outcome: Outcome, ran_ms: int) -> None:
         """A rank that fails stops the others. Once the last has gone, all share the fate of the first."""
         span.verdict = outcome
         self._tasks.move(span, State.WAITING)
@@ -270,12 +272,12 @@ class Runs:
             self._tasks.amend(rank, terms)
             self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
-            follow(self._tasks, rank, shared, ran_ms, self._turn.now)
+            apply_retry_policy(self._tasks, rank, shared, ran_ms, self._turn.now)
 
-    def _release(self, run: Run) -> None:
+    def _release(self, run: ActiveAttempt) -> None:
         del (self.ready if run.span in self.ready else self.by_span)[run.span]
         if run.worker.staged.pop(run.attempt.key, None):
-            self._fleet.stirred[run.worker] = None
+            self._fleet.prepare_dirty[run.worker] = None
         elif run.attempt.started_at is None:
             del run.worker.window[run.attempt.key]
         else:

@@ -4,28 +4,28 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from dibs.core.events import Found, Target, Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext, Found, Target
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks, has_run
-from dibs.model.records import Job, Outcome, Span, TaskKey, Terms
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
 
-Key = tuple[str, Terms]
+Key = tuple[str, SchedulingSpec]
 _NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEPENDENCY)
 
 
-class Merging:
-    def __init__(self, turn: Turn, tasks: Tasks, runs: Runs) -> None:
+class Deduplication:
+    def __init__(self, turn: EventContext, tasks: Tasks, runs: Attempts) -> None:
         self._turn = turn
         self._tasks = tasks
         self._runs = runs
-        self._groups: dict[Key, dict[Span, None]] = {}
+        self._groups: dict[Key, dict[TaskRange, None]] = {}
         """The leader comes first."""
-        self._keys: dict[Span, Key] = {}
-        self._unled: list[Span] = []
+        self._keys: dict[TaskRange, Key] = {}
+        self._unled: list[TaskRange] = []
 
-    def load(self, jobs: list[Job]) -> None:
+    def load(self, jobs: list[JobRecord]) -> None:
         spans = [span for job in jobs for span in job.spans if span.identity]
         led: dict[TaskKey | None, Key] = {}
         for span in spans:
@@ -39,7 +39,7 @@ class Merging:
             if span.source not in led:
                 self._unled.append(span)
 
-    def _enrol(self, span: Span, key: Key) -> dict[Span, None]:
+    def _enrol(self, span: TaskRange, key: Key) -> dict[TaskRange, None]:
         self._keys[span] = key
         (group := self._groups.setdefault(key, {}))[span] = None
         return group
@@ -64,12 +64,12 @@ class Merging:
             span.source = None if leader is span else _origin(leader)
             self._tasks.settle(span)
 
-    def _give(self, span: Span, state: State, source: TaskKey, outcome: Outcome) -> None:
+    def _give(self, span: TaskRange, state: State, source: TaskKey, outcome: Outcome) -> None:
         job, span.source = self._tasks.jobs[span.job], source
         job.started_at = job.started_at or self._turn.now
         self._tasks.finish(span, state, replace(outcome, ended_at=self._turn.now))
 
-    def hand_on(self, span: Span) -> bool:
+    def hand_on(self, span: TaskRange) -> bool:
         """For a running task that is being cancelled. True if its attempt goes on for another."""
         run, group = (
             self._runs.by_span.get(span),
@@ -83,12 +83,14 @@ class Merging:
         key = self._keys.pop(span)
         del group[span]
         self._groups[key] = {heir: None} | group
-        self._runs.bequeath(run, heir)
+        self._runs.transfer_attempt(run, heir)
         return True
 
-    def prolonged(self, updates: Iterable[tuple[Span, Terms]]) -> dict[Span, Terms]:
+    def prolonged(
+        self, updates: Iterable[tuple[TaskRange, SchedulingSpec]]
+    ) -> dict[TaskRange, SchedulingSpec]:
         """The leaders that need more time if those who follow them are to have these terms."""
-        leaders: dict[Span, Terms] = {}
+        leaders: dict[TaskRange, SchedulingSpec] = {}
         for span, terms in updates:
             if span in self._keys and _follows(span) and terms.limit_ms != span.terms.limit_ms:
                 leader = next(iter(self._groups[self._keys[span]]))
@@ -131,7 +133,7 @@ class Merging:
             self._groups[key] = dict.fromkeys(spans)
             self._lead(spans[0], spans[1:], unstarted)
 
-    def _discount_preparing(self, spans: list[Span]) -> None:
+    def _discount_preparing(self, spans: list[TaskRange]) -> None:
         """The queue timeouts of those who follow stand still with their leader's."""
         since = self._runs.stopped_preparing.get(spans[0])
         if since is not None:
@@ -139,7 +141,7 @@ class Merging:
                 span.queued_at += self._turn.now - max(since, span.queued_at)
                 self._tasks.touch(span)
 
-    def _lead(self, leader: Span, others: list[Span], unstarted: bool) -> None:
+    def _lead(self, leader: TaskRange, others: list[TaskRange], unstarted: bool) -> None:
         if leader.source and leader not in self._runs.by_span:  # From now on it makes its own attempts.
             leader.source = None
             self._tasks.settle(leader, leader.queued_at if unstarted else None)
@@ -159,20 +161,20 @@ class Merging:
                 self._tasks.amend(leader, terms)
 
 
-def _key(span: Span) -> Key:
+def _key(span: TaskRange) -> Key:
     terms = span.terms
     shape = replace(terms.shape, user=None, avoid=(), staged_on=None, prefer=())
     alike = replace(terms, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
     return span.identity or "", replace(alike, max_running=None)
 
 
-def _follows(span: Span) -> bool:
+def _follows(span: TaskRange) -> bool:
     return span.source is not None and span.state is State.WAITING
 
 
-def _limit(span: Span) -> int:
+def _limit(span: TaskRange) -> int:
     return span.terms.limit_ms or NEVER
 
 
-def _origin(leader: Span) -> TaskKey:
+def _origin(leader: TaskRange) -> TaskKey:
     return leader.source or (leader.job, leader.first)

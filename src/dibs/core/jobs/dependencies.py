@@ -2,28 +2,28 @@
 
 from collections.abc import Mapping
 
-from dibs.core.events import Ending, Turn
+from dibs.core.events import EventContext, UpstreamOutcome
 from dibs.core.jobs.tasks import Tasks
-from dibs.model.records import Job, Outcome, Span
+from dibs.model.records import JobRecord, Outcome, TaskRange
 from dibs.model.states import After, Reason, State
 
 
 class Dependencies:
-    def __init__(self, turn: Turn, tasks: Tasks) -> None:
+    def __init__(self, turn: EventContext, tasks: Tasks) -> None:
         self._turn = turn
         self._tasks = tasks
         self._waiters: dict[int, dict[tuple[int, int], After]] = {}
         """By the job waited for: who waits, which of its dependencies that is, and the kind."""
 
-    def watch(self, job: Job) -> None:
+    def watch(self, job: JobRecord) -> None:
         for bit, (kind, upstream) in enumerate(job.after):
             if upstream in self._tasks.jobs:
                 self._waiters.setdefault(upstream, {})[job.id, bit] = kind
 
-    def catch_up(self, job: Job, endings: Mapping[int, Ending]) -> None:
+    def catch_up(self, job: JobRecord, endings: Mapping[int, UpstreamOutcome]) -> None:
         """Applies to a new or revived job what had ended before it came."""
         for bit, (kind, upstream) in enumerate(job.after):
-            ending = endings.get(upstream, Ending())
+            ending = endings.get(upstream, UpstreamOutcome())
             if kind is After.EACH:
                 for first, end, succeeded in ending.spans:
                     self._resolve(self._tasks.between(job, first, end), bit, upstream, succeeded)
@@ -49,7 +49,7 @@ class Dependencies:
             if last:
                 self._waiters.pop(upstream.id, None)
 
-    def _resolve(self, spans: list[Span], bit: int, upstream: int, met: bool) -> None:
+    def _resolve(self, spans: list[TaskRange], bit: int, upstream: int, met: bool) -> None:
         for span in spans:
             if not span.unmet >> bit & 1:
                 continue

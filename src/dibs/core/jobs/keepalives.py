@@ -1,19 +1,19 @@
 """The jobs that last only as long as their clients keep saying so. When each last did is not stored."""
 
-from dibs.core.events import Turn
-from dibs.model.records import Job
+from dibs.core.events import EventContext
+from dibs.model.records import JobRecord
 from dibs.model.text.timestamps import NEVER
 
 
 class Keepalives:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: EventContext) -> None:
         self._turn = turn
         self._timeouts: dict[int, int] = {}
         self._deadlines: dict[int, int] = {}
         self.next_due = NEVER
         """No deadline is earlier. An executor's jobs are many, so they are searched only at this time."""
 
-    def watch(self, job: Job) -> None:
+    def watch(self, job: JobRecord) -> None:
         if job.spans and (timeout_ms := job.spans[0].terms.keepalive_ms):
             self._timeouts[job.id] = timeout_ms
             self.heard(job.id)

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from dibs.core.jobs.tasks import LONGEST_BACK_OFF_MS, Tasks
-from dibs.model.records import Outcome, Span
+from dibs.model.records import Outcome, TaskRange
 from dibs.model.states import Reason, State
 from dibs.model.text.timestamps import next_firing
 from dibs.model.text.units import SECOND
@@ -11,7 +11,7 @@ from dibs.model.text.units import SECOND
 _FIRST_BACK_OFF_MS = SECOND
 
 
-def follow(tasks: Tasks, span: Span, outcome: Outcome, ran_ms: int, now: int) -> None:
+def apply_retry_policy(tasks: Tasks, span: TaskRange, outcome: Outcome, ran_ms: int, now: int) -> None:
     terms, reason = span.terms, outcome.reason
     if reason is Reason.CANCELLED:
         tasks.finish(span, State.CANCELLED, replace(outcome, reason=None))

@@ -12,10 +12,10 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from dibs.core.events import Target, Turn
+from dibs.core.events import EventContext, Target
 from dibs.core.queue.queue import Lane, Queue
-from dibs.core.workers.capacity import Room
-from dibs.model.records import Job, Outcome, Span, Terms
+from dibs.core.workers.capacity import Capacity
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import MINUTE, format_duration
@@ -26,27 +26,27 @@ LONGEST_BACK_OFF_MS = MINUTE
 
 
 class Tasks:
-    def __init__(self, turn: Turn, queue: Queue) -> None:
+    def __init__(self, turn: EventContext, queue: Queue) -> None:
         self._turn = turn
         self._queue = queue
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, JobRecord] = {}
         self.backlog = 0
-        self.backlog_amounts: Room = {}
-        self.ended: deque[tuple[Job, Span, bool]] = deque()
+        self.backlog_amounts: Capacity = {}
+        self.ended: deque[tuple[JobRecord, TaskRange, bool]] = deque()
         """Spans whose dependents are yet to be told, and whether each was its job's last."""
         self.unprepared = Queue(turn)
-        self.unidentified: dict[Span, None] = {}
+        self.unidentified: dict[TaskRange, None] = {}
         """Tasks that wait only to learn whether an identical one has run. Some may have ended."""
         self.claim_queues: dict[int, Queue] = {}
         self.members: dict[int, dict[int, None]] = {}
         """For each claim, the jobs that have had tasks meant for it."""
-        self.cancel_causes: dict[Span, str] = {}
+        self.cancel_causes: dict[TaskRange, str] = {}
         """For tasks that are being cancelled. A cause is stored only once its task has ended."""
-        self._timers: list[tuple[int, Span]] = []
-        self._parked: dict[int, list[Span]] = {}
+        self._timers: list[tuple[int, TaskRange]] = []
+        self._parked: dict[int, list[TaskRange]] = {}
         """Queued spans kept out of their lanes because their job is at its `max_running`."""
 
-    def queue_of(self, terms: Terms) -> Queue:
+    def queue_of(self, terms: SchedulingSpec) -> Queue:
         """Tasks meant for a lease or booking compete only with each other."""
         if terms.prepares and not terms.shape.staged_on:
             return self.unprepared
@@ -56,11 +56,11 @@ class Tasks:
             terms.claim, Queue(self._turn)
         )
 
-    def _enrol(self, span: Span) -> None:
+    def _enrol(self, span: TaskRange) -> None:
         if span.terms.claim is not None:
             self.members.setdefault(span.terms.claim, {})[span.job] = None
 
-    def meant_for(self, claim: int) -> Iterator[Span]:
+    def meant_for(self, claim: int) -> Iterator[TaskRange]:
         members = self.members.get(claim, {})
         for job in list(members):
             if job in self.jobs:
@@ -68,7 +68,7 @@ class Tasks:
             else:
                 del members[job]
 
-    def load(self, job: Job) -> None:
+    def load(self, job: JobRecord) -> None:
         self.jobs[job.id] = job
         for span in job.spans:
             if span.terms.claim is not None:
@@ -81,7 +81,7 @@ class Tasks:
             if span.terms.cache and span.identity is None:
                 self.unidentified[span] = None
 
-    def revive(self, job: Job, span: Span) -> None:
+    def revive(self, job: JobRecord, span: TaskRange) -> None:
         """Takes an ended span back in as waiting. Call `settle` once its dependencies are worked out."""
         self.jobs[job.id] = job
         job.ended_at = span.outcome = span.wake_at = None
@@ -92,15 +92,15 @@ class Tasks:
         job.insert(bisect_left(job.spans, span.end, key=_end), span)
         self.move(span, State.WAITING)
 
-    def extend(self, job: Job, like: Span, terms: Terms) -> Span:
+    def extend(self, job: JobRecord, like: TaskRange, terms: SchedulingSpec) -> TaskRange:
         """Gives a live job one more task, which waits for what another does. Call `settle` on it."""
-        span = Span(job.id, job.size, job.size + 1, terms, held=like.held, unmet=like.unmet)
+        span = TaskRange(job.id, job.size, job.size + 1, terms, held=like.held, unmet=like.unmet)
         job.insert(len(job.spans), span)
         job.waiting += 1
         self._weigh(span, 1)
         return span
 
-    def find(self, target: Target) -> list[Span]:
+    def find(self, target: Target) -> list[TaskRange]:
         """The live spans that a target touches, as they are."""
         job = self.jobs.get(target.job)
         if job is None or target.position is None:
@@ -108,7 +108,7 @@ class Tasks:
         index = bisect_right(job.spans, target.position, key=_end)
         return [span for span in job.spans[index : index + 1] if span.first <= target.position]
 
-    def select(self, target: Target) -> list[Span]:
+    def select(self, target: Target) -> list[TaskRange]:
         """The live spans that hold exactly the target's tasks."""
         if target.position is None or target.job not in self.jobs:
             return self.find(target)
@@ -116,7 +116,7 @@ class Tasks:
             return self.find(Target(target.job))  # What is done to one rank is done to all.
         return self.between(self.jobs[target.job], target.position, target.position + 1)
 
-    def between(self, job: Job, first: int, end: int) -> list[Span]:
+    def between(self, job: JobRecord, first: int, end: int) -> list[TaskRange]:
         for border in (first, end):
             for span in self.find(Target(job.id, border)):
                 if span.first < border:
@@ -129,7 +129,7 @@ class Tasks:
         spans = job.spans
         return list(spans[bisect_right(spans, first, key=_end) : bisect_right(spans, end, key=_end)])
 
-    def take(self, lane: Lane) -> Span:
+    def take(self, lane: Lane) -> TaskRange:
         """Takes the first task out of a lane. It stays queued until it is moved."""
         self.queue_of(lane.terms).moved(lane)
         head = lane.head
@@ -138,7 +138,7 @@ class Tasks:
             return head
         return self._split(head, head.first + 1)
 
-    def _split(self, span: Span, position: int) -> Span:
+    def _split(self, span: TaskRange, position: int) -> TaskRange:
         front = copy(span)
         front.end = span.first = position
         front.in_lane = False
@@ -150,7 +150,7 @@ class Tasks:
         self.touch(front)
         return front
 
-    def settle(self, span: Span, since: int | None = None) -> None:
+    def settle(self, span: TaskRange, since: int | None = None) -> None:
         """Queues a span that is not on a worker, unless it has something to wait for.
 
         `since` is for one that has in effect been queued for some time.
@@ -179,12 +179,12 @@ class Tasks:
             self.queue_of(span.terms).add(span)
         self._arm(span)
 
-    def postpone(self, span: Span, until: int) -> None:
+    def postpone(self, span: TaskRange, until: int) -> None:
         self.move(span, State.WAITING)
         span.wake_at = until
         self.settle(span)
 
-    def amend(self, span: Span, terms: Terms) -> None:
+    def amend(self, span: TaskRange, terms: SchedulingSpec) -> None:
         """Gives new terms to a span."""
         in_lane = span.in_lane
         if in_lane:
@@ -199,7 +199,7 @@ class Tasks:
             self.queue_of(span.terms).add(span)
         self.touch(span)
 
-    def finish(self, span: Span, state: State, outcome: Outcome) -> None:
+    def finish(self, span: TaskRange, state: State, outcome: Outcome) -> None:
         self.move(span, state)
         if (cause := self.cancel_causes.pop(span, None)) and state is State.CANCELLED:
             outcome = replace(outcome, detail="; ".join(filter(None, (cause, outcome.detail))))
@@ -212,7 +212,7 @@ class Tasks:
             self._parked.pop(job.id, None)
         self.ended.append((job, span, not job.spans))
 
-    def move(self, span: Span, state: State) -> None:
+    def move(self, span: TaskRange, state: State) -> None:
         old, job = span.state, self.jobs[span.job]
         self._turn.changes.jobs[job.id] = job
         self._turn.changes.spans[span.job, span.end] = span
@@ -229,17 +229,17 @@ class Tasks:
         if job.id in self._parked and old not in ENDED:
             self._unpark(self._parked[job.id])
 
-    def touch(self, span: Span) -> None:
+    def touch(self, span: TaskRange) -> None:
         self._turn.changes.jobs[span.job] = self.jobs[span.job]
         self._turn.changes.spans[span.job, span.end] = span
 
-    def _weigh(self, span: Span, step: int) -> None:
+    def _weigh(self, span: TaskRange, step: int) -> None:
         tasks, amounts = step * (span.end - span.first), self.backlog_amounts
         self.backlog += tasks
         for name, amount in span.terms.shape.least:
             amounts[name] = amounts.get(name, 0) + amount * tasks
 
-    def capped(self, span: Span) -> bool:
+    def capped(self, span: TaskRange) -> bool:
         most = span.terms.max_running
         return most is not None and self.jobs[span.job].running >= most
 
@@ -249,18 +249,18 @@ class Tasks:
             self.queue_of(head.terms).remove(head)
             heappush(self._parked.setdefault(head.job, []), head)
 
-    def parked(self) -> set[Span]:
+    def parked(self) -> set[TaskRange]:
         spans = (span for heap in self._parked.values() for span in heap)
         return {span for span in spans if span.state is State.QUEUED and not span.in_lane}
 
-    def _unpark(self, parked: list[Span]) -> None:
+    def _unpark(self, parked: list[TaskRange]) -> None:
         while parked:
             span = heappop(parked)
             if span.state is State.QUEUED and not span.in_lane:
                 self.queue_of(span.terms).add(span)
                 return
 
-    def _arm(self, span: Span) -> None:
+    def _arm(self, span: TaskRange) -> None:
         if span.wake_at is not None:
             heappush(self._timers, (span.wake_at, span))
 
@@ -294,18 +294,18 @@ class Tasks:
             else:
                 self.time_out(span)
 
-    def time_out(self, span: Span) -> None:
+    def time_out(self, span: TaskRange) -> None:
         detail = f"it did not start within {format_duration(span.terms.queue_timeout_ms or 0)}"
         self.finish(span, State.FAILED, Outcome(self._turn.now, Reason.QUEUE_TIMEOUT, detail=detail))
 
 
-def _longest_wait_ms(span: Span) -> int:
+def _longest_wait_ms(span: TaskRange) -> int:
     """A stored timer that lies further ahead was set before the clock went back, while no server ran."""
     if span.state is State.QUEUED:
         return span.terms.queue_timeout_ms or NEVER
     return NEVER if span.terms.cron else LONGEST_BACK_OFF_MS
 
 
-def has_run(span: Span) -> bool:
+def has_run(span: TaskRange) -> bool:
     """For a task that is not running. An attempt that has only prepared does not count."""
     return span.attempts > bool(span.terms.shape.staged_on)

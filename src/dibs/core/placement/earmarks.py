@@ -6,9 +6,9 @@ from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.queue.queue import Lane
-from dibs.core.workers.capacity import Room, give, lacking, take, with_freed, within
-from dibs.core.workers.worker import Run, Worker
-from dibs.model.records import Terms
+from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import Amounts
 from dibs.model.text.timestamps import NEVER
 
@@ -19,14 +19,14 @@ class Earmark(Struct, eq=False):
     lane: Lane
     job: int
     """That of the lane's head."""
-    worker: Worker
+    worker: WorkerState
     version: int
     """The worker's, when this was worked out."""
     start: int
     """When the room is certain to be free; NEVER if it waits for runs that have no limit."""
-    spare: Room
+    spare: Capacity
     """What others can take, for as long as they like, without delaying it."""
-    waits_for: list[Run]
+    waits_for: list[ActiveAttempt]
     pinned: bool = False
     """It yields to nothing of its own priority."""
     preempting: bool = False
@@ -35,7 +35,7 @@ class Earmark(Struct, eq=False):
     def current(self) -> bool:
         return self.version == self.worker.version and self.job == self.lane.head.job
 
-    def lets_by(self, terms: Terms, now: int, borrow: bool = True) -> bool:
+    def allows_backfill(self, terms: SchedulingSpec, now: int, borrow: bool = True) -> bool:
         """Whether a task would be out of the way in time, wherever it stands."""
         if self.preempting:
             return False
@@ -44,18 +44,20 @@ class Earmark(Struct, eq=False):
         return borrow and terms.preemptible and terms.priority <= self.lane.terms.priority
 
 
-Earmarks = dict[Worker, list[Earmark]]
+Earmarks = dict[WorkerState, list[Earmark]]
 
 
-def cut(room: Room, earmarks: list[Earmark] | None, terms: Terms, now: int, borrow: bool = True) -> Room:
+def cut(
+    room: Capacity, earmarks: list[Earmark] | None, terms: SchedulingSpec, now: int, borrow: bool = True
+) -> Capacity:
     """The part of some room that a task with these terms may enter."""
     for earmark in earmarks or ():
-        if not earmark.lets_by(terms, now, borrow):
+        if not earmark.allows_backfill(terms, now, borrow):
             room = within(room, earmark.spare)
     return room
 
 
-def plan(lane: Lane, worker: Worker, now: int) -> Earmark | None:
+def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     """The earliest room for the lane's head on this worker. None if it would wait on a service."""
     head, shape = lane.head, lane.terms.shape
     if not worker.fit(shape, worker.total, stretch=False):
@@ -85,7 +87,7 @@ def plan(lane: Lane, worker: Worker, now: int) -> Earmark | None:
     return Earmark(lane, lane.head.job, worker, worker.version, start, room, runs[:freed])
 
 
-def _around_bookings(lane: Lane, worker: Worker, now: int) -> Earmark | None:
+def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     """The first gap that is long enough, if limits make one certain."""
     head, shape = lane.head, lane.terms.shape
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(head) else max(now + 1, run.ends_at))
@@ -98,11 +100,13 @@ def _around_bookings(lane: Lane, worker: Worker, now: int) -> Earmark | None:
     return Earmark(lane, head.job, worker, -1, start, spare, waits_for)
 
 
-def _drain(lane: Lane, worker: Worker, grant: Amounts, free: Room, runs: list[Run]) -> Earmark:
+def _drain(
+    lane: Lane, worker: WorkerState, grant: Amounts, free: Capacity, runs: list[ActiveAttempt]
+) -> Earmark:
     """With no end to count on, others may take only what cannot matter whichever run ends first."""
     needed = dict(grant)
-    certain: Room = {}
-    waits_for: dict[Run, None] = {}
+    certain: Capacity = {}
+    waits_for: dict[ActiveAttempt, None] = {}
     gathers = False
     held = [(run, dict(run.grant)) for run in runs]
     for missing in lacking(free, grant):

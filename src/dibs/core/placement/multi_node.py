@@ -6,7 +6,7 @@ from itertools import chain, islice
 from dibs.core.placement.earmarks import Earmark, Earmarks, nearness, plan
 from dibs.core.queue.queue import Lane
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.text.timestamps import NEVER
 
 
@@ -17,11 +17,16 @@ def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
 
 
 def earmark(
-    lane: Lane, fleet: Fleet, had: Earmarks, taken: Earmarks, now: int, suits: Callable[[Worker], bool] | None
+    lane: Lane,
+    fleet: Fleet,
+    had: Earmarks,
+    taken: Earmarks,
+    now: int,
+    suits: Callable[[WorkerState], bool] | None,
 ) -> list[Earmark]:
     """An earmark on each of the workers that are ready soonest, all from when the last is. Or none."""
     nodes, large = lane.terms.nodes, len(fleet.workers) > FEW
-    workers: Iterable[Worker] = fleet.workers.values()
+    workers: Iterable[WorkerState] = fleet.workers.values()
     if large:
         own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
         others = chain.from_iterable(fleet.promising(lane.terms.shape, own))

@@ -11,19 +11,19 @@ from msgspec import Struct
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms, unbooked
-from dibs.core.events import Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
 from dibs.core.placement.earmarks import Earmark, Earmarks, cut, nearness, plan
 from dibs.core.placement.selector_scores import Selection
-from dibs.core.queue.queue import Lane, Queue, Row
+from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking, Sieve
-from dibs.core.queue.shape_index import Fitting
-from dibs.core.workers.capacity import Room, within
+from dibs.core.queue.shape_index import ShapeSet
+from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -37,9 +37,9 @@ _MOST_PASSED_OVER = 64
 class _Spot(Struct):
     """Where a task could start now."""
 
-    worker: Worker
+    worker: WorkerState
     grant: Amounts
-    room: Room
+    room: Capacity
     lender: int | None
     yields: bool
 
@@ -47,12 +47,12 @@ class _Spot(Struct):
 class Placement:
     def __init__(
         self,
-        turn: Turn,
+        turn: EventContext,
         policy: Policy,
         queue: Queue,
         tasks: Tasks,
         fleet: Fleet,
-        runs: Runs,
+        runs: Attempts,
         ranking: Ranking,
         quotas: Quotas,
         claims: Claims,
@@ -97,7 +97,7 @@ class Placement:
             if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
             owed.discard(lane)
-            if lane.hopeless_in == fleet.layout or self._quotas.exceeded_by(lane):
+            if lane.unschedulable_at_version == fleet.layout or self._quotas.exceeded_by(lane):
                 continue
             if not (may_earmark or may_preempt):
                 continue
@@ -115,7 +115,7 @@ class Placement:
                 left -= 1
                 if not self._policy.backfill:
                     break
-            elif lane.hopeless_in != fleet.layout:
+            elif lane.unschedulable_at_version != fleet.layout:
                 passed_over += 1
             elif self._quotas.keeps_part(lane):
                 return True
@@ -156,7 +156,7 @@ class Placement:
             return self._earmark_gang(lane, earmarks)
         fleet, suits = self._fleet, self._suitability(lane)
 
-        def open_to_it(worker: Worker) -> bool:
+        def open_to_it(worker: WorkerState) -> bool:
             return worker.usable and worker not in earmarks and (suits is None or suits(worker))
 
         options: list[Earmark | None] = []
@@ -179,7 +179,7 @@ class Placement:
         possible = [earmark for earmark in options if earmark]
         if not possible:
             if suits is None and not any(plan(lane, worker, self._turn.now) for worker in earmarks):
-                lane.hopeless_in = fleet.layout
+                lane.unschedulable_at_version = fleet.layout
             return []
         best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
         best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
@@ -191,7 +191,7 @@ class Placement:
             self._ranking.earmarked(lane)
         return [best]
 
-    def _suitability(self, lane: Lane) -> Callable[[Worker], bool] | None:
+    def _suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         suits, selection = self._quotas.suitability(lane), self._selection
         if lane.terms.lease or not selection.enabled:
             return suits
@@ -204,7 +204,7 @@ class Placement:
             lane, self._fleet, self.earmarks, earmarks, self._turn.now, self._suitability(lane)
         )
         if not made and not multi_node.possible(lane, self._fleet, self._turn.now):
-            lane.hopeless_in = self._fleet.layout
+            lane.unschedulable_at_version = self._fleet.layout
         if made and made[0].start < NEVER:
             self._ranking.earmarked(lane)
         return made
@@ -246,7 +246,7 @@ class Placement:
             del fresh[lane]
         return False
 
-    def _for(self, worker: Worker) -> Iterable[Lane]:
+    def _for(self, worker: WorkerState) -> Iterable[Lane]:
         """The lanes that may fit on a worker now, best first."""
         shapes, now = self._queue.shapes, self._turn.now
         fitting = shapes.fitting(worker.free)
@@ -257,12 +257,12 @@ class Placement:
             return self._ranking.heads(self._quotas.narrow(_only(fitting)))
         beside = shapes.fitting(within(worker.free, held[0].spare))
 
-        def sieve(row: Row) -> Fitting | None:
-            return fitting if held[0].lets_by(row.terms, now) else beside
+        def sieve(row: LaneGroup) -> ShapeSet | None:
+            return fitting if held[0].allows_backfill(row.terms, now) else beside
 
         return self._ranking.for_backfill(self._quotas.narrow(sieve) or sieve)
 
-    def _try(self, lane: Lane, workers: Iterable[Worker], earmarks: Earmarks) -> bool:
+    def _try(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
         """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
         terms = lane.terms
         if terms.max_running and self._tasks.capped(lane.head):
@@ -289,7 +289,7 @@ class Placement:
         return True
 
     def _spots(
-        self, lane: Lane, workers: Iterable[Worker], earmarks: Earmarks, caps: Room | None
+        self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, caps: Capacity | None
     ) -> Iterator[_Spot]:
         """Room that no booking will need comes first. Only then may a task enter a gap that it must leave."""
         booked = []
@@ -303,7 +303,7 @@ class Placement:
                 yield spot
 
     def _spot(
-        self, lane: Lane, worker: Worker, held: list[Earmark] | None, caps: Room | None, yields: bool
+        self, lane: Lane, worker: WorkerState, held: list[Earmark] | None, caps: Capacity | None, yields: bool
     ) -> _Spot | None:
         terms, now = lane.terms, self._turn.now
         free = unbooked(worker, needed_ms(terms) if yields else terms.claim_ms, now)
@@ -317,5 +317,5 @@ class Placement:
         return None
 
 
-def _only(fitting: Fitting) -> Sieve:
+def _only(fitting: ShapeSet) -> Sieve:
     return lambda row: fitting

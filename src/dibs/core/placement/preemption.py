@@ -7,8 +7,8 @@ from math import comb
 from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.placement.earmarks import Earmark, Earmarks, cut
 from dibs.core.queue.queue import Lane
-from dibs.core.workers.capacity import Room, take, with_freed, within
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.capacity import Capacity, take, with_freed, within
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 
 _MOST_TASKS = 64
 """Of one lane, that room is made for at a time."""
@@ -21,19 +21,19 @@ _MOST_TRIALS = 2000
 class _Prospect:
     """One worker's room as it will be once the runs that are stopping have gone."""
 
-    def __init__(self, lane: Lane, worker: Worker, earmarks: list[Earmark] | None, now: int) -> None:
+    def __init__(self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int) -> None:
         self.worker = worker
         self._terms, self._earmarks, self._now = lane.terms, earmarks, now
         runs = worker.runs.values()
         self.leaving = [run for run in runs if run.attempt.stop]
         self.room = with_freed(worker.free, (run.grant for run in self.leaving))
-        self._taken: Room = {}
+        self._taken: Capacity = {}
         self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.head)]
         self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
         self.tasks = 0
         self.victims = self._choose()
 
-    def _room_without(self, victims: Iterable[Run]) -> Room:
+    def _room_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
         room = with_freed(self.room, (run.grant for run in victims))
         # It could start only once they have gone, and no booking may be in its way from then on.
@@ -45,10 +45,10 @@ class _Prospect:
         room = cut(room, self._earmarks, self._terms, self._now, borrow=False)
         return with_freed(room, [tuple(self._taken.items())])
 
-    def _enough(self, victims: Iterable[Run]) -> bool:
+    def _enough(self, victims: Iterable[ActiveAttempt]) -> bool:
         return self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False) is not None
 
-    def _choose(self) -> list[Run] | None:
+    def _choose(self) -> list[ActiveAttempt] | None:
         """The victims that would let one more task start, or None if none would."""
         candidates = self._candidates
         if not self._enough(candidates):
@@ -66,7 +66,7 @@ class _Prospect:
                 chosen.remove(run)
         return chosen
 
-    def _size(self, run: Run) -> float:
+    def _size(self, run: ActiveAttempt) -> float:
         needed = dict(self._terms.shape.least)
         return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
 
@@ -74,7 +74,7 @@ class _Prospect:
         victims = self.victims or []
         return len(victims), sum(self._now - (run.attempt.started_at or 0) for run in victims)
 
-    def accept(self) -> list[Run]:
+    def accept(self) -> list[ActiveAttempt]:
         victims = self.victims or []
         grant = self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False)
         assert grant is not None
@@ -96,8 +96,8 @@ class _Prospect:
 
 
 def make_room(
-    lane: Lane, tasks: int, workers: Iterable[Worker], earmarks: Earmarks, now: int
-) -> tuple[list[Run], list[Earmark]]:
+    lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
+) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
     head = lane.head
     everywhere = (
@@ -108,7 +108,7 @@ def make_room(
     prospects = list(
         islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
     )
-    victims: list[Run] = []
+    victims: list[ActiveAttempt] = []
     for _ in range(min(tasks, _MOST_TASKS)):
         possible = [prospect for prospect in prospects if prospect.victims is not None]
         if not possible:
@@ -118,8 +118,8 @@ def make_room(
 
 
 def make_room_for_gang(
-    lane: Lane, workers: Iterable[Worker], earmarks: Earmarks, now: int
-) -> tuple[list[Run], list[Earmark]]:
+    lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
+) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """Like `make_room`, for every rank of one job or for none."""
     everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.terms.nodes + _MOST_WORKERS)

@@ -7,15 +7,15 @@ whose turn it is, and they are recalled as soon as that stops being so.
 
 from collections.abc import Iterable
 
-from dibs.core.events import Target, Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext, Target
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Queue
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.protocol.worker_messages import Recall
-from dibs.model.records import Terms
+from dibs.model.records import SchedulingSpec
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND
 
@@ -28,9 +28,9 @@ _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
 
 
-class Windows:
+class Prefetch:
     def __init__(
-        self, turn: Turn, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares
+        self, turn: EventContext, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Attempts, shares: Shares
     ) -> None:
         self._turn = turn
         self._queue = queue
@@ -38,15 +38,15 @@ class Windows:
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
-        self._terms: Terms | None = None
+        self._terms: SchedulingSpec | None = None
         self._run_ms = 0.0
-        self._quick: dict[Worker, None] = {}
-        self._open: dict[Worker, None] = {}
+        self._quick: dict[WorkerState, None] = {}
+        self._open: dict[WorkerState, None] = {}
         """Workers that were given a window, all of `_open_terms`, and have not had it recalled."""
-        self._open_terms: Terms | None = None
+        self._open_terms: SchedulingSpec | None = None
         self._first_booking = _NO_BOOKING
 
-    def observe(self, run: Run, ran_ms: int) -> None:
+    def observe(self, run: ActiveAttempt, ran_ms: int) -> None:
         if run.worker.host:
             return
         if run.span.terms != self._terms:
@@ -55,7 +55,7 @@ class Windows:
         if self._run_ms < _SHORT_MS:
             self._quick[run.worker] = None
 
-    def recall(self, worker: Worker) -> None:
+    def recall(self, worker: WorkerState) -> None:
         if worker.window and not worker.recalled:
             worker.recalled = True
             self._turn.order(worker.name, Recall())
@@ -82,26 +82,26 @@ class Windows:
             if self._terms and self._alone(self._terms):
                 self._fill(worker, self._terms)
 
-    def _close(self, workers: list[Worker]) -> None:
+    def _close(self, workers: list[WorkerState]) -> None:
         for worker in workers:
             self.recall(worker)
             del self._open[worker]
 
-    def _reach(self, terms: Terms) -> int:
+    def _reach(self, terms: SchedulingSpec) -> int:
         """The latest that a task which is windowed now could end."""
         return self._turn.now + _LATEST_START_MS + terms.claim_ms
 
-    def _claimed(self, worker: Worker, terms: Terms) -> bool:
+    def _claimed(self, worker: WorkerState, terms: SchedulingSpec) -> bool:
         """The worker cannot tell a task in a claim from any other, and would replace it from the window."""
         is_open = any(run.is_claim for run in worker.runs.values())
         return is_open or worker.calendar.starts_before(self._reach(terms))
 
-    def _alone(self, terms: Terms) -> bool:
+    def _alone(self, terms: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
         others = len(lanes) > (terms in lanes) or self._tasks.unprepared.lanes
         return not others and terms.user not in self._shares.bounded
 
-    def _fill(self, worker: Worker, terms: Terms) -> None:
+    def _fill(self, worker: WorkerState, terms: SchedulingSpec) -> None:
         worker.recalled &= bool(worker.window)
         if not worker.usable or worker.recalled or (self._open and self._open_terms != terms):
             return

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms, unbooked
-from dibs.core.events import Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import cut, nearness, plan
 from dibs.core.placement.placement import Placement
@@ -21,12 +21,12 @@ from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.ranking import Ranking
-from dibs.core.workers.capacity import Room, exceeded, give, take, within
+from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.fleet import FEW, Fleet
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.policy import Policy, Strategy
 from dibs.model.protocol.worker_messages import Discard
-from dibs.model.records import Span, Terms
+from dibs.model.records import SchedulingSpec, TaskRange
 from dibs.model.resources import CPU
 from dibs.model.states import ENDED, Reason, State
 
@@ -36,14 +36,14 @@ _MOST_TRIED = 64
 """Lanes that are tried in vain against a worker that has changed."""
 
 
-class Staging:
+class PreparePlacement:
     def __init__(
         self,
-        turn: Turn,
+        turn: EventContext,
         policy: Policy,
         tasks: Tasks,
         fleet: Fleet,
-        runs: Runs,
+        runs: Attempts,
         shares: Shares,
         claims: Claims,
         placement: Placement,
@@ -60,9 +60,9 @@ class Staging:
         self._selection = selection
         self._queue = tasks.unprepared
         self.ranking = Ranking(turn, self._queue, shares, policy)
-        self._hosts: dict[Worker, None] = {}
+        self._hosts: dict[WorkerState, None] = {}
         """Workers that may have something staged."""
-        self._moved: set[Span] = set()
+        self._moved: set[TaskRange] = set()
         """Recalled once for an idle worker. More could keep a task preparing for ever."""
 
     def load(self) -> None:
@@ -76,7 +76,7 @@ class Staging:
                 if span.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
                     self._recall(run)
 
-    def _recall(self, run: Run) -> None:
+    def _recall(self, run: ActiveAttempt) -> None:
         if run.span in self._runs.ready or not run.worker.online:
             self._turn.order(run.worker.name, Discard(run.attempt.key))
             self._runs.withdraw(run)
@@ -86,36 +86,38 @@ class Staging:
     def decide(self) -> None:
         fleet = self._fleet
         if self._queue.lanes or self._hosts:
-            stirred = list(fleet.stirred)
-            self._fill(stirred)
-            if self._rebalance(stirred):
-                self._fill(stirred)
-        fleet.stirred.clear()
+            prepare_dirty = list(fleet.prepare_dirty)
+            self._fill(prepare_dirty)
+            if self._rebalance(prepare_dirty):
+                self._fill(prepare_dirty)
+        fleet.prepare_dirty.clear()
 
-    def _fill(self, stirred: list[Worker]) -> None:
-        while self._queue.lanes and self._stage_one(stirred):
+    def _fill(self, prepare_dirty: list[WorkerState]) -> None:
+        while self._queue.lanes and self._stage_one(prepare_dirty):
             pass
 
-    def _stage_one(self, stirred: list[Worker]) -> bool:
+    def _stage_one(self, prepare_dirty: list[WorkerState]) -> bool:
         fresh = self._queue.fresh
         unseen = len(fresh)
         for tried, lane in enumerate(self.ranking.heads()):
             is_fresh = lane in fresh
-            if not (is_fresh or (stirred and tried < _MOST_TRIED)):
+            if not (is_fresh or (prepare_dirty and tried < _MOST_TRIED)):
                 if not unseen:
                     break
                 continue
             unseen -= is_fresh
             if self.bound(lane):
                 fresh[lane] = None  # What lifts the bound may happen on any worker.
-            elif worker := self._choose(lane, self._fleet.hosts(lane.terms.shape) if is_fresh else stirred):
+            elif worker := self._choose(
+                lane, self._fleet.hosts(lane.terms.shape) if is_fresh else prepare_dirty
+            ):
                 self._put(lane, worker)
                 return True
             else:
                 fresh.pop(lane, None)
         return False
 
-    def _staged(self) -> Iterable[Run]:
+    def _staged(self) -> Iterable[ActiveAttempt]:
         self._hosts = {worker: None for worker in self._hosts if worker.staged}
         return (run for worker in self._hosts for run in worker.staged.values())
 
@@ -135,7 +137,7 @@ class Staging:
         }
         for cause, left in (("quota", quota), ("pool", pools)):
             own = [r for r in self._staged() if r.span.terms.user == terms.user] if left else []
-            held: Room = {}
+            held: Capacity = {}
             for shape in (terms.shape, *(run.span.terms.shape for run in own)):
                 give(held, shape.least)
             # One may always prepare, so that it can take its place in the queue for what it lacks.
@@ -143,10 +145,12 @@ class Staging:
                 return cause
         return None
 
-    def _sorted_out(self, worker: Worker, last: Terms | None = None) -> tuple[list[Run], bool]:
+    def _sorted_out(
+        self, worker: WorkerState, last: SchedulingSpec | None = None
+    ) -> tuple[list[ActiveAttempt], bool]:
         """The staged tasks for which there is no room now, and whether there is for one more."""
-        rooms: dict[int | None, Room] = {}
-        entries: list[tuple[Terms, Run | None]] = [
+        rooms: dict[int | None, Capacity] = {}
+        entries: list[tuple[SchedulingSpec, ActiveAttempt | None]] = [
             (r.span.terms, r) for r in worker.staged.values() if not r.attempt.stop
         ]
         ahead, fits = [], False
@@ -164,21 +168,21 @@ class Staging:
                 ahead.append(run)
         return ahead, fits
 
-    def _unclaimed(self, worker: Worker, terms: Terms) -> Room:
+    def _unclaimed(self, worker: WorkerState, terms: SchedulingSpec) -> Capacity:
         now, held = self._turn.now, self._placement.earmarks.get(worker, ())
         earmarks = [
             one for one in held if one.lane.terms.priority >= terms.priority and one.lane.terms != terms
         ]
         return cut(unbooked(worker, needed_ms(terms), now), earmarks, terms, now)
 
-    def _open_to(self, terms: Terms, worker: Worker) -> bool:
+    def _open_to(self, terms: SchedulingSpec, worker: WorkerState) -> bool:
         if terms.claim is not None:
             claim = self._claims.live.get(terms.claim)
             return bool(claim and claim.worker == worker.name and not worker.fault)
         accepted = self._selection.score(terms.shape, worker) is not None
         return worker.usable and accepted and worker.fit(terms.shape, worker.total, stretch=False) is not None
 
-    def _choose(self, lane: Lane, workers: Iterable[Worker]) -> Worker | None:
+    def _choose(self, lane: Lane, workers: Iterable[WorkerState]) -> WorkerState | None:
         terms, now, later = lane.terms, [], []
         for worker in (worker for worker in workers if self._open_to(terms, worker)):
             preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
@@ -208,7 +212,7 @@ class Staging:
         )
         return soonest.worker if soonest else None
 
-    def _rank(self, lane: Lane, worker: Worker) -> tuple[float, ...]:
+    def _rank(self, lane: Lane, worker: WorkerState) -> tuple[float, ...]:
         shape, inputs, position = lane.terms.shape, lane.terms.inputs, lane.head.first
         held = sum(
             size for mark, size in inputs if (mark, 0) in worker.holds or (mark, position) in worker.holds
@@ -222,7 +226,7 @@ class Staging:
         score = self._selection.score(shape, worker) or 0
         return -worker.appeal(shape), -score, -merit, self._fleet.score(worker), worker.slot
 
-    def _put(self, lane: Lane, worker: Worker) -> None:
+    def _put(self, lane: Lane, worker: WorkerState) -> None:
         """Less urgent tasks give way, if they have the slot that it needs or would take its room."""
         terms = lane.terms
         preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
@@ -234,16 +238,16 @@ class Staging:
         for run in dict.fromkeys(lesser):
             self._recall(run)
 
-    def _rebalance(self, stirred: list[Worker]) -> bool:
+    def _rebalance(self, prepare_dirty: list[WorkerState]) -> bool:
         """Recalls tasks that wait on one worker while another has room for them. True if it did."""
-        idle = [worker for worker in stirred if worker.usable and worker.free[CPU] > 0]
-        stranded = [worker for worker in stirred if worker.staged and not worker.usable]
+        idle = [worker for worker in prepare_dirty if worker.usable and worker.free[CPU] > 0]
+        stranded = [worker for worker in prepare_dirty if worker.staged and not worker.usable]
         self._moved = {span for span in self._moved if span.state not in ENDED}
         if stranded:
             idle = [
                 worker for worker in self._fleet.workers.values() if worker.usable and worker.free[CPU] > 0
             ]
-        served: set[Worker] = set()
+        served: set[WorkerState] = set()
         for host in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
             waiting = self._sorted_out(host)[0] if host.usable else list(host.staged.values())
             for run in waiting:
@@ -257,6 +261,6 @@ class Staging:
                     self._recall(run)
         return bool(served)
 
-    def _would_start(self, terms: Terms, worker: Worker) -> bool:
+    def _would_start(self, terms: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
         return free_slot and self._open_to(terms, worker) and self._sorted_out(worker, terms)[1]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from dibs.core.events import Selected
 from dibs.core.queue.queue import Queue
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import Shape
 
 
@@ -23,7 +23,7 @@ class Selection:
         self._lapsing: dict[Shape, int] = {}
         """Until when the scores that stand in for a failed selector's hold."""
 
-    def questions(self) -> Iterator[tuple[Shape, list[Worker]]]:
+    def questions(self) -> Iterator[tuple[Shape, list[WorkerState]]]:
         """For each queued shape that is new, or has new workers. Each is given once."""
         lanes = chain.from_iterable(queue.lanes for queue in self._queues)
         shapes = {_plain(terms.shape): None for terms in lanes if not terms.lease}
@@ -53,13 +53,13 @@ class Selection:
                 {lane: None for terms, lane in queue.lanes.items() if _plain(terms.shape) == event.shape}
             )
 
-    def score(self, shape: Shape, worker: Worker) -> float | None:
+    def score(self, shape: Shape, worker: WorkerState) -> float | None:
         """None where it has refused, or has yet to answer."""
         if not self.enabled or shape.staged_on:
             return 0
         return self._scores.get(_plain(shape), {}).get(worker.name)
 
-    def order(self, shape: Shape, workers: Iterable[Worker]) -> Iterable[Worker]:
+    def order(self, shape: Shape, workers: Iterable[WorkerState]) -> Iterable[WorkerState]:
         """Those that it accepts. The job's own preferences come before its scores."""
         if not self.enabled:
             return workers

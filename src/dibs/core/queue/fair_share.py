@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from math import exp, log
 
-from dibs.core.events import Turn
-from dibs.core.workers.capacity import Room, give, take
+from dibs.core.events import EventContext
+from dibs.core.workers.capacity import Capacity, give, take
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run
-from dibs.model.records import Account, Quota, Terms
+from dibs.core.workers.worker import ActiveAttempt
+from dibs.model.records import Quota, SchedulingSpec, UserUsage
 from dibs.model.resources import CPU, DEVICE, GPU, KIND, Amounts
 from dibs.model.text.units import DAY, HOUR, SECOND, WHOLE
 
@@ -21,12 +21,12 @@ _UNLIMITED_RUN_MS = DAY
 class Share:
     __slots__ = ("account", "charged", "dominant", "fraction", "held", "lasting")
 
-    def __init__(self, account: Account) -> None:
+    def __init__(self, account: UserUsage) -> None:
         self.account = account
-        self.held: Room = {}
-        self.charged: Room = {}
+        self.held: Capacity = {}
+        self.charged: Capacity = {}
         """The part of `held` that counts against the quota."""
-        self.lasting: Room = {}
+        self.lasting: Capacity = {}
         """The part of `charged` that services hold."""
         self.dominant = 0.0
         """The largest fraction of any one of the site's resources that the user holds."""
@@ -40,29 +40,29 @@ class Share:
         """Smaller goes first."""
         return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
 
-    def predicted_ms(self, terms: Terms) -> float:
+    def predicted_ms(self, terms: SchedulingSpec) -> float:
         """A guess that only ever orders tasks. No promise rests on it."""
         return _UNLIMITED_RUN_MS if terms.limit_ms is None else max(1.0, terms.limit_ms * self.fraction)
 
-    def quota_left(self) -> Room:
+    def quota_left(self) -> Capacity:
         return {name: most - self.charged.get(name, 0) for name, most in self.account.quota.most}
 
 
 class Shares(dict[str, Share]):
-    def __init__(self, turn: Turn, fleet: Fleet) -> None:
+    def __init__(self, turn: EventContext, fleet: Fleet) -> None:
         self._turn = turn
         self._fleet = fleet
         self.holders: dict[str, None] = {}
         self.bounded: set[str] = set()
         """Users whose quota bounds some resource."""
 
-    def load(self, account: Account) -> None:
+    def load(self, account: UserUsage) -> None:
         self[account.user] = Share(account)
         if account.quota.most:
             self.bounded.add(account.user)
 
     def __missing__(self, user: str) -> Share:
-        share = self[user] = Share(Account(user, usage_at=self._turn.now))
+        share = self[user] = Share(UserUsage(user, usage_at=self._turn.now))
         return share
 
     def quota(self, user: str) -> Quota:
@@ -72,14 +72,14 @@ class Shares(dict[str, Share]):
         self._bring_up_to_date(user).account.quota = quota
         (self.bounded.add if quota.most else self.bounded.discard)(user)
 
-    def hold(self, run: Run, loading: bool = False) -> None:
+    def hold(self, run: ActiveAttempt, loading: bool = False) -> None:
         user = run.span.terms.user
         self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
 
-    def let_go(self, run: Run) -> None:
+    def let_go(self, run: ActiveAttempt) -> None:
         self._count(self._bring_up_to_date(run.span.terms.user), run, take)
 
-    def _count(self, share: Share, run: Run, change: Callable[[Room, Amounts], None]) -> None:
+    def _count(self, share: Share, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None]) -> None:
         change(share.held, run.grant)
         if not run.span.terms.preemptible:
             change(share.charged, run.grant)
@@ -87,7 +87,7 @@ class Shares(dict[str, Share]):
                 change(share.lasting, run.grant)
         self._measure(share)
 
-    def learn(self, run: Run, ran_ms: int, whole: bool) -> None:
+    def learn(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
         """Notes a run that ended. One that was not `whole` says nothing of how long the user's tasks take."""
         terms = run.span.terms
         share = self._bring_up_to_date(terms.user)

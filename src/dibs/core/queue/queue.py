@@ -11,38 +11,48 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
-from dibs.core.events import Turn
-from dibs.core.queue.shape_index import Fitting, Shapes
-from dibs.model.records import Span, Terms
+from dibs.core.events import EventContext
+from dibs.core.queue.shape_index import Shapes, ShapeSet
+from dibs.model.records import SchedulingSpec, TaskRange
 
 by_age = attrgetter("age")
 
 
 class Lane:
-    __slots__ = ("age", "heap", "hopeless_in", "moved_at", "row", "slot", "spans", "tasks", "terms")
+    __slots__ = (
+        "age",
+        "heap",
+        "moved_at",
+        "row",
+        "slot",
+        "spans",
+        "tasks",
+        "terms",
+        "unschedulable_at_version",
+    )
 
-    def __init__(self, terms: Terms, slot: int, row: "Row", now: int) -> None:
+    def __init__(self, terms: SchedulingSpec, slot: int, row: "LaneGroup", now: int) -> None:
         self.terms = terms
         self.slot = slot
         self.row = row
-        self.heap: list[Span] = []
+        self.heap: list[TaskRange] = []
         """A span that leaves stays here until it surfaces, but is no longer `holds`."""
         self.spans = 0
         self.tasks = 0
         self.age = (0, 0, 0)
         self.moved_at = now
         """When it last started a task, or else when it formed."""
-        self.hopeless_in = -1
+        self.unschedulable_at_version = -1
         """The fleet's layout in which no worker could ever make room for it."""
 
     @property
-    def head(self) -> Span:
+    def head(self) -> TaskRange:
         return self.heap[0]
 
-    def holds(self, span: Span) -> bool:
+    def holds(self, span: TaskRange) -> bool:
         return span.in_lane and span.terms is self.terms
 
-    def __iter__(self) -> Iterator[Span]:
+    def __iter__(self) -> Iterator[TaskRange]:
         """Its spans in order, lazily: a walk down the heap that leaves the heap as it is."""
         frontier, last = [(self.heap[0], 0)], None
         while frontier:
@@ -54,42 +64,42 @@ class Lane:
                 heappush(frontier, (self.heap[child], child))
 
 
-class Row:
+class LaneGroup:
     __slots__ = ("bits", "lanes", "shapes", "terms")
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: SchedulingSpec) -> None:
         self.terms = terms
         """Those of one of its lanes; all agree on user, priority, limit, grace and being preemptible."""
         self.lanes: list[Lane] = []
         self.shapes: dict[int, int] = {}
         self.bits = 0
 
-    def among(self, fitting: Fitting) -> Iterator[Lane]:
+    def among(self, fitting: ShapeSet) -> Iterator[Lane]:
         flags = fitting.flags
         return (lane for lane in self.lanes if flags[lane.slot])
 
 
-class Level:
+class PriorityLevel:
     """The lanes of one priority."""
 
     def __init__(self) -> None:
-        self.users: dict[str, dict[tuple[int | None, int, bool], Row]] = {}
+        self.users: dict[str, dict[tuple[int | None, int, bool], LaneGroup]] = {}
         self.stalest: OrderedDict[Lane, None] = OrderedDict()
 
 
 class Queue:
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: EventContext) -> None:
         self._turn = turn
         self.shapes = Shapes()
-        self.lanes: dict[Terms, Lane] = {}
-        self.levels: dict[int, Level] = {}
+        self.lanes: dict[SchedulingSpec, Lane] = {}
+        self.levels: dict[int, PriorityLevel] = {}
         self.fresh: dict[Lane, None] = {}
         """Lanes that have not yet been tried against every worker."""
 
     def users(self) -> Iterator[str]:
         return (user for level in self.levels.values() for user in level.users)
 
-    def add(self, span: Span) -> None:
+    def add(self, span: TaskRange) -> None:
         lane = self.lanes.get(span.terms) or self._open(span.terms)
         span.terms, span.in_lane = lane.terms, True
         heappush(lane.heap, span)
@@ -98,7 +108,7 @@ class Queue:
         if lane.heap[0] is span:
             self._resettle(lane)
 
-    def remove(self, span: Span) -> None:
+    def remove(self, span: TaskRange) -> None:
         lane = self.lanes[span.terms]
         span.in_lane = False
         lane.spans -= 1
@@ -110,7 +120,7 @@ class Queue:
             heappop(lane.heap)
         self._resettle(lane)
 
-    def shrank(self, span: Span, tasks: int) -> None:
+    def shrank(self, span: TaskRange, tasks: int) -> None:
         """Tasks were split off the front of a span in a lane."""
         self.lanes[span.terms].tasks -= tasks
 
@@ -118,10 +128,10 @@ class Queue:
         lane.moved_at = self._turn.now
         self.levels[lane.terms.priority].stalest.move_to_end(lane)
 
-    def _open(self, terms: Terms) -> Lane:
-        level = self.levels.get(terms.priority) or self.levels.setdefault(terms.priority, Level())
+    def _open(self, terms: SchedulingSpec) -> Lane:
+        level = self.levels.get(terms.priority) or self.levels.setdefault(terms.priority, PriorityLevel())
         rows = level.users.setdefault(terms.user, {})
-        row = rows.get(_row_key(terms)) or rows.setdefault(_row_key(terms), Row(terms))
+        row = rows.get(_row_key(terms)) or rows.setdefault(_row_key(terms), LaneGroup(terms))
         lane = self.lanes[terms] = Lane(terms, self.shapes.acquire(terms.shape), row, self._turn.now)
         row.shapes[lane.slot] = row.shapes.get(lane.slot, 0) + 1
         row.bits |= 1 << lane.slot
@@ -160,5 +170,5 @@ class Queue:
                 del self.levels[terms.priority]
 
 
-def _row_key(terms: Terms) -> tuple[int | None, int, bool]:
+def _row_key(terms: SchedulingSpec) -> tuple[int | None, int, bool]:
     return terms.limit_ms, terms.grace_ms, terms.preemptible

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from dibs.core.queue.fair_share import Shares
-from dibs.core.queue.queue import Lane, Queue, Row
+from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import Ranking, Sieve
-from dibs.core.queue.shape_index import Fitting
-from dibs.core.workers.capacity import Room, exceeded, times, within
+from dibs.core.queue.shape_index import ShapeSet
+from dibs.core.workers.capacity import Capacity, exceeded, times, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import Amounts
 
 
@@ -18,13 +18,13 @@ class Quotas:
         self._shares = shares
         self._ranking = ranking
         self._fleet = fleet
-        self._bound: dict[str, tuple[Lane | None, Room]] = {}
+        self._bound: dict[str, tuple[Lane | None, Capacity]] = {}
         """For each queued user who has a quota: their first lane, and what is left for the others."""
         self.unsure: dict[str, None] = {}
         """Users whose quota may now let a lane start that it held back before."""
         self._pooled: dict[str, tuple[Lane | None, int]] = {}
         """For each pool: the first lane that needs it, and what is left for the others."""
-        self._seen: Room = {}
+        self._seen: Capacity = {}
         """What each pool had left when it was last divided."""
 
     def review(self) -> None:
@@ -41,13 +41,13 @@ class Quotas:
     def _review_pool(self, name: str) -> None:
         """As with a quota, the first lane keeps its part, so that small tasks cannot starve it."""
         fleet, shapes = self._fleet, self._queue.shapes
-        needing = Fitting(shapes.under({}) & ~shapes.under({name: 0}))
+        needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
         left = fleet.pools_left[name]
         lanes = [lane for lane in self._ranking.heads(lambda row: needing) if needing.flags[lane.slot]]
         division: tuple[Lane | None, int] = None, left
         for lane in lanes:
             least = self._least(lane)
-            possible = fleet.least_grant(lane.terms.shape) and lane.hopeless_in != fleet.layout
+            possible = fleet.least_grant(lane.terms.shape) and lane.unschedulable_at_version != fleet.layout
             attainable = dict(least)[name] <= dict(fleet.pools)[name] - fleet.pools_lasting.get(name, 0)
             if possible and attainable and not exceeded(self.quota(lane) or {}, least):
                 division = lane, left - dict(least)[name]
@@ -63,7 +63,7 @@ class Quotas:
     def pool_first(self, name: str) -> Lane | None:
         return self._pooled[name][0] if name in self._pooled else None
 
-    def _divide(self, user: str) -> tuple[Lane | None, Room]:
+    def _divide(self, user: str) -> tuple[Lane | None, Capacity]:
         """The user's first lane keeps its part, or their own small tasks could starve a large one for ever.
 
         A lane that waits on a service keeps nothing, since it would keep it for ever.
@@ -71,10 +71,14 @@ class Quotas:
         share = self._shares[user]
         left = share.quota_left()
         attainable = {name: most - share.lasting.get(name, 0) for name, most in share.account.quota.most}
-        possible = Fitting(self._queue.shapes.under(attainable))
+        possible = ShapeSet(self._queue.shapes.under(attainable))
         for lane in self._ranking.heads(lambda row: None if row.terms.preemptible else possible, user):
             grant = times(self._fleet.least_grant(lane.terms.shape) or (), lane.terms.nodes)
-            hopeless = not grant or exceeded(attainable, grant) or lane.hopeless_in == self._fleet.layout
+            hopeless = (
+                not grant
+                or exceeded(attainable, grant)
+                or lane.unschedulable_at_version == self._fleet.layout
+            )
             if not (hopeless or lane.terms.preemptible):
                 kept = dict(grant)
                 return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
@@ -83,7 +87,7 @@ class Quotas:
     def first(self, user: str) -> Lane | None:
         return self._bound[user][0] if user in self._bound else None
 
-    def caps(self, lane: Lane) -> Room | None:
+    def caps(self, lane: Lane) -> Capacity | None:
         """What the lane's head may be granted, or None where nothing bounds it."""
         caps = self.quota(lane)
         for name, _ in lane.terms.shape.amounts if self._pooled else ():
@@ -94,7 +98,7 @@ class Quotas:
                 caps = (caps or {}) | {name: min(most, (caps or {}).get(name, most))}
         return caps
 
-    def quota(self, lane: Lane) -> Room | None:
+    def quota(self, lane: Lane) -> Capacity | None:
         user = lane.terms.user
         if user not in self._bound or lane.terms.preemptible:
             return None
@@ -105,7 +109,7 @@ class Quotas:
         caps = self.caps(lane)
         return exceeded(caps, self._least(lane)) if caps else []
 
-    def suitability(self, lane: Lane) -> Callable[[Worker], bool] | None:
+    def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Tells the workers on which the head would stay within its quota, where that differs among them."""
         caps, shape = self.caps(lane), lane.terms.shape
         if caps and shape.varies:
@@ -120,10 +124,10 @@ class Quotas:
         if not self._bound:
             return sieve
         shapes = self._queue.shapes
-        everything = Fitting(shapes.under({}))
-        narrowed: dict[tuple[str, Fitting], Fitting] = {}
+        everything = ShapeSet(shapes.under({}))
+        narrowed: dict[tuple[str, ShapeSet], ShapeSet] = {}
 
-        def narrower(row: Row) -> Fitting | None:
+        def narrower(row: LaneGroup) -> ShapeSet | None:
             fitting, user = sieve(row) if sieve else everything, row.terms.user
             if fitting is None or user not in self._bound or row.terms.preemptible:
                 return fitting
@@ -132,7 +136,7 @@ class Quotas:
                 allowed = shapes.under(rest)
                 if first and not self.exceeded_by(first):
                     allowed[first.slot] = True
-                narrowed[user, fitting] = Fitting(allowed & fitting.mask)
+                narrowed[user, fitting] = ShapeSet(allowed & fitting.mask)
             return narrowed[user, fitting]
 
         return narrower

@@ -16,12 +16,12 @@ from heapq import merge
 from itertools import groupby, islice, takewhile
 from operator import itemgetter
 
-from dibs.core.events import Turn
+from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Shares
-from dibs.core.queue.queue import Lane, Level, Queue, Row, by_age
-from dibs.core.queue.shape_index import Fitting
+from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, by_age
+from dibs.core.queue.shape_index import ShapeSet
 from dibs.model.policy import Policy
-from dibs.model.records import Terms
+from dibs.model.records import SchedulingSpec
 from dibs.model.text.units import DAY
 
 OVERDUE_MS = DAY
@@ -29,12 +29,12 @@ STALLED_MS = 7 * DAY
 BACKLOG_TASKS = 64
 """A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
 
-Sieve = Callable[[Row], Fitting | None]
+Sieve = Callable[[LaneGroup], ShapeSet | None]
 """Gives the shapes of a row that are worth looking at."""
 
 
 class Ranking:
-    def __init__(self, turn: Turn, queue: Queue, shares: Shares, policy: Policy) -> None:
+    def __init__(self, turn: EventContext, queue: Queue, shares: Shares, policy: Policy) -> None:
         self._turn = turn
         self._queue = queue
         self._shares = shares
@@ -47,7 +47,7 @@ class Ranking:
         if key not in self._leads or not self._leads[key].heap:
             self._leads[key] = lane
 
-    def reopen(self, terms: Terms) -> None:
+    def reopen(self, terms: SchedulingSpec) -> None:
         """A preempted task is to have its place back, ahead of whatever of its user's came later."""
         self._leads.pop((terms.priority, terms.user), None)
 
@@ -99,7 +99,7 @@ class Ranking:
                     yield from islice(lead.row.lanes, bisect_right(lead.row.lanes, lead.age, key=by_age))
             yield from _merged(_lanes(_rows(level, tied), sieve), self._urgency)
 
-    def _overdue(self, level: Level, users: list[str], sieve: Sieve | None) -> Iterable[Lane]:
+    def _overdue(self, level: PriorityLevel, users: list[str], sieve: Sieve | None) -> Iterable[Lane]:
         cutoff = self._turn.now - OVERDUE_MS
         rows = [row for row in _rows(level, users) if row.lanes[0].age[0] <= cutoff]
         if not rows:
@@ -123,11 +123,11 @@ class Ranking:
         return self._shares[lane.terms.user].standing(self._turn.now), lane.age
 
 
-def _rows(level: Level, users: list[str]) -> list[Row]:
+def _rows(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:
     return [row for user in users for row in level.users[user].values()]
 
 
-def _lanes(rows: list[Row], sieve: Sieve | None) -> list[Iterable[Lane]]:
+def _lanes(rows: list[LaneGroup], sieve: Sieve | None) -> list[Iterable[Lane]]:
     if sieve is None:
         return [row.lanes for row in rows]
     return [row.among(fitting) for row in rows if (fitting := sieve(row)) and row.bits & fitting.bits]

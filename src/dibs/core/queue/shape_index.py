@@ -3,13 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from dibs.core.workers.capacity import Room
+from dibs.core.workers.capacity import Capacity
 from dibs.model.resources import CPU, Shape
 
 _UNUSED = np.iinfo(np.int64).max
 
 
-class Fitting:
+class ShapeSet:
     """A set of shapes by slot: as bits to intersect, and as bytes to look one up."""
 
     __slots__ = ("bits", "flags", "mask")
@@ -44,7 +44,7 @@ class Shapes:
             self._spare.append(slot)
             self._needs[CPU][slot] = _UNUSED
 
-    def _write(self, slot: int, least: Room) -> None:
+    def _write(self, slot: int, least: Capacity) -> None:
         size = len(self._needs[CPU])
         if slot == size:
             size += size // 2
@@ -56,7 +56,7 @@ class Shapes:
         for name, column in self._needs.items():
             column[slot] = least.get(name, 0)
 
-    def fitting(self, room: Room) -> Fitting | None:
+    def fitting(self, room: Capacity) -> ShapeSet | None:
         """The shapes whose totals fit, or None. Devices are left to an exact check."""
         if room[CPU] <= 0:
             return None
@@ -64,10 +64,10 @@ class Shapes:
         for name, column in self._needs.items():
             if name != CPU:
                 mask &= column <= max(0, room.get(name, 0))
-        fitting = Fitting(mask)
+        fitting = ShapeSet(mask)
         return fitting if fitting.bits else None
 
-    def under(self, caps: Room) -> NDArray[np.bool_]:
+    def under(self, caps: Capacity) -> NDArray[np.bool_]:
         """Which shapes pass no cap, where a resource with no cap is unbounded."""
         mask: NDArray[np.bool_] = self._needs[CPU] < _UNUSED
         for name, most in caps.items():

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Mapping
 
 from dibs.model.resources import Amounts
 
-Room = dict[str, int]
+Capacity = dict[str, int]
 
 
-def take(room: Room, grant: Amounts) -> None:
+def take(room: Capacity, grant: Amounts) -> None:
     for name, amount in grant:
         room[name] = room.get(name, 0) - amount
 
 
-def give(room: Room, grant: Amounts) -> None:
+def give(room: Capacity, grant: Amounts) -> None:
     for name, amount in grant:
         room[name] = room.get(name, 0) + amount
 
@@ -21,14 +21,14 @@ def times(grant: Amounts, count: int) -> Amounts:
     return grant if count == 1 else tuple((name, amount * count) for name, amount in grant)
 
 
-def with_freed(room: Room, grants: Iterable[Amounts]) -> Room:
+def with_freed(room: Capacity, grants: Iterable[Amounts]) -> Capacity:
     room = dict(room)
     for grant in grants:
         give(room, grant)
     return room
 
 
-def within(room: Room, caps: Mapping[str, int]) -> Room:
+def within(room: Capacity, caps: Mapping[str, int]) -> Capacity:
     """The room, cut down to each cap that is given."""
     return {name: min(amount, caps.get(name, amount)) for name, amount in room.items()}
 

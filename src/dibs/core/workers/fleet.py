@@ -6,11 +6,11 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from dibs.core.workers.capacity import Room, give, take
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.capacity import Capacity, give, take
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.policy import Policy, Strategy
 from dibs.model.providers import Allocation
-from dibs.model.records import AttemptKey, Job, Machine
+from dibs.model.records import AttemptKey, JobRecord, WorkerInfo
 from dibs.model.resources import CPU, DEVICE, GPU, Amounts, Shape
 from dibs.model.text.timestamps import NEVER
 
@@ -21,7 +21,7 @@ Column = NDArray[np.int64]
 K = TypeVar("K")
 
 _MOST_CACHED = 10_000
-_SCORES: dict[Strategy, Callable[[Worker], float]] = {
+_SCORES: dict[Strategy, Callable[[WorkerState], float]] = {
     Strategy.SPREAD: lambda worker: worker.load,
     Strategy.PACK: lambda worker: -worker.load,
     Strategy.LEAST_RECENT: lambda worker: worker.used_at,
@@ -32,32 +32,32 @@ _SCORES: dict[Strategy, Callable[[Worker], float]] = {
 
 class Fleet:
     def __init__(self, policy: Policy) -> None:
-        self.workers: dict[str, Worker] = {}
+        self.workers: dict[str, WorkerState] = {}
         self.allocations: dict[str, Allocation] = {}
         """By the name of the worker that each has, or is to have."""
-        self.followers: dict[int, Job] = {}
+        self.followers: dict[int, JobRecord] = {}
         """The services that gain a task for each worker that joins. Some may have ended."""
         self.stalled: dict[str, tuple[tuple[AttemptKey, str], ...]] = {}
         """By worker, the attempts whose output could not be stored when it last reported, and why not."""
         self.pools = policy.pools
         self._granted = policy.pools + policy.kind_caps
-        self.pools_left: Room = dict(policy.pools)
-        self.pools_lasting: Room = dict.fromkeys(self.pools_left, 0)
+        self.pools_left: Capacity = dict(policy.pools)
+        self.pools_lasting: Capacity = dict.fromkeys(self.pools_left, 0)
         """What services hold of the pools."""
-        self.total: Room = dict(self._granted)
+        self.total: Capacity = dict(self._granted)
         self.usable = 0
-        self.opened: dict[Worker, None] = {}
+        self.opened: dict[WorkerState, None] = {}
         """Workers on which something may have become able to start."""
-        self.stirred: dict[Worker, None] = {}
+        self.prepare_dirty: dict[WorkerState, None] = {}
         """Workers whose windows may need another look."""
         self.roster = 0
         """Rises when a worker joins or is removed."""
-        self.preemptible: dict[Worker, int] = {}
+        self.preemptible: dict[WorkerState, int] = {}
         self.preemptible_priorities: dict[int, int] = {}
         self.layout = 0
         """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
-        self._slots: list[Worker] = []
-        self._stale: dict[Worker, None] = {}
+        self._slots: list[WorkerState] = []
+        self._stale: dict[WorkerState, None] = {}
         self._free: dict[str, Column] = {}
         self._attainable: dict[str, Column] = {}
         self._last_end: Column = np.zeros(0, np.int64)
@@ -69,10 +69,10 @@ class Fleet:
         self._masks: dict[tuple[object, ...], NDArray[np.bool_]] = {}
         self._appeals: dict[tuple[str, ...], Column] = {}
 
-    def join(self, machine: Machine) -> Worker:
+    def join(self, machine: WorkerInfo) -> WorkerState:
         worker = self.workers.get(machine.name)
         if worker is None:
-            worker = self.workers[machine.name] = Worker(len(self._slots), machine, self._granted)
+            worker = self.workers[machine.name] = WorkerState(len(self._slots), machine, self._granted)
             self._slots.append(worker)
         else:
             take(self.total, self._own(worker))
@@ -83,19 +83,19 @@ class Fleet:
         self.touch(worker)
         return worker
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: WorkerState) -> None:
         """For one that is offline and holds nothing."""
         take(self.total, self._own(worker))
         del self.workers[worker.name], self._slots[worker.slot]
         self.opened.pop(worker, None)
-        self.stirred.pop(worker, None)
+        self.prepare_dirty.pop(worker, None)
         for slot, other in enumerate(self._slots):
             other.slot = slot
         self._load = np.zeros(0)
         self._stale.clear()
         self._rearranged()
 
-    def _own(self, worker: Worker) -> Amounts:
+    def _own(self, worker: WorkerState) -> Amounts:
         """What it adds to the site's total."""
         return tuple(pair for pair in worker.whole if not pair[0].startswith(DEVICE))
 
@@ -105,7 +105,7 @@ class Fleet:
         self.roster += 1
         self.layout += 1
 
-    def review(self, worker: Worker) -> None:
+    def review(self, worker: WorkerState) -> None:
         """Call after anything that may have changed the worker's `trouble`."""
         usable = worker.trouble is None
         self.usable += usable - worker.usable
@@ -113,15 +113,15 @@ class Fleet:
         self.layout += 1
         self.touch(worker)
 
-    def touch(self, worker: Worker, opened: bool = True) -> None:
+    def touch(self, worker: WorkerState, opened: bool = True) -> None:
         worker.version += 1
         if worker.slot < 0:  # An annex.
             return
-        self._stale[worker] = self.stirred[worker] = None
+        self._stale[worker] = self.prepare_dirty[worker] = None
         if opened:
             self.opened[worker] = None
 
-    def claim(self, run: Run) -> None:
+    def claim(self, run: ActiveAttempt) -> None:
         run.worker.runs[run.attempt.key] = run
         take(run.worker.free, run.grant)
         if host := run.worker.host:
@@ -133,19 +133,19 @@ class Fleet:
         self._count(run, 1)
         self.touch(run.worker, opened=False)
 
-    def release(self, run: Run) -> None:
+    def release(self, run: ActiveAttempt) -> None:
         del run.worker.runs[run.attempt.key]
         give(run.worker.free, run.grant)
         if host := run.worker.host:
             del host.worker.guests[run.attempt.key]
             if host.worker.slot >= 0:
-                self.stirred[host.worker] = None
+                self.prepare_dirty[host.worker] = None
         if run.worker.slot < 0:
             return
         self._count(run, -1)
         self.touch(run.worker)
 
-    def _count(self, run: Run, step: int) -> None:
+    def _count(self, run: ActiveAttempt, step: int) -> None:
         terms = run.span.terms
         for name, amount in run.grant if self.pools else ():
             if name in self.pools_left:
@@ -169,21 +169,21 @@ class Fleet:
             self._least_grants[shape] = least
         return self._least_grants[shape]
 
-    def _named(self, shape: Shape) -> list[Worker]:
+    def _named(self, shape: Shape) -> list[WorkerState]:
         if (name := shape.tied_to) is None:
             return self._slots
         return [self.workers[name]] if name in self.workers else []
 
-    def hosts(self, shape: Shape) -> Iterator[Worker]:
+    def hosts(self, shape: Shape) -> Iterator[WorkerState]:
         """The workers that could ever run it, though they may be away now."""
         return (worker for worker in self._named(shape) if worker.fit(shape, worker.total, stretch=False))
 
-    def most_free(self) -> Room:
+    def most_free(self) -> Capacity:
         """Of each resource, the most that any one worker has free."""
         self._refresh()
         return {name: int(column.max()) for name, column in self._free.items()}
 
-    def with_room(self, shape: Shape, among: Iterable[Worker] | None = None) -> Iterable[Worker]:
+    def with_room(self, shape: Shape, among: Iterable[WorkerState] | None = None) -> Iterable[WorkerState]:
         """Workers that may have room for the shape now, best first. The check is coarse."""
         if shape.tied_to:
             among = self._named(shape)
@@ -197,7 +197,7 @@ class Fleet:
             )
         return found
 
-    def _search(self, shape: Shape) -> Iterator[Worker]:
+    def _search(self, shape: Shape) -> Iterator[WorkerState]:
         self._refresh()
         slots = np.flatnonzero(self._covering(self._free, shape))
         if shape.prefer:
@@ -225,7 +225,7 @@ class Fleet:
             mask[: len(self._slots)] = [worker.matches(shape) for worker in self._slots]
         return self._masks[key]
 
-    def promising(self, shape: Shape, taken: Container[Worker]) -> Iterator[list[Worker]]:
+    def promising(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
         """Groups of workers on which the shape may fit soonest. Go on only while a group is of no use."""
         if len(self._slots) <= FEW or shape.tied_to:
             yield [worker for worker in self._named(shape) if worker.usable and worker not in taken]

@@ -4,25 +4,25 @@ from msgspec.structs import replace
 
 from dibs.core.claims.bookings import Bookings
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.events import Joined, Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext, Joined
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.reports import Reports
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.providers import Allocation
-from dibs.model.records import Job, Outcome, Span, Terms
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
 
 
 class Membership:
     def __init__(
         self,
-        turn: Turn,
+        turn: EventContext,
         tasks: Tasks,
         fleet: Fleet,
-        runs: Runs,
+        runs: Attempts,
         shares: Shares,
         claims: Claims,
         bookings: Bookings,
@@ -38,17 +38,17 @@ class Membership:
         self._reports = reports
         self._spread: dict[int, None] = {}
         """The jobs that have a task for each worker. Some may have ended."""
-        self._lost: dict[Worker, None] = {}
+        self._lost: dict[WorkerState, None] = {}
 
     def load(self) -> None:
         self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
 
-    def watch(self, job: Job) -> None:
+    def watch(self, job: JobRecord) -> None:
         if job.spans and job.spans[0].terms.each_worker:
             self._spread[job.id] = None
             self._fleet.followers = {one.id: one for one in self._spread_jobs() if _lasts(one)}
 
-    def spread(self, job: Job) -> None:
+    def spread(self, job: JobRecord) -> None:
         """Ties a new job's one task to a worker, and adds another for each other worker that could run it."""
         span = job.spans[0]
         terms, hosts = span.terms, [host for host in self._fleet.hosts(span.terms.shape) if not host.lost]
@@ -57,7 +57,7 @@ class Membership:
         for worker in hosts[1:]:
             self._tasks.extend(job, span, _tied(terms, worker.name))
 
-    def _spread_jobs(self) -> list[Job]:
+    def _spread_jobs(self) -> list[JobRecord]:
         self._spread = {job: None for job in self._spread if job in self._tasks.jobs}
         return [self._tasks.jobs[job] for job in self._spread]
 
@@ -82,7 +82,7 @@ class Membership:
             if job.spans and _suits(job, worker):
                 self._follow(job, worker)
 
-    def _follow(self, job: Job, worker: Worker) -> None:
+    def _follow(self, job: JobRecord, worker: WorkerState) -> None:
         """A service gains a task for a worker that joins. Another job only if it has had no worker yet."""
         tied = {span.terms.shape.worker: span for span in job.spans}
         wanted = [span for span in job.spans if not self._cancelling(span)]
@@ -93,17 +93,17 @@ class Membership:
         elif wanted[-1].terms.service:
             self._tasks.settle(self._tasks.extend(job, wanted[-1], _tied(wanted[-1].terms, worker.name)))
 
-    def _cancelling(self, span: Span) -> bool:
+    def _cancelling(self, span: TaskRange) -> bool:
         run = self._runs.by_span.get(span)
         return run is not None and run.attempt.stop is Reason.CANCELLED
 
-    def lose(self, worker: Worker) -> None:
+    def lose(self, worker: WorkerState) -> None:
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
         worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, lost=True)
         self._lost[worker] = None
         self._bookings.rescue(worker)
 
-    def remove(self, worker: Worker) -> None:
+    def remove(self, worker: WorkerState) -> None:
         self._empty(worker, f"its worker, {worker.name}, was removed", charged=False)
         if allocation := worker.allocation:
             self.allocate(worker.name, replace(allocation, returning=True))
@@ -119,7 +119,7 @@ class Membership:
         self._shares.site_resized()
         self._turn.changes.machines[worker.name] = None
 
-    def _empty(self, worker: Worker, detail: str, charged: bool) -> None:
+    def _empty(self, worker: WorkerState, detail: str, charged: bool) -> None:
         worker.online, worker.lost, worker.strays = False, True, set()
         self._fleet.review(worker)
         for run in [*worker.attempts(), *worker.window.values()]:
@@ -131,7 +131,7 @@ class Membership:
             if not span.terms.recurs:
                 self._tasks.finish(span, State.FAILED, Outcome(self._turn.now, Reason.LOST, detail=detail))
 
-    def _tied_to(self, worker: Worker) -> list[tuple[Job, Span]]:
+    def _tied_to(self, worker: WorkerState) -> list[tuple[JobRecord, TaskRange]]:
         pairs = ((job, span) for job in self._spread_jobs() for span in job.spans)
         return [(job, span) for job, span in pairs if span.terms.shape.worker == worker.name]
 
@@ -145,22 +145,22 @@ class Membership:
             worker.lend(allocation)
             self.drain(worker, worker.machine.drained or allocation.returning)
 
-    def drain(self, worker: Worker, drained: bool) -> None:
+    def drain(self, worker: WorkerState, drained: bool) -> None:
         worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, drained=drained)
         self._fleet.review(worker)
 
 
-def _tied(terms: Terms, worker: str | None) -> Terms:
+def _tied(terms: SchedulingSpec, worker: str | None) -> SchedulingSpec:
     return replace(terms, shape=replace(terms.shape, worker=worker))
 
 
-def _lasts(job: Job) -> bool:
+def _lasts(job: JobRecord) -> bool:
     return any(span.terms.service for span in job.spans)
 
 
-def _fitness(worker: Worker) -> tuple[object, ...]:
+def _fitness(worker: WorkerState) -> tuple[object, ...]:
     return worker.total, worker.labels, worker.machine.kinds
 
 
-def _suits(job: Job, worker: Worker) -> bool:
+def _suits(job: JobRecord, worker: WorkerState) -> bool:
     return worker.fit(replace(job.spans[-1].terms.shape, worker=None), worker.total) is not None

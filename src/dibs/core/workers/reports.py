@@ -4,17 +4,25 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from dibs.core.events import Turn
-from dibs.core.jobs.attempts import Runs
+from dibs.core.events import EventContext
+from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import back_off_ms
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.prefetch import Windows
+from dibs.core.placement.prefetch import Prefetch
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model import limits
-from dibs.model.protocol.worker_messages import Discard, Limit, Report, Result, Status, Stop, Unfit
-from dibs.model.records import Machine, Outcome, Terms
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Discard,
+    Limit,
+    Report,
+    Result,
+    Status,
+    StopAttempt,
+)
+from dibs.model.records import Outcome, SchedulingSpec, WorkerInfo
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 
@@ -24,7 +32,13 @@ _USUAL_DELAY_MS = 1000
 
 class Reports:
     def __init__(
-        self, turn: Turn, tasks: Tasks, fleet: Fleet, runs: Runs, shares: Shares, windows: Windows
+        self,
+        turn: EventContext,
+        tasks: Tasks,
+        fleet: Fleet,
+        runs: Attempts,
+        shares: Shares,
+        windows: Prefetch,
     ) -> None:
         self._turn = turn
         self._fleet = fleet
@@ -32,9 +46,9 @@ class Reports:
         self._shares = shares
         self._windows = windows
         self._tasks = tasks
-        self._resting: dict[Worker, int] = {}
+        self._resting: dict[WorkerState, int] = {}
 
-    def joined(self, machine: Machine, report: Report) -> None:
+    def joined(self, machine: WorkerInfo, report: Report) -> None:
         known = self._fleet.workers.get(machine.name)
         remembers = known is not None and known.machine.incarnation == machine.incarnation
         machine = replace(machine, lost=False, drained=known is not None and known.machine.drained)
@@ -69,19 +83,19 @@ class Reports:
                 self.lose(run, f"{worker.name} restarted and kept no trace of it")
         self._fleet.review(worker)
 
-    def lose(self, run: Run, detail: str, charged: bool = True) -> None:
+    def lose(self, run: ActiveAttempt, detail: str, charged: bool = True) -> None:
         """One in a window may have started, so it is recorded as lost too, but at no cost."""
         if windowed := run.attempt.started_at is None:
             self._runs.begin(run, self._turn.now)
         self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged and not windowed)
 
-    def left(self, worker: Worker, stopping: bool) -> None:
+    def left(self, worker: WorkerState, stopping: bool) -> None:
         worker.online = False
         for run in list(worker.staged.values()) if stopping else ():
             self._runs.withdraw(run)
         self._fleet.review(worker)
 
-    def reported(self, worker: Worker, report: Report) -> None:
+    def reported(self, worker: WorkerState, report: Report) -> None:
         """What a report says of an attempt that the worker does not hold changes nothing."""
         now = self._turn.now
         # Only differences on the worker's clock are believed, so skew between machines does no harm.
@@ -92,7 +106,7 @@ class Reports:
                 self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
             elif not worker.attempt(key):
                 worker.strays.add(key)
-                self._turn.order(worker.name, Stop(key))
+                self._turn.order(worker.name, StopAttempt(key))
         for result in report.results:
             worker.strays.discard(result.key)
             if result.key in worker.window:
@@ -126,7 +140,7 @@ class Reports:
         if before != (worker.status, worker.fault):
             self._fleet.review(worker)
 
-    def _times(self, run: Run, result: Result, skew_ms: int) -> tuple[int | None, int]:
+    def _times(self, run: ActiveAttempt, result: Result, skew_ms: int) -> tuple[int | None, int]:
         """When the run truly began, if the record is wrong about that, and when it ended."""
         now, began, ran_ms = self._turn.now, run.attempt.started_at, result.ran_ms
         ended_at = max(began or run.attempt.staged_at or 0, min(now, result.outcome.ended_at + skew_ms))
@@ -138,15 +152,15 @@ class Reports:
         ended_at = min(now, max(began + ran_ms, result.outcome.ended_at))
         return ended_at - ran_ms, ended_at
 
-    def _unfit(self, worker: Worker, run: Run, unfit: Unfit) -> None:
+    def _unfit(self, worker: WorkerState, run: ActiveAttempt, unfit: CannotRunHere) -> None:
         """The task tries the other workers at no cost, and fails once none is left."""
         span = run.span
 
-        def avoiding(terms: Terms) -> Terms:
+        def avoiding(terms: SchedulingSpec) -> SchedulingSpec:
             avoid = tuple(sorted({*terms.shape.avoid, worker.name}))
             return replace(terms, shape=replace(terms.shape, avoid=avoid))
 
-        def has_others(terms: Terms) -> bool:
+        def has_others(terms: SchedulingSpec) -> bool:
             others = (
                 other
                 for other in self._fleet.hosts(replace(avoiding(terms).shape, staged_on=None))
@@ -181,7 +195,7 @@ class Reports:
                 self._fleet.review(worker)
 
 
-def _remember(worker: Worker, marks: list[tuple[int, int]]) -> None:
+def _remember(worker: WorkerState, marks: list[tuple[int, int]]) -> None:
     for mark in marks:
         worker.holds.pop(mark, None)
         worker.holds[mark] = None

@@ -1,11 +1,11 @@
 """One worker as the scheduler sees it: its room, its runs, and how a shape is fitted to it."""
 
 from dibs.core.claims.calendar import Calendar
-from dibs.core.workers.capacity import Room, give, take
+from dibs.core.workers.capacity import Capacity, give, take
 from dibs.model.labels import NAME, condition
 from dibs.model.protocol.worker_messages import Status
 from dibs.model.providers import Allocation
-from dibs.model.records import Attempt, AttemptKey, Claim, Machine, Span, Terms
+from dibs.model.records import Attempt, AttemptKey, Claim, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Device, Shape
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
@@ -15,12 +15,12 @@ CLOSING = 0
 """The id of the downtime that follows an allocation. It is worked out from the record, and never opens."""
 
 
-class Run:
+class ActiveAttempt:
     """Room in use on a worker: by an attempt, or by an open lease or booking in the guise of one."""
 
     __slots__ = ("attempt", "deadline", "ends_at", "grant", "span", "worker")
 
-    def __init__(self, attempt: Attempt, span: Span, worker: "Worker") -> None:
+    def __init__(self, attempt: Attempt, span: TaskRange, worker: "WorkerState") -> None:
         self.attempt = attempt
         self.span = span
         self.worker = worker
@@ -38,10 +38,10 @@ class Run:
         """Whether a booking may count on stopping it."""
         return self.attempt.yields or self.span.terms.preemptible
 
-    def end_under(self, terms: Terms) -> int:
+    def end_under(self, terms: SchedulingSpec) -> int:
         return min(self.deadline, self.own_end(terms))
 
-    def own_end(self, terms: Terms) -> int:
+    def own_end(self, terms: SchedulingSpec) -> int:
         attempt = self.attempt
         end = min(NEVER, (attempt.started_at or 0) + terms.claim_ms)
         return end if attempt.stop_at is None else min(end, attempt.stop_at + terms.grace_ms)
@@ -51,29 +51,29 @@ class Run:
         """A service that is never expected to end, so nothing may wait on its room."""
         return self.ends_at == NEVER and self.span.terms.service
 
-    def yields_to(self, head: Span) -> bool:
+    def yields_to(self, head: TaskRange) -> bool:
         """Whether that task may preempt it."""
         own = self.span.terms
         return own.preemptible and own.priority < head.terms.priority + (self.attempt.lender == head.job)
 
 
-class Worker:
-    def __init__(self, slot: int, machine: Machine, granted: Amounts = ()) -> None:
+class WorkerState:
+    def __init__(self, slot: int, machine: WorkerInfo, granted: Amounts = ()) -> None:
         """`granted` is what the site gives every worker: its pools, and the caps on kinds."""
         self.slot = slot
         self._granted = granted
         self.name = machine.name
-        self.runs: dict[AttemptKey, Run] = {}
-        self.window: dict[AttemptKey, Run] = {}
+        self.runs: dict[AttemptKey, ActiveAttempt] = {}
+        self.window: dict[AttemptKey, ActiveAttempt] = {}
         self.recalled = False
-        self.staged: dict[AttemptKey, Run] = {}
+        self.staged: dict[AttemptKey, ActiveAttempt] = {}
         """The part of its window that is preparing, or has prepared."""
         self.holds: dict[tuple[int, int], None] = {}
         """Marks of inputs that it is thought to have, each with the position of the task that made it."""
         self.calendar = Calendar()
-        self.guests: dict[AttemptKey, Run] = {}
+        self.guests: dict[AttemptKey, ActiveAttempt] = {}
         """The attempts that run inside its leases and bookings."""
-        self.host: Run | None = None
+        self.host: ActiveAttempt | None = None
         """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
         self.strays: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
@@ -107,10 +107,10 @@ class Worker:
     def ends_at(self) -> int:
         return (self.allocation.ends_at or 0) if self.allocation else NEVER
 
-    def resize(self, machine: Machine) -> None:
+    def resize(self, machine: WorkerInfo) -> None:
         self.machine = machine
         self.labels = machine.labels | {NAME: machine.name}
-        self.total: Room = dict(machine.total + self._granted)
+        self.total: Capacity = dict(machine.total + self._granted)
         """It counts the whole of each of the site's pools. `Quotas` keeps the sum within bounds."""
         if MEM in self.total:
             self.total[PEAK] = self.total[MEM] + machine.swap_bytes
@@ -126,22 +126,22 @@ class Worker:
         """All that is its own."""
         return tuple(pair for pair in self.total.items() if pair not in self._granted)
 
-    def part(self, grant: Amounts, host: Run | None = None) -> "Worker":
+    def part(self, grant: Amounts, host: ActiveAttempt | None = None) -> "WorkerState":
         """The room of a claim, as a worker."""
         granted = dict(grant)
         devices = tuple(device for device in self.machine.devices if device.resource in granted)
-        inner = Worker(-1, Machine(self.name, (), devices, labels=self.machine.labels))
+        inner = WorkerState(-1, WorkerInfo(self.name, (), devices, labels=self.machine.labels))
         inner.total, inner.free, inner.host = granted, dict(granted), host
         return inner
 
-    def attempt(self, key: AttemptKey) -> Run | None:
+    def attempt(self, key: AttemptKey) -> ActiveAttempt | None:
         return (self.runs.get(key) or self.guests.get(key)) if key[2] else None
 
-    def held(self, key: AttemptKey) -> Run | None:
+    def held(self, key: AttemptKey) -> ActiveAttempt | None:
         """An attempt that it runs or has in its window."""
         return self.window.get(key) or self.staged.get(key) or self.attempt(key)
 
-    def attempts(self) -> list[Run]:
+    def attempts(self) -> list[ActiveAttempt]:
         return [run for run in (self.runs | self.guests).values() if not run.is_claim]
 
     @property
@@ -179,7 +179,7 @@ class Worker:
     def load(self) -> float:
         return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
 
-    def fit(self, shape: Shape, room: Room, stretch: bool = True) -> Amounts | None:
+    def fit(self, shape: Shape, room: Capacity, stretch: bool = True) -> Amounts | None:
         """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
         for name, amount in shape.amounts:
             if room.get(name, 0) < amount:
@@ -214,7 +214,7 @@ class Worker:
     def _devices(self, shape: Shape) -> list[Device]:
         return [device for device in self.machine.devices if shape.device in (None, device.id)]
 
-    def _whole_devices(self, shape: Shape, most: int, room: Room) -> Room | None:
+    def _whole_devices(self, shape: Shape, most: int, room: Capacity) -> Capacity | None:
         idle = [device for device in self._devices(shape) if room[device.resource] >= device.units]
         idle.sort(key=self._reluctance)
         idle = idle[: max(0, min(most, room.get(GPU, 0))) // WHOLE]
@@ -222,9 +222,9 @@ class Worker:
             return None
         return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
 
-    def _shared_device(self, shape: Shape, room: Room) -> Room | None:
+    def _shared_device(self, shape: Shape, room: Capacity) -> Capacity | None:
         """The fullest device that has room, so that whole ones stay whole."""
-        best: tuple[tuple[bool, bool, int], Room] | None = None
+        best: tuple[tuple[bool, bool, int], Capacity] | None = None
         for device in self._devices(shape):
             if shape.gpu_mem_bytes and not device.mem_bytes:
                 continue

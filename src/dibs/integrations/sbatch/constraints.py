@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from dibs.client.http.requests import Json
 from dibs.integrations.gpu_models import is_model
 from dibs.integrations.sbatch import values
-from dibs.integrations.sbatch.request import Request
+from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model import labels
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
 _NODE_FILE_BYTES = 2**20
@@ -29,7 +29,7 @@ def model(asked: str, workers: Sequence[Json]) -> str:
 def features(text: str, workers: Sequence[Json]) -> list[str]:
     """A feature is a label that is there, or else a model of GPU."""
     if re.search(r"[][*!]", text) or ("|" in text and re.search(r"(^|[&,])[^()&,]*\|", text) and "&" in text):
-        raise InvalidError(f"dibs does not support {brief(text)}", "use dibs submit --require")
+        raise InvalidError(f"dibs does not support {quote_short(text)}", "use dibs submit --require")
     found = []
     keys = {key for worker in workers for key in worker["labels"]}
     for part in filter(None, re.split("[&,]", text)):
@@ -46,12 +46,12 @@ def features(text: str, workers: Sequence[Json]) -> list[str]:
             found.append(f"name in {','.join(names)}")
         else:
             raise InvalidError(
-                f"no worker has any of {brief(part)}", "give workers such labels, or use --require"
+                f"no worker has any of {quote_short(part)}", "give workers such labels, or use --require"
             )
     return found
 
 
-def named_nodes(request: Request) -> list[str]:
+def named_nodes(request: BatchRequest) -> list[str]:
     return request.get("nodelist", _hosts) or request.get("nodefile", _hosts_in) or []
 
 
@@ -63,7 +63,7 @@ def _hosts_in(path: str) -> list[str]:
     return values.hosts(read_text(path, _NODE_FILE_BYTES))
 
 
-def conditions(request: Request, workers: Sequence[Json], gpu_model: str | None) -> list[str]:
+def conditions(request: BatchRequest, workers: Sequence[Json], gpu_model: str | None) -> list[str]:
     found = request.get("constraint", lambda text: features(text, workers)) or []
     if gpu_model and "require" not in request.flags:
         found.append(model(gpu_model, workers))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from dibs.model.errors import InvalidError, at, nearest
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import decode, read_bytes
 
 SCRIPT_BYTES = 2**20
@@ -53,14 +53,14 @@ _RIVALS = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gp
 _PIECE = re.compile(r"""\\(\S?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s"'\\#]+)|(\s+)|(#.*)|(.)""")
 
 
-class _Kind(NamedTuple):
+class _Argument(NamedTuple):
     name: str
     letter: str
     takes: str
 
 
-def _kinds(table: str) -> list[_Kind]:
-    return [_Kind(*found) for found in re.findall(r"([a-z-]+)(?:/(\w))?([=?]?)", table)]
+def _kinds(table: str) -> list[_Argument]:
+    return [_Argument(*found) for found in re.findall(r"([a-z-]+)(?:/(\w))?([=?]?)", table)]
 
 
 _KINDS = {kind.name: kind for kind in _kinds(" ".join((_FOLLOWED, _OF_THE_SITE, *_REFUSED)))}
@@ -168,28 +168,28 @@ def _options(words: list[Directive]) -> Iterator[tuple[str, Directive]]:
         yield kind.name, Directive(value, place)
 
 
-def _named(name: str) -> _Kind:
+def _named(name: str) -> _Argument:
     """Any start of a name will do that is the start of no other."""
     known = {one: one for one in _KINDS} | _ALIASES
     fitting = (
         {known[name]} if name in known else {full for one, full in known.items() if one.startswith(name)}
     )
     if not fitting:
-        raise InvalidError(f"dibs knows no option {brief('--' + name)}", nearest(name, _KINDS))
+        raise InvalidError(f"dibs knows no option {quote_short('--' + name)}", nearest(name, _KINDS))
     if len(fitting) > 1:
         raise InvalidError(f"--{name} could be --{' or --'.join(sorted(fitting)[:5])}")
     return _KINDS[fitting.pop()]
 
 
-def _lettered(word: str) -> _Kind:
+def _lettered(word: str) -> _Argument:
     if word.lower() in ("hetjob", "packjob", ":"):
         raise InvalidError(f"dibs does not support heterogeneous jobs ({word})", "submit each part as a job")
     if not word.startswith("-"):
         raise InvalidError(
-            f"{brief(word)} is not an option", "put # before a comment, and no spaces around ="
+            f"{quote_short(word)} is not an option", "put # before a comment, and no spaces around ="
         )
     if word[1:2] not in _LETTERS:
-        raise InvalidError(f"dibs knows no option {brief(word[:2])}")
+        raise InvalidError(f"dibs knows no option {quote_short(word[:2])}")
     return _LETTERS[word[1]]
 
 

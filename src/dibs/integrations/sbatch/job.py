@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.integrations.sbatch import directives, launcher, values
-from dibs.integrations.sbatch.node_needs import Allocation
-from dibs.integrations.sbatch.request import Request
+from dibs.integrations.sbatch.node_needs import NodeNeeds
+from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.text.escaping import brief, printable
+from dibs.model.text.escaping import printable, quote_short
 from dibs.model.text.units import SECOND, parse_duration
 from dibs.system.text_files import read_bytes
 
@@ -31,15 +31,15 @@ _SITE_VARIABLES = {"partition": "SLURM_JOB_PARTITION", "account": "SLURM_JOB_ACC
 _COMPARED_TASKS = 500
 
 
-class Submission(NamedTuple):
-    call: Call
+class BatchSubmission(NamedTuple):
+    call: ApiRequest
     notes: list[str]
     test_only: bool
 
 
 def submission(
     path: str, arguments: Sequence[str], flags: Mapping[str, Any], connection: Connection
-) -> Submission:
+) -> BatchSubmission:
     """`flags` are dibs's own options, which win over the script's."""
     for flag in (flag for flag in _NOT_WITH if flag in flags):
         raise InvalidError(f"--sbatch and --{flag.replace('_', '-')} cannot be used together")
@@ -47,9 +47,9 @@ def submission(
         path = shutil.which(path, os.R_OK) or path
     script = directives.read_script(path)
     with at(path):
-        request = Request(path, directives.parse(script, os.environ), flags)
+        request = BatchRequest(path, directives.parse(script, os.environ), flags)
         _review(request, script)
-    allocation = Allocation(
+    allocation = NodeNeeds(
         request, connection.call(requests.workers()), connection.call(requests.providers())
     )
     if allocation.nodes > 1 and {"snapshot", "input"} & flags.keys():
@@ -100,10 +100,10 @@ def submission(
         name: text for name, text in options.environment().items() if not _OF_ANOTHER_JOB.match(name)
     }
     body = {"steps": {"": spec}, "environment": inherited}
-    return Submission(Call("POST", "/workflows", body=body), request.notes, "test-only" in request)
+    return BatchSubmission(ApiRequest("POST", "/workflows", body=body), request.notes, "test-only" in request)
 
 
-def _review(request: Request, script: str) -> None:
+def _review(request: BatchRequest, script: str) -> None:
     """Refuses or notes what will not go as it does on Slurm."""
     lines = [line for _, line in directives.header(script)]
     foreign = next((line.split()[0] for line in lines if re.match(r"#(PBS|BSUB)\s", line)), None)
@@ -119,7 +119,7 @@ def _review(request: Request, script: str) -> None:
         request.notes.append(f"the script mentions {', '.join(missing)}, which dibs does not provide")
 
 
-def _policy(request: Request) -> dict[str, Any]:
+def _policy(request: BatchRequest) -> dict[str, Any]:
     request.get("begin", _only_now)
     limit = request.get("time", values.minutes)
     nice = request.get("nice", lambda text: values.integer(text or "100"))
@@ -143,7 +143,7 @@ def _only_now(text: str) -> None:
 
 def _appends(text: str) -> bool:
     if not text.lower().startswith(("a", "t")):
-        raise InvalidError(f"{brief(text)} is neither append nor truncate")
+        raise InvalidError(f"{quote_short(text)} is neither append nor truncate")
     return text.lower().startswith("a")
 
 
@@ -152,7 +152,7 @@ def _file(pattern: str) -> str:
     return os.devnull if pattern.lower() == "none" else os.path.expanduser(pattern)
 
 
-def _warning(request: Request, job: dict[str, Any]) -> dict[str, launcher.Setting]:
+def _warning(request: BatchRequest, job: dict[str, Any]) -> dict[str, launcher.Setting]:
     """Gives the job its warning, and says whom the launcher is to pass it to."""
     asked, flag = request.get("signal", values.warning), request.flags.get("signal")
     warned = "either" if asked is None else "script" if asked.to_script else "steps"
@@ -172,7 +172,7 @@ def _warning(request: Request, job: dict[str, Any]) -> dict[str, launcher.Settin
     return {"signal": ""}
 
 
-def _exported(request: Request) -> tuple[dict[str, object], bool]:
+def _exported(request: BatchRequest) -> tuple[dict[str, object], bool]:
     """The variables that are named, and whether the others are left behind."""
     text = request.text("export") or ("" if "export-file" in request else "ALL")
     entries = [
@@ -193,7 +193,7 @@ def _entries_in(path: str) -> list[str]:
     return os.fsdecode(content).split("\0")
 
 
-def _variables(request: Request, name: str) -> dict[str, object]:
+def _variables(request: BatchRequest, name: str) -> dict[str, object]:
     return {
         "SLURM_JOB_NAME": name,
         "SLURM_SUBMIT_DIR": options.folder(),
@@ -211,7 +211,7 @@ def _variables(request: Request, name: str) -> dict[str, object]:
 
 
 def _dependencies(
-    request: Request, name: str, array: values.Array | None, connection: Connection
+    request: BatchRequest, name: str, array: values.Array | None, connection: Connection
 ) -> dict[str, list[str]]:
     def read(text: str) -> dict[str, list[str]]:
         found = values.dependencies(text)
@@ -222,7 +222,7 @@ def _dependencies(
             if any(task["index"] != index for task, index in zip(theirs, own, strict=False)):
                 raise InvalidError(f"dibs does not support aftercorr on job {upstream}, whose indices differ")
         if found.pop("singleton", None) is not None:
-            user = connection.call(Call("GET", "/whoami"))["user"]
+            user = connection.call(ApiRequest("GET", "/whoami"))["user"]
             live = connection.pages(requests.jobs(False, None, user, None))
             found.setdefault("after_any", []).extend(job["id"] for job in live if job["name"] == name)
         return found

@@ -7,8 +7,8 @@ from typing import Any
 
 from dibs.client.http.requests import Json
 from dibs.integrations.sbatch import constraints, values
-from dibs.integrations.sbatch.request import Request
-from dibs.integrations.sbatch.values import Gpus
+from dibs.integrations.sbatch.request import BatchRequest
+from dibs.integrations.sbatch.values import GpuCount
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
 from dibs.model.text.escaping import plural
@@ -24,10 +24,12 @@ def _up(amount: int, parts: int) -> int:
     return -(-amount // parts)
 
 
-class Allocation:
+class NodeNeeds:
     """Every node gets what the busiest one needs, since the ranks of a job are alike."""
 
-    def __init__(self, request: Request, workers: Sequence[Json], providers: Sequence[Json] = ()) -> None:
+    def __init__(
+        self, request: BatchRequest, workers: Sequence[Json], providers: Sequence[Json] = ()
+    ) -> None:
         self._request = request
         self._labelled = [*workers, *({**one, "name": None, "allocation": True} for one in providers)]
         # A borrowed worker has the size that earlier work needed, and will soon have gone.
@@ -90,7 +92,7 @@ class Allocation:
         per_gpu = self._request.get("ntasks-per-gpu", values.count)
         return per_gpu and per_gpu * self._asked_gpus(1).number * self.nodes
 
-    def _asked_gpus(self, tasks: int) -> Gpus:
+    def _asked_gpus(self, tasks: int) -> GpuCount:
         asked = [one for one in (self._gres, self._node_gpus) if one]
         if total := self._total_gpus:
             asked.append(total._replace(number=_up(total.number, self.nodes)))
@@ -98,14 +100,14 @@ class Allocation:
             asked.append(each._replace(number=each.number * tasks))
         if len(models := {one.model for one in asked if one.model}) > 1:
             raise InvalidError(f"dibs does not support several models of GPU in one job: {sorted(models)}")
-        return Gpus(max((one.number for one in asked), default=0), min(models, default=None))
+        return GpuCount(max((one.number for one in asked), default=0), min(models, default=None))
 
-    def _count_gpus(self) -> Gpus:
+    def _count_gpus(self) -> GpuCount:
         if any(flag in self._request.flags for flag in _GPU_FLAGS):
-            return Gpus(_whole(self._request.flags.get("gpu")) or 1)
+            return GpuCount(_whole(self._request.flags.get("gpu")) or 1)
         asked = self._asked_gpus(self.tasks[0])
         if not asked.number and (per_gpu := self._request.get("ntasks-per-gpu", values.count)):
-            return Gpus(_up(self.tasks[0], per_gpu))
+            return GpuCount(_up(self.tasks[0], per_gpu))
         return asked
 
     def _count_cpus(self) -> int:

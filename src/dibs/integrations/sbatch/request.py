@@ -33,7 +33,7 @@ _OVERRULED = {
 }
 
 
-class Request:
+class BatchRequest:
     def __init__(self, path: str, directives: Directives, flags: Mapping[str, Any]) -> None:
         overruled = {name for flag in flags for name in _OVERRULED.get(flag, ())}
         self.directives = {name: one for name, one in directives.items() if name not in overruled}

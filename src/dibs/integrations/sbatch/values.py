@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import ids as job_ids
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 INDICES = 10_000_000
 """An array's indices stay below this, so that a task's SLURM_JOB_ID can hold its job's id and its index."""
@@ -19,7 +19,7 @@ _HOSTS = 100_000
 def count(text: str, least: int = 1) -> int:
     match = re.fullmatch(rf"\+?({_NUMBER})([kmgtp]?)", text.strip(), re.IGNORECASE)
     if not match:
-        raise InvalidError(f"{brief(text)} is not a whole number")
+        raise InvalidError(f"{quote_short(text)} is not a whole number")
     number = int(match[1]) << 10 * " kmgtp".index(match[2].lower() or " ")
     if number < least:
         raise InvalidError(f"must be at least {least}")
@@ -28,7 +28,7 @@ def count(text: str, least: int = 1) -> int:
 
 def integer(text: str) -> int:
     if not re.fullmatch(rf"[-+]?{_NUMBER}", text):
-        raise InvalidError(f"{brief(text)} is not a whole number")
+        raise InvalidError(f"{quote_short(text)} is not a whole number")
     return int(text)
 
 
@@ -36,7 +36,7 @@ def mebibytes(text: str) -> int:
     """Every unit is binary, even GB."""
     match = re.fullmatch(rf"({_NUMBER})(?:([kmgt])b?)?", text, re.IGNORECASE)
     if not match:
-        raise InvalidError(f"{brief(text)} is not a size", "write a whole number with K, M, G or T")
+        raise InvalidError(f"{quote_short(text)} is not a size", "write a whole number with K, M, G or T")
     return -(-(int(match[1]) << 10 * "kmgt".index((match[2] or "m").lower())) // 1024)
 
 
@@ -46,7 +46,9 @@ def minutes(text: str) -> int | None:
         return None
     match = re.fullmatch(rf"(?:({_NUMBER})-)?({_NUMBER}(?::{_NUMBER}){{0,2}})", text)
     if not match:
-        raise InvalidError(f"{brief(text)} is not a time", "write 90 for minutes, 1:30:00 or 2-12:00:00")
+        raise InvalidError(
+            f"{quote_short(text)} is not a time", "write 90 for minutes, 1:30:00 or 2-12:00:00"
+        )
     parts = [int(part) for part in match[2].split(":")]
     hours, whole, seconds = [*(parts if match[1] or len(parts) == 3 else [0, *parts]), 0, 0][:3]
     return int(match[1] or 0) * 1440 + hours * 60 + whole + -(-seconds // 60) or None
@@ -82,22 +84,22 @@ def array(text: str) -> Array:
     return Array(ranges, (count(cap, least=0) or None) if capped else None)
 
 
-class Gpus(NamedTuple):
+class GpuCount(NamedTuple):
     number: int
     model: str | None = None
 
 
-def gpus(text: str) -> Gpus:
+def gpus(text: str) -> GpuCount:
     """`2`, `a100:2` or `a100`."""
     if "," in text:
         raise InvalidError("dibs does not support several models of GPU in one job")
     model, _, number = text.rpartition(":")
     if not model and re.fullmatch(r"[\w.-]*[A-Za-z][\w.-]*", number):
-        return Gpus(1, number)
-    return Gpus(count(number, least=0), model or None)
+        return GpuCount(1, number)
+    return GpuCount(count(number, least=0), model or None)
 
 
-def gres(text: str) -> tuple[Gpus | None, dict[str, int]]:
+def gres(text: str) -> tuple[GpuCount | None, dict[str, int]]:
     """The GPUs, and the other resources by name."""
     found, others = None, {}
     for entry in text.split(",") if text.lower() not in ("", "none") else ():
@@ -107,7 +109,7 @@ def gres(text: str) -> tuple[Gpus | None, dict[str, int]]:
                 raise InvalidError("dibs does not support several models of GPU in one job")
             found = gpus(rest or "1")
         elif ":" in rest:
-            raise InvalidError(f"dibs does not support types of {brief(name)}, only of GPUs")
+            raise InvalidError(f"dibs does not support types of {quote_short(name)}, only of GPUs")
         else:
             others[name] = count(rest or "1", least=0)
     return found, others
@@ -124,7 +126,7 @@ def hosts(text: str) -> list[str]:
     """Each host of a list such as `gpu[01-03,7],atlas`."""
     found: list[str] = []
     if not re.fullmatch(r"(?:[^][]|\[[0-9,-]+\])*", text):
-        raise InvalidError(f"{brief(text)} is not a list of hosts")
+        raise InvalidError(f"{quote_short(text)} is not a list of hosts")
     for entry in re.findall(r"(?:[^][,\s]|\[.*?\])+", text):
         names = [""]
         for place, piece in enumerate(re.split(r"[][]", entry)):
@@ -142,7 +144,7 @@ def _numbered(text: str) -> list[str]:
         match = re.fullmatch(rf"({_NUMBER})(?:-({_NUMBER}))?", part)
         numbers = range(int(match[1]), int(match[2] or match[1]) + 1) if match else ()
         if not match or not 0 < len(numbers) <= _HOSTS - len(found):
-            raise InvalidError(f"{brief(part)} is not a range of hosts, or is too long")
+            raise InvalidError(f"{quote_short(part)} is not a range of hosts, or is too long")
         found += (str(number).zfill(len(match[1])) for number in numbers)
     return found
 
@@ -156,7 +158,7 @@ class Signal(NamedTuple):
 def warning(text: str) -> Signal:
     match = re.fullmatch(r"(?:([BR]{1,2}):)?(?:SIG)?(\w{1,10})(?:@([0-9]{1,5}))?", text.upper())
     if not match:
-        raise InvalidError(f"{brief(text)} is not a signal and a number of seconds", "write B:USR1@60")
+        raise InvalidError(f"{quote_short(text)} is not a signal and a number of seconds", "write B:USR1@60")
     return Signal(signal_number(match[2]), int(match[3] or 60), "B" in (match[1] or ""))
 
 
@@ -164,7 +166,7 @@ def signal_number(name: str) -> int:
     for one in signal.Signals:
         if name.strip().upper().removeprefix("SIG") in (one.name.removeprefix("SIG"), str(one.value)):
             return one.value
-    raise InvalidError(f"there is no signal {brief(name)}")
+    raise InvalidError(f"there is no signal {quote_short(name)}")
 
 
 def dependencies(text: str) -> dict[str, list[str]]:
@@ -177,8 +179,8 @@ def dependencies(text: str) -> dict[str, list[str]]:
     for entry in filter(None, text.split(",")):
         kind, *ids = f"{kind}:{entry}".split(":") if entry[0].isdigit() else entry.lower().split(":")
         if kind not in kinds:
-            raise InvalidError(f"dibs does not support {brief(kind)}", f"it has {', '.join(kinds)}")
+            raise InvalidError(f"dibs does not support {quote_short(kind)}", f"it has {', '.join(kinds)}")
         if (kind == "singleton") == bool(ids):
-            raise InvalidError(f"{brief(entry)} is not a dependency", "write afterok:12, or singleton")
+            raise InvalidError(f"{quote_short(entry)} is not a dependency", "write afterok:12, or singleton")
         found.setdefault(kinds[kind], []).extend(one.removesuffix("_*").replace("_", ".") for one in ids)
     return found

@@ -24,7 +24,7 @@ from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Call, Json
+from dibs.client.http.requests import ApiRequest, Json
 from dibs.integrations.snakemake import job_options
 from dibs.integrations.snakemake.job_options import SnakeJob
 from dibs.model import limits
@@ -71,14 +71,14 @@ common_settings = CommonSettings(
 )
 
 
-class Executor(RemoteExecutor):  # type: ignore[misc]
+class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
     def __init__(self, workflow: Any, logger: Any) -> None:
         # The base class starts the thread that follows jobs, so all that it uses comes first.
         if workflow.remote_execution_settings.immediate_submit:
             raise WorkflowError("dibs does not support --immediate-submit: jobs end when Snakemake has gone")
         self._live: set[str] = set()
         """Snakemake's own list is empty during a check, which is nearly always."""
-        self._unanswered: Call | None = None
+        self._unanswered: ApiRequest | None = None
         self._noted: set[str] = set()
         self._news, self._over = threading.Event(), threading.Event()
         self._keeping: threading.Thread | None = None
@@ -90,10 +90,10 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         super().__init__(workflow, logger)
 
     def _ask_max_priority(self) -> int:
-        me = self._connection.call(Call("GET", "/whoami"))
+        me = self._connection.call(ApiRequest("GET", "/whoami"))
         if me["role"] == "admin":
             return limits.PRIORITY
-        quotas = self._connection.call(Call("GET", "/quotas"))
+        quotas = self._connection.call(ApiRequest("GET", "/quotas"))
         return next((quota["max_priority"] for quota in quotas if quota["user"] == me["user"]), 0)
 
     def _note(self, text: str) -> None:
@@ -101,7 +101,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
             self._noted.add(text)
             self.logger.warning(f"dibs: {text}")
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: ApiRequest) -> Any:
         """Outlasts a restart of the server and a full queue. The call must do no harm if it is made twice."""
         told = False
         while True:
@@ -138,7 +138,7 @@ class Executor(RemoteExecutor):  # type: ignore[misc]
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=queued["id"]))
         self._news.set()
 
-    def _submission(self, job: SnakeJob, name: str) -> Call:
+    def _submission(self, job: SnakeJob, name: str) -> ApiRequest:
         for resource in job_options.ignored(job):
             self._note(f"the resource {resource} is for Slurm, and is ignored")
         options = job_options.needs(job, self._gpu_models) | {

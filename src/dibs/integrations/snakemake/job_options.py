@@ -8,7 +8,7 @@ from typing import Any
 from dibs.integrations.gpu_models import is_model
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief, plural, printable
+from dibs.model.text.escaping import plural, printable, quote_short
 
 SnakeJob = Any
 """A job or a group of them. Snakemake's interface has no types, and leaves out wildcards and priority."""
@@ -76,7 +76,7 @@ def _resources(job: SnakeJob) -> dict[str, Any]:
 
 def _count(given: dict[str, Any], key: str) -> int:
     if not re.fullmatch("[0-9]{1,18}", text := str(given.get(key, 0))):
-        raise InvalidError(f"the resource {key} must be a whole number, and is {brief(given[key])}")
+        raise InvalidError(f"the resource {key} must be a whole number, and is {quote_short(given[key])}")
     return int(text)
 
 
@@ -96,7 +96,9 @@ def _disk_is_guessed(job: SnakeJob) -> bool:
 def _gres(text: object) -> Iterable[tuple[str, str | None, int]]:
     for part in filter(None, str(text).split(",")):
         if not (found := _GRES.fullmatch(part.strip())):
-            raise InvalidError(f"{brief(part)} is not a gres", "write NAME, NAME:COUNT or gpu:MODEL:COUNT")
+            raise InvalidError(
+                f"{quote_short(part)} is not a gres", "write NAME, NAME:COUNT or gpu:MODEL:COUNT"
+            )
         yield found[1], found[2], int(found[3] or 1)
 
 

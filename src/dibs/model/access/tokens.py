@@ -5,7 +5,7 @@ from binascii import a2b_base64, b2a_base64, crc32
 from typing import NamedTuple
 
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 _PREFIX = "dibs1_"
 _FINGERPRINT_BYTES, SECRET_BYTES = 32, 24
@@ -13,7 +13,7 @@ SITE_NAME = "site.dibs.invalid"
 """Asked for this name, a server shows the site's own certificate, which is what the fingerprint is of."""
 
 
-class Ticket(NamedTuple):
+class ParsedToken(NamedTuple):
     """What a token says."""
 
     fingerprint: bytes
@@ -26,7 +26,7 @@ class Ticket(NamedTuple):
         return _PREFIX + text.rstrip("=").replace("+", "-").replace("/", "_")
 
 
-def parse_token(token: str) -> Ticket:
+def parse_token(token: str) -> ParsedToken:
     """Spaces, line breaks and quotes that came with a paste are ignored. No error repeats the token."""
     text = "".join(token.split()).strip("'\"\ufeff")
     if not text.startswith(_PREFIX):
@@ -39,7 +39,7 @@ def parse_token(token: str) -> Ticket:
     if len(body) <= split or crc32(body) != int.from_bytes(data[:4]):
         raise InvalidError("that token is damaged or cut short", "copy all of it again")
     addresses = tuple(body[split:].decode(errors="replace").split(","))
-    return Ticket(body[:_FINGERPRINT_BYTES], body[_FINGERPRINT_BYTES:split], addresses)
+    return ParsedToken(body[:_FINGERPRINT_BYTES], body[_FINGERPRINT_BYTES:split], addresses)
 
 
 def digest(secret: bytes) -> bytes:
@@ -55,7 +55,7 @@ def token_id(secret: bytes) -> str:
 def split_address(address: str) -> tuple[str, int]:
     match = re.fullmatch(r"(?:\[([0-9A-Fa-f:.]+)\]|([A-Za-z0-9_.-]{0,253})):([0-9]{1,5})", address.strip())
     if not match or int(match[3]) > 65535:
-        raise InvalidError(f"{brief(address)} is not HOST:PORT", "write 0.0.0.0:7420 or [::1]:7420")
+        raise InvalidError(f"{quote_short(address)} is not HOST:PORT", "write 0.0.0.0:7420 or [::1]:7420")
     return match[1] or match[2] or "0.0.0.0", int(match[3])
 
 

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 Ranges = Sequence[tuple[int, int, int]]
 """Start, stop and step, as for `range`, in rising order."""
@@ -17,7 +17,9 @@ def parse_id(text: str) -> tuple[int, int | None]:
     """The job and, for `JOB.INDEX`, the index."""
     match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", text.strip())
     if not match:
-        raise InvalidError(f"{brief(text)} is not an id", "a job's id looks like 12, and a task's like 12.3")
+        raise InvalidError(
+            f"{quote_short(text)} is not an id", "a job's id looks like 12, and a task's like 12.3"
+        )
     return int(match[1]), None if match[2] is None else int(match[2])
 
 
@@ -30,7 +32,7 @@ def parse_array(text: str) -> Ranges:
         match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part)
         if not match:
             hint = "use --max-running for a cap" if "%" in part else "write 1-100, 0-90:10 or 1,5,7"
-            raise InvalidError(f"{brief(part)} is not a range of indices", hint)
+            raise InvalidError(f"{quote_short(part)} is not a range of indices", hint)
         parts.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
         if not parts[-1]:
             raise InvalidError(f"the range {part} runs backwards")

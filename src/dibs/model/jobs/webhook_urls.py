@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 _URL_CHARS = 4096
 _HOST = r"(?P<host>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
@@ -22,7 +22,7 @@ def parse_hosts(given: str | Iterable[str]) -> tuple[str, ...]:
     hosts = tuple(filter(None, map(str.strip, given.split(",") if isinstance(given, str) else given)))
     for host in hosts:
         if not _match(rf"(?:\*\.)?{_HOST}", host):
-            shown = "a URL" if "/" in host else brief(host)
+            shown = "a URL" if "/" in host else quote_short(host)
             raise InvalidError(
                 f"{shown} is not a host", "write hooks.example.org, *.example.org or 10.0.0.5:8080"
             )

@@ -24,7 +24,7 @@ SessionId = tuple[int, int]
 """The leader's epoch, and a number that it uses once."""
 
 
-class Knock(Message, tag="Knock"):
+class Connect(Message, tag="Knock"):
     """This and `Refuse` must keep their form in every protocol, so that a mismatch can be told."""
 
     protocol: int
@@ -109,13 +109,13 @@ class Answer(Message, tag="Answer"):
     version: str = ""
 
 
-class Grew(Message, tag="Grew"):
+class LogsGrew(Message, tag="Grew"):
     """These attempts have written more output."""
 
     keys: list[AttemptKey]
 
 
-FromWorker = Knock | Up | Answer | Grew
+FromWorker = Connect | Up | Answer | LogsGrew
 FromServer = Welcome | Refuse | Down | Reset | Lead | Question
 
 

@@ -43,7 +43,7 @@ class Gpu(Struct, frozen=True, array_like=True):
     mem_bytes: Number | None
 
 
-class Host(Struct, frozen=True, omit_defaults=True):
+class PeerWorker(Struct, frozen=True, omit_defaults=True):
     """What a peer knows of a worker."""
 
     name: Name
@@ -64,7 +64,7 @@ class Busy(Struct, frozen=True, array_like=True):
 class Page(Struct, frozen=True, omit_defaults=True):
     """One worker's part of a calendar."""
 
-    host: Host
+    host: PeerWorker
     total: Grant
     swap_bytes: Number = 0
     known: bool = True
@@ -72,18 +72,18 @@ class Page(Struct, frozen=True, omit_defaults=True):
     busy: list[Busy] = field(default_factory=list)
 
 
-class Watch(Message, tag="Watch"):
+class WatchCalendar(Message, tag="Watch"):
     """Asks for the calendar, or what has changed since a version. With `stay`, changes follow for a while."""
 
     since: Version | None = None
     stay: bool = False
 
 
-class Unwatch(Message, tag="Unwatch"):
+class UnwatchCalendar(Message, tag="Unwatch"):
     pass
 
 
-class Calendar(Message, tag="Calendar"):
+class PeerCalendar(Message, tag="Calendar"):
     version: Version
     since: Version | None
     """The version that these pages are to be laid over. Without it they are all there are."""
@@ -112,7 +112,7 @@ class Verb(IntEnum):
     CANCEL = 5
 
 
-class Wish(Struct, frozen=True):
+class BookingRequest(Struct, frozen=True):
     shape: Shape
     start: Moment
     end: Moment
@@ -123,11 +123,11 @@ class Step(Struct, frozen=True, omit_defaults=True):
     """The coordinator's name for one booking at one site."""
     change: Number
     verb: Verb
-    wish: Wish | None = None
+    wish: BookingRequest | None = None
 
 
 class Place(Struct, frozen=True):
-    host: Host
+    host: PeerWorker
     grant: Grant
     start: Moment
     end: Moment
@@ -166,7 +166,7 @@ class SeenOffer(Struct):
     until: Annotated[int, Meta(ge=0, le=2**47)]
 
 
-class Offers(Message, tag="Offers"):
+class PeerOffers(Message, tag="Offers"):
     offers: list[SeenOffer]
 
 
@@ -183,11 +183,11 @@ class SeenLease(Struct):
     end: Annotated[int, Meta(ge=0, le=2**47)]
 
 
-class Leases(Message, tag="Leases"):
+class PeerLeases(Message, tag="Leases"):
     leases: list[SeenLease]
 
 
-class Errand(Struct, omit_defaults=True):
+class RemoteAttempt(Struct, omit_defaults=True):
     """One of the coordinator's attempts, to be run as a job of the owner's. Its files are one snapshot."""
 
     argv: list[str]
@@ -202,17 +202,17 @@ class Errand(Struct, omit_defaults=True):
     warning: tuple[str, Number] | None = None
 
 
-class Run(Message, tag="Run"):
+class RunAttempt(Message, tag="Run"):
     """Asks how an attempt is going. With an errand it is begun, unless it has been, or has been stopped."""
 
     ref: Name
     key: tuple[Number, Number, Number]
-    errand: Errand | None = None
+    errand: RemoteAttempt | None = None
     limit_ms: Number | None = None
     stop: bool = False
 
 
-class Ending(Struct, omit_defaults=True):
+class RemoteOutcome(Struct, omit_defaults=True):
     reason: Reason | None = None
     exit_code: Annotated[int, Meta(ge=-256, le=256)] | None = None
     detail: Text | None = None
@@ -223,9 +223,9 @@ class Ending(Struct, omit_defaults=True):
     outputs: Digest | None = None
 
 
-class Progress(Message, tag="Progress"):
+class AttemptProgress(Message, tag="Progress"):
     begun: bool
-    ending: Ending | None = None
+    ending: RemoteOutcome | None = None
 
 
 class ReadOutput(Message, tag="ReadOutput"):
@@ -235,7 +235,7 @@ class ReadOutput(Message, tag="ReadOutput"):
     offset: Number
 
 
-class Output(Message, tag="Output"):
+class OutputChunk(Message, tag="Output"):
     data: bytes
     size: Number
 
@@ -248,17 +248,17 @@ class Refusal(Message, tag="Refusal"):
     hint: Text | None = None
 
 
-Asked = Watch | Unwatch | Ping | Steps | ListOffers | ListLeases | Run | ReadOutput
-Told = Calendar | Pong | Standings | Offers | Leases | Progress | Output | Refusal
+Asked = WatchCalendar | UnwatchCalendar | Ping | Steps | ListOffers | ListLeases | RunAttempt | ReadOutput
+Told = PeerCalendar | Pong | Standings | PeerOffers | PeerLeases | AttemptProgress | OutputChunk | Refusal
 
 
-class Request(Struct):
+class PeerRequest(Struct):
     protocol: int
     id: Number
     asked: Raw
 
 
-class Reply(Struct):
+class PeerReply(Struct):
     id: Number
     """That of the request, or 0 for a change that is sent unasked."""
     now: Moment

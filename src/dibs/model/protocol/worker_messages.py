@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from dibs.model.records import AttemptKey, Machine, Outcome
+from dibs.model.records import AttemptKey, Outcome, WorkerInfo
 from dibs.model.resources import Amounts, Limits
 
 INLINE_BYTES = 32 * 2**10
@@ -49,7 +49,7 @@ class Pickled(Struct, frozen=True, omit_defaults=True):
     digest: str = ""
 
 
-class Call(Struct, frozen=True):
+class FunctionCall(Struct, frozen=True):
     """A function to call in a host. `dibs.model.jobs.function_calls` describes the fields."""
 
     executor: str
@@ -92,7 +92,7 @@ class Start(Message, tag="Start"):
     files: Files | None = None
     prepare_only: bool = False
     """Prepare, say so, and wait for another Start."""
-    call: Call | None = None
+    call: FunctionCall | None = None
     """With this, `argv` is the interpreter."""
     limits: str = ""
     """The submitter's niceness and soft limits, as text, which costs each task least."""
@@ -102,7 +102,7 @@ class Start(Message, tag="Start"):
     """How long it has held its room already, while it prepared."""
 
 
-class Stop(Message, tag="Stop"):
+class StopAttempt(Message, tag="Stop"):
     """TERM, the grace, then KILL."""
 
     key: AttemptKey
@@ -139,7 +139,7 @@ class Ack(Message, tag="Ack"):
     keys: list[AttemptKey]
 
 
-class Disown(Message, tag="Disown"):
+class UnknownAttempts(Message, tag="Disown"):
     """The record does not have these attempts on this worker, so their results changed nothing."""
 
     keys: list[AttemptKey]
@@ -157,7 +157,7 @@ class Result(Message, tag="Result"):
     """How long it held its room, by a clock that is never set."""
 
 
-class Unfit(Message, tag="Unfit"):
+class CannotRunHere(Message, tag="Unfit"):
     """The attempt did not start, because this worker lacks what another may have."""
 
     key: AttemptKey
@@ -186,7 +186,7 @@ class Report(Message, tag="Report"):
     status: Status | None = None
     refused: list[AttemptKey] = field(default_factory=list)
     """Returned for lack of room."""
-    unfit: list[Unfit] = field(default_factory=list)
+    unfit: list[CannotRunHere] = field(default_factory=list)
     cancelled: list[AttemptKey] = field(default_factory=list)
     """Attempts whose tasks are to be cancelled, at the word of whoever runs the worker."""
     preparing: list[AttemptKey] = field(default_factory=list)
@@ -201,7 +201,7 @@ class Report(Message, tag="Report"):
 class Hello(Message, tag="Hello"):
     """Opens a session. The report has every attempt that is running or whose result is unacknowledged."""
 
-    machine: Machine
+    machine: WorkerInfo
     pid: int
     report: Report
     door: tuple[str, int] | None = None
@@ -215,5 +215,5 @@ class Goodbye(Message, tag="Goodbye"):
     """The worker is stopping."""
 
 
-ToWorker = Start | Stop | Limit | Keys | Discard | Recall | Ack | Disown
+ToWorker = Start | StopAttempt | Limit | Keys | Discard | Recall | Ack | UnknownAttempts
 ToServer = Hello | Report | Goodbye

@@ -14,7 +14,7 @@ _NO_NUL = "holds a NUL character, which no command can be given"
 
 def pack(text: str) -> str:
     if "\0" in text:
-        raise InvalidError(f"{brief(text)} {_NO_NUL}")
+        raise InvalidError(f"{quote_short(text)} {_NO_NUL}")
     return text if text.isascii() else _RAW_BYTE.sub(lambda m: f"\0{ord(m[0]) - 0xDC00:x}", text)
 
 
@@ -35,7 +35,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
-def brief(value: object) -> str:
+def quote_short(value: object) -> str:
     """A value quoted for an error message, cut short if it is long."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."

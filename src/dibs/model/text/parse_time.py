@@ -4,7 +4,7 @@ import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import parse_duration
 
 _WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
@@ -24,10 +24,12 @@ def parse_moment(written: str, now: int, zone: tzinfo) -> int:
     if text.startswith("+"):
         return now + parse_duration(text[1:])
     if re.match(r"[0-9]{1,2}[/.-][0-9]{1,2}", text):
-        raise InvalidError(f"{brief(written)} is ambiguous: the day or the month could come first", _EXAMPLES)
+        raise InvalidError(
+            f"{quote_short(written)} is ambiguous: the day or the month could come first", _EXAMPLES
+        )
     match = _FORM.fullmatch(text)
     if not match or not (match["day"] or match["hour"]):
-        raise InvalidError(f"{brief(written)} is not a time", _EXAMPLES)
+        raise InvalidError(f"{quote_short(written)} is not a time", _EXAMPLES)
     try:
         if match["offset"]:
             zone = datetime.strptime(match["offset"].upper(), "%z").tzinfo or UTC
@@ -35,12 +37,12 @@ def parse_moment(written: str, now: int, zone: tzinfo) -> int:
         moment = datetime.combine(_day(match["day"], current, clock), clock, zone)
         first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
     except (ValueError, OverflowError) as error:
-        raise InvalidError(f"{brief(written)} does not exist: {error}", _EXAMPLES) from None
+        raise InvalidError(f"{quote_short(written)} does not exist: {error}", _EXAMPLES) from None
     if first > second:
-        raise InvalidError(f"{brief(written)} does not exist in {zone}: the clocks skip it")
+        raise InvalidError(f"{quote_short(written)} does not exist in {zone}: the clocks skip it")
     if first < second:
         raise InvalidError(
-            f"{brief(written)} is ambiguous: it comes twice in {zone}, as the clocks go back",
+            f"{quote_short(written)} is ambiguous: it comes twice in {zone}, as the clocks go back",
             f"write {moment.isoformat()} or {moment.replace(fold=1).isoformat()}",
         )
     return round(first * 1000)

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 NEVER = 2**62
 """The end of a claim that has no time limit."""
@@ -27,7 +27,9 @@ def zone_named(name: str) -> ZoneInfo:
     try:
         return ZoneInfo(name)
     except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidError(f"unknown time zone {brief(name)}", "zones look like Europe/Berlin") from None
+        raise InvalidError(
+            f"unknown time zone {quote_short(name)}", "zones look like Europe/Berlin"
+        ) from None
 
 
 def next_firing(cron: str, timezone: str, after: int) -> int:
@@ -39,7 +41,7 @@ def next_firing(cron: str, timezone: str, after: int) -> int:
         firings = CronSim(_CRON_NAMES.get(cron.strip().lower(), cron), moment)
     except (CronSimError, ValueError) as error:
         raise InvalidError(
-            f"{brief(cron)} is not a cron expression: {str(error).lower()}",
+            f"{quote_short(cron)} is not a cron expression: {str(error).lower()}",
             "the fields are minute, hour, day, month and weekday, as in '30 2 * * mon-fri'",
         ) from None
     # In a repeated hour the library can name the first of the two, which has passed.

@@ -4,7 +4,7 @@ import re
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 Quantity = str | int | float
 
@@ -58,7 +58,7 @@ def parse_size(value: Quantity) -> int:
             return 0
         raise InvalidError(f"the size {value} has no unit", f"write {value}MiB or {value}GiB")
     if not match or match[2] not in _SIZE_UNITS:
-        raise InvalidError(f"{brief(value)} is not a size", "sizes look like 512MiB, 4G or 1.5GB")
+        raise InvalidError(f"{quote_short(value)} is not a size", "sizes look like 512MiB, 4G or 1.5GB")
     return _scale(match[1], _SIZE_UNITS[match[2]])
 
 
@@ -66,14 +66,14 @@ def parse_thousandths(value: Quantity) -> int:
     """CPUs or GPUs: `2`, `0.5` or `100m`."""
     match = re.fullmatch(_NUMBER + "(m?)", _squeeze(value))
     if not match:
-        raise InvalidError(f"{brief(value)} is not an amount", "amounts look like 2, 0.5 or 100m")
+        raise InvalidError(f"{quote_short(value)} is not an amount", "amounts look like 2, 0.5 or 100m")
     return _scale(match[1], 1 if match[2] else WHOLE)
 
 
 def parse_int(value: Quantity, least: int = 0, most: int = limits.AMOUNT) -> int:
     text = _squeeze(value)
     if not re.fullmatch(r"[-+]?[0-9]{1,30}", text):
-        raise InvalidError(f"{brief(value)} is not a whole number")
+        raise InvalidError(f"{quote_short(value)} is not a whole number")
     if not least <= int(text) <= most:
         bound = f"at least {least:,}" if int(text) < least else f"at most {most:,}"
         raise InvalidError(f"must be {bound}, not {text}")
@@ -89,7 +89,8 @@ def parse_duration(value: Quantity) -> int:
         raise InvalidError(f"the duration {value} has no unit", f"write {value}s, {value}m or {value}h")
     if re.fullmatch(r"[0-9]+:[0-9]+", text):
         raise InvalidError(
-            f"{brief(value)} could be hours and minutes, or minutes and seconds", "write 1h30m or 01:30:00"
+            f"{quote_short(value)} could be hours and minutes, or minutes and seconds",
+            "write 1h30m or 01:30:00",
         )
     if clock := re.fullmatch(r"(?:([0-9]{1,9})-)?([0-9]{1,9}):([0-5]?[0-9]):([0-5]?[0-9])", text):
         parts = list(zip(clock.groups("0"), "dhms", strict=True))
@@ -98,11 +99,11 @@ def parse_duration(value: Quantity) -> int:
         known = parts and all(unit in _DURATION_UNITS for _, unit in parts)
         if not known or "".join(map("".join, parts)) != text:
             raise InvalidError(
-                f"{brief(value)} is not a duration", "durations look like 90s, 1h30m, 2d or 01:30:00"
+                f"{quote_short(value)} is not a duration", "durations look like 90s, 1h30m, 2d or 01:30:00"
             )
     total_ms = sum(_scale(number, _DURATION_UNITS[unit]) for number, unit in parts)
     if total_ms > limits.DURATION_MS:
-        raise InvalidError(f"{brief(value)} is longer than 100 years")
+        raise InvalidError(f"{quote_short(value)} is longer than 100 years")
     return total_ms
 
 

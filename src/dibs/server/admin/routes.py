@@ -11,11 +11,11 @@ from msgspec.structs import replace
 import dibs
 from dibs.config.settings import check_name
 from dibs.core.events import SetQuota
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.errors import InvalidError, at
 from dibs.model.records import Quota
 from dibs.model.resources import parse_amounts
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import Quantity, parse_duration
 from dibs.server.admin import views
@@ -25,20 +25,20 @@ from dibs.server.dashboard import queue as queue_views
 from dibs.server.dashboard import routes
 from dibs.server.jobs import validate
 from dibs.server.process import disk_reserve, housekeeping
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 _PAST_GRACE_MS = 30_000
 """A process that outlasts KILL by so long, as on a dead NFS mount, is not waited for."""
 
 
-def _online(context: Context) -> list[Worker]:
+def _online(context: RequestContext) -> list[WorkerState]:
     """With those that may only have yet to find a server that has just started."""
     expected = context.site.sessions.settling(clock.steady()) and context.node.settings.fleet
     return [worker for worker in context.site.core.fleet.workers.values() if worker.online or expected]
 
 
-def _describe(context: Context) -> ServerView:
+def _describe(context: RequestContext) -> ServerView:
     node, record = context.node, context.node.record
     core = node.term.site.core if node.term and node.leading else None
     return ServerView(
@@ -64,13 +64,13 @@ def _describe(context: Context) -> ServerView:
 
 
 @get("/server")
-async def status(context: Context) -> ServerView:
+async def status(context: RequestContext) -> ServerView:
     """The server, and how much work it has."""
     return _describe(context)
 
 
 @post("/server/stop", status_code=200)
-async def stop(context: Context, data: Stop) -> ServerView:
+async def stop(context: RequestContext, data: Stop) -> ServerView:
     """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
     if data.cancel_jobs:
         site = context.site
@@ -87,7 +87,7 @@ async def stop(context: Context, data: Stop) -> ServerView:
 
 
 @post("/notices/take", status_code=200)
-async def take_notices(context: Context) -> list[str]:
+async def take_notices(context: RequestContext) -> list[str]:
     """What has befallen your leases and bookings since you last asked."""
     site, user = context.site, context.caller.user
 
@@ -99,20 +99,20 @@ async def take_notices(context: Context) -> list[str]:
 
 
 @get("/queue")
-async def queue(context: Context) -> queue_views.QueueView:
+async def queue(context: RequestContext) -> queue_views.QueueView:
     """The heads of the queue in their order, and each worker's window and budget."""
     return queue_views.queue(context.term)
 
 
 @get("/quotas")
-async def quotas(context: Context) -> list[QuotaView]:
+async def quotas(context: RequestContext) -> list[QuotaView]:
     """The users whose quota has been set."""
     shares = sorted(context.site.core.shares.items())
     return [views.quota(share) for _, share in shares if share.account.quota != Quota()]
 
 
 @patch("/quotas/{user:str}")
-async def set_quota(context: Context, user: str, data: QuotaChange) -> QuotaView:
+async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> QuotaView:
     """Changes a user's quota. For admins."""
     site = context.site
     check_name("user", user)
@@ -144,17 +144,17 @@ def _parse_weight(value: Quantity) -> float:
     with suppress(ValueError, OverflowError):
         if 0.001 <= (weight := float(value)) <= 1_000_000:
             return weight
-    raise InvalidError(f"weight: {brief(value)} is not a number from 0.001 to 1,000,000")
+    raise InvalidError(f"weight: {quote_short(value)} is not a number from 0.001 to 1,000,000")
 
 
 @get("/usage")
-async def usage(context: Context) -> list[UsageView]:
+async def usage(context: RequestContext) -> list[UsageView]:
     """What each user holds and has used."""
     return views.usage(context.site.core, clock.now())
 
 
 @post("/prune", status_code=200)
-async def prune(context: Context, data: Prune) -> Count:
+async def prune(context: RequestContext, data: Prune) -> Count:
     """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
     with at("older_than"):
         ended_by = max(context.site.now, clock.now()) - parse_duration(data.older_than)
@@ -162,7 +162,7 @@ async def prune(context: Context, data: Prune) -> Count:
 
 
 @get("/backup", media_type="application/vnd.sqlite3")
-async def backup(context: Context) -> Stream:
+async def backup(context: RequestContext) -> Stream:
     """A consistent copy of the store. It holds jobs' environments and the site's key, but not their logs."""
     size, blocks = await asyncio.to_thread(housekeeping.backup, context.node.home, context.node.location)
     return Stream(blocks, headers={"content-length": str(size)})

@@ -20,7 +20,7 @@ from dibs.server.fleet.schemas import Identity, NewToken, Revocation, TokenSpec,
 from dibs.server.jobs import validate
 from dibs.server.jobs.views import moment
 from dibs.server.peers.inbound.bookings import Rights, recall
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ def _view(token: Token) -> TokenView:
     )
 
 
-async def change_tokens(context: Context, step: Callable[[], T]) -> T:
+async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
     """Runs a step that changes the keyring along with the store. If the commit fails, the store is right."""
     site = context.site
     try:
@@ -53,7 +53,7 @@ async def change_tokens(context: Context, step: Callable[[], T]) -> T:
         raise
 
 
-def revoke(context: Context, tokens: list[Token]) -> None:
+def revoke(context: RequestContext, tokens: list[Token]) -> None:
     """For use inside a step. A worker that loses its credential is lost at once, and a peer its bookings."""
     site = context.site
     site.store.roster.delete_tokens(token.id for token in tokens)
@@ -67,14 +67,14 @@ def revoke(context: Context, tokens: list[Token]) -> None:
 
 
 @get("/whoami")
-async def whoami(context: Context) -> Identity:
+async def whoami(context: RequestContext) -> Identity:
     """Whom the site takes you for."""
     node, role = context.node, context.token.role if context.token else Role.ADMIN
     return Identity(node.name, role, context.caller.user or None)
 
 
 @post("/tokens")
-async def create(context: Context, data: TokenSpec) -> NewToken:
+async def create(context: RequestContext, data: TokenSpec) -> NewToken:
     """Makes a token. It is shown this once, since only its hash is kept."""
     node, site = context.node, context.site
     if not node.record:
@@ -103,7 +103,7 @@ async def create(context: Context, data: TokenSpec) -> NewToken:
     return NewToken(**asdict(_view(token)), token=node.token(secret), notes=_notes(context, token))
 
 
-def _notes(context: Context, token: Token) -> list[str]:
+def _notes(context: RequestContext, token: Token) -> list[str]:
     if token.role is not Role.PEER:
         return []
     if not context.node.settings.fleet:
@@ -121,13 +121,13 @@ def _notes(context: Context, token: Token) -> list[str]:
 
 
 @get("/tokens")
-async def list_tokens(context: Context) -> list[TokenView]:
+async def list_tokens(context: RequestContext) -> list[TokenView]:
     """The tokens that have been made and the workers' credentials, without their secrets."""
     return [_view(token) for token in context.site.store.roster.tokens() if not token.server]
 
 
 @post("/tokens/revoke", status_code=200)
-async def revoke_tokens(context: Context, data: Revocation) -> list[TokenView]:
+async def revoke_tokens(context: RequestContext, data: Revocation) -> list[TokenView]:
     """Revokes tokens, and the credentials of the workers that joined with them. Gives all that went."""
     known = context.node.keyring.tokens
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.server.api.schemas import QuotaView, UsageView
 from dibs.server.engine.sessions import Sessions
@@ -25,7 +25,7 @@ def providers(core: Scheduler) -> list[ProviderView]:
     ]
 
 
-def worker_state(worker: Worker) -> str:
+def worker_state(worker: WorkerState) -> str:
     if not worker.online:
         return "lost" if worker.lost else "offline"
     if worker.machine.drained:
@@ -33,7 +33,7 @@ def worker_state(worker: Worker) -> str:
     return "ready" if worker.usable else "paused"
 
 
-def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
+def worker_view(worker: WorkerState, sessions: Sessions) -> WorkerView:
     foreign, machine, session = worker.status.foreign_devices, worker.machine, sessions.open.get(worker.name)
     total = _ALWAYS_SHOWN | dict(worker.whole)
     # What an absent worker has free is unknown, and unknown is never reported as free.

@@ -25,7 +25,7 @@ from dibs.server.jobs import function_routes
 from dibs.server.jobs import routes as job_routes
 from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.peers import routes as peer_routes
-from dibs.server.process.state import Context, Node
+from dibs.server.process.state import RequestContext, ServerProcess
 
 log = logging.getLogger(__name__)
 
@@ -74,8 +74,8 @@ def _from_framework(error: HTTPException) -> DibsError:
     return InvalidError(error.detail[:500])
 
 
-def _context(request: Request[Any, Any, Any]) -> Context:
-    context: Context = request.state.context
+def _context(request: Request[Any, Any, Any]) -> RequestContext:
+    context: RequestContext = request.state.context
     return context
 
 
@@ -86,7 +86,7 @@ class _App(Litestar):
         return plugins
 
 
-def create(node: Node) -> auth.Gate:
+def create(node: ServerProcess) -> auth.AuthMiddleware:
     modules = (
         job_routes,
         lease_routes,
@@ -118,4 +118,4 @@ def create(node: Node) -> auth.Gate:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return auth.Gate(app, node)
+    return auth.AuthMiddleware(app, node)

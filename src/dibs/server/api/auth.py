@@ -16,8 +16,8 @@ from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, NotAllowedError, to_json
 from dibs.server.api import browser_sessions
 from dibs.server.api.streams import LINES
-from dibs.server.engine.commit_loop import Caller
-from dibs.server.process.state import Context, Node
+from dibs.server.engine.commit_loop import Principal
+from dibs.server.process.state import RequestContext, ServerProcess
 from dibs.server.web import assets
 
 OPEN = ("/healthz", "/v1/openapi.json")
@@ -46,8 +46,8 @@ async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: Ba
             raise NotAllowedError(f"this needs the role {' or '.join(roles)}, and yours is {role}")
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, node: Node) -> None:
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, node: ServerProcess) -> None:
         self._app = app
         self._node = node
 
@@ -62,7 +62,7 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         node = self._node
         if scope["path"] in OPEN:
-            return await self._app(scope, receive, _Reply(node, None, send).send)
+            return await self._app(scope, receive, _Responder(node, None, send).send)
         visit = browser_sessions.Visit(scope)
         try:
             if scope["path"] == browser_sessions.SESSION:
@@ -75,11 +75,11 @@ class Gate:
         token = node.keyring.find(given) if given else None
         if given is not None and not (token and node.keyring.holds(token)):
             return await browser_sessions.turn_away(send, _REFUSED if given else _NO_TOKEN, 401)
-        caller = Caller(node.owner, admin=True, local=True)
+        caller = Principal(node.owner, admin=True, local=True)
         if token:
-            caller = Caller(token.user or "", token.role is Role.ADMIN, token.server == node.id)
-        context = scope.setdefault("state", {})["context"] = Context(node, caller, token)
-        reply = _Reply(node, context, send)
+            caller = Principal(token.user or "", token.role is Role.ADMIN, token.server == node.id)
+        context = scope.setdefault("state", {})["context"] = RequestContext(node, caller, token)
+        reply = _Responder(node, context, send)
 
         async def checked() -> Any:
             """A token may be revoked while its request is still arriving."""
@@ -108,10 +108,10 @@ def _credential(scope: Scope, visit: browser_sessions.Visit) -> str | None:
     return None
 
 
-class _Reply:
+class _Responder:
     """Tells clients who leads. Keeps a stream alive, and ends it if its token is revoked."""
 
-    def __init__(self, node: Node, context: Context | None, send: Send) -> None:
+    def __init__(self, node: ServerProcess, context: RequestContext | None, send: Send) -> None:
         self._node = node
         self._context = context
         self._token: Token | None = context.token if context else None

@@ -18,7 +18,7 @@ _LAST_REQUESTS_S = 2
 _UNIX_IDLE_S, _TCP_IDLE_S = 3600, 120
 
 
-class _Impatient(HttpToolsProtocol):
+class _TimeoutProtocol(HttpToolsProtocol):
     """A request has some seconds, and more for each piece of its body that comes."""
 
     _timer: asyncio.TimerHandle | None = None
@@ -118,7 +118,7 @@ class Http(uvicorn.Server):
 
     async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         await self._up.wait()
-        kind = _Impatient if tls else HttpToolsProtocol
+        kind = _TimeoutProtocol if tls else HttpToolsProtocol
         server = await asyncio.get_running_loop().create_server(
             lambda: kind(self.config, self.server_state, {}),
             sock=listener,

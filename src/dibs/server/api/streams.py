@@ -15,7 +15,7 @@ from dibs.core.events import Target
 from dibs.model.errors import BusyError, DibsError, StoreError, UnreachableError, to_json
 from dibs.model.states import ENDED
 from dibs.model.text.timestamps import rfc3339
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.jobs.views import JobViews
 from dibs.system import clock, process_limits
 
@@ -53,7 +53,7 @@ async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]
         yield json.encode({"error": to_json(error)}) + b"\n"
 
 
-async def progress(site: Site, caller: Caller, targets: Sequence[Target]) -> AsyncIterator[bytes]:
+async def progress(site: CommitLoop, caller: Principal, targets: Sequence[Target]) -> AsyncIterator[bytes]:
     pending: dict[int, set[Target]] = {}
     for target in targets:
         pending.setdefault(target.job, set()).add(target)
@@ -84,7 +84,7 @@ async def progress(site: Site, caller: Caller, targets: Sequence[Target]) -> Asy
             changed = sorted(news)
 
 
-async def changes(site: Site) -> AsyncIterator[bytes]:
+async def changes(site: CommitLoop) -> AsyncIterator[bytes]:
     changed = asyncio.Event()
     changed.set()
     site.after_commit.append(changed.set)

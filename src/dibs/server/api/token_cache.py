@@ -12,7 +12,7 @@ from dibs.model.errors import InvalidError
 from dibs.system import clock
 
 
-class Keyring:
+class TokenCache:
     def __init__(self) -> None:
         self.tokens: dict[str, Token] = {}
         self.workers: dict[str, Token] = {}

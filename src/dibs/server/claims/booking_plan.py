@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from dibs.core.claims.planner import Answer
+from dibs.core.claims.planner import SlotSearch
 from dibs.core.events import Book, EndClaims
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
@@ -14,28 +14,28 @@ from dibs.model.text.timestamps import rfc3339
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import Availability, BookingSpec, Extension, Slot, When
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.jobs import submit, validate
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
 
 
 class Plan:
     """Use it within one step of the commit loop, so that checking and taking are one."""
 
-    def __init__(self, site: Site, caller: Caller, when: When) -> None:
+    def __init__(self, site: CommitLoop, caller: Principal, when: When) -> None:
         self._site = site
         self._caller = caller
         self._when = when
         self._now = max(site.now, clock.now())
         self._times = Times(when, self._now)
         self._planner = site.core.planner(self._now)
-        self._drafts: dict[str, Draft] = {}
-        self._refusal: tuple[Claim, Answer] | None = None
+        self._drafts: dict[str, ValidatedJob] = {}
+        self._refusal: tuple[Claim, SlotSearch] | None = None
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
 
-    def new(self, spec: BookingSpec, drafts: dict[str, Draft]) -> "Plan":
+    def new(self, spec: BookingSpec, drafts: dict[str, ValidatedJob]) -> "Plan":
         """The drafts are those of its workflow."""
         self._drafts = drafts
         site, caller = self._site, self._caller

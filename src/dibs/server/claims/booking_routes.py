@@ -11,7 +11,7 @@ from msgspec import json
 
 from dibs.core.events import EndClaims
 from dibs.model.errors import InvalidError, NotAllowedError
-from dibs.model.multi_site import Joint
+from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import rfc3339
@@ -30,20 +30,20 @@ from dibs.server.claims.schemas import (
 )
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.submitted_trees import read_trees
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import booking_requests, planner
-from dibs.server.peers.outbound.planner import JointPlan
-from dibs.server.process.state import Context
+from dibs.server.peers.outbound.planner import MultiSitePlan
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 _WATCH_PAUSE_S = 0.2
 
 
-def _booking(context: Context, id: str) -> Claim:
+def _booking(context: RequestContext, id: str) -> Claim:
     return ids.claim(context.site.store, id, lease=False)
 
 
-def _own(context: Context, id: str) -> Claim:
+def _own(context: RequestContext, id: str) -> Claim:
     booking = _booking(context, id)
     context.check_own(f"{booking.kind} {booking.id}", booking.user)
     if booking.kind is Kind.DOWNTIME and not context.caller.admin:
@@ -51,12 +51,14 @@ def _own(context: Context, id: str) -> Claim:
     return booking
 
 
-def _check(context: Context, spec: BookingSpec, drafts: dict[str, Draft], peers: list[str]) -> Availability:
-    plan = JointPlan(context, spec) if peers else Plan(context.site, context.caller, spec)
+def _check(
+    context: RequestContext, spec: BookingSpec, drafts: dict[str, ValidatedJob], peers: list[str]
+) -> Availability:
+    plan = MultiSitePlan(context, spec) if peers else Plan(context.site, context.caller, spec)
     return plan.new(spec, drafts).availability()
 
 
-async def _prepare(context: Context, spec: BookingSpec) -> tuple[dict[str, Draft], list[str]]:
+async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str, ValidatedJob], list[str]]:
     """The drafts of its workflow, and the peers that it needs, whose calendars are then fresh or in doubt."""
     drafts = booking_requests.drafts(context, spec)
     await context.term.peers.refresh(peers := planner.peers_needed(context, spec, drafts))
@@ -64,7 +66,7 @@ async def _prepare(context: Context, spec: BookingSpec) -> tuple[dict[str, Draft
 
 
 def _joined(
-    context: Context, joint: Joint, warnings: list[str], jobs: dict[str, int] | None = None
+    context: RequestContext, joint: MultiSiteBooking, warnings: list[str], jobs: dict[str, int] | None = None
 ) -> Booked:
     views = claim_views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
     if not joint.decided:
@@ -72,7 +74,7 @@ def _joined(
     return Booked(views, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided)
 
 
-async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> Booked:
+async def _take(context: RequestContext, when: When, fill: Callable[[Plan], Plan]) -> Booked:
     def step() -> tuple[Plan, Availability, dict[str, int]]:
         plan = fill(Plan(context.site, context.caller, when))
         return plan, *plan.take()
@@ -83,13 +85,13 @@ async def _take(context: Context, when: When, fill: Callable[[Plan], Plan]) -> B
 
 
 @post("/bookings/check", status_code=200)
-async def check(context: Context, data: BookingSpec) -> Availability:
+async def check(context: RequestContext, data: BookingSpec) -> Availability:
     """Says whether a booking could be made. Nothing is stored."""
     return _check(context, data, *await _prepare(context, data))
 
 
 @post("/bookings/watch", status_code=200, media_type=streams.LINES)
-async def watch_booking(context: Context, data: BookingSpec) -> Stream:
+async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
     """Lines like the answer of `check`: one now, and one whenever a change on a timeline changes it."""
     watchers = context.site.watchers
     drafts, peers = await _prepare(context, data)
@@ -122,7 +124,7 @@ async def watch_booking(context: Context, data: BookingSpec) -> Stream:
 
 
 @post("/bookings")
-async def add(context: Context, data: BookingSpec) -> Booked:
+async def add(context: RequestContext, data: BookingSpec) -> Booked:
     """Checks and books in one step: every occurrence, step or site, or none."""
     drafts = booking_requests.drafts(context, data)
     digests = await read_trees(context.site, context.term.files, context.caller.user, drafts.values())
@@ -136,7 +138,7 @@ async def add(context: Context, data: BookingSpec) -> Booked:
 
 @get("/bookings")
 async def list_bookings(
-    context: Context, ended: Annotated[bool, Parameter(query="all")] = False
+    context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[BookingView]:
     """The bookings and downtime that are not over, or with `all` every one, by their start."""
     claims = sorted(context.site.store.queries.claims(live=not ended), key=lambda claim: claim.start)
@@ -144,13 +146,13 @@ async def list_bookings(
 
 
 @get("/bookings/{id:str}")
-async def show_booking(context: Context, id: str) -> BookingView:
+async def show_booking(context: RequestContext, id: str) -> BookingView:
     """One booking."""
     return claim_views.bookings(context, [_booking(context, id)])[0]
 
 
 @post("/bookings/{id:str}/move", status_code=200)
-async def move(context: Context, id: str, data: When) -> Booked:
+async def move(context: RequestContext, id: str, data: When) -> Booked:
     """Moves a booking that has not opened. If it cannot move, it stays."""
     if (booking := _own(context, id)).joint:
         return _joined(context, *await booking_requests.move(context, booking, data))
@@ -158,7 +160,7 @@ async def move(context: Context, id: str, data: When) -> Booked:
 
 
 @post("/bookings/{id:str}/extend", status_code=200)
-async def extend(context: Context, id: str, data: Extension) -> Booked:
+async def extend(context: RequestContext, id: str, data: Extension) -> Booked:
     """Makes a booking longer, on the worker that it has."""
     if (booking := _own(context, id)).joint:
         return _joined(context, *await booking_requests.extend(context, booking, data))
@@ -166,7 +168,7 @@ async def extend(context: Context, id: str, data: Extension) -> Booked:
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)
-async def cancel_booking(context: Context, id: str, data: Cancellation) -> BookingView:
+async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -> BookingView:
     """Cancels a booking and its jobs, and the series that it begins. One across sites goes whole."""
     site, first = context.site, (booking := _own(context, id)).id
     if booking.joint and data.only:

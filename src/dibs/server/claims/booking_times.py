@@ -9,7 +9,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, at
 from dibs.model.records import Claim
 from dibs.model.states import LIVE_CLAIM, ClaimState
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.parse_time import parse_moment
 from dibs.model.text.timestamps import next_firing, rfc3339, zone_named
 from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
@@ -35,9 +35,9 @@ class Times:
                 text, after - 1 if after and bare else self._now, zone_named(self._when.timezone)
             )
             if moment < self._now - _JUST_NOW_MS:
-                raise InvalidError(f"{brief(text)} is in the past")
+                raise InvalidError(f"{quote_short(text)} is in the past")
             if moment > self._now + limits.DURATION_MS:
-                raise InvalidError(f"{brief(text)} is more than 100 years away")
+                raise InvalidError(f"{quote_short(text)} is more than 100 years away")
         return max(moment, self._now)
 
     def start(self) -> int:
@@ -71,7 +71,7 @@ class Times:
 
         starts = list(islice(firings(start - 1), limits.OCCURRENCES + 1))
         if not starts:
-            raise InvalidError(f"{brief(spec.cron)} names no time before {rfc3339(last)}")
+            raise InvalidError(f"{quote_short(spec.cron)} names no time before {rfc3339(last)}")
         if len(starts) > limits.OCCURRENCES:
             raise InvalidError(
                 f"it would recur more than {limits.OCCURRENCES:,} times", "end it with --repeat-until"

@@ -19,7 +19,7 @@ from dibs.server.api import auth, ids, streams
 from dibs.server.claims import views
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView, Renewal
 from dibs.server.jobs import validate
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 
@@ -30,7 +30,7 @@ def _ttl_ms(ttl: Quantity) -> int:
     return ttl_ms
 
 
-def _wish(context: Context, spec: LeaseSpec) -> Claim:
+def _wish(context: RequestContext, spec: LeaseSpec) -> Claim:
     site = context.site
     if len(spec.label) > limits.LABELS:
         raise InvalidError(f"more than {limits.LABELS} labels")
@@ -52,34 +52,34 @@ def _wish(context: Context, spec: LeaseSpec) -> Claim:
     )
 
 
-def _own(context: Context, id: str) -> Claim:
+def _own(context: RequestContext, id: str) -> Claim:
     lease = ids.claim(context.site.store, id, lease=True)
     context.check_own(f"lease {lease.id}", lease.user)
     return lease
 
 
-def _view(context: Context, id: str) -> LeaseView:
+def _view(context: RequestContext, id: str) -> LeaseView:
     return views.lease(context, ids.claim(context.site.store, id, lease=True))
 
 
-def own_offers(context: Context, spec: LeaseSpec) -> list[OfferView]:
+def own_offers(context: RequestContext, spec: LeaseSpec) -> list[OfferView]:
     site = context.site
     return [views.offer(one, site.name) for one in site.core.leases.offers(_wish(context, spec), clock.now())]
 
 
-def own_leases(context: Context, ended: bool) -> list[LeaseView]:
+def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
     claims = context.site.store.queries.claims(live=not ended)
     return [views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
 
 
 @post("/offers", status_code=200)
-async def offers(context: Context, data: LeaseSpec) -> list[OfferView]:
+async def offers(context: RequestContext, data: LeaseSpec) -> list[OfferView]:
     """What could be leased now, best fit first."""
     return own_offers(context, data)
 
 
 @post("/leases")
-async def take(context: Context, data: LeaseSpec) -> LeaseView:
+async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
     """Takes the best offer. With `wait` the lease may come back `waiting`, and must be renewed even then."""
 
     def step() -> int:
@@ -92,20 +92,20 @@ async def take(context: Context, data: LeaseSpec) -> LeaseView:
 
 @get("/leases")
 async def list_leases(
-    context: Context, ended: Annotated[bool, Parameter(query="all")] = False
+    context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[LeaseView]:
     """The leases that have not ended, or with `all` every one."""
     return own_leases(context, ended)
 
 
 @get("/leases/{id:str}")
-async def show_lease(context: Context, id: str) -> LeaseView:
+async def show_lease(context: RequestContext, id: str) -> LeaseView:
     """One lease."""
     return _view(context, id)
 
 
 @get("/leases/{id:str}/granted", media_type=streams.LINES)
-async def granted(context: Context, id: str) -> Stream:
+async def granted(context: RequestContext, id: str) -> Stream:
     """Renews a waiting lease for as long as it is read. Gives the lease once it is waiting no more."""
     lease, site = _own(context, id), context.site
 
@@ -120,7 +120,7 @@ async def granted(context: Context, id: str) -> Stream:
 
 
 @post("/leases/{id:str}/renew", status_code=200)
-async def renew(context: Context, id: str, data: Renewal) -> LeaseView:
+async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
     """Gives a lease another ttl from now, or as much of it as it can have."""
     lease, ttl_ms = _own(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
     await context.site.transact(lambda: context.site.apply(Renew(lease.id, ttl_ms)))
@@ -128,7 +128,7 @@ async def renew(context: Context, id: str, data: Renewal) -> LeaseView:
 
 
 @post("/leases/{id:str}/release", status_code=200)
-async def release(context: Context, id: str) -> LeaseView:
+async def release(context: RequestContext, id: str) -> LeaseView:
     """Ends a lease and its jobs."""
     lease = _own(context, id)
     await context.site.transact(lambda: context.site.apply(EndClaims([lease.id])))

@@ -4,21 +4,21 @@ from functools import cache
 from typing import Any
 
 from dibs.core.claims.offers import Offer
-from dibs.model.multi_site import Joint
-from dibs.model.records import Claim, shown
+from dibs.model.multi_site import MultiSiteBooking
+from dibs.model.records import Claim, display_name
 from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device_ids
 from dibs.model.states import ClaimState
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.claims.schemas import BookingView, LeaseView, OfferView, PartView
 from dibs.server.jobs.views import moment
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 
 
 def amounts(grant: Amounts) -> dict[str, float]:
     return dict.fromkeys((CPU, MEM, GPU), 0) | amounts_to_json(grant)
 
 
-def _common(context: Context, claim: Claim) -> dict[str, Any]:
+def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
     jobs = dict.fromkeys(str(span.job) for span in context.site.core.tasks.meant_for(claim.id))
     return {
         "id": str(claim.id),
@@ -34,14 +34,14 @@ def _common(context: Context, claim: Claim) -> dict[str, Any]:
     }
 
 
-def _workspace(context: Context, lease: Claim) -> str | None:
+def _workspace(context: RequestContext, lease: Claim) -> str | None:
     worker = context.site.core.fleet.workers.get(lease.worker or "")
     folders = worker.machine.workspaces if worker and context.may_see(lease.user) else {}
     folder = folders.get(lease.user) or folders.get("")
     return folder and f"{folder}/{lease.id}"
 
 
-def lease(context: Context, claim: Claim) -> LeaseView:
+def lease(context: RequestContext, claim: Claim) -> LeaseView:
     claims = context.site.core.claims
     claim = claims.live.get(claim.id, claim)
     end = claims.end_of(claim) if claim.state is ClaimState.ACTIVE else None
@@ -58,15 +58,15 @@ def lease(context: Context, claim: Claim) -> LeaseView:
     )
 
 
-def bookings(context: Context, claims: list[Claim]) -> list[BookingView]:
+def bookings(context: RequestContext, claims: list[Claim]) -> list[BookingView]:
     joint = cache(context.site.store.ledger.joint)
     return [_booking(context, claim, joint(claim.joint) if claim.joint else None) for claim in claims]
 
 
-def _booking(context: Context, claim: Claim, joint: Joint | None) -> BookingView:
+def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | None) -> BookingView:
     ids = [part.claim for part in joint.parts if part.claim] if joint and not joint.workflow else []
     parts = [
-        PartView(str(one.id), one.site or context.site.name, shown(one.worker or ""))
+        PartView(str(one.id), one.site or context.site.name, display_name(one.worker or ""))
         for one in filter(None, map(context.site.store.queries.claim, ids))
     ]
     view = BookingView(
@@ -74,7 +74,7 @@ def _booking(context: Context, claim: Claim, joint: Joint | None) -> BookingView
         kind=claim.kind,
         start=rfc3339(claim.start),
         end=rfc3339(claim.end),
-        workers=list(dict.fromkeys([shown(claim.worker or ""), *(part.worker for part in parts)])),
+        workers=list(dict.fromkeys([display_name(claim.worker or ""), *(part.worker for part in parts)])),
         series=None if claim.series is None else str(claim.series),
         parts=parts,
     )

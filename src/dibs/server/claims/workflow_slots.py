@@ -9,10 +9,10 @@ from dibs.core.workers.capacity import exceeded
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.resources import Needs, Shape
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import WHOLE
 from dibs.server.claims.schemas import BookingSpec
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 
 _MOST_AT_ONCE = 1024
 
@@ -24,25 +24,25 @@ def check_spec(spec: BookingSpec) -> None:
         )
 
 
-def check_step(step: str, draft: Draft, earlier: Container[str]) -> None:
+def check_step(step: str, draft: ValidatedJob, earlier: Container[str]) -> None:
     terms = draft.terms
     if terms.limit_ms is None or terms.service or terms.cron or terms.claim or draft.spec.key:
-        raise InvalidError(f"step {brief(step)} needs a time limit, and no service, cron, key or claim")
+        raise InvalidError(f"step {quote_short(step)} needs a time limit, and no service, cron, key or claim")
     if terms.nodes > 1 or terms.each_worker:
-        raise InvalidError(f"step {brief(step)} spans several workers, and a booking is on one")
+        raise InvalidError(f"step {quote_short(step)} spans several workers, and a booking is on one")
     if outside := [name for _, name in draft.after if name not in earlier]:
-        raise InvalidError(f"step {brief(step)} waits for job {outside[0]}, whose end is not known")
+        raise InvalidError(f"step {quote_short(step)} waits for job {outside[0]}, whose end is not known")
 
 
-def size(step: str, draft: Draft, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def size(step: str, draft: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
     """The room and the length of its slot, at a site where one of its tasks has that shape."""
     shape, at_once = _side_by_side(draft, shape, core, user)
     if (length_ms := draft.terms.claim_ms * -(-draft.size // at_once)) > limits.DURATION_MS:
-        raise InvalidError(f"step {brief(step)} could take more than 100 years")
+        raise InvalidError(f"step {quote_short(step)} could take more than 100 years")
     return shape, length_ms
 
 
-def _side_by_side(draft: Draft, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def _side_by_side(draft: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
     """Room for as many of an array's tasks at once as one worker and the quota can hold."""
     if shape.most or shape.varies or shape.gpu % WHOLE or shape.device:
         return shape, 1

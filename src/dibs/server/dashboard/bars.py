@@ -5,10 +5,10 @@ from functools import lru_cache
 
 from msgspec import Struct, json
 
-from dibs.core.workers.worker import Run
+from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.resources import Amounts, device_ids
 from dibs.model.states import Reason
-from dibs.store.tables.history import MOST_DIGITS, Browsing, PastRun
+from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
 
 _COUNTED, _COUNTED_PER_DEVICE, _MOST_COUNTED = 150, 150, 1500
 """Past so many runs of about one length, a sample stands for them."""
@@ -64,7 +64,9 @@ def _merged(stretches: Iterable[tuple[object, Stretch]], gap_ms: int) -> list[St
     return merged
 
 
-def past(history: Browsing, worker: str, devices: int, start: int, end: int, step_ms: int) -> list[Stretch]:
+def past(
+    history: HistoryQueries, worker: str, devices: int, start: int, end: int, step_ms: int
+) -> list[Stretch]:
     """A run is too short to see if it is shorter than the step."""
     most = min(_MOST_COUNTED, _COUNTED + _COUNTED_PER_DEVICE * devices)
     short: list[tuple[object, Stretch]] = []
@@ -84,7 +86,7 @@ def past(history: Browsing, worker: str, devices: int, start: int, end: int, ste
 
 
 def _sampled(
-    history: Browsing, worker: str, digits: int, start: int, end: int, step_ms: int
+    history: HistoryQueries, worker: str, digits: int, start: int, end: int, step_ms: int
 ) -> list[Stretch]:
     # The search runs past the end by the length of a run, which must not make for many more steps.
     step_ms = max(2 * step_ms, 10**digits // 100)
@@ -94,7 +96,7 @@ def _sampled(
     return _merged(((bool(one.devices), one) for one in sample), 2 * step_ms)
 
 
-def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
+def running(runs: Iterable[ActiveAttempt], start: int, end: int) -> list[Stretch]:
     """The tasks of one job are one bar, unless they have different GPUs."""
 
     def each() -> Iterator[tuple[object, Stretch]]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from dibs.core.explain.explain import explain
 from dibs.core.queue.queue import Lane
-from dibs.core.workers.worker import Run, Worker
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.resources import CPU, GPU, MEM, amounts_to_json, shape_to_json
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER, rfc3339
@@ -16,9 +16,9 @@ from dibs.server.api.ids import task_id
 from dibs.server.api.schemas import Amounts
 from dibs.server.dashboard.schemas import Head, Overview
 from dibs.server.dashboard.timeline import head_name
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs.views import moment
-from dibs.server.process.state import Term
+from dibs.server.process.state import LeaderServices
 from dibs.system import clock
 
 _LANES_SHOWN = 50
@@ -57,7 +57,7 @@ class QueueView(Struct):
     selector_trouble: str | None
 
 
-def queue(term: Term) -> QueueView:
+def queue(term: LeaderServices) -> QueueView:
     core = term.site.core
 
     def lane_view(lane: Lane, phase: str) -> LaneView:
@@ -75,8 +75,8 @@ def queue(term: Term) -> QueueView:
             why,
         )
 
-    def window_view(worker: Worker) -> WindowView:
-        def ids(runs: list[Run]) -> list[str]:
+    def window_view(worker: WorkerState) -> WindowView:
+        def ids(runs: list[ActiveAttempt]) -> list[str]:
             return [task_id(term.site.store, run.span.job, run.span.first) for run in runs]
 
         runs = [*worker.staged.values(), *worker.window.values()]
@@ -100,7 +100,7 @@ def queue(term: Term) -> QueueView:
     )
 
 
-def overview(site: Site, user: str) -> Overview:
+def overview(site: CommitLoop, user: str) -> Overview:
     core, now = site.core, max(site.now, clock.now())
     workers = core.fleet.workers.values()
     usable = [worker for worker in workers if worker.usable]

@@ -16,7 +16,7 @@ from dibs.server.api import streams
 from dibs.server.dashboard import queue
 from dibs.server.dashboard.schemas import Overview, TimelinePage
 from dibs.server.dashboard.timeline import Tracks
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 _LONGEST_MS = 366 * DAY
@@ -32,7 +32,7 @@ def _moment(field: str, text: str | None, otherwise: int) -> int:
 
 @get("/timeline")
 async def timeline(
-    context: Context,
+    context: RequestContext,
     start: str | None = None,
     end: str | None = None,
     steps: Annotated[int, Parameter(ge=1, le=500)] = 200,
@@ -59,13 +59,13 @@ async def timeline(
 
 
 @get("/overview")
-async def overview(context: Context) -> Overview:
+async def overview(context: RequestContext) -> Overview:
     """What the site has and has free, and who is next."""
     return queue.overview(context.site, context.caller.user)
 
 
 @get("/changes", media_type=streams.LINES)
-async def changes(context: Context) -> Stream:
+async def changes(context: RequestContext) -> Stream:
     """Lines of `{now}`: one at once, and one after anything changes. They are at least a second apart."""
     return streams.respond(streams.changes(context.site))
 

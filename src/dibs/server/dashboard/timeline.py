@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from dibs.core.placement.earmarks import Earmark
 from dibs.core.workers.capacity import with_freed
-from dibs.core.workers.worker import Worker
-from dibs.model.records import Claim, shown
+from dibs.core.workers.worker import WorkerState
+from dibs.model.records import Claim, display_name
 from dibs.model.resources import Amounts, amounts_to_json, device_ids
 from dibs.model.states import LIVE_CLAIM
 from dibs.model.text.timestamps import NEVER, rfc3339
@@ -16,7 +16,7 @@ from dibs.server.api.ids import task_id
 from dibs.server.dashboard import bars as run_bars
 from dibs.server.dashboard.bars import Stretch
 from dibs.server.dashboard.schemas import Bar, Track
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.fleet.schemas import DeviceView
 from dibs.system import clock
 
@@ -37,7 +37,7 @@ def _bound(moment: int) -> str | None:
 class Tracks:
     """Lives for one request."""
 
-    def __init__(self, site: Site, start: int, end: int, step_ms: int) -> None:
+    def __init__(self, site: CommitLoop, start: int, end: int, step_ms: int) -> None:
         self._site = site
         self._start, self._end, self._step_ms = start, end, step_ms
         self._claims: dict[str, list[Claim]] = {}
@@ -45,7 +45,7 @@ class Tracks:
         self._partial = len(closed) == _CLOSED_CLAIMS
         for claim in (*site.core.claims.live.values(), *closed):
             if claim.worker and claim.start < end and self._end_of(claim) > max(start, claim.start):
-                self._claims.setdefault(shown(claim.worker), []).append(claim)
+                self._claims.setdefault(display_name(claim.worker), []).append(claim)
 
     def _end_of(self, claim: Claim) -> int:
         return min(self._site.core.claims.end_of(claim), claim.ended_at or NEVER)
@@ -54,7 +54,7 @@ class Tracks:
         """The workers with the text in a name, a label or a model of GPU. Those at peers come last."""
         search = search.strip().casefold()
 
-        def wanted(worker: Worker) -> bool:
+        def wanted(worker: WorkerState) -> bool:
             labels = (f"{key}={value}" for key, value in worker.labels.items())
             models = (device.model or "" for device in worker.machine.devices)
             return any(search in text.casefold() for text in (*labels, *models))
@@ -97,7 +97,7 @@ class Tracks:
             devices=device_ids(claim.grant),
         )
 
-    def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
+    def _runs(self, name: str, worker: WorkerState | None) -> list[Bar]:
         history, devices = self._site.store.browsing, len(worker.machine.devices) if worker else 0
         stretches = run_bars.past(history, name, devices, self._start, self._end, self._step_ms)
         stretches += run_bars.running(worker.attempts() if worker else (), self._start, self._end)
@@ -127,7 +127,7 @@ class Tracks:
             inside=str(one.claim) if one.claim else None,
         )
 
-    def _plans(self, worker: Worker) -> Iterator[Bar]:
+    def _plans(self, worker: WorkerState) -> Iterator[Bar]:
         now, site = clock.now(), self._site
         if (closing := max(now, worker.ends_at)) < self._end:
             provider = worker.allocation.provider if worker.allocation else None
@@ -150,7 +150,7 @@ class Tracks:
                 )
 
 
-def head_name(site: Site, head: int) -> str | None:
+def head_name(site: CommitLoop, head: int) -> str | None:
     lease = site.core.claims.live.get(head)
     return lease.name if lease else site.store.browsing.titles({head})[head][1]
 

@@ -18,13 +18,13 @@ from dibs.core.clock_steps import carry_across
 from dibs.core.events import Cancel, Dispatch, Effects, Event, Joined, Order, Reported, Target, Tick
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
-from dibs.model.protocol.packets import Knock, Up, mismatch
-from dibs.model.protocol.worker_messages import Ack, Disown, Report, Start, ToWorker, Unfit
+from dibs.model.protocol.packets import Connect, Up, mismatch
+from dibs.model.protocol.worker_messages import Ack, CannotRunHere, Report, Start, ToWorker, UnknownAttempts
 from dibs.model.records import Changes
 from dibs.server.engine.sessions import Outgoing, Sessions, WorkerEvent
 from dibs.server.engine.start_message import launch, too_old
 from dibs.server.engine.watchers import TIMELINE, Watchers
-from dibs.server.monitoring.counters import Tally
+from dibs.server.monitoring.counters import Counters
 from dibs.store.store import DeposedError, Store
 from dibs.system.clock import StepDetector
 
@@ -46,14 +46,14 @@ class Timers(Protocol):
         """Gives what cancels it."""
 
 
-class Caller(Struct, frozen=True):
+class Principal(Struct, frozen=True):
     user: str
     admin: bool
     local: bool = False
     """It came through the socket in the home."""
 
 
-class Site:
+class CommitLoop:
     def __init__(
         self, store: Store, settings: Settings, timers: Timers, on_fatal: Callable[[], None]
     ) -> None:
@@ -73,7 +73,7 @@ class Site:
         self.after_commit: list[Callable[[], None]] = []
         self.on_write: list[Callable[[Changes], None]] = []
         """Called inside the transaction, so that what they write is committed with the changes."""
-        self.tally = Tally(self.now)
+        self.tally = Counters(self.now)
         self.link_heard_at: int | None = None
         """When NATS last proved that it carries packets. None on a site that has no fleet."""
         self.name = ""
@@ -96,7 +96,7 @@ class Site:
         return Scheduler(self.now, self.settings.policy, self.settings.bound, self.store.load())
 
     def _begin_batch(self) -> None:
-        self._orders: dict[str, list[Order | Ack | Disown]] = {}
+        self._orders: dict[str, list[Order | Ack | UnknownAttempts]] = {}
         self._unwritten: Changes | None = None
         self._written = Changes()
         self.touched: set[int] = set()
@@ -137,8 +137,8 @@ class Site:
         elif done:
             done(UnreachableError("the server is stopping"))
 
-    def receive(self, worker: str, packet: Knock | Up) -> None:
-        if isinstance(packet, Knock) and (reason := mismatch(packet.protocol)):
+    def receive(self, worker: str, packet: Connect | Up) -> None:
+        if isinstance(packet, Connect) and (reason := mismatch(packet.protocol)):
             known = self.core.fleet.workers.get(worker)
             if known and known.machine.incarnation == packet.incarnation:
                 self.sessions.await_upgrade(worker, reason, self._timers.steady())
@@ -178,7 +178,7 @@ class Site:
         if isinstance(event, Reported) and (
             unknown := [k for k in results if not (worker and worker.held(k))]
         ):
-            self._orders.setdefault(name, []).append(Disown(unknown))
+            self._orders.setdefault(name, []).append(UnknownAttempts(unknown))
         if results:
             self._orders.setdefault(name, []).append(Ack(results))
         if worker and isinstance(event, Joined | Reported):
@@ -287,7 +287,7 @@ class Site:
             self.store.raise_if_own(error)
             log.exception("cannot start a task of job %d", key[0], extra={"job": key[0]})
             cause = unexpected(error)
-        report = Reported(worker, Report(self.now, unfit=[Unfit(key, cause)]))
+        report = Reported(worker, Report(self.now, unfit=[CannotRunHere(key, cause)]))
         self.post(lambda: self.apply(report))
         return None
 

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 from dibs.model.errors import InvalidError, nearest
 from dibs.model.resources import Shape, amounts_to_json, shape_to_json
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 
 if TYPE_CHECKING:
-    from dibs.server.engine.commit_loop import Site
+    from dibs.server.engine.commit_loop import CommitLoop
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ _REST_S = 60.0
 def check_installed(name: str) -> None:
     if name not in (known := entry_points(group=GROUP).names):
         hint = nearest(name, known) or f"install a package that has it as an entry point in {GROUP}"
-        raise InvalidError(f"selector: there is none named {brief(name)}", hint)
+        raise InvalidError(f"selector: there is none named {quote_short(name)}", hint)
 
 
 class Selector:
-    def __init__(self, site: "Site", name: str) -> None:
+    def __init__(self, site: "CommitLoop", name: str) -> None:
         self._site = site
         self._name = name
         self._process: asyncio.subprocess.Process | None = None
@@ -116,7 +116,7 @@ def _score(verdict: object) -> float | None:
     if verdict is None or verdict is False:
         return None
     if not isinstance(verdict, int | float) or not math.isfinite(verdict):
-        raise TypeError(f"it gave {brief(verdict)}, which is neither a number nor None")
+        raise TypeError(f"it gave {quote_short(verdict)}, which is neither a number nor None")
     return float(verdict)
 
 

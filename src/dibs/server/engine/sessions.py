@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from dibs.core.events import Joined, Left, Lost, Reported
 from dibs.model.access.roles import Server
-from dibs.model.protocol.packets import Down, Knock, Refuse, Reset, SessionId, Up, Welcome, mismatch
+from dibs.model.protocol.packets import Connect, Down, Refuse, Reset, SessionId, Up, Welcome, mismatch
 from dibs.model.protocol.worker_messages import Goodbye, Hello, Report, ToServer, ToWorker
 from dibs.model.resources import Limits
 from dibs.model.text.units import SECOND
@@ -51,9 +51,9 @@ class Sessions:
         self._answered_at: dict[str, int] = {}
         self._outbox: list[tuple[str, Outgoing]] = []
 
-    def receive(self, worker: str, packet: Knock | Up, now: int) -> list[WorkerEvent]:
+    def receive(self, worker: str, packet: Connect | Up, now: int) -> list[WorkerEvent]:
         """The link vouches for the worker's name."""
-        if isinstance(packet, Knock):
+        if isinstance(packet, Connect):
             self._knock(worker, packet, now)
             return []
         session, offer = self.open.get(worker), self._offers.get(worker)
@@ -78,7 +78,7 @@ class Sessions:
         if self.knows(worker):
             self._heard(worker, now)
 
-    def _knock(self, worker: str, knock: Knock, now: int) -> None:
+    def _knock(self, worker: str, knock: Connect, now: int) -> None:
         if reason := mismatch(knock.protocol):
             self._outbox.append((worker, Refuse(knock.nonce, reason)))
             return

@@ -6,8 +6,8 @@ from functools import lru_cache
 from dibs.core.events import Dispatch
 from dibs.model.jobs import trace_context
 from dibs.model.jobs.program import LOCALISED
-from dibs.model.protocol.worker_messages import Call, Files, Start
-from dibs.model.records import Machine
+from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
+from dibs.model.records import WorkerInfo
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
 from dibs.model.text.timestamps import rfc3339
 from dibs.store.store import Store
@@ -111,15 +111,17 @@ def too_old(start: Start, worker: str, version: str) -> str | None:
     return None
 
 
-def _call(store: Store, job: int, position: int, needs_folder: bool) -> Call:
+def _call(store: Store, job: int, position: int, needs_folder: bool) -> FunctionCall:
     batch = store.calls.batch(job)
     function, arguments = batch.calls[position]
-    return Call(batch.executor, batch.python, batch.path, batch.functions[function], arguments, needs_folder)
+    return FunctionCall(
+        batch.executor, batch.python, batch.path, batch.functions[function], arguments, needs_folder
+    )
 
 
 def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
     """torchrun takes each of its options from PET_NAME, and a bare `init_process_group` reads the rest."""
-    attempt, ranks = dispatch.attempt, dispatch.ranks or [Machine("localhost", ())]
+    attempt, ranks = dispatch.attempt, dispatch.ranks or [WorkerInfo("localhost", ())]
     port = _PORTS[
         (attempt.job * 8 + attempt.number + (0 if dispatch.ranks else attempt.position)) % len(_PORTS)
     ]

@@ -15,16 +15,16 @@ from dibs.model.protocol.packets import (
     Forget,
     FromServer,
     FromWorker,
-    Grew,
     Lead,
     ListKept,
+    LogsGrew,
     Probe,
     Question,
     ReadLog,
 )
 from dibs.model.records import AttemptKey, is_annex
-from dibs.server.api.token_cache import Keyring
-from dibs.server.engine.commit_loop import Site
+from dibs.server.api.token_cache import TokenCache
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.system import clock
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ _AGAIN_S = 0.1
 
 
 class Links:
-    def __init__(self, site: Site, keyring: Keyring) -> None:
+    def __init__(self, site: CommitLoop, keyring: TokenCache) -> None:
         self._site = site
         self._keyring = keyring
         self._channel: Channel[FromWorker] | None = None
@@ -90,7 +90,7 @@ class Links:
             """Silent workers cannot be told from a NATS server that is frozen, unless something comes."""
             while True:
                 await asyncio.sleep(self._site.pulse_ms / 1000)
-                bus.publish(f"{nats.UP}echo", Grew([]))
+                bus.publish(f"{nats.UP}echo", LogsGrew([]))
 
         self._bus, self._site.link_heard_at = nats.Bus(FromWorker, heard), 0
         echoing = asyncio.create_task(echo(self._bus))
@@ -117,7 +117,7 @@ class Links:
             self._bus.tell(token.id, packet)
 
     def _heard(self, worker: str, packet: FromWorker) -> None:
-        if isinstance(packet, Grew):
+        if isinstance(packet, LogsGrew):
             self.on_grew(worker, packet.keys)
         elif not isinstance(packet, Answer):
             self._site.receive(worker, packet)

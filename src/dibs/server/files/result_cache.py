@@ -14,9 +14,9 @@ from dibs.model import file_trees
 from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.jobs import batch_runtime
-from dibs.model.records import Span
+from dibs.model.records import TaskRange
 from dibs.model.states import State
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.start_message import task_files
 from dibs.server.files.store import FileStore
 
@@ -26,7 +26,7 @@ _AT_A_TIME = 200
 _AGAIN_S = 1.0
 
 
-class _Identity(NamedTuple):
+class _CacheKey(NamedTuple):
     digest: str
     passed: Sequence[str] | None
     """The trees that went into it, if the task is one that is passed any."""
@@ -38,8 +38,8 @@ def _variables(encoded: bytes) -> bytes:
     return json.encode(batch_runtime.removed(json.decode(encoded)), order="sorted")
 
 
-class Reuse:
-    def __init__(self, site: Site, files: FileStore) -> None:
+class ResultCache:
+    def __init__(self, site: CommitLoop, files: FileStore) -> None:
         self._site = site
         self._files = files
         self._wake = asyncio.Event()
@@ -63,8 +63,8 @@ class Reuse:
             self._wake.clear()
             await self._wake.wait()
 
-    def _next_batch(self) -> list[tuple[Span, int]]:
-        waiting, batch = self._site.core.tasks.unidentified, list[tuple[Span, int]]()
+    def _next_batch(self) -> list[tuple[TaskRange, int]]:
+        waiting, batch = self._site.core.tasks.unidentified, list[tuple[TaskRange, int]]()
         while waiting and not batch:
             for span in list(islice(waiting, _AT_A_TIME)):
                 if span.state is not State.WAITING or span.identity or span.held or span.unmet:
@@ -73,7 +73,7 @@ class Reuse:
                     batch += ((span, at) for at in range(span.first, span.end)[: _AT_A_TIME - len(batch)])
         return batch
 
-    async def _try_identity(self, span: Span, position: int) -> _Identity | DibsError:
+    async def _try_identity(self, span: TaskRange, position: int) -> _CacheKey | DibsError:
         """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
         try:
             return await self._identity(span, position)
@@ -84,7 +84,7 @@ class Reuse:
             log.exception("cannot identify a task of job %d", span.job, extra={"job": span.job})
             return DibsError(unexpected(error))
 
-    async def _identity(self, span: Span, position: int) -> _Identity | DibsError:
+    async def _identity(self, span: TaskRange, position: int) -> _CacheKey | DibsError:
         store, shape = self._site.store, span.terms.shape
         if store.queries.job(span.job) is None:
             return InvalidError("it has been pruned")
@@ -107,11 +107,11 @@ class Reuse:
         # Of a mode only whether it can be run counts, since the rest follows from people's umasks.
         parts.append([(one.path, one.digest, one.target, bool(one.mode & 0o100)) for one in entries])
         digest = sha256(json.encode(parts, order="sorted")).hexdigest()
-        return _Identity(digest, files.passed if stored.program.passed_from else None)
+        return _CacheKey(digest, files.passed if stored.program.passed_from else None)
 
-    async def _settle(self, tasks: list[tuple[Span, int, _Identity | DibsError]]) -> None:
+    async def _settle(self, tasks: list[tuple[TaskRange, int, _CacheKey | DibsError]]) -> None:
         site, contents = self._site, dict[str, list[str] | None]()
-        identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _Identity)}
+        identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _CacheKey)}
 
         def step() -> set[str]:
             """Gives the trees that have to be looked at first, if there are any."""
@@ -123,7 +123,7 @@ class Reuse:
                 return unread
             for span, position, identity in tasks:
                 live = span.job in site.core.tasks.jobs
-                if live and isinstance(identity, _Identity) and identity.passed is not None:
+                if live and isinstance(identity, _CacheKey) and identity.passed is not None:
                     site.store.catalogue.fix_passed(span.job, position, identity.passed)
             site.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
             return set()
@@ -134,10 +134,10 @@ class Reuse:
 
     def _found(
         self,
-        span: Span,
+        span: TaskRange,
         position: int,
-        known: _Identity | DibsError,
-        earlier: dict[str, Span | None],
+        known: _CacheKey | DibsError,
+        earlier: dict[str, TaskRange | None],
         contents: dict[str, list[str] | None],
     ) -> Found:
         if isinstance(known, DibsError):

@@ -19,7 +19,7 @@ from dibs.server.api import auth
 from dibs.server.api.ids import resolve, task_id
 from dibs.server.api.schemas import Count
 from dibs.server.peers.inbound.bookings import has_room
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 
 
 class Offered(Struct, forbid_unknown_fields=True):
@@ -32,14 +32,14 @@ class Outputs(Struct):
     entries: list[Entry]
 
 
-def _is_worker(context: Context) -> bool:
+def _is_worker(context: RequestContext) -> bool:
     """A token that only lets machines join is not enough."""
     if context.token and context.token.role is Role.WORKER and not context.token.worker:
         raise NotAllowedError("this needs a worker's own credential")
     return context.token is not None and context.token.role is Role.WORKER
 
 
-def _owner(context: Context, job: int | None) -> str:
+def _owner(context: RequestContext, job: int | None) -> str:
     """A worker sends files for a job's user, and a peer for the jobs that it can run here."""
     token = context.token
     if token and token.role is Role.PEER and (job is not None or not has_room(context.site, token.id)):
@@ -57,7 +57,7 @@ Job = Annotated[int | None, Parameter(ge=0, le=2**62)]
 
 
 @post("/files/missing", status_code=200)
-async def missing(context: Context, data: Offered, job: Job = None) -> list[str]:
+async def missing(context: RequestContext, data: Offered, job: Job = None) -> list[str]:
     """Says which of these files have to be sent, and makes room for them."""
     for digest in data.sizes:
         file_trees.check_digest(digest)
@@ -65,7 +65,9 @@ async def missing(context: Context, data: Offered, job: Job = None) -> list[str]
 
 
 @put("/files/{digest:str}", request_max_body_size=None)
-async def upload(context: Context, request: Request[Any, Any, Any], digest: str, job: Job = None) -> Count:
+async def upload(
+    context: RequestContext, request: Request[Any, Any, Any], digest: str, job: Job = None
+) -> Count:
     """Stores the body under its SHA-256, which is checked. It is on the disk when the answer comes."""
     file_trees.check_digest(digest)
     if (size := request.content_length) is None:
@@ -75,7 +77,7 @@ async def upload(context: Context, request: Request[Any, Any, Any], digest: str,
 
 
 @get("/files/{digest:str}", media_type="application/octet-stream")
-async def download(context: Context, digest: str) -> Stream:
+async def download(context: RequestContext, digest: str) -> Stream:
     """A file of your own. One that turns out to be damaged stops short, so check what you get."""
     file_trees.check_digest(digest)
     files, owner = (
@@ -96,7 +98,7 @@ async def download(context: Context, digest: str) -> Stream:
 
 
 @get("/jobs/{id:str}/outputs")
-async def outputs(context: Context, id: str) -> list[Outputs]:
+async def outputs(context: RequestContext, id: str) -> list[Outputs]:
     """The files that a job's tasks have left, to be had from /v1/files."""
     site, files = context.site, context.term.files
     target = resolve(site.store, id)

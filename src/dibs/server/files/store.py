@@ -15,7 +15,7 @@ from dibs.model import file_trees, limits
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotFoundError, StoreError
 from dibs.model.file_trees import Entry
 from dibs.model.text.units import MINUTE, format_size
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.sessions import WorkerEvent
 from dibs.system import clock
 from dibs.system.home import Home
@@ -45,7 +45,7 @@ def backend(home: Home, location: str | None) -> "Folder | S3":
 
 
 class FileStore:
-    def __init__(self, site: Site, blobs: "Folder | S3") -> None:
+    def __init__(self, site: CommitLoop, blobs: "Folder | S3") -> None:
         self._site = site
         self._blobs = blobs
         self._catalogue = site.store.catalogue

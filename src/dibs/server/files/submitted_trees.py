@@ -9,14 +9,16 @@ from dibs.model import file_trees
 from dibs.model.errors import InvalidError
 from dibs.model.file_trees import Entry
 from dibs.model.jobs import placeholders
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files.store import FileStore
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 
 _MARKED = 8
 
 
-async def read_trees(site: Site, files: FileStore, user: str, drafts: Iterable[Draft]) -> list[str]:
+async def read_trees(
+    site: CommitLoop, files: FileStore, user: str, drafts: Iterable[ValidatedJob]
+) -> list[str]:
     """Tells each draft what its trees hold, and gives all their digests."""
     every: list[str] = []
     for draft in drafts:

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 from dibs.model import file_trees
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.worker_messages import Files
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.server.files import validate
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.system.tree_io import inside
 
 _GUESSED_OUTPUT_BYTES = 2**24
 
 
-class Maker(NamedTuple):
+class UpstreamJob(NamedTuple):
     """A job of the same user that is waited for, and that has outputs."""
 
     job: int
@@ -30,7 +30,7 @@ class Maker(NamedTuple):
         return list((self.program.task_files(None, ()) or Files()).outputs)
 
 
-def arrange(draft: Draft, name: str, makers: list[Maker]) -> tuple[Draft, str | None]:
+def arrange(draft: ValidatedJob, name: str, makers: list[UpstreamJob]) -> tuple[ValidatedJob, str | None]:
     """The job as it is to run, and what its submitter might not expect."""
     files, note = draft.program.files or Files(), None
     if not makers:
@@ -47,7 +47,7 @@ def arrange(draft: Draft, name: str, makers: list[Maker]) -> tuple[Draft, str | 
                 draft,
                 f"{name} is not given the outputs of job {maker.job}; dibs fetch {maker.job} has them",
             )
-        whose = f"job {cause.job}" if cause.step is None else f"step {brief(cause.step)}"
+        whose = f"job {cause.job}" if cause.step is None else f"step {quote_short(cause.step)}"
         note = f"{name} runs in a private folder, with the outputs of {whose}; only its own outputs are kept"
         stdin = draft.program.stdin
         paths = [stdin] if stdin and _is_among(stdin, draft.program.folder, outputs) else []

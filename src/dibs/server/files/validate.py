@@ -11,7 +11,7 @@ from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.protocol.worker_messages import IMAGE_FILE, Files
-from dibs.model.text.escaping import brief, check_packed
+from dibs.model.text.escaping import check_packed, quote_short
 
 _PATH_CHARS = 4096
 _NEVER_REUSED = ("service", "cron", "each_worker", "nodes", "terminal")
@@ -65,10 +65,12 @@ def _check_image(spec: JobSpec) -> None:
                 raise InvalidError(f"it has more than {_PATH_CHARS:,} characters")
     if spec.image is not None and spec.image.endswith(IMAGE_FILE):
         if "://" in spec.image:
-            raise InvalidError(f"image: {brief(spec.image)} is not a file", "get it with apptainer pull")
+            raise InvalidError(
+                f"image: {quote_short(spec.image)} is not a file", "get it with apptainer pull"
+            )
     elif spec.image is not None and not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,510}", spec.image, re.ASCII):
         raise InvalidError(
-            f"image: {brief(spec.image)} is not a reference",
+            f"image: {quote_short(spec.image)} is not a reference",
             "write docker.io/library/python:3.12, or FILE.sif",
         )
     if spec.image_id is not None:

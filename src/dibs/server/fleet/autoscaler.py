@@ -15,7 +15,7 @@ from typing import TypeVar
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.config.settings import Brief
+from dibs.config.settings import AllocationSettings
 from dibs.core.autoscale import allocations as borrowing
 from dibs.core.autoscale.sizing import size
 from dibs.core.events import Allocated, Lost, Remove
@@ -23,13 +23,13 @@ from dibs.model.access.roles import Role
 from dibs.model.errors import DibsError
 from dibs.model.providers import OWN_MEM_BYTES, POLL_MS, Allocation, Listed, Portion, Provider
 from dibs.model.text.units import MINUTE, SECOND
-from dibs.providers.driver import Driver, Request
+from dibs.providers.driver import AllocationRequest, Driver
 from dibs.providers.slurm import Slurm
 from dibs.server.admin import token_routes
 from dibs.server.api import token_cache
-from dibs.server.engine.commit_loop import Caller
+from dibs.server.engine.commit_loop import Principal
 from dibs.server.logs import final_copy
-from dibs.server.process.state import Context, Node, Term
+from dibs.server.process.state import LeaderServices, RequestContext, ServerProcess
 from dibs.system import background, clock
 
 log = logging.getLogger(__name__)
@@ -41,23 +41,23 @@ _VIGIL_MS = 10 * MINUTE
 """How long a provider is still polled after the last allocation, in case a request is answered late."""
 
 
-async def borrow(node: Node, term: Term) -> None:
+async def borrow(node: ServerProcess, term: LeaderServices) -> None:
     """Runs until cancelled."""
     core = term.site.core
     types = {one.type for one in core.providers.values()} | {a.type for a in core.fleet.allocations.values()}
-    await asyncio.gather(*(_Borrower(node, term, one).run() for one in types))
+    await asyncio.gather(*(_Autoscaler(node, term, one).run() for one in types))
 
 
-class _Borrower:
+class _Autoscaler:
     """For all the providers of one type."""
 
-    def __init__(self, node: Node, term: Term, kind: str) -> None:
+    def __init__(self, node: ServerProcess, term: LeaderServices, kind: str) -> None:
         self._node = node
         self._term = term
         self._site = term.site
         self._type = kind
         self._driver = _DRIVERS[kind](node.fingerprint.hex()[:8])
-        self._context = Context(node, Caller(node.owner, admin=True), None)
+        self._context = RequestContext(node, Principal(node.owner, admin=True), None)
         self._providers = [one for one in node.settings.policy.providers if one.type == kind]
         self._poll_ms = min((one.poll_ms for one in self._providers), default=POLL_MS)
         self._review = borrowing.Review(kind)
@@ -209,9 +209,15 @@ class _Borrower:
             node.settings.recipes[allocation.provider],
         )
         setup = replace(recipe.setup, name=name, owner=node.owner, token=node.token(secret))
-        variables = {Brief.VARIABLE: json.encode(Brief(setup, recipe.give_up_after_ms)).decode()}
+        variables = {
+            AllocationSettings.VARIABLE: json.encode(
+                AllocationSettings(setup, recipe.give_up_after_ms)
+            ).decode()
+        }
         mem_bytes, self._active_at = portion.mem_bytes + OWN_MEM_BYTES, clock.steady()
-        request = Request(name, portion.cpus, mem_bytes, portion.gpus, provider.time_ms, recipe, variables)
+        request = AllocationRequest(
+            name, portion.cpus, mem_bytes, portion.gpus, provider.time_ms, recipe, variables
+        )
         try:
             given: str | None = await self._driver.ask(request)
             log.info("asked %s for allocation %s", provider.name, given)

@@ -14,24 +14,24 @@ from dibs.server.api import auth, token_cache
 from dibs.server.api.schemas import Count
 from dibs.server.fleet.schemas import Credential, Joining, ProviderView, Removal, WorkerView
 from dibs.server.process.bootstrap import free_name
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 
 @get("/workers")
-async def workers(context: Context) -> list[WorkerView]:
+async def workers(context: RequestContext) -> list[WorkerView]:
     """Every worker that the site knows."""
     return views.workers(context.site.core, context.site.sessions)
 
 
 @get("/providers")
-async def providers(context: Context) -> list[ProviderView]:
+async def providers(context: RequestContext) -> list[ProviderView]:
     """What the site may borrow."""
     return views.providers(context.site.core)
 
 
 @post("/workers/join")
-async def join(context: Context, data: Joining) -> Credential:
+async def join(context: RequestContext, data: Joining) -> Credential:
     """Gives a machine a name and a credential of its own, in exchange for a token that many may share."""
     node, site, invitation = context.node, context.site, context.token
     if reason := mismatch(data.protocol):
@@ -63,7 +63,7 @@ async def join(context: Context, data: Joining) -> Credential:
     return Credential(token.worker or "", node.token(secret), token.user)
 
 
-def _vacant(context: Context, name: str) -> bool:
+def _vacant(context: RequestContext, name: str) -> bool:
     """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
     worker, token = context.site.core.fleet.workers.get(name), context.node.keyring.workers.get(name)
     if name == context.node.worker or (token and token.server) or name in context.site.core.fleet.allocations:
@@ -80,12 +80,12 @@ def _vacant(context: Context, name: str) -> bool:
 
 
 @get("/fleet")
-async def fleet(context: Context) -> list[Server]:
+async def fleet(context: RequestContext) -> list[Server]:
     """The site's servers, with the addresses of their NATS servers."""
     return context.node.servers
 
 
-async def _drain(context: Context, name: str, drained: bool) -> WorkerView:
+async def _drain(context: RequestContext, name: str, drained: bool) -> WorkerView:
     site = context.site
 
     def step() -> None:
@@ -98,19 +98,19 @@ async def _drain(context: Context, name: str, drained: bool) -> WorkerView:
 
 
 @post("/workers/{name:str}/drain", status_code=200)
-async def drain(context: Context, name: str) -> WorkerView:
+async def drain(context: RequestContext, name: str) -> WorkerView:
     """Gives a worker no new jobs, leases or bookings. Those that it has go on."""
     return await _drain(context, name, True)
 
 
 @post("/workers/{name:str}/undrain", status_code=200)
-async def undrain(context: Context, name: str) -> WorkerView:
+async def undrain(context: RequestContext, name: str) -> WorkerView:
     """Gives a worker work again."""
     return await _drain(context, name, False)
 
 
 @post("/workers/{name:str}/remove", status_code=200)
-async def remove(context: Context, name: str, data: Removal) -> Count:
+async def remove(context: RequestContext, name: str, data: Removal) -> Count:
     """Forgets a worker and revokes its credential. The count is of the tasks that go back to the queue."""
     node, site = context.node, context.site
 

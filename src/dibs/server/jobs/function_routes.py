@@ -15,13 +15,13 @@ from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import INLINE_BYTES
 from dibs.model.states import State
 from dibs.server.api import auth, streams
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.watchers import Watch
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import submit as submit_job
 from dibs.server.jobs.submit import Submission
 from dibs.server.process import disk_reserve
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 
 _NOT_FOR_CALLS = (
     *("shell", "stdin", "terminal", "service", "cron", "array", "each_line", "each_row", "each_worker"),
@@ -52,7 +52,7 @@ def _check(spec: JobSpec, batch: Batch) -> None:
 
 
 @post("/calls")
-async def submit(context: Context, data: Calls) -> Taken:
+async def submit(context: RequestContext, data: Calls) -> Taken:
     """Queues a batch of calls as one job. It is on the disk when the answer comes."""
     site, batch = context.site, data.batch
     _check(data.job, batch)
@@ -83,12 +83,12 @@ async def submit(context: Context, data: Calls) -> Taken:
 
 
 @post("/calls/watch", status_code=200, media_type=streams.LINES)
-async def watch(context: Context, data: Awaited) -> Stream:
+async def watch(context: RequestContext, data: Awaited) -> Stream:
     """Lines of `{batch, id, running, ended}` as an executor's calls start and end. The stream has no end."""
     return streams.respond(_Listener(context.site, context.caller.user, data).lines())
 
 
-class _Owed:
+class _UnreportedCalls:
     """What a listener has yet to hear of one batch."""
 
     def __init__(self, number: int, size: int) -> None:
@@ -99,11 +99,11 @@ class _Owed:
 
 
 class _Listener:
-    def __init__(self, site: Site, user: str, awaited: Awaited) -> None:
+    def __init__(self, site: CommitLoop, user: str, awaited: Awaited) -> None:
         self._site = site
         self._user = user
         self._awaited = awaited
-        self._owed: dict[int, _Owed] = {}
+        self._owed: dict[int, _UnreportedCalls] = {}
 
     async def lines(self) -> AsyncIterator[bytes]:
         watchers, topic, onward = self._site.watchers, _topic(self._awaited.executor), self._awaited.onward
@@ -128,7 +128,7 @@ class _Listener:
         store = self._site.store
         known = store.queries.keyed(self._user, _key(self._awaited.executor, number))
         if known and (job := known[0]) not in self._owed:
-            owed = self._owed[job] = _Owed(number, len(store.programs.get(job).indices))
+            owed = self._owed[job] = _UnreportedCalls(number, len(store.programs.get(job).indices))
             owed.watching.enter_context(self._site.watchers.watch([job], watch))
             watch.wake([job])
         return known is not None

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from dibs.core.events import Revive, Target
 from dibs.model.errors import InvalidError, nearest
-from dibs.model.records import Changes, Span, Terms
+from dibs.model.records import Changes, SchedulingSpec, TaskRange
 from dibs.model.resources import parse_shape
 from dibs.model.states import LIVE_CLAIM, After, Reason, State
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.server.api.ids import task_id
 from dibs.server.api.schemas import Retry
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.jobs import validate
 from dibs.server.jobs.submit import endings
 from dibs.store.tables.jobs import Queries
@@ -23,11 +23,11 @@ _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
-def retry(site: Site, caller: Caller, targets: Sequence[Target], request: Retry) -> int:
+def retry(site: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
     """The number of the targets' tasks that will run again."""
     if request.reason is not None and request.reason not in _REASONS:
         hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
-        raise InvalidError(f"no task fails with the reason {brief(request.reason)}", hint)
+        raise InvalidError(f"no task fails with the reason {quote_short(request.reason)}", hint)
     positions: dict[int, set[int | None]] = {}
     for target in targets:
         as_one = site.store.queries.span(target.job, 0).terms.nodes > 1
@@ -56,7 +56,9 @@ def retry(site: Site, caller: Caller, targets: Sequence[Target], request: Retry)
     return tasks
 
 
-def _choose(site: Site, job: int, wanted: set[int | None], reason: str | None, parts: Changes) -> list[Span]:
+def _choose(
+    site: CommitLoop, job: int, wanted: set[int | None], reason: str | None, parts: Changes
+) -> list[TaskRange]:
     """The spans to revive. Where one task is cut out of a span, its parts go into `parts`."""
     queries = site.store.queries
     if None in wanted:
@@ -75,7 +77,7 @@ def _choose(site: Site, job: int, wanted: set[int | None], reason: str | None, p
     return chosen
 
 
-def _check_not_doomed(site: Site, chosen: dict[int, list[Span]]) -> None:
+def _check_not_doomed(site: CommitLoop, chosen: dict[int, list[TaskRange]]) -> None:
     """Refuses if every task would at once fail again for want of a job that is not being retried."""
     queries, cause = site.store.queries, None
     for job, spans in chosen.items():
@@ -99,23 +101,23 @@ def _check_not_doomed(site: Site, chosen: dict[int, list[Span]]) -> None:
         )
 
 
-def _pruned_maker(site: Site, job: int) -> int | None:
+def _pruned_maker(site: CommitLoop, job: int) -> int | None:
     makers = site.store.programs.get(job).program.passed_from
     return next((maker for maker, _ in makers if site.store.queries.job(maker) is None), None)
 
 
-def _cannot_meet(queries: Queries, kind: After, upstream: int, span: Span) -> bool:
+def _cannot_meet(queries: Queries, kind: After, upstream: int, span: TaskRange) -> bool:
     entry = queries.job(upstream)
     if kind is After.ANY or entry is None:
         return kind is not After.ANY
     return (queries.span(upstream, span.first).state if kind is After.EACH else entry.state) in _RETRYABLE
 
 
-def _matches(span: Span, reason: str | None) -> bool:
+def _matches(span: TaskRange, reason: str | None) -> bool:
     return reason is None or reason == ((span.outcome and span.outcome.reason) or Reason.CANCELLED)
 
 
-def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
+def _amended(site: CommitLoop, terms: SchedulingSpec, request: Retry) -> SchedulingSpec:
     limit_ms = terms.limit_ms if request.time is None else validate.parse_limit(request.time)
     amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms, keepalive_ms=None)
     amended = _unclaimed(site, amended)
@@ -124,13 +126,13 @@ def _amended(site: Site, terms: Terms, request: Retry) -> Terms:
     return amended
 
 
-def _unclaimed(site: Site, terms: Terms) -> Terms:
+def _unclaimed(site: CommitLoop, terms: SchedulingSpec) -> SchedulingSpec:
     """A task whose lease or booking is over joins the ordinary queue."""
     claim = site.core.claims.live.get(terms.claim or 0)
     return terms if claim and claim.state in LIVE_CLAIM else replace(terms, claim=None, least_gap_ms=0)
 
 
-def _revive(site: Site, caller: Caller, chosen: dict[int, list[Span]]) -> None:
+def _revive(site: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> None:
     """Goes in the order of ids, so each job comes after all that it depends on."""
     queries = site.store.queries
     pending, downstream = sorted(chosen), set[int]()

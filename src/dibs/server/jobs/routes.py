@@ -36,11 +36,11 @@ from dibs.server.jobs import retry as retry_job
 from dibs.server.jobs import submit as submit_job
 from dibs.server.jobs import validate
 from dibs.server.jobs.submit import Submission
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
-from dibs.server.logs.stream import Cursor, Output
+from dibs.server.logs.stream import Cursor, LogStream
 from dibs.server.process import disk_reserve
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import process_limits
 from dibs.system.home import STREAMS
 
@@ -52,11 +52,11 @@ _PREVIEWED = 10
 _RECALL_S = _REUSE_S = 2.0
 
 
-def _views(context: Context) -> JobViews:
+def _views(context: RequestContext) -> JobViews:
     return JobViews(context.site, context.caller)
 
 
-def _own(context: Context, ids: list[str]) -> list[Target]:
+def _own(context: RequestContext, ids: list[str]) -> list[Target]:
     store = context.site.store
     targets = resolve_all(store, ids)
     for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
@@ -67,7 +67,7 @@ def _own(context: Context, ids: list[str]) -> list[Target]:
     return targets
 
 
-async def _await_reuse(context: Context, jobs: list[int]) -> None:
+async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
     """So that the answer can say whether a result was reused."""
     site = context.site
     with site.watchers.watch(jobs) as watch, suppress(TimeoutError):
@@ -83,7 +83,7 @@ async def _await_reuse(context: Context, jobs: list[int]) -> None:
                 await watch.changes(0.05)
 
 
-def _denied_limits(context: Context, draft: Draft) -> list[str]:
+def _denied_limits(context: RequestContext, draft: ValidatedJob) -> list[str]:
     site, local = context.site, context.caller.local
     wanted = {
         name: n
@@ -100,7 +100,7 @@ def _denied_limits(context: Context, draft: Draft) -> list[str]:
     return []
 
 
-async def _submit(context: Context, workflow: Workflow) -> Submitted:
+async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     site = context.site
     drafts = submit_job.drafts(site, context.caller, workflow)
     disk_reserve.check(context.node)
@@ -123,19 +123,19 @@ async def _submit(context: Context, workflow: Workflow) -> Submitted:
 
 
 @post("/jobs")
-async def submit(context: Context, data: JobSpec) -> JobView:
+async def submit(context: RequestContext, data: JobSpec) -> JobView:
     """Queues a job. It is on the disk when the answer comes."""
     return (await _submit(context, Workflow({"": data}))).jobs[""]
 
 
 @post("/workflows")
-async def submit_workflow(context: Context, data: Workflow) -> Submitted:
+async def submit_workflow(context: RequestContext, data: Workflow) -> Submitted:
     """Queues every step, or none."""
     return await _submit(context, data)
 
 
 @post("/workflows/preview", status_code=200)
-async def preview(context: Context, data: Workflow) -> list[Preview]:
+async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
     """Checks a workflow and gives its first commands. Nothing is stored."""
     drafts = submit_job.drafts(context.site, context.caller, data)
     submission = Submission(context.site, context.caller, drafts)
@@ -154,7 +154,7 @@ async def preview(context: Context, data: Workflow) -> list[Preview]:
 
 @get("/jobs")
 async def list_jobs(
-    context: Context,
+    context: RequestContext,
     states: States = None,
     ended: Annotated[bool, Parameter(query="all")] = False,
     user: str | None = None,
@@ -173,14 +173,14 @@ async def list_jobs(
 
 
 @get("/jobs/{id:str}")
-async def show(context: Context, id: str) -> JobView:
+async def show(context: RequestContext, id: str) -> JobView:
     """A job, or with `JOB.INDEX` one task."""
     return _views(context).one(resolve(context.site.store, id))
 
 
 @get("/jobs/{id:str}/tasks")
 async def list_tasks(
-    context: Context,
+    context: RequestContext,
     id: str,
     states: States = None,
     worker: str | None = None,
@@ -192,14 +192,14 @@ async def list_tasks(
 
 
 @get("/jobs/{id:str}/why")
-async def why(context: Context, id: str) -> WhyView:
+async def why(context: RequestContext, id: str) -> WhyView:
     """Why a job or task has not started."""
     return _views(context).why(resolve(context.site.store, id))
 
 
 @get("/jobs/{id:str}/logs", media_type=streams.LINES)
 async def logs(
-    context: Context,
+    context: RequestContext,
     id: str,
     stream: Literal["stdout", "stderr", "both"] = "stdout",
     attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
@@ -212,12 +212,12 @@ async def logs(
     With `tail`, it skips ahead whenever it is more than so many bytes behind.
     """
     (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
-    output = Output(context.term, target, wanted, attempt, follow, tail)
+    output = LogStream(context.term, target, wanted, attempt, follow, tail)
     return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
 
 
 @post("/jobs/{id:str}/keys", status_code=200)
-async def keys(context: Context, id: str, data: Typed) -> Count:
+async def keys(context: RequestContext, id: str, data: Typed) -> Count:
     """Types into the terminal of a job that has one, or resizes it. The count is 0 unless it is running."""
     site, (target,) = context.site, _own(context, [id])
     runs = [run for span in site.core.tasks.find(target)[:1] if (run := site.core.runs.by_span.get(span))]
@@ -228,20 +228,22 @@ async def keys(context: Context, id: str, data: Typed) -> Count:
 
 
 @post("/jobs/keepalive", status_code=200)
-async def keepalive(context: Context, data: Ids) -> Count:
+async def keepalive(context: RequestContext, data: Ids) -> Count:
     """Says that the client of these jobs is still there."""
     return await _change(context, data.ids, events.KeepAlive)
 
 
 @post("/jobs/watch", status_code=200, media_type=streams.LINES)
-async def watch(context: Context, data: Ids) -> Stream:
+async def watch(context: RequestContext, data: Ids) -> Stream:
     """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
     return streams.respond(
         streams.progress(context.site, context.caller, resolve_all(context.site.store, data.ids))
     )
 
 
-async def _change(context: Context, ids: list[str], event: Callable[[list[Target]], events.Event]) -> Count:
+async def _change(
+    context: RequestContext, ids: list[str], event: Callable[[list[Target]], events.Event]
+) -> Count:
     """Applies an event, and gives the number of targets that had not ended."""
     site = context.site
 
@@ -260,31 +262,31 @@ async def _change(context: Context, ids: list[str], event: Callable[[list[Target
 
 
 @post("/jobs/cancel", status_code=200)
-async def cancel(context: Context, data: Ids) -> Count:
+async def cancel(context: RequestContext, data: Ids) -> Count:
     """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
     return await disk_reserve.drawing_on(context.node.home, lambda: _change(context, data.ids, events.Cancel))
 
 
 @post("/jobs/hold", status_code=200)
-async def hold(context: Context, data: Ids) -> Count:
+async def hold(context: RequestContext, data: Ids) -> Count:
     """Keeps tasks from starting. Running ones go on."""
     return await _change(context, data.ids, events.Hold)
 
 
 @post("/jobs/unhold", status_code=200)
-async def unhold(context: Context, data: Ids) -> Count:
+async def unhold(context: RequestContext, data: Ids) -> Count:
     """Lets held tasks go."""
     return await _change(context, data.ids, lambda targets: events.Hold(targets, held=False))
 
 
 @post("/jobs/requeue", status_code=200)
-async def requeue(context: Context, data: Ids) -> Count:
+async def requeue(context: RequestContext, data: Ids) -> Count:
     """Stops running tasks and puts them back in the queue, at no cost in retries. For admins."""
     return await _change(context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin))
 
 
 @post("/jobs/retry", status_code=200)
-async def retry(context: Context, data: Retry) -> Count:
+async def retry(context: RequestContext, data: Retry) -> Count:
     """Runs failed or cancelled tasks again, and counts them."""
     site = context.site
     return Count(
@@ -293,7 +295,7 @@ async def retry(context: Context, data: Retry) -> Count:
 
 
 @patch("/jobs/{id:str}")
-async def update(context: Context, id: str, data: Update) -> JobView:
+async def update(context: RequestContext, id: str, data: Update) -> JobView:
     """Changes the priority or the time limit of the tasks that have not ended."""
     if data.priority is None and data.time is None and data.booking is None:
         raise InvalidError("nothing to change", "give a priority, a time or a booking")
@@ -314,13 +316,15 @@ async def update(context: Context, id: str, data: Update) -> JobView:
     if limit_ms:
         validate.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
     await _change(
-        context, [id], lambda targets: events.Update(targets[0], priority, limit_ms, extra_ms, admin, booking)
+        context,
+        [id],
+        lambda targets: events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking),
     )
     return _views(context).one(resolve(context.site.store, id))
 
 
 @get("/history")
-async def history(context: Context, cursor: str = "0.0") -> HistoryPage:
+async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
     """The ended tasks that ran, with what a simulation needs of them."""
     job, position = parse_id(cursor)
     return _views(context).history((job, position or 0))

@@ -6,24 +6,26 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Ending, Submit
+from dibs.core.events import Submit, UpstreamOutcome
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError, at, nearest
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.ids import parse_id
 from dibs.model.jobs.spec import Workflow
-from dibs.model.records import Job, Span
+from dibs.model.records import JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
-from dibs.model.text.escaping import brief
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.model.text.escaping import quote_short
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.files import upstream_outputs
 from dibs.server.jobs import validate
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
 
 
-def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False) -> dict[str, Draft]:
+def drafts(
+    site: CommitLoop, caller: Principal, workflow: Workflow, booked: bool = False
+) -> dict[str, ValidatedJob]:
     """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
@@ -43,7 +45,7 @@ def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False)
         TopologicalSorter(graph).prepare()
     except CycleError as error:
         raise InvalidError(f"steps wait for each other in a cycle: {' -> '.join(error.args[1])}") from None
-    ordered: dict[str, Draft] = {}
+    ordered: dict[str, ValidatedJob] = {}
     stack = list(reversed(drafted))
     while stack:
         if missing := [name for name in graph[stack[-1]] if name not in ordered]:
@@ -54,25 +56,25 @@ def drafts(site: Site, caller: Caller, workflow: Workflow, booked: bool = False)
     return ordered
 
 
-def _priority_is_preset(draft: Draft) -> bool:
+def _priority_is_preset(draft: ValidatedJob) -> bool:
     return draft.spec.kind is not None and draft.spec.priority is None
 
 
 def _place(step: str) -> str:
-    return step and f"step {brief(step)}"
+    return step and f"step {quote_short(step)}"
 
 
 class Submission:
     """Gives drafts their ids and dependencies. Use it within one step of the commit loop."""
 
-    def __init__(self, site: Site, caller: Caller, drafted: Mapping[str, Draft]) -> None:
+    def __init__(self, site: CommitLoop, caller: Principal, drafted: Mapping[str, ValidatedJob]) -> None:
         self._site = site
         self._queries = site.store.queries
         self._drafts = dict(drafted)
         self._user = caller.user
         self.ids: dict[str, int] = {}
         self.notes: dict[str, str] = {}
-        self._new: dict[str, Job] = {}
+        self._new: dict[str, JobRecord] = {}
         self._steps: dict[int, str] = {}
         keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
         if len(set(keys)) < len(keys):
@@ -118,22 +120,23 @@ class Submission:
             site.record(effects)
         return self.ids
 
-    def _repeated(self, draft: Draft) -> int | None:
+    def _repeated(self, draft: ValidatedJob) -> int | None:
         key = draft.spec.key
         known = None if key is None else self._queries.keyed(self._user, key)
         if known and known[1] != draft.digest() and known[1] != self._first_digest(draft, known[0]):
             raise InvalidError(
-                f"the key {brief(key)} belongs to job {known[0]}, which is a different job", "use another key"
+                f"the key {quote_short(key)} belongs to job {known[0]}, which is a different job",
+                "use another key",
             )
         return known[0] if known else None
 
-    def _first_digest(self, draft: Draft, job: int) -> bytes:
+    def _first_digest(self, draft: ValidatedJob, job: int) -> bytes:
         """The digest as 0.1.0 stored it, which took in the shell code that came with a batch script."""
         programs = self._site.store.programs
         stored = json.decode(programs.environment(programs.get(job).environment))
         return draft.digest(batch_runtime.replaced(draft.spec.env, stored))
 
-    def _job(self, step: str, draft: Draft) -> Job:
+    def _job(self, step: str, draft: ValidatedJob) -> JobRecord:
         job_id, after = self.ids[step], []
         for kind, name in draft.after:
             with at(kind):
@@ -150,10 +153,12 @@ class Submission:
         draft = self._drafts[step] = remote_jobs.in_annex(draft, claim) if claim and claim.site else draft
         if note:
             self.notes[step] = note
-        span = Span(job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1)
-        return Job(job_id, span, tuple(after), waiting=draft.size)
+        span = TaskRange(
+            job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1
+        )
+        return JobRecord(job_id, span, tuple(after), waiting=draft.size)
 
-    def _makers(self, after: list[tuple[After, int]]) -> list[upstream_outputs.Maker]:
+    def _makers(self, after: list[tuple[After, int]]) -> list[upstream_outputs.UpstreamJob]:
         makers = []
         for kind, upstream in after:
             step = self._steps.get(upstream)
@@ -162,14 +167,14 @@ class Submission:
             ).program
             entry = self._queries.job(upstream) if step is None else None
             if program.files and program.files.outputs and (entry is None or entry.user == self._user):
-                makers.append(upstream_outputs.Maker(upstream, kind is After.EACH, program, step))
+                makers.append(upstream_outputs.UpstreamJob(upstream, kind is After.EACH, program, step))
         return makers
 
     def _upstream(self, name: str) -> tuple[int, int]:
         if name and name in self._drafts:
             return self.ids[name], self._drafts[name].size
         if "" not in self._drafts and not name.replace(".", "").isdecimal():
-            raise InvalidError(f"there is no step {brief(name)}", nearest(name, self._drafts))
+            raise InvalidError(f"there is no step {quote_short(name)}", nearest(name, self._drafts))
         job_id, index = parse_id(name)
         if index is not None:
             raise InvalidError(f"{name} is a task, and only a whole job can be waited for", f"write {job_id}")
@@ -178,7 +183,7 @@ class Submission:
         return job_id, entry.job.size
 
 
-def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, Ending]:
+def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, UpstreamOutcome]:
     """What is over of the jobs that are depended on. One that was pruned counts as having failed."""
     by_task: dict[int, bool] = {}
     for kind, upstream in after:
@@ -193,5 +198,5 @@ def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, E
             if runs and runs[-1][1:] == (first, succeeded):
                 first = runs.pop()[0]
             runs.append((first, span.end, succeeded))
-        found[upstream] = Ending(state is State.SUCCEEDED if state in ENDED else None, runs)
+        found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs)
     return found

@@ -16,13 +16,13 @@ from dibs.model.jobs import batch_runtime, ids, placeholders, trace_context
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.protocol.worker_messages import IMAGE_FILE
-from dibs.model.records import Terms
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.states import After
-from dibs.model.text.escaping import brief, check_packed, printable
+from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
-from dibs.server.engine.commit_loop import Caller
+from dibs.server.engine.commit_loop import Principal
 from dibs.server.files import validate
 from dibs.system import clock, process_limits
 
@@ -33,12 +33,12 @@ _NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|ME
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
 
-class Draft(Struct):
+class ValidatedJob(Struct):
     """A sound job that has no id yet."""
 
     spec: JobSpec
     name: str
-    terms: Terms
+    terms: SchedulingSpec
     program: Program
     items: Sequence[Item]
     size: int
@@ -55,8 +55,8 @@ class Draft(Struct):
 
 
 def draft(
-    spec: JobSpec, caller: Caller, settings: Settings, step: str, inherited: Mapping[str, str]
-) -> Draft:
+    spec: JobSpec, caller: Principal, settings: Settings, step: str, inherited: Mapping[str, str]
+) -> ValidatedJob:
     for field in ("name", "key"):
         with at(field):
             check_label(getattr(spec, field))
@@ -78,7 +78,9 @@ def draft(
             webhook_urls.check(spec.webhook, settings.webhook_hosts)
     if program.literal and spec.after_each:
         raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
-    return Draft(spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after)
+    return ValidatedJob(
+        spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after
+    )
 
 
 def _in_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:
@@ -112,7 +114,7 @@ def check_label(text: str | None) -> None:
     if text is not None and not 0 < len(text) <= limits.NAME_CHARS:
         raise InvalidError(f"must have 1 to {limits.NAME_CHARS} characters")
     if text and re.search("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]", text):
-        raise InvalidError(f"{brief(text)} holds a control character")
+        raise InvalidError(f"{quote_short(text)} holds a control character")
 
 
 def parse_limit(value: Quantity) -> int:
@@ -127,7 +129,7 @@ def parse_priority(value: Quantity) -> int:
         return parse_int(value, -limits.PRIORITY, limits.PRIORITY)
 
 
-def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
+def _terms(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
     def count(field: str, least: int, most: int) -> int | None:
         with at(field):
             return None if (value := getattr(spec, field)) is None else parse_int(value, least, most)
@@ -145,7 +147,7 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> Terms:
         engine = labels.APPTAINER if spec.image.endswith(IMAGE_FILE) else labels.CONTAINER
         needed = replace(needed, require=labels.normalised((*needed.require, engine)))
     staged = spec.input or spec.snapshot or spec.cache or spec.prepare or spec.image
-    return Terms(
+    return SchedulingSpec(
         user=user,
         shape=needed,
         prepares=bool(staged) and _nodes(spec) == 1,
@@ -200,7 +202,7 @@ def shape(
 def _kind(spec: JobSpec, settings: Settings) -> JobKind | None:
     if spec.kind is not None and spec.kind not in settings.kinds:
         hint = nearest(spec.kind, settings.kinds) or "kinds are declared in the server's config.toml"
-        raise InvalidError(f"there is no kind {brief(spec.kind)}", hint)
+        raise InvalidError(f"there is no kind {quote_short(spec.kind)}", hint)
     return settings.kinds.get(spec.kind or "")
 
 
@@ -244,7 +246,7 @@ def _timezone(spec: JobSpec) -> str:
     with at("cron"):
         check_label(spec.cron)
         if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
-            raise InvalidError(f"{brief(spec.cron)} names no day that will ever come")
+            raise InvalidError(f"{quote_short(spec.cron)} names no day that will ever come")
     return spec.timezone or "UTC"
 
 
@@ -252,20 +254,22 @@ def _warning(text: str) -> tuple[str, int]:
     with at("signal"):
         name, found, lead = text.partition("@")
         if not found:
-            raise InvalidError(f"{brief(text)} does not say how long before the limit", "write USR1@10m")
+            raise InvalidError(
+                f"{quote_short(text)} does not say how long before the limit", "write USR1@10m"
+            )
         known = {str(one.value): one.name for one in signal.Signals}
         known |= {one.name.removeprefix("SIG"): one.name for one in signal.Signals}
         if (name := name.strip().upper().removeprefix("SIG")) not in known:
-            raise InvalidError(f"there is no signal {brief(name)}", "write USR1@10m")
+            raise InvalidError(f"there is no signal {quote_short(name)}", "write USR1@10m")
         return known[name], parse_duration(lead)
 
 
-def _program(spec: JobSpec, caller: Caller) -> tuple[Program, Sequence[Item]]:
+def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]:
     if not spec.command or not spec.command[0].strip():
         raise InvalidError("the command is empty")
     _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
     if not spec.folder.startswith("/"):
-        raise InvalidError(f"folder: {brief(spec.folder)} is not an absolute path")
+        raise InvalidError(f"folder: {quote_short(spec.folder)} is not an absolute path")
     kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
     kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
     if len(kinds) > 1:
@@ -340,7 +344,7 @@ def _passed(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
 def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
-            raise InvalidError(f"env: {brief(name)} cannot name a variable")
+            raise InvalidError(f"env: {quote_short(name)} cannot name a variable")
     variables = {name: value for name, value in _passed(spec, inherited).items() if name not in _OF_TRACE}
     kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
     _check_text("the environment", [*kept, *kept.values()])

@@ -8,7 +8,7 @@ from dibs.core.explain.explain import explain
 from dibs.model.errors import NotFoundError
 from dibs.model.jobs.notifications import Delivery, DeliveryState
 from dibs.model.protocol.worker_messages import Files
-from dibs.model.records import Attempt, Outcome, Span, Terms, shown
+from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
 from dibs.model.states import After, Kind, Reason, State
 from dibs.model.text.timestamps import rfc3339
@@ -25,8 +25,8 @@ from dibs.server.api.schemas import (
     WebhookView,
     WhyView,
 )
-from dibs.server.engine.commit_loop import Caller, Site
-from dibs.store.tables.jobs import Entry
+from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
 _SHOWN = 100
@@ -40,15 +40,15 @@ _PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
 class JobViews:
     """Lives for one request, in which tasks with equal terms are explained once."""
 
-    def __init__(self, site: Site, caller: Caller) -> None:
+    def __init__(self, site: CommitLoop, caller: Principal) -> None:
         self._caller = caller
         self._site = site
         self._store = site.store
         self._queries = site.store.queries
         self._now = max(site.now, clock.now())
-        self._short: dict[tuple[Terms, bool], str] = {}
+        self._short: dict[tuple[SchedulingSpec, bool], str] = {}
 
-    def _entry(self, job: int) -> Entry:
+    def _entry(self, job: int) -> JobEntry:
         if (entry := self._queries.job(job)) is None:
             raise NotFoundError(f"there is no job {job}", "it has been pruned")
         return entry
@@ -96,7 +96,7 @@ class JobViews:
         ]
         return JobPage(wanted, str(page[-1][1] + 1) if len(page) == most else None)
 
-    def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[Span, int]]:
+    def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[TaskRange, int]]:
         for span in self._queries.spans(job, first, states):
             for position in range(max(first, span.first), span.end):
                 yield span, position
@@ -110,7 +110,7 @@ class JobViews:
         text = task_id(self._store, target.job, target.position)
         return Progress(text, entry.name, state, _counts(counts), self._why_briefly(target, counts))
 
-    def _job(self, entry: Entry, full: bool) -> JobView:
+    def _job(self, entry: JobEntry, full: bool) -> JobView:
         job = entry.job
         if entry.state is State.FAILED:
             span = self._queries.first_failure(job.id)
@@ -120,7 +120,7 @@ class JobViews:
             span = self._queries.span(job.id, job.size - 1)
         return self._view(entry, span, None, full)
 
-    def _view(self, entry: Entry, span: Span, position: int | None, full: bool) -> JobView:
+    def _view(self, entry: JobEntry, span: TaskRange, position: int | None, full: bool) -> JobView:
         """Of the task at a position, or else of the whole job, for which the span then speaks."""
         job, terms, stored = entry.job, span.terms, self._store.programs.get(entry.job.id)
         program, whole = stored.program, position is None
@@ -155,7 +155,7 @@ class JobViews:
             detail=outcome.detail,
             exit_code=outcome.exit_code,
             why=self._why_briefly(Target(job.id, position), counts),
-            worker=shown(attempts[-1].worker) if attempts else None,
+            worker=display_name(attempts[-1].worker) if attempts else None,
             submitted_at=rfc3339(entry.submitted_at),
             started_at=moment(started_at),
             ended_at=moment(ended_at),
@@ -205,7 +205,7 @@ class JobViews:
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
 
-    def _webhook(self, entry: Entry) -> WebhookView | None:
+    def _webhook(self, entry: JobEntry) -> WebhookView | None:
         outbox, job = self._store.outbox, entry.job
         if (url := outbox.webhooks([job.id]).get(job.id)) is None:
             return None
@@ -242,7 +242,7 @@ class JobViews:
         return AttemptView(
             task=task_id(self._store, attempt.job, attempt.position),
             number=attempt.number,
-            worker=shown(attempt.worker),
+            worker=display_name(attempt.worker),
             started_at=moment(attempt.started_at),
             ended_at=moment(outcome.ended_at or None),
             reason=outcome.reason,
@@ -268,9 +268,9 @@ class JobViews:
             )
         return groups
 
-    def _pending(self, target: Target) -> list[Span]:
+    def _pending(self, target: Target) -> list[TaskRange]:
         """The first span in each state before running."""
-        tasks, firsts = self._site.core.tasks, dict[State, Span]()
+        tasks, firsts = self._site.core.tasks, dict[State, TaskRange]()
         job = tasks.jobs.get(target.job)
         spans = job.spans if job and target.position is None else tasks.find(target)
         for span in islice(spans, _SPANS_SEARCHED):

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 from dibs.model.protocol.packets import ListKept
 from dibs.model.records import Attempt
-from dibs.server.process.state import Term
+from dibs.server.process.state import LeaderServices
 from dibs.system.home import STREAMS, TIMES, Home, log_path
 
 
-async def logs(home: Home, term: Term, worker: str) -> bool:
+async def logs(home: Home, term: LeaderServices, worker: str) -> bool:
     """False, or an OutOfReachError, if the worker does not answer. Most were copied as they were written."""
     after = 0
     while kept := await term.links.ask(worker, ListKept(after)):
@@ -22,7 +22,7 @@ async def logs(home: Home, term: Term, worker: str) -> bool:
     return False
 
 
-async def _of_job(home: Home, term: Term, worker: str, job: int) -> None:
+async def _of_job(home: Home, term: LeaderServices, worker: str, job: int) -> None:
     queries, last = term.site.store.queries, (job, 0, 0)
     entry = queries.job(job)
     while entry and (attempts := queries.written_on(worker, last)):
@@ -34,7 +34,7 @@ async def _of_job(home: Home, term: Term, worker: str, job: int) -> None:
         await asyncio.sleep(0)
 
 
-async def _complete(home: Home, term: Term, attempt: Attempt, user: str, stream: str) -> None:
+async def _complete(home: Home, term: LeaderServices, attempt: Attempt, user: str, stream: str) -> None:
     """Reading a log copies it. It goes on while that gets anywhere, since another reader may be at it too."""
     path, offset = log_path(home.copies, attempt.key, stream), -1
     while offset < (offset := _size(path)) < (getattr(attempt.outcome, f"{stream}_bytes") or 0):

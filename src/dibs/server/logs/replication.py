@@ -8,8 +8,8 @@ from contextlib import suppress
 from dibs.core.events import Joined, Reported
 from dibs.model.errors import DibsError
 from dibs.model.protocol.packets import ReadLog
-from dibs.model.records import Attempt, AttemptKey, shown
-from dibs.server.engine.commit_loop import Site
+from dibs.model.records import Attempt, AttemptKey, display_name
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.sessions import WorkerEvent
 from dibs.server.engine.worker_links import Links
 from dibs.system import background
@@ -23,8 +23,8 @@ class OutOfReachError(DibsError):
     """Some output is known to exist, but only on a worker that does not answer."""
 
 
-class Copies:
-    def __init__(self, home: Home, site: Site, links: Links) -> None:
+class LogReplicator:
+    def __init__(self, home: Home, site: CommitLoop, links: Links) -> None:
         self._home = home
         self._site = site
         self._links = links
@@ -51,7 +51,7 @@ class Copies:
             answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, offset))
             if answer is None and whole is not None:
                 raise OutOfReachError(
-                    f"the rest of the output is on {shown(attempt.worker)}, which does not answer",
+                    f"the rest of the output is on {display_name(attempt.worker)}, which does not answer",
                     "see dibs worker ls",
                 )
             if answer is None or not answer.data:

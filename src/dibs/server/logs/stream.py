@@ -8,14 +8,14 @@ from msgspec import Struct, json
 
 from dibs.core.events import Target
 from dibs.model.errors import InvalidError, NotFoundError
-from dibs.model.records import Span, TaskKey
+from dibs.model.records import TaskKey, TaskRange
 from dibs.model.states import ENDED, State
 from dibs.server.api.ids import task_id
 from dibs.server.api.schemas import Chunk
 from dibs.server.api.streams import END
 from dibs.server.logs.replication import OutOfReachError
-from dibs.server.process.state import Term
-from dibs.store.tables.jobs import Entry
+from dibs.server.process.state import LeaderServices
+from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
 _WRITING = (State.PREPARING, State.RUNNING)
@@ -41,12 +41,12 @@ class Cursor(Struct):
         return f"{self.position}-{self.attempt}-{self.stdout}-{self.stderr}"
 
 
-class Output:
+class LogStream:
     """A job's output, task after task. It gives one attempt of each, and if following, all later ones."""
 
     def __init__(
         self,
-        term: Term,
+        term: LeaderServices,
         target: Target,
         streams: Sequence[str],
         attempt: int | None,
@@ -69,12 +69,12 @@ class Output:
         if attempt and single and not follow and attempt > (made := self._look(self._positions[0])[0]):
             raise NotFoundError(f"there is no attempt {attempt}: there have been {made}")
 
-    def _entry(self) -> Entry:
+    def _entry(self) -> JobEntry:
         if (entry := self._site.store.queries.job(self._job)) is None:
             raise NotFoundError(f"job {self._job} has been pruned")
         return entry
 
-    def _look(self, position: int) -> tuple[int, Span]:
+    def _look(self, position: int) -> tuple[int, TaskRange]:
         """How many attempts stand for a task, and the span that holds it."""
         self._entry()
         span, core = self._site.store.queries.span(self._job, position), self._site.core

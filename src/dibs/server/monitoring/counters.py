@@ -21,7 +21,7 @@ class Histogram:
         self.sum_s += seconds
 
 
-class Tally:
+class Counters:
     def __init__(self, now: int) -> None:
         self.commits, self.decisions = Histogram(_QUICK_S), Histogram(_QUICK_S)
         self.waits = Histogram(_WAITS_S)

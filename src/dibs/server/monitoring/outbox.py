@@ -3,15 +3,15 @@
 import secrets
 
 from dibs.model.jobs.notifications import JobEnd
-from dibs.model.records import Changes, Job
+from dibs.model.records import Changes, JobRecord
 from dibs.model.states import State
-from dibs.server.engine.commit_loop import Site
-from dibs.server.process.state import Node
+from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.process.state import ServerProcess
 from dibs.store.tables.outbox import WHOLE_JOB
 
 
-class Announcer:
-    def __init__(self, node: Node, site: Site) -> None:
+class OutboxWriter:
+    def __init__(self, node: ServerProcess, site: CommitLoop) -> None:
         self._site = site
         self._webhooks = self._exporter = None
         if site.settings.webhook_hosts or site.store.outbox.has_webhooks():
@@ -52,7 +52,7 @@ class Announcer:
         if keys and self._exporter:
             self._exporter.owe(keys)
 
-    def _ending(self, job: Job) -> JobEnd:
+    def _ending(self, job: JobRecord) -> JobEnd:
         queries = self._site.store.queries
         entry = queries.job(job.id)
         assert entry and job.ended_at is not None

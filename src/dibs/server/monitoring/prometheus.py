@@ -12,12 +12,12 @@ from prometheus_client.registry import Collector
 
 import dibs
 from dibs.core.scheduler import Scheduler
-from dibs.model.records import Job
+from dibs.model.records import JobRecord
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.model.states import ENDED, LIVE_CLAIM, Kind, Reason, State
 from dibs.server.admin.views import worker_state
-from dibs.server.monitoring.counters import Histogram, Tally
-from dibs.server.process.state import Node
+from dibs.server.monitoring.counters import Counters, Histogram
+from dibs.server.process.state import ServerProcess
 from dibs.system import clock
 
 _JOBS_AT_A_TIME = 10_000
@@ -32,7 +32,7 @@ _ROOM = {
 _Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
 
 
-class _Gathered(Collector):
+class _Collected(Collector):
     def __init__(self, families: list[Metric]) -> None:
         self._families = families
 
@@ -40,7 +40,7 @@ class _Gathered(Collector):
         return self._families
 
 
-async def render(node: Node) -> bytes:
+async def render(node: ServerProcess) -> bytes:
     """A standby knows nothing of the queue, and so says nothing of it."""
     term, version = node.leading, dibs.__version__
     families: list[Metric] = [
@@ -55,12 +55,12 @@ async def render(node: Node) -> bytes:
         tasks = await _count_tasks(list(core.tasks.jobs.values()))
         families.append(_by(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks))
     registry = CollectorRegistry()
-    registry.register(_Gathered(families))
+    registry.register(_Collected(families))
     ProcessCollector(registry=registry)
     return generate_latest(registry)
 
 
-async def _count_tasks(jobs: list[Job]) -> Counter[str]:
+async def _count_tasks(jobs: list[JobRecord]) -> Counter[str]:
     """A piece at a time, so that a million jobs do not hold up a commit."""
     counts: Counter[str] = Counter()
     for first in range(0, len(jobs), _JOBS_AT_A_TIME):
@@ -107,7 +107,7 @@ def _fleet(core: Scheduler) -> Iterator[Metric]:
         yield _by(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
 
 
-def _history(tally: Tally) -> Iterator[Metric]:
+def _history(tally: Counters) -> Iterator[Metric]:
     yield _histogram("dibs_wait_seconds", "From being queued to starting, for each attempt.", tally.waits)
     yield _histogram("dibs_decision_seconds", "The scheduler's time for each event.", tally.decisions)
     yield _histogram("dibs_commit_seconds", "Each transaction, with its decisions.", tally.commits)

@@ -11,7 +11,7 @@ from dibs.model.access.roles import Role
 from dibs.model.protocol.packets import PROTOCOL, Probe
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api import auth
-from dibs.server.process.state import Context, Term
+from dibs.server.process.state import LeaderServices, RequestContext
 from dibs.system import clock
 
 
@@ -36,14 +36,14 @@ class Vitals(Struct):
 
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
-async def metrics(context: Context) -> bytes:
+async def metrics(context: RequestContext) -> bytes:
     """The site's figures, in Prometheus's text format."""
     from dibs.server.monitoring.prometheus import render
 
     return await render(context.node)
 
 
-async def _probe(term: Term, worker: str) -> WorkerVitals:
+async def _probe(term: LeaderServices, worker: str) -> WorkerVitals:
     began = clock.now()
     if (answer := await term.links.ask(worker, Probe())) is None:
         return WorkerVitals(worker, None, None)
@@ -51,7 +51,7 @@ async def _probe(term: Term, worker: str) -> WorkerVitals:
 
 
 @get("/vitals")
-async def vitals(context: Context) -> Vitals:
+async def vitals(context: RequestContext) -> Vitals:
     """The clocks and versions of the server and its workers. Each worker is given 5 s to answer."""
     node, term, nats_up, workers = context.node, context.node.leading, None, []
     if term and (heard_at := term.site.link_heard_at) is not None:

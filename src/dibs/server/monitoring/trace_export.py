@@ -18,15 +18,15 @@ from opentelemetry.trace import StatusCode
 import dibs
 from dibs.model.errors import DibsError
 from dibs.model.jobs.trace_context import Trace
-from dibs.model.records import AttemptKey, shown
+from dibs.model.records import AttemptKey, display_name
 from dibs.model.states import State
 from dibs.model.text.units import DAY
 from dibs.server.api.ids import task_id
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.monitoring import trace_setup
 from dibs.server.peers.outbound.connection import in_thread
-from dibs.server.process.state import Node
-from dibs.store.tables.jobs import Entry
+from dibs.server.process.state import ServerProcess
+from dibs.store.tables.jobs import JobEntry
 from dibs.store.tables.outbox import WHOLE_JOB
 from dibs.system import background, clock
 
@@ -60,7 +60,7 @@ class _GivenIds(IdGenerator):
 
 
 class Exporter:
-    def __init__(self, node: Node, site: Site) -> None:
+    def __init__(self, node: ServerProcess, site: CommitLoop) -> None:
         self._node = node
         self._site = site
         self._store = site.store
@@ -119,13 +119,13 @@ class Exporter:
         if sent:
             self._node.tracing_trouble = None
 
-    def _sketch(self, entry: Entry, key: AttemptKey) -> Iterator[_Sketch]:
+    def _sketch(self, entry: JobEntry, key: AttemptKey) -> Iterator[_Sketch]:
         if trace := self._store.programs.get(key[0]).program.trace:
             common = {"user.name": entry.user, "dibs.job.id": str(key[0]), "dibs.job.name": entry.name}
             yield from (self._of_job if key[1] == WHOLE_JOB else self._of_attempt)(entry, key, trace, common)
 
     def _of_job(
-        self, entry: Entry, key: AttemptKey, trace: Trace, common: dict[str, str]
+        self, entry: JobEntry, key: AttemptKey, trace: Trace, common: dict[str, str]
     ) -> Iterator[_Sketch]:
         """A span that has been sent cannot be lengthened, so each retry of the job adds one."""
         job, _, number = key
@@ -153,7 +153,7 @@ class Exporter:
             yield span
 
     def _of_attempt(
-        self, entry: Entry, key: AttemptKey, trace: Trace, common: dict[str, str]
+        self, entry: JobEntry, key: AttemptKey, trace: Trace, common: dict[str, str]
     ) -> Iterator[_Sketch]:
         (job, position, number), attempt = key, self._store.queries.attempt(key)
         if not (attempt and attempt.outcome) or attempt.started_at is None:
@@ -167,7 +167,7 @@ class Exporter:
         )
         reason = outcome.reason and outcome.reason.value
         ran = task | {
-            "dibs.worker": shown(attempt.worker),
+            "dibs.worker": display_name(attempt.worker),
             "dibs.reason": reason,
             "process.exit.code": outcome.exit_code,
         }

@@ -15,7 +15,7 @@ from dibs.model.jobs import webhook_urls
 from dibs.model.jobs.notifications import Delivery, DeliveryState, JobEnd
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import SECOND
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs.views import moment
 from dibs.system import background, clock
 
@@ -29,7 +29,7 @@ _WORTH_REPEATING = (408, 425, 429)
 
 
 class Webhooks:
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: CommitLoop) -> None:
         self._site = site
         self._outbox = site.store.outbox
         self._tasks: dict[tuple[int, int], asyncio.Task[None]] = {}

@@ -26,7 +26,7 @@ from dibs.server.fleet.schemas import Removal
 from dibs.server.jobs.views import moment
 from dibs.server.peers.outbound import planner
 from dibs.server.peers.outbound.registry import Contact
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 T = TypeVar("T")
@@ -82,13 +82,13 @@ async def _view(contact: Contact) -> PeerView:
 
 
 @get("/peers")
-async def list_peers(context: Context) -> list[PeerView]:
+async def list_peers(context: RequestContext) -> list[PeerView]:
     """The sites at which this one may book. Each is given 2 s to show that it can be reached."""
     return list(await asyncio.gather(*[_view(one) for _, one in sorted(context.term.peers.contacts.items())]))
 
 
 @post("/peers/add")
-async def add_peer(context: Context, data: NewPeer) -> PeerView:
+async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
     """Connects to another site, with a token that it has made for a peer."""
     check_name("name", data.name)
     if data.name in (context.site.name, peer_messages.ANY_SITE):
@@ -103,13 +103,13 @@ async def add_peer(context: Context, data: NewPeer) -> PeerView:
 
 
 @post("/peers/{name:str}/remove", status_code=200)
-async def remove_peer(context: Context, name: str, data: Removal) -> Count:
+async def remove_peer(context: RequestContext, name: str, data: Removal) -> Count:
     """Forgets a peer. With `force`, the bookings that this site has there end too, and are counted."""
     return Count(await context.term.peers.remove(name, data.force))
 
 
 async def _gather(
-    context: Context,
+    context: RequestContext,
     sites: list[str],
     own: Callable[[], list[T]],
     theirs: Callable[[Contact], Awaitable[list[T]]],
@@ -128,7 +128,7 @@ async def _gather(
 
 
 @post("/sites/offers", status_code=200)
-async def gather_offers(context: Context, sites: Sites, data: Needs) -> Gathered[OfferView]:
+async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> Gathered[OfferView]:
     """What is free now at several sites, and until when."""
     shape, spec = (
         parse_shape(data),
@@ -141,7 +141,7 @@ async def gather_offers(context: Context, sites: Sites, data: Needs) -> Gathered
     async def theirs(contact: Contact) -> list[OfferView]:
         site, told = (
             contact.line.name,
-            await contact.line.ask(peer_messages.ListOffers(data), peer_messages.Offers),
+            await contact.line.ask(peer_messages.ListOffers(data), peer_messages.PeerOffers),
         )
         return [
             OfferView(
@@ -160,12 +160,12 @@ async def gather_offers(context: Context, sites: Sites, data: Needs) -> Gathered
 
 @get("/sites/leases")
 async def gather_leases(
-    context: Context, sites: Sites, ended: Annotated[bool, Parameter(query="all")] = False
+    context: RequestContext, sites: Sites, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> Gathered[LeaseView]:
     """The leases at several sites. A peer shows only the active ones, with no user, name or labels."""
 
     async def theirs(contact: Contact) -> list[LeaseView]:
-        told = await contact.line.ask(peer_messages.ListLeases(), peer_messages.Leases)
+        told = await contact.line.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
         return [_lease(contact.line.name, one) for one in told.leases]
 
     return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), theirs)

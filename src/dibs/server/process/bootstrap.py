@@ -11,23 +11,23 @@ from itertools import count
 from msgspec import DecodeError, Struct, field, json
 from msgspec.structs import replace
 
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.model.access.roles import Role, Server
 from dibs.model.access.tokens import digest, join_address, parse_token
 from dibs.model.text.units import DAY
 from dibs.server.api import listener as http
 from dibs.server.api import token_cache
 from dibs.server.process import nats_server
-from dibs.server.process.state import Node
+from dibs.server.process.state import ServerProcess
 from dibs.store.db.database import Database
-from dibs.store.tables.access import Roster
+from dibs.store.tables.access import AccessTable
 from dibs.system import clock
 from dibs.system.home import Home, host_name, read_saved, save
 
 _JOIN_MS = 7 * DAY
 
 
-class Identity(Struct):
+class ServerIdentity(Struct):
     """Kept in the home. Tokens hold the ports, and attempts the worker's name, so neither may drift."""
 
     id: str
@@ -36,8 +36,8 @@ class Identity(Struct):
 
 
 @dataclass
-class Founding:
-    setup: Setup
+class Bootstrap:
+    setup: WorkerSettings
     listener: socket.socket | None = None
     tls: ssl.SSLContext | None = None
     certificate: bytes = b""
@@ -48,15 +48,15 @@ class Founding:
     join_token: str | None = None
 
 
-def found(node: Node, database: Database, invite: bool) -> Founding:
+def found(node: ServerProcess, database: Database, invite: bool) -> Bootstrap:
     """Fills the node in. With `invite`, a fleet gets a new token for workers to join with."""
-    home, settings, roster = node.home, node.settings, Roster(database)
+    home, settings, roster = node.home, node.settings, AccessTable(database)
     database.verify()
     identity = _identity(home)
     node.keyring.replace(roster.tokens())
     node.id = identity.id
     node.worker = identity.worker = identity.worker or _worker_name(node, database)
-    founding = Founding(replace(settings.worker, name=node.worker, owner=node.owner))
+    founding = Bootstrap(replace(settings.worker, name=node.worker, owner=node.owner))
     if settings.listen:
         _listen(node, roster, identity, founding, *settings.listen)
     if not settings.store:
@@ -74,13 +74,13 @@ def found(node: Node, database: Database, invite: bool) -> Founding:
     return founding
 
 
-def _identity(home: Home) -> Identity:
+def _identity(home: Home) -> ServerIdentity:
     with suppress(DecodeError):
-        return json.decode(read_saved(home.identity) or b"", type=Identity)
-    return Identity(secrets.token_hex(6))
+        return json.decode(read_saved(home.identity) or b"", type=ServerIdentity)
+    return ServerIdentity(secrets.token_hex(6))
 
 
-def _worker_name(node: Node, database: Database) -> str:
+def _worker_name(node: ServerProcess, database: Database) -> str:
     """A home that was restored from a backup takes over the worker that the record has."""
     names = [name for (name,) in database.execute("SELECT name FROM workers ORDER BY seniority")]
     if not node.settings.store and (own := [name for name in names if name not in node.keyring.workers]):
@@ -93,7 +93,14 @@ def free_name(wish: str, taken: set[str]) -> str:
     return next(name for name in names if name not in taken)
 
 
-def _listen(node: Node, roster: Roster, identity: Identity, founding: Founding, host: str, port: int) -> None:
+def _listen(
+    node: ServerProcess,
+    roster: AccessTable,
+    identity: ServerIdentity,
+    founding: Bootstrap,
+    host: str,
+    port: int,
+) -> None:
     from dibs.server.process import certificates
 
     settings, ports = node.settings, identity.ports
@@ -121,7 +128,7 @@ def _listen(node: Node, roster: Roster, identity: Identity, founding: Founding, 
     founding.setup = replace(founding.setup, attachable=True, address=founding.setup.address or public)
 
 
-def _own_tokens(node: Node, roster: Roster, founding: Founding) -> None:
+def _own_tokens(node: ServerProcess, roster: AccessTable, founding: Bootstrap) -> None:
     """Where another server may lead, this one's owner and worker must be able to speak to that."""
     home = node.home
 
@@ -141,11 +148,11 @@ def _own_tokens(node: Node, roster: Roster, founding: Founding) -> None:
     if node.settings.fleet and not node.settings.no_worker:
         last = None
         with suppress(DecodeError):
-            last = json.decode(read_saved(home.setup) or b"", type=Setup).token
+            last = json.decode(read_saved(home.setup) or b"", type=WorkerSettings).token
         founding.setup = replace(founding.setup, token=renewed(last, Role.WORKER, node.worker))
 
 
-def _invitation(node: Node, roster: Roster) -> str:
+def _invitation(node: ServerProcess, roster: AccessTable) -> str:
     tokens = node.keyring.tokens.values()
     parents = {token.parent for token in tokens}
     spent = [token for token in tokens if token_cache.expired(token) and token.id not in parents]

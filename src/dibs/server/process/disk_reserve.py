@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from dibs.model.errors import DiskFullError
-from dibs.server.process.state import Node
+from dibs.server.process.state import ServerProcess
 from dibs.system.home import Home, open_private
 from dibs.system.tree_io import DISK_FULL
 
@@ -28,7 +28,7 @@ def _release_part(home: Home) -> bool:
     return size > 0
 
 
-def check(node: Node) -> None:
+def check(node: ServerProcess) -> None:
     """Comes before taking new work, which must not use up what was released. Raises DiskFullError."""
     if not node.settings.store:
         _refill(node.home)

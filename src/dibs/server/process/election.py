@@ -14,7 +14,7 @@ from dibs.model.errors import StoreError
 from dibs.store.db import election
 from dibs.store.db.connect import open_database
 from dibs.store.db.database import Database
-from dibs.store.tables.access import Roster
+from dibs.store.tables.access import AccessTable
 from dibs.system import clock
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ _HUNG_MS = 120_000
 """A leader whose event loop has not turned for this long lets its lease run out."""
 
 
-class Council:
+class LeaderElection:
     def __init__(self, url: str, server: str, on_roster: Callable[[list[Token], list[Server]], None]) -> None:
         self._url = url
         self._server = server
@@ -92,7 +92,7 @@ class Council:
             self._held_until = began + election.LEASE_MS
             self.epoch = won
         self._held_until = began + election.LEASE_MS
-        roster = Roster(connection)
+        roster = AccessTable(connection)
         if (seen := (roster.tokens_mark(), servers := roster.servers())) != self._seen:
             self._loop.call_soon_threadsafe(self._on_roster, roster.tokens(), servers)
             self._seen = seen

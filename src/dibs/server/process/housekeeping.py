@@ -15,7 +15,7 @@ from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY
 from dibs.server.process import disk_reserve
-from dibs.server.process.state import Term
+from dibs.server.process.state import LeaderServices
 from dibs.store.db import backup as copying
 from dibs.store.store import Store
 from dibs.system import clock
@@ -28,7 +28,7 @@ _KEPT_MS = DAY
 _SWEEP_S, _LOOK_S = 3600, 1.0
 
 
-async def keep_sweeping(term: Term) -> None:
+async def keep_sweeping(term: LeaderServices) -> None:
     """Runs until cancelled. Each worker is swept soon after it is first heard, and then hourly."""
     while True:
         swept: set[str] = set()
@@ -40,7 +40,7 @@ async def keep_sweeping(term: Term) -> None:
                 swept.add(worker)
 
 
-async def _sweep(term: Term, worker: str) -> None:
+async def _sweep(term: LeaderServices, worker: str) -> None:
     """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
     store, after = term.site.store, 0
     while kept := await term.links.ask(worker, ListKept(after)):
@@ -59,7 +59,7 @@ def _long_over(store: Store, lease_id: int) -> bool:
     return lease is None or (not lease.holds_room and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
 
 
-async def prune(term: Term, home: Home, ended_by: int) -> int:
+async def prune(term: LeaderServices, home: Home, ended_by: int) -> int:
     """Deletes jobs that had ended by then, with their logs. Gives their number."""
     site, count, before = term.site, 0, -1
     pruning = site.store.pruning

@@ -9,20 +9,20 @@ from functools import partial
 from dibs.core.events import Joined
 from dibs.link import unix
 from dibs.server.engine import selector as selecting
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.selector import Selector
 from dibs.server.engine.sessions import WorkerEvent
 from dibs.server.engine.worker_links import Links
 from dibs.server.files import store as files
-from dibs.server.files.result_cache import Reuse
+from dibs.server.files.result_cache import ResultCache
 from dibs.server.files.store import FileStore
 from dibs.server.fleet.autoscaler import borrow
-from dibs.server.logs.replication import Copies
+from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.outbound.registry import Peers
 from dibs.server.process import housekeeping
-from dibs.server.process.bootstrap import Founding
-from dibs.server.process.nats_server import Broker
-from dibs.server.process.state import Node, Term
+from dibs.server.process.bootstrap import Bootstrap
+from dibs.server.process.nats_server import NatsServer
+from dibs.server.process.state import LeaderServices, ServerProcess
 from dibs.store.db import election
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
@@ -31,7 +31,7 @@ from dibs.system import background, clock
 log = logging.getLogger(__name__)
 
 
-class _Timers:
+class _LoopTimers:
     now, steady = staticmethod(clock.now), staticmethod(clock.steady)
 
     def __init__(self) -> None:
@@ -44,7 +44,9 @@ class _Timers:
 
 
 class Leader:
-    def __init__(self, node: Node, founding: Founding, broker: Broker | None, cancel_first: bool) -> None:
+    def __init__(
+        self, node: ServerProcess, founding: Bootstrap, broker: NatsServer | None, cancel_first: bool
+    ) -> None:
         self._node = node
         self._founding = founding
         self._broker = broker
@@ -57,7 +59,7 @@ class Leader:
     @asynccontextmanager
     async def term(
         self, epoch: int | None, valid: Callable[[], bool], on_fatal: Callable[[], None]
-    ) -> AsyncIterator[Term]:
+    ) -> AsyncIterator[LeaderServices]:
         """The epoch is that of an election, if there was one."""
         node = self._node
         with ExitStack() as stack:
@@ -68,19 +70,19 @@ class Leader:
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
             node.keyring.replace(store.roster.tokens())
-            site = Site(store, node.settings, timers := _Timers(), on_fatal)
+            site = CommitLoop(store, node.settings, timers := _LoopTimers(), on_fatal)
             site.name, site.built_in, site.sessions.servers = node.name, node.worker, node.servers
             if node.settings.webhook_hosts or node.settings.otlp_endpoint or store.outbox.has_webhooks():
-                from dibs.server.monitoring.outbox import Announcer
+                from dibs.server.monitoring.outbox import OutboxWriter
 
-                stack.callback(Announcer(node, site).close)
+                stack.callback(OutboxWriter(node, site).close)
             links = Links(site, node.keyring)
             selector = Selector(site, name) if (name := node.settings.policy.selector) else None
-            copies, stored = Copies(node.home, site, links), FileStore(site, self._blobs)
+            copies, stored = LogReplicator(node.home, site, links), FileStore(site, self._blobs)
             peers = Peers(node.home, site, timers, stored, copies)
             stack.callback(peers.close)
             links.ask_annex = peers.read_log
-            term = Term(site, links, copies, stored, selector, peers, valid)
+            term = LeaderServices(site, links, copies, stored, selector, peers, valid)
             try:
                 if self._cancel_first:
                     await site.cancel_everything()
@@ -94,7 +96,7 @@ class Leader:
                 node.term = None
                 await site.close()
 
-    async def _connect(self, term: Term, stack: ExitStack) -> None:
+    async def _connect(self, term: LeaderServices, stack: ExitStack) -> None:
         node, links = self._node, term.links
 
         def heard(event: WorkerEvent) -> None:
@@ -116,17 +118,17 @@ class Leader:
             stack.callback(background.keep_running(what, work).cancel)
 
         keep_running("sweeping", partial(housekeeping.keep_sweeping, term))
-        keep_running("looking for earlier results", Reuse(term.site, term.files).run)
+        keep_running("looking for earlier results", ResultCache(term.site, term.files).run)
         keep_running("borrowing", partial(borrow, node, term))
         if term.selector:
             keep_running("the selector", term.selector.run)
         if broker := self._broker:
             from dibs.client.http.leader_discovery import trusting
-            from dibs.server.peers.inbound.listener import Desk
+            from dibs.server.peers.inbound.listener import PeerListener
 
             def addresses() -> list[str]:
                 return [broker.address, *(one.nats for one in node.servers if one.nats and one.id != node.id)]
 
             tls = trusting(self._founding.certificate)
-            for serve in (links.use_nats, Desk(node, term).run):
+            for serve in (links.use_nats, PeerListener(node, term).run):
                 keep_running("serving on NATS", partial(serve, addresses, self._founding.nats_secret, tls))

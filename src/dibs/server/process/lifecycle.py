@@ -20,10 +20,10 @@ from dibs.model.jobs.trace_context import ENDPOINT_VARIABLES
 from dibs.server.api import app
 from dibs.server.api.listener import Http
 from dibs.server.process import bootstrap, nats_server, supervisor
-from dibs.server.process.election import Council
+from dibs.server.process.election import LeaderElection
 from dibs.server.process.leader import Leader
-from dibs.server.process.nats_server import Broker
-from dibs.server.process.state import Node
+from dibs.server.process.nats_server import NatsServer
+from dibs.server.process.state import ServerProcess
 from dibs.store.db.connect import open_database
 from dibs.system import daemon
 from dibs.system.home import Home
@@ -33,15 +33,15 @@ log = logging.getLogger(__name__)
 _START_S = 30
 
 
-class Serving:
+class ServerLifecycle:
     def __init__(self, home: Home, settings: Settings) -> None:
-        self._node = node = Node(home, settings)
+        self._node = node = ServerProcess(home, settings)
         if settings.otlp_endpoint or any(map(os.environ.get, ENDPOINT_VARIABLES)):
             from dibs.server.monitoring import trace_setup
 
             node.settings, node.tracing_trouble = trace_setup.configured(settings)
         self._stack = AsyncExitStack()
-        self._broker: Broker | None = None
+        self._broker: NatsServer | None = None
 
     async def run(
         self, visible_devices: str | None, invite: bool, cancel_first: bool, ready: daemon.Ready
@@ -94,9 +94,9 @@ class Serving:
 
         self._stack.push_async_callback(end)
 
-    async def _start_broker(self, founded: bootstrap.Founding) -> None:
+    async def _start_broker(self, founded: bootstrap.Bootstrap) -> None:
         if founded.nats:
-            self._broker = Broker(self._node, founded.nats, founded.cluster, founded.nats_secret)
+            self._broker = NatsServer(self._node, founded.nats, founded.cluster, founded.nats_secret)
             self._background(self._broker.run())
             await _in_time(self._broker.ready, "nats-server", self._node.home)
         elif old := nats_server.left_running(self._node.home):
@@ -122,7 +122,7 @@ class Serving:
         if not node.settings.store:
             await self._stack.enter_async_context(leader.term(None, lambda: True, node.stopping.set))
             return
-        council, settled = Council(node.settings.store, node.id, self._on_roster), asyncio.Event()
+        council, settled = LeaderElection(node.settings.store, node.id, self._on_roster), asyncio.Event()
         council.start()
         self._stack.push_async_callback(council.stop)
         self._background(_follow(council, leader, settled))
@@ -142,7 +142,7 @@ class Serving:
             node.term.links.announce(servers)
 
 
-async def _follow(council: Council, leader: Leader, settled: asyncio.Event) -> None:
+async def _follow(council: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:
     """Leads whenever this server holds the lease."""
     try:
         while True:

@@ -16,7 +16,7 @@ from dibs.model.access.roles import Role
 from dibs.model.access.tokens import join_address, split_address
 from dibs.model.errors import InvalidError
 from dibs.server.process import supervisor
-from dibs.server.process.state import Node
+from dibs.server.process.state import ServerProcess
 from dibs.system import background, own_logs
 from dibs.system.home import Home, open_private, read_saved, save
 
@@ -45,8 +45,8 @@ def left_running(home: Home) -> tuple[psutil.Process, list[str | None]] | None:
     return None
 
 
-class Broker:
-    def __init__(self, node: Node, listen: str, cluster: str | None, secret: bytes) -> None:
+class NatsServer:
+    def __init__(self, node: ServerProcess, listen: str, cluster: str | None, secret: bytes) -> None:
         """It listens at those addresses. The secret is that of every server of the site."""
         self._node = node
         self._addresses = [listen, cluster]

@@ -6,26 +6,26 @@ from dataclasses import dataclass, field
 
 from dibs.config.settings import Settings
 from dibs.model.access.roles import Server, Token
-from dibs.model.access.tokens import Ticket
+from dibs.model.access.tokens import ParsedToken
 from dibs.model.errors import NotAllowedError, UnreachableError
-from dibs.server.api.token_cache import Keyring
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.api.token_cache import TokenCache
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.engine.selector import Selector
 from dibs.server.engine.worker_links import Links
 from dibs.server.files.store import FileStore
-from dibs.server.logs.replication import Copies
+from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.outbound.registry import Peers
 from dibs.system import clock
 from dibs.system.home import Home, account_name
 
 
 @dataclass(frozen=True)
-class Term:
+class LeaderServices:
     """One spell of leading the site."""
 
-    site: Site
+    site: CommitLoop
     links: Links
-    copies: Copies
+    copies: LogReplicator
     files: FileStore
     selector: Selector | None
     peers: Peers
@@ -33,7 +33,7 @@ class Term:
 
 
 @dataclass
-class Node:
+class ServerProcess:
     """This server process."""
 
     home: Home
@@ -44,16 +44,16 @@ class Node:
     owner: str = field(default_factory=account_name)
     started_at: int = field(default_factory=clock.now)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    keyring: Keyring = field(default_factory=Keyring)
+    keyring: TokenCache = field(default_factory=TokenCache)
     record: Server | None = None
     """Its addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
-    term: Term | None = None
+    term: LeaderServices | None = None
     tracing_trouble: str | None = None
 
     @property
-    def leading(self) -> Term | None:
+    def leading(self) -> LeaderServices | None:
         return self.term if self.term and self.term.valid() else None
 
     @property
@@ -67,26 +67,26 @@ class Node:
 
     def token(self, secret: bytes) -> str:
         servers = sorted(self.servers, key=lambda server: server.id != self.id)
-        return Ticket(self.fingerprint, secret, tuple(server.api for server in servers)).token()
+        return ParsedToken(self.fingerprint, secret, tuple(server.api for server in servers)).token()
 
 
 @dataclass(frozen=True)
-class Context:
+class RequestContext:
     """One request's."""
 
-    node: Node
-    caller: Caller
+    node: ServerProcess
+    caller: Principal
     token: Token | None
     """None for the home's owner, on its socket."""
 
     @property
-    def term(self) -> Term:
+    def term(self) -> LeaderServices:
         if term := self.node.leading:
             return term
         raise UnreachableError("this server stands by", "ask the leader, or wait until there is one")
 
     @property
-    def site(self) -> Site:
+    def site(self) -> CommitLoop:
         return self.term.site
 
     def may_see(self, user: str) -> bool:

@@ -10,7 +10,7 @@ from contextlib import nullcontext, suppress
 import psutil
 from msgspec import json
 
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.system import daemon
 from dibs.system.home import Home, open_private, read_saved, save
 
@@ -72,7 +72,7 @@ async def stop_old_worker(home: Home) -> None:
     await asyncio.to_thread(daemon.stop, home.worker_lock, signal.SIGTERM)
 
 
-async def start_worker(home: Home, setup: Setup) -> psutil.Process:
+async def start_worker(home: Home, setup: WorkerSettings) -> psutil.Process:
     """One without a credential leaves when its standard input closes, as when the server dies."""
     if read_saved(home.setup) != (encoded := json.encode(setup)):
         save(home.setup, encoded)

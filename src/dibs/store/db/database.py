@@ -82,6 +82,6 @@ def batches(keys: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
         yield ", ".join("?" * len(some)), some
 
 
-def following(table: str, column: str = "id") -> str:
+def next_id_sql(table: str, column: str = "id") -> str:
     """The next number of a column. There is one writer at a time, so it needs no sequence."""
     return f"(SELECT coalesce(max({column}), 0) + 1 FROM {table})"

@@ -8,7 +8,7 @@ from dibs.model.access.roles import Server, Token
 from dibs.store.db.database import Database, upsert
 
 
-class Roster:
+class AccessTable:
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
 

@@ -9,7 +9,7 @@ from dibs.store.db.database import Database, batches, upsert
 from dibs.store.rows import OUTPUTS
 
 
-class Catalogue:
+class FileTable:
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
 

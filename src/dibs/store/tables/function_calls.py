@@ -13,7 +13,7 @@ from dibs.store.db.database import Database, upsert
 _PUT_REPLY = upsert("replies", "job, position, attempt, pickle, digest", 2)
 
 
-class Calls:
+class FunctionCallTable:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.batch = lru_cache(64)(self._batch)

@@ -33,7 +33,7 @@ class PastRun(NamedTuple):
     claim: int | None
 
 
-class Browsing:
+class HistoryQueries:
     def __init__(self, connection: Database) -> None:
         self._execute = connection.execute
 

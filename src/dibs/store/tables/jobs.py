@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, json
 
-from dibs.model.records import Attempt, AttemptKey, Claim, Job, Span, Terms
+from dibs.model.records import Attempt, AttemptKey, Claim, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.timestamps import NEVER
 from dibs.store import rows
@@ -13,10 +13,10 @@ from dibs.store.db.database import Database
 _SPANS_AT_A_TIME = 500
 
 
-class Entry(Struct):
+class JobEntry(Struct):
     """A job without its spans and dependencies, and what the core does not know of it."""
 
-    job: Job
+    job: JobRecord
     user: str
     name: str
     state: State
@@ -28,7 +28,7 @@ class Queries:
         self._execute = connection.execute
         self._terms = terms
 
-    def job(self, job: int) -> Entry | None:
+    def job(self, job: int) -> JobEntry | None:
         return next(iter(self._entries("id = ?", [job])), None)
 
     def jobs(
@@ -42,7 +42,7 @@ class Queries:
         before: int | None = None,
         search: str | None = None,
         newest: bool = False,
-    ) -> list[Entry]:
+    ) -> list[JobEntry]:
         conditions = ["id > ? AND id < ?"]
         values: list[object] = [after, before or 2**62]
         if search:
@@ -61,11 +61,11 @@ class Queries:
         order = "id DESC" if newest else "id"
         return self._entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT ?", [*values, most])
 
-    def _entries(self, where: str, values: list[object]) -> list[Entry]:
+    def _entries(self, where: str, values: list[object]) -> list[JobEntry]:
         found = self._execute(
             f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values
         )
-        return [Entry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
+        return [JobEntry(rows.to_job(row[4:]), row[0], row[1], State(row[2]), row[3]) for row in found]
 
     def claim(self, claim: int) -> Claim | None:
         row = self._execute("SELECT claim FROM claims WHERE id = ?", (claim,)).fetchone()
@@ -91,7 +91,7 @@ class Queries:
             for row in self._execute("SELECT DISTINCT job FROM dependencies WHERE upstream = ?", (job,))
         ]
 
-    def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[Span]:
+    def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[TaskRange]:
         """In order, from the one that holds the position."""
         where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop LIMIT ?"
         while page := list(self._spans(where, job, position, _SPANS_AT_A_TIME)):
@@ -100,13 +100,13 @@ class Queries:
             if len(page) < _SPANS_AT_A_TIME:
                 return
 
-    def span(self, job: int, position: int) -> Span:
+    def span(self, job: int, position: int) -> TaskRange:
         return next(self._spans("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
 
-    def first_failure(self, job: int) -> Span:
+    def first_failure(self, job: int) -> TaskRange:
         return next(self._spans("job = ? AND state = 'failed' ORDER BY ended_at, stop LIMIT 1", job))
 
-    def _spans(self, where: str, *values: int) -> Iterator[Span]:
+    def _spans(self, where: str, *values: int) -> Iterator[TaskRange]:
         for row in self._execute(f"SELECT {rows.SPAN} FROM spans WHERE {where}", values):
             yield rows.to_span(row, self._terms)
 
@@ -120,7 +120,7 @@ class Queries:
             (job,),
         ).fetchall()
 
-    def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[Span]:
+    def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[TaskRange]:
         found = self._execute(
             f"""SELECT {rows.SPAN} FROM spans INDEXED BY failed_spans
             WHERE job = ? AND state = 'failed' AND reason = ? AND (? OR exit_code = ?)
@@ -129,7 +129,7 @@ class Queries:
         )
         return [rows.to_span(row, self._terms) for row in found]
 
-    def shared_attempts(self, span: Span, most: int) -> list[Attempt]:
+    def shared_attempts(self, span: TaskRange, most: int) -> list[Attempt]:
         """The last attempts of a task's source, less any that a retry made after the task had ended."""
         assert span.source
         return self.attempts(*span.source, most, span.outcome.ended_at if span.outcome else NEVER)
@@ -161,7 +161,7 @@ class Queries:
         row = self._execute(query, key).fetchone()
         return rows.to_attempt(row) if row else None
 
-    def success(self, identity: str) -> Span | None:
+    def success(self, identity: str) -> TaskRange | None:
         """The latest task with this identity that succeeded."""
         where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
         query = f"SELECT {rows.SPAN} FROM spans WHERE {where}"
@@ -189,7 +189,7 @@ class Queries:
         """The users who have yet to be told something."""
         return {user for (user,) in self._execute("SELECT DISTINCT owner FROM notices")}
 
-    def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, Terms]]:
+    def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, SchedulingSpec]]:
         """Job, position, time queued, run time and terms of ended tasks that ran, past a job and position."""
         found = self._execute(
             """SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms

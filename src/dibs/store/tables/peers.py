@@ -2,14 +2,14 @@
 
 from msgspec import json
 
-from dibs.model.multi_site import Joint, Loan, Peer
+from dibs.model.multi_site import MultiSiteBooking, Peer, PeerBooking
 from dibs.store.db.database import Database, upsert
 
 _PUT_JOINT = upsert("joints", "id, closed_at, joint", 1)
 _PUT_LOAN = upsert("loans", "token, ref, kept_until, loan", 2)
 
 
-class Ledger:
+class PeerTable:
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
 
@@ -24,32 +24,32 @@ class Ledger:
     def delete_peer(self, name: str) -> None:
         self._execute("DELETE FROM peers WHERE name = ?", (name,))
 
-    def joint(self, joint_id: str) -> Joint | None:
+    def joint(self, joint_id: str) -> MultiSiteBooking | None:
         row = self._execute("SELECT joint FROM joints WHERE id = ?", (joint_id,)).fetchone()
-        return json.decode(row[0], type=Joint) if row else None
+        return json.decode(row[0], type=MultiSiteBooking) if row else None
 
-    def live_joints(self) -> list[Joint]:
+    def live_joints(self) -> list[MultiSiteBooking]:
         found = self._execute("SELECT joint FROM joints WHERE closed_at IS NULL ORDER BY id")
-        return [json.decode(row[0], type=Joint) for row in found]
+        return [json.decode(row[0], type=MultiSiteBooking) for row in found]
 
-    def put_joint(self, joint: Joint, now: int) -> None:
+    def put_joint(self, joint: MultiSiteBooking, now: int) -> None:
         self._execute(_PUT_JOINT, (joint.id, now if joint.closed else None, json.encode(joint)))
 
     def prune_joints(self, closed_by: int) -> None:
         self._execute("DELETE FROM joints WHERE closed_at <= ?", (closed_by,))
 
-    def loan(self, token: str, ref: str) -> Loan | None:
+    def loan(self, token: str, ref: str) -> PeerBooking | None:
         row = self._execute("SELECT loan FROM loans WHERE token = ? AND ref = ?", (token, ref)).fetchone()
-        return json.decode(row[0], type=Loan) if row else None
+        return json.decode(row[0], type=PeerBooking) if row else None
 
-    def loans(self, token: str) -> list[Loan]:
+    def loans(self, token: str) -> list[PeerBooking]:
         found = self._execute("SELECT loan FROM loans WHERE token = ? ORDER BY ref", (token,))
-        return [json.decode(row[0], type=Loan) for row in found]
+        return [json.decode(row[0], type=PeerBooking) for row in found]
 
     def count_loans(self, token: str) -> int:
         return int(self._execute("SELECT count(*) FROM loans WHERE token = ?", (token,)).fetchone()[0])
 
-    def put_loan(self, loan: Loan, kept_until: int) -> None:
+    def put_loan(self, loan: PeerBooking, kept_until: int) -> None:
         self._execute(_PUT_LOAN, (loan.token, loan.ref, kept_until, json.encode(loan)))
 
     def prune_loans(self, now: int) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct, json
 
 from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
-from dibs.store.db.database import Database, following
+from dibs.store.db.database import Database, next_id_sql
 
 _BLOCK = 1000
 
@@ -34,7 +34,8 @@ class Programs:
         execute, digest = self._connection.execute, sha256(environment).digest()
         while not (row := execute("SELECT id FROM environments WHERE digest = ?", (digest,)).fetchone()):
             execute(
-                f"INSERT INTO environments VALUES ({following('environments')}, ?, ?)", (digest, environment)
+                f"INSERT INTO environments VALUES ({next_id_sql('environments')}, ?, ?)",
+                (digest, environment),
             )
         execute("INSERT INTO programs VALUES (?, ?, ?)", (job, row[0], json.encode(program)))
         for first in range(0, len(items), _BLOCK):

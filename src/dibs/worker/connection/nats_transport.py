@@ -11,12 +11,12 @@ from msgspec import convert
 
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model.access.roles import Server
 from dibs.model.access.tokens import split_address, token_id
 from dibs.model.errors import NotAllowedError, UnreachableError
-from dibs.model.protocol.packets import FromServer, FromWorker, Knock, Lead, Welcome
+from dibs.model.protocol.packets import Connect, FromServer, FromWorker, Lead, Welcome
 from dibs.system.home import Home
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ _FIRST_PAUSE_S, _LAST_PAUSE_S = 0.2, 2.0
 _MOST_KNOCKS = 6
 
 
-class NatsCarrier:
+class NatsTransport:
     def __init__(self, home: Home, token: str, on_packet: Callable[[FromServer], None]) -> None:
         self._remote = Remote(home, token)
         self._api = Connection(home, remote=self._remote)
@@ -79,7 +79,7 @@ class NatsCarrier:
 
     async def _ask_for_servers(self) -> None:
         try:
-            answer = await asyncio.to_thread(self._api.call, Call("GET", "/fleet", timeout_s=10))
+            answer = await asyncio.to_thread(self._api.call, ApiRequest("GET", "/fleet", timeout_s=10))
         except UnreachableError as error:
             self._note(error.message)
         except NotAllowedError as error:
@@ -98,7 +98,7 @@ class NatsCarrier:
 
     def send(self, packet: FromWorker) -> None:
         self._bus.publish(self._up, packet)
-        self._knocks += isinstance(packet, Knock)
+        self._knocks += isinstance(packet, Connect)
         if self._knocks > _MOST_KNOCKS and len(self._servers) > 1:
             self._knocks = 0
             self._bus.hang_up()  # This NATS server may have been cut off from the leader's.

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from dibs.model.protocol.packets import PROTOCOL, Down, Knock, Lead, Refuse, Reset, SessionId, Up, Welcome
+from dibs.model.protocol.packets import PROTOCOL, Connect, Down, Lead, Refuse, Reset, SessionId, Up, Welcome
 from dibs.model.protocol.worker_messages import Hello, ToServer, ToWorker
 
 _FIRST_KNOCK_MS, _LAST_KNOCK_MS = 250, 4000
 _MISSED_BEATS = 3
 
 
-class Uplink:
+class WorkerSession:
     def __init__(self, nonce: int, hello: Callable[[], Hello], on_close: Callable[[], None]) -> None:
         """The nonce must be far from any that an earlier process of this worker used. Times never jump."""
         self._nonce = nonce
@@ -25,7 +25,7 @@ class Uplink:
         self._sent = self._received = 0
         self._sent_at = self._heard_at = self._knock_at = 0
         self._pause_ms = _FIRST_KNOCK_MS
-        self._outbox: list[Knock | Up] = []
+        self._outbox: list[Connect | Up] = []
 
     def restart(self, now: int) -> None:
         """Gives up any session, and knocks."""
@@ -77,12 +77,12 @@ class Uplink:
             return self._knock_at
         return min(self._sent_at + self.beat_ms, self._heard_at + _MISSED_BEATS * self.beat_ms)
 
-    def take_packets(self, now: int) -> list[Knock | Up]:
+    def take_packets(self, now: int) -> list[Connect | Up]:
         """What is to be sent, with any knock or heartbeat that is due."""
         if self.session and now >= self._heard_at + _MISSED_BEATS * self.beat_ms:
             self.restart(now)
         if self.session is None and now >= self._knock_at:
-            self._outbox.append(Knock(PROTOCOL, self._nonce, self.incarnation))
+            self._outbox.append(Connect(PROTOCOL, self._nonce, self.incarnation))
             self._knock_at = now + self._pause_ms
             self._pause_ms = min(2 * self._pause_ms, _LAST_KNOCK_MS, max(self.beat_ms, _FIRST_KNOCK_MS))
         elif self.session and now >= self._sent_at + self.beat_ms:

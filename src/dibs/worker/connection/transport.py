@@ -13,7 +13,7 @@ from dibs.system.home import Home
 _PAUSE_S = 0.2
 
 
-class Carrier(Protocol):
+class Transport(Protocol):
     trouble: str | None
     address: str
     """This machine's, on the way to the server."""
@@ -25,7 +25,7 @@ class Carrier(Protocol):
     async def flush(self) -> None: ...
 
 
-class SocketCarrier:
+class SocketTransport:
     def __init__(self, home: Home, on_packet: Callable[[FromServer], None]) -> None:
         self._home = home
         self._on_packet = on_packet

@@ -17,23 +17,23 @@ from dibs.model.records import AttemptKey
 from dibs.model.states import Reason
 from dibs.model.text.escaping import printable
 from dibs.system.home import Home
-from dibs.worker.keeper.journal import Fetched, Want, spool_name
+from dibs.worker.keeper.journal import Fetched, NeedPickle, spool_name
 from dibs.worker.users import accounts
-from dibs.worker.users.run_as import People
+from dibs.worker.users.run_as import RunAs
 
 if TYPE_CHECKING:
-    from dibs.worker.files.transfer import Porter
+    from dibs.worker.files.transfer import FileTransfer
 
 InThread = Callable[..., Awaitable[Any]]
 
 _KINDS = ("call", "reply")
 
 
-class Spool:
+class LargePickles:
     """`user` is one who has attached. Their folder is theirs to write, so nothing in it is taken on trust."""
 
     def __init__(
-        self, home: Home, people: People, porter: Callable[[], "Porter"], in_thread: InThread
+        self, home: Home, people: RunAs, porter: Callable[[], "FileTransfer"], in_thread: InThread
     ) -> None:
         self._in_thread = in_thread
         self._home = home
@@ -70,7 +70,7 @@ class Spool:
         for _, stop in self._held.values():
             stop.set()
 
-    async def fetch(self, want: Want, user: str | None) -> Fetched | None:
+    async def fetch(self, want: NeedPickle, user: str | None) -> Fetched | None:
         """None if it was given up."""
         try:
             await self._in_thread(self._fetch, self._porter(), want, user, self.note(want.key, user))
@@ -80,7 +80,9 @@ class Spool:
             return Fetched(want.key, f"its pickles cannot be fetched: {said(error)}")
         return Fetched(want.key)
 
-    def _fetch(self, porter: "Porter", want: Want, user: str | None, stop: threading.Event) -> None:
+    def _fetch(
+        self, porter: "FileTransfer", want: NeedPickle, user: str | None, stop: threading.Event
+    ) -> None:
         file_trees.check_digest(want.digest)
         if user:
             porter.check_owned(want.digest, want.key[0], stop)
@@ -110,7 +112,7 @@ class Spool:
         return replace(result, outcome=replace(result.outcome, outputs=tree), reply=Pickled(digest=digest))
 
     def _store(
-        self, porter: "Porter", key: AttemptKey, user: str | None, stop: threading.Event
+        self, porter: "FileTransfer", key: AttemptKey, user: str | None, stop: threading.Event
     ) -> tuple[str, str]:
         fd = os.open(self._path(key, user, "reply"), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         with open(fd, "rb") as file, porter.cache.using() as hold:

@@ -18,10 +18,10 @@ from dibs.model.text.escaping import printable
 from dibs.system.home import Home, open_private, read_saved
 from dibs.worker.files.large_pickles import said
 from dibs.worker.keeper.journal import Launch
-from dibs.worker.users.run_as import People
+from dibs.worker.users.run_as import RunAs
 
 if TYPE_CHECKING:
-    from dibs.worker.files.transfer import Porter
+    from dibs.worker.files.transfer import FileTransfer
 
 _UNSTORED = "its outputs cannot be stored"
 
@@ -38,8 +38,8 @@ class Collector:
     def __init__(
         self,
         home: Home,
-        people: People,
-        porter: Callable[[], "Porter"],
+        people: RunAs,
+        porter: Callable[[], "FileTransfer"],
         in_thread: Callable[..., Awaitable[Any]],
     ) -> None:
         self._home = home

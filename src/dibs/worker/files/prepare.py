@@ -17,10 +17,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.model.errors import DibsError, unexpected
 from dibs.model.file_trees import StoppedError
-from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Result, Start, Stop, Unfit
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Discard,
+    Limit,
+    Recall,
+    Result,
+    Start,
+    StopAttempt,
+)
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -29,23 +37,23 @@ from dibs.system import background, clock
 from dibs.system.home import LOG_FILES, Home, log_path, open_private
 from dibs.system.tree_io import DISK_FULL
 from dibs.worker.containers import engines
-from dibs.worker.files.large_pickles import Spool, said, without_reply
+from dibs.worker.files.large_pickles import LargePickles, said, without_reply
 from dibs.worker.files.outputs import Collector, kept_folder, note_path
-from dibs.worker.keeper.journal import Fetched, Launch, Want
+from dibs.worker.keeper.journal import Fetched, Launch, NeedPickle
 from dibs.worker.pool.pool import Pool
-from dibs.worker.process.state import Agent, KeeperOrder
+from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
 from dibs.worker.users import accounts
-from dibs.worker.users.run_as import People
+from dibs.worker.users.run_as import RunAs
 
 if TYPE_CHECKING:
-    from dibs.worker.files.transfer import Porter
+    from dibs.worker.files.transfer import FileTransfer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 
-class _Stage:
+class _Preparation:
     def __init__(self, start: Start) -> None:
         self.start = start
         self.stop = threading.Event()
@@ -53,9 +61,14 @@ class _Stage:
         self.changed = asyncio.Event()
 
 
-class Stager:
+class Preparer:
     def __init__(
-        self, home: Home, setup: Setup, agent: Agent, people: People, changed: Callable[[], None]
+        self,
+        home: Home,
+        setup: WorkerSettings,
+        agent: WorkerStateMachine,
+        people: RunAs,
+        changed: Callable[[], None],
     ) -> None:
         self._home = home
         self._setup = setup
@@ -63,22 +76,22 @@ class Stager:
         self._people = people
         self._changed = changed
         self.pool = Pool(home, self, people)
-        self._spool = Spool(home, people, lambda: self.porter, self._in_thread)
-        self._porter: Porter | None = None
+        self._spool = LargePickles(home, people, lambda: self.porter, self._in_thread)
+        self._porter: FileTransfer | None = None
         self._threads = ThreadPoolExecutor(setup.prepare_slots + 16)
         self._slots = asyncio.Semaphore(setup.prepare_slots)
-        self._stages: dict[AttemptKey, _Stage] = {}
+        self._stages: dict[AttemptKey, _Preparation] = {}
         self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
-        self._steps: dict[AttemptKey, asyncio.Future[Result | Unfit | str]] = {}
+        self._steps: dict[AttemptKey, asyncio.Future[Result | CannotRunHere | str]] = {}
         self._leftovers: set[AttemptKey] = set()
         self._collector = Collector(home, people, lambda: self.porter, self._in_thread)
 
     @property
-    def porter(self) -> "Porter":
+    def porter(self) -> "FileTransfer":
         if self._porter is None:
-            from dibs.worker.files.transfer import Porter
+            from dibs.worker.files.transfer import FileTransfer
 
-            self._porter = Porter(self._home, self._setup, self._people)
+            self._porter = FileTransfer(self._home, self._setup, self._people)
         return self._porter
 
     def marks(self) -> list[int]:
@@ -87,7 +100,7 @@ class Stager:
     async def start_up(self) -> None:
         self._spool.find_leftovers()
         await self.pool.adopt()
-        self.pool.send([Stop(key, 0) for key in self._leftovers])
+        self.pool.send([StopAttempt(key, 0) for key in self._leftovers])
         while self._leftovers:
             await asyncio.sleep(0.02)
         for name in [name for name in os.listdir(self._home.keepers) if name.endswith(".staged")]:
@@ -101,7 +114,7 @@ class Stager:
         self._collector.leave()
         self._spool.leave()
         for key in list(self._agent.staged):
-            self.obey([Stop(key, 0)])
+            self.obey([StopAttempt(key, 0)])
             self._agent.gave_up(key)
 
     def obey(self, orders: Iterable[KeeperOrder]) -> None:
@@ -112,18 +125,24 @@ class Stager:
                     stage.start = order
                     stage.changed.set()
                 else:
-                    stage = self._stages[order.key] = _Stage(order)
+                    stage = self._stages[order.key] = _Preparation(order)
                     self._queue(order.key, self._see_through(stage), partial(self._abandon, stage))
-            elif stage and isinstance(order, Stop | Discard):
+            elif stage and isinstance(order, StopAttempt | Discard):
                 stage.discarded |= isinstance(order, Discard)
                 stage.stop.set()
                 stage.changed.set()
-                self.pool.send([Stop(_negated(order.key), order.grace_ms if isinstance(order, Stop) else 0)])
+                self.pool.send(
+                    [
+                        StopAttempt(
+                            _negated(order.key), order.grace_ms if isinstance(order, StopAttempt) else 0
+                        )
+                    ]
+                )
             elif stage and isinstance(order, Limit):
                 stage.start.limit_ms = order.limit_ms
                 self.pool.send([Limit(_negated(order.key), order.limit_ms)])
             elif not isinstance(order, Discard):
-                if isinstance(order, Stop):
+                if isinstance(order, StopAttempt):
                     self._collector.hurry(order.key)
                 self.pool.send([order])
 
@@ -154,12 +173,12 @@ class Stager:
     async def _in_thread(self, action: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
 
-    async def _see_through(self, stage: _Stage) -> None:
+    async def _see_through(self, stage: _Preparation) -> None:
         key, began, launch = stage.start.key, clock.steady(), None
-        ending: Outcome | Unfit | str | None
+        ending: Outcome | CannotRunHere | str | None
         try:
             if isinstance(way := self._people.launch(stage.start), str):
-                ending = Unfit(key, way, whole_job=True)
+                ending = CannotRunHere(key, way, whole_job=True)
             else:
                 if (launch := way).folder:  # If this worker dies, the next one removes the folder.
                     open(note_path(self._home, key, "staged"), "wb", opener=open_private).close()
@@ -173,7 +192,7 @@ class Stager:
             ending = Outcome(clock.now(), Reason.PREPARE, detail=said(error), stdout_bytes=0, stderr_bytes=0)
             # By its words, since nothing else of an attendant's error arrives.
             if said(error).endswith(tuple(map(os.strerror, DISK_FULL))):
-                ending = Unfit(
+                ending = CannotRunHere(
                     key, f"{self._setup.name} has no space for its files: {said(error)}", full=True
                 )
         if ending is None and stage.start.prepare_only and not stage.stop.is_set():
@@ -196,16 +215,20 @@ class Stager:
         with suppress(OSError):
             os.unlink(note_path(self._home, key, "staged"))
 
-    def _abandon(self, stage: _Stage, cause: str) -> None:
+    def _abandon(self, stage: _Preparation, cause: str) -> None:
         """Another worker may do better, and if there is none the task fails with this cause."""
         key = stage.start.key
         if self._stages.get(key) is stage:
             del self._stages[key]
         if not stage.discarded:
-            self._conclude(stage, None, 0, Unfit(key, cause))
+            self._conclude(stage, None, 0, CannotRunHere(key, cause))
 
     def _conclude(
-        self, stage: _Stage, launch: Launch | None, took_ms: int, ending: Outcome | Unfit | str | None
+        self,
+        stage: _Preparation,
+        launch: Launch | None,
+        took_ms: int,
+        ending: Outcome | CannotRunHere | str | None,
     ) -> None:
         key = stage.start.key
         if stage.stop.is_set():
@@ -213,7 +236,7 @@ class Stager:
         elif isinstance(ending, Outcome):
             outcome = replace(ending, folder=kept_folder(launch))
             self._report(Result(key, clock.now() - took_ms, outcome, ran_ms=took_ms))
-        elif isinstance(ending, Unfit):
+        elif isinstance(ending, CannotRunHere):
             self._agent.unfit(replace(ending, key=key))
         elif ending is not None:
             self._agent.declined(key, ending)
@@ -221,7 +244,7 @@ class Stager:
             self._collector.expect(launch, stage.start)
             self.pool.send([stage.start])
 
-    async def _prepare(self, stage: _Stage, launch: Launch) -> Outcome | Unfit | str | None:
+    async def _prepare(self, stage: _Preparation, launch: Launch) -> Outcome | CannotRunHere | str | None:
         """None if all went well. Text is why a keeper declined."""
         start, files = stage.start, stage.start.files
         assert files
@@ -263,7 +286,7 @@ class Stager:
                 if stage.stop.is_set():
                     return None
                 step_key = _negated(start.key)
-                ended = self._steps[step_key] = asyncio.Future[Result | Unfit | str]()
+                ended = self._steps[step_key] = asyncio.Future[Result | CannotRunHere | str]()
                 step.limit_ms = stage.start.limit_ms
                 self.pool.send([replace(step, key=step_key, stdin=None, warning=None, terminal=None)])
                 if not isinstance(result := await ended, Result):
@@ -284,7 +307,7 @@ class Stager:
         else:
             self._agent.adopt(key, started_at, grant)
 
-    def _step_ended(self, key: AttemptKey, ending: Result | Unfit | str) -> bool:
+    def _step_ended(self, key: AttemptKey, ending: Result | CannotRunHere | str) -> bool:
         self._leftovers.discard(key)
         if step := self._steps.pop(key, None):
             step.set_result(ending)
@@ -295,7 +318,7 @@ class Stager:
             self._agent.declined(key, reason)
             self._changed()
 
-    def unfit(self, unfit: Unfit) -> None:
+    def unfit(self, unfit: CannotRunHere) -> None:
         if not self._step_ended(unfit.key, unfit):
             self._agent.unfit(unfit)
             self._changed()
@@ -303,7 +326,7 @@ class Stager:
     def free(self) -> dict[str, int]:
         return self._agent.free()
 
-    def wanted(self, want: Want, user: str | None) -> None:
+    def wanted(self, want: NeedPickle, user: str | None) -> None:
         async def fetch() -> None:
             if fetched := await self._spool.fetch(want, user):
                 self.pool.send([fetched])

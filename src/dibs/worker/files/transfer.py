@@ -10,8 +10,8 @@ from typing import BinaryIO
 from dibs.client.files import transfers
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import Call
-from dibs.config.settings import Setup
+from dibs.client.http.requests import ApiRequest
+from dibs.config.settings import WorkerSettings
 from dibs.model import file_trees
 from dibs.model.errors import StoreError, UnreachableError
 from dibs.model.file_trees import Entry, FileTroubleError
@@ -22,11 +22,11 @@ from dibs.worker.files.cache import Cache, persist
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.journal import Launch
 from dibs.worker.users import accounts, file_relay
-from dibs.worker.users.run_as import People
+from dibs.worker.users.run_as import RunAs
 
 
-class Porter:
-    def __init__(self, home: Home, setup: Setup, people: People) -> None:
+class FileTransfer:
+    def __init__(self, home: Home, setup: WorkerSettings, people: RunAs) -> None:
         self._home = home
         self._people = people
         self._connection = Connection(
@@ -80,7 +80,7 @@ class Porter:
 
     def check_owned(self, digest: str, job: int, stop: threading.Event) -> None:
         """A worker may read any stored file, and must not do so for a user who only knows its digest."""
-        call = Call("POST", "/files/missing", {"job": job}, {"sizes": {digest: 0}}, repeatable=True)
+        call = ApiRequest("POST", "/files/missing", {"job": job}, {"sizes": {digest: 0}}, repeatable=True)
         if persist(lambda: self._connection.call(call), stop):
             raise FileTroubleError("the file store does not have it")
 

@@ -12,13 +12,13 @@ from dibs.model.states import Reason
 from dibs.model.text.escaping import printable
 from dibs.system import clock
 from dibs.worker.keeper import interpreter, interpreter_main, job_process
-from dibs.worker.keeper.interpreter import Host
-from dibs.worker.keeper.journal import Fetched, Launch, Want, host_kind
+from dibs.worker.keeper.interpreter import Interpreter
+from dibs.worker.keeper.journal import Fetched, Launch, NeedPickle, host_kind
 from dibs.worker.keeper.pipes import Pipes
-from dibs.worker.keeper.process_tree import Tree
+from dibs.worker.keeper.process_tree import ProcessTree
 
 
-class Caller:
+class FunctionCallRunner:
     def __init__(
         self,
         keeper_id: str,
@@ -26,14 +26,14 @@ class Caller:
         attached: bool,
         poll: select.poll,
         pipes: Pipes,
-        send: Callable[[Want], None],
+        send: Callable[[NeedPickle], None],
     ) -> None:
         self._marker, self._logs, self._attached, self._poll = keeper_id, logs, attached, poll
         self._pipes, self._send = pipes, send
-        self._host: Host | None = None
+        self._host: Interpreter | None = None
         self._started_at = self._cpu_ms = 0
         self._fault: str | None = None
-        self.tree: Tree | None = None
+        self.tree: ProcessTree | None = None
         """While a call is being made."""
 
     @property
@@ -50,12 +50,12 @@ class Caller:
             with ExitStack() as stack:
                 process, at_home = interpreter.process(launch, stack)
                 process.make_workspace()
-                warm = self._host = Host(launch, self._logs, self._attached, self._poll, self._pipes)
+                warm = self._host = Interpreter(launch, self._logs, self._attached, self._poll, self._pipes)
                 journal()
                 warm.spawn(process, at_home, self._marker)
         self._cpu_ms = warm.cpu_ms
         warm.begin(launch)
-        self.tree = Tree(launch.start, warm.pid, self._started_at, warm.sample_at)
+        self.tree = ProcessTree(launch.start, warm.pid, self._started_at, warm.sample_at)
 
     def cool(self) -> None:
         if self._host:
@@ -71,7 +71,7 @@ class Caller:
 
     def ask(self) -> None:
         if self._host and self._host.wanted:
-            self._send(Want(self._host.launch.start.key, self._host.wanted))
+            self._send(NeedPickle(self._host.launch.start.key, self._host.wanted))
 
     def fetched(self, fetched: Fetched) -> None:
         if self._host and self.tree and self._host.wanted and self.tree.key == fetched.key:
@@ -80,7 +80,7 @@ class Caller:
             else:
                 self._give(self.tree, self._host.give_pickle, Reason.PREPARE)
 
-    def _give(self, tree: Tree, give: Callable[[], None], reason: Reason) -> None:
+    def _give(self, tree: ProcessTree, give: Callable[[], None], reason: Reason) -> None:
         try:
             give()
         except OSError as error:
@@ -102,7 +102,7 @@ class Caller:
             return self._died(warm, result)
         return None
 
-    def _answered(self, warm: Host, tree: Tree, kind: int, body: bytes) -> Result | None:
+    def _answered(self, warm: Interpreter, tree: ProcessTree, kind: int, body: bytes) -> Result | None:
         if kind in (interpreter_main.RETURNED, interpreter_main.RAISED):
             return self._replied(warm, tree, kind == interpreter_main.RAISED, body)
         call, text = warm.launch.start.call, body.decode(errors="replace")
@@ -124,7 +124,7 @@ class Caller:
             tree.stop(Reason.SPAWN, printable(text[:1000]), 0)
         return None
 
-    def _start_again(self, stale: Host, tree: Tree) -> Result | None:
+    def _start_again(self, stale: Interpreter, tree: ProcessTree) -> Result | None:
         launch, stale.launch.start.limit_ms = stale.launch, tree.limit_ms
         self.cool()
         try:
@@ -135,7 +135,7 @@ class Caller:
             return Result(tree.key, self._started_at, Outcome(clock.now(), Reason.SPAWN, detail=detail))
         return None
 
-    def _replied(self, warm: Host, tree: Tree, raised: bool, reply: bytes) -> Result:
+    def _replied(self, warm: Interpreter, tree: ProcessTree, raised: bool, reply: bytes) -> Result:
         warm.finish()
         self.tree, warm.sample_at = None, tree.sample_at
         if warm.launch.last_call:
@@ -146,7 +146,7 @@ class Caller:
         )
         return Result(tree.key, self._started_at, outcome, Pickled(reply))
 
-    def _died(self, warm: Host, result: Result) -> Result:
+    def _died(self, warm: Interpreter, result: Result) -> Result:
         self.tree, outcome = None, result.outcome
         self.cool()
         if outcome.reason in (None, Reason.EXIT):

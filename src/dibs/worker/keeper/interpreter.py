@@ -27,7 +27,7 @@ def _source() -> bytes:
         return file.read()
 
 
-def process(launch: Launch, stack: ExitStack) -> tuple[job_process.Process, bool]:
+def process(launch: Launch, stack: ExitStack) -> tuple[job_process.JobProcess, bool]:
     """That of a new host, and whether it must do without its folder. Raises SpawnError if it cannot start."""
     start = launch.start
     assert start.call
@@ -35,18 +35,18 @@ def process(launch: Launch, stack: ExitStack) -> tuple[job_process.Process, bool
     boot = f"import os, sys; sys.path[:] = filter(None, sys.path); exec(os.read(3, {len(_source())}), "
     start = replace(start, argv=[*start.argv, "-u", "-c", boot + "{'__name__': '__main__'})  # dibs host"])
     try:
-        made, at_home = job_process.Process(replace(launch, start=start), stack), False
+        made, at_home = job_process.JobProcess(replace(launch, start=start), stack), False
     except job_process.SpawnError:
         if start.call and start.call.needs_folder:
             raise
-        made, at_home = job_process.Process(replace(launch, start=replace(start, cwd="/")), stack), True
+        made, at_home = job_process.JobProcess(replace(launch, start=replace(start, cwd="/")), stack), True
     with accounts.acting_as(made.account):
         if "/" in (python := unpack(start.argv[0])) and not os.access(python, os.X_OK, effective_ids=True):
             raise job_process.SpawnError(f"the interpreter {python} is missing on its worker")
     return made, at_home
 
 
-class Host:
+class Interpreter:
     """It lasts from call to call, and so do the pipes for its output."""
 
     def __init__(self, launch: Launch, logs: str, attached: bool, poll: select.poll, pipes: Pipes) -> None:
@@ -70,7 +70,7 @@ class Host:
         self._socket.setblocking(False)
         poll.register(self._socket, select.POLLIN)
 
-    def spawn(self, process: job_process.Process, at_home: bool, marker: str) -> None:
+    def spawn(self, process: job_process.JobProcess, at_home: bool, marker: str) -> None:
         call = self.launch.start.call
         assert call
         self._setup = {"python": call.python, "path": call.path, "at_home": at_home}

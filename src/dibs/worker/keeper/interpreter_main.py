@@ -39,7 +39,7 @@ _PUTENV, _UNSETENV = os.putenv, os.unsetenv
 _LIMITS = [getattr(resource, "RLIMIT_" + name) for name in ("AS", "CPU", "DATA", "FSIZE", "NOFILE", "STACK")]
 
 
-class Context:
+class CallContext:
     """Undoes what a call has done to the variables and the umask, and notices what cannot be undone.
 
     What a module sets as it is imported stays, since the module stays and is not imported again.
@@ -100,12 +100,12 @@ def _limits() -> list[int]:
     return [-nice, cpus, *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
 
 
-class Host:
+class CallServer:
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
         self._pid = os.getpid()
         self._functions: dict[bytes | str, Any] = {}
-        self._context = Context()
+        self._context = CallContext()
         self._executors: set[str] = set()
         self._files: dict[str, int | None] = {}
         self._modules = 0
@@ -278,5 +278,5 @@ def _changed_at(path: str) -> int | None:
 if __name__ == "__main__":
     os.set_inheritable(3, False)
     with suppress(ConnectionError):
-        Host(socket.socket(fileno=3)).serve()
+        CallServer(socket.socket(fileno=3)).serve()
     os._exit(0)  # Threads that calls have left must not keep it here.

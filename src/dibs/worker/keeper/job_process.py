@@ -37,7 +37,7 @@ def container_home(launch: Launch, marker: str) -> str | None:
     return None
 
 
-class Process:
+class JobProcess:
     """One that is about to start. A keeper has one job at a time, so it lends its own folder and umask."""
 
     def __init__(self, launch: Launch, stack: ExitStack) -> None:

@@ -13,7 +13,16 @@ from contextlib import suppress
 from msgspec import DecodeError, Struct, ValidationError, convert, field
 
 from dibs.link.frames import Reader, frame
-from dibs.model.protocol.worker_messages import Keys, Limit, Message, Recall, Result, Start, Stop, Unfit
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Keys,
+    Limit,
+    Message,
+    Recall,
+    Result,
+    Start,
+    StopAttempt,
+)
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -58,7 +67,7 @@ class Launch(Message, tag="Launch"):
     """The worker knows `Stalled`. A worker of 0.1.0 would take the keeper that sent it for dead."""
 
 
-class LineUp(Message, tag="LineUp"):
+class PrefetchTasks(Message, tag="LineUp"):
     """More for the lineup, which `dibs.worker.keeper.prefetch` describes."""
 
     behind: AttemptKey
@@ -109,11 +118,11 @@ class Retire(Message, tag="Retire"):
     """Every result has been acknowledged, and no more work will come."""
 
 
-class Cool(Message, tag="Cool"):
+class StopInterpreter(Message, tag="Cool"):
     """End the idle host. The keeper says it back once all its processes have gone."""
 
 
-class Want(Message, tag="Want"):
+class NeedPickle(Message, tag="Want"):
     """A call needs a pickle from the file store. It is asked of each new worker until one answers."""
 
     key: AttemptKey
@@ -125,8 +134,8 @@ class Fetched(Message, tag="Fetched"):
     trouble: str | None = None
 
 
-ToKeeper = Launch | LineUp | Recall | Stop | Limit | Keys | Retire | Cool | Fetched
-FromKeeper = Ready | Result | Declined | Unfit | Dropped | Cool | Want | Stalled
+ToKeeper = Launch | PrefetchTasks | Recall | StopAttempt | Limit | Keys | Retire | StopInterpreter | Fetched
+FromKeeper = Ready | Result | Declined | CannotRunHere | Dropped | StopInterpreter | NeedPickle | Stalled
 
 
 class Journal:

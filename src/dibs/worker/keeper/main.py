@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from dibs.link.frames import Reader, frame
 from dibs.model.errors import unexpected
-from dibs.model.protocol.worker_messages import Keys, Limit, Recall, Result, Stop, Unfit
+from dibs.model.protocol.worker_messages import CannotRunHere, Keys, Limit, Recall, Result, StopAttempt
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
@@ -27,32 +27,32 @@ from dibs.system import clock
 from dibs.system.home import Home
 from dibs.worker.containers import engines
 from dibs.worker.keeper import job_process
-from dibs.worker.keeper.function_calls import Caller
+from dibs.worker.keeper.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import (
     Begun,
-    Cool,
     Declined,
     Fetched,
     FromKeeper,
     Journal,
     Launch,
-    LineUp,
+    PrefetchTasks,
     Ready,
     Retire,
     Stalled,
+    StopInterpreter,
     ToKeeper,
 )
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
 from dibs.worker.keeper.pipes import Pipes
-from dibs.worker.keeper.prefetch import Lineup
-from dibs.worker.keeper.process_tree import Tree, kill_all
+from dibs.worker.keeper.prefetch import PrefetchQueue
+from dibs.worker.keeper.process_tree import ProcessTree, kill_all
 from dibs.worker.keeper.terminal import Terminal
 from dibs.worker.machine import linux
 
 _LOGS_FD = 3
 
 
-class _Attempt:
+class _KeptAttempt:
     """From its start until its result is given, which is after the last of its output has been stored."""
 
     def __init__(self, launch: Launch, logs: LogFiles, container: tuple[str, str, str | None] | None) -> None:
@@ -82,11 +82,11 @@ class Keeper:
         self._listener = socket.socket(fileno=0)
         self._worker: socket.socket | None = None
         self._reader = Reader[ToKeeper](ToKeeper)
-        self._attempt: _Attempt | None = None
-        self._tree: Tree | None = None
+        self._attempt: _KeptAttempt | None = None
+        self._tree: ProcessTree | None = None
         self._stall: int | None = None
         self._unwritten: list[Result] = []
-        self._lineup = Lineup(self._send)
+        self._lineup = PrefetchQueue(self._send)
         self._unsent: list[bytes] = []
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -95,7 +95,9 @@ class Keeper:
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self._listener, select.POLLIN)
         self._pipes = Pipes(self._poll)
-        self._caller = Caller(keeper_id, self._logs, attached, self._poll, self._pipes, self._send)
+        self._caller = FunctionCallRunner(
+            keeper_id, self._logs, attached, self._poll, self._pipes, self._send
+        )
 
     def run(self) -> None:
         self._accept()
@@ -181,13 +183,13 @@ class Keeper:
             if isinstance(order, Launch):
                 self._lineup.begin(order.start.key)
                 self._start(order)
-            elif isinstance(order, LineUp):
+            elif isinstance(order, PrefetchTasks):
                 self._lineup.add(order)
                 self._go_on()
             elif isinstance(order, Retire):
                 self._caller.cool()
                 sys.exit()
-            elif isinstance(order, Cool):
+            elif isinstance(order, StopInterpreter):
                 self._caller.cool()
                 self._send(order)
             elif isinstance(order, Fetched):
@@ -201,13 +203,13 @@ class Keeper:
         while self._lineup.waiting and not self._attempt:
             self._start(self._lineup.take())
 
-    def _steer(self, attempt: _Attempt, order: Stop | Limit | Keys) -> None:
+    def _steer(self, attempt: _KeptAttempt, order: StopAttempt | Limit | Keys) -> None:
         tree = self._tree or self._caller.tree
         if isinstance(order, Limit):
             attempt.limit_ms = order.limit_ms
             if tree:
                 tree.limit_ms = order.limit_ms
-        elif isinstance(order, Stop):
+        elif isinstance(order, StopAttempt):
             attempt.stopped = True
             if tree:
                 tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
@@ -220,7 +222,7 @@ class Keeper:
         start, now = launch.start, clock.now()
         home = job_process.container_home(launch, self._id)
         container = (launch.engine or "", engines.name(self._id, start), launch.account) if home else None
-        attempt = self._attempt = _Attempt(launch, LogFiles(self._logs, start, self._attached), container)
+        attempt = self._attempt = _KeptAttempt(launch, LogFiles(self._logs, start, self._attached), container)
 
         def journal() -> None:
             self._write_results(strict=True)
@@ -238,12 +240,12 @@ class Keeper:
             if result := self._failed_to_start(attempt, now, error):
                 self._ended(result)
 
-    def _spawn(self, attempt: _Attempt, now: int, journal: Callable[[], None]) -> None:
+    def _spawn(self, attempt: _KeptAttempt, now: int, journal: Callable[[], None]) -> None:
         start = attempt.launch.start
         self._caller.cool()
         self._pipes.close()
         with ExitStack() as stack:
-            process = job_process.Process(attempt.launch, stack)
+            process = job_process.JobProcess(attempt.launch, stack)
             process.make_workspace()
             output, terminal = [], None
             if start.terminal:
@@ -252,11 +254,11 @@ class Keeper:
             else:
                 output = self._pipes.open(process.account)
             journal()
-            self._tree = Tree(start, process.spawn(output, terminal, self._id), now)
+            self._tree = ProcessTree(start, process.spawn(output, terminal, self._id), now)
             if output:
                 self._pipes.defer_stdout()
 
-    def _failed_to_start(self, attempt: _Attempt, now: int, error: Exception) -> Result | None:
+    def _failed_to_start(self, attempt: _KeptAttempt, now: int, error: Exception) -> Result | None:
         """An attempt that is in the journal needs a result. Any other goes back to the server."""
         if not isinstance(error, job_process.SpawnError | OSError):
             sys.excepthook(type(error), error, error.__traceback__)
@@ -275,7 +277,7 @@ class Keeper:
         if isinstance(error, OSError):
             self._send(Declined(attempt.key, f"it cannot write to its disk: {error.strerror}"))
         else:
-            self._send(Unfit(attempt.key, error.detail, attempt.launch.start.same_folder))
+            self._send(CannotRunHere(attempt.key, error.detail, attempt.launch.start.same_folder))
         return None
 
     def _ended(self, result: Result) -> None:
@@ -300,7 +302,7 @@ class Keeper:
             self._lineup.drop()
         self._finish(attempt, result)
 
-    def _finish(self, attempt: _Attempt, result: Result) -> None:
+    def _finish(self, attempt: _KeptAttempt, result: Result) -> None:
         if self._stall and attempt.may_wait:
             return
         result.outcome = attempt.logs.close(result.outcome, attempt.stopped)

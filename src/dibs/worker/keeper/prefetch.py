@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from dibs.model.protocol.worker_messages import Result, Start
 from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
-from dibs.worker.keeper.journal import Dropped, Launch, LineUp
+from dibs.worker.keeper.journal import Dropped, Launch, PrefetchTasks
 
 _FEW = 4
 """With more than this lined up, a keeper saves up its results. With no more, its worker adds to them."""
@@ -20,7 +20,7 @@ _WORK_MS = 24
 """How much work a lineup holds."""
 
 
-class Lineup:
+class PrefetchQueue:
     """The keeper's end."""
 
     def __init__(self, send: Callable[[Dropped], None]) -> None:
@@ -32,7 +32,7 @@ class Lineup:
         """The keeper was given an attempt in the ordinary way, and others may line up behind it."""
         self._last = key
 
-    def add(self, more: LineUp) -> None:
+    def add(self, more: PrefetchTasks) -> None:
         if more.behind == self._last:
             self.waiting += [(more.latest, launch) for launch in more.launches]
             self._last = more.launches[-1].start.key
@@ -58,7 +58,7 @@ class Lineup:
         self._send(Dropped())
 
 
-class Supply:
+class PrefetchFeeder:
     """The worker's end."""
 
     def __init__(self, first: Launch | None = None) -> None:
@@ -67,7 +67,7 @@ class Supply:
 
     def more(
         self, running: AttemptKey, last: Result, take: Callable[[Start, int], tuple[int, list[Start]]]
-    ) -> LineUp | None:
+    ) -> PrefetchTasks | None:
         """What to send, now that `running` has replaced `last`. `take` is the agent's `line_up`."""
         if self._first is None or len(self.keys) > _FEW:
             return None
@@ -77,4 +77,4 @@ class Supply:
             return None
         behind = self.keys[-1] if self.keys else running
         self.keys += [start.key for start in starts]
-        return LineUp(behind, latest, [replace(self._first, start=start) for start in starts])
+        return PrefetchTasks(behind, latest, [replace(self._first, start=start) for start in starts])

@@ -28,7 +28,7 @@ _ENGINE_BYTES = 96 * 2**20
 """What a container engine's own processes may add. It holds the container itself to the limit."""
 
 
-class Tree:
+class ProcessTree:
     def __init__(self, start: Start, pid: int, started_at: int, sample_at: int = 0) -> None:
         """A host brings its own `sample_at`, or none of its short calls would ever be measured."""
         self.key = start.key

@@ -8,7 +8,7 @@ from msgspec import Struct
 from dibs.model.protocol.worker_messages import Result
 from dibs.model.resources import GPU, KIND, MEM, PEAK, Amounts, device_ids
 from dibs.system import clock
-from dibs.worker.keeper.journal import Cool, Launch, ToKeeper
+from dibs.worker.keeper.journal import Launch, StopInterpreter, ToKeeper
 
 K = TypeVar("K")
 
@@ -19,7 +19,7 @@ _TRUST_MS = 10_000
 """An attached keeper is its user's to freeze, so it may hold up others' jobs for only this long."""
 
 
-class _Host(Struct):
+class _KeptInterpreter(Struct):
     kind: object
     grant: Amounts
     trusted: bool
@@ -28,16 +28,16 @@ class _Host(Struct):
     since: int = 0
 
 
-class Hosts(Generic[K]):
+class IdleInterpreters(Generic[K]):
     """A worker's hosts, by their keepers."""
 
     def __init__(self, free: Callable[[], dict[str, int]], send: Callable[[K, list[ToKeeper]], None]) -> None:
         """`free` gives the room that no attempt has, counting one that is being launched."""
         self._free = free
         self._send = send
-        self._busy: dict[K, _Host] = {}
-        self._idle: dict[K, _Host] = {}
-        self._leaving: dict[K, _Host] = {}
+        self._busy: dict[K, _KeptInterpreter] = {}
+        self._idle: dict[K, _KeptInterpreter] = {}
+        self._leaving: dict[K, _KeptInterpreter] = {}
         self._held: dict[K, list[ToKeeper]] = {}
         """Launches that wait for hosts to leave their room, and the orders that have come since."""
 
@@ -53,7 +53,7 @@ class Hosts(Generic[K]):
         for keeper in self._in_the_way(dict(reversed(self._idle.items()))):
             self.cool(keeper)
 
-    def _in_the_way(self, hosts: dict[K, _Host]) -> list[K]:
+    def _in_the_way(self, hosts: dict[K, _KeptInterpreter]) -> list[K]:
         left, going = self._free() if hosts else {}, []
         for keeper, host in hosts.items():
             room = {MEM: host.mem_bytes} | dict(host.grant)
@@ -67,7 +67,7 @@ class Hosts(Generic[K]):
     def launch(self, keeper: K, launch: Launch, kind: object, trusted: bool) -> None:
         grant, warm = launch.start.grant, self._idle.pop(keeper, None)
         if kind and not launch.last_call and (warm or self._may_stay(grant)):
-            self._busy[keeper] = warm or _Host(kind, grant, trusted)
+            self._busy[keeper] = warm or _KeptInterpreter(kind, grant, trusted)
         else:
             launch.last_call = True
         if not warm and self._leaving and self._in_the_way(self._idle | self._leaving):
@@ -95,7 +95,7 @@ class Hosts(Generic[K]):
         """Has the keeper end its idle host. True if there is one to wait for."""
         if host := self._idle.pop(keeper, None):
             host.since, self._leaving[keeper] = clock.steady(), host
-            self._send(keeper, [Cool()])
+            self._send(keeper, [StopInterpreter()])
         return keeper in self._leaving
 
     def gone(self, keeper: K) -> None:

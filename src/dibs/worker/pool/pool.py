@@ -14,7 +14,7 @@ from typing import Protocol
 from dibs.link import unix
 from dibs.link.channel import Channel
 from dibs.model.errors import unexpected
-from dibs.model.protocol.worker_messages import Keys, Limit, Recall, Result, Start, Stop, Unfit
+from dibs.model.protocol.worker_messages import CannotRunHere, Keys, Limit, Recall, Result, Start, StopAttempt
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -24,21 +24,21 @@ from dibs.worker.containers import engines
 from dibs.worker.keeper import journal
 from dibs.worker.keeper.journal import (
     Begun,
-    Cool,
     Declined,
     Dropped,
     Fetched,
     FromKeeper,
+    NeedPickle,
     Ready,
     Retire,
     Stalled,
+    StopInterpreter,
     ToKeeper,
-    Want,
 )
-from dibs.worker.keeper.prefetch import Supply
+from dibs.worker.keeper.prefetch import PrefetchFeeder
 from dibs.worker.pool import keeper_files, orphans
-from dibs.worker.pool.idle_interpreters import Hosts
-from dibs.worker.users.run_as import People
+from dibs.worker.pool.idle_interpreters import IdleInterpreters
+from dibs.worker.users.run_as import RunAs
 
 log = logging.getLogger(__name__)
 
@@ -50,23 +50,23 @@ _MOST_DEATHS = 3
 """An attempt whose keeper has died this often before it began is not tried here again."""
 
 
-class Holder(Protocol):
+class AttemptListener(Protocol):
     """Whoever is told what becomes of the attempts."""
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
     def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None: ...
     def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]: ...
     def dropped(self, keys: Iterable[AttemptKey]) -> None: ...
-    def wanted(self, want: Want, user: str | None) -> None: ...
+    def wanted(self, want: NeedPickle, user: str | None) -> None: ...
     def free(self) -> dict[str, int]: ...
     def declined(self, key: AttemptKey, reason: str) -> None: ...
-    def unfit(self, unfit: Unfit) -> None: ...
+    def unfit(self, unfit: CannotRunHere) -> None: ...
 
     def owes(self, key: AttemptKey) -> bool:
         """Whether the server has yet to acknowledge its result."""
 
 
-class _Keeper:
+class _KeeperHandle:
     def __init__(self, keeper_id: str, user: str | None, adopted: bool) -> None:
         self.id = keeper_id
         self.user = user
@@ -76,7 +76,7 @@ class _Keeper:
         """Of one that is this worker's child."""
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
-        self.lineup = Supply()
+        self.lineup = PrefetchFeeder()
         self.attempts = 0
         self.idle_since = self.busy_since = self.grace_ms = 0
         self.stall: int | None = None
@@ -91,20 +91,20 @@ class _Keeper:
 
 
 class Pool:
-    def __init__(self, home: Home, holder: Holder, people: People) -> None:
+    def __init__(self, home: Home, holder: AttemptListener, people: RunAs) -> None:
         self._home = home
         self._holder = holder
         self._people = people
-        self._keepers: dict[str, _Keeper] = {}
-        self._busy: dict[AttemptKey, _Keeper] = {}
-        self._idle: list[_Keeper] = []
-        self.hosts = Hosts[_Keeper](holder.free, _Keeper.send)
+        self._keepers: dict[str, _KeeperHandle] = {}
+        self._busy: dict[AttemptKey, _KeeperHandle] = {}
+        self._idle: list[_KeeperHandle] = []
+        self.hosts = IdleInterpreters[_KeeperHandle](holder.free, _KeeperHandle.send)
         self._deaths: Counter[AttemptKey] = Counter()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
         self.incarnation, self._rebooted = keeper_files.incarnation(home)
 
-    def _path(self, keeper: _Keeper, kind: str) -> str:
+    def _path(self, keeper: _KeeperHandle, kind: str) -> str:
         return self._home.keeper_file(keeper.id, kind)
 
     async def adopt(self) -> None:
@@ -112,7 +112,7 @@ class Pool:
         for name in sorted(os.listdir(self._home.keepers)):
             keeper_id, _, kind = name.partition(".")
             if kind == "journal":
-                keeper = self._keepers[keeper_id] = _Keeper(
+                keeper = self._keepers[keeper_id] = _KeeperHandle(
                     keeper_id, keeper_files.given(self._home, keeper_id)[0], True
                 )
                 try:
@@ -122,7 +122,7 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: Iterable[Start | Stop | Limit | Keys | Recall | Fetched]) -> None:
+    def send(self, orders: Iterable[Start | StopAttempt | Limit | Keys | Recall | Fetched]) -> None:
         for order in orders:
             if isinstance(order, Start):
                 try:
@@ -132,7 +132,7 @@ class Pool:
                     if keeper := self._busy.get(order.key):
                         self.hosts.ended(keeper, None)
                         self._free(keeper)
-                    self._holder.unfit(Unfit(order.key, unexpected(error)))
+                    self._holder.unfit(CannotRunHere(order.key, unexpected(error)))
             elif isinstance(order, Recall):
                 for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
                     self.hosts.send(lined_up, order)
@@ -143,7 +143,7 @@ class Pool:
         user = start.user if self._people.is_attached(start.user) else None
         try:
             if isinstance(launch := self._people.launch(start), str):
-                self._holder.unfit(Unfit(start.key, launch, whole_job=True))
+                self._holder.unfit(CannotRunHere(start.key, launch, whole_job=True))
                 return
             kind = journal.host_kind(launch)
             if not (warm := self._take(user, kind) if kind else None):
@@ -155,13 +155,13 @@ class Pool:
             self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
             return
         assert keeper.channel
-        keeper.key, keeper.lineup, self._busy[start.key] = start.key, Supply(launch), keeper
+        keeper.key, keeper.lineup, self._busy[start.key] = start.key, PrefetchFeeder(launch), keeper
         keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
         keeper.grace_ms = start.grace_ms
         launch.last_call, launch.hears_stalls = keeper.attempts >= _MOST_ATTEMPTS, True
         self.hosts.launch(keeper, launch, kind, trusted=user is None)
 
-    def _take(self, user: str | None, kind: object) -> _Keeper | None:
+    def _take(self, user: str | None, kind: object) -> _KeeperHandle | None:
         """An idle keeper that has a host of this kind, or with None no host."""
         for keeper in reversed(self._idle):
             if keeper.user == user and self.hosts.kind(keeper) == kind:
@@ -169,8 +169,8 @@ class Pool:
                 return keeper
         return None
 
-    def _spawn(self, user: str | None) -> _Keeper:
-        keeper = _Keeper(secrets.token_hex(8), user, adopted=False)
+    def _spawn(self, user: str | None) -> _KeeperHandle:
+        keeper = _KeeperHandle(secrets.token_hex(8), user, adopted=False)
         try:
             # The socket listens before its keeper exists, so no worker can take a starting keeper for dead.
             with (
@@ -190,21 +190,21 @@ class Pool:
         self._attach(keeper, connection)
         return keeper
 
-    def _attach(self, keeper: _Keeper, connection: socket.socket) -> None:
+    def _attach(self, keeper: _KeeperHandle, connection: socket.socket) -> None:
         channel = keeper.channel = Channel[FromKeeper](
             FromKeeper, lambda message: self._heard(keeper, message), lambda: self._closed(keeper)
         )
         connecting = asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
         background.start("connecting to a keeper", connecting)
 
-    def _heard(self, keeper: _Keeper, message: FromKeeper) -> None:
+    def _heard(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
             if not keeper.known.is_set():
                 self._read_journal(keeper, message)
                 keeper.known.set()
-        elif isinstance(message, Cool):
+        elif isinstance(message, StopInterpreter):
             self.hosts.gone(keeper)
-        elif isinstance(message, Want):
+        elif isinstance(message, NeedPickle):
             if message.key == keeper.key:
                 self._holder.wanted(message, keeper.user)
         elif isinstance(message, Stalled):
@@ -219,13 +219,13 @@ class Pool:
             self._free(keeper)
             if isinstance(message, Declined):
                 self._decline(message.key, message.reason, keeper.user)
-            elif isinstance(message, Unfit):
+            elif isinstance(message, CannotRunHere):
                 self._holder.unfit(message)
             else:
                 self._ended(keeper, message)
                 self._line_up(keeper, message)
 
-    def _line_up(self, keeper: _Keeper, last: Result) -> None:
+    def _line_up(self, keeper: _KeeperHandle, last: Result) -> None:
         """An attached keeper gets none: it could say that it had dropped an attempt, and still run it."""
         if not keeper.key or keeper.user or keeper.attempts >= _MOST_ATTEMPTS:
             return
@@ -234,18 +234,18 @@ class Pool:
             keeper.attempts += len(more.launches)
             self._busy.update((launch.start.key, keeper) for launch in more.launches)
 
-    def _move_on(self, keeper: _Keeper, result: Result) -> None:
+    def _move_on(self, keeper: _KeeperHandle, result: Result) -> None:
         del self._busy[result.key]
         keeper.key = keeper.lineup.keys.popleft()
         self._ended(keeper, result, keeper.key)
 
-    def _drop_lineup(self, keeper: _Keeper) -> None:
+    def _drop_lineup(self, keeper: _KeeperHandle) -> None:
         for key in keeper.lineup.keys:
             del self._busy[key]
         self._holder.dropped(keeper.lineup.keys)
         keeper.lineup.keys.clear()
 
-    def _read_journal(self, keeper: _Keeper, ready: Ready) -> None:
+    def _read_journal(self, keeper: _KeeperHandle, ready: Ready) -> None:
         contents = journal.read(self._path(keeper, "journal"))
         if contents.unfinished and ready.idle:
             contents.give_up(contents.unfinished)
@@ -265,7 +265,7 @@ class Pool:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
             self._holder.adopt(begun.key, begun.at, begun.grant)
 
-    def _free(self, keeper: _Keeper) -> None:
+    def _free(self, keeper: _KeeperHandle) -> None:
         assert keeper.key
         del self._busy[keeper.key]
         keeper.key, keeper.idle_since, keeper.stall = None, clock.steady(), None
@@ -276,7 +276,7 @@ class Pool:
         ):
             self._idle.append(keeper)
 
-    def _ended(self, keeper: _Keeper, result: Result, successor: AttemptKey | None = None) -> None:
+    def _ended(self, keeper: _KeeperHandle, result: Result, successor: AttemptKey | None = None) -> None:
         keeper.unacknowledged.append(result.key)
         if keeper.user:  # They are charged by it, so it is not theirs to say.
             result.ran_ms = None if keeper.adopted else clock.steady() - keeper.busy_since
@@ -285,12 +285,12 @@ class Pool:
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
         if user:  # One person's trouble must not pause the worker for all.
-            self._holder.unfit(Unfit(key, f"under {user}'s own account, {reason}"))
+            self._holder.unfit(CannotRunHere(key, f"under {user}'s own account, {reason}"))
             return
         self.declined_at = clock.steady()
         self._holder.declined(key, reason)
 
-    def _closed(self, keeper: _Keeper) -> None:
+    def _closed(self, keeper: _KeeperHandle) -> None:
         keeper.channel = None
         if keeper in self._idle:
             self._idle.remove(keeper)
@@ -325,9 +325,9 @@ class Pool:
             self._decline(key, cause, user)
         else:
             del self._deaths[key]
-            self._holder.unfit(Unfit(key, cause))
+            self._holder.unfit(CannotRunHere(key, cause))
 
-    async def _bury_host(self, keeper: _Keeper) -> None:
+    async def _bury_host(self, keeper: _KeeperHandle) -> None:
         """An idle host leaves when its keeper dies, but what its calls started would not."""
         if not keeper.user:
             await orphans.end(keeper.id, keeper.pid, self._pids)
@@ -335,7 +335,7 @@ class Pool:
             await self._people.bury(keeper.user, keeper.id, None, lambda: True)
         self.hosts.gone(keeper)
 
-    async def _bury(self, keeper: _Keeper, begun: Begun) -> None:
+    async def _bury(self, keeper: _KeeperHandle, begun: Begun) -> None:
         before_reboot = self._rebooted and keeper.adopted
         if keeper.user and not before_reboot:
             session = begun.keeper_pid
@@ -390,7 +390,7 @@ class Pool:
         self._idle.clear()
         self.tidy()
 
-    def _remove_files(self, keeper: _Keeper) -> None:
+    def _remove_files(self, keeper: _KeeperHandle) -> None:
         for kind in keeper_files.KINDS:
             with suppress(FileNotFoundError):
                 os.unlink(self._path(keeper, kind))

@@ -12,14 +12,14 @@ from dibs.model.records import AttemptKey
 from dibs.system import clock
 from dibs.system.home import LOG_FILES, STREAMS, Home, log_path
 from dibs.worker.users import accounts
-from dibs.worker.users.run_as import People
+from dibs.worker.users.run_as import RunAs
 
 _READ_BYTES = 256 * 1024
 _JOBS_AT_A_TIME = 20_000
 
 
-class Keepsakes:
-    def __init__(self, home: Home, people: People) -> None:
+class Retention:
+    def __init__(self, home: Home, people: RunAs) -> None:
         self._home = home
         self._people = people
         self._sizes: dict[AttemptKey, int] = {}

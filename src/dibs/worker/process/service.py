@@ -8,22 +8,22 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import dibs
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.model.errors import NotAllowedError
-from dibs.model.protocol.packets import FromServer, Grew, Question
-from dibs.model.protocol.worker_messages import Disown, Goodbye, Hello, Recall, Status
-from dibs.model.records import Machine
+from dibs.model.protocol.packets import FromServer, LogsGrew, Question
+from dibs.model.protocol.worker_messages import Goodbye, Hello, Recall, Status, UnknownAttempts
+from dibs.model.records import WorkerInfo
 from dibs.model.resources import device_ids
 from dibs.system import background, clock, process_limits
 from dibs.system.home import Home
-from dibs.worker.connection.session import Uplink
-from dibs.worker.connection.transport import Carrier, SocketCarrier
-from dibs.worker.files.prepare import Stager
+from dibs.worker.connection.session import WorkerSession
+from dibs.worker.connection.transport import SocketTransport, Transport
+from dibs.worker.files.prepare import Preparer
 from dibs.worker.machine import probes
 from dibs.worker.machine.gpus import Gpus
-from dibs.worker.process.retention import Keepsakes
-from dibs.worker.process.state import Agent
-from dibs.worker.users.run_as import People
+from dibs.worker.process.retention import Retention
+from dibs.worker.process.state import WorkerStateMachine
+from dibs.worker.users.run_as import RunAs
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ _LAST_ACK_S = 5.0
 _PAST_GRACE_S = 30
 
 
-class Runner:
-    def __init__(self, home: Home, setup: Setup, doubt_ms: int = 0) -> None:
+class WorkerService:
+    def __init__(self, home: Home, setup: WorkerSettings, doubt_ms: int = 0) -> None:
         """News of a failure is held back for `doubt_ms`, in case the whole worker is being ended."""
         self._doubt_ms = doubt_ms
         self._home = home
@@ -46,12 +46,14 @@ class Runner:
         os.makedirs(home.logs, 0o700, exist_ok=True)
         self._gpus = Gpus(setup.size, setup.visible_devices)
         self._total = probes.total(setup.size, home.logs)
-        self._agent = Agent((*self._total, *((one.resource, one.units) for one in self._gpus.devices)))
-        self._uplink = Uplink(secrets.randbits(62), self._hello, self._agent.disconnected)
-        self._people = People(home, setup, self._gpus.uuids, self._introduce)
-        self._stager = Stager(home, setup, self._agent, self._people, self._changed)
+        self._agent = WorkerStateMachine(
+            (*self._total, *((one.resource, one.units) for one in self._gpus.devices))
+        )
+        self._uplink = WorkerSession(secrets.randbits(62), self._hello, self._agent.disconnected)
+        self._people = RunAs(home, setup, self._gpus.uuids, self._introduce)
+        self._stager = Preparer(home, setup, self._agent, self._people, self._changed)
         self._pool = self._stager.pool
-        self._keepsakes = Keepsakes(home, self._people)
+        self._keepsakes = Retention(home, self._people)
         self._carrier = self._make_carrier()
         self._foreign: tuple[str, ...] = ()
         self._stopping = self._gone = False
@@ -61,12 +63,12 @@ class Runner:
         self.adopted = asyncio.Event()
         self.joined = asyncio.Event()
 
-    def _make_carrier(self) -> Carrier:
+    def _make_carrier(self) -> Transport:
         if self._setup.token is None:
-            return SocketCarrier(self._home, self._heard)
-        from dibs.worker.connection.nats_transport import NatsCarrier
+            return SocketTransport(self._home, self._heard)
+        from dibs.worker.connection.nats_transport import NatsTransport
 
-        return NatsCarrier(self._home, self._setup.token, self._heard)
+        return NatsTransport(self._home, self._setup.token, self._heard)
 
     @property
     def trouble(self) -> str:
@@ -134,7 +136,7 @@ class Runner:
 
     def _hello(self) -> Hello:
         setup, people, devices = self._setup, self._people, self._gpus.devices
-        machine = Machine(
+        machine = WorkerInfo(
             name=setup.name,
             total=self._total,
             devices=devices,
@@ -173,7 +175,7 @@ class Runner:
             return
         refusal, confirmed = self._uplink.refusal, self._uplink.confirmed
         for order in self._uplink.receive(packet, clock.steady()):
-            if isinstance(order, Disown):
+            if isinstance(order, UnknownAttempts):
                 log.error(
                     "the server ignored results that are not this worker's to give: %s", order.keys[:10]
                 )
@@ -247,7 +249,7 @@ class Runner:
         if self._setup.token and self._uplink.confirmed:
             running = {key: self._pool.user_of(key) for key in self._agent.running}
             if grown := self._keepsakes.grown(running):
-                self._carrier.send(Grew(grown))
+                self._carrier.send(LogsGrew(grown))
 
     async def _look_at_gpus(self) -> None:
         if self._gpus.devices:

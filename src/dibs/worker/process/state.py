@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from dibs.model.protocol.worker_messages import (
     Ack,
+    CannotRunHere,
     Discard,
     Keys,
     Limit,
@@ -15,13 +16,12 @@ from dibs.model.protocol.worker_messages import (
     Result,
     Start,
     Status,
-    Stop,
-    Unfit,
+    StopAttempt,
 )
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 
-KeeperOrder = Start | Stop | Limit | Keys | Discard | Recall
+KeeperOrder = Start | StopAttempt | Limit | Keys | Discard | Recall
 
 _FEW_LEFT = 8
 """A report may wait for company while the window holds more tasks than this."""
@@ -29,7 +29,7 @@ _LINED_UP_MS = 100
 """The longest that a task waits in a lineup. It then returns to the window, for any keeper."""
 
 
-class Agent:
+class WorkerStateMachine:
     def __init__(self, total: Amounts = ()) -> None:
         self._total = dict(total)
         self.running: dict[AttemptKey, tuple[int, Amounts]] = {}
@@ -76,7 +76,7 @@ class Agent:
         elif isinstance(order, Discard):
             return [order] if self.staged.pop(order.key, None) is not None else []
         elif order.key in self.staged:
-            return [order] if isinstance(order, Stop | Limit) else []
+            return [order] if isinstance(order, StopAttempt | Limit) else []
         elif order.key in self._window:
             self._give_back([order.key])
         elif order.key in self._lined_up:
@@ -182,7 +182,7 @@ class Agent:
         self.gave_up(key)
         self.set_status(replace(self._status, paused=reason))
 
-    def unfit(self, unfit: Unfit) -> None:
+    def unfit(self, unfit: CannotRunHere) -> None:
         if self._drop(unfit.key):
             self._report().unfit.append(unfit)
         self._give_all_back()
@@ -190,7 +190,7 @@ class Agent:
     def cancel_everything(self) -> list[KeeperOrder]:
         self._cancelling = True
         self._report().cancelled += self.running
-        return [Stop(key) for key in (*self.running, *self._lined_up, *self.staged)]
+        return [StopAttempt(key) for key in (*self.running, *self._lined_up, *self.staged)]
 
     def set_status(self, status: Status) -> None:
         if status != self._status:

@@ -18,26 +18,26 @@ class Spawn(Message, tag="Spawn"):
     keeper: str
 
 
-class Bury(Message, tag="Bury"):
+class KillOrphans(Message, tag="Bury"):
     """End what a dead keeper left. It is sent back once that is done."""
 
     keeper: str
     session: int | None
 
 
-class Discard(Message, tag="Discard"):
+class DeleteFolders(Message, tag="Discard"):
     folders: list[str]
     """Inside the attendant's home."""
 
 
-class Ferry(Message, tag="Ferry"):
+class RelayFiles(Message, tag="Ferry"):
     """Comes with a socket on which to lay a folder out, or else to collect outputs from it."""
 
     folder: str
     outputs: list[str] | None = None
 
 
-_decode = msgpack.Decoder(Attach | Spawn | Bury | Discard | Ferry).decode
+_decode = msgpack.Decoder(Attach | Spawn | KillOrphans | DeleteFolders | RelayFiles).decode
 
 
 def new_socket() -> socket.socket:
@@ -50,7 +50,7 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 
 def receive(
     connection: socket.socket, most_fds: int = 0
-) -> tuple[Attach | Spawn | Bury | Discard | Ferry, list[int]]:
+) -> tuple[Attach | Spawn | KillOrphans | DeleteFolders | RelayFiles, list[int]]:
     """Raises msgspec.DecodeError once the other end has gone."""
     data, fds, _, _ = socket.recv_fds(connection, 65536, most_fds)
     return _decode(data), fds

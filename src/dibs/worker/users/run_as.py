@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from msgspec import DecodeError
 
-from dibs.config.settings import Setup
+from dibs.config.settings import WorkerSettings
 from dibs.link import unix
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.protocol.worker_messages import IMAGE_FILE, Start
@@ -23,7 +23,7 @@ from dibs.worker.containers import engines
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.journal import Launch
 from dibs.worker.users import protocol
-from dibs.worker.users.protocol import Attach, Bury, Discard, Ferry, Spawn
+from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, RelayFiles, Spawn
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,9 @@ _RETURN_S = 1.0
 _FOLDERS_AT_A_TIME = 1000
 
 
-class People:
+class RunAs:
     def __init__(
-        self, home: Home, setup: Setup, gpu_uuids: dict[str, str], changed: Callable[[], None]
+        self, home: Home, setup: WorkerSettings, gpu_uuids: dict[str, str], changed: Callable[[], None]
     ) -> None:
         self._home = home
         self._setup = setup
@@ -116,7 +116,7 @@ class People:
             raise FileTroubleError(f"{user} is no longer attached to {self._setup.name}")
         ours, theirs = socket.socketpair()
         with theirs:
-            protocol.send(self._attached[user][0], Ferry(pack(folder), outputs), [theirs.fileno()])
+            protocol.send(self._attached[user][0], RelayFiles(pack(folder), outputs), [theirs.fileno()])
         return ours
 
     def _make_public(self) -> None:
@@ -140,7 +140,7 @@ class People:
         for connection, _ in list(self._attached.values()):
             for first in range(0, len(names), _FOLDERS_AT_A_TIME):
                 with suppress(OSError):
-                    protocol.send(connection, Discard(names[first : first + _FOLDERS_AT_A_TIME]))
+                    protocol.send(connection, DeleteFolders(names[first : first + _FOLDERS_AT_A_TIME]))
 
     async def open_door(self) -> None:
         if not self.door:
@@ -184,7 +184,7 @@ class People:
             self._attached[user] = connection, message.home
             log.info("%s attached", user)
             self._changed()
-        elif isinstance(message, Bury):
+        elif isinstance(message, KillOrphans):
             self._buried.add(f"{user}/{message.keeper}")
 
     def _part(self, connection: socket.socket, user: str) -> None:
@@ -213,7 +213,7 @@ class People:
                     return
             elif asked is not self._attached[user][0]:
                 with suppress(OSError):
-                    protocol.send(asked := self._attached[user][0], Bury(keeper_id, session))
+                    protocol.send(asked := self._attached[user][0], KillOrphans(keeper_id, session))
             await asyncio.sleep(0.05 if user in self._attached else 1)
         self._buried.remove(f"{user}/{keeper_id}")
 

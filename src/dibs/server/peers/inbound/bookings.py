@@ -6,19 +6,19 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.core.events import Book, EndClaims
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model import labels, limits
 from dibs.model.access.roles import Token
 from dibs.model.errors import BusyError, DibsError, InvalidError, StoreError
-from dibs.model.multi_site import Loan
-from dibs.model.protocol.peer_messages import Gpu, Host, Place, Standing, Step, Verb, Wish
+from dibs.model.multi_site import PeerBooking
+from dibs.model.protocol.peer_messages import BookingRequest, Gpu, PeerWorker, Place, Standing, Step, Verb
 from dibs.model.records import Claim
 from dibs.model.resources import Needs, Shape, written
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
 
 log = logging.getLogger(__name__)
@@ -42,31 +42,31 @@ class Rights(Struct, frozen=True):
     def of(cls, token: Token) -> "Rights":
         return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
 
-    def shape(self, site: Site, needs: Needs) -> Shape:
+    def shape(self, site: CommitLoop, needs: Needs) -> Shape:
         shape = validate.shape(needs, self.user, site.settings)
         return replace(shape, require=labels.normalised((*shape.require, *self.require)))
 
-    def may_use(self, worker: Worker) -> bool:
+    def may_use(self, worker: WorkerState) -> bool:
         return worker.matches(Shape((), require=self.require, user=self.user))
 
 
-def host_of(worker: Worker) -> Host:
+def host_of(worker: WorkerState) -> PeerWorker:
     gpus = tuple(Gpu(device.id, device.mem_bytes) for device in worker.machine.devices)
-    return Host(worker.name, gpus, worker.machine.labels)
+    return PeerWorker(worker.name, gpus, worker.machine.labels)
 
 
-def recall(site: Site, token: str) -> None:
+def recall(site: CommitLoop, token: str) -> None:
     """Ends all that was lent to a token."""
     claims = [one for loan in site.store.ledger.loans(token) for one in (loan.booking, loan.hold) if one]
     site.apply(EndClaims(claims))
 
 
-def has_room(site: Site, token: str) -> bool:
+def has_room(site: CommitLoop, token: str) -> bool:
     return any(loan.booking in site.core.claims.live for loan in site.store.ledger.loans(token))
 
 
-class Lender:
-    def __init__(self, site: Site, rights: Rights) -> None:
+class PeerBookings:
+    def __init__(self, site: CommitLoop, rights: Rights) -> None:
         self._site = site
         self._rights = rights
         self._ledger = site.store.ledger
@@ -94,11 +94,11 @@ class Lender:
             self._ledger.put_loan(loan, max(ends, default=self._site.now) + _KEPT_MS)
         return self._standing(loan)
 
-    def _open(self, ref: str) -> Loan | None:
+    def _open(self, ref: str) -> PeerBooking | None:
         token = self._rights.token
         self._ledger.prune_loans(self._site.now)
         full = token and self._ledger.count_loans(token) >= limits.LOANS
-        return None if full else Loan(token, ref, 0, Verb.DROP)
+        return None if full else PeerBooking(token, ref, 0, Verb.DROP)
 
     def _live(self, claim_id: int | None) -> Claim | None:
         claim = self._site.core.claims.live.get(claim_id or 0)
@@ -108,7 +108,7 @@ class Lender:
         host = host_of(self._site.core.claims.worker_of(claim))
         return Place(host, claim.grant, claim.start, claim.end)
 
-    def _standing(self, loan: Loan) -> Standing:
+    def _standing(self, loan: PeerBooking) -> Standing:
         booking = self._live(loan.booking)
         last = booking or (self._site.store.queries.claim(loan.booking) if loan.booking else None)
         return Standing(
@@ -121,7 +121,7 @@ class Lender:
             loan.refusal if loan.verb is Verb.HOLD else last.note if last else None,
         )
 
-    def _hold(self, loan: Loan, wish: Wish | None, like: Claim | None) -> None:
+    def _hold(self, loan: PeerBooking, wish: BookingRequest | None, like: Claim | None) -> None:
         try:
             self._reserve(loan, self._checked(wish, like))
         except StoreError:
@@ -131,7 +131,7 @@ class Lender:
             if self._rights.token:
                 log.info("refused a booking of the peer %s: %s", self._rights.token, printable(loan.refusal))
 
-    def _checked(self, wish: Wish | None, like: Claim | None) -> Claim:
+    def _checked(self, wish: BookingRequest | None, like: Claim | None) -> Claim:
         site, rights = self._site, self._rights
         if wish is None or not wish.start < wish.end <= site.now + limits.DURATION_MS:
             raise InvalidError("it has no length, or is more than 100 years away")
@@ -153,7 +153,7 @@ class Lender:
             expires_at=site.now + HOLD_MS if rights.token else NEVER,
         )
 
-    def _reserve(self, loan: Loan, wish: Claim) -> None:
+    def _reserve(self, loan: PeerBooking, wish: Claim) -> None:
         booking = self._live(loan.booking)
         if loan.change > 1 and not booking:
             raise BusyError("the booking is over there")
@@ -163,7 +163,7 @@ class Lender:
         self._site.apply(Book([found]))
         loan.hold, loan.held = found.id, self._place(found)
 
-    def _reserve_beside(self, loan: Loan, booking: Claim, wish: Claim) -> bool:
+    def _reserve_beside(self, loan: PeerBooking, booking: Claim, wish: Claim) -> bool:
         """Where the new time meets the old, the booking keeps its place and only the difference is held."""
         is_open = booking.holds_room
         start = booking.start if is_open else wish.start
@@ -193,7 +193,7 @@ class Lender:
             raise BusyError(answer.cause or "the room is taken")
         return replace(answer.booking, start=wish.start, end=wish.end)
 
-    def _intact(self, loan: Loan) -> bool:
+    def _intact(self, loan: PeerBooking) -> bool:
         """Whether all the room that was promised for the change is still claimed."""
         if (held := loan.held) is None or held.end <= self._site.now:
             return False
@@ -203,7 +203,7 @@ class Lender:
                 reach = max(reach, claim.end)
         return reach >= held.end
 
-    def _confirm(self, loan: Loan) -> None:
+    def _confirm(self, loan: PeerBooking) -> None:
         hold = self._live(loan.hold)
         if not self._intact(loan):
             self._drop(loan)
@@ -212,12 +212,12 @@ class Lender:
         elif hold:
             self._site.apply(Book([replace(hold, expires_at=NEVER)]))
 
-    def _promote(self, loan: Loan, hold: Claim) -> None:
+    def _promote(self, loan: PeerBooking, hold: Claim) -> None:
         old = [loan.booking] if loan.booking else []
         self._site.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
         loan.booking, loan.hold = hold.id, None
 
-    def _settle(self, loan: Loan) -> None:
+    def _settle(self, loan: PeerBooking) -> None:
         booking, hold, held = self._live(loan.booking), self._live(loan.hold), loan.held
         assert held
         in_place = booking and (booking.worker, booking.grant) == (held.host.name, held.grant)
@@ -231,7 +231,7 @@ class Lender:
             self._promote(loan, hold)
         loan.hold = loan.held = None
 
-    def _drop(self, loan: Loan) -> None:
+    def _drop(self, loan: PeerBooking) -> None:
         if self._live(loan.hold):
             self._site.apply(EndClaims([loan.hold or 0]))
         loan.hold = loan.held = loan.refusal = None

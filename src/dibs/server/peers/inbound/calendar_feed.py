@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from dibs.core.workers.worker import Worker
+from dibs.core.workers.worker import WorkerState
 from dibs.model.protocol.peer_messages import (
     Busy,
-    Calendar,
-    Leases,
-    Offers,
     Page,
+    PeerCalendar,
+    PeerLeases,
+    PeerOffers,
     SeenLease,
     SeenOffer,
     Version,
@@ -18,12 +18,12 @@ from dibs.model.resources import KIND, ONE_CPU, Amounts, Needs
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import MINUTE
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.peers.inbound.bookings import Rights, host_of
 
 
 class Publisher:
-    def __init__(self, site: Site, rights: Rights, counter: Iterator[int]) -> None:
+    def __init__(self, site: CommitLoop, rights: Rights, counter: Iterator[int]) -> None:
         """The counter is the site's, so that no version is used twice in an epoch."""
         self._site = site
         self._rights = rights
@@ -31,9 +31,9 @@ class Publisher:
         self._first = self._count = next(counter)
         self._pages: dict[str, tuple[int, Page | None]] = {}
         """Each with the count at which it last changed. None is a worker that has gone."""
-        self._seen: dict[str, tuple[Worker, int]] = {}
+        self._seen: dict[str, tuple[WorkerState, int]] = {}
 
-    def calendar(self, since: Version | None) -> Calendar:
+    def calendar(self, since: Version | None) -> PeerCalendar:
         self._update()
         site = self._site
         if since and not (since[0] == site.store.epoch and self._first <= since[1] <= self._count):
@@ -42,7 +42,7 @@ class Publisher:
             name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
         }
         quota = site.core.shares.quota(self._rights.user).most
-        return Calendar(
+        return PeerCalendar(
             (site.store.epoch, self._count),
             since,
             pages,
@@ -73,16 +73,16 @@ class Publisher:
             if page != self._pages.get(name, (0, None))[1]:
                 self._pages[name], self._count = (count, page), count
 
-    def offers(self, needs: Needs, now: int) -> Offers:
+    def offers(self, needs: Needs, now: int) -> PeerOffers:
         site, rights = self._site, self._rights
         shape = rights.shape(site, needs)
         if not site.core.fleet.least_grant(
             shape
         ):  # The usual refusal would describe workers that are not lent.
-            return Offers([])
+            return PeerOffers([])
         wish = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
         wish.priority = rights.priority
-        return Offers(
+        return PeerOffers(
             [
                 SeenOffer(
                     one.worker.name,
@@ -94,9 +94,9 @@ class Publisher:
             ]
         )
 
-    def leases(self) -> Leases:
+    def leases(self) -> PeerLeases:
         claims = self._site.core.claims
-        return Leases(
+        return PeerLeases(
             [
                 SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, claims.end_of(one))
                 for one in map(claims.live.__getitem__, claims.open)
@@ -111,7 +111,7 @@ def _plain(grant: Amounts) -> Amounts:
     return tuple(pair for pair in grant if not pair[0].startswith(KIND))
 
 
-def _page(worker: Worker, refs: dict[int, str]) -> Page:
+def _page(worker: WorkerState, refs: dict[int, str]) -> Page:
     busy = []
     for run in worker.runs.values():
         grace_ms = run.span.terms.grace_ms if run.span.terms.preemptible else None

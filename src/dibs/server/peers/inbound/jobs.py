@@ -2,40 +2,47 @@
 
 from msgspec.structs import asdict, replace
 
-from dibs.core.events import Cancel, Target, Update
+from dibs.core.events import Cancel, Target, UpdateJob
 from dibs.model import limits
 from dibs.model.errors import BusyError, InvalidError
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol import peer_messages
-from dibs.model.protocol.peer_messages import Ending, Errand, Output, Progress, ReadOutput, Run
+from dibs.model.protocol.peer_messages import (
+    AttemptProgress,
+    OutputChunk,
+    ReadOutput,
+    RemoteAttempt,
+    RemoteOutcome,
+    RunAttempt,
+)
 from dibs.model.records import Outcome
 from dibs.model.states import ENDED, LIVE_CLAIM, Reason
 from dibs.model.text.escaping import check_packed
-from dibs.server.engine.commit_loop import Caller, Site
+from dibs.server.engine.commit_loop import CommitLoop, Principal
 from dibs.server.files.store import FileStore
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import submit
-from dibs.server.jobs.validate import Draft
-from dibs.server.logs.replication import Copies
+from dibs.server.jobs.validate import ValidatedJob
+from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.inbound.bookings import Rights
 
 THEIRS = ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM", "DIBS_ATTEMPT")
 """The variables that have the coordinator's values."""
 
 
-class Host:
-    def __init__(self, site: Site, files: FileStore, copies: Copies, rights: Rights) -> None:
+class PeerJobs:
+    def __init__(self, site: CommitLoop, files: FileStore, copies: LogReplicator, rights: Rights) -> None:
         self._site = site
         self._files = files
         self._copies = copies
         self._token = rights.token
-        self._caller = Caller(rights.user, admin=False)
+        self._caller = Principal(rights.user, admin=False)
         self._ledger = site.store.ledger
 
-    def _known(self, asked: Run | ReadOutput) -> tuple[int | None] | None:
+    def _known(self, asked: RunAttempt | ReadOutput) -> tuple[int | None] | None:
         return self._ledger.errand(self._token, asked.ref, peer_messages.key_text(asked.key))
 
-    async def run(self, asked: Run) -> Progress:
+    async def run(self, asked: RunAttempt) -> AttemptProgress:
         site = self._site
         if (booking := self._booking(asked)) and asked.errand and not self._known(asked):
             workflow = Workflow({"": _spec(asked.errand, booking, asked.limit_ms)})
@@ -52,17 +59,17 @@ class Host:
             await site.transact(lambda: self._steer(asked))
         return self._progress(asked)
 
-    def _booking(self, asked: Run) -> int | None:
+    def _booking(self, asked: RunAttempt) -> int | None:
         loan = self._ledger.loan(self._token, asked.ref)
         claim = self._site.core.claims.live.get((loan and loan.booking) or 0)
         return claim.id if claim and claim.state in LIVE_CLAIM else None
 
-    def _begin(self, asked: Run, draft: Draft) -> None:
+    def _begin(self, asked: RunAttempt, draft: ValidatedJob) -> None:
         if not self._known(asked):
             job = submit.Submission(self._site, self._caller, {"": draft}).commit()[""]
             self._ledger.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
 
-    def _change(self, asked: Run) -> Cancel | Update | None:
+    def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
         core, (job,) = self._site.core, self._known(asked) or (None,)
         if not job or not (spans := core.tasks.find(target := Target(job))):
             return None
@@ -70,10 +77,10 @@ class Host:
         if asked.stop or self._outcome(job):  # The coordinator decides whether there is a second attempt.
             return None if run and run.attempt.stop is Reason.CANCELLED else Cancel([target])
         if asked.limit_ms and asked.limit_ms != spans[0].terms.limit_ms:
-            return Update(target, limit_ms=min(asked.limit_ms, limits.DURATION_MS))
+            return UpdateJob(target, limit_ms=min(asked.limit_ms, limits.DURATION_MS))
         return None
 
-    def _steer(self, asked: Run) -> None:
+    def _steer(self, asked: RunAttempt) -> None:
         if not self._known(asked):
             self._ledger.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), None)
         elif change := self._change(asked):
@@ -86,34 +93,36 @@ class Host:
         attempt = self._site.store.queries.attempt((job, 0, 1))
         return attempt.outcome if attempt else None
 
-    def _progress(self, asked: Run) -> Progress:
+    def _progress(self, asked: RunAttempt) -> AttemptProgress:
         queries = self._site.store.queries
         if (known := self._known(asked)) is None:
-            return Progress(False, None if self._booking(asked) else Ending(Reason.EXPIRED))
+            return AttemptProgress(False, None if self._booking(asked) else RemoteOutcome(Reason.EXPIRED))
         if (job := known[0]) is None:
-            return Progress(False, Ending(Reason.CANCELLED))
+            return AttemptProgress(False, RemoteOutcome(Reason.CANCELLED))
         if (entry := queries.job(job)) is None:
-            return Progress(True, Ending(Reason.LOST, detail="its record has been pruned"))
+            return AttemptProgress(True, RemoteOutcome(Reason.LOST, detail="its record has been pruned"))
         if entry.state not in ENDED:
-            return Progress(True)
+            return AttemptProgress(True)
         if (outcome := self._outcome(job)) is None:
             unstarted = queries.span(job, 0).outcome
-            return Progress(True, Ending((unstarted and unstarted.reason) or Reason.CANCELLED))
-        fields = {name: getattr(outcome, name) for name in Ending.__struct_fields__}
-        return Progress(True, replace(Ending(**fields), detail=outcome.detail and outcome.detail[:1000]))
+            return AttemptProgress(True, RemoteOutcome((unstarted and unstarted.reason) or Reason.CANCELLED))
+        fields = {name: getattr(outcome, name) for name in RemoteOutcome.__struct_fields__}
+        return AttemptProgress(
+            True, replace(RemoteOutcome(**fields), detail=outcome.detail and outcome.detail[:1000])
+        )
 
-    async def output(self, asked: ReadOutput) -> Output:
+    async def output(self, asked: ReadOutput) -> OutputChunk:
         (job,) = self._known(asked) or (None,)
         if not job or (attempt := self._site.store.queries.attempt((job, 0, 1))) is None:
-            return Output(b"", 0)
+            return OutputChunk(b"", 0)
         stream = "stderr" if asked.stderr else "stdout"
         size = await self._copies.catch_up(attempt, self._caller.user, stream)
         async for data in self._copies.read(attempt, self._caller.user, stream, asked.offset):
-            return Output(data, max(size, asked.offset + len(data)))
-        return Output(b"", size)
+            return OutputChunk(data, max(size, asked.offset + len(data)))
+        return OutputChunk(b"", size)
 
 
-def _spec(errand: Errand, booking: int, limit_ms: int | None) -> JobSpec:
+def _spec(errand: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
     files = errand.files
     if files.snapshot is None:
         raise InvalidError("it has no tree of files")

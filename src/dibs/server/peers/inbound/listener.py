@@ -14,13 +14,13 @@ from dibs.model import limits
 from dibs.model.access.roles import Role
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, StoreError, UnreachableError
 from dibs.model.protocol import peer_messages
-from dibs.model.protocol.peer_messages import Asked, Refusal, Reply, Request, Told, Version
+from dibs.model.protocol.peer_messages import Asked, PeerReply, PeerRequest, Refusal, Told, Version
 from dibs.model.text.escaping import printable
 from dibs.server.engine.watchers import TIMELINE
-from dibs.server.peers.inbound.bookings import Lender, Rights
+from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 from dibs.server.peers.inbound.calendar_feed import Publisher
-from dibs.server.peers.inbound.jobs import Host
-from dibs.server.process.state import Node, Term
+from dibs.server.peers.inbound.jobs import PeerJobs
+from dibs.server.process.state import LeaderServices, ServerProcess
 from dibs.system import background, clock
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,12 @@ _MOST_AT_ONCE = 256
 _decode = msgpack.Decoder(Asked).decode
 
 
-class Desk:
-    def __init__(self, node: Node, term: Term) -> None:
+class PeerListener:
+    def __init__(self, node: ServerProcess, term: LeaderServices) -> None:
         self._node = node
         self._term = term
         self._site = term.site
-        self._bus = nats.Bus[Request](Request, self._heard, limits.PEER_REQUEST_BYTES)
+        self._bus = nats.Bus[PeerRequest](PeerRequest, self._heard, limits.PEER_REQUEST_BYTES)
         self._counter = count(1)
         self._publishers: dict[str, Publisher] = {}
         self._streams: dict[str, tuple[int, Version]] = {}
@@ -67,16 +67,16 @@ class Desk:
             else None
         )
 
-    def _heard(self, subject: str, request: Request) -> None:
+    def _heard(self, subject: str, request: PeerRequest) -> None:
         tasks = self._answering.setdefault(token_id := subject.removeprefix(nats.PEER_UP), set())
         if len(tasks) < _MOST_AT_ONCE and self._term.valid():  # What is dropped is asked again.
             tasks.add(task := background.start("answering a peer", self._answer(token_id, request)))
             task.add_done_callback(tasks.discard)
 
     def _reply(self, token_id: str, request_id: int, told: Told) -> None:
-        self._bus.publish(nats.PEER_DOWN + token_id, Reply(request_id, clock.now(), told))
+        self._bus.publish(nats.PEER_DOWN + token_id, PeerReply(request_id, clock.now(), told))
 
-    async def _answer(self, token_id: str, request: Request) -> None:
+    async def _answer(self, token_id: str, request: PeerRequest) -> None:
         try:
             if (rights := self._rights(token_id)) is None:
                 raise NotAllowedError("its token has expired, or been revoked")
@@ -93,9 +93,9 @@ class Desk:
         site, token = self._site, rights.token
         if token not in self._publishers:
             self._publishers[token] = Publisher(site, rights, self._counter)
-        publisher, host = self._publishers[token], Host(site, self._term.files, self._term.copies, rights)
+        publisher, host = self._publishers[token], PeerJobs(site, self._term.files, self._term.copies, rights)
         match asked:
-            case peer_messages.Watch():
+            case peer_messages.WatchCalendar():
                 calendar = publisher.calendar(asked.since)
                 if asked.stay:
                     if token not in self._streams:
@@ -103,7 +103,7 @@ class Desk:
                     self._streams[token] = clock.steady() + _STAY_MS, calendar.version
                     self._streaming.set()
                 return calendar
-            case peer_messages.Unwatch():
+            case peer_messages.UnwatchCalendar():
                 self._close(token)
                 return None
             case peer_messages.Ping():
@@ -114,7 +114,7 @@ class Desk:
                 return publisher.offers(asked.needs, clock.now())
             case peer_messages.ListLeases():
                 return publisher.leases()
-            case peer_messages.Run():
+            case peer_messages.RunAttempt():
                 return await host.run(asked)
             case peer_messages.ReadOutput():
                 return await host.output(asked)
@@ -122,7 +122,7 @@ class Desk:
     def _take(self, token: str, asked: peer_messages.Steps) -> peer_messages.Standings:
         if (rights := self._rights(token)) is None:
             raise NotAllowedError("its token has been revoked")
-        lender = Lender(self._site, rights)
+        lender = PeerBookings(self._site, rights)
         return peer_messages.Standings([lender.take(step) for step in asked.steps])
 
     def _close(self, token: str) -> None:
@@ -148,7 +148,7 @@ class Desk:
                 self._reply(token, 0, changes)
 
 
-def _opened(request: Request) -> Asked:
+def _opened(request: PeerRequest) -> Asked:
     if request.protocol != peer_messages.PROTOCOL:
         raise InvalidError(
             f"the coordinator speaks protocol {request.protocol}, and the owner {peer_messages.PROTOCOL}",

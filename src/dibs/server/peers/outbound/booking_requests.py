@@ -8,50 +8,50 @@ from msgspec.structs import replace
 
 from dibs.core.events import EndClaims
 from dibs.model.errors import BusyError, InvalidError, UnreachableError, at
-from dibs.model.multi_site import Joint
-from dibs.model.protocol.peer_messages import Verb, Wish
+from dibs.model.multi_site import MultiSiteBooking
+from dibs.model.protocol.peer_messages import BookingRequest, Verb
 from dibs.model.records import Claim
 from dibs.model.resources import settled
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import BookingSpec, Extension, When
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.jobs import submit as submit_job
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import planner, remote_jobs
-from dibs.server.peers.outbound.planner import JointPlan
-from dibs.server.process.state import Context
+from dibs.server.peers.outbound.planner import MultiSitePlan
+from dibs.server.process.state import RequestContext
 
 _CONFIRM_S, _REST_S = 5.0, 2.0
 _TRIES = 5
 """How often the earliest slot is sought, if others keep taking it first."""
 
 
-def drafts(context: Context, spec: BookingSpec) -> dict[str, Draft]:
+def drafts(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
     """A step that could go to a peer runs in the same way wherever it does go."""
     drafted = (
         submit_job.drafts(context.site, context.caller, spec.workflow, booked=True) if spec.workflow else {}
     )
     for step, draft in drafted.items():
         if planner.others(context, planner.choices(context, spec, draft)):
-            with at(f"step {brief(step)}"):
+            with at(f"step {quote_short(step)}"):
                 drafted[step] = remote_jobs.portable(draft)
     return drafted
 
 
-def joint_of(context: Context, booking: Claim) -> Joint:
+def joint_of(context: RequestContext, booking: Claim) -> MultiSiteBooking:
     if (joint := context.site.store.ledger.joint(booking.joint or "")) is None:
         raise InvalidError(f"booking {booking.id} is over: its state is {booking.state}")
     return joint
 
 
 async def add(
-    context: Context, spec: BookingSpec, drafted: Mapping[str, Draft]
-) -> tuple[Joint, list[str], dict[str, int]]:
+    context: RequestContext, spec: BookingSpec, drafted: Mapping[str, ValidatedJob]
+) -> tuple[MultiSiteBooking, list[str], dict[str, int]]:
     """The joint, which may still await confirmation; warnings; and the ids of a workflow's jobs."""
     site, jobs = context.site, dict[str, int]()
 
-    def submit(joint: Joint) -> None:
+    def submit(joint: MultiSiteBooking) -> None:
         for draft, part in zip(drafted.values(), joint.parts, strict=False):
             draft.terms = replace(draft.terms, claim=part.claim)
         jobs.update(submit_job.Submission(site, context.caller, drafted).commit() if drafted else {})
@@ -60,18 +60,18 @@ async def add(
         for draft in drafted.values():
             draft.terms = replace(draft.terms, claim=None)
             site.core.admission.check_priority(draft.terms.user, draft.terms.priority, context.caller.admin)
-        warnings = _warnings(plan := JointPlan(context, spec).new(spec, drafted))
+        warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, drafted))
         context.term.peers.coordinator.begin(joint := plan.joint(), submit)
         return joint.id, warnings
 
     return *await _try(context, planner.peers_needed(context, spec, drafted), begin, spec.asap), jobs
 
 
-async def move(context: Context, booking: Claim, when: When) -> tuple[Joint, list[str]]:
+async def move(context: RequestContext, booking: Claim, when: When) -> tuple[MultiSiteBooking, list[str]]:
     def begin() -> tuple[str, list[str]]:
         Times(when, context.site.now).moved(booking)
         joint = _at_rest(context, booking)
-        warnings = _warnings(plan := JointPlan(context, when).move(joint))
+        warnings = _warnings(plan := MultiSitePlan(context, when).move(joint))
         wishes = {part.ref: wish for part, wish in zip(joint.live, plan.wishes(), strict=True)}
         context.term.peers.coordinator.change(joint, wishes)
         return joint.id, warnings
@@ -80,7 +80,9 @@ async def move(context: Context, booking: Claim, when: When) -> tuple[Joint, lis
     return await _try(context, sites, begin, when.asap)
 
 
-async def extend(context: Context, booking: Claim, extension: Extension) -> tuple[Joint, list[str]]:
+async def extend(
+    context: RequestContext, booking: Claim, extension: Extension
+) -> tuple[MultiSiteBooking, list[str]]:
     """Every part, or of a workflow that one step."""
     site = context.site
     if extension.preempt:
@@ -92,14 +94,14 @@ async def extend(context: Context, booking: Claim, extension: Extension) -> tupl
         for part in (joint := _at_rest(context, booking)).live:
             claim = site.core.claims.live[part.claim or 0]
             end = claim.end if joint.workflow and claim.id != booking.id else times.extended(claim, extension)
-            wishes[part.ref] = Wish(settled(claim.shape, claim.grant), claim.start, end)
+            wishes[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
         context.term.peers.coordinator.change(joint, wishes)
         return joint.id, []
 
     return await _try(context, [], begin, again=False)
 
 
-async def cancel(context: Context, booking: Claim) -> None:
+async def cancel(context: RequestContext, booking: Claim) -> None:
     site = context.site
     if joint := site.store.ledger.joint(booking.joint or ""):
         claims = [part.claim for part in joint.parts if part.claim]
@@ -107,7 +109,7 @@ async def cancel(context: Context, booking: Claim) -> None:
         await _until(context, joint.id, lambda joint: joint.closed, _REST_S)
 
 
-def _at_rest(context: Context, booking: Claim) -> Joint:
+def _at_rest(context: RequestContext, booking: Claim) -> MultiSiteBooking:
     joint = joint_of(context, booking)
     if not joint.at_rest or any(part.claim not in context.site.core.claims.live for part in joint.live):
         raise BusyError(
@@ -116,7 +118,7 @@ def _at_rest(context: Context, booking: Claim) -> Joint:
     return joint
 
 
-def _warnings(plan: JointPlan) -> list[str]:
+def _warnings(plan: MultiSitePlan) -> list[str]:
     found = plan.availability()
     if found.available is None:
         raise BusyError(f"unknown: {'; '.join(found.warnings)}", "see dibs peer ls")
@@ -128,8 +130,8 @@ def _warnings(plan: JointPlan) -> list[str]:
 
 
 async def _try(
-    context: Context, sites: list[str], begin: Callable[[], tuple[str, list[str]]], again: bool
-) -> tuple[Joint, list[str]]:
+    context: RequestContext, sites: list[str], begin: Callable[[], tuple[str, list[str]]], again: bool
+) -> tuple[MultiSiteBooking, list[str]]:
     for _ in range(_TRIES if again else 1):
         await context.term.peers.refresh(sites)
         joint_id, warnings = await context.site.transact(begin)
@@ -145,8 +147,8 @@ async def _try(
 
 
 async def _until(
-    context: Context, joint_id: str, done: Callable[[Joint], bool], within_s: float | None
-) -> Joint:
+    context: RequestContext, joint_id: str, done: Callable[[MultiSiteBooking], bool], within_s: float | None
+) -> MultiSiteBooking:
     site = context.site
     with site.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
         async with asyncio.timeout(within_s):

@@ -10,15 +10,22 @@ from msgspec.structs import replace
 
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.policy import Bound, Policy
-from dibs.model.protocol.peer_messages import Busy, Calendar, Page, Unwatch, Version, Watch
-from dibs.model.records import Account, Claim, Machine, Quota, Snapshot
+from dibs.model.policy import Policy, QueueLimits
+from dibs.model.protocol.peer_messages import (
+    Busy,
+    Page,
+    PeerCalendar,
+    UnwatchCalendar,
+    Version,
+    WatchCalendar,
+)
+from dibs.model.records import Claim, Quota, Snapshot, UserUsage, WorkerInfo
 from dibs.model.resources import CPU, ONE_CPU, Device
 from dibs.model.states import ClaimState, Kind
 from dibs.system import background, clock
 
 if TYPE_CHECKING:
-    from dibs.server.peers.outbound.connection import Line
+    from dibs.server.peers.outbound.connection import PeerConnection
 
 US = "this site"
 """The user that the coordinator is, in its copy."""
@@ -36,8 +43,8 @@ class Model(NamedTuple):
     """When all that would make way for a booking could have gone. 0 if there is no such thing."""
 
 
-class Copy:
-    def __init__(self, line: "Line", on_change: Callable[[], None]) -> None:
+class CalendarCache:
+    def __init__(self, line: "PeerConnection", on_change: Callable[[], None]) -> None:
         self._line = line
         self._on_change = on_change
         self._refreshing: asyncio.Task[None] | None = None
@@ -52,7 +59,7 @@ class Copy:
         self.version: Version | None = None
         self.fresh_at: int | None = None
         self.pages: dict[str, Page] = {}
-        self.terms = Calendar((0, 0), None, {})
+        self.terms = PeerCalendar((0, 0), None, {})
         """The latest, less its pages."""
         self._model: Model | None = None
 
@@ -68,7 +75,9 @@ class Copy:
         self._expiry = asyncio.get_running_loop().call_later(UNUSED_S, self._forget)
         before = self.doubt
         try:
-            if not self.hear(await self._line.ask(Watch(self.version, self.watchers > 0), Calendar)):
+            if not self.hear(
+                await self._line.ask(WatchCalendar(self.version, self.watchers > 0), PeerCalendar)
+            ):
                 self._forget()
                 raise UnreachableError(f"the calendar of {self._line.name} is out of step")
             self.doubt = None
@@ -77,7 +86,7 @@ class Copy:
         if self.doubt != before:
             self._on_change()
 
-    def hear(self, calendar: Calendar) -> bool:
+    def hear(self, calendar: PeerCalendar) -> bool:
         """False if it holds changes that cannot be laid over this copy."""
         version, since = self.version, calendar.since
         if version and version[0] == calendar.version[0] and calendar.version < version:
@@ -113,7 +122,7 @@ class Copy:
         if self._stream:
             self._stream.cancel()
             self._stream = None
-            self._line.tell(Unwatch())
+            self._line.tell(UnwatchCalendar())
 
     def model(self, now: int) -> Model:
         if self._model is None or self._model.cleared_at:
@@ -121,7 +130,7 @@ class Copy:
         return self._model
 
     def _build(self, now: int) -> Model:
-        snapshot, refs, cleared_at = Snapshot(accounts=[Account(US, Quota(self.terms.quota))]), {}, 0
+        snapshot, refs, cleared_at = Snapshot(accounts=[UserUsage(US, Quota(self.terms.quota))]), {}, 0
         ids = count(-1, -1)
 
         def claim(busy: Busy, user: str, worker: str | None) -> Claim:
@@ -134,13 +143,13 @@ class Copy:
         for name, page in self.pages.items():
             devices = tuple(Device(gpu.id, gpu.mem_bytes) for gpu in page.host.gpus)
             snapshot.machines.append(
-                Machine(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
+                WorkerInfo(name, page.total, devices, labels=page.host.labels, swap_bytes=page.swap_bytes)
             )
             for busy in [busy for busy in page.busy if busy.start < busy.end]:
                 snapshot.claims.append(one := claim(busy, US if busy.ref else "", name))
                 refs[busy.ref or ""] = one.id
                 cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
-        core = Scheduler(now, Policy(), Bound(), snapshot)
+        core = Scheduler(now, Policy(), QueueLimits(), snapshot)
         charged = [claim(busy, US, None) for busy in self.terms.charged]
         core.claims.live.update({one.id: one for one in charged})
         for name, worker in core.fleet.workers.items():

@@ -13,7 +13,7 @@ from msgspec import Raw, ValidationError, convert, msgpack
 
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model import errors, limits
 from dibs.model.access.roles import Role, Server
@@ -21,8 +21,8 @@ from dibs.model.access.tokens import token_id
 from dibs.model.errors import DibsError, InvalidError, NotAllowedError, UnreachableError
 from dibs.model.multi_site import Peer
 from dibs.model.protocol import peer_messages
-from dibs.model.protocol.peer_messages import Asked, Refusal, Reply, Request, Told
-from dibs.model.text.escaping import brief, printable
+from dibs.model.protocol.peer_messages import Asked, PeerReply, PeerRequest, Refusal, Told
+from dibs.model.text.escaping import printable, quote_short
 from dibs.system import clock
 from dibs.system.home import Home
 
@@ -39,7 +39,7 @@ class RevokedError(NotAllowedError):
     """The peer itself has said that it does not know the token."""
 
 
-class Line:
+class PeerConnection:
     def __init__(self, home: Home, peer: Peer) -> None:
         self.name = peer.name
         self.remote = Remote(home, peer.token)
@@ -52,16 +52,16 @@ class Line:
         self.skew_ms = 0
         """How far its clock is ahead, beyond what the delay of a message could explain."""
         self._id = token_id(self.remote.ticket.secret)
-        self._bus = nats.Bus[Reply](Reply, self._heard, limits.PEER_REPLY_BYTES)
+        self._bus = nats.Bus[PeerReply](PeerReply, self._heard, limits.PEER_REPLY_BYTES)
         self._servers: list[str] = []
-        self._asked: dict[int, tuple[Request, asyncio.Future[Reply]]] = {}
+        self._asked: dict[int, tuple[PeerRequest, asyncio.Future[PeerReply]]] = {}
         self._wanted = asyncio.Event()
 
     async def check_role(self) -> None:
-        known = await in_thread(lambda: self.api.call(Call("GET", "/whoami", timeout_s=10)))
+        known = await in_thread(lambda: self.api.call(ApiRequest("GET", "/whoami", timeout_s=10)))
         if known["role"] != Role.PEER:
             raise InvalidError(
-                f"that token is for a {brief(known['role'])}, not a peer",
+                f"that token is for a {quote_short(known['role'])}, not a peer",
                 "the other site makes one with dibs token create --role peer",
             )
 
@@ -74,7 +74,7 @@ class Line:
     def _find_servers(self) -> list[str]:
         self.remote.leader()
         try:
-            servers = convert(self.api.call(Call("GET", "/fleet", timeout_s=10)), list[Server])
+            servers = convert(self.api.call(ApiRequest("GET", "/fleet", timeout_s=10)), list[Server])
         except NotAllowedError as error:
             raise RevokedError(error.message, error.hint) from None
         except (ValidationError, ValueError):
@@ -123,7 +123,7 @@ class Line:
         for request, _ in self._asked.values():
             self._bus.publish(nats.PEER_UP + self._id, request)
 
-    def _heard(self, subject: str, reply: Reply) -> None:
+    def _heard(self, subject: str, reply: PeerReply) -> None:
         self.heard_at = clock.now()
         if reply.id not in self._asked:
             self.on_told(reply.told)
@@ -132,16 +132,16 @@ class Line:
 
     def tell(self, asked: Asked) -> None:
         """Any answer goes to `on_told`."""
-        self._send(Request(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
+        self._send(PeerRequest(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
 
-    def _send(self, request: Request) -> None:
+    def _send(self, request: PeerRequest) -> None:
         self._wanted.set()
         self._bus.publish(nats.PEER_UP + self._id, request)
 
     async def ask(self, asked: Asked, kind: type[T], within_s: float = ANSWER_S) -> T:
         """Raises UnreachableError if the peer is silent, and else what it refuses with."""
-        request = Request(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(asked)))
-        future, began = asyncio.Future[Reply](), clock.now()
+        request = PeerRequest(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(asked)))
+        future, began = asyncio.Future[PeerReply](), clock.now()
         self._asked[request.id] = request, future
         try:
             async with asyncio.timeout(within_s):

@@ -12,17 +12,17 @@ from msgspec.structs import replace
 from dibs.core.events import Book, EndClaims
 from dibs.model import limits
 from dibs.model.errors import DibsError, StoreError
-from dibs.model.multi_site import Joint, Part
-from dibs.model.protocol.peer_messages import Place, Standing, Step, Steps, Verb, Wish
+from dibs.model.multi_site import MultiSiteBooking, SiteBooking
+from dibs.model.protocol.peer_messages import BookingRequest, Place, Standing, Step, Steps, Verb
 from dibs.model.records import Claim, annex_name
 from dibs.model.resources import CPU, Device
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
-from dibs.server.engine.commit_loop import Site, Timers
+from dibs.server.engine.commit_loop import CommitLoop, Timers
 from dibs.server.engine.watchers import TIMELINE
-from dibs.server.peers.inbound.bookings import Lender, Rights
+from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 
 SILENCE_MS = 2 * SECOND
 """How long a site has to grant its tentative claim."""
@@ -37,13 +37,13 @@ Outbox = dict[str, list[Step]]
 
 
 class Coordinator:
-    def __init__(self, site: Site, timers: Timers, send: Callable[[str, Steps], None]) -> None:
+    def __init__(self, site: CommitLoop, timers: Timers, send: Callable[[str, Steps], None]) -> None:
         self._site = site
         self._ledger = site.store.ledger
         self._timers = timers
         self._send = send
         self._began_at = site.now
-        self._on_held: dict[str, Callable[[Joint], None]] = {}
+        self._on_held: dict[str, Callable[[MultiSiteBooking], None]] = {}
         """Of the changes that this term began. One that an earlier term left undecided is given up."""
         self._claims: set[int] = set()
         self._due_at = NEVER
@@ -51,14 +51,16 @@ class Coordinator:
         site.after_commit.append(self._notice)
         self._look_in(0)
 
-    def begin(self, joint: Joint, on_held: Callable[[Joint], None] = lambda joint: None) -> None:
+    def begin(
+        self, joint: MultiSiteBooking, on_held: Callable[[MultiSiteBooking], None] = lambda joint: None
+    ) -> None:
         """For use inside a step. `on_held` runs in the step that records the decision, and may refuse."""
         self._on_held[joint.id] = on_held
         self._enter(joint, Verb.HOLD)
         self._ledger.put_joint(joint, self._site.now)
         self._look_in(0)
 
-    def change(self, joint: Joint, wishes: dict[str, Wish]) -> None:
+    def change(self, joint: MultiSiteBooking, wishes: dict[str, BookingRequest]) -> None:
         """Moves or extends every live part of a joint that is at rest, or none. For use inside a step."""
         joint.change, joint.failure, joint.silence = joint.change + 1, None, False
         for part in joint.live:
@@ -128,7 +130,7 @@ class Coordinator:
                 self._send(site, Steps(steps[first : first + limits.PARTS]))
         self._site.watchers.notify([TIMELINE])
 
-    def _advance(self, joint: Joint, before: Joint, outbox: Outbox) -> None:
+    def _advance(self, joint: MultiSiteBooking, before: MultiSiteBooking, outbox: Outbox) -> None:
         now = self._site.now
         self._follow_claims(joint)
         if joint.verb is Verb.HOLD:
@@ -153,21 +155,21 @@ class Coordinator:
         if not joint.closed:
             self._look_in(_AGAIN_MS if waiting and now < joint.since + MINUTE else _LOOK_MS)
 
-    def _gather(self, joint: Joint, outbox: Outbox, parts: Iterable[Part]) -> None:
+    def _gather(self, joint: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
         for part in parts:
             if part.site:
                 outbox.setdefault(part.site, []).append(_step(joint, part))
 
-    def _enter(self, joint: Joint, verb: Verb) -> None:
+    def _enter(self, joint: MultiSiteBooking, verb: Verb) -> None:
         joint.verb, joint.since = verb, self._site.now
         for part in joint.live:
             part.answered = False
 
-    def _claim(self, part: Part) -> Claim | None:
+    def _claim(self, part: SiteBooking) -> Claim | None:
         claims = self._site.core.claims.live
         return claims.get(part.claim or 0) or self._site.store.queries.claim(part.claim or 0)
 
-    def _follow_claims(self, joint: Joint) -> None:
+    def _follow_claims(self, joint: MultiSiteBooking) -> None:
         """What has become of the claims here decides what the other sites should do."""
         for part in joint.live:
             claim = self._claim(part) if part.claim else None
@@ -183,7 +185,7 @@ class Coordinator:
             elif claim.holds_room and part.wish.start != claim.start and not joint.decided:
                 self._give_up(joint, "it opened before it could be moved")
 
-    def _hold(self, joint: Joint) -> None:
+    def _hold(self, joint: MultiSiteBooking) -> None:
         if joint.id not in self._on_held:
             self._give_up(joint, "the server restarted", silence=True)
         while joint.verb is Verb.HOLD and (waiting := [part for part in joint.live if not part.answered]):
@@ -197,17 +199,17 @@ class Coordinator:
         if joint.verb is Verb.HOLD:
             self._decide(joint)
 
-    def _take_own(self, joint: Joint, part: Part) -> None:
+    def _take_own(self, joint: MultiSiteBooking, part: SiteBooking) -> None:
         like = Claim(0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._site.now)
         if joint.change == 1:
             like.name, like.step, like.joint = part.name, joint.workflow, joint.id
-        lender = Lender(self._site, Rights("", joint.user, joint.priority))
+        lender = PeerBookings(self._site, Rights("", joint.user, joint.priority))
         next_id, standing = self._site.store.next_id(), lender.take(_step(joint, part), like)
         if part.claim is None and standing.held:
             part.claim = next_id
         self._hear(joint, part, standing)
 
-    def _hear(self, joint: Joint, part: Part, standing: Standing) -> None:
+    def _hear(self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing) -> None:
         step, where = _step(joint, part), part.site or "this site"
         note = printable(standing.note) if standing.note else None
         if part.over:
@@ -227,7 +229,9 @@ class Coordinator:
             part.held, part.answered = standing.held, True
             joint.since = self._site.now
 
-    def _follow_peer(self, joint: Joint, part: Part, standing: Standing, note: str | None) -> None:
+    def _follow_peer(
+        self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing, note: str | None
+    ) -> None:
         claim, place = self._claim(part), standing.booked
         if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
             return
@@ -239,7 +243,7 @@ class Coordinator:
             moved = claim if claim.holds_room else _placed(claim, part, place)
             self._site.apply(Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short"))
 
-    def _decide(self, joint: Joint) -> None:
+    def _decide(self, joint: MultiSiteBooking) -> None:
         if joint.change == 1:
             self._add_claims(joint)
         try:
@@ -251,7 +255,7 @@ class Coordinator:
         else:
             self._enter(joint, Verb.CONFIRM)
 
-    def _add_claims(self, joint: Joint) -> None:
+    def _add_claims(self, joint: MultiSiteBooking) -> None:
         site, claims = self._site, list[Claim]()
         ids = iter(range(site.store.next_id(), NEVER))
         for part in joint.parts:
@@ -274,16 +278,16 @@ class Coordinator:
         series = claims[0].id if len(claims) > 1 else None
         site.apply(Book([replace(claim, series=series) for claim in claims]))
 
-    def _confirm(self, joint: Joint) -> None:
+    def _confirm(self, joint: MultiSiteBooking) -> None:
         if not (silent := [part.site for part in joint.live if part.site and not part.answered]):
             self._complete(joint)
         elif min(abs(self._site.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
             self._give_up(joint, f"{silent[0]} does not answer", silence=True)
 
-    def _complete(self, joint: Joint) -> None:
+    def _complete(self, joint: MultiSiteBooking) -> None:
         """Every peer has confirmed. This site's own parts go last, so that nothing starts too soon."""
         own = [part for part in joint.live if part.site is None]
-        lender = Lender(self._site, Rights("", joint.user))
+        lender = PeerBookings(self._site, Rights("", joint.user))
         if not all(lender.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
             self._give_up(joint, "at this site, its room was lost")
             return
@@ -301,7 +305,7 @@ class Coordinator:
         for part in joint.live if joint.change == 1 else ():
             part.answered = True
 
-    def _give_up(self, joint: Joint, failure: str, silence: bool = False) -> None:
+    def _give_up(self, joint: MultiSiteBooking, failure: str, silence: bool = False) -> None:
         """Undoes the change that is under way, if one is."""
         if joint.decided:
             return
@@ -317,7 +321,7 @@ class Coordinator:
             claims = [part.claim for part in joint.parts if part.claim]
             self._site.apply(EndClaims(claims, f"it could not be confirmed: {failure}" if awaited else None))
 
-    def _withdraw(self, joint: Joint, lost: list[Part], note: str) -> None:
+    def _withdraw(self, joint: MultiSiteBooking, lost: list[SiteBooking], note: str) -> None:
         """Without one part the booking is of no use, so those that have not opened go too."""
         if not lost:
             return
@@ -329,13 +333,13 @@ class Coordinator:
         self._site.apply(EndClaims([part.claim for part in parts if part.claim], note))
 
 
-def _step(joint: Joint, part: Part) -> Step:
+def _step(joint: MultiSiteBooking, part: SiteBooking) -> Step:
     if part.over:
         return Step(part.ref, joint.change, Verb.CANCEL)
     return Step(part.ref, joint.change, joint.verb, part.wish if joint.verb is Verb.HOLD else None)
 
 
-def _fits(place: Place | None, wish: Wish) -> bool:
+def _fits(place: Place | None, wish: BookingRequest) -> bool:
     return place is not None and place.end == wish.end and _is_sound(place)
 
 
@@ -343,7 +347,7 @@ def _is_sound(place: Place) -> bool:
     return place.start < place.end and dict(place.grant).get(CPU, 0) > 0
 
 
-def _placed(claim: Claim, part: Part, place: Place) -> Claim:
+def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
     """A claim on the annex that stands for a place at a peer."""
     granted = dict(place.grant)
     devices = (Device(gpu.id, gpu.mem_bytes) for gpu in place.host.gpus)

@@ -6,17 +6,19 @@ from functools import partial
 from hashlib import sha256
 from itertools import islice
 
-from dibs.client.http.requests import Call
+from dibs.client.http.requests import ApiRequest
 from dibs.model import file_trees, limits
 from dibs.model.errors import InvalidError
 from dibs.model.file_trees import Entry, StoppedError
 from dibs.server.files.store import FileStore
-from dibs.server.peers.outbound.connection import Line, in_thread
+from dibs.server.peers.outbound.connection import PeerConnection, in_thread
 
 _OFFERED_AT_A_TIME = 20_000
 
 
-async def send(line: Line, files: FileStore, entries: list[Entry], wanted: Callable[[], bool]) -> str:
+async def send(
+    line: PeerConnection, files: FileStore, entries: list[Entry], wanted: Callable[[], bool]
+) -> str:
     """Gives the digest of their tree. Raises StoppedError once they are not wanted."""
     loop, listing = asyncio.get_running_loop(), file_trees.encode(entries)
     tree = sha256(listing).hexdigest()
@@ -36,17 +38,17 @@ async def send(line: Line, files: FileStore, entries: list[Entry], wanted: Calla
         offered = iter(sizes)
         while some := {digest: sizes[digest] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
             missing = set(
-                line.api.call(Call("POST", "/files/missing", body={"sizes": some}, repeatable=True))
+                line.api.call(ApiRequest("POST", "/files/missing", body={"sizes": some}, repeatable=True))
             )
             for digest in [digest for digest in some if digest in missing]:
                 content = [listing] if digest == tree else read(digest)
-                line.api.call(Call("PUT", f"/files/{digest}", upload=(sizes[digest], content)))
+                line.api.call(ApiRequest("PUT", f"/files/{digest}", upload=(sizes[digest], content)))
 
     await in_thread(upload)
     return tree
 
 
-async def fetch(line: Line, files: FileStore, user: str, tree: str) -> None:
+async def fetch(line: PeerConnection, files: FileStore, user: str, tree: str) -> None:
     """Stores a tree and its files as a user's."""
     listing = b"".join([block async for block in _download(line, tree, limits.TREE_BYTES, exact=False)])
     sizes = {entry.digest: entry.size for entry in file_trees.decode(listing) if entry.digest} | {
@@ -56,8 +58,8 @@ async def fetch(line: Line, files: FileStore, user: str, tree: str) -> None:
         await files.put(user, digest, sizes[digest], _download(line, digest, sizes[digest], exact=True))
 
 
-async def _download(line: Line, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
-    blocks, hasher = line.api.download(Call("GET", f"/files/{digest}")), sha256()
+async def _download(line: PeerConnection, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
+    blocks, hasher = line.api.download(ApiRequest("GET", f"/files/{digest}")), sha256()
     while size >= 0 and (block := await in_thread(partial(next, blocks, b""))):
         size -= len(block)
         hasher.update(block)

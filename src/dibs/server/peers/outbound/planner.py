@@ -7,24 +7,24 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from dibs.config.settings import Settings
-from dibs.core.claims.planner import Answer
+from dibs.core.claims.planner import SlotSearch
 from dibs.model import limits
 from dibs.model.errors import InvalidError, at
-from dibs.model.multi_site import Joint, Part
-from dibs.model.protocol.peer_messages import ANY_SITE, Wish
+from dibs.model.multi_site import MultiSiteBooking, SiteBooking
+from dibs.model.protocol.peer_messages import ANY_SITE, BookingRequest
 from dibs.model.records import Claim
 from dibs.model.resources import Shape, settled, written
 from dibs.model.states import ClaimState, Kind
-from dibs.model.text.escaping import brief
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.model.text.units import SECOND, format_duration
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import Availability, BookingSpec, Slot, When
 from dibs.server.jobs import validate
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound.calendar_cache import US
-from dibs.server.process.state import Context
+from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 _SKEW_MS = 2 * SECOND
@@ -32,7 +32,7 @@ _LEAD_MS = 3 * SECOND
 """A job that has to make way is told so only when the hold reaches its site."""
 
 
-def choices(context: Context, spec: BookingSpec, draft: Draft) -> list[str]:
+def choices(context: RequestContext, spec: BookingSpec, draft: ValidatedJob) -> list[str]:
     """The sites to which a step may go."""
     own, named = context.site.name, draft.spec.site
     if named not in (None, ANY_SITE):
@@ -40,22 +40,22 @@ def choices(context: Context, spec: BookingSpec, draft: Draft) -> list[str]:
     return list(dict.fromkeys(spec.site)) or [own, *(context.term.peers.contacts if named else ())]
 
 
-def peers_needed(context: Context, spec: BookingSpec, drafts: Mapping[str, Draft]) -> list[str]:
+def peers_needed(context: RequestContext, spec: BookingSpec, drafts: Mapping[str, ValidatedJob]) -> list[str]:
     names = [name for draft in drafts.values() for name in choices(context, spec, draft)]
     return others(context, [*spec.site, *names])
 
 
-def others(context: Context, names: Iterable[str]) -> list[str]:
+def others(context: RequestContext, names: Iterable[str]) -> list[str]:
     own, names = context.site.name, list(names)
     if ANY_SITE in names and own != ANY_SITE:
         raise InvalidError("only a step of a workflow can go to any site", "name each with --site")
     return [name for name in dict.fromkeys(names) if name != own and context.term.peers.named(name, [own])]
 
 
-class Venue:
+class CandidateSite:
     """One site, as a plan sees it."""
 
-    def __init__(self, context: Context, name: str, now: int) -> None:
+    def __init__(self, context: RequestContext, name: str, now: int) -> None:
         self.name, self.own = name, name == context.site.name
         self.doubt: str | None = None
         self.skew_ms, self.refs = 0, dict[str, int]()
@@ -97,16 +97,18 @@ class Venue:
             with at(f"at {self.name}"):
                 self.core.admission.check_needs(self.core.claims.terms(wish), may_borrow=False)
 
-    def find(self, wish: Claim, asap: bool) -> Answer:
+    def find(self, wish: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
-            return Answer(cause=f"{self.doubt}, so its room is unknown", unknown=True)
+            return SlotSearch(cause=f"{self.doubt}, so its room is unknown", unknown=True)
         if not (self.own or self.core.fleet.workers):
-            return Answer(cause=f"{self.name} lends this site no worker")
+            return SlotSearch(cause=f"{self.name} lends this site no worker")
         answer = self.planner.find(wish, asap)
         if not answer.booking and wish.start <= self._now < (start := self._cleared_at):
             answer = self.planner.find(replace(wish, start=start, end=start + wish.end - wish.start), asap)
         if answer.booking and answer.booking.end > self._until:
-            answer = Answer(cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}")
+            answer = SlotSearch(
+                cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}"
+            )
         if answer.booking is None:
             held = f"held by {self.core.claims.named(answer.in_the_way)}" if self.own else "taken"
             answer.cause = f"at {self.name}, " + (
@@ -116,28 +118,28 @@ class Venue:
         return answer
 
 
-class JointPlan:
+class MultiSitePlan:
     """It awaits nothing, so the copies should have been refreshed just before."""
 
-    def __init__(self, context: Context, when: When) -> None:
+    def __init__(self, context: RequestContext, when: When) -> None:
         self._context = context
         self._when = when
         self._now = max(context.site.now, clock.now())
         self._times = Times(when, self._now)
-        self._venues: dict[str, Venue] = {}
-        self._refusals: list[Answer] = []
+        self._venues: dict[str, CandidateSite] = {}
+        self._refusals: list[SlotSearch] = []
         self._priority = 0
         self._workflow = False
-        self.found: list[tuple[Venue, Claim]] = []
+        self.found: list[tuple[CandidateSite, Claim]] = []
         if when.preempt:
             raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
 
-    def _venue(self, name: str) -> Venue:
+    def _venue(self, name: str) -> CandidateSite:
         if name not in self._venues:
-            self._venues[name] = Venue(self._context, name, self._now)
+            self._venues[name] = CandidateSite(self._context, name, self._now)
         return self._venues[name]
 
-    def new(self, spec: BookingSpec, drafts: Mapping[str, Draft]) -> "JointPlan":
+    def new(self, spec: BookingSpec, drafts: Mapping[str, ValidatedJob]) -> "MultiSitePlan":
         site, caller = self._context.site, self._context.caller
         if spec.cron or spec.downtime is not None:
             raise InvalidError("neither cron nor downtime can go with a peer")
@@ -155,7 +157,7 @@ class JointPlan:
         self._together(wishes)
         return self
 
-    def move(self, joint: Joint) -> "JointPlan":
+    def move(self, joint: MultiSiteBooking) -> "MultiSitePlan":
         site, wishes = self._context.site, []
         for part in joint.live:
             claim, venue = site.core.claims.live[part.claim or 0], self._venue(part.site or site.name)
@@ -165,7 +167,7 @@ class JointPlan:
         self._together(wishes)
         return self
 
-    def _together(self, wishes: list[tuple[Venue, Claim]]) -> None:
+    def _together(self, wishes: list[tuple[CandidateSite, Claim]]) -> None:
         """Each site names its earliest start from the latest that any has named, until all agree."""
         start = wishes[0][1].start
         while True:
@@ -182,7 +184,7 @@ class JointPlan:
                 return
             start = latest
 
-    def _steps(self, spec: BookingSpec, drafts: Mapping[str, Draft], start: int) -> None:
+    def _steps(self, spec: BookingSpec, drafts: Mapping[str, ValidatedJob], start: int) -> None:
         """Each step gets the earliest slot at any of its sites, after those it depends on."""
         workflow_slots.check_spec(spec)
         if len(drafts) > limits.PARTS:
@@ -205,8 +207,8 @@ class JointPlan:
                 ends[step] = booking.end
 
     def _slots(
-        self, step: str, draft: Draft, venues: list[Venue], after: int, asap: bool
-    ) -> list[tuple[Venue, Answer]]:
+        self, step: str, draft: ValidatedJob, venues: list[CandidateSite], after: int, asap: bool
+    ) -> list[tuple[CandidateSite, SlotSearch]]:
         answers, misfits, number = [], [], self._context.site.store.next_id() + len(self.found)
         for venue in venues:
             shape, length_ms = workflow_slots.size(
@@ -214,7 +216,7 @@ class JointPlan:
             )
             wish = replace(venue.wish(shape, after, length_ms, number), name=step)
             try:
-                with at(f"step {brief(step)}"):
+                with at(f"step {quote_short(step)}"):
                     venue.check(wish)
             except InvalidError as misfit:
                 misfits.append(misfit)
@@ -252,16 +254,18 @@ class JointPlan:
             slots=found,
         )
 
-    def wishes(self) -> list[Wish]:
-        return [Wish(booking.shape, booking.start, booking.end) for _, booking in self.found]
+    def wishes(self) -> list[BookingRequest]:
+        return [BookingRequest(booking.shape, booking.start, booking.end) for _, booking in self.found]
 
-    def joint(self) -> Joint:
+    def joint(self) -> MultiSiteBooking:
         joint_id, parts = secrets.token_hex(12), []
         for number, ((venue, booking), wish) in enumerate(zip(self.found, self.wishes(), strict=True)):
             site = None if venue.own else venue.name
-            parts.append(Part(f"{joint_id}.{number}", site, venue.order, wish, booking.name))
-        return Joint(joint_id, self._context.caller.user, parts, self._now, self._priority, self._workflow)
+            parts.append(SiteBooking(f"{joint_id}.{number}", site, venue.order, wish, booking.name))
+        return MultiSiteBooking(
+            joint_id, self._context.caller.user, parts, self._now, self._priority, self._workflow
+        )
 
 
-def _worker(venue: Venue, booking: Claim) -> str:
+def _worker(venue: CandidateSite, booking: Claim) -> str:
     return booking.worker or "" if venue.own else f"{venue.name}/{booking.worker}"

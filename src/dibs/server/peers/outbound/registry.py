@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
 from dibs.model.multi_site import Peer
 from dibs.model.protocol.packets import Answer, ReadLog
-from dibs.model.protocol.peer_messages import Calendar, Ping, Pong, Refusal, Standings, Steps, Told
-from dibs.model.text.escaping import brief, plural, printable
-from dibs.server.engine.commit_loop import Site, Timers
+from dibs.model.protocol.peer_messages import PeerCalendar, Ping, Pong, Refusal, Standings, Steps, Told
+from dibs.model.text.escaping import plural, printable, quote_short
+from dibs.server.engine.commit_loop import CommitLoop, Timers
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.store import FileStore
-from dibs.server.logs.replication import Copies
-from dibs.server.peers.outbound.calendar_cache import Copy
+from dibs.server.logs.replication import LogReplicator
+from dibs.server.peers.outbound.calendar_cache import CalendarCache
 from dibs.server.peers.outbound.coordinator import Coordinator
 from dibs.system import background
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
-    from dibs.server.peers.outbound.connection import Line
-    from dibs.server.peers.outbound.remote_runner import Envoy
+    from dibs.server.peers.outbound.connection import PeerConnection
+    from dibs.server.peers.outbound.remote_runner import RemoteRunner
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +33,8 @@ _JOIN_S = 10.0
 
 @dataclass(frozen=True)
 class Contact:
-    line: "Line"
-    copy: Copy
+    line: "PeerConnection"
+    copy: CalendarCache
     task: asyncio.Task[None]
 
     def close(self) -> None:
@@ -43,11 +43,13 @@ class Contact:
 
 
 class Peers:
-    def __init__(self, home: Home, site: Site, timers: Timers, files: FileStore, copies: Copies) -> None:
+    def __init__(
+        self, home: Home, site: CommitLoop, timers: Timers, files: FileStore, copies: LogReplicator
+    ) -> None:
         self._home = home
         self._site = site
         self._stores = files, copies
-        self._envoy: Envoy | None = None
+        self._envoy: RemoteRunner | None = None
         self.contacts: dict[str, Contact] = {}
         self.coordinator = Coordinator(site, timers, self._send)
         for peer in site.store.ledger.peers():
@@ -63,30 +65,30 @@ class Peers:
 
     def _need_envoy(self) -> None:
         """It brings in NATS and the client, which a site with no peers should not have to load."""
-        from dibs.server.peers.outbound.remote_runner import Envoy
+        from dibs.server.peers.outbound.remote_runner import RemoteRunner
 
-        def line(name: str) -> "Line | None":
+        def line(name: str) -> "PeerConnection | None":
             return self.contacts[name].line if name in self.contacts else None
 
-        self._envoy = self._envoy or Envoy(self._site, *self._stores, line)
+        self._envoy = self._envoy or RemoteRunner(self._site, *self._stores, line)
 
-    def _line(self, peer: Peer) -> "Line":
-        from dibs.server.peers.outbound.connection import Line
+    def _line(self, peer: Peer) -> "PeerConnection":
+        from dibs.server.peers.outbound.connection import PeerConnection
 
-        return Line(self._home, peer)
+        return PeerConnection(self._home, peer)
 
-    def _connect(self, line: "Line") -> Contact:
+    def _connect(self, line: "PeerConnection") -> Contact:
         self._need_envoy()
-        copy = Copy(line, partial(self._site.watchers.notify, [TIMELINE]))
+        copy = CalendarCache(line, partial(self._site.watchers.notify, [TIMELINE]))
         note = f"{line.name} has revoked this site's token"
         line.on_told = partial(self._told, line.name, copy)
         line.on_revoked = lambda: self._site.post(lambda: self.coordinator.forsake(line.name, note))
         return Contact(line, copy, background.keep_running("the link to a peer", line.run))
 
-    def _told(self, name: str, copy: Copy, told: Told) -> None:
+    def _told(self, name: str, copy: CalendarCache, told: Told) -> None:
         if isinstance(told, Standings):
             self.coordinator.heard(name, told.standings)
-        elif isinstance(told, Calendar) and copy.watchers:
+        elif isinstance(told, PeerCalendar) and copy.watchers:
             copy.hear(told)
         elif isinstance(told, Refusal):
             log.warning("the peer %s refused a message: %s", name, printable(told.message))
@@ -101,7 +103,7 @@ class Peers:
     def named(self, name: str, also: Iterable[str] = ()) -> Contact:
         if name not in self.contacts:
             hint = nearest(name, [*self.contacts, *also]) or "see dibs peer ls"
-            raise NotFoundError(f"there is no site {brief(name)}", hint)
+            raise NotFoundError(f"there is no site {quote_short(name)}", hint)
         return self.contacts[name]
 
     async def add(self, peer: Peer) -> None:

@@ -4,18 +4,18 @@ from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError, nearest
 from dibs.model.protocol.worker_messages import Files
-from dibs.model.records import Claim, shown
+from dibs.model.records import Claim, display_name
 from dibs.model.resources import KIND
-from dibs.model.text.escaping import brief
-from dibs.server.engine.commit_loop import Site
+from dibs.model.text.escaping import quote_short
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import validate as validate_files
 from dibs.server.jobs import validate as validate_job
-from dibs.server.jobs.validate import Draft
+from dibs.server.jobs.validate import ValidatedJob
 
 _OF_THIS_SITE = ("SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST")
 
 
-def part_at(site: Site, claim_id: int | None, name: str) -> int:
+def part_at(site: CommitLoop, claim_id: int | None, name: str) -> int:
     """Of a booking across sites, the part at one of them."""
     claim = site.store.queries.claim(claim_id or 0)
     if claim is None:
@@ -24,10 +24,10 @@ def part_at(site: Site, claim_id: int | None, name: str) -> int:
     parts = {part.site or site.name: part.claim for part in joint.parts} if joint else {}
     if found := (parts or {claim.site or site.name: claim.id}).get(name):
         return found
-    raise InvalidError(f"{claim.kind} {claim.id} has no part at {brief(name)}", nearest(name, parts))
+    raise InvalidError(f"{claim.kind} {claim.id} has no part at {quote_short(name)}", nearest(name, parts))
 
 
-def portable(draft: Draft) -> Draft:
+def portable(draft: ValidatedJob) -> ValidatedJob:
     """Another site shares no folder with this one, and is not to see the submitter's environment."""
     spec, files = draft.spec, draft.program.files or Files()
     if spec.cwd or spec.terminal:
@@ -43,12 +43,12 @@ def portable(draft: Draft) -> Draft:
     return replace(draft, program=program, environment=environment, terms=replace(draft.terms, prepares=True))
 
 
-def in_annex(draft: Draft, claim: Claim) -> Draft:
+def in_annex(draft: ValidatedJob, claim: Claim) -> ValidatedJob:
     """It prepares at the peer, which knows nothing of this site's kinds."""
     shape = draft.terms.shape
     shape = replace(
         shape,
         amounts=tuple(pair for pair in shape.amounts if not pair[0].startswith(KIND)),
-        worker=None if f"{claim.site}/{shape.worker}" == shown(claim.worker or "") else shape.worker,
+        worker=None if f"{claim.site}/{shape.worker}" == display_name(claim.worker or "") else shape.worker,
     )
     return replace(draft, terms=replace(draft.terms, shape=shape, prepares=False))

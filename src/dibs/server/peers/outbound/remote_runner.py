@@ -13,25 +13,25 @@ from msgspec import json
 from msgspec.structs import asdict, replace
 
 from dibs.core.events import Dispatch, Reported
-from dibs.core.workers.worker import Run
+from dibs.core.workers.worker import ActiveAttempt
 from dibs.model import file_trees
 from dibs.model.errors import DibsError, NotFoundError, StoreError, UnreachableError, unexpected
 from dibs.model.file_trees import StoppedError
 from dibs.model.protocol import peer_messages
 from dibs.model.protocol.packets import Answer, ReadLog
-from dibs.model.protocol.peer_messages import Ending, Errand, Progress
+from dibs.model.protocol.peer_messages import AttemptProgress, RemoteAttempt, RemoteOutcome
 from dibs.model.protocol.worker_messages import Files, Report, Result
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import settled, written
 from dibs.model.states import Reason
 from dibs.model.text.escaping import printable
-from dibs.server.engine.commit_loop import Site
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.start_message import launch
 from dibs.server.files.store import FileStore
-from dibs.server.logs.replication import Copies
+from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.inbound.jobs import THEIRS
 from dibs.server.peers.outbound import file_transfer
-from dibs.server.peers.outbound.connection import Line
+from dibs.server.peers.outbound.connection import PeerConnection
 from dibs.system import background, clock
 from dibs.system.home import STREAMS
 
@@ -42,9 +42,13 @@ _SLOW_S = 10.0
 _TRANSFERS = 4
 
 
-class Envoy:
+class RemoteRunner:
     def __init__(
-        self, site: Site, files: FileStore, copies: Copies, line: Callable[[str], Line | None]
+        self,
+        site: CommitLoop,
+        files: FileStore,
+        copies: LogReplicator,
+        line: Callable[[str], PeerConnection | None],
     ) -> None:
         self._site = site
         self._files = files
@@ -67,11 +71,11 @@ class Envoy:
                     "running a job at a peer", self._see_through(annex.name, key)
                 )
 
-    def _run(self, annex: str, key: AttemptKey) -> Run | None:
+    def _run(self, annex: str, key: AttemptKey) -> ActiveAttempt | None:
         worker = self._site.core.claims.annexes.get(annex)
         return worker.guests.get(key) if worker else None
 
-    def _address(self, claim_id: int | None) -> tuple[Line, str]:
+    def _address(self, claim_id: int | None) -> tuple[PeerConnection, str]:
         """The line to the peer that has a claim's room, and what the claim is called there."""
         store = self._site.store
         claim = store.queries.claim(claim_id or 0)
@@ -95,12 +99,12 @@ class Envoy:
                     # While its booking lasts it may well be running, so it is not tried again.
                     silent_ms = min(clock.steady() - heard_at, clock.now() - (claim.ended_at or claim.end))
                     lost = silent_ms > site.settings.worker_timeout_ms
-                    ending = Ending(Reason.LOST, detail=error.message) if lost else None
+                    ending = RemoteOutcome(Reason.LOST, detail=error.message) if lost else None
                 except DibsError as error:
-                    ending = Ending(Reason.LOST, detail=error.message)
+                    ending = RemoteOutcome(Reason.LOST, detail=error.message)
                 except Exception as error:
                     log.exception("cannot follow job %d at its peer", key[0], extra={"job": key[0]})
-                    ending = Ending(Reason.LOST, detail=unexpected(error))
+                    ending = RemoteOutcome(Reason.LOST, detail=unexpected(error))
                 if ending:
                     with suppress(DibsError):
                         await self._report(annex, key, ending)
@@ -112,10 +116,10 @@ class Envoy:
     def _wanted(self, annex: str, key: AttemptKey) -> bool:
         return (run := self._run(annex, key)) is not None and run.attempt.stop is None
 
-    async def _look(self, run: Run, wanted: Callable[[], bool]) -> Ending | None:
+    async def _look(self, run: ActiveAttempt, wanted: Callable[[], bool]) -> RemoteOutcome | None:
         (line, ref), attempt = self._address(run.attempt.claim), run.attempt
-        asked = peer_messages.Run(ref, attempt.key, None, run.span.terms.limit_ms, not wanted())
-        progress = await line.ask(asked, Progress)
+        asked = peer_messages.RunAttempt(ref, attempt.key, None, run.span.terms.limit_ms, not wanted())
+        progress = await line.ask(asked, AttemptProgress)
         if not (progress.begun or progress.ending):
             return await self._begin(line, run, asked, wanted)
         if not (ending := progress.ending):
@@ -128,8 +132,12 @@ class Envoy:
         return await self._with_outputs(line, run.span.terms.user, ending)
 
     async def _begin(
-        self, line: Line, run: Run, asked: peer_messages.Run, wanted: Callable[[], bool]
-    ) -> Ending | None:
+        self,
+        line: PeerConnection,
+        run: ActiveAttempt,
+        asked: peer_messages.RunAttempt,
+        wanted: Callable[[], bool],
+    ) -> RemoteOutcome | None:
         reason, terms = Reason.PREPARE, run.span.terms
         try:
             start = launch(Dispatch(run.attempt, terms), self._site.store, here=False)
@@ -137,7 +145,7 @@ class Envoy:
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
             async with self._transfers:
                 tree = await file_transfer.send(line, self._files, entries, wanted)
-            errand = Errand(
+            errand = RemoteAttempt(
                 start.argv,
                 json.decode(start.environment),
                 {name: start.variables[name] for name in THEIRS},
@@ -150,18 +158,18 @@ class Envoy:
             )
             reason = Reason.SPAWN
             if wanted():
-                await line.ask(replace(asked, errand=errand), Progress, _SLOW_S)
+                await line.ask(replace(asked, errand=errand), AttemptProgress, _SLOW_S)
         except StoppedError:
             return None
         except UnreachableError:
             raise
         except DibsError as error:
             # A copy of the request may be on its way yet, and must not begin what is recorded as failed.
-            if not (await line.ask(replace(asked, stop=True), Progress)).begun:
-                return Ending(reason, detail=error.message)
+            if not (await line.ask(replace(asked, stop=True), AttemptProgress)).begun:
+                return RemoteOutcome(reason, detail=error.message)
         return None
 
-    async def _with_outputs(self, line: Line, user: str, ending: Ending) -> Ending:
+    async def _with_outputs(self, line: PeerConnection, user: str, ending: RemoteOutcome) -> RemoteOutcome:
         try:
             if ending.outputs:
                 async with self._transfers:
@@ -173,7 +181,7 @@ class Envoy:
             return replace(ending, reason=ending.reason or Reason.OUTPUT, detail=detail, outputs=None)
         return ending
 
-    async def _report(self, annex: str, key: AttemptKey, ending: Ending) -> None:
+    async def _report(self, annex: str, key: AttemptKey, ending: RemoteOutcome) -> None:
         site, now = self._site, clock.now()
         outcome = Outcome(now, **asdict(replace(ending, detail=ending.detail and printable(ending.detail))))
         event = Reported(annex, Report(now, results=[Result(key, now, outcome)]))
@@ -186,6 +194,6 @@ class Envoy:
             if asked.stream in STREAMS and (attempt := self._site.store.queries.attempt(asked.key)):
                 line, ref = self._address(attempt.claim)
                 question = peer_messages.ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
-                output = await line.ask(question, peer_messages.Output)
+                output = await line.ask(question, peer_messages.OutputChunk)
                 return Answer(0, output.data, output.size)
         return None
