@@ -39,15 +39,15 @@ class Site:
     def apply(self, event):
         for _, order in self.core.apply(event, self.now).orders:
             self.placements += 1
-            run_ms = self.rng.randint(order.terms.limit_ms // 10, order.terms.limit_ms)
+            run_ms = self.rng.randint(order.spec.limit_ms // 10, order.spec.limit_ms)
             heappush(self.ends, (self.now + run_ms, order.attempt.key, order.attempt))
 
     def job(self, shape=None):
         number, job = self.rng.randrange(self.shapes), next(self.ids)
         mem_bytes = (1 << 30) + number * (7 << 30) // self.shapes
         shape = shape or Shape((("cpu", 1000 << number % 4), ("mem", mem_bytes)))
-        terms = SchedulingSpec(self.rng.choice(USERS), shape, 10_000, 3, self.rng.choice(LIMITS_MS))
-        return JobRecord(job, TaskRange(job, 0, 1, terms), waiting=1)
+        spec = SchedulingSpec(self.rng.choice(USERS), shape, 10_000, 3, self.rng.choice(LIMITS_MS))
+        return JobRecord(job, TaskRange(job, 0, 1, spec), waiting=1)
 
     def submit(self, shape=None):
         self.apply(Submit([self.job(shape)]))
@@ -104,10 +104,10 @@ def against_rescan():
     site = Site(1000, 1000).fill(10_000)
     event_us, _ = site.measure(1000)
     rooms = [(worker.free["cpu"], worker.free["mem"]) for worker in site.core.fleet.workers.values()]
-    spans = [job.spans[0] for job in site.core.tasks.jobs.values() if job.queued]
+    task_ranges = [job.task_ranges[0] for job in site.core.tasks.jobs.values() if job.queued]
     began = time.perf_counter()
-    for span in sorted(spans, key=lambda span: (-span.terms.priority, span.job)):
-        (_, cpu), (_, mem) = span.terms.shape.amounts
+    for task_range in sorted(task_ranges, key=lambda task_range: (-task_range.spec.priority, task_range.job)):
+        (_, cpu), (_, mem) = task_range.spec.shape.amounts
         for slot, (free_cpu, free_mem) in enumerate(rooms):
             if cpu <= free_cpu and mem <= free_mem:
                 rooms[slot] = (free_cpu - cpu, free_mem - mem)

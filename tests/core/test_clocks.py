@@ -19,13 +19,13 @@ def reload(site, step_ms=0, noticed=True):
     old = site.core
     snapshot = Snapshot(
         list(old.tasks.jobs.values()),
-        [run.attempt for run in old.runs.by_span.values()],
+        [run.attempt for run in old.runs.by_range.values()],
         [worker.machine for worker in old.fleet.workers.values()],
         [share.account for share in old.shares.values()],
         list(old.claims.live.values()),
     )
-    for span in (span for job in snapshot.jobs for span in job.spans):
-        span.in_lane = False
+    for task_range in (task_range for job in snapshot.jobs for task_range in job.task_ranges):
+        task_range.in_lane = False
     site.now += step_ms
     if noticed:
         carry_across(snapshot, step_ms, site.now)
@@ -73,7 +73,7 @@ def test_a_stall_counts_against_no_queue_timeout_and_neither_shortens_nor_renews
     site.advance("50m")
     site.now += ms("30m")
     site.apply(events.Tick(outage=True, frozen_ms=ms("30m")))
-    assert site.span("job").wake_at == site.claims["lease"].expires_at == site.now + ms("10m")
+    assert site.task_range("job").wake_at == site.claims["lease"].expires_at == site.now + ms("10m")
 
 
 @STEPS
@@ -111,7 +111,7 @@ def test_bookings_and_cron_follow_the_wall_clock(site, step_ms):
     if step_ms > 0:
         assert site.running() == {"cron"}
     else:
-        assert site.span("cron").wake_at == next_firing("0 * * * *", "UTC", site.now)
+        assert site.task_range("cron").wake_at == next_firing("0 * * * *", "UTC", site.now)
 
 
 def test_a_job_that_a_suspend_has_pushed_into_a_booking_makes_way_for_it(site):

@@ -105,7 +105,7 @@ class Storm(FakeSite):
 
     def drain(self):
         for name, job in self.jobs.items():
-            if any(span.terms.service or span.terms.cron for span in job.spans):
+            if any(task_range.spec.service or task_range.spec.cron for task_range in job.task_ranges):
                 self.cancel(name)
             self.hold(name, False)
         for user in USERS:
@@ -116,25 +116,25 @@ class Storm(FakeSite):
             else:
                 self.return_window(next(iter(self.windowed.values())).worker)
 
-    def room(self, worker, at=None, without=()):
+    def capacity(self, worker, at=None, without=()):
         """What is free on a worker by the test's own books: now, or at a time if limits are kept."""
-        room = Counter(worker.total)
+        capacity = Counter(worker.total)
         for key, attempt in self.live.items():
             if (
                 attempt.worker == worker.name
                 and key not in without
                 and (at is None or self.end_of(attempt) > at)
             ):
-                room.subtract(dict(attempt.grant))
-        return room
+                capacity.subtract(dict(attempt.grant))
+        return capacity
 
     def end_of(self, attempt):
-        terms = self.spans[attempt.job, attempt.position + 1].terms
-        return min(attempt.started_at + terms.limit_ms, attempt.stop_at or NEVER)
+        spec = self.task_ranges[attempt.job, attempt.position + 1].spec
+        return min(attempt.started_at + spec.limit_ms, attempt.stop_at or NEVER)
 
-    def earliest(self, worker, terms, without=()):
+    def earliest(self, worker, spec, without=()):
         ends = [self.end_of(attempt) for attempt in self.live.values() if attempt.worker == worker.name]
-        return next(at for at in sorted([0, *ends]) if fits(terms, self.room(worker, at, without)))
+        return next(at for at in sorted([0, *ends]) if fits(spec, self.capacity(worker, at, without)))
 
 
 class StagedStorm(Storm):
@@ -154,15 +154,18 @@ class StagedStorm(Storm):
         return options | {"prepares": self.rng.random() < 0.7}
 
     def identify_all(self):
-        for span in list(self.core.tasks.unidentified):
-            found = [events.Found(span.job, at, self.rng.choice("ab")) for at in range(span.first, span.end)]
+        for task_range in list(self.core.tasks.unidentified):
+            found = [
+                events.Found(task_range.job, at, self.rng.choice("ab"))
+                for at in range(task_range.first, task_range.end)
+            ]
             self.apply(events.Identified(found))
-            self.core.tasks.unidentified.pop(span, None)
+            self.core.tasks.unidentified.pop(task_range, None)
 
     def busy(self):
         return [
             self._name(run.attempt.key)
-            for run in self.core.runs.by_span.values()
+            for run in self.core.runs.by_range.values()
             if run.attempt.key in self.staged
         ]
 
@@ -190,13 +193,13 @@ class StagedStorm(Storm):
             super().drain()
 
 
-def fits(terms, room):
-    return all(room[name] >= amount for name, amount in terms.shape.amounts)
+def fits(spec, capacity):
+    return all(capacity[name] >= amount for name, amount in spec.shape.amounts)
 
 
 def check_never_overcommitted(site):
     for worker in site.core.fleet.workers.values():
-        assert min(site.room(worker).values()) >= 0
+        assert min(site.capacity(worker).values()) >= 0
 
 
 def check_preemption_comes_to_rest(site):
@@ -212,27 +215,31 @@ def check_nothing_startable_waits(site):
         return
     windowed = {key[:2] for key in site.windowed}
     for worker in site.core.fleet.workers.values():
-        room, earmarks = site.room(worker), site.core.placement.earmarks.get(worker)
-        for span in (span for job in site.core.tasks.jobs.values() for span in job.spans):
-            terms = span.terms
+        capacity, earmarks = site.capacity(worker), site.core.placement.earmarks.get(worker)
+        for task_range in (
+            task_range for job in site.core.tasks.jobs.values() for task_range in job.task_ranges
+        ):
+            spec = task_range.spec
             if (
-                terms.nodes > 1
-                or span.state is not State.QUEUED
-                or (span.job, span.first) in windowed
-                or not fits(terms, room)
+                spec.nodes > 1
+                or task_range.state is not State.QUEUED
+                or (task_range.job, task_range.first) in windowed
+                or not fits(spec, capacity)
             ):
                 continue
             if not earmarks:
-                bound = site.core.shares.quota(terms.user).most and not terms.preemptible
-                capped = terms.max_running and site.core.tasks.jobs[span.job].running >= terms.max_running
-                assert bound or capped or not worker.fit(terms.shape, room), f"job {span.job} could start"
+                bound = site.core.shares.quota(spec.user).most and not spec.preemptible
+                capped = spec.max_running and site.core.tasks.jobs[task_range.job].running >= spec.max_running
+                assert bound or capped or not worker.fit(spec.shape, capacity), (
+                    f"job {task_range.job} could start"
+                )
             elif site.plain:
-                holder = earmarks[0].lane.terms
+                holder = earmarks[0].lane.spec
                 start = site.earliest(worker, holder)
-                then = site.room(worker, start)
+                then = site.capacity(worker, start)
                 then.subtract(dict(holder.shape.amounts))
-                assert site.now + terms.limit_ms > start and not fits(terms, then), (
-                    f"job {span.job} could backfill"
+                assert site.now + spec.limit_ms > start and not fits(spec, then), (
+                    f"job {task_range.job} could backfill"
                 )
 
 
@@ -241,16 +248,16 @@ def check_backfill_delayed_no_earmark(site):
     for worker, (earmark,) in site.core.placement.earmarks.items() if site.plain else ():
         head = earmark.lane.head
         passers = [order.attempt.key for order in started if ranks_below(site, order, head)]
-        assert earmark.start == site.earliest(worker, head.terms)
+        assert earmark.start == site.earliest(worker, head.spec)
         # Under fair share a start changes the ranking, so who passed whom cannot be told afterwards. There,
         # the comparison with the reference scheduler shows it.
         if len(site.core.fleet.workers) == 1 and head in site.holders and not site.policy.fair:
-            assert earmark.start == site.earliest(worker, head.terms, without=passers)
+            assert earmark.start == site.earliest(worker, head.spec, without=passers)
 
 
 def ranks_below(site, order, head):
-    span = site.spans[order.attempt.job, order.attempt.position + 1]
-    return (-span.terms.priority, span.queued_at) > (-head.terms.priority, head.queued_at)
+    task_range = site.task_ranges[order.attempt.job, order.attempt.position + 1]
+    return (-task_range.spec.priority, task_range.queued_at) > (-head.spec.priority, head.queued_at)
 
 
 @pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=40, soak=100)), 272, 728, 824])
@@ -269,11 +276,11 @@ def test_the_promises_hold_after_every_event_and_everything_drains(seed):
 
 
 def check_nobody_follows_what_has_ended(site):
-    runs = {run.attempt.key[:2] for run in site.core.runs.by_span.values()}
-    for span in (span for job in site.core.tasks.jobs.values() for span in job.spans):
-        if span.source and span.source not in runs:
-            leader = site.spans[span.source[0], span.source[1] + 1]
-            assert leader.state in (State.QUEUED, State.PREPARING) and leader.identity == span.identity
+    runs = {run.attempt.key[:2] for run in site.core.runs.by_range.values()}
+    for task_range in (task_range for job in site.core.tasks.jobs.values() for task_range in job.task_ranges):
+        if task_range.source and task_range.source not in runs:
+            leader = site.task_ranges[task_range.source[0], task_range.source[1] + 1]
+            assert leader.state in (State.QUEUED, State.PREPARING) and leader.identity == task_range.identity
 
 
 @pytest.mark.parametrize("seed", range(by_tier(check=5, test=10, soak=20)))
@@ -293,24 +300,24 @@ def test_tasks_that_prepare_or_share_runs_keep_the_promises_and_drain(seed, tmp_
 
 
 def check_a_reload_equals_memory(site):
-    reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, site.store.load())
+    reloaded = Scheduler(site.core.context.now, site.policy, site.bound, site.store.load())
     invariants.check(reloaded)
     assert facts(reloaded) == facts(site.core)
 
 
 def facts(core):
     jobs = msgspec.to_builtins(
-        {job.id: msgspec.structs.replace(job, kept=list(job.spans)) for job in core.tasks.jobs.values()}
+        {job.id: msgspec.structs.replace(job, kept=list(job.task_ranges)) for job in core.tasks.jobs.values()}
     )
-    for span in (span for job in jobs.values() for span in job["kept"]):
-        del span["in_lane"]
+    for task_range in (task_range for job in jobs.values() for task_range in job["kept"]):
+        del task_range["in_lane"]
     return {
         "jobs": jobs,
-        "runs": {run.attempt.key: msgspec.to_builtins(run.attempt) for run in core.runs.by_span.values()},
+        "runs": {run.attempt.key: msgspec.to_builtins(run.attempt) for run in core.runs.by_range.values()},
         "room": {name: worker.free for name, worker in core.fleet.workers.items()},
         "backlog": core.tasks.backlog,
         "users": {
-            u: (core.shares[u].usage_ms(core.turn.now), core.shares[u].dominant, core.shares.quota(u))
+            u: (core.shares[u].usage_ms(core.context.now), core.shares[u].dominant, core.shares.quota(u))
             for u in USERS
         },
         "predictions": {user: core.shares[user].fraction for user in USERS},

@@ -15,10 +15,11 @@ import pytest
 
 from dibs.model.errors import DibsError
 from dibs.providers.slurm import Slurm
+from tests.support import manual
 from tests.support.live_site import alive, gate, kill, pid_in, until
 from tests.support.requirements import program
 
-GUIDE = (Path(__file__).parents[2] / "docs" / "borrowing.md").read_text()
+GUIDE = manual.BORROWING.read_text()
 PROVIDER = re.search(r"```toml\n(.*?)```", GUIDE, re.DOTALL)[1]
 QUICK = {"borrow_after": "0s", "give_back_after": "1s", "poll": "200ms"}
 

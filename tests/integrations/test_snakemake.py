@@ -10,10 +10,11 @@ from textwrap import dedent
 
 import pytest
 
+from tests.support import manual
 from tests.support.live_site import LiveSite, alive, gate, kill, pid_in, until
 
 BIN = Path(sys.executable).parent
-PAGE = Path(__file__).parents[2] / "docs" / "snakemake.md"
+PAGE = manual.SNAKEMAKE
 
 
 class Run:

@@ -62,7 +62,7 @@ class Checkers:
 
     def committed(self):
         self._check_results()
-        self._check_room()
+        self._check_capacity()
         for (claim,) in self._rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
             if (claim := json.loads(claim))["state"] == "active":
                 self.opened_at.setdefault(claim["id"], START + self._world.now)
@@ -88,7 +88,7 @@ class Checkers:
                 explained = reason == Reason.PREPARE or detail == "it did not reach its worker"
                 self._expect(explained, f"{key} has a result and never ran")
 
-    def _check_room(self):
+    def _check_capacity(self):
         held = {name: Counter() for name in self._world.hosts}
         running = "started_at IS NOT NULL AND ended_at IS NULL AND claim IS NULL"
         for worker, granted in self._rows(f"SELECT worker, granted FROM attempts WHERE {running}"):

@@ -154,7 +154,7 @@ class Federation:
         live = member.site.core.claims.live
         joints = [
             joint
-            for joint in member.site.store.ledger.live_joints()
+            for joint in member.site.store.peers.live_joints()
             if joint.live and all(part.claim in live for part in joint.live)
         ]
         return self.rng.choice(joints) if joints else None
@@ -163,7 +163,7 @@ class Federation:
         if (joint := self._some_joint(member)) and joint.at_rest:
             claims = [member.site.core.claims.live[part.claim] for part in joint.live]
             start, end = claims[0].start, claims[0].end + 5000
-            if self.rng.random() < 0.7 and not any(claim.holds_room for claim in claims):
+            if self.rng.random() < 0.7 and not any(claim.holds_capacity for claim in claims):
                 start = max(member.site.now, self.rng.choice([self._slot(), start + 5000, start - 5000]))
                 end = start + claims[0].end - claims[0].start
             member.coordinator.change(
@@ -279,13 +279,21 @@ class Federation:
                 lent = [self._lent(member, part) for part in joint.parts]
                 shown = [claims[part.claim] for part in joint.parts if part.claim in claims]
                 shown = [claim for claim in shown if claim.state in LIVE_CLAIM]
-                spans = {
+                task_ranges = {
                     (claim.start, claim.end) for claim in (*shown, *(one for ones in lent for one in ones))
                 }
-                whole = len(shown) == len(lent) and all(len(ones) == 1 for ones in lent) and len(spans) == 1
-                self._expect(whole or not spans, f"{joint.id} is neither all booked nor none: {shown} {lent}")
-                self._expect(not (spans and joint.id in self.cancelled), f"{joint.id} outlived its cancel")
-                self._expect(bool(spans) == bool(joint.live), f"{joint.id} is out of step with its claims")
+                whole = (
+                    len(shown) == len(lent) and all(len(ones) == 1 for ones in lent) and len(task_ranges) == 1
+                )
+                self._expect(
+                    whole or not task_ranges, f"{joint.id} is neither all booked nor none: {shown} {lent}"
+                )
+                self._expect(
+                    not (task_ranges and joint.id in self.cancelled), f"{joint.id} outlived its cancel"
+                )
+                self._expect(
+                    bool(task_ranges) == bool(joint.live), f"{joint.id} is out of step with its claims"
+                )
                 for part, ones in zip(joint.parts, lent, strict=True):
                     accounted[part.site or member.name].update(one.id for one in ones)
         for name, member in self.members.items():

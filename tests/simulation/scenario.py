@@ -72,7 +72,7 @@ class Scenario:
         return checkers
 
     def _recurring(self, site):
-        return [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]
+        return [job.id for job in site.core.tasks.jobs.values() if job.task_ranges[0].spec.recurs]
 
     def _keep_a_server(self):
         if not self.world.servers and self.world.now >= self._down_until:
@@ -116,8 +116,8 @@ class Scenario:
 
     def _submit(self, caller, spec, done=lambda job: None):
         def submit(site):
-            drafts = submit_job.drafts(site, caller, Workflow({"": spec}))
-            return submit_job.Submission(site, caller, drafts).commit()[""]
+            validated_jobs = submit_job.validated_jobs(site, caller, Workflow({"": spec}))
+            return submit_job.Submission(site, caller, validated_jobs).commit()[""]
 
         self._post(submit, lambda job: (self.checkers.jobs.add(job), done(job)))
 
@@ -136,9 +136,9 @@ class Scenario:
     def _identify(self, site):
         """Stands in for the part of the server that reads files. Tasks are the same if their times are."""
         found = [
-            events.Found(span.job, position, site.store.programs.get(span.job).program.command[1])
-            for span in site.core.tasks.unidentified
-            for position in range(span.first, span.end)
+            events.Found(task_range.job, position, site.store.programs.get(task_range.job).program.command[1])
+            for task_range in site.core.tasks.unidentified
+            for position in range(task_range.first, task_range.end)
         ]
         if found:
             site.apply(events.Identified(found))

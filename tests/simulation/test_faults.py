@@ -103,7 +103,7 @@ def forget_strays(monkeypatch):
 
     def careless(reports, worker, report):
         reported(reports, worker, report)
-        worker.strays.clear()
+        worker.unknown_attempts.clear()
 
     monkeypatch.setattr(Reports, "reported", careless)
 

@@ -15,7 +15,7 @@ from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
 from dibs.store.store import DeposedError, Store
 from tests.core.test_properties import Storm, facts
-from tests.support.fake_site import terms
+from tests.support.fake_site import spec
 
 # The fixture is asked for too late for tests/conftest.py to see it.
 POSTGRESQL = pytest.param("postgresql", marks=[pytest.mark.slow, pytest.mark.xdist_group("postgres")])
@@ -39,13 +39,15 @@ def connect(location):
 def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **options):
     ended_at = 5 if state is State.FAILED else None
     outcome = ended_at and Outcome(ended_at, Reason.EXIT, 3, detail)
-    spans = [TaskRange(job_id, at, at + 1, terms(**options), state, outcome=outcome) for at in range(tasks)]
-    job = JobRecord(job_id, spans, after, ended_at=ended_at, **{state: tasks})
+    task_ranges = [
+        TaskRange(job_id, at, at + 1, spec(**options), state, outcome=outcome) for at in range(tasks)
+    ]
+    job = JobRecord(job_id, task_ranges, after, ended_at=ended_at, **{state: tasks})
     store.add_job(job_id, "ada", "it's 100% ü?", 1, after)
     store.programs.add(
         job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)]
     )
-    store.write(Changes({job_id: job}, {(job_id, span.end): span for span in spans}))
+    store.write(Changes({job_id: job}, {(job_id, task_range.end): task_range for task_range in task_ranges}))
 
 
 @pytest.mark.parametrize("seed", range(200, 204))
@@ -55,7 +57,7 @@ def test_a_reload_equals_memory(connect, seed):
         site = Storm(seed, store)
         for _ in range(150):
             site.step()
-    reloaded = Scheduler(site.core.turn.now, site.policy, site.bound, Store(connect()).load())
+    reloaded = Scheduler(site.core.context.now, site.policy, site.bound, Store(connect()).load())
     invariants.check(reloaded)
     assert facts(reloaded) == facts(site.core) and list(reloaded.fleet.workers) == list(
         site.core.fleet.workers
@@ -70,10 +72,14 @@ def test_a_long_queue_of_all_sorts_is_loaded_whole_and_in_order(connect):
         for job, (tasks, state) in added.items():
             add(store, job, tasks, state, cpu=1 + job % 3)
     assert [
-        (job.id, job.size, [(span.end, span.state, span.terms) for span in job.spans])
+        (
+            job.id,
+            job.size,
+            [(task_range.end, task_range.state, task_range.spec) for task_range in job.task_ranges],
+        )
         for job in store.load().jobs
     ] == [
-        (job, tasks, [(at + 1, state, terms(cpu=1 + job % 3)) for at in range(tasks)])
+        (job, tasks, [(at + 1, state, spec(cpu=1 + job % 3)) for at in range(tasks)])
         for job, (tasks, state) in added.items()
         if state is not State.FAILED
     ]
@@ -87,7 +93,7 @@ def test_a_transaction_that_fails_leaves_nothing(connect):
     assert (store.next_id(), store.queries.job(1)) == (1, None)
     with store.transaction():
         add(store, 1, cpu=3)
-    assert store.load().jobs[0].spans[0].terms == terms(cpu=3)
+    assert store.load().jobs[0].task_ranges[0].spec == spec(cpu=3)
 
 
 def test_a_server_that_was_replaced_can_commit_nothing(connect):
@@ -110,7 +116,7 @@ def test_questions_have_the_same_answers(connect):
     queries = store.queries
     assert [entry.name for entry in queries.jobs(0, 9, True, (), "ada", None)] == ["it's 100% ü?"]
     assert queries.jobs(0, 9, False, [State.FAILED], "a\0", "w") == []
-    assert [span.first for span in queries.spans(1, 100)] == list(range(100, 1200))
+    assert [task_range.first for task_range in queries.task_ranges(1, 100)] == list(range(100, 1200))
     assert queries.failures(1) == [("exit", 3, 1200)] and type(queries.failures(1)[0][2]) is int
     assert [len(queries.failed_with(1, "exit", code, 7)) for code in (None, 3, 4)] == [7, 7, 0]
     assert (queries.keyed("ada", "k"), queries.dependents(1)) == ((2, b"\0\xff"), [2])
@@ -134,17 +140,17 @@ def test_pruning_spares_what_a_live_job_needs_and_reuses_no_id(connect):
 
 def test_the_roster_is_shared_and_a_backup_has_it_all(connect, location, tmp_path):
     store, token = Store(connect()), Token("t", Role.USER, b"\0", 1, "ada")
-    assert [store.roster.secret("key", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"1"]
-    mark = store.roster.tokens_mark()
-    store.roster.add_token(token)
+    assert [store.access.secret("key", lambda made=made: made) for made in (b"1", b"2")] == [b"1", b"1"]
+    mark = store.access.tokens_mark()
+    store.access.add_token(token)
     for server in (Server("old", "a:1"), Server("new", "a:1")):
-        store.roster.put_server(server)
-    assert store.roster.tokens_mark() != mark and store.roster.servers() == [Server("new", "a:1")]
+        store.access.put_server(server)
+    assert store.access.tokens_mark() != mark and store.access.servers() == [Server("new", "a:1")]
     with store.transaction():
         add(store, 1, 3)
     backup.backup(location, str(tmp_path / "backup"))
     restored = Store(connect(str(tmp_path / "backup")))
-    assert (restored.roster.tokens(), restored.load().jobs[0].queued) == ([token], 3)
+    assert (restored.access.tokens(), restored.load().jobs[0].queued) == ([token], 3)
 
 
 def test_a_newer_store_is_refused_and_an_older_one_migrated_whole_or_not_at_all(connect, monkeypatch):

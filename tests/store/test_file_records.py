@@ -2,7 +2,7 @@ from dibs.model.records import Attempt, Changes, Outcome, TaskRange
 from dibs.model.states import State
 from dibs.store.store import Store
 from tests.store.test_contract import add, connect, location  # noqa: F401
-from tests.support.fake_site import terms
+from tests.support.fake_site import spec
 
 
 def test_a_live_job_keeps_what_it_was_passed_and_its_last_outputs(connect):  # noqa: F811
@@ -13,11 +13,11 @@ def test_a_live_job_keeps_what_it_was_passed_and_its_last_outputs(connect):  # n
             Attempt(1, 0, number, "w", (), number, outcome=Outcome(number, outputs=tree))
             for number, tree in enumerate(["old", "last", None], 1)
         ]
-        span = TaskRange(1, 0, 1, terms(), State.WAITING, attempts=3)
-        store.write(Changes(spans={(1, 1): span}, attempts={one.key: one for one in attempts}))
+        task_range = TaskRange(1, 0, 1, spec(), State.WAITING, attempts=3)
+        store.write(Changes(task_ranges={(1, 1): task_range}, attempts={one.key: one for one in attempts}))
         for trees in (["b"], ["b", "a"], ["b", "a"]):
-            store.catalogue.fix_passed(1, 0, trees)
+            store.files.fix_passed(1, 0, trees)
         assert store.pruning.attempts(1, 9) == [(1, 0, 1)]
         assert store.queries.outputs(1) == [(0, "last")] and len(store.queries.attempts(1, 0, 9)) == 2
-        assert (store.catalogue.passed(1, 0), store.catalogue.passed(1, 1)) == (["b", "a"], None)
-        assert store.catalogue.trees(live=True) == {"a", "b", "last"}
+        assert (store.files.passed(1, 0), store.files.passed(1, 1)) == (["b", "a"], None)
+        assert store.files.trees(live=True) == {"a", "b", "last"}

@@ -18,7 +18,7 @@ START = 1_800_000_000_000
 _NEEDS = ("cpu", "mem", "mem_peak", "disk", "gpu", "gpu_mem", "resource", "require", "prefer", "device")
 
 
-def terms(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
+def spec(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, **rest):
     needs = Needs(**{name: rest.pop(name) for name in _NEEDS if name in rest})
     shape = replace(parse_shape(needs), user=user, kind=rest.pop("kind", None))
     if rest.pop("capped", False):
@@ -40,7 +40,7 @@ class FakeSite:
         self.now = START
         self.policy, self.bound = replace(POLICIES[policy], **settings), bound or QueueLimits()
         self.core = Scheduler(self.now, self.policy, self.bound)
-        self.jobs, self.names, self.spans, self.attempts = {}, {}, {}, {}
+        self.jobs, self.names, self.task_ranges, self.attempts = {}, {}, {}, {}
         self.live, self.windowed, self.stopping, self.recalled = {}, {}, set(), set()
         self.started = []
         self.orders = []
@@ -51,7 +51,7 @@ class FakeSite:
     def apply(self, event):
         effects = self.core.apply(event, self.now)
         invariants.check(self.core)
-        self.spans.update(effects.changes.spans)
+        self.task_ranges.update(effects.changes.task_ranges)
         self.attempts.update(effects.changes.attempts)
         self.claims.update({self.names[claim.id]: claim for claim in effects.changes.claims.values()})
         self.notices += effects.changes.notices
@@ -104,8 +104,8 @@ class FakeSite:
         job_id, tasks = len(self.names) + 1, options.get("nodes", tasks)
         if inside := options.pop("inside", None):
             options["claim"] = self.claims[inside].id
-        span = TaskRange(job_id, 0, tasks, terms(**options), unmet=(1 << len(after)) - 1)
-        job = self.jobs[name] = JobRecord(job_id, span, after, waiting=tasks)
+        task_range = TaskRange(job_id, 0, tasks, spec(**options), unmet=(1 << len(after)) - 1)
+        job = self.jobs[name] = JobRecord(job_id, task_range, after, waiting=tasks)
         self.names[job_id] = name
         try:
             self.apply(events.Submit([job], self.endings(job), admin, frozenset([job_id] * wait_for_worker)))
@@ -154,7 +154,7 @@ class FakeSite:
         """Unlike `advance`, this ticks whenever the core asks to, and runs end when they are due to."""
         until = self.now + ms(duration)
         while True:
-            runs = [run for run in self.core.runs.by_span.values() if run.attempt.key in self.live]
+            runs = [run for run in self.core.runs.by_range.values() if run.attempt.key in self.live]
             ending = min(runs, key=lambda run: run.ends_at, default=None)
             moment = min(self.core.next_tick() or until, ending.ends_at if ending else until, until)
             self.now = max(self.now, moment)
@@ -168,8 +168,15 @@ class FakeSite:
         found = {}
         for _, upstream in job.after:
             state = self.state(self.names[upstream])
-            spans = [span for span in self.spans.values() if span.job == upstream and span.state in ENDED]
-            ranges = [(span.first, span.end, span.state is State.SUCCEEDED) for span in spans]
+            task_ranges = [
+                task_range
+                for task_range in self.task_ranges.values()
+                if task_range.job == upstream and task_range.state in ENDED
+            ]
+            ranges = [
+                (task_range.first, task_range.end, task_range.state is State.SUCCEEDED)
+                for task_range in task_ranges
+            ]
             found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, ranges)
         return found
 
@@ -222,7 +229,7 @@ class FakeSite:
 
     def preparing(self):
         """By task, the worker on which it is doing so."""
-        busy = (key for key in self.staged if self.spans[key[0], key[1] + 1].state is State.PREPARING)
+        busy = (key for key in self.staged if self.task_ranges[key[0], key[1] + 1].state is State.PREPARING)
         return {self._name(key): self.staged[key].worker for key in busy}
 
     def prepare(self, *names, reason=None):
@@ -267,18 +274,22 @@ class FakeSite:
     def told_to_stop(self):
         return {self._name(key) for key in self.stopping}
 
-    def span(self, name):
+    def task_range(self, name):
         target = self.target(name)
-        spans = (span for span in self.spans.values() if span.job == target.job)
-        return next(span for span in spans if span.first <= (target.position or 0) < span.end)
+        task_ranges = (task_range for task_range in self.task_ranges.values() if task_range.job == target.job)
+        return next(
+            task_range
+            for task_range in task_ranges
+            if task_range.first <= (target.position or 0) < task_range.end
+        )
 
     def state(self, name):
         if "." in name:
-            return self.span(name).state
+            return self.task_range(name).state
         return job_state(self.jobs[name].counts, self.jobs[name].started_at is not None)
 
     def reason(self, name):
-        return self.span(name).outcome.reason
+        return self.task_range(name).outcome.reason
 
     def granted(self, name):
         return dict(self.attempt(name).grant)
@@ -287,6 +298,6 @@ class FakeSite:
         return device_ids(self.attempt(name).grant)
 
     def why(self, name):
-        why = explain(self.core, self.span(name), self.now)
+        why = explain(self.core, self.task_range(name), self.now)
         why.blocked_by = [self.names[job] for job in why.blocked_by]
         return why

@@ -23,20 +23,22 @@ class Task:
         return self.user, tuple(self.needs.items()), self.limit, self.priority
 
 
-def fits(needs, room):
-    return all(room[name] >= amount for name, amount in needs.items())
+def fits(needs, capacity):
+    return all(capacity[name] >= amount for name, amount in needs.items())
 
 
-def minus(room, tasks):
-    return {name: amount - sum(task.needs.get(name, 0) for task in tasks) for name, amount in room.items()}
+def minus(capacity, tasks):
+    return {
+        name: amount - sum(task.needs.get(name, 0) for task in tasks) for name, amount in capacity.items()
+    }
 
 
 def earliest(needs, total, running, now):
     """The first moment at which the needs fit, if every run takes its whole limit, and the room then."""
     for moment in sorted({now, *(task.start + task.limit for task in running)}):
-        room = minus(total, [task for task in running if task.start + task.limit > moment])
-        if fits(needs, room):
-            return moment, room
+        capacity = minus(total, [task for task in running if task.start + task.limit > moment])
+        if fits(needs, capacity):
+            return moment, capacity
     raise AssertionError("it is larger than the worker")
 
 
@@ -121,10 +123,10 @@ class Reference:
             return None
         if self.policy == "default":
             rest.sort(key=lambda t: (-t.priority, self._predicted(t), self._standing(t.user), t.number))
-        start, room = earliest(head.needs, self.total, self.running, self.now)
+        start, capacity = earliest(head.needs, self.total, self.running, self.now)
         for task in rest:
             if fits(task.needs, free) and (
-                self.now + task.limit <= start or fits(task.needs, minus(room, [head]))
+                self.now + task.limit <= start or fits(task.needs, minus(capacity, [head]))
             ):
                 return task
         return None

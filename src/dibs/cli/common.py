@@ -11,7 +11,7 @@ from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
-from dibs.model.errors import DibsError, at
+from dibs.model.errors import DibsError, error_context
 from dibs.model.text.escaping import printable
 from dibs.system.home import Home
 
@@ -134,6 +134,6 @@ def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
 
     flags = given(flags)
     for name in [name for name, value in flags.items() if isinstance(value, tuple)]:
-        with at(name):
+        with error_context(name):
             flags[name] = pairs(flags[name])
     return flags

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
-from dibs.model.errors import InvalidError, at, check_keys
+from dibs.model.errors import InvalidError, check_keys, error_context
 from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system import process_limits
 
@@ -144,7 +144,7 @@ def _fields(options: Mapping[str, Any]) -> Json:
     fields = {}
     for name, value in options.items():
         if value is not None:
-            with at(name):
+            with error_context(name):
                 fields[name] = _READERS.get(name, plain)(value)
     return fields
 
@@ -153,7 +153,7 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
     """Everything but the inherited environment, which a workflow sends once for all its steps."""
     check_keys(options, OPTIONS)
     fields = _fields(options)
-    with at("command"):
+    with error_context("command"):
         fields["command"] = _words(command, shell=bool(options.get("shell")))
     if "cron" in fields:
         fields.setdefault("timezone", local_zone())

@@ -9,7 +9,7 @@ from msgspec import DecodeError, Struct, field, json
 from dibs.config.providers import with_providers
 from dibs.config.settings import Settings, parse_settings
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.system.home import Home, save
 from dibs.system.text_files import read_bytes, read_text
 
@@ -45,7 +45,7 @@ def settings(home: Home, flags: dict[str, Any]) -> Settings:
     config: dict[str, Any] = {}
     if os.path.exists(home.config):
         text = read_text(home.config, limits.JOB_FILE_BYTES)
-        with at(home.config):
+        with error_context(home.config):
             try:
                 config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
             except (ValueError, RecursionError) as error:
@@ -53,5 +53,5 @@ def settings(home: Home, flags: dict[str, Any]) -> Settings:
             parse_settings({key: flags[key] for key in _COMPANIONS if key in flags} | config)
     tables = {key: config.get(key, {}) | flags.get(key, {}) for key in TABLES}
     parsed = parse_settings(config | flags | tables)
-    with at(home.config):
+    with error_context(home.config):
         return with_providers(parsed, config.get("providers", {}))

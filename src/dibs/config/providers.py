@@ -10,7 +10,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.config.settings import ProviderSettings, Settings, parse_setup
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.providers import END_MS, OWN_MEM_BYTES, PROVIDER, START_MS, Provider
 from dibs.model.resources import CPU, MEM, Device
 from dibs.model.text.escaping import quote_short
@@ -83,7 +83,7 @@ def _parse(name: str, table: Mapping[str, Any]) -> tuple[Provider, ProviderSetti
         raise InvalidError(
             f"providers: {quote_short(name)} cannot be used", "use up to 32 letters, digits, _ . and -"
         )
-    with at(f"providers.{name}"):
+    with error_context(f"providers.{name}"):
         table = {key.replace("-", "_"): value for key, value in table.items()}
         written = convert(table, _WrittenProvider)
         if written.type not in _TYPES:
@@ -102,7 +102,7 @@ def _recipe(name: str, written: _WrittenProvider, for_worker: Mapping[str, Any])
         labels["gpu_model"] = written.gpu_model
     if setup.size.gpu_mem_bytes:
         labels["gpu_mem"] = f"{-(-setup.size.gpu_mem_bytes // 2**30)}GiB"
-    with at("options"):
+    with error_context("options"):
         for option in written.options:
             _check_option(option)
     if "\0" in written.before + written.python:
@@ -127,16 +127,16 @@ def _check_option(option: str) -> None:
 
 def _provider(name: str, written: _WrittenProvider, recipe: ProviderSettings) -> Provider:
     setup = recipe.setup
-    with at("cpu"):
+    with error_context("cpu"):
         cpus = parse_int(written.cpu, 1, 65_535)
-    with at("mem"):
+    with error_context("mem"):
         if (mem_bytes := parse_size(written.mem) >> 20 << 20) < 2 * OWN_MEM_BYTES:
             raise InvalidError(f"must be at least {format_size(2 * OWN_MEM_BYTES)}")
-    with at("gpu"):
+    with error_context("gpu"):
         gpus = parse_int(written.gpu, 0, 256)
     if not gpus and (written.gpu_model or setup.size.gpu_mem_bytes):
         raise InvalidError("gpu_model and gpu_mem go with gpu")
-    with at("max_allocations"):
+    with error_context("max_allocations"):
         max_allocations = parse_int(written.max_allocations, 1, 1000)
     return Provider(
         name,
@@ -156,7 +156,7 @@ def _provider(name: str, written: _WrittenProvider, recipe: ProviderSettings) ->
 
 
 def _duration(key: str, value: Quantity, least_ms: int) -> int:
-    with at(key):
+    with error_context(key):
         if (duration_ms := parse_duration(value)) < least_ms:
             raise InvalidError(f"must be at least {format_duration(least_ms)}")
     return duration_ms

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from dibs.model import limits
 from dibs.model.access.tokens import split_address
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.labels import check_labels
 from dibs.model.policy import Policy, QueueLimits, Strategy, policy_named
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
@@ -160,26 +160,26 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     written = convert(given, _WrittenSettings)
     policy = policy_named(written.policy)
     if written.earmarks is not None:
-        with at("earmarks"):
+        with error_context("earmarks"):
             policy = replace(policy, earmarks=parse_int(written.earmarks, 1, 10_000))
-    with at("max_lease_age"):
+    with error_context("max_lease_age"):
         policy = replace(policy, lease_age_ms=parse_duration(written.max_lease_age))
-    with at("release_unused_after"):
+    with error_context("release_unused_after"):
         policy = replace(policy, unused_booking_ms=parse_duration(written.release_unused_after or 0) or None)
-    with at("max_queued"):
+    with error_context("max_queued"):
         tasks = parse_int(written.max_queued)
-    with at("max_queued_needs"):
+    with error_context("max_queued_needs"):
         bound = QueueLimits(tasks, tuple(parse_amounts(written.max_queued_needs.given()).items()))
-    with at("default_time"):
+    with error_context("default_time"):
         limit_ms = parse_duration(written.default_time or 0)
-    with at("default_mem"):
+    with error_context("default_mem"):
         mem_bytes = parse_size(written.default_mem or 0)
     if written.placement not in tuple(Strategy):
         hint = f"the strategies are {', '.join(Strategy)}"
         raise InvalidError(f"placement: there is no strategy {quote_short(written.placement)}", hint)
-    with at("site_resource"):
+    with error_context("site_resource"):
         pools = tuple(sorted(parse_amounts(Needs(resource=written.site_resource).given()).items()))
-    with at("listen"):
+    with error_context("listen"):
         listen = None if written.listen is None else split_address(written.listen)
     if not listen and (written.fleet or written.advertise):
         raise InvalidError("fleet and advertise need an address", "add --listen HOST:PORT")
@@ -189,7 +189,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         )
     if written.file_store is not None and not written.file_store.startswith(("/", "s3://")):
         raise InvalidError("file_store: it must be an absolute path, or s3://BUCKET/PREFIX")
-    with at("file_store_size"):
+    with error_context("file_store_size"):
         file_store_bytes = parse_size(written.file_store_size)
     if written.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", written.otlp_endpoint):
         raise InvalidError("otlp_endpoint: it must be an http or https URL", "write http://HOST:4318")
@@ -223,7 +223,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
 def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
     from dibs.model.jobs import webhook_urls
 
-    with at("webhook_hosts"):
+    with error_context("webhook_hosts"):
         return webhook_urls.parse_hosts(given)
 
 
@@ -231,16 +231,16 @@ def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind],
     kinds, caps = {}, []
     for name, table in tables.items():
         check_name("kinds", name)
-        with at(f"kinds.{name}"):
+        with error_context(f"kinds.{name}"):
             table = {key.replace("-", "_"): value for key, value in table.items()}
             table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
             written = convert(table, _WrittenKind)
             parse_shape(written)
-            with at("priority"):
+            with error_context("priority"):
                 bound = limits.PRIORITY
                 priority = None if written.priority is None else parse_int(written.priority, -bound, bound)
             if written.max_per_worker is not None:
-                with at("max_per_worker"):
+                with error_context("max_per_worker"):
                     caps.append((KIND + name, parse_int(written.max_per_worker, 1)))
         kinds[name] = JobKind(written, priority, written.max_per_worker is not None)
     return kinds, tuple(caps)
@@ -258,13 +258,13 @@ def _setup(written: _WrittenSetup) -> WorkerSettings:
         key: str(value).lower() if isinstance(value, bool) else str(value)
         for key, value in written.label.items()
     }
-    with at("label"):
+    with error_context("label"):
         check_labels(labels)
     if written.no_isolation and not written.shared:
         raise InvalidError("no_isolation goes with shared")
-    with at("prepare_slots"):
+    with error_context("prepare_slots"):
         slots = parse_int(written.prepare_slots, 1, 1024)
-    with at("cache_size"):
+    with error_context("cache_size"):
         cache_bytes = parse_size(written.cache_size)
     accept = written.accept.split(",") if isinstance(written.accept, str) else written.accept
     kinds = None if accept is None else tuple(kind.strip() for kind in accept)
@@ -298,7 +298,7 @@ def _host(what: str, host: str | None) -> str | None:
 
 
 def _timeout(what: str, value: Quantity) -> int:
-    with at(what):
+    with error_context(what):
         if (timeout_ms := parse_duration(value)) < SECOND:
             raise InvalidError("must be at least 1s")
     return timeout_ms
@@ -332,7 +332,7 @@ def _size(written: _WrittenSetup) -> Size:
             check_name("gpu_ids", one)
         if len(set(ids)) < len(ids):
             raise InvalidError("gpu_ids: a GPU is named twice")
-    with at("swap"):
+    with error_context("swap"):
         swap_bytes = None if written.swap is None else parse_size(written.swap)
-    with at("gpu_mem"):
+    with error_context("gpu_mem"):
         return Size(amounts, ids, parse_size(written.gpu_mem or 0) or None, swap_bytes)

@@ -21,7 +21,7 @@ def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
 
     bookings: dict[str | None, list[Claim]] = {}
     for claim in snapshot.claims:
-        if claim.kind is not Kind.LEASE and not claim.holds_room:
+        if claim.kind is not Kind.LEASE and not claim.holds_capacity:
             bookings.setdefault(claim.worker, []).append(claim)
 
     def meets_a_booking(worker: str | None, end: int) -> bool:
@@ -31,15 +31,18 @@ def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     running = {}
     for job in snapshot.jobs:
         job.started_at, changes.jobs[job.id] = moved(job.started_at), job
-        for span in job.spans:
-            span.queued_at, span.wake_at = moved(span.queued_at) or 0, _wake_at(span, step_ms, now)
-            changes.spans[span.job, span.end] = span
-            if span.state is State.RUNNING:
-                running[span.job, span.first] = span.terms
+        for task_range in job.task_ranges:
+            task_range.queued_at, task_range.wake_at = (
+                moved(task_range.queued_at) or 0,
+                _wake_at(task_range, step_ms, now),
+            )
+            changes.task_ranges[task_range.job, task_range.end] = task_range
+            if task_range.state is State.RUNNING:
+                running[task_range.job, task_range.first] = task_range.spec
     for attempt in snapshot.attempts:
-        terms = running.get(attempt.heir or attempt.key[:2])
-        if terms and attempt.started_at and not attempt.claim:
-            attempt.yields |= meets_a_booking(attempt.worker, attempt.started_at + terms.claim_ms)
+        spec = running.get(attempt.heir or attempt.key[:2])
+        if spec and attempt.started_at and not attempt.claim:
+            attempt.yields |= meets_a_booking(attempt.worker, attempt.started_at + spec.claim_ms)
         attempt.started_at, attempt.staged_at = moved(attempt.started_at), moved(attempt.staged_at)
         attempt.stop_at, changes.attempts[attempt.key] = moved(attempt.stop_at), attempt
     for claim in snapshot.claims:
@@ -63,10 +66,14 @@ def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     return changes
 
 
-def _wake_at(span: TaskRange, step_ms: int, now: int) -> int | None:
-    if span.wake_at is None:
+def _wake_at(task_range: TaskRange, step_ms: int, now: int) -> int | None:
+    if task_range.wake_at is None:
         return None
-    if not (span.terms.cron and span.state is State.WAITING):
-        return span.wake_at + step_ms
+    if not (task_range.spec.cron and task_range.state is State.WAITING):
+        return task_range.wake_at + step_ms
     # A small correction must not repeat the firing that has just passed.
-    return next_firing(span.terms.cron, span.terms.timezone, now) if step_ms < -MINUTE else span.wake_at
+    return (
+        next_firing(task_range.spec.cron, task_range.spec.timezone, now)
+        if step_ms < -MINUTE
+        else task_range.wake_at
+    )

@@ -33,7 +33,7 @@ class UpstreamOutcome(Struct, frozen=True):
 
     succeeded: bool | None = None
     """None while the job as a whole has not ended."""
-    spans: Sequence[tuple[int, int, bool]] = ()
+    task_ranges: Sequence[tuple[int, int, bool]] = ()
     """First, end and success of its ended tasks. Only `after_each` needs these."""
 
 
@@ -54,7 +54,7 @@ class Revive(Struct):
     """Ended tasks that are to run again, with the terms that they shall have."""
 
     job: JobRecord
-    spans: list[TaskRange]
+    task_ranges: list[TaskRange]
     endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
 
 
@@ -193,7 +193,7 @@ class Selected(Struct):
 class Tick(Struct):
     """Only time has passed."""
 
-    deaf_ms: int = 0
+    stalled_ms: int = 0
     """For how much of it the server could hear no renewal."""
     outage: bool = False
     """That was long enough for clients to have given up, so they are given time to come back."""
@@ -229,7 +229,7 @@ Event = (
 
 class Dispatch(Struct):
     attempt: Attempt
-    terms: SchedulingSpec
+    spec: SchedulingSpec
     window_ms: int | None = None
     yield_at: int | None = None
     in_lease: bool = False

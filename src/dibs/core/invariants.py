@@ -10,51 +10,55 @@ from dibs.model.states import State
 
 
 def check(core: Scheduler) -> None:
-    _check_room(core)
+    _check_capacity(core)
     assert min(core.fleet.pools_left.values(), default=0) >= 0, "a pool is overcommitted"
     _check_jobs(core)
     _check_queue(core)
 
 
-def _check_room(core: Scheduler) -> None:
+def _check_capacity(core: Scheduler) -> None:
     for worker in (*core.fleet.workers.values(), *core.claims.open.values()):
         free = dict(worker.total)
         for run in worker.runs.values():
             take(free, run.grant)
-            assert run.span.state is State.RUNNING and (run.is_claim or core.runs.by_span[run.span] is run)
+            assert run.task_range.state is State.RUNNING and (
+                run.is_claim or core.runs.by_range[run.task_range] is run
+            )
         assert free == worker.free, f"{worker.name} has lost count of its room"
         assert min(free.values()) >= 0, f"{worker.name} is overcommitted: {free}"
-        assert all(run.span.state is State.QUEUED for run in worker.window.values())
+        assert all(run.task_range.state is State.QUEUED for run in worker.window.values())
         for run in worker.staged.values():
-            ready = core.runs.ready.get(run.span) is run
-            assert run.span.state is (State.QUEUED if ready else State.PREPARING)
-            assert run.span.terms.shape.staged_on == (worker.name if ready else None)
+            ready = core.runs.ready.get(run.task_range) is run
+            assert run.task_range.state is (State.QUEUED if ready else State.PREPARING)
+            assert run.task_range.spec.shape.staged_on == (worker.name if ready else None)
 
 
 def _check_jobs(core: Scheduler) -> None:
     backlog = 0
     for job in core.tasks.jobs.values():
         counts: Counter[State] = Counter()
-        for span in job.spans:
-            counts[span.state] += span.size
-            assert span.size > 0 and (span.state is not State.RUNNING or span in core.runs.by_span)
-            assert (
-                span.state is not State.WAITING
-                or span.held
-                or span.unmet
-                or span.wake_at
-                or span.verdict
-                or span.terms.cache
+        for task_range in job.task_ranges:
+            counts[task_range.state] += task_range.size
+            assert task_range.size > 0 and (
+                task_range.state is not State.RUNNING or task_range in core.runs.by_range
             )
-            assert span.terms.max_running is None or job.running <= span.terms.max_running
-        assert all(before.end <= after.first for before, after in pairwise(job.spans))
+            assert (
+                task_range.state is not State.WAITING
+                or task_range.held
+                or task_range.unmet
+                or task_range.wake_at
+                or task_range.verdict
+                or task_range.spec.cache
+            )
+            assert task_range.spec.max_running is None or job.running <= task_range.spec.max_running
+        assert all(before.end <= after.first for before, after in pairwise(job.task_ranges))
         live = {
             State.WAITING: job.waiting,
             State.QUEUED: job.queued,
             State.RUNNING: job.running,
             State.PREPARING: job.preparing,
         }
-        assert job.spans and counts == Counter(live), f"job {job.id} has lost count of its tasks"
+        assert job.task_ranges and counts == Counter(live), f"job {job.id} has lost count of its tasks"
         backlog += job.waiting + job.queued
     assert backlog == core.tasks.backlog
 
@@ -66,13 +70,18 @@ def _check_queue(core: Scheduler) -> None:
         for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values())
         for lane in queue.lanes.values()
     ):
-        spans = list(lane)
-        assert spans[0] is lane.head and len(spans) == lane.spans
-        assert sum(span.size for span in spans) == lane.tasks
-        assert all(span.state is State.QUEUED and span not in core.runs.by_span for span in spans)
-        assert lane in lane.row.lanes and all(a.age < b.age for a, b in pairwise(lane.row.lanes))
-        in_lanes.update(spans)
+        task_ranges = list(lane)
+        assert task_ranges[0] is lane.head and len(task_ranges) == lane.task_ranges
+        assert sum(task_range.size for task_range in task_ranges) == lane.tasks
+        assert all(
+            task_range.state is State.QUEUED and task_range not in core.runs.by_range
+            for task_range in task_ranges
+        )
+        assert lane in lane.group.lanes and all(a.age < b.age for a, b in pairwise(lane.group.lanes))
+        in_lanes.update(task_ranges)
     for job in core.tasks.jobs.values():
-        outside = [s for s in job.spans if s.state is State.QUEUED and s not in in_lanes]
-        if parked := [span for span in outside if span not in core.runs.by_span]:
-            assert core.tasks.capped(parked[0]) or in_lanes.intersection(job.spans), f"job {job.id} is stuck"
+        outside = [s for s in job.task_ranges if s.state is State.QUEUED and s not in in_lanes]
+        if parked := [task_range for task_range in outside if task_range not in core.runs.by_range]:
+            assert core.tasks.capped(parked[0]) or in_lanes.intersection(job.task_ranges), (
+                f"job {job.id} is stuck"
+            )

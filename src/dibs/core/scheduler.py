@@ -46,43 +46,43 @@ class Scheduler:
         self, now: int, policy: Policy, bound: QueueLimits, snapshot: Snapshot | None = None
     ) -> None:
         self.policy = policy
-        self.turn = turn = EventContext(now)
+        self.context = context = EventContext(now)
         self.fleet = fleet = Fleet(policy)
-        self.queue = queue = Queue(turn)
-        self.tasks = tasks = Tasks(turn, queue)
-        self.shares = shares = Shares(turn, fleet)
-        self.runs = runs = Attempts(turn, tasks, fleet, shares)
-        self.ranking = Ranking(turn, queue, shares, policy)
+        self.queue = queue = Queue(context)
+        self.tasks = tasks = Tasks(context, queue)
+        self.shares = shares = Shares(context, fleet)
+        self.runs = runs = Attempts(context, tasks, fleet, shares)
+        self.ranking = Ranking(context, queue, shares, policy)
         self.quotas = Quotas(queue, shares, self.ranking, fleet)
-        self.claims = claims = Claims(turn, policy, queue, tasks, fleet, runs, shares)
+        self.claims = claims = Claims(context, policy, queue, tasks, fleet, runs, shares)
         self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
         self.placement = Placement(
-            turn, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims, selection
+            context, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims, selection
         )
-        self.staging = PreparePlacement(
-            turn, policy, tasks, fleet, runs, shares, claims, self.placement, selection
+        self.prepare_placement = PreparePlacement(
+            context, policy, tasks, fleet, runs, shares, claims, self.placement, selection
         )
-        self._merging = Deduplication(turn, tasks, runs)
+        self._deduplication = Deduplication(context, tasks, runs)
         self.providers = Providers(policy, fleet)
         self.admission = Admission(
-            turn, policy, bound, tasks, fleet, shares, self.placement, claims, self.providers
+            context, policy, bound, tasks, fleet, shares, self.placement, claims, self.providers
         )
-        self.leases = Leases(turn, fleet, shares, claims, self.placement, self.admission)
-        self._bookings = bookings = Bookings(turn, fleet, claims, self.planner)
-        self._tenancy = ClaimTasks(turn, queue, tasks, runs, self.ranking, claims)
+        self.leases = Leases(context, fleet, shares, claims, self.placement, self.admission)
+        self._bookings = bookings = Bookings(context, fleet, claims, self.planner)
+        self._claim_tasks = ClaimTasks(context, queue, tasks, runs, self.ranking, claims)
         claims.earmarks = lambda: self.placement.earmarks
-        self._dependencies = Dependencies(turn, tasks)
-        self._windows = Prefetch(turn, queue, tasks, fleet, runs, shares)
-        self._reports = reports = Reports(turn, tasks, fleet, runs, shares, self._windows)
-        self._membership = Membership(turn, tasks, fleet, runs, shares, claims, bookings, reports)
-        self._keepalives = Keepalives(turn)
+        self._dependencies = Dependencies(context, tasks)
+        self._prefetch = Prefetch(context, queue, tasks, fleet, runs, shares)
+        self._reports = reports = Reports(context, tasks, fleet, runs, shares, self._prefetch)
+        self._membership = Membership(context, tasks, fleet, runs, shares, claims, bookings, reports)
+        self._keepalives = Keepalives(context)
         if snapshot:
             self._load(snapshot)
 
     def apply(self, event: Event, now: int) -> Effects:
         """An event that is refused raises a DibsError and changes nothing."""
-        self.turn.begin(max(now, self.turn.now))
-        self.selection.lapse(self.turn.now)
+        self.context.begin(max(now, self.context.now))
+        self.selection.lapse(self.context.now)
         self._handle(event)
         self.tasks.run_timers()
         self._reports.end_rests()
@@ -92,20 +92,20 @@ class Scheduler:
             )
             self._cancel(Target(job), cause)
         self.claims.tend()
-        self._merging.tend()
+        self._deduplication.tend()
         self._dependencies.propagate()
         if self.claims.live:
             self.claims.release_finished_steps()
-        self.staging.drop_stale()
+        self.prepare_placement.drop_stale()
         # What ends in time takes its owner's booking before the common room, and what might not, after.
         self._serve_claims(may_yield=False)
         self.placement.decide()
         self._serve_claims(may_yield=True)
-        self._windows.tend()
+        self._prefetch.tend()
         self._drop_stale_earmarks()
-        self.staging.decide()
+        self.prepare_placement.decide()
         self._drop_stale_earmarks()
-        return self.turn.effects
+        return self.context.effects
 
     def _drop_stale_earmarks(self) -> None:
         """No earmark may outlive its lane."""
@@ -114,8 +114,8 @@ class Scheduler:
 
     def _serve_claims(self, may_yield: bool) -> None:
         if self.claims.open:
-            self._tenancy.serve()
-            self._tenancy.fill(may_yield)
+            self._claim_tasks.serve()
+            self._claim_tasks.fill(may_yield)
 
     def next_tick(self) -> int | None:
         """When a Tick is next needed, if no other event comes first."""
@@ -126,7 +126,7 @@ class Scheduler:
             self._keepalives.next_due,
         )
         if len(self.queue.lanes) > 1:  # Time alone can change whose turn it is.
-            due = min(due, self.turn.now + MINUTE)
+            due = min(due, self.context.now + MINUTE)
         return None if due == NEVER else due
 
     def inherit_timeouts(self, old: "Scheduler", step_ms: int) -> None:
@@ -136,32 +136,36 @@ class Scheduler:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
         self._keepalives.inherit(old._keepalives, step_ms)
 
-    def could_run(self, name: str, terms: SchedulingSpec) -> bool:
+    def could_run(self, name: str, spec: SchedulingSpec) -> bool:
         """Whether that worker is online, and such a task would fit it if it were empty."""
         worker = self.fleet.workers.get(name)
-        return worker is not None and worker.online and worker.fit(terms.shape, worker.total) is not None
+        return worker is not None and worker.online and worker.fit(spec.shape, worker.total) is not None
 
     def stall_of(self, target: Target) -> str | None:
         """Why a running task of the target has to wait, if its output cannot be stored."""
         for name, stalls in self.fleet.stalled.items():
             for key, cause in stalls if name in self.fleet.workers else ():
                 run = self.fleet.workers[name].attempt(key)
-                if run and run.span.job == target.job and target.position in (None, run.span.first):
+                if (
+                    run
+                    and run.task_range.job == target.job
+                    and target.position in (None, run.task_range.first)
+                ):
                     return f"it waits, because {name} cannot store its output: {cause}"
         return None
 
     def planner(self, now: int) -> Planner:
-        return Planner(self.fleet, self.claims, self.shares, max(now, self.turn.now))
+        return Planner(self.fleet, self.claims, self.shares, max(now, self.context.now))
 
     def recalling(self, jobs: Iterable[int]) -> bool:
         """Whether a worker has yet to give back a task of these jobs."""
-        return self._windows.recalling(jobs)
+        return self._prefetch.recalling(jobs)
 
     def _handle(self, event: Event) -> None:
         match event:
             case events.Reported():
                 self._obey_cancels(event.worker, event.report)
-                worker = self.claims.annexes.get(event.worker) or self.worker(event.worker)
+                worker = self.claims.proxies.get(event.worker) or self.worker(event.worker)
                 self._reports.reported(worker, event.report)
             case events.Submit():
                 self._submit(event)
@@ -186,15 +190,15 @@ class Scheduler:
             case events.EndClaims():
                 self._end_claims(event)
             case events.Tick():
-                self.claims.prolong_leases(max(event.deaf_ms, event.frozen_ms), event.outage)
-                self._keepalives.prolong(event.deaf_ms, event.outage)
+                self.claims.prolong_leases(max(event.stalled_ms, event.frozen_ms), event.outage)
+                self._keepalives.prolong(event.stalled_ms, event.outage)
                 if event.frozen_ms:
                     self.tasks.prolong_timeouts(event.frozen_ms)
             case events.Identified():
                 for found in event.tasks:
-                    self._merging.identify(found)
+                    self._deduplication.identify(found)
             case events.Selected():
-                self.selection.hear(event, self.turn.now)
+                self.selection.hear(event, self.context.now)
             case events.KeepAlive():
                 for target in event.targets:
                     self._keepalives.heard(target.job)
@@ -210,7 +214,7 @@ class Scheduler:
                 self._membership.lose(self.worker(event.worker))
             case events.Drain():
                 self._membership.drain(worker := self.worker(event.worker), event.drained)
-                self._windows.recall(worker)
+                self._prefetch.recall(worker)
             case events.Remove():
                 self._membership.remove(self.worker(event.worker))
             case events.Allocated():
@@ -227,21 +231,21 @@ class Scheduler:
         for claim in snapshot.claims:
             self.claims.load(claim)
         for attempt in snapshot.attempts:
-            (span,) = self.tasks.find(Target(*(attempt.heir or attempt.key[:2])))
-            self.runs.load(attempt, span, self.claims.open[attempt.claim] if attempt.claim else None)
-        queued, running = State.QUEUED, self.runs.by_span
+            (task_range,) = self.tasks.find(Target(*(attempt.heir or attempt.key[:2])))
+            self.runs.load(attempt, task_range, self.claims.open[attempt.claim] if attempt.claim else None)
+        queued, running = State.QUEUED, self.runs.by_range
         for job in snapshot.jobs:
             if job.after:
                 self._dependencies.watch(job)
-            spans = job.spans
-            if spans and ((terms := spans[0].terms).each_worker or terms.keepalive_ms):
+            task_ranges = job.task_ranges
+            if task_ranges and ((spec := task_ranges[0].spec).each_worker or spec.keepalive_ms):
                 self._membership.watch(job)
                 self._keepalives.watch(job)
-            for span in spans:
-                if span.state is queued and span not in running:
-                    self.tasks.queue_of(span.terms).add(span)
-        self._merging.load(snapshot.jobs)
-        self.staging.load()
+            for task_range in task_ranges:
+                if task_range.state is queued and task_range not in running:
+                    self.tasks.queue_of(task_range.spec).add(task_range)
+        self._deduplication.load(snapshot.jobs)
+        self.prepare_placement.load()
         self._membership.load()
         for worker in self.fleet.workers.values():
             self.runs.deadlines.review(worker)
@@ -265,102 +269,113 @@ class Scheduler:
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:
             if name in self.fleet.workers and (run := self.fleet.workers[name].held(key)):
-                self._cancel(Target(run.span.job, run.span.first), f"{name} was stopped with --cancel-jobs")
+                self._cancel(
+                    Target(run.task_range.job, run.task_range.first), f"{name} was stopped with --cancel-jobs"
+                )
 
     def _submit(self, event: events.Submit) -> None:
         self.admission.check_submit(event)
         for job in event.jobs:
             self.tasks.load(job)
-            if job.spans[0].terms.each_worker:
+            if job.task_ranges[0].spec.each_worker:
                 self._membership.spread(job)
-            self._enter(job, list(job.spans), event)
+            self._enter(job, list(job.task_ranges), event)
 
     def _revive(self, event: events.Revive) -> None:
         job = self.tasks.jobs.get(event.job.id, event.job)
-        for span in event.spans:
-            self.tasks.revive(job, span)
-        self._enter(job, event.spans, event)
+        for task_range in event.task_ranges:
+            self.tasks.revive(job, task_range)
+        self._enter(job, event.task_ranges, event)
 
-    def _enter(self, job: JobRecord, spans: list[TaskRange], event: events.Submit | events.Revive) -> None:
+    def _enter(
+        self, job: JobRecord, task_ranges: list[TaskRange], event: events.Submit | events.Revive
+    ) -> None:
         self._membership.watch(job)
         self._keepalives.watch(job)
-        for span in spans:
-            if span.terms.cron:
-                span.wake_at = next_firing(span.terms.cron, span.terms.timezone, self.turn.now)
-            self.tasks.settle(span)
+        for task_range in task_ranges:
+            if task_range.spec.cron:
+                task_range.wake_at = next_firing(
+                    task_range.spec.cron, task_range.spec.timezone, self.context.now
+                )
+            self.tasks.settle(task_range)
         if job.after:
             self._dependencies.catch_up(job, event.endings)
 
     def _cancel(self, target: Target, cause: str | None) -> None:
-        for span in reversed(self.tasks.select(target)):
+        for task_range in reversed(self.tasks.select(target)):
             if cause:
-                self.tasks.cancel_causes.setdefault(span, cause)
-            if run := self.runs.by_span.get(span):
-                if not self._merging.hand_on(span):
+                self.tasks.cancel_causes.setdefault(task_range, cause)
+            if run := self.runs.by_range.get(task_range):
+                if not self._deduplication.hand_on(task_range):
                     self.runs.stop(run, Reason.CANCELLED)
-            elif span.verdict:
-                span.verdict = Outcome(self.turn.now, Reason.CANCELLED)
-                self.tasks.touch(span)
+            elif task_range.verdict:
+                task_range.verdict = Outcome(self.context.now, Reason.CANCELLED)
+                self.tasks.touch(task_range)
             else:
-                self.tasks.finish(span, State.CANCELLED, Outcome(self.turn.now))
+                self.tasks.finish(task_range, State.CANCELLED, Outcome(self.context.now))
 
     def _hold(self, target: Target, held: bool) -> None:
-        for span in self.tasks.select(target):
-            if span.held == held:
+        for task_range in self.tasks.select(target):
+            if task_range.held == held:
                 continue
-            span.held = held
-            if run := self.runs.by_span.get(span):
-                self.tasks.touch(span)
-                self._windows.recall(run.worker)
+            task_range.held = held
+            if run := self.runs.by_range.get(task_range):
+                self.tasks.touch(task_range)
+                self._prefetch.recall(run.worker)
             else:
-                self.tasks.settle(span)
+                self.tasks.settle(task_range)
 
     def _requeue(self, event: events.Requeue) -> None:
         _require_admin(event.admin, "requeue a job")
         runs = []
         for target in event.targets:
-            spans = [span for span in self.tasks.find(target) if span.state is State.RUNNING]
-            if not spans:
+            task_ranges = [
+                task_range for task_range in self.tasks.find(target) if task_range.state is State.RUNNING
+            ]
+            if not task_ranges:
                 raise InvalidError(f"job {target.job} is not running", "use retry for a job that has ended")
-            runs += [self.runs.by_span[span] for span in spans]
+            runs += [self.runs.by_range[task_range] for task_range in task_ranges]
         for run in runs:
             self.runs.stop(run, Reason.PREEMPTED)
 
     def _update(self, event: events.UpdateJob) -> None:
-        spans = self.tasks.find(event.target)
-        if spans and spans[0].terms.nodes > 1:
-            spans = self.tasks.select(event.target)
-        if not spans:
+        task_ranges = self.tasks.find(event.target)
+        if task_ranges and task_ranges[0].spec.nodes > 1:
+            task_ranges = self.tasks.select(event.target)
+        if not task_ranges:
             raise InvalidError(f"job {event.target.job} has ended", "use retry to run it again")
-        amended = {terms: _amended(terms, event) for terms in dict.fromkeys(span.terms for span in spans)}
+        amended = {
+            spec: _amended(spec, event)
+            for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
+        }
         if event.priority is not None:
-            self.admission.check_priority(spans[0].terms.user, event.priority, event.admin)
-        runs = self.runs.by_span
+            self.admission.check_priority(task_ranges[0].spec.user, event.priority, event.admin)
+        runs = self.runs.by_range
         if event.claim is not None:
-            if any(span in runs for span in spans):
+            if any(task_range in runs for task_range in task_ranges):
                 raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
-            for terms in amended.values():
-                self.admission.check_needs(terms)
-        own = {span: amended[span.terms] for span in spans}
-        leaders = self._merging.prolonged(own.items())
-        self.admission.check_more_time((runs[s], terms) for s, terms in (leaders | own).items() if s in runs)
-        own = {span: amended[span.terms] for span in self.tasks.select(event.target)}
-        for span, terms in (leaders | own).items():
-            if run := runs.get(span):
-                self._windows.recall(run.worker)
-                self.runs.amend(run, terms)
+            for spec in amended.values():
+                self.admission.check_needs(spec)
+        own = {task_range: amended[task_range.spec] for task_range in task_ranges}
+        leaders = self._deduplication.prolonged(own.items())
+        self.admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
+        own = {task_range: amended[task_range.spec] for task_range in self.tasks.select(event.target)}
+        for task_range, spec in (leaders | own).items():
+            if run := runs.get(task_range):
+                self._prefetch.recall(run.worker)
+                self.runs.amend(run, spec)
             else:
-                self.tasks.amend(span, terms)
+                self.tasks.amend(task_range, spec)
 
 
-def _amended(terms: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
-    limit_ms = update.limit_ms or terms.limit_ms
+def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
+    limit_ms = update.limit_ms or spec.limit_ms
     if update.extra_ms is not None:
         if limit_ms is None:
             raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
         limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
-    priority = terms.priority if update.priority is None else update.priority
-    return replace(terms, priority=priority, limit_ms=limit_ms, claim=update.claim or terms.claim)
+    priority = spec.priority if update.priority is None else update.priority
+    return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)
 
 
 def _require_admin(admin: bool, action: str) -> None:

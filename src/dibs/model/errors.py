@@ -124,7 +124,7 @@ def unexpected(error: BaseException) -> str:
 
 
 @contextmanager
-def at(place: str) -> Iterator[None]:
+def error_context(place: str) -> Iterator[None]:
     """Says where in the input an error raised inside the block lies."""
     try:
         yield

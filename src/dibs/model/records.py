@@ -90,7 +90,7 @@ class TaskRange(Struct, eq=False, gc=False):
     job: int
     first: int
     end: int
-    terms: SchedulingSpec
+    spec: SchedulingSpec
     state: State = State.WAITING
     queued_at: int = 0
     wake_at: int | None = None
@@ -146,13 +146,13 @@ class JobRecord(Struct, eq=False, gc=False):
         return live + self.succeeded + self.failed + self.cancelled
 
     @property
-    def spans(self) -> Sequence[TaskRange]:
+    def task_ranges(self) -> Sequence[TaskRange]:
         return self.kept if isinstance(self.kept, list) else (self.kept,)
 
-    def insert(self, index: int, span: TaskRange) -> None:
+    def insert(self, index: int, task_range: TaskRange) -> None:
         if not isinstance(self.kept, list):
             self.kept = [self.kept]
-        self.kept.insert(index, span)
+        self.kept.insert(index, task_range)
 
     def remove(self, index: int) -> None:
         if isinstance(self.kept, list):
@@ -213,7 +213,7 @@ class Claim(Struct, eq=False, omit_defaults=True):
     expires_at: int = 0
     fill: bool = False
     yields: bool = False
-    holds_room: bool = False
+    holds_capacity: bool = field(default=False, name="holds_room")
     """From when it opens until, after its end, the last process inside it has gone."""
     ended_at: int | None = None
     note: str | None = None
@@ -231,12 +231,12 @@ class Claim(Struct, eq=False, omit_defaults=True):
         return self.kind is not Kind.DOWNTIME and self.site is None
 
 
-def annex_name(site: str, worker: str, claim: int) -> str:
+def proxy_name(site: str, worker: str, claim: int) -> str:
     """An annex stands in for the room of one booking at a peer. No real worker's name has a slash."""
     return f"{site}/{worker}#{claim}"
 
 
-def is_annex(worker: str) -> bool:
+def is_proxy(worker: str) -> bool:
     return "/" in worker
 
 
@@ -306,7 +306,7 @@ class Changes(Struct):
     """The records that an event touched. An attempt or a machine of None is forgotten."""
 
     jobs: dict[int, JobRecord] = field(default_factory=dict)
-    spans: dict[tuple[int, int], TaskRange] = field(default_factory=dict)
+    task_ranges: dict[tuple[int, int], TaskRange] = field(default_factory=dict)
     attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
     machines: dict[str, WorkerInfo | None] = field(default_factory=dict)
     accounts: dict[str, UserUsage] = field(default_factory=dict)
@@ -317,7 +317,7 @@ class Changes(Struct):
 
     def absorb(self, later: "Changes") -> None:
         self.jobs.update(later.jobs)
-        self.spans.update(later.spans)
+        self.task_ranges.update(later.task_ranges)
         self.attempts.update(later.attempts)
         self.machines.update(later.machines)
         self.accounts.update(later.accounts)

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model import labels, limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
 
@@ -128,7 +128,7 @@ def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
     """Plain amounts, as in a size or a quota: no ranges."""
     amounts = {}
     for name, value in given.items():
-        with at(name):
+        with error_context(name):
             amounts[name] = _PARSERS.get(name, parse_int)(value)
     return amounts
 
@@ -140,7 +140,7 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
     for name, value in needs.given().items():
         if name == CPU:
             all_cpu = str(value).strip().lower() == "all"
-        with at(name):
+        with error_context(name):
             least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
         if name == GPU:
             gpu_mem_bytes = 0
@@ -148,7 +148,7 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
     if needs.gpu_mem is not None:
         if needs.gpu is not None:
             raise InvalidError("give gpu or gpu_mem, not both", "gpu_mem alone asks for a share of one GPU")
-        with at("gpu_mem"):
+        with error_context("gpu_mem"):
             gpu_mem_bytes = parse_size(needs.gpu_mem)
         least[GPU] = most[GPU] = 0
     ranges = tuple(sorted((name, top) for name, top in most.items() if top > least[name]))
@@ -159,9 +159,9 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
         gpu = gpu or WHOLE
         if gpu > WHOLE:
             raise InvalidError("device names one GPU, so gpu cannot be more than 1")
-    with at("require"):
+    with error_context("require"):
         worker, require = _parse_require(needs.require) if needs.require else (base.worker, base.require)
-    with at("prefer"):
+    with error_context("prefer"):
         prefer = labels.normalised(needs.prefer) or base.prefer
     return Shape(
         amounts,
@@ -183,7 +183,7 @@ def _add_peak(needs: Needs, base: Shape, least: dict[str, int], most: dict[str, 
     before = dict(base.amounts)
     peak = before.get(PEAK, 0) if before.get(PEAK, 0) > before.get(MEM, 0) else 0
     if needs.mem_peak is not None:
-        with at(PEAK):
+        with error_context(PEAK):
             if not 0 < least.get(MEM, 0) <= (peak := parse_size(needs.mem_peak)):
                 raise InvalidError("it needs a mem that is no larger", "give what it mostly uses with --mem")
     least[PEAK] = max(peak, least.get(MEM, 0))

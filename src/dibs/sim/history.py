@@ -24,7 +24,7 @@ def read(tasks: Iterable[Json], workers: list[Json], quotas: list[Json]) -> Work
 
 
 def _arrival(task: Json) -> Arrival:
-    terms = SchedulingSpec(
+    spec = SchedulingSpec(
         user=task["user"],
         shape=shape_from_json(task["needs"], task["needs_up_to"]),
         grace_ms=round(task["grace_s"] * SECOND),
@@ -34,7 +34,7 @@ def _arrival(task: Json) -> Arrival:
         preemptible=task["preemptible"],
     )
     queued_at = round(datetime.fromisoformat(task["queued_at"]).timestamp() * SECOND)
-    return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), terms)
+    return Arrival(task["id"], queued_at, max(1, round(task["run_s"] * SECOND)), spec)
 
 
 def _machine(worker: Json) -> WorkerInfo:

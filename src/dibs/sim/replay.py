@@ -52,7 +52,7 @@ class _Replay:
     def run(self) -> list[Placed]:
         for job, arrival in enumerate(self._arrivals):
             self._end_runs(until=arrival.submitted_at)
-            submit = Submit([JobRecord(job, TaskRange(job, 0, 1, arrival.terms), waiting=1)], admin=True)
+            submit = Submit([JobRecord(job, TaskRange(job, 0, 1, arrival.spec), waiting=1)], admin=True)
             try:
                 self._apply(submit, arrival.submitted_at)
             except InvalidError:

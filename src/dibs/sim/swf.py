@@ -7,7 +7,7 @@ import zlib
 from math import isfinite
 
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, Shape
 from dibs.model.text.escaping import quote_short
@@ -28,7 +28,7 @@ def read(path: str) -> Workload:
         if header := _HEADER.match(line):
             sizes[header[1].lower()] = int(header[2])
         elif line and not line.startswith(";"):
-            with at(f"{path}, line {number}"):
+            with error_context(f"{path}, line {number}"):
                 arrival = _arrival(line.partition(";")[0].split())
             if arrival:
                 workload.arrivals.append(arrival)
@@ -49,7 +49,7 @@ def _text(path: str) -> str:
             raise InvalidError(f"{path} is a damaged gzip file: {error}") from None
         if len(content) > limits.TRACE_BYTES:
             raise InvalidError(f"{path} unpacks to more than {limits.TRACE_BYTES >> 20} MiB")
-    with at(path):
+    with error_context(path):
         return decode(content)
 
 
@@ -66,8 +66,8 @@ def _arrival(fields: list[str]) -> Arrival | None:
     if run_ms <= 0 or cpu <= 0:
         return None
     limit_ms = max(1, round(limit_s * SECOND)) if limit_s > 0 else None
-    terms = SchedulingSpec(f"{user:.0f}", Shape(((CPU, cpu),)), grace_ms=0, lost_retries=0, limit_ms=limit_ms)
-    return Arrival(fields[0], round(submit_s * SECOND), min(run_ms, limit_ms or run_ms), terms)
+    spec = SchedulingSpec(f"{user:.0f}", Shape(((CPU, cpu),)), grace_ms=0, lost_retries=0, limit_ms=limit_ms)
+    return Arrival(fields[0], round(submit_s * SECOND), min(run_ms, limit_ms or run_ms), spec)
 
 
 def _number(fields: list[str], field: int) -> float:

@@ -12,7 +12,7 @@ class Arrival(Struct, frozen=True):
     id: str
     submitted_at: int
     run_ms: int
-    terms: SchedulingSpec
+    spec: SchedulingSpec
 
 
 class Workload(Struct):

@@ -20,15 +20,16 @@ _LIVE = "WHERE ended_at IS NULL"
 _SPANS = f"FROM spans INDEXED BY live_spans {_LIVE}"
 _PLAIN_JOB = """queued = 1 AND started_at IS NULL
     AND waiting + running + succeeded + failed + cancelled + preparing = 0"""
-_PLAIN_SPAN = """stop = 1 AND state = 'queued' AND held + attempts + failures + losses = 0 AND wake_at IS NULL
+_PLAIN_RANGE = """stop = 1 AND state = 'queued' AND held + attempts + failures + losses = 0
+    AND wake_at IS NULL
     AND unmet IS NULL AND verdict IS NULL AND identity IS NULL AND source_job IS NULL"""
 
 
-def snapshot(database: Database, terms: rows.TermsTable, queries: Queries) -> Snapshot:
+def snapshot(database: Database, spec: rows.SpecTable, queries: Queries) -> Snapshot:
     execute = database.execute
     attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
     return Snapshot(
-        _jobs(database, terms, queries),
+        _jobs(database, spec, queries),
         list(map(rows.to_attempt, attempts)),
         [
             replace(json.decode(machine, type=WorkerInfo), incarnation=incarnation)
@@ -43,7 +44,7 @@ def snapshot(database: Database, terms: rows.TermsTable, queries: Queries) -> Sn
     )
 
 
-def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[JobRecord]:
+def _jobs(database: Database, spec: rows.SpecTable, queries: Queries) -> list[JobRecord]:
     execute, queued = database.execute, State.QUEUED
     others = {
         row[0]: rows.to_job(row)
@@ -51,28 +52,29 @@ def _jobs(database: Database, terms: rows.TermsTable, queries: Queries) -> list[
     }
     jobs = list(others.values())
 
-    def place(span: TaskRange) -> None:
-        if job := others.get(span.job):
-            span.job = job.id  # One integer object for both.
-            job.insert(len(job.spans), span)
+    def place(task_range: TaskRange) -> None:
+        if job := others.get(task_range.job):
+            task_range.job = job.id  # One integer object for both.
+            job.insert(len(job.task_ranges), task_range)
         else:
-            jobs.append(JobRecord(span.job, span, queued=1))
+            jobs.append(JobRecord(task_range.job, task_range, queued=1))
 
     eventful: dict[int, None] = {}
     moment = 0
-    for job_id, terms_id, queued_at in execute(
-        f"SELECT job, CASE WHEN {_PLAIN_SPAN} THEN terms END, queued_at {_SPANS}"
+    for job_id, spec_id, queued_at in execute(
+        f"SELECT job, CASE WHEN {_PLAIN_RANGE} THEN terms END, queued_at {_SPANS}"
     ):
-        if terms_id is None:
+        if spec_id is None:
             eventful[job_id] = None
             continue
         if queued_at != moment:  # Jobs that came together share this one too.
             moment = queued_at
-        place(TaskRange(job_id, 0, 1, terms.get(terms_id), queued, moment))
+        place(TaskRange(job_id, 0, 1, spec.get(spec_id), queued, moment))
     for marks, some in batches(eventful):
-        query = f"SELECT {rows.SPAN} {_SPANS} AND job IN ({marks}) AND NOT ({_PLAIN_SPAN}) ORDER BY job, stop"
+        query = f"""SELECT {rows.TASK_RANGE} {_SPANS} AND job IN ({marks}) AND NOT ({_PLAIN_RANGE})
+            ORDER BY job, stop"""
         for row in execute(query, some):
-            place(rows.to_span(row, terms))
+            place(rows.to_task_range(row, spec))
     jobs.sort(key=attrgetter("id"))
     dependents = execute(f"SELECT id FROM jobs CROSS JOIN dependencies {_LIVE} AND job = id AND bit = 0")
     if ids := {job_id for (job_id,) in dependents}:

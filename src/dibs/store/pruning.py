@@ -2,7 +2,7 @@
 
 from dibs.model.records import AttemptKey
 from dibs.store.db.database import Database
-from dibs.store.rows import TermsTable
+from dibs.store.rows import SpecTable
 from dibs.store.tables.programs import Programs
 
 _JOBS_AT_A_TIME = 500
@@ -15,9 +15,9 @@ _OF_JOBS = (
 
 
 class Pruning:
-    def __init__(self, connection: Database, terms: TermsTable, programs: Programs) -> None:
+    def __init__(self, connection: Database, spec: SpecTable, programs: Programs) -> None:
         self._connection = connection
-        self._terms = terms
+        self._spec = spec
         self._programs = programs
 
     def prunable(self, ended_by: int, after: int) -> list[int]:
@@ -67,5 +67,5 @@ class Pruning:
             "DELETE FROM environments WHERE id NOT IN (SELECT environment FROM programs)"
         )
         self._connection.execute("DELETE FROM terms WHERE id NOT IN (SELECT terms FROM spans)")
-        self._terms.forget()
+        self._spec.forget()
         self._programs.forget()

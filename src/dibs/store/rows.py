@@ -13,7 +13,7 @@ from dibs.store.db.database import Database, Row, next_id_sql
 
 JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled, preparing"
 _ENDING = "ended_at, reason, exit_code, detail, outputs"
-SPAN = (
+TASK_RANGE = (
     "job, stop, first, terms, state, queued_at, wake_at, held, unmet, attempts, failures, losses, "
     f"verdict, identity, source_job, source_position, {_ENDING}"
 )
@@ -31,7 +31,7 @@ _NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
 
 
-class TermsTable:
+class SpecTable:
     """Gives equal terms one id, and one object in memory."""
 
     def __init__(self, connection: Database) -> None:
@@ -43,14 +43,14 @@ class TermsTable:
         self.id.cache_clear()
         self.get.cache_clear()
 
-    def _id(self, terms: SchedulingSpec) -> int:
-        execute, digest = self._connection.execute, sha256(encoded := json.encode(terms)).digest()
+    def _id(self, spec: SchedulingSpec) -> int:
+        execute, digest = self._connection.execute, sha256(encoded := json.encode(spec)).digest()
         while not (row := execute("SELECT id FROM terms WHERE digest = ?", (digest,)).fetchone()):
             execute(f"INSERT INTO terms VALUES ({next_id_sql('terms')}, ?, ?)", (digest, encoded))
         return int(row[0])
 
-    def _get(self, terms_id: int) -> SchedulingSpec:
-        (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (terms_id,)).fetchone()
+    def _get(self, spec_id: int) -> SchedulingSpec:
+        (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (spec_id,)).fetchone()
         return json.decode(encoded, type=SchedulingSpec)
 
 
@@ -61,28 +61,40 @@ def from_job(job: JobRecord) -> Row:
 
 
 def from_claim(claim: Claim) -> Row:
-    return claim.id, claim.kind.value, None if claim.holds_room else claim.ended_at, json.encode(claim)
+    return claim.id, claim.kind.value, None if claim.holds_capacity else claim.ended_at, json.encode(claim)
 
 
 def to_job(row: Row) -> JobRecord:
     return JobRecord(row[0], [], (), *row[1:])
 
 
-def from_span(span: TaskRange, terms: TermsTable) -> Row:
-    outcome = span.outcome
+def from_task_range(task_range: TaskRange, spec: SpecTable) -> Row:
+    outcome = task_range.outcome
     return (
-        *(span.job, span.end, span.first, terms.id(span.terms), span.state.value, span.queued_at),
-        *(span.wake_at, int(span.held), f"{span.unmet:x}" if span.unmet else None),
-        *(span.attempts, span.failures, span.losses, span.verdict and json.encode(span.verdict)),
-        *(span.identity, *(span.source or _NO_TASK)),
+        *(
+            task_range.job,
+            task_range.end,
+            task_range.first,
+            spec.id(task_range.spec),
+            task_range.state.value,
+            task_range.queued_at,
+        ),
+        *(task_range.wake_at, int(task_range.held), f"{task_range.unmet:x}" if task_range.unmet else None),
+        *(
+            task_range.attempts,
+            task_range.failures,
+            task_range.losses,
+            task_range.verdict and json.encode(task_range.verdict),
+        ),
+        *(task_range.identity, *(task_range.source or _NO_TASK)),
         *(_from_outcome(outcome)[:5] if outcome else (None,) * 5),
     )
 
 
-def to_span(row: Row, terms: TermsTable) -> TaskRange:
-    job, stop, first, terms_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
+def to_task_range(row: Row, spec: SpecTable) -> TaskRange:
+    job, stop, first, spec_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
     return TaskRange(
-        *(job, first, stop, terms.get(terms_id), _STATES[state], queued_at, wake_at, bool(held)),
+        *(job, first, stop, spec.get(spec_id), _STATES[state], queued_at, wake_at, bool(held)),
         *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[16:])),
         verdict=row[12] and json.decode(row[12], type=Outcome),
         identity=row[13],

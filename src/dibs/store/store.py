@@ -21,7 +21,7 @@ from dibs.store.tables.outbox import Outbox
 from dibs.store.tables.peers import PeerTable
 from dibs.store.tables.programs import Programs
 
-_PUT_SPAN = upsert("spans", rows.SPAN, 2)
+_PUT_RANGE = upsert("spans", rows.TASK_RANGE, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
 _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_ACCOUNT = upsert("accounts", "owner, account", 1)
@@ -47,16 +47,16 @@ class Store:
         The epoch becomes at least the one given. If that was `elected`, it must be the newest.
         """
         self._connection = database
-        self._terms = rows.TermsTable(database)
-        self.queries = Queries(database, self._terms)
-        self.browsing = HistoryQueries(database)
+        self._spec = rows.SpecTable(database)
+        self.queries = Queries(database, self._spec)
+        self.history = HistoryQueries(database)
         self.programs = Programs(database)
-        self.pruning = Pruning(database, self._terms, self.programs)
-        self.catalogue = FileTable(database)
+        self.pruning = Pruning(database, self._spec, self.programs)
+        self.files = FileTable(database)
         self.calls = FunctionCallTable(database)
         self.probe = database.probe
-        self.roster = AccessTable(database)
-        self.ledger = PeerTable(database)
+        self.access = AccessTable(database)
+        self.peers = PeerTable(database)
         self.outbox = Outbox(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
@@ -83,7 +83,7 @@ class Store:
                 self._connection.commit()
         except BaseException:
             self._connection.rollback()
-            self._terms.forget()
+            self._spec.forget()
             self.programs.forget()
             self.calls.forget()
             raise
@@ -124,7 +124,10 @@ class Store:
     def write(self, changes: Changes) -> None:
         execute, many = self._connection.execute, self._connection.executemany
         many(_PUT_JOB, map(rows.from_job, changes.jobs.values()))
-        many(_PUT_SPAN, [rows.from_span(span, self._terms) for span in changes.spans.values()])
+        many(
+            _PUT_RANGE,
+            [rows.from_task_range(task_range, self._spec) for task_range in changes.task_ranges.values()],
+        )
         many(_PUT_ATTEMPT, map(rows.from_attempt, filter(None, changes.attempts.values())))
         if forgotten := [key for key, attempt in changes.attempts.items() if attempt is None]:
             many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", forgotten)
@@ -156,4 +159,4 @@ class Store:
 
     def load(self) -> Snapshot:
         with self._connection.errors(f"cannot read the store {self._connection.name}"):
-            return loading.snapshot(self._connection, self._terms, self.queries)
+            return loading.snapshot(self._connection, self._spec, self.queries)

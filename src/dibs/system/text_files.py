@@ -4,7 +4,7 @@ import codecs
 import re
 import sys
 
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 
 _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
@@ -61,7 +61,7 @@ def _guess(content: bytes) -> str:
 
 def read_text(path: str, most_bytes: int) -> str:
     content = read_bytes(path, most_bytes)
-    with at(path):
+    with error_context(path):
         return decode(content)
 
 

@@ -18,10 +18,11 @@ import numpy
 import pytest
 
 from dibs import CallError, InvalidError
+from tests.support import manual
 from tests.support.functions import gated
 from tests.support.live_site import alive, pid_in, until
 
-PAGE = Path(__file__).parents[3] / "docs" / "functions.md"
+PAGE = manual.FUNCTIONS
 ALONE = {"cpu": 8}
 """One call at a time."""
 

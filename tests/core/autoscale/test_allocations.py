@@ -373,7 +373,7 @@ def test_what_the_record_does_not_know_is_a_stray(site):
     site.ask()
     own = Listed("1", "hpc-1")
     others = [replace(own, id="2"), Listed("3", "hpc-9")]
-    assert allocations.strays(site.core, [own, *others]) == others
+    assert allocations.unknown_attempts(site.core, [own, *others]) == others
 
 
 @pytest.mark.parametrize(

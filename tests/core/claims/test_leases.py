@@ -24,7 +24,7 @@ def test_offers_below_the_least_are_dropped_and_never_is_told_from_busy(site):
 def test_offers_that_cover_the_most_come_first_and_each_group_nearest_first(site):
     workers(site, 1.5, 2.2, 4, 1, 4, 2)
     offers = site.offers(cpu="1.8..2.4")
-    assert [offer.room["cpu"] for offer in offers] == [4000, 4000, 2200, 2000]
+    assert [offer.capacity["cpu"] for offer in offers] == [4000, 4000, 2200, 2000]
     assert [dict(offer.grant)["cpu"] for offer in offers] == [2400, 2400, 2200, 2000]
 
 
@@ -131,5 +131,5 @@ def test_time_in_which_the_server_was_stalled_is_not_held_against_a_lease(site):
     site.worker(cpu=1)
     site.lease("l", ttl="10s")
     site.now += ms("1m")
-    site.apply(Tick(deaf_ms=ms("55s")))
+    site.apply(Tick(stalled_ms=ms("55s")))
     assert site.claims["l"].state == "active" and site.core.next_tick() == site.now + ms("5s")

@@ -23,7 +23,7 @@ class ClaimStorm(Storm):
             if claim.kind is not Kind.LEASE and claim.state == "active":
                 self.opened_at.setdefault(claim.id, (self.now, claim.start))
         used = Counter()
-        held = [claim for claim in self.claims.values() if claim.holds_room]
+        held = [claim for claim in self.claims.values() if claim.holds_capacity]
         for holder in (*held, *(attempt for attempt in self.live.values() if attempt.claim is None)):
             used.update({(holder.worker, name): amount for name, amount in holder.grant})
         assert all(amount <= self.core.fleet.workers[w].total[name] for (w, name), amount in used.items())

@@ -24,7 +24,7 @@ def test_identical_tasks_share_one_run_and_its_result(site, reason, state):
     assert site.why("c").blocked_by == ["a"]
     site.finish("a", reason=reason)
     assert site.started == ["a"] and {site.state(name) for name in "abc"} == {state}
-    assert site.span("c").source == (1, 0)
+    assert site.task_range("c").source == (1, 0)
 
 
 def test_other_needs_or_limits_mean_another_run(site):
@@ -48,7 +48,7 @@ def test_one_that_inherits_a_run_gets_its_result_or_else_runs_itself(site):
     submit(site, "a", "b", "c")
     site.cancel("a")
     site.finish("a", reason=Reason.LOST)
-    assert site.running() == {"b"} and site.span("c").source == (2, 0)
+    assert site.running() == {"b"} and site.task_range("c").source == (2, 0)
     site.finish("b")
     assert site.state("c") == "succeeded"
 
@@ -76,7 +76,7 @@ def test_an_earlier_success_is_reused_and_releases_dependents(site):
     site.submit("next", after="job")
     for task in ("job.1", "job.0"):
         site.identify(task, earlier=((9, 0), Outcome(1, exit_code=0, outputs="tree")))
-    assert site.started == ["next"] and site.span("job.0").outcome.outputs == "tree"
+    assert site.started == ["next"] and site.task_range("job.0").outcome.outputs == "tree"
 
 
 def test_each_that_waits_for_a_shared_run_times_out_by_its_own_clock(site):

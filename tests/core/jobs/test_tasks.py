@@ -36,7 +36,7 @@ def test_a_million_tasks_are_one_span_to_queue_hold_and_cancel(site):
     site.hold("a")
     site.cancel("a")
     site.finish("a.0", "a.1")
-    assert len(site.spans) == 3 and site.jobs["a"].cancelled == 1_000_000
+    assert len(site.task_ranges) == 3 and site.jobs["a"].cancelled == 1_000_000
 
 
 def test_one_task_of_an_array_can_be_cancelled_held_or_raised(site):
@@ -122,7 +122,7 @@ def test_only_an_admin_requeues_and_it_costs_no_retry(site):
         site.apply(events.Requeue([site.target("a")]))
     site.apply(events.Requeue([site.target("a")], admin=True))
     site.finish("a")
-    assert site.attempt("a").number == 2 and site.span("a").failures == 0
+    assert site.attempt("a").number == 2 and site.task_range("a").failures == 0
 
 
 def test_the_three_kinds_of_dependency(site):

@@ -108,7 +108,7 @@ def test_a_worker_that_lacks_the_folder_costs_nothing_until_all_have_declined(si
     site.turn_away("job", unfit=[CannotRunHere((1, 0, 1), "no folder", True)])
     assert (site.where(), site.attempt("job").number) == ({"job": "b"}, 1)
     site.turn_away("job", unfit=[CannotRunHere((1, 0, 1), "no folder", True)])
-    assert (site.reason("job"), site.span("job").outcome.detail) == ("spawn", "no folder")
+    assert (site.reason("job"), site.task_range("job").outcome.detail) == ("spawn", "no folder")
 
 
 def test_an_array_is_declined_once_and_not_task_by_task(site):

@@ -47,7 +47,7 @@ def test_a_failed_rank_stops_the_others_and_all_retry_together(site):
     site.finish("gang.2", reason=Reason.MEMORY)
     site.finish("gang.0", "gang.1")
     assert site.jobs["gang"].failed == 3
-    assert (site.reason("gang.0"), site.span("gang.0").outcome.detail) == ("memory", "rank 2")
+    assert (site.reason("gang.0"), site.task_range("gang.0").outcome.detail) == ("memory", "rank 2")
 
 
 def test_a_rank_that_fails_for_a_lost_peer_costs_a_lost_retry_alone(site):

@@ -70,4 +70,4 @@ def test_a_worker_with_an_open_claim_gets_no_window(site, claim):
     site.submit("quick", tasks=100)
     for _ in range(20):
         site.finish(*site.running())
-    assert site.claims["held"].holds_room and not site.windowed
+    assert site.claims["held"].holds_capacity and not site.windowed

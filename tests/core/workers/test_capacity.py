@@ -5,7 +5,7 @@ from dibs.core.workers.capacity import give, take
 from dibs.model.errors import BusyError, InvalidError
 from dibs.model.policy import QueueLimits
 from dibs.model.protocol.worker_messages import Report, Status
-from tests.support.fake_site import FakeSite, terms
+from tests.support.fake_site import FakeSite, spec
 
 
 def test_four_jobs_run_two_at_a_time(site):
@@ -97,7 +97,7 @@ def test_a_gpu_in_use_outside_is_handed_out_last(site, gpu):
 def test_a_tenth_of_a_cpu_taken_and_given_back_a_million_times_leaves_the_total(site):
     site.worker(cpu=2)
     worker = site.core.fleet.workers["w"]
-    grant = worker.fit(terms(cpu=0.1).shape, worker.free)
+    grant = worker.fit(spec(cpu=0.1).shape, worker.free)
     for _ in range(100_000):
         for change in (take, give):
             for _ in range(10):

@@ -61,4 +61,4 @@ def test_the_workers_clock_may_be_wrong(site):
     site.submit("a")
     site.advance("1m")
     site.apply(events.Reported("w", Report(70_000, results=[Result((1, 0, 1), 10_000, Outcome(65_000))])))
-    assert site.span("a").outcome.ended_at == site.now - 5000
+    assert site.task_range("a").outcome.ended_at == site.now - 5000

@@ -9,12 +9,11 @@ import pytest
 from dibs.cli.common import connect
 from dibs.integrations.sbatch import launcher
 from dibs.integrations.sbatch.job import submission
+from tests.support import manual
 from tests.support.fleet import Fleet
 from tests.support.live_site import DIBS, alive, gate, pid_in, until
 from tests.support.namespaces import Accounts
 from tests.support.requirements import program, root
-
-DOCS = Path(__file__).parents[3] / "docs"
 
 
 def script(header, body="true", name="job.sh"):
@@ -31,7 +30,7 @@ def shown(site, header, *flags):
 
 
 def test_the_examples_of_the_manual(cold):
-    page = (DOCS / "sbatch.md").read_text()
+    page = manual.SBATCH.read_text()
     Path("greet.sh").write_text(re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1])
     cold.start("--cpu", "4")
     session = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1]

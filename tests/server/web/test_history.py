@@ -34,7 +34,7 @@ def ran(store, job, times, gpu=None, worker="w", reason=None):
 
 
 def bars(store, start, end):
-    found = run_bars.past(store.browsing, "w", 0, start, end, (end - start) // 100)
+    found = run_bars.past(store.history, "w", 0, start, end, (end - start) // 100)
     return sorted((one.start, one.end, sorted(one.jobs), one.count, one.state) for one in found)
 
 

@@ -13,7 +13,7 @@ from dibs.client.http.leader_discovery import Remote
 from dibs.client.http.requests import ApiRequest
 from dibs.config.settings import WorkerSettings, parse_setup
 from dibs.model.access.tokens import parse_token
-from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.protocol.packets import PROTOCOL
 from dibs.system import daemon
 from dibs.system.home import Home, account_name, host_name, read_saved, save
@@ -74,12 +74,12 @@ def _last(home: Home) -> WorkerSettings | None:
 
 
 def _same_site(token: str, setup: WorkerSettings) -> bool:
-    with at("--join"):
+    with error_context("--join"):
         return bool(setup.token and parse_token(token).fingerprint == parse_token(setup.token).fingerprint)
 
 
 def _enrolled(home: Home, setup: WorkerSettings, token: str, wish: str) -> WorkerSettings:
-    with at("--join"):
+    with error_context("--join"):
         invitation = Remote(Home(os.path.dirname(home.path)), token)
     if (same_site := _same_site(token, setup)) and wish in ("", setup.name):
         # The token may name servers that have moved since.

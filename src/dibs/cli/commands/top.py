@@ -15,7 +15,7 @@ from dibs.cli.common import connect, json_option
 from dibs.cli.render import output
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import ApiRequest, Json
-from dibs.model.errors import InvalidError, UnreachableError, at
+from dibs.model.errors import InvalidError, UnreachableError, error_context
 from dibs.model.text.units import DAY, parse_duration
 
 _SPANS_MS = [60_000 * minutes for minutes in (15, 60, 240, 720, 2880, 10_080, 43_200)]
@@ -48,7 +48,7 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
       dibs top
       dibs top --span 2d --search a100
     """
-    with at("--span"):
+    with error_context("--span"):
         if not 60_000 <= (span_ms := parse_duration(span)) <= 365 * DAY:
             raise InvalidError("must be from a minute to a year")
     connection = connect()

@@ -13,7 +13,7 @@ from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import ApiRequest, Json
-from dibs.model.errors import DibsError, at
+from dibs.model.errors import DibsError, error_context
 from dibs.model.states import ENDED
 from dibs.model.text.escaping import printable
 
@@ -33,7 +33,7 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
       dibs wait 12 13 --timeout 1h
       dibs wait $(dibs submit --file jobs.toml)
     """
-    with at("--timeout"):
+    with error_context("--timeout"):
         timeout_s = handles.seconds(timeout)
     connection = connect()
     updates = connection.follow(requests.watch(ids), timeout_s)

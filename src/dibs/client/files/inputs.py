@@ -12,7 +12,7 @@ from dibs.client.files.transfers import Content, Progress
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import Json
 from dibs.model import file_trees
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.model.jobs import placeholders
 from dibs.model.jobs.ids import Indices, parse_array
@@ -59,7 +59,7 @@ class Sender:
             added |= self._snapshot
         private = spec.get("input") or spec.get("snapshot") or spec.get("cache")
         paths = [*spec.get("input", ()), *([spec["stdin"]] if private and spec.get("stdin") else [])]
-        with at("input"):
+        with error_context("input"):
             if entries := self._inputs(spec, paths):
                 added["input_tree"] = self._tree(entries)
         if spec.get("cache") and spec.get("image") and "@sha256:" not in str(spec["image"]):

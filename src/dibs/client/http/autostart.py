@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from dibs.client.http import upgrade
-from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError, at
+from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError, error_context
 from dibs.system import daemon
 from dibs.system.home import FLEET_VARIABLE, KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
 
@@ -34,7 +34,7 @@ def remote_site(home: Home, token: str | None = None) -> "Remote | None":
         return None
     from dibs.client.http.leader_discovery import Remote
 
-    with at(place):
+    with error_context(place):
         return Remote(home, token)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
@@ -24,7 +24,7 @@ def read(path: str) -> Any:
             f"cannot tell the format of {path}", "its name must end in .toml, .yaml, .yml or .json"
         )
     text = read_text(path, limits.JOB_FILE_BYTES)
-    with at(path):
+    with error_context(path):
         try:
             document = parse(text.replace("\r\n", "\n").replace("\r", "\n"))
         except RecursionError:
@@ -102,7 +102,7 @@ class _Yaml:
             inner = []
             while not isinstance(following := next(self._events), yaml.CollectionEndEvent):
                 inner.append(self._value(following, depth + 1))
-            with at(f"line {line}"):
+            with error_context(f"line {line}"):
                 value = self._mapping(inner) if isinstance(event, yaml.MappingStartEvent) else inner
         if event.anchor:
             self._anchors[event.anchor] = (value, self._weight - before)

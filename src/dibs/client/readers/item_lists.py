@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import plural, quote_short
 from dibs.system.text_files import read_text, split_lines
 
@@ -28,7 +28,7 @@ def read_lines(path: str) -> list[str]:
 def read_rows(path: str) -> list[list[str]]:
     """The names of the columns, and then each row that is not blank. Spaces around a cell are dropped."""
     text = read_text(path, limits.LIST_BYTES)
-    with at(path):
+    with error_context(path):
         # Excel reads and writes this first line to say how a file is separated.
         if hint := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
             text, separator = text[hint.end() :], hint[1]

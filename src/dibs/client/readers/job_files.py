@@ -7,7 +7,7 @@ from dibs.client import options
 from dibs.client.http.requests import Json
 from dibs.client.readers import documents
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at, check_keys
+from dibs.model.errors import InvalidError, check_keys, error_context
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.validation import convert
@@ -24,19 +24,19 @@ def workflow(path: str, given: Mapping[str, Any]) -> Json:
     check_keys(given, options.OPTIONS)
     given = {name: value for name, value in given.items() if value is not None}
     document = documents.read(path)
-    with at(path):
+    with error_context(path):
         top = _table(document, "a table named steps")
         # Keys that begin with x- are free, to hold YAML anchors.
         check_keys((key for key in top if not key.startswith("x-")), ("steps", "defaults"))
-        with at("defaults"):
+        with error_context("defaults"):
             defaults = _options(top.get("defaults") or {})
-        with at("steps"):
+        with error_context("steps"):
             steps = _table(top.get("steps"), "named steps")
             if not 0 < len(steps) <= limits.STEPS:
                 raise InvalidError(f"there must be 1 to {limits.STEPS:,}")
         specs = {}
         for name, step in steps.items():
-            with at(f"step {quote_short(name)}"):
+            with error_context(f"step {quote_short(name)}"):
                 specs[name] = _spec(name, defaults, _options(step), given)
     return {"steps": specs, "environment": options.environment()}
 
@@ -62,7 +62,7 @@ def _spec(name: str, defaults: Mapping[str, Any], step: Mapping[str, Any], given
     merged = {**defaults, **step, **given}
     layers = (defaults, step, given)
     for key in _TABLES:
-        with at(key):
+        with error_context(key):
             merged[key] = {k: v for layer in layers for k, v in options.pairs(layer.get(key, {})).items()}
     for key in _DEPENDENCIES:
         merged[key] = [job for layer in layers for job in options.ids(layer.get(key, ()))]

@@ -19,9 +19,11 @@ _DRIFT_MS = 5 * SECOND
 def busy(worker: WorkerState) -> bool:
     """A service that follows every worker is no reason to keep one."""
     runs = [
-        run for run in worker.runs.values() if not (run.span.terms.each_worker and run.span.terms.service)
+        run
+        for run in worker.runs.values()
+        if not (run.task_range.spec.each_worker and run.task_range.spec.service)
     ]
-    preparing = any(run.span.state is State.PREPARING for run in worker.staged.values())
+    preparing = any(run.task_range.state is State.PREPARING for run in worker.staged.values())
     return bool(runs or preparing or worker.window or any(claim.id != CLOSING for claim in worker.calendar))
 
 
@@ -36,7 +38,7 @@ def updated(allocation: Allocation, listed: Listed, asked_at: int) -> Allocation
     return replace(allocation, started_at=allocation.started_at or asked_at, ends_at=ends_at)
 
 
-def strays(core: Scheduler, listing: Sequence[Listed]) -> list[Listed]:
+def unknown_attempts(core: Scheduler, listing: Sequence[Listed]) -> list[Listed]:
     """Those that the record has forgotten, or knows under another id, as when a request was repeated."""
     known = core.fleet.allocations
     return [one for one in listing if one.name not in known or known[one.name].id != one.id]

@@ -44,13 +44,15 @@ class Providers(dict[str, Provider]):
         """The one that the allocation is expected to bring."""
         return WorkerState(-1, _machine(self[allocation.provider], allocation.portion), self._granted)
 
-    def room(self, worker: WorkerState) -> Capacity:
+    def capacity(self, worker: WorkerState) -> Capacity:
         """What a new worker would have left, once the services that follow every worker had started."""
-        room = dict(worker.total)
+        capacity = dict(worker.total)
         for job in self._fleet.followers.values():
-            if job.spans:
-                take(room, worker.fit(replace(job.spans[-1].terms.shape, worker=None), room) or ())
-        return room
+            if job.task_ranges:
+                take(
+                    capacity, worker.fit(replace(job.task_ranges[-1].spec.shape, worker=None), capacity) or ()
+                )
+        return capacity
 
     def allocations(self, provider: Provider) -> list[Allocation]:
         return [one for one in self._fleet.allocations.values() if one.provider == provider.name]
@@ -60,53 +62,51 @@ class Providers(dict[str, Provider]):
         ready = allocation.name in self._fleet.workers and allocation.ends_at is not None
         return allocation.provider in self and not (ready or allocation.returning)
 
-    def able(self, terms: SchedulingSpec) -> list[Provider]:
-        return [provider for provider in self._holding(terms) if length_ms(terms) <= provider.usable_ms]
+    def able(self, spec: SchedulingSpec) -> list[Provider]:
+        return [provider for provider in self._holding(spec) if length_ms(spec) <= provider.usable_ms]
 
-    def _holding(self, terms: SchedulingSpec) -> Iterator[Provider]:
+    def _holding(self, spec: SchedulingSpec) -> Iterator[Provider]:
         """A provider's machines are taken to be alike, so what one has declined the next would too."""
-        if self and _may_borrow(terms):
-            declined, shape = {name.rpartition("-")[0] for name in terms.shape.avoid}, untied(terms.shape)
+        if self and _may_borrow(spec):
+            declined, shape = {name.rpartition("-")[0] for name in spec.shape.avoid}, untied(spec.shape)
             for name, worker in self.largest.items():
                 if name not in declined and worker.fit(shape, worker.total):
                     yield self[name]
 
-    def suffice(self, terms: SchedulingSpec) -> bool:
+    def suffice(self, spec: SchedulingSpec) -> bool:
         """Whether borrowing could make up the workers that it needs."""
-        if not (most := sum(provider.max_allocations for provider in self.able(terms))):
+        if not (most := sum(provider.max_allocations for provider in self.able(spec))):
             return False
-        own = (worker for worker in self._fleet.hosts(terms.shape) if not worker.allocation)
-        return most >= terms.nodes or most + sum(1 for _ in own) >= terms.nodes
+        own = (worker for worker in self._fleet.hosts(spec.shape) if not worker.allocation)
+        return most >= spec.nodes or most + sum(1 for _ in own) >= spec.nodes
 
     def unknown(self, conditions: tuple[str, ...]) -> tuple[str, ...]:
         """Those on labels that no provider's workers have."""
         keys = {key for provider in self.values() for key, _ in provider.labels}
         return tuple(text for text in conditions if condition(text).key not in keys)
 
-    def misfit(
-        self, terms: SchedulingSpec, found: tuple[str, str] | None, now: int
-    ) -> tuple[str, str] | None:
+    def misfit(self, spec: SchedulingSpec, found: tuple[str, str] | None, now: int) -> tuple[str, str] | None:
         """For what they do not `suffice` for: adds their part to what was `found` of the present workers."""
-        if not found and self._fleet.allocations and not terms.lease:
-            hosts = self._fleet.hosts(replace(terms.shape, user=None))
-            if not any(not worker.allocation or now + needed_ms(terms) <= worker.ends_at for worker in hosts):
+        if not found and self._fleet.allocations and not spec.lease:
+            hosts = self._fleet.hosts(replace(spec.shape, user=None))
+            if not any(not worker.allocation or now + needed_ms(spec) <= worker.ends_at for worker in hosts):
                 found = "it would outlast every worker that could hold it", "ask for less time"
-        if not (found and self and _may_borrow(terms)):
+        if not (found and self and _may_borrow(spec)):
             return found
-        if able := self.able(terms):
+        if able := self.able(spec):
             most = sum(provider.max_allocations for provider in able)
-            cause, hint = f"max_allocations allows {most} of the {terms.nodes}", found[1]
-        elif holding := list(self._holding(terms)):
+            cause, hint = f"max_allocations allows {most} of the {spec.nodes}", found[1]
+        elif holding := list(self._holding(spec)):
             usable_ms = max(provider.usable_ms for provider in holding)
             cause = f"an allocation has {format_duration(usable_ms)} for a job and its grace"
-            hint = f"use --time {format_duration(usable_ms - terms.grace_ms)} or less"
-            if terms.limit_ms is None:
-                cause += f", and it was stopped after {format_duration(terms.least_gap_ms)}"
+            hint = f"use --time {format_duration(usable_ms - spec.grace_ms)} or less"
+            if spec.limit_ms is None:
+                cause += f", and it was stopped after {format_duration(spec.least_gap_ms)}"
                 hint = "have it save its work, and submit it with --preemptible"
-        elif not any(one.users is None or terms.user in one.users for one in self.values()):
-            cause, hint = f"borrowed workers do not run {terms.user}'s jobs", "set shared for the provider"
+        elif not any(one.users is None or spec.user in one.users for one in self.values()):
+            cause, hint = f"borrowed workers do not run {spec.user}'s jobs", "set shared for the provider"
         else:
-            alone = replace(terms, nodes=1, shape=untied(terms.shape))
+            alone = replace(spec, nodes=1, shape=untied(spec.shape))
             cause, hint = misfit(alone, self._largest) or ("a borrowed worker has declined it", found[1])
         return f"{found[0]}; nor can one be borrowed: {cause}", hint
 
@@ -124,12 +124,12 @@ class Providers(dict[str, Provider]):
     def backing_off(self, provider: Provider, now: int) -> bool:
         return provider.name in self.setbacks and now < self.setbacks[provider.name].retry_at
 
-    def prospects(self, terms: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
+    def prospects(self, spec: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
         """Where borrowing for a queued task stands, briefly and in sentences."""
-        for provider in self.able(terms):
+        for provider in self.able(spec):
             name, allocations = provider.name, self.allocations(provider)
             expected = [(one, self.worker(one)) for one in allocations if self.awaited(one)]
-            coming = [one for one, worker in expected if worker.fit(untied(terms.shape), worker.total)]
+            coming = [one for one, worker in expected if worker.fit(untied(spec.shape), worker.total)]
             setback, resting = self.setbacks.get(name), self.backing_off(provider, now)
             if setback:
                 left = format_duration(setback.retry_at - now)
@@ -142,7 +142,7 @@ class Providers(dict[str, Provider]):
                 yield "allocation pending", f"Allocation {one.id or one.name} of {name} {state}."
             if coming or resting:
                 continue
-            if not (largest := self.largest[name]).fit(untied(terms.shape), self.room(largest)):
+            if not (largest := self.largest[name]).fit(untied(spec.shape), self.capacity(largest)):
                 yield "", f"On a worker of {name} it could not fit beside the services that each worker runs."
             elif len(allocations) >= provider.max_allocations:
                 most = plural(provider.max_allocations, "allocation")
@@ -152,9 +152,9 @@ class Providers(dict[str, Provider]):
                 yield "to borrow", f"A worker is borrowed from {name} once it has waited {delay}."
 
 
-def length_ms(terms: SchedulingSpec) -> int:
+def length_ms(spec: SchedulingSpec) -> int:
     """How long an allocation must last to be worth borrowing for it."""
-    return needed_ms(terms) if terms.limit_ms is None else terms.claim_ms
+    return needed_ms(spec) if spec.limit_ms is None else spec.claim_ms
 
 
 def untied(shape: Shape) -> Shape:
@@ -162,9 +162,9 @@ def untied(shape: Shape) -> Shape:
     return replace(shape, staged_on=None) if shape.staged_on else shape
 
 
-def _may_borrow(terms: SchedulingSpec) -> bool:
-    tied = terms.shape.worker or terms.shape.device is not None or terms.claim is not None
-    return not (tied or terms.lease or terms.each_worker)
+def _may_borrow(spec: SchedulingSpec) -> bool:
+    tied = spec.shape.worker or spec.shape.device is not None or spec.claim is not None
+    return not (tied or spec.lease or spec.each_worker)
 
 
 def _machine(provider: Provider, portion: Portion | None = None) -> WorkerInfo:

@@ -19,7 +19,7 @@ from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, MEM, PEAK, Shape
 from dibs.model.text.units import WHOLE
 
-_MOST_LANES, _MOST_SPANS = 500, 10_000
+_MOST_LANES, _MOST_RANGES = 500, 10_000
 
 
 class Sizing(Struct):
@@ -36,10 +36,10 @@ class _Vacancy:
     """A worker that is, or might be, and what is left of it."""
 
     def __init__(
-        self, worker: WorkerState, room: Capacity, provider: Provider | None, name: str | None
+        self, worker: WorkerState, capacity: Capacity, provider: Provider | None, name: str | None
     ) -> None:
         self.worker = worker
-        self.room = dict(room)
+        self.capacity = dict(capacity)
         self.provider = provider
         self.name = name
         self.first: Lane | None = None
@@ -47,18 +47,18 @@ class _Vacancy:
         """Of tasks that ask for no memory. They get it in the proportion that the largest allocation has."""
 
     def portion(self) -> Portion:
-        total, room = self.worker.total, self.room
-        mem_bytes = total[PEAK] - room[PEAK] + total[MEM] * self.unmeasured_cpu // total[CPU]
-        gpus = sum(room[device.resource] < device.units for device in self.worker.machine.devices)
+        total, capacity = self.worker.total, self.capacity
+        mem_bytes = total[PEAK] - capacity[PEAK] + total[MEM] * self.unmeasured_cpu // total[CPU]
+        gpus = sum(capacity[device.resource] < device.units for device in self.worker.machine.devices)
         mem_bytes = min(total[MEM], -(-mem_bytes >> 20) << 20)
-        return Portion(-((room[CPU] - total[CPU]) // WHOLE), mem_bytes, gpus)
+        return Portion(-((capacity[CPU] - total[CPU]) // WHOLE), mem_bytes, gpus)
 
 
 def size(core: Scheduler, now: int) -> Sizing:
     packing = _Packing(core, now)
     if core.providers:
         for lane in chain(
-            *(islice(one.heads(), _MOST_LANES) for one in (core.ranking, core.staging.ranking))
+            *(islice(one.heads(), _MOST_LANES) for one in (core.ranking, core.prepare_placement.ranking))
         ):
             packing.add(lane)
     return packing.result()
@@ -73,8 +73,10 @@ class _Packing:
         self._places: list[_Vacancy] = []
         for one in filter(providers.awaited, core.fleet.allocations.values()):
             worker = providers.worker(one)
-            self._places.append(_Vacancy(worker, providers.room(worker), providers[one.provider], one.name))
-        self._rooms = {name: providers.room(worker) for name, worker in providers.largest.items()}
+            self._places.append(
+                _Vacancy(worker, providers.capacity(worker), providers[one.provider], one.name)
+            )
+        self._rooms = {name: providers.capacity(worker) for name, worker in providers.largest.items()}
         self._present: dict[WorkerState, _Vacancy] = {}
         self._left = {
             name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
@@ -88,21 +90,21 @@ class _Packing:
         return self._sizing
 
     def add(self, lane: Lane) -> None:
-        if not (able := self._providers.able(lane.terms)) or self._core.quotas.exceeded_by(lane):
+        if not (able := self._providers.able(lane.spec)) or self._core.quotas.exceeded_by(lane):
             return
-        if lane.terms.nodes == 1:
+        if lane.spec.nodes == 1:
             self._add_tasks(lane, able)
-        elif self._providers.suffice(lane.terms):
-            for _ in range(lane.tasks // lane.terms.nodes):
+        elif self._providers.suffice(lane.spec):
+            for _ in range(lane.tasks // lane.spec.nodes):
                 if not self._add_ranks(lane, able):
                     break
 
     def _startable(self, lane: Lane) -> int:
-        if (most := lane.terms.max_running) is None:
+        if (most := lane.spec.max_running) is None:
             return lane.tasks
         queued: dict[int, int] = {}
-        for span in islice(lane, _MOST_SPANS):
-            queued[span.job] = queued.get(span.job, 0) + span.size
+        for task_range in islice(lane, _MOST_RANGES):
+            queued[task_range.job] = queued.get(task_range.job, 0) + task_range.size
         jobs = self._core.tasks.jobs
         return sum(max(0, min(count, most - jobs[job].running)) for job, count in queued.items())
 
@@ -121,25 +123,25 @@ class _Packing:
 
     def _add_ranks(self, lane: Lane, able: list[Provider]) -> bool:
         """All of one job's ranks, or none."""
-        terms, shape = lane.terms, untied(lane.terms.shape)
-        if exceeded(self._caps(terms), times(shape.least, terms.nodes)):
+        spec, shape = lane.spec, untied(lane.spec.shape)
+        if exceeded(self._caps(spec), times(shape.least, spec.nodes)):
             return False
         places = chain(
-            (self._place_on(worker) for worker in self._core.fleet.with_room(shape)),
+            (self._place_on(worker) for worker in self._core.fleet.with_capacity(shape)),
             (place for place in self._places if place.provider in able),
         )
-        found = list(islice((place for place in places if self._holds_rank(place, terms)), terms.nodes))
-        willing = [provider for provider in able if len(found) < terms.nodes and self._wants(lane, provider)]
+        found = list(islice((place for place in places if self._holds_rank(place, spec)), spec.nodes))
+        willing = [provider for provider in able if len(found) < spec.nodes and self._wants(lane, provider)]
         openings = [provider for provider in willing for _ in range(self._left[provider.name])]
-        if len(found) + len(openings) < terms.nodes:
-            if sum(provider.max_allocations for provider in able) >= terms.nodes:
+        if len(found) + len(openings) < spec.nodes:
+            if sum(provider.max_allocations for provider in able) >= spec.nodes:
                 # Later lanes must not take each allocation as it comes free, or this one would starve.
                 self._sizing.needed.update(place.name for place in found if place.name)
                 for provider in willing:
                     self._left[provider.name] = 0
                     self._sizing.full.setdefault(provider.name, None)
             return False
-        for place in [*found, *map(self._open, openings[: terms.nodes - len(found)])]:
+        for place in [*found, *map(self._open, openings[: spec.nodes - len(found)])]:
             self._fill(place, lane, 1)
         return True
 
@@ -148,25 +150,25 @@ class _Packing:
             self._present[worker] = _Vacancy(worker, worker.free, None, worker.name)
         return self._present[worker]
 
-    def _holds_rank(self, place: _Vacancy, terms: SchedulingSpec) -> bool:
-        room = within(place.room, unbooked(place.worker, needed_ms(terms), self._now))
-        return place.worker.fit(untied(terms.shape), room) is not None
+    def _holds_rank(self, place: _Vacancy, spec: SchedulingSpec) -> bool:
+        capacity = within(place.capacity, unbooked(place.worker, needed_ms(spec), self._now))
+        return place.worker.fit(untied(spec.shape), capacity) is not None
 
-    def _caps(self, terms: SchedulingSpec) -> Capacity:
-        quota = self._quota(terms)
+    def _caps(self, spec: SchedulingSpec) -> Capacity:
+        quota = self._quota(spec)
         return quota | within(self._pools, quota)
 
-    def _quota(self, terms: SchedulingSpec) -> Capacity:
-        if terms.preemptible:
+    def _quota(self, spec: SchedulingSpec) -> Capacity:
+        if spec.preemptible:
             return {}
-        return self._quotas.setdefault(terms.user, self._core.shares[terms.user].quota_left())
+        return self._quotas.setdefault(spec.user, self._core.shares[spec.user].quota_left())
 
     def _wants(self, lane: Lane, provider: Provider) -> bool:
         """Whether a new allocation would start the lane's next task, and the time has come to ask."""
-        largest, terms = self._providers.largest[provider.name], lane.terms
+        largest, spec = self._providers.largest[provider.name], lane.spec
         if self._now < lane.head.queued_at + provider.borrow_after_ms:
             return False
-        if not largest.fit(untied(terms.shape), within(self._rooms[provider.name], self._caps(terms))):
+        if not largest.fit(untied(spec.shape), within(self._rooms[provider.name], self._caps(spec))):
             return False
         self._sizing.short.add(provider.name)
         return not self._providers.backing_off(provider, self._now)
@@ -179,11 +181,11 @@ class _Packing:
 
     def _fill(self, place: _Vacancy, lane: Lane, most: int) -> int:
         count, taken = _pack(
-            place.worker, untied(lane.terms.shape), within(place.room, self._caps(lane.terms)), most
+            place.worker, untied(lane.spec.shape), within(place.capacity, self._caps(lane.spec)), most
         )
         if count:
-            for room in (place.room, self._quota(lane.terms), self._pools):
-                take(room, tuple(pair for pair in taken.items() if pair[0] in room))
+            for capacity in (place.capacity, self._quota(lane.spec), self._pools):
+                take(capacity, tuple(pair for pair in taken.items() if pair[0] in capacity))
             place.first = place.first or lane
             place.unmeasured_cpu += 0 if taken.get(MEM) else taken[CPU]
             if place.name:
@@ -192,23 +194,23 @@ class _Packing:
 
     def _outgrown(self, provider: Provider, lane: Lane, count: int) -> str | None:
         """An allocation that holds at most half of what a new one in its place would."""
-        shape, largest = untied(lane.terms.shape), self._providers.largest[provider.name]
-        could = _pack(largest, shape, within(self._rooms[provider.name], self._caps(lane.terms)), count)[0]
+        shape, largest = untied(lane.spec.shape), self._providers.largest[provider.name]
+        could = _pack(largest, shape, within(self._rooms[provider.name], self._caps(lane.spec)), count)[0]
         earlier = {p.name for p in (*self._places, *self._present.values()) if p.first not in (None, lane)}
         holds = {}
         for one in self._providers.allocations(provider):
             if one.name not in earlier:
                 worker = self._core.fleet.workers.get(one.name) or self._providers.worker(one)
-                holds[one.name] = _pack(worker, shape, self._providers.room(worker), could)[0]
+                holds[one.name] = _pack(worker, shape, self._providers.capacity(worker), could)[0]
         smallest = min(holds, key=holds.__getitem__, default=None)
         return smallest if smallest and 2 * holds[smallest] <= could else None
 
 
-def _pack(worker: WorkerState, shape: Shape, room: Capacity, most: int) -> tuple[int, Capacity]:
+def _pack(worker: WorkerState, shape: Shape, capacity: Capacity, most: int) -> tuple[int, Capacity]:
     """How many tasks the room holds, and what they take of it."""
-    count, left = 0, dict(room)
+    count, left = 0, dict(capacity)
     while count < most and (grant := worker.fit(shape, left)):
         alike = min(most - count, *(left[name] // amount for name, amount in grant)) if shape.fixed else 1
         take(left, times(grant, alike))
         count += alike
-    return count, {name: amount - left[name] for name, amount in room.items()}
+    return count, {name: amount - left[name] for name, amount in capacity.items()}

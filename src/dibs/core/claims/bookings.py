@@ -18,10 +18,10 @@ from dibs.model.text.timestamps import NEVER
 
 class Bookings:
     def __init__(
-        self, turn: EventContext, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]
+        self, context: EventContext, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]
     ) -> None:
         self._planner = planner
-        self._turn = turn
+        self._context = context
         self._fleet = fleet
         self._claims = claims
 
@@ -32,10 +32,10 @@ class Bookings:
         for new in plan.bookings if displaced else ():
             worker = self._claims.worker_of(new)
             for run in [
-                run for run in worker.runs.values() if run.span.job in displaced and not run.is_claim
+                run for run in worker.runs.values() if run.task_range.job in displaced and not run.is_claim
             ]:
                 run.attempt.yields = True
-                self._turn.changes.attempts[run.attempt.key] = run.attempt
+                self._context.changes.attempts[run.attempt.key] = run.attempt
             for other in [self._claims.live[claim] for claim in plan.displaced if claim in self._claims.live]:
                 if other.worker == new.worker and other.start < new.end and new.start < other.end:
                     self._displace(other, new)
@@ -59,15 +59,15 @@ class Bookings:
             claim.yields = host.attempt.yields = True
             self._claims.touch(claim)
         elif claim.start < by.start or claim.id in self._claims.open:
-            self._set_end(claim, max(by.start, self._turn.now))
+            self._set_end(claim, max(by.start, self._context.now))
         else:
             self._claims.end(claim, ClaimState.DISPLACED)
 
     def _set_end(self, claim: Claim, end: int) -> None:
         if claim.id in self._claims.open and (host := self._claims.open[claim.id].host):
             claim.end = end
-            host.span.terms = self._claims.terms(claim)
-            host.ends_at = host.end_under(host.span.terms)
+            host.task_range.spec = self._claims.spec(claim)
+            host.ends_at = host.end_under(host.task_range.spec)
             self._fleet.touch(host.worker)
         else:
             self._claims.unschedule(claim)
@@ -79,7 +79,7 @@ class Bookings:
         """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
         whole = worker.whole
         for host in [run for run in worker.runs.values() if run.is_claim]:
-            if (claim := self._claims.live[host.span.job]).kind is Kind.DOWNTIME:
+            if (claim := self._claims.live[host.task_range.job]).kind is Kind.DOWNTIME:
                 self._fleet.release(host)
                 claim.grant = whole
                 self._claims.activate(claim)
@@ -131,7 +131,7 @@ class Bookings:
 
     def _move(self, booking: Claim, cause: str) -> bool:
         """To another place over the same time, or what is left of it."""
-        now = self._turn.now
+        now = self._context.now
         wish = replace(booking, worker=None, grant=(), start=max(now, booking.start))
         if wish.end <= now or not (moved := self._planner(now).find(wish).booking):
             return False
@@ -143,7 +143,7 @@ class Bookings:
 
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:
         timeline = Timeline(worker, lambda run: run.ends_at if run.is_claim else 0)
-        return timeline.room(max(start, self._turn.now), end)
+        return timeline.capacity(max(start, self._context.now), end)
 
 
 def _matches(worker: WorkerState, booking: Claim) -> bool:

@@ -8,8 +8,8 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Deadlines:
-    def __init__(self, turn: EventContext, fleet: Fleet) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, fleet: Fleet) -> None:
+        self._context = context
         self._fleet = fleet
         self._stops: dict[ActiveAttempt, int] = {}
         """When to stop each run, so that it has its grace."""
@@ -24,23 +24,28 @@ class Deadlines:
         if not (flexible := [run for run in worker.runs.values() if run.flexible]):
             return
         timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
-        for run in sorted(flexible, key=lambda run: (run.span.terms.preemptible, run.attempt.started_at)):
-            own_end, deadline = run.own_end(run.span.terms), timeline.holds_until(run.grant, self._turn.now)
+        for run in sorted(
+            flexible, key=lambda run: (run.task_range.spec.preemptible, run.attempt.started_at)
+        ):
+            own_end, deadline = (
+                run.own_end(run.task_range.spec),
+                timeline.holds_until(run.grant, self._context.now),
+            )
             timeline.take(run.grant, min(own_end, deadline))
             if deadline >= own_end:
                 deadline = NEVER
             # What is already due keeps its deadline, which would otherwise creep along with the clock.
-            if deadline != run.deadline and not run.deadline <= deadline <= self._turn.now:
+            if deadline != run.deadline and not run.deadline <= deadline <= self._context.now:
                 self.set(run, deadline)
                 self._fleet.touch(worker)
 
     def set(self, run: ActiveAttempt, deadline: int) -> None:
         run.deadline = deadline
-        run.ends_at = run.end_under(run.span.terms)
-        if deadline < run.own_end(run.span.terms) and not run.is_claim:
+        run.ends_at = run.end_under(run.task_range.spec)
+        if deadline < run.own_end(run.task_range.spec) and not run.is_claim:
             # In a short stay the grace is cut, or it would be told to stop as soon as it had started.
             stay_ms = deadline - (run.attempt.started_at or 0)
-            self._stops[run] = deadline - min(run.span.terms.grace_ms, stay_ms // 2)
+            self._stops[run] = deadline - min(run.task_range.spec.grace_ms, stay_ms // 2)
         else:
             self.forget(run)
 
@@ -52,7 +57,7 @@ class Deadlines:
         return min(self._stops.values(), default=NEVER)
 
     def take_due(self) -> list[ActiveAttempt]:
-        due = [run for run, moment in self._stops.items() if moment <= self._turn.now]
+        due = [run for run, moment in self._stops.items() if moment <= self._context.now]
         for run in due:
             del self._stops[run]
         return due

@@ -17,14 +17,14 @@ from dibs.model.states import LIVE_CLAIM
 class Leases:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         fleet: Fleet,
         shares: Shares,
         claims: Claims,
         placement: Placement,
         admission: Admission,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._fleet = fleet
         self._shares = shares
         self._claims = claims
@@ -32,18 +32,18 @@ class Leases:
         self._admission = admission
 
     def offers(self, lease: Claim, now: int) -> list[Offer]:
-        terms, quota = self._claims.terms(lease), self._shares[lease.user].quota_left()
+        spec, quota = self._claims.spec(lease), self._shares[lease.user].quota_left()
         caps = quota | within(self._fleet.pools_left, quota)
-        self._admission.check_needs(terms)
-        return offers(self._fleet, self._placement.earmarks, terms, caps, now, lease.fill)
+        self._admission.check_needs(spec)
+        return offers(self._fleet, self._placement.earmarks, spec, caps, now, lease.fill)
 
     def take(self, event: TakeLease) -> None:
         lease = event.lease
         self._admission.check_priority(lease.user, lease.priority, event.admin)
-        if found := self.offers(lease, self._turn.now):
+        if found := self.offers(lease, self._context.now):
             self._claims.grant(lease, found[0].worker, found[0].grant, found[0].yields)
         elif event.wait:
-            lease.expires_at = self._turn.now + lease.ttl_ms
+            lease.expires_at = self._context.now + lease.ttl_ms
             self._claims.enqueue(lease)
         else:
             raise BusyError(f"the site is busy: {self._obstacle(lease)}", "use --wait to queue for it")
@@ -57,7 +57,7 @@ class Leases:
             return f"the site has {describe(name, max(0, self._fleet.pools_left[name]))} free"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
-        for worker in self._fleet.with_room(shape):
+        for worker in self._fleet.with_capacity(shape):
             if worker.fit(shape, worker.free):
                 ids = [earmark.job for earmark in self._placement.earmarks.get(worker, ())]
                 holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])

@@ -35,7 +35,7 @@ _RECOVERY_MS = 2 * MINUTE
 class Claims:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         policy: Policy,
         queue: Queue,
         tasks: Tasks,
@@ -43,7 +43,7 @@ class Claims:
         runs: Attempts,
         shares: Shares,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._policy = policy
         self._queue = queue
         self._tasks = tasks
@@ -59,7 +59,7 @@ class Claims:
         """Bookings whose time has come, but whose room is not free yet."""
         self._used_at: dict[int, int] = {}
         self._tentative: dict[int, None] = {}
-        self.annexes: dict[str, WorkerState] = {}
+        self.proxies: dict[str, WorkerState] = {}
         """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
         self.earmarks: Callable[[], Earmarks] = dict
 
@@ -67,8 +67,8 @@ class Claims:
         self.live[claim.id] = claim
         if claim.kind is Kind.LEASE:
             # Nobody could renew while the server was down.
-            claim.expires_at = self._turn.now + claim.ttl_ms
-        if claim.holds_room:
+            claim.expires_at = self._context.now + claim.ttl_ms
+        if claim.holds_capacity:
             self._occupy(claim, loading=True)
         elif claim.kind is Kind.LEASE:
             self.enqueue(claim)
@@ -76,27 +76,27 @@ class Claims:
             self.schedule(claim)
 
     def touch(self, claim: Claim) -> None:
-        self._turn.changes.claims[claim.id] = claim
+        self._context.changes.claims[claim.id] = claim
 
     def tell(self, claim: Claim, note: str) -> None:
         """Notes what has befallen a claim, and tells its owner."""
         if note != claim.note:
             claim.note = note
-            self._turn.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
+            self._context.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
         self.touch(claim)
 
     def worker_of(self, claim: Claim) -> WorkerState:
         name = claim.worker or ""
         if claim.site is None:
             return self._fleet.workers[name]
-        if name not in self.annexes:
-            annex = self.annexes[name] = WorkerState(
+        if name not in self.proxies:
+            proxy = self.proxies[name] = WorkerState(
                 -1, WorkerInfo(name, (), claim.devices, labels=claim.labels)
             )
-            annex.total, annex.free, annex.online = dict(claim.grant), dict(claim.grant), True
-        return self.annexes[name]
+            proxy.total, proxy.free, proxy.online = dict(claim.grant), dict(claim.grant), True
+        return self.proxies[name]
 
-    def terms(self, claim: Claim) -> SchedulingSpec:
+    def spec(self, claim: Claim) -> SchedulingSpec:
         lease = claim.kind is Kind.LEASE
         limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
         gap_ms = min(claim.ttl_ms, _SHORTEST_LEASE_MS)
@@ -119,31 +119,31 @@ class Claims:
 
     def enqueue(self, lease: Claim) -> None:
         self.live[lease.id] = lease
-        span = self.waiting[lease.id] = TaskRange(
-            lease.id, 0, 1, self.terms(lease), State.QUEUED, lease.created_at
+        task_range = self.waiting[lease.id] = TaskRange(
+            lease.id, 0, 1, self.spec(lease), State.QUEUED, lease.created_at
         )
-        self._queue.add(span)
+        self._queue.add(task_range)
         self.touch(lease)
 
     def grant_waiting(
-        self, lane: Lane, worker: WorkerState, grant: Amounts, room: Capacity, yields: bool
+        self, lane: Lane, worker: WorkerState, grant: Amounts, capacity: Capacity, yields: bool
     ) -> None:
         lease = self.live[lane.head.job]
         if lease.fill:
-            grant = filled(grant, room)
+            grant = filled(grant, capacity)
         self._queue.moved(lane)
         self._queue.remove(self.waiting.pop(lease.id))
         self.grant(lease, worker, grant, yields)
 
     def grant(self, lease: Claim, worker: WorkerState, grant: Amounts, yields: bool) -> None:
-        now = self._turn.now
+        now = self._context.now
         lease.worker, lease.grant, lease.yields = worker.name, grant, yields
         lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
         self.live[lease.id] = lease
         self.activate(lease)
 
     def renew(self, lease: Claim, ttl_ms: int | None) -> None:
-        now = self._turn.now
+        now = self._context.now
         if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self.end_of(lease)):
             why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
             raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
@@ -153,7 +153,7 @@ class Claims:
 
     def prolong_leases(self, extra_ms: int, outage: bool) -> None:
         """Time in which no renewal could be heard does not count. After an outage, clients need more."""
-        now = self._turn.now
+        now = self._context.now
         for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
             if claim.kind is Kind.LEASE:
                 claim.expires_at += extra_ms
@@ -173,10 +173,10 @@ class Claims:
         self._fleet.touch(self.worker_of(booking))
         self._due.pop(booking.id, None)
         self._tentative.pop(booking.id, None)
-        self.annexes.pop(booking.worker or "", None)
+        self.proxies.pop(booking.worker or "", None)
 
     def activate(self, claim: Claim) -> None:
-        claim.state, claim.holds_room = ClaimState.ACTIVE, True
+        claim.state, claim.holds_capacity = ClaimState.ACTIVE, True
         self._occupy(claim)
         self.touch(claim)
 
@@ -184,9 +184,9 @@ class Claims:
         worker = self.worker_of(claim)
         attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
         host = ActiveAttempt(
-            attempt, TaskRange(claim.id, 0, 1, self.terms(claim), State.RUNNING, claim.created_at), worker
+            attempt, TaskRange(claim.id, 0, 1, self.spec(claim), State.RUNNING, claim.created_at), worker
         )
-        self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._turn.now
+        self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._context.now
         self._fleet.claim(host)
         if claim.counts:
             self._shares.hold(host, loading)
@@ -194,7 +194,11 @@ class Claims:
             self._runs.deadlines.review(worker)
 
     def release_finished_steps(self) -> None:
-        ended = (span.terms.claim for span in self._turn.changes.spans.values() if span.state in ENDED)
+        ended = (
+            task_range.spec.claim
+            for task_range in self._context.changes.task_ranges.values()
+            if task_range.state in ENDED
+        )
         for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
             if claim.step and not any(self._tasks.meant_for(claim.id)):
                 claim.note = "its step ended"
@@ -202,7 +206,10 @@ class Claims:
 
     def awaited(self, claim: int) -> bool:
         """Whether a task that is meant for it has yet to start. One that is held does not count."""
-        return any(span.state is not State.RUNNING and not span.held for span in self._tasks.meant_for(claim))
+        return any(
+            task_range.state is not State.RUNNING and not task_range.held
+            for task_range in self._tasks.meant_for(claim)
+        )
 
     def in_use(self, claim: int) -> None:
         self._used_at[claim] = NEVER
@@ -211,11 +218,11 @@ class Claims:
         """What runs inside is stopped, and the room is given back once it has gone."""
         if claim.state not in LIVE_CLAIM:
             return
-        if span := self.waiting.pop(claim.id, None):
-            self._queue.remove(span)
+        if task_range := self.waiting.pop(claim.id, None):
+            self._queue.remove(task_range)
         elif claim.id not in self.open:
             self.unschedule(claim)
-        claim.state, claim.ended_at = state, self._turn.now
+        claim.state, claim.ended_at = state, self._context.now
         self.touch(claim)
         self._collect(claim)
 
@@ -226,12 +233,12 @@ class Claims:
         for run in runs:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
-        for span in self._tasks.meant_for(claim.id):
-            if span.state is State.PREPARING:
-                self._runs.stop(self._runs.by_span[span], Reason.EXPIRED)
-            elif span.state is not State.RUNNING:
-                outcome = Outcome(self._turn.now, Reason.EXPIRED, detail=expiry(claim.id))
-                self._tasks.finish(span, State.FAILED, outcome)
+        for task_range in self._tasks.meant_for(claim.id):
+            if task_range.state is State.PREPARING:
+                self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
+            elif task_range.state is not State.RUNNING:
+                outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim.id))
+                self._tasks.finish(task_range, State.FAILED, outcome)
         if len(staying) < len(runs):
             return
         if inner:
@@ -246,17 +253,17 @@ class Claims:
         self._fleet.release(host)
         for run in staying:
             self._runs.move_out_of_claim(run, host.worker)
-        self.annexes.pop(host.worker.name, None)
+        self.proxies.pop(host.worker.name, None)
         if claim.counts:
             self._shares.let_go(host)
-            self._shares.learn(host, max(0, min(self._turn.now, claim.end) - claim.start), whole=False)
-        claim.holds_room = False
+            self._shares.learn(host, max(0, min(self._context.now, claim.end) - claim.start), whole=False)
+        claim.holds_capacity = False
         del self._used_at[claim.id]
         self.touch(claim)
 
     def evacuate(self, worker: WorkerState) -> None:
         """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
-        for claim in [self.live[host.span.job] for host in worker.runs.values()]:
+        for claim in [self.live[host.task_range.job] for host in worker.runs.values()]:
             if claim.state not in LIVE_CLAIM:
                 self._collect(claim)
             elif claim.kind is Kind.LEASE:
@@ -264,34 +271,37 @@ class Claims:
                 self.end(claim, ClaimState.EXPIRED)
             else:
                 self._vacate(claim, [])
-                claim.state, claim.start = ClaimState.CONFIRMED, min(self._turn.now, claim.end)
+                claim.state, claim.start = ClaimState.CONFIRMED, min(self._context.now, claim.end)
                 self.schedule(claim)
 
     def _may_stay(self, run: ActiveAttempt) -> bool:
         """A task that only filled a booking carries on after it, unless someone else is due the room."""
         host = run.worker.host
-        if not host or run.attempt.stop or run.span.terms.claim is not None:
+        if not host or run.attempt.stop or run.task_range.spec.claim is not None:
             return False
         if any(
-            earmark.lane.terms.user != run.span.terms.user for earmark in self.earmarks().get(host.worker, ())
+            earmark.lane.spec.user != run.task_range.spec.user
+            for earmark in self.earmarks().get(host.worker, ())
         ):
             return False
         filled: Capacity = {}
         for other in run.worker.runs.values():
-            if other.span.terms.claim is None:
+            if other.task_range.spec.claim is None:
                 give(filled, other.grant)
-        end = max(host.ends_at, self._turn.now)
-        return Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.span.terms.grace_ms
+        end = max(host.ends_at, self._context.now)
+        return (
+            Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.task_range.spec.grace_ms
+        )
 
     def _evict(self, run: ActiveAttempt) -> None:
-        terms = run.span.terms
-        if terms.claim is not None:
+        spec = run.task_range.spec
+        if spec.claim is not None:
             self._runs.stop(run, Reason.EXPIRED)
             return
-        out_of_time = run.deadline <= self._turn.now + terms.grace_ms
-        if out_of_time and terms.limit_ms is None and not (terms.preemptible or terms.service):
+        out_of_time = run.deadline <= self._context.now + spec.grace_ms
+        if out_of_time and spec.limit_ms is None and not (spec.preemptible or spec.service):
             gap_ms = run.deadline - (run.attempt.started_at or 0)
-            self._tasks.amend(run.span, replace(terms, least_gap_ms=max(gap_ms, terms.least_gap_ms)))
+            self._tasks.amend(run.task_range, replace(spec, least_gap_ms=max(gap_ms, spec.least_gap_ms)))
         self._runs.stop(run, Reason.PREEMPTED)
 
     def _lapses_at(self, claim: Claim) -> int:
@@ -307,7 +317,7 @@ class Claims:
 
     def tend(self) -> None:
         """Does what the time, and whatever has ended, call for."""
-        now, deadlines = self._turn.now, self._runs.deadlines
+        now, deadlines = self._context.now, self._runs.deadlines
         while self._starts and self._starts[0][0] <= now:
             start, claim_id = heappop(self._starts)
             if (
@@ -316,7 +326,7 @@ class Claims:
                 and claim.start == start
             ):
                 self._due[claim_id] = None
-        for worker in list(self._fleet.opened):
+        for worker in list(self._fleet.placement_dirty):
             deadlines.review(worker)
         for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting, *self._tentative)]:
             self._tend_one(claim)
@@ -332,7 +342,7 @@ class Claims:
                 self._evict(run)
 
     def _tend_one(self, claim: Claim) -> None:
-        now = self._turn.now
+        now = self._context.now
         if (inner := self.open.get(claim.id)) and inner.host:
             # What has only just ended counts too, so the time unused is measured from then.
             busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))

@@ -80,9 +80,9 @@ class Planner:
 
     def _timeline(self, wish: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
         def end_of(run: ActiveAttempt) -> int:
-            if run.span.job == wish.id:
+            if run.task_range.job == wish.id:
                 return 0
-            if run.span.terms.preemptible or run.span.job in ignored:
+            if run.task_range.spec.preemptible or run.task_range.job in ignored:
                 return min(run.ends_at, self._now + self._grace_ms(run))
             return run.ends_at
 
@@ -114,10 +114,10 @@ class Planner:
                         break
             if best is None:
                 return None
-            start, worker, room = best
+            start, worker, capacity = best
             placed = replace(wish, worker=worker.name, start=start, end=start + length_ms)
             caps = self._quota_left(placed)
-            if grant := worker.fit(_shape_on(wish, worker), within(room, caps)):
+            if grant := worker.fit(_shape_on(wish, worker), within(capacity, caps)):
                 return replace(placed, grant=grant)
             ends = [end for _, end, _ in self.charged(placed) if end < NEVER]
             if not asap or not ends:
@@ -129,14 +129,16 @@ class Planner:
         if wish.start > self._now or wish.id in self._claims.live:
             return max(wish.start, self._now)
         leaving = (
-            run for run in worker.runs.values() if run.span.terms.preemptible or run.span.job in ignored
+            run
+            for run in worker.runs.values()
+            if run.task_range.spec.preemptible or run.task_range.job in ignored
         )
         return self._now + max(map(self._grace_ms, leaving), default=0)
 
     def _grace_ms(self, run: ActiveAttempt) -> int:
         """An open claim needs as long to clear as the tasks inside it do."""
-        runs = self._claims.open[run.span.job].runs.values() if run.is_claim else (run,)
-        return max((one.span.terms.grace_ms for one in runs), default=0)
+        runs = self._claims.open[run.task_range.job].runs.values() if run.is_claim else (run,)
+        return max((one.task_range.spec.grace_ms for one in runs), default=0)
 
     def charged(self, wish: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
         """The start, end and grant of all else that counts against the user's quota during the wish."""
@@ -152,7 +154,9 @@ class Planner:
             and claim.state in LIVE_CLAIM
         ]
         for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
-            if run.span.terms.user == wish.user and not (run.is_claim or run.span.terms.preemptible):
+            if run.task_range.spec.user == wish.user and not (
+                run.is_claim or run.task_range.spec.preemptible
+            ):
                 held.append((0, run.ends_at, run.grant))
         return [(start, end, grant) for start, end, grant in held if start < wish.end and wish.start < end]
 
@@ -176,9 +180,9 @@ class Planner:
 
     def _holders(self, wish: Claim, worker: WorkerState) -> list[tuple[int, int]]:
         """The ids and priorities of what holds, during the wish, some resource that is short."""
-        room = self._timeline(wish, worker, ()).room(wish.start, wish.end)
+        capacity = self._timeline(wish, worker, ()).capacity(wish.start, wish.end)
         needed = wish.grant or worker.fit(_shape_on(wish, worker), worker.total, stretch=False)
-        short = {name for name, amount in needed or () if room[name] < amount}
+        short = {name for name, amount in needed or () if capacity[name] < amount}
 
         def matters(grant: Amounts) -> bool:
             return not short.isdisjoint(name for name, _ in grant)
@@ -189,7 +193,11 @@ class Planner:
         runs = [run for run in worker.runs.values() if run.ends_at > wish.start and matters(run.grant)]
         runs.sort(key=lambda run: run.attempt.started_at or 0)
         holders = [(claim.id, claim.priority) for claim in booked]
-        holders += [(run.span.job, run.span.terms.priority) for run in runs if not run.span.terms.preemptible]
+        holders += [
+            (run.task_range.job, run.task_range.spec.priority)
+            for run in runs
+            if not run.task_range.spec.preemptible
+        ]
         return [holder for holder in dict.fromkeys(holders) if holder[0] != wish.id]
 
     def _displacing(self, wish: Claim, hosts: list[WorkerState], admin: bool) -> SlotSearch:

@@ -14,9 +14,15 @@ from dibs.model.states import ClaimState, Kind
 
 class ClaimTasks:
     def __init__(
-        self, turn: EventContext, queue: Queue, tasks: Tasks, runs: Attempts, ranking: Ranking, claims: Claims
+        self,
+        context: EventContext,
+        queue: Queue,
+        tasks: Tasks,
+        runs: Attempts,
+        ranking: Ranking,
+        claims: Claims,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._queue = queue
         self._tasks = tasks
         self._runs = runs
@@ -28,8 +34,8 @@ class ClaimTasks:
         for claim, inner in self._usable():
             queue = self._tasks.claim_queues.get(claim.id)
             while queue and queue.lanes:
-                lanes = (lane for lane in queue.lanes.values() if inner.fit(lane.terms.shape, inner.total))
-                lane = min(lanes, key=lambda lane: (-lane.terms.priority, lane.age), default=None)
+                lanes = (lane for lane in queue.lanes.values() if inner.fit(lane.spec.shape, inner.total))
+                lane = min(lanes, key=lambda lane: (-lane.spec.priority, lane.age), default=None)
                 if lane is None or not self._start(lane, claim, inner):
                     break
 
@@ -45,12 +51,12 @@ class ClaimTasks:
     def _fill_one(self, claim: Claim, inner: WorkerState, may_yield: bool) -> bool:
         if not (fitting := self._queue.shapes.fitting(inner.free)):
             return False
-        left_ms = claim.end - self._turn.now
-        for lane in self._ranking.heads(lambda row: fitting, claim.user):
-            length_ms = needed_ms(lane.terms) if may_yield else lane.terms.claim_ms
+        left_ms = claim.end - self._context.now
+        for lane in self._ranking.heads(lambda group: fitting, claim.user):
+            length_ms = needed_ms(lane.spec) if may_yield else lane.spec.claim_ms
             if (
-                not lane.terms.lease
-                and lane.terms.nodes == 1
+                not lane.spec.lease
+                and lane.spec.nodes == 1
                 and length_ms <= left_ms
                 and self._start(lane, claim, inner)
             ):
@@ -70,7 +76,7 @@ class ClaimTasks:
         """True if the queue changed."""
         if self._tasks.capped(lane.head):
             self._tasks.park(lane)
-        elif grant := inner.fit(lane.terms.shape, inner.free):
+        elif grant := inner.fit(lane.spec.shape, inner.free):
             self._runs.dispatch(lane, inner, grant)
             self._claims.in_use(claim.id)
         else:

@@ -26,15 +26,15 @@ class Timeline:
         if without:
             kept = np.array([claim not in without for claim in worker.calendar] * 2, bool)
             booked_at, booked = booked_at[kept], booked[kept]
-        ends, rows = [0], [[worker.free[name] for name in names]]
+        ends, groups = [0], [[worker.free[name] for name in names]]
         for run in worker.runs.values():
             if (end := end_of(run) if end_of else run.ends_at) < NEVER:
                 ends.append(end)
-                rows.append(self._row(run.grant))
+                groups.append(self._row(run.grant))
         moments = np.concatenate((ends, booked_at))
         order = moments.argsort(kind="stable")
         moments = moments[order]
-        free = np.concatenate((rows, booked))[order].cumsum(axis=0)
+        free = np.concatenate((groups, booked))[order].cumsum(axis=0)
         last = np.append(moments[1:] != moments[:-1], True)
         self._moments, self._free = moments[last], free[last]
 
@@ -45,15 +45,15 @@ class Timeline:
     def _index(self, moment: int) -> int:
         return int(self._moments.searchsorted(moment, "right")) - 1
 
-    def room(self, start: int, end: int) -> Capacity:
+    def capacity(self, start: int, end: int) -> Capacity:
         """What is free throughout [start, end)."""
-        rows = self._free[self._index(start) : self._index(max(start, end - 1)) + 1]
-        return dict(zip(self._names, rows.min(axis=0).tolist(), strict=True))
+        groups = self._free[self._index(start) : self._index(max(start, end - 1)) + 1]
+        return dict(zip(self._names, groups.min(axis=0).tolist(), strict=True))
 
     def holds_until(self, grant: Amounts, start: int) -> int:
         """The first moment from `start` at which the grant is not free, or NEVER."""
-        first, row = self._index(start), np.array(self._row(grant))
-        short = ((self._free[first:] < row) & (row > 0)).any(axis=1)
+        first, group = self._index(start), np.array(self._row(grant))
+        short = ((self._free[first:] < group) & (group > 0)).any(axis=1)
         return max(start, int(self._moments[first + short.argmax()])) if short.any() else NEVER
 
     def take(self, grant: Amounts, until: int) -> None:
@@ -64,9 +64,9 @@ class Timeline:
     ) -> tuple[int, Capacity] | None:
         """The first start in [after, before) at which the shape fits for that long, and the room then."""
         for start in self._candidates(shape, length_ms, after, before):
-            room = self.room(start, start + length_ms)
-            if self._worker.fit(shape, room, stretch=False):
-                return start, room
+            capacity = self.capacity(start, start + length_ms)
+            if self._worker.fit(shape, capacity, stretch=False):
+                return start, capacity
         return None
 
     def _candidates(self, shape: Shape, length_ms: int, after: int, before: int) -> Iterator[int]:
@@ -80,16 +80,16 @@ class Timeline:
         yield from map(int, moments[(next_short - moments >= length_ms) & (moments < before)])
 
 
-def needed_ms(terms: SchedulingSpec) -> int:
+def needed_ms(spec: SchedulingSpec) -> int:
     """How long room must stay free of bookings for a task to start in it."""
-    if terms.limit_ms is None or terms.lease or terms.preemptible:
-        return min(terms.claim_ms, max(terms.least_gap_ms, terms.grace_ms) + 1)
-    return terms.claim_ms
+    if spec.limit_ms is None or spec.lease or spec.preemptible:
+        return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms) + 1)
+    return spec.claim_ms
 
 
 def unbooked(worker: WorkerState, length_ms: int, now: int) -> Capacity:
     """What is free now, and that no booking needs for that long."""
     if not worker.calendar.starts_before(now + length_ms):
         return worker.free
-    room = Timeline(worker).room(now, min(NEVER, now + length_ms))
-    return {name: min(amount, worker.free[name]) for name, amount in room.items()}
+    capacity = Timeline(worker).capacity(now, min(NEVER, now + length_ms))
+    return {name: min(amount, worker.free[name]) for name, amount in capacity.items()}

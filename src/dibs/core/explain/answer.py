@@ -25,4 +25,4 @@ class Why(Struct):
 
 
 def job_ids(runs: list[ActiveAttempt]) -> list[int]:
-    return sorted({run.span.job for run in runs})
+    return sorted({run.task_range.job for run in runs})

@@ -2,7 +2,7 @@
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.explain.answer import Why, job_ids
-from dibs.core.placement.earmarks import Earmark, cut, plan
+from dibs.core.placement.earmarks import Earmark, plan, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, with_freed
@@ -14,26 +14,26 @@ from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
 
 
 class Obstacles:
-    def __init__(self, why: Why, core: Scheduler, span: TaskRange, lane: Lane | None, now: int) -> None:
+    def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, lane: Lane | None, now: int) -> None:
         self._why = why
         self._core = core
-        self._span = span
-        self._terms = span.terms
+        self._span = task_range
+        self._spec = task_range.spec
         self._lane = lane
         self._now = now
         self._named = core.claims.named
 
     def on(self, worker: WorkerState) -> None:
-        why, terms = self._why, self._terms
+        why, spec = self._why, self._spec
         earmarks = self._core.placement.earmarks.get(worker, [])
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
-        if not worker.fit(terms.shape, worker.free):
+        if not worker.fit(spec.shape, worker.free):
             self._shortage(worker)
-        elif not worker.fit(terms.shape, unbooked(worker, needed_ms(terms), self._now)):
+        elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
             self._booked(worker)
-        elif not worker.fit(terms.shape, cut(worker.free, others, terms, self._now)):
+        elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
             self._kept_out(
-                next(earmark for earmark in others if not earmark.allows_backfill(terms, self._now))
+                next(earmark for earmark in others if not earmark.allows_backfill(spec, self._now))
             )
         for earmark in earmarks:
             if earmark.lane is self._lane and self._lane.head is self._span:
@@ -54,7 +54,7 @@ class Obstacles:
                     why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
 
     def _shortage(self, worker: WorkerState) -> None:
-        shape = self._terms.shape
+        shape = self._spec.shape
         needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
         names = lacking(worker.free, tuple(needs.items())) or [GPU]
         for name in [name for name in names if name != PEAK or MEM not in names]:
@@ -88,15 +88,15 @@ class Obstacles:
             )
 
     def _booked(self, worker: WorkerState) -> None:
-        terms, grant = self._terms, worker.fit(self._terms.shape, worker.free, stretch=False) or ()
+        spec, grant = self._spec, worker.fit(self._spec.shape, worker.free, stretch=False) or ()
         until = Timeline(worker).holds_until(grant, self._now)
         ids = [claim.id for claim in worker.calendar if claim.start <= until < claim.end] or [
             worker.calendar[0].id
         ]
         cause = "it could not end by then"
-        if terms.least_gap_ms and not terms.lease:
+        if spec.least_gap_ms and not spec.lease:
             cause = (
-                f"having been stopped after {format_duration(terms.least_gap_ms)}, it waits for a longer gap"
+                f"having been stopped after {format_duration(spec.least_gap_ms)}, it waits for a longer gap"
             )
         left = format_duration(until - self._now)
         if CLOSING in ids:
@@ -110,8 +110,8 @@ class Obstacles:
 
     def _shorter(self, until: int) -> str | None:
         # Rounded down, with a little left for the time it takes to type.
-        gap_ms = (until - self._now - self._terms.grace_ms) * 19 // 20
-        if gap_ms < SECOND or self._terms.lease:
+        gap_ms = (until - self._now - self._spec.grace_ms) * 19 // 20
+        if gap_ms < SECOND or self._spec.lease:
             return None
         return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
 
@@ -121,8 +121,10 @@ class Obstacles:
         )
 
     def _would_preempt(self, worker: WorkerState) -> bool:
-        runs = [run for run in worker.runs.values() if run.span.terms.preemptible and not run.attempt.stop]
-        return bool(worker.fit(self._terms.shape, with_freed(worker.free, (run.grant for run in runs))))
+        runs = [
+            run for run in worker.runs.values() if run.task_range.spec.preemptible and not run.attempt.stop
+        ]
+        return bool(worker.fit(self._spec.shape, with_freed(worker.free, (run.grant for run in runs))))
 
     def _kept_out(self, earmark: Earmark) -> None:
         job, name = earmark.lane.head.job, earmark.worker.name

@@ -23,50 +23,50 @@ _WAITS_FOR = {
 }
 
 
-def explain(core: Scheduler, span: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
+def explain(core: Scheduler, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
     """For the task at an offset in a span that is waiting or queued. `briefly` stops at the short reason."""
     why = Why()
-    if span.state is State.WAITING:
-        _waiting(why, core.tasks.jobs[span.job], span, now)
-    elif span.state is State.PREPARING:
-        why.add("preparing", f"It is preparing on {core.runs.by_span[span].worker.name}.")
-    elif run := core.runs.by_span.get(span):
+    if task_range.state is State.WAITING:
+        _waiting(why, core.tasks.jobs[task_range.job], task_range, now)
+    elif task_range.state is State.PREPARING:
+        why.add("preparing", f"It is preparing on {core.runs.by_range[task_range].worker.name}.")
+    elif run := core.runs.by_range.get(task_range):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
-    elif span.terms.claim is not None:
-        _inside(why, core, core.claims.live[span.terms.claim], now)
+    elif task_range.spec.claim is not None:
+        _inside(why, core, core.claims.live[task_range.spec.claim], now)
     else:
-        _Queued(why, core, span, now).explain(offset, briefly)
+        _Queued(why, core, task_range, now).explain(offset, briefly)
     return why
 
 
-def _waiting(why: Why, job: JobRecord, span: TaskRange, now: int) -> None:
-    if span.source:
+def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
+    if task_range.source:
         why.add(
-            f"same as job {span.source[0]}",
-            f"It shares the run of job {span.source[0]}, which is identical.",
-            [span.source[0]],
+            f"same as job {task_range.source[0]}",
+            f"It shares the run of job {task_range.source[0]}, which is identical.",
+            [task_range.source[0]],
         )
-    elif span.terms.cache and not (span.identity or span.held or span.unmet):
+    elif task_range.spec.cache and not (task_range.identity or task_range.held or task_range.unmet):
         why.add("looking for a result", "Its inputs are being compared with those of earlier jobs.")
-    if span.verdict:
+    if task_range.verdict:
         why.add("other ranks", "This rank has ended, and waits for the others to.")
-    if span.held:
+    if task_range.held:
         why.add("held", "It is held.", hint=f"dibs unhold {job.id} lets it go.")
     for kind, sentence in _WAITS_FOR.items():
-        ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and span.unmet >> bit & 1]
+        ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and task_range.unmet >> bit & 1]
         if ids:
             why.add(f"after {listed('job', ids)}", sentence.format(listed("job", ids)), ids)
-    if span.wake_at is not None:
-        left = format_duration(span.wake_at - now)
-        if span.terms.cron:
+    if task_range.wake_at is not None:
+        left = format_duration(task_range.wake_at - now)
+        if task_range.spec.cron:
             why.add(
                 f"next run in {left}",
-                f"Its next run ({span.terms.cron}, {span.terms.timezone}) is in {left}.",
+                f"Its next run ({task_range.spec.cron}, {task_range.spec.timezone}) is in {left}.",
             )
         else:
             why.add(f"restarts in {left}", f"The service ended, and restarts in {left}.")
-        if not (span.held or span.unmet or span.wake_at == NEVER):
-            why.estimated_start = span.wake_at
+        if not (task_range.held or task_range.unmet or task_range.wake_at == NEVER):
+            why.estimated_start = task_range.wake_at
 
 
 def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
@@ -92,23 +92,23 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
 
 
 class _Queued:
-    def __init__(self, why: Why, core: Scheduler, span: TaskRange, now: int) -> None:
+    def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, now: int) -> None:
         self._why = why
         self._core = core
-        self._span = span
-        self._terms = span.terms
+        self._span = task_range
+        self._spec = task_range.spec
         self._now = now
         self._named = core.claims.named
-        self._lane = core.queue.lanes.get(span.terms) if span.in_lane else None
+        self._lane = core.queue.lanes.get(task_range.spec) if task_range.in_lane else None
 
     def explain(self, offset: int, briefly: bool) -> None:
-        core, why, shape = self._core, self._why, self._terms.shape
-        found, may_borrow = misfit(self._terms, core.fleet), core.providers.suffice(self._terms)
+        core, why, shape = self._core, self._why, self._spec.shape
+        found, may_borrow = misfit(self._spec, core.fleet), core.providers.suffice(self._spec)
         if found and may_borrow:
             if not self._max_running() | self._quota() | self._pools():
                 self._borrowing()
             return
-        if found := None if may_borrow else core.providers.misfit(self._terms, found, self._now):
+        if found := None if may_borrow else core.providers.misfit(self._spec, found, self._now):
             hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
             why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
@@ -118,16 +118,16 @@ class _Queued:
                 "selector", f"The site's selector, {core.policy.selector}, has accepted no worker for it."
             )
             return
-        if unprepared := core.tasks.unprepared.lanes.get(self._terms):
+        if unprepared := core.tasks.unprepared.lanes.get(self._spec):
             self._to_prepare(unprepared, hosts)
-            if may_borrow and not core.staging.bound(unprepared):
+            if may_borrow and not core.prepare_placement.bound(unprepared):
                 self._borrowing()
             return
         if shape.staged_on:
             why.add("", f"It has prepared on {shape.staged_on}, and waits for room there.")
         usable = sorted((worker for worker in hosts if worker.usable), key=self._remoteness)
         bounded = self._max_running() | self._quota() | self._pools()
-        if (nodes := self._terms.nodes) > 1:
+        if (nodes := self._spec.nodes) > 1:
             ready = sum(worker.fit(shape, worker.free) is not None for worker in usable)
             why.add(
                 f"needs {nodes} workers", f"It needs room on {nodes} workers at once; {ready} have it now."
@@ -152,11 +152,11 @@ class _Queued:
                 )
 
     def _borrowing(self) -> None:
-        for short, reason in self._core.providers.prospects(self._terms, self._now):
+        for short, reason in self._core.providers.prospects(self._spec, self._now):
             self._why.add(short, reason)
 
     def _to_prepare(self, lane: Lane, hosts: list[WorkerState]) -> None:
-        if cause := self._core.staging.bound(lane):
+        if cause := self._core.prepare_placement.bound(lane):
             words = {
                 "max-running": "its job's --max-running",
                 "quota": "the quota",
@@ -175,27 +175,31 @@ class _Queued:
 
     def _remoteness(self, worker: WorkerState) -> tuple[bool, int, float]:
         own = any(earmark.lane is self._lane for earmark in self._core.placement.earmarks.get(worker, ()))
-        return not own, len(lacking(worker.free, self._terms.shape.least)), worker.load
+        return not own, len(lacking(worker.free, self._spec.shape.least)), worker.load
 
     def _max_running(self) -> bool:
         if capped := self._core.tasks.capped(self._span):
-            reason = f"Its job is at its --max-running of {self._terms.max_running}."
+            reason = f"Its job is at its --max-running of {self._spec.max_running}."
             self._why.add("max-running", reason, [self._span.job])
         return capped
 
     def _quota(self) -> bool:
-        core, terms = self._core, self._terms
-        share = core.shares[terms.user]
-        least = times(core.fleet.least_grant(terms.shape) or terms.shape.least, terms.nodes)
+        core, spec = self._core, self._spec
+        share = core.shares[spec.user]
+        least = times(core.fleet.least_grant(spec.shape) or spec.shape.least, spec.nodes)
         over = exceeded(core.quotas.quota(self._lane) or {}, least) if self._lane else []
         for name in over:
-            runs = [run for run in core.runs.by_span.values() if run.span.terms.user == terms.user]
-            ids = [run.span.job for run in runs if not run.span.terms.preemptible and name in dict(run.grant)]
+            runs = [run for run in core.runs.by_range.values() if run.task_range.spec.user == spec.user]
+            ids = [
+                run.task_range.job
+                for run in runs
+                if not run.task_range.spec.preemptible and name in dict(run.grant)
+            ]
             reason = (
-                f"{terms.user}'s quota is {describe(name, dict(share.account.quota.most)[name])}, "
+                f"{spec.user}'s quota is {describe(name, dict(share.account.quota.most)[name])}, "
                 f"with {describe(name, share.charged.get(name, 0))} in use"
             )
-            first = core.quotas.first(terms.user)
+            first = core.quotas.first(spec.user)
             if first and name not in exceeded(share.quota_left(), least):
                 reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
                 ids.append(first.head.job)
@@ -205,7 +209,7 @@ class _Queued:
         return bool(over)
 
     def _pools(self) -> bool:
-        core, needs = self._core, dict(times(self._terms.shape.amounts, self._terms.nodes))
+        core, needs = self._core, dict(times(self._spec.shape.amounts, self._spec.nodes))
         over = core.quotas.exceeded_by(self._lane) if self._lane else []
         short = False
         for name in (name for name in over if name in core.fleet.pools_left):
@@ -224,22 +228,22 @@ class _Queued:
     def _order(self, ahead: list[tuple[TaskRange, int]]) -> None:
         groups: dict[str, list[tuple[TaskRange, int]]] = {}
         for entry in ahead:
-            groups.setdefault(self._precedence(entry[0].terms), []).append(entry)
+            groups.setdefault(self._precedence(entry[0].spec), []).append(entry)
         for cause, entries in groups.items():
-            ids = list(dict.fromkeys(span.job for span, _ in entries))
+            ids = list(dict.fromkeys(task_range.job for task_range, _ in entries))
             tasks = sum(count for _, count in entries)
             reason = f"It is behind {plural(tasks, 'task')} of {self._named(ids)}: {cause}."
             self._why.add(f"behind {self._named(ids[:1])}", reason, ids)
         if ahead:
-            top = max(span.terms.priority for span, _ in ahead) + 1
+            top = max(task_range.spec.priority for task_range, _ in ahead) + 1
             self._why.hints.append(f"It would go first after: dibs update {self._span.job} --priority {top}")
 
     def _precedence(self, other: SchedulingSpec) -> str:
-        terms, shares = self._terms, self._core.shares
-        if other.priority > terms.priority:
+        spec, shares = self._spec, self._core.shares
+        if other.priority > spec.priority:
             return "a higher priority"
-        if not self._core.policy.fair or (other.user, other.limit_ms) == (terms.user, terms.limit_ms):
+        if not self._core.policy.fair or (other.user, other.limit_ms) == (spec.user, spec.limit_ms):
             return "queued earlier"
-        if shares[other.user].standing(self._now) < shares[terms.user].standing(self._now):
-            return f"users who have had less of their fair share than {terms.user}"
+        if shares[other.user].standing(self._now) < shares[spec.user].standing(self._now):
+            return f"users who have had less of their fair share than {spec.user}"
         return "a longer wait for their length"

@@ -12,24 +12,24 @@ from dibs.model.records import SchedulingSpec, TaskRange
 from dibs.model.resources import Amounts
 from dibs.model.text.timestamps import NEVER
 
-_MOST_SPANS = 10_000
+_MOST_RANGES = 10_000
 _MOST_STEPS = 50_000
 """Tasks ahead times workers, past which no estimate is made: the server has other things to do."""
 
 
-def ahead_of(core: Scheduler, lane: Lane, span: TaskRange) -> list[tuple[TaskRange, int]]:
+def ahead_of(core: Scheduler, lane: Lane, task_range: TaskRange) -> list[tuple[TaskRange, int]]:
     """The spans that go before this one as things stand, each with how many of its tasks do."""
     ahead: list[tuple[TaskRange, int]] = []
     for other in core.ranking.heads():
-        outranks = other.terms.priority > lane.terms.priority
-        for theirs in takewhile(lambda _: len(ahead) < _MOST_SPANS, other):
-            if outranks or (theirs < span and other.terms.user == lane.terms.user):
+        outranks = other.spec.priority > lane.spec.priority
+        for theirs in takewhile(lambda _: len(ahead) < _MOST_RANGES, other):
+            if outranks or (theirs < task_range and other.spec.user == lane.spec.user):
                 ahead.append((theirs, theirs.size))
                 continue
             if theirs is other.head and other is not lane:
                 ahead.append((theirs, 1))
             break
-        if other is lane or len(ahead) == _MOST_SPANS:
+        if other is lane or len(ahead) == _MOST_RANGES:
             break
     return ahead
 
@@ -37,29 +37,27 @@ def ahead_of(core: Scheduler, lane: Lane, span: TaskRange) -> list[tuple[TaskRan
 def start(
     core: Scheduler,
     lane: Lane,
-    span: TaskRange,
+    task_range: TaskRange,
     ahead: list[tuple[TaskRange, int]],
     hosts: list[WorkerState],
     now: int,
 ) -> int | None:
     earmarked = [e.start for held in core.placement.earmarks.values() for e in held if e.lane is lane]
-    if earmarked and all(theirs.terms != span.terms for theirs, _ in ahead):
+    if earmarked and all(theirs.spec != task_range.spec for theirs, _ in ahead):
         return None if min(earmarked) == NEVER else max(now, min(earmarked))
     if (
-        span.terms.nodes > 1
+        task_range.spec.nodes > 1
         or not hosts
-        or len(ahead) >= _MOST_SPANS
+        or len(ahead) >= _MOST_RANGES
         or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS
     ):
         return None
     futures = [_Forecast(worker, now) for worker in hosts]
     for theirs, count in ahead:
-        eligible = [
-            future for future in futures if future.worker.fit(theirs.terms.shape, future.worker.total)
-        ]
+        eligible = [future for future in futures if future.worker.fit(theirs.spec.shape, future.worker.total)]
         for _ in range(count if eligible else 0):
-            min(eligible, key=lambda future: future.earliest(theirs.terms)).place(theirs.terms)
-    moment = min(future.earliest(span.terms) for future in futures)
+            min(eligible, key=lambda future: future.earliest(theirs.spec)).place(theirs.spec)
+    moment = min(future.earliest(task_range.spec) for future in futures)
     return None if moment >= NEVER else moment
 
 
@@ -69,28 +67,28 @@ class _Forecast:
     def __init__(self, worker: WorkerState, now: int) -> None:
         self.worker = worker
         self._now = now
-        self._room = dict(worker.free)
+        self._capacity = dict(worker.free)
         self._ends: list[tuple[int, Amounts]] = [(run.ends_at, run.grant) for run in worker.runs.values()]
         heapify(self._ends)
         self._timeline = Timeline(worker) if worker.calendar else None
 
-    def earliest(self, terms: SchedulingSpec) -> int:
-        room, moment, ends = dict(self._room), self._now, list(self._ends)
-        while not self.worker.fit(terms.shape, room):
+    def earliest(self, spec: SchedulingSpec) -> int:
+        capacity, moment, ends = dict(self._capacity), self._now, list(self._ends)
+        while not self.worker.fit(spec.shape, capacity):
             if not ends:
                 return NEVER
             end, grant = heappop(ends)
             moment = max(moment, end)
-            give(room, grant)
+            give(capacity, grant)
         if self._timeline and moment < NEVER:
-            found = self._timeline.earliest(terms.shape, needed_ms(terms), moment)
+            found = self._timeline.earliest(spec.shape, needed_ms(spec), moment)
             return found[0] if found else NEVER
         return moment
 
-    def place(self, terms: SchedulingSpec) -> None:
-        self._now = self.earliest(terms)
+    def place(self, spec: SchedulingSpec) -> None:
+        self._now = self.earliest(spec)
         while self._ends and self._ends[0][0] <= self._now:
-            give(self._room, heappop(self._ends)[1])
-        if grant := self.worker.fit(terms.shape, self._room):
-            take(self._room, grant)
-            heappush(self._ends, (min(NEVER, self._now + terms.claim_ms), grant))
+            give(self._capacity, heappop(self._ends)[1])
+        if grant := self.worker.fit(spec.shape, self._capacity):
+            take(self._capacity, grant)
+            heappush(self._ends, (min(NEVER, self._now + spec.claim_ms), grant))

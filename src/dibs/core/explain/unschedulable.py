@@ -13,14 +13,14 @@ _WAIT = "--wait-for-worker to queue it until one that can joins"
 _VALUES_SHOWN = 8
 
 
-def misfit(terms: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
+def misfit(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
     """The cause and a way out, or None if there are workers enough."""
-    shape = terms.shape
+    shape = spec.shape
     if fleet.least_grant(shape):
-        if terms.nodes == 1 or (hosts := sum(1 for _ in fleet.hosts(shape))) >= terms.nodes:
+        if spec.nodes == 1 or (hosts := sum(1 for _ in fleet.hosts(shape))) >= spec.nodes:
             return None
         return (
-            f"it needs {terms.nodes} workers, and only {hosts} could run it",
+            f"it needs {spec.nodes} workers, and only {hosts} could run it",
             f"ask for fewer, or use {_WAIT}",
         )
     workers = list(fleet.workers.values())

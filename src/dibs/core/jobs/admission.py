@@ -10,13 +10,13 @@ from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.events import EventContext, Submit
 from dibs.core.explain.unschedulable import misfit, unknown_label, without_waiting
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.earmarks import cut
+from dibs.core.placement.earmarks import usable_capacity
 from dibs.core.placement.placement import Placement
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
-from dibs.model.errors import BusyError, InvalidError, NotAllowedError, at
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.records import JobRecord, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import DEVICE, PEAK, describe
@@ -28,7 +28,7 @@ from dibs.model.text.units import format_duration
 class Admission:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         policy: Policy,
         bound: QueueLimits,
         tasks: Tasks,
@@ -38,7 +38,7 @@ class Admission:
         claims: Claims,
         providers: Providers,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._policy = policy
         self._bound = bound
         self._tasks = tasks
@@ -50,13 +50,13 @@ class Admission:
 
     def check_submit(self, submit: Submit) -> None:
         for job in submit.jobs:
-            terms = job.spans[0].terms
-            with at(submit.places.get(job.id, "")):
-                self.check_priority(terms.user, terms.priority, submit.admin or job.id in submit.preset)
-                self.check_needs(terms, job.id in submit.wait_for_worker)
-        spans = [job.spans[0] for job in submit.jobs]
-        if spans and self._overflow(spans):
-            self.check_bound(spans, starting=self._starting(submit.jobs[0]))
+            spec = job.task_ranges[0].spec
+            with error_context(submit.places.get(job.id, "")):
+                self.check_priority(spec.user, spec.priority, submit.admin or job.id in submit.preset)
+                self.check_needs(spec, job.id in submit.wait_for_worker)
+        task_ranges = [job.task_ranges[0] for job in submit.jobs]
+        if task_ranges and self._overflow(task_ranges):
+            self.check_bound(task_ranges, starting=self._starting(submit.jobs[0]))
 
     def check_priority(self, user: str, priority: int, admin: bool) -> None:
         if not admin and priority > (most := self._shares.quota(user).max_priority):
@@ -65,17 +65,17 @@ class Admission:
             )
 
     def check_needs(
-        self, terms: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
+        self, spec: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
     ) -> None:
-        if terms.claim is not None:
-            self._check_inside(terms, terms.claim)
+        if spec.claim is not None:
+            self._check_inside(spec, spec.claim)
             return
         # Someone whom no worker serves yet may still attach to one, so their job waits.
-        shape = replace(terms.shape, user=None)
+        shape = replace(spec.shape, user=None)
         if not wait_for_worker:
-            if not (may_borrow and self._providers.suffice(terms)):
-                found = misfit(replace(terms, shape=shape), self._fleet)
-                if found := self._providers.misfit(terms, found, self._turn.now) if may_borrow else found:
+            if not (may_borrow and self._providers.suffice(spec)):
+                found = misfit(replace(spec, shape=shape), self._fleet)
+                if found := self._providers.misfit(spec, found, self._context.now) if may_borrow else found:
                     if may_borrow:
                         raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
                     raise InvalidError(
@@ -83,31 +83,31 @@ class Admission:
                     )
             if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
                 raise InvalidError(*found)
-        least = times(self._fleet.least_grant(shape) or shape.least, terms.nodes)
+        least = times(self._fleet.least_grant(shape) or shape.least, spec.nodes)
         for name in exceeded(dict(self._fleet.pools), least):
             has = dict(self._fleet.pools)[name]
             raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
-        most = self._shares.quota(terms.user).most
-        if most and not terms.preemptible:
+        most = self._shares.quota(spec.user).most
+        if most and not spec.preemptible:
             for name in exceeded(dict(most), least):
                 needed, allowed = dict(least)[name], dict(most)[name]
                 raise InvalidError(
                     f"it needs {describe(name, needed)}, "
-                    f"and {terms.user}'s quota is {describe(name, allowed)}",
+                    f"and {spec.user}'s quota is {describe(name, allowed)}",
                     "ask for less, or use --preemptible, which quotas do not count",
                 )
 
-    def _check_inside(self, terms: SchedulingSpec, claim_id: int) -> None:
+    def _check_inside(self, spec: SchedulingSpec, claim_id: int) -> None:
         claim = self._claims.live.get(claim_id)
         if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
             raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
-        if terms.nodes > 1 or terms.each_worker:
+        if spec.nodes > 1 or spec.each_worker:
             raise InvalidError(f"a {claim.kind} is on one worker, so it cannot hold a job that spans several")
-        if claim.user != terms.user:
+        if claim.user != spec.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
         if claim.worker:
             inner = self._claims.worker_of(claim).part(claim.grant)
-            if not inner.fit(terms.shape, inner.total):
+            if not inner.fit(spec.shape, inner.total):
                 has = " and ".join(
                     describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
                 )
@@ -117,18 +117,18 @@ class Admission:
                     f"a job may ask only for what its {claim.kind} asked for, memory included",
                 )
 
-    def check_bound(self, spans: list[TaskRange], starting: int = 0) -> None:
-        if cause := self._overflow(spans, starting):
+    def check_bound(self, task_ranges: list[TaskRange], starting: int = 0) -> None:
+        if cause := self._overflow(task_ranges, starting):
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
-    def _overflow(self, spans: list[TaskRange], starting: int = 0) -> str | None:
+    def _overflow(self, task_ranges: list[TaskRange], starting: int = 0) -> str | None:
         """How the bound would be passed, if `starting` tasks of the first span never wait."""
-        sizes = [span.size for span in spans]
+        sizes = [task_range.size for task_range in task_ranges]
         sizes[0] -= starting
         if any(sizes) and self._tasks.backlog + sum(sizes) > self._bound.tasks:
             return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._bound.tasks:,}"
         for name, most in self._bound.amounts:
-            needs = (dict(span.terms.shape.least).get(name, 0) for span in spans)
+            needs = (dict(task_range.spec.shape.least).get(name, 0) for task_range in task_ranges)
             more = sum(need * size for need, size in zip(needs, sizes, strict=True))
             waiting = self._tasks.backlog_amounts.get(name, 0)
             if more and waiting + more > most:
@@ -137,53 +137,69 @@ class Admission:
 
     def _starting(self, job: JobRecord) -> int:
         """How many of a new job's tasks would start at once."""
-        span, earmarks = job.spans[0], self._placement.earmarks
-        terms = span.terms
-        if terms.claim is not None:
-            inner = self._claims.open.get(terms.claim)
-            return int(bool(inner and not (job.after or span.held) and inner.fit(terms.shape, inner.free)))
-        if job.after or span.held or terms.cron or terms.prepares or (earmarks and not self._policy.backfill):
+        task_range, earmarks = job.task_ranges[0], self._placement.earmarks
+        spec = task_range.spec
+        if spec.claim is not None:
+            inner = self._claims.open.get(spec.claim)
+            return int(
+                bool(inner and not (job.after or task_range.held) and inner.fit(spec.shape, inner.free))
+            )
+        if (
+            job.after
+            or task_range.held
+            or spec.cron
+            or spec.prepares
+            or (earmarks and not self._policy.backfill)
+        ):
             return 0
-        caps = {} if terms.preemptible else self._shares[terms.user].quota_left()
-        most, count = min(span.size, terms.max_running or span.size), 0
-        for worker in self._fleet.with_room(terms.shape):
-            ahead = [e for e in earmarks.get(worker, ()) if e.lane.terms.priority >= terms.priority]
-            room = dict(cut(unbooked(worker, needed_ms(terms), self._turn.now), ahead, terms, self._turn.now))
-            while count < most and (grant := worker.fit(terms.shape, within(room, caps))):
-                take(room, grant)
+        caps = {} if spec.preemptible else self._shares[spec.user].quota_left()
+        most, count = min(task_range.size, spec.max_running or task_range.size), 0
+        for worker in self._fleet.with_capacity(spec.shape):
+            ahead = [e for e in earmarks.get(worker, ()) if e.lane.spec.priority >= spec.priority]
+            capacity = dict(
+                usable_capacity(
+                    unbooked(worker, needed_ms(spec), self._context.now), ahead, spec, self._context.now
+                )
+            )
+            while count < most and (grant := worker.fit(spec.shape, within(capacity, caps))):
+                take(capacity, grant)
                 take(caps, tuple(pair for pair in grant if pair[0] in caps))
                 count += 1
-        return count if terms.nodes in (1, count) else 0
+        return count if spec.nodes in (1, count) else 0
 
     def _booked_from(self, run: ActiveAttempt) -> int:
         if run.worker.host:
             return run.deadline
-        if run.span.terms.preemptible or not run.worker.calendar:
+        if run.task_range.spec.preemptible or not run.worker.calendar:
             return NEVER
         timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
-        return timeline.holds_until(run.grant, self._turn.now)
+        return timeline.holds_until(run.grant, self._context.now)
 
     def check_more_time(self, runs: Iterable[tuple[ActiveAttempt, SchedulingSpec]]) -> None:
         """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
-        for run, terms in runs:
-            end, started_at = run.own_end(terms), run.attempt.started_at
+        for run, spec in runs:
+            end, started_at = run.own_end(spec), run.attempt.started_at
             if started_at is None or end <= run.ends_at:
                 continue
             if (booked_at := self._booked_from(run)) < end:
-                most = format_duration(booked_at - started_at - terms.grace_ms)
+                most = format_duration(booked_at - started_at - spec.grace_ms)
                 bound = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
                 raise BusyError(
-                    f"job {run.span.job} can have at most {most}: {bound} bounds it", f"use --time {most}"
+                    f"job {run.task_range.job} can have at most {most}: {bound} bounds it",
+                    f"use --time {most}",
                 )
             for earmark in self._placement.earmarks.get(run.worker, ()):
                 head = earmark.lane.head
-                ahead = (-head.terms.priority, head.queued_at, head.job)
-                if ahead >= (-terms.priority, run.span.queued_at, run.span.job) or earmark.start == NEVER:
+                ahead = (-head.spec.priority, head.queued_at, head.job)
+                if (
+                    ahead >= (-spec.priority, run.task_range.queued_at, run.task_range.job)
+                    or earmark.start == NEVER
+                ):
                     continue
                 if run.ends_at <= earmark.start < end and exceeded(earmark.spare, run.grant):
-                    most = format_duration(earmark.start - started_at - terms.grace_ms)
+                    most = format_duration(earmark.start - started_at - spec.grace_ms)
                     raise BusyError(
-                        f"job {run.span.job} can have at most {most}: "
+                        f"job {run.task_range.job} can have at most {most}: "
                         f"its room is earmarked for job {head.job}",
                         f"use --time {most}",
                     )

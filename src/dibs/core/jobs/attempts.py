@@ -23,24 +23,26 @@ _BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBL
 
 
 class Attempts:
-    def __init__(self, turn: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
+        self._context = context
         self._tasks = tasks
         self._fleet = fleet
         self._shares = shares
-        self.by_span: dict[TaskRange, ActiveAttempt] = {}
+        self.by_range: dict[TaskRange, ActiveAttempt] = {}
         self.ready: dict[TaskRange, ActiveAttempt] = {}
         """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
         self.stopped_preparing: dict[TaskRange, int] = {}
         """Tasks with a queue timeout that have just done so, each with when it began. `Merging` clears it."""
-        self.deadlines = Deadlines(turn, fleet)
+        self.deadlines = Deadlines(context, fleet)
 
-    def load(self, attempt: Attempt, span: TaskRange, inside: WorkerState | None) -> None:
-        run = self.by_span[span] = ActiveAttempt(attempt, span, inside or self._fleet.workers[attempt.worker])
+    def load(self, attempt: Attempt, task_range: TaskRange, inside: WorkerState | None) -> None:
+        run = self.by_range[task_range] = ActiveAttempt(
+            attempt, task_range, inside or self._fleet.workers[attempt.worker]
+        )
         if attempt.started_at is None and attempt.staged_at is not None:
             run.worker.staged[attempt.key] = run
-            if span.state is not State.PREPARING:
-                self.ready[span] = self.by_span.pop(span)
+            if task_range.state is not State.PREPARING:
+                self.ready[task_range] = self.by_range.pop(task_range)
         elif attempt.started_at is None:
             run.worker.window[attempt.key] = run
         else:
@@ -59,92 +61,104 @@ class Attempts:
         ranks: Sequence[WorkerInfo] = (),
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
-        span = self._tasks.take(lane)
+        task_range = self._tasks.take(lane)
         staged_at, host = None, worker.host
-        if ready := self.ready.pop(span, None):
+        if ready := self.ready.pop(task_range, None):
             del ready.worker.staged[ready.attempt.key]
             staged_at = ready.attempt.staged_at
         else:
-            span.attempts += 1
-        span.wake_at = None
+            task_range.attempts += 1
+        task_range.wake_at = None
         attempt = Attempt(
-            span.job, span.first, span.attempts, worker.name, grant, lender=lender, yields=yields
+            task_range.job,
+            task_range.first,
+            task_range.attempts,
+            worker.name,
+            grant,
+            lender=lender,
+            yields=yields,
         )
         attempt.claim, attempt.staged_at = host.attempt.job if host else None, staged_at
-        run = self.by_span[span] = ActiveAttempt(attempt, span, worker)
+        run = self.by_range[task_range] = ActiveAttempt(attempt, task_range, worker)
         order = Dispatch(
-            attempt, span.terms, window_ms, in_lease=bool(host and host.span.terms.lease), ranks=ranks
+            attempt,
+            task_range.spec,
+            window_ms,
+            in_lease=bool(host and host.task_range.spec.lease),
+            ranks=ranks,
         )
-        self._turn.order(worker.name, order)
+        self._context.order(worker.name, order)
         if window_ms is None:
-            self.begin(run, self._turn.now)
+            self.begin(run, self._context.now)
             order.yield_at = None if run.deadline == NEVER else run.deadline
         else:
             worker.window[attempt.key] = run
-            self._turn.changes.attempts[attempt.key] = attempt
-            self._tasks.touch(span)
+            self._context.changes.attempts[attempt.key] = attempt
+            self._tasks.touch(task_range)
 
     def stage(self, lane: Lane, worker: WorkerState) -> None:
         """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
-        span = self._tasks.take(lane)
-        span.attempts += 1
-        attempt = Attempt(span.job, span.first, span.attempts, worker.name, span.terms.shape.amounts)
-        attempt.staged_at, self._turn.changes.attempts[attempt.key] = self._turn.now, attempt
-        worker.staged[attempt.key] = self.by_span[span] = ActiveAttempt(attempt, span, worker)
-        self._tasks.move(span, State.PREPARING)
-        self._turn.order(worker.name, Dispatch(attempt, span.terms, prepare_only=True))
+        task_range = self._tasks.take(lane)
+        task_range.attempts += 1
+        attempt = Attempt(
+            task_range.job, task_range.first, task_range.attempts, worker.name, task_range.spec.shape.amounts
+        )
+        attempt.staged_at, self._context.changes.attempts[attempt.key] = self._context.now, attempt
+        worker.staged[attempt.key] = self.by_range[task_range] = ActiveAttempt(attempt, task_range, worker)
+        self._tasks.move(task_range, State.PREPARING)
+        self._context.order(worker.name, Dispatch(attempt, task_range.spec, prepare_only=True))
 
     def prepared(self, run: ActiveAttempt) -> None:
-        if run.span not in self.ready and run.attempt.stop is None:
-            self.ready[run.span] = self.by_span.pop(run.span)
-            self._tie(run.span, run.worker.name)
+        if run.task_range not in self.ready and run.attempt.stop is None:
+            self.ready[run.task_range] = self.by_range.pop(run.task_range)
+            self._tie(run.task_range, run.worker.name)
             self._resume_timeout(run)
-            self._tasks.settle(run.span)
+            self._tasks.settle(run.task_range)
             self._fleet.prepare_dirty[run.worker] = None
 
     def _resume_timeout(self, run: ActiveAttempt) -> None:
         """A queue timeout stands still while its task prepares."""
-        if run.span.state is State.PREPARING and run.span.wake_at is not None:
-            since = self.stopped_preparing[run.span] = run.attempt.staged_at or 0
-            run.span.wake_at += self._turn.now - since
+        if run.task_range.state is State.PREPARING and run.task_range.wake_at is not None:
+            since = self.stopped_preparing[run.task_range] = run.attempt.staged_at or 0
+            run.task_range.wake_at += self._context.now - since
 
-    def _tie(self, span: TaskRange, worker: str | None) -> None:
-        if span.terms.shape.staged_on != worker:
-            terms = replace(span.terms, shape=replace(span.terms.shape, staged_on=worker))
-            if span.state in ENDED:
-                span.terms = terms
+    def _tie(self, task_range: TaskRange, worker: str | None) -> None:
+        if task_range.spec.shape.staged_on != worker:
+            spec = replace(task_range.spec, shape=replace(task_range.spec.shape, staged_on=worker))
+            if task_range.state in ENDED:
+                task_range.spec = spec
             else:
-                self._tasks.amend(span, terms)
+                self._tasks.amend(task_range, spec)
 
     def transfer_attempt(self, run: ActiveAttempt, heir: TaskRange) -> None:
         """Gives a running attempt to an identical task, and cancels its own."""
-        span, counted = run.span, not run.worker.host
+        task_range, counted = run.task_range, not run.worker.host
         self._fleet.release(run)
         if counted:
             self._shares.let_go(run)
-        run.span, run.attempt.heir = heir, (heir.job, heir.first)
-        self.by_span[heir] = self.by_span.pop(span)
-        if heir.terms.limit_ms != span.terms.limit_ms:
-            self._turn.order(run.worker.name, Limit(run.attempt.key, heir.terms.limit_ms))
-        run.ends_at = run.end_under(heir.terms)
-        self._turn.changes.attempts[run.attempt.key] = run.attempt
-        self._tie(span, None)
-        self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+        run.task_range, run.attempt.heir = heir, (heir.job, heir.first)
+        self.by_range[heir] = self.by_range.pop(task_range)
+        if heir.spec.limit_ms != task_range.spec.limit_ms:
+            self._context.order(run.worker.name, Limit(run.attempt.key, heir.spec.limit_ms))
+        run.ends_at = run.end_under(heir.spec)
+        self._context.changes.attempts[run.attempt.key] = run.attempt
+        self._tie(task_range, None)
+        self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         self._tasks.move(heir, State.RUNNING)
-        self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._turn.now
+        self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._context.now
         self._fleet.claim(run)
         if counted:
             self._shares.hold(run)
 
     def begin(self, run: ActiveAttempt, started_at: int) -> None:
-        attempt, job = run.attempt, self._tasks.jobs[run.span.job]
+        attempt, job = run.attempt, self._tasks.jobs[run.task_range.job]
         if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
             attempt.yields = True  # A booking was made while it sat in the window.
         attempt.started_at = started_at
         if job.started_at is None:
             job.started_at = started_at
-        run.ends_at = run.end_under(run.span.terms)
-        self._tasks.move(run.span, State.RUNNING)
+        run.ends_at = run.end_under(run.task_range.spec)
+        self._tasks.move(run.task_range, State.RUNNING)
         self._fleet.claim(run)
         if host := run.worker.host:
             self.deadlines.set(run, host.ends_at)
@@ -152,34 +166,34 @@ class Attempts:
             self._shares.hold(run)
             if run.flexible and run.worker.calendar:
                 self.deadlines.review(run.worker)
-        self._turn.changes.attempts[attempt.key] = attempt
+        self._context.changes.attempts[attempt.key] = attempt
 
     def stop(self, run: ActiveAttempt, reason: Reason) -> None:
         """Asks the worker to end the run. Its room stays taken until the worker says that it is gone."""
         attempt = run.attempt
         if attempt.stop is None:
-            attempt.stop_at = self._turn.now
-        if attempt.stop is None or run.deadline < run.own_end(run.span.terms):
-            self._turn.order(attempt.worker, self.stop_order(run))
+            attempt.stop_at = self._context.now
+        if attempt.stop is None or run.deadline < run.own_end(run.task_range.spec):
+            self._context.order(attempt.worker, self.stop_order(run))
         if attempt.stop is not Reason.CANCELLED:
             attempt.stop = reason
-        run.ends_at = run.end_under(run.span.terms)
+        run.ends_at = run.end_under(run.task_range.spec)
         if not run.worker.host:
             self._fleet.touch(run.worker)
-        self._turn.changes.attempts[attempt.key] = attempt
+        self._context.changes.attempts[attempt.key] = attempt
 
     def stop_order(self, run: ActiveAttempt) -> StopAttempt:
-        left_ms = max(0, run.deadline - self._turn.now)
-        return StopAttempt(run.attempt.key, left_ms if left_ms < run.span.terms.grace_ms else None)
+        left_ms = max(0, run.deadline - self._context.now)
+        return StopAttempt(run.attempt.key, left_ms if left_ms < run.task_range.spec.grace_ms else None)
 
-    def amend(self, run: ActiveAttempt, terms: SchedulingSpec) -> None:
-        if terms.limit_ms != run.span.terms.limit_ms:
-            self._turn.order(run.worker.name, Limit(run.attempt.key, terms.limit_ms))
+    def amend(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
+        if spec.limit_ms != run.task_range.spec.limit_ms:
+            self._context.order(run.worker.name, Limit(run.attempt.key, spec.limit_ms))
         running = run.attempt.started_at is not None
         if running:
             self._fleet.release(run)
-        self._tasks.amend(run.span, terms)
-        run.ends_at = run.end_under(terms)
+        self._tasks.amend(run.task_range, spec)
+        run.ends_at = run.end_under(spec)
         if running:
             self._fleet.claim(run)
             self.deadlines.set(run, run.deadline)
@@ -192,28 +206,30 @@ class Attempts:
         self._fleet.claim(run)
         self._shares.hold(run)
         self.deadlines.review(worker)
-        self._turn.changes.attempts[run.attempt.key] = run.attempt
+        self._context.changes.attempts[run.attempt.key] = run.attempt
 
     def withdraw(self, run: ActiveAttempt) -> None:
         """The attempt never started, so it is forgotten and its task has its place back."""
-        span, job = run.span, self._tasks.jobs.get(run.span.job)
-        if span.terms.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
-            self.end(run, Outcome(self._turn.now, Reason.PREEMPTED, detail="it did not reach its worker"))
+        task_range, job = run.task_range, self._tasks.jobs.get(run.task_range.job)
+        if task_range.spec.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
+            self.end(run, Outcome(self._context.now, Reason.PREEMPTED, detail="it did not reach its worker"))
             return
         self._release(run)
         self._resume_timeout(run)
-        span.attempts -= run.attempt.heir is None
-        if job and job.size == 1 and not span.attempts:
+        task_range.attempts -= run.attempt.heir is None
+        if job and job.size == 1 and not task_range.attempts:
             job.started_at = None
-        self._turn.changes.attempts[run.attempt.key] = None
-        if span.state in ENDED:
-            self._turn.changes.spans[span.job, span.end] = span
+        self._context.changes.attempts[run.attempt.key] = None
+        if task_range.state in ENDED:
+            self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
         elif run.attempt.stop is Reason.EXPIRED:
-            apply_retry_policy(self._tasks, span, Outcome(self._turn.now, Reason.EXPIRED), 0, self._turn.now)
+            apply_retry_policy(
+                self._tasks, task_range, Outcome(self._context.now, Reason.EXPIRED), 0, self._context.now
+            )
         elif run.attempt.stop is Reason.CANCELLED:
-            self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+            self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         else:
-            self._tasks.settle(span)
+            self._tasks.settle(task_range)
 
     def end(
         self, run: ActiveAttempt, outcome: Outcome, charged: bool = True, true_start: int | None = None
@@ -223,40 +239,43 @@ class Attempts:
         `true_start` corrects the record for a run whose news was late, or whose times a clock has upset.
         """
         attempt, ran = run.attempt, run.attempt.started_at is not None
-        held = self._shares[run.span.terms.user].dominant if true_start else 0
+        held = self._shares[run.task_range.spec.user].dominant if true_start else 0
         self._release(run)
         if true_start and attempt.started_at:
-            counted_ms, job = self._turn.now - attempt.started_at, self._tasks.jobs[run.span.job]
-            self._shares.refund(run.span.terms.user, held, counted_ms - (outcome.ended_at - true_start))
+            counted_ms, job = self._context.now - attempt.started_at, self._tasks.jobs[run.task_range.job]
+            self._shares.refund(run.task_range.spec.user, held, counted_ms - (outcome.ended_at - true_start))
             job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
             attempt.started_at = true_start
-        run.span.wake_at = None
+        run.task_range.wake_at = None
         if attempt.started_at is None:  # It failed to prepare.
-            attempt.started_at, job = attempt.staged_at or self._turn.now, self._tasks.jobs[run.span.job]
+            attempt.started_at, job = (
+                attempt.staged_at or self._context.now,
+                self._tasks.jobs[run.task_range.job],
+            )
             job.started_at = job.started_at or attempt.started_at
         if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
             outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
         attempt.outcome = outcome
-        self._turn.changes.attempts[attempt.key] = attempt
+        self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.host:
             self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
-        if attempt.stop is Reason.CANCELLED and (outcome.reason or run.span.terms.recurs):
+        if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
             detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
             outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)
         elif not charged:
             outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
-        if run.span.terms.nodes > 1:
-            self._rank_ended(run.span, outcome, ran_ms)
+        if run.task_range.spec.nodes > 1:
+            self._rank_ended(run.task_range, outcome, ran_ms)
         else:
-            apply_retry_policy(self._tasks, run.span, outcome, ran_ms, self._turn.now)
+            apply_retry_policy(self._tasks, run.task_range, outcome, ran_ms, self._context.now)
 
-    def _rank_ended(self, span: TaskRange, outcome: Outcome, ran_ms: int) -> None:
+    def _rank_ended(self, task_range: TaskRange, outcome: Outcome, ran_ms: int) -> None:
         """A rank that fails stops the others. Once the last has gone, all share the fate of the first."""
-        span.verdict = outcome
-        self._tasks.move(span, State.WAITING)
-        ranks = list(self._tasks.jobs[span.job].spans)
-        if running := [self.by_span[rank] for rank in ranks if rank in self.by_span]:
+        task_range.verdict = outcome
+        self._tasks.move(task_range, State.WAITING)
+        ranks = list(self._tasks.jobs[task_range.job].task_ranges)
+        if running := [self.by_range[rank] for rank in ranks if rank in self.by_range]:
             for run in running if outcome.reason else ():
                 if run.attempt.stop is None:
                     self.stop(run, Reason.SIBLING)
@@ -266,16 +285,16 @@ class Attempts:
         failed = verdict.reason not in (None, Reason.CANCELLED)
         detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
         # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
-        terms = max((rank.terms for rank in ranks), key=lambda terms: terms.least_gap_ms)
+        spec = max((rank.spec for rank in ranks), key=lambda spec: spec.least_gap_ms)
         for rank in ranks:
             outputs, rank.verdict = rank.verdict.outputs if rank.verdict else None, None
-            self._tasks.amend(rank, terms)
+            self._tasks.amend(rank, spec)
             self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
-            apply_retry_policy(self._tasks, rank, shared, ran_ms, self._turn.now)
+            apply_retry_policy(self._tasks, rank, shared, ran_ms, self._context.now)
 
     def _release(self, run: ActiveAttempt) -> None:
-        del (self.ready if run.span in self.ready else self.by_span)[run.span]
+        del (self.ready if run.task_range in self.ready else self.by_range)[run.task_range]
         if run.worker.staged.pop(run.attempt.key, None):
             self._fleet.prepare_dirty[run.worker] = None
         elif run.attempt.started_at is None:
@@ -285,4 +304,4 @@ class Attempts:
             self.deadlines.forget(run)
             if not run.worker.host:
                 self._shares.let_go(run)
-        self._tie(run.span, None)
+        self._tie(run.task_range, None)

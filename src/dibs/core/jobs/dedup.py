@@ -16,8 +16,8 @@ _NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEPENDENCY)
 
 
 class Deduplication:
-    def __init__(self, turn: EventContext, tasks: Tasks, runs: Attempts) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, tasks: Tasks, runs: Attempts) -> None:
+        self._context = context
         self._tasks = tasks
         self._runs = runs
         self._groups: dict[Key, dict[TaskRange, None]] = {}
@@ -26,62 +26,64 @@ class Deduplication:
         self._unled: list[TaskRange] = []
 
     def load(self, jobs: list[JobRecord]) -> None:
-        spans = [span for job in jobs for span in job.spans if span.identity]
+        task_ranges = [task_range for job in jobs for task_range in job.task_ranges if task_range.identity]
         led: dict[TaskKey | None, Key] = {}
-        for span in spans:
-            if not _follows(span):
-                key = _key(span)
+        for task_range in task_ranges:
+            if not _follows(task_range):
+                key = _key(task_range)
                 while key in self._groups:  # An update has made the terms of two runs equal.
                     key = f"{key[0]}+", key[1]
-                self._enrol(span, led.setdefault(_origin(span), key))
-        for span in filter(_follows, spans):
-            self._enrol(span, led.get(span.source) or _key(span))
-            if span.source not in led:
-                self._unled.append(span)
+                self._enrol(task_range, led.setdefault(_origin(task_range), key))
+        for task_range in filter(_follows, task_ranges):
+            self._enrol(task_range, led.get(task_range.source) or _key(task_range))
+            if task_range.source not in led:
+                self._unled.append(task_range)
 
-    def _enrol(self, span: TaskRange, key: Key) -> dict[TaskRange, None]:
-        self._keys[span] = key
-        (group := self._groups.setdefault(key, {}))[span] = None
+    def _enrol(self, task_range: TaskRange, key: Key) -> dict[TaskRange, None]:
+        self._keys[task_range] = key
+        (group := self._groups.setdefault(key, {}))[task_range] = None
         return group
 
     def identify(self, found: Found) -> None:
-        spans = self._tasks.find(Target(found.job, found.position))
-        if not spans or spans[0].identity or spans[0].held or spans[0].unmet:
+        task_ranges = self._tasks.find(Target(found.job, found.position))
+        if not task_ranges or task_ranges[0].identity or task_ranges[0].held or task_ranges[0].unmet:
             return
-        (span,) = self._tasks.select(Target(found.job, found.position))
-        self._tasks.unidentified.pop(span, None)
+        (task_range,) = self._tasks.select(Target(found.job, found.position))
+        self._tasks.unidentified.pop(task_range, None)
         if found.trouble:
             self._tasks.finish(
-                span, State.FAILED, Outcome(self._turn.now, Reason.PREPARE, detail=found.trouble)
+                task_range, State.FAILED, Outcome(self._context.now, Reason.PREPARE, detail=found.trouble)
             )
             return
-        span.identity = found.identity
+        task_range.identity = found.identity
         if found.earlier:
-            self._give(span, State.SUCCEEDED, *found.earlier)
+            self._give(task_range, State.SUCCEEDED, *found.earlier)
         else:
-            leader = next(iter(self._enrol(span, _key(span))))
-            span.queued_at = self._turn.now
-            span.source = None if leader is span else _origin(leader)
-            self._tasks.settle(span)
+            leader = next(iter(self._enrol(task_range, _key(task_range))))
+            task_range.queued_at = self._context.now
+            task_range.source = None if leader is task_range else _origin(leader)
+            self._tasks.settle(task_range)
 
-    def _give(self, span: TaskRange, state: State, source: TaskKey, outcome: Outcome) -> None:
-        job, span.source = self._tasks.jobs[span.job], source
-        job.started_at = job.started_at or self._turn.now
-        self._tasks.finish(span, state, replace(outcome, ended_at=self._turn.now))
+    def _give(self, task_range: TaskRange, state: State, source: TaskKey, outcome: Outcome) -> None:
+        job, task_range.source = self._tasks.jobs[task_range.job], source
+        job.started_at = job.started_at or self._context.now
+        self._tasks.finish(task_range, state, replace(outcome, ended_at=self._context.now))
 
-    def hand_on(self, span: TaskRange) -> bool:
+    def hand_on(self, task_range: TaskRange) -> bool:
         """For a running task that is being cancelled. True if its attempt goes on for another."""
         run, group = (
-            self._runs.by_span.get(span),
-            self._groups.get(self._keys.get(span) or ("", span.terms), {}),
+            self._runs.by_range.get(task_range),
+            self._groups.get(self._keys.get(task_range) or ("", task_range.spec), {}),
         )
         waiting = (other for other in group if other.state is State.WAITING and not other.held)
         # More time than the run has may be promised to others.
-        heir = max((other for other in waiting if _limit(other) <= _limit(span)), key=_limit, default=None)
-        if not (run and heir) or span.state is not State.RUNNING or run.attempt.stop:
+        heir = max(
+            (other for other in waiting if _limit(other) <= _limit(task_range)), key=_limit, default=None
+        )
+        if not (run and heir) or task_range.state is not State.RUNNING or run.attempt.stop:
             return False
-        key = self._keys.pop(span)
-        del group[span]
+        key = self._keys.pop(task_range)
+        del group[task_range]
         self._groups[key] = {heir: None} | group
         self._runs.transfer_attempt(run, heir)
         return True
@@ -91,89 +93,98 @@ class Deduplication:
     ) -> dict[TaskRange, SchedulingSpec]:
         """The leaders that need more time if those who follow them are to have these terms."""
         leaders: dict[TaskRange, SchedulingSpec] = {}
-        for span, terms in updates:
-            if span in self._keys and _follows(span) and terms.limit_ms != span.terms.limit_ms:
-                leader = next(iter(self._groups[self._keys[span]]))
-                if (terms.limit_ms or NEVER) > (leaders.get(leader, leader.terms).limit_ms or NEVER):
-                    leaders[leader] = replace(leader.terms, limit_ms=terms.limit_ms)
+        for task_range, spec in updates:
+            if (
+                task_range in self._keys
+                and _follows(task_range)
+                and spec.limit_ms != task_range.spec.limit_ms
+            ):
+                leader = next(iter(self._groups[self._keys[task_range]]))
+                if (spec.limit_ms or NEVER) > (leaders.get(leader, leader.spec).limit_ms or NEVER):
+                    leaders[leader] = replace(leader.spec, limit_ms=spec.limit_ms)
         return leaders
 
     def tend(self) -> None:
         """Follows up whatever has happened to tasks that share a run."""
-        changed = [*self._unled, *self._turn.changes.spans.values()] if self._keys else ()
+        changed = [*self._unled, *self._context.changes.task_ranges.values()] if self._keys else ()
         self._unled = []
-        for key in dict.fromkeys(self._keys[span] for span in changed if span in self._keys):
+        for key in dict.fromkeys(
+            self._keys[task_range] for task_range in changed if task_range in self._keys
+        ):
             self._tend(key)
         self._runs.stopped_preparing.clear()
 
     def _tend(self, key: Key) -> None:
-        spans = list(self._groups.pop(key))
-        leader, outcome = spans[0], spans[0].outcome
+        task_ranges = list(self._groups.pop(key))
+        leader, outcome = task_ranges[0], task_ranges[0].outcome
         reason = outcome and outcome.reason
-        self._discount_preparing(spans)
+        self._discount_preparing(task_ranges)
         # Those who are left have then been waiting for room ever since they came.
         unstarted = reason is Reason.QUEUE_TIMEOUT or not (leader.source or has_run(leader))
-        for span in spans[1:]:
-            if span.state in ENDED or span.held or not (outcome or leader.state is State.WAITING):
+        for task_range in task_ranges[1:]:
+            if task_range.state in ENDED or task_range.held or not (outcome or leader.state is State.WAITING):
                 continue
             if outcome and leader.state is not State.CANCELLED and reason not in _NOT_A_RESULT:
-                if reason is not Reason.TIMEOUT or _limit(span) <= _limit(leader):
-                    self._give(span, leader.state, _origin(leader), outcome)
-            elif unstarted and span.queued_at + (span.terms.queue_timeout_ms or NEVER) <= self._turn.now:
-                span.source = None
-                self._tasks.time_out(span)
-        for span in spans:
-            if span.state in ENDED:
-                del self._keys[span]
-            elif span.held and span.state is State.WAITING:
-                del self._keys[span]
-                span.identity = span.source = None
-                self._tasks.touch(span)
-        if spans := [span for span in spans if span in self._keys]:
-            self._groups[key] = dict.fromkeys(spans)
-            self._lead(spans[0], spans[1:], unstarted)
+                if reason is not Reason.TIMEOUT or _limit(task_range) <= _limit(leader):
+                    self._give(task_range, leader.state, _origin(leader), outcome)
+            elif (
+                unstarted
+                and task_range.queued_at + (task_range.spec.queue_timeout_ms or NEVER) <= self._context.now
+            ):
+                task_range.source = None
+                self._tasks.time_out(task_range)
+        for task_range in task_ranges:
+            if task_range.state in ENDED:
+                del self._keys[task_range]
+            elif task_range.held and task_range.state is State.WAITING:
+                del self._keys[task_range]
+                task_range.identity = task_range.source = None
+                self._tasks.touch(task_range)
+        if task_ranges := [task_range for task_range in task_ranges if task_range in self._keys]:
+            self._groups[key] = dict.fromkeys(task_ranges)
+            self._lead(task_ranges[0], task_ranges[1:], unstarted)
 
-    def _discount_preparing(self, spans: list[TaskRange]) -> None:
+    def _discount_preparing(self, task_ranges: list[TaskRange]) -> None:
         """The queue timeouts of those who follow stand still with their leader's."""
-        since = self._runs.stopped_preparing.get(spans[0])
+        since = self._runs.stopped_preparing.get(task_ranges[0])
         if since is not None:
-            for span in filter(_follows, spans[1:]):
-                span.queued_at += self._turn.now - max(since, span.queued_at)
-                self._tasks.touch(span)
+            for task_range in filter(_follows, task_ranges[1:]):
+                task_range.queued_at += self._context.now - max(since, task_range.queued_at)
+                self._tasks.touch(task_range)
 
     def _lead(self, leader: TaskRange, others: list[TaskRange], unstarted: bool) -> None:
-        if leader.source and leader not in self._runs.by_span:  # From now on it makes its own attempts.
+        if leader.source and leader not in self._runs.by_range:  # From now on it makes its own attempts.
             leader.source = None
             self._tasks.settle(leader, leader.queued_at if unstarted else None)
-            for span in () if unstarted else others:
-                span.queued_at = self._turn.now
-                self._tasks.touch(span)
-        for span in others:
-            if span.source != _origin(leader):
-                span.source = _origin(leader)
-                self._tasks.touch(span)
-        priority = max(span.terms.priority for span in (leader, *others))
-        if priority > leader.terms.priority:
-            terms = replace(leader.terms, priority=priority)
-            if run := self._runs.by_span.get(leader):
-                self._runs.amend(run, terms)
+            for task_range in () if unstarted else others:
+                task_range.queued_at = self._context.now
+                self._tasks.touch(task_range)
+        for task_range in others:
+            if task_range.source != _origin(leader):
+                task_range.source = _origin(leader)
+                self._tasks.touch(task_range)
+        priority = max(task_range.spec.priority for task_range in (leader, *others))
+        if priority > leader.spec.priority:
+            spec = replace(leader.spec, priority=priority)
+            if run := self._runs.by_range.get(leader):
+                self._runs.amend(run, spec)
             else:
-                self._tasks.amend(leader, terms)
+                self._tasks.amend(leader, spec)
 
 
-def _key(span: TaskRange) -> Key:
-    terms = span.terms
-    shape = replace(terms.shape, user=None, avoid=(), staged_on=None, prefer=())
-    alike = replace(terms, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
-    return span.identity or "", replace(alike, max_running=None)
+def _key(task_range: TaskRange) -> Key:
+    spec = task_range.spec
+    shape = replace(spec.shape, user=None, avoid=(), staged_on=None, prefer=())
+    alike = replace(spec, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
+    return task_range.identity or "", replace(alike, max_running=None)
 
 
-def _follows(span: TaskRange) -> bool:
-    return span.source is not None and span.state is State.WAITING
+def _follows(task_range: TaskRange) -> bool:
+    return task_range.source is not None and task_range.state is State.WAITING
 
 
-def _limit(span: TaskRange) -> int:
-    return span.terms.limit_ms or NEVER
+def _limit(task_range: TaskRange) -> int:
+    return task_range.spec.limit_ms or NEVER
 
 
 def _origin(leader: TaskRange) -> TaskKey:

@@ -9,8 +9,8 @@ from dibs.model.states import After, Reason, State
 
 
 class Dependencies:
-    def __init__(self, turn: EventContext, tasks: Tasks) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, tasks: Tasks) -> None:
+        self._context = context
         self._tasks = tasks
         self._waiters: dict[int, dict[tuple[int, int], After]] = {}
         """By the job waited for: who waits, which of its dependencies that is, and the kind."""
@@ -25,37 +25,39 @@ class Dependencies:
         for bit, (kind, upstream) in enumerate(job.after):
             ending = endings.get(upstream, UpstreamOutcome())
             if kind is After.EACH:
-                for first, end, succeeded in ending.spans:
+                for first, end, succeeded in ending.task_ranges:
                     self._resolve(self._tasks.between(job, first, end), bit, upstream, succeeded)
             if ending.succeeded is not None:
-                self._resolve(list(job.spans), bit, upstream, ending.succeeded or kind is After.ANY)
-        if job.spans:
+                self._resolve(list(job.task_ranges), bit, upstream, ending.succeeded or kind is After.ANY)
+        if job.task_ranges:
             self.watch(job)
 
     def propagate(self) -> None:
         """Tells the dependents of all that has ended. A loop, because chains can be very long."""
         tasks = self._tasks
         while tasks.ended:
-            upstream, span, last = tasks.ended.popleft()
+            upstream, task_range, last = tasks.ended.popleft()
             for (job_id, bit), kind in self._waiters.get(upstream.id, {}).items():
                 if (job := tasks.jobs.get(job_id)) is None:
                     continue
                 if kind is After.EACH:
-                    spans = tasks.between(job, span.first, span.end)
-                    self._resolve(spans, bit, upstream.id, span.state is State.SUCCEEDED)
+                    task_ranges = tasks.between(job, task_range.first, task_range.end)
+                    self._resolve(task_ranges, bit, upstream.id, task_range.state is State.SUCCEEDED)
                 elif last:
                     met = kind is After.ANY or upstream.succeeded == upstream.size
-                    self._resolve(list(job.spans), bit, upstream.id, met)
+                    self._resolve(list(job.task_ranges), bit, upstream.id, met)
             if last:
                 self._waiters.pop(upstream.id, None)
 
-    def _resolve(self, spans: list[TaskRange], bit: int, upstream: int, met: bool) -> None:
-        for span in spans:
-            if not span.unmet >> bit & 1:
+    def _resolve(self, task_ranges: list[TaskRange], bit: int, upstream: int, met: bool) -> None:
+        for task_range in task_ranges:
+            if not task_range.unmet >> bit & 1:
                 continue
             if met:
-                span.unmet ^= 1 << bit
-                self._tasks.settle(span)
+                task_range.unmet ^= 1 << bit
+                self._tasks.settle(task_range)
             else:
-                outcome = Outcome(self._turn.now, Reason.DEPENDENCY, detail=f"job {upstream} did not succeed")
-                self._tasks.finish(span, State.FAILED, outcome)
+                outcome = Outcome(
+                    self._context.now, Reason.DEPENDENCY, detail=f"job {upstream} did not succeed"
+                )
+                self._tasks.finish(task_range, State.FAILED, outcome)

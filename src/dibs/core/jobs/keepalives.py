@@ -6,15 +6,15 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Keepalives:
-    def __init__(self, turn: EventContext) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext) -> None:
+        self._context = context
         self._timeouts: dict[int, int] = {}
         self._deadlines: dict[int, int] = {}
         self.next_due = NEVER
         """No deadline is earlier. An executor's jobs are many, so they are searched only at this time."""
 
     def watch(self, job: JobRecord) -> None:
-        if job.spans and (timeout_ms := job.spans[0].terms.keepalive_ms):
+        if job.task_ranges and (timeout_ms := job.task_ranges[0].spec.keepalive_ms):
             self._timeouts[job.id] = timeout_ms
             self.heard(job.id)
         elif job.id in self._timeouts:
@@ -22,12 +22,12 @@ class Keepalives:
 
     def heard(self, job: int) -> None:
         if job in self._timeouts:
-            self._deadlines[job] = self._turn.now + self._timeouts[job]
+            self._deadlines[job] = self._context.now + self._timeouts[job]
             self.next_due = min(self.next_due, self._deadlines[job])
 
     def prolong(self, extra_ms: int, in_full: bool) -> None:
         for job, deadline in self._deadlines.items():
-            self._deadlines[job] = self._turn.now + self._timeouts[job] if in_full else deadline + extra_ms
+            self._deadlines[job] = self._context.now + self._timeouts[job] if in_full else deadline + extra_ms
 
     def inherit(self, old: "Keepalives", step_ms: int) -> None:
         self._deadlines |= {
@@ -37,10 +37,10 @@ class Keepalives:
 
     def take_abandoned(self) -> list[tuple[int, int]]:
         """The jobs whose clients have been silent for too long, each with its timeout."""
-        if self._turn.now < self.next_due:
+        if self._context.now < self.next_due:
             return []
         abandoned = [
-            (job, self._timeouts[job]) for job, due in self._deadlines.items() if due <= self._turn.now
+            (job, self._timeouts[job]) for job, due in self._deadlines.items() if due <= self._context.now
         ]
         for job, _ in abandoned:
             del self._timeouts[job], self._deadlines[job]

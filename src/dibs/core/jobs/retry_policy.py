@@ -11,28 +11,28 @@ from dibs.model.text.units import SECOND
 _FIRST_BACK_OFF_MS = SECOND
 
 
-def apply_retry_policy(tasks: Tasks, span: TaskRange, outcome: Outcome, ran_ms: int, now: int) -> None:
-    terms, reason = span.terms, outcome.reason
+def apply_retry_policy(tasks: Tasks, task_range: TaskRange, outcome: Outcome, ran_ms: int, now: int) -> None:
+    spec, reason = task_range.spec, outcome.reason
     if reason is Reason.CANCELLED:
-        tasks.finish(span, State.CANCELLED, replace(outcome, reason=None))
+        tasks.finish(task_range, State.CANCELLED, replace(outcome, reason=None))
     elif reason is Reason.EXPIRED:
-        tasks.finish(span, State.FAILED, replace(outcome, detail=expiry(terms.claim)))
+        tasks.finish(task_range, State.FAILED, replace(outcome, detail=expiry(spec.claim)))
     elif reason is Reason.PREEMPTED:
-        tasks.settle(span)
-    elif terms.service:  # One that stayed up for the longest back-off starts over with the first.
-        span.failures = 1 if ran_ms >= LONGEST_BACK_OFF_MS else span.failures + 1
-        tasks.postpone(span, now + back_off_ms(span.failures))
-    elif reason is Reason.LOST and span.losses < terms.lost_retries:
-        span.losses += 1
-        tasks.settle(span)
-    elif reason not in (None, Reason.LOST) and span.failures < terms.retries:
-        span.failures += 1
-        tasks.settle(span)
-    elif terms.cron:
-        span.failures = span.losses = 0
-        tasks.postpone(span, next_firing(terms.cron, terms.timezone, now))
+        tasks.settle(task_range)
+    elif spec.service:  # One that stayed up for the longest back-off starts over with the first.
+        task_range.failures = 1 if ran_ms >= LONGEST_BACK_OFF_MS else task_range.failures + 1
+        tasks.postpone(task_range, now + back_off_ms(task_range.failures))
+    elif reason is Reason.LOST and task_range.losses < spec.lost_retries:
+        task_range.losses += 1
+        tasks.settle(task_range)
+    elif reason not in (None, Reason.LOST) and task_range.failures < spec.retries:
+        task_range.failures += 1
+        tasks.settle(task_range)
+    elif spec.cron:
+        task_range.failures = task_range.losses = 0
+        tasks.postpone(task_range, next_firing(spec.cron, spec.timezone, now))
     else:
-        tasks.finish(span, State.FAILED if reason else State.SUCCEEDED, outcome)
+        tasks.finish(task_range, State.FAILED if reason else State.SUCCEEDED, outcome)
 
 
 def back_off_ms(failures: int) -> int:

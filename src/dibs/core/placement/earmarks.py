@@ -35,31 +35,31 @@ class Earmark(Struct, eq=False):
     def current(self) -> bool:
         return self.version == self.worker.version and self.job == self.lane.head.job
 
-    def allows_backfill(self, terms: SchedulingSpec, now: int, borrow: bool = True) -> bool:
+    def allows_backfill(self, spec: SchedulingSpec, now: int, borrow: bool = True) -> bool:
         """Whether a task would be out of the way in time, wherever it stands."""
         if self.preempting:
             return False
-        if now + terms.claim_ms <= self.start < NEVER:
+        if now + spec.claim_ms <= self.start < NEVER:
             return True
-        return borrow and terms.preemptible and terms.priority <= self.lane.terms.priority
+        return borrow and spec.preemptible and spec.priority <= self.lane.spec.priority
 
 
 Earmarks = dict[WorkerState, list[Earmark]]
 
 
-def cut(
-    room: Capacity, earmarks: list[Earmark] | None, terms: SchedulingSpec, now: int, borrow: bool = True
+def usable_capacity(
+    capacity: Capacity, earmarks: list[Earmark] | None, spec: SchedulingSpec, now: int, borrow: bool = True
 ) -> Capacity:
     """The part of some room that a task with these terms may enter."""
     for earmark in earmarks or ():
-        if not earmark.allows_backfill(terms, now, borrow):
-            room = within(room, earmark.spare)
-    return room
+        if not earmark.allows_backfill(spec, now, borrow):
+            capacity = within(capacity, earmark.spare)
+    return capacity
 
 
 def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     """The earliest room for the lane's head on this worker. None if it would wait on a service."""
-    head, shape = lane.head, lane.terms.shape
+    head, shape = lane.head, lane.spec.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
     if worker.allocation:  # There all runs have ends, and nothing comes after its own.
@@ -68,30 +68,30 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
         return around
     now_free, runs = dict(worker.free), []
     for run in worker.runs.values():
-        if run.span.terms.preemptible and run.yields_to(head):
+        if run.task_range.spec.preemptible and run.yields_to(head):
             give(now_free, run.grant)
         elif not run.lasting:
             runs.append(run)
     runs.sort(key=_ends_at)
-    room, start, freed = dict(now_free), 0, 0
-    while not (grant := worker.fit(shape, room, stretch=False)):
+    capacity, start, freed = dict(now_free), 0, 0
+    while not (grant := worker.fit(shape, capacity, stretch=False)):
         if freed == len(runs):
             return None
         start = runs[freed].ends_at
         while freed < len(runs) and runs[freed].ends_at == start:
-            give(room, runs[freed].grant)
+            give(capacity, runs[freed].grant)
             freed += 1
     if start == NEVER:
         return _drain(lane, worker, grant, now_free, runs)
-    take(room, grant)
-    return Earmark(lane, lane.head.job, worker, worker.version, start, room, runs[:freed])
+    take(capacity, grant)
+    return Earmark(lane, lane.head.job, worker, worker.version, start, capacity, runs[:freed])
 
 
 def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     """The first gap that is long enough, if limits make one certain."""
-    head, shape = lane.head, lane.terms.shape
+    head, shape = lane.head, lane.spec.shape
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(head) else max(now + 1, run.ends_at))
-    if not (found := timeline.earliest(shape, needed_ms(lane.terms), now)):
+    if not (found := timeline.earliest(shape, needed_ms(lane.spec), now)):
         return None
     start, spare = found
     take(spare, worker.fit(shape, spare, stretch=False) or ())
@@ -129,4 +129,4 @@ def nearness(earmark: Earmark) -> tuple[int, float]:
     """
     head, worker = earmark.lane.head, earmark.worker
     free = with_freed(worker.free, (run.grant for run in worker.runs.values() if run.yields_to(head)))
-    return earmark.start, max(1 - free.get(name, 0) / amount for name, amount in head.terms.shape.least)
+    return earmark.start, max(1 - free.get(name, 0) / amount for name, amount in head.spec.shape.least)

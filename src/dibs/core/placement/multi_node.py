@@ -12,8 +12,8 @@ from dibs.model.text.timestamps import NEVER
 
 def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
     """Whether enough workers could ever make room, if no other head had a claim on them."""
-    plans = (plan(lane, worker, now) for worker in fleet.hosts(lane.terms.shape) if worker.usable)
-    return len(list(islice(filter(None, plans), lane.terms.nodes))) == lane.terms.nodes
+    plans = (plan(lane, worker, now) for worker in fleet.hosts(lane.spec.shape) if worker.usable)
+    return len(list(islice(filter(None, plans), lane.spec.nodes))) == lane.spec.nodes
 
 
 def earmark(
@@ -25,11 +25,11 @@ def earmark(
     suits: Callable[[WorkerState], bool] | None,
 ) -> list[Earmark]:
     """An earmark on each of the workers that are ready soonest, all from when the last is. Or none."""
-    nodes, large = lane.terms.nodes, len(fleet.workers) > FEW
+    nodes, large = lane.spec.nodes, len(fleet.workers) > FEW
     workers: Iterable[WorkerState] = fleet.workers.values()
     if large:
         own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
-        others = chain.from_iterable(fleet.promising(lane.terms.shape, own))
+        others = chain.from_iterable(fleet.promising(lane.spec.shape, own))
         workers = chain(own, others)
     plans = filter(None, (plan(lane, w, now) for w in filter(suits, workers) if w.usable and w not in taken))
     chosen = sorted(islice(plans, nodes) if large else plans, key=nearness)[:nodes]

@@ -15,11 +15,11 @@ from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
-from dibs.core.placement.earmarks import Earmark, Earmarks, cut, nearness, plan
+from dibs.core.placement.earmarks import Earmark, Earmarks, nearness, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.quotas import Quotas
-from dibs.core.queue.ranking import Ranking, Sieve
+from dibs.core.queue.ranking import Ranking, ShapeFilter
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import FEW, Fleet
@@ -39,7 +39,7 @@ class _Spot(Struct):
 
     worker: WorkerState
     grant: Amounts
-    room: Capacity
+    capacity: Capacity
     lender: int | None
     yields: bool
 
@@ -47,7 +47,7 @@ class _Spot(Struct):
 class Placement:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         policy: Policy,
         queue: Queue,
         tasks: Tasks,
@@ -58,7 +58,7 @@ class Placement:
         claims: Claims,
         selection: Selection,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._policy = policy
         self._queue = queue
         self._tasks = tasks
@@ -80,7 +80,7 @@ class Placement:
                 break
         else:
             self.earmarks, self._ranking.pinned = {}, {}
-        self._fleet.opened.clear()
+        self._fleet.placement_dirty.clear()
 
     def _serve_best_heads(self) -> bool:
         """Walks the heads in order until one starts, or else renews the earmarks. True if to look again."""
@@ -88,20 +88,20 @@ class Placement:
         had = {earmark.lane: earmark for held in self.earmarks.values() for earmark in held}
         # Those that runs were preempted for must be reached, or the victims could take the room again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
-        nearby = [*(fleet.opened | self.earmarks)] if len(fleet.opened) <= FEW else None
+        nearby = [*(fleet.placement_dirty | self.earmarks)] if len(fleet.placement_dirty) <= FEW else None
         lowest = min(fleet.preemptible_priorities, default=None)
         left, passed_over = self._policy.earmarks, 0
         for lane in self._ranking.heads(self._quotas.narrow(None)):
-            may_preempt = lane in owed or (lowest is not None and lowest <= lane.terms.priority)
+            may_preempt = lane in owed or (lowest is not None and lowest <= lane.spec.priority)
             may_earmark = left > 0 and len(earmarks) < fleet.usable
             if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
             owed.discard(lane)
-            if lane.unschedulable_at_version == fleet.layout or self._quotas.exceeded_by(lane):
+            if lane.unschedulable_at_version == fleet.capacity_version or self._quotas.exceeded_by(lane):
                 continue
             if not (may_earmark or may_preempt):
                 continue
-            workers = fleet.with_room(lane.terms.shape, None if self._unsure(lane) else nearby)
+            workers = fleet.with_capacity(lane.spec.shape, None if self._needs_full_search(lane) else nearby)
             if self._try(lane, workers, earmarks) or (
                 lane in had and had[lane].preempting and self._collect(lane, earmarks)
             ):
@@ -115,7 +115,7 @@ class Placement:
                 left -= 1
                 if not self._policy.backfill:
                     break
-            elif lane.unschedulable_at_version != fleet.layout:
+            elif lane.unschedulable_at_version != fleet.capacity_version:
                 passed_over += 1
             elif self._quotas.keeps_part(lane):
                 return True
@@ -135,16 +135,18 @@ class Placement:
                         return True
         return False
 
-    def _unsure(self, lane: Lane) -> bool:
+    def _needs_full_search(self, lane: Lane) -> bool:
         """Whether it might fit on a worker that has not changed."""
         return (
-            lane in self._queue.fresh or lane.terms.user in self._quotas.unsure or not self._policy.backfill
+            lane in self._queue.untried_lanes
+            or lane.spec.user in self._quotas.users_to_recheck
+            or not self._policy.backfill
         )
 
     def _adopt(self, earmarks: Earmarks) -> None:
         for worker, held in self.earmarks.items():
             if earmarks.get(worker) != held:
-                self._fleet.opened[worker] = None
+                self._fleet.placement_dirty[worker] = None
         self.earmarks = earmarks
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
@@ -152,7 +154,7 @@ class Placement:
             self._quotas.review()
 
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
-        if lane.terms.nodes > 1:
+        if lane.spec.nodes > 1:
             return self._earmark_gang(lane, earmarks)
         fleet, suits = self._fleet, self._suitability(lane)
 
@@ -161,25 +163,27 @@ class Placement:
 
         options: list[Earmark | None] = []
         if old and open_to_it(old.worker):
-            options.append(old if old.current else plan(lane, old.worker, self._turn.now))
+            options.append(old if old.current else plan(lane, old.worker, self._context.now))
             if len(fleet.workers) <= FEW:
                 options += (
-                    plan(lane, w, self._turn.now)
-                    for w in fleet.opened
+                    plan(lane, w, self._context.now)
+                    for w in fleet.placement_dirty
                     if w is not old.worker and open_to_it(w)
                 )
         elif (last := self._lapsed.get(lane)) and last.current and open_to_it(last.worker):
             options = [last]
         if not options or not options[0]:
-            for group in fleet.promising(lane.terms.shape, earmarks):
+            for group in fleet.promising(lane.spec.shape, earmarks):
                 if any(
-                    options := [plan(lane, worker, self._turn.now) for worker in group if open_to_it(worker)]
+                    options := [
+                        plan(lane, worker, self._context.now) for worker in group if open_to_it(worker)
+                    ]
                 ):
                     break
         possible = [earmark for earmark in options if earmark]
         if not possible:
-            if suits is None and not any(plan(lane, worker, self._turn.now) for worker in earmarks):
-                lane.unschedulable_at_version = fleet.layout
+            if suits is None and not any(plan(lane, worker, self._context.now) for worker in earmarks):
+                lane.unschedulable_at_version = fleet.capacity_version
             return []
         best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
         best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
@@ -193,62 +197,62 @@ class Placement:
 
     def _suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         suits, selection = self._quotas.suitability(lane), self._selection
-        if lane.terms.lease or not selection.enabled:
+        if lane.spec.lease or not selection.enabled:
             return suits
         return lambda worker: (
-            selection.score(lane.terms.shape, worker) is not None and (not suits or suits(worker))
+            selection.score(lane.spec.shape, worker) is not None and (not suits or suits(worker))
         )
 
     def _earmark_gang(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         made = multi_node.earmark(
-            lane, self._fleet, self.earmarks, earmarks, self._turn.now, self._suitability(lane)
+            lane, self._fleet, self.earmarks, earmarks, self._context.now, self._suitability(lane)
         )
-        if not made and not multi_node.possible(lane, self._fleet, self._turn.now):
-            lane.unschedulable_at_version = self._fleet.layout
+        if not made and not multi_node.possible(lane, self._fleet, self._context.now):
+            lane.unschedulable_at_version = self._fleet.capacity_version
         if made and made[0].start < NEVER:
             self._ranking.earmarked(lane)
         return made
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        bounded = lane.terms.max_running or self._quotas.caps(lane) is not None
+        bounded = lane.spec.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
         workers = filter(self._suitability(lane), self.earmarks | self._fleet.preemptible)
-        if lane.terms.nodes > 1:
-            hosts = filter(self._suitability(lane), self._fleet.hosts(lane.terms.shape))
-            victims, made = preemption.make_room_for_gang(lane, hosts, earmarks, self._turn.now)
+        if lane.spec.nodes > 1:
+            hosts = filter(self._suitability(lane), self._fleet.hosts(lane.spec.shape))
+            victims, made = preemption.choose_victims_for_ranks(lane, hosts, earmarks, self._context.now)
         else:
             tasks = 1 if bounded else lane.tasks
-            victims, made = preemption.make_room(lane, tasks, workers, earmarks, self._turn.now)
+            victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, self._context.now)
         for run in victims:
             self._runs.stop(run, Reason.PREEMPTED)
-            self._ranking.reopen(run.span.terms)
+            self._ranking.reopen(run.task_range.spec)
         # Room that comes from a cancelled run is no one's in particular.
         stops = (run.attempt.stop for earmark in made for run in earmark.waits_for)
         return made if Reason.PREEMPTED in stops else []
 
     def _fill_gaps(self) -> bool:
         """Starts one task that is not among the best heads. False if none can start."""
-        fleet, fresh = self._fleet, self._queue.fresh
-        while fleet.opened:
-            worker = next(iter(fleet.opened))
+        fleet, untried_lanes = self._fleet, self._queue.untried_lanes
+        while fleet.placement_dirty:
+            worker = next(iter(fleet.placement_dirty))
             if worker.usable and any(self._try(lane, (worker,), self.earmarks) for lane in self._for(worker)):
                 return True
-            del fleet.opened[worker]
-        for user in list(self._quotas.unsure):
+            del fleet.placement_dirty[worker]
+        for user in list(self._quotas.users_to_recheck):
             roomy = self._queue.shapes.fitting(fleet.most_free()) if fleet.workers else None
             for lane in self._ranking.heads(self._quotas.narrow(_only(roomy)), user) if roomy else ():
-                if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
+                if self._try(lane, fleet.with_capacity(lane.spec.shape), self.earmarks):
                     return True
-            del self._quotas.unsure[user]
-        for lane in sorted(fresh, key=self._ranking.roughly):
-            if self._try(lane, fleet.with_room(lane.terms.shape), self.earmarks):
+            del self._quotas.users_to_recheck[user]
+        for lane in sorted(untried_lanes, key=self._ranking.approximate_rank):
+            if self._try(lane, fleet.with_capacity(lane.spec.shape), self.earmarks):
                 return True
-            del fresh[lane]
+            del untried_lanes[lane]
         return False
 
     def _for(self, worker: WorkerState) -> Iterable[Lane]:
         """The lanes that may fit on a worker now, best first."""
-        shapes, now = self._queue.shapes, self._turn.now
+        shapes, now = self._queue.shapes, self._context.now
         fitting = shapes.fitting(worker.free)
         held = self.earmarks.get(worker)
         if fitting is None:
@@ -257,33 +261,33 @@ class Placement:
             return self._ranking.heads(self._quotas.narrow(_only(fitting)))
         beside = shapes.fitting(within(worker.free, held[0].spare))
 
-        def sieve(row: LaneGroup) -> ShapeSet | None:
-            return fitting if held[0].allows_backfill(row.terms, now) else beside
+        def shape_filter(group: LaneGroup) -> ShapeSet | None:
+            return fitting if held[0].allows_backfill(group.spec, now) else beside
 
-        return self._ranking.for_backfill(self._quotas.narrow(sieve) or sieve)
+        return self._ranking.for_backfill(self._quotas.narrow(shape_filter) or shape_filter)
 
     def _try(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
         """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
-        terms = lane.terms
-        if terms.max_running and self._tasks.capped(lane.head):
+        spec = lane.spec
+        if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
         if self._quotas.exceeded_by(lane):
             return False
         caps = self._quotas.caps(lane)
-        if terms.nodes > 1:
-            workers = self._fleet.with_room(terms.shape)
-            caps = caps and {name: most // terms.nodes for name, most in caps.items()}
-        if not terms.lease:
-            workers = self._selection.order(terms.shape, workers)
-        spots = list(islice(self._spots(lane, workers, earmarks, caps), terms.nodes))
-        if len(spots) < terms.nodes:
+        if spec.nodes > 1:
+            workers = self._fleet.with_capacity(spec.shape)
+            caps = caps and {name: most // spec.nodes for name, most in caps.items()}
+        if not spec.lease:
+            workers = self._selection.order(spec.shape, workers)
+        spots = list(islice(self._spots(lane, workers, earmarks, caps), spec.nodes))
+        if len(spots) < spec.nodes:
             return False
         self._ranking.starting(lane)
-        ranks = [spot.worker.machine for spot in spots] if terms.nodes > 1 else []
+        ranks = [spot.worker.machine for spot in spots] if spec.nodes > 1 else []
         for spot in spots:
-            if terms.lease:
-                self._claims.grant_waiting(lane, spot.worker, spot.grant, spot.room, spot.yields)
+            if spec.lease:
+                self._claims.grant_waiting(lane, spot.worker, spot.grant, spot.capacity, spot.yields)
             else:
                 self._runs.dispatch(lane, spot.worker, spot.grant, spot.lender, None, spot.yields, ranks)
         return True
@@ -296,7 +300,7 @@ class Placement:
         for worker in workers:
             if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=False):
                 yield spot
-            elif worker.calendar and needed_ms(lane.terms) < lane.terms.claim_ms:
+            elif worker.calendar and needed_ms(lane.spec) < lane.spec.claim_ms:
                 booked.append(worker)
         for worker in booked:
             if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=True):
@@ -305,17 +309,17 @@ class Placement:
     def _spot(
         self, lane: Lane, worker: WorkerState, held: list[Earmark] | None, caps: Capacity | None, yields: bool
     ) -> _Spot | None:
-        terms, now = lane.terms, self._turn.now
-        free = unbooked(worker, needed_ms(terms) if yields else terms.claim_ms, now)
+        spec, now = lane.spec, self._context.now
+        free = unbooked(worker, needed_ms(spec) if yields else spec.claim_ms, now)
         free = within(free, caps) if caps else free
-        if terms.nodes > 1 and held:
+        if spec.nodes > 1 and held:
             held = [earmark for earmark in held if earmark.lane is not lane]
-        for borrow in (False, True) if held and terms.preemptible else (False,):
-            room = cut(free, held, terms, now, borrow)
-            if grant := worker.fit(terms.shape, room):
-                return _Spot(worker, grant, room, held[0].job if held and borrow else None, yields)
+        for borrow in (False, True) if held and spec.preemptible else (False,):
+            capacity = usable_capacity(free, held, spec, now, borrow)
+            if grant := worker.fit(spec.shape, capacity):
+                return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
 
 
-def _only(fitting: ShapeSet) -> Sieve:
-    return lambda row: fitting
+def _only(fitting: ShapeSet) -> ShapeFilter:
+    return lambda group: fitting

@@ -5,7 +5,7 @@ from itertools import combinations, islice
 from math import comb
 
 from dibs.core.claims.timeline import Timeline, needed_ms
-from dibs.core.placement.earmarks import Earmark, Earmarks, cut
+from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.workers.capacity import Capacity, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -23,30 +23,30 @@ class _Prospect:
 
     def __init__(self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int) -> None:
         self.worker = worker
-        self._terms, self._earmarks, self._now = lane.terms, earmarks, now
+        self._spec, self._earmarks, self._now = lane.spec, earmarks, now
         runs = worker.runs.values()
         self.leaving = [run for run in runs if run.attempt.stop]
-        self.room = with_freed(worker.free, (run.grant for run in self.leaving))
+        self.capacity = with_freed(worker.free, (run.grant for run in self.leaving))
         self._taken: Capacity = {}
         self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.head)]
         self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
         self.tasks = 0
         self.victims = self._choose()
 
-    def _room_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
+    def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
-        room = with_freed(self.room, (run.grant for run in victims))
+        capacity = with_freed(self.capacity, (run.grant for run in victims))
         # It could start only once they have gone, and no booking may be in its way from then on.
         gone = {*victims, *self.leaving}
-        start = self._now + max((run.span.terms.grace_ms for run in gone), default=0)
-        if self.worker.calendar.starts_before(end := start + needed_ms(self._terms)):
+        start = self._now + max((run.task_range.spec.grace_ms for run in gone), default=0)
+        if self.worker.calendar.starts_before(end := start + needed_ms(self._spec)):
             timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
-            room = within(room, timeline.room(self._now, end))
-        room = cut(room, self._earmarks, self._terms, self._now, borrow=False)
-        return with_freed(room, [tuple(self._taken.items())])
+            capacity = within(capacity, timeline.capacity(self._now, end))
+        capacity = usable_capacity(capacity, self._earmarks, self._spec, self._now, borrow=False)
+        return with_freed(capacity, [tuple(self._taken.items())])
 
     def _enough(self, victims: Iterable[ActiveAttempt]) -> bool:
-        return self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False) is not None
+        return self.worker.fit(self._spec.shape, self._capacity_without(victims), stretch=False) is not None
 
     def _choose(self) -> list[ActiveAttempt] | None:
         """The victims that would let one more task start, or None if none would."""
@@ -67,7 +67,7 @@ class _Prospect:
         return chosen
 
     def _size(self, run: ActiveAttempt) -> float:
-        needed = dict(self._terms.shape.least)
+        needed = dict(self._spec.shape.least)
         return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
 
     def cost(self) -> tuple[int, int]:
@@ -76,9 +76,9 @@ class _Prospect:
 
     def accept(self) -> list[ActiveAttempt]:
         victims = self.victims or []
-        grant = self.worker.fit(self._terms.shape, self._room_without(victims), stretch=False)
+        grant = self.worker.fit(self._spec.shape, self._capacity_without(victims), stretch=False)
         assert grant is not None
-        self.room = with_freed(self.room, (run.grant for run in victims))
+        self.capacity = with_freed(self.capacity, (run.grant for run in victims))
         take(self._taken, grant)
         self.leaving += victims
         self._candidates = [run for run in self._candidates if run not in victims]
@@ -87,15 +87,15 @@ class _Prospect:
         return victims
 
     def earmark(self, lane: Lane) -> Earmark:
-        ends = (min(run.ends_at, self._now + run.span.terms.grace_ms) for run in self.leaving)
+        ends = (min(run.ends_at, self._now + run.task_range.spec.grace_ms) for run in self.leaving)
         start = max(ends, default=self._now)
-        spare = with_freed(self.room, [tuple(self._taken.items())])
+        spare = with_freed(self.capacity, [tuple(self._taken.items())])
         return Earmark(
             lane, lane.head.job, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True
         )
 
 
-def make_room(
+def choose_victims(
     lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
@@ -117,14 +117,14 @@ def make_room(
     return victims, [prospect.earmark(lane) for prospect in prospects if prospect.tasks]
 
 
-def make_room_for_gang(
+def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """Like `make_room`, for every rank of one job or for none."""
     everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
-    possible = islice((p for p in everywhere if p.victims is not None), lane.terms.nodes + _MOST_WORKERS)
-    prospects = sorted(possible, key=_Prospect.cost)[: lane.terms.nodes]
-    if len(prospects) < lane.terms.nodes:
+    possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
+    prospects = sorted(possible, key=_Prospect.cost)[: lane.spec.nodes]
+    if len(prospects) < lane.spec.nodes:
         return [], []
     victims = [run for prospect in prospects for run in prospect.accept()]
     return victims, [prospect.earmark(lane) for prospect in prospects]

@@ -30,27 +30,27 @@ _NO_BOOKING = 2 * NEVER
 
 class Prefetch:
     def __init__(
-        self, turn: EventContext, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Attempts, shares: Shares
+        self, context: EventContext, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Attempts, shares: Shares
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._queue = queue
         self._tasks = tasks
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
-        self._terms: SchedulingSpec | None = None
+        self._spec: SchedulingSpec | None = None
         self._run_ms = 0.0
         self._quick: dict[WorkerState, None] = {}
         self._open: dict[WorkerState, None] = {}
         """Workers that were given a window, all of `_open_terms`, and have not had it recalled."""
-        self._open_terms: SchedulingSpec | None = None
+        self._open_spec: SchedulingSpec | None = None
         self._first_booking = _NO_BOOKING
 
     def observe(self, run: ActiveAttempt, ran_ms: int) -> None:
         if run.worker.host:
             return
-        if run.span.terms != self._terms:
-            self._terms, self._run_ms = run.span.terms, max(ran_ms, _SHORT_MS)
+        if run.task_range.spec != self._spec:
+            self._spec, self._run_ms = run.task_range.spec, max(ran_ms, _SHORT_MS)
         self._run_ms += (ran_ms - self._run_ms) / 4
         if self._run_ms < _SHORT_MS:
             self._quick[run.worker] = None
@@ -58,76 +58,80 @@ class Prefetch:
     def recall(self, worker: WorkerState) -> None:
         if worker.window and not worker.recalled:
             worker.recalled = True
-            self._turn.order(worker.name, Recall())
+            self._context.order(worker.name, Recall())
 
     def recalling(self, jobs: Iterable[int]) -> bool:
-        runs = (self._runs.by_span.get(span) for job in jobs for span in self._tasks.find(Target(job)))
+        runs = (
+            self._runs.by_range.get(task_range)
+            for job in jobs
+            for task_range in self._tasks.find(Target(job))
+        )
         windowed = (run for run in runs if run and run.attempt.key in run.worker.window and run.worker.online)
         return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
     def tend(self) -> None:
         """Its cost must not grow with the fleet, so all the windows are judged as one where they can be."""
-        if self._open and (terms := self._open_terms):
-            if not self._alone(terms) or any(
-                w.fit(terms.shape, w.free) for w in self._fleet.with_room(terms.shape)
+        if self._open and (spec := self._open_spec):
+            if not self._alone(spec) or any(
+                w.fit(spec.shape, w.free) for w in self._fleet.with_capacity(spec.shape)
             ):
                 self._close(list(self._open))
-            elif self._turn.changes.claims or self._reach(terms) > self._first_booking:
-                self._close([w for w in self._open if self._claimed(w, terms)])
+            elif self._context.changes.claims or self._reach(spec) > self._first_booking:
+                self._close([w for w in self._open if self._claimed(w, spec)])
                 self._first_booking = min(
                     (w.calendar[0].start for w in self._open if w.calendar), default=_NO_BOOKING
                 )
         while self._quick:
             worker, _ = self._quick.popitem()
-            if self._terms and self._alone(self._terms):
-                self._fill(worker, self._terms)
+            if self._spec and self._alone(self._spec):
+                self._fill(worker, self._spec)
 
     def _close(self, workers: list[WorkerState]) -> None:
         for worker in workers:
             self.recall(worker)
             del self._open[worker]
 
-    def _reach(self, terms: SchedulingSpec) -> int:
+    def _reach(self, spec: SchedulingSpec) -> int:
         """The latest that a task which is windowed now could end."""
-        return self._turn.now + _LATEST_START_MS + terms.claim_ms
+        return self._context.now + _LATEST_START_MS + spec.claim_ms
 
-    def _claimed(self, worker: WorkerState, terms: SchedulingSpec) -> bool:
+    def _claimed(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
         """The worker cannot tell a task in a claim from any other, and would replace it from the window."""
         is_open = any(run.is_claim for run in worker.runs.values())
-        return is_open or worker.calendar.starts_before(self._reach(terms))
+        return is_open or worker.calendar.starts_before(self._reach(spec))
 
-    def _alone(self, terms: SchedulingSpec) -> bool:
+    def _alone(self, spec: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
-        others = len(lanes) > (terms in lanes) or self._tasks.unprepared.lanes
-        return not others and terms.user not in self._shares.bounded
+        others = len(lanes) > (spec in lanes) or self._tasks.unprepared.lanes
+        return not others and spec.user not in self._shares.bounded
 
-    def _fill(self, worker: WorkerState, terms: SchedulingSpec) -> None:
+    def _fill(self, worker: WorkerState, spec: SchedulingSpec) -> None:
         worker.recalled &= bool(worker.window)
-        if not worker.usable or worker.recalled or (self._open and self._open_terms != terms):
+        if not worker.usable or worker.recalled or (self._open and self._open_spec != spec):
             return
         if worker.window and worker not in self._open:
             return
         if (
-            not terms.shape.fixed
-            or terms.max_running
-            or terms.queue_timeout_ms
-            or terms.service
-            or terms.nodes > 1
-            or terms.prepares
-            or terms.cache
+            not spec.shape.fixed
+            or spec.max_running
+            or spec.queue_timeout_ms
+            or spec.service
+            or spec.nodes > 1
+            or spec.prepares
+            or spec.cache
         ):
             return
-        if self._claimed(worker, terms) or min(self._fleet.pools_left.values(), default=0) < 0:
+        if self._claimed(worker, spec) or min(self._fleet.pools_left.values(), default=0) < 0:
             return
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.
-        slots = sum(run.span.terms == terms for run in worker.runs.values())
+        slots = sum(run.task_range.spec == spec for run in worker.runs.values())
         size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _DEEPEST, self._run_ms))
-        if lane := self._queue.lanes.get(terms):
+        if lane := self._queue.lanes.get(spec):
             # If the first workers took all that is queued, the rest would idle and have it recalled.
             size = min(size, (lane.tasks + len(worker.window)) // len(self._fleet.workers))
-        while len(worker.window) < size and (lane := self._queue.lanes.get(terms)):
-            self._open[worker], self._open_terms = None, terms
+        while len(worker.window) < size and (lane := self._queue.lanes.get(spec)):
+            self._open[worker], self._open_spec = None, spec
             if worker.calendar:
                 self._first_booking = min(self._first_booking, worker.calendar[0].start)
-            self._runs.dispatch(lane, worker, terms.shape.amounts, window_ms=_LATEST_START_MS)
+            self._runs.dispatch(lane, worker, spec.shape.amounts, window_ms=_LATEST_START_MS)

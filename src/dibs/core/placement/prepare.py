@@ -15,7 +15,7 @@ from dibs.core.claims.timeline import needed_ms, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.earmarks import cut, nearness, plan
+from dibs.core.placement.earmarks import nearness, plan, usable_capacity
 from dibs.core.placement.placement import Placement
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.fair_share import Shares
@@ -39,7 +39,7 @@ _MOST_TRIED = 64
 class PreparePlacement:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         policy: Policy,
         tasks: Tasks,
         fleet: Fleet,
@@ -49,7 +49,7 @@ class PreparePlacement:
         placement: Placement,
         selection: Selection,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._policy = policy
         self._tasks = tasks
         self._fleet = fleet
@@ -59,7 +59,7 @@ class PreparePlacement:
         self._placement = placement
         self._selection = selection
         self._queue = tasks.unprepared
-        self.ranking = Ranking(turn, self._queue, shares, policy)
+        self.ranking = Ranking(context, self._queue, shares, policy)
         self._hosts: dict[WorkerState, None] = {}
         """Workers that may have something staged."""
         self._moved: set[TaskRange] = set()
@@ -70,15 +70,15 @@ class PreparePlacement:
 
     def drop_stale(self) -> None:
         """Discards what was prepared for tasks that have since ended, been held or been sent elsewhere."""
-        for span in list(self._turn.changes.spans.values()) if self._runs.ready else ():
-            if run := self._runs.ready.get(span):
-                claim = self._claims.live.get(span.terms.claim or 0)
-                if span.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
+        for task_range in list(self._context.changes.task_ranges.values()) if self._runs.ready else ():
+            if run := self._runs.ready.get(task_range):
+                claim = self._claims.live.get(task_range.spec.claim or 0)
+                if task_range.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
                     self._recall(run)
 
     def _recall(self, run: ActiveAttempt) -> None:
-        if run.span in self._runs.ready or not run.worker.online:
-            self._turn.order(run.worker.name, Discard(run.attempt.key))
+        if run.task_range in self._runs.ready or not run.worker.online:
+            self._context.order(run.worker.name, Discard(run.attempt.key))
             self._runs.withdraw(run)
         elif run.attempt.stop is None:
             self._runs.stop(run, Reason.PREEMPTED)
@@ -97,24 +97,24 @@ class PreparePlacement:
             pass
 
     def _stage_one(self, prepare_dirty: list[WorkerState]) -> bool:
-        fresh = self._queue.fresh
-        unseen = len(fresh)
+        untried_lanes = self._queue.untried_lanes
+        unseen = len(untried_lanes)
         for tried, lane in enumerate(self.ranking.heads()):
-            is_fresh = lane in fresh
+            is_fresh = lane in untried_lanes
             if not (is_fresh or (prepare_dirty and tried < _MOST_TRIED)):
                 if not unseen:
                     break
                 continue
             unseen -= is_fresh
             if self.bound(lane):
-                fresh[lane] = None  # What lifts the bound may happen on any worker.
+                untried_lanes[lane] = None  # What lifts the bound may happen on any worker.
             elif worker := self._choose(
-                lane, self._fleet.hosts(lane.terms.shape) if is_fresh else prepare_dirty
+                lane, self._fleet.hosts(lane.spec.shape) if is_fresh else prepare_dirty
             ):
                 self._put(lane, worker)
                 return True
             else:
-                fresh.pop(lane, None)
+                untried_lanes.pop(lane, None)
         return False
 
     def _staged(self) -> Iterable[ActiveAttempt]:
@@ -123,22 +123,22 @@ class PreparePlacement:
 
     def bound(self, lane: Lane) -> str | None:
         """What is staged counts against caps, quotas and pools, or what cannot start could fill windows."""
-        terms, job = lane.terms, self._tasks.jobs[lane.head.job]
+        spec, job = lane.spec, self._tasks.jobs[lane.head.job]
         if (
-            terms.max_running
-            and job.running + sum(r.span.job == job.id for r in self._staged()) >= terms.max_running
+            spec.max_running
+            and job.running + sum(r.task_range.job == job.id for r in self._staged()) >= spec.max_running
         ):
             return "max-running"
-        if terms.claim is not None:
-            return None if terms.claim in self._claims.open else "claim"
-        quota = {} if terms.preemptible else self._shares[terms.user].quota_left()
+        if spec.claim is not None:
+            return None if spec.claim in self._claims.open else "claim"
+        quota = {} if spec.preemptible else self._shares[spec.user].quota_left()
         pools = {
-            name: left for name, left in self._fleet.pools_left.items() if name in dict(terms.shape.amounts)
+            name: left for name, left in self._fleet.pools_left.items() if name in dict(spec.shape.amounts)
         }
         for cause, left in (("quota", quota), ("pool", pools)):
-            own = [r for r in self._staged() if r.span.terms.user == terms.user] if left else []
+            own = [r for r in self._staged() if r.task_range.spec.user == spec.user] if left else []
             held: Capacity = {}
-            for shape in (terms.shape, *(run.span.terms.shape for run in own)):
+            for shape in (spec.shape, *(run.task_range.spec.shape for run in own)):
                 give(held, shape.least)
             # One may always prepare, so that it can take its place in the queue for what it lacks.
             if own and exceeded(left, tuple(held.items())):
@@ -151,69 +151,67 @@ class PreparePlacement:
         """The staged tasks for which there is no room now, and whether there is for one more."""
         rooms: dict[int | None, Capacity] = {}
         entries: list[tuple[SchedulingSpec, ActiveAttempt | None]] = [
-            (r.span.terms, r) for r in worker.staged.values() if not r.attempt.stop
+            (r.task_range.spec, r) for r in worker.staged.values() if not r.attempt.stop
         ]
         ahead, fits = [], False
-        for terms, run in sorted(
+        for spec, run in sorted(
             entries + ([(last, None)] if last else []), key=lambda entry: -entry[0].priority
         ):
-            inner = self._claims.open.get(terms.claim or 0, worker)
-            room = allowed = rooms.setdefault(terms.claim, dict(inner.free))
-            if terms.claim is None:
-                allowed = within(room, self._unclaimed(worker, terms))
-            if grant := inner.fit(terms.shape, allowed, stretch=False):
-                take(room, grant)
+            inner = self._claims.open.get(spec.claim or 0, worker)
+            capacity = allowed = rooms.setdefault(spec.claim, dict(inner.free))
+            if spec.claim is None:
+                allowed = within(capacity, self._unclaimed(worker, spec))
+            if grant := inner.fit(spec.shape, allowed, stretch=False):
+                take(capacity, grant)
                 fits |= run is None
             elif run:
                 ahead.append(run)
         return ahead, fits
 
-    def _unclaimed(self, worker: WorkerState, terms: SchedulingSpec) -> Capacity:
-        now, held = self._turn.now, self._placement.earmarks.get(worker, ())
-        earmarks = [
-            one for one in held if one.lane.terms.priority >= terms.priority and one.lane.terms != terms
-        ]
-        return cut(unbooked(worker, needed_ms(terms), now), earmarks, terms, now)
+    def _unclaimed(self, worker: WorkerState, spec: SchedulingSpec) -> Capacity:
+        now, held = self._context.now, self._placement.earmarks.get(worker, ())
+        earmarks = [one for one in held if one.lane.spec.priority >= spec.priority and one.lane.spec != spec]
+        return usable_capacity(unbooked(worker, needed_ms(spec), now), earmarks, spec, now)
 
-    def _open_to(self, terms: SchedulingSpec, worker: WorkerState) -> bool:
-        if terms.claim is not None:
-            claim = self._claims.live.get(terms.claim)
+    def _open_to(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
+        if spec.claim is not None:
+            claim = self._claims.live.get(spec.claim)
             return bool(claim and claim.worker == worker.name and not worker.fault)
-        accepted = self._selection.score(terms.shape, worker) is not None
-        return worker.usable and accepted and worker.fit(terms.shape, worker.total, stretch=False) is not None
+        accepted = self._selection.score(spec.shape, worker) is not None
+        return worker.usable and accepted and worker.fit(spec.shape, worker.total, stretch=False) is not None
 
     def _choose(self, lane: Lane, workers: Iterable[WorkerState]) -> WorkerState | None:
-        terms, now, later = lane.terms, [], []
-        for worker in (worker for worker in workers if self._open_to(terms, worker)):
-            preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
-            priorities = [run.span.terms.priority for run in preparing]
+        spec, now, later = lane.spec, [], []
+        for worker in (worker for worker in workers if self._open_to(spec, worker)):
+            preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
+            priorities = [run.task_range.spec.priority for run in preparing]
             full = len(preparing) >= worker.machine.prepare_slots
-            if full and (min(priorities) >= terms.priority or any(run.attempt.stop for run in preparing)):
+            if full and (min(priorities) >= spec.priority or any(run.attempt.stop for run in preparing)):
                 continue
-            ahead, fits = self._sorted_out(worker, terms)
+            ahead, fits = self._sorted_out(worker, spec)
             own = [
                 run
                 for run in ahead
-                if run.span.terms.user == terms.user and run.span.terms.priority >= terms.priority
+                if run.task_range.spec.user == spec.user and run.task_range.spec.priority >= spec.priority
             ]
             if fits:
                 now.append(worker)
             elif (
                 len(own) < worker.machine.prepare_slots
-                and max(priorities, default=terms.priority) <= terms.priority
+                and max(priorities, default=spec.priority) <= spec.priority
             ):
                 later.append(worker)
-        if now or not later or terms.claim is not None:
+        if now or not later or spec.claim is not None:
             return min(now or later, key=lambda worker: self._rank(lane, worker), default=None)
         later.sort(key=lambda worker: self._rank(lane, worker))
-        plans = filter(None, (plan(lane, worker, self._turn.now) for worker in later))
+        plans = filter(None, (plan(lane, worker, self._context.now) for worker in later))
         soonest = min(
             islice(plans, FEW), key=lambda one: (len(one.worker.staged), nearness(one)[0]), default=None
         )
         return soonest.worker if soonest else None
 
     def _rank(self, lane: Lane, worker: WorkerState) -> tuple[float, ...]:
-        shape, inputs, position = lane.terms.shape, lane.terms.inputs, lane.head.first
+        shape, inputs, position = lane.spec.shape, lane.spec.inputs, lane.head.first
         held = sum(
             size for mark, size in inputs if (mark, 0) in worker.holds or (mark, position) in worker.holds
         )
@@ -228,13 +226,13 @@ class PreparePlacement:
 
     def _put(self, lane: Lane, worker: WorkerState) -> None:
         """Less urgent tasks give way, if they have the slot that it needs or would take its room."""
-        terms = lane.terms
-        preparing = [run for run in worker.staged.values() if run.span.state is State.PREPARING]
+        spec = lane.spec
+        preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
         self._runs.stage(lane, worker)
         self._hosts[worker] = None
-        lesser = [run for run in self._sorted_out(worker)[0] if run.span.terms.priority < terms.priority]
+        lesser = [run for run in self._sorted_out(worker)[0] if run.task_range.spec.priority < spec.priority]
         if len(preparing) >= worker.machine.prepare_slots:
-            lesser.append(min(reversed(preparing), key=lambda run: run.span.terms.priority))
+            lesser.append(min(reversed(preparing), key=lambda run: run.task_range.spec.priority))
         for run in dict.fromkeys(lesser):
             self._recall(run)
 
@@ -242,7 +240,7 @@ class PreparePlacement:
         """Recalls tasks that wait on one worker while another has room for them. True if it did."""
         idle = [worker for worker in prepare_dirty if worker.usable and worker.free[CPU] > 0]
         stranded = [worker for worker in prepare_dirty if worker.staged and not worker.usable]
-        self._moved = {span for span in self._moved if span.state not in ENDED}
+        self._moved = {task_range for task_range in self._moved if task_range.state not in ENDED}
         if stranded:
             idle = [
                 worker for worker in self._fleet.workers.values() if worker.usable and worker.free[CPU] > 0
@@ -251,16 +249,20 @@ class PreparePlacement:
         for host in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
             waiting = self._sorted_out(host)[0] if host.usable else list(host.staged.values())
             for run in waiting:
-                terms = replace(run.span.terms, shape=replace(run.span.terms.shape, staged_on=None))
-                if run.attempt.stop or terms.claim is not None or (host.usable and run.span in self._moved):
+                spec = replace(run.task_range.spec, shape=replace(run.task_range.spec.shape, staged_on=None))
+                if (
+                    run.attempt.stop
+                    or spec.claim is not None
+                    or (host.usable and run.task_range in self._moved)
+                ):
                     continue
                 others = (worker for worker in idle if worker is not host and worker not in served)
-                if taker := next((worker for worker in others if self._would_start(terms, worker)), None):
+                if taker := next((worker for worker in others if self._would_start(spec, worker)), None):
                     served.add(taker)
-                    self._moved.add(run.span)
+                    self._moved.add(run.task_range)
                     self._recall(run)
         return bool(served)
 
-    def _would_start(self, terms: SchedulingSpec, worker: WorkerState) -> bool:
+    def _would_start(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
-        return free_slot and self._open_to(terms, worker) and self._sorted_out(worker, terms)[1]
+        return free_slot and self._open_to(spec, worker) and self._sorted_out(worker, spec)[1]

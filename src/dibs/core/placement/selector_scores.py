@@ -26,13 +26,13 @@ class Selection:
     def questions(self) -> Iterator[tuple[Shape, list[WorkerState]]]:
         """For each queued shape that is new, or has new workers. Each is given once."""
         lanes = chain.from_iterable(queue.lanes for queue in self._queues)
-        shapes = {_plain(terms.shape): None for terms in lanes if not terms.lease}
+        shapes = {_plain(spec.shape): None for spec in lanes if not spec.lease}
         if len(self._asked) > 2 * len(shapes) + 1000:
             self._asked = {shape: self._asked[shape] for shape in shapes if shape in self._asked}
             self._scores = {shape: self._scores[shape] for shape in shapes if shape in self._scores}
         for shape in shapes:
-            if self._asked.get(shape) != self._fleet.roster:
-                self._asked[shape] = self._fleet.roster
+            if self._asked.get(shape) != self._fleet.membership_version:
+                self._asked[shape] = self._fleet.membership_version
                 yield shape, list(self._fleet.hosts(shape))
 
     def lapse(self, now: int) -> None:
@@ -40,17 +40,17 @@ class Selection:
             del self._lapsing[shape]
             self._asked.pop(shape, None)
             self._scores.pop(shape, None)
-            self._fleet.layout += 1
+            self._fleet.capacity_version += 1
 
     def hear(self, event: Selected, now: int) -> None:
         self._lapsing.pop(event.shape, None)
         if event.for_ms is not None:
             self._lapsing[event.shape] = now + event.for_ms
         self._scores.setdefault(event.shape, {}).update(event.scores)
-        self._fleet.layout += 1
+        self._fleet.capacity_version += 1
         for queue in self._queues:
-            queue.fresh.update(
-                {lane: None for terms, lane in queue.lanes.items() if _plain(terms.shape) == event.shape}
+            queue.untried_lanes.update(
+                {lane: None for spec, lane in queue.lanes.items() if _plain(spec.shape) == event.shape}
             )
 
     def score(self, shape: Shape, worker: WorkerState) -> float | None:

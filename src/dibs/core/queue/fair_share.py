@@ -40,17 +40,17 @@ class Share:
         """Smaller goes first."""
         return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
 
-    def predicted_ms(self, terms: SchedulingSpec) -> float:
+    def predicted_ms(self, spec: SchedulingSpec) -> float:
         """A guess that only ever orders tasks. No promise rests on it."""
-        return _UNLIMITED_RUN_MS if terms.limit_ms is None else max(1.0, terms.limit_ms * self.fraction)
+        return _UNLIMITED_RUN_MS if spec.limit_ms is None else max(1.0, spec.limit_ms * self.fraction)
 
     def quota_left(self) -> Capacity:
         return {name: most - self.charged.get(name, 0) for name, most in self.account.quota.most}
 
 
 class Shares(dict[str, Share]):
-    def __init__(self, turn: EventContext, fleet: Fleet) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, fleet: Fleet) -> None:
+        self._context = context
         self._fleet = fleet
         self.holders: dict[str, None] = {}
         self.bounded: set[str] = set()
@@ -62,7 +62,7 @@ class Shares(dict[str, Share]):
             self.bounded.add(account.user)
 
     def __missing__(self, user: str) -> Share:
-        share = self[user] = Share(UserUsage(user, usage_at=self._turn.now))
+        share = self[user] = Share(UserUsage(user, usage_at=self._context.now))
         return share
 
     def quota(self, user: str) -> Quota:
@@ -73,29 +73,29 @@ class Shares(dict[str, Share]):
         (self.bounded.add if quota.most else self.bounded.discard)(user)
 
     def hold(self, run: ActiveAttempt, loading: bool = False) -> None:
-        user = run.span.terms.user
+        user = run.task_range.spec.user
         self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
 
     def let_go(self, run: ActiveAttempt) -> None:
-        self._count(self._bring_up_to_date(run.span.terms.user), run, take)
+        self._count(self._bring_up_to_date(run.task_range.spec.user), run, take)
 
     def _count(self, share: Share, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None]) -> None:
         change(share.held, run.grant)
-        if not run.span.terms.preemptible:
+        if not run.task_range.spec.preemptible:
             change(share.charged, run.grant)
-            if run.span.terms.service:
+            if run.task_range.spec.service:
                 change(share.lasting, run.grant)
         self._measure(share)
 
     def learn(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
         """Notes a run that ended. One that was not `whole` says nothing of how long the user's tasks take."""
-        terms = run.span.terms
-        share = self._bring_up_to_date(terms.user)
+        spec = run.task_range.spec
+        share = self._bring_up_to_date(spec.user)
         account, grant = share.account, dict(run.grant)
         account.cpu_s += grant[CPU] * ran_ms / (WHOLE * SECOND)
         account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
-        if whole and terms.limit_ms:
-            account.used_fractions = (*account.used_fractions[-1:], min(1.0, ran_ms / terms.limit_ms))
+        if whole and spec.limit_ms:
+            account.used_fractions = (*account.used_fractions[-1:], min(1.0, ran_ms / spec.limit_ms))
             share.fraction = _mean(account.used_fractions)
 
     def refund(self, user: str, dominant_before: float, overcounted_ms: int) -> None:
@@ -115,10 +115,10 @@ class Shares(dict[str, Share]):
         return sum(self[user].account.quota.weight for user in self.holders | dict.fromkeys(queued_users))
 
     def _bring_up_to_date(self, user: str) -> Share:
-        share, now = self[user], self._turn.now
+        share, now = self[user], self._context.now
         if now > share.account.usage_at:
             share.account.usage_ms, share.account.usage_at = share.usage_ms(now), now
-        self._turn.changes.accounts[user] = share.account
+        self._context.changes.accounts[user] = share.account
         return share
 
     def _measure(self, share: Share) -> None:

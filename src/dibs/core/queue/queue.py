@@ -21,23 +21,23 @@ by_age = attrgetter("age")
 class Lane:
     __slots__ = (
         "age",
+        "group",
         "heap",
         "moved_at",
-        "row",
         "slot",
-        "spans",
+        "spec",
+        "task_ranges",
         "tasks",
-        "terms",
         "unschedulable_at_version",
     )
 
-    def __init__(self, terms: SchedulingSpec, slot: int, row: "LaneGroup", now: int) -> None:
-        self.terms = terms
+    def __init__(self, spec: SchedulingSpec, slot: int, group: "LaneGroup", now: int) -> None:
+        self.spec = spec
         self.slot = slot
-        self.row = row
+        self.group = group
         self.heap: list[TaskRange] = []
         """A span that leaves stays here until it surfaces, but is no longer `holds`."""
-        self.spans = 0
+        self.task_ranges = 0
         self.tasks = 0
         self.age = (0, 0, 0)
         self.moved_at = now
@@ -49,26 +49,26 @@ class Lane:
     def head(self) -> TaskRange:
         return self.heap[0]
 
-    def holds(self, span: TaskRange) -> bool:
-        return span.in_lane and span.terms is self.terms
+    def holds(self, task_range: TaskRange) -> bool:
+        return task_range.in_lane and task_range.spec is self.spec
 
     def __iter__(self) -> Iterator[TaskRange]:
         """Its spans in order, lazily: a walk down the heap that leaves the heap as it is."""
         frontier, last = [(self.heap[0], 0)], None
         while frontier:
-            span, index = heappop(frontier)
-            if self.holds(span) and span is not last:
-                last = span
-                yield span
+            task_range, index = heappop(frontier)
+            if self.holds(task_range) and task_range is not last:
+                last = task_range
+                yield task_range
             for child in range(2 * index + 1, min(2 * index + 3, len(self.heap))):
                 heappush(frontier, (self.heap[child], child))
 
 
 class LaneGroup:
-    __slots__ = ("bits", "lanes", "shapes", "terms")
+    __slots__ = ("bits", "lanes", "shapes", "spec")
 
-    def __init__(self, terms: SchedulingSpec) -> None:
-        self.terms = terms
+    def __init__(self, spec: SchedulingSpec) -> None:
+        self.spec = spec
         """Those of one of its lanes; all agree on user, priority, limit, grace and being preemptible."""
         self.lanes: list[Lane] = []
         self.shapes: dict[int, int] = {}
@@ -88,54 +88,54 @@ class PriorityLevel:
 
 
 class Queue:
-    def __init__(self, turn: EventContext) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext) -> None:
+        self._context = context
         self.shapes = Shapes()
         self.lanes: dict[SchedulingSpec, Lane] = {}
         self.levels: dict[int, PriorityLevel] = {}
-        self.fresh: dict[Lane, None] = {}
+        self.untried_lanes: dict[Lane, None] = {}
         """Lanes that have not yet been tried against every worker."""
 
     def users(self) -> Iterator[str]:
         return (user for level in self.levels.values() for user in level.users)
 
-    def add(self, span: TaskRange) -> None:
-        lane = self.lanes.get(span.terms) or self._open(span.terms)
-        span.terms, span.in_lane = lane.terms, True
-        heappush(lane.heap, span)
-        lane.spans += 1
-        lane.tasks += span.end - span.first
-        if lane.heap[0] is span:
+    def add(self, task_range: TaskRange) -> None:
+        lane = self.lanes.get(task_range.spec) or self._open(task_range.spec)
+        task_range.spec, task_range.in_lane = lane.spec, True
+        heappush(lane.heap, task_range)
+        lane.task_ranges += 1
+        lane.tasks += task_range.end - task_range.first
+        if lane.heap[0] is task_range:
             self._resettle(lane)
 
-    def remove(self, span: TaskRange) -> None:
-        lane = self.lanes[span.terms]
-        span.in_lane = False
-        lane.spans -= 1
-        lane.tasks -= span.size
-        if len(lane.heap) > 2 * lane.spans + 32:
+    def remove(self, task_range: TaskRange) -> None:
+        lane = self.lanes[task_range.spec]
+        task_range.in_lane = False
+        lane.task_ranges -= 1
+        lane.tasks -= task_range.size
+        if len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))
             heapify(lane.heap)
         while lane.heap and not lane.holds(lane.heap[0]):
             heappop(lane.heap)
         self._resettle(lane)
 
-    def shrank(self, span: TaskRange, tasks: int) -> None:
+    def shrank(self, task_range: TaskRange, tasks: int) -> None:
         """Tasks were split off the front of a span in a lane."""
-        self.lanes[span.terms].tasks -= tasks
+        self.lanes[task_range.spec].tasks -= tasks
 
     def moved(self, lane: Lane) -> None:
-        lane.moved_at = self._turn.now
-        self.levels[lane.terms.priority].stalest.move_to_end(lane)
+        lane.moved_at = self._context.now
+        self.levels[lane.spec.priority].stalest.move_to_end(lane)
 
-    def _open(self, terms: SchedulingSpec) -> Lane:
-        level = self.levels.get(terms.priority) or self.levels.setdefault(terms.priority, PriorityLevel())
-        rows = level.users.setdefault(terms.user, {})
-        row = rows.get(_row_key(terms)) or rows.setdefault(_row_key(terms), LaneGroup(terms))
-        lane = self.lanes[terms] = Lane(terms, self.shapes.acquire(terms.shape), row, self._turn.now)
-        row.shapes[lane.slot] = row.shapes.get(lane.slot, 0) + 1
-        row.bits |= 1 << lane.slot
-        level.stalest[lane] = self.fresh[lane] = None
+    def _open(self, spec: SchedulingSpec) -> Lane:
+        level = self.levels.get(spec.priority) or self.levels.setdefault(spec.priority, PriorityLevel())
+        groups = level.users.setdefault(spec.user, {})
+        group = groups.get(_group_key(spec)) or groups.setdefault(_group_key(spec), LaneGroup(spec))
+        lane = self.lanes[spec] = Lane(spec, self.shapes.acquire(spec.shape), group, self._context.now)
+        group.shapes[lane.slot] = group.shapes.get(lane.slot, 0) + 1
+        group.bits |= 1 << lane.slot
+        level.stalest[lane] = self.untried_lanes[lane] = None
         return lane
 
     def _resettle(self, lane: Lane) -> None:
@@ -143,7 +143,7 @@ class Queue:
         age = (lane.head.queued_at, lane.head.job, lane.head.end) if lane.heap else None
         if age == lane.age:
             return
-        lanes = lane.row.lanes
+        lanes = lane.group.lanes
         if lane.age[2]:
             del lanes[bisect_left(lanes, lane.age, key=by_age)]
         if age is None:
@@ -153,22 +153,22 @@ class Queue:
             insort(lanes, lane, key=by_age)
 
     def _close(self, lane: Lane) -> None:
-        terms, row = lane.terms, lane.row
-        level = self.levels[terms.priority]
-        del self.lanes[terms], level.stalest[lane]
-        self.fresh.pop(lane, None)
-        self.shapes.release(terms.shape)
-        row.shapes[lane.slot] -= 1
-        if not row.shapes[lane.slot]:
-            del row.shapes[lane.slot]
-            row.bits ^= 1 << lane.slot
-        if not row.lanes:
-            del level.users[terms.user][_row_key(terms)]
-            if not level.users[terms.user]:
-                del level.users[terms.user]
+        spec, group = lane.spec, lane.group
+        level = self.levels[spec.priority]
+        del self.lanes[spec], level.stalest[lane]
+        self.untried_lanes.pop(lane, None)
+        self.shapes.release(spec.shape)
+        group.shapes[lane.slot] -= 1
+        if not group.shapes[lane.slot]:
+            del group.shapes[lane.slot]
+            group.bits ^= 1 << lane.slot
+        if not group.lanes:
+            del level.users[spec.user][_group_key(spec)]
+            if not level.users[spec.user]:
+                del level.users[spec.user]
             if not level.users:
-                del self.levels[terms.priority]
+                del self.levels[spec.priority]
 
 
-def _row_key(terms: SchedulingSpec) -> tuple[int | None, int, bool]:
-    return terms.limit_ms, terms.grace_ms, terms.preemptible
+def _group_key(spec: SchedulingSpec) -> tuple[int | None, int, bool]:
+    return spec.limit_ms, spec.grace_ms, spec.preemptible

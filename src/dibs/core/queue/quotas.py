@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
-from dibs.core.queue.ranking import Ranking, Sieve
+from dibs.core.queue.ranking import Ranking, ShapeFilter
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.workers.capacity import Capacity, exceeded, times, within
 from dibs.core.workers.fleet import Fleet
@@ -20,7 +20,7 @@ class Quotas:
         self._fleet = fleet
         self._bound: dict[str, tuple[Lane | None, Capacity]] = {}
         """For each queued user who has a quota: their first lane, and what is left for the others."""
-        self.unsure: dict[str, None] = {}
+        self.users_to_recheck: dict[str, None] = {}
         """Users whose quota may now let a lane start that it held back before."""
         self._pooled: dict[str, tuple[Lane | None, int]] = {}
         """For each pool: the first lane that needs it, and what is left for the others."""
@@ -33,7 +33,7 @@ class Quotas:
         bound = {user: self._divide(user) for user in users} if self._shares.bounded else {}
         if bound != self._bound:
             changed = (user for user in self._bound if bound.get(user) != self._bound[user])
-            self.unsure.update(dict.fromkeys(changed))
+            self.users_to_recheck.update(dict.fromkeys(changed))
             self._bound = bound
         for name in self._fleet.pools_left:
             self._review_pool(name)
@@ -43,11 +43,13 @@ class Quotas:
         fleet, shapes = self._fleet, self._queue.shapes
         needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
         left = fleet.pools_left[name]
-        lanes = [lane for lane in self._ranking.heads(lambda row: needing) if needing.flags[lane.slot]]
+        lanes = [lane for lane in self._ranking.heads(lambda group: needing) if needing.flags[lane.slot]]
         division: tuple[Lane | None, int] = None, left
         for lane in lanes:
             least = self._least(lane)
-            possible = fleet.least_grant(lane.terms.shape) and lane.unschedulable_at_version != fleet.layout
+            possible = (
+                fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
+            )
             attainable = dict(least)[name] <= dict(fleet.pools)[name] - fleet.pools_lasting.get(name, 0)
             if possible and attainable and not exceeded(self.quota(lane) or {}, least):
                 division = lane, left - dict(least)[name]
@@ -55,10 +57,10 @@ class Quotas:
         before = self._pooled.get(name)
         if (*division, left) != (before and (*before, self._seen[name])):
             self._pooled[name], self._seen[name] = division, left
-            self._queue.fresh.update(dict.fromkeys(lanes))
+            self._queue.untried_lanes.update(dict.fromkeys(lanes))
 
     def keeps_part(self, lane: Lane) -> bool:
-        return self.first(lane.terms.user) is lane or any(first is lane for first, _ in self._pooled.values())
+        return self.first(lane.spec.user) is lane or any(first is lane for first, _ in self._pooled.values())
 
     def pool_first(self, name: str) -> Lane | None:
         return self._pooled[name][0] if name in self._pooled else None
@@ -72,14 +74,14 @@ class Quotas:
         left = share.quota_left()
         attainable = {name: most - share.lasting.get(name, 0) for name, most in share.account.quota.most}
         possible = ShapeSet(self._queue.shapes.under(attainable))
-        for lane in self._ranking.heads(lambda row: None if row.terms.preemptible else possible, user):
-            grant = times(self._fleet.least_grant(lane.terms.shape) or (), lane.terms.nodes)
+        for lane in self._ranking.heads(lambda group: None if group.spec.preemptible else possible, user):
+            grant = times(self._fleet.least_grant(lane.spec.shape) or (), lane.spec.nodes)
             hopeless = (
                 not grant
                 or exceeded(attainable, grant)
-                or lane.unschedulable_at_version == self._fleet.layout
+                or lane.unschedulable_at_version == self._fleet.capacity_version
             )
-            if not (hopeless or lane.terms.preemptible):
+            if not (hopeless or lane.spec.preemptible):
                 kept = dict(grant)
                 return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
         return None, left
@@ -90,7 +92,7 @@ class Quotas:
     def caps(self, lane: Lane) -> Capacity | None:
         """What the lane's head may be granted, or None where nothing bounds it."""
         caps = self.quota(lane)
-        for name, _ in lane.terms.shape.amounts if self._pooled else ():
+        for name, _ in lane.spec.shape.amounts if self._pooled else ():
             if name in self._pooled:
                 first, rest = self._pooled[name]
                 left = self._fleet.pools_left[name]
@@ -99,8 +101,8 @@ class Quotas:
         return caps
 
     def quota(self, lane: Lane) -> Capacity | None:
-        user = lane.terms.user
-        if user not in self._bound or lane.terms.preemptible:
+        user = lane.spec.user
+        if user not in self._bound or lane.spec.preemptible:
             return None
         first, rest = self._bound[user]
         return self._shares[user].quota_left() if lane is first else rest
@@ -111,25 +113,25 @@ class Quotas:
 
     def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Tells the workers on which the head would stay within its quota, where that differs among them."""
-        caps, shape = self.caps(lane), lane.terms.shape
+        caps, shape = self.caps(lane), lane.spec.shape
         if caps and shape.varies:
             return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
         return None
 
     def _least(self, lane: Lane) -> Amounts:
-        return times(self._fleet.least_grant(lane.terms.shape) or lane.terms.shape.least, lane.terms.nodes)
+        return times(self._fleet.least_grant(lane.spec.shape) or lane.spec.shape.least, lane.spec.nodes)
 
-    def narrow(self, sieve: Sieve | None) -> Sieve | None:
+    def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
         """Also sifts out what quotas hold back, so that a user at their quota costs a walk nothing."""
         if not self._bound:
-            return sieve
+            return shape_filter
         shapes = self._queue.shapes
         everything = ShapeSet(shapes.under({}))
         narrowed: dict[tuple[str, ShapeSet], ShapeSet] = {}
 
-        def narrower(row: LaneGroup) -> ShapeSet | None:
-            fitting, user = sieve(row) if sieve else everything, row.terms.user
-            if fitting is None or user not in self._bound or row.terms.preemptible:
+        def narrower(group: LaneGroup) -> ShapeSet | None:
+            fitting, user = shape_filter(group) if shape_filter else everything, group.spec.user
+            if fitting is None or user not in self._bound or group.spec.preemptible:
                 return fitting
             if (user, fitting) not in narrowed:
                 first, rest = self._bound[user]

@@ -29,13 +29,13 @@ STALLED_MS = 7 * DAY
 BACKLOG_TASKS = 64
 """A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
 
-Sieve = Callable[[LaneGroup], ShapeSet | None]
+ShapeFilter = Callable[[LaneGroup], ShapeSet | None]
 """Gives the shapes of a row that are worth looking at."""
 
 
 class Ranking:
-    def __init__(self, turn: EventContext, queue: Queue, shares: Shares, policy: Policy) -> None:
-        self._turn = turn
+    def __init__(self, context: EventContext, queue: Queue, shares: Shares, policy: Policy) -> None:
+        self._context = context
         self._queue = queue
         self._shares = shares
         self._policy = policy
@@ -43,95 +43,101 @@ class Ranking:
         self._leads: dict[tuple[int, str], Lane] = {}
 
     def earmarked(self, lane: Lane) -> None:
-        key = (lane.terms.priority, lane.terms.user)
+        key = (lane.spec.priority, lane.spec.user)
         if key not in self._leads or not self._leads[key].heap:
             self._leads[key] = lane
 
-    def reopen(self, terms: SchedulingSpec) -> None:
+    def reopen(self, spec: SchedulingSpec) -> None:
         """A preempted task is to have its place back, ahead of whatever of its user's came later."""
-        self._leads.pop((terms.priority, terms.user), None)
+        self._leads.pop((spec.priority, spec.user), None)
 
     def starting(self, lane: Lane) -> None:
         self.pinned.pop(lane, None)
-        if self._leads.get(key := (lane.terms.priority, lane.terms.user)) is lane:
+        if self._leads.get(key := (lane.spec.priority, lane.spec.user)) is lane:
             del self._leads[key]
 
-    def heads(self, sieve: Sieve | None = None, user: str | None = None) -> Iterator[Lane]:
+    def heads(self, shape_filter: ShapeFilter | None = None, user: str | None = None) -> Iterator[Lane]:
         """Lanes in order. The queue must not change during the walk."""
         seen: set[Lane] = set()
         for priority in sorted(self._queue.levels, reverse=True):
-            for lane in self._in_level(priority, sieve, user):
-                if lane not in seen and user in (None, lane.terms.user):
+            for lane in self._in_level(priority, shape_filter, user):
+                if lane not in seen and user in (None, lane.spec.user):
                     seen.add(lane)
                     yield lane
 
-    def for_backfill(self, sieve: Sieve) -> Iterator[Lane]:
+    def for_backfill(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
         """Lanes in the order in which they may slip in ahead of an earmark: shortest predicted first."""
         if not self._policy.fair:
-            yield from self.heads(sieve)
+            yield from self.heads(shape_filter)
             return
-        rows = [
-            ((-priority, self._shares[user].predicted_ms(row.terms)), row, fitting)
+        groups = [
+            ((-priority, self._shares[user].predicted_ms(group.spec)), group, fitting)
             for priority, level in self._queue.levels.items()
-            for user, rows in level.users.items()
-            for row in rows.values()
-            if (fitting := sieve(row)) and row.bits & fitting.bits
+            for user, groups in level.users.items()
+            for group in groups.values()
+            if (fitting := shape_filter(group)) and group.bits & fitting.bits
         ]
-        rows.sort(key=itemgetter(0))
-        for _, tied in groupby(rows, itemgetter(0)):
-            yield from _merged([row.among(fitting) for _, row, fitting in tied], self._standing_and_age)
+        groups.sort(key=itemgetter(0))
+        for _, tied in groupby(groups, itemgetter(0)):
+            yield from _merged([group.among(fitting) for _, group, fitting in tied], self._standing_and_age)
 
-    def _in_level(self, priority: int, sieve: Sieve | None, only: str | None) -> Iterator[Lane]:
-        level, now, shares = self._queue.levels[priority], self._turn.now, self._shares
+    def _in_level(self, priority: int, shape_filter: ShapeFilter | None, only: str | None) -> Iterator[Lane]:
+        level, now, shares = self._queue.levels[priority], self._context.now, self._shares
         users = [user for user in level.users if only in (None, user)]
-        yield from (lane for lane in self.pinned if lane.heap and lane.terms.priority == priority)
+        yield from (lane for lane in self.pinned if lane.heap and lane.spec.priority == priority)
         # One user's tasks with one limit are served oldest first, which starves none of them.
-        if not self._policy.fair or (len(level.users) == 1 and len(_rows(level, users)) == 1):
-            yield from _merged(_lanes(_rows(level, users), sieve), by_age)
+        if not self._policy.fair or (len(level.users) == 1 and len(_groups(level, users)) == 1):
+            yield from _merged(_lanes(_groups(level, users), shape_filter), by_age)
             return
         yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.stalest)
-        yield from self._overdue(level, users, sieve)
+        yield from self._overdue(level, users, shape_filter)
         standings = sorted([(shares[user].standing(now), user) for user in users])
         for _, entries in groupby(standings, itemgetter(0)):
             tied = [user for _, user in entries]
             for user in tied:
                 if (lead := self._leads.get((priority, user))) and lead.heap:
-                    yield from islice(lead.row.lanes, bisect_right(lead.row.lanes, lead.age, key=by_age))
-            yield from _merged(_lanes(_rows(level, tied), sieve), self._urgency)
+                    yield from islice(lead.group.lanes, bisect_right(lead.group.lanes, lead.age, key=by_age))
+            yield from _merged(_lanes(_groups(level, tied), shape_filter), self._urgency)
 
-    def _overdue(self, level: PriorityLevel, users: list[str], sieve: Sieve | None) -> Iterable[Lane]:
-        cutoff = self._turn.now - OVERDUE_MS
-        rows = [row for row in _rows(level, users) if row.lanes[0].age[0] <= cutoff]
-        if not rows:
+    def _overdue(
+        self, level: PriorityLevel, users: list[str], shape_filter: ShapeFilter | None
+    ) -> Iterable[Lane]:
+        cutoff = self._context.now - OVERDUE_MS
+        groups = [group for group in _groups(level, users) if group.lanes[0].age[0] <= cutoff]
+        if not groups:
             return ()
         shares = self._shares
         weight = shares.total_weight(self._queue.users())
         short = {u for u in users if shares[u].dominant * weight < shares[u].account.quota.weight}
-        lanes = _merged(_lanes([row for row in rows if row.terms.user in short], sieve), by_age)
+        lanes = _merged(_lanes([group for group in groups if group.spec.user in short], shape_filter), by_age)
         old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
         return (lane for lane in old if lane.tasks <= BACKLOG_TASKS or len(level.users) == 1)
 
     def _urgency(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        waited_ms = self._turn.now - lane.age[0]
-        return -waited_ms / self._shares[lane.terms.user].predicted_ms(lane.terms), lane.age
+        waited_ms = self._context.now - lane.age[0]
+        return -waited_ms / self._shares[lane.spec.user].predicted_ms(lane.spec), lane.age
 
-    def roughly(self, lane: Lane) -> tuple[object, ...]:
+    def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
         """A key for a few lanes, where a walk through all of them would cost too much."""
-        return -lane.terms.priority, self._standing_and_age(lane) if self._policy.fair else lane.age
+        return -lane.spec.priority, self._standing_and_age(lane) if self._policy.fair else lane.age
 
     def _standing_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        return self._shares[lane.terms.user].standing(self._turn.now), lane.age
+        return self._shares[lane.spec.user].standing(self._context.now), lane.age
 
 
-def _rows(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:
-    return [row for user in users for row in level.users[user].values()]
+def _groups(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:
+    return [group for user in users for group in level.users[user].values()]
 
 
-def _lanes(rows: list[LaneGroup], sieve: Sieve | None) -> list[Iterable[Lane]]:
-    if sieve is None:
-        return [row.lanes for row in rows]
-    return [row.among(fitting) for row in rows if (fitting := sieve(row)) and row.bits & fitting.bits]
+def _lanes(groups: list[LaneGroup], shape_filter: ShapeFilter | None) -> list[Iterable[Lane]]:
+    if shape_filter is None:
+        return [group.lanes for group in groups]
+    return [
+        group.among(fitting)
+        for group in groups
+        if (fitting := shape_filter(group)) and group.bits & fitting.bits
+    ]
 
 
-def _merged(rows: list[Iterable[Lane]], key: Callable[[Lane], tuple[object, ...]]) -> Iterable[Lane]:
-    return merge(*rows, key=key) if len(rows) > 1 else rows[0] if rows else ()
+def _merged(groups: list[Iterable[Lane]], key: Callable[[Lane], tuple[object, ...]]) -> Iterable[Lane]:
+    return merge(*groups, key=key) if len(groups) > 1 else groups[0] if groups else ()

@@ -56,14 +56,14 @@ class Shapes:
         for name, column in self._needs.items():
             column[slot] = least.get(name, 0)
 
-    def fitting(self, room: Capacity) -> ShapeSet | None:
+    def fitting(self, capacity: Capacity) -> ShapeSet | None:
         """The shapes whose totals fit, or None. Devices are left to an exact check."""
-        if room[CPU] <= 0:
+        if capacity[CPU] <= 0:
             return None
-        mask = self._needs[CPU] <= room[CPU]
+        mask = self._needs[CPU] <= capacity[CPU]
         for name, column in self._needs.items():
             if name != CPU:
-                mask &= column <= max(0, room.get(name, 0))
+                mask &= column <= max(0, capacity.get(name, 0))
         fitting = ShapeSet(mask)
         return fitting if fitting.bits else None
 

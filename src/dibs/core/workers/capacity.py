@@ -7,34 +7,34 @@ from dibs.model.resources import Amounts
 Capacity = dict[str, int]
 
 
-def take(room: Capacity, grant: Amounts) -> None:
+def take(capacity: Capacity, grant: Amounts) -> None:
     for name, amount in grant:
-        room[name] = room.get(name, 0) - amount
+        capacity[name] = capacity.get(name, 0) - amount
 
 
-def give(room: Capacity, grant: Amounts) -> None:
+def give(capacity: Capacity, grant: Amounts) -> None:
     for name, amount in grant:
-        room[name] = room.get(name, 0) + amount
+        capacity[name] = capacity.get(name, 0) + amount
 
 
 def times(grant: Amounts, count: int) -> Amounts:
     return grant if count == 1 else tuple((name, amount * count) for name, amount in grant)
 
 
-def with_freed(room: Capacity, grants: Iterable[Amounts]) -> Capacity:
-    room = dict(room)
+def with_freed(capacity: Capacity, grants: Iterable[Amounts]) -> Capacity:
+    capacity = dict(capacity)
     for grant in grants:
-        give(room, grant)
-    return room
+        give(capacity, grant)
+    return capacity
 
 
-def within(room: Capacity, caps: Mapping[str, int]) -> Capacity:
+def within(capacity: Capacity, caps: Mapping[str, int]) -> Capacity:
     """The room, cut down to each cap that is given."""
-    return {name: min(amount, caps.get(name, amount)) for name, amount in room.items()}
+    return {name: min(amount, caps.get(name, amount)) for name, amount in capacity.items()}
 
 
-def lacking(room: Mapping[str, int], amounts: Amounts) -> list[str]:
-    return [name for name, amount in amounts if room.get(name, 0) < amount]
+def lacking(capacity: Mapping[str, int], amounts: Amounts) -> list[str]:
+    return [name for name, amount in amounts if capacity.get(name, 0) < amount]
 
 
 def exceeded(caps: Mapping[str, int], amounts: Amounts) -> list[str]:

@@ -46,15 +46,15 @@ class Fleet:
         """What services hold of the pools."""
         self.total: Capacity = dict(self._granted)
         self.usable = 0
-        self.opened: dict[WorkerState, None] = {}
+        self.placement_dirty: dict[WorkerState, None] = {}
         """Workers on which something may have become able to start."""
         self.prepare_dirty: dict[WorkerState, None] = {}
         """Workers whose windows may need another look."""
-        self.roster = 0
+        self.membership_version = 0
         """Rises when a worker joins or is removed."""
         self.preemptible: dict[WorkerState, int] = {}
         self.preemptible_priorities: dict[int, int] = {}
-        self.layout = 0
+        self.capacity_version = 0
         """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
         self._slots: list[WorkerState] = []
         self._stale: dict[WorkerState, None] = {}
@@ -87,7 +87,7 @@ class Fleet:
         """For one that is offline and holds nothing."""
         take(self.total, self._own(worker))
         del self.workers[worker.name], self._slots[worker.slot]
-        self.opened.pop(worker, None)
+        self.placement_dirty.pop(worker, None)
         self.prepare_dirty.pop(worker, None)
         for slot, other in enumerate(self._slots):
             other.slot = slot
@@ -102,42 +102,42 @@ class Fleet:
     def _rearranged(self) -> None:
         for cache in (self._least_grants, self._masks, self._appeals):
             cache.clear()
-        self.roster += 1
-        self.layout += 1
+        self.membership_version += 1
+        self.capacity_version += 1
 
     def review(self, worker: WorkerState) -> None:
         """Call after anything that may have changed the worker's `trouble`."""
         usable = worker.trouble is None
         self.usable += usable - worker.usable
         worker.usable = usable
-        self.layout += 1
+        self.capacity_version += 1
         self.touch(worker)
 
-    def touch(self, worker: WorkerState, opened: bool = True) -> None:
+    def touch(self, worker: WorkerState, placement_dirty: bool = True) -> None:
         worker.version += 1
         if worker.slot < 0:  # An annex.
             return
         self._stale[worker] = self.prepare_dirty[worker] = None
-        if opened:
-            self.opened[worker] = None
+        if placement_dirty:
+            self.placement_dirty[worker] = None
 
     def claim(self, run: ActiveAttempt) -> None:
         run.worker.runs[run.attempt.key] = run
         take(run.worker.free, run.grant)
         if host := run.worker.host:
-            host.worker.guests[run.attempt.key] = run
+            host.worker.claim_attempts[run.attempt.key] = run
         if run.worker.slot < 0:
             return
         self._starts += 1
         run.worker.used_at = self._starts
         self._count(run, 1)
-        self.touch(run.worker, opened=False)
+        self.touch(run.worker, placement_dirty=False)
 
     def release(self, run: ActiveAttempt) -> None:
         del run.worker.runs[run.attempt.key]
         give(run.worker.free, run.grant)
         if host := run.worker.host:
-            del host.worker.guests[run.attempt.key]
+            del host.worker.claim_attempts[run.attempt.key]
             if host.worker.slot >= 0:
                 self.prepare_dirty[host.worker] = None
         if run.worker.slot < 0:
@@ -146,16 +146,16 @@ class Fleet:
         self.touch(run.worker)
 
     def _count(self, run: ActiveAttempt, step: int) -> None:
-        terms = run.span.terms
+        spec = run.task_range.spec
         for name, amount in run.grant if self.pools else ():
             if name in self.pools_left:
                 self.pools_left[name] -= step * amount
-                self.pools_lasting[name] += step * amount * terms.service
-        if terms.service:
-            self.layout += 1
-        if terms.preemptible:
+                self.pools_lasting[name] += step * amount * spec.service
+        if spec.service:
+            self.capacity_version += 1
+        if spec.preemptible:
             _tally(self.preemptible, run.worker, step)
-            _tally(self.preemptible_priorities, terms.priority, step)
+            _tally(self.preemptible_priorities, spec.priority, step)
 
     def least_grant(self, shape: Shape) -> Amounts | None:
         """The least that any known worker, even one that is away, would grant. None if none could."""
@@ -183,7 +183,9 @@ class Fleet:
         self._refresh()
         return {name: int(column.max()) for name, column in self._free.items()}
 
-    def with_room(self, shape: Shape, among: Iterable[WorkerState] | None = None) -> Iterable[WorkerState]:
+    def with_capacity(
+        self, shape: Shape, among: Iterable[WorkerState] | None = None
+    ) -> Iterable[WorkerState]:
         """Workers that may have room for the shape now, best first. The check is coarse."""
         if shape.tied_to:
             among = self._named(shape)
@@ -260,7 +262,7 @@ class Fleet:
         for worker in self._stale:
             attainable, last_end = dict(worker.total), 0
             for run in worker.runs.values():
-                if run.lasting and not run.span.terms.preemptible:
+                if run.lasting and not run.task_range.spec.preemptible:
                     take(attainable, run.grant)
                 elif run.ends_at > last_end:
                     last_end = run.ends_at

@@ -19,7 +19,7 @@ from dibs.model.states import Reason, State
 class Membership:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         tasks: Tasks,
         fleet: Fleet,
         runs: Attempts,
@@ -28,7 +28,7 @@ class Membership:
         bookings: Bookings,
         reports: Reports,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._tasks = tasks
         self._fleet = fleet
         self._runs = runs
@@ -44,18 +44,21 @@ class Membership:
         self._lost = {worker: None for worker in self._fleet.workers.values() if worker.lost}
 
     def watch(self, job: JobRecord) -> None:
-        if job.spans and job.spans[0].terms.each_worker:
+        if job.task_ranges and job.task_ranges[0].spec.each_worker:
             self._spread[job.id] = None
             self._fleet.followers = {one.id: one for one in self._spread_jobs() if _lasts(one)}
 
     def spread(self, job: JobRecord) -> None:
         """Ties a new job's one task to a worker, and adds another for each other worker that could run it."""
-        span = job.spans[0]
-        terms, hosts = span.terms, [host for host in self._fleet.hosts(span.terms.shape) if not host.lost]
+        task_range = job.task_ranges[0]
+        spec, hosts = (
+            task_range.spec,
+            [host for host in self._fleet.hosts(task_range.spec.shape) if not host.lost],
+        )
         for worker in hosts[:1]:
-            self._tasks.amend(span, _tied(terms, worker.name))
+            self._tasks.amend(task_range, _tied(spec, worker.name))
         for worker in hosts[1:]:
-            self._tasks.extend(job, span, _tied(terms, worker.name))
+            self._tasks.extend(job, task_range, _tied(spec, worker.name))
 
     def _spread_jobs(self) -> list[JobRecord]:
         self._spread = {job: None for job in self._spread if job in self._tasks.jobs}
@@ -79,27 +82,27 @@ class Membership:
         for lost in self._lost:
             self._bookings.rescue(lost)
         for job in strangers:
-            if job.spans and _suits(job, worker):
+            if job.task_ranges and _suits(job, worker):
                 self._follow(job, worker)
 
     def _follow(self, job: JobRecord, worker: WorkerState) -> None:
         """A service gains a task for a worker that joins. Another job only if it has had no worker yet."""
-        tied = {span.terms.shape.worker: span for span in job.spans}
-        wanted = [span for span in job.spans if not self._cancelling(span)]
+        tied = {task_range.spec.shape.worker: task_range for task_range in job.task_ranges}
+        wanted = [task_range for task_range in job.task_ranges if not self._cancelling(task_range)]
         if worker.name in tied or not wanted:
             return
         if None in tied:
-            self._tasks.amend(tied[None], _tied(tied[None].terms, worker.name))
-        elif wanted[-1].terms.service:
-            self._tasks.settle(self._tasks.extend(job, wanted[-1], _tied(wanted[-1].terms, worker.name)))
+            self._tasks.amend(tied[None], _tied(tied[None].spec, worker.name))
+        elif wanted[-1].spec.service:
+            self._tasks.settle(self._tasks.extend(job, wanted[-1], _tied(wanted[-1].spec, worker.name)))
 
-    def _cancelling(self, span: TaskRange) -> bool:
-        run = self._runs.by_span.get(span)
+    def _cancelling(self, task_range: TaskRange) -> bool:
+        run = self._runs.by_range.get(task_range)
         return run is not None and run.attempt.stop is Reason.CANCELLED
 
     def lose(self, worker: WorkerState) -> None:
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
-        worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, lost=True)
+        worker.machine = self._context.changes.machines[worker.name] = replace(worker.machine, lost=True)
         self._lost[worker] = None
         self._bookings.rescue(worker)
 
@@ -109,34 +112,36 @@ class Membership:
             self.allocate(worker.name, replace(allocation, returning=True))
             worker.lend(None)
         self._bookings.clear(worker)
-        for job, span in self._tied_to(worker):
-            if len(job.spans) == 1:  # The service waits for the next worker.
-                self._tasks.amend(span, _tied(span.terms, None))
+        for job, task_range in self._tied_to(worker):
+            if len(job.task_ranges) == 1:  # The service waits for the next worker.
+                self._tasks.amend(task_range, _tied(task_range.spec, None))
             else:
-                self._tasks.finish(span, State.CANCELLED, Outcome(self._turn.now))
+                self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         self._lost.pop(worker, None)
         self._fleet.remove(worker)
         self._shares.site_resized()
-        self._turn.changes.machines[worker.name] = None
+        self._context.changes.machines[worker.name] = None
 
     def _empty(self, worker: WorkerState, detail: str, charged: bool) -> None:
-        worker.online, worker.lost, worker.strays = False, True, set()
+        worker.online, worker.lost, worker.unknown_attempts = False, True, set()
         self._fleet.review(worker)
         for run in [*worker.attempts(), *worker.window.values()]:
             self._reports.lose(run, detail, charged)
         for run in list(worker.staged.values()):
             self._runs.withdraw(run)
         self._claims.evacuate(worker)
-        for _, span in self._tied_to(worker):
-            if not span.terms.recurs:
-                self._tasks.finish(span, State.FAILED, Outcome(self._turn.now, Reason.LOST, detail=detail))
+        for _, task_range in self._tied_to(worker):
+            if not task_range.spec.recurs:
+                self._tasks.finish(
+                    task_range, State.FAILED, Outcome(self._context.now, Reason.LOST, detail=detail)
+                )
 
     def _tied_to(self, worker: WorkerState) -> list[tuple[JobRecord, TaskRange]]:
-        pairs = ((job, span) for job in self._spread_jobs() for span in job.spans)
-        return [(job, span) for job, span in pairs if span.terms.shape.worker == worker.name]
+        pairs = ((job, task_range) for job in self._spread_jobs() for task_range in job.task_ranges)
+        return [(job, task_range) for job, task_range in pairs if task_range.spec.shape.worker == worker.name]
 
     def allocate(self, name: str, allocation: Allocation | None) -> None:
-        self._turn.changes.allocations[name] = allocation
+        self._context.changes.allocations[name] = allocation
         if allocation is None:
             self._fleet.allocations.pop(name, None)
             return
@@ -146,16 +151,18 @@ class Membership:
             self.drain(worker, worker.machine.drained or allocation.returning)
 
     def drain(self, worker: WorkerState, drained: bool) -> None:
-        worker.machine = self._turn.changes.machines[worker.name] = replace(worker.machine, drained=drained)
+        worker.machine = self._context.changes.machines[worker.name] = replace(
+            worker.machine, drained=drained
+        )
         self._fleet.review(worker)
 
 
-def _tied(terms: SchedulingSpec, worker: str | None) -> SchedulingSpec:
-    return replace(terms, shape=replace(terms.shape, worker=worker))
+def _tied(spec: SchedulingSpec, worker: str | None) -> SchedulingSpec:
+    return replace(spec, shape=replace(spec.shape, worker=worker))
 
 
 def _lasts(job: JobRecord) -> bool:
-    return any(span.terms.service for span in job.spans)
+    return any(task_range.spec.service for task_range in job.task_ranges)
 
 
 def _fitness(worker: WorkerState) -> tuple[object, ...]:
@@ -163,4 +170,4 @@ def _fitness(worker: WorkerState) -> tuple[object, ...]:
 
 
 def _suits(job: JobRecord, worker: WorkerState) -> bool:
-    return worker.fit(replace(job.spans[-1].terms.shape, worker=None), worker.total) is not None
+    return worker.fit(replace(job.task_ranges[-1].spec.shape, worker=None), worker.total) is not None

@@ -33,18 +33,18 @@ _USUAL_DELAY_MS = 1000
 class Reports:
     def __init__(
         self,
-        turn: EventContext,
+        context: EventContext,
         tasks: Tasks,
         fleet: Fleet,
         runs: Attempts,
         shares: Shares,
         windows: Prefetch,
     ) -> None:
-        self._turn = turn
+        self._context = context
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
-        self._windows = windows
+        self._prefetch = windows
         self._tasks = tasks
         self._resting: dict[WorkerState, int] = {}
 
@@ -53,30 +53,32 @@ class Reports:
         remembers = known is not None and known.machine.incarnation == machine.incarnation
         machine = replace(machine, lost=False, drained=known is not None and known.machine.drained)
         worker = self._fleet.join(machine)
-        self._turn.changes.machines[machine.name] = machine
+        self._context.changes.machines[machine.name] = machine
         self._shares.site_resized()
-        worker.online, worker.lost, worker.status, worker.strays = True, False, Status(), set()
+        worker.online, worker.lost, worker.status, worker.unknown_attempts = True, False, Status(), set()
         worker.holds.update(dict.fromkeys((mark, 0) for mark in report.holds))
         self.reported(worker, report)
         staged = {*report.preparing, *report.prepared}
         for key in sorted(staged - worker.staged.keys()):
-            self._turn.order(worker.name, Discard(key))
+            self._context.order(worker.name, Discard(key))
         for key, run in list(worker.staged.items()):
             if key not in staged:
                 self._runs.withdraw(run)
             elif run.attempt.stop:
-                self._turn.order(worker.name, self._runs.stop_order(run))
+                self._context.order(worker.name, self._runs.stop_order(run))
             elif key in report.preparing:
-                self._turn.order(worker.name, Limit(key, run.span.terms.limit_ms))
+                self._context.order(worker.name, Limit(key, run.task_range.spec.limit_ms))
         kept = {*(key for key, _ in report.started), *report.lined_up}
         for run in [*worker.attempts(), *worker.window.values()]:
             key = run.attempt.key
             if key in kept:
                 # Orders may have been lost with the last session. Both are safe to repeat.
                 order = (
-                    self._runs.stop_order(run) if run.attempt.stop else Limit(key, run.span.terms.limit_ms)
+                    self._runs.stop_order(run)
+                    if run.attempt.stop
+                    else Limit(key, run.task_range.spec.limit_ms)
                 )
-                self._turn.order(worker.name, order)
+                self._context.order(worker.name, order)
             elif remembers:
                 self._runs.withdraw(run)
             else:
@@ -86,8 +88,8 @@ class Reports:
     def lose(self, run: ActiveAttempt, detail: str, charged: bool = True) -> None:
         """One in a window may have started, so it is recorded as lost too, but at no cost."""
         if windowed := run.attempt.started_at is None:
-            self._runs.begin(run, self._turn.now)
-        self._runs.end(run, Outcome(self._turn.now, Reason.LOST, detail=detail), charged and not windowed)
+            self._runs.begin(run, self._context.now)
+        self._runs.end(run, Outcome(self._context.now, Reason.LOST, detail=detail), charged and not windowed)
 
     def left(self, worker: WorkerState, stopping: bool) -> None:
         worker.online = False
@@ -97,7 +99,7 @@ class Reports:
 
     def reported(self, worker: WorkerState, report: Report) -> None:
         """What a report says of an attempt that the worker does not hold changes nothing."""
-        now = self._turn.now
+        now = self._context.now
         # Only differences on the worker's clock are believed, so skew between machines does no harm.
         skew_ms = now - report.sent_at
         before = (worker.status, worker.fault)
@@ -105,21 +107,21 @@ class Reports:
             if key in worker.window:
                 self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
             elif not worker.attempt(key):
-                worker.strays.add(key)
-                self._turn.order(worker.name, StopAttempt(key))
+                worker.unknown_attempts.add(key)
+                self._context.order(worker.name, StopAttempt(key))
         for result in report.results:
-            worker.strays.discard(result.key)
+            worker.unknown_attempts.discard(result.key)
             if result.key in worker.window:
                 self._runs.begin(worker.window[result.key], min(now, result.started_at + skew_ms))
             if run := worker.held(result.key):
                 true_start, ended_at = self._times(run, result, skew_ms)
                 if result.outcome.outputs:
-                    _remember(worker, [(-run.span.job, run.span.first)])
-                self._windows.observe(run, result.ran_ms or result.outcome.ended_at - result.started_at)
+                    _remember(worker, [(-run.task_range.job, run.task_range.first)])
+                self._prefetch.observe(run, result.ran_ms or result.outcome.ended_at - result.started_at)
                 self._runs.end(run, replace(result.outcome, ended_at=ended_at), true_start=true_start)
         for key in report.prepared:
             if run := worker.staged.get(key):
-                _remember(worker, [(mark, 0) for mark, _ in run.span.terms.inputs if mark > 0])
+                _remember(worker, [(mark, 0) for mark, _ in run.task_range.spec.inputs if mark > 0])
                 self._runs.prepared(run)
         for key in (*report.returned, *report.refused):
             if run := worker.held(key):
@@ -142,7 +144,7 @@ class Reports:
 
     def _times(self, run: ActiveAttempt, result: Result, skew_ms: int) -> tuple[int | None, int]:
         """When the run truly began, if the record is wrong about that, and when it ended."""
-        now, began, ran_ms = self._turn.now, run.attempt.started_at, result.ran_ms
+        now, began, ran_ms = self._context.now, run.attempt.started_at, result.ran_ms
         ended_at = max(began or run.attempt.staged_at or 0, min(now, result.outcome.ended_at + skew_ms))
         if began is None or ran_ms is None or abs(ended_at - began - ran_ms) <= _USUAL_DELAY_MS:
             return None, ended_at
@@ -154,33 +156,37 @@ class Reports:
 
     def _unfit(self, worker: WorkerState, run: ActiveAttempt, unfit: CannotRunHere) -> None:
         """The task tries the other workers at no cost, and fails once none is left."""
-        span = run.span
+        task_range = run.task_range
 
-        def avoiding(terms: SchedulingSpec) -> SchedulingSpec:
-            avoid = tuple(sorted({*terms.shape.avoid, worker.name}))
-            return replace(terms, shape=replace(terms.shape, avoid=avoid))
+        def avoiding(spec: SchedulingSpec) -> SchedulingSpec:
+            avoid = tuple(sorted({*spec.shape.avoid, worker.name}))
+            return replace(spec, shape=replace(spec.shape, avoid=avoid))
 
-        def has_others(terms: SchedulingSpec) -> bool:
+        def has_others(spec: SchedulingSpec) -> bool:
             others = (
                 other
-                for other in self._fleet.hosts(replace(avoiding(terms).shape, staged_on=None))
+                for other in self._fleet.hosts(replace(avoiding(spec).shape, staged_on=None))
                 if not other.lost
             )
-            return terms.claim is None and len(list(islice(others, terms.nodes))) == terms.nodes
+            return spec.claim is None and len(list(islice(others, spec.nodes))) == spec.nodes
 
-        if not has_others(span.terms):
+        if not has_others(task_range.spec):
             if run.attempt.key in worker.window:
-                self._runs.begin(run, self._turn.now)
+                self._runs.begin(run, self._context.now)
             reason = Reason.PREPARE if unfit.full else Reason.SPAWN
-            self._runs.end(run, Outcome(self._turn.now, reason, detail=unfit.detail))
+            self._runs.end(run, Outcome(self._context.now, reason, detail=unfit.detail))
             return
-        terms = span.terms
-        alike = self._tasks.jobs[span.job].spans if unfit.whole_job or terms.nodes > 1 else [span]
-        for other in [other for other in alike if other.terms == terms]:
-            if its_run := self._runs.by_span.get(other):
-                self._runs.amend(its_run, avoiding(terms))
+        spec = task_range.spec
+        alike = (
+            self._tasks.jobs[task_range.job].task_ranges
+            if unfit.whole_job or spec.nodes > 1
+            else [task_range]
+        )
+        for other in [other for other in alike if other.spec == spec]:
+            if its_run := self._runs.by_range.get(other):
+                self._runs.amend(its_run, avoiding(spec))
             else:
-                self._tasks.amend(other, avoiding(terms))
+                self._tasks.amend(other, avoiding(spec))
         self._runs.withdraw(run)
 
     @property
@@ -188,7 +194,7 @@ class Reports:
         return min(self._resting.values(), default=NEVER)
 
     def end_rests(self) -> None:
-        for worker in [worker for worker, until in self._resting.items() if until <= self._turn.now]:
+        for worker in [worker for worker, until in self._resting.items() if until <= self._context.now]:
             del self._resting[worker]
             worker.resting = False
             if self._fleet.workers.get(worker.name) is worker:

@@ -18,16 +18,16 @@ CLOSING = 0
 class ActiveAttempt:
     """Room in use on a worker: by an attempt, or by an open lease or booking in the guise of one."""
 
-    __slots__ = ("attempt", "deadline", "ends_at", "grant", "span", "worker")
+    __slots__ = ("attempt", "deadline", "ends_at", "grant", "task_range", "worker")
 
-    def __init__(self, attempt: Attempt, span: TaskRange, worker: "WorkerState") -> None:
+    def __init__(self, attempt: Attempt, task_range: TaskRange, worker: "WorkerState") -> None:
         self.attempt = attempt
-        self.span = span
+        self.task_range = task_range
         self.worker = worker
         self.grant = attempt.grant
         self.deadline = NEVER
         """When a booking needs its room, or the claim that it runs inside ends."""
-        self.ends_at = self.end_under(span.terms)
+        self.ends_at = self.end_under(task_range.spec)
 
     @property
     def is_claim(self) -> bool:
@@ -36,25 +36,25 @@ class ActiveAttempt:
     @property
     def flexible(self) -> bool:
         """Whether a booking may count on stopping it."""
-        return self.attempt.yields or self.span.terms.preemptible
+        return self.attempt.yields or self.task_range.spec.preemptible
 
-    def end_under(self, terms: SchedulingSpec) -> int:
-        return min(self.deadline, self.own_end(terms))
+    def end_under(self, spec: SchedulingSpec) -> int:
+        return min(self.deadline, self.own_end(spec))
 
-    def own_end(self, terms: SchedulingSpec) -> int:
+    def own_end(self, spec: SchedulingSpec) -> int:
         attempt = self.attempt
-        end = min(NEVER, (attempt.started_at or 0) + terms.claim_ms)
-        return end if attempt.stop_at is None else min(end, attempt.stop_at + terms.grace_ms)
+        end = min(NEVER, (attempt.started_at or 0) + spec.claim_ms)
+        return end if attempt.stop_at is None else min(end, attempt.stop_at + spec.grace_ms)
 
     @property
     def lasting(self) -> bool:
         """A service that is never expected to end, so nothing may wait on its room."""
-        return self.ends_at == NEVER and self.span.terms.service
+        return self.ends_at == NEVER and self.task_range.spec.service
 
     def yields_to(self, head: TaskRange) -> bool:
         """Whether that task may preempt it."""
-        own = self.span.terms
-        return own.preemptible and own.priority < head.terms.priority + (self.attempt.lender == head.job)
+        own = self.task_range.spec
+        return own.preemptible and own.priority < head.spec.priority + (self.attempt.lender == head.job)
 
 
 class WorkerState:
@@ -71,11 +71,11 @@ class WorkerState:
         self.holds: dict[tuple[int, int], None] = {}
         """Marks of inputs that it is thought to have, each with the position of the task that made it."""
         self.calendar = Calendar()
-        self.guests: dict[AttemptKey, ActiveAttempt] = {}
+        self.claim_attempts: dict[AttemptKey, ActiveAttempt] = {}
         """The attempts that run inside its leases and bookings."""
         self.host: ActiveAttempt | None = None
         """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
-        self.strays: set[AttemptKey] = set()
+        self.unknown_attempts: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
         self.online = False
         self.lost = machine.lost
@@ -135,21 +135,21 @@ class WorkerState:
         return inner
 
     def attempt(self, key: AttemptKey) -> ActiveAttempt | None:
-        return (self.runs.get(key) or self.guests.get(key)) if key[2] else None
+        return (self.runs.get(key) or self.claim_attempts.get(key)) if key[2] else None
 
     def held(self, key: AttemptKey) -> ActiveAttempt | None:
         """An attempt that it runs or has in its window."""
         return self.window.get(key) or self.staged.get(key) or self.attempt(key)
 
     def attempts(self) -> list[ActiveAttempt]:
-        return [run for run in (self.runs | self.guests).values() if not run.is_claim]
+        return [run for run in (self.runs | self.claim_attempts).values() if not run.is_claim]
 
     @property
     def fault(self) -> str | None:
         """Why nothing can start on it, even inside a lease or booking."""
         if not self.online:
             return "it is lost" if self.lost else "it is offline"
-        if self.strays:
+        if self.unknown_attempts:
             return "it is ending processes that the record does not know"
         return "it turned a task away for lack of room" if self.resting else self.status.paused
 
@@ -179,10 +179,10 @@ class WorkerState:
     def load(self) -> float:
         return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
 
-    def fit(self, shape: Shape, room: Capacity, stretch: bool = True) -> Amounts | None:
+    def fit(self, shape: Shape, capacity: Capacity, stretch: bool = True) -> Amounts | None:
         """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
         for name, amount in shape.amounts:
-            if room.get(name, 0) < amount:
+            if capacity.get(name, 0) < amount:
                 return None
         if not self.matches(shape):
             return None
@@ -190,22 +190,22 @@ class WorkerState:
             return shape.amounts
         grant = dict(shape.amounts)
         if shape.all_cpu:
-            if room[CPU] < self.total[CPU]:
+            if capacity[CPU] < self.total[CPU]:
                 return None
             grant[CPU] = self.total[CPU]
         most = dict(shape.most) if stretch else {}
         for name in grant:
             if name in most:
-                grant[name] = min(most[name], room[name])
+                grant[name] = min(most[name], capacity[name])
         if MEM in most:
             grant[MEM] = min(grant[MEM], grant.get(PEAK, grant[MEM]))
             if PEAK in most:
                 grant[PEAK] = max(grant[MEM], dict(shape.amounts)[PEAK])
         if shape.gpu or shape.gpu_mem_bytes:
             if shape.gpu >= WHOLE:
-                devices = self._whole_devices(shape, most.get(GPU, shape.gpu), room)
+                devices = self._whole_devices(shape, most.get(GPU, shape.gpu), capacity)
             else:
-                devices = self._shared_device(shape, room)
+                devices = self._shared_device(shape, capacity)
             if not devices:
                 return None
             grant.update(devices)
@@ -214,15 +214,15 @@ class WorkerState:
     def _devices(self, shape: Shape) -> list[Device]:
         return [device for device in self.machine.devices if shape.device in (None, device.id)]
 
-    def _whole_devices(self, shape: Shape, most: int, room: Capacity) -> Capacity | None:
-        idle = [device for device in self._devices(shape) if room[device.resource] >= device.units]
+    def _whole_devices(self, shape: Shape, most: int, capacity: Capacity) -> Capacity | None:
+        idle = [device for device in self._devices(shape) if capacity[device.resource] >= device.units]
         idle.sort(key=self._reluctance)
-        idle = idle[: max(0, min(most, room.get(GPU, 0))) // WHOLE]
+        idle = idle[: max(0, min(most, capacity.get(GPU, 0))) // WHOLE]
         if len(idle) * WHOLE < shape.gpu:
             return None
         return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
 
-    def _shared_device(self, shape: Shape, room: Capacity) -> Capacity | None:
+    def _shared_device(self, shape: Shape, capacity: Capacity) -> Capacity | None:
         """The fullest device that has room, so that whole ones stay whole."""
         best: tuple[tuple[bool, bool, int], Capacity] | None = None
         for device in self._devices(shape):
@@ -230,9 +230,9 @@ class WorkerState:
                 continue
             units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE
             share = shape.gpu or units * WHOLE // device.units
-            if room[device.resource] >= units and room[GPU] >= share:
+            if capacity[device.resource] >= units and capacity[GPU] >= share:
                 foreign = device.id in self.status.foreign_devices
-                rank = (foreign, self.free[device.resource] < units, room[device.resource])
+                rank = (foreign, self.free[device.resource] < units, capacity[device.resource])
                 if best is None or rank < best[0]:
                     best = rank, {GPU: share, device.resource: units}
         return best[1] if best else None

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from dibs.model.errors import InvalidError, at, nearest
+from dibs.model.errors import InvalidError, error_context, nearest
 from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import decode, read_bytes
 
@@ -82,7 +82,7 @@ Directives = dict[str, Directive]
 def read_script(path: str) -> str:
     """With Unix line endings and no byte order mark. Other bytes stay as they are, whatever they encode."""
     content = read_bytes(path, SCRIPT_BYTES)
-    with at(path):
+    with error_context(path):
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content[:2]:
             content = decode(content).encode()
         text = os.fsdecode(re.sub(b"^(?:\xef\xbb\xbf)+", b"", content).removesuffix(b"\x1a"))
@@ -107,7 +107,7 @@ def parse(script: str, environment: Mapping[str, str]) -> Directives:
     words: list[Directive] = []
     for number, line in header(script):
         if line.startswith("#SBATCH"):
-            with at(place := f"line {number}"):
+            with error_context(place := f"line {number}"):
                 words += (Directive(word, place) for word in split(line.removeprefix("#SBATCH")))
     found: Directives = {}
     for layer in (_options(words[::-1]), _from_variables(environment)):
@@ -150,7 +150,7 @@ def _options(words: list[Directive]) -> Iterator[tuple[str, Directive]]:
     """As getopt_long reads them. The words are in reverse."""
     while words:
         word, place = words.pop()
-        with at(place):
+        with error_context(place):
             if word.startswith("--") and word != "--":
                 name, attached, value = word[2:].partition("=")
                 kind = _named(name)

@@ -16,7 +16,7 @@ from dibs.integrations.sbatch import directives, launcher, values
 from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import printable, quote_short
 from dibs.model.text.units import SECOND, parse_duration
 from dibs.system.text_files import read_bytes
@@ -46,7 +46,7 @@ def submission(
     if path != "-" and not os.path.exists(path):
         path = shutil.which(path, os.R_OK) or path
     script = directives.read_script(path)
-    with at(path):
+    with error_context(path):
         request = BatchRequest(path, directives.parse(script, os.environ), flags)
         _review(request, script)
     allocation = NodeNeeds(
@@ -58,7 +58,7 @@ def submission(
     name = (
         flags.get("name") or request.text("job-name") or ("sbatch" if path == "-" else os.path.basename(path))
     )
-    with at("array"):
+    with error_context("array"):
         array = values.array(flags["array"]) if "array" in flags else None
     array = array or request.get("array", values.array)
     job: dict[str, Any] = _policy(request) | {"name": printable(name)[: limits.NAME_CHARS]}
@@ -87,7 +87,7 @@ def submission(
     job["env"] = variables | launcher.variables(script, settings)
     for flag, value in flags.items():
         if flag in ("env", "resource"):
-            with at(flag):
+            with error_context(flag):
                 job[flag] |= options.pairs(value)
         elif flag not in ("array", "nodes", "signal"):
             job[flag] = value
@@ -159,11 +159,11 @@ def _warning(request: BatchRequest, job: dict[str, Any]) -> dict[str, launcher.S
     if flag:
         name, _, lead = flag.partition("@")
         job["signal"] = f"{launcher.CARRIER}@{lead}" if lead else flag
-        with at("signal"):
+        with error_context("signal"):
             return {"signal": values.signal_number(name), "warned": warned}
     limit = request.flags.get("time") or job["time"]
     if asked and limit:
-        with at("time"):
+        with error_context("time"):
             lead_ms = max(0, min(asked.lead_s * SECOND, parse_duration(limit) - SECOND))
         job["signal"] = f"{launcher.CARRIER}@{lead_ms}ms"
         return {"signal": asked.number, "warned": warned}

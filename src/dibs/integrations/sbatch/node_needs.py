@@ -10,7 +10,7 @@ from dibs.integrations.sbatch import constraints, values
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.integrations.sbatch.values import GpuCount
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import plural
 from dibs.model.text.units import parse_int
 
@@ -68,7 +68,7 @@ class NodeNeeds:
         request, ntasks = self._request, self._asked_tasks
         needed = _up(ntasks, self._per_node) if ntasks and self._per_node else 1
         if "nodes" in request.flags:
-            with at("nodes"):
+            with error_context("nodes"):
                 least = most = parse_int(request.flags["nodes"], 1, limits.NODES)
         else:
             least, most = request.get("nodes", _node_range) or (len(constraints.named_nodes(request)), 0)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from dibs.integrations.sbatch.directives import Directives
-from dibs.model.errors import at
+from dibs.model.errors import error_context
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ class BatchRequest:
         """An error in reading it names the option and where it was written."""
         if (directive := self.directives.get(name)) is None:
             return None
-        with at(f"{self._path}: {directive.place}: --{name}"):
+        with error_context(f"{self._path}: {directive.place}: --{name}"):
             return read(directive.value)
 
     def text(self, name: str) -> str:

@@ -12,7 +12,7 @@ import dibs
 from dibs.config.settings import check_name
 from dibs.core.events import SetQuota
 from dibs.core.workers.worker import WorkerState
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Quota
 from dibs.model.resources import parse_amounts
 from dibs.model.text.escaping import quote_short
@@ -34,31 +34,31 @@ _PAST_GRACE_MS = 30_000
 
 def _online(context: RequestContext) -> list[WorkerState]:
     """With those that may only have yet to find a server that has just started."""
-    expected = context.site.sessions.settling(clock.steady()) and context.node.settings.fleet
-    return [worker for worker in context.site.core.fleet.workers.values() if worker.online or expected]
+    expected = context.commit_loop.sessions.settling(clock.steady()) and context.process.settings.fleet
+    return [worker for worker in context.commit_loop.core.fleet.workers.values() if worker.online or expected]
 
 
 def _describe(context: RequestContext) -> ServerView:
-    node, record = context.node, context.node.record
-    core = node.term.site.core if node.term and node.leading else None
+    process, record = context.process, context.process.record
+    core = process.leader.commit_loop.core if process.leader and process.leading else None
     return ServerView(
         pid=os.getpid(),
-        url=f"https://{record.api}" if record else f"unix://{node.home.api_socket}",
+        url=f"https://{record.api}" if record else f"unix://{process.home.api_socket}",
         role="leader" if core else "standby",
         nats=record.nats if record else None,
-        store="postgresql" if node.settings.store else "sqlite",
-        servers=[f"https://{server.api}" for server in node.servers],
-        name=node.settings.name or node.worker,
+        store="postgresql" if process.settings.store else "sqlite",
+        servers=[f"https://{server.api}" for server in process.servers],
+        name=process.settings.name or process.worker,
         version=dibs.__version__,
-        home=node.home.path,
-        policy=node.settings.policy_name,
-        started_at=rfc3339(node.started_at),
+        home=process.home.path,
+        policy=process.settings.policy_name,
+        started_at=rfc3339(process.started_at),
         workers=None if core is None else sum(worker.online for worker in core.fleet.workers.values()),
         running=None
         if core is None
         else sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
         queued=None if core is None else core.tasks.backlog,
-        site_resources=dict(node.settings.policy.pools),
+        site_resources=dict(process.settings.policy.pools),
         site_resources_free=dict(core.fleet.pools_left) if core else {},
     )
 
@@ -73,53 +73,55 @@ async def status(context: RequestContext) -> ServerView:
 async def stop(context: RequestContext, data: Stop) -> ServerView:
     """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
     if data.cancel_jobs:
-        site = context.site
-        with site.watchers.watch(site.core.tasks.jobs) as watch:
-            await disk_reserve.drawing_on(context.node.home, site.cancel_everything)
+        commit_loop = context.commit_loop
+        with commit_loop.watchers.watch(commit_loop.core.tasks.jobs) as watch:
+            await disk_reserve.drawing_on(context.process.home, commit_loop.cancel_everything)
             while any(
                 run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
                 for worker in _online(context)
                 for run in worker.attempts()
             ):
                 await watch.changes(timeout_s=1)
-    context.node.stopping.set()
+    context.process.stopping.set()
     return _describe(context)
 
 
 @post("/notices/take", status_code=200)
 async def take_notices(context: RequestContext) -> list[str]:
     """What has befallen your leases and bookings since you last asked."""
-    site, user = context.site, context.caller.user
+    commit_loop, user = context.commit_loop, context.caller.user
 
     def step() -> list[str]:
-        site.noticed.discard(user)
-        return site.store.take_notices(user)
+        commit_loop.noticed.discard(user)
+        return commit_loop.store.take_notices(user)
 
-    return await site.transact(step)
+    return await commit_loop.transact(step)
 
 
 @get("/queue")
 async def queue(context: RequestContext) -> queue_views.QueueView:
     """The heads of the queue in their order, and each worker's window and budget."""
-    return queue_views.queue(context.term)
+    return queue_views.queue(context.leader)
 
 
 @get("/quotas")
 async def quotas(context: RequestContext) -> list[QuotaView]:
     """The users whose quota has been set."""
-    shares = sorted(context.site.core.shares.items())
+    shares = sorted(context.commit_loop.core.shares.items())
     return [views.quota(share) for _, share in shares if share.account.quota != Quota()]
 
 
 @patch("/quotas/{user:str}")
 async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> QuotaView:
     """Changes a user's quota. For admins."""
-    site = context.site
+    commit_loop = context.commit_loop
     check_name("user", user)
-    await site.transact(
-        lambda: site.apply(SetQuota(user, _changed(site.core.shares.quota(user), data), context.caller.admin))
+    await commit_loop.transact(
+        lambda: commit_loop.apply(
+            SetQuota(user, _changed(commit_loop.core.shares.quota(user), data), context.caller.admin)
+        )
     )
-    return views.quota(site.core.shares[user])
+    return views.quota(commit_loop.core.shares[user])
 
 
 def _changed(quota: Quota, change: QuotaChange) -> Quota:
@@ -150,21 +152,23 @@ def _parse_weight(value: Quantity) -> float:
 @get("/usage")
 async def usage(context: RequestContext) -> list[UsageView]:
     """What each user holds and has used."""
-    return views.usage(context.site.core, clock.now())
+    return views.usage(context.commit_loop.core, clock.now())
 
 
 @post("/prune", status_code=200)
 async def prune(context: RequestContext, data: Prune) -> Count:
     """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
-    with at("older_than"):
-        ended_by = max(context.site.now, clock.now()) - parse_duration(data.older_than)
-    return Count(await housekeeping.prune(context.term, context.node.home, ended_by))
+    with error_context("older_than"):
+        ended_by = max(context.commit_loop.now, clock.now()) - parse_duration(data.older_than)
+    return Count(await housekeeping.prune(context.leader, context.process.home, ended_by))
 
 
 @get("/backup", media_type="application/vnd.sqlite3")
 async def backup(context: RequestContext) -> Stream:
     """A consistent copy of the store. It holds jobs' environments and the site's key, but not their logs."""
-    size, blocks = await asyncio.to_thread(housekeeping.backup, context.node.home, context.node.location)
+    size, blocks = await asyncio.to_thread(
+        housekeeping.backup, context.process.home, context.process.location
+    )
     return Stream(blocks, headers={"content-length": str(size)})
 
 

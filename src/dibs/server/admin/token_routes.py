@@ -11,7 +11,7 @@ from dibs.config.settings import check_name
 from dibs.core.events import Lost
 from dibs.model import labels
 from dibs.model.access.roles import Role, Token
-from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, at
+from dibs.model.errors import DibsError, InvalidError, NotFoundError, StoreError, error_context
 from dibs.model.text.escaping import plural
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import parse_duration
@@ -44,40 +44,40 @@ def _view(token: Token) -> TokenView:
 
 async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
     """Runs a step that changes the keyring along with the store. If the commit fails, the store is right."""
-    site = context.site
+    commit_loop = context.commit_loop
     try:
-        return await site.transact(step)
+        return await commit_loop.transact(step)
     except DibsError:
         with suppress(StoreError):
-            context.node.keyring.replace(site.store.roster.tokens())
+            context.process.token_cache.replace(commit_loop.store.access.tokens())
         raise
 
 
 def revoke(context: RequestContext, tokens: list[Token]) -> None:
     """For use inside a step. A worker that loses its credential is lost at once, and a peer its bookings."""
-    site = context.site
-    site.store.roster.delete_tokens(token.id for token in tokens)
+    commit_loop = context.commit_loop
+    commit_loop.store.access.delete_tokens(token.id for token in tokens)
     for token in [token for token in tokens if token.role is Role.PEER]:
-        recall(site, token.id)
+        recall(commit_loop, token.id)
     for name in filter(None, (token.worker for token in tokens)):
-        site.dismiss(name)
-        if name in site.core.fleet.workers:
-            site.apply(Lost(name))
-    context.node.keyring.remove(tokens)
+        commit_loop.dismiss(name)
+        if name in commit_loop.core.fleet.workers:
+            commit_loop.apply(Lost(name))
+    context.process.token_cache.remove(tokens)
 
 
 @get("/whoami")
 async def whoami(context: RequestContext) -> Identity:
     """Whom the site takes you for."""
-    node, role = context.node, context.token.role if context.token else Role.ADMIN
-    return Identity(node.name, role, context.caller.user or None)
+    process, role = context.process, context.token.role if context.token else Role.ADMIN
+    return Identity(process.name, role, context.caller.user or None)
 
 
 @post("/tokens")
 async def create(context: RequestContext, data: TokenSpec) -> NewToken:
     """Makes a token. It is shown this once, since only its hash is kept."""
-    node, site = context.node, context.site
-    if not node.record:
+    process, commit_loop = context.process, context.commit_loop
+    if not process.record:
         raise InvalidError(
             "this server does not listen on TCP, so a token is of no use", "start it with --listen"
         )
@@ -88,27 +88,27 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
     usual = {Role.ADMIN: context.caller.user, Role.PEER: _PEERS_ACCOUNT}
     token, secret = token_cache.mint(data.role, data.user or usual.get(data.role))
     if data.role is Role.PEER:
-        with at("require"):
+        with error_context("require"):
             token = replace(token, require=labels.normalised(data.require))
         token = replace(token, priority=validate.parse_priority(data.priority or 0))
     elif data.require or data.priority is not None:
         raise InvalidError("require and priority go with the role peer")
     if data.ttl is not None:
-        with at("ttl"):
+        with error_context("ttl"):
             if not (ttl_ms := parse_duration(data.ttl)):
                 raise InvalidError("must be more than 0")
         token = replace(token, expires_at=clock.now() + ttl_ms)
-    await site.transact(lambda: site.store.roster.add_token(token))
-    node.keyring.add(token)
-    return NewToken(**asdict(_view(token)), token=node.token(secret), notes=_notes(context, token))
+    await commit_loop.transact(lambda: commit_loop.store.access.add_token(token))
+    process.token_cache.add(token)
+    return NewToken(**asdict(_view(token)), token=process.token(secret), notes=_notes(context, token))
 
 
 def _notes(context: RequestContext, token: Token) -> list[str]:
     if token.role is not Role.PEER:
         return []
-    if not context.node.settings.fleet:
+    if not context.process.settings.fleet:
         return ["a peer connects to this site's NATS, so start the server with --fleet"]
-    workers = context.site.core.fleet.workers.values()
+    workers = context.commit_loop.core.fleet.workers.values()
     if not (usable := sum(map(Rights.of(token).may_use, workers))):
         return [
             f"no worker that this peer may use runs {token.user}'s jobs; "
@@ -123,20 +123,22 @@ def _notes(context: RequestContext, token: Token) -> list[str]:
 @get("/tokens")
 async def list_tokens(context: RequestContext) -> list[TokenView]:
     """The tokens that have been made and the workers' credentials, without their secrets."""
-    return [_view(token) for token in context.site.store.roster.tokens() if not token.server]
+    return [_view(token) for token in context.commit_loop.store.access.tokens() if not token.server]
 
 
 @post("/tokens/revoke", status_code=200)
 async def revoke_tokens(context: RequestContext, data: Revocation) -> list[TokenView]:
     """Revokes tokens, and the credentials of the workers that joined with them. Gives all that went."""
-    known = context.node.keyring.tokens
+    known = context.process.token_cache.tokens
 
     def step() -> list[Token]:
         for one in data.ids:
             if one not in known or known[one].server:
                 raise NotFoundError("there is no such token", "dibs token ls lists their ids")
         ids = set(data.ids)
-        tokens = [token for token in context.node.keyring.tokens.values() if ids & {token.id, token.parent}]
+        tokens = [
+            token for token in context.process.token_cache.tokens.values() if ids & {token.id, token.parent}
+        ]
         revoke(context, tokens)
         return tokens
 

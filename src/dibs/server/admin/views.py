@@ -75,14 +75,14 @@ def quota(share: Share) -> QuotaView:
 
 def usage(core: Scheduler, now: int) -> list[UsageView]:
     running = Counter(
-        run.span.terms.user for worker in core.fleet.workers.values() for run in worker.attempts()
+        run.task_range.spec.user for worker in core.fleet.workers.values() for run in worker.attempts()
     )
     queued: Counter[str] = Counter()
     for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values()):
         for lane in queue.lanes.values():
-            queued[lane.terms.user] += lane.tasks
-    for span in core.tasks.parked():
-        queued[span.terms.user] += span.size
+            queued[lane.spec.user] += lane.tasks
+    for task_range in core.tasks.parked():
+        queued[task_range.spec.user] += task_range.size
     shares = {user: core.shares[user] for user in sorted(core.shares.keys() | queued)}
     weight = sum(share.account.quota.weight for share in shares.values())
     used_ms = sum(share.usage_ms(now) for share in shares.values())

@@ -86,7 +86,7 @@ class _App(Litestar):
         return plugins
 
 
-def create(node: ServerProcess) -> auth.AuthMiddleware:
+def create(process: ServerProcess) -> auth.AuthMiddleware:
     modules = (
         job_routes,
         lease_routes,
@@ -118,4 +118,4 @@ def create(node: ServerProcess) -> auth.AuthMiddleware:
             render_plugins=[JsonRenderPlugin()],
         ),
     )
-    return auth.AuthMiddleware(app, node)
+    return auth.AuthMiddleware(app, process)

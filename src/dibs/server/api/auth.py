@@ -47,22 +47,22 @@ async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: Ba
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, node: ServerProcess) -> None:
+    def __init__(self, app: ASGIApp, process: ServerProcess) -> None:
         self._app = app
-        self._node = node
+        self._process = process
 
     def _admit(self, text: str) -> str:
-        ticket, token = parse_token(text), self._node.keyring.find(text)
-        if token is None or not self._node.keyring.holds(token):
+        ticket, token = parse_token(text), self._process.token_cache.find(text)
+        if token is None or not self._process.token_cache.holds(token):
             raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
         if token.role not in PEOPLE:
             raise NotAllowedError(f"the pages are for users and admins, and that token is a {token.role}'s")
         return ticket.token()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        node = self._node
+        process = self._process
         if scope["path"] in OPEN:
-            return await self._app(scope, receive, _Responder(node, None, send).send)
+            return await self._app(scope, receive, _Responder(process, None, send).send)
         visit = browser_sessions.Visit(scope)
         try:
             if scope["path"] == browser_sessions.SESSION:
@@ -72,19 +72,19 @@ class AuthMiddleware:
             given = _credential(scope, visit)
         except DibsError as error:
             return await browser_sessions.turn_away(send, error)
-        token = node.keyring.find(given) if given else None
-        if given is not None and not (token and node.keyring.holds(token)):
+        token = process.token_cache.find(given) if given else None
+        if given is not None and not (token and process.token_cache.holds(token)):
             return await browser_sessions.turn_away(send, _REFUSED if given else _NO_TOKEN, 401)
-        caller = Principal(node.owner, admin=True, local=True)
+        caller = Principal(process.owner, admin=True, local=True)
         if token:
-            caller = Principal(token.user or "", token.role is Role.ADMIN, token.server == node.id)
-        context = scope.setdefault("state", {})["context"] = RequestContext(node, caller, token)
-        reply = _Responder(node, context, send)
+            caller = Principal(token.user or "", token.role is Role.ADMIN, token.server == process.id)
+        context = scope.setdefault("state", {})["context"] = RequestContext(process, caller, token)
+        reply = _Responder(process, context, send)
 
         async def checked() -> Any:
             """A token may be revoked while its request is still arriving."""
             message = await receive()
-            if token and not reply.begun and not node.keyring.holds(token):
+            if token and not reply.begun and not process.token_cache.holds(token):
                 raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
             return message
 
@@ -111,8 +111,8 @@ def _credential(scope: Scope, visit: browser_sessions.Visit) -> str | None:
 class _Responder:
     """Tells clients who leads. Keeps a stream alive, and ends it if its token is revoked."""
 
-    def __init__(self, node: ServerProcess, context: RequestContext | None, send: Send) -> None:
-        self._node = node
+    def __init__(self, process: ServerProcess, context: RequestContext | None, send: Send) -> None:
+        self._process = process
         self._context = context
         self._token: Token | None = context.token if context else None
         self._send = cast(Any, send)
@@ -131,7 +131,7 @@ class _Responder:
                 for name, value in message["headers"]
             ):
                 self._pulse = asyncio.create_task(self._keep_alive())
-        elif self._pulse and self._token and not self._node.keyring.holds(self._token):
+        elif self._pulse and self._token and not self._process.token_cache.holds(self._token):
             message = {
                 "type": "http.response.body",
                 "body": json.encode({"error": to_json(_REFUSED)}) + b"\n",
@@ -140,13 +140,13 @@ class _Responder:
         await self._send(message)
 
     def _headers(self) -> dict[str, str]:
-        node, term = self._node, self._node.leading
-        headers = {"dibs-role": "leader" if term else "standby"}
+        process, leader = self._process, self._process.leading
+        headers = {"dibs-role": "leader" if leader else "standby"}
         # Pages pace themselves by it.
         headers["server-timing"] = f"app;dur={1000 * (time.perf_counter() - self._asked_at):.1f}"
-        if self._token and len(node.servers) > 1:
-            headers["dibs-servers"] = ",".join(server.api for server in node.servers)
-        if term and self._context and self._context.caller.user in term.site.noticed:
+        if self._token and len(process.servers) > 1:
+            headers["dibs-servers"] = ",".join(server.api for server in process.servers)
+        if leader and self._context and self._context.caller.user in leader.commit_loop.noticed:
             headers["dibs-notices"] = "waiting"
         return headers
 

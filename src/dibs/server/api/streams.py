@@ -53,15 +53,17 @@ async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]
         yield json.encode({"error": to_json(error)}) + b"\n"
 
 
-async def progress(site: CommitLoop, caller: Principal, targets: Sequence[Target]) -> AsyncIterator[bytes]:
+async def progress(
+    commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target]
+) -> AsyncIterator[bytes]:
     pending: dict[int, set[Target]] = {}
     for target in targets:
         pending.setdefault(target.job, set()).add(target)
     said: dict[Target, bytes] = {}
-    with site.watchers.watch(pending) as watch:
+    with commit_loop.watchers.watch(pending) as watch:
         changed = list(pending)
-        while not site.watchers.closing:
-            views, lines, arrays = JobViews(site, caller), [], False
+        while not commit_loop.watchers.closing:
+            views, lines, arrays = JobViews(commit_loop, caller), [], False
             for target in [target for job in changed for target in pending.get(job, ())]:
                 view = views.progress(target)
                 if (line := json.encode(view) + b"\n") != said.get(target):
@@ -78,19 +80,19 @@ async def progress(site: CommitLoop, caller: Principal, targets: Sequence[Target
             quiet_until = clock.steady() + (_PROGRESS_PAUSE_MS if arrays else 0)
             news = await watch.changes()
             while (left_ms := quiet_until - clock.steady()) > 0 and any(
-                job in site.core.tasks.jobs for job in pending
+                job in commit_loop.core.tasks.jobs for job in pending
             ):
                 news |= await watch.changes(left_ms / 1000)
             changed = sorted(news)
 
 
-async def changes(site: CommitLoop) -> AsyncIterator[bytes]:
+async def changes(commit_loop: CommitLoop) -> AsyncIterator[bytes]:
     changed = asyncio.Event()
     changed.set()
-    site.after_commit.append(changed.set)
+    commit_loop.after_commit.append(changed.set)
     _onlookers.add(changed)
     try:
-        while not (site.watchers.closing or site.closed):
+        while not (commit_loop.watchers.closing or commit_loop.closed):
             pause_s = _CHANGES_PAUSE_S / 4
             if changed.is_set():
                 changed.clear()
@@ -99,4 +101,4 @@ async def changes(site: CommitLoop) -> AsyncIterator[bytes]:
             await asyncio.sleep(pause_s)
     finally:
         _onlookers.remove(changed)
-        site.after_commit.remove(changed.set)
+        commit_loop.after_commit.remove(changed.set)

@@ -23,28 +23,28 @@ from dibs.system import clock
 class Plan:
     """Use it within one step of the commit loop, so that checking and taking are one."""
 
-    def __init__(self, site: CommitLoop, caller: Principal, when: When) -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, caller: Principal, when: When) -> None:
+        self._commit_loop = commit_loop
         self._caller = caller
         self._when = when
-        self._now = max(site.now, clock.now())
+        self._now = max(commit_loop.now, clock.now())
         self._times = Times(when, self._now)
-        self._planner = site.core.planner(self._now)
-        self._drafts: dict[str, ValidatedJob] = {}
+        self._planner = commit_loop.core.planner(self._now)
+        self._validated_jobs: dict[str, ValidatedJob] = {}
         self._refusal: tuple[Claim, SlotSearch] | None = None
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
 
-    def new(self, spec: BookingSpec, drafts: dict[str, ValidatedJob]) -> "Plan":
+    def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> "Plan":
         """The drafts are those of its workflow."""
-        self._drafts = drafts
-        site, caller = self._site, self._caller
+        self._validated_jobs = validated_jobs
+        commit_loop, caller = self._commit_loop, self._caller
         validate.check_label(spec.name)
         wish = Claim(
             0,
             Kind.BOOKING,
             caller.user,
-            validate.shape(spec.needs, caller.user, site.settings),
+            validate.shape(spec.needs, caller.user, commit_loop.settings),
             ClaimState.CONFIRMED,
             self._now,
         )
@@ -53,7 +53,7 @@ class Plan:
             spec.name,
             self._times.start(),
         )
-        site.core.admission.check_priority(caller.user, wish.priority, caller.admin)
+        commit_loop.core.admission.check_priority(caller.user, wish.priority, caller.admin)
         if spec.downtime is not None:
             if not caller.admin:
                 raise NotAllowedError("only an admin may book downtime")
@@ -64,7 +64,7 @@ class Plan:
             if spec.workflow:
                 self._workflow(spec, wish, pencil)
                 return self
-            site.core.admission.check_needs(site.core.claims.terms(wish), may_borrow=False)
+            commit_loop.core.admission.check_needs(commit_loop.core.claims.spec(wish), may_borrow=False)
             length_ms = self._times.length(spec, wish.start)
             for start in self._times.firings(spec, wish.start, length_ms) if spec.cron else [wish.start]:
                 if not self._add(replace(wish, start=start, end=start + length_ms), spec.asap, pencil):
@@ -74,14 +74,16 @@ class Plan:
     def _workflow(self, spec: BookingSpec, wish: Claim, pencil: Callable[[Claim], None]) -> None:
         """Each step gets the earliest slot after those it depends on. Only the first is tied to the start."""
         workflow_slots.check_spec(spec)
-        self._site.core.admission.check_submit(
-            submit.Submission(self._site, self._caller, self._drafts).event
+        self._commit_loop.core.admission.check_submit(
+            submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event
         )
         ends: dict[str, int] = {}
-        for step, draft in self._drafts.items():
-            workflow_slots.check_step(step, draft, ends)
-            shape, length_ms = workflow_slots.size(step, draft, draft.terms.shape, self._site.core, wish.user)
-            start = max([wish.start, *(ends[name] for _, name in draft.after)])
+        for step, validated in self._validated_jobs.items():
+            workflow_slots.check_step(step, validated, ends)
+            shape, length_ms = workflow_slots.size(
+                step, validated, validated.scheduling.shape, self._commit_loop.core, wish.user
+            )
+            start = max([wish.start, *(ends[name] for _, name in validated.after)])
             slot = replace(wish, name=step, step=True, shape=shape, start=start, end=start + length_ms)
             if not self._add(slot, spec.asap or bool(ends), pencil):
                 return
@@ -101,14 +103,14 @@ class Plan:
         return self
 
     def _add(self, wish: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
-        wish.id = self._site.store.next_id() + len(self.bookings)
+        wish.id = self._commit_loop.store.next_id() + len(self.bookings)
         if found := self._find(wish, asap):
             pencil(self.bookings[-1])
         return found
 
     def _find(self, wish: Claim, asap: bool) -> bool:
         for name, _ in wish.shape.amounts:
-            if name in self._site.core.fleet.pools_left:
+            if name in self._commit_loop.core.fleet.pools_left:
                 raise InvalidError(
                     f"{name} belongs to the whole site, and a booking holds room on one worker"
                 )
@@ -121,13 +123,13 @@ class Plan:
         return True
 
     def availability(self) -> Availability:
-        named = self._site.core.claims.named
+        named = self._commit_loop.core.claims.named
         if self._refusal:
             wish, answer = self._refusal
             cause = answer.cause or f"the room is held by {named(answer.in_the_way)}"
             if self._when.asap and not answer.cause:
                 cause += ", with no end"
-            step = f"step {wish.name}: " if self._drafts else ""
+            step = f"step {wish.name}: " if self._validated_jobs else ""
             return Availability(
                 available=None if answer.unknown else False,
                 blocked_by=list(map(str, filter(None, answer.in_the_way))),
@@ -141,13 +143,13 @@ class Plan:
             displaces=list(map(str, self.displaced)),
             warnings=[self._displacement()] if self.displaced else [],
             slots=[
-                Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "", self._site.name)
+                Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "", self._commit_loop.name)
                 for b in self.bookings
             ],
         )
 
     def _displacement(self) -> str:
-        claims = self._site.core.claims
+        claims = self._commit_loop.core.claims
         ends = [claims.end_of(claims.live[holder]) for holder in self.displaced if holder in claims.live]
         lost = (
             f"; a claim loses all its time from the clash on, here up to {self._times.local(max(ends))}"
@@ -158,21 +160,21 @@ class Plan:
 
     def take(self) -> tuple[Availability, dict[str, int]]:
         """What was found, and the ids of a workflow's jobs."""
-        found, site = self.availability(), self._site
+        found, commit_loop = self.availability(), self._commit_loop
         if not found.available:
             raise BusyError(
                 f"unavailable: {found.warnings[0]}", "--asap finds the earliest slot that is free"
             )
         for booking in self.bookings if len(self.bookings) > 1 else ():
             booking.series = self.bookings[0].id
-        site.now = self._now
-        site.apply(Book(self.bookings, self.displaced))
-        if not self._drafts:
+        commit_loop.now = self._now
+        commit_loop.apply(Book(self.bookings, self.displaced))
+        if not self._validated_jobs:
             return found, {}
-        for draft, booking in zip(self._drafts.values(), self.bookings, strict=True):
-            draft.terms = replace(draft.terms, claim=booking.id)
+        for validated, booking in zip(self._validated_jobs.values(), self.bookings, strict=True):
+            validated.scheduling = replace(validated.scheduling, claim=booking.id)
         try:
-            return found, submit.Submission(site, self._caller, self._drafts).commit()
+            return found, submit.Submission(commit_loop, self._caller, self._validated_jobs).commit()
         except DibsError:
-            site.apply(EndClaims([booking.id for booking in self.bookings]))
+            commit_loop.apply(EndClaims([booking.id for booking in self.bookings]))
             raise

@@ -40,7 +40,7 @@ _WATCH_PAUSE_S = 0.2
 
 
 def _booking(context: RequestContext, id: str) -> Claim:
-    return ids.claim(context.site.store, id, lease=False)
+    return ids.claim(context.commit_loop.store, id, lease=False)
 
 
 def _own(context: RequestContext, id: str) -> Claim:
@@ -52,17 +52,17 @@ def _own(context: RequestContext, id: str) -> Claim:
 
 
 def _check(
-    context: RequestContext, spec: BookingSpec, drafts: dict[str, ValidatedJob], peers: list[str]
+    context: RequestContext, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob], peers: list[str]
 ) -> Availability:
-    plan = MultiSitePlan(context, spec) if peers else Plan(context.site, context.caller, spec)
-    return plan.new(spec, drafts).availability()
+    plan = MultiSitePlan(context, spec) if peers else Plan(context.commit_loop, context.caller, spec)
+    return plan.new(spec, validated_jobs).availability()
 
 
 async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str, ValidatedJob], list[str]]:
     """The drafts of its workflow, and the peers that it needs, whose calendars are then fresh or in doubt."""
-    drafts = booking_requests.drafts(context, spec)
-    await context.term.peers.refresh(peers := planner.peers_needed(context, spec, drafts))
-    return drafts, peers
+    validated_jobs = booking_requests.validated_jobs(context, spec)
+    await context.leader.peers.refresh(peers := planner.peers_needed(context, spec, validated_jobs))
+    return validated_jobs, peers
 
 
 def _joined(
@@ -76,10 +76,10 @@ def _joined(
 
 async def _take(context: RequestContext, when: When, fill: Callable[[Plan], Plan]) -> Booked:
     def step() -> tuple[Plan, Availability, dict[str, int]]:
-        plan = fill(Plan(context.site, context.caller, when))
+        plan = fill(Plan(context.commit_loop, context.caller, when))
         return plan, *plan.take()
 
-    plan, found, jobs = await context.site.transact(step)
+    plan, found, jobs = await context.commit_loop.transact(step)
     views = claim_views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
     return Booked(views, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
 
@@ -93,17 +93,17 @@ async def check(context: RequestContext, data: BookingSpec) -> Availability:
 @post("/bookings/watch", status_code=200, media_type=streams.LINES)
 async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
     """Lines like the answer of `check`: one now, and one whenever a change on a timeline changes it."""
-    watchers = context.site.watchers
-    drafts, peers = await _prepare(context, data)
-    _check(context, data, drafts, peers)
+    watchers = context.commit_loop.watchers
+    validated_jobs, peers = await _prepare(context, data)
+    _check(context, data, validated_jobs, peers)
     relative = (data.at or "").strip()
     lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
 
     async def lines() -> AsyncIterator[bytes]:
         said = None
-        with watchers.watch([TIMELINE]) as watch, context.term.peers.watched(peers):
+        with watchers.watch([TIMELINE]) as watch, context.leader.peers.watched(peers):
             while not watchers.closing:
-                answer = _check(context, data, drafts, peers)
+                answer = _check(context, data, validated_jobs, peers)
                 # A slot that merely moves along with the clock is the same answer.
                 fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
                 gist = (
@@ -111,7 +111,7 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
                     answer.workers,
                     answer.displaces,
                     answer.blocked_by,
-                    [name for name in peers if context.term.peers.named(name).copy.doubt],
+                    [name for name in peers if context.leader.peers.named(name).copy.doubt],
                     fixed and answer.start,
                 )
                 if gist != said:
@@ -126,14 +126,16 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
 @post("/bookings")
 async def add(context: RequestContext, data: BookingSpec) -> Booked:
     """Checks and books in one step: every occurrence, step or site, or none."""
-    drafts = booking_requests.drafts(context, data)
-    digests = await read_trees(context.site, context.term.files, context.caller.user, drafts.values())
+    validated_jobs = booking_requests.validated_jobs(context, data)
+    digests = await read_trees(
+        context.commit_loop, context.leader.files, context.caller.user, validated_jobs.values()
+    )
     try:
-        if planner.peers_needed(context, data, drafts):
-            return _joined(context, *await booking_requests.add(context, data, drafts))
-        return await _take(context, data, lambda plan: plan.new(data, drafts))
+        if planner.peers_needed(context, data, validated_jobs):
+            return _joined(context, *await booking_requests.add(context, data, validated_jobs))
+        return await _take(context, data, lambda plan: plan.new(data, validated_jobs))
     finally:
-        context.term.files.unpin(digests)
+        context.leader.files.unpin(digests)
 
 
 @get("/bookings")
@@ -141,7 +143,7 @@ async def list_bookings(
     context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[BookingView]:
     """The bookings and downtime that are not over, or with `all` every one, by their start."""
-    claims = sorted(context.site.store.queries.claims(live=not ended), key=lambda claim: claim.start)
+    claims = sorted(context.commit_loop.store.queries.claims(live=not ended), key=lambda claim: claim.start)
     return claim_views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
 
 
@@ -170,7 +172,7 @@ async def extend(context: RequestContext, id: str, data: Extension) -> Booked:
 @post("/bookings/{id:str}/cancel", status_code=200)
 async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -> BookingView:
     """Cancels a booking and its jobs, and the series that it begins. One across sites goes whole."""
-    site, first = context.site, (booking := _own(context, id)).id
+    commit_loop, first = context.commit_loop, (booking := _own(context, id)).id
     if booking.joint and data.only:
         raise InvalidError(f"booking {first} spans sites, and is cancelled at all of them or none")
 
@@ -178,11 +180,11 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
         series = (
             []
             if data.only
-            else [claim.id for claim in site.core.claims.live.values() if claim.series == first]
+            else [claim.id for claim in commit_loop.core.claims.live.values() if claim.series == first]
         )
-        site.apply(EndClaims([first, *series]))
+        commit_loop.apply(EndClaims([first, *series]))
 
-    await (booking_requests.cancel(context, booking) if booking.joint else site.transact(step))
+    await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
     return claim_views.bookings(context, [_booking(context, id)])[0]
 
 

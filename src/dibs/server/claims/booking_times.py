@@ -6,7 +6,7 @@ from datetime import datetime
 from itertools import islice, pairwise
 
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Claim
 from dibs.model.states import LIVE_CLAIM, ClaimState
 from dibs.model.text.escaping import quote_short
@@ -30,7 +30,7 @@ class Times:
     def _moment(self, field: str, text: str, after: int | None = None) -> int:
         """A bare time of day is the next one after `after`. All else counts from now."""
         bare = after is not None and re.match(r"\s*[0-9]{1,2}:", text)
-        with at(field):
+        with error_context(field):
             moment = parse_moment(
                 text, after - 1 if after and bare else self._now, zone_named(self._when.timezone)
             )
@@ -117,7 +117,7 @@ def _check_changeable(booking: Claim) -> None:
 
 
 def _length(field: str, value: Quantity) -> int:
-    with at(field):
+    with error_context(field):
         if str(value).lstrip().startswith("-"):
             raise InvalidError("it would end before it starts")
         if length_ms := parse_duration(value):

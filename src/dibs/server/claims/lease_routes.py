@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dibs.core.events import EndClaims, Renew, TakeLease
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.units import SECOND, Quantity, parse_duration
@@ -24,26 +24,26 @@ from dibs.system import clock
 
 
 def _ttl_ms(ttl: Quantity) -> int:
-    with at("ttl"):
+    with error_context("ttl"):
         if (ttl_ms := parse_duration(ttl)) < SECOND:
             raise InvalidError("must be at least 1s")
     return ttl_ms
 
 
 def _wish(context: RequestContext, spec: LeaseSpec) -> Claim:
-    site = context.site
+    commit_loop = context.commit_loop
     if len(spec.label) > limits.LABELS:
         raise InvalidError(f"more than {limits.LABELS} labels")
     for text in (spec.name, *spec.label, *filter(None, spec.label.values())):
         validate.check_label(text)
-    shape = validate.shape(spec, context.caller.user, site.settings)
+    shape = validate.shape(spec, context.caller.user, commit_loop.settings)
     return Claim(
-        id=site.store.next_id(),
+        id=commit_loop.store.next_id(),
         kind=Kind.LEASE,
         user=context.caller.user,
         shape=replace(shape, worker=spec.offer or shape.worker),
         state=ClaimState.WAITING,
-        created_at=site.now,
+        created_at=commit_loop.now,
         priority=validate.parse_priority(spec.priority),
         name=spec.name,
         labels=spec.label,
@@ -53,22 +53,25 @@ def _wish(context: RequestContext, spec: LeaseSpec) -> Claim:
 
 
 def _own(context: RequestContext, id: str) -> Claim:
-    lease = ids.claim(context.site.store, id, lease=True)
+    lease = ids.claim(context.commit_loop.store, id, lease=True)
     context.check_own(f"lease {lease.id}", lease.user)
     return lease
 
 
 def _view(context: RequestContext, id: str) -> LeaseView:
-    return views.lease(context, ids.claim(context.site.store, id, lease=True))
+    return views.lease(context, ids.claim(context.commit_loop.store, id, lease=True))
 
 
 def own_offers(context: RequestContext, spec: LeaseSpec) -> list[OfferView]:
-    site = context.site
-    return [views.offer(one, site.name) for one in site.core.leases.offers(_wish(context, spec), clock.now())]
+    commit_loop = context.commit_loop
+    return [
+        views.offer(one, commit_loop.name)
+        for one in commit_loop.core.leases.offers(_wish(context, spec), clock.now())
+    ]
 
 
 def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
-    claims = context.site.store.queries.claims(live=not ended)
+    claims = context.commit_loop.store.queries.claims(live=not ended)
     return [views.lease(context, claim) for claim in claims if claim.kind is Kind.LEASE]
 
 
@@ -84,10 +87,10 @@ async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
 
     def step() -> int:
         lease = _wish(context, data)
-        context.site.apply(TakeLease(lease, data.wait, context.caller.admin))
+        context.commit_loop.apply(TakeLease(lease, data.wait, context.caller.admin))
         return lease.id
 
-    return _view(context, str(await context.site.transact(step)))
+    return _view(context, str(await context.commit_loop.transact(step)))
 
 
 @get("/leases")
@@ -107,14 +110,16 @@ async def show_lease(context: RequestContext, id: str) -> LeaseView:
 @get("/leases/{id:str}/granted", media_type=streams.LINES)
 async def granted(context: RequestContext, id: str) -> Stream:
     """Renews a waiting lease for as long as it is read. Gives the lease once it is waiting no more."""
-    lease, site = _own(context, id), context.site
+    lease, commit_loop = _own(context, id), context.commit_loop
 
     async def lines() -> AsyncIterator[bytes]:
-        with site.watchers.watch([lease.id]) as watch:
-            while (view := _view(context, id)).state is ClaimState.WAITING and not site.watchers.closing:
+        with commit_loop.watchers.watch([lease.id]) as watch:
+            while (
+                view := _view(context, id)
+            ).state is ClaimState.WAITING and not commit_loop.watchers.closing:
                 if not await watch.changes(lease.ttl_ms / 3000):
-                    await site.transact(lambda: site.apply(Renew(lease.id)))
-        yield b"" if site.watchers.closing else json.encode(view) + b"\n" + streams.END
+                    await commit_loop.transact(lambda: commit_loop.apply(Renew(lease.id)))
+        yield b"" if commit_loop.watchers.closing else json.encode(view) + b"\n" + streams.END
 
     return streams.respond(lines())
 
@@ -123,7 +128,7 @@ async def granted(context: RequestContext, id: str) -> Stream:
 async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
     """Gives a lease another ttl from now, or as much of it as it can have."""
     lease, ttl_ms = _own(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
-    await context.site.transact(lambda: context.site.apply(Renew(lease.id, ttl_ms)))
+    await context.commit_loop.transact(lambda: context.commit_loop.apply(Renew(lease.id, ttl_ms)))
     return _view(context, id)
 
 
@@ -131,7 +136,7 @@ async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
 async def release(context: RequestContext, id: str) -> LeaseView:
     """Ends a lease and its jobs."""
     lease = _own(context, id)
-    await context.site.transact(lambda: context.site.apply(EndClaims([lease.id])))
+    await context.commit_loop.transact(lambda: context.commit_loop.apply(EndClaims([lease.id])))
     return _view(context, id)
 
 

@@ -19,12 +19,14 @@ def amounts(grant: Amounts) -> dict[str, float]:
 
 
 def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
-    jobs = dict.fromkeys(str(span.job) for span in context.site.core.tasks.meant_for(claim.id))
+    jobs = dict.fromkeys(
+        str(task_range.job) for task_range in context.commit_loop.core.tasks.meant_for(claim.id)
+    )
     return {
         "id": str(claim.id),
         "name": claim.name,
         "user": claim.user,
-        "site": claim.site or context.site.name,
+        "site": claim.site or context.commit_loop.name,
         "state": claim.state,
         "priority": claim.priority,
         "granted": amounts(claim.grant),
@@ -35,14 +37,14 @@ def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
 
 
 def _workspace(context: RequestContext, lease: Claim) -> str | None:
-    worker = context.site.core.fleet.workers.get(lease.worker or "")
+    worker = context.commit_loop.core.fleet.workers.get(lease.worker or "")
     folders = worker.machine.workspaces if worker and context.may_see(lease.user) else {}
     folder = folders.get(lease.user) or folders.get("")
     return folder and f"{folder}/{lease.id}"
 
 
 def lease(context: RequestContext, claim: Claim) -> LeaseView:
-    claims = context.site.core.claims
+    claims = context.commit_loop.core.claims
     claim = claims.live.get(claim.id, claim)
     end = claims.end_of(claim) if claim.state is ClaimState.ACTIVE else None
     return LeaseView(
@@ -59,15 +61,15 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
 
 
 def bookings(context: RequestContext, claims: list[Claim]) -> list[BookingView]:
-    joint = cache(context.site.store.ledger.joint)
+    joint = cache(context.commit_loop.store.peers.joint)
     return [_booking(context, claim, joint(claim.joint) if claim.joint else None) for claim in claims]
 
 
 def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | None) -> BookingView:
     ids = [part.claim for part in joint.parts if part.claim] if joint and not joint.workflow else []
     parts = [
-        PartView(str(one.id), one.site or context.site.name, display_name(one.worker or ""))
-        for one in filter(None, map(context.site.store.queries.claim, ids))
+        PartView(str(one.id), one.site or context.commit_loop.name, display_name(one.worker or ""))
+        for one in filter(None, map(context.commit_loop.store.queries.claim, ids))
     ]
     view = BookingView(
         **_common(context, claim),
@@ -85,5 +87,5 @@ def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | No
 
 
 def offer(one: Offer, site: str) -> OfferView:
-    name, free = one.worker.name, tuple((name, max(0, amount)) for name, amount in one.room.items())
+    name, free = one.worker.name, tuple((name, max(0, amount)) for name, amount in one.capacity.items())
     return OfferView(name, name, amounts(free), amounts(one.grant), rfc3339(one.until), site)

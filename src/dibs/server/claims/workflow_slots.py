@@ -24,30 +24,38 @@ def check_spec(spec: BookingSpec) -> None:
         )
 
 
-def check_step(step: str, draft: ValidatedJob, earlier: Container[str]) -> None:
-    terms = draft.terms
-    if terms.limit_ms is None or terms.service or terms.cron or terms.claim or draft.spec.key:
+def check_step(step: str, validated: ValidatedJob, earlier: Container[str]) -> None:
+    scheduling = validated.scheduling
+    if (
+        scheduling.limit_ms is None
+        or scheduling.service
+        or scheduling.cron
+        or scheduling.claim
+        or validated.spec.key
+    ):
         raise InvalidError(f"step {quote_short(step)} needs a time limit, and no service, cron, key or claim")
-    if terms.nodes > 1 or terms.each_worker:
+    if scheduling.nodes > 1 or scheduling.each_worker:
         raise InvalidError(f"step {quote_short(step)} spans several workers, and a booking is on one")
-    if outside := [name for _, name in draft.after if name not in earlier]:
+    if outside := [name for _, name in validated.after if name not in earlier]:
         raise InvalidError(f"step {quote_short(step)} waits for job {outside[0]}, whose end is not known")
 
 
-def size(step: str, draft: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def size(step: str, validated: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
     """The room and the length of its slot, at a site where one of its tasks has that shape."""
-    shape, at_once = _side_by_side(draft, shape, core, user)
-    if (length_ms := draft.terms.claim_ms * -(-draft.size // at_once)) > limits.DURATION_MS:
+    shape, at_once = _side_by_side(validated, shape, core, user)
+    if (length_ms := validated.scheduling.claim_ms * -(-validated.size // at_once)) > limits.DURATION_MS:
         raise InvalidError(f"step {quote_short(step)} could take more than 100 years")
     return shape, length_ms
 
 
-def _side_by_side(draft: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def _side_by_side(validated: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
     """Room for as many of an array's tasks at once as one worker and the quota can hold."""
     if shape.most or shape.varies or shape.gpu % WHOLE or shape.device:
         return shape, 1
     most = dict(core.shares.quota(user).most)
-    for count in range(min(draft.size, draft.terms.max_running or draft.size, _MOST_AT_ONCE), 1, -1):
+    for count in range(
+        min(validated.size, validated.scheduling.max_running or validated.size, _MOST_AT_ONCE), 1, -1
+    ):
         several = replace(
             shape, amounts=tuple((n, a * count) for n, a in shape.amounts), gpu=shape.gpu * count
         )

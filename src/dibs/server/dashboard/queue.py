@@ -57,37 +57,39 @@ class QueueView(Struct):
     selector_trouble: str | None
 
 
-def queue(term: LeaderServices) -> QueueView:
-    core = term.site.core
+def queue(leader: LeaderServices) -> QueueView:
+    core = leader.commit_loop.core
 
     def lane_view(lane: Lane, phase: str) -> LaneView:
-        terms, head = lane.terms, lane.head
-        name = str(head.job) if terms.lease else task_id(term.site.store, head.job, head.first)
+        spec, head = lane.spec, lane.head
+        name = str(head.job) if spec.lease else task_id(leader.commit_loop.store, head.job, head.first)
         why = explain(core, head, clock.now(), briefly=True).short
         return LaneView(
             name,
             phase,
             lane.tasks,
-            terms.user,
-            terms.priority,
-            terms.shape.kind,
-            shape_to_json(terms.shape)[0],
+            spec.user,
+            spec.priority,
+            spec.shape.kind,
+            shape_to_json(spec.shape)[0],
             why,
         )
 
     def window_view(worker: WorkerState) -> WindowView:
         def ids(runs: list[ActiveAttempt]) -> list[str]:
-            return [task_id(term.site.store, run.span.job, run.span.first) for run in runs]
+            return [
+                task_id(leader.commit_loop.store, run.task_range.job, run.task_range.first) for run in runs
+            ]
 
         runs = [*worker.staged.values(), *worker.window.values()]
         return WindowView(
             *(worker.name, len(worker.attempts()), worker.machine.prepare_slots),
-            preparing=ids([run for run in runs if run.span.state is State.PREPARING]),
-            ready=ids([run for run in runs if run.span.state is not State.PREPARING]),
+            preparing=ids([run for run in runs if run.task_range.state is State.PREPARING]),
+            ready=ids([run for run in runs if run.task_range.state is not State.PREPARING]),
             earmarked_for=[str(earmark.job) for earmark in core.placement.earmarks.get(worker, ())],
         )
 
-    phases = (("run", core.ranking), ("prepare", core.staging.ranking))
+    phases = (("run", core.ranking), ("prepare", core.prepare_placement.ranking))
     return QueueView(
         [
             lane_view(lane, phase)
@@ -95,30 +97,30 @@ def queue(term: LeaderServices) -> QueueView:
             for lane in islice(ranking.heads(), _LANES_SHOWN)
         ],
         [window_view(worker) for worker in core.fleet.workers.values()],
-        *(term.files.used_bytes, term.files.limit_bytes),
-        *(core.policy.selector, term.selector.trouble if term.selector else None),
+        *(leader.files.used_bytes, leader.files.limit_bytes),
+        *(core.policy.selector, leader.selector.trouble if leader.selector else None),
     )
 
 
-def overview(site: CommitLoop, user: str) -> Overview:
-    core, now = site.core, max(site.now, clock.now())
+def overview(commit_loop: CommitLoop, user: str) -> Overview:
+    core, now = commit_loop.core, max(commit_loop.now, clock.now())
     workers = core.fleet.workers.values()
     usable = [worker for worker in workers if worker.usable]
     lanes = list(islice(core.ranking.heads(), _HEADS_SEARCHED))
-    own = next((lane for lane in lanes if lane.terms.user == user), None)
+    own = next((lane for lane in lanes if lane.spec.user == user), None)
     earmarked = {one.lane: one.start for held in core.placement.earmarks.values() for one in held}
 
     def head(lane: Lane) -> Head:
-        terms, job, start = lane.terms, lane.head.job, earmarked.get(lane, NEVER)
+        spec, job, start = lane.spec, lane.head.job, earmarked.get(lane, NEVER)
         why = explain(core, lane.head, now, briefly=lane is not own)
         return Head(
-            *(str(job), "lease" if terms.lease else "job", head_name(site, job), terms.user, lane.tasks),
-            *(shape_to_json(terms.shape)[0], why.short),
+            *(str(job), "lease" if spec.lease else "job", head_name(commit_loop, job), spec.user, lane.tasks),
+            *(shape_to_json(spec.shape)[0], why.short),
             moment(max(now, start) if start < NEVER else why.estimated_start),
         )
 
     return Overview(
-        site=site.name,
+        site=commit_loop.name,
         now=rfc3339(now),
         workers=Counter(map(views.worker_state, workers)),
         total=amounts_to_json(

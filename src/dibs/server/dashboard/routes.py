@@ -8,7 +8,7 @@ from litestar.params import Parameter
 from litestar.response import Stream
 
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.parse_time import parse_moment
 from dibs.model.text.timestamps import rfc3339, zone_named
 from dibs.model.text.units import DAY, HOUR
@@ -23,7 +23,7 @@ _LONGEST_MS = 366 * DAY
 
 
 def _moment(field: str, text: str | None, otherwise: int) -> int:
-    with at(field):
+    with error_context(field):
         moment = otherwise if text is None else parse_moment(text, clock.now(), zone_named("UTC"))
         if abs(moment - clock.now()) > limits.DURATION_MS:
             raise InvalidError("it is more than 100 years away")
@@ -48,11 +48,11 @@ async def timeline(
     last = _moment("end", end, first + 8 * HOUR)
     if not 0 < last - first <= _LONGEST_MS:
         raise InvalidError("the end must be after the start, by no more than a year")
-    tracks = Tracks(context.site, first, last, max(1, (last - first) // steps))
+    tracks = Tracks(context.commit_loop, first, last, max(1, (last - first) // steps))
     names, page = tracks.names(search), []
     for name in names[cursor : cursor + limit]:
         await asyncio.sleep(0)  # Commits go first.
-        if context.term and (track := tracks.track(name)):
+        if context.leader and (track := tracks.track(name)):
             page.append(track)
     following = str(cursor + limit) if cursor + limit < len(names) else None
     return TimelinePage(rfc3339(clock.now()), rfc3339(first), rfc3339(last), page, len(names), following)
@@ -61,13 +61,13 @@ async def timeline(
 @get("/overview")
 async def overview(context: RequestContext) -> Overview:
     """What the site has and has free, and who is next."""
-    return queue.overview(context.site, context.caller.user)
+    return queue.overview(context.commit_loop, context.caller.user)
 
 
 @get("/changes", media_type=streams.LINES)
 async def changes(context: RequestContext) -> Stream:
     """Lines of `{now}`: one at once, and one after anything changes. They are at least a second apart."""
-    return streams.respond(streams.changes(context.site))
+    return streams.respond(streams.changes(context.commit_loop))
 
 
 HANDLERS = (timeline, overview, changes)

@@ -37,18 +37,18 @@ def _bound(moment: int) -> str | None:
 class Tracks:
     """Lives for one request."""
 
-    def __init__(self, site: CommitLoop, start: int, end: int, step_ms: int) -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, start: int, end: int, step_ms: int) -> None:
+        self._commit_loop = commit_loop
         self._start, self._end, self._step_ms = start, end, step_ms
         self._claims: dict[str, list[Claim]] = {}
-        closed = site.store.browsing.closed_claims(start, _CLOSED_CLAIMS)
+        closed = commit_loop.store.history.closed_claims(start, _CLOSED_CLAIMS)
         self._partial = len(closed) == _CLOSED_CLAIMS
-        for claim in (*site.core.claims.live.values(), *closed):
+        for claim in (*commit_loop.core.claims.live.values(), *closed):
             if claim.worker and claim.start < end and self._end_of(claim) > max(start, claim.start):
                 self._claims.setdefault(display_name(claim.worker), []).append(claim)
 
     def _end_of(self, claim: Claim) -> int:
-        return min(self._site.core.claims.end_of(claim), claim.ended_at or NEVER)
+        return min(self._commit_loop.core.claims.end_of(claim), claim.ended_at or NEVER)
 
     def names(self, search: str) -> list[str]:
         """The workers with the text in a name, a label or a model of GPU. Those at peers come last."""
@@ -59,7 +59,9 @@ class Tracks:
             models = (device.model or "" for device in worker.machine.devices)
             return any(search in text.casefold() for text in (*labels, *models))
 
-        own = [name for name, one in self._site.core.fleet.workers.items() if not search or wanted(one)]
+        own = [
+            name for name, one in self._commit_loop.core.fleet.workers.items() if not search or wanted(one)
+        ]
         abroad = [
             name for name, claims in self._claims.items() if claims[0].site and search in name.casefold()
         ]
@@ -67,17 +69,20 @@ class Tracks:
 
     def track(self, name: str) -> Track | None:
         """None if the worker has gone since it was named."""
-        core, claims = self._site.core, sorted(self._claims.get(name, ()), key=lambda claim: claim.start)
+        core, claims = (
+            self._commit_loop.core,
+            sorted(self._claims.get(name, ()), key=lambda claim: claim.start),
+        )
         partial, claims = self._partial or len(claims) > _CLAIMS_PER_WORKER, claims[:_CLAIMS_PER_WORKER]
         bars = [self._claim(claim) for claim in claims]
         if worker := core.fleet.workers.get(name):
-            view = views.worker_view(worker, self._site.sessions)
+            view = views.worker_view(worker, self._commit_loop.sessions)
             bars += [*self._runs(name, worker), *self._plans(worker)]
             return Track(name, view.state, view.total, view.free, view.devices, bars, partial)
         if not (claims and claims[0].site):
             return None
-        for annex in (claim.worker or "" for claim in claims if claim.start <= clock.now()):
-            bars += self._runs(annex, core.claims.annexes.get(annex))
+        for proxy in (claim.worker or "" for claim in claims if claim.start <= clock.now()):
+            bars += self._runs(proxy, core.claims.proxies.get(proxy))
         gpus = {gpu.id: gpu for claim in claims for gpu in claim.devices}
         devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
         devices.sort(key=lambda device: _natural(device.id))
@@ -98,7 +103,7 @@ class Tracks:
         )
 
     def _runs(self, name: str, worker: WorkerState | None) -> list[Bar]:
-        history, devices = self._site.store.browsing, len(worker.machine.devices) if worker else 0
+        history, devices = self._commit_loop.store.history, len(worker.machine.devices) if worker else 0
         stretches = run_bars.past(history, name, devices, self._start, self._end, self._step_ms)
         stretches += run_bars.running(worker.attempts() if worker else (), self._start, self._end)
         titles = history.titles(
@@ -111,7 +116,7 @@ class Tracks:
         users = {titles[job][0] if job in titles else None for job in one.jobs}
         return Bar(
             kind="run",
-            id=task_id(self._site.store, job, one.position)
+            id=task_id(self._commit_loop.store, job, one.position)
             if one.count == 1
             else str(job)
             if alone
@@ -128,21 +133,21 @@ class Tracks:
         )
 
     def _plans(self, worker: WorkerState) -> Iterator[Bar]:
-        now, site = clock.now(), self._site
+        now, commit_loop = clock.now(), self._commit_loop
         if (closing := max(now, worker.ends_at)) < self._end:
             provider = worker.allocation.provider if worker.allocation else None
             yield Bar(kind="closing", name=provider, start=rfc3339(closing), end=None, granted={}, devices=[])
-        for earmark in site.core.placement.earmarks.get(worker, ()):
-            terms, start = earmark.lane.terms, max(now, earmark.start)
-            end = min(NEVER, start + terms.claim_ms)
+        for earmark in commit_loop.core.placement.earmarks.get(worker, ()):
+            spec, start = earmark.lane.spec, max(now, earmark.start)
+            end = min(NEVER, start + spec.claim_ms)
             if (now if start == NEVER else start) < self._end and end > self._start:
                 grant = _earmarked(earmark, start, end)
                 yield Bar(
                     kind="earmark",
                     id=str(earmark.job),
-                    name=head_name(site, earmark.job),
-                    user=terms.user,
-                    state="waiting" if terms.lease else "queued",
+                    name=head_name(commit_loop, earmark.job),
+                    user=spec.user,
+                    state="waiting" if spec.lease else "queued",
                     start=_bound(start),
                     end=_bound(end),
                     granted=amounts_to_json(grant),
@@ -150,17 +155,17 @@ class Tracks:
                 )
 
 
-def head_name(site: CommitLoop, head: int) -> str | None:
-    lease = site.core.claims.live.get(head)
-    return lease.name if lease else site.store.browsing.titles({head})[head][1]
+def head_name(commit_loop: CommitLoop, head: int) -> str | None:
+    lease = commit_loop.core.claims.live.get(head)
+    return lease.name if lease else commit_loop.store.history.titles({head})[head][1]
 
 
 def _earmarked(earmark: Earmark, start: int, end: int) -> Amounts:
     """An earmark keeps only what it leaves spare, so what it will take is fitted again."""
-    worker, shape = earmark.worker, earmark.lane.terms.shape
-    room = with_freed(worker.free, (run.grant for run in earmark.waits_for))
+    worker, shape = earmark.worker, earmark.lane.spec.shape
+    capacity = with_freed(worker.free, (run.grant for run in earmark.waits_for))
     booked = {name for one in worker.calendar if one.start < end and one.end > start for name, _ in one.grant}
     for gpu in worker.machine.devices:
         if gpu.resource in booked or earmark.spare.get(gpu.resource, 0) >= gpu.units:
-            room[gpu.resource] = 0
-    return worker.fit(shape, room, stretch=False) or worker.fit(shape, worker.total, stretch=False) or ()
+            capacity[gpu.resource] = 0
+    return worker.fit(shape, capacity, stretch=False) or worker.fit(shape, worker.total, stretch=False) or ()

@@ -73,7 +73,7 @@ class CommitLoop:
         self.after_commit: list[Callable[[], None]] = []
         self.on_write: list[Callable[[Changes], None]] = []
         """Called inside the transaction, so that what they write is committed with the changes."""
-        self.tally = Counters(self.now)
+        self.counters = Counters(self.now)
         self.link_heard_at: int | None = None
         """When NATS last proved that it carries packets. None on a site that has no fleet."""
         self.name = ""
@@ -85,7 +85,7 @@ class CommitLoop:
         self._begin_batch()
         self.closed = False
         self._link_up = True
-        self._deaf_ms = self._frozen_ms = 0
+        self._stalled_ms = self._frozen_ms = 0
         self.pulse_ms = min(_LONGEST_PULSE_MS, self.sessions.beat_ms)
         self._awake_at = timers.steady()
         self._cancel_tick: Callable[[], None] = lambda: None
@@ -195,7 +195,7 @@ class CommitLoop:
     def decide(self, event: Event) -> Effects:
         began = perf_counter()
         effects = self.core.apply(event, self.now)
-        self.tally.decisions.observe(perf_counter() - began)
+        self.counters.decisions.observe(perf_counter() - began)
         return effects
 
     def record(self, effects: Effects) -> None:
@@ -235,11 +235,11 @@ class CommitLoop:
         # Until the record has been carried across a step of the clock, time goes on as it did before.
         step_ms = self._clock.step_ms()
         self.now = max(self.now, self._timers.now() - step_ms)
-        began, pause = self._timers.steady(), Tick(self._deaf_ms, self._frozen_ms > 0, self._frozen_ms)
-        self._deaf_ms, self._frozen_ms, began_s = 0, 0, perf_counter()
+        began, pause = self._timers.steady(), Tick(self._stalled_ms, self._frozen_ms > 0, self._frozen_ms)
+        self._stalled_ms, self._frozen_ms, began_s = 0, 0, perf_counter()
         try:
             with self.store.transaction():
-                if pause.outage or pause.deaf_ms > _STALL_MS:
+                if pause.outage or pause.stalled_ms > _STALL_MS:
                     self.apply(pause)
                 answers = [_attempt(step) for step, _ in steps]
                 self._write()
@@ -247,7 +247,7 @@ class CommitLoop:
             answers = [_failure(error)] * len(steps)
             self._recover("a commit failed", error)
         else:
-            self._deaf_ms = self._timers.steady() - began
+            self._stalled_ms = self._timers.steady() - began
             self._announce(perf_counter() - began_s)
         for (_, done), answer in zip(steps, answers, strict=True):
             if done:
@@ -258,7 +258,7 @@ class CommitLoop:
     def _announce(self, took_s: float) -> None:
         """The batch is on the disk, so nothing that goes wrong from here on makes it a failure."""
         try:
-            self.tally.committed(self._written, took_s)
+            self.counters.committed(self._written, took_s)
             self._deliver()
             self._schedule_tick()
         except Exception as error:
@@ -311,7 +311,7 @@ class CommitLoop:
     def _recover(self, what: str, error: Exception) -> None:
         """Memory may be ahead of the disk, so it is dropped."""
         log.error("%s: %s", what, error, exc_info=None if isinstance(error, StoreError) else error)
-        self.tally.failed_commits += 1
+        self.counters.failed_commits += 1
         if isinstance(error, DeposedError):
             self._give_up(error)
         elif self._reload():
@@ -339,7 +339,7 @@ class CommitLoop:
             self._frozen_ms += now - self._awake_at
         link_up = self.link_heard_at is None or now - self.link_heard_at <= 2 * self.pulse_ms
         if frozen or (link_up and not self._link_up):
-            self.sessions.forgive(now)
+            self.sessions.reset_timeouts(now)
         self._awake_at, self._link_up = now, link_up
 
     def _pulse(self) -> None:

@@ -36,14 +36,14 @@ def check_installed(name: str) -> None:
 
 
 class Selector:
-    def __init__(self, site: "CommitLoop", name: str) -> None:
-        self._site = site
+    def __init__(self, commit_loop: "CommitLoop", name: str) -> None:
+        self._commit_loop = commit_loop
         self._name = name
         self._process: asyncio.subprocess.Process | None = None
         self._resting_until = 0.0
         self._wake = asyncio.Event()
         self.trouble: str | None = None
-        site.after_commit.append(self._wake.set)
+        commit_loop.after_commit.append(self._wake.set)
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -52,7 +52,7 @@ class Selector:
         try:
             while True:
                 self._wake.clear()
-                for shape, workers in list(self._site.core.selection.questions()):
+                for shape, workers in list(self._commit_loop.core.selection.questions()):
                     views = [
                         {"name": w.name, "labels": w.labels, "total": amounts_to_json(w.whole)}
                         for w in workers
@@ -62,7 +62,7 @@ class Selector:
                     if self.trouble and workers:
                         rest_s = self._resting_until - asyncio.get_running_loop().time()
                         event.for_ms = math.ceil(1000 * max(0, rest_s))
-                    self._site.post(partial(self._site.apply, event))
+                    self._commit_loop.post(partial(self._commit_loop.apply, event))
                 await self._wake.wait()
                 await asyncio.sleep(0.005)
         finally:

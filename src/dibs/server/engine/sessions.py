@@ -149,7 +149,7 @@ class Sessions:
             self.close(worker)
         self._heard_at = dict.fromkeys(workers, now)
 
-    def forgive(self, now: int) -> None:
+    def reset_timeouts(self, now: int) -> None:
         """The server could not hear, so every timeout starts again in full."""
         self._heard_at = dict.fromkeys(self._heard_at, now)
 

@@ -21,7 +21,7 @@ _PORTS = range(20_000, 30_000)
 def task_files(store: Store, job: int, position: int, afresh: bool = False) -> Files | None:
     """With the outputs of the jobs that it waited for: as its identity has them, unless `afresh`."""
     stored = store.programs.get(job)
-    passed = store.catalogue.passed(job, position) if stored.program.passed_from and not afresh else None
+    passed = store.files.passed(job, position) if stored.program.passed_from and not afresh else None
     if passed is None:
         passed = [
             tree
@@ -34,7 +34,7 @@ def task_files(store: Store, job: int, position: int, afresh: bool = False) -> F
 
 def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     """`here` is for the worker on the server's own machine."""
-    attempt, terms, programs = dispatch.attempt, dispatch.terms, store.programs
+    attempt, spec, programs = dispatch.attempt, dispatch.spec, store.programs
     stored = programs.get(attempt.job)
     program, index = stored.program, stored.indices[attempt.position]
     values = program.values(index, programs.item(attempt.job, attempt.position))
@@ -75,13 +75,13 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         environment=programs.environment(stored.environment),
         variables=variables,
         umask=program.umask,
-        grace_ms=terms.grace_ms,
-        limit_ms=terms.limit_ms,
+        grace_ms=spec.grace_ms,
+        limit_ms=spec.limit_ms,
         stdin=program.task_stdin(values),
         warning=program.warning,
         workspace=attempt.claim if dispatch.in_lease else None,
         window_ms=dispatch.window_ms,
-        user=terms.user,
+        user=spec.user,
         admin=program.admin,
         localised=tuple(name for name in elsewhere if name not in program.own_variables),
         same_folder=values is None or "{" not in program.cwd,

@@ -39,11 +39,13 @@ def _variables(encoded: bytes) -> bytes:
 
 
 class ResultCache:
-    def __init__(self, site: CommitLoop, files: FileStore) -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, files: FileStore) -> None:
+        self._commit_loop = commit_loop
         self._files = files
         self._wake = asyncio.Event()
-        site.after_commit.append(lambda: self._wake.set() if site.core.tasks.unidentified else None)
+        commit_loop.after_commit.append(
+            lambda: self._wake.set() if commit_loop.core.tasks.unidentified else None
+        )
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -52,8 +54,8 @@ class ResultCache:
                 while batch := self._next_batch():
                     await self._settle(
                         [
-                            (span, position, await self._try_identity(span, position))
-                            for span, position in batch
+                            (task_range, position, await self._try_identity(task_range, position))
+                            for task_range, position in batch
                         ]
                     )
             except DibsError as error:
@@ -64,35 +66,48 @@ class ResultCache:
             await self._wake.wait()
 
     def _next_batch(self) -> list[tuple[TaskRange, int]]:
-        waiting, batch = self._site.core.tasks.unidentified, list[tuple[TaskRange, int]]()
+        waiting, batch = self._commit_loop.core.tasks.unidentified, list[tuple[TaskRange, int]]()
         while waiting and not batch:
-            for span in list(islice(waiting, _AT_A_TIME)):
-                if span.state is not State.WAITING or span.identity or span.held or span.unmet:
-                    del waiting[span]
+            for task_range in list(islice(waiting, _AT_A_TIME)):
+                if (
+                    task_range.state is not State.WAITING
+                    or task_range.identity
+                    or task_range.held
+                    or task_range.unmet
+                ):
+                    del waiting[task_range]
                 else:
-                    batch += ((span, at) for at in range(span.first, span.end)[: _AT_A_TIME - len(batch)])
+                    batch += (
+                        (task_range, at)
+                        for at in range(task_range.first, task_range.end)[: _AT_A_TIME - len(batch)]
+                    )
         return batch
 
-    async def _try_identity(self, span: TaskRange, position: int) -> _CacheKey | DibsError:
+    async def _try_identity(self, task_range: TaskRange, position: int) -> _CacheKey | DibsError:
         """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
         try:
-            return await self._identity(span, position)
+            return await self._identity(task_range, position)
         except DibsError:
             raise
         except Exception as error:
-            self._site.store.raise_if_own(error)
-            log.exception("cannot identify a task of job %d", span.job, extra={"job": span.job})
+            self._commit_loop.store.raise_if_own(error)
+            log.exception("cannot identify a task of job %d", task_range.job, extra={"job": task_range.job})
             return DibsError(unexpected(error))
 
-    async def _identity(self, span: TaskRange, position: int) -> _CacheKey | DibsError:
-        store, shape = self._site.store, span.terms.shape
-        if store.queries.job(span.job) is None:
+    async def _identity(self, task_range: TaskRange, position: int) -> _CacheKey | DibsError:
+        store, shape = self._commit_loop.store, task_range.spec.shape
+        if store.queries.job(task_range.job) is None:
             return InvalidError("it has been pruned")
-        stored, files = store.programs.get(span.job), task_files(store, span.job, position, afresh=True)
+        stored, files = (
+            store.programs.get(task_range.job),
+            task_files(store, task_range.job, position, afresh=True),
+        )
         assert files
-        values = stored.program.values(stored.indices[position], store.programs.item(span.job, position))
+        values = stored.program.values(
+            stored.indices[position], store.programs.item(task_range.job, position)
+        )
         parts: list[object] = [
-            None if self._site.settings.share_cache else span.terms.user,
+            None if self._commit_loop.settings.share_cache else task_range.spec.user,
             *stored.program.launcher,
             *(stored.program.argv(values), files.prepare, values, stored.program.task_stdin(values)),
             _variables(store.programs.environment(stored.environment)),
@@ -110,46 +125,49 @@ class ResultCache:
         return _CacheKey(digest, files.passed if stored.program.passed_from else None)
 
     async def _settle(self, tasks: list[tuple[TaskRange, int, _CacheKey | DibsError]]) -> None:
-        site, contents = self._site, dict[str, list[str] | None]()
+        commit_loop, contents = self._commit_loop, dict[str, list[str] | None]()
         identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _CacheKey)}
 
         def step() -> set[str]:
             """Gives the trees that have to be looked at first, if there are any."""
-            earlier = {identity: site.store.queries.success(identity) for identity in identities}
+            earlier = {identity: commit_loop.store.queries.success(identity) for identity in identities}
             trees = {
                 one.outcome.outputs for one in earlier.values() if one and one.outcome and one.outcome.outputs
             }
             if unread := trees - contents.keys():
                 return unread
-            for span, position, identity in tasks:
-                live = span.job in site.core.tasks.jobs
+            for task_range, position, identity in tasks:
+                live = task_range.job in commit_loop.core.tasks.jobs
                 if live and isinstance(identity, _CacheKey) and identity.passed is not None:
-                    site.store.catalogue.fix_passed(span.job, position, identity.passed)
-            site.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
+                    commit_loop.store.files.fix_passed(task_range.job, position, identity.passed)
+            commit_loop.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
             return set()
 
-        while unread := await site.transact(step):
+        while unread := await commit_loop.transact(step):
             for tree in unread:
                 contents[tree] = await self._files.sound(tree)
 
     def _found(
         self,
-        span: TaskRange,
+        task_range: TaskRange,
         position: int,
         known: _CacheKey | DibsError,
         earlier: dict[str, TaskRange | None],
         contents: dict[str, list[str] | None],
     ) -> Found:
         if isinstance(known, DibsError):
-            return Found(span.job, position, "", trouble=known.message)
+            return Found(task_range.job, position, "", trouble=known.message)
         identity = known.digest
-        success, catalogue = earlier[identity], self._site.store.catalogue
+        success, file_table = earlier[identity], self._commit_loop.store.files
         if success is None or success.outcome is None:
-            return Found(span.job, position, identity)
+            return Found(task_range.job, position, identity)
         digests = contents[success.outcome.outputs] if success.outcome.outputs else []
-        if digests is None or len(catalogue.sizes(digests)) < len(digests):
-            return Found(span.job, position, identity)  # Its outputs have gone, so it must run again.
-        catalogue.use(digests, span.terms.user, self._site.now)
+        if digests is None or len(file_table.sizes(digests)) < len(digests):
+            return Found(task_range.job, position, identity)  # Its outputs have gone, so it must run again.
+        file_table.use(digests, task_range.spec.user, self._commit_loop.now)
         return Found(
-            span.job, position, identity, (success.source or (success.job, success.first), success.outcome)
+            task_range.job,
+            position,
+            identity,
+            (success.source or (success.job, success.first), success.outcome),
         )

@@ -42,11 +42,11 @@ def _is_worker(context: RequestContext) -> bool:
 def _owner(context: RequestContext, job: int | None) -> str:
     """A worker sends files for a job's user, and a peer for the jobs that it can run here."""
     token = context.token
-    if token and token.role is Role.PEER and (job is not None or not has_room(context.site, token.id)):
+    if token and token.role is Role.PEER and (job is not None or not has_room(context.commit_loop, token.id)):
         raise NotAllowedError("a peer may send only its own files, and only while it has a booking here")
     if job is None and not _is_worker(context):
         return context.caller.user
-    if (entry := context.site.store.queries.job(job or 0)) is None:
+    if (entry := context.commit_loop.store.queries.job(job or 0)) is None:
         raise NotFoundError(f"there is no job {job}")
     if not _is_worker(context):
         context.check_own(f"job {job}", entry.user)
@@ -61,7 +61,7 @@ async def missing(context: RequestContext, data: Offered, job: Job = None) -> li
     """Says which of these files have to be sent, and makes room for them."""
     for digest in data.sizes:
         file_trees.check_digest(digest)
-    return await context.term.files.missing(_owner(context, job), data.sizes)
+    return await context.leader.files.missing(_owner(context, job), data.sizes)
 
 
 @put("/files/{digest:str}", request_max_body_size=None)
@@ -72,7 +72,7 @@ async def upload(
     file_trees.check_digest(digest)
     if (size := request.content_length) is None:
         raise InvalidError("a file needs a Content-Length")
-    await context.term.files.put(_owner(context, job), digest, size, request.stream())
+    await context.leader.files.put(_owner(context, job), digest, size, request.stream())
     return Count(size)
 
 
@@ -81,10 +81,10 @@ async def download(context: RequestContext, digest: str) -> Stream:
     """A file of your own. One that turns out to be damaged stops short, so check what you get."""
     file_trees.check_digest(digest)
     files, owner = (
-        context.term.files,
+        context.leader.files,
         None if _is_worker(context) or context.caller.admin else context.caller.user,
     )
-    if digest not in context.site.store.catalogue.sizes([digest], owner):
+    if digest not in context.commit_loop.store.files.sizes([digest], owner):
         raise NotFoundError("a stored file is damaged, or has been removed")
     first = await anext(blocks := files.read(digest))
 
@@ -100,18 +100,18 @@ async def download(context: RequestContext, digest: str) -> Stream:
 @get("/jobs/{id:str}/outputs")
 async def outputs(context: RequestContext, id: str) -> list[Outputs]:
     """The files that a job's tasks have left, to be had from /v1/files."""
-    site, files = context.site, context.term.files
-    target = resolve(site.store, id)
+    commit_loop, files = context.commit_loop, context.leader.files
+    target = resolve(commit_loop.store, id)
     owner, found = _owner(context, target.job), []
-    for position, tree in site.store.queries.outputs(target.job, target.position):
-        task = task_id(site.store, target.job, position)
+    for position, tree in commit_loop.store.queries.outputs(target.job, target.position):
+        task = task_id(commit_loop.store, target.job, position)
         if (digests := await files.whole(tree)) is None:
             raise DibsError(
                 f"the outputs of {task} are no longer in the file store",
                 "they were damaged, or made way for newer files",
             )
-        if len(site.store.catalogue.sizes(digests, owner)) < len(digests):  # It shared another user's run.
-            await site.transact(partial(site.store.catalogue.use, digests, owner, site.now))
+        if len(commit_loop.store.files.sizes(digests, owner)) < len(digests):  # It shared another user's run.
+            await commit_loop.transact(partial(commit_loop.store.files.use, digests, owner, commit_loop.now))
         found.append(Outputs(task, await asyncio.to_thread(files.tree, tree)))
     return found
 

@@ -45,12 +45,12 @@ def backend(home: Home, location: str | None) -> "Folder | S3":
 
 
 class FileStore:
-    def __init__(self, site: CommitLoop, blobs: "Folder | S3") -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, blobs: "Folder | S3") -> None:
+        self._commit_loop = commit_loop
         self._blobs = blobs
-        self._catalogue = site.store.catalogue
-        self.limit_bytes = site.settings.file_store_bytes
-        self.used_bytes = self._catalogue.total_bytes()
+        self._file_table = commit_loop.store.files
+        self.limit_bytes = commit_loop.settings.file_store_bytes
+        self.used_bytes = self._file_table.total_bytes()
         self._arriving_bytes = 0
         self._pins: dict[str, tuple[int, set[str]]] = {}
         self._recorded: set[str] = set()
@@ -84,11 +84,15 @@ class FileStore:
         """Those that the owner has yet to send. There is then room for them."""
         self._pin(owner, sizes)
         try:
-            held = [digest for digest in self._catalogue.sizes(list(sizes), owner) if self._blobs.has(digest)]
+            held = [
+                digest for digest in self._file_table.sizes(list(sizes), owner) if self._blobs.has(digest)
+            ]
             if held:
-                await self._site.transact(lambda: self._catalogue.use(held, owner, self._site.now))
-            stored = self._catalogue.sizes(list(sizes))
-            await self._make_room(sum(size for digest, size in sizes.items() if digest not in stored))
+                await self._commit_loop.transact(
+                    lambda: self._file_table.use(held, owner, self._commit_loop.now)
+                )
+            stored = self._file_table.sizes(list(sizes))
+            await self._make_capacity(sum(size for digest, size in sizes.items() if digest not in stored))
         except DibsError:
             self.unpin(sizes)
             raise
@@ -96,7 +100,7 @@ class FileStore:
 
     async def put(self, owner: str, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
         self._pin(owner, [digest])
-        await self._make_room(0 if self._catalogue.sizes([digest]) else size)
+        await self._make_capacity(0 if self._file_table.sizes([digest]) else size)
         self._arriving_bytes += size
         try:
             with self._blobs.incoming() as incoming:
@@ -120,11 +124,11 @@ class FileStore:
             self._arriving_bytes -= size
 
         def record() -> None:
-            self.used_bytes += 0 if self._catalogue.sizes([digest]) else size
-            self._catalogue.add(digest, size, self._site.now)
-            self._catalogue.use([digest], owner, self._site.now)
+            self.used_bytes += 0 if self._file_table.sizes([digest]) else size
+            self._file_table.add(digest, size, self._commit_loop.now)
+            self._file_table.use([digest], owner, self._commit_loop.now)
 
-        await self._site.transact(record)
+        await self._commit_loop.transact(record)
 
     async def read(self, digest: str) -> AsyncIterator[bytes]:
         """The last block comes only if all are sound. A damaged file is dropped, to be sent anew."""
@@ -184,14 +188,14 @@ class FileStore:
         except InvalidError:
             return None
         digests = list({tree, *(entry.digest for entry in entries if entry.digest)})
-        held = self._catalogue.sizes(digests)
+        held = self._file_table.sizes(digests)
         return digests if all(digest in held and self._blobs.has(digest) for digest in digests) else None
 
     async def sound(self, tree: str) -> list[str] | None:
         """Like `whole`, but it reads them, save large ones that are untouched since it last did."""
         digests = await self.whole(tree)
         try:
-            for digest, size in self._catalogue.sizes(digests or []).items():
+            for digest, size in self._file_table.sizes(digests or []).items():
                 if self._checked.get(digest) != (stamp := self._stamp(digest)):
                     async for _ in self.read(digest):
                         pass
@@ -207,7 +211,7 @@ class FileStore:
         status = os.stat(self._blobs.path(digest))
         return status.st_size, status.st_ctime_ns
 
-    async def _make_room(self, size: int) -> None:
+    async def _make_capacity(self, size: int) -> None:
         if size and (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
             await self._evict(excess, live_only=True)
             if (free := self.limit_bytes - self.used_bytes - self._arriving_bytes) < size:
@@ -230,32 +234,32 @@ class FileStore:
             needed: set[str] = set()
 
             def choose() -> list[str] | None:
-                if not self._catalogue.trees(live_only) <= known:
+                if not self._file_table.trees(live_only) <= known:
                     return None  # A job has come while the trees were being read.
                 self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
                 kept, chosen, freed = needed.union(*(pins for _, pins in self._pins.values())), [], 0
-                for digest, size in self._catalogue.oldest_first():
+                for digest, size in self._file_table.oldest_first():
                     if digest not in kept and (excess is None or freed < excess + self.limit_bytes // 50):
                         chosen.append(digest)
                         freed += size
                 return self._forget(chosen if freed >= (excess or 0) else [])
 
-            while (chosen := await self._site.transact(choose)) is None:
-                needed |= await self.contents(fresh := self._catalogue.trees(live_only) - known)
+            while (chosen := await self._commit_loop.transact(choose)) is None:
+                needed |= await self.contents(fresh := self._file_table.trees(live_only) - known)
                 known |= fresh
             await asyncio.to_thread(self._delete_blobs, chosen)
 
     def _forget(self, digests: list[str]) -> list[str]:
-        self._catalogue.remove(digests)
+        self._file_table.remove(digests)
         for digest in digests:
             self._checked.pop(digest, None)
-        self.used_bytes = self._catalogue.total_bytes()
+        self.used_bytes = self._file_table.total_bytes()
         return digests
 
     async def _delete(self, digests: list[str]) -> None:
         async with self._changing:
             await asyncio.to_thread(
-                self._delete_blobs, await self._site.transact(lambda: self._forget(digests))
+                self._delete_blobs, await self._commit_loop.transact(lambda: self._forget(digests))
             )
 
     def _delete_blobs(self, digests: Sequence[str]) -> None:

@@ -17,26 +17,26 @@ _MARKED = 8
 
 
 async def read_trees(
-    site: CommitLoop, files: FileStore, user: str, drafts: Iterable[ValidatedJob]
+    commit_loop: CommitLoop, files: FileStore, user: str, validated_jobs: Iterable[ValidatedJob]
 ) -> list[str]:
     """Tells each draft what its trees hold, and gives all their digests."""
     every: list[str] = []
-    for draft in drafts:
-        spec, entries = draft.spec, list[Entry]()
+    for validated in validated_jobs:
+        spec, entries = validated.spec, list[Entry]()
         if spec.snapshot and spec.snapshot_tree is None:
             raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
         roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
-        if roots and len(site.store.catalogue.sizes(roots, user)) < len(set(roots)):
+        if roots and len(commit_loop.store.files.sizes(roots, user)) < len(set(roots)):
             raise InvalidError("some of its files are not in the file store", "submit it again")
         for tree in roots:
             entries += await asyncio.to_thread(files.tree, tree)
         sizes = {entry.digest: entry.size for entry in entries if entry.digest}
-        draft.digests = [*roots, *sizes]
-        every += draft.digests
+        validated.digests = [*roots, *sizes]
+        every += validated.digests
         # Where each task has inputs of its own, none of them says where the job should go.
-        if not (draft.size > 1 and any("{}" in path or placeholders.names(path) for path in spec.input)):
+        if not (validated.size > 1 and any("{}" in path or placeholders.names(path) for path in spec.input)):
             largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
-            draft.terms = replace(
-                draft.terms, inputs=tuple((file_trees.mark(one), sizes[one]) for one in largest)
+            validated.scheduling = replace(
+                validated.scheduling, inputs=tuple((file_trees.mark(one), sizes[one]) for one in largest)
             )
     return every

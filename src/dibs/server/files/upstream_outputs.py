@@ -30,35 +30,44 @@ class UpstreamJob(NamedTuple):
         return list((self.program.task_files(None, ()) or Files()).outputs)
 
 
-def arrange(draft: ValidatedJob, name: str, makers: list[UpstreamJob]) -> tuple[ValidatedJob, str | None]:
+def arrange(
+    validated: ValidatedJob, name: str, upstreams: list[UpstreamJob]
+) -> tuple[ValidatedJob, str | None]:
     """The job as it is to run, and what its submitter might not expect."""
-    files, note = draft.program.files or Files(), None
-    if not makers:
-        return draft, None
-    outputs = [path for maker in makers for path in maker.outputs]
+    files, note = validated.program.files or Files(), None
+    if not upstreams:
+        return validated, None
+    outputs = [path for upstream in upstreams for path in upstream.outputs]
     if not files.private:
-        private = [maker for maker in makers if maker.program.files and maker.program.files.private]
+        private = [
+            upstream for upstream in upstreams if upstream.program.files and upstream.program.files.private
+        ]
         if not private:
-            return draft, None
-        cause = next((maker for maker in private if files.outputs or maker.step is not None), None)
-        if cause is None or draft.spec.cwd:
-            maker = private[0]
+            return validated, None
+        cause = next((upstream for upstream in private if files.outputs or upstream.step is not None), None)
+        if cause is None or validated.spec.cwd:
+            upstream = private[0]
             return (
-                draft,
-                f"{name} is not given the outputs of job {maker.job}; dibs fetch {maker.job} has them",
+                validated,
+                f"{name} is not given the outputs of job {upstream.job}; dibs fetch {upstream.job} has them",
             )
         whose = f"job {cause.job}" if cause.step is None else f"step {quote_short(cause.step)}"
         note = f"{name} runs in a private folder, with the outputs of {whose}; only its own outputs are kept"
-        stdin = draft.program.stdin
-        paths = [stdin] if stdin and _is_among(stdin, draft.program.folder, outputs) else []
+        stdin = validated.program.stdin
+        paths = [stdin] if stdin and _is_among(stdin, validated.program.folder, outputs) else []
         files = replace(files, private=True, input_paths=paths)
     # Where each task has a path of its own, the trees that are passed say which were made.
     files = replace(files, replaced=sorted({path for path in outputs if path != "." and "{" not in path}))
-    program = replace(draft.program, files=files, passed_from=[(maker.job, maker.each) for maker in makers])
-    validate.check_paths(program, draft.items)
-    inputs = (*draft.terms.inputs, *((-maker.job, _GUESSED_OUTPUT_BYTES) for maker in makers[:8]))
-    terms = replace(draft.terms, prepares=draft.terms.nodes == 1, inputs=inputs)
-    return replace(draft, program=program, terms=terms), note
+    program = replace(
+        validated.program, files=files, passed_from=[(upstream.job, upstream.each) for upstream in upstreams]
+    )
+    validate.check_paths(program, validated.items)
+    inputs = (
+        *validated.scheduling.inputs,
+        *((-upstream.job, _GUESSED_OUTPUT_BYTES) for upstream in upstreams[:8]),
+    )
+    scheduling = replace(validated.scheduling, prepares=validated.scheduling.nodes == 1, inputs=inputs)
+    return replace(validated, program=program, scheduling=scheduling), note
 
 
 def _is_among(path: str, folder: str, outputs: list[str]) -> bool:

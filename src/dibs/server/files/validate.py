@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from dibs.model import file_trees, limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.jobs import placeholders
 from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
@@ -59,7 +59,7 @@ def _image(spec: JobSpec) -> str | None:
 
 def _check_image(spec: JobSpec) -> None:
     for name, text in (("image", spec.image or ""), ("entrypoint", spec.entrypoint or "")):
-        with at(name):
+        with error_context(name):
             check_packed(text)
             if len(text) > _PATH_CHARS:
                 raise InvalidError(f"it has more than {_PATH_CHARS:,} characters")
@@ -90,5 +90,5 @@ def check_paths(program: Program, items: Sequence[Item]) -> None:
     varying = bool(items) and any("{}" in path or placeholders.names(path) for path in paths)
     indices = Indices(program.array or [(0, 1, 1)])
     for position in range(len(items) if varying else 1):
-        with at(f"task {indices[position]}" if varying else ""):
+        with error_context(f"task {indices[position]}" if varying else ""):
             program.task_files(program.values(indices[position], items[position] if items else None), ())

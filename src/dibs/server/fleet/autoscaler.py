@@ -41,24 +41,24 @@ _VIGIL_MS = 10 * MINUTE
 """How long a provider is still polled after the last allocation, in case a request is answered late."""
 
 
-async def borrow(node: ServerProcess, term: LeaderServices) -> None:
+async def borrow(process: ServerProcess, leader: LeaderServices) -> None:
     """Runs until cancelled."""
-    core = term.site.core
+    core = leader.commit_loop.core
     types = {one.type for one in core.providers.values()} | {a.type for a in core.fleet.allocations.values()}
-    await asyncio.gather(*(_Autoscaler(node, term, one).run() for one in types))
+    await asyncio.gather(*(_Autoscaler(process, leader, one).run() for one in types))
 
 
 class _Autoscaler:
     """For all the providers of one type."""
 
-    def __init__(self, node: ServerProcess, term: LeaderServices, kind: str) -> None:
-        self._node = node
-        self._term = term
-        self._site = term.site
+    def __init__(self, process: ServerProcess, leader: LeaderServices, kind: str) -> None:
+        self._process = process
+        self._leader = leader
+        self._commit_loop = leader.commit_loop
         self._type = kind
-        self._driver = _DRIVERS[kind](node.fingerprint.hex()[:8])
-        self._context = RequestContext(node, Principal(node.owner, admin=True), None)
-        self._providers = [one for one in node.settings.policy.providers if one.type == kind]
+        self._driver = _DRIVERS[kind](process.fingerprint.hex()[:8])
+        self._context = RequestContext(process, Principal(process.owner, admin=True), None)
+        self._providers = [one for one in process.settings.policy.providers if one.type == kind]
         self._poll_ms = min((one.poll_ms for one in self._providers), default=POLL_MS)
         self._review = borrowing.Review(kind)
         self._poll_at = self._active_at = clock.steady()
@@ -70,7 +70,9 @@ class _Autoscaler:
     @property
     def _allocations(self) -> dict[str, Allocation]:
         return {
-            name: one for name, one in self._site.core.fleet.allocations.items() if one.type == self._type
+            name: one
+            for name, one in self._commit_loop.core.fleet.allocations.items()
+            if one.type == self._type
         }
 
     async def run(self) -> None:
@@ -96,19 +98,19 @@ class _Autoscaler:
     def _poll_due(self) -> bool:
         """A worker that has come waits to hear of its end, and one that has gone may have met it."""
         now, allocations, before = clock.steady(), self._allocations, self._online
-        self._online = allocations.keys() & self._site.sessions.open.keys()
+        self._online = allocations.keys() & self._commit_loop.sessions.open.keys()
         if allocations or self._blind is not None:
             self._active_at = now
         return self._online != before or self._poll_at <= now < self._active_at + _VIGIL_MS
 
     async def _poll(self) -> None:
-        asked_at, setbacks = clock.now(), self._site.core.providers.setbacks
+        asked_at, setbacks = clock.now(), self._commit_loop.core.providers.setbacks
         try:
             listing = await self._driver.mine()
         except DibsError as error:
             self._blind = error.message
             for provider in self._providers:
-                self._site.core.providers.fail(provider, error.message, clock.now())
+                self._commit_loop.core.providers.fail(provider, error.message, clock.now())
             raise
         finally:
             self._poll_at = clock.steady() + self._poll_ms
@@ -124,31 +126,31 @@ class _Autoscaler:
 
     def _hear(self, listing: list[Listed], asked_at: int) -> tuple[list[Allocation], list[str]]:
         """The allocations that have ended, and the ids of those that are to."""
-        site, ended, done = self._site, [], []
+        commit_loop, ended, done = self._commit_loop, [], []
         for name, old in self._allocations.items():
-            worker = site.core.fleet.workers.get(name)
+            worker = commit_loop.core.fleet.workers.get(name)
             if listed := next(
                 (one for one in listing if one.name == name and old.id in (None, one.id)), None
             ):
                 if (new := borrowing.updated(old, listed, asked_at)) != old:
-                    site.apply(Allocated(name, new))
+                    commit_loop.apply(Allocated(name, new))
                 done += [listed.id] * (
-                    old.returning and not worker and name not in self._node.keyring.workers
+                    old.returning and not worker and name not in self._process.token_cache.workers
                 )
                 continue
             ended.append(replace(old, used=old.used or bool(worker and worker.used_at)))
             if worker and not worker.lost:
-                site.apply(Lost(name))
+                commit_loop.apply(Lost(name))
             self._dismiss(name)
-            site.apply(Allocated(name, None))
-        return ended, done + [one.id for one in borrowing.strays(site.core, listing)]
+            commit_loop.apply(Allocated(name, None))
+        return ended, done + [one.id for one in borrowing.unknown_attempts(commit_loop.core, listing)]
 
     def _dismiss(self, name: str) -> None:
         """For use inside a step."""
-        if name in self._site.core.fleet.workers:
-            self._site.apply(Remove(name))
-        self._site.dismiss(name)
-        if token := self._node.keyring.workers.get(name):
+        if name in self._commit_loop.core.fleet.workers:
+            self._commit_loop.apply(Remove(name))
+        self._commit_loop.dismiss(name)
+        if token := self._process.token_cache.workers.get(name):
             token_routes.revoke(self._context, [token])
 
     async def _mourn(self, one: Allocation) -> None:
@@ -157,7 +159,7 @@ class _Autoscaler:
         log.info(
             "allocation %s of %s has ended%s", one.id or one.name, one.provider, f": {why}" if why else ""
         )
-        providers = self._site.core.providers
+        providers = self._commit_loop.core.providers
         if failed and not one.used and one.provider in providers:
             cause = f"allocation {one.id} ended before it ran anything: {why}"
             providers.fail(providers[one.provider], cause, clock.now())
@@ -165,7 +167,9 @@ class _Autoscaler:
     async def _act(self) -> bool:
         """True if there may be more to do at once. Most looks find nothing, and need no commit."""
         for name, one in self._allocations.items():
-            present = name in self._site.core.fleet.workers or name in self._node.keyring.workers
+            present = (
+                name in self._commit_loop.core.fleet.workers or name in self._process.token_cache.workers
+            )
             if one.returning and present and name not in self._leaving:
                 self._leaving[name] = background.start("giving a worker back", self._see_off(name))
         if not any(self._decide()):
@@ -175,10 +179,10 @@ class _Autoscaler:
         return True
 
     def _decide(self) -> tuple[list[Allocation], list[tuple[Provider, Portion]]]:
-        core, now = self._site.core, clock.now()
+        core, now = self._commit_loop.core, clock.now()
         sizing = size(core, now)
         changes = list(self._review.changes(core, sizing, now))
-        expected = self._site.sessions.settling(clock.steady()) and any(
+        expected = self._commit_loop.sessions.settling(clock.steady()) and any(
             not (worker.online or worker.lost) for worker in core.fleet.workers.values()
         )
         if changes or expected or self._blind is not None:
@@ -187,28 +191,30 @@ class _Autoscaler:
 
     def _record(self) -> tuple[Allocation, bytes] | None:
         """Deciding and draining are one step, so no task can be placed between them."""
-        site, (changes, wanted) = self._site, self._decide()
+        commit_loop, (changes, wanted) = self._commit_loop, self._decide()
         for one in changes:
-            site.apply(Allocated(one.name, one))
+            commit_loop.apply(Allocated(one.name, one))
         if not wanted:
             return None
         provider, portion = wanted[0]
         name = f"{provider.name}-{secrets.token_hex(4)}"
-        token, secret = token_cache.mint(Role.WORKER, self._node.owner, name)
-        site.store.roster.add_token(token)
-        self._node.keyring.add(token)
-        site.apply(
-            Allocated(name, allocation := Allocation(name, provider.name, self._type, portion, site.now))
+        token, secret = token_cache.mint(Role.WORKER, self._process.owner, name)
+        commit_loop.store.access.add_token(token)
+        self._process.token_cache.add(token)
+        commit_loop.apply(
+            Allocated(
+                name, allocation := Allocation(name, provider.name, self._type, portion, commit_loop.now)
+            )
         )
         return allocation, secret
 
     async def _ask(self, allocation: Allocation, secret: bytes) -> None:
-        node, name, portion = self._node, allocation.name, allocation.portion
+        process, name, portion = self._process, allocation.name, allocation.portion
         provider, recipe = (
-            self._site.core.providers[allocation.provider],
-            node.settings.recipes[allocation.provider],
+            self._commit_loop.core.providers[allocation.provider],
+            process.settings.recipes[allocation.provider],
         )
-        setup = replace(recipe.setup, name=name, owner=node.owner, token=node.token(secret))
+        setup = replace(recipe.setup, name=name, owner=process.owner, token=process.token(secret))
         variables = {
             AllocationSettings.VARIABLE: json.encode(
                 AllocationSettings(setup, recipe.give_up_after_ms)
@@ -224,22 +230,24 @@ class _Autoscaler:
         except DibsError as error:
             given = None  # If it was granted after all, it will be listed as a stray.
             log.warning("%s: %s", provider.name, error)
-            self._site.core.providers.fail(provider, error.message, clock.now())
+            self._commit_loop.core.providers.fail(provider, error.message, clock.now())
 
         def step() -> None:
             if given is None:
                 self._dismiss(name)
-            self._site.apply(Allocated(name, replace(self._allocations[name], id=given) if given else None))
+            self._commit_loop.apply(
+                Allocated(name, replace(self._allocations[name], id=given) if given else None)
+            )
 
         await self._change(step)
 
     async def _see_off(self, name: str) -> None:
         """Its worker is drained. It goes once its work has ended and the output is here."""
         try:
-            while (worker := self._site.core.fleet.workers.get(name)) and not worker.lost:
+            while (worker := self._commit_loop.core.fleet.workers.get(name)) and not worker.lost:
                 with suppress(DibsError):
                     if not borrowing.busy(worker) and await final_copy.logs(
-                        self._node.home, self._term, name
+                        self._process.home, self._leader, name
                     ):
                         break
                 await asyncio.sleep(min(SECOND, self._poll_ms) / SECOND)

@@ -21,29 +21,29 @@ from dibs.system import clock
 @get("/workers")
 async def workers(context: RequestContext) -> list[WorkerView]:
     """Every worker that the site knows."""
-    return views.workers(context.site.core, context.site.sessions)
+    return views.workers(context.commit_loop.core, context.commit_loop.sessions)
 
 
 @get("/providers")
 async def providers(context: RequestContext) -> list[ProviderView]:
     """What the site may borrow."""
-    return views.providers(context.site.core)
+    return views.providers(context.commit_loop.core)
 
 
 @post("/workers/join")
 async def join(context: RequestContext, data: Joining) -> Credential:
     """Gives a machine a name and a credential of its own, in exchange for a token that many may share."""
-    node, site, invitation = context.node, context.site, context.token
+    process, commit_loop, invitation = context.process, context.commit_loop, context.token
     if reason := mismatch(data.protocol):
         raise NotAllowedError(reason)
     if invitation is None or invitation.worker:
         raise NotAllowedError("that is one worker's own credential", "use dibs token create --role worker")
-    if not node.settings.fleet:
+    if not process.settings.fleet:
         raise InvalidError("this site takes no other workers", "start its server with --fleet")
     check_name("name", data.name)
 
     def step() -> tuple[Token, bytes]:
-        if not node.keyring.holds(invitation):
+        if not process.token_cache.holds(invitation):
             raise NotAllowedError("this token has been revoked")
         name = data.name
         if data.exact and not _vacant(context, name):
@@ -51,50 +51,62 @@ async def join(context: RequestContext, data: Joining) -> Credential:
                 f"there is already a worker {name}", f"choose another --name, or dibs worker remove {name}"
             )
         if not data.exact:
-            name = free_name(name, {node.worker, *site.core.fleet.workers, *node.keyring.workers})
-        if old := node.keyring.workers.get(name):
+            name = free_name(
+                name, {process.worker, *commit_loop.core.fleet.workers, *process.token_cache.workers}
+            )
+        if old := process.token_cache.workers.get(name):
             token_routes.revoke(context, [old])
         token, secret = token_cache.mint(Role.WORKER, invitation.user, name)
-        site.store.roster.add_token(token := replace(token, parent=invitation.id))
-        node.keyring.add(token)
+        commit_loop.store.access.add_token(token := replace(token, parent=invitation.id))
+        process.token_cache.add(token)
         return token, secret
 
     token, secret = await token_routes.change_tokens(context, step)
-    return Credential(token.worker or "", node.token(secret), token.user)
+    return Credential(token.worker or "", process.token(secret), token.user)
 
 
 def _vacant(context: RequestContext, name: str) -> bool:
     """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
-    worker, token = context.site.core.fleet.workers.get(name), context.node.keyring.workers.get(name)
-    if name == context.node.worker or (token and token.server) or name in context.site.core.fleet.allocations:
+    worker, token = (
+        context.commit_loop.core.fleet.workers.get(name),
+        context.process.token_cache.workers.get(name),
+    )
+    if (
+        name == context.process.worker
+        or (token and token.server)
+        or name in context.commit_loop.core.fleet.allocations
+    ):
         return False
     if worker is None:
-        return token is None or context.site.now - token.created_at > context.node.settings.worker_timeout_ms
+        return (
+            token is None
+            or context.commit_loop.now - token.created_at > context.process.settings.worker_timeout_ms
+        )
     return not (
         worker.online
         or worker.runs
         or worker.window
         or worker.calendar
-        or context.site.sessions.settling(clock.steady())
+        or context.commit_loop.sessions.settling(clock.steady())
     )
 
 
 @get("/fleet")
 async def fleet(context: RequestContext) -> list[Server]:
     """The site's servers, with the addresses of their NATS servers."""
-    return context.node.servers
+    return context.process.servers
 
 
 async def _drain(context: RequestContext, name: str, drained: bool) -> WorkerView:
-    site = context.site
+    commit_loop = context.commit_loop
 
     def step() -> None:
-        if not drained and (allocation := site.core.worker(name).allocation) and allocation.returning:
+        if not drained and (allocation := commit_loop.core.worker(name).allocation) and allocation.returning:
             raise BusyError(f"{name} is being given back to {allocation.provider}")
-        site.apply(Drain(name, drained))
+        commit_loop.apply(Drain(name, drained))
 
-    await site.transact(step)
-    return views.worker_view(site.core.worker(name), site.sessions)
+    await commit_loop.transact(step)
+    return views.worker_view(commit_loop.core.worker(name), commit_loop.sessions)
 
 
 @post("/workers/{name:str}/drain", status_code=200)
@@ -112,23 +124,23 @@ async def undrain(context: RequestContext, name: str) -> WorkerView:
 @post("/workers/{name:str}/remove", status_code=200)
 async def remove(context: RequestContext, name: str, data: Removal) -> Count:
     """Forgets a worker and revokes its credential. The count is of the tasks that go back to the queue."""
-    node, site = context.node, context.site
+    process, commit_loop = context.process, context.commit_loop
 
     def step() -> int:
-        token = node.keyring.workers.get(name)
-        if token and name not in site.core.fleet.workers:
+        token = process.token_cache.workers.get(name)
+        if token and name not in commit_loop.core.fleet.workers:
             token_routes.revoke(context, [token])
             return 0
-        worker = site.core.worker(name)
-        if worker.online and (name == node.worker or (token and token.server)):
+        worker = commit_loop.core.worker(name)
+        if worker.online and (name == process.worker or (token and token.server)):
             raise InvalidError(f"{name} is a server's built-in worker", "start that server with --no-worker")
         if (running := len(worker.attempts())) and not data.force:
             raise BusyError(
                 f"{name} is running {plural(running, 'task')}",
                 "drain it and wait, or use --force to requeue them",
             )
-        site.apply(Remove(name))
-        site.dismiss(name)
+        commit_loop.apply(Remove(name))
+        commit_loop.dismiss(name)
         token_routes.revoke(context, [token] if token else [])
         return running
 

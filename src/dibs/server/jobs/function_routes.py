@@ -54,38 +54,38 @@ def _check(spec: JobSpec, batch: Batch) -> None:
 @post("/calls")
 async def submit(context: RequestContext, data: Calls) -> Taken:
     """Queues a batch of calls as one job. It is on the disk when the answer comes."""
-    site, batch = context.site, data.batch
+    commit_loop, batch = context.commit_loop, data.batch
     _check(data.job, batch)
-    disk_reserve.check(context.node)
+    disk_reserve.check(context.process)
     spec = replace(data.job, array=f"1-{len(batch.calls)}", key=_key(batch.executor, batch.number))
-    drafts = submit_job.drafts(site, context.caller, Workflow({"": spec}))
-    draft, terms = drafts[""], drafts[""].terms
-    if (claim := site.core.claims.live.get(terms.claim or 0)) and claim.site:
+    validated_jobs = submit_job.validated_jobs(commit_loop, context.caller, Workflow({"": spec}))
+    validated, scheduling = validated_jobs[""], validated_jobs[""].scheduling
+    if (claim := commit_loop.core.claims.live.get(scheduling.claim or 0)) and claim.site:
         raise InvalidError(f"calls cannot run in booking {claim.id}, which is at another site")
-    digests = await read_trees(site, context.term.files, context.caller.user, [draft])
+    digests = await read_trees(commit_loop, context.leader.files, context.caller.user, [validated])
     # With marks of its files in their terms, an executor's calls would not share a lane.
-    draft.terms, draft.program = terms, replace(draft.program, literal=True, calls=True)
+    validated.scheduling, validated.program = scheduling, replace(validated.program, literal=True, calls=True)
 
     def step() -> int:
         if not {one.digest for one in batch.pickles() if one.digest} <= set(digests):
             raise InvalidError("some of its pickles are not in its input_tree")
-        fresh = site.store.next_id()
-        if (job := Submission(site, context.caller, drafts).commit()[""]) == fresh:
-            site.store.calls.add(job, batch)
+        fresh = commit_loop.store.next_id()
+        if (job := Submission(commit_loop, context.caller, validated_jobs).commit()[""]) == fresh:
+            commit_loop.store.calls.add(job, batch)
         return job
 
     try:
-        job = await site.transact(step)
+        job = await commit_loop.transact(step)
     finally:
-        context.term.files.unpin(digests)
-    site.watchers.notify([_topic(batch.executor)])
-    return Taken(str(job), terms.keepalive_ms and terms.keepalive_ms / 1000)
+        context.leader.files.unpin(digests)
+    commit_loop.watchers.notify([_topic(batch.executor)])
+    return Taken(str(job), scheduling.keepalive_ms and scheduling.keepalive_ms / 1000)
 
 
 @post("/calls/watch", status_code=200, media_type=streams.LINES)
 async def watch(context: RequestContext, data: Awaited) -> Stream:
     """Lines of `{batch, id, running, ended}` as an executor's calls start and end. The stream has no end."""
-    return streams.respond(_Listener(context.site, context.caller.user, data).lines())
+    return streams.respond(_Listener(context.commit_loop, context.caller.user, data).lines())
 
 
 class _UnreportedCalls:
@@ -99,14 +99,18 @@ class _UnreportedCalls:
 
 
 class _Listener:
-    def __init__(self, site: CommitLoop, user: str, awaited: Awaited) -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, user: str, awaited: Awaited) -> None:
+        self._commit_loop = commit_loop
         self._user = user
         self._awaited = awaited
         self._owed: dict[int, _UnreportedCalls] = {}
 
     async def lines(self) -> AsyncIterator[bytes]:
-        watchers, topic, onward = self._site.watchers, _topic(self._awaited.executor), self._awaited.onward
+        watchers, topic, onward = (
+            self._commit_loop.watchers,
+            _topic(self._awaited.executor),
+            self._awaited.onward,
+        )
         with watchers.watch([topic]) as watch:
             try:
                 for number in self._awaited.batches:
@@ -125,11 +129,11 @@ class _Listener:
                     owed.watching.close()
 
     def _follow(self, number: int, watch: Watch) -> bool:
-        store = self._site.store
+        store = self._commit_loop.store
         known = store.queries.keyed(self._user, _key(self._awaited.executor, number))
         if known and (job := known[0]) not in self._owed:
             owed = self._owed[job] = _UnreportedCalls(number, len(store.programs.get(job).indices))
-            owed.watching.enter_context(self._site.watchers.watch([job], watch))
+            owed.watching.enter_context(self._commit_loop.watchers.watch([job], watch))
             watch.wake([job])
         return known is not None
 
@@ -137,15 +141,21 @@ class _Listener:
         """Each is read as it is asked for, so that a slow listener costs no memory."""
         owed = self._owed[job]
         while owed.positions:
-            spans = live.spans if (live := self._site.core.tasks.jobs.get(job)) else []
-            ended = sorted(owed.positions.difference(*(range(span.first, span.end) for span in spans)))
-            running = {span.first for span in spans if span.state is State.RUNNING} - owed.running
+            task_ranges = live.task_ranges if (live := self._commit_loop.core.tasks.jobs.get(job)) else []
+            ended = sorted(
+                owed.positions.difference(
+                    *(range(task_range.first, task_range.end) for task_range in task_ranges)
+                )
+            )
+            running = {
+                task_range.first for task_range in task_ranges if task_range.state is State.RUNNING
+            } - owed.running
             if not (ended or running):
                 return
             news = News(owed.number, str(job), sorted(running), [])
             for _, pairs in groupby(enumerate(ended[:_CALLS_IN_A_LINE]), lambda pair: pair[1] - pair[0]):
                 neighbours = [position for _, position in pairs]
-                news.ended += self._site.store.calls.endings(job, neighbours[0], neighbours[-1] + 1)
+                news.ended += self._commit_loop.store.calls.endings(job, neighbours[0], neighbours[-1] + 1)
             owed.positions.difference_update(ended[:_CALLS_IN_A_LINE])
             owed.running |= running
             yield news

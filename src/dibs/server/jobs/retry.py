@@ -23,71 +23,90 @@ _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
-def retry(site: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
+def retry(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
     """The number of the targets' tasks that will run again."""
     if request.reason is not None and request.reason not in _REASONS:
         hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
         raise InvalidError(f"no task fails with the reason {quote_short(request.reason)}", hint)
     positions: dict[int, set[int | None]] = {}
     for target in targets:
-        as_one = site.store.queries.span(target.job, 0).terms.nodes > 1
+        as_one = commit_loop.store.queries.task_range(target.job, 0).spec.nodes > 1
         positions.setdefault(target.job, set()).add(None if as_one else target.position)
     parts = Changes()
-    chosen = {job: _choose(site, job, wanted, request.reason, parts) for job, wanted in positions.items()}
-    spans = [span for spans in chosen.values() for span in spans]
-    if not spans:
-        what = task_id(site.store, targets[0].job, targets[0].position) if len(targets) == 1 else "those jobs"
+    chosen = {
+        job: _choose(commit_loop, job, wanted, request.reason, parts) for job, wanted in positions.items()
+    }
+    task_ranges = [task_range for task_ranges in chosen.values() for task_range in task_ranges]
+    if not task_ranges:
+        what = (
+            task_id(commit_loop.store, targets[0].job, targets[0].position)
+            if len(targets) == 1
+            else "those jobs"
+        )
         how = f"with the reason {request.reason}" if request.reason else "or was cancelled"
         raise InvalidError(f"no task of {what} has failed {how}", "only those can be retried")
-    _check_not_doomed(site, chosen)
+    _check_not_doomed(commit_loop, chosen)
     for job in filter(chosen.get, chosen):
-        if maker := _pruned_maker(site, job):
+        if upstream := _pruned_upstream(commit_loop, job):
             raise InvalidError(
-                f"job {job} needs the outputs of job {maker}, which has been pruned", "submit both anew"
+                f"job {job} needs the outputs of job {upstream}, which has been pruned", "submit both anew"
             )
-    amended = {terms: _amended(site, terms, request) for terms in {span.terms for span in spans}}
-    for span in spans:
-        span.terms = amended[span.terms]
-        validate.check_warning(site.store.programs.get(span.job).program.warning, span.terms.limit_ms)
-    site.core.admission.check_bound(spans)
-    tasks = sum(span.size for span in spans)
-    site.store.write(parts)
-    _revive(site, caller, {job: spans for job, spans in chosen.items() if spans})
+    amended = {
+        spec: _amended(commit_loop, spec, request) for spec in {task_range.spec for task_range in task_ranges}
+    }
+    for task_range in task_ranges:
+        task_range.spec = amended[task_range.spec]
+        validate.check_warning(
+            commit_loop.store.programs.get(task_range.job).program.warning, task_range.spec.limit_ms
+        )
+    commit_loop.core.admission.check_bound(task_ranges)
+    tasks = sum(task_range.size for task_range in task_ranges)
+    commit_loop.store.write(parts)
+    _revive(commit_loop, caller, {job: task_ranges for job, task_ranges in chosen.items() if task_ranges})
     return tasks
 
 
 def _choose(
-    site: CommitLoop, job: int, wanted: set[int | None], reason: str | None, parts: Changes
+    commit_loop: CommitLoop, job: int, wanted: set[int | None], reason: str | None, parts: Changes
 ) -> list[TaskRange]:
     """The spans to revive. Where one task is cut out of a span, its parts go into `parts`."""
-    queries = site.store.queries
+    queries = commit_loop.store.queries
     if None in wanted:
-        return [span for span in queries.spans(job, states=_RETRYABLE) if _matches(span, reason)]
+        return [
+            task_range
+            for task_range in queries.task_ranges(job, states=_RETRYABLE)
+            if _matches(task_range, reason)
+        ]
     chosen = []
-    span = None
+    task_range = None
     for position in sorted(position for position in wanted if position is not None):
-        if span is None or position >= span.end:
-            span = queries.span(job, position)
-        if span.state in _RETRYABLE and _matches(span, reason):
-            before, task = copy(span), copy(span)
+        if task_range is None or position >= task_range.end:
+            task_range = queries.task_range(job, position)
+        if task_range.state in _RETRYABLE and _matches(task_range, reason):
+            before, task = copy(task_range), copy(task_range)
             before.end = task.first = position
-            task.end = span.first = position + 1
-            parts.spans.update({(job, part.end): part for part in (before, task, span) if part.size})
+            task.end = task_range.first = position + 1
+            parts.task_ranges.update(
+                {(job, part.end): part for part in (before, task, task_range) if part.size}
+            )
             chosen.append(task)
     return chosen
 
 
-def _check_not_doomed(site: CommitLoop, chosen: dict[int, list[TaskRange]]) -> None:
+def _check_not_doomed(commit_loop: CommitLoop, chosen: dict[int, list[TaskRange]]) -> None:
     """Refuses if every task would at once fail again for want of a job that is not being retried."""
-    queries, cause = site.store.queries, None
-    for job, spans in chosen.items():
+    queries, cause = commit_loop.store.queries, None
+    for job, task_ranges in chosen.items():
         after = queries.after(job)
-        for span in spans:
+        for task_range in task_ranges:
             unmet = (
-                pair for bit, pair in enumerate(after) if span.unmet >> bit & 1 and not chosen.get(pair[1])
+                pair
+                for bit, pair in enumerate(after)
+                if task_range.unmet >> bit & 1 and not chosen.get(pair[1])
             )
             failed = next(
-                (upstream for kind, upstream in unmet if _cannot_meet(queries, kind, upstream, span)), None
+                (upstream for kind, upstream in unmet if _cannot_meet(queries, kind, upstream, task_range)),
+                None,
             )
             if failed is None:
                 return
@@ -101,54 +120,62 @@ def _check_not_doomed(site: CommitLoop, chosen: dict[int, list[TaskRange]]) -> N
         )
 
 
-def _pruned_maker(site: CommitLoop, job: int) -> int | None:
-    makers = site.store.programs.get(job).program.passed_from
-    return next((maker for maker, _ in makers if site.store.queries.job(maker) is None), None)
+def _pruned_upstream(commit_loop: CommitLoop, job: int) -> int | None:
+    upstreams = commit_loop.store.programs.get(job).program.passed_from
+    return next(
+        (upstream for upstream, _ in upstreams if commit_loop.store.queries.job(upstream) is None), None
+    )
 
 
-def _cannot_meet(queries: Queries, kind: After, upstream: int, span: TaskRange) -> bool:
+def _cannot_meet(queries: Queries, kind: After, upstream: int, task_range: TaskRange) -> bool:
     entry = queries.job(upstream)
     if kind is After.ANY or entry is None:
         return kind is not After.ANY
-    return (queries.span(upstream, span.first).state if kind is After.EACH else entry.state) in _RETRYABLE
+    return (
+        queries.task_range(upstream, task_range.first).state if kind is After.EACH else entry.state
+    ) in _RETRYABLE
 
 
-def _matches(span: TaskRange, reason: str | None) -> bool:
-    return reason is None or reason == ((span.outcome and span.outcome.reason) or Reason.CANCELLED)
+def _matches(task_range: TaskRange, reason: str | None) -> bool:
+    return reason is None or reason == (
+        (task_range.outcome and task_range.outcome.reason) or Reason.CANCELLED
+    )
 
 
-def _amended(site: CommitLoop, terms: SchedulingSpec, request: Retry) -> SchedulingSpec:
-    limit_ms = terms.limit_ms if request.time is None else validate.parse_limit(request.time)
-    amended = replace(terms, shape=parse_shape(request, terms.shape), limit_ms=limit_ms, keepalive_ms=None)
-    amended = _unclaimed(site, amended)
-    if (amended.shape, amended.claim) != (terms.shape, terms.claim) or amended.claim:
-        site.core.admission.check_needs(amended)
+def _amended(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retry) -> SchedulingSpec:
+    limit_ms = spec.limit_ms if request.time is None else validate.parse_limit(request.time)
+    amended = replace(spec, shape=parse_shape(request, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
+    amended = _unclaimed(commit_loop, amended)
+    if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
+        commit_loop.core.admission.check_needs(amended)
     return amended
 
 
-def _unclaimed(site: CommitLoop, terms: SchedulingSpec) -> SchedulingSpec:
+def _unclaimed(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
     """A task whose lease or booking is over joins the ordinary queue."""
-    claim = site.core.claims.live.get(terms.claim or 0)
-    return terms if claim and claim.state in LIVE_CLAIM else replace(terms, claim=None, least_gap_ms=0)
+    claim = commit_loop.core.claims.live.get(spec.claim or 0)
+    return spec if claim and claim.state in LIVE_CLAIM else replace(spec, claim=None, least_gap_ms=0)
 
 
-def _revive(site: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> None:
+def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> None:
     """Goes in the order of ids, so each job comes after all that it depends on."""
-    queries = site.store.queries
+    queries = commit_loop.store.queries
     pending, downstream = sorted(chosen), set[int]()
     while pending:
         job_id = heappop(pending)
-        spans = {span.end: span for span in chosen.get(job_id, ())}
+        task_ranges = {task_range.end: task_range for task_range in chosen.get(job_id, ())}
         if job_id in downstream:
-            for span in queries.spans(job_id, states=[State.FAILED]):
-                if _matches(span, Reason.DEPENDENCY):
-                    spans.setdefault(span.end, replace(span, terms=_unclaimed(site, span.terms)))
-        if not spans or (entry := queries.job(job_id)) is None:
+            for task_range in queries.task_ranges(job_id, states=[State.FAILED]):
+                if _matches(task_range, Reason.DEPENDENCY):
+                    task_ranges.setdefault(
+                        task_range.end, replace(task_range, spec=_unclaimed(commit_loop, task_range.spec))
+                    )
+        if not task_ranges or (entry := queries.job(job_id)) is None:
             continue
-        if (entry.user != caller.user and not caller.admin) or _pruned_maker(site, job_id):
+        if (entry.user != caller.user and not caller.admin) or _pruned_upstream(commit_loop, job_id):
             continue
         entry.job.after = queries.after(job_id)
-        site.apply(Revive(entry.job, sorted(spans.values()), endings(queries, entry.job.after)))
+        commit_loop.apply(Revive(entry.job, sorted(task_ranges.values()), endings(queries, entry.job.after)))
         for dependent in queries.dependents(job_id):
             if dependent not in downstream and dependent not in chosen:
                 heappush(pending, dependent)

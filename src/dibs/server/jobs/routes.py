@@ -53,11 +53,11 @@ _RECALL_S = _REUSE_S = 2.0
 
 
 def _views(context: RequestContext) -> JobViews:
-    return JobViews(context.site, context.caller)
+    return JobViews(context.commit_loop, context.caller)
 
 
 def _own(context: RequestContext, ids: list[str]) -> list[Target]:
-    store = context.site.store
+    store = context.commit_loop.store
     targets = resolve_all(store, ids)
     for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
         if entry := store.queries.job(job):
@@ -69,30 +69,32 @@ def _own(context: RequestContext, ids: list[str]) -> list[Target]:
 
 async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
     """So that the answer can say whether a result was reused."""
-    site = context.site
-    with site.watchers.watch(jobs) as watch, suppress(TimeoutError):
+    commit_loop = context.commit_loop
+    with commit_loop.watchers.watch(jobs) as watch, suppress(TimeoutError):
         async with asyncio.timeout(_REUSE_S):
             while (
                 jobs
-                and not site.watchers.closing
+                and not commit_loop.watchers.closing
                 and any(
-                    span.job in jobs and not (span.held or span.unmet)
-                    for span in site.core.tasks.unidentified
+                    task_range.job in jobs and not (task_range.held or task_range.unmet)
+                    for task_range in commit_loop.core.tasks.unidentified
                 )
             ):
                 await watch.changes(0.05)
 
 
-def _denied_limits(context: RequestContext, draft: ValidatedJob) -> list[str]:
-    site, local = context.site, context.caller.local
+def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str]:
+    commit_loop, local = context.commit_loop, context.caller.local
     wanted = {
         name: n
-        for name, n in process_limits.parse(draft.program.limits)
+        for name, n in process_limits.parse(validated.program.limits)
         if local or name not in process_limits.OF_THE_MACHINE
     }
-    for worker, ceilings in site.sessions.ceilings.items():
-        if (unmet := process_limits.unmet(wanted, ceilings)) and site.core.could_run(worker, draft.terms):
-            process = "the server" if worker == context.site.built_in else "that worker"
+    for worker, ceilings in commit_loop.sessions.ceilings.items():
+        if (unmet := process_limits.unmet(wanted, ceilings)) and commit_loop.core.could_run(
+            worker, validated.scheduling
+        ):
+            process = "the server" if worker == context.commit_loop.built_in else "that worker"
             return [
                 f"jobs on {worker} run under {unmet}, since {process} was started so and the system does not "
                 f"let it undo that; start {process} again from a shell without it"
@@ -101,24 +103,28 @@ def _denied_limits(context: RequestContext, draft: ValidatedJob) -> list[str]:
 
 
 async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
-    site = context.site
-    drafts = submit_job.drafts(site, context.caller, workflow)
-    disk_reserve.check(context.node)
-    digests = await read_trees(site, context.term.files, context.caller.user, drafts.values())
+    commit_loop = context.commit_loop
+    validated_jobs = submit_job.validated_jobs(commit_loop, context.caller, workflow)
+    disk_reserve.check(context.process)
+    digests = await read_trees(
+        commit_loop, context.leader.files, context.caller.user, validated_jobs.values()
+    )
 
     def commit() -> tuple[dict[str, int], list[str]]:
-        submission = Submission(site, context.caller, drafts)
+        submission = Submission(commit_loop, context.caller, validated_jobs)
         return submission.commit(), list(submission.notes.values())[:10]
 
     try:
-        ids, notes = await site.transact(commit)
+        ids, notes = await commit_loop.transact(commit)
     finally:
-        context.term.files.unpin(digests)
-    await _await_reuse(context, [ids[step] for step, draft in drafts.items() if draft.terms.cache])
+        context.leader.files.unpin(digests)
+    await _await_reuse(
+        context, [ids[step] for step, validated in validated_jobs.items() if validated.scheduling.cache]
+    )
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes += [note for spec in workflow.steps.values() for note in validate.notes(spec)]
-    notes += _denied_limits(context, next(iter(drafts.values())))
+    notes += _denied_limits(context, next(iter(validated_jobs.values())))
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 
@@ -137,18 +143,20 @@ async def submit_workflow(context: RequestContext, data: Workflow) -> Submitted:
 @post("/workflows/preview", status_code=200)
 async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
     """Checks a workflow and gives its first commands. Nothing is stored."""
-    drafts = submit_job.drafts(context.site, context.caller, data)
-    submission = Submission(context.site, context.caller, drafts)
-    context.site.core.admission.check_submit(submission.event)
+    validated_jobs = submit_job.validated_jobs(context.commit_loop, context.caller, data)
+    submission = Submission(context.commit_loop, context.caller, validated_jobs)
+    context.commit_loop.core.admission.check_submit(submission.event)
     previews = []
-    for step, draft in drafts.items():
-        program, indices = draft.program, Indices(draft.program.array or [(0, 1, 1)])
+    for step, validated in validated_jobs.items():
+        program, indices = validated.program, Indices(validated.program.array or [(0, 1, 1)])
         commands = [
-            program.argv(program.values(indices[position], draft.items[position] if draft.items else None))
-            for position in range(min(draft.size, _PREVIEWED))
+            program.argv(
+                program.values(indices[position], validated.items[position] if validated.items else None)
+            )
+            for position in range(min(validated.size, _PREVIEWED))
         ]
-        notes = [*validate.notes(draft.spec), *filter(None, [submission.notes.get(step)])]
-        previews.append(Preview(draft.name, draft.size, commands, notes))
+        notes = [*validate.notes(validated.spec), *filter(None, [submission.notes.get(step)])]
+        previews.append(Preview(validated.name, validated.size, commands, notes))
     return previews
 
 
@@ -175,7 +183,7 @@ async def list_jobs(
 @get("/jobs/{id:str}")
 async def show(context: RequestContext, id: str) -> JobView:
     """A job, or with `JOB.INDEX` one task."""
-    return _views(context).one(resolve(context.site.store, id))
+    return _views(context).one(resolve(context.commit_loop.store, id))
 
 
 @get("/jobs/{id:str}/tasks")
@@ -188,13 +196,13 @@ async def list_tasks(
     limit: Limit = 500,
 ) -> JobPage:
     """A job's tasks."""
-    return _views(context).tasks(resolve(context.site.store, id), cursor, states or (), worker, limit)
+    return _views(context).tasks(resolve(context.commit_loop.store, id), cursor, states or (), worker, limit)
 
 
 @get("/jobs/{id:str}/why")
 async def why(context: RequestContext, id: str) -> WhyView:
     """Why a job or task has not started."""
-    return _views(context).why(resolve(context.site.store, id))
+    return _views(context).why(resolve(context.commit_loop.store, id))
 
 
 @get("/jobs/{id:str}/logs", media_type=streams.LINES)
@@ -212,18 +220,22 @@ async def logs(
     With `tail`, it skips ahead whenever it is more than so many bytes behind.
     """
     (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
-    output = LogStream(context.term, target, wanted, attempt, follow, tail)
+    output = LogStream(context.leader, target, wanted, attempt, follow, tail)
     return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
 
 
 @post("/jobs/{id:str}/keys", status_code=200)
 async def keys(context: RequestContext, id: str, data: Typed) -> Count:
     """Types into the terminal of a job that has one, or resizes it. The count is 0 unless it is running."""
-    site, (target,) = context.site, _own(context, [id])
-    runs = [run for span in site.core.tasks.find(target)[:1] if (run := site.core.runs.by_span.get(span))]
-    for run in (runs := [run for run in runs if run.attempt.worker in site.sessions.open]):
-        site.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
-        site.watchers.notify([target.job])
+    commit_loop, (target,) = context.commit_loop, _own(context, [id])
+    runs = [
+        run
+        for task_range in commit_loop.core.tasks.find(target)[:1]
+        if (run := commit_loop.core.runs.by_range.get(task_range))
+    ]
+    for run in (runs := [run for run in runs if run.attempt.worker in commit_loop.sessions.open]):
+        commit_loop.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
+        commit_loop.watchers.notify([target.job])
     return Count(len(runs))
 
 
@@ -237,7 +249,9 @@ async def keepalive(context: RequestContext, data: Ids) -> Count:
 async def watch(context: RequestContext, data: Ids) -> Stream:
     """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
     return streams.respond(
-        streams.progress(context.site, context.caller, resolve_all(context.site.store, data.ids))
+        streams.progress(
+            context.commit_loop, context.caller, resolve_all(context.commit_loop.store, data.ids)
+        )
     )
 
 
@@ -245,18 +259,18 @@ async def _change(
     context: RequestContext, ids: list[str], event: Callable[[list[Target]], events.Event]
 ) -> Count:
     """Applies an event, and gives the number of targets that had not ended."""
-    site = context.site
+    commit_loop = context.commit_loop
 
     def step() -> tuple[list[Target], int]:
         targets = _own(context, ids)
-        live = sum(bool(site.core.tasks.find(target)) for target in targets)
-        site.apply(event(targets))
+        live = sum(bool(commit_loop.core.tasks.find(target)) for target in targets)
+        commit_loop.apply(event(targets))
         return targets, live
 
-    targets, live = await site.transact(step)
+    targets, live = await commit_loop.transact(step)
     # A task in a worker's window could still start. The answer waits until the worker has given it back.
-    with site.watchers.watch(jobs := {target.job for target in targets}) as watch:
-        while site.core.recalling(jobs) and await watch.changes(_RECALL_S):
+    with commit_loop.watchers.watch(jobs := {target.job for target in targets}) as watch:
+        while commit_loop.core.recalling(jobs) and await watch.changes(_RECALL_S):
             pass
     return Count(live)
 
@@ -264,7 +278,9 @@ async def _change(
 @post("/jobs/cancel", status_code=200)
 async def cancel(context: RequestContext, data: Ids) -> Count:
     """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
-    return await disk_reserve.drawing_on(context.node.home, lambda: _change(context, data.ids, events.Cancel))
+    return await disk_reserve.drawing_on(
+        context.process.home, lambda: _change(context, data.ids, events.Cancel)
+    )
 
 
 @post("/jobs/hold", status_code=200)
@@ -288,9 +304,11 @@ async def requeue(context: RequestContext, data: Ids) -> Count:
 @post("/jobs/retry", status_code=200)
 async def retry(context: RequestContext, data: Retry) -> Count:
     """Runs failed or cancelled tasks again, and counts them."""
-    site = context.site
+    commit_loop = context.commit_loop
     return Count(
-        await site.transact(lambda: retry_job.retry(site, context.caller, _own(context, data.ids), data))
+        await commit_loop.transact(
+            lambda: retry_job.retry(commit_loop, context.caller, _own(context, data.ids), data)
+        )
     )
 
 
@@ -305,7 +323,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
         extra_ms = validate.parse_limit(time[1:])
     elif data.time is not None:
         limit_ms = validate.parse_limit(time)
-    store, admin = context.site.store, context.caller.admin
+    store, admin = context.commit_loop.store, context.caller.admin
     into = None if data.booking is None else claim(store, data.booking, lease=False)
     if into and into.site:
         raise InvalidError(
@@ -320,7 +338,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
         [id],
         lambda targets: events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking),
     )
-    return _views(context).one(resolve(context.site.store, id))
+    return _views(context).one(resolve(context.commit_loop.store, id))
 
 
 @get("/history")

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.core.events import Submit, UpstreamOutcome
 from dibs.model import limits
-from dibs.model.errors import InvalidError, NotFoundError, at, nearest
+from dibs.model.errors import InvalidError, NotFoundError, error_context, nearest
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.ids import parse_id
 from dibs.model.jobs.spec import Workflow
@@ -23,8 +23,8 @@ from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
 
 
-def drafts(
-    site: CommitLoop, caller: Principal, workflow: Workflow, booked: bool = False
+def validated_jobs(
+    commit_loop: CommitLoop, caller: Principal, workflow: Workflow, booked: bool = False
 ) -> dict[str, ValidatedJob]:
     """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
     if not 0 < len(workflow.steps) <= limits.STEPS:
@@ -32,15 +32,24 @@ def drafts(
     drafted = {}
     environments: dict[bytes, bytes] = {}  # Steps mostly have the same one, which is most of their size.
     for step, spec in workflow.steps.items():
-        with at(_place(step)):
+        with error_context(_place(step)):
             validate.check_label(step or None)
-            draft = drafted[step] = validate.draft(spec, caller, site.settings, step, workflow.environment)
-            draft.environment = environments.setdefault(draft.environment, draft.environment)
-            if spec.site is not None and not booked and (draft.terms.claim or spec.site != site.name):
-                draft.terms = replace(
-                    draft.terms, claim=remote_jobs.part_at(site, draft.terms.claim, spec.site)
+            validated = drafted[step] = validate.validated(
+                spec, caller, commit_loop.settings, step, workflow.environment
+            )
+            validated.environment = environments.setdefault(validated.environment, validated.environment)
+            if (
+                spec.site is not None
+                and not booked
+                and (validated.scheduling.claim or spec.site != commit_loop.name)
+            ):
+                validated.scheduling = replace(
+                    validated.scheduling,
+                    claim=remote_jobs.part_at(commit_loop, validated.scheduling.claim, spec.site),
                 )
-    graph = {step: [name for _, name in draft.after if name in drafted] for step, draft in drafted.items()}
+    graph = {
+        step: [name for _, name in validated.after if name in drafted] for step, validated in drafted.items()
+    }
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
@@ -56,8 +65,8 @@ def drafts(
     return ordered
 
 
-def _priority_is_preset(draft: ValidatedJob) -> bool:
-    return draft.spec.kind is not None and draft.spec.priority is None
+def _priority_is_preset(validated: ValidatedJob) -> bool:
+    return validated.spec.kind is not None and validated.spec.priority is None
 
 
 def _place(step: str) -> str:
@@ -67,25 +76,27 @@ def _place(step: str) -> str:
 class Submission:
     """Gives drafts their ids and dependencies. Use it within one step of the commit loop."""
 
-    def __init__(self, site: CommitLoop, caller: Principal, drafted: Mapping[str, ValidatedJob]) -> None:
-        self._site = site
-        self._queries = site.store.queries
-        self._drafts = dict(drafted)
+    def __init__(
+        self, commit_loop: CommitLoop, caller: Principal, drafted: Mapping[str, ValidatedJob]
+    ) -> None:
+        self._commit_loop = commit_loop
+        self._queries = commit_loop.store.queries
+        self._validated_jobs = dict(drafted)
         self._user = caller.user
         self.ids: dict[str, int] = {}
         self.notes: dict[str, str] = {}
         self._new: dict[str, JobRecord] = {}
         self._steps: dict[int, str] = {}
-        keys = [draft.spec.key for draft in drafted.values() if draft.spec.key is not None]
+        keys = [validated.spec.key for validated in drafted.values() if validated.spec.key is not None]
         if len(set(keys)) < len(keys):
             raise InvalidError("two steps have the same key")
-        first_id = site.store.next_id()
-        for step, draft in drafted.items():
-            with at(_place(step)):
-                self.ids[step] = self._repeated(draft) or first_id + len(self._new)
+        first_id = commit_loop.store.next_id()
+        for step, validated in drafted.items():
+            with error_context(_place(step)):
+                self.ids[step] = self._repeated(validated) or first_id + len(self._new)
                 self._steps[self.ids[step]] = step
                 if self.ids[step] >= first_id:
-                    self._new[step] = self._job(step, draft)
+                    self._new[step] = self._job(step, validated)
         self.event = Submit(
             list(self._new.values()),
             endings(
@@ -99,82 +110,94 @@ class Submission:
         )
 
     def commit(self) -> dict[str, int]:
-        site, store = self._site, self._site.store
-        digests = list(dict.fromkeys(digest for step in self._new for digest in self._drafts[step].digests))
-        if digests and len(store.catalogue.sizes(digests, self._user)) < len(digests):
+        commit_loop, store = self._commit_loop, self._commit_loop.store
+        digests = list(
+            dict.fromkeys(digest for step in self._new for digest in self._validated_jobs[step].digests)
+        )
+        if digests and len(store.files.sizes(digests, self._user)) < len(digests):
             raise InvalidError("some of its files are not in the file store", "submit it again")
         if self._new:
-            effects = site.decide(self.event)
+            effects = commit_loop.decide(self.event)
             for step, job in self._new.items():
-                draft = self._drafts[step]
-                store.add_job(job.id, self._user, draft.name, site.now, job.after)
-                store.programs.add(job.id, draft.program, draft.environment, draft.items)
-                if draft.digests:
-                    store.catalogue.add_trees(
-                        job.id, filter(None, (draft.spec.input_tree, draft.spec.snapshot_tree))
+                validated = self._validated_jobs[step]
+                store.add_job(job.id, self._user, validated.name, commit_loop.now, job.after)
+                store.programs.add(job.id, validated.program, validated.environment, validated.items)
+                if validated.digests:
+                    store.files.add_trees(
+                        job.id, filter(None, (validated.spec.input_tree, validated.spec.snapshot_tree))
                     )
-                if draft.spec.webhook is not None:
-                    store.outbox.add_webhook(job.id, draft.spec.webhook)
-                if draft.spec.key is not None:
-                    store.add_key(job.id, self._user, draft.spec.key, draft.digest())
-            site.record(effects)
+                if validated.spec.webhook is not None:
+                    store.outbox.add_webhook(job.id, validated.spec.webhook)
+                if validated.spec.key is not None:
+                    store.add_key(job.id, self._user, validated.spec.key, validated.digest())
+            commit_loop.record(effects)
         return self.ids
 
-    def _repeated(self, draft: ValidatedJob) -> int | None:
-        key = draft.spec.key
+    def _repeated(self, validated: ValidatedJob) -> int | None:
+        key = validated.spec.key
         known = None if key is None else self._queries.keyed(self._user, key)
-        if known and known[1] != draft.digest() and known[1] != self._first_digest(draft, known[0]):
+        if known and known[1] != validated.digest() and known[1] != self._first_digest(validated, known[0]):
             raise InvalidError(
                 f"the key {quote_short(key)} belongs to job {known[0]}, which is a different job",
                 "use another key",
             )
         return known[0] if known else None
 
-    def _first_digest(self, draft: ValidatedJob, job: int) -> bytes:
+    def _first_digest(self, validated: ValidatedJob, job: int) -> bytes:
         """The digest as 0.1.0 stored it, which took in the shell code that came with a batch script."""
-        programs = self._site.store.programs
+        programs = self._commit_loop.store.programs
         stored = json.decode(programs.environment(programs.get(job).environment))
-        return draft.digest(batch_runtime.replaced(draft.spec.env, stored))
+        return validated.digest(batch_runtime.replaced(validated.spec.env, stored))
 
-    def _job(self, step: str, draft: ValidatedJob) -> JobRecord:
+    def _job(self, step: str, validated: ValidatedJob) -> JobRecord:
         job_id, after = self.ids[step], []
-        for kind, name in draft.after:
-            with at(kind):
+        for kind, name in validated.after:
+            with error_context(kind):
                 upstream, size = self._upstream(name)
-                if kind is After.EACH and size != draft.size:
+                if kind is After.EACH and size != validated.size:
                     raise InvalidError(
-                        f"{name} has {size:,} tasks and this job has {draft.size:,}, so they cannot be paired"
+                        f"{name} has {size:,} tasks and this job has {validated.size:,}, "
+                        f"so they cannot be paired"
                     )
             after.append((kind, upstream))
-        claim = self._site.core.claims.live.get(draft.terms.claim or 0)
+        claim = self._commit_loop.core.claims.live.get(validated.scheduling.claim or 0)
         if claim and claim.site:
-            draft = remote_jobs.portable(draft)
-        draft, note = upstream_outputs.arrange(draft, _place(step) or "this job", self._makers(after))
-        draft = self._drafts[step] = remote_jobs.in_annex(draft, claim) if claim and claim.site else draft
+            validated = remote_jobs.portable(validated)
+        validated, note = upstream_outputs.arrange(
+            validated, _place(step) or "this job", self._upstreams(after)
+        )
+        validated = self._validated_jobs[step] = (
+            remote_jobs.in_proxy(validated, claim) if claim and claim.site else validated
+        )
         if note:
             self.notes[step] = note
-        span = TaskRange(
-            job_id, 0, draft.size, draft.terms, held=draft.spec.hold, unmet=(1 << len(after)) - 1
+        task_range = TaskRange(
+            job_id,
+            0,
+            validated.size,
+            validated.scheduling,
+            held=validated.spec.hold,
+            unmet=(1 << len(after)) - 1,
         )
-        return JobRecord(job_id, span, tuple(after), waiting=draft.size)
+        return JobRecord(job_id, task_range, tuple(after), waiting=validated.size)
 
-    def _makers(self, after: list[tuple[After, int]]) -> list[upstream_outputs.UpstreamJob]:
-        makers = []
+    def _upstreams(self, after: list[tuple[After, int]]) -> list[upstream_outputs.UpstreamJob]:
+        upstreams = []
         for kind, upstream in after:
             step = self._steps.get(upstream)
             program = (
-                self._site.store.programs.get(upstream) if step is None else self._drafts[step]
+                self._commit_loop.store.programs.get(upstream) if step is None else self._validated_jobs[step]
             ).program
             entry = self._queries.job(upstream) if step is None else None
             if program.files and program.files.outputs and (entry is None or entry.user == self._user):
-                makers.append(upstream_outputs.UpstreamJob(upstream, kind is After.EACH, program, step))
-        return makers
+                upstreams.append(upstream_outputs.UpstreamJob(upstream, kind is After.EACH, program, step))
+        return upstreams
 
     def _upstream(self, name: str) -> tuple[int, int]:
-        if name and name in self._drafts:
-            return self.ids[name], self._drafts[name].size
-        if "" not in self._drafts and not name.replace(".", "").isdecimal():
-            raise InvalidError(f"there is no step {quote_short(name)}", nearest(name, self._drafts))
+        if name and name in self._validated_jobs:
+            return self.ids[name], self._validated_jobs[name].size
+        if "" not in self._validated_jobs and not name.replace(".", "").isdecimal():
+            raise InvalidError(f"there is no step {quote_short(name)}", nearest(name, self._validated_jobs))
         job_id, index = parse_id(name)
         if index is not None:
             raise InvalidError(f"{name} is a task, and only a whole job can be waited for", f"write {job_id}")
@@ -193,10 +216,10 @@ def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, U
         entry = queries.job(upstream)
         state = entry.state if entry else State.FAILED
         runs: list[tuple[int, int, bool]] = []
-        for span in queries.spans(upstream, states=sorted(ENDED)) if wanted else ():
-            first, succeeded = span.first, span.state is State.SUCCEEDED
+        for task_range in queries.task_ranges(upstream, states=sorted(ENDED)) if wanted else ():
+            first, succeeded = task_range.first, task_range.state is State.SUCCEEDED
             if runs and runs[-1][1:] == (first, succeeded):
                 first = runs.pop()[0]
-            runs.append((first, span.end, succeeded))
+            runs.append((first, task_range.end, succeeded))
         found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs)
     return found

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from dibs.config.settings import JobKind, Settings
 from dibs.model import labels, limits
-from dibs.model.errors import InvalidError, at, nearest
+from dibs.model.errors import InvalidError, error_context, nearest
 from dibs.model.jobs import batch_runtime, ids, placeholders, trace_context
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
@@ -38,7 +38,7 @@ class ValidatedJob(Struct):
 
     spec: JobSpec
     name: str
-    terms: SchedulingSpec
+    scheduling: SchedulingSpec
     program: Program
     items: Sequence[Item]
     size: int
@@ -54,11 +54,11 @@ class ValidatedJob(Struct):
         return sha256(json.encode(spec, order="sorted")).digest()
 
 
-def draft(
+def validated(
     spec: JobSpec, caller: Principal, settings: Settings, step: str, inherited: Mapping[str, str]
 ) -> ValidatedJob:
     for field in ("name", "key"):
-        with at(field):
+        with error_context(field):
             check_label(getattr(spec, field))
     program, items = _program(spec, caller)
     after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
@@ -74,12 +74,12 @@ def draft(
     if spec.webhook is not None:
         from dibs.model.jobs import webhook_urls
 
-        with at("webhook"):
+        with error_context("webhook"):
             webhook_urls.check(spec.webhook, settings.webhook_hosts)
     if program.literal and spec.after_each:
         raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
     return ValidatedJob(
-        spec, name, _terms(spec, caller.user, settings), program, items, size, environment, after
+        spec, name, _spec(spec, caller.user, settings), program, items, size, environment, after
     )
 
 
@@ -118,24 +118,24 @@ def check_label(text: str | None) -> None:
 
 
 def parse_limit(value: Quantity) -> int:
-    with at("time"):
+    with error_context("time"):
         if limit_ms := parse_duration(value):
             return limit_ms
         raise InvalidError("must be more than 0")
 
 
 def parse_priority(value: Quantity) -> int:
-    with at("priority"):
+    with error_context("priority"):
         return parse_int(value, -limits.PRIORITY, limits.PRIORITY)
 
 
-def _terms(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
+def _spec(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
     def count(field: str, least: int, most: int) -> int | None:
-        with at(field):
+        with error_context(field):
             return None if (value := getattr(spec, field)) is None else parse_int(value, least, most)
 
     def duration(field: str) -> int | None:
-        with at(field):
+        with error_context(field):
             return None if (value := getattr(spec, field)) is None else parse_duration(value)
 
     grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
@@ -171,7 +171,7 @@ def _terms(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
 
 
 def _nodes(spec: JobSpec) -> int:
-    with at("nodes"):
+    with error_context("nodes"):
         nodes = 1 if spec.nodes is None else parse_int(spec.nodes, 1, limits.NODES)
     if nodes > 1 and spec.max_running is not None:
         raise InvalidError("nodes and max_running cannot be used together")
@@ -181,7 +181,7 @@ def _nodes(spec: JobSpec) -> int:
 def _keepalive(spec: JobSpec, settings: Settings) -> int | None:
     if isinstance(spec.keepalive, bool):
         return settings.client_timeout_ms if spec.keepalive else None
-    with at("keepalive"):
+    with error_context("keepalive"):
         return max(SECOND, parse_duration(spec.keepalive))
 
 
@@ -243,7 +243,7 @@ def _timezone(spec: JobSpec) -> str:
         return "UTC"
     if spec.service:
         raise InvalidError("a job cannot have both service and cron")
-    with at("cron"):
+    with error_context("cron"):
         check_label(spec.cron)
         if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
             raise InvalidError(f"{quote_short(spec.cron)} names no day that will ever come")
@@ -251,7 +251,7 @@ def _timezone(spec: JobSpec) -> str:
 
 
 def _warning(text: str) -> tuple[str, int]:
-    with at("signal"):
+    with error_context("signal"):
         name, found, lead = text.partition("@")
         if not found:
             raise InvalidError(
@@ -274,7 +274,7 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
     kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
     if len(kinds) > 1:
         raise InvalidError(f"{' and '.join(kinds)} cannot be used together")
-    with at(kinds[0] if kinds else ""):
+    with error_context(kinds[0] if kinds else ""):
         items, columns = _items(spec)
         array = ids.parse_array(str(spec.array)) if spec.array is not None else None
     if literal := kinds in (["each_worker"], ["nodes"]):
@@ -355,5 +355,5 @@ def _check_text(what: str, words: list[str]) -> None:
     text = "\n".join(words)
     if len(text) > limits.COMMAND_BYTES:
         raise InvalidError(f"{what} is larger than {limits.COMMAND_BYTES >> 20} MiB")
-    with at(what):
+    with error_context(what):
         check_packed(text)

@@ -32,7 +32,7 @@ from dibs.system import clock
 _SHOWN = 100
 _IDS_SEARCHED = 50_000
 _HISTORY_PAGE = 5000
-_SPANS_SEARCHED = 10_000
+_RANGES_SEARCHED = 10_000
 _NO_OUTCOME = Outcome(0)
 _PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
 
@@ -40,12 +40,12 @@ _PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
 class JobViews:
     """Lives for one request, in which tasks with equal terms are explained once."""
 
-    def __init__(self, site: CommitLoop, caller: Principal) -> None:
+    def __init__(self, commit_loop: CommitLoop, caller: Principal) -> None:
         self._caller = caller
-        self._site = site
-        self._store = site.store
-        self._queries = site.store.queries
-        self._now = max(site.now, clock.now())
+        self._commit_loop = commit_loop
+        self._store = commit_loop.store
+        self._queries = commit_loop.store.queries
+        self._now = max(commit_loop.now, clock.now())
         self._short: dict[tuple[SchedulingSpec, bool], str] = {}
 
     def _entry(self, job: int) -> JobEntry:
@@ -57,7 +57,7 @@ class JobViews:
         entry = self._entry(target.job)
         if target.position is None:
             return self._job(entry, full)
-        return self._view(entry, self._queries.span(target.job, target.position), target.position, full)
+        return self._view(entry, self._queries.task_range(target.job, target.position), target.position, full)
 
     def jobs(
         self,
@@ -90,22 +90,22 @@ class JobViews:
         page = list(
             islice(self._each_task(target.job, first, () if single else states), 1 if single else most)
         )
-        views = [self._view(entry, span, position, False) for span, position in page]
+        views = [self._view(entry, task_range, position, False) for task_range, position in page]
         wanted = [
             view for view in views if worker in (None, view.worker) and (not states or view.state in states)
         ]
         return JobPage(wanted, str(page[-1][1] + 1) if len(page) == most else None)
 
     def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[TaskRange, int]]:
-        for span in self._queries.spans(job, first, states):
-            for position in range(max(first, span.first), span.end):
-                yield span, position
+        for task_range in self._queries.task_ranges(job, first, states):
+            for position in range(max(first, task_range.first), task_range.end):
+                yield task_range, position
 
     def progress(self, target: Target) -> Progress:
         entry = self._entry(target.job)
         state, counts = entry.state, entry.job.counts
         if target.position is not None:
-            state = self._queries.span(target.job, target.position).state
+            state = self._queries.task_range(target.job, target.position).state
             counts = {one: int(one is state) for one in State}
         text = task_id(self._store, target.job, target.position)
         return Progress(text, entry.name, state, _counts(counts), self._why_briefly(target, counts))
@@ -113,39 +113,41 @@ class JobViews:
     def _job(self, entry: JobEntry, full: bool) -> JobView:
         job = entry.job
         if entry.state is State.FAILED:
-            span = self._queries.first_failure(job.id)
-        elif live := self._site.core.tasks.jobs.get(job.id):
-            span = live.spans[-1]
+            task_range = self._queries.first_failure(job.id)
+        elif live := self._commit_loop.core.tasks.jobs.get(job.id):
+            task_range = live.task_ranges[-1]
         else:
-            span = self._queries.span(job.id, job.size - 1)
-        return self._view(entry, span, None, full)
+            task_range = self._queries.task_range(job.id, job.size - 1)
+        return self._view(entry, task_range, None, full)
 
-    def _view(self, entry: JobEntry, span: TaskRange, position: int | None, full: bool) -> JobView:
+    def _view(self, entry: JobEntry, task_range: TaskRange, position: int | None, full: bool) -> JobView:
         """Of the task at a position, or else of the whole job, for which the span then speaks."""
-        job, terms, stored = entry.job, span.terms, self._store.programs.get(entry.job.id)
+        job, spec, stored = entry.job, task_range.spec, self._store.programs.get(entry.job.id)
         program, whole = stored.program, position is None
         # A task that shares a run has the attempts of the one that made them.
-        source = span.source if job.size == 1 or not whole else None
+        source = task_range.source if job.size == 1 or not whole else None
         most, queries = _SHOWN if full else 1, self._queries
-        attempts = queries.shared_attempts(span, most) if source else queries.attempts(job.id, position, most)
-        outcome = span.outcome or _NO_OUTCOME
+        attempts = (
+            queries.shared_attempts(task_range, most) if source else queries.attempts(job.id, position, most)
+        )
+        outcome = task_range.outcome or _NO_OUTCOME
         index = values = None
         if position is None:
             state, counts, started_at, ended_at = entry.state, job.counts, job.started_at, job.ended_at
             if job.size > 1 and state is State.CANCELLED:
-                outcome = Outcome(0, detail=outcome.detail if span.state is state else None)
+                outcome = Outcome(0, detail=outcome.detail if task_range.state is state else None)
         else:
-            state, counts = span.state, {state: int(state is span.state) for state in State}
+            state, counts = task_range.state, {state: int(state is task_range.state) for state in State}
             started_at, ended_at = None, outcome.ended_at or None
             index = stored.indices[position]
             values = program.values(index, self._store.programs.item(job.id, position))
         if attempts and (job.size == 1 or not whole):
             started_at = attempts[-1].started_at
         after, files = self._queries.after(job.id), program.files or Files()
-        claim_id = terms.claim or (attempts[-1].claim if attempts else None)
+        claim_id = spec.claim or (attempts[-1].claim if attempts else None)
         inside = self._queries.claim(claim_id) if claim_id else None
         ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
-        needs, needs_up_to = shape_to_json(terms.shape)
+        needs, needs_up_to = shape_to_json(spec.shape)
         view = JobView(
             id=task_id(self._store, job.id, position),
             name=entry.name,
@@ -169,32 +171,32 @@ class JobViews:
             needs_up_to=needs_up_to,
             require=[
                 text
-                for text in terms.shape.conditions
-                if not (whole and terms.each_worker and text.startswith("name="))
+                for text in spec.shape.conditions
+                if not (whole and spec.each_worker and text.startswith("name="))
             ],
-            cached=terms.cache
+            cached=spec.cache
             and (self._queries.reused(job.id) if whole else bool(source and state is State.SUCCEEDED)),
             same_as=source and task_id(self._store, *source),
-            kind=terms.shape.kind,
+            kind=spec.shape.kind,
             prepare=files.prepare,
             image=files.image,
             inputs=list(files.input_paths),
             outputs=list(files.outputs),
             private_folder=files.private,
-            prefer=list(terms.shape.prefer),
-            nodes=terms.nodes,
-            each_worker=terms.each_worker,
-            keepalive_s=_seconds(terms.keepalive_ms),
-            device=terms.shape.device,
-            priority=terms.priority,
-            time_s=_seconds(terms.limit_ms),
-            preemptible=terms.preemptible,
-            service=terms.service,
+            prefer=list(spec.shape.prefer),
+            nodes=spec.nodes,
+            each_worker=spec.each_worker,
+            keepalive_s=_seconds(spec.keepalive_ms),
+            device=spec.shape.device,
+            priority=spec.priority,
+            time_s=_seconds(spec.limit_ms),
+            preemptible=spec.preemptible,
+            service=spec.service,
             lease=str(inside.id) if inside and inside.kind is Kind.LEASE else None,
             booking=str(inside.id) if inside and inside.kind is not Kind.LEASE else None,
             yield_at=moment(self._yield_at(Target(job.id, position))),
-            cron=terms.cron,
-            timezone=terms.cron and terms.timezone,
+            cron=spec.cron,
+            timezone=spec.cron and spec.timezone,
             after=ids[After.SUCCESS],
             after_any=ids[After.ANY],
             after_each=ids[After.EACH],
@@ -215,11 +217,13 @@ class JobViews:
         return WebhookView(host_of(url), call.state, call.tries, call.detail, moment(call.due_at))
 
     def _yield_at(self, target: Target) -> int | None:
-        core = self._site.core
+        core = self._commit_loop.core
         if not core.claims.live:
             return None
-        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(target)[:_SPANS_SEARCHED]))
-        return min((run.deadline for run in runs if run.deadline < run.own_end(run.span.terms)), default=None)
+        runs = filter(None, map(core.runs.by_range.get, core.tasks.find(target)[:_RANGES_SEARCHED]))
+        return min(
+            (run.deadline for run in runs if run.deadline < run.own_end(run.task_range.spec)), default=None
+        )
 
     def notes(self, view: JobView) -> list[str]:
         """What a submitter should hear at once of what is in a job's way."""
@@ -227,7 +231,7 @@ class JobViews:
         if (yield_at := self._yield_at(target)) and not view.lease:
             fate = "its booking ends" if view.booking else "a booking needs its room"
             return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
-        booking = self._site.core.claims.live.get(int(view.booking or 0))
+        booking = self._commit_loop.core.claims.live.get(int(view.booking or 0))
         if booking and 1000 * (view.time_s or 0) > (length_ms := booking.end - booking.start):
             return [
                 f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
@@ -258,11 +262,16 @@ class JobViews:
     def _failures(self, job: int) -> list[FailureGroup]:
         indices, groups = self._store.programs.get(job).indices, []
         for reason, exit_code, count in self._queries.failures(job):
-            spans = self._queries.failed_with(job, reason, exit_code, _SHOWN)
+            task_ranges = self._queries.failed_with(job, reason, exit_code, _SHOWN)
             positions = islice(
-                (position for span in spans for position in range(span.first, span.end)), _SHOWN
+                (
+                    position
+                    for task_range in task_ranges
+                    for position in range(task_range.first, task_range.end)
+                ),
+                _SHOWN,
             )
-            detail = (spans[0].outcome or _NO_OUTCOME).detail
+            detail = (task_ranges[0].outcome or _NO_OUTCOME).detail
             groups.append(
                 FailureGroup(Reason(reason), exit_code, count, [indices[p] for p in positions], detail)
             )
@@ -270,24 +279,27 @@ class JobViews:
 
     def _pending(self, target: Target) -> list[TaskRange]:
         """The first span in each state before running."""
-        tasks, firsts = self._site.core.tasks, dict[State, TaskRange]()
+        tasks, firsts = self._commit_loop.core.tasks, dict[State, TaskRange]()
         job = tasks.jobs.get(target.job)
-        spans = job.spans if job and target.position is None else tasks.find(target)
-        for span in islice(spans, _SPANS_SEARCHED):
-            firsts.setdefault(span.state, span)
+        task_ranges = job.task_ranges if job and target.position is None else tasks.find(target)
+        for task_range in islice(task_ranges, _RANGES_SEARCHED):
+            firsts.setdefault(task_range.state, task_range)
         return [firsts[state] for state in _PENDING if state in firsts]
 
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
         if counts[State.RUNNING]:
-            return self._site.core.stall_of(target)
+            return self._commit_loop.core.stall_of(target)
         if not (pending := self._pending(target)):
             return None
-        span, core = pending[0], self._site.core
-        if not span.in_lane or span.terms.max_running:
-            return explain(core, span, self._now, briefly=True).short
-        key = (span.terms, core.tasks.queue_of(span.terms).lanes[span.terms].head is span)
+        task_range, core = pending[0], self._commit_loop.core
+        if not task_range.in_lane or task_range.spec.max_running:
+            return explain(core, task_range, self._now, briefly=True).short
+        key = (
+            task_range.spec,
+            core.tasks.queue_of(task_range.spec).lanes[task_range.spec].head is task_range,
+        )
         if key not in self._short:
-            self._short[key] = explain(core, span, self._now, briefly=True).short
+            self._short[key] = explain(core, task_range, self._now, briefly=True).short
         return self._short[key]
 
     def why(self, target: Target) -> WhyView:
@@ -301,15 +313,15 @@ class JobViews:
                 view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
-        if stall := self._site.core.stall_of(target):
+        if stall := self._commit_loop.core.stall_of(target):
             view.reasons.append(f"But {stall}.")
-        for span in pending:
-            offset = 0 if target.position is None else target.position - span.first
-            why = explain(self._site.core, span, self._now, offset=offset)
+        for task_range in pending:
+            offset = 0 if target.position is None else target.position - task_range.first
+            why = explain(self._commit_loop.core, task_range, self._now, offset=offset)
             view.reasons += why.reasons
             view.hints += why.hints
             view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]
-            if span is pending[0]:
+            if task_range is pending[0]:
                 view.estimated_start = moment(why.estimated_start)
         return view
 
@@ -317,14 +329,14 @@ class JobViews:
         found = self._queries.history(after, _HISTORY_PAGE)
         tasks = [
             PastTask(
-                *(task_id(self._store, job, position), terms.user, rfc3339(queued_at), run_ms / 1000),
-                *shape_to_json(terms.shape),
-                priority=terms.priority,
-                time_s=_seconds(terms.limit_ms),
-                grace_s=terms.grace_ms / 1000,
-                preemptible=terms.preemptible,
+                *(task_id(self._store, job, position), spec.user, rfc3339(queued_at), run_ms / 1000),
+                *shape_to_json(spec.shape),
+                priority=spec.priority,
+                time_s=_seconds(spec.limit_ms),
+                grace_s=spec.grace_ms / 1000,
+                preemptible=spec.preemptible,
             )
-            for job, position, queued_at, run_ms, terms in found
+            for job, position, queued_at, run_ms, spec in found
         ]
         return HistoryPage(tasks, f"{found[-1][0]}.{found[-1][1]}" if len(found) == _HISTORY_PAGE else None)
 

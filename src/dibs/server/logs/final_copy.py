@@ -10,35 +10,35 @@ from dibs.server.process.state import LeaderServices
 from dibs.system.home import STREAMS, TIMES, Home, log_path
 
 
-async def logs(home: Home, term: LeaderServices, worker: str) -> bool:
+async def logs(home: Home, leader: LeaderServices, worker: str) -> bool:
     """False, or an OutOfReachError, if the worker does not answer. Most were copied as they were written."""
     after = 0
-    while kept := await term.links.ask(worker, ListKept(after)):
+    while kept := await leader.links.ask(worker, ListKept(after)):
         if not kept.jobs or kept.jobs[-1] <= after:
             return True
         for job in kept.jobs:
-            await _of_job(home, term, worker, job)
+            await _of_job(home, leader, worker, job)
         after = kept.jobs[-1]
     return False
 
 
-async def _of_job(home: Home, term: LeaderServices, worker: str, job: int) -> None:
-    queries, last = term.site.store.queries, (job, 0, 0)
+async def _of_job(home: Home, leader: LeaderServices, worker: str, job: int) -> None:
+    queries, last = leader.commit_loop.store.queries, (job, 0, 0)
     entry = queries.job(job)
     while entry and (attempts := queries.written_on(worker, last)):
         for attempt in attempts:
             for stream in STREAMS:
-                await _complete(home, term, attempt, entry.user, stream)
-            await term.copies.catch_up(attempt, entry.user, TIMES)
+                await _complete(home, leader, attempt, entry.user, stream)
+            await leader.replicator.catch_up(attempt, entry.user, TIMES)
         last = attempts[-1].key
         await asyncio.sleep(0)
 
 
-async def _complete(home: Home, term: LeaderServices, attempt: Attempt, user: str, stream: str) -> None:
+async def _complete(home: Home, leader: LeaderServices, attempt: Attempt, user: str, stream: str) -> None:
     """Reading a log copies it. It goes on while that gets anywhere, since another reader may be at it too."""
     path, offset = log_path(home.copies, attempt.key, stream), -1
     while offset < (offset := _size(path)) < (getattr(attempt.outcome, f"{stream}_bytes") or 0):
-        async for _ in term.copies.read(attempt, user, stream, offset):
+        async for _ in leader.replicator.read(attempt, user, stream, offset):
             pass
 
 

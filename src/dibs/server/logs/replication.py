@@ -24,9 +24,9 @@ class OutOfReachError(DibsError):
 
 
 class LogReplicator:
-    def __init__(self, home: Home, site: CommitLoop, links: Links) -> None:
+    def __init__(self, home: Home, commit_loop: CommitLoop, links: Links) -> None:
         self._home = home
-        self._site = site
+        self._commit_loop = commit_loop
         self._links = links
         self._wanted: dict[AttemptKey, str] = {}
         self._copying: set[asyncio.Task[None]] = set()
@@ -36,7 +36,7 @@ class LogReplicator:
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
         path = log_path(self._home.logs, attempt.key, stream)
         # A log is made only once there is output. That of someone who has attached is the worker's to read.
-        here = attempt.worker == self._site.built_in
+        here = attempt.worker == self._commit_loop.built_in
         if not (
             original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
         ):
@@ -65,7 +65,7 @@ class LogReplicator:
         """Of the log as it is now, without copying it."""
         if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
             return int(whole)
-        if attempt.worker == self._site.built_in:
+        if attempt.worker == self._commit_loop.built_in:
             return _size(log_path(self._home.logs, attempt.key, stream))
         answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
         return answer.size if answer else _size(log_path(self._home.copies, attempt.key, stream))
@@ -79,16 +79,16 @@ class LogReplicator:
             )
 
     def want(self, worker: str, keys: list[AttemptKey]) -> None:
-        if keys and worker != self._site.built_in:
+        if keys and worker != self._commit_loop.built_in:
             self._wanted.update(dict.fromkeys(keys, worker))
-            self._site.watchers.notify({key[0] for key in keys})
+            self._commit_loop.watchers.notify({key[0] for key in keys})
             if len(self._copying) < _AT_A_TIME:
                 self._copying.add(task := background.start("copying logs", self._copy_wanted()))
                 task.add_done_callback(self._copying.discard)
 
     async def _copy_wanted(self) -> None:
         """What is missed here is copied when someone reads it."""
-        queries = self._site.store.queries
+        queries = self._commit_loop.store.queries
         while self._wanted:
             key, worker = self._wanted.popitem()
             with suppress(DibsError):
@@ -101,7 +101,7 @@ class LogReplicator:
 
     async def catch_up(self, attempt: Attempt, user: str, stream: str) -> int:
         """Copies what is missing, and gives the size of the log."""
-        folder = self._home.logs if attempt.worker == self._site.built_in else self._home.copies
+        folder = self._home.logs if attempt.worker == self._commit_loop.built_in else self._home.copies
         offset = _size(log_path(folder, attempt.key, stream))
         async for data in self.read(attempt, user, stream, offset):
             offset += len(data)

@@ -46,15 +46,15 @@ class LogStream:
 
     def __init__(
         self,
-        term: LeaderServices,
+        leader: LeaderServices,
         target: Target,
         streams: Sequence[str],
         attempt: int | None,
         follow: bool,
         tail: int | None = None,
     ) -> None:
-        self._site = term.site
-        self._copies = term.copies
+        self._commit_loop = leader.commit_loop
+        self._replicator = leader.replicator
         self._job = target.job
         self._streams = streams
         self._attempt = attempt
@@ -70,42 +70,51 @@ class LogStream:
             raise NotFoundError(f"there is no attempt {attempt}: there have been {made}")
 
     def _entry(self) -> JobEntry:
-        if (entry := self._site.store.queries.job(self._job)) is None:
+        if (entry := self._commit_loop.store.queries.job(self._job)) is None:
             raise NotFoundError(f"job {self._job} has been pruned")
         return entry
 
     def _look(self, position: int) -> tuple[int, TaskRange]:
         """How many attempts stand for a task, and the span that holds it."""
         self._entry()
-        span, core = self._site.store.queries.span(self._job, position), self._site.core
-        if span.source and span.outcome:
-            return sum(last.number for last in self._site.store.queries.shared_attempts(span, 1)), span
-        job, position = span.source or (self._job, position)
-        made = self._site.store.queries.span(job, position).attempts if span.source else span.attempts
-        runs = filter(None, map(core.runs.by_span.get, core.tasks.find(Target(job, position))))
-        return made - any(run.attempt.key in run.worker.window for run in runs), span
+        task_range, core = (
+            self._commit_loop.store.queries.task_range(self._job, position),
+            self._commit_loop.core,
+        )
+        if task_range.source and task_range.outcome:
+            return sum(
+                last.number for last in self._commit_loop.store.queries.shared_attempts(task_range, 1)
+            ), task_range
+        job, position = task_range.source or (self._job, position)
+        made = (
+            self._commit_loop.store.queries.task_range(job, position).attempts
+            if task_range.source
+            else task_range.attempts
+        )
+        runs = filter(None, map(core.runs.by_range.get, core.tasks.find(Target(job, position))))
+        return made - any(run.attempt.key in run.worker.window for run in runs), task_range
 
     async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
         cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
-        terminal = self._site.store.programs.get(self._job).program.terminal
+        terminal = self._commit_loop.store.programs.get(self._job).program.terminal
         said = None
-        with self._site.watchers.watch([self._job]) as watch:
+        with self._commit_loop.watchers.watch([self._job]) as watch:
             while cursor.position in self._positions:
-                if self._site.watchers.closing:
+                if self._commit_loop.watchers.closing:
                     return
                 # The state is read first: if the attempt had ended by then, its files are whole.
-                made, span = self._look(cursor.position)
-                state, end = span.state, span.end
+                made, task_range = self._look(cursor.position)
+                state, end = task_range.state, task_range.end
                 cursor.attempt = cursor.attempt or self._attempt or max(1, made)
-                async for line in self._read(cursor, made, span.source):
+                async for line in self._read(cursor, made, task_range.source):
                     pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
                     yield line
                     await asyncio.sleep(0)
-                if (stall := self._site.core.stall_of(Target(self._job, cursor.position))) not in (
+                if (stall := self._commit_loop.core.stall_of(Target(self._job, cursor.position))) not in (
                     None,
                     said,
                 ):
-                    task, said = task_id(self._site.store, self._job, cursor.position), stall
+                    task, said = task_id(self._commit_loop.store, self._job, cursor.position), stall
                     yield (
                         json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), stall))
                         + b"\n"
@@ -116,38 +125,40 @@ class LogStream:
                     cursor = Cursor(cursor.position + 1 if made else end)
                     await asyncio.sleep(0)
                 elif (
-                    await watch.changes(pause_s if made and (span.source or state in _WRITING) else None)
+                    await watch.changes(
+                        pause_s if made and (task_range.source or state in _WRITING) else None
+                    )
                     and terminal
                 ):
                     pause_s = _FIRST_LOOK_S
                 else:
                     pause_s = min(2 * pause_s, _TERMINAL_LOOK_S if terminal else _LAST_LOOK_S)
-        if not self._site.watchers.closing:
+        if not self._commit_loop.watchers.closing:
             yield END
 
     async def _read(self, cursor: Cursor, made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
-        store = self._site.store
+        store = self._commit_loop.store
         attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
         if attempt:
             # What was recalled from preparing, or whose run another has taken on, starts its logs anew.
             last, self._reading = self._reading, (cursor.position, cursor.attempt, source, attempt.staged_at)
             if last[:2] == self._reading[:2] and last != self._reading:
                 cursor.stdout = cursor.stderr = 0
-        task, maker = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
-        user = maker.user if maker else self._user
-        while attempt and cursor.attempt <= made and not self._site.watchers.closing:
+        task, upstream = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
+        user = upstream.user if upstream else self._user
+        while attempt and cursor.attempt <= made and not self._commit_loop.watchers.closing:
             try:
                 for stream in self._streams:
                     if self._tail:
-                        size = await self._copies.size(attempt, user, stream)
+                        size = await self._replicator.size(attempt, user, stream)
                         setattr(cursor, stream, max(getattr(cursor, stream), size - self._tail))
-                    async for data in self._copies.read(attempt, user, stream, getattr(cursor, stream)):
+                    async for data in self._replicator.read(attempt, user, stream, getattr(cursor, stream)):
                         setattr(cursor, stream, getattr(cursor, stream) + len(data))
                         yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
                 return
             except OutOfReachError:
                 # A worker that is not yet lost may only be finding a new leader.
-                sessions = self._site.sessions
+                sessions = self._commit_loop.sessions
                 if not (
                     sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
                 ):

@@ -43,14 +43,14 @@ class Counters:
                 continue
             if key not in self._started and attempt.started_at >= self._since:
                 self._started.add(key)
-                span = changes.spans.get((attempt.job, attempt.position + 1))
-                if span and span.queued_at <= attempt.started_at:
-                    self.waits.observe((attempt.started_at - span.queued_at) / 1000)
+                task_range = changes.task_ranges.get((attempt.job, attempt.position + 1))
+                if task_range and task_range.queued_at <= attempt.started_at:
+                    self.waits.observe((attempt.started_at - task_range.queued_at) / 1000)
             if attempt.outcome:
                 self._started.discard(key)
                 self.attempts[attempt.outcome.reason or State.SUCCEEDED] += 1
-        for span in changes.spans.values():
-            if span.state in ENDED:
-                self.tasks[span.state] += span.size
-                if span.terms.cache and (span.attempts or span.source):
-                    self.cache["hit" if span.source else "miss"] += span.size
+        for task_range in changes.task_ranges.values():
+            if task_range.state in ENDED:
+                self.tasks[task_range.state] += task_range.size
+                if task_range.spec.cache and (task_range.attempts or task_range.source):
+                    self.cache["hit" if task_range.source else "miss"] += task_range.size

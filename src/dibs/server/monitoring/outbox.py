@@ -11,18 +11,18 @@ from dibs.store.tables.outbox import WHOLE_JOB
 
 
 class OutboxWriter:
-    def __init__(self, node: ServerProcess, site: CommitLoop) -> None:
-        self._site = site
+    def __init__(self, process: ServerProcess, commit_loop: CommitLoop) -> None:
+        self._commit_loop = commit_loop
         self._webhooks = self._exporter = None
-        if site.settings.webhook_hosts or site.store.outbox.has_webhooks():
+        if commit_loop.settings.webhook_hosts or commit_loop.store.outbox.has_webhooks():
             from dibs.server.monitoring.webhooks import Webhooks
 
-            self._webhooks = Webhooks(site)
-        if site.settings.otlp_endpoint:
+            self._webhooks = Webhooks(commit_loop)
+        if commit_loop.settings.otlp_endpoint:
             from dibs.server.monitoring.trace_export import Exporter
 
-            self._exporter = Exporter(node, site)
-        site.on_write.append(self._note)
+            self._exporter = Exporter(process, commit_loop)
+        commit_loop.on_write.append(self._note)
 
     def close(self) -> None:
         if self._webhooks:
@@ -31,11 +31,11 @@ class OutboxWriter:
             self._exporter.close()
 
     def _traced(self, job: int) -> bool:
-        trace = self._exporter and self._site.store.programs.get(job).program.trace
+        trace = self._exporter and self._commit_loop.store.programs.get(job).program.trace
         return bool(trace and trace.sampled)
 
     def _note(self, changes: Changes) -> None:
-        outbox = self._site.store.outbox
+        outbox = self._commit_loop.store.outbox
         ended = [job for job in changes.jobs.values() if job.ended_at is not None]
         hooked = outbox.webhooks([job.id for job in ended]) if self._webhooks else {}
         keys = [
@@ -53,14 +53,14 @@ class OutboxWriter:
             self._exporter.owe(keys)
 
     def _ending(self, job: JobRecord) -> JobEnd:
-        queries = self._site.store.queries
+        queries = self._commit_loop.store.queries
         entry = queries.job(job.id)
         assert entry and job.ended_at is not None
         if entry.state is State.FAILED:
             outcome = queries.first_failure(job.id).outcome
         else:
             speaks = job.size == 1 or entry.state is State.SUCCEEDED
-            outcome = queries.span(job.id, job.size - 1).outcome if speaks else None
+            outcome = queries.task_range(job.id, job.size - 1).outcome if speaks else None
         # As in `dibs show`, a plain job has the start of its last attempt.
         last = queries.attempts(job.id, 0, 1) if job.size == 1 else []
         return JobEnd(

@@ -40,18 +40,20 @@ class _Collected(Collector):
         return self._families
 
 
-async def render(node: ServerProcess) -> bytes:
+async def render(process: ServerProcess) -> bytes:
     """A standby knows nothing of the queue, and so says nothing of it."""
-    term, version = node.leading, dibs.__version__
+    leader, version = process.leading, dibs.__version__
     families: list[Metric] = [
         _by(
             GaugeMetricFamily, "dibs_build_info", "The server's version.", "version", [version], {version: 1}
         ),
-        GaugeMetricFamily("dibs_leader", "1 on the server that leads, and 0 on a standby.", int(bool(term))),
+        GaugeMetricFamily(
+            "dibs_leader", "1 on the server that leads, and 0 on a standby.", int(bool(leader))
+        ),
     ]
-    if term:
-        core = term.site.core
-        families += [*_queue(core), *_fleet(core), *_history(term.site.tally)]
+    if leader:
+        core = leader.commit_loop.core
+        families += [*_queue(core), *_fleet(core), *_history(leader.commit_loop.counters)]
         tasks = await _count_tasks(list(core.tasks.jobs.values()))
         families.append(_by(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks))
     registry = CollectorRegistry()
@@ -97,27 +99,39 @@ def _fleet(core: Scheduler) -> Iterator[Metric]:
     states = Counter(map(worker_state, workers))
     yield _by(GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states)
     for resource, (name, what) in _ROOM.items():
-        room: Counter[str] = Counter()
+        capacity: Counter[str] = Counter()
         for worker in workers:
             free = max(0, worker.free.get(resource, 0))
-            room["used"] += worker.total.get(resource, 0) - free
-            room["free" if worker.usable else "unavailable"] += free
-        shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in room.items()}
+            capacity["used"] += worker.total.get(resource, 0) - free
+            capacity["free" if worker.usable else "unavailable"] += free
+        shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in capacity.items()}
         text = f"{what} of all workers."
         yield _by(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
 
 
-def _history(tally: Counters) -> Iterator[Metric]:
-    yield _histogram("dibs_wait_seconds", "From being queued to starting, for each attempt.", tally.waits)
-    yield _histogram("dibs_decision_seconds", "The scheduler's time for each event.", tally.decisions)
-    yield _histogram("dibs_commit_seconds", "Each transaction, with its decisions.", tally.commits)
-    yield CounterMetricFamily("dibs_commit_failures", "Transactions that failed.", tally.failed_commits)
+def _history(counters: Counters) -> Iterator[Metric]:
+    yield _histogram("dibs_wait_seconds", "From being queued to starting, for each attempt.", counters.waits)
+    yield _histogram("dibs_decision_seconds", "The scheduler's time for each event.", counters.decisions)
+    yield _histogram("dibs_commit_seconds", "Each transaction, with its decisions.", counters.commits)
+    yield CounterMetricFamily("dibs_commit_failures", "Transactions that failed.", counters.failed_commits)
     for name, text, label, values, counts in (
-        ("tasks_ended", "Tasks that ended.", "state", sorted(ENDED), tally.tasks),
-        ("attempts_ended", "Attempts that ended.", "result", [State.SUCCEEDED, *Reason], tally.attempts),
-        ("cache_lookups", "Tasks with --cache that ended.", "result", ["hit", "miss"], tally.cache),
-        ("webhook_calls", "Tries at webhooks.", "result", ["delivered", "retried", "failed"], tally.webhooks),
-        ("trace_exports", "Batches of spans.", "result", ["delivered", "retried", "failed"], tally.exports),
+        ("tasks_ended", "Tasks that ended.", "state", sorted(ENDED), counters.tasks),
+        ("attempts_ended", "Attempts that ended.", "result", [State.SUCCEEDED, *Reason], counters.attempts),
+        ("cache_lookups", "Tasks with --cache that ended.", "result", ["hit", "miss"], counters.cache),
+        (
+            "webhook_calls",
+            "Tries at webhooks.",
+            "result",
+            ["delivered", "retried", "failed"],
+            counters.webhooks,
+        ),
+        (
+            "trace_exports",
+            "Batches of spans.",
+            "result",
+            ["delivered", "retried", "failed"],
+            counters.exports,
+        ),
     ):
         yield _by(CounterMetricFamily, f"dibs_{name}", text, label, values, counts)
 

@@ -40,12 +40,12 @@ async def metrics(context: RequestContext) -> bytes:
     """The site's figures, in Prometheus's text format."""
     from dibs.server.monitoring.prometheus import render
 
-    return await render(context.node)
+    return await render(context.process)
 
 
-async def _probe(term: LeaderServices, worker: str) -> WorkerVitals:
+async def _probe(leader: LeaderServices, worker: str) -> WorkerVitals:
     began = clock.now()
-    if (answer := await term.links.ask(worker, Probe())) is None:
+    if (answer := await leader.links.ask(worker, Probe())) is None:
         return WorkerVitals(worker, None, None)
     return WorkerVitals(worker, answer.version, clock.offset_ms(answer.now, began) / 1000)
 
@@ -53,14 +53,14 @@ async def _probe(term: LeaderServices, worker: str) -> WorkerVitals:
 @get("/vitals")
 async def vitals(context: RequestContext) -> Vitals:
     """The clocks and versions of the server and its workers. Each worker is given 5 s to answer."""
-    node, term, nats_up, workers = context.node, context.node.leading, None, []
-    if term and (heard_at := term.site.link_heard_at) is not None:
-        nats_up = clock.steady() - heard_at <= 3 * term.site.pulse_ms
-    if term and not (context.token and context.token.role is Role.WORKER):
-        workers = await asyncio.gather(*(_probe(term, name) for name in term.site.sessions.open))
-    free = shutil.disk_usage(node.home.path).free
+    process, leader, nats_up, workers = context.process, context.process.leading, None, []
+    if leader and (heard_at := leader.commit_loop.link_heard_at) is not None:
+        nats_up = clock.steady() - heard_at <= 3 * leader.commit_loop.pulse_ms
+    if leader and not (context.token and context.token.role is Role.WORKER):
+        workers = await asyncio.gather(*(_probe(leader, name) for name in leader.commit_loop.sessions.open))
+    free = shutil.disk_usage(process.home.path).free
     return Vitals(
-        dibs.__version__, PROTOCOL, rfc3339(clock.now()), free, nats_up, node.tracing_trouble, workers
+        dibs.__version__, PROTOCOL, rfc3339(clock.now()), free, nats_up, process.tracing_trouble, workers
     )
 
 

@@ -60,13 +60,13 @@ class _GivenIds(IdGenerator):
 
 
 class Exporter:
-    def __init__(self, node: ServerProcess, site: CommitLoop) -> None:
-        self._node = node
-        self._site = site
-        self._store = site.store
+    def __init__(self, process: ServerProcess, commit_loop: CommitLoop) -> None:
+        self._process = process
+        self._commit_loop = commit_loop
+        self._store = commit_loop.store
         self._wake = asyncio.Event()
         self._ids = _GivenIds()
-        resource = {"service.version": dibs.__version__, "dibs.site": site.name}
+        resource = {"service.version": dibs.__version__, "dibs.site": commit_loop.name}
         if "OTEL_SERVICE_NAME" not in os.environ and "service.name=" not in os.environ.get(
             "OTEL_RESOURCE_ATTRIBUTES", ""
         ):
@@ -75,7 +75,7 @@ class Exporter:
             ALWAYS_ON, Resource.create(resource), shutdown_on_exit=False, id_generator=self._ids
         )
         self._tracer = provider.get_tracer("dibs", dibs.__version__)
-        self._exporter = OTLPSpanExporter(site.settings.otlp_endpoint)
+        self._exporter = OTLPSpanExporter(commit_loop.settings.otlp_endpoint)
         for name in ("opentelemetry.exporter", "urllib3"):
             logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log every try.
         self.close = background.keep_running("exporting traces", self._run).cancel
@@ -96,9 +96,9 @@ class Exporter:
                     if len(keys) < _AT_A_TIME:
                         break
             except DibsError as error:
-                if self._node.tracing_trouble is None:
+                if self._process.tracing_trouble is None:
                     log.warning("cannot export spans: %s", error)
-                self._node.tracing_trouble, pause_s = str(error), min(2 * pause_s, _LONGEST_PAUSE_S)
+                self._process.tracing_trouble, pause_s = str(error), min(2 * pause_s, _LONGEST_PAUSE_S)
             else:
                 await self._wake.wait()
             await asyncio.sleep(pause_s)
@@ -110,14 +110,14 @@ class Exporter:
         if not sent:
             old = clock.now() - _KEPT_MS
             keys = [key for key, some in sketches.items() if all(one.end < old for one in some)]
-        self._site.tally.exports["delivered" if sent else "failed" if keys else "retried"] += 1
+        self._commit_loop.counters.exports["delivered" if sent else "failed" if keys else "retried"] += 1
         if not keys:
             raise DibsError(
                 "the collector does not take them", "check that it runs, and takes OTLP over HTTP at that URL"
             )
-        await self._site.transact(partial(self._store.outbox.drop_unexported, keys))
+        await self._commit_loop.transact(partial(self._store.outbox.drop_unexported, keys))
         if sent:
-            self._node.tracing_trouble = None
+            self._process.tracing_trouble = None
 
     def _sketch(self, entry: JobEntry, key: AttemptKey) -> Iterator[_Sketch]:
         if trace := self._store.programs.get(key[0]).program.trace:

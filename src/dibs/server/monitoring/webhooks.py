@@ -29,9 +29,9 @@ _WORTH_REPEATING = (408, 425, 429)
 
 
 class Webhooks:
-    def __init__(self, site: CommitLoop) -> None:
-        self._site = site
-        self._outbox = site.store.outbox
+    def __init__(self, commit_loop: CommitLoop) -> None:
+        self._commit_loop = commit_loop
+        self._outbox = commit_loop.store.outbox
         self._tasks: dict[tuple[int, int], asyncio.Task[None]] = {}
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._host_turns = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, _AT_ONCE_PER_HOST))
@@ -59,7 +59,7 @@ class Webhooks:
 
     async def _deliver(self, job: int, number: int) -> None:
         outcome = None
-        while not self._site.closed:
+        while not self._commit_loop.closed:
             try:
                 delivery, ending = self._outbox.delivery(job, number), self._outbox.ending(job, number)
                 if not (delivery and ending) or delivery.due_at is None:
@@ -68,29 +68,29 @@ class Webhooks:
                 await asyncio.sleep(min(max(0, delivery.due_at - clock.now()) / 1000, _PAUSES_S[-1]))
                 # While the store cannot be written to, only that is tried again.
                 outcome = outcome or await self._try(job, ending, delivery.tries + 1)
-                await self._site.transact(partial(self._outbox.put_delivery, job, number, outcome))
+                await self._commit_loop.transact(partial(self._outbox.put_delivery, job, number, outcome))
                 outcome = None
             except DibsError:
                 await asyncio.sleep(_AFTER_FAILURE_S)
         del self._tasks[job, number]
 
     async def _try(self, job: int, ending: JobEnd, tries: int) -> Delivery:
-        url, site = self._outbox.webhooks([job])[job], self._site
+        url, commit_loop = self._outbox.webhooks([job])[job], self._commit_loop
         host = webhook_urls.host_of(url)
         try:
-            webhook_urls.check(url, site.settings.webhook_hosts)
+            webhook_urls.check(url, commit_loop.settings.webhook_hosts)
         except InvalidError as refusal:
             state, detail, tries = DeliveryState.FAILED, refusal.message, tries - 1
         else:
             async with self._host_turns[host], self._turns:
-                state, detail = await _post(url, ending.id, _body(site.name, job, ending))
+                state, detail = await _post(url, ending.id, _body(commit_loop.name, job, ending))
         if state is DeliveryState.PENDING and tries <= len(_PAUSES_S):
-            site.tally.webhooks["retried"] += 1
+            commit_loop.counters.webhooks["retried"] += 1
             return Delivery(state, tries, detail, clock.now() + _PAUSES_S[tries - 1] * SECOND)
         if state is not DeliveryState.DELIVERED:
             state = DeliveryState.FAILED
             log.warning("gave up the webhook of job %d at %s: %s", job, host, detail, extra={"job": job})
-        site.tally.webhooks[state] += 1
+        commit_loop.counters.webhooks[state] += 1
         return Delivery(state, tries, detail)
 
 

@@ -84,28 +84,30 @@ async def _view(contact: Contact) -> PeerView:
 @get("/peers")
 async def list_peers(context: RequestContext) -> list[PeerView]:
     """The sites at which this one may book. Each is given 2 s to show that it can be reached."""
-    return list(await asyncio.gather(*[_view(one) for _, one in sorted(context.term.peers.contacts.items())]))
+    return list(
+        await asyncio.gather(*[_view(one) for _, one in sorted(context.leader.peers.contacts.items())])
+    )
 
 
 @post("/peers/add")
 async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
     """Connects to another site, with a token that it has made for a peer."""
     check_name("name", data.name)
-    if data.name in (context.site.name, peer_messages.ANY_SITE):
+    if data.name in (context.commit_loop.name, peer_messages.ANY_SITE):
         raise InvalidError(
             f"{data.name} already means {'any site' if data.name == peer_messages.ANY_SITE else 'this site'}"
         )
-    if (ticket := parse_token(data.token)).fingerprint == context.node.fingerprint:
+    if (ticket := parse_token(data.token)).fingerprint == context.process.fingerprint:
         raise InvalidError("that token is this site's own", "the other site makes it, and this one adds it")
-    await context.term.peers.add(Peer(data.name, ticket.token()))
-    await context.term.peers.refresh([data.name])
-    return await _view(context.term.peers.named(data.name))
+    await context.leader.peers.add(Peer(data.name, ticket.token()))
+    await context.leader.peers.refresh([data.name])
+    return await _view(context.leader.peers.named(data.name))
 
 
 @post("/peers/{name:str}/remove", status_code=200)
 async def remove_peer(context: RequestContext, name: str, data: Removal) -> Count:
     """Forgets a peer. With `force`, the bookings that this site has there end too, and are counted."""
-    return Count(await context.term.peers.remove(name, data.force))
+    return Count(await context.leader.peers.remove(name, data.force))
 
 
 async def _gather(
@@ -118,7 +120,7 @@ async def _gather(
 
     async def ask(name: str) -> list[T]:
         try:
-            return await theirs(context.term.peers.named(name)) if name in peers else own()
+            return await theirs(context.leader.peers.named(name)) if name in peers else own()
         except DibsError as error:
             failed[name] = error.message
             return []
@@ -136,7 +138,11 @@ async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> G
     )
 
     def own() -> list[OfferView]:
-        return lease_routes.own_offers(context, spec) if context.site.core.fleet.least_grant(shape) else []
+        return (
+            lease_routes.own_offers(context, spec)
+            if context.commit_loop.core.fleet.least_grant(shape)
+            else []
+        )
 
     async def theirs(contact: Contact) -> list[OfferView]:
         site, told = (

@@ -48,30 +48,30 @@ class Bootstrap:
     join_token: str | None = None
 
 
-def found(node: ServerProcess, database: Database, invite: bool) -> Bootstrap:
+def found(process: ServerProcess, database: Database, invite: bool) -> Bootstrap:
     """Fills the node in. With `invite`, a fleet gets a new token for workers to join with."""
-    home, settings, roster = node.home, node.settings, AccessTable(database)
+    home, settings, access_table = process.home, process.settings, AccessTable(database)
     database.verify()
     identity = _identity(home)
-    node.keyring.replace(roster.tokens())
-    node.id = identity.id
-    node.worker = identity.worker = identity.worker or _worker_name(node, database)
-    founding = Bootstrap(replace(settings.worker, name=node.worker, owner=node.owner))
+    process.token_cache.replace(access_table.tokens())
+    process.id = identity.id
+    process.worker = identity.worker = identity.worker or _worker_name(process, database)
+    bootstrap = Bootstrap(replace(settings.worker, name=process.worker, owner=process.owner))
     if settings.listen:
-        _listen(node, roster, identity, founding, *settings.listen)
+        _listen(process, access_table, identity, bootstrap, *settings.listen)
     if not settings.store:
-        roster.keep_only(node.id if settings.listen else "")
+        access_table.keep_only(process.id if settings.listen else "")
     if read_saved(home.identity) != (encoded := json.encode(identity)):
         save(home.identity, encoded)
-    node.servers = roster.servers()
+    process.servers = access_table.servers()
     if settings.store and settings.listen:
-        _own_tokens(node, roster, founding)
+        _own_tokens(process, access_table, bootstrap)
     else:
         with suppress(FileNotFoundError):
             os.unlink(home.owner_login)
     if settings.fleet and invite:
-        founding.join_token = _invitation(node, roster)
-    return founding
+        bootstrap.join_token = _invitation(process, access_table)
+    return bootstrap
 
 
 def _identity(home: Home) -> ServerIdentity:
@@ -80,12 +80,14 @@ def _identity(home: Home) -> ServerIdentity:
     return ServerIdentity(secrets.token_hex(6))
 
 
-def _worker_name(node: ServerProcess, database: Database) -> str:
+def _worker_name(process: ServerProcess, database: Database) -> str:
     """A home that was restored from a backup takes over the worker that the record has."""
     names = [name for (name,) in database.execute("SELECT name FROM workers ORDER BY seniority")]
-    if not node.settings.store and (own := [name for name in names if name not in node.keyring.workers]):
+    if not process.settings.store and (
+        own := [name for name in names if name not in process.token_cache.workers]
+    ):
         return str(own[0])
-    return free_name(host_name(), {*names, *node.keyring.workers})
+    return free_name(host_name(), {*names, *process.token_cache.workers})
 
 
 def free_name(wish: str, taken: set[str]) -> str:
@@ -94,71 +96,77 @@ def free_name(wish: str, taken: set[str]) -> str:
 
 
 def _listen(
-    node: ServerProcess,
-    roster: AccessTable,
+    process: ServerProcess,
+    access_table: AccessTable,
     identity: ServerIdentity,
-    founding: Bootstrap,
+    bootstrap: Bootstrap,
     host: str,
     port: int,
 ) -> None:
     from dibs.server.process import certificates
 
-    settings, ports = node.settings, identity.ports
-    founding.listener = http.bind(host, *([port] if port else [ports.get("api", 0), 0]))
-    if ports.get("api") != (port := founding.listener.getsockname()[1]):
+    settings, ports = process.settings, identity.ports
+    bootstrap.listener = http.bind(host, *([port] if port else [ports.get("api", 0), 0]))
+    if ports.get("api") != (port := bootstrap.listener.getsockname()[1]):
         ports.clear()
     ports["api"] = port
     public = settings.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
-    site = roster.secret("certificate", certificates.new_site)
-    founding.tls, founding.certificate = certificates.install(
-        node.home, site, [public, host, os.uname().nodename]
+    commit_loop = access_table.secret("certificate", certificates.new_site)
+    bootstrap.tls, bootstrap.certificate = certificates.install(
+        process.home, commit_loop, [public, host, os.uname().nodename]
     )
-    node.fingerprint, founding.nats_secret = digest(founding.certificate), digest(b"nats" + site)
+    process.fingerprint, bootstrap.nats_secret = digest(bootstrap.certificate), digest(b"nats" + commit_loop)
     wanted = ["nats"] * settings.fleet + ["cluster"] * bool(settings.fleet and settings.store)
-    adopted = nats_server.left_running(node.home)
+    adopted = nats_server.left_running(process.home)
     for offset, kind in enumerate(wanted, 1):
         if not (adopted and kind in ports and join_address(host, ports[kind]) in adopted[1]):
             beside = [port + offset] if settings.listen and settings.listen[1] else []
             with http.bind(host, *([ports[kind]] if kind in ports else []), *beside, 0) as trial:
                 ports[kind] = trial.getsockname()[1]
-        setattr(founding, kind, join_address(host, ports[kind]))
+        setattr(bootstrap, kind, join_address(host, ports[kind]))
     addresses = (join_address(public, ports[kind]) for kind in wanted)
-    node.record = Server(node.id, join_address(public, port), *addresses)
-    roster.put_server(node.record)
-    founding.setup = replace(founding.setup, attachable=True, address=founding.setup.address or public)
+    process.record = Server(process.id, join_address(public, port), *addresses)
+    access_table.put_server(process.record)
+    bootstrap.setup = replace(bootstrap.setup, attachable=True, address=bootstrap.setup.address or public)
 
 
-def _own_tokens(node: ServerProcess, roster: AccessTable, founding: Bootstrap) -> None:
+def _own_tokens(process: ServerProcess, access_table: AccessTable, bootstrap: Bootstrap) -> None:
     """Where another server may lead, this one's owner and worker must be able to speak to that."""
-    home = node.home
+    home = process.home
 
     def renewed(saved: str | None, role: Role, worker: str | None) -> str:
-        if saved and (known := node.keyring.find(saved)) and (known.role, known.worker) == (role, worker):
-            return node.token(parse_token(saved).secret)
-        token, secret = token_cache.mint(role, node.owner, worker)
-        old = [one for one in node.keyring.tokens.values() if (one.server, one.role) == (node.id, role)]
-        roster.delete_tokens(one.id for one in old)
-        roster.add_token(token := replace(token, server=node.id))
-        node.keyring.remove(old)
-        node.keyring.add(token)
-        return node.token(secret)
+        if (
+            saved
+            and (known := process.token_cache.find(saved))
+            and (known.role, known.worker) == (role, worker)
+        ):
+            return process.token(parse_token(saved).secret)
+        token, secret = token_cache.mint(role, process.owner, worker)
+        old = [
+            one for one in process.token_cache.tokens.values() if (one.server, one.role) == (process.id, role)
+        ]
+        access_table.delete_tokens(one.id for one in old)
+        access_table.add_token(token := replace(token, server=process.id))
+        process.token_cache.remove(old)
+        process.token_cache.add(token)
+        return process.token(secret)
 
     login = (read_saved(home.owner_login) or b"").decode(errors="replace")
     save(home.owner_login, renewed(login, Role.ADMIN, None).encode())
-    if node.settings.fleet and not node.settings.no_worker:
+    if process.settings.fleet and not process.settings.no_worker:
         last = None
         with suppress(DecodeError):
             last = json.decode(read_saved(home.setup) or b"", type=WorkerSettings).token
-        founding.setup = replace(founding.setup, token=renewed(last, Role.WORKER, node.worker))
+        bootstrap.setup = replace(bootstrap.setup, token=renewed(last, Role.WORKER, process.worker))
 
 
-def _invitation(node: ServerProcess, roster: AccessTable) -> str:
-    tokens = node.keyring.tokens.values()
+def _invitation(process: ServerProcess, access_table: AccessTable) -> str:
+    tokens = process.token_cache.tokens.values()
     parents = {token.parent for token in tokens}
     spent = [token for token in tokens if token_cache.expired(token) and token.id not in parents]
     token, secret = token_cache.mint(Role.WORKER)
-    roster.delete_tokens(one.id for one in spent)
-    roster.add_token(token := replace(token, expires_at=clock.now() + _JOIN_MS))
-    node.keyring.remove(spent)
-    node.keyring.add(token)
-    return node.token(secret)
+    access_table.delete_tokens(one.id for one in spent)
+    access_table.add_token(token := replace(token, expires_at=clock.now() + _JOIN_MS))
+    process.token_cache.remove(spent)
+    process.token_cache.add(token)
+    return process.token(secret)

@@ -28,10 +28,10 @@ def _release_part(home: Home) -> bool:
     return size > 0
 
 
-def check(node: ServerProcess) -> None:
+def check(process: ServerProcess) -> None:
     """Comes before taking new work, which must not use up what was released. Raises DiskFullError."""
-    if not node.settings.store:
-        _refill(node.home)
+    if not process.settings.store:
+        _refill(process.home)
 
 
 def _refill(home: Home) -> None:

@@ -92,9 +92,9 @@ class LeaderElection:
             self._held_until = began + election.LEASE_MS
             self.epoch = won
         self._held_until = began + election.LEASE_MS
-        roster = AccessTable(connection)
-        if (seen := (roster.tokens_mark(), servers := roster.servers())) != self._seen:
-            self._loop.call_soon_threadsafe(self._on_roster, roster.tokens(), servers)
+        access_table = AccessTable(connection)
+        if (seen := (access_table.tokens_mark(), servers := access_table.servers())) != self._seen:
+            self._loop.call_soon_threadsafe(self._on_roster, access_table.tokens(), servers)
             self._seen = seen
 
     def _turn(self) -> None:

@@ -28,27 +28,27 @@ _KEPT_MS = DAY
 _SWEEP_S, _LOOK_S = 3600, 1.0
 
 
-async def keep_sweeping(term: LeaderServices) -> None:
+async def keep_sweeping(leader: LeaderServices) -> None:
     """Runs until cancelled. Each worker is swept soon after it is first heard, and then hourly."""
     while True:
         swept: set[str] = set()
         for _ in range(int(_SWEEP_S / _LOOK_S)):
             await asyncio.sleep(_LOOK_S)
-            for worker in term.site.sessions.open.keys() - swept:
+            for worker in leader.commit_loop.sessions.open.keys() - swept:
                 with suppress(StoreError):
-                    await _sweep(term, worker)
+                    await _sweep(leader, worker)
                 swept.add(worker)
 
 
-async def _sweep(term: LeaderServices, worker: str) -> None:
+async def _sweep(leader: LeaderServices, worker: str) -> None:
     """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
-    store, after = term.site.store, 0
-    while kept := await term.links.ask(worker, ListKept(after)):
+    store, after = leader.commit_loop.store, 0
+    while kept := await leader.links.ask(worker, ListKept(after)):
         existing = store.queries.existing(kept.jobs) if kept.jobs else set()
         jobs = [job for job in kept.jobs if job not in existing]
         leases = [] if after else [lease for lease in kept.leases if _long_over(store, lease)]
         if jobs or leases:
-            await term.links.ask(worker, Forget(jobs, leases=leases))
+            await leader.links.ask(worker, Forget(jobs, leases=leases))
         if not kept.jobs or kept.jobs[-1] <= after:
             return
         after = kept.jobs[-1]
@@ -56,20 +56,20 @@ async def _sweep(term: LeaderServices, worker: str) -> None:
 
 def _long_over(store: Store, lease_id: int) -> bool:
     lease = store.queries.claim(lease_id)
-    return lease is None or (not lease.holds_room and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
+    return lease is None or (not lease.holds_capacity and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
 
 
-async def prune(term: LeaderServices, home: Home, ended_by: int) -> int:
+async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
     """Deletes jobs that had ended by then, with their logs. Gives their number."""
-    site, count, before = term.site, 0, -1
-    pruning = site.store.pruning
+    commit_loop, count, before = leader.commit_loop, 0, -1
+    pruning = commit_loop.store.pruning
 
     def transact(step: Callable[[], T]) -> Awaitable[T]:
-        return disk_reserve.drawing_on(home, partial(site.transact, step))
+        return disk_reserve.drawing_on(home, partial(commit_loop.transact, step))
 
     async def delete_jobs(after: int) -> list[int]:
         try:
-            return await site.transact(partial(pruning.jobs, ended_by, after))
+            return await commit_loop.transact(partial(pruning.jobs, ended_by, after))
         except DiskFullError:  # To delete rows takes space too, so their logs go first.
             await asyncio.to_thread(_remove_job_logs, home, pruning.prunable(ended_by, after))
             return await transact(partial(pruning.jobs, ended_by, after))
@@ -79,17 +79,17 @@ async def prune(term: LeaderServices, home: Home, ended_by: int) -> int:
         while jobs := await delete_jobs(jobs[-1]):
             count += len(jobs)
             await asyncio.to_thread(_remove_job_logs, home, jobs)
-    for job in [job.id for job in site.core.tasks.jobs.values() if job.spans[0].terms.recurs]:
+    for job in [job.id for job in commit_loop.core.tasks.jobs.values() if job.task_ranges[0].spec.recurs]:
         while keys := await transact(partial(pruning.attempts, job, ended_by)):
             await asyncio.to_thread(_remove_attempt_logs, home, keys)
             await asyncio.gather(
-                *(term.links.ask(name, Forget(attempts=keys)) for name in site.sessions.open)
+                *(leader.links.ask(name, Forget(attempts=keys)) for name in commit_loop.sessions.open)
             )
-    await transact(partial(pruning.claims, min(ended_by, site.now - _KEPT_MS)))
-    await transact(partial(site.store.ledger.prune_joints, min(ended_by, site.now - _KEPT_MS)))
+    await transact(partial(pruning.claims, min(ended_by, commit_loop.now - _KEPT_MS)))
+    await transact(partial(commit_loop.store.peers.prune_joints, min(ended_by, commit_loop.now - _KEPT_MS)))
     await transact(pruning.leftovers)
-    await term.files.collect()
-    await asyncio.gather(*(_sweep(term, worker) for worker in site.sessions.open))
+    await leader.files.collect()
+    await asyncio.gather(*(_sweep(leader, worker) for worker in commit_loop.sessions.open))
     return count
 
 

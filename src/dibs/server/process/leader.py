@@ -45,71 +45,82 @@ class _LoopTimers:
 
 class Leader:
     def __init__(
-        self, node: ServerProcess, founding: Bootstrap, broker: NatsServer | None, cancel_first: bool
+        self, process: ServerProcess, bootstrap: Bootstrap, nats_server: NatsServer | None, cancel_first: bool
     ) -> None:
-        self._node = node
-        self._founding = founding
-        self._broker = broker
+        self._process = process
+        self._bootstrap = bootstrap
+        self._nats_server = nats_server
         self._cancel_first = cancel_first
-        self._blobs = files.backend(node.home, node.settings.file_store)
-        if node.settings.policy.selector:
-            selecting.check_installed(node.settings.policy.selector)
+        self._blobs = files.backend(process.home, process.settings.file_store)
+        if process.settings.policy.selector:
+            selecting.check_installed(process.settings.policy.selector)
         self.worker_joined = asyncio.Event()
 
     @asynccontextmanager
-    async def term(
+    async def leader(
         self, epoch: int | None, valid: Callable[[], bool], on_fatal: Callable[[], None]
     ) -> AsyncIterator[LeaderServices]:
         """The epoch is that of an election, if there was one."""
-        node = self._node
+        process = self._process
         with ExitStack() as stack:
-            connection = open_database(node.location)
+            connection = open_database(process.location)
             stack.callback(connection.close)
             if epoch:
                 election.depose(connection, epoch)
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
-            node.keyring.replace(store.roster.tokens())
-            site = CommitLoop(store, node.settings, timers := _LoopTimers(), on_fatal)
-            site.name, site.built_in, site.sessions.servers = node.name, node.worker, node.servers
-            if node.settings.webhook_hosts or node.settings.otlp_endpoint or store.outbox.has_webhooks():
+            process.token_cache.replace(store.access.tokens())
+            commit_loop = CommitLoop(store, process.settings, timers := _LoopTimers(), on_fatal)
+            commit_loop.name, commit_loop.built_in, commit_loop.sessions.servers = (
+                process.name,
+                process.worker,
+                process.servers,
+            )
+            if (
+                process.settings.webhook_hosts
+                or process.settings.otlp_endpoint
+                or store.outbox.has_webhooks()
+            ):
                 from dibs.server.monitoring.outbox import OutboxWriter
 
-                stack.callback(OutboxWriter(node, site).close)
-            links = Links(site, node.keyring)
-            selector = Selector(site, name) if (name := node.settings.policy.selector) else None
-            copies, stored = LogReplicator(node.home, site, links), FileStore(site, self._blobs)
-            peers = Peers(node.home, site, timers, stored, copies)
+                stack.callback(OutboxWriter(process, commit_loop).close)
+            links = Links(commit_loop, process.token_cache)
+            selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
+            replicator, stored = (
+                LogReplicator(process.home, commit_loop, links),
+                FileStore(commit_loop, self._blobs),
+            )
+            peers = Peers(process.home, commit_loop, timers, stored, replicator)
             stack.callback(peers.close)
-            links.ask_annex = peers.read_log
-            term = LeaderServices(site, links, copies, stored, selector, peers, valid)
+            links.ask_proxy = peers.read_log
+            leader = LeaderServices(commit_loop, links, replicator, stored, selector, peers, valid)
             try:
                 if self._cancel_first:
-                    await site.cancel_everything()
+                    await commit_loop.cancel_everything()
                     self._cancel_first = False
-                await self._connect(term, stack)
-                node.term = term
+                await self._connect(leader, stack)
+                process.leader = leader
                 log.info("leading, in epoch %d", store.epoch)
-                yield term
+                yield leader
             finally:
-                site.watchers.close()
-                node.term = None
-                await site.close()
+                commit_loop.watchers.close()
+                process.leader = None
+                await commit_loop.close()
 
-    async def _connect(self, term: LeaderServices, stack: ExitStack) -> None:
-        node, links = self._node, term.links
+    async def _connect(self, leader: LeaderServices, stack: ExitStack) -> None:
+        process, links = self._process, leader.links
 
         def heard(event: WorkerEvent) -> None:
-            term.copies.notice(event)
-            term.files.notice(event)
-            if isinstance(event, Joined) and event.machine.name == node.worker:
+            leader.replicator.notice(event)
+            leader.files.notice(event)
+            if isinstance(event, Joined) and event.machine.name == process.worker:
                 self.worker_joined.set()
 
-        term.site.on_heard, links.on_grew = heard, term.copies.want
-        stack.callback(term.copies.close)
+        leader.commit_loop.on_heard, links.on_grew = heard, leader.replicator.want
+        stack.callback(leader.replicator.close)
         stack.callback(links.close)
-        stack.callback(unix.remove, node.home.worker_socket)
-        listener = unix.listen(node.home.worker_socket)
+        stack.callback(unix.remove, process.home.worker_socket)
+        listener = unix.listen(process.home.worker_socket)
         stack.callback(
             (await asyncio.get_running_loop().create_unix_server(links.accept, sock=listener)).close
         )
@@ -117,18 +128,21 @@ class Leader:
         def keep_running(what: str, work: Callable[[], Awaitable[object]]) -> None:
             stack.callback(background.keep_running(what, work).cancel)
 
-        keep_running("sweeping", partial(housekeeping.keep_sweeping, term))
-        keep_running("looking for earlier results", ResultCache(term.site, term.files).run)
-        keep_running("borrowing", partial(borrow, node, term))
-        if term.selector:
-            keep_running("the selector", term.selector.run)
-        if broker := self._broker:
+        keep_running("sweeping", partial(housekeeping.keep_sweeping, leader))
+        keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
+        keep_running("borrowing", partial(borrow, process, leader))
+        if leader.selector:
+            keep_running("the selector", leader.selector.run)
+        if nats_server := self._nats_server:
             from dibs.client.http.leader_discovery import trusting
             from dibs.server.peers.inbound.listener import PeerListener
 
             def addresses() -> list[str]:
-                return [broker.address, *(one.nats for one in node.servers if one.nats and one.id != node.id)]
+                return [
+                    nats_server.address,
+                    *(one.nats for one in process.servers if one.nats and one.id != process.id),
+                ]
 
-            tls = trusting(self._founding.certificate)
-            for serve in (links.use_nats, PeerListener(node, term).run):
-                keep_running("serving on NATS", partial(serve, addresses, self._founding.nats_secret, tls))
+            tls = trusting(self._bootstrap.certificate)
+            for serve in (links.use_nats, PeerListener(process, leader).run):
+                keep_running("serving on NATS", partial(serve, addresses, self._bootstrap.nats_secret, tls))

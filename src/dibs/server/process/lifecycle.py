@@ -35,33 +35,33 @@ _START_S = 30
 
 class ServerLifecycle:
     def __init__(self, home: Home, settings: Settings) -> None:
-        self._node = node = ServerProcess(home, settings)
+        self._process = process = ServerProcess(home, settings)
         if settings.otlp_endpoint or any(map(os.environ.get, ENDPOINT_VARIABLES)):
             from dibs.server.monitoring import trace_setup
 
-            node.settings, node.tracing_trouble = trace_setup.configured(settings)
+            process.settings, process.tracing_trouble = trace_setup.configured(settings)
         self._stack = AsyncExitStack()
-        self._broker: NatsServer | None = None
+        self._nats_server: NatsServer | None = None
 
     async def run(
         self, visible_devices: str | None, invite: bool, cancel_first: bool, ready: daemon.Ready
     ) -> None:
-        node, home = self._node, self._node.home
+        process, home = self._process, self._process.home
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, node.stopping.set)
-        if node.settings.fleet:
+            asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
+        if process.settings.fleet:
             nats_server.program()
         with (
-            closing(open_database(node.location)) as store,
+            closing(open_database(process.location)) as store,
             store.errors(f"cannot use the store {store.name}"),
         ):
-            founded = bootstrap.found(node, store, invite)
+            founded = bootstrap.found(process, store, invite)
         async with self._stack:
-            await self._start_broker(founded)
-            leader = Leader(node, founded, self._broker, cancel_first)
+            await self._start_nats_server(founded)
+            leader = Leader(process, founded, self._nats_server, cancel_first)
             await self._take_part(leader)
             await supervisor.stop_old_worker(home)
-            if not node.settings.no_worker:
+            if not process.settings.no_worker:
                 setup = replace(founded.setup, visible_devices=visible_devices)
                 self._background(
                     supervisor.supervise("the worker", partial(supervisor.start_worker, home, setup))
@@ -70,22 +70,22 @@ class ServerLifecycle:
             http = self._start_http()
             if founded.listener:
                 await http.listen(founded.listener, founded.tls)
-            if node.term and self._broker:
-                await _in_time(node.term.links.nats_up, "NATS", home)
-            if node.term and not node.settings.no_worker:
+            if process.leader and self._nats_server:
+                await _in_time(process.leader.links.nats_up, "NATS", home)
+            if process.leader and not process.settings.no_worker:
                 await _in_time(leader.worker_joined, "the built-in worker", home)
             self._stack.callback(unix.remove, home.api_socket)
             await http.listen(unix.listen(home.api_socket))
             gc.freeze()
             ready({"say": founded.join_token and f"dibs worker start --join {founded.join_token}"})
-            log.info("serving %s", node.record.api if node.record else home.api_socket)
-            await node.stopping.wait()
+            log.info("serving %s", process.record.api if process.record else home.api_socket)
+            await process.stopping.wait()
         log.info("stopped")
 
     def _background(self, work: Coroutine[Any, Any, None]) -> None:
         """It runs until the server stops, and the server stops if it ends."""
         task = asyncio.create_task(work)
-        task.add_done_callback(lambda _: self._node.stopping.set())
+        task.add_done_callback(lambda _: self._process.stopping.set())
 
         async def end() -> None:
             task.cancel()
@@ -94,22 +94,22 @@ class ServerLifecycle:
 
         self._stack.push_async_callback(end)
 
-    async def _start_broker(self, founded: bootstrap.Bootstrap) -> None:
+    async def _start_nats_server(self, founded: bootstrap.Bootstrap) -> None:
         if founded.nats:
-            self._broker = NatsServer(self._node, founded.nats, founded.cluster, founded.nats_secret)
-            self._background(self._broker.run())
-            await _in_time(self._broker.ready, "nats-server", self._node.home)
-        elif old := nats_server.left_running(self._node.home):
+            self._nats_server = NatsServer(self._process, founded.nats, founded.cluster, founded.nats_secret)
+            self._background(self._nats_server.run())
+            await _in_time(self._nats_server.ready, "nats-server", self._process.home)
+        elif old := nats_server.left_running(self._process.home):
             await supervisor.end(old[0])
 
     def _start_http(self) -> Http:
-        http = Http(app.create(self._node))
+        http = Http(app.create(self._process))
         serving = asyncio.create_task(http.serve())
-        serving.add_done_callback(lambda _: self._node.stopping.set())
+        serving.add_done_callback(lambda _: self._process.stopping.set())
 
         async def end() -> None:
-            if self._node.term:
-                self._node.term.site.watchers.close()
+            if self._process.leader:
+                self._process.leader.commit_loop.watchers.close()
             http.should_exit = True
             await serving
 
@@ -118,48 +118,57 @@ class ServerLifecycle:
 
     async def _take_part(self, leader: Leader) -> None:
         """Returns once this server leads or stands by."""
-        node = self._node
-        if not node.settings.store:
-            await self._stack.enter_async_context(leader.term(None, lambda: True, node.stopping.set))
+        process = self._process
+        if not process.settings.store:
+            await self._stack.enter_async_context(leader.leader(None, lambda: True, process.stopping.set))
             return
-        council, settled = LeaderElection(node.settings.store, node.id, self._on_roster), asyncio.Event()
-        council.start()
-        self._stack.push_async_callback(council.stop)
-        self._background(_follow(council, leader, settled))
+        leader_election, settled = (
+            LeaderElection(process.settings.store, process.id, self._on_roster),
+            asyncio.Event(),
+        )
+        leader_election.start()
+        self._stack.push_async_callback(leader_election.stop)
+        self._background(_follow(leader_election, leader, settled))
         await settled.wait()
-        if not node.term and not node.settings.fleet and any(server.nats for server in node.servers):
+        if (
+            not process.leader
+            and not process.settings.fleet
+            and any(server.nats for server in process.servers)
+        ):
             raise InvalidError(
                 "this site has a fleet, so a standby needs one too", "add --listen and --fleet"
             )
 
     def _on_roster(self, tokens: list[Token], servers: list[Server]) -> None:
-        node = self._node
-        node.servers = servers
+        process = self._process
+        process.servers = servers
         with suppress(StoreError):
             # A leader reads them again, since it may have revoked one in the meantime.
-            node.keyring.replace(node.term.site.store.roster.tokens() if node.term else tokens)
-        if node.term and servers != node.term.site.sessions.servers:
-            node.term.links.announce(servers)
+            process.token_cache.replace(
+                process.leader.commit_loop.store.access.tokens() if process.leader else tokens
+            )
+        if process.leader and servers != process.leader.commit_loop.sessions.servers:
+            process.leader.links.announce(servers)
 
 
-async def _follow(council: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:
+async def _follow(leader_election: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:
     """Leads whenever this server holds the lease."""
     try:
         while True:
-            await council.changed.wait()
-            council.changed.clear()
-            if (epoch := council.epoch) is not None:
+            await leader_election.changed.wait()
+            leader_election.changed.clear()
+            if (epoch := leader_election.epoch) is not None:
                 try:
-                    async with leader.term(
-                        epoch, partial(council.holds, epoch), partial(council.give_up, epoch)
+                    async with leader.leader(
+                        epoch, partial(leader_election.holds, epoch), partial(leader_election.give_up, epoch)
                     ):
                         settled.set()
-                        while council.epoch == epoch:
-                            council.changed.clear()
-                            await council.changed.wait()
+                        while leader_election.epoch == epoch:
+                            leader_election.changed.clear()
+                            await leader_election.changed.wait()
                 except StoreError as error:
                     log.error("%s", error)
-                    council.give_up(epoch)
+                    leader_election.give_up(epoch)
             log.info("standing by")
             settled.set()
     finally:

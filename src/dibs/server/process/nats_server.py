@@ -46,19 +46,19 @@ def left_running(home: Home) -> tuple[psutil.Process, list[str | None]] | None:
 
 
 class NatsServer:
-    def __init__(self, node: ServerProcess, listen: str, cluster: str | None, secret: bytes) -> None:
+    def __init__(self, server: ServerProcess, listen: str, cluster: str | None, secret: bytes) -> None:
         """It listens at those addresses. The secret is that of every server of the site."""
-        self._node = node
+        self._server = server
         self._addresses = [listen, cluster]
         self._secret = secret
-        self._log = os.path.join(node.home.path, "nats.log")
+        self._log = os.path.join(server.home.path, "nats.log")
         self._stale = asyncio.Event()
         self._written = b""
         self._process: psutil.Process | None = None
         self.ready = asyncio.Event()
         host, port = split_address(listen)
         self.address = join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
-        node.keyring.on_change.append(self.refresh)
+        server.token_cache.on_change.append(self.refresh)
 
     def refresh(self) -> None:
         self._stale.set()
@@ -66,17 +66,17 @@ class NatsServer:
     def _config(self) -> dict[str, Any]:
         from dibs.link import nats
 
-        node, (listen, cluster) = self._node, self._addresses
+        server, (listen, cluster) = self._server, self._addresses
         users: list[dict[str, Any]] = [{"nkey": nats.public_key(self._secret)}]
-        for token in node.keyring.workers.values():
+        for token in server.token_cache.workers.values():
             rights = {"publish": [nats.UP + token.id], "subscribe": [nats.DOWN + token.id, nats.EVERYONE]}
             users.append({"nkey": token.nats_key, "permissions": rights})
-        for token in [token for token in node.keyring.tokens.values() if token.role is Role.PEER]:
+        for token in [token for token in server.token_cache.tokens.values() if token.role is Role.PEER]:
             rights = {"publish": [nats.PEER_UP + token.id], "subscribe": [nats.PEER_DOWN + token.id]}
             users.append({"nkey": token.nats_key, "permissions": rights})
-        tls = {"cert_file": node.home.tls_key, "key_file": node.home.tls_key, "timeout": 10}
+        tls = {"cert_file": server.home.tls_key, "key_file": server.home.tls_key, "timeout": 10}
         config = {
-            "server_name": node.id,
+            "server_name": server.id,
             "listen": listen,
             "tls": tls,
             "authorization": {"users": users, "timeout": 10},
@@ -84,9 +84,11 @@ class NatsServer:
             "ping_interval": "20s",
         }
         if cluster:
-            routes = [f"nats-route://{one.route}" for one in node.servers if one.route and one.id != node.id]
+            routes = [
+                f"nats-route://{one.route}" for one in server.servers if one.route and one.id != server.id
+            ]
             # A route must show a certificate that the site has signed, and only servers have those.
-            trust = {"ca_file": node.home.certificate}
+            trust = {"ca_file": server.home.certificate}
             config["cluster"] = {"name": "dibs", "listen": cluster, "routes": routes, "tls": tls | trust}
         return config
 
@@ -94,7 +96,7 @@ class NatsServer:
         """False if it is as it was, since a reload can turn away a worker that is just connecting."""
         if (config := os.fsencode(json.dumps(self._config(), ensure_ascii=False, indent=1))) == self._written:
             return False
-        save(self._node.home.nats_config, config)
+        save(self._server.home.nats_config, config)
         self._written = config
         return True
 
@@ -108,7 +110,7 @@ class NatsServer:
             reloading.cancel()
 
     async def _start(self) -> psutil.Process:
-        home, self._process = self._node.home, None
+        home, self._process = self._server.home, None
         old = left_running(home)
         if old and old[1] == self._addresses:
             process = old[0]
@@ -146,7 +148,7 @@ class NatsServer:
                         self._process.send_signal(signal.SIGHUP)
                 except OSError:
                     self._stale.set()
-            await asyncio.sleep(_GATHER_S + len(self._node.keyring.workers) / 2000)
+            await asyncio.sleep(_GATHER_S + len(self._server.token_cache.workers) / 2000)
 
 
 def _listens(process: psutil.Process, port: int) -> bool:

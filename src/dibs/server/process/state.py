@@ -23,9 +23,9 @@ from dibs.system.home import Home, account_name
 class LeaderServices:
     """One spell of leading the site."""
 
-    site: CommitLoop
+    commit_loop: CommitLoop
     links: Links
-    copies: LogReplicator
+    replicator: LogReplicator
     files: FileStore
     selector: Selector | None
     peers: Peers
@@ -44,17 +44,17 @@ class ServerProcess:
     owner: str = field(default_factory=account_name)
     started_at: int = field(default_factory=clock.now)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    keyring: TokenCache = field(default_factory=TokenCache)
+    token_cache: TokenCache = field(default_factory=TokenCache)
     record: Server | None = None
     """Its addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
-    term: LeaderServices | None = None
+    leader: LeaderServices | None = None
     tracing_trouble: str | None = None
 
     @property
     def leading(self) -> LeaderServices | None:
-        return self.term if self.term and self.term.valid() else None
+        return self.leader if self.leader and self.leader.valid() else None
 
     @property
     def name(self) -> str:
@@ -74,20 +74,20 @@ class ServerProcess:
 class RequestContext:
     """One request's."""
 
-    node: ServerProcess
+    process: ServerProcess
     caller: Principal
     token: Token | None
     """None for the home's owner, on its socket."""
 
     @property
-    def term(self) -> LeaderServices:
-        if term := self.node.leading:
-            return term
+    def leader(self) -> LeaderServices:
+        if leader := self.process.leading:
+            return leader
         raise UnreachableError("this server stands by", "ask the leader, or wait until there is one")
 
     @property
-    def site(self) -> CommitLoop:
-        return self.term.site
+    def commit_loop(self) -> CommitLoop:
+        return self.leader.commit_loop
 
     def may_see(self, user: str) -> bool:
         return self.caller.admin or self.caller.user == user

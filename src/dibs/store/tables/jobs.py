@@ -10,7 +10,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.store import rows
 from dibs.store.db.database import Database
 
-_SPANS_AT_A_TIME = 500
+_RANGES_AT_A_TIME = 500
 
 
 class JobEntry(Struct):
@@ -24,9 +24,9 @@ class JobEntry(Struct):
 
 
 class Queries:
-    def __init__(self, connection: Database, terms: rows.TermsTable) -> None:
+    def __init__(self, connection: Database, spec: rows.SpecTable) -> None:
         self._execute = connection.execute
-        self._terms = terms
+        self._spec = spec
 
     def job(self, job: int) -> JobEntry | None:
         return next(iter(self._entries("id = ?", [job])), None)
@@ -91,24 +91,24 @@ class Queries:
             for row in self._execute("SELECT DISTINCT job FROM dependencies WHERE upstream = ?", (job,))
         ]
 
-    def spans(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[TaskRange]:
+    def task_ranges(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[TaskRange]:
         """In order, from the one that holds the position."""
         where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop LIMIT ?"
-        while page := list(self._spans(where, job, position, _SPANS_AT_A_TIME)):
+        while page := list(self._task_ranges(where, job, position, _RANGES_AT_A_TIME)):
             position = page[-1].end
             yield from page
-            if len(page) < _SPANS_AT_A_TIME:
+            if len(page) < _RANGES_AT_A_TIME:
                 return
 
-    def span(self, job: int, position: int) -> TaskRange:
-        return next(self._spans("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
+    def task_range(self, job: int, position: int) -> TaskRange:
+        return next(self._task_ranges("job = ? AND stop > ? ORDER BY stop LIMIT 1", job, position))
 
     def first_failure(self, job: int) -> TaskRange:
-        return next(self._spans("job = ? AND state = 'failed' ORDER BY ended_at, stop LIMIT 1", job))
+        return next(self._task_ranges("job = ? AND state = 'failed' ORDER BY ended_at, stop LIMIT 1", job))
 
-    def _spans(self, where: str, *values: int) -> Iterator[TaskRange]:
-        for row in self._execute(f"SELECT {rows.SPAN} FROM spans WHERE {where}", values):
-            yield rows.to_span(row, self._terms)
+    def _task_ranges(self, where: str, *values: int) -> Iterator[TaskRange]:
+        for row in self._execute(f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}", values):
+            yield rows.to_task_range(row, self._spec)
 
     def failures(self, job: int) -> list[tuple[str, int | None, int]]:
         """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
@@ -122,17 +122,19 @@ class Queries:
 
     def failed_with(self, job: int, reason: str, exit_code: int | None, most: int) -> list[TaskRange]:
         found = self._execute(
-            f"""SELECT {rows.SPAN} FROM spans INDEXED BY failed_spans
+            f"""SELECT {rows.TASK_RANGE} FROM spans INDEXED BY failed_spans
             WHERE job = ? AND state = 'failed' AND reason = ? AND (? OR exit_code = ?)
             ORDER BY stop LIMIT ?""",
             (job, reason, exit_code is None, exit_code, most),
         )
-        return [rows.to_span(row, self._terms) for row in found]
+        return [rows.to_task_range(row, self._spec) for row in found]
 
-    def shared_attempts(self, span: TaskRange, most: int) -> list[Attempt]:
+    def shared_attempts(self, task_range: TaskRange, most: int) -> list[Attempt]:
         """The last attempts of a task's source, less any that a retry made after the task had ended."""
-        assert span.source
-        return self.attempts(*span.source, most, span.outcome.ended_at if span.outcome else NEVER)
+        assert task_range.source
+        return self.attempts(
+            *task_range.source, most, task_range.outcome.ended_at if task_range.outcome else NEVER
+        )
 
     def attempts(self, job: int, position: int | None, most: int, by: int = NEVER) -> list[Attempt]:
         """The last attempts of a task, or of a job's last tasks, that have started."""
@@ -164,9 +166,9 @@ class Queries:
     def success(self, identity: str) -> TaskRange | None:
         """The latest task with this identity that succeeded."""
         where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
-        query = f"SELECT {rows.SPAN} FROM spans WHERE {where}"
+        query = f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}"
         row = self._execute(query, (identity,)).fetchone()
-        return rows.to_span(row, self._terms) if row else None
+        return rows.to_task_range(row, self._spec) if row else None
 
     def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
         """The position and tree of each task that has outputs."""
@@ -198,8 +200,7 @@ class Queries:
             (after[0], after[1] + 1, most),
         )
         return [
-            (job, first, queued_at, ran, self._terms.get(terms))
-            for job, first, queued_at, ran, terms in found
+            (job, first, queued_at, ran, self._spec.get(spec)) for job, first, queued_at, ran, spec in found
         ]
 
 

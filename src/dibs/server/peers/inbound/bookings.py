@@ -42,8 +42,8 @@ class Rights(Struct, frozen=True):
     def of(cls, token: Token) -> "Rights":
         return cls(token.id, token.user or "", token.priority, token.require, token.expires_at)
 
-    def shape(self, site: CommitLoop, needs: Needs) -> Shape:
-        shape = validate.shape(needs, self.user, site.settings)
+    def shape(self, commit_loop: CommitLoop, needs: Needs) -> Shape:
+        shape = validate.shape(needs, self.user, commit_loop.settings)
         return replace(shape, require=labels.normalised((*shape.require, *self.require)))
 
     def may_use(self, worker: WorkerState) -> bool:
@@ -55,25 +55,27 @@ def host_of(worker: WorkerState) -> PeerWorker:
     return PeerWorker(worker.name, gpus, worker.machine.labels)
 
 
-def recall(site: CommitLoop, token: str) -> None:
+def recall(commit_loop: CommitLoop, token: str) -> None:
     """Ends all that was lent to a token."""
-    claims = [one for loan in site.store.ledger.loans(token) for one in (loan.booking, loan.hold) if one]
-    site.apply(EndClaims(claims))
+    claims = [
+        one for loan in commit_loop.store.peers.loans(token) for one in (loan.booking, loan.hold) if one
+    ]
+    commit_loop.apply(EndClaims(claims))
 
 
-def has_room(site: CommitLoop, token: str) -> bool:
-    return any(loan.booking in site.core.claims.live for loan in site.store.ledger.loans(token))
+def has_room(commit_loop: CommitLoop, token: str) -> bool:
+    return any(loan.booking in commit_loop.core.claims.live for loan in commit_loop.store.peers.loans(token))
 
 
 class PeerBookings:
-    def __init__(self, site: CommitLoop, rights: Rights) -> None:
-        self._site = site
+    def __init__(self, commit_loop: CommitLoop, rights: Rights) -> None:
+        self._commit_loop = commit_loop
         self._rights = rights
-        self._ledger = site.store.ledger
+        self._peer_table = commit_loop.store.peers
 
     def take(self, step: Step, like: Claim | None = None) -> Standing:
         """A step that has been taken or overtaken changes nothing. A new claim is named as `like` is."""
-        if (loan := self._ledger.loan(self._rights.token, step.ref) or self._open(step.ref)) is None:
+        if (loan := self._peer_table.loan(self._rights.token, step.ref) or self._open(step.ref)) is None:
             full = f"this peer has {limits.LOANS:,} bookings here, counting a day of old ones"
             return Standing(step.ref, step.change, step.verb, note=full)
         if loan.verb is not Verb.CANCEL and (
@@ -89,28 +91,28 @@ class PeerBookings:
             elif step.verb is Verb.SETTLE and loan.held and loan.change > 1:
                 self._settle(loan)
             elif step.verb is Verb.CANCEL and loan.booking:
-                self._site.apply(EndClaims([loan.booking]))
+                self._commit_loop.apply(EndClaims([loan.booking]))
             ends = (claim.end for claim in (self._live(loan.booking), self._live(loan.hold)) if claim)
-            self._ledger.put_loan(loan, max(ends, default=self._site.now) + _KEPT_MS)
+            self._peer_table.put_loan(loan, max(ends, default=self._commit_loop.now) + _KEPT_MS)
         return self._standing(loan)
 
     def _open(self, ref: str) -> PeerBooking | None:
         token = self._rights.token
-        self._ledger.prune_loans(self._site.now)
-        full = token and self._ledger.count_loans(token) >= limits.LOANS
+        self._peer_table.prune_loans(self._commit_loop.now)
+        full = token and self._peer_table.count_loans(token) >= limits.LOANS
         return None if full else PeerBooking(token, ref, 0, Verb.DROP)
 
     def _live(self, claim_id: int | None) -> Claim | None:
-        claim = self._site.core.claims.live.get(claim_id or 0)
+        claim = self._commit_loop.core.claims.live.get(claim_id or 0)
         return claim if claim and claim.state in LIVE_CLAIM else None
 
     def _place(self, claim: Claim) -> Place:
-        host = host_of(self._site.core.claims.worker_of(claim))
+        host = host_of(self._commit_loop.core.claims.worker_of(claim))
         return Place(host, claim.grant, claim.start, claim.end)
 
     def _standing(self, loan: PeerBooking) -> Standing:
         booking = self._live(loan.booking)
-        last = booking or (self._site.store.queries.claim(loan.booking) if loan.booking else None)
+        last = booking or (self._commit_loop.store.queries.claim(loan.booking) if loan.booking else None)
         return Standing(
             loan.ref,
             loan.change,
@@ -132,25 +134,25 @@ class PeerBookings:
                 log.info("refused a booking of the peer %s: %s", self._rights.token, printable(loan.refusal))
 
     def _checked(self, wish: BookingRequest | None, like: Claim | None) -> Claim:
-        site, rights = self._site, self._rights
-        if wish is None or not wish.start < wish.end <= site.now + limits.DURATION_MS:
+        commit_loop, rights = self._commit_loop, self._rights
+        if wish is None or not wish.start < wish.end <= commit_loop.now + limits.DURATION_MS:
             raise InvalidError("it has no length, or is more than 100 years away")
-        if wish.end <= site.now:
+        if wish.end <= commit_loop.now:
             raise InvalidError("its time has passed here")
         if rights.expires_at and wish.end > rights.expires_at:
             raise InvalidError("it would outlast the token of this peer")
-        shape = rights.shape(site, written(wish.shape)) if rights.token else wish.shape
-        for name in dict(shape.amounts).keys() & site.core.fleet.pools_left.keys():
+        shape = rights.shape(commit_loop, written(wish.shape)) if rights.token else wish.shape
+        for name in dict(shape.amounts).keys() & commit_loop.core.fleet.pools_left.keys():
             raise InvalidError(f"{name} belongs to the whole site, and a booking holds room on one worker")
         return replace(
-            like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, site.now),
-            id=site.store.next_id(),
+            like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
+            id=commit_loop.store.next_id(),
             shape=shape,
-            start=max(wish.start, site.now - _LATE_MS),
+            start=max(wish.start, commit_loop.now - _LATE_MS),
             end=wish.end,
             priority=rights.priority,
             lent=bool(rights.token),
-            expires_at=site.now + HOLD_MS if rights.token else NEVER,
+            expires_at=commit_loop.now + HOLD_MS if rights.token else NEVER,
         )
 
     def _reserve(self, loan: PeerBooking, wish: Claim) -> None:
@@ -160,12 +162,12 @@ class PeerBookings:
         if booking and self._reserve_beside(loan, booking, wish):
             return
         found = self._find(wish)
-        self._site.apply(Book([found]))
+        self._commit_loop.apply(Book([found]))
         loan.hold, loan.held = found.id, self._place(found)
 
     def _reserve_beside(self, loan: PeerBooking, booking: Claim, wish: Claim) -> bool:
         """Where the new time meets the old, the booking keeps its place and only the difference is held."""
-        is_open = booking.holds_room
+        is_open = booking.holds_capacity
         start = booking.start if is_open else wish.start
         if (
             start > booking.end
@@ -177,7 +179,7 @@ class PeerBookings:
         if gap[0] < gap[1]:
             more = replace(wish, worker=booking.worker, grant=booking.grant, start=gap[0], end=gap[1])
             try:
-                self._site.apply(Book([self._find(more)]))
+                self._commit_loop.apply(Book([self._find(more)]))
             except BusyError:
                 if is_open:
                     raise
@@ -187,17 +189,17 @@ class PeerBookings:
         return True
 
     def _find(self, wish: Claim) -> Claim:
-        now = self._site.now
-        answer = self._site.core.planner(now).find(replace(wish, start=max(now, wish.start)))
+        now = self._commit_loop.now
+        answer = self._commit_loop.core.planner(now).find(replace(wish, start=max(now, wish.start)))
         if answer.booking is None or answer.booking.start > max(now, wish.start):
             raise BusyError(answer.cause or "the room is taken")
         return replace(answer.booking, start=wish.start, end=wish.end)
 
     def _intact(self, loan: PeerBooking) -> bool:
         """Whether all the room that was promised for the change is still claimed."""
-        if (held := loan.held) is None or held.end <= self._site.now:
+        if (held := loan.held) is None or held.end <= self._commit_loop.now:
             return False
-        reach = max(held.start, self._site.now)
+        reach = max(held.start, self._commit_loop.now)
         for claim in sorted(filter(None, map(self._live, (loan.booking, loan.hold))), key=lambda c: c.start):
             if (claim.worker, claim.grant) == (held.host.name, held.grant) and claim.start <= reach:
                 reach = max(reach, claim.end)
@@ -210,11 +212,11 @@ class PeerBookings:
         elif hold and loan.change == 1:
             self._promote(loan, hold)
         elif hold:
-            self._site.apply(Book([replace(hold, expires_at=NEVER)]))
+            self._commit_loop.apply(Book([replace(hold, expires_at=NEVER)]))
 
     def _promote(self, loan: PeerBooking, hold: Claim) -> None:
         old = [loan.booking] if loan.booking else []
-        self._site.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
+        self._commit_loop.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
         loan.booking, loan.hold = hold.id, None
 
     def _settle(self, loan: PeerBooking) -> None:
@@ -223,15 +225,15 @@ class PeerBookings:
         in_place = booking and (booking.worker, booking.grant) == (held.host.name, held.grant)
         if not self._intact(loan):
             lost = [claim.id for claim in (booking, hold) if claim]
-            self._site.apply(EndClaims(lost, "the room that it was moving to was lost"))
-        elif booking and (not booking.holds_room or (in_place and held.start <= booking.end)):
+            self._commit_loop.apply(EndClaims(lost, "the room that it was moving to was lost"))
+        elif booking and (not booking.holds_capacity or (in_place and held.start <= booking.end)):
             moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
-            self._site.apply(Book([moved], replaced=[hold.id] if hold else []))
+            self._commit_loop.apply(Book([moved], replaced=[hold.id] if hold else []))
         elif hold:
             self._promote(loan, hold)
         loan.hold = loan.held = None
 
     def _drop(self, loan: PeerBooking) -> None:
         if self._live(loan.hold):
-            self._site.apply(EndClaims([loan.hold or 0]))
+            self._commit_loop.apply(EndClaims([loan.hold or 0]))
         loan.hold = loan.held = loan.refusal = None

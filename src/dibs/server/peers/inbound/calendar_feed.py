@@ -23,9 +23,9 @@ from dibs.server.peers.inbound.bookings import Rights, host_of
 
 
 class Publisher:
-    def __init__(self, site: CommitLoop, rights: Rights, counter: Iterator[int]) -> None:
+    def __init__(self, commit_loop: CommitLoop, rights: Rights, counter: Iterator[int]) -> None:
         """The counter is the site's, so that no version is used twice in an epoch."""
-        self._site = site
+        self._commit_loop = commit_loop
         self._rights = rights
         self._counter = counter
         self._first = self._count = next(counter)
@@ -35,34 +35,34 @@ class Publisher:
 
     def calendar(self, since: Version | None) -> PeerCalendar:
         self._update()
-        site = self._site
-        if since and not (since[0] == site.store.epoch and self._first <= since[1] <= self._count):
+        commit_loop = self._commit_loop
+        if since and not (since[0] == commit_loop.store.epoch and self._first <= since[1] <= self._count):
             since = None
         pages = {
             name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
         }
-        quota = site.core.shares.quota(self._rights.user).most
+        quota = commit_loop.core.shares.quota(self._rights.user).most
         return PeerCalendar(
-            (site.store.epoch, self._count),
+            (commit_loop.store.epoch, self._count),
             since,
             pages,
             quota,
-            site.settings.default_mem_bytes,
+            commit_loop.settings.default_mem_bytes,
             self._charged() if quota else [],
             self._rights.expires_at or NEVER,
         )
 
     def _charged(self) -> list[Busy]:
         wish = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
-        held = self._site.core.planner(self._site.now).charged(wish, spared=self._refs())
+        held = self._commit_loop.core.planner(self._commit_loop.now).charged(wish, spared=self._refs())
         return [Busy(start, end, _plain(grant)) for start, end, grant in held]
 
     def _refs(self) -> dict[int, str]:
-        loans = self._site.store.ledger.loans(self._rights.token)
+        loans = self._commit_loop.store.peers.loans(self._rights.token)
         return {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
 
     def _update(self) -> None:
-        workers = self._site.core.fleet.workers
+        workers = self._commit_loop.core.fleet.workers
         seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
         if seen == self._seen:
             return
@@ -74,9 +74,9 @@ class Publisher:
                 self._pages[name], self._count = (count, page), count
 
     def offers(self, needs: Needs, now: int) -> PeerOffers:
-        site, rights = self._site, self._rights
-        shape = rights.shape(site, needs)
-        if not site.core.fleet.least_grant(
+        commit_loop, rights = self._commit_loop, self._rights
+        shape = rights.shape(commit_loop, needs)
+        if not commit_loop.core.fleet.least_grant(
             shape
         ):  # The usual refusal would describe workers that are not lent.
             return PeerOffers([])
@@ -86,16 +86,16 @@ class Publisher:
             [
                 SeenOffer(
                     one.worker.name,
-                    tuple((name, max(0, one.room.get(name, 0))) for name, _ in one.worker.whole),
+                    tuple((name, max(0, one.capacity.get(name, 0))) for name, _ in one.worker.whole),
                     one.grant,
                     one.until,
                 )
-                for one in site.core.leases.offers(wish, now)
+                for one in commit_loop.core.leases.offers(wish, now)
             ]
         )
 
     def leases(self) -> PeerLeases:
-        claims = self._site.core.claims
+        claims = self._commit_loop.core.claims
         return PeerLeases(
             [
                 SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, claims.end_of(one))
@@ -114,8 +114,8 @@ def _plain(grant: Amounts) -> Amounts:
 def _page(worker: WorkerState, refs: dict[int, str]) -> Page:
     busy = []
     for run in worker.runs.values():
-        grace_ms = run.span.terms.grace_ms if run.span.terms.preemptible else None
-        busy.append(Busy(0, run.ends_at, _plain(run.grant), refs.get(run.span.job), grace_ms))
+        grace_ms = run.task_range.spec.grace_ms if run.task_range.spec.preemptible else None
+        busy.append(Busy(0, run.ends_at, _plain(run.grant), refs.get(run.task_range.job), grace_ms))
     busy += (
         Busy(claim.start, claim.end, _plain(claim.grant), refs.get(claim.id)) for claim in worker.calendar
     )

@@ -31,70 +31,72 @@ THEIRS = ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM", "DIBS_ATTEMPT")
 
 
 class PeerJobs:
-    def __init__(self, site: CommitLoop, files: FileStore, copies: LogReplicator, rights: Rights) -> None:
-        self._site = site
+    def __init__(
+        self, commit_loop: CommitLoop, files: FileStore, replicator: LogReplicator, rights: Rights
+    ) -> None:
+        self._commit_loop = commit_loop
         self._files = files
-        self._copies = copies
+        self._replicator = replicator
         self._token = rights.token
         self._caller = Principal(rights.user, admin=False)
-        self._ledger = site.store.ledger
+        self._peer_table = commit_loop.store.peers
 
     def _known(self, asked: RunAttempt | ReadOutput) -> tuple[int | None] | None:
-        return self._ledger.errand(self._token, asked.ref, peer_messages.key_text(asked.key))
+        return self._peer_table.errand(self._token, asked.ref, peer_messages.key_text(asked.key))
 
     async def run(self, asked: RunAttempt) -> AttemptProgress:
-        site = self._site
+        commit_loop = self._commit_loop
         if (booking := self._booking(asked)) and asked.errand and not self._known(asked):
             workflow = Workflow({"": _spec(asked.errand, booking, asked.limit_ms)})
-            draft = submit.drafts(site, self._caller, workflow)[""]
+            validated = submit.validated_jobs(commit_loop, self._caller, workflow)[""]
             variables = {name: text for name, text in asked.errand.variables.items() if name in THEIRS}
             check_packed("\n".join(variables.values()))
-            draft.program = replace(draft.program, variables=variables)
-            digests = await read_trees(site, self._files, self._caller.user, [draft])
+            validated.program = replace(validated.program, variables=variables)
+            digests = await read_trees(commit_loop, self._files, self._caller.user, [validated])
             try:
-                await site.transact(lambda: self._begin(asked, draft))
+                await commit_loop.transact(lambda: self._begin(asked, validated))
             finally:
                 self._files.unpin(digests)
         if self._change(asked) or (asked.stop and booking and not self._known(asked)):
-            await site.transact(lambda: self._steer(asked))
+            await commit_loop.transact(lambda: self._steer(asked))
         return self._progress(asked)
 
     def _booking(self, asked: RunAttempt) -> int | None:
-        loan = self._ledger.loan(self._token, asked.ref)
-        claim = self._site.core.claims.live.get((loan and loan.booking) or 0)
+        loan = self._peer_table.loan(self._token, asked.ref)
+        claim = self._commit_loop.core.claims.live.get((loan and loan.booking) or 0)
         return claim.id if claim and claim.state in LIVE_CLAIM else None
 
-    def _begin(self, asked: RunAttempt, draft: ValidatedJob) -> None:
+    def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
         if not self._known(asked):
-            job = submit.Submission(self._site, self._caller, {"": draft}).commit()[""]
-            self._ledger.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
+            job = submit.Submission(self._commit_loop, self._caller, {"": validated}).commit()[""]
+            self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
 
     def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
-        core, (job,) = self._site.core, self._known(asked) or (None,)
-        if not job or not (spans := core.tasks.find(target := Target(job))):
+        core, (job,) = self._commit_loop.core, self._known(asked) or (None,)
+        if not job or not (task_ranges := core.tasks.find(target := Target(job))):
             return None
-        run = core.runs.by_span.get(spans[0])
+        run = core.runs.by_range.get(task_ranges[0])
         if asked.stop or self._outcome(job):  # The coordinator decides whether there is a second attempt.
             return None if run and run.attempt.stop is Reason.CANCELLED else Cancel([target])
-        if asked.limit_ms and asked.limit_ms != spans[0].terms.limit_ms:
+        if asked.limit_ms and asked.limit_ms != task_ranges[0].spec.limit_ms:
             return UpdateJob(target, limit_ms=min(asked.limit_ms, limits.DURATION_MS))
         return None
 
     def _steer(self, asked: RunAttempt) -> None:
         if not self._known(asked):
-            self._ledger.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), None)
+            self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), None)
         elif change := self._change(asked):
             try:
-                self._site.apply(change)
+                self._commit_loop.apply(change)
             except BusyError:  # It asked for more time than the booking has, which ends it anyway.
                 return
 
     def _outcome(self, job: int) -> Outcome | None:
-        attempt = self._site.store.queries.attempt((job, 0, 1))
+        attempt = self._commit_loop.store.queries.attempt((job, 0, 1))
         return attempt.outcome if attempt else None
 
     def _progress(self, asked: RunAttempt) -> AttemptProgress:
-        queries = self._site.store.queries
+        queries = self._commit_loop.store.queries
         if (known := self._known(asked)) is None:
             return AttemptProgress(False, None if self._booking(asked) else RemoteOutcome(Reason.EXPIRED))
         if (job := known[0]) is None:
@@ -104,7 +106,7 @@ class PeerJobs:
         if entry.state not in ENDED:
             return AttemptProgress(True)
         if (outcome := self._outcome(job)) is None:
-            unstarted = queries.span(job, 0).outcome
+            unstarted = queries.task_range(job, 0).outcome
             return AttemptProgress(True, RemoteOutcome((unstarted and unstarted.reason) or Reason.CANCELLED))
         fields = {name: getattr(outcome, name) for name in RemoteOutcome.__struct_fields__}
         return AttemptProgress(
@@ -113,30 +115,30 @@ class PeerJobs:
 
     async def output(self, asked: ReadOutput) -> OutputChunk:
         (job,) = self._known(asked) or (None,)
-        if not job or (attempt := self._site.store.queries.attempt((job, 0, 1))) is None:
+        if not job or (attempt := self._commit_loop.store.queries.attempt((job, 0, 1))) is None:
             return OutputChunk(b"", 0)
         stream = "stderr" if asked.stderr else "stdout"
-        size = await self._copies.catch_up(attempt, self._caller.user, stream)
-        async for data in self._copies.read(attempt, self._caller.user, stream, asked.offset):
+        size = await self._replicator.catch_up(attempt, self._caller.user, stream)
+        async for data in self._replicator.read(attempt, self._caller.user, stream, asked.offset):
             return OutputChunk(data, max(size, asked.offset + len(data)))
         return OutputChunk(b"", size)
 
 
-def _spec(errand: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
-    files = errand.files
+def _spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
+    files = remote_attempt.files
     if files.snapshot is None:
         raise InvalidError("it has no tree of files")
     return JobSpec(
-        **asdict(errand.needs),
-        command=errand.argv,
-        env=errand.env,
+        **asdict(remote_attempt.needs),
+        command=remote_attempt.argv,
+        env=remote_attempt.env,
         clean_env=True,
-        umask=errand.umask,
-        stdin=errand.stdin,
+        umask=remote_attempt.umask,
+        stdin=remote_attempt.stdin,
         booking=str(booking),
         time=limit_ms and f"{limit_ms}ms",
-        grace=f"{errand.grace_ms}ms",
-        signal=errand.warning and f"{errand.warning[0]}@{errand.warning[1]}ms",
+        grace=f"{remote_attempt.grace_ms}ms",
+        signal=remote_attempt.warning and f"{remote_attempt.warning[0]}@{remote_attempt.warning[1]}ms",
         lost_retries=0,
         snapshot=True,
         snapshot_tree=files.snapshot,

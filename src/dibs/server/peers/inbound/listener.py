@@ -33,10 +33,10 @@ _decode = msgpack.Decoder(Asked).decode
 
 
 class PeerListener:
-    def __init__(self, node: ServerProcess, term: LeaderServices) -> None:
-        self._node = node
-        self._term = term
-        self._site = term.site
+    def __init__(self, process: ServerProcess, leader: LeaderServices) -> None:
+        self._process = process
+        self._leader = leader
+        self._commit_loop = leader.commit_loop
         self._bus = nats.Bus[PeerRequest](PeerRequest, self._heard, limits.PEER_REQUEST_BYTES)
         self._counter = count(1)
         self._publishers: dict[str, Publisher] = {}
@@ -60,16 +60,16 @@ class PeerListener:
                 task.cancel()
 
     def _rights(self, token_id: str) -> Rights | None:
-        token = self._node.keyring.tokens.get(token_id)
+        token = self._process.token_cache.tokens.get(token_id)
         return (
             Rights.of(token)
-            if token and token.role is Role.PEER and self._node.keyring.holds(token)
+            if token and token.role is Role.PEER and self._process.token_cache.holds(token)
             else None
         )
 
     def _heard(self, subject: str, request: PeerRequest) -> None:
         tasks = self._answering.setdefault(token_id := subject.removeprefix(nats.PEER_UP), set())
-        if len(tasks) < _MOST_AT_ONCE and self._term.valid():  # What is dropped is asked again.
+        if len(tasks) < _MOST_AT_ONCE and self._leader.valid():  # What is dropped is asked again.
             tasks.add(task := background.start("answering a peer", self._answer(token_id, request)))
             task.add_done_callback(tasks.discard)
 
@@ -90,10 +90,13 @@ class PeerListener:
             self._reply(token_id, request.id, told)
 
     async def _attend(self, rights: Rights, asked: Asked) -> Told | None:
-        site, token = self._site, rights.token
+        commit_loop, token = self._commit_loop, rights.token
         if token not in self._publishers:
-            self._publishers[token] = Publisher(site, rights, self._counter)
-        publisher, host = self._publishers[token], PeerJobs(site, self._term.files, self._term.copies, rights)
+            self._publishers[token] = Publisher(commit_loop, rights, self._counter)
+        publisher, host = (
+            self._publishers[token],
+            PeerJobs(commit_loop, self._leader.files, self._leader.replicator, rights),
+        )
         match asked:
             case peer_messages.WatchCalendar():
                 calendar = publisher.calendar(asked.since)
@@ -107,9 +110,9 @@ class PeerListener:
                 self._close(token)
                 return None
             case peer_messages.Ping():
-                return peer_messages.Pong(self._node.name)
+                return peer_messages.Pong(self._process.name)
             case peer_messages.Steps():
-                return await site.transact(lambda: self._take(token, asked))
+                return await commit_loop.transact(lambda: self._take(token, asked))
             case peer_messages.ListOffers():
                 return publisher.offers(asked.needs, clock.now())
             case peer_messages.ListLeases():
@@ -122,7 +125,7 @@ class PeerListener:
     def _take(self, token: str, asked: peer_messages.Steps) -> peer_messages.Standings:
         if (rights := self._rights(token)) is None:
             raise NotAllowedError("its token has been revoked")
-        lender = PeerBookings(self._site, rights)
+        lender = PeerBookings(self._commit_loop, rights)
         return peer_messages.Standings([lender.take(step) for step in asked.steps])
 
     def _close(self, token: str) -> None:
@@ -131,7 +134,7 @@ class PeerListener:
 
     async def _stream(self) -> None:
         while await self._streaming.wait():
-            with self._site.watchers.watch([TIMELINE]) as watch:
+            with self._commit_loop.watchers.watch([TIMELINE]) as watch:
                 while self._streams:
                     await watch.changes(1.0)
                     with suppress(StoreError):

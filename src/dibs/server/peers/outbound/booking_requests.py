@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from dibs.core.events import EndClaims
-from dibs.model.errors import BusyError, InvalidError, UnreachableError, at
+from dibs.model.errors import BusyError, InvalidError, UnreachableError, error_context
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.protocol.peer_messages import BookingRequest, Verb
 from dibs.model.records import Claim
@@ -27,20 +27,22 @@ _TRIES = 5
 """How often the earliest slot is sought, if others keep taking it first."""
 
 
-def drafts(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
+def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
     """A step that could go to a peer runs in the same way wherever it does go."""
     drafted = (
-        submit_job.drafts(context.site, context.caller, spec.workflow, booked=True) if spec.workflow else {}
+        submit_job.validated_jobs(context.commit_loop, context.caller, spec.workflow, booked=True)
+        if spec.workflow
+        else {}
     )
-    for step, draft in drafted.items():
-        if planner.others(context, planner.choices(context, spec, draft)):
-            with at(f"step {quote_short(step)}"):
-                drafted[step] = remote_jobs.portable(draft)
+    for step, validated in drafted.items():
+        if planner.others(context, planner.choices(context, spec, validated)):
+            with error_context(f"step {quote_short(step)}"):
+                drafted[step] = remote_jobs.portable(validated)
     return drafted
 
 
 def joint_of(context: RequestContext, booking: Claim) -> MultiSiteBooking:
-    if (joint := context.site.store.ledger.joint(booking.joint or "")) is None:
+    if (joint := context.commit_loop.store.peers.joint(booking.joint or "")) is None:
         raise InvalidError(f"booking {booking.id} is over: its state is {booking.state}")
     return joint
 
@@ -49,19 +51,21 @@ async def add(
     context: RequestContext, spec: BookingSpec, drafted: Mapping[str, ValidatedJob]
 ) -> tuple[MultiSiteBooking, list[str], dict[str, int]]:
     """The joint, which may still await confirmation; warnings; and the ids of a workflow's jobs."""
-    site, jobs = context.site, dict[str, int]()
+    commit_loop, jobs = context.commit_loop, dict[str, int]()
 
     def submit(joint: MultiSiteBooking) -> None:
-        for draft, part in zip(drafted.values(), joint.parts, strict=False):
-            draft.terms = replace(draft.terms, claim=part.claim)
-        jobs.update(submit_job.Submission(site, context.caller, drafted).commit() if drafted else {})
+        for validated, part in zip(drafted.values(), joint.parts, strict=False):
+            validated.scheduling = replace(validated.scheduling, claim=part.claim)
+        jobs.update(submit_job.Submission(commit_loop, context.caller, drafted).commit() if drafted else {})
 
     def begin() -> tuple[str, list[str]]:
-        for draft in drafted.values():
-            draft.terms = replace(draft.terms, claim=None)
-            site.core.admission.check_priority(draft.terms.user, draft.terms.priority, context.caller.admin)
+        for validated in drafted.values():
+            validated.scheduling = replace(validated.scheduling, claim=None)
+            commit_loop.core.admission.check_priority(
+                validated.scheduling.user, validated.scheduling.priority, context.caller.admin
+            )
         warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, drafted))
-        context.term.peers.coordinator.begin(joint := plan.joint(), submit)
+        context.leader.peers.coordinator.begin(joint := plan.joint(), submit)
         return joint.id, warnings
 
     return *await _try(context, planner.peers_needed(context, spec, drafted), begin, spec.asap), jobs
@@ -69,11 +73,11 @@ async def add(
 
 async def move(context: RequestContext, booking: Claim, when: When) -> tuple[MultiSiteBooking, list[str]]:
     def begin() -> tuple[str, list[str]]:
-        Times(when, context.site.now).moved(booking)
+        Times(when, context.commit_loop.now).moved(booking)
         joint = _at_rest(context, booking)
         warnings = _warnings(plan := MultiSitePlan(context, when).move(joint))
         wishes = {part.ref: wish for part, wish in zip(joint.live, plan.wishes(), strict=True)}
-        context.term.peers.coordinator.change(joint, wishes)
+        context.leader.peers.coordinator.change(joint, wishes)
         return joint.id, warnings
 
     sites = [part.site for part in joint_of(context, booking).live if part.site]
@@ -84,34 +88,36 @@ async def extend(
     context: RequestContext, booking: Claim, extension: Extension
 ) -> tuple[MultiSiteBooking, list[str]]:
     """Every part, or of a workflow that one step."""
-    site = context.site
+    commit_loop = context.commit_loop
     if extension.preempt:
         raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
 
     def begin() -> tuple[str, list[str]]:
-        times, wishes = Times(When(), site.now), {}
+        times, wishes = Times(When(), commit_loop.now), {}
         times.extended(booking, extension)
         for part in (joint := _at_rest(context, booking)).live:
-            claim = site.core.claims.live[part.claim or 0]
+            claim = commit_loop.core.claims.live[part.claim or 0]
             end = claim.end if joint.workflow and claim.id != booking.id else times.extended(claim, extension)
             wishes[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
-        context.term.peers.coordinator.change(joint, wishes)
+        context.leader.peers.coordinator.change(joint, wishes)
         return joint.id, []
 
     return await _try(context, [], begin, again=False)
 
 
 async def cancel(context: RequestContext, booking: Claim) -> None:
-    site = context.site
-    if joint := site.store.ledger.joint(booking.joint or ""):
+    commit_loop = context.commit_loop
+    if joint := commit_loop.store.peers.joint(booking.joint or ""):
         claims = [part.claim for part in joint.parts if part.claim]
-        await site.transact(lambda: site.apply(EndClaims(claims)))
+        await commit_loop.transact(lambda: commit_loop.apply(EndClaims(claims)))
         await _until(context, joint.id, lambda joint: joint.closed, _REST_S)
 
 
 def _at_rest(context: RequestContext, booking: Claim) -> MultiSiteBooking:
     joint = joint_of(context, booking)
-    if not joint.at_rest or any(part.claim not in context.site.core.claims.live for part in joint.live):
+    if not joint.at_rest or any(
+        part.claim not in context.commit_loop.core.claims.live for part in joint.live
+    ):
         raise BusyError(
             f"its last change has yet to reach {joint.silent or 'every site'}", "see dibs peer ls"
         )
@@ -133,8 +139,8 @@ async def _try(
     context: RequestContext, sites: list[str], begin: Callable[[], tuple[str, list[str]]], again: bool
 ) -> tuple[MultiSiteBooking, list[str]]:
     for _ in range(_TRIES if again else 1):
-        await context.term.peers.refresh(sites)
-        joint_id, warnings = await context.site.transact(begin)
+        await context.leader.peers.refresh(sites)
+        joint_id, warnings = await context.commit_loop.transact(begin)
         await _until(context, joint_id, lambda joint: joint.verb is not Verb.HOLD, None)
         joint = await _until(context, joint_id, lambda joint: joint.decided, _CONFIRM_S)
         if joint.silence:
@@ -149,11 +155,13 @@ async def _try(
 async def _until(
     context: RequestContext, joint_id: str, done: Callable[[MultiSiteBooking], bool], within_s: float | None
 ) -> MultiSiteBooking:
-    site = context.site
-    with site.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
+    commit_loop = context.commit_loop
+    with commit_loop.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
         async with asyncio.timeout(within_s):
-            while (joint := site.store.ledger.joint(joint_id)) and not (done(joint) or site.watchers.closing):
+            while (joint := commit_loop.store.peers.joint(joint_id)) and not (
+                done(joint) or commit_loop.watchers.closing
+            ):
                 await watch.changes()
-    if joint is None or site.watchers.closing:
+    if joint is None or commit_loop.watchers.closing:
         raise UnreachableError("the server is stopping", "dibs book ls shows what became of it")
     return joint

@@ -59,7 +59,7 @@ class CalendarCache:
         self.version: Version | None = None
         self.fresh_at: int | None = None
         self.pages: dict[str, Page] = {}
-        self.terms = PeerCalendar((0, 0), None, {})
+        self.spec = PeerCalendar((0, 0), None, {})
         """The latest, less its pages."""
         self._model: Model | None = None
 
@@ -94,10 +94,10 @@ class CalendarCache:
         if since and not (version and since[0] == version[0] and since <= version):
             return False
         pages = (self.pages if since else {}) | calendar.pages
-        terms, self.fresh_at = replace(calendar, since=None, pages={}), clock.now()
-        if terms != self.terms:
+        spec, self.fresh_at = replace(calendar, since=None, pages={}), clock.now()
+        if spec != self.spec:
             self.pages = {name: page for name, page in pages.items() if page and dict(page.total).get(CPU)}
-            self.version, self.terms, self._model = calendar.version, terms, None
+            self.version, self.spec, self._model = calendar.version, spec, None
             self._on_change()
         return True
 
@@ -130,7 +130,7 @@ class CalendarCache:
         return self._model
 
     def _build(self, now: int) -> Model:
-        snapshot, refs, cleared_at = Snapshot(accounts=[UserUsage(US, Quota(self.terms.quota))]), {}, 0
+        snapshot, refs, cleared_at = Snapshot(accounts=[UserUsage(US, Quota(self.spec.quota))]), {}, 0
         ids = count(-1, -1)
 
         def claim(busy: Busy, user: str, worker: str | None) -> Claim:
@@ -150,7 +150,7 @@ class CalendarCache:
                 refs[busy.ref or ""] = one.id
                 cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
         core = Scheduler(now, Policy(), QueueLimits(), snapshot)
-        charged = [claim(busy, US, None) for busy in self.terms.charged]
+        charged = [claim(busy, US, None) for busy in self.spec.charged]
         core.claims.live.update({one.id: one for one in charged})
         for name, worker in core.fleet.workers.items():
             worker.online = self.pages[name].known

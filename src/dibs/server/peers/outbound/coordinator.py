@@ -14,7 +14,7 @@ from dibs.model import limits
 from dibs.model.errors import DibsError, StoreError
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
 from dibs.model.protocol.peer_messages import BookingRequest, Place, Standing, Step, Steps, Verb
-from dibs.model.records import Claim, annex_name
+from dibs.model.records import Claim, proxy_name
 from dibs.model.resources import CPU, Device
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
@@ -37,18 +37,18 @@ Outbox = dict[str, list[Step]]
 
 
 class Coordinator:
-    def __init__(self, site: CommitLoop, timers: Timers, send: Callable[[str, Steps], None]) -> None:
-        self._site = site
-        self._ledger = site.store.ledger
+    def __init__(self, commit_loop: CommitLoop, timers: Timers, send: Callable[[str, Steps], None]) -> None:
+        self._commit_loop = commit_loop
+        self._peer_table = commit_loop.store.peers
         self._timers = timers
         self._send = send
-        self._began_at = site.now
+        self._began_at = commit_loop.now
         self._on_held: dict[str, Callable[[MultiSiteBooking], None]] = {}
         """Of the changes that this term began. One that an earlier term left undecided is given up."""
         self._claims: set[int] = set()
         self._due_at = NEVER
         self._cancel: Callable[[], None] = lambda: None
-        site.after_commit.append(self._notice)
+        commit_loop.after_commit.append(self._notice)
         self._look_in(0)
 
     def begin(
@@ -57,7 +57,7 @@ class Coordinator:
         """For use inside a step. `on_held` runs in the step that records the decision, and may refuse."""
         self._on_held[joint.id] = on_held
         self._enter(joint, Verb.HOLD)
-        self._ledger.put_joint(joint, self._site.now)
+        self._peer_table.put_joint(joint, self._commit_loop.now)
         self._look_in(0)
 
     def change(self, joint: MultiSiteBooking, wishes: dict[str, BookingRequest]) -> None:
@@ -70,13 +70,13 @@ class Coordinator:
     def forsake(self, site: str, note: str) -> None:
         """Ends the parts at a peer, which is told just once. For use inside a step."""
         outbox: Outbox = {}
-        for joint in self._ledger.live_joints():
+        for joint in self._peer_table.live_joints():
             if parts := [part for part in joint.parts if part.site == site]:
                 self._withdraw(joint, [part for part in parts if not part.over], note)
                 self._gather(joint, outbox, parts)
                 for part in parts:
                     part.answered = True
-                self._ledger.put_joint(joint, self._site.now)
+                self._peer_table.put_joint(joint, self._commit_loop.now)
         self._sent(outbox)
         self._look_in(0)
 
@@ -87,7 +87,7 @@ class Coordinator:
 
         def step() -> Outbox:
             outbox: Outbox = {}
-            for joint in filter(None, map(self._ledger.joint, by_joint)):
+            for joint in filter(None, map(self._peer_table.joint, by_joint)):
                 before = deepcopy(joint)
                 for part in joint.parts:
                     if part.site == site and (standing := by_joint[joint.id].get(part.ref)):
@@ -96,10 +96,10 @@ class Coordinator:
                     self._advance(joint, before, outbox)
             return outbox
 
-        self._site.post(step, self._sent)
+        self._commit_loop.post(step, self._sent)
 
     def _notice(self) -> None:
-        if not self._claims.isdisjoint(self._site.touched):
+        if not self._claims.isdisjoint(self._commit_loop.touched):
             self._look_in(0)
 
     def _look_in(self, delay_ms: int) -> None:
@@ -112,26 +112,26 @@ class Coordinator:
         def step() -> Outbox:
             outbox: Outbox = {}
             self._claims = set()
-            for joint in self._ledger.live_joints():
+            for joint in self._peer_table.live_joints():
                 self._advance(joint, deepcopy(joint), outbox)
                 self._gather(joint, outbox, joint.live if joint.at_rest else ())
             return outbox
 
         self._due_at = NEVER
-        self._site.post(step, self._sent)
+        self._commit_loop.post(step, self._sent)
 
     def _sent(self, outbox: Outbox | DibsError) -> None:
         if isinstance(outbox, DibsError):
-            if not self._site.closed:
+            if not self._commit_loop.closed:
                 self._look_in(_AGAIN_MS)
             return
         for site, steps in outbox.items():
             for first in range(0, len(steps), limits.PARTS):
                 self._send(site, Steps(steps[first : first + limits.PARTS]))
-        self._site.watchers.notify([TIMELINE])
+        self._commit_loop.watchers.notify([TIMELINE])
 
     def _advance(self, joint: MultiSiteBooking, before: MultiSiteBooking, outbox: Outbox) -> None:
-        now = self._site.now
+        now = self._commit_loop.now
         self._follow_claims(joint)
         if joint.verb is Verb.HOLD:
             self._hold(joint)
@@ -143,7 +143,7 @@ class Coordinator:
             elif part.over and max(part.wish.end, part.held.end if part.held else 0, joint.since) + DAY < now:
                 part.answered = True
         if joint != before:
-            self._ledger.put_joint(joint, now)
+            self._peer_table.put_joint(joint, now)
         if joint.decided:
             self._on_held.pop(joint.id, None)
         self._claims.update(part.claim for part in joint.live if part.claim)
@@ -161,13 +161,13 @@ class Coordinator:
                 outbox.setdefault(part.site, []).append(_step(joint, part))
 
     def _enter(self, joint: MultiSiteBooking, verb: Verb) -> None:
-        joint.verb, joint.since = verb, self._site.now
+        joint.verb, joint.since = verb, self._commit_loop.now
         for part in joint.live:
             part.answered = False
 
     def _claim(self, part: SiteBooking) -> Claim | None:
-        claims = self._site.core.claims.live
-        return claims.get(part.claim or 0) or self._site.store.queries.claim(part.claim or 0)
+        claims = self._commit_loop.core.claims.live
+        return claims.get(part.claim or 0) or self._commit_loop.store.queries.claim(part.claim or 0)
 
     def _follow_claims(self, joint: MultiSiteBooking) -> None:
         """What has become of the claims here decides what the other sites should do."""
@@ -182,7 +182,7 @@ class Coordinator:
                     part.over, part.answered = True, part.answered and claim.state is ClaimState.ENDED
                 elif not part.over:
                     self._withdraw(joint, [part], f"booking {part.claim}, which went with it, ended")
-            elif claim.holds_room and part.wish.start != claim.start and not joint.decided:
+            elif claim.holds_capacity and part.wish.start != claim.start and not joint.decided:
                 self._give_up(joint, "it opened before it could be moved")
 
     def _hold(self, joint: MultiSiteBooking) -> None:
@@ -193,18 +193,20 @@ class Coordinator:
             if part.site is None:
                 self._take_own(joint, part)
                 continue
-            if abs(self._site.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
+            if abs(self._commit_loop.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
                 self._give_up(joint, f"{part.site} does not answer", silence=True)
             return
         if joint.verb is Verb.HOLD:
             self._decide(joint)
 
     def _take_own(self, joint: MultiSiteBooking, part: SiteBooking) -> None:
-        like = Claim(0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._site.now)
+        like = Claim(
+            0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._commit_loop.now
+        )
         if joint.change == 1:
             like.name, like.step, like.joint = part.name, joint.workflow, joint.id
-        lender = PeerBookings(self._site, Rights("", joint.user, joint.priority))
-        next_id, standing = self._site.store.next_id(), lender.take(_step(joint, part), like)
+        lender = PeerBookings(self._commit_loop, Rights("", joint.user, joint.priority))
+        next_id, standing = self._commit_loop.store.next_id(), lender.take(_step(joint, part), like)
         if part.claim is None and standing.held:
             part.claim = next_id
         self._hear(joint, part, standing)
@@ -227,7 +229,7 @@ class Coordinator:
             self._give_up(joint, f"at {where}, {lost}")
         elif not part.answered:
             part.held, part.answered = standing.held, True
-            joint.since = self._site.now
+            joint.since = self._commit_loop.now
 
     def _follow_peer(
         self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing, note: str | None
@@ -240,8 +242,10 @@ class Coordinator:
             self._withdraw(joint, [part], said or f"{part.site} has withdrawn it")
         elif place.end < claim.end or (said and said != claim.note):
             end = min(place.end, claim.end)
-            moved = claim if claim.holds_room else _placed(claim, part, place)
-            self._site.apply(Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short"))
+            moved = claim if claim.holds_capacity else _placed(claim, part, place)
+            self._commit_loop.apply(
+                Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short")
+            )
 
     def _decide(self, joint: MultiSiteBooking) -> None:
         if joint.change == 1:
@@ -256,14 +260,14 @@ class Coordinator:
             self._enter(joint, Verb.CONFIRM)
 
     def _add_claims(self, joint: MultiSiteBooking) -> None:
-        site, claims = self._site, list[Claim]()
-        ids = iter(range(site.store.next_id(), NEVER))
+        commit_loop, claims = self._commit_loop, list[Claim]()
+        ids = iter(range(commit_loop.store.next_id(), NEVER))
         for part in joint.parts:
             assert part.held
             if part.site:
                 part.claim, wish = next(ids), part.wish
                 claim = Claim(
-                    part.claim, Kind.BOOKING, joint.user, wish.shape, ClaimState.TENTATIVE, site.now
+                    part.claim, Kind.BOOKING, joint.user, wish.shape, ClaimState.TENTATIVE, commit_loop.now
                 )
                 claim.name, claim.step, claim.joint, claim.site = (
                     part.name,
@@ -274,20 +278,20 @@ class Coordinator:
                 claim.start, claim.end, claim.expires_at = wish.start, wish.end, NEVER
                 claims.append(_placed(claim, part, part.held))
             else:
-                claims.append(site.core.claims.live[part.claim or 0])
+                claims.append(commit_loop.core.claims.live[part.claim or 0])
         series = claims[0].id if len(claims) > 1 else None
-        site.apply(Book([replace(claim, series=series) for claim in claims]))
+        commit_loop.apply(Book([replace(claim, series=series) for claim in claims]))
 
     def _confirm(self, joint: MultiSiteBooking) -> None:
         if not (silent := [part.site for part in joint.live if part.site and not part.answered]):
             self._complete(joint)
-        elif min(abs(self._site.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
+        elif min(abs(self._commit_loop.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
             self._give_up(joint, f"{silent[0]} does not answer", silence=True)
 
     def _complete(self, joint: MultiSiteBooking) -> None:
         """Every peer has confirmed. This site's own parts go last, so that nothing starts too soon."""
         own = [part for part in joint.live if part.site is None]
-        lender = PeerBookings(self._site, Rights("", joint.user))
+        lender = PeerBookings(self._commit_loop, Rights("", joint.user))
         if not all(lender.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
             self._give_up(joint, "at this site, its room was lost")
             return
@@ -296,11 +300,11 @@ class Coordinator:
         claims = []
         for part in joint.live:
             if part.site and part.held and (claim := self._claim(part)):
-                if not claim.holds_room:
+                if not claim.holds_capacity:
                     claim = replace(_placed(claim, part, part.held), state=ClaimState.CONFIRMED)
                     claim.start, claim.expires_at = part.wish.start, 0
                 claims.append(replace(claim, end=part.wish.end))
-        self._site.apply(Book(claims))
+        self._commit_loop.apply(Book(claims))
         self._enter(joint, Verb.SETTLE)
         for part in joint.live if joint.change == 1 else ():
             part.answered = True
@@ -319,18 +323,22 @@ class Coordinator:
                 part.wish = replace(part.wish, start=claim.start, end=claim.end)
         if joint.change == 1:
             claims = [part.claim for part in joint.parts if part.claim]
-            self._site.apply(EndClaims(claims, f"it could not be confirmed: {failure}" if awaited else None))
+            self._commit_loop.apply(
+                EndClaims(claims, f"it could not be confirmed: {failure}" if awaited else None)
+            )
 
     def _withdraw(self, joint: MultiSiteBooking, lost: list[SiteBooking], note: str) -> None:
         """Without one part the booking is of no use, so those that have not opened go too."""
         if not lost:
             return
         self._give_up(joint, note)
-        unopened = [part for part in joint.live if not ((claim := self._claim(part)) and claim.holds_room)]
+        unopened = [
+            part for part in joint.live if not ((claim := self._claim(part)) and claim.holds_capacity)
+        ]
         for part in (parts := [*lost, *unopened]):
             part.over, part.answered = True, False
-        joint.since = self._site.now
-        self._site.apply(EndClaims([part.claim for part in parts if part.claim], note))
+        joint.since = self._commit_loop.now
+        self._commit_loop.apply(EndClaims([part.claim for part in parts if part.claim], note))
 
 
 def _step(joint: MultiSiteBooking, part: SiteBooking) -> Step:
@@ -353,7 +361,7 @@ def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
     devices = (Device(gpu.id, gpu.mem_bytes) for gpu in place.host.gpus)
     return replace(
         claim,
-        worker=annex_name(part.site or "", place.host.name, claim.id),
+        worker=proxy_name(part.site or "", place.host.name, claim.id),
         grant=place.grant,
         labels=place.host.labels,
         devices=tuple(device for device in devices if device.resource in granted),

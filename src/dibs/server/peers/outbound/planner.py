@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from dibs.config.settings import Settings
 from dibs.core.claims.planner import SlotSearch
 from dibs.model import limits
-from dibs.model.errors import InvalidError, at
+from dibs.model.errors import InvalidError, error_context
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
 from dibs.model.protocol.peer_messages import ANY_SITE, BookingRequest
 from dibs.model.records import Claim
@@ -32,47 +32,49 @@ _LEAD_MS = 3 * SECOND
 """A job that has to make way is told so only when the hold reaches its site."""
 
 
-def choices(context: RequestContext, spec: BookingSpec, draft: ValidatedJob) -> list[str]:
+def choices(context: RequestContext, spec: BookingSpec, validated: ValidatedJob) -> list[str]:
     """The sites to which a step may go."""
-    own, named = context.site.name, draft.spec.site
+    own, named = context.commit_loop.name, validated.spec.site
     if named not in (None, ANY_SITE):
         return [named or ""]
-    return list(dict.fromkeys(spec.site)) or [own, *(context.term.peers.contacts if named else ())]
+    return list(dict.fromkeys(spec.site)) or [own, *(context.leader.peers.contacts if named else ())]
 
 
-def peers_needed(context: RequestContext, spec: BookingSpec, drafts: Mapping[str, ValidatedJob]) -> list[str]:
-    names = [name for draft in drafts.values() for name in choices(context, spec, draft)]
+def peers_needed(
+    context: RequestContext, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob]
+) -> list[str]:
+    names = [name for validated in validated_jobs.values() for name in choices(context, spec, validated)]
     return others(context, [*spec.site, *names])
 
 
 def others(context: RequestContext, names: Iterable[str]) -> list[str]:
-    own, names = context.site.name, list(names)
+    own, names = context.commit_loop.name, list(names)
     if ANY_SITE in names and own != ANY_SITE:
         raise InvalidError("only a step of a workflow can go to any site", "name each with --site")
-    return [name for name in dict.fromkeys(names) if name != own and context.term.peers.named(name, [own])]
+    return [name for name in dict.fromkeys(names) if name != own and context.leader.peers.named(name, [own])]
 
 
 class CandidateSite:
     """One site, as a plan sees it."""
 
     def __init__(self, context: RequestContext, name: str, now: int) -> None:
-        self.name, self.own = name, name == context.site.name
+        self.name, self.own = name, name == context.commit_loop.name
         self.doubt: str | None = None
         self.skew_ms, self.refs = 0, dict[str, int]()
         self._now, self._cleared_at, self._until = now, 0, NEVER
         if self.own:
             self.core, self.user, self.order = (
-                context.site.core,
+                context.commit_loop.core,
                 context.caller.user,
-                context.node.fingerprint.hex(),
+                context.process.fingerprint.hex(),
             )
         else:
-            contact = context.term.peers.named(name)
+            contact = context.leader.peers.named(name)
             (self.core, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
-            self._until = contact.copy.terms.until
+            self._until = contact.copy.spec.until
             self.order, self.doubt = contact.line.remote.ticket.fingerprint.hex(), contact.copy.doubt
             self.skew_ms = contact.line.skew_ms
-            self._settings = Settings(default_mem_bytes=contact.copy.terms.default_mem_bytes)
+            self._settings = Settings(default_mem_bytes=contact.copy.spec.default_mem_bytes)
         self.planner = self.core.planner(now + _LEAD_MS)
 
     def shape(self, shape: Shape) -> Shape:
@@ -94,8 +96,8 @@ class CandidateSite:
     def check(self, wish: Claim) -> None:
         """Refuses what could never fit."""
         if not self.doubt and (self.own or self.core.fleet.workers):
-            with at(f"at {self.name}"):
-                self.core.admission.check_needs(self.core.claims.terms(wish), may_borrow=False)
+            with error_context(f"at {self.name}"):
+                self.core.admission.check_needs(self.core.claims.spec(wish), may_borrow=False)
 
     def find(self, wish: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
@@ -124,9 +126,9 @@ class MultiSitePlan:
     def __init__(self, context: RequestContext, when: When) -> None:
         self._context = context
         self._when = when
-        self._now = max(context.site.now, clock.now())
+        self._now = max(context.commit_loop.now, clock.now())
         self._times = Times(when, self._now)
-        self._venues: dict[str, CandidateSite] = {}
+        self._candidates: dict[str, CandidateSite] = {}
         self._refusals: list[SlotSearch] = []
         self._priority = 0
         self._workflow = False
@@ -134,36 +136,41 @@ class MultiSitePlan:
         if when.preempt:
             raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
 
-    def _venue(self, name: str) -> CandidateSite:
-        if name not in self._venues:
-            self._venues[name] = CandidateSite(self._context, name, self._now)
-        return self._venues[name]
+    def _candidate(self, name: str) -> CandidateSite:
+        if name not in self._candidates:
+            self._candidates[name] = CandidateSite(self._context, name, self._now)
+        return self._candidates[name]
 
-    def new(self, spec: BookingSpec, drafts: Mapping[str, ValidatedJob]) -> "MultiSitePlan":
-        site, caller = self._context.site, self._context.caller
+    def new(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob]) -> "MultiSitePlan":
+        commit_loop, caller = self._context.commit_loop, self._context.caller
         if spec.cron or spec.downtime is not None:
             raise InvalidError("neither cron nor downtime can go with a peer")
         validate.check_label(spec.name)
         self._priority, start = validate.parse_priority(spec.priority), self._times.start()
-        site.core.admission.check_priority(caller.user, self._priority, caller.admin)
-        if drafts:
-            self._steps(spec, drafts, start)
+        commit_loop.core.admission.check_priority(caller.user, self._priority, caller.admin)
+        if validated_jobs:
+            self._steps(spec, validated_jobs, start)
             return self
         wishes, length_ms = [], self._times.length(spec, start)
-        for venue in map(self._venue, dict.fromkeys(spec.site)):
-            shape = venue.shape(validate.shape(spec.needs, caller.user, site.settings, inside=not venue.own))
-            venue.check(wish := replace(venue.wish(shape, start, length_ms), name=spec.name))
-            wishes.append((venue, wish))
+        for candidate in map(self._candidate, dict.fromkeys(spec.site)):
+            shape = candidate.shape(
+                validate.shape(spec.needs, caller.user, commit_loop.settings, inside=not candidate.own)
+            )
+            candidate.check(wish := replace(candidate.wish(shape, start, length_ms), name=spec.name))
+            wishes.append((candidate, wish))
         self._together(wishes)
         return self
 
     def move(self, joint: MultiSiteBooking) -> "MultiSitePlan":
-        site, wishes = self._context.site, []
+        commit_loop, wishes = self._context.commit_loop, []
         for part in joint.live:
-            claim, venue = site.core.claims.live[part.claim or 0], self._venue(part.site or site.name)
-            number = claim.id if venue.own else venue.refs.get(part.ref, 0)
-            shape, start = venue.shape(settled(claim.shape, claim.grant)), self._times.moved(claim)
-            wishes.append((venue, venue.wish(shape, start, claim.end - claim.start, number)))
+            claim, candidate = (
+                commit_loop.core.claims.live[part.claim or 0],
+                self._candidate(part.site or commit_loop.name),
+            )
+            number = claim.id if candidate.own else candidate.refs.get(part.ref, 0)
+            shape, start = candidate.shape(settled(claim.shape, claim.grant)), self._times.moved(claim)
+            wishes.append((candidate, candidate.wish(shape, start, claim.end - claim.start, number)))
         self._together(wishes)
         return self
 
@@ -172,65 +179,69 @@ class MultiSitePlan:
         start = wishes[0][1].start
         while True:
             answers = [
-                venue.find(replace(wish, start=start, end=start + wish.end - wish.start), self._when.asap)
-                for venue, wish in wishes
+                candidate.find(replace(wish, start=start, end=start + wish.end - wish.start), self._when.asap)
+                for candidate, wish in wishes
             ]
             self._refusals = [answer for answer in answers if answer.booking is None]
             if self._refusals:
                 return
             bookings = [answer.booking for answer in answers if answer.booking]
             if (latest := max(booking.start for booking in bookings)) == start:
-                self.found = [(venue, booking) for (venue, _), booking in zip(wishes, bookings, strict=True)]
+                self.found = [
+                    (candidate, booking) for (candidate, _), booking in zip(wishes, bookings, strict=True)
+                ]
                 return
             start = latest
 
-    def _steps(self, spec: BookingSpec, drafts: Mapping[str, ValidatedJob], start: int) -> None:
+    def _steps(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob], start: int) -> None:
         """Each step gets the earliest slot at any of its sites, after those it depends on."""
         workflow_slots.check_spec(spec)
-        if len(drafts) > limits.PARTS:
+        if len(validated_jobs) > limits.PARTS:
             raise InvalidError(f"a workflow across sites may have {limits.PARTS:,} steps")
         self._workflow, ends, pencils = True, dict[str, int](), dict[str, Callable[[Claim], None]]()
         with ExitStack() as stack:
-            for step, draft in drafts.items():
-                workflow_slots.check_step(step, draft, ends)
-                after = max([start, *(ends[name] for _, name in draft.after)])
-                venues = list(map(self._venue, choices(self._context, spec, draft)))
-                answers = self._slots(step, draft, venues, after, spec.asap or bool(ends))
-                if not (found := [(venue, answer.booking) for venue, answer in answers if answer.booking]):
+            for step, validated in validated_jobs.items():
+                workflow_slots.check_step(step, validated, ends)
+                after = max([start, *(ends[name] for _, name in validated.after)])
+                candidates = list(map(self._candidate, choices(self._context, spec, validated)))
+                answers = self._slots(step, validated, candidates, after, spec.asap or bool(ends))
+                if not (
+                    found := [(candidate, answer.booking) for candidate, answer in answers if answer.booking]
+                ):
                     self._refusals = [replace(one, cause=f"step {step}: {one.cause}") for _, one in answers]
                     return
-                venue, booking = min(found, key=lambda pair: pair[1].end)
-                if venue.name not in pencils:
-                    pencils[venue.name] = stack.enter_context(venue.planner.pencil())
-                pencils[venue.name](booking)
-                self.found.append((venue, booking))
+                candidate, booking = min(found, key=lambda pair: pair[1].end)
+                if candidate.name not in pencils:
+                    pencils[candidate.name] = stack.enter_context(candidate.planner.pencil())
+                pencils[candidate.name](booking)
+                self.found.append((candidate, booking))
                 ends[step] = booking.end
 
     def _slots(
-        self, step: str, draft: ValidatedJob, venues: list[CandidateSite], after: int, asap: bool
+        self, step: str, validated: ValidatedJob, candidates: list[CandidateSite], after: int, asap: bool
     ) -> list[tuple[CandidateSite, SlotSearch]]:
-        answers, misfits, number = [], [], self._context.site.store.next_id() + len(self.found)
-        for venue in venues:
+        answers, misfits, number = [], [], self._context.commit_loop.store.next_id() + len(self.found)
+        for candidate in candidates:
             shape, length_ms = workflow_slots.size(
-                step, draft, venue.shape(draft.terms.shape), venue.core, venue.user
+                step, validated, candidate.shape(validated.scheduling.shape), candidate.core, candidate.user
             )
-            wish = replace(venue.wish(shape, after, length_ms, number), name=step)
+            wish = replace(candidate.wish(shape, after, length_ms, number), name=step)
             try:
-                with at(f"step {quote_short(step)}"):
-                    venue.check(wish)
+                with error_context(f"step {quote_short(step)}"):
+                    candidate.check(wish)
             except InvalidError as misfit:
                 misfits.append(misfit)
             else:
-                answers.append((venue, venue.find(wish, asap)))
+                answers.append((candidate, candidate.find(wish, asap)))
         if not answers:
             raise misfits[0]
         return answers
 
     def availability(self) -> Availability:
         warnings = [
-            f"the clock of {venue.name} is {format_duration(abs(venue.skew_ms))} off this site's"
-            for venue in self._venues.values()
-            if abs(venue.skew_ms) > _SKEW_MS
+            f"the clock of {candidate.name} is {format_duration(abs(candidate.skew_ms))} off this site's"
+            for candidate in self._candidates.values()
+            if abs(candidate.skew_ms) > _SKEW_MS
         ]
         if self._refusals:
             return Availability(
@@ -241,15 +252,15 @@ class MultiSitePlan:
                 warnings=[answer.cause or "" for answer in self._refusals] + warnings,
             )
         found = [
-            Slot(one.name, rfc3339(one.start), rfc3339(one.end), _worker(venue, one), venue.name)
-            for venue, one in self.found
+            Slot(one.name, rfc3339(one.start), rfc3339(one.end), _worker(candidate, one), candidate.name)
+            for candidate, one in self.found
         ]
         return Availability(
             available=True,
             start=rfc3339(min(booking.start for _, booking in self.found)),
             end=rfc3339(max(booking.end for _, booking in self.found)),
             workers=list(dict.fromkeys(slot.worker for slot in found)),
-            warnings=[f"{one.doubt}, so it was left out" for one in self._venues.values() if one.doubt]
+            warnings=[f"{one.doubt}, so it was left out" for one in self._candidates.values() if one.doubt]
             + warnings,
             slots=found,
         )
@@ -259,13 +270,13 @@ class MultiSitePlan:
 
     def joint(self) -> MultiSiteBooking:
         joint_id, parts = secrets.token_hex(12), []
-        for number, ((venue, booking), wish) in enumerate(zip(self.found, self.wishes(), strict=True)):
-            site = None if venue.own else venue.name
-            parts.append(SiteBooking(f"{joint_id}.{number}", site, venue.order, wish, booking.name))
+        for number, ((candidate, booking), wish) in enumerate(zip(self.found, self.wishes(), strict=True)):
+            site = None if candidate.own else candidate.name
+            parts.append(SiteBooking(f"{joint_id}.{number}", site, candidate.order, wish, booking.name))
         return MultiSiteBooking(
             joint_id, self._context.caller.user, parts, self._now, self._priority, self._workflow
         )
 
 
-def _worker(venue: CandidateSite, booking: Claim) -> str:
-    return booking.worker or "" if venue.own else f"{venue.name}/{booking.worker}"
+def _worker(candidate: CandidateSite, booking: Claim) -> str:
+    return booking.worker or "" if candidate.own else f"{candidate.name}/{booking.worker}"

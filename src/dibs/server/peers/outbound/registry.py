@@ -44,33 +44,33 @@ class Contact:
 
 class Peers:
     def __init__(
-        self, home: Home, site: CommitLoop, timers: Timers, files: FileStore, copies: LogReplicator
+        self, home: Home, commit_loop: CommitLoop, timers: Timers, files: FileStore, replicator: LogReplicator
     ) -> None:
         self._home = home
-        self._site = site
-        self._stores = files, copies
-        self._envoy: RemoteRunner | None = None
+        self._commit_loop = commit_loop
+        self._stores = files, replicator
+        self._remote_runner: RemoteRunner | None = None
         self.contacts: dict[str, Contact] = {}
-        self.coordinator = Coordinator(site, timers, self._send)
-        for peer in site.store.ledger.peers():
+        self.coordinator = Coordinator(commit_loop, timers, self._send)
+        for peer in commit_loop.store.peers.peers():
             self.contacts[peer.name] = self._connect(self._line(peer))
-        if site.core.claims.annexes:
-            self._need_envoy()
+        if commit_loop.core.claims.proxies:
+            self._need_remote_runner()
 
     def close(self) -> None:
         for contact in self.contacts.values():
             contact.close()
-        if self._envoy:
-            self._envoy.close()
+        if self._remote_runner:
+            self._remote_runner.close()
 
-    def _need_envoy(self) -> None:
+    def _need_remote_runner(self) -> None:
         """It brings in NATS and the client, which a site with no peers should not have to load."""
         from dibs.server.peers.outbound.remote_runner import RemoteRunner
 
         def line(name: str) -> "PeerConnection | None":
             return self.contacts[name].line if name in self.contacts else None
 
-        self._envoy = self._envoy or RemoteRunner(self._site, *self._stores, line)
+        self._remote_runner = self._remote_runner or RemoteRunner(self._commit_loop, *self._stores, line)
 
     def _line(self, peer: Peer) -> "PeerConnection":
         from dibs.server.peers.outbound.connection import PeerConnection
@@ -78,11 +78,11 @@ class Peers:
         return PeerConnection(self._home, peer)
 
     def _connect(self, line: "PeerConnection") -> Contact:
-        self._need_envoy()
-        copy = CalendarCache(line, partial(self._site.watchers.notify, [TIMELINE]))
+        self._need_remote_runner()
+        copy = CalendarCache(line, partial(self._commit_loop.watchers.notify, [TIMELINE]))
         note = f"{line.name} has revoked this site's token"
         line.on_told = partial(self._told, line.name, copy)
-        line.on_revoked = lambda: self._site.post(lambda: self.coordinator.forsake(line.name, note))
+        line.on_revoked = lambda: self._commit_loop.post(lambda: self.coordinator.forsake(line.name, note))
         return Contact(line, copy, background.keep_running("the link to a peer", line.run))
 
     def _told(self, name: str, copy: CalendarCache, told: Told) -> None:
@@ -98,7 +98,7 @@ class Peers:
             contact.line.tell(steps)
 
     async def read_log(self, asked: ReadLog) -> Answer | None:
-        return await self._envoy.read_log(asked) if self._envoy else None
+        return await self._remote_runner.read_log(asked) if self._remote_runner else None
 
     def named(self, name: str, also: Iterable[str] = ()) -> Contact:
         if name not in self.contacts:
@@ -108,7 +108,7 @@ class Peers:
 
     async def add(self, peer: Peer) -> None:
         """It is stored only once it has answered."""
-        line, ledger = self._line(peer), self._site.store.ledger
+        line, peer_table = self._line(peer), self._commit_loop.store.peers
         await line.check_role()
         await line.find_servers()
         contact = self._connect(line)
@@ -119,13 +119,13 @@ class Peers:
                     raise InvalidError(
                         f"that site is already the peer {name}", f"dibs peer remove {name} forgets it"
                     )
-            if any(known.name == peer.name for known in ledger.peers()):
+            if any(known.name == peer.name for known in peer_table.peers()):
                 raise InvalidError(f"there is already a peer {peer.name}")
-            ledger.put_peer(peer)
+            peer_table.put_peer(peer)
 
         try:
             await line.ask(Ping(), Pong, _JOIN_S)
-            await self._site.transact(step)
+            await self._commit_loop.transact(step)
         except BaseException:
             contact.close()
             raise
@@ -133,19 +133,19 @@ class Peers:
 
     async def remove(self, name: str, force: bool) -> int:
         """Gives the number of bookings that went with it."""
-        contact, ledger = self.named(name), self._site.store.ledger
+        contact, peer_table = self.named(name), self._commit_loop.store.peers
 
         def step() -> int:
-            parts = [part for joint in ledger.live_joints() for part in joint.parts if part.site == name]
+            parts = [part for joint in peer_table.live_joints() for part in joint.parts if part.site == name]
             if (held := sum(not (part.over and part.answered) for part in parts)) and not force:
                 raise BusyError(
                     f"this site has {plural(held, 'booking')} at {name}", "cancel them, or use --force"
                 )
             self.coordinator.forsake(name, f"{name} is a peer no more")
-            ledger.delete_peer(name)
+            peer_table.delete_peer(name)
             return held
 
-        held = await self._site.transact(step)
+        held = await self._commit_loop.transact(step)
         self.contacts.pop(name, None)
         await contact.line.flush()
         contact.close()

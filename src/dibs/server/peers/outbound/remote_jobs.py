@@ -15,40 +15,45 @@ from dibs.server.jobs.validate import ValidatedJob
 _OF_THIS_SITE = ("SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST")
 
 
-def part_at(site: CommitLoop, claim_id: int | None, name: str) -> int:
+def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
     """Of a booking across sites, the part at one of them."""
-    claim = site.store.queries.claim(claim_id or 0)
+    claim = commit_loop.store.queries.claim(claim_id or 0)
     if claim is None:
         raise InvalidError("site needs a booking there", "give --booking, or use dibs book add --workflow")
-    joint = site.store.ledger.joint(claim.joint) if claim.joint and not claim.step else None
-    parts = {part.site or site.name: part.claim for part in joint.parts} if joint else {}
-    if found := (parts or {claim.site or site.name: claim.id}).get(name):
+    joint = commit_loop.store.peers.joint(claim.joint) if claim.joint and not claim.step else None
+    parts = {part.site or commit_loop.name: part.claim for part in joint.parts} if joint else {}
+    if found := (parts or {claim.site or commit_loop.name: claim.id}).get(name):
         return found
     raise InvalidError(f"{claim.kind} {claim.id} has no part at {quote_short(name)}", nearest(name, parts))
 
 
-def portable(draft: ValidatedJob) -> ValidatedJob:
+def portable(validated: ValidatedJob) -> ValidatedJob:
     """Another site shares no folder with this one, and is not to see the submitter's environment."""
-    spec, files = draft.spec, draft.program.files or Files()
+    spec, files = validated.spec, validated.program.files or Files()
     if spec.cwd or spec.terminal:
         raise InvalidError(
             "a job at a peer has a private folder and no terminal, so neither cwd nor dibs shell"
         )
     if spec.stdin and not files.private:
         raise InvalidError("its stdin has to be sent to the peer", "name that file with --input too")
-    program = replace(draft.program, files=replace(files, private=True))
-    validate_files.check_paths(program, draft.items)
+    program = replace(validated.program, files=replace(files, private=True))
+    validate_files.check_paths(program, validated.items)
     given = {name: value for name, value in spec.env.items() if name not in _OF_THIS_SITE}
     environment = validate_job.environment_of(replace(spec, clean_env=True, env=given), {})
-    return replace(draft, program=program, environment=environment, terms=replace(draft.terms, prepares=True))
+    return replace(
+        validated,
+        program=program,
+        environment=environment,
+        scheduling=replace(validated.scheduling, prepares=True),
+    )
 
 
-def in_annex(draft: ValidatedJob, claim: Claim) -> ValidatedJob:
+def in_proxy(validated: ValidatedJob, claim: Claim) -> ValidatedJob:
     """It prepares at the peer, which knows nothing of this site's kinds."""
-    shape = draft.terms.shape
+    shape = validated.scheduling.shape
     shape = replace(
         shape,
         amounts=tuple(pair for pair in shape.amounts if not pair[0].startswith(KIND)),
         worker=None if f"{claim.site}/{shape.worker}" == display_name(claim.worker or "") else shape.worker,
     )
-    return replace(draft, terms=replace(draft.terms, shape=shape, prepares=False))
+    return replace(validated, scheduling=replace(validated.scheduling, shape=shape, prepares=False))

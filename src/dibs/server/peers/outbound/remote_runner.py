@@ -45,60 +45,60 @@ _TRANSFERS = 4
 class RemoteRunner:
     def __init__(
         self,
-        site: CommitLoop,
+        commit_loop: CommitLoop,
         files: FileStore,
-        copies: LogReplicator,
+        replicator: LogReplicator,
         line: Callable[[str], PeerConnection | None],
     ) -> None:
-        self._site = site
+        self._commit_loop = commit_loop
         self._files = files
-        self._copies = copies
+        self._replicator = replicator
         self._line = line
         self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
         self._transfers = asyncio.Semaphore(_TRANSFERS)
-        site.after_commit.append(self._notice)
+        commit_loop.after_commit.append(self._notice)
         self._notice()
 
     def close(self) -> None:
-        self._site.after_commit.remove(self._notice)
+        self._commit_loop.after_commit.remove(self._notice)
         for task in self._tasks.values():
             task.cancel()
 
     def _notice(self) -> None:
-        for annex in self._site.core.claims.annexes.values():
-            for key in [key for key in annex.guests if key not in self._tasks]:
+        for proxy in self._commit_loop.core.claims.proxies.values():
+            for key in [key for key in proxy.claim_attempts if key not in self._tasks]:
                 self._tasks[key] = background.start(
-                    "running a job at a peer", self._see_through(annex.name, key)
+                    "running a job at a peer", self._see_through(proxy.name, key)
                 )
 
-    def _run(self, annex: str, key: AttemptKey) -> ActiveAttempt | None:
-        worker = self._site.core.claims.annexes.get(annex)
-        return worker.guests.get(key) if worker else None
+    def _run(self, proxy: str, key: AttemptKey) -> ActiveAttempt | None:
+        worker = self._commit_loop.core.claims.proxies.get(proxy)
+        return worker.claim_attempts.get(key) if worker else None
 
     def _address(self, claim_id: int | None) -> tuple[PeerConnection, str]:
         """The line to the peer that has a claim's room, and what the claim is called there."""
-        store = self._site.store
+        store = self._commit_loop.store
         claim = store.queries.claim(claim_id or 0)
-        joint = store.ledger.joint(claim.joint) if claim and claim.joint else None
+        joint = store.peers.joint(claim.joint) if claim and claim.joint else None
         for part in joint.parts if joint else ():
             if part.claim == claim_id and (line := self._line(part.site or "")):
                 return line, part.ref
         raise NotFoundError("its site is a peer no more")
 
-    async def _see_through(self, annex: str, key: AttemptKey) -> None:
-        site, pause_s, heard_at = self._site, _FIRST_LOOK_S, clock.steady()
+    async def _see_through(self, proxy: str, key: AttemptKey) -> None:
+        commit_loop, pause_s, heard_at = self._commit_loop, _FIRST_LOOK_S, clock.steady()
         try:
-            while run := self._run(annex, key):
-                claim = site.core.claims.live[run.attempt.claim or 0]
+            while run := self._run(proxy, key):
+                claim = commit_loop.core.claims.live[run.attempt.claim or 0]
                 try:
                     ending, heard_at = (
-                        await self._look(run, partial(self._wanted, annex, key)),
+                        await self._look(run, partial(self._wanted, proxy, key)),
                         clock.steady(),
                     )
                 except (UnreachableError, StoreError) as error:
                     # While its booking lasts it may well be running, so it is not tried again.
                     silent_ms = min(clock.steady() - heard_at, clock.now() - (claim.ended_at or claim.end))
-                    lost = silent_ms > site.settings.worker_timeout_ms
+                    lost = silent_ms > commit_loop.settings.worker_timeout_ms
                     ending = RemoteOutcome(Reason.LOST, detail=error.message) if lost else None
                 except DibsError as error:
                     ending = RemoteOutcome(Reason.LOST, detail=error.message)
@@ -107,29 +107,29 @@ class RemoteRunner:
                     ending = RemoteOutcome(Reason.LOST, detail=unexpected(error))
                 if ending:
                     with suppress(DibsError):
-                        await self._report(annex, key, ending)
-                if self._run(annex, key):
+                        await self._report(proxy, key, ending)
+                if self._run(proxy, key):
                     await asyncio.sleep(pause_s := min(1.5 * pause_s, _LAST_LOOK_S))
         finally:
             del self._tasks[key]
 
-    def _wanted(self, annex: str, key: AttemptKey) -> bool:
-        return (run := self._run(annex, key)) is not None and run.attempt.stop is None
+    def _wanted(self, proxy: str, key: AttemptKey) -> bool:
+        return (run := self._run(proxy, key)) is not None and run.attempt.stop is None
 
     async def _look(self, run: ActiveAttempt, wanted: Callable[[], bool]) -> RemoteOutcome | None:
         (line, ref), attempt = self._address(run.attempt.claim), run.attempt
-        asked = peer_messages.RunAttempt(ref, attempt.key, None, run.span.terms.limit_ms, not wanted())
+        asked = peer_messages.RunAttempt(ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted())
         progress = await line.ask(asked, AttemptProgress)
         if not (progress.begun or progress.ending):
             return await self._begin(line, run, asked, wanted)
         if not (ending := progress.ending):
-            self._copies.want(attempt.worker, [attempt.key])
+            self._replicator.want(attempt.worker, [attempt.key])
             return None
         for stream in [stream for stream in STREAMS if getattr(ending, f"{stream}_bytes")]:
-            await self._copies.catch_up(attempt, run.span.terms.user, stream)
+            await self._replicator.catch_up(attempt, run.task_range.spec.user, stream)
         if ending.reason is Reason.CANCELLED and wanted():
             ending = replace(ending, reason=Reason.SIGNAL, detail=f"it was cancelled at {line.name}")
-        return await self._with_outputs(line, run.span.terms.user, ending)
+        return await self._with_outputs(line, run.task_range.spec.user, ending)
 
     async def _begin(
         self,
@@ -138,18 +138,18 @@ class RemoteRunner:
         asked: peer_messages.RunAttempt,
         wanted: Callable[[], bool],
     ) -> RemoteOutcome | None:
-        reason, terms = Reason.PREPARE, run.span.terms
+        reason, spec = Reason.PREPARE, run.task_range.spec
         try:
-            start = launch(Dispatch(run.attempt, terms), self._site.store, here=False)
+            start = launch(Dispatch(run.attempt, spec), self._commit_loop.store, here=False)
             files = start.files or Files()
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
             async with self._transfers:
                 tree = await file_transfer.send(line, self._files, entries, wanted)
-            errand = RemoteAttempt(
+            remote_attempt = RemoteAttempt(
                 start.argv,
                 json.decode(start.environment),
                 {name: start.variables[name] for name in THEIRS},
-                replace(written(settled(terms.shape, run.grant)), require=[], prefer=[]),
+                replace(written(settled(spec.shape, run.grant)), require=[], prefer=[]),
                 replace(files, snapshot=tree, inputs=None, input_paths=(), passed=(), replaced=()),
                 start.umask,
                 start.grace_ms,
@@ -158,7 +158,7 @@ class RemoteRunner:
             )
             reason = Reason.SPAWN
             if wanted():
-                await line.ask(replace(asked, errand=errand), AttemptProgress, _SLOW_S)
+                await line.ask(replace(asked, remote_attempt=remote_attempt), AttemptProgress, _SLOW_S)
         except StoppedError:
             return None
         except UnreachableError:
@@ -181,17 +181,17 @@ class RemoteRunner:
             return replace(ending, reason=ending.reason or Reason.OUTPUT, detail=detail, outputs=None)
         return ending
 
-    async def _report(self, annex: str, key: AttemptKey, ending: RemoteOutcome) -> None:
-        site, now = self._site, clock.now()
+    async def _report(self, proxy: str, key: AttemptKey, ending: RemoteOutcome) -> None:
+        commit_loop, now = self._commit_loop, clock.now()
         outcome = Outcome(now, **asdict(replace(ending, detail=ending.detail and printable(ending.detail))))
-        event = Reported(annex, Report(now, results=[Result(key, now, outcome)]))
-        await site.transact(lambda: site.apply(event) if self._run(annex, key) else None)
+        event = Reported(proxy, Report(now, results=[Result(key, now, outcome)]))
+        await commit_loop.transact(lambda: commit_loop.apply(event) if self._run(proxy, key) else None)
         self._files.notice(event)
 
     async def read_log(self, asked: ReadLog) -> Answer | None:
         """None if the peer does not answer."""
         with suppress(DibsError):
-            if asked.stream in STREAMS and (attempt := self._site.store.queries.attempt(asked.key)):
+            if asked.stream in STREAMS and (attempt := self._commit_loop.store.queries.attempt(asked.key)):
                 line, ref = self._address(attempt.claim)
                 question = peer_messages.ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
                 output = await line.ask(question, peer_messages.OutputChunk)
