@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
-BORROWING = DOCS / "borrowing.md"
-FUNCTIONS = DOCS / "functions.md"
-SBATCH = DOCS / "sbatch.md"
-SNAKEMAKE = DOCS / "snakemake.md"
+ROOT = Path(__file__).parents[2]
+DOCS = ROOT / "docs"
+BORROWING = DOCS / "how-to/borrow-from-slurm.md"
+FUNCTIONS = DOCS / "how-to/python-functions.md"
+SBATCH = DOCS / "how-to/slurm-scripts.md"
+SNAKEMAKE = DOCS / "how-to/snakemake.md"

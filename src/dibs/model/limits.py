@@ -1,4 +1,4 @@
-"""The most that dibs accepts. Each is far above real use; docs/reference.md lists them."""
+"""The most that dibs accepts. Each is far above real use; docs/reference/limits.md lists them."""
 
 REQUEST_BYTES = 128 * 2**20
 HEADER_BYTES = 64 * 2**10

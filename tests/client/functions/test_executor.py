@@ -35,7 +35,7 @@ def pool(shared):
 
 def program(site, text, **options):
     preamble = "import os, sys, time, dibs\nfrom tests.support.functions import gated\n"
-    env = os.environ | site.env | {"PYTHONPATH": str(PAGE.parent.parent)}
+    env = os.environ | site.env | {"PYTHONPATH": str(manual.ROOT)}
     return subprocess.Popen([sys.executable, "-c", preamble + text], env=env, text=True, **options)
 
 
