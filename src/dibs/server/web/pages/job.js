@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, update } from "./dom.js";
 import { actions, isLive, stateChoice, taskCount } from "./jobs.js";
 import { logView } from "./log.js";
-import { badge, facts, jobLink, pager, person, progress, ranFor, section, table } from "./parts.js";
+import { badge, cursorPaging, facts, jobLink, person, progress, ranFor, section, table } from "./parts.js";
 import { amounts, cause, command, duration, exactly, number, plural, size, when } from "./words.js";
 
 const TASKS = 20;
@@ -102,7 +102,7 @@ function arrayProgress(job) {
 export function jobPage({ id, query, change, me, signal }) {
   const [top, below, output] = [h("div"), h("div"), h("div")];
   const path = `/jobs/${encodeURIComponent(id)}`;
-  let earlier = [];
+  const paging = cursorPaging(query, change, "Previous", "Next");
   let log = null;
   let endedAt = null;
 
@@ -116,16 +116,7 @@ export function jobPage({ id, query, change, me, signal }) {
   }
 
   function taskList({ jobs, next }) {
-    const choice = stateChoice([["", "Any state"]], query.state, (state) => {
-      earlier = [];
-      return change({ state, cursor: "" });
-    });
-    const turnPage = () => {
-      earlier.push(query.cursor);
-      return change({ cursor: next });
-    };
-    const back = query.cursor && (() => change({ cursor: earlier.pop() ?? "" }));
-    const on = next && turnPage;
+    const choice = stateChoice([["", "Any state"]], query.state, (state) => paging.filter({ state }));
     return [
       h("div.heading.minor", {}, h("p.muted", {}, "Open a task to see its attempts and output."), choice),
       jobs.length
@@ -136,7 +127,7 @@ export function jobPage({ id, query, change, me, signal }) {
             (task) => task.id,
           )
         : h("p.muted", {}, "No tasks are in that state."),
-      pager("", ["Previous", back], ["Next", on]),
+      paging.buttons(next),
     ];
   }
 

@@ -7,10 +7,10 @@ import {
   badge,
   button,
   confirmThen,
+  cursorPaging,
   empty,
   heading,
   jobLink,
-  pager,
   person,
   progress,
   ranFor,
@@ -66,21 +66,17 @@ function note(job) {
 
 export function jobsPage({ query, change, me, signal }) {
   const list = h("div");
-  let earlier = [];
-  const filter = (changes) => {
-    earlier = [];
-    return change({ ...changes, cursor: "" });
-  };
+  const paging = cursorPaging(query, change, "Newer", "Older");
   const tools = [
-    searchBox("Search by name or id", query.search, (search) => filter({ search })),
-    searchBox("User", query.user, (user) => filter({ user })),
+    searchBox("Search by name or id", query.search, (search) => paging.filter({ search })),
+    searchBox("User", query.user, (user) => paging.filter({ user })),
     stateChoice(
       [
         ["", "Any state"],
         ["live", "not ended"],
       ],
       query.state,
-      (state) => filter({ state }),
+      (state) => paging.filter({ state }),
     ),
   ];
   const columns = [
@@ -128,17 +124,7 @@ export function jobsPage({ query, change, me, signal }) {
             "Submit one, and it appears here at once.",
             "dibs submit --time 1h -- python train.py",
           );
-    const turnPage = () => {
-      earlier.push(query.cursor);
-      return change({ cursor: next });
-    };
-    const newer = query.cursor && (() => change({ cursor: earlier.pop() ?? "" }));
-    const older = next && turnPage;
-    update(
-      list,
-      jobs.length ? table("Jobs", columns, jobs, (job) => job.id) : none,
-      pager("", ["Newer", newer], ["Older", older]),
-    );
+    update(list, jobs.length ? table("Jobs", columns, jobs, (job) => job.id) : none, paging.buttons(next));
   }
 
   return { title: "Jobs", root: h("div", {}, heading("Jobs", tools), list), load, draw };

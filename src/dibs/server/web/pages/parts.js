@@ -73,6 +73,30 @@ export function pager(text, [back, onBack], [on, onOn]) {
   return (onBack || onOn) && h("div.pager", { key: "pager" }, h("span", {}, text), steps);
 }
 
+/**
+ * Pages through a list whose answers carry only a cursor to the next page. Going back needs the earlier
+ * cursors, so they are kept here. `query` and `change` are the page's, as main.js describes.
+ */
+export function cursorPaging(query, change, backLabel, nextLabel) {
+  let earlier = [];
+  return {
+    /** Changes the list's filters, and returns to its first page. */
+    filter(changes) {
+      earlier = [];
+      return change({ ...changes, cursor: "" });
+    },
+    /** Builds the two buttons. `next` is the cursor of the next page, if there is one. */
+    buttons(next) {
+      const goBack = () => change({ cursor: earlier.pop() ?? "" });
+      const goOn = () => {
+        earlier.push(query.cursor);
+        return change({ cursor: next });
+      };
+      return pager("", [backLabel, query.cursor && goBack], [nextLabel, next && goOn]);
+    },
+  };
+}
+
 export function searchBox(label, value, onSearch) {
   let timer;
   const oninput = ({ target }) => {
