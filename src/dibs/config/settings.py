@@ -102,12 +102,12 @@ class Settings(Struct, frozen=True):
     otlp_endpoint: str | None = None
 
 
-class _WrittenKind(Needs, kw_only=True):
+class _RawKind(Needs, kw_only=True):
     priority: Quantity | None = None
     max_per_worker: Quantity | None = None
 
 
-class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
+class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     name: str | None = None
     cpu: Quantity | None = None
     mem: Quantity | None = None
@@ -126,7 +126,7 @@ class _WrittenSetup(Struct, kw_only=True, forbid_unknown_fields=True):
     container_engine: str | None = None
 
 
-class _WrittenSettings(_WrittenSetup, kw_only=True):
+class _RawSettings(_RawWorkerSettings, kw_only=True):
     listen: str | None = None
     advertise: str | None = None
     fleet: bool = False
@@ -157,66 +157,66 @@ class _WrittenSettings(_WrittenSetup, kw_only=True):
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
-    written = convert(given, _WrittenSettings)
-    policy = policy_named(written.policy)
-    if written.earmarks is not None:
+    raw = convert(given, _RawSettings)
+    policy = policy_named(raw.policy)
+    if raw.earmarks is not None:
         with error_context("earmarks"):
-            policy = replace(policy, earmarks=parse_int(written.earmarks, 1, 10_000))
+            policy = replace(policy, earmarks=parse_int(raw.earmarks, 1, 10_000))
     with error_context("max_lease_age"):
-        policy = replace(policy, lease_age_ms=parse_duration(written.max_lease_age))
+        policy = replace(policy, lease_age_ms=parse_duration(raw.max_lease_age))
     with error_context("release_unused_after"):
-        policy = replace(policy, unused_booking_ms=parse_duration(written.release_unused_after or 0) or None)
+        policy = replace(policy, unused_booking_ms=parse_duration(raw.release_unused_after or 0) or None)
     with error_context("max_queued"):
-        tasks = parse_int(written.max_queued)
+        tasks = parse_int(raw.max_queued)
     with error_context("max_queued_needs"):
-        bound = QueueLimits(tasks, tuple(parse_amounts(written.max_queued_needs.given()).items()))
+        queue_limits = QueueLimits(tasks, tuple(parse_amounts(raw.max_queued_needs.given()).items()))
     with error_context("default_time"):
-        limit_ms = parse_duration(written.default_time or 0)
+        limit_ms = parse_duration(raw.default_time or 0)
     with error_context("default_mem"):
-        mem_bytes = parse_size(written.default_mem or 0)
-    if written.placement not in tuple(Strategy):
+        mem_bytes = parse_size(raw.default_mem or 0)
+    if raw.placement not in tuple(Strategy):
         hint = f"the strategies are {', '.join(Strategy)}"
-        raise InvalidError(f"placement: there is no strategy {quote_short(written.placement)}", hint)
+        raise InvalidError(f"placement: there is no strategy {quote_short(raw.placement)}", hint)
     with error_context("site_resource"):
-        pools = tuple(sorted(parse_amounts(Needs(resource=written.site_resource).given()).items()))
+        pools = tuple(sorted(parse_amounts(Needs(resource=raw.site_resource).given()).items()))
     with error_context("listen"):
-        listen = None if written.listen is None else split_address(written.listen)
-    if not listen and (written.fleet or written.advertise):
+        listen = None if raw.listen is None else split_address(raw.listen)
+    if not listen and (raw.fleet or raw.advertise):
         raise InvalidError("fleet and advertise need an address", "add --listen HOST:PORT")
-    if written.store is not None and not is_postgresql(written.store):
+    if raw.store is not None and not is_postgresql(raw.store):
         raise InvalidError(
             "store: it must begin with postgresql://", "leave it out to use SQLite in the home"
         )
-    if written.file_store is not None and not written.file_store.startswith(("/", "s3://")):
+    if raw.file_store is not None and not raw.file_store.startswith(("/", "s3://")):
         raise InvalidError("file_store: it must be an absolute path, or s3://BUCKET/PREFIX")
     with error_context("file_store_size"):
-        file_store_bytes = parse_size(written.file_store_size)
-    if written.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", written.otlp_endpoint):
+        file_store_bytes = parse_size(raw.file_store_size)
+    if raw.otlp_endpoint is not None and not re.fullmatch(r"https?://[^\s/]+\S*", raw.otlp_endpoint):
         raise InvalidError("otlp_endpoint: it must be an http or https URL", "write http://HOST:4318")
-    kinds, caps = _kinds(written.kinds)
-    policy = replace(policy, kind_caps=caps, selector=written.selector)
+    kinds, caps = _parse_kinds(raw.kinds)
+    policy = replace(policy, kind_caps=caps, selector=raw.selector)
     return Settings(
         kinds=kinds,
-        file_store=written.file_store,
+        file_store=raw.file_store,
         file_store_bytes=file_store_bytes,
-        share_cache=written.share_cache,
-        name=written.name,
-        worker=_setup(written),
-        no_worker=written.no_worker,
-        policy_name=written.policy,
-        policy=replace(policy, strategy=Strategy(written.placement), pools=pools),
-        bound=bound,
+        share_cache=raw.share_cache,
+        name=raw.name,
+        worker=_worker_settings(raw),
+        no_worker=raw.no_worker,
+        policy_name=raw.policy,
+        policy=replace(policy, strategy=Strategy(raw.placement), pools=pools),
+        bound=queue_limits,
         default_limit_ms=limit_ms or None,
-        require_time=written.require_time,
+        require_time=raw.require_time,
         default_mem_bytes=mem_bytes or None,
         listen=listen,
-        advertise=_host("advertise", written.advertise),
-        fleet=written.fleet,
-        store=written.store,
-        worker_timeout_ms=_timeout("worker_timeout", written.worker_timeout),
-        client_timeout_ms=_timeout("client_timeout", written.client_timeout),
-        webhook_hosts=_webhook_hosts(written.webhook_hosts) if written.webhook_hosts else (),
-        otlp_endpoint=written.otlp_endpoint,
+        advertise=_checked_host("advertise", raw.advertise),
+        fleet=raw.fleet,
+        store=raw.store,
+        worker_timeout_ms=_parse_timeout("worker_timeout", raw.worker_timeout),
+        client_timeout_ms=_parse_timeout("client_timeout", raw.client_timeout),
+        webhook_hosts=_webhook_hosts(raw.webhook_hosts) if raw.webhook_hosts else (),
+        otlp_endpoint=raw.otlp_endpoint,
     )
 
 
@@ -227,57 +227,56 @@ def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
         return webhook_urls.parse_hosts(given)
 
 
-def _kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:
+def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:
     kinds, caps = {}, []
     for name, table in tables.items():
         check_name("kinds", name)
         with error_context(f"kinds.{name}"):
             table = {key.replace("-", "_"): value for key, value in table.items()}
             table |= {key: [table[key]] for key in ("require", "prefer") if isinstance(table.get(key), str)}
-            written = convert(table, _WrittenKind)
-            parse_shape(written)
+            raw = convert(table, _RawKind)
+            parse_shape(raw)
             with error_context("priority"):
-                bound = limits.PRIORITY
-                priority = None if written.priority is None else parse_int(written.priority, -bound, bound)
-            if written.max_per_worker is not None:
+                most = limits.PRIORITY
+                priority = None if raw.priority is None else parse_int(raw.priority, -most, most)
+            if raw.max_per_worker is not None:
                 with error_context("max_per_worker"):
-                    caps.append((KIND + name, parse_int(written.max_per_worker, 1)))
-        kinds[name] = JobKind(written, priority, written.max_per_worker is not None)
+                    caps.append((KIND + name, parse_int(raw.max_per_worker, 1)))
+        kinds[name] = JobKind(raw, priority, raw.max_per_worker is not None)
     return kinds, tuple(caps)
 
 
 def parse_setup(given: Mapping[str, Any]) -> WorkerSettings:
-    written = convert(given, _WrittenSetup)
-    return replace(_setup(written), name=written.name or "")
+    raw = convert(given, _RawWorkerSettings)
+    return replace(_worker_settings(raw), name=raw.name or "")
 
 
-def _setup(written: _WrittenSetup) -> WorkerSettings:
-    if written.name is not None:
-        check_name("name", written.name)
+def _worker_settings(raw: _RawWorkerSettings) -> WorkerSettings:
+    if raw.name is not None:
+        check_name("name", raw.name)
     labels = {
-        key: str(value).lower() if isinstance(value, bool) else str(value)
-        for key, value in written.label.items()
+        key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in raw.label.items()
     }
     with error_context("label"):
         check_labels(labels)
-    if written.no_isolation and not written.shared:
+    if raw.no_isolation and not raw.shared:
         raise InvalidError("no_isolation goes with shared")
     with error_context("prepare_slots"):
-        slots = parse_int(written.prepare_slots, 1, 1024)
+        slots = parse_int(raw.prepare_slots, 1, 1024)
     with error_context("cache_size"):
-        cache_bytes = parse_size(written.cache_size)
-    accept = written.accept.split(",") if isinstance(written.accept, str) else written.accept
+        cache_bytes = parse_size(raw.cache_size)
+    accept = raw.accept.split(",") if isinstance(raw.accept, str) else raw.accept
     kinds = None if accept is None else tuple(kind.strip() for kind in accept)
     for kind in kinds or ():
         check_name("accept", kind)
-    address = _host("address", written.address)
-    if (engine := written.container_engine) not in (None, *CONTAINER_ENGINES):
+    address = _checked_host("address", raw.address)
+    if (engine := raw.container_engine) not in (None, *CONTAINER_ENGINES):
         raise InvalidError(f"container_engine: {quote_short(engine)} is neither podman nor docker")
-    isolation = not written.no_isolation
+    isolation = not raw.no_isolation
     return WorkerSettings(
-        _size(written),
+        _worker_size(raw),
         labels,
-        written.shared,
+        raw.shared,
         isolation,
         address,
         slots,
@@ -287,18 +286,18 @@ def _setup(written: _WrittenSetup) -> WorkerSettings:
     )
 
 
-def _host(what: str, host: str | None) -> str | None:
+def _checked_host(setting: str, host: str | None) -> str | None:
     if host is not None and not re.fullmatch(
         r"[\w.-]{1,253}|[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,7}", host, re.ASCII
     ):
         raise InvalidError(
-            f"{what}: {quote_short(host)} is not a host's name or IP address", "leave out any port"
+            f"{setting}: {quote_short(host)} is not a host's name or IP address", "leave out any port"
         )
     return host
 
 
-def _timeout(what: str, value: Quantity) -> int:
-    with error_context(what):
+def _parse_timeout(setting: str, value: Quantity) -> int:
+    with error_context(setting):
         if (timeout_ms := parse_duration(value)) < SECOND:
             raise InvalidError("must be at least 1s")
     return timeout_ms
@@ -308,31 +307,29 @@ def is_postgresql(location: str) -> bool:
     return location.startswith(("postgresql://", "postgres://"))
 
 
-def check_name(what: str, name: str) -> None:
+def check_name(setting: str, name: str) -> None:
     """Only the id of a GPU may have a slash, since the others go into the paths of routes."""
-    if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and what != "gpu_ids"):
+    if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and setting != "gpu_ids"):
         raise InvalidError(
-            f"{what}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"
+            f"{setting}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"
         )
 
 
-def _size(written: _WrittenSetup) -> Size:
-    amounts = parse_amounts(
-        Needs(cpu=written.cpu, mem=written.mem, disk=written.disk, resource=written.resource).given()
-    )
+def _worker_size(raw: _RawWorkerSettings) -> Size:
+    amounts = parse_amounts(Needs(cpu=raw.cpu, mem=raw.mem, disk=raw.disk, resource=raw.resource).given())
     if amounts.get(CPU) == 0:
         raise InvalidError(
             "cpu: must be more than 0", "use --no-worker for a server that runs nothing itself"
         )
     ids = None
-    if written.gpu_ids is not None:
-        listed = written.gpu_ids if isinstance(written.gpu_ids, list) else str(written.gpu_ids).split(",")
+    if raw.gpu_ids is not None:
+        listed = raw.gpu_ids if isinstance(raw.gpu_ids, list) else str(raw.gpu_ids).split(",")
         ids = [text for one in listed if (text := str(one).strip())]
         for one in ids:
             check_name("gpu_ids", one)
         if len(set(ids)) < len(ids):
             raise InvalidError("gpu_ids: a GPU is named twice")
     with error_context("swap"):
-        swap_bytes = None if written.swap is None else parse_size(written.swap)
+        swap_bytes = None if raw.swap is None else parse_size(raw.swap)
     with error_context("gpu_mem"):
-        return Size(amounts, ids, parse_size(written.gpu_mem or 0) or None, swap_bytes)
+        return Size(amounts, ids, parse_size(raw.gpu_mem or 0) or None, swap_bytes)

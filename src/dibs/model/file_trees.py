@@ -15,7 +15,7 @@ from dibs.model.protocol.worker_messages import Files
 from dibs.model.text.escaping import check_packed, printable, quote_short
 
 _path = attrgetter("path")
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
@@ -99,11 +99,11 @@ def under(entries: Sequence[Entry], path: str) -> list[Entry]:
     """Of entries in order, the one at a path and those below it."""
     if path == ".":
         return list(entries)
-    first, below, end = (bisect_left(entries, bound, key=_path) for bound in (path, f"{path}/", f"{path}0"))
+    first, below, end = (bisect_left(entries, text, key=_path) for text in (path, f"{path}/", f"{path}0"))
     return [*(entry for entry in entries[first : first + 1] if entry.path == path), *entries[below:end]]
 
 
-def _above(path: str) -> Iterator[str]:
+def _parents(path: str) -> Iterator[str]:
     """The folders that lead to a path, from the top."""
     return accumulate(path.split("/")[:-1], "{}/{}".format)
 
@@ -113,13 +113,13 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
     merged = {entry.path: entry for entry in (load(files.snapshot) if files.snapshot else ())}
 
     def located(path: str) -> str:
-        return _past_links(merged, posixpath.join(files.subfolder, path))
+        return _follow_links(merged, posixpath.join(files.subfolder, path))
 
     def lay_over(entries: Iterable[Entry]) -> None:
         for entry in entries:
             path = located(entry.path)
             merged[path] = replace(entry, path=path)
-            for folder in _above(path):
+            for folder in _parents(path):
                 if folder in merged and not merged[folder].is_folder:
                     merged[folder] = Entry(folder, 0o755)
 
@@ -128,11 +128,11 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
     passed = [entry for tree in files.passed for entry in load(tree)]
     made = {entry.path for entry in passed}
     tops = {located(path) for path in {*made, *files.replaced} if posixpath.dirname(path) not in made}
-    for path in [path for path in merged if tops and not tops.isdisjoint((path, *_above(path)))]:
+    for path in [path for path in merged if tops and not tops.isdisjoint((path, *_parents(path)))]:
         del merged[path]
     lay_over(passed)
     leaves = {path for path, entry in merged.items() if not entry.is_folder}
-    entries = sorted((one for one in merged.values() if leaves.isdisjoint(_above(one.path))), key=_path)
+    entries = sorted((one for one in merged.values() if leaves.isdisjoint(_parents(one.path))), key=_path)
     for path in files.input_paths:
         if path != "." and not under(entries, located(path)):
             raise FileTroubleError(
@@ -141,10 +141,10 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
     return entries
 
 
-def _past_links(entries: Mapping[str, Entry], path: str) -> str:
+def _follow_links(entries: Mapping[str, Entry], path: str) -> str:
     """Where a path lies once the links on the way to it are followed, as far as they stay inside."""
-    for _ in range(_MOST_LINKS):
-        link = next((one for one in map(entries.get, _above(path)) if one and one.target), None)
+    for _ in range(_MAX_LINKS):
+        link = next((one for one in map(entries.get, _parents(path)) if one and one.target), None)
         if link is None:
             break
         folder = posixpath.join(posixpath.dirname(link.path), link.target or "")

@@ -41,10 +41,10 @@ class Condition(Struct, frozen=True):
             return value is not None
         if self.operator in ("=", "in"):
             return equal
-        has, bound = _number(value), _number(self.values[0])
-        if has is None or bound is None:
+        actual, threshold = _number(value), _number(self.values[0])
+        if actual is None or threshold is None:
             return False
-        return has >= bound if self.operator == ">=" else has <= bound
+        return actual >= threshold if self.operator == ">=" else actual <= threshold
 
 
 @lru_cache(4096)

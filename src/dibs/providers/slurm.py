@@ -17,36 +17,36 @@ from dibs.model.text.escaping import printable
 from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.providers.driver import AllocationRequest
 
-_PATIENCE_S = 60.0
+_TIMEOUT_S = 60.0
 _TAIL_BYTES = 4096
-_DROPPED = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "CUDA_VISIBLE_DEVICES")
+_DROPPED_VARIABLES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "CUDA_VISIBLE_DEVICES")
 """These would hide jobs, change what is asked for, or describe an allocation that the server itself is in."""
-_KEPT = (
+_KEPT_VARIABLES = (
     *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"),
     *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS"),
 )
 
 
 class Slurm:
-    def __init__(self, site: str, patience_s: float = _PATIENCE_S) -> None:
+    def __init__(self, site: str, patience_s: float = _TIMEOUT_S) -> None:
         self._prefix = f"dibs-{site}-"
-        self._patience_s = patience_s
+        self._timeout_s = patience_s
         # The server's home is on a local disk, and the account's is most likely on every node.
-        self._logs = os.path.join(platformdirs.user_state_dir("dibs"), "allocations")
+        self._log_folder = os.path.join(platformdirs.user_state_dir("dibs"), "allocations")
 
-    def _log(self, name: str) -> str:
-        return f"{self._logs}/{name}.log"
+    def _log_path(self, name: str) -> str:
+        return f"{self._log_folder}/{name}.log"
 
     async def ask(self, request: AllocationRequest) -> str:
-        recipe, mem_mib = request.recipe, request.mem_bytes >> 20
+        settings, mem_mib = request.recipe, request.mem_bytes >> 20
         try:
-            await asyncio.to_thread(os.makedirs, self._logs, 0o700, exist_ok=True)
+            await asyncio.to_thread(os.makedirs, self._log_folder, 0o700, exist_ok=True)
         except OSError as error:
-            raise DibsError(f"cannot make {self._logs}: {error.strerror}") from None
-        gres = ":".join(filter(None, ("gpu", recipe.gpu_model, str(request.gpus))))
+            raise DibsError(f"cannot make {self._log_folder}: {error.strerror}") from None
+        gres = ":".join(filter(None, ("gpu", settings.gpu_model, str(request.gpus))))
         options = [
-            *("--chdir=/", f"--output={self._log(request.name).replace('%', '%%')}"),
-            *recipe.options,
+            *("--chdir=/", f"--output={self._log_path(request.name).replace('%', '%%')}"),
+            *settings.options,
             *("--parsable", "--no-requeue", "--export=ALL", f"--job-name={self._prefix}{request.name}"),
             *("--nodes=1", "--ntasks=1", f"--cpus-per-task={request.cpus}", f"--mem={mem_mib}M"),
             f"--time={-(-request.time_ms // MINUTE)}",
@@ -54,11 +54,11 @@ class Slurm:
         ]
         # scontrol can show a job's script, but not its environment.
         size = f'"${{SLURM_CPUS_ON_NODE:-{request.cpus}}}" "${{SLURM_MEM_PER_NODE:-{mem_mib}}}MiB"'
-        command = f"exec {shlex.quote(recipe.python)} -P -m dibs.worker.borrowed {size}"
-        script = f"#!/bin/bash\nset -e\n{recipe.before}\n{command}\n"
+        command = f"exec {shlex.quote(settings.python)} -P -m dibs.worker.borrowed {size}"
+        script = f"#!/bin/bash\nset -e\n{settings.before}\n{command}\n"
         answer = await self._run("sbatch", options, script, request.secrets)
         if not (ids := re.findall(r"^([0-9]+)(?:;.*)?$", answer, re.MULTILINE)):
-            raise DibsError(f"sbatch gave no job id: {_gist(answer)}")
+            raise DibsError(f"sbatch gave no job id: {_one_line(answer)}")
         return str(ids[-1])
 
     async def mine(self) -> list[Listed]:
@@ -68,7 +68,7 @@ class Slurm:
             fields = line.split("|", 4)
             if len(fields) == 5 and fields[0].isdecimal() and fields[3].startswith(self._prefix):
                 job, state, left, name, reason = fields
-                left_ms = _milliseconds(left) if state == "RUNNING" else None
+                left_ms = _parse_time_left(left) if state == "RUNNING" else None
                 waits_for = printable(reason) if state == "PENDING" and reason != "None" else None
                 found.append(Listed(job, name.removeprefix(self._prefix), left_ms, waits_for))
         return found
@@ -77,25 +77,31 @@ class Slurm:
         await self._run("scancel", ["--quiet", *ids])
 
     async def epitaph(self, name: str, failed: bool) -> str | None:
-        return await asyncio.to_thread(self._last_words if failed else self._drop_log, self._log(name))
+        return await asyncio.to_thread(
+            self._read_failure if failed else self._delete_log, self._log_path(name)
+        )
 
-    def _drop_log(self, path: str) -> None:
+    def _delete_log(self, path: str) -> None:
         with suppress(OSError):
             os.unlink(path)
 
-    def _last_words(self, path: str) -> str:
+    def _read_failure(self, path: str) -> str:
         try:
             with open(path, "rb") as log:
                 log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
                 lines = log.read().decode(errors="replace").strip().splitlines()
         except OSError:
-            return f"it was cancelled while pending, or its node cannot write to {self._logs}"
-        return f"{_gist(lines[-1])} (see {path})" if lines else "it said nothing"
+            return f"it was cancelled while pending, or its node cannot write to {self._log_folder}"
+        return f"{_one_line(lines[-1])} (see {path})" if lines else "it said nothing"
 
     async def _run(
-        self, program: str, options: list[str], given: str = "", variables: Mapping[str, str] | None = None
+        self, program: str, options: list[str], stdin: str = "", variables: Mapping[str, str] | None = None
     ) -> str:
-        environment = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(_DROPPED)}
+        environment = {
+            k: v
+            for k, v in os.environ.items()
+            if k in _KEPT_VARIABLES or not k.startswith(_DROPPED_VARIABLES)
+        }
         environment.update(variables or {})
         try:
             process = await asyncio.create_subprocess_exec(
@@ -110,26 +116,26 @@ class Slurm:
         except OSError as error:
             raise DibsError(f"cannot run {program}: {error.strerror}") from None
         try:
-            async with asyncio.timeout(self._patience_s):
-                said, complaint = await process.communicate(given.encode() or None)
+            async with asyncio.timeout(self._timeout_s):
+                stdout, stderr = await process.communicate(stdin.encode() or None)
         except (TimeoutError, asyncio.CancelledError) as error:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             if isinstance(error, TimeoutError):
                 with suppress(TimeoutError):  # One that is stuck on a dead file system cannot be killed.
                     await asyncio.wait_for(process.communicate(), 1)
-                raise DibsError(f"{program} did not answer in {self._patience_s:g}s") from None
+                raise DibsError(f"{program} did not answer in {self._timeout_s:g}s") from None
             raise
         if process.returncode:
-            raise DibsError(_gist(complaint.decode(errors="replace")) or f"{program} failed, saying nothing")
-        return said.decode(errors="replace")
+            raise DibsError(_one_line(stderr.decode(errors="replace")) or f"{program} failed, saying nothing")
+        return stdout.decode(errors="replace")
 
 
-def _gist(text: str) -> str:
+def _one_line(text: str) -> str:
     return printable("; ".join(filter(None, map(str.strip, text.splitlines()))))[-400:].rstrip(".")
 
 
-def _milliseconds(left: str) -> int | None:
+def _parse_time_left(left: str) -> int | None:
     """From `[[DAYS-]HOURS:]MINUTES:SECONDS`. A job that is past its limit has `INVALID`."""
     if left == "UNLIMITED":
         return 365 * DAY

@@ -17,7 +17,7 @@ from dibs.store.db.database import Database, batches
 from dibs.store.tables.jobs import Queries
 
 _LIVE = "WHERE ended_at IS NULL"
-_SPANS = f"FROM spans INDEXED BY live_spans {_LIVE}"
+_LIVE_RANGES = f"FROM spans INDEXED BY live_spans {_LIVE}"
 _PLAIN_JOB = """queued = 1 AND started_at IS NULL
     AND waiting + running + succeeded + failed + cancelled + preparing = 0"""
 _PLAIN_RANGE = """stop = 1 AND state = 'queued' AND held + attempts + failures + losses = 0
@@ -25,17 +25,17 @@ _PLAIN_RANGE = """stop = 1 AND state = 'queued' AND held + attempts + failures +
     AND unmet IS NULL AND verdict IS NULL AND identity IS NULL AND source_job IS NULL"""
 
 
-def snapshot(database: Database, spec: rows.SpecTable, queries: Queries) -> Snapshot:
+def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Snapshot:
     execute = database.execute
     attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
     return Snapshot(
-        _jobs(database, spec, queries),
+        _jobs(database, specs, queries),
         list(map(rows.to_attempt, attempts)),
         [
-            replace(json.decode(machine, type=WorkerInfo), incarnation=incarnation)
-            for incarnation, machine in execute("SELECT incarnation, machine FROM workers ORDER BY seniority")
+            replace(json.decode(worker, type=WorkerInfo), incarnation=incarnation)
+            for incarnation, worker in execute("SELECT incarnation, machine FROM workers ORDER BY seniority")
         ],
-        [json.decode(account, type=UserUsage) for (account,) in execute("SELECT account FROM accounts")],
+        [json.decode(usage, type=UserUsage) for (usage,) in execute("SELECT account FROM accounts")],
         queries.claims(live=True),
         [
             json.decode(allocation, type=Allocation)
@@ -44,7 +44,7 @@ def snapshot(database: Database, spec: rows.SpecTable, queries: Queries) -> Snap
     )
 
 
-def _jobs(database: Database, spec: rows.SpecTable, queries: Queries) -> list[JobRecord]:
+def _jobs(database: Database, specs: rows.SpecTable, queries: Queries) -> list[JobRecord]:
     execute, queued = database.execute, State.QUEUED
     others = {
         row[0]: rows.to_job(row)
@@ -59,22 +59,22 @@ def _jobs(database: Database, spec: rows.SpecTable, queries: Queries) -> list[Jo
         else:
             jobs.append(JobRecord(task_range.job, task_range, queued=1))
 
-    eventful: dict[int, None] = {}
+    jobs_to_reread: dict[int, None] = {}
     moment = 0
     for job_id, spec_id, queued_at in execute(
-        f"SELECT job, CASE WHEN {_PLAIN_RANGE} THEN terms END, queued_at {_SPANS}"
+        f"SELECT job, CASE WHEN {_PLAIN_RANGE} THEN terms END, queued_at {_LIVE_RANGES}"
     ):
         if spec_id is None:
-            eventful[job_id] = None
+            jobs_to_reread[job_id] = None
             continue
         if queued_at != moment:  # Jobs that came together share this one too.
             moment = queued_at
-        place(TaskRange(job_id, 0, 1, spec.get(spec_id), queued, moment))
-    for marks, some in batches(eventful):
-        query = f"""SELECT {rows.TASK_RANGE} {_SPANS} AND job IN ({marks}) AND NOT ({_PLAIN_RANGE})
-            ORDER BY job, stop"""
-        for row in execute(query, some):
-            place(rows.to_task_range(row, spec))
+        place(TaskRange(job_id, 0, 1, specs.get(spec_id), queued, moment))
+    for placeholders, batch in batches(jobs_to_reread):
+        query = f"""SELECT {rows.TASK_RANGE} {_LIVE_RANGES} AND job IN ({placeholders})
+            AND NOT ({_PLAIN_RANGE}) ORDER BY job, stop"""
+        for row in execute(query, batch):
+            place(rows.to_task_range(row, specs))
     jobs.sort(key=attrgetter("id"))
     dependents = execute(f"SELECT id FROM jobs CROSS JOIN dependencies {_LIVE} AND job = id AND bit = 0")
     if ids := {job_id for (job_id,) in dependents}:

@@ -7,7 +7,7 @@ from dibs.store.tables.programs import Programs
 
 _JOBS_AT_A_TIME = 500
 _ATTEMPTS_AT_A_TIME = 10_000
-_OF_JOBS = (
+_TABLES_BY_JOB = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
     *("batches", "replies", "webhooks", "endings", "unexported"),
@@ -15,14 +15,14 @@ _OF_JOBS = (
 
 
 class Pruning:
-    def __init__(self, connection: Database, spec: SpecTable, programs: Programs) -> None:
-        self._connection = connection
-        self._spec = spec
+    def __init__(self, database: Database, specs: SpecTable, programs: Programs) -> None:
+        self._database = database
+        self._specs = specs
         self._programs = programs
 
     def prunable(self, ended_by: int, after: int) -> list[int]:
         """The next few jobs that had ended by then and that no other depends on or has reused."""
-        found = self._connection.execute(
+        found = self._database.execute(
             """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
                 SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
                 WHERE upstream = old.id AND dependent.ended_at IS NULL
@@ -36,14 +36,14 @@ class Pruning:
     def jobs(self, ended_by: int, after: int) -> list[int]:
         """Deletes those that are `prunable`."""
         found = [(job,) for job in self.prunable(ended_by, after)]
-        self._connection.executemany("DELETE FROM jobs WHERE id = ?", found)
-        for table in _OF_JOBS:
-            self._connection.executemany(f"DELETE FROM {table} WHERE job = ?", found)
+        self._database.executemany("DELETE FROM jobs WHERE id = ?", found)
+        for table in _TABLES_BY_JOB:
+            self._database.executemany(f"DELETE FROM {table} WHERE job = ?", found)
         return [job for (job,) in found]
 
     def attempts(self, job: int, ended_by: int) -> list[AttemptKey]:
         """Deletes some old attempts of a job that recurs for ever, but not a task's last, or its outputs'."""
-        found: list[AttemptKey] = self._connection.execute(
+        found: list[AttemptKey] = self._database.execute(
             """SELECT a.job, position, number FROM attempts a
             JOIN spans s ON s.job = a.job AND s.stop = position + 1
             WHERE a.job = ? AND a.ended_at <= ? AND number < s.attempts AND (a.outputs IS NULL OR EXISTS (
@@ -53,19 +53,17 @@ class Pruning:
             )) LIMIT ?""",
             (job, ended_by, _ATTEMPTS_AT_A_TIME),
         ).fetchall()
-        self._connection.executemany(
+        self._database.executemany(
             "DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", found
         )
         return found
 
     def claims(self, closed_by: int) -> None:
-        self._connection.execute("DELETE FROM claims WHERE closed_at <= ?", (closed_by,))
+        self._database.execute("DELETE FROM claims WHERE closed_at <= ?", (closed_by,))
 
     def leftovers(self) -> None:
         """Deletes the environments and terms that no job has any more."""
-        self._connection.execute(
-            "DELETE FROM environments WHERE id NOT IN (SELECT environment FROM programs)"
-        )
-        self._connection.execute("DELETE FROM terms WHERE id NOT IN (SELECT terms FROM spans)")
-        self._spec.forget()
+        self._database.execute("DELETE FROM environments WHERE id NOT IN (SELECT environment FROM programs)")
+        self._database.execute("DELETE FROM terms WHERE id NOT IN (SELECT terms FROM spans)")
+        self._specs.forget()
         self._programs.forget()

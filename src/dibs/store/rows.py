@@ -12,14 +12,14 @@ from dibs.model.states import Reason, State, job_state
 from dibs.store.db.database import Database, Row, next_id_sql
 
 JOB = "id, started_at, ended_at, waiting, queued, running, succeeded, failed, cancelled, preparing"
-_ENDING = "ended_at, reason, exit_code, detail, outputs"
+_OUTCOME = "ended_at, reason, exit_code, detail, outputs"
 TASK_RANGE = (
     "job, stop, first, terms, state, queued_at, wake_at, held, unmet, attempts, failures, losses, "
-    f"verdict, identity, source_job, source_position, {_ENDING}"
+    f"verdict, identity, source_job, source_position, {_OUTCOME}"
 )
 ATTEMPT = (
     "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, staged_at, "
-    f"heir_job, heir_position, {_ENDING}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
+    f"heir_job, heir_position, {_OUTCOME}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
 )
 OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND spans.attempts > 0 THEN (
     SELECT a.outputs FROM attempts a
@@ -34,8 +34,8 @@ _STATES = {state.value: state for state in State}
 class SpecTable:
     """Gives equal terms one id, and one object in memory."""
 
-    def __init__(self, connection: Database) -> None:
-        self._connection = connection
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self.id = lru_cache(100_000)(self._id)
         self.get = lru_cache(100_000)(self._get)
 
@@ -44,13 +44,13 @@ class SpecTable:
         self.get.cache_clear()
 
     def _id(self, spec: SchedulingSpec) -> int:
-        execute, digest = self._connection.execute, sha256(encoded := json.encode(spec)).digest()
+        execute, digest = self._database.execute, sha256(encoded := json.encode(spec)).digest()
         while not (row := execute("SELECT id FROM terms WHERE digest = ?", (digest,)).fetchone()):
             execute(f"INSERT INTO terms VALUES ({next_id_sql('terms')}, ?, ?)", (digest, encoded))
         return int(row[0])
 
     def _get(self, spec_id: int) -> SchedulingSpec:
-        (encoded,) = self._connection.execute("SELECT terms FROM terms WHERE id = ?", (spec_id,)).fetchone()
+        (encoded,) = self._database.execute("SELECT terms FROM terms WHERE id = ?", (spec_id,)).fetchone()
         return json.decode(encoded, type=SchedulingSpec)
 
 
@@ -68,14 +68,14 @@ def to_job(row: Row) -> JobRecord:
     return JobRecord(row[0], [], (), *row[1:])
 
 
-def from_task_range(task_range: TaskRange, spec: SpecTable) -> Row:
+def from_task_range(task_range: TaskRange, specs: SpecTable) -> Row:
     outcome = task_range.outcome
     return (
         *(
             task_range.job,
             task_range.end,
             task_range.first,
-            spec.id(task_range.spec),
+            specs.id(task_range.spec),
             task_range.state.value,
             task_range.queued_at,
         ),
@@ -91,10 +91,10 @@ def from_task_range(task_range: TaskRange, spec: SpecTable) -> Row:
     )
 
 
-def to_task_range(row: Row, spec: SpecTable) -> TaskRange:
+def to_task_range(row: Row, specs: SpecTable) -> TaskRange:
     job, stop, first, spec_id, state, queued_at, wake_at, held, unmet, attempts, failures, losses = row[:12]
     return TaskRange(
-        *(job, first, stop, spec.get(spec_id), _STATES[state], queued_at, wake_at, bool(held)),
+        *(job, first, stop, specs.get(spec_id), _STATES[state], queued_at, wake_at, bool(held)),
         *(int(unmet, 16) if unmet else 0, attempts, failures, losses, _to_outcome(row[16:])),
         verdict=row[12] and json.decode(row[12], type=Outcome),
         identity=row[13],

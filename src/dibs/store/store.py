@@ -24,7 +24,7 @@ from dibs.store.tables.programs import Programs
 _PUT_RANGE = upsert("spans", rows.TASK_RANGE, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
 _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
-_PUT_ACCOUNT = upsert("accounts", "owner, account", 1)
+_PUT_USAGE = upsert("accounts", "owner, account", 1)
 _PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
@@ -33,7 +33,7 @@ _PUT_JOB = """
 _PUT_WORKER = f"""
     INSERT INTO workers VALUES (?, {next_id_sql("workers", "seniority")}, ?, ?)
     ON CONFLICT (name) DO UPDATE SET incarnation = excluded.incarnation, machine = excluded.machine"""
-_USE_ID = "UPDATE site SET last_id = ? WHERE last_id < ?"
+_RAISE_LAST_ID = "UPDATE site SET last_id = ? WHERE last_id < ?"
 
 
 class DeposedError(StoreError):
@@ -46,12 +46,12 @@ class Store:
 
         The epoch becomes at least the one given. If that was `elected`, it must be the newest.
         """
-        self._connection = database
-        self._spec = rows.SpecTable(database)
-        self.queries = Queries(database, self._spec)
+        self._database = database
+        self._specs = rows.SpecTable(database)
+        self.queries = Queries(database, self._specs)
         self.history = HistoryQueries(database)
         self.programs = Programs(database)
-        self.pruning = Pruning(database, self._spec, self.programs)
+        self.pruning = Pruning(database, self._specs, self.programs)
         self.files = FileTable(database)
         self.calls = FunctionCallTable(database)
         self.probe = database.probe
@@ -65,7 +65,7 @@ class Store:
             database.execute("UPDATE site SET epoch = ?", (self.epoch,))
 
     def close(self) -> None:
-        self._connection.close()
+        self._database.close()
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
@@ -78,12 +78,12 @@ class Store:
     @contextmanager
     def _transaction(self, doing: str) -> Iterator[int]:
         try:
-            with self._connection.errors(doing):
-                yield self._connection.begin()
-                self._connection.commit()
+            with self._database.errors(doing):
+                yield self._database.begin()
+                self._database.commit()
         except BaseException:
-            self._connection.rollback()
-            self._spec.forget()
+            self._database.rollback()
+            self._specs.forget()
             self.programs.forget()
             self.calls.forget()
             raise
@@ -91,7 +91,7 @@ class Store:
     def raise_if_own(self, error: Exception) -> None:
         """Raises StoreError if the error, met outside a transaction, was the database's."""
         try:
-            with self._connection.errors("cannot read the store"):
+            with self._database.errors("cannot read the store"):
                 raise error
         except StoreError:
             raise
@@ -99,50 +99,48 @@ class Store:
             return
 
     def move_submissions(self, by_ms: int) -> None:
-        self._connection.execute(
+        self._database.execute(
             "UPDATE jobs SET submitted_at = submitted_at + ? WHERE ended_at IS NULL", (by_ms,)
         )
 
     def next_id(self) -> int:
-        return int(self._connection.execute("SELECT last_id + 1 FROM site").fetchone()[0])
+        return int(self._database.execute("SELECT last_id + 1 FROM site").fetchone()[0])
 
     def add_job(self, job: int, user: str, name: str, now: int, after: tuple[tuple[After, int], ...]) -> None:
-        execute = self._connection.execute
-        execute(_USE_ID, (job, job))
+        execute = self._database.execute
+        execute(_RAISE_LAST_ID, (job, job))
         execute(
             "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, 'waiting', ?)",
             (job, user, name, now),
         )
-        self._connection.executemany(
+        self._database.executemany(
             "INSERT INTO dependencies VALUES (?, ?, ?, ?)",
             [(job, bit, kind.value, upstream) for bit, (kind, upstream) in enumerate(after)],
         )
 
     def add_key(self, job: int, user: str, key: str, digest: bytes) -> None:
-        self._connection.execute("INSERT INTO keys VALUES (?, ?, ?, ?)", (user, key, digest, job))
+        self._database.execute("INSERT INTO keys VALUES (?, ?, ?, ?)", (user, key, digest, job))
 
     def write(self, changes: Changes) -> None:
-        execute, many = self._connection.execute, self._connection.executemany
+        execute, many = self._database.execute, self._database.executemany
         many(_PUT_JOB, map(rows.from_job, changes.jobs.values()))
         many(
             _PUT_RANGE,
-            [rows.from_task_range(task_range, self._spec) for task_range in changes.task_ranges.values()],
+            [rows.from_task_range(task_range, self._specs) for task_range in changes.task_ranges.values()],
         )
         many(_PUT_ATTEMPT, map(rows.from_attempt, filter(None, changes.attempts.values())))
-        if forgotten := [key for key, attempt in changes.attempts.items() if attempt is None]:
-            many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", forgotten)
-        for name, machine in changes.machines.items():
-            if machine:
-                execute(
-                    _PUT_WORKER, (name, machine.incarnation, json.encode(replace(machine, incarnation="")))
-                )
+        if deleted := [key for key, attempt in changes.attempts.items() if attempt is None]:
+            many("DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", deleted)
+        for name, worker in changes.machines.items():
+            if worker:
+                execute(_PUT_WORKER, (name, worker.incarnation, json.encode(replace(worker, incarnation=""))))
             else:
                 execute("DELETE FROM workers WHERE name = ?", (name,))
         if changes.claims:
             many(_PUT_CLAIM, map(rows.from_claim, changes.claims.values()))
-            execute(_USE_ID, (max(changes.claims),) * 2)
-        for account in changes.accounts.values():
-            execute(_PUT_ACCOUNT, (account.user, json.encode(account)))
+            execute(_RAISE_LAST_ID, (max(changes.claims),) * 2)
+        for usage in changes.accounts.values():
+            execute(_PUT_USAGE, (usage.user, json.encode(usage)))
         for name, allocation in changes.allocations.items():
             if allocation:
                 execute(_PUT_ALLOCATION, (name, allocation.asked_at, json.encode(allocation)))
@@ -152,11 +150,11 @@ class Store:
             execute(f"INSERT INTO notices VALUES ({next_id_sql('notices')}, ?, ?)", notice)
 
     def take_notices(self, user: str) -> list[str]:
-        execute = self._connection.execute
+        execute = self._database.execute
         found = execute("SELECT notice FROM notices WHERE owner = ? ORDER BY id", (user,)).fetchall()
         execute("DELETE FROM notices WHERE owner = ?", (user,))
         return [notice for (notice,) in found]
 
     def load(self) -> Snapshot:
-        with self._connection.errors(f"cannot read the store {self._connection.name}"):
-            return loading.snapshot(self._connection, self._spec, self.queries)
+        with self._database.errors(f"cannot read the store {self._database.name}"):
+            return loading.snapshot(self._database, self._specs, self.queries)

@@ -18,23 +18,23 @@ from dibs.system.home import Home, open_private
 MOST_BYTES = 8 * 2**20
 
 
-def set_up(what: str, home: Home) -> None:
+def set_up(process: str, home: Home) -> None:
     handler: logging.Handler = logging.StreamHandler()
     for path in (home.server_log, home.worker_log):
         with suppress(OSError):
             if os.path.samestat(os.stat(path), os.fstat(sys.stderr.fileno())):
-                handler = _Lines(what, path)
+                handler = _JsonLineHandler(process, path)
     logging.basicConfig(
-        level=logging.INFO, format=f"%(asctime)s {what} %(levelname)s %(message)s", handlers=[handler]
+        level=logging.INFO, format=f"%(asctime)s {process} %(levelname)s %(message)s", handlers=[handler]
     )
     logging.captureWarnings(True)
     logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns at each close of a stream over TLS.
 
 
-class _Lines(logging.Handler):
-    def __init__(self, what: str, path: str) -> None:
+class _JsonLineHandler(logging.Handler):
+    def __init__(self, process: str, path: str) -> None:
         super().__init__()
-        self._what = what
+        self._process = process
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -53,7 +53,7 @@ class _Lines(logging.Handler):
         fields: dict[str, object] = {
             "time": time.replace("+00:00", "Z"),
             "level": record.levelname.lower(),
-            "process": self._what,
+            "process": self._process,
             "pid": record.process,
             "message": record.getMessage(),
         }

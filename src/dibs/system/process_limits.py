@@ -36,11 +36,11 @@ RESOURCES = {
 OF_THE_MACHINE = ("memlock", "nproc")
 """These follow a machine's size and hardware, so a job on another machine has its worker's."""
 
-_MOST_CHARS = 1000
-_PLENTY_OF_FILES, _MOST_FILES = 2**16, 2**20
+_MAX_CHARS = 1000
+_ENOUGH_OPEN_FILES, _MAX_OPEN_FILES = 2**16, 2**20
 _USUAL_STACK_BYTES = 8 * 2**20
-_FLAGS = dict(zip(RESOURCES, ("-v", "-c", "-t", "-d", "-f", "-l", "-n", "-u", "-s"), strict=True))
-_COUNTS = ("cpu", "nofile", "nproc")
+_ULIMIT_FLAGS = dict(zip(RESOURCES, ("-v", "-c", "-t", "-d", "-f", "-l", "-n", "-u", "-s"), strict=True))
+_NOT_IN_KIB = ("cpu", "nofile", "nproc")
 """bash gives the other limits in KiB."""
 
 
@@ -68,8 +68,8 @@ def as_text(limits: Iterable[tuple[str, int]]) -> str:
 @lru_cache(32)
 def parse(text: str) -> Limits:
     """A name that only a later version knows is passed over."""
-    if len(text) > _MOST_CHARS:
-        raise InvalidError(f"{VARIABLE} has more than {_MOST_CHARS:,} characters")
+    if len(text) > _MAX_CHARS:
+        raise InvalidError(f"{VARIABLE} has more than {_MAX_CHARS:,} characters")
     limits = {}
     for word in text.split():
         name, _, value = word.partition("=")
@@ -90,10 +90,10 @@ def lift() -> None:
     for name in RESOURCES.keys() - set(OF_THE_MACHINE):
         soft, hard = get(name)
         with suppress(ValueError, OSError):
-            put(name, soft, max(hard, _MOST_FILES) if name == "nofile" else UNLIMITED)
+            put(name, soft, max(hard, _MAX_OPEN_FILES) if name == "nofile" else UNLIMITED)
     for name in RESOURCES.keys() - {"core"}:
         soft, hard = get(name)
-        wanted = {"nofile": _MOST_FILES, "stack": _USUAL_STACK_BYTES}.get(name, UNLIMITED)
+        wanted = {"nofile": _MAX_OPEN_FILES, "stack": _USUAL_STACK_BYTES}.get(name, UNLIMITED)
         with suppress(ValueError, OSError):
             put(name, max(soft, min(wanted, hard)), hard)
     with suppress(OSError):
@@ -118,18 +118,21 @@ def ceilings(built_in: bool) -> Limits:
     """What this process cannot give its children: a niceness under its own, or more than a hard limit."""
     nice, hard = (
         os.getpriority(os.PRIO_PROCESS, 0),
-        {name: get(name)[1] for name in _FLAGS if built_in or name not in OF_THE_MACHINE},
+        {name: get(name)[1] for name in _ULIMIT_FLAGS if built_in or name not in OF_THE_MACHINE},
     )
     found = [
-        (name, n) for name, n in hard.items() if n < (_PLENTY_OF_FILES if name == "nofile" else UNLIMITED)
+        (name, n) for name, n in hard.items() if n < (_ENOUGH_OPEN_FILES if name == "nofile" else UNLIMITED)
     ]
     return (*([(NICE, nice)] if nice > 0 else []), *found)
 
 
-def unmet(wanted: Mapping[str, int], held_to: Limits) -> str:
+def unmet(wanted: Mapping[str, int], worker_limits: Limits) -> str:
     """Those of a worker's ceilings that deny a job what it wants, in a shell's words. Empty if none does."""
     return ", ".join(
-        f"nice {n}" if name == NICE else f"ulimit {_FLAGS[name]} {n if name in _COUNTS else n >> 10}"
-        for name, n in held_to
-        if name in wanted and (wanted[name] < n if name == NICE else name in _FLAGS and wanted[name] > n)
+        f"nice {n}"
+        if name == NICE
+        else f"ulimit {_ULIMIT_FLAGS[name]} {n if name in _NOT_IN_KIB else n >> 10}"
+        for name, n in worker_limits
+        if name in wanted
+        and (wanted[name] < n if name == NICE else name in _ULIMIT_FLAGS and wanted[name] > n)
     )

@@ -37,7 +37,7 @@ class Walker:
         self._sink = sink
         self._owner = owner
         self._named = named
-        self._troubles: list[FileTroubleError] = []
+        self._errors: list[FileTroubleError] = []
         self.entries: list[Entry] = []
 
     def add(self, path: str, name: str | None = None, root: str | None = None) -> None:
@@ -52,27 +52,27 @@ class Walker:
             if root
             else os.path.realpath(full)
         )
-        self._troubles = []
-        with self._noting(path), self._parent(real, path) as parent:
+        self._errors = []
+        with self._collect_errors(path), self._open_parent(real, path) as parent:
             self._visit(parent, os.path.basename(real) or ".", real, name or path, root or real)
-        if self._troubles:
-            raise self._troubles[0]
+        if self._errors:
+            raise self._errors[0]
 
     @contextmanager
-    def _noting(self, name: str) -> Iterator[None]:
+    def _collect_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except FileTroubleError as error:
-            self._troubles.append(error)
+            self._errors.append(error)
         except RecursionError:
-            self._troubles.append(FileTroubleError(f"{printable(name)[:200]} is nested too deeply"))
+            self._errors.append(FileTroubleError(f"{printable(name)[:200]} is nested too deeply"))
         except OSError as error:
             if error.errno in (errno.ENOENT, *DISK_FULL):  # A full disk is the sink's.
                 raise
-            self._troubles.append(FileTroubleError(f"cannot read {printable(name)}: {error.strerror}"))
+            self._errors.append(FileTroubleError(f"cannot read {printable(name)}: {error.strerror}"))
 
     @contextmanager
-    def _parent(self, real: str, shown: str) -> Iterator[int]:
+    def _open_parent(self, real: str, shown: str) -> Iterator[int]:
         """Opened part by part, so that no link that appears meanwhile can lead elsewhere."""
         if not inside(real, self._folder):
             raise FileTroubleError(
@@ -91,7 +91,7 @@ class Walker:
     def _visit(self, parent: int, base: str, real: str, name: str, root: str) -> None:
         kind = os.stat(base, dir_fd=parent, follow_symlinks=False).st_mode
         if stat.S_ISLNK(kind):
-            self._link(os.readlink(base, dir_fd=parent), real, name, root)
+            self._visit_link(os.readlink(base, dir_fd=parent), real, name, root)
             return
         if not (stat.S_ISREG(kind) or stat.S_ISDIR(kind)):
             raise FileTroubleError(f"{printable(name)} is not a file, a folder or a link")
@@ -109,10 +109,13 @@ class Walker:
                 self.entries.append(Entry(pack(name), status.st_mode & 0o777))
             for child in sorted(os.listdir(fd)):
                 # One that has gone since the folder was listed is no part of it.
-                with suppress(FileNotFoundError), self._noting(inner := os.path.normpath(f"{name}/{child}")):
+                with (
+                    suppress(FileNotFoundError),
+                    self._collect_errors(inner := os.path.normpath(f"{name}/{child}")),
+                ):
                     self._visit(fd, child, f"{real}/{child}", inner, root)
 
-    def _link(self, target: str, real: str, name: str, root: str) -> None:
+    def _visit_link(self, target: str, real: str, name: str, root: str) -> None:
         resolved = os.path.realpath(real)
         plain = os.path.normpath(os.path.join(os.path.dirname(real), target))
         roots = [root]
@@ -126,7 +129,7 @@ class Walker:
         elif inside(resolved, self._folder) and not os.path.exists(resolved):
             raise FileTroubleError(f"{printable(name)} is a broken link", f"it leads to {printable(target)}")
         else:
-            with self._parent(resolved, name) as parent:
+            with self._open_parent(resolved, name) as parent:
                 self._visit(parent, os.path.basename(resolved), resolved, name, root)
 
 
@@ -142,7 +145,7 @@ def lay_out(folder: str, entries: Sequence[Entry], source: Source) -> None:
     folder = os.path.realpath(folder)
     links = [entry for entry in entries if entry.target is not None]
     for entry in [*(entry for entry in entries if entry.target is None), *links]:
-        with _naming(entry):
+        with _report_write_errors(entry):
             _write(folder, entry, source)
     for entry in links:  # One link can lead outside by way of another, so they are judged once all are there.
         if not inside(os.path.realpath(path := f"{folder}/{unpack(entry.path)}"), folder):
@@ -151,7 +154,7 @@ def lay_out(folder: str, entries: Sequence[Entry], source: Source) -> None:
 
 
 @contextmanager
-def _naming(entry: Entry) -> Iterator[None]:
+def _report_write_errors(entry: Entry) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -188,15 +191,15 @@ def collect(
     folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None
 ) -> tuple[list[Entry], str | None]:
     """What there is of a task's outputs, and the first thing that is wrong with them."""
-    walker, troubles = Walker(folder, sink, owner, list(map(unpack, paths))), []
+    walker, problems = Walker(folder, sink, owner, list(map(unpack, paths))), []
     for path in paths:
         try:
             walker.add(unpack(path))
         except FileNotFoundError:
-            troubles.append(f"it did not make {printable(path)}")
+            problems.append(f"it did not make {printable(path)}")
         except FileTroubleError as error:
-            troubles.append(error.message)
-    return walker.entries, next(iter(troubles), None)
+            problems.append(error.message)
+    return walker.entries, next(iter(problems), None)
 
 
 def remove(folder: str) -> None:

@@ -93,7 +93,7 @@ def test_the_keyboard_alone_books_and_finds_the_booking(lab, visit):
     expect(page.locator(".track [data-kind=booking]")).to_be_visible()
     for key in ("[", "Enter"):
         page.keyboard.press(key)
-    expect(page.locator(".voice")).to_contain_text(
+    expect(page.locator(".announcement")).to_contain_text(
         re.compile(r"atlas, GPU 1, .*13:00: my · Booking \d+ · bob")
     )
     expect(page.get_by_role("dialog", name="my")).to_contain_text("13:00 – 14:00")  # noqa: RUF001

@@ -16,39 +16,39 @@ _FORM = re.compile(
 _EXAMPLES = "times look like 2027-03-01 14:00, 14:00, tomorrow 9:00, thu 20:00 or +2h"
 
 
-def parse_moment(written: str, now: int, zone: tzinfo) -> int:
+def parse_moment(given: str, now: int, zone: tzinfo) -> int:
     """A time of day or a weekday means the next one to come."""
-    text = "".join(written.split()).lower()
+    text = "".join(given.split()).lower()
     if text == "now":
         return now
     if text.startswith("+"):
         return now + parse_duration(text[1:])
     if re.match(r"[0-9]{1,2}[/.-][0-9]{1,2}", text):
         raise InvalidError(
-            f"{quote_short(written)} is ambiguous: the day or the month could come first", _EXAMPLES
+            f"{quote_short(given)} is ambiguous: the day or the month could come first", _EXAMPLES
         )
     match = _FORM.fullmatch(text)
     if not match or not (match["day"] or match["hour"]):
-        raise InvalidError(f"{quote_short(written)} is not a time", _EXAMPLES)
+        raise InvalidError(f"{quote_short(given)} is not a time", _EXAMPLES)
     try:
         if match["offset"]:
             zone = datetime.strptime(match["offset"].upper(), "%z").tzinfo or UTC
-        current, clock = datetime.fromtimestamp(now / 1000, zone), _clock(match)
+        current, clock = datetime.fromtimestamp(now / 1000, zone), _time_of_day(match)
         moment = datetime.combine(_day(match["day"], current, clock), clock, zone)
         first, second = moment.timestamp(), moment.replace(fold=1).timestamp()
     except (ValueError, OverflowError) as error:
-        raise InvalidError(f"{quote_short(written)} does not exist: {error}", _EXAMPLES) from None
+        raise InvalidError(f"{quote_short(given)} does not exist: {error}", _EXAMPLES) from None
     if first > second:
-        raise InvalidError(f"{quote_short(written)} does not exist in {zone}: the clocks skip it")
+        raise InvalidError(f"{quote_short(given)} does not exist in {zone}: the clocks skip it")
     if first < second:
         raise InvalidError(
-            f"{quote_short(written)} is ambiguous: it comes twice in {zone}, as the clocks go back",
+            f"{quote_short(given)} is ambiguous: it comes twice in {zone}, as the clocks go back",
             f"write {moment.isoformat()} or {moment.replace(fold=1).isoformat()}",
         )
     return round(first * 1000)
 
 
-def _clock(match: re.Match[str]) -> time:
+def _time_of_day(match: re.Match[str]) -> time:
     hour, second = int(match["hour"] or 0), float(match["second"] or 0)
     if match["half"]:
         if not 1 <= hour <= 12:

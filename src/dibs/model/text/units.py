@@ -35,7 +35,7 @@ _DURATION_UNITS = {
 }
 
 
-def _squeeze(value: Quantity) -> str:
+def _normalise(value: Quantity) -> str:
     if isinstance(value, float):
         value = f"{value:.9f}".rstrip("0").rstrip(".")  # 0.1 + 0.2 means 0.3.
     return "".join(str(value).split()).lower()
@@ -52,7 +52,7 @@ def _scale(number: str, unit: int) -> int:
 
 def parse_size(value: Quantity) -> int:
     """Bytes. `4GiB` and `4G` are binary, `4GB` is decimal."""
-    match = re.fullmatch(_NUMBER + "([a-z]*)", _squeeze(value))
+    match = re.fullmatch(_NUMBER + "([a-z]*)", _normalise(value))
     if match and not match[2]:
         if float(match[1]) == 0:
             return 0
@@ -64,25 +64,25 @@ def parse_size(value: Quantity) -> int:
 
 def parse_thousandths(value: Quantity) -> int:
     """CPUs or GPUs: `2`, `0.5` or `100m`."""
-    match = re.fullmatch(_NUMBER + "(m?)", _squeeze(value))
+    match = re.fullmatch(_NUMBER + "(m?)", _normalise(value))
     if not match:
         raise InvalidError(f"{quote_short(value)} is not an amount", "amounts look like 2, 0.5 or 100m")
     return _scale(match[1], 1 if match[2] else WHOLE)
 
 
 def parse_int(value: Quantity, least: int = 0, most: int = limits.AMOUNT) -> int:
-    text = _squeeze(value)
+    text = _normalise(value)
     if not re.fullmatch(r"[-+]?[0-9]{1,30}", text):
         raise InvalidError(f"{quote_short(value)} is not a whole number")
     if not least <= int(text) <= most:
-        bound = f"at least {least:,}" if int(text) < least else f"at most {most:,}"
-        raise InvalidError(f"must be {bound}, not {text}")
+        allowed = f"at least {least:,}" if int(text) < least else f"at most {most:,}"
+        raise InvalidError(f"must be {allowed}, not {text}")
     return int(text)
 
 
 def parse_duration(value: Quantity) -> int:
     """Milliseconds, from `90s`, `1h30m`, `01:30:00` or `1-12:00:00`."""
-    text = _squeeze(value)
+    text = _normalise(value)
     if re.fullmatch(_NUMBER, text):
         if float(text) == 0:
             return 0

@@ -78,8 +78,8 @@ def upsert(table: str, columns: str, keys: int) -> str:
 def batches(keys: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
     """As many keys at a time as suit one `IN (...)`, each lot with its placeholders."""
     rest = iter(keys)
-    while some := list(islice(rest, _KEYS_AT_A_TIME)):
-        yield ", ".join("?" * len(some)), some
+    while batch := list(islice(rest, _KEYS_AT_A_TIME)):
+        yield ", ".join("?" * len(batch)), batch
 
 
 def next_id_sql(table: str, column: str = "id") -> str:

@@ -9,7 +9,7 @@ from dibs.store.db.database import Database
 LEASE_MS = 5000
 
 _NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
-_LEADER = "dibs leader "
+_LEADER_PREFIX = "dibs leader "
 
 
 def stand(database: Database, server: str) -> int | None:
@@ -37,12 +37,12 @@ def resign(database: Database, epoch: int) -> None:
 
 def depose(database: Database, epoch: int) -> None:
     """Marks this connection as the leader's, and ends those of earlier leaders, with any lock they hold."""
-    database.execute("SELECT set_config('application_name', ?, false)", (f"{_LEADER}{epoch}",))
+    database.execute("SELECT set_config('application_name', ?, false)", (f"{_LEADER_PREFIX}{epoch}",))
     others = database.execute(
         """SELECT pid, application_name FROM pg_stat_activity
         WHERE datname = current_database() AND starts_with(application_name, ?)""",
-        (_LEADER,),
+        (_LEADER_PREFIX,),
     )
     for pid, name in others.fetchall():
-        if (theirs := name.removeprefix(_LEADER)).isdecimal() and int(theirs) < epoch:
+        if (their_epoch := name.removeprefix(_LEADER_PREFIX)).isdecimal() and int(their_epoch) < epoch:
             database.execute("SELECT pg_terminate_backend(?::int)", (pid,))

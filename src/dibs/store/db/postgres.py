@@ -134,5 +134,9 @@ class Postgres:
 
 
 def _store_error(doing: str, error: psycopg.Error) -> StoreError:
-    away = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(("08", "57"))
-    return (StoreAwayError if away else StoreError)(f"{doing}: {str(error).strip().partition(chr(10))[0]}")
+    unreachable = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(
+        ("08", "57")
+    )
+    return (StoreAwayError if unreachable else StoreError)(
+        f"{doing}: {str(error).strip().partition(chr(10))[0]}"
+    )

@@ -16,14 +16,14 @@ class FileTable:
     def sizes(self, digests: Sequence[str], owner: str | None = None) -> dict[str, int]:
         """Of those that are held, and if an owner is given, are theirs."""
         found: dict[str, int] = {}
-        theirs = (
+        owned = (
             "AND EXISTS (SELECT 1 FROM blob_owners o WHERE o.digest = blobs.digest AND owner = ?)"
             if owner
             else ""
         )
-        for marks, block in batches(digests):
-            query = f"SELECT digest, size FROM blobs WHERE digest IN ({marks}) {theirs}"
-            found.update(self._execute(query, [*block, *([owner] if owner else [])]).fetchall())
+        for placeholders, batch in batches(digests):
+            query = f"SELECT digest, size FROM blobs WHERE digest IN ({placeholders}) {owned}"
+            found.update(self._execute(query, [*batch, *([owner] if owner else [])]).fetchall())
         return found
 
     def total_bytes(self) -> int:

@@ -24,9 +24,9 @@ class JobEntry(Struct):
 
 
 class Queries:
-    def __init__(self, connection: Database, spec: rows.SpecTable) -> None:
-        self._execute = connection.execute
-        self._spec = spec
+    def __init__(self, database: Database, specs: rows.SpecTable) -> None:
+        self._execute = database.execute
+        self._specs = specs
 
     def job(self, job: int) -> JobEntry | None:
         return next(iter(self._entries("id = ?", [job])), None)
@@ -108,7 +108,7 @@ class Queries:
 
     def _task_ranges(self, where: str, *values: int) -> Iterator[TaskRange]:
         for row in self._execute(f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}", values):
-            yield rows.to_task_range(row, self._spec)
+            yield rows.to_task_range(row, self._specs)
 
     def failures(self, job: int) -> list[tuple[str, int | None, int]]:
         """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
@@ -127,7 +127,7 @@ class Queries:
             ORDER BY stop LIMIT ?""",
             (job, reason, exit_code is None, exit_code, most),
         )
-        return [rows.to_task_range(row, self._spec) for row in found]
+        return [rows.to_task_range(row, self._specs) for row in found]
 
     def shared_attempts(self, task_range: TaskRange, most: int) -> list[Attempt]:
         """The last attempts of a task's source, less any that a retry made after the task had ended."""
@@ -168,7 +168,7 @@ class Queries:
         where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
         query = f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}"
         row = self._execute(query, (identity,)).fetchone()
-        return rows.to_task_range(row, self._spec) if row else None
+        return rows.to_task_range(row, self._specs) if row else None
 
     def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
         """The position and tree of each task that has outputs."""
@@ -200,7 +200,8 @@ class Queries:
             (after[0], after[1] + 1, most),
         )
         return [
-            (job, first, queued_at, ran, self._spec.get(spec)) for job, first, queued_at, ran, spec in found
+            (job, first, queued_at, ran, self._specs.get(spec_id))
+            for job, first, queued_at, ran, spec_id in found
         ]
 
 

@@ -25,9 +25,9 @@ class Outbox:
     def webhooks(self, jobs: Sequence[int]) -> dict[int, str]:
         """The URL of each of these jobs that has one."""
         found: dict[int, str] = {}
-        for marks, some in batches(jobs):
-            query = f"SELECT job, url FROM webhooks WHERE job IN ({marks})"
-            found.update(self._execute(query, some).fetchall())
+        for placeholders, batch in batches(jobs):
+            query = f"SELECT job, url FROM webhooks WHERE job IN ({placeholders})"
+            found.update(self._execute(query, batch).fetchall())
         return found
 
     def add_ending(self, job: int, ending: JobEnd) -> int:

@@ -5,8 +5,8 @@ from msgspec import json
 from dibs.model.multi_site import MultiSiteBooking, Peer, PeerBooking
 from dibs.store.db.database import Database, upsert
 
-_PUT_JOINT = upsert("joints", "id, closed_at, joint", 1)
-_PUT_LOAN = upsert("loans", "token, ref, kept_until, loan", 2)
+_PUT_MULTI_SITE_BOOKING = upsert("joints", "id, closed_at, joint", 1)
+_PUT_PEER_BOOKING = upsert("loans", "token, ref, kept_until, loan", 2)
 
 
 class PeerTable:
@@ -24,16 +24,18 @@ class PeerTable:
     def delete_peer(self, name: str) -> None:
         self._execute("DELETE FROM peers WHERE name = ?", (name,))
 
-    def joint(self, joint_id: str) -> MultiSiteBooking | None:
-        row = self._execute("SELECT joint FROM joints WHERE id = ?", (joint_id,)).fetchone()
+    def joint(self, booking_id: str) -> MultiSiteBooking | None:
+        row = self._execute("SELECT joint FROM joints WHERE id = ?", (booking_id,)).fetchone()
         return json.decode(row[0], type=MultiSiteBooking) if row else None
 
     def live_joints(self) -> list[MultiSiteBooking]:
         found = self._execute("SELECT joint FROM joints WHERE closed_at IS NULL ORDER BY id")
         return [json.decode(row[0], type=MultiSiteBooking) for row in found]
 
-    def put_joint(self, joint: MultiSiteBooking, now: int) -> None:
-        self._execute(_PUT_JOINT, (joint.id, now if joint.closed else None, json.encode(joint)))
+    def put_joint(self, booking: MultiSiteBooking, now: int) -> None:
+        self._execute(
+            _PUT_MULTI_SITE_BOOKING, (booking.id, now if booking.closed else None, json.encode(booking))
+        )
 
     def prune_joints(self, closed_by: int) -> None:
         self._execute("DELETE FROM joints WHERE closed_at <= ?", (closed_by,))
@@ -49,12 +51,12 @@ class PeerTable:
     def count_loans(self, token: str) -> int:
         return int(self._execute("SELECT count(*) FROM loans WHERE token = ?", (token,)).fetchone()[0])
 
-    def put_loan(self, loan: PeerBooking, kept_until: int) -> None:
-        self._execute(_PUT_LOAN, (loan.token, loan.ref, kept_until, json.encode(loan)))
+    def put_loan(self, booking: PeerBooking, kept_until: int) -> None:
+        self._execute(_PUT_PEER_BOOKING, (booking.token, booking.ref, kept_until, json.encode(booking)))
 
     def prune_loans(self, now: int) -> None:
-        spent = "SELECT token, ref FROM loans WHERE kept_until < ?"
-        self._execute(f"DELETE FROM errands WHERE (token, ref) IN ({spent})", (now,))
+        expired = "SELECT token, ref FROM loans WHERE kept_until < ?"
+        self._execute(f"DELETE FROM errands WHERE (token, ref) IN ({expired})", (now,))
         self._execute("DELETE FROM loans WHERE kept_until < ?", (now,))
 
     def errand(self, token: str, ref: str, attempt: str) -> tuple[int | None] | None:

@@ -10,7 +10,7 @@ from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
 from dibs.store.db.database import Database, next_id_sql
 
-_BLOCK = 1000
+_ITEMS_PER_BLOCK = 1000
 
 
 class Stored(Struct, frozen=True):
@@ -20,8 +20,8 @@ class Stored(Struct, frozen=True):
 
 
 class Programs:
-    def __init__(self, connection: Database) -> None:
-        self._connection = connection
+    def __init__(self, database: Database) -> None:
+        self._database = database
         self.get = lru_cache(256)(self._get)
         self.environment = lru_cache(32)(self._environment)
         self._block = lru_cache(32)(self._read_block)
@@ -31,33 +31,34 @@ class Programs:
             cached.cache_clear()
 
     def add(self, job: int, program: Program, environment: bytes, items: Sequence[Item]) -> None:
-        execute, digest = self._connection.execute, sha256(environment).digest()
+        execute, digest = self._database.execute, sha256(environment).digest()
         while not (row := execute("SELECT id FROM environments WHERE digest = ?", (digest,)).fetchone()):
             execute(
                 f"INSERT INTO environments VALUES ({next_id_sql('environments')}, ?, ?)",
                 (digest, environment),
             )
         execute("INSERT INTO programs VALUES (?, ?, ?)", (job, row[0], json.encode(program)))
-        for first in range(0, len(items), _BLOCK):
+        for first in range(0, len(items), _ITEMS_PER_BLOCK):
             execute(
-                "INSERT INTO items VALUES (?, ?, ?)", (job, first, json.encode(items[first : first + _BLOCK]))
+                "INSERT INTO items VALUES (?, ?, ?)",
+                (job, first, json.encode(items[first : first + _ITEMS_PER_BLOCK])),
             )
 
     def item(self, job: int, position: int) -> Item | None:
         if not self.get(job).program.has_items:
             return None
-        return self._block(job, position - position % _BLOCK)[position % _BLOCK]
+        return self._block(job, position - position % _ITEMS_PER_BLOCK)[position % _ITEMS_PER_BLOCK]
 
     def _get(self, job: int) -> Stored:
         query = "SELECT program, environment FROM programs WHERE job = ?"
-        encoded, environment = self._connection.execute(query, (job,)).fetchone()
+        encoded, environment = self._database.execute(query, (job,)).fetchone()
         program = json.decode(encoded, type=Program)
         return Stored(program, Indices(program.array or [(0, 1, 1)]), environment)
 
     def _environment(self, environment: int) -> bytes:
         query = "SELECT variables FROM environments WHERE id = ?"
-        return bytes(self._connection.execute(query, (environment,)).fetchone()[0])
+        return bytes(self._database.execute(query, (environment,)).fetchone()[0])
 
     def _read_block(self, job: int, first: int) -> list[Item]:
         query = "SELECT block FROM items WHERE job = ? AND first = ?"
-        return json.decode(self._connection.execute(query, (job, first)).fetchone()[0], type=list[Item])
+        return json.decode(self._database.execute(query, (job, first)).fetchone()[0], type=list[Item])

@@ -7,7 +7,7 @@ export const session = new EventTarget();
 /** How long the server has said that it took over this page's requests. */
 export const server = { spentMs: 0 };
 
-export class Refusal extends Error {
+export class ApiError extends Error {
   constructor(status, { message, hint }) {
     super(message);
     this.status = status;
@@ -28,7 +28,7 @@ async function send(path, { method = "GET", body, signal }) {
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
   if (response.status === 401) session.dispatchEvent(new Event("ended"));
-  throw new Refusal(response.status, problem);
+  throw new ApiError(response.status, problem);
 }
 
 function url(path, query = {}) {
@@ -42,28 +42,28 @@ export const get = async (path, query) =>
 
 export const post = async (path, body = {}) => (await send(url(path), { method: "POST", body })).json();
 
-export async function* lines(path, query, signal) {
-  const hangUp = new AbortController();
-  let timer = setTimeout(() => hangUp.abort(), SILENCE_MS);
+export async function* streamLines(path, query, signal) {
+  const disconnect = new AbortController();
+  let timer = setTimeout(() => disconnect.abort(), SILENCE_MS);
   try {
-    const response = await send(url(path, query), { signal: AbortSignal.any([signal, hangUp.signal]) });
+    const response = await send(url(path, query), { signal: AbortSignal.any([signal, disconnect.signal]) });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let rest = "";
     while (true) {
       const { value: block, done } = await reader.read();
       if (done) break;
       clearTimeout(timer);
-      timer = setTimeout(() => hangUp.abort(), SILENCE_MS);
+      timer = setTimeout(() => disconnect.abort(), SILENCE_MS);
       const whole = (rest + block).split("\n");
       rest = whole.pop();
       for (const line of whole.filter(Boolean).map((text) => JSON.parse(text))) {
-        if (line.error) throw new Refusal(400, line.error);
+        if (line.error) throw new ApiError(400, line.error);
         yield line;
       }
     }
   } finally {
     clearTimeout(timer);
-    hangUp.abort();
+    disconnect.abort();
   }
 }
 
@@ -80,6 +80,6 @@ export async function signOut() {
 }
 
 /** Whether the server could not be asked, as opposed to having said no. */
-export const isOutage = (error) => !(error instanceof Refusal) || error.status === 503;
+export const isOutage = (error) => !(error instanceof ApiError) || error.status === 503;
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

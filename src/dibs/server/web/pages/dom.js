@@ -25,13 +25,13 @@ export function h(selector, attributes = {}, ...children) {
   return element;
 }
 
-const identity = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+const matchKey = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
 /** Makes the children look like these, keeping the old ones so that focus and selection survive. */
 export function update(parent, ...children) {
   const wanted = flat(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  const old = Map.groupBy([...parent.childNodes], identity);
-  const nodes = wanted.map((node) => reuse(old.get(identity(node))?.shift(), node));
+  const old = Map.groupBy([...parent.childNodes], matchKey);
+  const nodes = wanted.map((node) => reuse(old.get(matchKey(node))?.shift(), node));
   for (const left of [...old.values()].flat()) left.remove();
   let place = parent.firstChild;
   for (const node of nodes) {

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, update } from "./dom.js";
 import { actions, isLive, stateChoice, taskCount } from "./jobs.js";
 import { logView } from "./log.js";
-import { badge, cursorPaging, facts, jobLink, person, progress, ranFor, section, table } from "./parts.js";
+import { badge, cursorPaging, facts, jobLink, progress, ranFor, section, table, userName } from "./parts.js";
 import { amounts, cause, command, duration, exactly, number, plural, size, when } from "./words.js";
 
 const TASKS = 20;
@@ -29,7 +29,7 @@ const taskColumns = (withItems) => [
   ["Ran for", ranFor, "figure"],
 ];
 
-function waiting(why) {
+function whyItWaits(why) {
   const start = why.estimated_start ? `Expected to start by ${when(why.estimated_start)}.` : "";
   return h(
     "section.callout",
@@ -43,7 +43,7 @@ function waiting(why) {
 
 function summary(job) {
   const after = [...job.after, ...job.after_any, ...job.after_each];
-  const kinds = [
+  const traits = [
     job.kind,
     job.service && "service",
     job.preemptible && "preemptible",
@@ -51,9 +51,9 @@ function summary(job) {
     job.nodes > 1 && `on ${job.nodes} workers at once`,
   ];
   const pairs = {
-    User: person(job.user),
+    User: userName(job.user),
     Needs: amounts(job.needs, job.needs_up_to),
-    Kind: kinds.filter(Boolean).join(", "),
+    Kind: traits.filter(Boolean).join(", "),
     Recurs: job.cron && `${job.cron} (${job.timezone})`,
     Image: job.image,
     "Prepares with": job.prepare,
@@ -136,7 +136,7 @@ export function jobPage({ id, query, change, me, signal }) {
     update(
       top,
       h("div.heading", {}, title, h("div.tools", {}, actions(job, me))),
-      why && waiting(why),
+      why && whyItWaits(why),
       summary(job),
     );
     const attempts =

@@ -11,11 +11,11 @@ import {
   empty,
   heading,
   jobLink,
-  person,
   progress,
   ranFor,
   searchBox,
   table,
+  userName,
 } from "./parts.js";
 import { amounts, cause, exactly, number, plural, when } from "./words.js";
 
@@ -53,7 +53,7 @@ export function stateChoice(first, value, onChoice) {
   );
 }
 
-function note(job) {
+function whereOrWhy(job) {
   if (!job.array || !job.started_at) return job.why ?? (job.state === "failed" ? cause(job) : job.worker);
   const done = job.tasks.succeeded + job.tasks.failed + job.tasks.cancelled;
   return h(
@@ -82,9 +82,9 @@ export function jobsPage({ query, change, me, signal }) {
   const columns = [
     ["Id", (job) => jobLink(job.id), "tight"],
     ["Name", (job) => jobLink(job.id, job.name), "name"],
-    ["User", (job) => person(job.user), "wide"],
+    ["User", (job) => userName(job.user), "wide"],
     ["State", (job) => badge(job.state)],
-    ["Where, or why not", note, "wide muted"],
+    ["Where, or why not", whereOrWhy, "wide muted"],
     ["Needs", (job) => amounts(job.needs, job.needs_up_to), "wide muted"],
     [
       "Submitted",
@@ -98,7 +98,7 @@ export function jobsPage({ query, change, me, signal }) {
   /** The server looks through a bounded run of ids at a time. */
   async function load() {
     const live = query.state === "live";
-    const asked = {
+    const filters = {
       order: "newest",
       search: query.search,
       user: query.user,
@@ -108,7 +108,7 @@ export function jobsPage({ query, change, me, signal }) {
     const jobs = [];
     let next = query.cursor;
     do {
-      const page = await get("/jobs", { ...asked, cursor: next, limit: PAGE - jobs.length });
+      const page = await get("/jobs", { ...filters, cursor: next, limit: PAGE - jobs.length });
       jobs.push(...page.jobs);
       next = page.next;
     } while (next && jobs.length < PAGE && !signal.aborted);

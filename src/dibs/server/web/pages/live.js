@@ -1,16 +1,16 @@
 // Keeps the open page fresh without leaning on the server, and says so when it cannot.
 
-import { lines, server, sleep } from "./api.js";
+import { server, sleep, streamLines } from "./api.js";
 import { clock } from "./words.js";
 
-const REST_PER_MS = 30; // After a refresh, rest for so many times as long as the server took.
-const LEAST_REST_MS = 500;
-const LONGEST_REST_MS = 15_000;
+const PAUSE_PER_SERVER_MS = 30; // After a refresh, rest for so many times as long as the server took.
+const MIN_PAUSE_MS = 500;
+const MAX_PAUSE_MS = 15_000;
 const IDLE_MS = 20_000; // Times on the page move on even if nothing happens.
 
 let refresh = async () => {};
 let stale = false;
-let restUntil = 0;
+let pausedUntil = 0;
 let refreshedAt = 0;
 let skewMs = 0;
 let stream = null;
@@ -27,7 +27,7 @@ export async function refreshNow() {
   const began = performance.now();
   const { spentMs } = server;
   stale = false;
-  restUntil = Infinity;
+  pausedUntil = Infinity;
   try {
     await refresh();
   } catch (error) {
@@ -35,15 +35,19 @@ export async function refreshNow() {
     stale = true;
   }
   refreshedAt = performance.now();
-  const restMs = Math.max(LEAST_REST_MS, refreshedAt - began, REST_PER_MS * (server.spentMs - spentMs));
-  restUntil = refreshedAt + Math.min(LONGEST_REST_MS, restMs);
+  const pauseMs = Math.max(
+    MIN_PAUSE_MS,
+    refreshedAt - began,
+    PAUSE_PER_SERVER_MS * (server.spentMs - spentMs),
+  );
+  pausedUntil = refreshedAt + Math.min(MAX_PAUSE_MS, pauseMs);
 }
 
 function showOutage(since) {
   const notice = document.getElementById("outage");
-  const cure = location.protocol === "http:" ? " Check that dibs ui and the server are running." : "";
+  const advice = location.protocol === "http:" ? " Check that dibs ui and the server are running." : "";
   const text = since
-    ? `Connection lost at ${clock(since)}, so this page is out of date. Trying again…${cure}`
+    ? `Connection lost at ${clock(since)}, so this page is out of date. Trying again…${advice}`
     : "";
   if (notice.textContent !== text) notice.textContent = text;
   notice.hidden = !since;
@@ -54,9 +58,9 @@ async function listen(signal) {
   let lostAt = null;
   for (let failures = 0; !signal.aborted; failures++) {
     try {
-      for await (const line of lines("/changes", {}, signal)) {
+      for await (const line of streamLines("/changes", {}, signal)) {
         skewMs = Date.parse(line.now) - Date.now();
-        if (lostAt) restUntil = 0;
+        if (lostAt) pausedUntil = 0;
         [stale, lostAt, failures] = [true, null, 0];
         showOutage(null);
       }
@@ -84,7 +88,7 @@ export function start() {
   if (ticker !== null) return;
   ticker = setInterval(() => {
     const moment = performance.now();
-    if (stream && moment >= restUntil && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
+    if (stream && moment >= pausedUntil && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
   }, 100);
 }
 

@@ -1,6 +1,6 @@
 // A job's output, followed as it is written. Only the end of it is ever fetched or kept.
 
-import { isOutage, lines, sleep } from "./api.js";
+import { isOutage, sleep, streamLines } from "./api.js";
 import { h } from "./dom.js";
 import { section } from "./parts.js";
 import { Screen } from "./screen.js";
@@ -27,15 +27,15 @@ export function logView(path, signal) {
     if (!signal.aborted && !frame) frame = setTimeout(paint, 100);
   }
 
-  function take(chunk) {
+  function addChunk(chunk) {
     const bytes = Uint8Array.from(atob(chunk.data), (letter) => letter.charCodeAt(0));
     const end = Number(chunk.cursor.split("-")[chunk.stream === "stdout" ? 2 : 3]);
     if (chunk.attempt !== attempt) {
-      if (chunk.attempt > 1) screen.remark(`attempt ${chunk.attempt}`);
+      if (chunk.attempt > 1) screen.addNote(`attempt ${chunk.attempt}`);
       [attempt, read] = [chunk.attempt, { stdout: 0, stderr: 0 }];
     }
     const skipped = end - bytes.length - read[chunk.stream];
-    if (skipped > 0) screen.remark(`${size(skipped)} of ${chunk.stream} skipped`);
+    if (skipped > 0) screen.addNote(`${size(skipped)} of ${chunk.stream} skipped`);
     screen.dropped ||= skipped > 0;
     [read[chunk.stream], cursor] = [end, chunk.cursor];
     screen.write(chunk.stream, bytes);
@@ -49,9 +49,9 @@ export function logView(path, signal) {
     document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
     try {
       const query = { stream: "both", follow: true, tail: TAIL_BYTES, cursor };
-      for await (const chunk of lines(path, query, AbortSignal.any([signal, hidden.signal]))) {
+      for await (const chunk of streamLines(path, query, AbortSignal.any([signal, hidden.signal]))) {
         if (chunk.end) return true;
-        take(chunk);
+        addChunk(chunk);
       }
     } catch (error) {
       if (!isOutage(error)) status.textContent = problem(error);

@@ -23,11 +23,11 @@ const main = document.querySelector("main");
 const nav = document.querySelector("nav");
 const byId = (id) => document.getElementById(id);
 let me = null;
-let leaving = new AbortController();
+let pageLifetime = new AbortController();
 
 function leavePage() {
-  leaving.abort();
-  leaving = new AbortController();
+  pageLifetime.abort();
+  pageLifetime = new AbortController();
   for (const box of document.querySelectorAll("dialog")) box.close();
 }
 
@@ -37,27 +37,27 @@ function showPage() {
   const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, id] = path.split("/");
   const query = Object.fromEntries(new URLSearchParams(search));
-  const { signal } = leaving;
+  const { signal } = pageLifetime;
   const change = (changes) => {
     const kept = Object.entries(Object.assign(query, changes)).filter(([, value]) => value);
     history.replaceState(null, "", `#/${path}${kept.length ? "?" : ""}${new URLSearchParams(kept)}`);
     live.refreshNow();
   };
   const page = (PAGES.get(name) ?? timelinePage)({ id, query, change, me, signal });
-  let asked = 0;
+  let latestRequest = 0;
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   document.title = `${page.title} · ${me.site} · dibs`;
   main.replaceChildren(page.root);
   live.follow(async () => {
-    const turn = ++asked;
+    const request = ++latestRequest;
     try {
       const answer = await page.load();
-      if (turn !== asked || signal.aborted) return;
+      if (request !== latestRequest || signal.aborted) return;
       if (!page.root.isConnected) main.replaceChildren(page.root);
       page.draw(answer);
     } catch (error) {
       if (isOutage(error)) throw error;
-      if (turn === asked && !signal.aborted)
+      if (request === latestRequest && !signal.aborted)
         main.replaceChildren(empty("This cannot be shown", problem(error)));
     }
   });
@@ -69,7 +69,7 @@ function setAccount(who) {
     admin: who.role === "admin",
     owns: (user) => who.role === "admin" || who.user === user,
   };
-  nav.hidden = byId("leave").hidden = !me;
+  nav.hidden = byId("sign-out").hidden = !me;
   byId("site").textContent = me?.site ?? "";
   byId("user").textContent = me ? me.user + (me.admin ? " (admin)" : "") : "";
 }
@@ -79,10 +79,10 @@ function askToSignIn(why) {
   live.stop();
   setAccount(null);
   document.title = "Sign in · dibs";
-  main.replaceChildren(signInPage(why, enter));
+  main.replaceChildren(signInPage(why, openSession));
 }
 
-async function enter() {
+async function openSession() {
   const code = location.hash.match(/^#code=(.*)/)?.[1];
   let why = "";
   if (code) {
@@ -112,12 +112,12 @@ function setTheme(theme) {
 setTheme(localStorage.getItem("dibs-theme") ?? "auto");
 byId("theme").onclick = () =>
   setTheme({ auto: "dark", dark: "light" }[document.documentElement.dataset.theme] ?? "auto");
-byId("leave").onclick = () => signOut().then(() => askToSignIn("You have signed out."));
+byId("sign-out").onclick = () => signOut().then(() => askToSignIn("You have signed out."));
 session.addEventListener("ended", () => me && askToSignIn("Your session has ended."));
 addEventListener("hashchange", () => {
-  if (location.hash.startsWith("#code=")) return enter();
+  if (location.hash.startsWith("#code=")) return openSession();
   if (me) showPage();
   main.focus({ preventScroll: true });
   scrollTo(0, 0);
 });
-enter();
+openSession();

@@ -18,7 +18,7 @@ export function hue(user) {
   return hues.get(user);
 }
 
-export const person = (user) => h("span.person", { vars: { hue: hue(user) } }, user);
+export const userName = (user) => h("span.user-name", { vars: { hue: hue(user) } }, user);
 export const badge = (state) => h("span.badge", { "data-state": state }, state);
 export const jobLink = (id, ...text) =>
   h("a", { href: `#/jobs/${encodeURIComponent(id)}` }, text.length ? text : id);

@@ -1,9 +1,9 @@
 // Turns a job's output into a bounded number of plain lines, roughly as a terminal would show them.
 // biome-ignore-all lint/suspicious/noControlCharactersInRegex: They are what it looks for.
 
-const MOST_LINES = 2000;
-const MOST_COLUMNS = 2000;
-const MOST_HELD = 4096;
+const MAX_LINES = 2000;
+const MAX_COLUMNS = 2000;
+const MAX_HELD = 4096;
 const ESCAPE = /\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P^_X][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-Z\\`-~])/g;
 const UNFINISHED = /\x1b(?:\[[0-?]*[ -/]*|[\]P^_X][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
 const CONTROL = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
@@ -11,7 +11,7 @@ const CONTROL = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 export class Screen {
   lines = [""];
   dropped = false;
-  #returned = false;
+  #afterCarriageReturn = false;
   #streams = new Map();
 
   /** Each stream is decoded by itself, since a character or an escape may be cut between its pieces. */
@@ -25,7 +25,7 @@ export class Screen {
       .replace(ESCAPE, "")
       .replace(CONTROL, "");
     for (const piece of plain.split(/([\r\n])/)) this.#put(piece);
-    if (this.lines.splice(0, this.lines.length - MOST_LINES).length) this.dropped = true;
+    if (this.lines.splice(0, this.lines.length - MAX_LINES).length) this.dropped = true;
   }
 
   #put(piece) {
@@ -33,14 +33,14 @@ export class Screen {
       this.lines.push("");
     } else if (piece && piece !== "\r") {
       const before = this.lines.pop();
-      const line = this.#returned ? piece : before + piece;
-      this.lines.push(line.length > MOST_COLUMNS ? `…${line.slice(-MOST_COLUMNS)}` : line);
+      const line = this.#afterCarriageReturn ? piece : before + piece;
+      this.lines.push(line.length > MAX_COLUMNS ? `…${line.slice(-MAX_COLUMNS)}` : line);
     }
-    if (piece) this.#returned = piece === "\r";
+    if (piece) this.#afterCarriageReturn = piece === "\r";
   }
 
   /** A line of the page's own. */
-  remark(text) {
+  addNote(text) {
     if (this.lines.at(-1) === "") this.lines.pop();
     this.lines.push(`── ${text} ──`, "");
     this.#streams.clear();

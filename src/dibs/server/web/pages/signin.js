@@ -6,7 +6,7 @@ import { field } from "./parts.js";
 import { problem } from "./words.js";
 
 export function signInPage(why, onSignedIn) {
-  const note = h("p.trouble", { role: "alert" }, why);
+  const note = h("p.error", { role: "alert" }, why);
   if (location.protocol === "http:") {
     const advice = h("p", {}, "Run ", h("code", {}, "dibs ui"), " and open the last link that it prints.");
     return h("div.card.signin", {}, h("h1", {}, "Sign in"), note, advice);

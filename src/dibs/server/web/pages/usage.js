@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
-import { empty, heading, meter, person, table } from "./parts.js";
+import { empty, heading, meter, table, userName } from "./parts.js";
 import { amounts, number } from "./words.js";
 
 const percent = (part) => `${number(100 * part, 0)}%`;
@@ -21,7 +21,7 @@ export function usagePage() {
     const columns = [
       [
         "User",
-        ({ user }) => h("a", { href: `#/jobs?${new URLSearchParams({ user })}` }, person(user)),
+        ({ user }) => h("a", { href: `#/jobs?${new URLSearchParams({ user })}` }, userName(user)),
         "name",
       ],
       ["Recent use", share],

@@ -19,14 +19,14 @@ export const noWorkers = () =>
     "dibs worker start --join TOKEN",
   );
 
-const use = (name, words) => (worker) => {
+const usageCell = (name, words) => (worker) => {
   const [total, used] = [worker.total[name], worker.total[name] - worker.free[name]];
   if (!total) return "";
   if (["offline", "lost"].includes(worker.state)) return h("span.muted", {}, `unknown, of ${words(total)}`);
   return meter(used, total, `${words(used)} of ${words(total)}`);
 };
 
-function standing({ state, status, allocation }) {
+function stateCell({ state, status, allocation }) {
   const until = allocation?.ends_at ? ` until ${when(allocation.ends_at)}` : "";
   const notes = [status, allocation && `borrowed from ${allocation.provider}${until}`];
   return [badge(state), notes.filter(Boolean).map((text) => h("small", {}, text))];
@@ -50,10 +50,10 @@ export function workersPage({ query, change, me }) {
       ({ name }) => h("a", { href: `#/?${new URLSearchParams({ search: `name=${name}` })}` }, name),
       "name",
     ],
-    ["State", standing],
-    ["GPUs in use", use("gpu", number)],
-    ["CPUs in use", use("cpu", number)],
-    ["Memory in use", use("mem", size), "wide"],
+    ["State", stateCell],
+    ["GPUs in use", usageCell("gpu", number)],
+    ["CPUs in use", usageCell("cpu", number)],
+    ["Memory in use", usageCell("mem", size), "wide"],
     ["Running", (worker) => number(worker.running), "wide figure"],
     ["Labels", (worker) => labelsOf(worker).map((label) => h("span.label", {}, label)), "wide labels"],
     me.admin && [h("span.unseen", {}, "Actions"), drainButton, "buttons"],

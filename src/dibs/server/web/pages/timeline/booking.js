@@ -35,7 +35,7 @@ export function showBooking({ lanes, from, to }, onClose) {
   };
   const answer = h("div.answer", { role: "status" });
   const confirm = h("button.primary", { disabled: true }, "Book");
-  let [asked, timer] = [0, null];
+  let [latestCheck, timer] = [0, null];
 
   function spec() {
     const value = (name) => fields[name].value.trim() || undefined;
@@ -53,7 +53,7 @@ export function showBooking({ lanes, from, to }, onClose) {
     };
   }
 
-  function say(verdict, headline, ...rest) {
+  function showAnswer(verdict, headline, ...rest) {
     answer.dataset.verdict = verdict;
     confirm.disabled = verdict !== "yes";
     update(answer, h("strong", {}, headline), rest);
@@ -66,15 +66,15 @@ export function showBooking({ lanes, from, to }, onClose) {
   }
 
   async function check() {
-    const turn = ++asked;
-    const wish = spec();
+    const thisCheck = ++latestCheck;
+    const request = spec();
     try {
-      const found = await post("/bookings/check", wish);
-      const later = !found.available && (await post("/bookings/check", { ...wish, asap: true }));
-      if (turn !== asked) return;
+      const found = await post("/bookings/check", request);
+      const later = !found.available && (await post("/bookings/check", { ...request, asap: true }));
+      if (thisCheck !== latestCheck) return;
       const notes = found.warnings.map((text) => h("p", {}, sentence(text)));
       if (found.available)
-        return say(
+        return showAnswer(
           "yes",
           "Available",
           h("p", {}, `${between(found.start, found.end)} on ${found.workers.join(", ")}.`),
@@ -85,9 +85,9 @@ export function showBooking({ lanes, from, to }, onClose) {
         button(`Use the earliest slot: ${between(later.start, later.end)}`, () =>
           moveTo(Date.parse(later.start)),
         );
-      say("no", found.available === null ? "Unknown" : "Not available", notes, offer);
+      showAnswer("no", found.available === null ? "Unknown" : "Not available", notes, offer);
     } catch (error) {
-      if (turn === asked) say("no", "This cannot be booked", h("p", {}, problem(error)));
+      if (thisCheck === latestCheck) showAnswer("no", "This cannot be booked", h("p", {}, problem(error)));
     }
   }
 
@@ -96,15 +96,15 @@ export function showBooking({ lanes, from, to }, onClose) {
     if (target === fields.at) start = Date.parse(target.value) || null;
     if (target === fields.gpu && Number(target.value) > 1 && fields.where.value === "device")
       fields.where.value = "worker";
-    asked++;
-    say("", "Checking…");
+    latestCheck++;
+    showAnswer("", "Checking…");
     clearTimeout(timer);
     timer = setTimeout(check, 250);
   }
 
   async function onsubmit(event) {
     event.preventDefault();
-    say("", "Booking…");
+    showAnswer("", "Booking…");
     try {
       const [made] = (await post("/bookings", spec())).bookings;
       const gpus = made.devices.length ? `, GPU ${made.devices.join(", ")}` : "";
@@ -116,7 +116,7 @@ export function showBooking({ lanes, from, to }, onClose) {
     } catch (error) {
       if (error.status === 409) check();
       else
-        say(
+        showAnswer(
           "no",
           error.status ? "It was not booked" : "It may not have been booked",
           h("p", {}, problem(error)),
@@ -146,6 +146,6 @@ export function showBooking({ lanes, from, to }, onClose) {
   );
   const box = dialog("Book", form);
   box.addEventListener("close", onClose);
-  say("", "Checking…");
+  showAnswer("", "Checking…");
   check();
 }

@@ -15,7 +15,7 @@ export class Cursor {
   /** The bar that it was sent to, among those that it touches. */
   on = null;
   mark = h("div.choice", { hidden: true });
-  voice = h("p.voice", { "aria-live": "polite" });
+  announcement = h("p.announcement", { "aria-live": "polite" });
 
   constructor(board) {
     this.board = board;
@@ -42,12 +42,12 @@ export class Cursor {
     const allowed = wanted && (!this.anchor || wanted.worker === this.lanes[this.anchor.lane].worker);
     this.head = { lane: allowed ? lane : (this.head?.lane ?? 0), time };
     this.#draw();
-    this.#speak();
+    this.#announce();
   }
 
   clear() {
     this.head = this.anchor = null;
-    this.voice.textContent = "";
+    this.announcement.textContent = "";
     this.#draw();
   }
 
@@ -69,7 +69,7 @@ export class Cursor {
       : touched;
   }
 
-  #speak() {
+  #announce() {
     const { lanes, from, to } = this.choice;
     const place = `${lanes[0].worker.name}, ${lanes.map(laneName).join(", ")}`;
     const bare =
@@ -79,7 +79,7 @@ export class Cursor {
           ? "unknown"
           : "nothing planned. Enter books it";
     const what = this.bars.slice(0, 3).map(describe).join("; ") || bare;
-    this.voice.textContent = this.anchor
+    this.announcement.textContent = this.anchor
       ? `${place}: ${choiceText(from, to)}`
       : `${place}, ${when(from)}: ${what}`;
   }

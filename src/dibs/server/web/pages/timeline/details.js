@@ -2,11 +2,11 @@
 
 import { get, post } from "../api.js";
 import { h } from "../dom.js";
-import { badge, button, confirmThen, dialog, facts, jobLink, person } from "../parts.js";
+import { badge, button, confirmThen, dialog, facts, jobLink, userName } from "../parts.js";
 import { amounts, between, capital, plural, when } from "../words.js";
 
 export function title(bar) {
-  if (bar.kind === "more") return `${bar.guests.length} more`;
+  if (bar.kind === "more") return `${bar.members.length} more`;
   if (bar.kind === "closing") return `Given back to ${bar.name}`;
   if (bar.kind === "downtime") return bar.name ? `Downtime: ${bar.name}` : "Downtime";
   if (bar.kind !== "run") return bar.name ?? capital(bar.kind);
@@ -63,7 +63,7 @@ async function cancelOne(bar) {
   }
 }
 
-function ending(bar, me) {
+function endAction(bar, me) {
   if (!["tentative", "confirmed", "active"].includes(bar.state) || !me.owns(bar.user)) return null;
   const what = `${bar.kind} ${bar.id}`;
   const release = () => post(`/leases/${bar.id}/release`).then(() => `Released ${what}.`);
@@ -77,8 +77,8 @@ function ending(bar, me) {
 }
 
 export function showDetails(bar, worker, me) {
-  const end = ending(bar, me);
-  const guest = (one) => h("li", {}, isJob(one) ? jobLink(one.id, describe(one)) : describe(one));
+  const end = endAction(bar, me);
+  const member = (one) => h("li", {}, isJob(one) ? jobLink(one.id, describe(one)) : describe(one));
   const askToEnd = () => {
     box.close();
     return end.ask();
@@ -87,7 +87,7 @@ export function showDetails(bar, worker, me) {
     title(bar),
     facts({
       What: named(bar),
-      User: bar.user && person(bar.user),
+      User: bar.user && userName(bar.user),
       State: bar.state && badge(bar.state),
       Where: worker.name + (bar.devices.length ? `, GPU ${bar.devices.join(", ")}` : ""),
       [bar.count === 1 ? "Holds" : "Each holds"]: bar.granted && amounts(bar.granted),
@@ -98,7 +98,7 @@ export function showDetails(bar, worker, me) {
     bar.kind === "run" &&
       bar.count !== 1 &&
       h("p.muted", {}, "Several runs are drawn as one. Zooming in may part them."),
-    bar.guests.length > 0 && h("ul.guests", {}, bar.guests.slice(0, 100).map(guest)),
+    bar.members.length > 0 && h("ul.members", {}, bar.members.slice(0, 100).map(member)),
     h(
       "div.actions",
       {},

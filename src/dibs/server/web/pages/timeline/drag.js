@@ -1,6 +1,6 @@
 // Choosing a stretch with a mouse, a pen or a finger. A finger that moves up or down scrolls instead.
 
-const LEAST_PX = 6;
+const MIN_DRAG_PX = 6;
 
 export function listenToPointer(board, cursor, onChosen) {
   let press = null;
@@ -32,7 +32,7 @@ export function listenToPointer(board, cursor, onChosen) {
     if (!event.buttons) return end(false);
     if (!press.dragging) {
       const down = event.pointerType === "touch" ? 0 : event.clientY - press.y;
-      if (Math.hypot(event.clientX - press.x, down) < LEAST_PX) return;
+      if (Math.hypot(event.clientX - press.x, down) < MIN_DRAG_PX) return;
       press.dragging = true;
       board.setPointerCapture(event.pointerId);
       cursor.moveTo(...press.place);

@@ -2,13 +2,13 @@
 
 import { now } from "../live.js";
 
-const MOST_ROWS = 4;
+const MAX_ROWS = 4;
 const WHOLE_WORKER = ["downtime", "closing"];
 
-function timed(bar, range) {
+function withTimes(bar, range) {
   // An earmark that waits on jobs with no limit has no time, so it stands at the far edge.
   const from = bar.start ? Date.parse(bar.start) : Math.max(now(), range.end - range.length / 8);
-  return { ...bar, from, to: bar.end ? Date.parse(bar.end) : Infinity, guests: [] };
+  return { ...bar, from, to: bar.end ? Date.parse(bar.end) : Infinity, members: [] };
 }
 
 /** Neighbours may overlap by less than can be seen, but one may not hide the other. */
@@ -26,29 +26,29 @@ function pack(bars, slackMs) {
   for (const bar of bars.toSorted((one, other) => weight(one) - weight(other) || one.from - other.from)) {
     const clear = (row) => row.every((other) => apart(bar, other, slackMs));
     let row = filled.findIndex(clear);
-    if (row < 0 && filled.length < MOST_ROWS) row = filled.push([]) - 1;
+    if (row < 0 && filled.length < MAX_ROWS) row = filled.push([]) - 1;
     if (row < 0) rest.push(bar);
     else {
       filled[row].push(bar);
       placed.push({ bar, row });
     }
   }
-  const heaps = [];
+  const overflow = [];
   for (const bar of rest.sort((one, other) => one.from - other.from)) {
-    if (!(bar.from < heaps.at(-1)?.to))
-      heaps.push({ kind: "more", from: bar.from, to: bar.to, guests: [], devices: [] });
-    heaps.at(-1).to = Math.max(heaps.at(-1).to, bar.to);
-    heaps.at(-1).guests.push(bar);
+    if (!(bar.from < overflow.at(-1)?.to))
+      overflow.push({ kind: "more", from: bar.from, to: bar.to, members: [], devices: [] });
+    overflow.at(-1).to = Math.max(overflow.at(-1).to, bar.to);
+    overflow.at(-1).members.push(bar);
   }
-  const rows = filled.length + (heaps.length > 0);
-  return { rows, placed: [...placed, ...heaps.map((bar) => ({ bar, row: filled.length }))] };
+  const rows = filled.length + (overflow.length > 0);
+  return { rows, placed: [...placed, ...overflow.map((bar) => ({ bar, row: filled.length }))] };
 }
 
 /** Lanes and blocks have a `top` and a `height`, in rows. */
 export function layOut(worker, range) {
-  const all = worker.bars.map((bar) => timed(bar, range));
+  const all = worker.bars.map((bar) => withTimes(bar, range));
   const claims = new Map(all.filter((bar) => bar.kind !== "run").map((bar) => [bar.id, bar]));
-  for (const bar of all) claims.get(bar.inside ?? "")?.guests.push(bar);
+  for (const bar of all) claims.get(bar.inside ?? "")?.members.push(bar);
   const covers = all.filter((bar) => WHOLE_WORKER.includes(bar.kind));
   const bars = all.filter((bar) => !claims.has(bar.inside ?? "") && !covers.includes(bar));
   const ids = worker.devices.map((device) => device.id);

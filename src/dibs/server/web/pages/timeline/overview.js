@@ -1,7 +1,7 @@
 // The figures above the timeline, and who is next.
 
 import { h } from "../dom.js";
-import { gauge, jobLink, person } from "../parts.js";
+import { gauge, jobLink, userName } from "../parts.js";
 import { amounts, number, plural, when } from "../words.js";
 
 function figure(label, value, note, bar) {
@@ -16,13 +16,13 @@ function figure(label, value, note, bar) {
 
 export function figures({ total, free, workers, running, queued, heads }, me) {
   const own = heads.find((one) => one.user === me.user);
-  const room = (name, label) =>
+  const freeCapacity = (name, label) =>
     total[name] > 0 &&
     figure(label, number(free[name]), `of ${number(total[name])}`, gauge(free[name], total[name]));
   const all = Object.values(workers).reduce((sum, count) => sum + count, 0);
   return [
-    room("gpu", "GPUs free"),
-    room("cpu", "CPUs free"),
+    freeCapacity("gpu", "GPUs free"),
+    freeCapacity("cpu", "CPUs free"),
     figure("Running", number(running), running === 1 ? "task" : "tasks"),
     figure("Waiting", number(queued), queued === 1 ? "task" : "tasks"),
     figure("Workers ready", number(workers.ready ?? 0), `of ${number(all)}`),
@@ -30,12 +30,12 @@ export function figures({ total, free, workers, running, queued, heads }, me) {
   ];
 }
 
-function head(one, me) {
+function queueEntry(one, me) {
   const name = one.kind === "job" ? jobLink(one.id, one.name) : (one.name ?? `Lease ${one.id}`);
   return h(
     one.user === me.user ? "li.own" : "li",
     { key: one.id },
-    h("div", {}, h("strong", {}, name), person(one.user)),
+    h("div", {}, h("strong", {}, name), userName(one.user)),
     h("small", {}, (one.tasks > 1 ? `${plural(one.tasks, "task")} × ` : "") + amounts(one.needs)),
     h(
       "small",
@@ -56,7 +56,7 @@ export function nextInLine({ heads, queued }, me) {
       ? h(
           "ol",
           {},
-          heads.map((one) => head(one, me)),
+          heads.map((one) => queueEntry(one, me)),
         )
       : h("p.muted", {}, none),
   ];

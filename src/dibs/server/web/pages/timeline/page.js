@@ -14,7 +14,7 @@ import { KEYS, listenToKeys } from "./keys.js";
 import { layOut } from "./layout.js";
 import { figures, nextInLine } from "./overview.js";
 import { Range, SPANS } from "./range.js";
-import { axis, rules, track } from "./tracks.js";
+import { axis, gridLines, track } from "./tracks.js";
 
 const PAGE = 20;
 const LEGEND = [
@@ -72,17 +72,17 @@ export function timelinePage({ query, change, me, signal }) {
       board.matches(":focus-visible") && cursor.head
         ? cursor.moveTo(cursor.head.lane, cursor.head.time)
         : cursor.clear();
-    const abroad = choice.lanes[0].worker.state === "peer";
-    if (!abroad && choice.to > now()) return showBooking(choice, done);
-    toast(abroad ? "To book at a peer, use dibs book add --site." : "That time has passed.");
+    const atPeer = choice.lanes[0].worker.state === "peer";
+    if (!atPeer && choice.to > now()) return showBooking(choice, done);
+    toast(atPeer ? "To book at a peer, use dibs book add --site." : "That time has passed.");
     done();
   }
 
   async function load() {
     const range = new Range(query);
     const [start, end] = [range.start, range.end].map((moment) => new Date(moment).toISOString());
-    const asked = { start, end, search: query.search, cursor: query.cursor, limit: PAGE };
-    const [page, overview] = await Promise.all([get("/timeline", asked), get("/overview")]);
+    const filters = { start, end, search: query.search, cursor: query.cursor, limit: PAGE };
+    const [page, overview] = await Promise.all([get("/timeline", filters), get("/overview")]);
     return { range, page, overview };
   }
 
@@ -107,7 +107,7 @@ export function timelinePage({ query, change, me, signal }) {
       ),
     );
     update(scale, axis(range, ticks, grid.clientWidth));
-    update(grid, lanes.length > 0 && rules(range, ticks));
+    update(grid, lanes.length > 0 && gridLines(range, ticks));
     update(tracks, lanes.length ? laidOut.map((one) => track(one, range, onOpen)) : none);
     update(
       after,
@@ -146,7 +146,7 @@ export function timelinePage({ query, change, me, signal }) {
       h("span", {}, h("i.closed"), "Unavailable"),
       h("span.hint", {}, "Drag across free time to book it"),
     ),
-    cursor.voice,
+    cursor.announcement,
     h("p", { id: "keys" }, KEYS),
   );
   board.append(h("div.overlay", {}, cursor.mark));
@@ -162,7 +162,7 @@ export function timelinePage({ query, change, me, signal }) {
   const chart = h("div.chart", {}, h("div.card", {}, tools, scale, board, help), after);
   return {
     title: "Timeline",
-    root: h("div.glance", {}, h("h1.unseen", {}, "Timeline"), stats, chart, queue),
+    root: h("div.dashboard", {}, h("h1.unseen", {}, "Timeline"), stats, chart, queue),
     load,
     draw,
   };

@@ -24,7 +24,7 @@ export function axis(range, ticks, widthPx) {
   return [h("div.corner", {}, day(range.start)), h("div.scale", {}, labels, mark)];
 }
 
-export function rules(range, ticks) {
+export function gridLines(range, ticks) {
   const lines = ticks.map((tick) =>
     h(isMidnight(tick) ? "i.day" : "i", { vars: { left: range.place(tick) } }),
   );
@@ -42,7 +42,7 @@ function block({ bar, top, height }, range, onOpen) {
   const { left, width } = across(range, bar.from, bar.to);
   const within = (moment) => (width ? Math.min(1, Math.max(0, (range.place(moment) - left) / width)) : 0);
   const vars = { left, width, top, height, done: within(now()), ...(bar.user && { hue: hue(bar.user) }) };
-  const strips = bar.guests.map((one) =>
+  const strips = bar.members.map((one) =>
     h("i", { vars: { left: within(one.from), width: within(one.to) - within(one.from) } }),
   );
   const owner = bar.kind !== "downtime" && bar.user;
@@ -74,7 +74,7 @@ function block({ bar, top, height }, range, onOpen) {
   );
 }
 
-function about({ name, state, total, devices, partial }) {
+function workerSummary({ name, state, total, devices, partial }) {
   const model = devices[0]?.model?.replace(/^NVIDIA /, "");
   const gpus = devices.length > 0 && model && `${devices.length} × ${model}`;
   const rest = state !== "peer" && `${plural(total.cpu, "CPU")}${total.mem ? `, ${size(total.mem)}` : ""}`;
@@ -130,7 +130,7 @@ export function track({ worker, lanes, blocks, height }, range, onOpen) {
       "data-state": worker.state,
       vars: { rows: height },
     },
-    about(worker),
+    workerSummary(worker),
     h("div.names", {}, lanes.map(laneLabel)),
     h(
       "div.field-of-time",
