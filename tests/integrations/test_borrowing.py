@@ -256,5 +256,5 @@ def test_a_command_that_hangs_stalls_nothing_and_is_ended(configure, fleet, shim
     until(lambda: not alive(hung))
 
     with pytest.raises(DibsError, match="squeue did not answer in 1s"):
-        asyncio.run(Slurm("site", patience_s=1).mine())
+        asyncio.run(Slurm("site", timeout_s=1).mine())
     until(lambda: not alive(pid_in("hung")))

@@ -1,1 +1,1 @@
-"""Files by the hash of their content: in a folder, or in S3."""
+"""Content-addressed file storage: each file is kept under its SHA-256 digest, in a folder or in S3."""

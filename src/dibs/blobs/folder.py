@@ -12,7 +12,10 @@ from dibs.system.tree_io import blocks
 
 
 class Incoming:
-    """A file that is arriving. It is deleted at the end of the block, unless it has been moved."""
+    """A temporary file that receives an upload and hashes it.
+
+    The file is deleted at the end of the `with` block, unless `Folder.put` has moved it.
+    """
 
     def __init__(self, folder: str) -> None:
         os.makedirs(folder, 0o700, exist_ok=True)
@@ -36,7 +39,7 @@ class Incoming:
         self.size += len(data)
 
     def finish(self, durable: bool) -> str:
-        """Gives its digest."""
+        """Flushes the file, to the disk if `durable` is set, and returns its digest."""
         self._file.flush()
         if durable:
             os.fsync(self._file.fileno())
@@ -44,6 +47,8 @@ class Incoming:
 
 
 class Folder:
+    """A folder of read-only files, each at `FIRST_TWO_DIGITS/DIGEST`."""
+
     def __init__(self, path: str, durable: bool = True) -> None:
         self._path = path
         self._durable = durable
@@ -72,7 +77,7 @@ class Folder:
         return os.path.exists(self.path(digest))
 
     def read(self, digest: str) -> Iterator[bytes]:
-        """Raises FileNotFoundError when the first block is asked for, if it is not there."""
+        """Yields a file's content in blocks. For a missing file, the first block raises FileNotFoundError."""
         with open(self.path(digest), "rb") as file:
             yield from blocks(file)
 

@@ -1,4 +1,4 @@
-"""Keeps each file under its digest, in S3. The usual AWS_ variables say where that is, and who is asking."""
+"""Keeps each file under its digest, in S3. The usual `AWS_` variables give the endpoint and credentials."""
 
 import os
 from collections.abc import Iterator
@@ -16,11 +16,13 @@ _PARTS, _SMALLEST_PART_BYTES = 10_000, 5 * 2**20
 
 
 class S3:
+    """A prefix in an S3 bucket that holds files by digest. Every failure is raised as an OSError."""
+
     def __init__(self, url: str, spool: Folder) -> None:
-        """A file passes through the spool on its way in, so that only what has been verified is stored."""
+        """Opens the bucket. Uploads pass through the local `spool`, so only verified files are stored."""
         self.incoming, self.clear_incoming = spool.incoming, spool.clear_incoming
         with _as_os_error():
-            # A transfer may take hours, so only a silence is timed.
+            # A transfer may take hours, so the only tight timeout is the one on a silent connection.
             options: dict[str, object] = {"timeout": timedelta(days=1), "read_timeout": timedelta(minutes=1)}
             options["allow_http"] = os.environ.get("AWS_ALLOW_HTTP", "").lower() in ("1", "true")
             retries = {"max_retries": 3, "retry_timeout": timedelta(seconds=20)}
@@ -34,7 +36,7 @@ class S3:
             self._store.put(digest, Path(incoming.path), chunk_size=part_bytes, max_concurrency=2)
 
     def has(self, digest: str) -> bool:
-        """The catalogue is believed, since asking about each file would be slow."""
+        """Returns True: the database's list of files is trusted, since asking S3 about each would be slow."""
         return True
 
     def read(self, digest: str) -> Iterator[bytes]:

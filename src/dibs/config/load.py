@@ -1,4 +1,4 @@
-"""Reads `config.toml` and lays the flags of the last `dibs server start` over it."""
+"""Reads `config.toml`, and overrides its keys with the flags of the last `dibs server start`."""
 
 import os
 import tomllib
@@ -14,14 +14,16 @@ from dibs.system.home import Home, save
 from dibs.system.text_files import read_bytes, read_text
 
 TABLES = ("resource", "site_resource", "label")
-_COMPANIONS = ("listen", "shared")
-"""Flags that a key of the file may depend on."""
+_PREREQUISITE_FLAGS = ("listen", "shared")
+"""Flags that keys of the file may depend on: `fleet` needs `listen`, and `no_isolation` needs `shared`."""
 
 
 class LastStart(Struct):
+    """What the last `dibs server start` was given, saved so that a restart uses the same."""
+
     flags: dict[str, Any] = field(default_factory=dict)
     visible_devices: str | None = None
-    """CUDA_VISIBLE_DEVICES, which must not depend on which shell happens to start the server again."""
+    """The saved CUDA_VISIBLE_DEVICES, so that the GPUs do not depend on which shell restarts the server."""
 
 
 def last_start(home: Home) -> LastStart | None:
@@ -50,7 +52,7 @@ def settings(home: Home, flags: dict[str, Any]) -> Settings:
                 config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
             except (ValueError, RecursionError) as error:
                 raise InvalidError(f"not valid TOML: {error}") from None
-            parse_settings({key: flags[key] for key in _COMPANIONS if key in flags} | config)
+            parse_settings({key: flags[key] for key in _PREREQUISITE_FLAGS if key in flags} | config)
     tables = {key: config.get(key, {}) | flags.get(key, {}) for key in TABLES}
     parsed = parse_settings(config | flags | tables)
     with error_context(home.config):

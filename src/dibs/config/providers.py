@@ -1,4 +1,6 @@
-"""Reads the `providers` of `config.toml`: what each lends, and how a worker is started there."""
+"""Reads the `providers` tables of `config.toml`: what each provider lends, and how to start a worker
+there.
+"""
 
 import os
 import re
@@ -39,10 +41,12 @@ _RESERVED_OPTIONS = {
     "time": ("time",),
     "": ("array", "clusters", "export", "export-file", "job-name", "requeue", "test-only", "wait", "wrap"),
 }
-"""Options of sbatch that dibs sets or depends on, by the key that stands for them."""
+"""The sbatch options that dibs sets or depends on, grouped by the provider key to use in their place."""
 
 
 class _RawProvider(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A `[providers.NAME]` table as written, before its values are parsed."""
+
     type: str
     cpu: Quantity
     mem: Quantity
@@ -146,7 +150,7 @@ def _provider(name: str, raw: _RawProvider, launch: ProviderSettings) -> Provide
         max_allocations=max_allocations,
         devices=tuple(Device(str(index), worker.size.gpu_mem_bytes) for index in range(gpus)),
         labels=tuple(worker.labels.items()),
-        # Its workers run under the server's account, and nobody can attach to them.
+        # A borrowed worker runs under the server's account, and no other user can attach to it.
         users=None if worker.shared or not os.getuid() else (account_name(),),
         kinds=worker.kinds,
         borrow_after_ms=_parse_duration_at_least("borrow_after", raw.borrow_after, 0),

@@ -21,7 +21,7 @@ CONTAINER_ENGINES = ("podman", "docker")
 
 
 class Size(Struct, frozen=True):
-    """What a worker is told that it has, in place of what it would detect."""
+    """The resources that a worker is configured to offer, in place of those that it would detect."""
 
     amounts: dict[str, int] = field(default_factory=dict)
     gpu_ids: list[str] | None = None
@@ -30,7 +30,7 @@ class Size(Struct, frozen=True):
 
 
 class WorkerSettings(Struct, frozen=True):
-    """All that a worker is told."""
+    """A worker's whole configuration."""
 
     size: Size = field(default_factory=Size)
     labels: dict[str, str] = field(default_factory=dict)
@@ -44,10 +44,10 @@ class WorkerSettings(Struct, frozen=True):
     owner: str = ""
     """The user whose jobs run as the worker's own account."""
     token: str | None = None
-    """Its own credential. Without one it is a server's built-in worker, and uses the socket in its home."""
+    """The worker's own credential. A server's built-in worker has none, and uses the socket in its home."""
     attachable: bool = False
     visible_devices: str | None = None
-    """CUDA_VISIBLE_DEVICES, which must not depend on what happens to start the worker again."""
+    """The saved CUDA_VISIBLE_DEVICES, so that the GPUs do not depend on what restarts the worker."""
     container_engine: str | None = None
 
 
@@ -63,7 +63,9 @@ class ProviderSettings(Struct, frozen=True):
 
 
 class AllocationSettings(Struct, frozen=True):
-    """All that a borrowed worker is told. It holds a credential, so it travels in this variable."""
+    """A borrowed worker's configuration. It holds a credential, so it is passed in the variable
+    `VARIABLE`.
+    """
 
     VARIABLE: ClassVar[str] = "DIBS_BORROWED"
 
@@ -72,12 +74,16 @@ class AllocationSettings(Struct, frozen=True):
 
 
 class JobKind(Struct, frozen=True):
+    """The defaults that a `[kinds.NAME]` table gives to jobs of that kind."""
+
     needs: Needs
     priority: int | None
     capped: bool
 
 
 class Settings(Struct, frozen=True):
+    """A server's whole configuration, parsed and checked."""
+
     name: str | None = None
     worker: WorkerSettings = field(default_factory=WorkerSettings)
     no_worker: bool = False
@@ -108,6 +114,8 @@ class _RawKind(Needs, kw_only=True):
 
 
 class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A worker's keys and flags as written, before their values are parsed."""
+
     name: str | None = None
     cpu: Quantity | None = None
     mem: Quantity | None = None
@@ -127,6 +135,8 @@ class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class _RawSettings(_RawWorkerSettings, kw_only=True):
+    """A server's keys and flags as written. They include those of its built-in worker."""
+
     listen: str | None = None
     advertise: str | None = None
     fleet: bool = False
@@ -137,7 +147,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     site_resource: dict[str, Quantity] = field(default_factory=dict)
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
     providers: Any = None
-    """Read by `dibs.config.providers`."""
+    """The provider tables, which `dibs.config.providers` parses."""
     selector: str | None = None
     file_store: str | None = None
     file_store_size: Quantity = "100GiB"
@@ -308,7 +318,7 @@ def is_postgresql(location: str) -> bool:
 
 
 def check_name(setting: str, name: str) -> None:
-    """Only the id of a GPU may have a slash, since the others go into the paths of routes."""
+    """Checks the form of a name. Only a GPU's id may have a slash, since the others appear in URL paths."""
     if not re.fullmatch(r"\w[\w.@:/$-]{0,63}", name) or ("/" in name and setting != "gpu_ids"):
         raise InvalidError(
             f"{setting}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"

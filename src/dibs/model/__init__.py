@@ -1,1 +1,1 @@
-"""The shared words: resources, specs, states, times, errors and messages."""
+"""The types that every part of dibs shares: resources, specs, states, times, errors and messages."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 
 class DibsError(Exception):
-    """Something that dibs could not do. `message` names the cause and `hint` the way out."""
+    """The base of all dibs errors. `message` names the cause and `hint` the way out."""
 
     code = "failed"
     exit_status = 1
@@ -29,21 +29,21 @@ class InvalidError(DibsError):
 
 
 class NotFoundError(InvalidError):
-    """No such job or task."""
+    """The job or task does not exist."""
 
     code = "not-found"
     http_status = 404
 
 
 class BusyError(DibsError):
-    """The request is sound, but there is no room for it now."""
+    """The request is valid, but there is no free capacity for it at present."""
 
     code = "busy"
     http_status = 409
 
 
 class NotAllowedError(DibsError):
-    """The caller lacks the right."""
+    """The caller does not have permission."""
 
     code = "not-allowed"
     exit_status = 3
@@ -59,14 +59,14 @@ class UnreachableError(DibsError):
 
 
 class StoreError(DibsError):
-    """The record could not be read or written."""
+    """The database could not be read or written."""
 
     code = "store"
     http_status = 507
 
 
 class DiskFullError(StoreError):
-    """The record's disk has no space left."""
+    """The disk that holds the database has no space left."""
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(
@@ -75,7 +75,7 @@ class DiskFullError(StoreError):
 
 
 class StoreAwayError(StoreError, UnreachableError):
-    """The database cannot be reached. To a client that is an outage, and worth trying again."""
+    """The database cannot be reached. A client treats that as an outage, and tries again."""
 
     code, exit_status, http_status = (
         UnreachableError.code,
@@ -85,7 +85,7 @@ class StoreAwayError(StoreError, UnreachableError):
 
 
 class WaitTimeoutError(DibsError, TimeoutError):
-    """The caller's timeout ran out. The job goes on."""
+    """The caller's timeout ran out. The job keeps running."""
 
     code = "timeout"
     exit_status = 124
@@ -99,11 +99,11 @@ class LeaseLostError(DibsError):
 
 
 class CallError(DibsError):
-    """A call of a function failed, and has no exception of its own to show for it."""
+    """A function call failed without raising an exception of its own, as when its process was killed."""
 
     code = "call"
     reason: str | None = None
-    """As in `dibs show`."""
+    """The reason for the failure, as `dibs show` prints it."""
 
 
 _SENT = (InvalidError, NotFoundError, BusyError, NotAllowedError, UnreachableError, StoreError)
@@ -119,13 +119,13 @@ def from_json(fields: dict[str, str]) -> DibsError:
 
 
 def unexpected(error: BaseException) -> str:
-    """The cause that an attempt is given for an error that nothing had foreseen. The log has the rest."""
+    """Describes an unforeseen error briefly, as the cause of an attempt's failure. The log has the rest."""
     return f"dibs met an unexpected error, {ascii(error)[:500]}; see its log"
 
 
 @contextmanager
 def error_context(place: str) -> Iterator[None]:
-    """Says where in the input an error raised inside the block lies."""
+    """Prefixes an InvalidError raised inside the block with the place in the input, as in `mem: ...`."""
     try:
         yield
     except InvalidError as error:
@@ -135,7 +135,7 @@ def error_context(place: str) -> Iterator[None]:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """A hint that names the known word most like a misspelt one."""
+    """Returns a "did you mean" hint with the known word nearest to a misspelt one, or None."""
     import difflib
 
     lowered = {one.lower(): one for one in known}

@@ -1,4 +1,4 @@
-"""A tree lists files by path, mode and digest. It is itself stored by digest, as JSON."""
+"""File trees: lists of files by path, mode and digest. A tree is itself stored by digest, as JSON."""
 
 import posixpath
 import re
@@ -19,7 +19,10 @@ _MAX_LINKS = 40
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """A file has a digest, a link has a target, and a folder has neither. Text is packed."""
+    """One path in a tree. A file has a digest, a link has a target, and a folder has neither.
+
+    The path and the target are encoded with `escaping.pack`.
+    """
 
     path: str
     mode: int
@@ -33,11 +36,11 @@ class Entry(Struct, frozen=True, omit_defaults=True):
 
 
 class FileTroubleError(DibsError):
-    """A file that a task needs or makes is missing, damaged or out of bounds."""
+    """A task's input or output file is missing, damaged or outside its folder."""
 
 
 class StoppedError(Exception):
-    """The task that a transfer was for is no longer wanted."""
+    """A transfer was stopped because its task is not wanted any more."""
 
 
 def check_digest(digest: str) -> None:
@@ -46,7 +49,7 @@ def check_digest(digest: str) -> None:
 
 
 def mark(digest: str) -> int:
-    """Enough of a digest to guess by where a file is."""
+    """Shortens a digest to a positive integer, which is enough to guess which worker has the file."""
     return int(digest[:14], 16) + 1
 
 
@@ -55,7 +58,7 @@ def encode(entries: Iterable[Entry]) -> bytes:
 
 
 def decode(data: bytes) -> list[Entry]:
-    """In order of path. Whoever made it, no path in it leads outside."""
+    """Decodes a tree, sorted by path. A tree with a path that leads outside is refused, whoever made it."""
     try:
         entries = json.decode(data, type=list[Entry])
     except (DecodeError, RecursionError, UnicodeError):
@@ -70,7 +73,7 @@ def decode(data: bytes) -> list[Entry]:
 
 
 def relative(path: str) -> str:
-    """Tidied, or refused if it could lead out of the folder that it starts in."""
+    """Normalises a relative path, and refuses one that could lead out of the folder in which it starts."""
     if not path or path.startswith("/") or ".." in path.split("/"):
         raise InvalidError(
             f"{quote_short(path)} leads outside the job's folder", "give a path inside it, without .."
@@ -79,7 +82,11 @@ def relative(path: str) -> str:
 
 
 def place(path: str, folder: str) -> str:
-    """Where an input goes. An absolute path outside the submitter's folder keeps just its last part."""
+    """Returns where an input goes in the job's folder.
+
+    An absolute path outside the submitter's folder keeps just its last part: `/data/a.csv` becomes
+    `a.csv`.
+    """
     if not path.startswith("/") or ".." in path.split("/"):
         return relative(path)
     path, inside = posixpath.normpath(path), folder.rstrip("/") + "/"
@@ -91,12 +98,14 @@ def place(path: str, folder: str) -> str:
 
 
 def place_output(path: str, folder: str) -> str:
-    """An absolute path must be inside the folder."""
+    """Returns an output's path in the job's folder. An absolute path must be inside the submitter's
+    folder.
+    """
     return place(path, folder) if f"{path}/".startswith(folder.rstrip("/") + "/") else relative(path)
 
 
 def under(entries: Sequence[Entry], path: str) -> list[Entry]:
-    """Of entries in order, the one at a path and those below it."""
+    """Returns the entry at a path and the entries below it. `entries` must be sorted by path."""
     if path == ".":
         return list(entries)
     first, below, end = (bisect_left(entries, text, key=_path) for text in (path, f"{path}/", f"{path}0"))
@@ -104,12 +113,16 @@ def under(entries: Sequence[Entry], path: str) -> list[Entry]:
 
 
 def _parents(path: str) -> Iterator[str]:
-    """The folders that lead to a path, from the top."""
+    """Yields the folders that lead to a path, from the top: `a` and `a/b` for `a/b/c`."""
     return accumulate(path.split("/")[:-1], "{}/{}".format)
 
 
 def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]:
-    """All that a task's folder holds: its snapshot, then its inputs, then what it was passed."""
+    """Lists all that a task's folder starts with.
+
+    The snapshot comes first, the inputs are laid over it, and the files passed from earlier jobs over
+    those.
+    """
     merged = {entry.path: entry for entry in (load(files.snapshot) if files.snapshot else ())}
 
     def located(path: str) -> str:
@@ -142,7 +155,7 @@ def compose(files: Files, load: Callable[[str], Sequence[Entry]]) -> list[Entry]
 
 
 def _follow_links(entries: Mapping[str, Entry], path: str) -> str:
-    """Where a path lies once the links on the way to it are followed, as far as they stay inside."""
+    """Resolves the links among a path's parent folders, as far as they stay inside the tree."""
     for _ in range(_MAX_LINKS):
         link = next((one for one in map(entries.get, _parents(path)) if one and one.target), None)
         if link is None:

@@ -14,7 +14,7 @@ from dibs.model.text.units import parse_size
 
 NAME = "name"
 CONTAINER = "container"
-"""The container engine that a worker has: podman or docker."""
+"""The label that names a worker's container engine: podman or docker."""
 APPTAINER = "apptainer"
 
 _KEY = r"[A-Za-z][\w./-]{0,63}"
@@ -24,6 +24,8 @@ _FORMS = "write k=v, k!=v, k>=n, k<=n, k or 'k in a,b'"
 
 
 class Condition(Struct, frozen=True):
+    """A test of one label, such as `os=linux` or `gpu_mem>=40GiB`. With no operator, the label must exist."""
+
     key: str
     operator: str = ""
     values: tuple[str, ...] = ()
@@ -32,7 +34,7 @@ class Condition(Struct, frozen=True):
         return f"{self.key}{' in ' if self.operator == 'in' else self.operator}{','.join(self.values)}"
 
     def holds(self, labels: Mapping[str, str]) -> bool:
-        """A worker that lacks the label meets only `!=`."""
+        """Whether the labels meet this condition. A worker that lacks the label meets only `!=`."""
         value = labels.get(self.key)
         equal = value is not None and any(value == one or _same_size(value, one) for one in self.values)
         if self.operator == "!=":
@@ -63,12 +65,12 @@ def condition(text: str) -> Condition:
             f"{quote_short(text)} compares with {quote_short(value)}, which is not a number or a size"
         )
     if key == "gpu_mem" and operator:
-        parse_size(value)  # A bare number would be bytes, and hold for every GPU.
+        parse_size(value)  # Refuses a bare number, which would mean bytes and so match every GPU.
     return Condition(key, operator.replace("==", "="), (value,)) if operator else Condition(key)
 
 
 def normalised(conditions: Iterable[str]) -> tuple[str, ...]:
-    """In one spelling and one order, so that equal requests have equal shapes."""
+    """Returns the conditions in one spelling and one order, so that equal requests have equal shapes."""
     found = tuple(sorted({str(condition(text)) for text in conditions}))
     if len(found) > limits.LABELS:
         raise InvalidError(f"more than {limits.LABELS} conditions")

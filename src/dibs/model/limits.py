@@ -1,4 +1,7 @@
-"""The most that dibs accepts. Each is far above real use; docs/reference/limits.md lists them."""
+"""The limits on the input that dibs accepts. Each is far above real use.
+
+They are listed in docs/reference/limits.md.
+"""
 
 REQUEST_BYTES = 128 * 2**20
 HEADER_BYTES = 64 * 2**10

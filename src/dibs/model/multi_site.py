@@ -1,4 +1,6 @@
-"""What sites keep of their dealings: peers, the bookings that they coordinate, and those that they lend."""
+"""What a site stores about other sites: its peers, the bookings it coordinates, and those it holds for
+peers.
+"""
 
 from msgspec import Struct
 
@@ -11,31 +13,34 @@ class Peer(Struct, frozen=True):
 
 
 class SiteBooking(Struct, omit_defaults=True):
-    """One booking of a joint."""
+    """One site's part of a multi-site booking, as the coordinating site stores it."""
 
     ref: str
     site: str | None
-    """None for the coordinator's own."""
+    """The peer's name, or None for the part at the coordinating site."""
     order: str
-    """Sites are asked to hold in this order, the same for all, so that of two who race one wins."""
+    """The sort key for asking sites to hold capacity.
+
+    All coordinators ask in the same order, so that when two compete, one of them wins.
+    """
     wish: BookingRequest
     name: str | None = None
     claim: int | None = None
     held: Place | None = None
     answered: bool = False
-    """Its site has taken the step that is wanted of it."""
+    """Whether the site has completed the current step."""
     over: bool = False
-    """It is to be cancelled."""
+    """Whether this part is to be cancelled."""
 
 
 class MultiSiteBooking(Struct, omit_defaults=True):
-    """A booking across sites, as its coordinator has it."""
+    """A booking that spans several sites, as the coordinating site stores it."""
 
     id: str
     user: str
     parts: list[SiteBooking]
     since: int
-    """When the step that it is at began."""
+    """When the current step began."""
     priority: int = 0
     workflow: bool = False
     change: int = 1
@@ -43,7 +48,7 @@ class MultiSiteBooking(Struct, omit_defaults=True):
     failure: str | None = None
     """Why the last change was given up."""
     silence: bool = False
-    """That was for want of an answer."""
+    """Whether the last change was given up because a site did not answer."""
 
     @property
     def live(self) -> list[SiteBooking]:
@@ -51,7 +56,7 @@ class MultiSiteBooking(Struct, omit_defaults=True):
 
     @property
     def decided(self) -> bool:
-        """The last change has been made at every site, or given up."""
+        """Whether the last change has been made at every site, or given up."""
         return self.verb >= Verb.SETTLE
 
     @property
@@ -60,7 +65,7 @@ class MultiSiteBooking(Struct, omit_defaults=True):
 
     @property
     def silent(self) -> str:
-        """The peers that are being waited for."""
+        """The names of the peers that have not answered yet, joined by commas."""
         return ", ".join(dict.fromkeys(part.site for part in self.parts if part.site and not part.answered))
 
     @property
@@ -69,15 +74,15 @@ class MultiSiteBooking(Struct, omit_defaults=True):
 
 
 class PeerBooking(Struct, omit_defaults=True):
-    """A part of a joint, as the site that has its room keeps it."""
+    """One site's part of a multi-site booking, as the site that provides the capacity stores it."""
 
     token: str
-    """The coordinator's, or empty for this site's own part."""
+    """The id of the coordinating site's token, or empty if this site is the coordinator."""
     ref: str
     change: int
     verb: Verb
     booking: int | None = None
     hold: int | None = None
-    """The tentative claim. In a move it has only the room that the booking lacks."""
+    """The id of the tentative claim. During a move it holds only the capacity that the booking lacks."""
     held: Place | None = None
     refusal: str | None = None

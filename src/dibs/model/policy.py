@@ -1,4 +1,4 @@
-"""The settings of the one scheduling mechanism."""
+"""The scheduler's settings. Every policy is a choice of settings for the same algorithm."""
 
 from enum import StrEnum
 
@@ -12,7 +12,7 @@ from dibs.model.text.units import HOUR
 
 
 class Strategy(StrEnum):
-    """Which of the workers that have room a task goes to."""
+    """How to choose among the workers that have free capacity for a task."""
 
     SPREAD = "spread"
     PACK = "pack"
@@ -21,6 +21,8 @@ class Strategy(StrEnum):
 
 
 class Policy(Struct, frozen=True):
+    """The settings that decide the order of the queue, backfill and placement."""
+
     fair: bool = True
     """Rank by fair share and predicted run time, and backfill shortest first. Otherwise oldest first."""
     backfill: bool = True
@@ -50,7 +52,7 @@ def policy_named(name: str) -> Policy:
 
 
 class QueueLimits(Struct, frozen=True):
-    """The most that may wait, in tasks and in the sum of their needs."""
+    """The limits on the queue: the number of tasks that may wait, and the sum of their needs."""
 
     tasks: int = 10_000_000
     amounts: Amounts = ()

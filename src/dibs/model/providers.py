@@ -1,4 +1,6 @@
-"""Providers, which lend a site machines, and the allocations that it has of them."""
+"""Providers, such as a Slurm cluster, from which a site borrows machines, and the allocations that it
+holds.
+"""
 
 from msgspec import Struct
 
@@ -10,17 +12,17 @@ PROVIDER = "provider"
 OWN_MEM_BYTES = 256 * 2**20
 """The part of an allocation that is left for its worker and keepers."""
 START_MS, END_MS = MINUTE, 30 * SECOND
-"""The parts of its time that are left for its worker to join, and to hand in results and output."""
+"""The time that an allocation sets aside for its worker to join, and to deliver results and output."""
 POLL_MS = 30 * SECOND
 
 
 class Provider(Struct, frozen=True):
-    """All that scheduling may know of one."""
+    """What the scheduler knows about a provider."""
 
     name: str
     type: str
     most: Amounts
-    """What the worker of its largest allocation would offer, besides GPUs."""
+    """The resources, besides GPUs, that the worker of the largest possible allocation would offer."""
     time_ms: int
     max_allocations: int
     devices: tuple[Device, ...] = ()
@@ -37,39 +39,41 @@ class Provider(Struct, frozen=True):
 
 
 class Portion(Struct, frozen=True):
-    """How much of a machine an allocation is for."""
+    """The size of an allocation: how much of a machine it asks for."""
 
     cpus: int
     mem_bytes: int
-    """For jobs."""
+    """The memory for jobs, without the worker's own."""
     gpus: int = 0
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True):
-    """In the record from before it is asked for until its provider lists it no more."""
+    """One borrowed machine. It is in the database from before it is requested until its provider drops it."""
 
     name: str
-    """That of its worker."""
+    """The name of the allocation's worker."""
     provider: str
     type: str
-    """Its provider's, so that it can be given back when that has left the settings."""
+    """The provider's type, so that the allocation can be returned even if its provider leaves the
+    settings.
+    """
     portion: Portion
     asked_at: int
     id: str | None = None
-    """What its provider calls it."""
+    """The provider's id for the allocation, such as a Slurm job id."""
     waits_for: str | None = None
     started_at: int | None = None
     ends_at: int | None = None
-    """When all that runs there must have gone."""
+    """The time by which every process in the allocation must have ended."""
     used: bool = False
     returning: bool = False
 
 
 class Listed(Struct, frozen=True):
-    """What a provider says of an allocation that has not ended."""
+    """A provider's report on an allocation that has not ended."""
 
     id: str
     name: str
     left_ms: int | None = None
-    """Known while it runs."""
+    """The time that is left, which is known only while the allocation runs."""
     waits_for: str | None = None

@@ -1,6 +1,7 @@
-"""The facts that the core decides on and the store keeps.
+"""The state that the scheduling core works on and the database stores.
 
-Tasks are known by their position in their job, from 0. The index that users see is the server's affair.
+A task is identified here by its position in its job, from 0. The server translates between a position and
+the array index that users see.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _STATES = tuple(State)
 
 
 class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
-    """Everything about a task that scheduling may know. Equal terms are held and stored once."""
+    """Everything about a task that the scheduler may know. Equal specs are held and stored only once."""
 
     user: str
     shape: Shape
@@ -36,21 +37,24 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     cron: str | None = None
     timezone: str = "UTC"
     claim: int | None = None
-    """The lease or booking that it runs inside."""
+    """The lease or booking that the task runs inside."""
     least_gap_ms: int = 0
-    """Having no limit, it may start in a gap before a booking, if the gap is longer than this."""
+    """A task with no time limit may start in a gap before a booking, if the gap is longer than this."""
     lease: bool = False
-    """These are the terms of a lease that waits among the tasks."""
+    """Whether this is the spec of a lease that waits in the queue among the tasks."""
     nodes: int = 1
-    """Above 1, the job's tasks are ranks: they start together on as many workers, and end as one."""
+    """Above 1, the job's tasks are ranks: they start together on that many workers, and end together."""
     each_worker: bool = False
-    """The job has a task for each worker that could run it, tied to that worker."""
+    """Whether the job has one task for each worker that could run it, tied to that worker."""
     keepalive_ms: int | None = None
     """The job is cancelled if its client is silent for this long."""
     prepares: bool = False
-    """Each task prepares on a worker, and only then competes for that worker's room."""
+    """Whether each task first prepares on a worker, and only then competes for that worker's capacity."""
     inputs: tuple[tuple[int, int], ...] = ()
-    """A mark and a size for its largest inputs. The mark of another job's outputs is minus its id."""
+    """A mark and a size for each of the largest inputs.
+
+    A file's mark comes from `file_trees.mark`. The mark of another job's outputs is minus that job's id.
+    """
     cache: bool = False
 
     @property
@@ -59,7 +63,7 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
 
     @property
     def claim_ms(self) -> int:
-        """The longest that a run can hold its room."""
+        """The longest time for which an attempt can hold its resources."""
         return NEVER if self.limit_ms is None else self.limit_ms + self.grace_ms
 
 
@@ -77,14 +81,14 @@ class Outcome(Struct, frozen=True, omit_defaults=True):
     outputs: str | None = None
     """The digest of the tree of files that were collected."""
     folder: str | None = None
-    """The private folder, if its worker has kept it."""
+    """The attempt's private folder, if the worker has kept it."""
 
 
 class TaskRange(Struct, eq=False, gc=False):
     """Neighbouring tasks of one job, [first, end), that are alike in every way.
 
-    An array begins as one span. A task is split off its front when it starts, so `first` is the array's
-    cursor and (job, end) names a span for good.
+    An array begins as one task range. A task is split off the front when it starts, so `first` advances
+    through the array, while (job, end) identifies the range for its whole life.
     """
 
     job: int
@@ -94,7 +98,7 @@ class TaskRange(Struct, eq=False, gc=False):
     state: State = State.WAITING
     queued_at: int = 0
     wake_at: int | None = None
-    """While waiting, when it may be queued. While queued, when its queue timeout runs out."""
+    """For waiting tasks, when they may be queued. For queued tasks, when their queue timeout runs out."""
     held: bool = False
     unmet: int = 0
     """One bit for each of the job's dependencies that these tasks still wait for."""
@@ -103,13 +107,13 @@ class TaskRange(Struct, eq=False, gc=False):
     losses: int = 0
     outcome: Outcome | None = None
     verdict: Outcome | None = None
-    """How its attempt ended, while it waits for the other ranks of its job."""
+    """How the task's attempt ended, kept while the task waits for the other ranks of its job."""
     identity: str | None = None
-    """Of a task that may be reused, once its inputs are known."""
+    """The key under which the task's result may be reused. It is set once the inputs are known."""
     source: TaskKey | None = None
-    """The identical task whose attempts stand for this one's."""
+    """The identical task whose attempts count as this task's."""
     in_lane: bool = False
-    """Not stored: see `dibs.core.queue.queue`."""
+    """Whether the range is in a lane of the queue. This is not stored; see `dibs.core.queue.queue`."""
 
     def __lt__(self, other: "TaskRange") -> bool:
         return self.job < other.job if self.job != other.job else self.end < other.end
@@ -120,11 +124,14 @@ class TaskRange(Struct, eq=False, gc=False):
 
 
 class JobRecord(Struct, eq=False, gc=False):
-    """A job's dependencies, its count of tasks in each state, and the spans that have not ended."""
+    """A job's dependencies, its count of tasks in each state, and its task ranges that have not ended."""
 
     id: int
     kept: TaskRange | list[TaskRange]
-    """Read it as `spans`. A lone span needs no list, which would be a fifth of a queued job's memory."""
+    """The live task ranges; read them through `task_ranges`.
+
+    A single range is kept without a list, which would be a fifth of a queued job's memory.
+    """
     after: tuple[tuple[After, int], ...] = ()
     started_at: int | None = None
     ended_at: int | None = None
@@ -162,7 +169,7 @@ class JobRecord(Struct, eq=False, gc=False):
 
 
 class Attempt(Struct, eq=False, gc=False):
-    """One try at a task. It has no start while it sits in a worker's window."""
+    """One try at a task. `started_at` is None while the attempt waits in a worker's prefetch window."""
 
     job: int
     position: int
@@ -171,17 +178,19 @@ class Attempt(Struct, eq=False, gc=False):
     grant: Amounts
     started_at: int | None = None
     lender: int | None = None
-    """The job whose earmarked room it was let into, only because that job can preempt it."""
+    """The job whose earmarked capacity this attempt uses, which is allowed because that job can preempt
+    it.
+    """
     claim: int | None = None
-    """The lease or booking whose room it has."""
+    """The lease or booking whose capacity this attempt uses."""
     yields: bool = False
-    """It is stopped when a booking needs its room."""
+    """Whether the attempt is stopped when a booking needs its capacity."""
     stop: Reason | None = None
     stop_at: int | None = None
     staged_at: int | None = None
-    """When it was sent to prepare."""
+    """When the attempt was sent to a worker to prepare."""
     heir: TaskKey | None = None
-    """The identical task that has taken it over, its own having been cancelled."""
+    """The identical task that took this attempt over when the attempt's own task was cancelled."""
     outcome: Outcome | None = None
 
     @property
@@ -206,33 +215,36 @@ class Claim(Struct, eq=False, omit_defaults=True):
     name: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     series: int | None = None
-    """The first of the bookings that were made together."""
+    """The id of the first of the bookings that were made together."""
     step: bool = False
-    """It was booked for one step of a workflow, and is released when that has ended."""
+    """Whether this was booked for one step of a workflow, and so is released when that step ends."""
     ttl_ms: int = 0
     expires_at: int = 0
     fill: bool = False
     yields: bool = False
     holds_capacity: bool = field(default=False, name="holds_room")
-    """From when it opens until, after its end, the last process inside it has gone."""
+    """True from when the claim opens until it has ended and the last process inside it has gone."""
     ended_at: int | None = None
     note: str | None = None
     lent: bool = False
-    """It is a peer's, which alone can change its time."""
+    """Whether a peer made this booking. Only that peer can change its time."""
     joint: str | None = None
-    """The booking across sites that it is a part of."""
+    """The id of the multi-site booking that this claim is a part of."""
     site: str | None = None
-    """The peer that has its room. Its `worker` is then an annex, which has these `devices` and its labels."""
+    """The peer that provides the capacity.
+
+    `worker` then names a proxy worker, which has this claim's `devices` and `labels`.
+    """
     devices: tuple[Device, ...] = ()
 
     @property
     def counts(self) -> bool:
-        """Towards its user's quota and share of this site."""
+        """Whether the claim counts towards its user's quota and fair share at this site."""
         return self.kind is not Kind.DOWNTIME and self.site is None
 
 
 def proxy_name(site: str, worker: str, claim: int) -> str:
-    """An annex stands in for the room of one booking at a peer. No real worker's name has a slash."""
+    """Names the proxy worker that represents one booking at a peer. No real worker's name has a slash."""
     return f"{site}/{worker}#{claim}"
 
 
@@ -246,28 +258,28 @@ def display_name(worker: str) -> str:
 
 
 class WorkerInfo(Struct, frozen=True):
-    """What a worker has."""
+    """A worker's resources, labels and restrictions."""
 
     name: str
     total: Amounts
     devices: tuple[Device, ...] = ()
     incarnation: str = ""
-    """Changes when the worker may have forgotten attempts that it began, as after a reboot."""
+    """An id that changes when the worker may have forgotten attempts that it began, as after a reboot."""
     labels: dict[str, str] = field(default_factory=dict)
     users: tuple[str, ...] | None = None
-    """The only people whose jobs it can run. None if it takes anyone's."""
+    """The only users whose jobs the worker can run, or None if it takes everyone's."""
     attached: tuple[str, ...] = ()
-    """Those whose jobs run under their own accounts, by their own leave."""
+    """The users who have given permission to run their jobs under their own accounts."""
     address: str = ""
-    """Where other workers reach it."""
+    """The address at which other workers reach this one."""
     workspaces: dict[str, str] = field(default_factory=dict)
-    """The folder that holds leases' workspaces, by user. That of everyone else is under the empty name."""
+    """The folder that holds leases' workspaces, by user. The empty name gives the folder for all others."""
     swap_bytes: int = 0
     prepare_slots: int = 4
     kinds: tuple[str, ...] | None = None
-    """The only kinds of job that it accepts."""
+    """The only kinds of job that the worker accepts, or None for all."""
     drained: bool = False
-    """Like `lost`, set by the site and not by the worker."""
+    """Whether the worker is drained. The server sets this and `lost`; the worker does not report them."""
     lost: bool = False
 
 
@@ -286,13 +298,13 @@ class UserUsage(Struct, eq=False, gc=False):
     """The user's dominant share of the site, summed over time and decayed, as of `usage_at`."""
     usage_at: int = 0
     used_fractions: tuple[float, ...] = ()
-    """How much of its time limit each of the user's last two runs took."""
+    """The fraction of its time limit that each of the user's last two runs took."""
     cpu_s: float = 0.0
     gpu_s: float = 0.0
 
 
 class Snapshot(Struct):
-    """All that has not ended: what a restart reads."""
+    """All the state that has not ended, which a server reads when it starts."""
 
     jobs: list[JobRecord] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
@@ -303,7 +315,7 @@ class Snapshot(Struct):
 
 
 class Changes(Struct):
-    """The records that an event touched. An attempt or a machine of None is forgotten."""
+    """The records that an event changed. An attempt, worker or allocation that maps to None is deleted."""
 
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     task_ranges: dict[tuple[int, int], TaskRange] = field(default_factory=dict)
@@ -313,7 +325,7 @@ class Changes(Struct):
     claims: dict[int, Claim] = field(default_factory=dict)
     allocations: dict[str, Allocation | None] = field(default_factory=dict)
     notices: list[tuple[str, str]] = field(default_factory=list)
-    """Users, and what each is to be told."""
+    """Pairs of a user and a notice to show to that user."""
 
     def absorb(self, later: "Changes") -> None:
         self.jobs.update(later.jobs)

@@ -13,9 +13,12 @@ from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
 PEAK = "mem_peak"
-"""What memory may swell to. A worker has its memory plus its swap, and all that takes memory takes some."""
+"""The resource for peak memory.
+
+A worker's total is its memory plus its swap. Every task that needs memory needs at least as much of this.
+"""
 KIND = "kind:"
-"""A kind's cap on each worker is a resource, named by this prefix and the kind."""
+"""A kind's limit on each worker is modelled as a resource, named by this prefix and the kind."""
 DEVICE = "gpu:"
 """Each GPU is also a resource of its own, named by this prefix and its id."""
 
@@ -45,12 +48,14 @@ class Device(Struct, frozen=True):
 
     @property
     def units(self) -> int:
-        """What its sharers divide: its bytes where these are known, so that fits by memory are exact."""
+        """The total that tasks sharing this GPU divide: its bytes if known, so that fits by memory are
+        exact.
+        """
         return self.mem_bytes or WHOLE
 
 
 class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
-    """What a task needs. `amounts` and `gpu` are the least; `most` has the upper end of each range."""
+    """The resources that a task needs. `amounts` and `gpu` are minimums; `most` has the top of each range."""
 
     amounts: Amounts
     gpu: int = 0
@@ -60,15 +65,15 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     worker: str | None = None
     device: str | None = None
     require: tuple[str, ...] = ()
-    """Conditions on labels, besides the one that names its `worker`."""
+    """Conditions on the worker's labels, besides a condition on its name, which is kept in `worker`."""
     prefer: tuple[str, ...] = ()
     avoid: tuple[str, ...] = ()
-    """Workers that have declined it, as for want of its folder."""
+    """Workers that have declined the task, for example because its folder is missing there."""
     user: str | None = None
-    """Whose it is, since not every worker can run everyone's jobs."""
+    """The task's user, since not every worker can run everyone's jobs."""
     kind: str | None = None
     staged_on: str | None = None
-    """The worker on which it has prepared."""
+    """The worker on which the task has prepared."""
 
     @property
     def tied_to(self) -> str | None:
@@ -84,7 +89,7 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
 
     @property
     def varies(self) -> bool:
-        """Whether the least that it can be granted depends on the worker."""
+        """Whether the smallest possible grant depends on the worker."""
         return bool(self.all_cpu or self.gpu_mem_bytes)
 
     @property
@@ -97,7 +102,7 @@ ONE_CPU = Shape(((CPU, WHOLE),))
 
 
 class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """Amounts as people write them: `2`, `"4GiB"`, `"2..8"`."""
+    """Resource needs as users write them: `2`, `"4GiB"`, `"2..8"`."""
 
     cpu: Quantity | None = None
     mem: Quantity | None = None
@@ -125,7 +130,7 @@ class Needs(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True
 
 
 def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
-    """Plain amounts, as in a size or a quota: no ranges."""
+    """Parses plain amounts, as in a worker's size or a quota. Ranges are not allowed."""
     amounts = {}
     for name, value in given.items():
         with error_context(name):
@@ -134,7 +139,7 @@ def parse_amounts(given: Mapping[str, Quantity]) -> dict[str, int]:
 
 
 def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
-    """The base shape with each need that is given replaced."""
+    """Returns the base shape, with each need that is given replaced."""
     least, most = dict(base.least), dict(base.most)
     all_cpu, gpu_mem_bytes = base.all_cpu, base.gpu_mem_bytes
     for name, value in needs.given().items():
@@ -191,7 +196,7 @@ def _add_peak(needs: Needs, base: Shape, least: dict[str, int], most: dict[str, 
 
 
 def _parse_require(conditions: list[str]) -> tuple[str | None, tuple[str, ...]]:
-    """The worker that they name, if any, and the rest."""
+    """Splits conditions into the name of the worker that they require, if any, and the rest."""
     prefix, found = f"{labels.NAME}=", labels.normalised(conditions)
     names = [text.removeprefix(prefix) for text in found if text.startswith(prefix)]
     if len(names) > 1:
@@ -214,7 +219,7 @@ def _parse_range(name: str, value: Quantity) -> tuple[int, int]:
 
 
 def describe(name: str, amount: int) -> str:
-    """An amount in words: `2 CPUs`, `4GiB of memory`."""
+    """Puts an amount into words: `2 CPUs`, `4GiB of memory`."""
     if name in (CPU, GPU):
         return f"{amount / WHOLE:.10g} {name.upper()}" + ("" if amount == WHOLE else "s")
     if name in (MEM, DISK):
@@ -227,7 +232,10 @@ def describe(name: str, amount: int) -> str:
 
 
 def amounts_to_json(amounts: Iterable[tuple[str, int]]) -> dict[str, float]:
-    """CPU in cores, GPUs in devices, sizes in bytes. A peak is left out unless it exceeds the memory."""
+    """Converts amounts to the API's units: CPUs in cores, GPUs in devices, sizes in bytes.
+
+    The peak memory is left out unless it exceeds the memory.
+    """
     shown = {
         name: (amount / WHOLE if amount % WHOLE else amount // WHOLE) if name in (CPU, GPU) else amount
         for name, amount in amounts
@@ -247,7 +255,7 @@ def device_ids(grant: Amounts) -> list[str]:
 
 
 def shape_to_json(shape: Shape) -> tuple[dict[str, float], dict[str, float]]:
-    """The least that it needs, and the upper end of each range. `all_cpu` is 1 where it takes every CPU."""
+    """Returns a shape's minimum needs and the top of each range. `all_cpu` is 1 if it takes every CPU."""
     least = amounts_to_json(shape.least)
     if shape.gpu_mem_bytes:
         least["gpu_mem"] = shape.gpu_mem_bytes
@@ -265,7 +273,10 @@ def shape_from_json(needs: Mapping[str, float], up_to: Mapping[str, float]) -> S
 
 
 def written(shape: Shape) -> Needs:
-    """As people would write it, without what only this site knows: its user, kind and history."""
+    """Converts a shape back to needs as a user would write them.
+
+    What only this site knows is left out: the user, the kind, and the workers that the task has been to.
+    """
     least, most = dict(shape.least), dict(shape.most)
 
     def text(name: str) -> str | None:
@@ -289,7 +300,7 @@ def written(shape: Shape) -> Needs:
 
 
 def settled(shape: Shape, grant: Amounts) -> Shape:
-    """With each range replaced by what it was granted."""
+    """Returns the shape with each range replaced by the amount that was granted."""
     if not shape.most:
         return shape
     granted = dict(grant)

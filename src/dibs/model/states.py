@@ -49,7 +49,7 @@ class After(StrEnum):
 
 
 class Kind(StrEnum):
-    """The kinds of claim that are kept in the record."""
+    """The kinds of claim that are stored in the database."""
 
     LEASE = "lease"
     BOOKING = "booking"
@@ -57,9 +57,10 @@ class Kind(StrEnum):
 
 
 class ClaimState(StrEnum):
-    """A lease is waiting, active, then expired or released. A booking begins as confirmed.
+    """The states of a lease or a booking.
 
-    One that spans sites is tentative first: it has its room, but does not open.
+    A lease is waiting, active, then expired or released. A booking begins as confirmed. A multi-site
+    booking is tentative before that: it holds its capacity, but does not open.
     """
 
     WAITING = "waiting"
@@ -70,7 +71,7 @@ class ClaimState(StrEnum):
     RELEASED = "released"
     ENDED = "ended"
     CANCELLING = "cancelling"
-    """Only ever shown: it is cancelled here, and a peer has yet to hear of it."""
+    """Shown but never stored: the booking is cancelled here, and a peer has not yet confirmed that."""
     CANCELLED = "cancelled"
     DISPLACED = "displaced"
 

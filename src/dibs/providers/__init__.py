@@ -1,1 +1,1 @@
-"""Speaks to the systems that lend machines. Each type of provider has a driver."""
+"""Drivers for the systems from which a site borrows machines. Each type of provider has one."""

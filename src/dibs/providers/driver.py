@@ -1,4 +1,4 @@
-"""What a type of provider must be able to do."""
+"""The interface that the driver of each type of provider implements."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -10,6 +10,8 @@ from dibs.model.providers import Listed
 
 
 class AllocationRequest(Struct, frozen=True):
+    """The size and time limit of an allocation to ask for, and how to start its worker."""
+
     name: str
     cpus: int
     mem_bytes: int
@@ -17,23 +19,24 @@ class AllocationRequest(Struct, frozen=True):
     time_ms: int
     recipe: ProviderSettings
     secrets: dict[str, str]
-    """Variables for the worker, which nobody else may be able to see."""
+    """Environment variables for the worker. The driver must keep them hidden from other users."""
 
 
 class Driver(Protocol):
-    """For one site. No call may block or take for ever, and one that fails raises a DibsError.
+    """Requests, lists and returns the allocations of one site.
 
-    Only `ask` is given any settings, since an allocation may outlast its provider's.
+    No method may block the event loop or wait for ever, and one that fails raises a DibsError. Only `ask`
+    is given any settings, since an allocation may still exist after its provider has left the settings.
     """
 
     async def ask(self, request: AllocationRequest) -> str:
-        """For a machine that runs `dibs.worker.borrowed` once, and ends with it. Gives its id."""
+        """Requests a machine that runs `dibs.worker.borrowed` once and ends with it. Returns its id."""
 
     async def mine(self) -> list[Listed]:
-        """All that any of the site's servers has asked for, and that has not ended."""
+        """Lists the allocations that any of the site's servers has requested and that have not ended."""
 
     async def give_back(self, ids: Sequence[str]) -> None:
-        """Safe to repeat."""
+        """Cancels these allocations. The call is safe to repeat."""
 
-    async def epitaph(self, name: str, failed: bool) -> str | None:
-        """Clears up after one that has ended. If it failed, gives what is known of why."""
+    async def clean_up(self, name: str, failed: bool) -> str | None:
+        """Cleans up after an allocation that has ended. If it failed, returns what is known of the cause."""

@@ -1,4 +1,4 @@
-"""Borrows from Slurm, through sbatch, squeue and scancel. An allocation is a batch job on one node."""
+"""Borrows machines from Slurm with sbatch, squeue and scancel. An allocation is a batch job on one node."""
 
 import asyncio
 import os
@@ -20,7 +20,10 @@ from dibs.providers.driver import AllocationRequest
 _TIMEOUT_S = 60.0
 _TAIL_BYTES = 4096
 _DROPPED_VARIABLES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "CUDA_VISIBLE_DEVICES")
-"""These would hide jobs, change what is asked for, or describe an allocation that the server itself is in."""
+"""Variables that are not passed to Slurm's commands.
+
+They would hide jobs, change what is requested, or describe an allocation in which the server itself runs.
+"""
 _KEPT_VARIABLES = (
     *("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT"),
     *("SBATCH_ACCOUNT", "SBATCH_PARTITION", "SBATCH_QOS"),
@@ -28,10 +31,13 @@ _KEPT_VARIABLES = (
 
 
 class Slurm:
-    def __init__(self, site: str, patience_s: float = _TIMEOUT_S) -> None:
+    """The `Driver` for Slurm. It recognises its own jobs by their names, which begin with `dibs-SITE-`."""
+
+    def __init__(self, site: str, timeout_s: float = _TIMEOUT_S) -> None:
         self._prefix = f"dibs-{site}-"
-        self._timeout_s = patience_s
-        # The server's home is on a local disk, and the account's is most likely on every node.
+        self._timeout_s = timeout_s
+        # The server's DIBS_HOME is on a local disk, but the account's home folder is most likely on every
+        # node.
         self._log_folder = os.path.join(platformdirs.user_state_dir("dibs"), "allocations")
 
     def _log_path(self, name: str) -> str:
@@ -52,7 +58,8 @@ class Slurm:
             f"--time={-(-request.time_ms // MINUTE)}",
             *[f"--gres={gres}"] * bool(request.gpus),
         ]
-        # scontrol can show a job's script, but not its environment.
+        # The secrets go in the environment, because scontrol can show a job's script but not its
+        # environment.
         size = f'"${{SLURM_CPUS_ON_NODE:-{request.cpus}}}" "${{SLURM_MEM_PER_NODE:-{mem_mib}}}MiB"'
         command = f"exec {shlex.quote(settings.python)} -P -m dibs.worker.borrowed {size}"
         script = f"#!/bin/bash\nset -e\n{settings.before}\n{command}\n"
@@ -76,7 +83,7 @@ class Slurm:
     async def give_back(self, ids: Sequence[str]) -> None:
         await self._run("scancel", ["--quiet", *ids])
 
-    async def epitaph(self, name: str, failed: bool) -> str | None:
+    async def clean_up(self, name: str, failed: bool) -> str | None:
         return await asyncio.to_thread(
             self._read_failure if failed else self._delete_log, self._log_path(name)
         )
@@ -122,7 +129,8 @@ class Slurm:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             if isinstance(error, TimeoutError):
-                with suppress(TimeoutError):  # One that is stuck on a dead file system cannot be killed.
+                # A process that is stuck on a dead file system cannot be killed.
+                with suppress(TimeoutError):
                     await asyncio.wait_for(process.communicate(), 1)
                 raise DibsError(f"{program} did not answer in {self._timeout_s:g}s") from None
             raise
@@ -136,7 +144,7 @@ def _one_line(text: str) -> str:
 
 
 def _parse_time_left(left: str) -> int | None:
-    """From `[[DAYS-]HOURS:]MINUTES:SECONDS`. A job that is past its limit has `INVALID`."""
+    """Parses `[[DAYS-]HOURS:]MINUTES:SECONDS` into milliseconds. A job past its limit shows `INVALID`."""
     if left == "UNLIMITED":
         return 365 * DAY
     if not (match := re.fullmatch(r"(?:(?:([0-9]+)-)?([0-9]+):)?([0-9]+):([0-9]+)", left)):

@@ -1,1 +1,1 @@
-"""Replays a workload through the core on a virtual clock."""
+"""The simulator, which replays a workload through the scheduling core on a virtual clock."""

@@ -1,6 +1,7 @@
-"""Makes a workload of a site's own past, from the API's answers.
+"""Builds a workload from a site's own history, as the API returns it.
 
-Each task arrives when it was queued, so what it waited for in other jobs is already in its arrival time.
+Each task arrives at the time when it was queued, so the arrival time already includes any wait for other
+jobs.
 """
 
 from collections.abc import Iterable

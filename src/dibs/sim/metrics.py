@@ -8,7 +8,7 @@ from dibs.sim.replay import Placed
 from dibs.sim.workload import Workload
 
 _SHORTEST_RUN_MS = 10 * SECOND
-"""Slowdown counts shorter runs as this long, or they would drown out all the others."""
+"""Bounded slowdown counts shorter runs as this long, since they would otherwise dominate the mean."""
 
 
 def total_cpu(workload: Workload) -> int:

@@ -1,4 +1,4 @@
-"""Drives the production core through a workload. Run times stay out here until each run ends."""
+"""Runs a workload through the real scheduling core. The core learns a run time only when that run ends."""
 
 from heapq import heappop, heappush
 
@@ -17,7 +17,7 @@ from dibs.sim.workload import Arrival, Workload
 
 
 class Placed(Struct, frozen=True):
-    """The run in which a task finished."""
+    """The start time and CPUs of the run in which a task finished."""
 
     arrival: Arrival
     start: int
@@ -33,11 +33,13 @@ class Placed(Struct, frozen=True):
 
 
 def replay(workload: Workload, policy: Policy) -> list[Placed]:
-    """The schedule, in submit order. Tasks that could never run are left out."""
+    """Returns the schedule, in order of submission. Tasks that could never run are left out."""
     return _Replay(workload, policy).run()
 
 
 class _Replay:
+    """Plays the part of the server and the workers: sends events to the core, and acts on its orders."""
+
     def __init__(self, workload: Workload, policy: Policy) -> None:
         self._arrivals = sorted(workload.arrivals, key=lambda arrival: arrival.submitted_at)
         self._core = Scheduler(0, policy, QueueLimits(tasks=NEVER))

@@ -19,7 +19,7 @@ _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 
 
 def check_outputs(trace: str | None, schedule: str | None, plot: str | None) -> None:
-    """Finds what would go wrong before a replay has taken its time."""
+    """Checks the paths of the schedule and the plot, so that a mistake is found before a long replay."""
     for path in filter(None, (schedule, plot)):
         if trace and os.path.realpath(path) == os.path.realpath(trace):
             raise InvalidError(f"{path} is the trace itself, and would be overwritten")

@@ -20,7 +20,7 @@ _HEADER = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNOREC
 
 
 def read(path: str) -> Workload:
-    """The workload has no machine if the header gives no size."""
+    """Reads a trace, which may be gzipped. The workload has no worker if the header gives no size."""
     workload = Workload([], [])
     sizes: dict[str, int] = {}
     for number, line in enumerate(split_lines(_text(path)), 1):

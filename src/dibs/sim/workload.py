@@ -1,4 +1,4 @@
-"""What is replayed: tasks with their true run times, and the workers to run them on."""
+"""The input of a replay: tasks with their true run times, and the workers to run them on."""
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -29,7 +29,7 @@ def resized(
     mem: str | None = None,
     gpus: int | None = None,
 ) -> Workload:
-    """The workload on other workers. More of them are copies of its first."""
+    """Returns the workload with other workers. If `workers` is given, all are copies of the first."""
     amounts = parse_amounts(Needs(cpu=cpus, mem=mem).given())
     machines = workload.machines or [WorkerInfo("worker", ())]
     if workers is not None:

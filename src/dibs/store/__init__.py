@@ -1,1 +1,1 @@
-"""The record: what has been acknowledged, kept in SQLite or PostgreSQL."""
+"""The database, which keeps everything that the server has acknowledged, in SQLite or PostgreSQL."""

@@ -1,7 +1,7 @@
-"""Reads back what a restart needs.
+"""Loads the state that a server needs when it starts.
 
-A long queue is mostly single tasks that nothing has happened to yet. Their rows say little, and fetching
-a column is what takes the time, so those are read by the few columns in which they differ.
+A long queue is mostly "plain" jobs: single tasks to which nothing has happened yet. Their rows are nearly
+alike, and fetching columns is what takes the time, so only the few columns in which they differ are read.
 """
 
 from operator import attrgetter
@@ -54,7 +54,7 @@ def _jobs(database: Database, specs: rows.SpecTable, queries: Queries) -> list[J
 
     def place(task_range: TaskRange) -> None:
         if job := others.get(task_range.job):
-            task_range.job = job.id  # One integer object for both.
+            task_range.job = job.id  # Sharing one integer object saves memory.
             job.insert(len(job.task_ranges), task_range)
         else:
             jobs.append(JobRecord(task_range.job, task_range, queued=1))
@@ -67,7 +67,7 @@ def _jobs(database: Database, specs: rows.SpecTable, queries: Queries) -> list[J
         if spec_id is None:
             jobs_to_reread[job_id] = None
             continue
-        if queued_at != moment:  # Jobs that came together share this one too.
+        if queued_at != moment:  # Jobs that were queued together share one integer object too.
             moment = queued_at
         place(TaskRange(job_id, 0, 1, specs.get(spec_id), queued, moment))
     for placeholders, batch in batches(jobs_to_reread):

@@ -1,4 +1,4 @@
-"""Deletes history, a bounded piece at a time."""
+"""Deletes old history, a limited batch at a time."""
 
 from dibs.model.records import AttemptKey
 from dibs.store.db.database import Database
@@ -15,13 +15,19 @@ _TABLES_BY_JOB = (
 
 
 class Pruning:
+    """The queries behind `dibs prune`."""
+
     def __init__(self, database: Database, specs: SpecTable, programs: Programs) -> None:
         self._database = database
         self._specs = specs
         self._programs = programs
 
     def prunable(self, ended_by: int, after: int) -> list[int]:
-        """The next few jobs that had ended by then and that no other depends on or has reused."""
+        """Lists the next batch of jobs that ended by `ended_by` and that nothing still needs.
+
+        A job is needed while a live job depends on it, another job has reused its result, or its webhook
+        is due.
+        """
         found = self._database.execute(
             """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
                 SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
@@ -34,7 +40,7 @@ class Pruning:
         return [job for (job,) in found]
 
     def jobs(self, ended_by: int, after: int) -> list[int]:
-        """Deletes those that are `prunable`."""
+        """Deletes the next batch of `prunable` jobs, and returns their ids."""
         found = [(job,) for job in self.prunable(ended_by, after)]
         self._database.executemany("DELETE FROM jobs WHERE id = ?", found)
         for table in _TABLES_BY_JOB:
@@ -42,7 +48,10 @@ class Pruning:
         return [job for (job,) in found]
 
     def attempts(self, job: int, ended_by: int) -> list[AttemptKey]:
-        """Deletes some old attempts of a job that recurs for ever, but not a task's last, or its outputs'."""
+        """Deletes a batch of old attempts of a job that recurs for ever.
+
+        A task's last attempt is kept, and so is the last one that left outputs.
+        """
         found: list[AttemptKey] = self._database.execute(
             """SELECT a.job, position, number FROM attempts a
             JOIN spans s ON s.job = a.job AND s.stop = position + 1
@@ -62,7 +71,7 @@ class Pruning:
         self._database.execute("DELETE FROM claims WHERE closed_at <= ?", (closed_by,))
 
     def leftovers(self) -> None:
-        """Deletes the environments and terms that no job has any more."""
+        """Deletes the environments and scheduling specs that no job uses."""
         self._database.execute("DELETE FROM environments WHERE id NOT IN (SELECT environment FROM programs)")
         self._database.execute("DELETE FROM terms WHERE id NOT IN (SELECT terms FROM spans)")
         self._specs.forget()

@@ -1,4 +1,4 @@
-"""Turns the model's records into rows and back."""
+"""Converts the structs of `dibs.model.records` to database rows and back."""
 
 from functools import lru_cache
 from hashlib import sha256
@@ -26,13 +26,13 @@ OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND sp
     WHERE a.job = spans.job AND a.position = spans.first AND a.outputs IS NOT NULL AND a.heir_job IS NULL
     ORDER BY a.number DESC LIMIT 1
 ) END)"""
-"""A task's outputs: those that it ended with, or else those of the last attempt that left any."""
+"""The SQL for a task's outputs: those it ended with, or else those of the last attempt that left any."""
 _NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
 
 
 class SpecTable:
-    """Gives equal terms one id, and one object in memory."""
+    """Gives equal scheduling specs one id in the database, and one object in memory."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

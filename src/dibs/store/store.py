@@ -1,4 +1,4 @@
-"""The record: opens its transactions and writes what the core has changed."""
+"""The entry point to the database: opens transactions, and writes what the scheduling core has changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,14 +37,17 @@ _RAISE_LAST_ID = "UPDATE site SET last_id = ? WHERE last_id < ?"
 
 
 class DeposedError(StoreError):
-    """Another server has taken the store over."""
+    """Another server has taken the database over."""
 
 
 class Store:
-    def __init__(self, database: Database, epoch: int = 0, elected: bool = False) -> None:
-        """Takes the store over: a server that opened it earlier can commit nothing more.
+    """One server's handle on the database, with an attribute for the queries of each group of tables."""
 
-        The epoch becomes at least the one given. If that was `elected`, it must be the newest.
+    def __init__(self, database: Database, epoch: int = 0, elected: bool = False) -> None:
+        """Takes the database over, so that a server that opened it earlier can commit nothing more.
+
+        The epoch becomes at least `epoch`. If that came from an election (`elected`), it must be newer
+        than the stored epoch.
         """
         self._database = database
         self._specs = rows.SpecTable(database)
@@ -69,7 +72,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """All that is written inside is on the disk when this returns."""
+        """Runs the block in a transaction. All that it wrote is on the disk when the block has ended."""
         with self._transaction("cannot write to the store") as epoch:
             if epoch != self.epoch:
                 raise DeposedError("another server has taken this store over")
@@ -89,7 +92,7 @@ class Store:
             raise
 
     def raise_if_own(self, error: Exception) -> None:
-        """Raises StoreError if the error, met outside a transaction, was the database's."""
+        """Raises StoreError if an error that was met outside a transaction came from the database."""
         try:
             with self._database.errors("cannot read the store"):
                 raise error

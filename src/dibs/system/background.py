@@ -1,4 +1,4 @@
-"""Background work on the event loop, whose unexpected errors asyncio would keep to itself."""
+"""Runs background tasks on the event loop, and logs the unexpected errors that asyncio would hide."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ def start(what: str, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
 
 
 def keep_running(what: str, work: Callable[[], Awaitable[object]]) -> asyncio.Task[Any]:
-    """Runs the work until it returns or is cancelled. After an error it logs that, and begins again."""
+    """Runs the work until it returns or is cancelled. After an error, logs it and starts again."""
 
     async def repeat() -> None:
         pause_s = _FIRST_PAUSE_S

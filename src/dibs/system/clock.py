@@ -1,4 +1,4 @@
-"""The real clock, for the parts that may read it."""
+"""Reads the real clocks, for the parts of dibs that may. The scheduling core is given the time instead."""
 
 import time
 from collections.abc import Callable
@@ -9,12 +9,12 @@ def now() -> int:
 
 
 def offset_ms(theirs: int, asked_at: int) -> int:
-    """How far a clock that has just answered is ahead, beyond what the delay could explain."""
+    """Returns how far another machine's clock is ahead, beyond what the delay of its answer could explain."""
     return theirs - min(max(theirs, asked_at), now())
 
 
 class StepDetector:
-    """Notices when the wall clock has been set, or the machine suspended, which the steady clock ignores."""
+    """Detects that the wall clock was set or the machine suspended, by comparing with the monotonic clock."""
 
     _MIN_STEP_MS = 1000
 
@@ -23,7 +23,7 @@ class StepDetector:
         self._offset_ms = wall() - monotonic()
 
     def step_ms(self) -> int:
-        """How far the wall clock has jumped ahead, or if negative back, beyond the accepted steps."""
+        """Returns how far the wall clock has jumped beyond the accepted steps. A jump back is negative."""
         before, wall, after = self._monotonic(), self._wall(), self._monotonic()
         # The process may have been held up between the readings.
         step_ms = wall - min(max(wall, before + self._offset_ms), after + self._offset_ms)
@@ -34,5 +34,5 @@ class StepDetector:
 
 
 def steady() -> int:
-    """Milliseconds that never jump, from an arbitrary beginning."""
+    """Returns the monotonic clock: milliseconds that never jump, from an arbitrary beginning."""
     return time.monotonic_ns() // 1_000_000

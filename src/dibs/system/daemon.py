@@ -1,7 +1,8 @@
-"""Both sides of starting a server, a worker or an attendant: `python -m MODULE HOME MODE`.
+"""Starts and stops a daemon (a server, a worker or a user agent), which runs as `python -m MODULE HOME
+MODE`.
 
-In any mode but `foreground` the process detaches, and writes one line of JSON to standard output: an object
-once it serves, or else its error.
+The module holds both the starter's side and the daemon's. In any mode but `foreground` the daemon
+detaches, and writes one line of JSON to standard output: an object once it is serving, or else its error.
 """
 
 import fcntl
@@ -21,12 +22,12 @@ from dibs.system.home import Home, open_private, read_saved
 
 FOREGROUND, BACKGROUND = "foreground", "background"
 CANCELLING = "cancelling"
-"""In the background, with every job cancelled first."""
+"""The mode that starts in the background and cancels every job first."""
 RESTARTED = "restarted"
-"""In the background. A worker stays even if it cannot join yet, since it has jobs to look after."""
+"""The mode of a restart in the background. A worker stays up even if it cannot join yet, as it has jobs."""
 
 _TRY_AGAIN = 75
-"""The exit status for a cause that may pass. Installed units are not started again after a 3."""
+"""The exit status for a cause that may pass. It is not 3, after which installed units do not restart."""
 _STOP_S, _KILL_S = 30, 10
 
 Ready = Callable[[Mapping[str, object]], None]
@@ -37,7 +38,7 @@ def argv(module: str, home: Home, mode: str) -> list[str]:
 
 
 def clean_environment() -> dict[str, str]:
-    """Names and text are UTF-8 to such a process, whatever the locale of the command that starts it."""
+    """Returns a daemon's environment: no `DIBS_` variables, and UTF-8 whatever the starter's locale."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
     return kept | {"PYTHONUTF8": "1"}
 
@@ -48,7 +49,7 @@ def start(
     variables: Mapping[str, str] | None = None,
     environment: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Returns what the process says once it serves."""
+    """Starts a daemon, and returns what it reports once it is serving."""
     import subprocess
 
     with open(log_path, "ab", opener=open_private) as log:
@@ -70,20 +71,21 @@ def start(
 
 
 def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
-    """The main function of such a process."""
+    """Runs `serve` as a daemon's main function, and returns the exit status."""
     import faulthandler
     import logging
 
     from dibs.system import own_logs, process_limits
 
-    gc.set_threshold(20_000)  # At the usual 700, a fifth of starting goes into collecting nothing.
+    # At the default of 700, a fifth of the start-up time goes into collections that free nothing.
+    gc.set_threshold(20_000)
     home, mode = Home(sys.argv[1]), sys.argv[2]
     os.umask(0o077)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     process_limits.lift()
     if mode != FOREGROUND and os.fork():
-        os._exit(0)  # Whoever started this reaps it at once, and is left with no child.
+        os._exit(0)  # The starter reaps this process at once, and is left with no child.
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     faulthandler.enable()
@@ -108,7 +110,10 @@ def run(what: str, serve: Callable[[Home, str, Ready], None]) -> int:
 
 
 def lock(path: str, wait_s: float, version: str) -> bool:
-    """Holds the lock for as long as this process lives, with its id in the file and its version beside it."""
+    """Takes a lock for the life of this process, and returns False if it is still held after `wait_s`.
+
+    The process id is written into the lock file, and the version into a file beside it.
+    """
     fd, deadline = open_private(path, os.O_CREAT | os.O_RDWR), time.monotonic() + wait_s
     while True:
         try:
@@ -119,7 +124,7 @@ def lock(path: str, wait_s: float, version: str) -> bool:
                 return False
             time.sleep(0.02)
         else:
-            with suppress(OSError):  # A full disk must not keep it from starting.
+            with suppress(OSError):  # A full disk must not keep the daemon from starting.
                 os.pwrite(fd, f"{os.getpid():<10}".encode(), 0)
                 with open(open_private(f"{path}.version", os.O_CREAT | os.O_WRONLY), "w") as file:
                     file.write(f"{os.getpid()} {version}".ljust(64))
@@ -127,7 +132,7 @@ def lock(path: str, wait_s: float, version: str) -> bool:
 
 
 def holder(path: str) -> int | None:
-    """The process that holds the lock."""
+    """Returns the id of the process that holds the lock, or None."""
     with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -137,7 +142,7 @@ def holder(path: str) -> int | None:
 
 
 def version_of(path: str) -> str | None:
-    """The version of dibs that the holder of a lock runs. Only 0.1.0 does not say."""
+    """Returns the version of dibs that a lock's holder runs. Only 0.1.0 writes no version file."""
     if (pid := holder(path)) is None:
         return None
     writer, _, version = (read_saved(f"{path}.version") or b"").decode(errors="replace").partition(" ")
@@ -145,9 +150,10 @@ def version_of(path: str) -> str | None:
 
 
 def stop(path: str, number: int) -> bool:
-    """Signals the holder of a lock, and waits until it has gone. False if there is none.
+    """Signals the holder of a lock, and waits until it has exited. Returns False if there is no holder.
 
-    One that does not obey TERM is killed, which loses nothing. After another signal it may take its time.
+    A process that ignores SIGTERM is killed, which loses nothing. After any other signal, it may take as
+    long as it needs.
     """
     if (pid := holder(path)) is None:
         return False
@@ -161,7 +167,7 @@ def stop(path: str, number: int) -> bool:
 
 
 def await_exit(pid: int, alive: Callable[[], bool]) -> None:
-    """Waits for a process that has been told to stop, and kills it if it takes too long."""
+    """Waits for a process that was signalled to stop, and kills it if it takes too long."""
     kill_at = time.monotonic() + _STOP_S
     while alive():
         if (late_s := time.monotonic() - kill_at) > _KILL_S:

@@ -1,4 +1,4 @@
-"""Where a site keeps its state. This uses `os.path`, because commands must start quickly."""
+"""The paths in DIBS_HOME, where dibs keeps its state. Commands must start quickly, so this uses `os.path`."""
 
 import os
 from functools import cache
@@ -6,18 +6,20 @@ from functools import cache
 from dibs.model.errors import InvalidError
 
 KEEPER_VARIABLE = "DIBS_KEEPER"
-"""Holds the id of a job's keeper, so that the job's processes can be found if the keeper dies."""
+"""The variable with the id of a job's keeper, by which the job's processes are found if the keeper dies."""
 FLEET_VARIABLE = "DIBS_FLEET"
-"""Set in jobs on a worker that has joined a site, where no command may start a personal server."""
+"""The variable that is set in jobs on a worker of a fleet, where no command may start a personal server."""
 STREAMS = ("stdout", "stderr")
 TIMES = "times"
 LOG_FILES = (*STREAMS, TIMES)
-"""An attempt's output, and the file that says when each piece of it came."""
+"""The log files of an attempt: its output, and the file with the time at which each piece was written."""
 _SOCKET_PATH_BYTES = 100
 _SPARE_BYTES = 8 * 2**20
 
 
 class Home:
+    """The folder DIBS_HOME, with the path of each file in it."""
+
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self.path = os.path.abspath(os.path.expanduser(path or os.environ.get("DIBS_HOME") or _default()))
         self.config = self._file("config.toml")
@@ -74,15 +76,20 @@ class Home:
 
 
 def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
-    """The steps that prepare for an attempt go by its number's negative, and write to its logs."""
+    """Returns the path of an attempt's log.
+
+    The steps that prepare an attempt have the negative of its number, and write to the same logs.
+    """
     return f"{folder}/{key[0]}/{key[1]}.{abs(key[2])}.{stream}"
 
 
 def is_nearly_full(folder: str) -> bool:
-    """Logs stop growing then, so that the server and other jobs can go on."""
+    """Whether a folder's disk is nearly full. Logs then stop growing, so the server and other jobs can go
+    on.
+    """
     try:
         disk = os.statvfs(folder)
-    except FileNotFoundError:  # Someone may have deleted it to free space.
+    except FileNotFoundError:  # Someone may have deleted the folder to free space.
         return False
     return bool(disk.f_blocks) and disk.f_bavail * disk.f_frsize < _SPARE_BYTES
 
@@ -108,7 +115,7 @@ def _default() -> str:
 
 
 def open_private(path: str, flags: int) -> int:
-    """Opens a file that only its owner may read. It suits `open(opener=...)`."""
+    """Opens a file that only its owner may read. The function suits `open(opener=...)`."""
     return os.open(path, flags, 0o600)
 
 
@@ -132,7 +139,7 @@ def read_saved(path: str) -> bytes | None:
 
 
 def socket_address(path: str) -> str:
-    """A name for the socket at this path that is short enough for the kernel."""
+    """Returns an address for the socket at this path that is short enough for the kernel."""
     if len(os.fsencode(path)) <= _SOCKET_PATH_BYTES:
         return path
     folder, name = os.path.split(path)

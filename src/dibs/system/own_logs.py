@@ -1,4 +1,4 @@
-"""The logs of dibs's own processes: JSON lines in a file of bounded size, or else plain text.
+"""The logs of dibs's own processes: JSON lines in a file of limited size, or else plain text.
 
 A log is also the standard error of a server, its worker and their keepers, and a keeper may outlive many
 rotations. So the file is never renamed. It is copied and emptied, and all go on appending to it.
@@ -28,10 +28,12 @@ def set_up(process: str, home: Home) -> None:
         level=logging.INFO, format=f"%(asctime)s {process} %(levelname)s %(message)s", handlers=[handler]
     )
     logging.captureWarnings(True)
-    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns at each close of a stream over TLS.
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # asyncio warns whenever a TLS stream is closed.
 
 
 class _JsonLineHandler(logging.Handler):
+    """Appends each log record to a file as one line of JSON."""
+
     def __init__(self, process: str, path: str) -> None:
         super().__init__()
         self._process = process
@@ -44,7 +46,8 @@ class _JsonLineHandler(logging.Handler):
             self.handleError(record)
             return
         rotate(self._path)
-        # A full disk must not stop the process. Opening it anew follows a log that someone has moved away.
+        # A full disk must not stop the process. The file is opened for each line, so that logging goes on
+        # at the same path after someone moves the log away.
         with suppress(OSError), open(self._path, "ab", buffering=0, opener=open_private) as file:
             file.write(f"{line}\n".encode())
 
@@ -65,17 +68,18 @@ class _JsonLineHandler(logging.Handler):
 
 
 def rotate(path: str) -> None:
-    """If the log is full, its content goes to PATH.1, and what was there to PATH.2."""
+    """Rotates a log if it is full: its content goes to PATH.1, and the old PATH.1 becomes PATH.2."""
     with suppress(OSError):
         if os.path.getsize(path) < MOST_BYTES:
             return
         with open(path, "r+b", buffering=0) as log:
             fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if (size := os.fstat(log.fileno()).st_size) < MOST_BYTES:
-                return  # Another process has just done it.
+                return  # Another process has just rotated the log.
             with suppress(FileNotFoundError):
                 os.replace(f"{path}.1", f"{path}.2")
-            log.seek(max(0, size - 2 * MOST_BYTES))  # Of a flood while nobody looked, only the end is kept.
+            # If the log grew far past its limit, only the end is kept.
+            log.seek(max(0, size - 2 * MOST_BYTES))
             with open(f"{path}.1", "wb", buffering=0, opener=open_private) as copy:
                 try:
                     shutil.copyfileobj(log, copy)

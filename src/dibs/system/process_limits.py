@@ -34,18 +34,18 @@ RESOURCES = {
     "stack": resource.RLIMIT_STACK,
 }
 OF_THE_MACHINE = ("memlock", "nproc")
-"""These follow a machine's size and hardware, so a job on another machine has its worker's."""
+"""The limits that depend on a machine's size and hardware. A job on another machine takes its worker's."""
 
 _MAX_CHARS = 1000
 _ENOUGH_OPEN_FILES, _MAX_OPEN_FILES = 2**16, 2**20
 _USUAL_STACK_BYTES = 8 * 2**20
 _ULIMIT_FLAGS = dict(zip(RESOURCES, ("-v", "-c", "-t", "-d", "-f", "-l", "-n", "-u", "-s"), strict=True))
 _NOT_IN_KIB = ("cpu", "nofile", "nproc")
-"""bash gives the other limits in KiB."""
+"""The limits that bash does not give in KiB."""
 
 
 def get(name: str) -> tuple[int, int]:
-    """This process's soft and hard limit."""
+    """Returns this process's soft and hard limit."""
     soft, hard = (UNLIMITED if n < 0 else min(n, UNLIMITED) for n in resource.getrlimit(RESOURCES[name]))
     return soft, hard
 
@@ -56,7 +56,7 @@ def put(name: str, soft: int, hard: int) -> None:
 
 
 def describe_own() -> str:
-    """The value of the variable, such as `nice=0 as=unlimited core=0`."""
+    """Returns this process's limits as the value of `VARIABLE`, such as `nice=0 as=unlimited core=0`."""
     values = {NICE: os.getpriority(os.PRIO_PROCESS, 0)} | {name: get(name)[0] for name in RESOURCES}
     return as_text(values.items())
 
@@ -67,7 +67,7 @@ def as_text(limits: Iterable[tuple[str, int]]) -> str:
 
 @lru_cache(32)
 def parse(text: str) -> Limits:
-    """A name that only a later version knows is passed over."""
+    """Parses the value of `VARIABLE`. A name that only a later version knows is ignored."""
     if len(text) > _MAX_CHARS:
         raise InvalidError(f"{VARIABLE} has more than {_MAX_CHARS:,} characters")
     limits = {}
@@ -84,7 +84,7 @@ def parse(text: str) -> Limits:
 
 
 def lift() -> None:
-    """Frees a server or a worker of what its starter was held to, as far as the system allows."""
+    """Lifts the limits that a server or a worker inherited from its starter, as far as the system allows."""
     import psutil
 
     for name in RESOURCES.keys() - set(OF_THE_MACHINE):
@@ -108,14 +108,14 @@ def lift() -> None:
 
 
 def unpin() -> None:
-    """Gives this process every CPU. Not in a Slurm job, where only its affinity may mark its share."""
+    """Lets this process use every CPU, except in a Slurm job, where only the affinity may mark its share."""
     if "SLURM_JOB_ID" not in os.environ:
         with suppress(OSError):
             os.sched_setaffinity(0, range(os.sysconf("SC_NPROCESSORS_CONF")))
 
 
 def ceilings(built_in: bool) -> Limits:
-    """What this process cannot give its children: a niceness under its own, or more than a hard limit."""
+    """Returns the limits that this process cannot lift for its children: its niceness and its hard limits."""
     nice, hard = (
         os.getpriority(os.PRIO_PROCESS, 0),
         {name: get(name)[1] for name in _ULIMIT_FLAGS if built_in or name not in OF_THE_MACHINE},
@@ -127,7 +127,7 @@ def ceilings(built_in: bool) -> Limits:
 
 
 def unmet(wanted: Mapping[str, int], worker_limits: Limits) -> str:
-    """Those of a worker's ceilings that deny a job what it wants, in a shell's words. Empty if none does."""
+    """Describes the worker's limits that deny a job what it wants, as in `ulimit -n 1024`. Empty if none."""
     return ", ".join(
         f"nice {n}"
         if name == NICE

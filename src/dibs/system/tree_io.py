@@ -1,4 +1,4 @@
-"""Reads a folder into a tree, and lays one out. Neither follows a link to anywhere outside."""
+"""Reads a folder into a file tree, and writes a tree into a folder. Neither follows a link to the outside."""
 
 import errno
 import os
@@ -14,9 +14,9 @@ BLOCK_BYTES = 2**20
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 Sink = Callable[[BinaryIO, str], tuple[str, int]]
-"""Given an open file and its real path, it gives the digest and size."""
+"""A function that takes an open file and its real path, and returns the file's digest and size."""
 Source = Callable[[Entry, BinaryIO], None]
-"""Writes an entry's content."""
+"""A function that writes an entry's content to an open file."""
 
 
 def blocks(file: BinaryIO) -> Iterator[bytes]:
@@ -28,10 +28,12 @@ def inside(path: str, folder: str) -> bool:
 
 
 class Walker:
-    def __init__(self, folder: str, sink: Sink, owner: int | None = None, named: Sequence[str] = ()) -> None:
-        """With an owner, nothing is read that belongs to another account.
+    """Walks paths in a folder, passes each file to a `Sink`, and gathers the tree's `entries`."""
 
-        `named` has the paths that will lie side by side, and so may have links to each other.
+    def __init__(self, folder: str, sink: Sink, owner: int | None = None, named: Sequence[str] = ()) -> None:
+        """Prepares to read `folder`. If `owner` is given, nothing that belongs to another account is read.
+
+        `named` lists the paths that will lie side by side, and so may have links to each other.
         """
         self._folder = os.path.realpath(folder)
         self._sink = sink
@@ -41,10 +43,11 @@ class Walker:
         self.entries: list[Entry] = []
 
     def add(self, path: str, name: str | None = None, root: str | None = None) -> None:
-        """Adds what is at a path in the folder, under a name. Links that stay inside `root` stay links.
+        """Adds the file or folder at `path`, under `name`. Links that stay inside `root` are kept as
+        links.
 
-        Raises FileNotFoundError if nothing is there. Raises FileTroubleError for the first thing that cannot
-        be taken, once all the rest has been.
+        Raises FileNotFoundError if nothing is there. Raises FileTroubleError for the first thing that
+        cannot be added, after adding all the rest.
         """
         full = os.path.join(self._folder, path)
         real = (
@@ -67,13 +70,14 @@ class Walker:
         except RecursionError:
             self._errors.append(FileTroubleError(f"{printable(name)[:200]} is nested too deeply"))
         except OSError as error:
-            if error.errno in (errno.ENOENT, *DISK_FULL):  # A full disk is the sink's.
+            # A full disk is an error of the sink, not of this file.
+            if error.errno in (errno.ENOENT, *DISK_FULL):
                 raise
             self._errors.append(FileTroubleError(f"cannot read {printable(name)}: {error.strerror}"))
 
     @contextmanager
     def _open_parent(self, real: str, shown: str) -> Iterator[int]:
-        """Opened part by part, so that no link that appears meanwhile can lead elsewhere."""
+        """Opens a path's parent part by part, so that a link that appears meanwhile cannot lead elsewhere."""
         if not inside(real, self._folder):
             raise FileTroubleError(
                 f"{printable(shown)} is a link that leads outside the folder",
@@ -108,7 +112,7 @@ class Walker:
             if name != ".":
                 self.entries.append(Entry(pack(name), status.st_mode & 0o777))
             for child in sorted(os.listdir(fd)):
-                # One that has gone since the folder was listed is no part of it.
+                # A child that has been deleted since the folder was listed is skipped.
                 with (
                     suppress(FileNotFoundError),
                     self._collect_errors(inner := os.path.normpath(f"{name}/{child}")),
@@ -134,7 +138,7 @@ class Walker:
 
 
 def create(folder: str, subfolder: str) -> None:
-    """A private folder, in place of any that an earlier try left."""
+    """Creates a private folder, in place of any that an earlier try left."""
     remove(folder)
     os.makedirs(folder, 0o700)
     os.makedirs(f"{folder}/{unpack(subfolder)}", exist_ok=True)
@@ -147,7 +151,7 @@ def lay_out(folder: str, entries: Sequence[Entry], source: Source) -> None:
     for entry in [*(entry for entry in entries if entry.target is None), *links]:
         with _report_write_errors(entry):
             _write(folder, entry, source)
-    for entry in links:  # One link can lead outside by way of another, so they are judged once all are there.
+    for entry in links:  # One link can lead outside by way of another, so links are checked once all exist.
         if not inside(os.path.realpath(path := f"{folder}/{unpack(entry.path)}"), folder):
             os.unlink(path)
             raise FileTroubleError(f"{printable(entry.path)} is a link that leads outside the folder")
@@ -190,7 +194,7 @@ def _write(folder: str, entry: Entry, source: Source) -> None:
 def collect(
     folder: str, paths: Sequence[str], sink: Sink, owner: int | None = None
 ) -> tuple[list[Entry], str | None]:
-    """What there is of a task's outputs, and the first thing that is wrong with them."""
+    """Returns the entries of a task's outputs that exist, and the first problem with them, if any."""
     walker, problems = Walker(folder, sink, owner, list(map(unpack, paths))), []
     for path in paths:
         try:
@@ -203,7 +207,7 @@ def collect(
 
 
 def remove(folder: str) -> None:
-    """Even where a job has left folders that are not writable."""
+    """Deletes a folder, even if a job has left folders in it that are not writable."""
     import shutil
 
     shutil.rmtree(folder, ignore_errors=True)

@@ -243,7 +243,9 @@ def test_a_booking_at_a_peer_is_on_the_timeline_and_goes_whole_only_if_asked(lab
     page.get_by_role("group", name="atlas").locator("[data-kind=booking]").click()
     page.get_by_role("button", name="Cancel the booking").click()
     page.get_by_role("dialog", name="Cancel booking").get_by_role("button", name="Cancel the").click()
-    expect(page.get_by_role("dialog")).to_contain_text(re.compile("It holds room at (far, lab|lab, far)"))
+    expect(page.get_by_role("dialog")).to_contain_text(
+        re.compile("This booking holds capacity at (far, lab|lab, far)")
+    )
     assert [one["state"] for one in lab.leader.json("book", "ls")] == ["confirmed"] * 2
     kill(other.server_pid)
     page.get_by_role("button", name="Cancel all of it").click()

@@ -1,4 +1,4 @@
-"""Who may speak to a site, and where it can be reached."""
+"""The roles and tokens of a site's callers, and the addresses of its servers."""
 
 from enum import StrEnum
 
@@ -13,7 +13,7 @@ class Role(StrEnum):
 
 
 class Token(Struct, frozen=True, omit_defaults=True):
-    """What the site keeps of a token. The secret itself is never stored."""
+    """A token as the database stores it. The secret itself is never stored, only its digest."""
 
     id: str
     role: Role
@@ -22,23 +22,23 @@ class Token(Struct, frozen=True, omit_defaults=True):
     user: str | None = None
     expires_at: int | None = None
     worker: str | None = None
-    """The worker whose own credential this is. Without it, a worker token lets machines join."""
+    """The worker whose own credential this is. A worker token with no `worker` lets new machines join."""
     nats_key: str | None = None
     parent: str | None = None
     """The token with which that worker joined."""
     server: str | None = None
-    """The server that made it for its own use."""
+    """The server that made this token for its own use."""
     require: tuple[str, ...] = ()
-    """For a peer: conditions on the labels of the workers that it may use."""
+    """For a peer's token, conditions on the labels of the workers that the peer may use."""
     priority: int = 0
-    """That of a peer's bookings."""
+    """For a peer's token, the priority of the peer's bookings."""
 
 
 class Server(Struct, frozen=True, omit_defaults=True):
-    """A leader or standby. Each address is `HOST:PORT`."""
+    """A leader or standby server. Each address is `HOST:PORT`."""
 
     id: str
     api: str
     nats: str | None = None
     route: str | None = None
-    """Where its NATS server meets the others."""
+    """The address at which the other servers' NATS servers connect to this one's."""

@@ -1,4 +1,4 @@
-"""A token as people pass it around: one string with the site's addresses, its fingerprint and a secret."""
+"""Encodes and decodes tokens: single strings that hold a site's addresses, its fingerprint and a secret."""
 
 import re
 from binascii import a2b_base64, b2a_base64, crc32
@@ -10,11 +10,11 @@ from dibs.model.text.escaping import quote_short
 _PREFIX = "dibs1_"
 _FINGERPRINT_BYTES, SECRET_BYTES = 32, 24
 SITE_NAME = "site.dibs.invalid"
-"""Asked for this name, a server shows the site's own certificate, which is what the fingerprint is of."""
+"""The TLS server name for which a server presents the site's own certificate, which the fingerprint pins."""
 
 
 class ParsedToken(NamedTuple):
-    """What a token says."""
+    """The contents of a token."""
 
     fingerprint: bytes
     secret: bytes
@@ -27,7 +27,7 @@ class ParsedToken(NamedTuple):
 
 
 def parse_token(token: str) -> ParsedToken:
-    """Spaces, line breaks and quotes that came with a paste are ignored. No error repeats the token."""
+    """Decodes a token, ignoring spaces, line breaks and quotes from a paste. No error repeats the token."""
     text = "".join(token.split()).strip("'\"\ufeff")
     if not text.startswith(_PREFIX):
         raise InvalidError(f"that is not a token: one begins with {_PREFIX}", "dibs token create makes one")

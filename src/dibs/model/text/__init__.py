@@ -1,1 +1,1 @@
-"""Reads and writes values as people type them, such as sizes, durations and times."""
+"""Reads and writes values as users type them, such as sizes, durations and times."""

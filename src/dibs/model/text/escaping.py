@@ -28,7 +28,7 @@ def check_packed(text: str) -> None:
 
 
 def printable(text: str) -> str:
-    """The text on one line, with control characters spelt out."""
+    """Returns the text on one line, with control characters written as escapes."""
     if text.isprintable():
         return text
     text = _RAW_BYTE.sub(lambda m: f"\\x{ord(m[0]) - 0xDC00:x}", unpack(text))
@@ -36,7 +36,7 @@ def printable(text: str) -> str:
 
 
 def quote_short(value: object) -> str:
-    """A value quoted for an error message, cut short if it is long."""
+    """Quotes a value for an error message, and cuts it short if it is long."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
@@ -46,7 +46,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def listed(noun: str, ids: list[int]) -> str:
-    """`jobs 1, 2 and 3`, with at most five of them spelt out."""
+    """Lists ids as in `jobs 1, 2 and 3`, naming at most five of them."""
     if len(ids) == 1:
         return f"{noun} {ids[0]}"
     shown = [*map(str, ids[:5]), *([f"{len(ids) - 5:,} more"] if len(ids) > 5 else [])]

@@ -1,4 +1,4 @@
-"""Reads a moment as people write it, and refuses what could mean two."""
+"""Parses dates and times as users write them, and refuses ambiguous ones."""
 
 import re
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
@@ -17,7 +17,7 @@ _EXAMPLES = "times look like 2027-03-01 14:00, 14:00, tomorrow 9:00, thu 20:00 o
 
 
 def parse_moment(given: str, now: int, zone: tzinfo) -> int:
-    """A time of day or a weekday means the next one to come."""
+    """Parses a time into milliseconds since the epoch. A time of day or a weekday means the next to come."""
     text = "".join(given.split()).lower()
     if text == "now":
         return now

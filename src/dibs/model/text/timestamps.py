@@ -1,4 +1,4 @@
-"""Moments are milliseconds since the Unix epoch."""
+"""Timestamps, time zones and cron expressions. A timestamp is in milliseconds since the Unix epoch."""
 
 from datetime import UTC, datetime
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
@@ -33,7 +33,7 @@ def zone_named(name: str) -> ZoneInfo:
 
 
 def next_firing(cron: str, timezone: str, after: int) -> int:
-    """The first moment past `after` that the cron expression names, or NEVER."""
+    """Returns the first time later than `after` that matches the cron expression, or NEVER."""
     from cronsim import CronSim, CronSimError
 
     moment = datetime.fromtimestamp(after // 1000, zone_named(timezone))
@@ -44,5 +44,6 @@ def next_firing(cron: str, timezone: str, after: int) -> int:
             f"{quote_short(cron)} is not a cron expression: {str(error).lower()}",
             "the fields are minute, hour, day, month and weekday, as in '30 2 * * mon-fri'",
         ) from None
-    # In a repeated hour the library can name the first of the two, which has passed.
+    # When the clocks go back an hour repeats, and the library can return the first of the two, which has
+    # passed.
     return next((at for firing in firings if (at := int(firing.timestamp()) * 1000) > after), NEVER)

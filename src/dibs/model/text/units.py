@@ -42,7 +42,7 @@ def _normalise(value: Quantity) -> str:
 
 
 def _scale(number: str, unit: int) -> int:
-    """number * unit without floating point, rounded up so that a small need never becomes none."""
+    """Multiplies without floating point, and rounds up so that a small need never becomes zero."""
     whole, _, fraction = number.partition(".")
     amount: int = -(-int(whole + fraction) * unit // 10 ** len(fraction))
     if amount > limits.AMOUNT:
@@ -51,7 +51,7 @@ def _scale(number: str, unit: int) -> int:
 
 
 def parse_size(value: Quantity) -> int:
-    """Bytes. `4GiB` and `4G` are binary, `4GB` is decimal."""
+    """Parses a size into bytes. `4GiB` and `4G` are binary, and `4GB` is decimal."""
     match = re.fullmatch(_NUMBER + "([a-z]*)", _normalise(value))
     if match and not match[2]:
         if float(match[1]) == 0:
@@ -63,7 +63,7 @@ def parse_size(value: Quantity) -> int:
 
 
 def parse_thousandths(value: Quantity) -> int:
-    """CPUs or GPUs: `2`, `0.5` or `100m`."""
+    """Parses a number of CPUs or GPUs, such as `2`, `0.5` or `100m`, into thousandths."""
     match = re.fullmatch(_NUMBER + "(m?)", _normalise(value))
     if not match:
         raise InvalidError(f"{quote_short(value)} is not an amount", "amounts look like 2, 0.5 or 100m")
@@ -81,7 +81,7 @@ def parse_int(value: Quantity, least: int = 0, most: int = limits.AMOUNT) -> int
 
 
 def parse_duration(value: Quantity) -> int:
-    """Milliseconds, from `90s`, `1h30m`, `01:30:00` or `1-12:00:00`."""
+    """Parses a duration, such as `90s`, `1h30m`, `01:30:00` or `1-12:00:00`, into milliseconds."""
     text = _normalise(value)
     if re.fullmatch(_NUMBER, text):
         if float(text) == 0:
@@ -116,7 +116,7 @@ def format_size(size_bytes: float) -> str:
 
 
 def format_duration(duration_ms: float) -> str:
-    """The two largest units, rounded down, in a form that `parse_duration` reads."""
+    """Formats a duration with its two largest units, rounded down, in a form that `parse_duration` reads."""
     rest = max(0, int(duration_ms))
     if rest < SECOND:
         return f"{rest}ms"

@@ -1,4 +1,4 @@
-"""Checks a table that someone wrote against the struct that it should fill."""
+"""Converts a table that a user wrote into a struct, with errors in plain words."""
 
 import re
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def convert(table: Mapping[str, Any], kind: type[S]) -> S:
 
 
 def in_plain_words(message: str) -> str:
-    """`mem: expected text, not a list`, from what msgspec says."""
+    """Rewords a validation error of msgspec, to give for example `mem: expected text, not a list`."""
     message, _, place = message.partition(" - at `$")
     if match := re.fullmatch(r"Expected `(.*)`, got `(.*)`", message):
         wanted = dict.fromkeys(

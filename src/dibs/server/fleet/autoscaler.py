@@ -155,7 +155,7 @@ class _Autoscaler:
 
     async def _mourn(self, one: Allocation) -> None:
         failed = one.id is not None and not one.returning
-        why = await self._driver.epitaph(one.name, failed)
+        why = await self._driver.clean_up(one.name, failed)
         log.info(
             "allocation %s of %s has ended%s", one.id or one.name, one.provider, f": {why}" if why else ""
         )

@@ -1,4 +1,4 @@
-"""Copies a whole store: into a backup, or from SQLite into PostgreSQL."""
+"""Copies a whole database: into a backup, or from SQLite into PostgreSQL."""
 
 from contextlib import closing
 from itertools import islice
@@ -13,7 +13,7 @@ _ROWS_AT_A_TIME = 5000
 
 
 def backup(location: str, path: str) -> None:
-    """Writes a consistent copy of a store that is in use to a new SQLite file."""
+    """Writes a consistent copy of a database, which may be in use, to a new SQLite file."""
     with sqlite.store_errors("cannot make a backup"):
         if not is_postgresql(location):
             sqlite.copy(location, path)
@@ -41,7 +41,7 @@ def _check_unused(target: Database) -> None:
 
 
 def move(path: str, url: str) -> None:
-    """All or nothing. No server may be using the file."""
+    """Copies a SQLite file into PostgreSQL in one transaction. No server may be using the file."""
     with (
         closing(open_database(path)) as source,
         closing(open_database(url)) as target,

@@ -6,7 +6,7 @@ from dibs.store.db.database import Database
 
 
 def open_database(location: str) -> Database:
-    """Opens a file or a URL, and migrates what it holds."""
+    """Opens a SQLite file or a PostgreSQL URL, and migrates its schema."""
     if not is_postgresql(location):
         from dibs.store.db.sqlite import Sqlite
 

@@ -1,4 +1,7 @@
-"""What the store needs of a database. Its SQL is SQLite's, kept to what PostgreSQL can be given too."""
+"""The interface to a database, and helpers that build SQL.
+
+Queries are written for SQLite, in a subset that `postgres.py` can translate for PostgreSQL.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,27 +17,33 @@ _KEYS_AT_A_TIME = 250
 
 
 class Rows(Protocol):
+    """The result of a query."""
+
     def __iter__(self) -> Iterator[Any]: ...
     def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
 
 
 class Database(Protocol):
+    """A connection to SQLite or PostgreSQL."""
+
     name: str
-    """For messages. It holds no password."""
+    """The database's name, for messages. It holds no password."""
 
     def execute(self, sql: str, values: Sequence[object] = (), /) -> Rows: ...
     def executemany(self, sql: str, rows: Iterable[Sequence[object]], /) -> object: ...
     def close(self) -> None: ...
 
     def stream(self, sql: str) -> Iterator[Row]:
-        """Rows, without holding them all. Nothing else may be asked until they are used up."""
+        """Yields rows without holding them all in memory. No other query may run until all are read."""
 
     def begin(self) -> int:
-        """Opens a transaction that keeps other writers out, and gives the store's epoch."""
+        """Opens a transaction that locks other writers out, and returns the database's epoch."""
 
     def verify(self) -> None:
-        """Raises StoreError if it is damaged anywhere, so that it can be left as it is."""
+        """Raises StoreError if the database is damaged anywhere, so that the caller can leave it
+        untouched.
+        """
 
     def probe(self) -> None:
         """Raises StoreError if the connection has been lost."""
@@ -43,11 +52,11 @@ class Database(Protocol):
     def rollback(self) -> None: ...
 
     def errors(self, doing: str) -> AbstractContextManager[None]:
-        """Turns what goes wrong inside into a StoreError."""
+        """Turns a database error inside the block into a StoreError whose message begins with `doing`."""
 
 
 def migrations() -> list[str]:
-    """The scripts that build the schema. A store's version is the number of them that it has had."""
+    """Returns the scripts that build the schema. A database's version is the number of them applied."""
     scripts = sorted((files("dibs.store") / "migrations").iterdir(), key=lambda script: script.name)
     return [script.read_text() for script in scripts]
 
@@ -66,7 +75,7 @@ def check_version(name: str, version: int, newest: int) -> None:
 
 
 def upsert(table: str, columns: str, keys: int) -> str:
-    """Writes a whole row. The first `keys` columns are its primary key."""
+    """Builds the SQL that inserts or replaces a whole row. The first `keys` columns are the primary key."""
     names = columns.split(", ")
     changes = ", ".join(f"{name} = excluded.{name}" for name in names[keys:])
     return (
@@ -76,12 +85,12 @@ def upsert(table: str, columns: str, keys: int) -> str:
 
 
 def batches(keys: Iterable[Any]) -> Iterator[tuple[str, list[Any]]]:
-    """As many keys at a time as suit one `IN (...)`, each lot with its placeholders."""
+    """Splits keys into batches that suit one `IN (...)`, and yields each batch with its placeholders."""
     rest = iter(keys)
     while batch := list(islice(rest, _KEYS_AT_A_TIME)):
         yield ", ".join("?" * len(batch)), batch
 
 
 def next_id_sql(table: str, column: str = "id") -> str:
-    """The next number of a column. There is one writer at a time, so it needs no sequence."""
+    """Builds the SQL for a column's next number. There is one writer at a time, so no sequence is needed."""
     return f"(SELECT coalesce(max({column}), 0) + 1 FROM {table})"

@@ -1,7 +1,7 @@
-"""Chooses the leader among servers that share PostgreSQL: a timed lease on the database's own clock.
+"""Elects the leader among servers that share PostgreSQL, with a timed lease on the database's own clock.
 
-An advisory lock would not do, since a frozen holder keeps it. Safety does not rest on the lease either, but
-on the epoch that comes with it, which each transaction checks.
+An advisory lock would not do, since a frozen holder keeps it. Safety does not rest on the lease either. It
+rests on the epoch that comes with the lease, which each transaction checks.
 """
 
 from dibs.store.db.database import Database
@@ -13,9 +13,10 @@ _LEADER_PREFIX = "dibs leader "
 
 
 def stand(database: Database, server: str) -> int | None:
-    """Takes the lease if it has run out or is this server's own, and gives the new epoch.
+    """Takes the lease if it has run out or is this server's own. Returns the new epoch, or None.
 
-    A lease that ends further ahead than any can was last renewed before the database's clock was set back.
+    A lease that ends impossibly far ahead counts as run out: it was last renewed before the database's
+    clock was set back.
     """
     won = database.execute(
         f"""UPDATE leadership SET server = ?, ends_at = {_NOW} + ?,
@@ -36,7 +37,7 @@ def resign(database: Database, epoch: int) -> None:
 
 
 def depose(database: Database, epoch: int) -> None:
-    """Marks this connection as the leader's, and ends those of earlier leaders, with any lock they hold."""
+    """Marks this connection as the leader's, and closes earlier leaders' connections to free their locks."""
     database.execute("SELECT set_config('application_name', ?, false)", (f"{_LEADER_PREFIX}{epoch}",))
     others = database.execute(
         """SELECT pid, application_name FROM pg_stat_activity

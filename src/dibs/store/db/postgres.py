@@ -1,4 +1,4 @@
-"""Keeps the store in PostgreSQL, in a schema named dibs."""
+"""The PostgreSQL backend, which keeps all tables in a schema named dibs."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,12 +22,12 @@ _DEFAULTS: dict[str, Any] = {
     "target_session_attrs": "read-write",
     "application_name": "dibs",
 }
-"""A database that has gone must be noticed in seconds. The URL may set any of these otherwise."""
+"""Connection options that notice a lost database within seconds. The URL may override any of them."""
 _MIGRATION_LOCK = int.from_bytes(b"dibs")
 
 
 class _TextDumper(StrDumperUnknown):
-    """PostgreSQL refuses NUL in text, and no stray byte may fail a commit."""
+    """Replaces NUL in text, since PostgreSQL refuses it and a stray byte must not fail a commit."""
 
     def dump(self, obj: str) -> Any:
         return super().dump(obj.replace("\0", "\ufffd"))
@@ -43,10 +43,12 @@ def _translated_script(script: str) -> str:
 
 
 class Postgres:
+    """A `Database` in PostgreSQL. It translates each query from SQLite's dialect."""
+
     def __init__(self, url: str, migrate: bool = True) -> None:
         try:
             given = conninfo_to_dict(url)
-        except psycopg.Error:  # Its message may quote the password.
+        except psycopg.Error:  # The error's own message may quote the password.
             raise InvalidError(
                 "store: that is not a URL of PostgreSQL", "write postgresql://USER@HOST:PORT/DATABASE"
             ) from None
@@ -113,7 +115,7 @@ class Postgres:
             raise StoreError("cannot write to the store: the transaction had failed")
 
     def verify(self) -> None:
-        """PostgreSQL checks its own pages."""
+        """Does nothing, since PostgreSQL checks its own pages."""
 
     def probe(self) -> None:
         self.execute("SELECT 1")

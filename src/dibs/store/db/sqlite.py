@@ -1,4 +1,4 @@
-"""Opens the SQLite file: checks that it is ours and safe to use, and migrates it."""
+"""The SQLite backend, which checks that the file belongs to dibs and is safe to use, and migrates it."""
 
 import os
 import sqlite3
@@ -24,6 +24,8 @@ sqlite3.register_adapter(type(None), {None: None}.get)
 
 
 class Sqlite:
+    """A `Database` in a SQLite file."""
+
     def __init__(self, path: str) -> None:
         self.name = path
         self._connection = connection = _connect(path)
@@ -44,7 +46,7 @@ class Sqlite:
             raise StoreError(f"cannot use the store {self.name}: {found.splitlines()[-1]}", _DAMAGED)
 
     def probe(self) -> None:
-        """A file cannot hang up."""
+        """Does nothing, since a connection to a file cannot be lost."""
 
     def rollback(self) -> None:
         with suppress(sqlite3.Error):
@@ -62,7 +64,7 @@ def _connect(path: str) -> sqlite3.Connection:
     scripts = database.migrations()
     with store_errors(f"cannot open the store {path}"):
         version = _version(path, len(scripts)) if os.path.exists(path) else 0
-        # SQLite gives its side files the mode of this one.
+        # The file is created private first, because SQLite gives its -wal and -shm files the same mode.
         os.close(open_private(path, os.O_CREAT | os.O_RDONLY))
         connection = sqlite3.connect(path, isolation_level=None)
         try:
@@ -79,7 +81,10 @@ def _connect(path: str) -> sqlite3.Connection:
 
 
 def examine(path: str) -> None:
-    """Raises StoreError if a server could not use it, or it is damaged. Not even a side file is changed."""
+    """Raises StoreError if the database is damaged or a server could not use it.
+
+    Nothing is written, not even to the -wal and -shm files.
+    """
     _check_file_system(os.path.dirname(path))
     options = (
         "&readonly_shm=1" * os.path.exists(f"{path}-shm") if os.path.exists(f"{path}-wal") else "&immutable=1"
@@ -116,7 +121,7 @@ def _check_file_system(folder: str) -> None:
     folder = os.path.realpath(folder)
     mounts = psutil.disk_partitions(all=True)
     above = [mount for mount in mounts if os.path.commonpath((folder, mount.mountpoint)) == mount.mountpoint]
-    # Of mounts on one point, the last is the one in force.
+    # If several file systems are mounted on one point, the last is the one in force.
     mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
     if mount and mount.fstype in _NETWORK_FILE_SYSTEMS:
         raise StoreError(
@@ -133,13 +138,14 @@ def store_errors(doing: str) -> Iterator[None]:
         name = getattr(error, "sqlite_errorname", "")
         hint = None
         if name.startswith(("SQLITE_FULL", "SQLITE_IOERR")):
-            raise DiskFullError(f"{doing}: {error}") from error  # A quota gives an I/O error.
+            # An exceeded disk quota shows as an I/O error.
+            raise DiskFullError(f"{doing}: {error}") from error
         if name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
             hint = _DAMAGED
         raise StoreError(f"{doing}: {error}", hint) from error
 
 
 def copy(path: str, destination: str) -> None:
-    """Writes a consistent copy of a store that is in use."""
+    """Writes a consistent copy of a database that may be in use."""
     with closing(_connect_to_read(path)) as source, closing(sqlite3.connect(destination)) as target:
         source.backup(target)

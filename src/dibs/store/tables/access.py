@@ -1,4 +1,4 @@
-"""Who belongs to the site: its servers, its tokens and its key. A standby reads and adds to these too."""
+"""The tables of the site's servers, tokens and keys. A standby server reads and adds to these too."""
 
 from collections.abc import Callable, Iterable
 
@@ -9,11 +9,13 @@ from dibs.store.db.database import Database, upsert
 
 
 class AccessTable:
+    """The queries on servers, tokens and secrets."""
+
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
 
     def secret(self, name: str, make: Callable[[], bytes]) -> bytes:
-        """Made once, whichever server asks first."""
+        """Returns the secret of this name. The first server to ask creates it with `make`."""
         while not (row := self._execute("SELECT secret FROM secrets WHERE name = ?", (name,)).fetchone()):
             self._execute("INSERT INTO secrets VALUES (?, ?) ON CONFLICT DO NOTHING", (name, make()))
         return bytes(row[0])
@@ -25,7 +27,7 @@ class AccessTable:
         ]
 
     def put_server(self, server: Server) -> None:
-        """It replaces any other that had its address."""
+        """Stores a server, in place of any other that had the same address."""
         stale = [(old.id,) for old in self.servers() if old.api == server.api]
         self._many("DELETE FROM servers WHERE id = ?", stale)
         self._execute(upsert("servers", "id, server", 1), (server.id, json.encode(server)))
@@ -38,7 +40,7 @@ class AccessTable:
         return [json.decode(row[0], type=Token) for row in found]
 
     def tokens_mark(self) -> tuple[object, ...]:
-        """Changes when the tokens do."""
+        """Returns a cheap value that changes whenever the tokens do."""
         return tuple(self._execute("SELECT count(*), sum(created_at) FROM tokens").fetchone())
 
     def add_token(self, token: Token) -> None:

@@ -1,4 +1,4 @@
-"""What the file store holds, whose it is, and which of it live jobs need."""
+"""The tables that list what the file store holds, who owns each file, and which files live jobs need."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
@@ -10,11 +10,15 @@ from dibs.store.rows import OUTPUTS
 
 
 class FileTable:
+    """The queries on stored files, and on the file trees of jobs."""
+
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
 
     def sizes(self, digests: Sequence[str], owner: str | None = None) -> dict[str, int]:
-        """Of those that are held, and if an owner is given, are theirs."""
+        """Returns the size of each of these files that is stored and, if `owner` is given, belongs to
+        them.
+        """
         found: dict[str, int] = {}
         owned = (
             "AND EXISTS (SELECT 1 FROM blob_owners o WHERE o.digest = blobs.digest AND owner = ?)"
@@ -33,7 +37,7 @@ class FileTable:
         self._execute(upsert("blobs", "digest, size, used_at", 1), (digest, size, now))
 
     def use(self, digests: Sequence[str], owner: str, now: int) -> None:
-        """They become the owner's too, and the last to be evicted."""
+        """Adds an owner to these files, and marks them as just used, so that they are evicted last."""
         self._many("UPDATE blobs SET used_at = ? WHERE digest = ?", [(now, digest) for digest in digests])
         self._many(
             "INSERT INTO blob_owners VALUES (?, ?) ON CONFLICT DO NOTHING",
@@ -52,7 +56,7 @@ class FileTable:
         self._many("INSERT INTO job_trees VALUES (?, ?) ON CONFLICT DO NOTHING", rows)
 
     def fix_passed(self, job: int, position: int, trees: Sequence[str]) -> None:
-        """The task is to run with these, whatever becomes of the jobs that made them."""
+        """Pins the trees that a task is passed, whatever later becomes of the jobs that made them."""
         name = sha256(encoded := json.encode(trees)).hexdigest()
         if not self._execute("SELECT 1 FROM passed_lists WHERE job = ? AND list = ?", (job, name)).fetchone():
             self._execute("INSERT INTO passed_lists VALUES (?, ?, ?)", (job, name, encoded))
@@ -67,7 +71,9 @@ class FileTable:
         return json.decode(row[0], type=list[str]) if row else None
 
     def trees(self, live: bool) -> set[str]:
-        """Jobs' inputs and outputs: of all, or of live jobs and of those that they wait for."""
+        """Returns the input and output trees of all jobs or, with `live`, of live jobs and their
+        dependencies.
+        """
         jobs = "SELECT id FROM jobs" + " WHERE ended_at IS NULL" * live
         found = self._execute(
             f"""SELECT tree FROM job_trees WHERE job IN ({jobs})

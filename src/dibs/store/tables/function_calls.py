@@ -1,4 +1,4 @@
-"""The pickles of calls, and of their replies. Those that are large are only named here."""
+"""The tables of pickled function calls and replies. A large pickle is stored here only by its digest."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,6 +14,8 @@ _PUT_REPLY = upsert("replies", "job, position, attempt, pickle, digest", 2)
 
 
 class FunctionCallTable:
+    """The queries on function calls and their replies."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.batch = lru_cache(64)(self._batch)
@@ -33,7 +35,7 @@ class FunctionCallTable:
             self._database.executemany(_PUT_REPLY, rows)
 
     def endings(self, job: int, first: int, end: int) -> list[Ending]:
-        """Of the tasks in [first, end), which must all have ended. Only a last attempt's reply counts."""
+        """Returns how each task in [first, end) ended; all must have. Only a last attempt's reply counts."""
         found = self._database.execute(
             """SELECT first, stop, state, reason, detail, pickle, digest FROM spans s
             LEFT JOIN replies r ON r.job = s.job AND r.position = s.first AND r.attempt = s.attempts

@@ -1,4 +1,4 @@
-"""Questions that pages ask of history. The cost of each is bounded, however much history there is."""
+"""The queries that the web pages make on history. Their cost is limited, however much history there is."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,10 @@ from dibs.model.records import Claim
 from dibs.store.db.database import Database, batches
 
 _DIGITS = "length(CAST(ended_at - started_at AS TEXT))"
-"""As in the index. It keeps a million short runs out of the way of the long ones."""
+"""The number of digits in a run's length in milliseconds, written exactly as in the index.
+
+Grouping by it lets a query find the long runs without reading a million short ones.
+"""
 MOST_DIGITS = 13
 _MAX_SAMPLED = 10_000
 _COLUMNS = "started_at, ended_at, job, position, granted, reason, claim"
@@ -34,19 +37,25 @@ class PastRun(NamedTuple):
 
 
 class HistoryQueries:
+    """The queries on ended attempts and claims, for the timeline."""
+
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
 
     def runs(self, worker: str, digits: int, start: int, end: int, most: int) -> list[PastRun] | None:
-        """Those in a stretch whose length in milliseconds has so many digits. None if there are too many."""
+        """Returns a worker's runs between two times whose length in milliseconds has `digits` digits.
+
+        Returns None if there are more than `most`.
+        """
         found = self._execute(_RUNS, (worker, digits, start, end + 10**digits, most + 1)).fetchall()
         return None if len(found) > most else [PastRun(*row) for row in found if row[0] < end]
 
     def sample(self, worker: str, digits: int, start: int, end: int, step_ms: int) -> list[PastRun]:
-        """Like `runs`, but after each it skips those that ended within the step."""
+        """Samples what `runs` would return: after each run, it skips those that ended within `step_ms`."""
         group, last = (worker, digits), end + 10**digits
         ends = [moment for (moment,) in self._execute(_ENDS, (*group, start, last, *group, step_ms, last))]
-        # Joined to the first query, this has PostgreSQL read the whole table for each row.
+        # This is a second query because, joined to the first, it makes PostgreSQL read the whole table for
+        # each row.
         where = f"worker = ? AND {_DIGITS} = ? AND ended_at IN ({', '.join('?' * len(ends)) or 'NULL'})"
         found = self._execute(
             f"SELECT {_COLUMNS} FROM attempts WHERE {where} LIMIT ?", (*group, *ends, _MAX_SAMPLED)
@@ -58,7 +67,7 @@ class HistoryQueries:
         return [json.decode(claim, type=Claim) for (claim,) in self._execute(query, (since, most))]
 
     def titles(self, jobs: set[int]) -> dict[int, tuple[str, str]]:
-        """The user and name of each."""
+        """Returns the user and the name of each job."""
         titles = {}
         for placeholders, batch in batches(sorted(jobs)):
             query = f"SELECT id, owner, name FROM jobs WHERE id IN ({placeholders})"

@@ -1,4 +1,4 @@
-"""Questions about jobs, whether live or ended."""
+"""The queries on jobs, tasks, attempts and claims, whether live or ended."""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +14,7 @@ _RANGES_AT_A_TIME = 500
 
 
 class JobEntry(Struct):
-    """A job without its spans and dependencies, and what the core does not know of it."""
+    """A job's row: its counts, without task ranges or dependencies, and the fields that the core lacks."""
 
     job: JobRecord
     user: str
@@ -24,6 +24,8 @@ class JobEntry(Struct):
 
 
 class Queries:
+    """The read-only queries on jobs, tasks, attempts and claims."""
+
     def __init__(self, database: Database, specs: rows.SpecTable) -> None:
         self._execute = database.execute
         self._specs = specs
@@ -92,7 +94,7 @@ class Queries:
         ]
 
     def task_ranges(self, job: int, position: int = 0, states: Sequence[State] = ()) -> Iterator[TaskRange]:
-        """In order, from the one that holds the position."""
+        """Yields a job's task ranges in order, starting with the one that holds `position`."""
         where = f"job = ? AND stop > ? AND {_one_of(states) if states else 'true'} ORDER BY stop LIMIT ?"
         while page := list(self._task_ranges(where, job, position, _RANGES_AT_A_TIME)):
             position = page[-1].end
@@ -111,7 +113,10 @@ class Queries:
             yield rows.to_task_range(row, self._specs)
 
     def failures(self, job: int) -> list[tuple[str, int | None, int]]:
-        """Reason, exit code (where that is the cause) and number of tasks, commonest first."""
+        """Groups a job's failed tasks as (reason, exit code, count), commonest first.
+
+        The exit code is None unless it is the cause of the failure.
+        """
         return self._execute(
             """SELECT reason, CASE WHEN reason IN ('exit', 'signal') THEN exit_code END AS code,
                 CAST(sum(stop - first) AS BIGINT) AS tasks
@@ -130,14 +135,14 @@ class Queries:
         return [rows.to_task_range(row, self._specs) for row in found]
 
     def shared_attempts(self, task_range: TaskRange, most: int) -> list[Attempt]:
-        """The last attempts of a task's source, less any that a retry made after the task had ended."""
+        """Returns the last attempts of a task's source, except any that a retry made after the task ended."""
         assert task_range.source
         return self.attempts(
             *task_range.source, most, task_range.outcome.ended_at if task_range.outcome else NEVER
         )
 
     def attempts(self, job: int, position: int | None, most: int, by: int = NEVER) -> list[Attempt]:
-        """The last attempts of a task, or of a job's last tasks, that have started."""
+        """Returns the last started attempts of a task or, with no position, of a job's last tasks."""
         first, last = (0, 2**62) if position is None else (position, position)
         found = self._execute(
             f"""SELECT {rows.ATTEMPT} FROM attempts
@@ -148,7 +153,7 @@ class Queries:
         return [rows.to_attempt(row) for row in found][::-1]
 
     def written_on(self, worker: str, after: AttemptKey) -> list[Attempt]:
-        """The next of one job's attempts that have ended on a worker, with output."""
+        """Returns the next batch of one job's attempts that ended on a worker and wrote output."""
         found = self._execute(
             f"""SELECT {rows.ATTEMPT} FROM attempts
             WHERE job = ? AND (position, number) > (?, ?) AND worker = ?
@@ -164,35 +169,38 @@ class Queries:
         return rows.to_attempt(row) if row else None
 
     def success(self, identity: str) -> TaskRange | None:
-        """The latest task with this identity that succeeded."""
+        """Returns the latest task with this identity that succeeded."""
         where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
         query = f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}"
         row = self._execute(query, (identity,)).fetchone()
         return rows.to_task_range(row, self._specs) if row else None
 
     def outputs(self, job: int, position: int | None = None) -> list[tuple[int, str]]:
-        """The position and tree of each task that has outputs."""
+        """Returns the position and the output tree of each task that has outputs."""
         first, last = (0, 2**62) if position is None else (position + 1, position + 1)
         where = f"job = ? AND stop BETWEEN ? AND ? AND {rows.OUTPUTS} IS NOT NULL ORDER BY stop"
         query = f"SELECT first, {rows.OUTPUTS} FROM spans WHERE {where}"
         return self._execute(query, (job, first, last)).fetchall()
 
     def reused(self, job: int) -> bool:
-        """Whether every task of a job has its result from another."""
+        """Whether every task of a job reused the result of another task."""
         query = "SELECT 1 FROM spans WHERE job = ? AND (source_job IS NULL OR state != 'succeeded') LIMIT 1"
         return self._execute(query, (job,)).fetchone() is None
 
     def existing(self, jobs: Sequence[int]) -> set[int]:
-        """Those of the jobs that have not been pruned."""
+        """Returns the ids among `jobs` that have not been pruned."""
         query = "SELECT id FROM jobs WHERE id BETWEEN ? AND ?"
         return {job for (job,) in self._execute(query, (min(jobs), max(jobs)))} & set(jobs)
 
     def noticed(self) -> set[str]:
-        """The users who have yet to be told something."""
+        """Returns the users who have notices waiting."""
         return {user for (user,) in self._execute("SELECT DISTINCT owner FROM notices")}
 
     def history(self, after: tuple[int, int], most: int) -> list[tuple[int, int, int, int, SchedulingSpec]]:
-        """Job, position, time queued, run time and terms of ended tasks that ran, past a job and position."""
+        """Returns the next ended tasks that ran, past the job and position in `after`.
+
+        Each is a tuple of job, position, time queued, run time and scheduling spec.
+        """
         found = self._execute(
             """SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
             FROM spans s JOIN attempts a ON a.job = s.job AND a.position = s.first AND a.number = s.attempts

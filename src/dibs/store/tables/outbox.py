@@ -1,4 +1,6 @@
-"""What is owed to webhooks and to a collector of traces. It is written in the commit that causes it."""
+"""The outbox: webhook calls and traces that have yet to be sent. Each is written in the commit that causes
+it.
+"""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,10 +11,12 @@ from dibs.model.records import AttemptKey
 from dibs.store.db.database import Database, batches
 
 WHOLE_JOB = -1
-"""In place of a position. The number is then that of an ending, and not of an attempt."""
+"""The position that stands for a whole job. The key's number then counts endings, and not attempts."""
 
 
 class Outbox:
+    """The queries on webhooks, job endings and unexported traces."""
+
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
 
@@ -23,7 +27,7 @@ class Outbox:
         return self._execute("SELECT 1 FROM webhooks LIMIT 1").fetchone() is not None
 
     def webhooks(self, jobs: Sequence[int]) -> dict[int, str]:
-        """The URL of each of these jobs that has one."""
+        """Returns the webhook URL of each of these jobs that has one."""
         found: dict[int, str] = {}
         for placeholders, batch in batches(jobs):
             query = f"SELECT job, url FROM webhooks WHERE job IN ({placeholders})"
@@ -31,7 +35,7 @@ class Outbox:
         return found
 
     def add_ending(self, job: int, ending: JobEnd) -> int:
-        """Gives its number, from 1."""
+        """Stores how a job ended, and returns the number of this ending, from 1."""
         query = "SELECT coalesce(max(number), 0) + 1 FROM endings WHERE job = ?"
         number = int(self._execute(query, (job,)).fetchone()[0])
         self._execute("INSERT INTO endings VALUES (?, ?, ?, NULL, NULL)", (job, number, json.encode(ending)))
@@ -49,13 +53,13 @@ class Outbox:
         )
 
     def delivery(self, job: int, number: int = 2**31) -> Delivery | None:
-        """That of one ending, or else of the last."""
+        """Returns the state of the webhook's delivery for one ending, by default the last."""
         query = "SELECT delivery FROM endings WHERE job = ? AND number <= ? ORDER BY number DESC LIMIT 1"
         row = self._execute(query, (job, number)).fetchone()
         return json.decode(row[0], type=Delivery) if row and row[0] else None
 
     def pending(self) -> list[tuple[int, int]]:
-        """The job and number of each ending whose webhook has yet to be called."""
+        """Returns the job and number of each ending whose webhook has yet to be called."""
         return self._execute(
             "SELECT job, number FROM endings WHERE due_at IS NOT NULL ORDER BY due_at"
         ).fetchall()

@@ -1,4 +1,4 @@
-"""The record of dealings with other sites."""
+"""The tables of peers, and of the bookings that are shared with them."""
 
 from msgspec import json
 
@@ -10,6 +10,8 @@ _PUT_PEER_BOOKING = upsert("loans", "token, ref, kept_until, loan", 2)
 
 
 class PeerTable:
+    """The queries on peers, multi-site bookings (`joints`), peer bookings (`loans`) and peers' jobs."""
+
     def __init__(self, database: Database) -> None:
         self._execute = database.execute
 

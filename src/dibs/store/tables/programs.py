@@ -1,4 +1,6 @@
-"""Commands, environments and the items of arrays: written once, and read when a task starts."""
+"""The tables of commands, environments and array items, which are written once and read when a task
+starts.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,6 +22,8 @@ class Stored(Struct, frozen=True):
 
 
 class Programs:
+    """The cached queries on what jobs run. Equal environments are stored once."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self.get = lru_cache(256)(self._get)

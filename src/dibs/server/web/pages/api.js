@@ -1,10 +1,10 @@
-// The public API, and the page's half of the session.
+// Calls the public API, and keeps the page's half of the session.
 
 const KEY = "dibs-key";
-const SILENCE_MS = 10_000; // A stream says something every two seconds.
+const SILENCE_MS = 10_000; // A healthy stream sends a line every two seconds.
 
 export const session = new EventTarget();
-/** How long the server has said that it took over this page's requests. */
+/** The total time that the server reports having spent on this page's requests. */
 export const server = { spentMs: 0 };
 
 export class ApiError extends Error {
@@ -79,7 +79,7 @@ export async function signOut() {
   await send("/ui/session", { method: "DELETE" }).catch(() => {}); // Without the key the cookie is useless.
 }
 
-/** Whether the server could not be asked, as opposed to having said no. */
+/** Whether an error means that the server was unreachable, as opposed to having refused the request. */
 export const isOutage = (error) => !(error instanceof ApiError) || error.status === 503;
 
 export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

@@ -1,10 +1,13 @@
-// Builds and updates elements. A string only ever becomes a text node.
+// Builds and updates elements. A string only ever becomes a text node, never HTML.
 
 const handlers = new WeakMap();
 
 const flat = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
-/** `h("a.quiet", {href}, "text")`. `vars` sets custom properties, and `key` names it across updates. */
+/**
+ * Builds an element, as in `h("a.quiet", {href}, "text")`. `vars` sets custom CSS properties, and `key`
+ * identifies the element across updates.
+ */
 export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -27,7 +30,7 @@ export function h(selector, attributes = {}, ...children) {
 
 const matchKey = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 
-/** Makes the children look like these, keeping the old ones so that focus and selection survive. */
+/** Makes a parent's children look like these, reusing the old nodes so that focus and selection survive. */
 export function update(parent, ...children) {
   const wanted = flat(children).map((child) => (child instanceof Node ? child : new Text(child)));
   const old = Map.groupBy([...parent.childNodes], matchKey);
@@ -50,7 +53,7 @@ function reuse(old, node) {
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) === value) continue;
     if (name === "style")
-      old.style.cssText = value; // The policy forbids setting it as an attribute.
+      old.style.cssText = value; // The content security policy forbids setting the style attribute.
     else old.setAttribute(name, value);
   }
   for (const name of Object.keys(handlers.get(old))) old[name] = null;

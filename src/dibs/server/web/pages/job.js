@@ -1,4 +1,4 @@
-// One job or task: why it waits, how far it is, its attempts and its output.
+// The page of one job or task: why it waits, its progress, its attempts and its output.
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";

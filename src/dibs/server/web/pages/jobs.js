@@ -95,7 +95,7 @@ export function jobsPage({ query, change, me, signal }) {
     [h("span.unseen", {}, "Actions"), (job) => actions(job, me), "buttons"],
   ];
 
-  /** The server looks through a bounded run of ids at a time. */
+  /** Loads a page of jobs. That may take several requests, since each searches a limited range of ids. */
   async function load() {
     const live = query.state === "live";
     const filters = {

@@ -1,12 +1,12 @@
-// Keeps the open page fresh without leaning on the server, and says so when it cannot.
+// Refreshes the open page without overloading the server, and shows a warning when the connection is lost.
 
 import { server, sleep, streamLines } from "./api.js";
 import { clock } from "./words.js";
 
-const PAUSE_PER_SERVER_MS = 30; // After a refresh, rest for so many times as long as the server took.
+const PAUSE_PER_SERVER_MS = 30; // After a refresh, pause for this many times as long as the server took.
 const MIN_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 15_000;
-const IDLE_MS = 20_000; // Times on the page move on even if nothing happens.
+const IDLE_MS = 20_000; // The page is refreshed this often even if nothing happens, since its times go stale.
 
 let refresh = async () => {};
 let stale = false;
@@ -65,7 +65,7 @@ async function listen(signal) {
         showOutage(null);
       }
     } catch {
-      // It is asked again below.
+      // The loop connects again after a pause.
     }
     lostAt ??= now();
     if (failures && !signal.aborted) showOutage(lostAt);
@@ -73,7 +73,10 @@ async function listen(signal) {
   }
 }
 
-/** A hidden tab costs the server nothing, and holds none of the browser's six connections. */
+/**
+ * Listens for changes only in a visible tab, so that a hidden one costs the server nothing and holds none
+ * of the browser's six connections.
+ */
 function listenIfVisible() {
   stream?.abort();
   stream = document.hidden ? null : new AbortController();

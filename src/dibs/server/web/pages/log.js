@@ -1,4 +1,4 @@
-// A job's output, followed as it is written. Only the end of it is ever fetched or kept.
+// Follows a job's output as it is written. Only the end of the output is ever fetched or kept.
 
 import { isOutage, sleep, streamLines } from "./api.js";
 import { h } from "./dom.js";
@@ -18,7 +18,8 @@ export function logView(path, signal) {
     const atEnd = pane.scrollHeight - pane.scrollTop - pane.clientHeight < 24;
     const selecting = !getSelection().isCollapsed && pane.contains(getSelection().anchorNode);
     frame = 0;
-    if (selecting || (!atEnd && screen.dropped)) return schedule(); // It would move under the reader.
+    // Redrawing would move the text under the reader.
+    if (selecting || (!atEnd && screen.dropped)) return schedule();
     pane.textContent = screen.lines.join("\n");
     if (atEnd) pane.scrollTop = pane.scrollHeight;
   }
@@ -39,11 +40,11 @@ export function logView(path, signal) {
     screen.dropped ||= skipped > 0;
     [read[chunk.stream], cursor] = [end, chunk.cursor];
     screen.write(chunk.stream, bytes);
-    status.textContent = screen.dropped ? "This is only the end. dibs logs prints all of it." : "";
+    status.textContent = screen.dropped ? "This is only the end. dibs logs prints all the output." : "";
     schedule();
   }
 
-  /** True if it need not be asked again. */
+  /** Streams the output, and returns true if there is no need to connect again. */
   async function follow() {
     const hidden = new AbortController();
     document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });

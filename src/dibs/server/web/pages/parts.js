@@ -7,7 +7,7 @@ import { duration, number, problem } from "./words.js";
 const HUES = [255, 155, 55, 325, 200, 100, 290, 5, 128, 228];
 const hues = new Map();
 
-/** A user keeps their colour, unless it is taken and another is not. */
+/** Returns a user's hue, which stays the same unless another user has it and a different one is free. */
 export function hue(user) {
   if (!hues.has(user)) {
     const own = [...user].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 9973, 7);
@@ -58,7 +58,7 @@ export function progress(tasks) {
   return h("span.progress", { role: "img", "aria-label": label, title: label }, slices);
 }
 
-/** Columns are `[title, cell, classes]`. Those marked `wide` are left out on a phone. */
+/** Builds a table. Columns are `[title, cell, classes]`, and those marked `wide` are hidden on a phone. */
 export function table(label, columns, items, key) {
   const shown = columns.filter(Boolean);
   const head = shown.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
@@ -135,7 +135,7 @@ export function dialog(title, ...body) {
   return box;
 }
 
-/** Does something, and says how it went. */
+/** Runs an action, and shows the user its result or its error. */
 export async function act(action) {
   toast(await action().catch(problem));
   await refreshNow();

@@ -1,4 +1,4 @@
-// The other sites at which this one may book.
+// The page of peers: the other sites at which this one may book.
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
@@ -23,7 +23,7 @@ export function peersPage() {
   const none = () =>
     empty(
       "No peers",
-      "A peer is another site at which you can book room and run jobs.",
+      "A peer is another site at which you can book capacity and run jobs.",
       "dibs peer add NAME --join TOKEN",
     );
   const draw = (peers) =>

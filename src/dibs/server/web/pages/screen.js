@@ -1,5 +1,5 @@
-// Turns a job's output into a bounded number of plain lines, roughly as a terminal would show them.
-// biome-ignore-all lint/suspicious/noControlCharactersInRegex: They are what it looks for.
+// Turns a job's output into a limited number of plain lines, roughly as a terminal would show them.
+// biome-ignore-all lint/suspicious/noControlCharactersInRegex: The patterns match terminal escapes.
 
 const MAX_LINES = 2000;
 const MAX_COLUMNS = 2000;
@@ -14,12 +14,12 @@ export class Screen {
   #afterCarriageReturn = false;
   #streams = new Map();
 
-  /** Each stream is decoded by itself, since a character or an escape may be cut between its pieces. */
+  /** Adds output. Each stream is decoded separately, since a character or an escape may span two chunks. */
   write(stream, bytes) {
     if (!this.#streams.has(stream)) this.#streams.set(stream, { decoder: new TextDecoder(), held: "" });
     const state = this.#streams.get(stream);
     const text = state.held + state.decoder.decode(bytes, { stream: true });
-    state.held = text.slice(-MOST_HELD).match(UNFINISHED)?.[0] ?? "";
+    state.held = text.slice(-MAX_HELD).match(UNFINISHED)?.[0] ?? "";
     const plain = text
       .slice(0, text.length - state.held.length)
       .replace(ESCAPE, "")
@@ -39,7 +39,7 @@ export class Screen {
     if (piece) this.#afterCarriageReturn = piece === "\r";
   }
 
-  /** A line of the page's own. */
+  /** Adds a line that comes from the page, and not from the job. */
   addNote(text) {
     if (this.lines.at(-1) === "") this.lines.pop();
     this.lines.push(`── ${text} ──`, "");

@@ -1,4 +1,5 @@
-// At a server's own address one signs in with a token. Behind dibs ui, only its link will do.
+// The sign-in page. At a server's own address it takes a token; behind `dibs ui`, only the printed link
+// works.
 
 import { signIn } from "./api.js";
 import { h } from "./dom.js";

@@ -1,4 +1,4 @@
-// What each user holds and has used, against their share.
+// The usage page: what each user holds and has used, compared with their fair share.
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
@@ -33,7 +33,11 @@ export function usagePage() {
       ["CPU hours", (one) => number(one.cpu_hours, 1), "wide figure"],
     ];
     const sorted = users.toSorted((one, other) => other.usage - one.usage);
-    const note = h("p.muted", {}, "Recent use halves in weight each week. Those below their share go first.");
+    const note = h(
+      "p.muted",
+      {},
+      "Recent use halves in weight each week. Users below their fair share go first.",
+    );
     const none = empty(
       "Nobody has used anything yet",
       "Each user appears here with their first job, lease or booking.",

@@ -1,4 +1,4 @@
-// The API's values in a few words, in the reader's own time zone.
+// Formats the API's values as short text, with times in the reader's own time zone.
 
 export const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
 
@@ -22,7 +22,7 @@ export const problem = (error) =>
     ? [error.message, error.hint].filter(Boolean).map(sentence).join(" ")
     : "The server does not answer.";
 
-/** The two largest units, in a form that the API reads. */
+/** Formats a duration with its two largest units, in a form that the API reads. */
 export function duration(ms) {
   if (ms < 1000) return `${Math.max(0, Math.round(ms))}ms`;
   const whole = Math.round(ms / 1000) * 1000;
@@ -65,13 +65,13 @@ export function amounts(values, upTo = {}) {
   return names.map(one).join(", ");
 }
 
-/** Why a job, an attempt or a group of tasks failed. */
+/** Describes why a job, an attempt or a group of tasks failed. */
 export function cause({ reason, exit_code }) {
   if (reason === "signal") return `signal ${exit_code - 128}`;
   return reason === "exit" ? `exit ${exit_code}` : reason;
 }
 
-/** A byte that is not UTF-8 comes as NUL and two hex digits. */
+/** Formats a command as for a shell. The API sends a byte that is not UTF-8 as NUL and two hex digits. */
 export const command = (words) =>
   words
     .map((word) => (/^[\w@%+=:,./{}-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`))

@@ -1,4 +1,4 @@
-// Each worker's use and labels, and for admins, draining.
+// The page of workers: each one's use and labels, with buttons for admins to drain it.
 
 import { get, post } from "./api.js";
 import { h, update } from "./dom.js";

@@ -1,4 +1,4 @@
-// The form that books. Nothing can be confirmed until the server has checked just what the form says.
+// The booking form. Nothing can be confirmed until the server has checked exactly what the form holds.
 
 import { post } from "../api.js";
 import { h, update } from "../dom.js";
@@ -10,12 +10,13 @@ const timezone = Intl.DateTimeFormat().resolvedOptions().timeZone;
 const local = (moment) =>
   new Date(moment - new Date(moment).getTimezoneOffset() * MINUTE).toISOString().slice(0, 16);
 
-/** With no lanes, it books on any worker. */
+/** Opens the form for the chosen lanes and times. With no lanes, the booking may be on any worker. */
 export function showBooking({ lanes, from, to }, onClose) {
   const worker = lanes[0]?.worker;
   const devices = lanes.map((lane) => lane.device).filter(Boolean);
   const input = (value, more) => h("input", { value, autocomplete: "off", ...more });
-  let start = from > now() ? from : null; // Null is now. The field alone could not name an hour that repeats.
+  // Null means now. The time is kept here because the field cannot name an hour that repeats.
+  let start = from > now() ? from : null;
   const places = [
     devices.length === 1 && h("option", { value: "device" }, `${worker.name}, GPU ${devices[0].id}`),
     worker &&

@@ -1,4 +1,4 @@
-// The place on the timeline that pointer and keyboard share, and the stretch that they have chosen.
+// The timeline's cursor, which the pointer and the keyboard share, and the time range that is selected.
 
 import { h } from "../dom.js";
 import { now } from "../live.js";
@@ -9,10 +9,10 @@ import { choiceText, laneName } from "./tracks.js";
 export class Cursor {
   lanes = [];
   range = null;
-  /** `{lane, time}`, where the time is the start of a step. */
+  /** The cursor's position as `{lane, time}`, where the time is the start of a step. */
   head = null;
   anchor = null;
-  /** The bar that it was sent to, among those that it touches. */
+  /** The bar that the cursor was moved to, among the bars that it touches. */
   on = null;
   mark = h("div.choice", { hidden: true });
   announcement = h("p.announcement", { "aria-live": "polite" });
@@ -22,7 +22,7 @@ export class Cursor {
   }
 
   show(lanes, range) {
-    // It stays on its GPU when workers come and go above it.
+    // The cursor stays on its GPU when workers are added or removed above it.
     const moved = (place) => {
       const was = place && this.lanes[place.lane];
       const lane = lanes.findIndex(
@@ -35,7 +35,7 @@ export class Cursor {
     this.#draw();
   }
 
-  /** A choice that is extended keeps to its worker. */
+  /** Moves the cursor. A selection that is extended stays within its worker. */
   moveTo(lane, time, extend = false) {
     const wanted = this.lanes[lane];
     this.anchor = extend ? (this.anchor ?? this.head) : null;

@@ -1,4 +1,4 @@
-// What a bar is, in words, and the dialog that tells all about it.
+// Describes a bar in words, and shows the dialog with its details.
 
 import { get, post } from "../api.js";
 import { h } from "../dom.js";
@@ -45,7 +45,10 @@ async function cancelBooking({ id, kind }, only) {
   return state === "cancelling" ? `Cancelling ${kind} ${id}: ${note}.` : `Cancelled ${kind} ${id}.`;
 }
 
-/** Only this occurrence. One across sites can only go whole, which is more than was agreed to. */
+/**
+ * Cancels only this occurrence. A multi-site booking can only be cancelled whole, which is more than the
+ * user confirmed.
+ */
 async function cancelOne(bar) {
   try {
     return await cancelBooking(bar, true);
@@ -54,11 +57,10 @@ async function cancelOne(bar) {
     const { parts } = await get(`/bookings/${bar.id}`);
     if (parts.length === 1) return cancelBooking(bar, false);
     const rest = parts.length
-      ? `It holds room at ${parts.map((part) => part.site).join(", ")}`
-      : "It is a step of a workflow across sites";
-    confirmThen("Cancel it at every site?", `${rest}, which can only go whole.`, "Cancel all of it", () =>
-      cancelBooking(bar, false),
-    );
+      ? `This booking holds capacity at ${parts.map((part) => part.site).join(", ")}`
+      : "This booking is a step of a workflow across sites";
+    const text = `${rest}, and cannot be cancelled in part.`;
+    confirmThen("Cancel it at every site?", text, "Cancel all of it", () => cancelBooking(bar, false));
     return "";
   }
 }
@@ -72,7 +74,7 @@ function endAction(bar, me) {
   const text =
     bar.kind === "downtime"
       ? "The worker takes work in that time again."
-      : "Its room is given up, and any jobs in it end.";
+      : "Its capacity is released, and any jobs that run in it are stopped.";
   return { label, ask: () => confirmThen(`${verb} ${what}?`, text, label, end) };
 }
 
@@ -94,10 +96,10 @@ export function showDetails(bar, worker, me) {
       When: times(bar),
     }),
     bar.kind === "earmark" &&
-      h("p.muted", {}, "This room is set aside so that it gets its turn. The plan may change."),
+      h("p.muted", {}, "Capacity is set aside here so that the job gets its turn. The plan may change."),
     bar.kind === "run" &&
       bar.count !== 1 &&
-      h("p.muted", {}, "Several runs are drawn as one. Zooming in may part them."),
+      h("p.muted", {}, "Several runs are drawn as one. Zooming in may separate them."),
     bar.members.length > 0 && h("ul.members", {}, bar.members.slice(0, 100).map(member)),
     h(
       "div.actions",

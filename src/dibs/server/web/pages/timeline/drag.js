@@ -1,4 +1,4 @@
-// Choosing a stretch with a mouse, a pen or a finger. A finger that moves up or down scrolls instead.
+// Selects a time range with a mouse, a pen or a finger. A finger that moves up or down scrolls instead.
 
 const MIN_DRAG_PX = 6;
 

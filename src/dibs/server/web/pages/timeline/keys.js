@@ -1,4 +1,4 @@
-// The timeline by keyboard.
+// The keyboard controls of the timeline.
 
 import { now } from "../live.js";
 

@@ -1,4 +1,4 @@
-// Arranges one worker's bars in lanes: one for each GPU, and one for all that has none.
+// Arranges one worker's bars in lanes: one for each GPU, and one for everything that uses no GPU.
 
 import { now } from "../live.js";
 
@@ -6,18 +6,18 @@ const MAX_ROWS = 4;
 const WHOLE_WORKER = ["downtime", "closing"];
 
 function withTimes(bar, range) {
-  // An earmark that waits on jobs with no limit has no time, so it stands at the far edge.
+  // An earmark that waits for jobs with no time limit has no start time, so it is drawn at the right edge.
   const from = bar.start ? Date.parse(bar.start) : Math.max(now(), range.end - range.length / 8);
   return { ...bar, from, to: bar.end ? Date.parse(bar.end) : Infinity, members: [] };
 }
 
-/** Neighbours may overlap by less than can be seen, but one may not hide the other. */
+/** Whether two bars can share a row. They may overlap invisibly, but one may not hide the other. */
 function apart(one, other, slackMs) {
   const overlap = Math.min(one.to, other.to) - Math.max(one.from, other.from);
   return overlap <= Math.min(slackMs, (one.to - one.from) / 2, (other.to - other.from) / 2);
 }
 
-/** Gives each bar the first row that is free. What fits in none is gathered into bars of a last row. */
+/** Puts each bar in the first free row. Bars that fit in none are merged into "more" bars in a last row. */
 function pack(bars, slackMs) {
   const filled = [];
   const rest = [];
@@ -44,7 +44,7 @@ function pack(bars, slackMs) {
   return { rows, placed: [...placed, ...overflow.map((bar) => ({ bar, row: filled.length }))] };
 }
 
-/** Lanes and blocks have a `top` and a `height`, in rows. */
+/** Lays out one worker. The lanes and blocks that it returns have a `top` and a `height`, in rows. */
 export function layOut(worker, range) {
   const all = worker.bars.map((bar) => withTimes(bar, range));
   const claims = new Map(all.filter((bar) => bar.kind !== "run").map((bar) => [bar.id, bar]));

@@ -1,4 +1,4 @@
-// The figures above the timeline, and who is next.
+// The figures above the timeline, and the list of jobs that are next in the queue.
 
 import { h } from "../dom.js";
 import { gauge, jobLink, userName } from "../parts.js";
@@ -48,7 +48,7 @@ function queueEntry(one, me) {
 
 export function nextInLine({ heads, queued }, me) {
   const none = queued
-    ? "What waits is held, or waits for another job, a booking, its files or its --max-running."
+    ? "Every waiting job is held, or waits for another job, a booking, its files or its --max-running."
     : "Nothing is waiting.";
   return [
     h("h2", {}, "Next in line"),

@@ -1,4 +1,4 @@
-// The stretch of time in view, and the local hours and days that mark it.
+// The time range in view, and the local hours and days that mark its axis.
 
 import { now } from "../live.js";
 import { DAY, HOUR, MINUTE } from "../words.js";
@@ -16,7 +16,7 @@ const STEPS = [1, 5, 15, 30, 60, 120, 180, 360, 720, 1440, 2880, 10080].map((min
 const stepOver = (ms) => STEPS.find((step) => step >= ms) ?? STEPS.at(-1);
 
 export class Range {
-  /** With no start it moves along with the clock, which stands a quarter of the way in. */
+  /** A range with no `start` follows the clock, with the present a quarter of the way in. */
   constructor({ span, start }) {
     this.name = SPANS.has(span) ? span : matchMedia("(max-width: 700px)").matches ? "4h" : "12h";
     this.length = SPANS.get(this.name);
@@ -25,7 +25,7 @@ export class Range {
     this.snapMs = stepOver(this.length / 60);
   }
 
-  /** From 0 at the left to 1 at the right. */
+  /** Returns the horizontal position of a time, from 0 at the left to 1 at the right. */
   place = (moment) => Math.min(1, Math.max(0, (moment - this.start) / this.length));
 
   snap(moment, round = Math.round) {
@@ -33,7 +33,7 @@ export class Range {
     return round((moment - offset) / this.snapMs) * this.snapMs + offset;
   }
 
-  /** By the wall clock, so that they stay on the hour when the clocks change. */
+  /** Returns the axis's ticks, by the wall clock, so that they stay on the hour when the clocks change. */
   ticks(most) {
     const minutes = stepOver(this.length / most) / MINUTE;
     const first = new Date(this.start);

@@ -105,7 +105,7 @@ function laneLabel(lane) {
 }
 
 export function track({ worker, lanes, blocks, height }, range, onOpen) {
-  // What is unknown, or closed to new work, must not look free.
+  // A worker whose state is unknown, or that takes no new work, must not look free.
   const closed =
     worker.state !== "ready" &&
     h("b.closed", { vars: across(range, worker.state === "peer" ? 0 : now(), Infinity) });
