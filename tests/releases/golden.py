@@ -18,6 +18,7 @@ import dibs
 from dibs.model.protocol import packets, peer_messages, worker_messages
 from dibs.worker.files import outputs
 from dibs.worker.keeper import journal
+from dibs.worker.keeper.protocol import FromKeeper, ToKeeper
 from dibs.worker.users import protocol
 from tests.support.fleet import Fleet
 from tests.support.live_site import until
@@ -28,8 +29,8 @@ CHANNELS = {
     "packets from a worker": packets.FromWorker,
     "packets from the server": packets.FromServer,
     "questions": packets.ReadLog | packets.ListKept | packets.Forget | packets.Probe,
-    "to a keeper": journal.ToKeeper,
-    "from a keeper": journal.FromKeeper,
+    "to a keeper": ToKeeper,
+    "from a keeper": FromKeeper,
     "journal": journal.Begun | journal.Result,
     "outputs that are owed": outputs._Owed,
     "attendant": protocol.Attach

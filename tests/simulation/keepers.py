@@ -4,8 +4,9 @@ from collections import deque
 
 from dibs.model.protocol.worker_messages import Recall, StopAttempt
 from dibs.model.states import Reason
-from dibs.worker.keeper.journal import Dropped, Launch, PrefetchTasks
-from dibs.worker.keeper.prefetch import PrefetchFeeder, PrefetchQueue
+from dibs.worker.keeper.prefetch import PrefetchQueue
+from dibs.worker.keeper.protocol import Dropped, Launch, PrefetchTasks
+from dibs.worker.pool.prefetch_feeder import PrefetchFeeder
 
 
 class _Pipe:

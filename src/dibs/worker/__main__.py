@@ -62,12 +62,12 @@ async def _await_joining(runner: WorkerService, must: bool) -> None:
     await runner.adopted.wait()
     with suppress(TimeoutError):
         async with asyncio.timeout(_JOIN_S if must else _JOIN_S / 4):
-            while not (runner.joined.is_set() or runner.refused):
+            while not (runner.link.joined.is_set() or runner.link.refused):
                 await asyncio.sleep(0.01)
-    if must and runner.refused:
-        raise NotAllowedError(f"the server refused this worker: {runner.trouble}")
-    if must and not runner.joined.is_set():
-        raise UnreachableError(f"the worker could not join: {runner.trouble}")
+    if must and runner.link.refused:
+        raise NotAllowedError(f"the server refused this worker: {runner.link.problem}")
+    if must and not runner.link.joined.is_set():
+        raise UnreachableError(f"the worker could not join: {runner.link.problem}")
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:

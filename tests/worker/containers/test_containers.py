@@ -9,7 +9,7 @@ import pytest
 from dibs.model.protocol.worker_messages import Files, Start
 from dibs.worker.containers import commands
 from dibs.worker.containers.engines import Abilities
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users.accounts import Account
 from tests.support.live_site import LiveSite, kill, until
 from tests.support.requirements import program, root

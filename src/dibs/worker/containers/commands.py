@@ -13,7 +13,7 @@ from dibs.model.text.escaping import unpack
 from dibs.model.text.units import WHOLE
 from dibs.worker.containers import engines
 from dibs.worker.containers.engines import Abilities
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users.accounts import Account
 
 _INIT_FOLDERS = ("/usr/local/libexec/podman", "/usr/libexec/podman", "/usr/lib/podman", "/usr/local/bin")

@@ -3,9 +3,9 @@
 import os
 import stat
 import threading
-from collections.abc import Awaitable, Callable, Container
+from collections.abc import Container
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -15,16 +15,15 @@ from dibs.model.file_trees import Entry, StoppedError
 from dibs.model.protocol.worker_messages import Pickled, Result
 from dibs.model.records import AttemptKey
 from dibs.model.states import Reason
-from dibs.model.text.escaping import printable
 from dibs.system.home import Home
-from dibs.worker.keeper.journal import Fetched, NeedPickle, spool_name
+from dibs.worker.files.file_work import FileWork, error_text
+from dibs.worker.keeper.protocol import Fetched, NeedPickle, spool_name
+from dibs.worker.pool.pool import Pool
 from dibs.worker.users import accounts
 from dibs.worker.users.run_as import RunAs
 
 if TYPE_CHECKING:
     from dibs.worker.files.transfer import FileTransfer
-
-InThread = Callable[..., Awaitable[Any]]
 
 _KINDS = ("call", "reply")
 
@@ -32,13 +31,11 @@ _KINDS = ("call", "reply")
 class LargePickles:
     """`user` is one who has attached. Their folder is theirs to write, so nothing in it is taken on trust."""
 
-    def __init__(
-        self, home: Home, people: RunAs, porter: Callable[[], "FileTransfer"], in_thread: InThread
-    ) -> None:
-        self._in_thread = in_thread
+    def __init__(self, home: Home, people: RunAs, files: FileWork, pool: Pool) -> None:
         self._home = home
         self._people = people
-        self._porter = porter
+        self._files = files
+        self._pool = pool
         self._held: dict[AttemptKey, tuple[str | None, threading.Event]] = {}
         """The attempts that may have files here, each with what stops its transfers."""
 
@@ -70,15 +67,26 @@ class LargePickles:
         for _, stop in self._held.values():
             stop.set()
 
-    async def fetch(self, want: NeedPickle, user: str | None) -> Fetched | None:
-        """None if it was given up."""
-        try:
-            await self._in_thread(self._fetch, self._porter(), want, user, self.note(want.key, user))
-        except StoppedError:
-            return None
-        except (DibsError, OSError) as error:
-            return Fetched(want.key, f"its pickles cannot be fetched: {said(error)}")
-        return Fetched(want.key)
+    def fetch_for_keeper(self, request: NeedPickle, user: str | None) -> None:
+        """Fetches a pickle in the background, and then tells the keeper that asked for it."""
+        key = request.key
+
+        def answer(error: str | None) -> None:
+            self._pool.send([Fetched(key, error)])
+
+        async def fetch() -> None:
+            try:
+                await self._files.in_thread(
+                    self._fetch, self._files.transfer, request, user, self.note(key, user)
+                )
+            except StoppedError:
+                pass
+            except (DibsError, OSError) as error:
+                answer(f"its pickles cannot be fetched: {error_text(error)}")
+            else:
+                answer(None)
+
+        self._files.enqueue(key, fetch(), answer)
 
     def _fetch(
         self, porter: "FileTransfer", want: NeedPickle, user: str | None, stop: threading.Event
@@ -104,11 +112,13 @@ class LargePickles:
         """The result, with its reply named by digest. None if the worker is leaving."""
         try:
             stop = self.note(result.key, user)
-            digest, tree = await self._in_thread(self._store, self._porter(), result.key, user, stop)
+            digest, tree = await self._files.in_thread(
+                self._store, self._files.transfer, result.key, user, stop
+            )
         except StoppedError:
             return None
         except (DibsError, OSError) as error:
-            return without_reply(result, said(error))
+            return without_reply(result, error_text(error))
         return replace(result, outcome=replace(result.outcome, outputs=tree), reply=Pickled(digest=digest))
 
     def _store(
@@ -126,7 +136,3 @@ class LargePickles:
 def without_reply(result: Result, why: str) -> Result:
     outcome = replace(result.outcome, reason=Reason.OUTPUT, detail=f"its result cannot be stored: {why}")
     return replace(result, outcome=outcome, reply=None)
-
-
-def said(error: DibsError | OSError) -> str:
-    return printable(error.message if isinstance(error, DibsError) else f"{error.strerror or error}")[:1000]

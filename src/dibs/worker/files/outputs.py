@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from msgspec import DecodeError, Struct, msgpack
 from msgspec.structs import replace
@@ -16,12 +15,9 @@ from dibs.model.records import AttemptKey
 from dibs.model.states import Reason
 from dibs.model.text.escaping import printable
 from dibs.system.home import Home, open_private, read_saved
-from dibs.worker.files.large_pickles import said
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.files.file_work import FileWork, error_text
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users.run_as import RunAs
-
-if TYPE_CHECKING:
-    from dibs.worker.files.transfer import FileTransfer
 
 _UNSTORED = "its outputs cannot be stored"
 
@@ -35,17 +31,10 @@ class _Owed(Struct):
 
 
 class Collector:
-    def __init__(
-        self,
-        home: Home,
-        people: RunAs,
-        porter: Callable[[], "FileTransfer"],
-        in_thread: Callable[..., Awaitable[Any]],
-    ) -> None:
+    def __init__(self, home: Home, people: RunAs, files: FileWork) -> None:
         self._home = home
         self._people = people
-        self._porter = porter
-        self._in_thread = in_thread
+        self._files = files
         self._leaving = threading.Event()
         self.owed = dict(self._read())
         self._hurries: dict[AttemptKey, threading.Event] = {}
@@ -70,9 +59,9 @@ class Collector:
         if not (launch.start.files and launch.start.files.outputs):
             return None, None
         try:
-            tree, trouble = await self._in_thread(self._porter().collect, launch, stop, hurry)
+            tree, trouble = await self._files.in_thread(self._files.transfer.collect, launch, stop, hurry)
         except (DibsError, OSError) as error:
-            return None, f"{_UNSTORED}: {said(error)}"
+            return None, f"{_UNSTORED}: {error_text(error)}"
         return tree, trouble
 
     async def collect(self, result: Result) -> Result | None:
@@ -90,7 +79,7 @@ class Collector:
         owed.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
         self._write(result.key, owed)
         if launch.folder and not kept:
-            await self._in_thread(self._people.discard, (), (), [result.key])
+            await self._files.in_thread(self._people.discard, (), (), [result.key])
         return owed.result
 
     def _write(self, key: AttemptKey, owed: _Owed) -> None:

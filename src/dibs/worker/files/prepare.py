@@ -1,395 +1,317 @@
-"""Stands between the agent and the keepers, for attempts that prepare first or leave outputs.
+"""Prepares an attempt before it runs: lays out its inputs, pulls its image and runs its `--prepare` command.
 
-The commands that prepare an attempt run in keepers too, under its number's negative. They do not outlive the
-worker: the next one ends them, and the server has the task prepared anew.
+Pulling the image and the prepare command are called steps. A step runs in a keeper like any attempt, under
+the attempt's key with the number negated: (7, 0, -1) prepares (7, 0, 1). Steps do not outlive the worker. The
+next worker stops them, and the server has the task prepared again.
 """
 
 import asyncio
-import logging
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Protocol
 
-from msgspec import json
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from dibs.config.settings import WorkerSettings
-from dibs.model.errors import DibsError, unexpected
+from dibs.model.errors import DibsError
 from dibs.model.file_trees import StoppedError
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Discard,
+    Files,
     Limit,
-    Recall,
     Result,
     Start,
     StopAttempt,
 )
 from dibs.model.records import AttemptKey, Outcome
-from dibs.model.resources import Amounts
 from dibs.model.states import Reason
 from dibs.model.text.escaping import pack
-from dibs.system import background, clock
+from dibs.system import clock
 from dibs.system.home import LOG_FILES, Home, log_path, open_private
 from dibs.system.tree_io import DISK_FULL
 from dibs.worker.containers import engines
-from dibs.worker.files.large_pickles import LargePickles, said, without_reply
+from dibs.worker.files.file_work import FileWork, error_text
 from dibs.worker.files.outputs import Collector, kept_folder, note_path
-from dibs.worker.keeper.journal import Fetched, Launch, NeedPickle
+from dibs.worker.keeper.protocol import Declined, Launch
 from dibs.worker.pool.pool import Pool
-from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
+from dibs.worker.process.state import WorkerStateMachine
 from dibs.worker.users import accounts
 from dibs.worker.users.run_as import RunAs
 
-if TYPE_CHECKING:
-    from dibs.worker.files.transfer import FileTransfer
 
-log = logging.getLogger(__name__)
+class _PrepareSucceeded(Struct):
+    """The attempt is ready to run."""
 
-T = TypeVar("T")
+    launch: Launch
+
+
+class _PrepareFailed(Struct):
+    """The attempt has failed, for example because its prepare command did. Its private folder is kept."""
+
+    launch: Launch | None
+    outcome: Outcome
+
+
+class _PrepareStopped(Struct):
+    """The attempt was stopped or discarded before it was ready."""
+
+
+_PrepareResult = _PrepareSucceeded | _PrepareFailed | _PrepareStopped | CannotRunHere | Declined
+"""How preparing ended. After `CannotRunHere` or `Declined`, the server takes the task back."""
+_StepResult = Result | CannotRunHere | Declined
+
+
+class PrepareListener(Protocol):
+    """What a `Preparer` needs from the rest of the worker."""
+
+    def on_prepared(self, key: AttemptKey) -> None:
+        """An attempt that was sent only to prepare is ready, and waits for the server to start it."""
+
+    def on_not_started(self, refusal: Declined | CannotRunHere) -> None:
+        """An attempt could not be prepared on this worker, and goes back to the server."""
+
+    def report_result(self, result: Result) -> None:
+        """Reports a final result to the server, and starts any task that takes the attempt's place."""
 
 
 class _Preparation:
+    """One attempt that is being prepared, or is ready and waits to be started."""
+
     def __init__(self, start: Start) -> None:
         self.start = start
         self.stop = threading.Event()
         self.discarded = False
+        """Whether the server has told the worker to forget the attempt, and so expects no answer."""
         self.changed = asyncio.Event()
 
 
 class Preparer:
+    """Prepares the attempts whose `Start` has `files`, and then hands them to the pool."""
+
     def __init__(
         self,
         home: Home,
-        setup: WorkerSettings,
-        agent: WorkerStateMachine,
-        people: RunAs,
-        changed: Callable[[], None],
+        settings: WorkerSettings,
+        state: WorkerStateMachine,
+        run_as: RunAs,
+        pool: Pool,
+        files: FileWork,
+        collector: Collector,
+        listener: PrepareListener,
     ) -> None:
         self._home = home
-        self._setup = setup
-        self._agent = agent
-        self._people = people
-        self._changed = changed
-        self.pool = Pool(home, self, people)
-        self._spool = LargePickles(home, people, lambda: self.porter, self._in_thread)
-        self._porter: FileTransfer | None = None
-        self._threads = ThreadPoolExecutor(setup.prepare_slots + 16)
-        self._slots = asyncio.Semaphore(setup.prepare_slots)
-        self._stages: dict[AttemptKey, _Preparation] = {}
-        self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
-        self._steps: dict[AttemptKey, asyncio.Future[Result | CannotRunHere | str]] = {}
-        self._leftovers: set[AttemptKey] = set()
-        self._collector = Collector(home, people, lambda: self.porter, self._in_thread)
+        self._worker_name = settings.name
+        self._state = state
+        self._run_as = run_as
+        self._pool = pool
+        self._files = files
+        self._collector = collector
+        self._listener = listener
+        self._slots = asyncio.Semaphore(settings.prepare_slots)
+        self._preparations: dict[AttemptKey, _Preparation] = {}
+        self._steps: dict[AttemptKey, asyncio.Future[_StepResult]] = {}
+        self._leftover_steps: set[AttemptKey] = set()
 
-    @property
-    def porter(self) -> "FileTransfer":
-        if self._porter is None:
-            from dibs.worker.files.transfer import FileTransfer
+    def has(self, key: AttemptKey) -> bool:
+        return key in self._preparations
 
-            self._porter = FileTransfer(self._home, self._setup, self._people)
-        return self._porter
+    def start(self, start: Start) -> None:
+        """Begins to prepare an attempt. A second Start lets one that was sent with `prepare_only` run."""
+        preparation = self._preparations.get(start.key)
+        if preparation and not preparation.stop.is_set():
+            preparation.start = start
+            preparation.changed.set()
+        else:
+            preparation = self._preparations[start.key] = _Preparation(start)
+            work = self._prepare_and_start(preparation)
+            self._files.enqueue(start.key, work, partial(self._abandon, preparation))
 
-    def marks(self) -> list[int]:
-        return self.porter.cache.marks() if os.path.isdir(self._home.cache) else []
+    def control(self, order: StopAttempt | Discard | Limit) -> None:
+        """Applies an order to an attempt that is being prepared, and to any step that is running for it."""
+        preparation, step_key = self._preparations[order.key], _step_key(order.key)
+        if isinstance(order, Limit):
+            preparation.start.limit_ms = order.limit_ms
+            self._pool.send([Limit(step_key, order.limit_ms)])
+            return
+        preparation.discarded |= isinstance(order, Discard)
+        preparation.stop.set()
+        preparation.changed.set()
+        self._pool.send([StopAttempt(step_key, order.grace_ms if isinstance(order, StopAttempt) else 0)])
 
-    async def start_up(self) -> None:
-        self._spool.find_leftovers()
-        await self.pool.adopt()
-        self.pool.send([StopAttempt(key, 0) for key in self._leftovers])
-        while self._leftovers:
+    def step_ended(self, result: _StepResult) -> None:
+        self._leftover_steps.discard(result.key)
+        if step := self._steps.pop(result.key, None):
+            step.set_result(result)
+
+    def add_leftover_step(self, key: AttemptKey) -> None:
+        """Notes a running step that an earlier worker started, for `clear_leftovers` to stop."""
+        self._leftover_steps.add(key)
+
+    async def clear_leftovers(self) -> None:
+        """Stops the steps of an earlier worker, and removes the folders that it was preparing."""
+        self._pool.send([StopAttempt(key, 0) for key in self._leftover_steps])
+        while self._leftover_steps:
             await asyncio.sleep(0.02)
         for name in [name for name in os.listdir(self._home.keepers) if name.endswith(".staged")]:
             job, position, number = map(int, name.removesuffix(".staged").split("-"))
             if (job, position, number) not in self._collector.owed:
-                await self._in_thread(self._people.discard, (), (), [(job, position, number)])
+                await self._remove_folder((job, position, number))
             os.unlink(f"{self._home.keepers}/{name}")
 
-    def leave(self) -> None:
-        """Stops preparing and collecting."""
-        self._collector.leave()
-        self._spool.leave()
-        for key in list(self._agent.staged):
-            self.obey([StopAttempt(key, 0)])
-            self._agent.gave_up(key)
-
-    def obey(self, orders: Iterable[KeeperOrder]) -> None:
-        for order in orders:
-            stage = None if isinstance(order, Recall) else self._stages.get(order.key)
-            if isinstance(order, Start) and order.files:
-                if stage and not stage.stop.is_set():
-                    stage.start = order
-                    stage.changed.set()
-                else:
-                    stage = self._stages[order.key] = _Preparation(order)
-                    self._queue(order.key, self._see_through(stage), partial(self._abandon, stage))
-            elif stage and isinstance(order, StopAttempt | Discard):
-                stage.discarded |= isinstance(order, Discard)
-                stage.stop.set()
-                stage.changed.set()
-                self.pool.send(
-                    [
-                        StopAttempt(
-                            _negated(order.key), order.grace_ms if isinstance(order, StopAttempt) else 0
-                        )
-                    ]
-                )
-            elif stage and isinstance(order, Limit):
-                stage.start.limit_ms = order.limit_ms
-                self.pool.send([Limit(_negated(order.key), order.limit_ms)])
-            elif not isinstance(order, Discard):
-                if isinstance(order, StopAttempt):
-                    self._collector.hurry(order.key)
-                self.pool.send([order])
-
-    def _queue(
-        self, key: AttemptKey, work: Coroutine[Any, Any, None], on_error: Callable[[str], None]
-    ) -> None:
-        """Does an attempt's work in the background, after any earlier work for the same attempt.
-
-        An attempt that was recalled may come again before the last of it has been cleared away. After an
-        unexpected error, `on_error` is given the cause, and must see that the attempt ends.
-        """
-
-        async def in_turn(before: asyncio.Task[None] | None) -> None:
-            if before:
-                await asyncio.wait([before])
-            try:
-                await work
-            except Exception as error:
-                log.exception("a task of job %d failed", key[0], extra={"job": key[0]})
-                on_error(unexpected(error))
-            finally:
-                if self._tasks[key] is task:
-                    del self._tasks[key]
-            self._changed()
-
-        task = self._tasks[key] = background.start("ending a task that failed", in_turn(self._tasks.get(key)))
-
-    async def _in_thread(self, action: Callable[..., T], *arguments: object) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, action, *arguments)
-
-    async def _see_through(self, stage: _Preparation) -> None:
-        key, began, launch = stage.start.key, clock.steady(), None
-        ending: Outcome | CannotRunHere | str | None
-        try:
-            if isinstance(way := self._people.launch(stage.start), str):
-                ending = CannotRunHere(key, way, whole_job=True)
+    async def _prepare_and_start(self, preparation: _Preparation) -> None:
+        key, began = preparation.start.key, clock.steady()
+        result = await self._prepare(preparation)
+        if isinstance(result, _PrepareSucceeded):
+            if preparation.start.prepare_only:
+                await self._wait_for_start(preparation)
             else:
-                if (launch := way).folder:  # If this worker dies, the next one removes the folder.
-                    open(note_path(self._home, key, "staged"), "wb", opener=open_private).close()
-                ending = await self._prepare(stage, way)
-                if isinstance(ending, Outcome) and not stage.stop.is_set():
-                    tree, _ = await self._collector.store(way, stage.stop, stage.stop)
-                    ending = replace(ending, outputs=tree)
-        except StoppedError:
-            ending = None
-        except (DibsError, OSError) as error:
-            ending = Outcome(clock.now(), Reason.PREPARE, detail=said(error), stdout_bytes=0, stderr_bytes=0)
-            # By its words, since nothing else of an attendant's error arrives.
-            if said(error).endswith(tuple(map(os.strerror, DISK_FULL))):
-                ending = CannotRunHere(
-                    key, f"{self._setup.name} has no space for its files: {said(error)}", full=True
-                )
-        if ending is None and stage.start.prepare_only and not stage.stop.is_set():
-            self._agent.prepared(key)
-            self._changed()
-            while stage.start.prepare_only and not stage.stop.is_set():
-                await stage.changed.wait()
-                stage.changed.clear()
-        elif ending is None:  # It has held its room all along.
-            stage.start.prepared_ms = clock.steady() - began
-            if limit_ms := stage.start.limit_ms:
-                stage.start.limit_ms = max(1, limit_ms - stage.start.prepared_ms)
-        failed = isinstance(ending, Outcome) and not stage.stop.is_set()
-        if not failed and (ending or stage.stop.is_set()):
-            await self._in_thread(self._people.discard, (), (), [key])
-        if self._stages.get(key) is stage:
-            del self._stages[key]
-        if not stage.discarded:
-            self._conclude(stage, launch, clock.steady() - began, ending)
+                _count_as_run_time(preparation.start, clock.steady() - began)
+        if preparation.stop.is_set() or isinstance(result, CannotRunHere | Declined):
+            await self._remove_folder(key)
+        self._conclude(preparation, result, clock.steady() - began)
         with suppress(OSError):
             os.unlink(note_path(self._home, key, "staged"))
 
-    def _abandon(self, stage: _Preparation, cause: str) -> None:
-        """Another worker may do better, and if there is none the task fails with this cause."""
-        key = stage.start.key
-        if self._stages.get(key) is stage:
-            del self._stages[key]
-        if not stage.discarded:
-            self._conclude(stage, None, 0, CannotRunHere(key, cause))
+    async def _wait_for_start(self, preparation: _Preparation) -> None:
+        """Reports an attempt as prepared, and waits until the server starts or stops it."""
+        if not preparation.stop.is_set():
+            self._listener.on_prepared(preparation.start.key)
+        while preparation.start.prepare_only and not preparation.stop.is_set():
+            await preparation.changed.wait()
+            preparation.changed.clear()
 
-    def _conclude(
-        self,
-        stage: _Preparation,
-        launch: Launch | None,
-        took_ms: int,
-        ending: Outcome | CannotRunHere | str | None,
-    ) -> None:
-        key = stage.start.key
-        if stage.stop.is_set():
-            self._agent.gave_up(key)
-        elif isinstance(ending, Outcome):
-            outcome = replace(ending, folder=kept_folder(launch))
-            self._report(Result(key, clock.now() - took_ms, outcome, ran_ms=took_ms))
-        elif isinstance(ending, CannotRunHere):
-            self._agent.unfit(replace(ending, key=key))
-        elif ending is not None:
-            self._agent.declined(key, ending)
-        elif launch:
-            self._collector.expect(launch, stage.start)
-            self.pool.send([stage.start])
+    def _abandon(self, preparation: _Preparation, cause: str) -> None:
+        """Gives an attempt back after an unexpected error. With no other worker, it fails with this cause."""
+        self._conclude(preparation, CannotRunHere(preparation.start.key, cause), 0)
 
-    async def _prepare(self, stage: _Preparation, launch: Launch) -> Outcome | CannotRunHere | str | None:
-        """None if all went well. Text is why a keeper declined."""
-        start, files = stage.start, stage.start.files
+    def _conclude(self, preparation: _Preparation, result: _PrepareResult, took_ms: int) -> None:
+        """Passes an attempt on: to the pool if it is ready, and otherwise back to the server."""
+        key = preparation.start.key
+        if self._preparations.get(key) is preparation:
+            del self._preparations[key]
+        if preparation.discarded:
+            return
+        if preparation.stop.is_set() or isinstance(result, _PrepareStopped):
+            self._state.gave_up(key)
+        elif isinstance(result, _PrepareSucceeded):
+            self._collector.expect(result.launch, preparation.start)
+            self._pool.send([preparation.start])
+        elif isinstance(result, _PrepareFailed):
+            outcome = replace(result.outcome, folder=kept_folder(result.launch))
+            self._listener.report_result(Result(key, clock.now() - took_ms, outcome, ran_ms=took_ms))
+        else:
+            self._listener.on_not_started(replace(result, key=key))  # It may have a step's key.
+
+    async def _prepare(self, preparation: _Preparation) -> _PrepareResult:
+        """Does all the preparing, and turns the errors that are to be expected into a result."""
+        key, stop = preparation.start.key, preparation.stop
+        launch: Launch | None = None
+        try:
+            if isinstance(planned := self._run_as.launch(preparation.start), CannotRunHere):
+                return planned
+            launch = planned
+            if launch.folder:  # If this worker dies, the note makes the next one remove the folder.
+                open(note_path(self._home, key, "staged"), "wb", opener=open_private).close()
+            result = await self._lay_out_and_run_steps(preparation, launch)
+            if isinstance(result, _PrepareFailed) and not stop.is_set():
+                outputs, _ = await self._collector.store(launch, stop, stop)
+                result.outcome = replace(result.outcome, outputs=outputs)
+            return result
+        except StoppedError:
+            return _PrepareStopped()
+        except (DibsError, OSError) as error:
+            cause = error_text(error)
+            # A full disk is recognised by its text, because only the text of a user agent's error arrives.
+            if cause.endswith(tuple(map(os.strerror, DISK_FULL))):
+                return CannotRunHere(
+                    key, f"{self._worker_name} has no space for its files: {cause}", full=True
+                )
+            outcome = Outcome(clock.now(), Reason.PREPARE, detail=cause, stdout_bytes=0, stderr_bytes=0)
+            return _PrepareFailed(launch, outcome)
+
+    async def _lay_out_and_run_steps(self, preparation: _Preparation, launch: Launch) -> _PrepareResult:
+        start, files, stop = preparation.start, preparation.start.files, preparation.stop
         assert files
-        for folder in (
-            self._home.logs,
-            self._people.logs(start.user) if self._people.is_attached(start.user) else None,
-        ):
-            for stream in LOG_FILES if folder else ():
+        self._remove_old_logs(start)
+        steps = self._plan_steps(start, files, launch)
+        if not (steps or launch.folder):
+            return _PrepareSucceeded(launch)
+        async with self._slots:
+            if launch.folder and not stop.is_set():
+                await self._files.in_thread(self._files.transfer.lay_out, launch, stop)
+            for what, step in steps:
+                if stop.is_set():
+                    return _PrepareStopped()
+                result = await self._run_step(step, preparation.start.limit_ms)
+                if not isinstance(result, Result):
+                    return result
+                if (outcome := result.outcome).reason:
+                    reason = Reason.LOST if outcome.reason is Reason.LOST else Reason.PREPARE
+                    detail = f"{what} failed: {outcome.detail or f'exit {outcome.exit_code}'}"
+                    return _PrepareFailed(launch, replace(outcome, reason=reason, detail=detail))
+        return _PrepareSucceeded(launch)
+
+    def _remove_old_logs(self, start: Start) -> None:
+        """Removes logs that already have this attempt's name, since its steps and its run append to them."""
+        folders = [self._home.logs]
+        if self._run_as.is_attached(start.user):
+            folders.append(self._run_as.logs(start.user))
+        for folder in folders:
+            for stream in LOG_FILES:
                 with suppress(OSError):
-                    os.unlink(log_path(folder or "", start.key, stream))
+                    os.unlink(log_path(folder, start.key, stream))
+
+    def _plan_steps(self, start: Start, files: Files, launch: Launch) -> list[tuple[str, Start]]:
+        """Lists an attempt's steps in order, each with the words that name it in an error."""
         steps = []
         if launch.engine and files.image:
-            argv = engines.fetching(launch.engine, files)
             variables = engines.engine_environment(accounts.named(launch.account or ""))
             environment = (
                 start.environment
-                if self._people.is_attached(start.user)
-                else json.encode({pack(k): pack(v) for k, v in variables.items()})
+                if self._run_as.is_attached(start.user)
+                else json.encode({pack(name): pack(value) for name, value in variables.items()})
             )
-            steps.append(
-                replace(
-                    start,
-                    argv=argv,
-                    files=replace(files, image=None),
-                    environment=environment,
-                    grant=(),
-                    limits="",
-                    shell=False,
-                )
+            pull = replace(
+                start,
+                argv=engines.fetching(launch.engine, files),
+                files=replace(files, image=None),
+                environment=environment,
+                grant=(),
+                limits="",
+                shell=False,
             )
+            steps.append((f"getting the image {files.image}", pull))
         if files.prepare:
-            steps.append(replace(start, argv=["/bin/sh", "-c", files.prepare], shell=True))
-        if not (steps or launch.folder):
-            return None
-        async with self._slots:
-            if launch.folder and not stage.stop.is_set():
-                await self._in_thread(self.porter.lay_out, launch, stage.stop)
-            for step in steps:
-                if stage.stop.is_set():
-                    return None
-                step_key = _negated(start.key)
-                ended = self._steps[step_key] = asyncio.Future[Result | CannotRunHere | str]()
-                step.limit_ms = stage.start.limit_ms
-                self.pool.send([replace(step, key=step_key, stdin=None, warning=None, terminal=None)])
-                if not isinstance(result := await ended, Result):
-                    return result
-                if (outcome := result.outcome).reason:
-                    what = "its prepare step" if step.files is files else f"getting the image {files.image}"
-                    detail = f"{what} failed: {outcome.detail or f'exit {outcome.exit_code}'}"
-                    return replace(
-                        outcome,
-                        reason=Reason.LOST if outcome.reason is Reason.LOST else Reason.PREPARE,
-                        detail=detail,
-                    )
-        return None
+            steps.append(
+                ("its prepare step", replace(start, argv=["/bin/sh", "-c", files.prepare], shell=True))
+            )
+        return steps
 
-    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
-        if key[2] < 0:
-            self._leftovers.add(key)
-        else:
-            self._agent.adopt(key, started_at, grant)
+    async def _run_step(self, step: Start, limit_ms: int | None) -> _StepResult:
+        key = _step_key(step.key)
+        ended = self._steps[key] = asyncio.Future[_StepResult]()
+        self._pool.send([replace(step, key=key, limit_ms=limit_ms, stdin=None, warning=None, terminal=None)])
+        return await ended
 
-    def _step_ended(self, key: AttemptKey, ending: Result | CannotRunHere | str) -> bool:
-        self._leftovers.discard(key)
-        if step := self._steps.pop(key, None):
-            step.set_result(ending)
-        return key[2] < 0
-
-    def declined(self, key: AttemptKey, reason: str) -> None:
-        if not self._step_ended(key, reason):
-            self._agent.declined(key, reason)
-            self._changed()
-
-    def unfit(self, unfit: CannotRunHere) -> None:
-        if not self._step_ended(unfit.key, unfit):
-            self._agent.unfit(unfit)
-            self._changed()
-
-    def free(self) -> dict[str, int]:
-        return self._agent.free()
-
-    def wanted(self, want: NeedPickle, user: str | None) -> None:
-        async def fetch() -> None:
-            if fetched := await self._spool.fetch(want, user):
-                self.pool.send([fetched])
-
-        self._queue(want.key, fetch(), lambda cause: self.pool.send([Fetched(want.key, cause)]))
-
-    def _end_large_call(self, result: Result, user: str | None) -> None:
-        async def store() -> None:
-            if stored := await self._spool.store(result, user):
-                self._report(stored)
-
-        if not self._spool.has_reply(result.key, user):  # As when an earlier worker has reported it.
-            self._report(without_reply(result, "its file has gone"))
-            return
-        if result.key not in self._agent.running:
-            self._agent.adopt(result.key, result.started_at, ())
-        self._queue(result.key, store(), lambda cause: self._report(without_reply(result, cause)))
-
-    def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]:
-        return self._agent.line_up(like, most, clock.now())
-
-    def dropped(self, keys: Iterable[AttemptKey]) -> None:
-        self._agent.dropped(keys, clock.now())
-        self._changed()
-
-    def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
-        if self._step_ended(result.key, result):
-            return
-        if result.reply and not result.reply.data:
-            self._end_large_call(result, user)
-            return
-        if result.outcome.reason:
-            self._spool.drop_reply(result.key, user)
-        if (owed := self._collector.owed.get(result.key)) is None or owed.result:
-            self._report(owed.result if owed and owed.result else result, successor)
-        else:
-            self._agent.adopt(result.key, result.started_at, owed.launch.start.grant)
-            self._queue(result.key, self._collect(result), partial(self._fail_to_collect, result))
-
-    async def _collect(self, result: Result) -> None:
-        if collected := await self._collector.collect(result):
-            self._report(collected)
-
-    def _fail_to_collect(self, result: Result, cause: str) -> None:
-        outcome = result.outcome
-        if not outcome.reason:
-            outcome = replace(outcome, reason=Reason.OUTPUT, detail=f"its outputs cannot be stored: {cause}")
-        folder = kept_folder(self._collector.owed[result.key].launch)
-        self._report(replace(result, outcome=replace(outcome, folder=folder)))
-
-    def _report(self, result: Result, successor: AttemptKey | None = None) -> None:
-        self.obey(self._agent.ended(result, clock.now(), successor))
-        self._changed()
-
-    def owes(self, key: AttemptKey) -> bool:
-        return key in self._agent.results or key in self._collector.owed or key in self._agent.running
-
-    def tidy(self) -> None:
-        agent = self._agent
-        self._collector.tidy(agent.running, agent.results)
-        self._spool.tidy(agent.running, agent.results)
-        self.pool.tidy()
+    async def _remove_folder(self, key: AttemptKey) -> None:
+        await self._files.in_thread(self._run_as.discard, (), (), [key])
 
 
-def _negated(key: AttemptKey) -> AttemptKey:
+def is_step(key: AttemptKey) -> bool:
+    """Whether a key belongs to a step that prepares an attempt, and not to an attempt."""
+    return key[2] < 0
+
+
+def _step_key(key: AttemptKey) -> AttemptKey:
     return key[0], key[1], -key[2]
+
+
+def _count_as_run_time(start: Start, prepared_ms: int) -> None:
+    """Counts the time spent preparing against the time limit, for an attempt that held capacity meanwhile."""
+    start.prepared_ms = prepared_ms
+    if start.limit_ms:
+        start.limit_ms = max(1, start.limit_ms - prepared_ms)

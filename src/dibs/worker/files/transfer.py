@@ -20,7 +20,7 @@ from dibs.system import tree_io
 from dibs.system.home import Home
 from dibs.worker.files.cache import Cache, persist
 from dibs.worker.keeper import sandbox
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import accounts, file_relay
 from dibs.worker.users.run_as import RunAs
 

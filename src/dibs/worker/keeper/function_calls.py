@@ -13,9 +13,10 @@ from dibs.model.text.escaping import printable
 from dibs.system import clock
 from dibs.worker.keeper import interpreter, interpreter_main, job_process
 from dibs.worker.keeper.interpreter import Interpreter
-from dibs.worker.keeper.journal import Fetched, Launch, NeedPickle, host_kind
+from dibs.worker.keeper.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.pipes import Pipes
 from dibs.worker.keeper.process_tree import ProcessTree
+from dibs.worker.keeper.protocol import Fetched, Launch, NeedPickle
 
 
 class FunctionCallRunner:
@@ -43,7 +44,7 @@ class FunctionCallRunner:
     def start(self, launch: Launch, now: int, journal: Callable[[], None]) -> None:
         """After an error, call `cool`."""
         self._started_at, self._fault = now, None
-        if (warm := self._host) and warm.kind == host_kind(launch):
+        if (warm := self._host) and warm.kind == interpreter_signature(launch):
             journal()
         else:
             self.cool()

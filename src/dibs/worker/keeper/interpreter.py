@@ -14,8 +14,9 @@ from dibs.model.protocol.worker_messages import INLINE_BYTES
 from dibs.model.text.escaping import unpack
 from dibs.system.home import open_private
 from dibs.worker.keeper import interpreter_main, job_process, process_tree
-from dibs.worker.keeper.journal import Launch, host_kind, spool_name
+from dibs.worker.keeper.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.pipes import Pipes
+from dibs.worker.keeper.protocol import Launch, spool_name
 from dibs.worker.users import accounts
 
 _BLOCK_BYTES = 65536
@@ -50,7 +51,7 @@ class Interpreter:
     """It lasts from call to call, and so do the pipes for its output."""
 
     def __init__(self, launch: Launch, logs: str, attached: bool, poll: select.poll, pipes: Pipes) -> None:
-        self.kind = host_kind(launch)
+        self.kind = interpreter_signature(launch)
         self.launch = launch
         self.pid = 0
         self.sample_at = 0

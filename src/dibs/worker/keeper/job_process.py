@@ -13,7 +13,7 @@ from dibs.system.process_limits import NICE
 from dibs.worker.containers import commands, engines
 from dibs.worker.containers.commands import Command
 from dibs.worker.keeper import job_environment, sandbox
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account

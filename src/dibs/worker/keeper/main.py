@@ -28,12 +28,15 @@ from dibs.system.home import Home
 from dibs.worker.containers import engines
 from dibs.worker.keeper import job_process
 from dibs.worker.keeper.function_calls import FunctionCallRunner
-from dibs.worker.keeper.journal import (
-    Begun,
+from dibs.worker.keeper.journal import Begun, Journal
+from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
+from dibs.worker.keeper.pipes import Pipes
+from dibs.worker.keeper.prefetch import PrefetchQueue
+from dibs.worker.keeper.process_tree import ProcessTree, kill_all
+from dibs.worker.keeper.protocol import (
     Declined,
     Fetched,
     FromKeeper,
-    Journal,
     Launch,
     PrefetchTasks,
     Ready,
@@ -42,10 +45,6 @@ from dibs.worker.keeper.journal import (
     StopInterpreter,
     ToKeeper,
 )
-from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
-from dibs.worker.keeper.pipes import Pipes
-from dibs.worker.keeper.prefetch import PrefetchQueue
-from dibs.worker.keeper.process_tree import ProcessTree, kill_all
 from dibs.worker.keeper.terminal import Terminal
 from dibs.worker.machine import linux
 

@@ -7,17 +7,12 @@ unless it has said `Dropped` first. That voids the whole lineup, and any more of
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from dibs.model.protocol.worker_messages import Result, Start
 from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
-from dibs.worker.keeper.journal import Dropped, Launch, PrefetchTasks
+from dibs.worker.keeper.protocol import Dropped, Launch, PrefetchTasks
 
-_FEW = 4
+REFILL_AT = 4
 """With more than this lined up, a keeper saves up its results. With no more, its worker adds to them."""
-_WORK_MS = 24
-"""How much work a lineup holds."""
 
 
 class PrefetchQueue:
@@ -42,7 +37,7 @@ class PrefetchQueue:
 
     @property
     def news_can_wait(self) -> bool:
-        return len(self.waiting) > _FEW
+        return len(self.waiting) > REFILL_AT
 
     @property
     def late_at(self) -> int:
@@ -56,25 +51,3 @@ class PrefetchQueue:
         self.waiting.clear()
         self._last = None
         self._send(Dropped())
-
-
-class PrefetchFeeder:
-    """The worker's end."""
-
-    def __init__(self, first: Launch | None = None) -> None:
-        self._first = first
-        self.keys: deque[AttemptKey] = deque()
-
-    def more(
-        self, running: AttemptKey, last: Result, take: Callable[[Start, int], tuple[int, list[Start]]]
-    ) -> PrefetchTasks | None:
-        """What to send, now that `running` has replaced `last`. `take` is the agent's `line_up`."""
-        if self._first is None or len(self.keys) > _FEW:
-            return None
-        most = _WORK_MS // max(1, last.outcome.ended_at - last.started_at) - len(self.keys)
-        latest, starts = take(self._first.start, max(0, most))
-        if not starts:
-            return None
-        behind = self.keys[-1] if self.keys else running
-        self.keys += [start.key for start in starts]
-        return PrefetchTasks(behind, latest, [replace(self._first, start=start) for start in starts])

@@ -10,7 +10,7 @@ import dibs
 from dibs.model.errors import InvalidError
 from dibs.system.home import Home
 from dibs.worker.keeper.job_environment import shell_line
-from dibs.worker.keeper.journal import Sandbox
+from dibs.worker.keeper.protocol import Sandbox
 from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 

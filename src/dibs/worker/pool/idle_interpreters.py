@@ -1,4 +1,9 @@
-"""Which idle hosts may stay. One keeps the room of its last call, but only until anything else needs it."""
+"""Decides which Python interpreters may stay alive between function calls.
+
+An idle interpreter still occupies the resources of its last call, although the server counts them as free. It
+must therefore stop as soon as another task needs them. This module only keeps the accounts and answers
+questions. The pool sends the orders.
+"""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -8,118 +13,112 @@ from msgspec import Struct
 from dibs.model.protocol.worker_messages import Result
 from dibs.model.resources import GPU, KIND, MEM, PEAK, Amounts, device_ids
 from dibs.system import clock
-from dibs.worker.keeper.journal import Launch, StopInterpreter, ToKeeper
 
 K = TypeVar("K")
 
 _IDLE_MS = 30_000
 _GPU_IDLE_MS = 3000
-"""Short, as whoever leases the GPU may use it without starting a job, which no worker would hear of."""
-_TRUST_MS = 10_000
-"""An attached keeper is its user's to freeze, so it may hold up others' jobs for only this long."""
+"""Short, because someone who leases the GPU may use it without a job, and no worker would be notified."""
+_UNTRUSTED_STOP_MS = 10_000
+"""How long other jobs wait for an attached user's interpreter to stop. That user could freeze its keeper."""
 
 
 class _KeptInterpreter(Struct):
-    kind: object
+    signature: object
     grant: Amounts
     trusted: bool
     mem_bytes: int = 0
-    """The most that it was seen to use. Calls that ask for no memory still leave some taken."""
+    """The most memory that it was seen to use. A call that requests no memory still leaves some in use."""
     since: int = 0
+    """When it became idle or was told to stop, on the monotonic clock."""
 
 
 class IdleInterpreters(Generic[K]):
-    """A worker's hosts, by their keepers."""
+    """The reusable interpreters of a worker, by keeper. Each is busy, idle or stopping."""
 
-    def __init__(self, free: Callable[[], dict[str, int]], send: Callable[[K, list[ToKeeper]], None]) -> None:
-        """`free` gives the room that no attempt has, counting one that is being launched."""
+    def __init__(self, free: Callable[[], dict[str, int]]) -> None:
+        """`free` returns the free capacity, from which an attempt that is being launched is already taken."""
         self._free = free
-        self._send = send
         self._busy: dict[K, _KeptInterpreter] = {}
         self._idle: dict[K, _KeptInterpreter] = {}
-        self._leaving: dict[K, _KeptInterpreter] = {}
-        self._held: dict[K, list[ToKeeper]] = {}
-        """Launches that wait for hosts to leave their room, and the orders that have come since."""
+        self._stopping: dict[K, _KeptInterpreter] = {}
 
-    def kind(self, keeper: K) -> object:
-        host = self._idle.get(keeper) or self._busy.get(keeper)
-        return host.kind if host else None
+    def signature(self, keeper: K) -> object:
+        """Returns the `interpreter_signature` of the keeper's interpreter, or None if there is none."""
+        interpreter = self._idle.get(keeper) or self._busy.get(keeper)
+        return interpreter.signature if interpreter else None
 
     def grants(self) -> list[Amounts]:
-        return [host.grant for host in (*self._idle.values(), *self._leaving.values())]
+        """Lists the resources that idle and stopping interpreters still occupy."""
+        return [interpreter.grant for interpreter in (*self._idle.values(), *self._stopping.values())]
 
-    def make_way(self) -> None:
-        """Ends those for which there is no longer room. The latest to be used are the first to stay."""
-        for keeper in self._in_the_way(dict(reversed(self._idle.items()))):
-            self.cool(keeper)
+    def is_stopping(self, keeper: K) -> bool:
+        return keeper in self._stopping
 
-    def _in_the_way(self, hosts: dict[K, _KeptInterpreter]) -> list[K]:
-        left, going = self._free() if hosts else {}, []
-        for keeper, host in hosts.items():
-            room = {MEM: host.mem_bytes} | dict(host.grant)
-            after = {name: left[name] - amount for name, amount in room.items() if amount and name in left}
+    def to_evict(self) -> list[K]:
+        """Lists the keepers whose idle interpreters do not fit. The most recently used get to stay."""
+        return self._not_fitting(dict(reversed(self._idle.items())))
+
+    def block_launches(self) -> bool:
+        """Whether new attempts must wait, because interpreters that are stopping still occupy resources."""
+        return bool(self._stopping and self._not_fitting(self._idle | self._stopping))
+
+    def idle_too_long(self) -> list[K]:
+        now = clock.steady()
+        return [
+            keeper
+            for keeper, interpreter in self._idle.items()
+            if now - interpreter.since > (_GPU_IDLE_MS if device_ids(interpreter.grant) else _IDLE_MS)
+        ]
+
+    def stopping_too_long(self) -> list[K]:
+        """Lists the attached keepers that have had long enough to stop their interpreters."""
+        now = clock.steady()
+        return [
+            keeper
+            for keeper, interpreter in self._stopping.items()
+            if not interpreter.trusted and now - interpreter.since > _UNTRUSTED_STOP_MS
+        ]
+
+    def _not_fitting(self, interpreters: dict[K, _KeptInterpreter]) -> list[K]:
+        """Fits the interpreters into the free capacity in order, and lists the keepers of the rest."""
+        free, rest = self._free() if interpreters else {}, []
+        for keeper, interpreter in interpreters.items():
+            used = {MEM: interpreter.mem_bytes} | dict(interpreter.grant)
+            after = {name: free[name] - amount for name, amount in used.items() if amount and name in free}
             if min(after.values(), default=0) < 0:
-                going.append(keeper)
+                rest.append(keeper)
             else:
-                left |= after
-        return going
+                free |= after
+        return rest
 
-    def launch(self, keeper: K, launch: Launch, kind: object, trusted: bool) -> None:
-        grant, warm = launch.start.grant, self._idle.pop(keeper, None)
-        if kind and not launch.last_call and (warm or self._may_stay(grant)):
-            self._busy[keeper] = warm or _KeptInterpreter(kind, grant, trusted)
-        else:
-            launch.last_call = True
-        if not warm and self._leaving and self._in_the_way(self._idle | self._leaving):
-            self._held[keeper] = []
-        self.send(keeper, launch)
+    def begin_call(self, keeper: K, signature: object, grant: Amounts, trusted: bool, last: bool) -> bool:
+        """Notes that a keeper is given a call, and returns whether its interpreter may outlive the call."""
+        reused = self._idle.pop(keeper, None)
+        if last or not (reused or self._may_stay(grant)):
+            return False
+        self._busy[keeper] = reused or _KeptInterpreter(signature, grant, trusted)
+        return True
 
     def _may_stay(self, grant: Amounts) -> bool:
-        """Not with part of a site's pool, such as a licence, which could be given out on any other worker."""
-        own = {*self._free(), GPU, PEAK}
-        return all(name in own or name.startswith(KIND) for name, _ in grant)
+        """False if the grant draws on a site-wide pool, such as licences, which any worker may get next."""
+        local = {*self._free(), GPU, PEAK}
+        return all(name in local or name.startswith(KIND) for name, _ in grant)
 
-    def send(self, keeper: K, order: ToKeeper) -> None:
-        if keeper in self._held:
-            self._held[keeper].append(order)
-        else:
-            self._send(keeper, [order])
+    def attempt_ended(self, keeper: K, result: Result | None) -> None:
+        """Notes that a keeper's attempt has ended. Its interpreter is still alive only if it gave a reply."""
+        if (interpreter := self._busy.pop(keeper, None)) and result and result.reply:
+            interpreter.mem_bytes = max(interpreter.mem_bytes, result.outcome.peak_mem_bytes or 0)
+            interpreter.since, self._idle[keeper] = clock.steady(), interpreter
 
-    def ended(self, keeper: K, result: Result | None) -> None:
-        """A host outlives only an attempt that has a reply."""
-        if (host := self._busy.pop(keeper, None)) and result and result.reply:
-            host.mem_bytes = max(host.mem_bytes, result.outcome.peak_mem_bytes or 0)
-            host.since, self._idle[keeper] = clock.steady(), host
+    def mark_stopping(self, keeper: K) -> None:
+        """Notes that the keeper's interpreter, if it has one, is being stopped."""
+        if interpreter := self._busy.pop(keeper, None) or self._idle.pop(keeper, None):
+            interpreter.since, self._stopping[keeper] = clock.steady(), interpreter
 
-    def cool(self, keeper: K) -> bool:
-        """Has the keeper end its idle host. True if there is one to wait for."""
-        if host := self._idle.pop(keeper, None):
-            host.since, self._leaving[keeper] = clock.steady(), host
-            self._send(keeper, [StopInterpreter()])
-        return keeper in self._leaving
-
-    def gone(self, keeper: K) -> None:
-        self._leaving.pop(keeper, None)
-        if not (self._leaving and self._in_the_way(self._idle | self._leaving)):
-            while self._held:
-                self._send(*self._held.popitem())
-
-    def lose(self, keeper: K) -> None:
-        """The keeper died between two calls, just as it was given the second."""
-        if host := self._busy.pop(keeper, None):
-            self._idle[keeper] = host
-            self.cool(keeper)
+    def mark_stopped(self, keeper: K) -> None:
+        self._stopping.pop(keeper, None)
 
     def forget(self, keeper: K) -> None:
-        self._busy.pop(keeper, None)
-        self._idle.pop(keeper, None)
-        self.gone(keeper)
-
-    def tidy(self) -> None:
-        now = clock.steady()
-        for keeper, host in list(self._idle.items()):
-            if now - host.since > (_GPU_IDLE_MS if device_ids(host.grant) else _IDLE_MS):
-                self.cool(keeper)
-        for keeper, host in list(self._leaving.items()):
-            if not host.trusted and now - host.since > _TRUST_MS:
-                self.gone(keeper)
+        for interpreters in (self._busy, self._idle, self._stopping):
+            interpreters.pop(keeper, None)

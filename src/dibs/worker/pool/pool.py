@@ -22,8 +22,9 @@ from dibs.system import background, clock
 from dibs.system.home import Home, open_private
 from dibs.worker.containers import engines
 from dibs.worker.keeper import journal
-from dibs.worker.keeper.journal import (
-    Begun,
+from dibs.worker.keeper.interpreter_reuse import interpreter_signature
+from dibs.worker.keeper.journal import Begun
+from dibs.worker.keeper.protocol import (
     Declined,
     Dropped,
     Fetched,
@@ -35,9 +36,10 @@ from dibs.worker.keeper.journal import (
     StopInterpreter,
     ToKeeper,
 )
-from dibs.worker.keeper.prefetch import PrefetchFeeder
 from dibs.worker.pool import keeper_files, orphans
 from dibs.worker.pool.idle_interpreters import IdleInterpreters
+from dibs.worker.pool.prefetch_feeder import PrefetchFeeder
+from dibs.worker.process.state import WorkerStateMachine
 from dibs.worker.users.run_as import RunAs
 
 log = logging.getLogger(__name__)
@@ -51,19 +53,25 @@ _MOST_DEATHS = 3
 
 
 class AttemptListener(Protocol):
-    """Whoever is told what becomes of the attempts."""
+    """Receives what becomes of the pool's attempts. `user` is set if an attached user's keeper ran one."""
 
-    def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None: ...
-    def ended(self, result: Result, user: str | None, successor: AttemptKey | None) -> None: ...
-    def line_up(self, like: Start, most: int) -> tuple[int, list[Start]]: ...
-    def dropped(self, keys: Iterable[AttemptKey]) -> None: ...
-    def wanted(self, want: NeedPickle, user: str | None) -> None: ...
-    def free(self) -> dict[str, int]: ...
-    def declined(self, key: AttemptKey, reason: str) -> None: ...
-    def unfit(self, unfit: CannotRunHere) -> None: ...
+    def on_adopted(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
+        """A keeper of an earlier worker is still running an attempt."""
 
-    def owes(self, key: AttemptKey) -> bool:
-        """Whether the server has yet to acknowledge its result."""
+    def on_result(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
+        """An attempt has ended. `successor` was next in its keeper's prefetch queue, and has begun."""
+
+    def on_not_started(self, refusal: Declined | CannotRunHere) -> None:
+        """An attempt could not begin, and goes back to the server."""
+
+    def on_prefetch_dropped(self, keys: Iterable[AttemptKey]) -> None:
+        """These attempts were in a keeper's prefetch queue, and will not begin there."""
+
+    def on_pickle_needed(self, request: NeedPickle, user: str | None) -> None:
+        """A function call waits for a pickle from the file store. The answer is a `Fetched`."""
+
+    def is_pending(self, key: AttemptKey) -> bool:
+        """Whether the server has yet to acknowledge the attempt's result."""
 
 
 class _KeeperHandle:
@@ -91,14 +99,17 @@ class _KeeperHandle:
 
 
 class Pool:
-    def __init__(self, home: Home, holder: AttemptListener, people: RunAs) -> None:
+    def __init__(self, home: Home, state: WorkerStateMachine, people: RunAs, holder: AttemptListener) -> None:
         self._home = home
+        self._state = state
         self._holder = holder
         self._people = people
         self._keepers: dict[str, _KeeperHandle] = {}
         self._busy: dict[AttemptKey, _KeeperHandle] = {}
         self._idle: list[_KeeperHandle] = []
-        self.hosts = IdleInterpreters[_KeeperHandle](holder.free, _KeeperHandle.send)
+        self._interpreters = IdleInterpreters[_KeeperHandle](state.free)
+        self._held: dict[_KeeperHandle, list[ToKeeper]] = {}
+        """Launches that wait for interpreters to stop, each followed by any later orders for its keeper."""
         self._deaths: Counter[AttemptKey] = Counter()
         self.declined_at: int | None = None
         os.makedirs(home.keepers, 0o700, exist_ok=True)
@@ -130,24 +141,30 @@ class Pool:
                 except Exception as error:
                     log.exception("cannot start a task of job %d", order.key[0], extra={"job": order.key[0]})
                     if keeper := self._busy.get(order.key):
-                        self.hosts.ended(keeper, None)
+                        self._interpreters.attempt_ended(keeper, None)
                         self._free(keeper)
-                    self._holder.unfit(CannotRunHere(order.key, unexpected(error)))
+                    self._holder.on_not_started(CannotRunHere(order.key, unexpected(error)))
             elif isinstance(order, Recall):
                 for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
-                    self.hosts.send(lined_up, order)
+                    self._send_to(lined_up, order)
             elif keeper := self._busy.get(order.key):
-                self.hosts.send(keeper, order)
+                self._send_to(keeper, order)
+
+    def _send_to(self, keeper: _KeeperHandle, order: ToKeeper) -> None:
+        if keeper in self._held:
+            self._held[keeper].append(order)
+        else:
+            keeper.send([order])
 
     def _start(self, start: Start) -> None:
         user = start.user if self._people.is_attached(start.user) else None
         try:
-            if isinstance(launch := self._people.launch(start), str):
-                self._holder.unfit(CannotRunHere(start.key, launch, whole_job=True))
+            if isinstance(launch := self._people.launch(start), CannotRunHere):
+                self._holder.on_not_started(launch)
                 return
-            kind = journal.host_kind(launch)
+            kind = interpreter_signature(launch)
             if not (warm := self._take(user, kind) if kind else None):
-                self.hosts.make_way()
+                self._stop_interpreters(self._interpreters.to_evict())
             keeper = warm or self._take(user, None) or self._spawn(user)
             if user:
                 keeper_files.note_given(self._home, keeper.id, user, start.key)
@@ -158,13 +175,32 @@ class Pool:
         keeper.key, keeper.lineup, self._busy[start.key] = start.key, PrefetchFeeder(launch), keeper
         keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
         keeper.grace_ms = start.grace_ms
-        launch.last_call, launch.hears_stalls = keeper.attempts >= _MOST_ATTEMPTS, True
-        self.hosts.launch(keeper, launch, kind, trusted=user is None)
+        last = keeper.attempts >= _MOST_ATTEMPTS
+        stays = kind and self._interpreters.begin_call(keeper, kind, start.grant, user is None, last)
+        launch.last_call, launch.hears_stalls = not stays, True
+        if not warm and self._interpreters.block_launches():
+            self._held[keeper] = []
+        self._send_to(keeper, launch)
+
+    def _stop_interpreters(self, keepers: list[_KeeperHandle]) -> None:
+        for keeper in keepers:
+            self._interpreters.mark_stopping(keeper)
+            keeper.send([StopInterpreter()])
+
+    def _on_interpreter_stopped(self, keeper: _KeeperHandle) -> None:
+        self._interpreters.mark_stopped(keeper)
+        self._release_held_launches()
+
+    def _release_held_launches(self) -> None:
+        if self._held and not self._interpreters.block_launches():
+            while self._held:
+                keeper, orders = self._held.popitem()
+                keeper.send(orders)
 
     def _take(self, user: str | None, kind: object) -> _KeeperHandle | None:
         """An idle keeper that has a host of this kind, or with None no host."""
         for keeper in reversed(self._idle):
-            if keeper.user == user and self.hosts.kind(keeper) == kind:
+            if keeper.user == user and self._interpreters.signature(keeper) == kind:
                 self._idle.remove(keeper)
                 return keeper
         return None
@@ -203,10 +239,10 @@ class Pool:
                 self._read_journal(keeper, message)
                 keeper.known.set()
         elif isinstance(message, StopInterpreter):
-            self.hosts.gone(keeper)
+            self._on_interpreter_stopped(keeper)
         elif isinstance(message, NeedPickle):
             if message.key == keeper.key:
-                self._holder.wanted(message, keeper.user)
+                self._holder.on_pickle_needed(message, keeper.user)
         elif isinstance(message, Stalled):
             keeper.stall = message.error
         elif isinstance(message, Dropped):
@@ -215,12 +251,12 @@ class Pool:
             self._move_on(keeper, message)
             self._line_up(keeper, message)
         elif message.key == keeper.key:
-            self.hosts.ended(keeper, message if isinstance(message, Result) else None)
+            self._interpreters.attempt_ended(keeper, message if isinstance(message, Result) else None)
             self._free(keeper)
             if isinstance(message, Declined):
                 self._decline(message.key, message.reason, keeper.user)
             elif isinstance(message, CannotRunHere):
-                self._holder.unfit(message)
+                self._holder.on_not_started(message)
             else:
                 self._ended(keeper, message)
                 self._line_up(keeper, message)
@@ -229,10 +265,13 @@ class Pool:
         """An attached keeper gets none: it could say that it had dropped an attempt, and still run it."""
         if not keeper.key or keeper.user or keeper.attempts >= _MOST_ATTEMPTS:
             return
-        if more := keeper.lineup.more(keeper.key, last, self._holder.line_up):
-            self.hosts.send(keeper, more)
+        if more := keeper.lineup.more(keeper.key, last, self._take_from_window):
+            self._send_to(keeper, more)
             keeper.attempts += len(more.launches)
             self._busy.update((launch.start.key, keeper) for launch in more.launches)
+
+    def _take_from_window(self, like: Start, most: int) -> tuple[int, list[Start]]:
+        return self._state.line_up(like, most, clock.now())
 
     def _move_on(self, keeper: _KeeperHandle, result: Result) -> None:
         del self._busy[result.key]
@@ -242,7 +281,7 @@ class Pool:
     def _drop_lineup(self, keeper: _KeeperHandle) -> None:
         for key in keeper.lineup.keys:
             del self._busy[key]
-        self._holder.dropped(keeper.lineup.keys)
+        self._holder.on_prefetch_dropped(keeper.lineup.keys)
         keeper.lineup.keys.clear()
 
     def _read_journal(self, keeper: _KeeperHandle, ready: Ready) -> None:
@@ -263,7 +302,7 @@ class Pool:
             self._ended(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
-            self._holder.adopt(begun.key, begun.at, begun.grant)
+            self._holder.on_adopted(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _KeeperHandle) -> None:
         assert keeper.key
@@ -272,7 +311,7 @@ class Pool:
         if (
             not keeper.adopted
             and keeper.channel
-            and (self.hosts.kind(keeper) or keeper.attempts < _MOST_ATTEMPTS)
+            and (self._interpreters.signature(keeper) or keeper.attempts < _MOST_ATTEMPTS)
         ):
             self._idle.append(keeper)
 
@@ -281,14 +320,14 @@ class Pool:
         if keeper.user:  # They are charged by it, so it is not theirs to say.
             result.ran_ms = None if keeper.adopted else clock.steady() - keeper.busy_since
         keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
-        self._holder.ended(result, keeper.user, successor)
+        self._holder.on_result(result, keeper.user, successor)
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
         if user:  # One person's trouble must not pause the worker for all.
-            self._holder.unfit(CannotRunHere(key, f"under {user}'s own account, {reason}"))
+            self._holder.on_not_started(CannotRunHere(key, f"under {user}'s own account, {reason}"))
             return
         self.declined_at = clock.steady()
-        self._holder.declined(key, reason)
+        self._holder.on_not_started(Declined(key, reason))
 
     def _closed(self, keeper: _KeeperHandle) -> None:
         keeper.channel = None
@@ -304,17 +343,19 @@ class Pool:
             self._drop_lineup(keeper)
             key = keeper.key
             if contents.unfinished and contents.unfinished.key == key:
-                self.hosts.forget(keeper)  # Its attempt holds the room until it has been buried.
+                self._interpreters.forget(keeper)  # Its attempt holds the room until it has been buried.
+                self._release_held_launches()
                 begun = contents.unfinished
                 background.keep_running("ending a dead keeper's job", lambda: self._bury(keeper, begun))
                 return
-            self.hosts.lose(keeper)
+            self._interpreters.mark_stopping(keeper)  # It may have died just as it was given a call.
             self._free(keeper)
             if key in contents.results:
                 self._ended(keeper, contents.results[key])
             else:
                 self._died_before(key, keeper.user)
-        if self.hosts.cool(keeper):
+        self._interpreters.mark_stopping(keeper)
+        if self._interpreters.is_stopping(keeper):
             background.keep_running("ending a dead keeper's interpreter", lambda: self._bury_host(keeper))
         keeper.known.set()
 
@@ -325,7 +366,7 @@ class Pool:
             self._decline(key, cause, user)
         else:
             del self._deaths[key]
-            self._holder.unfit(CannotRunHere(key, cause))
+            self._holder.on_not_started(CannotRunHere(key, cause))
 
     async def _bury_host(self, keeper: _KeeperHandle) -> None:
         """An idle host leaves when its keeper dies, but what its calls started would not."""
@@ -333,7 +374,7 @@ class Pool:
             await orphans.end(keeper.id, keeper.pid, self._pids)
         else:
             await self._people.bury(keeper.user, keeper.id, None, lambda: True)
-        self.hosts.gone(keeper)
+        self._on_interpreter_stopped(keeper)
 
     async def _bury(self, keeper: _KeeperHandle, begun: Begun) -> None:
         before_reboot = self._rebooted and keeper.adopted
@@ -369,19 +410,26 @@ class Pool:
         busy = self._busy.items()
         return tuple((key, os.strerror(one.stall % 256)) for key, one in busy if one.stall and one.key == key)
 
+    def idle_grants(self) -> list[Amounts]:
+        """Lists the resources that interpreters occupy between function calls."""
+        return self._interpreters.grants()
+
     def user_of(self, key: AttemptKey) -> str | None:
         return self._busy[key].user if key in self._busy else None
 
     def tidy(self) -> None:
         """Retires keepers that are of no more use, and deletes the journals that nobody needs."""
         orphans.reap()
-        self.hosts.tidy()
+        self._stop_interpreters(self._interpreters.idle_too_long())
+        for keeper in self._interpreters.stopping_too_long():
+            self._on_interpreter_stopped(keeper)
         self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
         for keeper in list(self._keepers.values()):
-            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.owes(key)]
+            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.is_pending(key)]
             if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
                 keeper.send([Retire()])
-                self.hosts.forget(keeper)
+                self._interpreters.forget(keeper)
+                self._release_held_launches()
                 self._remove_files(keeper)
                 del self._keepers[keeper.id]
 

@@ -1,114 +1,119 @@
-"""Connects the agent to the server, the keepers and the machine."""
+"""Builds the parts of a worker, and passes orders and results between them.
+
+An order travels from the server through `ServerLink` and `WorkerStateMachine` to `WorkerService.route`, and
+from there to the `Pool` of keepers. If its task has files or a prepare step, it visits `Preparer` on the way.
+
+A result travels from the pool to `WorkerService.on_result`, and from there to the state machine, whose report
+the link sends. If the attempt left files to store, its result waits in `ResultFinisher` on the way.
+"""
 
 import asyncio
 import logging
 import os
-import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import dibs
 from dibs.config.settings import WorkerSettings
 from dibs.model.errors import NotAllowedError
-from dibs.model.protocol.packets import FromServer, LogsGrew, Question
-from dibs.model.protocol.worker_messages import Goodbye, Hello, Recall, Status, UnknownAttempts
-from dibs.model.records import WorkerInfo
-from dibs.model.resources import device_ids
+from dibs.model.protocol.packets import Answer, Question
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Discard,
+    Hello,
+    Keys,
+    Recall,
+    Result,
+    Start,
+    Status,
+    StopAttempt,
+)
+from dibs.model.records import AttemptKey, WorkerInfo
+from dibs.model.resources import Amounts, device_ids
 from dibs.system import background, clock, process_limits
 from dibs.system.home import Home
-from dibs.worker.connection.session import WorkerSession
-from dibs.worker.connection.transport import SocketTransport, Transport
-from dibs.worker.files.prepare import Preparer
+from dibs.worker.connection.server_link import ServerLink
+from dibs.worker.files.file_work import FileWork
+from dibs.worker.files.large_pickles import LargePickles
+from dibs.worker.files.outputs import Collector
+from dibs.worker.files.prepare import Preparer, is_step
+from dibs.worker.files.results import ResultFinisher
+from dibs.worker.keeper.protocol import Declined, NeedPickle
 from dibs.worker.machine import probes
 from dibs.worker.machine.gpus import Gpus
+from dibs.worker.pool.pool import Pool
 from dibs.worker.process.retention import Retention
-from dibs.worker.process.state import WorkerStateMachine
+from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
 from dibs.worker.users.run_as import RunAs
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
-_GPU_TICKS = 5
-_GATHER_S = 0.04
-"""How long news may wait while the window has plenty. Fewer reports mean fewer commits."""
+_TICKS_PER_GPU_CHECK = 5
 _PAUSE_AFTER_DECLINE_MS = 2000
 _LAST_ACK_S = 5.0
+"""How long a worker that has cancelled its jobs waits for the server to acknowledge their results."""
 _PAST_GRACE_S = 30
+"""How long after their grace period the worker still waits for cancelled jobs to end."""
 
 
 class WorkerService:
-    def __init__(self, home: Home, setup: WorkerSettings, doubt_ms: int = 0) -> None:
-        """News of a failure is held back for `doubt_ms`, in case the whole worker is being ended."""
-        self._doubt_ms = doubt_ms
+    """A running worker. It is the `LinkListener` of its link and the `AttemptListener` of its pool."""
+
+    def __init__(self, home: Home, settings: WorkerSettings, failure_delay_ms: int = 0) -> None:
+        """A failed attempt is reported only after `failure_delay_ms`, in case the worker is being killed."""
         self._home = home
-        self._setup = setup
-        self._loop = asyncio.get_running_loop()
+        self._settings = settings
         os.makedirs(home.logs, 0o700, exist_ok=True)
-        self._gpus = Gpus(setup.size, setup.visible_devices)
-        self._total = probes.total(setup.size, home.logs)
-        self._agent = WorkerStateMachine(
-            (*self._total, *((one.resource, one.units) for one in self._gpus.devices))
-        )
-        self._uplink = WorkerSession(secrets.randbits(62), self._hello, self._agent.disconnected)
-        self._people = RunAs(home, setup, self._gpus.uuids, self._introduce)
-        self._stager = Preparer(home, setup, self._agent, self._people, self._changed)
-        self._pool = self._stager.pool
-        self._keepsakes = Retention(home, self._people)
-        self._carrier = self._make_carrier()
-        self._foreign: tuple[str, ...] = ()
-        self._stopping = self._gone = False
-        self._gathering: asyncio.TimerHandle | None = None
-        self._beat: asyncio.TimerHandle | None = None
+        self._gpus = Gpus(settings.size, settings.visible_devices)
+        self._total = probes.total(settings.size, home.logs)
+        gpu_amounts = ((device.resource, device.units) for device in self._gpus.devices)
+        self._state = state = WorkerStateMachine((*self._total, *gpu_amounts))
+        self.link = ServerLink(home, settings, state, self, failure_delay_ms)
+        self._run_as = run_as = RunAs(home, settings, self._gpus.uuids, self.link.open_session)
+        self._pool = Pool(home, state, run_as, self)
+        self._files = files = FileWork(home, settings, run_as, self.link.schedule_report)
+        self._pickles = LargePickles(home, run_as, files, self._pool)
+        self._collector = Collector(home, run_as, files)
+        self._preparer = Preparer(home, settings, state, run_as, self._pool, files, self._collector, self)
+        self._finisher = ResultFinisher(state, files, self._collector, self._pickles, self.report_result)
+        self._retention = Retention(home, run_as)
+        self._foreign_gpus: tuple[str, ...] = ()
+        self._stopping = False
         self._clock = clock.StepDetector(clock.now, clock.steady)
         self.adopted = asyncio.Event()
-        self.joined = asyncio.Event()
-
-    def _make_carrier(self) -> Transport:
-        if self._setup.token is None:
-            return SocketTransport(self._home, self._heard)
-        from dibs.worker.connection.nats_transport import NatsTransport
-
-        return NatsTransport(self._home, self._setup.token, self._heard)
-
-    @property
-    def trouble(self) -> str:
-        refusal = self._uplink.refusal
-        return refusal.reason if refusal else self._carrier.trouble or "the server does not answer"
-
-    @property
-    def refused(self) -> bool:
-        return self._uplink.refusal is not None and self._uplink.refusal.final
-
-    @property
-    def in_touch(self) -> bool:
-        return self._uplink.confirmed
+        """Set once the worker knows what the keepers of earlier workers hold."""
 
     @property
     def running(self) -> int:
-        return len(self._agent.running)
+        return len(self._state.running)
+
+    # Starting and stopping.
 
     async def run(self) -> None:
-        """Runs until cancelled. If the site revokes it, it ends its jobs and raises NotAllowedError."""
-        await self._people.open_door()
-        await self._stager.start_up()
-        self._uplink.incarnation = self._pool.incarnation
-        await self._look_at_gpus()
-        self._look_at_disk()
+        """Runs until cancelled. If the site revokes the worker, ends its jobs and raises NotAllowedError."""
+        await self._run_as.open_door()
+        self._pickles.find_leftovers()
+        await self._pool.adopt()
+        await self._preparer.clear_leftovers()
+        await self._check_gpus()
+        self._update_status()
         self.adopted.set()
-        keeping_house = background.keep_running("housekeeping", self._keep_house)
+        housekeeping = background.keep_running("housekeeping", self._run_housekeeping)
         try:
-            await self._carrier.run(self._introduce)
+            await self.link.run(self._pool.incarnation)
         except NotAllowedError:
             await self.cancel_jobs(report=False)  # The site has counted them lost, and runs them elsewhere.
             raise
         finally:
-            keeping_house.cancel()
+            housekeeping.cancel()
 
     async def cancel_jobs(self, report: bool = True) -> None:
+        """Stops every attempt and waits for it. With `report`, also waits for the server to acknowledge."""
         self._stopping = True
-        self._look_at_disk()
-        self._stager.obey(self._agent.cancel_everything())
-        self._changed()
+        self._update_status()
+        self.route(self._state.cancel_everything())
+        self.link.schedule_report()
         try:
             async with asyncio.timeout(self._pool.longest_grace_ms / 1000 + _PAST_GRACE_S):
                 await _until(lambda: not self._pool.busy)
@@ -116,146 +121,150 @@ class WorkerService:
             log.error("some processes have not ended, though their grace is long over; their keepers go on")
         with suppress(TimeoutError):
             await asyncio.wait_for(
-                _until(lambda: not (self._agent.results or self._agent.running)), _LAST_ACK_S * report
+                _until(lambda: not (self._state.results or self._state.running)), _LAST_ACK_S * report
             )
 
     async def say_goodbye(self, report: bool = True) -> None:
-        self._stager.leave()
-        self._agent.disconnected()
-        if report:
-            self._report()
-        self._uplink.send([Goodbye()], clock.steady())
-        self._transmit()
-        self._gone = True
-        await self._carrier.flush()
+        """Gives back the tasks that have not started, and tells the server that the worker is stopping."""
+        self._give_up_unstarted_work()
+        await self.link.say_goodbye(report)
 
     def shut_down(self) -> None:
-        self._stager.leave()
-        self._agent.disconnected()
+        """Retires the idle keepers. Running attempts continue, and the next worker adopts them."""
+        self._give_up_unstarted_work()
         self._pool.shut_down()
 
-    def _hello(self) -> Hello:
-        setup, people, devices = self._setup, self._people, self._gpus.devices
+    def _give_up_unstarted_work(self) -> None:
+        self._collector.leave()
+        self._pickles.leave()
+        for key in list(self._state.staged):
+            self.route([StopAttempt(key, 0)])
+            self._state.gave_up(key)
+        self._state.disconnected()
+
+    # What the link asks for. `LinkListener` describes these methods.
+
+    def hello(self) -> Hello:
+        settings, run_as, devices = self._settings, self._run_as, self._gpus.devices
         machine = WorkerInfo(
-            name=setup.name,
+            name=settings.name,
             total=self._total,
             devices=devices,
             incarnation=self._pool.incarnation,
-            labels=probes.labels(devices, people.engine, people.apptainer) | setup.labels,
-            swap_bytes=probes.swap_bytes(setup.size),
-            prepare_slots=setup.prepare_slots,
-            kinds=setup.kinds,
-            users=people.users,
-            attached=people.attached,
-            address=setup.address or self._carrier.address,
-            workspaces=people.workspaces,
+            labels=probes.labels(devices, run_as.engine, run_as.apptainer) | settings.labels,
+            swap_bytes=probes.swap_bytes(settings.size),
+            prepare_slots=settings.prepare_slots,
+            kinds=settings.kinds,
+            users=run_as.users,
+            attached=run_as.attached,
+            address=settings.address or self.link.own_address,
+            workspaces=run_as.workspaces,
         )
-        report = self._agent.everything(clock.now())
-        report.holds = self._stager.marks()
-        return Hello(
-            machine,
-            os.getpid(),
-            report,
-            people.door,
-            process_limits.ceilings(setup.token is None),
-            dibs.__version__,
-        )
+        report = self._state.everything(clock.now())
+        report.holds = self._files.cache_marks()
+        ceilings = process_limits.ceilings(settings.token is None)
+        return Hello(machine, os.getpid(), report, run_as.door, ceilings, dibs.__version__)
 
-    def _introduce(self) -> None:
-        """Opens a new session, in which the server hears all about this worker again."""
-        if self.adopted.is_set():
-            self._uplink.restart(clock.steady())
-            self._transmit()
+    def route(self, orders: Iterable[KeeperOrder]) -> None:
+        for order in orders:
+            if isinstance(order, Start):
+                if order.files:
+                    self._preparer.start(order)
+                else:
+                    self._pool.send([order])
+            elif not isinstance(order, Recall | Keys) and self._preparer.has(order.key):
+                self._preparer.control(order)
+            elif not isinstance(order, Discard):
+                if isinstance(order, StopAttempt):
+                    self._collector.hurry(order.key)
+                self._pool.send([order])
 
-    def _heard(self, packet: FromServer) -> None:
-        if self._gone:
+    async def answer(self, question: Question) -> Answer:
+        return await self._retention.answer(question)
+
+    # What becomes of attempts. `AttemptListener` and `PrepareListener` describe these methods.
+
+    def on_adopted(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
+        if is_step(key):
+            self._preparer.add_leftover_step(key)
+        else:
+            self._state.adopt(key, started_at, grant)
+
+    def on_result(self, result: Result, user: str | None, successor: AttemptKey | None) -> None:
+        if is_step(result.key):
+            self._preparer.step_ended(result)
+        elif finished := self._finisher.finish(result, user):
+            self.report_result(finished, successor)
+
+    def on_not_started(self, refusal: Declined | CannotRunHere) -> None:
+        if is_step(refusal.key):
+            self._preparer.step_ended(refusal)
             return
-        if isinstance(packet, Question):
-            background.start("answering the server", self._answer(packet))
-            return
-        refusal, confirmed = self._uplink.refusal, self._uplink.confirmed
-        for order in self._uplink.receive(packet, clock.steady()):
-            if isinstance(order, UnknownAttempts):
-                log.error(
-                    "the server ignored results that are not this worker's to give: %s", order.keys[:10]
-                )
-            else:
-                self._stager.obey(self._agent.obey(order, clock.now()))
-        if self._uplink.refusal and not refusal:
-            log.error("the server refused this worker: %s", self._uplink.refusal.reason)
-        if self._uplink.confirmed and not confirmed:
-            log.info("joined as %s", self._setup.name)
-            self.joined.set()
-        self._transmit()
-        self._changed()
+        if isinstance(refusal, Declined):
+            self._state.declined(refusal.key, refusal.reason)
+        else:
+            self._state.unfit(refusal)
+        self.link.schedule_report()
 
-    async def _answer(self, question: Question) -> None:
-        self._carrier.send(await self._keepsakes.answer(question))
+    def on_prepared(self, key: AttemptKey) -> None:
+        self._state.prepared(key)
+        self.link.schedule_report()
 
-    def _changed(self) -> None:
-        if self._agent.news_can_wait:
-            self._gathering = self._gathering or self._loop.call_later(_GATHER_S, self._report)
-        elif self._agent.has_news:
-            self._loop.call_soon(self._report)
+    def on_prefetch_dropped(self, keys: Iterable[AttemptKey]) -> None:
+        self._state.dropped(keys, clock.now())
+        self.link.schedule_report()
 
-    def _report(self) -> None:
-        if self._gathering:
-            self._gathering.cancel()
-            self._gathering = None
-        if self._doubt_ms and any(
-            result.outcome.reason and 0 <= clock.now() - result.outcome.ended_at < self._doubt_ms
-            for result in self._agent.results.values()
-        ):
-            self._gathering = self._loop.call_later(_GATHER_S, self._report)
-        elif self._uplink.session and (news := self._agent.take_news(clock.now())):
-            self._uplink.send([news], clock.steady())
-            self._transmit()
+    def on_pickle_needed(self, request: NeedPickle, user: str | None) -> None:
+        self._pickles.fetch_for_keeper(request, user)
 
-    def _transmit(self) -> None:
-        for packet in self._uplink.take_packets(clock.steady()):
-            self._carrier.send(packet)
-        due_s = self._loop.time() + max(1, self._uplink.next_due - clock.steady()) / 1000
-        if self._beat is None or due_s < self._beat.when() - 0.01:
-            if self._beat:
-                self._beat.cancel()
-            self._beat = self._loop.call_at(due_s, self._on_beat)
+    def is_pending(self, key: AttemptKey) -> bool:
+        return key in self._state.results or key in self._collector.owed or key in self._state.running
 
-    def _on_beat(self) -> None:
-        self._beat = None
-        self._transmit()
+    def report_result(self, result: Result, successor: AttemptKey | None = None) -> None:
+        self.route(self._state.ended(result, clock.now(), successor))
+        self.link.schedule_report()
 
-    async def _keep_house(self) -> None:
+    # Housekeeping.
+
+    async def _run_housekeeping(self) -> None:
+        state = self._state
         while True:
-            for _ in range(_GPU_TICKS):
+            for _ in range(_TICKS_PER_GPU_CHECK):
                 await asyncio.sleep(_TICK_S)
-                if step_ms := self._clock.step_ms():  # The window's deadlines are on the wall clock.
+                # The prefetch window's deadlines are on the wall clock, so a step of that clock spoils them.
+                if step_ms := self._clock.step_ms():
                     self._clock.accept(step_ms)
-                    self._stager.obey(self._agent.obey(Recall(), clock.now()))
-                self._agent.tick(clock.now())
-                self._stager.tidy()
-                self._look_at_disk()
-                self._look_at_logs()
-                self._changed()
-            await self._look_at_gpus()
+                    self.route(state.obey(Recall(), clock.now()))
+                state.tick(clock.now())
+                self._collector.tidy(state.running, state.results)
+                self._pickles.tidy(state.running, state.results)
+                self._pool.tidy()
+                self._update_status()
+                self._announce_grown_logs()
+                self.link.schedule_report()
+            await self._check_gpus()
 
-    def _look_at_disk(self) -> None:
+    def _update_status(self) -> None:
+        """Pauses the worker while it is stopping or its disk is full, and resumes it afterwards."""
         declined_at, stalled = self._pool.declined_at, self._pool.stalled
         if self._stopping:
-            self._agent.set_status(Status("it is stopping", self._foreign, stalled))
+            self._state.set_status(Status("it is stopping", self._foreign_gpus, stalled))
         elif declined_at is None or clock.steady() - declined_at > _PAUSE_AFTER_DECLINE_MS:
-            self._agent.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign, stalled))
+            self._state.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign_gpus, stalled))
 
-    def _look_at_logs(self) -> None:
-        if self._setup.token and self._uplink.confirmed:
-            running = {key: self._pool.user_of(key) for key in self._agent.running}
-            if grown := self._keepsakes.grown(running):
-                self._carrier.send(LogsGrew(grown))
+    def _announce_grown_logs(self) -> None:
+        """Tells the server which logs have grown. A built-in worker need not, as they share a disk."""
+        if self._settings.token and self.link.connected:
+            running = {key: self._pool.user_of(key) for key in self._state.running}
+            if grown := self._retention.grown(running):
+                self.link.send_logs_grew(grown)
 
-    async def _look_at_gpus(self) -> None:
+    async def _check_gpus(self) -> None:
+        """Finds the GPUs that something other than dibs is using."""
         if self._gpus.devices:
-            grants = (*(grant for _, grant in self._agent.running.values()), *self._pool.hosts.grants())
-            ours = {one for grant in grants for one in device_ids(grant)}
-            self._foreign = await asyncio.to_thread(self._gpus.foreign, ours)
+            grants = (*(grant for _, grant in self._state.running.values()), *self._pool.idle_grants())
+            ours = {device for grant in grants for device in device_ids(grant)}
+            self._foreign_gpus = await asyncio.to_thread(self._gpus.foreign, ours)
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -14,14 +14,14 @@ from msgspec import DecodeError
 from dibs.config.settings import WorkerSettings
 from dibs.link import unix
 from dibs.model.file_trees import FileTroubleError
-from dibs.model.protocol.worker_messages import IMAGE_FILE, Start
+from dibs.model.protocol.worker_messages import IMAGE_FILE, CannotRunHere, Start
 from dibs.model.records import AttemptKey
 from dibs.model.text.escaping import pack
 from dibs.system import tree_io
 from dibs.system.home import Home, account_name, read_saved, save
 from dibs.worker.containers import engines
 from dibs.worker.keeper import sandbox
-from dibs.worker.keeper.journal import Launch
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import protocol
 from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, RelayFiles, Spawn
 
@@ -81,7 +81,7 @@ class RunAs:
     def logs(self, user: str) -> str:
         return f"{self._home.people}/{user}"
 
-    def launch(self, start: Start) -> Launch | str:
+    def launch(self, start: Start) -> Launch | CannotRunHere:
         """How to run it, or why it cannot run here."""
         user, files, base, public = start.user, start.files, self._home.path, False
         launch = Launch(start, self._home.workspaces)
@@ -98,7 +98,7 @@ class RunAs:
         elif self._setup.shared:
             launch.sandbox = self._sandbox
         else:
-            return f"{self._setup.name} does not run {user}'s jobs"
+            return CannotRunHere(start.key, f"{self._setup.name} does not run {user}'s jobs", whole_job=True)
         if files and files.private:
             launch.folder = f"{base}/{_private_folder(start.key)}"
         if public and (launch.folder or start.workspace is not None or (files and files.image)):
@@ -106,7 +106,8 @@ class RunAs:
         if files and files.image:
             launch.engine = self.apptainer if files.image.endswith(IMAGE_FILE) else self.engine
             if launch.sandbox or not launch.engine:
-                return f"{self._setup.name} cannot run {user}'s containers"
+                detail = f"{self._setup.name} cannot run {user}'s containers"
+                return CannotRunHere(start.key, detail, whole_job=True)
             launch.gpu_uuids = self._gpu_uuids
         return launch
 

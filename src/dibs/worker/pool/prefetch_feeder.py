@@ -1,0 +1,36 @@
+"""The worker's end of a keeper's prefetch queue, which `dibs.worker.keeper.prefetch` describes. No I/O."""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from dibs.model.protocol.worker_messages import Result, Start
+from dibs.model.records import AttemptKey
+from dibs.worker.keeper.prefetch import REFILL_AT
+from dibs.worker.keeper.protocol import Launch, PrefetchTasks
+
+_WORK_MS = 24
+"""How much work a lineup holds."""
+
+
+class PrefetchFeeder:
+    """The worker's end."""
+
+    def __init__(self, first: Launch | None = None) -> None:
+        self._first = first
+        self.keys: deque[AttemptKey] = deque()
+
+    def more(
+        self, running: AttemptKey, last: Result, take: Callable[[Start, int], tuple[int, list[Start]]]
+    ) -> PrefetchTasks | None:
+        """What to send, now that `running` has replaced `last`. `take` is the agent's `line_up`."""
+        if self._first is None or len(self.keys) > REFILL_AT:
+            return None
+        most = _WORK_MS // max(1, last.outcome.ended_at - last.started_at) - len(self.keys)
+        latest, starts = take(self._first.start, max(0, most))
+        if not starts:
+            return None
+        behind = self.keys[-1] if self.keys else running
+        self.keys += [start.key for start in starts]
+        return PrefetchTasks(behind, latest, [replace(self._first, start=start) for start in starts])
