@@ -18,9 +18,9 @@ import uvloop
 
 from benchmarks.live import DIBS, fsync_ms, run
 from dibs import Client
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model.access.tokens import parse_token, token_id
 from dibs.model.protocol.packets import PROTOCOL, Answer, FromServer, Question
@@ -82,15 +82,12 @@ async def until(condition):
 async def measure(home, invitation):
     remote, started = Remote(home, invitation), asyncio.Queue()
     joining, local = Connection(home, remote=remote), Connection(home, may_start=False)
-    credentials = [
-        joining.call(ApiRequest("POST", "/workers/join", body={"protocol": PROTOCOL, "name": f"w{number}"}))
-        for number in range(WORKERS)
-    ]
+    credentials = [joining.call(requests.join_worker(PROTOCOL, f"w{number}")) for number in range(WORKERS)]
     workers = [
         FakeWorker(one["name"], one["token"], lambda: started.put_nowait(time.perf_counter()))
         for one in credentials
     ]
-    status, tls, tasks = local.call(ApiRequest("GET", "/server")), trusting(remote.certificate()), []
+    status, tls, tasks = local.call(requests.server_status()), trusting(remote.certificate()), []
     server = psutil.Process(status["pid"])
 
     async def beat():

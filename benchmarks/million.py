@@ -8,8 +8,8 @@ from statistics import median
 import psutil
 
 from benchmarks.live import DIBS, run, site, timed
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.system.home import Home
 
 JOBS, AT_A_TIME = 1_000_000, 5000
@@ -43,15 +43,13 @@ def million_jobs():
                 steps = {
                     f"s{n}": {"command": ["echo", f"sample-{n}"]} for n in range(first, first + AT_A_TIME)
                 }
-                connection.call(
-                    ApiRequest("POST", "/workflows", body={"steps": steps, "environment": ENVIRONMENT})
-                )
+                connection.call(requests.submit_workflow({"steps": steps, "environment": ENVIRONMENT}))
 
         print(f"  {JOBS:,} jobs submitted in {timed(fill):.0f} s", flush=True)
         print(f"  the server has {(server := _server()).memory_info().rss / 1e6:.0f} MB")
         os.kill(server.pid, signal.SIGKILL)
         seconds = timed(lambda: (run(DIBS, "server", "start", "--cpu", "2"), run(DIBS, "show", str(JOBS))))
-        assert connection.call(ApiRequest("GET", "/server"))["queued"] == JOBS
+        assert connection.call(requests.server_status())["queued"] == JOBS
         print(
             f"  serving again {seconds:.1f} s after kill -9, with {_server().memory_info().rss / 1e6:.0f} MB",
             flush=True,
@@ -59,9 +57,7 @@ def million_jobs():
 
         ids = range(int(blocker.id) + 1, int(blocker.id) + 1 + JOBS)
         for first in range(0, JOBS, 50_000):
-            connection.call(
-                ApiRequest("POST", "/jobs/cancel", body={"ids": list(map(str, ids[first : first + 50_000]))})
-            )
+            connection.call(requests.act("cancel", map(str, ids[first : first + 50_000])))
         blocker.cancel().wait()
         names = ("a submit", "submit to finish", "ls")
         for name, before, after in zip(names, empty, _latencies(client), strict=True):

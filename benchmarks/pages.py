@@ -21,9 +21,9 @@ import uvloop
 from benchmarks.fleet import FakeWorker
 from benchmarks.live import DIBS, run, timed
 from dibs import Client
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import ApiRequest
 from dibs.model.protocol.packets import PROTOCOL
 from dibs.system import clock
 from dibs.system.home import Home
@@ -64,12 +64,9 @@ def multiply(path):
 
 async def be_workers(invitation):
     remote = Remote(home := Home(), invitation)
-    address, tls = Connection(home).call(ApiRequest("GET", "/server"))["nats"], trusting(remote.certificate())
+    address, tls = Connection(home).call(requests.server_status())["nats"], trusting(remote.certificate())
     joining = Connection(home, remote=remote)
-    asks = [
-        ApiRequest("POST", "/workers/join", body={"protocol": PROTOCOL, "name": f"w{n}"})
-        for n in range(WORKERS)
-    ]
+    asks = [requests.join_worker(PROTOCOL, f"w{n}") for n in range(WORKERS)]
     workers = [FakeWorker(one["name"], one["token"], lambda: None) for one in map(joining.call, asks)]
     async with asyncio.TaskGroup() as group:
         for worker in workers:
@@ -134,7 +131,7 @@ def large_site():
             )
         )
         stack.callback(ui.terminate)
-        server = psutil.Process(Connection(Home()).call(ApiRequest("GET", "/server"))["pid"])
+        server = psutil.Process(Connection(Home()).call(requests.server_status())["pid"])
         measure(
             client, stack.enter_context(chromium()).new_page(), ui.stdout.readline().decode().strip(), server
         )

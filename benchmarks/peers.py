@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from statistics import median
 
 from benchmarks.live import DIBS, run, timed
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.system.home import Home
 
 PEERS, BOOKINGS = 20, 200
@@ -28,13 +28,13 @@ def check_across_peers():
             dibs(site, "server", "start", "--name", site, "--cpu", "2", *flags)
             stack.callback(dibs, site, "server", "stop")
             hourly = {"for": "45m", "cron": "@hourly", "at": CHECK["at"], "repeat_until": "2040-01-09T07:00Z"}
-            assert len(call(site, "/bookings", hourly)["bookings"]) == BOOKINGS
+            assert len(call(site, requests.add_booking(hourly))["bookings"]) == BOOKINGS
 
-        def call(site, path, body):
-            return Connection(Home(f"{folder}/{site}")).call(ApiRequest("POST", path, body=body))
+        def call(site, request):
+            return Connection(Home(f"{folder}/{site}")).call(request)
 
         def check(sites):
-            assert call("here", "/bookings/check", CHECK | {"site": sites})["start"].startswith(
+            assert call("here", requests.check_booking(CHECK | {"site": sites}))["start"].startswith(
                 "2040-01-09T07:45"
             )
 

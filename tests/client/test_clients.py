@@ -46,7 +46,9 @@ def test_the_async_client_mirrors_the_other():
     def surface(kind):
         members = inspect.getmembers(kind, inspect.isfunction)
         return {
-            name: list(inspect.signature(f).parameters) for name, f in members if not name.startswith("_")
+            name: str(inspect.signature(f)).replace("Async", "").replace(".aio.", ".sync.")
+            for name, f in members
+            if not name.startswith("_") or (name == "__init__" and kind in (Client, AsyncClient))
         }
 
     assert surface(AsyncClient) == surface(Client) and surface(AsyncJob) == surface(Job)

@@ -29,15 +29,8 @@ def connect(may_start: bool = True) -> Connection:
 def _show_notices(connection: Connection) -> None:
     connection.on_notices = None
     with suppress(DibsError):
-        for notice in connection.call(requests.ApiRequest("POST", "/notices/take")):
+        for notice in connection.call(requests.take_notices()):
             output.note(f"notice: {notice}")
-
-
-def send_files(connection: Connection, call: requests.ApiRequest) -> None:
-    if specs := requests.with_files(call):
-        from dibs.cli import transfers
-
-        transfers.send(connection, specs)
 
 
 def together(*decorators: Decorator) -> Callable[[F], F]:
@@ -63,7 +56,7 @@ def _complete_ids(context: click.Context, parameter: click.Parameter, typed: str
 
     ended_too = context.command.name in ("show", "logs", "retry", "ls", "fetch")
     try:
-        jobs = connect(may_start=False).pages(requests.jobs(ended_too, None, None, None))
+        jobs = connect(may_start=False).list_jobs(requests.jobs(ended_too, None, None, None))
         found = [job for job in islice(jobs, 5000) if job["id"].startswith(typed)]
     except DibsError:
         return []

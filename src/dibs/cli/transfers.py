@@ -3,11 +3,17 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING, TypeVar
 
 from dibs.cli.render import output
-from dibs.client.files import inputs, outputs, transfers
+from dibs.client.files.submission import send_files
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Json
+from dibs.client.http.requests import ApiRequest
+
+if TYPE_CHECKING:
+    from dibs.client.files import transfers
+
+T = TypeVar("T")
 
 _SHOWN_FROM_BYTES = 4 * 2**20
 
@@ -17,9 +23,11 @@ def _note(text: str) -> None:
 
 
 @contextmanager
-def _progress(what: str) -> Iterator[transfers.Progress]:
+def _progress(what: str) -> Iterator["transfers.Progress"]:
+    from dibs.client.files.transfers import no_progress
+
     if not sys.stderr.isatty():
-        yield transfers.no_progress
+        yield no_progress
         return
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
@@ -47,11 +55,14 @@ def _progress(what: str) -> Iterator[transfers.Progress]:
             bar.stop()
 
 
-def send(connection: Connection, specs: list[Json]) -> None:
-    with _progress("Sending") as progress:
-        inputs.Sender(_note).send(connection, specs, progress)
+def submit(connection: Connection, request: ApiRequest[T]) -> T:
+    """Uploads the files of the request's jobs, and then sends the request."""
+    send_files(connection, request, _note, _progress("Sending"))
+    return connection.call(request)
 
 
 def bring_back(connection: Connection, job_id: str, folder: str) -> list[str]:
+    from dibs.client.files import outputs
+
     with _progress("Fetching") as progress:
         return outputs.fetch(connection, job_id, folder, _note, progress)

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from dibs.client import handles, sync
+from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
 from dibs.client.http.async_connection import AsyncConnection
-from dibs.client.http.requests import Json
+from dibs.client.http.requests import ApiRequest
 from dibs.client.options import (
     Command,
     Duration,
@@ -26,13 +27,16 @@ from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
+    from dibs.client.http.answers import JobJson, LeaseJson
+
+T = TypeVar("T")
 
 
-async def _submit(connection: AsyncConnection, call: requests.ApiRequest) -> Json:
-    if requests.with_files(call):
+async def _submit(connection: AsyncConnection, request: ApiRequest[T]) -> T:
+    if request.specs_with_files():
         with closing(connection.blocking()) as blocking:
-            await asyncio.to_thread(sync.send_files, blocking, call)
-    return dict(await connection.call(call))
+            await asyncio.to_thread(send_files, blocking, request, sync.log_note)
+    return await connection.call(request)
 
 
 def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Executor":
@@ -57,8 +61,8 @@ class AsyncClient:
         await self._connection.close()
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> "AsyncJob":
-        call = await asyncio.to_thread(handles.submit, command, options)
-        return AsyncJob(self._connection, await _submit(self._connection, call))
+        request = await asyncio.to_thread(handles.submit, command, options)
+        return AsyncJob(self._connection, await _submit(self._connection, request))
 
     async def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "AsyncJob"]:
         answer = await _submit(self._connection, await asyncio.to_thread(handles.submit_file, path, options))
@@ -75,7 +79,7 @@ class AsyncClient:
         user: str | None = None,
         worker: str | None = None,
     ) -> list["AsyncJob"]:
-        found = await self._connection.pages(requests.jobs(all, state, user, worker))
+        found = await self._connection.list_jobs(requests.jobs(all, state, user, worker))
         return [AsyncJob(self._connection, info) for info in found]
 
     async def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["AsyncJob"]:
@@ -92,18 +96,18 @@ class AsyncClient:
         return _executor(self._connection, options)
 
     async def workers(self) -> list[dict[str, Any]]:
-        return list(await self._connection.call(requests.workers()))
+        return [dict(worker) for worker in await self._connection.call(requests.workers())]
 
 
 class AsyncJob(Handle):
     """`Job`, with every method awaited."""
 
-    def __init__(self, connection: AsyncConnection, info: Json) -> None:
+    def __init__(self, connection: AsyncConnection, info: "JobJson") -> None:
         super().__init__(info)
         self._connection = connection
 
     async def refresh(self) -> Self:
-        self.info = await self._connection.call(requests.show(self.id))
+        self._job = await self._connection.call(requests.show(self.id))
         return self
 
     async def wait(self, timeout: Timeout = None) -> Self:
@@ -118,16 +122,16 @@ class AsyncJob(Handle):
     async def stream(
         self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
     ) -> AsyncIterator[bytes]:
-        call = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
-        async for chunk in self._connection.follow(call):
-            yield requests.data(chunk)
+        request = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        async for chunk in self._connection.follow(request):
+            yield requests.log_bytes(chunk)
 
     async def fetch(self, to: Path = ".") -> list[str]:
         with closing(self._connection.blocking()) as connection:
             return await asyncio.to_thread(sync.fetch, connection, self.id, to)
 
     async def tasks(self, *, state: str | None = None) -> list["AsyncJob"]:
-        found = await self._connection.pages(requests.tasks(self.id, state))
+        found = await self._connection.list_jobs(requests.tasks(self.id, state))
         return [AsyncJob(self._connection, info) for info in found]
 
     async def why(self) -> dict[str, Any]:
@@ -154,52 +158,54 @@ class AsyncJob(Handle):
             requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    async def _change(self, call: requests.ApiRequest) -> Self:
-        await self._connection.call(call)
+    async def _change(self, request: ApiRequest[object]) -> Self:
+        await self._connection.call(request)
         return await self.refresh()
 
 
 class AsyncLease(LeaseHandle):
     """`Lease`, for `async with`."""
 
-    def __init__(self, connection: AsyncConnection, take: requests.ApiRequest) -> None:
+    def __init__(self, connection: AsyncConnection, take: "ApiRequest[LeaseJson]") -> None:
         super().__init__()
         self._connection = connection
         self._take = take
 
     async def __aenter__(self) -> Self:
-        self.info = await self._connection.call(self._take)
-        if self.info["state"] == "waiting":
+        self._lease = await self._connection.call(self._take)
+        if self._lease["state"] == "waiting":
             try:
-                (self.info,) = [info async for info in self._connection.follow(requests.granted(self.id))]
+                (self._lease,) = [
+                    info async for info in self._connection.follow(requests.await_lease(self.id))
+                ]
             except BaseException:
                 with suppress(DibsError):
-                    await self._connection.call(self._call("release"))
+                    await self._connection.call(requests.release_lease(self.id))
                 raise
         self._check()
         self._keeping = asyncio.create_task(self._keep())
         return self
 
     async def _keep(self) -> None:
-        while self.info["state"] == "active":
+        while self._lease["state"] == "active":
             await asyncio.sleep(self._pause_s)
             with suppress(DibsError):
-                await self._connection.call(self._call("renew"))
+                await self._connection.call(requests.renew_lease(self.id))
 
     async def _verify(self) -> None:
-        self.info = await self._connection.call(self._call())
+        self._lease = await self._connection.call(requests.show_lease(self.id))
         self._check()
 
     async def __aexit__(self, kind: object, *_: object) -> None:
         self._keeping.cancel()
         with suppress(DibsError) if kind else nullcontext():
             await self._verify()
-            self.info = await self._connection.call(self._call("release"))
+            self._lease = await self._connection.call(requests.release_lease(self.id))
 
     async def submit(self, command: Command, **options: Unpack[JobOptions]) -> AsyncJob:
         await self._verify()
-        call = await asyncio.to_thread(handles.submit, command, {**options, "lease": self.id})
-        return AsyncJob(self._connection, await _submit(self._connection, call))
+        request = await asyncio.to_thread(handles.submit, command, {**options, "lease": self.id})
+        return AsyncJob(self._connection, await _submit(self._connection, request))
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
         self._check()

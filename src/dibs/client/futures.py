@@ -1,5 +1,7 @@
 """The future of a call, and how values become pickles and come back."""
 
+from __future__ import annotations
+
 import concurrent.futures
 import io
 import linecache
@@ -10,13 +12,15 @@ from binascii import a2b_base64
 from collections.abc import Callable
 from contextlib import suppress
 from types import CodeType
-from typing import Any, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import cloudpickle
 
-from dibs.client.http.requests import Json
 from dibs.model.errors import CallError, InvalidError
 from dibs.model.states import Reason, State
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import CallEndingJson, PickledJson
 
 T = TypeVar("T")
 Download = Callable[[str, str], BinaryIO]
@@ -39,7 +43,7 @@ class RemoteTraceback(Exception):
 class Future(concurrent.futures.Future[T]):
     """A call. It counts as running once its executor has heard that it has started."""
 
-    def __init__(self, on_cancel: Callable[["Future[Any]"], None]) -> None:
+    def __init__(self, on_cancel: Callable[[Future[Any]], None]) -> None:
         super().__init__()
         self.id: str | None = None
         """Of its task, once that is on the server's disk."""
@@ -92,15 +96,15 @@ def dump(value: object, what: str) -> bytes:
         raise InvalidError(f"{what} cannot be pickled: {_line(error)}") from error
 
 
-def settle(future: Future[Any], ending: Json, download: Download) -> None:
+def settle(future: Future[Any], ending: CallEndingJson, download: Download) -> None:
     """Gives a future what its task ended with."""
     if future.done() or ending["state"] == State.CANCELLED:
         future._cancel(tell=False)
         return
     try:
-        if "reply" not in ending:
+        if (pickled := ending.get("reply")) is None:
             raise _failure(future, ending)
-        reply = _load(future, ending["reply"], download)
+        reply = _load(future, pickled, download)
         if ending["state"] == State.FAILED:
             fail(future, _raised(future, ending, *reply))
             return
@@ -111,7 +115,7 @@ def settle(future: Future[Any], ending: Json, download: Download) -> None:
         future.set_result(reply)
 
 
-def _load(future: Future[Any], reply: Json, download: Download) -> Any:
+def _load(future: Future[Any], reply: PickledJson, download: Download) -> Any:
     if "data" in reply:
         return _unpickle(future, pickle.loads, a2b_base64(reply["data"]))
     with download(reply["digest"], f"the result of call {future.id}") as file:
@@ -125,7 +129,7 @@ def _unpickle(future: Future[Any], load: Callable[[T], Any], source: T) -> Any:
         raise CallError(f"the result of call {future.id} cannot be unpickled here: {_line(error)}") from error
 
 
-def _failure(future: Future[Any], ending: Json) -> CallError:
+def _failure(future: Future[Any], ending: CallEndingJson) -> CallError:
     reason = ending.get("reason")
     detail = ending.get("detail") or reason or "its worker gave no result"
     hint = _HINTS.get(reason or "", f"see dibs show {future.id}, and dibs logs {future.id} --stderr")
@@ -136,7 +140,7 @@ def _failure(future: Future[Any], ending: Json) -> CallError:
     return error
 
 
-def _raised(future: Future[Any], ending: Json, text: str, pickled: bytes | None) -> BaseException:
+def _raised(future: Future[Any], ending: CallEndingJson, text: str, pickled: bytes | None) -> BaseException:
     """The call's own exception, or one that speaks of it if it cannot be brought here."""
     error = None
     with suppress(Exception):

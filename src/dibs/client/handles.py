@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from dibs.client import options
 from dibs.client.http import requests
@@ -11,6 +11,9 @@ from dibs.client.http.requests import ApiRequest, Json
 from dibs.model import limits
 from dibs.model.errors import InvalidError, LeaseLostError
 from dibs.model.text.units import parse_duration
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import CountJson, JobJson, LeaseJson, SubmittedJson
 
 Timeout = float | str | timedelta | None
 
@@ -38,34 +41,41 @@ class ExecutorOptions(options.NeedsOptions, total=False):
 class Handle:
     """A job or task as last seen. `refresh`, `wait` and every method that changes it look again."""
 
-    def __init__(self, info: Json) -> None:
-        self.info = info
+    def __init__(self, info: "JobJson") -> None:
+        self.info = cast(Json, info)
         """All that `dibs show --json` prints."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.name!r} {self.state}>"
 
     @property
+    def _job(self) -> "JobJson":
+        """The same dict as `info`, with typed keys. Users' code is checked against a plain dict."""
+        return cast("JobJson", self.info)
+
+    @_job.setter
+    def _job(self, job: "JobJson") -> None:
+        self.info = cast(Json, job)
+
+    @property
     def id(self) -> str:
-        return str(self.info["id"])
+        return self._job["id"]
 
     @property
     def name(self) -> str:
-        return str(self.info["name"])
+        return self._job["name"]
 
     @property
     def state(self) -> str:
-        return str(self.info["state"])
+        return self._job["state"]
 
     @property
     def reason(self) -> str | None:
-        reason: str | None = self.info["reason"]
-        return reason
+        return self._job["reason"]
 
     @property
     def exit_code(self) -> int | None:
-        exit_code: int | None = self.info["exit_code"]
-        return exit_code
+        return self._job["exit_code"]
 
 
 class LeaseHandle:
@@ -76,29 +86,33 @@ class LeaseHandle:
         """All that `dibs lease show --json` prints."""
 
     @property
+    def _lease(self) -> "LeaseJson":
+        """The same dict as `info`, with typed keys."""
+        return cast("LeaseJson", self.info)
+
+    @_lease.setter
+    def _lease(self, lease: "LeaseJson") -> None:
+        self.info = cast(Json, lease)
+
+    @property
     def id(self) -> str:
-        return str(self.info["id"])
+        return self._lease["id"]
 
     @property
     def granted(self) -> dict[str, float]:
-        return dict(self.info["granted"])
+        return dict(self._lease["granted"])
 
     @property
     def _pause_s(self) -> float:
-        return float(self.info["ttl_s"]) / 3
-
-    def _call(self, action: str | None = None) -> ApiRequest:
-        return requests.claim("leases", self.id, action)
+        return self._lease["ttl_s"] / 3
 
     def _check(self) -> None:
-        if self.info["state"] != "active":
-            raise LeaseLostError(
-                f"lease {self.id} was lost: its state is {self.info['state']}", self.info["note"]
-            )
+        if (state := self._lease["state"]) != "active":
+            raise LeaseLostError(f"lease {self.id} was lost: its state is {state}", self._lease["note"])
 
 
-def take_lease(given: Mapping[str, Any]) -> ApiRequest:
-    return ApiRequest("POST", "/leases", body=options.lease(given))
+def take_lease(given: Mapping[str, Any]) -> "ApiRequest[LeaseJson]":
+    return requests.take_lease(options.lease(given))
 
 
 def seconds(timeout: Timeout) -> float | None:
@@ -109,17 +123,22 @@ def seconds(timeout: Timeout) -> float | None:
     return timeout if timeout is not None and timeout < limits.DURATION_MS / 1000 else None
 
 
-def submit(command: options.Command, given: Mapping[str, Any]) -> ApiRequest:
-    return ApiRequest(
-        "POST", "/jobs", body=options.spec(command, given) | {"environment": options.environment()}
-    )
+def job_spec(command: options.Command, given: Mapping[str, Any]) -> Json:
+    """Returns the spec of a job that is submitted alone, and so carries its own environment."""
+    return options.spec(command, given) | {"environment": options.environment()}
 
 
-def submit_file(path: options.Path, given: Mapping[str, Any]) -> ApiRequest:
+def submit(command: options.Command, given: Mapping[str, Any]) -> "ApiRequest[JobJson]":
+    return requests.submit(job_spec(command, given))
+
+
+def submit_file(path: options.Path, given: Mapping[str, Any]) -> "ApiRequest[SubmittedJson]":
     from dibs.client.readers import job_files
 
-    return ApiRequest("POST", "/workflows", body=job_files.workflow(os.fspath(path), given))
+    return requests.submit_workflow(job_files.workflow(os.fspath(path), given))
 
 
-def retry(ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]) -> ApiRequest:
-    return requests.act("retry", ids, reason=reason, time=options.plain(time), **options.needs(needs))
+def retry(
+    ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]
+) -> "ApiRequest[CountJson]":
+    return requests.retry(ids, reason, options.plain(time), options.needs(needs))

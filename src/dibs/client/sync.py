@@ -4,14 +4,15 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from dibs.client import handles
+from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import Json
+from dibs.client.http.requests import ApiRequest
 from dibs.client.options import (
     Command,
     Duration,
@@ -28,6 +29,9 @@ from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
+    from dibs.client.http.answers import JobJson, LeaseJson
+
+T = TypeVar("T")
 
 
 class Client:
@@ -51,11 +55,11 @@ class Client:
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> "Job":
         """Queues a job. The keywords are the options of `dibs submit`."""
-        return Job(self._connection, submit(self._connection, handles.submit(command, options)))
+        return Job(self._connection, _submit(self._connection, handles.submit(command, options)))
 
     def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "Job"]:
         """Queues all the steps of a job file, or none, and gives their jobs by name."""
-        answer = submit(self._connection, handles.submit_file(path, options))
+        answer = _submit(self._connection, handles.submit_file(path, options))
         return {step: Job(self._connection, info) for step, info in answer["jobs"].items()}
 
     def job(self, id: JobRef) -> "Job":
@@ -73,7 +77,7 @@ class Client:
         """The jobs that have not ended, or with `all` or `state` any, oldest first."""
         return [
             Job(self._connection, info)
-            for info in self._connection.pages(requests.jobs(all, state, user, worker))
+            for info in self._connection.list_jobs(requests.jobs(all, state, user, worker))
         ]
 
     def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["Job"]:
@@ -95,16 +99,16 @@ class Client:
 
     def workers(self) -> list[dict[str, Any]]:
         """What `dibs worker ls --json` prints."""
-        return list(self._connection.call(requests.workers()))
+        return [dict(worker) for worker in self._connection.call(requests.workers())]
 
 
 class Job(Handle):
-    def __init__(self, connection: Connection, info: Json) -> None:
+    def __init__(self, connection: Connection, info: "JobJson") -> None:
         super().__init__(info)
         self._connection = connection
 
     def refresh(self) -> Self:
-        self.info = self._connection.call(requests.show(self.id))
+        self._job = self._connection.call(requests.show(self.id))
         return self
 
     def wait(self, timeout: Timeout = None) -> Self:
@@ -121,8 +125,8 @@ class Job(Handle):
         self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
     ) -> Iterator[bytes]:
         """The output as it is written, byte for byte, until the job ends."""
-        call = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
-        return map(requests.data, self._connection.follow(call))
+        request = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
+        return map(requests.log_bytes, self._connection.follow(request))
 
     def fetch(self, to: Path = ".") -> list[str]:
         """Writes its outputs into a folder, and gives their paths."""
@@ -130,7 +134,7 @@ class Job(Handle):
 
     def tasks(self, *, state: str | None = None) -> list["Job"]:
         return [
-            Job(self._connection, info) for info in self._connection.pages(requests.tasks(self.id, state))
+            Job(self._connection, info) for info in self._connection.list_jobs(requests.tasks(self.id, state))
         ]
 
     def why(self) -> dict[str, Any]:
@@ -161,44 +165,37 @@ class Job(Handle):
             requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
 
-    def _change(self, call: requests.ApiRequest) -> Self:
-        self._connection.call(call)
+    def _change(self, request: ApiRequest[object]) -> Self:
+        self._connection.call(request)
         return self.refresh()
 
 
-def _log(note: str) -> None:
+def log_note(note: str) -> None:
     import logging
 
     logging.getLogger("dibs").info("%s", note)
 
 
-def send_files(connection: Connection, call: requests.ApiRequest) -> None:
-    if specs := requests.with_files(call):
-        from dibs.client.files import inputs, transfers
-
-        inputs.Sender(_log).send(connection, specs, transfers.no_progress)
-
-
-def submit(connection: Connection, call: requests.ApiRequest) -> Json:
-    send_files(connection, call)
-    return dict(connection.call(call))
+def _submit(connection: Connection, request: ApiRequest[T]) -> T:
+    send_files(connection, request, log_note)
+    return connection.call(request)
 
 
 def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
     from dibs.client.files import outputs, transfers
 
-    return outputs.fetch(connection, job_id, os.fspath(to), _log, transfers.no_progress)
+    return outputs.fetch(connection, job_id, os.fspath(to), log_note, transfers.no_progress)
 
 
-def acquire(connection: Connection, take: requests.ApiRequest) -> Json:
+def acquire(connection: Connection, take: "ApiRequest[LeaseJson]") -> "LeaseJson":
     """Takes a lease, and returns once it waits no more. An interrupted wait is given up."""
-    info: Json = connection.call(take)
+    info = connection.call(take)
     if info["state"] == "waiting":
         try:
-            (info,) = connection.follow(requests.granted(info["id"]))
+            (info,) = connection.follow(requests.await_lease(info["id"]))
         except BaseException:
             with suppress(DibsError):
-                connection.call(requests.claim("leases", info["id"], "release"))
+                connection.call(requests.release_lease(info["id"]))
             raise
     return info
 
@@ -209,38 +206,39 @@ class Lease(LeaseHandle):
     If it is lost, `submit` and the end of the block raise LeaseLostError.
     """
 
-    def __init__(self, connection: Connection, take: requests.ApiRequest) -> None:
+    def __init__(self, connection: Connection, take: "ApiRequest[LeaseJson]") -> None:
         super().__init__()
         self._connection = connection
         self._take = take
         self._done = threading.Event()
 
     def __enter__(self) -> Self:
-        self.info = acquire(self._connection, self._take)
+        self._lease = acquire(self._connection, self._take)
         self._check()
         threading.Thread(target=self._keep, name=f"dibs lease {self.id}", daemon=True).start()
         return self
 
     def _keep(self) -> None:
-        while self.info["state"] == "active" and not self._done.wait(self._pause_s):
+        while self._lease["state"] == "active" and not self._done.wait(self._pause_s):
             # A server that is away gives a whole ttl when it returns, and a loss shows in the next `_verify`.
             with suppress(DibsError):
-                self._connection.call(self._call("renew"))
+                self._connection.call(requests.renew_lease(self.id))
 
     def _verify(self) -> None:
-        self.info = self._connection.call(self._call())
+        self._lease = self._connection.call(requests.show_lease(self.id))
         self._check()
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._done.set()
         with suppress(DibsError) if kind else nullcontext():
             self._verify()
-            self.info = self._connection.call(self._call("release"))
+            self._lease = self._connection.call(requests.release_lease(self.id))
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> Job:
         self._verify()
         return Job(
-            self._connection, submit(self._connection, handles.submit(command, {**options, "lease": self.id}))
+            self._connection,
+            _submit(self._connection, handles.submit(command, {**options, "lease": self.id})),
         )
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":

@@ -4,7 +4,7 @@ Each task arrives at the time when it was queued, so the arrival time already in
 jobs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
@@ -13,10 +13,10 @@ from dibs.model.resources import GPU, Device, amounts_from_json, shape_from_json
 from dibs.model.text.units import SECOND
 from dibs.sim.workload import Arrival, Workload
 
-Json = dict[str, Any]
+Json = Mapping[str, Any]
 
 
-def read(tasks: Iterable[Json], workers: list[Json], quotas: list[Json]) -> Workload:
+def read(tasks: Iterable[Json], workers: Iterable[Json], quotas: Iterable[Json]) -> Workload:
     return Workload(
         [_arrival(task) for task in tasks],
         [_machine(worker) for worker in workers],

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from dibs.cli.common import connect
+from dibs.client.http import requests
 from dibs.integrations.sbatch import launcher
 from dibs.integrations.sbatch.job import submission
 from tests.support import manual
@@ -215,7 +216,8 @@ def test_nodes_that_do_not_share_the_folder_say_so(fleet, monkeypatch):
     monkeypatch.setattr(launcher, "_MEETING_S", 1)
     monkeypatch.setenv("DIBS_HOME", str(leader.home))
     connection = connect(may_start=False)
-    answer = connection.call(submission(script("-N2 -D apart", "touch ran"), (), {}, connection).call)
+    batch = submission(script("-N2 -D apart", "touch ran"), (), {}, connection)
+    answer = connection.call(requests.submit_workflow(batch.workflow))
     job = leader.client.job(answer["jobs"][""]["id"]).wait()
     assert job.state == "failed" and not list(Path("apart").iterdir())
     assert "apart is not shared with" in leader.dibs("logs", job.id, "--stderr").stdout

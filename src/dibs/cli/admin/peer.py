@@ -1,28 +1,40 @@
 """`dibs peer`, and lists that are gathered from several sites."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeVar, cast
+
 import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http import requests
+from dibs.client.http.requests import ApiRequest
 from dibs.config.settings import check_name
 from dibs.model.text.escaping import plural
 from dibs.model.text.units import format_duration
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import GatheredJson, LeaseJson, OfferJson, PeerJson
+
+T = TypeVar("T", "OfferJson", "LeaseJson")
 
 site_option = click.option(
     "--site", metavar="NAME", multiple=True, help="This site's own name, or a peer's. Repeatable."
 )
 
 
-def gather(call: ApiRequest, sites: tuple[str, ...]) -> tuple[list[Json], bool]:
+def gather(
+    sites: tuple[str, ...], here: ApiRequest[list[T]], at_sites: ApiRequest[GatheredJson[T]]
+) -> tuple[list[T], bool]:
     """The items, and whether some site is missing. With no sites they are this one's."""
     if not sites:
-        return connect().call(call), False
-    query = {**(call.query or {}), "site": list(sites)}
-    gathered = connect().call(call._replace(path=f"/sites{call.path}", query=query))
+        return connect().call(here), False
+    gathered = connect().call(at_sites)
     for site, cause in gathered["failed"].items():
         output.note(f"warning: this list is partial, and lacks {site}: {cause}")
-    return [item | {"partial": gathered["partial"]} for item in gathered["items"]], gathered["partial"]
+    partial = gathered["partial"]
+    return [cast(T, {**item, "partial": partial}) for item in gathered["items"]], partial
 
 
 @click.group()
@@ -53,7 +65,7 @@ def add(name: str, token: str) -> None:
     """
     from dibs.cli.admin.worker_join import read_token
 
-    added = connect().call(ApiRequest("POST", "/peers/add", body={"name": name, "token": read_token(token)}))
+    added = connect().call(requests.add_peer(name, read_token(token)))
     output.note(f"{name} lends this site {plural(added['workers'] or 0, 'worker')}")
 
 
@@ -66,14 +78,14 @@ def ls(as_json: bool) -> None:
     Example:
       dibs peer ls
     """
-    peers = connect().call(ApiRequest("GET", "/peers"))
+    peers = connect().call(requests.peers())
     if as_json:
         output.as_json(peers)
     else:
         output.table(("NAME", "ADDRESS", "STATE", "WORKERS", "AGE", "WATCHERS", "NOTE"), map(_row, peers))
 
 
-def _row(one: Json) -> tuple[object, ...]:
+def _row(one: PeerJson) -> tuple[object, ...]:
     age = None if one["age_s"] is None else format_duration(1000 * round(one["age_s"]))
     skew = f"its clock is {one['clock_offset_s']:+.0f} s off" if abs(one["clock_offset_s"]) > 2 else None
     return (
@@ -98,6 +110,6 @@ def remove(name: str, force: bool) -> None:
       dibs peer remove north
     """
     check_name("name", name)
-    ended = connect().call(ApiRequest("POST", f"/peers/{name}/remove", body={"force": force}))["count"]
+    ended = connect().call(requests.remove_peer(name, force))["count"]
     if ended:
         output.note(f"note: {plural(ended, 'booking')} ended")

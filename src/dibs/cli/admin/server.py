@@ -18,9 +18,8 @@ from dibs.cli.common import (
     with_tables,
 )
 from dibs.cli.render import output, phrases
-from dibs.client.http import autostart
+from dibs.client.http import autostart, requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import BusyError, InvalidError, UnreachableError
 from dibs.model.text.escaping import plural
 from dibs.system import daemon
@@ -153,7 +152,7 @@ def _last_flags(home: Home) -> dict[str, Any]:
 
 
 def _announce(home: Home, answer: dict[str, Any]) -> None:
-    found = Connection(home, may_start=False).call(ApiRequest("GET", "/server"))
+    found = Connection(home, may_start=False).call(requests.server_status())
     where = f"at {found['url']}" if found["url"].startswith("https") else f"in {home.path}"
     output.note(f"The server is {'running' if found['role'] == 'leader' else 'standing by'} {where}")
     if answer["say"]:
@@ -197,8 +196,7 @@ def stop(cancel_jobs: bool) -> None:
         return
     if cancel_jobs and not connection.remote:
         autostart.ensure_server(home, cancel_first=True)
-    call = ApiRequest("POST", "/server/stop", body={"cancel_jobs": cancel_jobs})
-    last = connection.call(call._replace(timeout_s=None) if cancel_jobs else call)
+    last = connection.call(requests.stop_server(cancel_jobs))
     if not connection.remote:
         _wait_for_exit(last["pid"])
     if last["running"]:
@@ -209,7 +207,7 @@ def stop(cancel_jobs: bool) -> None:
 
 def _answers(home: Home) -> bool:
     with suppress(UnreachableError):
-        return bool(Connection(home, may_start=False).call(ApiRequest("GET", "/server", timeout_s=_ANSWER_S)))
+        return bool(Connection(home, may_start=False).call(requests.server_status().with_timeout(_ANSWER_S)))
     return False
 
 
@@ -241,16 +239,22 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    found = _which_server(Home()).call(ApiRequest("GET", "/server", timeout_s=30))
+    found = _which_server(Home()).call(requests.server_status().with_timeout(30))
     if as_json:
         output.as_json(found)
         return
-    free, servers = found.pop("site_resources_free"), found["servers"]
+    free, servers = found["site_resources_free"], found["servers"]
     pools = (
         f"{name}: {free.get(name, '?')} of {total} free" for name, total in found["site_resources"].items()
     )
-    found |= {"site_resources": ", ".join(pools), "servers": " ".join(servers) if len(servers) > 1 else None}
-    output.fields((found | {"started_at": phrases.local_time(found["started_at"])}).items())
+    shown = {
+        **found,
+        "servers": " ".join(servers) if len(servers) > 1 else None,
+        "started_at": phrases.local_time(found["started_at"]),
+        "site_resources": ", ".join(pools),
+        "site_resources_free": None,
+    }
+    output.fields(shown.items())
 
 
 @server.command()

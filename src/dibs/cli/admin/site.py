@@ -1,18 +1,23 @@
 """The commands about quotas and the record."""
 
+from __future__ import annotations
+
 import os
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dibs.cli.common import connect, given, json_option, resource_option
 from dibs.cli.render import output, phrases
 from dibs.client import options
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http import requests
 from dibs.model.errors import InvalidError
 from dibs.model.text.escaping import plural
 from dibs.system.home import open_private
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import UsageJson
 
 
 @click.group()
@@ -44,10 +49,8 @@ def set_quota(user: str, weight: str | None, max_priority: str | None, **needs: 
       dibs quota set ada --gpu 2 --cpu 32 --weight 2
       dibs quota set ada --gpu none
     """
-    from urllib.parse import quote
-
     body = options.needs(given(needs)) | {"weight": weight, "max_priority": max_priority}
-    connect().call(ApiRequest("PATCH", f"/quotas/{quote(user, safe='', errors='replace')}", body=body))
+    connect().call(requests.set_quota(user, body))
 
 
 @quota.command("ls")
@@ -59,7 +62,7 @@ def list_quotas(as_json: bool) -> None:
     Example:
       dibs quota ls
     """
-    quotas = connect().call(ApiRequest("GET", "/quotas"))
+    quotas = connect().call(requests.quotas())
     if as_json:
         output.as_json(quotas)
         return
@@ -90,7 +93,7 @@ def usage(as_json: bool) -> None:
     Example:
       dibs usage
     """
-    users = connect().call(ApiRequest("GET", "/usage"))
+    users = connect().call(requests.usage())
     if as_json:
         output.as_json({"users": users})
         return
@@ -98,7 +101,7 @@ def usage(as_json: bool) -> None:
     output.table(header, map(_usage_row, users))
 
 
-def _usage_row(user: Json) -> tuple[object, ...]:
+def _usage_row(user: UsageJson) -> tuple[object, ...]:
     return (
         *(user["user"], f"{user['fair_share']:.0%}", f"{user['usage']:.0%}", user["running"], user["queued"]),
         *(phrases.amounts(user["holding"]), f"{user['cpu_hours']:,.1f}", f"{user['gpu_hours']:,.1f}"),
@@ -117,7 +120,7 @@ def prune(older_than: str, as_json: bool) -> None:
     Example:
       dibs prune --older-than 30d
     """
-    answer = connect().call(ApiRequest("POST", "/prune", body={"older_than": older_than}, timeout_s=None))
+    answer = connect().call(requests.prune(older_than))
     if as_json:
         output.as_json(answer)
     else:
@@ -144,7 +147,7 @@ def backup(path: str) -> None:
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(partial, "xb", opener=open_private) as file:
-            file.writelines(connection.download(ApiRequest("GET", "/backup", timeout_s=None)))
+            file.writelines(connection.download(requests.backup()))
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)

@@ -6,9 +6,9 @@ import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import ApiRequest
 from dibs.model.access.tokens import parse_token, token_id
 from dibs.model.errors import InvalidError
 from dibs.system.home import Home, save
@@ -47,7 +47,7 @@ def create(as_json: bool, **spec: object) -> None:
       dibs token create --role worker --ttl 1h
       dibs token create --role peer --user north --require rack=b --priority -1
     """
-    made = connect().call(ApiRequest("POST", "/tokens", body=spec))
+    made = connect().call(requests.create_token(spec))
     if as_json:
         output.as_json(made)
     else:
@@ -65,13 +65,15 @@ def ls(as_json: bool) -> None:
     Example:
       dibs token ls
     """
-    tokens = connect().call(ApiRequest("GET", "/tokens"))
+    tokens = connect().call(requests.tokens())
     if as_json:
         output.as_json(tokens)
         return
-    names = ("id", "role", "user", "worker", "joined_with")
     rows = (
-        (*map(one.get, names), *(phrases.local_time(one[at]) for at in ("created_at", "expires_at")))
+        (
+            *(one[name] for name in ("id", "role", "user", "worker", "joined_with")),
+            *(phrases.local_time(one[at]) for at in ("created_at", "expires_at")),
+        )
         for one in tokens
     )
     output.table(("ID", "ROLE", "USER", "WORKER", "JOINED WITH", "CREATED", "EXPIRES"), rows)
@@ -87,7 +89,7 @@ def revoke(ids: tuple[str, ...]) -> None:
       dibs token revoke 3f9a1c0b77e2
     """
     named = [token_id(parse_token(one).secret) if "_" in one else one for one in ids]
-    revoked = connect().call(ApiRequest("POST", "/tokens/revoke", body={"ids": named}))
+    revoked = connect().call(requests.revoke_tokens(named))
     if workers := [one["worker"] for one in revoked if one["worker"]]:
         output.note(f"note: these workers are cut off: {', '.join(workers)}")
 
@@ -104,7 +106,7 @@ def login(token: str) -> None:
     from dibs.cli.admin.worker_join import read_token
 
     remote = Remote(home := Home(), read_token(token))
-    known = Connection(home, remote=remote).call(ApiRequest("GET", "/whoami"))
+    known = Connection(home, remote=remote).call(requests.whoami())
     if known["role"] not in ("user", "admin"):
         hint = f"use it with dibs {'worker start' if known['role'] == 'worker' else 'peer add NAME'} --join"
         raise InvalidError(f"that token is for a {known['role']}, not a person", hint)

@@ -1,9 +1,10 @@
 """`dibs worker`."""
 
+from __future__ import annotations
+
 import os
 import signal
-from typing import Any
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,11 +12,13 @@ import dibs
 from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests, upgrade
-from dibs.client.http.requests import ApiRequest, Json
-from dibs.model.errors import BusyError, InvalidError
+from dibs.model.errors import BusyError
 from dibs.model.text.escaping import plural
 from dibs.system import daemon
 from dibs.system.home import Home
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import WorkerJson
 
 _name_argument = click.argument("name")
 _start_options = together(
@@ -60,18 +63,18 @@ def list_workers(as_json: bool) -> None:
     )
 
 
-def _free(one: Json, name: str) -> str | None:
+def _free(one: WorkerJson, name: str) -> str | None:
     if not one["total"].get(name):
         return None
     return f"{phrases.amount(name, one['free'][name])}/{phrases.amount(name, one['total'][name])}"
 
 
-def _labels(one: Json) -> str:
+def _labels(one: WorkerJson) -> str:
     return ",".join(f"{key}={value}" for key, value in one["labels"].items() if key not in ("name", "os"))
 
 
-def _note(one: Json) -> str:
-    only = one["door"] and one["users"] and f"only for {', '.join(one['users'])}"
+def _note(one: WorkerJson) -> str:
+    only = f"only for {', '.join(one['users'])}" if one["door"] and one["users"] else None
     lent = one["allocation"]
     until = lent and lent["ends_at"] and f"borrowed until {phrases.local_time(lent['ends_at'])}"
     other = None if one.get("version") in (None, dibs.__version__) else f"runs dibs {one['version']}"
@@ -196,13 +199,6 @@ def detach() -> None:
     worker_attach.detach(Home())
 
 
-def _act(name: str, action: str, **body: object) -> Json:
-    if not name or "/" in name:
-        raise InvalidError(f"there is no worker {name!r}")
-    path = f"/workers/{quote(name, safe='', errors='replace')}/{action}"
-    return dict(connect().call(ApiRequest("POST", path, body=body)))
-
-
 @worker.command()
 @_name_argument
 def drain(name: str) -> None:
@@ -212,7 +208,7 @@ def drain(name: str) -> None:
     Example:
       dibs worker drain atlas
     """
-    if running := _act(name, "drain")["running"]:
+    if running := connect().call(requests.drain_worker(name))["running"]:
         output.note(f"note: {name} is still running {plural(running, 'task')}")
 
 
@@ -225,7 +221,7 @@ def undrain(name: str) -> None:
     Example:
       dibs worker undrain atlas
     """
-    _act(name, "undrain")
+    connect().call(requests.undrain_worker(name))
 
 
 @worker.command()
@@ -238,5 +234,5 @@ def remove(name: str, force: bool) -> None:
     Example:
       dibs worker remove atlas
     """
-    if requeued := _act(name, "remove", force=force)["count"]:
+    if requeued := connect().call(requests.remove_worker(name, force))["count"]:
         output.note(f"note: {plural(requeued, 'task')} went back to the queue")

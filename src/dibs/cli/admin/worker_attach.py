@@ -1,21 +1,26 @@
 """What `dibs worker attach` and `detach` do."""
 
+from __future__ import annotations
+
 import json
 import os
 import signal
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from dibs.cli.admin import boot
 from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.link import unix
 from dibs.model.errors import InvalidError, UnreachableError
 from dibs.system import daemon
 from dibs.system.home import Home, account_name, save
 from dibs.worker.users import protocol
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import AttachSocketJson
 
 MODULE = "dibs.worker.attendant"
 _ATTACH_S = 20
@@ -31,31 +36,32 @@ def attach(connection: Connection) -> None:
     """The site vouches for the worker, since it will be able to start anything under this account."""
     if connection.remote is None:
         raise InvalidError("attaching needs the site to vouch for the worker", "run dibs login TOKEN first")
-    account, user = account_name(), connection.call(ApiRequest("GET", "/whoami"))["user"]
+    account, user = account_name(), connection.call(requests.whoami())["user"]
     if user != account:
         raise InvalidError(
             f"you are {user} to the site and {account} here",
             "a job runs under the account of its user's name",
         )
-    here = [one for one in connection.call(requests.workers()) if one["door"] and _is_here(one["door"])]
+    workers = connection.call(requests.workers())
+    here = {one["name"]: door for one in workers if (door := one["door"]) and _is_here(door)}
     if not here:
         raise InvalidError(
             "no worker of the site waits for people on this machine",
             "one that is root, or is your own, runs your jobs under your account already",
         )
     connection.home.create()
-    for one in here:
-        home = Home(f"{connection.home.attached}/{one['door']['socket'].replace('/', '_')}")
+    for name, door in here.items():
+        home = Home(f"{connection.home.attached}/{door['socket'].replace('/', '_')}")
         home.create()
-        save(home.setup, json.dumps([one["door"]["socket"], one["door"]["uid"]]).encode())
+        save(home.setup, json.dumps([door["socket"], door["uid"]]).encode())
         if not daemon.holder(home.worker_lock):
             daemon.start(daemon.argv(MODULE, home, daemon.BACKGROUND), home.worker_log)
-        _await_attached(connection, one["name"], account, home)
-        output.note(f"Your jobs on {one['name']} now run as {account}")
+        _await_attached(connection, name, account, home)
+        output.note(f"Your jobs on {name} now run as {account}")
     output.note("hint: dibs worker install makes that last past a reboot")
 
 
-def _is_here(door: Json) -> bool:
+def _is_here(door: AttachSocketJson) -> bool:
     with protocol.new_socket() as probe, suppress(OSError):
         probe.connect(f"\0{door['socket']}")
         return bool(os.getuid() != unix.peer_uid(probe) == door["uid"])

@@ -8,9 +8,9 @@ from typing import Any
 from msgspec import DecodeError, json
 from msgspec.structs import replace
 
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import ApiRequest
 from dibs.config.settings import WorkerSettings, parse_setup
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
@@ -85,19 +85,16 @@ def _enrolled(home: Home, setup: WorkerSettings, token: str, wish: str) -> Worke
         # The token may name servers that have moved since.
         own = invitation.ticket._replace(secret=parse_token(setup.token or "").secret).token()
         with suppress(NotAllowedError):
-            Connection(home, remote=Remote(home, own)).call(ApiRequest("GET", "/whoami"))
+            Connection(home, remote=Remote(home, own)).call(requests.whoami())
             return replace(setup, token=own)
     if setup.token and not (same_site and wish in ("", setup.name)) and running(home):
         raise BusyError(
             f"jobs of the worker {setup.name} are still running here",
             "dibs worker stop --cancel-jobs ends them",
         )
-    body = {
-        "protocol": PROTOCOL,
-        "name": wish or (setup.name if same_site else host_name()),
-        "exact": bool(wish or same_site),
-    }
-    granted = Connection(home, remote=invitation).call(ApiRequest("POST", "/workers/join", body=body))
+    name = wish or (setup.name if same_site else host_name())
+    request = requests.join_worker(PROTOCOL, name, exact=bool(wish or same_site))
+    granted = Connection(home, remote=invitation).call(request)
     if setup.token and not same_site:  # The ids of another site's jobs mean nothing to this one.
         os.rename(home.path, f"{home.path}-{os.urandom(4).hex()}")
     owner = granted["owner"] or account_name()

@@ -1,19 +1,25 @@
 """`dibs book`."""
 
+from __future__ import annotations
+
 import json
 import sys
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from dibs.cli import transfers
 from dibs.cli.admin.peer import site_option
 from dibs.cli.commands import book_watch
-from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
+from dibs.cli.common import connect, given, json_option, needs_options, together
 from dibs.cli.render import output, phrases
 from dibs.client import options
 from dibs.client.http import requests
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http.requests import Json
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import AvailabilityJson, BookedJson, BookingJson, SlotJson
 
 _SLOTS_SHOWN = 10
 _id_argument = click.argument("booking_id", metavar="ID")
@@ -57,7 +63,7 @@ def _spec(flags: dict[str, Any]) -> Json:
     return body
 
 
-def _span(slot: Json) -> str:
+def _span(slot: SlotJson | BookingJson | AvailabilityJson) -> str:
     start, end = phrases.local_time(slot["start"]) or "", phrases.local_time(slot["end"]) or ""
     return f"{start} to {end.removeprefix(start[:11])}"
 
@@ -86,15 +92,13 @@ def check(as_json: bool, watch: bool, **flags: Any) -> int:
       dibs book check --gpu 4 --for 8h --asap --site north --site south
     """
     connection = connect()
-
-    def call() -> ApiRequest:
-        return ApiRequest("POST", f"/bookings/{'watch' if watch else 'check'}", body=_spec(dict(flags)))
-
-    answers: Iterable[Json]
+    answers: Iterable[AvailabilityJson]
     if watch:
-        answers = book_watch.follow(flags["workflow"], lambda: connection.follow(call()))
+        answers = book_watch.follow(
+            flags["workflow"], lambda: connection.follow(requests.watch_booking(_spec(dict(flags))))
+        )
     else:
-        answers = [connection.call(call())]
+        answers = [connection.call(requests.check_booking(_spec(flags)))]
     for answer in answers:
         if as_json:
             print(json.dumps(answer, indent=None if watch else 2))
@@ -104,7 +108,7 @@ def check(as_json: bool, watch: bool, **flags: Any) -> int:
     return 0 if answer["available"] else 1
 
 
-def _print_answer(answer: Json) -> None:
+def _print_answer(answer: AvailabilityJson) -> None:
     if answer["available"]:
         output.say(f"available: {_span(answer)} on {', '.join(answer['workers'])}")
     else:
@@ -127,18 +131,16 @@ def add(as_json: bool, **flags: Any) -> int:
       dibs book add --workflow jobs.toml --asap
       dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
     """
-    connection, call = connect(), ApiRequest("POST", "/bookings", body=_spec(flags))
-    send_files(connection, call)
-    booked = connection.call(call)
+    booked = transfers.submit(connect(), requests.add_booking(_spec(flags)))
     for one in () if as_json else booked["jobs"].values() or [booked["bookings"][0]["id"]]:
         output.say(one)
     return _report(booked, as_json)
 
 
-def _report(booked: Json, as_json: bool) -> int:
+def _report(booked: BookedJson, as_json: bool) -> int:
     first, last = booked["bookings"][0], booked["bookings"][-1]
     if as_json:
-        output.as_json(first | {"displaces": booked["displaces"], "steps": booked["jobs"]})
+        output.as_json({**first, "displaces": booked["displaces"], "steps": booked["jobs"]})
     sys.stdout.flush()
     for one in () if as_json else booked["bookings"] if first["parts"] else [first]:
         output.note(f"{one['kind']} {one['id']}: {_span(one)} on {one['workers'][0]}")
@@ -159,7 +161,7 @@ def move(booking_id: str, as_json: bool, **flags: Any) -> int:
     Example:
       dibs book move 12 --at 'fri 9:00'
     """
-    return _report(connect().call(requests.claim("bookings", booking_id, "move", **_when(flags))), as_json)
+    return _report(connect().call(requests.move_booking(booking_id, _when(flags))), as_json)
 
 
 @book.command()
@@ -167,14 +169,14 @@ def move(booking_id: str, as_json: bool, **flags: Any) -> int:
 @click.option("--by", metavar="D", required=True, help="How much longer.")
 @_preempt_option
 @json_option
-def extend(booking_id: str, as_json: bool, **flags: Any) -> int:
+def extend(booking_id: str, by: str, preempt: bool, as_json: bool) -> int:
     """Make a booking longer.
 
     \b
     Example:
       dibs book extend 12 --by 2h
     """
-    return _report(connect().call(requests.claim("bookings", booking_id, "extend", **flags)), as_json)
+    return _report(connect().call(requests.extend_booking(booking_id, by, preempt)), as_json)
 
 
 @book.command()
@@ -187,7 +189,7 @@ def cancel(booking_id: str, only: bool) -> int:
     Example:
       dibs book cancel 12
     """
-    one = connect().call(requests.claim("bookings", booking_id, "cancel", only=only))
+    one = connect().call(requests.cancel_booking(booking_id, only))
     if pending := one["state"] == "cancelling":
         output.note(f"note: {one['note']}")
     return int(pending)
@@ -203,7 +205,7 @@ def show(booking_id: str, as_json: bool) -> None:
     Example:
       dibs book show 12
     """
-    one = connect().call(requests.claim("bookings", booking_id))
+    one = connect().call(requests.show_booking(booking_id))
     if as_json:
         output.as_json(one)
         return
@@ -225,7 +227,7 @@ def ls(ended_too: bool, as_json: bool) -> None:
     Example:
       dibs book ls
     """
-    bookings = connect().call(ApiRequest("GET", "/bookings", {"all": ended_too and "true"}))
+    bookings = connect().call(requests.bookings(ended_too))
     if as_json:
         output.as_json(bookings)
         return
@@ -236,7 +238,7 @@ def ls(ended_too: bool, as_json: bool) -> None:
     output.table(("ID", "NAME", "USER", "STATE", "WHEN", "WORKER", "GRANTED"), map(_row, bookings))
 
 
-def _row(one: Json) -> tuple[object, ...]:
+def _row(one: BookingJson) -> tuple[object, ...]:
     held = "downtime" if one["kind"] == "downtime" else phrases.granted(one)
     return one["id"], one["name"], one["user"], one["state"], _span(one), one["workers"][0], held
 
@@ -252,5 +254,5 @@ def export() -> None:
     from dibs.cli.render import calendar
 
     connection = connect()
-    site = connection.call(ApiRequest("GET", "/server"))["name"]
-    output.write_bytes(sys.stdout, calendar.to_ical(connection.call(ApiRequest("GET", "/bookings")), site))
+    site = connection.call(requests.server_status())["name"]
+    output.write_bytes(sys.stdout, calendar.to_ical(connection.call(requests.bookings()), site))

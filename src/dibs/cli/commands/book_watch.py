@@ -4,10 +4,12 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from dibs.cli.render import output
-from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError
+
+T = TypeVar("T")
 
 _LOOK_S = 0.2
 
@@ -16,7 +18,7 @@ class _Edited(BaseException):
     pass
 
 
-def follow(path: str | None, stream: Callable[[], Iterator[Json]]) -> Iterator[Json]:
+def follow(path: str | None, stream: Callable[[], Iterator[T]]) -> Iterator[T]:
     """A mistake in the file ends it only at the start. Later the next edit is waited for."""
     if path is None or not os.path.isfile(path):
         yield from stream()

@@ -1,22 +1,27 @@
 """`dibs ls`, `dibs show` and `dibs why`."""
 
+from __future__ import annotations
+
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import click
 
 from dibs.cli.common import connect, id_argument, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
-from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import abbreviate
 from dibs.model.states import ENDED, State
 from dibs.model.text.escaping import unpack
 from dibs.model.text.units import format_size
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import AttemptJson, FailureGroupJson, JobJson, WebhookJson
 
 _STATES = click.Choice([state.value for state in State], case_sensitive=False)
 _ATTEMPTS_SHOWN = 10
@@ -54,7 +59,7 @@ def ls(
         if job_id is None
         else requests.tasks(job_id, state, worker)
     )
-    jobs: Iterable[Json] = (job for job in connect().pages(call) if user in (None, job["user"]))
+    jobs = (job for job in connect().list_jobs(call) if user in (None, job["user"]))
     if as_json:
         output.as_json_list(jobs)
     elif items:
@@ -77,13 +82,13 @@ def _print_items(items: Iterable[str]) -> None:
             sys.stdout.buffer.write(os.fsencode(unpack(item)) + b"\n")
 
 
-def _run_time(job: Json) -> str | None:
+def _run_time(job: JobJson) -> str | None:
     if job["state"] == "running" or job["state"] in ENDED:
         return phrases.elapsed(job["started_at"], job["ended_at"])
     return None
 
 
-def _job_row(job: Json) -> tuple[object, ...]:
+def _job_row(job: JobJson) -> tuple[object, ...]:
     tasks = job["tasks"]
     progress = f"{sum(tasks[state] for state in ENDED)}/{sum(tasks.values())}" if job["array"] else None
     failed = f"{tasks['failed']:,} failed" if job["array"] and tasks["failed"] else phrases.cause(job)
@@ -100,7 +105,7 @@ def _job_row(job: Json) -> tuple[object, ...]:
     )
 
 
-def _task_row(task: Json) -> tuple[object, ...]:
+def _task_row(task: JobJson) -> tuple[object, ...]:
     note = task["why"] or phrases.cause(task)
     return task["id"], task["state"], _run_time(task), task["worker"], note, task["item"]
 
@@ -146,13 +151,15 @@ def show(job_id: str, as_json: bool) -> None:
             ("device", job["device"]),
             ("time limit", phrases.duration(job["time_s"])),
             ("priority", job["priority"] or None),
-            ("kind", ", ".join(filter(None, kinds))),
+            ("kind", ", ".join(kind for kind in kinds if kind)),
             ("lease", job["lease"]),
             ("booking", job["booking"]),
             ("must yield", phrases.local_time(job["yield_at"])),
             ("cron", job["cron"] and f"{job['cron']} ({job['timezone']})"),
             *((kind.replace("_", " "), " ".join(job[kind])) for kind in ("after", "after_any", "after_each")),
-            *((name, phrases.local_time(job[f"{name}_at"])) for name in ("submitted", "started", "ended")),
+            ("submitted", phrases.local_time(job["submitted_at"])),
+            ("started", phrases.local_time(job["started_at"])),
+            ("ended", phrases.local_time(job["ended_at"])),
             ("webhook", job["webhook"] and _webhook(job["webhook"])),
             ("trace", job["trace_id"]),
         ]
@@ -165,13 +172,14 @@ def show(job_id: str, as_json: bool) -> None:
         output.table(header, map(_attempt_row, job["attempts"][-_ATTEMPTS_SHOWN:]))
 
 
-def _webhook(call: Json) -> str:
+def _webhook(call: WebhookJson) -> str:
     tries = call["tries"] > 1 and f"tried {call['tries']} times"
     again = call["tries"] and call["next_try_at"] and f"next try {phrases.local_time(call['next_try_at'])}"
-    return "; ".join(filter(None, (f"{call['host']}, {call['state']}", call["detail"], tries, again)))
+    parts = (f"{call['host']}, {call['state']}", call["detail"], tries, again)
+    return "; ".join(part for part in parts if part)
 
 
-def _attempt_row(attempt: Json) -> tuple[object, ...]:
+def _attempt_row(attempt: AttemptJson) -> tuple[object, ...]:
     return (
         attempt["number"],
         attempt["worker"],
@@ -183,7 +191,7 @@ def _attempt_row(attempt: Json) -> tuple[object, ...]:
     )
 
 
-def _print_failures(job: Json) -> None:
+def _print_failures(job: JobJson) -> None:
     if not (groups := job["failures"]):
         return
     output.say("")
@@ -199,7 +207,7 @@ def _print_failures(job: Json) -> None:
     )
 
 
-def _failure_row(group: Json) -> tuple[object, ...]:
+def _failure_row(group: FailureGroupJson) -> tuple[object, ...]:
     runs = abbreviate(group["indices"]).split(",")
     more = len(runs) > 6 or group["count"] > len(group["indices"])
     return group["count"], phrases.cause(group), ",".join(runs[:6] + ["..."] * more), group["detail"]

@@ -1,17 +1,21 @@
 """`dibs offers` and `dibs lease`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from dibs.cli.admin.peer import gather, site_option
 from dibs.cli.common import connect, given, json_option, needs_options
 from dibs.cli.render import output, phrases
-from dibs.client import handles
+from dibs.client import handles, options
 from dibs.client.http import requests
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.client.sync import acquire
 from dibs.model.errors import BusyError
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import LeaseJson, OfferJson
 
 _id_argument = click.argument("lease_id", metavar="ID")
 
@@ -27,7 +31,8 @@ def offers(as_json: bool, site: tuple[str, ...], **needs: Any) -> int:
     Example:
       dibs offers --cpu 2..8 --gpu 1
     """
-    found, partial = gather(handles.take_lease(given(needs))._replace(path="/offers"), site)
+    spec = options.needs(given(needs))
+    found, partial = gather(site, requests.offers(spec), requests.offers_at(site, spec))
     if as_json:
         output.as_json(found)
     elif found:
@@ -39,10 +44,8 @@ def offers(as_json: bool, site: tuple[str, ...], **needs: Any) -> int:
     return 0 if found and not partial else 1
 
 
-def _offer_row(offer: Json) -> tuple[object, ...]:
-    free, granted = (
-        phrases.granted({"granted": offer[field], "devices": []}) for field in ("free", "granted")
-    )
+def _offer_row(offer: OfferJson) -> tuple[object, ...]:
+    free, granted = phrases.nonzero_amounts(offer["free"]), phrases.nonzero_amounts(offer["granted"])
     return offer["id"], free, granted, phrases.local_time(offer["until"])
 
 
@@ -66,14 +69,14 @@ def lease() -> None:
 @click.option("--name", metavar="TEXT", help="What to call it.")
 @click.option("--label", metavar="K=V", multiple=True, help="A label. Repeatable.")
 @json_option
-def take(as_json: bool, **options: Any) -> None:
+def take(as_json: bool, **flags: Any) -> None:
     """Take the best offer and print the lease's id.
 
     \b
     Example:
       dibs lease take --cpu 2..8 --mem 16GiB --ttl 30m --wait
     """
-    taken = acquire(connect(), handles.take_lease(given(options)))
+    taken = acquire(connect(), handles.take_lease(given(flags)))
     if taken["state"] != "active":
         raise BusyError(f"lease {taken['id']} was {taken['state']} while it waited")
     if as_json:
@@ -83,7 +86,7 @@ def take(as_json: bool, **options: Any) -> None:
     _note_if_cut(taken)
 
 
-def _note_if_cut(held: Json) -> None:
+def _note_if_cut(held: LeaseJson) -> None:
     if held["expires_at"] == held["must_end_at"]:
         output.note(f"note: it must end at {phrases.local_time(held['must_end_at'])}")
 
@@ -99,7 +102,7 @@ def renew(lease_id: str, ttl: str | None, as_json: bool) -> None:
     Example:
       dibs lease renew 12 --ttl 1h
     """
-    renewed = connect().call(requests.claim("leases", lease_id, "renew", ttl=ttl))
+    renewed = connect().call(requests.renew_lease(lease_id, ttl))
     if as_json:
         output.as_json(renewed)
     _note_if_cut(renewed)
@@ -114,7 +117,7 @@ def release(lease_id: str) -> None:
     Example:
       dibs lease release 12
     """
-    connect().call(requests.claim("leases", lease_id, "release"))
+    connect().call(requests.release_lease(lease_id))
 
 
 @lease.command()
@@ -127,18 +130,20 @@ def show(lease_id: str, as_json: bool) -> None:
     Example:
       dibs lease show 12
     """
-    held = connect().call(requests.claim("leases", lease_id))
+    held = connect().call(requests.show_lease(lease_id))
     if as_json:
         output.as_json(held)
         return
-    times = {"started": "started_at", "expires": "expires_at", "must end": "must_end_at", "ended": "ended_at"}
     output.fields(
         [
             *((name, held[name]) for name in ("id", "name", "user", "state", "note", "worker", "workspace")),
             ("granted", phrases.granted(held)),
             ("labels", " ".join(map("=".join, held["labels"].items()))),
             ("jobs", " ".join(held["jobs"])),
-            *((name, phrases.local_time(held[field])) for name, field in times.items()),
+            ("started", phrases.local_time(held["started_at"])),
+            ("expires", phrases.local_time(held["expires_at"])),
+            ("must end", phrases.local_time(held["must_end_at"])),
+            ("ended", phrases.local_time(held["ended_at"])),
         ]
     )
 
@@ -154,13 +159,14 @@ def ls(ended_too: bool, site: tuple[str, ...], as_json: bool) -> int:
     Example:
       dibs lease ls
     """
-    leases, partial = gather(ApiRequest("GET", "/leases", {"all": ended_too and "true"}), site)
+    leases, partial = gather(site, requests.leases(ended_too), requests.leases_at(site, ended_too))
     if as_json:
         output.as_json(leases)
         return int(partial)
-    names = ("id", "name", "user", "state", "worker")
-    rows = (
-        (*map(one.get, names), phrases.granted(one), phrases.local_time(one["expires_at"])) for one in leases
-    )
-    output.table((*map(str.upper, names), "GRANTED", "EXPIRES"), rows)
+    output.table(("ID", "NAME", "USER", "STATE", "WORKER", "GRANTED", "EXPIRES"), map(_lease_row, leases))
     return int(partial)
+
+
+def _lease_row(held: LeaseJson) -> tuple[object, ...]:
+    plain = (held[name] for name in ("id", "name", "user", "state", "worker"))
+    return *plain, phrases.granted(held), phrases.local_time(held["expires_at"])

@@ -11,7 +11,7 @@ from dibs.client.http import requests
 from dibs.model.text.escaping import plural
 
 
-def _act(action: str, ids: tuple[str, ...]) -> None:
+def _act(action: requests.JobAction, ids: tuple[str, ...]) -> None:
     if ended := len(ids) - connect().call(requests.act(action, ids))["count"]:
         output.note(f"note: {f'job {ids[0]}' if len(ids) == 1 else f'{ended:,} of them'} had already ended")
 

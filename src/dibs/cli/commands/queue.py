@@ -1,11 +1,18 @@
 """`dibs queue`."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http import requests
 from dibs.model.text.units import format_size
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import LaneJson, WindowJson
 
 _IDS_SHOWN = 6
 
@@ -19,7 +26,7 @@ def queue(as_json: bool) -> None:
     Example:
       dibs queue
     """
-    view = connect().call(ApiRequest("GET", "/queue"))
+    view = connect().call(requests.queue())
     if as_json:
         output.as_json(view)
         return
@@ -39,7 +46,7 @@ def queue(as_json: bool) -> None:
     )
 
 
-def _lane_row(lane: Json) -> tuple[object, ...]:
+def _lane_row(lane: LaneJson) -> tuple[object, ...]:
     return (
         *(lane[name] for name in ("head", "phase", "tasks", "user", "priority", "kind")),
         phrases.amounts(lane["needs"]),
@@ -47,7 +54,7 @@ def _lane_row(lane: Json) -> tuple[object, ...]:
     )
 
 
-def _window_row(window: Json) -> tuple[object, ...]:
+def _window_row(window: WindowJson) -> tuple[object, ...]:
     lists = (window[name] for name in ("preparing", "ready", "earmarked_for"))
     ids = (",".join(ids[:_IDS_SHOWN] + ["..."] * (len(ids) > _IDS_SHOWN)) for ids in lists)
     return window["worker"], window["running"], f"{len(window['preparing'])}/{window['prepare_slots']}", *ids

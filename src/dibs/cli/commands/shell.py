@@ -1,5 +1,7 @@
 """`dibs shell`."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal
@@ -7,9 +9,8 @@ import termios
 import threading
 import time
 import tty
-from base64 import b64encode
 from contextlib import ExitStack, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -20,9 +21,11 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.client.sync import Job, Lease
 from dibs.model.errors import BusyError, DibsError, InvalidError
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import BookingJson, JobJson, LeaseJson
 
 _TTL = "10s"
 """A client that dies holds its room for no longer than this."""
@@ -63,37 +66,35 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
 
 def _open(
     connection: Connection, needs: dict[str, Any], booking: str | None, command: tuple[str, ...]
-) -> Json:
+) -> JobJson:
     """Gives the shell's job once it has ended."""
+    claim: BookingJson | LeaseJson
     with ExitStack() as stack:
         if booking:
-            claim = connection.call(requests.claim("bookings", booking))
+            claim = connection.call(requests.show_booking(booking))
             if claim["state"] in ("tentative", "confirmed"):
                 output.note(f"dibs: waiting until {phrases.local_time(claim['start'])}")
         else:
-            claim = _lease(connection, needs, stack).info
+            claim = cast("LeaseJson", _lease(connection, needs, stack).info)
             output.note(
                 f"dibs: lease {claim['id']} has {phrases.granted(claim)} on {claim['worker']}, "
                 f"until {phrases.local_time(claim['must_end_at'])} at the latest"
             )
         inside = {"booking": booking} if booking else {"lease": claim["id"]}
         job_options = (needs if booking and needs else _all_of(claim["granted"])) | inside
-        call = handles.submit(
+        spec = handles.job_spec(
             command or _YOUR_SHELL,
             job_options | {"shell": not command, "name": "shell", "lost_retries": 0, "grace": "2s"},
         )
-        assert isinstance(call.body, dict)
-        job = Job(
-            connection,
-            connection.call(call._replace(body=call.body | {"terminal": _size(), "keepalive": _TTL})),
-        )
+        submitted = connection.call(requests.submit(spec | {"terminal": _size(), "keepalive": _TTL}))
+        job = Job(connection, submitted)
         stack.callback(job.cancel)
-        wait_logs.keep_alive(connection, job.info)
+        wait_logs.keep_alive(connection, submitted)
         if any(
             one["state"] not in ("waiting", "queued") for one in connection.follow(requests.watch([job.id]))
         ):
             _relay(connection, job.id)
-        return job.wait().info
+        return cast("JobJson", job.wait().info)
 
 
 def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> Lease:
@@ -143,12 +144,10 @@ def _type(connection: Connection, job_id: str, resized: int) -> None:
             os.read(resized, 64)
         elif not (typed := _read_keys() if readable else b""):
             sources, typed = [resized], b"\x04"
-        call = ApiRequest(
-            "POST", f"/jobs/{job_id}/keys", body={"data": b64encode(typed).decode(), "size": _size()}
-        )
+        request = requests.type_keys(job_id, typed, _size())
         # Keys that may have arrived are not sent again.
         with suppress(DibsError):
-            while not connection.call(call)["count"]:
+            while not connection.call(request)["count"]:
                 time.sleep(_AGAIN_S)
 
 

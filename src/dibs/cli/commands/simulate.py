@@ -7,7 +7,6 @@ import click
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
-from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import InvalidError
 
 if TYPE_CHECKING:
@@ -81,10 +80,8 @@ def _history() -> "Workload":
     from dibs.sim import history
 
     connection = connect()
-    tasks = connection.pages(ApiRequest("GET", "/history"), "tasks")
-    return history.read(
-        tasks, connection.call(requests.workers()), connection.call(ApiRequest("GET", "/quotas"))
-    )
+    tasks = (task for page in connection.pages(requests.history()) for task in page["tasks"])
+    return history.read(tasks, connection.call(requests.workers()), connection.call(requests.quotas()))
 
 
 def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:

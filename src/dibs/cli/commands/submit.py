@@ -1,23 +1,29 @@
 """`dibs submit` and `dibs run`."""
 
+from __future__ import annotations
+
 import os
 import signal
 import sys
 import threading
 import time
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from dibs.cli.common import connect, given, json_option, needs_options, send_files, together
+from dibs.cli import transfers
+from dibs.cli.common import connect, given, json_option, needs_options, together
 from dibs.cli.render import output
-from dibs.client import handles, options
+from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http.requests import Json
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text.escaping import unpack
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
 _CANCEL_S = _LAST_OUTPUT_S = 2
@@ -136,20 +142,24 @@ def submit(
         raise InvalidError("give --sbatch or --file, not both")
     if path and command:
         raise InvalidError("give a command or --file, not both")
-    if script is None:
-        call = handles.submit_file(path, given(job)) if path else _one_step(command, job)
+    if path:
+        from dibs.client.readers import job_files
+
+        workflow = job_files.workflow(path, given(job))
+    elif script is None:
+        workflow = _one_step(command, job)
     else:
         from dibs.integrations.sbatch.job import submission
 
         _check_stdin(job)
-        call, notes, test_only = submission(script, command, given(job), connect())
+        workflow, notes, test_only = submission(script, command, given(job), connect())
         dry_run |= test_only
         for note in notes:
             output.note(f"note: {note}")
     if dry_run:
-        _preview(call, as_json)
+        _preview(workflow, as_json)
         return
-    jobs = _send(connect(), call)
+    jobs = _send(connect(), workflow)
     if as_json:
         output.as_json(jobs if path else jobs[""])
         return
@@ -157,14 +167,13 @@ def submit(
         output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
 
 
-def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> ApiRequest:
+def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> Json:
     if not command:
         raise InvalidError(
             "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
         )
     _check_stdin(job)
-    body = {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
-    return ApiRequest("POST", "/workflows", body=body)
+    return {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
 
 
 def _check_stdin(job: dict[str, Any]) -> None:
@@ -172,18 +181,17 @@ def _check_stdin(job: dict[str, Any]) -> None:
         raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
 
 
-def _send(connection: Connection, call: ApiRequest) -> dict[str, Json]:
-    send_files(connection, call)
-    answer = connection.call(call)
+def _send(connection: Connection, workflow: Json) -> dict[str, JobJson]:
+    answer = transfers.submit(connection, requests.submit_workflow(workflow))
     for note in answer["notes"]:
         output.note(f"note: {note}")
-    return dict(answer["jobs"])
+    return answer["jobs"]
 
 
-def _preview(call: ApiRequest, as_json: bool) -> None:
+def _preview(workflow: Json, as_json: bool) -> None:
     import shlex
 
-    previews = connect().call(call._replace(path="/workflows/preview"))
+    previews = connect().call(requests.preview(workflow))
     if as_json:
         output.as_json(previews)
         return
@@ -217,12 +225,12 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
 
     # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
-    call = _one_step(command, job, keepalive=True)
+    workflow = _one_step(command, job, keepalive=True)
     if dry_run:
-        _preview(call, as_json=False)
+        _preview(workflow, as_json=False)
         return 0
     connection = connect()
-    submitted = _send(connection, call)[""]
+    submitted = _send(connection, workflow)[""]
     job_id = submitted["id"]
     wait_logs.keep_alive(connection, submitted)
     interruption = _Interruption(connection, job_id)
@@ -250,9 +258,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         return 128 + interruption.number
 
 
-def _conclude(
-    connection: Connection, job_id: str, asked: dict[str, Any], interruption: "_Interruption"
-) -> int:
+def _conclude(connection: Connection, job_id: str, asked: dict[str, Any], interruption: _Interruption) -> int:
     from dibs.cli.render import phrases
 
     interruption.job_has_ended = True
@@ -264,16 +270,14 @@ def _conclude(
     return 128 + interruption.number if interruption.number else exit_status(ended)
 
 
-def _bring_back(connection: Connection, job: Json, asked: dict[str, Any]) -> None:
+def _bring_back(connection: Connection, job: JobJson, asked: dict[str, Any]) -> None:
     if job["outputs"]:
-        from dibs.cli import transfers
-
         transfers.bring_back(
             connection, job["id"], "." if "{" in (asked["cwd"] or "") else unpack(job["cwd"])
         )
 
 
-def _mention_outputs(job: Json) -> None:
+def _mention_outputs(job: JobJson) -> None:
     if job["outputs"]:
         with suppress(OSError):
             output.note(f"hint: dibs fetch {job['id']} brings back its outputs")
@@ -327,8 +331,8 @@ class _Interruption:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
 
-def exit_status(job: Json) -> int:
+def exit_status(job: JobJson) -> int:
     if job["state"] == "succeeded":
         return 0
     # A command that was stopped may still exit with 0, which must not pass for success.
-    return int(job["exit_code"] or (124 if job["reason"] == "timeout" else 125))
+    return job["exit_code"] or (124 if job["reason"] == "timeout" else 125)

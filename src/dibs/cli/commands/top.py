@@ -1,5 +1,7 @@
 """`dibs top`."""
 
+from __future__ import annotations
+
 import os
 import select
 import signal
@@ -8,31 +10,34 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 import click
 
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import InvalidError, UnreachableError, error_context
 from dibs.model.text.units import DAY, parse_duration
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import TopJson
 
 _SPANS_MS = [60_000 * minutes for minutes in (15, 60, 240, 720, 2880, 10_080, 43_200)]
 _REFRESH_S, _REST_PER_S = 2.0, 30
 _ANSWER_S = 10.0
 _PAGE = 100
+_STEPS = 100
 
 
-def _look(connection: Connection, span_ms: int, search: str, first: int, most: int) -> Json:
+def _look(connection: Connection, span_ms: int, search: str, first: int, most: int) -> TopJson:
     start = datetime.now(UTC) - timedelta(milliseconds=span_ms / 4)
-    times = {"start": start, "end": start + timedelta(milliseconds=span_ms)}
-    query = {name: moment.isoformat(timespec="seconds") for name, moment in times.items()}
-    asked = query | {"search": search, "cursor": first, "limit": min(_PAGE, most), "steps": 100}
-    overview: Json = connection.call(ApiRequest("GET", "/overview", timeout_s=_ANSWER_S))
-    return overview | {
-        "timeline": connection.call(ApiRequest("GET", "/timeline", asked, timeout_s=_ANSWER_S))
-    }
+    end = start + timedelta(milliseconds=span_ms)
+    since, until = start.isoformat(timespec="seconds"), end.isoformat(timespec="seconds")
+    timeline = requests.timeline(since, until, search, min(_PAGE, most), _STEPS).with_cursor(str(first))
+    overview = connection.call(requests.overview().with_timeout(_ANSWER_S))
+    return {**overview, "timeline": connection.call(timeline.with_timeout(_ANSWER_S))}
 
 
 @click.command()
@@ -58,9 +63,9 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
     view = _look(connection, span_ms, search, 0, _PAGE)
     page = view["timeline"]
     while page["next"]:
-        query = {"start": page["start"], "end": page["end"], "search": search, "limit": _PAGE, "steps": 100}
-        more = connection.call(ApiRequest("GET", "/timeline", query).with_cursor(page["next"]))
-        page.update(workers=page["workers"] + more["workers"], next=more["next"])
+        timeline = requests.timeline(page["start"], page["end"], search, _PAGE, _STEPS)
+        more = connection.call(timeline.with_cursor(page["next"]))
+        page["workers"], page["next"] = page["workers"] + more["workers"], more["next"]
     if as_json:
         output.as_json(view)
         return
@@ -140,7 +145,7 @@ def _steps(keys: bytes, page: int) -> int:
     return sum(steps * keys.count(key) for key, steps in ways.items())
 
 
-def _scrolled(view: Json, first: int, skipped: int, steps: int) -> tuple[int, int]:
+def _scrolled(view: TopJson, first: int, skipped: int, steps: int) -> tuple[int, int]:
     """The first worker in view, and how many of its lines are above the screen."""
     workers, skipped = view["timeline"]["workers"], skipped + steps
     for worker in workers[:-1]:

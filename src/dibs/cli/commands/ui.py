@@ -10,8 +10,8 @@ import click
 
 from dibs.cli.common import connect
 from dibs.cli.render import output
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.system.home import account_name, save
 
 _USUAL_PORT = 7421
@@ -38,7 +38,7 @@ def ui(port: int | None, no_browser: bool) -> None:
     from dibs.server.api import listener as http
 
     connection = connect()
-    connection.call(ApiRequest("GET", "/server"))
+    connection.call(requests.server_status())
     connection.close()
     listener = http.bind("127.0.0.1", *((_USUAL_PORT, 0) if port is None else (port,)))
     uvloop.run(_serve(connection, listener, not no_browser and _has_screen()))

@@ -1,9 +1,12 @@
 """`dibs wait` and `dibs logs`."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,10 +15,13 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import DibsError, error_context
 from dibs.model.states import ENDED
 from dibs.model.text.escaping import printable
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson, LogChunkJson, ProgressJson
 
 _MOST_BARS = 20
 _LONGEST_SILENCE_S = 10
@@ -50,7 +56,7 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
     return 1 if unsuccessful else 0
 
 
-def _with_bars(updates: Iterator[Json], together: bool) -> Iterator[Json]:
+def _with_bars(updates: Iterator[ProgressJson], together: bool) -> Iterator[ProgressJson]:
     from collections import Counter
 
     from rich.console import Console
@@ -109,25 +115,25 @@ def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
     copy_output(connect(), call, split=False)
 
 
-def copy_output(connection: Connection, call: ApiRequest, split: bool = True) -> None:
+def copy_output(connection: Connection, call: ApiRequest[Iterator[LogChunkJson]], split: bool = True) -> None:
     """With `split`, the job's standard error goes to ours."""
     for chunk in connection.follow(call):
         if note := chunk.get("note"):
             output.note(f"dibs: job {chunk['task']}: {note}")
         output.write_bytes(
-            sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout, requests.data(chunk)
+            sys.stderr if split and chunk["stream"] == "stderr" else sys.stdout, requests.log_bytes(chunk)
         )
 
 
-def keep_alive(connection: Connection, job: Json) -> None:
+def keep_alive(connection: Connection, job: JobJson) -> None:
     """Tells the server, for as long as this process lives, that the job is still wanted."""
     import threading
 
-    def tell() -> None:
+    def tell(keepalive_s: float) -> None:
         while True:
-            time.sleep(min(job["keepalive_s"] / 4, _LONGEST_SILENCE_S))
+            time.sleep(min(keepalive_s / 4, _LONGEST_SILENCE_S))
             with suppress(DibsError):
-                connection.call(requests.keepalive(job["id"]))
+                connection.call(requests.keepalive([job["id"]]))
 
     if job["keepalive_s"]:
-        threading.Thread(target=tell, daemon=True).start()
+        threading.Thread(target=tell, args=[job["keepalive_s"]], daemon=True).start()

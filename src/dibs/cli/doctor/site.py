@@ -10,10 +10,9 @@ import dibs
 from dibs.cli.doctor import trial_job
 from dibs.cli.doctor.findings import Finding, guarded, ok, problem, space, warning
 from dibs.cli.doctor.machine import LocalSetup
-from dibs.client.http import autostart
+from dibs.client.http import autostart, requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import NotAllowedError, UnreachableError
 from dibs.model.protocol.packets import PROTOCOL
@@ -46,15 +45,10 @@ def check(here: LocalSetup) -> Iterator[Finding]:
         yield from guarded("jobs", trial_job.on_this_machine(), "check that TMPDIR can be written to")
 
 
-def _ask(connection: Connection, path: str, timeout_s: float = _ANSWER_S) -> Json:
-    answer: Json = connection.call(ApiRequest("GET", path, timeout_s=timeout_s))
-    return answer
-
-
 def _own_server(here: LocalSetup) -> Iterator[Finding]:
     home, connection = here.home, Connection(here.home, may_start=False)
     try:
-        server = _ask(connection, "/server")
+        server = connection.call(requests.server_status().with_timeout(_ANSWER_S))
     except UnreachableError:
         raise UnreachableError(f"the server does not answer on {home.api_socket}") from None
     leads = server["role"] == "leader"
@@ -81,7 +75,7 @@ def _logged_in(here: LocalSetup) -> Iterator[Finding]:
         return
     connection = Connection(here.home, remote=_Forgetful(here.home, remote.ticket.token()))
     try:
-        server = _ask(connection, "/server")
+        server = connection.call(requests.server_status().with_timeout(_ANSWER_S))
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "ask for a new token, and run dibs login TOKEN") from None
     yield ok("sockets", f"the site {server['name']} answers at {server['url']}")
@@ -92,11 +86,11 @@ def _logged_in(here: LocalSetup) -> Iterator[Finding]:
 def _joined(here: LocalSetup, token: str) -> Iterator[Finding]:
     connection = Connection(here.home, remote=(remote := _Forgetful(here.joined, token)))
     try:
-        servers = connection.call(ApiRequest("GET", "/fleet", timeout_s=_ANSWER_S))
+        servers = connection.call(requests.server_addresses().with_timeout(_ANSWER_S))
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "join again with dibs worker start --join TOKEN") from None
     yield ok("sockets", f"the site knows this machine's worker, and answers at {remote.addresses[0]}")
-    yield from (_nats(server["nats"]) for server in servers if server.get("nats"))
+    yield from (_nats(address) for server in servers if (address := server.get("nats")))
     yield from _vitals(here, connection, "the site's server", as_worker=True)
 
 
@@ -131,7 +125,7 @@ def _vitals(
     here: LocalSetup, connection: Connection, whose: str, as_worker: bool = False
 ) -> Iterator[Finding]:
     began = clock.now()
-    vitals = _ask(connection, "/vitals", _PROBES_S)
+    vitals = connection.call(requests.vitals().with_timeout(_PROBES_S))
     offset_s = clock.offset_ms(round(1000 * datetime.fromisoformat(vitals["now"]).timestamp()), began) / 1000
     clocks, versions = list(_clock(whose, offset_s, "this machine's")), []
     version, answered = vitals["version"], [one for one in vitals["workers"] if one["version"]]
@@ -144,7 +138,7 @@ def _vitals(
             warning("versions", f"this is dibs {dibs.__version__}, and {whose} {version}", remedy)
         )
     for worker in vitals["workers"]:
-        if worker["version"] is None:
+        if worker["version"] is None or worker["clock_offset_s"] is None:
             remedy = "run dibs doctor on its machine, which may be frozen or cut off"
             yield problem("workers", f"the worker {worker['name']} does not answer", remedy)
             continue
@@ -176,7 +170,7 @@ def _vitals(
 
 
 def _members(connection: Connection) -> Iterator[Finding]:
-    workers = connection.call(ApiRequest("GET", "/workers", timeout_s=_ANSWER_S))
+    workers = connection.call(requests.workers().with_timeout(_ANSWER_S))
     for worker in workers:
         name, state, status = worker["name"], worker["state"], worker["status"]
         if state in ("offline", "lost"):
@@ -195,7 +189,7 @@ def _members(connection: Connection) -> Iterator[Finding]:
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")
     yield from guarded("jobs", trial_job.on_site(connection), "see dibs worker ls")
-    for peer in connection.call(ApiRequest("GET", "/peers", timeout_s=_PROBES_S)):
+    for peer in connection.call(requests.peers().with_timeout(_PROBES_S)):
         if not peer["reachable"]:
             remedy = f"have its admin run dibs doctor, or forget it with dibs peer remove {peer['name']}"
             yield problem("peers", f"the peer {peer['name']} cannot be used: {peer['status']}", remedy)

@@ -1,21 +1,26 @@
 """Runs a real job, since all else can look sound where none would run."""
 
+from __future__ import annotations
+
 import signal
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from dibs.cli.doctor.findings import Finding, ok, problem, warning
 from dibs.cli.render import phrases
 from dibs.client import handles
 from dibs.client.http import autostart, requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
 from dibs.model.errors import BusyError, DibsError, InvalidError
 from dibs.model.states import ENDED
 from dibs.system import daemon
 from dibs.system.home import Home, read_saved
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson
 
 _QUEUED_S, _RUN_S = 2, 30
 _OPTIONS = {"shell": True, "name": "dibs doctor", "cpu": "1m", "time": "1m", "cwd": "/", "lost_retries": 0}
@@ -24,12 +29,9 @@ _WORD = "sound"
 
 def on_site(connection: Connection) -> Iterator[Finding]:
     """The job takes its turn like any other, and stays in the history."""
-    call = handles.submit(f"echo {_WORD}", _OPTIONS)
-    assert isinstance(call.body, dict)
+    spec = handles.job_spec(f"echo {_WORD}", _OPTIONS) | {"keepalive": True}
     try:
-        job = connection.call(
-            ApiRequest("POST", "/workflows", body={"steps": {"": call.body | {"keepalive": True}}})
-        )
+        job = connection.call(requests.submit_workflow({"steps": {"": spec}}))
     except BusyError as error:
         yield warning("jobs", f"no test job was taken: {error.message}", "run dibs doctor again later")
         return
@@ -48,7 +50,7 @@ def on_site(connection: Connection) -> Iterator[Finding]:
     yield _verdict(connection, _await_end(connection, job["jobs"][""]))
 
 
-def _await_end(connection: Connection, job: Json) -> Json:
+def _await_end(connection: Connection, job: JobJson) -> JobJson:
     began = time.monotonic()
     while job["state"] not in ENDED:
         if time.monotonic() - began > (_RUN_S if job["attempts"] else _QUEUED_S):
@@ -59,12 +61,12 @@ def _await_end(connection: Connection, job: Json) -> Json:
     return job
 
 
-def _verdict(connection: Connection, job: Json) -> Finding:
+def _verdict(connection: Connection, job: JobJson) -> Finding:
     worker = job["worker"]
     remedy = f"see the log of the worker {worker}, which for a server's own is server.log"
     if job["state"] == "succeeded":
         chunks = connection.follow(requests.logs(job["id"], "stdout", follow=False, attempt=None))
-        if b"".join(map(requests.data, chunks)) == f"{_WORD}\n".encode():
+        if b"".join(map(requests.log_bytes, chunks)) == f"{_WORD}\n".encode():
             return ok("jobs", f"a test job ran on {worker}")
         return problem("jobs", f"a test job ran on {worker}, but its output was not kept", remedy)
     if job["state"] in ENDED:

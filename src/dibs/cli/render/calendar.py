@@ -1,11 +1,16 @@
 """Bookings as a drawing and as an iCalendar file."""
 
+from __future__ import annotations
+
 import shutil
 from datetime import UTC, datetime, timedelta
+from typing import TYPE_CHECKING
 
 from dibs.cli.render import output, phrases
-from dibs.client.http.requests import Json
 from dibs.model.text.escaping import printable
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import BookingJson
 
 LIVE = ("tentative", "confirmed", "active")
 _LONGEST_VIEW = timedelta(days=7)
@@ -13,11 +18,11 @@ _COLOURS = ("blue", "green", "magenta", "cyan", "yellow")
 _TICK_COLUMNS = 16
 
 
-def _times(booking: Json) -> tuple[datetime, datetime]:
+def _times(booking: BookingJson) -> tuple[datetime, datetime]:
     return datetime.fromisoformat(booking["start"]), datetime.fromisoformat(booking["end"])
 
 
-def draw(bookings: list[Json]) -> None:
+def draw(bookings: list[BookingJson]) -> None:
     """A line for each worker or GPU, and more where bookings share one. Time runs across."""
     from rich.text import Text
 
@@ -33,7 +38,7 @@ def draw(bookings: list[Json]) -> None:
     margin = max(map(len, places)) + 2
     width = max(20, shutil.get_terminal_size().columns - margin - 1)
     lines: dict[str, list[Text]] = {place: [] for place in sorted(places)}
-    users = sorted({booking["user"] for booking in bookings})
+    users = sorted({booking["user"] for booking in bookings}, key=str)
     for booking in bookings:
         left, right = (
             round(width * (min(moment, last) - first) / (last - first)) for moment in _times(booking)
@@ -63,7 +68,7 @@ def draw(bookings: list[Json]) -> None:
     console.print()
 
 
-def to_ical(bookings: list[Json], site: str) -> bytes:
+def to_ical(bookings: list[BookingJson], site: str) -> bytes:
     from icalendar import Calendar, Event
 
     calendar = Calendar()

@@ -1,14 +1,19 @@
 """Draws the overview and the timeline as lines of a terminal."""
 
+from __future__ import annotations
+
 from datetime import datetime
 from itertools import groupby
+from typing import TYPE_CHECKING
 from zlib import crc32
 
 from rich.text import Text
 
 from dibs.cli.render import output, phrases
-from dibs.client.http.requests import Json
 from dibs.model.text.escaping import plural, printable
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import BarJson, DeviceJson, TimelinePageJson, TopJson, TrackJson
 
 _COLOURS = ("blue", "green", "magenta", "cyan", "yellow", "bright_blue", "bright_green", "bright_magenta")
 _FILLS = {"run": "━", "lease": "≈", "booking": "═", "earmark": "┄", "downtime": "╳", "closing": "╳"}  # noqa: RUF001
@@ -43,7 +48,7 @@ def _columns(width: int) -> int:
     return max(10, width - _SIDE - _HOLDER * (width >= _NARROW))
 
 
-def head(view: Json, width: int) -> list[Text]:
+def head(view: TopJson, width: int) -> list[Text]:
     total, free, page = view["total"], view["free"], view["timeline"]
     room = [
         f"{free[name]:,g} of {total[name]:,g} {name.upper()}s free" for name in ("gpu", "cpu") if total[name]
@@ -64,7 +69,7 @@ def head(view: Json, width: int) -> list[Text]:
     ]
 
 
-def tracks(view: Json, width: int) -> list[Text]:
+def tracks(view: TopJson, width: int) -> list[Text]:
     lines = []
     for worker in view["timeline"]["workers"]:
         for place, device in enumerate([*worker["devices"], None]):
@@ -85,11 +90,11 @@ def tracks(view: Json, width: int) -> list[Text]:
     return lines or [Text("No workers.", "dim")]
 
 
-def _holder(worker: Json, device: Json | None, bars: list[Json], now: str) -> Text:
+def _holder(worker: TrackJson, device: DeviceJson | None, bars: list[BarJson], now: str) -> Text:
     holders = [bar for bar in bars if bar["state"] in ("running", "active")]
     if device and holders:
         last = max(holders, key=lambda bar: bar["end"] or "~")
-        who = ", ".join(dict.fromkeys(bar["user"] for bar in holders))
+        who = ", ".join(dict.fromkeys(bar["user"] for bar in holders if bar["user"]))
         who = "downtime" if last["kind"] == "downtime" else who
         until = f"until {_when(_seconds(last['end']), now)}" if last["end"] else "no limit"
         return _cell(f"{who} {last['name'] or last['kind']}", _HOLDER - 16, _colour(last["user"])) + _cell(
@@ -102,7 +107,7 @@ def _holder(worker: Json, device: Json | None, bars: list[Json], now: str) -> Te
     return _cell(f"{worker['free']['cpu']:g} of {worker['total']['cpu']:g} free", _HOLDER, "dim")
 
 
-def _strip(bars: list[Json], page: Json, columns: int, ready: bool) -> Text:
+def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: bool) -> Text:
     start, end = _seconds(page["start"]), _seconds(page["end"])
 
     def column(moment: str | None, otherwise: int) -> int:
@@ -134,7 +139,7 @@ def _strip(bars: list[Json], page: Json, columns: int, ready: bool) -> Text:
     return strip
 
 
-def queue(view: Json) -> list[Text]:
+def queue(view: TopJson) -> list[Text]:
     lines = [Text(), Text("NEXT IN LINE", "bold")]
     for one in view["heads"]:
         start = one["estimated_start"] and f"by {_when(_seconds(one['estimated_start']), view['now'])}"
@@ -145,7 +150,9 @@ def queue(view: Json) -> list[Text]:
     return lines if view["heads"] else []
 
 
-def screen(view: Json, width: int, height: int, first: int, skipped: int, trouble: str | None) -> list[Text]:
+def screen(
+    view: TopJson, width: int, height: int, first: int, skipped: int, trouble: str | None
+) -> list[Text]:
     above, below = head(view, width), queue(view)[: height // 3]
     room, rows = max(1, height - len(above) - len(below) - 1), tracks(view, width)[skipped:]
     place = f"from worker {first + 1:,} of {view['timeline']['matching']:,}  " * bool(

@@ -1,11 +1,16 @@
 """The API's values, in a few words."""
 
+from __future__ import annotations
+
 import shlex
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-from dibs.client.http.requests import Json
 from dibs.model.text.units import format_duration, format_size
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson
 
 _SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
 
@@ -44,15 +49,15 @@ def counts(tasks: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {state}" for state, count in tasks.items() if count)
 
 
-def cause(ended: Json) -> str | None:
+def cause(ended: JobJson | AttemptJson | FailureGroupJson) -> str | None:
     """Why a job, an attempt or a group of tasks failed: `exit 3`, `memory`."""
-    reason: str | None = ended["reason"]
-    if reason == "signal":
+    reason = ended["reason"]
+    if reason == "signal" and ended["exit_code"] is not None:
         return f"signal {ended['exit_code'] - 128}"
     return f"exit {ended['exit_code']}" if reason == "exit" else reason
 
 
-def ending(job: Json) -> str:
+def ending(job: JobJson) -> str:
     """`job 3 (train) failed: memory: it used ...`"""
     text = f"job {job['id']} ({job['name']}) {'was ' * (job['state'] == 'cancelled')}{job['state']}"
     if job["array"] and job["nodes"] == 1:
@@ -67,8 +72,12 @@ def remaining(until: str) -> str | None:
     return elapsed(datetime.now(UTC).isoformat(), until)
 
 
-def granted(claim: Json) -> str:
-    held = amounts({name: value for name, value in claim["granted"].items() if value})
+def nonzero_amounts(values: Mapping[str, float]) -> str:
+    return amounts({name: value for name, value in values.items() if value})
+
+
+def granted(claim: ClaimJson | AttemptJson) -> str:
+    held = nonzero_amounts(claim["granted"])
     return held + (f" on GPU {','.join(claim['devices'])}" if claim["devices"] else "")
 
 

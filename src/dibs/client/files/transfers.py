@@ -6,8 +6,8 @@ from hashlib import sha256
 from itertools import islice
 from typing import BinaryIO
 
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import NotFoundError, UnreachableError
 from dibs.model.file_trees import FileTroubleError
 from dibs.system.tree_io import BLOCK_BYTES, blocks
@@ -40,18 +40,14 @@ def send(
     progress: Progress = no_progress,
 ) -> None:
     """Those that the store lacks. Each is given by its digest, with its size."""
-    query, missing, offered = {"job": job}, list[str](), iter(files)
+    missing, offered = list[str](), iter(files)
     while sizes := {digest: files[digest][0] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
-        missing += connection.call(
-            ApiRequest("POST", "/files/missing", query, {"sizes": sizes}, repeatable=True)
-        )
+        missing += connection.call(requests.missing_files(sizes, job))
     progress(0, sum(files[digest][0] for digest in missing))
 
     def put(digest: str) -> None:
         size, content = files[digest]
-        connection.call(
-            ApiRequest("PUT", f"/files/{digest}", query, upload=(size, _read(content, size, progress)))
-        )
+        connection.call(requests.upload_file(digest, size, _read(content, size, progress), job))
 
     pool = ThreadPoolExecutor(_AT_A_TIME)
     try:
@@ -81,12 +77,12 @@ def receive(connection: Connection, digest: str, write: Callable[[bytes], object
     """What has been written must not be used unless this returns."""
     hasher = sha256()
     try:
-        for block in connection.download(ApiRequest("GET", f"/files/{digest}")):
+        for block in connection.download(requests.download_file(digest)):
             hasher.update(block)
             write(block)
         if hasher.hexdigest() != digest:
             # A store that finds a file damaged drops it. If it is still there, the fault was on the way.
-            next(connection.download(ApiRequest("GET", f"/files/{digest}")), None)
+            next(connection.download(requests.download_file(digest)), None)
             raise UnreachableError(f"{name} did not arrive whole")
     except NotFoundError:
         raise FileTroubleError(

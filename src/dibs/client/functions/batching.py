@@ -4,13 +4,17 @@ import sys
 from binascii import b2a_base64
 from collections import deque
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dibs.client.futures import Future
+from dibs.client.http import requests
 from dibs.client.http.requests import ApiRequest, Json
 from dibs.model import file_trees
 from dibs.model.protocol.worker_messages import INLINE_BYTES
 from dibs.model.text.escaping import printable
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import AcceptedBatchJson
 
 _BATCH_BYTES = 2**20
 _NAME_CHARS = 64
@@ -41,7 +45,9 @@ def take(waiting: deque[Unsent], most: int) -> list[Unsent]:
     return batch
 
 
-def request(spec: Json, about: Json, batch: list[Unsent]) -> tuple[ApiRequest, dict[str, bytes]]:
+def request(
+    spec: Json, about: Json, batch: list[Unsent]
+) -> tuple["ApiRequest[AcceptedBatchJson]", dict[str, bytes]]:
     """With the files that must be sent first, by digest."""
     files: dict[str, bytes] = {}
 
@@ -61,4 +67,4 @@ def request(spec: Json, about: Json, batch: list[Unsent]) -> tuple[ApiRequest, d
         )
         spec["input_tree"] = digest = sha256(tree).hexdigest()
         files[digest] = tree
-    return ApiRequest("POST", "/calls", body={"job": spec, "batch": about}, repeatable=True), files
+    return requests.submit_calls(spec, about), files

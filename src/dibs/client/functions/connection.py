@@ -11,7 +11,8 @@ from typing import BinaryIO, TypeVar
 from dibs.client.files import transfers
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json, ResumableStream
+from dibs.client.http.recovery import Outage
+from dibs.client.http.requests import ApiRequest, JobAction
 from dibs.model import limits
 from dibs.model.errors import InvalidError, UnreachableError
 
@@ -19,11 +20,11 @@ T = TypeVar("T")
 
 
 def _persist(action: Callable[[], T]) -> T:
-    outage = ResumableStream(ApiRequest("", ""), None)
+    outage = Outage()
     while True:
         with suppress(UnreachableError):
             return action()
-        time.sleep(outage.lost())
+        time.sleep(outage.pause_s())
 
 
 class ExecutorConnection(Connection):
@@ -35,9 +36,9 @@ class ExecutorConnection(Connection):
         with suppress(IndexError):  # Another thread is closing it too.
             super().close()
 
-    def lines(self, call: ApiRequest) -> Iterator[bytes]:
+    def lines(self, request: ApiRequest[Iterator[object]]) -> Iterator[bytes]:
         """Of a stream. The first is blank, and comes as soon as it is open."""
-        with self._exchange(call) as (response, self._listening):
+        with self._exchange(request) as (response, self._listening):
             yield b"\n"
             yield from iter(response.readline, b"")
 
@@ -47,26 +48,22 @@ class ExecutorConnection(Connection):
             with suppress(OSError):
                 socket.socket.shutdown(self._listening, socket.SHUT_RDWR)  # Below TLS, which is in use.
 
-    def post(self, call: ApiRequest, files: dict[str, bytes]) -> Json:
+    def post(self, request: ApiRequest[T], files: dict[str, bytes]) -> T:
         """Not through `transfers.send`, whose threads cannot start while the program exits."""
 
-        def attempt() -> Json:
+        def attempt() -> T:
             sizes = {digest: len(data) for digest, data in files.items()}
-            for digest in (
-                self.call(ApiRequest("POST", "/files/missing", body={"sizes": sizes})) if files else ()
-            ):
-                self.call(ApiRequest("PUT", f"/files/{digest}", upload=(sizes[digest], [files[digest]])))
-            return dict(self.call(call))
+            for digest in self.call(requests.missing_files(sizes)) if files else ():
+                self.call(requests.upload_file(digest, sizes[digest], [files[digest]]))
+            return self.call(request)
 
         return _persist(attempt)
 
-    def act(self, action: str, ids: list[str]) -> None:
+    def act(self, action: JobAction, ids: list[str]) -> None:
         for first in range(0, len(ids), limits.IDS):
-            call = requests.act(action, ids[first : first + limits.IDS])._replace(
-                timeout_s=requests.SILENCE_S
-            )
+            request = requests.act(action, ids[first : first + limits.IDS]).with_timeout(requests.SILENCE_S)
             try:
-                _persist(partial(self.call, call))
+                _persist(partial(self.call, request))
             except InvalidError:  # One has ended and been pruned, which must not hold up the rest.
                 for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ():
                     self.act(action, half)

@@ -1,22 +1,29 @@
 """An executor's threads. One sends calls, one hears how they end, and one keeps them alive."""
 
+from __future__ import annotations
+
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dibs.client import futures
 from dibs.client.functions import batching
 from dibs.client.functions.batching import Unsent
 from dibs.client.functions.connection import ExecutorConnection
 from dibs.client.futures import Future
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json, ResumableStream
+from dibs.client.http.recovery import ResumableStream
+from dibs.client.http.requests import Json
 from dibs.model.errors import BusyError, DibsError, UnreachableError
 from dibs.model.jobs.function_calls import BATCH_CALLS
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import BatchUpdateJson
 
 _MOST_UNSENT, _MOST_UNSENT_BYTES = 4 * BATCH_CALLS, 64 * 2**20
 _BUSY_S = 0.2
@@ -54,7 +61,7 @@ class CallDispatcher:
     def check(self) -> None:
         """Raises at once what every call would fail with."""
         try:
-            self._connection.call(ApiRequest("POST", "/workflows/preview", body={"steps": {"": self._spec}}))
+            self._connection.call(requests.preview({"steps": {"": self._spec}}))
         finally:
             self._connection.close()
 
@@ -194,7 +201,7 @@ class CallDispatcher:
         with self._lock:
             self._number += 1
             self._name(sent, taken["id"])
-            self._keepalive_s = taken["keepalive_s"]
+            self._keepalive_s = taken["keepalive_s"] or self._keepalive_s
         return True
 
     def _name(self, sent: _Sent, job_id: str) -> None:
@@ -207,18 +214,16 @@ class CallDispatcher:
                     self._cancelled(future)
 
     def _listen(self) -> None:
-        remote = self._connection.remote
-        following = ResumableStream(ApiRequest("", ""), None, hasty=bool(remote and remote.has_standbys))
+        stream: ResumableStream[BatchUpdateJson] = ResumableStream(None, self._connection.remote)
         while not self._over.is_set():
             with self._lock:
                 known = [number for number in self._sent if number < self._number]
-                body = {"executor": self._about["executor"], "batches": known, "onward": self._number}
-            call = ApiRequest("POST", "/calls/watch", body=body, timeout_s=following.left_s())
+                request = requests.watch_calls(self._about["executor"], known, self._number)
             with suppress(UnreachableError):
-                for line in self._connection.lines(call):
+                for line in self._connection.lines(stream.resumed(request)):
                     if self._over.is_set():
                         return
-                    if news := following.read(line):
+                    if news := stream.read(line):
                         self._hear(news)
             self._connection.close()
             with self._lock:
@@ -226,10 +231,10 @@ class CallDispatcher:
                     self._awaiting.clear()
             if idle:  # An outage in which no call waits does no harm, however long it is.
                 self._awaiting.wait()
-                following.read(b"")
-            self._over.wait(following.lost())
+                stream.read(b"")
+            self._over.wait(stream.lost())
 
-    def _hear(self, news: Json) -> None:
+    def _hear(self, news: BatchUpdateJson) -> None:
         """After a broken stream it may be told again what it knows."""
         with self._lock:
             if (sent := self._sent.get(news["batch"])) is None:

@@ -1,20 +1,26 @@
 """HTTP to the server, for asyncio."""
 
+from __future__ import annotations
+
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
 
-from dibs.client.http import autostart, requests
+from dibs.client.http import autostart, recovery, requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import trusting
-from dibs.client.http.requests import ApiRequest, Json, ResumableStream, StandbyError
+from dibs.client.http.recovery import Failover, ResumableStream, StandbyError
+from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import UnreachableError
 from dibs.system.home import Home, socket_address
 
-_TRIES = 4
+if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson, JobPageJson
+
+T = TypeVar("T")
 
 
 class AsyncConnection:
@@ -54,25 +60,21 @@ class AsyncConnection:
                 self._http = httpx.AsyncClient(transport=transport, trust_env=False)
             return self._http
 
-    @property
-    def _has_standbys(self) -> bool:
-        return self._remote is not None and self._remote.has_standbys
-
     @asynccontextmanager
-    async def _exchange(self, call: ApiRequest) -> AsyncIterator[httpx.Response]:
-        content, http, remote = call.content(), await self._client(), self._remote
-        url = (f"https://{self._leader}" if remote else "http://dibs") + call.url()
+    async def _exchange(self, request: ApiRequest[Any]) -> AsyncIterator[httpx.Response]:
+        content, http, remote = request.content(), await self._client(), self._remote
+        url = (f"https://{self._leader}" if remote else "http://dibs") + request.url()
         headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
-        request = http.build_request(
-            call.method, url, content=content, headers=headers, timeout=call.timeout_s
+        outgoing = http.build_request(
+            request.method, url, content=content, headers=headers, timeout=request.timeout_s
         )
         try:
-            async with aclosing(await self._send(http, request)) as response:
+            async with aclosing(await self._send(http, outgoing)) as response:
                 if remote and (servers := response.headers.get("dibs-servers")):
                     remote.learn(servers.split(","))
                 if response.is_error:
                     role = response.headers.get("dibs-role")
-                    raise requests.refusal(response.status_code, await response.aread(), role)
+                    raise recovery.refusal(response.status_code, await response.aread(), role)
                 yield response
         except (httpx.TransportError, UnreachableError) as error:
             self._leader = None
@@ -80,8 +82,8 @@ class AsyncConnection:
                 raise
             unsent = isinstance(error, httpx.ConnectError)
             if unsent and remote:
-                raise StandbyError(f"cannot reach the server at {request.url.netloc.decode()}") from None
-            raise requests.no_server(self._home) if unsent else requests.broken(call) from None
+                raise StandbyError(f"cannot reach the server at {outgoing.url.netloc.decode()}") from None
+            raise recovery.no_server(self._home) if unsent else recovery.broken(request) from None
 
     async def _send(self, http: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
         """A leader that is frozen keeps its connections open, and never answers."""
@@ -89,56 +91,57 @@ class AsyncConnection:
             return await http.send(request, stream=True)
         sending = asyncio.create_task(http.send(request, stream=True))
         try:
-            while not (await asyncio.wait([sending], timeout=requests.DOUBT_S))[0]:
+            while not (await asyncio.wait([sending], timeout=recovery.LEADER_CHECK_S))[0]:
                 if await asyncio.to_thread(self._remote.superseded, request.url.netloc.decode()):
                     raise httpx.ReadTimeout("another server leads")
             return sending.result()
         finally:
             sending.cancel()
 
-    async def call(self, call: ApiRequest) -> Any:
-        call = call.made_repeatable() if self._has_standbys else call
-        for tries_left in reversed(range(_TRIES)):
+    async def call(self, request: ApiRequest[T]) -> T:
+        failover = Failover(request, self._remote)
+        while True:
             try:
-                async with self._exchange(call) as response:
+                async with self._exchange(failover.request) as response:
                     await response.aread()
                 break
             except UnreachableError as error:
-                if not (
-                    tries_left and self._has_standbys and (call.repeatable or isinstance(error, StandbyError))
-                ):
+                if not failover.should_retry(error):
                     raise
-        return response.json()
+        answer: T = response.json()
+        return answer
 
-    async def pages(self, call: ApiRequest) -> list[Json]:
-        page = await self.call(call)
-        jobs: list[Json] = page["jobs"]
+    async def list_jobs(self, request: ApiRequest[JobPageJson]) -> list[JobJson]:
+        page = await self.call(request)
+        jobs = page["jobs"]
         while page["next"] is not None:
-            page = await self.call(call.with_cursor(page["next"]))
+            page = await self.call(request.with_cursor(page["next"]))
             jobs += page["jobs"]
         return jobs
 
-    async def follow(self, call: ApiRequest, timeout_s: float | None = None) -> AsyncIterator[Json]:
-        """The lines of a stream, going on where it broke off if the server restarts."""
+    async def follow(
+        self, request: ApiRequest[Iterator[T]], timeout_s: float | None = None
+    ) -> AsyncIterator[T]:
+        """Yields the lines of a stream. If the server restarts, the stream resumes where it broke off."""
         await self._client()
-        following = ResumableStream(call, timeout_s, hasty=self._has_standbys)
+        stream: ResumableStream[T] = ResumableStream(timeout_s, self._remote)
         while True:
             with suppress(UnreachableError):
-                async with self._exchange(following.call._replace(timeout_s=following.left_s())) as response:
+                async with self._exchange(stream.resumed(request)) as response:
                     blocks, rest = response.aiter_bytes(), b""
-                    while block := await _next_block(blocks, following):
+                    while block := await _next_block(blocks, stream):
                         *lines, rest = (rest + block).split(b"\n")
                         for line in lines:
-                            if fields := following.read(line + b"\n"):
+                            if fields := stream.read(line + b"\n"):
                                 yield fields
-            if following.ended:
+            if stream.ended:
                 return
             self._leader = None
-            await asyncio.sleep(following.lost())
+            await asyncio.sleep(stream.lost())
 
 
-async def _next_block(blocks: AsyncIterator[bytes], following: ResumableStream) -> bytes:
-    left_s = None if following.ended else following.left_s()
+async def _next_block(blocks: AsyncIterator[bytes], stream: ResumableStream[Any]) -> bytes:
+    left_s = None if stream.ended else stream.left_s()
     with suppress(TimeoutError):
         async with asyncio.timeout(left_s):
             return await anext(blocks, b"")

@@ -1,5 +1,7 @@
 """Blocking HTTP to the server, on the standard library so that commands start quickly."""
 
+from __future__ import annotations
+
 import http.client
 import json
 import os
@@ -8,17 +10,20 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from dibs.client.http import autostart, requests
-from dibs.client.http.requests import ApiRequest, Json, ResumableStream, StandbyError
+from dibs.client.http import autostart, recovery, requests
+from dibs.client.http.recovery import Failover, ResumableStream
+from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import UnreachableError, WaitTimeoutError
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson, JobPageJson, PageJson
     from dibs.client.http.leader_discovery import Remote
 
-_TRIES = 4
+T = TypeVar("T")
+Page = TypeVar("Page", bound="PageJson")
 
 
 class _Link(http.client.HTTPConnection):
@@ -29,7 +34,7 @@ class _Link(http.client.HTTPConnection):
 class Connection:
     """Safe to share between threads. Only its first connection may start a server."""
 
-    def __init__(self, home: Home, may_start: bool = True, remote: "Remote | None" = None) -> None:
+    def __init__(self, home: Home, may_start: bool = True, remote: Remote | None = None) -> None:
         self.home = home
         self.remote = remote
         self.on_notices: Callable[[], None] | None = None
@@ -63,100 +68,98 @@ class Connection:
             sock = autostart.connect(self.home)
         self._may_start = False
         if sock is None:
-            raise requests.no_server(self.home)
+            raise recovery.no_server(self.home)
         link.sock = sock
         return link
 
     @contextmanager
-    def _exchange(self, call: ApiRequest) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
-        content, link, remote = call.content(), self._take(), self.remote
+    def _exchange(self, request: ApiRequest[Any]) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
+        content, link, remote = request.content(), self._take(), self.remote
         sock, reusable = link.sock, False
         headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
         try:
-            sock.settimeout(call.timeout_s)
-            if call.upload:
+            sock.settimeout(request.timeout_s)
+            if request.upload:
                 headers = headers | {
                     "content-type": "application/octet-stream",
-                    "content-length": str(call.upload[0]),
+                    "content-length": str(request.upload[0]),
                 }
-            link.request(call.method, call.url(), call.upload[1] if call.upload else content, headers)
-            self._await_answer(link, call)
+            link.request(
+                request.method, request.url(), request.upload[1] if request.upload else content, headers
+            )
+            self._await_answer(link, request)
             with link.getresponse() as response:
                 if remote and (servers := response.getheader("dibs-servers")):
                     remote.learn(servers.split(","))
                 if response.status >= 400:
-                    raise requests.refusal(response.status, response.read(), response.getheader("dibs-role"))
+                    raise recovery.refusal(response.status, response.read(), response.getheader("dibs-role"))
                 yield response, sock
                 reusable = response.isclosed() and not response.will_close
         except (OSError, http.client.HTTPException) as error:
             if isinstance(error, WaitTimeoutError):
                 raise
-            raise requests.broken(call) from None
+            raise recovery.broken(request) from None
         finally:
             if reusable:
                 self._idle.append(link)
             else:
                 link.close()
 
-    def _await_answer(self, link: _Link, call: ApiRequest) -> None:
+    def _await_answer(self, link: _Link, request: ApiRequest[Any]) -> None:
         """A leader that is frozen keeps its connections open, and never answers."""
         began, remote = time.monotonic(), self.remote
-        while remote and remote.has_standbys and not _readable(link.sock, requests.DOUBT_S):
-            if remote.superseded(link.address or "") or time.monotonic() - began > (call.timeout_s or 1e9):
+        while remote and remote.has_standbys and not _readable(link.sock, recovery.LEADER_CHECK_S):
+            if remote.superseded(link.address or "") or time.monotonic() - began > (request.timeout_s or 1e9):
                 self.close()
                 raise TimeoutError
 
-    def call(self, call: ApiRequest) -> Any:
-        if self.remote and self.remote.has_standbys:
-            call = call.made_repeatable()
-        for tries_left in reversed(range(_TRIES)):
+    def call(self, request: ApiRequest[T]) -> T:
+        failover = Failover(request, self.remote)
+        while True:
             try:
-                with self._exchange(call) as (response, _):
-                    answer = json.loads(response.read())
+                with self._exchange(failover.request) as (response, _):
+                    answer: T = json.loads(response.read())
                 break
             except UnreachableError as error:
-                harmless = not call.upload and (call.repeatable or isinstance(error, StandbyError))
-                if not (tries_left and harmless and self.remote and self.remote.has_standbys):
+                if not failover.should_retry(error):
                     raise
                 self.close()
         if self.on_notices and response.getheader("dibs-notices"):
             self.on_notices()
         return answer
 
-    def pages(self, call: ApiRequest, field: str = "jobs") -> Iterator[Json]:
-        while True:
-            page = self.call(call)
-            yield from page[field]
-            if page["next"] is None:
-                return
-            call = call.with_cursor(page["next"])
+    def pages(self, request: ApiRequest[Page]) -> Iterator[Page]:
+        """Yields every page of a list. A page is fetched only when the one before it has been used."""
+        yield (page := self.call(request))
+        while page["next"] is not None:
+            yield (page := self.call(request.with_cursor(page["next"])))
 
-    def download(self, call: ApiRequest) -> Iterator[bytes]:
-        with self._exchange(call) as (response, _):
+    def list_jobs(self, request: ApiRequest[JobPageJson]) -> Iterator[JobJson]:
+        return (job for page in self.pages(request) for job in page["jobs"])
+
+    def download(self, request: ApiRequest[bytes]) -> Iterator[bytes]:
+        with self._exchange(request) as (response, _):
             while block := response.read(2**20):
                 yield block
             if response.length:
-                raise requests.broken(call)
+                raise recovery.broken(request)
 
-    def follow(self, call: ApiRequest, timeout_s: float | None = None) -> Iterator[Json]:
-        """The lines of a stream, going on where it broke off if the server restarts."""
+    def follow(self, request: ApiRequest[Iterator[T]], timeout_s: float | None = None) -> Iterator[T]:
+        """Yields the lines of a stream. If the server restarts, the stream resumes where it broke off."""
         if not self._idle and (self._may_start or self.remote):
             self._idle.append(self._take())
-        following = ResumableStream(call, timeout_s, hasty=bool(self.remote and self.remote.has_standbys))
+        stream: ResumableStream[T] = ResumableStream(timeout_s, self.remote)
         while True:
-            with (
-                suppress(UnreachableError),
-                self._exchange(following.call._replace(timeout_s=following.left_s())) as (response, sock),
-            ):
+            with suppress(UnreachableError), self._exchange(stream.resumed(request)) as (response, sock):
                 while line := response.readline():
-                    if fields := following.read(line):
+                    if fields := stream.read(line):
                         yield fields
-                    if not following.ended:
-                        sock.settimeout(following.left_s())
-            if following.ended:
+                    if not stream.ended:
+                        sock.settimeout(stream.left_s())
+            if stream.ended:
                 return
             self.close()
-            time.sleep(following.lost())
+            time.sleep(stream.lost())
 
 
 def _readable(sock: socket.socket, wait_s: float) -> bool:

@@ -1,49 +1,70 @@
-"""The API's requests, and how to read its answers. No I/O: both clients are built on this."""
+"""Builds every request that dibs sends to a server's API. This module does no I/O.
+
+Each function's return type names the answer. `ApiRequest[X]` is for `Connection.call`, which returns an X.
+`ApiRequest[Iterator[X]]` is a stream for `Connection.follow`, and `ApiRequest[bytes]` is a file for
+`Connection.download`. To use a new route, add a function here and the type of its answer to `answers`.
+"""
+
+from __future__ import annotations
 
 import json
 import os
-import time
-from binascii import a2b_base64
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
-from urllib.parse import urlencode
+from binascii import a2b_base64, b2a_base64
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from urllib.parse import quote, urlencode
 
-from dibs.model import errors, limits
-from dibs.model.errors import DibsError, InvalidError, UnreachableError, WaitTimeoutError
+from dibs.model import limits
+from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import parse_id
 from dibs.model.text.escaping import quote_short
-from dibs.system.home import Home
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from dibs.client.http import answers
+
+    T = typing_extensions.TypeVar("T", covariant=True, default=Any)
+else:
+    T = TypeVar("T", covariant=True)
 
 Json = dict[str, Any]
+JobAction = Literal["cancel", "hold", "unhold", "requeue", "keepalive"]
 
 HEADERS = {"content-type": "application/json"}
 ANSWER_S = 300.0
-_OUTAGE_S = 60.0
-"""How long a wait outlasts a server that has gone."""
-_AGAIN_S = 0.1
+"""How long a request waits for its answer, unless it sets another timeout."""
 SILENCE_S = 20.0
-"""A server says something on every stream more often than this."""
-DOUBT_S = 2.0
-"""After waiting for so long on one of several servers, a client asks the others whether they lead now."""
-_REPEATABLE = ("watch", "cancel", "hold", "unhold", "renew", "release", "keepalive")
+"""A server writes to every open stream more often than this."""
 
 
-class ApiRequest(NamedTuple):
+class ApiRequest(NamedTuple, Generic[T]):
+    """A request that is ready to be sent. `T` is the type of its answer, and exists only for mypy."""
+
     method: str
     path: str
     query: Mapping[str, object] | None = None
-    body: object = None
+    body: Json | None = None
     timeout_s: float | None = ANSWER_S
     repeatable: bool = False
-    """Making it twice does no harm."""
+    """Whether sending the request twice has the same effect as sending it once."""
     upload: tuple[int, Iterable[bytes]] | None = None
-    """A size and the blocks to send, in place of a body."""
+    """The size and the blocks of a file, which is sent in place of a body."""
 
-    def made_repeatable(self) -> "ApiRequest":
-        """For a site whose leader may change. Each job that is submitted gets a key, if it has none."""
+    def with_timeout(self, timeout_s: float | None) -> ApiRequest[T]:
+        return self._replace(timeout_s=timeout_s)
+
+    def with_cursor(self, cursor: str | None) -> ApiRequest[T]:
+        return self._replace(query={**(self.query or {}), "cursor": cursor}) if cursor else self
+
+    def made_repeatable(self) -> ApiRequest[T]:
+        """Returns a request that can be sent again to a new leader, where there is such a form of it.
+
+        Each submitted job that has no key gets a random one, so a second submission finds the first job.
+        """
         if self.method == "GET":
             return self._replace(repeatable=True)
-        if self.path not in ("/jobs", "/workflows") or not isinstance(self.body, dict):
+        if self.path not in ("/jobs", "/workflows") or self.body is None:
             return self
 
         def keyed(spec: Json) -> Json:
@@ -75,158 +96,339 @@ class ApiRequest(NamedTuple):
             raise InvalidError(f"the request is larger than {limits.REQUEST_BYTES >> 20} MiB")
         return content
 
-    def with_cursor(self, cursor: str | None) -> "ApiRequest":
-        return self._replace(query={**(self.query or {}), "cursor": cursor}) if cursor else self
+    def specs_with_files(self) -> list[Json]:
+        """Returns the job specs in the body whose files must be uploaded before the request is sent."""
+        body = self.body or {}
+        body = body.get("workflow") or body
+        specs = body["steps"].values() if "steps" in body else [body]
+        return [spec for spec in specs if spec.get("input") or spec.get("snapshot") or spec.get("cache")]
 
 
-def _job_path(job_id: str) -> str:
-    parse_id(job_id)
-    return f"/jobs/{job_id.strip()}"
+def _checked_id(text: str) -> str:
+    """Refuses a malformed id, which could otherwise make the path name another route."""
+    parse_id(text)
+    return text.strip()
 
 
-def show(job_id: str) -> ApiRequest:
-    return ApiRequest("GET", _job_path(job_id))
+def _quoted(name: str) -> str:
+    return quote(name, safe="", errors="replace")
 
 
-def why(job_id: str) -> ApiRequest:
-    return ApiRequest("GET", f"{_job_path(job_id)}/why")
+# Jobs
 
 
-def outputs(job_id: str) -> ApiRequest:
-    return ApiRequest("GET", f"{_job_path(job_id)}/outputs")
+def submit(spec: Json) -> ApiRequest[answers.JobJson]:
+    return ApiRequest("POST", "/jobs", body=spec)
 
 
-def with_files(call: ApiRequest) -> list[Json]:
-    """Those of a submission's specs that have something to be sent first."""
-    body: Json = call.body if isinstance(call.body, dict) else {}
-    body = body.get("workflow") or body
-    specs = body["steps"].values() if "steps" in body else [body]
-    return [spec for spec in specs if spec.get("input") or spec.get("snapshot") or spec.get("cache")]
+def submit_workflow(workflow: Json) -> ApiRequest[answers.SubmittedJson]:
+    return ApiRequest("POST", "/workflows", body=workflow)
 
 
-def jobs(all: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None) -> ApiRequest:
-    return ApiRequest("GET", "/jobs", {"all": all and "true", "state": state, "user": user, "worker": worker})
+def preview(workflow: Json) -> ApiRequest[list[answers.PreviewJson]]:
+    return ApiRequest("POST", "/workflows/preview", body=workflow)
 
 
-def tasks(job_id: str, state: str | Iterable[str] | None, worker: str | None = None) -> ApiRequest:
-    return ApiRequest("GET", f"{_job_path(job_id)}/tasks", {"state": state, "worker": worker})
+def show(job_id: str) -> ApiRequest[answers.JobJson]:
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}")
 
 
-def logs(job_id: str, stream: str, follow: bool, attempt: int | None) -> ApiRequest:
+def why(job_id: str) -> ApiRequest[answers.WhyJson]:
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/why")
+
+
+def jobs(
+    ended_too: bool, state: str | Iterable[str] | None, user: str | None, worker: str | None
+) -> ApiRequest[answers.JobPageJson]:
+    query = {"all": ended_too and "true", "state": state, "user": user, "worker": worker}
+    return ApiRequest("GET", "/jobs", query)
+
+
+def tasks(
+    job_id: str, state: str | Iterable[str] | None, worker: str | None = None
+) -> ApiRequest[answers.JobPageJson]:
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/tasks", {"state": state, "worker": worker})
+
+
+def history() -> ApiRequest[answers.HistoryPageJson]:
+    return ApiRequest("GET", "/history")
+
+
+def logs(
+    job_id: str, stream: str, follow: bool, attempt: int | None
+) -> ApiRequest[Iterator[answers.LogChunkJson]]:
     query = {"stream": stream, "follow": follow and "true", "attempt": attempt}
-    return ApiRequest("GET", f"{_job_path(job_id)}/logs", query)
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/logs", query)
 
 
-def watch(ids: Iterable[str]) -> ApiRequest:
-    return act("watch", ids)
-
-
-def act(action: str, ids: Iterable[str], **fields: object) -> ApiRequest:
-    return ApiRequest(
-        "POST", f"/jobs/{action}", body={"ids": list(ids), **fields}, repeatable=action in _REPEATABLE
-    )
-
-
-def update(job_id: str, priority: object, time: object, booking: str | None = None) -> ApiRequest:
-    return ApiRequest(
-        "PATCH", _job_path(job_id), body={"priority": priority, "time": time, "booking": booking}
-    )
-
-
-def claim(kind: str, claim_id: str, action: str | None = None, **fields: object) -> ApiRequest:
-    """Shows one of the `leases` or `bookings`, or acts on it."""
-    path = f"/{kind}/{parse_id(claim_id)[0] and claim_id.strip()}"
-    return (
-        ApiRequest("POST", f"{path}/{action}", body=fields, repeatable=action in _REPEATABLE)
-        if action
-        else ApiRequest("GET", path)
-    )
-
-
-def granted(lease_id: str) -> ApiRequest:
-    return ApiRequest("GET", f"/leases/{lease_id}/granted")
-
-
-def keepalive(job_id: str) -> ApiRequest:
-    return act("keepalive", [job_id])._replace(timeout_s=SILENCE_S)
-
-
-def workers() -> ApiRequest:
-    return ApiRequest("GET", "/workers")
-
-
-def providers() -> ApiRequest:
-    return ApiRequest("GET", "/providers")
-
-
-def refusal(status: int, content: bytes, role: str | None) -> DibsError:
-    try:
-        if status == StandbyError.http_status and role == "standby":
-            return StandbyError(json.loads(content)["message"], json.loads(content)["hint"])
-        return errors.from_json(json.loads(content))
-    except (ValueError, AttributeError, KeyError):
-        return UnreachableError(f"the server answered with HTTP status {status}")
-
-
-class StandbyError(UnreachableError):
-    """The server did nothing, because it does not lead."""
-
-
-def no_server(home: Home) -> UnreachableError:
-    return UnreachableError(f"no server is running in {home.path}", "start one with dibs server start")
-
-
-def broken(call: ApiRequest) -> UnreachableError:
-    hint = None if call.method == "GET" else "the request may or may not have taken effect"
-    return UnreachableError("the server stopped answering", hint)
-
-
-def data(chunk: Json) -> bytes:
+def log_bytes(chunk: answers.LogChunkJson) -> bytes:
+    """Decodes the output in one line of the `logs` stream."""
     return a2b_base64(chunk["data"])
 
 
-class ResumableStream:
-    """Keeps the place in a stream across broken connections, and knows when to give up."""
+def watch(ids: Iterable[str]) -> ApiRequest[Iterator[answers.ProgressJson]]:
+    return ApiRequest("POST", "/jobs/watch", body={"ids": list(ids)}, repeatable=True)
 
-    def __init__(self, call: ApiRequest, timeout_s: float | None, hasty: bool = False) -> None:
-        """`hasty` is for a site with standbys, where a silent server may have been replaced."""
-        self._silence_s = SILENCE_S / 4 if hasty else SILENCE_S
-        self.call = call
-        self.ended = False
-        self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        self._lost_at: float | None = None
-        self._heard = False
 
-    def left_s(self) -> float:
-        """How long the next line may take. However short the timeout, the server gets to answer once."""
-        if self._deadline is None:
-            return self._silence_s
-        left_s = self._deadline - time.monotonic()
-        if left_s <= 0 and self._heard:
-            raise WaitTimeoutError("the timeout ran out", "what was waited for goes on")
-        return min(self._silence_s, left_s if self._heard else max(left_s, 1.0))
+def act(action: JobAction, ids: Iterable[str]) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", f"/jobs/{action}", body={"ids": list(ids)}, repeatable=action != "requeue")
 
-    def read(self, line: bytes) -> Json | None:
-        """What a line says, unless it is only about the stream."""
-        self._lost_at = None
-        if not line.endswith(b"\n") or line == b"\n":
-            return None
-        fields: Json = json.loads(line)
-        if "error" in fields:
-            raise errors.from_json(fields["error"])
-        if self._deadline is not None and not self._heard:
-            self._deadline = max(self._deadline, time.monotonic() + _AGAIN_S)
-        self.ended, self._heard = fields.get("end") is True, True
-        self.call = self.call.with_cursor(fields.get("cursor"))
-        return None if self.ended else fields
 
-    def lost(self) -> float:
-        """Notes a stream that broke off, and says how long to pause before asking again."""
-        self._heard = True
-        self.left_s()
-        self._lost_at = self._lost_at or time.monotonic()
-        if time.monotonic() - self._lost_at > _OUTAGE_S:
-            raise UnreachableError(
-                "the server has gone", "running jobs go on, and are there again once it has started"
-            )
-        return _AGAIN_S
+def keepalive(ids: Iterable[str]) -> ApiRequest[answers.CountJson]:
+    return act("keepalive", ids).with_timeout(SILENCE_S)
+
+
+def retry(ids: Iterable[str], reason: str | None, time: object, needs: Json) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", "/jobs/retry", body={"ids": list(ids), "reason": reason, "time": time, **needs})
+
+
+def update(
+    job_id: str, priority: object, time: object, booking: str | None = None
+) -> ApiRequest[answers.JobJson]:
+    body = {"priority": priority, "time": time, "booking": booking}
+    return ApiRequest("PATCH", f"/jobs/{_checked_id(job_id)}", body=body)
+
+
+def type_keys(job_id: str, keys: bytes, size: tuple[int, int]) -> ApiRequest[answers.CountJson]:
+    """Sends keystrokes to a job's terminal, and sets its size in rows and columns."""
+    body = {"data": b2a_base64(keys, newline=False).decode(), "size": size}
+    return ApiRequest("POST", f"/jobs/{_checked_id(job_id)}/keys", body=body)
+
+
+# Function calls
+
+
+def submit_calls(spec: Json, batch: Json) -> ApiRequest[answers.AcceptedBatchJson]:
+    return ApiRequest("POST", "/calls", body={"job": spec, "batch": batch}, repeatable=True)
+
+
+def watch_calls(
+    executor: str, batches: list[int], onward: int
+) -> ApiRequest[Iterator[answers.BatchUpdateJson]]:
+    """Follows the listed batches of an executor, and all of its batches from the number `onward`."""
+    body = {"executor": executor, "batches": batches, "onward": onward}
+    return ApiRequest("POST", "/calls/watch", body=body)
+
+
+# Files. A worker passes `job`, so that the server takes the files for those of that job's user.
+
+
+def missing_files(sizes: dict[str, int], job: int | None = None) -> ApiRequest[list[str]]:
+    """Asks which of the digests in `sizes` the file store lacks."""
+    return ApiRequest("POST", "/files/missing", {"job": job}, {"sizes": sizes}, repeatable=True)
+
+
+def upload_file(
+    digest: str, size: int, blocks: Iterable[bytes], job: int | None = None
+) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("PUT", f"/files/{digest}", {"job": job}, upload=(size, blocks))
+
+
+def download_file(digest: str) -> ApiRequest[bytes]:
+    return ApiRequest("GET", f"/files/{digest}")
+
+
+def outputs(job_id: str) -> ApiRequest[list[answers.OutputsJson]]:
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/outputs")
+
+
+# Leases
+
+
+def offers(needs: Json) -> ApiRequest[list[answers.OfferJson]]:
+    return ApiRequest("POST", "/offers", body=needs)
+
+
+def offers_at(sites: Iterable[str], needs: Json) -> ApiRequest[answers.GatheredJson[answers.OfferJson]]:
+    return ApiRequest("POST", "/sites/offers", {"site": list(sites)}, needs)
+
+
+def leases(ended_too: bool) -> ApiRequest[list[answers.LeaseJson]]:
+    return ApiRequest("GET", "/leases", {"all": ended_too and "true"})
+
+
+def leases_at(sites: Iterable[str], ended_too: bool) -> ApiRequest[answers.GatheredJson[answers.LeaseJson]]:
+    return ApiRequest("GET", "/sites/leases", {"all": ended_too and "true", "site": list(sites)})
+
+
+def take_lease(spec: Json) -> ApiRequest[answers.LeaseJson]:
+    return ApiRequest("POST", "/leases", body=spec)
+
+
+def show_lease(lease_id: str) -> ApiRequest[answers.LeaseJson]:
+    return ApiRequest("GET", f"/leases/{_checked_id(lease_id)}")
+
+
+def await_lease(lease_id: str) -> ApiRequest[Iterator[answers.LeaseJson]]:
+    """Opens a stream whose only line is the lease, sent when the lease has stopped waiting."""
+    return ApiRequest("GET", f"/leases/{_checked_id(lease_id)}/granted")
+
+
+def renew_lease(lease_id: str, ttl: str | None = None) -> ApiRequest[answers.LeaseJson]:
+    return ApiRequest("POST", f"/leases/{_checked_id(lease_id)}/renew", body={"ttl": ttl}, repeatable=True)
+
+
+def release_lease(lease_id: str) -> ApiRequest[answers.LeaseJson]:
+    return ApiRequest("POST", f"/leases/{_checked_id(lease_id)}/release", body={}, repeatable=True)
+
+
+# Bookings
+
+
+def bookings(ended_too: bool = False) -> ApiRequest[list[answers.BookingJson]]:
+    return ApiRequest("GET", "/bookings", {"all": ended_too and "true"})
+
+
+def check_booking(spec: Json) -> ApiRequest[answers.AvailabilityJson]:
+    return ApiRequest("POST", "/bookings/check", body=spec)
+
+
+def watch_booking(spec: Json) -> ApiRequest[Iterator[answers.AvailabilityJson]]:
+    return ApiRequest("POST", "/bookings/watch", body=spec)
+
+
+def add_booking(spec: Json) -> ApiRequest[answers.BookedJson]:
+    return ApiRequest("POST", "/bookings", body=spec)
+
+
+def show_booking(booking_id: str) -> ApiRequest[answers.BookingJson]:
+    return ApiRequest("GET", f"/bookings/{_checked_id(booking_id)}")
+
+
+def move_booking(booking_id: str, when: Json) -> ApiRequest[answers.BookedJson]:
+    return ApiRequest("POST", f"/bookings/{_checked_id(booking_id)}/move", body=when)
+
+
+def extend_booking(booking_id: str, by: str, preempt: bool) -> ApiRequest[answers.BookedJson]:
+    body = {"by": by, "preempt": preempt}
+    return ApiRequest("POST", f"/bookings/{_checked_id(booking_id)}/extend", body=body)
+
+
+def cancel_booking(booking_id: str, only: bool) -> ApiRequest[answers.BookingJson]:
+    path = f"/bookings/{_checked_id(booking_id)}/cancel"
+    return ApiRequest("POST", path, body={"only": only}, repeatable=True)
+
+
+# Workers
+
+
+def _worker_path(name: str) -> str:
+    if not name or "/" in name:
+        raise InvalidError(f"there is no worker {name!r}")
+    return f"/workers/{_quoted(name)}"
+
+
+def workers() -> ApiRequest[list[answers.WorkerJson]]:
+    return ApiRequest("GET", "/workers")
+
+
+def providers() -> ApiRequest[list[answers.ProviderJson]]:
+    return ApiRequest("GET", "/providers")
+
+
+def join_worker(protocol: int, name: str, exact: bool = False) -> ApiRequest[answers.CredentialJson]:
+    """Asks for a worker's own credential. Unless `exact` is set, a name that is taken is replaced."""
+    return ApiRequest("POST", "/workers/join", body={"protocol": protocol, "name": name, "exact": exact})
+
+
+def drain_worker(name: str) -> ApiRequest[answers.WorkerJson]:
+    return ApiRequest("POST", f"{_worker_path(name)}/drain", body={})
+
+
+def undrain_worker(name: str) -> ApiRequest[answers.WorkerJson]:
+    return ApiRequest("POST", f"{_worker_path(name)}/undrain", body={})
+
+
+def remove_worker(name: str, force: bool) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", f"{_worker_path(name)}/remove", body={"force": force})
+
+
+# Tokens and peers
+
+
+def whoami() -> ApiRequest[answers.IdentityJson]:
+    return ApiRequest("GET", "/whoami")
+
+
+def tokens() -> ApiRequest[list[answers.TokenJson]]:
+    return ApiRequest("GET", "/tokens")
+
+
+def create_token(spec: Json) -> ApiRequest[answers.NewTokenJson]:
+    return ApiRequest("POST", "/tokens", body=spec)
+
+
+def revoke_tokens(ids: Iterable[str]) -> ApiRequest[list[answers.TokenJson]]:
+    return ApiRequest("POST", "/tokens/revoke", body={"ids": list(ids)})
+
+
+def peers() -> ApiRequest[list[answers.PeerJson]]:
+    return ApiRequest("GET", "/peers")
+
+
+def add_peer(name: str, token: str) -> ApiRequest[answers.PeerJson]:
+    return ApiRequest("POST", "/peers/add", body={"name": name, "token": token})
+
+
+def remove_peer(name: str, force: bool) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", f"/peers/{_quoted(name)}/remove", body={"force": force})
+
+
+# The site
+
+
+def server_status() -> ApiRequest[answers.ServerJson]:
+    return ApiRequest("GET", "/server")
+
+
+def stop_server(cancel_jobs: bool) -> ApiRequest[answers.ServerJson]:
+    """Stops the server. Cancelling waits out the jobs' grace periods, so it has no timeout."""
+    timeout_s = None if cancel_jobs else ANSWER_S
+    return ApiRequest("POST", "/server/stop", body={"cancel_jobs": cancel_jobs}, timeout_s=timeout_s)
+
+
+def server_addresses() -> ApiRequest[list[answers.ServerAddressesJson]]:
+    return ApiRequest("GET", "/fleet")
+
+
+def vitals() -> ApiRequest[answers.VitalsJson]:
+    return ApiRequest("GET", "/vitals")
+
+
+def take_notices() -> ApiRequest[list[str]]:
+    return ApiRequest("POST", "/notices/take")
+
+
+def quotas() -> ApiRequest[list[answers.QuotaJson]]:
+    return ApiRequest("GET", "/quotas")
+
+
+def set_quota(user: str, changes: Json) -> ApiRequest[answers.QuotaJson]:
+    return ApiRequest("PATCH", f"/quotas/{_quoted(user)}", body=changes)
+
+
+def usage() -> ApiRequest[list[answers.UsageJson]]:
+    return ApiRequest("GET", "/usage")
+
+
+def prune(older_than: str) -> ApiRequest[answers.CountJson]:
+    return ApiRequest("POST", "/prune", body={"older_than": older_than}, timeout_s=None)
+
+
+def backup() -> ApiRequest[bytes]:
+    return ApiRequest("GET", "/backup", timeout_s=None)
+
+
+def queue() -> ApiRequest[answers.QueueJson]:
+    return ApiRequest("GET", "/queue")
+
+
+def overview() -> ApiRequest[answers.OverviewJson]:
+    return ApiRequest("GET", "/overview")
+
+
+def timeline(
+    start: str, end: str, search: str, limit: int, steps: int
+) -> ApiRequest[answers.TimelinePageJson]:
+    query = {"start": start, "end": end, "search": search, "limit": limit, "steps": steps}
+    return ApiRequest("GET", "/timeline", query)

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from dibs.client.http.requests import Json
 from dibs.integrations.gpu_models import is_model
 from dibs.integrations.sbatch import values
 from dibs.integrations.sbatch.request import BatchRequest
@@ -15,23 +15,33 @@ from dibs.system.text_files import read_text
 _NODE_FILE_BYTES = 2**20
 
 
-def _models(asked: Iterable[str], workers: Sequence[Json]) -> str | None:
-    known = {worker["labels"].get("gpu_model", "") for worker in workers}
+class CandidateNode(NamedTuple):
+    """A worker that a script could run on, or the largest worker that a provider can lend."""
+
+    name: str | None
+    """None for a provider, whose workers have no names until they are borrowed."""
+    labels: dict[str, str]
+    total: dict[str, float]
+    borrowed: bool
+
+
+def _models(asked: Iterable[str], workers: Sequence[CandidateNode]) -> str | None:
+    known = {worker.labels.get("gpu_model", "") for worker in workers}
     fitting = sorted({model for one in asked for model in known if is_model(one, model)})
     return f"gpu_model in {','.join(fitting)}" if fitting else None
 
 
-def model(asked: str, workers: Sequence[Json]) -> str:
+def model(asked: str, workers: Sequence[CandidateNode]) -> str:
     """If no worker has it, the server says which models there are."""
     return _models([asked], workers) or f"gpu_model={asked}"
 
 
-def features(text: str, workers: Sequence[Json]) -> list[str]:
+def features(text: str, workers: Sequence[CandidateNode]) -> list[str]:
     """A feature is a label that is there, or else a model of GPU."""
     if re.search(r"[][*!]", text) or ("|" in text and re.search(r"(^|[&,])[^()&,]*\|", text) and "&" in text):
         raise InvalidError(f"dibs does not support {quote_short(text)}", "use dibs submit --require")
     found = []
-    keys = {key for worker in workers for key in worker["labels"]}
+    keys = {key for worker in workers for key in worker.labels}
     for part in filter(None, re.split("[&,]", text)):
         choices = part.strip("()").split("|")
         if not keys.intersection(choices) and (models := _models(choices, workers)):
@@ -39,9 +49,9 @@ def features(text: str, workers: Sequence[Json]) -> list[str]:
         elif len(choices) == 1:
             found.append(str(labels.condition(choices[0])))
         elif names := [
-            worker["name"]
+            worker.name
             for worker in workers
-            if worker["name"] and any(one in worker["labels"] or _models([one], [worker]) for one in choices)
+            if worker.name and any(one in worker.labels or _models([one], [worker]) for one in choices)
         ]:
             found.append(f"name in {','.join(names)}")
         else:
@@ -63,18 +73,18 @@ def _hosts_in(path: str) -> list[str]:
     return values.hosts(read_text(path, _NODE_FILE_BYTES))
 
 
-def conditions(request: BatchRequest, workers: Sequence[Json], gpu_model: str | None) -> list[str]:
+def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_model: str | None) -> list[str]:
     found = request.get("constraint", lambda text: features(text, workers)) or []
     if gpu_model and "require" not in request.flags:
         found.append(model(gpu_model, workers))
     if named := named_nodes(request):
         found.append(f"name in {','.join(named)}")
     excluded = request.get("exclude", _hosts) or []
-    known = {worker["name"] for worker in workers}
+    known = {worker.name for worker in workers}
     # Long lists mostly name another site's machines, and a job's conditions are limited.
     return found + [f"name!={name}" for name in excluded if len(excluded) <= 16 or name in known]
 
 
-def eligible(workers: Sequence[Json], require: Iterable[str]) -> list[Json]:
+def eligible(workers: Sequence[CandidateNode], require: Iterable[str]) -> list[CandidateNode]:
     wanted = [labels.condition(text) for text in require]
-    return [worker for worker in workers if all(one.holds(worker["labels"]) for one in wanted)]
+    return [worker for worker in workers if all(one.holds(worker.labels) for one in wanted)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
+from dibs.client.http.requests import Json
 from dibs.integrations.sbatch import directives, launcher, values
 from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
@@ -32,7 +32,7 @@ _COMPARED_TASKS = 500
 
 
 class BatchSubmission(NamedTuple):
-    call: ApiRequest
+    workflow: Json
     notes: list[str]
     test_only: bool
 
@@ -99,8 +99,8 @@ def submission(
     inherited = {
         name: text for name, text in options.environment().items() if not _OF_ANOTHER_JOB.match(name)
     }
-    body = {"steps": {"": spec}, "environment": inherited}
-    return BatchSubmission(ApiRequest("POST", "/workflows", body=body), request.notes, "test-only" in request)
+    workflow = {"steps": {"": spec}, "environment": inherited}
+    return BatchSubmission(workflow, request.notes, "test-only" in request)
 
 
 def _review(request: BatchRequest, script: str) -> None:
@@ -217,13 +217,13 @@ def _dependencies(
         found = values.dependencies(text)
         for upstream in found.get("after_each", ()):
             # Slurm pairs tasks by their indices, and dibs by their positions.
-            theirs = islice(connection.pages(requests.tasks(upstream, None)), _COMPARED_TASKS)
+            theirs = islice(connection.list_jobs(requests.tasks(upstream, None)), _COMPARED_TASKS)
             own = (index for part in (array.ranges if array else ()) for index in part)
             if any(task["index"] != index for task, index in zip(theirs, own, strict=False)):
                 raise InvalidError(f"dibs does not support aftercorr on job {upstream}, whose indices differ")
         if found.pop("singleton", None) is not None:
-            user = connection.call(ApiRequest("GET", "/whoami"))["user"]
-            live = connection.pages(requests.jobs(False, None, user, None))
+            user = connection.call(requests.whoami())["user"]
+            live = connection.list_jobs(requests.jobs(False, None, user, None))
             found.setdefault("after_any", []).extend(job["id"] for job in live if job["name"] == name)
         return found
 

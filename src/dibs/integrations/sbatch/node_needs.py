@@ -1,18 +1,23 @@
 """Works out what each node of a script's job needs, from its tasks, CPUs, memory and GPUs."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from dibs.client.http.requests import Json
 from dibs.integrations.sbatch import constraints, values
+from dibs.integrations.sbatch.constraints import CandidateNode
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.integrations.sbatch.values import GpuCount
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import plural
 from dibs.model.text.units import parse_int
+
+if TYPE_CHECKING:
+    from dibs.client.http.answers import ProviderJson, WorkerJson
 
 _MOST_CPUS = 65_535
 _GPU_FLAGS = ("gpu", "gpu_mem", "device")
@@ -28,10 +33,16 @@ class NodeNeeds:
     """Every node gets what the busiest one needs, since the ranks of a job are alike."""
 
     def __init__(
-        self, request: BatchRequest, workers: Sequence[Json], providers: Sequence[Json] = ()
+        self, request: BatchRequest, workers: Sequence[WorkerJson], providers: Sequence[ProviderJson] = ()
     ) -> None:
         self._request = request
-        self._labelled = [*workers, *({**one, "name": None, "allocation": True} for one in providers)]
+        self._labelled = [
+            *(
+                CandidateNode(one["name"], one["labels"], one["total"], bool(one["allocation"]))
+                for one in workers
+            ),
+            *(CandidateNode(None, one["labels"], one["total"], borrowed=True) for one in providers),
+        ]
         # A borrowed worker has the size that earlier work needed, and will soon have gone.
         self._sizes = [worker["total"] for worker in workers if not worker["allocation"]]
         self._sizes += [
@@ -133,7 +144,7 @@ class NodeNeeds:
         request, model = self._request, self._gpus.model if self._gpus.number else None
         require = constraints.conditions(request, self._labelled, model)
         eligible = constraints.eligible(self._labelled, request.flags.get("require", require))
-        workers = [worker for worker in eligible if not worker["allocation"]]
+        workers = [worker for worker in eligible if not worker.borrowed]
         disk = request.get("tmp", values.mebibytes)
         found: dict[str, Any] = {
             "nodes": self.nodes if self.nodes > 1 else None,
@@ -145,15 +156,15 @@ class NodeNeeds:
             "prefer": request.get("prefer", partial(constraints.features, workers=eligible)),
         }
         most_cpus = self._cpus
-        large = [worker for worker in workers if worker["total"]["cpu"] >= self._cpus]
+        large = [worker for worker in workers if worker.total["cpu"] >= self._cpus]
         if "exclusive" in request and (large or not workers):
             # With no worker to name, only a range keeps it off one that is too small.
             found["cpu"] = "all" if large or self._cpus == 1 else f"{self._cpus}..{_MOST_CPUS}"
             if large and len(large) < len(eligible):
-                require.append(f"name in {','.join(worker['name'] for worker in large)}")
+                require.append(f"name in {','.join(worker.name for worker in large if worker.name)}")
             workers = large
-            most_cpus = max((int(worker["total"]["cpu"]) for worker in large), default=most_cpus)
-            counts = [int(worker["total"].get("gpu", 0)) for worker in large] or [0]
+            most_cpus = max((int(worker.total["cpu"]) for worker in large), default=most_cpus)
+            counts = [int(worker.total.get("gpu", 0)) for worker in large] or [0]
             least = self._gpus.number or min(1, *counts)
             found["gpu"] = f"{least}..{max(least, *counts)}" if least else None
         if any(flag in request.flags for flag in _GPU_FLAGS):
@@ -165,13 +176,13 @@ class NodeNeeds:
             raise InvalidError("dibs does not support it on many nodes", "each would take its own")
         return values.licences(text)
 
-    def _memory(self, workers: Sequence[Json], most_cpus: int) -> str | None:
+    def _memory(self, workers: Sequence[CandidateNode], most_cpus: int) -> str | None:
         request = self._request
         per_node, per_cpu, per_gpu = (
             request.get(name, values.mebibytes) for name in ("mem", "mem-per-cpu", "mem-per-gpu")
         )
         if 0 in (per_node, per_cpu):
-            sizes = [int(worker["total"]["mem"]) for worker in workers]
+            sizes = [int(worker.total["mem"]) for worker in workers]
             return f"{min(sizes)}B..{max(sizes)}B" if sizes else None
         if per_cpu:
             return f"{per_cpu * self._cpus}MiB..{per_cpu * most_cpus}MiB"

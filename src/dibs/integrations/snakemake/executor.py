@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from textwrap import indent
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, Optional, TypeVar
 
 from snakemake_interface_common.exceptions import WorkflowError
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
@@ -24,7 +24,7 @@ from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest, Json
+from dibs.client.http.requests import ApiRequest
 from dibs.integrations.snakemake import job_options
 from dibs.integrations.snakemake.job_options import SnakeJob
 from dibs.model import limits
@@ -34,7 +34,10 @@ from dibs.model.text.escaping import plural, printable
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
+    from dibs.client.http.answers import JobJson, ProviderJson, WorkerJson
     from dibs.client.http.async_connection import AsyncConnection
+
+T = TypeVar("T")
 
 _AGAIN_S = 0.5
 _LONGEST_SILENCE_S = 10
@@ -78,7 +81,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             raise WorkflowError("dibs does not support --immediate-submit: jobs end when Snakemake has gone")
         self._live: set[str] = set()
         """Snakemake's own list is empty during a check, which is nearly always."""
-        self._unanswered: ApiRequest | None = None
+        self._unanswered: ApiRequest[JobJson] | None = None
         self._noted: set[str] = set()
         self._news, self._over = threading.Event(), threading.Event()
         self._keeping: threading.Thread | None = None
@@ -90,10 +93,10 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         super().__init__(workflow, logger)
 
     def _ask_max_priority(self) -> int:
-        me = self._connection.call(ApiRequest("GET", "/whoami"))
+        me = self._connection.call(requests.whoami())
         if me["role"] == "admin":
             return limits.PRIORITY
-        quotas = self._connection.call(ApiRequest("GET", "/quotas"))
+        quotas = self._connection.call(requests.quotas())
         return next((quota["max_priority"] for quota in quotas if quota["user"] == me["user"]), 0)
 
     def _note(self, text: str) -> None:
@@ -101,7 +104,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             self._noted.add(text)
             self.logger.warning(f"dibs: {text}")
 
-    def _call(self, call: ApiRequest) -> Any:
+    def _call(self, call: ApiRequest[T]) -> T:
         """Outlasts a restart of the server and a full queue. The call must do no harm if it is made twice."""
         told = False
         while True:
@@ -138,7 +141,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=queued["id"]))
         self._news.set()
 
-    def _submission(self, job: SnakeJob, name: str) -> ApiRequest:
+    def _submission(self, job: SnakeJob, name: str) -> "ApiRequest[JobJson]":
         for resource in job_options.ignored(job):
             self._note(f"the resource {resource} is for Slurm, and is ignored")
         options = job_options.needs(job, self._gpu_models) | {
@@ -152,12 +155,13 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             "booking": self.executor_settings.booking,
             "wait_for_worker": self.executor_settings.wait_for_worker,
         }
-        call = handles.submit(self._command(job), options)
-        assert isinstance(call.body, dict)
-        return call._replace(body=call.body | {"keepalive": True})
+        return requests.submit(handles.job_spec(self._command(job), options) | {"keepalive": True})
 
     def _gpu_models(self) -> list[str]:
-        known = (*self._call(requests.workers()), *self._call(requests.providers()))
+        known: tuple[WorkerJson | ProviderJson, ...] = (
+            *self._call(requests.workers()),
+            *self._call(requests.providers()),
+        )
         return [one["labels"].get("gpu_model", "") for one in known]
 
     @cached_property
@@ -203,7 +207,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         while not self._over.wait(min(keepalive_s / 4, _LONGEST_SILENCE_S)):
             if ids := self._live.copy():
                 with suppress(DibsError):
-                    self._call(requests.act("keepalive", ids)._replace(timeout_s=requests.SILENCE_S))
+                    self._call(requests.keepalive(ids))
 
     @cached_property
     def _streams(self) -> "AsyncConnection":
@@ -264,7 +268,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
     def _tail(self, job_id: str) -> str:
         tail = b""
         for chunk in self._connection.follow(requests.logs(job_id, "stderr", follow=False, attempt=None)):
-            tail = (tail + requests.data(chunk))[-_TAIL_BYTES:]
+            tail = (tail + requests.log_bytes(chunk))[-_TAIL_BYTES:]
         text = tail.decode(errors="replace").split(_BANNER_END, 1)[-1]
         lines = [line.expandtabs() for line in text.splitlines() if line.strip()]
         shown = indent("\n".join(map(printable, lines[-_TAIL_LINES:])), "    | ")
@@ -286,7 +290,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         if not ids:
             return
         try:
-            self._connection.call(requests.act("cancel", ids)._replace(timeout_s=_CANCEL_S))
+            self._connection.call(requests.act("cancel", ids).with_timeout(_CANCEL_S))
             for _ in self._connection.follow(requests.watch(ids), _CANCEL_S):
                 pass
             self.logger.info(f"Cancelled {plural(len(ids), 'dibs job')}.")
@@ -307,7 +311,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         self._connection.close()
 
 
-def _cause(job: Json) -> str:
+def _cause(job: "JobJson") -> str:
     reason = f"exit {job['exit_code']}" if job["reason"] == "exit" else job["reason"]
     where = f" on {job['worker']}" if job["worker"] else ""
     return where + "".join(f": {printable(part)}" for part in (reason, job["detail"]) if part)

@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from msgspec import convert
 
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model.access.roles import Server
 from dibs.model.access.tokens import split_address, token_id
@@ -79,7 +79,7 @@ class NatsTransport:
 
     async def _ask_for_servers(self) -> None:
         try:
-            answer = await asyncio.to_thread(self._api.call, ApiRequest("GET", "/fleet", timeout_s=10))
+            answer = await asyncio.to_thread(self._api.call, requests.server_addresses().with_timeout(10))
         except UnreachableError as error:
             self._note(error.message)
         except NotAllowedError as error:

@@ -8,9 +8,9 @@ from io import BytesIO
 from typing import BinaryIO
 
 from dibs.client.files import transfers
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
-from dibs.client.http.requests import ApiRequest
 from dibs.config.settings import WorkerSettings
 from dibs.model import file_trees
 from dibs.model.errors import StoreError, UnreachableError
@@ -80,8 +80,8 @@ class FileTransfer:
 
     def check_owned(self, digest: str, job: int, stop: threading.Event) -> None:
         """A worker may read any stored file, and must not do so for a user who only knows its digest."""
-        call = ApiRequest("POST", "/files/missing", {"job": job}, {"sizes": {digest: 0}}, repeatable=True)
-        if persist(lambda: self._connection.call(call), stop):
+        request = requests.missing_files({digest: 0}, job)
+        if persist(lambda: self._connection.call(request), stop):
             raise FileTroubleError("the file store does not have it")
 
     def _send(self, files: dict[str, tuple[int, str]], job: int) -> None:

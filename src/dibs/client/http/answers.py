@@ -1,0 +1,545 @@
+"""The types of the API's answers, as the client reads them from JSON.
+
+Import this module only under `TYPE_CHECKING`, so that commands do not build these classes when they start.
+Each class repeats one of the server's schemas, where the fields are described, and a test compares the two.
+Times are RFC 3339 strings, and bytes are base64.
+"""
+
+from typing import Generic, NotRequired, TypedDict, TypeVar
+
+T = TypeVar("T")
+
+
+class PageJson(TypedDict):
+    """One page of a long list. `next` is the cursor of the next page, or None on the last page."""
+
+    next: str | None
+
+
+# Jobs
+
+
+class CountJson(TypedDict):
+    count: int
+
+
+class AttemptJson(TypedDict):
+    task: str
+    number: int
+    worker: str
+    started_at: str | None
+    ended_at: str | None
+    reason: str | None
+    exit_code: int | None
+    detail: str | None
+    granted: dict[str, float]
+    devices: list[str]
+    peak_mem: int | None
+    cpu_time_s: float | None
+    folder: str | None
+
+
+class FailureGroupJson(TypedDict):
+    reason: str
+    exit_code: int | None
+    count: int
+    indices: list[int]
+    detail: str | None
+
+
+class WebhookJson(TypedDict):
+    host: str
+    state: str
+    tries: int
+    detail: str | None
+    next_try_at: str | None
+
+
+class JobJson(TypedDict):
+    id: str
+    name: str
+    user: str
+    state: str
+    reason: str | None
+    detail: str | None
+    exit_code: int | None
+    why: str | None
+    worker: str | None
+    cached: bool
+    same_as: str | None
+    kind: str | None
+    prepare: str | None
+    image: str | None
+    inputs: list[str]
+    outputs: list[str]
+    private_folder: bool
+    submitted_at: str
+    started_at: str | None
+    ended_at: str | None
+    tasks: dict[str, int]
+    array: bool
+    index: int | None
+    item: str | None
+    command: list[str]
+    cwd: str
+    needs: dict[str, float]
+    needs_up_to: dict[str, float]
+    require: list[str]
+    prefer: list[str]
+    nodes: int
+    each_worker: bool
+    keepalive_s: float | None
+    device: str | None
+    priority: int
+    time_s: float | None
+    preemptible: bool
+    service: bool
+    lease: str | None
+    booking: str | None
+    yield_at: str | None
+    cron: str | None
+    timezone: str | None
+    after: list[str]
+    after_any: list[str]
+    after_each: list[str]
+    attempts: list[AttemptJson]
+    failures: list[FailureGroupJson]
+    webhook: WebhookJson | None
+    trace_id: str | None
+
+
+class JobPageJson(PageJson):
+    jobs: list[JobJson]
+
+
+class SubmittedJson(TypedDict):
+    jobs: dict[str, JobJson]
+    notes: list[str]
+
+
+class PreviewJson(TypedDict):
+    name: str
+    tasks: int
+    commands: list[list[str]]
+    notes: list[str]
+
+
+class ProgressJson(TypedDict):
+    id: str
+    name: str
+    state: str
+    tasks: dict[str, int]
+    why: str | None
+
+
+class LogChunkJson(TypedDict):
+    task: str
+    attempt: int
+    stream: str
+    data: str
+    cursor: str
+    note: str | None
+
+
+class WhyJson(TypedDict):
+    id: str
+    state: str
+    reasons: list[str]
+    blocked_by: list[str]
+    estimated_start: str | None
+    hints: list[str]
+
+
+class PastTaskJson(TypedDict):
+    id: str
+    user: str
+    queued_at: str
+    run_s: float
+    needs: dict[str, float]
+    needs_up_to: dict[str, float]
+    priority: int
+    time_s: float | None
+    grace_s: float
+    preemptible: bool
+
+
+class HistoryPageJson(PageJson):
+    tasks: list[PastTaskJson]
+
+
+# Function calls
+
+
+class AcceptedBatchJson(TypedDict):
+    id: str
+    keepalive_s: float | None
+
+
+class PickledJson(TypedDict):
+    data: NotRequired[str]
+    digest: NotRequired[str]
+
+
+class CallEndingJson(TypedDict):
+    position: int
+    state: str
+    reason: NotRequired[str | None]
+    detail: NotRequired[str | None]
+    reply: NotRequired[PickledJson | None]
+
+
+class BatchUpdateJson(TypedDict):
+    batch: int
+    id: str
+    running: list[int]
+    ended: list[CallEndingJson]
+
+
+# Files
+
+
+class FileEntryJson(TypedDict):
+    path: str
+    mode: int
+    digest: NotRequired[str | None]
+    size: NotRequired[int]
+    target: NotRequired[str | None]
+
+
+class OutputsJson(TypedDict):
+    task: str
+    entries: list[FileEntryJson]
+
+
+# Leases and bookings
+
+
+class OfferJson(TypedDict):
+    id: str
+    worker: str
+    free: dict[str, float]
+    granted: dict[str, float]
+    until: str
+    site: str
+
+
+class ClaimJson(TypedDict):
+    id: str
+    name: str | None
+    user: str | None
+    site: str
+    state: str
+    priority: int
+    granted: dict[str, float]
+    devices: list[str]
+    jobs: list[str]
+    note: str | None
+
+
+class LeaseJson(ClaimJson):
+    worker: str | None
+    labels: dict[str, str]
+    ttl_s: float
+    started_at: str | None
+    expires_at: str
+    must_end_at: str | None
+    ended_at: str | None
+    workspace: str | None
+
+
+class SiteBookingJson(TypedDict):
+    id: str
+    site: str
+    worker: str
+
+
+class BookingJson(ClaimJson):
+    kind: str
+    start: str
+    end: str
+    workers: list[str]
+    series: str | None
+    parts: list[SiteBookingJson]
+
+
+class SlotJson(TypedDict):
+    name: str | None
+    start: str
+    end: str
+    worker: str
+    site: str
+
+
+class AvailabilityJson(TypedDict):
+    available: bool | None
+    start: str | None
+    end: str | None
+    workers: list[str]
+    displaces: list[str]
+    blocked_by: list[str]
+    warnings: list[str]
+    slots: list[SlotJson]
+
+
+class BookedJson(TypedDict):
+    bookings: list[BookingJson]
+    displaces: list[str]
+    warnings: list[str]
+    jobs: dict[str, str]
+    confirmed: bool
+
+
+# Workers
+
+
+class AttachSocketJson(TypedDict):
+    socket: str
+    uid: int
+
+
+class DeviceJson(TypedDict):
+    id: str
+    model: str | None
+    mem: int | None
+    free: float
+    foreign: bool
+
+
+class AllocationJson(TypedDict):
+    provider: str
+    id: str | None
+    ends_at: str | None
+
+
+class WorkerJson(TypedDict):
+    name: str
+    pid: int | None
+    version: str | None
+    state: str
+    status: str | None
+    total: dict[str, float]
+    free: dict[str, float]
+    labels: dict[str, str]
+    devices: list[DeviceJson]
+    running: int
+    address: str
+    users: list[str] | None
+    attached: list[str]
+    door: AttachSocketJson | None
+    allocation: AllocationJson | None
+
+
+class ProviderJson(TypedDict):
+    name: str
+    total: dict[str, float]
+    labels: dict[str, str]
+    max_allocations: int
+
+
+class CredentialJson(TypedDict):
+    name: str
+    token: str
+    owner: str | None
+
+
+# Tokens and peers
+
+
+class TokenJson(TypedDict):
+    id: str
+    role: str
+    user: str | None
+    worker: str | None
+    joined_with: str | None
+    created_at: str
+    expires_at: str | None
+    require: list[str]
+    priority: int
+
+
+class NewTokenJson(TokenJson):
+    token: str
+    notes: list[str]
+
+
+class IdentityJson(TypedDict):
+    site: str
+    role: str
+    user: str | None
+
+
+class PeerJson(TypedDict):
+    name: str
+    address: str
+    state: str
+    reachable: bool
+    status: str | None
+    last_heard_at: str | None
+    clock_offset_s: float
+    version: str | None
+    age_s: float | None
+    workers: int | None
+    watchers: int
+
+
+class GatheredJson(TypedDict, Generic[T]):
+    items: list[T]
+    partial: bool
+    failed: dict[str, str]
+
+
+# The site
+
+
+class ServerJson(TypedDict):
+    pid: int
+    url: str
+    role: str
+    nats: str | None
+    store: str
+    servers: list[str]
+    name: str
+    version: str
+    home: str
+    policy: str
+    started_at: str
+    workers: int | None
+    running: int | None
+    queued: int | None
+    site_resources: dict[str, float]
+    site_resources_free: dict[str, float]
+
+
+class ServerAddressesJson(TypedDict):
+    id: str
+    api: str
+    nats: NotRequired[str | None]
+    route: NotRequired[str | None]
+
+
+class QuotaJson(TypedDict):
+    user: str
+    limits: dict[str, float]
+    used: dict[str, float]
+    weight: float
+    max_priority: int
+
+
+class UsageJson(TypedDict):
+    user: str
+    weight: float
+    fair_share: float
+    usage: float
+    holding: dict[str, float]
+    running: int
+    queued: int
+    cpu_hours: float
+    gpu_hours: float
+
+
+class WorkerVitalsJson(TypedDict):
+    name: str
+    version: str | None
+    clock_offset_s: float | None
+
+
+class VitalsJson(TypedDict):
+    version: str
+    protocol: int
+    now: str
+    disk_free: int
+    nats_up: bool | None
+    tracing_trouble: str | None
+    workers: list[WorkerVitalsJson]
+
+
+# The queue, the overview and the timeline
+
+
+class LaneJson(TypedDict):
+    head: str
+    phase: str
+    tasks: int
+    user: str
+    priority: int
+    kind: str | None
+    needs: dict[str, float]
+    why: str
+
+
+class WindowJson(TypedDict):
+    worker: str
+    running: int
+    prepare_slots: int
+    preparing: list[str]
+    ready: list[str]
+    earmarked_for: list[str]
+
+
+class QueueJson(TypedDict):
+    lanes: list[LaneJson]
+    windows: list[WindowJson]
+    file_store_used: int
+    file_store_size: int
+    selector: str | None
+    selector_trouble: str | None
+
+
+class QueueHeadJson(TypedDict):
+    id: str
+    kind: str
+    name: str | None
+    user: str
+    tasks: int
+    needs: dict[str, float]
+    why: str
+    estimated_start: str | None
+
+
+class OverviewJson(TypedDict):
+    site: str
+    now: str
+    workers: dict[str, int]
+    total: dict[str, float]
+    free: dict[str, float]
+    running: int
+    queued: int
+    heads: list[QueueHeadJson]
+
+
+class BarJson(TypedDict):
+    kind: str
+    id: str | None
+    name: str | None
+    user: str | None
+    state: str | None
+    start: str | None
+    end: str | None
+    granted: dict[str, float]
+    devices: list[str]
+    count: int | None
+    inside: str | None
+
+
+class TrackJson(TypedDict):
+    name: str
+    state: str
+    total: dict[str, float]
+    free: dict[str, float]
+    devices: list[DeviceJson]
+    bars: list[BarJson]
+    partial: bool
+
+
+class TimelinePageJson(PageJson):
+    now: str
+    start: str
+    end: str
+    workers: list[TrackJson]
+    matching: int
+
+
+class TopJson(OverviewJson):
+    """The two answers that `dibs top` draws, joined as `dibs top --json` prints them."""
+
+    timeline: TimelinePageJson
