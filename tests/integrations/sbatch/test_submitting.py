@@ -34,9 +34,8 @@ def test_the_examples_of_the_manual(cold):
     page = manual.SBATCH.read_text()
     Path("greet.sh").write_text(re.search(r"```bash\n(.*?)```", page, re.DOTALL)[1])
     cold.start("--cpu", "4")
-    session = re.search(r"```console\n(.*?)```", page, re.DOTALL)[1]
     environment = os.environ | {"PATH": f"{Path(DIBS).parent}:{os.environ['PATH']}"}
-    for command, expected in re.findall(r"\$ (.*)\n((?:[^$].*\n)*)", session):
+    for command, expected in manual.sessions(manual.SBATCH):
         done = subprocess.run(
             command, shell=True, env=environment, capture_output=True, text=True, check=True
         )
