@@ -41,7 +41,7 @@ class FakeWorker:
         self._id, self._agent = token_id(self._secret), WorkerStateMachine()
         machine = WorkerInfo(name, (("cpu", 1000),), incarnation="boot")
         self.uplink = WorkerSession(
-            1, lambda: Hello(machine, 0, self._agent.everything(clock.now())), self._agent.disconnected
+            1, lambda: Hello(machine, 0, self._agent.full_report(clock.now())), self._agent.disconnected
         )
         self._bus = nats.Bus(FromServer, self._heard)
 
@@ -61,14 +61,14 @@ class FakeWorker:
         now, starts = clock.now(), []
         for order in self.uplink.receive(packet, clock.steady()):
             if not isinstance(order, UnknownAttempts):
-                starts += [one for one in self._agent.obey(order, now) if isinstance(one, Start)]
+                starts += [one for one in self._agent.apply(order, now) if isinstance(one, Start)]
         while starts:
             self._on_start()
             starts += self._agent.ended(Result(starts.pop().key, now, Outcome(now, exit_code=0)), now)
         self.speak()
 
     def speak(self):
-        if self.uplink.session and (news := self._agent.take_news(clock.now())):
+        if self.uplink.session and (news := self._agent.take_report(clock.now())):
             self.uplink.send([news], clock.steady())
         for packet in self.uplink.take_packets(clock.steady()):
             self._bus.publish(nats.UP + self._id, packet)

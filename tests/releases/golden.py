@@ -32,7 +32,7 @@ CHANNELS = {
     "to a keeper": ToKeeper,
     "from a keeper": FromKeeper,
     "journal": journal.Begun | journal.Result,
-    "outputs that are owed": outputs._Owed,
+    "outputs that are owed": outputs._PendingOutputs,
     "attendant": protocol.Attach
     | protocol.Spawn
     | protocol.KillOrphans

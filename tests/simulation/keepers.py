@@ -1,4 +1,4 @@
-"""A keeper that has a lineup. Both its ends are the production logic, and what they say takes time."""
+"""A simulated keeper with a prefetch queue. Both ends are the production code, and messages take time."""
 
 from collections import deque
 
@@ -28,36 +28,36 @@ class _Pipe:
 
 
 class Keeper:
-    def __init__(self, world, host, agent, start):
-        """It has just been given `start`, and is of interest until its worker knows it to be idle."""
-        self._world, self._host, self._agent = world, host, agent
-        self._down, self._up = _Pipe(world, self._obey), _Pipe(world, self._heard)
+    def __init__(self, world, host, state, start):
+        """The keeper has just been given `start`, and is simulated until its worker knows that it is idle."""
+        self._world, self._host, self._state = world, host, state
+        self._down, self._up = _Pipe(world, self._on_worker_order), _Pipe(world, self._on_keeper_message)
         self._unsent = []
-        self._lineup, self._supply = PrefetchQueue(self._unsent.append), PrefetchFeeder(Launch(start, ""))
-        self._lineup.begin(start.key)
-        self.running = self._believed = start.key
+        self._prefetch, self._feeder = PrefetchQueue(self._unsent.append), PrefetchFeeder(Launch(start, ""))
+        self._prefetch.begin(start.key)
+        self.running = self._running_for_worker = start.key
 
     def has(self, key):
-        return key == self._believed or key in self._supply.keys
+        return key == self._running_for_worker or key in self._feeder.keys
 
     def supply(self, last):
         def take(like, most):
-            return self._agent.line_up(like, most, self._host.clock())
+            return self._state.take_for_prefetch(like, most, self._host.clock())
 
-        if more := self._supply.more(self._believed, last, take):
+        if more := self._feeder.more(self._running_for_worker, last, take):
             self._down.send(more)
 
     def send(self, order):
-        if self._supply.keys if isinstance(order, Recall) else self.has(order.key):
+        if self._feeder.keys if isinstance(order, Recall) else self.has(order.key):
             self._down.send(order)
 
-    def _heard(self, message):
+    def _on_keeper_message(self, message):
         if isinstance(message, Dropped):
-            self._agent.dropped(self._supply.keys, self._host.clock())
-            self._supply.keys.clear()
-        elif self._supply.keys:
-            self._believed = self._supply.keys.popleft()
-            self._agent.ended(message, self._host.clock(), self._believed)
+            self._state.dropped(self._feeder.keys, self._host.clock())
+            self._feeder.keys.clear()
+        elif self._feeder.keys:
+            self._running_for_worker = self._feeder.keys.popleft()
+            self._state.ended(message, self._host.clock(), self._running_for_worker)
             self.supply(message)
         else:
             self._host.keepers.remove(self)
@@ -70,38 +70,38 @@ class Keeper:
         self._up.send = lambda message: None
         while self._down.messages:
             self._down.deliver_one()
-        self._lineup.drop()
+        self._prefetch.drop()
 
-    def _obey(self, order):
+    def _on_worker_order(self, order):
         if isinstance(order, PrefetchTasks):
-            self._lineup.add(order)
-            self._world.later(max(0, order.latest + 1 - self._host.clock()), self._look)
+            self._prefetch.add(order)
+            self._world.later(max(0, order.latest + 1 - self._host.clock()), self._flush)
         elif not isinstance(order, Recall) and order.key == self.running:
             if isinstance(order, StopAttempt):
                 self._host.stop(order)
-        elif self._lineup.waiting:
-            self._lineup.drop()
-        self._go_on()
+        elif self._prefetch.waiting:
+            self._prefetch.drop()
+        self._start_prefetched()
 
     def ended(self, result):
         if result.outcome.reason is Reason.LOST:
-            self._lineup.drop()
-        self._lineup.drop_if_late(self._host.clock())
+            self._prefetch.drop()
+        self._prefetch.drop_if_late(self._host.clock())
         self._unsent.append(result)
         self.running = None
-        self._go_on()
+        self._start_prefetched()
 
-    def _go_on(self):
-        if self._lineup.waiting and not self.running:
-            start = self._lineup.take().start
+    def _start_prefetched(self):
+        if self._prefetch.waiting and not self.running:
+            start = self._prefetch.take().start
             self.running = start.key
             self._world.note("lined up", start.key)
             self._host.spawn(start)
-        self._look()
+        self._flush()
 
-    def _look(self):
-        self._lineup.drop_if_late(self._host.clock())
-        if not self._lineup.news_can_wait:
+    def _flush(self):
+        self._prefetch.drop_if_late(self._host.clock())
+        if not self._prefetch.report_can_wait:
             for message in self._unsent:
                 self._up.send(message)
             self._unsent.clear()

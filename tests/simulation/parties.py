@@ -109,7 +109,7 @@ class Host:
         machine = WorkerInfo(self.name, self.total, self.devices, f"boot {self._boots}")
         self._uplink = WorkerSession(
             self._world.rng.getrandbits(62),
-            lambda: Hello(machine, 1, agent.everything(self.clock())),
+            lambda: Hello(machine, 1, agent.full_report(self.clock())),
             agent.disconnected,
         )
         self._uplink.incarnation = machine.incarnation
@@ -137,7 +137,7 @@ class Host:
         if self._agent:
             for order in self._uplink.receive(packet, self._world.now):
                 if not isinstance(order, UnknownAttempts):
-                    self._obey(self._agent.obey(order, self.clock()))
+                    self._obey(self._agent.apply(order, self.clock()))
             self.speak()
 
     def speak(self):
@@ -145,7 +145,7 @@ class Host:
             return
         world = self._world
         self._agent.tick(self.clock())
-        if self._uplink.session and (news := self._agent.take_news(self.clock())):
+        if self._uplink.session and (news := self._agent.take_report(self.clock())):
             self._checkers.reported(self.name, news)
             self._uplink.send([news], world.now)
         for packet in self._uplink.take_packets(world.now):

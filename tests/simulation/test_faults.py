@@ -142,7 +142,7 @@ def overlook_lineups_in_a_hello(monkeypatch):
 def add_to_a_dropped_lineup(monkeypatch):
     add = PrefetchQueue.add
     monkeypatch.setattr(
-        PrefetchQueue, "add", lambda lineup, more: (lineup.begin(more.behind), add(lineup, more))
+        PrefetchQueue, "add", lambda queue, more: (queue.begin(more.behind), add(queue, more))
     )
 
 

@@ -1,4 +1,4 @@
-"""An error that nothing has foreseen is logged, and ends its attempt with a cause."""
+"""An unexpected error is logged, and ends its attempt with a cause."""
 
 import os
 import signal

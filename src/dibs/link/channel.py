@@ -1,4 +1,4 @@
-"""One end of a stream of messages, on the event loop."""
+"""Sends and receives framed messages over a stream socket, on the event loop."""
 
 import asyncio
 import logging
@@ -12,16 +12,19 @@ from dibs.link.frames import M, Reader, frame
 log = logging.getLogger(__name__)
 
 
-def _pass_over(message: object) -> None:
-    """The other end may be of a later version. To hang up on a keeper would end its job."""
-    log.warning(
-        "passed over a message of an unknown kind: %s", isinstance(message, dict) and message.get("type")
-    )
+def _skip_unknown(message: object) -> None:
+    """Logs and skips a message, which may be from a later version.
+
+    Hanging up on a keeper would end its job.
+    """
+    log.warning("skipped a message of an unknown kind: %s", isinstance(message, dict) and message.get("type"))
 
 
 class Channel(asyncio.Protocol, Generic[M]):
+    """One end of a connection. It decodes messages of the given `kinds`, and passes them to `on_message`."""
+
     def __init__(self, kinds: Any, on_message: Callable[[M], None], on_close: Callable[[], None]) -> None:
-        self._reader = Reader[M](kinds, _pass_over)
+        self._reader = Reader[M](kinds, _skip_unknown)
         self._on_message = on_message
         self._on_close = on_close
         self._transport: asyncio.Transport | None = None
@@ -44,7 +47,7 @@ class Channel(asyncio.Protocol, Generic[M]):
         self._on_close()
 
     def send(self, messages: Iterable[object]) -> None:
-        """What is sent before the connection is up waits for it. What is sent after it closed is dropped."""
+        """Sends messages. They wait if the connection is not up yet, and are dropped if it has closed."""
         data = b"".join(map(frame, messages))
         if self._transport is None:
             self._early.append(data)

@@ -1,4 +1,4 @@
-"""Messages as frames of a byte stream: a 4-byte length, then MessagePack."""
+"""Encodes messages as frames of a byte stream: a 4-byte length, then MessagePack."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -16,14 +16,16 @@ def frame(message: object) -> bytes:
 
 
 class Reader(Generic[M]):
+    """Splits a byte stream into frames, and decodes them."""
+
     def __init__(self, kinds: Any, on_unknown: Callable[[Any], None] | None = None) -> None:
-        """`on_unknown` is given a message that is well formed but of none of the kinds, as plain data."""
+        """`on_unknown` receives, as plain data, any well-formed message of none of the `kinds`."""
         self._on_unknown = on_unknown
         self._decode = msgpack.Decoder(kinds).decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[M]:
-        """The messages that are now whole. Raises msgspec.DecodeError at one that is malformed."""
+        """Adds data, and yields the complete messages. Raises msgspec.DecodeError at a malformed one."""
         buffer = self._buffer
         buffer += data
         while len(buffer) >= 4 and len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):

@@ -1,4 +1,4 @@
-"""A link over NATS. Each worker or peer may use only the subjects that are named for its credential."""
+"""Carries packets over NATS. Each worker or peer may use only the subjects named for its credential."""
 
 import asyncio
 import logging
@@ -27,7 +27,7 @@ UP, DOWN = "dibs.up.", "dibs.down."
 PEER_UP, PEER_DOWN = "dibs.peer.up.", "dibs.peer.down."
 
 _PIECE = struct.Struct("!QHH")
-"""A packet's mark, and the number and count of its pieces. NATS takes a megabyte at a time."""
+"""The header of a piece: its packet's id, its number, and the count of pieces. NATS takes 1 MB at a time."""
 _PIECE_BYTES = 512 * 1024
 _MOST_BYTES = 128 * 2**20
 _CONNECT_S, _PING_S = 3, 2
@@ -38,12 +38,12 @@ def _seed(secret: bytes) -> bytes:
 
 
 def public_key(secret: bytes) -> str:
-    """All that NATS is told of a credential."""
+    """Returns a credential's public key, which is all that the NATS server is told about it."""
     return str(nkeys.from_seed(bytearray(_seed(secret))).public_key.decode())
 
 
 class Bus(Generic[M]):
-    """One connection. Packets are dropped while it is down, as the protocol allows."""
+    """One connection to a NATS server. Packets are dropped while it is down, as the protocol allows."""
 
     def __init__(
         self, kinds: Any, on_packet: Callable[[str, M], None], most_bytes: int = _MOST_BYTES
@@ -56,7 +56,7 @@ class Bus(Generic[M]):
         self._outbox: deque[tuple[str, bytes]] = deque()
         self._wake = asyncio.Event()
         self._partial: dict[str, tuple[int, list[bytes]]] = {}
-        self._mark = secrets.randbits(62)
+        self._packet_id = secrets.randbits(62)
 
     async def run(
         self,
@@ -66,7 +66,7 @@ class Bus(Generic[M]):
         subjects: Sequence[str],
         on_up: Callable[[], None],
     ) -> None:
-        """Returns when the connection has been lost. Raises ConnectionError if it cannot be made."""
+        """Connects, and returns when the connection is lost. Raises ConnectionError if it cannot be made."""
         client, made = Client(), False
 
         async def closed() -> None:
@@ -78,13 +78,13 @@ class Bus(Generic[M]):
                 tls=tls,
                 nkeys_seed_str=_seed(secret).decode(),
                 allow_reconnect=False,
-                # Even so, it would try its first connection for two minutes. 0 would mean for ever.
+                # By default the client still retries its first connection for two minutes. 0 means for ever.
                 max_reconnect_attempts=1,
                 reconnect_time_wait=0,
                 connect_timeout=_CONNECT_S,
                 ping_interval=_PING_S,
                 max_outstanding_pings=2,
-                error_cb=_note_error,
+                error_cb=_log_error,
                 closed_cb=closed,
                 disconnected_cb=closed,
             )
@@ -116,7 +116,7 @@ class Bus(Generic[M]):
         self._wake.set()
 
     async def flush(self) -> None:
-        """Gives what has been published a moment to leave."""
+        """Waits up to a second for the published packets to be sent."""
         with suppress(NatsError, OSError):
             async with asyncio.timeout(1):
                 while self._outbox:
@@ -127,16 +127,16 @@ class Bus(Generic[M]):
     def broadcast(self, packet: object) -> None:
         self.publish(EVERYONE, packet)
 
-    def tell(self, credential: str, packet: object) -> None:
+    def send_to_worker(self, credential: str, packet: object) -> None:
         self.publish(DOWN + credential, packet)
 
     def publish(self, subject: str, packet: object) -> None:
         if self._client:
             data = self._encode(packet)
-            count, self._mark = -(-len(data) // _PIECE_BYTES), self._mark + 1
+            count, self._packet_id = -(-len(data) // _PIECE_BYTES), self._packet_id + 1
             for number in range(count):
                 piece = data[number * _PIECE_BYTES : (number + 1) * _PIECE_BYTES]
-                self._outbox.append((subject, _PIECE.pack(self._mark, number, count) + piece))
+                self._outbox.append((subject, _PIECE.pack(self._packet_id, number, count) + piece))
             self._wake.set()
 
     async def _receive(self, message: Msg) -> None:
@@ -150,24 +150,25 @@ class Bus(Generic[M]):
         self._on_packet(message.subject, packet)
 
     def _assemble(self, subject: str, data: bytes) -> bytes | None:
-        mark, number, count = _PIECE.unpack_from(data)
+        """Adds a piece to its packet, and returns the packet once it is complete."""
+        packet_id, number, count = _PIECE.unpack_from(data)
         if count == 1:
             return data[_PIECE.size :]
-        known, pieces = self._partial.pop(subject, (mark, []))
+        known, pieces = self._partial.pop(subject, (packet_id, []))
         if count * _PIECE_BYTES > self._most_bytes or len(data) > _PIECE.size + _PIECE_BYTES:
             if not number:
                 log.warning("refused a packet of more than %d MiB on %s", self._most_bytes >> 20, subject)
             return None
         pieces = pieces if number else []
-        if (number and known != mark) or number != len(pieces) or number >= count:
+        if (number and known != packet_id) or number != len(pieces) or number >= count:
             return None
         pieces.append(data[_PIECE.size :])
         if len(pieces) == count:
             return b"".join(pieces)
-        self._partial[subject] = mark, pieces
+        self._partial[subject] = packet_id, pieces
         return None
 
 
-async def _note_error(error: Exception) -> None:
-    # What goes wrong with a connection is reported once, by whoever made it.
+async def _log_error(error: Exception) -> None:
+    # A connection's errors are logged at debug level, because the code that made it reports them once.
     log.log(logging.DEBUG if isinstance(error, NatsError | OSError) else logging.ERROR, "NATS: %r", error)

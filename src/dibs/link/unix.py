@@ -1,4 +1,4 @@
-"""A link over a Unix socket."""
+"""Opens Unix sockets, and identifies the account at the other end."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ def remove(path: str) -> None:
 
 
 def listen(path: str) -> socket.socket:
-    """A listening socket that only its owner can connect to. The caller must hold the lock on its name."""
+    """Returns a listening socket that only its owner can connect to. The caller must hold the path's lock."""
     remove(path)
     listener = socket.socket(socket.AF_UNIX)
     try:
@@ -28,7 +28,7 @@ def listen(path: str) -> socket.socket:
 
 
 def peer_uid(connection: socket.socket) -> int:
-    """The account at the other end, on the kernel's word."""
+    """Returns the id of the account at the other end, as the kernel reports it."""
     credentials = struct.Struct("iII")
     return int(
         credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]

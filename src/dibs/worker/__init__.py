@@ -1,1 +1,1 @@
-"""The agent on one machine, and the keepers that own its running attempts."""
+"""The worker, which runs tasks on one machine, and the keeper processes that own its running attempts."""

@@ -1,7 +1,8 @@
-"""The worker process: `python -m dibs.worker HOME MODE`, as `dibs.system.daemon` describes.
+"""The entry point of the worker process: `python -m dibs.worker HOME MODE`.
 
-It reads its setup from the home. TERM stops it and leaves its jobs running, and USR1 cancels them first. One
-that has no credential is tied to its server, and also stops when its standard input closes.
+`dibs.system.daemon` describes the modes. The worker reads its settings from its home. TERM stops it and
+leaves its jobs running, while USR1 cancels the jobs first. A built-in worker, which has no token, is tied to
+its server: it also stops when its standard input closes.
 """
 
 import asyncio
@@ -21,66 +22,67 @@ from dibs.worker.machine import linux
 from dibs.worker.process.service import WorkerService
 
 _JOIN_S = 20
-_LAST_WORKER_S = 10
-"""The worker of a server that was killed may still be on its way out."""
+_LOCK_WAIT_S = 10
+"""How long a built-in worker waits for its lock. The worker of a killed server may still be exiting."""
 
 
-async def _work(home: Home, setup: WorkerSettings, mode: str, ready: daemon.Ready) -> None:
-    loop, runner = asyncio.get_running_loop(), WorkerService(home, setup)
+async def _run_worker(home: Home, settings: WorkerSettings, mode: str, ready: daemon.Ready) -> None:
+    loop, worker = asyncio.get_running_loop(), WorkerService(home, settings)
     signals = asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
         loop.add_signal_handler(number, signals.put_nowait, number)
 
-    def server_gone() -> None:
+    def on_server_gone() -> None:
         loop.remove_reader(sys.stdin)
         signals.put_nowait(signal.SIGTERM)
 
-    if setup.token is None:
-        loop.add_reader(sys.stdin, server_gone)
+    if settings.token is None:
+        loop.add_reader(sys.stdin, on_server_gone)
 
-    async def attend() -> None:
+    async def run_until_stopped() -> None:
         if mode != daemon.FOREGROUND:
-            await _await_joining(runner, must=mode == daemon.BACKGROUND)
+            await _wait_until_joined(worker, required=mode == daemon.BACKGROUND)
         ready({})
         if mode == daemon.CANCELLING or await signals.get() == signal.SIGUSR1:
-            await runner.adopted.wait()
-            await runner.cancel_jobs()
-        await runner.say_goodbye()
+            await worker.adopted.wait()
+            await worker.cancel_jobs()
+        await worker.say_goodbye()
 
-    tasks = [asyncio.create_task(runner.run()), asyncio.create_task(attend())]
+    tasks = [asyncio.create_task(worker.run()), asyncio.create_task(run_until_stopped())]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
         for task in tasks:
             task.cancel()
-        if runner.adopted.is_set():
-            runner.shut_down()
+        if worker.adopted.is_set():
+            worker.shut_down()
 
 
-async def _await_joining(runner: WorkerService, must: bool) -> None:
-    await runner.adopted.wait()
+async def _wait_until_joined(worker: WorkerService, required: bool) -> None:
+    """Waits for the server to accept the worker. If `required`, raises an error when it does not."""
+    await worker.adopted.wait()
     with suppress(TimeoutError):
-        async with asyncio.timeout(_JOIN_S if must else _JOIN_S / 4):
-            while not (runner.link.joined.is_set() or runner.link.refused):
+        async with asyncio.timeout(_JOIN_S if required else _JOIN_S / 4):
+            while not (worker.link.joined.is_set() or worker.link.refused):
                 await asyncio.sleep(0.01)
-    if must and runner.link.refused:
-        raise NotAllowedError(f"the server refused this worker: {runner.link.problem}")
-    if must and not runner.link.joined.is_set():
-        raise UnreachableError(f"the worker could not join: {runner.link.problem}")
+    if required and worker.link.refused:
+        raise NotAllowedError(f"the server refused this worker: {worker.link.problem}")
+    if required and not worker.link.joined.is_set():
+        raise UnreachableError(f"the worker could not join: {worker.link.problem}")
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     try:
-        setup = json.decode(read_saved(home.setup) or b"", type=WorkerSettings)
+        settings = json.decode(read_saved(home.setup) or b"", type=WorkerSettings)
     except DecodeError:
         raise InvalidError(
             f"{home.setup} is missing or damaged", "dibs worker start --join writes it"
         ) from None
-    if not daemon.lock(home.worker_lock, 1 if setup.token else _LAST_WORKER_S, dibs.__version__):
+    if not daemon.lock(home.worker_lock, 1 if settings.token else _LOCK_WAIT_S, dibs.__version__):
         raise BusyError(f"a worker is already running in {home.path}")
     linux.become_subreaper()
-    uvloop.run(_work(home, setup, mode, ready))
+    uvloop.run(_run_worker(home, settings, mode, ready))
 
 
 if __name__ == "__main__":

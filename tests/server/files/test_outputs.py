@@ -87,9 +87,9 @@ def test_cancel_ends_a_job_whose_outputs_cannot_be_stored_and_keeps_its_folder(c
 
 
 def test_a_store_that_goes_on_failing_is_given_up_but_a_server_that_is_away_is_waited_for(monkeypatch):
-    monkeypatch.setattr(cache, "_PATIENCE_S", 0)
-    monkeypatch.setattr(cache, "_AGAIN_S", 0)
+    monkeypatch.setattr(cache, "_GIVE_UP_S", 0)
+    monkeypatch.setattr(cache, "_RETRY_S", 0)
     action = Mock(side_effect=[*[UnreachableError("away")] * 9, *[StoreError("full")] * 9])
     with pytest.raises(StoreError):
-        cache.persist(action, threading.Event())
+        cache.retry(action, threading.Event())
     assert action.call_count == 12

@@ -42,7 +42,7 @@ def common(accounts):
 
 
 def stopping(site, common, *options):
-    """What a job prints once it has been cancelled."""
+    """Returns what a job prints once it has been cancelled."""
     job = site.submit(*options, "--grace", "2m", "--shell", SAVES)
     until((common / "up").exists)
     site.dibs("cancel", job)

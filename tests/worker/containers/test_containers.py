@@ -1,3 +1,5 @@
+"""A job with `--image` runs in a podman container, which ends with its attempt."""
+
 import os
 import shutil
 import subprocess
@@ -109,7 +111,7 @@ def test_the_container_ends_with_its_attempt(site, how):
     )
 
 
-def test_an_image_that_cannot_be_had_fails_to_prepare(site):
+def test_an_image_that_cannot_be_pulled_fails_to_prepare(site):
     job = site.sh("true", image="localhost/absent").wait()
     assert job.reason == "prepare" and "localhost/absent" in job.info["detail"]
     assert "not a reference" in site.dibs("submit", "--image=--privileged", "true", status=2).stderr

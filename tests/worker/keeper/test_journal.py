@@ -1,4 +1,4 @@
-"""Reading a journal that a crash has torn, or that a later version has written."""
+"""A worker can read a journal that a crash has cut short, or that a later version has written."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Each array is of tasks so short that keepers line them up, and one task in the middle makes trouble."""
+"""Prefetch queues survive a fault in the middle of an array whose tasks are short enough to be queued."""
 
 import os
 import signal

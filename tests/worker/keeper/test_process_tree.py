@@ -1,3 +1,5 @@
+"""A keeper measures a job's memory as often as the cost of measuring allows."""
+
 import os
 import time
 

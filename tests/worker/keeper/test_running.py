@@ -123,7 +123,7 @@ def test_the_real_end_is_recorded(shared, script, reason, code):
     assert (job.state, job.reason, job.exit_code) == ("failed", reason, code)
 
 
-def test_a_job_that_ignores_term_is_killed_after_its_grace_and_only_then_is_its_room_reused(shared):
+def test_a_job_that_ignores_term_is_killed_after_its_grace_and_only_then_is_its_capacity_reused(shared):
     script = "echo $$ > pid; trap 'echo TERM' TERM; while :; do sleep 0.05; done"
     stubborn = shared.sh(script, time="1s", grace="1s", resource={"licence": 1})
     following = shared.sh("! kill -0 $(cat pid)", resource={"licence": 1})

@@ -1,3 +1,5 @@
+"""A worker offers the CPUs, memory and GPUs that it may use."""
+
 import os
 from pathlib import Path
 

@@ -1,15 +1,18 @@
-"""What travels on a link, which may drop, repeat, delay and reorder it.
+"""The packets between a worker and the server. The link may drop, repeat, delay and reorder them.
 
     worker                               server
-    Knock(nonce)                  -->
+    Connect(nonce)                -->
                                   <--    Welcome(nonce, session)
     Up(session, 1, [Hello])       -->
                                   <--    Down(session, 1, [...])
 
-A Hello says what the worker does *not* hold, so an old one must never be believed. Hence the server names
-each session, and a worker takes no order from an earlier one once it has knocked. A session's packets are
-numbered. Whoever sees a gap gives the session up, and the next Hello puts everything right. An empty packet
-is a heartbeat. Questions and their answers stand outside sessions, and are simply asked again.
+The server concludes from a Hello that the worker does not hold the attempts that it leaves out, so a delayed
+old Hello must never be believed. The server therefore gives each session an id, and once a worker has sent
+`Connect` it accepts no order from an earlier session.
+
+A session's packets are numbered. The side that sees a gap abandons the session, and the next Hello brings the
+server up to date. An empty packet is a heartbeat. Questions and answers are not part of a session: a question
+that gets no answer is simply asked again.
 """
 
 from msgspec import field
@@ -21,11 +24,14 @@ from dibs.model.records import AttemptKey
 PROTOCOL = 1
 
 SessionId = tuple[int, int]
-"""The leader's epoch, and a number that it uses once."""
+"""The leader's epoch, and a number that the leader uses only once."""
 
 
 class Connect(Message, tag="Knock"):
-    """This and `Refuse` must keep their form in every protocol, so that a mismatch can be told."""
+    """Asks for a new session.
+
+    This and `Refuse` must keep their form in every protocol, so that a mismatch of protocols can be reported.
+    """
 
     protocol: int
     nonce: int
@@ -33,12 +39,16 @@ class Connect(Message, tag="Knock"):
 
 
 class Refuse(Message, tag="Refuse"):
+    """Refuses a `Connect`. If the refusal is not `final`, a later one may succeed."""
+
     nonce: int
     reason: str
     final: bool = True
 
 
 class Welcome(Message, tag="Welcome"):
+    """Accepts a `Connect`, and gives the session's id and the time between heartbeats."""
+
     nonce: int
     session: SessionId
     beat_ms: int
@@ -46,31 +56,37 @@ class Welcome(Message, tag="Welcome"):
 
 
 class Up(Message, tag="Up"):
+    """Carries a worker's messages to the server."""
+
     session: SessionId
     number: int
     messages: list[ToServer] = field(default_factory=list)
 
 
 class Down(Message, tag="Down"):
+    """Carries the server's messages to a worker."""
+
     session: SessionId
     number: int
     messages: list[ToWorker] = field(default_factory=list)
 
 
 class Reset(Message, tag="Reset"):
-    """The server no longer has this session."""
+    """Tells a worker that the server does not have this session."""
 
     session: SessionId
 
 
 class Lead(Message, tag="Lead"):
-    """To every worker, when a server begins to lead or the site's servers change."""
+    """Announces to every worker that a server has become the leader, or that the site's servers changed."""
 
     epoch: int
     servers: list[Server]
 
 
 class ReadLog(Message, tag="ReadLog"):
+    """Asks for part of an attempt's log."""
+
     key: AttemptKey
     user: str
     stream: str
@@ -78,12 +94,14 @@ class ReadLog(Message, tag="ReadLog"):
 
 
 class ListKept(Message, tag="ListKept"):
-    """Asks for the jobs past this id whose logs the worker keeps, and the leases whose workspaces it does."""
+    """Asks which jobs with ids above `after` have logs on the worker, and which leases have workspaces."""
 
     after: int
 
 
 class Forget(Message, tag="Forget"):
+    """Asks the worker to delete the logs and folders of these jobs, attempts and leases."""
+
     jobs: list[int] = field(default_factory=list)
     attempts: list[AttemptKey] = field(default_factory=list)
     leases: list[int] = field(default_factory=list)
@@ -102,7 +120,7 @@ class Answer(Message, tag="Answer"):
     id: int
     data: bytes = b""
     size: int = 0
-    """Of the whole log."""
+    """The size of the whole log."""
     jobs: list[int] = field(default_factory=list)
     leases: list[int] = field(default_factory=list)
     now: int = 0
@@ -110,7 +128,7 @@ class Answer(Message, tag="Answer"):
 
 
 class LogsGrew(Message, tag="Grew"):
-    """These attempts have written more output."""
+    """Reports that these attempts have written more output."""
 
     keys: list[AttemptKey]
 
@@ -120,6 +138,7 @@ FromServer = Welcome | Refuse | Down | Reset | Lead | Question
 
 
 def mismatch(protocol: int) -> str | None:
+    """Returns the reason to refuse a worker that has this protocol, if there is one."""
     if protocol == PROTOCOL:
         return None
     older = "worker" if protocol < PROTOCOL else "server"

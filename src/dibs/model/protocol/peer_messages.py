@@ -1,14 +1,17 @@
-"""What sites say to each other. The *coordinator* asks, over the *owner's* NATS, and the owner replies.
+"""The messages that two sites exchange.
 
-Anything may be dropped, repeated, delayed or reordered, so every request can be made twice, and says what
-should be true. Times are on the wall clock. Neither end trusts the other, so numbers have bounds.
+The *coordinator*, which wants capacity, sends requests over the NATS of the *owner*, which replies.
 
-A booking across sites is changed in steps. Making it is its first change.
+Any message may be dropped, repeated, delayed or reordered. Every request therefore states what should be
+true, and is safe to repeat. Times are on the wall clock. Neither site trusts the other, so numbers have
+limits.
+
+A multi-site booking is changed in steps. Creating the booking counts as its first change.
 
     HOLD      the owner checks its timeline, and grants a tentative claim that expires
-    CONFIRM   the coordinator has recorded its decision, so the claim expires no more
-    SETTLE    every site has confirmed, so a booking that is being moved gives up its old room
-    DROP      some site has not, so it gives up the new
+    CONFIRM   the coordinator has recorded its decision, so the claim stops expiring
+    SETTLE    every site has confirmed, so a booking that is being moved gives up its old capacity
+    DROP      some site has not confirmed, so the booking gives up its new capacity
     CANCEL    the booking is over, whatever was being done to it
 """
 
@@ -35,7 +38,7 @@ Text = Annotated[str, Meta(max_length=2000)]
 Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{64}\Z")]
 Grant = Annotated[tuple[tuple[Resource, Number], ...], Meta(max_length=4096)]
 Version = tuple[Number, Number]
-"""The owner's epoch, and a count of the changes in it."""
+"""The version of a calendar: the owner's epoch, and the number of changes within that epoch."""
 
 
 class Gpu(Struct, frozen=True, array_like=True):
@@ -44,7 +47,7 @@ class Gpu(Struct, frozen=True, array_like=True):
 
 
 class PeerWorker(Struct, frozen=True, omit_defaults=True):
-    """What a peer knows of a worker."""
+    """The facts about a worker that a peer may see."""
 
     name: Name
     gpus: tuple[Gpu, ...] = ()
@@ -52,13 +55,15 @@ class PeerWorker(Struct, frozen=True, omit_defaults=True):
 
 
 class Busy(Struct, frozen=True, array_like=True):
+    """A period in which part of a worker is taken."""
+
     start: Moment
     end: Moment
     grant: Grant
     ref: Name | None = None
-    """Set if it is the coordinator's own."""
+    """The coordinator's name for the booking, if it is one of the coordinator's own."""
     grace_ms: Number | None = None
-    """Set if it would make way for a booking, given this long."""
+    """Set if the work would be preempted for a booking. It then needs this grace period."""
 
 
 class Page(Struct, frozen=True, omit_defaults=True):
@@ -68,32 +73,34 @@ class Page(Struct, frozen=True, omit_defaults=True):
     total: Grant
     swap_bytes: Number = 0
     known: bool = True
-    """Unless it is offline or drained."""
+    """False if the worker is offline or drained."""
     busy: list[Busy] = field(default_factory=list)
 
 
 class WatchCalendar(Message, tag="Watch"):
-    """Asks for the calendar, or what has changed since a version. With `stay`, changes follow for a while."""
+    """Asks for the calendar, or for its changes since a version. With `stay`, changes follow for a while."""
 
     since: Version | None = None
     stay: bool = False
 
 
 class UnwatchCalendar(Message, tag="Unwatch"):
-    pass
+    """Asks the owner to stop sending changes to its calendar."""
 
 
 class PeerCalendar(Message, tag="Calendar"):
+    """The owner's calendar, or the changes to it."""
+
     version: Version
     since: Version | None
-    """The version that these pages are to be laid over. Without it they are all there are."""
+    """The version that these pages update. If it is None, they are the whole calendar."""
     pages: dict[Name, Page | None]
     quota: Grant = ()
     default_mem_bytes: Number | None = None
     charged: list[Busy] = field(default_factory=list)
-    """What counts against the quota, besides the coordinator's own bookings."""
+    """The usage that counts against the quota, besides the coordinator's own bookings."""
     until: Moment = NEVER
-    """When the token ends."""
+    """When the coordinator's token expires."""
 
 
 class Ping(Message, tag="Ping"):
@@ -119,6 +126,8 @@ class BookingRequest(Struct, frozen=True):
 
 
 class Step(Struct, frozen=True, omit_defaults=True):
+    """One step in a change to a site booking. The module's docstring lists the verbs."""
+
     ref: Name
     """The coordinator's name for one booking at one site."""
     change: Number
@@ -127,6 +136,8 @@ class Step(Struct, frozen=True, omit_defaults=True):
 
 
 class Place(Struct, frozen=True):
+    """The worker, resources and period of a site booking."""
+
     host: PeerWorker
     grant: Grant
     start: Moment
@@ -134,14 +145,14 @@ class Place(Struct, frozen=True):
 
 
 class Standing(Struct, frozen=True, omit_defaults=True):
-    """The last step that the owner has taken, and how things are now."""
+    """The state of a site booking at its owner, with the last step that the owner has taken."""
 
     ref: Name
     change: Number
     verb: Verb
     booked: Place | None = None
     held: Place | None = None
-    """The room for the change that is under way, unless it was refused or has been lost."""
+    """The capacity held for the change that is under way, unless it was refused or has been lost."""
     fate: ClaimState | None = None
     """The state in which the booking ended."""
     note: Text | None = None
@@ -193,7 +204,7 @@ class RemoteAttempt(Struct, omit_defaults=True):
     argv: list[str]
     env: dict[str, str]
     variables: dict[str, str]
-    """The coordinator's ids and item, which win over the owner's."""
+    """The coordinator's ids and item, which override the owner's."""
     needs: Needs
     files: Files
     umask: int
@@ -203,7 +214,10 @@ class RemoteAttempt(Struct, omit_defaults=True):
 
 
 class RunAttempt(Message, tag="Run"):
-    """Asks how an attempt is going. With an errand it is begun, unless it has been, or has been stopped."""
+    """Asks for an attempt's progress.
+
+    With `errand`, starts it too, unless it was started or stopped before.
+    """
 
     ref: Name
     key: tuple[Number, Number, Number]
@@ -241,7 +255,11 @@ class OutputChunk(Message, tag="Output"):
 
 
 class Refusal(Message, tag="Refusal"):
-    """This and the two envelopes must keep their form in every protocol, so that a mismatch can be told."""
+    """Refuses a request.
+
+    This, `PeerRequest` and `PeerReply` must keep their form in every protocol, so that a mismatch of
+    protocols can be reported.
+    """
 
     code: Text
     message: Text
@@ -260,7 +278,7 @@ class PeerRequest(Struct):
 
 class PeerReply(Struct):
     id: Number
-    """That of the request, or 0 for a change that is sent unasked."""
+    """The id of the request, or 0 for a change that is sent unasked."""
     now: Moment
     told: Told
 

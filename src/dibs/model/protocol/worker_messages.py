@@ -1,4 +1,4 @@
-"""What the server and a worker say to each other. Times are on the sender's clock."""
+"""The messages that the server and a worker exchange. Times are on the sender's clock."""
 
 from collections.abc import Sequence
 
@@ -8,38 +8,42 @@ from dibs.model.records import AttemptKey, Outcome, WorkerInfo
 from dibs.model.resources import Amounts, Limits
 
 INLINE_BYTES = 32 * 2**10
-"""A larger pickle goes through the file store."""
+"""A pickle that is larger than this goes through the file store."""
 IMAGE_FILE = ".sif"
-"""An image whose name ends so is a file, which Apptainer runs."""
+"""An image whose name has this suffix is a file, which Apptainer runs."""
 
 
 class Message(Struct, omit_defaults=True):
-    """Each message spells out its `tag`, which is its name on the wire and on disk, and never changes.
+    """The base class of all messages. Each spells out its `tag`: its name on the wire and on disk.
 
-    A message may gain fields that have defaults, which an older reader passes over.
+    A tag never changes. A message may gain fields that have defaults, which an older reader ignores.
     """
 
 
 class Files(Struct, frozen=True, omit_defaults=True):
-    """What a task has before it runs, and what is kept of it. Paths are relative, and trees are digests."""
+    """The files and image that a task needs, and the outputs to store.
+
+    Paths are relative; trees are digests.
+    """
 
     private: bool = False
+    """Whether the task runs in a private folder that the worker makes for it."""
     subfolder: str = ""
-    """Where the job runs, inside the private folder."""
+    """The folder in which the job runs, relative to the private folder."""
     snapshot: str | None = None
     inputs: str | None = None
     input_paths: Sequence[str] = ()
-    """The parts of `inputs` that this task has."""
+    """The parts of `inputs` that this task gets."""
     passed: Sequence[str] = ()
-    """The outputs of the jobs that it waited for."""
+    """The outputs of the jobs that the task waited for."""
     replaced: Sequence[str] = ()
-    """Where those jobs were to leave outputs. The snapshot and the inputs count for nothing there."""
+    """The paths at which those jobs were to leave outputs. The snapshot and the inputs are ignored there."""
     prepare: str | None = None
     outputs: Sequence[str] = ()
     image: str | None = None
     image_id: str | None = None
     entrypoint: str | None = None
-    """In place of the image's own. If it is empty, the command runs by itself."""
+    """Replaces the image's own entrypoint. If it is empty, the command runs by itself."""
 
 
 class Pickled(Struct, frozen=True, omit_defaults=True):
@@ -50,7 +54,7 @@ class Pickled(Struct, frozen=True, omit_defaults=True):
 
 
 class FunctionCall(Struct, frozen=True):
-    """A function to call in a host. `dibs.model.jobs.function_calls` describes the fields."""
+    """A function to call in an interpreter. `dibs.model.jobs.function_calls` describes the fields."""
 
     executor: str
     python: str
@@ -58,18 +62,18 @@ class FunctionCall(Struct, frozen=True):
     function: Pickled
     arguments: Pickled
     needs_folder: bool
-    """If not, it may run in its account's home on a worker that lacks its folder."""
+    """If false, the call may run in its account's home on a worker that lacks its folder."""
 
 
 class Start(Message, tag="Start"):
-    """Run an attempt. Its text is packed, as `dibs.model.text.escaping` describes."""
+    """Tells a worker to run an attempt. Its text is packed, as `dibs.model.text.escaping` describes."""
 
     key: AttemptKey
     grant: Amounts
     argv: list[str]
     cwd: str
     environment: bytes
-    """The submitter's, as JSON. It passes through unparsed, and `variables` are laid over it."""
+    """The submitter's environment, as JSON. It is passed on unparsed, and `variables` override it."""
     variables: dict[str, str]
     umask: int
     grace_ms: int
@@ -78,51 +82,56 @@ class Start(Message, tag="Start"):
     warning: tuple[str, int] | None = None
     """A signal, and how many milliseconds before the limit to send it."""
     workspace: int | None = None
-    """The lease whose workspace it shares."""
+    """The lease whose workspace the attempt shares."""
     window_ms: int | None = None
-    """If set: start only in place of a finished attempt with an equal grant, and only this soon."""
+    """If set, the task is for the prefetch window.
+
+    It may start only in place of a finished attempt with an equal grant, and only within this time.
+    """
     user: str = ""
     admin: bool = False
     localised: tuple[str, ...] = ()
-    """Variables that the submitter's machine set and this one replaces, or for PATH adds to."""
+    """Variables from the submitter's machine that the worker replaces with its own, or for PATH extends."""
     same_folder: bool = True
-    """Every task of the job has this `cwd`."""
+    """Whether every task of the job has this `cwd`."""
     terminal: tuple[int, int] | None = None
-    """Run it on a terminal with this many rows and columns."""
+    """If set, the attempt runs on a terminal with this many rows and columns."""
     files: Files | None = None
     prepare_only: bool = False
-    """Prepare, say so, and wait for another Start."""
+    """If true, the worker prepares the attempt, reports that it is ready, and waits for another Start."""
     call: FunctionCall | None = None
-    """With this, `argv` is the interpreter."""
+    """The function call to run. If this is set, `argv` starts the interpreter."""
     limits: str = ""
-    """The submitter's niceness and soft limits, as text, which costs each task least."""
+    """The submitter's niceness and soft limits. They are text, because that costs each task the least."""
     shell: bool = False
-    """It was dibs that put /bin/sh in `argv`, so another shell may stand in for it."""
+    """Whether dibs put /bin/sh in `argv`, so that another shell may stand in for it."""
     prepared_ms: int = 0
-    """How long it has held its room already, while it prepared."""
+    """How long the attempt has held its capacity already, while it was being prepared."""
 
 
 class StopAttempt(Message, tag="Stop"):
-    """TERM, the grace, then KILL."""
+    """Tells a worker to stop an attempt: with TERM, and after the grace period with KILL."""
 
     key: AttemptKey
     grace_ms: int | None = None
-    """A shorter one than the attempt's own."""
+    """A grace period to use if it is shorter than the attempt's own."""
 
 
 class Limit(Message, tag="Limit"):
+    """Changes the time limit of an attempt."""
+
     key: AttemptKey
     limit_ms: int | None
 
 
 class Discard(Message, tag="Discard"):
-    """Forget an attempt that was sent to prepare. Unlike Stop, this has no answer."""
+    """Tells a worker to forget an attempt that was sent to prepare. Unlike StopAttempt, it has no answer."""
 
     key: AttemptKey
 
 
 class Keys(Message, tag="Keys"):
-    """Input for an attempt that has a terminal."""
+    """Carries input, or a new size, to an attempt's terminal."""
 
     key: AttemptKey
     data: bytes = b""
@@ -130,47 +139,52 @@ class Keys(Message, tag="Keys"):
 
 
 class Recall(Message, tag="Recall"):
-    """Return everything in the window."""
+    """Tells a worker to return every task in its prefetch window."""
 
 
 class Ack(Message, tag="Ack"):
-    """These results are in the record."""
+    """Confirms that these results are in the database, so the worker may forget them."""
 
     keys: list[AttemptKey]
 
 
 class UnknownAttempts(Message, tag="Disown"):
-    """The record does not have these attempts on this worker, so their results changed nothing."""
+    """Reports that the database does not have these attempts on this worker, so their results are void."""
 
     keys: list[AttemptKey]
 
 
 class Result(Message, tag="Result"):
-    """Every process of the attempt has gone, but for a host. The reason is `cancelled` if a Stop ended it."""
+    """Reports how an attempt ended. The reason is `cancelled` if a StopAttempt ended it.
+
+    Every process of the attempt has gone, apart from an interpreter that stays for the next function call.
+    """
 
     key: AttemptKey
     started_at: int
     outcome: Outcome
     reply: Pickled | None = None
-    """What a call returned or raised. A keeper leaves it empty if it is in a file."""
+    """The value or exception of a function call. A keeper leaves it empty if the reply is in a file."""
     ran_ms: int | None = None
-    """How long it held its room, by a clock that is never set."""
+    """How long the attempt held its capacity, by the monotonic clock."""
 
 
 class CannotRunHere(Message, tag="Unfit"):
-    """The attempt did not start, because this worker lacks what another may have."""
+    """Reports that an attempt did not start, because this worker lacks something that another may have."""
 
     key: AttemptKey
     detail: str
     whole_job: bool = False
-    """The same would go for all the tasks of its job."""
+    """Whether the same would happen to every task of the job."""
     full: bool = False
-    """What it lacks is the space for the task's inputs."""
+    """Whether what the worker lacks is disk space for the task's inputs."""
 
 
 class Status(Struct, frozen=True, omit_defaults=True):
+    """The conditions on a worker that affect which tasks it can take."""
+
     paused: str | None = None
-    """Why the worker can take nothing now."""
+    """Why the worker can take no tasks at present."""
     foreign_devices: tuple[str, ...] = ()
     """GPUs that are in use outside dibs."""
     stalled: tuple[tuple[AttemptKey, str], ...] = ()
@@ -178,6 +192,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
 
 
 class Report(Message, tag="Report"):
+    """Tells the server what has changed on a worker since its last report."""
+
     sent_at: int
     started: list[tuple[AttemptKey, int]] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
@@ -185,17 +201,17 @@ class Report(Message, tag="Report"):
     """Attempts that never started and never will."""
     status: Status | None = None
     refused: list[AttemptKey] = field(default_factory=list)
-    """Returned for lack of room."""
+    """Attempts that were returned for lack of capacity."""
     unfit: list[CannotRunHere] = field(default_factory=list)
     cancelled: list[AttemptKey] = field(default_factory=list)
-    """Attempts whose tasks are to be cancelled, at the word of whoever runs the worker."""
+    """Attempts whose tasks are to be cancelled, at the request of whoever runs the worker."""
     preparing: list[AttemptKey] = field(default_factory=list)
-    """In a Hello."""
+    """The attempts that are still being prepared. Only the report in a Hello has these."""
     prepared: list[AttemptKey] = field(default_factory=list)
     lined_up: list[AttemptKey] = field(default_factory=list)
-    """In a Hello: what is left of a window. Keepers have these, and may yet start them."""
+    """The attempts in keepers' prefetch queues, which may yet start. Only the report in a Hello has these."""
     holds: list[int] = field(default_factory=list)
-    """In a Hello: the marks of the largest files in its cache."""
+    """Short hashes of the largest files in the worker's cache. Only the report in a Hello has these."""
 
 
 class Hello(Message, tag="Hello"):
@@ -205,14 +221,14 @@ class Hello(Message, tag="Hello"):
     pid: int
     report: Report
     door: tuple[str, int] | None = None
-    """The socket at which people attach to it, and the id of the account that listens there."""
+    """The name of the socket at which users attach to the worker, and the id of the account that listens."""
     ceilings: Limits = ()
-    """The niceness and hard limits that it was started under, and cannot free its jobs of."""
+    """The niceness and hard limits that the worker was started under, and cannot lift for its jobs."""
     version: str = "0.1.0"
 
 
 class Goodbye(Message, tag="Goodbye"):
-    """The worker is stopping."""
+    """Tells the server that the worker is stopping."""
 
 
 ToWorker = Start | StopAttempt | Limit | Keys | Discard | Recall | Ack | UnknownAttempts

@@ -114,7 +114,7 @@ class Links:
         if self._channel and worker == self._commit_loop.built_in:
             self._channel.send([packet])
         elif self._bus and (token := self._token_cache.workers.get(worker)):
-            self._bus.tell(token.id, packet)
+            self._bus.send_to_worker(token.id, packet)
 
     def _heard(self, worker: str, packet: FromWorker) -> None:
         if isinstance(packet, LogsGrew):

@@ -23,7 +23,7 @@ _BATCH_S = 0.04
 
 
 class LinkListener(Protocol):
-    """What a `ServerLink` needs from the rest of the worker."""
+    """The methods that a `ServerLink` calls on the rest of the worker."""
 
     def hello(self) -> Hello:
         """Describes the machine and all its attempts, for the first message of a session."""
@@ -80,7 +80,7 @@ class ServerLink:
     def problem(self) -> str:
         """Why the worker is not connected, in words for an error message."""
         refusal = self._session.refusal
-        return refusal.reason if refusal else self._transport.trouble or "the server does not answer"
+        return refusal.reason if refusal else self._transport.problem or "the server does not answer"
 
     @property
     def own_address(self) -> str:
@@ -100,9 +100,9 @@ class ServerLink:
 
     def schedule_report(self) -> None:
         """Arranges to send whatever the state machine has yet to report. Call it after each change."""
-        if self._state.news_can_wait:
+        if self._state.report_can_wait:
             self._report_timer = self._report_timer or self._loop.call_later(_BATCH_S, self._report)
-        elif self._state.has_news:
+        elif self._state.has_report:
             self._loop.call_soon(self._report)
 
     def send_logs_grew(self, keys: list[AttemptKey]) -> None:
@@ -127,10 +127,11 @@ class ServerLink:
         for order in self._session.receive(packet, clock.steady()):
             if isinstance(order, UnknownAttempts):
                 log.error(
-                    "the server ignored results that are not this worker's to give: %s", order.keys[:10]
+                    "the server ignored results of attempts that it does not have here: %s",
+                    order.keys[:10],
                 )
             else:
-                self._listener.route(self._state.obey(order, clock.now()))
+                self._listener.route(self._state.apply(order, clock.now()))
         if self._session.refusal and not was_refused:
             log.error("the server refused this worker: %s", self._session.refusal.reason)
         if self._session.confirmed and not was_confirmed:
@@ -151,7 +152,7 @@ class ServerLink:
             for result in self._state.results.values()
         ):
             self._report_timer = self._loop.call_later(_BATCH_S, self._report)
-        elif self._session.session and (report := self._state.take_news(clock.now())):
+        elif self._session.session and (report := self._state.take_report(clock.now())):
             self._session.send([report], clock.steady())
             self._transmit()
 

@@ -1,4 +1,4 @@
-"""What carries a worker's packets, and the carrier that a built-in worker uses."""
+"""The interface that carries a worker's packets, and the Unix socket transport of a built-in worker."""
 
 import asyncio
 from collections.abc import Callable
@@ -14,23 +14,31 @@ _PAUSE_S = 0.2
 
 
 class Transport(Protocol):
-    trouble: str | None
+    """Carries packets between a worker and the server. It may drop them while it is disconnected."""
+
+    problem: str | None
+    """Why the last connection failed, if that is known."""
     address: str
-    """This machine's, on the way to the server."""
+    """This machine's address on the route to the server."""
 
     async def run(self, on_up: Callable[[], None]) -> None:
-        """Runs until cancelled. Raises NotAllowedError once the site has revoked this worker."""
+        """Stays connected until cancelled, and calls `on_up` after each new connection.
+
+        Raises NotAllowedError once the site has revoked this worker.
+        """
 
     def send(self, packet: FromWorker) -> None: ...
     async def flush(self) -> None: ...
 
 
 class SocketTransport:
+    """The transport of a built-in worker, which reaches its server through a Unix socket."""
+
     def __init__(self, home: Home, on_packet: Callable[[FromServer], None]) -> None:
         self._home = home
         self._on_packet = on_packet
         self._channel: Channel[FromServer] | None = None
-        self.trouble: str | None = None
+        self.problem: str | None = None
         self.address = "127.0.0.1"
 
     async def run(self, on_up: Callable[[], None]) -> None:

@@ -1,1 +1,1 @@
-"""Runs jobs in images, with podman, Docker or Apptainer."""
+"""Runs jobs in container images, with podman, Docker or Apptainer."""

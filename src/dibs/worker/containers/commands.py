@@ -1,4 +1,4 @@
-"""The command that runs a job in its image, with podman, Docker or Apptainer."""
+"""Builds the command that runs a job in its image, with podman, Docker or Apptainer."""
 
 import csv
 import io
@@ -23,12 +23,15 @@ _LONGEST_LINE = 30_000
 class Command(NamedTuple):
     argv: list[str]
     variables: dict[str, str]
-    """To add to the engine's own. Unlike its arguments, these are hidden from other accounts."""
+    """Variables to add to the engine's own. Unlike its arguments, they are hidden from other accounts."""
     variables_file: bytes = b""
 
 
 def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folders: Sequence[str]) -> Command:
-    """Apptainer keeps the account, its home and the machine's /dev/shm. The keeper holds it to its memory."""
+    """Builds the command for Apptainer.
+
+    Apptainer keeps the account, its home and the machine's /dev/shm. The keeper enforces the memory limit.
+    """
     files = launch.start.files
     assert launch.engine and files and files.image
     options = [
@@ -57,18 +60,22 @@ def podman_or_docker(
     home: str | None,
     fd: int,
 ) -> Command:
-    """The engine must be given the file of variables as `fd`. `home` is the folder from `make_home`."""
+    """Builds the command for podman or Docker.
+
+    The engine must be given the file of variables as descriptor `fd`. `home` is the folder from `make_home`.
+    """
     start, files, podman = launch.start, launch.start.files, engines.is_podman(launch.engine or "")
     assert launch.engine and files and files.image
     options = ["--name", container, "--interactive", "--pull", "never", "--workdir", os.getcwd()]
-    # The keeper gives the grace. And under SELinux a container could use none of the user's files.
+    # The keeper times the grace period itself. With SELinux labels, a container could use none of the user's
+    # files.
     options += ["--stop-timeout", "0", "--security-opt", "label=disable"]
     options += [*_limits(dict(start.grant), abilities), *_identity(podman, account, abilities)]
-    # An index means another GPU to the engine wherever Slurm has hidden some.
+    # GPUs are named by UUID, because an index means another GPU to the engine if Slurm has hidden some.
     gpus = [launch.gpu_uuids.get(device, device) for device in device_ids(start.grant)]
     if gpus:
         options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus] if podman else _docker_gpus(gpus)
-    # The first process of a container ignores every signal that it has no handler for.
+    # An init is needed, as a container's first process ignores every signal that it has no handler for.
     if not podman:
         options.append("--init")
     elif init := shutil.which("catatonit", path=os.pathsep.join([*_INIT_FOLDERS, os.defpath])):
@@ -93,9 +100,11 @@ def podman_or_docker(
 
 
 def make_home(path: str, account: Account, folders: Sequence[str]) -> bool:
-    """Makes the empty folder that stands for the account's home. False if the job has the real one.
+    """Makes the empty folder that stands in for the account's home.
 
-    The folders must be real paths, with no `..` in them.
+    Returns False if the job has the real one.
+
+    `folders` must be real paths, with no `..` in them.
     """
     if account.uid == 0 or any(f"{account.home}/".startswith(f"{one}/") for one in folders if one != "/"):
         return False
@@ -114,11 +123,15 @@ def make_home(path: str, account: Account, folders: Sequence[str]) -> bool:
 
 
 def _limits(grant: dict[str, int], abilities: Abilities) -> list[str]:
-    """Where podman cannot limit memory the keeper does, since the container's processes are its own."""
+    """Returns the options that limit CPUs and memory.
+
+    Where podman cannot limit memory, the keeper does, since the container's processes are its descendants.
+    """
     options = ["--cpus", f"{grant[CPU] / WHOLE:g}"] * abilities.limits_cpu
     if MEM in grant and abilities.limits_memory:
         options += ["--memory", str(grant[MEM]), "--memory-swap", str(grant.get(PEAK, grant[MEM]))]
-    # PyTorch's data loaders die in the engines' 64 MB. Half the memory is what a machine itself allows.
+    # PyTorch's data loaders crash with the engines' default of 64 MB of shared memory. Half the memory is
+    # what a machine itself allows.
     half_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     return [*options, "--shm-size", str(grant.get(PEAK) or grant.get(MEM) or half_bytes)]
 
@@ -127,7 +140,7 @@ def _identity(podman: bool, account: Account, abilities: Abilities) -> list[str]
     own, groups = ["--user", f"{account.uid}:{account.gid}"], sorted(set(account.groups) - {account.gid})
     if not abilities.rootless:
         return [*own, *(f"--group-add={group}" for group in groups)]
-    # Without a mapping, it is root inside that is the account outside.
+    # Without a mapping of ids, root inside the container is the account outside it.
     options = ["--userns=keep-id", *own] if abilities.maps_users else ["--user", "0:0"]
     return options + ["--group-add=keep-groups"] * bool(podman and abilities.keeps_groups and groups)
 
@@ -144,6 +157,6 @@ def _mounts(sources: dict[str, str], word: str) -> list[str]:
 
 
 def _row(fields: list[str]) -> str:
-    """The engines read such values as a line of CSV."""
+    """Joins fields as a line of CSV, which is how the engines read such values."""
     csv.writer(line := io.StringIO()).writerow(fields)
     return line.getvalue().removesuffix("\r\n")

@@ -14,7 +14,7 @@ from dibs.model.protocol.worker_messages import Files, Start
 from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 
-_ENGINE_S = 60
+_ENGINE_TIMEOUT_S = 60
 _PULL = """
 "$1" image inspect "$2" > /dev/null 2>&1 || "$1" pull "$2" >&2 || exit
 [ -z "$3" ] || "$1" image inspect "$3" > /dev/null 2>&1 || "$1" pull "$2" >&2
@@ -25,7 +25,7 @@ _CHECK_FILE = """
 [ -z "$3" ] || [ "$(sha256sum < "$2")" = "$3  -" ] || { printf '%s has changed\\n' "$2" >&2; exit 1; }
 """
 _SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_UNSQUASH")
-"""How the names begin of the worker's variables that an engine also gets when it runs as another account."""
+"""Prefixes of the worker's variables that an engine receives even when it runs as another account."""
 _HELPERS = re.compile(
     r"podman(-init| pause)?|docker|apptainer|starter(-suid)?|exe|conmon|crun|runc|catatonit|init"
     r"|slirp4netns|pas(ta|st)(\.avx2)?|rootlessport.*|fuse-overlayfs|fuse2fs|squashfuse(_ll)?"
@@ -33,20 +33,23 @@ _HELPERS = re.compile(
 
 
 class Abilities(NamedTuple):
-    """What podman or Docker can do for one account."""
+    """The features that podman or Docker offers to one account."""
 
     rootless: bool = False
     limits_cpu: bool = True
     limits_memory: bool = True
     maps_users: bool = False
-    """Though rootless, it can give the account its own id inside a container."""
+    """Whether a rootless engine can give the account its own id inside a container."""
     keeps_groups: bool = False
 
 
 def engine(wanted: str | None) -> str | None:
-    """One that answers. Asking also starts what a rootless podman leaves running, which no job must own."""
+    """Returns the path of a container engine that answers, if there is one.
+
+    Asking also starts the process that a rootless podman leaves running, which must not belong to any job.
+    """
     for path in filter(None, map(shutil.which, [wanted] if wanted else CONTAINER_ENGINES)):
-        if _ask(path, None, "version", timeout_s=10):
+        if _run_engine(path, None, "version", timeout_s=10):
             return path
     return None
 
@@ -61,23 +64,23 @@ def is_apptainer(program: str) -> bool:
 
 @cache
 def abilities(program: str, account: str | None) -> Abilities:
-    """Raises ValueError if the engine does not answer that account."""
-    info = json.loads(_ask(program, account, "info", "--format", "{{json .}}"))
+    """Asks an engine what it can do for an account. Raises ValueError if it does not answer."""
+    info = json.loads(_run_engine(program, account, "info", "--format", "{{json .}}"))
     if not is_podman(program):
         rootless = "name=rootless" in (info.get("SecurityOptions") or ())
         return Abilities(rootless, info.get("CpuCfsQuota", True), info.get("MemoryLimit", True))
     host = info["host"]
     if not host["security"]["rootless"]:
         return Abilities()
-    # systemd often hands an account the memory controller and not that for CPUs.
+    # systemd often delegates the memory controller to an account, but not the CPU controller.
     controllers = host.get("cgroupControllers") or ()
     has_subordinate_ids = len(host["idMappings"]["uidmap"] or ()) > 1
     has_crun = "crun" in host["ociRuntime"]["name"]
     return Abilities(True, "cpu" in controllers, "memory" in controllers, has_subordinate_ids, has_crun)
 
 
-def fetching(program: str, files: Files) -> list[str]:
-    """The command that makes sure of an image, and where an id is given of that very one."""
+def pull_command(program: str, files: Files) -> list[str]:
+    """Returns the command that pulls or checks an image. If the image has an id, it must match."""
     script = _CHECK_FILE if is_apptainer(program) else _PULL
     return ["/bin/sh", "-c", script, "sh", program, files.image or "", files.image_id or ""]
 
@@ -96,12 +99,17 @@ def engine_environment(account: accounts.Account | None) -> dict[str, str]:
 
 
 def commands_among(pids: list[int]) -> list[int]:
-    """The job's own processes. TERM to the others would take its output, network or files away."""
+    """Picks the job's own processes.
+
+    TERM to the engine's would cut off the job's output, network or files.
+    """
     return [pid for pid in pids if not _HELPERS.fullmatch(linux.command_name(pid))]
 
 
-def _ask(program: str, account_name: str | None, *arguments: str, timeout_s: int = _ENGINE_S) -> str:
-    """What it prints, or nothing if it fails."""
+def _run_engine(
+    program: str, account_name: str | None, *arguments: str, timeout_s: int = _ENGINE_TIMEOUT_S
+) -> str:
+    """Runs a command of the engine, and returns what it prints, or an empty string if it fails."""
     account = accounts.named(account_name) if account_name else None
     with suppress(OSError, subprocess.SubprocessError):
         return subprocess.run(
@@ -122,9 +130,12 @@ def _ask(program: str, account_name: str | None, *arguments: str, timeout_s: int
 
 
 def ran_out_of_memory(program: str, container: str, account: str | None) -> bool:
-    return _ask(program, account, "inspect", "--format", "{{.State.OOMKilled}}", container).strip() == "true"
+    return (
+        _run_engine(program, account, "inspect", "--format", "{{.State.OOMKilled}}", container).strip()
+        == "true"
+    )
 
 
 def remove(program: str, container: str, account: str | None) -> None:
-    """Docker's processes are not the keeper's descendants, so only this is sure to end them."""
-    _ask(program, account, "rm", "--force", container)
+    """Removes a container. Only this is sure to end Docker's processes, which are not the keeper's own."""
+    _run_engine(program, account, "rm", "--force", container)

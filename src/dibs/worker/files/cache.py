@@ -1,4 +1,8 @@
-"""A worker's copies of stored files. Each is fetched once, and checked whenever it is used. For threads."""
+"""The worker's cache of files from the file store.
+
+Each file is fetched once, and its digest is checked whenever it is used. The methods block, so call them in
+threads.
+"""
 
 import logging
 import os
@@ -26,14 +30,18 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_AGAIN_S, _LAST_AGAIN_S = 0.1, 3.0
-_PATIENCE_S, _FEWEST_TRIES = 120.0, 3
-_MARKED = 1000
+_RETRY_S, _LONGEST_RETRY_S = 0.1, 3.0
+_GIVE_UP_S, _FEWEST_TRIES = 120.0, 3
+_MOST_MARKS = 1000
 
 
-def persist(action: Callable[[], T], stop: threading.Event, hurry: threading.Event | None = None) -> T:
-    """For as long as the server is away. While only its store fails, for a time, or until told to hurry."""
-    pause_s, tries, since = _AGAIN_S, 0, 0.0
+def retry(action: Callable[[], T], stop: threading.Event, hurry: threading.Event | None = None) -> T:
+    """Calls `action` until it succeeds. Raises StoppedError once `stop` is set.
+
+    While the server is unreachable, it retries for ever. While only the file store fails, it gives up after
+    two minutes, or sooner if `hurry` is set.
+    """
+    pause_s, tries, since = _RETRY_S, 0, 0.0
     while True:
         try:
             return action()
@@ -42,15 +50,17 @@ def persist(action: Callable[[], T], stop: threading.Event, hurry: threading.Eve
         except StoreError:
             tries, since = tries + 1, since if tries else time.monotonic()
             if tries >= _FEWEST_TRIES and (
-                time.monotonic() > since + _PATIENCE_S or (hurry and hurry.is_set())
+                time.monotonic() > since + _GIVE_UP_S or (hurry and hurry.is_set())
             ):
                 raise
         if stop.wait(pause_s):
             raise StoppedError
-        pause_s = min(2 * pause_s, _LAST_AGAIN_S)
+        pause_s = min(2 * pause_s, _LONGEST_RETRY_S)
 
 
 class Cache:
+    """A folder of files named by digest, from which the least recently used are evicted."""
+
     def __init__(self, path: str, limit_bytes: int, connection: Connection) -> None:
         self._folder = Folder(path, durable=False)
         self._limit_bytes = limit_bytes
@@ -61,17 +71,18 @@ class Cache:
         self._folder.clear_incoming()
         listing = sorted(self._folder.listing(), key=lambda pair: pair[1].st_mtime)
         self._sizes = {digest: status.st_size for digest, status in listing}
-        """That which was used longest ago comes first."""
+        """The size of each file, with the least recently used first."""
         self._used_bytes = sum(self._sizes.values())
         self._parsed = lru_cache(8)(file_trees.decode)
 
     def marks(self) -> list[int]:
+        """Returns short hashes of the largest files, which tell the server what this worker has."""
         with self._lock:
-            return list(map(file_trees.mark, nlargest(_MARKED, self._sizes, self._sizes.__getitem__)))
+            return list(map(file_trees.mark, nlargest(_MOST_MARKS, self._sizes, self._sizes.__getitem__)))
 
     @contextmanager
     def using(self) -> Iterator[Callable[[str], None]]:
-        """Gives what keeps a file from being evicted until the block ends."""
+        """Yields a function that protects the file with a given digest from eviction until the block ends."""
         held: list[str] = []
 
         def hold(digest: str) -> None:
@@ -95,7 +106,7 @@ class Cache:
         self._used_bytes -= self._sizes.pop(digest, 0)
         self._folder.delete(digest)
 
-    def _note(self, digest: str, size: int) -> None:
+    def _mark_used(self, digest: str, size: int) -> None:
         with self._lock:
             self._used_bytes += size - self._sizes.pop(digest, 0)
             self._sizes[digest] = size
@@ -109,7 +120,7 @@ class Cache:
                 incoming.write(block)
             hold(digest := incoming.finish(durable=False))
             self._folder.put(digest, incoming)
-        self._note(digest, incoming.size)
+        self._mark_used(digest, incoming.size)
         return digest, incoming.size
 
     def tree(self, digest: str, stop: threading.Event) -> list[Entry]:
@@ -117,55 +128,55 @@ class Cache:
         return self._parsed(data.getvalue())
 
     def copy(self, entry: Entry, file: BinaryIO, stop: threading.Event) -> None:
-        """What has been written must not be used unless this returns."""
+        """Copies a stored file into `file`, fetching it if need be. After an error, discard `file`."""
         digest = entry.digest or ""
         with self.using() as hold:
             hold(digest)
             with self._lock:
                 fetching = self._fetching.setdefault(digest, threading.Lock())
-            while not fetching.acquire(timeout=_AGAIN_S):
-                _check(stop)
+            while not fetching.acquire(timeout=_RETRY_S):
+                _raise_if_stopped(stop)
             try:
-                if not self._is_sound(digest, stop):
-                    persist(lambda: self._fetch(digest, printable(entry.path), stop), stop)
+                if not self._is_intact(digest, stop):
+                    retry(lambda: self._fetch(digest, printable(entry.path), stop), stop)
             finally:
                 fetching.release()
                 with self._lock:
                     if self._in_use[digest] == 1:
                         self._fetching.pop(digest, None)
             for block in self._folder.read(digest):
-                _check(stop)
+                _raise_if_stopped(stop)
                 file.write(block)
 
-    def _is_sound(self, digest: str, stop: threading.Event) -> bool:
+    def _is_intact(self, digest: str, stop: threading.Event) -> bool:
         hasher, size = sha256(), 0
         try:
             for block in self._folder.read(digest):
-                _check(stop)
+                _raise_if_stopped(stop)
                 hasher.update(block)
                 size += len(block)
         except FileNotFoundError:
             return False
-        if sound := hasher.hexdigest() == digest:
+        if intact := hasher.hexdigest() == digest:
             os.utime(self.path(digest))
-            self._note(digest, size)
+            self._mark_used(digest, size)
         else:
             log.error("the cached file %s is damaged, and is fetched again", digest)
-        return sound
+        return intact
 
     def _fetch(self, digest: str, name: str, stop: threading.Event) -> None:
         with self._folder.incoming() as incoming:
 
             def write(block: bytes) -> None:
-                _check(stop)
+                _raise_if_stopped(stop)
                 incoming.write(block)
 
             transfers.receive(self._connection, digest, write, name)
             incoming.finish(durable=False)
             self._folder.put(digest, incoming)
-        self._note(digest, incoming.size)
+        self._mark_used(digest, incoming.size)
 
 
-def _check(stop: threading.Event) -> None:
+def _raise_if_stopped(stop: threading.Event) -> None:
     if stop.is_set():
         raise StoppedError

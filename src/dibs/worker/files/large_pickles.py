@@ -1,4 +1,4 @@
-"""Large pickles, between the file store and keepers. They wait in files beside the keepers' logs."""
+"""Moves large pickles between the file store and keepers, through files beside the keepers' logs."""
 
 import os
 import stat
@@ -17,7 +17,7 @@ from dibs.model.records import AttemptKey
 from dibs.model.states import Reason
 from dibs.system.home import Home
 from dibs.worker.files.file_work import FileWork, error_text
-from dibs.worker.keeper.protocol import Fetched, NeedPickle, spool_name
+from dibs.worker.keeper.protocol import Fetched, NeedPickle, pickle_file_name
 from dibs.worker.pool.pool import Pool
 from dibs.worker.users import accounts
 from dibs.worker.users.run_as import RunAs
@@ -29,33 +29,39 @@ _KINDS = ("call", "reply")
 
 
 class LargePickles:
-    """`user` is one who has attached. Their folder is theirs to write, so nothing in it is taken on trust."""
+    """Fetches the large arguments of function calls, and stores their large replies.
 
-    def __init__(self, home: Home, people: RunAs, files: FileWork, pool: Pool) -> None:
+    A `user` argument names an attached user, or is None. That user can write to their own folder, so nothing
+    in it is trusted.
+    """
+
+    def __init__(self, home: Home, run_as: RunAs, files: FileWork, pool: Pool) -> None:
         self._home = home
-        self._people = people
+        self._run_as = run_as
         self._files = files
         self._pool = pool
         self._held: dict[AttemptKey, tuple[str | None, threading.Event]] = {}
-        """The attempts that may have files here, each with what stops its transfers."""
+        """The attempts that may have files here, each with its user and an event that stops its transfers."""
 
     def _folder(self, user: str | None) -> str:
-        return self._people.logs(user) if user else self._home.logs
+        return self._run_as.logs(user) if user else self._home.logs
 
     def _path(self, key: AttemptKey, user: str | None, kind: str) -> str:
-        return f"{self._folder(user)}/{spool_name(key, kind)}"
+        return f"{self._folder(user)}/{pickle_file_name(key, kind)}"
 
-    def note(self, key: AttemptKey, user: str | None) -> threading.Event:
+    def _track(self, key: AttemptKey, user: str | None) -> threading.Event:
         return self._held.setdefault(key, (user, threading.Event()))[1]
 
     def find_leftovers(self) -> None:
+        """Notes the files that an earlier worker left, so that `tidy` deletes those that are not needed."""
         for user in (None, *(name for name in os.listdir(self._home.people) if name[0] != ".")):
             for name in os.listdir(self._folder(user)):
                 with suppress(ValueError):
                     job, position, number, _ = name.split(".")
-                    self.note((int(job), int(position), int(number)), user)
+                    self._track((int(job), int(position), int(number)), user)
 
     def tidy(self, *needed: Container[AttemptKey]) -> None:
+        """Stops the transfers and deletes the files of attempts that are in none of `needed`."""
         for key in [key for key in self._held if not any(key in keys for keys in needed)]:
             user, stop = self._held.pop(key)
             stop.set()
@@ -63,7 +69,7 @@ class LargePickles:
                 with suppress(OSError):
                     os.unlink(self._path(key, user, kind))
 
-    def leave(self) -> None:
+    def stop(self) -> None:
         for _, stop in self._held.values():
             stop.set()
 
@@ -77,7 +83,7 @@ class LargePickles:
         async def fetch() -> None:
             try:
                 await self._files.in_thread(
-                    self._fetch, self._files.transfer, request, user, self.note(key, user)
+                    self._fetch, self._files.transfer, request, user, self._track(key, user)
                 )
             except StoppedError:
                 pass
@@ -89,19 +95,19 @@ class LargePickles:
         self._files.enqueue(key, fetch(), answer)
 
     def _fetch(
-        self, porter: "FileTransfer", want: NeedPickle, user: str | None, stop: threading.Event
+        self, transfer: "FileTransfer", request: NeedPickle, user: str | None, stop: threading.Event
     ) -> None:
-        file_trees.check_digest(want.digest)
+        file_trees.check_digest(request.digest)
         if user:
-            porter.check_owned(want.digest, want.key[0], stop)
+            transfer.check_owned(request.digest, request.key[0], stop)
         with suppress(FileNotFoundError):
-            os.unlink(path := self._path(want.key, user, "call"))
+            os.unlink(path := self._path(request.key, user, "call"))
         with open(path, "xb") as file:
             os.fchmod(file.fileno(), 0o644)  # The folder above is private.
-            porter.cache.copy(Entry("a pickle", 0, want.digest), file, stop)
+            transfer.cache.copy(Entry("a pickle", 0, request.digest), file, stop)
 
     def drop_reply(self, key: AttemptKey, user: str | None) -> None:
-        """A call that failed may have written part of one."""
+        """Deletes the reply file of a function call that failed, which may have written part of one."""
         with suppress(OSError):
             os.unlink(self._path(key, user, "reply"))
 
@@ -109,9 +115,9 @@ class LargePickles:
         return os.path.lexists(self._path(key, user, "reply"))
 
     async def store(self, result: Result, user: str | None) -> Result | None:
-        """The result, with its reply named by digest. None if the worker is leaving."""
+        """Stores a reply, and returns the result with the reply's digest. None if the worker is stopping."""
         try:
-            stop = self.note(result.key, user)
+            stop = self._track(result.key, user)
             digest, tree = await self._files.in_thread(
                 self._store, self._files.transfer, result.key, user, stop
             )
@@ -122,15 +128,15 @@ class LargePickles:
         return replace(result, outcome=replace(result.outcome, outputs=tree), reply=Pickled(digest=digest))
 
     def _store(
-        self, porter: "FileTransfer", key: AttemptKey, user: str | None, stop: threading.Event
+        self, transfer: "FileTransfer", key: AttemptKey, user: str | None, stop: threading.Event
     ) -> tuple[str, str]:
         fd = os.open(self._path(key, user, "reply"), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        with open(fd, "rb") as file, porter.cache.using() as hold:
+        with open(fd, "rb") as file, transfer.cache.using() as hold:
             status, account = os.fstat(fd), user and accounts.named(user)
             if not stat.S_ISREG(status.st_mode) or (user and not (account and account.uid == status.st_uid)):
-                raise PermissionError(0, "it is not a file of its user's")
-            digest, size = porter.cache.add(file, hold)
-            return digest, porter.send([Entry("result.pickle", 0o600, digest, size)], key[0], hold, stop)
+                raise PermissionError(0, "it is not a regular file that its user owns")
+            digest, size = transfer.cache.add(file, hold)
+            return digest, transfer.send([Entry("result.pickle", 0o600, digest, size)], key[0], hold, stop)
 
 
 def without_reply(result: Result, why: str) -> Result:

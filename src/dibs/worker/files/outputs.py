@@ -1,4 +1,7 @@
-"""Stores the outputs of attempts that have ended. What it owes outlasts the worker."""
+"""Stores the outputs of attempts that have ended.
+
+If the worker stops first, the next one finishes the work.
+"""
 
 import os
 import threading
@@ -19,93 +22,102 @@ from dibs.worker.files.file_work import FileWork, error_text
 from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users.run_as import RunAs
 
-_UNSTORED = "its outputs cannot be stored"
+_CANNOT_STORE = "its outputs cannot be stored"
 
 
-class _Owed(Struct):
-    """Kept in a file from the start of a run until its result is acknowledged, for the next worker."""
+class _PendingOutputs(Struct):
+    """An attempt whose outputs are to be stored.
+
+    It is kept in a file from the start of the attempt until its result is acknowledged, for the next worker.
+    """
 
     launch: Launch
     result: Result | None = None
-    """Once its outputs have been collected."""
+    """The final result, once the outputs have been collected."""
 
 
 class Collector:
-    def __init__(self, home: Home, people: RunAs, files: FileWork) -> None:
-        self._home = home
-        self._people = people
-        self._files = files
-        self._leaving = threading.Event()
-        self.owed = dict(self._read())
-        self._hurries: dict[AttemptKey, threading.Event] = {}
+    """Collects the outputs of attempts, and removes their private folders afterwards."""
 
-    def leave(self) -> None:
-        """What could not be sent is collected again by the next worker."""
-        self._leaving.set()
+    def __init__(self, home: Home, run_as: RunAs, files: FileWork) -> None:
+        self._home = home
+        self._run_as = run_as
+        self._files = files
+        self._stopping = threading.Event()
+        self.pending = dict(self._read())
+        self._hurry_events: dict[AttemptKey, threading.Event] = {}
+
+    def stop(self) -> None:
+        """Stops collecting. The next worker collects whatever could not be sent."""
+        self._stopping.set()
 
     def expect(self, launch: Launch, start: Start) -> None:
+        """Notes, just before an attempt starts, that its outputs must be collected when it ends."""
         bare = replace(start, environment=b"", argv=[], variables={})  # The environment stays off the disk.
-        self._write(start.key, _Owed(replace(launch, start=bare)))
+        self._write(start.key, _PendingOutputs(replace(launch, start=bare)))
 
     def hurry(self, key: AttemptKey) -> None:
-        """For an attempt that is wanted gone, so that it does not wait for a store that fails."""
-        if key in self.owed:
-            self._hurries.setdefault(key, threading.Event()).set()
+        """Makes an attempt that is being stopped give up early on a file store that keeps failing."""
+        if key in self.pending:
+            self._hurry_events.setdefault(key, threading.Event()).set()
 
     async def store(
         self, launch: Launch, stop: threading.Event, hurry: threading.Event
     ) -> tuple[str | None, str | None]:
-        """The digest of the tree, and any trouble."""
+        """Stores an attempt's outputs. Returns the digest of their tree, and any problem with them."""
         if not (launch.start.files and launch.start.files.outputs):
             return None, None
         try:
             tree, trouble = await self._files.in_thread(self._files.transfer.collect, launch, stop, hurry)
         except (DibsError, OSError) as error:
-            return None, f"{_UNSTORED}: {error_text(error)}"
+            return None, f"{_CANNOT_STORE}: {error_text(error)}"
         return tree, trouble
 
     async def collect(self, result: Result) -> Result | None:
-        """The result with its outputs, or None if the worker is leaving."""
-        owed, outcome = self.owed[result.key], result.outcome
-        launch, hurry = owed.launch, self._hurries.setdefault(result.key, threading.Event())
+        """Returns the result with its outputs added, or None if the worker is stopping."""
+        pending, outcome = self.pending[result.key], result.outcome
+        launch, hurry = pending.launch, self._hurry_events.setdefault(result.key, threading.Event())
         try:
-            tree, trouble = await self.store(launch, self._leaving, hurry)
+            tree, trouble = await self.store(launch, self._stopping, hurry)
         except StoppedError:
             return None
         if trouble and not outcome.reason:
             outcome = replace(outcome, reason=Reason.OUTPUT, detail=trouble)
-        failed = outcome.reason not in (None, Reason.CANCELLED) or (trouble or "").startswith(_UNSTORED)
+        failed = outcome.reason not in (None, Reason.CANCELLED) or (trouble or "").startswith(_CANNOT_STORE)
         kept = kept_folder(launch) if failed else None
-        owed.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
-        self._write(result.key, owed)
+        pending.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
+        self._write(result.key, pending)
         if launch.folder and not kept:
-            await self._files.in_thread(self._people.discard, (), (), [result.key])
-        return owed.result
+            await self._files.in_thread(self._run_as.delete_folders, (), (), [result.key])
+        return pending.result
 
-    def _write(self, key: AttemptKey, owed: _Owed) -> None:
-        self.owed[key], path = owed, note_path(self._home, key, "owed")
+    def _write(self, key: AttemptKey, pending: _PendingOutputs) -> None:
+        self.pending[key], path = pending, marker_path(self._home, key, "owed")
         with suppress(OSError):
             with open(f"{path}-new", "wb", opener=open_private) as file:
-                file.write(msgpack.encode(owed))
+                file.write(msgpack.encode(pending))
             os.replace(f"{path}-new", path)
 
-    def _read(self) -> Iterable[tuple[AttemptKey, _Owed]]:
+    def _read(self) -> Iterable[tuple[AttemptKey, _PendingOutputs]]:
         for name in os.listdir(self._home.keepers):
             with suppress(DecodeError):
                 if name.endswith(".owed"):
-                    owed = msgpack.decode(read_saved(f"{self._home.keepers}/{name}") or b"", type=_Owed)
-                    yield owed.launch.start.key, owed
+                    data = read_saved(f"{self._home.keepers}/{name}") or b""
+                    pending = msgpack.decode(data, type=_PendingOutputs)
+                    yield pending.launch.start.key, pending
 
     def tidy(self, running: Container[AttemptKey], unacknowledged: Container[AttemptKey]) -> None:
-        settled = [key for key in self.owed if key not in running and key not in unacknowledged]
-        for key in () if self._leaving.is_set() else settled:
-            del self.owed[key]
-            self._hurries.pop(key, None)
+        """Forgets the attempts whose results the server has acknowledged."""
+        acknowledged = [key for key in self.pending if key not in running and key not in unacknowledged]
+        for key in () if self._stopping.is_set() else acknowledged:
+            del self.pending[key]
+            self._hurry_events.pop(key, None)
             with suppress(FileNotFoundError):
-                os.unlink(note_path(self._home, key, "owed"))
+                os.unlink(marker_path(self._home, key, "owed"))
 
 
-def note_path(home: Home, key: AttemptKey, kind: str) -> str:
+def marker_path(home: Home, key: AttemptKey, kind: str) -> str:
+    """Returns the path of a file that tells the next worker about unfinished work on an attempt's files."""
     return f"{home.keepers}/{key[0]}-{key[1]}-{key[2]}.{kind}"
 
 

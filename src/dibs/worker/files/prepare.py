@@ -35,7 +35,7 @@ from dibs.system.home import LOG_FILES, Home, log_path, open_private
 from dibs.system.tree_io import DISK_FULL
 from dibs.worker.containers import engines
 from dibs.worker.files.file_work import FileWork, error_text
-from dibs.worker.files.outputs import Collector, kept_folder, note_path
+from dibs.worker.files.outputs import Collector, kept_folder, marker_path
 from dibs.worker.keeper.protocol import Declined, Launch
 from dibs.worker.pool.pool import Pool
 from dibs.worker.process.state import WorkerStateMachine
@@ -66,7 +66,7 @@ _StepResult = Result | CannotRunHere | Declined
 
 
 class PrepareListener(Protocol):
-    """What a `Preparer` needs from the rest of the worker."""
+    """Receives the outcome of preparing from a `Preparer`."""
 
     def on_prepared(self, key: AttemptKey) -> None:
         """An attempt that was sent only to prepare is ready, and waits for the server to start it."""
@@ -158,7 +158,7 @@ class Preparer:
             await asyncio.sleep(0.02)
         for name in [name for name in os.listdir(self._home.keepers) if name.endswith(".staged")]:
             job, position, number = map(int, name.removesuffix(".staged").split("-"))
-            if (job, position, number) not in self._collector.owed:
+            if (job, position, number) not in self._collector.pending:
                 await self._remove_folder((job, position, number))
             os.unlink(f"{self._home.keepers}/{name}")
 
@@ -174,7 +174,7 @@ class Preparer:
             await self._remove_folder(key)
         self._conclude(preparation, result, clock.steady() - began)
         with suppress(OSError):
-            os.unlink(note_path(self._home, key, "staged"))
+            os.unlink(marker_path(self._home, key, "staged"))
 
     async def _wait_for_start(self, preparation: _Preparation) -> None:
         """Reports an attempt as prepared, and waits until the server starts or stops it."""
@@ -215,7 +215,7 @@ class Preparer:
                 return planned
             launch = planned
             if launch.folder:  # If this worker dies, the note makes the next one remove the folder.
-                open(note_path(self._home, key, "staged"), "wb", opener=open_private).close()
+                open(marker_path(self._home, key, "staged"), "wb", opener=open_private).close()
             result = await self._lay_out_and_run_steps(preparation, launch)
             if isinstance(result, _PrepareFailed) and not stop.is_set():
                 outputs, _ = await self._collector.store(launch, stop, stop)
@@ -277,7 +277,7 @@ class Preparer:
             )
             pull = replace(
                 start,
-                argv=engines.fetching(launch.engine, files),
+                argv=engines.pull_command(launch.engine, files),
                 files=replace(files, image=None),
                 environment=environment,
                 grant=(),
@@ -298,7 +298,7 @@ class Preparer:
         return await ended
 
     async def _remove_folder(self, key: AttemptKey) -> None:
-        await self._files.in_thread(self._run_as.discard, (), (), [key])
+        await self._files.in_thread(self._run_as.delete_folders, (), (), [key])
 
 
 def is_step(key: AttemptKey) -> bool:

@@ -42,7 +42,7 @@ class ResultFinisher:
             return self._finish_large_reply(result, user)
         if result.outcome.reason:
             self._pickles.drop_reply(result.key, user)
-        if (pending := self._collector.owed.get(result.key)) is None:
+        if (pending := self._collector.pending.get(result.key)) is None:
             return result
         if pending.result:  # An earlier worker has stored the outputs.
             return pending.result
@@ -70,5 +70,5 @@ class ResultFinisher:
         outcome = result.outcome
         if not outcome.reason:
             outcome = replace(outcome, reason=Reason.OUTPUT, detail=f"its outputs cannot be stored: {cause}")
-        folder = kept_folder(self._collector.owed[result.key].launch)
+        folder = kept_folder(self._collector.pending[result.key].launch)
         self._report(replace(result, outcome=replace(outcome, folder=folder)))

@@ -1,4 +1,4 @@
-"""Moves a task's files into its folder and out of it. Each method blocks, and is for a thread."""
+"""Moves a task's files into its folder and out of it. Every method blocks, so call it in a thread."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.model.text.escaping import unpack
 from dibs.system import tree_io
 from dibs.system.home import Home
-from dibs.worker.files.cache import Cache, persist
+from dibs.worker.files.cache import Cache, retry
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import accounts, file_relay
@@ -26,22 +26,26 @@ from dibs.worker.users.run_as import RunAs
 
 
 class FileTransfer:
-    def __init__(self, home: Home, setup: WorkerSettings, people: RunAs) -> None:
+    """Copies files between the file store and tasks' folders, through the worker's cache."""
+
+    def __init__(self, home: Home, settings: WorkerSettings, run_as: RunAs) -> None:
         self._home = home
-        self._people = people
+        self._run_as = run_as
         self._connection = Connection(
-            home, may_start=False, remote=Remote(home, setup.token) if setup.token else None
+            home, may_start=False, remote=Remote(home, settings.token) if settings.token else None
         )
-        self.cache = Cache(home.cache, setup.cache_bytes, self._connection)
+        self.cache = Cache(home.cache, settings.cache_bytes, self._connection)
 
     def lay_out(self, launch: Launch, stop: threading.Event) -> None:
+        """Makes an attempt's private folder, and fills it with the snapshot and the inputs."""
         start, folder, files = launch.start, launch.folder, launch.start.files
         assert files and folder
-        os.makedirs(f"{self._home.work}/{start.key[0]}", 0o700, exist_ok=True)  # By this, pruning finds it.
+        # Pruning finds the job's private folders by this one.
+        os.makedirs(f"{self._home.work}/{start.key[0]}", 0o700, exist_ok=True)
         entries = file_trees.compose(files, partial(self.cache.tree, stop=stop))
         source = partial(self.cache.copy, stop=stop)
-        if self._people.is_attached(start.user):
-            with self._people.ferry(start.user, folder, None) as connection:
+        if self._run_as.is_attached(start.user):
+            with self._run_as.open_file_relay(start.user, folder, None) as connection:
                 file_relay.send_inputs(connection, entries, files.subfolder, source)
             return
         tree_io.create(folder, files.subfolder)
@@ -49,7 +53,7 @@ class FileTransfer:
         if account := accounts.named(launch.account or ""):
             for above in (os.path.dirname(folder), os.path.dirname(os.path.dirname(folder))):
                 os.chmod(above, 0o711)
-            # The top comes last: until then the account cannot get in to put links in the way.
+            # The top folder comes last. Until then, the account cannot enter it to put links in the way.
             for parent, subfolders, names in os.walk(folder, topdown=False):
                 for name in (*subfolders, *names):
                     os.chown(f"{parent}/{name}", account.uid, account.gid, follow_symlinks=False)
@@ -58,7 +62,7 @@ class FileTransfer:
     def collect(
         self, launch: Launch, stop: threading.Event, hurry: threading.Event
     ) -> tuple[str | None, str | None]:
-        """Stores what there is of its outputs. Gives their tree, and the first thing wrong with them."""
+        """Stores the outputs that exist. Returns the digest of their tree, and the first problem found."""
         with self.cache.using() as hold:
             entries, trouble = self._read(launch, lambda file, path: self.cache.add(file, hold))
             return self.send(entries, launch.start.key[0], hold, stop, hurry) if entries else None, trouble
@@ -71,17 +75,20 @@ class FileTransfer:
         stop: threading.Event,
         hurry: threading.Event | None = None,
     ) -> str:
-        """Stores files that are held in the cache, and gives their tree."""
+        """Sends files that are held in the cache to the file store, and returns the digest of their tree."""
         tree, size = self.cache.add(BytesIO(file_trees.encode(entries)), hold)
         sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: size}
         files = {digest: (size, self.cache.path(digest)) for digest, size in sizes.items()}
-        persist(lambda: self._send(files, job), stop, hurry)
+        retry(lambda: self._send(files, job), stop, hurry)
         return tree
 
     def check_owned(self, digest: str, job: int, stop: threading.Event) -> None:
-        """A worker may read any stored file, and must not do so for a user who only knows its digest."""
+        """Raises FileTroubleError unless the job's user owns the stored file.
+
+        A worker may read any stored file, and must not do so for a user who merely knows its digest.
+        """
         request = requests.missing_files({digest: 0}, job)
-        if persist(lambda: self._connection.call(request), stop):
+        if retry(lambda: self._connection.call(request), stop):
             raise FileTroubleError("the file store does not have it")
 
     def _send(self, files: dict[str, tuple[int, str]], job: int) -> None:
@@ -89,9 +96,11 @@ class FileTransfer:
         try:
             transfers.send(self._connection, files, job, lambda moved, coming: answered.set())
         except UnreachableError:
-            # A server that cannot write a file hangs up on the rest of it, and so its reason may not arrive.
+            # A server that cannot write a file closes the connection early, so its reason may not arrive.
             if answered.is_set():
-                raise StoreError("the file store did not take them; the server's log says why") from None
+                raise StoreError(
+                    "the file store did not accept the files; the server's log says why"
+                ) from None
             raise
 
     def _read(self, launch: Launch, sink: tree_io.Sink) -> tuple[list[Entry], str | None]:
@@ -99,17 +108,17 @@ class FileTransfer:
         assert files
         root = launch.folder or unpack(start.cwd)
         folder = f"{root}/{unpack(files.subfolder)}" if launch.folder else root
-        if self._people.is_attached(start.user):
-            with self._people.ferry(start.user, folder, list(files.outputs)) as connection:
+        if self._run_as.is_attached(start.user):
+            with self._run_as.open_file_relay(start.user, folder, list(files.outputs)) as connection:
                 return file_relay.receive_outputs(connection, sink)
-        # The job could have put a link in its folder's place, to where only this worker may read.
+        # The job could have replaced its folder with a link to a place that only this worker may read.
         own = [launch.folder] if launch.folder else []
 
         def guarded(file: BinaryIO, path: str) -> tuple[str, int]:
             if launch.sandbox and sandbox.hides(
                 launch.sandbox, os.readlink(f"/proc/self/fd/{file.fileno()}"), own
             ):
-                raise FileTroubleError("an output lies in a folder that is hidden from other people's jobs")
+                raise FileTroubleError("an output lies in a folder that is hidden from other users' jobs")
             return sink(file, path)
 
         account = accounts.named(launch.account or "")

@@ -1,4 +1,8 @@
-"""A keeper's side of a host. `interpreter_main.py` has what they say. Nothing that a host says is trusted."""
+"""The keeper's side of an interpreter that runs function calls.
+
+`interpreter_main.py` describes the messages. The interpreter runs the user's code, so nothing that it sends
+is trusted.
+"""
 
 import os
 import select
@@ -16,7 +20,7 @@ from dibs.system.home import open_private
 from dibs.worker.keeper import interpreter_main, job_process, process_tree
 from dibs.worker.keeper.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.pipes import Pipes
-from dibs.worker.keeper.protocol import Launch, spool_name
+from dibs.worker.keeper.protocol import Launch, pickle_file_name
 from dibs.worker.users import accounts
 
 _BLOCK_BYTES = 65536
@@ -28,13 +32,19 @@ def _source() -> bytes:
         return file.read()
 
 
-def process(launch: Launch, stack: ExitStack) -> tuple[job_process.JobProcess, bool]:
-    """That of a new host, and whether it must do without its folder. Raises SpawnError if it cannot start."""
+def plan_process(launch: Launch, stack: ExitStack) -> tuple[job_process.JobProcess, bool]:
+    """Returns the process for a new interpreter, and whether it must run in the home for lack of its folder.
+
+    Raises SpawnError if it cannot start.
+    """
     start = launch.start
     assert start.call
-    # The current folder leaves the path first, or a file there could pass for a module of the host's.
+    # The current folder leaves `sys.path` first, or a file there could shadow a module that the interpreter
+    # imports.
     boot = f"import os, sys; sys.path[:] = filter(None, sys.path); exec(os.read(3, {len(_source())}), "
-    start = replace(start, argv=[*start.argv, "-u", "-c", boot + "{'__name__': '__main__'})  # dibs host"])
+    start = replace(
+        start, argv=[*start.argv, "-u", "-c", boot + "{'__name__': '__main__'})  # dibs interpreter"]
+    )
     try:
         made, at_home = job_process.JobProcess(replace(launch, start=start), stack), False
     except job_process.SpawnError:
@@ -48,26 +58,26 @@ def process(launch: Launch, stack: ExitStack) -> tuple[job_process.JobProcess, b
 
 
 class Interpreter:
-    """It lasts from call to call, and so do the pipes for its output."""
+    """A Python process that runs function calls. It lasts from call to call, and so do its output pipes."""
 
     def __init__(self, launch: Launch, logs: str, attached: bool, poll: select.poll, pipes: Pipes) -> None:
-        self.kind = interpreter_signature(launch)
+        self.signature = interpreter_signature(launch)
         self.launch = launch
         self.pid = 0
         self.sample_at = 0
-        """When its memory is next to be read, whichever call it is then making."""
+        """When its memory is next to be measured, whichever call it is running then."""
         self.cpu_ms = 0
-        """As of its last answer."""
+        """The CPU time that it had used at its last answer."""
         self.calls = 0
         self.hung_up = False
         self.wanted: str | None = None
-        """The digest of a pickle that it waits for."""
+        """The digest of a pickle that it is waiting for."""
         self._logs, self._attached, self._poll = logs, attached, poll
         self._setup: dict[str, object] | None = None
         self._calling = False
         self._buffer = bytearray()
         self._pipes = pipes
-        self._socket, self._theirs = socket.socketpair()
+        self._socket, self._child_socket = socket.socketpair()
         self._socket.setblocking(False)
         poll.register(self._socket, select.POLLIN)
 
@@ -77,9 +87,9 @@ class Interpreter:
         self._setup = {"python": call.python, "path": call.path, "at_home": at_home}
         self._setup["inline_bytes"] = INLINE_BYTES
         self._send(_source())
-        with self._theirs:
+        with self._child_socket:
             self.pid = process.spawn(
-                [*self._pipes.open(process.account), self._theirs.fileno()], None, marker
+                [*self._pipes.open(process.account), self._child_socket.fileno()], None, marker
             )
 
     def begin(self, launch: Launch) -> None:
@@ -94,7 +104,7 @@ class Interpreter:
         self._send(b"".join((interpreter_main.CALL.pack(*map(len, parts)), *parts)))
 
     def _send(self, data: bytes) -> None:
-        """The socket has room for a call, unless the host has not read the last one."""
+        """Sends without blocking. The socket has space for a call unless the last one was never read."""
         with suppress(OSError):
             if self._socket.send(data) == len(data):
                 return
@@ -107,6 +117,10 @@ class Interpreter:
             self._socket.close()
 
     def answers(self, ready: dict[int, int]) -> Iterator[tuple[int, bytes]]:
+        """Yields the kind and body of each complete answer.
+
+        Hangs up on an interpreter that breaks the rules.
+        """
         if self._socket.fileno() not in ready:
             return
         data = b""
@@ -127,18 +141,19 @@ class Interpreter:
         if not data:
             self._hang_up()
 
-    def _spooled(self, kind: str) -> str:
-        return f"{self._logs}/{spool_name(self.launch.start.key, kind)}"
+    def _pickle_path(self, kind: str) -> str:
+        return f"{self._logs}/{pickle_file_name(self.launch.start.key, kind)}"
 
     def give_pickle(self) -> None:
-        """That which the worker has fetched for it."""
+        """Passes the interpreter a descriptor of the pickle that the worker has fetched for it."""
         self.wanted = None
-        with open(self._spooled("call"), "rb", buffering=0) as file:
+        with open(self._pickle_path("call"), "rb", buffering=0) as file:
             os.unlink(file.name)
             socket.send_fds(self._socket, [b"."], [file.fileno()])
 
     def give_reply_file(self) -> None:
-        with open(self._spooled("reply"), "wb", buffering=0, opener=open_private) as file:
+        """Passes the interpreter a descriptor of the file for a large reply."""
+        with open(self._pickle_path("reply"), "wb", buffering=0, opener=open_private) as file:
             if self._attached:
                 os.fchmod(file.fileno(), 0o644)
             socket.send_fds(self._socket, [b"."], [file.fileno()])
@@ -147,7 +162,7 @@ class Interpreter:
         self._calling, self.wanted = False, None
 
     def end(self) -> None:
-        """Returns once it has gone, with all that its calls started. What it printed stays in the pipes."""
+        """Kills the interpreter and all that its calls started, and waits. Its output stays in the pipes."""
         process_tree.kill_all()
         self._hang_up()
-        self._theirs.close()
+        self._child_socket.close()

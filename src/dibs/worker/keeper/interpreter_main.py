@@ -1,10 +1,10 @@
-"""A host: the interpreter that makes calls, one at a time. It is a job's process, with no more rights.
+"""The program of an interpreter, which runs function calls one at a time, with only the job's permissions.
 
-Its keeper sends it this text, to run in the submitter's Python. So it imports nothing of dibs, and its syntax
-is old enough for any Python 3 in use to reach the check of its version.
+The keeper sends this file as text, to run in the submitter's Python. It therefore imports nothing of dibs,
+and its syntax is old enough for any Python 3 in use to reach the check of its version.
 
-Descriptor 3 leads to the keeper. A call is three lengths, then JSON, the function and the arguments. An
-answer is its kind, a length and the CPU time so far, then that many bytes.
+Descriptor 3 is a socket to the keeper. A call is three lengths, followed by JSON, the function and the
+arguments. An answer is its kind, a length and the CPU time so far, followed by that many bytes.
 """
 
 from __future__ import annotations
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 CALL, ANSWER = struct.Struct("!III"), struct.Struct("!BIQ")
 RETURNED, RAISED = 1, 2
-"""With the reply, or with nothing if that was written to the file."""
+"""Answers that end a call. They carry the reply, or nothing if the reply was written to a file."""
 FAULT = 3
-"""With a line that says what went wrong. RAISED follows."""
-UNFIT, STALE = 4, 5
-"""This interpreter cannot make the call: for the reason given, or because it is no longer as a new one."""
+"""An answer that carries a line about what went wrong. RAISED follows."""
+CANNOT_RUN, STALE = 4, 5
+"""Answers that refuse a call: for the reason that they carry, or because a new interpreter would differ."""
 READ, WRITE = 6, 7
-"""Ask for a descriptor: of the pickle with this digest, or of the file for a large reply."""
+"""Requests for a descriptor: of the pickle with the given digest, or of the file for a large reply."""
 
 _FUNCTIONS_KEPT = 16
 _PUTENV, _UNSETENV = os.putenv, os.unsetenv
@@ -40,13 +40,14 @@ _LIMITS = [getattr(resource, "RLIMIT_" + name) for name in ("AS", "CPU", "DATA",
 
 
 class CallContext:
-    """Undoes what a call has done to the variables and the umask, and notices what cannot be undone.
+    """Undoes a call's changes to the environment and the umask, and notices changes that cannot be undone.
 
-    What a module sets as it is imported stays, since the module stays and is not imported again.
+    A variable that a module sets as it is imported is kept, because the module stays and is not imported
+    again.
     """
 
     def __init__(self) -> None:
-        self._lasting = dict(os.environb)
+        self._baseline = dict(os.environb)
         self._changed: set[bytes] = set()
         self._variables: dict[str, str] = {}
         self._executor, self._set_by_modules = "", False
@@ -55,35 +56,36 @@ class CallContext:
 
     def _putenv(self, name: Any, value: Any) -> None:
         _PUTENV(name, value)
-        self._note(os.fsencode(name), os.fsencode(value))
+        self._record_change(os.fsencode(name), os.fsencode(value))
 
     def _unsetenv(self, name: Any) -> None:
         _UNSETENV(name)
-        self._note(os.fsencode(name), None)
+        self._record_change(os.fsencode(name), None)
 
-    def _note(self, name: bytes, value: bytes | None) -> None:
+    def _record_change(self, name: bytes, value: bytes | None) -> None:
         self._changed.add(name)
         frame: Any = sys._getframe()
         while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
             frame = frame.f_back
         if frame:
             self._set_by_modules = True
-            self._lasting.pop(name, None)
-            self._lasting.update({} if value is None else {name: value})
+            self._baseline.pop(name, None)
+            self._baseline.update({} if value is None else {name: value})
 
-    def is_spoilt(self, executor: str) -> bool:
+    def cannot_be_restored(self, executor: str) -> bool:
+        """Whether earlier calls have changed the process in a way that this executor's call must not see."""
         limits = _limits()
         if executor != self._executor:
             return self._set_by_modules or limits != self._limits
         return any(now < before for now, before in zip(limits, self._limits))  # noqa: B905
 
     def restore(self, executor: str, variables: dict[str, str]) -> None:
-        """`variables` are those that dibs gives the next call."""
+        """Resets the environment and the umask, and sets the `variables` that dibs gives the next call."""
         self._executor = executor
         os.putenv, os.unsetenv = _PUTENV, _UNSETENV
         for name in self._changed:
-            os.environb[name] = self._lasting.get(name, b"")
-            if name not in self._lasting:
+            os.environb[name] = self._baseline.get(name, b"")
+            if name not in self._baseline:
                 del os.environb[name]
         for text in self._variables.keys() - variables.keys():
             os.environ.pop(text, None)
@@ -95,12 +97,14 @@ class CallContext:
 
 
 def _limits() -> list[int]:
-    """Each is smaller when it is tighter."""
+    """Returns the process's priority, CPU count and soft limits. Each is smaller when it is tighter."""
     nice, cpus = os.getpriority(os.PRIO_PROCESS, 0), len(os.sched_getaffinity(0))
     return [-nice, cpus, *(resource.getrlimit(one)[0] % 2**64 for one in _LIMITS)]
 
 
 class CallServer:
+    """Reads function calls from the keeper, runs them, and sends back their replies."""
+
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
         self._pid = os.getpid()
@@ -124,20 +128,20 @@ class CallServer:
             about = json.loads(text.decode())
             trouble = "setup" in about and self._set_up(**about["setup"])
             if trouble:
-                self._say(UNFIT, trouble.encode(errors="replace"))
+                self._send(CANNOT_RUN, trouble.encode(errors="replace"))
             elif self._is_stale(about["executor"]):
-                self._say(STALE)
+                self._send(STALE)
             else:
                 began = time.time_ns()
-                self._enter(about["executor"], about["variables"])
-                self._say(*self._call(function or about["function"], arguments or about["arguments"]))
+                self._before_call(about["executor"], about["variables"])
+                self._send(*self._call(function or about["function"], arguments or about["arguments"]))
                 self._note_modules(began)
 
-    def _say(self, kind: int, data: bytes = b"") -> None:
+    def _send(self, kind: int, data: bytes = b"") -> None:
         self._keeper.sendall(ANSWER.pack(kind, len(data), time.process_time_ns() // 10**6) + data)
 
-    def _ask(self, kind: int, data: bytes = b"") -> int:
-        self._say(kind, data)
+    def _request_fd(self, kind: int, data: bytes = b"") -> int:
+        self._send(kind, data)
         _, ((_, _, fd),), _, _ = self._keeper.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
         return int.from_bytes(fd, sys.byteorder)
 
@@ -158,14 +162,17 @@ class CallServer:
         return None
 
     def _is_stale(self, executor: str) -> bool:
-        if self._context.is_spoilt(executor):
+        if self._context.cannot_be_restored(executor):
             return True
         return executor not in self._executors and any(
             _changed_at(path) != moment for path, moment in self._files.items()
         )
 
     def _note_modules(self, since: int) -> None:
-        """A file that changed during the call may have been imported before that."""
+        """Records when the file of each newly imported module was modified.
+
+        A file that changed during the call may have been imported before the change, so it counts as changed.
+        """
         if len(sys.modules) != self._modules:
             self._modules = len(sys.modules)
             for module in list(sys.modules.values()):
@@ -176,7 +183,7 @@ class CallServer:
                         moment = _changed_at(path)
                         self._files[path] = moment and min(moment, since)
 
-    def _enter(self, executor: str, variables: dict[str, str]) -> None:
+    def _before_call(self, executor: str, variables: dict[str, str]) -> None:
         if executor not in self._executors:
             self._executors.add(executor)
             self._functions.clear()
@@ -194,14 +201,17 @@ class CallServer:
             try:
                 value = fn(*positional, **keywords)
             finally:
-                self._leave()
+                self._after_call()
             failure = "its result cannot be pickled"
             return RETURNED, self._dump(value)
         except BaseException as error:
             return RAISED, self._describe(error, failure)
 
     def _function(self, source: bytes | str) -> Any:
-        """A partial, method or object holds arguments, which each call must get as they were submitted."""
+        """Unpickles a function, and caches it if it is a plain one.
+
+        A partial, method or object holds arguments, which each call must get as they were submitted.
+        """
         if source in self._functions:
             return self._functions[source]
         if isinstance(source, str) or len(self._functions) == _FUNCTIONS_KEPT:
@@ -211,7 +221,7 @@ class CallServer:
             self._functions[source] = fn
         return fn
 
-    def _leave(self) -> None:
+    def _after_call(self) -> None:
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
@@ -221,7 +231,7 @@ class CallServer:
     def _load(self, source: bytes | str) -> Any:
         if isinstance(source, bytes):
             return pickle.loads(source)
-        with open(self._ask(READ, source.encode()), "rb") as file:
+        with open(self._request_fd(READ, source.encode()), "rb") as file:
             return pickle.load(file)
 
     def _dump(self, value: object) -> bytes:
@@ -234,19 +244,19 @@ class CallServer:
                 self._file.close()
 
     def write(self, data: bytes) -> None:
-        """For the pickler. A large reply goes straight to its file, so it takes no more memory."""
+        """Receives the pickler's output. A large reply goes straight to its file, to save memory."""
         raw = pickle.PickleBuffer(data).raw()  # An array in Fortran's order cannot be written as it is.
         self._size += len(raw)
         if self._size <= self._inline_bytes:
             self._held.append(bytes(raw))
             return
         if self._file is None:
-            self._file = os.fdopen(self._ask(WRITE), "wb")
+            self._file = os.fdopen(self._request_fd(WRITE), "wb")
             self._file.writelines(self._held)
         self._file.write(raw)
 
     def _describe(self, error: BaseException, failure: str | None) -> bytes:
-        """The reply is the traceback as text, and apart from it the exception, which may not unpickle."""
+        """Returns the reply for an exception: the traceback as text, and a pickle that may not load."""
         import traceback
 
         import cloudpickle
@@ -264,7 +274,7 @@ class CallServer:
                 pickled = cloudpickle.dumps(error)
             except Exception as cause:
                 failure = f"it raised an exception that cannot be pickled ({cause})"
-        self._say(FAULT, (f"{failure}: {line}" if failure else line)[:1000].encode(errors="replace"))
+        self._send(FAULT, (f"{failure}: {line}" if failure else line)[:1000].encode(errors="replace"))
         return self._dump((text, pickled))
 
 
@@ -279,4 +289,4 @@ if __name__ == "__main__":
     os.set_inheritable(3, False)
     with suppress(ConnectionError):
         CallServer(socket.socket(fileno=3)).serve()
-    os._exit(0)  # Threads that calls have left must not keep it here.
+    os._exit(0)  # Threads that calls have left behind must not keep the process alive.

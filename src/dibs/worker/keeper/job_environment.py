@@ -1,4 +1,4 @@
-"""The variables, shell and limits with which a job starts, as its submitter's shell would have started it."""
+"""Gives a job the variables, shell and limits that its submitter's shell would have given it."""
 
 import os
 import shlex
@@ -15,8 +15,8 @@ from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
 
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
-_BEARABLE = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
-"""The limits that a keeper can take on itself while it spawns, each with the least that it can bear."""
+_SAFE_FOR_KEEPER = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
+"""The limits that a keeper can apply to itself while it spawns, each with the lowest value that is safe."""
 
 
 def in_container(encoded: bytes) -> dict[str, str]:
@@ -25,7 +25,7 @@ def in_container(encoded: bytes) -> dict[str, str]:
 
 @lru_cache(1)
 def on_machine(encoded: bytes, localised: tuple[str, ...], other: Account | None) -> dict[str, str]:
-    """The submitter's variables, with this machine's values for those that are `localised`."""
+    """Returns the submitter's variables, with this machine's values for those that are `localised`."""
     given = in_container(encoded)
     local = {} if other else {name: os.environ[name] for name in localised if name in os.environ}
     basics = {"PATH": _PLAIN_PATH}
@@ -44,7 +44,7 @@ def on_machine(encoded: bytes, localised: tuple[str, ...], other: Account | None
 
 
 def pwd(cwd: str, submitters: str) -> str:
-    """The name of the current folder, through the links by which the submitter's shell had reached it."""
+    """Returns the value for PWD, keeping the links by which the submitter's shell reached the folder."""
     if submitters != cwd and submitters.startswith("/"):
         with suppress(OSError):
             real = os.path.realpath(submitters)
@@ -57,12 +57,16 @@ def pwd(cwd: str, submitters: str) -> str:
 
 
 def shell(variables: dict[str, str]) -> list[str]:
-    """/bin/sh, unless that would drop functions that the submitter has exported, such as `module`."""
+    """Returns /bin/sh, or bash if the submitter has exported functions, such as `module`, that sh drops."""
     return _bash_like_sh() if "\0BASH_FUNC_" in "\0" + "\0".join(variables) else ["/bin/sh"]
 
 
 def shell_line(script: str, variables: dict[str, str]) -> list[str]:
-    """The command for a line of shell. /bin/sh would pass BASH_ENV on unread, so it moves into the line."""
+    """Returns the command that runs a line of shell.
+
+    /bin/sh passes BASH_ENV on without reading it, but bash would read it. So for bash it moves from
+    `variables` into the line.
+    """
     if (words := shell(variables)) != ["/bin/sh"] and "BASH_ENV" in variables:
         script = f"export BASH_ENV={shlex.quote(variables.pop('BASH_ENV'))}; {script}"
     return [*words, "-c", script]
@@ -70,7 +74,7 @@ def shell_line(script: str, variables: dict[str, str]) -> list[str]:
 
 @cache
 def _bash_like_sh() -> list[str]:
-    """With these options bash treats braces, aliases and the escapes of `echo` as dash does."""
+    """Returns bash with options that make it treat braces, aliases and the escapes of `echo` as dash does."""
     bash = shutil.which("bash", path=os.defpath)
     return (
         [bash, "+B", "-O", "xpg_echo", "-O", "expand_aliases"]
@@ -81,7 +85,7 @@ def _bash_like_sh() -> list[str]:
 
 @lru_cache(8)
 def _changes(limits: str) -> list[tuple[str, int, int, int]]:
-    """Where a job's limits are not the keeper's: the name, the job's, the keeper's and the hard limit."""
+    """Lists the limits in which a job differs from the keeper, as (name, job's, keeper's, hard limit)."""
     found = []
     for name, wanted in process_limits.parse(limits):
         own, hard = (os.getpriority(os.PRIO_PROCESS, 0), 19) if name == NICE else process_limits.get(name)
@@ -90,10 +94,12 @@ def _changes(limits: str) -> list[tuple[str, int, int, int]]:
     return found
 
 
-def lend_limits(limits: str, stack: ExitStack) -> bool:
-    """The keeper takes a job's limits until the stack closes. False if it cannot, and so has to fork."""
+def apply_limits_to_keeper(limits: str, stack: ExitStack) -> bool:
+    """Applies a job's limits to the keeper until the stack closes. False if it cannot, and so must fork."""
     changes = _changes(limits)
-    if not all(name in _BEARABLE and wanted >= _BEARABLE[name] for name, wanted, _, _ in changes):
+    if not all(
+        name in _SAFE_FOR_KEEPER and wanted >= _SAFE_FOR_KEEPER[name] for name, wanted, _, _ in changes
+    ):
         return False
     for name, wanted, own, hard in changes:
         process_limits.put(name, wanted, hard)
@@ -101,8 +107,8 @@ def lend_limits(limits: str, stack: ExitStack) -> bool:
     return True
 
 
-def take_limits(limits: str) -> None:
-    """For the child of a fork. What the system refuses, the server has told the submitter of."""
+def apply_limits(limits: str) -> None:
+    """Applies a job's limits in the child of a fork. The server has warned of any that the system refuses."""
     for name, wanted, _, hard in _changes(limits):
         with suppress(PermissionError):
             if name == NICE:

@@ -19,11 +19,14 @@ from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
 
 _SIGNALS = list(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
-"""Python ignores SIGPIPE and `nohup` SIGHUP, and a job must not. To reset all is quicker than to ask."""
+"""The signals to reset in a job, which must not inherit Python's ignored SIGPIPE or `nohup`'s SIGHUP.
+
+Resetting all of them is quicker than asking which are ignored.
+"""
 
 
 class SpawnError(Exception):
-    """The job cannot start. The exit code is the one a shell would give."""
+    """The job cannot start. The exit code is the one that a shell would give."""
 
     def __init__(self, detail: str, exit_code: int | None = None) -> None:
         self.detail = printable(detail[:1000])
@@ -31,14 +34,21 @@ class SpawnError(Exception):
 
 
 def container_home(launch: Launch, marker: str) -> str | None:
-    """None unless the job has a container that outlasts it, as with podman and Docker."""
+    """Returns the folder that stands in for the home in a podman or Docker container, and otherwise None.
+
+    Only those engines' containers outlast their job, and so have to be removed.
+    """
     if launch.engine and not engines.is_apptainer(launch.engine):
         return f"{launch.workspaces}/{engines.name(marker, launch.start)}"
     return None
 
 
 class JobProcess:
-    """One that is about to start. A keeper has one job at a time, so it lends its own folder and umask."""
+    """A job's process that is about to start.
+
+    A keeper runs one job at a time, so it changes its own folder and umask for the job to inherit. They are
+    restored when `stack` closes.
+    """
 
     def __init__(self, launch: Launch, stack: ExitStack) -> None:
         """Raises SpawnError if this machine lacks the account or the folder."""
@@ -59,7 +69,7 @@ class JobProcess:
         if self.account and self.account.uid == 0 and not start.admin:
             raise SpawnError(f"{start.user} is not an admin, so their jobs cannot run as root")
         if launch.sandbox and sandbox.hides(launch.sandbox, cwd, self._own_folders):
-            raise SpawnError(f"cannot enter the folder {cwd}: it is hidden from other people's jobs")
+            raise SpawnError(f"cannot enter the folder {cwd}: it is hidden from other users' jobs")
         try:
             with accounts.acting_as(self.account):
                 os.chdir(cwd)
@@ -76,7 +86,10 @@ class JobProcess:
                 os.chown(self._workspace, self.account.uid, self.account.gid, follow_symlinks=False)
 
     def spawn(self, output: list[int], terminal: int | None, marker: str) -> int:
-        """The process leads a group of its own: in the keeper's session, unless it has a terminal."""
+        """Starts the process and returns its id.
+
+        The process leads a group of its own. It stays in the keeper's session, unless it has a terminal.
+        """
         start, variables = self._start, self._variables(marker)
         argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
         if start.shell and not self._engine:
@@ -104,7 +117,8 @@ class JobProcess:
     def _in_container(
         self, engine: str, argv: list[str], variables: dict[str, str], marker: str, fd: int
     ) -> Command:
-        # The job's own name for its folder may hold links and `..`, which root must not follow as it mounts.
+        # Mount the real path: the job's name for its folder may hold links and `..`, which root must not
+        # follow.
         launch, folders = self._launch, [os.getcwd(), *self._own_folders]
         variables["PWD"] = folders[0]
         if engines.is_apptainer(engine):
@@ -161,31 +175,35 @@ class JobProcess:
             ) from None
 
     def _run(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
-        if self.account or self._start.terminal or not job_environment.lend_limits(self._limits, self._stack):
+        if (
+            self.account
+            or self._start.terminal
+            or not job_environment.apply_limits_to_keeper(self._limits, self._stack)
+        ):
             return self._fork(path, argv, variables, fds)
         actions = [(os.POSIX_SPAWN_DUP2, fd, target) for target, fd in enumerate(fds)]
         return os.posix_spawn(path, argv, variables, file_actions=actions, setpgroup=0, setsigdef=_SIGNALS)
 
     def _fork(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
-        """The slower way, for what posix_spawn cannot do."""
-        failure, tell = os.pipe()
-        tell, unmoved = fcntl.fcntl(tell, fcntl.F_DUPFD_CLOEXEC, len(fds)), tell
+        """Starts the process with fork, which is slower but can do what posix_spawn cannot."""
+        failure, report_fd = os.pipe()
+        report_fd, unmoved = fcntl.fcntl(report_fd, fcntl.F_DUPFD_CLOEXEC, len(fds)), report_fd
         os.close(unmoved)
         if not (pid := os.fork()):
             try:
-                self._become_the_job(fds)
+                self._set_up_child(fds)
                 os.execve(path, argv, variables)
             except BaseException as error:
-                os.write(tell, bytes([getattr(error, "errno", None) or errno.EINVAL]))
+                os.write(report_fd, bytes([getattr(error, "errno", None) or errno.EINVAL]))
             os._exit(127)
-        os.close(tell)
+        os.close(report_fd)
         with open(failure, "rb") as file:
             if number := file.read():
                 os.waitpid(pid, 0)
                 raise OSError(number[0], os.strerror(number[0]))
         return pid
 
-    def _become_the_job(self, fds: list[int]) -> None:
+    def _set_up_child(self, fds: list[int]) -> None:
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         for target, fd in enumerate(fds):
@@ -198,7 +216,7 @@ class JobProcess:
                 os.fchown(0, self.account.uid, -1)
         else:
             os.setpgid(0, 0)
-        job_environment.take_limits(self._limits)
+        job_environment.apply_limits(self._limits)
         if self.account:
             accounts.become(self.account)
 
@@ -207,7 +225,7 @@ def _open_stdin(path: str | None) -> int:
     if not path:
         return os.open(os.devnull, os.O_RDONLY)
     try:
-        # Not blocking, or a pipe with no writer would hang the keeper.
+        # The open must not block, or a named pipe with no writer would hang the keeper.
         fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     except OSError as error:
         raise SpawnError(f"cannot read the standard input {path}: {error.strerror}") from None

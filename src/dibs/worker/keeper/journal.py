@@ -14,10 +14,7 @@ from contextlib import suppress
 from msgspec import DecodeError, Struct, ValidationError, convert, field
 
 from dibs.link.frames import Reader, frame
-from dibs.model.protocol.worker_messages import (
-    Message,
-    Result,
-)
+from dibs.model.protocol.worker_messages import Message, Result
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -25,14 +22,16 @@ from dibs.system import clock
 
 
 class Begun(Message, tag="Begun"):
+    """The record that a keeper writes just before it starts an attempt's process."""
+
     key: AttemptKey
     at: int
     grant: Amounts
     keeper_pid: int
     container: tuple[str, str, str | None] | None = None
-    """The engine, the container's name and the account, which is all that it takes to remove it."""
+    """The engine, the container's name and the account, which are all that is needed to remove it."""
     container_home: str | None = None
-    """The folder that stands for the account's home in the container."""
+    """The folder that stands in for the account's home in the container."""
     grace_ms: int = 0
 
 
@@ -53,10 +52,12 @@ class Journal:
 
 
 class Contents(Struct):
+    """The contents of a journal: the results, and the attempt that has none yet."""
+
     results: dict[AttemptKey, Result] = field(default_factory=dict)
     unfinished: Begun | None = None
     whole: bool = True
-    """If not, the keeper may have begun attempts that are missing here."""
+    """False if the journal is damaged, so that the keeper may have begun attempts that are missing here."""
 
     def has(self, key: AttemptKey) -> bool:
         return key in self.results or (self.unfinished is not None and self.unfinished.key == key)
@@ -69,7 +70,10 @@ class Contents(Struct):
             self.results[record.key] = record
 
     def add_unknown(self, fields: object) -> None:
-        """Whatever else a record means, the attempt that it names has begun."""
+        """Handles a record of an unknown kind.
+
+        Whatever else it means, the attempt that it names has begun.
+        """
         try:
             key = convert(fields, _AnyRecord).key
         except ValidationError:
@@ -79,7 +83,7 @@ class Contents(Struct):
             self.add(Begun(key, clock.now(), (), 0))
 
     def give_up(self, begun: Begun) -> None:
-        """The attempt is over, but no record that can be read says how it ended."""
+        """Marks an attempt as lost, because it is over but no readable record says how it ended."""
         detail = "its keeper's journal has a record that this version of dibs cannot read"
         self.results[begun.key] = Result(
             begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)
@@ -92,7 +96,7 @@ class _AnyRecord(Struct):
 
 
 def read(path: str) -> Contents:
-    """What the journal holds, less any last record that a crash has cut short."""
+    """Reads a journal, ignoring a last record that a crash has cut short."""
     contents = Contents()
     try:
         with suppress(FileNotFoundError), open(path, "rb") as file:

@@ -1,7 +1,8 @@
-"""Stores one attempt's output. Its files are made when it first prints, so a silent attempt has none.
+"""Stores one attempt's output. The files are made when it first prints, so a silent attempt has none.
 
-Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece came.
-An attempt whose only piece came within 100 ms of its start has no such file, since that slows short tasks.
+Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece of
+output arrived. An attempt whose only piece arrived within 100 ms of its start has no third file, because
+making it would slow short tasks.
 """
 
 import errno
@@ -20,7 +21,7 @@ from dibs.system import clock
 from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path, open_private
 
 PIECE = struct.Struct("<qQ")
-"""Milliseconds since 1970, then twice the piece's offset in its stream, plus 1 if that is stderr."""
+"""Milliseconds since 1970, then twice the piece's offset in its stream, plus 1 if the stream is stderr."""
 RETRY_MS = 250
 
 _TIMES = len(STREAMS)
@@ -29,10 +30,13 @@ _BYTES_BETWEEN_CHECKS = 2**19
 
 
 class LogFiles:
-    """What the disk does not take waits here. The keeper reads no more meanwhile, so the job waits too."""
+    """The log files of one attempt.
+
+    Output that the disk refuses waits in memory. The keeper reads no more meanwhile, so the job waits too.
+    """
 
     def __init__(self, folder: str, start: Start, attached: bool) -> None:
-        """An attached keeper's files are open to all, so that its worker can read them."""
+        """An attached keeper makes its files readable by everyone, so that its worker can read them."""
         self._folder, self._key, self._attached = folder, start.key, attached
         self._fds: dict[int, int] = {}
         self._pending: deque[tuple[int, bytes]] = deque()
@@ -41,19 +45,23 @@ class LogFiles:
         self._unchecked_bytes = 0
         self._failed_at = 0
         self._sizes = [0] * len(STREAMS)
-        """Of each stream, with what is still waiting."""
+        """The size of each stream, including output that is still waiting."""
         self.error: int | None = None
-        """The error number of the last write, while output is waiting."""
+        """The errno of the last write, while output is waiting."""
         self._waited_ms = 0
-        """How long the disk has held the output up."""
+        """How long the output has waited for the disk in total."""
         if os.access(f"{folder}/{start.key[0]}", os.F_OK):
-            self._take_over(keep=start.files is not None)
+            self._handle_existing_files(keep=start.files is not None)
 
     def _path(self, file: int) -> str:
         return log_path(self._folder, self._key, LOG_FILES[file])
 
-    def _take_over(self, keep: bool) -> None:
-        """An attempt adds to what its prepare step printed. Other files are from before a restored backup."""
+    def _handle_existing_files(self, keep: bool) -> None:
+        """Deals with log files that already have this attempt's name.
+
+        With `keep`, they hold what its prepare step printed, and the attempt appends to them. Otherwise they
+        date from before a backup was restored, and are deleted.
+        """
         for stream in range(len(STREAMS)):
             if os.access(path := self._path(stream), os.F_OK):
                 with suppress(OSError):
@@ -78,7 +86,7 @@ class LogFiles:
         self.flush()
 
     def flush(self) -> None:
-        """After a failure, the disk is tried again only now and then."""
+        """Writes the waiting output. After a failure, it tries again at most every `RETRY_MS`."""
         began = clock.steady()
         if self.error and began - self._failed_at < RETRY_MS:
             return
@@ -118,14 +126,14 @@ class LogFiles:
         return fd
 
     def close(self, outcome: Outcome, stopped: bool) -> Outcome:
-        """Adds the sizes of the logs to the outcome. Output that is still waiting is lost, and it says so."""
+        """Closes the files, and adds their sizes to the outcome, with a note of any output that is lost."""
         if not (self._fds or self._pending):
             return replace(outcome, stdout_bytes=self._sizes[0], stderr_bytes=self._sizes[1])
         reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
         for file, fd in self._fds.items():
             try:
                 os.close(fd)
-            except OSError as error:  # NFS tells of a full quota only now.
+            except OSError as error:  # NFS reports a full quota only at the close.
                 reason = reason or Reason.OUTPUT
                 details.append(f"some of its {LOG_FILES[file]} may be lost: {error.strerror}")
         if reason is Reason.TIMEOUT and self._waited_ms >= SECOND:

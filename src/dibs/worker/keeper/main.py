@@ -1,8 +1,8 @@
 """The keeper process: `python -m dibs.worker.keeper HOME ID [attached]`.
 
-It owns one attempt at a time and needs no worker to see it through. A new worker finds it by its socket.
-That socket is its standard input, and its journal its standard output. An attached keeper, which runs under
-another account than its worker, is also given the folder for its logs as descriptor 3.
+A keeper owns one attempt at a time, and runs it to the end even if its worker dies. A new worker finds the
+keeper by its socket. That socket is the keeper's standard input, and its journal is its standard output. An
+attached keeper, which runs under another account than its worker, also gets its log folder as descriptor 3.
 """
 
 import errno
@@ -51,8 +51,8 @@ from dibs.worker.machine import linux
 _LOGS_FD = 3
 
 
-class _KeptAttempt:
-    """From its start until its result is given, which is after the last of its output has been stored."""
+class _CurrentAttempt:
+    """A keeper's current attempt, from its start until its output is stored and its result is sent."""
 
     def __init__(self, launch: Launch, logs: LogFiles, container: tuple[str, str, str | None] | None) -> None:
         self.launch, self.logs, self.container = launch, logs, container
@@ -61,17 +61,19 @@ class _KeptAttempt:
         self.journalled = self.stopped = False
         self.terminal: Terminal | None = None
         self.result: Result | None = None
-        """Set once its processes have gone."""
+        """The result, which is set once the attempt's processes have gone."""
 
     @property
     def may_wait(self) -> bool:
-        """Whether it may keep its room while its output waits for the disk."""
+        """Whether the attempt may keep its capacity while its output waits for space on the disk."""
         return not (self.stopped or self.logs.error == errno.EFBIG) and clock.steady() - self.began < (
             self.limit_ms or NEVER
         )
 
 
 class Keeper:
+    """The keeper's event loop, which serves its worker, stores output and watches the attempt's processes."""
+
     def __init__(self, home: Home, keeper_id: str, attached: bool) -> None:
         self._logs = f"/proc/self/fd/{_LOGS_FD}" if attached else home.logs
         self._attached = attached
@@ -81,11 +83,11 @@ class Keeper:
         self._listener = socket.socket(fileno=0)
         self._worker: socket.socket | None = None
         self._reader = Reader[ToKeeper](ToKeeper)
-        self._attempt: _KeptAttempt | None = None
+        self._attempt: _CurrentAttempt | None = None
         self._tree: ProcessTree | None = None
         self._stall: int | None = None
         self._unwritten: list[Result] = []
-        self._lineup = PrefetchQueue(self._send)
+        self._prefetch = PrefetchQueue(self._send)
         self._unsent: list[bytes] = []
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -94,20 +96,18 @@ class Keeper:
         self._poll.register(self._signals, select.POLLIN)
         self._poll.register(self._listener, select.POLLIN)
         self._pipes = Pipes(self._poll)
-        self._caller = FunctionCallRunner(
-            keeper_id, self._logs, attached, self._poll, self._pipes, self._send
-        )
+        self._calls = FunctionCallRunner(keeper_id, self._logs, attached, self._poll, self._pipes, self._send)
 
     def run(self) -> None:
         self._accept()
         while self._attempt or self._worker or self._unwritten:
-            if self._unsent and not self._lineup.news_can_wait:
+            if self._unsent and not self._prefetch.report_can_wait:
                 self._flush()
             ready = dict(self._poll.poll(self._wait_ms()))
             if self._signals in ready:
                 os.read(self._signals, 4096)
             self._store_output(self._pipes.are_readable(ready))
-            if result := self._caller.advance(ready):
+            if result := self._calls.advance(ready):
                 self._ended(result)
             if self._worker and self._worker.fileno() in ready:
                 self._receive(self._worker)
@@ -116,25 +116,25 @@ class Keeper:
             if self._tree and (result := self._tree.advance()):
                 self._tree = None
                 self._ended(result)
-                self._go_on()
+                self._start_prefetched()
             elif self._attempt and self._attempt.result:
                 self._finish(self._attempt, self._attempt.result)
             elif self._unwritten:
                 self._write_results()
-            self._lineup.drop_if_late(clock.now())
+            self._prefetch.drop_if_late(clock.now())
 
     def _wait_ms(self) -> int | None:
-        wait_ms = tree.wait_ms() if (tree := self._tree or self._caller.tree) else NEVER
+        wait_ms = tree.wait_ms() if (tree := self._tree or self._calls.tree) else NEVER
         if self._pipes.deferred_until != NEVER:
             wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
         if self._stall or self._unwritten:
             wait_ms = min(wait_ms, RETRY_MS)
-        if self._lineup.waiting:
-            wait_ms = max(0, min(wait_ms, self._lineup.late_at - clock.now()))
+        if self._prefetch.waiting:
+            wait_ms = max(0, min(wait_ms, self._prefetch.late_at - clock.now()))
         return None if wait_ms == NEVER else wait_ms
 
     def _store_output(self, readable: bool, everything: bool = False) -> None:
-        """What an idle host prints belongs to no call, and is dropped."""
+        """Moves output from the pipes to the logs. What an idle interpreter prints is dropped."""
         attempt = self._attempt
         for stream, data in self._pipes.read(everything) if readable else ():
             if attempt:
@@ -147,7 +147,7 @@ class Keeper:
             self._stall = error
             self._pipes.pause(error is not None)
             self._report_stall()
-            if error == errno.EFBIG and (tree := self._tree or self._caller.tree):  # No waiting helps.
+            if error == errno.EFBIG and (tree := self._tree or self._calls.tree):  # Waiting cannot help.
                 tree.stop(Reason.OUTPUT, "its log has reached the largest size that its worker may write")
 
     def _report_stall(self) -> None:
@@ -155,13 +155,13 @@ class Keeper:
             self._send(Stalled(self._stall))
 
     def _accept(self) -> None:
-        """One worker at a time: the next is heard only after all that the last one sent."""
+        """Accepts a worker. The next one is accepted only after everything that this one sent is handled."""
         self._worker, _ = self._listener.accept()
         self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
         self._send(Ready(self._unwritten, idle=self._attempt is None))
-        self._caller.ask()
+        self._calls.request_pickle()
         if self._stall:
             self._report_stall()
 
@@ -175,35 +175,36 @@ class Keeper:
             self._poll.register(self._listener, select.POLLIN)
             worker.close()
             self._worker = None
-            self._caller.worker_left()
-            self._lineup.drop()
+            self._calls.worker_left()
+            self._prefetch.drop()
             self._unsent.clear()
         for order in self._reader.feed(data):
             if isinstance(order, Launch):
-                self._lineup.begin(order.start.key)
+                self._prefetch.begin(order.start.key)
                 self._start(order)
             elif isinstance(order, PrefetchTasks):
-                self._lineup.add(order)
-                self._go_on()
+                self._prefetch.add(order)
+                self._start_prefetched()
             elif isinstance(order, Retire):
-                self._caller.cool()
+                self._calls.stop_interpreter()
                 sys.exit()
             elif isinstance(order, StopInterpreter):
-                self._caller.cool()
+                self._calls.stop_interpreter()
                 self._send(order)
             elif isinstance(order, Fetched):
-                self._caller.fetched(order)
+                self._calls.fetched(order)
             elif not isinstance(order, Recall) and self._attempt and self._attempt.key == order.key:
-                self._steer(self._attempt, order)
-            elif self._lineup.waiting:
-                self._lineup.drop()
+                self._control(self._attempt, order)
+            elif self._prefetch.waiting:
+                self._prefetch.drop()
 
-    def _go_on(self) -> None:
-        while self._lineup.waiting and not self._attempt:
-            self._start(self._lineup.take())
+    def _start_prefetched(self) -> None:
+        while self._prefetch.waiting and not self._attempt:
+            self._start(self._prefetch.take())
 
-    def _steer(self, attempt: _KeptAttempt, order: StopAttempt | Limit | Keys) -> None:
-        tree = self._tree or self._caller.tree
+    def _control(self, attempt: _CurrentAttempt, order: StopAttempt | Limit | Keys) -> None:
+        """Applies an order to the running attempt."""
+        tree = self._tree or self._calls.tree
         if isinstance(order, Limit):
             attempt.limit_ms = order.limit_ms
             if tree:
@@ -221,7 +222,9 @@ class Keeper:
         start, now = launch.start, clock.now()
         home = job_process.container_home(launch, self._id)
         container = (launch.engine or "", engines.name(self._id, start), launch.account) if home else None
-        attempt = self._attempt = _KeptAttempt(launch, LogFiles(self._logs, start, self._attached), container)
+        attempt = self._attempt = _CurrentAttempt(
+            launch, LogFiles(self._logs, start, self._attached), container
+        )
 
         def journal() -> None:
             self._write_results(strict=True)
@@ -232,16 +235,16 @@ class Keeper:
 
         try:
             if start.call:
-                self._caller.start(launch, now, journal)
+                self._calls.start(launch, now, journal)
             else:
                 self._spawn(attempt, now, journal)
         except Exception as error:
             if result := self._failed_to_start(attempt, now, error):
                 self._ended(result)
 
-    def _spawn(self, attempt: _KeptAttempt, now: int, journal: Callable[[], None]) -> None:
+    def _spawn(self, attempt: _CurrentAttempt, now: int, journal: Callable[[], None]) -> None:
         start = attempt.launch.start
-        self._caller.cool()
+        self._calls.stop_interpreter()
         self._pipes.close()
         with ExitStack() as stack:
             process = job_process.JobProcess(attempt.launch, stack)
@@ -257,12 +260,16 @@ class Keeper:
             if output:
                 self._pipes.defer_stdout()
 
-    def _failed_to_start(self, attempt: _KeptAttempt, now: int, error: Exception) -> Result | None:
-        """An attempt that is in the journal needs a result. Any other goes back to the server."""
+    def _failed_to_start(self, attempt: _CurrentAttempt, now: int, error: Exception) -> Result | None:
+        """Cleans up after a failed start.
+
+        An attempt that is in the journal needs a result, which is returned. Any other goes back to the
+        server.
+        """
         if not isinstance(error, job_process.SpawnError | OSError):
             sys.excepthook(type(error), error, error.__traceback__)
             error = job_process.SpawnError(unexpected(error))
-        self._caller.cool()
+        self._calls.stop_interpreter()
         self._tree = None
         kill_all()
         if attempt.journalled:
@@ -272,7 +279,7 @@ class Keeper:
         if attempt.terminal:
             attempt.terminal.close()
         self._attempt = None
-        self._lineup.drop()
+        self._prefetch.drop()
         if isinstance(error, OSError):
             self._send(Declined(attempt.key, f"it cannot write to its disk: {error.strerror}"))
         else:
@@ -280,7 +287,7 @@ class Keeper:
         return None
 
     def _ended(self, result: Result) -> None:
-        """The attempt's processes have gone, but for a host."""
+        """Cleans up once the attempt's processes have gone, apart from an interpreter that stays."""
         attempt = self._attempt
         assert attempt
         if attempt.container:
@@ -294,14 +301,15 @@ class Keeper:
         if attempt.terminal:
             attempt.terminal.close()
         self._store_output(readable=True, everything=True)
-        if not self._caller.has_host:
+        if not self._calls.has_interpreter:
             self._pipes.close()
         attempt.result = result
         if self._stall:
-            self._lineup.drop()
+            self._prefetch.drop()
         self._finish(attempt, result)
 
-    def _finish(self, attempt: _KeptAttempt, result: Result) -> None:
+    def _finish(self, attempt: _CurrentAttempt, result: Result) -> None:
+        """Journals and sends the result, unless the attempt's output is still waiting for the disk."""
         if self._stall and attempt.may_wait:
             return
         result.outcome = attempt.logs.close(result.outcome, attempt.stopped)
@@ -311,11 +319,11 @@ class Keeper:
             self._store_output(readable=False)
         self._unwritten.append(result)
         self._write_results()
-        self._lineup.drop_if_late(clock.now())
+        self._prefetch.drop_if_late(clock.now())
         self._send(result)
 
     def _write_results(self, strict: bool = False) -> None:
-        """A result that a full disk will not take stays in memory, and keeps this process alive."""
+        """Journals the results. One that a full disk refuses stays in memory, and keeps the keeper alive."""
         try:
             while self._unwritten:
                 self._journal.append(self._unwritten[0])
@@ -340,7 +348,7 @@ def main() -> None:
         os.setsid()
     if attached := sys.argv[3:] == ["attached"]:
         os.set_inheritable(_LOGS_FD, False)
-    # Whatever leaked in here would leak into every job.
+    # Any descriptor that leaked into the keeper would leak into every job.
     os.closerange(_LOGS_FD + attached, max(map(int, os.listdir("/proc/self/fd"))) + 1)
     linux.become_subreaper()
     Keeper(Home(sys.argv[1]), sys.argv[2], attached).run()

@@ -1,6 +1,7 @@
 """The pipes from which a keeper reads a job's standard output and error.
 
-A job that wrote to files itself would empty one by opening /dev/stderr, and would die of a full disk.
+The job does not write to its log files directly. If it did, opening /dev/stderr would truncate one of them,
+and a full disk would kill the job.
 """
 
 import fcntl
@@ -17,7 +18,7 @@ _DEFER_MS = 10
 
 
 class Pipes:
-    """The keeper holds both ends, so that a job's exit wakes it once and not three times."""
+    """A pipe for each stream. The keeper holds both ends, so a job's exit wakes it once, not three times."""
 
     def __init__(self, poll: select.poll) -> None:
         # Unlike poll, epoll lists the pipes in the order in which they were written to.
@@ -31,7 +32,7 @@ class Pipes:
         poll.register(self.fd, select.POLLIN)
 
     def open(self, account: Account | None) -> list[int]:
-        """Makes a new pair, which nothing of an earlier job can hold, and gives the job's ends."""
+        """Makes new pipes, which no process of an earlier job can hold, and returns the job's ends."""
         self.close()
         for stream in range(2):
             ours, theirs = os.pipe()
@@ -40,19 +41,19 @@ class Pipes:
             os.set_blocking(ours, False)
             self._epoll.register(ours, select.EPOLLIN)
             if account:
-                os.fchown(theirs, account.uid, -1)  # Or it could not open /dev/stdout.
+                os.fchown(theirs, account.uid, -1)  # Otherwise the job could not open /dev/stdout.
         return self._ends
 
     def defer_stdout(self) -> None:
-        """For a moment only stderr wakes the keeper, which is enough to keep the two streams in order.
+        """Lets only stderr wake the keeper for a moment, which is enough to keep the two streams in order.
 
-        A short command that prints a line then wakes the keeper once, as it exits.
+        A short command that prints a line then wakes the keeper only once, as it exits.
         """
         self._watch(list(self._streams)[1])
         self.deferred_until = clock.steady() + _DEFER_MS
 
     def pause(self, paused: bool) -> None:
-        """While they are paused, output does not wake the keeper."""
+        """Pauses or resumes the pipes. While they are paused, output does not wake the keeper."""
         self._watch(self.fd, 0 if paused else select.POLLIN)
 
     def _watch(self, fd: int, events: int = select.POLLIN) -> None:
@@ -67,7 +68,7 @@ class Pipes:
         return readable
 
     def read(self, everything: bool = False) -> Iterator[tuple[int, bytes]]:
-        """What has come, by stream: a block of each, or all that the pipes hold."""
+        """Yields each stream's number and output: one block, or with `everything` all that its pipe holds."""
         for pipe, _ in self._epoll.poll(0, 2):
             try:
                 most = fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) if everything else _READ_BYTES

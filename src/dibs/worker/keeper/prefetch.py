@@ -1,7 +1,8 @@
-"""The tasks of a window that a keeper starts one after another, without asking its worker. No I/O.
+"""A keeper's prefetch queue: short tasks that it starts one after another, without asking its worker.
 
-The worker takes a result to mean that the next in the lineup has begun. A keeper therefore always begins it,
-unless it has said `Dropped` first. That voids the whole lineup, and any more of it that is on its way.
+The worker takes each result to mean that the next task in the queue has begun. A keeper therefore always
+begins that task, unless it has sent `Dropped` first. `Dropped` cancels the whole queue, including any
+additions that are still on their way. This module does no I/O.
 """
 
 from collections import deque
@@ -12,11 +13,11 @@ from dibs.model.text.timestamps import NEVER
 from dibs.worker.keeper.protocol import Dropped, Launch, PrefetchTasks
 
 REFILL_AT = 4
-"""With more than this lined up, a keeper saves up its results. With no more, its worker adds to them."""
+"""The worker refills a queue of this length or less. While it is longer, the keeper batches its results."""
 
 
 class PrefetchQueue:
-    """The keeper's end."""
+    """The keeper's end of the queue. `dibs.worker.pool.prefetch_feeder` has the worker's end."""
 
     def __init__(self, send: Callable[[Dropped], None]) -> None:
         self._send = send
@@ -24,10 +25,11 @@ class PrefetchQueue:
         self._last: AttemptKey | None = None
 
     def begin(self, key: AttemptKey) -> None:
-        """The keeper was given an attempt in the ordinary way, and others may line up behind it."""
+        """Notes an attempt that came in an ordinary `Launch`, so that others may queue behind it."""
         self._last = key
 
     def add(self, more: PrefetchTasks) -> None:
+        """Adds tasks to the queue, unless they were sent before the worker learned that it was dropped."""
         if more.behind == self._last:
             self.waiting += [(more.latest, launch) for launch in more.launches]
             self._last = more.launches[-1].start.key
@@ -36,7 +38,7 @@ class PrefetchQueue:
         return self.waiting.popleft()[1]
 
     @property
-    def news_can_wait(self) -> bool:
+    def report_can_wait(self) -> bool:
         return len(self.waiting) > REFILL_AT
 
     @property

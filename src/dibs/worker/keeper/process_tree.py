@@ -1,4 +1,4 @@
-"""Watches the processes of one attempt until every one of them has gone."""
+"""Watches the processes of one attempt, and enforces its limits, until every one of them has gone."""
 
 import os
 import resource
@@ -22,15 +22,17 @@ _UNLIMITED_SAMPLE_MS = 2000
 _SAMPLE_COST_FACTOR = 50
 """The pause after a sample is at least this many times its CPU time, so huge trees cost 2% of a core."""
 _STRAGGLER_MS = 500
-"""What is left when the command exits has this long to finish, so that a `tee` can write its last lines."""
+"""Processes that outlive the command get this long to finish, so that a `tee` can write its last lines."""
 _KILL_AGAIN_MS = 20
 _ENGINE_BYTES = 96 * 2**20
-"""What a container engine's own processes may add. It holds the container itself to the limit."""
+"""Extra memory allowed for a container engine's own processes. The engine limits the container itself."""
 
 
 class ProcessTree:
+    """The processes of one attempt. It measures their memory, and signals them when they must stop."""
+
     def __init__(self, start: Start, pid: int, started_at: int, sample_at: int = 0) -> None:
-        """A host brings its own `sample_at`, or none of its short calls would ever be measured."""
+        """An interpreter passes on its own `sample_at`, or none of its short calls would be measured."""
         self.key = start.key
         self.limit_ms = start.limit_ms
         self._start = start
@@ -55,6 +57,7 @@ class ProcessTree:
         return self._cause is not None
 
     def stop(self, reason: Reason, detail: str | None = None, grace_ms: int | None = None) -> None:
+        """Arranges to send TERM, and KILL after the grace period. `grace_ms` can only shorten that period."""
         if grace_ms is not None:
             self._grace_ms = min(self._grace_ms, grace_ms)
             if self._kill_at != NEVER:
@@ -64,20 +67,20 @@ class ProcessTree:
         self._term_at = min(self._term_at, clock.steady())
 
     def wait_ms(self) -> int:
-        """How long until `advance` has something to do, if no process ends first."""
+        """Returns how long it is until `advance` has something to do, if no process ends first."""
         ending = self._term_at if self._kill_at == NEVER else self._kill_at
         return max(0, min(self.sample_at, ending, *self._limit_times()) - clock.steady())
 
     def _limit_times(self) -> tuple[int, int]:
-        """When the warning is due, and when the limit is."""
+        """Returns the times at which the warning signal and the time limit are due."""
         if self.limit_ms is None or self._cause or self._status is not None:
             return NEVER, NEVER
         end, warning = self._began + self.limit_ms, self._start.warning
-        # More time earns a new warning.
+        # A time limit that has been extended gets a new warning.
         return end - warning[1] if warning and self._warned_for != self.limit_ms else NEVER, end
 
     def advance(self) -> Result | None:
-        """Does what is due. Gives the result once no process is left."""
+        """Reaps, measures and signals processes as is due. Returns the result once no process is left."""
         if self._reap():
             return Result(self.key, self._started_at, self._outcome())
         now = clock.steady()
@@ -96,7 +99,7 @@ class ProcessTree:
         elif now >= self._term_at and self._kill_at == NEVER:
             pids = linux.descendants(os.getpid())
             if self._start.files and self._start.files.image and self._status is None:
-                # Docker's client has none of them among its descendants, and passes the signal on.
+                # With Docker, the job's processes are not descendants. Its client passes the signal on.
                 pids = engines.commands_among(pids) or [self._pid]
             _signal(pids, signal.SIGTERM)
             _signal(pids, signal.SIGCONT)
@@ -104,7 +107,7 @@ class ProcessTree:
         return None
 
     def _reap(self) -> bool:
-        """True when the keeper has no children, which for a subreaper means no descendants."""
+        """Reaps ended children. Returns True if none is left, which for a subreaper means no descendants."""
         while True:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
@@ -127,14 +130,14 @@ class ProcessTree:
         if sum(own for own, _ in resident) > self.peak_bytes:
             used = sum(map(linux.proportional_bytes, pids))
             if limit and used > limit:
-                # Sharers that come or go during a reading can inflate it, so it takes two.
+                # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))
             self.peak_bytes = max(self.peak_bytes, used)
             if limit and used > limit:
                 self.stop(
                     Reason.MEMORY, f"it used {format_size(used)}, over its {format_size(limit)} of memory"
                 )
-                self._kill_at = now  # A grace would let it go on growing.
+                self._kill_at = now  # A grace period would let it go on growing.
         pause_ms = min(
             max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
         )
@@ -151,17 +154,19 @@ class ProcessTree:
             reason, detail = Reason.SIGNAL, f"it was ended by signal {-status} ({signal.strsignal(-status)})"
         elif status:
             reason = Reason.EXIT
-        # The kernel's own peak catches what falls between samples. But it starts from the keeper's size, and
-        # counts page cache, of which only what the samples have seen can be taken off.
-        telling = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        largest_bytes = self._largest_bytes - self._cache_bytes if telling or not self.peak_bytes else 0
+        # The kernel's own peak catches what falls between samples. But that peak starts from the keeper's
+        # size, and it includes page cache, which can be subtracted only as far as the samples have seen it.
+        exceeds_keeper = self._largest_bytes > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        largest_bytes = (
+            self._largest_bytes - self._cache_bytes if exceeds_keeper or not self.peak_bytes else 0
+        )
         peak_bytes = max(self.peak_bytes, largest_bytes)
         exit_code = 128 - status if status < 0 else status
         return Outcome(clock.now(), reason, exit_code, detail, peak_bytes, round(self._cpu_s * 1000))
 
 
 def kill_all() -> None:
-    """Returns once the keeper has no descendants."""
+    """Kills all the keeper's descendants, and returns once they have gone."""
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
@@ -176,7 +181,7 @@ def _signal(pids: list[int], number: int) -> None:
 
 
 def _handlers(pid: int, number: int) -> list[int]:
-    """The topmost processes that handle a signal. A shell around them, or a helper, would die of it."""
+    """Lists the topmost processes that handle a signal. A wrapping shell or a helper would die of it."""
     found, passed = [], set[int]()
     for one in (pid, *linux.descendants(pid)):
         if one not in passed and linux.handles(one, number):

@@ -20,78 +20,87 @@ from dibs.model.records import AttemptKey
 
 
 class Sandbox(Struct, frozen=True):
+    """The path of bubblewrap, and the folders that it hides or makes read-only for other users' jobs."""
+
     program: str
     hidden: list[str]
     read_only: list[str]
 
 
 class Launch(Message, tag="Launch"):
-    """An attempt, and how this worker has chosen to run it."""
+    """Tells a keeper to run an attempt, and how this worker has chosen to run it."""
 
     start: Start
     workspaces: str
     account: str | None = None
-    """The account to run it as, where that is not the keeper's own."""
+    """The account to run the attempt as, if that is not the keeper's own."""
     sandbox: Sandbox | None = None
     folder: str | None = None
-    """Its private one."""
+    """The attempt's private folder."""
     engine: str | None = None
-    """What runs its image."""
+    """The path of the container engine that runs the attempt's image."""
     last_call: bool = False
-    """Its host must have gone before its result is given."""
+    """Whether the interpreter must be stopped before this function call's result is sent."""
     gpu_uuids: dict[str, str] = field(default_factory=dict)
-    """For its image, by the ids that the site knows."""
+    """The UUID of each GPU, by the id that the site knows, for the container engine."""
     hears_stalls: bool = False
-    """The worker knows `Stalled`. A worker of 0.1.0 would take the keeper that sent it for dead."""
+    """Whether the worker knows `Stalled`. A worker of 0.1.0 would take a keeper that sent it for dead."""
 
 
 class PrefetchTasks(Message, tag="LineUp"):
-    """More for the lineup, which `dibs.worker.keeper.prefetch` describes."""
+    """Adds tasks to the keeper's prefetch queue, which `dibs.worker.keeper.prefetch` describes."""
 
     behind: AttemptKey
+    """The attempt that the worker believes to be last in the queue, or running if the queue is empty."""
     latest: int
+    """The latest time at which these tasks may start."""
     launches: list[Launch]
 
 
 class Dropped(Message, tag="Dropped"):
-    """Nothing that is lined up behind the present attempt will begin."""
+    """Reports that the keeper has emptied its prefetch queue, so none of those attempts will begin."""
 
 
 class Ready(Message, tag="Ready"):
-    """Greets a worker. All that an earlier worker sent has been acted on, so the journal can be believed."""
+    """Greets a worker. The keeper has handled all that earlier workers sent, so its journal is up to date."""
 
     unwritten: list[Result]
+    """The results that a full disk has kept out of the journal."""
     idle: bool = False
-    """It has no attempt, whatever a worker that cannot read all of its journal may think."""
+    """Whether the keeper has no attempt. A worker that cannot read the whole journal may think it has."""
 
 
 class Stalled(Message, tag="Stalled"):
-    """The attempt's output cannot be stored, for the reason with this number. With None it can again."""
+    """Reports the errno that keeps the attempt's output from being stored, or None once it can be."""
 
     error: int | None
 
 
 class Declined(Message, tag="Declined"):
+    """Reports that an attempt could not begin because of a fault of the machine, such as a full disk."""
+
     key: AttemptKey
     reason: str
 
 
 class Retire(Message, tag="Retire"):
-    """Every result has been acknowledged, and no more work will come."""
+    """Tells a keeper to exit. Every result has been acknowledged, and no more work will come."""
 
 
 class StopInterpreter(Message, tag="Cool"):
-    """End the idle host. The keeper says it back once all its processes have gone."""
+    """Tells a keeper to stop its idle interpreter. The keeper sends it back once its processes have gone."""
 
 
 class NeedPickle(Message, tag="Want"):
-    """A call needs a pickle from the file store. It is asked of each new worker until one answers."""
+    """Asks for a pickle from the file store. The keeper asks each new worker until one answers."""
 
     key: AttemptKey
     digest: str
 
 
 class Fetched(Message, tag="Fetched"):
+    """Answers `NeedPickle`: the pickle is in its file, unless `trouble` says why not."""
+
     key: AttemptKey
     trouble: str | None = None
 
@@ -100,6 +109,6 @@ ToKeeper = Launch | PrefetchTasks | Recall | StopAttempt | Limit | Keys | Retire
 FromKeeper = Ready | Result | Declined | CannotRunHere | Dropped | StopInterpreter | NeedPickle | Stalled
 
 
-def spool_name(key: AttemptKey, kind: str) -> str:
-    """Of a file for a large pickle, in the folder of a keeper's logs."""
+def pickle_file_name(key: AttemptKey, kind: str) -> str:
+    """Returns the name of the file that holds a large pickle, in the keeper's log folder."""
     return f"{key[0]}.{key[1]}.{key[2]}.{kind}"

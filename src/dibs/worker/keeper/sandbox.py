@@ -1,4 +1,4 @@
-"""Runs other people's jobs inside bubblewrap, on a worker that is shared."""
+"""Runs other users' jobs inside bubblewrap, on a worker that was started with `--shared`."""
 
 import os
 import shutil
@@ -15,13 +15,17 @@ from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 
 _OWN_DEVICES = ("pts", "ptmx", "tty", "console", "shm", "mqueue", "null", "zero", "full", "random", "urandom")
-_WAY_OUT = "or add --no-isolation, which lets every user's jobs read this account's files and dibs's state"
+_ALTERNATIVE = (
+    "or add --no-isolation, which lets every user's jobs read this account's files and dibs's state"
+)
 
 
 def prepare(home: Home) -> Sandbox:
-    """Raises InvalidError if bubblewrap cannot be used here."""
+    """Plans the sandbox and tries it out. Raises InvalidError if bubblewrap cannot be used here."""
     if (program := shutil.which("bwrap")) is None:
-        raise InvalidError("--shared needs bubblewrap, and bwrap is not on PATH", f"install it, {_WAY_OUT}")
+        raise InvalidError(
+            "--shared needs bubblewrap, and bwrap is not on PATH", f"install it, {_ALTERNATIVE}"
+        )
     own, uid = accounts.own(), os.getuid()
     top = (
         os.path.dirname(home.path)
@@ -30,15 +34,17 @@ def prepare(home: Home) -> Sandbox:
     )
     private = [top, own and own.home, *map(os.environ.get, ("HOME", "XDG_RUNTIME_DIR", "XDG_STATE_HOME"))]
     private += [f"/run/user/{uid}", f"/tmp/tmux-{uid}"]
-    # The jobs of a worker that is root run as nobody, who can neither see nor change any of this.
+    # A root worker runs jobs as the account `nobody`, which can neither see nor change any of this.
     hidden = _outermost([os.path.realpath(path) for path in private if path] if uid else [])
     code = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *dibs.__path__)] if uid else []
     read_only = [path for path in _outermost(code) if os.access(path, os.W_OK) and not _inside(path, hidden)]
     sandbox = Sandbox(program, hidden, read_only)
-    trial = subprocess.run([program, *_walls(sandbox), "/bin/true"], capture_output=True, text=True)
+    trial = subprocess.run(
+        [program, *_isolation_options(sandbox), "/bin/true"], capture_output=True, text=True
+    )
     if trial.returncode:
         raise InvalidError(
-            f"bubblewrap does not work here: {trial.stderr.strip()}", f"allow user namespaces, {_WAY_OUT}"
+            f"bubblewrap does not work here: {trial.stderr.strip()}", f"allow user namespaces, {_ALTERNATIVE}"
         )
     return sandbox
 
@@ -56,6 +62,7 @@ def _outermost(folders: list[str]) -> list[str]:
 
 
 def hides(sandbox: Sandbox, path: str, own_folders: list[str]) -> bool:
+    """Whether a job in the sandbox cannot see a path. It can always see its `own_folders`."""
     path = os.path.realpath(path)
     return _inside(path, sandbox.hidden) and not _inside(path, list(map(os.path.realpath, own_folders)))
 
@@ -65,9 +72,9 @@ def hides_name(sandbox: Sandbox, path: str) -> bool:
     return any(_inside(os.path.realpath(above), sandbox.hidden) for above in PurePath(path).parents)
 
 
-def _walls(sandbox: Sandbox) -> list[str]:
+def _isolation_options(sandbox: Sandbox) -> list[str]:
     options = ["--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
-    # A /dev of its own has none of the account's other terminals. All else in the real one is brought back.
+    # A new /dev hides the account's other terminals. Everything else in the real one is mounted back.
     options += ["--dev", "/dev"]
     for entry in os.scandir("/dev"):
         if (
@@ -76,7 +83,8 @@ def _walls(sandbox: Sandbox) -> list[str]:
             and (entry.is_dir() or os.access(entry, os.R_OK))
         ):
             options += ["--dev-bind-try", entry.path, entry.path]
-    # A mount point cannot be renamed, which would bring what it hides out from under the next job's walls.
+    # The folders above become mount points, which cannot be renamed. Renaming one would move a hidden folder
+    # to a path that the next job's sandbox does not hide.
     for folder in sorted(
         {
             str(above)
@@ -101,12 +109,15 @@ def wrap(
     stdin: str | None,
     fd: int,
 ) -> tuple[list[str], int]:
-    """The command, and a file of options that it must be given as `fd`.
+    """Returns the sandboxed command, and a file of options that it must be given as descriptor `fd`.
 
-    The job's environment goes in that file: given to bubblewrap, LD_PRELOAD would act outside the walls.
-    For the same reason its input is opened inside them.
+    The job's environment goes in that file, because LD_PRELOAD would act outside the sandbox if bubblewrap
+    itself received it. The job's standard input is likewise opened inside the sandbox.
     """
-    options = [*_walls(sandbox), *(word for folder in own_folders for word in ("--bind", folder, folder))]
+    options = [
+        *_isolation_options(sandbox),
+        *(word for folder in own_folders for word in ("--bind", folder, folder)),
+    ]
     options += ["--chdir", environment["PWD"]]
     opening = [*shell_line('exec "$@" < "$0"', environment), stdin] if stdin else []
     for name, value in environment.items():

@@ -1,4 +1,4 @@
-"""The terminal of a job that has one. What it shows goes to the job's log, where the client follows it."""
+"""The pseudo-terminal of an interactive job. Its output goes to the job's log, which the client follows."""
 
 import fcntl
 import os
@@ -15,6 +15,8 @@ _READS_AT_A_TIME = 64
 
 
 class Terminal:
+    """The keeper's end of a pseudo-terminal, which passes keys in and output out."""
+
     def __init__(self, size: tuple[int, int], log: LogFiles, poll: select.poll) -> None:
         self._master: int | None
         self._master, self._device = os.openpty()
@@ -26,7 +28,7 @@ class Terminal:
         self.type(Keys((0, 0, 0), size=size))
 
     def hand_over(self, stack: ExitStack) -> int:
-        """The job's end, which is open here until the stack closes."""
+        """Returns the job's end of the terminal, which stays open in the keeper until the stack closes."""
         stack.callback(os.close, self._device)
         return self._device
 
@@ -43,11 +45,15 @@ class Terminal:
         self._poll.register(master, select.POLLIN | select.POLLOUT * bool(self._typed))
 
     def relay(self) -> None:
-        """While the log's disk is full nothing is read, so the job waits."""
+        """Passes on waiting keys and output.
+
+        While the log's disk is full nothing is read, so the job waits.
+        """
         if self._master is not None:
             self._write(self._master)
             if self._log.error or not self._read(self._master):
-                # Nothing may have it open, but to close it would hang up a job that redirected its streams.
+                # Perhaps no process has the terminal open. It is not closed, because that would hang up a job
+                # that has redirected its streams.
                 self._poll.unregister(self._master)
 
     def _read(self, master: int) -> bool:

@@ -1,1 +1,1 @@
-"""Measures the machine and its GPUs, and holds what only Linux has."""
+"""Measures the machine and its GPUs, and holds the calls that only Linux has."""

@@ -13,10 +13,12 @@ from dibs.model.resources import Device
 log = logging.getLogger(__name__)
 
 _IN_USE = 0.1
-"""A container hides others' processes, so a device with this much of its memory taken counts as in use."""
+"""A GPU with this share of its memory taken counts as in use, since a container hides others' processes."""
 
 
 class Gpus:
+    """The GPUs that this worker offers: those that were declared, or else those that are visible to it."""
+
     def __init__(self, size: Size, visible: str | None) -> None:
         self._handles: dict[str, Any] = {}
         self.uuids: dict[str, str] = {}
@@ -39,12 +41,12 @@ class Gpus:
         self.devices = tuple(devices)
 
     def foreign(self, ours: Container[str]) -> tuple[str, ...]:
-        """The devices that are in use although dibs has nothing on them."""
+        """Lists the GPUs that are in use although dibs runs nothing on them."""
         return tuple(one for one, handle in self._handles.items() if one not in ours and _in_use(handle))
 
 
 def _detect() -> list[tuple[str, Any]]:
-    """Each GPU's UUID and handle, in the order of the PCI bus."""
+    """Lists each GPU's UUID and handle, in the order of the PCI bus."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -63,7 +65,7 @@ def _detect() -> list[tuple[str, Any]]:
 
 
 def _visible(every: list[str], listed: str | None) -> list[str]:
-    """As CUDA reads CUDA_VISIBLE_DEVICES: the list ends at the first entry that names no device."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: the list ends at the first entry that names no device."""
     if listed is None:
         return every
     ids: list[str] = []

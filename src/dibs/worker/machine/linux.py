@@ -1,4 +1,4 @@
-"""All that dibs needs of Linux in particular."""
+"""The system calls and /proc files that dibs needs and that only Linux has."""
 
 import ctypes
 import os
@@ -16,7 +16,7 @@ def become_subreaper() -> None:
 
 
 def memory_file(name: str, content: bytes) -> int:
-    """The descriptor of a file that is on no disk. conda's Python lacks `os.memfd_create`."""
+    """Makes a file in memory and returns its descriptor. conda's Python lacks `os.memfd_create`."""
     if (fd := ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)) < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     with open(fd, "wb", closefd=False) as file:
@@ -30,7 +30,7 @@ def boot_id() -> str:
 
 
 def _read(path: str) -> str:
-    """Empty if the file, or its process, has gone."""
+    """Returns a file's text, or an empty string if the file or its process has gone."""
     try:
         with open(path, "rb", buffering=0) as file:
             return os.fsdecode(file.read())
@@ -39,7 +39,7 @@ def _read(path: str) -> str:
 
 
 def descendants(pid: int) -> list[int]:
-    """Parents come before their children."""
+    """Lists the descendants of a process, with parents before their children."""
     if not os.path.exists(f"/proc/self/task/{os.getpid()}/children"):
         # Without that file the kernel leaves only the slow way: reading every process.
         import psutil
@@ -60,31 +60,32 @@ def command_name(pid: int) -> str:
 
 
 def handles(pid: int, number: int) -> bool:
+    """Whether a process has a handler for the signal with this number."""
     _, found, rest = _read(f"/proc/{pid}/status").partition("\nSigCgt:")
     return bool(found and int(rest.split()[0], 16) >> number - 1 & 1)
 
 
 def _sizes(path: str, *names: str) -> list[int]:
-    """Of those of the lines such as `Pss: 12 kB` that the file has, in bytes."""
+    """Returns the sizes in bytes from lines such as `Pss: 12 kB`, for the names that the file has."""
     text = _read(path)
     return [int(rest.split(None, 1)[0]) * 1024 for name in names if (rest := text.partition(f"\n{name}:")[2])]
 
 
 def resident_bytes(pid: int) -> tuple[int, int]:
-    """The process's own and shared memory, and apart from those the page cache of the files that it maps."""
+    """Returns a process's own and shared memory, and separately the page cache of the files that it maps."""
     anonymous, shared, cache = _sizes(f"/proc/{pid}/status", "RssAnon", "RssShmem", "RssFile") or (0, 0, 0)
     return anonymous + shared, cache
 
 
 def proportional_bytes(pid: int) -> int:
-    """The process's memory without page cache, with each page that it shares divided among the sharers."""
+    """Returns a process's memory without page cache, with each shared page divided among its sharers."""
     sizes = _sizes(f"/proc/{pid}/smaps_rollup", "Pss", "Pss_Anon", "Pss_Shmem")
     # Kernels before 5.3 give only the first, which counts page cache.
     return sum(sizes[1:]) if sizes[1:] else min([*sizes, resident_bytes(pid)[0]])
 
 
 def cgroup_limits(proc: str = "/proc/self") -> tuple[float | None, int | None]:
-    """The tightest CPU and memory limits of this process's cgroups and their parents, under v1 or v2."""
+    """Returns the tightest CPU and memory limits of this process's cgroups and their parents, in v1 or v2."""
     cpus: list[float] = []
     mems: list[int] = []
     for folder in _cgroup_folders(proc):

@@ -1,4 +1,4 @@
-"""Measures the machine."""
+"""Measures the machine's capacity, labels and free disk space."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _LEAST_FREE_BYTES = 16 * 2**20
 
 
 def total(size: Size, folder: str, proc: str = "/proc/self") -> Amounts:
-    """What this process may use, with whatever was declared in place of what was found."""
+    """Returns the capacity that this process may use. Declared amounts replace the measured ones."""
     cpu_limit, mem_limit = linux.cgroup_limits(proc)
     cpus, mem_bytes = len(os.sched_getaffinity(0)), psutil.virtual_memory().total
     found = {
@@ -32,7 +32,11 @@ def swap_bytes(size: Size) -> int:
 
 
 def labels(devices: Sequence[Device], engine: str | None, apptainer: str | None) -> dict[str, str]:
-    """Where its GPUs differ, it has no `gpu_model`, and `gpu_mem` is the smallest: a job may get any."""
+    """Returns the labels that describe the machine, such as `arch` and `gpu_model`.
+
+    If its GPUs differ, there is no `gpu_model` and `gpu_mem` is the smallest, because a job may get any of
+    them.
+    """
     found = {"arch": os.uname().machine, "os": os.uname().sysname.lower()}
     if engine:
         found[CONTAINER] = os.path.basename(engine)
@@ -47,7 +51,7 @@ def labels(devices: Sequence[Device], engine: str | None, apptainer: str | None)
 
 
 def disk_trouble(folder: str) -> str | None:
-    """Why no job should start while its output would go to this folder."""
+    """Returns the reason why no job should start with its output going to this folder, if there is one."""
     try:
         free_bytes = shutil.disk_usage(folder).free
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Starts a keeper process, and keeps the files by which a worker knows one."""
+"""Starts a keeper process, and maintains the files from which a worker learns about its keepers."""
 
 import os
 import secrets
@@ -27,7 +27,11 @@ def spawn(home: Home, keeper_id: str, listener: int, journal: int, logs: int | N
 
 
 def incarnation(home: Home) -> tuple[str, bool]:
-    """A name that lasts for as long as the journals can be trusted to be whole, and whether it is new."""
+    """Returns the worker's incarnation, and whether it is new.
+
+    An incarnation is a name that lasts for as long as the journals can be trusted to be complete. A reboot
+    ends it.
+    """
     with suppress(FileNotFoundError), open(f"{home.keepers}/incarnation", errors="replace") as file:
         if (name := file.read()).startswith(linux.boot_id()):
             return name, False
@@ -42,13 +46,16 @@ def new_incarnation(home: Home) -> str:
 
 
 def note_given(home: Home, keeper_id: str, user: str, key: AttemptKey) -> None:
-    """An attached keeper's journal is its user's to write, so only what it was given is believed of it."""
+    """Records that an attached user's keeper was given an attempt.
+
+    That user can write anything in the keeper's journal, so only records of these attempts are believed.
+    """
     with open(home.keeper_file(keeper_id, "given"), "ab", opener=open_private) as file:
         file.write(frame((user, key)))
 
 
 def given(home: Home, keeper_id: str) -> tuple[str | None, set[AttemptKey]]:
-    """The user of an attached keeper, and its attempts."""
+    """Returns the user of an attached keeper and the attempts that it was given. Other keepers have none."""
     entries: list[tuple[str, AttemptKey]] = []
     with suppress(DecodeError):
         reader = Reader[tuple[str, AttemptKey]](tuple[str, AttemptKey])

@@ -1,4 +1,4 @@
-"""Ends the processes of an attempt whose keeper has died."""
+"""Kills the processes of an attempt whose keeper has died."""
 
 import asyncio
 import os
@@ -9,16 +9,19 @@ import psutil
 
 from dibs.system.home import KEEPER_VARIABLE
 
-_AGAIN_S = 0.02
+_RETRY_S = 0.02
 
 
-async def end(keeper_id: str, session: int | None, keepers: Callable[[], Container[int]]) -> None:
-    """Returns once none is left. `keepers` gives the ids of this worker's rightful children."""
+async def kill(keeper_id: str, session: int | None, keepers: Callable[[], Container[int]]) -> None:
+    """Kills a dead keeper's processes, and returns once none is left.
+
+    `keepers` returns the process ids of the living keepers, which are this process's only rightful children.
+    """
     while found := _find(keeper_id, session, keepers()):
         for process in found:
             with suppress(psutil.Error):
                 process.kill()
-        await asyncio.sleep(_AGAIN_S)
+        await asyncio.sleep(_RETRY_S)
     reap()
 
 
@@ -43,12 +46,12 @@ def _find(keeper_id: str, session: int | None, keepers: Container[int]) -> list[
             if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                 living.append(process)
     if any(process.pid == session for process in living):
-        session = None  # The keeper is dead, so its id has passed to a stranger.
+        session = None  # The keeper is dead, so its id has been reused by an unrelated process.
     found = []
     for process in living:
         with suppress(psutil.Error, OSError):
             if os.getuid() in (0, process.uids().real) and (
-                # The worker is a subreaper too, so what a keeper of its own leaves becomes its child.
+                # The worker is a subreaper too, so the orphans of its own keepers become its children.
                 (process.ppid() == os.getpid() and process.pid not in keepers)
                 or os.getsid(process.pid) == session
                 or process.environ().get(KEEPER_VARIABLE) == keeper_id

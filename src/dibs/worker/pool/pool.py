@@ -1,4 +1,4 @@
-"""A worker's keepers: starts them, reuses them, adopts those of an earlier worker, and buries the dead."""
+"""The pool of a worker's keepers: starts and reuses them, adopts old ones, and cleans up after dead ones."""
 
 import asyncio
 import logging
@@ -46,8 +46,9 @@ log = logging.getLogger(__name__)
 
 _IDLE_MS = 60_000
 _MOST_ATTEMPTS = 10_000
-"""A keeper is replaced after this many, which bounds its journal."""
-_REPLY_BYTES_AN_ATTEMPT = 4096
+"""A keeper is replaced after this many attempts, which limits the size of its journal."""
+_REPLY_BYTES_PER_ATTEMPT = 4096
+"""A function call's reply is journalled too, so it counts as one more attempt for each 4 KiB of its size."""
 _MOST_DEATHS = 3
 """An attempt whose keeper has died this often before it began is not tried here again."""
 
@@ -75,23 +76,26 @@ class AttemptListener(Protocol):
 
 
 class _KeeperHandle:
+    """The pool's record of one keeper, and its connection to that keeper."""
+
     def __init__(self, keeper_id: str, user: str | None, adopted: bool) -> None:
         self.id = keeper_id
         self.user = user
-        """The person under whose own account it runs, if they attached."""
+        """The attached user under whose account the keeper runs, or None for the worker's own account."""
         self.adopted = adopted
         self.pid: int | None = None
-        """Of one that is this worker's child."""
+        """The keeper's process id, if it is this worker's child."""
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
-        self.lineup = PrefetchFeeder()
+        """The attempt that the keeper is running."""
+        self.prefetch = PrefetchFeeder()
         self.attempts = 0
         self.idle_since = self.busy_since = self.grace_ms = 0
         self.stall: int | None = None
-        """The error number that keeps its attempt's output from being stored."""
+        """The errno that keeps the attempt's output from being stored."""
         self.unacknowledged: list[AttemptKey] = []
         self.known = asyncio.Event()
-        """Set once the agent has been told all that the keeper holds."""
+        """Set once the listener has been told of every attempt that the keeper holds."""
 
     def send(self, orders: list[ToKeeper]) -> None:
         if self.channel:
@@ -99,11 +103,15 @@ class _KeeperHandle:
 
 
 class Pool:
-    def __init__(self, home: Home, state: WorkerStateMachine, people: RunAs, holder: AttemptListener) -> None:
+    """Hands attempts to keepers, and passes what the keepers report on to an `AttemptListener`."""
+
+    def __init__(
+        self, home: Home, state: WorkerStateMachine, run_as: RunAs, listener: AttemptListener
+    ) -> None:
         self._home = home
         self._state = state
-        self._holder = holder
-        self._people = people
+        self._listener = listener
+        self._run_as = run_as
         self._keepers: dict[str, _KeeperHandle] = {}
         self._busy: dict[AttemptKey, _KeeperHandle] = {}
         self._idle: list[_KeeperHandle] = []
@@ -127,13 +135,14 @@ class Pool:
                     keeper_id, keeper_files.given(self._home, keeper_id)[0], True
                 )
                 try:
-                    self._attach(keeper, unix.connect(self._path(keeper, "sock")))
+                    self._connect(keeper, unix.connect(self._path(keeper, "sock")))
                 except OSError:
-                    self._closed(keeper)
+                    self._on_keeper_closed(keeper)
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
     def send(self, orders: Iterable[Start | StopAttempt | Limit | Keys | Recall | Fetched]) -> None:
+        """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
         for order in orders:
             if isinstance(order, Start):
                 try:
@@ -143,10 +152,10 @@ class Pool:
                     if keeper := self._busy.get(order.key):
                         self._interpreters.attempt_ended(keeper, None)
                         self._free(keeper)
-                    self._holder.on_not_started(CannotRunHere(order.key, unexpected(error)))
+                    self._listener.on_not_started(CannotRunHere(order.key, unexpected(error)))
             elif isinstance(order, Recall):
-                for lined_up in [keeper for keeper in self._keepers.values() if keeper.lineup.keys]:
-                    self._send_to(lined_up, order)
+                for handle in [keeper for keeper in self._keepers.values() if keeper.prefetch.keys]:
+                    self._send_to(handle, order)
             elif keeper := self._busy.get(order.key):
                 self._send_to(keeper, order)
 
@@ -157,28 +166,30 @@ class Pool:
             keeper.send([order])
 
     def _start(self, start: Start) -> None:
-        user = start.user if self._people.is_attached(start.user) else None
+        user = start.user if self._run_as.is_attached(start.user) else None
         try:
-            if isinstance(launch := self._people.launch(start), CannotRunHere):
-                self._holder.on_not_started(launch)
+            if isinstance(launch := self._run_as.launch(start), CannotRunHere):
+                self._listener.on_not_started(launch)
                 return
-            kind = interpreter_signature(launch)
-            if not (warm := self._take(user, kind) if kind else None):
+            signature = interpreter_signature(launch)
+            if not (reused := self._take_idle(user, signature) if signature else None):
                 self._stop_interpreters(self._interpreters.to_evict())
-            keeper = warm or self._take(user, None) or self._spawn(user)
+            keeper = reused or self._take_idle(user, None) or self._spawn(user)
             if user:
                 keeper_files.note_given(self._home, keeper.id, user, start.key)
         except OSError as error:
             self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
             return
         assert keeper.channel
-        keeper.key, keeper.lineup, self._busy[start.key] = start.key, PrefetchFeeder(launch), keeper
+        keeper.key, keeper.prefetch, self._busy[start.key] = start.key, PrefetchFeeder(launch), keeper
         keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
         keeper.grace_ms = start.grace_ms
         last = keeper.attempts >= _MOST_ATTEMPTS
-        stays = kind and self._interpreters.begin_call(keeper, kind, start.grant, user is None, last)
+        stays = signature and self._interpreters.begin_call(
+            keeper, signature, start.grant, user is None, last
+        )
         launch.last_call, launch.hears_stalls = not stays, True
-        if not warm and self._interpreters.block_launches():
+        if not reused and self._interpreters.block_launches():
             self._held[keeper] = []
         self._send_to(keeper, launch)
 
@@ -197,10 +208,10 @@ class Pool:
                 keeper, orders = self._held.popitem()
                 keeper.send(orders)
 
-    def _take(self, user: str | None, kind: object) -> _KeeperHandle | None:
-        """An idle keeper that has a host of this kind, or with None no host."""
+    def _take_idle(self, user: str | None, signature: object) -> _KeeperHandle | None:
+        """Takes an idle keeper whose interpreter has this signature, or for None one with no interpreter."""
         for keeper in reversed(self._idle):
-            if keeper.user == user and self._interpreters.signature(keeper) == kind:
+            if keeper.user == user and self._interpreters.signature(keeper) == signature:
                 self._idle.remove(keeper)
                 return keeper
         return None
@@ -215,7 +226,7 @@ class Pool:
             ):
                 connection = unix.connect(self._path(keeper, "sock"))
                 if user:
-                    self._people.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
+                    self._run_as.spawn_keeper(user, keeper.id, listener.fileno(), file.fileno())
                 else:
                     keeper.pid = keeper_files.spawn(self._home, keeper.id, listener.fileno(), file.fileno())
         except Exception:
@@ -223,17 +234,19 @@ class Pool:
             raise
         self._keepers[keeper.id] = keeper
         keeper.known.set()
-        self._attach(keeper, connection)
+        self._connect(keeper, connection)
         return keeper
 
-    def _attach(self, keeper: _KeeperHandle, connection: socket.socket) -> None:
+    def _connect(self, keeper: _KeeperHandle, connection: socket.socket) -> None:
         channel = keeper.channel = Channel[FromKeeper](
-            FromKeeper, lambda message: self._heard(keeper, message), lambda: self._closed(keeper)
+            FromKeeper,
+            lambda message: self._on_message(keeper, message),
+            lambda: self._on_keeper_closed(keeper),
         )
         connecting = asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=connection)
         background.start("connecting to a keeper", connecting)
 
-    def _heard(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
+    def _on_message(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
             if not keeper.known.is_set():
                 self._read_journal(keeper, message)
@@ -242,47 +255,51 @@ class Pool:
             self._on_interpreter_stopped(keeper)
         elif isinstance(message, NeedPickle):
             if message.key == keeper.key:
-                self._holder.on_pickle_needed(message, keeper.user)
+                self._listener.on_pickle_needed(message, keeper.user)
         elif isinstance(message, Stalled):
             keeper.stall = message.error
         elif isinstance(message, Dropped):
-            self._drop_lineup(keeper)
-        elif message.key == keeper.key and isinstance(message, Result) and keeper.lineup.keys:
-            self._move_on(keeper, message)
-            self._line_up(keeper, message)
+            self._drop_prefetch(keeper)
+        elif message.key == keeper.key and isinstance(message, Result) and keeper.prefetch.keys:
+            self._advance_prefetch(keeper, message)
+            self._refill_prefetch(keeper, message)
         elif message.key == keeper.key:
             self._interpreters.attempt_ended(keeper, message if isinstance(message, Result) else None)
             self._free(keeper)
             if isinstance(message, Declined):
                 self._decline(message.key, message.reason, keeper.user)
             elif isinstance(message, CannotRunHere):
-                self._holder.on_not_started(message)
+                self._listener.on_not_started(message)
             else:
-                self._ended(keeper, message)
-                self._line_up(keeper, message)
+                self._report_result(keeper, message)
+                self._refill_prefetch(keeper, message)
 
-    def _line_up(self, keeper: _KeeperHandle, last: Result) -> None:
-        """An attached keeper gets none: it could say that it had dropped an attempt, and still run it."""
+    def _refill_prefetch(self, keeper: _KeeperHandle, last: Result) -> None:
+        """Sends a busy keeper more tasks for its prefetch queue.
+
+        An attached user's keeper gets none, because it could report that it had dropped an attempt and still
+        run it.
+        """
         if not keeper.key or keeper.user or keeper.attempts >= _MOST_ATTEMPTS:
             return
-        if more := keeper.lineup.more(keeper.key, last, self._take_from_window):
+        if more := keeper.prefetch.more(keeper.key, last, self._take_from_window):
             self._send_to(keeper, more)
             keeper.attempts += len(more.launches)
             self._busy.update((launch.start.key, keeper) for launch in more.launches)
 
     def _take_from_window(self, like: Start, most: int) -> tuple[int, list[Start]]:
-        return self._state.line_up(like, most, clock.now())
+        return self._state.take_for_prefetch(like, most, clock.now())
 
-    def _move_on(self, keeper: _KeeperHandle, result: Result) -> None:
+    def _advance_prefetch(self, keeper: _KeeperHandle, result: Result) -> None:
         del self._busy[result.key]
-        keeper.key = keeper.lineup.keys.popleft()
-        self._ended(keeper, result, keeper.key)
+        keeper.key = keeper.prefetch.keys.popleft()
+        self._report_result(keeper, result, keeper.key)
 
-    def _drop_lineup(self, keeper: _KeeperHandle) -> None:
-        for key in keeper.lineup.keys:
+    def _drop_prefetch(self, keeper: _KeeperHandle) -> None:
+        for key in keeper.prefetch.keys:
             del self._busy[key]
-        self._holder.on_prefetch_dropped(keeper.lineup.keys)
-        keeper.lineup.keys.clear()
+        self._listener.on_prefetch_dropped(keeper.prefetch.keys)
+        keeper.prefetch.keys.clear()
 
     def _read_journal(self, keeper: _KeeperHandle, ready: Ready) -> None:
         contents = journal.read(self._path(keeper, "journal"))
@@ -299,10 +316,10 @@ class Pool:
             if contents.unfinished and contents.unfinished.key not in given:
                 contents.unfinished = None
         for result in results.values():
-            self._ended(keeper, result)
+            self._report_result(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
-            self._holder.on_adopted(begun.key, begun.at, begun.grant)
+            self._listener.on_adopted(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _KeeperHandle) -> None:
         assert keeper.key
@@ -315,21 +332,24 @@ class Pool:
         ):
             self._idle.append(keeper)
 
-    def _ended(self, keeper: _KeeperHandle, result: Result, successor: AttemptKey | None = None) -> None:
+    def _report_result(
+        self, keeper: _KeeperHandle, result: Result, successor: AttemptKey | None = None
+    ) -> None:
         keeper.unacknowledged.append(result.key)
-        if keeper.user:  # They are charged by it, so it is not theirs to say.
+        if keeper.user:  # The user is charged by this time, so their own keeper is not trusted with it.
             result.ran_ms = None if keeper.adopted else clock.steady() - keeper.busy_since
-        keeper.attempts += len(result.reply.data) // _REPLY_BYTES_AN_ATTEMPT if result.reply else 0
-        self._holder.on_result(result, keeper.user, successor)
+        keeper.attempts += len(result.reply.data) // _REPLY_BYTES_PER_ATTEMPT if result.reply else 0
+        self._listener.on_result(result, keeper.user, successor)
 
     def _decline(self, key: AttemptKey, reason: str, user: str | None) -> None:
-        if user:  # One person's trouble must not pause the worker for all.
-            self._holder.on_not_started(CannotRunHere(key, f"under {user}'s own account, {reason}"))
+        if user:  # One user's problem must not pause the worker for everyone.
+            self._listener.on_not_started(CannotRunHere(key, f"under {user}'s own account, {reason}"))
             return
         self.declined_at = clock.steady()
-        self._holder.on_not_started(Declined(key, reason))
+        self._listener.on_not_started(Declined(key, reason))
 
-    def _closed(self, keeper: _KeeperHandle) -> None:
+    def _on_keeper_closed(self, keeper: _KeeperHandle) -> None:
+        """Handles a keeper that has died. Its journal shows how far its attempts got."""
         keeper.channel = None
         if keeper in self._idle:
             self._idle.remove(keeper)
@@ -337,61 +357,69 @@ class Pool:
             self._read_journal(keeper, Ready([]))
         if keeper.key:
             contents = journal.read(self._path(keeper, "journal"))
-            lined_up = keeper.lineup.keys
-            while lined_up and keeper.key in contents.results and contents.has(lined_up[0]):
-                self._move_on(keeper, contents.results[keeper.key])
-            self._drop_lineup(keeper)
+            prefetched = keeper.prefetch.keys
+            while prefetched and keeper.key in contents.results and contents.has(prefetched[0]):
+                self._advance_prefetch(keeper, contents.results[keeper.key])
+            self._drop_prefetch(keeper)
             key = keeper.key
             if contents.unfinished and contents.unfinished.key == key:
-                self._interpreters.forget(keeper)  # Its attempt holds the room until it has been buried.
+                # Its attempt holds the capacity until its processes have been killed.
+                self._interpreters.forget(keeper)
                 self._release_held_launches()
                 begun = contents.unfinished
-                background.keep_running("ending a dead keeper's job", lambda: self._bury(keeper, begun))
+                background.keep_running(
+                    "killing a dead keeper's job", lambda: self._clean_up_attempt(keeper, begun)
+                )
                 return
             self._interpreters.mark_stopping(keeper)  # It may have died just as it was given a call.
             self._free(keeper)
             if key in contents.results:
-                self._ended(keeper, contents.results[key])
+                self._report_result(keeper, contents.results[key])
             else:
-                self._died_before(key, keeper.user)
+                self._on_death_before_start(key, keeper.user)
         self._interpreters.mark_stopping(keeper)
         if self._interpreters.is_stopping(keeper):
-            background.keep_running("ending a dead keeper's interpreter", lambda: self._bury_host(keeper))
+            background.keep_running(
+                "killing a dead keeper's interpreter", lambda: self._clean_up_interpreter(keeper)
+            )
         keeper.known.set()
 
-    def _died_before(self, key: AttemptKey, user: str | None) -> None:
+    def _on_death_before_start(self, key: AttemptKey, user: str | None) -> None:
         cause = "a keeper died before it could begin; see the worker's log"
         self._deaths[key] += 1
         if self._deaths[key] < _MOST_DEATHS:
             self._decline(key, cause, user)
         else:
             del self._deaths[key]
-            self._holder.on_not_started(CannotRunHere(key, cause))
+            self._listener.on_not_started(CannotRunHere(key, cause))
 
-    async def _bury_host(self, keeper: _KeeperHandle) -> None:
-        """An idle host leaves when its keeper dies, but what its calls started would not."""
+    async def _clean_up_interpreter(self, keeper: _KeeperHandle) -> None:
+        """Kills what a dead keeper's function calls started. The idle interpreter itself exits unasked."""
         if not keeper.user:
-            await orphans.end(keeper.id, keeper.pid, self._pids)
+            await orphans.kill(keeper.id, keeper.pid, self._pids)
         else:
-            await self._people.bury(keeper.user, keeper.id, None, lambda: True)
+            await self._run_as.kill_orphans(keeper.user, keeper.id, None, lambda: True)
         self._on_interpreter_stopped(keeper)
 
-    async def _bury(self, keeper: _KeeperHandle, begun: Begun) -> None:
+    async def _clean_up_attempt(self, keeper: _KeeperHandle, begun: Begun) -> None:
+        """Kills the processes of an attempt whose keeper has died, and then reports the attempt as lost."""
         before_reboot = self._rebooted and keeper.adopted
         if keeper.user and not before_reboot:
             session = begun.keeper_pid
-            keeper.known.set()  # It may take until they attach again.
-            await self._people.bury(
+            keeper.known.set()  # The wait may last until the user attaches again.
+            await self._run_as.kill_orphans(
                 keeper.user, keeper.id, session, lambda: orphans.session_is_empty(session)
             )
         elif not before_reboot:
-            await orphans.end(keeper.id, begun.keeper_pid or None, self._pids)
+            await orphans.kill(keeper.id, begun.keeper_pid or None, self._pids)
         if begun.container and not keeper.user:
             await asyncio.to_thread(engines.remove, *begun.container)
             await asyncio.to_thread(shutil.rmtree, begun.container_home or "", ignore_errors=True)
         self._free(keeper)
         detail = "its machine restarted" if before_reboot else "its keeper died"
-        self._ended(keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail)))
+        self._report_result(
+            keeper, Result(begun.key, begun.at, Outcome(clock.now(), Reason.LOST, detail=detail))
+        )
         keeper.known.set()
 
     def _pids(self) -> set[int]:
@@ -425,7 +453,7 @@ class Pool:
             self._on_interpreter_stopped(keeper)
         self._idle = [keeper for keeper in self._idle if clock.steady() - keeper.idle_since < _IDLE_MS]
         for keeper in list(self._keepers.values()):
-            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._holder.is_pending(key)]
+            keeper.unacknowledged = [key for key in keeper.unacknowledged if self._listener.is_pending(key)]
             if not (keeper.key or keeper.unacknowledged or keeper in self._idle):
                 keeper.send([Retire()])
                 self._interpreters.forget(keeper)
@@ -434,7 +462,7 @@ class Pool:
                 del self._keepers[keeper.id]
 
     def shut_down(self) -> None:
-        """Retires the idle keepers. The busy ones see their attempts through."""
+        """Retires the idle keepers. The busy ones run their attempts to the end."""
         self._idle.clear()
         self.tidy()
 

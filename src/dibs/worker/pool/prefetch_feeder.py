@@ -11,11 +11,11 @@ from dibs.worker.keeper.prefetch import REFILL_AT
 from dibs.worker.keeper.protocol import Launch, PrefetchTasks
 
 _WORK_MS = 24
-"""How much work a lineup holds."""
+"""How many milliseconds of work a prefetch queue holds, judged by how long the last task ran."""
 
 
 class PrefetchFeeder:
-    """The worker's end."""
+    """Tracks which attempts are in one keeper's prefetch queue, and decides when to send more."""
 
     def __init__(self, first: Launch | None = None) -> None:
         self._first = first
@@ -24,7 +24,10 @@ class PrefetchFeeder:
     def more(
         self, running: AttemptKey, last: Result, take: Callable[[Start, int], tuple[int, list[Start]]]
     ) -> PrefetchTasks | None:
-        """What to send, now that `running` has replaced `last`. `take` is the agent's `line_up`."""
+        """Returns the tasks to add to the queue, if any, after `running` has replaced `last`.
+
+        `take` removes tasks from the prefetch window, as `WorkerStateMachine.take_for_prefetch` does.
+        """
         if self._first is None or len(self.keys) > REFILL_AT:
             return None
         most = _WORK_MS // max(1, last.outcome.ended_at - last.started_at) - len(self.keys)

@@ -1,1 +1,1 @@
-"""The worker process: what it holds, what it owes the server, and its main loop."""
+"""The worker process: its main loop, the state of its attempts, and the logs that it retains."""

@@ -1,4 +1,4 @@
-"""The logs and workspaces that a worker keeps, and its answers to the server's questions about them."""
+"""Answers the server's questions about the logs and workspaces that a worker retains."""
 
 import asyncio
 import os
@@ -19,9 +19,11 @@ _JOBS_AT_A_TIME = 20_000
 
 
 class Retention:
-    def __init__(self, home: Home, people: RunAs) -> None:
+    """Reads, lists and deletes the logs and workspaces on this worker, at the server's request."""
+
+    def __init__(self, home: Home, run_as: RunAs) -> None:
         self._home = home
-        self._people = people
+        self._run_as = run_as
         self._sizes: dict[AttemptKey, int] = {}
 
     async def answer(self, question: Question) -> Answer:
@@ -50,10 +52,10 @@ class Retention:
 
         with suppress(FileNotFoundError):
             return opened(log_path(self._home.logs, asked.key, asked.stream))
-        # Someone who has attached can put links in their folder, to files that only this account may read.
+        # An attached user can put links in their folder, to files that only the worker's account may read.
         if (account := accounts.named(asked.user)) is None:
             raise FileNotFoundError
-        folder, name = os.path.split(log_path(self._people.logs(asked.user), asked.key, asked.stream))
+        folder, name = os.path.split(log_path(self._run_as.logs(asked.user), asked.key, asked.stream))
         status = os.fstat(fd := opened(name, opened(folder)))
         if not stat.S_ISREG(status.st_mode) or status.st_uid != account.uid:
             raise PermissionError
@@ -62,7 +64,7 @@ class Retention:
     def _folders(self) -> list[str]:
         return [
             self._home.logs,
-            *(self._people.logs(n) for n in os.listdir(self._home.people) if n[0] != "."),
+            *(self._run_as.logs(n) for n in os.listdir(self._home.people) if n[0] != "."),
         ]
 
     def _list(self, question: int, after: int) -> Answer:
@@ -79,13 +81,16 @@ class Retention:
                 for stream in LOG_FILES if not os.path.islink(f"{folder}/{key[0]}") else ():
                     with suppress(OSError):
                         os.unlink(log_path(folder, key, stream))
-        self._people.discard(forget.leases, forget.jobs, forget.attempts)
+        self._run_as.delete_folders(forget.leases, forget.jobs, forget.attempts)
 
     def grown(self, running: dict[AttemptKey, str | None]) -> list[AttemptKey]:
-        """Of the attempts, each with its user if they have attached, those that wrote since the last call."""
+        """Lists the attempts whose logs have grown since the last call.
+
+        `running` maps each attempt to its user if that user has attached, and otherwise to None.
+        """
         before, self._sizes = self._sizes, dict.fromkeys(running, 0)
         for key, user in running.items():
-            folder = self._people.logs(user) if user else self._home.logs
+            folder = self._run_as.logs(user) if user else self._home.logs
             for stream in STREAMS:
                 with suppress(OSError):
                     self._sizes[key] += os.lstat(log_path(folder, key, stream)).st_size
@@ -93,6 +98,7 @@ class Retention:
 
 
 def numbered(folder: str) -> list[int]:
+    """Lists the job or lease ids that name entries of a folder."""
     with suppress(OSError):
         return [int(name) for name in os.listdir(folder) if name.isdecimal() and len(name) < 18]
     return []

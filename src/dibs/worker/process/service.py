@@ -92,7 +92,7 @@ class WorkerService:
 
     async def run(self) -> None:
         """Runs until cancelled. If the site revokes the worker, ends its jobs and raises NotAllowedError."""
-        await self._run_as.open_door()
+        await self._run_as.listen_for_users()
         self._pickles.find_leftovers()
         await self._pool.adopt()
         await self._preparer.clear_leftovers()
@@ -118,7 +118,7 @@ class WorkerService:
             async with asyncio.timeout(self._pool.longest_grace_ms / 1000 + _PAST_GRACE_S):
                 await _until(lambda: not self._pool.busy)
         except TimeoutError:
-            log.error("some processes have not ended, though their grace is long over; their keepers go on")
+            log.error("some processes outlived their grace period; their keepers keep trying to kill them")
         with suppress(TimeoutError):
             await asyncio.wait_for(
                 _until(lambda: not (self._state.results or self._state.running)), _LAST_ACK_S * report
@@ -135,9 +135,9 @@ class WorkerService:
         self._pool.shut_down()
 
     def _give_up_unstarted_work(self) -> None:
-        self._collector.leave()
-        self._pickles.leave()
-        for key in list(self._state.staged):
+        self._collector.stop()
+        self._pickles.stop()
+        for key in list(self._state.preparing):
             self.route([StopAttempt(key, 0)])
             self._state.gave_up(key)
         self._state.disconnected()
@@ -160,10 +160,10 @@ class WorkerService:
             address=settings.address or self.link.own_address,
             workspaces=run_as.workspaces,
         )
-        report = self._state.everything(clock.now())
+        report = self._state.full_report(clock.now())
         report.holds = self._files.cache_marks()
         ceilings = process_limits.ceilings(settings.token is None)
-        return Hello(machine, os.getpid(), report, run_as.door, ceilings, dibs.__version__)
+        return Hello(machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__)
 
     def route(self, orders: Iterable[KeeperOrder]) -> None:
         for order in orders:
@@ -203,7 +203,7 @@ class WorkerService:
         if isinstance(refusal, Declined):
             self._state.declined(refusal.key, refusal.reason)
         else:
-            self._state.unfit(refusal)
+            self._state.cannot_run_here(refusal)
         self.link.schedule_report()
 
     def on_prepared(self, key: AttemptKey) -> None:
@@ -218,7 +218,7 @@ class WorkerService:
         self._pickles.fetch_for_keeper(request, user)
 
     def is_pending(self, key: AttemptKey) -> bool:
-        return key in self._state.results or key in self._collector.owed or key in self._state.running
+        return key in self._state.results or key in self._collector.pending or key in self._state.running
 
     def report_result(self, result: Result, successor: AttemptKey | None = None) -> None:
         self.route(self._state.ended(result, clock.now(), successor))
@@ -234,7 +234,7 @@ class WorkerService:
                 # The prefetch window's deadlines are on the wall clock, so a step of that clock spoils them.
                 if step_ms := self._clock.step_ms():
                     self._clock.accept(step_ms)
-                    self.route(state.obey(Recall(), clock.now()))
+                    self.route(state.apply(Recall(), clock.now()))
                 state.tick(clock.now())
                 self._collector.tidy(state.running, state.results)
                 self._pickles.tidy(state.running, state.results)

@@ -1,4 +1,11 @@
-"""What a worker holds and what it owes the server. No I/O: each method returns orders for the keepers."""
+"""The worker's state machine: which attempts it holds, and what it has yet to report to the server.
+
+This module does no I/O. A method that needs something done returns orders for the keepers.
+
+The *prefetch window* holds tasks that the server has sent ahead of time. Each may start only in place of a
+finished attempt with an equal grant, and only until its deadline. Very short tasks are passed on from the
+window to a keeper's *prefetch queue*, which `dibs.worker.keeper.prefetch` describes.
+"""
 
 from collections.abc import Iterable
 from itertools import islice, takewhile
@@ -23,48 +30,55 @@ from dibs.model.resources import Amounts
 
 KeeperOrder = Start | StopAttempt | Limit | Keys | Discard | Recall
 
-_FEW_LEFT = 8
-"""A report may wait for company while the window holds more tasks than this."""
-_LINED_UP_MS = 100
-"""The longest that a task waits in a lineup. It then returns to the window, for any keeper."""
+_LOW_WINDOW = 8
+"""A report may be delayed, to batch it with later ones, while the window holds more tasks than this."""
+_PREFETCH_WAIT_MS = 100
+"""The longest that a task waits in a prefetch queue. It then returns to the window, for any keeper."""
 
 
 class WorkerStateMachine:
+    """Tracks a worker's attempts from the server's `Start` until the server's `Ack` of their results."""
+
     def __init__(self, total: Amounts = ()) -> None:
         self._total = dict(total)
         self.running: dict[AttemptKey, tuple[int, Amounts]] = {}
+        """The start time and the grant of each running attempt."""
         self.results: dict[AttemptKey, Result] = {}
-        """Kept until the server acknowledges them."""
-        self.staged: dict[AttemptKey, bool] = {}
-        """Attempts that were sent to prepare, each with whether it has."""
+        """The results that the server has not yet acknowledged."""
+        self.preparing: dict[AttemptKey, bool] = {}
+        """The attempts that were sent only to prepare, each with whether it is ready."""
         self._window: dict[AttemptKey, tuple[int, Start]] = {}
-        """Each with the latest that it may start."""
-        self._lined_up: dict[AttemptKey, tuple[int, Start]] = {}
-        """The part of the window that keepers have. One that is to be given back is marked as late."""
+        """The prefetch window: each task's `Start`, with the latest time at which it may start."""
+        self._prefetched: dict[AttemptKey, tuple[int, Start]] = {}
+        """The tasks that have moved from the window to a keeper's prefetch queue.
+
+        A task that must go back to the server has the deadline 0, so it is returned when its keeper drops it.
+        """
         self._status = Status()
         self._cancelling = False
-        self._news: Report | None = None
+        self._next_report: Report | None = None
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
         self.running[key] = (started_at, grant)
 
-    def everything(self, now: int) -> Report:
-        """The report that opens a session."""
-        self._news = None
+    def full_report(self, now: int) -> Report:
+        """Returns the report that opens a session, which lists everything that the worker holds."""
+        self._next_report = None
         started = [(key, started_at) for key, (started_at, _) in self.running.items()]
         cancelled = [*self.running, *self.results] if self._cancelling else []
         report = Report(now, started, list(self.results.values()), status=self._status, cancelled=cancelled)
-        report.lined_up = list(self._lined_up)
-        for key, ready in self.staged.items():
+        report.lined_up = list(self._prefetched)
+        for key, ready in self.preparing.items():
             (report.prepared if ready else report.preparing).append(key)
         return report
 
     def disconnected(self) -> None:
-        """The window can no longer be recalled, so it is given up."""
+        """Empties the prefetch window when a session ends, because the server cannot recall its tasks."""
         self._window.clear()
         self._give_all_back()
 
-    def obey(self, order: KeeperOrder | Ack, now: int) -> list[KeeperOrder]:
+    def apply(self, order: KeeperOrder | Ack, now: int) -> list[KeeperOrder]:
+        """Applies an order from the server, and returns the orders that follow from it for the keepers."""
         if isinstance(order, Start):
             return self._start(order, now)
         if isinstance(order, Ack):
@@ -72,30 +86,30 @@ class WorkerStateMachine:
                 self.results.pop(key, None)
         elif isinstance(order, Recall):
             self._give_all_back()
-            return [order] if self._lined_up else []
+            return [order] if self._prefetched else []
         elif isinstance(order, Discard):
-            return [order] if self.staged.pop(order.key, None) is not None else []
-        elif order.key in self.staged:
+            return [order] if self.preparing.pop(order.key, None) is not None else []
+        elif order.key in self.preparing:
             return [order] if isinstance(order, StopAttempt | Limit) else []
         elif order.key in self._window:
             self._give_back([order.key])
-        elif order.key in self._lined_up:
-            self._lined_up[order.key] = (0, self._lined_up[order.key][1])
+        elif order.key in self._prefetched:
+            self._prefetched[order.key] = (0, self._prefetched[order.key][1])
             return [order]
         elif order.key in self.running:
             return [order]
         return []
 
     def _start(self, start: Start, now: int) -> list[KeeperOrder]:
-        if start.key in self.running or start.key in self.results or start.key in self._lined_up:
+        if start.key in self.running or start.key in self.results or start.key in self._prefetched:
             return []
         if start.prepare_only and not self._status.paused:
-            known = start.key in self.staged
-            self.staged.setdefault(start.key, False)
+            known = start.key in self.preparing
+            self.preparing.setdefault(start.key, False)
             return [] if known else [start]
-        # Unless it starts, what was prepared for it is of no more use.
+        # If the attempt does not start, the files that were prepared for it must be removed.
         unused: list[KeeperOrder] = (
-            [Discard(start.key)] if self.staged.pop(start.key, None) is not None else []
+            [Discard(start.key)] if self.preparing.pop(start.key, None) is not None else []
         )
         replaceable = start.window_ms is None or any(start.grant == held[1] for held in self.running.values())
         if self._status.paused or not replaceable:
@@ -104,18 +118,19 @@ class WorkerStateMachine:
         if start.window_ms is not None:
             self._window[start.key] = (now + start.window_ms, start)
             return []
-        if not self._has_room(start.grant):
+        if not self._has_capacity(start.grant):
             self._report().refused.append(start.key)
             return unused
         self.running[start.key] = (now, start.grant)
         return [start]
 
-    def _has_room(self, grant: Amounts) -> bool:
-        """The server keeps this count too. Whatever it may believe, the machine is not overfilled."""
+    def _has_capacity(self, grant: Amounts) -> bool:
+        """Whether a grant fits. The server counts too, but a mistake there must not overfill the machine."""
         free = self.free()
         return all(amount <= free.get(name, amount) for name, amount in grant)
 
     def free(self) -> dict[str, int]:
+        """Returns the capacity that no running attempt holds."""
         left = self._total.copy()
         for _, held in self.running.values():
             for name, amount in held:
@@ -124,27 +139,30 @@ class WorkerStateMachine:
         return left
 
     def prepared(self, key: AttemptKey) -> None:
-        if key in self.staged:
-            self.staged[key] = True
+        if key in self.preparing:
+            self.preparing[key] = True
             self._report().prepared.append(key)
 
     def gave_up(self, key: AttemptKey) -> None:
-        """It stopped preparing, and nothing of it is left."""
+        """Gives the server back an attempt that was stopped before it began, and has left no files."""
         if self._drop(key):
             self._report().returned.append(key)
 
     def _drop(self, key: AttemptKey) -> bool:
-        return self.running.pop(key, None) is not None or self.staged.pop(key, None) is not None
+        return self.running.pop(key, None) is not None or self.preparing.pop(key, None) is not None
 
     def ended(self, result: Result, now: int, successor: AttemptKey | None = None) -> list[KeeperOrder]:
-        """`successor` was next in its keeper's lineup, and so has begun."""
-        self.staged.pop(result.key, None)
+        """Records a result, and starts a task from the prefetch window in its place if one fits.
+
+        `successor` was next in the keeper's prefetch queue, and so has begun already.
+        """
+        self.preparing.pop(result.key, None)
         _, grant = self.running.pop(result.key, (0, ()))
         self.results[result.key] = result
         self._report().results.append(result)
         if successor:
-            del self._lined_up[successor]
-            self._replace(successor, result.outcome.ended_at, grant)
+            del self._prefetched[successor]
+            self._record_replacement(successor, result.outcome.ended_at, grant)
             return []
         key = next((key for key, (_, start) in self._window.items() if start.grant == grant), None)
         if key is None:
@@ -153,44 +171,51 @@ class WorkerStateMachine:
             self._give_all_back()
             return []
         _, start = self._window.pop(key)
-        self._replace(key, now, grant)
+        self._record_replacement(key, now, grant)
         return [start]
 
-    def _replace(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
+    def _record_replacement(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
         self.running[key] = (started_at, grant)
         self._report().started.append((key, started_at))
         if self._cancelling:
             self._report().cancelled.append(key)
 
-    def line_up(self, like: Start, most: int, now: int) -> tuple[int, list[Start]]:
-        """Takes from the window for a keeper that runs the like. Also gives the latest they may start."""
-        way = _way(like)
-        share = islice(self._window.items(), min(most, len(self._window) // len(self.running)) if way else 0)
-        taken = dict(takewhile(lambda item: _way(item[1][1]) == way and now <= item[1][0], share))
+    def take_for_prefetch(self, like: Start, most: int, now: int) -> tuple[int, list[Start]]:
+        """Takes tasks from the window for a prefetch queue, and returns them with their common deadline.
+
+        At most `most` tasks are taken, and only those that are launched in the same way as `like`.
+        """
+        signature = _launch_signature(like)
+        share = islice(
+            self._window.items(), min(most, len(self._window) // len(self.running)) if signature else 0
+        )
+        taken = dict(
+            takewhile(lambda item: _launch_signature(item[1][1]) == signature and now <= item[1][0], share)
+        )
         for key in taken:
-            self._lined_up[key] = self._window.pop(key)
-        latest = min([now + _LINED_UP_MS, *(latest for latest, _ in taken.values())])
+            self._prefetched[key] = self._window.pop(key)
+        latest = min([now + _PREFETCH_WAIT_MS, *(latest for latest, _ in taken.values())])
         return latest, [start for _, start in taken.values()]
 
     def dropped(self, keys: Iterable[AttemptKey], now: int) -> None:
-        """They were lined up, and will not begin there."""
-        self._window = {key: self._lined_up.pop(key) for key in keys} | self._window
+        """Puts tasks that a keeper has dropped from its prefetch queue back at the front of the window."""
+        self._window = {key: self._prefetched.pop(key) for key in keys} | self._window
         self.tick(now)
 
     def declined(self, key: AttemptKey, reason: str) -> None:
-        """A keeper could not begin the attempt, through no fault of the job's."""
+        """Gives back an attempt that a keeper could not begin through no fault of the job, and pauses."""
         self.gave_up(key)
         self.set_status(replace(self._status, paused=reason))
 
-    def unfit(self, unfit: CannotRunHere) -> None:
-        if self._drop(unfit.key):
-            self._report().unfit.append(unfit)
+    def cannot_run_here(self, refusal: CannotRunHere) -> None:
+        if self._drop(refusal.key):
+            self._report().unfit.append(refusal)
         self._give_all_back()
 
     def cancel_everything(self) -> list[KeeperOrder]:
         self._cancelling = True
         self._report().cancelled += self.running
-        return [StopAttempt(key) for key in (*self.running, *self._lined_up, *self.staged)]
+        return [StopAttempt(key) for key in (*self.running, *self._prefetched, *self.preparing)]
 
     def set_status(self, status: Status) -> None:
         if status != self._status:
@@ -199,27 +224,30 @@ class WorkerStateMachine:
             self._give_all_back()
 
     def tick(self, now: int) -> None:
+        """Gives the server back the tasks in the prefetch window that are past their deadlines."""
         self._give_back([key for key, (latest, _) in self._window.items() if latest < now])
 
     @property
-    def has_news(self) -> bool:
-        return self._news is not None
+    def has_report(self) -> bool:
+        return self._next_report is not None
 
     @property
-    def news_can_wait(self) -> bool:
-        news = self._news
-        return news is not None and len(self._window) > _FEW_LEFT and not (news.returned or news.status)
+    def report_can_wait(self) -> bool:
+        report = self._next_report
+        return (
+            report is not None and len(self._window) > _LOW_WINDOW and not (report.returned or report.status)
+        )
 
-    def take_news(self, now: int) -> Report | None:
-        news, self._news = self._news, None
-        if news:
-            news.sent_at = now
-        return news
+    def take_report(self, now: int) -> Report | None:
+        report, self._next_report = self._next_report, None
+        if report:
+            report.sent_at = now
+        return report
 
     def _give_all_back(self) -> None:
-        """What is lined up follows when its keeper drops it."""
+        """Gives the whole window back. Tasks in a prefetch queue follow once they are dropped."""
         self._give_back(list(self._window))
-        self._lined_up = {key: (0, start) for key, (_, start) in self._lined_up.items()}
+        self._prefetched = {key: (0, start) for key, (_, start) in self._prefetched.items()}
 
     def _give_back(self, keys: list[AttemptKey]) -> None:
         for key in keys:
@@ -227,13 +255,17 @@ class WorkerStateMachine:
             self._report().returned.append(key)
 
     def _report(self) -> Report:
-        if self._news is None:
-            self._news = Report(0)
-        return self._news
+        if self._next_report is None:
+            self._next_report = Report(0)
+        return self._next_report
 
 
-def _way(start: Start) -> tuple[object, ...] | None:
-    """Equal for attempts that are launched alike. None for one that its worker must see to itself."""
+def _launch_signature(start: Start) -> tuple[object, ...] | None:
+    """Returns a value that is equal for attempts that are launched in the same way.
+
+    The value is None for an attempt that needs the worker's own attention, and so cannot be in a prefetch
+    queue.
+    """
     if start.files or start.call or start.terminal or start.workspace is not None:
         return None
     return start.user, start.admin, start.grant

@@ -1,4 +1,4 @@
-"""The machine's accounts, and how a keeper that is root acts as one of them."""
+"""Looks up the machine's Unix accounts, and lets a keeper that runs as root act as one of them."""
 
 import os
 import pwd
@@ -33,7 +33,10 @@ def own() -> Account | None:
 
 
 def acting_as(account: Account | None) -> AbstractContextManager[None]:
-    """Files are opened with the account's rights alone. The real ids stay, so it cannot signal the keeper."""
+    """Returns a context in which files are opened with only the account's permissions.
+
+    The real ids do not change, so the account cannot signal the keeper meanwhile.
+    """
     return _acting_as(account) if account else nullcontext()
 
 
@@ -52,7 +55,7 @@ def _acting_as(account: Account) -> Iterator[None]:
 
 
 def become(account: Account) -> None:
-    """For good."""
+    """Switches this process to the account permanently."""
     os.setgroups(account.groups)
     os.setgid(account.gid)
     os.setuid(account.uid)

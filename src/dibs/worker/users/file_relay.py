@@ -1,4 +1,4 @@
-"""Carries files between a worker and an attendant, neither of which can open the other's."""
+"""Carries files between a worker and a user agent, because neither can open the other's files."""
 
 import socket
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.system import tree_io
 from dibs.system.tree_io import Sink, Source
 
-_SILENCE_S = 600
+_TIMEOUT_S = 600
 
 
 class _Pipe:
-    """Frames, each followed by any file's content in frames of its own and then an empty one."""
+    """A stream of frames. A file's content travels in frames of its own, and an empty frame ends it."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.settimeout(_SILENCE_S)
+        connection.settimeout(_TIMEOUT_S)
         self._file = connection.makefile("rwb")
 
     def send(self, value: object) -> None:
@@ -34,7 +34,7 @@ class _Pipe:
                 self._file.read(min(int.from_bytes(self._file.read(4)), limits.TREE_BYTES)), type=kind
             )
         except DecodeError:
-            raise FileTroubleError("the attendant of its user stopped answering") from None
+            raise FileTroubleError("its user's agent (dibs worker attach) stopped answering") from None
 
     def write(self, block: bytes) -> int:
         if block:

@@ -1,4 +1,4 @@
-"""What a worker and the attendant of someone who has attached to it say to each other."""
+"""The messages that a worker exchanges with the user agent of someone who has attached to it."""
 
 import socket
 from collections.abc import Sequence
@@ -9,29 +9,36 @@ from dibs.model.protocol.worker_messages import Message
 
 
 class Attach(Message, tag="Attach"):
+    """The user agent's first message, which names its home."""
+
     home: str
 
 
 class Spawn(Message, tag="Spawn"):
-    """Comes with a keeper's socket, its journal and the folder for its logs."""
+    """Asks for a new keeper. Three descriptors come with it: the keeper's socket, journal and log folder."""
 
     keeper: str
 
 
 class KillOrphans(Message, tag="Bury"):
-    """End what a dead keeper left. It is sent back once that is done."""
+    """Asks the user agent to kill what a dead keeper left. The agent sends it back when that is done."""
 
     keeper: str
     session: int | None
 
 
 class DeleteFolders(Message, tag="Discard"):
+    """Asks the user agent to delete workspaces and private folders."""
+
     folders: list[str]
-    """Inside the attendant's home."""
+    """Paths relative to the user agent's home."""
 
 
 class RelayFiles(Message, tag="Ferry"):
-    """Comes with a socket on which to lay a folder out, or else to collect outputs from it."""
+    """Asks the user agent to lay out a folder, or to collect `outputs` from it.
+
+    A socket comes with the message, and the files travel over it.
+    """
 
     folder: str
     outputs: list[str] | None = None
@@ -51,6 +58,6 @@ def send(connection: socket.socket, message: Message, fds: Sequence[int] = ()) -
 def receive(
     connection: socket.socket, most_fds: int = 0
 ) -> tuple[Attach | Spawn | KillOrphans | DeleteFolders | RelayFiles, list[int]]:
-    """Raises msgspec.DecodeError once the other end has gone."""
+    """Returns the next message and its descriptors. Raises msgspec.DecodeError if the other end has gone."""
     data, fds, _, _ = socket.recv_fds(connection, 65536, most_fds)
     return _decode(data), fds

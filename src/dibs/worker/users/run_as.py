@@ -1,4 +1,4 @@
-"""Decides whom a job runs as, and keeps in touch with the people who have attached to this worker."""
+"""Decides which account a job runs as, and stays connected to the users who have attached to this worker."""
 
 import asyncio
 import logging
@@ -28,42 +28,50 @@ from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, Relay
 log = logging.getLogger(__name__)
 
 _NOBODY = "nobody"
-_RETURN_S = 1.0
-"""How long those who were attached to the last worker get to find this one."""
+_REATTACH_S = 1.0
+"""How long a starting worker waits for the users who were attached to the previous one to reconnect."""
 _FOLDERS_AT_A_TIME = 1000
 
 
 class RunAs:
+    """Plans each attempt's account, sandbox and folder, and sends requests to attached users' agents."""
+
     def __init__(
-        self, home: Home, setup: WorkerSettings, gpu_uuids: dict[str, str], changed: Callable[[], None]
+        self,
+        home: Home,
+        settings: WorkerSettings,
+        gpu_uuids: dict[str, str],
+        on_users_changed: Callable[[], None],
     ) -> None:
         self._home = home
-        self._setup = setup
-        self._changed = changed
+        self._settings = settings
+        self._on_users_changed = on_users_changed
         self._root = os.getuid() == 0
-        self._sandbox = sandbox.prepare(home) if setup.shared and setup.isolation else None
+        self._sandbox = sandbox.prepare(home) if settings.shared and settings.isolation else None
         self._attached: dict[str, tuple[socket.socket, str]] = {}
-        self._buried: set[str] = set()
+        self._cleaned_up: set[str] = set()
         os.makedirs(home.people, 0o700, exist_ok=True)
         if not (mark := read_saved(path := f"{home.people}/.mark")):
             save(path, mark := secrets.token_hex(8).encode())
         self._name = f"dibs-{mark.decode()}"
         self._public = f"/var/tmp/{self._name}"
-        """Holds the workspaces of other accounts, which could not reach into the home of a root worker."""
+        """The folder for other accounts' workspaces, as they cannot enter the home of a root worker."""
         self._gpu_uuids = gpu_uuids
-        self.engine, self.apptainer = engines.engine(setup.container_engine), shutil.which("apptainer")
-        if setup.container_engine and not self.engine:
+        self.engine, self.apptainer = engines.engine(settings.container_engine), shutil.which("apptainer")
+        if settings.container_engine and not self.engine:
             log.warning(
-                "%s is missing or does not answer, so no images are run with it", setup.container_engine
+                "%s is missing or does not answer, so no images are run with it", settings.container_engine
             )
-        # On a shared worker any job could listen in its place, since it has the same account.
-        self.door = (
-            (self._name, os.getuid()) if setup.attachable and not (self._root or setup.shared) else None
+        # Nobody can attach to a shared worker. Its jobs have the worker's own account, so any of them could
+        # listen on this socket in its place.
+        self.attach_socket = (
+            (self._name, os.getuid()) if settings.attachable and not (self._root or settings.shared) else None
         )
 
     @property
     def users(self) -> tuple[str, ...] | None:
-        return None if self._root or self._setup.shared else (self._setup.owner, *self.attached)
+        """The users whose jobs this worker can run, or None if it can run anyone's."""
+        return None if self._root or self._settings.shared else (self._settings.owner, *self.attached)
 
     @property
     def attached(self) -> tuple[str, ...]:
@@ -71,18 +79,20 @@ class RunAs:
 
     @property
     def workspaces(self) -> dict[str, str]:
+        """The folder that holds each user's workspaces. The key "" stands for all other users."""
         attached = {user: f"{home}/workspaces" for user, (_, home) in self._attached.items()}
         own = self._home.workspaces
-        return {"": self._public if self._root else own, self._setup.owner: own} | attached
+        return {"": self._public if self._root else own, self._settings.owner: own} | attached
 
     def is_attached(self, user: str) -> bool:
         return user in self._attached
 
     def logs(self, user: str) -> str:
+        """Returns the folder in which an attached user's keepers write logs."""
         return f"{self._home.people}/{user}"
 
     def launch(self, start: Start) -> Launch | CannotRunHere:
-        """How to run it, or why it cannot run here."""
+        """Decides how to run an attempt, or returns the reason why it cannot run here."""
         user, files, base, public = start.user, start.files, self._home.path, False
         launch = Launch(start, self._home.workspaces)
         if start.workspace is not None:
@@ -90,15 +100,16 @@ class RunAs:
         if user in self._attached:
             base = self._attached[user][1]
             launch.workspaces = f"{base}/workspaces"
-        elif user == self._setup.owner and (start.admin or not self._root):
+        elif user == self._settings.owner and (start.admin or not self._root):
             pass
         elif self._root:
-            launch.account, launch.sandbox = _NOBODY if self._setup.shared else user, self._sandbox
+            launch.account, launch.sandbox = _NOBODY if self._settings.shared else user, self._sandbox
             base, launch.workspaces, public = self._public, self._public, True
-        elif self._setup.shared:
+        elif self._settings.shared:
             launch.sandbox = self._sandbox
         else:
-            return CannotRunHere(start.key, f"{self._setup.name} does not run {user}'s jobs", whole_job=True)
+            detail = f"{self._settings.name} does not run {user}'s jobs"
+            return CannotRunHere(start.key, detail, whole_job=True)
         if files and files.private:
             launch.folder = f"{base}/{_private_folder(start.key)}"
         if public and (launch.folder or start.workspace is not None or (files and files.image)):
@@ -106,15 +117,15 @@ class RunAs:
         if files and files.image:
             launch.engine = self.apptainer if files.image.endswith(IMAGE_FILE) else self.engine
             if launch.sandbox or not launch.engine:
-                detail = f"{self._setup.name} cannot run {user}'s containers"
+                detail = f"{self._settings.name} cannot run {user}'s containers"
                 return CannotRunHere(start.key, detail, whole_job=True)
             launch.gpu_uuids = self._gpu_uuids
         return launch
 
-    def ferry(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
-        """A connection to the user's attendant, for `dibs.worker.users.file_relay`."""
+    def open_file_relay(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
+        """Opens a connection to the user's agent, for `dibs.worker.users.file_relay`."""
         if user not in self._attached:
-            raise FileTroubleError(f"{user} is no longer attached to {self._setup.name}")
+            raise FileTroubleError(f"{user} is no longer attached to {self._settings.name}")
         ours, theirs = socket.socketpair()
         with theirs:
             protocol.send(self._attached[user][0], RelayFiles(pack(folder), outputs), [theirs.fileno()])
@@ -127,10 +138,10 @@ class RunAs:
             raise PermissionError(0, f"{self._public} belongs to someone else")
         os.chmod(self._public, 0o711)
 
-    def discard(
+    def delete_folders(
         self, leases: Sequence[int] = (), jobs: Sequence[int] = (), attempts: Sequence[AttemptKey] = ()
     ) -> None:
-        """Deletes workspaces and private folders, whoever has them. Call it in a thread."""
+        """Deletes workspaces and private folders, whichever account owns them. Call it in a thread."""
         work = [*(f"work/{job}" for job in jobs), *map(_private_folder, attempts)]
         names = [*work, *(f"workspaces/{lease}" for lease in leases)]
         paths = [f"{self._home.path}/{name}" for name in names]
@@ -143,20 +154,21 @@ class RunAs:
                 with suppress(OSError):
                     protocol.send(connection, DeleteFolders(names[first : first + _FOLDERS_AT_A_TIME]))
 
-    async def open_door(self) -> None:
-        if not self.door:
+    async def listen_for_users(self) -> None:
+        """Opens the socket at which users attach, and waits briefly for those who were attached before."""
+        if not self.attach_socket:
             return
         listener, loop = protocol.new_socket(), asyncio.get_running_loop()
         try:
             listener.bind(f"\0{self._name}")
         except OSError as error:
-            log.error("nobody can attach, as the socket for that cannot be had: %s", error.strerror)
-            self.door = None
+            log.error("users cannot attach, because the socket cannot be opened: %s", error.strerror)
+            self.attach_socket = None
             return
         listener.listen()
         listener.setblocking(False)
         loop.add_reader(listener, self._accept, listener)
-        known, deadline = {n for n in os.listdir(self._home.people) if n[0] != "."}, loop.time() + _RETURN_S
+        known, deadline = {n for n in os.listdir(self._home.people) if n[0] != "."}, loop.time() + _REATTACH_S
         while not known <= self._attached.keys() and loop.time() < deadline:
             await asyncio.sleep(0.02)
 
@@ -164,36 +176,38 @@ class RunAs:
         with suppress(OSError):
             connection, _ = listener.accept()
             connection.setblocking(False)
-            # A job on a shared worker has the worker's own account, and must not pass for its owner.
+            # A job on a shared worker has the worker's own account, and must not pose as its owner.
             if (uid := unix.peer_uid(connection)) == os.getuid():
                 connection.close()
             else:
-                asyncio.get_running_loop().add_reader(connection, self._hear, connection, account_name(uid))
+                asyncio.get_running_loop().add_reader(
+                    connection, self._on_readable, connection, account_name(uid)
+                )
 
-    def _hear(self, connection: socket.socket, user: str) -> None:
+    def _on_readable(self, connection: socket.socket, user: str) -> None:
         try:
             message, _ = protocol.receive(connection)
             if isinstance(message, Attach):
                 os.makedirs(self.logs(user), exist_ok=True)
-                os.chmod(self.logs(user), 0o777)  # Only a keeper that is handed it can reach it.
+                os.chmod(self.logs(user), 0o777)  # Only a keeper that is handed the folder can reach it.
         except BlockingIOError:
             return
         except (OSError, DecodeError, UnicodeError):
-            self._part(connection, user)
+            self._detach(connection, user)
             return
         if isinstance(message, Attach):
             self._attached[user] = connection, message.home
             log.info("%s attached", user)
-            self._changed()
+            self._on_users_changed()
         elif isinstance(message, KillOrphans):
-            self._buried.add(f"{user}/{message.keeper}")
+            self._cleaned_up.add(f"{user}/{message.keeper}")
 
-    def _part(self, connection: socket.socket, user: str) -> None:
+    def _detach(self, connection: socket.socket, user: str) -> None:
         asyncio.get_running_loop().remove_reader(connection)
         if user in self._attached and self._attached[user][0] is connection:
             del self._attached[user]
             log.info("%s detached", user)
-            self._changed()
+            self._on_users_changed()
         connection.close()
 
     def spawn_keeper(self, user: str, keeper_id: str, listener: int, journal: int) -> None:
@@ -203,12 +217,15 @@ class RunAs:
         finally:
             os.close(logs)
 
-    async def bury(
+    async def kill_orphans(
         self, user: str, keeper_id: str, session: int | None, is_empty: Callable[[], bool]
     ) -> None:
-        """Only their attendant can end their processes. Without one, these have to end by themselves."""
+        """Waits until the processes of an attached user's dead keeper have gone.
+
+        Only that user's agent can kill them. While the user is detached, they have to end by themselves.
+        """
         asked = None
-        while f"{user}/{keeper_id}" not in self._buried:
+        while f"{user}/{keeper_id}" not in self._cleaned_up:
             if user not in self._attached:
                 if is_empty():
                     return
@@ -216,7 +233,7 @@ class RunAs:
                 with suppress(OSError):
                     protocol.send(asked := self._attached[user][0], KillOrphans(keeper_id, session))
             await asyncio.sleep(0.05 if user in self._attached else 1)
-        self._buried.remove(f"{user}/{keeper_id}")
+        self._cleaned_up.remove(f"{user}/{keeper_id}")
 
 
 def _private_folder(key: AttemptKey) -> str:

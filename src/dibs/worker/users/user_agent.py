@@ -1,6 +1,7 @@
-"""The process behind `dibs worker attach`: `python -m dibs.worker.attendant HOME MODE`.
+"""The user agent: the process that `dibs worker attach` starts, as `python -m dibs.worker.attendant`.
 
-It starts keepers under its own account for a worker that runs under another, and does nothing else for it.
+The agent runs under a user's own account, and serves a worker that runs under another. It starts keepers for
+that user's jobs, moves and deletes their files, and kills what a dead keeper leaves.
 """
 
 import asyncio
@@ -26,26 +27,28 @@ from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, Relay
 
 log = logging.getLogger(__name__)
 
-_AGAIN_S = 0.3
+_RETRY_S = 0.3
 
 
 class UserAgent:
+    """Stays connected to the worker, and carries out its requests under the user's account."""
+
     def __init__(self, home: Home) -> None:
         self._home = home
-        self._door, self._uid = json.loads(read_saved(home.setup) or b"")
+        self._socket_name, self._uid = json.loads(read_saved(home.setup) or b"")
         self._keepers: set[int] = set()
 
     async def run(self) -> None:
         while True:
             with protocol.new_socket() as connection, suppress(OSError, DecodeError):
-                connection.connect(f"\0{self._door}")
+                connection.connect(f"\0{self._socket_name}")
                 # Anyone could listen under that name while the worker is away.
                 if unix.peer_uid(connection) == self._uid:
                     protocol.send(connection, Attach(self._home.path))
                     log.info("attached")
                     await self._serve(connection)
             orphans.reap()
-            await asyncio.sleep(_AGAIN_S)
+            await asyncio.sleep(_RETRY_S)
 
     async def _serve(self, connection: socket.socket) -> None:
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
@@ -60,13 +63,13 @@ class UserAgent:
                 self._spawn(message.keeper, fds)
             elif isinstance(message, KillOrphans):
                 self._keepers -= {message.session}
-                await orphans.end(message.keeper, message.session, lambda: self._keepers)
+                await orphans.kill(message.keeper, message.session, lambda: self._keepers)
                 protocol.send(connection, message)
             elif isinstance(message, DeleteFolders):
                 for folder in message.folders:
                     await asyncio.to_thread(tree_io.remove, f"{self._home.path}/{folder}")
             elif isinstance(message, RelayFiles):
-                threading.Thread(target=_ferry, args=(message, fds[0]), daemon=True).start()
+                threading.Thread(target=_relay_files, args=(message, fds[0]), daemon=True).start()
 
     def _spawn(self, keeper_id: str, fds: list[int]) -> None:
         try:
@@ -79,7 +82,7 @@ class UserAgent:
                 os.close(fd)
 
 
-def _ferry(order: RelayFiles, fd: int) -> None:
+def _relay_files(order: RelayFiles, fd: int) -> None:
     with socket.socket(fileno=fd) as connection, suppress(OSError):
         if order.outputs is None:
             file_relay.receive_inputs(connection, unpack(order.folder))
@@ -89,9 +92,9 @@ def _ferry(order: RelayFiles, fd: int) -> None:
 
 def serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     if not daemon.lock(home.worker_lock, 1, dibs.__version__):
-        raise BusyError(f"an attendant is already running in {home.path}")
+        raise BusyError(f"a user agent is already running in {home.path}")
     linux.become_subreaper()
-    attendant = UserAgent(home)
+    agent = UserAgent(home)
     ready({})
     with suppress(KeyboardInterrupt):
-        asyncio.run(attendant.run())
+        asyncio.run(agent.run())
