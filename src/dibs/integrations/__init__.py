@@ -1,1 +1,1 @@
-"""Fits dibs to the tools that people already use."""
+"""Adapters for tools that users already have: Slurm batch scripts and Snakemake."""

@@ -32,12 +32,12 @@ def _models(asked: Iterable[str], workers: Sequence[CandidateNode]) -> str | Non
 
 
 def model(asked: str, workers: Sequence[CandidateNode]) -> str:
-    """If no worker has it, the server says which models there are."""
+    """Returns the condition for a GPU model. If no worker has it, the server's error lists the models."""
     return _models([asked], workers) or f"gpu_model={asked}"
 
 
 def features(text: str, workers: Sequence[CandidateNode]) -> list[str]:
-    """A feature is a label that is there, or else a model of GPU."""
+    """Turns a `--constraint` into conditions. A feature is a label that some worker has, or a GPU model."""
     if re.search(r"[][*!]", text) or ("|" in text and re.search(r"(^|[&,])[^()&,]*\|", text) and "&" in text):
         raise InvalidError(f"dibs does not support {quote_short(text)}", "use dibs submit --require")
     found = []
@@ -81,7 +81,8 @@ def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_mode
         found.append(f"name in {','.join(named)}")
     excluded = request.get("exclude", _hosts) or []
     known = {worker.name for worker in workers}
-    # Long lists mostly name another site's machines, and a job's conditions are limited.
+    # A job may have only so many conditions, and a long list mostly names another cluster's machines, so
+    # the unknown names in it are dropped.
     return found + [f"name!={name}" for name in excluded if len(excluded) <= 16 or name in known]
 
 

@@ -12,8 +12,9 @@ from dibs.system.text_files import decode, read_bytes
 
 SCRIPT_BYTES = 2**20
 
-# A name ends in = if it takes a value, and in ? if it may have one. Its letter follows a slash.
-_FOLLOWED = """
+# In these tables of sbatch's options, the short letter follows a slash. An entry ends in = if the option
+# takes a value, and in ? if the value is optional.
+_SUPPORTED = """
     array/a= chdir/D= constraint/C= cpus-per-gpu= cpus-per-task/c= dependency/d= error/e= exclude/x=
     exclusive? export= export-file= gpu-bind= gpus/G= gpus-per-node= gpus-per-task= gres= hold/H ignore-pbs
     input/i= job-name/J= licenses/L= mem= mem-per-cpu= mem-per-gpu= mincpus= nice? no-requeue nodefile/F=
@@ -21,7 +22,7 @@ _FOLLOWED = """
     priority= requeue signal= test-only time/t= tmp= begin/b= distribution/m=
     get-user-env? kill-on-invalid-dep= parsable quiet/Q use-min-nodes verbose/v wait-all-nodes=
 """
-_OF_THE_SITE = """
+_IGNORED = """
     account/A= acctg-freq= cluster-constraint= clusters/M= comment= contiguous core-spec/S= cores-per-socket=
     cpu-freq= delay-boot= extra-node-info/B= gpu-freq= gres-flags= hint= mail-type= mail-user= mcs-label=
     mem-bind= network= no-kill/k? ntasks-per-core= ntasks-per-socket= oversubscribe/s partition/p= power=
@@ -49,7 +50,7 @@ _VARIABLES = """
     no-requeue open-mode output overcommit partition power profile qos requeue reservation signal spread-job
     thread-spec threads-per-core TIMELIMIT:time wait wckey
 """
-_RIVALS = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
+_MUTUALLY_EXCLUSIVE = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
 _PIECE = re.compile(r"""\\(\S?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s"'\\#]+)|(\s+)|(#.*)|(.)""")
 
 
@@ -63,24 +64,26 @@ def _kinds(table: str) -> list[_Argument]:
     return [_Argument(*found) for found in re.findall(r"([a-z-]+)(?:/(\w))?([=?]?)", table)]
 
 
-_KINDS = {kind.name: kind for kind in _kinds(" ".join((_FOLLOWED, _OF_THE_SITE, *_REFUSED)))}
+_KINDS = {kind.name: kind for kind in _kinds(" ".join((_SUPPORTED, _IGNORED, *_REFUSED)))}
 _LETTERS = {kind.letter: kind for kind in _KINDS.values() if kind.letter}
 _HINTS = {_kinds(text)[0].name: hint for text, hint in _REFUSED.items()}
-SITE_ONLY = frozenset(kind.name for kind in _kinds(_OF_THE_SITE))
+SITE_ONLY = frozenset(kind.name for kind in _kinds(_IGNORED))
 
 
 class Directive(NamedTuple):
+    """The value of one sbatch option."""
+
     value: str
     place: str
-    """Where it was written, for errors."""
+    """The line or variable in which the option was written, for errors."""
 
 
 Directives = dict[str, Directive]
-"""By the option's full name."""
+"""A script's directives, by each option's full name."""
 
 
 def read_script(path: str) -> str:
-    """With Unix line endings and no byte order mark. Other bytes stay as they are, whatever they encode."""
+    """Reads a script, giving it Unix line endings and no byte order mark. Other bytes stay as they are."""
     content = read_bytes(path, SCRIPT_BYTES)
     with error_context(path):
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content[:2]:
@@ -90,12 +93,12 @@ def read_script(path: str) -> str:
             raise InvalidError("it holds NUL characters, so it is not a script")
         if not text.startswith("#!"):
             raise InvalidError("its first line does not name an interpreter", "begin it with #!/bin/bash")
-    # In a file that was saved for Unix, a carriage return inside a line is meant.
+    # In a file with Unix line endings, a carriage return inside a line is deliberate.
     return re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
 
 
 def header(script: str) -> Iterator[tuple[int, str]]:
-    """The numbered lines before the first command."""
+    """Yields the numbered lines that come before the script's first command."""
     for number, line in enumerate(script.split("\n"), 1):
         if line.strip() and not line.lstrip().startswith("#"):
             return
@@ -103,7 +106,7 @@ def header(script: str) -> Iterator[tuple[int, str]]:
 
 
 def parse(script: str, environment: Mapping[str, str]) -> Directives:
-    """The last mention of an option wins, and a variable wins over the script."""
+    """Reads the options. The last mention of an option wins, and a variable wins over the script."""
     words: list[Directive] = []
     for number, line in header(script):
         if line.startswith("#SBATCH"):
@@ -118,11 +121,11 @@ def parse(script: str, environment: Mapping[str, str]) -> Directives:
                 other = "requeue" if name == "no-requeue" else "no-requeue"
                 given.pop(other, None)
                 found.pop(other, None)
-        for rivals in _RIVALS:
-            if len(both := [name for name in rivals if name in given]) > 1:
+        for exclusive in _MUTUALLY_EXCLUSIVE:
+            if len(both := [name for name in exclusive if name in given]) > 1:
                 place = given[both[1]].place
                 raise InvalidError(f"{place}: --{both[0]} and --{both[1]} cannot be used together")
-            for name in rivals if both else ():
+            for name in exclusive if both else ():
                 found.pop(name, None)
         found |= given
     for name, directive in found.items():
@@ -132,7 +135,7 @@ def parse(script: str, environment: Mapping[str, str]) -> Directives:
 
 
 def split(line: str) -> list[str]:
-    """Words as sbatch finds them: quotes and backslashes protect, and # begins a comment even in a word."""
+    """Splits a line as sbatch does: quotes and backslashes protect, and # begins a comment even in a word."""
     words: list[str] = []
     inside = False
     for piece in _PIECE.finditer(line):
@@ -147,7 +150,7 @@ def split(line: str) -> list[str]:
 
 
 def _options(words: list[Directive]) -> Iterator[tuple[str, Directive]]:
-    """As getopt_long reads them. The words are in reverse."""
+    """Yields the options as getopt_long would read them. `words` is in reverse order, and is used up."""
     while words:
         word, place = words.pop()
         with error_context(place):
@@ -169,7 +172,7 @@ def _options(words: list[Directive]) -> Iterator[tuple[str, Directive]]:
 
 
 def _named(name: str) -> _Argument:
-    """Any start of a name will do that is the start of no other."""
+    """Finds a long option by its name, or by any prefix that fits only one option."""
     known = {one: one for one in _KINDS} | _ALIASES
     fitting = (
         {known[name]} if name in known else {full for one, full in known.items() if one.startswith(name)}

@@ -1,4 +1,4 @@
-"""Makes a job of a batch script."""
+"""Turns a Slurm batch script into a dibs job."""
 
 import os
 import re
@@ -21,12 +21,14 @@ from dibs.model.text.escaping import printable, quote_short
 from dibs.model.text.units import SECOND, parse_duration
 from dibs.system.text_files import read_bytes
 
-_NOT_WITH = ("each_line", "each_row", "each_worker", "shell")
-_OF_ANOTHER_JOB = re.compile(
+_CONFLICTING_FLAGS = ("each_line", "each_row", "each_worker", "shell")
+_PARENT_JOB_VARIABLE = re.compile(
     r"DIBS_SBATCH.*|SLURMD_NODENAME|SLURM_(ARRAY_|JOB|STEP|N[A-Z]|CPUS_|MEM_PER|GPU|TASK|RESTART|EXPORT).*"
 )
-"""What a script that is submitted from inside a job must not take for its own."""
-_MISSING = re.compile(r"^[^#\n]*?\b(sbatch|scancel|squeue|sacct|scontrol +(?!show|-)\w+) ", re.MULTILINE)
+"""The variables that a script must not inherit when it is submitted from inside another job."""
+_MISSING_COMMAND = re.compile(
+    r"^[^#\n]*?\b(sbatch|scancel|squeue|sacct|scontrol +(?!show|-)\w+) ", re.MULTILINE
+)
 _SITE_VARIABLES = {"partition": "SLURM_JOB_PARTITION", "account": "SLURM_JOB_ACCOUNT", "qos": "SLURM_JOB_QOS"}
 _COMPARED_TASKS = 500
 
@@ -40,15 +42,17 @@ class BatchSubmission(NamedTuple):
 def submission(
     path: str, arguments: Sequence[str], flags: Mapping[str, Any], connection: Connection
 ) -> BatchSubmission:
-    """`flags` are dibs's own options, which win over the script's."""
-    for flag in (flag for flag in _NOT_WITH if flag in flags):
+    """Builds the request that submits a script. `flags` are dibs's own options, which override the
+    script's.
+    """
+    for flag in (flag for flag in _CONFLICTING_FLAGS if flag in flags):
         raise InvalidError(f"--sbatch and --{flag.replace('_', '-')} cannot be used together")
     if path != "-" and not os.path.exists(path):
         path = shutil.which(path, os.R_OK) or path
     script = directives.read_script(path)
     with error_context(path):
         request = BatchRequest(path, directives.parse(script, os.environ), flags)
-        _review(request, script)
+        _check_compatibility(request, script)
     allocation = NodeNeeds(
         request, connection.call(requests.workers()), connection.call(requests.providers())
     )
@@ -83,7 +87,7 @@ def submission(
     variables = exported | _variables(request, name) | allocation.variables()
     variables |= array.variables() if array else {}
     if flags.keys() & {"input", "snapshot", "cache"}:
-        variables["SLURM_SUBMIT_DIR"] = ""  # The private folder then stands for it.
+        variables["SLURM_SUBMIT_DIR"] = ""  # The launcher then uses the job's private folder.
     job["env"] = variables | launcher.variables(script, settings)
     for flag, value in flags.items():
         if flag in ("env", "resource"):
@@ -97,25 +101,25 @@ def submission(
         command = [word.replace("{}", "{{}}") for word in command]
     spec = options.spec(command, job) | {"launcher": launcher.COMMAND}
     inherited = {
-        name: text for name, text in options.environment().items() if not _OF_ANOTHER_JOB.match(name)
+        name: text for name, text in options.environment().items() if not _PARENT_JOB_VARIABLE.match(name)
     }
     workflow = {"steps": {"": spec}, "environment": inherited}
     return BatchSubmission(workflow, request.notes, "test-only" in request)
 
 
-def _review(request: BatchRequest, script: str) -> None:
-    """Refuses or notes what will not go as it does on Slurm."""
+def _check_compatibility(request: BatchRequest, script: str) -> None:
+    """Refuses, or adds a note about, anything in the script that would behave differently than on Slurm."""
     lines = [line for _, line in directives.header(script)]
     foreign = next((line.split()[0] for line in lines if re.match(r"#(PBS|BSUB)\s", line)), None)
     if foreign and "ignore-pbs" not in request:
         if not any(line.startswith("#SBATCH") for line in lines):
             raise InvalidError(
-                f"dibs does not support {foreign} lines", "set SBATCH_IGNORE_PBS=1 to pass over them"
+                f"dibs does not support {foreign} lines", "set SBATCH_IGNORE_PBS=1 to ignore them"
             )
         request.notes.append(f"its {foreign} lines are ignored")
     if ignored := [f"--{name}" for name in request.directives if name in directives.SITE_ONLY]:
         request.notes.append(f"ignored, as only a Slurm site acts on them: {', '.join(ignored)}")
-    if missing := sorted({" ".join(found.split()) for found in _MISSING.findall(script)}):
+    if missing := sorted({" ".join(found.split()) for found in _MISSING_COMMAND.findall(script)}):
         request.notes.append(f"the script mentions {', '.join(missing)}, which dibs does not provide")
 
 
@@ -148,12 +152,12 @@ def _appends(text: str) -> bool:
 
 
 def _file(pattern: str) -> str:
-    # Left as it is, ~ would be made as a folder.
+    # Without expansion, a folder named ~ would be created.
     return os.devnull if pattern.lower() == "none" else os.path.expanduser(pattern)
 
 
 def _warning(request: BatchRequest, job: dict[str, Any]) -> dict[str, launcher.Setting]:
-    """Gives the job its warning, and says whom the launcher is to pass it to."""
+    """Sets the job's warning signal, and returns the settings for passing that signal on in the launcher."""
     asked, flag = request.get("signal", values.warning), request.flags.get("signal")
     warned = "either" if asked is None else "script" if asked.to_script else "steps"
     if flag:
@@ -173,13 +177,13 @@ def _warning(request: BatchRequest, job: dict[str, Any]) -> dict[str, launcher.S
 
 
 def _exported(request: BatchRequest) -> tuple[dict[str, object], bool]:
-    """The variables that are named, and whether the others are left behind."""
+    """Returns the variables that `--export` names, and whether all the others are dropped."""
     text = request.text("export") or ("" if "export-file" in request else "ALL")
     entries = [
         re.sub(r"""(["'])(.*?)\1""", r"\2", one) for one in re.findall(r"""(?:".*?"|'.*?'|[^,])+""", text)
     ]
     clean = not any(entry.upper() == "ALL" for entry in entries)
-    own = {name: value for name, value in os.environ.items() if not _OF_ANOTHER_JOB.match(name)}
+    own = {name: value for name, value in os.environ.items() if not _PARENT_JOB_VARIABLE.match(name)}
     found: dict[str, object] = {name: own[name] for name in own if clean and name.startswith("SLURM_")}
     for entry in [*(request.get("export-file", _entries_in) or ()), *entries]:
         name, valued, value = entry.partition("=")

@@ -1,6 +1,7 @@
 """Packs a script with the shell code that runs it, so that a job needs nothing of dibs on its worker.
 
-All of it travels in the job's environment, which other accounts cannot read as they can a command line.
+The script and the code are passed in the job's environment, because other accounts can read a command line
+but not an environment.
 """
 
 import shlex
@@ -13,23 +14,23 @@ from dibs.model.jobs import batch_runtime
 # With -p, bash reads no start-up file and defines no inherited function, but passes both on.
 COMMAND = ["/bin/bash", "-p", "-c", 'eval "$DIBS_SBATCH"', "sbatch"]
 CARRIER = "USR1"
-"""The warning that dibs sends to the launcher, which passes on the one that the script asked for."""
+"""The signal with which dibs warns the launcher, which then sends the signal that the script asked for."""
 _PART_CHARS = 30_000
-"""Linux takes at most 128 KiB in one variable."""
+"""The size of each piece of the script, since Linux takes at most 128 KiB in one variable."""
 _MEETING_S = 120
-"""Twice as long as NFS may hide a new file."""
+"""How long the nodes of a job wait for each other: twice as long as NFS may hide a new file."""
 
 Setting = str | int | list[int]
 
 
 def variables(script: str, settings: Mapping[str, Setting]) -> dict[str, str]:
     parts = [script[at : at + _PART_CHARS] for at in range(0, len(script), _PART_CHARS)]
-    # What comes before `indices` counts for --key and --cache, as `batch_runtime` describes.
+    # The settings before `indices` count towards --key and --cache, as `batch_runtime` describes.
     known = {**settings, "parts": len(parts), "indices": values.INDICES, "meeting_s": _MEETING_S}
     assignments = "".join(f"_{name}={_word(value)}\n" for name, value in known.items())
     return {
         batch_runtime.LAUNCHER: assignments + _code("common", "launch"),
-        batch_runtime.SRUN: _code("srun_options", "srun_room", "srun"),
+        batch_runtime.SRUN: _code("srun_options", "srun_resources", "srun"),
         batch_runtime.SCONTROL: _code("scontrol"),
         **{f"DIBS_SBATCH_SCRIPT_{number}": part for number, part in enumerate(parts)},
     }

@@ -22,15 +22,18 @@ if TYPE_CHECKING:
 _MOST_CPUS = 65_535
 _GPU_FLAGS = ("gpu", "gpu_mem", "device")
 _ECHOED = ("gpus", "gpus-per-node", "gpus-per-task", "gpu-bind", "cpus-per-gpu", "ntasks-per-gpu")
-"""Each has a variable of its name that says what was asked for."""
+"""The options whose values the job gets in variables of the same name, as in SLURM_GPUS_PER_NODE."""
 
 
-def _up(amount: int, parts: int) -> int:
+def _divide_up(amount: int, parts: int) -> int:
     return -(-amount // parts)
 
 
 class NodeNeeds:
-    """Every node gets what the busiest one needs, since the ranks of a job are alike."""
+    """The number of nodes in a script's job, and the resources of each.
+
+    Every node gets what the busiest one needs, since all ranks of a job have the same shape.
+    """
 
     def __init__(
         self, request: BatchRequest, workers: Sequence[WorkerJson], providers: Sequence[ProviderJson] = ()
@@ -43,7 +46,7 @@ class NodeNeeds:
             ),
             *(CandidateNode(None, one["labels"], one["total"], borrowed=True) for one in providers),
         ]
-        # A borrowed worker has the size that earlier work needed, and will soon have gone.
+        # Borrowed workers are left out: each was sized for earlier work, and will soon be returned.
         self._sizes = [worker["total"] for worker in workers if not worker["allocation"]]
         self._sizes += [
             one["total"] for one in providers for _ in range(min(one["max_allocations"], limits.NODES))
@@ -75,9 +78,11 @@ class NodeNeeds:
         self._cpus = self._count_cpus()
 
     def _node_counts(self) -> range:
-        """Those that it may have. It takes the first that the workers are large enough for."""
+        """Returns the possible numbers of nodes. The job takes the first for which the workers are large
+        enough.
+        """
         request, ntasks = self._request, self._asked_tasks
-        needed = _up(ntasks, self._per_node) if ntasks and self._per_node else 1
+        needed = _divide_up(ntasks, self._per_node) if ntasks and self._per_node else 1
         if "nodes" in request.flags:
             with error_context("nodes"):
                 least = most = parse_int(request.flags["nodes"], 1, limits.NODES)
@@ -106,7 +111,7 @@ class NodeNeeds:
     def _asked_gpus(self, tasks: int) -> GpuCount:
         asked = [one for one in (self._gres, self._node_gpus) if one]
         if total := self._total_gpus:
-            asked.append(total._replace(number=_up(total.number, self.nodes)))
+            asked.append(total._replace(number=_divide_up(total.number, self.nodes)))
         if each := self._task_gpus:
             asked.append(each._replace(number=each.number * tasks))
         if len(models := {one.model for one in asked if one.model}) > 1:
@@ -118,7 +123,7 @@ class NodeNeeds:
             return GpuCount(_whole(self._request.flags.get("gpu")) or 1)
         asked = self._asked_gpus(self.tasks[0])
         if not asked.number and (per_gpu := self._request.get("ntasks-per-gpu", values.count)):
-            return GpuCount(_up(self.tasks[0], per_gpu))
+            return GpuCount(_divide_up(self.tasks[0], per_gpu))
         return asked
 
     def _count_cpus(self) -> int:
@@ -132,12 +137,12 @@ class NodeNeeds:
 
     @property
     def shares_cpus(self) -> bool:
-        """SLURM_CPUS_PER_TASK follows from what the job is granted, and not from the script."""
+        """Whether SLURM_CPUS_PER_TASK follows from what the job is granted, and not from the script."""
         return "cpu" in self._request.flags and self._task_cpus is not None
 
     @property
     def fills_cpus(self) -> bool:
-        """Nothing says how many tasks there are, so Slurm would report one for each CPU."""
+        """Whether the script gives no number of tasks, in which case Slurm would report one for each CPU."""
         return self._ntasks is None and self._task_cpus is None
 
     def options(self) -> dict[str, Any]:
@@ -158,7 +163,7 @@ class NodeNeeds:
         most_cpus = self._cpus
         large = [worker for worker in workers if worker.total["cpu"] >= self._cpus]
         if "exclusive" in request and (large or not workers):
-            # With no worker to name, only a range keeps it off one that is too small.
+            # With no worker to name, only a range of CPUs keeps the job off a worker that is too small.
             found["cpu"] = "all" if large or self._cpus == 1 else f"{self._cpus}..{_MOST_CPUS}"
             if large and len(large) < len(eligible):
                 require.append(f"name in {','.join(worker.name for worker in large if worker.name)}")
@@ -190,7 +195,7 @@ class NodeNeeds:
         return f"{size}MiB" if size else None
 
     def variables(self) -> dict[str, object]:
-        """Those that are known before it starts."""
+        """Returns the SLURM_ variables that are known before the job starts."""
         request, more = self._request, sum(self.tasks) % self.nodes
         groups = ((self.tasks[0], more), (self.tasks[-1], self.nodes - more))
         found = {
@@ -218,7 +223,7 @@ def _node_range(text: str) -> tuple[int, int]:
 
 
 def _whole(flag: object) -> int | None:
-    """The least that one of dibs's amounts can come to, where that is a whole number."""
+    """Returns the minimum of a dibs flag such as `--cpu 2..8`, or None if that is not a whole number."""
     with suppress(InvalidError):
         return parse_int(str(flag).partition("..")[0], 1)
     return None

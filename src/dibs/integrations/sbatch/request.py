@@ -1,4 +1,4 @@
-"""What a script asks for, less what dibs's own flags overrule."""
+"""The options that a script asks for, without those that dibs's own flags override."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -34,6 +34,8 @@ _OVERRULED = {
 
 
 class BatchRequest:
+    """A script's directives, the dibs flags given with it, and the notes to show to the user."""
+
     def __init__(self, path: str, directives: Directives, flags: Mapping[str, Any]) -> None:
         overruled = {name for flag in flags for name in _OVERRULED.get(flag, ())}
         self.directives = {name: one for name, one in directives.items() if name not in overruled}
@@ -45,7 +47,7 @@ class BatchRequest:
         return name in self.directives
 
     def get(self, name: str, read: Callable[[str], T]) -> T | None:
-        """An error in reading it names the option and where it was written."""
+        """Parses an option's value with `read`, or returns None. An error names the option and its line."""
         if (directive := self.directives.get(name)) is None:
             return None
         with error_context(f"{self._path}: {directive.place}: --{name}"):

@@ -1,4 +1,4 @@
-"""The values of sbatch's options, which have units and forms of their own."""
+"""Parses the values of sbatch's options, which have Slurm's own units and forms."""
 
 import re
 import signal
@@ -33,7 +33,7 @@ def integer(text: str) -> int:
 
 
 def mebibytes(text: str) -> int:
-    """Every unit is binary, even GB."""
+    """Parses a size into MiB. As in Slurm, every unit is binary, even GB."""
     match = re.fullmatch(rf"({_NUMBER})(?:([kmgt])b?)?", text, re.IGNORECASE)
     if not match:
         raise InvalidError(f"{quote_short(text)} is not a size", "write a whole number with K, M, G or T")
@@ -41,7 +41,7 @@ def mebibytes(text: str) -> int:
 
 
 def minutes(text: str) -> int | None:
-    """Seconds are rounded up. None is no limit."""
+    """Parses a time limit into minutes, rounding seconds up. None means no limit."""
     if text.lower() in ("-1", "infinite", "unlimited"):
         return None
     match = re.fullmatch(rf"(?:({_NUMBER})-)?({_NUMBER}(?::{_NUMBER}){{0,2}})", text)
@@ -77,7 +77,7 @@ def array(text: str) -> Array:
     if max(part[-1] for part in ranges) >= INDICES:
         raise InvalidError(f"indices must be below {INDICES:,}")
     if any(after.start <= before[-1] for before, after in pairwise(ranges)):
-        # To Slurm they are a set, so parts may overlap or interleave.
+        # Slurm treats the indices as a set, so the parts may overlap or interleave.
         if sum(map(len, ranges)) > limits.ARRAY_PARTS:
             raise InvalidError("its ranges overlap")
         ranges = [range(index, index + 1) for index in sorted({one for part in ranges for one in part})]
@@ -90,7 +90,7 @@ class GpuCount(NamedTuple):
 
 
 def gpus(text: str) -> GpuCount:
-    """`2`, `a100:2` or `a100`."""
+    """Parses a request for GPUs: `2`, `a100:2` or `a100`."""
     if "," in text:
         raise InvalidError("dibs does not support several models of GPU in one job")
     model, _, number = text.rpartition(":")
@@ -100,7 +100,7 @@ def gpus(text: str) -> GpuCount:
 
 
 def gres(text: str) -> tuple[GpuCount | None, dict[str, int]]:
-    """The GPUs, and the other resources by name."""
+    """Parses `--gres` into the GPUs, and the counts of the other resources by name."""
     found, others = None, {}
     for entry in text.split(",") if text.lower() not in ("", "none") else ():
         name, _, rest = re.sub("^gres[:/]", "", entry).partition(":")
@@ -123,7 +123,7 @@ def licences(text: str) -> dict[str, int]:
 
 
 def hosts(text: str) -> list[str]:
-    """Each host of a list such as `gpu[01-03,7],atlas`."""
+    """Expands a host list such as `gpu[01-03,7],atlas`."""
     found: list[str] = []
     if not re.fullmatch(r"(?:[^][]|\[[0-9,-]+\])*", text):
         raise InvalidError(f"{quote_short(text)} is not a list of hosts")
@@ -170,7 +170,7 @@ def signal_number(name: str) -> int:
 
 
 def dependencies(text: str) -> dict[str, list[str]]:
-    """The ids for each of dibs's options. `singleton` is there, and empty, if it was asked for."""
+    """Parses `--dependency` into job ids by dibs option. The key `singleton`, if asked for, has no ids."""
     kinds = {"afterok": "after", "afterany": "after_any", "aftercorr": "after_each", "singleton": "singleton"}
     if "?" in text:
         raise InvalidError("dibs does not support ?, for any one of several")

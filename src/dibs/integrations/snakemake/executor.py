@@ -1,7 +1,7 @@
 """The executor behind `snakemake --executor dibs`.
 
-Snakemake's own thread submits. A second follows all the live jobs on one stream, and a third keeps them
-alive, since the second can be held up for minutes by Snakemake's lock.
+Three threads take part. Snakemake's own thread submits jobs. A second follows all the live jobs on one
+stream. A third sends their keepalives, since the second can be held up for minutes by Snakemake's lock.
 """
 
 import asyncio
@@ -39,28 +39,28 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_AGAIN_S = 0.5
+_RETRY_S = 0.5
 _LONGEST_SILENCE_S = 10
 _CANCEL_S = 30
 _STREAM_S_PER_JOB = 0.001
-"""A new stream starts with the state of every job, so the more there are, the longer one is kept."""
+"""How long a stream is kept, for each job: a new one costs more, as it starts with every job's state."""
 _TAIL_LINES, _TAIL_BYTES = 40, 8192
 _BANNER_END = "Building DAG of jobs..."
 _ARGUMENT_BYTES = 100_000
-"""Linux takes at most 128 KiB in one argument."""
+"""The longest command to pass as one argument. Linux takes at most 128 KiB."""
 
 
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):  # type: ignore[misc]
     # Snakemake cannot make a flag of `str | None`.
     lease: Optional[str] = field(  # noqa: UP045
-        default=None, metadata={"help": "Run the jobs in this lease.", "metavar": "ID"}
+        default=None, metadata={"help": "Run the workflow's jobs inside this dibs lease.", "metavar": "ID"}
     )
     booking: Optional[str] = field(  # noqa: UP045
-        default=None, metadata={"help": "Run the jobs in this booking.", "metavar": "ID"}
+        default=None, metadata={"help": "Run the workflow's jobs inside this dibs booking.", "metavar": "ID"}
     )
     wait_for_worker: bool = field(
-        default=False, metadata={"help": "Queue a job although no known worker could run it."}
+        default=False, metadata={"help": "Queue a job even if no known worker could run it."}
     )
 
 
@@ -68,23 +68,25 @@ common_settings = CommonSettings(
     non_local_exec=True,
     implies_no_shared_fs=False,
     job_deploy_sources=False,
-    # Variables may be secrets, and `dibs show` prints a command.
+    # Variables stay out of the command, since they may be secrets and `dibs show` prints the command.
     pass_envvar_declarations_to_cmd=False,
     auto_deploy_default_storage_provider=False,
 )
 
 
 class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
+    """Submits each Snakemake job as a dibs job, and reports to Snakemake how it ended."""
+
     def __init__(self, workflow: Any, logger: Any) -> None:
-        # The base class starts the thread that follows jobs, so all that it uses comes first.
+        # The base class starts the thread that follows jobs, so everything that thread uses is set first.
         if workflow.remote_execution_settings.immediate_submit:
             raise WorkflowError("dibs does not support --immediate-submit: jobs end when Snakemake has gone")
         self._live: set[str] = set()
-        """Snakemake's own list is empty during a check, which is nearly always."""
+        """The ids of the live jobs. Snakemake's own list is empty during a check, which is nearly always."""
         self._unanswered: ApiRequest[JobJson] | None = None
         self._noted: set[str] = set()
-        self._news, self._over = threading.Event(), threading.Event()
-        self._keeping: threading.Thread | None = None
+        self._jobs_changed, self._stopped = threading.Event(), threading.Event()
+        self._keepalive_thread: threading.Thread | None = None
         try:
             self._connection = Connection(Home(), remote=remote_site(Home(), None))
             self._max_priority = self._ask_max_priority()
@@ -105,21 +107,22 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             self.logger.warning(f"dibs: {text}")
 
     def _call(self, call: ApiRequest[T]) -> T:
-        """Outlasts a restart of the server and a full queue. The call must do no harm if it is made twice."""
+        """Makes a request, retrying through a server restart or a full queue. It must be safe to repeat."""
         told = False
         while True:
             try:
                 return self._connection.call(call)
             except (UnreachableError, BusyError, StoreError) as error:
-                if self._over.is_set():
+                if self._stopped.is_set():
                     raise
                 if not told:
                     self.logger.warning(f"dibs: {error.message}; waiting")
                     told = True
-                time.sleep(_AGAIN_S)
+                time.sleep(_RETRY_S)
 
     def run_jobs(self, jobs: list[SnakeJob]) -> None:
-        # Equal jobs start in submit order, which keeps priorities that a quota has flattened.
+        # Jobs of equal priority start in order of submission, so sorting keeps Snakemake's order even
+        # where a quota has lowered their priorities to the same value.
         super().run_jobs(sorted(jobs, key=lambda job: -job.priority))
 
     def run_job(self, job: SnakeJob) -> None:
@@ -134,12 +137,14 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             return
         self._live.add(queued["id"])
         self._unanswered = None
-        if not self._keeping:
-            self._keeping = threading.Thread(target=self._keep, args=[queued["keepalive_s"]], daemon=True)
-            self._keeping.start()
+        if not self._keepalive_thread:
+            self._keepalive_thread = threading.Thread(
+                target=self._send_keepalives, args=[queued["keepalive_s"]], daemon=True
+            )
+            self._keepalive_thread.start()
         self.logger.info(f"Submitted {name} as dibs job {queued['id']}.")
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=queued["id"]))
-        self._news.set()
+        self._jobs_changed.set()
 
     def _submission(self, job: SnakeJob, name: str) -> "ApiRequest[JobJson]":
         for resource in job_options.ignored(job):
@@ -148,7 +153,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
             "name": name,
             "key": f"snakemake-{os.urandom(12).hex()}",
             "priority": self._priority(job),
-            # The Snakemake inside follows a `workdir:` directive itself.
+            # The Snakemake inside the job follows a `workdir:` directive itself.
             "cwd": self.workflow.workdir_init,
             "env": self.envvars(),
             "lease": self.executor_settings.lease,
@@ -166,7 +171,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
 
     @cached_property
     def _highest_priority(self) -> int:
-        """For `--prioritize`: ahead of the rest of the workflow, rather than of all work on the site."""
+        """The priority for `--prioritize`: above the rest of the workflow, and not above all other work."""
         others = (job.priority for job in self.dag.needrun_jobs() if job.priority != job.HIGHEST_PRIORITY)
         return int(max(others, default=0)) + 1
 
@@ -179,12 +184,14 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         return max(-limits.PRIORITY, min(wanted, self._max_priority))
 
     def get_job_args(self, job: SnakeJob) -> str:
-        """Left alone, the Snakemake inside a group would fill the whole machine."""
+        """Limits the Snakemake inside a job, which for a group would otherwise fill the whole machine."""
         arguments: str = super().get_job_args(job)
         if job.is_group():
             arguments += f" --cores {max(1, job.threads)}" if self.cores == "all" else ""
             amounts = {key: job.resources.get(key) for key in ("mem_mb", "gpu")}
-            bounds = [f"{key}={most}" for key, most in amounts.items() if key in self._bounded and most]
+            bounds = [
+                f"{key}={most}" for key, most in amounts.items() if key in self._limited_resources and most
+            ]
             arguments += f" --resources {' '.join(bounds)}" if bounds else ""
         elif self.cores == "all":
             # A worker may declare more CPUs than Snakemake finds there.
@@ -192,8 +199,8 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         return arguments
 
     @cached_property
-    def _bounded(self) -> set[str]:
-        """The resources of `--resources`, within which a group's needs were added up."""
+    def _limited_resources(self) -> set[str]:
+        """The resources named in `--resources`, within which a group's needs were added up."""
         return set(self.workflow.global_resources)
 
     def _command(self, job: SnakeJob) -> list[str]:
@@ -203,8 +210,8 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         self.write_jobscript(job, script := self.get_jobscript(job))
         return [script]
 
-    def _keep(self, keepalive_s: float) -> None:
-        while not self._over.wait(min(keepalive_s / 4, _LONGEST_SILENCE_S)):
+    def _send_keepalives(self, keepalive_s: float) -> None:
+        while not self._stopped.wait(min(keepalive_s / 4, _LONGEST_SILENCE_S)):
             if ids := self._live.copy():
                 with suppress(DibsError):
                     self._call(requests.keepalive(ids))
@@ -222,7 +229,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
         following = asyncio.create_task(self._follow(left))
         following.add_done_callback(self._wake_if_broken)
         least_s = max(1 / self.max_status_checks_per_second, _STREAM_S_PER_JOB * len(left))
-        await asyncio.to_thread(lambda: self._over.wait(least_s) or self._news.wait())
+        await asyncio.to_thread(lambda: self._stopped.wait(least_s) or self._jobs_changed.wait())
         following.cancel()
         with suppress(asyncio.CancelledError):
             await following
@@ -231,10 +238,10 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
 
     def _wake_if_broken(self, following: asyncio.Task[None]) -> None:
         if not following.cancelled() and following.exception():
-            self._news.set()
+            self._jobs_changed.set()
 
     async def sleep(self) -> None:
-        self._news.clear()
+        self._jobs_changed.clear()
 
     async def _follow(self, left: dict[str, SubmittedJobInfo]) -> None:
         while left:
@@ -243,7 +250,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
                     if update["state"] in ENDED and update["id"] in left:
                         self._report(left.pop(update["id"]), update["state"])
             except UnreachableError:
-                await asyncio.sleep(_AGAIN_S)
+                await asyncio.sleep(_RETRY_S)
             except NotFoundError:
                 for job_id in list(left):
                     try:
@@ -253,7 +260,7 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
 
     def _report(self, info: SubmittedJobInfo, state: str) -> None:
         self._live.discard(info.external_jobid)
-        if self._over.is_set():
+        if self._stopped.is_set():
             return
         if state == "succeeded":
             self.report_job_success(info)
@@ -277,14 +284,15 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
     def print_job_error(self, job_info: SubmittedJobInfo, msg: str, **_: object) -> None:
         job_info.job.log_error(msg)
         if job_info.job.is_group():
-            self.logger.error(msg)  # A group drops the message that it is given.
+            self.logger.error(msg)  # Snakemake drops the message of a group's error.
 
     def cancel_jobs(self, active_jobs: list[SubmittedJobInfo]) -> None:
-        """Returns once they have gone, so that none writes its outputs after Snakemake has cleaned up."""
+        """Cancels the jobs and waits for them, so that none writes outputs after Snakemake has cleaned up."""
         self._stop_following()
         ids = self._live.copy()
         if self._unanswered:
-            # The server may have taken it. Its key makes asking again give the same job.
+            # The server may have accepted this submission. Repeating it with the same key returns that
+            # job's id.
             with suppress(DibsError):
                 ids.add(self._connection.call(self._unanswered)["id"])
         if not ids:
@@ -302,8 +310,8 @@ class SnakemakeExecutor(RemoteExecutor):  # type: ignore[misc]
     def _stop_following(self) -> None:
         with self.lock:
             self.wait = False
-        self._over.set()
-        self._news.set()
+        self._stopped.set()
+        self._jobs_changed.set()
 
     def shutdown(self) -> None:
         self._stop_following()

@@ -1,4 +1,4 @@
-"""Reads a Snakemake job as the options of a dibs job."""
+"""Translates a Snakemake job's threads and resources into the options of a dibs job."""
 
 import inspect
 import re
@@ -14,7 +14,7 @@ SnakeJob = Any
 """A job or a group of them. Snakemake's interface has no types, and leaves out wildcards and priority."""
 
 LEAST_MEM_MB = 256
-"""Each job runs inside a Snakemake of its own, whose memory counts against the limit."""
+"""The least memory to ask for, since each job runs inside its own Snakemake, whose memory counts too."""
 
 _SLURM_ONLY = re.compile(r"slurm_\w+|clusters?|constraint|qos")
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -23,7 +23,7 @@ _GRES = re.compile(r"(\w+)(?::(?![0-9]+$)([\w.-]+))?(?::([0-9]+))?")
 
 
 def name(job: SnakeJob) -> str:
-    """`align sample=a`, or for a group `mapping: align, sort (8 jobs)`."""
+    """Names a job as in `align sample=a`, or a group as in `mapping: align, sort (8 jobs)`."""
     if job.is_group():
         label = "pipe" if _UUID.fullmatch(str(job.groupid)) else job.groupid
         text = f"{label}: {', '.join(sorted(job.rules))} ({plural(len(job.jobs), 'job')})"
@@ -33,12 +33,12 @@ def name(job: SnakeJob) -> str:
 
 
 def ignored(job: SnakeJob) -> list[str]:
-    """Its resources that mean something only to a Slurm cluster."""
+    """Lists the job's resources that mean something only to a Slurm cluster."""
     return sorted(filter(_SLURM_ONLY.fullmatch, _resources(job)))
 
 
 def needs(job: SnakeJob, gpu_models: Callable[[], Iterable[str]]) -> dict[str, Any]:
-    """`gpu_models` gives those that the site has."""
+    """Returns the options for a job's resources. `gpu_models` returns the GPU models that the site has."""
     given = _resources(job)
     if _count(given, "nodes") > 1:
         raise InvalidError(f"it has nodes={given['nodes']}, and a Snakemake job runs on one worker")
@@ -70,7 +70,7 @@ def needs(job: SnakeJob, gpu_models: Callable[[], Iterable[str]]) -> dict[str, A
 
 
 def _resources(job: SnakeJob) -> dict[str, Any]:
-    """All but those that Snakemake cannot work out yet."""
+    """Returns the job's resources, except those that Snakemake cannot work out yet."""
     return {key: value for key, value in job.resources.items() if value != "<TBD>"}
 
 
@@ -81,9 +81,11 @@ def _count(given: dict[str, Any], key: str) -> int:
 
 
 def _disk_is_guessed(job: SnakeJob) -> bool:
-    """Any --default-resources adds a guess, 50 GB for a rule with no input, too much for a small worker.
+    """Whether a job's `disk_mb` is only Snakemake's guess.
 
-    Snakemake does not record that it guessed, but the function that it made closes over the expression.
+    Any `--default-resources` adds a guess, 50 GB for a rule with no input, which is too much for a small
+    worker. Snakemake does not record that it guessed, but the function that it made closes over the
+    expression.
     """
     try:
         declared = job.rule.resources

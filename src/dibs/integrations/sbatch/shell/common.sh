@@ -1,21 +1,21 @@
-# What a job's first process and its srun both need. All of this is for bash 4.2 and the basic utilities,
-# because a job may be unable to reach any Python.
+# The functions that a job's launcher and its srun both need. All the scripts in this folder use only bash
+# 4.2 and the basic utilities, because a job may be unable to reach any Python.
 
 fail() {
     echo "${0##*/}: error: $*" >&2
     exit 1
 }
 
-# Like wait, but a trapped signal does not end it.
+# Waits for process $1. Unlike wait, this is not ended by a trapped signal.
 await() {
     local status
     while wait "$1"; status=$?; ((status > 128)) && kill -0 "$1"; do :; done
-    # It may have ended while the trap ran.
+    # The process may have ended while the trap ran.
     ((status > 128)) && { wait "$1"; status=$?; }
     return "$status"
 } 2>/dev/null
 
-# Opening a folder makes an NFS client forget what it thought was not in it.
+# Opens a folder, which makes an NFS client drop its cached list of the files that are missing there.
 refresh() { true 2>/dev/null <"${1:-$_steps}"; }
 
 # Fills the filename pattern $1 for step $2, task $3 and node $4.
@@ -47,20 +47,20 @@ file_name() {
     printf %s "$name$rest"
 }
 
-# Makes the file $1, and empties it unless $2 is 1.
+# Creates the file $1, and empties it unless $2 is 1.
 open_file() {
     [[ $1 != ?*/* || -d ${1%/*} ]] || mkdir -p -- "${1%/*}"
     if (($2)); then true >>"$1"; else true >"$1"; fi || fail "cannot write its output to $1"
 }
 
-# Sends signal $1 to all that this node runs for step $2, which may be a pattern.
+# Sends signal $1 to every task that this node runs for step $2, which may be a pattern.
 signal_tasks() {
     local task
-    # shellcheck disable=SC2231 # It is a pattern.
+    # shellcheck disable=SC2231 # The step may be a pattern.
     for task in "$_folder"/running/$2.*; do kill -"$1" -- -"${task##*.}"; done
 } 2>/dev/null
 
-# Runs this node's tasks of step $1, and gives the highest of their statuses.
+# Runs this node's tasks of step $1, and returns the highest of their exit statuses.
 run_tasks() {
     local step=$1 line lines=() pids=() pid status highest=0
     trap : TERM INT HUP USR1 USR2
@@ -78,7 +78,8 @@ run_tasks() {
     return "$highest"
 }
 
-# Step, task, its GPUs as places among this node's, its three files, its label, and then its variables.
+# Runs one task. The arguments are the step, the task, its GPUs as positions among this node's, its input,
+# output and error files, its label, and then its variables.
 run_task() {
     local step=$1 task=$2 places=$3 label=$7 place devices='' pid status copier=''
     trap : TERM INT HUP USR1 USR2
@@ -100,7 +101,7 @@ run_task() {
         exec > >(trap '' TERM INT HUP USR1 USR2; copy_lines 9>&-)
         copier=$!
     fi
-    set -m # A group of its own, so that a signal reaches all of it.
+    set -m # The task gets its own process group, so that a signal reaches all its processes.
     (
         trap - INT QUIT
         exec env -i "${_of_node[@]}" "$BASH" -p "$_steps/$step/command" "$@" "SLURM_TASK_PID=$BASHPID"
@@ -130,7 +131,7 @@ run_task() {
     return "$status"
 } 9>&2
 
-# Like cat, but writes each line at once, so that those of different tasks are not mixed.
+# Copies like cat, but writes whole lines, so that the lines of different tasks are not mixed.
 copy_lines() {
     if hash stdbuf sed 2>/dev/null; then LC_ALL=C stdbuf -oL sed ''; else cat; fi
 }

@@ -1,5 +1,6 @@
-# The first process of a job: unpacks the script and its commands, and runs it as slurmd would.
-# It follows common.sh and the job's settings. Global names begin with _, to spare the script's variables.
+# The first process of a job: unpacks the script and its commands, and runs the script as slurmd would.
+# This code comes after the job's settings and common.sh. Global names begin with _, so that they do not
+# overwrite the script's variables.
 
 _own_path=$PATH
 PATH=/usr/bin:/bin:$PATH
@@ -9,7 +10,7 @@ make_folder() {
     for parent in "${TMPDIR:-/tmp}" /tmp /var/tmp /dev/shm "$PWD"; do
         _folder=$(mktemp -d "$parent/dibs-sbatch.XXXXXX" 2>/dev/null) || continue
         : >"$_folder/slurm_script" && chmod 700 "$_folder/slurm_script"
-        # Not so on a file system that is mounted noexec.
+        # The file is not executable if the file system is mounted noexec.
         [[ $_folder == /* && -x $_folder/slurm_script ]] && return
         rm -rf "$_folder"
     done
@@ -27,7 +28,7 @@ unpack() {
         part=DIBS_SBATCH_${name^^}
         printf '#!%s -p\n. %q\n%s' "$BASH" "$_folder/job.sh" "${!part}" >"$_folder/bin/$name"
     done
-    # A real scancel would take this job's id for one of Slurm's.
+    # A real scancel would mistake this job's id for a Slurm job's.
     printf '#!/bin/sh\necho "scancel: error: dibs does not provide it; use dibs cancel" >&2\nexit 1\n' \
         >"$_folder/bin/scancel"
     chmod 700 "$_folder"/bin/*
@@ -36,14 +37,14 @@ unpack() {
 
 describe_job() {
     local name cpus=${DIBS_CPU%.*}
-    HOSTNAME=$(uname -n) # It may be the submitter's.
+    HOSTNAME=$(uname -n) # The inherited value may be the submitter's.
     export SLURM_SUBMIT_DIR=${SLURM_SUBMIT_DIR:-$PWD} SLURM_SUBMIT_HOST=${SLURM_SUBMIT_HOST:-$HOSTNAME}
     _cpus=$((cpus > 0 ? cpus : 1)) _node=0 _hosts=("${HOSTNAME%%.*}") _steps=$_folder/steps
     IFS=, read -ra _devices <<<"$CUDA_VISIBLE_DEVICES"
     if ((${#_tasks[@]} > 1)); then
         IFS=, read -ra _hosts <<<"$DIBS_NODES"
         _node=$DIBS_TASK_INDEX _steps=$PWD/.dibs-sbatch-$DIBS_JOB_ID-$DIBS_ATTEMPT
-        # These describe one process for each node, and srun's tasks would take them for their own.
+        # These variables describe one process for each node, so they would mislead srun's tasks.
         unset RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE NODE_RANK NNODES MASTER_ADDR MASTER_PORT "${!PET_@}"
     fi
     export SLURM_JOB_ID=$DIBS_JOB_ID
@@ -82,9 +83,9 @@ copy_output() {
     fi
 }
 
-# A login shell sets its PATH anew, and so do some scripts.
-# shellcheck disable=SC2016 # It writes code.
-keep_commands_in_reach() {
+# Keeps srun and scontrol on the script's PATH, although a login shell and some scripts set PATH anew.
+# shellcheck disable=SC2016 # The single quotes hold code to write out.
+keep_commands_on_path() {
     # The braces keep these lines out of the trace of bash -x.
     {
         if [[ $BASH_ENV ]]; then
@@ -112,7 +113,7 @@ run_script() {
     read -r first <"$_folder/slurm_script"
     read -r interpreter _ <<<"${first#??}"
     [[ ! $interpreter || -e $interpreter ]] || fail "its interpreter $interpreter is missing on $DIBS_WORKER"
-    [[ $first == *bash* ]] && keep_commands_in_reach
+    [[ $first == *bash* ]] && keep_commands_on_path
     [[ $_input ]] && { exec <"$(file_name "$_input" batch 0)" || fail "cannot read its --input"; }
     copy_output 3 "$_output" 1
     if [[ $_error == "$_output" || $_error -ef $_output ]]; then exec 4>&3; else copy_output 4 "$_error" 2; fi
@@ -125,7 +126,8 @@ run_script() {
     exec 3>&- 4>&-
     await "$_script"
     status=$?
-    # A container would end them with this process. What the script left running may hold them open.
+    # Waits for the output to be copied, since a container would kill the copiers when this process ends.
+    # The wait is short, because processes that the script left running may hold their pipes open.
     for _ in {1..100}; do
         kill -0 "${_copiers[@]}" 2>/dev/null || break
         sleep 0.005
@@ -133,13 +135,14 @@ run_script() {
     return "$status"
 }
 
-# The nodes of a job talk through its folder. A word is echoed, so that what an old job left deceives nobody.
+# Waits for the job's other nodes, which communicate through its working folder. Each node writes a random
+# word that this one echoes, so that files left by an earlier job mislead nobody.
 meet_other_nodes() {
     local node word
     { rm -rf "$_steps" && mkdir -m 700 "$_steps"; } || fail "a job on many nodes must be able to write to $PWD"
     for ((node = 1; node < ${#_hosts[@]}; node++)); do
         until refresh && read -r word 2>/dev/null <"$_steps/here.$node"; do pause_for_node "$node"; done
-        echo "$word" >"$_steps/heard.$node"
+        echo "$word" >"$_steps/echoed.$node"
     done
     for ((node = 1; node < ${#_hosts[@]}; node++)); do
         until refresh && [[ -e $_steps/serving.$node ]]; do pause_for_node "$node"; done
@@ -147,17 +150,17 @@ meet_other_nodes() {
 }
 
 serve_first_node() {
-    local word=$$.$RANDOM.$RANDOM heard letter step signal
-    until [[ $heard == "$word" ]]; do
+    local word=$$.$RANDOM.$RANDOM echoed message step signal
+    until [[ $echoed == "$word" ]]; do
         pause_for_node 0
         [[ -O $_steps && ! -L $_steps ]] || continue
-        { echo "$word" >"$_steps/here.$_node" && refresh && read -r heard <"$_steps/heard.$_node"; } 2>/dev/null
+        { echo "$word" >"$_steps/here.$_node" && refresh && read -r echoed <"$_steps/echoed.$_node"; } 2>/dev/null
     done
     echo >"$_steps/serving.$_node"
-    while refresh && [[ -e $_steps/heard.$_node && ! -e $_folder/ending ]]; do
-        for letter in "$_steps/to.$_node".*; do
-            IFS=. read -r _ _ step signal <<<"${letter##*/}"
-            { [[ -e $letter ]] && rm "$letter"; } || continue
+    while refresh && [[ -e $_steps/echoed.$_node && ! -e $_folder/ending ]]; do
+        for message in "$_steps/to.$_node".*; do
+            IFS=. read -r _ _ step signal <<<"${message##*/}"
+            { [[ -e $message ]] && rm "$message"; } || continue
             if [[ $signal == BEGIN ]]; then
                 (
                     run_tasks "$step" >>"$_steps/$step/out.$_node" 2>>"$_steps/$step/err.$_node"
@@ -179,7 +182,7 @@ pause_for_node() {
 }
 
 clean_up() {
-    trap '' TERM # Another node's end may bring one just now.
+    trap '' TERM # The end of another node may bring a TERM during the clean-up.
     rm -rf "$_folder"
     ((_node)) || rm -rf "$_steps" 2>/dev/null
 }

@@ -1,4 +1,4 @@
-# The parts of scontrol that tell a script about its own job.
+# A stand-in for the parts of scontrol with which a script asks about its own job.
 
 while [[ $1 == -* ]]; do
     [[ $1 == -o || $1 == --oneliner ]] && one_line=1

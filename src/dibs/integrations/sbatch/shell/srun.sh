@@ -1,4 +1,5 @@
-# The last part of srun: writes down what each task of a step is to run, and sees them through.
+# The last part of srun: writes down what each task of a step is to run, starts the tasks and waits for
+# them.
 
 number_step() {
     read -r step 2>/dev/null <"$_folder/last-step"
@@ -10,7 +11,7 @@ number_step() {
 }
 
 # The environment goes in a file, since anyone may read a command line.
-# shellcheck disable=SC2016 # It writes code.
+# shellcheck disable=SC2016 # The single quotes hold code to write out.
 write_command() {
     local entry name odd=() wanted=,${given[export]:-ALL},
     local IFS=,
@@ -27,7 +28,7 @@ write_command() {
     done
     printf 'export "$@"\numask %s\nulimit -Ss %s\n' "$(umask)" "$(ulimit -Ss)"
     printf 'cd -- %q && cd -- %q || exit\n' "$PWD" "${given[chdir]:-.}"
-    # srun also looks in the working folder, and gives 2 for a command that is nowhere.
+    # Slurm's srun also looks in the working folder, and exits with 2 for a command that it cannot find.
     printf 'set -- %q\n' "$1"
     echo 'type -P -- "$1" >/dev/null || [[ $1 == /* ]] || set -- "./$1"'
     echo '[[ $1 != */* || -e $1 ]] || { echo "srun: error: there is no program ${1#./}" >&2; exit 2; }'
@@ -39,7 +40,7 @@ write_command() {
     (($# == 0)) || printf ' %q' "$@"
 }
 
-# Sets file to the one of stream $1 that a task has, if it has one.
+# Sets `file` to the task's file for stream $1 (input, output or error), or to nothing if it has none.
 task_file() {
     file=${given[$1]}
     [[ $1 == error && ! $file ]] && file=${given[output]}
@@ -50,8 +51,9 @@ task_file() {
     [[ $1 == input ]] || open_file "$file" "$appending"
 }
 
-# Copies standard input to the file $1. A here-document is a pipe too, but a pipe may never end. So one that is
-# long or slow is given up, and stays whole on standard input.
+# Copies standard input to the file $1, so that every task can read it. Pipes are copied too, since a
+# here-document is one. But a pipe may never end, so the copy of a long or slow one is abandoned, and all
+# its data stays on standard input.
 gather_input() {
     local waits=0 size=0 before
     [[ -f /dev/stdin ]] && { cat >"$1" || exit; return; }
@@ -116,7 +118,7 @@ tasks_per_node() {
 
 forward() {
     local node
-    # When the job is ending, every process has had its own TERM.
+    # When the job is ending, every process has already received its own TERM.
     [[ $1 == TERM ]] && sleep 0.1 && [[ -e $_folder/ending ]] && return
     signal_tasks "$1" "$step"
     for node in "${!remote[@]}"; do true >"$_steps/to.$node.$step.$1"; done
@@ -154,7 +156,7 @@ choose_candidates
 size_step
 read_time
 refuse_what_would_differ "$1"
-take_room
+take_resources
 number_step
 write_command "$@" >"$_steps/$step/command"
 write_tasks

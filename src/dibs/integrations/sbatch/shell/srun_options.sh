@@ -10,7 +10,7 @@ declare -A given=() short=(
     [O]=overcommit [o]=output [p]=partition [Q]=quiet [q]=qos [r]=relative [s]=oversubscribe [t]=time
     [u]=unbuffered [v]=verbose [W]=wait [w]=nodelist [X]=disable-status [x]=exclude [E]=preserve-env
 )
-# In each list, the options from the second run of the alphabet on change nothing here.
+# Each list has two alphabetical runs. The options in the second run are accepted, but have no effect.
 valued=(
     chdir cpus-per-task distribution error exclude export gpu-bind gpus gpus-per-node gpus-per-task gres input
     mpi nodelist nodes ntasks ntasks-per-node open-mode output relative time
@@ -23,7 +23,7 @@ plain=(
     disable-status exact exclusive no-kill oversubscribe preserve-env propagate pty quiet verbose whole
 )
 
-# Sets name to the option that $1 is, or is the start of.
+# Sets `name` to the option of which $1 is the name or a prefix.
 find_option() {
     local one found=()
     name=${1//_/-}

@@ -1,17 +1,17 @@
-# The second part of srun: sizes a step, and waits until the job's other steps leave room for it.
+# The second part of srun: sizes a step, and waits until the job's other steps leave enough resources free.
 
-# Sets the variable $1 to the number $3, if that is not empty. $2 is its option.
+# Sets the variable $1 to the number $3, which may be empty. $2 is the option's name, for errors.
 count() {
     [[ $3 =~ ^[0-9]{0,9}$ ]] || fail "--$2: '$3' is not a number"
     printf -v "$1" %s "${3:+$((10#0$3))}"
 }
 
-# Likewise for 2, a100:2 or a100, which is one.
+# Like count, for a number of GPUs written as 2, a100:2 or a100, which means one.
 count_gpus() {
     if [[ $3 != *:* && $3 == *[A-Za-z]* ]]; then count "$1" "$2" 1; else count "$1" "$2" "${3##*:}"; fi
 }
 
-# A script may call the node that it runs on by what hostname says.
+# Expands a host list. A script may name its own node as hostname does, and not by the worker's name.
 named_hosts() {
     local hosts host
     hosts=$(expand_hosts "$1") || exit
@@ -53,7 +53,7 @@ size_step() {
     for ((slot = 0; slot < nodes; slot++)); do counts+=($((ntasks / nodes + (slot < ntasks % nodes)))); done
     capacity=$((_cpus > _tasks[0] ? _cpus : _tasks[0]))
     if ((counts[0] * cpus > capacity)); then
-        # Only what srun itself was asked for can be too much.
+        # Only a request made to srun itself is refused as too large, and not a value that srun inherited.
         [[ ! ${given[overcommit]} ]] && { ((counts[0] > capacity)) || [[ ${given[cpus-per-task]} ]]; } &&
             fail "More processors requested than permitted: $((counts[0] * cpus)) on a node that has $capacity"
         cpus=0
@@ -89,13 +89,13 @@ refuse_what_would_differ() {
     esac
     ((ntasks > 1)) || return
     [[ ${given[mpi]:-none} == none ]] || fail "dibs does not support --mpi=${given[mpi]}; use mpirun"
-    # Without Slurm's PMI, each task would take itself for the only one.
+    # Without Slurm's PMI, each task of an MPI program would run as if it were the only one.
     program=$(type -P -- "$1") && read -rn4 magic <"$program" && [[ $magic == $'\177ELF' && ! ${given[mpi]} ]] &&
         grep -qaE 'libmpi[a-z_]*\.so' "$program" && fail "dibs cannot start the MPI program $1; use mpirun"
 }
 
-# Sets chosen and places, which are the nodes and the GPUs on each, if other steps leave room.
-find_room() {
+# Sets `chosen` to the step's nodes and `places` to the GPUs on each. Fails if too little is free.
+find_resources() {
     local file node used taken place free need
     local -a busy=() busy_gpus=()
     for file in "$_folder"/held/*; do
@@ -120,13 +120,13 @@ find_room() {
     return 1
 }
 
-take_room() {
+take_resources() {
     local slot
     sharing=${given[overlap]}$SLURM_OVERLAP$SLURM_STEP_ID
-    [[ $sharing ]] && find_room && return
+    [[ $sharing ]] && find_resources && return
     {
         flock 8 2>/dev/null
-        until find_room; do sleep 0.1; done
+        until find_resources; do sleep 0.1; done
         for slot in "${!chosen[@]}"; do
             echo "${chosen[slot]} $((counts[slot] * cpus)) ${places[slot]}"
         done >"$_folder/held/$$"
