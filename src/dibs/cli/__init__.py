@@ -1,1 +1,1 @@
-"""The `dibs` command: thin commands over the client."""
+"""The `dibs` command. Each subcommand is a thin layer over the client."""

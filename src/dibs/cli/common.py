@@ -43,7 +43,7 @@ def together(*decorators: Decorator) -> Callable[[F], F]:
 
 
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were on the command line."""
+    """Returns the options that were given on the command line."""
     return {
         name: value
         for name, value in options.items()
@@ -69,60 +69,130 @@ def id_argument(required: bool = True) -> Decorator:
 
 
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_ids)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-resource_option = click.option(
-    "--resource", metavar="NAME=N", multiple=True, help="A named resource. Repeatable."
-)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def resource_option(text: str) -> Decorator:
+    return click.option("--resource", metavar="NAME=N", multiple=True, help=f"{text} Repeatable.")
+
+
 needs_options = together(
-    click.option("--cpu", metavar="N", help="CPUs: 2, 0.5, 100m, 2..8 or all. A new job asks for 1."),
-    click.option("--mem", metavar="SIZE", help="Memory, such as 4GiB. A job that uses more is stopped."),
-    click.option("--mem-peak", metavar="SIZE", help="What it may swell to instead, using swap."),
-    click.option("--disk", metavar="SIZE", help="Disk space to set aside."),
-    click.option("--gpu", metavar="N", help="Whole GPUs, or a fraction of one."),
-    click.option("--gpu-mem", metavar="SIZE", help="A share of one GPU, by its memory."),
-    resource_option,
+    click.option(
+        "--cpu",
+        metavar="N",
+        help="The CPUs needed: 2, 0.5, 100m, a range such as 2..8, or all. A new job needs 1 by default.",
+    ),
+    click.option(
+        "--mem", metavar="SIZE", help="The memory needed, such as 4GiB. A job that uses more is stopped."
+    ),
+    click.option(
+        "--mem-peak", metavar="SIZE", help="Let memory grow past --mem up to this size, using swap if needed."
+    ),
+    click.option(
+        "--disk",
+        metavar="SIZE",
+        help="The disk space to set aside, such as 100GB. It is counted, but not enforced.",
+    ),
+    click.option(
+        "--gpu", metavar="N", help="The GPUs needed: a whole number, or a fraction of one GPU, such as 0.5."
+    ),
+    click.option(
+        "--gpu-mem",
+        metavar="SIZE",
+        help="Ask for a share of one GPU by its memory, such as 10GiB, in place of --gpu.",
+    ),
+    resource_option("The amount needed of a named resource, such as licence=1."),
     click.option(
         "--require",
         metavar="EXPR",
         multiple=True,
-        help="A label that its worker must have: k=v, k>=n, 'k in a,b'.",
+        help="Use only workers whose labels meet this condition: k=v, k!=v, k>=n, k<=n, k or 'k in "
+        "a,b'. Repeatable.",
     ),
-    click.option("--prefer", metavar="EXPR", multiple=True, help="Like --require, where there is a choice."),
-    click.option("--device", metavar="ID", help="One GPU, by its id."),
+    click.option(
+        "--prefer",
+        metavar="EXPR",
+        multiple=True,
+        help="Prefer workers whose labels meet this condition, written as for --require. Repeatable.",
+    ),
+    click.option("--device", metavar="ID", help="Use the GPU with this id, such as 0."),
 )
 setup_options = together(
-    click.option("--cpu", metavar="N", help="CPUs to offer.  [default: detected]"),
-    click.option("--mem", metavar="SIZE", help="Memory to offer.  [default: detected]"),
-    click.option("--disk", metavar="SIZE", help="Disk space to offer.  [default: what is free]"),
-    click.option("--gpu-ids", metavar="ID,ID", help="GPUs to offer.  [default: detected]"),
-    click.option("--gpu-mem", metavar="SIZE", help="The memory of each GPU.  [default: detected]"),
-    resource_option,
-    click.option("--swap", metavar="SIZE", help="Swap to offer, for --mem-peak.  [default: detected]"),
-    click.option("--prepare-slots", metavar="N", help="How many tasks may prepare at once.  [default: 4]"),
-    click.option("--accept", metavar="KIND,KIND", help="Run only these kinds of job."),
-    click.option("--cache-size", metavar="SIZE", help="The most that it keeps of inputs.  [default: 20GiB]"),
     click.option(
-        "--container-engine", metavar="NAME", help="podman or docker.  [default: the first that answers]"
+        "--cpu", metavar="N", help="The number of CPUs that the worker offers.  [default: detected]"
     ),
-    click.option("--label", metavar="K=V", multiple=True, help="A label for --require to match. Repeatable."),
-    click.option("--shared", is_flag=True, help="Run everyone's jobs under this account, inside bubblewrap."),
-    click.option("--no-isolation", is_flag=True, help="With --shared: without bubblewrap."),
     click.option(
-        "--address", metavar="HOST", help="Where other workers reach this one.  [default: detected]"
+        "--mem", metavar="SIZE", help="The memory that the worker offers, such as 60GiB.  [default: detected]"
+    ),
+    click.option(
+        "--disk", metavar="SIZE", help="The disk space that the worker offers.  [default: what is free]"
+    ),
+    click.option(
+        "--gpu-ids",
+        metavar="ID,ID",
+        help="The ids of the GPUs that the worker offers, such as 0,1.  [default: detected]",
+    ),
+    click.option(
+        "--gpu-mem", metavar="SIZE", help="The memory of each of the worker's GPUs.  [default: detected]"
+    ),
+    resource_option("A named resource that the worker offers, such as licence=2."),
+    click.option(
+        "--swap",
+        metavar="SIZE",
+        help="The swap that the worker offers to jobs with --mem-peak.  [default: detected]",
+    ),
+    click.option(
+        "--prepare-slots", metavar="N", help="How many tasks may prepare on the worker at once.  [default: 4]"
+    ),
+    click.option(
+        "--accept",
+        metavar="KIND,KIND",
+        help="Run only jobs that were submitted with one of these --kind values.  [default: every job]",
+    ),
+    click.option(
+        "--cache-size",
+        metavar="SIZE",
+        help="The most disk space that the worker uses to cache input files.  [default: 20GiB]",
+    ),
+    click.option(
+        "--container-engine",
+        metavar="NAME",
+        help="The engine for jobs with --image: podman or docker.  [default: the first that answers]",
+    ),
+    click.option(
+        "--label",
+        metavar="K=V",
+        multiple=True,
+        help="Give the worker a label for --require and --prefer to match, such as rack=b. Repeatable.",
+    ),
+    click.option(
+        "--shared",
+        is_flag=True,
+        help="Run every user's jobs under this account, each in a bubblewrap sandbox.",
+    ),
+    click.option(
+        "--no-isolation",
+        is_flag=True,
+        help="With --shared, run jobs without the sandbox. Any user can then act as this worker.",
+    ),
+    click.option(
+        "--address",
+        metavar="HOST",
+        help="The address at which other workers reach this one.  [default: detected]",
     ),
 )
 foreground_option = click.option(
-    "--foreground", is_flag=True, help="Stay attached, and log to standard error."
+    "--foreground", is_flag=True, help="Stay in the foreground, and log to standard error."
 )
 
 
-def outlast_a_bare_start(flags: dict[str, Any]) -> bool:
-    """Whether `dibs server start` alone takes these flags again."""
+def are_reused_by_default(flags: dict[str, Any]) -> bool:
+    """Whether a `dibs server start` with no flags reuses these flags of the last start."""
     return "listen" in flags or "store" in flags
 
 
 def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
-    """The flags that were given, with each that repeats as NAME=VALUE made a table."""
+    """Returns the flags that were given, with each repeated NAME=VALUE flag turned into a dict."""
     from dibs.client.options import pairs
 
     flags = given(flags)

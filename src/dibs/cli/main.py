@@ -1,4 +1,4 @@
-"""The entry point. It loads only the module of the command that is run."""
+"""The entry point of the `dibs` command. It imports only the module of the subcommand that is run."""
 
 import gc
 import signal
@@ -20,14 +20,14 @@ _SECTIONS = {
         "logs": "commands.wait_logs",
         "fetch": "commands.fetch",
     },
-    "Look at them": {
+    "Inspect jobs": {
         "ls": "commands.inspect",
         "show": "commands.inspect",
         "why": "commands.inspect",
         "queue": "commands.queue",
     },
     "Watch the site": {"ui": "commands.ui", "top": "commands.top"},
-    "Change them": dict.fromkeys(
+    "Change jobs": dict.fromkeys(
         ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.modify"
     ),
     "Lease and book": {
@@ -36,7 +36,7 @@ _SECTIONS = {
         "shell": "commands.shell",
         "book": "commands.book",
     },
-    "Run the site": {
+    "Administer the site": {
         "server": "admin.server",
         "worker": "admin.worker",
         "peer": "admin.peer",
@@ -49,10 +49,12 @@ _SECTIONS = {
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 _OWN_FAILURE = 125
-"""The exit status of `run` and `shell` when dibs itself failed, since every other belongs to the job."""
+"""The exit status of `run` and `shell` when dibs itself fails, since every other status is the job's."""
 
 
 class _Commands(click.Group):
+    """The top-level group, which imports each subcommand on demand and lists them in sections."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_MODULES)
 
@@ -76,7 +78,10 @@ class _Commands(click.Group):
 )
 @click.version_option(dibs.__version__, message="dibs %(version)s")
 def cli() -> None:
-    """Queue jobs on machines that you share. The first command starts a personal server.
+    """Queue jobs on machines that you share.
+
+    The first command that you run starts a personal server. `dibs COMMAND --help` describes a command. In
+    options, D is a duration, such as 90s or 1h30m, and SIZE is a size, such as 512MiB or 4GiB.
 
     \b
     Examples:
@@ -85,6 +90,18 @@ def cli() -> None:
       dibs submit --each-line files.txt -- gzip {}
       dibs ls
     """
+
+
+def _with_flag_as_typed(error: DibsError) -> DibsError:
+    """Turns `max_queued: ...` into `--max-queued: ...` if that flag is on the command line.
+
+    The code that checks a value names its field, since the value may also come from a file or from Python.
+    """
+    field, _, cause = error.message.partition(": ")
+    flag = f"--{field.replace('_', '-')}"
+    if cause and any(word.partition("=")[0] == flag for word in sys.argv[1:]):
+        return DibsError(f"{flag}: {cause}", error.hint)
+    return error
 
 
 def _run() -> Any:
@@ -101,7 +118,7 @@ def _run() -> Any:
         output.error(DibsError(error.format_message(), context and f"see {context.command_path} --help"))
         return own_failure or error.exit_code
     except DibsError as error:
-        output.error(error)
+        output.error(_with_flag_as_typed(error))
         return own_failure or error.exit_status
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
@@ -116,5 +133,5 @@ def _run() -> Any:
 def main() -> None:
     gc.set_threshold(20_000)
     status = _run()
-    gc.freeze()  # Or Python would search all that was imported for garbage before it exits.
+    gc.freeze()  # Otherwise Python would search everything imported for garbage before it exits.
     sys.exit(status)

@@ -139,7 +139,7 @@ def _provider(name: str, raw: _RawProvider, launch: ProviderSettings) -> Provide
     with error_context("gpu"):
         gpus = parse_int(raw.gpu, 0, 256)
     if not gpus and (raw.gpu_model or worker.size.gpu_mem_bytes):
-        raise InvalidError("gpu_model and gpu_mem go with gpu")
+        raise InvalidError("gpu_model and gpu_mem go with gpu", "add gpu = N, or leave them out")
     with error_context("max_allocations"):
         max_allocations = parse_int(raw.max_allocations, 1, 1000)
     return Provider(

@@ -192,7 +192,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     with error_context("listen"):
         listen = None if raw.listen is None else split_address(raw.listen)
     if not listen and (raw.fleet or raw.advertise):
-        raise InvalidError("fleet and advertise need an address", "add --listen HOST:PORT")
+        raise InvalidError("--fleet and --advertise need an address to listen on", "add --listen HOST:PORT")
     if raw.store is not None and not is_postgresql(raw.store):
         raise InvalidError(
             "store: it must begin with postgresql://", "leave it out to use SQLite in the home"
@@ -270,7 +270,7 @@ def _worker_settings(raw: _RawWorkerSettings) -> WorkerSettings:
     with error_context("label"):
         check_labels(labels)
     if raw.no_isolation and not raw.shared:
-        raise InvalidError("no_isolation goes with shared")
+        raise InvalidError("--no-isolation works only with --shared")
     with error_context("prepare_slots"):
         slots = parse_int(raw.prepare_slots, 1, 1024)
     with error_context("cache_size"):

@@ -31,7 +31,9 @@ def test_without_nats_server_it_says_how_to_get_it(cold):
         (["--store", "mysql://x"], "postgresql://"),
         (["--placement", "tight"], "pack"),
         (["--label", "name=x"], "own name"),
-        (["--no-isolation"], "goes with shared"),
+        (["--no-isolation"], "--no-isolation works only with --shared"),
+        (["--max-queued", "many"], "error: --max-queued: 'many' is not a whole number"),
+        (["--worker-timeout=1ms"], "error: --worker-timeout: must be at least 1s"),
     ],
 )
 def test_bad_flags_are_refused(cold, flags, words):
@@ -169,7 +171,7 @@ def test_a_server_stops_what_it_started_and_comes_back_on_the_same_ports(fleet):
 
 def test_login_points_commands_at_the_site_until_logout(lab):
     laptop, token = lab.home("laptop"), lab.token("user", "ada")
-    assert "not a person" in laptop.dibs("login", lab.invitation, status=2).stderr
+    assert "not a user" in laptop.dibs("login", lab.invitation, status=2).stderr
     laptop.dibs("login", "-", input=f"\ufeff{token[:50]} {token[50:]}\r\n")
     assert {one["name"] for one in laptop.json("worker", "ls")} == {"a", "b"} and not laptop.everything()
     laptop.dibs("logout")

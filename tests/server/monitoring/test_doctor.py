@@ -189,7 +189,7 @@ def test_a_fleet_from_the_server_a_worker_and_a_laptop(fleet, patched):
     assert "problem workers: the worker a is offline" in troubles(server)
     with frozen(nats_pid(server)):
         found = troubles(server)
-    assert "NATS cannot be reached" in found and "hears nothing through NATS" in found
+    assert "NATS cannot be reached" in found and "receives nothing through NATS" in found
     server.dibs("worker", "remove", "a")
     found = troubles(worker)
     assert "a, is not running" in found and "join again" in found

@@ -1,1 +1,1 @@
-"""The commands that set a site up and look after it."""
+"""The commands that set up and administer a site."""

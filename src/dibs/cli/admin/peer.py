@@ -1,4 +1,4 @@
-"""`dibs peer`, and lists that are gathered from several sites."""
+"""The `dibs peer` commands, and the helper that gathers a list from several sites."""
 
 from __future__ import annotations
 
@@ -20,14 +20,17 @@ if TYPE_CHECKING:
 T = TypeVar("T", "OfferJson", "LeaseJson")
 
 site_option = click.option(
-    "--site", metavar="NAME", multiple=True, help="This site's own name, or a peer's. Repeatable."
+    "--site",
+    metavar="NAME",
+    multiple=True,
+    help="A site to use: a peer's name, or this site's own. Repeatable.  [default: this site]",
 )
 
 
 def gather(
     sites: tuple[str, ...], here: ApiRequest[list[T]], at_sites: ApiRequest[GatheredJson[T]]
 ) -> tuple[list[T], bool]:
-    """The items, and whether some site is missing. With no sites they are this one's."""
+    """Returns the items of the named sites, or of this one, and whether some site failed to answer."""
     if not sites:
         return connect().call(here), False
     gathered = connect().call(at_sites)
@@ -39,7 +42,10 @@ def gather(
 
 @click.group()
 def peer() -> None:
-    """Connect to other sites, to book their room.
+    """Connect to other sites, to book their capacity.
+
+    A peer is another dibs site that has given this one a token. Use a peer with --site in `dibs book` and
+    `dibs offers`.
 
     \b
     Example:
@@ -54,10 +60,11 @@ def peer() -> None:
     "token",
     metavar="TOKEN",
     required=True,
-    help="From that site's token create --role peer. - is stdin.",
+    help="The token that `dibs token create --role peer` printed at that site. Give - to read it "
+    "from standard input.",
 )
 def add(name: str, token: str) -> None:
-    """Connect to a site, and call it NAME here. For admins.
+    """Add a peer, and call it NAME at this site. For admins.
 
     \b
     Example:
@@ -72,7 +79,9 @@ def add(name: str, token: str) -> None:
 @peer.command()
 @json_option
 def ls(as_json: bool) -> None:
-    """List the peers, whether each answers, and the age of the copy of its calendar.
+    """List the peers, and whether each one answers.
+
+    AGE is the age of this site's copy of the peer's calendar.
 
     \b
     Example:
@@ -101,9 +110,13 @@ def _row(one: PeerJson) -> tuple[object, ...]:
 
 @peer.command()
 @click.argument("name")
-@click.option("--force", is_flag=True, help="End the bookings that this site has there.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Remove the peer even if this site has bookings there, and end those bookings.",
+)
 def remove(name: str, force: bool) -> None:
-    """Forget a peer. For admins.
+    """Remove a peer from this site. For admins.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""`dibs server`."""
+"""The `dibs server` commands, which start, stop, install and move a site's server."""
 
 import json
 import os
@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from dibs.cli.common import (
+    are_reused_by_default,
     connect,
     foreground_option,
     json_option,
-    outlast_a_bare_start,
     setup_options,
     together,
     with_tables,
@@ -29,63 +29,129 @@ _ANSWER_S = 10
 
 _start_options = together(
     setup_options,
-    click.option("--name", metavar="SITE", help="The site's name.  [default: the machine's]"),
-    click.option("--no-worker", is_flag=True, help="Keep the queue, but run nothing here."),
+    click.option("--name", metavar="SITE", help="The name of the site.  [default: the machine's name]"),
     click.option(
-        "--listen", metavar="HOST:PORT", help="Also serve on TCP, with TLS. Port 0 picks a free one."
+        "--no-worker",
+        is_flag=True,
+        help="Start no built-in worker: keep the queue here, but run jobs only on other machines.",
     ),
     click.option(
-        "--advertise", metavar="HOST", help="The name by which others reach it.  [default: that of --listen]"
-    ),
-    click.option("--fleet", is_flag=True, help="Run NATS, so that other machines can join."),
-    click.option(
-        "--store", metavar="URL", help="Keep the record in PostgreSQL, where other servers can stand by."
+        "--listen",
+        metavar="HOST:PORT",
+        help="Also serve on this TCP address, with TLS, such as 0.0.0.0:7420. Port 0 picks a free port.",
     ),
     click.option(
-        "--worker-timeout", metavar="D", help="A worker that is silent for so long is lost.  [default: 60s]"
+        "--advertise",
+        metavar="HOST",
+        help="The host name by which other machines reach this server.  [default: the host of --listen]",
     ),
     click.option(
-        "--client-timeout", metavar="D", help="The same for the client of dibs run.  [default: 60s]"
+        "--fleet",
+        is_flag=True,
+        help="Let other machines join as workers. This needs --listen, and runs nats-server.",
     ),
     click.option(
-        "--placement", metavar="NAME", help="spread (the default), pack, least-recent or most-recent."
+        "--store",
+        metavar="URL",
+        help="Keep the database in PostgreSQL, at this postgresql:// URL, so that other servers can "
+        "stand by.  [default: SQLite in DIBS_HOME]",
+    ),
+    click.option(
+        "--worker-timeout",
+        metavar="D",
+        help="Count a worker as lost once it has been silent for this long.  [default: 60s]",
+    ),
+    click.option(
+        "--client-timeout",
+        metavar="D",
+        help="Cancel the jobs of a client such as `dibs run` once it has been silent for this long.  "
+        "[default: 60s]",
+    ),
+    click.option(
+        "--placement",
+        metavar="NAME",
+        help="How to choose among the workers that have free capacity: spread, pack, least-recent or "
+        "most-recent.  [default: spread]",
     ),
     click.option(
         "--site-resource",
         metavar="NAME=N",
         multiple=True,
-        help="A resource that all workers share. Repeatable.",
-    ),
-    click.option("--file-store", metavar="DIR|URL", help="Keep files in this folder, or s3://BUCKET/PREFIX."),
-    click.option("--file-store-size", metavar="SIZE", help="The most that it may hold.  [default: 100GiB]"),
-    click.option("--share-cache", is_flag=True, help="Let --cache reuse other users' results."),
-    click.option(
-        "--selector", metavar="NAME", help="An installed selector, which accepts and scores workers."
-    ),
-    click.option("--policy", metavar="NAME", help="default, easy or fifo."),
-    click.option(
-        "--earmarks", metavar="N", help="How many blocked jobs may have room set aside.  [default: 8]"
-    ),
-    click.option("--max-queued", metavar="N", help="The most tasks that may wait.  [default: 10000000]"),
-    click.option("--default-time", metavar="D", help="The time limit of a job that gives none."),
-    click.option("--require-time", is_flag=True, help="Refuse a job that has no time limit."),
-    click.option("--default-mem", metavar="SIZE", help="The memory of a job that asks for none."),
-    click.option(
-        "--max-lease-age", metavar="D", help="The longest that a lease can be renewed for.  [default: 12h]"
+        help="Declare a resource that all workers share, such as licence=2. Repeatable.",
     ),
     click.option(
-        "--release-unused-after", metavar="D", help="Release a booking that has been idle for this long."
+        "--file-store",
+        metavar="DIR|URL",
+        help="Keep jobs' input and output files in this folder, or in s3://BUCKET/PREFIX.  [default: "
+        "in DIBS_HOME]",
     ),
     click.option(
-        "--webhook-hosts", metavar="HOST,HOST", help="The hosts that webhooks may call.  [default: none]"
+        "--file-store-size", metavar="SIZE", help="The most that the file store may hold.  [default: 100GiB]"
     ),
-    click.option("--otlp-endpoint", metavar="URL", help="Send traces to this OpenTelemetry collector."),
+    click.option(
+        "--share-cache", is_flag=True, help="Let a job with --cache reuse the results of other users' jobs."
+    ),
+    click.option(
+        "--selector",
+        metavar="NAME",
+        help="Use this installed selector plugin, which filters and scores the workers for each task.",
+    ),
+    click.option(
+        "--policy",
+        metavar="NAME",
+        help="The scheduling policy: default (fair share, with backfill), easy (oldest first, with "
+        "backfill) or fifo (oldest first).  [default: default]",
+    ),
+    click.option(
+        "--earmarks",
+        metavar="N",
+        help="How many blocked jobs may have capacity set aside for them, so that smaller jobs cannot "
+        "delay them.  [default: 8; 1 for easy and fifo]",
+    ),
+    click.option(
+        "--max-queued", metavar="N", help="The most tasks that may wait in the queue.  [default: 10000000]"
+    ),
+    click.option(
+        "--default-time",
+        metavar="D",
+        help="The time limit of a job that has no --time, such as 12h.  [default: none]",
+    ),
+    click.option(
+        "--require-time",
+        is_flag=True,
+        help="Refuse a job that has no time limit, unless it is a service or runs in a lease or booking.",
+    ),
+    click.option(
+        "--default-mem",
+        metavar="SIZE",
+        help="The memory of a job that has no --mem, such as 2GiB.  [default: none]",
+    ),
+    click.option(
+        "--max-lease-age",
+        metavar="D",
+        help="The longest that a lease can last, however often it is renewed.  [default: 12h]",
+    ),
+    click.option(
+        "--release-unused-after",
+        metavar="D",
+        help="Release an open booking that has had no jobs for this long.  [default: never]",
+    ),
+    click.option(
+        "--webhook-hosts",
+        metavar="HOST,HOST",
+        help="The hosts that jobs' webhooks may call.  [default: none]",
+    ),
+    click.option(
+        "--otlp-endpoint",
+        metavar="URL",
+        help="Send traces to the OpenTelemetry collector at this URL, such as http://HOST:4318.",
+    ),
 )
 
 
 @click.group()
 def server() -> None:
-    """Start, stop or look at the server.
+    """Start, stop or inspect the server.
 
     \b
     Example:
@@ -97,10 +163,14 @@ def server() -> None:
 @_start_options
 @foreground_option
 def start(foreground: bool, **given: Any) -> None:
-    """Start the server and its worker, and return once they serve. A fleet prints the command to join it.
+    """Start the server and its built-in worker.
 
-    The flags win over config.toml, and apply again whenever a command has to start the server. A server that
-    listened on TCP or used PostgreSQL is started as it was if no flag is given.
+    The command returns once both are ready. With --fleet, it prints the command that joins another machine
+    to the site.
+
+    The flags override the keys of config.toml, and apply again whenever a command has to start the server.
+    If you give no flags, a server that last had --listen or --store starts with the flags that it had
+    then.
 
     \b
     Examples:
@@ -133,10 +203,11 @@ def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
     from dibs.config import load
 
     flags, last = with_tables(given), _last_flags(home)
-    if not flags and outlast_a_bare_start(last):
+    if not flags and are_reused_by_default(last):
         flags = last
     if "store" in last and not os.path.exists(home.store):
-        flags.setdefault("store", last["store"])  # Or it would quietly begin an empty site.
+        # Without its database, the server would silently start an empty site.
+        flags.setdefault("store", last["store"])
     setup = load.settings(home, flags).worker
     if setup.shared and setup.isolation:
         from dibs.worker.keeper import sandbox
@@ -161,7 +232,9 @@ def _announce(home: Home, answer: dict[str, Any]) -> None:
 
 
 def _which_server(home: Home) -> Connection:
-    """This home's own, unless DIBS_TOKEN names a site, or a login does and none runs here."""
+    """Connects to this home's own server, unless DIBS_TOKEN names a site, or a login does and none runs
+    here.
+    """
     elsewhere = os.environ.get("DIBS_TOKEN") or (
         os.path.exists(home.login) and not autostart.is_serving(home)
     )
@@ -169,9 +242,13 @@ def _which_server(home: Home) -> Connection:
 
 
 @server.command()
-@click.option("--cancel-jobs", is_flag=True, help="Cancel every job first, and wait until they have gone.")
+@click.option(
+    "--cancel-jobs", is_flag=True, help="Cancel every job first, and wait until their processes have ended."
+)
 def stop(cancel_jobs: bool) -> None:
-    """Stop the server and its worker. Running jobs go on, and queued ones are kept.
+    """Stop the server and its built-in worker.
+
+    Running jobs keep running, and queued jobs are kept for the next start.
 
     \b
     Example:
@@ -185,7 +262,7 @@ def stop(cancel_jobs: bool) -> None:
         if not cancel_jobs:
             _stop_leftovers(home)
             return
-    # Jobs outlive their server, so cancelling them may take a new one.
+    # Jobs outlive their server, so a server may have to be started in order to cancel them.
     if not (
         connection.remote
         or autostart.is_serving(home)
@@ -212,7 +289,9 @@ def _answers(home: Home) -> bool:
 
 
 def _stop_leftovers(home: Home) -> None:
-    """A server that was killed leaves its NATS server running, and in a fleet on PostgreSQL its worker."""
+    """Stops what a killed server leaves running: its NATS server and, in a fleet on PostgreSQL, its
+    worker.
+    """
     if os.path.exists(home.nats_pid) and not daemon.holder(home.server_lock):
         from dibs.server.process import nats_server
 
@@ -233,7 +312,9 @@ def _wait_for_exit(pid: int) -> None:
 @server.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Say whether the server is running. The status is 3 if it is not; this never starts one.
+    """Show whether the server is running.
+
+    The exit status is 3 if it is not. This command never starts a server.
 
     \b
     Example:
@@ -260,7 +341,10 @@ def status(as_json: bool) -> None:
 @server.command()
 @_start_options
 def install(**given: Any) -> None:
-    """Start the server at boot, with the flags of its last start: by a systemd user unit, or else by cron.
+    """Start the server at every boot.
+
+    This installs a systemd user unit or, without systemd, a crontab line. It also starts the server if
+    that is not running. The server uses the flags given here, or else those of its last start.
 
     \b
     Example:
@@ -274,14 +358,17 @@ def install(**given: Any) -> None:
     if with_tables(given):
         click.get_current_context().invoke(start, foreground=False, **given)
     if load.last_settings(home).fleet:
-        nats_server.program()  # At boot it will have the PATH that this command has.
+        # Checks that nats-server is found. At boot the server will have this command's PATH.
+        nats_server.program()
     home.create()
     boot.install("dibs.server", home)
 
 
 @server.command()
 def uninstall() -> None:
-    """Start the server at boot no more. If it is running, it goes on.
+    """Stop starting the server at boot.
+
+    A server that is running keeps running.
 
     \b
     Example:
@@ -296,9 +383,10 @@ def uninstall() -> None:
 @server.command()
 @click.argument("url")
 def move(url: str) -> None:
-    """Move the record from SQLite to an unused PostgreSQL database, and start the server on that.
+    """Move the database from SQLite to PostgreSQL.
 
-    Running jobs go on. The old file is kept as dibs.db.moved.
+    URL names a PostgreSQL database that dibs has not used. The server is restarted on it, and running jobs
+    keep running. The SQLite file is kept as dibs.db.moved.
 
     \b
     Example:
@@ -311,7 +399,7 @@ def move(url: str) -> None:
     last = load.last_start(home) or load.LastStart()
     load.settings(home, flags := last.flags | {"store": url})
     if load.last_settings(home).store or not os.path.exists(home.store):
-        raise InvalidError(f"the site in {home.path} has no record in SQLite")
+        raise InvalidError(f"the site in {home.path} has no SQLite database")
     backup.check_unused(url)
     # While the start lock is held, no command can start a server on the old file.
     with autostart.start_lock(home):
@@ -322,4 +410,4 @@ def move(url: str) -> None:
             os.replace(home.store, f"{home.store}.moved")
         finally:
             autostart.start(home, daemon.BACKGROUND, None)
-    output.note("The record is now in PostgreSQL")
+    output.note("The database is now in PostgreSQL")

@@ -1,4 +1,4 @@
-"""The commands about quotas and the record."""
+"""The commands for quotas and usage, and those that prune and back up the database."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @click.group()
 def quota() -> None:
-    """Bound what each user may hold at once, and weigh their shares.
+    """Limit what each user may hold at once, and set their fair shares.
 
     \b
     Example:
@@ -32,17 +32,22 @@ def quota() -> None:
 
 @quota.command("set")
 @click.argument("user")
-@click.option("--cpu", metavar="N", help="The most CPUs.")
-@click.option("--mem", metavar="SIZE", help="The most memory.")
-@click.option("--disk", metavar="SIZE", help="The most disk space.")
-@click.option("--gpu", metavar="N", help="The most GPUs.")
-@resource_option
-@click.option("--weight", metavar="N", help="Their fair share, relative to others'.  [default: 1]")
-@click.option("--max-priority", metavar="N", help="The highest priority they may ask for.  [default: 0]")
+@click.option("--cpu", metavar="N", help="The most CPUs that the user may hold at once.")
+@click.option("--mem", metavar="SIZE", help="The most memory that the user may hold at once.")
+@click.option("--disk", metavar="SIZE", help="The most disk space that the user may hold at once.")
+@click.option("--gpu", metavar="N", help="The most GPUs that the user may hold at once.")
+@resource_option("The most of a named resource that the user may hold at once, such as licence=2.")
+@click.option(
+    "--weight", metavar="N", help="The user's fair share, relative to other users' weights.  [default: 1]"
+)
+@click.option(
+    "--max-priority", metavar="N", help="The highest --priority that the user may ask for.  [default: 0]"
+)
 def set_quota(user: str, weight: str | None, max_priority: str | None, **needs: Any) -> None:
     """Change a user's quota. For admins.
 
-    What is not given stays as it is, and `none` lifts a bound. Preemptible jobs are not counted.
+    A limit that you do not give stays as it is, and the value `none` removes a limit. Preemptible jobs do
+    not count towards a quota.
 
     \b
     Examples:
@@ -86,8 +91,8 @@ def list_quotas(as_json: bool) -> None:
 def usage(as_json: bool) -> None:
     """Show each user's fair share beside their recent use.
 
-    Recent use is a user's part of everyone's, and counts half as much with each week that passes. Those whose
-    use is lowest for their share go first.
+    Recent use is a user's part of everyone's use, in which each week counts half as much as the next. The
+    users whose use is lowest for their share go first.
 
     \b
     Example:
@@ -109,12 +114,18 @@ def _usage_row(user: UsageJson) -> tuple[object, ...]:
 
 
 @click.command()
-@click.option("--older-than", metavar="D", default="0s", help="Only jobs that ended at least this long ago.")
+@click.option(
+    "--older-than",
+    metavar="D",
+    default="0s",
+    help="Delete only the jobs that ended at least this long ago, such as 30d.  [default: all ended jobs]",
+)
 @json_option
 def prune(older_than: str, as_json: bool) -> None:
     """Delete ended jobs, with their logs and keys.
 
-    A job that a live one depends on is kept. Services and recurring jobs lose their earlier attempts.
+    A job is kept while a job that has not ended depends on it. Services and recurring jobs lose their
+    earlier attempts.
 
     \b
     Example:
@@ -130,10 +141,10 @@ def prune(older_than: str, as_json: bool) -> None:
 @click.command()
 @click.argument("path", metavar="FILE", type=click.Path(readable=False))
 def backup(path: str) -> None:
-    """Copy the record to a file while the site runs. Logs are not included.
+    """Copy the database to a file while the site runs.
 
-    To restore it, put it in an empty DIBS_HOME as dibs.db. It holds jobs' environments and the
-    site's key, so only you can read it.
+    Jobs' logs are not included. To restore the backup, put it in an empty DIBS_HOME as dibs.db. The file
+    holds jobs' environments and the site's key, so only you can read it.
 
     \b
     Example:
@@ -143,7 +154,9 @@ def backup(path: str) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         raise InvalidError(f"{path} is not a plain file")
     if path.startswith(os.path.realpath(connection.home.store)):
-        raise InvalidError(f"{path} is the store itself, or too like its name", "choose another file")
+        raise InvalidError(
+            f"{path} is the database itself, or its name begins like the database's", "choose another file"
+        )
     partial = f"{path}.{os.getpid()}.partial"
     try:
         with open(partial, "xb", opener=open_private) as file:

@@ -16,7 +16,7 @@ from dibs.system.home import Home, save
 
 @click.group()
 def token() -> None:
-    """Make, list and revoke tokens. For admins.
+    """Create, list and revoke tokens. For admins.
 
     \b
     Example:
@@ -26,20 +26,32 @@ def token() -> None:
 
 @token.command()
 @click.option(
-    "--role", type=click.Choice(["user", "admin", "worker", "peer"]), required=True, help="What it may do."
+    "--role",
+    type=click.Choice(["user", "admin", "worker", "peer"]),
+    required=True,
+    help="What the token is for: a user, an admin, machines that join as workers, or a peer site.",
 )
 @click.option(
     "--user",
     metavar="NAME",
-    help="Whom it speaks for. For a worker: whose jobs run as its account. "
-    "For a peer: the user that its jobs run as, by default nobody.",
+    help="The user that the token logs in as. For a worker, the user whose jobs run under the "
+    "worker's own account. For a peer, the user that its jobs run as, by default nobody.",
 )
-@click.option("--require", metavar="EXPR", multiple=True, help="For a peer: the workers that it may use.")
-@click.option("--priority", metavar="N", help="For a peer: the priority of its bookings.  [default: 0]")
-@click.option("--ttl", metavar="D", help="How long it lasts.  [default: until it is revoked]")
+@click.option(
+    "--require",
+    metavar="EXPR",
+    multiple=True,
+    help="For a peer, a condition on the labels of the workers that it may use, such as rack=b. Repeatable.",
+)
+@click.option("--priority", metavar="N", help="For a peer, the priority of its bookings.  [default: 0]")
+@click.option(
+    "--ttl", metavar="D", help="How long the token is valid, such as 30d.  [default: until it is revoked]"
+)
 @json_option
 def create(as_json: bool, **spec: object) -> None:
-    """Make a token and print it. It cannot be shown again.
+    """Create a token and print it.
+
+    The site keeps only a digest, so the token cannot be shown again.
 
     \b
     Examples:
@@ -82,7 +94,9 @@ def ls(as_json: bool) -> None:
 @token.command()
 @click.argument("ids", metavar="ID|TOKEN...", nargs=-1, required=True)
 def revoke(ids: tuple[str, ...]) -> None:
-    """Revoke tokens, at once. Workers that joined with one are cut off too, and their jobs run elsewhere.
+    """Revoke tokens, with immediate effect.
+
+    Workers that joined with one of the tokens are disconnected too, and their jobs run elsewhere.
 
     \b
     Example:
@@ -97,7 +111,9 @@ def revoke(ids: tuple[str, ...]) -> None:
 @click.command()
 @click.argument("token")
 def login(token: str) -> None:
-    """Point every command at the site of a token. - reads it from standard input.
+    """Log in to a site with a token.
+
+    Every later command then goes to that site. Give - as TOKEN to read it from standard input.
 
     \b
     Example:
@@ -109,17 +125,19 @@ def login(token: str) -> None:
     known = Connection(home, remote=remote).call(requests.whoami())
     if known["role"] not in ("user", "admin"):
         hint = f"use it with dibs {'worker start' if known['role'] == 'worker' else 'peer add NAME'} --join"
-        raise InvalidError(f"that token is for a {known['role']}, not a person", hint)
+        raise InvalidError(f"that token is for a {known['role']}, not a user", hint)
     home.create()
     save(home.login, remote.ticket.token().encode())
     output.note(f"Logged in to {known['site']} as {known['user']} ({known['role']})")
     if os.environ.get("DIBS_TOKEN"):
-        output.note("note: DIBS_TOKEN is set, and comes before this login")
+        output.note("note: DIBS_TOKEN is set, and overrides this login")
 
 
 @click.command()
 def logout() -> None:
-    """Forget the login. The token stays valid until it is revoked.
+    """Log out of the site.
+
+    The token stays valid until an admin revokes it.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""`dibs worker`."""
+"""The `dibs worker` commands, which join a machine to a site and manage the workers."""
 
 from __future__ import annotations
 
@@ -23,16 +23,19 @@ if TYPE_CHECKING:
 _name_argument = click.argument("name")
 _start_options = together(
     click.option(
-        "--join", metavar="TOKEN", help="The site's token for workers. - reads it from standard input."
+        "--join",
+        metavar="TOKEN",
+        help="The site's token for workers, which `dibs server start --fleet` prints. Give - to read "
+        "it from standard input.",
     ),
-    click.option("--name", metavar="NAME", help="What to call it.  [default: the machine's]"),
+    click.option("--name", metavar="NAME", help="The name of the worker.  [default: the machine's name]"),
     setup_options,
 )
 
 
 @click.group()
 def worker() -> None:
-    """Join a machine to a site, and look after the workers.
+    """Join a machine to a site, and manage the workers.
 
     \b
     Example:
@@ -43,7 +46,7 @@ def worker() -> None:
 @worker.command("ls")
 @json_option
 def list_workers(as_json: bool) -> None:
-    """List the workers, with what each has free of its total.
+    """List the workers, with their free and total capacity.
 
     \b
     Example:
@@ -85,10 +88,12 @@ def _note(one: WorkerJson) -> str:
 @_start_options
 @foreground_option
 def start(foreground: bool, **flags: Any) -> None:
-    """Join this machine to a site, and return once it serves. It needs only outbound connections.
+    """Start a worker on this machine, and join a site.
 
-    The credential and the flags are remembered, so a later start needs neither. A worker that still runs an
-    older dibs is restarted, and its jobs go on.
+    The command returns once the worker has joined. A worker needs only outbound connections.
+
+    The credential and the flags are saved, so a later start needs neither. A worker that still runs an
+    older version of dibs is restarted, and its jobs keep running.
 
     \b
     Examples:
@@ -114,9 +119,16 @@ def start(foreground: bool, **flags: Any) -> None:
 
 
 @worker.command()
-@click.option("--cancel-jobs", is_flag=True, help="Cancel its jobs first, and wait until they have gone.")
+@click.option(
+    "--cancel-jobs",
+    is_flag=True,
+    help="Cancel the worker's jobs first, and wait until their processes have ended.",
+)
 def stop(cancel_jobs: bool) -> None:
-    """Stop this machine's worker. Its jobs go on, and are lost unless it is back within the site's timeout.
+    """Stop this machine's worker.
+
+    Its jobs keep running, but count as lost unless the worker is back within the server's
+    --worker-timeout.
 
     \b
     Example:
@@ -140,10 +152,12 @@ def stop(cancel_jobs: bool) -> None:
 @worker.command()
 @_start_options
 def install(**flags: Any) -> None:
-    """Start the worker, or the attendant of `attach`, at boot: by a systemd user unit, or else by cron.
+    """Start this machine's worker at every boot.
 
-    It is also started now. Every start gets this shell's PATH, and its variables for proxies, GPUs,
-    containers and the like.
+    This installs a systemd user unit or, without systemd, a crontab line, and also starts the worker.
+    After `dibs worker attach`, it does the same for your user agent.
+
+    Every start gets this shell's PATH, and its variables for proxies, GPUs, containers and the like.
 
     \b
     Example:
@@ -151,16 +165,18 @@ def install(**flags: Any) -> None:
     """
     from dibs.cli.admin import boot, worker_attach, worker_join
 
-    attendants, flags = worker_attach.homes(Home()), with_tables(flags)
-    if flags or not attendants or os.path.exists(Home(Home().joined).setup):
+    user_agents, flags = worker_attach.homes(Home()), with_tables(flags)
+    if flags or not user_agents or os.path.exists(Home(Home().joined).setup):
         boot.install("dibs.worker", worker_join.prepare(Home(), flags)[0])
-    for home in attendants:
+    for home in user_agents:
         boot.install(worker_attach.MODULE, home)
 
 
 @worker.command()
 def uninstall() -> None:
-    """Start the worker at boot no more. If it is running, it goes on.
+    """Stop starting the worker at boot.
+
+    A worker that is running keeps running.
 
     \b
     Example:
@@ -175,7 +191,10 @@ def uninstall() -> None:
 
 @worker.command()
 def attach() -> None:
-    """Run your jobs on this machine under your own account, though its worker runs under another.
+    """Run your jobs on this machine under your own account.
+
+    Use this where the worker runs under someone else's account. It starts a user agent, a small process of
+    yours through which the worker starts your jobs.
 
     \b
     Example:
@@ -188,7 +207,9 @@ def attach() -> None:
 
 @worker.command()
 def detach() -> None:
-    """Start no more of your jobs under your own account here. Those that run go on.
+    """Undo `dibs worker attach` on this machine.
+
+    No more of your jobs start here under your own account. Running jobs keep running.
 
     \b
     Example:
@@ -202,7 +223,9 @@ def detach() -> None:
 @worker.command()
 @_name_argument
 def drain(name: str) -> None:
-    """Give a worker no new jobs, leases or bookings. Those that it has go on. For admins.
+    """Give a worker no new work. For admins.
+
+    A drained worker takes no new jobs, leases or bookings. It keeps those that it already has.
 
     \b
     Example:
@@ -215,7 +238,7 @@ def drain(name: str) -> None:
 @worker.command()
 @_name_argument
 def undrain(name: str) -> None:
-    """Give a drained worker work again. For admins.
+    """Let a drained worker take work again. For admins.
 
     \b
     Example:
@@ -226,9 +249,15 @@ def undrain(name: str) -> None:
 
 @worker.command()
 @_name_argument
-@click.option("--force", is_flag=True, help="Even while it runs jobs. They go back to the queue.")
+@click.option(
+    "--force",
+    is_flag=True,
+    help="Remove the worker even while it runs jobs. Those jobs go back to the queue.",
+)
 def remove(name: str, force: bool) -> None:
-    """Forget a worker and revoke its credential. Its bookings are moved where they can be. For admins.
+    """Remove a worker from the site. For admins.
+
+    The worker's credential is revoked, and its bookings move to other workers where they can.
 
     \b
     Example:

@@ -1,4 +1,4 @@
-"""What `dibs worker attach` and `detach` do."""
+"""Starts and stops the user agents behind `dibs worker attach` and `dibs worker detach`."""
 
 from __future__ import annotations
 
@@ -27,13 +27,16 @@ _ATTACH_S = 20
 
 
 def homes(top: Home) -> list[Home]:
-    """One for each worker that this account has attached to."""
+    """Returns the home of each of this account's user agents: one for each worker that it has attached to."""
     names = sorted(os.listdir(top.attached)) if os.path.isdir(top.attached) else []
     return [home for name in names if os.path.exists((home := Home(f"{top.attached}/{name}")).setup)]
 
 
 def attach(connection: Connection) -> None:
-    """The site vouches for the worker, since it will be able to start anything under this account."""
+    """Starts a user agent for each worker on this machine that accepts one.
+
+    The site must vouch for the worker, since the worker will be able to start anything under this account.
+    """
     if connection.remote is None:
         raise InvalidError("attaching needs the site to vouch for the worker", "run dibs login TOKEN first")
     account, user = account_name(), connection.call(requests.whoami())["user"]
@@ -46,8 +49,8 @@ def attach(connection: Connection) -> None:
     here = {one["name"]: door for one in workers if (door := one["door"]) and _is_here(door)}
     if not here:
         raise InvalidError(
-            "no worker of the site waits for people on this machine",
-            "one that is root, or is your own, runs your jobs under your account already",
+            "no worker of the site on this machine accepts attached users",
+            "a worker that is root, or is your own, already runs your jobs under your account",
         )
     connection.home.create()
     for name, door in here.items():
@@ -58,7 +61,7 @@ def attach(connection: Connection) -> None:
             daemon.start(daemon.argv(MODULE, home, daemon.BACKGROUND), home.worker_log)
         _await_attached(connection, name, account, home)
         output.note(f"Your jobs on {name} now run as {account}")
-    output.note("hint: dibs worker install makes that last past a reboot")
+    output.note("hint: dibs worker install keeps you attached after a reboot")
 
 
 def _is_here(door: AttachSocketJson) -> bool:

@@ -1,4 +1,4 @@
-"""Gets a machine its credential, and writes the setup that its worker starts from."""
+"""Gets a machine its credential from the site, and saves the settings that its worker starts with."""
 
 import os
 import sys
@@ -25,14 +25,17 @@ def read_token(given: str) -> str:
 
 
 def running(home: Home) -> int:
-    """How many attempts the keepers in a home have begun and not ended."""
+    """Counts the attempts that the keepers in a home have started and not finished."""
     names = os.listdir(home.keepers) if os.path.isdir(home.keepers) else []
     return sum(bool(journal.read(f"{home.keepers}/{n}").unfinished) for n in names if n.endswith(".journal"))
 
 
 def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
-    """The worker's own home, and its name. Flags besides `join` and `name` replace all the last ones."""
-    home, token, wish = Home(top.joined), flags.pop("join", None), parse_setup(flags).name
+    """Saves the worker's settings, joining the site if needed, and returns the worker's home and name.
+
+    Any flag besides `--join` and `--name` replaces all the flags of the last start.
+    """
+    home, token, wanted_name = Home(top.joined), flags.pop("join", None), parse_setup(flags).name
     last = _last(home)
     if token is None and last is None and os.path.exists(home.setup):
         raise InvalidError(f"{home.setup} is damaged", "add --join TOKEN to join again")
@@ -48,7 +51,7 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
     if daemon.holder(home.worker_lock):
         if (
             setup != last
-            or wish not in ("", setup.name)
+            or wanted_name not in ("", setup.name)
             or (token and not _same_site(read_token(token), setup))
         ):
             raise BusyError(f"the worker {setup.name} is already running here", "run dibs worker stop first")
@@ -57,8 +60,8 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
     if setup.shared and setup.isolation:
         sandbox.prepare(home)
     if token is not None:
-        setup = _enrolled(home, setup, read_token(token), wish)
-    elif wish not in ("", setup.name):
+        setup = _enrolled(home, setup, read_token(token), wanted_name)
+    elif wanted_name not in ("", setup.name):
         raise InvalidError(
             f"this machine has joined as {setup.name}", "add --join TOKEN to join under a new name"
         )
@@ -78,24 +81,24 @@ def _same_site(token: str, setup: WorkerSettings) -> bool:
         return bool(setup.token and parse_token(token).fingerprint == parse_token(setup.token).fingerprint)
 
 
-def _enrolled(home: Home, setup: WorkerSettings, token: str, wish: str) -> WorkerSettings:
+def _enrolled(home: Home, setup: WorkerSettings, token: str, wanted_name: str) -> WorkerSettings:
     with error_context("--join"):
         invitation = Remote(Home(os.path.dirname(home.path)), token)
-    if (same_site := _same_site(token, setup)) and wish in ("", setup.name):
+    if (same_site := _same_site(token, setup)) and wanted_name in ("", setup.name):
         # The token may name servers that have moved since.
         own = invitation.ticket._replace(secret=parse_token(setup.token or "").secret).token()
         with suppress(NotAllowedError):
             Connection(home, remote=Remote(home, own)).call(requests.whoami())
             return replace(setup, token=own)
-    if setup.token and not (same_site and wish in ("", setup.name)) and running(home):
+    if setup.token and not (same_site and wanted_name in ("", setup.name)) and running(home):
         raise BusyError(
             f"jobs of the worker {setup.name} are still running here",
             "dibs worker stop --cancel-jobs ends them",
         )
-    name = wish or (setup.name if same_site else host_name())
-    request = requests.join_worker(PROTOCOL, name, exact=bool(wish or same_site))
+    name = wanted_name or (setup.name if same_site else host_name())
+    request = requests.join_worker(PROTOCOL, name, exact=bool(wanted_name or same_site))
     granted = Connection(home, remote=invitation).call(request)
-    if setup.token and not same_site:  # The ids of another site's jobs mean nothing to this one.
+    if setup.token and not same_site:  # The ids of the old site's jobs mean nothing to the new one.
         os.rename(home.path, f"{home.path}-{os.urandom(4).hex()}")
     owner = granted["owner"] or account_name()
     return replace(setup, name=granted["name"], token=granted["token"], owner=owner, attachable=True)

@@ -1,4 +1,4 @@
-"""`dibs book`."""
+"""The `dibs book` commands, which reserve capacity for a set time."""
 
 from __future__ import annotations
 
@@ -23,27 +23,60 @@ if TYPE_CHECKING:
 
 _SLOTS_SHOWN = 10
 _id_argument = click.argument("booking_id", metavar="ID")
-_preempt_option = click.option("--preempt", is_flag=True, help="Displace what has a lower priority.")
+_preempt_option = click.option(
+    "--preempt", is_flag=True, help="If capacity is short, displace what has a lower priority."
+)
 _when_options = together(
-    click.option("--at", metavar="TIME", help="The start: 14:00, tomorrow 9:00, 2027-03-01 14:00 or +2h."),
-    click.option("--asap", is_flag=True, help="The earliest slot, from --at or from now."),
+    click.option(
+        "--at",
+        metavar="TIME",
+        help="When the booking starts: 14:00, 'tomorrow 9:00', '2027-03-01 14:00' or +2h.",
+    ),
+    click.option(
+        "--asap", is_flag=True, help="Take the earliest free slot, searching from --at or else from now."
+    ),
     _preempt_option,
-    click.option("--timezone", metavar="ZONE", help="The zone of the times.  [default: this machine's]"),
+    click.option(
+        "--timezone",
+        metavar="ZONE",
+        help="The time zone of the times given, such as Europe/Berlin.  [default: this machine's]",
+    ),
     json_option,
 )
 _booking_options = together(
     needs_options,
-    click.option("--for", "for", metavar="D", help="How long."),
-    click.option("--until", metavar="TIME", help="The end, in place of --for."),
-    click.option("--cron", metavar="EXPR", help="Book every time that this names."),
-    click.option("--repeat-until", metavar="TIME", help="The last time for --cron.  [default: in a year]"),
-    click.option("--downtime", metavar="WORKER", help="Take a whole worker out of use. For admins."),
+    click.option("--for", "for", metavar="D", help="How long the booking lasts, such as 4h."),
+    click.option("--until", metavar="TIME", help="When the booking ends. Give this in place of --for."),
     click.option(
-        "--workflow", metavar="FILE", type=click.Path(), help="Book and run each step of a job file."
+        "--cron",
+        metavar="EXPR",
+        help="Book a series, starting at every time that this cron expression matches, such as '0 9 * "
+        "* mon'.",
+    ),
+    click.option(
+        "--repeat-until", metavar="TIME", help="When the series of --cron ends.  [default: in a year]"
+    ),
+    click.option(
+        "--downtime",
+        metavar="WORKER",
+        help="Take this whole worker out of use for the time, as for maintenance. For admins.",
+    ),
+    click.option(
+        "--workflow",
+        metavar="FILE",
+        type=click.Path(),
+        help="Book capacity for each step of this job file, and run the steps in it.",
     ),
     site_option,
-    click.option("--priority", metavar="N", help="What it may displace, and be displaced by.  [default: 0]"),
-    click.option("--name", metavar="TEXT", help="What to call it."),
+    click.option(
+        "--priority",
+        metavar="N",
+        help="The booking's priority. With --preempt, a booking displaces those of a lower priority.  "
+        "[default: 0]",
+    ),
+    click.option(
+        "--name", metavar="TEXT", help="A name for the booking, shown in lists and on the timeline."
+    ),
     _when_options,
 )
 
@@ -63,14 +96,17 @@ def _spec(flags: dict[str, Any]) -> Json:
     return body
 
 
-def _span(slot: SlotJson | BookingJson | AvailabilityJson) -> str:
+def _period(slot: SlotJson | BookingJson | AvailabilityJson) -> str:
     start, end = phrases.local_time(slot["start"]) or "", phrases.local_time(slot["end"]) or ""
     return f"{start} to {end.removeprefix(start[:11])}"
 
 
 @click.group()
 def book() -> None:
-    """Reserve room for a set time.
+    """Reserve capacity for a set time.
+
+    A booking is an advance reservation. Run jobs in it with `dibs submit --booking ID`, or open a terminal
+    in it with `dibs shell --booking ID`.
 
     \b
     Example:
@@ -81,10 +117,14 @@ def book() -> None:
 @book.command()
 @_booking_options
 @click.option(
-    "--watch", is_flag=True, help="Print a new answer whenever a calendar or the workflow's file changes it."
+    "--watch",
+    is_flag=True,
+    help="Keep running, and print a new answer whenever a calendar or the --workflow file changes it.",
 )
 def check(as_json: bool, watch: bool, **flags: Any) -> int:
-    """Say whether a booking could be made. The status is 0 only if it could.
+    """Check whether a booking could be made.
+
+    Nothing is booked. The exit status is 0 only if the booking could be made.
 
     \b
     Examples:
@@ -110,11 +150,11 @@ def check(as_json: bool, watch: bool, **flags: Any) -> int:
 
 def _print_answer(answer: AvailabilityJson) -> None:
     if answer["available"]:
-        output.say(f"available: {_span(answer)} on {', '.join(answer['workers'])}")
+        output.say(f"available: {_period(answer)} on {', '.join(answer['workers'])}")
     else:
         output.say("unknown" if answer["available"] is None else "unavailable")
     for slot in answer["slots"][:_SLOTS_SHOWN] if len(answer["slots"]) > 1 else ():
-        output.say(f"  {_span(slot)} on {slot['worker']}  {slot['name'] or ''}".rstrip())
+        output.say(f"  {_period(slot)} on {slot['worker']}  {slot['name'] or ''}".rstrip())
     for warning in answer["warnings"]:
         output.say(f"  {warning}")
 
@@ -122,7 +162,9 @@ def _print_answer(answer: AvailabilityJson) -> None:
 @book.command()
 @_booking_options
 def add(as_json: bool, **flags: Any) -> int:
-    """Book room and print the id. A workflow prints the ids of its jobs.
+    """Book capacity, and print the booking's id.
+
+    With --workflow, the command prints the ids of the workflow's jobs instead.
 
     \b
     Examples:
@@ -143,9 +185,9 @@ def _report(booked: BookedJson, as_json: bool) -> int:
         output.as_json({**first, "displaces": booked["displaces"], "steps": booked["jobs"]})
     sys.stdout.flush()
     for one in () if as_json else booked["bookings"] if first["parts"] else [first]:
-        output.note(f"{one['kind']} {one['id']}: {_span(one)} on {one['workers'][0]}")
+        output.note(f"{one['kind']} {one['id']}: {_period(one)} on {one['workers'][0]}")
     if not (as_json or last is first or first["parts"]):
-        output.note(f"and {len(booked['bookings']) - 1:,} more, up to {last['id']}: {_span(last)}")
+        output.note(f"and {len(booked['bookings']) - 1:,} more, up to {last['id']}: {_period(last)}")
     for warning in booked["warnings"] if not (as_json and booked["confirmed"]) else ():
         output.note(f"note: {warning}")
     return 0 if booked["confirmed"] else 1
@@ -155,7 +197,9 @@ def _report(booked: BookedJson, as_json: bool) -> int:
 @_id_argument
 @_when_options
 def move(booking_id: str, as_json: bool, **flags: Any) -> int:
-    """Move a booking that has not opened. If it cannot go there, it stays.
+    """Move a booking that has not opened to another time.
+
+    If the new time is not available, the booking stays where it is.
 
     \b
     Example:
@@ -166,7 +210,7 @@ def move(booking_id: str, as_json: bool, **flags: Any) -> int:
 
 @book.command()
 @_id_argument
-@click.option("--by", metavar="D", required=True, help="How much longer.")
+@click.option("--by", metavar="D", required=True, help="How much longer the booking is to last, such as 2h.")
 @_preempt_option
 @json_option
 def extend(booking_id: str, by: str, preempt: bool, as_json: bool) -> int:
@@ -181,9 +225,13 @@ def extend(booking_id: str, by: str, preempt: bool, as_json: bool) -> int:
 
 @book.command()
 @_id_argument
-@click.option("--only", is_flag=True, help="Spare the rest of the series that this booking begins.")
+@click.option(
+    "--only", is_flag=True, help="Cancel only this booking, and keep the rest of the series that it begins."
+)
 def cancel(booking_id: str, only: bool) -> int:
-    """Cancel a booking and its jobs. The first of a series or workflow cancels all of it.
+    """Cancel a booking and its jobs.
+
+    Cancelling the first booking of a series or a workflow cancels all of it.
 
     \b
     Example:
@@ -199,7 +247,7 @@ def cancel(booking_id: str, only: bool) -> int:
 @_id_argument
 @json_option
 def show(booking_id: str, as_json: bool) -> None:
-    """Describe a booking.
+    """Show the details of a booking.
 
     \b
     Example:
@@ -210,7 +258,7 @@ def show(booking_id: str, as_json: bool) -> None:
         output.as_json(one)
         return
     plain = [(name, one[name]) for name in ("id", "kind", "name", "user", "state", "note", "series")]
-    held = [("when", _span(one)), ("worker", one["workers"][0]), ("granted", phrases.granted(one))]
+    held = [("when", _period(one)), ("worker", one["workers"][0]), ("granted", phrases.granted(one))]
     held += [
         ("part", f"{part['id']} on {part['worker']}") for part in one["parts"] if part["id"] != one["id"]
     ]
@@ -218,10 +266,12 @@ def show(booking_id: str, as_json: bool) -> None:
 
 
 @book.command()
-@click.option("-a", "--all", "ended_too", is_flag=True, help="Those that are over too.")
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Also list the bookings that are over.")
 @json_option
 def ls(ended_too: bool, as_json: bool) -> None:
-    """List the bookings. On a terminal they are also drawn as a timeline.
+    """List the bookings.
+
+    On a terminal they are also drawn as a timeline.
 
     \b
     Example:
@@ -240,7 +290,7 @@ def ls(ended_too: bool, as_json: bool) -> None:
 
 def _row(one: BookingJson) -> tuple[object, ...]:
     held = "downtime" if one["kind"] == "downtime" else phrases.granted(one)
-    return one["id"], one["name"], one["user"], one["state"], _span(one), one["workers"][0], held
+    return one["id"], one["name"], one["user"], one["state"], _period(one), one["workers"][0], held
 
 
 @book.command()

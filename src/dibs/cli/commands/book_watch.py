@@ -1,4 +1,6 @@
-"""Follows a stream that is made from a file, and begins it anew whenever the file is edited."""
+"""Follows a stream whose request is built from a file, and restarts the stream whenever the file is
+edited.
+"""
 
 import os
 import signal
@@ -11,7 +13,7 @@ from dibs.model.errors import InvalidError
 
 T = TypeVar("T")
 
-_LOOK_S = 0.2
+_POLL_S = 0.2
 
 
 class _Edited(BaseException):
@@ -19,18 +21,18 @@ class _Edited(BaseException):
 
 
 def follow(path: str | None, stream: Callable[[], Iterator[T]]) -> Iterator[T]:
-    """A mistake in the file ends it only at the start. Later the next edit is waited for."""
+    """Yields the stream's lines. An invalid file is fatal only at first; later, the next edit is awaited."""
     if path is None or not os.path.isfile(path):
         yield from stream()
         return
     begun = False
     while True:
-        mark = _mark(path)
+        version = _file_version(path)
         with suppress(_Edited):
             try:
                 lines = stream()
                 while True:
-                    with _until_edited(path, mark):
+                    with _until_edited(path, version):
                         line = next(lines, None)
                     if line is None:
                         return
@@ -40,12 +42,12 @@ def follow(path: str | None, stream: Callable[[], Iterator[T]]) -> Iterator[T]:
                 if not begun:
                     raise
                 output.error(error)
-                with _until_edited(path, mark):
+                with _until_edited(path, version):
                     while True:
                         signal.pause()
 
 
-def _mark(path: str) -> object:
+def _file_version(path: str) -> object:
     with suppress(OSError):
         status = os.stat(path)
         return status.st_ino, status.st_mtime_ns, status.st_size
@@ -53,16 +55,16 @@ def _mark(path: str) -> object:
 
 
 @contextmanager
-def _until_edited(path: str, mark: object) -> Iterator[None]:
-    """Breaks into whatever blocks inside. A file that is missing is taken to be in the middle of a save."""
+def _until_edited(path: str, version: object) -> Iterator[None]:
+    """Interrupts the block when the file changes. A missing file is assumed to be in the middle of a save."""
 
-    def look(number: int, frame: object) -> None:
-        if _mark(path) not in (mark, None):
+    def check(number: int, frame: object) -> None:
+        if _file_version(path) not in (version, None):
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise _Edited
 
-    signal.signal(signal.SIGALRM, look)
-    signal.setitimer(signal.ITIMER_REAL, _LOOK_S, _LOOK_S)
+    signal.signal(signal.SIGALRM, check)
+    signal.setitimer(signal.ITIMER_REAL, _POLL_S, _POLL_S)
     try:
         yield
     finally:

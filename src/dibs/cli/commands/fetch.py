@@ -1,4 +1,4 @@
-"""`dibs fetch`."""
+"""The `dibs fetch` command, which downloads a job's output files."""
 
 import click
 
@@ -13,11 +13,18 @@ from dibs.model.states import ENDED
 @click.command()
 @id_argument()
 @click.option(
-    "--to", metavar="DIR", type=click.Path(), default=".", help="Where to put them.  [default: here]"
+    "--to",
+    metavar="DIR",
+    type=click.Path(),
+    default=".",
+    help="The folder to put the files in.  [default: the current folder]",
 )
 @json_option
 def fetch(job_id: str, to: str, as_json: bool) -> None:
-    """Bring back the outputs of a job or task, and print their paths. Files that are in the way are replaced.
+    """Download the output files of a job or task.
+
+    The files are those named with `dibs submit --output`. Their paths are printed, and existing files at
+    those paths are replaced.
 
     \b
     Example:

@@ -30,11 +30,15 @@ _REMEDIES = {"memory": " --mem SIZE", "timeout": " --time D"}
 
 @click.command()
 @id_argument(required=False)
-@click.option("-a", "--all", "ended_too", is_flag=True, help="Ended jobs too.")
-@click.option("--state", type=_STATES, multiple=True, help="Only those in this state. Repeatable.")
-@click.option("--user", metavar="USER", help="Only this user's.")
-@click.option("--worker", metavar="NAME", help="Only those that ran on this worker.")
-@click.option("--items", is_flag=True, help="With an ID: print each task's line, row or index alone.")
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Also list the jobs that have ended.")
+@click.option(
+    "--state", type=_STATES, multiple=True, help="List only the jobs or tasks in this state. Repeatable."
+)
+@click.option("--user", metavar="USER", help="List only this user's jobs.")
+@click.option("--worker", metavar="NAME", help="List only the jobs or tasks that ran on this worker.")
+@click.option(
+    "--items", is_flag=True, help="With the ID of an array, print only each task's input line, row or index."
+)
 @json_option
 def ls(
     job_id: str | None,
@@ -114,7 +118,9 @@ def _task_row(task: JobJson) -> tuple[object, ...]:
 @id_argument()
 @json_option
 def show(job_id: str, as_json: bool) -> None:
-    """Describe a job or a task. An array's failures are grouped by cause.
+    """Show the details of a job or a task.
+
+    ID is a job's id, such as 12, or a task's, such as 12.7. An array's failures are grouped by cause.
 
     \b
     Examples:
@@ -198,7 +204,7 @@ def _print_failures(job: JobJson) -> None:
     output.table(("FAILED", "CAUSE", "INDICES", "NOTE"), map(_failure_row, groups))
     sys.stdout.flush()
     worst = groups[0]
-    # All ranks share the fate of the one that failed first, which their detail names.
+    # All ranks fail with the one that failed first, which their detail names.
     rank = re.match(r"rank ([0-9]+)", worst["detail"] or "") if job["nodes"] > 1 else None
     index, shown = (rank[1], "the rank that failed first") if rank else (worst["indices"][0], "one of them")
     output.note(f"hint: dibs logs {job['id']}.{index} --stderr shows {shown}")
@@ -217,7 +223,7 @@ def _failure_row(group: FailureGroupJson) -> tuple[object, ...]:
 @id_argument()
 @json_option
 def why(job_id: str, as_json: bool) -> None:
-    """Say why a job waits, until when, and what would help.
+    """Explain why a job is waiting, until when, and what would help.
 
     \b
     Example:

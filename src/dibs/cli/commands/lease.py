@@ -25,7 +25,9 @@ _id_argument = click.argument("lease_id", metavar="ID")
 @site_option
 @json_option
 def offers(as_json: bool, site: tuple[str, ...], **needs: Any) -> int:
-    """List what could be leased now, best fit first. The status is 1 if nothing could, or a site failed.
+    """List the capacity that could be leased now, best fit first.
+
+    The exit status is 1 if nothing could be leased, or if a site did not answer.
 
     \b
     Example:
@@ -51,7 +53,9 @@ def _offer_row(offer: OfferJson) -> tuple[object, ...]:
 
 @click.group()
 def lease() -> None:
-    """Hold room now, for as long as you keep renewing.
+    """Hold capacity now, for as long as you keep renewing it.
+
+    Run jobs in a lease with --lease ID. For a terminal in a lease that renews itself, use `dibs shell`.
 
     \b
     Example:
@@ -61,16 +65,32 @@ def lease() -> None:
 
 @lease.command()
 @needs_options
-@click.option("--ttl", metavar="D", help="How long it lasts without being renewed.  [default: 2m]")
-@click.option("--wait", is_flag=True, help="Queue for it among the jobs, if it cannot be had now.")
-@click.option("--fill", is_flag=True, help="Also take CPU or memory that would be left unusable.")
-@click.option("--offer", metavar="NAME", help="Take this offer and no other.")
-@click.option("--priority", metavar="N", help="Larger goes first.  [default: 0]")
-@click.option("--name", metavar="TEXT", help="What to call it.")
-@click.option("--label", metavar="K=V", multiple=True, help="A label. Repeatable.")
+@click.option("--ttl", metavar="D", help="How long the lease lasts unless it is renewed.  [default: 2m]")
+@click.option(
+    "--wait", is_flag=True, help="If the capacity is not free now, wait for it in the queue among the jobs."
+)
+@click.option(
+    "--fill",
+    is_flag=True,
+    help="Also take what would be left unusable: the remaining memory if the lease takes a "
+    "worker's last CPU, and the other way round.",
+)
+@click.option("--offer", metavar="NAME", help="Take this offer from `dibs offers`, and no other.")
+@click.option(
+    "--priority",
+    metavar="N",
+    help="The lease's priority while it waits. A larger number goes first.  [default: 0]",
+)
+@click.option("--name", metavar="TEXT", help="A name for the lease, shown in lists and on the timeline.")
+@click.option(
+    "--label",
+    metavar="K=V",
+    multiple=True,
+    help="A label to keep with the lease, such as project=x. Repeatable.",
+)
 @json_option
 def take(as_json: bool, **flags: Any) -> None:
-    """Take the best offer and print the lease's id.
+    """Lease the best offer, and print the lease's id.
 
     \b
     Example:
@@ -93,10 +113,12 @@ def _note_if_cut(held: LeaseJson) -> None:
 
 @lease.command()
 @_id_argument
-@click.option("--ttl", metavar="D", help="A new ttl.")
+@click.option("--ttl", metavar="D", help="How long the lease is to last from now.  [default: its last --ttl]")
 @json_option
 def renew(lease_id: str, ttl: str | None, as_json: bool) -> None:
-    """Give a lease another ttl from now, or as much of one as it can have.
+    """Renew a lease for another --ttl from now.
+
+    If the lease cannot last that long, it is renewed for as long as it can.
 
     \b
     Example:
@@ -111,7 +133,9 @@ def renew(lease_id: str, ttl: str | None, as_json: bool) -> None:
 @lease.command()
 @_id_argument
 def release(lease_id: str) -> None:
-    """End a lease and its jobs. Its workspace is kept for a day.
+    """End a lease and its jobs.
+
+    The lease's workspace is kept for a day.
 
     \b
     Example:
@@ -124,7 +148,7 @@ def release(lease_id: str) -> None:
 @_id_argument
 @json_option
 def show(lease_id: str, as_json: bool) -> None:
-    """Describe a lease.
+    """Show the details of a lease.
 
     \b
     Example:
@@ -149,11 +173,13 @@ def show(lease_id: str, as_json: bool) -> None:
 
 
 @lease.command()
-@click.option("-a", "--all", "ended_too", is_flag=True, help="Ended leases too.")
+@click.option("-a", "--all", "ended_too", is_flag=True, help="Also list the leases that have ended.")
 @site_option
 @json_option
 def ls(ended_too: bool, site: tuple[str, ...], as_json: bool) -> int:
-    """List the leases that have not ended. The status is 1 if a site failed.
+    """List the leases that have not ended.
+
+    The exit status is 1 if a site did not answer.
 
     \b
     Example:

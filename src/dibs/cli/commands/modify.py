@@ -19,7 +19,9 @@ def _act(action: requests.JobAction, ids: tuple[str, ...]) -> None:
 @click.command()
 @ids_argument
 def cancel(ids: tuple[str, ...]) -> None:
-    """Cancel jobs or tasks. A running one gets TERM, its grace, then KILL.
+    """Cancel jobs or tasks.
+
+    A running task is sent SIGTERM, and then SIGKILL if it is still running when its --grace has passed.
 
     \b
     Example:
@@ -31,7 +33,9 @@ def cancel(ids: tuple[str, ...]) -> None:
 @click.command()
 @ids_argument
 def hold(ids: tuple[str, ...]) -> None:
-    """Keep jobs or tasks from starting. What is running goes on.
+    """Keep jobs or tasks from starting.
+
+    Tasks that are already running keep running. `dibs unhold` releases the hold.
 
     \b
     Example:
@@ -57,7 +61,7 @@ def unhold(ids: tuple[str, ...]) -> None:
 def requeue(ids: tuple[str, ...]) -> None:
     """Stop running jobs and put them back in the queue. For admins.
 
-    They keep their place, and it costs them no retry.
+    The jobs keep their place in the queue, and do not use up a retry.
 
     \b
     Example:
@@ -68,13 +72,18 @@ def requeue(ids: tuple[str, ...]) -> None:
 
 @click.command()
 @ids_argument
-@click.option("--reason", metavar="REASON", help="Only tasks that ended this way, such as memory or timeout.")
-@click.option("--time", metavar="D", help="A new time limit.")
+@click.option(
+    "--reason",
+    metavar="REASON",
+    help="Retry only the tasks that ended for this reason, such as memory or timeout.",
+)
+@click.option("--time", metavar="D", help="Give the tasks this time limit, such as 4h.")
 @needs_options
 def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: Any) -> None:
-    """Run failed or cancelled tasks again, and what failed because of them.
+    """Run failed or cancelled tasks again.
 
-    Needs that are not given stay as they were.
+    Jobs that failed because they depended on those tasks run again too. Resources that you do not give
+    stay as they were.
 
     \b
     Examples:
@@ -87,9 +96,11 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
 
 @click.command()
 @id_argument()
-@click.option("--priority", metavar="N", help="A new priority.")
-@click.option("--time", metavar="D|+D", help="A new time limit, or with + that much more.")
-@click.option("--booking", metavar="ID", help="Run it inside this booking.")
+@click.option("--priority", metavar="N", help="The job's new priority. A larger number goes first.")
+@click.option(
+    "--time", metavar="D|+D", help="The job's new time limit, such as 4h, or an extension, such as +30m."
+)
+@click.option("--booking", metavar="ID", help="Run the job inside this booking.")
 def update(job_id: str, priority: str | None, time: str | None, booking: str | None) -> None:
     """Change a job's priority or time limit, even while it runs.
 

@@ -1,4 +1,4 @@
-"""`dibs queue`."""
+"""The `dibs queue` command, which shows the scheduler's view of the queue."""
 
 from __future__ import annotations
 
@@ -20,7 +20,11 @@ _IDS_SHOWN = 6
 @click.command()
 @json_option
 def queue(as_json: bool) -> None:
-    """Show the heads of the queue in their order, and each worker's window and prepare budget.
+    """Show the queue in scheduling order, and what workers are preparing.
+
+    Waiting tasks that are alike form a lane. The first table has a row for each lane, with its first task
+    under HEAD. The second table shows each worker's prepare slots in use, the tasks that are preparing or
+    ready there, and the jobs for which its capacity is set aside.
 
     \b
     Example:

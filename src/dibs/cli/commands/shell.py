@@ -1,4 +1,4 @@
-"""`dibs shell`."""
+"""The `dibs shell` command, which opens a terminal inside a lease or a booking."""
 
 from __future__ import annotations
 
@@ -28,20 +28,25 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import BookingJson, JobJson, LeaseJson
 
 _TTL = "10s"
-"""A client that dies holds its room for no longer than this."""
+"""The longest time for which a client that has died holds its capacity."""
 _PLAIN_SIZE = (24, 80)
-_AGAIN_S = _PROMPT_S = 0.3
+_RETRY_S = _PROMPT_S = 0.3
 _YOUR_SHELL = '[ -x "$SHELL" ] || SHELL=$(command -v bash || echo /bin/sh); exec "$SHELL"'
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @needs_options
-@click.option("--booking", metavar="ID", help="Open it inside this booking, with all its room by default.")
+@click.option(
+    "--booking",
+    metavar="ID",
+    help="Open the terminal inside this booking, by default with all of its capacity.",
+)
 @click.argument("command", nargs=-1)
 def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
-    """Open a terminal in a lease, which is held until the shell closes.
+    """Open a terminal on a worker, with resources held until it closes.
 
-    If there is no room, it waits its turn. The status is the shell's, or 125 if dibs itself fails.
+    The command takes a lease and runs your shell, or COMMAND, in it. If the capacity is not free, it waits
+    its turn in the queue. The exit status is the shell's, or 125 if dibs itself fails.
 
     \b
     Examples:
@@ -52,7 +57,7 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
     job = _open(connection, needs, booking, command)
-    # A lease ties the shell to one worker, so where that declines, another is leased.
+    # A lease ties the shell to one worker, so if that worker declines the job, another is leased.
     while not booking and job["reason"] == "spawn" and job["exit_code"] is None:
         needs["require"] = [*needs.get("require", ()), f"name!={job['worker']}"]
         try:
@@ -67,7 +72,7 @@ def shell(booking: str | None, command: tuple[str, ...], **options: Any) -> int:
 def _open(
     connection: Connection, needs: dict[str, Any], booking: str | None, command: tuple[str, ...]
 ) -> JobJson:
-    """Gives the shell's job once it has ended."""
+    """Runs the shell, and returns its job once it has ended."""
     claim: BookingJson | LeaseJson
     with ExitStack() as stack:
         if booking:
@@ -127,19 +132,21 @@ def _relay(connection: Connection, job_id: str) -> None:
             tty.setraw(0, termios.TCSANOW)
         resized, wake = os.pipe()
         signal.signal(signal.SIGWINCH, lambda *_: os.write(wake, b"."))
-        # Keys wait a moment, or a worker that declines would swallow them.
-        typist = threading.Thread(target=_type, args=(connection, job_id, resized), daemon=True)
-        timer = threading.Timer(_PROMPT_S, typist.start)
+        # Keys are forwarded only after a moment, because those sent to a worker that declines would be
+        # lost.
+        forwarder = threading.Thread(target=_forward_keys, args=(connection, job_id, resized), daemon=True)
+        timer = threading.Timer(_PROMPT_S, forwarder.start)
         timer.start()
         stack.callback(timer.cancel)
         wait_logs.copy_output(connection, requests.logs(job_id, "stdout", follow=True, attempt=1))
 
 
-def _type(connection: Connection, job_id: str, resized: int) -> None:
+def _forward_keys(connection: Connection, job_id: str, resized: int) -> None:
     sources = [resized, 0]
     while True:
-        # After the end of the input, ^D is repeated: one can be lost as a shell sets its terminal up.
-        readable, typed = select.select(sources, [], [], None if 0 in sources else _AGAIN_S)[0], b""
+        # After the end of the input, ^D is sent repeatedly, since one can be lost while a shell sets up
+        # its terminal.
+        readable, typed = select.select(sources, [], [], None if 0 in sources else _RETRY_S)[0], b""
         if resized in readable:
             os.read(resized, 64)
         elif not (typed := _read_keys() if readable else b""):
@@ -148,7 +155,7 @@ def _type(connection: Connection, job_id: str, resized: int) -> None:
         # Keys that may have arrived are not sent again.
         with suppress(DibsError):
             while not connection.call(request)["count"]:
-                time.sleep(_AGAIN_S)
+                time.sleep(_RETRY_S)
 
 
 def _read_keys() -> bytes:

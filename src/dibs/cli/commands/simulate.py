@@ -1,4 +1,4 @@
-"""`dibs simulate`."""
+"""The `dibs simulate` command, which compares scheduling policies on a recorded workload."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -23,14 +23,28 @@ _FILE = click.Path(readable=False)
     "policies",
     type=click.Choice(["default", "easy", "fifo"]),
     multiple=True,
-    help="The policy to replay. Repeat it to compare several.  [default: all three]",
+    help="The policy to replay. Repeat it to compare several.  [default: all three; with --json, default]",
 )
-@click.option("--workers", type=click.IntRange(1, 100_000), metavar="N", help="How many workers, all alike.")
-@click.option("--cpus", metavar="N", help="CPUs of each worker.")
-@click.option("--mem", metavar="SIZE", help="Memory of each worker.")
-@click.option("--gpus", type=click.IntRange(0, 1024), metavar="N", help="GPUs of each worker.")
-@click.option("--schedule", metavar="OUT.csv", type=_FILE, help="Write the first policy's schedule.")
-@click.option("--plot", metavar="OUT.png", type=_FILE, help="Plot use and waits. Needs the plots extra.")
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    help="Simulate this many workers, each a copy of the first.  [default: those of the trace or site]",
+)
+@click.option("--cpus", metavar="N", help="Give each simulated worker this many CPUs.")
+@click.option("--mem", metavar="SIZE", help="Give each simulated worker this much memory.")
+@click.option(
+    "--gpus", type=click.IntRange(0, 1024), metavar="N", help="Give each simulated worker this many GPUs."
+)
+@click.option(
+    "--schedule", metavar="OUT.csv", type=_FILE, help="Write the first policy's schedule to this CSV file."
+)
+@click.option(
+    "--plot",
+    metavar="OUT.png",
+    type=_FILE,
+    help="Plot CPU use and waiting times in this PNG, SVG or PDF file. This needs the plots extra.",
+)
 @json_option
 def simulate(
     trace: str | None,
@@ -43,8 +57,8 @@ def simulate(
 ) -> None:
     """Replay a workload through the real scheduler on a virtual clock.
 
-    TRACE is in the Standard Workload Format, plain or gzipped. With --json the figures are the first
-    policy's, and `policies` has those of each.
+    TRACE is a file in the Standard Workload Format, plain or gzipped. With --json, the top-level figures
+    are the first policy's, and `policies` has the figures of each.
 
     \b
     Examples:

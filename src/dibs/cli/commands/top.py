@@ -1,4 +1,4 @@
-"""`dibs top`."""
+"""The `dibs top` command, which shows the site's timeline in a terminal."""
 
 from __future__ import annotations
 
@@ -25,28 +25,40 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import TopJson
 
 _SPANS_MS = [60_000 * minutes for minutes in (15, 60, 240, 720, 2880, 10_080, 43_200)]
-_REFRESH_S, _REST_PER_S = 2.0, 30
+_REFRESH_S, _PAUSE_PER_S = 2.0, 30
 _ANSWER_S = 10.0
 _PAGE = 100
 _STEPS = 100
 
 
-def _look(connection: Connection, span_ms: int, search: str, first: int, most: int) -> TopJson:
+def _fetch_view(connection: Connection, span_ms: int, search: str, first: int, most: int) -> TopJson:
     start = datetime.now(UTC) - timedelta(milliseconds=span_ms / 4)
     end = start + timedelta(milliseconds=span_ms)
     since, until = start.isoformat(timespec="seconds"), end.isoformat(timespec="seconds")
     timeline = requests.timeline(since, until, search, min(_PAGE, most), _STEPS).with_cursor(str(first))
-    overview = connection.call(requests.overview().with_timeout(_ANSWER_S))
-    return {**overview, "timeline": connection.call(timeline.with_timeout(_ANSWER_S))}
+    figures = connection.call(requests.overview().with_timeout(_ANSWER_S))
+    return {**figures, "timeline": connection.call(timeline.with_timeout(_ANSWER_S))}
 
 
 @click.command()
-@click.option("--span", default="12h", metavar="D", help="How much time to show.  [default: 12h]")
-@click.option("--search", default="", metavar="TEXT", help="Only workers with this in a name or label.")
-@click.option("--once", is_flag=True, help="Print it once, as happens anyway in a pipe.")
+@click.option(
+    "--span",
+    default="12h",
+    metavar="D",
+    help="How much time the timeline shows, from 1m to 365d.  [default: 12h]",
+)
+@click.option(
+    "--search",
+    default="",
+    metavar="TEXT",
+    help="Show only the workers that have this text in their name or a label.",
+)
+@click.option("--once", is_flag=True, help="Print the view once and exit. This is the default in a pipe.")
 @json_option
 def top(span: str, search: str, once: bool, as_json: bool) -> None:
-    """Watch who has which GPU, until when, and who is next. Press q to quit.
+    """Watch who has which GPU, until when, and who is next.
+
+    The arrow keys scroll, + and - zoom, and q quits.
 
     \b
     Examples:
@@ -60,7 +72,7 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
     if not (once or as_json) and sys.stdin.isatty() and sys.stdout.isatty():
         _watch(connection, span_ms, search)
         return
-    view = _look(connection, span_ms, search, 0, _PAGE)
+    view = _fetch_view(connection, span_ms, search, 0, _PAGE)
     page = view["timeline"]
     while page["next"]:
         timeline = requests.timeline(page["start"], page["end"], search, _PAGE, _STEPS)
@@ -69,22 +81,28 @@ def top(span: str, search: str, once: bool, as_json: bool) -> None:
     if as_json:
         output.as_json(view)
         return
-    from dibs.cli.render import overview as glance
+    from dibs.cli.render import overview
 
     console = output.console(None if sys.stdout.isatty() else 120)
-    lines = [*glance.head(view, console.width), *glance.tracks(view, console.width), *glance.queue(view)]
+    lines = [
+        *overview.head(view, console.width),
+        *overview.tracks(view, console.width),
+        *overview.queue(view),
+    ]
     for line in lines:
         console.print(line, no_wrap=True, overflow="ellipsis")
 
 
 @contextmanager
 def _keyboard() -> Iterator[int]:
-    """Makes keys arrive as they are pressed. Gives a pipe that can be read after the window is resized."""
+    """Makes keys arrive as they are pressed, and yields a pipe that is readable after the window is
+    resized.
+    """
     import termios
     import tty
 
-    before, (resized, tell) = termios.tcgetattr(0), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(tell, warn_on_full_buffer=False)
+    before, (resized, on_signal) = termios.tcgetattr(0), os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(on_signal, warn_on_full_buffer=False)
     signal.signal(signal.SIGWINCH, lambda *_: None)
     signal.signal(signal.SIGCONT, lambda *_: tty.setcbreak(0))
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -99,17 +117,17 @@ def _watch(connection: Connection, span_ms: int, search: str) -> None:
     from rich.console import Group
     from rich.live import Live
 
-    from dibs.cli.render import overview as glance
+    from dibs.cli.render import overview
 
     console, first, trouble = output.console(), 0, None
-    view = _look(connection, span_ms, search, first, console.height)
+    view = _fetch_view(connection, span_ms, search, first, console.height)
     connection.on_notices, due = None, time.monotonic() + _REFRESH_S
     skipped = 0
     with _keyboard() as resized, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
             if all(size := os.get_terminal_size()):
-                console.size = size  # Or an exported COLUMNS would fix it for good.
-            live.update(Group(*glance.screen(view, *console.size, first, skipped, trouble)), refresh=True)
+                console.size = size  # Otherwise an exported COLUMNS would fix the size for good.
+            live.update(Group(*overview.screen(view, *console.size, first, skipped, trouble)), refresh=True)
             ready = select.select([0, resized], [], [], max(0, due - time.monotonic()))[0]
             if resized in ready:
                 os.read(resized, 1024)
@@ -123,11 +141,11 @@ def _watch(connection: Connection, span_ms: int, search: str) -> None:
             first, skipped = _scrolled(view, first, skipped, _steps(keys, console.height // 2))
             began = time.monotonic()
             try:
-                view, trouble = _look(connection, span_ms, search, first, max(2, console.height)), None
+                view, trouble = _fetch_view(connection, span_ms, search, first, max(2, console.height)), None
             except UnreachableError as error:
                 trouble = error.message
-            rest_s = 0 if trouble else min(15, _REST_PER_S * (time.monotonic() - began))
-            due = time.monotonic() + max(_REFRESH_S, rest_s)
+            pause_s = 0 if trouble else min(15, _PAUSE_PER_S * (time.monotonic() - began))
+            due = time.monotonic() + max(_REFRESH_S, pause_s)
 
 
 def _steps(keys: bytes, page: int) -> int:
@@ -146,7 +164,9 @@ def _steps(keys: bytes, page: int) -> int:
 
 
 def _scrolled(view: TopJson, first: int, skipped: int, steps: int) -> tuple[int, int]:
-    """The first worker in view, and how many of its lines are above the screen."""
+    """Scrolls by `steps` lines. Returns the first worker in view, and how many of its lines are hidden
+    above.
+    """
     workers, skipped = view["timeline"]["workers"], skipped + steps
     for worker in workers[:-1]:
         if skipped <= len(worker["devices"]):

@@ -1,4 +1,4 @@
-"""`dibs ui`."""
+"""The `dibs ui` command, which opens the site's web pages through a local proxy."""
 
 import os
 import socket
@@ -22,11 +22,13 @@ _USUAL_PORT = 7421
     "--port",
     type=click.IntRange(0, 65535),
     metavar="N",
-    help=f"On 127.0.0.1.  [default: {_USUAL_PORT}, or any that is free]",
+    help=f"The port to listen on, at 127.0.0.1.  [default: {_USUAL_PORT}, or any free port]",
 )
-@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@click.option("--no-browser", is_flag=True, help="Only print the link, and do not open a browser.")
 def ui(port: int | None, no_browser: bool) -> None:
-    """Open the site's pages in a browser, signed in. They work until you stop this command.
+    """Open the site's web pages in a browser, signed in.
+
+    The pages work until you stop this command.
 
     \b
     Examples:
@@ -45,7 +47,7 @@ def ui(port: int | None, no_browser: bool) -> None:
 
 
 def _has_screen() -> bool:
-    """Without one, Python would start a browser for terminals, which cannot run the pages."""
+    """Whether a graphical browser can be opened. Python's fallback, a text browser, cannot run the pages."""
     local = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY"))) or sys.platform == "darwin"
     return bool(os.environ.get("BROWSER")) or (local and "SSH_CONNECTION" not in os.environ)
 
@@ -78,7 +80,7 @@ async def _serve(connection: Connection, listener: socket.socket, browse: bool) 
         print(link(relay.code), flush=True)
         output.note(f"The link signs one browser in, within {CODE_S // 60} minutes. Press Ctrl-C to stop.")
         if browse:
-            # Any account can read a browser's command line, so the code goes by way of a private file.
+            # Any account can read a browser's command line, so the code is passed in a private file.
             connection.home.create()
             save(str(opener), f'<meta http-equiv="refresh" content="0;url={link(relay.code)}">'.encode())
             threading.Thread(target=_open, args=(opener, port), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Passes a browser's requests from a loopback port to the site, with the user's own rights."""
+"""The proxy behind `dibs ui`: forwards a browser's requests from a loopback port to the site, as the user."""
 
 import asyncio
 import hmac
@@ -20,14 +20,20 @@ from dibs.system.home import Home, socket_address
 CODE_S = 15 * 60
 _BODY_BYTES = 2**20
 _SILENCE_S, _CHANGE_S = 8.0, 120.0
-"""Streams say something more often than the first, so a leader that is frozen is soon given up."""
+"""The timeouts for reads and for changes. Streams send lines more often, so a frozen leader is soon
+noticed.
+"""
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?")
-_ASKED = ("content-type", "if-none-match")
-_NOT_PASSED = ("connection", "date", "server", "transfer-encoding")
+_FORWARDED_HEADERS = ("content-type", "if-none-match")
+_DROPPED_HEADERS = ("connection", "date", "server", "transfer-encoding")
 
 
 class Relay:
-    """An ASGI application. Other accounts share the loopback, so it lets in only those who had a code."""
+    """The proxy, as an ASGI application.
+
+    Other accounts share the loopback address, so it admits only browsers that have presented a one-time
+    code.
+    """
 
     def __init__(self, home: Home, remote: Remote | None, on_code: Callable[[str], None]) -> None:
         self._remote = remote
@@ -69,7 +75,7 @@ class Relay:
             if scope["path"] == browser_sessions.SESSION:
                 await visit.sign(receive, send, self._admit)
             elif _is_asset(scope) or hmac.compare_digest(visit.secret().encode(), self._secret.encode()):
-                await self._pass_on(scope, visit, receive, send)
+                await self._forward(scope, visit, receive, send)
             else:
                 await browser_sessions.turn_away(send, NotAllowedError("you are not signed in"), 401)
         except DibsError as error:
@@ -88,42 +94,42 @@ class Relay:
                 ),
                 content=body,
                 headers=browser_sessions.encoded(
-                    {name: visit.headers[name] for name in _ASKED if name in visit.headers}
+                    {name: visit.headers[name] for name in _FORWARDED_HEADERS if name in visit.headers}
                 ),
                 timeout=_SILENCE_S if scope["method"] == "GET" else _CHANGE_S,
             )
             response = await self.http.send(request, stream=True)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError):
-            self._doubt_leader()
+            self._forget_leader()
             raise UnreachableError("the server does not answer") from None
         if response.headers.get("dibs-role") == "standby":
-            self._doubt_leader()
+            self._forget_leader()
         if self._remote and (servers := response.headers.get("dibs-servers")):
             self._remote.learn(servers.split(","))
         return response
 
-    def _doubt_leader(self) -> None:
+    def _forget_leader(self) -> None:
         if self._remote:
             self._leader = None
 
-    async def _pass_on(self, scope: Any, visit: browser_sessions.Visit, receive: Any, send: Any) -> None:
+    async def _forward(self, scope: Any, visit: browser_sessions.Visit, receive: Any, send: Any) -> None:
         response = await self._ask(scope, visit, await browser_sessions.read_body(receive, _BODY_BYTES))
-        headers = {name: value for name, value in response.headers.items() if name not in _NOT_PASSED}
+        headers = {name: value for name, value in response.headers.items() if name not in _DROPPED_HEADERS}
         start = {
             "status": response.status_code,
             "headers": browser_sessions.encoded(headers | browser_sessions.SAFE_HEADERS),
         }
 
-        async def pour() -> None:
+        async def copy_body() -> None:
             try:
                 async for block in response.aiter_raw():
                     await send({"type": "http.response.body", "body": block, "more_body": True})
             except httpx.HTTPError:
-                self._doubt_leader()
+                self._forget_leader()
 
         await send({"type": "http.response.start", **start})
-        # The second ends when the browser hangs up.
-        tasks = [asyncio.create_task(work) for work in (pour(), receive(), self.stopping.wait())]
+        # `receive()` returns when the browser disconnects.
+        tasks = [asyncio.create_task(work) for work in (copy_body(), receive(), self.stopping.wait())]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -139,6 +145,10 @@ class Relay:
 
 
 def _is_asset(scope: Any) -> bool:
-    """The path is passed on with the user's rights, so nothing in it may lead out of the pages' folder."""
+    """Whether a request is for a static file of the pages, which needs no sign-in.
+
+    The request is forwarded with the user's permissions, so nothing in its path may lead out of the pages'
+    folder.
+    """
     plain = re.fullmatch(rb"/|(/[a-z]+)+\.[a-z]+", scope["raw_path"])
     return bool(plain) and scope["method"] == "GET" and assets.covers(scope["path"])

@@ -29,10 +29,16 @@ _LONGEST_SILENCE_S = 10
 
 @click.command()
 @ids_argument
-@click.option("--timeout", metavar="D", help="Give up after this long, with status 124. The jobs go on.")
+@click.option(
+    "--timeout",
+    metavar="D",
+    help="Stop waiting after this long, with exit status 124. The jobs keep running.",
+)
 @json_option
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
-    """Wait for jobs to end. The status is 0 only if all succeeded.
+    """Wait for jobs to end.
+
+    The exit status is 0 only if all of them succeeded.
 
     \b
     Examples:
@@ -98,13 +104,18 @@ def _with_bars(updates: Iterator[ProgressJson], together: bool) -> Iterator[Prog
 
 @click.command()
 @id_argument()
-@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends.")
-@click.option("--stderr", is_flag=True, help="Its standard error instead of its output.")
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new output until the job ends.")
+@click.option("--stderr", is_flag=True, help="Print the job's standard error instead of its standard output.")
 @click.option(
-    "--attempt", type=click.IntRange(1), metavar="N", help="An earlier attempt.  [default: the last]"
+    "--attempt",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Print the output of this attempt, counted from 1.  [default: the last]",
 )
 def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
-    """Print a job's output, byte for byte. An array's comes task after task.
+    """Print a job's output, byte for byte.
+
+    For an array, the output of each task follows that of the one before.
 
     \b
     Examples:
@@ -116,7 +127,7 @@ def logs(job_id: str, follow: bool, stderr: bool, attempt: int | None) -> None:
 
 
 def copy_output(connection: Connection, call: ApiRequest[Iterator[LogChunkJson]], split: bool = True) -> None:
-    """With `split`, the job's standard error goes to ours."""
+    """Prints a job's output. With `split`, the job's standard error goes to this process's."""
     for chunk in connection.follow(call):
         if note := chunk.get("note"):
             output.note(f"dibs: job {chunk['task']}: {note}")
@@ -126,14 +137,14 @@ def copy_output(connection: Connection, call: ApiRequest[Iterator[LogChunkJson]]
 
 
 def keep_alive(connection: Connection, job: JobJson) -> None:
-    """Tells the server, for as long as this process lives, that the job is still wanted."""
+    """Sends keepalives for a job for as long as this process lives, so that the server does not cancel it."""
     import threading
 
-    def tell(keepalive_s: float) -> None:
+    def send_keepalives(keepalive_s: float) -> None:
         while True:
             time.sleep(min(keepalive_s / 4, _LONGEST_SILENCE_S))
             with suppress(DibsError):
                 connection.call(requests.keepalive([job["id"]]))
 
     if job["keepalive_s"]:
-        threading.Thread(target=tell, args=[job["keepalive_s"]], daemon=True).start()
+        threading.Thread(target=send_keepalives, args=[job["keepalive_s"]], daemon=True).start()

@@ -1,4 +1,4 @@
-"""The checks of `dibs doctor`. Apart from running a test job, they only read."""
+"""Runs the checks of `dibs doctor`. Apart from running a test job, the checks change nothing."""
 
 import os
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def _all(home: Home) -> Iterator[Finding]:
     yield from guarded("settings", here.read_worker(), "run dibs worker start --join TOKEN")
     yield from guarded("disk", machine.disk(here), "mount it, or set DIBS_HOME to another folder")
     if here.hosts_server:
-        remedy = "check that the database runs, and the store's URL"
+        remedy = "check that PostgreSQL is running, and the URL of --store"
         remedy = remedy if here.settings and here.settings.store else f"check who may read {home.store}"
         yield from guarded("store", machine.store(here), remedy)
         yield from guarded("sockets", machine.sockets(here), f"see {home.server_log}")

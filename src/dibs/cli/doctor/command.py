@@ -1,4 +1,4 @@
-"""`dibs doctor`."""
+"""The `dibs doctor` command, which prints the findings of the checks."""
 
 import click
 
@@ -13,9 +13,10 @@ from dibs.system.home import Home
 def doctor(as_json: bool) -> int:
     """Check this machine and its site, and say how to fix what is wrong.
 
-    It looks at the settings, store, sockets, disk, clocks, NATS, GPUs and versions, and runs a test job: on
-    the site, or if no server runs, on a temporary one. It changes nothing else. The status is 1 if there is a
-    problem, and 0 if there are only warnings.
+    The checks cover the settings, database, sockets, disk, clocks, NATS, GPUs and versions. A test job is
+    run on the site or, if no server is running, on a temporary one. Nothing else is changed.
+
+    The exit status is 1 if there is a problem, and 0 if there are only warnings.
 
     \b
     Example:

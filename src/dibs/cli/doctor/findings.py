@@ -1,4 +1,4 @@
-"""What a check reports."""
+"""The findings that the checks of `dibs doctor` report."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -42,7 +42,10 @@ def problem(check: str, message: str, remedy: str) -> Finding:
 
 
 def guarded(check: str, findings: Iterable[Finding], remedy: str) -> Iterator[Finding]:
-    """What stops one check is its finding, and the others go on. The remedy is for an error that has none."""
+    """Turns an error in one check into a finding, so that the other checks go on.
+
+    `remedy` is used if the error has no hint of its own.
+    """
     try:
         yield from findings
     except DibsError as error:

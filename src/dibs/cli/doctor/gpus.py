@@ -1,4 +1,4 @@
-"""Checks that a worker on this machine can use the GPUs that it has, or is told that it has."""
+"""Checks that a worker on this machine can use the GPUs that it detects or is configured to offer."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from dibs.cli.doctor.findings import Finding, ok, problem, warning
 from dibs.config.settings import Size
 from dibs.model.text.escaping import plural
 
-_DRIVER = "see what nvidia-smi says; after an upgrade of the driver, reboot"
+_DRIVER = "run nvidia-smi for details; after an upgrade of the driver, reboot"
 
 
 def check(size: Size, visible: str | None) -> Iterator[Finding]:
@@ -28,7 +28,7 @@ def check(size: Size, visible: str | None) -> Iterator[Finding]:
             uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
         except pynvml.NVMLError as error:
             yield problem(
-                "gpus", f"GPU {index} cannot be used: {error}", "see what dmesg says of it, and reboot"
+                "gpus", f"GPU {index} cannot be used: {error}", "look for the cause in dmesg, and reboot"
             )
     unknown = [
         one

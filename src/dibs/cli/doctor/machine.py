@@ -1,4 +1,4 @@
-"""Checks what is in the home and on this machine, whether or not anything runs."""
+"""Checks DIBS_HOME and this machine. These checks need no running server."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 from msgspec import DecodeError, json
 
-from dibs.cli.common import outlast_a_bare_start
+from dibs.cli.common import are_reused_by_default
 from dibs.cli.doctor.findings import Finding, ok, problem, space, warning
 from dibs.cli.render import phrases
 from dibs.client.http import autostart
@@ -24,7 +24,7 @@ _FEW_INODES = 100
 
 
 class LocalSetup:
-    """What this machine is to its site: it may have a server, a worker that has joined, or just a login."""
+    """This machine's part in its site: it may have a server, a worker that has joined, or only a login."""
 
     def __init__(self, home: Home) -> None:
         self.home, self.joined = home, Home(home.joined)
@@ -37,9 +37,11 @@ class LocalSetup:
 
     @property
     def start(self) -> str:
-        """The command that starts the server as it was. With less room, it would displace bookings."""
+        """The command that starts the server with its last flags. Less capacity would displace bookings."""
         flags = self.last_start.flags if self.last_start else {}
-        return f"dibs server start {'' if outlast_a_bare_start(flags) else phrases.flag_words(flags)}".strip()
+        return (
+            f"dibs server start {'' if are_reused_by_default(flags) else phrases.flag_words(flags)}".strip()
+        )
 
     @property
     def restart(self) -> str:
@@ -59,7 +61,7 @@ class LocalSetup:
             self.settings = load.last_settings(home)
             if self.settings.otlp_endpoint:
                 trace_context.check_installed()
-            yield ok("settings", f"the settings in {home.path} are sound")
+            yield ok("settings", f"the settings in {home.path} are valid")
 
     def read_worker(self) -> Iterator[Finding]:
         if (saved := read_saved(self.joined.setup)) is None:
@@ -71,7 +73,7 @@ class LocalSetup:
         if daemon.holder(self.joined.worker_lock):
             yield ok("workers", f"this machine's worker, {self.worker.name}, is running")
         else:
-            remedy = f"run dibs worker start; {self.joined.worker_log} may say why it stopped"
+            remedy = f"run dibs worker start; {self.joined.worker_log} may show why it stopped"
             yield problem("workers", f"this machine's worker, {self.worker.name}, is not running", remedy)
 
 
@@ -104,12 +106,12 @@ def store(here: LocalSetup) -> Iterator[Finding]:
         return
     sqlite.examine(home.store)
     if os.path.exists(home.store):
-        yield ok("store", f"{home.store} is sound")
+        yield ok("store", f"the database {home.store} is intact")
     elif here.settings and os.path.exists(home.identity):
         remedy = "put a backup in its place; otherwise the next server begins an empty site"
         yield problem("store", f"{home.store} has gone", remedy)
     elif here.settings:
-        yield ok("store", "there is none yet; the first server makes it")
+        yield ok("store", "there is no database yet; the first server creates it")
 
 
 def sockets(here: LocalSetup) -> Iterator[Finding]:
@@ -122,10 +124,10 @@ def sockets(here: LocalSetup) -> Iterator[Finding]:
         message = f"the server is not running, and another program has its address, {join_address(*listen)}"
         yield problem("sockets", message, "stop that program, or start the server with another --listen")
     elif listen:
-        remedy = f"run {here.start}; {home.server_log} may say why it stopped"
+        remedy = f"run {here.start}; {home.server_log} may show why it stopped"
         yield problem("sockets", "the server is not running", remedy)
     elif os.path.exists(home.api_socket):
-        remedy = f"run {here.start}; {home.server_log} may say why"
+        remedy = f"run {here.start}; {home.server_log} may show why"
         yield warning("sockets", "the last server was killed, or crashed", remedy)
     else:
         yield ok("sockets", "no server is running; the next command starts one")

@@ -1,4 +1,4 @@
-"""Checks what only a running server can tell: its clock and version, and those of its workers and peers."""
+"""The checks that need a running server: its clock and version, and those of its workers and peers."""
 
 import json
 import os
@@ -26,9 +26,11 @@ _NTP = "have both machines keep time by NTP, as with timedatectl set-ntp true"
 _REACH = "check that the server runs, and that no firewall is in the way"
 
 
-class _Forgetful(Remote):
+class _ReadOnlyRemote(Remote):
+    """A `Remote` that does not save the server addresses that it learns."""
+
     def learn(self, addresses: list[str]) -> None:
-        """That would write to the home."""
+        """Does nothing, since `dibs doctor` must not write to DIBS_HOME."""
 
 
 def check(here: LocalSetup) -> Iterator[Finding]:
@@ -57,14 +59,14 @@ def _own_server(here: LocalSetup) -> Iterator[Finding]:
         yield _reached("sockets", "the API", server["url"].removeprefix("https://"))
     if server["nats"]:
         yield _nats(server["nats"])
-    # To connect to it would displace the built-in worker.
+    # The socket is only looked for, since connecting to it would displace the built-in worker.
     if leads and not os.path.exists(home.worker_socket):
         yield problem(
             "sockets", f"{home.worker_socket} has gone, so no worker can connect to it", here.restart
         )
-    yield from _vitals(here, connection, "the server")
+    yield from _check_health(here, connection, "the server")
     if leads:
-        yield from _members(connection)
+        yield from _check_workers_and_peers(connection)
     elif os.path.exists(home.owner_login) and not os.path.exists(home.login):
         yield from guarded("sockets", _logged_in(here), _REACH)
 
@@ -73,25 +75,25 @@ def _logged_in(here: LocalSetup) -> Iterator[Finding]:
     if (remote := autostart.remote_site(here.home)) is None:
         autostart.check_may_start(here.home)
         return
-    connection = Connection(here.home, remote=_Forgetful(here.home, remote.ticket.token()))
+    connection = Connection(here.home, remote=_ReadOnlyRemote(here.home, remote.ticket.token()))
     try:
         server = connection.call(requests.server_status().with_timeout(_ANSWER_S))
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "ask for a new token, and run dibs login TOKEN") from None
     yield ok("sockets", f"the site {server['name']} answers at {server['url']}")
-    yield from _vitals(here, connection, "the site's server")
-    yield from _members(connection)
+    yield from _check_health(here, connection, "the site's server")
+    yield from _check_workers_and_peers(connection)
 
 
 def _joined(here: LocalSetup, token: str) -> Iterator[Finding]:
-    connection = Connection(here.home, remote=(remote := _Forgetful(here.joined, token)))
+    connection = Connection(here.home, remote=(remote := _ReadOnlyRemote(here.joined, token)))
     try:
         servers = connection.call(requests.server_addresses().with_timeout(_ANSWER_S))
     except NotAllowedError as error:
         raise NotAllowedError(error.message, "join again with dibs worker start --join TOKEN") from None
     yield ok("sockets", f"the site knows this machine's worker, and answers at {remote.addresses[0]}")
     yield from (_nats(address) for server in servers if (address := server.get("nats")))
-    yield from _vitals(here, connection, "the site's server", as_worker=True)
+    yield from _check_health(here, connection, "the site's server", as_worker=True)
 
 
 def _reached(check: str, what: str, address: str) -> Finding:
@@ -104,7 +106,7 @@ def _reached(check: str, what: str, address: str) -> Finding:
 
 
 def _nats(address: str) -> Finding:
-    """NATS greets a connection before TLS begins."""
+    """Checks a NATS server by the greeting that it sends before TLS begins."""
     try:
         with socket.create_connection(split_address(address), _CONNECT_S) as connection:
             version = json.loads(connection.makefile("rb").readline(65536).removeprefix(b"INFO"))["version"]
@@ -121,7 +123,7 @@ def _clock(whose: str, offset_s: float, against: str) -> Iterator[Finding]:
         yield problem("clocks", f"the clock of {whose} is {how} {against}", _NTP)
 
 
-def _vitals(
+def _check_health(
     here: LocalSetup, connection: Connection, whose: str, as_worker: bool = False
 ) -> Iterator[Finding]:
     began = clock.now()
@@ -163,18 +165,18 @@ def _vitals(
         yield space(f"in the home of {whose}", vitals["disk_free"])
     if vitals["nats_up"] is False:
         remedy = "see nats.log in the server's home; a nats-server that is killed is started again"
-        yield problem("nats", "the server hears nothing through NATS, so no worker can join", remedy)
+        yield problem("nats", "the server receives nothing through NATS, so no worker can join", remedy)
     if trouble := vitals["tracing_trouble"]:
-        remedy = "correct that, or take otlp_endpoint and the OTEL_ variables away from the server"
+        remedy = "correct that, or start the server without --otlp-endpoint and the OTEL_ variables"
         yield warning("settings", f"no spans are exported: {trouble}", remedy)
 
 
-def _members(connection: Connection) -> Iterator[Finding]:
+def _check_workers_and_peers(connection: Connection) -> Iterator[Finding]:
     workers = connection.call(requests.workers().with_timeout(_ANSWER_S))
     for worker in workers:
         name, state, status = worker["name"], worker["state"], worker["status"]
         if state in ("offline", "lost"):
-            remedy = f"run dibs doctor on its machine, or forget it with dibs worker remove {name}"
+            remedy = f"run dibs doctor on its machine, or remove it with dibs worker remove {name}"
             yield problem(
                 "workers", ": ".join(filter(None, (f"the worker {name} is {state}", status))), remedy
             )
@@ -191,7 +193,7 @@ def _members(connection: Connection) -> Iterator[Finding]:
     yield from guarded("jobs", trial_job.on_site(connection), "see dibs worker ls")
     for peer in connection.call(requests.peers().with_timeout(_PROBES_S)):
         if not peer["reachable"]:
-            remedy = f"have its admin run dibs doctor, or forget it with dibs peer remove {peer['name']}"
+            remedy = f"have its admin run dibs doctor, or remove it with dibs peer remove {peer['name']}"
             yield problem("peers", f"the peer {peer['name']} cannot be used: {peer['status']}", remedy)
             continue
         yield ok("peers", f"the peer {peer['name']} answers")

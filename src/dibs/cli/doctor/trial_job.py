@@ -1,4 +1,4 @@
-"""Runs a real job, since all else can look sound where none would run."""
+"""Runs a real test job, since every other check can pass on a site where no job would run."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _WORD = "sound"
 
 
 def on_site(connection: Connection) -> Iterator[Finding]:
-    """The job takes its turn like any other, and stays in the history."""
+    """Runs the test job on a site. The job waits its turn like any other, and stays in the history."""
     spec = handles.job_spec(f"echo {_WORD}", _OPTIONS) | {"keepalive": True}
     try:
         job = connection.call(requests.submit_workflow({"steps": {"": spec}}))
@@ -80,7 +80,9 @@ def _verdict(connection: Connection, job: JobJson) -> Finding:
 
 
 def on_this_machine() -> Iterator[Finding]:
-    """Where there is no server to ask, one is started in a temporary home, with this Python."""
+    """Runs the test job on a server started in a temporary home with this Python, for lack of a running
+    one.
+    """
     with tempfile.TemporaryDirectory(prefix="dibs-doctor-", ignore_cleanup_errors=True) as folder:
         home = Home(folder)
         try:
@@ -91,8 +93,8 @@ def on_this_machine() -> Iterator[Finding]:
         finally:
             with suppress(DibsError):
                 daemon.stop(home.server_lock, signal.SIGTERM)
-        last_words = (read_saved(home.server_log) or b"").decode(errors="replace").splitlines()
-    trouble = [line for line in last_words if '"level": "info"' not in line]
+        log_lines = (read_saved(home.server_log) or b"").decode(errors="replace").splitlines()
+    trouble = [line for line in log_lines if '"level": "info"' not in line]
     for one in found:
         if one.level == "ok":
             yield ok("jobs", "a test job ran on a temporary server")

@@ -1,4 +1,4 @@
-"""Bookings as a drawing and as an iCalendar file."""
+"""Draws bookings as a timeline in a terminal, and exports them as an iCalendar file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _times(booking: BookingJson) -> tuple[datetime, datetime]:
 
 
 def draw(bookings: list[BookingJson]) -> None:
-    """A line for each worker or GPU, and more where bookings share one. Time runs across."""
+    """Draws a line for each worker or GPU, and more lines where bookings overlap. Time runs left to right."""
     from rich.text import Text
 
     if not bookings:

@@ -1,4 +1,4 @@
-"""Writes results to stdout and all else to stderr. Users' text is made harmless on the way."""
+"""Writes results to stdout and everything else to stderr, with control characters in users' text escaped."""
 
 import codecs
 import io
@@ -32,7 +32,7 @@ COLOURS = {
     "lost": "red",
 }
 _MOST_DRAWN_ROWS = 2000
-"""A longer table is printed plainly, since drawing it would take seconds."""
+"""The longest table that is drawn. A longer one is printed plainly, since drawing would take seconds."""
 _PLAIN = dict(zip("━≈═┄╳·│╷▏…↑↓", "#~=-x.|||.^v", strict=True))  # noqa: RUF001
 
 
@@ -50,7 +50,7 @@ def _write(stream: TextIO, text: str) -> None:
 
 
 def console(width: int | None = None) -> "Console":
-    """For drawing on stdout. A character that its encoding lacks gets a stand-in."""
+    """Returns a console that draws on stdout, and replaces characters that the encoding lacks."""
     from rich.cells import cell_len
     from rich.console import Console
 
@@ -72,7 +72,7 @@ def write_bytes(stream: TextIO, data: bytes) -> None:
 
 
 def discard_stdout() -> None:
-    """For when it is closed or full: Python would try to flush it again at exit, and complain."""
+    """Discards a closed or full stdout, which Python would try to flush at exit, and then print an error."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -87,7 +87,7 @@ def as_json(value: object) -> None:
 
 
 def as_json_list(values: Iterable[object]) -> None:
-    """One element to a line, without holding them all."""
+    """Prints a JSON list with one element on each line, without holding them all in memory."""
     before = "["
     for value in values:
         print(before + json.dumps(value), end="")
@@ -96,7 +96,7 @@ def as_json_list(values: Iterable[object]) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Drawn on a terminal. In a pipe it is plain columns, and an empty cell is `-`."""
+    """Prints a table: drawn on a terminal, and as plain columns in a pipe. An empty cell is `-`."""
     cells = [["-" if cell in (None, "") else printable(str(cell)) for cell in row] for row in rows]
     if sys.stdout.isatty() and len(cells) <= _MOST_DRAWN_ROWS:
         _draw(header, cells)
@@ -112,7 +112,7 @@ def _draw(header: Sequence[str], cells: list[list[str]]) -> None:
 
     drawn = Table(box=None, header_style="bold", pad_edge=False)
     for title in header:
-        # Only what people wrote may be folded when the terminal is narrow.
+        # On a narrow terminal, only the columns of free text may be wrapped.
         drawn.add_column(title, no_wrap=title not in ("NAME", "NOTE", "ITEM"), overflow="fold")
     for row in cells:
         styles = (

@@ -50,11 +50,11 @@ def _columns(width: int) -> int:
 
 def head(view: TopJson, width: int) -> list[Text]:
     total, free, page = view["total"], view["free"], view["timeline"]
-    room = [
+    capacity = [
         f"{free[name]:,g} of {total[name]:,g} {name.upper()}s free" for name in ("gpu", "cpu") if total[name]
     ]
     ready = f"{view['workers'].get('ready', 0):,} of {plural(sum(view['workers'].values()), 'worker')} ready"
-    figures = [*room, f"{view['running']:,} running", f"{view['queued']:,} waiting", ready]
+    figures = [*capacity, f"{view['running']:,} running", f"{view['queued']:,} waiting", ready]
     start, end, columns = _seconds(page["start"]), _seconds(page["end"]), _columns(width)
     now = columns // 4
     ticks = "".join(
@@ -115,7 +115,7 @@ def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: boo
         return min(columns, max(0, at))
 
     cells: list[int | None] = [None] * columns
-    # What has ended gives way to what has not.
+    # Bars are drawn in the order in which they end, so that live bars cover ended ones.
     order = sorted(range(len(bars)), key=lambda index: bars[index]["end"] or "~")
     for index in order:
         left = min(columns - 1, column(bars[index]["start"], columns - columns // 8))
@@ -154,14 +154,14 @@ def screen(
     view: TopJson, width: int, height: int, first: int, skipped: int, trouble: str | None
 ) -> list[Text]:
     above, below = head(view, width), queue(view)[: height // 3]
-    room, rows = max(1, height - len(above) - len(below) - 1), tracks(view, width)[skipped:]
+    track_lines, rows = max(1, height - len(above) - len(below) - 1), tracks(view, width)[skipped:]
     place = f"from worker {first + 1:,} of {view['timeline']['matching']:,}  " * bool(
-        first or len(rows) > room
+        first or len(rows) > track_lines
     )
     foot = Text(f"{_KEYS}   {place} {_LEGEND}", "dim")
     if trouble:
         foot = Text(f"Out of date, trying again: {printable(trouble)}", "bold black on yellow")
-    lines = [*above, *rows[:room], *below]
+    lines = [*above, *rows[:track_lines], *below]
     lines = [*lines, *[Text()] * height][: height - 1] + [foot]  # noqa: RUF005
     for line in lines:
         line.truncate(width, overflow="ellipsis")

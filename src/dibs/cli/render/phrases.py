@@ -1,4 +1,4 @@
-"""The API's values, in a few words."""
+"""Formats the API's values as short phrases."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def amount(name: str, value: float) -> str:
 
 
 def amounts(values: Mapping[str, float], up_to: Mapping[str, float] | None = None) -> str:
-    """`cpu=2..8,mem=4GiB`."""
+    """Formats amounts as in `cpu=2..8,mem=4GiB`."""
     up_to = up_to or {}
     return ",".join(
         "cpu=all"
@@ -50,7 +50,7 @@ def counts(tasks: Mapping[str, int]) -> str:
 
 
 def cause(ended: JobJson | AttemptJson | FailureGroupJson) -> str | None:
-    """Why a job, an attempt or a group of tasks failed: `exit 3`, `memory`."""
+    """Returns why a job, an attempt or a group of tasks failed, as in `exit 3` or `memory`."""
     reason = ended["reason"]
     if reason == "signal" and ended["exit_code"] is not None:
         return f"signal {ended['exit_code'] - 128}"
@@ -58,7 +58,7 @@ def cause(ended: JobJson | AttemptJson | FailureGroupJson) -> str | None:
 
 
 def ending(job: JobJson) -> str:
-    """`job 3 (train) failed: memory: it used ...`"""
+    """Describes how a job ended, as in `job 3 (train) failed: memory: it used ...`."""
     text = f"job {job['id']} ({job['name']}) {'was ' * (job['state'] == 'cancelled')}{job['state']}"
     if job["array"] and job["nodes"] == 1:
         text = f"{text}: {counts(job['tasks'])}"
@@ -82,7 +82,7 @@ def granted(claim: ClaimJson | AttemptJson) -> str:
 
 
 def flag_words(flags: Mapping[str, object]) -> str:
-    """Remembered flags as they were typed: `--cpu 8 --label rack=b --fleet`."""
+    """Formats saved flags as they were typed, as in `--cpu 8 --label rack=b --fleet`."""
     words = []
     for name, value in flags.items():
         given = [f"{key}={one}" for key, one in value.items()] if isinstance(value, dict) else [value]

@@ -1,6 +1,6 @@
-"""Starts a server, worker or attendant at boot: by a systemd user unit, or else by cron.
+"""Starts a server, worker or user agent at boot, with a systemd user unit or else with cron.
 
-Either one runs the same private script, which sets the variables that `install` kept and starts the process.
+Both run the same private script, which sets the variables that `install` saved and starts the process.
 """
 
 from dibs.cli.admin.boot import cron, script, systemd, waiting
@@ -11,7 +11,7 @@ from dibs.system.home import Home
 
 
 def install(module: str, home: Home) -> None:
-    """It is also started now, unless it is running. This returns once it is up."""
+    """Installs a service, starts it unless it is running, and returns once it is up."""
     service = Service(module, home)
     manager, other = (systemd, cron) if systemd.is_available() else (cron, systemd)
     kept, kept_before = script.variables(), script.kept_names(service)
@@ -23,13 +23,13 @@ def install(module: str, home: Home) -> None:
         output.note(f"note: no longer kept, as this shell does not have them: {', '.join(dropped)}")
     if daemon.holder(service.lock):
         waiting.for_holder(service)
-        output.note(f"The {service.what} is running, and goes on as it was started")
+        output.note(f"The {service.what} is already running, and keeps the settings it started with")
     else:
         manager.start(service)
         output.note(f"The {service.what} has started")
 
 
 def uninstall(module: str, home: Home) -> bool:
-    """False if it was not installed. A process that is running goes on."""
+    """Uninstalls a service, and returns whether it was installed. A running process keeps running."""
     service = Service(module, home)
     return any([script.remove(service), systemd.uninstall(service), cron.uninstall(service)])

@@ -1,6 +1,6 @@
-"""The `@reboot` line of a crontab, for an account that has no systemd.
+"""Installs a service as an `@reboot` line in the crontab, for an account that has no systemd.
 
-A crontab belongs to one machine, so the line needs no check of the host.
+A crontab belongs to one machine, so the line needs no check of the host name.
 """
 
 import os
@@ -16,7 +16,7 @@ from dibs.system import daemon
 from dibs.system.home import save
 
 _STOPPED = (0, *(128 + number for number in (signal.SIGHUP, signal.SIGINT, signal.SIGPIPE, signal.SIGTERM)))
-"""The statuses that systemd takes for a stop on purpose."""
+"""The exit statuses that systemd treats as a deliberate stop. The restart loop does the same."""
 _LOOP = """\
 # Written by dibs. It starts the {what} again after each failure, until that is uninstalled.
 cd /
@@ -69,7 +69,7 @@ def _write(lines: list[str]) -> None:
 
 
 def _other_lines(service: Service) -> tuple[list[str], bool]:
-    """The crontab without that entry, and whether it had it."""
+    """Returns the crontab's lines without the service's entry, and whether the entry was there."""
     listed = run("crontab", "-l")
     if listed.returncode == 127:
         raise DibsError(

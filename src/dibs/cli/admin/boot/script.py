@@ -1,7 +1,8 @@
-"""The script that starts the process, with the variables that it keeps from the shell of `install`.
+"""Writes the script that starts a service, with the variables saved from the shell that ran `install`.
 
-Only its owner can read it, and `export` is built into the shell, so no value is on a command line or known to
-systemd. A shell also takes any bytes, where systemd's `EnvironmentFile=` takes only UTF-8.
+Only the script's owner can read it, and `export` is built into the shell, so no value appears on a command
+line or is known to systemd. A shell also accepts any bytes, while systemd's `EnvironmentFile=` accepts
+only UTF-8.
 """
 
 import os
@@ -36,7 +37,7 @@ _HEADING = "# Written by dibs, which replaces it at each install. It keeps:"
 
 
 def variables() -> dict[str, str]:
-    """An empty value is kept too: an empty CUDA_VISIBLE_DEVICES hides every GPU."""
+    """Returns the variables to save. Empty values count: an empty CUDA_VISIBLE_DEVICES hides every GPU."""
     return {
         name: value
         for name, value in sorted(({"PATH": os.defpath} | daemon.clean_environment()).items())
@@ -58,7 +59,7 @@ def write(service: Service, kept: dict[str, str]) -> None:
 
 
 def kept_names(service: Service) -> list[str]:
-    """Those of the script that is installed now."""
+    """Returns the names of the variables that the installed script sets."""
     first = os.fsdecode(read_saved(service.script) or b"").partition("\n")[0]
     return first.removeprefix(_HEADING).split() if first.startswith(_HEADING) else []
 

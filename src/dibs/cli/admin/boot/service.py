@@ -1,4 +1,4 @@
-"""What is started at boot, and the means that systemd's and cron's sides share."""
+"""Describes a service that starts at boot, and holds the helpers that the systemd and cron code share."""
 
 import os
 import shlex
@@ -15,6 +15,8 @@ REVOKED = 3
 
 
 class Service:
+    """The name and the files of a server, worker or user agent that is started at boot."""
+
     def __init__(self, module: str, home: Home) -> None:
         self.module = module
         self.home = home
@@ -27,11 +29,11 @@ class Service:
         self.log = home.server_log if server else home.worker_log
         self.uninstall_command = f"dibs {'server' if server else 'worker'} uninstall"
         self.final_statuses = [REVOKED] if self.what == "worker" else []
-        """The failures after which it stays down."""
+        """The exit statuses after which the service is not restarted."""
 
 
 def sync_folder(path: str) -> None:
-    """The names in it then outlast a power cut."""
+    """Flushes a folder to the disk, so that the names in it survive a power cut."""
     with suppress(OSError):
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -41,7 +43,7 @@ def sync_folder(path: str) -> None:
 
 
 def unlink(path: str) -> bool:
-    """False if there was no such file."""
+    """Deletes a file, and returns whether it existed."""
     try:
         os.unlink(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -50,7 +52,7 @@ def unlink(path: str) -> bool:
 
 
 def run(*argv: str, text: str = "") -> subprocess.CompletedProcess[str]:
-    """The status is 127 if there is no such program."""
+    """Runs a program and captures its output. The exit status is 127 if there is no such program."""
     try:
         return subprocess.run(argv, input=text, capture_output=True, text=True, errors="surrogateescape")
     except OSError as error:

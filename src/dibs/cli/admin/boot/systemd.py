@@ -1,4 +1,4 @@
-"""The systemd user unit."""
+"""Installs a service as a systemd user unit."""
 
 import glob
 import os
@@ -12,7 +12,7 @@ from dibs.system.home import account_name, read_saved, save
 
 _SYSTEMCTL = ("systemctl", "--user")
 _WANTS = "default.target.wants"
-_SPARE_JOBS = """\
+_KEEP_JOBS_RUNNING = """\
 # Keepers, and the jobs that they hold, must outlive the process that started them.
 KillMode=process
 OOMPolicy=continue
@@ -29,7 +29,7 @@ ExecStart=/bin/sh {script}
 Restart=on-failure
 RestartSec={restart_s}
 RestartPreventExitStatus={final_statuses}
-{spare_jobs}
+{keep_jobs_running}
 [Install]
 WantedBy=default.target
 """
@@ -40,7 +40,7 @@ RefuseManualStart=yes
 
 [Service]
 ExecStart=/bin/sh -c :
-{spare_jobs}"""
+{keep_jobs_running}"""
 
 
 def is_available() -> bool:
@@ -56,22 +56,31 @@ def _folder() -> str:
 
 
 def _runtime_folder() -> str:
-    """Its units last until the user's systemd stops, and yield to those of the other folder."""
+    """Returns the folder of runtime units, which last until the user's systemd stops.
+
+    A unit of the same name in `_folder()` takes precedence.
+    """
     return f"{os.environ.get('XDG_RUNTIME_DIR') or f'/run/user/{os.getuid()}'}/systemd/user"
 
 
 def _quoted(word: str) -> str:
-    """For `ExecStart=`, which takes any byte as an escape, but expands % and $ even inside quotes."""
+    """Quotes a word for `ExecStart=`, which takes any byte as an escape but expands % and $ even in
+    quotes.
+    """
     escaped = re.sub(rb'[^ -~]|["\\]', lambda found: b"\\x%02x" % found[0][0], os.fsencode(word)).decode()
     return '"' + escaped.replace("%", "%%").replace("$", "$$") + '"'
 
 
 def _conditions(host: str) -> str:
-    """The name may still lack its domain early in a boot. Machines made from one image share a machine id."""
+    """Returns the unit's lines that restrict it to one machine.
+
+    They use the host name, because machines made from one image share a machine id. The short name matches
+    too, because the name may still lack its domain early in a boot.
+    """
     lines = []
     for name in dict.fromkeys((host, host.partition(".")[0])):
         pattern = glob.escape(name).replace("%", "%%")
-        if re.fullmatch("[0-9a-fA-F-]{32,36}", name):  # systemd would take it for a machine id.
+        if re.fullmatch("[0-9a-fA-F-]{32,36}", name):  # systemd would mistake such a name for a machine id.
             pattern = f"[{name[0]}]{name[1:]}"
         lines.append(f"ConditionHost=|{pattern}")
     return "\n".join(lines)
@@ -84,7 +93,7 @@ def unit(service: Service, host: str) -> str:
         script=_quoted(service.script),
         restart_s=RESTART_S,
         final_statuses=" ".join(map(str, service.final_statuses)),
-        spare_jobs=_SPARE_JOBS,
+        keep_jobs_running=_KEEP_JOBS_RUNNING,
     )
 
 
@@ -123,17 +132,17 @@ def start(service: Service) -> None:
 
 
 def uninstall(service: Service) -> bool:
-    """It needs no running systemd, which a shell under `su` cannot reach."""
+    """Removes the unit. This works without a running systemd, which a shell under `su` cannot reach."""
     name = _unit_name(service)
     if not os.path.exists(path := f"{_folder()}/{name}"):
         return False
     if (pid := _main_pid(service)) and pid == daemon.holder(service.lock):
         # A running unit whose file has gone gets systemd's defaults, which would kill its jobs when it stops.
         os.makedirs(_runtime_folder(), exist_ok=True)
-        text = _UNINSTALLED_UNIT.format(what=service.what, spare_jobs=_SPARE_JOBS)
+        text = _UNINSTALLED_UNIT.format(what=service.what, keep_jobs_running=_KEEP_JOBS_RUNNING)
         save(f"{_runtime_folder()}/{name}", text.encode())
     else:
-        run(*_SYSTEMCTL, "stop", name)  # It may be between two tries.
+        run(*_SYSTEMCTL, "stop", name)  # The unit may be waiting to restart.
         run(*_SYSTEMCTL, "reset-failed", name)
     unlink(f"{_folder()}/{_WANTS}/{name}")
     unlink(path)
