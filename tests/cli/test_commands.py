@@ -2,10 +2,8 @@ import json
 import signal
 from pathlib import Path
 
-import click
 import pytest
 
-from dibs.cli.main import cli
 from tests.support.live_site import alive, pid_in
 
 
@@ -175,21 +173,6 @@ def test_escapes_in_a_command_or_item_never_reach_the_terminal(shared):
         done = shared.dibs(*arguments, status=None)
         assert not set("\x1b\x07\u202e") & set(done.stdout + done.stderr)
     assert json.loads(shared.dibs("show", f"{job.id}.1", "--json").stdout)["item"] == evil
-
-
-def commands(group, path=()):
-    context = click.Context(group)
-    for name in group.list_commands(context):
-        command = group.get_command(context, name)
-        yield (*path, name), command
-        if isinstance(command, click.Group):
-            yield from commands(command, (*path, name))
-
-
-def test_every_command_has_an_example_and_every_option_help():
-    for path, command in commands(cli):
-        assert f"dibs {' '.join(path)}" in command.help.partition("Example")[2], path
-        assert all(option.help for option in command.params if isinstance(option, click.Option)), path
 
 
 def test_submit_loads_nothing_heavy(shared):

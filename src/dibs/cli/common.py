@@ -168,7 +168,7 @@ setup_options = together(
     click.option(
         "--shared",
         is_flag=True,
-        help="Run every user's jobs under this account, each in a bubblewrap sandbox.",
+        help="Also run other users' jobs, under this account in a bubblewrap sandbox.",
     ),
     click.option(
         "--no-isolation",

@@ -366,7 +366,7 @@ def install(**given: Any) -> None:
 
 @server.command()
 def uninstall() -> None:
-    """Stop starting the server at boot.
+    """Undo `install`, so that the server does not start at boot.
 
     A server that is running keeps running.
 

@@ -174,7 +174,7 @@ def install(**flags: Any) -> None:
 
 @worker.command()
 def uninstall() -> None:
-    """Stop starting the worker at boot.
+    """Undo `install`, so that the worker does not start at boot.
 
     A worker that is running keeps running.
 

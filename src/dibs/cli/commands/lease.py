@@ -79,7 +79,7 @@ def lease() -> None:
 @click.option(
     "--priority",
     metavar="N",
-    help="The lease's priority while it waits. A larger number goes first.  [default: 0]",
+    help="The lease's priority. A larger number goes first.  [default: 0]",
 )
 @click.option("--name", metavar="TEXT", help="A name for the lease, shown in lists and on the timeline.")
 @click.option(
