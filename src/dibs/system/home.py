@@ -53,6 +53,10 @@ class Home:
         self.server_lock = self._file("server.lock")
         self.worker_lock = self._file("worker.lock")
 
+    def __setstate__(self, state: dict[str, str]) -> None:
+        """Works the paths out again, because a pickle from an earlier release lacks some of them."""
+        Home.__init__(self, state["path"])
+
     def _file(self, name: str) -> str:
         return os.path.join(self.path, name)
 

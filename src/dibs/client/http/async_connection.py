@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import httpx
 
+import dibs
 from dibs.client.http import autostart, recovery, requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import trusting
+from dibs.client.http.pickling import reduce_connection
 from dibs.client.http.recovery import Failover, ResumableStream, StandbyError
 from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import UnreachableError
@@ -30,6 +32,11 @@ class AsyncConnection:
         self._http: httpx.AsyncClient | None = None
         self._leader: str | None = None
         self._opening = asyncio.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A local client stays local, even if it is loaded where DIBS_TOKEN names another site.
+        state: dict[str, object] = {} if self._remote else {"_remote": None}
+        return reduce_connection(dibs.AsyncClient, self._home, self._remote, state)
 
     def blocking(self) -> Connection:
         """For moving files, which is done in a thread."""

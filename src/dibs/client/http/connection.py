@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import dibs
 from dibs.client.http import autostart, recovery, requests
 from dibs.client.http.recovery import Failover, ResumableStream
 from dibs.client.http.requests import ApiRequest
@@ -42,6 +43,13 @@ class Connection:
         self._may_start = may_start and remote is None
         self._idle: list[_Link] = []
         self._pid = os.getpid()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from dibs.client.http.pickling import reduce_connection
+
+        # A local client stays local, even if it is loaded where DIBS_TOKEN names another site.
+        state: dict[str, object] = {} if self.remote else {"remote": None, "_may_start": self._may_start}
+        return reduce_connection(dibs.Client, self.home, self.remote, state)
 
     def close(self) -> None:
         while self._idle:
