@@ -101,6 +101,7 @@ EDITS = st.lists(
 )
 
 
+@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 @pytest.mark.parametrize("name", PARSERS)
 @settings(deadline=5000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(EDITS)

@@ -70,53 +70,6 @@ def id_argument(required: bool = True) -> Decorator:
 
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_ids)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
-
-def resource_option(text: str) -> Decorator:
-    return click.option("--resource", metavar="NAME=N", multiple=True, help=f"{text} Repeatable.")
-
-
-needs_options = together(
-    click.option(
-        "--cpu",
-        metavar="N",
-        help="The CPUs needed: 2, 0.5, 100m, a range such as 2..8, or all. A new job needs 1 by default.",
-    ),
-    click.option(
-        "--mem", metavar="SIZE", help="The memory needed, such as 4GiB. A job that uses more is stopped."
-    ),
-    click.option(
-        "--mem-peak", metavar="SIZE", help="Let memory grow past --mem up to this size, using swap if needed."
-    ),
-    click.option(
-        "--disk",
-        metavar="SIZE",
-        help="The disk space to set aside, such as 100GB. It is counted, but not enforced.",
-    ),
-    click.option(
-        "--gpu", metavar="N", help="The GPUs needed: a whole number, or a fraction of one GPU, such as 0.5."
-    ),
-    click.option(
-        "--gpu-mem",
-        metavar="SIZE",
-        help="Ask for a share of one GPU by its memory, such as 10GiB, in place of --gpu.",
-    ),
-    resource_option("The amount needed of a named resource, such as licence=1."),
-    click.option(
-        "--require",
-        metavar="EXPR",
-        multiple=True,
-        help="Use only workers whose labels meet this condition: k=v, k!=v, k>=n, k<=n, k or 'k in "
-        "a,b'. Repeatable.",
-    ),
-    click.option(
-        "--prefer",
-        metavar="EXPR",
-        multiple=True,
-        help="Prefer workers whose labels meet this condition, written as for --require. Repeatable.",
-    ),
-    click.option("--device", metavar="ID", help="Use the GPU with this id, such as 0."),
-)
 setup_options = together(
     click.option(
         "--cpu", metavar="N", help="The number of CPUs that the worker offers.  [default: detected]"
@@ -135,7 +88,12 @@ setup_options = together(
     click.option(
         "--gpu-mem", metavar="SIZE", help="The memory of each of the worker's GPUs.  [default: detected]"
     ),
-    resource_option("A named resource that the worker offers, such as licence=2."),
+    click.option(
+        "--resource",
+        metavar="NAME=N",
+        multiple=True,
+        help="A named resource that the worker offers, such as licence=2. Repeatable.",
+    ),
     click.option(
         "--swap",
         metavar="SIZE",

@@ -3,6 +3,7 @@
 import gc
 import signal
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
@@ -130,8 +131,15 @@ def _run() -> Any:
         return own_failure or 1
 
 
+def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
+    """Prints a warning, such as the encoding that a file was read in, without its place in the source."""
+    output.note(f"note: {message}")
+
+
 def main() -> None:
     gc.set_threshold(20_000)
+    warnings.simplefilter("default", UnicodeWarning)
+    warnings.showwarning = _show_warning
     status = _run()
     gc.freeze()  # Otherwise Python would search everything imported for garbage before it exits.
     sys.exit(status)

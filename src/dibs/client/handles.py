@@ -18,24 +18,8 @@ if TYPE_CHECKING:
 Timeout = float | str | timedelta | None
 
 
-class ExecutorOptions(options.NeedsOptions, total=False):
+class ExecutorOptions(options.CommonOptions, total=False):
     python: options.Path | None
-    name: str | None
-    cwd: options.Path | None
-    env: Mapping[str, options.Path | int | float] | None
-    clean_env: bool
-    time: options.Duration
-    grace: options.Duration
-    signal: str | None
-    queue_timeout: options.Duration
-    priority: int | None
-    preemptible: bool
-    retries: int | None
-    lost_retries: int | None
-    wait_for_worker: bool
-    lease: options.JobRef | None
-    booking: options.JobRef | None
-    kind: str | None
 
 
 class Handle:

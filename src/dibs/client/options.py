@@ -1,14 +1,19 @@
-"""The options of a job, and how they become a spec: files are read, and the submitter's context is added."""
+"""Turns a job's options into the spec that is sent to the server.
+
+The files that the options name are read here, and the submitter's folder, umask and environment are added.
+`dibs.model.jobs.options` has the table that says how each option is read.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError, check_keys, error_context
+from dibs.model.jobs.options import BY_NAME, GIVEN_BY_USERS, Destination, Form
 from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system import process_limits
 
@@ -51,13 +56,11 @@ class LeaseOptions(NeedsOptions, total=False):
     label: Mapping[str, str] | None
 
 
-class JobOptions(NeedsOptions, total=False):
+class CommonOptions(NeedsOptions, total=False):
+    """The options that a job and an executor both take."""
+
     name: str | None
-    key: str | None
-    webhook: str | None
-    shell: bool
     cwd: Path | None
-    stdin: Path | None
     env: Mapping[str, Path | int | float] | None
     clean_env: bool
     time: Duration
@@ -69,9 +72,19 @@ class JobOptions(NeedsOptions, total=False):
     retries: int | None
     lost_retries: int | None
     wait_for_worker: bool
-    hold: bool
     lease: JobRef | None
     booking: JobRef | None
+    kind: str | None
+
+
+class JobOptions(CommonOptions, total=False):
+    """The keywords of `submit`. They repeat the table of options, which a type checker cannot read."""
+
+    key: str | None
+    webhook: str | None
+    shell: bool
+    stdin: Path | None
+    hold: bool
     site: str | None
     service: bool
     cron: str | None
@@ -79,8 +92,9 @@ class JobOptions(NeedsOptions, total=False):
     array: str | range | None
     each_line: Path | Iterable[Path | int | float] | None
     each_row: Path | None
+    encoding: str | None
+    separator: str | None
     max_running: int | None
-    kind: str | None
     prepare: str | None
     input: Path | Iterable[Path] | None
     output: Path | Iterable[Path] | None
@@ -95,12 +109,11 @@ class JobOptions(NeedsOptions, total=False):
     after_each: JobRefs
 
 
-OPTIONS = tuple(JobOptions.__annotations__)
-FLAGS = tuple(name for name, kind in JobOptions.__annotations__.items() if kind is bool)
+NAMES = tuple(option.name for option in GIVEN_BY_USERS)
 
 
 def plain(value: Any) -> Any:
-    """A value as the API takes it."""
+    """Writes a timedelta, a pair or a range as the text that the API takes. Other values are unchanged."""
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
     if isinstance(value, tuple) and len(value) == 2:
@@ -118,7 +131,7 @@ def ids(jobs: JobRefs) -> list[str]:
 
 
 def pairs(value: Any) -> dict[str, Any]:
-    """A table, from a table or from `NAME=VALUE` texts."""
+    """Returns a dict, given either a mapping or texts of the form `NAME=VALUE`."""
     if isinstance(value, Mapping):
         return dict(value)
     table = {}
@@ -141,24 +154,45 @@ def lease(options: Mapping[str, Any]) -> Json:
 
 
 def _fields(options: Mapping[str, Any]) -> Json:
+    """Reads each option that has a value into the field that is sent to the server."""
+    encoding, separator = (
+        None if options.get(name) is None else str(options[name]) for name in ("encoding", "separator")
+    )
+    readers = _READERS | {
+        Form.LIST_FILE: lambda value: _lines(value, encoding),
+        Form.SHEET_FILE: lambda value: _rows(value, encoding, separator),
+    }
     fields = {}
     for name, value in options.items():
-        if value is not None:
-            with error_context(name):
-                fields[name] = _READERS.get(name, plain)(value)
+        option = BY_NAME.get(name)  # Some options of a lease are not in the table.
+        if value is not None and not (option and option.destination is Destination.CLIENT):
+            read = readers[option.form] if option else pairs if name == "label" else plain
+            with error_context(option.flag if option else f"--{name}"):
+                fields[name] = read(value)
     return fields
 
 
+def reads_a_file(options: Mapping[str, Any]) -> bool:
+    """Whether the options name a list or a sheet, to which `encoding` would apply."""
+    return any(isinstance(options.get(name), str | os.PathLike) for name in ("each_line", "each_row"))
+
+
 def spec(command: Command, options: Mapping[str, Any]) -> Json:
-    """Everything but the inherited environment, which a workflow sends once for all its steps."""
-    check_keys(options, OPTIONS)
+    """Builds a job's spec, without the inherited environment, which a workflow sends once for all steps."""
+    check_keys(options, NAMES)
+    if options.get("separator") is not None and options.get("each_row") is None:
+        raise InvalidError("--separator needs a sheet to read", "name one with --each-row")
+    if options.get("encoding") is not None and not reads_a_file(options):
+        raise InvalidError(
+            "--encoding needs a file to read", "name one with --each-line, --each-row, --file or --sbatch"
+        )
     fields = _fields(options)
     with error_context("command"):
         fields["command"] = _words(command, shell=bool(options.get("shell")))
     if "cron" in fields:
         fields.setdefault("timezone", local_zone())
     fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
-    # The names of files that are sent travel as text, and the command must agree with them.
+    # Files that are sent are named by text, not by bytes, and the command must use the same names.
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
         fields |= {name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin") if name in fields}
         fields["command"] = [_as_bytes(word) for word in fields["command"]]
@@ -168,7 +202,7 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
 
 
 def _starting_folder(fields: Json) -> str:
-    """Where relative paths start. A job that has none can do without the current folder."""
+    """Returns the folder where relative paths start. A job with no such paths can do without one."""
     try:
         return folder()
     except InvalidError:
@@ -185,24 +219,30 @@ def folder() -> str:
 
 
 def environment() -> dict[str, str]:
-    """This process's variables as its shell gave them, and its niceness and limits."""
+    """Returns this process's variables as its shell set them, with its niceness and resource limits."""
     variables = {name: value for name, value in os.environ.items() if name != "DIBS_TOKEN"}
-    if variables.get("LC_CTYPE") in _COERCED_LOCALES and (given := _first_ctype()) != variables["LC_CTYPE"]:
+    if (
+        variables.get("LC_CTYPE") in _COERCED_LOCALES
+        and (given := _original_ctype()) != variables["LC_CTYPE"]
+    ):
         del variables["LC_CTYPE"]
         variables |= {} if given is None else {"LC_CTYPE": given}
     variables[process_limits.VARIABLE] = process_limits.describe_own()
     return {pack(name): _as_bytes(pack(value)) for name, value in variables.items()}
 
 
-def _first_ctype() -> str | None:
-    """LC_CTYPE as it was before Python, finding itself in the C locale, set it (PEP 538)."""
+def _original_ctype() -> str | None:
+    """Returns LC_CTYPE as this process received it. In the C locale, Python overwrites it (PEP 538)."""
     with open("/proc/self/environ", "rb") as file:
         found = re.search(rb"(?:\A|\0)LC_CTYPE=([^\0]*)", file.read())
     return os.fsdecode(found[1]) if found else None
 
 
 def _as_bytes(packed: str) -> str:
-    """Workers write UTF-8. In a locale such as Latin-1, this gives the job the bytes that were typed."""
+    """Rewrites text so that a worker, which writes UTF-8, gives the job the bytes that were typed.
+
+    This changes something only if the submitter's locale is not UTF-8, such as Latin-1.
+    """
     if not packed.isascii():
         with suppress(UnicodeEncodeError):
             return pack(os.fsencode(unpack(packed)).decode(errors="surrogateescape"))
@@ -240,22 +280,22 @@ def _words(command: Any, shell: bool) -> list[str]:
         raise InvalidError(f"{quote_short(line)} cannot be split into words: {str(error).lower()}") from None
 
 
-def _lines(value: Any) -> list[str]:
+def _lines(value: Any, encoding: str | None) -> list[str]:
     from dibs.client.readers import item_lists
 
     if isinstance(value, str | os.PathLike):
-        return item_lists.read_lines(os.fspath(value))
+        return item_lists.read_lines(os.fspath(value), encoding)
     if not isinstance(value, Iterable):
         raise InvalidError(f"{quote_short(value)} is neither a file nor a list")
     return [_text(line) for line in value]
 
 
-def _rows(value: Any) -> list[list[str]]:
+def _rows(value: Any, encoding: str | None, separator: str | None) -> list[list[str]]:
     from dibs.client.readers import item_lists
 
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"{quote_short(value)} is not the path of a file")
-    return item_lists.read_rows(os.fspath(value))
+    return item_lists.read_rows(os.fspath(value), encoding, separator)
 
 
 def texts(value: Any) -> list[Any]:
@@ -266,33 +306,23 @@ def _path(value: Any) -> str:
     return os.path.expanduser(_text(value))
 
 
-_READERS: dict[str, Any] = {
-    "resource": lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
-    "env": lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
-    "label": pairs,
-    "require": texts,
-    "prefer": texts,
-    "lease": lambda value: ids([value])[0],
-    "booking": lambda value: ids([value])[0],
-    "name": _text,
-    "key": _text,
-    "prepare": _text,
-    "input": lambda value: [_path(path) for path in texts(value)],
-    "output": lambda value: [_text(path) for path in texts(value)],
-    "image": _path,
-    "entrypoint": _text,
-    "cwd": _path,
-    "stdin": _path,
-    "each_line": _lines,
-    "each_row": _rows,
-    "after": ids,
-    "after_any": ids,
-    "after_each": ids,
+_READERS: dict[Form, Callable[[Any], Any]] = {
+    Form.SWITCH: plain,
+    Form.VALUE: plain,
+    Form.TEXT: _text,
+    Form.PATH: _path,
+    Form.ID: lambda value: ids([value])[0],
+    Form.VALUES: texts,
+    Form.PATHS: lambda value: [_path(path) for path in texts(value)],
+    Form.JOB_PATHS: lambda value: [_text(path) for path in texts(value)],
+    Form.IDS: ids,
+    Form.AMOUNTS: lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
+    Form.VARIABLES: lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
 }
 
 
 def _umask() -> int:
-    # os.umask can only read it by changing it, which other threads would see.
+    # os.umask can read the mask only by changing it, which other threads would see.
     with suppress(OSError), open("/proc/self/status", "rb") as status:
         if found := re.search(rb"Umask:\s*([0-7]+)", status.read()):
             return int(found[1], 8)

@@ -46,7 +46,7 @@ def last_settings(home: Home) -> Settings:
 def settings(home: Home, flags: dict[str, Any]) -> Settings:
     config: dict[str, Any] = {}
     if os.path.exists(home.config):
-        text = read_text(home.config, limits.JOB_FILE_BYTES)
+        text = read_text(home.config, limits.JOB_FILE_BYTES, has_flag=False)
         with error_context(home.config):
             try:
                 config = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}

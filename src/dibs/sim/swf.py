@@ -13,17 +13,17 @@ from dibs.model.resources import CPU, Shape
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import SECOND, WHOLE
 from dibs.sim.workload import Arrival, Workload
-from dibs.system.text_files import decode, read_bytes, split_lines
+from dibs.system.text_files import decode, read_bytes, with_unix_lines
 
 _FIELDS = 18
 _HEADER = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
 
-def read(path: str) -> Workload:
+def read(path: str, encoding: str | None = None) -> Workload:
     """Reads a trace, which may be gzipped. The workload has no worker if the header gives no size."""
     workload = Workload([], [])
     sizes: dict[str, int] = {}
-    for number, line in enumerate(split_lines(_text(path)), 1):
+    for number, line in enumerate(_text(path, encoding).split("\n"), 1):
         line = line.strip()
         if header := _HEADER.match(line):
             sizes[header[1].lower()] = int(header[2])
@@ -39,7 +39,7 @@ def read(path: str) -> Workload:
     return workload
 
 
-def _text(path: str) -> str:
+def _text(path: str, encoding: str | None) -> str:
     content = read_bytes(path, limits.TRACE_BYTES)
     if content.startswith(b"\x1f\x8b"):
         try:
@@ -49,8 +49,7 @@ def _text(path: str) -> str:
             raise InvalidError(f"{path} is a damaged gzip file: {error}") from None
         if len(content) > limits.TRACE_BYTES:
             raise InvalidError(f"{path} unpacks to more than {limits.TRACE_BYTES >> 20} MiB")
-    with error_context(path):
-        return decode(content)
+    return with_unix_lines(decode(content, path, encoding))
 
 
 def _arrival(fields: list[str]) -> Arrival | None:

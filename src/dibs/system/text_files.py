@@ -1,22 +1,32 @@
-"""Reads text files as people really save them."""
+"""Turns the bytes of a file that a person wrote into text.
 
-import codecs
-import re
+Item lists, sheets, job files, `config.toml`, batch scripts and traces are all decoded here, so they all take
+the same encodings and line endings. A file that is not UTF-8 raises a `UnicodeWarning` that names the
+encoding in which it was read. The command line prints that warning as a note.
+"""
+
 import sys
+import warnings
 
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.text.escaping import quote_short
 
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+BYTES = "bytes"
+"""In place of an encoding: bytes that are not UTF-8 reach the job unchanged, as a file's name must."""
+
+_NAMES = {
+    "utf_8": "UTF-8",
+    "utf_16": "UTF-16",
+    "utf_32": "UTF-32",
+    "cp1252": "Windows-1252",
+    "utf_16_le": "UTF-16-LE",
+    "utf_16_be": "UTF-16-BE",
+}
+_SAVE_AS_UTF8 = "save the file as UTF-8"
 
 
 def read_bytes(path: str, most_bytes: int) -> bytes:
-    """The file's content. `-` is standard input."""
+    """Returns the file's content. The path `-` means standard input."""
     try:
         if path == "-":
             content = sys.stdin.buffer.read(most_bytes + 1)
@@ -30,40 +40,88 @@ def read_bytes(path: str, most_bytes: int) -> bytes:
     return content
 
 
-def decode(content: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32 where the bytes say so, and otherwise Windows-1252."""
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise InvalidError("this is a workbook or an archive, not text", "save it as CSV or plain text")
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None) or _guess(content)
+def read_text(path: str, most_bytes: int, encoding: str | None = None, *, has_flag: bool = True) -> str:
+    """Returns the file's text, with Unix line endings. `decode` explains the other arguments."""
+    return with_unix_lines(decode(read_bytes(path, most_bytes), path, encoding, has_flag=has_flag))
+
+
+def with_unix_lines(text: str) -> str:
+    """Ends each line with LF, and drops the byte order marks that joining files leaves in the middle."""
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\ufeff", "")
+
+
+def decode(
+    content: bytes, path: str, encoding: str | None = None, *, keep_bytes: bool = False, has_flag: bool = True
+) -> str:
+    """Decodes a file's content, in `encoding` if the user gave one and otherwise in the one that is detected.
+
+    With `keep_bytes`, only UTF-16 and UTF-32 are converted, and any other content is read as `BYTES`.
+    `has_flag` says whether `--encoding` applies to this file, and so whether messages may suggest it.
+    """
+    way_out = f"{_SAVE_AS_UTF8}, or name its encoding with --encoding" if has_flag else _SAVE_AS_UTF8
+    place = "standard input" if path == "-" else path
+    with error_context(place):
+        if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InvalidError("this is a workbook or an archive, not text", "save it as CSV or plain text")
+        taken = encoding or _detect(content)
+        if not encoding and keep_bytes and taken in (None, "cp1252"):
+            taken = BYTES
+        elif taken is None or (not encoding and taken == "cp1252" and _has_utf8_characters(content)):
+            taken = "utf_8"  # The file is damaged or mixed. Decoding it fails, and names the line.
+        text = _decode_as(content, taken, way_out)
+        if "\0" in text:
+            raise InvalidError("the file holds NUL characters, so it is not text", way_out)
+    if not encoding and taken != "utf_8":
+        how = "its bytes are passed on unchanged" if taken == BYTES else f"was read as {_NAMES[taken]}"
+        warnings.warn(f"{place} is not UTF-8, and {how}; if that is wrong, {way_out}", UnicodeWarning, 1)
+    # Old DOS programs end a file with Ctrl-Z.
+    return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _detect(content: bytes) -> str | None:
+    """Asks charset-normalizer for the encoding, and returns None if none of those in `_NAMES` fits.
+
+    The library scores samples of each reading by how much they look like prose. Short lists do not, so with
+    its defaults it takes `García` in Windows-1252, and even some ASCII, for Chinese in UTF-16. Given empty
+    samples it goes by the byte order mark, and then takes UTF-8 if that fits and Windows-1252 if not.
+    """
+    from charset_normalizer import from_bytes
+
+    best = from_bytes(
+        content,
+        cp_isolation=["utf_16", "utf_32", *_unmarked_candidates(content[:4096])],
+        steps=1,
+        chunk_size=0,
+        preemptive_behaviour=False,  # A comment such as `coding: latin-1` often outlives a conversion.
+    ).best()
+    return None if best is None else best.encoding
+
+
+def _unmarked_candidates(start: bytes) -> list[str]:
+    """Returns the encodings that a file may have if it has no byte order mark.
+
+    Almost any bytes are valid UTF-16 in both byte orders, and no setting of the library tells a short file's
+    true reading from the others. So UTF-16 is offered only if NULs fill the high bytes, as in Latin text.
+    """
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) // 4:
+        return ["utf_16_le" if odd > even else "utf_16_be"]
+    return ["utf_8", "cp1252"]
+
+
+def _has_utf8_characters(content: bytes) -> bool:
+    """Whether reading the content as Windows-1252 would garble part of it, as `é` into `Ã©`."""
+    return not content.decode(errors="ignore").isascii()
+
+
+def _decode_as(content: bytes, encoding: str, way_out: str) -> str:
     try:
-        text = content.decode(encoding)
+        return content.decode(errors="surrogateescape") if encoding == BYTES else content.decode(encoding)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
-        raise InvalidError(f"line {line} is not valid {encoding} text", "save the file as UTF-8") from None
-    if "\0" in text:
-        raise InvalidError("it holds NUL characters, so it is not text", "save the file as UTF-8")
-    # Joined files have marks in the middle, and old DOS programs end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").removesuffix("\x1a")
-
-
-def _guess(content: bytes) -> str:
-    sample = content[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) // 4:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        content.decode()
-    except UnicodeDecodeError:
-        # Where some of it is sound UTF-8, the rest is damage and not another encoding.
-        return "cp1252" if content.decode(errors="ignore").isascii() else "utf-8"
-    return "utf-8"
-
-
-def read_text(path: str, most_bytes: int) -> str:
-    content = read_bytes(path, most_bytes)
-    with error_context(path):
-        return decode(content)
-
-
-def split_lines(text: str) -> list[str]:
-    return re.split(r"\r\n|\r|\n", text) if "\r" in text else text.split("\n")
+        raise InvalidError(f"line {line} is not valid {encoding.replace('_', '-')} text", way_out) from None
+    except (LookupError, ValueError):
+        raise InvalidError(
+            f"--encoding {quote_short(encoding)} is not a text encoding",
+            f"give one such as utf-8, utf-16, cp1252, cp1251 or shift-jis, or {BYTES}",
+        ) from None

@@ -56,6 +56,7 @@ def test_a_job_file_runs_its_steps_in_order(shared, name):
     assert (job.name, job.logs(), job.info["time_s"]) == ("report", "x\ny\nno 1.10\n", 5400)
 
 
+@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("name", FILES)
 def test_a_job_file_saved_on_windows_reads_the_same(name, encoding):
@@ -73,6 +74,29 @@ def test_options_on_the_command_line_win_and_a_key_covers_the_file(shared):
     assert [(job.id, 300) for job in first.values()] == [
         (job.id, job.info["time_s"]) for job in again.values()
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "steps:\n  a:\n    command:\tls\t\n",
+        "---\nsteps: {a: {command: ls}}\n---\n",
+        "x-1: &c pwd\nx-2: &c ls\nsteps: {a: {command: *c}}",
+        "x-1: &a {command: ls}\nx-2: &b {command: pwd}\nsteps: {a: {<<: [*a, *b], cpu: ~}}",
+    ],
+)
+def test_tabs_empty_documents_repeated_anchors_and_merges_are_valid_yaml(text):
+    Path("jobs.yaml").write_text(text)
+    assert workflow("jobs.yaml", {})["steps"]["a"]["command"] == ["ls"]
+
+
+def test_a_given_encoding_is_the_job_files_and_that_of_lists_that_have_none():
+    steps = "a: {command: эх, each_line: a}, b: {command: b, each_line: b, encoding: koi8-r}, c: {command: c}"
+    Path("jobs.yaml").write_text(f"steps: {{{steps}}}", "cp1251")
+    Path("a").write_text("да", "cp1251")
+    Path("b").write_text("нет", "koi8-r")
+    a, b, c = workflow("jobs.yaml", {"encoding": "cp1251"})["steps"].values()
+    assert (a["command"], a["each_line"], b["each_line"], c["command"]) == (["эх"], ["да"], ["нет"], ["c"])
 
 
 BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))

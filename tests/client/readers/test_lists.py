@@ -1,9 +1,12 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from dibs.client.readers.item_lists import read_lines, read_rows
 from dibs.model.errors import InvalidError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UnicodeWarning")
 
 SHEET = "sample,file\ncafé,a b.txt\nthé,c.txt\n"
 SAVED_AS = {
@@ -19,9 +22,9 @@ SAVED_AS = {
 }
 
 
-def saved(content):
-    Path("file").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return "file"
+def saved(content, name="file"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
 
 
 @pytest.mark.parametrize("how", SAVED_AS)
@@ -69,3 +72,56 @@ def test_what_spreadsheets_write(text, rows):
 def test_what_is_ambiguous_or_broken_is_named(content, words):
     with pytest.raises(InvalidError, match=words):
         read_rows(saved(content))
+
+
+@pytest.mark.parametrize("name", ["sheet.csv", "sheet.tsv", "sheet.txt"])
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_an_extension_counts_only_if_its_separator_fits_the_rows(name, separator):
+    text = f"a{separator}b\n1{separator}2\n3{separator}4{separator}\n"
+    assert read_rows(saved(text, name)) == [["a", "b"], ["1", "2"], ["3", "4"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "separator", "rows"),
+    [
+        ("s.csv", "tags\na;b\nc;d;e\n", None, [["tags"], ["a;b"], ["c;d;e"]]),
+        ("s.csv", "tags\na;b\nc;d\n", ",", [["tags"], ["a;b"], ["c;d"]]),
+        ("s.tsv", "tags\na,b\nc,d\n", None, [["tags"], ["a,b"], ["c,d"]]),
+        ("s.csv", "a;b, mg\n1;2,5\n", ";", [["a", "b, mg"], ["1", "2,5"]]),
+        ("s.csv", "sep=,\na\tb\n1\t2\n", "tab", [["a", "b"], ["1", "2"]]),
+        ("s.txt", "a  b\n1  2\n", " ", [["a", "b"], ["1", "2"]]),
+    ],
+)
+def test_a_separator_that_is_given_settles_any_doubt(name, text, separator, rows):
+    assert read_rows(saved(text, name), separator=separator) == rows
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--each-row", "file", "--separator", ";;"], "--separator ';;' cannot separate cells"),
+        (["--each-row", "file", "--encoding", "rot13"], "--encoding 'rot13' is not a text encoding"),
+        (["--each-line", "file", "--separator", ";"], "--separator needs a sheet"),
+        (["--encoding", "cp1251"], "--encoding needs a file"),
+    ],
+)
+def test_a_wrong_or_useless_separator_or_encoding_is_refused(shared, flags, words):
+    saved(SHEET)
+    assert words in shared.dibs("submit", *flags, "--", "true", status=2).stderr
+
+
+def test_the_command_names_an_encoding_that_it_detected_and_takes_another(shared):
+    command = ("--dry-run", "--each-line", saved("да\n".encode("cp1251")), "--", "echo", "{}")
+    guessed = shared.dibs("submit", *command)
+    assert guessed.stderr.startswith("note: file is not UTF-8, and was read as Windows-1252; if that is")
+    told = shared.dibs("submit", "--encoding", "cp1251", *command)
+    assert (guessed.stdout, told.stdout, told.stderr) == ("echo 'äà'\n", "echo 'да'\n", "")
+
+
+def test_the_names_of_files_reach_the_job_as_the_bytes_that_they_are(shared):
+    names = [b"caf\xe9", "thé".encode(), b"\x81"]
+    for number, name in enumerate(names):
+        Path(os.fsdecode(name)).write_text(f"{number}\n")
+    done = shared.dibs("run", "--each-line", saved(b"\n".join(names)), "--", "cat", "{}")
+    assert done.stdout == "0\n1\n2\n"
+    assert "its bytes are passed on unchanged" in done.stderr

@@ -72,6 +72,7 @@ def test_variables_win_over_the_script():
     assert found == {"time": "9", "mem-per-cpu": "2G", "no-requeue": "", "job-name": "kept"}
 
 
+@pytest.mark.filterwarnings("ignore::UnicodeWarning")
 @pytest.mark.parametrize(
     "content",
     [

@@ -12,11 +12,13 @@ import click
 from dibs.cli import transfers
 from dibs.cli.admin.peer import site_option
 from dibs.cli.commands import book_watch
-from dibs.cli.common import connect, given, json_option, needs_options, together
+from dibs.cli.common import connect, given, json_option, together
+from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases
 from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.requests import Json
+from dibs.model.errors import InvalidError
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import AvailabilityJson, BookedJson, BookingJson, SlotJson
@@ -67,6 +69,7 @@ _booking_options = together(
         type=click.Path(),
         help="Book capacity for each step of this job file, and run the steps in it.",
     ),
+    click.option("--encoding", metavar="NAME", help="The encoding of the job file.  [default: detected]"),
     site_option,
     click.option(
         "--priority",
@@ -88,11 +91,13 @@ def _when(flags: dict[str, Any]) -> Json:
 
 def _spec(flags: dict[str, Any]) -> Json:
     needs = {name: flags.pop(name) for name in options.NeedsOptions.__annotations__}
+    if (encoding := flags.pop("encoding")) is not None and flags["workflow"] is None:
+        raise InvalidError("--encoding needs a file to read", "name one with --workflow")
     body = _when(flags) | {"needs": options.needs(given(needs))}
     if flags["workflow"] is not None:
         from dibs.client.readers import job_files
 
-        body["workflow"] = job_files.workflow(flags["workflow"], {})
+        body["workflow"] = job_files.workflow(flags["workflow"], {"encoding": encoding})
     return body
 
 

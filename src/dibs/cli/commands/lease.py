@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli.admin.peer import gather, site_option
-from dibs.cli.common import connect, given, json_option, needs_options
+from dibs.cli.common import connect, given, json_option
+from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases
 from dibs.client import handles, options
 from dibs.client.http import requests

@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import connect, given, id_argument, ids_argument, needs_options
+from dibs.cli.common import connect, given, id_argument, ids_argument
+from dibs.cli.job_options import needs_options
 from dibs.cli.render import output
 from dibs.client import handles
 from dibs.client.http import requests

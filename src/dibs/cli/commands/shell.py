@@ -16,7 +16,8 @@ import click
 
 from dibs.cli.commands import wait_logs
 from dibs.cli.commands.submit import exit_status
-from dibs.cli.common import connect, given, needs_options
+from dibs.cli.common import connect, given
+from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests

@@ -18,6 +18,7 @@ _FILE = click.Path(readable=False)
 @click.command()
 @click.argument("trace", required=False, type=_FILE)
 @click.option("--history", is_flag=True, help="Replay this site's ended jobs instead of a trace.")
+@click.option("--encoding", metavar="NAME", help="The encoding of the trace.  [default: detected]")
 @click.option(
     "--policy",
     "policies",
@@ -49,6 +50,7 @@ _FILE = click.Path(readable=False)
 def simulate(
     trace: str | None,
     history: bool,
+    encoding: str | None,
     policies: tuple[str, ...],
     schedule: str | None,
     plot: str | None,
@@ -72,7 +74,7 @@ def simulate(
     if history == (trace is not None):
         raise InvalidError("give a trace or --history")
     reports.check_outputs(trace, schedule, plot)
-    work = workload.resized(swf.read(trace) if trace else _history(), **given(size))
+    work = workload.resized(swf.read(trace, encoding) if trace else _history(), **given(size))
     # With --json alone, a script reads one policy's figures and should not wait for three.
     names = policies or (("default",) if as_json else tuple(POLICIES))
     schedules = {name: replay.replay(work, POLICIES[name]) for name in names}

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli import transfers
-from dibs.cli.common import connect, given, json_option, needs_options, together
+from dibs.cli.common import connect, given, json_option, together
+from dibs.cli.job_options import FILE, job_options
 from dibs.cli.render import output
 from dibs.client import options
 from dibs.client.http import requests
@@ -27,99 +28,23 @@ if TYPE_CHECKING:
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
 _CANCEL_S = _LAST_OUTPUT_S = 2
-_FILE = click.Path(readable=False)
 
 _job_options = together(
-    needs_options,
-    click.option("--time", metavar="D", help="Time limit, such as 90s, 1h30m or 2d.  [default: none]"),
-    click.option("--grace", metavar="D", help="Time from TERM to KILL.  [default: 10s]"),
-    click.option(
-        "--signal", metavar="SIG@D", help="Warn the job this long before its limit, as in USR1@10m."
-    ),
-    click.option("--queue-timeout", metavar="D", help="Fail if it has not started after this long."),
-    click.option("--priority", metavar="N", help="Larger goes first.  [default: 0]"),
-    click.option("--preemptible", is_flag=True, help="May be stopped and requeued for more urgent work."),
-    click.option("--retries", metavar="N", help="Further attempts after it fails.  [default: 0]"),
-    click.option("--lost-retries", metavar="N", help="Further attempts after one is lost.  [default: 3]"),
-    click.option(
-        "--array", metavar="RANGE", help="One task per index: 1-100, 0-90:10, 1,5,7. {} is the index."
-    ),
-    click.option(
-        "--each-line", metavar="FILE", type=_FILE, help="One task per line. {} is the line. - is stdin."
-    ),
-    click.option(
-        "--each-row", metavar="FILE", type=_FILE, help="One task per CSV or TSV row. {column} is a cell."
-    ),
-    click.option("--max-running", metavar="N", help="The most tasks that run at once."),
-    click.option(
-        "--each-worker", is_flag=True, help="One task on each worker. A service follows those that join."
-    ),
-    click.option("--nodes", metavar="N", help="Start on this many workers together, as torchrun expects."),
-    click.option(
-        "--kind", metavar="NAME", help="Take the needs and priority of a kind that the site declares."
-    ),
-    click.option("--prepare", metavar="SHELL", help="Run this first, without holding CPUs or GPUs."),
-    click.option(
-        "--input",
-        metavar="PATH",
-        type=_FILE,
-        multiple=True,
-        help="Copy this into a private folder. Repeatable.",
-    ),
-    click.option(
-        "--snapshot", is_flag=True, help="Run in a copy of the working tree, less what git ignores."
-    ),
-    click.option(
-        "--output", metavar="PATH", type=_FILE, multiple=True, help="Keep this for dibs fetch. Repeatable."
-    ),
-    click.option("--cache", is_flag=True, help="Reuse the run of an identical job. Implies --clean-env."),
-    click.option(
-        "--image",
-        metavar="REF",
-        help="Run in this image with podman or Docker, or in FILE.sif with Apptainer.",
-    ),
-    click.option(
-        "--entrypoint", metavar="PROGRAM", help="Use this in place of the image's ENTRYPOINT. '' means none."
-    ),
-    click.option("--after", metavar="ID", multiple=True, help="Start after this job succeeds. Repeatable."),
-    click.option(
-        "--after-any", metavar="ID", multiple=True, help="Start after this job ends, however it does."
-    ),
-    click.option(
-        "--after-each", metavar="ID", multiple=True, help="Start each task after its counterpart succeeds."
-    ),
-    click.option("--lease", metavar="ID", help="Run inside this lease."),
-    click.option("--booking", metavar="ID", help="Run inside this booking, once it opens."),
-    click.option("--site", metavar="NAME", help="With a booking across sites: run in its part at this one."),
-    click.option("--hold", is_flag=True, help="Start only after dibs unhold."),
-    click.option("--wait-for-worker", is_flag=True, help="Queue it although no known worker could run it."),
-    click.option("--service", is_flag=True, help="Restart it whenever it ends, until it is cancelled."),
-    click.option(
-        "--cron", metavar="EXPR", help="Run it on a schedule, such as '30 2 * * *', until cancelled."
-    ),
-    click.option("--timezone", metavar="ZONE", help="The zone of --cron.  [default: this machine's]"),
-    click.option("--name", metavar="TEXT", help="What to call it.  [default: the program]"),
-    click.option("--key", metavar="TEXT", help="Submitting again with this key gives the first job's id."),
-    click.option("--webhook", metavar="URL", help="Post to this when it ends. The site must allow the host."),
-    click.option("--env", metavar="K=V", multiple=True, help="Set a variable. Repeatable."),
-    click.option("--clean-env", is_flag=True, help="Do not pass this shell's environment on."),
-    click.option("--cwd", metavar="DIR", type=_FILE, help="The folder to run in.  [default: this one]"),
-    click.option("--stdin", metavar="FILE", type=_FILE, help="Its standard input.  [default: empty]"),
-    click.option("--shell", is_flag=True, help="Run the command with /bin/sh. Placeholders are quoted."),
+    job_options,
     click.option("--dry-run", is_flag=True, help="Check it and print the first commands. Nothing is queued."),
-    click.argument("command", nargs=-1, type=_FILE),
+    click.argument("command", nargs=-1, type=FILE),
 )
 
 
 @click.command(context_settings=_AFTER_OPTIONS)
 @click.option(
-    "--file", "path", metavar="FILE", type=_FILE, help="Queue the steps of a TOML, YAML or JSON file."
+    "--file", "path", metavar="FILE", type=FILE, help="Queue the steps of a TOML, YAML or JSON file."
 )
 @click.option(
     "--sbatch",
     "script",
     metavar="SCRIPT",
-    type=_FILE,
+    type=FILE,
     help="Queue a Slurm batch script, with COMMAND as its arguments. These options win over its own.",
 )
 @json_option

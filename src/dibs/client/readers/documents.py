@@ -1,4 +1,4 @@
-"""Reads a TOML, YAML or JSON file into plain tables, within limits."""
+"""Reads a TOML, YAML or JSON file into plain tables, and refuses one that is too large or too deep."""
 
 import json
 import os
@@ -8,25 +8,27 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
-_TOO_DEEP = f"it is nested more than {limits.NESTING} deep"
+_TOO_DEEP = f"the file is nested more than {limits.NESTING} deep"
 
 
-def read(path: str) -> Any:
+def read(path: str, encoding: str | None = None) -> Any:
+    """Parses the file in the format that its extension names."""
     parse = _PARSERS.get(os.path.splitext(path)[1].lower())
     if parse is None:
         raise InvalidError(
             f"cannot tell the format of {path}", "its name must end in .toml, .yaml, .yml or .json"
         )
-    text = read_text(path, limits.JOB_FILE_BYTES)
+    text = read_text(path, limits.JOB_FILE_BYTES, encoding)
     with error_context(path):
         try:
-            document = parse(text.replace("\r\n", "\n").replace("\r", "\n"))
+            document = parse(text)
         except RecursionError:
             raise InvalidError(_TOO_DEEP) from None
         except yaml.MarkedYAMLError as error:
@@ -55,81 +57,98 @@ def _table(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _toml(text: str) -> Any:
-    # tomllib takes time by the square of a dotted key's length.
+    # The time that tomllib takes grows with the square of a dotted key's length.
     if re.search(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\n])*+"|'[^'\n]*+')[ \t]*+){100}""", text):
         raise InvalidError(_TOO_DEEP)
     return tomllib.loads(text)
 
 
-class _Yaml:
-    """Builds tables from the parser's events, and keeps each scalar as the text that was written.
+# libyaml's parser is many times as fast as PyYAML's own, and takes tabs between words. Its composer would
+# overflow the C stack on a deeply nested file, where PyYAML's own raises RecursionError.
+_LOADER_BASES: Any = (Composer, yaml.CBaseLoader) if yaml.__with_libyaml__ else (yaml.BaseLoader,)
+
+
+class _YamlLoader(*_LOADER_BASES):  # type: ignore[misc]
+    """A `BaseLoader` that lets an anchor be defined again, as the YAML specification does."""
+
+    def __init__(self, text: str) -> None:
+        _LOADER_BASES[-1].__init__(self, text)
+        self.anchors: dict[str, yaml.Node] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: object) -> Any:
+        if not isinstance(event := self.peek_event(), yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)
+        return super().compose_node(parent, index)
+
+
+class _YamlTables:
+    """Builds tables from YAML's nodes, and keeps each scalar as the text that was written.
 
     YAML's own types would turn `01:30:00` into 5400, `no` into false and `1.10` into 1.1.
     """
 
-    def __init__(self, text: str) -> None:
-        self._events = yaml.parse(text, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
-        self._anchors: dict[str, tuple[Any, int]] = {}
-        self._weight = 0
-        """Values so far, as if every alias were written out. A long text counts for more."""
+    def __init__(self) -> None:
+        self._built: dict[yaml.Node, tuple[Any, int] | None] = {}
+        """Each node's value and size, or None while it is being built. An alias is its anchor's node."""
+        self._size = 0
+        """The number of values so far, as if every alias were written out. A long text counts for more."""
 
-    def document(self) -> Any:
-        documents = [
-            self._value(next(self._events), 0)
-            for event in self._events
-            if isinstance(event, yaml.DocumentStartEvent)
-        ]
-        if len(documents := [document for document in documents if document is not None]) > 1:
-            raise InvalidError("it holds more than one YAML document")
-        return documents[0] if documents else None
-
-    def _value(self, event: Any, depth: int) -> Any:
-        line, before = event.start_mark.line + 1, self._weight
-        value: Any
+    def build(self, node: yaml.Node, depth: int = 0) -> Any:
+        line, before = node.start_mark.line + 1, self._size
         if depth > limits.NESTING:
             raise InvalidError(f"line {line}: {_TOO_DEEP}")
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise InvalidError(f"line {line}: the alias *{event.anchor} names nothing that is complete")
-            value, weight = self._anchors[event.anchor]
-            self._add(weight, line)
-            return value
-        if isinstance(event, yaml.ScalarEvent):
-            self._add(1 + len(event.value) // 100, line)
-            value = None if not event.style and event.value in ("", "~", "null") else event.value
+        if node in self._built:
+            if (built := self._built[node]) is None:
+                raise InvalidError(f"line {line}: this anchor's value holds an alias to itself")
+            self._count(built[1], line)
+            return built[0]
+        self._built[node] = None
+        self._count(1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0), line)
+        value: Any
+        if isinstance(node, yaml.ScalarNode):
+            value = None if not node.style and node.value in ("", "~", "null") else node.value
+        elif isinstance(node, yaml.SequenceNode):
+            value = [self.build(inner, depth + 1) for inner in node.value]
         else:
-            self._add(1, line)
-            inner = []
-            while not isinstance(following := next(self._events), yaml.CollectionEndEvent):
-                inner.append(self._value(following, depth + 1))
+            entries = [(self.build(key, depth + 1), self.build(one, depth + 1)) for key, one in node.value]
             with error_context(f"line {line}"):
-                value = self._mapping(inner) if isinstance(event, yaml.MappingStartEvent) else inner
-        if event.anchor:
-            self._anchors[event.anchor] = (value, self._weight - before)
+                value = _merged_table(entries)
+        self._built[node] = (value, self._size - before)
         return value
 
-    def _add(self, weight: int, line: int) -> None:
-        self._weight += weight
-        if self._weight > limits.YAML_VALUES:
+    def _count(self, size: int, line: int) -> None:
+        self._size += size
+        if self._size > limits.YAML_VALUES:
             raise InvalidError(
-                f"line {line}: with its aliases written out it has over {limits.YAML_VALUES:,} values"
+                f"line {line}: with its aliases written out, the file has over {limits.YAML_VALUES:,} values"
             )
 
-    def _mapping(self, inner: list[Any]) -> dict[str, Any]:
-        if not all(isinstance(key, str) for key in inner[::2]):
-            raise InvalidError("a key is not text", "put quotes around a value that begins with a brace")
-        table = _table(zip(inner[::2], inner[1::2], strict=True))
-        bases = table.pop("<<", [])
-        for base in bases if isinstance(bases, list) else [bases]:
-            if not isinstance(base, dict):
-                raise InvalidError("<< can merge only tables")
-            table = base | table
-        return table
+
+def _merged_table(entries: list[tuple[Any, Any]]) -> dict[str, Any]:
+    """Builds a YAML table, laid over the tables that its `<<` key names."""
+    if not all(isinstance(key, str) for key, _ in entries):
+        raise InvalidError("a key is not text", "put quotes around a value that begins with a brace")
+    table = _table(entries)
+    bases = table.pop("<<", [])
+    for base in bases if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise InvalidError("<< can merge only tables")
+        table = base | table
+    return table
+
+
+def _yaml(text: str) -> Any:
+    # A stray `---` at either end of a file makes an empty document, which does no harm.
+    tables = _YamlTables()
+    documents = [tables.build(node) for node in yaml.compose_all(text, _YamlLoader)]
+    if len(documents := [document for document in documents if document is not None]) > 1:
+        raise InvalidError("the file holds more than one YAML document")
+    return documents[0] if documents else None
 
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": _toml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_table, parse_constant=str),
-    ".yaml": lambda text: _Yaml(text).document(),
-    ".yml": lambda text: _Yaml(text).document(),
+    ".yaml": _yaml,
+    ".yml": _yaml,
 }

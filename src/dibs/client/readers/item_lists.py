@@ -2,45 +2,68 @@
 
 import csv
 import io
+import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.text.escaping import plural, quote_short
-from dibs.system.text_files import read_text, split_lines
+from dibs.model.text.escaping import pack, plural, quote_short
+from dibs.system.text_files import decode, read_bytes, read_text, with_unix_lines
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
+_BY_EXTENSION = {".csv": ",", ".tsv": "\t"}
 _SAMPLE_ROWS = 200
+_SNIFFED_CHARS = 4096
 
 
-def read_lines(path: str) -> list[str]:
-    """Each line that is not blank, less any spaces at its end."""
-    lines = [line.rstrip(" ") for line in split_lines(read_text(path, limits.LIST_BYTES)) if line.strip()]
+def read_lines(path: str, encoding: str | None = None) -> list[str]:
+    """Returns each line that is not blank, without any spaces at its end."""
+    content = read_bytes(path, limits.LIST_BYTES)
+    text = pack(with_unix_lines(decode(content, path, encoding, keep_bytes=_names_files(content))))
+    lines = [line.rstrip(" ") for line in text.split("\n") if line.strip()]
     if not lines:
         raise InvalidError(f"{path} has no lines")
     return lines
 
 
-def read_rows(path: str) -> list[list[str]]:
-    """The names of the columns, and then each row that is not blank. Spaces around a cell are dropped."""
-    text = read_text(path, limits.LIST_BYTES)
+def _names_files(content: bytes) -> bool:
+    """Whether a line that is not ASCII is, byte for byte, the name of a file, as in the output of `find`.
+
+    A file's name is bytes in no particular encoding. Once converted to UTF-8, it would name no file.
+    """
+    lines = () if content.isascii() else (line for line in content.splitlines() if not line.isascii())
+    return any(map(os.path.lexists, islice(lines, _SAMPLE_ROWS)))
+
+
+def read_rows(path: str, encoding: str | None = None, separator: str | None = None) -> list[list[str]]:
+    """Returns the names of the columns, and then each row that is not blank, with its cells stripped."""
+    separator = None if separator is None else _given_separator(separator)
+    text = read_text(path, limits.LIST_BYTES, encoding)
     with error_context(path):
         # Excel reads and writes this first line to say how a file is separated.
-        if hint := re.match(r'"?sep=(.)"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
-            text, separator = text[hint.end() :], hint[1]
-        else:
-            separator = _separator(text, path)
-        return _table(list(_records(text, separator)))
+        if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
+            text, separator = text[declared.end() :], separator or declared[1]
+        table = _table(list(_records(text, separator or _find_separator(text, path))))
+    return table if text.isascii() else [[pack(cell) for cell in row] for row in table]
+
+
+def _given_separator(given: str) -> str:
+    separator = "\t" if given in ("tab", "\\t") else given
+    if len(separator) != 1 or separator in '"\r\n\0':
+        raise InvalidError(
+            f"--separator {quote_short(given)} cannot separate cells",
+            "give one character other than a quote, such as ';', or the word tab",
+        )
+    return separator
 
 
 def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not blank, with the line on which it begins."""
-    source = io.StringIO(text, newline=None)
-    reader, line = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True), 1
+    """Yields each row that is not blank, with the number of the line on which it begins."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
@@ -50,35 +73,53 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
         raise InvalidError(f"line {line} cannot be read: {error}", "check its quotes") from None
 
 
-def _separator(text: str, path: str) -> str:
-    """The one that splits the header, and the first rows into as many cells."""
-    splitting, even = [], []
-    for separator in _SEPARATORS:
-        widths: list[int] = []
-        with suppress(InvalidError):
-            widths.extend(len(row) for _, row in islice(_records(text, separator), _SAMPLE_ROWS))
-        if widths and widths[0] > 1:
-            splitting.append(separator)
-            if len(widths) > 1 and len(set(widths)) == 1:
-                even.append(separator)
-    candidates = even or splitting
-    if "\t" in candidates or (not candidates and path.lower().endswith(".tsv")):
+def _find_separator(text: str, path: str) -> str:
+    """Takes the separator that the extension names, or else `csv.Sniffer`'s, among those that fit the rows.
+
+    Neither can be trusted unchecked: in much of Europe, Excel saves a `.csv` with semicolons between the
+    cells and commas in the numbers.
+    """
+    widths = {separator: _row_widths(text, separator) for separator in _SEPARATORS}
+    splitting = [separator for separator, found in widths.items() if found and found[0] > 1]
+    even = [separator for separator in splitting if set(widths[separator][1:]) == {widths[separator][0]}]
+    fitting = even or splitting
+    named = _BY_EXTENSION.get(os.path.splitext(path)[1].lower())
+    # Unlike a comma, a tab is hardly ever part of a column's name.
+    if "\t" in fitting or (named == "\t" and not fitting):
         return "\t"
-    if len(candidates) > 1:
-        names = " or by ".join(_SEPARATORS[separator] for separator in candidates)
+    if len(even) > 1:
         raise InvalidError(
-            f"its cells could be separated by {names}", f"put sep={candidates[0]} on a first line"
+            f"the cells could be separated by {' or by '.join(_SEPARATORS[one] for one in even)}",
+            f"give --separator '{even[0]}', or put sep={even[0]} on a first line",
         )
-    if candidates:
-        return candidates[0]
-    # One column, unless the rows say otherwise: then the first line is a title, which `_table` reports.
-    lines = [line for line in split_lines(text[:65536]) if line.strip()][1:]
-    return next((one for one in _SEPARATORS if lines and all(one in line for line in lines[-2:])), ",")
+    if named in fitting:
+        return named
+    if fitting:
+        return _sniff(text, fitting) or fitting[0]
+    # The sheet has one column, unless its rows have more. Then line 1 is a title, which `_table` reports.
+    rows = [line for line in text[:65536].split("\n") if line.strip()][1:]
+    return _sniff("\n".join(rows[-2:]), _SEPARATORS) or ","
+
+
+def _row_widths(text: str, separator: str) -> list[int]:
+    """Counts the cells of each of the first rows, as far as the rows can be read."""
+    widths: list[int] = []
+    with suppress(InvalidError):
+        widths.extend(len(row) for _, row in islice(_records(text, separator), _SAMPLE_ROWS))
+    return widths
+
+
+def _sniff(sample: str, separators: Iterable[str]) -> str | None:
+    try:
+        return csv.Sniffer().sniff(sample[:_SNIFFED_CHARS], "".join(separators)).delimiter
+    except csv.Error:
+        return None
 
 
 def _table(records: list[tuple[int, list[str]]]) -> list[list[str]]:
+    """Checks that each row has a cell for every named column and no others, and drops unnamed columns."""
     if len(records) < 2:
-        raise InvalidError("it needs a line of column names and at least one row")
+        raise InvalidError("a sheet needs a line of column names and at least one row")
     (first, header), *rows = records
     named = [column for column, name in enumerate(header) if name]
     names = [header[column] for column in named]
@@ -96,7 +137,8 @@ def _table(records: list[tuple[int, list[str]]]) -> list[list[str]]:
             raise InvalidError(
                 f"line {line} has {plural(len(row), 'cell')}, "
                 f"but line {first} names {plural(len(names), 'column')}",
-                "the names must come first, with no title above; quote a cell that holds the separator",
+                "the names must come first, with no title above; quote a cell that holds the separator, "
+                "or name another with --separator",
             )
         cells = [row[column] for column in named]
         if cells == names:

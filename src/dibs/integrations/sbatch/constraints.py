@@ -70,7 +70,7 @@ def _hosts(text: str) -> list[str]:
 
 
 def _hosts_in(path: str) -> list[str]:
-    return values.hosts(read_text(path, _NODE_FILE_BYTES))
+    return values.hosts(read_text(path, _NODE_FILE_BYTES, has_flag=False))
 
 
 def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_model: str | None) -> list[str]:

@@ -1,6 +1,5 @@
 """Reads a batch script, and the options in its #SBATCH lines and in SBATCH_* variables."""
 
-import codecs
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -82,15 +81,14 @@ Directives = dict[str, Directive]
 """A script's directives, by each option's full name."""
 
 
-def read_script(path: str) -> str:
-    """Reads a script, giving it Unix line endings and no byte order mark. Other bytes stay as they are."""
-    content = read_bytes(path, SCRIPT_BYTES)
+def read_script(path: str, encoding: str | None = None) -> str:
+    """Returns the script with Unix line endings and no byte order mark.
+
+    A shell reads bytes, so a script is converted only from UTF-16, UTF-32 or the `encoding` that is given.
+    """
+    decoded = decode(read_bytes(path, SCRIPT_BYTES), path, encoding, keep_bytes=True)
+    text = os.fsdecode(decoded.encode(errors="surrogateescape"))
     with error_context(path):
-        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in content[:2]:
-            content = decode(content).encode()
-        text = os.fsdecode(re.sub(b"^(?:\xef\xbb\xbf)+", b"", content).removesuffix(b"\x1a"))
-        if "\0" in text:
-            raise InvalidError("it holds NUL characters, so it is not a script")
         if not text.startswith("#!"):
             raise InvalidError("its first line does not name an interpreter", "begin it with #!/bin/bash")
     # In a file with Unix line endings, a carriage return inside a line is deliberate.

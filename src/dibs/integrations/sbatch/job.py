@@ -49,7 +49,7 @@ def submission(
         raise InvalidError(f"--sbatch and --{flag.replace('_', '-')} cannot be used together")
     if path != "-" and not os.path.exists(path):
         path = shutil.which(path, os.R_OK) or path
-    script = directives.read_script(path)
+    script = directives.read_script(path, flags.get("encoding"))
     with error_context(path):
         request = BatchRequest(path, directives.parse(script, os.environ), flags)
         _check_compatibility(request, script)
@@ -93,7 +93,7 @@ def submission(
         if flag in ("env", "resource"):
             with error_context(flag):
                 job[flag] |= options.pairs(value)
-        elif flag not in ("array", "nodes", "signal"):
+        elif flag not in ("array", "nodes", "signal", "encoding"):
             job[flag] = value
 
     command = [path, *arguments]

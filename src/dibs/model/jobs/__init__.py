@@ -1,1 +1,1 @@
-"""What a job is: its specification, its program, its ids and its placeholders."""
+"""Describes a job: its options, its spec, its program, its ids and its placeholders."""

@@ -1,6 +1,6 @@
-"""Tells the shell code that dibs sends with a batch script from what the submitter asked for.
+"""Separates the shell code that dibs sends with a batch script from what the submitter asked for.
 
-That code changes from release to release, so it counts for neither `--key` nor `--cache`.
+That code changes from release to release, so it is left out of the digests of `--key` and `--cache`.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ _BORDER = "\n_indices="
 
 
 def removed(variables: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables without dibs's own shell code."""
     kept = {name: value for name, value in variables.items() if name not in (SRUN, SCONTROL)}
     if _BORDER in kept.get(LAUNCHER, ""):
         kept[LAUNCHER] = kept[LAUNCHER].rpartition(_BORDER)[0]
@@ -18,7 +19,7 @@ def removed(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def replaced(variables: Mapping[str, str], other: Mapping[str, str]) -> dict[str, str]:
-    """The variables, with the code that another job was sent."""
+    """Returns the variables with their shell code replaced by the code in `other`, another job's."""
     _, border, code = other.get(LAUNCHER, "").rpartition(_BORDER)
     kept = removed(variables)
     if not border or LAUNCHER not in kept:

@@ -1,4 +1,7 @@
-"""Calls of Python functions, as an executor sends them and hears of them. Only it and its hosts unpickle."""
+"""Defines how an executor sends function calls to the server, and how it receives their results.
+
+Only the executor and the interpreters that run its calls ever unpickle anything.
+"""
 
 from typing import Annotated
 
@@ -15,18 +18,18 @@ Number = Annotated[int, Meta(ge=0, le=2**62)]
 
 
 class Batch(Struct, frozen=True, forbid_unknown_fields=True):
-    """The calls that are the tasks of one job."""
+    """The function calls that are the tasks of one job."""
 
     executor: ExecutorId
     number: Number
-    """An executor counts its batches from 0, and skips none. One that is sent again is taken once."""
+    """An executor counts its batches from 0, and skips none. A batch that is sent twice is queued once."""
     python: Annotated[str, Meta(max_length=100)]
     """The implementation and version that made the pickles, such as `cpython 3.12`."""
     path: list[str]
     """Folders to import from, besides the interpreter's own."""
     functions: Annotated[list[Pickled], Meta(max_length=BATCH_CALLS)]
     calls: Annotated[list[tuple[Number, Pickled]], Meta(min_length=1, max_length=BATCH_CALLS)]
-    """Which of the functions, and a pair of its arguments and keywords."""
+    """For each call, the function's index in `functions`, and a pickled pair of arguments and keywords."""
 
     def pickles(self) -> list[Pickled]:
         return [*self.functions, *(arguments for _, arguments in self.calls)]
@@ -34,7 +37,7 @@ class Batch(Struct, frozen=True, forbid_unknown_fields=True):
 
 class Calls(Struct, forbid_unknown_fields=True):
     job: JobSpec
-    """Its command is the interpreter, and its `input_tree` lists the pickles that were sent as files."""
+    """The job's command is the interpreter. Its `input_tree` lists the pickles that were sent as files."""
     batch: Batch
 
 
@@ -47,7 +50,7 @@ class Awaited(Struct, forbid_unknown_fields=True):
     executor: ExecutorId
     batches: list[Number]
     onward: Number
-    """This batch and all later ones are wanted too, as they come."""
+    """The executor also awaits the batch with this number and all later ones, as they are submitted."""
 
 
 class Ending(Struct, omit_defaults=True):
@@ -59,7 +62,7 @@ class Ending(Struct, omit_defaults=True):
 
 
 class News(Struct):
-    """Of one batch. Its calls go by their positions, from 0."""
+    """The calls of one batch that have started or ended. A call is named by its position, from 0."""
 
     batch: int
     id: str

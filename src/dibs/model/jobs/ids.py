@@ -1,4 +1,4 @@
-"""Ids of jobs and tasks, and the indices of an array."""
+"""Parses the ids of jobs and tasks, and the indices of an array."""
 
 import re
 from bisect import bisect_right
@@ -14,7 +14,7 @@ Ranges = Sequence[tuple[int, int, int]]
 
 
 def parse_id(text: str) -> tuple[int, int | None]:
-    """The job and, for `JOB.INDEX`, the index."""
+    """Returns the job's number and, for `JOB.INDEX`, the task's index."""
     match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", text.strip())
     if not match:
         raise InvalidError(
@@ -24,7 +24,7 @@ def parse_id(text: str) -> tuple[int, int | None]:
 
 
 def parse_array(text: str) -> Ranges:
-    """`1-100`, `0-90:10`, or several of those and single indices with commas between."""
+    """Parses `1-100`, `0-90:10`, or several such ranges and single indices with commas between them."""
     if text.count(",") >= limits.ARRAY_PARTS:
         raise InvalidError(f"more than {limits.ARRAY_PARTS:,} parts", "use --each-line for a long list")
     parts = []
@@ -50,7 +50,7 @@ def check_size(tasks: int) -> None:
 
 
 class Indices:
-    """Turns positions into indices and back."""
+    """Converts a task's position in its array, counted from 0, to the index that users see, and back."""
 
     def __init__(self, ranges: Ranges) -> None:
         self._ranges = [range(*bounds) for bounds in ranges]
@@ -71,7 +71,7 @@ class Indices:
 
 
 def abbreviate(indices: Iterable[int]) -> str:
-    """`1-3,7` for 1, 2, 3, 7."""
+    """Writes indices as ranges: `1-3,7` for 1, 2, 3, 7."""
     runs: list[list[int]] = []
     for index in indices:
         if runs and runs[-1][1] == index - 1:

@@ -1,4 +1,4 @@
-"""What is kept of a job's end until the world outside has been told of it."""
+"""Defines what is stored about a job's end until its webhook and traces have been sent."""
 
 from enum import StrEnum
 
@@ -8,10 +8,10 @@ from dibs.model.states import Reason, State
 
 
 class JobEnd(Struct, frozen=True):
-    """How things stood when it ended, since a retry changes the job itself."""
+    """A copy of a job's state when it ended, which is needed because a retry changes the job itself."""
 
     id: str
-    """Random, so that a receiver can tell a repeat."""
+    """A random id, by which a receiver can recognise a notification that is sent twice."""
     name: str
     user: str
     state: State
@@ -25,14 +25,14 @@ class JobEnd(Struct, frozen=True):
 
 class DeliveryState(StrEnum):
     WAITING = "waiting"
-    """For the job to end."""
+    """The job has not ended yet."""
     PENDING = "pending"
     DELIVERED = "delivered"
     FAILED = "failed"
 
 
 class Delivery(Struct, frozen=True):
-    """How far the call of a webhook has got."""
+    """The progress of delivering one webhook."""
 
     state: DeliveryState
     tries: int = 0

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 
 Values = Mapping[str, str]
-"""By column. The item itself is under the empty name."""
+"""The values of one task, by column name. The whole item is under the empty name."""
 
 _PLACEHOLDER = re.compile(r"\{\{\}\}|\{([^{}]*)\}")
 _SHELL_TOKEN = re.compile(
@@ -20,7 +20,7 @@ def fill(text: str, values: Values) -> str:
 
 
 def names(text: str) -> list[str]:
-    """What stands between single braces."""
+    """Returns the names that stand between single braces in the text."""
     return [match[1] for match in _PLACEHOLDER.finditer(text) if match[1]]
 
 
@@ -34,6 +34,8 @@ def fill_script(script: str, values: Values) -> str:
 
 
 class _Script:
+    """Scans a shell script once, tracking quotes and here-documents, and fills its placeholders."""
+
     def __init__(self, script: str, values: Values) -> None:
         self._script = script
         self._values = values
@@ -47,7 +49,7 @@ class _Script:
     def filled(self) -> str:
         while match := _SHELL_TOKEN.search(self._script, self._at):
             self._copy(match.start())
-            self._token(match)
+            self._on_token(match)
         self._copy(len(self._script))
         assignments = (f"{variable}={shlex.quote(value)}; " for value, variable in self._variables.items())
         return "".join((*assignments, *self._pieces))
@@ -56,13 +58,13 @@ class _Script:
         self._pieces.append(self._script[self._at : until] if instead is None else instead)
         self._at = until
 
-    def _token(self, match: re.Match[str]) -> None:
+    def _on_token(self, match: re.Match[str]) -> None:
         token, inside = match[0], self._nesting[-1]
         quoted = inside in ("'", '"')
         if token == "{{}}":
             self._copy(match.end(), "{}")
         elif match[1] in self._values:
-            self._copy(match.end(), self._word(self._values[match[1]], inside))
+            self._copy(match.end(), self._as_one_word(self._values[match[1]], inside))
         elif match[1] is not None or (match["end"] and quoted):
             self._copy(match.start() + 1)
         elif token == "#" and not quoted:
@@ -72,11 +74,11 @@ class _Script:
                 self._documents.append((len(self._pieces), match))
             self._copy(match.end())
             while token == "\n" and self._documents and not quoted:
-                self._document(*self._documents.pop(0))
+                self._fill_here_document(*self._documents.pop(0))
             if not match["end"]:
-                self._follow(token, inside)
+                self._track_nesting(token, inside)
 
-    def _follow(self, token: str, inside: str) -> None:
+    def _track_nesting(self, token: str, inside: str) -> None:
         if inside == "'":
             if token.endswith("'"):
                 self._nesting.pop()
@@ -85,13 +87,13 @@ class _Script:
         elif token in ("$(", "`") or (token in ("'", '"', "(") and inside != '"'):
             self._nesting.append(token[-1])
 
-    def _word(self, value: str, inside: str) -> str:
+    def _as_one_word(self, value: str, inside: str) -> str:
         if shlex.quote(value) == value:
             return value
         word = "${" + self._variables.setdefault(value, f"_dibs{len(self._variables) + 1}") + "}"
         return {'"': word, "'": f"'\"{word}\"'"}.get(inside, f'"{word}"')
 
-    def _document(self, piece: int, opening: re.Match[str]) -> None:
+    def _fill_here_document(self, piece: int, opening: re.Match[str]) -> None:
         closing = re.compile(rf"^\t*{re.escape(opening['end'])}$", re.MULTILINE).search(
             self._script, self._at
         )
@@ -99,12 +101,13 @@ class _Script:
             return
         text, end = self._script[self._at : closing.start()], opening["end"]
         if opening["quote"]:
-            # Nothing in it is expanded, so values go in as they are, and must not be able to end it.
+            # The shell expands nothing in a quoted here-document, so values go in as they are. The end
+            # marker is lengthened until no value can end the document early.
             text = fill(text, self._values)
             while end in text:
                 end += "_"
             self._pieces[piece] = opening[0].replace(opening["end"], end)
         else:
             used = {name for name in ("", *names(text)) if name in self._values and f"{{{name}}}" in text}
-            text = fill(text, {name: self._word(self._values[name], '"') for name in used})
+            text = fill(text, {name: self._as_one_word(self._values[name], '"') for name in used})
         self._copy(closing.end(), text + end)

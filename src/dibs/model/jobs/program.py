@@ -1,4 +1,4 @@
-"""What a job runs: the part of it that the core never sees."""
+"""Defines what a job runs, which is the part of a job that the scheduler never sees."""
 
 import csv
 import io
@@ -22,9 +22,11 @@ Item = str | list[str]
 
 
 class Program(Struct, frozen=True, omit_defaults=True):
+    """A job's command, folder and files as they are stored, with methods that fill in one task's values."""
+
     command: list[str]
     folder: str
-    """The submitter's. Relative paths start here."""
+    """The submitter's folder. Relative paths start here."""
     umask: int
     launcher: Sequence[str] = ()
     """Words that go before the command. They have no placeholders, and are not shown."""
@@ -36,29 +38,29 @@ class Program(Struct, frozen=True, omit_defaults=True):
     has_items: bool = False
     columns: Sequence[str] = ()
     literal: bool = False
-    """Its tasks are ranks or workers, and so it has no placeholders."""
+    """The job's tasks are ranks or workers, so its command has no placeholders."""
     admin: bool = False
     local: bool = False
-    """It was submitted on the server's own machine."""
+    """The job was submitted on the server's own machine."""
     own_variables: tuple[str, ...] = ()
-    """Those that a worker would otherwise supply, but that the submitter set on purpose."""
+    """The variables of `LOCALISED` that the submitter set on purpose, so that a worker leaves them alone."""
     terminal: tuple[int, int] | None = None
     nodes: bool = False
-    """It asked for a number of nodes, if only one."""
+    """The job was given `--nodes`, even if it was `--nodes 1`."""
     files: Files | None = None
-    """With its placeholders unfilled."""
+    """The job's files, with their placeholders not yet filled."""
     variables: dict[str, str] = field(default_factory=dict)
-    """The submitter's trace. Of a peer's job: its ids and item at that site, which win over this one's."""
+    """Variables that override all others: the submitter's trace, or a peer's job's ids and item there."""
     trace: Trace | None = None
     passed_from: Sequence[tuple[int, bool]] = ()
-    """The jobs whose outputs it is given, each with whether that goes task by task."""
+    """The jobs whose outputs this job is given, each with whether they are passed task by task."""
     calls: bool = False
-    """Its tasks are calls of Python functions, and its command is their interpreter."""
+    """The job's tasks are function calls, and its command is their interpreter."""
     limits: str = ""
     """The submitter's niceness and soft limits."""
 
     def values(self, index: int, item: Item | None) -> placeholders.Values | None:
-        """What the placeholders of one task stand for. A plain job has no placeholders."""
+        """Returns what the placeholders of one task stand for. A plain job has no placeholders."""
         if self.array is None or self.literal:
             return None
         if not isinstance(item, list):
@@ -74,7 +76,7 @@ class Program(Struct, frozen=True, omit_defaults=True):
         return [placeholders.fill(word, values) for word in self.command] if values else self.command
 
     def task_files(self, values: placeholders.Values | None, passed: Sequence[str]) -> Files | None:
-        """Raises InvalidError if an item makes a path lead outside the folder."""
+        """Returns one task's files. Raises InvalidError if an item makes a path lead outside the folder."""
         if (files := self.files) is None:
             return None
 

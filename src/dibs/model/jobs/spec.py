@@ -1,4 +1,7 @@
-"""What a client submits: values as people write them, and text packed by `dibs.model.text.escaping`."""
+"""Defines what a client submits. Each field of `JobSpec` has an entry in `dibs.model.jobs.options`.
+
+Values are as users write them, such as `"4GiB"`, and text is packed by `dibs.model.text.escaping`.
+"""
 
 from typing import Annotated
 
@@ -11,20 +14,20 @@ TerminalSize = Annotated[int, Meta(ge=0, le=65535)]
 
 
 class JobSpec(Needs, kw_only=True):
-    """A job. The fields follow the options of `dibs submit`, but files come already read."""
+    """A job. The fields follow the options of `dibs submit`, but lists and sheets come already read."""
 
     command: list[str]
     launcher: list[str] = field(default_factory=list)
     """A program that is run in the command's place, with the command as its last arguments."""
     folder: str = "/"
-    """The submitter's. The job runs here unless it has a `cwd`, and relative paths start here."""
+    """The submitter's folder. The job runs here unless it has a `cwd`, and relative paths start here."""
     cwd: str | None = None
     name: str | None = None
     shell: bool = False
     stdin: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
-    """The submitter's own. `env` is laid over it, and `key` takes no notice of it."""
+    """The submitter's environment. `env` is laid over it, and the digest of `key` leaves it out."""
     clean_env: bool = False
     umask: int = 0o022
     key: str | None = None
@@ -44,7 +47,7 @@ class JobSpec(Needs, kw_only=True):
     lease: str | None = None
     booking: str | None = None
     site: str | None = None
-    """Chooses among the parts of a booking, or says where a step of a booked workflow may go."""
+    """Chooses a site of a multi-site booking, or says where a step of a booked workflow may go."""
     service: bool = False
     cron: str | None = None
     timezone: str | None = None
@@ -61,7 +64,7 @@ class JobSpec(Needs, kw_only=True):
     prepare: str | None = None
     input: list[str] = field(default_factory=list)
     input_tree: str | None = None
-    """The digest of a tree, sent beforehand, that holds the inputs of all its tasks."""
+    """The digest of a tree, sent beforehand, that holds the inputs of all the job's tasks."""
     snapshot: bool = False
     snapshot_tree: str | None = None
     subfolder: str = ""
@@ -71,12 +74,12 @@ class JobSpec(Needs, kw_only=True):
     image: str | None = None
     image_id: str | None = None
     entrypoint: str | None = None
-    """In place of the image's own. If it is empty, the command runs by itself."""
+    """Replaces the image's own entrypoint. If this is empty, the command runs by itself."""
 
     keepalive: Quantity | bool = False
-    """Cancel it unless its client keeps it alive: within this long, or if true within the site's timeout."""
+    """Cancel the job if its client is silent for this long. True stands for the site's client timeout."""
     terminal: tuple[TerminalSize, TerminalSize] | None = None
-    """Run it on a terminal with this many rows and columns. All that it shows is its standard output."""
+    """Run the job on a terminal with this many rows and columns. All its output counts as stdout."""
 
     after: list[str] = field(default_factory=list)
     after_any: list[str] = field(default_factory=list)
@@ -84,8 +87,8 @@ class JobSpec(Needs, kw_only=True):
 
 
 class Workflow(Struct, forbid_unknown_fields=True):
-    """Jobs that are taken all or none. A step's dependencies may name other steps."""
+    """Jobs that are accepted all or none. A step's dependencies may name other steps."""
 
     steps: dict[str, JobSpec]
     environment: dict[str, str] = field(default_factory=dict)
-    """For the steps that have none of their own."""
+    """The environment of the steps that have none of their own."""

@@ -1,4 +1,4 @@
-"""A job's place in a trace, and the W3C `traceparent` that passes it on."""
+"""Holds a job's place in an OpenTelemetry trace, and reads and writes the W3C `traceparent` header."""
 
 import re
 from hashlib import sha256
@@ -13,7 +13,7 @@ ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_
 
 
 class Trace(Struct, frozen=True):
-    """Ids are in hexadecimal."""
+    """The ids of a job's trace, its span and its parent span, in hexadecimal."""
 
     id: str
     span: str
@@ -21,11 +21,11 @@ class Trace(Struct, frozen=True):
     parent: str | None = None
 
     def part(self, *names: object) -> str:
-        """The id of a span inside this one. It is worked out, so that no restart can lose it."""
+        """Returns the id of a span inside this one. The id is derived, so that no restart can lose it."""
         return sha256(" ".join(map(str, (self.span, *names))).encode()).hexdigest()[:16]
 
     def of_attempt(self, position: int, number: int) -> str:
-        """The steps that prepare for an attempt go by its number's negative."""
+        """Returns the id of an attempt's span, which its prepare steps (numbered negatively) share."""
         return self.part("run", position, abs(number))
 
     def traceparent(self, span: str) -> str:
@@ -33,7 +33,7 @@ class Trace(Struct, frozen=True):
 
 
 def parse(traceparent: str) -> Trace | None:
-    """One that is not valid is to be ignored, the standard says."""
+    """Returns None for a header that is not valid, since the standard says to ignore it."""
     found = re.fullmatch(
         r"(?!ff)([0-9a-f]{2})-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})(-.*)?",
         traceparent.strip(),

@@ -1,4 +1,4 @@
-"""Which URLs a job may have called when it ends. A URL often holds a secret, so no message repeats one."""
+"""Checks the URL of a job's webhook. A URL often holds a secret, so no message repeats one."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,7 +8,7 @@ from dibs.model.text.escaping import quote_short
 
 _URL_CHARS = 4096
 _HOST = r"(?P<host>[a-z0-9_-]{1,63}(?:\.[a-z0-9_-]{1,63})*|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?"
-# Narrower than the standard, so that no HTTP library can find another host in it than this does.
+# This is narrower than the standard, so that no HTTP library can find a different host in a URL that matches.
 _URL = rf"(?P<scheme>https?)://(?:[\w.~%!$&'()*+,;=:-]*@)?{_HOST}(?:[/?][!-\[\]-~]*)?"
 _PORTS = {"http": 80, "https": 443}
 
@@ -30,7 +30,7 @@ def parse_hosts(given: str | Iterable[str]) -> tuple[str, ...]:
 
 
 def _parse(url: str) -> tuple[str, int, bool]:
-    """Its host and port, and whether that is its scheme's own."""
+    """Returns the URL's host and port, and whether the port is the default for its scheme."""
     if (found := _match(_URL, url)) is None:
         raise InvalidError(
             "that is not an http or https URL",
@@ -42,13 +42,13 @@ def _parse(url: str) -> tuple[str, int, bool]:
 
 
 def host_of(url: str) -> str:
-    """All of it that may be shown or logged."""
+    """Returns the host and any unusual port, which is all of a URL that may be shown or logged."""
     host, port, usual = _parse(url)
     return host if usual else f"{host}:{port}"
 
 
 def check(url: str, allowed: Sequence[str]) -> None:
-    """An entry with no port allows only that of the URL's scheme."""
+    """Refuses a URL whose host is not allowed. An entry with no port allows only the scheme's default."""
     host, port, usual = _parse(url)
     names = [f"{host}:{port}", *[host] * usual]
     if not any(
