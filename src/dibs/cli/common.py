@@ -70,6 +70,12 @@ def id_argument(required: bool = True) -> Decorator:
 
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_ids)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def resource_option(text: str) -> Decorator:
+    return click.option("--resource", metavar="NAME=N", multiple=True, help=f"{text} Repeatable.")
+
+
 setup_options = together(
     click.option(
         "--cpu", metavar="N", help="The number of CPUs that the worker offers.  [default: detected]"
@@ -88,12 +94,7 @@ setup_options = together(
     click.option(
         "--gpu-mem", metavar="SIZE", help="The memory of each of the worker's GPUs.  [default: detected]"
     ),
-    click.option(
-        "--resource",
-        metavar="NAME=N",
-        multiple=True,
-        help="A named resource that the worker offers, such as licence=2. Repeatable.",
-    ),
+    resource_option("A named resource that the worker offers, such as licence=2."),
     click.option(
         "--swap",
         metavar="SIZE",
