@@ -80,9 +80,7 @@ class Storm(FakeSite):
         if name and rng.random() < 0.3:
             name += f".{rng.randrange(self.jobs[name].size)}"
         self.orders = []
-        self.holders = [
-            earmark.lane.head for held in self.core.placement.earmarks.values() for earmark in held
-        ]
+        self.holders = [earmark.lane.head for held in self.core.earmarks.values() for earmark in held]
         with suppress(DibsError):
             if roll < 0.3 or not name:
                 self.submit(f"j{len(self.jobs)}", **self.options())
@@ -215,7 +213,7 @@ def check_nothing_startable_waits(site):
         return
     windowed = {key[:2] for key in site.windowed}
     for worker in site.core.fleet.workers.values():
-        capacity, earmarks = site.capacity(worker), site.core.placement.earmarks.get(worker)
+        capacity, earmarks = site.capacity(worker), site.core.earmarks.get(worker)
         for task_range in (
             task_range for job in site.core.tasks.jobs.values() for task_range in job.task_ranges
         ):
@@ -245,7 +243,7 @@ def check_nothing_startable_waits(site):
 
 def check_backfill_delayed_no_earmark(site):
     started = [order for order in site.orders if isinstance(order, Dispatch) and not order.window_ms]
-    for worker, (earmark,) in site.core.placement.earmarks.items() if site.plain else ():
+    for worker, (earmark,) in site.core.earmarks.items() if site.plain else ():
         head = earmark.lane.head
         passers = [order.attempt.key for order in started if ranks_below(site, order, head)]
         assert earmark.start == site.earliest(worker, head.spec)

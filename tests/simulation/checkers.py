@@ -102,7 +102,7 @@ class Checkers:
         self._expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
 
     def unknown_is_not_free(self, site, silent):
-        for view in views.workers(site.core, site.sessions):
+        for view in views.workers(site.view, site.gateway.sessions):
             self._expect(
                 view.name not in silent or not view.free["cpu"], f"{view.name} is silent, and shown as free"
             )

@@ -1,5 +1,7 @@
 """Three sites that book at each other, with the production coordinator and lender, through seeded faults."""
 
+from types import SimpleNamespace
+
 from msgspec import json, msgpack
 from msgspec.structs import replace
 
@@ -22,6 +24,7 @@ SETTINGS = parse_settings({"worker_timeout": "100d"})
 CPUS, SLOT_MS = 2, 20_000
 FAULTS = ("crash", "crash_at_next_commit", "partition", "garble_link", "fail_commits")
 _STORM_MS, _PEACE_MS = 70_000, 110_000
+NO_WORKERS = SimpleNamespace(built_in=None, transmit=lambda worker, packet: None)
 
 
 class Member:
@@ -47,11 +50,11 @@ class Member:
         if not self.site and self._world.now >= self.down_until:
             try:
                 self._store = Store(self.disk)
-                self.site = site = CommitLoop(self._store, SETTINGS, self, self.crash)
+                self.site = site = CommitLoop(self.name, self._store, SETTINGS, self, NO_WORKERS, self.crash)
                 self.coordinator = Coordinator(site, self, lambda to, steps: self._send(site, to, steps))
             except StoreError:
                 self.crash()
-        if self.site and not any(worker.online for worker in self.site.core.fleet.workers.values()):
+        if self.site and not any(worker.online for worker in self.site.view.workers.values()):
             joined = events.Joined(WorkerInfo("w", (("cpu", 1000 * CPUS),)), Report(0))
             self.post(lambda: self.site.apply(joined))
         self._world.later(700, self._keep_up)
@@ -151,7 +154,7 @@ class Federation:
         member.coordinator.begin(MultiSiteBooking(name, "ada", parts, member.site.now))
 
     def _some_joint(self, member):
-        live = member.site.core.claims.live
+        live = member.site.view.claims
         joints = [
             joint
             for joint in member.site.store.peers.live_joints()
@@ -161,7 +164,7 @@ class Federation:
 
     def _change(self, member):
         if (joint := self._some_joint(member)) and joint.at_rest:
-            claims = [member.site.core.claims.live[part.claim] for part in joint.live]
+            claims = [member.site.view.claims[part.claim] for part in joint.live]
             start, end = claims[0].start, claims[0].end + 5000
             if self.rng.random() < 0.7 and not any(claim.holds_capacity for claim in claims):
                 start = max(member.site.now, self.rng.choice([self._slot(), start + 5000, start - 5000]))
@@ -180,7 +183,7 @@ class Federation:
         site, start = member.site, max(member.site.now, self._slot())
         wish = Claim(site.store.next_id(), Kind.BOOKING, "bob", ONE_CPU, ClaimState.CONFIRMED, site.now)
         if (
-            booking := site.core.planner(site.now)
+            booking := site.view.planner(site.now)
             .find(replace(wish, start=start, end=start + SLOT_MS))
             .booking
         ):

@@ -26,15 +26,17 @@ from tests.simulation.world import START
 class Server:
     """One term of one process. While it is frozen, what is meant for it waits."""
 
+    built_in = None
+
     def __init__(self, world, disk, settings):
-        self._world = world
+        self._world, self.transmit = world, world.to_worker
         self._frozen = None
         self.site = None
         try:
-            self.site = CommitLoop(Store(disk), settings, self, self.crash)
+            self.site = CommitLoop("lab", Store(disk), settings, self, self, self.crash)
         except StoreError:
             return
-        self.site.transmit, self.site.link_heard_at = world.to_worker, 0
+        self.site.outages.note_link(0)
         world.servers.append(self)
         for name in world.hosts:
             world.to_worker(name, Lead(self.site.store.epoch, []))
@@ -57,8 +59,8 @@ class Server:
 
     def _echo(self):
         if not self._world.link_down:
-            self.site.link_heard_at = self._world.now
-        self.later(self.site.pulse_ms, self._echo)
+            self.site.outages.note_link(self._world.now)
+        self.later(self.site.outages.pulse_ms, self._echo)
 
     def receive(self, worker, packet):
         self.do(lambda: self.site.receive(worker, packet))

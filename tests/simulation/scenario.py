@@ -9,8 +9,8 @@ from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.records import Claim, Quota
 from dibs.model.resources import ONE_CPU, Shape
 from dibs.model.states import ClaimState, Kind
+from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
-from dibs.server.engine.commit_loop import Principal
 from dibs.server.jobs import retry
 from dibs.server.jobs import submit as submit_job
 from tests.simulation.checkers import Checkers
@@ -59,9 +59,7 @@ class Scenario:
             lambda site: site.apply(events.Cancel([events.Target(job) for job in self._recurring(site)]))
         )
         self._post(
-            lambda site: site.apply(
-                events.Hold([events.Target(job) for job in site.core.tasks.jobs], held=False)
-            )
+            lambda site: site.apply(events.Hold([events.Target(job) for job in site.view.jobs], held=False))
         )
         for host in self.hosts:
             self._post(lambda site, name=host.name: site.apply(events.Drain(name, drained=False)))
@@ -72,12 +70,12 @@ class Scenario:
         return checkers
 
     def _recurring(self, site):
-        return [job.id for job in site.core.tasks.jobs.values() if job.task_ranges[0].spec.recurs]
+        return [job.id for job in site.view.jobs.values() if job.task_ranges[0].spec.recurs]
 
     def _keep_a_server(self):
         if not self.world.servers and self.world.now >= self._down_until:
             Server(self.world, self.disk, SETTINGS)
-        if any(server.site.core.tasks.unidentified for server in self.world.servers):
+        if any(server.site.view.awaiting_cache_key for server in self.world.servers):
             self._post(self._identify)
         self.world.later(500, self._keep_a_server)
 
@@ -137,7 +135,7 @@ class Scenario:
         """Stands in for the part of the server that reads files. Tasks are the same if their times are."""
         found = [
             events.Found(task_range.job, position, site.store.programs.get(task_range.job).program.command[1])
-            for task_range in site.core.tasks.unidentified
+            for task_range in site.view.awaiting_cache_key
             for position in range(task_range.first, task_range.end)
         ]
         if found:
@@ -182,7 +180,7 @@ class Scenario:
             wish = replace(wish, state=ClaimState.CONFIRMED, start=start, end=start + 10_000)
             if kind is Kind.DOWNTIME:
                 wish.shape = Shape((("cpu", 1),), worker=worker)
-            if booking := site.core.planner(site.now).find(wish).booking:
+            if booking := site.view.planner(site.now).find(wish).booking:
                 site.apply(events.Book([booking]))
             return booking and replace(booking)
 

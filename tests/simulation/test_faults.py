@@ -89,7 +89,7 @@ def send_before_the_commit(monkeypatch):
     def hasty(site):
         write(site)
         site._deliver()
-        site._orders = {}
+        site.gateway.begin_batch()
 
     monkeypatch.setattr(CommitLoop, "_write", hasty)
 

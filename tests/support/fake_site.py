@@ -6,6 +6,7 @@ from dibs.core import events, invariants
 from dibs.core.events import Dispatch, Target, UpstreamOutcome
 from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
+from dibs.core.view import SchedulerView
 from dibs.model.policy import POLICIES, QueueLimits
 from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, StopAttempt
 from dibs.model.records import Claim, JobRecord, Outcome, Quota, SchedulingSpec, TaskRange, WorkerInfo
@@ -47,6 +48,10 @@ class FakeSite:
         self.claims = {}
         self.notices = []
         self.staged = {}
+
+    @property
+    def view(self):
+        return SchedulerView(self.core)
 
     def apply(self, event):
         effects = self.core.apply(event, self.now)

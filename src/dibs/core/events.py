@@ -162,6 +162,19 @@ class Allocated(Struct):
     allocation: Allocation | None
 
 
+class ProviderFailed(Struct):
+    """A provider refused a request or did not answer, so it is not asked again until a pause has passed."""
+
+    provider: str
+    cause: str
+
+
+class ProviderRecovered(Struct):
+    """Ends the pause of each provider that failed with this cause."""
+
+    cause: str
+
+
 class KeepAlive(Struct):
     targets: Sequence[Target]
 
@@ -188,6 +201,8 @@ class Selected(Struct):
     scores: Mapping[str, float | None]
     for_ms: int | None = None
     """The selector has failed, and is to be asked again after this long."""
+    membership_version: int | None = None
+    """The version that the question had, so that a worker which joined meanwhile is still asked about."""
 
 
 class Tick(Struct):
@@ -220,6 +235,8 @@ Event = (
     | Drain
     | Remove
     | Allocated
+    | ProviderFailed
+    | ProviderRecovered
     | KeepAlive
     | Identified
     | Selected

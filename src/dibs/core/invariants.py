@@ -11,7 +11,7 @@ from dibs.model.states import State
 
 def check(core: Scheduler) -> None:
     _check_capacity(core)
-    assert min(core.fleet.pools_left.values(), default=0) >= 0, "a pool is overcommitted"
+    assert min(core.fleet.pools.free.values(), default=0) >= 0, "a pool is overcommitted"
     _check_jobs(core)
     _check_queue(core)
 

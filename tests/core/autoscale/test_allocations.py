@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dibs.config.providers import with_providers
 from dibs.config.settings import Settings
+from dibs.core import events
 from dibs.core.autoscale import allocations
 from dibs.core.autoscale.sizing import size
 from dibs.core.events import Allocated, Remove
@@ -24,7 +25,7 @@ class Borrower(FakeSite):
     def __init__(self, others=None, pools=(), **changes):
         tables = {"hpc": CLUSTER | {"borrow_after": "0s", "shared": True} | changes, **(others or {})}
         super().__init__(providers=with_providers(Settings(fleet=True), tables).policy.providers, pools=pools)
-        self.review, self.numbers = allocations.Review("slurm"), count(1)
+        self.review, self.numbers = allocations.AllocationReview("slurm"), count(1)
         self.allocations = self.core.fleet.allocations
 
     def wanted(self):
@@ -40,7 +41,7 @@ class Borrower(FakeSite):
     def hear(self, name, left=None, waits_for=None):
         old = self.allocations[name]
         listed = Listed(old.id, name, left and ms(left) + END_MS, waits_for)
-        self.apply(Allocated(name, allocations.updated(old, listed, self.now)))
+        self.apply(Allocated(name, allocations.updated_allocation(old, listed, self.now)))
 
     def arrive(self, name, left="4h"):
         portion = self.allocations[name].portion
@@ -205,7 +206,7 @@ def test_a_long_job_keeps_its_earmark_on_a_worker_that_will_last(site):
     site.arrive("hpc-1", left="1h")
     site.finish("pair")
     site.submit("wide", cpu=2, time="10h")
-    assert [worker.name for worker in site.core.placement.earmarks] == ["w"]
+    assert [worker.name for worker in site.core.earmarks] == ["w"]
 
 
 def test_a_job_with_no_limit_is_stopped_in_time_and_not_borrowed_for_again(site):
@@ -302,12 +303,21 @@ def test_a_pending_allocation_is_not_traded_for_work_that_is_behind():
     assert site.returning() == set()
 
 
+def test_a_provider_that_answers_again_is_asked_without_waiting_for_its_back_off(site):
+    site.submit("job")
+    site.apply(events.ProviderFailed("hpc", "the controller is down"))
+    site.apply(events.ProviderRecovered("another cause"))
+    assert site.wanted() == []
+    site.apply(events.ProviderRecovered("the controller is down"))
+    assert len(site.wanted()) == 1
+
+
 def test_back_off_doubles_until_a_worker_runs_something(site):
     providers, pauses = site.core.providers, []
     site.submit("job")
     for _ in range(8):
-        providers.fail(providers["hpc"], "no such account", site.now)
-        providers.fail(providers["hpc"], "no such account", site.now)
+        site.apply(events.ProviderFailed("hpc", "no such account"))
+        site.apply(events.ProviderFailed("hpc", "no such account"))
         assert (
             site.wanted() == []
             and "backing off" in site.says("job")
@@ -373,7 +383,7 @@ def test_what_the_record_does_not_know_is_a_stray(site):
     site.ask()
     own = Listed("1", "hpc-1")
     others = [replace(own, id="2"), Listed("3", "hpc-9")]
-    assert allocations.unknown_attempts(site.core, [own, *others]) == others
+    assert allocations.unknown_allocations(site.core, [own, *others]) == others
 
 
 @pytest.mark.parametrize(

@@ -53,9 +53,9 @@ def test_an_idle_worker_recalls_the_window(windowed):
 
 def test_a_cancelled_task_is_over_only_when_the_worker_has_given_it_back(windowed):
     windowed.cancel("quick")
-    assert windowed.core.recalling({1})
+    assert windowed.view.recalling({1})
     windowed.return_window()
-    assert not windowed.core.recalling({1}) and windowed.jobs["quick"].queued == 0
+    assert not windowed.view.recalling({1}) and windowed.jobs["quick"].queued == 0
 
 
 def test_a_lost_window_costs_no_lost_retries(windowed):

@@ -7,9 +7,9 @@ import pytest
 from dibs.model.records import Attempt, Changes, Outcome
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import rfc3339
+from dibs.server.api.principal import Principal
 from dibs.server.dashboard import bars as run_bars
 from dibs.server.dashboard.timeline import Tracks
-from dibs.server.engine.commit_loop import Principal
 from dibs.server.jobs import views as job_views
 from dibs.store.store import Store
 from tests.core.autoscale.test_allocations import Borrower
@@ -90,7 +90,9 @@ def test_the_end_of_an_allocation_is_on_the_timeline(store):
     site.arrive("hpc-1", left="3h")
     with store.transaction():
         add(store, *site.core.tasks.jobs)
-    server = SimpleNamespace(core=site.core, store=store, sessions=SimpleNamespace(open={}))
+    server = SimpleNamespace(
+        view=site.view, store=store, gateway=SimpleNamespace(sessions=SimpleNamespace(open={}))
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("dibs.system.clock.now", lambda: site.now)
         run, closing = Tracks(server, site.now - HOUR, site.now + 8 * HOUR, 1000).track("hpc-1").bars

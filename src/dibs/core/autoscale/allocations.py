@@ -27,7 +27,7 @@ def busy(worker: WorkerState) -> bool:
     return bool(runs or preparing or worker.window or any(claim.id != CLOSING for claim in worker.calendar))
 
 
-def updated(allocation: Allocation, listed: Listed, asked_at: int) -> Allocation:
+def updated_allocation(allocation: Allocation, listed: Listed, asked_at: int) -> Allocation:
     """With what its provider said, having been asked at that time."""
     allocation = replace(allocation, id=listed.id, waits_for=listed.waits_for)
     if listed.left_ms is None:
@@ -38,13 +38,13 @@ def updated(allocation: Allocation, listed: Listed, asked_at: int) -> Allocation
     return replace(allocation, started_at=allocation.started_at or asked_at, ends_at=ends_at)
 
 
-def unknown_attempts(core: Scheduler, listing: Sequence[Listed]) -> list[Listed]:
+def unknown_allocations(core: Scheduler, listing: Sequence[Listed]) -> list[Listed]:
     """Those that the record has forgotten, or knows under another id, as when a request was repeated."""
     known = core.fleet.allocations
     return [one for one in listing if one.name not in known or known[one.name].id != one.id]
 
 
-class Review:
+class AllocationReview:
     """Tells which allocations of one type are to be given back. A restart begins their idle times anew."""
 
     def __init__(self, kind: str) -> None:
@@ -62,7 +62,6 @@ class Review:
             new, worker = old, core.fleet.workers.get(old.name)
             if worker and worker.used_at and not old.used:
                 new = replace(new, used=True)
-                core.providers.setbacks.pop(old.provider, None)
             provider = core.providers.get(old.provider)
             pressed = old.provider in sizing.full and old.provider not in making_way
             if provider is None or self._over(core, provider, new, sizing, pressed, now):

@@ -42,7 +42,7 @@ class Providers(dict[str, Provider]):
 
     def worker(self, allocation: Allocation) -> WorkerState:
         """The one that the allocation is expected to bring."""
-        return WorkerState(-1, _machine(self[allocation.provider], allocation.portion), self._granted)
+        return WorkerState(_machine(self[allocation.provider], allocation.portion), self._granted)
 
     def capacity(self, worker: WorkerState) -> Capacity:
         """What a new worker would have left, once the services that follow every worker had started."""
@@ -120,6 +120,15 @@ class Providers(dict[str, Provider]):
             provider.poll_ms << min(last.failures, 20), max(provider.poll_ms, _LONGEST_BACK_OFF_MS)
         )
         self.setbacks[provider.name] = Setback(cause, last.failures + 1, now + pause_ms)
+
+    def recover(self, cause: str) -> None:
+        self.setbacks = {name: setback for name, setback in self.setbacks.items() if setback.cause != cause}
+
+    def note_use(self, allocation: Allocation | None) -> None:
+        """Forgets a provider's failures when one of its allocations first runs a task."""
+        old = self._fleet.allocations.get(allocation.name) if allocation else None
+        if allocation and allocation.used and not (old and old.used):
+            self.setbacks.pop(allocation.provider, None)
 
     def backing_off(self, provider: Provider, now: int) -> bool:
         return provider.name in self.setbacks and now < self.setbacks[provider.name].retry_at

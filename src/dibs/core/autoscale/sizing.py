@@ -82,7 +82,7 @@ class _Packing:
             name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
         }
         self._quotas: dict[str, Capacity] = {}
-        self._pools = dict(core.fleet.pools_left)
+        self._pools = dict(core.fleet.pools.free)
 
     def result(self) -> Sizing:
         new = [place for place in self._places if place.name is None]

@@ -54,9 +54,9 @@ class Bookings:
     def _displace(self, claim: Claim, by: Claim) -> None:
         self._claims.tell(claim, f"{by.kind} {by.id} took its room")
         if claim.kind is Kind.LEASE:
-            host = self._claims.open[claim.id].host
-            assert host
-            claim.yields = host.attempt.yields = True
+            parent_claim = self._claims.open[claim.id].parent_claim
+            assert parent_claim
+            claim.yields = parent_claim.attempt.yields = True
             self._claims.touch(claim)
         elif claim.start < by.start or claim.id in self._claims.open:
             self._set_end(claim, max(by.start, self._context.now))
@@ -64,11 +64,11 @@ class Bookings:
             self._claims.end(claim, ClaimState.DISPLACED)
 
     def _set_end(self, claim: Claim, end: int) -> None:
-        if claim.id in self._claims.open and (host := self._claims.open[claim.id].host):
+        if claim.id in self._claims.open and (parent_claim := self._claims.open[claim.id].parent_claim):
             claim.end = end
-            host.task_range.spec = self._claims.spec(claim)
-            host.ends_at = host.end_under(host.task_range.spec)
-            self._fleet.touch(host.worker)
+            parent_claim.task_range.spec = self._claims.spec(claim)
+            parent_claim.ends_at = parent_claim.end_under(parent_claim.task_range.spec)
+            self._fleet.touch(parent_claim.worker)
         else:
             self._claims.unschedule(claim)
             claim.end = end
@@ -78,9 +78,9 @@ class Bookings:
     def refit(self, worker: WorkerState) -> None:
         """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
         whole = worker.whole
-        for host in [run for run in worker.runs.values() if run.is_claim]:
-            if (claim := self._claims.live[host.task_range.job]).kind is Kind.DOWNTIME:
-                self._fleet.release(host)
+        for parent_claim in [run for run in worker.runs.values() if run.is_claim]:
+            if (claim := self._claims.live[parent_claim.task_range.job]).kind is Kind.DOWNTIME:
+                self._fleet.release(parent_claim)
                 claim.grant = whole
                 self._claims.activate(claim)
         for downtime in [booking for booking in worker.calendar if booking.kind is Kind.DOWNTIME]:

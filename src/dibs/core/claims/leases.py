@@ -4,14 +4,18 @@ from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.offers import Offer, offers
 from dibs.core.events import EventContext, Renew, TakeLease
 from dibs.core.jobs.admission import Admission
-from dibs.core.placement.placement import Placement
+from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.capacity import exceeded, within
 from dibs.core.workers.fleet import Fleet
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
 from dibs.model.resources import describe
-from dibs.model.states import LIVE_CLAIM
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
+from dibs.model.text.units import MINUTE, format_duration
+
+_RECOVERY_MS = 2 * MINUTE
+"""How long a lease's client may take to find the server again."""
 
 
 class Leases:
@@ -21,21 +25,21 @@ class Leases:
         fleet: Fleet,
         shares: Shares,
         claims: Claims,
-        placement: Placement,
+        earmarks: Earmarks,
         admission: Admission,
     ) -> None:
         self._context = context
         self._fleet = fleet
         self._shares = shares
         self._claims = claims
-        self._placement = placement
+        self._earmarks = earmarks
         self._admission = admission
 
     def offers(self, lease: Claim, now: int) -> list[Offer]:
         spec, quota = self._claims.spec(lease), self._shares[lease.user].quota_left()
-        caps = quota | within(self._fleet.pools_left, quota)
+        caps = quota | within(self._fleet.pools.free, quota)
         self._admission.check_needs(spec)
-        return offers(self._fleet, self._placement.earmarks, spec, caps, now, lease.fill)
+        return offers(self._fleet, self._earmarks, spec, caps, now, lease.fill)
 
     def take(self, event: TakeLease) -> None:
         lease = event.lease
@@ -53,13 +57,13 @@ class Leases:
         for name in exceeded(share.quota_left(), self._fleet.least_grant(shape) or ()):
             most = dict(share.account.quota.most)[name]
             return f"it would pass {lease.user}'s quota of {describe(name, most)}"
-        for name in exceeded(self._fleet.pools_left, shape.least):
-            return f"the site has {describe(name, max(0, self._fleet.pools_left[name]))} free"
+        for name in exceeded(self._fleet.pools.free, shape.least):
+            return f"the site has {describe(name, max(0, self._fleet.pools.free[name]))} free"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_capacity(shape):
             if worker.fit(shape, worker.free):
-                ids = [earmark.job for earmark in self._placement.earmarks.get(worker, ())]
+                ids = [earmark.job for earmark in self._earmarks.get(worker, ())]
                 holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])
                 return f"what is free on {worker.name} is set aside for {holder}"
         for claim in map(self._claims.live.__getitem__, self._claims.open):
@@ -74,4 +78,21 @@ class Leases:
         lease = self._claims.live.get(event.lease)
         if lease is None or lease.state not in LIVE_CLAIM:
             raise BusyError(f"lease {event.lease} has ended", "take a new one")
-        self._claims.renew(lease, event.ttl_ms)
+        now = self._context.now
+        if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self._claims.end_of(lease)):
+            why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
+            raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
+        lease.ttl_ms = event.ttl_ms or lease.ttl_ms
+        lease.expires_at = now + lease.ttl_ms
+        self._claims.touch(lease)
+
+    def prolong(self, extra_ms: int, outage: bool) -> None:
+        """Time in which no renewal could be heard does not count. After an outage, clients need more."""
+        now = self._context.now
+        for claim in (
+            self._claims.live[claim_id] for claim_id in (*self._claims.open, *self._claims.waiting)
+        ):
+            if claim.kind is Kind.LEASE:
+                claim.expires_at += extra_ms
+                if outage:
+                    claim.expires_at = min(now + claim.ttl_ms, max(claim.expires_at, now + _RECOVERY_MS))

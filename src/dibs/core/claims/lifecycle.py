@@ -1,6 +1,5 @@
 """The life of leases, bookings and downtime: waiting, opening, ending, and giving their room back."""
 
-from collections.abc import Callable
 from heapq import heappop, heappush
 
 from msgspec.structs import replace
@@ -17,19 +16,16 @@ from dibs.core.queue.queue import Lane, Queue
 from dibs.core.workers.capacity import Capacity, give, lacking
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
-from dibs.model.errors import BusyError
 from dibs.model.policy import Policy
 from dibs.model.records import Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text.escaping import listed
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import MINUTE, format_duration
+from dibs.model.text.units import MINUTE
 
 _SHORTEST_LEASE_MS = MINUTE
 """A shorter gap before a booking is leased only to someone whose ttl fits in it."""
-_RECOVERY_MS = 2 * MINUTE
-"""How long a lease's client may take to find the server again."""
 
 
 class Claims:
@@ -42,6 +38,7 @@ class Claims:
         fleet: Fleet,
         runs: Attempts,
         shares: Shares,
+        earmarks: Earmarks,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -50,6 +47,7 @@ class Claims:
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
+        self._earmarks = earmarks
         self.live: dict[int, Claim] = {}
         """Those that have not ended, or still hold room."""
         self.open: dict[int, WorkerState] = {}
@@ -61,7 +59,6 @@ class Claims:
         self._tentative: dict[int, None] = {}
         self.proxies: dict[str, WorkerState] = {}
         """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
-        self.earmarks: Callable[[], Earmarks] = dict
 
     def load(self, claim: Claim) -> None:
         self.live[claim.id] = claim
@@ -90,9 +87,7 @@ class Claims:
         if claim.site is None:
             return self._fleet.workers[name]
         if name not in self.proxies:
-            proxy = self.proxies[name] = WorkerState(
-                -1, WorkerInfo(name, (), claim.devices, labels=claim.labels)
-            )
+            proxy = self.proxies[name] = WorkerState(WorkerInfo(name, (), claim.devices, labels=claim.labels))
             proxy.total, proxy.free, proxy.online = dict(claim.grant), dict(claim.grant), True
         return self.proxies[name]
 
@@ -114,8 +109,8 @@ class Claims:
 
     def end_of(self, claim: Claim) -> int:
         """When it must end: a lease may have to leave early for a booking."""
-        host = self.open[claim.id].host if claim.id in self.open else None
-        return min(claim.end, host.deadline) if host else claim.end
+        parent_claim = self.open[claim.id].parent_claim if claim.id in self.open else None
+        return min(claim.end, parent_claim.deadline) if parent_claim else claim.end
 
     def enqueue(self, lease: Claim) -> None:
         self.live[lease.id] = lease
@@ -142,24 +137,6 @@ class Claims:
         self.live[lease.id] = lease
         self.activate(lease)
 
-    def renew(self, lease: Claim, ttl_ms: int | None) -> None:
-        now = self._context.now
-        if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self.end_of(lease)):
-            why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
-            raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
-        lease.ttl_ms = ttl_ms or lease.ttl_ms
-        lease.expires_at = now + lease.ttl_ms
-        self.touch(lease)
-
-    def prolong_leases(self, extra_ms: int, outage: bool) -> None:
-        """Time in which no renewal could be heard does not count. After an outage, clients need more."""
-        now = self._context.now
-        for claim in (self.live[claim_id] for claim_id in (*self.open, *self.waiting)):
-            if claim.kind is Kind.LEASE:
-                claim.expires_at += extra_ms
-                if outage:
-                    claim.expires_at = min(now + claim.ttl_ms, max(claim.expires_at, now + _RECOVERY_MS))
-
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
         self._fleet.touch(self.worker_of(booking))
@@ -183,13 +160,16 @@ class Claims:
     def _occupy(self, claim: Claim, loading: bool = False) -> None:
         worker = self.worker_of(claim)
         attempt = Attempt(claim.id, 0, 0, worker.name, claim.grant, claim.start, yields=claim.yields)
-        host = ActiveAttempt(
+        parent_claim = ActiveAttempt(
             attempt, TaskRange(claim.id, 0, 1, self.spec(claim), State.RUNNING, claim.created_at), worker
         )
-        self.open[claim.id], self._used_at[claim.id] = worker.part(claim.grant, host), self._context.now
-        self._fleet.claim(host)
+        self.open[claim.id], self._used_at[claim.id] = (
+            worker.part(claim.grant, parent_claim),
+            self._context.now,
+        )
+        self._fleet.claim(parent_claim)
         if claim.counts:
-            self._shares.hold(host, loading)
+            self._shares.hold(parent_claim, loading)
         if claim.yields and not loading:
             self._runs.deadlines.review(worker)
 
@@ -248,22 +228,24 @@ class Claims:
         self._tasks.claim_queues.pop(claim.id, None)
 
     def _vacate(self, claim: Claim, staying: list[ActiveAttempt]) -> None:
-        host = self.open.pop(claim.id).host
-        assert host
-        self._fleet.release(host)
+        parent_claim = self.open.pop(claim.id).parent_claim
+        assert parent_claim
+        self._fleet.release(parent_claim)
         for run in staying:
-            self._runs.move_out_of_claim(run, host.worker)
-        self.proxies.pop(host.worker.name, None)
+            self._runs.move_out_of_claim(run, parent_claim.worker)
+        self.proxies.pop(parent_claim.worker.name, None)
         if claim.counts:
-            self._shares.let_go(host)
-            self._shares.learn(host, max(0, min(self._context.now, claim.end) - claim.start), whole=False)
+            self._shares.let_go(parent_claim)
+            self._shares.learn(
+                parent_claim, max(0, min(self._context.now, claim.end) - claim.start), whole=False
+            )
         claim.holds_capacity = False
         del self._used_at[claim.id]
         self.touch(claim)
 
     def evacuate(self, worker: WorkerState) -> None:
         """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
-        for claim in [self.live[host.task_range.job] for host in worker.runs.values()]:
+        for claim in [self.live[parent_claim.task_range.job] for parent_claim in worker.runs.values()]:
             if claim.state not in LIVE_CLAIM:
                 self._collect(claim)
             elif claim.kind is Kind.LEASE:
@@ -276,21 +258,22 @@ class Claims:
 
     def _may_stay(self, run: ActiveAttempt) -> bool:
         """A task that only filled a booking carries on after it, unless someone else is due the room."""
-        host = run.worker.host
-        if not host or run.attempt.stop or run.task_range.spec.claim is not None:
+        parent_claim = run.worker.parent_claim
+        if not parent_claim or run.attempt.stop or run.task_range.spec.claim is not None:
             return False
         if any(
             earmark.lane.spec.user != run.task_range.spec.user
-            for earmark in self.earmarks().get(host.worker, ())
+            for earmark in self._earmarks.get(parent_claim.worker, ())
         ):
             return False
         filled: Capacity = {}
         for other in run.worker.runs.values():
             if other.task_range.spec.claim is None:
                 give(filled, other.grant)
-        end = max(host.ends_at, self._context.now)
+        end = max(parent_claim.ends_at, self._context.now)
         return (
-            Timeline(host.worker).holds_until(tuple(filled.items()), end) > end + run.task_range.spec.grace_ms
+            Timeline(parent_claim.worker).holds_until(tuple(filled.items()), end)
+            > end + run.task_range.spec.grace_ms
         )
 
     def _evict(self, run: ActiveAttempt) -> None:
@@ -315,7 +298,7 @@ class Claims:
             return min(claim.end, self._used_at[claim.id] + unused_ms)
         return claim.end
 
-    def tend(self) -> None:
+    def open_and_expire(self) -> None:
         """Does what the time, and whatever has ended, call for."""
         now, deadlines = self._context.now, self._runs.deadlines
         while self._starts and self._starts[0][0] <= now:
@@ -329,7 +312,7 @@ class Claims:
         for worker in list(self._fleet.placement_dirty):
             deadlines.review(worker)
         for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting, *self._tentative)]:
-            self._tend_one(claim)
+            self._review(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
             if claim.end <= now:
                 self.tell(claim, "its time passed while the server or its worker was away")
@@ -341,16 +324,16 @@ class Claims:
             if not self._may_stay(run):
                 self._evict(run)
 
-    def _tend_one(self, claim: Claim) -> None:
+    def _review(self, claim: Claim) -> None:
         now = self._context.now
-        if (inner := self.open.get(claim.id)) and inner.host:
+        if (inner := self.open.get(claim.id)) and inner.parent_claim:
             # What has only just ended counts too, so the time unused is measured from then.
             busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))
             if busy or self._used_at[claim.id] == NEVER:
                 self._used_at[claim.id] = NEVER if busy else now
             for run in inner.runs.values():
-                if run.deadline != inner.host.ends_at:
-                    self._runs.deadlines.set(run, inner.host.ends_at)
+                if run.deadline != inner.parent_claim.ends_at:
+                    self._runs.deadlines.set(run, inner.parent_claim.ends_at)
         if claim.state not in LIVE_CLAIM:
             self._collect(claim)
         elif self._lapses_at(claim) > now:

@@ -69,7 +69,7 @@ class ClaimTasks:
         return [
             (c, inner)
             for c, inner in both
-            if c.state is ClaimState.ACTIVE and inner.host and not inner.host.worker.fault
+            if c.state is ClaimState.ACTIVE and inner.parent_claim and not inner.parent_claim.worker.fault
         ]
 
     def _start(self, lane: Lane, claim: Claim, inner: WorkerState) -> bool:

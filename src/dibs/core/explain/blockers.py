@@ -25,7 +25,7 @@ class Obstacles:
 
     def on(self, worker: WorkerState) -> None:
         why, spec = self._why, self._spec
-        earmarks = self._core.placement.earmarks.get(worker, [])
+        earmarks = self._core.earmarks.get(worker, [])
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
         if not worker.fit(spec.shape, worker.free):
             self._shortage(worker)
@@ -116,9 +116,7 @@ class Obstacles:
         return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
 
     def _blocked_by_earmark(self, worker: WorkerState) -> bool:
-        return any(
-            earmark.lane is not self._lane for earmark in self._core.placement.earmarks.get(worker, ())
-        )
+        return any(earmark.lane is not self._lane for earmark in self._core.earmarks.get(worker, ()))
 
     def _would_preempt(self, worker: WorkerState) -> bool:
         runs = [

@@ -82,7 +82,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
         why.estimated_start = max(now, claim.start)
     elif inner := core.claims.open.get(claim.id):
         ids = job_ids(list(inner.runs.values()))
-        trouble = inner.host and inner.host.worker.fault
+        trouble = inner.parent_claim and inner.parent_claim.worker.fault
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
         )
@@ -174,7 +174,7 @@ class _Queued:
             )
 
     def _remoteness(self, worker: WorkerState) -> tuple[bool, int, float]:
-        own = any(earmark.lane is self._lane for earmark in self._core.placement.earmarks.get(worker, ()))
+        own = any(earmark.lane is self._lane for earmark in self._core.earmarks.get(worker, ()))
         return not own, len(lacking(worker.free, self._spec.shape.least)), worker.load
 
     def _max_running(self) -> bool:
@@ -212,8 +212,8 @@ class _Queued:
         core, needs = self._core, dict(times(self._spec.shape.amounts, self._spec.nodes))
         over = core.quotas.exceeded_by(self._lane) if self._lane else []
         short = False
-        for name in (name for name in over if name in core.fleet.pools_left):
-            left, first = max(0, core.fleet.pools_left[name]), core.quotas.pool_first(name)
+        for name in (name for name in over if name in core.fleet.pools.free):
+            left, first = max(0, core.fleet.pools.free[name]), core.quotas.pool_first(name)
             runs = [run for worker in core.fleet.workers.values() for run in worker.runs.values()]
             ids = job_ids([run for run in runs if name in dict(run.grant)])
             reason = f"It needs {describe(name, needs[name])}, and the site has {left} free"

@@ -42,7 +42,7 @@ def start(
     hosts: list[WorkerState],
     now: int,
 ) -> int | None:
-    earmarked = [e.start for held in core.placement.earmarks.values() for e in held if e.lane is lane]
+    earmarked = [e.start for held in core.earmarks.values() for e in held if e.lane is lane]
     if earmarked and all(theirs.spec != task_range.spec for theirs, _ in ahead):
         return None if min(earmarked) == NEVER else max(now, min(earmarked))
     if (

@@ -45,7 +45,7 @@ def misfit(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
     if not (workers := [w for w in workers if w.machine.kinds is None or shape.kind in w.machine.kinds]):
         what = f"the kind {shape.kind}" if shape.kind else "jobs that have no kind"
         return f"no worker that it could go to accepts {what}", f"use {_WAIT}"
-    for name, most in fleet.pools:
+    for name, most in fleet.pools.sizes.items():
         if (needed := dict(shape.amounts).get(name, 0)) > most:
             return f"it needs {describe(name, needed)}, and the site has {most}", "ask for less"
     anyones = Shape(

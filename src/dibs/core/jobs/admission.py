@@ -10,8 +10,7 @@ from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.events import EventContext, Submit
 from dibs.core.explain.unschedulable import misfit, unknown_label, without_waiting
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.earmarks import usable_capacity
-from dibs.core.placement.placement import Placement
+from dibs.core.placement.earmarks import Earmarks, usable_capacity
 from dibs.core.queue.fair_share import Shares
 from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
@@ -34,7 +33,7 @@ class Admission:
         tasks: Tasks,
         fleet: Fleet,
         shares: Shares,
-        placement: Placement,
+        earmarks: Earmarks,
         claims: Claims,
         providers: Providers,
     ) -> None:
@@ -44,7 +43,7 @@ class Admission:
         self._tasks = tasks
         self._fleet = fleet
         self._shares = shares
-        self._placement = placement
+        self._earmarks = earmarks
         self._claims = claims
         self._providers = providers
 
@@ -84,8 +83,8 @@ class Admission:
             if found := unknown_label(self._providers.unknown(shape.require + shape.prefer), self._fleet):
                 raise InvalidError(*found)
         least = times(self._fleet.least_grant(shape) or shape.least, spec.nodes)
-        for name in exceeded(dict(self._fleet.pools), least):
-            has = dict(self._fleet.pools)[name]
+        for name in exceeded(self._fleet.pools.sizes, least):
+            has = self._fleet.pools.sizes[name]
             raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
         most = self._shares.quota(spec.user).most
         if most and not spec.preemptible:
@@ -137,7 +136,7 @@ class Admission:
 
     def _starting(self, job: JobRecord) -> int:
         """How many of a new job's tasks would start at once."""
-        task_range, earmarks = job.task_ranges[0], self._placement.earmarks
+        task_range, earmarks = job.task_ranges[0], self._earmarks
         spec = task_range.spec
         if spec.claim is not None:
             inner = self._claims.open.get(spec.claim)
@@ -168,7 +167,7 @@ class Admission:
         return count if spec.nodes in (1, count) else 0
 
     def _booked_from(self, run: ActiveAttempt) -> int:
-        if run.worker.host:
+        if run.worker.parent_claim:
             return run.deadline
         if run.task_range.spec.preemptible or not run.worker.calendar:
             return NEVER
@@ -188,7 +187,7 @@ class Admission:
                     f"job {run.task_range.job} can have at most {most}: {bound} bounds it",
                     f"use --time {most}",
                 )
-            for earmark in self._placement.earmarks.get(run.worker, ()):
+            for earmark in self._earmarks.get(run.worker, ()):
                 head = earmark.lane.head
                 ahead = (-head.spec.priority, head.queued_at, head.job)
                 if (

@@ -62,7 +62,7 @@ class Attempts:
     ) -> None:
         """Sends the lane's first task to a worker, to start at once or to wait in its window."""
         task_range = self._tasks.take(lane)
-        staged_at, host = None, worker.host
+        staged_at, parent_claim = None, worker.parent_claim
         if ready := self.ready.pop(task_range, None):
             del ready.worker.staged[ready.attempt.key]
             staged_at = ready.attempt.staged_at
@@ -78,13 +78,13 @@ class Attempts:
             lender=lender,
             yields=yields,
         )
-        attempt.claim, attempt.staged_at = host.attempt.job if host else None, staged_at
+        attempt.claim, attempt.staged_at = parent_claim.attempt.job if parent_claim else None, staged_at
         run = self.by_range[task_range] = ActiveAttempt(attempt, task_range, worker)
         order = Dispatch(
             attempt,
             task_range.spec,
             window_ms,
-            in_lease=bool(host and host.task_range.spec.lease),
+            in_lease=bool(parent_claim and parent_claim.task_range.spec.lease),
             ranks=ranks,
         )
         self._context.order(worker.name, order)
@@ -132,7 +132,7 @@ class Attempts:
 
     def transfer_attempt(self, run: ActiveAttempt, heir: TaskRange) -> None:
         """Gives a running attempt to an identical task, and cancels its own."""
-        task_range, counted = run.task_range, not run.worker.host
+        task_range, counted = run.task_range, not run.worker.parent_claim
         self._fleet.release(run)
         if counted:
             self._shares.let_go(run)
@@ -160,8 +160,8 @@ class Attempts:
         run.ends_at = run.end_under(run.task_range.spec)
         self._tasks.move(run.task_range, State.RUNNING)
         self._fleet.claim(run)
-        if host := run.worker.host:
-            self.deadlines.set(run, host.ends_at)
+        if parent_claim := run.worker.parent_claim:
+            self.deadlines.set(run, parent_claim.ends_at)
         else:
             self._shares.hold(run)
             if run.flexible and run.worker.calendar:
@@ -178,7 +178,7 @@ class Attempts:
         if attempt.stop is not Reason.CANCELLED:
             attempt.stop = reason
         run.ends_at = run.end_under(run.task_range.spec)
-        if not run.worker.host:
+        if not run.worker.parent_claim:
             self._fleet.touch(run.worker)
         self._context.changes.attempts[attempt.key] = attempt
 
@@ -258,7 +258,7 @@ class Attempts:
         attempt.outcome = outcome
         self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
-        if ran and not run.worker.host:
+        if ran and not run.worker.parent_claim:
             self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
             detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
@@ -302,6 +302,6 @@ class Attempts:
         else:
             self._fleet.release(run)
             self.deadlines.forget(run)
-            if not run.worker.host:
+            if not run.worker.parent_claim:
                 self._shares.let_go(run)
         self._tie(run.task_range, None)

@@ -104,17 +104,17 @@ class Deduplication:
                     leaders[leader] = replace(leader.spec, limit_ms=spec.limit_ms)
         return leaders
 
-    def tend(self) -> None:
+    def resolve_duplicates(self) -> None:
         """Follows up whatever has happened to tasks that share a run."""
         changed = [*self._unled, *self._context.changes.task_ranges.values()] if self._keys else ()
         self._unled = []
         for key in dict.fromkeys(
             self._keys[task_range] for task_range in changed if task_range in self._keys
         ):
-            self._tend(key)
+            self._resolve(key)
         self._runs.stopped_preparing.clear()
 
-    def _tend(self, key: Key) -> None:
+    def _resolve(self, key: Key) -> None:
         task_ranges = list(self._groups.pop(key))
         leader, outcome = task_ranges[0], task_ranges[0].outcome
         reason = outcome and outcome.reason

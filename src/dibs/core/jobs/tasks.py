@@ -36,7 +36,7 @@ class Tasks:
         """Spans whose dependents are yet to be told, and whether each was its job's last."""
         self.unprepared = Queue(context)
         self.unidentified: dict[TaskRange, None] = {}
-        """Tasks that wait only to learn whether an identical one has run. Some may have ended."""
+        """Tasks that wait only to learn whether an identical one has run."""
         self.claim_queues: dict[int, Queue] = {}
         self.members: dict[int, dict[int, None]] = {}
         """For each claim, the jobs that have had tasks meant for it."""
@@ -82,7 +82,7 @@ class Tasks:
                         task_range.wake_at, self._context.now + _longest_wait_ms(task_range)
                     )
                     self._arm(task_range)
-            if task_range.spec.cache and task_range.identity is None:
+            if task_range.spec.cache and needs_cache_key(task_range):
                 self.unidentified[task_range] = None
 
     def revive(self, job: JobRecord, task_range: TaskRange) -> None:
@@ -249,6 +249,12 @@ class Tasks:
         for name, amount in task_range.spec.shape.least:
             amounts[name] = amounts.get(name, 0) + amount * tasks
 
+    def prune_unidentified(self) -> None:
+        """Drops from `unidentified` the tasks that this event has ended, held or given a dependency."""
+        for task_range in self._context.changes.task_ranges.values():
+            if task_range in self.unidentified and not needs_cache_key(task_range):
+                del self.unidentified[task_range]
+
     def capped(self, task_range: TaskRange) -> bool:
         most = task_range.spec.max_running
         return most is not None and self.jobs[task_range.job].running >= most
@@ -322,6 +328,12 @@ def _longest_wait_ms(task_range: TaskRange) -> int:
     if task_range.state is State.QUEUED:
         return task_range.spec.queue_timeout_ms or NEVER
     return NEVER if task_range.spec.cron else LONGEST_BACK_OFF_MS
+
+
+def needs_cache_key(task_range: TaskRange) -> bool:
+    """Whether tasks with `--cache` wait for nothing but the server to work out their cache keys."""
+    blocked = task_range.held or task_range.unmet
+    return task_range.state is State.WAITING and task_range.identity is None and not blocked
 
 
 def has_run(task_range: TaskRange) -> bool:

@@ -35,6 +35,20 @@ class Earmark(Struct, eq=False):
     def current(self) -> bool:
         return self.version == self.worker.version and self.job == self.lane.head.job
 
+    def expected_grant(self, start: int, end: int) -> Amounts:
+        """Gives what the head would take over that period. Only `spare` is kept, so it is fitted again."""
+        worker, shape = self.worker, self.lane.spec.shape
+        capacity = with_freed(worker.free, (run.grant for run in self.waits_for))
+        booked = {
+            name for one in worker.calendar if one.start < end and one.end > start for name, _ in one.grant
+        }
+        for gpu in worker.machine.devices:
+            if gpu.resource in booked or self.spare.get(gpu.resource, 0) >= gpu.units:
+                capacity[gpu.resource] = 0
+        return (
+            worker.fit(shape, capacity, stretch=False) or worker.fit(shape, worker.total, stretch=False) or ()
+        )
+
     def allows_backfill(self, spec: SchedulingSpec, now: int, borrow: bool = True) -> bool:
         """Whether a task would be out of the way in time, wherever it stands."""
         if self.preempting:

@@ -57,6 +57,7 @@ class Placement:
         quotas: Quotas,
         claims: Claims,
         selection: Selection,
+        earmarks: Earmarks,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -68,7 +69,8 @@ class Placement:
         self._quotas = quotas
         self._claims = claims
         self._selection = selection
-        self.earmarks: Earmarks = {}
+        self._earmarks = earmarks
+        """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
         self._lapsed: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
 
@@ -79,16 +81,17 @@ class Placement:
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:
-            self.earmarks, self._ranking.pinned = {}, {}
+            self._earmarks.clear()
+            self._ranking.pinned = {}
         self._fleet.placement_dirty.clear()
 
     def _serve_best_heads(self) -> bool:
         """Walks the heads in order until one starts, or else renews the earmarks. True if to look again."""
         fleet, earmarks = self._fleet, Earmarks()
-        had = {earmark.lane: earmark for held in self.earmarks.values() for earmark in held}
+        had = {earmark.lane: earmark for held in self._earmarks.values() for earmark in held}
         # Those that runs were preempted for must be reached, or the victims could take the room again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
-        nearby = [*(fleet.placement_dirty | self.earmarks)] if len(fleet.placement_dirty) <= FEW else None
+        nearby = [*(fleet.placement_dirty | self._earmarks)] if len(fleet.placement_dirty) <= FEW else None
         lowest = min(fleet.preemptible_priorities, default=None)
         left, passed_over = self._policy.earmarks, 0
         for lane in self._ranking.heads(self._quotas.narrow(None)):
@@ -127,7 +130,7 @@ class Placement:
 
         Worked out anew they may have moved to another GPU, and the victims would have died for nothing.
         """
-        for worker, held in self.earmarks.items():
+        for worker, held in self._earmarks.items():
             for index, earmark in enumerate(held):
                 if earmark.lane is lane and earmark.preempting and worker.usable:
                     same = [e.lane for e in held[:index]] == [e.lane for e in earmarks.get(worker, ())]
@@ -144,10 +147,11 @@ class Placement:
         )
 
     def _adopt(self, earmarks: Earmarks) -> None:
-        for worker, held in self.earmarks.items():
+        for worker, held in self._earmarks.items():
             if earmarks.get(worker) != held:
                 self._fleet.placement_dirty[worker] = None
-        self.earmarks = earmarks
+        self._earmarks.clear()
+        self._earmarks.update(earmarks)
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
             self._ranking.pinned = pinned
@@ -205,7 +209,7 @@ class Placement:
 
     def _earmark_gang(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         made = multi_node.earmark(
-            lane, self._fleet, self.earmarks, earmarks, self._context.now, self._suitability(lane)
+            lane, self._fleet, self._earmarks, earmarks, self._context.now, self._suitability(lane)
         )
         if not made and not multi_node.possible(lane, self._fleet, self._context.now):
             lane.unschedulable_at_version = self._fleet.capacity_version
@@ -216,7 +220,7 @@ class Placement:
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         bounded = lane.spec.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
-        workers = filter(self._suitability(lane), self.earmarks | self._fleet.preemptible)
+        workers = filter(self._suitability(lane), self._earmarks | self._fleet.preemptible)
         if lane.spec.nodes > 1:
             hosts = filter(self._suitability(lane), self._fleet.hosts(lane.spec.shape))
             victims, made = preemption.choose_victims_for_ranks(lane, hosts, earmarks, self._context.now)
@@ -235,17 +239,19 @@ class Placement:
         fleet, untried_lanes = self._fleet, self._queue.untried_lanes
         while fleet.placement_dirty:
             worker = next(iter(fleet.placement_dirty))
-            if worker.usable and any(self._try(lane, (worker,), self.earmarks) for lane in self._for(worker)):
+            if worker.usable and any(
+                self._try(lane, (worker,), self._earmarks) for lane in self._for(worker)
+            ):
                 return True
             del fleet.placement_dirty[worker]
         for user in list(self._quotas.users_to_recheck):
-            roomy = self._queue.shapes.fitting(fleet.most_free()) if fleet.workers else None
+            roomy = self._queue.shapes.fitting(fleet.index.most_free()) if fleet.workers else None
             for lane in self._ranking.heads(self._quotas.narrow(_only(roomy)), user) if roomy else ():
-                if self._try(lane, fleet.with_capacity(lane.spec.shape), self.earmarks):
+                if self._try(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                     return True
             del self._quotas.users_to_recheck[user]
         for lane in sorted(untried_lanes, key=self._ranking.approximate_rank):
-            if self._try(lane, fleet.with_capacity(lane.spec.shape), self.earmarks):
+            if self._try(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
             del untried_lanes[lane]
         return False
@@ -254,7 +260,7 @@ class Placement:
         """The lanes that may fit on a worker now, best first."""
         shapes, now = self._queue.shapes, self._context.now
         fitting = shapes.fitting(worker.free)
-        held = self.earmarks.get(worker)
+        held = self._earmarks.get(worker)
         if fitting is None:
             return ()
         if not held:

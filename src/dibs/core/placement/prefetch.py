@@ -47,7 +47,7 @@ class Prefetch:
         self._first_booking = _NO_BOOKING
 
     def observe(self, run: ActiveAttempt, ran_ms: int) -> None:
-        if run.worker.host:
+        if run.worker.parent_claim:
             return
         if run.task_range.spec != self._spec:
             self._spec, self._run_ms = run.task_range.spec, max(ran_ms, _SHORT_MS)
@@ -69,7 +69,7 @@ class Prefetch:
         windowed = (run for run in runs if run and run.attempt.key in run.worker.window and run.worker.online)
         return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
-    def tend(self) -> None:
+    def refill(self) -> None:
         """Its cost must not grow with the fleet, so all the windows are judged as one where they can be."""
         if self._open and (spec := self._open_spec):
             if not self._alone(spec) or any(
@@ -121,7 +121,7 @@ class Prefetch:
             or spec.cache
         ):
             return
-        if self._claimed(worker, spec) or min(self._fleet.pools_left.values(), default=0) < 0:
+        if self._claimed(worker, spec) or min(self._fleet.pools.free.values(), default=0) < 0:
             return
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.

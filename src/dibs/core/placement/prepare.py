@@ -15,8 +15,7 @@ from dibs.core.claims.timeline import needed_ms, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.earmarks import nearness, plan, usable_capacity
-from dibs.core.placement.placement import Placement
+from dibs.core.placement.earmarks import Earmarks, nearness, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
@@ -46,7 +45,7 @@ class PreparePlacement:
         runs: Attempts,
         shares: Shares,
         claims: Claims,
-        placement: Placement,
+        earmarks: Earmarks,
         selection: Selection,
     ) -> None:
         self._context = context
@@ -56,7 +55,7 @@ class PreparePlacement:
         self._runs = runs
         self._shares = shares
         self._claims = claims
-        self._placement = placement
+        self._earmarks = earmarks
         self._selection = selection
         self._queue = tasks.unprepared
         self.ranking = Ranking(context, self._queue, shares, policy)
@@ -133,7 +132,7 @@ class PreparePlacement:
             return None if spec.claim in self._claims.open else "claim"
         quota = {} if spec.preemptible else self._shares[spec.user].quota_left()
         pools = {
-            name: left for name, left in self._fleet.pools_left.items() if name in dict(spec.shape.amounts)
+            name: left for name, left in self._fleet.pools.free.items() if name in dict(spec.shape.amounts)
         }
         for cause, left in (("quota", quota), ("pool", pools)):
             own = [r for r in self._staged() if r.task_range.spec.user == spec.user] if left else []
@@ -169,7 +168,7 @@ class PreparePlacement:
         return ahead, fits
 
     def _unclaimed(self, worker: WorkerState, spec: SchedulingSpec) -> Capacity:
-        now, held = self._context.now, self._placement.earmarks.get(worker, ())
+        now, held = self._context.now, self._earmarks.get(worker, ())
         earmarks = [one for one in held if one.lane.spec.priority >= spec.priority and one.lane.spec != spec]
         return usable_capacity(unbooked(worker, needed_ms(spec), now), earmarks, spec, now)
 
@@ -246,18 +245,18 @@ class PreparePlacement:
                 worker for worker in self._fleet.workers.values() if worker.usable and worker.free[CPU] > 0
             ]
         served: set[WorkerState] = set()
-        for host in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
-            waiting = self._sorted_out(host)[0] if host.usable else list(host.staged.values())
+        for worker in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
+            waiting = self._sorted_out(worker)[0] if worker.usable else list(worker.staged.values())
             for run in waiting:
                 spec = replace(run.task_range.spec, shape=replace(run.task_range.spec.shape, staged_on=None))
                 if (
                     run.attempt.stop
                     or spec.claim is not None
-                    or (host.usable and run.task_range in self._moved)
+                    or (worker.usable and run.task_range in self._moved)
                 ):
                     continue
-                others = (worker for worker in idle if worker is not host and worker not in served)
-                if taker := next((worker for worker in others if self._would_start(spec, worker)), None):
+                others = (other for other in idle if other is not worker and other not in served)
+                if taker := next((other for other in others if self._would_start(spec, other)), None):
                     served.add(taker)
                     self._moved.add(run.task_range)
                     self._recall(run)

@@ -23,16 +23,14 @@ class Selection:
         self._lapsing: dict[Shape, int] = {}
         """Until when the scores that stand in for a failed selector's hold."""
 
+    def _queued_shapes(self) -> dict[Shape, None]:
+        specs = chain.from_iterable(queue.lanes for queue in self._queues)
+        return {_plain(spec.shape): None for spec in specs if not spec.lease}
+
     def questions(self) -> Iterator[tuple[Shape, list[WorkerState]]]:
-        """For each queued shape that is new, or has new workers. Each is given once."""
-        lanes = chain.from_iterable(queue.lanes for queue in self._queues)
-        shapes = {_plain(spec.shape): None for spec in lanes if not spec.lease}
-        if len(self._asked) > 2 * len(shapes) + 1000:
-            self._asked = {shape: self._asked[shape] for shape in shapes if shape in self._asked}
-            self._scores = {shape: self._scores[shape] for shape in shapes if shape in self._scores}
-        for shape in shapes:
+        """Yields each queued shape that is new or has new workers, with the workers that could hold it."""
+        for shape in self._queued_shapes():
             if self._asked.get(shape) != self._fleet.membership_version:
-                self._asked[shape] = self._fleet.membership_version
                 yield shape, list(self._fleet.hosts(shape))
 
     def lapse(self, now: int) -> None:
@@ -43,6 +41,12 @@ class Selection:
             self._fleet.capacity_version += 1
 
     def hear(self, event: Selected, now: int) -> None:
+        if len(self._asked) > 2 * sum(len(queue.lanes) for queue in self._queues) + 1000:
+            queued = self._queued_shapes()
+            self._asked = {shape: self._asked[shape] for shape in queued if shape in self._asked}
+            self._scores = {shape: self._scores[shape] for shape in queued if shape in self._scores}
+        version = event.membership_version
+        self._asked[event.shape] = self._fleet.membership_version if version is None else version
         self._lapsing.pop(event.shape, None)
         if event.for_ms is not None:
             self._lapsing[event.shape] = now + event.for_ms

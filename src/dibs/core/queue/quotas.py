@@ -35,14 +35,14 @@ class Quotas:
             changed = (user for user in self._bound if bound.get(user) != self._bound[user])
             self.users_to_recheck.update(dict.fromkeys(changed))
             self._bound = bound
-        for name in self._fleet.pools_left:
+        for name in self._fleet.pools.free:
             self._review_pool(name)
 
     def _review_pool(self, name: str) -> None:
         """As with a quota, the first lane keeps its part, so that small tasks cannot starve it."""
         fleet, shapes = self._fleet, self._queue.shapes
         needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
-        left = fleet.pools_left[name]
+        left = fleet.pools.free[name]
         lanes = [lane for lane in self._ranking.heads(lambda group: needing) if needing.flags[lane.slot]]
         division: tuple[Lane | None, int] = None, left
         for lane in lanes:
@@ -50,7 +50,9 @@ class Quotas:
             possible = (
                 fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
             )
-            attainable = dict(least)[name] <= dict(fleet.pools)[name] - fleet.pools_lasting.get(name, 0)
+            attainable = dict(least)[name] <= fleet.pools.sizes[name] - fleet.pools.held_by_services.get(
+                name, 0
+            )
             if possible and attainable and not exceeded(self.quota(lane) or {}, least):
                 division = lane, left - dict(least)[name]
                 break
@@ -95,7 +97,7 @@ class Quotas:
         for name, _ in lane.spec.shape.amounts if self._pooled else ():
             if name in self._pooled:
                 first, rest = self._pooled[name]
-                left = self._fleet.pools_left[name]
+                left = self._fleet.pools.free[name]
                 most = left if lane is first else min(left, rest)
                 caps = (caps or {}) | {name: min(most, (caps or {}).get(name, most))}
         return caps

@@ -58,9 +58,21 @@ class ActiveAttempt:
 
 
 class WorkerState:
-    def __init__(self, slot: int, machine: WorkerInfo, granted: Amounts = ()) -> None:
+    """Capacity on which tasks can be placed.
+
+    Most are the machines of the fleet. Three other things use this class, so that placing a task on them
+    needs no code of its own, and they have `in_fleet` false:
+
+    - the inside of an open lease or booking, which has a `parent_claim`;
+    - a proxy worker, which stands for capacity that is booked at another site;
+    - a worker that a provider has yet to start, which the autoscaler plans with.
+    """
+
+    def __init__(self, machine: WorkerInfo, granted: Amounts = (), in_fleet: bool = False) -> None:
         """`granted` is what the site gives every worker: its pools, and the caps on kinds."""
-        self.slot = slot
+        self.in_fleet = in_fleet
+        self.slot = -1
+        """Its position in the fleet's `WorkerIndex`."""
         self._granted = granted
         self.name = machine.name
         self.runs: dict[AttemptKey, ActiveAttempt] = {}
@@ -73,7 +85,7 @@ class WorkerState:
         self.calendar = Calendar()
         self.claim_attempts: dict[AttemptKey, ActiveAttempt] = {}
         """The attempts that run inside its leases and bookings."""
-        self.host: ActiveAttempt | None = None
+        self.parent_claim: ActiveAttempt | None = None
         """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
         self.unknown_attempts: set[AttemptKey] = set()
         """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
@@ -126,12 +138,12 @@ class WorkerState:
         """All that is its own."""
         return tuple(pair for pair in self.total.items() if pair not in self._granted)
 
-    def part(self, grant: Amounts, host: ActiveAttempt | None = None) -> "WorkerState":
+    def part(self, grant: Amounts, parent_claim: ActiveAttempt | None = None) -> "WorkerState":
         """The room of a claim, as a worker."""
         granted = dict(grant)
         devices = tuple(device for device in self.machine.devices if device.resource in granted)
-        inner = WorkerState(-1, WorkerInfo(self.name, (), devices, labels=self.machine.labels))
-        inner.total, inner.free, inner.host = granted, dict(granted), host
+        inner = WorkerState(WorkerInfo(self.name, (), devices, labels=self.machine.labels))
+        inner.total, inner.free, inner.parent_claim = granted, dict(granted), parent_claim
         return inner
 
     def attempt(self, key: AttemptKey) -> ActiveAttempt | None:

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 import dibs
 from dibs.config.settings import check_name
 from dibs.core.events import SetQuota
-from dibs.core.workers.worker import WorkerState
+from dibs.core.view import (
+    Worker,
+)
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Quota
 from dibs.model.resources import parse_amounts
@@ -32,19 +34,21 @@ _PAST_GRACE_MS = 30_000
 """A process that outlasts KILL by so long, as on a dead NFS mount, is not waited for."""
 
 
-def _online(context: RequestContext) -> list[WorkerState]:
+def _online(context: RequestContext) -> list[Worker]:
     """With those that may only have yet to find a server that has just started."""
-    expected = context.commit_loop.sessions.settling(clock.steady()) and context.process.settings.fleet
-    return [worker for worker in context.commit_loop.core.fleet.workers.values() if worker.online or expected]
+    expected = (
+        context.commit_loop.gateway.sessions.settling(clock.steady()) and context.process.settings.fleet
+    )
+    return [worker for worker in context.commit_loop.view.workers.values() if worker.online or expected]
 
 
 def _describe(context: RequestContext) -> ServerView:
     process, record = context.process, context.process.record
-    core = process.leader.commit_loop.core if process.leader and process.leading else None
+    view = process.leader.commit_loop.view if process.leader and process.leading else None
     return ServerView(
         pid=os.getpid(),
         url=f"https://{record.api}" if record else f"unix://{process.home.api_socket}",
-        role="leader" if core else "standby",
+        role="leader" if view else "standby",
         nats=record.nats if record else None,
         store="postgresql" if process.settings.store else "sqlite",
         servers=[f"https://{server.api}" for server in process.servers],
@@ -53,13 +57,11 @@ def _describe(context: RequestContext) -> ServerView:
         home=process.home.path,
         policy=process.settings.policy_name,
         started_at=rfc3339(process.started_at),
-        workers=None if core is None else sum(worker.online for worker in core.fleet.workers.values()),
-        running=None
-        if core is None
-        else sum(len(worker.attempts()) for worker in core.fleet.workers.values()),
-        queued=None if core is None else core.tasks.backlog,
+        workers=None if view is None else sum(worker.online for worker in view.workers.values()),
+        running=None if view is None else sum(len(worker.attempts()) for worker in view.workers.values()),
+        queued=None if view is None else view.backlog,
         site_resources=dict(process.settings.policy.pools),
-        site_resources_free=dict(core.fleet.pools_left) if core else {},
+        site_resources_free=dict(view.pools_free) if view else {},
     )
 
 
@@ -74,7 +76,7 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
     """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
     if data.cancel_jobs:
         commit_loop = context.commit_loop
-        with commit_loop.watchers.watch(commit_loop.core.tasks.jobs) as watch:
+        with commit_loop.watchers.watch(commit_loop.view.jobs) as watch:
             await disk_reserve.drawing_on(context.process.home, commit_loop.cancel_everything)
             while any(
                 run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
@@ -107,8 +109,8 @@ async def queue(context: RequestContext) -> queue_views.QueueView:
 @get("/quotas")
 async def quotas(context: RequestContext) -> list[QuotaView]:
     """The users whose quota has been set."""
-    shares = sorted(context.commit_loop.core.shares.items())
-    return [views.quota(share) for _, share in shares if share.account.quota != Quota()]
+    shares = map(context.commit_loop.view.share, sorted(context.commit_loop.view.users))
+    return [views.quota(share) for share in shares if share.account.quota != Quota()]
 
 
 @patch("/quotas/{user:str}")
@@ -118,10 +120,10 @@ async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> Qu
     check_name("user", user)
     await commit_loop.transact(
         lambda: commit_loop.apply(
-            SetQuota(user, _changed(commit_loop.core.shares.quota(user), data), context.caller.admin)
+            SetQuota(user, _changed(commit_loop.view.quota(user), data), context.caller.admin)
         )
     )
-    return views.quota(commit_loop.core.shares[user])
+    return views.quota(commit_loop.view.share(user))
 
 
 def _changed(quota: Quota, change: QuotaChange) -> Quota:
@@ -152,7 +154,7 @@ def _parse_weight(value: Quantity) -> float:
 @get("/usage")
 async def usage(context: RequestContext) -> list[UsageView]:
     """What each user holds and has used."""
-    return views.usage(context.commit_loop.core, clock.now())
+    return views.usage(context.commit_loop.view, clock.now())
 
 
 @post("/prune", status_code=200)

@@ -60,8 +60,8 @@ def revoke(context: RequestContext, tokens: list[Token]) -> None:
     for token in [token for token in tokens if token.role is Role.PEER]:
         recall(commit_loop, token.id)
     for name in filter(None, (token.worker for token in tokens)):
-        commit_loop.dismiss(name)
-        if name in commit_loop.core.fleet.workers:
+        commit_loop.gateway.dismiss(name)
+        if name in commit_loop.view.workers:
             commit_loop.apply(Lost(name))
     context.process.token_cache.remove(tokens)
 
@@ -108,7 +108,7 @@ def _notes(context: RequestContext, token: Token) -> list[str]:
         return []
     if not context.process.settings.fleet:
         return ["a peer connects to this site's NATS, so start the server with --fleet"]
-    workers = context.commit_loop.core.fleet.workers.values()
+    workers = context.commit_loop.view.workers.values()
     if not (usable := sum(map(Rights.of(token).may_use, workers))):
         return [
             f"no worker that this peer may use runs {token.user}'s jobs; "

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
-from dibs.core.queue.fair_share import Share
-from dibs.core.scheduler import Scheduler
-from dibs.core.workers.worker import WorkerState
+from dibs.core.view import (
+    SchedulerView,
+    UserShare,
+    Worker,
+)
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.server.api.schemas import QuotaView, UsageView
 from dibs.server.engine.sessions import Sessions
@@ -13,19 +15,19 @@ from dibs.server.fleet.schemas import DeviceView, Door, ProviderView, WorkerView
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
 
 
-def workers(core: Scheduler, sessions: Sessions) -> list[WorkerView]:
-    return [worker_view(worker, sessions) for worker in core.fleet.workers.values()]
+def workers(view: SchedulerView, sessions: Sessions) -> list[WorkerView]:
+    return [worker_view(worker, sessions) for worker in view.workers.values()]
 
 
-def providers(core: Scheduler) -> list[ProviderView]:
-    known = core.providers
+def providers(view: SchedulerView) -> list[ProviderView]:
+    largest = {name: view.largest_worker(name) for name in view.providers}
     return [
-        ProviderView(name, amounts_to_json(worker.whole), worker.labels, known[name].max_allocations)
-        for name, worker in known.largest.items()
+        ProviderView(name, amounts_to_json(one.whole), dict(one.labels), view.providers[name].max_allocations)
+        for name, one in largest.items()
     ]
 
 
-def worker_state(worker: WorkerState) -> str:
+def worker_state(worker: Worker) -> str:
     if not worker.online:
         return "lost" if worker.lost else "offline"
     if worker.machine.drained:
@@ -33,7 +35,7 @@ def worker_state(worker: WorkerState) -> str:
     return "ready" if worker.usable else "paused"
 
 
-def worker_view(worker: WorkerState, sessions: Sessions) -> WorkerView:
+def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     foreign, machine, session = worker.status.foreign_devices, worker.machine, sessions.open.get(worker.name)
     total = _ALWAYS_SHOWN | dict(worker.whole)
     # What an absent worker has free is unknown, and unknown is never reported as free.
@@ -50,7 +52,7 @@ def worker_view(worker: WorkerState, sessions: Sessions) -> WorkerView:
         or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),
-        labels=worker.labels,
+        labels=dict(worker.labels),
         devices=[
             DeviceView(
                 gpu.id, gpu.model, gpu.mem_bytes, round(free[gpu.resource] / gpu.units, 3), gpu.id in foreign
@@ -66,24 +68,19 @@ def worker_view(worker: WorkerState, sessions: Sessions) -> WorkerView:
     )
 
 
-def quota(share: Share) -> QuotaView:
+def quota(share: UserShare) -> QuotaView:
     account = share.account
     used = amounts_to_json((name, share.charged.get(name, 0)) for name, _ in account.quota.most)
     limits = amounts_to_json(account.quota.most)
     return QuotaView(account.user, limits, used, account.quota.weight, account.quota.max_priority)
 
 
-def usage(core: Scheduler, now: int) -> list[UsageView]:
+def usage(view: SchedulerView, now: int) -> list[UsageView]:
     running = Counter(
-        run.task_range.spec.user for worker in core.fleet.workers.values() for run in worker.attempts()
+        run.task_range.spec.user for worker in view.workers.values() for run in worker.attempts()
     )
-    queued: Counter[str] = Counter()
-    for queue in (core.queue, core.tasks.unprepared, *core.tasks.claim_queues.values()):
-        for lane in queue.lanes.values():
-            queued[lane.spec.user] += lane.tasks
-    for task_range in core.tasks.parked():
-        queued[task_range.spec.user] += task_range.size
-    shares = {user: core.shares[user] for user in sorted(core.shares.keys() | queued)}
+    queued = view.queued_by_user()
+    shares = {user: view.share(user) for user in sorted({*view.users, *queued})}
     weight = sum(share.account.quota.weight for share in shares.values())
     used_ms = sum(share.usage_ms(now) for share in shares.values())
     return [

@@ -15,8 +15,8 @@ from dibs.model.access.roles import Role, Token
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, NotAllowedError, to_json
 from dibs.server.api import browser_sessions
+from dibs.server.api.principal import Principal
 from dibs.server.api.streams import LINES
-from dibs.server.engine.commit_loop import Principal
 from dibs.server.process.state import RequestContext, ServerProcess
 from dibs.server.web import assets
 

@@ -15,7 +15,8 @@ from dibs.core.events import Target
 from dibs.model.errors import BusyError, DibsError, StoreError, UnreachableError, to_json
 from dibs.model.states import ENDED
 from dibs.model.text.timestamps import rfc3339
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.api.principal import Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs.views import JobViews
 from dibs.system import clock, process_limits
 
@@ -80,7 +81,7 @@ async def progress(
             quiet_until = clock.steady() + (_PROGRESS_PAUSE_MS if arrays else 0)
             news = await watch.changes()
             while (left_ms := quiet_until - clock.steady()) > 0 and any(
-                job in commit_loop.core.tasks.jobs for job in pending
+                job in commit_loop.view.jobs for job in pending
             ):
                 news |= await watch.changes(left_ms / 1000)
             changed = sorted(news)
@@ -89,7 +90,7 @@ async def progress(
 async def changes(commit_loop: CommitLoop) -> AsyncIterator[bytes]:
     changed = asyncio.Event()
     changed.set()
-    commit_loop.after_commit.append(changed.set)
+    unsubscribe = commit_loop.subscribe(lambda _: changed.set())
     _onlookers.add(changed)
     try:
         while not (commit_loop.watchers.closing or commit_loop.closed):
@@ -101,4 +102,4 @@ async def changes(commit_loop: CommitLoop) -> AsyncIterator[bytes]:
             await asyncio.sleep(pause_s)
     finally:
         _onlookers.remove(changed)
-        commit_loop.after_commit.remove(changed.set)
+        unsubscribe()

@@ -4,17 +4,20 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from dibs.core.claims.planner import SlotSearch
 from dibs.core.events import Book, EndClaims
+from dibs.core.view import (
+    SlotSearch,
+)
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.resources import CPU, Needs, Shape, settled
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import rfc3339
+from dibs.server.api.principal import Principal
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import Availability, BookingSpec, Extension, Slot, When
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
@@ -29,7 +32,7 @@ class Plan:
         self._when = when
         self._now = max(commit_loop.now, clock.now())
         self._times = Times(when, self._now)
-        self._planner = commit_loop.core.planner(self._now)
+        self._planner = commit_loop.view.planner(self._now)
         self._validated_jobs: dict[str, ValidatedJob] = {}
         self._refusal: tuple[Claim, SlotSearch] | None = None
         self.bookings: list[Claim] = []
@@ -53,7 +56,7 @@ class Plan:
             spec.name,
             self._times.start(),
         )
-        commit_loop.core.admission.check_priority(caller.user, wish.priority, caller.admin)
+        commit_loop.view.check_priority(caller.user, wish.priority, caller.admin)
         if spec.downtime is not None:
             if not caller.admin:
                 raise NotAllowedError("only an admin may book downtime")
@@ -64,7 +67,7 @@ class Plan:
             if spec.workflow:
                 self._workflow(spec, wish, pencil)
                 return self
-            commit_loop.core.admission.check_needs(commit_loop.core.claims.spec(wish), may_borrow=False)
+            commit_loop.view.check_booking_needs(wish)
             length_ms = self._times.length(spec, wish.start)
             for start in self._times.firings(spec, wish.start, length_ms) if spec.cron else [wish.start]:
                 if not self._add(replace(wish, start=start, end=start + length_ms), spec.asap, pencil):
@@ -74,14 +77,14 @@ class Plan:
     def _workflow(self, spec: BookingSpec, wish: Claim, pencil: Callable[[Claim], None]) -> None:
         """Each step gets the earliest slot after those it depends on. Only the first is tied to the start."""
         workflow_slots.check_spec(spec)
-        self._commit_loop.core.admission.check_submit(
+        self._commit_loop.view.check_submit(
             submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event
         )
         ends: dict[str, int] = {}
         for step, validated in self._validated_jobs.items():
             workflow_slots.check_step(step, validated, ends)
             shape, length_ms = workflow_slots.size(
-                step, validated, validated.scheduling.shape, self._commit_loop.core, wish.user
+                step, validated, validated.scheduling.shape, self._commit_loop.view, wish.user
             )
             start = max([wish.start, *(ends[name] for _, name in validated.after)])
             slot = replace(wish, name=step, step=True, shape=shape, start=start, end=start + length_ms)
@@ -110,7 +113,7 @@ class Plan:
 
     def _find(self, wish: Claim, asap: bool) -> bool:
         for name, _ in wish.shape.amounts:
-            if name in self._commit_loop.core.fleet.pools_left:
+            if name in self._commit_loop.view.pools_free:
                 raise InvalidError(
                     f"{name} belongs to the whole site, and a booking holds room on one worker"
                 )
@@ -123,7 +126,7 @@ class Plan:
         return True
 
     def availability(self) -> Availability:
-        named = self._commit_loop.core.claims.named
+        named = self._commit_loop.view.name_holders
         if self._refusal:
             wish, answer = self._refusal
             cause = answer.cause or f"the room is held by {named(answer.in_the_way)}"
@@ -149,14 +152,14 @@ class Plan:
         )
 
     def _displacement(self) -> str:
-        claims = self._commit_loop.core.claims
-        ends = [claims.end_of(claims.live[holder]) for holder in self.displaced if holder in claims.live]
+        view = self._commit_loop.view
+        ends = [view.end_of(view.claims[holder]) for holder in self.displaced if holder in view.claims]
         lost = (
             f"; a claim loses all its time from the clash on, here up to {self._times.local(max(ends))}"
             if ends
             else ""
         )
-        return f"it displaces {claims.named(self.displaced)}{lost}"
+        return f"it displaces {view.name_holders(self.displaced)}{lost}"
 
     def take(self) -> tuple[Availability, dict[str, int]]:
         """What was found, and the ids of a workflow's jobs."""

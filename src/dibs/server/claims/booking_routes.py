@@ -180,7 +180,7 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
         series = (
             []
             if data.only
-            else [claim.id for claim in commit_loop.core.claims.live.values() if claim.series == first]
+            else [claim.id for claim in commit_loop.view.claims.values() if claim.series == first]
         )
         commit_loop.apply(EndClaims([first, *series]))
 

@@ -66,7 +66,7 @@ def own_offers(context: RequestContext, spec: LeaseSpec) -> list[OfferView]:
     commit_loop = context.commit_loop
     return [
         views.offer(one, commit_loop.name)
-        for one in commit_loop.core.leases.offers(_wish(context, spec), clock.now())
+        for one in commit_loop.view.offers(_wish(context, spec), clock.now())
     ]
 
 

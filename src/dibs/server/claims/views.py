@@ -3,7 +3,9 @@
 from functools import cache
 from typing import Any
 
-from dibs.core.claims.offers import Offer
+from dibs.core.view import (
+    Offer,
+)
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim, display_name
 from dibs.model.resources import CPU, GPU, MEM, Amounts, amounts_to_json, device_ids
@@ -19,9 +21,7 @@ def amounts(grant: Amounts) -> dict[str, float]:
 
 
 def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
-    jobs = dict.fromkeys(
-        str(task_range.job) for task_range in context.commit_loop.core.tasks.meant_for(claim.id)
-    )
+    jobs = map(str, context.commit_loop.view.jobs_meant_for(claim.id))
     return {
         "id": str(claim.id),
         "name": claim.name,
@@ -37,16 +37,16 @@ def _common(context: RequestContext, claim: Claim) -> dict[str, Any]:
 
 
 def _workspace(context: RequestContext, lease: Claim) -> str | None:
-    worker = context.commit_loop.core.fleet.workers.get(lease.worker or "")
+    worker = context.commit_loop.view.workers.get(lease.worker or "")
     folders = worker.machine.workspaces if worker and context.may_see(lease.user) else {}
     folder = folders.get(lease.user) or folders.get("")
     return folder and f"{folder}/{lease.id}"
 
 
 def lease(context: RequestContext, claim: Claim) -> LeaseView:
-    claims = context.commit_loop.core.claims
-    claim = claims.live.get(claim.id, claim)
-    end = claims.end_of(claim) if claim.state is ClaimState.ACTIVE else None
+    view = context.commit_loop.view
+    claim = view.claims.get(claim.id, claim)
+    end = view.end_of(claim) if claim.state is ClaimState.ACTIVE else None
     return LeaseView(
         **_common(context, claim),
         worker=claim.worker,

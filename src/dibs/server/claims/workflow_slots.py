@@ -4,8 +4,9 @@ from collections.abc import Container
 
 from msgspec.structs import replace
 
-from dibs.core.scheduler import Scheduler
-from dibs.core.workers.capacity import exceeded
+from dibs.core.view import (
+    SchedulerView,
+)
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.resources import Needs, Shape
@@ -40,25 +41,26 @@ def check_step(step: str, validated: ValidatedJob, earlier: Container[str]) -> N
         raise InvalidError(f"step {quote_short(step)} waits for job {outside[0]}, whose end is not known")
 
 
-def size(step: str, validated: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def size(
+    step: str, validated: ValidatedJob, shape: Shape, view: SchedulerView, user: str
+) -> tuple[Shape, int]:
     """The room and the length of its slot, at a site where one of its tasks has that shape."""
-    shape, at_once = _side_by_side(validated, shape, core, user)
+    shape, at_once = _side_by_side(validated, shape, view, user)
     if (length_ms := validated.scheduling.claim_ms * -(-validated.size // at_once)) > limits.DURATION_MS:
         raise InvalidError(f"step {quote_short(step)} could take more than 100 years")
     return shape, length_ms
 
 
-def _side_by_side(validated: ValidatedJob, shape: Shape, core: Scheduler, user: str) -> tuple[Shape, int]:
+def _side_by_side(validated: ValidatedJob, shape: Shape, view: SchedulerView, user: str) -> tuple[Shape, int]:
     """Room for as many of an array's tasks at once as one worker and the quota can hold."""
     if shape.most or shape.varies or shape.gpu % WHOLE or shape.device:
         return shape, 1
-    most = dict(core.shares.quota(user).most)
     for count in range(
         min(validated.size, validated.scheduling.max_running or validated.size, _MOST_AT_ONCE), 1, -1
     ):
         several = replace(
             shape, amounts=tuple((n, a * count) for n, a in shape.amounts), gpu=shape.gpu * count
         )
-        if not exceeded(most, several.least) and core.fleet.least_grant(several):
+        if view.within_quota(user, several) and view.could_hold(several):
             return several, count
     return shape, 1

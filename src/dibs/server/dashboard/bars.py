@@ -5,7 +5,9 @@ from functools import lru_cache
 
 from msgspec import Struct, json
 
-from dibs.core.workers.worker import ActiveAttempt
+from dibs.core.view import (
+    Run,
+)
 from dibs.model.resources import Amounts, device_ids
 from dibs.model.states import Reason
 from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
@@ -96,7 +98,7 @@ def _sampled(
     return _merged(((bool(one.devices), one) for one in sample), 2 * step_ms)
 
 
-def running(runs: Iterable[ActiveAttempt], start: int, end: int) -> list[Stretch]:
+def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
     """The tasks of one job are one bar, unless they have different GPUs."""
 
     def each() -> Iterator[tuple[object, Stretch]]:

@@ -5,9 +5,11 @@ from itertools import islice
 
 from msgspec import Struct
 
-from dibs.core.explain.explain import explain
-from dibs.core.queue.queue import Lane
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.view import (
+    QueueHead,
+    Run,
+    Worker,
+)
 from dibs.model.resources import CPU, GPU, MEM, amounts_to_json, shape_to_json
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER, rfc3339
@@ -58,12 +60,12 @@ class QueueView(Struct):
 
 
 def queue(leader: LeaderServices) -> QueueView:
-    core = leader.commit_loop.core
+    view = leader.commit_loop.view
 
-    def lane_view(lane: Lane, phase: str) -> LaneView:
+    def lane_view(lane: QueueHead, phase: str) -> LaneView:
         spec, head = lane.spec, lane.head
         name = str(head.job) if spec.lease else task_id(leader.commit_loop.store, head.job, head.first)
-        why = explain(core, head, clock.now(), briefly=True).short
+        why = view.why(head, clock.now(), briefly=True).short
         return LaneView(
             name,
             phase,
@@ -75,8 +77,8 @@ def queue(leader: LeaderServices) -> QueueView:
             why,
         )
 
-    def window_view(worker: WorkerState) -> WindowView:
-        def ids(runs: list[ActiveAttempt]) -> list[str]:
+    def window_view(worker: Worker) -> WindowView:
+        def ids(runs: list[Run]) -> list[str]:
             return [
                 task_id(leader.commit_loop.store, run.task_range.job, run.task_range.first) for run in runs
             ]
@@ -86,33 +88,29 @@ def queue(leader: LeaderServices) -> QueueView:
             *(worker.name, len(worker.attempts()), worker.machine.prepare_slots),
             preparing=ids([run for run in runs if run.task_range.state is State.PREPARING]),
             ready=ids([run for run in runs if run.task_range.state is not State.PREPARING]),
-            earmarked_for=[str(earmark.job) for earmark in core.placement.earmarks.get(worker, ())],
+            earmarked_for=[str(earmark.job) for earmark in view.earmarks(worker.name)],
         )
 
-    phases = (("run", core.ranking), ("prepare", core.prepare_placement.ranking))
+    phases = (("run", view.queue_heads()), ("prepare", view.queue_heads(to_prepare=True)))
     return QueueView(
-        [
-            lane_view(lane, phase)
-            for phase, ranking in phases
-            for lane in islice(ranking.heads(), _LANES_SHOWN)
-        ],
-        [window_view(worker) for worker in core.fleet.workers.values()],
+        [lane_view(lane, phase) for phase, heads in phases for lane in islice(heads, _LANES_SHOWN)],
+        [window_view(worker) for worker in view.workers.values()],
         *(leader.files.used_bytes, leader.files.limit_bytes),
-        *(core.policy.selector, leader.selector.trouble if leader.selector else None),
+        *(leader.commit_loop.settings.policy.selector, leader.selector.trouble if leader.selector else None),
     )
 
 
 def overview(commit_loop: CommitLoop, user: str) -> Overview:
-    core, now = commit_loop.core, max(commit_loop.now, clock.now())
-    workers = core.fleet.workers.values()
+    view, now = commit_loop.view, max(commit_loop.now, clock.now())
+    workers = view.workers.values()
     usable = [worker for worker in workers if worker.usable]
-    lanes = list(islice(core.ranking.heads(), _HEADS_SEARCHED))
+    lanes = list(islice(view.queue_heads(), _HEADS_SEARCHED))
     own = next((lane for lane in lanes if lane.spec.user == user), None)
-    earmarked = {one.lane: one.start for held in core.placement.earmarks.values() for one in held}
+    earmarked = {one.lane: one.start for one in view.earmarks()}
 
-    def head(lane: Lane) -> Head:
+    def head(lane: QueueHead) -> Head:
         spec, job, start = lane.spec, lane.head.job, earmarked.get(lane, NEVER)
-        why = explain(core, lane.head, now, briefly=lane is not own)
+        why = view.why(lane.head, now, briefly=lane is not own)
         return Head(
             *(str(job), "lease" if spec.lease else "job", head_name(commit_loop, job), spec.user, lane.tasks),
             *(shape_to_json(spec.shape)[0], why.short),
@@ -130,6 +128,6 @@ def overview(commit_loop: CommitLoop, user: str) -> Overview:
             (name, sum(max(0, one.free.get(name, 0)) for one in usable)) for name in (CPU, MEM, GPU)
         ),
         running=sum(len(worker.attempts()) for worker in workers),
-        queued=core.tasks.backlog,
+        queued=view.backlog,
         heads=[head(lane) for place, lane in enumerate(lanes) if place < _HEADS_SHOWN or lane is own],
     )

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
-from dibs.core.placement.earmarks import Earmark
-from dibs.core.workers.capacity import with_freed
-from dibs.core.workers.worker import WorkerState
+from dibs.core.view import (
+    Worker,
+)
 from dibs.model.records import Claim, display_name
-from dibs.model.resources import Amounts, amounts_to_json, device_ids
+from dibs.model.resources import amounts_to_json, device_ids
 from dibs.model.states import LIVE_CLAIM
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.server.admin import views
@@ -43,25 +43,23 @@ class Tracks:
         self._claims: dict[str, list[Claim]] = {}
         closed = commit_loop.store.history.closed_claims(start, _CLOSED_CLAIMS)
         self._partial = len(closed) == _CLOSED_CLAIMS
-        for claim in (*commit_loop.core.claims.live.values(), *closed):
+        for claim in (*commit_loop.view.claims.values(), *closed):
             if claim.worker and claim.start < end and self._end_of(claim) > max(start, claim.start):
                 self._claims.setdefault(display_name(claim.worker), []).append(claim)
 
     def _end_of(self, claim: Claim) -> int:
-        return min(self._commit_loop.core.claims.end_of(claim), claim.ended_at or NEVER)
+        return min(self._commit_loop.view.end_of(claim), claim.ended_at or NEVER)
 
     def names(self, search: str) -> list[str]:
         """The workers with the text in a name, a label or a model of GPU. Those at peers come last."""
         search = search.strip().casefold()
 
-        def wanted(worker: WorkerState) -> bool:
+        def wanted(worker: Worker) -> bool:
             labels = (f"{key}={value}" for key, value in worker.labels.items())
             models = (device.model or "" for device in worker.machine.devices)
             return any(search in text.casefold() for text in (*labels, *models))
 
-        own = [
-            name for name, one in self._commit_loop.core.fleet.workers.items() if not search or wanted(one)
-        ]
+        own = [name for name, one in self._commit_loop.view.workers.items() if not search or wanted(one)]
         abroad = [
             name for name, claims in self._claims.items() if claims[0].site and search in name.casefold()
         ]
@@ -69,20 +67,20 @@ class Tracks:
 
     def track(self, name: str) -> Track | None:
         """None if the worker has gone since it was named."""
-        core, claims = (
-            self._commit_loop.core,
+        view, claims = (
+            self._commit_loop.view,
             sorted(self._claims.get(name, ()), key=lambda claim: claim.start),
         )
         partial, claims = self._partial or len(claims) > _CLAIMS_PER_WORKER, claims[:_CLAIMS_PER_WORKER]
         bars = [self._claim(claim) for claim in claims]
-        if worker := core.fleet.workers.get(name):
-            view = views.worker_view(worker, self._commit_loop.sessions)
+        if worker := view.workers.get(name):
+            shown = views.worker_view(worker, self._commit_loop.gateway.sessions)
             bars += [*self._runs(name, worker), *self._plans(worker)]
-            return Track(name, view.state, view.total, view.free, view.devices, bars, partial)
+            return Track(name, shown.state, shown.total, shown.free, shown.devices, bars, partial)
         if not (claims and claims[0].site):
             return None
         for proxy in (claim.worker or "" for claim in claims if claim.start <= clock.now()):
-            bars += self._runs(proxy, core.claims.proxies.get(proxy))
+            bars += self._runs(proxy, view.proxies.get(proxy))
         gpus = {gpu.id: gpu for claim in claims for gpu in claim.devices}
         devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
         devices.sort(key=lambda device: _natural(device.id))
@@ -102,7 +100,7 @@ class Tracks:
             devices=device_ids(claim.grant),
         )
 
-    def _runs(self, name: str, worker: WorkerState | None) -> list[Bar]:
+    def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
         history, devices = self._commit_loop.store.history, len(worker.machine.devices) if worker else 0
         stretches = run_bars.past(history, name, devices, self._start, self._end, self._step_ms)
         stretches += run_bars.running(worker.attempts() if worker else (), self._start, self._end)
@@ -132,16 +130,16 @@ class Tracks:
             inside=str(one.claim) if one.claim else None,
         )
 
-    def _plans(self, worker: WorkerState) -> Iterator[Bar]:
+    def _plans(self, worker: Worker) -> Iterator[Bar]:
         now, commit_loop = clock.now(), self._commit_loop
         if (closing := max(now, worker.ends_at)) < self._end:
             provider = worker.allocation.provider if worker.allocation else None
             yield Bar(kind="closing", name=provider, start=rfc3339(closing), end=None, granted={}, devices=[])
-        for earmark in commit_loop.core.placement.earmarks.get(worker, ()):
+        for earmark in commit_loop.view.earmarks(worker.name):
             spec, start = earmark.lane.spec, max(now, earmark.start)
             end = min(NEVER, start + spec.claim_ms)
             if (now if start == NEVER else start) < self._end and end > self._start:
-                grant = _earmarked(earmark, start, end)
+                grant = earmark.expected_grant(start, end)
                 yield Bar(
                     kind="earmark",
                     id=str(earmark.job),
@@ -156,16 +154,5 @@ class Tracks:
 
 
 def head_name(commit_loop: CommitLoop, head: int) -> str | None:
-    lease = commit_loop.core.claims.live.get(head)
+    lease = commit_loop.view.claims.get(head)
     return lease.name if lease else commit_loop.store.history.titles({head})[head][1]
-
-
-def _earmarked(earmark: Earmark, start: int, end: int) -> Amounts:
-    """An earmark keeps only what it leaves spare, so what it will take is fitted again."""
-    worker, shape = earmark.worker, earmark.lane.spec.shape
-    capacity = with_freed(worker.free, (run.grant for run in earmark.waits_for))
-    booked = {name for one in worker.calendar if one.start < end and one.end > start for name, _ in one.grant}
-    for gpu in worker.machine.devices:
-        if gpu.resource in booked or earmark.spare.get(gpu.resource, 0) >= gpu.units:
-            capacity[gpu.resource] = 0
-    return worker.fit(shape, capacity, stretch=False) or worker.fit(shape, worker.total, stretch=False) or ()

@@ -1,6 +1,9 @@
-"""The commit loop. Changes are applied in batches, and nobody hears of one before it is on the disk.
+"""The commit loop, through which every change to the site passes.
 
-It reaches the world only through the store, `Timers` and `transmit`, so a simulation can drive it.
+A request or a worker's report becomes a *step*. The steps that arrive during one commit form the next
+batch. The loop runs them in one database transaction, and only once that is on the disk does it answer the
+requests and send orders to workers. It reaches the world only through the store, `Timers` and a
+`PacketSender`, so a simulation can drive it.
 """
 
 import asyncio
@@ -14,15 +17,16 @@ from typing import Any, Protocol, TypeVar
 from msgspec import Struct
 
 from dibs.config.settings import Settings
-from dibs.core.clock_steps import carry_across
-from dibs.core.events import Cancel, Dispatch, Effects, Event, Joined, Order, Reported, Target, Tick
+from dibs.core.events import Cancel, Effects, Event, Joined, Reported, Target, Tick
 from dibs.core.scheduler import Scheduler
-from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
-from dibs.model.protocol.packets import Connect, Up, mismatch
-from dibs.model.protocol.worker_messages import Ack, CannotRunHere, Report, Start, ToWorker, UnknownAttempts
+from dibs.core.view import SchedulerView
+from dibs.model.errors import DibsError, StoreError, UnreachableError
+from dibs.model.protocol.packets import Connect, Up
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Changes
-from dibs.server.engine.sessions import Outgoing, Sessions, WorkerEvent
-from dibs.server.engine.start_message import launch, too_old
+from dibs.server.engine.gateway import PacketSender, WorkerGateway
+from dibs.server.engine.outages import OutageDetector
+from dibs.server.engine.sessions import Sessions, WorkerEvent
 from dibs.server.engine.watchers import TIMELINE, Watchers
 from dibs.server.monitoring.counters import Counters
 from dibs.store.store import DeposedError, Store
@@ -33,9 +37,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _AFTER_FAILURE_MS = 1000
-_STALL_MS = 100
-"""A commit that takes longer, as on a disk that a job is flooding, is not held against leases."""
-_LONGEST_PULSE_MS = 1000
 
 
 class Timers(Protocol):
@@ -46,62 +47,69 @@ class Timers(Protocol):
         """Gives what cancels it."""
 
 
-class Principal(Struct, frozen=True):
-    user: str
-    admin: bool
-    local: bool = False
-    """It came through the socket in the home."""
+class Commit(Struct):
+    """What one batch did, for those who have subscribed to the loop."""
+
+    touched: set[int]
+    """The ids of the jobs and claims that it changed."""
+    worker_events: list[WorkerEvent]
 
 
 class CommitLoop:
+    """Owns the scheduler, and keeps it and the database in step. Read the scheduler through `view`."""
+
     def __init__(
-        self, store: Store, settings: Settings, timers: Timers, on_fatal: Callable[[], None]
+        self,
+        name: str,
+        store: Store,
+        settings: Settings,
+        timers: Timers,
+        sender: PacketSender,
+        on_fatal: Callable[[], None],
     ) -> None:
+        """`name` is the site's. `on_fatal` is called if the database is lost, or another server takes it."""
+        self.name = name
         self.store = store
         self.settings = settings
         self.watchers = Watchers()
         self.now = timers.now()
         self._clock = StepDetector(timers.now, timers.steady)
-        self.core = self._load()
-        self.sessions = Sessions(
-            store.epoch, settings.worker_timeout_ms, self.core.fleet.workers, timers.steady()
-        )
+        self._load()
+        sessions = Sessions(store.epoch, settings.worker_timeout_ms, self.view.workers, timers.steady())
+        self.gateway = WorkerGateway(store, sessions, sender, timers.steady)
+        self.outages = OutageDetector(sessions.beat_ms, timers.steady())
         self.noticed = store.queries.noticed()
-        self.transmit: Callable[[str, Outgoing], None] = lambda worker, packet: None
-        self.on_heard: Callable[[WorkerEvent], None] = lambda event: None
-        """Called once the event is in the record."""
-        self.after_commit: list[Callable[[], None]] = []
-        self.on_write: list[Callable[[Changes], None]] = []
-        """Called inside the transaction, so that what they write is committed with the changes."""
+        """The users who have notices that they have not read."""
         self.counters = Counters(self.now)
-        self.link_heard_at: int | None = None
-        """When NATS last proved that it carries packets. None on a site that has no fleet."""
-        self.name = ""
-        self.built_in: str | None = None
-        """The worker on the server's own machine."""
+        self.closed = False
         self._timers = timers
         self._on_fatal = on_fatal
+        self._subscribers: list[Callable[[Commit], None]] = []
+        self._writers: list[Callable[[Changes], None]] = []
         self._steps: list[tuple[Callable[[], Any], Callable[[Any], None] | None]] = []
         self._begin_batch()
-        self.closed = False
-        self._link_up = True
-        self._stalled_ms = self._frozen_ms = 0
-        self.pulse_ms = min(_LONGEST_PULSE_MS, self.sessions.beat_ms)
-        self._awake_at = timers.steady()
-        self._cancel_tick: Callable[[], None] = lambda: None
+        self._cancel_tick: Callable[[], None] | None = None
         self._schedule_tick()
-        timers.later(self.pulse_ms, self._pulse)
+        timers.later(self.outages.pulse_ms, self._pulse)
 
-    def _load(self) -> Scheduler:
-        return Scheduler(self.now, self.settings.policy, self.settings.bound, self.store.load())
+    def _load(self) -> None:
+        self._scheduler = Scheduler(self.now, self.settings.policy, self.settings.bound, self.store.load())
+        self.view = SchedulerView(self._scheduler)
 
     def _begin_batch(self) -> None:
-        self._orders: dict[str, list[Order | Ack | UnknownAttempts]] = {}
+        self.gateway.begin_batch()
         self._unwritten: Changes | None = None
         self._written = Changes()
-        self.touched: set[int] = set()
-        """The ids of the jobs and claims that this commit changed."""
-        self._heard: list[WorkerEvent] = []
+        self._batch = Commit(set(), [])
+
+    def subscribe(self, subscriber: Callable[[Commit], None]) -> Callable[[], None]:
+        """Has a function called after each commit. Gives the function that ends the subscription."""
+        self._subscribers.append(subscriber)
+        return partial(self._subscribers.remove, subscriber)
+
+    def add_writer(self, writer: Callable[[Changes], None]) -> None:
+        """Has a function called inside each transaction, so that its writes are committed with the rest."""
+        self._writers.append(writer)
 
     def transact(self, step: Callable[[], T]) -> asyncio.Future[T]:
         """Runs a step in the next transaction. A step that refuses must do so before it changes anything."""
@@ -120,14 +128,15 @@ class CommitLoop:
 
     async def cancel_everything(self) -> None:
         cause = "the server was stopped with --cancel-jobs"
-        await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.core.tasks.jobs], cause)))
+        await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.view.jobs], cause)))
 
     async def close(self) -> None:
         """Commits what has come so far, and takes no more."""
         with suppress(DibsError):
             await self.transact(lambda: None)
         self.closed = True
-        self._cancel_tick()
+        if self._cancel_tick:
+            self._cancel_tick()
 
     def _enqueue(self, step: Callable[[], Any], done: Callable[[Any], None] | None) -> None:
         if not self.closed:
@@ -138,55 +147,29 @@ class CommitLoop:
             done(UnreachableError("the server is stopping"))
 
     def receive(self, worker: str, packet: Connect | Up) -> None:
-        if isinstance(packet, Connect) and (reason := mismatch(packet.protocol)):
-            known = self.core.fleet.workers.get(worker)
-            if known and known.machine.incarnation == packet.incarnation:
-                self.sessions.await_upgrade(worker, reason, self._timers.steady())
-        self._post_events(self.sessions.receive(worker, packet, self._timers.steady()))
+        self._post_events(self.gateway.receive(worker, packet, self.view.workers.get(worker)))
 
     def disconnected(self, worker: str) -> None:
-        self._post_events(self.sessions.close(worker))
-
-    def dismiss(self, worker: str) -> None:
-        """Ends a worker's session, and hears no more of what it has already said. For use inside a step."""
-        self.sessions.forget(worker)
-
-    def send(self, worker: str, message: ToWorker) -> None:
-        """For what the record has no part in."""
-        self.sessions.send(worker, [message], self._timers.steady())
-        self._transmit()
+        self._post_events(self.gateway.sessions.close(worker))
 
     def _post_events(self, events: list[WorkerEvent]) -> None:
         for event in events:
-            self._enqueue(partial(self._hear, event), None)
-        self._transmit()
+            self._enqueue(partial(self._apply_worker_event, event), None)
+        self.gateway.flush()
 
-    def _transmit(self) -> None:
-        for worker, packet in self.sessions.take_packets():
-            self.transmit(worker, packet)
-
-    def _hear(self, event: WorkerEvent) -> None:
-        name = event.machine.name if isinstance(event, Joined) else event.worker
-        if isinstance(event, Joined | Reported) and not self.sessions.knows(name):
-            return  # It was dismissed earlier in this batch.
-        if isinstance(event, Joined):
-            self._orders[name] = []  # Those for its last session must not reach the new one.
-        worker = self.core.fleet.workers.get(name)
-        results = (
-            [result.key for result in event.report.results] if isinstance(event, Joined | Reported) else []
-        )
-        if isinstance(event, Reported) and (
-            unknown := [k for k in results if not (worker and worker.held(k))]
-        ):
-            self._orders.setdefault(name, []).append(UnknownAttempts(unknown))
-        if results:
-            self._orders.setdefault(name, []).append(Ack(results))
-        if worker and isinstance(event, Joined | Reported):
-            self.store.calls.keep([one for one in event.report.results if one.reply and worker.held(one.key)])
-        if isinstance(event, Joined | Reported) and event.report.status:
-            self.touched.update(key[0] for key, _ in event.report.status.stalled)
+    def _apply_worker_event(self, event: WorkerEvent) -> None:
+        if isinstance(event, Joined | Reported):
+            name = event.machine.name if isinstance(event, Joined) else event.worker
+            if not self.gateway.sessions.knows(name):
+                return  # The worker was dismissed earlier in this batch.
+            worker, report = self.view.workers.get(name), event.report
+            self.gateway.acknowledge(name, event, worker)
+            if worker:
+                self.store.calls.keep([one for one in report.results if one.reply and worker.held(one.key)])
+            if report.status:
+                self._batch.touched.update(key[0] for key, _ in report.status.stalled)
         self._note(self.decide(event))
-        self._heard.append(event)
+        self._batch.worker_events.append(event)
 
     def apply(self, event: Event) -> None:
         """For use inside a step."""
@@ -194,7 +177,7 @@ class CommitLoop:
 
     def decide(self, event: Event) -> Effects:
         began = perf_counter()
-        effects = self.core.apply(event, self.now)
+        effects = self._scheduler.apply(event, self.now)
         self.counters.decisions.observe(perf_counter() - began)
         return effects
 
@@ -209,20 +192,19 @@ class CommitLoop:
             self._unwritten = changes
         else:
             self._unwritten.absorb(changes)
-        for worker, order in effects.orders:
-            self._orders.setdefault(worker, []).append(order)
+        self.gateway.hold(effects.orders)
 
     def _write(self) -> None:
         if changes := self._unwritten:
             self._unwritten = None
             self.store.write(changes)
             self._written.absorb(changes)
-            for callback in self.on_write:
-                callback(changes)
-            self.touched.update(changes.jobs, changes.claims)
+            for writer in self._writers:
+                writer(changes)
+            self._batch.touched.update(changes.jobs, changes.claims)
             self.noticed.update(user for user, _ in changes.notices)
             if changes.claims or changes.attempts or changes.machines:
-                self.touched.add(TIMELINE)
+                self._batch.touched.add(TIMELINE)
 
     def _after_writing(self, step: Callable[[], T]) -> T:
         self._write()
@@ -235,11 +217,10 @@ class CommitLoop:
         # Until the record has been carried across a step of the clock, time goes on as it did before.
         step_ms = self._clock.step_ms()
         self.now = max(self.now, self._timers.now() - step_ms)
-        began, pause = self._timers.steady(), Tick(self._stalled_ms, self._frozen_ms > 0, self._frozen_ms)
-        self._stalled_ms, self._frozen_ms, began_s = 0, 0, perf_counter()
+        began, began_s, pause = self._timers.steady(), perf_counter(), self.outages.take_pause()
         try:
             with self.store.transaction():
-                if pause.outage or pause.stalled_ms > _STALL_MS:
+                if pause:
                     self.apply(pause)
                 answers = [_attempt(step) for step, _ in steps]
                 self._write()
@@ -247,7 +228,7 @@ class CommitLoop:
             answers = [_failure(error)] * len(steps)
             self._recover("a commit failed", error)
         else:
-            self._stalled_ms = self._timers.steady() - began
+            self.outages.note_commit(self._timers.steady() - began)
             self._announce(perf_counter() - began_s)
         for (_, done), answer in zip(steps, answers, strict=True):
             if done:
@@ -263,38 +244,19 @@ class CommitLoop:
             self._schedule_tick()
         except Exception as error:
             self._recover("orders could not be sent", error)
-        _notify(self.watchers.notify, self.touched)
-        for event in self._heard:
-            _notify(self.on_heard, event)
-        for callback in list(self.after_commit):
-            _notify(callback)
+        _notify(self.watchers.notify, self._batch.touched)
+        for subscriber in list(self._subscribers):
+            _notify(subscriber, self._batch)
 
     def _deliver(self) -> None:
-        now = self._timers.steady()
-        for worker, orders in self._orders.items():
-            messages = [self._start(worker, one) if isinstance(one, Dispatch) else one for one in orders]
-            self.sessions.send(worker, [message for message in messages if message], now)
-        self._transmit()
-
-    def _start(self, worker: str, dispatch: Dispatch) -> Start | None:
-        """One that cannot be sent is answered in the worker's place."""
-        key, session = dispatch.attempt.key, self.sessions.open.get(worker)
-        try:
-            start = launch(dispatch, self.store, worker == self.built_in)
-            if not (cause := session and too_old(start, worker, session.version)):
-                return start
-        except Exception as error:
-            self.store.raise_if_own(error)
-            log.exception("cannot start a task of job %d", key[0], extra={"job": key[0]})
-            cause = unexpected(error)
-        report = Reported(worker, Report(self.now, unfit=[CannotRunHere(key, cause)]))
-        self.post(lambda: self.apply(report))
-        return None
+        """Sends the batch's orders. A start that cannot be sent counts as refused by its worker."""
+        for worker, refusal in self.gateway.deliver():
+            self.post(partial(self.apply, Reported(worker, Report(self.now, unfit=[refusal]))))
 
     def _follow_clock(self, step_ms: int) -> None:
         try:
             with self.store.transaction():
-                self.store.write(carry_across(self.store.load(), step_ms, self.now + step_ms))
+                self.store.write(Scheduler.after_clock_step(self.store.load(), step_ms, self.now + step_ms))
                 self.store.move_submissions(step_ms)
         except Exception as error:
             self._recover("a commit failed", error)
@@ -303,9 +265,9 @@ class CommitLoop:
             "the clock was set, or the machine was suspended: it has moved by %+.1f s", step_ms / 1000
         )
         self._clock.accept(step_ms)
-        self.now, old = self.now + step_ms, self.core
+        self.now, old = self.now + step_ms, self._scheduler
         if self._reload():
-            self.core.inherit_timeouts(old, step_ms)
+            self._scheduler.inherit_timeouts(old, step_ms)
             self._schedule_tick()
 
     def _recover(self, what: str, error: Exception) -> None:
@@ -319,12 +281,11 @@ class CommitLoop:
 
     def _reload(self) -> bool:
         try:
-            self.core = self._load()
+            self._load()
         except StoreError as error:
             self._give_up(error)
             return False
-        self.sessions.restart(self.core.fleet.workers, self._timers.steady())
-        self._transmit()
+        self.gateway.restart(self.view.workers)
         return True
 
     def _give_up(self, error: StoreError) -> None:
@@ -334,13 +295,8 @@ class CommitLoop:
 
     def _notice_outage(self) -> None:
         """Timeouts pause while the server is frozen or its link is down."""
-        now = self._timers.steady()
-        if frozen := now - self._awake_at > 2 * self.pulse_ms:
-            self._frozen_ms += now - self._awake_at
-        link_up = self.link_heard_at is None or now - self.link_heard_at <= 2 * self.pulse_ms
-        if frozen or (link_up and not self._link_up):
-            self.sessions.reset_timeouts(now)
-        self._awake_at, self._link_up = now, link_up
+        if self.outages.check(now := self._timers.steady()):
+            self.gateway.sessions.reset_timeouts(now)
 
     def _pulse(self) -> None:
         try:
@@ -349,15 +305,16 @@ class CommitLoop:
         except StoreError as error:
             self._recover("the store was lost", error)
         if not self.closed:
-            self._timers.later(self.pulse_ms, self._pulse)
+            self._timers.later(self.outages.pulse_ms, self._pulse)
             self._notice_outage()
-            self._post_events(self.sessions.expire(self._timers.steady(), may_lose=self._link_up))
-            if self._frozen_ms or self._clock.step_ms():
+            self._post_events(self.gateway.sessions.expire(self._timers.steady(), self.outages.link_up))
+            if self.outages.was_frozen or self._clock.step_ms():
                 self._tick()
 
     def _schedule_tick(self, least_ms: int = 0) -> None:
-        self._cancel_tick()
-        if (due := self.core.next_tick()) is not None:
+        if self._cancel_tick:
+            self._cancel_tick()
+        if (due := self._scheduler.next_tick()) is not None:
             self._cancel_tick = self._timers.later(max(least_ms, due + 1 - self._timers.now(), 1), self._tick)
 
     def _tick(self) -> None:

@@ -14,7 +14,7 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from dibs.model.errors import InvalidError, nearest
+from dibs.model.errors import DibsError, InvalidError, nearest
 from dibs.model.resources import Shape, amounts_to_json, shape_to_json
 from dibs.model.text.escaping import quote_short
 
@@ -43,7 +43,7 @@ class Selector:
         self._resting_until = 0.0
         self._wake = asyncio.Event()
         self.trouble: str | None = None
-        commit_loop.after_commit.append(self._wake.set)
+        commit_loop.subscribe(lambda _: self._wake.set())
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -52,17 +52,21 @@ class Selector:
         try:
             while True:
                 self._wake.clear()
-                for shape, workers in list(self._commit_loop.core.selection.questions()):
+                view = self._commit_loop.view
+                for shape, workers, version in view.selector_questions():
                     views = [
-                        {"name": w.name, "labels": w.labels, "total": amounts_to_json(w.whole)}
+                        {"name": w.name, "labels": dict(w.labels), "total": amounts_to_json(w.whole)}
                         for w in workers
                     ]
                     scores = await self._ask(shape, views) or [0.0] * len(workers)
                     event = Selected(shape, {w.name: score for w, score in zip(workers, scores, strict=True)})
+                    # After a reload, the scheduler counts its versions anew, so the shape is asked again.
+                    event.membership_version = version if view is self._commit_loop.view else -1
                     if self.trouble and workers:
                         rest_s = self._resting_until - asyncio.get_running_loop().time()
                         event.for_ms = math.ceil(1000 * max(0, rest_s))
-                    self._commit_loop.post(partial(self._commit_loop.apply, event))
+                    with suppress(DibsError):  # If the commit fails, the question stays open.
+                        await self._commit_loop.transact(partial(self._commit_loop.apply, event))
                 await self._wake.wait()
                 await asyncio.sleep(0.005)
         finally:

@@ -15,7 +15,6 @@ from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.jobs import batch_runtime
 from dibs.model.records import TaskRange
-from dibs.model.states import State
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.start_message import task_files
 from dibs.server.files.store import FileStore
@@ -43,9 +42,7 @@ class ResultCache:
         self._commit_loop = commit_loop
         self._files = files
         self._wake = asyncio.Event()
-        commit_loop.after_commit.append(
-            lambda: self._wake.set() if commit_loop.core.tasks.unidentified else None
-        )
+        commit_loop.subscribe(lambda _: self._wake.set() if commit_loop.view.awaiting_cache_key else None)
 
     async def run(self) -> None:
         """Runs until cancelled."""
@@ -66,22 +63,9 @@ class ResultCache:
             await self._wake.wait()
 
     def _next_batch(self) -> list[tuple[TaskRange, int]]:
-        waiting, batch = self._commit_loop.core.tasks.unidentified, list[tuple[TaskRange, int]]()
-        while waiting and not batch:
-            for task_range in list(islice(waiting, _AT_A_TIME)):
-                if (
-                    task_range.state is not State.WAITING
-                    or task_range.identity
-                    or task_range.held
-                    or task_range.unmet
-                ):
-                    del waiting[task_range]
-                else:
-                    batch += (
-                        (task_range, at)
-                        for at in range(task_range.first, task_range.end)[: _AT_A_TIME - len(batch)]
-                    )
-        return batch
+        waiting = self._commit_loop.view.awaiting_cache_key
+        tasks = ((one, position) for one in waiting for position in range(one.first, one.end))
+        return list(islice(tasks, _AT_A_TIME))
 
     async def _try_identity(self, task_range: TaskRange, position: int) -> _CacheKey | DibsError:
         """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
@@ -137,7 +121,7 @@ class ResultCache:
             if unread := trees - contents.keys():
                 return unread
             for task_range, position, identity in tasks:
-                live = task_range.job in commit_loop.core.tasks.jobs
+                live = task_range.job in commit_loop.view.jobs
                 if live and isinstance(identity, _CacheKey) and identity.passed is not None:
                     commit_loop.store.files.fix_passed(task_range.job, position, identity.passed)
             commit_loop.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))

@@ -14,9 +14,9 @@ from dibs.core.events import Joined, Reported
 from dibs.model import file_trees, limits
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotFoundError, StoreError
 from dibs.model.file_trees import Entry
+from dibs.model.protocol.worker_messages import Report
 from dibs.model.text.units import MINUTE, format_size
-from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.sessions import WorkerEvent
+from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.system import clock
 from dibs.system.home import Home
 from dibs.system.tree_io import BLOCK_BYTES
@@ -47,6 +47,7 @@ def backend(home: Home, location: str | None) -> "Folder | S3":
 class FileStore:
     def __init__(self, commit_loop: CommitLoop, blobs: "Folder | S3") -> None:
         self._commit_loop = commit_loop
+        commit_loop.subscribe(self._on_commit)
         self._blobs = blobs
         self._file_table = commit_loop.store.files
         self.limit_bytes = commit_loop.settings.file_store_bytes
@@ -76,9 +77,15 @@ class FileStore:
         for _, pinned in self._pins.values():
             pinned -= digests
 
-    def notice(self, event: WorkerEvent) -> None:
-        if self._pins and isinstance(event, Joined | Reported):
-            self._recorded.update(filter(None, (result.outcome.outputs for result in event.report.results)))
+    def _on_commit(self, commit: Commit) -> None:
+        for event in commit.worker_events if self._pins else ():
+            if isinstance(event, Joined | Reported):
+                self.note_recorded(event.report)
+
+    def note_recorded(self, report: Report) -> None:
+        """Notes that the outputs of a report's results are in the database, and so need no pin."""
+        if self._pins:
+            self._recorded.update(filter(None, (result.outcome.outputs for result in report.results)))
 
     async def missing(self, owner: str, sizes: Mapping[str, int]) -> list[str]:
         """Those that the owner has yet to send. There is then room for them."""

@@ -1,4 +1,4 @@
-"""Carries out what `dibs.core.autoscale.sizing` and `dibs.core.autoscale.allocations` decide.
+"""Borrows and gives back the workers that `SchedulerView.plan_allocations` calls for.
 
 An allocation is in the record before it is asked for, and its provider lists it under its name. Whatever is
 listed and not in the record is given back, so no crash can leak one. Asking and listing take turns.
@@ -16,9 +16,11 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.config.settings import AllocationSettings
-from dibs.core.autoscale import allocations as borrowing
-from dibs.core.autoscale.sizing import size
-from dibs.core.events import Allocated, Lost, Remove
+from dibs.core.events import Allocated, Event, Lost, ProviderFailed, ProviderRecovered, Remove
+from dibs.core.view import (
+    AllocationReview,
+    updated_allocation,
+)
 from dibs.model.access.roles import Role
 from dibs.model.errors import DibsError
 from dibs.model.providers import OWN_MEM_BYTES, POLL_MS, Allocation, Listed, Portion, Provider
@@ -27,7 +29,7 @@ from dibs.providers.driver import AllocationRequest, Driver
 from dibs.providers.slurm import Slurm
 from dibs.server.admin import token_routes
 from dibs.server.api import token_cache
-from dibs.server.engine.commit_loop import Principal
+from dibs.server.api.principal import Principal
 from dibs.server.logs import final_copy
 from dibs.server.process.state import LeaderServices, RequestContext, ServerProcess
 from dibs.system import background, clock
@@ -43,8 +45,8 @@ _VIGIL_MS = 10 * MINUTE
 
 async def borrow(process: ServerProcess, leader: LeaderServices) -> None:
     """Runs until cancelled."""
-    core = leader.commit_loop.core
-    types = {one.type for one in core.providers.values()} | {a.type for a in core.fleet.allocations.values()}
+    view = leader.commit_loop.view
+    types = {one.type for one in view.providers.values()} | {a.type for a in view.allocations.values()}
     await asyncio.gather(*(_Autoscaler(process, leader, one).run() for one in types))
 
 
@@ -60,7 +62,7 @@ class _Autoscaler:
         self._context = RequestContext(process, Principal(process.owner, admin=True), None)
         self._providers = [one for one in process.settings.policy.providers if one.type == kind]
         self._poll_ms = min((one.poll_ms for one in self._providers), default=POLL_MS)
-        self._review = borrowing.Review(kind)
+        self._review = AllocationReview(kind)
         self._poll_at = self._active_at = clock.steady()
         self._blind: str | None = ""
         """Why the last listing failed. Nothing is asked for until one succeeds."""
@@ -70,9 +72,7 @@ class _Autoscaler:
     @property
     def _allocations(self) -> dict[str, Allocation]:
         return {
-            name: one
-            for name, one in self._commit_loop.core.fleet.allocations.items()
-            if one.type == self._type
+            name: one for name, one in self._commit_loop.view.allocations.items() if one.type == self._type
         }
 
     async def run(self) -> None:
@@ -95,27 +95,30 @@ class _Autoscaler:
     async def _change(self, step: Callable[[], T]) -> T:
         return await token_routes.change_tokens(self._context, step)
 
+    async def _apply(self, event: Event) -> None:
+        await self._commit_loop.transact(partial(self._commit_loop.apply, event))
+
     def _poll_due(self) -> bool:
         """A worker that has come waits to hear of its end, and one that has gone may have met it."""
         now, allocations, before = clock.steady(), self._allocations, self._online
-        self._online = allocations.keys() & self._commit_loop.sessions.open.keys()
+        self._online = allocations.keys() & self._commit_loop.gateway.sessions.open.keys()
         if allocations or self._blind is not None:
             self._active_at = now
         return self._online != before or self._poll_at <= now < self._active_at + _VIGIL_MS
 
     async def _poll(self) -> None:
-        asked_at, setbacks = clock.now(), self._commit_loop.core.providers.setbacks
+        asked_at = clock.now()
         try:
             listing = await self._driver.mine()
         except DibsError as error:
             self._blind = error.message
             for provider in self._providers:
-                self._commit_loop.core.providers.fail(provider, error.message, clock.now())
+                await self._apply(ProviderFailed(provider.name, error.message))
             raise
         finally:
             self._poll_at = clock.steady() + self._poll_ms
-        for name in [name for name, setback in setbacks.items() if setback.cause == self._blind]:
-            del setbacks[name]
+        if self._blind:
+            await self._apply(ProviderRecovered(self._blind))
         self._blind = None
         # The commit also proves that this server still led after the listing, so no stray is a successor's.
         ended, unwanted = await self._change(partial(self._hear, listing, asked_at))
@@ -128,11 +131,11 @@ class _Autoscaler:
         """The allocations that have ended, and the ids of those that are to."""
         commit_loop, ended, done = self._commit_loop, [], []
         for name, old in self._allocations.items():
-            worker = commit_loop.core.fleet.workers.get(name)
+            worker = commit_loop.view.workers.get(name)
             if listed := next(
                 (one for one in listing if one.name == name and old.id in (None, one.id)), None
             ):
-                if (new := borrowing.updated(old, listed, asked_at)) != old:
+                if (new := updated_allocation(old, listed, asked_at)) != old:
                     commit_loop.apply(Allocated(name, new))
                 done += [listed.id] * (
                     old.returning and not worker and name not in self._process.token_cache.workers
@@ -143,13 +146,13 @@ class _Autoscaler:
                 commit_loop.apply(Lost(name))
             self._dismiss(name)
             commit_loop.apply(Allocated(name, None))
-        return ended, done + [one.id for one in borrowing.unknown_attempts(commit_loop.core, listing)]
+        return ended, done + [one.id for one in commit_loop.view.unknown_allocations(listing)]
 
     def _dismiss(self, name: str) -> None:
         """For use inside a step."""
-        if name in self._commit_loop.core.fleet.workers:
+        if name in self._commit_loop.view.workers:
             self._commit_loop.apply(Remove(name))
-        self._commit_loop.dismiss(name)
+        self._commit_loop.gateway.dismiss(name)
         if token := self._process.token_cache.workers.get(name):
             token_routes.revoke(self._context, [token])
 
@@ -159,17 +162,14 @@ class _Autoscaler:
         log.info(
             "allocation %s of %s has ended%s", one.id or one.name, one.provider, f": {why}" if why else ""
         )
-        providers = self._commit_loop.core.providers
-        if failed and not one.used and one.provider in providers:
+        if failed and not one.used and one.provider in self._commit_loop.view.providers:
             cause = f"allocation {one.id} ended before it ran anything: {why}"
-            providers.fail(providers[one.provider], cause, clock.now())
+            await self._apply(ProviderFailed(one.provider, cause))
 
     async def _act(self) -> bool:
         """True if there may be more to do at once. Most looks find nothing, and need no commit."""
         for name, one in self._allocations.items():
-            present = (
-                name in self._commit_loop.core.fleet.workers or name in self._process.token_cache.workers
-            )
+            present = name in self._commit_loop.view.workers or name in self._process.token_cache.workers
             if one.returning and present and name not in self._leaving:
                 self._leaving[name] = background.start("giving a worker back", self._see_off(name))
         if not any(self._decide()):
@@ -179,15 +179,14 @@ class _Autoscaler:
         return True
 
     def _decide(self) -> tuple[list[Allocation], list[tuple[Provider, Portion]]]:
-        core, now = self._commit_loop.core, clock.now()
-        sizing = size(core, now)
-        changes = list(self._review.changes(core, sizing, now))
-        expected = self._commit_loop.sessions.settling(clock.steady()) and any(
-            not (worker.online or worker.lost) for worker in core.fleet.workers.values()
+        view, now = self._commit_loop.view, clock.now()
+        changes, wanted = view.plan_allocations(self._review, now)
+        expected = self._commit_loop.gateway.sessions.settling(clock.steady()) and any(
+            not (worker.online or worker.lost) for worker in view.workers.values()
         )
         if changes or expected or self._blind is not None:
             return changes, []
-        return [], [pair for pair in sizing.wanted if pair[0].type == self._type]
+        return [], [pair for pair in wanted if pair[0].type == self._type]
 
     def _record(self) -> tuple[Allocation, bytes] | None:
         """Deciding and draining are one step, so no task can be placed between them."""
@@ -211,7 +210,7 @@ class _Autoscaler:
     async def _ask(self, allocation: Allocation, secret: bytes) -> None:
         process, name, portion = self._process, allocation.name, allocation.portion
         provider, recipe = (
-            self._commit_loop.core.providers[allocation.provider],
+            self._commit_loop.view.providers[allocation.provider],
             process.settings.recipes[allocation.provider],
         )
         setup = replace(recipe.setup, name=name, owner=process.owner, token=process.token(secret))
@@ -230,7 +229,7 @@ class _Autoscaler:
         except DibsError as error:
             given = None  # If it was granted after all, it will be listed as a stray.
             log.warning("%s: %s", provider.name, error)
-            self._commit_loop.core.providers.fail(provider, error.message, clock.now())
+            await self._apply(ProviderFailed(provider.name, error.message))
 
         def step() -> None:
             if given is None:
@@ -244,9 +243,9 @@ class _Autoscaler:
     async def _see_off(self, name: str) -> None:
         """Its worker is drained. It goes once its work has ended and the output is here."""
         try:
-            while (worker := self._commit_loop.core.fleet.workers.get(name)) and not worker.lost:
+            while (worker := self._commit_loop.view.workers.get(name)) and not worker.lost:
                 with suppress(DibsError):
-                    if not borrowing.busy(worker) and await final_copy.logs(
+                    if not self._commit_loop.view.is_busy(name) and await final_copy.logs(
                         self._process.home, self._leader, name
                     ):
                         break

@@ -21,13 +21,13 @@ from dibs.system import clock
 @get("/workers")
 async def workers(context: RequestContext) -> list[WorkerView]:
     """Every worker that the site knows."""
-    return views.workers(context.commit_loop.core, context.commit_loop.sessions)
+    return views.workers(context.commit_loop.view, context.commit_loop.gateway.sessions)
 
 
 @get("/providers")
 async def providers(context: RequestContext) -> list[ProviderView]:
     """What the site may borrow."""
-    return views.providers(context.commit_loop.core)
+    return views.providers(context.commit_loop.view)
 
 
 @post("/workers/join")
@@ -51,9 +51,7 @@ async def join(context: RequestContext, data: Joining) -> Credential:
                 f"there is already a worker {name}", f"choose another --name, or dibs worker remove {name}"
             )
         if not data.exact:
-            name = free_name(
-                name, {process.worker, *commit_loop.core.fleet.workers, *process.token_cache.workers}
-            )
+            name = free_name(name, {process.worker, *commit_loop.view.workers, *process.token_cache.workers})
         if old := process.token_cache.workers.get(name):
             token_routes.revoke(context, [old])
         token, secret = token_cache.mint(Role.WORKER, invitation.user, name)
@@ -68,13 +66,13 @@ async def join(context: RequestContext, data: Joining) -> Credential:
 def _vacant(context: RequestContext, name: str) -> bool:
     """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
     worker, token = (
-        context.commit_loop.core.fleet.workers.get(name),
+        context.commit_loop.view.workers.get(name),
         context.process.token_cache.workers.get(name),
     )
     if (
         name == context.process.worker
         or (token and token.server)
-        or name in context.commit_loop.core.fleet.allocations
+        or name in context.commit_loop.view.allocations
     ):
         return False
     if worker is None:
@@ -87,7 +85,7 @@ def _vacant(context: RequestContext, name: str) -> bool:
         or worker.runs
         or worker.window
         or worker.calendar
-        or context.commit_loop.sessions.settling(clock.steady())
+        or context.commit_loop.gateway.sessions.settling(clock.steady())
     )
 
 
@@ -101,12 +99,12 @@ async def _drain(context: RequestContext, name: str, drained: bool) -> WorkerVie
     commit_loop = context.commit_loop
 
     def step() -> None:
-        if not drained and (allocation := commit_loop.core.worker(name).allocation) and allocation.returning:
+        if not drained and (allocation := commit_loop.view.worker(name).allocation) and allocation.returning:
             raise BusyError(f"{name} is being given back to {allocation.provider}")
         commit_loop.apply(Drain(name, drained))
 
     await commit_loop.transact(step)
-    return views.worker_view(commit_loop.core.worker(name), commit_loop.sessions)
+    return views.worker_view(commit_loop.view.worker(name), commit_loop.gateway.sessions)
 
 
 @post("/workers/{name:str}/drain", status_code=200)
@@ -128,10 +126,10 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
 
     def step() -> int:
         token = process.token_cache.workers.get(name)
-        if token and name not in commit_loop.core.fleet.workers:
+        if token and name not in commit_loop.view.workers:
             token_routes.revoke(context, [token])
             return 0
-        worker = commit_loop.core.worker(name)
+        worker = commit_loop.view.worker(name)
         if worker.online and (name == process.worker or (token and token.server)):
             raise InvalidError(f"{name} is a server's built-in worker", "start that server with --no-worker")
         if (running := len(worker.attempts())) and not data.force:
@@ -140,7 +138,7 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
                 "drain it and wait, or use --force to requeue them",
             )
         commit_loop.apply(Remove(name))
-        commit_loop.dismiss(name)
+        commit_loop.gateway.dismiss(name)
         token_routes.revoke(context, [token] if token else [])
         return running
 

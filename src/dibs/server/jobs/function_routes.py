@@ -60,7 +60,7 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
     spec = replace(data.job, array=f"1-{len(batch.calls)}", key=_key(batch.executor, batch.number))
     validated_jobs = submit_job.validated_jobs(commit_loop, context.caller, Workflow({"": spec}))
     validated, scheduling = validated_jobs[""], validated_jobs[""].scheduling
-    if (claim := commit_loop.core.claims.live.get(scheduling.claim or 0)) and claim.site:
+    if (claim := commit_loop.view.claims.get(scheduling.claim or 0)) and claim.site:
         raise InvalidError(f"calls cannot run in booking {claim.id}, which is at another site")
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, [validated])
     # With marks of its files in their terms, an executor's calls would not share a lane.
@@ -141,7 +141,7 @@ class _Listener:
         """Each is read as it is asked for, so that a slow listener costs no memory."""
         owed = self._owed[job]
         while owed.positions:
-            task_ranges = live.task_ranges if (live := self._commit_loop.core.tasks.jobs.get(job)) else []
+            task_ranges = live.task_ranges if (live := self._commit_loop.view.jobs.get(job)) else []
             ended = sorted(
                 owed.positions.difference(
                     *(range(task_range.first, task_range.end) for task_range in task_ranges)

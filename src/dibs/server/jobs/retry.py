@@ -13,8 +13,9 @@ from dibs.model.resources import parse_shape
 from dibs.model.states import LIVE_CLAIM, After, Reason, State
 from dibs.model.text.escaping import quote_short
 from dibs.server.api.ids import task_id
+from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
 from dibs.server.jobs.submit import endings
 from dibs.store.tables.jobs import Queries
@@ -59,7 +60,7 @@ def retry(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target],
         validate.check_warning(
             commit_loop.store.programs.get(task_range.job).program.warning, task_range.spec.limit_ms
         )
-    commit_loop.core.admission.check_bound(task_ranges)
+    commit_loop.view.check_queue_limits(task_ranges)
     tasks = sum(task_range.size for task_range in task_ranges)
     commit_loop.store.write(parts)
     _revive(commit_loop, caller, {job: task_ranges for job, task_ranges in chosen.items() if task_ranges})
@@ -147,13 +148,13 @@ def _amended(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retry) -> S
     amended = replace(spec, shape=parse_shape(request, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
     amended = _unclaimed(commit_loop, amended)
     if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
-        commit_loop.core.admission.check_needs(amended)
+        commit_loop.view.check_needs(amended)
     return amended
 
 
 def _unclaimed(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
     """A task whose lease or booking is over joins the ordinary queue."""
-    claim = commit_loop.core.claims.live.get(spec.claim or 0)
+    claim = commit_loop.view.claims.get(spec.claim or 0)
     return spec if claim and claim.state in LIVE_CLAIM else replace(spec, claim=None, least_gap_ms=0)
 
 

@@ -75,10 +75,7 @@ async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
             while (
                 jobs
                 and not commit_loop.watchers.closing
-                and any(
-                    task_range.job in jobs and not (task_range.held or task_range.unmet)
-                    for task_range in commit_loop.core.tasks.unidentified
-                )
+                and any(task_range.job in jobs for task_range in commit_loop.view.awaiting_cache_key)
             ):
                 await watch.changes(0.05)
 
@@ -90,11 +87,11 @@ def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str
         for name, n in process_limits.parse(validated.program.limits)
         if local or name not in process_limits.OF_THE_MACHINE
     }
-    for worker, ceilings in commit_loop.sessions.ceilings.items():
-        if (unmet := process_limits.unmet(wanted, ceilings)) and commit_loop.core.could_run(
+    for worker, ceilings in commit_loop.gateway.sessions.ceilings.items():
+        if (unmet := process_limits.unmet(wanted, ceilings)) and commit_loop.view.could_run(
             worker, validated.scheduling
         ):
-            process = "the server" if worker == context.commit_loop.built_in else "that worker"
+            process = "the server" if worker == context.commit_loop.gateway.built_in else "that worker"
             return [
                 f"jobs on {worker} run under {unmet}, since {process} was started so and the system does not "
                 f"let it undo that; start {process} again from a shell without it"
@@ -145,7 +142,7 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
     """Checks a workflow and gives its first commands. Nothing is stored."""
     validated_jobs = submit_job.validated_jobs(context.commit_loop, context.caller, data)
     submission = Submission(context.commit_loop, context.caller, validated_jobs)
-    context.commit_loop.core.admission.check_submit(submission.event)
+    context.commit_loop.view.check_submit(submission.event)
     previews = []
     for step, validated in validated_jobs.items():
         program, indices = validated.program, Indices(validated.program.array or [(0, 1, 1)])
@@ -230,11 +227,11 @@ async def keys(context: RequestContext, id: str, data: Typed) -> Count:
     commit_loop, (target,) = context.commit_loop, _own(context, [id])
     runs = [
         run
-        for task_range in commit_loop.core.tasks.find(target)[:1]
-        if (run := commit_loop.core.runs.by_range.get(task_range))
+        for task_range in commit_loop.view.task_ranges(target)[:1]
+        if (run := commit_loop.view.run_of(task_range))
     ]
-    for run in (runs := [run for run in runs if run.attempt.worker in commit_loop.sessions.open]):
-        commit_loop.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
+    for run in (runs := [run for run in runs if run.attempt.worker in commit_loop.gateway.sessions.open]):
+        commit_loop.gateway.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
         commit_loop.watchers.notify([target.job])
     return Count(len(runs))
 
@@ -263,14 +260,14 @@ async def _change(
 
     def step() -> tuple[list[Target], int]:
         targets = _own(context, ids)
-        live = sum(bool(commit_loop.core.tasks.find(target)) for target in targets)
+        live = sum(bool(commit_loop.view.task_ranges(target)) for target in targets)
         commit_loop.apply(event(targets))
         return targets, live
 
     targets, live = await commit_loop.transact(step)
     # A task in a worker's window could still start. The answer waits until the worker has given it back.
     with commit_loop.watchers.watch(jobs := {target.job for target in targets}) as watch:
-        while commit_loop.core.recalling(jobs) and await watch.changes(_RECALL_S):
+        while commit_loop.view.recalling(jobs) and await watch.changes(_RECALL_S):
             pass
     return Count(live)
 

@@ -15,7 +15,8 @@ from dibs.model.jobs.spec import Workflow
 from dibs.model.records import JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.escaping import quote_short
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.api.principal import Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import upstream_outputs
 from dibs.server.jobs import validate
 from dibs.server.jobs.validate import ValidatedJob
@@ -160,7 +161,7 @@ class Submission:
                         f"so they cannot be paired"
                     )
             after.append((kind, upstream))
-        claim = self._commit_loop.core.claims.live.get(validated.scheduling.claim or 0)
+        claim = self._commit_loop.view.claims.get(validated.scheduling.claim or 0)
         if claim and claim.site:
             validated = remote_jobs.portable(validated)
         validated, note = upstream_outputs.arrange(

@@ -22,7 +22,7 @@ from dibs.model.states import After
 from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
-from dibs.server.engine.commit_loop import Principal
+from dibs.server.api.principal import Principal
 from dibs.server.files import validate
 from dibs.system import clock, process_limits
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from dibs.core.events import Target
-from dibs.core.explain.explain import explain
 from dibs.model.errors import NotFoundError
 from dibs.model.jobs.notifications import Delivery, DeliveryState
 from dibs.model.protocol.worker_messages import Files
@@ -14,6 +13,7 @@ from dibs.model.states import After, Kind, Reason, State
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import format_duration
 from dibs.server.api.ids import task_id
+from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
     AttemptView,
     FailureGroup,
@@ -25,7 +25,7 @@ from dibs.server.api.schemas import (
     WebhookView,
     WhyView,
 )
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
@@ -114,7 +114,7 @@ class JobViews:
         job = entry.job
         if entry.state is State.FAILED:
             task_range = self._queries.first_failure(job.id)
-        elif live := self._commit_loop.core.tasks.jobs.get(job.id):
+        elif live := self._commit_loop.view.jobs.get(job.id):
             task_range = live.task_ranges[-1]
         else:
             task_range = self._queries.task_range(job.id, job.size - 1)
@@ -217,13 +217,9 @@ class JobViews:
         return WebhookView(host_of(url), call.state, call.tries, call.detail, moment(call.due_at))
 
     def _yield_at(self, target: Target) -> int | None:
-        core = self._commit_loop.core
-        if not core.claims.live:
-            return None
-        runs = filter(None, map(core.runs.by_range.get, core.tasks.find(target)[:_RANGES_SEARCHED]))
-        return min(
-            (run.deadline for run in runs if run.deadline < run.own_end(run.task_range.spec)), default=None
-        )
+        view = self._commit_loop.view
+        task_ranges = view.task_ranges(target)[:_RANGES_SEARCHED] if view.claims else ()
+        return min(filter(None, map(view.must_yield_at, task_ranges)), default=None)
 
     def notes(self, view: JobView) -> list[str]:
         """What a submitter should hear at once of what is in a job's way."""
@@ -231,7 +227,7 @@ class JobViews:
         if (yield_at := self._yield_at(target)) and not view.lease:
             fate = "its booking ends" if view.booking else "a booking needs its room"
             return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
-        booking = self._commit_loop.core.claims.live.get(int(view.booking or 0))
+        booking = self._commit_loop.view.claims.get(int(view.booking or 0))
         if booking and 1000 * (view.time_s or 0) > (length_ms := booking.end - booking.start):
             return [
                 f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
@@ -279,27 +275,24 @@ class JobViews:
 
     def _pending(self, target: Target) -> list[TaskRange]:
         """The first span in each state before running."""
-        tasks, firsts = self._commit_loop.core.tasks, dict[State, TaskRange]()
-        job = tasks.jobs.get(target.job)
-        task_ranges = job.task_ranges if job and target.position is None else tasks.find(target)
+        view, firsts = self._commit_loop.view, dict[State, TaskRange]()
+        job = view.jobs.get(target.job)
+        task_ranges = job.task_ranges if job and target.position is None else view.task_ranges(target)
         for task_range in islice(task_ranges, _RANGES_SEARCHED):
             firsts.setdefault(task_range.state, task_range)
         return [firsts[state] for state in _PENDING if state in firsts]
 
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
         if counts[State.RUNNING]:
-            return self._commit_loop.core.stall_of(target)
+            return self._commit_loop.view.output_stall(target)
         if not (pending := self._pending(target)):
             return None
-        task_range, core = pending[0], self._commit_loop.core
+        task_range, view = pending[0], self._commit_loop.view
         if not task_range.in_lane or task_range.spec.max_running:
-            return explain(core, task_range, self._now, briefly=True).short
-        key = (
-            task_range.spec,
-            core.tasks.queue_of(task_range.spec).lanes[task_range.spec].head is task_range,
-        )
+            return view.why(task_range, self._now, briefly=True).short
+        key = task_range.spec, view.is_head(task_range)
         if key not in self._short:
-            self._short[key] = explain(core, task_range, self._now, briefly=True).short
+            self._short[key] = view.why(task_range, self._now, briefly=True).short
         return self._short[key]
 
     def why(self, target: Target) -> WhyView:
@@ -313,11 +306,11 @@ class JobViews:
                 view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
-        if stall := self._commit_loop.core.stall_of(target):
+        if stall := self._commit_loop.view.output_stall(target):
             view.reasons.append(f"But {stall}.")
         for task_range in pending:
             offset = 0 if target.position is None else target.position - task_range.first
-            why = explain(self._commit_loop.core, task_range, self._now, offset=offset)
+            why = self._commit_loop.view.why(task_range, self._now, offset=offset)
             view.reasons += why.reasons
             view.hints += why.hints
             view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]

@@ -13,7 +13,7 @@ from dibs.system.home import STREAMS, TIMES, Home, log_path
 async def logs(home: Home, leader: LeaderServices, worker: str) -> bool:
     """False, or an OutOfReachError, if the worker does not answer. Most were copied as they were written."""
     after = 0
-    while kept := await leader.links.ask(worker, ListKept(after)):
+    while kept := await leader.questions.ask(worker, ListKept(after)):
         if not kept.jobs or kept.jobs[-1] <= after:
             return True
         for job in kept.jobs:

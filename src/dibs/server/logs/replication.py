@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from dibs.core.events import Joined, Reported
 from dibs.model.errors import DibsError
-from dibs.model.protocol.packets import ReadLog
-from dibs.model.records import Attempt, AttemptKey, display_name
-from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.sessions import WorkerEvent
-from dibs.server.engine.worker_links import Links
+from dibs.model.protocol.packets import Answer, ReadLog
+from dibs.model.records import Attempt, AttemptKey, display_name, is_proxy
+from dibs.server.engine.commit_loop import Commit, CommitLoop
+from dibs.server.engine.worker_links import WorkerQuestions
+from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.system import background
 from dibs.system.home import LOG_FILES, Home, is_nearly_full, log_path, open_private
 
@@ -24,19 +24,23 @@ class OutOfReachError(DibsError):
 
 
 class LogReplicator:
-    def __init__(self, home: Home, commit_loop: CommitLoop, links: Links) -> None:
+    def __init__(
+        self, home: Home, commit_loop: CommitLoop, questions: WorkerQuestions, peers: PeerDirectory
+    ) -> None:
         self._home = home
         self._commit_loop = commit_loop
-        self._links = links
+        self._questions = questions
+        self._peers = peers
         self._wanted: dict[AttemptKey, str] = {}
         self._copying: set[asyncio.Task[None]] = set()
+        commit_loop.subscribe(self._on_commit)
 
     async def read(self, attempt: Attempt, user: str, stream: str, offset: int) -> AsyncIterator[bytes]:
         """What the log holds now, from an offset. Stopping there keeps one stream from hiding the other."""
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
         path = log_path(self._home.logs, attempt.key, stream)
         # A log is made only once there is output. That of someone who has attached is the worker's to read.
-        here = attempt.worker == self._commit_loop.built_in
+        here = attempt.worker == self._commit_loop.gateway.built_in
         if not (
             original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
         ):
@@ -48,7 +52,7 @@ class LogReplicator:
                 yield data
         end = whole
         while not original and (end is None or offset < end):
-            answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, offset))
+            answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, offset))
             if answer is None and whole is not None:
                 raise OutOfReachError(
                     f"the rest of the output is on {display_name(attempt.worker)}, which does not answer",
@@ -65,21 +69,24 @@ class LogReplicator:
         """Of the log as it is now, without copying it."""
         if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
             return int(whole)
-        if attempt.worker == self._commit_loop.built_in:
+        if attempt.worker == self._commit_loop.gateway.built_in:
             return _size(log_path(self._home.logs, attempt.key, stream))
-        answer = await self._links.ask(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
+        answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
         return answer.size if answer else _size(log_path(self._home.copies, attempt.key, stream))
 
-    def notice(self, event: WorkerEvent) -> None:
-        if isinstance(event, Joined | Reported) and event.report.results:
-            name = event.machine.name if isinstance(event, Joined) else event.worker
-            results = event.report.results
-            self.want(
-                name, [one.key for one in results if one.outcome.stdout_bytes or one.outcome.stderr_bytes]
-            )
+    async def _read_remote(self, worker: str, asked: ReadLog) -> Answer | None:
+        return await (self._peers.read_log(asked) if is_proxy(worker) else self._questions.ask(worker, asked))
+
+    def _on_commit(self, commit: Commit) -> None:
+        for event in commit.worker_events:
+            if isinstance(event, Joined | Reported) and (results := event.report.results):
+                name = event.machine.name if isinstance(event, Joined) else event.worker
+                self.want(
+                    name, [one.key for one in results if one.outcome.stdout_bytes or one.outcome.stderr_bytes]
+                )
 
     def want(self, worker: str, keys: list[AttemptKey]) -> None:
-        if keys and worker != self._commit_loop.built_in:
+        if keys and worker != self._commit_loop.gateway.built_in:
             self._wanted.update(dict.fromkeys(keys, worker))
             self._commit_loop.watchers.notify({key[0] for key in keys})
             if len(self._copying) < _AT_A_TIME:
@@ -101,7 +108,9 @@ class LogReplicator:
 
     async def catch_up(self, attempt: Attempt, user: str, stream: str) -> int:
         """Copies what is missing, and gives the size of the log."""
-        folder = self._home.logs if attempt.worker == self._commit_loop.built_in else self._home.copies
+        folder = (
+            self._home.logs if attempt.worker == self._commit_loop.gateway.built_in else self._home.copies
+        )
         offset = _size(log_path(folder, attempt.key, stream))
         async for data in self.read(attempt, user, stream, offset):
             offset += len(data)

@@ -77,9 +77,9 @@ class LogStream:
     def _look(self, position: int) -> tuple[int, TaskRange]:
         """How many attempts stand for a task, and the span that holds it."""
         self._entry()
-        task_range, core = (
+        task_range, view = (
             self._commit_loop.store.queries.task_range(self._job, position),
-            self._commit_loop.core,
+            self._commit_loop.view,
         )
         if task_range.source and task_range.outcome:
             return sum(
@@ -91,8 +91,7 @@ class LogStream:
             if task_range.source
             else task_range.attempts
         )
-        runs = filter(None, map(core.runs.by_range.get, core.tasks.find(Target(job, position))))
-        return made - any(run.attempt.key in run.worker.window for run in runs), task_range
+        return made - any(map(view.is_prefetched, view.task_ranges(Target(job, position)))), task_range
 
     async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
         cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
@@ -110,7 +109,7 @@ class LogStream:
                     pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
                     yield line
                     await asyncio.sleep(0)
-                if (stall := self._commit_loop.core.stall_of(Target(self._job, cursor.position))) not in (
+                if (stall := self._commit_loop.view.output_stall(Target(self._job, cursor.position))) not in (
                     None,
                     said,
                 ):
@@ -158,7 +157,7 @@ class LogStream:
                 return
             except OutOfReachError:
                 # A worker that is not yet lost may only be finding a new leader.
-                sessions = self._commit_loop.sessions
+                sessions = self._commit_loop.gateway.sessions
                 if not (
                     sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
                 ):

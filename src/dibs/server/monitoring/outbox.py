@@ -22,7 +22,7 @@ class OutboxWriter:
             from dibs.server.monitoring.trace_export import Exporter
 
             self._exporter = Exporter(process, commit_loop)
-        commit_loop.on_write.append(self._note)
+        commit_loop.add_writer(self._note)
 
     def close(self) -> None:
         if self._webhooks:

@@ -11,7 +11,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 import dibs
-from dibs.core.scheduler import Scheduler
+from dibs.core.view import (
+    SchedulerView,
+)
 from dibs.model.records import JobRecord
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.model.states import ENDED, LIVE_CLAIM, Kind, Reason, State
@@ -52,9 +54,9 @@ async def render(process: ServerProcess) -> bytes:
         ),
     ]
     if leader:
-        core = leader.commit_loop.core
-        families += [*_queue(core), *_fleet(core), *_history(leader.commit_loop.counters)]
-        tasks = await _count_tasks(list(core.tasks.jobs.values()))
+        view = leader.commit_loop.view
+        families += [*_queue(view), *_fleet(view), *_history(leader.commit_loop.counters)]
+        tasks = await _count_tasks(list(view.jobs.values()))
         families.append(_by(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks))
     registry = CollectorRegistry()
     registry.register(_Collected(families))
@@ -83,19 +85,19 @@ def _by(
     return family
 
 
-def _queue(core: Scheduler) -> Iterator[Metric]:
-    now, lanes = clock.now(), (*core.queue.lanes.values(), *core.tasks.unprepared.lanes.values())
-    oldest = min((lane.head.queued_at for lane in lanes if lane.heap), default=now)
+def _queue(view: SchedulerView) -> Iterator[Metric]:
+    now = clock.now()
+    oldest = view.oldest_queued_at() or now
     yield GaugeMetricFamily(
         "dibs_longest_wait_seconds", "The longest wait of a head of the queue.", max(0, now - oldest) / 1000
     )
-    yield GaugeMetricFamily("dibs_jobs", "Jobs that have not ended.", len(core.tasks.jobs))
-    kinds = Counter[str](claim.kind for claim in core.claims.live.values() if claim.state in LIVE_CLAIM)
+    yield GaugeMetricFamily("dibs_jobs", "Jobs that have not ended.", len(view.jobs))
+    kinds = Counter[str](claim.kind for claim in view.claims.values() if claim.state in LIVE_CLAIM)
     yield _by(GaugeMetricFamily, "dibs_claims", "Claims that have not ended.", "kind", Kind, kinds)
 
 
-def _fleet(core: Scheduler) -> Iterator[Metric]:
-    workers = core.fleet.workers.values()
+def _fleet(view: SchedulerView) -> Iterator[Metric]:
+    workers = view.workers.values()
     states = Counter(map(worker_state, workers))
     yield _by(GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states)
     for resource, (name, what) in _ROOM.items():

@@ -45,7 +45,7 @@ async def metrics(context: RequestContext) -> bytes:
 
 async def _probe(leader: LeaderServices, worker: str) -> WorkerVitals:
     began = clock.now()
-    if (answer := await leader.links.ask(worker, Probe())) is None:
+    if (answer := await leader.questions.ask(worker, Probe())) is None:
         return WorkerVitals(worker, None, None)
     return WorkerVitals(worker, answer.version, clock.offset_ms(answer.now, began) / 1000)
 
@@ -54,10 +54,12 @@ async def _probe(leader: LeaderServices, worker: str) -> WorkerVitals:
 async def vitals(context: RequestContext) -> Vitals:
     """The clocks and versions of the server and its workers. Each worker is given 5 s to answer."""
     process, leader, nats_up, workers = context.process, context.process.leading, None, []
-    if leader and (heard_at := leader.commit_loop.link_heard_at) is not None:
-        nats_up = clock.steady() - heard_at <= 3 * leader.commit_loop.pulse_ms
+    if leader and (heard_at := leader.commit_loop.outages.link_proved_at) is not None:
+        nats_up = clock.steady() - heard_at <= 3 * leader.commit_loop.outages.pulse_ms
     if leader and not (context.token and context.token.role is Role.WORKER):
-        workers = await asyncio.gather(*(_probe(leader, name) for name in leader.commit_loop.sessions.open))
+        workers = await asyncio.gather(
+            *(_probe(leader, name) for name in leader.commit_loop.gateway.sessions.open)
+        )
     free = shutil.disk_usage(process.home.path).free
     return Vitals(
         dibs.__version__, PROTOCOL, rfc3339(clock.now()), free, nats_up, process.tracing_trouble, workers

@@ -25,7 +25,7 @@ from dibs.server.claims.views import amounts
 from dibs.server.fleet.schemas import Removal
 from dibs.server.jobs.views import moment
 from dibs.server.peers.outbound import planner
-from dibs.server.peers.outbound.registry import Contact
+from dibs.server.peers.outbound.directory import Contact
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
@@ -138,11 +138,7 @@ async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> G
     )
 
     def own() -> list[OfferView]:
-        return (
-            lease_routes.own_offers(context, spec)
-            if context.commit_loop.core.fleet.least_grant(shape)
-            else []
-        )
+        return lease_routes.own_offers(context, spec) if context.commit_loop.view.could_hold(shape) else []
 
     async def theirs(contact: Contact) -> list[OfferView]:
         site, told = (

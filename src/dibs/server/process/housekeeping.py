@@ -34,7 +34,7 @@ async def keep_sweeping(leader: LeaderServices) -> None:
         swept: set[str] = set()
         for _ in range(int(_SWEEP_S / _LOOK_S)):
             await asyncio.sleep(_LOOK_S)
-            for worker in leader.commit_loop.sessions.open.keys() - swept:
+            for worker in leader.commit_loop.gateway.sessions.open.keys() - swept:
                 with suppress(StoreError):
                     await _sweep(leader, worker)
                 swept.add(worker)
@@ -43,12 +43,12 @@ async def keep_sweeping(leader: LeaderServices) -> None:
 async def _sweep(leader: LeaderServices, worker: str) -> None:
     """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
     store, after = leader.commit_loop.store, 0
-    while kept := await leader.links.ask(worker, ListKept(after)):
+    while kept := await leader.questions.ask(worker, ListKept(after)):
         existing = store.queries.existing(kept.jobs) if kept.jobs else set()
         jobs = [job for job in kept.jobs if job not in existing]
         leases = [] if after else [lease for lease in kept.leases if _long_over(store, lease)]
         if jobs or leases:
-            await leader.links.ask(worker, Forget(jobs, leases=leases))
+            await leader.questions.ask(worker, Forget(jobs, leases=leases))
         if not kept.jobs or kept.jobs[-1] <= after:
             return
         after = kept.jobs[-1]
@@ -79,17 +79,20 @@ async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
         while jobs := await delete_jobs(jobs[-1]):
             count += len(jobs)
             await asyncio.to_thread(_remove_job_logs, home, jobs)
-    for job in [job.id for job in commit_loop.core.tasks.jobs.values() if job.task_ranges[0].spec.recurs]:
+    for job in [job.id for job in commit_loop.view.jobs.values() if job.task_ranges[0].spec.recurs]:
         while keys := await transact(partial(pruning.attempts, job, ended_by)):
             await asyncio.to_thread(_remove_attempt_logs, home, keys)
             await asyncio.gather(
-                *(leader.links.ask(name, Forget(attempts=keys)) for name in commit_loop.sessions.open)
+                *(
+                    leader.questions.ask(name, Forget(attempts=keys))
+                    for name in commit_loop.gateway.sessions.open
+                )
             )
     await transact(partial(pruning.claims, min(ended_by, commit_loop.now - _KEPT_MS)))
     await transact(partial(commit_loop.store.peers.prune_joints, min(ended_by, commit_loop.now - _KEPT_MS)))
     await transact(pruning.leftovers)
     await leader.files.collect()
-    await asyncio.gather(*(_sweep(leader, worker) for worker in commit_loop.sessions.open))
+    await asyncio.gather(*(_sweep(leader, worker) for worker in commit_loop.gateway.sessions.open))
     return count
 
 

@@ -8,16 +8,16 @@ from functools import partial
 
 from dibs.core.events import Joined
 from dibs.link import unix
-from dibs.server.engine import selector as selecting
-from dibs.server.engine.commit_loop import CommitLoop
-from dibs.server.engine.selector import Selector
-from dibs.server.engine.sessions import WorkerEvent
-from dibs.server.engine.worker_links import Links
+from dibs.server.engine.commit_loop import Commit, CommitLoop
+from dibs.server.engine.selector import Selector, check_installed
+from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
+from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files import store as files
 from dibs.server.files.result_cache import ResultCache
 from dibs.server.files.store import FileStore
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.logs.replication import LogReplicator
+from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.server.peers.outbound.registry import Peers
 from dibs.server.process import housekeeping
 from dibs.server.process.bootstrap import Bootstrap
@@ -53,7 +53,7 @@ class Leader:
         self._cancel_first = cancel_first
         self._blobs = files.backend(process.home, process.settings.file_store)
         if process.settings.policy.selector:
-            selecting.check_installed(process.settings.policy.selector)
+            check_installed(process.settings.policy.selector)
         self.worker_joined = asyncio.Event()
 
     @asynccontextmanager
@@ -70,12 +70,9 @@ class Leader:
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
             process.token_cache.replace(store.access.tokens())
-            commit_loop = CommitLoop(store, process.settings, timers := _LoopTimers(), on_fatal)
-            commit_loop.name, commit_loop.built_in, commit_loop.sessions.servers = (
-                process.name,
-                process.worker,
-                process.servers,
-            )
+            links, timers = WorkerLinks(process.worker, process.token_cache), _LoopTimers()
+            commit_loop = CommitLoop(process.name, store, process.settings, timers, links, on_fatal)
+            commit_loop.subscribe(self._note_built_in_worker)
             if (
                 process.settings.webhook_hosts
                 or process.settings.otlp_endpoint
@@ -84,16 +81,17 @@ class Leader:
                 from dibs.server.monitoring.outbox import OutboxWriter
 
                 stack.callback(OutboxWriter(process, commit_loop).close)
-            links = Links(commit_loop, process.token_cache)
             selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
-            replicator, stored = (
-                LogReplicator(process.home, commit_loop, links),
-                FileStore(commit_loop, self._blobs),
-            )
-            peers = Peers(process.home, commit_loop, timers, stored, replicator)
+            questions, directory = WorkerQuestions(links, commit_loop.gateway.sessions), PeerDirectory(store)
+            replicator = LogReplicator(process.home, commit_loop, questions, directory)
+            listener = WorkerListener(links, process.token_cache, commit_loop, questions, replicator)
+            listener.announce(process.servers)
+            stored = FileStore(commit_loop, self._blobs)
+            peers = Peers(process.home, commit_loop, timers, stored, replicator, directory)
             stack.callback(peers.close)
-            links.ask_proxy = peers.read_log
-            leader = LeaderServices(commit_loop, links, replicator, stored, selector, peers, valid)
+            leader = LeaderServices(
+                commit_loop, listener, questions, replicator, stored, selector, peers, valid
+            )
             try:
                 if self._cancel_first:
                     await commit_loop.cancel_everything()
@@ -107,22 +105,19 @@ class Leader:
                 process.leader = None
                 await commit_loop.close()
 
-    async def _connect(self, leader: LeaderServices, stack: ExitStack) -> None:
-        process, links = self._process, leader.links
-
-        def heard(event: WorkerEvent) -> None:
-            leader.replicator.notice(event)
-            leader.files.notice(event)
-            if isinstance(event, Joined) and event.machine.name == process.worker:
+    def _note_built_in_worker(self, commit: Commit) -> None:
+        for event in () if self.worker_joined.is_set() else commit.worker_events:
+            if isinstance(event, Joined) and event.machine.name == self._process.worker:
                 self.worker_joined.set()
 
-        leader.commit_loop.on_heard, links.on_grew = heard, leader.replicator.want
+    async def _connect(self, leader: LeaderServices, stack: ExitStack) -> None:
+        process, listener = self._process, leader.listener
         stack.callback(leader.replicator.close)
-        stack.callback(links.close)
+        stack.callback(listener.close)
         stack.callback(unix.remove, process.home.worker_socket)
-        listener = unix.listen(process.home.worker_socket)
+        sock = unix.listen(process.home.worker_socket)
         stack.callback(
-            (await asyncio.get_running_loop().create_unix_server(links.accept, sock=listener)).close
+            (await asyncio.get_running_loop().create_unix_server(listener.accept, sock=sock)).close
         )
 
         def keep_running(what: str, work: Callable[[], Awaitable[object]]) -> None:
@@ -144,5 +139,5 @@ class Leader:
                 ]
 
             tls = trusting(self._bootstrap.certificate)
-            for serve in (links.use_nats, PeerListener(process, leader).run):
+            for serve in (listener.use_nats, PeerListener(process, leader).run):
                 keep_running("serving on NATS", partial(serve, addresses, self._bootstrap.nats_secret, tls))

@@ -71,7 +71,7 @@ class ServerLifecycle:
             if founded.listener:
                 await http.listen(founded.listener, founded.tls)
             if process.leader and self._nats_server:
-                await _in_time(process.leader.links.nats_up, "NATS", home)
+                await _in_time(process.leader.listener.nats_up, "NATS", home)
             if process.leader and not process.settings.no_worker:
                 await _in_time(leader.worker_joined, "the built-in worker", home)
             self._stack.callback(unix.remove, home.api_socket)
@@ -147,8 +147,8 @@ class ServerLifecycle:
             process.token_cache.replace(
                 process.leader.commit_loop.store.access.tokens() if process.leader else tokens
             )
-        if process.leader and servers != process.leader.commit_loop.sessions.servers:
-            process.leader.links.announce(servers)
+        if process.leader and servers != process.leader.commit_loop.gateway.sessions.servers:
+            process.leader.listener.announce(servers)
 
 
 async def _follow(leader_election: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:

@@ -8,10 +8,12 @@ from dibs.config.settings import Settings
 from dibs.model.access.roles import Server, Token
 from dibs.model.access.tokens import ParsedToken
 from dibs.model.errors import NotAllowedError, UnreachableError
+from dibs.server.api.principal import Principal
 from dibs.server.api.token_cache import TokenCache
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.selector import Selector
-from dibs.server.engine.worker_links import Links
+from dibs.server.engine.worker_links import WorkerQuestions
+from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.store import FileStore
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.outbound.registry import Peers
@@ -24,7 +26,8 @@ class LeaderServices:
     """One spell of leading the site."""
 
     commit_loop: CommitLoop
-    links: Links
+    listener: WorkerListener
+    questions: WorkerQuestions
     replicator: LogReplicator
     files: FileStore
     selector: Selector | None

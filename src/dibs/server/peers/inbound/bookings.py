@@ -6,7 +6,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.core.events import Book, EndClaims
-from dibs.core.workers.worker import WorkerState
+from dibs.core.view import (
+    Worker,
+)
 from dibs.model import labels, limits
 from dibs.model.access.roles import Token
 from dibs.model.errors import BusyError, DibsError, InvalidError, StoreError
@@ -46,11 +48,11 @@ class Rights(Struct, frozen=True):
         shape = validate.shape(needs, self.user, commit_loop.settings)
         return replace(shape, require=labels.normalised((*shape.require, *self.require)))
 
-    def may_use(self, worker: WorkerState) -> bool:
+    def may_use(self, worker: Worker) -> bool:
         return worker.matches(Shape((), require=self.require, user=self.user))
 
 
-def host_of(worker: WorkerState) -> PeerWorker:
+def host_of(worker: Worker) -> PeerWorker:
     gpus = tuple(Gpu(device.id, device.mem_bytes) for device in worker.machine.devices)
     return PeerWorker(worker.name, gpus, worker.machine.labels)
 
@@ -64,7 +66,7 @@ def recall(commit_loop: CommitLoop, token: str) -> None:
 
 
 def has_room(commit_loop: CommitLoop, token: str) -> bool:
-    return any(loan.booking in commit_loop.core.claims.live for loan in commit_loop.store.peers.loans(token))
+    return any(loan.booking in commit_loop.view.claims for loan in commit_loop.store.peers.loans(token))
 
 
 class PeerBookings:
@@ -103,11 +105,11 @@ class PeerBookings:
         return None if full else PeerBooking(token, ref, 0, Verb.DROP)
 
     def _live(self, claim_id: int | None) -> Claim | None:
-        claim = self._commit_loop.core.claims.live.get(claim_id or 0)
+        claim = self._commit_loop.view.claims.get(claim_id or 0)
         return claim if claim and claim.state in LIVE_CLAIM else None
 
     def _place(self, claim: Claim) -> Place:
-        host = host_of(self._commit_loop.core.claims.worker_of(claim))
+        host = host_of(self._commit_loop.view.worker_of(claim))
         return Place(host, claim.grant, claim.start, claim.end)
 
     def _standing(self, loan: PeerBooking) -> Standing:
@@ -142,7 +144,7 @@ class PeerBookings:
         if rights.expires_at and wish.end > rights.expires_at:
             raise InvalidError("it would outlast the token of this peer")
         shape = rights.shape(commit_loop, written(wish.shape)) if rights.token else wish.shape
-        for name in dict(shape.amounts).keys() & commit_loop.core.fleet.pools_left.keys():
+        for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
             raise InvalidError(f"{name} belongs to the whole site, and a booking holds room on one worker")
         return replace(
             like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
@@ -190,7 +192,7 @@ class PeerBookings:
 
     def _find(self, wish: Claim) -> Claim:
         now = self._commit_loop.now
-        answer = self._commit_loop.core.planner(now).find(replace(wish, start=max(now, wish.start)))
+        answer = self._commit_loop.view.planner(now).find(replace(wish, start=max(now, wish.start)))
         if answer.booking is None or answer.booking.start > max(now, wish.start):
             raise BusyError(answer.cause or "the room is taken")
         return replace(answer.booking, start=wish.start, end=wish.end)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from dibs.core.workers.worker import WorkerState
+from dibs.core.view import (
+    Worker,
+)
 from dibs.model.protocol.peer_messages import (
     Busy,
     Page,
@@ -31,7 +33,7 @@ class Publisher:
         self._first = self._count = next(counter)
         self._pages: dict[str, tuple[int, Page | None]] = {}
         """Each with the count at which it last changed. None is a worker that has gone."""
-        self._seen: dict[str, tuple[WorkerState, int]] = {}
+        self._seen: dict[str, tuple[Worker, int]] = {}
 
     def calendar(self, since: Version | None) -> PeerCalendar:
         self._update()
@@ -41,7 +43,7 @@ class Publisher:
         pages = {
             name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
         }
-        quota = commit_loop.core.shares.quota(self._rights.user).most
+        quota = commit_loop.view.quota(self._rights.user).most
         return PeerCalendar(
             (commit_loop.store.epoch, self._count),
             since,
@@ -54,7 +56,7 @@ class Publisher:
 
     def _charged(self) -> list[Busy]:
         wish = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
-        held = self._commit_loop.core.planner(self._commit_loop.now).charged(wish, spared=self._refs())
+        held = self._commit_loop.view.planner(self._commit_loop.now).charged(wish, spared=self._refs())
         return [Busy(start, end, _plain(grant)) for start, end, grant in held]
 
     def _refs(self) -> dict[int, str]:
@@ -62,7 +64,7 @@ class Publisher:
         return {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
 
     def _update(self) -> None:
-        workers = self._commit_loop.core.fleet.workers
+        workers = self._commit_loop.view.workers
         seen, self._seen = self._seen, {name: (worker, worker.version) for name, worker in workers.items()}
         if seen == self._seen:
             return
@@ -76,7 +78,7 @@ class Publisher:
     def offers(self, needs: Needs, now: int) -> PeerOffers:
         commit_loop, rights = self._commit_loop, self._rights
         shape = rights.shape(commit_loop, needs)
-        if not commit_loop.core.fleet.least_grant(
+        if not commit_loop.view.could_hold(
             shape
         ):  # The usual refusal would describe workers that are not lent.
             return PeerOffers([])
@@ -90,19 +92,19 @@ class Publisher:
                     one.grant,
                     one.until,
                 )
-                for one in commit_loop.core.leases.offers(wish, now)
+                for one in commit_loop.view.offers(wish, now)
             ]
         )
 
     def leases(self) -> PeerLeases:
-        claims = self._commit_loop.core.claims
+        view = self._commit_loop.view
         return PeerLeases(
             [
-                SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, claims.end_of(one))
-                for one in map(claims.live.__getitem__, claims.open)
+                SeenLease(one.id, one.worker or "", one.grant, one.start, one.expires_at, view.end_of(one))
+                for one in view.claims.values()
                 if one.kind is Kind.LEASE
                 and one.state is ClaimState.ACTIVE
-                and self._rights.may_use(claims.worker_of(one))
+                and self._rights.may_use(view.worker_of(one))
             ]
         )
 
@@ -111,7 +113,7 @@ def _plain(grant: Amounts) -> Amounts:
     return tuple(pair for pair in grant if not pair[0].startswith(KIND))
 
 
-def _page(worker: WorkerState, refs: dict[int, str]) -> Page:
+def _page(worker: Worker, refs: dict[int, str]) -> Page:
     busy = []
     for run in worker.runs.values():
         grace_ms = run.task_range.spec.grace_ms if run.task_range.spec.preemptible else None

@@ -18,7 +18,8 @@ from dibs.model.protocol.peer_messages import (
 from dibs.model.records import Outcome
 from dibs.model.states import ENDED, LIVE_CLAIM, Reason
 from dibs.model.text.escaping import check_packed
-from dibs.server.engine.commit_loop import CommitLoop, Principal
+from dibs.server.api.principal import Principal
+from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files.store import FileStore
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import submit
@@ -63,7 +64,7 @@ class PeerJobs:
 
     def _booking(self, asked: RunAttempt) -> int | None:
         loan = self._peer_table.loan(self._token, asked.ref)
-        claim = self._commit_loop.core.claims.live.get((loan and loan.booking) or 0)
+        claim = self._commit_loop.view.claims.get((loan and loan.booking) or 0)
         return claim.id if claim and claim.state in LIVE_CLAIM else None
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
@@ -72,10 +73,10 @@ class PeerJobs:
             self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
 
     def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
-        core, (job,) = self._commit_loop.core, self._known(asked) or (None,)
-        if not job or not (task_ranges := core.tasks.find(target := Target(job))):
+        view, (job,) = self._commit_loop.view, self._known(asked) or (None,)
+        if not job or not (task_ranges := view.task_ranges(target := Target(job))):
             return None
-        run = core.runs.by_range.get(task_ranges[0])
+        run = view.run_of(task_ranges[0])
         if asked.stop or self._outcome(job):  # The coordinator decides whether there is a second attempt.
             return None if run and run.attempt.stop is Reason.CANCELLED else Cancel([target])
         if asked.limit_ms and asked.limit_ms != task_ranges[0].spec.limit_ms:

@@ -61,7 +61,7 @@ async def add(
     def begin() -> tuple[str, list[str]]:
         for validated in drafted.values():
             validated.scheduling = replace(validated.scheduling, claim=None)
-            commit_loop.core.admission.check_priority(
+            commit_loop.view.check_priority(
                 validated.scheduling.user, validated.scheduling.priority, context.caller.admin
             )
         warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, drafted))
@@ -96,7 +96,7 @@ async def extend(
         times, wishes = Times(When(), commit_loop.now), {}
         times.extended(booking, extension)
         for part in (joint := _at_rest(context, booking)).live:
-            claim = commit_loop.core.claims.live[part.claim or 0]
+            claim = commit_loop.view.claims[part.claim or 0]
             end = claim.end if joint.workflow and claim.id != booking.id else times.extended(claim, extension)
             wishes[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
         context.leader.peers.coordinator.change(joint, wishes)
@@ -115,9 +115,7 @@ async def cancel(context: RequestContext, booking: Claim) -> None:
 
 def _at_rest(context: RequestContext, booking: Claim) -> MultiSiteBooking:
     joint = joint_of(context, booking)
-    if not joint.at_rest or any(
-        part.claim not in context.commit_loop.core.claims.live for part in joint.live
-    ):
+    if not joint.at_rest or any(part.claim not in context.commit_loop.view.claims for part in joint.live):
         raise BusyError(
             f"its last change has yet to reach {joint.silent or 'every site'}", "see dibs peer ls"
         )

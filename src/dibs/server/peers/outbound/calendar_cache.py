@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from dibs.core.scheduler import Scheduler
+from dibs.core.view import (
+    SchedulerView,
+)
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.model.policy import Policy, QueueLimits
 from dibs.model.protocol.peer_messages import (
     Busy,
     Page,
@@ -36,7 +37,7 @@ _BEAT_S = 1.0
 class Model(NamedTuple):
     """A core that has the peer's workers, to plan as it would."""
 
-    core: Scheduler
+    view: SchedulerView
     refs: dict[str, int]
     """The ids in it of this site's claims."""
     cleared_at: int
@@ -149,9 +150,7 @@ class CalendarCache:
                 snapshot.claims.append(one := claim(busy, US if busy.ref else "", name))
                 refs[busy.ref or ""] = one.id
                 cleared_at = cleared_at if busy.grace_ms is None else max(cleared_at, one.end)
-        core = Scheduler(now, Policy(), QueueLimits(), snapshot)
         charged = [claim(busy, US, None) for busy in self.spec.charged]
-        core.claims.live.update({one.id: one for one in charged})
-        for name, worker in core.fleet.workers.items():
-            worker.online = self.pages[name].known
-        return Model(core, refs, cleared_at)
+        online = {name for name, page in self.pages.items() if page.known}
+        view = SchedulerView.of_peer(now, snapshot, charged, online)
+        return Model(view, refs, cleared_at)

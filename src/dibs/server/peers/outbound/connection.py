@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from msgspec import Raw, ValidationError, convert, msgpack
 
@@ -39,13 +39,18 @@ class RevokedError(NotAllowedError):
     """The peer itself has said that it does not know the token."""
 
 
+class PeerEventListener(Protocol):
+    def on_message(self, told: Told) -> None:
+        """Takes a message that is not the answer to an `ask`."""
+
+    def on_revoked(self) -> None: ...
+
+
 class PeerConnection:
     def __init__(self, home: Home, peer: Peer) -> None:
         self.name = peer.name
         self.remote = Remote(home, peer.token)
         self.api = Connection(home, remote=self.remote)
-        self.on_told: Callable[[Told], None] = lambda told: None
-        self.on_revoked: Callable[[], None] = lambda: None
         self.trouble: str | None = None
         self.revoked = False
         self.heard_at: int | None = None
@@ -85,9 +90,9 @@ class PeerConnection:
             raise InvalidError("that site does not run NATS", "its server has to be started with --fleet")
         return addresses
 
-    async def run(self) -> None:
+    async def run(self, listener: PeerEventListener) -> None:
         """Runs until cancelled."""
-        pause_s = _FIRST_PAUSE_S
+        self._listener, pause_s = listener, _FIRST_PAUSE_S
         while True:
             try:
                 if not await self._use_any():
@@ -99,7 +104,7 @@ class PeerConnection:
                 if self.trouble != (trouble := printable(error.message[:500])):
                     log.warning("the peer %s: %s", self.name, trouble)
                     if isinstance(error, RevokedError):
-                        self.on_revoked()
+                        listener.on_revoked()
                 self.revoked = isinstance(error, RevokedError)
                 self.trouble, pause_s = trouble, min(2 * pause_s, _LAST_PAUSE_S)
             self._wanted.clear()
@@ -126,12 +131,12 @@ class PeerConnection:
     def _heard(self, subject: str, reply: PeerReply) -> None:
         self.heard_at = clock.now()
         if reply.id not in self._asked:
-            self.on_told(reply.told)
+            self._listener.on_message(reply.told)
         elif not (future := self._asked[reply.id][1]).done():
             future.set_result(reply)
 
     def tell(self, asked: Asked) -> None:
-        """Any answer goes to `on_told`."""
+        """Any answer goes to the listener that `run` was given."""
         self._send(PeerRequest(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
 
     def _send(self, request: PeerRequest) -> None:

@@ -20,7 +20,7 @@ from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
-from dibs.server.engine.commit_loop import CommitLoop, Timers
+from dibs.server.engine.commit_loop import Commit, CommitLoop, Timers
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 
@@ -48,7 +48,7 @@ class Coordinator:
         self._claims: set[int] = set()
         self._due_at = NEVER
         self._cancel: Callable[[], None] = lambda: None
-        commit_loop.after_commit.append(self._notice)
+        commit_loop.subscribe(self._on_commit)
         self._look_in(0)
 
     def begin(
@@ -98,8 +98,8 @@ class Coordinator:
 
         self._commit_loop.post(step, self._sent)
 
-    def _notice(self) -> None:
-        if not self._claims.isdisjoint(self._commit_loop.touched):
+    def _on_commit(self, commit: Commit) -> None:
+        if not self._claims.isdisjoint(commit.touched):
             self._look_in(0)
 
     def _look_in(self, delay_ms: int) -> None:
@@ -166,7 +166,7 @@ class Coordinator:
             part.answered = False
 
     def _claim(self, part: SiteBooking) -> Claim | None:
-        claims = self._commit_loop.core.claims.live
+        claims = self._commit_loop.view.claims
         return claims.get(part.claim or 0) or self._commit_loop.store.queries.claim(part.claim or 0)
 
     def _follow_claims(self, joint: MultiSiteBooking) -> None:
@@ -278,7 +278,7 @@ class Coordinator:
                 claim.start, claim.end, claim.expires_at = wish.start, wish.end, NEVER
                 claims.append(_placed(claim, part, part.held))
             else:
-                claims.append(commit_loop.core.claims.live[part.claim or 0])
+                claims.append(commit_loop.view.claims[part.claim or 0])
         series = claims[0].id if len(claims) > 1 else None
         commit_loop.apply(Book([replace(claim, series=series) for claim in claims]))
 

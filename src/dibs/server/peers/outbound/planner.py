@@ -7,7 +7,9 @@ from contextlib import ExitStack
 from msgspec.structs import replace
 
 from dibs.config.settings import Settings
-from dibs.core.claims.planner import SlotSearch
+from dibs.core.view import (
+    SlotSearch,
+)
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
@@ -63,19 +65,19 @@ class CandidateSite:
         self.skew_ms, self.refs = 0, dict[str, int]()
         self._now, self._cleared_at, self._until = now, 0, NEVER
         if self.own:
-            self.core, self.user, self.order = (
-                context.commit_loop.core,
+            self.view, self.user, self.order = (
+                context.commit_loop.view,
                 context.caller.user,
                 context.process.fingerprint.hex(),
             )
         else:
             contact = context.leader.peers.named(name)
-            (self.core, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
+            (self.view, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
             self._until = contact.copy.spec.until
             self.order, self.doubt = contact.line.remote.ticket.fingerprint.hex(), contact.copy.doubt
             self.skew_ms = contact.line.skew_ms
             self._settings = Settings(default_mem_bytes=contact.copy.spec.default_mem_bytes)
-        self.planner = self.core.planner(now + _LEAD_MS)
+        self.planner = self.view.planner(now + _LEAD_MS)
 
     def shape(self, shape: Shape) -> Shape:
         """As that site will read it."""
@@ -95,14 +97,14 @@ class CandidateSite:
 
     def check(self, wish: Claim) -> None:
         """Refuses what could never fit."""
-        if not self.doubt and (self.own or self.core.fleet.workers):
+        if not self.doubt and (self.own or self.view.workers):
             with error_context(f"at {self.name}"):
-                self.core.admission.check_needs(self.core.claims.spec(wish), may_borrow=False)
+                self.view.check_booking_needs(wish)
 
     def find(self, wish: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
             return SlotSearch(cause=f"{self.doubt}, so its room is unknown", unknown=True)
-        if not (self.own or self.core.fleet.workers):
+        if not (self.own or self.view.workers):
             return SlotSearch(cause=f"{self.name} lends this site no worker")
         answer = self.planner.find(wish, asap)
         if not answer.booking and wish.start <= self._now < (start := self._cleared_at):
@@ -112,7 +114,7 @@ class CandidateSite:
                 cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}"
             )
         if answer.booking is None:
-            held = f"held by {self.core.claims.named(answer.in_the_way)}" if self.own else "taken"
+            held = f"held by {self.view.name_holders(answer.in_the_way)}" if self.own else "taken"
             answer.cause = f"at {self.name}, " + (
                 answer.cause or f"the room is {held}" + ", with no end" * asap
             )
@@ -147,7 +149,7 @@ class MultiSitePlan:
             raise InvalidError("neither cron nor downtime can go with a peer")
         validate.check_label(spec.name)
         self._priority, start = validate.parse_priority(spec.priority), self._times.start()
-        commit_loop.core.admission.check_priority(caller.user, self._priority, caller.admin)
+        commit_loop.view.check_priority(caller.user, self._priority, caller.admin)
         if validated_jobs:
             self._steps(spec, validated_jobs, start)
             return self
@@ -165,7 +167,7 @@ class MultiSitePlan:
         commit_loop, wishes = self._context.commit_loop, []
         for part in joint.live:
             claim, candidate = (
-                commit_loop.core.claims.live[part.claim or 0],
+                commit_loop.view.claims[part.claim or 0],
                 self._candidate(part.site or commit_loop.name),
             )
             number = claim.id if candidate.own else candidate.refs.get(part.ref, 0)
@@ -223,7 +225,7 @@ class MultiSitePlan:
         answers, misfits, number = [], [], self._context.commit_loop.store.next_id() + len(self.found)
         for candidate in candidates:
             shape, length_ms = workflow_slots.size(
-                step, validated, candidate.shape(validated.scheduling.shape), candidate.core, candidate.user
+                step, validated, candidate.shape(validated.scheduling.shape), candidate.view, candidate.user
             )
             wish = replace(candidate.wish(shape, after, length_ms, number), name=step)
             try:

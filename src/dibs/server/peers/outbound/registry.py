@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
 from dibs.model.multi_site import Peer
-from dibs.model.protocol.packets import Answer, ReadLog
 from dibs.model.protocol.peer_messages import PeerCalendar, Ping, Pong, Refusal, Standings, Steps, Told
 from dibs.model.text.escaping import plural, printable, quote_short
 from dibs.server.engine.commit_loop import CommitLoop, Timers
@@ -19,6 +18,7 @@ from dibs.server.files.store import FileStore
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.outbound.calendar_cache import CalendarCache
 from dibs.server.peers.outbound.coordinator import Coordinator
+from dibs.server.peers.outbound.directory import Contact, PeerDirectory
 from dibs.system import background
 from dibs.system.home import Home
 
@@ -32,29 +32,47 @@ _JOIN_S = 10.0
 
 
 @dataclass(frozen=True)
-class Contact:
-    line: "PeerConnection"
-    copy: CalendarCache
-    task: asyncio.Task[None]
+class _PeerEvents:
+    """Passes what one peer sends unasked to the coordinator or to the copy of its calendar."""
 
-    def close(self) -> None:
-        self.copy.close()
-        self.task.cancel()
+    name: str
+    copy: CalendarCache
+    commit_loop: CommitLoop
+    coordinator: Coordinator
+
+    def on_message(self, told: Told) -> None:
+        if isinstance(told, Standings):
+            self.coordinator.heard(self.name, told.standings)
+        elif isinstance(told, PeerCalendar) and self.copy.watchers:
+            self.copy.hear(told)
+        elif isinstance(told, Refusal):
+            log.warning("the peer %s refused a message: %s", self.name, printable(told.message))
+
+    def on_revoked(self) -> None:
+        note = f"{self.name} has revoked this site's token"
+        self.commit_loop.post(partial(self.coordinator.forsake, self.name, note))
 
 
 class Peers:
     def __init__(
-        self, home: Home, commit_loop: CommitLoop, timers: Timers, files: FileStore, replicator: LogReplicator
+        self,
+        home: Home,
+        commit_loop: CommitLoop,
+        timers: Timers,
+        files: FileStore,
+        replicator: LogReplicator,
+        directory: PeerDirectory,
     ) -> None:
         self._home = home
         self._commit_loop = commit_loop
         self._stores = files, replicator
         self._remote_runner: RemoteRunner | None = None
-        self.contacts: dict[str, Contact] = {}
+        self._directory = directory
+        self.contacts = directory.contacts
         self.coordinator = Coordinator(commit_loop, timers, self._send)
         for peer in commit_loop.store.peers.peers():
             self.contacts[peer.name] = self._connect(self._line(peer))
-        if commit_loop.core.claims.proxies:
+        if commit_loop.view.proxies:
             self._need_remote_runner()
 
     def close(self) -> None:
@@ -67,10 +85,9 @@ class Peers:
         """It brings in NATS and the client, which a site with no peers should not have to load."""
         from dibs.server.peers.outbound.remote_runner import RemoteRunner
 
-        def line(name: str) -> "PeerConnection | None":
-            return self.contacts[name].line if name in self.contacts else None
-
-        self._remote_runner = self._remote_runner or RemoteRunner(self._commit_loop, *self._stores, line)
+        self._remote_runner = self._remote_runner or RemoteRunner(
+            self._commit_loop, *self._stores, self._directory
+        )
 
     def _line(self, peer: Peer) -> "PeerConnection":
         from dibs.server.peers.outbound.connection import PeerConnection
@@ -80,25 +97,12 @@ class Peers:
     def _connect(self, line: "PeerConnection") -> Contact:
         self._need_remote_runner()
         copy = CalendarCache(line, partial(self._commit_loop.watchers.notify, [TIMELINE]))
-        note = f"{line.name} has revoked this site's token"
-        line.on_told = partial(self._told, line.name, copy)
-        line.on_revoked = lambda: self._commit_loop.post(lambda: self.coordinator.forsake(line.name, note))
-        return Contact(line, copy, background.keep_running("the link to a peer", line.run))
-
-    def _told(self, name: str, copy: CalendarCache, told: Told) -> None:
-        if isinstance(told, Standings):
-            self.coordinator.heard(name, told.standings)
-        elif isinstance(told, PeerCalendar) and copy.watchers:
-            copy.hear(told)
-        elif isinstance(told, Refusal):
-            log.warning("the peer %s refused a message: %s", name, printable(told.message))
+        run = partial(line.run, _PeerEvents(line.name, copy, self._commit_loop, self.coordinator))
+        return Contact(line, copy, background.keep_running("the link to a peer", run))
 
     def _send(self, name: str, steps: Steps) -> None:
         if contact := self.contacts.get(name):
             contact.line.tell(steps)
-
-    async def read_log(self, asked: ReadLog) -> Answer | None:
-        return await self._remote_runner.read_log(asked) if self._remote_runner else None
 
     def named(self, name: str, also: Iterable[str] = ()) -> Contact:
         if name not in self.contacts:

@@ -13,12 +13,13 @@ from msgspec import json
 from msgspec.structs import asdict, replace
 
 from dibs.core.events import Dispatch, Reported
-from dibs.core.workers.worker import ActiveAttempt
+from dibs.core.view import (
+    Run,
+)
 from dibs.model import file_trees
-from dibs.model.errors import DibsError, NotFoundError, StoreError, UnreachableError, unexpected
+from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
 from dibs.model.file_trees import StoppedError
 from dibs.model.protocol import peer_messages
-from dibs.model.protocol.packets import Answer, ReadLog
 from dibs.model.protocol.peer_messages import AttemptProgress, RemoteAttempt, RemoteOutcome
 from dibs.model.protocol.worker_messages import Files, Report, Result
 from dibs.model.records import AttemptKey, Outcome
@@ -32,6 +33,7 @@ from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.inbound.jobs import THEIRS
 from dibs.server.peers.outbound import file_transfer
 from dibs.server.peers.outbound.connection import PeerConnection
+from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.system import background, clock
 from dibs.system.home import STREAMS
 
@@ -48,48 +50,38 @@ class RemoteRunner:
         commit_loop: CommitLoop,
         files: FileStore,
         replicator: LogReplicator,
-        line: Callable[[str], PeerConnection | None],
+        directory: PeerDirectory,
     ) -> None:
         self._commit_loop = commit_loop
         self._files = files
         self._replicator = replicator
-        self._line = line
+        self._directory = directory
         self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
         self._transfers = asyncio.Semaphore(_TRANSFERS)
-        commit_loop.after_commit.append(self._notice)
+        self._unsubscribe = commit_loop.subscribe(lambda _: self._notice())
         self._notice()
 
     def close(self) -> None:
-        self._commit_loop.after_commit.remove(self._notice)
+        self._unsubscribe()
         for task in self._tasks.values():
             task.cancel()
 
     def _notice(self) -> None:
-        for proxy in self._commit_loop.core.claims.proxies.values():
+        for proxy in self._commit_loop.view.proxies.values():
             for key in [key for key in proxy.claim_attempts if key not in self._tasks]:
                 self._tasks[key] = background.start(
                     "running a job at a peer", self._see_through(proxy.name, key)
                 )
 
-    def _run(self, proxy: str, key: AttemptKey) -> ActiveAttempt | None:
-        worker = self._commit_loop.core.claims.proxies.get(proxy)
+    def _run(self, proxy: str, key: AttemptKey) -> Run | None:
+        worker = self._commit_loop.view.proxies.get(proxy)
         return worker.claim_attempts.get(key) if worker else None
-
-    def _address(self, claim_id: int | None) -> tuple[PeerConnection, str]:
-        """The line to the peer that has a claim's room, and what the claim is called there."""
-        store = self._commit_loop.store
-        claim = store.queries.claim(claim_id or 0)
-        joint = store.peers.joint(claim.joint) if claim and claim.joint else None
-        for part in joint.parts if joint else ():
-            if part.claim == claim_id and (line := self._line(part.site or "")):
-                return line, part.ref
-        raise NotFoundError("its site is a peer no more")
 
     async def _see_through(self, proxy: str, key: AttemptKey) -> None:
         commit_loop, pause_s, heard_at = self._commit_loop, _FIRST_LOOK_S, clock.steady()
         try:
             while run := self._run(proxy, key):
-                claim = commit_loop.core.claims.live[run.attempt.claim or 0]
+                claim = commit_loop.view.claims[run.attempt.claim or 0]
                 try:
                     ending, heard_at = (
                         await self._look(run, partial(self._wanted, proxy, key)),
@@ -116,8 +108,8 @@ class RemoteRunner:
     def _wanted(self, proxy: str, key: AttemptKey) -> bool:
         return (run := self._run(proxy, key)) is not None and run.attempt.stop is None
 
-    async def _look(self, run: ActiveAttempt, wanted: Callable[[], bool]) -> RemoteOutcome | None:
-        (line, ref), attempt = self._address(run.attempt.claim), run.attempt
+    async def _look(self, run: Run, wanted: Callable[[], bool]) -> RemoteOutcome | None:
+        (line, ref), attempt = self._directory.locate(run.attempt.claim), run.attempt
         asked = peer_messages.RunAttempt(ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted())
         progress = await line.ask(asked, AttemptProgress)
         if not (progress.begun or progress.ending):
@@ -134,7 +126,7 @@ class RemoteRunner:
     async def _begin(
         self,
         line: PeerConnection,
-        run: ActiveAttempt,
+        run: Run,
         asked: peer_messages.RunAttempt,
         wanted: Callable[[], bool],
     ) -> RemoteOutcome | None:
@@ -186,14 +178,4 @@ class RemoteRunner:
         outcome = Outcome(now, **asdict(replace(ending, detail=ending.detail and printable(ending.detail))))
         event = Reported(proxy, Report(now, results=[Result(key, now, outcome)]))
         await commit_loop.transact(lambda: commit_loop.apply(event) if self._run(proxy, key) else None)
-        self._files.notice(event)
-
-    async def read_log(self, asked: ReadLog) -> Answer | None:
-        """None if the peer does not answer."""
-        with suppress(DibsError):
-            if asked.stream in STREAMS and (attempt := self._commit_loop.store.queries.attempt(asked.key)):
-                line, ref = self._address(attempt.claim)
-                question = peer_messages.ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
-                output = await line.ask(question, peer_messages.OutputChunk)
-                return Answer(0, output.data, output.size)
-        return None
+        self._files.note_recorded(event.report)

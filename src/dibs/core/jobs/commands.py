@@ -1,0 +1,148 @@
+"""Carries out what users ask for their jobs: submit, retry, cancel, hold, requeue and update."""
+
+from msgspec.structs import replace
+
+from dibs.core import events
+from dibs.core.events import EventContext, Target
+from dibs.core.jobs.admission import Admission
+from dibs.core.jobs.attempts import Attempts
+from dibs.core.jobs.dedup import Deduplication
+from dibs.core.jobs.dependencies import Dependencies
+from dibs.core.jobs.keepalives import Keepalives
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.prefetch import Prefetch
+from dibs.core.workers.membership import Membership
+from dibs.model import limits
+from dibs.model.errors import InvalidError
+from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
+from dibs.model.states import Reason, State
+from dibs.model.text.timestamps import next_firing
+
+
+class JobCommands:
+    """Each method checks all that it must before it changes anything, so a refusal leaves no trace."""
+
+    def __init__(
+        self,
+        context: EventContext,
+        admission: Admission,
+        tasks: Tasks,
+        runs: Attempts,
+        dependencies: Dependencies,
+        deduplication: Deduplication,
+        keepalives: Keepalives,
+        membership: Membership,
+        prefetch: Prefetch,
+    ) -> None:
+        self._context = context
+        self._admission = admission
+        self._tasks = tasks
+        self._runs = runs
+        self._dependencies = dependencies
+        self._deduplication = deduplication
+        self._keepalives = keepalives
+        self._membership = membership
+        self._prefetch = prefetch
+
+    def submit(self, event: events.Submit) -> None:
+        self._admission.check_submit(event)
+        for job in event.jobs:
+            self._tasks.load(job)
+            if job.task_ranges[0].spec.each_worker:
+                self._membership.spread(job)
+            self._enter(job, list(job.task_ranges), event)
+
+    def revive(self, event: events.Revive) -> None:
+        job = self._tasks.jobs.get(event.job.id, event.job)
+        for task_range in event.task_ranges:
+            self._tasks.revive(job, task_range)
+        self._enter(job, event.task_ranges, event)
+
+    def _enter(
+        self, job: JobRecord, task_ranges: list[TaskRange], event: events.Submit | events.Revive
+    ) -> None:
+        self._membership.watch(job)
+        self._keepalives.watch(job)
+        for task_range in task_ranges:
+            if task_range.spec.cron:
+                task_range.wake_at = next_firing(
+                    task_range.spec.cron, task_range.spec.timezone, self._context.now
+                )
+            self._tasks.settle(task_range)
+        if job.after:
+            self._dependencies.catch_up(job, event.endings)
+
+    def cancel(self, target: Target, cause: str | None) -> None:
+        for task_range in reversed(self._tasks.select(target)):
+            if cause:
+                self._tasks.cancel_causes.setdefault(task_range, cause)
+            if run := self._runs.by_range.get(task_range):
+                if not self._deduplication.hand_on(task_range):
+                    self._runs.stop(run, Reason.CANCELLED)
+            elif task_range.verdict:
+                task_range.verdict = Outcome(self._context.now, Reason.CANCELLED)
+                self._tasks.touch(task_range)
+            else:
+                self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
+
+    def hold(self, target: Target, held: bool) -> None:
+        for task_range in self._tasks.select(target):
+            if task_range.held == held:
+                continue
+            task_range.held = held
+            if run := self._runs.by_range.get(task_range):
+                self._tasks.touch(task_range)
+                self._prefetch.recall(run.worker)
+            else:
+                self._tasks.settle(task_range)
+
+    def requeue(self, event: events.Requeue) -> None:
+        runs = []
+        for target in event.targets:
+            task_ranges = [
+                task_range for task_range in self._tasks.find(target) if task_range.state is State.RUNNING
+            ]
+            if not task_ranges:
+                raise InvalidError(f"job {target.job} is not running", "use retry for a job that has ended")
+            runs += [self._runs.by_range[task_range] for task_range in task_ranges]
+        for run in runs:
+            self._runs.stop(run, Reason.PREEMPTED)
+
+    def update(self, event: events.UpdateJob) -> None:
+        task_ranges = self._tasks.find(event.target)
+        if task_ranges and task_ranges[0].spec.nodes > 1:
+            task_ranges = self._tasks.select(event.target)
+        if not task_ranges:
+            raise InvalidError(f"job {event.target.job} has ended", "use retry to run it again")
+        amended = {
+            spec: _amended(spec, event)
+            for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
+        }
+        if event.priority is not None:
+            self._admission.check_priority(task_ranges[0].spec.user, event.priority, event.admin)
+        runs = self._runs.by_range
+        if event.claim is not None:
+            if any(task_range in runs for task_range in task_ranges):
+                raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
+            for spec in amended.values():
+                self._admission.check_needs(spec)
+        own = {task_range: amended[task_range.spec] for task_range in task_ranges}
+        leaders = self._deduplication.prolonged(own.items())
+        self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
+        own = {task_range: amended[task_range.spec] for task_range in self._tasks.select(event.target)}
+        for task_range, spec in (leaders | own).items():
+            if run := runs.get(task_range):
+                self._prefetch.recall(run.worker)
+                self._runs.amend(run, spec)
+            else:
+                self._tasks.amend(task_range, spec)
+
+
+def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
+    limit_ms = update.limit_ms or spec.limit_ms
+    if update.extra_ms is not None:
+        if limit_ms is None:
+            raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
+        limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
+    priority = spec.priority if update.priority is None else update.priority
+    return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)

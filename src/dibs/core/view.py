@@ -1,0 +1,273 @@
+"""The interface for reading the scheduler. The server knows the core only by this, `Scheduler` and events.
+
+Nothing here changes what the scheduler will decide: to change it, apply an event. An answer holds only
+until the next event, so ask again after an `await`.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+
+from dibs.core.autoscale import allocations, sizing
+from dibs.core.autoscale.allocations import AllocationReview, updated_allocation
+from dibs.core.claims.offers import Offer
+from dibs.core.claims.planner import Planner, SlotSearch
+from dibs.core.events import Submit, Target
+from dibs.core.explain.answer import Why
+from dibs.core.explain.explain import explain
+from dibs.core.readonly import QueueHead, Run, UserShare, Worker, WorkerEarmark
+from dibs.core.scheduler import Scheduler
+from dibs.core.workers.capacity import exceeded
+from dibs.model.policy import Policy, QueueLimits
+from dibs.model.providers import Allocation, Listed, Portion, Provider
+from dibs.model.records import Claim, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
+from dibs.model.resources import Shape
+
+__all__ = [
+    "AllocationReview",
+    "Offer",
+    "QueueHead",
+    "Run",
+    "SchedulerView",
+    "SlotSearch",
+    "UserShare",
+    "Worker",
+    "WorkerEarmark",
+    "updated_allocation",
+]
+
+
+class SchedulerView:
+    """Answers the server's questions about workers, jobs, the queue, claims, users and providers."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._core = scheduler
+
+    @classmethod
+    def of_peer(
+        cls, now: int, snapshot: Snapshot, charged: Iterable[Claim], online: Collection[str]
+    ) -> "SchedulerView":
+        """Builds a view of another site from its calendar, so that bookings are planned as it would plan.
+
+        `charged` is what counts against this site's quota there, on workers that it cannot see.
+        """
+        core = Scheduler(now, Policy(), QueueLimits(), snapshot)
+        core.claims.live.update({claim.id: claim for claim in charged})
+        for name, worker in core.fleet.workers.items():
+            worker.online = name in online
+        return cls(core)
+
+    # Workers
+
+    @property
+    def workers(self) -> Mapping[str, Worker]:
+        return self._core.fleet.workers
+
+    def worker(self, name: str) -> Worker:
+        """Gives a worker by a name that a user typed, or raises NotFoundError with the nearest name."""
+        return self._core.worker(name)
+
+    @property
+    def proxies(self) -> Mapping[str, Worker]:
+        """The proxy workers, each of which stands for one booking at another site."""
+        return self._core.claims.proxies
+
+    @property
+    def pools_free(self) -> Mapping[str, int]:
+        """What is free of each resource that belongs to the whole site."""
+        return self._core.fleet.pools.free
+
+    def could_hold(self, shape: Shape) -> bool:
+        """Whether any known worker, online or not, could hold the shape if it were empty."""
+        return bool(self._core.fleet.least_grant(shape))
+
+    def could_run(self, name: str, spec: SchedulingSpec) -> bool:
+        """Whether that worker is online, and such a task would fit it if it were empty."""
+        worker = self._core.fleet.workers.get(name)
+        return worker is not None and worker.online and worker.fit(spec.shape, worker.total) is not None
+
+    def selector_questions(self) -> Sequence[tuple[Shape, Sequence[Worker], int]]:
+        """Lists the shapes that the selector must score, each with its workers and the fleet's version."""
+        version = self._core.fleet.membership_version
+        return [(shape, workers, version) for shape, workers in self._core.selection.questions()]
+
+    # Jobs
+
+    @property
+    def jobs(self) -> Mapping[int, JobRecord]:
+        """The jobs that have not ended."""
+        return self._core.tasks.jobs
+
+    def task_ranges(self, target: Target) -> Sequence[TaskRange]:
+        """Gives the task ranges that the target touches and that have not ended."""
+        return self._core.tasks.find(target)
+
+    def run_of(self, task_range: TaskRange) -> Run | None:
+        """Gives the task's attempt, if a worker is running, preparing or prefetching it."""
+        return self._core.runs.by_range.get(task_range)
+
+    def is_prefetched(self, task_range: TaskRange) -> bool:
+        """Whether the task has been sent to a worker's prefetch window, and has not started."""
+        run = self._core.runs.by_range.get(task_range)
+        return run is not None and run.attempt.key in run.worker.window
+
+    def recalling(self, jobs: Iterable[int]) -> bool:
+        """Whether a worker has yet to give back a prefetched task of these jobs."""
+        return self._core.prefetch.recalling(jobs)
+
+    def must_yield_at(self, task_range: TaskRange) -> int | None:
+        """Gives the time at which a lease or booking will stop the task, if that is before its own limit."""
+        run = self._core.runs.by_range.get(task_range)
+        return run.deadline if run and run.deadline < run.own_end(task_range.spec) else None
+
+    def output_stall(self, target: Target) -> str | None:
+        """Says why a running task of the target is paused, if its worker cannot store its output."""
+        fleet = self._core.fleet
+        for name, stalls in fleet.stalled.items():
+            for key, cause in stalls if name in fleet.workers else ():
+                run = fleet.workers[name].attempt(key)
+                if (
+                    run
+                    and run.task_range.job == target.job
+                    and target.position in (None, run.task_range.first)
+                ):
+                    return f"it waits, because {name} cannot store its output: {cause}"
+        return None
+
+    @property
+    def awaiting_cache_key(self) -> Collection[TaskRange]:
+        """The tasks with `--cache` that wait only for an `Identified` event."""
+        return self._core.tasks.unidentified.keys()
+
+    # The queue
+
+    @property
+    def backlog(self) -> int:
+        """The number of tasks that are waiting or queued."""
+        return self._core.tasks.backlog
+
+    def queue_heads(self, to_prepare: bool = False) -> Iterator[QueueHead]:
+        """Yields the lanes that wait to run, or those that wait to prepare, in their order."""
+        return (self._core.prepare_placement.ranking if to_prepare else self._core.ranking).heads()
+
+    def is_head(self, task_range: TaskRange) -> bool:
+        """Whether a task range that is in a lane is the first there."""
+        return self._core.tasks.queue_of(task_range.spec).lanes[task_range.spec].head is task_range
+
+    def oldest_queued_at(self) -> int | None:
+        lanes = (*self._core.queue.lanes.values(), *self._core.tasks.unprepared.lanes.values())
+        return min((lane.head.queued_at for lane in lanes if lane.heap), default=None)
+
+    def queued_by_user(self) -> Counter[str]:
+        """Counts each user's queued tasks, with those that `--max-running` keeps out of their lanes."""
+        tasks, queued = self._core.tasks, Counter[str]()
+        for queue in (self._core.queue, tasks.unprepared, *tasks.claim_queues.values()):
+            for lane in queue.lanes.values():
+                queued[lane.spec.user] += lane.tasks
+        for task_range in tasks.parked():
+            queued[task_range.spec.user] += task_range.size
+        return queued
+
+    def earmarks(self, worker: str | None = None) -> Sequence[WorkerEarmark]:
+        """Lists the earmarks on one worker, or on all."""
+        earmarks = self._core.earmarks
+        if worker is None:
+            return [earmark for held in earmarks.values() for earmark in held]
+        return earmarks.get(self._core.fleet.workers[worker], ())
+
+    def why(self, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
+        """Says why the task at an offset in the range has not started. `briefly` skips the costly parts."""
+        return explain(self._core, task_range, now, offset, briefly)
+
+    # Leases, bookings and downtime
+
+    @property
+    def claims(self) -> Mapping[int, Claim]:
+        """The claims that have not ended, or that still hold capacity."""
+        return self._core.claims.live
+
+    def end_of(self, claim: Claim) -> int:
+        """Gives the time at which the claim must end, which a booking can bring forward for a lease."""
+        return self._core.claims.end_of(claim)
+
+    def worker_of(self, claim: Claim) -> Worker:
+        return self._core.claims.worker_of(claim)
+
+    def jobs_meant_for(self, claim: int) -> list[int]:
+        """Lists the jobs that were submitted to the claim and have not ended."""
+        return list(dict.fromkeys(task_range.job for task_range in self._core.tasks.meant_for(claim)))
+
+    def name_holders(self, ids: list[int]) -> str:
+        """Names jobs and claims for a message, as in `job 3 and booking 5`."""
+        return self._core.claims.named(ids)
+
+    def offers(self, lease: Claim, now: int) -> list[Offer]:
+        """Lists where the lease could be granted now, best first."""
+        return self._core.leases.offers(lease, now)
+
+    def planner(self, now: int) -> Planner:
+        """Makes a planner, which finds slots for the bookings of one request."""
+        return self._core.planner(now)
+
+    # Users
+
+    @property
+    def users(self) -> Collection[str]:
+        """The users who have a quota or have been ranked."""
+        return self._core.shares.keys()
+
+    def share(self, user: str) -> UserShare:
+        return self._core.shares[user]
+
+    def quota(self, user: str) -> Quota:
+        return self._core.shares.quota(user)
+
+    def within_quota(self, user: str, shape: Shape) -> bool:
+        """Whether the user's quota would allow the shape if they held nothing else."""
+        return not exceeded(dict(self.quota(user).most), shape.least)
+
+    # Checks, each of which raises the error that the matching event would
+
+    def check_submit(self, event: Submit) -> None:
+        self._core.admission.check_submit(event)
+
+    def check_needs(self, spec: SchedulingSpec) -> None:
+        self._core.admission.check_needs(spec)
+
+    def check_booking_needs(self, booking: Claim) -> None:
+        self._core.admission.check_needs(self._core.claims.spec(booking), may_borrow=False)
+
+    def check_priority(self, user: str, priority: int, admin: bool) -> None:
+        self._core.admission.check_priority(user, priority, admin)
+
+    def check_queue_limits(self, task_ranges: list[TaskRange]) -> None:
+        self._core.admission.check_bound(task_ranges)
+
+    # Borrowed workers
+
+    @property
+    def providers(self) -> Mapping[str, Provider]:
+        return self._core.providers
+
+    def largest_worker(self, provider: str) -> Worker:
+        """Gives the largest worker that the provider could start."""
+        return self._core.providers.largest[provider]
+
+    @property
+    def allocations(self) -> Mapping[str, Allocation]:
+        """The allocations that have not ended, by the name of the worker that each has or is to have."""
+        return self._core.fleet.allocations
+
+    def unknown_allocations(self, listing: Sequence[Listed]) -> list[Listed]:
+        """Picks from a provider's listing the allocations that the site does not know, and must cancel."""
+        return allocations.unknown_allocations(self._core, listing)
+
+    def is_busy(self, worker: str) -> bool:
+        """Whether a borrowed worker has work that giving it back would interrupt."""
+        return allocations.busy(self._core.fleet.workers[worker])
+
+    def plan_allocations(
+        self, review: AllocationReview, now: int
+    ) -> tuple[list[Allocation], list[tuple[Provider, Portion]]]:
+        """Gives the allocations whose records should change, and the new ones that the queue calls for."""
+        plan = sizing.size(self._core, now)
+        return list(review.changes(self._core, plan, now)), plan.wanted

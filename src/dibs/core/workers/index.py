@@ -1,0 +1,132 @@
+"""Searches a large fleet without visiting each worker, by keeping one NumPy array for each resource."""
+
+from collections.abc import Callable, Container, Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dibs.core.workers.capacity import Capacity, take
+from dibs.core.workers.worker import WorkerState
+from dibs.model.resources import CPU, GPU, Shape
+from dibs.model.text.timestamps import NEVER
+
+Column = NDArray[np.int64]
+
+_MOST_CACHED = 10_000
+
+
+class WorkerIndex:
+    """A worker's `slot` is its position in each array. Answers are coarse, so check them with `fit`.
+
+    The arrays are brought up to date only when they are searched, and only for the workers in `stale`.
+    """
+
+    def __init__(self, total: Capacity, score: Callable[[WorkerState], float]) -> None:
+        """`total` is the fleet's own sum of its resources, which names the arrays that are needed."""
+        self._total = total
+        self._score = score
+        self.workers: list[WorkerState] = []
+        self.stale: dict[WorkerState, None] = {}
+        self._free: dict[str, Column] = {}
+        self._attainable: dict[str, Column] = {}
+        """What each worker will have free once everything on it has ended, apart from services."""
+        self._last_end: Column = np.zeros(0, np.int64)
+        self._load = np.zeros(0)
+        self._scores = np.zeros(0)
+        self._masks: dict[tuple[object, ...], NDArray[np.bool_]] = {}
+        self._appeals: dict[tuple[str, ...], Column] = {}
+
+    def add(self, worker: WorkerState) -> None:
+        worker.slot = len(self.workers)
+        self.workers.append(worker)
+
+    def remove(self, worker: WorkerState) -> None:
+        del self.workers[worker.slot]
+        for slot, other in enumerate(self.workers):
+            other.slot = slot
+        self._load = np.zeros(0)  # The next search builds every array again.
+        self.stale.clear()
+
+    def forget_matches(self) -> None:
+        """Drops what is cached about labels and users. Call it when a worker joins or is removed."""
+        self._masks.clear()
+        self._appeals.clear()
+
+    def most_free(self) -> Capacity:
+        """Gives, for each resource, the most that any one worker has free."""
+        self._refresh()
+        return {name: int(column.max()) for name, column in self._free.items()}
+
+    def with_capacity(self, shape: Shape) -> Iterator[WorkerState]:
+        """Yields the workers that may have capacity for the shape now, best first."""
+        self._refresh()
+        slots = np.flatnonzero(self._covering(self._free, shape))
+        if shape.prefer:
+            for slot in slots[np.lexsort((self._scores[slots], -self._appeal(shape)[slots]))]:
+                yield self.workers[slot]
+        elif len(slots):
+            # The best worker usually serves, so the others are sorted only if they are asked for.
+            scores = self._scores[slots]
+            yield self.workers[slots[scores.argmin()]]
+            for slot in slots[scores.argsort(kind="stable")[1:]]:
+                yield self.workers[slot]
+
+    def ready_soonest(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[WorkerState]:
+        """Yields the workers that could hold the shape, in the order in which their last attempts end."""
+        self._refresh()
+        ends = np.where(self._covering(self._attainable, shape), self._last_end, NEVER + 1)
+        while ends[slot := int(ends.argmin())] <= NEVER:
+            if ends[slot] == NEVER:  # None of those that are left has a known end, so take the emptiest.
+                slot = int(np.where(ends == NEVER, self._load, np.inf).argmin())
+            ends[slot] = NEVER + 1
+            if self.workers[slot] not in taken:
+                yield self.workers[slot]
+
+    def _appeal(self, shape: Shape) -> Column:
+        if shape.prefer not in self._appeals:
+            if len(self._appeals) > _MOST_CACHED:
+                self._appeals.clear()
+            self._appeals[shape.prefer] = np.array(
+                [worker.appeal(shape) for worker in self.workers], np.int64
+            )
+        return self._appeals[shape.prefer]
+
+    def _matching(self, shape: Shape) -> NDArray[np.bool_]:
+        key = (shape.require, shape.avoid, shape.user, shape.kind)
+        if key not in self._masks:
+            if len(self._masks) > _MOST_CACHED:
+                self._masks.clear()
+            mask = self._masks[key] = np.zeros(len(self._load), np.bool_)
+            mask[: len(self.workers)] = [worker.matches(shape) for worker in self.workers]
+        return self._masks[key]
+
+    def _covering(self, columns: dict[str, Column], shape: Shape) -> NDArray[np.bool_]:
+        needs = dict(shape.least) | ({GPU: 1} if shape.gpu_mem_bytes else {})
+        mask = (columns[CPU] >= needs.pop(CPU)) & self._matching(shape)
+        for name, amount in needs.items():
+            mask &= columns[name] >= amount if name in columns else False
+        return mask
+
+    def _refresh(self) -> None:
+        if len(self._load) < len(self.workers) or not self._total.keys() <= self._free.keys():
+            size = 2 * len(self.workers) if len(self._load) else len(self.workers)
+            self._free = {name: np.zeros(size, np.int64) for name in self._total}
+            self._attainable = {name: np.zeros(size, np.int64) for name in self._total}
+            self._last_end, self._load = np.zeros(size, np.int64), np.zeros(size)
+            self._scores = np.zeros(size)
+            self.stale = dict.fromkeys(self.workers)
+            self._masks.clear()
+        for worker in self.stale:
+            attainable, last_end = dict(worker.total), 0
+            for run in worker.runs.values():
+                if run.lasting and not run.task_range.spec.preemptible:
+                    take(attainable, run.grant)
+                elif run.ends_at > last_end:
+                    last_end = run.ends_at
+            for name, column in self._free.items():
+                column[worker.slot] = worker.free.get(name, 0) * worker.usable
+                self._attainable[name][worker.slot] = attainable.get(name, 0) * worker.usable
+            self._last_end[worker.slot] = last_end
+            self._load[worker.slot] = worker.load
+            self._scores[worker.slot] = self._score(worker)
+        self.stale.clear()
