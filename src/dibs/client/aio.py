@@ -1,4 +1,4 @@
-"""The client for asyncio. It mirrors `dibs.client.sync`, where each method is described."""
+"""Defines the Python API for asyncio. It mirrors `dibs.client.sync`, where each method is described."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -46,7 +46,7 @@ def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Execu
 
 
 class AsyncClient:
-    """`Client`, with every method awaited."""
+    """The asyncio form of `Client`. Each method that waits for the server is a coroutine."""
 
     def __init__(self, home: Path | None = None, *, token: str | None = None) -> None:
         self._connection = AsyncConnection(Home(home), token)
@@ -92,7 +92,7 @@ class AsyncClient:
         return AsyncLease(self._connection, handles.take_lease(options))
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
-        """For `async with`, and then the event loop's `run_in_executor`."""
+        """Returns an executor. Enter it with `async with`, and pass it to the loop's `run_in_executor`."""
         return _executor(self._connection, options)
 
     async def workers(self) -> list[dict[str, Any]]:
@@ -100,7 +100,7 @@ class AsyncClient:
 
 
 class AsyncJob(Handle):
-    """`Job`, with every method awaited."""
+    """The asyncio form of `Job`. Each method is a coroutine, except `stream`, which is for `async for`."""
 
     def __init__(self, connection: AsyncConnection, info: "JobJson") -> None:
         super().__init__(info)
@@ -164,7 +164,7 @@ class AsyncJob(Handle):
 
 
 class AsyncLease(LeaseHandle):
-    """`Lease`, for `async with`."""
+    """The asyncio form of `Lease`, for use with `async with`."""
 
     def __init__(self, connection: AsyncConnection, take: "ApiRequest[LeaseJson]") -> None:
         super().__init__()
@@ -183,12 +183,12 @@ class AsyncLease(LeaseHandle):
                     await self._connection.call(requests.release_lease(self.id))
                 raise
         self._check()
-        self._keeping = asyncio.create_task(self._keep())
+        self._renewing = asyncio.create_task(self._keep_renewing())
         return self
 
-    async def _keep(self) -> None:
+    async def _keep_renewing(self) -> None:
         while self._lease["state"] == "active":
-            await asyncio.sleep(self._pause_s)
+            await asyncio.sleep(self._renew_every_s)
             with suppress(DibsError):
                 await self._connection.call(requests.renew_lease(self.id))
 
@@ -197,7 +197,7 @@ class AsyncLease(LeaseHandle):
         self._check()
 
     async def __aexit__(self, kind: object, *_: object) -> None:
-        self._keeping.cancel()
+        self._renewing.cancel()
         with suppress(DibsError) if kind else nullcontext():
             await self._verify()
             self._lease = await self._connection.call(requests.release_lease(self.id))

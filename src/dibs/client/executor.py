@@ -1,4 +1,4 @@
-"""A `concurrent.futures.Executor` whose calls are tasks."""
+"""Defines a `concurrent.futures.Executor` that runs each function call as a dibs task."""
 
 import atexit
 import concurrent.futures
@@ -24,50 +24,57 @@ from dibs.model.errors import InvalidError, check_keys
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LAST_WORDS_S = 5.0
-"""How long an interrupted program waits for its calls to be stopped. Its silence would stop them later."""
+_CANCEL_WAIT_S = 5.0
+"""How long an interrupted program waits for its calls to be cancelled. If that is not enough, the server
+cancels them later, when their keepalives stop arriving."""
 
-_couriers = weakref.WeakSet[CallDispatcher]()
+_dispatchers = weakref.WeakSet[CallDispatcher]()
 
 
 class Executor(concurrent.futures.Executor):
-    """Made by `Client.executor`. It may be shared between threads, and used with `with` or `async with`."""
+    """Runs function calls on a site's workers. `Client.executor` makes one.
+
+    An executor may be shared between threads, and used with `with` or `async with`.
+    """
 
     def __init__(self, connection: Connection, given: Mapping[str, Any]) -> None:
         check_keys(given, ExecutorOptions.__annotations__)
         given = dict(given)
         python = os.path.expanduser(given.pop("python", None) or sys.executable)
         spec = options.spec([python], given) | {"environment": options.environment(), "keepalive": True}
-        self._courier = CallDispatcher(connection, spec, _OwnPath())
+        self._dispatcher = CallDispatcher(connection, spec, _ImportPath())
         self._last_function = b""
-        _couriers.add(self._courier)
-        weakref.finalize(self, self._courier.close).atexit = False
+        _dispatchers.add(self._dispatcher)
+        weakref.finalize(self, self._dispatcher.close).atexit = False
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("an executor cannot be sent to a call, which must make its own")
 
     def _check(self) -> Self:
-        self._courier.check()
+        self._dispatcher.check()
         return self
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        """Returns before the call is on the server's disk. Its future has an `id` once it is."""
-        return self._submit(_name(fn), partial(self._pickle, fn), args, kwargs)
+        """Queues a call, and returns its future before the server has stored the call.
+
+        The future's `id` is set once the server has stored it.
+        """
+        return self._submit(_function_name(fn), partial(self._pickle, fn), args, kwargs)
 
     def _pickle(self, fn: object) -> bytes:
         return futures.dump(fn, "the function")
 
     def _submit(self, name: str, pickle: Callable[[], bytes], args: object, kwargs: object) -> Future[Any]:
-        future = self._courier.future()
+        future = self._dispatcher.future()
         try:
             function, arguments = pickle(), futures.dump((args, kwargs), "an argument")
         except InvalidError as error:
             future.set_exception(error)
             return future
-        last, weight = self._last_function, len(arguments)
+        last, memory_bytes = self._last_function, len(arguments)
         if function != last:
-            self._last_function, last, weight = function, function, weight + len(function)
-        self._courier.add(Unsent(future, name, last, arguments, weight))
+            self._last_function, last, memory_bytes = function, function, memory_bytes + len(function)
+        self._dispatcher.add(Unsent(future, name, last, arguments, memory_bytes))
         return future
 
     def map(
@@ -78,12 +85,16 @@ class Executor(concurrent.futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """A task makes `chunksize` calls. With `buffersize`, only so many are ahead of the results read."""
+        """Calls `fn` for each set of arguments from `iterables`, and yields the results in order.
+
+        Each task makes `chunksize` calls. With `buffersize`, only that many tasks are submitted ahead of the
+        results that have been read.
+        """
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be at least 1")
         deadline = None if timeout is None else time.monotonic() + timeout
         rows: Iterator[Any] = zip(*iterables, strict=False)
-        name, function = _name(fn), self._pickle(fn if chunksize == 1 else _over_rows(fn))
+        name, function = _function_name(fn), self._pickle(fn if chunksize == 1 else _chunk_function(fn))
         if chunksize > 1:
             rows = iter(partial(lambda rest: tuple(islice(rest, chunksize)), rows), ())
         rest = (self._submit(name, lambda: function, row, {}) for row in rows)
@@ -97,17 +108,20 @@ class Executor(concurrent.futures.Executor):
         return results if chunksize == 1 else chain.from_iterable(results)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """An interrupt while it waits stops every call."""
-        if os.getpid() == self._courier.pid:
-            self._courier.close()
+        """Stops accepting calls, and with `wait` blocks until all have ended.
+
+        A KeyboardInterrupt during that wait cancels every call, even those that are running.
+        """
+        if os.getpid() == self._dispatcher.pid:
+            self._dispatcher.close()
             if cancel_futures:
-                self._courier.cancel_all(force=False)
+                self._dispatcher.cancel_all(force=False)
             if wait:
-                _await(self._courier)
+                _wait_for_calls(self._dispatcher)
 
     def __exit__(self, kind: object, error: object, *_: object) -> None:
-        if isinstance(error, KeyboardInterrupt) and os.getpid() == self._courier.pid:
-            _abandon(self._courier)
+        if isinstance(error, KeyboardInterrupt) and os.getpid() == self._dispatcher.pid:
+            _cancel_and_wait(self._dispatcher)
         else:
             self.shutdown()
 
@@ -123,19 +137,23 @@ class Executor(concurrent.futures.Executor):
             if not isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
                 await asyncio.to_thread(self.shutdown)
         finally:
-            await asyncio.to_thread(_abandon, self._courier)
+            await asyncio.to_thread(_cancel_and_wait, self._dispatcher)
 
 
 def checked(connection: Connection, given: Mapping[str, Any]) -> Executor:
+    """Makes an executor, and raises at once if the server would refuse its options."""
     return Executor(connection, given)._check()
 
 
-def _name(fn: object) -> str:
+def _function_name(fn: object) -> str:
     return str(getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__))
 
 
-class _OwnPath:
-    """What this program has had on its path, since the executor was made, that is not part of its Python."""
+class _ImportPath:
+    """Lists the folders that a call needs on `sys.path`, besides those of its Python installation.
+
+    The list keeps every such folder that has been on this program's `sys.path` since the executor was made.
+    """
 
     def __init__(self) -> None:
         self._seen: list[str] = []
@@ -151,8 +169,12 @@ class _OwnPath:
         return self._folders
 
 
-def _over_rows(fn: Callable[..., T]) -> Callable[..., list[T]]:
-    """A host keeps only plain functions from task to task, so this is one only if `fn` is."""
+def _chunk_function(fn: Callable[..., T]) -> Callable[..., list[T]]:
+    """Wraps `fn` in a callable that calls it once for each row of a chunk.
+
+    An interpreter reuses only plain functions from task to task, and unpickles any other callable anew. To
+    keep that behaviour, the wrapper is a plain function only if `fn` is one.
+    """
 
     def chunk(*rows: Any) -> list[T]:
         return [fn(*row) for row in rows]
@@ -175,29 +197,33 @@ def _cancel(ahead: deque[Future[T]]) -> None:
         ahead.pop().cancel()
 
 
-def _await(courier: CallDispatcher) -> None:
+def _wait_for_calls(dispatcher: CallDispatcher) -> None:
     try:
-        courier.join()
+        dispatcher.join()
     except KeyboardInterrupt:
-        _abandon(courier)
+        _cancel_and_wait(dispatcher)
         raise
 
 
-def _abandon(courier: CallDispatcher) -> None:
-    courier.close()
-    courier.cancel_all(force=True)
-    courier.join(_LAST_WORDS_S)
+def _cancel_and_wait(dispatcher: CallDispatcher) -> None:
+    dispatcher.close()
+    dispatcher.cancel_all(force=True)
+    dispatcher.join(_CANCEL_WAIT_S)
 
 
 @atexit.register
 def _at_exit() -> None:
-    """As with the standard executors, a program waits for its calls, unless it was interrupted."""
-    finish = _abandon if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) else _await
-    couriers = [courier for courier in _couriers if courier.pid == os.getpid()]
+    """Waits for the calls at exit, as standard executors do. An interrupted program cancels them."""
+    finish = (
+        _cancel_and_wait
+        if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        else _wait_for_calls
+    )
+    dispatchers = [dispatcher for dispatcher in _dispatchers if dispatcher.pid == os.getpid()]
     try:
-        for courier in couriers:
-            courier.close()
-            finish(courier)
+        for dispatcher in dispatchers:
+            dispatcher.close()
+            finish(dispatcher)
     except KeyboardInterrupt:
-        for courier in couriers:
-            _abandon(courier)
+        for dispatcher in dispatchers:
+            _cancel_and_wait(dispatcher)

@@ -1,4 +1,4 @@
-"""The future of a call, and how values become pickles and come back."""
+"""Defines the future of a function call, and pickles the call's values and unpickles its result."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Download = Callable[[str, str], BinaryIO]
-"""Given a digest, and a name for messages."""
+"""Downloads a stored file. The arguments are its digest, and a name for it in error messages."""
 
 _cancelling = threading.Lock()
 _HINTS: dict[str, str] = {
@@ -37,35 +37,39 @@ _MISSING_MODULE = "install it there, or send it along with cloudpickle.register_
 
 
 class RemoteTraceback(Exception):
-    """The cause of an exception that a call raised. Its text is the traceback on the worker."""
+    """Carries the traceback from the worker, as the `__cause__` of an exception that a call raised."""
 
 
 class Future(concurrent.futures.Future[T]):
-    """A call. It counts as running once its executor has heard that it has started."""
+    """The future of one function call.
+
+    The call counts as running once the server has reported its start to the executor.
+    """
 
     def __init__(self, on_cancel: Callable[[Future[Any]], None]) -> None:
         super().__init__()
         self.id: str | None = None
-        """Of its task, once that is on the server's disk."""
+        """The id of the call's task, or None until the server has stored the call."""
         self._on_cancel: Callable[[Future[Any]], None] | None = on_cancel
-        # The base class stays pending, as it could not otherwise be cancelled from outside.
+        # The base class refuses to cancel a running future, but a running task can be cancelled. The base
+        # class therefore stays pending, and this flag records the start.
         self._started = False
 
     def running(self) -> bool:
         return self._started and not self.done()
 
     def cancel(self, *, force: bool = False) -> bool:
-        """With `force`, a call that is running is stopped too."""
-        return (force or not self.running()) and self._cancel(tell=True)
+        """Cancels the call unless it is running. With `force`, a running call is stopped too."""
+        return (force or not self.running()) and self._cancel(notify=True)
 
-    def _cancel(self, tell: bool) -> bool:
+    def _cancel(self, notify: bool) -> bool:
         if not super().cancel():
             return False
         with _cancelling:
             on_cancel, self._on_cancel = self._on_cancel, None
         if on_cancel:
             self.set_running_or_notify_cancel()
-            if tell:
+            if notify:
                 on_cancel(self)
         return True
 
@@ -75,7 +79,7 @@ def mark_started(future: Future[Any]) -> None:
 
 
 def fail(future: Future[Any], error: BaseException) -> None:
-    with suppress(concurrent.futures.InvalidStateError):  # It was cancelled.
+    with suppress(concurrent.futures.InvalidStateError):  # The future was cancelled.
         future.set_exception(error)
 
 
@@ -83,30 +87,31 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> object:
         if not isinstance(value, CodeType):
             return super().reducer_override(value)
-        # cloudpickle leaves out the name of the code's file, without which a traceback says little.
+        # cloudpickle leaves out the name of the code's file. Tracebacks need that name, so it is put back.
         make, parts = self.dispatch_table[CodeType](value)
         return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
 
 
 def dump(value: object, what: str) -> bytes:
+    """Pickles a value. `what` names the value in the error, as in `an argument`."""
     try:
         _Pickler(file := io.BytesIO()).dump(value)
         return file.getvalue()
     except Exception as error:
-        raise InvalidError(f"{what} cannot be pickled: {_line(error)}") from error
+        raise InvalidError(f"{what} cannot be pickled: {_describe(error)}") from error
 
 
-def settle(future: Future[Any], ending: CallEndingJson, download: Download) -> None:
-    """Gives a future what its task ended with."""
+def complete(future: Future[Any], ending: CallEndingJson, download: Download) -> None:
+    """Completes a future from the way its task ended: with a result, an exception or a cancellation."""
     if future.done() or ending["state"] == State.CANCELLED:
-        future._cancel(tell=False)
+        future._cancel(notify=False)
         return
     try:
         if (pickled := ending.get("reply")) is None:
-            raise _failure(future, ending)
+            raise _call_error(future, ending)
         reply = _load(future, pickled, download)
         if ending["state"] == State.FAILED:
-            fail(future, _raised(future, ending, *reply))
+            fail(future, _remote_exception(future, ending, *reply))
             return
     except Exception as error:
         fail(future, error)
@@ -126,10 +131,12 @@ def _unpickle(future: Future[Any], load: Callable[[T], Any], source: T) -> Any:
     try:
         return load(source)
     except Exception as error:
-        raise CallError(f"the result of call {future.id} cannot be unpickled here: {_line(error)}") from error
+        raise CallError(
+            f"the result of call {future.id} cannot be unpickled here: {_describe(error)}"
+        ) from error
 
 
-def _failure(future: Future[Any], ending: CallEndingJson) -> CallError:
+def _call_error(future: Future[Any], ending: CallEndingJson) -> CallError:
     reason = ending.get("reason")
     detail = ending.get("detail") or reason or "its worker gave no result"
     hint = _HINTS.get(reason or "", f"see dibs show {future.id}, and dibs logs {future.id} --stderr")
@@ -140,22 +147,27 @@ def _failure(future: Future[Any], ending: CallEndingJson) -> CallError:
     return error
 
 
-def _raised(future: Future[Any], ending: CallEndingJson, text: str, pickled: bytes | None) -> BaseException:
-    """The call's own exception, or one that speaks of it if it cannot be brought here."""
+def _remote_exception(
+    future: Future[Any], ending: CallEndingJson, text: str, pickled: bytes | None
+) -> BaseException:
+    """Returns the exception that the call raised, or a CallError if that one cannot be unpickled here."""
     error = None
     with suppress(Exception):
         error = pickled and pickle.loads(pickled)
     if not isinstance(error, BaseException):
-        error = _failure(future, ending)
+        error = _call_error(future, ending)
     error.__cause__ = RemoteTraceback(f"in call {future.id}\n{_BARE_FRAME.sub(_with_source, text).rstrip()}")
     return error
 
 
 def _with_source(frame: re.Match[str]) -> str:
-    """The worker lacks the source of a notebook's cells, and may lack that of a script."""
+    """Adds the source line to a traceback's frame.
+
+    The worker could not, because it lacks the source of a notebook's cells, and may lack that of a script.
+    """
     source = linecache.getline(frame[1], int(frame[2])).strip()
     return f"{frame[0]}    {source}\n" if source else frame[0]
 
 
-def _line(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}"

@@ -1,4 +1,7 @@
-"""What `Job` and `AsyncJob` have in common, and the requests that both clients build from keywords."""
+"""Holds what the blocking client and the asyncio client share.
+
+That is the base classes of their jobs and leases, and the functions that turn keywords into requests.
+"""
 
 import os
 from collections.abc import Mapping
@@ -23,18 +26,21 @@ class ExecutorOptions(options.CommonOptions, total=False):
 
 
 class Handle:
-    """A job or task as last seen. `refresh`, `wait` and every method that changes it look again."""
+    """A job or a task, as the server last described it.
+
+    `refresh`, `wait` and every method that changes the job fetch its description again.
+    """
 
     def __init__(self, info: "JobJson") -> None:
         self.info = cast(Json, info)
-        """All that `dibs show --json` prints."""
+        """The fields that `dibs show --json` prints."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.id} {self.name!r} {self.state}>"
 
     @property
     def _job(self) -> "JobJson":
-        """The same dict as `info`, with typed keys. Users' code is checked against a plain dict."""
+        """The same dict as `info`, with typed keys. `info` is public, and stays a plain dict for mypy."""
         return cast("JobJson", self.info)
 
     @_job.setter
@@ -63,11 +69,11 @@ class Handle:
 
 
 class LeaseHandle:
-    """A lease as last seen."""
+    """A lease, as the server last described it."""
 
     def __init__(self) -> None:
         self.info: Json = {}
-        """All that `dibs lease show --json` prints."""
+        """The fields that `dibs lease show --json` prints."""
 
     @property
     def _lease(self) -> "LeaseJson":
@@ -87,7 +93,7 @@ class LeaseHandle:
         return dict(self._lease["granted"])
 
     @property
-    def _pause_s(self) -> float:
+    def _renew_every_s(self) -> float:
         return self._lease["ttl_s"] / 3
 
     def _check(self) -> None:
@@ -100,10 +106,13 @@ def take_lease(given: Mapping[str, Any]) -> "ApiRequest[LeaseJson]":
 
 
 def seconds(timeout: Timeout) -> float | None:
+    """Converts a timeout to seconds. None means no timeout, and so does a number too large to matter."""
     if isinstance(timeout, str | timedelta):
         return parse_duration(options.plain(timeout)) / 1000
     if timeout is not None and not isinstance(timeout, int | float):
-        raise InvalidError(f"timeout: {timeout!r} is neither seconds nor a duration")
+        raise InvalidError(
+            f"timeout: {timeout!r} is neither a number of seconds nor a duration", 'give 90 or "1h30m"'
+        )
     return timeout if timeout is not None and timeout < limits.DURATION_MS / 1000 else None
 
 

@@ -1,4 +1,4 @@
-"""The client for ordinary, blocking code."""
+"""Defines `Client`, `Job` and `Lease`, the Python API for ordinary, blocking code."""
 
 import os
 import threading
@@ -35,9 +35,11 @@ T = TypeVar("T")
 
 
 class Client:
-    """Talks to the site that a token names: this one, DIBS_TOKEN or that of `dibs login`.
+    """Submits jobs to one site and looks them up.
 
-    Without any, it talks to the site in `home` (by default DIBS_HOME), and starts its server if need be.
+    The client uses the site that a token names. It takes the `token` argument first, then DIBS_TOKEN, then
+    the token that `dibs login` saved. Without any token it uses the site in `home`, which is DIBS_HOME by
+    default, and starts that site's server if none is running.
     """
 
     def __init__(self, home: Path | None = None, *, token: str | None = None) -> None:
@@ -50,7 +52,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        """Closes the connections. Jobs go on."""
+        """Closes the connections to the server. Jobs keep running."""
         self._connection.close()
 
     def submit(self, command: Command, **options: Unpack[JobOptions]) -> "Job":
@@ -58,12 +60,12 @@ class Client:
         return Job(self._connection, _submit(self._connection, handles.submit(command, options)))
 
     def submit_file(self, path: Path, **options: Unpack[JobOptions]) -> dict[str, "Job"]:
-        """Queues all the steps of a job file, or none, and gives their jobs by name."""
+        """Queues all the steps of a job file, or none of them. Returns the jobs by step name."""
         answer = _submit(self._connection, handles.submit_file(path, options))
         return {step: Job(self._connection, info) for step, info in answer["jobs"].items()}
 
     def job(self, id: JobRef) -> "Job":
-        """A job, or with `JOB.INDEX` one task."""
+        """Looks up a job by its id, or one task by an id such as `12.7`."""
         return Job(self._connection, self._connection.call(requests.show(ids(id)[0])))
 
     def jobs(
@@ -74,35 +76,43 @@ class Client:
         user: str | None = None,
         worker: str | None = None,
     ) -> list["Job"]:
-        """The jobs that have not ended, or with `all` or `state` any, oldest first."""
+        """Lists the jobs that have not ended, oldest first. `all` or `state` includes ended jobs too."""
         return [
             Job(self._connection, info)
             for info in self._connection.list_jobs(requests.jobs(all, state, user, worker))
         ]
 
     def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["Job"]:
-        """Waits until all have ended, however they do. Raises WaitTimeoutError after the timeout."""
+        """Waits until all the jobs have ended, successfully or not, and returns them.
+
+        Raises WaitTimeoutError if the timeout passes first.
+        """
         jobs = list(jobs)
         for _ in self._connection.follow(requests.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
             pass
         return [job.refresh() if isinstance(job, Job) else self.job(job) for job in jobs]
 
     def lease(self, **options: Unpack[LeaseOptions]) -> "Lease":
-        """Room that is held for a `with` block. The keywords are the options of `dibs lease take`."""
+        """Returns a lease, which holds resources for the length of a `with` block.
+
+        The keywords are the options of `dibs lease take`.
+        """
         return Lease(self._connection, handles.take_lease(options))
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
-        """A `concurrent.futures.Executor`. Each call is a task, with these options."""
+        """Returns a `concurrent.futures.Executor` that runs each call as a task with these options."""
         from dibs.client import executor
 
         return executor.checked(self._connection, options)
 
     def workers(self) -> list[dict[str, Any]]:
-        """What `dibs worker ls --json` prints."""
+        """Lists the workers, as `dibs worker ls --json` prints them."""
         return [dict(worker) for worker in self._connection.call(requests.workers())]
 
 
 class Job(Handle):
+    """A job or one of its tasks, with methods to wait for it, read its output and change it."""
+
     def __init__(self, connection: Connection, info: "JobJson") -> None:
         super().__init__(info)
         self._connection = connection
@@ -112,24 +122,30 @@ class Job(Handle):
         return self
 
     def wait(self, timeout: Timeout = None) -> Self:
-        """Waits until it has ended, however it does. Raises WaitTimeoutError after the timeout."""
+        """Waits until the job has ended, successfully or not.
+
+        Raises WaitTimeoutError if the timeout passes first.
+        """
         for _ in self._connection.follow(requests.watch([self.id]), handles.seconds(timeout)):
             pass
         return self.refresh()
 
     def logs(self, *, stderr: bool = False, attempt: int | None = None) -> str:
-        """The output so far, as text."""
+        """Returns the job's output so far, as text."""
         return b"".join(self.stream(stderr=stderr, attempt=attempt, follow=False)).decode(errors="replace")
 
     def stream(
         self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
     ) -> Iterator[bytes]:
-        """The output as it is written, byte for byte, until the job ends."""
+        """Yields the job's output byte for byte as it is written, until the job ends.
+
+        With `follow=False` it stops at the end of what has been written so far.
+        """
         request = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
         return map(requests.log_bytes, self._connection.follow(request))
 
     def fetch(self, to: Path = ".") -> list[str]:
-        """Writes its outputs into a folder, and gives their paths."""
+        """Downloads the job's outputs into a folder, and returns their paths."""
         return fetch(self._connection, self.id, to)
 
     def tasks(self, *, state: str | None = None) -> list["Job"]:
@@ -138,11 +154,14 @@ class Job(Handle):
         ]
 
     def why(self) -> dict[str, Any]:
-        """What `dibs why --json` prints."""
+        """Explains why the job has not started, as `dibs why --json` prints it."""
         return dict(self._connection.call(requests.why(self.id)))
 
     def cancel(self) -> Self:
-        """Returns at once. A running job has its grace, so use `wait` to see it gone."""
+        """Cancels the job, and returns without waiting for it to end.
+
+        A running job first gets its grace period, so call `wait` to know that it has stopped.
+        """
         return self._change(requests.act("cancel", [self.id]))
 
     def hold(self) -> Self:
@@ -154,13 +173,16 @@ class Job(Handle):
     def retry(
         self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
     ) -> Self:
-        """Runs its failed and cancelled tasks again, with other needs or more time if these are given."""
+        """Runs the job's failed and cancelled tasks again, with new needs or a new time limit if given."""
         return self._change(handles.retry([self.id], reason, time, needs))
 
     def update(
         self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
     ) -> Self:
-        """`time` is a new limit, or `"+30m"` for more."""
+        """Changes the job's priority, time limit or booking.
+
+        `time` is a new limit such as `"2h"`, or an extension such as `"+30m"`.
+        """
         return self._change(
             requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
         )
@@ -188,7 +210,10 @@ def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
 
 
 def acquire(connection: Connection, take: "ApiRequest[LeaseJson]") -> "LeaseJson":
-    """Takes a lease, and returns once it waits no more. An interrupted wait is given up."""
+    """Takes a lease, and returns it once it has stopped waiting.
+
+    If the wait is interrupted, the lease is released, so that it does not hold a place in the queue.
+    """
     info = connection.call(take)
     if info["state"] == "waiting":
         try:
@@ -201,9 +226,11 @@ def acquire(connection: Connection, take: "ApiRequest[LeaseJson]") -> "LeaseJson
 
 
 class Lease(LeaseHandle):
-    """Taken when the block begins, renewed in the background, and released with its jobs when the block ends.
+    """Holds resources for the length of a `with` block.
 
-    If it is lost, `submit` and the end of the block raise LeaseLostError.
+    The lease is taken when the block begins, and a background thread renews it. When the block ends the lease
+    is released, which ends its jobs. If the lease is lost, `submit` and the end of the block raise
+    LeaseLostError.
     """
 
     def __init__(self, connection: Connection, take: "ApiRequest[LeaseJson]") -> None:
@@ -215,12 +242,13 @@ class Lease(LeaseHandle):
     def __enter__(self) -> Self:
         self._lease = acquire(self._connection, self._take)
         self._check()
-        threading.Thread(target=self._keep, name=f"dibs lease {self.id}", daemon=True).start()
+        threading.Thread(target=self._keep_renewing, name=f"dibs lease {self.id}", daemon=True).start()
         return self
 
-    def _keep(self) -> None:
-        while self._lease["state"] == "active" and not self._done.wait(self._pause_s):
-            # A server that is away gives a whole ttl when it returns, and a loss shows in the next `_verify`.
+    def _keep_renewing(self) -> None:
+        while self._lease["state"] == "active" and not self._done.wait(self._renew_every_s):
+            # A failed renewal needs no action. A server that was down gives every lease a whole ttl when it
+            # starts again, and if the lease has been lost, the next `_verify` reports that.
             with suppress(DibsError):
                 self._connection.call(requests.renew_lease(self.id))
 

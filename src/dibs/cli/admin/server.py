@@ -184,7 +184,7 @@ def start(foreground: bool, **given: Any) -> None:
     if left_out and not autostart.is_serving(home):
         output.note(f"note: this start leaves out flags of the last: {phrases.flag_words(left_out)}")
     if not foreground and flags in ({}, last):
-        autostart.upgrade_server(home, even_a_sites=True)
+        autostart.upgrade_server(home, even_if_shared=True)
     if foreground and not autostart.is_serving(home):
         home.create()
         argv = daemon.argv("dibs.server", home, daemon.FOREGROUND)

@@ -1,4 +1,4 @@
-"""Reads a job's inputs and snapshot, and sends them before the job itself."""
+"""Reads a job's inputs and its snapshot, and uploads them before the job is submitted."""
 
 import os
 import shutil
@@ -23,6 +23,8 @@ from dibs.system.tree_io import Walker, inside
 
 
 class Sender:
+    """Collects and uploads the files of one submission. A file that several jobs name is hashed once."""
+
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._files: dict[str, tuple[int, Content]] = {}
@@ -30,47 +32,48 @@ class Sender:
         self._snapshot: Json | None = None
 
     def send(self, connection: Connection, specs: list[Json], progress: Progress) -> None:
-        """Adds to each spec the digests of its trees."""
+        """Uploads the files of the specs, and adds the digests of its file trees to each spec."""
         for spec in specs:
             try:
-                spec |= self._trees(spec)
+                spec |= self._file_fields(spec)
             except FileTroubleError as error:
                 raise InvalidError(error.message, error.hint) from None
         if self._files:
             transfers.send(connection, self._files, progress=progress)
 
-    def _hash(self, file: BinaryIO, path: str) -> tuple[str, int]:
+    def _add_file(self, file: BinaryIO, path: str) -> tuple[str, int]:
         if path not in self._digests:
             digest, size = self._digests[path] = transfers.digest_of(file)
             self._files[digest] = size, path
         return self._digests[path]
 
-    def _tree(self, entries: list[Entry]) -> str:
+    def _add_tree(self, entries: list[Entry]) -> str:
         digest = sha256(data := file_trees.encode(entries)).hexdigest()
         self._files[digest] = len(data), data
         return digest
 
-    def _trees(self, spec: Json) -> Json:
+    def _file_fields(self, spec: Json) -> Json:
+        """Reads one spec's files, and returns the fields that name them to the server."""
         added: Json = {}
         if spec.get("snapshot"):
             if self._snapshot is None:
-                entries, subfolder = snapshots.take(unpack(spec["folder"]), self._hash, self._note)
-                self._snapshot = {"snapshot_tree": self._tree(entries), "subfolder": pack(subfolder)}
+                entries, subfolder = snapshots.take(unpack(spec["folder"]), self._add_file, self._note)
+                self._snapshot = {"snapshot_tree": self._add_tree(entries), "subfolder": pack(subfolder)}
             added |= self._snapshot
         private = spec.get("input") or spec.get("snapshot") or spec.get("cache")
         paths = [*spec.get("input", ()), *([spec["stdin"]] if private and spec.get("stdin") else [])]
         with error_context("input"):
-            if entries := self._inputs(spec, paths):
-                added["input_tree"] = self._tree(entries)
+            if entries := self._input_entries(spec, paths):
+                added["input_tree"] = self._add_tree(entries)
         if spec.get("cache") and spec.get("image") and "@sha256:" not in str(spec["image"]):
             added["image_id"] = _image_id(str(spec["image"]), spec["folder"])
         return added
 
-    def _inputs(self, spec: Json, paths: list[str]) -> list[Entry]:
+    def _input_entries(self, spec: Json, paths: list[str]) -> list[Entry]:
         folder, entries, sources = spec["folder"], list[Entry](), dict[str, str]()
-        # Links may lead to what every task has.
+        # A symbolic link may point into any input that every task gets, which is one without a placeholder.
         common = [unpack(file_trees.place(path, folder)) for path in paths if "{" not in path]
-        for path in dict.fromkeys(_filled(spec, paths)):
+        for path in dict.fromkeys(_expand_placeholders(spec, paths)):
             name, full = (
                 file_trees.place(path, folder),
                 os.path.normpath(os.path.join(unpack(folder), unpack(path))),
@@ -79,13 +82,13 @@ class Sender:
                 raise InvalidError(
                     f"{sources[name]} and {full} would both be {unpack(name)} in the job's folder"
                 )
-            # A path that is absolute and outside the folder was meant to be, links and all.
+            # A path outside the job's folder was named on purpose, so the links on the way are followed.
             root = (
                 unpack(folder)
                 if inside(full, unpack(folder))
                 else os.path.dirname(full := os.path.realpath(full))
             )
-            walker = Walker(root, self._hash, named=common if root == unpack(folder) else ())
+            walker = Walker(root, self._add_file, named=common if root == unpack(folder) else ())
             try:
                 walker.add(os.path.relpath(full, root), unpack(name))
             except FileNotFoundError:
@@ -95,7 +98,8 @@ class Sender:
         return entries
 
 
-def _filled(spec: Json, paths: list[str]) -> Iterator[str]:
+def _expand_placeholders(spec: Json, paths: list[str]) -> Iterator[str]:
+    """Yields the paths. A path with a placeholder, such as `in/{}.txt`, is yielded once for each task."""
     varying = [path for path in paths if "{" in path]
     if not varying or not any(spec.get(kind) is not None for kind in ("array", "each_line", "each_row")):
         yield from paths
@@ -111,6 +115,7 @@ def _filled(spec: Json, paths: list[str]) -> Iterator[str]:
 
 
 def _image_id(image: str, folder: str) -> str | None:
+    """Returns the digest of an image for the key of `--cache`, or None if this machine lacks the image."""
     if image.endswith(IMAGE_FILE):
         try:
             with open(os.path.join(unpack(folder), unpack(image)), "rb") as file:

@@ -1,4 +1,4 @@
-"""Brings a job's outputs back."""
+"""Downloads a job's outputs into a folder."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,10 @@ from dibs.system import tree_io
 def fetch(
     connection: Connection, job_id: str, folder: str, note: Callable[[str], None], progress: Progress
 ) -> list[str]:
-    """Gives the paths of the files and empty folders, whether or not they had to be written."""
+    """Writes a job's outputs into the folder, and returns the paths of the files and empty folders.
+
+    A file that is already up to date is not written again, but its path is still returned.
+    """
     entries, clashes = dict[str, Entry](), dict[str, None]()
     for task in connection.call(requests.outputs(job_id)):
         for entry in file_trees.decode(json.encode(task["entries"])):
@@ -29,12 +32,12 @@ def fetch(
                 clashes[entry.path] = None
             entries[entry.path] = entry
     if clashes:
-        note(f"several tasks made {printable(min(clashes))}, and the last one's is kept")
+        note(f"several tasks made {printable(min(clashes))}, so only the last task's copy is kept")
     try:
         os.makedirs(folder, exist_ok=True)
     except OSError as error:
         raise InvalidError(f"cannot write to {folder}: {error.strerror}") from None
-    wanted = [entry for entry in entries.values() if not _is_there(folder, entry)]
+    wanted = [entry for entry in entries.values() if not _is_up_to_date(folder, entry)]
     progress(0, sum(entry.size for entry in wanted))
 
     def source(entry: Entry, file: BinaryIO) -> None:
@@ -50,7 +53,7 @@ def fetch(
     return [os.path.join(folder, unpack(path)) for path in entries if path not in filled]
 
 
-def _is_there(folder: str, entry: Entry) -> bool:
+def _is_up_to_date(folder: str, entry: Entry) -> bool:
     path = os.path.join(folder, unpack(entry.path))
     with suppress(OSError):
         if entry.digest and os.path.isfile(path) and os.path.getsize(path) == entry.size:

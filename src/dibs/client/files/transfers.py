@@ -1,4 +1,4 @@
-"""Sends files to the site's store and gets them back, in constant memory, checking each digest."""
+"""Uploads files to the site's file store and downloads them, in constant memory, checking each digest."""
 
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,12 +13,12 @@ from dibs.model.file_trees import FileTroubleError
 from dibs.system.tree_io import BLOCK_BYTES, blocks
 
 Content = str | bytes
-"""A file's path, or its bytes."""
+"""The content of a file to upload, given as its path or as its bytes."""
 Progress = Callable[[int, int], None]
-"""Given how many more bytes have moved, and how many more are known to be coming."""
+"""Reports progress: the bytes moved since the last call, and the bytes added to the total."""
 
-_AT_A_TIME = 4
-_OFFERED_AT_A_TIME = 20_000
+_PARALLEL_UPLOADS = 4
+_DIGESTS_PER_REQUEST = 20_000
 
 
 def no_progress(moved: int, coming: int) -> None:
@@ -26,6 +26,7 @@ def no_progress(moved: int, coming: int) -> None:
 
 
 def digest_of(file: BinaryIO) -> tuple[str, int]:
+    """Returns the SHA-256 digest and the size of a file."""
     hasher, size = sha256(), 0
     for block in blocks(file):
         hasher.update(block)
@@ -39,9 +40,9 @@ def send(
     job: int | None = None,
     progress: Progress = no_progress,
 ) -> None:
-    """Those that the store lacks. Each is given by its digest, with its size."""
+    """Uploads the files that the file store lacks. `files` maps each digest to a size and a content."""
     missing, offered = list[str](), iter(files)
-    while sizes := {digest: files[digest][0] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
+    while sizes := {digest: files[digest][0] for digest in islice(offered, _DIGESTS_PER_REQUEST)}:
         missing += connection.call(requests.missing_files(sizes, job))
     progress(0, sum(files[digest][0] for digest in missing))
 
@@ -49,7 +50,7 @@ def send(
         size, content = files[digest]
         connection.call(requests.upload_file(digest, size, _read(content, size, progress), job))
 
-    pool = ThreadPoolExecutor(_AT_A_TIME)
+    pool = ThreadPoolExecutor(_PARALLEL_UPLOADS)
     try:
         list(pool.map(put, missing))
     finally:
@@ -74,16 +75,20 @@ def _read(content: Content, size: int, progress: Progress) -> Iterator[bytes]:
 
 
 def receive(connection: Connection, digest: str, write: Callable[[bytes], object], name: str) -> None:
-    """What has been written must not be used unless this returns."""
+    """Downloads a file, and passes each block to `write`.
+
+    The digest is checked at the end, so the caller must discard what was written if this raises.
+    """
     hasher = sha256()
     try:
         for block in connection.download(requests.download_file(digest)):
             hasher.update(block)
             write(block)
         if hasher.hexdigest() != digest:
-            # A store that finds a file damaged drops it. If it is still there, the fault was on the way.
+            # The store deletes a file that it finds damaged, and a second request then raises NotFoundError.
+            # If the file is still there, it was damaged in transit.
             next(connection.download(requests.download_file(digest)), None)
-            raise UnreachableError(f"{name} did not arrive whole")
+            raise UnreachableError(f"{name} was damaged in transit")
     except NotFoundError:
         raise FileTroubleError(
             f"the stored copy of {name} is damaged, or has been removed", "submit it again"

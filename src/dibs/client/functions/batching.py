@@ -1,4 +1,4 @@
-"""Gathers the calls that wait to be sent into batches, and makes the request for each."""
+"""Groups the function calls that wait to be sent into batches, and builds the request for each batch."""
 
 import sys
 from binascii import b2a_base64
@@ -23,18 +23,23 @@ PYTHON = f"{sys.implementation.name} {sys.version_info[0]}.{sys.version_info[1]}
 
 
 class Unsent(NamedTuple):
+    """A function call that has been pickled, and waits to be sent."""
+
     future: Future[Any]
     name: str
     function: bytes
     arguments: bytes
-    weight: int
-    """The bytes that it alone keeps in memory."""
+    memory_bytes: int
+    """The memory that only this call holds. A function that several calls share counts for the first."""
 
 
-def take(waiting: deque[Unsent], most: int) -> list[Unsent]:
-    """The first few. What is large goes alone, so that only its own call fails if it is refused."""
+def take(waiting: deque[Unsent], max_calls: int) -> list[Unsent]:
+    """Removes the next batch from the front of `waiting`.
+
+    A large call gets a batch of its own, so that no other call fails if the server refuses it.
+    """
     batch, size = [waiting.popleft()], 0
-    while waiting and len(batch) < most and size + len(batch[0].arguments) < _BATCH_BYTES:
+    while waiting and len(batch) < max_calls and size + len(batch[0].arguments) < _BATCH_BYTES:
         following = waiting[0]
         size += len(following.arguments)
         if following.function is not batch[-1].function:
@@ -46,9 +51,9 @@ def take(waiting: deque[Unsent], most: int) -> list[Unsent]:
 
 
 def request(
-    spec: Json, about: Json, batch: list[Unsent]
+    spec: Json, fields: Json, batch: list[Unsent]
 ) -> tuple["ApiRequest[AcceptedBatchJson]", dict[str, bytes]]:
-    """With the files that must be sent first, by digest."""
+    """Returns the request for a batch, and the files that must be uploaded first, keyed by digest."""
     files: dict[str, bytes] = {}
 
     def pickled(data: bytes) -> Json:
@@ -57,9 +62,9 @@ def request(
         files[digest := sha256(data).hexdigest()] = data
         return {"digest": digest}
 
-    places: dict[bytes, int] = {}
-    made = [(places.setdefault(call.function, len(places)), pickled(call.arguments)) for call in batch]
-    about = about | {"functions": [pickled(function) for function in places], "calls": made}
+    positions: dict[bytes, int] = {}
+    calls = [(positions.setdefault(call.function, len(positions)), pickled(call.arguments)) for call in batch]
+    fields = fields | {"functions": [pickled(function) for function in positions], "calls": calls}
     spec = {"name": printable(batch[0].name)[:_NAME_CHARS] or "call"} | spec
     if files:
         tree = file_trees.encode(
@@ -67,4 +72,4 @@ def request(
         )
         spec["input_tree"] = digest = sha256(tree).hexdigest()
         files[digest] = tree
-    return requests.submit_calls(spec, about), files
+    return requests.submit_calls(spec, fields), files

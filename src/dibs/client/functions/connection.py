@@ -1,4 +1,4 @@
-"""An executor's connection. What it asks outlasts a restart of the server, as a wait does."""
+"""Defines an executor's connection, whose requests are retried while the server restarts."""
 
 import socket
 import tempfile
@@ -19,7 +19,7 @@ from dibs.model.errors import InvalidError, UnreachableError
 T = TypeVar("T")
 
 
-def _persist(action: Callable[[], T]) -> T:
+def _retry_through_outage(action: Callable[[], T]) -> T:
     outage = Outage()
     while True:
         with suppress(UnreachableError):
@@ -28,28 +28,34 @@ def _persist(action: Callable[[], T]) -> T:
 
 
 class ExecutorConnection(Connection):
+    """A connection that an executor's threads share. One of them can interrupt another's stream."""
+
     def __init__(self, other: Connection) -> None:
         super().__init__(other.home, other._may_start, other.remote)
-        self._listening: socket.socket | None = None
+        self._stream_socket: socket.socket | None = None
 
     def close(self) -> None:
         with suppress(IndexError):  # Another thread is closing it too.
             super().close()
 
     def lines(self, request: ApiRequest[Iterator[object]]) -> Iterator[bytes]:
-        """Of a stream. The first is blank, and comes as soon as it is open."""
-        with self._exchange(request) as (response, self._listening):
+        """Yields the raw lines of a stream. A blank line comes first, as soon as the stream opens."""
+        with self._exchange(request) as (response, self._stream_socket):
             yield b"\n"
             yield from iter(response.readline, b"")
 
-    def hang_up(self) -> None:
-        """Breaks off the stream that another thread is reading."""
-        if self._listening:
+    def interrupt_stream(self) -> None:
+        """Closes the stream that another thread is reading."""
+        if self._stream_socket:
             with suppress(OSError):
-                socket.socket.shutdown(self._listening, socket.SHUT_RDWR)  # Below TLS, which is in use.
+                # This goes past the TLS layer, which the reading thread is using.
+                socket.socket.shutdown(self._stream_socket, socket.SHUT_RDWR)
 
     def post(self, request: ApiRequest[T], files: dict[str, bytes]) -> T:
-        """Not through `transfers.send`, whose threads cannot start while the program exits."""
+        """Uploads the files that the server lacks, and then sends the request.
+
+        This does not use `transfers.send`, because its threads cannot start while the program exits.
+        """
 
         def attempt() -> T:
             sizes = {digest: len(data) for digest, data in files.items()}
@@ -57,19 +63,22 @@ class ExecutorConnection(Connection):
                 self.call(requests.upload_file(digest, sizes[digest], [files[digest]]))
             return self.call(request)
 
-        return _persist(attempt)
+        return _retry_through_outage(attempt)
 
     def act(self, action: JobAction, ids: list[str]) -> None:
         for first in range(0, len(ids), limits.IDS):
             request = requests.act(action, ids[first : first + limits.IDS]).with_timeout(requests.SILENCE_S)
             try:
-                _persist(partial(self.call, request))
-            except InvalidError:  # One has ended and been pruned, which must not hold up the rest.
+                _retry_through_outage(partial(self.call, request))
+            except InvalidError:
+                # One of the jobs has ended and been pruned. Halving the list lets the others through.
                 for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ():
                     self.act(action, half)
                 return
 
     def fetch(self, digest: str, name: str) -> BinaryIO:
+        """Downloads a stored file into a temporary file, and returns that file open at its start."""
+
         def attempt() -> BinaryIO:
             with ExitStack() as stack:
                 file = stack.enter_context(tempfile.TemporaryFile())
@@ -78,4 +87,4 @@ class ExecutorConnection(Connection):
                 stack.pop_all()
             return file
 
-        return _persist(attempt)
+        return _retry_through_outage(attempt)

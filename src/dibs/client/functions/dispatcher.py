@@ -1,4 +1,4 @@
-"""An executor's threads. One sends calls, one hears how they end, and one keeps them alive."""
+"""Runs an executor's threads: one sends calls, one receives their results, and one sends keepalives."""
 
 from __future__ import annotations
 
@@ -25,41 +25,47 @@ from dibs.model.jobs.function_calls import BATCH_CALLS
 if TYPE_CHECKING:
     from dibs.client.http.answers import BatchUpdateJson
 
-_MOST_UNSENT, _MOST_UNSENT_BYTES = 4 * BATCH_CALLS, 64 * 2**20
-_BUSY_S = 0.2
-_LONGEST_SILENCE_S = 10.0
+_MAX_UNSENT, _MAX_UNSENT_BYTES = 4 * BATCH_CALLS, 64 * 2**20
+_BUSY_PAUSE_S = 0.2
+_KEEPALIVE_EVERY_S = 10.0
 
 
-class _Sent:
+class _SentBatch:
     def __init__(self, batch: list[Unsent]) -> None:
         self.id: str | None = None
         self.futures = {position: call.future for position, call in enumerate(batch)}
-        """Those that the server has yet to end."""
+        """The futures whose ending the server has not reported yet, by position in the batch."""
 
 
 class CallDispatcher:
+    """Sends an executor's calls to the server in batches, and completes their futures.
+
+    Each batch becomes one job, with one task for each call. The threads start with the first call.
+    """
+
     def __init__(self, connection: Connection, spec: Json, path: Callable[[], list[str]]) -> None:
         self.pid = os.getpid()
         self._connection = ExecutorConnection(connection)
         self._spec = spec
         self._path = path
-        self._about = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
-        # Re-entrant, since the collector may close an executor from inside any of these threads.
+        self._batch_fields = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
+        # The lock is re-entrant because the garbage collector may close an executor from any thread, even
+        # one that holds the lock.
         self._lock = threading.RLock()
         self._to_send, self._progress = threading.Condition(self._lock), threading.Condition(self._lock)
         self._unsent: deque[Unsent] = deque()
         self._unsent_bytes = 0
-        self._sent: dict[int, _Sent] = {}
-        self._number = 0
+        self._sent: dict[int, _SentBatch] = {}
+        self._next_number = 0
         self._cancels: list[str] = []
-        self._keepalive_s = _LONGEST_SILENCE_S
+        self._keepalive_s = _KEEPALIVE_EVERY_S
         self._closed = False
-        self._broken: BaseException | None = None
-        self._over, self._awaiting = threading.Event(), threading.Event()
+        self._failure: BaseException | None = None
+        self._finished, self._has_sent_calls = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
 
     def check(self) -> None:
-        """Raises at once what every call would fail with."""
+        """Asks the server to validate the options, and raises the error that every call would fail with."""
         try:
             self._connection.call(requests.preview({"steps": {"": self._spec}}))
         finally:
@@ -67,26 +73,30 @@ class CallDispatcher:
 
     def future(self) -> Future[Any]:
         self._check_open()
-        return Future(self._cancelled)
+        return Future(self._on_cancel)
 
     def _check_open(self) -> None:
         if os.getpid() != self.pid:
             raise RuntimeError("an executor cannot be used after a fork: make one in this process")
-        if self._broken:
-            raise self._broken
+        if self._failure:
+            raise self._failure
         if self._closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def add(self, call: Unsent) -> None:
-        """Waits while much is still unsent, unless this is a callback that the sending waits for."""
+        """Queues a call to be sent, and first waits if too many calls or bytes are still unsent.
+
+        A future's callback runs on one of the dispatcher's own threads. It does not wait, because that could
+        block the sending that it waits for.
+        """
         with self._lock:
-            while len(self._unsent) >= _MOST_UNSENT or self._unsent_bytes > _MOST_UNSENT_BYTES:
+            while len(self._unsent) >= _MAX_UNSENT or self._unsent_bytes > _MAX_UNSENT_BYTES:
                 if threading.current_thread() in self._threads:
                     break
                 self._progress.wait()
             self._check_open()
             self._unsent.append(call)
-            self._unsent_bytes += call.weight
+            self._unsent_bytes += call.memory_bytes
             self._to_send.notify()
             if not self._threads:
                 for work in (self._send_all, self._listen, self._keep_alive):
@@ -94,7 +104,7 @@ class CallDispatcher:
                     self._threads.append(thread)
                     thread.start()
 
-    def _cancelled(self, future: Future[Any]) -> None:
+    def _on_cancel(self, future: Future[Any]) -> None:
         if os.getpid() == self.pid and future.id:
             with self._lock:
                 self._cancels.append(future.id)
@@ -106,30 +116,31 @@ class CallDispatcher:
             return [*sent, *(call.future for call in self._unsent)]
 
     def cancel_all(self, force: bool) -> None:
-        """The last first, so that none starts in place of one that has just been cancelled."""
+        """Cancels the calls from last to first, so that none starts in place of a cancelled one."""
         for future in reversed(self.pending()):
             future.cancel(force=force)
 
     def close(self) -> None:
-        """Takes no more calls. The threads end once those that it has are over."""
+        """Stops accepting calls. The threads end once the accepted calls have ended."""
         if os.getpid() == self.pid:
             with self._lock:
                 self._closed = True
                 self._to_send.notify()
                 if not self._threads:
-                    self._over.set()
+                    self._finished.set()
 
     def join(self, timeout_s: float | None = None) -> None:
-        if threading.current_thread() not in self._threads and self._over.wait(timeout_s):
+        if threading.current_thread() not in self._threads and self._finished.wait(timeout_s):
             for thread in self._threads:
                 thread.join(1)
 
     def _run(self, work: Callable[[], None]) -> None:
+        """Runs one thread's work. When any thread ends, the others end too, and an error fails all calls."""
         try:
             work()
         except BaseException as error:
             with self._lock:
-                self._broken, pending = self._broken or error, self.pending()
+                self._failure, pending = self._failure or error, self.pending()
                 self._unsent.clear()
                 self._unsent_bytes = 0
                 self._to_send.notify()
@@ -138,29 +149,29 @@ class CallDispatcher:
                 futures.fail(future, error)
         finally:
             with self._lock:
-                self._over.set()
-            self._awaiting.set()
-            self._connection.hang_up()
+                self._finished.set()
+            self._has_sent_calls.set()
+            self._connection.interrupt_stream()
             self._connection.close()
 
     def _send_all(self) -> None:
-        most = BATCH_CALLS
+        max_calls = BATCH_CALLS
         while True:
             with self._lock:
-                while not (self._unsent or self._cancels or self._broken):
+                while not (self._unsent or self._cancels or self._failure):
                     if self._closed and not self._sent:
                         return
                     self._to_send.wait()
-                if self._broken:
+                if self._failure:
                     return
                 cancels = self._take_cancels()
-                batch = [] if cancels else self._take(most)
+                batch = [] if cancels else self._take(max_calls)
             self._connection.act("cancel", cancels)
             if batch:
-                most = min(BATCH_CALLS, 2 * most) if self._send(batch) else max(1, len(batch) // 2)
+                max_calls = min(BATCH_CALLS, 2 * max_calls) if self._send(batch) else max(1, len(batch) // 2)
 
     def _take_cancels(self) -> list[str]:
-        """A job of which nothing is wanted goes as a whole."""
+        """Returns the ids to cancel. A job with no call left to wait for is named in place of its tasks."""
         tasks, self._cancels = self._cancels, []
         jobs = {task.partition(".")[0] for task in tasks}
         whole = {
@@ -170,93 +181,93 @@ class CallDispatcher:
         }
         return [*filter(None, whole), *(task for task in tasks if task.partition(".")[0] not in whole)]
 
-    def _take(self, most: int) -> list[Unsent]:
-        batch = batching.take(self._unsent, most)
-        self._unsent_bytes -= sum(call.weight for call in batch)
+    def _take(self, max_calls: int) -> list[Unsent]:
+        batch = batching.take(self._unsent, max_calls)
+        self._unsent_bytes -= sum(call.memory_bytes for call in batch)
         self._progress.notify_all()
         if batch := [call for call in batch if not call.future.cancelled()]:
-            self._sent[self._number] = _Sent(batch)
-            self._awaiting.set()
+            self._sent[self._next_number] = _SentBatch(batch)
+            self._has_sent_calls.set()
         return batch
 
     def _send(self, batch: list[Unsent]) -> bool:
-        """False if the site had no room for it, and it waits to be sent again."""
-        sent = self._sent[self._number]
-        about = self._about | {"number": self._number, "path": self._path()}
-        call, files = batching.request(self._spec, about, batch)
+        """Sends a batch. Returns False if the site's queue was full, and the calls wait to be sent again."""
+        sent = self._sent[self._next_number]
+        fields = self._batch_fields | {"number": self._next_number, "path": self._path()}
+        call, files = batching.request(self._spec, fields, batch)
         try:
-            taken = self._connection.post(call, files)
+            accepted = self._connection.post(call, files)
         except UnreachableError:
             raise
         except DibsError as error:
             with self._lock:
-                del self._sent[self._number]
+                del self._sent[self._next_number]
                 if again := isinstance(error, BusyError) and bool(len(batch) > 1 or self._sent):
                     self._unsent.extendleft(reversed(batch))
-                    self._unsent_bytes += sum(call.weight for call in batch)
+                    self._unsent_bytes += sum(call.memory_bytes for call in batch)
             for unsent in () if again else batch:
                 futures.fail(unsent.future, error)
-            time.sleep(_BUSY_S if again and len(batch) == 1 else 0)
+            time.sleep(_BUSY_PAUSE_S if again and len(batch) == 1 else 0)
             return not again
         with self._lock:
-            self._number += 1
-            self._name(sent, taken["id"])
-            self._keepalive_s = taken["keepalive_s"] or self._keepalive_s
+            self._next_number += 1
+            self._assign_ids(sent, accepted["id"])
+            self._keepalive_s = accepted["keepalive_s"] or self._keepalive_s
         return True
 
-    def _name(self, sent: _Sent, job_id: str) -> None:
-        """Either the answer or the first news may bring the id."""
+    def _assign_ids(self, sent: _SentBatch, job_id: str) -> None:
+        """Gives each future its task's id. The job's id comes with the answer or the first update."""
         if sent.id is None:
             sent.id = job_id
             for position, future in sent.futures.items():
                 future.id = f"{job_id}.{position + 1}"
                 if future.cancelled():
-                    self._cancelled(future)
+                    self._on_cancel(future)
 
     def _listen(self) -> None:
         stream: ResumableStream[BatchUpdateJson] = ResumableStream(None, self._connection.remote)
-        while not self._over.is_set():
+        while not self._finished.is_set():
             with self._lock:
-                known = [number for number in self._sent if number < self._number]
-                request = requests.watch_calls(self._about["executor"], known, self._number)
+                known = [number for number in self._sent if number < self._next_number]
+                request = requests.watch_calls(self._batch_fields["executor"], known, self._next_number)
             with suppress(UnreachableError):
                 for line in self._connection.lines(stream.resumed(request)):
-                    if self._over.is_set():
+                    if self._finished.is_set():
                         return
-                    if news := stream.read(line):
-                        self._hear(news)
+                    if update := stream.read(line):
+                        self._on_update(update)
             self._connection.close()
             with self._lock:
-                if idle := not (self._sent or self._over.is_set()):
-                    self._awaiting.clear()
-            if idle:  # An outage in which no call waits does no harm, however long it is.
-                self._awaiting.wait()
+                if idle := not (self._sent or self._finished.is_set()):
+                    self._has_sent_calls.clear()
+            if idle:  # While no call is waiting, an outage may last for any length of time.
+                self._has_sent_calls.wait()
                 stream.read(b"")
-            self._over.wait(stream.lost())
+            self._finished.wait(stream.lost())
 
-    def _hear(self, news: BatchUpdateJson) -> None:
-        """After a broken stream it may be told again what it knows."""
+    def _on_update(self, update: BatchUpdateJson) -> None:
+        """Applies one line of the stream. After a broken stream, the server may repeat earlier updates."""
         with self._lock:
-            if (sent := self._sent.get(news["batch"])) is None:
+            if (sent := self._sent.get(update["batch"])) is None:
                 return
-            self._name(sent, news["id"])
-        for started in filter(None, map(sent.futures.get, news["running"])):
+            self._assign_ids(sent, update["id"])
+        for started in filter(None, map(sent.futures.get, update["running"])):
             futures.mark_started(started)
-        for ending in news["ended"]:
+        for ending in update["ended"]:
             if future := sent.futures.get(ending["position"]):
-                futures.settle(future, ending, self._connection.fetch)
+                futures.complete(future, ending, self._connection.fetch)
         with self._lock:
-            for ending in news["ended"]:
+            for ending in update["ended"]:
                 sent.futures.pop(ending["position"], None)
             if not sent.futures:
-                self._sent.pop(news["batch"], None)
+                self._sent.pop(update["batch"], None)
                 if self._closed:
                     self._to_send.notify()
 
     def _keep_alive(self) -> None:
-        said_at = time.monotonic()
-        while not self._over.wait(0.25):
-            if time.monotonic() - said_at >= min(self._keepalive_s / 4, _LONGEST_SILENCE_S):
+        sent_at = time.monotonic()
+        while not self._finished.wait(0.25):
+            if time.monotonic() - sent_at >= min(self._keepalive_s / 4, _KEEPALIVE_EVERY_S):
                 with self._lock:
-                    said_at, ids = time.monotonic(), [sent.id for sent in self._sent.values() if sent.id]
+                    sent_at, ids = time.monotonic(), [sent.id for sent in self._sent.values() if sent.id]
                 self._connection.act("keepalive", ids)

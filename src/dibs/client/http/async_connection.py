@@ -1,4 +1,4 @@
-"""HTTP to the server, for asyncio."""
+"""Sends HTTP requests to the server from asyncio code, with httpx."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ T = TypeVar("T")
 
 
 class AsyncConnection:
+    """The asyncio form of `Connection`. It connects, and may start a server, at its first request."""
+
     def __init__(self, home: Home, token: str | None) -> None:
         self._home = home
         self._remote = autostart.remote_site(home, token)
@@ -39,7 +41,7 @@ class AsyncConnection:
         return reduce_connection(dibs.AsyncClient, self._home, self._remote, state)
 
     def blocking(self) -> Connection:
-        """For moving files, which is done in a thread."""
+        """Returns a blocking connection to the same site, for the threads of transfers and executors."""
         return Connection(self._home, may_start=self._http is None, remote=self._remote)
 
     async def close(self) -> None:
@@ -52,7 +54,7 @@ class AsyncConnection:
             if self._remote and self._leader is None:
                 self._leader = await asyncio.to_thread(self._remote.leader)
             if self._http is None:
-                # Each wait holds a connection, so a cap on them would make calls queue behind waits.
+                # Each wait holds a connection open, so a limit would make other requests queue behind waits.
                 limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
                 if self._remote:
                     transport = httpx.AsyncHTTPTransport(
@@ -93,7 +95,10 @@ class AsyncConnection:
             raise recovery.no_server(self._home) if unsent else recovery.broken(request) from None
 
     async def _send(self, http: httpx.AsyncClient, request: httpx.Request) -> httpx.Response:
-        """A leader that is frozen keeps its connections open, and never answers."""
+        """Sends a request, and gives up waiting if another server has become the leader.
+
+        A frozen leader keeps its connections open and never answers, so no socket error would end the wait.
+        """
         if not (self._remote and self._remote.has_standbys):
             return await http.send(request, stream=True)
         sending = asyncio.create_task(http.send(request, stream=True))

@@ -1,4 +1,4 @@
-"""Starts a personal server, once, however many commands ask for it at the same moment."""
+"""Starts a personal server when a command needs one. Commands that ask at once start only one server."""
 
 import fcntl
 import json
@@ -18,14 +18,19 @@ if TYPE_CHECKING:
     from dibs.client.http.leader_discovery import Remote
 
 FLAGS_VARIABLE = "DIBS_START_FLAGS"
-"""Carries the flags to the server, as JSON. On its command line, anyone could read a store's password."""
+"""This variable carries the flags to the server as JSON. They are not passed on the command line, where
+other users could read the password in a `--store` URL."""
 _RESTART_S = 60
+"""How long a command inside a job waits for the server to be started again."""
 _START_S = 120
-"""How long a server that something else has started, such as systemd, may take to serve."""
+"""How long to wait for a server that another program, such as systemd, has started."""
 
 
 def remote_site(home: Home, token: str | None = None) -> "Remote | None":
-    """The site that DIBS_TOKEN or a login names. The owner of a server that may stand by has a login too."""
+    """Returns the site that `token`, DIBS_TOKEN or a saved login names, or None if there is no token.
+
+    The owner of a server that may be a standby has a saved login too, which leads commands to the leader.
+    """
     place, token = ("token", token) if token else ("DIBS_TOKEN", os.environ.get("DIBS_TOKEN"))
     for path in (home.login, home.owner_login):
         if not token:
@@ -39,7 +44,7 @@ def remote_site(home: Home, token: str | None = None) -> "Remote | None":
 
 
 def check_may_start(home: Home) -> None:
-    """A personal server would be a surprise where a site's is meant."""
+    """Raises if this home seems meant for a shared site, where a personal server would be a surprise."""
     if os.path.exists(home.login):
         raise UnreachableError(f"{home.login} is empty", "run dibs login TOKEN, or dibs logout")
     if os.environ.get(FLEET_VARIABLE) or any(map(os.path.exists, (Home(home.joined).setup, home.attached))):
@@ -54,7 +59,7 @@ def check_may_start(home: Home) -> None:
 
 
 def connect(home: Home) -> socket.socket | None:
-    """A connection to the server, or None if none is listening."""
+    """Returns a socket that is connected to the home's server, or None if no server is listening."""
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(socket_address(home.api_socket))
@@ -75,9 +80,10 @@ def is_serving(home: Home) -> bool:
 def ensure_server(
     home: Home, flags: dict[str, Any] | None = None, cancel_first: bool = False
 ) -> dict[str, Any] | None:
-    """Returns once a server is serving, with what it had to say if this call started it.
+    """Returns once a server is serving, and starts one if necessary.
 
-    With `cancel_first`, a server that this starts cancels every job before any can start.
+    The result is the server's start-up report if this call started it, and otherwise None. With
+    `cancel_first`, a server that this call starts cancels every job before any can start.
     """
     if is_serving(home):
         return None
@@ -89,7 +95,7 @@ def ensure_server(
     home.create()
     try:
         with start_lock(home):
-            while not _await_holder(home):
+            while not _await_lock_holder(home):
                 if flags is None and not cancel_first:
                     check_may_start(home)
                 with suppress(BusyError):
@@ -99,28 +105,33 @@ def ensure_server(
         raise UnreachableError(f"cannot start a server in {home.path}: {error.strerror}") from None
 
 
-def _await_holder(home: Home) -> bool:
-    """Waits for a server that is starting or stopping. True if it then serves."""
+def _await_lock_holder(home: Home) -> bool:
+    """Waits for a server that is starting or stopping. Returns True if a server is then serving."""
     deadline = time.monotonic() + _START_S
     while not (serving := is_serving(home)) and (pid := daemon.holder(home.server_lock)):
         if time.monotonic() > deadline:
-            raise UnreachableError(f"the server (process {pid}) runs, but does not serve", "run dibs doctor")
+            raise UnreachableError(
+                f"the server (process {pid}) is running, but accepts no connections", "run dibs doctor"
+            )
         time.sleep(0.02)
     return serving
 
 
-def upgrade_server(home: Home, even_a_sites: bool = False) -> None:
-    """Restarts a personal server that is older than this dibs. A site's waits for its admin."""
+def upgrade_server(home: Home, even_if_shared: bool = False) -> None:
+    """Restarts a personal server that runs an older version of dibs than this process does.
+
+    A server that listens on TCP or uses PostgreSQL is left for its admin, unless `even_if_shared` is set.
+    """
     if not upgrade.older_version(home.server_lock) or _inside_job(home) or not is_serving(home):
         return
     from dibs.config import load
 
     try:
         settings = load.last_settings(home)
-    except InvalidError as error:  # The old server goes on serving, since a new one would not start.
+    except InvalidError as error:  # The old server is left running, because a new one would not start.
         upgrade.say(f"the server runs an older dibs, and cannot be restarted: {error}")
         return
-    if even_a_sites or not (settings.listen or settings.store):
+    if even_if_shared or not (settings.listen or settings.store):
         with start_lock(home):
             upgrade.restart("server", home, home.server_lock, home.server_log)
 
@@ -131,11 +142,17 @@ def _inside_job(home: Home) -> bool:
 
 
 def _await_server(home: Home) -> None:
-    """A server started by one of its own jobs would be among that job's processes, and be ended with it."""
+    """Waits for something else to start the server, because a job must not start its own server.
+
+    The server would become one of that job's processes, and would be killed when the job ended.
+    """
     deadline = time.monotonic() + _RESTART_S
     while not is_serving(home):
         if time.monotonic() > deadline:
-            raise UnreachableError("the server is not running, and a job cannot start its own server")
+            raise UnreachableError(
+                "the server is not running, and a job cannot start its own server",
+                "run dibs server start outside any job",
+            )
         time.sleep(0.1)
 
 

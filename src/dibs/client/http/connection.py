@@ -1,4 +1,4 @@
-"""Blocking HTTP to the server, on the standard library so that commands start quickly."""
+"""Sends blocking HTTP requests to the server. It uses the standard library, so commands start quickly."""
 
 from __future__ import annotations
 
@@ -28,18 +28,24 @@ Page = TypeVar("Page", bound="PageJson")
 
 
 class _Link(http.client.HTTPConnection):
+    """One HTTP connection, over a socket that is opened for it."""
+
     auto_open = 0
     address: str | None = None
 
 
 class Connection:
-    """Safe to share between threads. Only its first connection may start a server."""
+    """Sends requests to one site, over the Unix socket in its home or over TLS to a `remote` site.
+
+    Threads may share a Connection, which keeps a pool of idle sockets. It may start a personal server only
+    when it first connects, so a server that someone stops later stays stopped.
+    """
 
     def __init__(self, home: Home, may_start: bool = True, remote: Remote | None = None) -> None:
         self.home = home
         self.remote = remote
         self.on_notices: Callable[[], None] | None = None
-        """Called after an answer, if the site has something to tell this user."""
+        """This function is called after an answer whose headers report notices for the user."""
         self._may_start = may_start and remote is None
         self._idle: list[_Link] = []
         self._pid = os.getpid()
@@ -55,7 +61,8 @@ class Connection:
         while self._idle:
             self._idle.pop().close()
 
-    def _take(self) -> _Link:
+    def _take_link(self) -> _Link:
+        """Takes an idle connection from the pool or opens a new one. A forked child gets its own pool."""
         if self._pid != os.getpid():
             self._idle, self._pid = [], os.getpid()
         with suppress(IndexError):
@@ -82,7 +89,8 @@ class Connection:
 
     @contextmanager
     def _exchange(self, request: ApiRequest[Any]) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:
-        content, link, remote = request.content(), self._take(), self.remote
+        """Sends a request once, and yields the response with its socket. An error response is raised."""
+        content, link, remote = request.content(), self._take_link(), self.remote
         sock, reusable = link.sock, False
         headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
         try:
@@ -114,7 +122,10 @@ class Connection:
                 link.close()
 
     def _await_answer(self, link: _Link, request: ApiRequest[Any]) -> None:
-        """A leader that is frozen keeps its connections open, and never answers."""
+        """Waits for the answer to begin, and gives up if another server has become the leader.
+
+        A frozen leader keeps its connections open and never answers, so no socket error would end the wait.
+        """
         began, remote = time.monotonic(), self.remote
         while remote and remote.has_standbys and not _readable(link.sock, recovery.LEADER_CHECK_S):
             if remote.superseded(link.address or "") or time.monotonic() - began > (request.timeout_s or 1e9):
@@ -122,6 +133,7 @@ class Connection:
                 raise TimeoutError
 
     def call(self, request: ApiRequest[T]) -> T:
+        """Sends a request and returns its answer. At a site with standbys it may try another server."""
         failover = Failover(request, self.remote)
         while True:
             try:
@@ -155,7 +167,7 @@ class Connection:
     def follow(self, request: ApiRequest[Iterator[T]], timeout_s: float | None = None) -> Iterator[T]:
         """Yields the lines of a stream. If the server restarts, the stream resumes where it broke off."""
         if not self._idle and (self._may_start or self.remote):
-            self._idle.append(self._take())
+            self._idle.append(self._take_link())
         stream: ResumableStream[T] = ResumableStream(timeout_s, self.remote)
         while True:
             with suppress(UnreachableError), self._exchange(stream.resumed(request)) as (response, sock):

@@ -1,4 +1,4 @@
-"""Reaches a site over TCP: checks that each server is the token's, and finds the one that leads."""
+"""Reaches a site over TCP. It checks each server's certificate against the token, and finds the leader."""
 
 import http.client
 import json
@@ -12,12 +12,14 @@ from dibs.model.access.tokens import SITE_NAME, parse_token, split_address
 from dibs.model.errors import InvalidError, NotAllowedError, UnreachableError
 from dibs.system.home import Home, read_saved, save
 
-_ALONE_S, _ONE_OF_MANY_S = 10.0, 1.5
-"""How long a server gets to shake hands."""
+_SINGLE_SERVER_S, _WITH_STANDBYS_S = 10.0, 1.5
+"""How long a server gets to accept a connection and finish the TLS handshake."""
 _ELECTION_S = 20.0
 
 
 class Remote:
+    """A site that is reached with a token: its servers' addresses, and the credential to send them."""
+
     def __init__(self, home: Home, token: str) -> None:
         self._home = home
         self.ticket = parse_token(token)
@@ -25,35 +27,38 @@ class Remote:
         self._site = self.ticket.fingerprint.hex()
         self._certificate: bytes | None = None
         self._learnt: list[str] = []
-        with suppress(TypeError, AttributeError, InvalidError):  # It is only a cache.
-            self._learnt = [one for one in self._known().get(self._site, []) if split_address(one)]
+        with suppress(TypeError, AttributeError, InvalidError):  # The file is only a cache.
+            self._learnt = [one for one in self._saved_addresses().get(self._site, []) if split_address(one)]
         self.addresses = list(dict.fromkeys((*self._learnt, *self.ticket.addresses)))
-        """The one that led last comes first."""
+        """The addresses of the site's servers. The last known leader comes first."""
 
-    def _known(self) -> dict[str, list[str]]:
+    def _saved_addresses(self) -> dict[str, list[str]]:
         with suppress(ValueError, InvalidError):
             if isinstance(known := json.loads(read_saved(self._home.known_servers) or b"{}"), dict):
                 return known
         return {}
 
     def learn(self, addresses: list[str]) -> None:
-        """Remembers the site's servers, since a token names only those that there were when it was made."""
+        """Saves the site's addresses. A token names only the servers that existed when it was made."""
         if addresses != self._learnt and (self._learnt or set(addresses) != set(self.addresses)):
             self._learnt = addresses
             self.addresses = list(dict.fromkeys((*self.addresses, *addresses)))
             with suppress(OSError, InvalidError):
                 self._home.create()
-                save(self._home.known_servers, json.dumps(self._known() | {self._site: addresses}).encode())
+                save(
+                    self._home.known_servers,
+                    json.dumps(self._saved_addresses() | {self._site: addresses}).encode(),
+                )
 
     @property
     def has_standbys(self) -> bool:
         return len(self.addresses) > 1
 
-    def _dial(self, address: str) -> ssl.SSLSocket:
-        """Nothing is sent before the certificate has been checked."""
+    def _connect_to(self, address: str) -> ssl.SSLSocket:
+        """Opens a TLS connection, and checks the certificate before any request or secret is sent."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        timeout_s = _ONE_OF_MANY_S if self.has_standbys else _ALONE_S
+        timeout_s = _WITH_STANDBYS_S if self.has_standbys else _SINGLE_SERVER_S
         plain = socket.create_connection(split_address(address), timeout_s)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection = context.wrap_socket(plain, server_hostname=SITE_NAME)
@@ -61,8 +66,8 @@ class Remote:
         if sha256(certificate).digest() != self.ticket.fingerprint:
             connection.close()
             raise NotAllowedError(
-                f"the server at {address} is not of this token's site: its certificate differs",
-                "if the site was set up anew, ask for a new token",
+                f"the server at {address} does not belong to this token's site: its certificate differs",
+                "if the site has been set up again, ask for a new token",
             )
         self._certificate = certificate
         return connection
@@ -75,35 +80,39 @@ class Remote:
             return response.getheader("dibs-role") or ""
 
     def certificate(self) -> bytes:
-        """The site's, from any of its servers."""
+        """Returns the site's certificate, fetching it from any of its servers if necessary."""
         for address in self.addresses if self._certificate is None else ():
-            with suppress(OSError, NotAllowedError), self._dial(address):
+            with suppress(OSError, NotAllowedError), self._connect_to(address):
                 break
         if self._certificate is None:
             raise UnreachableError(f"cannot reach {' or '.join(self.addresses)}")
         return self._certificate
 
     def connect(self) -> ssl.SSLSocket:
-        """To the leader. While some server stands by, or is frozen, this waits for an election."""
+        """Connects to the leader. If only standbys answer, this waits for one of them to be elected."""
         deadline = time.monotonic() + _ELECTION_S
         while True:
-            hopeful = False
+            found_standby = False
             failure: NotAllowedError | UnreachableError | None = None
             for address in list(self.addresses):
                 try:
-                    connection = self._dial(address)
+                    connection = self._connect_to(address)
                     if not self.has_standbys or self._role(connection) == "leader":
                         self.addresses = list(dict.fromkeys((address, *self.addresses)))
                         return connection
                     connection.close()
-                    hopeful = True
+                    found_standby = True
                 except NotAllowedError as error:
                     failure = error
                 except (OSError, http.client.HTTPException, UnicodeError) as error:
                     cause = getattr(error, "strerror", None) or "it does not answer"
                     failure = failure or UnreachableError(f"cannot reach the server at {address}: {cause}")
-            if not hopeful or time.monotonic() > deadline:
-                raise failure if failure and not hopeful else UnreachableError("no server of the site leads")
+            if not found_standby or time.monotonic() > deadline:
+                if failure and not found_standby:
+                    raise failure
+                raise UnreachableError(
+                    "none of the site's servers is the leader", "try again, or run dibs doctor"
+                )
             time.sleep(0.2)
 
     def leader(self) -> str:
@@ -111,11 +120,11 @@ class Remote:
         return self.addresses[0]
 
     def superseded(self, address: str) -> bool:
-        """Whether another server has taken over from the one that is being waited on."""
+        """Returns whether a server other than the one at `address` has become the leader."""
         for other in [other for other in self.addresses if other != address]:
             with (
                 suppress(OSError, http.client.HTTPException, NotAllowedError),
-                self._dial(other) as connection,
+                self._connect_to(other) as connection,
             ):
                 if self._role(connection) == "leader":
                     self.addresses = list(dict.fromkeys((other, *self.addresses)))
@@ -124,7 +133,7 @@ class Remote:
 
 
 def trusting(certificate: bytes) -> ssl.SSLContext:
-    """Accepts only what the site's certificate has signed, under whatever name it is reached."""
+    """Returns a TLS context that accepts only what the site's certificate has signed, under any host name."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.load_verify_locations(cadata=certificate)

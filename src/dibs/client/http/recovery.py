@@ -45,6 +45,7 @@ def no_server(home: Home) -> UnreachableError:
 
 
 def broken(request: ApiRequest[Any]) -> UnreachableError:
+    """Returns the error for a connection that failed after the request may have been sent."""
     hint = None if request.method == "GET" else "the request may or may not have taken effect"
     return UnreachableError("the server stopped answering", hint)
 
@@ -87,7 +88,8 @@ class Outage:
         self._began = self._began or time.monotonic()
         if time.monotonic() - self._began > _OUTAGE_S:
             raise UnreachableError(
-                "the server has gone", "running jobs go on, and are there again once it has started"
+                f"the server has not answered for {_OUTAGE_S:.0f} seconds",
+                "running jobs keep running, and you can follow them again once the server has started",
             )
         return _PAUSE_S
 
@@ -100,6 +102,7 @@ class ResumableStream(Generic[T]):
         self._silence_s = SILENCE_S / 4 if has_standbys(remote) else SILENCE_S
         self.ended = False
         self._cursor: str | None = None
+        self._timeout_s = timeout_s
         self._deadline = None if timeout_s is None else time.monotonic() + timeout_s
         self._outage = Outage()
         self._had_first_try = False
@@ -114,7 +117,10 @@ class ResumableStream(Generic[T]):
             return self._silence_s
         left_s = self._deadline - time.monotonic()
         if left_s <= 0 and self._had_first_try:
-            raise WaitTimeoutError("the timeout ran out", "what was waited for goes on")
+            from dibs.model.text.units import format_duration
+
+            waited = format_duration(1000 * (self._timeout_s or 0))
+            raise WaitTimeoutError(f"timed out after waiting {waited}", "no job has been cancelled")
         return min(self._silence_s, left_s if self._had_first_try else max(left_s, 1.0))
 
     def read(self, line: bytes) -> T | None:

@@ -210,7 +210,7 @@ def watch_calls(
     return ApiRequest("POST", "/calls/watch", body=body)
 
 
-# Files. A worker passes `job`, so that the server takes the files for those of that job's user.
+# Files. A worker passes `job`, so that the server counts the files as belonging to that job's user.
 
 
 def missing_files(sizes: dict[str, int], job: int | None = None) -> ApiRequest[list[str]]:

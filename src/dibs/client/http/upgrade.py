@@ -11,21 +11,24 @@ from dibs.model.errors import DibsError, UnreachableError
 from dibs.system import daemon
 from dibs.system.home import KEEPER_VARIABLE, Home, is_nearly_full, read_saved
 
-_UNIT_S = 90
+_UNIT_START_S = 90
 
 
 def older_version(lock: str) -> str | None:
-    """The version of the process that holds the lock, if that is older than this dibs."""
+    """Returns the version of the process that holds the lock, if that is older than this dibs."""
     version = daemon.version_of(lock)
-    return version if version and _numbers(version) < _numbers(dibs.__version__) else None
+    return version if version and _version_numbers(version) < _version_numbers(dibs.__version__) else None
 
 
-def _numbers(version: str) -> list[int]:
+def _version_numbers(version: str) -> list[int]:
     return [int(number) for number in re.findall("[0-9]+", version)[:3]]
 
 
 def restart(what: str, home: Home, lock: str, log: str) -> None:
-    """Starts the `server` or the `worker` again as it was, if it is older, and says so on standard error."""
+    """Restarts an older server or worker as it was started, and reports that on standard error.
+
+    `what` is `server` or `worker`.
+    """
     import psutil
 
     if not ((old := older_version(lock)) and (pid := daemon.holder(lock))):
@@ -47,12 +50,15 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
     elif mode == daemon.FOREGROUND and not any(
         name.startswith(f"dibs-{what}-") for name in os.listdir(home.path)
     ):
-        # It belongs to a terminal or to someone's init, and not to the script that cron runs.
-        say(f"the {what} runs dibs {old} in the foreground; restart it there to have {dibs.__version__}")
+        # A terminal or the user's own init system runs that process, not dibs's boot script.
+        say(
+            f"the {what} runs dibs {old} in the foreground; restart it there to upgrade it to {dibs.__version__}"
+        )
         return
     else:
         daemon.stop(lock, signal.SIGTERM)
-        # It keeps its variables, such as those for S3, but must find its code where this process did.
+        # The new process keeps the old one's variables, such as those for S3. Only the PYTHON variables come
+        # from this process, so that it imports the same, newer code.
         kept = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
         kept |= {
             name: value for name, value in daemon.clean_environment().items() if name.startswith("PYTHON")
@@ -69,7 +75,7 @@ def _restart_unit(unit: str, lock: str) -> None:
     done = subprocess.run(["systemctl", "--user", "restart", unit], capture_output=True, text=True)
     if done.returncode:
         raise DibsError(f"cannot restart {unit}, which runs an older dibs: {done.stderr.strip()}")
-    deadline = time.monotonic() + _UNIT_S
+    deadline = time.monotonic() + _UNIT_START_S
     while not daemon.holder(lock):
         if time.monotonic() > deadline:
             raise UnreachableError(f"{unit} did not start again", f"see journalctl --user -u {unit}")
