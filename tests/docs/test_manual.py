@@ -68,6 +68,7 @@ def flags(command):
     return {"--help", "-h"} | {name for one in command.params for name in one.opts if name.startswith("-")}
 
 
+@cache
 def all_flags(command):
     return flags(command).union(*map(all_flags, subcommands(command).values()))
 
