@@ -142,8 +142,7 @@ def test_no_other_module_builds_a_request():
 
     users = (path for path in SOURCE.rglob("*.py") if "dibs.client" in path.read_text())
     builders = {path for path in users if any(map(builds, ast.walk(ast.parse(path.read_text()))))}
-    peers = {SOURCE / "server/peers/outbound" / name for name in ("connection.py", "file_transfer.py")}
-    assert builders - peers == {Path(requests.__file__)}
+    assert builders == {Path(requests.__file__)}
 
 
 def test_no_command_loads_the_answer_types():

@@ -20,16 +20,11 @@ from dibs.model.jobs.ids import parse_id
 from dibs.model.text.escaping import quote_short
 
 if TYPE_CHECKING:
-    import typing_extensions
-
     from dibs.client.http import answers
-
-    T = typing_extensions.TypeVar("T", covariant=True, default=Any)
-else:
-    T = TypeVar("T", covariant=True)
 
 Json = dict[str, Any]
 JobAction = Literal["cancel", "hold", "unhold", "requeue", "keepalive"]
+T = TypeVar("T", covariant=True)
 
 HEADERS = {"content-type": "application/json"}
 ANSWER_S = 300.0

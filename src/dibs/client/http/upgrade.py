@@ -51,9 +51,7 @@ def restart(what: str, home: Home, lock: str, log: str) -> None:
         name.startswith(f"dibs-{what}-") for name in os.listdir(home.path)
     ):
         # A terminal or the user's own init system runs that process, not dibs's boot script.
-        say(
-            f"the {what} runs dibs {old} in the foreground; restart it there to upgrade it to {dibs.__version__}"
-        )
+        say(f"the {what} runs dibs {old} in the foreground; restart it there to run {dibs.__version__}")
         return
     else:
         daemon.stop(lock, signal.SIGTERM)

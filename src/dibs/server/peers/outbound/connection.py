@@ -11,9 +11,9 @@ from typing import Protocol, TypeVar
 
 from msgspec import Raw, ValidationError, convert, msgpack
 
+from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote, trusting
-from dibs.client.http.requests import ApiRequest
 from dibs.link import nats
 from dibs.model import errors, limits
 from dibs.model.access.roles import Role, Server
@@ -63,7 +63,7 @@ class PeerConnection:
         self._wanted = asyncio.Event()
 
     async def check_role(self) -> None:
-        known = await in_thread(lambda: self.api.call(ApiRequest("GET", "/whoami", timeout_s=10)))
+        known = await in_thread(lambda: self.api.call(requests.whoami().with_timeout(10)))
         if known["role"] != Role.PEER:
             raise InvalidError(
                 f"that token is for a {quote_short(known['role'])}, not a peer",
@@ -79,7 +79,7 @@ class PeerConnection:
     def _find_servers(self) -> list[str]:
         self.remote.leader()
         try:
-            servers = convert(self.api.call(ApiRequest("GET", "/fleet", timeout_s=10)), list[Server])
+            servers = convert(self.api.call(requests.server_addresses().with_timeout(10)), list[Server])
         except NotAllowedError as error:
             raise RevokedError(error.message, error.hint) from None
         except (ValidationError, ValueError):

@@ -6,7 +6,7 @@ from functools import partial
 from hashlib import sha256
 from itertools import islice
 
-from dibs.client.http.requests import ApiRequest
+from dibs.client.http import requests
 from dibs.model import file_trees, limits
 from dibs.model.errors import InvalidError
 from dibs.model.file_trees import Entry, StoppedError
@@ -37,12 +37,10 @@ async def send(
     def upload() -> None:
         offered = iter(sizes)
         while some := {digest: sizes[digest] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
-            missing = set(
-                line.api.call(ApiRequest("POST", "/files/missing", body={"sizes": some}, repeatable=True))
-            )
+            missing = set(line.api.call(requests.missing_files(some)))
             for digest in [digest for digest in some if digest in missing]:
                 content = [listing] if digest == tree else read(digest)
-                line.api.call(ApiRequest("PUT", f"/files/{digest}", upload=(sizes[digest], content)))
+                line.api.call(requests.upload_file(digest, sizes[digest], content))
 
     await in_thread(upload)
     return tree
@@ -59,7 +57,7 @@ async def fetch(line: PeerConnection, files: FileStore, user: str, tree: str) ->
 
 
 async def _download(line: PeerConnection, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
-    blocks, hasher = line.api.download(ApiRequest("GET", f"/files/{digest}")), sha256()
+    blocks, hasher = line.api.download(requests.download_file(digest)), sha256()
     while size >= 0 and (block := await in_thread(partial(next, blocks, b""))):
         size -= len(block)
         hasher.update(block)
