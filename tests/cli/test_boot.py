@@ -129,7 +129,7 @@ def test_what_dibs_and_its_tools_read_is_kept_and_nothing_of_the_session(monkeyp
         CUDA_VISIBLE_DEVICES CONTAINERS_CONF CONTAINER_HOST DOCKER_HOST REGISTRY_AUTH_FILE XDG_DATA_HOME
     """
     others = "DIBS_TOKEN DIBS_HTTP_PROXY SLURM_JOB_ID SSH_AUTH_SOCK XDG_RUNTIME_DIR GITHUB_TOKEN AWS_;id"
-    wanted = dict.fromkeys([*read.split(), *slurm._KEPT], "")
+    wanted = dict.fromkeys([*read.split(), *slurm._KEPT_VARIABLES], "")
     monkeypatch.setattr(os, "environ", wanted | dict.fromkeys(others.split(), "x"))
     kept = script.variables()
     assert kept.items() >= wanted.items() and kept.keys().isdisjoint(others.split())

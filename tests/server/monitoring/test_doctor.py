@@ -129,7 +129,7 @@ def test_postgresql_is_looked_at_and_not_set_up(cold, postgres):
         assert not connection.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'dibs'").fetchone()
     configure(cold, f'store = "{postgres.url("missing")}"')
     found = troubles(cold)
-    assert "problem store" in found and "check that the database runs" in found and "hunter2" not in found
+    assert "problem store" in found and "check that PostgreSQL is running" in found and "hunter2" not in found
 
 
 def test_disks(cold, small_disk):
