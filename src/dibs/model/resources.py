@@ -145,15 +145,17 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
     for name, value in needs.given().items():
         if name == CPU:
             all_cpu = str(value).strip().lower() == "all"
-        with error_context(name):
+        with error_context(f"--resource {name}" if name in needs.resource else f"--{name}"):
             least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
         if name == GPU:
             gpu_mem_bytes = 0
     _add_peak(needs, base, least, most)
     if needs.gpu_mem is not None:
         if needs.gpu is not None:
-            raise InvalidError("give gpu or gpu_mem, not both", "gpu_mem alone asks for a share of one GPU")
-        with error_context("gpu_mem"):
+            raise InvalidError(
+                "give --gpu or --gpu-mem, not both", "--gpu-mem alone asks for a share of one GPU"
+            )
+        with error_context("--gpu-mem"):
             gpu_mem_bytes = parse_size(needs.gpu_mem)
         least[GPU] = most[GPU] = 0
     ranges = tuple(sorted((name, top) for name, top in most.items() if top > least[name]))
@@ -163,10 +165,10 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
     if device is not None and not gpu_mem_bytes:
         gpu = gpu or WHOLE
         if gpu > WHOLE:
-            raise InvalidError("device names one GPU, so gpu cannot be more than 1")
-    with error_context("require"):
+            raise InvalidError("--device names one GPU, so --gpu cannot be more than 1")
+    with error_context("--require"):
         worker, require = _parse_require(needs.require) if needs.require else (base.worker, base.require)
-    with error_context("prefer"):
+    with error_context("--prefer"):
         prefer = labels.normalised(needs.prefer) or base.prefer
     return Shape(
         amounts,
@@ -188,9 +190,11 @@ def _add_peak(needs: Needs, base: Shape, least: dict[str, int], most: dict[str, 
     before = dict(base.amounts)
     peak = before.get(PEAK, 0) if before.get(PEAK, 0) > before.get(MEM, 0) else 0
     if needs.mem_peak is not None:
-        with error_context(PEAK):
+        with error_context("--mem-peak"):
             if not 0 < least.get(MEM, 0) <= (peak := parse_size(needs.mem_peak)):
-                raise InvalidError("it needs a mem that is no larger", "give what it mostly uses with --mem")
+                raise InvalidError(
+                    "the job needs a --mem that is no larger", "give its usual memory with --mem"
+                )
     least[PEAK] = max(peak, least.get(MEM, 0))
     most[PEAK] = max(least[PEAK], most.get(MEM, 0))
 

@@ -107,7 +107,10 @@ def test_the_entrypoint_is_kept_unless_it_is_replaced(rootless):
 
     assert (run(), run("--entrypoint", "")) == ("entered cat /note\n", "in the image\n")
     assert run("--entrypoint", "echo") == "cat /note\n"
-    assert "goes with image" in rootless.dibs("submit", "--entrypoint", "sh", "true", status=2).stderr
+    assert (
+        "--entrypoint goes with --image"
+        in rootless.dibs("submit", "--entrypoint", "sh", "true", status=2).stderr
+    )
 
 
 def test_a_value_of_many_lines_reaches_the_container_and_shows_in_no_command_line(rootless, common):

@@ -6,6 +6,7 @@ whose turn it is, and they are recalled as soon as that stops being so.
 """
 
 from collections.abc import Iterable
+from operator import attrgetter
 
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.attempts import Attempts
@@ -14,8 +15,10 @@ from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Queue
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.jobs.options import OPTIONS
 from dibs.model.protocol.worker_messages import Recall
 from dibs.model.records import SchedulingSpec
+from dibs.model.resources import ONE_CPU
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND
 
@@ -26,6 +29,9 @@ _AHEAD_MS = 100
 _DEEPEST = 128
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
+_excluding_fields = attrgetter(*sorted({option.field for option in OPTIONS if not option.rules.prefetch}))
+"""Reads the fields of a `SchedulingSpec` that rule out prefetching unless they have their defaults."""
+_NOTHING_EXCLUDING = _excluding_fields(SchedulingSpec("", ONE_CPU, grace_ms=0, lost_retries=0))
 
 
 class Prefetch:
@@ -111,15 +117,7 @@ class Prefetch:
             return
         if worker.window and worker not in self._open:
             return
-        if (
-            not spec.shape.fixed
-            or spec.max_running
-            or spec.queue_timeout_ms
-            or spec.service
-            or spec.nodes > 1
-            or spec.prepares
-            or spec.cache
-        ):
+        if not spec.shape.fixed or _excluding_fields(spec) != _NOTHING_EXCLUDING:
             return
         if self._claimed(worker, spec) or min(self._fleet.pools.free.values(), default=0) < 0:
             return

@@ -13,7 +13,7 @@ fails until they agree.
 Every command that submits imports this module, so it must not import msgspec, which is slow to load.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
 from functools import partial
 from typing import Any, NamedTuple
@@ -98,17 +98,21 @@ class Option(NamedTuple):
     rules: Rules
     metavar: str = ""
     help: str = ""
+    """The text for `--help`. For an option with no flag, what messages call it, if not by its name."""
     destination: Destination | None = None
     """None if `dibs.server.jobs.validate` works the value into something else, as it does with `--mem`."""
     field: str = ""
     """The field of the destination struct. A duration's name ends in `_ms`."""
     parse: Callable[[Any], Any] | None = None
-    """Checks a value and returns what goes into `field`. Without it, the server fills `field` by hand."""
+    """Checks a value and returns what goes into `field`. Without it, the server fills `field` by hand.
+
+    A peer parses a process option again, so its parser must accept what it returns.
+    """
 
     @property
     def flag(self) -> str:
         """The option as a user types it, which is how messages name it."""
-        return self.name if self.form is Form.IMPLICIT else "--" + self.name.replace("_", "-")
+        return self.help or self.name if self.form is Form.IMPLICIT else "--" + self.name.replace("_", "-")
 
     def parsed(self, value: object) -> Any:
         assert self.parse
@@ -259,7 +263,7 @@ OPTIONS = (
            "Run the job on a schedule, such as '30 2 * * *', until it is cancelled.",
            _SCHEDULING, "cron", str),
     Option("timezone", Form.VALUE, _POLICY, "ZONE", "The time zone of --cron.  [default: this machine's]",
-           _SCHEDULING, "timezone", str),
+           _SCHEDULING, "timezone", lambda zone: zone or "UTC"),
 
     # Its name and notifications
     Option("name", Form.TEXT, _POLICY, "TEXT", "The job's name.  [default: the program's]"),
@@ -289,15 +293,36 @@ OPTIONS = (
     Option("subfolder", Form.IMPLICIT, _COMMAND._replace(for_functions=True)),
     Option("image_id", Form.IMPLICIT, _COMMAND._replace(for_functions=True)),
     Option("keepalive", Form.IMPLICIT, _POLICY),
-    Option("terminal", Form.IMPLICIT, _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED)),
+    Option("terminal", Form.IMPLICIT, _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED), help="dibs shell"),
 )
 # fmt: on
 
 BY_NAME = {option.name: option for option in OPTIONS}
 GIVEN_BY_USERS = tuple(option for option in OPTIONS if option.form is not Form.IMPLICIT)
 """The options that have a flag, a keyword in Python and a key in a job file."""
+IN_SPEC = tuple(option for option in OPTIONS if option.destination is not Destination.CLIENT)
+"""The options that reach the server, each as a field of `JobSpec`."""
+PROCESS_OPTIONS = tuple(option for option in OPTIONS if option.destination is Destination.PROCESS)
+PROCESS_OPTIONS_FOR_PEERS = tuple(one for one in PROCESS_OPTIONS if one.rules.at_peers is AtPeers.SENT)
 
 
 def flag(name: str) -> str:
-    """Returns `--after-each` for `after_each`. A name that is not a job option is returned as it is."""
-    return BY_NAME[name].flag if name in BY_NAME else name
+    """Returns `--after-each` for `after_each`, which is how messages name the option."""
+    return BY_NAME[name].flag
+
+
+def parsed_values(spec: object, destination: Destination) -> dict[str, Any]:
+    """Checks the simple options that a `JobSpec` has for one destination, and returns them by field."""
+    return {
+        option.field: option.parsed(value)
+        for option in OPTIONS
+        if option.destination is destination and option.parse
+        if (value := getattr(spec, option.name)) is not None
+    }
+
+
+def refuse(spec: object, options: Iterable[Option], reason: str) -> None:
+    """Raises InvalidError, with the flag and then the reason, if a `JobSpec` has any of these options."""
+    for option in options:
+        if getattr(spec, option.name):
+            raise InvalidError(f"{option.flag} {reason}")

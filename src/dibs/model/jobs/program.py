@@ -5,12 +5,13 @@ import io
 import posixpath
 from collections.abc import Sequence
 
-from msgspec import Struct, field
+from msgspec import field
 from msgspec.structs import replace
 
 from dibs.model import file_trees
 from dibs.model.jobs import placeholders
 from dibs.model.jobs.ids import Ranges
+from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.jobs.trace_context import Trace
 from dibs.model.protocol.worker_messages import Files
 
@@ -21,7 +22,7 @@ Item = str | list[str]
 """A line of a list, or the cells of a row."""
 
 
-class Program(Struct, frozen=True, omit_defaults=True):
+class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[misc]
     """A job's command, folder and files as they are stored, with methods that fill in one task's values."""
 
     command: list[str]

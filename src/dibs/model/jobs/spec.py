@@ -86,6 +86,15 @@ class JobSpec(Needs, kw_only=True):
     after_each: list[str] = field(default_factory=list)
 
 
+class ProcessOptions(Struct, kw_only=True):
+    """The place to declare the parsed value of an option that only a task's keeper acts on.
+
+    The stored `Program`, the `Start` message and a peer's `RemoteAttempt` inherit these fields, and the table
+    of options has them copied from each to the next. A field needs a default, which is never sent or stored.
+    `umask` travels the same way, but is declared in those three structs, since it has no default.
+    """
+
+
 class Workflow(Struct, forbid_unknown_fields=True):
     """Jobs that are accepted all or none. A step's dependencies may name other steps."""
 

@@ -21,6 +21,7 @@ from typing import Annotated
 from msgspec import Meta, Raw, Struct, field
 
 from dibs.model import limits
+from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.protocol.worker_messages import Files, Message
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Needs, Shape
@@ -198,7 +199,7 @@ class PeerLeases(Message, tag="Leases"):
     leases: list[SeenLease]
 
 
-class RemoteAttempt(Struct, omit_defaults=True):
+class RemoteAttempt(ProcessOptions, omit_defaults=True):
     """One of the coordinator's attempts, to be run as a job of the owner's. Its files are one snapshot."""
 
     argv: list[str]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.records import AttemptKey, Outcome, WorkerInfo
 from dibs.model.resources import Amounts, Limits
 
@@ -65,7 +66,7 @@ class FunctionCall(Struct, frozen=True):
     """If false, the call may run in its account's home on a worker that lacks its folder."""
 
 
-class Start(Message, tag="Start"):
+class Start(Message, ProcessOptions, tag="Start"):
     """Tells a worker to run an attempt. Its text is packed, as `dibs.model.text.escaping` describes."""
 
     key: AttemptKey

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from dibs.core.events import Dispatch
 from dibs.model.jobs import trace_context
+from dibs.model.jobs.options import PROCESS_OPTIONS
 from dibs.model.jobs.program import LOCALISED
 from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
 from dibs.model.records import WorkerInfo
@@ -74,7 +75,6 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         cwd=program.path(program.cwd, values),
         environment=programs.environment(stored.environment),
         variables=variables,
-        umask=program.umask,
         grace_ms=spec.grace_ms,
         limit_ms=spec.limit_ms,
         stdin=program.task_stdin(values),
@@ -91,6 +91,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
         limits=_limits(program.limits, program.admin, not elsewhere),
         shell=program.shell and not program.launcher,
+        **{option.field: getattr(program, option.field) for option in PROCESS_OPTIONS},
     )
 
 

@@ -2,18 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cache
 from hashlib import sha256
 from itertools import islice
 from typing import NamedTuple
 
-from msgspec import json
+from msgspec import Struct, json
+from msgspec.structs import fields
 
 from dibs.core.events import Found, Identified
 from dibs.model import file_trees
 from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.file_trees import FileTroubleError
-from dibs.model.jobs import batch_runtime
+from dibs.model.jobs import batch_runtime, options
+from dibs.model.jobs.options import Destination
 from dibs.model.records import TaskRange
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.start_message import task_files
@@ -23,6 +26,18 @@ log = logging.getLogger(__name__)
 
 _AT_A_TIME = 200
 _AGAIN_S = 1.0
+
+IN_FIRST_PARTS = frozenset(
+    {
+        *("command", "launcher", "shell", "stdin", "env", "array", "each_line", "each_row", "prepare"),
+        *("input", "input_tree", "snapshot", "snapshot_tree", "subfolder", "output", "image", "image_id"),
+        *("require", "device"),
+    }
+)
+"""The options that `ResultCache._identity` spells out, in an order on which stored identities depend."""
+_IN_LATER_PARTS = [
+    option for option in options.OPTIONS if option.rules.in_cache_key and option.name not in IN_FIRST_PARTS
+]
 
 
 class _CacheKey(NamedTuple):
@@ -35,6 +50,24 @@ def _variables(encoded: bytes) -> bytes:
     if batch_runtime.LAUNCHER.encode() not in encoded:
         return encoded
     return json.encode(batch_runtime.removed(json.decode(encoded)), order="sorted")
+
+
+def _later_parts(structs: Mapping[Destination | None, Struct]) -> list[dict[str, object]]:
+    """Returns a part for each further option of the cache key, read from the option's destination.
+
+    An option that has its default value adds nothing, so a new option changes no stored identity.
+    """
+    parts = []
+    for option in _IN_LATER_PARTS:
+        struct = structs[option.destination]
+        if (value := getattr(struct, option.field)) != _defaults(type(struct))[option.field]:
+            parts.append({option.name: value})
+    return parts
+
+
+@cache
+def _defaults(kind: type[Struct]) -> dict[str, object]:
+    return {field.name: field.default for field in fields(kind)}
 
 
 class ResultCache:
@@ -97,7 +130,13 @@ class ResultCache:
             _variables(store.programs.environment(stored.environment)),
             *(files.subfolder, sorted(files.outputs), files.image_id or files.image),
             *(shape.conditions, shape.device),
-            *([] if files.entrypoint is None else [{"entrypoint": files.entrypoint}]),
+            *_later_parts(
+                {
+                    Destination.SCHEDULING: task_range.spec,
+                    Destination.PROCESS: stored.program,
+                    Destination.FILES: files,
+                }
+            ),
         ]
         try:
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)

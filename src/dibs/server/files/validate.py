@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from dibs.model import file_trees, limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.jobs import placeholders
+from dibs.model.jobs import options, placeholders
 from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
 from dibs.model.jobs.spec import JobSpec
@@ -14,26 +14,28 @@ from dibs.model.protocol.worker_messages import IMAGE_FILE, Files
 from dibs.model.text.escaping import check_packed, quote_short
 
 _PATH_CHARS = 4096
-_NEVER_REUSED = ("service", "cron", "each_worker", "nodes", "terminal")
+_NEVER_REUSED = [option for option in options.IN_SPEC if not option.rules.with_cache]
 
 
 def files(spec: JobSpec) -> Files | None:
     private = bool(spec.input or spec.snapshot or spec.cache)
     if spec.entrypoint is not None and spec.image is None:
-        raise InvalidError("entrypoint goes with image")
+        raise InvalidError("--entrypoint goes with --image")
     if not (private or spec.output or spec.prepare is not None or spec.image is not None):
         return None
     if private and spec.cwd:
-        raise InvalidError("cwd cannot go with input, snapshot or cache, which give the job a private folder")
+        raise InvalidError(
+            "--cwd cannot go with --input, --snapshot or --cache, which give the job a private folder"
+        )
     if spec.prepare is not None and not 0 < len(spec.prepare.strip()) <= limits.COMMAND_BYTES:
-        raise InvalidError("prepare: it is empty, or too long")
+        raise InvalidError(f"--prepare: the command must have 1 to {limits.COMMAND_BYTES:,} characters")
     if len(spec.input) + len(spec.output) > limits.PATHS:
         raise InvalidError(f"more than {limits.PATHS:,} inputs and outputs", "name a folder instead")
     check_packed("\n".join([*spec.input, *spec.output, spec.prepare or "", spec.subfolder]))
     for digest in filter(None, (spec.input_tree, spec.snapshot_tree)):
         file_trees.check_digest(digest)
-    for option in (option for option in _NEVER_REUSED if spec.cache and getattr(spec, option)):
-        raise InvalidError(f"cache and {option} cannot be used together")
+    if spec.cache:
+        options.refuse(spec, _NEVER_REUSED, "and --cache cannot be used together")
     _check_image(spec)
     return Files(
         private=private,
@@ -59,25 +61,25 @@ def _image(spec: JobSpec) -> str | None:
 
 def _check_image(spec: JobSpec) -> None:
     for name, text in (("image", spec.image or ""), ("entrypoint", spec.entrypoint or "")):
-        with error_context(name):
+        with error_context(options.flag(name)):
             check_packed(text)
             if len(text) > _PATH_CHARS:
-                raise InvalidError(f"it has more than {_PATH_CHARS:,} characters")
+                raise InvalidError(f"the value has more than {_PATH_CHARS:,} characters")
     if spec.image is not None and spec.image.endswith(IMAGE_FILE):
         if "://" in spec.image:
             raise InvalidError(
-                f"image: {quote_short(spec.image)} is not a file", "get it with apptainer pull"
+                f"--image: {quote_short(spec.image)} is not a file", "get it with apptainer pull"
             )
     elif spec.image is not None and not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,510}", spec.image, re.ASCII):
         raise InvalidError(
-            f"image: {quote_short(spec.image)} is not a reference",
+            f"--image: {quote_short(spec.image)} is not a reference",
             "write docker.io/library/python:3.12, or FILE.sif",
         )
     if spec.image_id is not None:
         file_trees.check_digest(spec.image_id)
     if spec.cache and spec.image and not (spec.image_id or "@sha256:" in spec.image):
         raise InvalidError(
-            f"cache needs to know which image {spec.image} is",
+            f"--cache needs to know which image {spec.image} is",
             "pull it on this machine, or write IMAGE@sha256:...",
         )
 

@@ -10,6 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.jobs import options
 from dibs.model.jobs.function_calls import Awaited, Batch, Calls, News, Taken
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import INLINE_BYTES
@@ -23,11 +24,7 @@ from dibs.server.jobs.submit import Submission
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
 
-_NOT_FOR_CALLS = (
-    *("shell", "stdin", "terminal", "service", "cron", "array", "each_line", "each_row", "each_worker"),
-    *("nodes", "prepare", "input", "snapshot", "snapshot_tree", "output", "cache", "image", "key"),
-    *("launcher", "after", "after_any", "after_each"),
-)
+_NOT_FOR_FUNCTIONS = [option for option in options.IN_SPEC if not option.rules.for_functions]
 _CALLS_IN_A_LINE = 250
 
 
@@ -41,8 +38,7 @@ def _topic(executor: str) -> int:
 
 
 def _check(spec: JobSpec, batch: Batch) -> None:
-    for option in (option for option in _NOT_FOR_CALLS if getattr(spec, option)):
-        raise InvalidError(f"calls cannot have {option}")
+    options.refuse(spec, _NOT_FOR_FUNCTIONS, "cannot be used with function calls")
     if any(function >= len(batch.functions) for function, _ in batch.calls):
         raise InvalidError("a call names a function that its batch lacks")
     if any(len(one.data) > INLINE_BYTES or bool(one.data) == bool(one.digest) for one in batch.pickles()):

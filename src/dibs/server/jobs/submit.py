@@ -11,6 +11,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError, error_context, nearest
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.ids import parse_id
+from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import Workflow
 from dibs.model.records import JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
@@ -153,7 +154,7 @@ class Submission:
     def _job(self, step: str, validated: ValidatedJob) -> JobRecord:
         job_id, after = self.ids[step], []
         for kind, name in validated.after:
-            with error_context(kind):
+            with error_context(flag(kind)):
                 upstream, size = self._upstream(name)
                 if kind is After.EACH and size != validated.size:
                     raise InvalidError(

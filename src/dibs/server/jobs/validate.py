@@ -5,6 +5,7 @@ import re
 import signal
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from typing import Any
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -12,7 +13,8 @@ from msgspec.structs import replace
 from dibs.config.settings import JobKind, Settings
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context, nearest
-from dibs.model.jobs import batch_runtime, ids, placeholders, trace_context
+from dibs.model.jobs import batch_runtime, ids, options, placeholders, trace_context
+from dibs.model.jobs.options import Destination, flag
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.protocol.worker_messages import IMAGE_FILE
@@ -21,7 +23,7 @@ from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_sh
 from dibs.model.states import After
 from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing
-from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration, parse_int
+from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration
 from dibs.server.api.principal import Principal
 from dibs.server.files import validate
 from dibs.system import clock, process_limits
@@ -30,6 +32,8 @@ _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
 _NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
 """A secret, limits that go into the program, and what was granted to the job that submits this one."""
+_PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.field == "prepares"))
+"""The options with which each task has to be prepared on a worker before it starts."""
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
 
@@ -58,7 +62,7 @@ def validated(
     spec: JobSpec, caller: Principal, settings: Settings, step: str, inherited: Mapping[str, str]
 ) -> ValidatedJob:
     for field in ("name", "key"):
-        with error_context(field):
+        with error_context(flag(field)):
             check_label(getattr(spec, field))
     program, items = _program(spec, caller)
     after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
@@ -74,12 +78,14 @@ def validated(
     if spec.webhook is not None:
         from dibs.model.jobs import webhook_urls
 
-        with error_context("webhook"):
+        with error_context("--webhook"):
             webhook_urls.check(spec.webhook, settings.webhook_hosts)
     if program.literal and spec.after_each:
-        raise InvalidError("after_each pairs the tasks of arrays, so it cannot go with nodes or each_worker")
+        raise InvalidError(
+            "--after-each pairs the tasks of arrays, so it cannot go with --nodes or --each-worker"
+        )
     return ValidatedJob(
-        spec, name, _spec(spec, caller.user, settings), program, items, size, environment, after
+        spec, name, _scheduling_spec(spec, caller.user, settings), program, items, size, environment, after
     )
 
 
@@ -118,63 +124,46 @@ def check_label(text: str | None) -> None:
 
 
 def parse_limit(value: Quantity) -> int:
-    with error_context("time"):
-        if limit_ms := parse_duration(value):
-            return limit_ms
-        raise InvalidError("must be more than 0")
+    return int(options.BY_NAME["time"].parsed(value))
 
 
 def parse_priority(value: Quantity) -> int:
-    with error_context("priority"):
-        return parse_int(value, -limits.PRIORITY, limits.PRIORITY)
+    return int(options.BY_NAME["priority"].parsed(value))
 
 
-def _spec(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
-    def count(field: str, least: int, most: int) -> int | None:
-        with error_context(field):
-            return None if (value := getattr(spec, field)) is None else parse_int(value, least, most)
-
-    def duration(field: str) -> int | None:
-        with error_context(field):
-            return None if (value := getattr(spec, field)) is None else parse_duration(value)
-
-    grace_ms, lost_retries = duration("grace"), count("lost_retries", 0, limits.RETRIES)
-    kind, needed = (
-        _kind(spec, settings),
-        shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind),
-    )
+def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
+    """Lays the options that were given over the defaults of dibs, of the site and of the job's kind."""
+    kind = _kind(spec, settings)
+    exempt_from_limit = bool(spec.service or spec.lease or spec.booking)
+    defaults: dict[str, Any] = {
+        "grace_ms": _GRACE_MS,
+        "lost_retries": _LOST_RETRIES,
+        "limit_ms": None if exempt_from_limit else settings.default_limit_ms,
+        "priority": (kind and kind.priority) or 0,
+    }
+    values = defaults | options.parsed_values(spec, Destination.SCHEDULING)
+    needed = shape(spec, user, settings, bool(spec.lease or spec.booking), spec.kind)
     if spec.image is not None:
         engine = labels.APPTAINER if spec.image.endswith(IMAGE_FILE) else labels.CONTAINER
         needed = replace(needed, require=labels.normalised((*needed.require, engine)))
-    staged = spec.input or spec.snapshot or spec.cache or spec.prepare or spec.image
+    if values["limit_ms"] is None and settings.require_time and not exempt_from_limit:
+        raise InvalidError("this site requires a time limit", "give one with --time")
+    check_warning(None if spec.signal is None else _warning(spec.signal), values["limit_ms"])
+    _check_cron(spec)
     return SchedulingSpec(
         user=user,
         shape=needed,
-        prepares=bool(staged) and _nodes(spec) == 1,
-        cache=spec.cache,
-        grace_ms=_GRACE_MS if grace_ms is None else grace_ms,
-        lost_retries=_LOST_RETRIES if lost_retries is None else lost_retries,
-        limit_ms=_limit(spec, settings),
-        priority=((kind and kind.priority) or 0) if spec.priority is None else parse_priority(spec.priority),
-        preemptible=spec.preemptible,
-        retries=count("retries", 0, limits.RETRIES) or 0,
-        queue_timeout_ms=_queue_timeout(duration("queue_timeout")),
-        max_running=count("max_running", 1, limits.ARRAY_TASKS),
-        service=spec.service,
-        cron=spec.cron,
-        timezone=_timezone(spec),
+        prepares=any(getattr(spec, name) for name in _PREPARED) and _nodes(spec) == 1,
         claim=_claim(spec),
-        nodes=_nodes(spec),
-        each_worker=spec.each_worker,
         keepalive_ms=_keepalive(spec, settings),
+        **values,
     )
 
 
 def _nodes(spec: JobSpec) -> int:
-    with error_context("nodes"):
-        nodes = 1 if spec.nodes is None else parse_int(spec.nodes, 1, limits.NODES)
+    nodes = 1 if spec.nodes is None else int(options.BY_NAME["nodes"].parsed(spec.nodes))
     if nodes > 1 and spec.max_running is not None:
-        raise InvalidError("nodes and max_running cannot be used together")
+        raise InvalidError("--nodes and --max-running cannot be used together")
     return nodes
 
 
@@ -208,50 +197,33 @@ def _kind(spec: JobSpec, settings: Settings) -> JobKind | None:
 
 def _claim(spec: JobSpec) -> int | None:
     if spec.lease is not None and spec.booking is not None:
-        raise InvalidError("a job cannot have both a lease and a booking")
+        raise InvalidError("--lease and --booking cannot be used together")
     named = spec.booking if spec.lease is None else spec.lease
     return None if named is None else ids.parse_id(named)[0]
 
 
-def _queue_timeout(timeout_ms: int | None) -> int | None:
-    """A timeout of 0 means "now or never", so the task must be there for one decision."""
-    return None if timeout_ms is None else max(1, timeout_ms)
-
-
-def _limit(spec: JobSpec, settings: Settings) -> int | None:
-    exempt = spec.service or spec.lease or spec.booking
-    limit_ms = None if exempt else settings.default_limit_ms
-    if spec.time is not None:
-        limit_ms = parse_limit(spec.time)
-    if limit_ms is None and settings.require_time and not exempt:
-        raise InvalidError("this site requires a time limit", "give one with --time")
-    check_warning(None if spec.signal is None else _warning(spec.signal), limit_ms)
-    return limit_ms
-
-
 def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None:
     if warning and limit_ms is None:
-        raise InvalidError("signal: the job has no time limit to be warned of", "give one with --time")
+        raise InvalidError("--signal: the job has no time limit to be warned of", "give one with --time")
     if warning and limit_ms and warning[1] >= limit_ms:
-        raise InvalidError("signal: with that time limit, the warning would come before the job starts")
+        raise InvalidError("--signal: with that time limit, the signal would come before the job starts")
 
 
-def _timezone(spec: JobSpec) -> str:
+def _check_cron(spec: JobSpec) -> None:
     if spec.cron is None:
         if spec.timezone is not None:
-            raise InvalidError("timezone goes with cron")
-        return "UTC"
+            raise InvalidError("--timezone goes with --cron")
+        return
     if spec.service:
-        raise InvalidError("a job cannot have both service and cron")
-    with error_context("cron"):
+        raise InvalidError("--service and --cron cannot be used together")
+    with error_context("--cron"):
         check_label(spec.cron)
         if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
             raise InvalidError(f"{quote_short(spec.cron)} names no day that will ever come")
-    return spec.timezone or "UTC"
 
 
 def _warning(text: str) -> tuple[str, int]:
-    with error_context("signal"):
+    with error_context("--signal"):
         name, found, lead = text.partition("@")
         if not found:
             raise InvalidError(
@@ -273,8 +245,8 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
     kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
     kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
     if len(kinds) > 1:
-        raise InvalidError(f"{' and '.join(kinds)} cannot be used together")
-    with error_context(kinds[0] if kinds else ""):
+        raise InvalidError(f"{' and '.join(map(flag, kinds))} cannot be used together")
+    with error_context(flag(kinds[0]) if kinds else ""):
         items, columns = _items(spec)
         array = ids.parse_array(str(spec.array)) if spec.array is not None else None
     if literal := kinds in (["each_worker"], ["nodes"]):
@@ -285,7 +257,6 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         command=spec.command,
         launcher=tuple(spec.launcher),
         folder=spec.folder,
-        umask=spec.umask & 0o777,
         cwd=spec.cwd or "",
         shell=spec.shell,
         stdin=spec.stdin,
@@ -300,6 +271,7 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         terminal=spec.terminal,
         nodes=spec.nodes is not None,
         files=validate.files(spec),
+        **options.parsed_values(spec, Destination.PROCESS),
     )
     validate.check_paths(program, items)
     return program, items
@@ -320,7 +292,7 @@ def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
     else:
         return (), ()
     if not items:
-        raise InvalidError("there is nothing in it to run")
+        raise InvalidError("there are no items, so there is nothing to run")
     ids.check_size(len(items))
     return items, columns
 
@@ -344,7 +316,7 @@ def _passed(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
 def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
-            raise InvalidError(f"env: {quote_short(name)} cannot name a variable")
+            raise InvalidError(f"--env: {quote_short(name)} cannot name a variable")
     variables = {name: value for name, value in _passed(spec, inherited).items() if name not in _OF_TRACE}
     kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
     _check_text("the environment", [*kept, *kept.values()])

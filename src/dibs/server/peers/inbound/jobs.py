@@ -1,10 +1,13 @@
 """Runs a peer's attempts here, each as an ordinary job inside the booking that the peer has."""
 
+from typing import Any
+
 from msgspec.structs import asdict, replace
 
 from dibs.core.events import Cancel, Target, UpdateJob
 from dibs.model import limits
 from dibs.model.errors import BusyError, InvalidError
+from dibs.model.jobs.options import PROCESS_OPTIONS_FOR_PEERS
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol import peer_messages
 from dibs.model.protocol.peer_messages import (
@@ -48,7 +51,7 @@ class PeerJobs:
     async def run(self, asked: RunAttempt) -> AttemptProgress:
         commit_loop = self._commit_loop
         if (booking := self._booking(asked)) and asked.errand and not self._known(asked):
-            workflow = Workflow({"": _spec(asked.errand, booking, asked.limit_ms)})
+            workflow = Workflow({"": job_spec(asked.errand, booking, asked.limit_ms)})
             validated = submit.validated_jobs(commit_loop, self._caller, workflow)[""]
             variables = {name: text for name, text in asked.errand.variables.items() if name in THEIRS}
             check_packed("\n".join(variables.values()))
@@ -125,16 +128,25 @@ class PeerJobs:
         return OutputChunk(b"", size)
 
 
-def _spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
+def _process_options(remote_attempt: RemoteAttempt) -> dict[str, Any]:
+    """Writes the parsed process options back as fields of a `JobSpec`, so that this site checks them too."""
+    return {
+        option.name: f"{value}ms" if option.field.endswith("_ms") else value
+        for option in PROCESS_OPTIONS_FOR_PEERS
+        if (value := getattr(remote_attempt, option.field)) is not None
+    }
+
+
+def job_spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
     files = remote_attempt.files
     if files.snapshot is None:
         raise InvalidError("it has no tree of files")
     return JobSpec(
         **asdict(remote_attempt.needs),
+        **_process_options(remote_attempt),
         command=remote_attempt.argv,
         env=remote_attempt.env,
         clean_env=True,
-        umask=remote_attempt.umask,
         stdin=remote_attempt.stdin,
         booking=str(booking),
         time=limit_ms and f"{limit_ms}ms",

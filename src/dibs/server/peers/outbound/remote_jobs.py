@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError, nearest
+from dibs.model.jobs import options
 from dibs.model.protocol.worker_messages import Files
 from dibs.model.records import Claim, display_name
 from dibs.model.resources import KIND
@@ -12,6 +13,7 @@ from dibs.server.files import validate as validate_files
 from dibs.server.jobs import validate as validate_job
 from dibs.server.jobs.validate import ValidatedJob
 
+_REFUSED = [option for option in options.IN_SPEC if option.rules.at_peers is options.AtPeers.REFUSED]
 _OF_THIS_SITE = ("SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST")
 
 
@@ -19,7 +21,10 @@ def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
     """Of a booking across sites, the part at one of them."""
     claim = commit_loop.store.queries.claim(claim_id or 0)
     if claim is None:
-        raise InvalidError("site needs a booking there", "give --booking, or use dibs book add --workflow")
+        raise InvalidError(
+            f"--site needs a booking at {quote_short(name)}",
+            "give --booking, or use dibs book add --workflow",
+        )
     joint = commit_loop.store.peers.joint(claim.joint) if claim.joint and not claim.step else None
     parts = {part.site or commit_loop.name: part.claim for part in joint.parts} if joint else {}
     if found := (parts or {claim.site or commit_loop.name: claim.id}).get(name):
@@ -30,12 +35,11 @@ def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
 def portable(validated: ValidatedJob) -> ValidatedJob:
     """Another site shares no folder with this one, and is not to see the submitter's environment."""
     spec, files = validated.spec, validated.program.files or Files()
-    if spec.cwd or spec.terminal:
-        raise InvalidError(
-            "a job at a peer has a private folder and no terminal, so neither cwd nor dibs shell"
-        )
+    options.refuse(spec, _REFUSED, "cannot be used at another site")
     if spec.stdin and not files.private:
-        raise InvalidError("its stdin has to be sent to the peer", "name that file with --input too")
+        raise InvalidError(
+            "the file of --stdin has to be sent to the other site", "name that file with --input too"
+        )
     program = replace(validated.program, files=replace(files, private=True))
     validate_files.check_paths(program, validated.items)
     given = {name: value for name, value in spec.env.items() if name not in _OF_THIS_SITE}

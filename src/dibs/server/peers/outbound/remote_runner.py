@@ -19,6 +19,7 @@ from dibs.core.view import (
 from dibs.model import file_trees
 from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
 from dibs.model.file_trees import StoppedError
+from dibs.model.jobs.options import PROCESS_OPTIONS_FOR_PEERS
 from dibs.model.protocol import peer_messages
 from dibs.model.protocol.peer_messages import AttemptProgress, RemoteAttempt, RemoteOutcome
 from dibs.model.protocol.worker_messages import Files, Report, Result
@@ -143,14 +144,14 @@ class RemoteRunner:
                 {name: start.variables[name] for name in THEIRS},
                 replace(written(settled(spec.shape, run.grant)), require=[], prefer=[]),
                 replace(files, snapshot=tree, inputs=None, input_paths=(), passed=(), replaced=()),
-                start.umask,
-                start.grace_ms,
-                start.stdin,
-                start.warning,
+                grace_ms=start.grace_ms,
+                stdin=start.stdin,
+                warning=start.warning,
+                **{option.field: getattr(start, option.field) for option in PROCESS_OPTIONS_FOR_PEERS},
             )
             reason = Reason.SPAWN
             if wanted():
-                await line.ask(replace(asked, remote_attempt=remote_attempt), AttemptProgress, _SLOW_S)
+                await line.ask(replace(asked, errand=remote_attempt), AttemptProgress, _SLOW_S)
         except StoppedError:
             return None
         except UnreachableError:
