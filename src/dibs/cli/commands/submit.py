@@ -1,4 +1,4 @@
-"""`dibs submit` and `dibs run`."""
+"""Implements `dibs submit` and `dibs run`."""
 
 from __future__ import annotations
 
@@ -31,7 +31,9 @@ _CANCEL_S = _LAST_OUTPUT_S = 2
 
 _job_options = together(
     job_options,
-    click.option("--dry-run", is_flag=True, help="Check it and print the first commands. Nothing is queued."),
+    click.option(
+        "--dry-run", is_flag=True, help="Check the job and print its first commands, but queue nothing."
+    ),
     click.argument("command", nargs=-1, type=FILE),
 )
 
@@ -45,7 +47,7 @@ _job_options = together(
     "script",
     metavar="SCRIPT",
     type=FILE,
-    help="Queue a Slurm batch script, with COMMAND as its arguments. These options win over its own.",
+    help="Queue a Slurm batch script, with COMMAND as its arguments. Flags win over the script's options.",
 )
 @json_option
 @_job_options
@@ -166,7 +168,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
             output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
         try:
             wait_logs.copy_output(connection, requests.logs(job_id, "both", follow=True, attempt=1))
-        except OSError as error:  # The reader has gone, or the terminal has.
+        except OSError as error:  # The pipe's reader or the terminal has gone.
             if not (isinstance(error, BrokenPipeError) or interruption.number):
                 raise
             output.discard_stdout()
@@ -174,7 +176,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
                 interruption.cancel(signal.SIGPIPE)
             for _ in connection.follow(requests.watch([job_id])):
                 pass
-        return _conclude(connection, job_id, job, interruption)
+        return _report_end(connection, job_id, job, interruption)
     except _Interrupted:
         if interruption.failure:
             raise interruption.failure from None
@@ -183,7 +185,9 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         return 128 + interruption.number
 
 
-def _conclude(connection: Connection, job_id: str, asked: dict[str, Any], interruption: _Interruption) -> int:
+def _report_end(
+    connection: Connection, job_id: str, asked: dict[str, Any], interruption: _Interruption
+) -> int:
     from dibs.cli.render import phrases
 
     interruption.job_has_ended = True
@@ -213,7 +217,10 @@ class _Interrupted(BaseException):
 
 
 class _Interruption:
-    """The first signal cancels the job, whose last output is still shown. The second ends the waiting."""
+    """Handles Ctrl-C, SIGTERM and SIGHUP in `dibs run`.
+
+    The first signal cancels the job, whose last output is still shown. The second ends the waiting.
+    """
 
     def __init__(self, connection: Connection, job_id: str) -> None:
         self._connection, self._job_id = connection, job_id
@@ -234,7 +241,7 @@ class _Interruption:
         self.cancel(number)
 
     def cancel(self, number: int) -> None:
-        """In a thread, since the signal may have come in the middle of a request or of printing."""
+        """Cancels the job from a thread, since the signal may have interrupted a request or a write."""
         self.number = number
         threading.Thread(target=self._cancel, daemon=True).start()
 
@@ -247,7 +254,7 @@ class _Interruption:
             self.failure = error
         self._cancelled.set()
         if not self.failure and self.number in (signal.SIGTERM, signal.SIGHUP):
-            # Whoever sent that may be waiting for this process, and may have stopped reading its output.
+            # The signal's sender may be waiting for this process, and may have stopped reading its output.
             with suppress(DibsError):
                 for _ in self._connection.follow(requests.watch([self._job_id])):
                     pass

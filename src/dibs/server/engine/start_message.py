@@ -1,4 +1,4 @@
-"""Adds the command and the environment to the core's decision to start a task."""
+"""Builds the `Start` message: the core's decision to start a task, with its command and environment."""
 
 import re
 from functools import lru_cache
@@ -16,11 +16,14 @@ from dibs.system import process_limits
 from dibs.system.home import FLEET_VARIABLE
 
 _PORTS = range(20_000, 30_000)
-"""Below those that the kernel hands out by itself."""
+"""The ports for MASTER_PORT. They are below the range that the kernel hands out by itself."""
 
 
 def task_files(store: Store, job: int, position: int, afresh: bool = False) -> Files | None:
-    """With the outputs of the jobs that it waited for: as its identity has them, unless `afresh`."""
+    """Returns a task's files, including the outputs of the jobs that it waited for.
+
+    If its cache identity was made from particular outputs, those are used, unless `afresh` is set.
+    """
     stored = store.programs.get(job)
     passed = store.files.passed(job, position) if stored.program.passed_from and not afresh else None
     if passed is None:
@@ -34,7 +37,7 @@ def task_files(store: Store, job: int, position: int, afresh: bool = False) -> F
 
 
 def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
-    """`here` is for the worker on the server's own machine."""
+    """Builds the message that starts an attempt. `here` means the worker on the server's own machine."""
     attempt, spec, programs = dispatch.attempt, dispatch.spec, store.programs
     stored = programs.get(attempt.job)
     program, index = stored.program, stored.indices[attempt.position]
@@ -97,7 +100,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
 
 @lru_cache(32)
 def _limits(given: str, admin: bool, same_machine: bool) -> str:
-    """A worker that is root could grant any niceness, so only an admin's may be negative."""
+    """Returns the limits to send. A root worker could grant any niceness, so only an admin's is negative."""
     return process_limits.as_text(
         (name, max(0, value) if name == process_limits.NICE and not admin else value)
         for name, value in process_limits.parse(given)
@@ -106,7 +109,7 @@ def _limits(given: str, admin: bool, same_machine: bool) -> str:
 
 
 def too_old(start: Start, worker: str, version: str) -> str | None:
-    """Why a worker must not be sent this, since it would pass over a field that changes what is run."""
+    """Returns why a worker must not be sent this message: it would ignore a field that changes the run."""
     if version == "0.1.0" and start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
     return None
@@ -121,7 +124,10 @@ def _call(store: Store, job: int, position: int, needs_folder: bool) -> Function
 
 
 def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
-    """torchrun takes each of its options from PET_NAME, and a bare `init_process_group` reads the rest."""
+    """Returns the variables of one rank of a job on many nodes.
+
+    torchrun takes each of its options from PET_NAME, and a bare `init_process_group` reads the rest.
+    """
     attempt, ranks = dispatch.attempt, dispatch.ranks or [WorkerInfo("localhost", ())]
     port = _PORTS[
         (attempt.job * 8 + attempt.number + (0 if dispatch.ranks else attempt.position)) % len(_PORTS)
@@ -138,7 +144,8 @@ def _rank_variables(dispatch: Dispatch, gpus: int) -> dict[str, str]:
         # Without these, torchrun's c10d rendezvous goes by host names, which Debian maps to 127.0.1.1.
         **({"PET_RDZV_CONF": "is_host=1"} if common["NODE_RANK"] == "0" else {}),
         **({"PET_LOCAL_ADDR": address} if address else {}),
-        # Accelerate needs it to see one job. With more GPUs it would keep Lightning from starting processes.
+        # Accelerate needs LOCAL_RANK to see one job. With several GPUs, setting it would keep Lightning
+        # from starting its processes.
         **({"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"} if gpus <= 1 else {}),
         **{f"PET_{name}": value for name, value in common.items()},
         "PET_NPROC_PER_NODE": str(max(1, gpus)),

@@ -1,4 +1,4 @@
-"""Works out the identity of each task that may be reused, and looks for an earlier success that has it."""
+"""Implements `--cache`: hashes each task's identity, and looks for an earlier success with that identity."""
 
 import asyncio
 import logging
@@ -43,10 +43,10 @@ _IN_LATER_PARTS = [
 class _CacheKey(NamedTuple):
     digest: str
     passed: Sequence[str] | None
-    """The trees that went into it, if the task is one that is passed any."""
+    """The output trees of earlier jobs that went into the digest, or None if the task is passed none."""
 
 
-def _variables(encoded: bytes) -> bytes:
+def _identity_variables(encoded: bytes) -> bytes:
     if batch_runtime.LAUNCHER.encode() not in encoded:
         return encoded
     return json.encode(batch_runtime.removed(json.decode(encoded)), order="sorted")
@@ -71,6 +71,8 @@ def _defaults(kind: type[Struct]) -> dict[str, object]:
 
 
 class ResultCache:
+    """Tells the core the identity of each `--cache` task, and any earlier result that can stand in for it."""
+
     def __init__(self, commit_loop: CommitLoop, files: FileStore) -> None:
         self._commit_loop = commit_loop
         self._files = files
@@ -78,11 +80,11 @@ class ResultCache:
         commit_loop.subscribe(lambda _: self._wake.set() if commit_loop.view.awaiting_cache_key else None)
 
     async def run(self) -> None:
-        """Runs until cancelled."""
+        """Identifies waiting tasks in batches, until cancelled."""
         while True:
             try:
                 while batch := self._next_batch():
-                    await self._settle(
+                    await self._report_identities(
                         [
                             (task_range, position, await self._try_identity(task_range, position))
                             for task_range, position in batch
@@ -101,7 +103,7 @@ class ResultCache:
         return list(islice(tasks, _AT_A_TIME))
 
     async def _try_identity(self, task_range: TaskRange, position: int) -> _CacheKey | DibsError:
-        """An error that is returned fails the task. One that is raised may pass, and it is tried again."""
+        """Returns the identity, or an error that fails the task. A raised error leads to another try."""
         try:
             return await self._identity(task_range, position)
         except DibsError:
@@ -114,7 +116,7 @@ class ResultCache:
     async def _identity(self, task_range: TaskRange, position: int) -> _CacheKey | DibsError:
         store, shape = self._commit_loop.store, task_range.spec.shape
         if store.queries.job(task_range.job) is None:
-            return InvalidError("it has been pruned")
+            return InvalidError("the job has been pruned")
         stored, files = (
             store.programs.get(task_range.job),
             task_files(store, task_range.job, position, afresh=True),
@@ -127,7 +129,7 @@ class ResultCache:
             None if self._commit_loop.settings.share_cache else task_range.spec.user,
             *stored.program.launcher,
             *(stored.program.argv(values), files.prepare, values, stored.program.task_stdin(values)),
-            _variables(store.programs.environment(stored.environment)),
+            _identity_variables(store.programs.environment(stored.environment)),
             *(files.subfolder, sorted(files.outputs), files.image_id or files.image),
             *(shape.conditions, shape.device),
             *_later_parts(
@@ -142,17 +144,17 @@ class ResultCache:
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
         except (InvalidError, FileTroubleError) as error:
             return error
-        # Of a mode only whether it can be run counts, since the rest follows from people's umasks.
+        # Only the executable bit of a mode counts, since the other bits follow from users' umasks.
         parts.append([(one.path, one.digest, one.target, bool(one.mode & 0o100)) for one in entries])
         digest = sha256(json.encode(parts, order="sorted")).hexdigest()
         return _CacheKey(digest, files.passed if stored.program.passed_from else None)
 
-    async def _settle(self, tasks: list[tuple[TaskRange, int, _CacheKey | DibsError]]) -> None:
+    async def _report_identities(self, tasks: list[tuple[TaskRange, int, _CacheKey | DibsError]]) -> None:
         commit_loop, contents = self._commit_loop, dict[str, list[str] | None]()
         identities = {identity.digest for _, _, identity in tasks if isinstance(identity, _CacheKey)}
 
         def step() -> set[str]:
-            """Gives the trees that have to be looked at first, if there are any."""
+            """Applies the identities, or else returns the trees that have to be checked first."""
             earlier = {identity: commit_loop.store.queries.success(identity) for identity in identities}
             trees = {
                 one.outcome.outputs for one in earlier.values() if one and one.outcome and one.outcome.outputs
@@ -186,7 +188,7 @@ class ResultCache:
             return Found(task_range.job, position, identity)
         digests = contents[success.outcome.outputs] if success.outcome.outputs else []
         if digests is None or len(file_table.sizes(digests)) < len(digests):
-            return Found(task_range.job, position, identity)  # Its outputs have gone, so it must run again.
+            return Found(task_range.job, position, identity)  # The outputs are gone, so the task must run.
         file_table.use(digests, task_range.spec.user, self._commit_loop.now)
         return Found(
             task_range.job,

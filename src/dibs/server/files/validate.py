@@ -1,4 +1,4 @@
-"""Checks what a job's spec says of files, preparing, reuse and containers."""
+"""Checks a job's options for files, `--prepare`, `--cache` and containers."""
 
 import posixpath
 import re
@@ -52,7 +52,7 @@ def files(spec: JobSpec) -> Files | None:
 
 
 def _image(spec: JobSpec) -> str | None:
-    """An image file stays where it is, unless it is one of the inputs."""
+    """Returns the image's name or path. An image file stays where it is, unless it is also an input."""
     if spec.image and spec.image.endswith(IMAGE_FILE):
         sent = spec.image in spec.input
         return file_trees.place(spec.image, spec.folder) if sent else posixpath.join(spec.folder, spec.image)
@@ -85,7 +85,10 @@ def _check_image(spec: JobSpec) -> None:
 
 
 def check_paths(program: Program, items: Sequence[Item]) -> None:
-    """For every task, since an item can make a path lead outside too. An index cannot."""
+    """Checks that no path leads outside the job's folder.
+
+    An item can make a path do that, so every task of a list or sheet is checked. An index cannot.
+    """
     if program.files is None:
         return
     paths = (*program.files.input_paths, *program.files.outputs)

@@ -1,4 +1,4 @@
-"""The routes under /v1 for calls of Python functions. Their pickles pass through here unread."""
+"""Serves the routes under /v1 for function calls. The server never unpickles what passes through."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
@@ -33,7 +33,7 @@ def _key(executor: str, number: int) -> str:
 
 
 def _topic(executor: str) -> int:
-    """Watched like an id, it changes when the executor has a new batch."""
+    """Returns a number that is watched like a job's id, and is notified when the executor adds a batch."""
     return -1 - int(executor, 16)
 
 
@@ -49,7 +49,7 @@ def _check(spec: JobSpec, batch: Batch) -> None:
 
 @post("/calls")
 async def submit(context: RequestContext, data: Calls) -> Taken:
-    """Queues a batch of calls as one job. It is on the disk when the answer comes."""
+    """Queues a batch of function calls as one job, which is stored before the answer is sent."""
     commit_loop, batch = context.commit_loop, data.batch
     _check(data.job, batch)
     disk_reserve.check(context.process)
@@ -59,12 +59,12 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
     if (claim := commit_loop.view.claims.get(scheduling.claim or 0)) and claim.site:
         raise InvalidError(f"calls cannot run in booking {claim.id}, which is at another site")
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, [validated])
-    # With marks of its files in their terms, an executor's calls would not share a lane.
+    # Marks of input files in the scheduling spec would put an executor's batches into different lanes.
     validated.scheduling, validated.program = scheduling, replace(validated.program, literal=True, calls=True)
 
     def step() -> int:
         if not {one.digest for one in batch.pickles() if one.digest} <= set(digests):
-            raise InvalidError("some of its pickles are not in its input_tree")
+            raise InvalidError("some of the batch's pickles are not in its input_tree")
         fresh = commit_loop.store.next_id()
         if (job := Submission(commit_loop, context.caller, validated_jobs).commit()[""]) == fresh:
             commit_loop.store.calls.add(job, batch)
@@ -80,12 +80,12 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
 
 @post("/calls/watch", status_code=200, media_type=streams.LINES)
 async def watch(context: RequestContext, data: Awaited) -> Stream:
-    """Lines of `{batch, id, running, ended}` as an executor's calls start and end. The stream has no end."""
-    return streams.respond(_Listener(context.commit_loop, context.caller.user, data).lines())
+    """Streams lines of `{batch, id, running, ended}`, without end, as function calls start and finish."""
+    return streams.respond(_CallProgressStream(context.commit_loop, context.caller.user, data).lines())
 
 
 class _UnreportedCalls:
-    """What a listener has yet to hear of one batch."""
+    """The function calls of one batch whose ends have not yet been sent to the executor."""
 
     def __init__(self, number: int, size: int) -> None:
         self.number = number
@@ -94,12 +94,14 @@ class _UnreportedCalls:
         self.watching = ExitStack()
 
 
-class _Listener:
+class _CallProgressStream:
+    """Streams the starts and ends of one executor's function calls, batch by batch."""
+
     def __init__(self, commit_loop: CommitLoop, user: str, awaited: Awaited) -> None:
         self._commit_loop = commit_loop
         self._user = user
         self._awaited = awaited
-        self._owed: dict[int, _UnreportedCalls] = {}
+        self._unreported: dict[int, _UnreportedCalls] = {}
 
     async def lines(self) -> AsyncIterator[bytes]:
         watchers, topic, onward = (
@@ -110,54 +112,56 @@ class _Listener:
         with watchers.watch([topic]) as watch:
             try:
                 for number in self._awaited.batches:
-                    if not self._follow(number, watch):
+                    if not self._watch_batch(number, watch):
                         raise NotFoundError("some calls were pruned before their results had been read")
                 watch.wake([topic])
                 while not watchers.closing:
                     changed = await watch.changes()
-                    while topic in changed and self._follow(onward, watch):
+                    while topic in changed and self._watch_batch(onward, watch):
                         onward += 1
-                    for job in sorted(changed & self._owed.keys()):
-                        for news in self._news(job):
+                    for job in sorted(changed & self._unreported.keys()):
+                        for news in self._changes(job):
                             yield json.encode(news) + b"\n"
             finally:
-                for owed in self._owed.values():
-                    owed.watching.close()
+                for unreported in self._unreported.values():
+                    unreported.watching.close()
 
-    def _follow(self, number: int, watch: Watch) -> bool:
+    def _watch_batch(self, number: int, watch: Watch) -> bool:
         store = self._commit_loop.store
         known = store.queries.keyed(self._user, _key(self._awaited.executor, number))
-        if known and (job := known[0]) not in self._owed:
-            owed = self._owed[job] = _UnreportedCalls(number, len(store.programs.get(job).indices))
-            owed.watching.enter_context(self._commit_loop.watchers.watch([job], watch))
+        if known and (job := known[0]) not in self._unreported:
+            unreported = self._unreported[job] = _UnreportedCalls(
+                number, len(store.programs.get(job).indices)
+            )
+            unreported.watching.enter_context(self._commit_loop.watchers.watch([job], watch))
             watch.wake([job])
         return known is not None
 
-    def _news(self, job: int) -> Iterator[News]:
-        """Each is read as it is asked for, so that a slow listener costs no memory."""
-        owed = self._owed[job]
-        while owed.positions:
+    def _changes(self, job: int) -> Iterator[News]:
+        """Yields what has changed in a batch. Results are read lazily, so a slow client costs no memory."""
+        unreported = self._unreported[job]
+        while unreported.positions:
             task_ranges = live.task_ranges if (live := self._commit_loop.view.jobs.get(job)) else []
             ended = sorted(
-                owed.positions.difference(
+                unreported.positions.difference(
                     *(range(task_range.first, task_range.end) for task_range in task_ranges)
                 )
             )
             running = {
                 task_range.first for task_range in task_ranges if task_range.state is State.RUNNING
-            } - owed.running
+            } - unreported.running
             if not (ended or running):
                 return
-            news = News(owed.number, str(job), sorted(running), [])
+            news = News(unreported.number, str(job), sorted(running), [])
             for _, pairs in groupby(enumerate(ended[:_CALLS_IN_A_LINE]), lambda pair: pair[1] - pair[0]):
                 neighbours = [position for _, position in pairs]
                 news.ended += self._commit_loop.store.calls.endings(job, neighbours[0], neighbours[-1] + 1)
-            owed.positions.difference_update(ended[:_CALLS_IN_A_LINE])
-            owed.running |= running
+            unreported.positions.difference_update(ended[:_CALLS_IN_A_LINE])
+            unreported.running |= running
             yield news
-            if len(ended) <= _CALLS_IN_A_LINE and owed.positions:
+            if len(ended) <= _CALLS_IN_A_LINE and unreported.positions:
                 return
-        self._owed.pop(job).watching.close()
+        self._unreported.pop(job).watching.close()
 
 
 routers = [auth.routes("calls", auth.PEOPLE, [submit, watch])]

@@ -1,4 +1,4 @@
-"""Takes in one job or a workflow of them, all or none."""
+"""Accepts one job or a workflow of jobs. Either all of them are stored, or none is."""
 
 from collections.abc import Iterable, Mapping
 from graphlib import CycleError, TopologicalSorter
@@ -28,15 +28,19 @@ from dibs.store.tables.jobs import Queries
 def validated_jobs(
     commit_loop: CommitLoop, caller: Principal, workflow: Workflow, booked: bool = False
 ) -> dict[str, ValidatedJob]:
-    """The steps, each after those it depends on and otherwise as written. A lone job's step has no name."""
+    """Checks each step, and returns the steps in the order written, but each after its dependencies.
+
+    A job that is submitted alone is a step with an empty name.
+    """
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
-    drafted = {}
-    environments: dict[bytes, bytes] = {}  # Steps mostly have the same one, which is most of their size.
+    checked = {}
+    # Most steps have the same environment, which is most of their size, so they share one copy.
+    environments: dict[bytes, bytes] = {}
     for step, spec in workflow.steps.items():
-        with error_context(_place(step)):
+        with error_context(_step_label(step)):
             validate.check_label(step or None)
-            validated = drafted[step] = validate.validated(
+            validated = checked[step] = validate.validated(
                 spec, caller, commit_loop.settings, step, workflow.environment
             )
             validated.environment = environments.setdefault(validated.environment, validated.environment)
@@ -50,20 +54,20 @@ def validated_jobs(
                     claim=remote_jobs.part_at(commit_loop, validated.scheduling.claim, spec.site),
                 )
     graph = {
-        step: [name for _, name in validated.after if name in drafted] for step, validated in drafted.items()
+        step: [name for _, name in validated.after if name in checked] for step, validated in checked.items()
     }
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
         raise InvalidError(f"steps wait for each other in a cycle: {' -> '.join(error.args[1])}") from None
     ordered: dict[str, ValidatedJob] = {}
-    stack = list(reversed(drafted))
+    stack = list(reversed(checked))
     while stack:
         if missing := [name for name in graph[stack[-1]] if name not in ordered]:
             stack += reversed(missing)
         else:
             step = stack.pop()
-            ordered[step] = drafted[step]
+            ordered[step] = checked[step]
     return ordered
 
 
@@ -71,31 +75,31 @@ def _priority_is_preset(validated: ValidatedJob) -> bool:
     return validated.spec.kind is not None and validated.spec.priority is None
 
 
-def _place(step: str) -> str:
+def _step_label(step: str) -> str:
     return step and f"step {quote_short(step)}"
 
 
 class Submission:
-    """Gives drafts their ids and dependencies. Use it within one step of the commit loop."""
+    """Gives validated jobs their ids and dependencies. Use it within one step of the commit loop."""
 
     def __init__(
-        self, commit_loop: CommitLoop, caller: Principal, drafted: Mapping[str, ValidatedJob]
+        self, commit_loop: CommitLoop, caller: Principal, checked: Mapping[str, ValidatedJob]
     ) -> None:
         self._commit_loop = commit_loop
         self._queries = commit_loop.store.queries
-        self._validated_jobs = dict(drafted)
+        self._validated_jobs = dict(checked)
         self._user = caller.user
         self.ids: dict[str, int] = {}
         self.notes: dict[str, str] = {}
         self._new: dict[str, JobRecord] = {}
         self._steps: dict[int, str] = {}
-        keys = [validated.spec.key for validated in drafted.values() if validated.spec.key is not None]
+        keys = [validated.spec.key for validated in checked.values() if validated.spec.key is not None]
         if len(set(keys)) < len(keys):
             raise InvalidError("two steps have the same key")
         first_id = commit_loop.store.next_id()
-        for step, validated in drafted.items():
-            with error_context(_place(step)):
-                self.ids[step] = self._repeated(validated) or first_id + len(self._new)
+        for step, validated in checked.items():
+            with error_context(_step_label(step)):
+                self.ids[step] = self._job_with_same_key(validated) or first_id + len(self._new)
                 self._steps[self.ids[step]] = step
                 if self.ids[step] >= first_id:
                     self._new[step] = self._job(step, validated)
@@ -106,9 +110,9 @@ class Submission:
                 (pair for job in self._new.values() for pair in job.after if pair[1] < first_id),
             ),
             caller.admin,
-            frozenset(job.id for step, job in self._new.items() if drafted[step].spec.wait_for_worker),
-            {job.id: _place(step) for step, job in self._new.items()},
-            frozenset(job.id for step, job in self._new.items() if _priority_is_preset(drafted[step])),
+            frozenset(job.id for step, job in self._new.items() if checked[step].spec.wait_for_worker),
+            {job.id: _step_label(step) for step, job in self._new.items()},
+            frozenset(job.id for step, job in self._new.items() if _priority_is_preset(checked[step])),
         )
 
     def commit(self) -> dict[str, int]:
@@ -117,7 +121,7 @@ class Submission:
             dict.fromkeys(digest for step in self._new for digest in self._validated_jobs[step].digests)
         )
         if digests and len(store.files.sizes(digests, self._user)) < len(digests):
-            raise InvalidError("some of its files are not in the file store", "submit it again")
+            raise InvalidError("some of the job's files are not in the file store", "submit it again")
         if self._new:
             effects = commit_loop.decide(self.event)
             for step, job in self._new.items():
@@ -135,18 +139,22 @@ class Submission:
             commit_loop.record(effects)
         return self.ids
 
-    def _repeated(self, validated: ValidatedJob) -> int | None:
+    def _job_with_same_key(self, validated: ValidatedJob) -> int | None:
         key = validated.spec.key
         known = None if key is None else self._queries.keyed(self._user, key)
-        if known and known[1] != validated.digest() and known[1] != self._first_digest(validated, known[0]):
+        if (
+            known
+            and known[1] != validated.digest()
+            and known[1] != self._released_digest(validated, known[0])
+        ):
             raise InvalidError(
                 f"the key {quote_short(key)} belongs to job {known[0]}, which is a different job",
                 "use another key",
             )
         return known[0] if known else None
 
-    def _first_digest(self, validated: ValidatedJob, job: int) -> bytes:
-        """The digest as 0.1.0 stored it, which took in the shell code that came with a batch script."""
+    def _released_digest(self, validated: ValidatedJob, job: int) -> bytes:
+        """Returns the key's digest as 0.1.0 stored it, including the shell code sent with a batch script."""
         programs = self._commit_loop.store.programs
         stored = json.decode(programs.environment(programs.get(job).environment))
         return validated.digest(batch_runtime.replaced(validated.spec.env, stored))
@@ -166,7 +174,7 @@ class Submission:
         if claim and claim.site:
             validated = remote_jobs.portable(validated)
         validated, note = upstream_outputs.arrange(
-            validated, _place(step) or "this job", self._upstreams(after)
+            validated, _step_label(step) or "this job", self._upstreams(after)
         )
         validated = self._validated_jobs[step] = (
             remote_jobs.in_proxy(validated, claim) if claim and claim.site else validated
@@ -209,7 +217,7 @@ class Submission:
 
 
 def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, UpstreamOutcome]:
-    """What is over of the jobs that are depended on. One that was pruned counts as having failed."""
+    """Looks up which of the dependencies, and of their tasks, have ended. A pruned job counts as failed."""
     by_task: dict[int, bool] = {}
     for kind, upstream in after:
         by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH

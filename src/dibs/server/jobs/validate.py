@@ -1,4 +1,4 @@
-"""Checks a job's spec, and parts it into terms for the core and a program for the worker."""
+"""Checks a job's spec, and splits it into a scheduling spec for the core and a program for the worker."""
 
 import os
 import re
@@ -31,14 +31,17 @@ from dibs.system import clock, process_limits
 _GRACE_MS = 10 * SECOND
 _LOST_RETRIES = 3
 _NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
-"""A secret, limits that go into the program, and what was granted to the job that submits this one."""
+"""Variables that a job does not inherit.
+
+They are a secret, limits that go into the program, and what was granted to the job that submits this one.
+"""
 _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.field == "prepares"))
 """The options with which each task has to be prepared on a worker before it starts."""
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
 
 class ValidatedJob(Struct):
-    """A sound job that has no id yet."""
+    """A job that has passed its checks and has no id yet."""
 
     spec: JobSpec
     name: str
@@ -49,10 +52,10 @@ class ValidatedJob(Struct):
     environment: bytes
     after: list[tuple[After, str]]
     digests: Sequence[str] = ()
-    """Its trees, and all the files in them."""
+    """The digests of the job's file trees, and of all the files in them."""
 
     def digest(self, env: dict[str, str] | None = None) -> bytes:
-        """What must be the same for a repeated key. It leaves out what varies from shell to shell."""
+        """Hashes what must match when a `--key` is repeated, leaving out what varies between shells."""
         spec = replace(self.spec, environment={}, umask=0o022, timezone=self.spec.cron and self.spec.timezone)
         spec = replace(spec, env=batch_runtime.removed(spec.env) if env is None else env)
         return sha256(json.encode(spec, order="sorted")).digest()
@@ -71,10 +74,10 @@ def validated(
     name = spec.name or step or _default_name(spec)
     size = len(ids.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = environment_of(spec, spec.environment or inherited)
-    program = _in_trace(program, spec, spec.environment or inherited, settings)
+    program = _with_trace(program, spec, spec.environment or inherited, settings)
     if written := (spec.environment or inherited).get(process_limits.VARIABLE):
         program = replace(program, limits=process_limits.as_text(process_limits.parse(written)))
-    program = _unbuffered(program, spec, spec.environment or inherited)
+    program = _with_unbuffered_output(program, spec, spec.environment or inherited)
     if spec.webhook is not None:
         from dibs.model.jobs import webhook_urls
 
@@ -89,29 +92,29 @@ def validated(
     )
 
 
-def _in_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:
-    """The variables of a trace differ at every submit, so they are kept out of the environment."""
+def _with_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:
+    """Stores the trace variables in the program, not the environment, as they differ at each submit."""
     if settings.otlp_endpoint:
         from dibs.server.monitoring import trace_setup
 
         given = {**inherited, **spec.env}
         program = replace(program, trace=trace_setup.begin(given.get(trace_context.PARENT, "")))
-    passed = _passed(spec, inherited)
+    passed = _passed_variables(spec, inherited)
     variables = {name: passed[name] for name in _OF_TRACE if name in passed}
     _check_text("the environment", list(variables.values()))
     return replace(program, variables=variables) if variables else program
 
 
-def _unbuffered(program: Program, spec: JobSpec, inherited: Mapping[str, str]) -> Program:
-    """`dibs run` sets this variable, and needs it in a clean environment too. No cache key has it."""
+def _with_unbuffered_output(program: Program, spec: JobSpec, inherited: Mapping[str, str]) -> Program:
+    """Passes on the PYTHONUNBUFFERED of `dibs run`, even with `--clean-env`, and outside the cache key."""
     name = "PYTHONUNBUFFERED"
-    if spec.keepalive and inherited.get(name) and name not in _passed(spec, inherited):
+    if spec.keepalive and inherited.get(name) and name not in _passed_variables(spec, inherited):
         return replace(program, variables=program.variables | {name: "1"})
     return program
 
 
 def _default_name(spec: JobSpec) -> str:
-    """Others see it, and a line of shell may begin by setting a secret."""
+    """Names a job for its program. Others see the name, so a leading `SECRET=...` gives just `sh`."""
     word = spec.command[0].split()[0]
     return "sh" if "=" in word else printable(os.path.basename(word))[:64]
 
@@ -148,7 +151,7 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
         needed = replace(needed, require=labels.normalised((*needed.require, engine)))
     if values["limit_ms"] is None and settings.require_time and not exempt_from_limit:
         raise InvalidError("this site requires a time limit", "give one with --time")
-    check_warning(None if spec.signal is None else _warning(spec.signal), values["limit_ms"])
+    check_warning(None if spec.signal is None else _parse_signal(spec.signal), values["limit_ms"])
     _check_cron(spec)
     return SchedulingSpec(
         user=user,
@@ -177,7 +180,10 @@ def _keepalive(spec: JobSpec, settings: Settings) -> int | None:
 def shape(
     needs: Needs, user: str, settings: Settings, inside: bool = False, kind: str | None = None
 ) -> Shape:
-    """Inside a lease or booking the site's default memory has been set aside already."""
+    """Works out the resources to reserve, from the site's defaults, the kind and the job's own needs.
+
+    `inside` a lease or booking, the site's default memory has been set aside already and is not added.
+    """
     default_mem = None if inside else settings.default_mem_bytes
     amounts = ((CPU, WHOLE), (MEM, default_mem)) if default_mem else ONE_CPU.amounts
     if kind is None:
@@ -222,7 +228,7 @@ def _check_cron(spec: JobSpec) -> None:
             raise InvalidError(f"{quote_short(spec.cron)} names no day that will ever come")
 
 
-def _warning(text: str) -> tuple[str, int]:
+def _parse_signal(text: str) -> tuple[str, int]:
     with error_context("--signal"):
         name, found, lead = text.partition("@")
         if not found:
@@ -252,7 +258,7 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
     if literal := kinds in (["each_worker"], ["nodes"]):
         array = [(0, limits.ARRAY_TASKS if spec.each_worker else _nodes(spec), 1)]
     if spec.terminal and (kinds or spec.stdin):
-        raise InvalidError("a job on a terminal has one task, and no stdin")
+        raise InvalidError("a job on a terminal must have one task, and no --stdin")
     program = Program(
         command=spec.command,
         launcher=tuple(spec.launcher),
@@ -260,7 +266,7 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         cwd=spec.cwd or "",
         shell=spec.shell,
         stdin=spec.stdin,
-        warning=None if spec.signal is None else _warning(spec.signal),
+        warning=None if spec.signal is None else _parse_signal(spec.signal),
         array=[(1, len(items) + 1, 1)] if items else array,
         has_items=bool(items),
         columns=columns,
@@ -298,7 +304,7 @@ def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
 
 
 def notes(spec: JobSpec) -> list[str]:
-    """What is allowed but looks like a mistake: braces that nearly name a column."""
+    """Returns notes on what is allowed but looks like a mistake: braces that nearly name a column."""
     columns = spec.each_row[0] if spec.each_row else []
     words = [re.sub(r"\$\{", "", word) for word in (*spec.command, spec.cwd or "", spec.stdin or "")]
     names = {name for word in words for name in placeholders.names(word) if name not in columns}
@@ -309,7 +315,7 @@ def notes(spec: JobSpec) -> list[str]:
     ]
 
 
-def _passed(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
+def _passed_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:
     return ({} if spec.clean_env or spec.cache or spec.image else dict(inherited)) | spec.env
 
 
@@ -317,7 +323,9 @@ def environment_of(spec: JobSpec, inherited: Mapping[str, str]) -> bytes:
     for name in spec.env:
         if not name or "=" in name:
             raise InvalidError(f"--env: {quote_short(name)} cannot name a variable")
-    variables = {name: value for name, value in _passed(spec, inherited).items() if name not in _OF_TRACE}
+    variables = {
+        name: value for name, value in _passed_variables(spec, inherited).items() if name not in _OF_TRACE
+    }
     kept = {n: v for n, v in variables.items() if n and "=" not in n and not _NOT_FORWARDED.fullmatch(n)}
     _check_text("the environment", [*kept, *kept.values()])
     return json.encode(kept, order="sorted")

@@ -31,10 +31,12 @@ from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.inbound.bookings import Rights
 
 THEIRS = ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM", "DIBS_ATTEMPT")
-"""The variables that have the coordinator's values."""
+"""The variables that keep the values which the coordinating site gave them."""
 
 
 class PeerJobs:
+    """Starts, stops and reports on the attempts of one peer. Repeating a request has no further effect."""
+
     def __init__(
         self, commit_loop: CommitLoop, files: FileStore, replicator: LogReplicator, rights: Rights
     ) -> None:
@@ -45,12 +47,12 @@ class PeerJobs:
         self._caller = Principal(rights.user, admin=False)
         self._peer_table = commit_loop.store.peers
 
-    def _known(self, asked: RunAttempt | ReadOutput) -> tuple[int | None] | None:
+    def _recorded_job(self, asked: RunAttempt | ReadOutput) -> tuple[int | None] | None:
         return self._peer_table.errand(self._token, asked.ref, peer_messages.key_text(asked.key))
 
     async def run(self, asked: RunAttempt) -> AttemptProgress:
         commit_loop = self._commit_loop
-        if (booking := self._booking(asked)) and asked.errand and not self._known(asked):
+        if (booking := self._booking(asked)) and asked.errand and not self._recorded_job(asked):
             workflow = Workflow({"": job_spec(asked.errand, booking, asked.limit_ms)})
             validated = submit.validated_jobs(commit_loop, self._caller, workflow)[""]
             variables = {name: text for name, text in asked.errand.variables.items() if name in THEIRS}
@@ -61,8 +63,8 @@ class PeerJobs:
                 await commit_loop.transact(lambda: self._begin(asked, validated))
             finally:
                 self._files.unpin(digests)
-        if self._change(asked) or (asked.stop and booking and not self._known(asked)):
-            await commit_loop.transact(lambda: self._steer(asked))
+        if self._change(asked) or (asked.stop and booking and not self._recorded_job(asked)):
+            await commit_loop.transact(lambda: self._apply_change(asked))
         return self._progress(asked)
 
     def _booking(self, asked: RunAttempt) -> int | None:
@@ -71,12 +73,12 @@ class PeerJobs:
         return claim.id if claim and claim.state in LIVE_CLAIM else None
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
-        if not self._known(asked):
+        if not self._recorded_job(asked):
             job = submit.Submission(self._commit_loop, self._caller, {"": validated}).commit()[""]
             self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
 
     def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
-        view, (job,) = self._commit_loop.view, self._known(asked) or (None,)
+        view, (job,) = self._commit_loop.view, self._recorded_job(asked) or (None,)
         if not job or not (task_ranges := view.task_ranges(target := Target(job))):
             return None
         run = view.run_of(task_ranges[0])
@@ -86,13 +88,13 @@ class PeerJobs:
             return UpdateJob(target, limit_ms=min(asked.limit_ms, limits.DURATION_MS))
         return None
 
-    def _steer(self, asked: RunAttempt) -> None:
-        if not self._known(asked):
+    def _apply_change(self, asked: RunAttempt) -> None:
+        if not self._recorded_job(asked):
             self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), None)
         elif change := self._change(asked):
             try:
                 self._commit_loop.apply(change)
-            except BusyError:  # It asked for more time than the booking has, which ends it anyway.
+            except BusyError:  # The limit is past the booking's end, which stops the job anyway.
                 return
 
     def _outcome(self, job: int) -> Outcome | None:
@@ -101,12 +103,14 @@ class PeerJobs:
 
     def _progress(self, asked: RunAttempt) -> AttemptProgress:
         queries = self._commit_loop.store.queries
-        if (known := self._known(asked)) is None:
+        if (known := self._recorded_job(asked)) is None:
             return AttemptProgress(False, None if self._booking(asked) else RemoteOutcome(Reason.EXPIRED))
         if (job := known[0]) is None:
             return AttemptProgress(False, RemoteOutcome(Reason.CANCELLED))
         if (entry := queries.job(job)) is None:
-            return AttemptProgress(True, RemoteOutcome(Reason.LOST, detail="its record has been pruned"))
+            return AttemptProgress(
+                True, RemoteOutcome(Reason.LOST, detail="the job has been pruned at the peer")
+            )
         if entry.state not in ENDED:
             return AttemptProgress(True)
         if (outcome := self._outcome(job)) is None:
@@ -118,7 +122,7 @@ class PeerJobs:
         )
 
     async def output(self, asked: ReadOutput) -> OutputChunk:
-        (job,) = self._known(asked) or (None,)
+        (job,) = self._recorded_job(asked) or (None,)
         if not job or (attempt := self._commit_loop.store.queries.attempt((job, 0, 1))) is None:
             return OutputChunk(b"", 0)
         stream = "stderr" if asked.stderr else "stdout"
@@ -138,9 +142,10 @@ def _process_options(remote_attempt: RemoteAttempt) -> dict[str, Any]:
 
 
 def job_spec(remote_attempt: RemoteAttempt, booking: int, limit_ms: int | None) -> JobSpec:
+    """Builds the spec of the job that runs a peer's attempt here."""
     files = remote_attempt.files
     if files.snapshot is None:
-        raise InvalidError("it has no tree of files")
+        raise InvalidError("the attempt has no tree of files")
     return JobSpec(
         **asdict(remote_attempt.needs),
         **_process_options(remote_attempt),

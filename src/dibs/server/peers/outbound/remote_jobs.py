@@ -1,4 +1,4 @@
-"""What changes about a job that is to run at a peer."""
+"""Adapts a job that is to run at a peer."""
 
 from msgspec.structs import replace
 
@@ -18,7 +18,7 @@ _OF_THIS_SITE = ("SLURM_SUBMIT_DIR", "SLURM_SUBMIT_HOST")
 
 
 def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
-    """Of a booking across sites, the part at one of them."""
+    """Returns the id of a multi-site booking's site booking at the named site."""
     claim = commit_loop.store.queries.claim(claim_id or 0)
     if claim is None:
         raise InvalidError(
@@ -33,9 +33,12 @@ def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
 
 
 def portable(validated: ValidatedJob) -> ValidatedJob:
-    """Another site shares no folder with this one, and is not to see the submitter's environment."""
+    """Gives a job a private folder and a clean environment, and refuses options that need this site.
+
+    Another site shares no folder with this one, and must not see the submitter's environment.
+    """
     spec, files = validated.spec, validated.program.files or Files()
-    options.refuse(spec, _REFUSED, "cannot be used at another site")
+    options.refuse(spec, _REFUSED, "cannot be used at another site, where a job has only a private folder")
     if spec.stdin and not files.private:
         raise InvalidError(
             "the file of --stdin has to be sent to the other site", "name that file with --input too"
@@ -53,7 +56,7 @@ def portable(validated: ValidatedJob) -> ValidatedJob:
 
 
 def in_proxy(validated: ValidatedJob, claim: Claim) -> ValidatedJob:
-    """It prepares at the peer, which knows nothing of this site's kinds."""
+    """Fits a job to a proxy worker. The job prepares at the peer, which does not know this site's kinds."""
     shape = validated.scheduling.shape
     shape = replace(
         shape,
