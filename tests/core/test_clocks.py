@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core import events, invariants
-from dibs.core.clock_steps import carry_across
+from dibs.core.clock_steps import shift_times
 from dibs.core.scheduler import Scheduler
 from dibs.model.protocol.worker_messages import Report, Result
 from dibs.model.records import Outcome, Snapshot
@@ -28,7 +28,7 @@ def reload(site, step_ms=0, noticed=True):
         task_range.in_lane = False
     site.now += step_ms
     if noticed:
-        carry_across(snapshot, step_ms, site.now)
+        shift_times(snapshot, step_ms, site.now)
     expiries = {claim.id: claim.expires_at for claim in snapshot.claims}
     site.core = Scheduler(site.now, site.policy, site.bound, snapshot)
     for claim in snapshot.claims if noticed else ():

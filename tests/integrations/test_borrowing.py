@@ -101,7 +101,7 @@ def test_allocations_are_sized_counted_capped_and_keep_their_secrets(configure, 
     job = site.sh(f"{gate('go')}; env", array="1-3", cpu=2, gpu=1, mem="1GiB")
     until(lambda: why(site, job).count("is pending (JobHeld") == 2)
     over = site.sh("true", cpu=4, mem="3GiB")
-    assert "has its most, 2 allocations" in why(site, over)
+    assert "is at its limit of 2 allocations" in why(site, over)
     asked = slurm.run("squeue", "-h", "--sort=i", "-o", "%C %m %b %l").stdout.splitlines()
     assert asked == ["4 2304M gres:gpu:a100:2 4:00:00", "2 1280M gres:gpu:a100:1 4:00:00"]
     over.cancel()
@@ -138,7 +138,7 @@ def test_the_end_is_followed_and_what_slurm_takes_back_runs_again(configure, fle
     assert 4 * 3600 - 90 < left_s() <= 4 * 3600 - 30
     slurm.run("scontrol", "update", f"JobId={allocation}", "TimeLimit=10")
     until(lambda: left_s() < 600)
-    assert "allocation bounds it" in site.dibs("update", job.id, "--time", "1h", status=1).stderr
+    assert "allocation limits it" in site.dibs("update", job.id, "--time", "1h", status=1).stderr
     # As when the job is the first to get Slurm's signal.
     worker = site.worker_pid
     os.kill(pid, signal.SIGTERM)

@@ -12,7 +12,7 @@ from dibs.model.text.timestamps import next_firing
 from dibs.model.text.units import MINUTE
 
 
-def carry_across(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
+def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
     """Changes the snapshot, and gives what is to be stored. `now` is the time after the step."""
     changes = Changes()
 

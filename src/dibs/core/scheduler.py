@@ -7,7 +7,7 @@ from dibs.core.claims.leases import Leases
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.planner import Planner
 from dibs.core.claims.tasks_inside import ClaimTasks
-from dibs.core.clock_steps import carry_across
+from dibs.core.clock_steps import shift_times
 from dibs.core.events import Effects, Event, EventContext, Target
 from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.attempts import Attempts
@@ -94,7 +94,7 @@ class Scheduler:
     def apply(self, event: Event, now: int) -> Effects:
         """Gives the records to store and the orders to send. A refused event raises and changes nothing."""
         self.context.begin(max(now, self.context.now))
-        self.selection.lapse(self.context.now)
+        self.selection.expire_fallback_scores(self.context.now)
         self._handle(event)
         self._expire()
         self._schedule()
@@ -105,7 +105,7 @@ class Scheduler:
     def _expire(self) -> None:
         """Does what the time calls for, and passes on the consequences of all that has ended."""
         self.tasks.run_timers()
-        self._reports.end_rests()
+        self._reports.end_back_offs()
         for job, silence_ms in self._keepalives.take_abandoned():
             cause = (
                 f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
@@ -156,7 +156,7 @@ class Scheduler:
     @staticmethod
     def after_clock_step(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
         """Gives the records to store when the wall clock has jumped. Load a new scheduler afterwards."""
-        return carry_across(snapshot, step_ms, now)
+        return shift_times(snapshot, step_ms, now)
 
     def inherit_timeouts(self, old: "Scheduler", step_ms: int) -> None:
         """After a reload that only a step of the clock called for, timeouts need not start again in full."""
@@ -198,18 +198,18 @@ class Scheduler:
             case events.EndClaims():
                 self._end_claims(event)
             case events.Tick():
-                self.leases.prolong(max(event.stalled_ms, event.frozen_ms), event.outage)
-                self._keepalives.prolong(event.stalled_ms, event.outage)
+                self.leases.extend_timeouts(max(event.stalled_ms, event.frozen_ms), event.outage)
+                self._keepalives.extend_timeouts(event.stalled_ms, event.outage)
                 if event.frozen_ms:
-                    self.tasks.prolong_timeouts(event.frozen_ms)
+                    self.tasks.extend_timeouts(event.frozen_ms)
             case events.Identified():
                 for found in event.tasks:
                     self._deduplication.identify(found)
             case events.Selected():
-                self.selection.hear(event, self.context.now)
+                self.selection.record_scores(event, self.context.now)
             case events.KeepAlive():
                 for target in event.targets:
-                    self._keepalives.heard(target.job)
+                    self._keepalives.renew(target.job)
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
@@ -276,7 +276,7 @@ class Scheduler:
         for claim in filter(None, map(self.claims.live.get, event.claims)):
             state = ClaimState.RELEASED if claim.kind is Kind.LEASE else ClaimState.CANCELLED
             if event.note and claim.state in LIVE_CLAIM:
-                self.claims.tell(claim, event.note)
+                self.claims.notify_owner(claim, event.note)
             self.claims.end(claim, ClaimState.DISPLACED if event.note else state)
 
     def _obey_cancels(self, name: str, report: Report) -> None:

@@ -194,7 +194,7 @@ class SchedulerView:
 
     def jobs_meant_for(self, claim: int) -> list[int]:
         """Lists the jobs that were submitted to the claim and have not ended."""
-        return list(dict.fromkeys(task_range.job for task_range in self._core.tasks.meant_for(claim)))
+        return list(dict.fromkeys(task_range.job for task_range in self._core.tasks.in_claim(claim)))
 
     def name_holders(self, ids: list[int]) -> str:
         """Names jobs and claims for a message, as in `job 3 and booking 5`."""
@@ -240,7 +240,7 @@ class SchedulerView:
         self._core.admission.check_priority(user, priority, admin)
 
     def check_queue_limits(self, task_ranges: list[TaskRange]) -> None:
-        self._core.admission.check_bound(task_ranges)
+        self._core.admission.check_queue_limits(task_ranges)
 
     # Borrowed workers
 

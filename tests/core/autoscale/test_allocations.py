@@ -287,7 +287,7 @@ def test_a_full_provider_trades_a_small_allocation_for_a_large_one():
     site.ask()
     site.arrive("hpc-1")
     site.submit("one more")
-    assert site.returning() == set() and "has its most, 1 allocation" in site.says("one more")
+    assert site.returning() == set() and "is at its limit of 1 allocation" in site.says("one more")
     site.submit("flood", tasks=100)
     assert (site.returning(), site.told_to_stop()) == ({"hpc-1"}, set())
     site.finish("first")
@@ -323,13 +323,13 @@ def test_back_off_doubles_until_a_worker_runs_something(site):
             and "backing off" in site.says("job")
             and "no such account" in site.says("job")
         )
-        pauses.append((providers.setbacks["hpc"].retry_at - site.now) // 1000)
+        pauses.append((providers.back_offs["hpc"].retry_at - site.now) // 1000)
         site.advance(f"{pauses[-1]}s")
     assert pauses == [30, 60, 120, 240, 480, 960, 1800, 1800]
     site.ask()
     site.arrive("hpc-1")
     site.returning()
-    assert providers.setbacks == {}
+    assert providers.back_offs == {}
 
 
 @pytest.mark.parametrize("joins", [True, False])

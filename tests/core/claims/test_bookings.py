@@ -241,7 +241,7 @@ def test_when_a_worker_shrinks_its_bookings_are_moved_or_their_owners_told(site)
     site.worker(cpu=3, gpus=1)
     assert (site.claims["second"].state, site.claims["second"].note) == (
         "displaced",
-        "w no longer has its room",
+        "w no longer has the capacity for it",
     )
     assert "gpu:0" in dict(site.claims["movable"].grant)
     site.pass_time("9h")

@@ -108,7 +108,7 @@ def test_a_lease_is_not_renewed_into_a_booking(site):
     site.lease("l")
     site.advance("90s")
     site.renew("l")
-    with pytest.raises(BusyError, match="must end in 1m30s, when a booking needs its room"):
+    with pytest.raises(BusyError, match="must end in 1m30s, when a booking needs its capacity"):
         site.renew("l")
     site.pass_time("90s")
     assert (site.claims["l"].state, site.claims["b"].state) == ("expired", "active")

@@ -10,7 +10,7 @@ def test_it_names_what_is_missing_who_has_it_and_when_it_ends(site):
     assert why.reasons == [
         "It needs 2 CPUs, and atlas has 1 CPU free; the rest is held by job 1.",
         "It needs 4GiB of memory, and atlas has 2GiB of memory free; the rest is held by job 1.",
-        "Room on atlas is earmarked for it, and is free within 2h.",
+        "Capacity on atlas is earmarked for it, and is free within 2h.",
     ]
     assert why.estimated_start == site.now + ms("2h10s")
 
@@ -83,4 +83,4 @@ def test_a_gpu_that_is_free_only_in_pieces(site):
     site.worker(cpu=4, gpus=2)
     site.submit("pieces", tasks=2, gpu=0.6)
     site.submit("more", gpu=0.5)
-    assert site.why("more").reasons[0].startswith("No GPU of w has room for 0.5 GPUs")
+    assert site.why("more").reasons[0].startswith("No GPU of w has capacity for 0.5 GPUs")

@@ -226,7 +226,7 @@ def test_a_job_that_backfilled_cannot_take_more_time_from_the_one_it_passed(site
     site.submit("long", time="1h")
     site.submit("wide", cpu=2)
     site.submit("short", time="10m")
-    with pytest.raises(BusyError, match="job 3 can have at most 1h: its room is earmarked for job 2"):
+    with pytest.raises(BusyError, match="job 3 can have at most 1h: its capacity is earmarked for job 2"):
         site.update("short", time="2h")
     site.update("short", time="1h")
     site.update("long", time="2h")

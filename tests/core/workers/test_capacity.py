@@ -115,7 +115,7 @@ def test_a_tenth_of_a_cpu_taken_and_given_back_a_million_times_leaves_the_total(
         ({"mem": "1TiB"}, r"1TiB of memory.*64GiB of memory \(atlas\)"),
         ({"gpu_mem": "80GiB"}, r"80GiB of GPU memory.*24GiB \(atlas\)"),
         ({"resource": {"licnce": 1}}, "no worker has any.*did you mean 'licence'"),
-        ({"cpu": 32, "gpu": 1}, "none has 32 CPUs and 1 GPU together"),
+        ({"cpu": 32, "gpu": 1}, "no one worker has 32 CPUs and 1 GPU together"),
     ],
 )
 def test_a_job_larger_than_every_worker_is_refused(site, needs, words):

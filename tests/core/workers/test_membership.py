@@ -104,7 +104,7 @@ def test_a_booking_with_nowhere_to_go_waits_for_a_worker(site):
     site.worker("a", cpu=2)
     site.book("mine", "1h", "1h", cpu=2)
     site.lose("a")
-    assert "no other worker has room" in site.notices[0][1]
+    assert "no other worker has capacity" in site.notices[0][1]
     site.pass_time("70m")
     assert site.claims["mine"].state == "confirmed"
     site.worker("b", cpu=2)

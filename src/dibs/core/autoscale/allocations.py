@@ -63,8 +63,8 @@ class AllocationReview:
             if worker and worker.used_at and not old.used:
                 new = replace(new, used=True)
             provider = core.providers.get(old.provider)
-            pressed = old.provider in sizing.full and old.provider not in making_way
-            if provider is None or self._over(core, provider, new, sizing, pressed, now):
+            must_make_way = old.provider in sizing.full and old.provider not in making_way
+            if provider is None or self._should_return(core, provider, new, sizing, must_make_way, now):
                 new = replace(new, returning=True)
                 making_way.add(old.provider)
             if new != old:
@@ -73,8 +73,14 @@ class AllocationReview:
             if outgrown and name not in making_way and core.providers[name].type == self._type:
                 yield replace(core.fleet.allocations[outgrown], returning=True)
 
-    def _over(
-        self, core: Scheduler, provider: Provider, one: Allocation, sizing: Sizing, pressed: bool, now: int
+    def _should_return(
+        self,
+        core: Scheduler,
+        provider: Provider,
+        one: Allocation,
+        sizing: Sizing,
+        must_make_way: bool,
+        now: int,
     ) -> bool:
         worker, needed = core.fleet.workers.get(one.name), one.name in sizing.needed
         if worker is None or one.ends_at is None:
@@ -90,7 +96,7 @@ class AllocationReview:
             return False
         if self._idle.get(one.name, (-1, 0))[0] != worker.used_at:
             self._idle[one.name] = worker.used_at, now
-        if not pressed and now - self._idle[one.name][1] < provider.give_back_after_ms:
+        if not must_make_way and now - self._idle[one.name][1] < provider.give_back_after_ms:
             return False
         if not one.used and provider.name in sizing.short:
             core.providers.fail(provider, f"{one.name} could run none of the work that waits", now)

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from dibs.core.claims.timeline import needed_ms
-from dibs.core.explain.unschedulable import misfit
+from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.workers.capacity import Capacity, take
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
@@ -22,7 +22,7 @@ _LONGEST_BACK_OFF_MS = 30 * MINUTE
 _ALLOCATIONS_SHOWN = 3
 
 
-class Setback(Struct, frozen=True):
+class ProviderBackOff(Struct, frozen=True):
     cause: str
     failures: int
     retry_at: int
@@ -37,7 +37,7 @@ class Providers(dict[str, Provider]):
         self._granted = policy.pools + policy.kind_caps
         self._largest = Fleet(policy)
         self.largest = {name: self._largest.join(_machine(one)) for name, one in self.items()}
-        self.setbacks: dict[str, Setback] = {}
+        self.back_offs: dict[str, ProviderBackOff] = {}
         """Not stored, so a restart tries again at once."""
 
     def worker(self, allocation: Allocation) -> WorkerState:
@@ -47,7 +47,7 @@ class Providers(dict[str, Provider]):
     def capacity(self, worker: WorkerState) -> Capacity:
         """What a new worker would have left, once the services that follow every worker had started."""
         capacity = dict(worker.total)
-        for job in self._fleet.followers.values():
+        for job in self._fleet.per_worker_services.values():
             if job.task_ranges:
                 take(
                     capacity, worker.fit(replace(job.task_ranges[-1].spec.shape, worker=None), capacity) or ()
@@ -73,11 +73,11 @@ class Providers(dict[str, Provider]):
                 if name not in declined and worker.fit(shape, worker.total):
                     yield self[name]
 
-    def suffice(self, spec: SchedulingSpec) -> bool:
+    def can_supply(self, spec: SchedulingSpec) -> bool:
         """Whether borrowing could make up the workers that it needs."""
         if not (most := sum(provider.max_allocations for provider in self.able(spec))):
             return False
-        own = (worker for worker in self._fleet.hosts(spec.shape) if not worker.allocation)
+        own = (worker for worker in self._fleet.eligible_workers(spec.shape) if not worker.allocation)
         return most >= spec.nodes or most + sum(1 for _ in own) >= spec.nodes
 
     def unknown(self, conditions: tuple[str, ...]) -> tuple[str, ...]:
@@ -85,11 +85,15 @@ class Providers(dict[str, Provider]):
         keys = {key for provider in self.values() for key, _ in provider.labels}
         return tuple(text for text in conditions if condition(text).key not in keys)
 
-    def misfit(self, spec: SchedulingSpec, found: tuple[str, str] | None, now: int) -> tuple[str, str] | None:
+    def why_unschedulable(
+        self, spec: SchedulingSpec, found: tuple[str, str] | None, now: int
+    ) -> tuple[str, str] | None:
         """For what they do not `suffice` for: adds their part to what was `found` of the present workers."""
         if not found and self._fleet.allocations and not spec.lease:
-            hosts = self._fleet.hosts(replace(spec.shape, user=None))
-            if not any(not worker.allocation or now + needed_ms(spec) <= worker.ends_at for worker in hosts):
+            candidates = self._fleet.eligible_workers(replace(spec.shape, user=None))
+            if not any(
+                not worker.allocation or now + needed_ms(spec) <= worker.ends_at for worker in candidates
+            ):
                 found = "it would outlast every worker that could hold it", "ask for less time"
         if not (found and self and _may_borrow(spec)):
             return found
@@ -107,55 +111,60 @@ class Providers(dict[str, Provider]):
             cause, hint = f"borrowed workers do not run {spec.user}'s jobs", "set shared for the provider"
         else:
             alone = replace(spec, nodes=1, shape=untied(spec.shape))
-            cause, hint = misfit(alone, self._largest) or ("a borrowed worker has declined it", found[1])
+            cause, hint = why_unschedulable(alone, self._largest) or (
+                "a borrowed worker has declined it",
+                found[1],
+            )
         return f"{found[0]}; nor can one be borrowed: {cause}", hint
 
     def fail(self, provider: Provider, cause: str, now: int) -> None:
         """What goes wrong during one back-off counts once."""
-        last = self.setbacks.get(provider.name, Setback("", 0, 0))
+        last = self.back_offs.get(provider.name, ProviderBackOff("", 0, 0))
         if now < last.retry_at:
-            self.setbacks[provider.name] = replace(last, cause=cause)
+            self.back_offs[provider.name] = replace(last, cause=cause)
             return
         pause_ms = min(
             provider.poll_ms << min(last.failures, 20), max(provider.poll_ms, _LONGEST_BACK_OFF_MS)
         )
-        self.setbacks[provider.name] = Setback(cause, last.failures + 1, now + pause_ms)
+        self.back_offs[provider.name] = ProviderBackOff(cause, last.failures + 1, now + pause_ms)
 
     def recover(self, cause: str) -> None:
-        self.setbacks = {name: setback for name, setback in self.setbacks.items() if setback.cause != cause}
+        self.back_offs = {
+            name: back_off for name, back_off in self.back_offs.items() if back_off.cause != cause
+        }
 
     def note_use(self, allocation: Allocation | None) -> None:
         """Forgets a provider's failures when one of its allocations first runs a task."""
         old = self._fleet.allocations.get(allocation.name) if allocation else None
         if allocation and allocation.used and not (old and old.used):
-            self.setbacks.pop(allocation.provider, None)
+            self.back_offs.pop(allocation.provider, None)
 
     def backing_off(self, provider: Provider, now: int) -> bool:
-        return provider.name in self.setbacks and now < self.setbacks[provider.name].retry_at
+        return provider.name in self.back_offs and now < self.back_offs[provider.name].retry_at
 
-    def prospects(self, spec: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
+    def explain_borrowing(self, spec: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
         """Where borrowing for a queued task stands, briefly and in sentences."""
         for provider in self.able(spec):
             name, allocations = provider.name, self.allocations(provider)
             expected = [(one, self.worker(one)) for one in allocations if self.awaited(one)]
             coming = [one for one, worker in expected if worker.fit(untied(spec.shape), worker.total)]
-            setback, resting = self.setbacks.get(name), self.backing_off(provider, now)
-            if setback:
-                left = format_duration(setback.retry_at - now)
-                state = f"is backing off for {left}" if resting else "failed the last time"
-                yield "provider backs off" * resting, f"The provider {name} {state}: {setback.cause}."
+            back_off, backing_off = self.back_offs.get(name), self.backing_off(provider, now)
+            if back_off:
+                left = format_duration(back_off.retry_at - now)
+                state = f"is backing off for {left}" if backing_off else "failed the last time"
+                yield "provider backs off" * backing_off, f"The provider {name} {state}: {back_off.cause}."
             for one in coming[:_ALLOCATIONS_SHOWN]:
                 state = f"is pending ({one.waits_for})" if one.waits_for else "is pending"
                 if one.started_at is not None:
                     state = "has begun, and its worker is starting"
                 yield "allocation pending", f"Allocation {one.id or one.name} of {name} {state}."
-            if coming or resting:
+            if coming or backing_off:
                 continue
             if not (largest := self.largest[name]).fit(untied(spec.shape), self.capacity(largest)):
                 yield "", f"On a worker of {name} it could not fit beside the services that each worker runs."
             elif len(allocations) >= provider.max_allocations:
                 most = plural(provider.max_allocations, "allocation")
-                yield "provider is full", f"The provider {name} has its most, {most}."
+                yield "provider is full", f"The provider {name} is at its limit of {most}."
             else:
                 delay = format_duration(provider.borrow_after_ms)
                 yield "to borrow", f"A worker is borrowed from {name} once it has waited {delay}."

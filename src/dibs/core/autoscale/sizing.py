@@ -76,7 +76,9 @@ class _Packing:
             self._places.append(
                 _Vacancy(worker, providers.capacity(worker), providers[one.provider], one.name)
             )
-        self._rooms = {name: providers.capacity(worker) for name, worker in providers.largest.items()}
+        self._new_worker_capacity = {
+            name: providers.capacity(worker) for name, worker in providers.largest.items()
+        }
         self._present: dict[WorkerState, _Vacancy] = {}
         self._left = {
             name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
@@ -94,7 +96,7 @@ class _Packing:
             return
         if lane.spec.nodes == 1:
             self._add_tasks(lane, able)
-        elif self._providers.suffice(lane.spec):
+        elif self._providers.can_supply(lane.spec):
             for _ in range(lane.tasks // lane.spec.nodes):
                 if not self._add_ranks(lane, able):
                     break
@@ -168,7 +170,9 @@ class _Packing:
         largest, spec = self._providers.largest[provider.name], lane.spec
         if self._now < lane.head.queued_at + provider.borrow_after_ms:
             return False
-        if not largest.fit(untied(spec.shape), within(self._rooms[provider.name], self._caps(spec))):
+        if not largest.fit(
+            untied(spec.shape), within(self._new_worker_capacity[provider.name], self._caps(spec))
+        ):
             return False
         self._sizing.short.add(provider.name)
         return not self._providers.backing_off(provider, self._now)
@@ -176,7 +180,7 @@ class _Packing:
     def _open(self, provider: Provider) -> _Vacancy:
         largest = self._providers.largest[provider.name]
         self._left[provider.name] -= 1
-        self._places.append(_Vacancy(largest, self._rooms[provider.name], provider, None))
+        self._places.append(_Vacancy(largest, self._new_worker_capacity[provider.name], provider, None))
         return self._places[-1]
 
     def _fill(self, place: _Vacancy, lane: Lane, most: int) -> int:
@@ -195,7 +199,9 @@ class _Packing:
     def _outgrown(self, provider: Provider, lane: Lane, count: int) -> str | None:
         """An allocation that holds at most half of what a new one in its place would."""
         shape, largest = untied(lane.spec.shape), self._providers.largest[provider.name]
-        could = _pack(largest, shape, within(self._rooms[provider.name], self._caps(lane.spec)), count)[0]
+        could = _pack(
+            largest, shape, within(self._new_worker_capacity[provider.name], self._caps(lane.spec)), count
+        )[0]
         earlier = {p.name for p in (*self._places, *self._present.values()) if p.first not in (None, lane)}
         holds = {}
         for one in self._providers.allocations(provider):

@@ -49,10 +49,10 @@ class Bookings:
             self._claims.schedule(new)
             self._claims.touch(new)
         for new in plan.bookings if plan.note else ():
-            self._claims.tell(self._claims.live[new.id], plan.note or "")
+            self._claims.notify_owner(self._claims.live[new.id], plan.note or "")
 
     def _displace(self, claim: Claim, by: Claim) -> None:
-        self._claims.tell(claim, f"{by.kind} {by.id} took its room")
+        self._claims.notify_owner(claim, f"{by.kind} {by.id} took its capacity")
         if claim.kind is Kind.LEASE:
             parent_claim = self._claims.open[claim.id].parent_claim
             assert parent_claim
@@ -105,19 +105,19 @@ class Bookings:
                 self._claims.schedule(booking)
         for booking in misfits:
             self._claims.schedule(booking)
-            self._give_up(booking, f"{worker.name} no longer has its room")
+            self._give_up(booking, f"{worker.name} no longer has the capacity for it")
 
-    def rescue(self, worker: WorkerState) -> None:
+    def move_off_lost_worker(self, worker: WorkerState) -> None:
         """Moves what can be moved off a lost worker. The rest stays, in case the worker comes back."""
         for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
             if not self._move(booking, f"{worker.name} is lost"):
-                note = f"{worker.name} is lost and no other worker has room, so it waits for one"
-                self._claims.tell(booking, note)
+                note = f"{worker.name} is lost and no other worker has capacity, so it waits for one"
+                self._claims.notify_owner(booking, note)
 
-    def reassure(self, worker: WorkerState) -> None:
+    def notify_worker_back(self, worker: WorkerState) -> None:
         for booking in worker.calendar:
             if (booking.note or "").startswith(f"{worker.name} is lost and"):
-                self._claims.tell(booking, f"{worker.name} is back")
+                self._claims.notify_owner(booking, f"{worker.name} is back")
 
     def clear(self, worker: WorkerState) -> None:
         """For a worker that is being removed."""
@@ -126,19 +126,19 @@ class Bookings:
 
     def _give_up(self, booking: Claim, cause: str) -> None:
         if booking.kind is Kind.DOWNTIME or not self._move(booking, cause):
-            self._claims.tell(booking, cause)
+            self._claims.notify_owner(booking, cause)
             self._claims.end(booking, ClaimState.DISPLACED)
 
     def _move(self, booking: Claim, cause: str) -> bool:
         """To another place over the same time, or what is left of it."""
         now = self._context.now
-        wish = replace(booking, worker=None, grant=(), start=max(now, booking.start))
-        if wish.end <= now or not (moved := self._planner(now).find(wish).booking):
+        request = replace(booking, worker=None, grant=(), start=max(now, booking.start))
+        if request.end <= now or not (moved := self._planner(now).find(request).booking):
             return False
         self._claims.unschedule(booking)
         self._claims.live[booking.id] = moved
         self._claims.schedule(moved)
-        self._claims.tell(moved, f"{cause}, so it was moved to {moved.worker}")
+        self._claims.notify_owner(moved, f"{cause}, so it was moved to {moved.worker}")
         return True
 
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:

@@ -56,7 +56,7 @@ class Leases:
         share, shape = self._shares[lease.user], lease.shape
         for name in exceeded(share.quota_left(), self._fleet.least_grant(shape) or ()):
             most = dict(share.account.quota.most)[name]
-            return f"it would pass {lease.user}'s quota of {describe(name, most)}"
+            return f"it would exceed {lease.user}'s quota of {describe(name, most)}"
         for name in exceeded(self._fleet.pools.free, shape.least):
             return f"the site has {describe(name, max(0, self._fleet.pools.free[name]))} free"
         if not self._fleet.least_grant(shape):
@@ -70,7 +70,8 @@ class Leases:
             inner = self._claims.open[claim.id]
             if claim.user == lease.user and claim.counts and inner.fit(shape, inner.free):
                 return (
-                    f"the room is in your own {claim.kind} {claim.id}, which jobs enter with --{claim.kind}"
+                    f"the capacity is in your own {claim.kind} {claim.id}, "
+                    f"which jobs enter with --{claim.kind}"
                 )
         return "no worker has that much free now"
 
@@ -80,13 +81,17 @@ class Leases:
             raise BusyError(f"lease {event.lease} has ended", "take a new one")
         now = self._context.now
         if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self._claims.end_of(lease)):
-            why = "a booking needs its room" if end < lease.end else "it reaches the site's longest lease age"
+            why = (
+                "a booking needs its capacity"
+                if end < lease.end
+                else "it reaches the site's longest lease age"
+            )
             raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
         lease.ttl_ms = event.ttl_ms or lease.ttl_ms
         lease.expires_at = now + lease.ttl_ms
         self._claims.touch(lease)
 
-    def prolong(self, extra_ms: int, outage: bool) -> None:
+    def extend_timeouts(self, extra_ms: int, outage: bool) -> None:
         """Time in which no renewal could be heard does not count. After an outage, clients need more."""
         now = self._context.now
         for claim in (

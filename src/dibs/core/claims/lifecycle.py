@@ -75,7 +75,7 @@ class Claims:
     def touch(self, claim: Claim) -> None:
         self._context.changes.claims[claim.id] = claim
 
-    def tell(self, claim: Claim, note: str) -> None:
+    def notify_owner(self, claim: Claim, note: str) -> None:
         """Notes what has befallen a claim, and tells its owner."""
         if note != claim.note:
             claim.note = note
@@ -180,7 +180,7 @@ class Claims:
             if task_range.state in ENDED
         )
         for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
-            if claim.step and not any(self._tasks.meant_for(claim.id)):
+            if claim.step and not any(self._tasks.in_claim(claim.id)):
                 claim.note = "its step ended"
                 self.end(claim, ClaimState.RELEASED)
 
@@ -188,7 +188,7 @@ class Claims:
         """Whether a task that is meant for it has yet to start. One that is held does not count."""
         return any(
             task_range.state is not State.RUNNING and not task_range.held
-            for task_range in self._tasks.meant_for(claim)
+            for task_range in self._tasks.in_claim(claim)
         )
 
     def in_use(self, claim: int) -> None:
@@ -204,16 +204,16 @@ class Claims:
             self.unschedule(claim)
         claim.state, claim.ended_at = state, self._context.now
         self.touch(claim)
-        self._collect(claim)
+        self._clean_up(claim)
 
-    def _collect(self, claim: Claim) -> None:
+    def _clean_up(self, claim: Claim) -> None:
         inner = self.open.get(claim.id)
         runs = list(inner.runs.values()) if inner else []
         staying = [run for run in runs if self._may_stay(run)]
         for run in runs:
             if run.attempt.stop is None and run not in staying:
                 self._evict(run)
-        for task_range in self._tasks.meant_for(claim.id):
+        for task_range in self._tasks.in_claim(claim.id):
             if task_range.state is State.PREPARING:
                 self._runs.stop(self._runs.by_range[task_range], Reason.EXPIRED)
             elif task_range.state is not State.RUNNING:
@@ -235,8 +235,8 @@ class Claims:
             self._runs.move_out_of_claim(run, parent_claim.worker)
         self.proxies.pop(parent_claim.worker.name, None)
         if claim.counts:
-            self._shares.let_go(parent_claim)
-            self._shares.learn(
+            self._shares.release(parent_claim)
+            self._shares.record_run(
                 parent_claim, max(0, min(self._context.now, claim.end) - claim.start), whole=False
             )
         claim.holds_capacity = False
@@ -247,9 +247,9 @@ class Claims:
         """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
         for claim in [self.live[parent_claim.task_range.job] for parent_claim in worker.runs.values()]:
             if claim.state not in LIVE_CLAIM:
-                self._collect(claim)
+                self._clean_up(claim)
             elif claim.kind is Kind.LEASE:
-                self.tell(claim, f"its worker, {worker.name}, is gone")
+                self.notify_owner(claim, f"its worker, {worker.name}, is gone")
                 self.end(claim, ClaimState.EXPIRED)
             else:
                 self._vacate(claim, [])
@@ -287,7 +287,7 @@ class Claims:
             self._tasks.amend(run.task_range, replace(spec, least_gap_ms=max(gap_ms, spec.least_gap_ms)))
         self._runs.stop(run, Reason.PREEMPTED)
 
-    def _lapses_at(self, claim: Claim) -> int:
+    def _expires_at(self, claim: Claim) -> int:
         if claim.state is ClaimState.TENTATIVE:
             return min(claim.expires_at, claim.end)
         if claim.state is not ClaimState.ACTIVE:
@@ -315,7 +315,7 @@ class Claims:
             self._review(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
             if claim.end <= now:
-                self.tell(claim, "its time passed while the server or its worker was away")
+                self.notify_owner(claim, "its time passed while the server or its worker was away")
                 self.end(claim, ClaimState.ENDED)
             elif not ((worker := self.worker_of(claim)).lost or lacking(worker.free, claim.grant)):
                 self.unschedule(claim)
@@ -335,8 +335,8 @@ class Claims:
                 if run.deadline != inner.parent_claim.ends_at:
                     self._runs.deadlines.set(run, inner.parent_claim.ends_at)
         if claim.state not in LIVE_CLAIM:
-            self._collect(claim)
-        elif self._lapses_at(claim) > now:
+            self._clean_up(claim)
+        elif self._expires_at(claim) > now:
             pass
         elif claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
             self.end(claim, ClaimState.EXPIRED)
@@ -348,10 +348,10 @@ class Claims:
 
     @property
     def next_due(self) -> int:
-        lapses = (
-            self._lapses_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
+        expiries = (
+            self._expires_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
         )
         ends = (self.live[claim].end for claim in self._due)
         return min(
-            self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *lapses, *ends
+            self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *expiries, *ends
         )

@@ -54,7 +54,14 @@ def _rank(offer: Offer, shape: Shape) -> tuple[bool, int, bool, float, bool, int
     distance = (
         abs(capacity[CPU] - most[CPU]) / WHOLE + abs(capacity.get(MEM, 0) - most.get(MEM, 0)) / _MEM_PER_CPU
     )
-    return not covers, -offer.worker.appeal(shape), idle_gpus, distance, offer.yields, offer.worker.slot
+    return (
+        not covers,
+        -offer.worker.preference_score(shape),
+        idle_gpus,
+        distance,
+        offer.yields,
+        offer.worker.slot,
+    )
 
 
 def filled(grant: Amounts, capacity: Capacity) -> Amounts:

@@ -19,7 +19,7 @@ from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.text.timestamps import NEVER
 
 _MOST_NAMED = 20
-_TOO_SOON = "what is in the way could not have its grace and be gone by then"
+_TOO_SOON = "the jobs in the way could not be stopped by then, given their grace periods"
 
 
 class SlotSearch(Struct):
@@ -40,94 +40,96 @@ class Planner:
         self._claims = claims
         self._shares = shares
         self._now = now
-        self._pencilled: list[Claim] = []
+        self._provisional: list[Claim] = []
 
     @contextmanager
     def pencil(self) -> Iterator[Callable[[Claim], None]]:
         def add(booking: Claim) -> None:
             self._fleet.workers[booking.worker or ""].calendar.add(booking)
-            self._pencilled.append(booking)
+            self._provisional.append(booking)
 
         try:
             yield add
         finally:
-            while self._pencilled:
-                booking = self._pencilled.pop()
+            while self._provisional:
+                booking = self._provisional.pop()
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)
 
-    def find(self, wish: Claim, asap: bool = False, preempt: bool = False, admin: bool = False) -> SlotSearch:
+    def find(
+        self, request: Claim, asap: bool = False, preempt: bool = False, admin: bool = False
+    ) -> SlotSearch:
         """At the wish's start, or with `asap` the earliest from then. One with a grant keeps just that."""
-        workers = (w for w in self._fleet.workers.values() if w.online and wish.worker in (None, w.name))
-        hosts = [w for w in workers if wish.kind is Kind.DOWNTIME or not w.machine.drained]
-        if wish.shape.prefer:
-            hosts.sort(key=lambda worker: -worker.appeal(wish.shape))
-        if found := self._earliest(wish, hosts, asap, lambda worker: ()):
+        workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
+        candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
+        if request.shape.prefer:
+            candidates.sort(key=lambda worker: -worker.preference_score(request.shape))
+        if found := self._earliest(request, candidates, asap, lambda worker: ()):
             return SlotSearch(found)
-        if cause := self._over_quota(wish):
+        if cause := self._over_quota(request):
             return SlotSearch(cause=cause)
-        hosts = [worker for worker in hosts if worker.fit(wish.shape, worker.total)]
-        if wish.shape.user and not self._fleet.least_grant(wish.shape):
-            return SlotSearch(cause=f"no worker that could hold it runs {wish.user}'s jobs")
-        if not hosts:
+        candidates = [worker for worker in candidates if worker.fit(request.shape, worker.total)]
+        if request.shape.user and not self._fleet.least_grant(request.shape):
+            return SlotSearch(cause=f"no worker that could hold it runs {request.user}'s jobs")
+        if not candidates:
             return SlotSearch(
-                cause="every worker that could hold it is offline or drained, so their room is unknown",
+                cause="every worker that could hold it is offline or drained, so their capacity is unknown",
                 unknown=True,
             )
         if preempt:
-            return self._displacing(wish, hosts, admin)
-        ids = [holder for worker in hosts[:_MOST_NAMED] for holder, _ in self._holders(wish, worker)]
+            return self._displacing(request, candidates, admin)
+        ids = [holder for worker in candidates[:_MOST_NAMED] for holder, _ in self._holders(request, worker)]
         return SlotSearch(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED], cause=None if ids else _TOO_SOON)
 
-    def _timeline(self, wish: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
+    def _timeline(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
         def end_of(run: ActiveAttempt) -> int:
-            if run.task_range.job == wish.id:
+            if run.task_range.job == request.id:
                 return 0
             if run.task_range.spec.preemptible or run.task_range.job in ignored:
                 return min(run.ends_at, self._now + self._grace_ms(run))
             return run.ends_at
 
-        known = ignored or wish.id in self._claims.live
-        without = {c for c in worker.calendar if c.id == wish.id or c.id in ignored} if known else ()
+        known = ignored or request.id in self._claims.live
+        without = {c for c in worker.calendar if c.id == request.id or c.id in ignored} if known else ()
         return Timeline(worker, end_of, without)
 
     def _earliest(
         self,
-        wish: Claim,
-        hosts: list[WorkerState],
+        request: Claim,
+        candidates: list[WorkerState],
         asap: bool,
         ignored: Callable[[WorkerState], Collection[int]],
     ) -> Claim | None:
-        length_ms, after = wish.end - wish.start, wish.start
+        length_ms, after = request.end - request.start, request.start
         while True:
             best: tuple[int, WorkerState, Capacity] | None = None
-            for worker in hosts:
-                timeline = self._timeline(wish, worker, gone := ignored(worker))
-                before = best[0] if best else NEVER if asap else self._latest(wish, worker, gone) + 1
-                if wish.grant:
+            for worker in candidates:
+                timeline = self._timeline(request, worker, gone := ignored(worker))
+                before = best[0] if best else NEVER if asap else self._latest(request, worker, gone) + 1
+                if request.grant:
                     if timeline.holds_until(
-                        wish.grant, max(self._now, wish.start)
-                    ) >= wish.end and not self._over_quota(wish):
-                        return wish
-                elif found := timeline.earliest(_shape_on(wish, worker), length_ms, after, before):
+                        request.grant, max(self._now, request.start)
+                    ) >= request.end and not self._over_quota(request):
+                        return request
+                elif found := timeline.earliest(_shape_on(request, worker), length_ms, after, before):
                     best = found[0], worker, found[1]
                     if best[0] == after:
                         break
             if best is None:
                 return None
             start, worker, capacity = best
-            placed = replace(wish, worker=worker.name, start=start, end=start + length_ms)
+            placed = replace(request, worker=worker.name, start=start, end=start + length_ms)
             caps = self._quota_left(placed)
-            if grant := worker.fit(_shape_on(wish, worker), within(capacity, caps)):
+            if grant := worker.fit(_shape_on(request, worker), within(capacity, caps)):
                 return replace(placed, grant=grant)
             ends = [end for _, end, _ in self.charged(placed) if end < NEVER]
             if not asap or not ends:
                 return None
             after = min(ends)
 
-    def _latest(self, wish: Claim, worker: WorkerState, ignored: Collection[int]) -> int:
+    def _latest(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> int:
         """A booking for now may wait out the grace of what has to stop for it."""
-        if wish.start > self._now or wish.id in self._claims.live:
-            return max(wish.start, self._now)
+        if request.start > self._now or request.id in self._claims.live:
+            return max(request.start, self._now)
         leaving = (
             run
             for run in worker.runs.values()
@@ -140,29 +142,31 @@ class Planner:
         runs = self._claims.open[run.task_range.job].runs.values() if run.is_claim else (run,)
         return max((one.task_range.spec.grace_ms for one in runs), default=0)
 
-    def charged(self, wish: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
+    def charged(self, request: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
         """The start, end and grant of all else that counts against the user's quota during the wish."""
-        if wish.kind is Kind.DOWNTIME or wish.user not in self._shares.bounded:
+        if request.kind is Kind.DOWNTIME or request.user not in self._shares.limited_users:
             return []
         held = [
             (claim.start, self._claims.end_of(claim), claim.grant)
-            for claim in (*self._claims.live.values(), *self._pencilled)
-            if claim.user == wish.user
-            and claim.id != wish.id
+            for claim in (*self._claims.live.values(), *self._provisional)
+            if claim.user == request.user
+            and claim.id != request.id
             and claim.id not in spared
             and claim.counts
             and claim.state in LIVE_CLAIM
         ]
         for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
-            if run.task_range.spec.user == wish.user and not (
+            if run.task_range.spec.user == request.user and not (
                 run.is_claim or run.task_range.spec.preemptible
             ):
                 held.append((0, run.ends_at, run.grant))
-        return [(start, end, grant) for start, end, grant in held if start < wish.end and wish.start < end]
+        return [
+            (start, end, grant) for start, end, grant in held if start < request.end and request.start < end
+        ]
 
-    def _quota_left(self, wish: Claim) -> Capacity:
-        left = {} if wish.kind is Kind.DOWNTIME else dict(self._shares.quota(wish.user).most)
-        own, least = self.charged(wish), dict(left)
+    def _quota_left(self, request: Claim) -> Capacity:
+        left = {} if request.kind is Kind.DOWNTIME else dict(self._shares.quota(request.user).most)
+        own, least = self.charged(request), dict(left)
         changes = [(start, True, grant) for start, _, grant in own] + [
             (end, False, grant) for _, end, grant in own
         ]
@@ -171,26 +175,28 @@ class Planner:
             least = within(least, left)
         return least
 
-    def _over_quota(self, wish: Claim) -> str | None:
-        needed = wish.grant or self._fleet.least_grant(wish.shape) or ()
-        for name in exceeded(self._quota_left(wish), needed):
-            most = dict(self._shares.quota(wish.user).most)[name]
-            return f"with what else they hold it would pass {wish.user}'s quota of {describe(name, most)}"
+    def _over_quota(self, request: Claim) -> str | None:
+        needed = request.grant or self._fleet.least_grant(request.shape) or ()
+        for name in exceeded(self._quota_left(request), needed):
+            most = dict(self._shares.quota(request.user).most)[name]
+            return (
+                f"with what else they hold it would exceed {request.user}'s quota of {describe(name, most)}"
+            )
         return None
 
-    def _holders(self, wish: Claim, worker: WorkerState) -> list[tuple[int, int]]:
+    def _holders(self, request: Claim, worker: WorkerState) -> list[tuple[int, int]]:
         """The ids and priorities of what holds, during the wish, some resource that is short."""
-        capacity = self._timeline(wish, worker, ()).capacity(wish.start, wish.end)
-        needed = wish.grant or worker.fit(_shape_on(wish, worker), worker.total, stretch=False)
+        capacity = self._timeline(request, worker, ()).capacity(request.start, request.end)
+        needed = request.grant or worker.fit(_shape_on(request, worker), worker.total, stretch=False)
         short = {name for name, amount in needed or () if capacity[name] < amount}
 
         def matters(grant: Amounts) -> bool:
             return not short.isdisjoint(name for name, _ in grant)
 
         booked = [
-            c for c in worker.calendar if c.start < wish.end and wish.start < c.end and matters(c.grant)
+            c for c in worker.calendar if c.start < request.end and request.start < c.end and matters(c.grant)
         ]
-        runs = [run for run in worker.runs.values() if run.ends_at > wish.start and matters(run.grant)]
+        runs = [run for run in worker.runs.values() if run.ends_at > request.start and matters(run.grant)]
         runs.sort(key=lambda run: run.attempt.started_at or 0)
         holders = [(claim.id, claim.priority) for claim in booked]
         holders += [
@@ -198,22 +204,22 @@ class Planner:
             for run in runs
             if not run.task_range.spec.preemptible
         ]
-        return [holder for holder in dict.fromkeys(holders) if holder[0] != wish.id]
+        return [holder for holder in dict.fromkeys(holders) if holder[0] != request.id]
 
-    def _displacing(self, wish: Claim, hosts: list[WorkerState], admin: bool) -> SlotSearch:
+    def _displacing(self, request: Claim, candidates: list[WorkerState], admin: bool) -> SlotSearch:
         """An admin may displace what has no higher priority, and others what has a lower one."""
         answers, firm = [], []
-        for worker in hosts:
-            holders = self._holders(wish, worker)
+        for worker in candidates:
+            holders = self._holders(request, worker)
             movable = [
                 holder
                 for holder, priority in holders
-                if priority < wish.priority + admin and self._movable(holder)
+                if priority < request.priority + admin and self._movable(holder)
             ]
             firm += [holder for holder, _ in holders if holder not in movable]
-            found = self._without(wish, worker, movable)
+            found = self._without(request, worker, movable)
             for holder in list(movable) if found else ():
-                if spared := self._without(wish, worker, [other for other in movable if other != holder]):
+                if spared := self._without(request, worker, [other for other in movable if other != holder]):
                     found = spared
                     movable.remove(holder)
             if found:
@@ -224,19 +230,21 @@ class Planner:
             return SlotSearch(cause=_TOO_SOON)
         rule = "no higher priority" if admin else "a lower priority"
         raise NotAllowedError(
-            f"it may not displace {self._claims.named(firm)}: only what has {rule} than {wish.priority}",
+            f"it may not displace {self._claims.named(firm)}: only what has {rule} than {request.priority}",
             "downtime is never displaced; for anything else, raise --priority if your quota allows it",
         )
 
     def _movable(self, holder: int) -> bool:
         claim = self._claims.live.get(holder)
-        pencilled = any(booking.id == holder for booking in self._pencilled)
-        return not pencilled and (claim is None or claim.kind is not Kind.DOWNTIME)
+        provisional = any(booking.id == holder for booking in self._provisional)
+        return not provisional and (claim is None or claim.kind is not Kind.DOWNTIME)
 
-    def _without(self, wish: Claim, worker: WorkerState, gone: Collection[int]) -> Claim | None:
-        return self._earliest(wish, [worker], False, lambda _: gone)
+    def _without(self, request: Claim, worker: WorkerState, gone: Collection[int]) -> Claim | None:
+        return self._earliest(request, [worker], False, lambda _: gone)
 
 
-def _shape_on(wish: Claim, worker: WorkerState) -> Shape:
+def _shape_on(request: Claim, worker: WorkerState) -> Shape:
     """Downtime takes all that its worker has."""
-    return Shape(worker.whole, worker=wish.shape.worker) if wish.kind is Kind.DOWNTIME else wish.shape
+    return (
+        Shape(worker.whole, worker=request.shape.worker) if request.kind is Kind.DOWNTIME else request.shape
+    )

@@ -17,7 +17,7 @@ class Obstacles:
     def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, lane: Lane | None, now: int) -> None:
         self._why = why
         self._core = core
-        self._span = task_range
+        self._task_range = task_range
         self._spec = task_range.spec
         self._lane = lane
         self._now = now
@@ -32,26 +32,30 @@ class Obstacles:
         elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
             self._booked(worker)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
-            self._kept_out(
+            self._earmarked_for_other(
                 next(earmark for earmark in others if not earmark.allows_backfill(spec, self._now))
             )
         for earmark in earmarks:
-            if earmark.lane is self._lane and self._lane.head is self._span:
+            if earmark.lane is self._lane and self._lane.head is self._task_range:
                 ids = job_ids(earmark.waits_for)
                 if earmark.preempting:
                     why.add(
                         "",
-                        f"It starts on {worker.name} once {self._named(ids)}, preempted for it, can stop.",
+                        f"It starts on {worker.name} once the work preempted for it stops: "
+                        f"{self._named(ids)}.",
                         ids,
                     )
                 elif earmark.start == NEVER:
                     reason = (
-                        f"Room on {worker.name} is earmarked for it, but what runs there has no time limit."
+                        f"Capacity on {worker.name} is earmarked for it, "
+                        "but the jobs there have no time limit."
                     )
                     why.add("", reason, ids)
                 else:
                     left = format_duration(earmark.start - self._now)
-                    why.add("", f"Room on {worker.name} is earmarked for it, and is free within {left}.", ids)
+                    why.add(
+                        "", f"Capacity on {worker.name} is earmarked for it, and is free within {left}.", ids
+                    )
 
     def _shortage(self, worker: WorkerState) -> None:
         shape = self._spec.shape
@@ -64,7 +68,7 @@ class Obstacles:
                 reason = f"It needs {describe(name, needs[name])}, "
                 reason += f"and {worker.name} has {describe(name, free)} free"
             else:
-                reason = f"No GPU of {worker.name} has room for {_gpu_need(shape)}"
+                reason = f"No GPU of {worker.name} has capacity for {_gpu_need(shape)}"
             hint = None
             if (
                 free
@@ -79,12 +83,12 @@ class Obstacles:
         if worker.allocation:
             return
         if self._lane and plan(self._lane, worker, self._now) is None:
-            ids = job_ids([run for run in worker.runs.values() if run.lasting])
+            ids = job_ids([run for run in worker.runs.values() if run.never_ends])
             reason = f"It cannot fit beside the services on {worker.name}, which never end."
-            self._why.add("", reason, ids, f"Cancelling {self._named(ids)} would make room.")
+            self._why.add("", reason, ids, f"Cancelling {self._named(ids)} would free enough capacity.")
         elif not self._why.hints and self._would_preempt(worker):
             self._why.hints.append(
-                f"At a higher priority it would preempt what is in its way on {worker.name}."
+                f"At a higher priority it would preempt the jobs in its way on {worker.name}."
             )
 
     def _booked(self, worker: WorkerState) -> None:
@@ -100,12 +104,14 @@ class Obstacles:
             )
         left = format_duration(until - self._now)
         if CLOSING in ids:
-            reason = f"{worker.name} has room for it, but its allocation ends in {left}, and {cause}."
+            reason = f"{worker.name} has capacity for it, but its allocation ends in {left}, and {cause}."
             if not worker.ends_at:
-                reason = f"{worker.name} has room for it, but when its allocation ends is not yet known."
+                reason = f"{worker.name} has capacity for it, but when its allocation ends is not yet known."
             self._why.add("allocation ends", reason, hint=self._shorter(until))
             return
-        reason = f"{worker.name} has room for it, but {self._named(ids)} needs that in {left}, and {cause}."
+        reason = (
+            f"{worker.name} has capacity for it, but {self._named(ids)} needs that in {left}, and {cause}."
+        )
         self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
 
     def _shorter(self, until: int) -> str | None:
@@ -113,7 +119,9 @@ class Obstacles:
         gap_ms = (until - self._now - self._spec.grace_ms) * 19 // 20
         if gap_ms < SECOND or self._spec.lease:
             return None
-        return f"It would start now after: dibs update {self._span.job} --time {format_duration(gap_ms)}"
+        return (
+            f"It would start now after: dibs update {self._task_range.job} --time {format_duration(gap_ms)}"
+        )
 
     def _blocked_by_earmark(self, worker: WorkerState) -> bool:
         return any(earmark.lane is not self._lane for earmark in self._core.earmarks.get(worker, ()))
@@ -124,16 +132,18 @@ class Obstacles:
         ]
         return bool(worker.fit(self._spec.shape, with_freed(worker.free, (run.grant for run in runs))))
 
-    def _kept_out(self, earmark: Earmark) -> None:
+    def _earmarked_for_other(self, earmark: Earmark) -> None:
         job, name = earmark.lane.head.job, earmark.worker.name
-        reason = f"{name} has room for it, but that is earmarked for {self._named([job])}"
+        reason = f"{name} has capacity for it, but that is earmarked for {self._named([job])}"
         hint = None
         if earmark.start < NEVER:
             reason += f", which starts within {format_duration(earmark.start - self._now)}"
             hint = None if earmark.preempting else self._shorter(earmark.start)
         self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
         if not earmark.preempting:
-            self._why.hints.append("Submitted with --preemptible, it could use that room until it is needed.")
+            self._why.hints.append(
+                "Submitted with --preemptible, it could use that capacity until it is needed."
+            )
 
 
 def _gpu_need(shape: Shape) -> str:

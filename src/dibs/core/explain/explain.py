@@ -3,7 +3,7 @@
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles
-from dibs.core.explain.unschedulable import misfit
+from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import exceeded, lacking, times
@@ -19,7 +19,7 @@ _WORKERS_SHOWN = 3
 _WAITS_FOR = {
     After.SUCCESS: "It waits for {} to succeed.",
     After.ANY: "It waits for {} to end.",
-    After.EACH: "Each task waits for its counterpart in {} to succeed.",
+    After.EACH: "Each task waits for the task with the same index in {} to succeed.",
 }
 
 
@@ -49,9 +49,9 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
     elif task_range.spec.cache and not (task_range.identity or task_range.held or task_range.unmet):
         why.add("looking for a result", "Its inputs are being compared with those of earlier jobs.")
     if task_range.verdict:
-        why.add("other ranks", "This rank has ended, and waits for the others to.")
+        why.add("other ranks", "This rank has ended, and waits for the other ranks to end.")
     if task_range.held:
-        why.add("held", "It is held.", hint=f"dibs unhold {job.id} lets it go.")
+        why.add("held", "It is held.", hint=f"dibs unhold {job.id} releases it.")
     for kind, sentence in _WAITS_FOR.items():
         ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and task_range.unmet >> bit & 1]
         if ids:
@@ -86,7 +86,7 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
         )
-        why.add(f"{name} is full", f"It waits for room in {name}: {cause}.", ids)
+        why.add(f"{name} is full", f"It waits for capacity in {name}: {cause}.", ids)
     else:
         why.add(f"until {name}", f"It starts when {name} is granted.", [claim.id])
 
@@ -95,7 +95,7 @@ class _Queued:
     def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, now: int) -> None:
         self._why = why
         self._core = core
-        self._span = task_range
+        self._task_range = task_range
         self._spec = task_range.spec
         self._now = now
         self._named = core.claims.named
@@ -103,84 +103,89 @@ class _Queued:
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._spec.shape
-        found, may_borrow = misfit(self._spec, core.fleet), core.providers.suffice(self._spec)
+        found, may_borrow = why_unschedulable(self._spec, core.fleet), core.providers.can_supply(self._spec)
         if found and may_borrow:
             if not self._max_running() | self._quota() | self._pools():
                 self._borrowing()
             return
-        if found := None if may_borrow else core.providers.misfit(self._spec, found, self._now):
+        if found := None if may_borrow else core.providers.why_unschedulable(self._spec, found, self._now):
             hint = None if "--wait-for-worker" in found[1] else f"{found[1][0].upper()}{found[1][1:]}."
             why.add("no worker fits", f"No worker can run it: {found[0]}.", hint=hint)
             return
-        hosts = list(core.fleet.hosts(shape))
-        if all(core.selection.score(shape, worker) is None for worker in hosts):
+        candidates = list(core.fleet.eligible_workers(shape))
+        if all(core.selection.score(shape, worker) is None for worker in candidates):
             why.add(
                 "selector", f"The site's selector, {core.policy.selector}, has accepted no worker for it."
             )
             return
         if unprepared := core.tasks.unprepared.lanes.get(self._spec):
-            self._to_prepare(unprepared, hosts)
-            if may_borrow and not core.prepare_placement.bound(unprepared):
+            self._to_prepare(unprepared, candidates)
+            if may_borrow and not core.prepare_placement.blocking_limit(unprepared):
                 self._borrowing()
             return
         if shape.staged_on:
-            why.add("", f"It has prepared on {shape.staged_on}, and waits for room there.")
-        usable = sorted((worker for worker in hosts if worker.usable), key=self._remoteness)
-        bounded = self._max_running() | self._quota() | self._pools()
+            why.add("", f"It has prepared on {shape.staged_on}, and waits for capacity there.")
+        usable = sorted((worker for worker in candidates if worker.usable), key=self._distance)
+        limited = self._max_running() | self._quota() | self._pools()
         if (nodes := self._spec.nodes) > 1:
             ready = sum(worker.fit(shape, worker.free) is not None for worker in usable)
             why.add(
-                f"needs {nodes} workers", f"It needs room on {nodes} workers at once; {ready} have it now."
+                f"needs {nodes} workers",
+                f"It needs capacity on {nodes} workers at once; {ready} have it now.",
             )
         for worker in usable[: 1 if briefly else _WORKERS_SHOWN]:
-            Obstacles(why, core, self._span, self._lane, self._now).on(worker)
+            Obstacles(why, core, self._task_range, self._lane, self._now).on(worker)
         if len(usable) > _WORKERS_SHOWN:
             why.add(
-                "", f"None of the {len(usable) - _WORKERS_SHOWN:,} other workers of its size can take it."
+                "",
+                f"None of the {len(usable) - _WORKERS_SHOWN:,} other workers "
+                "that are large enough can take it.",
             )
-        for worker in [worker for worker in hosts if not worker.usable][:_WORKERS_SHOWN]:
-            why.add("worker unavailable", f"{worker.name} takes no work: {worker.trouble}.")
-        if may_borrow and not bounded:
+        for worker in [worker for worker in candidates if not worker.usable][:_WORKERS_SHOWN]:
+            why.add("worker unavailable", f"{worker.name} takes no work: {worker.unusable_reason}.")
+        if may_borrow and not limited:
             self._borrowing()
         if self._lane and not (briefly and why.short):
-            ahead = start_estimate.ahead_of(core, self._lane, self._span)
-            ahead += [(self._span, offset)] if offset else []
+            ahead = start_estimate.ahead_of(core, self._lane, self._task_range)
+            ahead += [(self._task_range, offset)] if offset else []
             self._order(ahead)
-            if not (bounded or briefly):
+            if not (limited or briefly):
                 why.estimated_start = start_estimate.start(
-                    core, self._lane, self._span, ahead, usable, self._now
+                    core, self._lane, self._task_range, ahead, usable, self._now
                 )
 
     def _borrowing(self) -> None:
-        for short, reason in self._core.providers.prospects(self._spec, self._now):
+        for short, reason in self._core.providers.explain_borrowing(self._spec, self._now):
             self._why.add(short, reason)
 
-    def _to_prepare(self, lane: Lane, hosts: list[WorkerState]) -> None:
-        if cause := self._core.prepare_placement.bound(lane):
+    def _to_prepare(self, lane: Lane, candidates: list[WorkerState]) -> None:
+        if cause := self._core.prepare_placement.blocking_limit(lane):
             words = {
                 "max-running": "its job's --max-running",
                 "quota": "the quota",
                 "pool": "a site resource",
             }
             self._why.add(
-                cause, f"It waits to prepare: what runs or has prepared takes all of {words[cause]}."
+                cause, f"It waits to prepare: the tasks that run or have prepared take all of {words[cause]}."
             )
             return
-        for worker in hosts[:_WORKERS_SHOWN]:
+        for worker in candidates[:_WORKERS_SHOWN]:
             ids = job_ids([*worker.staged.values()] or [*worker.runs.values()])
-            cause = worker.trouble or f"{self._named(ids)} must go first"
+            cause = worker.unusable_reason or f"{self._named(ids)} must go first"
             self._why.add(
-                "waits to prepare", f"It waits for a place in the window of {worker.name}: {cause}.", ids
+                "waits to prepare",
+                f"It waits for a place in the prefetch window of {worker.name}: {cause}.",
+                ids,
             )
 
-    def _remoteness(self, worker: WorkerState) -> tuple[bool, int, float]:
+    def _distance(self, worker: WorkerState) -> tuple[bool, int, float]:
         own = any(earmark.lane is self._lane for earmark in self._core.earmarks.get(worker, ()))
         return not own, len(lacking(worker.free, self._spec.shape.least)), worker.load
 
     def _max_running(self) -> bool:
-        if capped := self._core.tasks.capped(self._span):
+        if capped := self._core.tasks.capped(self._task_range):
             reason = f"Its job is at its --max-running of {self._spec.max_running}."
-            self._why.add("max-running", reason, [self._span.job])
+            self._why.add("max-running", reason, [self._task_range.job])
         return capped
 
     def _quota(self) -> bool:
@@ -236,7 +241,9 @@ class _Queued:
             self._why.add(f"behind {self._named(ids[:1])}", reason, ids)
         if ahead:
             top = max(task_range.spec.priority for task_range, _ in ahead) + 1
-            self._why.hints.append(f"It would go first after: dibs update {self._span.job} --priority {top}")
+            self._why.hints.append(
+                f"It would go first after: dibs update {self._task_range.job} --priority {top}"
+            )
 
     def _precedence(self, other: SchedulingSpec) -> str:
         spec, shares = self._spec, self._core.shares
@@ -244,6 +251,6 @@ class _Queued:
             return "a higher priority"
         if not self._core.policy.fair or (other.user, other.limit_ms) == (spec.user, spec.limit_ms):
             return "queued earlier"
-        if shares[other.user].standing(self._now) < shares[spec.user].standing(self._now):
+        if shares[other.user].weighted_usage(self._now) < shares[spec.user].weighted_usage(self._now):
             return f"users who have had less of their fair share than {spec.user}"
-        return "a longer wait for their length"
+        return "they have waited longer for their expected run time"

@@ -39,7 +39,7 @@ def start(
     lane: Lane,
     task_range: TaskRange,
     ahead: list[tuple[TaskRange, int]],
-    hosts: list[WorkerState],
+    candidates: list[WorkerState],
     now: int,
 ) -> int | None:
     earmarked = [e.start for held in core.earmarks.values() for e in held if e.lane is lane]
@@ -47,12 +47,12 @@ def start(
         return None if min(earmarked) == NEVER else max(now, min(earmarked))
     if (
         task_range.spec.nodes > 1
-        or not hosts
+        or not candidates
         or len(ahead) >= _MOST_RANGES
-        or (1 + sum(n for _, n in ahead)) * len(hosts) > _MOST_STEPS
+        or (1 + sum(n for _, n in ahead)) * len(candidates) > _MOST_STEPS
     ):
         return None
-    futures = [_Forecast(worker, now) for worker in hosts]
+    futures = [_Forecast(worker, now) for worker in candidates]
     for theirs, count in ahead:
         eligible = [future for future in futures if future.worker.fit(theirs.spec.shape, future.worker.total)]
         for _ in range(count if eligible else 0):

@@ -9,18 +9,18 @@ from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, Shape, describe
 from dibs.model.text.escaping import plural, quote_short
 from dibs.model.text.units import WHOLE, format_size
 
-_WAIT = "--wait-for-worker to queue it until one that can joins"
+_WAIT = "--wait-for-worker to queue it until a suitable worker joins"
 _VALUES_SHOWN = 8
 
 
-def misfit(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
+def why_unschedulable(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
     """The cause and a way out, or None if there are workers enough."""
     shape = spec.shape
     if fleet.least_grant(shape):
-        if spec.nodes == 1 or (hosts := sum(1 for _ in fleet.hosts(shape))) >= spec.nodes:
+        if spec.nodes == 1 or (count := sum(1 for _ in fleet.eligible_workers(shape))) >= spec.nodes:
             return None
         return (
-            f"it needs {spec.nodes} workers, and only {hosts} could run it",
+            f"it needs {spec.nodes} workers, and only {count} could run it",
             f"ask for fewer, or use {_WAIT}",
         )
     workers = list(fleet.workers.values())
@@ -44,14 +44,14 @@ def misfit(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
         return f"no worker has {' and '.join(shape.conditions)} together", f"use {_WAIT}"
     if not (workers := [w for w in workers if w.machine.kinds is None or shape.kind in w.machine.kinds]):
         what = f"the kind {shape.kind}" if shape.kind else "jobs that have no kind"
-        return f"no worker that it could go to accepts {what}", f"use {_WAIT}"
+        return f"no worker that matches it accepts {what}", f"use {_WAIT}"
     for name, most in fleet.pools.sizes.items():
         if (needed := dict(shape.amounts).get(name, 0)) > most:
             return f"it needs {describe(name, needed)}, and the site has {most}", "ask for less"
-    anyones = Shape(
+    any_user = Shape(
         shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device, kind=shape.kind
     )
-    if able := [worker for worker in workers if worker.fit(anyones, worker.total)]:
+    if able := [worker for worker in workers if worker.fit(any_user, worker.total)]:
         if all(worker.name in shape.avoid for worker in able):
             return f"it has been declined by {plural(len(able), 'worker')}", "cancel it, and retry it"
         return (
@@ -115,7 +115,7 @@ def _too_large(shape: Shape, workers: list[WorkerState]) -> tuple[str, str]:
                 f"it needs {needed} of GPU memory, and the largest GPU has {format_size(size)} ({name})",
                 hint,
             )
-    return f"none has {' and '.join(describe(*pair) for pair in shape.least)} together", hint
+    return f"no one worker has {' and '.join(describe(*pair) for pair in shape.least)} together", hint
 
 
 def without_waiting(hint: str) -> str | None:

@@ -8,7 +8,7 @@ from dibs.core.autoscale.providers import Providers
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.events import EventContext, Submit
-from dibs.core.explain.unschedulable import misfit, unknown_label, without_waiting
+from dibs.core.explain.unschedulable import unknown_label, why_unschedulable, without_waiting
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import Earmarks, usable_capacity
 from dibs.core.queue.fair_share import Shares
@@ -29,7 +29,7 @@ class Admission:
         self,
         context: EventContext,
         policy: Policy,
-        bound: QueueLimits,
+        limits: QueueLimits,
         tasks: Tasks,
         fleet: Fleet,
         shares: Shares,
@@ -39,7 +39,7 @@ class Admission:
     ) -> None:
         self._context = context
         self._policy = policy
-        self._bound = bound
+        self._limits = limits
         self._tasks = tasks
         self._fleet = fleet
         self._shares = shares
@@ -55,7 +55,7 @@ class Admission:
                 self.check_needs(spec, job.id in submit.wait_for_worker)
         task_ranges = [job.task_ranges[0] for job in submit.jobs]
         if task_ranges and self._overflow(task_ranges):
-            self.check_bound(task_ranges, starting=self._starting(submit.jobs[0]))
+            self.check_queue_limits(task_ranges, starting=self._starting(submit.jobs[0]))
 
     def check_priority(self, user: str, priority: int, admin: bool) -> None:
         if not admin and priority > (most := self._shares.quota(user).max_priority):
@@ -72,9 +72,13 @@ class Admission:
         # Someone whom no worker serves yet may still attach to one, so their job waits.
         shape = replace(spec.shape, user=None)
         if not wait_for_worker:
-            if not (may_borrow and self._providers.suffice(spec)):
-                found = misfit(replace(spec, shape=shape), self._fleet)
-                if found := self._providers.misfit(spec, found, self._context.now) if may_borrow else found:
+            if not (may_borrow and self._providers.can_supply(spec)):
+                found = why_unschedulable(replace(spec, shape=shape), self._fleet)
+                if (
+                    found := self._providers.why_unschedulable(spec, found, self._context.now)
+                    if may_borrow
+                    else found
+                ):
                     if may_borrow:
                         raise InvalidError(f"no worker can run this job: {found[0]}", found[1])
                     raise InvalidError(
@@ -101,7 +105,9 @@ class Admission:
         if claim is None or claim.state not in LIVE_CLAIM or claim.kind is Kind.DOWNTIME:
             raise InvalidError(f"{claim_id} is not a lease or booking that can still run jobs")
         if spec.nodes > 1 or spec.each_worker:
-            raise InvalidError(f"a {claim.kind} is on one worker, so it cannot hold a job that spans several")
+            raise InvalidError(
+                f"a {claim.kind} is on one worker, so it cannot hold a job with --nodes or --each-worker"
+            )
         if claim.user != spec.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
         if claim.worker:
@@ -116,7 +122,7 @@ class Admission:
                     f"a job may ask only for what its {claim.kind} asked for, memory included",
                 )
 
-    def check_bound(self, task_ranges: list[TaskRange], starting: int = 0) -> None:
+    def check_queue_limits(self, task_ranges: list[TaskRange], starting: int = 0) -> None:
         if cause := self._overflow(task_ranges, starting):
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
@@ -124,14 +130,14 @@ class Admission:
         """How the bound would be passed, if `starting` tasks of the first span never wait."""
         sizes = [task_range.size for task_range in task_ranges]
         sizes[0] -= starting
-        if any(sizes) and self._tasks.backlog + sum(sizes) > self._bound.tasks:
-            return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._bound.tasks:,}"
-        for name, most in self._bound.amounts:
+        if any(sizes) and self._tasks.backlog + sum(sizes) > self._limits.tasks:
+            return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._limits.tasks:,}"
+        for name, most in self._limits.amounts:
             needs = (dict(task_range.spec.shape.least).get(name, 0) for task_range in task_ranges)
             more = sum(need * size for need, size in zip(needs, sizes, strict=True))
             waiting = self._tasks.backlog_amounts.get(name, 0)
             if more and waiting + more > most:
-                return f"tasks wait for {describe(name, waiting)}, and the bound is {describe(name, most)}"
+                return f"tasks wait for {describe(name, waiting)}, and the limit is {describe(name, most)}"
         return None
 
     def _starting(self, job: JobRecord) -> int:
@@ -182,9 +188,9 @@ class Admission:
                 continue
             if (booked_at := self._booked_from(run)) < end:
                 most = format_duration(booked_at - started_at - spec.grace_ms)
-                bound = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
+                limit = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"
                 raise BusyError(
-                    f"job {run.task_range.job} can have at most {most}: {bound} bounds it",
+                    f"job {run.task_range.job} can have at most {most}: {limit} limits it",
                     f"use --time {most}",
                 )
             for earmark in self._earmarks.get(run.worker, ()):
@@ -199,6 +205,6 @@ class Admission:
                     most = format_duration(earmark.start - started_at - spec.grace_ms)
                     raise BusyError(
                         f"job {run.task_range.job} can have at most {most}: "
-                        f"its room is earmarked for job {head.job}",
+                        f"its capacity is earmarked for job {head.job}",
                         f"use --time {most}",
                     )

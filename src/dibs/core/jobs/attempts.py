@@ -18,7 +18,7 @@ from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
 
-_BLAME = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
+_CAUSE_ORDER = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
 """Which rank's end decides. One that loses a peer often fails before the loss itself is known."""
 
 
@@ -111,7 +111,7 @@ class Attempts:
     def prepared(self, run: ActiveAttempt) -> None:
         if run.task_range not in self.ready and run.attempt.stop is None:
             self.ready[run.task_range] = self.by_range.pop(run.task_range)
-            self._tie(run.task_range, run.worker.name)
+            self._set_staged_on(run.task_range, run.worker.name)
             self._resume_timeout(run)
             self._tasks.settle(run.task_range)
             self._fleet.prepare_dirty[run.worker] = None
@@ -122,7 +122,7 @@ class Attempts:
             since = self.stopped_preparing[run.task_range] = run.attempt.staged_at or 0
             run.task_range.wake_at += self._context.now - since
 
-    def _tie(self, task_range: TaskRange, worker: str | None) -> None:
+    def _set_staged_on(self, task_range: TaskRange, worker: str | None) -> None:
         if task_range.spec.shape.staged_on != worker:
             spec = replace(task_range.spec, shape=replace(task_range.spec.shape, staged_on=worker))
             if task_range.state in ENDED:
@@ -135,14 +135,14 @@ class Attempts:
         task_range, counted = run.task_range, not run.worker.parent_claim
         self._fleet.release(run)
         if counted:
-            self._shares.let_go(run)
+            self._shares.release(run)
         run.task_range, run.attempt.heir = heir, (heir.job, heir.first)
         self.by_range[heir] = self.by_range.pop(task_range)
         if heir.spec.limit_ms != task_range.spec.limit_ms:
             self._context.order(run.worker.name, Limit(run.attempt.key, heir.spec.limit_ms))
         run.ends_at = run.end_under(heir.spec)
         self._context.changes.attempts[run.attempt.key] = run.attempt
-        self._tie(task_range, None)
+        self._set_staged_on(task_range, None)
         self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         self._tasks.move(heir, State.RUNNING)
         self._tasks.jobs[heir.job].started_at = self._tasks.jobs[heir.job].started_at or self._context.now
@@ -259,7 +259,7 @@ class Attempts:
         self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.parent_claim:
-            self._shares.learn(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
+            self._shares.record_run(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
             detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
             outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)
@@ -281,7 +281,9 @@ class Attempts:
                     self.stop(run, Reason.SIBLING)
             return
         verdicts = [(rank.verdict, rank.first) for rank in ranks if rank.verdict]
-        verdict, first = min(verdicts, key=lambda pair: (_BLAME.get(pair[0].reason, 1), pair[0].ended_at))
+        verdict, first = min(
+            verdicts, key=lambda pair: (_CAUSE_ORDER.get(pair[0].reason, 1), pair[0].ended_at)
+        )
         failed = verdict.reason not in (None, Reason.CANCELLED)
         detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
         # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
@@ -303,5 +305,5 @@ class Attempts:
             self._fleet.release(run)
             self.deadlines.forget(run)
             if not run.worker.parent_claim:
-                self._shares.let_go(run)
-        self._tie(run.task_range, None)
+                self._shares.release(run)
+        self._set_staged_on(run.task_range, None)

@@ -77,7 +77,7 @@ class JobCommands:
             if cause:
                 self._tasks.cancel_causes.setdefault(task_range, cause)
             if run := self._runs.by_range.get(task_range):
-                if not self._deduplication.hand_on(task_range):
+                if not self._deduplication.transfer_to_duplicate(task_range):
                     self._runs.stop(run, Reason.CANCELLED)
             elif task_range.verdict:
                 task_range.verdict = Outcome(self._context.now, Reason.CANCELLED)
@@ -103,7 +103,9 @@ class JobCommands:
                 task_range for task_range in self._tasks.find(target) if task_range.state is State.RUNNING
             ]
             if not task_ranges:
-                raise InvalidError(f"job {target.job} is not running", "use retry for a job that has ended")
+                raise InvalidError(
+                    f"job {target.job} is not running", "use dibs retry for a job that has ended"
+                )
             runs += [self._runs.by_range[task_range] for task_range in task_ranges]
         for run in runs:
             self._runs.stop(run, Reason.PREEMPTED)
@@ -113,7 +115,7 @@ class JobCommands:
         if task_ranges and task_ranges[0].spec.nodes > 1:
             task_ranges = self._tasks.select(event.target)
         if not task_ranges:
-            raise InvalidError(f"job {event.target.job} has ended", "use retry to run it again")
+            raise InvalidError(f"job {event.target.job} has ended", "use dibs retry to run it again")
         amended = {
             spec: _amended(spec, event)
             for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
@@ -127,7 +129,7 @@ class JobCommands:
             for spec in amended.values():
                 self._admission.check_needs(spec)
         own = {task_range: amended[task_range.spec] for task_range in task_ranges}
-        leaders = self._deduplication.prolonged(own.items())
+        leaders = self._deduplication.leaders_to_extend(own.items())
         self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
         own = {task_range: amended[task_range.spec] for task_range in self._tasks.select(event.target)}
         for task_range, spec in (leaders | own).items():

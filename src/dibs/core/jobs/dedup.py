@@ -23,7 +23,7 @@ class Deduplication:
         self._groups: dict[Key, dict[TaskRange, None]] = {}
         """The leader comes first."""
         self._keys: dict[TaskRange, Key] = {}
-        self._unled: list[TaskRange] = []
+        self._leaderless: list[TaskRange] = []
 
     def load(self, jobs: list[JobRecord]) -> None:
         task_ranges = [task_range for job in jobs for task_range in job.task_ranges if task_range.identity]
@@ -33,13 +33,13 @@ class Deduplication:
                 key = _key(task_range)
                 while key in self._groups:  # An update has made the terms of two runs equal.
                     key = f"{key[0]}+", key[1]
-                self._enrol(task_range, led.setdefault(_origin(task_range), key))
+                self._add_to_group(task_range, led.setdefault(_origin(task_range), key))
         for task_range in filter(_follows, task_ranges):
-            self._enrol(task_range, led.get(task_range.source) or _key(task_range))
+            self._add_to_group(task_range, led.get(task_range.source) or _key(task_range))
             if task_range.source not in led:
-                self._unled.append(task_range)
+                self._leaderless.append(task_range)
 
-    def _enrol(self, task_range: TaskRange, key: Key) -> dict[TaskRange, None]:
+    def _add_to_group(self, task_range: TaskRange, key: Key) -> dict[TaskRange, None]:
         self._keys[task_range] = key
         (group := self._groups.setdefault(key, {}))[task_range] = None
         return group
@@ -57,19 +57,19 @@ class Deduplication:
             return
         task_range.identity = found.identity
         if found.earlier:
-            self._give(task_range, State.SUCCEEDED, *found.earlier)
+            self._copy_result(task_range, State.SUCCEEDED, *found.earlier)
         else:
-            leader = next(iter(self._enrol(task_range, _key(task_range))))
+            leader = next(iter(self._add_to_group(task_range, _key(task_range))))
             task_range.queued_at = self._context.now
             task_range.source = None if leader is task_range else _origin(leader)
             self._tasks.settle(task_range)
 
-    def _give(self, task_range: TaskRange, state: State, source: TaskKey, outcome: Outcome) -> None:
+    def _copy_result(self, task_range: TaskRange, state: State, source: TaskKey, outcome: Outcome) -> None:
         job, task_range.source = self._tasks.jobs[task_range.job], source
         job.started_at = job.started_at or self._context.now
         self._tasks.finish(task_range, state, replace(outcome, ended_at=self._context.now))
 
-    def hand_on(self, task_range: TaskRange) -> bool:
+    def transfer_to_duplicate(self, task_range: TaskRange) -> bool:
         """For a running task that is being cancelled. True if its attempt goes on for another."""
         run, group = (
             self._runs.by_range.get(task_range),
@@ -88,7 +88,7 @@ class Deduplication:
         self._runs.transfer_attempt(run, heir)
         return True
 
-    def prolonged(
+    def leaders_to_extend(
         self, updates: Iterable[tuple[TaskRange, SchedulingSpec]]
     ) -> dict[TaskRange, SchedulingSpec]:
         """The leaders that need more time if those who follow them are to have these terms."""
@@ -106,8 +106,8 @@ class Deduplication:
 
     def resolve_duplicates(self) -> None:
         """Follows up whatever has happened to tasks that share a run."""
-        changed = [*self._unled, *self._context.changes.task_ranges.values()] if self._keys else ()
-        self._unled = []
+        changed = [*self._leaderless, *self._context.changes.task_ranges.values()] if self._keys else ()
+        self._leaderless = []
         for key in dict.fromkeys(
             self._keys[task_range] for task_range in changed if task_range in self._keys
         ):
@@ -126,7 +126,7 @@ class Deduplication:
                 continue
             if outcome and leader.state is not State.CANCELLED and reason not in _NOT_A_RESULT:
                 if reason is not Reason.TIMEOUT or _limit(task_range) <= _limit(leader):
-                    self._give(task_range, leader.state, _origin(leader), outcome)
+                    self._copy_result(task_range, leader.state, _origin(leader), outcome)
             elif (
                 unstarted
                 and task_range.queued_at + (task_range.spec.queue_timeout_ms or NEVER) <= self._context.now
@@ -142,7 +142,7 @@ class Deduplication:
                 self._tasks.touch(task_range)
         if task_ranges := [task_range for task_range in task_ranges if task_range in self._keys]:
             self._groups[key] = dict.fromkeys(task_ranges)
-            self._lead(task_ranges[0], task_ranges[1:], unstarted)
+            self._set_leader(task_ranges[0], task_ranges[1:], unstarted)
 
     def _discount_preparing(self, task_ranges: list[TaskRange]) -> None:
         """The queue timeouts of those who follow stand still with their leader's."""
@@ -152,7 +152,7 @@ class Deduplication:
                 task_range.queued_at += self._context.now - max(since, task_range.queued_at)
                 self._tasks.touch(task_range)
 
-    def _lead(self, leader: TaskRange, others: list[TaskRange], unstarted: bool) -> None:
+    def _set_leader(self, leader: TaskRange, others: list[TaskRange], unstarted: bool) -> None:
         if leader.source and leader not in self._runs.by_range:  # From now on it makes its own attempts.
             leader.source = None
             self._tasks.settle(leader, leader.queued_at if unstarted else None)

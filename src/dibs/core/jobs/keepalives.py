@@ -16,16 +16,16 @@ class Keepalives:
     def watch(self, job: JobRecord) -> None:
         if job.task_ranges and (timeout_ms := job.task_ranges[0].spec.keepalive_ms):
             self._timeouts[job.id] = timeout_ms
-            self.heard(job.id)
+            self.renew(job.id)
         elif job.id in self._timeouts:
             del self._timeouts[job.id], self._deadlines[job.id]
 
-    def heard(self, job: int) -> None:
+    def renew(self, job: int) -> None:
         if job in self._timeouts:
             self._deadlines[job] = self._context.now + self._timeouts[job]
             self.next_due = min(self.next_due, self._deadlines[job])
 
-    def prolong(self, extra_ms: int, in_full: bool) -> None:
+    def extend_timeouts(self, extra_ms: int, in_full: bool) -> None:
         for job, deadline in self._deadlines.items():
             self._deadlines[job] = self._context.now + self._timeouts[job] if in_full else deadline + extra_ms
 

@@ -56,11 +56,11 @@ class Tasks:
             spec.claim, Queue(self._context)
         )
 
-    def _enrol(self, task_range: TaskRange) -> None:
+    def _index_by_claim(self, task_range: TaskRange) -> None:
         if task_range.spec.claim is not None:
             self.members.setdefault(task_range.spec.claim, {})[task_range.job] = None
 
-    def meant_for(self, claim: int) -> Iterator[TaskRange]:
+    def in_claim(self, claim: int) -> Iterator[TaskRange]:
         members = self.members.get(claim, {})
         for job in list(members):
             if job in self.jobs:
@@ -74,14 +74,14 @@ class Tasks:
         self.jobs[job.id] = job
         for task_range in job.task_ranges:
             if task_range.spec.claim is not None:
-                self._enrol(task_range)
+                self._index_by_claim(task_range)
             if task_range.state in _BACKLOG:
-                self._weigh(task_range, 1)
+                self._count_backlog(task_range, 1)
                 if task_range.wake_at is not None:
                     task_range.wake_at = min(
                         task_range.wake_at, self._context.now + _longest_wait_ms(task_range)
                     )
-                    self._arm(task_range)
+                    self._set_timer(task_range)
             if task_range.spec.cache and needs_cache_key(task_range):
                 self.unidentified[task_range] = None
 
@@ -92,7 +92,7 @@ class Tasks:
         task_range.failures = task_range.losses = 0
         task_range.identity = task_range.source = None
         task_range.held = False
-        self._enrol(task_range)
+        self._index_by_claim(task_range)
         job.insert(bisect_left(job.task_ranges, task_range.end, key=_end), task_range)
         self.move(task_range, State.WAITING)
 
@@ -101,7 +101,7 @@ class Tasks:
         task_range = TaskRange(job.id, job.size, job.size + 1, spec, held=like.held, unmet=like.unmet)
         job.insert(len(job.task_ranges), task_range)
         job.waiting += 1
-        self._weigh(task_range, 1)
+        self._count_backlog(task_range, 1)
         return task_range
 
     def find(self, target: Target) -> list[TaskRange]:
@@ -129,7 +129,7 @@ class Tasks:
             for task_range in self.find(Target(job.id, border)):
                 if task_range.first < border:
                     front = self._split(task_range, border)
-                    self._arm(front)
+                    self._set_timer(front)
                     if task_range in self.unidentified:
                         self.unidentified[front] = None
                     if front.state is State.QUEUED:
@@ -187,7 +187,7 @@ class Tasks:
                 task_range.wake_at = None if timeout_ms is None else task_range.queued_at + timeout_ms
             self.move(task_range, State.QUEUED)
             self.queue_of(task_range.spec).add(task_range)
-        self._arm(task_range)
+        self._set_timer(task_range)
 
     def postpone(self, task_range: TaskRange, until: int) -> None:
         self.move(task_range, State.WAITING)
@@ -200,11 +200,11 @@ class Tasks:
         if in_lane:
             self.queue_of(task_range.spec).remove(task_range)
         if task_range.state in _BACKLOG:
-            self._weigh(task_range, -1)
+            self._count_backlog(task_range, -1)
         task_range.spec = spec
-        self._enrol(task_range)
+        self._index_by_claim(task_range)
         if task_range.state in _BACKLOG:
-            self._weigh(task_range, 1)
+            self._count_backlog(task_range, 1)
         if in_lane:
             self.queue_of(task_range.spec).add(task_range)
         self.touch(task_range)
@@ -235,7 +235,7 @@ class Tasks:
         setattr(job, state, getattr(job, state) + size)
         task_range.state = state
         if step := (state in _BACKLOG) - (old in _BACKLOG):
-            self._weigh(task_range, step)
+            self._count_backlog(task_range, step)
         if job.id in self._parked and old not in ENDED:
             self._unpark(self._parked[job.id])
 
@@ -243,7 +243,7 @@ class Tasks:
         self._context.changes.jobs[task_range.job] = self.jobs[task_range.job]
         self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
 
-    def _weigh(self, task_range: TaskRange, step: int) -> None:
+    def _count_backlog(self, task_range: TaskRange, step: int) -> None:
         tasks, amounts = step * (task_range.end - task_range.first), self.backlog_amounts
         self.backlog += tasks
         for name, amount in task_range.spec.shape.least:
@@ -280,7 +280,7 @@ class Tasks:
                 self.queue_of(task_range.spec).add(task_range)
                 return
 
-    def _arm(self, task_range: TaskRange) -> None:
+    def _set_timer(self, task_range: TaskRange) -> None:
         if task_range.wake_at is not None:
             heappush(self._timers, (task_range.wake_at, task_range))
 
@@ -288,7 +288,7 @@ class Tasks:
     def next_timer(self) -> int | None:
         return self._timers[0][0] if self._timers else None
 
-    def prolong_timeouts(self, extra_ms: int) -> None:
+    def extend_timeouts(self, extra_ms: int) -> None:
         queued = {
             task_range: due
             for due, task_range in self._timers

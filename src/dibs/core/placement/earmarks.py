@@ -84,7 +84,7 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     for run in worker.runs.values():
         if run.task_range.spec.preemptible and run.yields_to(head):
             give(now_free, run.grant)
-        elif not run.lasting:
+        elif not run.never_ends:
             runs.append(run)
     runs.sort(key=_ends_at)
     capacity, start, freed = dict(now_free), 0, 0
@@ -136,7 +136,7 @@ def _drain(
     return Earmark(lane, lane.head.job, worker, worker.version, NEVER, spare, list(waits_for), pinned=gathers)
 
 
-def nearness(earmark: Earmark) -> tuple[int, float]:
+def earmark_rank(earmark: Earmark) -> tuple[int, float]:
     """Orders the earmarks that one head could have: soonest first, then with the least still missing.
 
     Runs that the head could preempt count as gone, or the earmark would hop about as they come and go.

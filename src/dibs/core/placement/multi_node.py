@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
 
-from dibs.core.placement.earmarks import Earmark, Earmarks, nearness, plan
+from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan
 from dibs.core.queue.queue import Lane
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import WorkerState
@@ -12,7 +12,7 @@ from dibs.model.text.timestamps import NEVER
 
 def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
     """Whether enough workers could ever make room, if no other head had a claim on them."""
-    plans = (plan(lane, worker, now) for worker in fleet.hosts(lane.spec.shape) if worker.usable)
+    plans = (plan(lane, worker, now) for worker in fleet.eligible_workers(lane.spec.shape) if worker.usable)
     return len(list(islice(filter(None, plans), lane.spec.nodes))) == lane.spec.nodes
 
 
@@ -29,10 +29,10 @@ def earmark(
     workers: Iterable[WorkerState] = fleet.workers.values()
     if large:
         own = {worker: None for worker, held in had.items() if any(one.lane is lane for one in held)}
-        others = chain.from_iterable(fleet.promising(lane.spec.shape, own))
+        others = chain.from_iterable(fleet.earmark_candidates(lane.spec.shape, own))
         workers = chain(own, others)
     plans = filter(None, (plan(lane, w, now) for w in filter(suits, workers) if w.usable and w not in taken))
-    chosen = sorted(islice(plans, nodes) if large else plans, key=nearness)[:nodes]
+    chosen = sorted(islice(plans, nodes) if large else plans, key=earmark_rank)[:nodes]
     if len(chosen) < nodes:
         return []
     start = max(one.start for one in chosen)

@@ -15,7 +15,7 @@ from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
-from dibs.core.placement.earmarks import Earmark, Earmarks, nearness, plan, usable_capacity
+from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.quotas import Quotas
@@ -29,7 +29,7 @@ from dibs.model.resources import Amounts
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 
-_MOST_LAPSED = 10_000
+_MOST_REMEMBERED = 10_000
 _MOST_PASSED_OVER = 64
 """Blocked heads that get no earmark, because earlier ones have all their workers, before the walk ends."""
 
@@ -71,7 +71,7 @@ class Placement:
         self._selection = selection
         self._earmarks = earmarks
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
-        self._lapsed: dict[Lane, Earmark] = {}
+        self._last_earmarks: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
 
     def decide(self) -> None:
@@ -105,8 +105,8 @@ class Placement:
             if not (may_earmark or may_preempt):
                 continue
             workers = fleet.with_capacity(lane.spec.shape, None if self._needs_full_search(lane) else nearby)
-            if self._try(lane, workers, earmarks) or (
-                lane in had and had[lane].preempting and self._collect(lane, earmarks)
+            if self._try_start(lane, workers, earmarks) or (
+                lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
             ):
                 return True
             made = self._preempt(lane, earmarks) if may_preempt else []
@@ -120,12 +120,12 @@ class Placement:
                     break
             elif lane.unschedulable_at_version != fleet.capacity_version:
                 passed_over += 1
-            elif self._quotas.keeps_part(lane):
+            elif self._quotas.has_reserved_part(lane):
                 return True
-        self._adopt(earmarks)
+        self._replace_earmarks(earmarks)
         return False
 
-    def _collect(self, lane: Lane, earmarks: Earmarks) -> bool:
+    def _start_after_preemption(self, lane: Lane, earmarks: Earmarks) -> bool:
         """Starts a head in the room that was preempted for it, beside earlier earmarks as they then stood.
 
         Worked out anew they may have moved to another GPU, and the victims would have died for nothing.
@@ -134,7 +134,7 @@ class Placement:
             for index, earmark in enumerate(held):
                 if earmark.lane is lane and earmark.preempting and worker.usable:
                     same = [e.lane for e in held[:index]] == [e.lane for e in earmarks.get(worker, ())]
-                    if same and self._try(lane, (worker,), {worker: held[:index]}):
+                    if same and self._try_start(lane, (worker,), {worker: held[:index]}):
                         return True
         return False
 
@@ -146,7 +146,7 @@ class Placement:
             or not self._policy.backfill
         )
 
-    def _adopt(self, earmarks: Earmarks) -> None:
+    def _replace_earmarks(self, earmarks: Earmarks) -> None:
         for worker, held in self._earmarks.items():
             if earmarks.get(worker) != held:
                 self._fleet.placement_dirty[worker] = None
@@ -159,7 +159,7 @@ class Placement:
 
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
         if lane.spec.nodes > 1:
-            return self._earmark_gang(lane, earmarks)
+            return self._earmark_ranks(lane, earmarks)
         fleet, suits = self._fleet, self._suitability(lane)
 
         def open_to_it(worker: WorkerState) -> bool:
@@ -174,10 +174,10 @@ class Placement:
                     for w in fleet.placement_dirty
                     if w is not old.worker and open_to_it(w)
                 )
-        elif (last := self._lapsed.get(lane)) and last.current and open_to_it(last.worker):
+        elif (last := self._last_earmarks.get(lane)) and last.current and open_to_it(last.worker):
             options = [last]
         if not options or not options[0]:
-            for group in fleet.promising(lane.spec.shape, earmarks):
+            for group in fleet.earmark_candidates(lane.spec.shape, earmarks):
                 if any(
                     options := [
                         plan(lane, worker, self._context.now) for worker in group if open_to_it(worker)
@@ -189,12 +189,12 @@ class Placement:
             if suits is None and not any(plan(lane, worker, self._context.now) for worker in earmarks):
                 lane.unschedulable_at_version = fleet.capacity_version
             return []
-        best = min(possible, key=nearness) if len(possible) > 1 else possible[0]
+        best = min(possible, key=earmark_rank) if len(possible) > 1 else possible[0]
         best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
         if len(fleet.workers) > FEW:
-            if len(self._lapsed) > _MOST_LAPSED:
-                self._lapsed.clear()
-            self._lapsed[lane] = best
+            if len(self._last_earmarks) > _MOST_REMEMBERED:
+                self._last_earmarks.clear()
+            self._last_earmarks[lane] = best
         if best.start < NEVER:
             self._ranking.earmarked(lane)
         return [best]
@@ -207,7 +207,7 @@ class Placement:
             selection.score(lane.spec.shape, worker) is not None and (not suits or suits(worker))
         )
 
-    def _earmark_gang(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
+    def _earmark_ranks(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         made = multi_node.earmark(
             lane, self._fleet, self._earmarks, earmarks, self._context.now, self._suitability(lane)
         )
@@ -218,14 +218,14 @@ class Placement:
         return made
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        bounded = lane.spec.max_running or self._quotas.caps(lane) is not None
+        limited = lane.spec.max_running or self._quotas.caps(lane) is not None
         # Where room is already on its way comes first, so that no more is stopped than needed.
         workers = filter(self._suitability(lane), self._earmarks | self._fleet.preemptible)
         if lane.spec.nodes > 1:
-            hosts = filter(self._suitability(lane), self._fleet.hosts(lane.spec.shape))
-            victims, made = preemption.choose_victims_for_ranks(lane, hosts, earmarks, self._context.now)
+            candidates = filter(self._suitability(lane), self._fleet.eligible_workers(lane.spec.shape))
+            victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, self._context.now)
         else:
-            tasks = 1 if bounded else lane.tasks
+            tasks = 1 if limited else lane.tasks
             victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, self._context.now)
         for run in victims:
             self._runs.stop(run, Reason.PREEMPTED)
@@ -240,23 +240,23 @@ class Placement:
         while fleet.placement_dirty:
             worker = next(iter(fleet.placement_dirty))
             if worker.usable and any(
-                self._try(lane, (worker,), self._earmarks) for lane in self._for(worker)
+                self._try_start(lane, (worker,), self._earmarks) for lane in self._lanes_for(worker)
             ):
                 return True
             del fleet.placement_dirty[worker]
         for user in list(self._quotas.users_to_recheck):
-            roomy = self._queue.shapes.fitting(fleet.index.most_free()) if fleet.workers else None
-            for lane in self._ranking.heads(self._quotas.narrow(_only(roomy)), user) if roomy else ():
-                if self._try(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
+            fitting = self._queue.shapes.fitting(fleet.index.most_free()) if fleet.workers else None
+            for lane in self._ranking.heads(self._quotas.narrow(_only(fitting)), user) if fitting else ():
+                if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                     return True
             del self._quotas.users_to_recheck[user]
         for lane in sorted(untried_lanes, key=self._ranking.approximate_rank):
-            if self._try(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
+            if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
             del untried_lanes[lane]
         return False
 
-    def _for(self, worker: WorkerState) -> Iterable[Lane]:
+    def _lanes_for(self, worker: WorkerState) -> Iterable[Lane]:
         """The lanes that may fit on a worker now, best first."""
         shapes, now = self._queue.shapes, self._context.now
         fitting = shapes.fitting(worker.free)
@@ -272,7 +272,7 @@ class Placement:
 
         return self._ranking.for_backfill(self._quotas.narrow(shape_filter) or shape_filter)
 
-    def _try(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
+    def _try_start(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
         """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
         spec = lane.spec
         if spec.max_running and self._tasks.capped(lane.head):

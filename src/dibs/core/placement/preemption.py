@@ -18,7 +18,7 @@ _MOST_TRIALS = 2000
 """Sets of victims of one size that are tried before a greedy choice is settled for."""
 
 
-class _Prospect:
+class _WorkerPlan:
     """One worker's room as it will be once the runs that are stopping have gone."""
 
     def __init__(self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int) -> None:
@@ -101,30 +101,30 @@ def choose_victims(
     """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
     head = lane.head
     everywhere = (
-        _Prospect(lane, worker, earmarks.get(worker), now)
+        _WorkerPlan(lane, worker, earmarks.get(worker), now)
         for worker in workers
         if any(run.attempt.stop or run.yields_to(head) for run in worker.runs.values()) and worker.usable
     )
-    prospects = list(
+    plans = list(
         islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
     )
     victims: list[ActiveAttempt] = []
     for _ in range(min(tasks, _MOST_TASKS)):
-        possible = [prospect for prospect in prospects if prospect.victims is not None]
+        possible = [plan for plan in plans if plan.victims is not None]
         if not possible:
             break
-        victims += min(possible, key=_Prospect.cost).accept()
-    return victims, [prospect.earmark(lane) for prospect in prospects if prospect.tasks]
+        victims += min(possible, key=_WorkerPlan.cost).accept()
+    return victims, [plan.earmark(lane) for plan in plans if plan.tasks]
 
 
 def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """Like `make_room`, for every rank of one job or for none."""
-    everywhere = (_Prospect(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
+    everywhere = (_WorkerPlan(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
-    prospects = sorted(possible, key=_Prospect.cost)[: lane.spec.nodes]
-    if len(prospects) < lane.spec.nodes:
+    plans = sorted(possible, key=_WorkerPlan.cost)[: lane.spec.nodes]
+    if len(plans) < lane.spec.nodes:
         return [], []
-    victims = [run for prospect in prospects for run in prospect.accept()]
-    return victims, [prospect.earmark(lane) for prospect in prospects]
+    victims = [run for plan in plans for run in plan.accept()]
+    return victims, [plan.earmark(lane) for plan in plans]

@@ -26,7 +26,7 @@ _SHORT_MS = 50
 """Longer tasks get no window."""
 _AHEAD_MS = 100
 """How much work a window holds for each running task."""
-_DEEPEST = 128
+_MOST_PER_RUNNING_TASK = 128
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
 _excluding_fields = attrgetter(*sorted({option.field for option in OPTIONS if not option.rules.prefetch}))
@@ -46,7 +46,7 @@ class Prefetch:
         self._shares = shares
         self._spec: SchedulingSpec | None = None
         self._run_ms = 0.0
-        self._quick: dict[WorkerState, None] = {}
+        self._to_refill: dict[WorkerState, None] = {}
         self._open: dict[WorkerState, None] = {}
         """Workers that were given a window, all of `_open_terms`, and have not had it recalled."""
         self._open_spec: SchedulingSpec | None = None
@@ -59,7 +59,7 @@ class Prefetch:
             self._spec, self._run_ms = run.task_range.spec, max(ran_ms, _SHORT_MS)
         self._run_ms += (ran_ms - self._run_ms) / 4
         if self._run_ms < _SHORT_MS:
-            self._quick[run.worker] = None
+            self._to_refill[run.worker] = None
 
     def recall(self, worker: WorkerState) -> None:
         if worker.window and not worker.recalled:
@@ -78,18 +78,18 @@ class Prefetch:
     def refill(self) -> None:
         """Its cost must not grow with the fleet, so all the windows are judged as one where they can be."""
         if self._open and (spec := self._open_spec):
-            if not self._alone(spec) or any(
+            if not self._is_only_lane(spec) or any(
                 w.fit(spec.shape, w.free) for w in self._fleet.with_capacity(spec.shape)
             ):
                 self._close(list(self._open))
-            elif self._context.changes.claims or self._reach(spec) > self._first_booking:
+            elif self._context.changes.claims or self._latest_end(spec) > self._first_booking:
                 self._close([w for w in self._open if self._claimed(w, spec)])
                 self._first_booking = min(
                     (w.calendar[0].start for w in self._open if w.calendar), default=_NO_BOOKING
                 )
-        while self._quick:
-            worker, _ = self._quick.popitem()
-            if self._spec and self._alone(self._spec):
+        while self._to_refill:
+            worker, _ = self._to_refill.popitem()
+            if self._spec and self._is_only_lane(self._spec):
                 self._fill(worker, self._spec)
 
     def _close(self, workers: list[WorkerState]) -> None:
@@ -97,19 +97,19 @@ class Prefetch:
             self.recall(worker)
             del self._open[worker]
 
-    def _reach(self, spec: SchedulingSpec) -> int:
+    def _latest_end(self, spec: SchedulingSpec) -> int:
         """The latest that a task which is windowed now could end."""
         return self._context.now + _LATEST_START_MS + spec.claim_ms
 
     def _claimed(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
         """The worker cannot tell a task in a claim from any other, and would replace it from the window."""
         is_open = any(run.is_claim for run in worker.runs.values())
-        return is_open or worker.calendar.starts_before(self._reach(spec))
+        return is_open or worker.calendar.starts_before(self._latest_end(spec))
 
-    def _alone(self, spec: SchedulingSpec) -> bool:
+    def _is_only_lane(self, spec: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
         others = len(lanes) > (spec in lanes) or self._tasks.unprepared.lanes
-        return not others and spec.user not in self._shares.bounded
+        return not others and spec.user not in self._shares.limited_users
 
     def _fill(self, worker: WorkerState, spec: SchedulingSpec) -> None:
         worker.recalled &= bool(worker.window)
@@ -124,7 +124,7 @@ class Prefetch:
         if min(worker.free.values()) < 0:
             return  # The worker has shrunk, so what ends must not be replaced.
         slots = sum(run.task_range.spec == spec for run in worker.runs.values())
-        size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _DEEPEST, self._run_ms))
+        size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _MOST_PER_RUNNING_TASK, self._run_ms))
         if lane := self._queue.lanes.get(spec):
             # If the first workers took all that is queued, the rest would idle and have it recalled.
             size = min(size, (lane.tasks + len(worker.window)) // len(self._fleet.workers))

@@ -15,7 +15,7 @@ from dibs.core.claims.timeline import needed_ms, unbooked
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.placement.earmarks import Earmarks, nearness, plan, usable_capacity
+from dibs.core.placement.earmarks import Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
 from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
@@ -59,13 +59,13 @@ class PreparePlacement:
         self._selection = selection
         self._queue = tasks.unprepared
         self.ranking = Ranking(context, self._queue, shares, policy)
-        self._hosts: dict[WorkerState, None] = {}
+        self._staging_workers: dict[WorkerState, None] = {}
         """Workers that may have something staged."""
         self._moved: set[TaskRange] = set()
         """Recalled once for an idle worker. More could keep a task preparing for ever."""
 
     def load(self) -> None:
-        self._hosts = {worker: None for worker in self._fleet.workers.values() if worker.staged}
+        self._staging_workers = {worker: None for worker in self._fleet.workers.values() if worker.staged}
 
     def drop_stale(self) -> None:
         """Discards what was prepared for tasks that have since ended, been held or been sent elsewhere."""
@@ -84,7 +84,7 @@ class PreparePlacement:
 
     def decide(self) -> None:
         fleet = self._fleet
-        if self._queue.lanes or self._hosts:
+        if self._queue.lanes or self._staging_workers:
             prepare_dirty = list(fleet.prepare_dirty)
             self._fill(prepare_dirty)
             if self._rebalance(prepare_dirty):
@@ -105,22 +105,22 @@ class PreparePlacement:
                     break
                 continue
             unseen -= is_fresh
-            if self.bound(lane):
+            if self.blocking_limit(lane):
                 untried_lanes[lane] = None  # What lifts the bound may happen on any worker.
             elif worker := self._choose(
-                lane, self._fleet.hosts(lane.spec.shape) if is_fresh else prepare_dirty
+                lane, self._fleet.eligible_workers(lane.spec.shape) if is_fresh else prepare_dirty
             ):
-                self._put(lane, worker)
+                self._stage_on(lane, worker)
                 return True
             else:
                 untried_lanes.pop(lane, None)
         return False
 
     def _staged(self) -> Iterable[ActiveAttempt]:
-        self._hosts = {worker: None for worker in self._hosts if worker.staged}
-        return (run for worker in self._hosts for run in worker.staged.values())
+        self._staging_workers = {worker: None for worker in self._staging_workers if worker.staged}
+        return (run for worker in self._staging_workers for run in worker.staged.values())
 
-    def bound(self, lane: Lane) -> str | None:
+    def blocking_limit(self, lane: Lane) -> str | None:
         """What is staged counts against caps, quotas and pools, or what cannot start could fill windows."""
         spec, job = lane.spec, self._tasks.jobs[lane.head.job]
         if (
@@ -144,11 +144,11 @@ class PreparePlacement:
                 return cause
         return None
 
-    def _sorted_out(
+    def _fit_staged(
         self, worker: WorkerState, last: SchedulingSpec | None = None
     ) -> tuple[list[ActiveAttempt], bool]:
         """The staged tasks for which there is no room now, and whether there is for one more."""
-        rooms: dict[int | None, Capacity] = {}
+        free_by_claim: dict[int | None, Capacity] = {}
         entries: list[tuple[SchedulingSpec, ActiveAttempt | None]] = [
             (r.task_range.spec, r) for r in worker.staged.values() if not r.attempt.stop
         ]
@@ -157,7 +157,7 @@ class PreparePlacement:
             entries + ([(last, None)] if last else []), key=lambda entry: -entry[0].priority
         ):
             inner = self._claims.open.get(spec.claim or 0, worker)
-            capacity = allowed = rooms.setdefault(spec.claim, dict(inner.free))
+            capacity = allowed = free_by_claim.setdefault(spec.claim, dict(inner.free))
             if spec.claim is None:
                 allowed = within(capacity, self._unclaimed(worker, spec))
             if grant := inner.fit(spec.shape, allowed, stretch=False):
@@ -187,7 +187,7 @@ class PreparePlacement:
             full = len(preparing) >= worker.machine.prepare_slots
             if full and (min(priorities) >= spec.priority or any(run.attempt.stop for run in preparing)):
                 continue
-            ahead, fits = self._sorted_out(worker, spec)
+            ahead, fits = self._fit_staged(worker, spec)
             own = [
                 run
                 for run in ahead
@@ -205,14 +205,16 @@ class PreparePlacement:
         later.sort(key=lambda worker: self._rank(lane, worker))
         plans = filter(None, (plan(lane, worker, self._context.now) for worker in later))
         soonest = min(
-            islice(plans, FEW), key=lambda one: (len(one.worker.staged), nearness(one)[0]), default=None
+            islice(plans, FEW), key=lambda one: (len(one.worker.staged), earmark_rank(one)[0]), default=None
         )
         return soonest.worker if soonest else None
 
     def _rank(self, lane: Lane, worker: WorkerState) -> tuple[float, ...]:
         shape, inputs, position = lane.spec.shape, lane.spec.inputs, lane.head.first
         held = sum(
-            size for mark, size in inputs if (mark, 0) in worker.holds or (mark, position) in worker.holds
+            size
+            for mark, size in inputs
+            if (mark, 0) in worker.cached_inputs or (mark, position) in worker.cached_inputs
         )
         staged = sum(dict(run.grant)[CPU] for run in worker.staged.values()) / worker.total[CPU]
         load = (worker.load + staged) * (-1 if self._policy.strategy is Strategy.PACK else 1)
@@ -221,15 +223,15 @@ class PreparePlacement:
             _LOAD_WEIGHT * load if held or by_load else 0
         )
         score = self._selection.score(shape, worker) or 0
-        return -worker.appeal(shape), -score, -merit, self._fleet.score(worker), worker.slot
+        return -worker.preference_score(shape), -score, -merit, self._fleet.score(worker), worker.slot
 
-    def _put(self, lane: Lane, worker: WorkerState) -> None:
+    def _stage_on(self, lane: Lane, worker: WorkerState) -> None:
         """Less urgent tasks give way, if they have the slot that it needs or would take its room."""
         spec = lane.spec
         preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
         self._runs.stage(lane, worker)
-        self._hosts[worker] = None
-        lesser = [run for run in self._sorted_out(worker)[0] if run.task_range.spec.priority < spec.priority]
+        self._staging_workers[worker] = None
+        lesser = [run for run in self._fit_staged(worker)[0] if run.task_range.spec.priority < spec.priority]
         if len(preparing) >= worker.machine.prepare_slots:
             lesser.append(min(reversed(preparing), key=lambda run: run.task_range.spec.priority))
         for run in dict.fromkeys(lesser):
@@ -246,7 +248,7 @@ class PreparePlacement:
             ]
         served: set[WorkerState] = set()
         for worker in dict.fromkeys(run.worker for run in self._staged()) if idle else ():
-            waiting = self._sorted_out(worker)[0] if worker.usable else list(worker.staged.values())
+            waiting = self._fit_staged(worker)[0] if worker.usable else list(worker.staged.values())
             for run in waiting:
                 spec = replace(run.task_range.spec, shape=replace(run.task_range.spec.shape, staged_on=None))
                 if (
@@ -256,12 +258,12 @@ class PreparePlacement:
                 ):
                     continue
                 others = (other for other in idle if other is not worker and other not in served)
-                if taker := next((other for other in others if self._would_start(spec, other)), None):
-                    served.add(taker)
+                if target := next((other for other in others if self._would_start(spec, other)), None):
+                    served.add(target)
                     self._moved.add(run.task_range)
                     self._recall(run)
         return bool(served)
 
     def _would_start(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
-        return free_slot and self._open_to(spec, worker) and self._sorted_out(worker, spec)[1]
+        return free_slot and self._open_to(spec, worker) and self._fit_staged(worker, spec)[1]

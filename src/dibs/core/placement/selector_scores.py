@@ -20,7 +20,7 @@ class Selection:
         self._scores: dict[Shape, dict[str, float | None]] = {}
         self._asked: dict[Shape, int] = {}
         """The fleet's roster when each shape was last asked about."""
-        self._lapsing: dict[Shape, int] = {}
+        self._fallback_until: dict[Shape, int] = {}
         """Until when the scores that stand in for a failed selector's hold."""
 
     def _queued_shapes(self) -> dict[Shape, None]:
@@ -31,25 +31,25 @@ class Selection:
         """Yields each queued shape that is new or has new workers, with the workers that could hold it."""
         for shape in self._queued_shapes():
             if self._asked.get(shape) != self._fleet.membership_version:
-                yield shape, list(self._fleet.hosts(shape))
+                yield shape, list(self._fleet.eligible_workers(shape))
 
-    def lapse(self, now: int) -> None:
-        for shape in [shape for shape, until in self._lapsing.items() if until <= now]:
-            del self._lapsing[shape]
+    def expire_fallback_scores(self, now: int) -> None:
+        for shape in [shape for shape, until in self._fallback_until.items() if until <= now]:
+            del self._fallback_until[shape]
             self._asked.pop(shape, None)
             self._scores.pop(shape, None)
             self._fleet.capacity_version += 1
 
-    def hear(self, event: Selected, now: int) -> None:
+    def record_scores(self, event: Selected, now: int) -> None:
         if len(self._asked) > 2 * sum(len(queue.lanes) for queue in self._queues) + 1000:
             queued = self._queued_shapes()
             self._asked = {shape: self._asked[shape] for shape in queued if shape in self._asked}
             self._scores = {shape: self._scores[shape] for shape in queued if shape in self._scores}
         version = event.membership_version
         self._asked[event.shape] = self._fleet.membership_version if version is None else version
-        self._lapsing.pop(event.shape, None)
+        self._fallback_until.pop(event.shape, None)
         if event.for_ms is not None:
-            self._lapsing[event.shape] = now + event.for_ms
+            self._fallback_until[event.shape] = now + event.for_ms
         self._scores.setdefault(event.shape, {}).update(event.scores)
         self._fleet.capacity_version += 1
         for queue in self._queues:
@@ -68,7 +68,9 @@ class Selection:
         if not self.enabled:
             return workers
         accepted = [worker for worker in workers if self.score(shape, worker) is not None]
-        return sorted(accepted, key=lambda worker: (-worker.appeal(shape), -(self.score(shape, worker) or 0)))
+        return sorted(
+            accepted, key=lambda worker: (-worker.preference_score(shape), -(self.score(shape, worker) or 0))
+        )
 
 
 def _plain(shape: Shape) -> Shape:

@@ -19,14 +19,14 @@ _UNLIMITED_RUN_MS = DAY
 
 
 class Share:
-    __slots__ = ("account", "charged", "dominant", "fraction", "held", "lasting")
+    __slots__ = ("account", "charged", "dominant", "fraction", "held", "held_by_services")
 
     def __init__(self, account: UserUsage) -> None:
         self.account = account
         self.held: Capacity = {}
         self.charged: Capacity = {}
         """The part of `held` that counts against the quota."""
-        self.lasting: Capacity = {}
+        self.held_by_services: Capacity = {}
         """The part of `charged` that services hold."""
         self.dominant = 0.0
         """The largest fraction of any one of the site's resources that the user holds."""
@@ -36,7 +36,7 @@ class Share:
         kept = exp((self.account.usage_at - now) / _DECAY_MS) if now > self.account.usage_at else 1.0
         return self.account.usage_ms * kept + self.dominant * _DECAY_MS * (1 - kept)
 
-    def standing(self, now: int) -> float:
+    def weighted_usage(self, now: int) -> float:
         """Smaller goes first."""
         return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
 
@@ -53,13 +53,13 @@ class Shares(dict[str, Share]):
         self._context = context
         self._fleet = fleet
         self.holders: dict[str, None] = {}
-        self.bounded: set[str] = set()
+        self.limited_users: set[str] = set()
         """Users whose quota bounds some resource."""
 
     def load(self, account: UserUsage) -> None:
         self[account.user] = Share(account)
         if account.quota.most:
-            self.bounded.add(account.user)
+            self.limited_users.add(account.user)
 
     def __missing__(self, user: str) -> Share:
         share = self[user] = Share(UserUsage(user, usage_at=self._context.now))
@@ -70,13 +70,13 @@ class Shares(dict[str, Share]):
 
     def set_quota(self, user: str, quota: Quota) -> None:
         self._bring_up_to_date(user).account.quota = quota
-        (self.bounded.add if quota.most else self.bounded.discard)(user)
+        (self.limited_users.add if quota.most else self.limited_users.discard)(user)
 
     def hold(self, run: ActiveAttempt, loading: bool = False) -> None:
         user = run.task_range.spec.user
         self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
 
-    def let_go(self, run: ActiveAttempt) -> None:
+    def release(self, run: ActiveAttempt) -> None:
         self._count(self._bring_up_to_date(run.task_range.spec.user), run, take)
 
     def _count(self, share: Share, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None]) -> None:
@@ -84,10 +84,10 @@ class Shares(dict[str, Share]):
         if not run.task_range.spec.preemptible:
             change(share.charged, run.grant)
             if run.task_range.spec.service:
-                change(share.lasting, run.grant)
+                change(share.held_by_services, run.grant)
         self._measure(share)
 
-    def learn(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
+    def record_run(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
         """Notes a run that ended. One that was not `whole` says nothing of how long the user's tasks take."""
         spec = run.task_range.spec
         share = self._bring_up_to_date(spec.user)

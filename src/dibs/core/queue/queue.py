@@ -84,7 +84,7 @@ class PriorityLevel:
 
     def __init__(self) -> None:
         self.users: dict[str, dict[tuple[int | None, int, bool], LaneGroup]] = {}
-        self.stalest: OrderedDict[Lane, None] = OrderedDict()
+        self.by_last_start: OrderedDict[Lane, None] = OrderedDict()
 
 
 class Queue:
@@ -106,7 +106,7 @@ class Queue:
         lane.task_ranges += 1
         lane.tasks += task_range.end - task_range.first
         if lane.heap[0] is task_range:
-            self._resettle(lane)
+            self._reposition(lane)
 
     def remove(self, task_range: TaskRange) -> None:
         lane = self.lanes[task_range.spec]
@@ -118,7 +118,7 @@ class Queue:
             heapify(lane.heap)
         while lane.heap and not lane.holds(lane.heap[0]):
             heappop(lane.heap)
-        self._resettle(lane)
+        self._reposition(lane)
 
     def shrank(self, task_range: TaskRange, tasks: int) -> None:
         """Tasks were split off the front of a span in a lane."""
@@ -126,7 +126,7 @@ class Queue:
 
     def moved(self, lane: Lane) -> None:
         lane.moved_at = self._context.now
-        self.levels[lane.spec.priority].stalest.move_to_end(lane)
+        self.levels[lane.spec.priority].by_last_start.move_to_end(lane)
 
     def _open(self, spec: SchedulingSpec) -> Lane:
         level = self.levels.get(spec.priority) or self.levels.setdefault(spec.priority, PriorityLevel())
@@ -135,10 +135,10 @@ class Queue:
         lane = self.lanes[spec] = Lane(spec, self.shapes.acquire(spec.shape), group, self._context.now)
         group.shapes[lane.slot] = group.shapes.get(lane.slot, 0) + 1
         group.bits |= 1 << lane.slot
-        level.stalest[lane] = self.untried_lanes[lane] = None
+        level.by_last_start[lane] = self.untried_lanes[lane] = None
         return lane
 
-    def _resettle(self, lane: Lane) -> None:
+    def _reposition(self, lane: Lane) -> None:
         """Keeps the lane's place in its row true to its head."""
         age = (lane.head.queued_at, lane.head.job, lane.head.end) if lane.heap else None
         if age == lane.age:
@@ -155,7 +155,7 @@ class Queue:
     def _close(self, lane: Lane) -> None:
         spec, group = lane.spec, lane.group
         level = self.levels[spec.priority]
-        del self.lanes[spec], level.stalest[lane]
+        del self.lanes[spec], level.by_last_start[lane]
         self.untried_lanes.pop(lane, None)
         self.shapes.release(spec.shape)
         group.shapes[lane.slot] -= 1

@@ -18,7 +18,7 @@ class Quotas:
         self._shares = shares
         self._ranking = ranking
         self._fleet = fleet
-        self._bound: dict[str, tuple[Lane | None, Capacity]] = {}
+        self._divisions: dict[str, tuple[Lane | None, Capacity]] = {}
         """For each queued user who has a quota: their first lane, and what is left for the others."""
         self.users_to_recheck: dict[str, None] = {}
         """Users whose quota may now let a lane start that it held back before."""
@@ -29,12 +29,12 @@ class Quotas:
 
     def review(self) -> None:
         """Call when the ranking, a quota or what anyone holds may have changed."""
-        users = (user for user in self._queue.users() if user in self._shares.bounded)
-        bound = {user: self._divide(user) for user in users} if self._shares.bounded else {}
-        if bound != self._bound:
-            changed = (user for user in self._bound if bound.get(user) != self._bound[user])
+        users = (user for user in self._queue.users() if user in self._shares.limited_users)
+        divisions = {user: self._divide(user) for user in users} if self._shares.limited_users else {}
+        if divisions != self._divisions:
+            changed = (user for user in self._divisions if divisions.get(user) != self._divisions[user])
             self.users_to_recheck.update(dict.fromkeys(changed))
-            self._bound = bound
+            self._divisions = divisions
         for name in self._fleet.pools.free:
             self._review_pool(name)
 
@@ -61,7 +61,7 @@ class Quotas:
             self._pooled[name], self._seen[name] = division, left
             self._queue.untried_lanes.update(dict.fromkeys(lanes))
 
-    def keeps_part(self, lane: Lane) -> bool:
+    def has_reserved_part(self, lane: Lane) -> bool:
         return self.first(lane.spec.user) is lane or any(first is lane for first, _ in self._pooled.values())
 
     def pool_first(self, name: str) -> Lane | None:
@@ -74,22 +74,24 @@ class Quotas:
         """
         share = self._shares[user]
         left = share.quota_left()
-        attainable = {name: most - share.lasting.get(name, 0) for name, most in share.account.quota.most}
+        attainable = {
+            name: most - share.held_by_services.get(name, 0) for name, most in share.account.quota.most
+        }
         possible = ShapeSet(self._queue.shapes.under(attainable))
         for lane in self._ranking.heads(lambda group: None if group.spec.preemptible else possible, user):
             grant = times(self._fleet.least_grant(lane.spec.shape) or (), lane.spec.nodes)
-            hopeless = (
+            impossible = (
                 not grant
                 or exceeded(attainable, grant)
                 or lane.unschedulable_at_version == self._fleet.capacity_version
             )
-            if not (hopeless or lane.spec.preemptible):
+            if not (impossible or lane.spec.preemptible):
                 kept = dict(grant)
                 return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
         return None, left
 
     def first(self, user: str) -> Lane | None:
-        return self._bound[user][0] if user in self._bound else None
+        return self._divisions[user][0] if user in self._divisions else None
 
     def caps(self, lane: Lane) -> Capacity | None:
         """What the lane's head may be granted, or None where nothing bounds it."""
@@ -104,9 +106,9 @@ class Quotas:
 
     def quota(self, lane: Lane) -> Capacity | None:
         user = lane.spec.user
-        if user not in self._bound or lane.spec.preemptible:
+        if user not in self._divisions or lane.spec.preemptible:
             return None
-        first, rest = self._bound[user]
+        first, rest = self._divisions[user]
         return self._shares[user].quota_left() if lane is first else rest
 
     def exceeded_by(self, lane: Lane) -> list[str]:
@@ -125,7 +127,7 @@ class Quotas:
 
     def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
         """Also sifts out what quotas hold back, so that a user at their quota costs a walk nothing."""
-        if not self._bound:
+        if not self._divisions:
             return shape_filter
         shapes = self._queue.shapes
         everything = ShapeSet(shapes.under({}))
@@ -133,10 +135,10 @@ class Quotas:
 
         def narrower(group: LaneGroup) -> ShapeSet | None:
             fitting, user = shape_filter(group) if shape_filter else everything, group.spec.user
-            if fitting is None or user not in self._bound or group.spec.preemptible:
+            if fitting is None or user not in self._divisions or group.spec.preemptible:
                 return fitting
             if (user, fitting) not in narrowed:
-                first, rest = self._bound[user]
+                first, rest = self._divisions[user]
                 allowed = shapes.under(rest)
                 if first and not self.exceeded_by(first):
                     allowed[first.slot] = True

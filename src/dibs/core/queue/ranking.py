@@ -79,7 +79,7 @@ class Ranking:
         ]
         groups.sort(key=itemgetter(0))
         for _, tied in groupby(groups, itemgetter(0)):
-            yield from _merged([group.among(fitting) for _, group, fitting in tied], self._standing_and_age)
+            yield from _merged([group.among(fitting) for _, group, fitting in tied], self._usage_and_age)
 
     def _in_level(self, priority: int, shape_filter: ShapeFilter | None, only: str | None) -> Iterator[Lane]:
         level, now, shares = self._queue.levels[priority], self._context.now, self._shares
@@ -89,10 +89,10 @@ class Ranking:
         if not self._policy.fair or (len(level.users) == 1 and len(_groups(level, users)) == 1):
             yield from _merged(_lanes(_groups(level, users), shape_filter), by_age)
             return
-        yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.stalest)
+        yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.by_last_start)
         yield from self._overdue(level, users, shape_filter)
-        standings = sorted([(shares[user].standing(now), user) for user in users])
-        for _, entries in groupby(standings, itemgetter(0)):
+        usages = sorted([(shares[user].weighted_usage(now), user) for user in users])
+        for _, entries in groupby(usages, itemgetter(0)):
             tied = [user for _, user in entries]
             for user in tied:
                 if (lead := self._leads.get((priority, user))) and lead.heap:
@@ -119,10 +119,10 @@ class Ranking:
 
     def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
         """A key for a few lanes, where a walk through all of them would cost too much."""
-        return -lane.spec.priority, self._standing_and_age(lane) if self._policy.fair else lane.age
+        return -lane.spec.priority, self._usage_and_age(lane) if self._policy.fair else lane.age
 
-    def _standing_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        return self._shares[lane.spec.user].standing(self._context.now), lane.age
+    def _usage_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
+        return self._shares[lane.spec.user].weighted_usage(self._context.now), lane.age
 
 
 def _groups(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:

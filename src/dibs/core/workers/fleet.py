@@ -32,7 +32,7 @@ class Fleet:
         self.workers: dict[str, WorkerState] = {}
         self.allocations: dict[str, Allocation] = {}
         """By the name of the worker that each has, or is to have."""
-        self.followers: dict[int, JobRecord] = {}
+        self.per_worker_services: dict[int, JobRecord] = {}
         """The services that gain a task for each worker that joins. Some may have ended."""
         self.stalled: dict[str, tuple[tuple[AttemptKey, str], ...]] = {}
         """By worker, the attempts whose output could not be stored when it last reported, and why not."""
@@ -63,7 +63,7 @@ class Fleet:
         else:
             take(self.total, self._own(worker))
             worker.resize(machine)
-        worker.lend(self.allocations.get(machine.name))
+        worker.set_allocation(self.allocations.get(machine.name))
         give(self.total, self._own(worker))
         self._rearranged()
         self.touch(worker)
@@ -89,8 +89,8 @@ class Fleet:
         self.capacity_version += 1
 
     def review(self, worker: WorkerState) -> None:
-        """Call after anything that may have changed the worker's `trouble`."""
-        usable = worker.trouble is None
+        """Call after anything that may have changed the worker's `unusable_reason`."""
+        usable = worker.unusable_reason is None
         self.usable += usable - worker.usable
         worker.usable = usable
         self.capacity_version += 1
@@ -155,7 +155,7 @@ class Fleet:
             return self.index.workers
         return [self.workers[name]] if name in self.workers else []
 
-    def hosts(self, shape: Shape) -> Iterator[WorkerState]:
+    def eligible_workers(self, shape: Shape) -> Iterator[WorkerState]:
         """The workers that could ever run it, though they may be away now."""
         return (worker for worker in self._named(shape) if worker.fit(shape, worker.total, stretch=False))
 
@@ -173,11 +173,15 @@ class Fleet:
         ]
         if len(found) > 1:
             found.sort(
-                key=lambda worker: (-worker.appeal(shape) if shape.prefer else 0, score(worker), worker.slot)
+                key=lambda worker: (
+                    -worker.preference_score(shape) if shape.prefer else 0,
+                    score(worker),
+                    worker.slot,
+                )
             )
         return found
 
-    def promising(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
+    def earmark_candidates(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
         """Groups of workers on which the shape may fit soonest. Go on only while a group is of no use."""
         if len(self.workers) <= FEW or shape.tied_to:
             yield [worker for worker in self._named(shape) if worker.usable and worker not in taken]

@@ -34,7 +34,7 @@ class WorkerIndex:
         self._load = np.zeros(0)
         self._scores = np.zeros(0)
         self._masks: dict[tuple[object, ...], NDArray[np.bool_]] = {}
-        self._appeals: dict[tuple[str, ...], Column] = {}
+        self._preference_cache: dict[tuple[str, ...], Column] = {}
 
     def add(self, worker: WorkerState) -> None:
         worker.slot = len(self.workers)
@@ -50,7 +50,7 @@ class WorkerIndex:
     def forget_matches(self) -> None:
         """Drops what is cached about labels and users. Call it when a worker joins or is removed."""
         self._masks.clear()
-        self._appeals.clear()
+        self._preference_cache.clear()
 
     def most_free(self) -> Capacity:
         """Gives, for each resource, the most that any one worker has free."""
@@ -62,7 +62,7 @@ class WorkerIndex:
         self._refresh()
         slots = np.flatnonzero(self._covering(self._free, shape))
         if shape.prefer:
-            for slot in slots[np.lexsort((self._scores[slots], -self._appeal(shape)[slots]))]:
+            for slot in slots[np.lexsort((self._scores[slots], -self._preference_scores(shape)[slots]))]:
                 yield self.workers[slot]
         elif len(slots):
             # The best worker usually serves, so the others are sorted only if they are asked for.
@@ -82,14 +82,14 @@ class WorkerIndex:
             if self.workers[slot] not in taken:
                 yield self.workers[slot]
 
-    def _appeal(self, shape: Shape) -> Column:
-        if shape.prefer not in self._appeals:
-            if len(self._appeals) > _MOST_CACHED:
-                self._appeals.clear()
-            self._appeals[shape.prefer] = np.array(
-                [worker.appeal(shape) for worker in self.workers], np.int64
+    def _preference_scores(self, shape: Shape) -> Column:
+        if shape.prefer not in self._preference_cache:
+            if len(self._preference_cache) > _MOST_CACHED:
+                self._preference_cache.clear()
+            self._preference_cache[shape.prefer] = np.array(
+                [worker.preference_score(shape) for worker in self.workers], np.int64
             )
-        return self._appeals[shape.prefer]
+        return self._preference_cache[shape.prefer]
 
     def _matching(self, shape: Shape) -> NDArray[np.bool_]:
         key = (shape.require, shape.avoid, shape.user, shape.kind)
@@ -119,7 +119,7 @@ class WorkerIndex:
         for worker in self.stale:
             attainable, last_end = dict(worker.total), 0
             for run in worker.runs.values():
-                if run.lasting and not run.task_range.spec.preemptible:
+                if run.never_ends and not run.task_range.spec.preemptible:
                     take(attainable, run.grant)
                 elif run.ends_at > last_end:
                     last_end = run.ends_at

@@ -46,18 +46,18 @@ class Membership:
     def watch(self, job: JobRecord) -> None:
         if job.task_ranges and job.task_ranges[0].spec.each_worker:
             self._spread[job.id] = None
-            self._fleet.followers = {one.id: one for one in self._spread_jobs() if _lasts(one)}
+            self._fleet.per_worker_services = {one.id: one for one in self._spread_jobs() if _is_service(one)}
 
     def spread(self, job: JobRecord) -> None:
         """Ties a new job's one task to a worker, and adds another for each other worker that could run it."""
         task_range = job.task_ranges[0]
-        spec, hosts = (
+        spec, candidates = (
             task_range.spec,
-            [host for host in self._fleet.hosts(task_range.spec.shape) if not host.lost],
+            [worker for worker in self._fleet.eligible_workers(task_range.spec.shape) if not worker.lost],
         )
-        for worker in hosts[:1]:
+        for worker in candidates[:1]:
             self._tasks.amend(task_range, _tied(spec, worker.name))
-        for worker in hosts[1:]:
+        for worker in candidates[1:]:
             self._tasks.extend(job, task_range, _tied(spec, worker.name))
 
     def _spread_jobs(self) -> list[JobRecord]:
@@ -66,26 +66,28 @@ class Membership:
 
     def join(self, event: Joined) -> None:
         known = self._fleet.workers.get(event.machine.name)
-        before, was_lost = known and _fitness(known), known is not None and known.lost
-        strangers = [job for job in self._spread_jobs() if was_lost or not (known and _suits(job, known))]
+        before, was_lost = known and _capabilities(known), known is not None and known.lost
+        newly_eligible = [
+            job for job in self._spread_jobs() if was_lost or not (known and _suits(job, known))
+        ]
         self._reports.joined(event.machine, event.report)
         worker = self._fleet.workers[event.machine.name]
-        if known and _fitness(known) != before:
-            known.lend(None)
+        if known and _capabilities(known) != before:
+            known.set_allocation(None)
             self._bookings.refit(known)
-            known.lend(self._fleet.allocations.get(known.name))
+            known.set_allocation(self._fleet.allocations.get(known.name))
         if was_lost:
             self._lost.pop(worker, None)
-            self._bookings.reassure(worker)
+            self._bookings.notify_worker_back(worker)
         if worker.allocation and worker.allocation.returning:
             self.drain(worker, True)
         for lost in self._lost:
-            self._bookings.rescue(lost)
-        for job in strangers:
+            self._bookings.move_off_lost_worker(lost)
+        for job in newly_eligible:
             if job.task_ranges and _suits(job, worker):
-                self._follow(job, worker)
+                self._add_task_for(job, worker)
 
-    def _follow(self, job: JobRecord, worker: WorkerState) -> None:
+    def _add_task_for(self, job: JobRecord, worker: WorkerState) -> None:
         """A service gains a task for a worker that joins. Another job only if it has had no worker yet."""
         tied = {task_range.spec.shape.worker: task_range for task_range in job.task_ranges}
         wanted = [task_range for task_range in job.task_ranges if not self._cancelling(task_range)]
@@ -104,13 +106,13 @@ class Membership:
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
         worker.machine = self._context.changes.machines[worker.name] = replace(worker.machine, lost=True)
         self._lost[worker] = None
-        self._bookings.rescue(worker)
+        self._bookings.move_off_lost_worker(worker)
 
     def remove(self, worker: WorkerState) -> None:
         self._empty(worker, f"its worker, {worker.name}, was removed", charged=False)
         if allocation := worker.allocation:
             self.allocate(worker.name, replace(allocation, returning=True))
-            worker.lend(None)
+            worker.set_allocation(None)
         self._bookings.clear(worker)
         for job, task_range in self._tied_to(worker):
             if len(job.task_ranges) == 1:  # The service waits for the next worker.
@@ -147,7 +149,7 @@ class Membership:
             return
         self._fleet.allocations[name] = allocation
         if worker := self._fleet.workers.get(name):
-            worker.lend(allocation)
+            worker.set_allocation(allocation)
             self.drain(worker, worker.machine.drained or allocation.returning)
 
     def drain(self, worker: WorkerState, drained: bool) -> None:
@@ -161,11 +163,11 @@ def _tied(spec: SchedulingSpec, worker: str | None) -> SchedulingSpec:
     return replace(spec, shape=replace(spec.shape, worker=worker))
 
 
-def _lasts(job: JobRecord) -> bool:
+def _is_service(job: JobRecord) -> bool:
     return any(task_range.spec.service for task_range in job.task_ranges)
 
 
-def _fitness(worker: WorkerState) -> tuple[object, ...]:
+def _capabilities(worker: WorkerState) -> tuple[object, ...]:
     return worker.total, worker.labels, worker.machine.kinds
 
 

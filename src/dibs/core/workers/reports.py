@@ -46,7 +46,7 @@ class Reports:
         self._shares = shares
         self._prefetch = windows
         self._tasks = tasks
-        self._resting: dict[WorkerState, int] = {}
+        self._back_off_until: dict[WorkerState, int] = {}
 
     def joined(self, machine: WorkerInfo, report: Report) -> None:
         known = self._fleet.workers.get(machine.name)
@@ -56,7 +56,7 @@ class Reports:
         self._context.changes.machines[machine.name] = machine
         self._shares.site_resized()
         worker.online, worker.lost, worker.status, worker.unknown_attempts = True, False, Status(), set()
-        worker.holds.update(dict.fromkeys((mark, 0) for mark in report.holds))
+        worker.cached_inputs.update(dict.fromkeys((mark, 0) for mark in report.holds))
         self.reported(worker, report)
         staged = {*report.preparing, *report.prepared}
         for key in sorted(staged - worker.staged.keys()):
@@ -82,7 +82,7 @@ class Reports:
             elif remembers:
                 self._runs.withdraw(run)
             else:
-                self.lose(run, f"{worker.name} restarted and kept no trace of it")
+                self.lose(run, f"{worker.name} restarted and has no record of the attempt")
         self._fleet.review(worker)
 
     def lose(self, run: ActiveAttempt, detail: str, charged: bool = True) -> None:
@@ -131,9 +131,9 @@ class Reports:
                 self._unfit(worker, run, unfit)
         if report.refused:
             worker.refusals += 1
-            worker.resting, self._resting[worker] = True, now + back_off_ms(worker.refusals)
+            worker.backing_off, self._back_off_until[worker] = True, now + back_off_ms(worker.refusals)
         elif report.results and worker.refusals:
-            worker.refusals, worker.resting = 0, False
+            worker.refusals, worker.backing_off = 0, False
         if report.status is not None:
             worker.status = report.status
             self._fleet.stalled[worker.name] = report.status.stalled
@@ -165,7 +165,7 @@ class Reports:
         def has_others(spec: SchedulingSpec) -> bool:
             others = (
                 other
-                for other in self._fleet.hosts(replace(avoiding(spec).shape, staged_on=None))
+                for other in self._fleet.eligible_workers(replace(avoiding(spec).shape, staged_on=None))
                 if not other.lost
             )
             return spec.claim is None and len(list(islice(others, spec.nodes))) == spec.nodes
@@ -191,19 +191,21 @@ class Reports:
 
     @property
     def next_due(self) -> int:
-        return min(self._resting.values(), default=NEVER)
+        return min(self._back_off_until.values(), default=NEVER)
 
-    def end_rests(self) -> None:
-        for worker in [worker for worker, until in self._resting.items() if until <= self._context.now]:
-            del self._resting[worker]
-            worker.resting = False
+    def end_back_offs(self) -> None:
+        for worker in [
+            worker for worker, until in self._back_off_until.items() if until <= self._context.now
+        ]:
+            del self._back_off_until[worker]
+            worker.backing_off = False
             if self._fleet.workers.get(worker.name) is worker:
                 self._fleet.review(worker)
 
 
 def _remember(worker: WorkerState, marks: list[tuple[int, int]]) -> None:
     for mark in marks:
-        worker.holds.pop(mark, None)
-        worker.holds[mark] = None
-    while len(worker.holds) > _MOST_MARKS:
-        del worker.holds[next(iter(worker.holds))]
+        worker.cached_inputs.pop(mark, None)
+        worker.cached_inputs[mark] = None
+    while len(worker.cached_inputs) > _MOST_MARKS:
+        del worker.cached_inputs[next(iter(worker.cached_inputs))]

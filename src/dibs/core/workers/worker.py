@@ -47,7 +47,7 @@ class ActiveAttempt:
         return end if attempt.stop_at is None else min(end, attempt.stop_at + spec.grace_ms)
 
     @property
-    def lasting(self) -> bool:
+    def never_ends(self) -> bool:
         """A service that is never expected to end, so nothing may wait on its room."""
         return self.ends_at == NEVER and self.task_range.spec.service
 
@@ -80,7 +80,7 @@ class WorkerState:
         self.recalled = False
         self.staged: dict[AttemptKey, ActiveAttempt] = {}
         """The part of its window that is preparing, or has prepared."""
-        self.holds: dict[tuple[int, int], None] = {}
+        self.cached_inputs: dict[tuple[int, int], None] = {}
         """Marks of inputs that it is thought to have, each with the position of the task that made it."""
         self.calendar = Calendar()
         self.claim_attempts: dict[AttemptKey, ActiveAttempt] = {}
@@ -93,7 +93,7 @@ class WorkerState:
         self.lost = machine.lost
         self.refusals = 0
         """How many tasks in a row it has turned away. It is given none while it is `resting` after one."""
-        self.resting = False
+        self.backing_off = False
         self.usable = False
         self.used_at = 0
         """Orders the workers by when each last started something."""
@@ -104,7 +104,7 @@ class WorkerState:
         self._closing: Claim | None = None
         self.resize(machine)
 
-    def lend(self, allocation: Allocation | None) -> None:
+    def set_allocation(self, allocation: Allocation | None) -> None:
         """Puts the allocation's end on its calendar. While that is unknown, no time is free."""
         if self._closing:
             self.calendar.drop(self._closing)
@@ -162,11 +162,11 @@ class WorkerState:
         if not self.online:
             return "it is lost" if self.lost else "it is offline"
         if self.unknown_attempts:
-            return "it is ending processes that the record does not know"
-        return "it turned a task away for lack of room" if self.resting else self.status.paused
+            return "it is ending processes that are not in the database"
+        return "it turned a task away for lack of capacity" if self.backing_off else self.status.paused
 
     @property
-    def trouble(self) -> str | None:
+    def unusable_reason(self) -> str | None:
         """Why it can be given no new work."""
         if self.allocation and self.allocation.returning:
             return self.fault or "it is being given back"
@@ -184,7 +184,7 @@ class WorkerState:
             return False
         return self.machine.users is None or shape.user is None or shape.user in self.machine.users
 
-    def appeal(self, shape: Shape) -> int:
+    def preference_score(self, shape: Shape) -> int:
         return sum(condition(text).holds(self.labels) for text in shape.prefer)
 
     @property
@@ -228,7 +228,7 @@ class WorkerState:
 
     def _whole_devices(self, shape: Shape, most: int, capacity: Capacity) -> Capacity | None:
         idle = [device for device in self._devices(shape) if capacity[device.resource] >= device.units]
-        idle.sort(key=self._reluctance)
+        idle.sort(key=self._device_rank)
         idle = idle[: max(0, min(most, capacity.get(GPU, 0))) // WHOLE]
         if len(idle) * WHOLE < shape.gpu:
             return None
@@ -249,6 +249,6 @@ class WorkerState:
                     best = rank, {GPU: share, device.resource: units}
         return best[1] if best else None
 
-    def _reluctance(self, device: Device) -> tuple[bool, float]:
+    def _device_rank(self, device: Device) -> tuple[bool, float]:
         # For an earmark the room lies in the future; the device nearest to free now is ready soonest.
         return device.id in self.status.foreign_devices, 1 - self.free[device.resource] / device.units
