@@ -1,7 +1,8 @@
-"""Carries the live records across a step of the wall clock. To dibs, a suspended machine makes such a step.
+"""Adjusts the live records when the wall clock jumps. To dibs, a suspended machine makes such a jump.
 
-Times in the record are on the wall clock. Those that stand for a length of time, such as when a run began or
-when a lease expires, move with the step. Those that people have named, as for bookings and cron, stay.
+Stored times are on the wall clock. Those that stand for a duration move with the jump, and those that a user
+has named stay. For example, after a jump of one hour, a lease that had 5 minutes left still has 5 minutes,
+and a booking for 14:00 is still for 14:00. Cron schedules stay too.
 """
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from dibs.model.text.units import MINUTE
 
 
 def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
-    """Changes the snapshot, and gives what is to be stored. `now` is the time after the step."""
+    """Changes the snapshot, and returns what must be stored. `now` is the time after the jump."""
     changes = Changes()
 
     def moved(moment: int | None) -> int | None:
@@ -25,7 +26,7 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
             bookings.setdefault(claim.worker, []).append(claim)
 
     def meets_a_booking(worker: str | None, end: int) -> bool:
-        """What was to end in time for a booking may no longer, and must then make way for it."""
+        """Whether the jump moves this end past the start of a booking, which must then go first."""
         return any(end <= booking.start < end + step_ms for booking in bookings.get(worker, ()))
 
     running = {}

@@ -1,4 +1,4 @@
-"""What the scheduler can be told, and what it asks for in return."""
+"""Defines the events that the scheduler accepts, and the effects that it returns."""
 
 from collections.abc import Mapping, Sequence
 
@@ -29,16 +29,16 @@ class Target(Struct, frozen=True):
 
 
 class UpstreamOutcome(Struct, frozen=True):
-    """What is over of a job that others depend on. The core forgets what ends, so it has to be told."""
+    """The ended part of a job that others depend on. The core forgets ended tasks, so events carry this."""
 
     succeeded: bool | None = None
-    """None while the job as a whole has not ended."""
+    """Whether the job succeeded, or None while the job as a whole has not ended."""
     task_ranges: Sequence[tuple[int, int, bool]] = ()
-    """First, end and success of its ended tasks. Only `after_each` needs these."""
+    """The first position, end and success of each ended task range. Only `after_each` needs these."""
 
 
 class Submit(Struct):
-    """New jobs, taken all or none. Each comes after those it depends on."""
+    """Submits new jobs, which are accepted all or none. Each is listed after the jobs that it depends on."""
 
     jobs: list[JobRecord]
     endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
@@ -47,11 +47,11 @@ class Submit(Struct):
     places: Mapping[int, str] = field(default_factory=dict)
     """What to call each job in a refusal."""
     preset: frozenset[int] = frozenset()
-    """Jobs whose priority is their kind's, which anyone may have."""
+    """The jobs whose priority comes from their kind. Any user may have such a priority."""
 
 
 class Revive(Struct):
-    """Ended tasks that are to run again, with the terms that they shall have."""
+    """Runs ended tasks again, with the scheduling specs that their ranges carry."""
 
     job: JobRecord
     task_ranges: list[TaskRange]
@@ -61,7 +61,7 @@ class Revive(Struct):
 class Cancel(Struct):
     targets: Sequence[Target]
     cause: str | None = None
-    """Why, if nobody asked for these very jobs to be cancelled."""
+    """Why the jobs are cancelled, if no user asked for these very jobs to be."""
 
 
 class Hold(Struct):
@@ -95,15 +95,15 @@ class Renew(Struct):
 
 
 class Book(Struct):
-    """Makes a plan of the planner's real. A booking with a known id replaces the one that had it."""
+    """Enters the bookings that a `Planner` found. A booking with a known id replaces the one that had it."""
 
     bookings: list[Claim]
     displaced: Sequence[int] = ()
     """The jobs and claims that must make way."""
     replaced: Sequence[int] = ()
-    """Claims whose room passes to these, with no moment in which it is free."""
+    """The claims whose capacity passes to these bookings, with no moment in which it is free."""
     note: str | None = None
-    """What their owner is to be told."""
+    """A notice for the owner of the bookings."""
 
 
 class EndClaims(Struct):
@@ -111,7 +111,7 @@ class EndClaims(Struct):
 
     claims: Sequence[int]
     note: str | None = None
-    """Why, if that is not their owner's doing. They then end as displaced."""
+    """Why the claims end, if their owner did not ask for it. They then end as displaced."""
 
 
 class SetQuota(Struct):
@@ -121,7 +121,7 @@ class SetQuota(Struct):
 
 
 class Joined(Struct):
-    """A worker opened a session. The report has everything that it holds."""
+    """A worker opened a session. The report lists everything that the worker holds."""
 
     machine: WorkerInfo
     report: Report
@@ -133,15 +133,15 @@ class Reported(Struct):
 
 
 class Left(Struct):
-    """A worker's session ended. Its attempts may well go on."""
+    """A worker's session ended. The worker's attempts may well still be running."""
 
     worker: str
     stopping: bool = False
-    """It said so, and has given up whatever it had prepared."""
+    """Whether the worker announced that it is stopping, and so has dropped what it had prepared."""
 
 
 class Lost(Struct):
-    """A worker has been silent past the timeout, or may speak no more."""
+    """A worker has been silent past the timeout, or has lost its permission to connect."""
 
     worker: str
 
@@ -156,7 +156,7 @@ class Remove(Struct):
 
 
 class Allocated(Struct):
-    """An allocation is new or has changed. With None it has ended, and its worker has been removed."""
+    """An allocation is new or has changed. None means that it has ended and its worker has been removed."""
 
     name: str
     allocation: Allocation | None
@@ -180,14 +180,14 @@ class KeepAlive(Struct):
 
 
 class Found(Struct):
-    """A task's identity, and the earlier success that has it too, if there is one."""
+    """A task's identity, and an earlier success with the same identity, if there is one."""
 
     job: int
     position: int
     identity: str
     earlier: tuple[TaskKey, Outcome] | None = None
     trouble: str | None = None
-    """Why its inputs cannot be known. It then fails."""
+    """Why the task's inputs cannot be determined. The task then fails."""
 
 
 class Identified(Struct):
@@ -195,25 +195,25 @@ class Identified(Struct):
 
 
 class Selected(Struct):
-    """What the site's selector makes of some workers for a shape: a score, or None where it refuses."""
+    """The selector's answer for a shape: a score for each worker, or None for a worker that it refuses."""
 
     shape: Shape
     scores: Mapping[str, float | None]
     for_ms: int | None = None
-    """The selector has failed, and is to be asked again after this long."""
+    """Set if the selector has failed: the scores hold for this long, and then it is asked again."""
     membership_version: int | None = None
     """The version that the question had, so that a worker which joined meanwhile is still asked about."""
 
 
 class Tick(Struct):
-    """Only time has passed."""
+    """Time has passed, and nothing else has happened."""
 
     stalled_ms: int = 0
-    """For how much of it the server could hear no renewal."""
+    """For how much of that time the server could receive no renewal or keepalive."""
     outage: bool = False
-    """That was long enough for clients to have given up, so they are given time to come back."""
+    """Whether the stall was so long that clients may have given up. They then get time to come back."""
     frozen_ms: int = 0
-    """For how much of it the server could start nothing, which no queue timeout counts."""
+    """For how much of that time the server could start nothing. Queue timeouts do not count this."""
 
 
 Event = (
@@ -245,6 +245,8 @@ Event = (
 
 
 class Dispatch(Struct):
+    """An order to a worker to start, prefetch or prepare an attempt."""
+
     attempt: Attempt
     spec: SchedulingSpec
     window_ms: int | None = None
@@ -259,7 +261,7 @@ Order = Dispatch | StopAttempt | Limit | Recall | Discard
 
 
 class Effects(Struct):
-    """Store the changes, and only then send each order to the worker named beside it."""
+    """The result of an event. Store the changes, and only then send each order to its worker."""
 
     changes: Changes = field(default_factory=Changes)
     orders: list[tuple[str, Order]] = field(default_factory=list)

@@ -1,4 +1,7 @@
-"""What must be true of the core between events. Slow: for tests and simulations."""
+"""Checks what must be true of the core between events.
+
+The checks are slow: use them in tests and simulations.
+"""
 
 from collections import Counter
 from itertools import pairwise
@@ -24,7 +27,7 @@ def _check_capacity(core: Scheduler) -> None:
             assert run.task_range.state is State.RUNNING and (
                 run.is_claim or core.runs.by_range[run.task_range] is run
             )
-        assert free == worker.free, f"{worker.name} has lost count of its room"
+        assert free == worker.free, f"{worker.name} has lost count of its capacity"
         assert min(free.values()) >= 0, f"{worker.name} is overcommitted: {free}"
         assert all(run.task_range.state is State.QUEUED for run in worker.window.values())
         for run in worker.staged.values():

@@ -132,7 +132,7 @@ class Scheduler:
         self._drop_stale_earmarks()
 
     def _drop_stale_earmarks(self) -> None:
-        """No earmark may outlive its lane."""
+        """Decides again if a lane with an earmark has emptied, since no earmark may outlive its lane."""
         if any(not earmark.lane.heap for held in self.earmarks.values() for earmark in held):
             self._placement.decide()
 
@@ -142,7 +142,7 @@ class Scheduler:
             self._claim_tasks.fill(may_yield)
 
     def next_tick(self) -> int | None:
-        """When a Tick is next needed, if no other event comes first."""
+        """Returns when a `Tick` is next needed if no other event comes first, or None."""
         due = min(
             self.tasks.next_timer or NEVER,
             self.claims.next_due,
@@ -159,7 +159,7 @@ class Scheduler:
         return shift_times(snapshot, step_ms, now)
 
     def inherit_timeouts(self, old: "Scheduler", step_ms: int) -> None:
-        """After a reload that only a step of the clock called for, timeouts need not start again in full."""
+        """Takes over the timeouts of `old` after a reload for a clock jump, so that they do not restart."""
         for lease in self.claims.live.values():
             if lease.kind is Kind.LEASE and lease.id in old.claims.live:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms

@@ -1,4 +1,10 @@
-"""Decides what becomes of allocations, from what the core holds and what providers say."""
+"""Decides when to give allocations back, from the scheduler's state and the providers' listings.
+
+An allocation is given back when its worker has been idle for the provider's `give_back_after_ms`, is lost, or
+does not join in time. One that is still pending is given back when no queued work needs it. If work waits for
+a provider that is at `max_allocations`, an idle or outgrown allocation is given back at once, so that a more
+useful one can replace it.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,11 +19,11 @@ from dibs.model.text.units import MINUTE, SECOND, format_duration
 
 _JOIN_MS = 15 * MINUTE
 _DRIFT_MS = 5 * SECOND
-"""Providers tell the time in whole seconds, and take a while over it."""
+"""A smaller change of an allocation's end is ignored: providers answer slowly, and in whole seconds."""
 
 
 def busy(worker: WorkerState) -> bool:
-    """A service that follows every worker is no reason to keep one."""
+    """Whether a worker has work. A service that runs on every worker is no reason to keep one."""
     runs = [
         run
         for run in worker.runs.values()
@@ -28,7 +34,7 @@ def busy(worker: WorkerState) -> bool:
 
 
 def updated_allocation(allocation: Allocation, listed: Listed, asked_at: int) -> Allocation:
-    """With what its provider said, having been asked at that time."""
+    """Returns the allocation, updated from a listing that its provider was asked for at `asked_at`."""
     allocation = replace(allocation, id=listed.id, waits_for=listed.waits_for)
     if listed.left_ms is None:
         return allocation
@@ -39,24 +45,27 @@ def updated_allocation(allocation: Allocation, listed: Listed, asked_at: int) ->
 
 
 def unknown_allocations(core: Scheduler, listing: Sequence[Listed]) -> list[Listed]:
-    """Those that the record has forgotten, or knows under another id, as when a request was repeated."""
+    """Returns the listed allocations that are not in the database, or are there under another id.
+
+    A request that was repeated leaves such an allocation.
+    """
     known = core.fleet.allocations
     return [one for one in listing if one.name not in known or known[one.name].id != one.id]
 
 
 class AllocationReview:
-    """Tells which allocations of one type are to be given back. A restart begins their idle times anew."""
+    """Finds the allocations of one provider type to give back. A restart resets their idle times."""
 
     def __init__(self, kind: str) -> None:
         self._type = kind
         self._idle: dict[str, tuple[int, int]] = {}
-        """For each idle worker, its `used_at`, and since when it has had that."""
+        """Maps each idle worker to its `used_at`, and the time since which that has not changed."""
 
     def changes(self, core: Scheduler, sizing: Sizing, now: int) -> Iterator[Allocation]:
-        """The allocations that have changed. Apply them before the core hears anything else."""
+        """Yields the allocations that have changed. Apply them before any other event."""
         allocations = [one for one in core.fleet.allocations.values() if one.type == self._type]
         self._idle = {name: idle for name, idle in self._idle.items() if name in core.fleet.allocations}
-        # A provider that is full makes way one allocation at a time.
+        # A provider that is at its limit gives back one allocation at a time.
         making_way = {one.provider for one in allocations if one.returning}
         for old in (one for one in allocations if not one.returning):
             new, worker = old, core.fleet.workers.get(old.name)

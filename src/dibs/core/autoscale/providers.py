@@ -1,4 +1,8 @@
-"""What the site's providers could run, and how each is faring."""
+"""Works out which tasks the site's providers could run, and backs off from providers that fail.
+
+Each provider is modelled as one worker of the largest size that it offers. Nothing is borrowed for a lease,
+for `--each-worker`, or for a task that is tied to a worker, a GPU or a claim.
+"""
 
 from collections.abc import Iterator
 
@@ -23,13 +27,15 @@ _ALLOCATIONS_SHOWN = 3
 
 
 class ProviderBackOff(Struct, frozen=True):
+    """A provider's last failure, and when the provider may be asked again."""
+
     cause: str
     failures: int
     retry_at: int
 
 
 class Providers(dict[str, Provider]):
-    """By name, in the order in which they are tried."""
+    """The site's providers by name, in the order in which they are tried."""
 
     def __init__(self, policy: Policy, fleet: Fleet) -> None:
         super().__init__((provider.name, provider) for provider in policy.providers)
@@ -38,14 +44,14 @@ class Providers(dict[str, Provider]):
         self._largest = Fleet(policy)
         self.largest = {name: self._largest.join(_machine(one)) for name, one in self.items()}
         self.back_offs: dict[str, ProviderBackOff] = {}
-        """Not stored, so a restart tries again at once."""
+        """The providers that have failed. This is not stored, so a restart tries them again at once."""
 
     def worker(self, allocation: Allocation) -> WorkerState:
-        """The one that the allocation is expected to bring."""
+        """Returns the worker that an allocation is expected to bring."""
         return WorkerState(_machine(self[allocation.provider], allocation.portion), self._granted)
 
     def capacity(self, worker: WorkerState) -> Capacity:
-        """What a new worker would have left, once the services that follow every worker had started."""
+        """Returns what a new worker would have free once the services for every worker had started."""
         capacity = dict(worker.total)
         for job in self._fleet.per_worker_services.values():
             if job.task_ranges:
@@ -58,15 +64,19 @@ class Providers(dict[str, Provider]):
         return [one for one in self._fleet.allocations.values() if one.provider == provider.name]
 
     def awaited(self, allocation: Allocation) -> bool:
-        """Whether its worker has yet to be able to take work."""
+        """Whether the allocation's worker is still expected, and cannot take work yet."""
         ready = allocation.name in self._fleet.workers and allocation.ends_at is not None
         return allocation.provider in self and not (ready or allocation.returning)
 
     def able(self, spec: SchedulingSpec) -> list[Provider]:
+        """Returns the providers whose allocations are large enough and last long enough for a task."""
         return [provider for provider in self._holding(spec) if length_ms(spec) <= provider.usable_ms]
 
     def _holding(self, spec: SchedulingSpec) -> Iterator[Provider]:
-        """A provider's machines are taken to be alike, so what one has declined the next would too."""
+        """Yields the providers whose workers are large enough for a task, however long it runs.
+
+        A provider's machines are assumed to be alike, so if one has declined the task, the next would too.
+        """
         if self and _may_borrow(spec):
             declined, shape = {name.rpartition("-")[0] for name in spec.shape.avoid}, untied(spec.shape)
             for name, worker in self.largest.items():
@@ -74,21 +84,24 @@ class Providers(dict[str, Provider]):
                     yield self[name]
 
     def can_supply(self, spec: SchedulingSpec) -> bool:
-        """Whether borrowing could make up the workers that it needs."""
+        """Whether borrowing could provide all the workers that a task needs."""
         if not (most := sum(provider.max_allocations for provider in self.able(spec))):
             return False
         own = (worker for worker in self._fleet.eligible_workers(spec.shape) if not worker.allocation)
         return most >= spec.nodes or most + sum(1 for _ in own) >= spec.nodes
 
     def unknown(self, conditions: tuple[str, ...]) -> tuple[str, ...]:
-        """Those on labels that no provider's workers have."""
+        """Returns the conditions on labels that no provider's workers have."""
         keys = {key for provider in self.values() for key, _ in provider.labels}
         return tuple(text for text in conditions if condition(text).key not in keys)
 
     def why_unschedulable(
         self, spec: SchedulingSpec, found: tuple[str, str] | None, now: int
     ) -> tuple[str, str] | None:
-        """For what they do not `suffice` for: adds their part to what was `found` of the present workers."""
+        """Returns the cause and a hint for a task that the providers cannot supply workers for.
+
+        `found` is the cause and hint for the present workers, if any. This adds why borrowing does not help.
+        """
         if not found and self._fleet.allocations and not spec.lease:
             candidates = self._fleet.eligible_workers(replace(spec.shape, user=None))
             if not any(
@@ -118,7 +131,7 @@ class Providers(dict[str, Provider]):
         return f"{found[0]}; nor can one be borrowed: {cause}", hint
 
     def fail(self, provider: Provider, cause: str, now: int) -> None:
-        """What goes wrong during one back-off counts once."""
+        """Starts or lengthens a provider's back-off. All failures during one back-off count as one."""
         last = self.back_offs.get(provider.name, ProviderBackOff("", 0, 0))
         if now < last.retry_at:
             self.back_offs[provider.name] = replace(last, cause=cause)
@@ -143,7 +156,7 @@ class Providers(dict[str, Provider]):
         return provider.name in self.back_offs and now < self.back_offs[provider.name].retry_at
 
     def explain_borrowing(self, spec: SchedulingSpec, now: int) -> Iterator[tuple[str, str]]:
-        """Where borrowing for a queued task stands, briefly and in sentences."""
+        """Yields a short reason and a sentence for each fact about borrowing a worker for a queued task."""
         for provider in self.able(spec):
             name, allocations = provider.name, self.allocations(provider)
             expected = [(one, self.worker(one)) for one in allocations if self.awaited(one)]
@@ -171,7 +184,7 @@ class Providers(dict[str, Provider]):
 
 
 def length_ms(spec: SchedulingSpec) -> int:
-    """How long an allocation must last to be worth borrowing for it."""
+    """Returns how long an allocation must last to be worth borrowing for a task."""
     return needed_ms(spec) if spec.limit_ms is None else spec.claim_ms
 
 

@@ -1,7 +1,8 @@
-"""Works out what to borrow. It changes nothing.
+"""Works out which allocations to ask providers for. Sizing changes nothing in the scheduler.
 
-Queued tasks are packed, in their order, into the allocations that are awaited and then into new ones of the
-largest size. Each new one is then cut down to what it was given.
+Queued tasks are packed, in queue order, into the allocations that are awaited, and then into new ones of the
+largest size. Each new allocation is then cut down to what was packed into it. For example, ten 1-CPU tasks
+and a provider of 8-CPU workers give one allocation of 8 CPUs and one of 2.
 """
 
 from itertools import chain, islice
@@ -23,17 +24,19 @@ _MOST_LANES, _MOST_RANGES = 500, 10_000
 
 
 class Sizing(Struct):
+    """The allocations to ask for, and what queued work needs of the providers."""
+
     wanted: list[tuple[Provider, Portion]] = field(default_factory=list)
     needed: set[str] = field(default_factory=set)
-    """Allocations that queued work counts on: those awaited, and those that hold room for a rank."""
+    """The allocations that queued work counts on: awaited ones, and those with capacity for a rank."""
     short: set[str] = field(default_factory=set)
-    """Providers that work waits for, even if they are full or backing off."""
+    """The providers that work waits for, even if they are at their limit or backing off."""
     full: dict[str, str | None] = field(default_factory=dict)
-    """Providers that work waits for because of their cap, each with any allocation that it has outgrown."""
+    """The providers that work waits for because of `max_allocations`, each with any outgrown allocation."""
 
 
 class _Vacancy:
-    """A worker that is, or might be, and what is left of it."""
+    """A present or planned worker, and the capacity that packing has left on it."""
 
     def __init__(
         self, worker: WorkerState, capacity: Capacity, provider: Provider | None, name: str | None
@@ -44,7 +47,7 @@ class _Vacancy:
         self.name = name
         self.first: Lane | None = None
         self.unmeasured_cpu = 0
-        """Of tasks that ask for no memory. They get it in the proportion that the largest allocation has."""
+        """The CPU of tasks that ask for no memory. They get the largest allocation's memory per CPU."""
 
     def portion(self) -> Portion:
         total, capacity = self.worker.total, self.capacity
@@ -65,6 +68,8 @@ def size(core: Scheduler, now: int) -> Sizing:
 
 
 class _Packing:
+    """Packs lanes into present, awaited and new allocations."""
+
     def __init__(self, core: Scheduler, now: int) -> None:
         self._core = core
         self._now = now
@@ -124,7 +129,7 @@ class _Packing:
                 count -= self._fill(self._open(provider), lane, count)
 
     def _add_ranks(self, lane: Lane, able: list[Provider]) -> bool:
-        """All of one job's ranks, or none."""
+        """Packs all the ranks of one job, or none. Returns whether they were packed."""
         spec, shape = lane.spec, untied(lane.spec.shape)
         if exceeded(self._caps(spec), times(shape.least, spec.nodes)):
             return False
@@ -197,7 +202,7 @@ class _Packing:
         return count
 
     def _outgrown(self, provider: Provider, lane: Lane, count: int) -> str | None:
-        """An allocation that holds at most half of what a new one in its place would."""
+        """Finds an allocation that holds at most half of the tasks that a new one in its place would."""
         shape, largest = untied(lane.spec.shape), self._providers.largest[provider.name]
         could = _pack(
             largest, shape, within(self._new_worker_capacity[provider.name], self._caps(lane.spec)), count
@@ -213,7 +218,7 @@ class _Packing:
 
 
 def _pack(worker: WorkerState, shape: Shape, capacity: Capacity, most: int) -> tuple[int, Capacity]:
-    """How many tasks the room holds, and what they take of it."""
+    """Returns how many tasks fit in the capacity, and what they take of it."""
     count, left = 0, dict(capacity)
     while count < most and (grant := worker.fit(shape, left)):
         alike = min(most - count, *(left[name] // amount for name, amount in grant)) if shape.fixed else 1

@@ -1,4 +1,9 @@
-"""Changes the calendar: makes plans real, displaces, and moves bookings that their workers cannot keep."""
+"""Changes the calendar: enters planned bookings, displaces what is in their way, and moves bookings.
+
+A booking whose worker is lost, removed or has shrunk is moved to another worker for the same period. If no
+worker has capacity, the booking waits for a lost worker, and otherwise ends as displaced. Its owner is
+notified either way. `planner.py` finds the places.
+"""
 
 from collections.abc import Callable
 
@@ -17,6 +22,8 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Bookings:
+    """Applies `Book` events, and repairs the calendar when workers change."""
+
     def __init__(
         self, context: EventContext, fleet: Fleet, claims: Claims, planner: Callable[[int], Planner]
     ) -> None:
@@ -76,7 +83,7 @@ class Bookings:
         self._claims.touch(claim)
 
     def refit(self, worker: WorkerState) -> None:
-        """For a worker whose size or labels changed. A booking that fits no more is moved, or else ended."""
+        """Moves or ends each booking that has stopped fitting a worker whose size or labels changed."""
         whole = worker.whole
         for parent_claim in [run for run in worker.runs.values() if run.is_claim]:
             if (claim := self._claims.live[parent_claim.task_range.job]).kind is Kind.DOWNTIME:
@@ -88,7 +95,7 @@ class Bookings:
             downtime.grant = whole
             self._claims.schedule(downtime)
             self._claims.touch(downtime)
-        # Free disk space differs at nearly every start, and mostly everything still fits.
+        # Free disk space differs at nearly every start of a worker, and usually everything still fits.
         known = all(name in worker.total for booking in worker.calendar for name, _ in booking.grant)
         known &= all(_matches(worker, booking) for booking in worker.calendar)
         if known and min(self._unclaimed(worker, 0, NEVER).values()) >= 0:
@@ -108,7 +115,7 @@ class Bookings:
             self._give_up(booking, f"{worker.name} no longer has the capacity for it")
 
     def move_off_lost_worker(self, worker: WorkerState) -> None:
-        """Moves what can be moved off a lost worker. The rest stays, in case the worker comes back."""
+        """Moves the bookings of a lost worker. Those that cannot move stay, in case the worker returns."""
         for booking in [booking for booking in worker.calendar if booking.kind is Kind.BOOKING]:
             if not self._move(booking, f"{worker.name} is lost"):
                 note = f"{worker.name} is lost and no other worker has capacity, so it waits for one"
@@ -120,7 +127,7 @@ class Bookings:
                 self._claims.notify_owner(booking, f"{worker.name} is back")
 
     def clear(self, worker: WorkerState) -> None:
-        """For a worker that is being removed."""
+        """Moves or ends every booking of a worker that is being removed."""
         for booking in list(worker.calendar):
             self._give_up(booking, f"{worker.name} was removed")
 
@@ -130,7 +137,7 @@ class Bookings:
             self._claims.end(booking, ClaimState.DISPLACED)
 
     def _move(self, booking: Claim, cause: str) -> bool:
-        """To another place over the same time, or what is left of it."""
+        """Moves a booking to another place for what is left of its period. Returns whether it could."""
         now = self._context.now
         request = replace(booking, worker=None, grant=(), start=max(now, booking.start))
         if request.end <= now or not (moved := self._planner(now).find(request).booking):
@@ -147,5 +154,5 @@ class Bookings:
 
 
 def _matches(worker: WorkerState, booking: Claim) -> bool:
-    """Someone who has detached for now may attach again in time."""
+    """Whether a worker suits a booking. The user is ignored, since one who detached may attach in time."""
     return booking.kind is Kind.DOWNTIME or worker.matches(replace(booking.shape, user=None))

@@ -1,4 +1,4 @@
-"""The bookings of one worker that have not opened yet."""
+"""Lists the bookings of one worker that have not opened yet."""
 
 from bisect import insort
 from operator import attrgetter
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from dibs.model.records import Claim
 
 Changes = tuple[NDArray[np.int64], NDArray[np.int64]]
-"""Moments, and a row for each of what it adds to the room."""
+"""An array of times, and for each time a row of what it adds to the free capacity."""
 
 _start = attrgetter("start")
 
 
 class Calendar(list[Claim]):
-    """In the order in which they start."""
+    """One worker's future bookings and downtime, in the order in which they start."""
 
     _cached: tuple[tuple[str, ...], Changes] | None = None
 
@@ -31,7 +31,7 @@ class Calendar(list[Claim]):
         return bool(self) and self[0].start < moment
 
     def changes(self, names: tuple[str, ...]) -> Changes:
-        """All the starts, and then all the ends."""
+        """Returns how the bookings change these resources: all the starts, and then all the ends."""
         if self._cached is None or self._cached[0] != names:
             grants = [
                 [granted.get(name, 0) for name in names] for claim in self for granted in [dict(claim.grant)]

@@ -1,4 +1,8 @@
-"""Works out when each run must be gone for a booking. That follows from the record, so is not stored."""
+"""Works out when each attempt must be gone because a booking needs its capacity.
+
+Deadlines follow from the stored attempts and bookings, so they are not stored themselves, and cancelling a
+booking lifts the deadlines that it caused.
+"""
 
 from dibs.core.claims.timeline import Timeline
 from dibs.core.events import EventContext
@@ -8,16 +12,21 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Deadlines:
+    """Holds the times at which attempts must be stopped for bookings."""
+
     def __init__(self, context: EventContext, fleet: Fleet) -> None:
         self._context = context
         self._fleet = fleet
         self._stops: dict[ActiveAttempt, int] = {}
-        """When to stop each run, so that it has its grace."""
+        """When to stop each attempt, so that its grace period ends by its deadline."""
         self._booked: set[WorkerState] = set()
-        """Those that had bookings when last reviewed, and so may have deadlines to lift."""
+        """The workers that had bookings when last reviewed, and so may have deadlines to lift."""
 
     def review(self, worker: WorkerState) -> None:
-        """Lets the oldest flexible runs stay longest."""
+        """Sets the deadlines on one worker.
+
+        The oldest flexible attempts stay longest, and preemptible ones least.
+        """
         if not (worker.calendar or worker in self._booked):
             return
         (self._booked.add if worker.calendar else self._booked.discard)(worker)
@@ -34,7 +43,8 @@ class Deadlines:
             timeline.take(run.grant, min(own_end, deadline))
             if deadline >= own_end:
                 deadline = NEVER
-            # What is already due keeps its deadline, which would otherwise creep along with the clock.
+            # An attempt that is already due keeps its deadline, which would otherwise move along with the
+            # clock.
             if deadline != run.deadline and not run.deadline <= deadline <= self._context.now:
                 self.set(run, deadline)
                 self._fleet.touch(worker)
@@ -43,7 +53,8 @@ class Deadlines:
         run.deadline = deadline
         run.ends_at = run.end_under(run.task_range.spec)
         if deadline < run.own_end(run.task_range.spec) and not run.is_claim:
-            # In a short stay the grace is cut, or it would be told to stop as soon as it had started.
+            # The grace period is cut to half of a short stay, or the attempt would be stopped as soon as it
+            # started.
             stay_ms = deadline - (run.attempt.started_at or 0)
             self._stops[run] = deadline - min(run.task_range.spec.grace_ms, stay_ms // 2)
         else:

@@ -1,4 +1,9 @@
-"""Takes and renews leases."""
+"""Grants and renews leases, which hold capacity from now for as long as their client keeps renewing.
+
+A lease takes the best offer. If there is none, the lease is refused with the cause, or with `--wait` is
+queued like a task. Renewals cannot carry it past the site's longest lease age, or into a booking that needs
+its capacity.
+"""
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.offers import Offer, offers
@@ -19,6 +24,8 @@ _RECOVERY_MS = 2 * MINUTE
 
 
 class Leases:
+    """Handles the requests to take and renew leases."""
+
     def __init__(
         self,
         context: EventContext,
@@ -92,7 +99,10 @@ class Leases:
         self._claims.touch(lease)
 
     def extend_timeouts(self, extra_ms: int, outage: bool) -> None:
-        """Time in which no renewal could be heard does not count. After an outage, clients need more."""
+        """Extends every lease by a time in which the server could receive no renewal.
+
+        After an outage, clients also get time to find the server again.
+        """
         now = self._context.now
         for claim in (
             self._claims.live[claim_id] for claim_id in (*self._claims.open, *self._claims.waiting)

@@ -1,4 +1,12 @@
-"""The life of leases, bookings and downtime: waiting, opening, ending, and giving their room back."""
+"""Moves claims through their life: waiting, opening, ending and giving their capacity back.
+
+A claim is a lease, a booking or downtime. A lease that waits sits in a lane like any task, and a booking that
+has not opened is on its worker's calendar.
+
+An open claim holds its capacity as an attempt does, so earmarks, quotas and fair share need not know about
+claims. To the tasks inside it, an open claim is a small worker with a queue of its own. When a claim ends,
+those tasks are stopped, and its capacity is free only once they have gone.
+"""
 
 from heapq import heappop, heappush
 
@@ -25,10 +33,12 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import MINUTE
 
 _SHORTEST_LEASE_MS = MINUTE
-"""A shorter gap before a booking is leased only to someone whose ttl fits in it."""
+"""A gap before a booking that is shorter than this is leased only if the lease's ttl fits in it."""
 
 
 class Claims:
+    """Holds the live leases, bookings and downtime, and opens and ends each at its time."""
+
     def __init__(
         self,
         context: EventContext,
@@ -49,16 +59,20 @@ class Claims:
         self._shares = shares
         self._earmarks = earmarks
         self.live: dict[int, Claim] = {}
-        """Those that have not ended, or still hold room."""
+        """The claims that have not ended, or that still hold capacity."""
         self.open: dict[int, WorkerState] = {}
+        """Maps each open claim to its inside, as a worker."""
         self.waiting: dict[int, TaskRange] = {}
         self._starts: list[tuple[int, int]] = []
         self._due: dict[int, None] = {}
-        """Bookings whose time has come, but whose room is not free yet."""
+        """The bookings whose time has come, but whose capacity is not free yet."""
         self._used_at: dict[int, int] = {}
         self._tentative: dict[int, None] = {}
         self.proxies: dict[str, WorkerState] = {}
-        """They are no part of the fleet, so nothing reaches one but the tasks meant for its booking."""
+        """The proxy workers, which stand for capacity that is booked at other sites.
+
+        They are not in the fleet, so a proxy gets only the tasks that were submitted to its booking.
+        """
 
     def load(self, claim: Claim) -> None:
         self.live[claim.id] = claim
@@ -73,10 +87,11 @@ class Claims:
             self.schedule(claim)
 
     def touch(self, claim: Claim) -> None:
+        """Marks a claim as changed, so that it is stored."""
         self._context.changes.claims[claim.id] = claim
 
     def notify_owner(self, claim: Claim, note: str) -> None:
-        """Notes what has befallen a claim, and tells its owner."""
+        """Notes on a claim what has happened to it, and sends that note to its owner."""
         if note != claim.note:
             claim.note = note
             self._context.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
@@ -100,7 +115,7 @@ class Claims:
         )
 
     def named(self, ids: list[int]) -> str:
-        """`job 3 and booking 5`."""
+        """Describes some ids of jobs and claims for a message, such as `job 3, booking 5`."""
         groups: dict[str, list[int]] = {}
         for one in filter(None, dict.fromkeys(ids)):
             groups.setdefault(self.live[one].kind if one in self.live else "job", []).append(one)
@@ -108,7 +123,7 @@ class Claims:
         return ", ".join(names + ["the end of an allocation"] * (CLOSING in ids)) or "nothing"
 
     def end_of(self, claim: Claim) -> int:
-        """When it must end: a lease may have to leave early for a booking."""
+        """Returns when a claim must end. A lease may have to end early for a booking."""
         parent_claim = self.open[claim.id].parent_claim if claim.id in self.open else None
         return min(claim.end, parent_claim.deadline) if parent_claim else claim.end
 
@@ -174,6 +189,7 @@ class Claims:
             self._runs.deadlines.review(worker)
 
     def release_finished_steps(self) -> None:
+        """Releases each booking for a workflow step whose last task has just ended."""
         ended = (
             task_range.spec.claim
             for task_range in self._context.changes.task_ranges.values()
@@ -185,7 +201,7 @@ class Claims:
                 self.end(claim, ClaimState.RELEASED)
 
     def awaited(self, claim: int) -> bool:
-        """Whether a task that is meant for it has yet to start. One that is held does not count."""
+        """Whether a task that was submitted to the claim has yet to start. A held task does not count."""
         return any(
             task_range.state is not State.RUNNING and not task_range.held
             for task_range in self._tasks.in_claim(claim)
@@ -195,7 +211,7 @@ class Claims:
         self._used_at[claim] = NEVER
 
     def end(self, claim: Claim, state: ClaimState) -> None:
-        """What runs inside is stopped, and the room is given back once it has gone."""
+        """Ends a claim. The tasks inside are stopped, and the capacity is freed once they have gone."""
         if claim.state not in LIVE_CLAIM:
             return
         if task_range := self.waiting.pop(claim.id, None):
@@ -244,7 +260,10 @@ class Claims:
         self.touch(claim)
 
     def evacuate(self, worker: WorkerState) -> None:
-        """For a lost worker that runs nothing. Its leases end, and its open bookings wait to open again."""
+        """Ends the leases of a lost worker, and makes its open bookings wait to open again.
+
+        The worker's attempts must have been ended first.
+        """
         for claim in [self.live[parent_claim.task_range.job] for parent_claim in worker.runs.values()]:
             if claim.state not in LIVE_CLAIM:
                 self._clean_up(claim)
@@ -257,7 +276,11 @@ class Claims:
                 self.schedule(claim)
 
     def _may_stay(self, run: ActiveAttempt) -> bool:
-        """A task that only filled a booking carries on after it, unless someone else is due the room."""
+        """Whether an attempt may go on after the booking that it runs in has ended.
+
+        An attempt may if it was not submitted to the booking but only used spare capacity there, and no other
+        user's earmark or next booking needs that capacity.
+        """
         parent_claim = run.worker.parent_claim
         if not parent_claim or run.attempt.stop or run.task_range.spec.claim is not None:
             return False
@@ -299,7 +322,7 @@ class Claims:
         return claim.end
 
     def open_and_expire(self) -> None:
-        """Does what the time, and whatever has ended, call for."""
+        """Opens and ends the claims that are due, and stops the attempts that must make way for them."""
         now, deadlines = self._context.now, self._runs.deadlines
         while self._starts and self._starts[0][0] <= now:
             start, claim_id = heappop(self._starts)
@@ -327,7 +350,7 @@ class Claims:
     def _review(self, claim: Claim) -> None:
         now = self._context.now
         if (inner := self.open.get(claim.id)) and inner.parent_claim:
-            # What has only just ended counts too, so the time unused is measured from then.
+            # A claim whose last task has only just ended counts as used until now.
             busy = bool(inner.runs or (self._policy.unused_booking_ms and self.awaited(claim.id)))
             if busy or self._used_at[claim.id] == NEVER:
                 self._used_at[claim.id] = NEVER if busy else now

@@ -1,4 +1,4 @@
-"""What each worker could lease out now, best fit first."""
+"""Works out what each worker could lease out now, and orders these offers by how well they fit."""
 
 from msgspec import Struct
 
@@ -12,16 +12,18 @@ from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Shape
 from dibs.model.text.units import WHOLE
 
 _MEM_PER_CPU = 8 * 2**30
-"""In the distance between an offer and what was asked, this much memory weighs as much as a CPU."""
+"""In the distance between an offer and the request, this much memory weighs as much as one CPU."""
 
 
 class Offer(Struct):
+    """What one worker could lease out now, and until when."""
+
     worker: WorkerState
     capacity: Capacity
     grant: Amounts
     until: int
     yields: bool
-    """A booking ends it before the longest lease age does."""
+    """Whether a booking would end the lease before the longest lease age does."""
 
 
 def offers(
@@ -65,7 +67,10 @@ def _rank(offer: Offer, shape: Shape) -> tuple[bool, int, bool, float, bool, int
 
 
 def filled(grant: Amounts, capacity: Capacity) -> Amounts:
-    """Memory is of no use to others with no CPU left, nor CPU with no memory."""
+    """Grows a grant that takes all the free CPU or all the free memory, so that it takes both.
+
+    Memory is of no use to others with no CPU left, nor CPU with no memory.
+    """
     granted = dict(grant)
     if MEM in capacity and (granted[CPU] == capacity[CPU] or granted.get(MEM) == capacity[MEM]):
         granted |= {name: capacity[name] for name in (CPU, MEM) if capacity[name] > 0}

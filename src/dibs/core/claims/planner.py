@@ -1,4 +1,9 @@
-"""Finds room on the timeline for bookings. It changes nothing: `events.Book` makes a plan real."""
+"""Finds a worker and a time for a booking. Planning changes nothing: a `Book` event enters the result.
+
+A booking counts on each attempt using its whole time limit, and on a preemptible attempt stopping within its
+grace period. An attempt with no limit therefore blocks its capacity at every future time. The booking must
+also fit in its user's quota, together with all else that the user holds during its period.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
@@ -23,7 +28,7 @@ _TOO_SOON = "the jobs in the way could not be stopped by then, given their grace
 
 
 class SlotSearch(Struct):
-    """A booking with its worker and grant, or else what is in its way."""
+    """The result of a search: a booking with its worker and grant, or else what is in the way."""
 
     booking: Claim | None = None
     displaced: list[int] = field(default_factory=list)
@@ -33,7 +38,7 @@ class SlotSearch(Struct):
 
 
 class Planner:
-    """Lives for one request. What it has pencilled in counts for its later answers."""
+    """Plans the bookings of one request. Bookings added with `pencil` count in its later answers."""
 
     def __init__(self, fleet: Fleet, claims: Claims, shares: Shares, now: int) -> None:
         self._fleet = fleet
@@ -44,6 +49,8 @@ class Planner:
 
     @contextmanager
     def pencil(self) -> Iterator[Callable[[Claim], None]]:
+        """Yields a function that puts a booking on its calendar provisionally, until the block ends."""
+
         def add(booking: Claim) -> None:
             self._fleet.workers[booking.worker or ""].calendar.add(booking)
             self._provisional.append(booking)
@@ -58,7 +65,11 @@ class Planner:
     def find(
         self, request: Claim, asap: bool = False, preempt: bool = False, admin: bool = False
     ) -> SlotSearch:
-        """At the wish's start, or with `asap` the earliest from then. One with a grant keeps just that."""
+        """Finds a place at the request's start, or with `asap` at the earliest time from then.
+
+        A request that already has a grant keeps exactly that grant. With `preempt`, other work may be
+        displaced.
+        """
         workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
         candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
         if request.shape.prefer:
@@ -127,7 +138,7 @@ class Planner:
             after = min(ends)
 
     def _latest(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> int:
-        """A booking for now may wait out the grace of what has to stop for it."""
+        """Returns the latest acceptable start. A booking for now may wait for the grace of what it stops."""
         if request.start > self._now or request.id in self._claims.live:
             return max(request.start, self._now)
         leaving = (
@@ -138,12 +149,12 @@ class Planner:
         return self._now + max(map(self._grace_ms, leaving), default=0)
 
     def _grace_ms(self, run: ActiveAttempt) -> int:
-        """An open claim needs as long to clear as the tasks inside it do."""
+        """Returns how long an attempt takes to stop. An open claim takes as long as the tasks inside it."""
         runs = self._claims.open[run.task_range.job].runs.values() if run.is_claim else (run,)
         return max((one.task_range.spec.grace_ms for one in runs), default=0)
 
     def charged(self, request: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
-        """The start, end and grant of all else that counts against the user's quota during the wish."""
+        """Returns the start, end and grant of all else that counts against the quota during the request."""
         if request.kind is Kind.DOWNTIME or request.user not in self._shares.limited_users:
             return []
         held = [
@@ -185,7 +196,7 @@ class Planner:
         return None
 
     def _holders(self, request: Claim, worker: WorkerState) -> list[tuple[int, int]]:
-        """The ids and priorities of what holds, during the wish, some resource that is short."""
+        """Returns the id and priority of each job or claim that holds a resource which the request lacks."""
         capacity = self._timeline(request, worker, ()).capacity(request.start, request.end)
         needed = request.grant or worker.fit(_shape_on(request, worker), worker.total, stretch=False)
         short = {name for name, amount in needed or () if capacity[name] < amount}
@@ -207,7 +218,10 @@ class Planner:
         return [holder for holder in dict.fromkeys(holders) if holder[0] != request.id]
 
     def _displacing(self, request: Claim, candidates: list[WorkerState], admin: bool) -> SlotSearch:
-        """An admin may displace what has no higher priority, and others what has a lower one."""
+        """Finds the place that displaces the fewest jobs and claims.
+
+        An admin may displace work of the same or a lower priority, and other users only work of a lower one.
+        """
         answers, firm = [], []
         for worker in candidates:
             holders = self._holders(request, worker)
@@ -244,7 +258,7 @@ class Planner:
 
 
 def _shape_on(request: Claim, worker: WorkerState) -> Shape:
-    """Downtime takes all that its worker has."""
+    """Returns what the request needs of a worker. Downtime takes all that the worker has."""
     return (
         Shape(worker.whole, worker=request.shape.worker) if request.kind is Kind.DOWNTIME else request.shape
     )

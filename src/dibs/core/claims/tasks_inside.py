@@ -1,4 +1,8 @@
-"""Starts tasks inside open leases and bookings."""
+"""Starts tasks inside open leases and bookings.
+
+The tasks that were submitted to a claim go first. While none of those waits, a booking also takes its owner's
+other queued tasks, so that booked capacity does not stand idle.
+"""
 
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms
@@ -13,6 +17,8 @@ from dibs.model.states import ClaimState, Kind
 
 
 class ClaimTasks:
+    """Fills the open claims with tasks."""
+
     def __init__(
         self,
         context: EventContext,
@@ -30,7 +36,7 @@ class ClaimTasks:
         self._claims = claims
 
     def serve(self) -> None:
-        """Starts the tasks meant for each claim: strictly by priority, and then in submit order."""
+        """Starts the tasks that were submitted to each claim: strictly by priority, then in submit order."""
         for claim, inner in self._usable():
             queue = self._tasks.claim_queues.get(claim.id)
             while queue and queue.lanes:
@@ -40,7 +46,10 @@ class ClaimTasks:
                     break
 
     def fill(self, may_yield: bool) -> None:
-        """Starts its owner's other tasks in a booking, unless tasks meant for it are waiting."""
+        """Starts the owner's other tasks in each booking, unless tasks submitted to the booking are waiting.
+
+        With `may_yield`, that includes tasks that might have to be stopped when the booking ends.
+        """
         for claim, inner in self._usable():
             if claim.kind is not Kind.BOOKING or claim.site or not self._queue.lanes:
                 continue
@@ -73,7 +82,7 @@ class ClaimTasks:
         ]
 
     def _start(self, lane: Lane, claim: Claim, inner: WorkerState) -> bool:
-        """True if the queue changed."""
+        """Tries to start the lane's first task in a claim. Returns whether the queue changed."""
         if self._tasks.capped(lane.head):
             self._tasks.park(lane)
         elif grant := inner.fit(lane.spec.shape, inner.free):

@@ -1,4 +1,8 @@
-"""One worker's room from now on, as a sorted list of change points."""
+"""Works out one worker's free capacity from now on, from the ends of its attempts and its bookings.
+
+A task with a time limit starts only if it would end before a booking needs its capacity. A task with no
+limit, a preemptible task and a lease may start in a shorter gap, and are stopped for the booking.
+"""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -12,7 +16,10 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Timeline:
-    """Row i of `_free` holds from `_moments[i]` until the next. The first moment is 0."""
+    """One worker's free capacity over time, as a sorted array of the moments at which it changes.
+
+    Row i of `_free` holds from `_moments[i]` until the next moment. The first moment is 0.
+    """
 
     def __init__(
         self,
@@ -46,12 +53,12 @@ class Timeline:
         return int(self._moments.searchsorted(moment, "right")) - 1
 
     def capacity(self, start: int, end: int) -> Capacity:
-        """What is free throughout [start, end)."""
+        """Returns what is free throughout [start, end)."""
         groups = self._free[self._index(start) : self._index(max(start, end - 1)) + 1]
         return dict(zip(self._names, groups.min(axis=0).tolist(), strict=True))
 
     def holds_until(self, grant: Amounts, start: int) -> int:
-        """The first moment from `start` at which the grant is not free, or NEVER."""
+        """Returns the first moment from `start` at which the grant is not free, or NEVER."""
         first, group = self._index(start), np.array(self._row(grant))
         short = ((self._free[first:] < group) & (group > 0)).any(axis=1)
         return max(start, int(self._moments[first + short.argmax()])) if short.any() else NEVER
@@ -62,7 +69,7 @@ class Timeline:
     def earliest(
         self, shape: Shape, length_ms: int, after: int, before: int = NEVER
     ) -> tuple[int, Capacity] | None:
-        """The first start in [after, before) at which the shape fits for that long, and the room then."""
+        """Finds the first start in [after, before) at which the shape fits that long, and what is free."""
         for start in self._candidates(shape, length_ms, after, before):
             capacity = self.capacity(start, start + length_ms)
             if self._worker.fit(shape, capacity, stretch=False):
@@ -70,7 +77,10 @@ class Timeline:
         return None
 
     def _candidates(self, shape: Shape, length_ms: int, after: int, before: int) -> Iterator[int]:
-        """Starts at which the totals would do. Whether the same GPUs stay free is for the caller to check."""
+        """Yields the starts at which the totals are enough.
+
+        The caller must check that the same GPUs stay free.
+        """
         first = self._index(after)
         moments = np.maximum(self._moments[first:], after)
         enough = np.ones(len(moments), bool)
@@ -81,14 +91,14 @@ class Timeline:
 
 
 def needed_ms(spec: SchedulingSpec) -> int:
-    """How long room must stay free of bookings for a task to start in it."""
+    """Returns how long capacity must stay free of bookings for a task to start in it."""
     if spec.limit_ms is None or spec.lease or spec.preemptible:
         return min(spec.claim_ms, max(spec.least_gap_ms, spec.grace_ms) + 1)
     return spec.claim_ms
 
 
 def unbooked(worker: WorkerState, length_ms: int, now: int) -> Capacity:
-    """What is free now, and that no booking needs for that long."""
+    """Returns the capacity that is free now, and that no booking needs within `length_ms`."""
     if not worker.calendar.starts_before(now + length_ms):
         return worker.free
     capacity = Timeline(worker).capacity(now, min(NEVER, now + length_ms))

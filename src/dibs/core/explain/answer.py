@@ -1,4 +1,4 @@
-"""The answer to why a task waits."""
+"""Defines the answer that `dibs why` gives for a waiting task."""
 
 from msgspec import Struct, field
 
@@ -8,6 +8,8 @@ _MOST_BLOCKERS = 100
 
 
 class Why(Struct):
+    """The reasons why a task waits. `short` is the first of them in a few words, for job lists."""
+
     short: str = ""
     reasons: list[str] = field(default_factory=list)
     blocked_by: list[int] = field(default_factory=list)

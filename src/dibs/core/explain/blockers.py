@@ -1,4 +1,8 @@
-"""Says what keeps a queued task off one worker."""
+"""Explains what keeps a queued task off one worker.
+
+Three causes are checked in turn: too little is free, a booking needs the free capacity, or that capacity is
+earmarked for another job.
+"""
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.explain.answer import Why, job_ids
@@ -14,6 +18,8 @@ from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
 
 
 class Obstacles:
+    """Adds reasons and hints to a `Why`, for one worker at a time."""
+
     def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, lane: Lane | None, now: int) -> None:
         self._why = why
         self._core = core
@@ -115,7 +121,8 @@ class Obstacles:
         self._why.add(f"kept out by {self._named(ids[:1])}", reason, ids, self._shorter(until))
 
     def _shorter(self, until: int) -> str | None:
-        # Rounded down, with a little left for the time it takes to type.
+        """Returns a hint with a time limit under which the task would end by `until`, if there is one."""
+        # The limit is rounded down, which leaves the user time to type the command.
         gap_ms = (until - self._now - self._spec.grace_ms) * 19 // 20
         if gap_ms < SECOND or self._spec.lease:
             return None

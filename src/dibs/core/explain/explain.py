@@ -1,4 +1,8 @@
-"""Says why a task waits, in plain words."""
+"""Explains in plain words why a task waits, for `dibs why`.
+
+Nothing here decides anything. A new rule that can hold a task back needs a reason here too, or users will see
+a task that waits with no cause.
+"""
 
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
@@ -24,7 +28,7 @@ _WAITS_FOR = {
 
 
 def explain(core: Scheduler, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
-    """For the task at an offset in a span that is waiting or queued. `briefly` stops at the short reason."""
+    """Explains the wait of the task at `offset` in a task range. `briefly` stops at the short reason."""
     why = Why()
     if task_range.state is State.WAITING:
         _waiting(why, core.tasks.jobs[task_range.job], task_range, now)
@@ -92,6 +96,8 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
 
 
 class _Queued:
+    """Collects the reasons why a queued task has not started."""
+
     def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, now: int) -> None:
         self._why = why
         self._core = core

@@ -1,4 +1,4 @@
-"""Estimates when a queued task starts, if every run takes its whole limit and nothing new arrives."""
+"""Estimates when a queued task starts, if every attempt uses its whole time limit and nothing new arrives."""
 
 from heapq import heapify, heappop, heappush
 from itertools import takewhile
@@ -14,11 +14,11 @@ from dibs.model.text.timestamps import NEVER
 
 _MOST_RANGES = 10_000
 _MOST_STEPS = 50_000
-"""Tasks ahead times workers, past which no estimate is made: the server has other things to do."""
+"""No estimate is made when the tasks ahead times the workers exceed this, since it would delay the server."""
 
 
 def ahead_of(core: Scheduler, lane: Lane, task_range: TaskRange) -> list[tuple[TaskRange, int]]:
-    """The spans that go before this one as things stand, each with how many of its tasks do."""
+    """Returns the task ranges that now go before this one, each with how many of its tasks do."""
     ahead: list[tuple[TaskRange, int]] = []
     for other in core.ranking.heads():
         outranks = other.spec.priority > lane.spec.priority
@@ -62,7 +62,7 @@ def start(
 
 
 class _Forecast:
-    """One worker, as tasks are placed on it in turn."""
+    """The future of one worker, as tasks are placed on it in turn."""
 
     def __init__(self, worker: WorkerState, now: int) -> None:
         self.worker = worker

@@ -1,4 +1,4 @@
-"""Says why no worker could ever run something."""
+"""Explains why no worker could ever run a task, for refusals and for `dibs why`."""
 
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
@@ -14,7 +14,7 @@ _VALUES_SHOWN = 8
 
 
 def why_unschedulable(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | None:
-    """The cause and a way out, or None if there are workers enough."""
+    """Returns the cause and a hint, or None if enough workers could run the task."""
     shape = spec.shape
     if fleet.least_grant(shape):
         if spec.nodes == 1 or (count := sum(1 for _ in fleet.eligible_workers(shape))) >= spec.nodes:
@@ -119,6 +119,6 @@ def _too_large(shape: Shape, workers: list[WorkerState]) -> tuple[str, str]:
 
 
 def without_waiting(hint: str) -> str | None:
-    """For what cannot wait for a worker, nor span several."""
+    """Removes `--wait-for-worker` and `--nodes` from a hint, since a booking can use neither."""
     first = hint.partition(_WAIT)[0].removesuffix("use ").removesuffix("or ").rstrip(",; ")
     return None if first.startswith("use --nodes") else first or None

@@ -1,4 +1,9 @@
-"""The checks that a request must pass before anything changes."""
+"""Checks a request before anything changes, and refuses it with the cause and a way out.
+
+A job is refused if its priority is above its user's maximum, if no worker, site pool or quota could ever hold
+it, or if the queue is full. A job that merely has to wait is accepted. A rule that refuses a job belongs
+here, and a rule that only delays one belongs in `queue/` or `placement/`.
+"""
 
 from collections.abc import Iterable
 
@@ -25,6 +30,8 @@ from dibs.model.text.units import format_duration
 
 
 class Admission:
+    """Raises an error for each submission, lease or update that the scheduler must not accept."""
+
     def __init__(
         self,
         context: EventContext,
@@ -66,10 +73,11 @@ class Admission:
     def check_needs(
         self, spec: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
     ) -> None:
+        """Refuses a spec that no worker, site pool or quota could ever hold."""
         if spec.claim is not None:
             self._check_inside(spec, spec.claim)
             return
-        # Someone whom no worker serves yet may still attach to one, so their job waits.
+        # A user whom no worker serves yet may still attach to one, so their job is accepted and waits.
         shape = replace(spec.shape, user=None)
         if not wait_for_worker:
             if not (may_borrow and self._providers.can_supply(spec)):
@@ -127,7 +135,10 @@ class Admission:
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
     def _overflow(self, task_ranges: list[TaskRange], starting: int = 0) -> str | None:
-        """How the bound would be passed, if `starting` tasks of the first span never wait."""
+        """Describes the queue limit that these tasks would exceed, or returns None.
+
+        `starting` tasks of the first range would start at once, so they do not count.
+        """
         sizes = [task_range.size for task_range in task_ranges]
         sizes[0] -= starting
         if any(sizes) and self._tasks.backlog + sum(sizes) > self._limits.tasks:
@@ -141,7 +152,7 @@ class Admission:
         return None
 
     def _starting(self, job: JobRecord) -> int:
-        """How many of a new job's tasks would start at once."""
+        """Counts the tasks of a new job that would start at once."""
         task_range, earmarks = job.task_ranges[0], self._earmarks
         spec = task_range.spec
         if spec.claim is not None:
@@ -173,6 +184,7 @@ class Admission:
         return count if spec.nodes in (1, count) else 0
 
     def _booked_from(self, run: ActiveAttempt) -> int:
+        """Returns the time from which a booking needs the attempt's capacity, or NEVER."""
         if run.worker.parent_claim:
             return run.deadline
         if run.task_range.spec.preemptible or not run.worker.calendar:
@@ -181,7 +193,11 @@ class Admission:
         return timeline.holds_until(run.grant, self._context.now)
 
     def check_more_time(self, runs: Iterable[tuple[ActiveAttempt, SchedulingSpec]]) -> None:
-        """A run may not use more time to delay a task that it overtook, or one of a higher priority."""
+        """Refuses a longer time limit that would break a promise to someone else.
+
+        An attempt may not run into a booking, nor delay a task that it overtook or that has a higher
+        priority.
+        """
         for run, spec in runs:
             end, started_at = run.own_end(spec), run.attempt.started_at
             if started_at is None or end <= run.ends_at:

@@ -1,4 +1,9 @@
-"""The life of tasks on a worker: starting, stopping and ending attempts."""
+"""Starts, stops and ends attempts: the part of a task's life that is spent on a worker.
+
+An attempt takes its grant when it begins, and keeps it until the worker reports that its processes have gone.
+Stopping an attempt therefore frees nothing at once. An attempt that never started is withdrawn: it is
+deleted, and costs its task nothing. `retry_policy.py` decides what follows an attempt that has ended.
+"""
 
 from collections.abc import Sequence
 
@@ -19,10 +24,15 @@ from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
 
 _CAUSE_ORDER = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
-"""Which rank's end decides. One that loses a peer often fails before the loss itself is known."""
+"""Chooses the rank whose outcome a multi-node job takes. The smallest goes first, and other failures are 1.
+
+A lost rank comes before a failed one, since a rank that loses a peer often fails before the loss is known.
+"""
 
 
 class Attempts:
+    """Holds the attempts that have not ended, and keeps capacity and fair share in step with them."""
+
     def __init__(self, context: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
         self._context = context
         self._tasks = tasks
@@ -30,9 +40,12 @@ class Attempts:
         self._shares = shares
         self.by_range: dict[TaskRange, ActiveAttempt] = {}
         self.ready: dict[TaskRange, ActiveAttempt] = {}
-        """Attempts that have prepared. Their tasks are queued again, for that worker alone."""
+        """The attempts that have prepared. Their tasks are queued again, for that worker alone."""
         self.stopped_preparing: dict[TaskRange, int] = {}
-        """Tasks with a queue timeout that have just done so, each with when it began. `Merging` clears it."""
+        """The tasks with a queue timeout that have just stopped preparing, each with when it began.
+
+        `Deduplication` reads and clears this after each event.
+        """
         self.deadlines = Deadlines(context, fleet)
 
     def load(self, attempt: Attempt, task_range: TaskRange, inside: WorkerState | None) -> None:
@@ -60,7 +73,7 @@ class Attempts:
         yields: bool = False,
         ranks: Sequence[WorkerInfo] = (),
     ) -> None:
-        """Sends the lane's first task to a worker, to start at once or to wait in its window."""
+        """Sends the lane's first task to a worker, to start at once or to wait in its prefetch window."""
         task_range = self._tasks.take(lane)
         staged_at, parent_claim = None, worker.parent_claim
         if ready := self.ready.pop(task_range, None):
@@ -97,7 +110,7 @@ class Attempts:
             self._tasks.touch(task_range)
 
     def stage(self, lane: Lane, worker: WorkerState) -> None:
-        """Sends the lane's first task to a worker to prepare. It takes none of the worker's room."""
+        """Sends the lane's first task to a worker to prepare, which takes none of its capacity."""
         task_range = self._tasks.take(lane)
         task_range.attempts += 1
         attempt = Attempt(
@@ -109,6 +122,7 @@ class Attempts:
         self._context.order(worker.name, Dispatch(attempt, task_range.spec, prepare_only=True))
 
     def prepared(self, run: ActiveAttempt) -> None:
+        """Queues a task that has finished preparing, tied to the worker on which it prepared."""
         if run.task_range not in self.ready and run.attempt.stop is None:
             self.ready[run.task_range] = self.by_range.pop(run.task_range)
             self._set_staged_on(run.task_range, run.worker.name)
@@ -117,7 +131,7 @@ class Attempts:
             self._fleet.prepare_dirty[run.worker] = None
 
     def _resume_timeout(self, run: ActiveAttempt) -> None:
-        """A queue timeout stands still while its task prepares."""
+        """Extends a task's queue timeout by the time spent preparing, which does not count as waiting."""
         if run.task_range.state is State.PREPARING and run.task_range.wake_at is not None:
             since = self.stopped_preparing[run.task_range] = run.attempt.staged_at or 0
             run.task_range.wake_at += self._context.now - since
@@ -131,7 +145,7 @@ class Attempts:
                 self._tasks.amend(task_range, spec)
 
     def transfer_attempt(self, run: ActiveAttempt, heir: TaskRange) -> None:
-        """Gives a running attempt to an identical task, and cancels its own."""
+        """Gives a running attempt to an identical task, and cancels the task that had the attempt."""
         task_range, counted = run.task_range, not run.worker.parent_claim
         self._fleet.release(run)
         if counted:
@@ -151,9 +165,10 @@ class Attempts:
             self._shares.hold(run)
 
     def begin(self, run: ActiveAttempt, started_at: int) -> None:
+        """Marks an attempt as running, and takes its grant from the worker's free capacity."""
         attempt, job = run.attempt, self._tasks.jobs[run.task_range.job]
         if run.worker.window.pop(attempt.key, None) and run.worker.calendar:
-            attempt.yields = True  # A booking was made while it sat in the window.
+            attempt.yields = True  # A booking was made while the task was in the prefetch window.
         attempt.started_at = started_at
         if job.started_at is None:
             job.started_at = started_at
@@ -169,7 +184,7 @@ class Attempts:
         self._context.changes.attempts[attempt.key] = attempt
 
     def stop(self, run: ActiveAttempt, reason: Reason) -> None:
-        """Asks the worker to end the run. Its room stays taken until the worker says that it is gone."""
+        """Asks the worker to end an attempt. The grant stays taken until the worker reports the end."""
         attempt = run.attempt
         if attempt.stop is None:
             attempt.stop_at = self._context.now
@@ -187,6 +202,7 @@ class Attempts:
         return StopAttempt(run.attempt.key, left_ms if left_ms < run.task_range.spec.grace_ms else None)
 
     def amend(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
+        """Gives a new scheduling spec to a task that has an attempt, and sends any new time limit."""
         if spec.limit_ms != run.task_range.spec.limit_ms:
             self._context.order(run.worker.name, Limit(run.attempt.key, spec.limit_ms))
         running = run.attempt.started_at is not None
@@ -199,7 +215,7 @@ class Attempts:
             self.deadlines.set(run, run.deadline)
 
     def move_out_of_claim(self, run: ActiveAttempt, worker: WorkerState) -> None:
-        """Moves a run out of a claim that has ended, onto the worker itself."""
+        """Moves an attempt out of a claim that has ended, onto the worker itself."""
         self._fleet.release(run)
         run.worker, run.attempt.claim, run.attempt.yields = worker, None, True
         self.deadlines.set(run, NEVER)
@@ -209,9 +225,10 @@ class Attempts:
         self._context.changes.attempts[run.attempt.key] = run.attempt
 
     def withdraw(self, run: ActiveAttempt) -> None:
-        """The attempt never started, so it is forgotten and its task has its place back."""
+        """Deletes an attempt that never started, and gives its task its place in the queue back."""
         task_range, job = run.task_range, self._tasks.jobs.get(run.task_range.job)
-        if task_range.spec.nodes > 1:  # The other ranks may have started, and all keep one count of attempts.
+        if task_range.spec.nodes > 1:
+            # The other ranks may have started, and all ranks must have the same count of attempts.
             self.end(run, Outcome(self._context.now, Reason.PREEMPTED, detail="it did not reach its worker"))
             return
         self._release(run)
@@ -234,9 +251,10 @@ class Attempts:
     def end(
         self, run: ActiveAttempt, outcome: Outcome, charged: bool = True, true_start: int | None = None
     ) -> None:
-        """Records an attempt's outcome. A loss that is not `charged` costs no lost-retry.
+        """Records an attempt's outcome. A loss that is not `charged` uses none of the task's `lost_retries`.
 
-        `true_start` corrects the record for a run whose news was late, or whose times a clock has upset.
+        `true_start` corrects the stored start time, when a report was late or a clock was set during the
+        attempt.
         """
         attempt, ran = run.attempt, run.attempt.started_at is not None
         held = self._shares[run.task_range.spec.user].dominant if true_start else 0
@@ -247,7 +265,7 @@ class Attempts:
             job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
             attempt.started_at = true_start
         run.task_range.wake_at = None
-        if attempt.started_at is None:  # It failed to prepare.
+        if attempt.started_at is None:  # The task failed while preparing.
             attempt.started_at, job = (
                 attempt.staged_at or self._context.now,
                 self._tasks.jobs[run.task_range.job],
@@ -271,7 +289,11 @@ class Attempts:
             apply_retry_policy(self._tasks, run.task_range, outcome, ran_ms, self._context.now)
 
     def _rank_ended(self, task_range: TaskRange, outcome: Outcome, ran_ms: int) -> None:
-        """A rank that fails stops the others. Once the last has gone, all share the fate of the first."""
+        """Handles the end of one rank of a multi-node job.
+
+        A rank that fails stops the others. Once the last has ended, all ranks take the outcome of the one
+        that caused the end.
+        """
         task_range.verdict = outcome
         self._tasks.move(task_range, State.WAITING)
         ranks = list(self._tasks.jobs[task_range.job].task_ranges)
@@ -286,12 +308,13 @@ class Attempts:
         )
         failed = verdict.reason not in (None, Reason.CANCELLED)
         detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
-        # A rank that yielded to a booking waits for a longer gap, and all must stay in one lane.
+        # A rank that was stopped for a booking waits for a longer gap. All ranks must stay in one lane, so
+        # all take that rank's spec.
         spec = max((rank.spec for rank in ranks), key=lambda spec: spec.least_gap_ms)
         for rank in ranks:
             outputs, rank.verdict = rank.verdict.outputs if rank.verdict else None, None
             self._tasks.amend(rank, spec)
-            self._tasks.move(rank, State.RUNNING)  # So that it keeps its place in the queue.
+            self._tasks.move(rank, State.RUNNING)  # A task that was running keeps its place in the queue.
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
             apply_retry_policy(self._tasks, rank, shared, ran_ms, self._context.now)
 

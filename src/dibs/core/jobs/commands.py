@@ -20,7 +20,7 @@ from dibs.model.text.timestamps import next_firing
 
 
 class JobCommands:
-    """Each method checks all that it must before it changes anything, so a refusal leaves no trace."""
+    """Applies users' commands. Each makes all its checks first, so a refusal changes nothing."""
 
     def __init__(
         self,

@@ -1,4 +1,12 @@
-"""Lets identical tasks share one run. The first leads, and the rest wait with it as their `source`."""
+"""Lets identical tasks with `--cache` share one attempt.
+
+Such a task waits until the server has worked out its identity. The task then takes an earlier success,
+follows an identical live task, or becomes the leader of its group. A follower has no attempts: it waits with
+the leader as its `source`, and takes the leader's result. The leader has the highest priority in its group.
+
+For example, Ada and Bob submit the same work, and only Ada's task runs. If Ada cancels hers, Bob's task
+inherits the running attempt.
+"""
 
 from collections.abc import Iterable
 
@@ -16,12 +24,14 @@ _NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEPENDENCY)
 
 
 class Deduplication:
+    """Groups identical tasks, and passes each leader's result to its followers."""
+
     def __init__(self, context: EventContext, tasks: Tasks, runs: Attempts) -> None:
         self._context = context
         self._tasks = tasks
         self._runs = runs
         self._groups: dict[Key, dict[TaskRange, None]] = {}
-        """The leader comes first."""
+        """The groups of identical tasks. The leader is the first of each group."""
         self._keys: dict[TaskRange, Key] = {}
         self._leaderless: list[TaskRange] = []
 
@@ -31,7 +41,7 @@ class Deduplication:
         for task_range in task_ranges:
             if not _follows(task_range):
                 key = _key(task_range)
-                while key in self._groups:  # An update has made the terms of two runs equal.
+                while key in self._groups:  # An update has made the specs of two leaders equal.
                     key = f"{key[0]}+", key[1]
                 self._add_to_group(task_range, led.setdefault(_origin(task_range), key))
         for task_range in filter(_follows, task_ranges):
@@ -45,6 +55,7 @@ class Deduplication:
         return group
 
     def identify(self, found: Found) -> None:
+        """Applies a task's identity: the task takes an earlier success, follows a leader, or leads."""
         task_ranges = self._tasks.find(Target(found.job, found.position))
         if not task_ranges or task_ranges[0].identity or task_ranges[0].held or task_ranges[0].unmet:
             return
@@ -70,13 +81,13 @@ class Deduplication:
         self._tasks.finish(task_range, state, replace(outcome, ended_at=self._context.now))
 
     def transfer_to_duplicate(self, task_range: TaskRange) -> bool:
-        """For a running task that is being cancelled. True if its attempt goes on for another."""
+        """Passes the attempt of a task that is being cancelled to a follower. Returns whether one took it."""
         run, group = (
             self._runs.by_range.get(task_range),
             self._groups.get(self._keys.get(task_range) or ("", task_range.spec), {}),
         )
         waiting = (other for other in group if other.state is State.WAITING and not other.held)
-        # More time than the run has may be promised to others.
+        # The heir may not have a longer limit, because the time after this one may be promised to others.
         heir = max(
             (other for other in waiting if _limit(other) <= _limit(task_range)), key=_limit, default=None
         )
@@ -91,7 +102,7 @@ class Deduplication:
     def leaders_to_extend(
         self, updates: Iterable[tuple[TaskRange, SchedulingSpec]]
     ) -> dict[TaskRange, SchedulingSpec]:
-        """The leaders that need more time if those who follow them are to have these terms."""
+        """Returns the leaders that need a longer time limit if their followers get these specs."""
         leaders: dict[TaskRange, SchedulingSpec] = {}
         for task_range, spec in updates:
             if (
@@ -105,7 +116,7 @@ class Deduplication:
         return leaders
 
     def resolve_duplicates(self) -> None:
-        """Follows up whatever has happened to tasks that share a run."""
+        """Updates each group in which a task has changed during this event."""
         changed = [*self._leaderless, *self._context.changes.task_ranges.values()] if self._keys else ()
         self._leaderless = []
         for key in dict.fromkeys(
@@ -119,7 +130,7 @@ class Deduplication:
         leader, outcome = task_ranges[0], task_ranges[0].outcome
         reason = outcome and outcome.reason
         self._discount_preparing(task_ranges)
-        # Those who are left have then been waiting for room ever since they came.
+        # If the leader never started, its followers have in effect been queued since they joined the group.
         unstarted = reason is Reason.QUEUE_TIMEOUT or not (leader.source or has_run(leader))
         for task_range in task_ranges[1:]:
             if task_range.state in ENDED or task_range.held or not (outcome or leader.state is State.WAITING):
@@ -145,7 +156,7 @@ class Deduplication:
             self._set_leader(task_ranges[0], task_ranges[1:], unstarted)
 
     def _discount_preparing(self, task_ranges: list[TaskRange]) -> None:
-        """The queue timeouts of those who follow stand still with their leader's."""
+        """Extends the followers' queue timeouts by the time that their leader spent preparing."""
         since = self._runs.stopped_preparing.get(task_ranges[0])
         if since is not None:
             for task_range in filter(_follows, task_ranges[1:]):
@@ -153,7 +164,8 @@ class Deduplication:
                 self._tasks.touch(task_range)
 
     def _set_leader(self, leader: TaskRange, others: list[TaskRange], unstarted: bool) -> None:
-        if leader.source and leader not in self._runs.by_range:  # From now on it makes its own attempts.
+        if leader.source and leader not in self._runs.by_range:
+            # A follower that becomes the leader makes its own attempts.
             leader.source = None
             self._tasks.settle(leader, leader.queued_at if unstarted else None)
             for task_range in () if unstarted else others:

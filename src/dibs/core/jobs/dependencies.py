@@ -1,4 +1,8 @@
-"""Releases or fails the tasks that wait for other jobs."""
+"""Releases or fails the tasks that wait for other jobs.
+
+A task range has one bit in `unmet` for each dependency of its job, and can be queued once every bit is clear.
+A dependency that can never be met fails the task, which can fail its own dependents in turn.
+"""
 
 from collections.abc import Mapping
 
@@ -9,11 +13,13 @@ from dibs.model.states import After, Reason, State
 
 
 class Dependencies:
+    """Tracks which jobs wait for which, and passes on the outcomes of those that end."""
+
     def __init__(self, context: EventContext, tasks: Tasks) -> None:
         self._context = context
         self._tasks = tasks
         self._waiters: dict[int, dict[tuple[int, int], After]] = {}
-        """By the job waited for: who waits, which of its dependencies that is, and the kind."""
+        """Maps each upstream job to its dependents: (job, index of the dependency) and the kind of each."""
 
     def watch(self, job: JobRecord) -> None:
         for bit, (kind, upstream) in enumerate(job.after):
@@ -21,7 +27,7 @@ class Dependencies:
                 self._waiters.setdefault(upstream, {})[job.id, bit] = kind
 
     def catch_up(self, job: JobRecord, endings: Mapping[int, UpstreamOutcome]) -> None:
-        """Applies to a new or revived job what had ended before it came."""
+        """Applies to a new or retried job the outcomes of the upstream tasks that had already ended."""
         for bit, (kind, upstream) in enumerate(job.after):
             ending = endings.get(upstream, UpstreamOutcome())
             if kind is After.EACH:
@@ -33,7 +39,7 @@ class Dependencies:
             self.watch(job)
 
     def propagate(self) -> None:
-        """Tells the dependents of all that has ended. A loop, because chains can be very long."""
+        """Passes every new outcome to its dependents. Chains can be very long, so this does not recurse."""
         tasks = self._tasks
         while tasks.ended:
             upstream, task_range, last = tasks.ended.popleft()

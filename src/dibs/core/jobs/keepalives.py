@@ -1,4 +1,7 @@
-"""The jobs that last only as long as their clients keep saying so. When each last did is not stored."""
+"""Finds the jobs whose clients have stopped sending keepalives, so that the scheduler can cancel them.
+
+The time of the last keepalive is not stored, so every timeout starts again in full after a restart.
+"""
 
 from dibs.core.events import EventContext
 from dibs.model.records import JobRecord
@@ -6,12 +9,14 @@ from dibs.model.text.timestamps import NEVER
 
 
 class Keepalives:
+    """Holds a deadline for each job that has a keepalive timeout."""
+
     def __init__(self, context: EventContext) -> None:
         self._context = context
         self._timeouts: dict[int, int] = {}
         self._deadlines: dict[int, int] = {}
         self.next_due = NEVER
-        """No deadline is earlier. An executor's jobs are many, so they are searched only at this time."""
+        """No deadline is earlier than this. An executor has many jobs, so they are searched only then."""
 
     def watch(self, job: JobRecord) -> None:
         if job.task_ranges and (timeout_ms := job.task_ranges[0].spec.keepalive_ms):
@@ -36,7 +41,7 @@ class Keepalives:
         self.next_due = min(self._deadlines.values(), default=NEVER)
 
     def take_abandoned(self) -> list[tuple[int, int]]:
-        """The jobs whose clients have been silent for too long, each with its timeout."""
+        """Removes and returns the jobs whose clients have been silent for too long, each with its timeout."""
         if self._context.now < self.next_due:
             return []
         abandoned = [

@@ -1,4 +1,9 @@
-"""What becomes of a task once an attempt at it has ended."""
+"""Decides what becomes of a task once one of its attempts has ended.
+
+A preempted task is queued again at no cost, and a service restarts after a back-off. A lost attempt uses one
+of the task's `lost_retries`, and a failed one uses one of its `retries`. Otherwise a cron task waits for its
+next firing, and any other task ends with the attempt's outcome.
+"""
 
 from msgspec.structs import replace
 
@@ -19,7 +24,7 @@ def apply_retry_policy(tasks: Tasks, task_range: TaskRange, outcome: Outcome, ra
         tasks.finish(task_range, State.FAILED, replace(outcome, detail=expiry(spec.claim)))
     elif reason is Reason.PREEMPTED:
         tasks.settle(task_range)
-    elif spec.service:  # One that stayed up for the longest back-off starts over with the first.
+    elif spec.service:  # A service that stayed up for the longest back-off starts again from the shortest.
         task_range.failures = 1 if ran_ms >= LONGEST_BACK_OFF_MS else task_range.failures + 1
         tasks.postpone(task_range, now + back_off_ms(task_range.failures))
     elif reason is Reason.LOST and task_range.losses < spec.lost_retries:

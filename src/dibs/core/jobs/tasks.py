@@ -1,6 +1,8 @@
-"""The life of tasks outside a worker: waiting, being queued, and ending.
+"""Moves tasks between the states waiting, queued and ended: their life outside a worker.
 
-Every change of a span's state passes through here, which keeps the queue, the counts and the timers true.
+Tasks are kept in task ranges, which are neighbouring tasks of a job that are alike in every way. An array of
+1,000 tasks begins as one range, and is split as its tasks start or are changed. Every change of a range's
+state passes through here, which keeps the queue, the counts and the timers correct.
 """
 
 from bisect import bisect_left, bisect_right
@@ -26,6 +28,8 @@ LONGEST_BACK_OFF_MS = MINUTE
 
 
 class Tasks:
+    """Holds the live jobs with their task ranges, and the timers of those ranges."""
+
     def __init__(self, context: EventContext, queue: Queue) -> None:
         self._context = context
         self._queue = queue
@@ -33,21 +37,21 @@ class Tasks:
         self.backlog = 0
         self.backlog_amounts: Capacity = {}
         self.ended: deque[tuple[JobRecord, TaskRange, bool]] = deque()
-        """Spans whose dependents are yet to be told, and whether each was its job's last."""
+        """The ended ranges that `Dependencies` has yet to see, and whether each was its job's last."""
         self.unprepared = Queue(context)
         self.unidentified: dict[TaskRange, None] = {}
-        """Tasks that wait only to learn whether an identical one has run."""
+        """The tasks that wait only to learn whether an identical task has run."""
         self.claim_queues: dict[int, Queue] = {}
         self.members: dict[int, dict[int, None]] = {}
-        """For each claim, the jobs that have had tasks meant for it."""
+        """Maps each claim to the jobs that have had tasks submitted to it."""
         self.cancel_causes: dict[TaskRange, str] = {}
-        """For tasks that are being cancelled. A cause is stored only once its task has ended."""
+        """Why each task is being cancelled. A cause is stored only once its task has ended."""
         self._timers: list[tuple[int, TaskRange]] = []
         self._parked: dict[int, list[TaskRange]] = {}
-        """Queued spans kept out of their lanes because their job is at its `max_running`."""
+        """The queued ranges that are kept out of their lanes because their job is at its `max_running`."""
 
     def queue_of(self, spec: SchedulingSpec) -> Queue:
-        """Tasks meant for a lease or booking compete only with each other."""
+        """Returns the queue for a spec. Tasks in a lease or booking compete only with each other."""
         if spec.prepares and not spec.shape.staged_on:
             return self.unprepared
         if spec.claim is None:
@@ -61,6 +65,7 @@ class Tasks:
             self.members.setdefault(task_range.spec.claim, {})[task_range.job] = None
 
     def in_claim(self, claim: int) -> Iterator[TaskRange]:
+        """Yields the live task ranges that were submitted to a lease or booking."""
         members = self.members.get(claim, {})
         for job in list(members):
             if job in self.jobs:
@@ -86,7 +91,7 @@ class Tasks:
                 self.unidentified[task_range] = None
 
     def revive(self, job: JobRecord, task_range: TaskRange) -> None:
-        """Takes an ended span back in as waiting. Call `settle` once its dependencies are worked out."""
+        """Makes an ended task range wait again. Call `settle` once its dependencies are worked out."""
         self.jobs[job.id] = job
         job.ended_at = task_range.outcome = task_range.wake_at = None
         task_range.failures = task_range.losses = 0
@@ -97,7 +102,7 @@ class Tasks:
         self.move(task_range, State.WAITING)
 
     def extend(self, job: JobRecord, like: TaskRange, spec: SchedulingSpec) -> TaskRange:
-        """Gives a live job one more task, which waits for what another does. Call `settle` on it."""
+        """Adds one task to a live job, with the hold and dependencies of `like`. Call `settle` on it."""
         task_range = TaskRange(job.id, job.size, job.size + 1, spec, held=like.held, unmet=like.unmet)
         job.insert(len(job.task_ranges), task_range)
         job.waiting += 1
@@ -105,7 +110,7 @@ class Tasks:
         return task_range
 
     def find(self, target: Target) -> list[TaskRange]:
-        """The live spans that a target touches, as they are."""
+        """Returns the live task ranges that a target touches, without splitting any."""
         job = self.jobs.get(target.job)
         if job is None or target.position is None:
             return list(job.task_ranges) if job else []
@@ -117,11 +122,11 @@ class Tasks:
         ]
 
     def select(self, target: Target) -> list[TaskRange]:
-        """The live spans that hold exactly the target's tasks."""
+        """Returns live task ranges that hold exactly the target's tasks, splitting ranges if needed."""
         if target.position is None or target.job not in self.jobs:
             return self.find(target)
         if self.jobs[target.job].task_ranges[0].spec.nodes > 1:
-            return self.find(Target(target.job))  # What is done to one rank is done to all.
+            return self.find(Target(target.job))  # A command for one rank applies to all ranks.
         return self.between(self.jobs[target.job], target.position, target.position + 1)
 
     def between(self, job: JobRecord, first: int, end: int) -> list[TaskRange]:
@@ -140,7 +145,7 @@ class Tasks:
         )
 
     def take(self, lane: Lane) -> TaskRange:
-        """Takes the first task out of a lane. It stays queued until it is moved."""
+        """Takes the first task out of a lane. The task's state stays queued until `move` changes it."""
         self.queue_of(lane.spec).moved(lane)
         head = lane.head
         if head.size == 1:
@@ -161,9 +166,9 @@ class Tasks:
         return front
 
     def settle(self, task_range: TaskRange, since: int | None = None) -> None:
-        """Queues a span that is not on a worker, unless it has something to wait for.
+        """Queues a task range that is not on a worker, or makes it wait if it has something to wait for.
 
-        `since` is for one that has in effect been queued for some time.
+        `since` backdates the time of queueing, for a range that has in effect been queued for some time.
         """
         now = self._context.now
         was_waiting = task_range.state is State.WAITING
@@ -195,7 +200,7 @@ class Tasks:
         self.settle(task_range)
 
     def amend(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
-        """Gives new terms to a span."""
+        """Gives a task range a new scheduling spec, and moves the range to that spec's lane."""
         in_lane = task_range.in_lane
         if in_lane:
             self.queue_of(task_range.spec).remove(task_range)
@@ -240,6 +245,7 @@ class Tasks:
             self._unpark(self._parked[job.id])
 
     def touch(self, task_range: TaskRange) -> None:
+        """Marks a task range and its job as changed, so that both are stored."""
         self._context.changes.jobs[task_range.job] = self.jobs[task_range.job]
         self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
 
@@ -260,7 +266,7 @@ class Tasks:
         return most is not None and self.jobs[task_range.job].running >= most
 
     def park(self, lane: Lane) -> None:
-        """Takes out of the lane each head whose job runs as many tasks as it may."""
+        """Takes the first task ranges out of a lane for as long as their jobs are at `max_running`."""
         while lane.heap and self.capped(head := lane.head):
             self.queue_of(head.spec).remove(head)
             heappush(self._parked.setdefault(head.job, []), head)
@@ -324,7 +330,10 @@ class Tasks:
 
 
 def _longest_wait_ms(task_range: TaskRange) -> int:
-    """A stored timer that lies further ahead was set before the clock went back, while no server ran."""
+    """Returns how far ahead the range's timer can rightly be.
+
+    A stored timer that lies further ahead was set before the clock went back, while no server ran.
+    """
     if task_range.state is State.QUEUED:
         return task_range.spec.queue_timeout_ms or NEVER
     return NEVER if task_range.spec.cron else LONGEST_BACK_OFF_MS
@@ -337,5 +346,5 @@ def needs_cache_key(task_range: TaskRange) -> bool:
 
 
 def has_run(task_range: TaskRange) -> bool:
-    """For a task that is not running. An attempt that has only prepared does not count."""
+    """Whether a task that is not running has run before. An attempt that only prepared does not count."""
     return task_range.attempts > bool(task_range.spec.shape.staged_on)

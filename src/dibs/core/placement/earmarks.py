@@ -1,4 +1,14 @@
-"""Room set aside on one worker for a blocked head, and what may still enter beside it."""
+"""Sets capacity aside on one worker for a blocked task, and decides what may backfill beside it.
+
+An earmark keeps small tasks from overtaking a large one for ever. It has the time by which the capacity is
+certain to be free. Another task may start if it ends by then, fits in what the blocked task will not need, or
+can be preempted for it.
+
+For example, a worker has 4 CPUs, and a job holds 3 of them for another hour. A 4-CPU job gets an earmark for
+an hour from now. A 1-CPU job may then start with a limit of 10 minutes, but not with one of 2 hours.
+
+Earmarks are revised at each decision, and are never stored.
+"""
 
 from operator import attrgetter
 
@@ -16,19 +26,21 @@ _ends_at = attrgetter("ends_at")
 
 
 class Earmark(Struct, eq=False):
+    """Capacity on one worker that is set aside for the first task of a lane."""
+
     lane: Lane
     job: int
-    """That of the lane's head."""
+    """The job of the lane's first task."""
     worker: WorkerState
     version: int
-    """The worker's, when this was worked out."""
+    """The worker's `version` when this earmark was worked out."""
     start: int
-    """When the room is certain to be free; NEVER if it waits for runs that have no limit."""
+    """When the capacity is certain to be free, or NEVER if it waits for attempts with no time limit."""
     spare: Capacity
-    """What others can take, for as long as they like, without delaying it."""
+    """The capacity that others can take, for as long as they like, without delaying the task."""
     waits_for: list[ActiveAttempt]
     pinned: bool = False
-    """It yields to nothing of its own priority."""
+    """Whether the lane goes before all other lanes of its priority."""
     preempting: bool = False
 
     @property
@@ -36,7 +48,7 @@ class Earmark(Struct, eq=False):
         return self.version == self.worker.version and self.job == self.lane.head.job
 
     def expected_grant(self, start: int, end: int) -> Amounts:
-        """Gives what the head would take over that period. Only `spare` is kept, so it is fitted again."""
+        """Gives what the task would take over that period. Only `spare` is kept, so it is fitted again."""
         worker, shape = self.worker, self.lane.spec.shape
         capacity = with_freed(worker.free, (run.grant for run in self.waits_for))
         booked = {
@@ -50,7 +62,10 @@ class Earmark(Struct, eq=False):
         )
 
     def allows_backfill(self, spec: SchedulingSpec, now: int, borrow: bool = True) -> bool:
-        """Whether a task would be out of the way in time, wherever it stands."""
+        """Whether a task would be gone in time, so that it may use more than `spare`.
+
+        With `borrow`, that includes a task that can be preempted for this earmark.
+        """
         if self.preempting:
             return False
         if now + spec.claim_ms <= self.start < NEVER:
@@ -64,7 +79,7 @@ Earmarks = dict[WorkerState, list[Earmark]]
 def usable_capacity(
     capacity: Capacity, earmarks: list[Earmark] | None, spec: SchedulingSpec, now: int, borrow: bool = True
 ) -> Capacity:
-    """The part of some room that a task with these terms may enter."""
+    """Returns the part of `capacity` that a task with this spec may use beside the earmarks."""
     for earmark in earmarks or ():
         if not earmark.allows_backfill(spec, now, borrow):
             capacity = within(capacity, earmark.spare)
@@ -72,11 +87,15 @@ def usable_capacity(
 
 
 def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
-    """The earliest room for the lane's head on this worker. None if it would wait on a service."""
+    """Returns the earliest earmark for the lane on this worker.
+
+    The result is None if the task could never fit there, as when it would have to wait for a service to end.
+    """
     head, shape = lane.head, lane.spec.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
-    if worker.allocation:  # There all runs have ends, and nothing comes after its own.
+    if worker.allocation:
+        # On a borrowed worker every attempt has an end, and nothing can run after the allocation's.
         return _around_bookings(lane, worker, now)
     if worker.calendar and (around := _around_bookings(lane, worker, now)):
         return around
@@ -102,7 +121,7 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
 
 
 def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
-    """The first gap that is long enough, if limits make one certain."""
+    """Earmarks the first gap between bookings that is long enough, if time limits make one certain."""
     head, shape = lane.head, lane.spec.shape
     timeline = Timeline(worker, lambda run: 0 if run.yields_to(head) else max(now + 1, run.ends_at))
     if not (found := timeline.earliest(shape, needed_ms(lane.spec), now)):
@@ -110,14 +129,17 @@ def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | Non
     start, spare = found
     take(spare, worker.fit(shape, spare, stretch=False) or ())
     waits_for = [run for run in worker.runs.values() if run.ends_at <= start]
-    # As time passes the gap may close, so it is never current.
+    # The gap may close as time passes, so the version -1 makes the earmark never `current`.
     return Earmark(lane, head.job, worker, -1, start, spare, waits_for)
 
 
 def _drain(
     lane: Lane, worker: WorkerState, grant: Amounts, free: Capacity, runs: list[ActiveAttempt]
 ) -> Earmark:
-    """With no end to count on, others may take only what cannot matter whichever run ends first."""
+    """Makes an earmark that waits for attempts with no time limit.
+
+    With no end to count on, others may take only what the task will not need whichever attempt ends first.
+    """
     needed = dict(grant)
     certain: Capacity = {}
     waits_for: dict[ActiveAttempt, None] = {}
@@ -129,7 +151,8 @@ def _drain(
         # One of the holders must end first, and all else that it holds comes free with it.
         for name in needed:
             certain[name] = max(certain.get(name, 0), min(amounts.get(name, 0) for _, amounts in holders))
-        # If any one end would do, the next free slot is simply a matter of rank.
+        # If the end of any one attempt would be enough, the ranking alone can decide who gets the next free
+        # slot.
         gathers |= any(amounts[missing] < needed[missing] for _, amounts in holders)
     spare = with_freed(free, [tuple(certain.items())])
     take(spare, grant)
@@ -137,9 +160,9 @@ def _drain(
 
 
 def earmark_rank(earmark: Earmark) -> tuple[int, float]:
-    """Orders the earmarks that one head could have: soonest first, then with the least still missing.
+    """Orders the earmarks that one task could have: the soonest first, then the one that lacks least.
 
-    Runs that the head could preempt count as gone, or the earmark would hop about as they come and go.
+    Attempts that the task could preempt count as gone, or the earmark would move about as they come and go.
     """
     head, worker = earmark.lane.head, earmark.worker
     free = with_freed(worker.free, (run.grant for run in worker.runs.values() if run.yields_to(head)))

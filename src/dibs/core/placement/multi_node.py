@@ -1,4 +1,4 @@
-"""Finds room for a job whose ranks must start together, each on a worker of its own."""
+"""Earmarks capacity for a job with `--nodes`, whose ranks start together, each on a worker of its own."""
 
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
@@ -11,7 +11,7 @@ from dibs.model.text.timestamps import NEVER
 
 
 def possible(lane: Lane, fleet: Fleet, now: int) -> bool:
-    """Whether enough workers could ever make room, if no other head had a claim on them."""
+    """Whether enough workers could ever free the capacity, if no other lane had earmarks on them."""
     plans = (plan(lane, worker, now) for worker in fleet.eligible_workers(lane.spec.shape) if worker.usable)
     return len(list(islice(filter(None, plans), lane.spec.nodes))) == lane.spec.nodes
 
@@ -24,7 +24,10 @@ def earmark(
     now: int,
     suits: Callable[[WorkerState], bool] | None,
 ) -> list[Earmark]:
-    """An earmark on each of the workers that are ready soonest, all from when the last is. Or none."""
+    """Returns an earmark on each of the workers that are ready soonest, or none if there are too few.
+
+    All the earmarks start when the last of those workers is ready.
+    """
     nodes, large = lane.spec.nodes, len(fleet.workers) > FEW
     workers: Iterable[WorkerState] = fleet.workers.values()
     if large:

@@ -1,7 +1,14 @@
-"""Decides what starts.
+"""Decides which queued tasks start now, and on which workers.
 
-After each decision, nothing that is queued could start. So the next one need only look at the workers
-that opened and the lanes that are fresh, besides the few best heads, which hold the earmarks.
+A decision has two steps, which repeat after every start:
+
+1. Walk the best lanes in the order of `Ranking`. Each lane's first task starts if it fits. Otherwise it
+   preempts other attempts if it may, or gets an earmark.
+2. Backfill: start any other task that fits without delaying an earmark.
+
+After a decision, nothing that is queued could start. The next decision therefore looks only at the few best
+lanes, at the workers in `Fleet.placement_dirty` and at the lanes in `Queue.untried_lanes`. A new rule that
+can unblock a task must add the worker or the lane to one of those two.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -31,11 +38,11 @@ from dibs.model.text.timestamps import NEVER
 
 _MOST_REMEMBERED = 10_000
 _MOST_PASSED_OVER = 64
-"""Blocked heads that get no earmark, because earlier ones have all their workers, before the walk ends."""
+"""The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 
 
 class _Spot(Struct):
-    """Where a task could start now."""
+    """A worker on which a task could start now, with the grant that it would get."""
 
     worker: WorkerState
     grant: Amounts
@@ -45,6 +52,8 @@ class _Spot(Struct):
 
 
 class Placement:
+    """Starts queued tasks, grants waiting leases, and maintains the earmarks."""
+
     def __init__(
         self,
         context: EventContext,
@@ -72,7 +81,7 @@ class Placement:
         self._earmarks = earmarks
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
         self._last_earmarks: dict[Lane, Earmark] = {}
-        """Each lane's last earmark. Users take turns at the top, and a search of a large fleet is dear."""
+        """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
     def decide(self) -> None:
         # Every start changes the ranking, so each is followed by a new look from the top.
@@ -86,10 +95,11 @@ class Placement:
         self._fleet.placement_dirty.clear()
 
     def _serve_best_heads(self) -> bool:
-        """Walks the heads in order until one starts, or else renews the earmarks. True if to look again."""
+        """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
         fleet, earmarks = self._fleet, Earmarks()
         had = {earmark.lane: earmark for held in self._earmarks.values() for earmark in held}
-        # Those that runs were preempted for must be reached, or the victims could take the room again.
+        # The walk must reach each lane that preempted something, or the victims could take the capacity
+        # again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
         nearby = [*(fleet.placement_dirty | self._earmarks)] if len(fleet.placement_dirty) <= FEW else None
         lowest = min(fleet.preemptible_priorities, default=None)
@@ -126,9 +136,10 @@ class Placement:
         return False
 
     def _start_after_preemption(self, lane: Lane, earmarks: Earmarks) -> bool:
-        """Starts a head in the room that was preempted for it, beside earlier earmarks as they then stood.
+        """Starts a lane's first task in the capacity that was preempted for it.
 
-        Worked out anew they may have moved to another GPU, and the victims would have died for nothing.
+        The earmarks ahead of it are taken as they stood at the preemption. Worked out anew, they might have
+        moved to another GPU, and the victims would have been stopped for nothing.
         """
         for worker, held in self._earmarks.items():
             for index, earmark in enumerate(held):
@@ -139,7 +150,7 @@ class Placement:
         return False
 
     def _needs_full_search(self, lane: Lane) -> bool:
-        """Whether it might fit on a worker that has not changed."""
+        """Whether the lane's first task might fit on a worker that has not changed."""
         return (
             lane in self._queue.untried_lanes
             or lane.spec.user in self._quotas.users_to_recheck
@@ -219,7 +230,8 @@ class Placement:
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         limited = lane.spec.max_running or self._quotas.caps(lane) is not None
-        # Where room is already on its way comes first, so that no more is stopped than needed.
+        # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts are
+        # stopped.
         workers = filter(self._suitability(lane), self._earmarks | self._fleet.preemptible)
         if lane.spec.nodes > 1:
             candidates = filter(self._suitability(lane), self._fleet.eligible_workers(lane.spec.shape))
@@ -230,12 +242,12 @@ class Placement:
         for run in victims:
             self._runs.stop(run, Reason.PREEMPTED)
             self._ranking.reopen(run.task_range.spec)
-        # Room that comes from a cancelled run is no one's in particular.
+        # Capacity that comes only from cancelled attempts is not kept for this lane.
         stops = (run.attempt.stop for earmark in made for run in earmark.waits_for)
         return made if Reason.PREEMPTED in stops else []
 
     def _fill_gaps(self) -> bool:
-        """Starts one task that is not among the best heads. False if none can start."""
+        """Backfills one task from outside the best lanes. Returns False if none can start."""
         fleet, untried_lanes = self._fleet, self._queue.untried_lanes
         while fleet.placement_dirty:
             worker = next(iter(fleet.placement_dirty))
@@ -257,7 +269,7 @@ class Placement:
         return False
 
     def _lanes_for(self, worker: WorkerState) -> Iterable[Lane]:
-        """The lanes that may fit on a worker now, best first."""
+        """Returns the lanes that may fit on a worker now, best first."""
         shapes, now = self._queue.shapes, self._context.now
         fitting = shapes.fitting(worker.free)
         held = self._earmarks.get(worker)
@@ -273,7 +285,10 @@ class Placement:
         return self._ranking.for_backfill(self._quotas.narrow(shape_filter) or shape_filter)
 
     def _try_start(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
-        """Starts the lane's head on the first of the workers that admits it. True if the queue changed."""
+        """Starts the lane's first task on the first worker that admits it.
+
+        Returns whether the queue changed.
+        """
         spec = lane.spec
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
@@ -301,7 +316,11 @@ class Placement:
     def _spots(
         self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, caps: Capacity | None
     ) -> Iterator[_Spot]:
-        """Room that no booking will need comes first. Only then may a task enter a gap that it must leave."""
+        """Yields the places where the lane's first task could start now.
+
+        Capacity that no booking will need comes first. Gaps that the task may have to leave for a booking
+        come after.
+        """
         booked = []
         for worker in workers:
             if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=False):

@@ -1,4 +1,8 @@
-"""Makes room for a blocked head by stopping preemptible runs: the fewest, then the youngest."""
+"""Chooses the preemptible attempts to stop so that a blocked task can start.
+
+The fewest attempts are stopped, and among equally few the youngest, so that the least work is lost. Attempts
+that are already stopping count as gone. `ActiveAttempt.yields_to` decides who may preempt whom.
+"""
 
 from collections.abc import Iterable
 from itertools import combinations, islice
@@ -11,15 +15,15 @@ from dibs.core.workers.capacity import Capacity, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 
 _MOST_TASKS = 64
-"""Of one lane, that room is made for at a time."""
+"""Capacity is freed for at most this many tasks of one lane at a time."""
 _MOST_WORKERS = 64
-"""That could make room, among which the best is chosen."""
+"""The best worker is chosen among at most this many on which preemption would help."""
 _MOST_TRIALS = 2000
-"""Sets of victims of one size that are tried before a greedy choice is settled for."""
+"""If there are more sets of victims of one size than this, a greedy choice replaces the full search."""
 
 
 class _WorkerPlan:
-    """One worker's room as it will be once the runs that are stopping have gone."""
+    """The victims on one worker, and its capacity once the attempts that are stopping have gone."""
 
     def __init__(self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int) -> None:
         self.worker = worker
@@ -36,7 +40,7 @@ class _WorkerPlan:
     def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
         capacity = with_freed(self.capacity, (run.grant for run in victims))
-        # It could start only once they have gone, and no booking may be in its way from then on.
+        # The task can start only once they have gone, and no booking may be in its way from then on.
         gone = {*victims, *self.leaving}
         start = self._now + max((run.task_range.spec.grace_ms for run in gone), default=0)
         if self.worker.calendar.starts_before(end := start + needed_ms(self._spec)):
@@ -49,7 +53,7 @@ class _WorkerPlan:
         return self.worker.fit(self._spec.shape, self._capacity_without(victims), stretch=False) is not None
 
     def _choose(self) -> list[ActiveAttempt] | None:
-        """The victims that would let one more task start, or None if none would."""
+        """Returns the victims that would let one more task start, or None if no victims would."""
         candidates = self._candidates
         if not self._enough(candidates):
             return None
@@ -98,7 +102,7 @@ class _WorkerPlan:
 def choose_victims(
     lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
-    """The runs to stop so that some of the lane's tasks can start, and the earmarks that keep their room."""
+    """Returns the attempts to stop for some of the lane's tasks, and earmarks for the freed capacity."""
     head = lane.head
     everywhere = (
         _WorkerPlan(lane, worker, earmarks.get(worker), now)
@@ -120,7 +124,7 @@ def choose_victims(
 def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
-    """Like `make_room`, for every rank of one job or for none."""
+    """Works like `choose_victims`, but frees capacity for every rank of one job or for none."""
     everywhere = (_WorkerPlan(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
     plans = sorted(possible, key=_WorkerPlan.cost)[: lane.spec.nodes]

@@ -1,8 +1,9 @@
 """Sends very short tasks to a worker ahead of their turn, to hide the round trip and the commit.
 
-A windowed task holds no room: the worker starts it in place of a finished task with an equal grant, and
-reports both at once. Windows are used only while one lane has the queue to itself, so they never change
-whose turn it is, and they are recalled as soon as that stops being so.
+Those tasks form the worker's *prefetch window*. A task in the window holds no capacity: the worker starts it
+in place of a finished task with an equal grant, and reports both at once. Windows are used only while one
+lane has the queue to itself, so they never change whose turn it is. They are recalled as soon as other work
+is queued.
 """
 
 from collections.abc import Iterable
@@ -23,9 +24,9 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND
 
 _SHORT_MS = 50
-"""Longer tasks get no window."""
+"""Tasks that run for longer than this are not prefetched."""
 _AHEAD_MS = 100
-"""How much work a window holds for each running task."""
+"""How much work a prefetch window holds for each running task."""
 _MOST_PER_RUNNING_TASK = 128
 _LATEST_START_MS = SECOND
 _NO_BOOKING = 2 * NEVER
@@ -35,6 +36,8 @@ _NOTHING_EXCLUDING = _excluding_fields(SchedulingSpec("", ONE_CPU, grace_ms=0, l
 
 
 class Prefetch:
+    """Measures how long tasks run, and fills and recalls the workers' prefetch windows."""
+
     def __init__(
         self, context: EventContext, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Attempts, shares: Shares
     ) -> None:
@@ -48,7 +51,7 @@ class Prefetch:
         self._run_ms = 0.0
         self._to_refill: dict[WorkerState, None] = {}
         self._open: dict[WorkerState, None] = {}
-        """Workers that were given a window, all of `_open_terms`, and have not had it recalled."""
+        """The workers whose windows have not been recalled. All their tasks have `_open_spec`."""
         self._open_spec: SchedulingSpec | None = None
         self._first_booking = _NO_BOOKING
 
@@ -67,6 +70,7 @@ class Prefetch:
             self._context.order(worker.name, Recall())
 
     def recalling(self, jobs: Iterable[int]) -> bool:
+        """Whether a worker has yet to give back a prefetched task of these jobs."""
         runs = (
             self._runs.by_range.get(task_range)
             for job in jobs
@@ -76,7 +80,10 @@ class Prefetch:
         return any(run.worker.recalled or run.attempt.stop for run in windowed)
 
     def refill(self) -> None:
-        """Its cost must not grow with the fleet, so all the windows are judged as one where they can be."""
+        """Recalls the windows that must close, and fills those of workers that just ended short tasks.
+
+        The cost must not grow with the fleet, so all windows are judged together where that is possible.
+        """
         if self._open and (spec := self._open_spec):
             if not self._is_only_lane(spec) or any(
                 w.fit(spec.shape, w.free) for w in self._fleet.with_capacity(spec.shape)
@@ -98,11 +105,14 @@ class Prefetch:
             del self._open[worker]
 
     def _latest_end(self, spec: SchedulingSpec) -> int:
-        """The latest that a task which is windowed now could end."""
+        """Returns the latest time at which a task that is prefetched now could end."""
         return self._context.now + _LATEST_START_MS + spec.claim_ms
 
     def _claimed(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
-        """The worker cannot tell a task in a claim from any other, and would replace it from the window."""
+        """Whether the worker has a claim that is open or about to open, and so may have no window.
+
+        The worker cannot tell a task in a claim from any other, and would replace it from the window.
+        """
         is_open = any(run.is_claim for run in worker.runs.values())
         return is_open or worker.calendar.starts_before(self._latest_end(spec))
 
@@ -122,7 +132,7 @@ class Prefetch:
         if self._claimed(worker, spec) or min(self._fleet.pools.free.values(), default=0) < 0:
             return
         if min(worker.free.values()) < 0:
-            return  # The worker has shrunk, so what ends must not be replaced.
+            return  # The worker has shrunk, so a task that ends must not be replaced.
         slots = sum(run.task_range.spec == spec for run in worker.runs.values())
         size = slots * int(_AHEAD_MS / max(_AHEAD_MS / _MOST_PER_RUNNING_TASK, self._run_ms))
         if lane := self._queue.lanes.get(spec):

@@ -1,8 +1,11 @@
 """Decides where and when tasks prepare.
 
-A task prepares in a worker's window, under that worker's budget of prepare slots, and takes none of its room.
-It then joins the ordinary queue, tied to that worker. A window has the tasks for which there is room now,
-and for each user as many more as there are slots.
+A task that prepares uses one of a worker's prepare slots, and none of its capacity. The task then joins the
+ordinary queue, tied to that worker, so earmarks, bookings and fair share need not know about preparing. From
+the start of preparing until it runs, a task is *staged* on its worker.
+
+A worker may stage the tasks for which it has capacity now, and for each user as many more as it has prepare
+slots.
 """
 
 from collections.abc import Iterable
@@ -30,12 +33,17 @@ from dibs.model.resources import CPU
 from dibs.model.states import ENDED, Reason, State
 
 _LOAD_WEIGHT = 0.5
-"""Holding all of a task's inputs outweighs any load, and holding a quarter half a worker's."""
+"""Weighs a worker's load against the part of a task's inputs that it has.
+
+Having all the inputs outweighs any load, and having a quarter of them is worth half a worker's load.
+"""
 _MOST_TRIED = 64
-"""Lanes that are tried in vain against a worker that has changed."""
+"""At most this many lanes are tried in vain against a worker that has changed."""
 
 
 class PreparePlacement:
+    """Stages unprepared tasks on workers, and recalls those that should not stay there."""
+
     def __init__(
         self,
         context: EventContext,
@@ -60,9 +68,9 @@ class PreparePlacement:
         self._queue = tasks.unprepared
         self.ranking = Ranking(context, self._queue, shares, policy)
         self._staging_workers: dict[WorkerState, None] = {}
-        """Workers that may have something staged."""
+        """The workers that may have staged tasks."""
         self._moved: set[TaskRange] = set()
-        """Recalled once for an idle worker. More could keep a task preparing for ever."""
+        """The tasks that were recalled once for an idle worker. More recalls could go on for ever."""
 
     def load(self) -> None:
         self._staging_workers = {worker: None for worker in self._fleet.workers.values() if worker.staged}
@@ -106,7 +114,7 @@ class PreparePlacement:
                 continue
             unseen -= is_fresh
             if self.blocking_limit(lane):
-                untried_lanes[lane] = None  # What lifts the bound may happen on any worker.
+                untried_lanes[lane] = None  # The event that lifts the limit may happen on any worker.
             elif worker := self._choose(
                 lane, self._fleet.eligible_workers(lane.spec.shape) if is_fresh else prepare_dirty
             ):
@@ -121,7 +129,11 @@ class PreparePlacement:
         return (run for worker in self._staging_workers for run in worker.staged.values())
 
     def blocking_limit(self, lane: Lane) -> str | None:
-        """What is staged counts against caps, quotas and pools, or what cannot start could fill windows."""
+        """Names the limit that keeps the lane from preparing another task, or returns None.
+
+        Staged tasks count against `max_running`, quotas and pools. Otherwise tasks that cannot start could
+        fill every prepare slot.
+        """
         spec, job = lane.spec, self._tasks.jobs[lane.head.job]
         if (
             spec.max_running
@@ -139,7 +151,7 @@ class PreparePlacement:
             held: Capacity = {}
             for shape in (spec.shape, *(run.task_range.spec.shape for run in own)):
                 give(held, shape.least)
-            # One may always prepare, so that it can take its place in the queue for what it lacks.
+            # One task may always prepare, so that it can take its place in the queue for what it lacks.
             if own and exceeded(left, tuple(held.items())):
                 return cause
         return None
@@ -147,7 +159,7 @@ class PreparePlacement:
     def _fit_staged(
         self, worker: WorkerState, last: SchedulingSpec | None = None
     ) -> tuple[list[ActiveAttempt], bool]:
-        """The staged tasks for which there is no room now, and whether there is for one more."""
+        """Returns the staged tasks that the worker has no capacity for now, and whether `last` would fit."""
         free_by_claim: dict[int | None, Capacity] = {}
         entries: list[tuple[SchedulingSpec, ActiveAttempt | None]] = [
             (r.task_range.spec, r) for r in worker.staged.values() if not r.attempt.stop
@@ -226,7 +238,7 @@ class PreparePlacement:
         return -worker.preference_score(shape), -score, -merit, self._fleet.score(worker), worker.slot
 
     def _stage_on(self, lane: Lane, worker: WorkerState) -> None:
-        """Less urgent tasks give way, if they have the slot that it needs or would take its room."""
+        """Stages the lane's first task, and recalls lower priorities that have its slot or its capacity."""
         spec = lane.spec
         preparing = [run for run in worker.staged.values() if run.task_range.state is State.PREPARING]
         self._runs.stage(lane, worker)
@@ -238,7 +250,7 @@ class PreparePlacement:
             self._recall(run)
 
     def _rebalance(self, prepare_dirty: list[WorkerState]) -> bool:
-        """Recalls tasks that wait on one worker while another has room for them. True if it did."""
+        """Recalls tasks that wait on one worker while another could start them. Returns whether it did."""
         idle = [worker for worker in prepare_dirty if worker.usable and worker.free[CPU] > 0]
         stranded = [worker for worker in prepare_dirty if worker.staged and not worker.usable]
         self._moved = {task_range for task_range in self._moved if task_range.state not in ENDED}

@@ -1,4 +1,8 @@
-"""What the site's selector has said. It runs outside the core, and a task waits until it has answered."""
+"""Holds the scores that the site's selector has given to workers, for each queued shape.
+
+The selector runs outside the core, and its answers arrive as `Selected` events. It can therefore neither
+stall a decision nor make one unrepeatable. A task waits until the selector has answered for its shape.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -13,15 +17,17 @@ from dibs.model.resources import Shape
 
 
 class Selection:
+    """Filters and orders workers by the selector's scores. With no selector, it accepts every worker."""
+
     def __init__(self, enabled: bool, fleet: Fleet, queues: tuple[Queue, Queue]) -> None:
         self.enabled = enabled
         self._fleet = fleet
         self._queues = queues
         self._scores: dict[Shape, dict[str, float | None]] = {}
         self._asked: dict[Shape, int] = {}
-        """The fleet's roster when each shape was last asked about."""
+        """The fleet's `membership_version` for which each shape was last answered."""
         self._fallback_until: dict[Shape, int] = {}
-        """Until when the scores that stand in for a failed selector's hold."""
+        """When the scores expire that stand in for those of a failed selector."""
 
     def _queued_shapes(self) -> dict[Shape, None]:
         specs = chain.from_iterable(queue.lanes for queue in self._queues)
@@ -58,13 +64,13 @@ class Selection:
             )
 
     def score(self, shape: Shape, worker: WorkerState) -> float | None:
-        """None where it has refused, or has yet to answer."""
+        """Returns a worker's score, or None if the selector has refused the worker or has yet to answer."""
         if not self.enabled or shape.staged_on:
             return 0
         return self._scores.get(_plain(shape), {}).get(worker.name)
 
     def order(self, shape: Shape, workers: Iterable[WorkerState]) -> Iterable[WorkerState]:
-        """Those that it accepts. The job's own preferences come before its scores."""
+        """Returns the accepted workers, best first. The job's own preferences come before the scores."""
         if not self.enabled:
             return workers
         accepted = [worker for worker in workers if self.score(shape, worker) is not None]

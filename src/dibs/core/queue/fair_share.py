@@ -1,4 +1,9 @@
-"""What each user holds and has used, which decides fair share, quotas and predicted run times."""
+"""Tracks what each user holds and has used, for fair share, quotas and predicted run times.
+
+A user's usage is their dominant share summed over time, and it halves every week. The dominant share is the
+largest fraction that they hold of any one resource: with 10% of the site's CPUs and 50% of its GPUs, it is
+0.5. Among equal priorities, the user with the least usage for their weight goes first.
+"""
 
 from collections.abc import Callable, Iterable
 from math import exp, log
@@ -14,11 +19,16 @@ from dibs.model.text.units import DAY, HOUR, SECOND, WHOLE
 HALF_LIFE_MS = 7 * DAY
 _DECAY_MS = HALF_LIFE_MS / log(2)
 _ADVANCE_MS = HOUR
-"""What a user holds now counts as this much use already, or one user could take every slot of a burst."""
+"""What a user holds now counts as used for this long already.
+
+Otherwise one user could take every slot of a burst.
+"""
 _UNLIMITED_RUN_MS = DAY
 
 
 class Share:
+    """One user's current holdings and past usage."""
+
     __slots__ = ("account", "charged", "dominant", "fraction", "held", "held_by_services")
 
     def __init__(self, account: UserUsage) -> None:
@@ -37,11 +47,14 @@ class Share:
         return self.account.usage_ms * kept + self.dominant * _DECAY_MS * (1 - kept)
 
     def weighted_usage(self, now: int) -> float:
-        """Smaller goes first."""
+        """Returns the user's usage divided by their weight. The user with the smallest goes first."""
         return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
 
     def predicted_ms(self, spec: SchedulingSpec) -> float:
-        """A guess that only ever orders tasks. No promise rests on it."""
+        """Guesses a task's run time from how much of their limits the user's last two tasks used.
+
+        The guess only orders tasks. No promise rests on it.
+        """
         return _UNLIMITED_RUN_MS if spec.limit_ms is None else max(1.0, spec.limit_ms * self.fraction)
 
     def quota_left(self) -> Capacity:
@@ -49,12 +62,14 @@ class Share:
 
 
 class Shares(dict[str, Share]):
+    """Maps each user to their `Share`, and updates it as their attempts start and end."""
+
     def __init__(self, context: EventContext, fleet: Fleet) -> None:
         self._context = context
         self._fleet = fleet
         self.holders: dict[str, None] = {}
         self.limited_users: set[str] = set()
-        """Users whose quota bounds some resource."""
+        """The users whose quota limits some resource."""
 
     def load(self, account: UserUsage) -> None:
         self[account.user] = Share(account)
@@ -88,7 +103,10 @@ class Shares(dict[str, Share]):
         self._measure(share)
 
     def record_run(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
-        """Notes a run that ended. One that was not `whole` says nothing of how long the user's tasks take."""
+        """Adds an ended attempt to its user's totals.
+
+        An attempt that was cut short is not `whole`, and is left out of the prediction of run times.
+        """
         spec = run.task_range.spec
         share = self._bring_up_to_date(spec.user)
         account, grant = share.account, dict(run.grant)
@@ -99,7 +117,7 @@ class Shares(dict[str, Share]):
             share.fraction = _mean(account.used_fractions)
 
     def refund(self, user: str, dominant_before: float, overcounted_ms: int) -> None:
-        """The part that the user has just let go of was counted as held for this much too long."""
+        """Corrects a user's usage when the grant just released was counted for `overcounted_ms` too long."""
         share = self._bring_up_to_date(user)
         weighted_ms = (
             _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms

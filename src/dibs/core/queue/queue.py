@@ -1,8 +1,9 @@
-"""The queued tasks, arranged so that only a few of them are ever looked at.
+"""Holds the queued tasks, arranged so that a decision looks at only a few of them.
 
-A *lane* holds the tasks with equal terms, in submit order; only its head competes. A *row* holds one
-user's lanes of equal priority and time limit, oldest head first. Time never changes the order inside a
-row, so ranking is a merge of rows.
+A *lane* holds the tasks that have equal scheduling specs, in submit order. Only its first task, `head`,
+competes for capacity. A *lane group* holds one user's lanes of equal priority and time limit, ordered by the
+age of their first tasks. Time never changes the order inside a group, so ranking is a merge of groups, and
+the cost of an event follows the number of groups and not of tasks.
 """
 
 from bisect import bisect_left, insort
@@ -19,6 +20,8 @@ by_age = attrgetter("age")
 
 
 class Lane:
+    """The queued tasks that have one scheduling spec, in submit order."""
+
     __slots__ = (
         "age",
         "group",
@@ -36,14 +39,17 @@ class Lane:
         self.slot = slot
         self.group = group
         self.heap: list[TaskRange] = []
-        """A span that leaves stays here until it surfaces, but is no longer `holds`."""
+        """The task ranges.
+
+        A removed range stays here until it reaches the top, but `holds` is false for it.
+        """
         self.task_ranges = 0
         self.tasks = 0
         self.age = (0, 0, 0)
         self.moved_at = now
-        """When it last started a task, or else when it formed."""
+        """When the lane last started a task, or else when it was created."""
         self.unschedulable_at_version = -1
-        """The fleet's layout in which no worker could ever make room for it."""
+        """The fleet's `capacity_version` at which no worker could ever free enough for this lane."""
 
     @property
     def head(self) -> TaskRange:
@@ -53,7 +59,7 @@ class Lane:
         return task_range.in_lane and task_range.spec is self.spec
 
     def __iter__(self) -> Iterator[TaskRange]:
-        """Its spans in order, lazily: a walk down the heap that leaves the heap as it is."""
+        """Yields the lane's task ranges in order, by a lazy walk that leaves the heap unchanged."""
         frontier, last = [(self.heap[0], 0)], None
         while frontier:
             task_range, index = heappop(frontier)
@@ -65,11 +71,13 @@ class Lane:
 
 
 class LaneGroup:
+    """One user's lanes that have equal priority, time limit, grace period and `preemptible`."""
+
     __slots__ = ("bits", "lanes", "shapes", "spec")
 
     def __init__(self, spec: SchedulingSpec) -> None:
         self.spec = spec
-        """Those of one of its lanes; all agree on user, priority, limit, grace and being preemptible."""
+        """The spec of one of the lanes. Read only the fields on which all of them agree."""
         self.lanes: list[Lane] = []
         self.shapes: dict[int, int] = {}
         self.bits = 0
@@ -88,13 +96,15 @@ class PriorityLevel:
 
 
 class Queue:
+    """Sorts queued task ranges into lanes, lane groups and priority levels."""
+
     def __init__(self, context: EventContext) -> None:
         self._context = context
         self.shapes = Shapes()
         self.lanes: dict[SchedulingSpec, Lane] = {}
         self.levels: dict[int, PriorityLevel] = {}
         self.untried_lanes: dict[Lane, None] = {}
-        """Lanes that have not yet been tried against every worker."""
+        """The lanes that have not yet been tried against every worker."""
 
     def users(self) -> Iterator[str]:
         return (user for level in self.levels.values() for user in level.users)
@@ -121,10 +131,11 @@ class Queue:
         self._reposition(lane)
 
     def shrank(self, task_range: TaskRange, tasks: int) -> None:
-        """Tasks were split off the front of a span in a lane."""
+        """Notes that tasks were split off the front of a range that is in a lane."""
         self.lanes[task_range.spec].tasks -= tasks
 
     def moved(self, lane: Lane) -> None:
+        """Notes that a lane has just started a task."""
         lane.moved_at = self._context.now
         self.levels[lane.spec.priority].by_last_start.move_to_end(lane)
 
@@ -139,7 +150,7 @@ class Queue:
         return lane
 
     def _reposition(self, lane: Lane) -> None:
-        """Keeps the lane's place in its row true to its head."""
+        """Moves a lane to its place in its group after its first task changed, or closes an empty lane."""
         age = (lane.head.queued_at, lane.head.job, lane.head.end) if lane.heap else None
         if age == lane.age:
             return

@@ -1,4 +1,9 @@
-"""How much a lane may take of its user's quota, and of the site's pools."""
+"""Limits what a lane may take of its user's quota and of the site's pools.
+
+The first lane in the ranking reserves what its next task needs, and the other lanes share the rest. For
+example, Ada's quota is 8 CPUs, she uses 4, and her first job needs 6. Her later 1-CPU jobs may not start, or
+they could keep the large job waiting for ever. Preemptible tasks do not count against a quota.
+"""
 
 from collections.abc import Callable
 
@@ -13,22 +18,27 @@ from dibs.model.resources import Amounts
 
 
 class Quotas:
+    """Divides each quota and each pool between its first lane and the other lanes."""
+
     def __init__(self, queue: Queue, shares: Shares, ranking: Ranking, fleet: Fleet) -> None:
         self._queue = queue
         self._shares = shares
         self._ranking = ranking
         self._fleet = fleet
         self._divisions: dict[str, tuple[Lane | None, Capacity]] = {}
-        """For each queued user who has a quota: their first lane, and what is left for the others."""
+        """Maps each queued user who has a quota to their first lane, and what is left for the others."""
         self.users_to_recheck: dict[str, None] = {}
-        """Users whose quota may now let a lane start that it held back before."""
+        """The users whose quota may now allow a lane that it held back before."""
         self._pooled: dict[str, tuple[Lane | None, int]] = {}
-        """For each pool: the first lane that needs it, and what is left for the others."""
+        """Maps each pool to the first lane that needs it, and what is left for the others."""
         self._seen: Capacity = {}
         """What each pool had left when it was last divided."""
 
     def review(self) -> None:
-        """Call when the ranking, a quota or what anyone holds may have changed."""
+        """Divides quotas and pools again.
+
+        Call this when the ranking, a quota or what anyone holds may have changed.
+        """
         users = (user for user in self._queue.users() if user in self._shares.limited_users)
         divisions = {user: self._divide(user) for user in users} if self._shares.limited_users else {}
         if divisions != self._divisions:
@@ -39,7 +49,7 @@ class Quotas:
             self._review_pool(name)
 
     def _review_pool(self, name: str) -> None:
-        """As with a quota, the first lane keeps its part, so that small tasks cannot starve it."""
+        """Divides a pool. The first lane reserves its part, so that small tasks cannot starve it."""
         fleet, shapes = self._fleet, self._queue.shapes
         needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
         left = fleet.pools.free[name]
@@ -68,9 +78,9 @@ class Quotas:
         return self._pooled[name][0] if name in self._pooled else None
 
     def _divide(self, user: str) -> tuple[Lane | None, Capacity]:
-        """The user's first lane keeps its part, or their own small tasks could starve a large one for ever.
+        """Returns the user's first lane, and what is left of their quota once that lane has its part.
 
-        A lane that waits on a service keeps nothing, since it would keep it for ever.
+        A lane that waits for a service to end reserves nothing, since it would hold its part for ever.
         """
         share = self._shares[user]
         left = share.quota_left()
@@ -94,7 +104,7 @@ class Quotas:
         return self._divisions[user][0] if user in self._divisions else None
 
     def caps(self, lane: Lane) -> Capacity | None:
-        """What the lane's head may be granted, or None where nothing bounds it."""
+        """Returns the most that the lane's first task may be granted, or None if nothing limits it."""
         caps = self.quota(lane)
         for name, _ in lane.spec.shape.amounts if self._pooled else ():
             if name in self._pooled:
@@ -116,7 +126,10 @@ class Quotas:
         return exceeded(caps, self._least(lane)) if caps else []
 
     def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
-        """Tells the workers on which the head would stay within its quota, where that differs among them."""
+        """Returns a test for the workers on which the lane's first task would stay within its quota.
+
+        The result is None if the answer is the same on every worker.
+        """
         caps, shape = self.caps(lane), lane.spec.shape
         if caps and shape.varies:
             return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
@@ -126,7 +139,7 @@ class Quotas:
         return times(self._fleet.least_grant(lane.spec.shape) or lane.spec.shape.least, lane.spec.nodes)
 
     def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
-        """Also sifts out what quotas hold back, so that a user at their quota costs a walk nothing."""
+        """Makes a filter also skip what quotas hold back, so a user at their quota adds nothing to a walk."""
         if not self._divisions:
             return shape_filter
         shapes = self._queue.shapes

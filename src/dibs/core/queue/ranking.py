@@ -1,13 +1,16 @@
-"""Whose turn it is. Within each priority, largest first:
+"""Orders the lanes, which decides whose turn it is.
 
-1. heads that room is being gathered for, or that have had runs preempted;
-2. heads of lanes that have started nothing for a week, so that no order below can starve one;
-3. heads that have waited a day and whose user holds less than their share, oldest first, unless
-   they lead a backlog;
-4. by the user's fair share, and then by the largest wait per predicted run time. But a head that has had an
-   earmark stays first among its user's until it starts, or their own short tasks could pass it for days.
+A higher priority always goes first. Within one priority the order is:
 
-A policy that is not `fair` has the first of these, and then oldest first.
+1. Lanes with a pinned earmark: capacity is being gathered for them, or attempts were preempted for them.
+2. Lanes that have started nothing for a week, so that the rules below cannot starve one.
+3. Lanes whose first task has waited a day and whose user holds less than their share, oldest first. A lane of
+   more than `BACKLOG_TASKS` tasks is left out, unless its user is alone at that priority.
+4. The rest, by their users' fair share, and then by the longest wait per predicted run time. A lane that has
+   had an earmark stays first among its user's lanes until it starts, or that user's own short tasks could
+   overtake it for days.
+
+A policy that is not `fair` has rule 1, and then takes the oldest first.
 """
 
 from bisect import bisect_right
@@ -30,10 +33,12 @@ BACKLOG_TASKS = 64
 """A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
 
 ShapeFilter = Callable[[LaneGroup], ShapeSet | None]
-"""Gives the shapes of a row that are worth looking at."""
+"""A function that gives the shapes of a lane group that are worth looking at."""
 
 
 class Ranking:
+    """Walks the lanes of one queue in order, lazily."""
+
     def __init__(self, context: EventContext, queue: Queue, shares: Shares, policy: Policy) -> None:
         self._context = context
         self._queue = queue
@@ -43,12 +48,13 @@ class Ranking:
         self._leads: dict[tuple[int, str], Lane] = {}
 
     def earmarked(self, lane: Lane) -> None:
+        """Keeps a lane that has got an earmark first among its user's lanes, unless another is already."""
         key = (lane.spec.priority, lane.spec.user)
         if key not in self._leads or not self._leads[key].heap:
             self._leads[key] = lane
 
     def reopen(self, spec: SchedulingSpec) -> None:
-        """A preempted task is to have its place back, ahead of whatever of its user's came later."""
+        """Lets a preempted task have its place back, ahead of any later task of the same user."""
         self._leads.pop((spec.priority, spec.user), None)
 
     def starting(self, lane: Lane) -> None:
@@ -57,7 +63,7 @@ class Ranking:
             del self._leads[key]
 
     def heads(self, shape_filter: ShapeFilter | None = None, user: str | None = None) -> Iterator[Lane]:
-        """Lanes in order. The queue must not change during the walk."""
+        """Yields the lanes in order. The queue must not change during the walk."""
         seen: set[Lane] = set()
         for priority in sorted(self._queue.levels, reverse=True):
             for lane in self._in_level(priority, shape_filter, user):
@@ -66,7 +72,7 @@ class Ranking:
                     yield lane
 
     def for_backfill(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
-        """Lanes in the order in which they may slip in ahead of an earmark: shortest predicted first."""
+        """Yields the lanes in the order in which they may backfill: shortest predicted run time first."""
         if not self._policy.fair:
             yield from self.heads(shape_filter)
             return
@@ -118,7 +124,7 @@ class Ranking:
         return -waited_ms / self._shares[lane.spec.user].predicted_ms(lane.spec), lane.age
 
     def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
-        """A key for a few lanes, where a walk through all of them would cost too much."""
+        """Returns a sort key for a few lanes, for when a walk through all lanes would cost too much."""
         return -lane.spec.priority, self._usage_and_age(lane) if self._policy.fair else lane.age
 
     def _usage_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""The distinct shapes in the queue, with one array per resource: which of them fit a given room?"""
+"""Finds the queued shapes that fit in some capacity, by keeping one NumPy array for each resource."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ _UNUSED = np.iinfo(np.int64).max
 
 
 class ShapeSet:
-    """A set of shapes by slot: as bits to intersect, and as bytes to look one up."""
+    """A set of shapes by slot, kept as bits for intersecting and as bytes for looking one up."""
 
     __slots__ = ("bits", "flags", "mask")
 
@@ -21,6 +21,8 @@ class ShapeSet:
 
 
 class Shapes:
+    """Gives each distinct shape in a queue a slot, which is its position in the arrays."""
+
     def __init__(self) -> None:
         self._slots: dict[Shape, int] = {}
         self._lanes: dict[int, int] = {}
@@ -57,7 +59,7 @@ class Shapes:
             column[slot] = least.get(name, 0)
 
     def fitting(self, capacity: Capacity) -> ShapeSet | None:
-        """The shapes whose totals fit, or None. Devices are left to an exact check."""
+        """Returns the shapes whose totals fit, or None. Single GPUs are left to `WorkerState.fit`."""
         if capacity[CPU] <= 0:
             return None
         mask = self._needs[CPU] <= capacity[CPU]
@@ -68,7 +70,7 @@ class Shapes:
         return fitting if fitting.bits else None
 
     def under(self, caps: Capacity) -> NDArray[np.bool_]:
-        """Which shapes pass no cap, where a resource with no cap is unbounded."""
+        """Returns a mask of the shapes that exceed no cap. A resource with no cap is unlimited."""
         mask: NDArray[np.bool_] = self._needs[CPU] < _UNUSED
         for name, most in caps.items():
             if name in self._needs:

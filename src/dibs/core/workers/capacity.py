@@ -1,4 +1,8 @@
-"""Room is what is free of each resource on one worker. A grant is what one task takes out of it."""
+"""Does arithmetic on capacity and grants.
+
+Capacity is an amount of each resource, such as what is free on one worker. A grant is what one attempt takes
+out of it.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -29,14 +33,15 @@ def with_freed(capacity: Capacity, grants: Iterable[Amounts]) -> Capacity:
 
 
 def within(capacity: Capacity, caps: Mapping[str, int]) -> Capacity:
-    """The room, cut down to each cap that is given."""
+    """Returns the capacity, cut down to each cap that is given."""
     return {name: min(amount, caps.get(name, amount)) for name, amount in capacity.items()}
 
 
 def lacking(capacity: Mapping[str, int], amounts: Amounts) -> list[str]:
+    """Names the resources of which there is too little. A resource that is not listed counts as zero."""
     return [name for name, amount in amounts if capacity.get(name, 0) < amount]
 
 
 def exceeded(caps: Mapping[str, int], amounts: Amounts) -> list[str]:
-    """Like `lacking`, where a resource with no cap is unbounded."""
+    """Names the resources that are over their caps. A resource with no cap is unlimited."""
     return [name for name, amount in amounts if caps.get(name, amount) < amount]

@@ -1,4 +1,4 @@
-"""The site's workers: their total capacity, and which of them have changed since the last decision."""
+"""Holds the site's workers, their total capacity, and which of them have changed since the last decision."""
 
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar
@@ -24,26 +24,28 @@ _SCORES: dict[Strategy, Callable[[WorkerState], float]] = {
     Strategy.LEAST_RECENT: lambda worker: worker.used_at,
     Strategy.MOST_RECENT: lambda worker: -worker.used_at,
 }
-"""The smallest goes first."""
+"""The score of a worker under each placement strategy. The smallest goes first."""
 
 
 class Fleet:
+    """Keeps each worker's free capacity up to date, and finds the workers that suit a shape."""
+
     def __init__(self, policy: Policy) -> None:
         self.workers: dict[str, WorkerState] = {}
         self.allocations: dict[str, Allocation] = {}
-        """By the name of the worker that each has, or is to have."""
+        """The allocations, by the name of the worker that each has or will have."""
         self.per_worker_services: dict[int, JobRecord] = {}
         """The services that gain a task for each worker that joins. Some may have ended."""
         self.stalled: dict[str, tuple[tuple[AttemptKey, str], ...]] = {}
-        """By worker, the attempts whose output could not be stored when it last reported, and why not."""
+        """By worker, the attempts whose output it could not store at its last report, and why."""
         self.pools = SitePools(policy.pools)
         self._granted = policy.pools + policy.kind_caps
         self.total: Capacity = dict(self._granted)
         self.usable = 0
         self.placement_dirty: dict[WorkerState, None] = {}
-        """Workers on which something may have become able to start."""
+        """The workers on which some task may have become able to start."""
         self.prepare_dirty: dict[WorkerState, None] = {}
-        """Workers whose windows may need another look."""
+        """The workers whose staged tasks may need another look."""
         self.membership_version = 0
         """Rises when a worker joins or is removed."""
         self.preemptible: dict[WorkerState, int] = {}
@@ -70,7 +72,7 @@ class Fleet:
         return worker
 
     def remove(self, worker: WorkerState) -> None:
-        """For one that is offline and holds nothing."""
+        """Removes a worker, which must be offline and hold nothing."""
         take(self.total, self._own(worker))
         del self.workers[worker.name]
         self.index.remove(worker)
@@ -79,7 +81,7 @@ class Fleet:
         self._rearranged()
 
     def _own(self, worker: WorkerState) -> Amounts:
-        """What it adds to the site's total."""
+        """Returns what a worker adds to the site's total."""
         return tuple(pair for pair in worker.whole if not pair[0].startswith(DEVICE))
 
     def _rearranged(self) -> None:
@@ -89,7 +91,7 @@ class Fleet:
         self.capacity_version += 1
 
     def review(self, worker: WorkerState) -> None:
-        """Call after anything that may have changed the worker's `unusable_reason`."""
+        """Updates `usable`. Call it after anything that may have changed the worker's `unusable_reason`."""
         usable = worker.unusable_reason is None
         self.usable += usable - worker.usable
         worker.usable = usable
@@ -97,6 +99,7 @@ class Fleet:
         self.touch(worker)
 
     def touch(self, worker: WorkerState, placement_dirty: bool = True) -> None:
+        """Marks a worker as changed, so that the next decision looks at it."""
         worker.version += 1
         if not worker.in_fleet:
             return
@@ -105,6 +108,7 @@ class Fleet:
             self.placement_dirty[worker] = None
 
     def claim(self, run: ActiveAttempt) -> None:
+        """Takes an attempt's grant out of its worker's free capacity."""
         run.worker.runs[run.attempt.key] = run
         take(run.worker.free, run.grant)
         if parent_claim := run.worker.parent_claim:
@@ -139,7 +143,7 @@ class Fleet:
             _tally(self.preemptible_priorities, spec.priority, step)
 
     def least_grant(self, shape: Shape) -> Amounts | None:
-        """The least that any known worker, even one that is away, would grant. None if none could."""
+        """Returns the least that any worker, even an offline one, would grant, or None if none could."""
         if shape not in self._least_grants:
             if len(self._least_grants) > _MOST_CACHED:
                 self._least_grants.clear()
@@ -156,13 +160,13 @@ class Fleet:
         return [self.workers[name]] if name in self.workers else []
 
     def eligible_workers(self, shape: Shape) -> Iterator[WorkerState]:
-        """The workers that could ever run it, though they may be away now."""
+        """Yields the workers that could ever run the shape, even those that are offline or busy now."""
         return (worker for worker in self._named(shape) if worker.fit(shape, worker.total, stretch=False))
 
     def with_capacity(
         self, shape: Shape, among: Iterable[WorkerState] | None = None
     ) -> Iterable[WorkerState]:
-        """Workers that may have room for the shape now, best first. The check is coarse."""
+        """Returns the workers that may have capacity for the shape now, best first. Check each with `fit`."""
         if shape.tied_to:
             among = self._named(shape)
         elif among is None and len(self.workers) > FEW:
@@ -182,7 +186,7 @@ class Fleet:
         return found
 
     def earmark_candidates(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
-        """Groups of workers on which the shape may fit soonest. Go on only while a group is of no use."""
+        """Yields groups of workers on which the shape may fit soonest. Stop at the first useful group."""
         if len(self.workers) <= FEW or shape.tied_to:
             yield [worker for worker in self._named(shape) if worker.usable and worker not in taken]
         else:

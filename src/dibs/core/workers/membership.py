@@ -1,4 +1,9 @@
-"""Workers that come and go, and what that means for their tasks and claims."""
+"""Handles workers that join, drain, are lost or are removed, and what follows for their tasks and claims.
+
+The attempts of a lost worker end as lost, its leases end, and its bookings move if they can. Removing a
+worker has the same effects, but uses none of its tasks' `lost_retries`. A job with `--each-worker` gets one
+task for each worker that could run it, and such a service gains a task whenever a worker joins.
+"""
 
 from msgspec.structs import replace
 
@@ -17,6 +22,8 @@ from dibs.model.states import Reason, State
 
 
 class Membership:
+    """Applies the events that change which workers the site has."""
+
     def __init__(
         self,
         context: EventContext,
@@ -49,7 +56,7 @@ class Membership:
             self._fleet.per_worker_services = {one.id: one for one in self._spread_jobs() if _is_service(one)}
 
     def spread(self, job: JobRecord) -> None:
-        """Ties a new job's one task to a worker, and adds another for each other worker that could run it."""
+        """Ties the one task of a new `--each-worker` job to a worker, and adds one for each other."""
         task_range = job.task_ranges[0]
         spec, candidates = (
             task_range.spec,
@@ -88,7 +95,10 @@ class Membership:
                 self._add_task_for(job, worker)
 
     def _add_task_for(self, job: JobRecord, worker: WorkerState) -> None:
-        """A service gains a task for a worker that joins. Another job only if it has had no worker yet."""
+        """Gives a job a task on a worker that has joined.
+
+        A service always gains one. Any other job does only if it has had no worker yet.
+        """
         tied = {task_range.spec.shape.worker: task_range for task_range in job.task_ranges}
         wanted = [task_range for task_range in job.task_ranges if not self._cancelling(task_range)]
         if worker.name in tied or not wanted:

@@ -1,4 +1,10 @@
-"""Brings the record into line with what workers say."""
+"""Updates attempts and workers from the reports that workers send.
+
+A worker that connects reports all that it holds. If an attempt is missing from that report, the attempt never
+started, and its task is queued again at no cost. If the worker's incarnation has changed, as after a reboot,
+the attempt may have run, so it counts as lost. An attempt that the worker runs and the database does not have
+is stopped.
+"""
 
 from itertools import islice
 
@@ -31,6 +37,8 @@ _USUAL_DELAY_MS = 1000
 
 
 class Reports:
+    """Applies workers' reports, and backs off from workers that refuse tasks."""
+
     def __init__(
         self,
         context: EventContext,
@@ -86,7 +94,7 @@ class Reports:
         self._fleet.review(worker)
 
     def lose(self, run: ActiveAttempt, detail: str, charged: bool = True) -> None:
-        """One in a window may have started, so it is recorded as lost too, but at no cost."""
+        """Ends an attempt as lost. A prefetched one may have started, so it is lost too, but at no cost."""
         if windowed := run.attempt.started_at is None:
             self._runs.begin(run, self._context.now)
         self._runs.end(run, Outcome(self._context.now, Reason.LOST, detail=detail), charged and not windowed)
@@ -98,9 +106,9 @@ class Reports:
         self._fleet.review(worker)
 
     def reported(self, worker: WorkerState, report: Report) -> None:
-        """What a report says of an attempt that the worker does not hold changes nothing."""
+        """Applies one report. A result for an attempt that the worker does not hold changes nothing."""
         now = self._context.now
-        # Only differences on the worker's clock are believed, so skew between machines does no harm.
+        # Only differences on the worker's clock are trusted, so skew between machines does no harm.
         skew_ms = now - report.sent_at
         before = (worker.status, worker.fault)
         for key, started_at in report.started:
@@ -143,19 +151,19 @@ class Reports:
             self._fleet.review(worker)
 
     def _times(self, run: ActiveAttempt, result: Result, skew_ms: int) -> tuple[int | None, int]:
-        """When the run truly began, if the record is wrong about that, and when it ended."""
+        """Returns the attempt's true start, or None if the stored start is right, and its end."""
         now, began, ran_ms = self._context.now, run.attempt.started_at, result.ran_ms
         ended_at = max(began or run.attempt.staged_at or 0, min(now, result.outcome.ended_at + skew_ms))
         if began is None or ran_ms is None or abs(ended_at - began - ran_ms) <= _USUAL_DELAY_MS:
             return None, ended_at
-        # An order or a report was held up, or a clock was set. The length is known, and the worker's own
-        # clock places it, within what is possible.
+        # An order or a report was delayed, or a clock was set. The run time is known, so the worker's own
+        # clock places the attempt, as far as that gives possible times.
         ran_ms = min(max(0, ran_ms), limits.DURATION_MS)
         ended_at = min(now, max(began + ran_ms, result.outcome.ended_at))
         return ended_at - ran_ms, ended_at
 
     def _unfit(self, worker: WorkerState, run: ActiveAttempt, unfit: CannotRunHere) -> None:
-        """The task tries the other workers at no cost, and fails once none is left."""
+        """Handles a task that cannot run on this worker: it tries the others at no cost, then fails."""
         task_range = run.task_range
 
         def avoiding(spec: SchedulingSpec) -> SchedulingSpec:

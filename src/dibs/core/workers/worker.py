@@ -1,4 +1,9 @@
-"""One worker as the scheduler sees it: its room, its runs, and how a shape is fitted to it."""
+"""Models one worker for the scheduler: its capacity, its attempts, and how a shape is fitted to it.
+
+A rule about which workers may run a task belongs in `WorkerState.matches`, and a rule about the amounts and
+GPUs that the task gets belongs in `WorkerState.fit`. `WorkerIndex` caches `matches` by the fields of the
+shape that it reads.
+"""
 
 from dibs.core.claims.calendar import Calendar
 from dibs.core.workers.capacity import Capacity, give, take
@@ -12,11 +17,11 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import WHOLE
 
 CLOSING = 0
-"""The id of the downtime that follows an allocation. It is worked out from the record, and never opens."""
+"""The id of the downtime that follows an allocation's end. That downtime is not stored, and never opens."""
 
 
 class ActiveAttempt:
-    """Room in use on a worker: by an attempt, or by an open lease or booking in the guise of one."""
+    """An attempt that has not ended, or an open claim, which holds capacity in the same way."""
 
     __slots__ = ("attempt", "deadline", "ends_at", "grant", "task_range", "worker")
 
@@ -26,7 +31,7 @@ class ActiveAttempt:
         self.worker = worker
         self.grant = attempt.grant
         self.deadline = NEVER
-        """When a booking needs its room, or the claim that it runs inside ends."""
+        """When a booking needs this capacity, or when the claim that the attempt runs inside ends."""
         self.ends_at = self.end_under(task_range.spec)
 
     @property
@@ -35,24 +40,29 @@ class ActiveAttempt:
 
     @property
     def flexible(self) -> bool:
-        """Whether a booking may count on stopping it."""
+        """Whether a booking may count on stopping this attempt."""
         return self.attempt.yields or self.task_range.spec.preemptible
 
     def end_under(self, spec: SchedulingSpec) -> int:
         return min(self.deadline, self.own_end(spec))
 
     def own_end(self, spec: SchedulingSpec) -> int:
+        """Returns when the attempt must end by its time limit or by being stopped, ignoring bookings."""
         attempt = self.attempt
         end = min(NEVER, (attempt.started_at or 0) + spec.claim_ms)
         return end if attempt.stop_at is None else min(end, attempt.stop_at + spec.grace_ms)
 
     @property
     def never_ends(self) -> bool:
-        """A service that is never expected to end, so nothing may wait on its room."""
+        """Whether this is a service with no end in view, so that nothing may wait for its capacity."""
         return self.ends_at == NEVER and self.task_range.spec.service
 
     def yields_to(self, head: TaskRange) -> bool:
-        """Whether that task may preempt it."""
+        """Whether that task may preempt this attempt.
+
+        A preemptible attempt yields to a higher priority, and at equal priority to the job whose earmark it
+        borrowed.
+        """
         own = self.task_range.spec
         return own.preemptible and own.priority < head.spec.priority + (self.attempt.lender == head.job)
 
@@ -72,40 +82,47 @@ class WorkerState:
         """`granted` is what the site gives every worker: its pools, and the caps on kinds."""
         self.in_fleet = in_fleet
         self.slot = -1
-        """Its position in the fleet's `WorkerIndex`."""
+        """The worker's position in the fleet's `WorkerIndex`."""
         self._granted = granted
         self.name = machine.name
         self.runs: dict[AttemptKey, ActiveAttempt] = {}
         self.window: dict[AttemptKey, ActiveAttempt] = {}
+        """The prefetch window: attempts that were sent ahead of their turn and have not started."""
         self.recalled = False
         self.staged: dict[AttemptKey, ActiveAttempt] = {}
-        """The part of its window that is preparing, or has prepared."""
+        """The attempts that are preparing here, or have prepared and not started."""
         self.cached_inputs: dict[tuple[int, int], None] = {}
-        """Marks of inputs that it is thought to have, each with the position of the task that made it."""
+        """Marks of the inputs that the worker probably has.
+
+        Each comes with the position of the task that made the input.
+        """
         self.calendar = Calendar()
         self.claim_attempts: dict[AttemptKey, ActiveAttempt] = {}
-        """The attempts that run inside its leases and bookings."""
+        """The attempts that run inside the worker's leases and bookings."""
         self.parent_claim: ActiveAttempt | None = None
-        """To the tasks inside it, an open claim is a worker. This is then its room on the real one."""
+        """For the inside of an open claim, the capacity that the claim holds on the real worker."""
         self.unknown_attempts: set[AttemptKey] = set()
-        """Attempts that it runs and the record does not know. Their room is unknown, so none is free."""
+        """Attempts that run here but are not in the database.
+
+        Their grants are unknown, so nothing counts as free.
+        """
         self.online = False
         self.lost = machine.lost
         self.refusals = 0
-        """How many tasks in a row it has turned away. It is given none while it is `resting` after one."""
+        """How many times in a row the worker has refused tasks. It gets none while it is `backing_off`."""
         self.backing_off = False
         self.usable = False
         self.used_at = 0
         """Orders the workers by when each last started something."""
         self.status = Status()
         self.version = 0
-        """Rises whenever its room or its claims change."""
+        """Rises whenever the worker's free capacity or its claims change."""
         self.allocation: Allocation | None = None
         self._closing: Claim | None = None
         self.resize(machine)
 
     def set_allocation(self, allocation: Allocation | None) -> None:
-        """Puts the allocation's end on its calendar. While that is unknown, no time is free."""
+        """Puts the allocation's end on the worker's calendar. While that end is unknown, no time is free."""
         if self._closing:
             self.calendar.drop(self._closing)
         self.allocation, self._closing = allocation, None
@@ -123,7 +140,7 @@ class WorkerState:
         self.machine = machine
         self.labels = machine.labels | {NAME: machine.name}
         self.total: Capacity = dict(machine.total + self._granted)
-        """It counts the whole of each of the site's pools. `Quotas` keeps the sum within bounds."""
+        """The worker's capacity, with the whole of each site pool. `Quotas` limits the sum over workers."""
         if MEM in self.total:
             self.total[PEAK] = self.total[MEM] + machine.swap_bytes
         if machine.devices:
@@ -135,11 +152,11 @@ class WorkerState:
 
     @property
     def whole(self) -> Amounts:
-        """All that is its own."""
+        """The worker's own capacity, without the site's pools and the caps on kinds."""
         return tuple(pair for pair in self.total.items() if pair not in self._granted)
 
     def part(self, grant: Amounts, parent_claim: ActiveAttempt | None = None) -> "WorkerState":
-        """The room of a claim, as a worker."""
+        """Returns the inside of a claim with this grant, as a worker."""
         granted = dict(grant)
         devices = tuple(device for device in self.machine.devices if device.resource in granted)
         inner = WorkerState(WorkerInfo(self.name, (), devices, labels=self.machine.labels))
@@ -150,7 +167,7 @@ class WorkerState:
         return (self.runs.get(key) or self.claim_attempts.get(key)) if key[2] else None
 
     def held(self, key: AttemptKey) -> ActiveAttempt | None:
-        """An attempt that it runs or has in its window."""
+        """Finds an attempt that the worker runs, has staged or has in its prefetch window."""
         return self.window.get(key) or self.staged.get(key) or self.attempt(key)
 
     def attempts(self) -> list[ActiveAttempt]:
@@ -158,7 +175,7 @@ class WorkerState:
 
     @property
     def fault(self) -> str | None:
-        """Why nothing can start on it, even inside a lease or booking."""
+        """Why nothing can start on the worker, even inside a lease or booking, or None."""
         if not self.online:
             return "it is lost" if self.lost else "it is offline"
         if self.unknown_attempts:
@@ -167,13 +184,13 @@ class WorkerState:
 
     @property
     def unusable_reason(self) -> str | None:
-        """Why it can be given no new work."""
+        """Why the worker can be given no new work outside its claims, or None."""
         if self.allocation and self.allocation.returning:
             return self.fault or "it is being given back"
         return self.fault or ("it is drained" if self.machine.drained else None)
 
     def matches(self, shape: Shape) -> bool:
-        """Whether it meets all that a shape asks besides amounts."""
+        """Whether the worker meets all that a shape asks besides amounts."""
         if (shape.worker and shape.worker != self.name) or self.name in shape.avoid:
             return False
         if shape.staged_on and shape.staged_on != self.name:
@@ -185,6 +202,7 @@ class WorkerState:
         return self.machine.users is None or shape.user is None or shape.user in self.machine.users
 
     def preference_score(self, shape: Shape) -> int:
+        """Counts the shape's preferred labels that the worker has."""
         return sum(condition(text).holds(self.labels) for text in shape.prefer)
 
     @property
@@ -192,7 +210,11 @@ class WorkerState:
         return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
 
     def fit(self, shape: Shape, capacity: Capacity, stretch: bool = True) -> Amounts | None:
-        """What a task of this shape would be granted out of the room. A range gets its most if `stretch`."""
+        """Returns what a task of this shape would be granted out of `capacity`, or None if it does not fit.
+
+        A shape that asks for a range, such as 2 to 8 CPUs, gets as much as possible with `stretch`, and
+        otherwise its minimum.
+        """
         for name, amount in shape.amounts:
             if capacity.get(name, 0) < amount:
                 return None
@@ -235,7 +257,7 @@ class WorkerState:
         return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
 
     def _shared_device(self, shape: Shape, capacity: Capacity) -> Capacity | None:
-        """The fullest device that has room, so that whole ones stay whole."""
+        """Picks the fullest GPU that has enough free, so that idle GPUs stay whole."""
         best: tuple[tuple[bool, bool, int], Capacity] | None = None
         for device in self._devices(shape):
             if shape.gpu_mem_bytes and not device.mem_bytes:
@@ -250,5 +272,6 @@ class WorkerState:
         return best[1] if best else None
 
     def _device_rank(self, device: Device) -> tuple[bool, float]:
-        # For an earmark the room lies in the future; the device nearest to free now is ready soonest.
+        # For an earmark the capacity lies in the future, and the GPU that is nearest to free now is ready
+        # soonest.
         return device.id in self.status.foreign_devices, 1 - self.free[device.resource] / device.units
