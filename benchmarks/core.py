@@ -103,14 +103,14 @@ def queue_length():
 def against_rescan():
     site = Site(1000, 1000).fill(10_000)
     event_us, _ = site.measure(1000)
-    rooms = [(worker.free["cpu"], worker.free["mem"]) for worker in site.core.fleet.workers.values()]
+    capacities = [(worker.free["cpu"], worker.free["mem"]) for worker in site.core.fleet.workers.values()]
     task_ranges = [job.task_ranges[0] for job in site.core.tasks.jobs.values() if job.queued]
     began = time.perf_counter()
     for task_range in sorted(task_ranges, key=lambda task_range: (-task_range.spec.priority, task_range.job)):
         (_, cpu), (_, mem) = task_range.spec.shape.amounts
-        for slot, (free_cpu, free_mem) in enumerate(rooms):
+        for slot, (free_cpu, free_mem) in enumerate(capacities):
             if cpu <= free_cpu and mem <= free_mem:
-                rooms[slot] = (free_cpu - cpu, free_mem - mem)
+                capacities[slot] = (free_cpu - cpu, free_mem - mem)
                 break
     rescan_us = 1e6 * (time.perf_counter() - began)
     print(

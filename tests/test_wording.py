@@ -11,7 +11,7 @@ import dibs
 from dibs.cli.main import cli
 
 SOURCE = Path(dibs.__file__).parent
-CHECKED = ("blobs", "cli", "config", "integrations", "providers", "sim", "store")
+CHECKED = ("blobs", "cli", "config", "core", "integrations", "providers", "sim", "store")
 PLAIN_WORDS = {
     "room": "capacity",
     "the record": "the database",

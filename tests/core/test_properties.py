@@ -312,7 +312,7 @@ def facts(core):
     return {
         "jobs": jobs,
         "runs": {run.attempt.key: msgspec.to_builtins(run.attempt) for run in core.runs.by_range.values()},
-        "room": {name: worker.free for name, worker in core.fleet.workers.items()},
+        "capacity": {name: worker.free for name, worker in core.fleet.workers.items()},
         "backlog": core.tasks.backlog,
         "users": {
             u: (core.shares[u].usage_ms(core.context.now), core.shares[u].dominant, core.shares.quota(u))
