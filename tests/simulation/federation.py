@@ -81,7 +81,7 @@ class Member:
     def receive(self, sender, message):
         if site := self.site:
             if isinstance(message, Standings):
-                self.coordinator.heard(sender, message.standings)
+                self.coordinator.on_standings(sender, message.standings)
                 return
             lender = PeerBookings(site, Rights(sender, "nobody"))
             self.post(

@@ -128,7 +128,9 @@ class Scenario:
             ]
         )
         self._post(
-            lambda site: site.apply(event) if event else retry.retry(site, caller, targets, Retry(ids=[]))
+            lambda site: (
+                site.apply(event) if event else retry.retry_tasks(site, caller, targets, Retry(ids=[]))
+            )
         )
 
     def _identify(self, site):

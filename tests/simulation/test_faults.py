@@ -66,7 +66,7 @@ def believe_any_hello(monkeypatch):
 
     def credulous(sessions, worker, packet, now):
         if isinstance(packet, Up) and packet.number == 1:
-            sessions._offers[worker] = 0, packet.session
+            sessions._welcomed[worker] = 0, packet.session
         return receive(sessions, worker, packet, now)
 
     monkeypatch.setattr(Sessions, "receive", credulous)

@@ -33,7 +33,7 @@ def confirm_what_has_lapsed(monkeypatch):
 
 
 def cancel_only_once(monkeypatch):
-    gather = Coordinator._gather
+    gather = Coordinator._queue_steps
 
     def careless(coordinator, joint, outbox, parts):
         gather(coordinator, joint, outbox, parts := list(parts))
@@ -41,7 +41,7 @@ def cancel_only_once(monkeypatch):
             part.answered |= part.over
         coordinator._peer_table.put_joint(joint, 0)
 
-    monkeypatch.setattr(Coordinator, "_gather", careless)
+    monkeypatch.setattr(Coordinator, "_queue_steps", careless)
 
 
 @pytest.mark.parametrize(

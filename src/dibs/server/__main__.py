@@ -1,6 +1,6 @@
-"""The server process: `python -m dibs.server HOME MODE`, as `dibs.system.daemon` describes.
+"""The server's entry point, `python -m dibs.server HOME MODE`, which `dibs.system.daemon` describes.
 
-Flags that it is given are remembered. Without any, those of the last start apply.
+The server remembers the flags that it is started with. A start without flags uses those of the last start.
 """
 
 import json
@@ -16,7 +16,7 @@ from dibs.system.home import Home
 
 
 def _load_numpy() -> None:
-    """Left alone, its OpenBLAS starts a spinning thread for each core, which the server never uses."""
+    """Imports numpy with one OpenBLAS thread. By default it starts an unused, spinning thread per core."""
     name = "OPENBLAS_NUM_THREADS"
     before, os.environ[name] = os.environ.get(name), "1"
     import numpy  # noqa: F401
@@ -31,7 +31,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     if not daemon.lock(home.server_lock, 0.1, dibs.__version__):
         raise BusyError(f"a server is already running in {home.path}")
     if flags is None and mode != daemon.FOREGROUND:
-        # Any command may have started it, even one under taskset.
+        # Any dibs command may have started this server, even one under taskset, so undo CPU pinning.
         process_limits.unpin()
     _load_numpy()
     import uvloop

@@ -1,4 +1,4 @@
-"""`python -m dibs.server.selecting NAME` runs a site's selector. Servers of every version start it so."""
+"""Runs a site's selector: `python -m dibs.server.selecting NAME`. Released servers use this path."""
 
 import sys
 

@@ -40,7 +40,7 @@ def test_a_booking_takes_the_earliest_slot_free_at_all_and_is_moved_extended_and
     a = sites.a
     rival = sites.b.json("book", "add", *HOUR, "--name", "sesame")["id"]
     refused = a.json("book", "check", *ALL, *HOUR, status=1)
-    assert (refused["available"], refused["warnings"]) == (False, ["at b, the room is taken"])
+    assert (refused["available"], refused["warnings"]) == (False, ["at b, the capacity is taken"])
     assert "at b" in a.dibs("book", "add", *ALL, *HOUR, status=1).stderr
     booking = a.json("book", "add", *ALL, *HOUR, "--asap")
     assert (booking["state"], booking["start"]) == ("confirmed", ONE)
@@ -55,7 +55,10 @@ def test_a_booking_takes_the_earliest_slot_free_at_all_and_is_moved_extended_and
     assert spans(sites) == everywhere(NOON, TWO)
 
     rival = sites.c.json("book", "add", "--for", "1h", "--at", TWO)["id"]
-    assert "at c, the room is taken" in a.dibs("book", "extend", booking["id"], "--by", "1h", status=1).stderr
+    assert (
+        "at c, the capacity is taken"
+        in a.dibs("book", "extend", booking["id"], "--by", "1h", status=1).stderr
+    )
     sites.c.dibs("book", "cancel", rival)
     assert spans(sites) == everywhere(NOON, TWO)
     a.dibs("book", "cancel", booking["id"])
@@ -107,7 +110,7 @@ def test_a_silent_peer_is_unknown_and_lists_without_it_are_partial(sites):
             and leases.returncode == 1
             and "sesame" not in leases.stdout
         )
-        assert "b has yet to hear of it" in a.dibs("book", "cancel", booking, status=1).stderr
+        assert "b has not been notified yet" in a.dibs("book", "cancel", booking, status=1).stderr
         assert a.json("book", "show", booking)["state"] == "cancelling"
     until(lambda: a.json("book", "show", booking)["state"] == "cancelled")
     assert spans(sites) == everywhere()
@@ -183,8 +186,8 @@ def test_a_watch_follows_peers_and_edits_and_its_stream_closes_when_it_leaves(si
     [
         (("--site", "bb"), "there is no site 'bb'"),
         (("--site", "b", "--cpu", "3"), "at b: no worker can"),
-        (("--site", "b", "--preempt"), "preempt cannot go with a peer"),
-        (("--site", "b", "--cron", "@daily"), "neither cron"),
+        (("--site", "b", "--preempt"), "--preempt cannot go with a peer"),
+        (("--site", "b", "--cron", "@daily"), "neither --cron"),
     ],
 )
 def test_what_cannot_be_booked_at_a_peer_is_refused(sites, flags, said):

@@ -40,8 +40,8 @@ def test_concurrent_checks_share_one_refresh_and_an_unused_copy_expires(monkeypa
 
 def test_changes_are_laid_only_over_the_version_that_they_follow():
     copy = CalendarCache(Owner(), lambda: None)
-    assert copy.hear(PeerCalendar((1, 5), None, {"w": page("w")}))
-    assert not copy.hear(PeerCalendar((1, 9), (1, 7), {"missed": page("missed")}))
-    assert copy.hear(PeerCalendar((1, 7), (1, 5), {"w": None, "v": page("v")}))
-    assert copy.hear(PeerCalendar((1, 6), (1, 5), {"late": page("late")}))
+    assert copy.apply_update(PeerCalendar((1, 5), None, {"w": page("w")}))
+    assert not copy.apply_update(PeerCalendar((1, 9), (1, 7), {"missed": page("missed")}))
+    assert copy.apply_update(PeerCalendar((1, 7), (1, 5), {"w": None, "v": page("v")}))
+    assert copy.apply_update(PeerCalendar((1, 6), (1, 5), {"late": page("late")}))
     assert (list(copy.pages), copy.version) == (["v"], (1, 7))

@@ -249,5 +249,7 @@ def test_a_booking_at_a_peer_is_on_the_timeline_and_goes_whole_only_if_asked(lab
     assert [one["state"] for one in lab.leader.json("book", "ls")] == ["confirmed"] * 2
     kill(other.server_pid)
     page.get_by_role("button", name="Cancel all of it").click()
-    expect(page.locator("#toast")).to_contain_text(re.compile("Cancelling booking.*yet to hear of it"))
+    expect(page.locator("#toast")).to_contain_text(
+        re.compile("Cancelling booking.*has not been notified yet")
+    )
     lab.leader.dibs("peer", "remove", "far", "--force")

@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern the site as a whole."""
+"""The routes for the server's status, notices, the queue, quotas, usage, pruning and backups."""
 
 import asyncio
 import os
@@ -23,19 +23,19 @@ from dibs.model.text.units import Quantity, parse_duration
 from dibs.server.admin import views
 from dibs.server.api import auth
 from dibs.server.api.schemas import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
-from dibs.server.dashboard import queue as queue_views
 from dibs.server.dashboard import routes
+from dibs.server.dashboard.queue import QueueView, queue_view
 from dibs.server.jobs import validate
 from dibs.server.process import disk_reserve, housekeeping
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
 _PAST_GRACE_MS = 30_000
-"""A process that outlasts KILL by so long, as on a dead NFS mount, is not waited for."""
+"""A stop does not wait for a process that outlives SIGKILL by this long, as on a dead NFS mount."""
 
 
-def _online(context: RequestContext) -> list[Worker]:
-    """With those that may only have yet to find a server that has just started."""
+def _online_workers(context: RequestContext) -> list[Worker]:
+    """Returns the online workers. Just after a fleet's server starts, every worker counts as online."""
     expected = (
         context.commit_loop.gateway.sessions.settling(clock.steady()) and context.process.settings.fleet
     )
@@ -67,20 +67,23 @@ def _describe(context: RequestContext) -> ServerView:
 
 @get("/server")
 async def status(context: RequestContext) -> ServerView:
-    """The server, and how much work it has."""
+    """Get the server's status, with its counts of workers and tasks."""
     return _describe(context)
 
 
 @post("/server/stop", status_code=200)
 async def stop(context: RequestContext, data: Stop) -> ServerView:
-    """Stops the server and its worker. Running jobs go on, unless they are to be cancelled first."""
+    """Stop the server and its built-in worker.
+
+    Running jobs continue, unless `cancel_jobs` is set.
+    """
     if data.cancel_jobs:
         commit_loop = context.commit_loop
         with commit_loop.watchers.watch(commit_loop.view.jobs) as watch:
             await disk_reserve.drawing_on(context.process.home, commit_loop.cancel_everything)
             while any(
                 run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
-                for worker in _online(context)
+                for worker in _online_workers(context)
                 for run in worker.attempts()
             ):
                 await watch.changes(timeout_s=1)
@@ -90,7 +93,10 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
 
 @post("/notices/take", status_code=200)
 async def take_notices(context: RequestContext) -> list[str]:
-    """What has befallen your leases and bookings since you last asked."""
+    """Fetch and clear your notices.
+
+    A notice reports something that happened to one of your leases or bookings.
+    """
     commit_loop, user = context.commit_loop, context.caller.user
 
     def step() -> list[str]:
@@ -101,32 +107,39 @@ async def take_notices(context: RequestContext) -> list[str]:
 
 
 @get("/queue")
-async def queue(context: RequestContext) -> queue_views.QueueView:
-    """The heads of the queue in their order, and each worker's window and budget."""
-    return queue_views.queue(context.leader)
+async def queue(context: RequestContext) -> QueueView:
+    """Get the queue.
+
+    The response has the first task of each lane, in scheduling order, and each worker's prefetch window and
+    budget.
+    """
+    return queue_view(context.leader)
 
 
 @get("/quotas")
 async def quotas(context: RequestContext) -> list[QuotaView]:
-    """The users whose quota has been set."""
+    """List the quotas that have been set."""
     shares = map(context.commit_loop.view.share, sorted(context.commit_loop.view.users))
     return [views.quota(share) for share in shares if share.account.quota != Quota()]
 
 
 @patch("/quotas/{user:str}")
 async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> QuotaView:
-    """Changes a user's quota. For admins."""
+    """Change a user's quota.
+
+    Only admins may do this.
+    """
     commit_loop = context.commit_loop
     check_name("user", user)
     await commit_loop.transact(
         lambda: commit_loop.apply(
-            SetQuota(user, _changed(commit_loop.view.quota(user), data), context.caller.admin)
+            SetQuota(user, _updated_quota(commit_loop.view.quota(user), data), context.caller.admin)
         )
     )
     return views.quota(commit_loop.view.share(user))
 
 
-def _changed(quota: Quota, change: QuotaChange) -> Quota:
+def _updated_quota(quota: Quota, change: QuotaChange) -> Quota:
     if change.require or change.prefer or change.device is not None:
         raise InvalidError("a quota is for the whole site, so it takes no require, prefer or device")
     if change.gpu_mem is not None or change.mem_peak is not None:
@@ -153,13 +166,16 @@ def _parse_weight(value: Quantity) -> float:
 
 @get("/usage")
 async def usage(context: RequestContext) -> list[UsageView]:
-    """What each user holds and has used."""
+    """List the resources that each user holds and has used."""
     return views.usage(context.commit_loop.view, clock.now())
 
 
 @post("/prune", status_code=200)
 async def prune(context: RequestContext, data: Prune) -> Count:
-    """Deletes ended jobs and their logs, and counts the jobs. Those that live jobs depend on are kept."""
+    """Delete ended jobs and their logs.
+
+    The count is the number of jobs deleted. A job is kept while a job that has not ended depends on it.
+    """
     with error_context("older_than"):
         ended_by = max(context.commit_loop.now, clock.now()) - parse_duration(data.older_than)
     return Count(await housekeeping.prune(context.leader, context.process.home, ended_by))
@@ -167,9 +183,12 @@ async def prune(context: RequestContext, data: Prune) -> Count:
 
 @get("/backup", media_type="application/vnd.sqlite3")
 async def backup(context: RequestContext) -> Stream:
-    """A consistent copy of the store. It holds jobs' environments and the site's key, but not their logs."""
+    """Download a consistent copy of the database.
+
+    The copy holds the jobs' environments and the site's private key, but not the jobs' logs.
+    """
     size, blocks = await asyncio.to_thread(
-        housekeeping.backup, context.process.home, context.process.location
+        housekeeping.stream_backup, context.process.home, context.process.location
     )
     return Stream(blocks, headers={"content-length": str(size)})
 

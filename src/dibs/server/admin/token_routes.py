@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern tokens."""
+"""The routes that create, list and revoke tokens."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -43,7 +43,10 @@ def _view(token: Token) -> TokenView:
 
 
 async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
-    """Runs a step that changes the keyring along with the store. If the commit fails, the store is right."""
+    """Commits a step that changes the token cache as well as the database.
+
+    If the commit fails, the cache is loaded again from the database.
+    """
     commit_loop = context.commit_loop
     try:
         return await commit_loop.transact(step)
@@ -54,7 +57,11 @@ async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
 
 
 def revoke(context: RequestContext, tokens: list[Token]) -> None:
-    """For use inside a step. A worker that loses its credential is lost at once, and a peer its bookings."""
+    """Revokes tokens. Call it inside a step.
+
+    A worker whose credential is revoked is lost at once, and a peer whose token is revoked loses its
+    bookings.
+    """
     commit_loop = context.commit_loop
     commit_loop.store.access.delete_tokens(token.id for token in tokens)
     for token in [token for token in tokens if token.role is Role.PEER]:
@@ -68,14 +75,17 @@ def revoke(context: RequestContext, tokens: list[Token]) -> None:
 
 @get("/whoami")
 async def whoami(context: RequestContext) -> Identity:
-    """Whom the site takes you for."""
+    """Get the site's name, and your user name and role."""
     process, role = context.process, context.token.role if context.token else Role.ADMIN
     return Identity(process.name, role, context.caller.user or None)
 
 
 @post("/tokens")
 async def create(context: RequestContext, data: TokenSpec) -> NewToken:
-    """Makes a token. It is shown this once, since only its hash is kept."""
+    """Create a token.
+
+    The token is shown only in this response, because the server stores only its hash.
+    """
     process, commit_loop = context.process, context.commit_loop
     if not process.record:
         raise InvalidError(
@@ -92,7 +102,7 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
             token = replace(token, require=labels.normalised(data.require))
         token = replace(token, priority=validate.parse_priority(data.priority or 0))
     elif data.require or data.priority is not None:
-        raise InvalidError("require and priority go with the role peer")
+        raise InvalidError("--require and --priority need --role peer")
     if data.ttl is not None:
         with error_context("ttl"):
             if not (ttl_ms := parse_duration(data.ttl)):
@@ -116,19 +126,23 @@ def _notes(context: RequestContext, token: Token) -> list[str]:
         ]
     return [
         f"this peer may book {plural(usable, 'worker')}, and its jobs run as {token.user}; "
-        f"dibs quota set {token.user} bounds how much"
+        f"dibs quota set {token.user} limits how much"
     ]
 
 
 @get("/tokens")
 async def list_tokens(context: RequestContext) -> list[TokenView]:
-    """The tokens that have been made and the workers' credentials, without their secrets."""
+    """List the tokens and the workers' credentials, without their secrets."""
     return [_view(token) for token in context.commit_loop.store.access.tokens() if not token.server]
 
 
 @post("/tokens/revoke", status_code=200)
 async def revoke_tokens(context: RequestContext, data: Revocation) -> list[TokenView]:
-    """Revokes tokens, and the credentials of the workers that joined with them. Gives all that went."""
+    """Revoke tokens.
+
+    The credentials of the workers that joined with these tokens are revoked too. The response lists
+    everything that was revoked.
+    """
     known = context.process.token_cache.tokens
 
     def step() -> list[Token]:

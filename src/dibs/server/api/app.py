@@ -1,4 +1,4 @@
-"""The HTTP application, and how errors leave it."""
+"""Builds the HTTP application from all the routers, and turns exceptions into JSON errors."""
 
 import logging
 from typing import Any
@@ -32,11 +32,14 @@ log = logging.getLogger(__name__)
 
 @get("/healthz", tags=["site"])
 async def healthz() -> dict[str, str]:
-    """Answers while the server is serving."""
+    """Check that the server is up.
+
+    This route needs no token.
+    """
     return {"status": "ok"}
 
 
-def _refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
+def _error_response(request: Request[Any, Any, Any], error: Exception) -> Response[Any]:
     status = error.status_code if isinstance(error, HTTPException) else None
     if isinstance(error, DibsError):
         problem = error
@@ -82,7 +85,7 @@ def _context(request: Request[Any, Any, Any]) -> RequestContext:
 class _App(Litestar):
     @staticmethod
     def _get_default_plugins(plugins: list[PluginProtocol]) -> list[PluginProtocol]:
-        """Litestar would load pydantic wherever it is installed, which slows a start by a sixth."""
+        """Adds no plugins. Litestar would load pydantic if installed, which slows a start by a sixth."""
         return plugins
 
 
@@ -103,7 +106,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         [healthz, *(router for module in modules for router in module.routers)],
         dependencies={"context": Provide(_context, sync_to_thread=False)},
         guards=[auth.check_role],
-        exception_handlers={Exception: _refuse},
+        exception_handlers={Exception: _error_response},
         request_max_body_size=limits.REQUEST_BYTES,
         logging_config=None,
         openapi_config=OpenAPIConfig(

@@ -1,4 +1,4 @@
-"""Stands before every route: learns who is asking, and holds them to their role."""
+"""Authenticates every request, and checks that the caller's role may use the route."""
 
 import asyncio
 import time
@@ -25,13 +25,13 @@ SCHEME = "token"
 PEOPLE = (Role.USER, Role.ADMIN)
 ADMINS = (Role.ADMIN,)
 
-_PULSE_S = 2.0
-_REFUSED = NotAllowedError("this token is not valid here", "it may have expired or been revoked")
+_KEEPALIVE_S = 2.0
+_INVALID_TOKEN = NotAllowedError("this token is not valid here", "it may have expired or been revoked")
 _NO_TOKEN = NotAllowedError("this needs a token", "send it as Authorization: Bearer TOKEN")
 
 
 def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any], path: str = "/v1") -> Router:
-    """Only these roles may use them, and the OpenAPI document says so."""
+    """Returns a router that only the given roles may use. The OpenAPI document lists those roles."""
     names = [role.value for role in roles]
     return Router(
         path, tags=[tag], route_handlers=list(handlers), opt={"roles": names}, security=[{SCHEME: names}]
@@ -39,7 +39,10 @@ def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any], path: str =
 
 
 async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
-    """A route that names no roles is closed to all. Litestar would give a plain function a thread."""
+    """Refuses a caller whose role the route does not list. A route that lists none is closed to all.
+
+    This guard is a coroutine because Litestar would run a plain function in a thread.
+    """
     if connection.scope["path"] not in OPEN:
         token, roles = connection.state.context.token, handler.opt.get("roles", ())
         if (role := token.role if token else Role.ADMIN) not in roles:
@@ -47,14 +50,17 @@ async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: Ba
 
 
 class AuthMiddleware:
+    """Wraps the application. Identifies the caller, and serves browsers' sign-in and the web pages."""
+
     def __init__(self, app: ASGIApp, process: ServerProcess) -> None:
         self._app = app
         self._process = process
 
-    def _admit(self, text: str) -> str:
+    def _check_sign_in(self, text: str) -> str:
+        """Checks the token that a browser signs in with, and returns the secret for its session."""
         ticket, token = parse_token(text), self._process.token_cache.find(text)
         if token is None or not self._process.token_cache.holds(token):
-            raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
+            raise NotAllowedError(_INVALID_TOKEN.message, _INVALID_TOKEN.hint)
         if token.role not in PEOPLE:
             raise NotAllowedError(f"the pages are for users and admins, and that token is a {token.role}'s")
         return ticket.token()
@@ -66,7 +72,7 @@ class AuthMiddleware:
         visit = browser_sessions.Visit(scope)
         try:
             if scope["path"] == browser_sessions.SESSION:
-                return await visit.sign(receive, send, self._admit)
+                return await visit.sign(receive, send, self._check_sign_in)
             if assets.covers(scope["path"]):
                 return await assets.serve(scope, visit, send)
             given = _credential(scope, visit)
@@ -74,51 +80,56 @@ class AuthMiddleware:
             return await browser_sessions.turn_away(send, error)
         token = process.token_cache.find(given) if given else None
         if given is not None and not (token and process.token_cache.holds(token)):
-            return await browser_sessions.turn_away(send, _REFUSED if given else _NO_TOKEN, 401)
+            return await browser_sessions.turn_away(send, _INVALID_TOKEN if given else _NO_TOKEN, 401)
         caller = Principal(process.owner, admin=True, local=True)
         if token:
             caller = Principal(token.user or "", token.role is Role.ADMIN, token.server == process.id)
         context = scope.setdefault("state", {})["context"] = RequestContext(process, caller, token)
         reply = _Responder(process, context, send)
 
-        async def checked() -> Any:
-            """A token may be revoked while its request is still arriving."""
+        async def receive_checked() -> Any:
+            """Receives the next piece of the request, unless the token has been revoked meanwhile."""
             message = await receive()
             if token and not reply.begun and not process.token_cache.holds(token):
-                raise NotAllowedError(_REFUSED.message, _REFUSED.hint)
+                raise NotAllowedError(_INVALID_TOKEN.message, _INVALID_TOKEN.hint)
             return message
 
         try:
-            await self._app(scope, checked, reply.send)
+            await self._app(scope, receive_checked, reply.send)
         finally:
             reply.end()
 
 
 def _credential(scope: Scope, visit: browser_sessions.Visit) -> str | None:
-    """The text of a token, which is empty if one is missing, or None if none is needed."""
+    """Returns the request's token: empty if one is needed but missing, and None if none is needed."""
     if (header := visit.headers.get("authorization")) is not None:
         kind, _, text = header.partition(" ")
         return text if kind.lower() == "bearer" else ""
     if scope["scheme"] != "http":
         return visit.secret() if browser_sessions.KEY_HEADER in visit.headers else ""
-    # Only the socket in the home is not TLS, and only its owner can open that. But they may have forwarded
-    # it to a port, where any page that they visit could reach it.
+    # The only listener without TLS is the Unix socket in the home, which only the home's owner can open. But
+    # the owner may have forwarded that socket to a port, where any web page that they visit could reach it.
+    # So requests from browsers are refused.
     if visit.headers.keys() & {"origin", "sec-fetch-site"}:
         raise NotAllowedError("a browser may not use this socket", "run dibs ui")
     return None
 
 
 class _Responder:
-    """Tells clients who leads. Keeps a stream alive, and ends it if its token is revoked."""
+    """Sends one response, adding headers that tell the client which server is the leader.
+
+    If the response is a stream, this class sends blank lines to keep it alive, and ends it when the caller's
+    token is revoked.
+    """
 
     def __init__(self, process: ServerProcess, context: RequestContext | None, send: Send) -> None:
         self._process = process
         self._context = context
         self._token: Token | None = context.token if context else None
         self._send = cast(Any, send)
-        self._pulse: asyncio.Task[None] | None = None
+        self._keepalive_task: asyncio.Task[None] | None = None
         self.begun = self._ended = False
-        self._asked_at = time.perf_counter()
+        self._started_at = time.perf_counter()
 
     async def send(self, message: Any) -> None:
         if self._ended:
@@ -130,11 +141,11 @@ class _Responder:
                 name == b"content-type" and value.startswith(LINES.encode())
                 for name, value in message["headers"]
             ):
-                self._pulse = asyncio.create_task(self._keep_alive())
-        elif self._pulse and self._token and not self._process.token_cache.holds(self._token):
+                self._keepalive_task = asyncio.create_task(self._keep_alive())
+        elif self._keepalive_task and self._token and not self._process.token_cache.holds(self._token):
             message = {
                 "type": "http.response.body",
-                "body": json.encode({"error": to_json(_REFUSED)}) + b"\n",
+                "body": json.encode({"error": to_json(_INVALID_TOKEN)}) + b"\n",
             }
         self._ended = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)
@@ -142,8 +153,8 @@ class _Responder:
     def _headers(self) -> dict[str, str]:
         process, leader = self._process, self._process.leading
         headers = {"dibs-role": "leader" if leader else "standby"}
-        # Pages pace themselves by it.
-        headers["server-timing"] = f"app;dur={1000 * (time.perf_counter() - self._asked_at):.1f}"
+        # The web pages use this header to decide how often to refresh.
+        headers["server-timing"] = f"app;dur={1000 * (time.perf_counter() - self._started_at):.1f}"
         if self._token and len(process.servers) > 1:
             headers["dibs-servers"] = ",".join(server.api for server in process.servers)
         if leader and self._context and self._context.caller.user in leader.commit_loop.noticed:
@@ -152,9 +163,9 @@ class _Responder:
 
     async def _keep_alive(self) -> None:
         while not self._ended:
-            await asyncio.sleep(_PULSE_S)
+            await asyncio.sleep(_KEEPALIVE_S)
             await self.send({"type": "http.response.body", "body": b"\n", "more_body": True})
 
     def end(self) -> None:
-        if self._pulse:
-            self._pulse.cancel()
+        if self._keepalive_task:
+            self._keepalive_task.cancel()

@@ -1,8 +1,8 @@
-"""Lets browsers in. The server and the relay of `dibs ui` both stand behind this.
+"""Signs browsers in and out. The server and the relay of `dibs ui` both use this module.
 
-Signing in splits a secret in two: an HttpOnly cookie, and a key that the page keeps and sends in a header.
-Cookies go to every port of a host and with forged requests, and the key can be read by scripts, so
-neither is worth anything alone. Nothing is stored, so a restart signs nobody out.
+Signing in splits a secret in two: an HttpOnly cookie, and a key that the page keeps and sends in a header. A
+browser sends cookies to every port of a host, and with forged requests. Scripts can read the key. So neither
+half is accepted alone. The server stores nothing, so a restart signs nobody out.
 """
 
 import secrets
@@ -45,7 +45,7 @@ async def answer(send: Any, status: int, headers: Mapping[str, str], body: bytes
 
 
 async def turn_away(send: Any, error: DibsError, status: int | None = None) -> None:
-    """The body is never read."""
+    """Answers with an error, and closes the connection because the request's body has not been read."""
     headers = {"content-type": "application/json", "connection": "close"}
     if status == 401:
         headers["www-authenticate"] = "Bearer"
@@ -64,7 +64,7 @@ async def read_body(receive: Any, most_bytes: int) -> bytes:
 
 
 class Visit:
-    """One request, as far as it may be a browser's."""
+    """The headers of one request that may come from a browser, with the checks for its session."""
 
     def __init__(self, scope: Any) -> None:
         self.headers: dict[str, str] = {
@@ -83,12 +83,15 @@ class Visit:
             raise NotAllowedError("this request does not come from the site's own pages")
 
     def _masked(self, data: bytes, key: str) -> bytes:
-        """The mask depends on the host, so a session works only under the name at which it began."""
+        """Masks or unmasks a secret with the page's key.
+
+        The mask also depends on the origin, so a session works only under the host name at which it began.
+        """
         mask = shake_256(f"{key} {self._origin}".encode()).digest(len(data))
         return bytes(one ^ other for one, other in zip(data, mask, strict=True))
 
     def secret(self) -> str:
-        """What it signed in with. Without both halves, that is empty or noise."""
+        """Returns the secret that the browser signed in with. Without both halves it is empty or noise."""
         self.check_origin()
         for cookie in self.headers.get("cookie", "").split(";"):
             name, _, value = cookie.strip().partition("=")
@@ -98,7 +101,10 @@ class Visit:
         return ""
 
     async def sign(self, receive: Any, send: Any, admit: Callable[[str], str]) -> None:
-        """Signs in, or with DELETE out. `admit` swaps what was given for the secret to keep, or refuses."""
+        """Signs a browser in on POST, or out on DELETE.
+
+        `admit` takes what the browser sent and returns the secret to keep in the session, or raises an error.
+        """
         self.check_origin()
         key, half, age_s = secrets.token_urlsafe(32), "", 0
         if self._method == "POST":

@@ -1,4 +1,4 @@
-"""Turns the ids that users give into what the core knows, and back."""
+"""Converts between the ids that users type, such as `12.3`, and the scheduler's targets and claims."""
 
 from collections.abc import Sequence
 
@@ -35,7 +35,7 @@ def resolve_all(store: Store, ids: Sequence[str]) -> list[Target]:
 
 
 def task_id(store: Store, job: int, position: int | None) -> str:
-    """A plain job's only task goes by the job's id."""
+    """Formats a task's id as `JOB.INDEX`. The only task of a job that is not an array has the job's id."""
     stored = store.programs.get(job)
     return (
         str(job) if position is None or stored.program.array is None else f"{job}.{stored.indices[position]}"

@@ -1,4 +1,4 @@
-"""Serves the API: on the socket in the home, and over TLS, where slow and oversized requests are cut off."""
+"""Serves the API on the Unix socket in the home, and over TLS, where slow or huge requests are cut off."""
 
 import asyncio
 import socket
@@ -14,12 +14,15 @@ from dibs.model import limits
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError
 
-_LAST_REQUESTS_S = 2
+_SHUTDOWN_GRACE_S = 2
 _UNIX_IDLE_S, _TCP_IDLE_S = 3600, 120
 
 
 class _TimeoutProtocol(HttpToolsProtocol):
-    """A request has some seconds, and more for each piece of its body that comes."""
+    """An HTTP connection that is aborted if a request is too large or arrives too slowly.
+
+    A request has `limits.REQUEST_S` seconds to arrive, and each piece of its body extends that deadline.
+    """
 
     _timer: asyncio.TimerHandle | None = None
     _header_bytes: int | None = 0
@@ -29,26 +32,26 @@ class _TimeoutProtocol(HttpToolsProtocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.timeout_keep_alive = _TCP_IDLE_S
-        self._arm()
+        self._start_timer()
 
-    def _arm(self) -> None:
+    def _start_timer(self) -> None:
         if self._timer is None:
             self._deadline = self.loop.time() + limits.REQUEST_S
-            self._timer = self.loop.call_at(self._deadline, self._check)
+            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
 
-    def _disarm(self) -> None:
+    def _stop_timer(self) -> None:
         if self._timer:
             self._timer.cancel()
         self._timer = None
 
-    def _check(self) -> None:
+    def _check_deadline(self) -> None:
         if self.loop.time() < self._deadline - 0.01:
-            self._timer = self.loop.call_at(self._deadline, self._check)
+            self._timer = self.loop.call_at(self._deadline, self._check_deadline)
         else:
             self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
-        self._arm()
+        self._start_timer()
         super().data_received(data)
         if self._timer and self._header_bytes is not None:
             self._header_bytes += len(data)
@@ -57,29 +60,32 @@ class _TimeoutProtocol(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > limits.HEADER_BYTES:
-            raise ValueError("the headers are too large")  # The parser makes a 400 of it.
+            raise ValueError("the headers are too large")  # The parser turns this into a 400.
         self._header_bytes = None
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._deadline += len(body) / limits.SLOWEST_BYTES_PER_S
         self._body_bytes += len(body)
-        # The API refuses a large body itself, but only where it reads one. Files have the store's limit.
+        # The API refuses a large body itself, but only on routes that read the body. Uploads of files are
+        # limited by the file store instead.
         if self._body_bytes > 2 * limits.REQUEST_BYTES and not self.url.startswith(b"/v1/files/"):
             self.transport.abort()
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._header_bytes = self._body_bytes = 0
-        self._disarm()
+        self._stop_timer()
         super().on_message_complete()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._disarm()
+        self._stop_timer()
         super().connection_lost(exc)
 
 
 class Http(uvicorn.Server):
+    """A uvicorn server that starts with no sockets. `listen` adds each socket when it is ready."""
+
     def __init__(self, app: Any) -> None:
         config = uvicorn.Config(
             app,
@@ -91,14 +97,14 @@ class Http(uvicorn.Server):
             ws="none",
             proxy_headers=False,
             timeout_keep_alive=_UNIX_IDLE_S,
-            timeout_graceful_shutdown=_LAST_REQUESTS_S + 1,
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S + 1,
         )
         super().__init__(config)
         self._up = asyncio.Event()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are handled in `serve`, which has streams to end first."""
+        """Leaves signals alone. `ServerLifecycle` handles them, because it must end the streams first."""
         yield
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -106,13 +112,13 @@ class Http(uvicorn.Server):
         self._up.set()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """Hangs up on readers that have stalled. Left to uvicorn, each would put a traceback in the log."""
+        """Stops, and disconnects stalled clients, for each of which uvicorn would log a traceback."""
 
-        def hang_up() -> None:
+        def disconnect_all() -> None:
             for connection in list(self.server_state.connections):
                 connection.transport.abort()
 
-        timer = asyncio.get_running_loop().call_later(_LAST_REQUESTS_S, hang_up)
+        timer = asyncio.get_running_loop().call_later(_SHUTDOWN_GRACE_S, disconnect_all)
         await super().shutdown(sockets)
         timer.cancel()
 

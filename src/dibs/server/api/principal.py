@@ -1,4 +1,4 @@
-"""Who made a request."""
+"""The identity of the user who made a request."""
 
 from msgspec import Struct
 

@@ -1,4 +1,7 @@
-"""What the API takes and gives, besides specs. Times are RFC 3339 in UTC, sizes bytes, and CPU cores."""
+"""The bodies of the API's requests and responses, other than job specs.
+
+Times are RFC 3339 in UTC, sizes are in bytes, and CPU is in cores.
+"""
 
 from typing import Annotated
 
@@ -26,14 +29,14 @@ class Retry(Needs, kw_only=True):
 class Update(Struct, forbid_unknown_fields=True):
     priority: Quantity | None = None
     time: Quantity | None = None
-    """A new limit, or `+30m` for more."""
+    """A new time limit, or an extension such as `+30m`."""
     booking: str | None = None
 
 
 class Typed(Struct, forbid_unknown_fields=True):
     data: Annotated[bytes, Meta(max_length=65536)] = b""
     size: tuple[TerminalSize, TerminalSize] | None = None
-    """Rows and columns."""
+    """The terminal's size, in rows and columns."""
 
 
 class Prune(Struct, forbid_unknown_fields=True):
@@ -45,7 +48,7 @@ class Stop(Struct, forbid_unknown_fields=True):
 
 
 class QuotaChange(Needs, kw_only=True):
-    """What is left out stays as it is. An amount of `none` lifts that bound."""
+    """Changes to a quota. A field that is left out stays as it is. An amount of `none` lifts that limit."""
 
     weight: Quantity | None = None
     max_priority: Quantity | None = None
@@ -69,7 +72,7 @@ class AttemptView(Struct):
     peak_mem: int | None
     cpu_time_s: float | None
     folder: str | None
-    """The private folder that its worker has kept, because it failed."""
+    """The attempt's private folder, if its worker has kept it because the attempt failed."""
 
 
 class FailureGroup(Struct):
@@ -77,13 +80,13 @@ class FailureGroup(Struct):
     exit_code: int | None
     count: int
     indices: list[int]
-    """The first hundred."""
+    """The indices of the first hundred tasks in the group."""
     detail: str | None
-    """Of the first."""
+    """The detail of the first task's failure."""
 
 
 class WebhookView(Struct):
-    """The call for the job's last ending. Its URL is never given back."""
+    """The delivery of the webhook for the job's last ending. Only the host of its URL is shown."""
 
     host: str
     state: DeliveryState
@@ -93,7 +96,10 @@ class WebhookView(Struct):
 
 
 class JobView(Struct, kw_only=True):
-    """A job, or one task of an array. It never holds the environment, and only for its owner the command."""
+    """A job, or one task of an array.
+
+    The environment is never included. The command is shown only to the job's owner and to admins.
+    """
 
     id: str
     name: str
@@ -103,10 +109,10 @@ class JobView(Struct, kw_only=True):
     detail: str | None
     exit_code: int | None
     why: str | None
-    """In a few words, why it is not running."""
+    """A few words on why the job is not running."""
     worker: str | None
     cached: bool
-    """It succeeded by the run of an identical job."""
+    """True if the job succeeded by reusing the result of an identical job."""
     same_as: str | None
     kind: str | None
     prepare: str | None
@@ -138,18 +144,18 @@ class JobView(Struct, kw_only=True):
     lease: str | None
     booking: str | None
     yield_at: str | None
-    """When it must be gone, because a booking needs its room or the claim that it runs in ends."""
+    """The time by which the job must stop, because a booking needs its capacity or its own claim ends."""
     cron: str | None
     timezone: str | None
     after: list[str]
     after_any: list[str]
     after_each: list[str]
     attempts: list[AttemptView]
-    """The last hundred. A listing has the last one alone."""
+    """The last hundred attempts, or in a listing only the last one."""
     failures: list[FailureGroup]
-    """Not filled in a listing."""
+    """The failed tasks, grouped by reason and exit code. Empty in a listing."""
     webhook: WebhookView | None
-    """Null in a listing, and for other users."""
+    """The state of the job's webhook. Null in a listing, and for other users."""
     trace_id: str | None
 
 
@@ -168,7 +174,7 @@ class Preview(Struct):
     name: str
     tasks: int
     commands: list[list[str]]
-    """Of the first ten tasks."""
+    """The commands of the first ten tasks."""
     notes: list[str]
 
 
@@ -181,7 +187,7 @@ class Progress(Struct):
 
 
 class Chunk(Struct):
-    """A piece of output. Give its `cursor` back to go on after it."""
+    """A piece of a task's output. Pass its `cursor` in the next request to continue after it."""
 
     task: str
     attempt: int
@@ -189,7 +195,7 @@ class Chunk(Struct):
     data: bytes
     cursor: str
     note: str | None = None
-    """Why no more comes for now. Such a piece has no data."""
+    """The reason that no more output comes for now. A piece with a note has no data."""
 
 
 class WhyView(Struct):
@@ -205,7 +211,7 @@ class ServerView(Struct):
     pid: int
     url: str
     role: str
-    """`leader` or `standby`. A standby knows nothing of the work, and its counts are null."""
+    """`leader` or `standby`. A standby knows nothing about jobs and workers, so its counts are null."""
     nats: str | None
     store: str
     servers: list[str]
@@ -234,9 +240,9 @@ class UsageView(Struct):
     user: str
     weight: float
     fair_share: float
-    """The user's weight as a part of all users'."""
+    """The user's weight, as a fraction of the sum of all users' weights."""
     usage: float
-    """The user's part of all recent use, which halves in weight each week."""
+    """The user's fraction of all recent usage. Past usage counts half as much with each week."""
     holding: Amounts
     running: int
     queued: int

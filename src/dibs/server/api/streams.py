@@ -1,6 +1,7 @@
-"""Responses that go on, such as jobs' progress. Each line is one JSON object, or blank.
+"""Streaming responses, such as the progress of jobs. Each line is one JSON object, or blank.
 
-A stream that is whole ends with the line `{"end":true}`. Without that, the client should ask again.
+A complete stream ends with the line `{"end":true}`. If a stream ends without that line, the client should
+send its request again.
 """
 
 import asyncio
@@ -26,19 +27,22 @@ LINES = "application/x-ndjson"
 END = b'{"end":true}\n'
 _SPARE_FILES = 24
 _PROGRESS_PAUSE_MS = 50
-"""Between the lines of arrays, unless all the jobs have ended."""
+"""The pause between progress lines for arrays. It is skipped once all the jobs have ended."""
 _CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
-"""Each line makes a page ask again, so all streams of changes together keep to a rate."""
-_onlookers: set[asyncio.Event] = set()
+"""Each line makes a web page reload its data, so all streams of changes share one maximum rate."""
+_change_streams: set[asyncio.Event] = set()
 
 
 def respond(lines: AsyncIterator[bytes]) -> Stream:
-    """Refuses to hold one of the last descriptors, which the store and short requests need."""
+    """Returns a streaming response, unless the server is close to its limit of open files.
+
+    A stream holds its descriptor for a long time, and the database and short requests need the last few.
+    """
     os.close(lowest_free := os.dup(2))
-    if lowest_free + _SPARE_FILES > (most := process_limits.get("nofile")[0]):
-        log.warning("turned a waiting client away: the server may have only %d open files", most)
+    if lowest_free + _SPARE_FILES > (max_files := process_limits.get("nofile")[0]):
+        log.warning("refused a waiting client: the server may have only %d open files", max_files)
         raise BusyError(
-            f"the server has too many waiting clients for its limit of {most:,} open files",
+            f"the server has too many waiting clients for its limit of {max_files:,} open files",
             "try again later, or start the server under a higher ulimit -Hn",
         )
     return Stream(_reporting_errors(lines), media_type=LINES, status_code=200)
@@ -49,7 +53,7 @@ async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]
         async for line in lines:
             yield line
     except (UnreachableError, StoreError):
-        return  # The client asks again, and finds the next leader.
+        return  # The client sends the request again, and finds the next leader.
     except DibsError as error:
         yield json.encode({"error": to_json(error)}) + b"\n"
 
@@ -57,19 +61,20 @@ async def _reporting_errors(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]
 async def progress(
     commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target]
 ) -> AsyncIterator[bytes]:
+    """Yields a line whenever the progress of a target changes, until all the targets have ended."""
     pending: dict[int, set[Target]] = {}
     for target in targets:
         pending.setdefault(target.job, set()).add(target)
-    said: dict[Target, bytes] = {}
+    last_sent: dict[Target, bytes] = {}
     with commit_loop.watchers.watch(pending) as watch:
         changed = list(pending)
         while not commit_loop.watchers.closing:
             views, lines, arrays = JobViews(commit_loop, caller), [], False
             for target in [target for job in changed for target in pending.get(job, ())]:
                 view = views.progress(target)
-                if (line := json.encode(view) + b"\n") != said.get(target):
+                if (line := json.encode(view) + b"\n") != last_sent.get(target):
                     lines.append(line)
-                    said[target] = line
+                    last_sent[target] = line
                 arrays |= sum(view.tasks.values()) > 1
                 if view.state in ENDED:
                     pending[target.job].remove(target)
@@ -79,27 +84,28 @@ async def progress(
             if not pending:
                 return
             quiet_until = clock.steady() + (_PROGRESS_PAUSE_MS if arrays else 0)
-            news = await watch.changes()
+            changed_jobs = await watch.changes()
             while (left_ms := quiet_until - clock.steady()) > 0 and any(
                 job in commit_loop.view.jobs for job in pending
             ):
-                news |= await watch.changes(left_ms / 1000)
-            changed = sorted(news)
+                changed_jobs |= await watch.changes(left_ms / 1000)
+            changed = sorted(changed_jobs)
 
 
 async def changes(commit_loop: CommitLoop) -> AsyncIterator[bytes]:
+    """Yields a line after commits, at a limited rate, so that web pages know when to reload."""
     changed = asyncio.Event()
     changed.set()
     unsubscribe = commit_loop.subscribe(lambda _: changed.set())
-    _onlookers.add(changed)
+    _change_streams.add(changed)
     try:
         while not (commit_loop.watchers.closing or commit_loop.closed):
             pause_s = _CHANGES_PAUSE_S / 4
             if changed.is_set():
                 changed.clear()
-                pause_s = max(_CHANGES_PAUSE_S, len(_onlookers) / _CHANGES_PER_S)
+                pause_s = max(_CHANGES_PAUSE_S, len(_change_streams) / _CHANGES_PER_S)
                 yield json.encode({"now": rfc3339(clock.now())}) + b"\n"
             await asyncio.sleep(pause_s)
     finally:
-        _onlookers.remove(changed)
+        _change_streams.remove(changed)
         unsubscribe()

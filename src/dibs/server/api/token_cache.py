@@ -1,4 +1,4 @@
-"""The site's tokens, in memory."""
+"""An in-memory copy of the site's tokens, so that checking a request needs no query."""
 
 import hmac
 import secrets
@@ -13,6 +13,8 @@ from dibs.system import clock
 
 
 class TokenCache:
+    """The tokens by id. The functions in `on_change` are called whenever the set of tokens changes."""
+
     def __init__(self) -> None:
         self.tokens: dict[str, Token] = {}
         self.workers: dict[str, Token] = {}
@@ -48,6 +50,7 @@ class TokenCache:
         return token if token and hmac.compare_digest(token.digest, digest(secret)) else None
 
     def holds(self, token: Token) -> bool:
+        """Returns True if the token has neither been revoked nor expired."""
         return token.id in self.tokens and not expired(token)
 
 
@@ -56,7 +59,7 @@ def expired(token: Token) -> bool:
 
 
 def mint(role: Role, user: str | None = None, worker: str | None = None) -> tuple[Token, bytes]:
-    """What is to be stored, and the secret."""
+    """Creates a token. Returns the token to store, which holds only a hash, and the secret."""
     secret = secrets.token_bytes(SECRET_BYTES)
     token = Token(token_id(secret), role, digest(secret), clock.now(), user)
     if worker or role is Role.PEER:

@@ -1,4 +1,4 @@
-"""Plans one booking, a recurring one, downtime or a workflow, and takes all of it or none."""
+"""Plans a booking, a recurring booking, downtime or a booked workflow, and commits all of it or none."""
 
 from collections.abc import Callable
 
@@ -24,7 +24,11 @@ from dibs.system import clock
 
 
 class Plan:
-    """Use it within one step of the commit loop, so that checking and taking are one."""
+    """Finds slots for the bookings of one request, and then books them.
+
+    To book, create the plan and call `take` in the same step of the commit loop, so that nothing can change
+    between the check and the booking.
+    """
 
     def __init__(self, commit_loop: CommitLoop, caller: Principal, when: When) -> None:
         self._commit_loop = commit_loop
@@ -39,11 +43,11 @@ class Plan:
         self.displaced: list[int] = []
 
     def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> "Plan":
-        """The drafts are those of its workflow."""
+        """Plans new bookings. `validated_jobs` are the steps of the spec's workflow, if it has one."""
         self._validated_jobs = validated_jobs
         commit_loop, caller = self._commit_loop, self._caller
         validate.check_label(spec.name)
-        wish = Claim(
+        wanted = Claim(
             0,
             Kind.BOOKING,
             caller.user,
@@ -51,31 +55,31 @@ class Plan:
             ClaimState.CONFIRMED,
             self._now,
         )
-        wish.priority, wish.name, wish.start = (
+        wanted.priority, wanted.name, wanted.start = (
             validate.parse_priority(spec.priority),
             spec.name,
             self._times.start(),
         )
-        commit_loop.view.check_priority(caller.user, wish.priority, caller.admin)
+        commit_loop.view.check_priority(caller.user, wanted.priority, caller.admin)
         if spec.downtime is not None:
             if not caller.admin:
                 raise NotAllowedError("only an admin may book downtime")
             if spec.needs != Needs():
                 raise InvalidError("downtime takes a whole worker, so it has no needs")
-            wish.kind, wish.shape = Kind.DOWNTIME, Shape(((CPU, 1),), worker=spec.downtime)
+            wanted.kind, wanted.shape = Kind.DOWNTIME, Shape(((CPU, 1),), worker=spec.downtime)
         with self._planner.pencil() as pencil:
             if spec.workflow:
-                self._workflow(spec, wish, pencil)
+                self._workflow(spec, wanted, pencil)
                 return self
-            commit_loop.view.check_booking_needs(wish)
-            length_ms = self._times.length(spec, wish.start)
-            for start in self._times.firings(spec, wish.start, length_ms) if spec.cron else [wish.start]:
-                if not self._add(replace(wish, start=start, end=start + length_ms), spec.asap, pencil):
+            commit_loop.view.check_booking_needs(wanted)
+            length_ms = self._times.length(spec, wanted.start)
+            for start in self._times.firings(spec, wanted.start, length_ms) if spec.cron else [wanted.start]:
+                if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap, pencil):
                     break
         return self
 
-    def _workflow(self, spec: BookingSpec, wish: Claim, pencil: Callable[[Claim], None]) -> None:
-        """Each step gets the earliest slot after those it depends on. Only the first is tied to the start."""
+    def _workflow(self, spec: BookingSpec, wanted: Claim, pencil: Callable[[Claim], None]) -> None:
+        """Gives each step the earliest slot after its dependencies. Only the first is tied to the start."""
         workflow_slots.check_spec(spec)
         self._commit_loop.view.check_submit(
             submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event
@@ -84,42 +88,43 @@ class Plan:
         for step, validated in self._validated_jobs.items():
             workflow_slots.check_step(step, validated, ends)
             shape, length_ms = workflow_slots.size(
-                step, validated, validated.scheduling.shape, self._commit_loop.view, wish.user
+                step, validated, validated.scheduling.shape, self._commit_loop.view, wanted.user
             )
-            start = max([wish.start, *(ends[name] for _, name in validated.after)])
-            slot = replace(wish, name=step, step=True, shape=shape, start=start, end=start + length_ms)
+            start = max([wanted.start, *(ends[name] for _, name in validated.after)])
+            slot = replace(wanted, name=step, step=True, shape=shape, start=start, end=start + length_ms)
             if not self._add(slot, spec.asap or bool(ends), pencil):
                 return
             ends[step] = self.bookings[-1].end
 
     def move(self, booking: Claim) -> "Plan":
         start = self._times.moved(booking)
-        shape = settled(booking.shape, booking.grant)  # Its jobs may count on what a range was granted.
-        wish = replace(
+        # The booking's jobs may rely on the amount that was granted for a range such as `--cpu 2..8`.
+        shape = settled(booking.shape, booking.grant)
+        wanted = replace(
             booking, shape=shape, worker=None, grant=(), start=start, end=start + booking.end - booking.start
         )
-        self._find(wish, self._when.asap)
+        self._find(wanted, self._when.asap)
         return self
 
     def extend(self, booking: Claim, extension: Extension) -> "Plan":
         self._find(replace(booking, end=self._times.extended(booking, extension)), asap=False)
         return self
 
-    def _add(self, wish: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
-        wish.id = self._commit_loop.store.next_id() + len(self.bookings)
-        if found := self._find(wish, asap):
+    def _add(self, wanted: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
+        wanted.id = self._commit_loop.store.next_id() + len(self.bookings)
+        if found := self._find(wanted, asap):
             pencil(self.bookings[-1])
         return found
 
-    def _find(self, wish: Claim, asap: bool) -> bool:
-        for name, _ in wish.shape.amounts:
+    def _find(self, wanted: Claim, asap: bool) -> bool:
+        for name, _ in wanted.shape.amounts:
             if name in self._commit_loop.view.pools_free:
                 raise InvalidError(
-                    f"{name} belongs to the whole site, and a booking holds room on one worker"
+                    f"{name} belongs to the whole site, and a booking holds capacity on one worker"
                 )
-        answer = self._planner.find(wish, asap, self._when.preempt, self._caller.admin)
+        answer = self._planner.find(wanted, asap, self._when.preempt, self._caller.admin)
         if answer.booking is None:
-            self._refusal = wish, answer
+            self._refusal = wanted, answer
             return False
         self.bookings.append(answer.booking)
         self.displaced += [holder for holder in answer.displaced if holder not in self.displaced]
@@ -128,15 +133,15 @@ class Plan:
     def availability(self) -> Availability:
         named = self._commit_loop.view.name_holders
         if self._refusal:
-            wish, answer = self._refusal
-            cause = answer.cause or f"the room is held by {named(answer.in_the_way)}"
+            wanted, answer = self._refusal
+            cause = answer.cause or f"the capacity is held by {named(answer.in_the_way)}"
             if self._when.asap and not answer.cause:
                 cause += ", with no end"
-            step = f"step {wish.name}: " if self._validated_jobs else ""
+            step = f"step {wanted.name}: " if self._validated_jobs else ""
             return Availability(
                 available=None if answer.unknown else False,
                 blocked_by=list(map(str, filter(None, answer.in_the_way))),
-                warnings=[f"{step}at {self._times.local(wish.start)}, {cause}"],
+                warnings=[f"{step}at {self._times.local(wanted.start)}, {cause}"],
             )
         return Availability(
             available=True,
@@ -162,7 +167,7 @@ class Plan:
         return f"it displaces {view.name_holders(self.displaced)}{lost}"
 
     def take(self) -> tuple[Availability, dict[str, int]]:
-        """What was found, and the ids of a workflow's jobs."""
+        """Books the slots or raises BusyError. Returns the slots, and the ids of a workflow's jobs."""
         found, commit_loop = self.availability(), self._commit_loop
         if not found.available:
             raise BusyError(

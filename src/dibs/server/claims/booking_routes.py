@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern bookings and downtime."""
+"""The routes that check, make, list and change bookings and downtime."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -17,7 +17,7 @@ from dibs.model.states import Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import parse_duration
 from dibs.server.api import auth, ids, streams
-from dibs.server.claims import views as claim_views
+from dibs.server.claims import views
 from dibs.server.claims.booking_plan import Plan
 from dibs.server.claims.schemas import (
     Availability,
@@ -43,7 +43,7 @@ def _booking(context: RequestContext, id: str) -> Claim:
     return ids.claim(context.commit_loop.store, id, lease=False)
 
 
-def _own(context: RequestContext, id: str) -> Claim:
+def _own_booking(context: RequestContext, id: str) -> Claim:
     booking = _booking(context, id)
     context.check_own(f"{booking.kind} {booking.id}", booking.user)
     if booking.kind is Kind.DOWNTIME and not context.caller.admin:
@@ -59,40 +59,53 @@ def _check(
 
 
 async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str, ValidatedJob], list[str]]:
-    """The drafts of its workflow, and the peers that it needs, whose calendars are then fresh or in doubt."""
+    """Validates the spec's workflow, and returns its jobs and the peers that the booking needs.
+
+    The calendars of those peers are refreshed first. A calendar that cannot be refreshed is marked as in
+    doubt.
+    """
     validated_jobs = booking_requests.validated_jobs(context, spec)
     await context.leader.peers.refresh(peers := planner.peers_needed(context, spec, validated_jobs))
     return validated_jobs, peers
 
 
-def _joined(
+def _multi_site_response(
     context: RequestContext, joint: MultiSiteBooking, warnings: list[str], jobs: dict[str, int] | None = None
 ) -> Booked:
-    views = claim_views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
+    bookings = views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
     if not joint.decided:
         warnings = [f"{joint.silent} has yet to confirm it, and it is undone unless that happens", *warnings]
-    return Booked(views, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided)
+    return Booked(
+        bookings, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided
+    )
 
 
-async def _take(context: RequestContext, when: When, fill: Callable[[Plan], Plan]) -> Booked:
+async def _book(context: RequestContext, when: When, fill: Callable[[Plan], Plan]) -> Booked:
     def step() -> tuple[Plan, Availability, dict[str, int]]:
         plan = fill(Plan(context.commit_loop, context.caller, when))
         return plan, *plan.take()
 
     plan, found, jobs = await context.commit_loop.transact(step)
-    views = claim_views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
-    return Booked(views, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
+    bookings = views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
+    return Booked(bookings, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
 
 
 @post("/bookings/check", status_code=200)
 async def check(context: RequestContext, data: BookingSpec) -> Availability:
-    """Says whether a booking could be made. Nothing is stored."""
+    """Check whether a booking could be made.
+
+    Nothing is stored.
+    """
     return _check(context, data, *await _prepare(context, data))
 
 
 @post("/bookings/watch", status_code=200, media_type=streams.LINES)
 async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
-    """Lines like the answer of `check`: one now, and one whenever a change on a timeline changes it."""
+    """Stream the availability of a booking.
+
+    Each line is like the response of `/v1/bookings/check`. One is sent at once, and another whenever the
+    answer changes.
+    """
     watchers = context.commit_loop.watchers
     validated_jobs, peers = await _prepare(context, data)
     _check(context, data, validated_jobs, peers)
@@ -100,13 +113,13 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
     lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
 
     async def lines() -> AsyncIterator[bytes]:
-        said = None
+        last_sent = None
         with watchers.watch([TIMELINE]) as watch, context.leader.peers.watched(peers):
             while not watchers.closing:
                 answer = _check(context, data, validated_jobs, peers)
                 # A slot that merely moves along with the clock is the same answer.
                 fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
-                gist = (
+                summary = (
                     answer.available,
                     answer.workers,
                     answer.displaces,
@@ -114,8 +127,8 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
                     [name for name in peers if context.leader.peers.named(name).copy.doubt],
                     fixed and answer.start,
                 )
-                if gist != said:
-                    said = gist
+                if summary != last_sent:
+                    last_sent = summary
                     yield json.encode(answer) + b"\n"
                 await watch.changes()
                 await asyncio.sleep(_WATCH_PAUSE_S)
@@ -125,15 +138,19 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
 
 @post("/bookings")
 async def add(context: RequestContext, data: BookingSpec) -> Booked:
-    """Checks and books in one step: every occurrence, step or site, or none."""
+    """Make a booking.
+
+    The check and the booking are one step. Either every occurrence, workflow step and site is booked, or none
+    is.
+    """
     validated_jobs = booking_requests.validated_jobs(context, data)
     digests = await read_trees(
         context.commit_loop, context.leader.files, context.caller.user, validated_jobs.values()
     )
     try:
         if planner.peers_needed(context, data, validated_jobs):
-            return _joined(context, *await booking_requests.add(context, data, validated_jobs))
-        return await _take(context, data, lambda plan: plan.new(data, validated_jobs))
+            return _multi_site_response(context, *await booking_requests.add(context, data, validated_jobs))
+        return await _book(context, data, lambda plan: plan.new(data, validated_jobs))
     finally:
         context.leader.files.unpin(digests)
 
@@ -142,37 +159,49 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
 async def list_bookings(
     context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[BookingView]:
-    """The bookings and downtime that are not over, or with `all` every one, by their start."""
+    """List bookings and downtime, in the order of their start.
+
+    Use `all` to include those that have ended.
+    """
     claims = sorted(context.commit_loop.store.queries.claims(live=not ended), key=lambda claim: claim.start)
-    return claim_views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
+    return views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
 
 
 @get("/bookings/{id:str}")
 async def show_booking(context: RequestContext, id: str) -> BookingView:
-    """One booking."""
-    return claim_views.bookings(context, [_booking(context, id)])[0]
+    """Get a booking."""
+    return views.bookings(context, [_booking(context, id)])[0]
 
 
 @post("/bookings/{id:str}/move", status_code=200)
 async def move(context: RequestContext, id: str, data: When) -> Booked:
-    """Moves a booking that has not opened. If it cannot move, it stays."""
-    if (booking := _own(context, id)).joint:
-        return _joined(context, *await booking_requests.move(context, booking, data))
-    return await _take(context, data, lambda plan: plan.move(_own(context, id)))
+    """Move a booking that has not started.
+
+    If the new slot is not available, the booking keeps its old one.
+    """
+    if (booking := _own_booking(context, id)).joint:
+        return _multi_site_response(context, *await booking_requests.move(context, booking, data))
+    return await _book(context, data, lambda plan: plan.move(_own_booking(context, id)))
 
 
 @post("/bookings/{id:str}/extend", status_code=200)
 async def extend(context: RequestContext, id: str, data: Extension) -> Booked:
-    """Makes a booking longer, on the worker that it has."""
-    if (booking := _own(context, id)).joint:
-        return _joined(context, *await booking_requests.extend(context, booking, data))
-    return await _take(context, When(preempt=data.preempt), lambda plan: plan.extend(_own(context, id), data))
+    """Extend a booking on the same worker."""
+    if (booking := _own_booking(context, id)).joint:
+        return _multi_site_response(context, *await booking_requests.extend(context, booking, data))
+    return await _book(
+        context, When(preempt=data.preempt), lambda plan: plan.extend(_own_booking(context, id), data)
+    )
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)
 async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -> BookingView:
-    """Cancels a booking and its jobs, and the series that it begins. One across sites goes whole."""
-    commit_loop, first = context.commit_loop, (booking := _own(context, id)).id
+    """Cancel a booking and its jobs.
+
+    Cancelling the first booking of a series cancels the whole series, unless `only` is set. A multi-site
+    booking is cancelled at all of its sites.
+    """
+    commit_loop, first = context.commit_loop, (booking := _own_booking(context, id)).id
     if booking.joint and data.only:
         raise InvalidError(f"booking {first} spans sites, and is cancelled at all of them or none")
 
@@ -185,7 +214,7 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
         commit_loop.apply(EndClaims([first, *series]))
 
     await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
-    return claim_views.bookings(context, [_booking(context, id)])[0]
+    return views.bookings(context, [_booking(context, id)])[0]
 
 
 _HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)

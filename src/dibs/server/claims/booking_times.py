@@ -1,4 +1,4 @@
-"""Reads when a booking is to be."""
+"""Parses and checks the times of a booking: its start, its length and its recurrence."""
 
 import re
 from collections.abc import Iterator
@@ -16,19 +16,21 @@ from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
 from dibs.server.claims.schemas import BookingSpec, Extension, When
 
 _JUST_NOW_MS = 5 * SECOND
-"""A start this far in the past is taken for now."""
+"""A start that is at most this far in the past counts as now."""
 _REPEAT_MS = 365 * DAY
 
 
 class Times:
+    """Turns the time fields of one booking request into timestamps, in the request's time zone."""
+
     def __init__(self, when: When, now: int) -> None:
         self._when = when
         self._now = now
         if when.asap and when.preempt:
-            raise InvalidError("asap and preempt cannot be used together")
+            raise InvalidError("--asap and --preempt cannot be used together")
 
-    def _moment(self, field: str, text: str, after: int | None = None) -> int:
-        """A bare time of day is the next one after `after`. All else counts from now."""
+    def _parse_time(self, field: str, text: str, after: int | None = None) -> int:
+        """Parses a time. A bare time of day means the next one after `after`. Other forms count from now."""
         bare = after is not None and re.match(r"\s*[0-9]{1,2}:", text)
         with error_context(field):
             moment = parse_moment(
@@ -41,28 +43,28 @@ class Times:
         return max(moment, self._now)
 
     def start(self) -> int:
-        return self._now if self._when.at is None else self._moment("at", self._when.at)
+        return self._now if self._when.at is None else self._parse_time("at", self._when.at)
 
     def length(self, spec: BookingSpec, start: int) -> int:
         if (spec.length is None) == (spec.until is None):
             raise InvalidError("say how long it is, with either --for or --until")
         if spec.repeat_until is not None and spec.cron is None:
-            raise InvalidError("repeat_until goes with cron")
+            raise InvalidError("--repeat-until needs --cron")
         if spec.until is None:
             return _length("for", spec.length or 0)
         if spec.asap or spec.cron:
-            raise InvalidError("with asap or cron the start is not known, so use --for")
-        if (end := self._moment("until", spec.until, start)) <= start:
+            raise InvalidError("with --asap or --cron the start is not known, so use --for")
+        if (end := self._parse_time("until", spec.until, start)) <= start:
             raise InvalidError("it has no length" if end == start else "it would end before it starts")
         return end - start
 
     def firings(self, spec: BookingSpec, start: int, length_ms: int) -> list[int]:
         if spec.asap:
-            raise InvalidError("asap and cron cannot be used together")
+            raise InvalidError("--asap and --cron cannot be used together")
         last = (
             start + _REPEAT_MS
             if spec.repeat_until is None
-            else self._moment("repeat_until", spec.repeat_until)
+            else self._parse_time("repeat_until", spec.repeat_until)
         )
 
         def firings(moment: int) -> Iterator[int]:
@@ -81,7 +83,7 @@ class Times:
         return starts
 
     def moved(self, booking: Claim) -> int:
-        """The start that is asked for."""
+        """Checks that a booking can be moved, and returns the requested start."""
         _check_changeable(booking)
         if booking.state is ClaimState.ACTIVE:
             raise InvalidError(
@@ -97,7 +99,7 @@ class Times:
         return self.start()
 
     def extended(self, booking: Claim, extension: Extension) -> int:
-        """The end that is asked for."""
+        """Checks that a booking can be extended, and returns the requested end."""
         _check_changeable(booking)
         if (end := booking.end + _length("by", extension.by)) > self._now + limits.DURATION_MS:
             raise InvalidError("it would end more than 100 years away")

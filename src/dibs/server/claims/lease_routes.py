@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern offers and leases."""
+"""The routes that list offers, and take, renew and release leases."""
 
 from collections.abc import AsyncIterator
 from typing import Annotated
@@ -30,7 +30,7 @@ def _ttl_ms(ttl: Quantity) -> int:
     return ttl_ms
 
 
-def _wish(context: RequestContext, spec: LeaseSpec) -> Claim:
+def _requested_lease(context: RequestContext, spec: LeaseSpec) -> Claim:
     commit_loop = context.commit_loop
     if len(spec.label) > limits.LABELS:
         raise InvalidError(f"more than {limits.LABELS} labels")
@@ -52,7 +52,7 @@ def _wish(context: RequestContext, spec: LeaseSpec) -> Claim:
     )
 
 
-def _own(context: RequestContext, id: str) -> Claim:
+def _own_lease(context: RequestContext, id: str) -> Claim:
     lease = ids.claim(context.commit_loop.store, id, lease=True)
     context.check_own(f"lease {lease.id}", lease.user)
     return lease
@@ -66,7 +66,7 @@ def own_offers(context: RequestContext, spec: LeaseSpec) -> list[OfferView]:
     commit_loop = context.commit_loop
     return [
         views.offer(one, commit_loop.name)
-        for one in commit_loop.view.offers(_wish(context, spec), clock.now())
+        for one in commit_loop.view.offers(_requested_lease(context, spec), clock.now())
     ]
 
 
@@ -77,16 +77,19 @@ def own_leases(context: RequestContext, ended: bool) -> list[LeaseView]:
 
 @post("/offers", status_code=200)
 async def offers(context: RequestContext, data: LeaseSpec) -> list[OfferView]:
-    """What could be leased now, best fit first."""
+    """List the capacity that could be leased now, with the best fit first."""
     return own_offers(context, data)
 
 
 @post("/leases")
 async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
-    """Takes the best offer. With `wait` the lease may come back `waiting`, and must be renewed even then."""
+    """Take a lease on the best offer.
+
+    With `wait`, the lease may be returned in the state `waiting`. It must be renewed even in that state.
+    """
 
     def step() -> int:
-        lease = _wish(context, data)
+        lease = _requested_lease(context, data)
         context.commit_loop.apply(TakeLease(lease, data.wait, context.caller.admin))
         return lease.id
 
@@ -97,20 +100,27 @@ async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
 async def list_leases(
     context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> list[LeaseView]:
-    """The leases that have not ended, or with `all` every one."""
+    """List leases.
+
+    Use `all` to include those that have ended.
+    """
     return own_leases(context, ended)
 
 
 @get("/leases/{id:str}")
 async def show_lease(context: RequestContext, id: str) -> LeaseView:
-    """One lease."""
+    """Get a lease."""
     return _view(context, id)
 
 
 @get("/leases/{id:str}/granted", media_type=streams.LINES)
 async def granted(context: RequestContext, id: str) -> Stream:
-    """Renews a waiting lease for as long as it is read. Gives the lease once it is waiting no more."""
-    lease, commit_loop = _own(context, id), context.commit_loop
+    """Wait until a lease is granted.
+
+    The lease is renewed for as long as the client reads this stream. When the lease leaves the state
+    `waiting`, it is sent as one line.
+    """
+    lease, commit_loop = _own_lease(context, id), context.commit_loop
 
     async def lines() -> AsyncIterator[bytes]:
         with commit_loop.watchers.watch([lease.id]) as watch:
@@ -126,16 +136,16 @@ async def granted(context: RequestContext, id: str) -> Stream:
 
 @post("/leases/{id:str}/renew", status_code=200)
 async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
-    """Gives a lease another ttl from now, or as much of it as it can have."""
-    lease, ttl_ms = _own(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
+    """Renew a lease for another `ttl` from now, or for as much of that time as is available."""
+    lease, ttl_ms = _own_lease(context, id), None if data.ttl is None else _ttl_ms(data.ttl)
     await context.commit_loop.transact(lambda: context.commit_loop.apply(Renew(lease.id, ttl_ms)))
     return _view(context, id)
 
 
 @post("/leases/{id:str}/release", status_code=200)
 async def release(context: RequestContext, id: str) -> LeaseView:
-    """Ends a lease and its jobs."""
-    lease = _own(context, id)
+    """Release a lease, and end its jobs."""
+    lease = _own_lease(context, id)
     await context.commit_loop.transact(lambda: context.commit_loop.apply(EndClaims([lease.id])))
     return _view(context, id)
 

@@ -1,4 +1,4 @@
-"""What the routes for leases and bookings take and give."""
+"""The request and response bodies of the routes for leases and bookings."""
 
 from typing import Annotated
 
@@ -41,14 +41,14 @@ class ClaimView(Struct, kw_only=True):
     id: str
     name: str | None
     user: str | None
-    """Null for a peer's lease."""
+    """The user who holds the claim. Null for a lease at a peer."""
     site: str
     state: ClaimState
     priority: int
     granted: Amounts
     devices: list[str]
     jobs: list[str]
-    """Those meant for it that have not ended."""
+    """The jobs that were submitted into the claim and have not ended."""
     note: str | None
 
 
@@ -76,7 +76,7 @@ class BookingView(ClaimView, kw_only=True):
     workers: list[str]
     series: str | None
     parts: list[PartView]
-    """Of a booking across sites, the one at each."""
+    """The booking at each site, if this is a multi-site booking."""
 
 
 class When(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -84,7 +84,7 @@ class When(Struct, kw_only=True, forbid_unknown_fields=True):
     asap: bool = False
     preempt: bool = False
     timezone: str = "UTC"
-    """For times that have no offset, and for `cron`."""
+    """The time zone for times that have no offset, and for `cron`."""
 
 
 class BookingSpec(When, kw_only=True):
@@ -94,7 +94,7 @@ class BookingSpec(When, kw_only=True):
     cron: str | None = None
     repeat_until: str | None = None
     downtime: str | None = None
-    """The worker that is to be out of use."""
+    """The name of the worker to take out of service."""
     workflow: Workflow | None = None
     site: Sites = field(default_factory=list)
     priority: Quantity = 0
@@ -108,7 +108,7 @@ class Extension(Struct, forbid_unknown_fields=True):
 
 class Cancellation(Struct, forbid_unknown_fields=True):
     only: bool = False
-    """Spare the rest of the series that this booking begins."""
+    """Cancel only this booking, and keep the rest of the series that it begins."""
 
 
 class Slot(Struct):
@@ -121,7 +121,7 @@ class Slot(Struct):
 
 class Availability(Struct, kw_only=True):
     available: bool | None
-    """Null where it cannot be known."""
+    """Whether the booking could be made. Null if that cannot be known, as when a peer does not answer."""
     start: str | None = None
     end: str | None = None
     workers: list[str] = field(default_factory=list)
@@ -136,6 +136,6 @@ class Booked(Struct):
     displaces: list[str]
     warnings: list[str]
     jobs: dict[str, str] = field(default_factory=dict)
-    """Of a workflow, by step."""
+    """The job id of each step, if a workflow was booked."""
     confirmed: bool = True
-    """False while a peer has yet to confirm what was asked for."""
+    """False while a peer has not yet confirmed the request."""

@@ -82,7 +82,7 @@ def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | No
     )
     if joint and claim.state is ClaimState.CANCELLED and not joint.closed:
         view.state = ClaimState.CANCELLING
-        view.note = f"{joint.silent or 'a peer'} has yet to hear of it, and is told as soon as it answers"
+        view.note = f"{joint.silent or 'a peer'} has not been notified yet, and will be as soon as it answers"
     return view
 
 

@@ -1,4 +1,4 @@
-"""How much room a step of a booked workflow needs, and for how long."""
+"""Works out how much capacity a step of a booked workflow needs, and for how long."""
 
 from collections.abc import Container
 
@@ -15,7 +15,7 @@ from dibs.model.text.units import WHOLE
 from dibs.server.claims.schemas import BookingSpec
 from dibs.server.jobs.validate import ValidatedJob
 
-_MOST_AT_ONCE = 1024
+_MAX_PARALLEL = 1024
 
 
 def check_spec(spec: BookingSpec) -> None:
@@ -44,19 +44,21 @@ def check_step(step: str, validated: ValidatedJob, earlier: Container[str]) -> N
 def size(
     step: str, validated: ValidatedJob, shape: Shape, view: SchedulerView, user: str
 ) -> tuple[Shape, int]:
-    """The room and the length of its slot, at a site where one of its tasks has that shape."""
-    shape, at_once = _side_by_side(validated, shape, view, user)
+    """Returns the shape and the length of a step's slot, at a site where one of its tasks has `shape`."""
+    shape, at_once = _parallel_shape(validated, shape, view, user)
     if (length_ms := validated.scheduling.claim_ms * -(-validated.size // at_once)) > limits.DURATION_MS:
         raise InvalidError(f"step {quote_short(step)} could take more than 100 years")
     return shape, length_ms
 
 
-def _side_by_side(validated: ValidatedJob, shape: Shape, view: SchedulerView, user: str) -> tuple[Shape, int]:
-    """Room for as many of an array's tasks at once as one worker and the quota can hold."""
+def _parallel_shape(
+    validated: ValidatedJob, shape: Shape, view: SchedulerView, user: str
+) -> tuple[Shape, int]:
+    """Returns a shape for as many tasks as one worker and the quota can run at once, and that number."""
     if shape.most or shape.varies or shape.gpu % WHOLE or shape.device:
         return shape, 1
     for count in range(
-        min(validated.size, validated.scheduling.max_running or validated.size, _MOST_AT_ONCE), 1, -1
+        min(validated.size, validated.scheduling.max_running or validated.size, _MAX_PARALLEL), 1, -1
     ):
         several = replace(
             shape, amounts=tuple((n, a * count) for n, a in shape.amounts), gpu=shape.gpu * count

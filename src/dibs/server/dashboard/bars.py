@@ -1,4 +1,4 @@
-"""Turns one worker's runs into bars, and merges those that could not be told apart."""
+"""Turns one worker's runs into timeline bars, and merges runs that are too short to tell apart."""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -12,14 +12,16 @@ from dibs.model.resources import Amounts, device_ids
 from dibs.model.states import Reason
 from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
 
-_COUNTED, _COUNTED_PER_DEVICE, _MOST_COUNTED = 150, 150, 1500
-"""Past so many runs of about one length, a sample stands for them."""
+_COUNTED, _COUNTED_PER_DEVICE, _MAX_COUNTED = 150, 150, 1500
+"""If a worker has more runs of a similar length than this, a sample of them is drawn instead."""
 _STATES: dict[str | None, str] = {None: "succeeded"} | dict.fromkeys(
     (Reason.CANCELLED, Reason.PREEMPTED, Reason.SIBLING), "stopped"
 )
 
 
 class Stretch(Struct):
+    """The data for one bar: a single run, or several runs that have been merged."""
+
     start: int
     end: int
     jobs: set[int]
@@ -54,7 +56,7 @@ def _stretch(run: PastRun) -> Stretch:
 
 
 def _merged(stretches: Iterable[tuple[object, Stretch]], gap_ms: int) -> list[Stretch]:
-    """Joins those that have equal keys and less than the gap between them."""
+    """Merges stretches that have equal keys and are less than `gap_ms` apart."""
     last: dict[object, Stretch] = {}
     merged = []
     for key, one in sorted(stretches, key=lambda pair: pair[1].start):
@@ -69,12 +71,12 @@ def _merged(stretches: Iterable[tuple[object, Stretch]], gap_ms: int) -> list[St
 def past(
     history: HistoryQueries, worker: str, devices: int, start: int, end: int, step_ms: int
 ) -> list[Stretch]:
-    """A run is too short to see if it is shorter than the step."""
-    most = min(_MOST_COUNTED, _COUNTED + _COUNTED_PER_DEVICE * devices)
+    """Returns the stretches for a worker's ended runs. Runs shorter than `step_ms` are merged."""
+    max_runs = min(_MAX_COUNTED, _COUNTED + _COUNTED_PER_DEVICE * devices)
     short: list[tuple[object, Stretch]] = []
     long: list[tuple[object, Stretch]] = []
     for digits in range(1, MOST_DIGITS + 1):
-        if (runs := history.runs(worker, digits, start, end, most)) is None:
+        if (runs := history.runs(worker, digits, start, end, max_runs)) is None:
             short += [
                 ((one.devices, one.claim), one)
                 for one in _sampled(history, worker, digits, start, end, step_ms)
@@ -90,7 +92,8 @@ def past(
 def _sampled(
     history: HistoryQueries, worker: str, digits: int, start: int, end: int, step_ms: int
 ) -> list[Stretch]:
-    # The search runs past the end by the length of a run, which must not make for many more steps.
+    # The query looks past `end` by the length of a run. A larger step for long runs keeps that from adding
+    # many steps.
     step_ms = max(2 * step_ms, 10**digits // 100)
     sample = [_stretch(run) for run in history.sample(worker, digits, start, end, step_ms)]
     for one in sample:
@@ -99,7 +102,7 @@ def _sampled(
 
 
 def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
-    """The tasks of one job are one bar, unless they have different GPUs."""
+    """Returns the stretches for running tasks. One job's tasks share a bar, unless their GPUs differ."""
 
     def each() -> Iterator[tuple[object, Stretch]]:
         for run in runs:

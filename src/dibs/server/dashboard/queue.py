@@ -1,4 +1,4 @@
-"""What the scheduler sees: the heads of the queue in their order, and each worker's window and budget."""
+"""Describes the queue: the first task of each lane in order, and each worker's prefetch window."""
 
 from collections import Counter
 from itertools import islice
@@ -30,7 +30,7 @@ _HEADS_SHOWN, _HEADS_SEARCHED = 6, 500
 class LaneView(Struct):
     head: str
     phase: str
-    """What it waits to do: `prepare` or `run`."""
+    """The phase that the lane is waiting for: `prepare` or `run`."""
     tasks: int
     user: str
     priority: int
@@ -45,13 +45,13 @@ class WindowView(Struct):
     prepare_slots: int
     preparing: list[str]
     ready: list[str]
-    """Prepared, or sent ahead for being very short."""
+    """The tasks that have been prepared, or that were sent ahead because they are very short."""
     earmarked_for: list[str]
 
 
 class QueueView(Struct):
     lanes: list[LaneView]
-    """The first fifty of each phase."""
+    """The first fifty lanes of each phase."""
     windows: list[WindowView]
     file_store_used: int
     file_store_size: int
@@ -59,7 +59,7 @@ class QueueView(Struct):
     selector_trouble: str | None
 
 
-def queue(leader: LeaderServices) -> QueueView:
+def queue_view(leader: LeaderServices) -> QueueView:
     view = leader.commit_loop.view
 
     def lane_view(lane: QueueHead, phase: str) -> LaneView:

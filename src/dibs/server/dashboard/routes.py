@@ -1,4 +1,4 @@
-"""The routes under /v1 that show the site at a glance."""
+"""The routes for the timeline, the overview and the stream of changes."""
 
 import asyncio
 from typing import Annotated
@@ -22,9 +22,9 @@ from dibs.system import clock
 _LONGEST_MS = 366 * DAY
 
 
-def _moment(field: str, text: str | None, otherwise: int) -> int:
+def _parse_time(field: str, text: str | None, default: int) -> int:
     with error_context(field):
-        moment = otherwise if text is None else parse_moment(text, clock.now(), zone_named("UTC"))
+        moment = default if text is None else parse_moment(text, clock.now(), zone_named("UTC"))
         if abs(moment - clock.now()) > limits.DURATION_MS:
             raise InvalidError("it is more than 100 years away")
         return moment
@@ -40,33 +40,37 @@ async def timeline(
     limit: Annotated[int, Parameter(ge=1, le=100)] = 20,
     cursor: Annotated[int, Parameter(ge=0, le=2**31)] = 0,
 ) -> TimelinePage:
-    """Who has what on a page of workers, by default from two hours ago for eight.
+    """Get the timeline of a page of workers.
 
-    Runs shorter than one of the `steps` are merged. `search` looks in names, labels and models of GPU.
+    The timeline shows who holds which resources, by default for eight hours starting two hours ago. Runs
+    shorter than one of the `steps` are merged. `search` matches names, labels and GPU models.
     """
-    first = _moment("start", start, clock.now() - 2 * HOUR)
-    last = _moment("end", end, first + 8 * HOUR)
+    first = _parse_time("start", start, clock.now() - 2 * HOUR)
+    last = _parse_time("end", end, first + 8 * HOUR)
     if not 0 < last - first <= _LONGEST_MS:
         raise InvalidError("the end must be after the start, by no more than a year")
     tracks = Tracks(context.commit_loop, first, last, max(1, (last - first) // steps))
     names, page = tracks.names(search), []
     for name in names[cursor : cursor + limit]:
-        await asyncio.sleep(0)  # Commits go first.
+        await asyncio.sleep(0)  # Let waiting commits run first.
         if context.leader and (track := tracks.track(name)):
             page.append(track)
-    following = str(cursor + limit) if cursor + limit < len(names) else None
-    return TimelinePage(rfc3339(clock.now()), rfc3339(first), rfc3339(last), page, len(names), following)
+    next_cursor = str(cursor + limit) if cursor + limit < len(names) else None
+    return TimelinePage(rfc3339(clock.now()), rfc3339(first), rfc3339(last), page, len(names), next_cursor)
 
 
 @get("/overview")
 async def overview(context: RequestContext) -> Overview:
-    """What the site has and has free, and who is next."""
+    """Get the site's total and free capacity, and the jobs that are next in the queue."""
     return queue.overview(context.commit_loop, context.caller.user)
 
 
 @get("/changes", media_type=streams.LINES)
 async def changes(context: RequestContext) -> Stream:
-    """Lines of `{now}`: one at once, and one after anything changes. They are at least a second apart."""
+    """Stream notifications of changes.
+
+    A line `{now}` is sent at once, and another after anything changes. Lines are at least a second apart.
+    """
     return streams.respond(streams.changes(context.commit_loop))
 
 

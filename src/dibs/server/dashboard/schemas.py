@@ -1,4 +1,4 @@
-"""What the routes for the timeline and the overview give."""
+"""The response bodies of the routes for the timeline and the overview."""
 
 from typing import Literal
 
@@ -11,38 +11,41 @@ BarKind = Literal["run", "lease", "booking", "downtime", "earmark", "closing"]
 
 
 class Bar(Struct, kw_only=True):
-    """Room that is taken on one worker. `closing` is the time after a borrowed worker's allocation."""
+    """Capacity that is taken on one worker for a period.
+
+    A bar of the kind `closing` is the time after a borrowed worker's allocation ends.
+    """
 
     kind: BarKind
     id: str | None = None
-    """Null for runs of several jobs. So are `name`, and `user` unless they have the same."""
+    """Null if the bar merges runs of several jobs. `name` is then null too, as is `user` if users differ."""
     name: str | None = None
     user: str | None = None
     state: str | None = None
-    """A claim's, or for runs `running`, `succeeded`, `failed`, `stopped`, or `ended` if they differ."""
+    """A claim's state. For runs, `running`, `succeeded`, `failed` or `stopped`, or `ended` if they differ."""
     start: str | None
-    """Null for an earmark that waits on jobs with no limit."""
+    """Null for an earmark that is waiting for jobs that have no time limit."""
     end: str | None
-    """For what has not ended, the latest that it can. Null if it has no limit."""
+    """The end, or the latest possible end of something that has not ended. Null if it has no limit."""
     granted: Amounts
-    """Of merged runs, that of one."""
+    """The resources held. For merged runs, the resources of one of them."""
     devices: list[str]
     count: int | None = 1
-    """How many runs it stands for. Null if they were too many to count, and it is drawn from a sample."""
+    """The number of runs in the bar. Null if they were too many to count, and the bar is from a sample."""
     inside: str | None = None
-    """The lease or booking whose room it has."""
+    """The id of the lease or booking whose capacity the run uses."""
 
 
 class Track(Struct):
     name: str
     state: str
-    """The worker's, or `peer` for one at another site, of which only this site's bookings are known."""
+    """The worker's state, or `peer` for a worker at another site, where only this site's bookings show."""
     total: Amounts
     free: Amounts
     devices: list[DeviceView]
     bars: list[Bar]
     partial: bool
-    """Some claims are left out. Ask for less time."""
+    """True if some claims were left out. Request a shorter period to see them all."""
 
 
 class TimelinePage(Struct):
@@ -51,12 +54,12 @@ class TimelinePage(Struct):
     end: str
     workers: list[Track]
     matching: int
-    """The workers on all pages."""
+    """The number of matching workers on all pages."""
     next: str | None
 
 
 class Head(Struct):
-    """A task or lease at the head of its lane."""
+    """The first task of a lane, or a waiting lease."""
 
     id: str
     kind: Literal["job", "lease"]
@@ -66,18 +69,18 @@ class Head(Struct):
     needs: Amounts
     why: str
     estimated_start: str | None
-    """Given for those with an earmark, and for the caller's first."""
+    """The estimated start. It is given for entries that have an earmark, and for the caller's first."""
 
 
 class Overview(Struct):
     site: str
     now: str
     workers: dict[str, int]
-    """How many are in each state."""
+    """The number of workers in each state."""
     total: Amounts
     free: Amounts
-    """On the workers that take new work."""
+    """The free capacity of the workers that accept new work."""
     running: int
     queued: int
     heads: list[Head]
-    """The first few, and then the caller's first if it is not among them."""
+    """The first few entries of the queue, and then the caller's first entry if it is not among them."""

@@ -1,4 +1,4 @@
-"""Describes who has what on each worker, over a stretch of time."""
+"""Builds the timeline, which shows who holds which resources on each worker over a period."""
 
 import re
 from collections.abc import Iterator
@@ -13,8 +13,7 @@ from dibs.model.states import LIVE_CLAIM
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.server.admin import views
 from dibs.server.api.ids import task_id
-from dibs.server.dashboard import bars as run_bars
-from dibs.server.dashboard.bars import Stretch
+from dibs.server.dashboard.bars import Stretch, past, running
 from dibs.server.dashboard.schemas import Bar, Track
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.fleet.schemas import DeviceView
@@ -25,17 +24,17 @@ _JOBS_PER_BAR = 20
 
 
 @lru_cache(50_000)
-def _natural(name: str) -> tuple[str | int, ...]:
-    """Puts gpu2 before gpu10."""
+def _natural_key(name: str) -> tuple[str | int, ...]:
+    """Returns a key for natural sorting, which puts gpu2 before gpu10."""
     return tuple(int(part) if odd % 2 else part for odd, part in enumerate(re.split("([0-9]+)", name)))
 
 
-def _bound(moment: int) -> str | None:
+def _time_or_none(moment: int) -> str | None:
     return None if moment >= NEVER else rfc3339(moment)
 
 
 class Tracks:
-    """Lives for one request."""
+    """Builds the timeline's tracks, one for each worker, for a single request."""
 
     def __init__(self, commit_loop: CommitLoop, start: int, end: int, step_ms: int) -> None:
         self._commit_loop = commit_loop
@@ -51,7 +50,7 @@ class Tracks:
         return min(self._commit_loop.view.end_of(claim), claim.ended_at or NEVER)
 
     def names(self, search: str) -> list[str]:
-        """The workers with the text in a name, a label or a model of GPU. Those at peers come last."""
+        """Returns the workers whose name, labels or GPU models contain `search`. Peers' workers come last."""
         search = search.strip().casefold()
 
         def wanted(worker: Worker) -> bool:
@@ -60,13 +59,13 @@ class Tracks:
             return any(search in text.casefold() for text in (*labels, *models))
 
         own = [name for name, one in self._commit_loop.view.workers.items() if not search or wanted(one)]
-        abroad = [
+        at_peers = [
             name for name, claims in self._claims.items() if claims[0].site and search in name.casefold()
         ]
-        return sorted(own, key=_natural) + sorted(abroad, key=_natural)
+        return sorted(own, key=_natural_key) + sorted(at_peers, key=_natural_key)
 
     def track(self, name: str) -> Track | None:
-        """None if the worker has gone since it was named."""
+        """Returns a worker's track, or None if the worker has been removed since `names` listed it."""
         view, claims = (
             self._commit_loop.view,
             sorted(self._claims.get(name, ()), key=lambda claim: claim.start),
@@ -83,7 +82,7 @@ class Tracks:
             bars += self._runs(proxy, view.proxies.get(proxy))
         gpus = {gpu.id: gpu for claim in claims for gpu in claim.devices}
         devices = [DeviceView(gpu.id, gpu.model, gpu.mem_bytes, 0, False) for gpu in gpus.values()]
-        devices.sort(key=lambda device: _natural(device.id))
+        devices.sort(key=lambda device: _natural_key(device.id))
         return Track(name, "peer", {}, {}, devices, bars, partial)
 
     def _claim(self, claim: Claim) -> Bar:
@@ -95,15 +94,15 @@ class Tracks:
             user=claim.user,
             state=claim.state,
             start=rfc3339(claim.start),
-            end=_bound(self._end_of(claim) if live else min(claim.end, claim.ended_at or NEVER)),
+            end=_time_or_none(self._end_of(claim) if live else min(claim.end, claim.ended_at or NEVER)),
             granted=amounts_to_json(claim.grant),
             devices=device_ids(claim.grant),
         )
 
     def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
         history, devices = self._commit_loop.store.history, len(worker.machine.devices) if worker else 0
-        stretches = run_bars.past(history, name, devices, self._start, self._end, self._step_ms)
-        stretches += run_bars.running(worker.attempts() if worker else (), self._start, self._end)
+        stretches = past(history, name, devices, self._start, self._end, self._step_ms)
+        stretches += running(worker.attempts() if worker else (), self._start, self._end)
         titles = history.titles(
             {job for one in stretches if len(one.jobs) <= _JOBS_PER_BAR for job in one.jobs}
         )
@@ -123,7 +122,7 @@ class Tracks:
             user=users.pop() if len(users) == 1 else None,
             state=one.state,
             start=rfc3339(one.start),
-            end=_bound(one.end),
+            end=_time_or_none(one.end),
             granted=amounts_to_json(one.grant),
             devices=list(one.devices),
             count=one.count,
@@ -146,8 +145,8 @@ class Tracks:
                     name=head_name(commit_loop, earmark.job),
                     user=spec.user,
                     state="waiting" if spec.lease else "queued",
-                    start=_bound(start),
-                    end=_bound(end),
+                    start=_time_or_none(start),
+                    end=_time_or_none(end),
                     granted=amounts_to_json(grant),
                     devices=device_ids(grant),
                 )

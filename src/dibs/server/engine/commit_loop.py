@@ -1,9 +1,9 @@
 """The commit loop, through which every change to the site passes.
 
-A request or a worker's report becomes a *step*. The steps that arrive during one commit form the next
-batch. The loop runs them in one database transaction, and only once that is on the disk does it answer the
-requests and send orders to workers. It reaches the world only through the store, `Timers` and a
-`PacketSender`, so a simulation can drive it.
+A request or a worker's report becomes a *step*. The steps that arrive during one commit form the next batch.
+The loop runs them in one database transaction, and only once that is on the disk does it answer the requests
+and send orders to workers. The loop reaches the world only through the store, `Timers` and a `PacketSender`,
+so a simulation can drive it.
 """
 
 import asyncio
@@ -40,18 +40,20 @@ _AFTER_FAILURE_MS = 1000
 
 
 class Timers(Protocol):
+    """The wall clock, the monotonic clock and a timer, all in milliseconds. A simulation has its own."""
+
     def now(self) -> int: ...
     def steady(self) -> int: ...
 
     def later(self, delay_ms: int, callback: Callable[[], None]) -> Callable[[], None]:
-        """Gives what cancels it."""
+        """Calls `callback` after a delay. Returns a function that cancels the call."""
 
 
 class Commit(Struct):
-    """What one batch did, for those who have subscribed to the loop."""
+    """A summary of one committed batch, which the loop's subscribers receive."""
 
     touched: set[int]
-    """The ids of the jobs and claims that it changed."""
+    """The ids of the jobs and claims that the batch changed."""
     worker_events: list[WorkerEvent]
 
 
@@ -103,16 +105,19 @@ class CommitLoop:
         self._batch = Commit(set(), [])
 
     def subscribe(self, subscriber: Callable[[Commit], None]) -> Callable[[], None]:
-        """Has a function called after each commit. Gives the function that ends the subscription."""
+        """Registers a function to call after each commit. Returns a function that ends the subscription."""
         self._subscribers.append(subscriber)
         return partial(self._subscribers.remove, subscriber)
 
     def add_writer(self, writer: Callable[[Changes], None]) -> None:
-        """Has a function called inside each transaction, so that its writes are committed with the rest."""
+        """Registers a function to call inside each transaction, so its writes are committed with the rest."""
         self._writers.append(writer)
 
     def transact(self, step: Callable[[], T]) -> asyncio.Future[T]:
-        """Runs a step in the next transaction. A step that refuses must do so before it changes anything."""
+        """Runs a step in the next transaction. The future has the step's result once that is committed.
+
+        A step that refuses a request, by raising a DibsError, must do so before it changes anything.
+        """
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
         def settle(answer: Any) -> None:
@@ -123,7 +128,7 @@ class CommitLoop:
         return future
 
     def post(self, step: Callable[[], object], done: Callable[[Any], None] | None = None) -> None:
-        """Like `transact`. After the commit, `done` is given the step's result, or else a DibsError."""
+        """Queues a step for the next transaction. After the commit, `done` gets its result or a DibsError."""
         self._enqueue(partial(self._after_writing, step), done)
 
     async def cancel_everything(self) -> None:
@@ -131,7 +136,7 @@ class CommitLoop:
         await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.view.jobs], cause)))
 
     async def close(self) -> None:
-        """Commits what has come so far, and takes no more."""
+        """Commits the steps that are queued, and refuses any later ones."""
         with suppress(DibsError):
             await self.transact(lambda: None)
         self.closed = True
@@ -168,25 +173,30 @@ class CommitLoop:
                 self.store.calls.keep([one for one in report.results if one.reply and worker.held(one.key)])
             if report.status:
                 self._batch.touched.update(key[0] for key, _ in report.status.stalled)
-        self._note(self.decide(event))
+        self._collect(self.decide(event))
         self._batch.worker_events.append(event)
 
     def apply(self, event: Event) -> None:
-        """For use inside a step."""
+        """Applies an event to the scheduler and writes the changes. Call it inside a step."""
         self.record(self.decide(event))
 
     def decide(self, event: Event) -> Effects:
+        """Applies an event to the scheduler. The caller must pass the effects to `record`."""
         began = perf_counter()
         effects = self._scheduler.apply(event, self.now)
         self.counters.decisions.observe(perf_counter() - began)
         return effects
 
     def record(self, effects: Effects) -> None:
-        self._note(effects)
+        """Writes the changes in `effects`, and holds the orders back until the commit is done."""
+        self._collect(effects)
         self._write()
 
-    def _note(self, effects: Effects) -> None:
-        """Workers' reports read nothing from the store, so the changes of many are written together."""
+    def _collect(self, effects: Effects) -> None:
+        """Collects effects without writing them yet.
+
+        Workers' reports read nothing from the store, so the changes of many reports can be written together.
+        """
         changes = effects.changes
         if self._unwritten is None:
             self._unwritten = changes
@@ -213,8 +223,8 @@ class CommitLoop:
     def _commit(self) -> None:
         steps, self._steps = self._steps, []
         self._begin_batch()
-        self._notice_outage()
-        # Until the record has been carried across a step of the clock, time goes on as it did before.
+        self._check_outage()
+        # If the wall clock has jumped, ignore the jump until `_follow_clock` has shifted the stored times.
         step_ms = self._clock.step_ms()
         self.now = max(self.now, self._timers.now() - step_ms)
         began, began_s, pause = self._timers.steady(), perf_counter(), self.outages.take_pause()
@@ -222,22 +232,25 @@ class CommitLoop:
             with self.store.transaction():
                 if pause:
                     self.apply(pause)
-                answers = [_attempt(step) for step, _ in steps]
+                answers = [_run_step(step) for step, _ in steps]
                 self._write()
         except Exception as error:
-            answers = [_failure(error)] * len(steps)
+            answers = [_error_for_clients(error)] * len(steps)
             self._recover("a commit failed", error)
         else:
             self.outages.note_commit(self._timers.steady() - began)
-            self._announce(perf_counter() - began_s)
+            self._after_commit(perf_counter() - began_s)
         for (_, done), answer in zip(steps, answers, strict=True):
             if done:
                 _notify(done, answer)
         if step_ms and not self.closed:
             self._follow_clock(step_ms)
 
-    def _announce(self, took_s: float) -> None:
-        """The batch is on the disk, so nothing that goes wrong from here on makes it a failure."""
+    def _after_commit(self, took_s: float) -> None:
+        """Sends the orders of a committed batch, and notifies watchers and subscribers.
+
+        The batch is on the disk, so nothing that goes wrong from here on makes its requests fail.
+        """
         try:
             self.counters.committed(self._written, took_s)
             self._deliver()
@@ -254,6 +267,7 @@ class CommitLoop:
             self.post(partial(self.apply, Reported(worker, Report(self.now, unfit=[refusal]))))
 
     def _follow_clock(self, step_ms: int) -> None:
+        """Shifts the stored times by a jump of the wall clock, and reloads the scheduler from them."""
         try:
             with self.store.transaction():
                 self.store.write(Scheduler.after_clock_step(self.store.load(), step_ms, self.now + step_ms))
@@ -271,7 +285,7 @@ class CommitLoop:
             self._schedule_tick()
 
     def _recover(self, what: str, error: Exception) -> None:
-        """Memory may be ahead of the disk, so it is dropped."""
+        """Reloads the scheduler after a failure, because its memory may be ahead of the database."""
         log.error("%s: %s", what, error, exc_info=None if isinstance(error, StoreError) else error)
         self.counters.failed_commits += 1
         if isinstance(error, DeposedError):
@@ -293,8 +307,8 @@ class CommitLoop:
         self.closed = True
         self._on_fatal()
 
-    def _notice_outage(self) -> None:
-        """Timeouts pause while the server is frozen or its link is down."""
+    def _check_outage(self) -> None:
+        """Restarts the workers' timeouts if the server was frozen or its NATS link was down."""
         if self.outages.check(now := self._timers.steady()):
             self.gateway.sessions.reset_timeouts(now)
 
@@ -303,33 +317,35 @@ class CommitLoop:
             if not self.closed:
                 self.store.probe()
         except StoreError as error:
-            self._recover("the store was lost", error)
+            self._recover("the database is unavailable", error)
         if not self.closed:
             self._timers.later(self.outages.pulse_ms, self._pulse)
-            self._notice_outage()
+            self._check_outage()
             self._post_events(self.gateway.sessions.expire(self._timers.steady(), self.outages.link_up))
             if self.outages.was_frozen or self._clock.step_ms():
                 self._tick()
 
-    def _schedule_tick(self, least_ms: int = 0) -> None:
+    def _schedule_tick(self, min_delay_ms: int = 0) -> None:
         if self._cancel_tick:
             self._cancel_tick()
         if (due := self._scheduler.next_tick()) is not None:
-            self._cancel_tick = self._timers.later(max(least_ms, due + 1 - self._timers.now(), 1), self._tick)
+            self._cancel_tick = self._timers.later(
+                max(min_delay_ms, due + 1 - self._timers.now(), 1), self._tick
+            )
 
     def _tick(self) -> None:
         self.post(lambda: self.apply(Tick()))
 
 
-def _notify(listener: Callable[..., object], *news: object) -> None:
-    """One listener's fault must not keep the others, or the requests of the batch, waiting."""
+def _notify(listener: Callable[..., object], *args: object) -> None:
+    """Calls a listener and logs its failure, so that other listeners and requests are not left waiting."""
     try:
-        listener(*news)
+        listener(*args)
     except Exception:
         log.exception("a listener failed after a commit")
 
 
-def _attempt(step: Callable[[], Any]) -> Any:
+def _run_step(step: Callable[[], Any]) -> Any:
     try:
         return step()
     except StoreError:
@@ -338,7 +354,7 @@ def _attempt(step: Callable[[], Any]) -> Any:
         return refusal
 
 
-def _failure(error: Exception) -> DibsError:
+def _error_for_clients(error: Exception) -> DibsError:
     if isinstance(error, DeposedError):
         return UnreachableError(error.message)
     return error if isinstance(error, StoreError) else DibsError("internal error", "see server.log")

@@ -1,6 +1,7 @@
-"""Asks the site's selector about shapes and workers. It has a process of its own, so it can stall nothing.
+"""Runs the site's selector plugin, which scores each worker for each shape.
 
-`serve` is the main function of that process: a line of JSON in, and one out.
+The plugin runs in a process of its own, so a slow one cannot stall the server. `serve` is the main function
+of that process. It reads one line of JSON for each question, and writes one line in answer.
 """
 
 import asyncio
@@ -24,9 +25,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 GROUP = "dibs.selectors"
-_START_S, _ANSWER_S = 5.0, 2.0
-_REST_S = 60.0
-"""After a failure the selector is left out for this long, so that it delays only one shape."""
+_START_TIMEOUT_S, _ANSWER_TIMEOUT_S = 5.0, 2.0
+_SUSPEND_S = 60.0
+"""After a failure the selector is skipped for this long, so that a hanging one delays only one shape."""
 
 
 def check_installed(name: str) -> None:
@@ -36,17 +37,19 @@ def check_installed(name: str) -> None:
 
 
 class Selector:
+    """Puts the scheduler's open questions to the selector's process, and commits the scores."""
+
     def __init__(self, commit_loop: "CommitLoop", name: str) -> None:
         self._commit_loop = commit_loop
         self._name = name
         self._process: asyncio.subprocess.Process | None = None
-        self._resting_until = 0.0
+        self._suspended_until = 0.0
         self._wake = asyncio.Event()
         self.trouble: str | None = None
         commit_loop.subscribe(lambda _: self._wake.set())
 
     async def run(self) -> None:
-        """Runs until cancelled."""
+        """Answers the scheduler's questions as they arise, until cancelled."""
         from dibs.core.events import Selected
 
         try:
@@ -63,8 +66,8 @@ class Selector:
                     # After a reload, the scheduler counts its versions anew, so the shape is asked again.
                     event.membership_version = version if view is self._commit_loop.view else -1
                     if self.trouble and workers:
-                        rest_s = self._resting_until - asyncio.get_running_loop().time()
-                        event.for_ms = math.ceil(1000 * max(0, rest_s))
+                        suspended_s = self._suspended_until - asyncio.get_running_loop().time()
+                        event.for_ms = math.ceil(1000 * max(0, suspended_s))
                     with suppress(DibsError):  # If the commit fails, the question stays open.
                         await self._commit_loop.transact(partial(self._commit_loop.apply, event))
                 await self._wake.wait()
@@ -74,7 +77,7 @@ class Selector:
 
     async def _ask(self, shape: Shape, workers: list[dict[str, Any]]) -> list[float | None] | None:
         loop = asyncio.get_running_loop()
-        if loop.time() < self._resting_until or not workers:
+        if loop.time() < self._suspended_until or not workers:
             return None
         needs, up_to = shape_to_json(shape)
         described = {
@@ -87,14 +90,14 @@ class Selector:
         try:
             answer = await self._exchange(json.dumps([described, workers]))
         except TimeoutError:
-            answer = f"it took over {_ANSWER_S:g} s"
+            answer = f"it took over {_ANSWER_TIMEOUT_S:g} s"
         except (OSError, ValueError):
             answer = "its process ended"
         if isinstance(answer, list):
             self.trouble = None
             return answer
         self._kill()
-        self.trouble, self._resting_until = str(answer), loop.time() + _REST_S
+        self.trouble, self._suspended_until = str(answer), loop.time() + _SUSPEND_S
         log.error("the selector %s failed, so every worker is accepted for a minute: %s", self._name, answer)
         return None
 
@@ -105,9 +108,9 @@ class Selector:
             self._process = await asyncio.create_subprocess_exec(*argv, stdin=pipe, stdout=pipe, limit=2**24)
         assert self._process and self._process.stdin and self._process.stdout
         if starting:
-            await asyncio.wait_for(self._process.stdout.readline(), _START_S)
+            await asyncio.wait_for(self._process.stdout.readline(), _START_TIMEOUT_S)
         self._process.stdin.write(line.encode() + b"\n")
-        return json.loads(await asyncio.wait_for(self._process.stdout.readline(), _ANSWER_S))
+        return json.loads(await asyncio.wait_for(self._process.stdout.readline(), _ANSWER_TIMEOUT_S))
 
     def _kill(self) -> None:
         if self._process:

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 TIMELINE = 0
-"""Watched like an id, it changes whenever room is taken or given back."""
+"""A pseudo job id. Its watchers are woken whenever capacity is taken or released."""
 
 
 class Watch:
+    """One request's subscription, which collects the ids of the jobs that have changed."""
+
     def __init__(self) -> None:
         self._changed: set[int] = set()
         self._event = asyncio.Event()
@@ -18,7 +20,10 @@ class Watch:
         self._event.set()
 
     async def changes(self, timeout_s: float | None = None) -> set[int]:
-        """The jobs that changed since the last call. Empty after the timeout, or if the server stops."""
+        """Waits for jobs to change, and returns the ids of those that changed since the last call.
+
+        The set is empty after the timeout, or if the server stops.
+        """
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._event.wait()
@@ -28,6 +33,8 @@ class Watch:
 
 
 class Watchers:
+    """All the open watches, indexed by job or claim id."""
+
     def __init__(self) -> None:
         self._by_job: dict[int, set[Watch]] = {}
         self.closing = False

@@ -21,7 +21,7 @@ from dibs.server.engine.sessions import Sessions
 if TYPE_CHECKING:
     from dibs.link.nats import Bus
 
-_ANSWER_S = 5.0
+_ANSWER_TIMEOUT_S = 5.0
 
 
 class WorkerLinks:
@@ -41,7 +41,7 @@ class WorkerLinks:
 
 
 class WorkerQuestions:
-    """Asks workers what needs no commit, such as a part of a log, and matches the answers."""
+    """Sends workers questions that need no commit, such as for a part of a log, and awaits the answers."""
 
     def __init__(self, links: WorkerLinks, sessions: Sessions) -> None:
         self._links = links
@@ -56,7 +56,7 @@ class WorkerQuestions:
         future = self._asked[worker, question.id] = asyncio.Future[Answer]()
         self._links.transmit(worker, question)
         try:
-            return await asyncio.wait_for(future, _ANSWER_S)
+            return await asyncio.wait_for(future, _ANSWER_TIMEOUT_S)
         except TimeoutError:
             return None
         finally:

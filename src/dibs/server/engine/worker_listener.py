@@ -17,7 +17,7 @@ from dibs.system import clock
 
 log = logging.getLogger(__name__)
 
-_AGAIN_S = 0.1
+_RECONNECT_S = 0.1
 
 
 class WorkerListener:
@@ -39,7 +39,7 @@ class WorkerListener:
         self.nats_up = asyncio.Event()
 
     def accept(self) -> Channel[FromWorker]:
-        """Takes a connection to the socket in the home. The latest one is the built-in worker's."""
+        """Accepts a connection to the worker socket. The newest one counts as the built-in worker's."""
         links = self._links
 
         def received(packet: FromWorker) -> None:
@@ -79,7 +79,7 @@ class WorkerListener:
             self.announce(self._commit_loop.gateway.sessions.servers)
 
         async def echo() -> None:
-            """Sends the server a packet of its own, by which it tells silent workers from a frozen NATS."""
+            """Sends packets to this server itself. If even these stop, NATS is at fault, not a worker."""
             while True:
                 await asyncio.sleep(outages.pulse_ms / 1000)
                 bus.publish(f"{nats.UP}echo", LogsGrew([]))
@@ -92,14 +92,14 @@ class WorkerListener:
                 for address in addresses():
                     with suppress(ConnectionError):
                         await bus.run(address, secret, tls, [nats.UP + "*"], connected)
-                        log.warning("lost NATS at %s", address)
+                        log.warning("lost the connection to NATS at %s", address)
                         break
-                await asyncio.sleep(_AGAIN_S)
+                await asyncio.sleep(_RECONNECT_S)
         finally:
             echoing.cancel()
 
     def announce(self, servers: list[Server]) -> None:
-        """Tells every worker that this server leads, and which servers the site has."""
+        """Broadcasts to the workers that this server is the leader, with the list of the site's servers."""
         self._commit_loop.gateway.sessions.servers = servers
         if self._links.bus:
             self._links.bus.broadcast(Lead(self._commit_loop.store.epoch, servers))

@@ -1,4 +1,4 @@
-"""The routes under /v1 that move files."""
+"""The routes that upload and download files, and list jobs' outputs."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,13 +18,13 @@ from dibs.model.file_trees import Entry
 from dibs.server.api import auth
 from dibs.server.api.ids import resolve, task_id
 from dibs.server.api.schemas import Count
-from dibs.server.peers.inbound.bookings import has_room
+from dibs.server.peers.inbound.bookings import has_booking
 from dibs.server.process.state import RequestContext
 
 
 class Offered(Struct, forbid_unknown_fields=True):
     sizes: dict[str, Annotated[int, Meta(ge=0, le=2**60)]]
-    """By digest."""
+    """The size in bytes of each file, by its SHA-256 digest."""
 
 
 class Outputs(Struct):
@@ -33,16 +33,24 @@ class Outputs(Struct):
 
 
 def _is_worker(context: RequestContext) -> bool:
-    """A token that only lets machines join is not enough."""
+    """Returns True if the caller is a worker. Refuses a join token, which is not a worker's credential."""
     if context.token and context.token.role is Role.WORKER and not context.token.worker:
         raise NotAllowedError("this needs a worker's own credential")
     return context.token is not None and context.token.role is Role.WORKER
 
 
 def _owner(context: RequestContext, job: int | None) -> str:
-    """A worker sends files for a job's user, and a peer for the jobs that it can run here."""
+    """Returns the user who owns the files in a request, and checks that the caller may act for them.
+
+    A worker sends files on behalf of a job's user. A peer may send its own files, while it has a booking
+    here.
+    """
     token = context.token
-    if token and token.role is Role.PEER and (job is not None or not has_room(context.commit_loop, token.id)):
+    if (
+        token
+        and token.role is Role.PEER
+        and (job is not None or not has_booking(context.commit_loop, token.id))
+    ):
         raise NotAllowedError("a peer may send only its own files, and only while it has a booking here")
     if job is None and not _is_worker(context):
         return context.caller.user
@@ -58,7 +66,10 @@ Job = Annotated[int | None, Parameter(ge=0, le=2**62)]
 
 @post("/files/missing", status_code=200)
 async def missing(context: RequestContext, data: Offered, job: Job = None) -> list[str]:
-    """Says which of these files have to be sent, and makes room for them."""
+    """List which of these files must be uploaded.
+
+    The server also frees enough space in the file store for them.
+    """
     for digest in data.sizes:
         file_trees.check_digest(digest)
     return await context.leader.files.missing(_owner(context, job), data.sizes)
@@ -68,7 +79,11 @@ async def missing(context: RequestContext, data: Offered, job: Job = None) -> li
 async def upload(
     context: RequestContext, request: Request[Any, Any, Any], digest: str, job: Job = None
 ) -> Count:
-    """Stores the body under its SHA-256, which is checked. It is on the disk when the answer comes."""
+    """Upload a file.
+
+    The body is stored under its SHA-256 digest, which the server checks. The file is on disk before the
+    response is sent.
+    """
     file_trees.check_digest(digest)
     if (size := request.content_length) is None:
         raise InvalidError("a file needs a Content-Length")
@@ -78,7 +93,11 @@ async def upload(
 
 @get("/files/{digest:str}", media_type="application/octet-stream")
 async def download(context: RequestContext, digest: str) -> Stream:
-    """A file of your own. One that turns out to be damaged stops short, so check what you get."""
+    """Download one of your files.
+
+    If the stored file turns out to be damaged, the response ends early. So check the digest of what you
+    receive.
+    """
     file_trees.check_digest(digest)
     files, owner = (
         context.leader.files,
@@ -99,7 +118,10 @@ async def download(context: RequestContext, digest: str) -> Stream:
 
 @get("/jobs/{id:str}/outputs")
 async def outputs(context: RequestContext, id: str) -> list[Outputs]:
-    """The files that a job's tasks have left, to be had from /v1/files."""
+    """List the output files of a job's tasks.
+
+    Download each file from `/v1/files/{digest}`.
+    """
     commit_loop, files = context.commit_loop, context.leader.files
     target = resolve(commit_loop.store, id)
     owner, found = _owner(context, target.job), []
@@ -110,7 +132,8 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
                 f"the outputs of {task} are no longer in the file store",
                 "they were damaged, or made way for newer files",
             )
-        if len(commit_loop.store.files.sizes(digests, owner)) < len(digests):  # It shared another user's run.
+        # The task reused another user's run, so give this user access to the files too.
+        if len(commit_loop.store.files.sizes(digests, owner)) < len(digests):
             await commit_loop.transact(partial(commit_loop.store.files.use, digests, owner, commit_loop.now))
         found.append(Outputs(task, await asyncio.to_thread(files.tree, tree)))
     return found

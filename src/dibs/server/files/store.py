@@ -1,4 +1,4 @@
-"""The site's file store: takes files in, hands them out verified, and keeps within its size."""
+"""The site's file store, which accepts files, verifies them when they are read, and evicts old ones."""
 
 import asyncio
 import logging
@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PIN_MS = 15 * MINUTE
-"""Files that no job has yet are kept for this long after their sender was last heard."""
-_GONE = NotFoundError("a stored file is damaged, or has been removed")
+"""A file that no job uses yet is kept for this long after its sender's last request."""
+_MISSING = NotFoundError("a stored file is damaged, or has been removed")
 
 
 def backend(home: Home, location: str | None) -> "Folder | S3":
@@ -45,6 +45,12 @@ def backend(home: Home, location: str | None) -> "Folder | S3":
 
 
 class FileStore:
+    """Stores files by their SHA-256 digest, within the limit `file_store_size`.
+
+    A *tree* is a stored list of files. A file is not evicted while a live job's tree names it, or while it is
+    *pinned*, as it is between its upload and the commit of the job or result that uses it.
+    """
+
     def __init__(self, commit_loop: CommitLoop, blobs: "Folder | S3") -> None:
         self._commit_loop = commit_loop
         commit_loop.subscribe(self._on_commit)
@@ -55,12 +61,12 @@ class FileStore:
         self._arriving_bytes = 0
         self._pins: dict[str, tuple[int, set[str]]] = {}
         self._recorded: set[str] = set()
-        """Trees of outputs whose files need their pins no more."""
-        self._checked: dict[str, object] = {}
-        """The large files that were found sound, each with its stamp at the time."""
-        self._changing = asyncio.Lock()
+        """The output trees that are in the database, and whose files can therefore be unpinned."""
+        self._verified: dict[str, object] = {}
+        """The large files that have passed verification, each with its `_stamp` at that time."""
+        self._delete_lock = asyncio.Lock()
         self.tree = lru_cache(32)(self._tree)
-        """Call it in a thread."""
+        """Returns the entries of a tree, from a cache if possible. It blocks, so call it in a thread."""
         blobs.clear_incoming()
 
     def _pin(self, owner: str, digests: Iterable[str]) -> None:
@@ -72,7 +78,7 @@ class FileStore:
         self._pins[owner] = clock.steady() + _PIN_MS, pinned
 
     def unpin(self, digests: Iterable[str]) -> None:
-        """A job has them now."""
+        """Drops the pins of files that a job refers to, since the job keeps them from eviction."""
         digests = set(digests)
         for _, pinned in self._pins.values():
             pinned -= digests
@@ -88,7 +94,7 @@ class FileStore:
             self._recorded.update(filter(None, (result.outcome.outputs for result in report.results)))
 
     async def missing(self, owner: str, sizes: Mapping[str, int]) -> list[str]:
-        """Those that the owner has yet to send. There is then room for them."""
+        """Returns the digests that the owner must still upload, after freeing space for them."""
         self._pin(owner, sizes)
         try:
             held = [
@@ -99,7 +105,7 @@ class FileStore:
                     lambda: self._file_table.use(held, owner, self._commit_loop.now)
                 )
             stored = self._file_table.sizes(list(sizes))
-            await self._make_capacity(sum(size for digest, size in sizes.items() if digest not in stored))
+            await self._free_space(sum(size for digest, size in sizes.items() if digest not in stored))
         except DibsError:
             self.unpin(sizes)
             raise
@@ -107,7 +113,7 @@ class FileStore:
 
     async def put(self, owner: str, digest: str, size: int, chunks: AsyncIterator[bytes]) -> None:
         self._pin(owner, [digest])
-        await self._make_capacity(0 if self._file_table.sizes([digest]) else size)
+        await self._free_space(0 if self._file_table.sizes([digest]) else size)
         self._arriving_bytes += size
         try:
             with self._blobs.incoming() as incoming:
@@ -121,8 +127,8 @@ class FileStore:
                 if await asyncio.to_thread(incoming.finish, durable=True) != digest:
                     raise InvalidError("a file changed while it was being sent", "send it again")
                 self._pin(owner, [digest])
-                async with self._changing:
-                    pass  # An eviction that began before it was pinned may be deleting it.
+                async with self._delete_lock:
+                    pass  # Wait for any eviction that began before the pin, which may be deleting this file.
                 await asyncio.to_thread(self._blobs.put, digest, incoming)
         except OSError as error:
             log.error("cannot write to the file store: %s", error.strerror)
@@ -138,7 +144,10 @@ class FileStore:
         await self._commit_loop.transact(record)
 
     async def read(self, digest: str) -> AsyncIterator[bytes]:
-        """The last block comes only if all are sound. A damaged file is dropped, to be sent anew."""
+        """Yields a file's blocks, and withholds the last one unless the digest matches.
+
+        A damaged file is deleted, so that it will be uploaded again.
+        """
         reader, hasher = self._blobs.read(digest), sha256()
 
         def step() -> bytes | None:
@@ -157,7 +166,7 @@ class FileStore:
         if hasher.hexdigest() != digest:
             log.error("the stored file %s is damaged or missing, and is dropped", digest)
             await self._delete([digest])
-            raise _GONE
+            raise _MISSING
         yield last
 
     def _tree(self, digest: str) -> list[Entry]:
@@ -168,16 +177,16 @@ class FileStore:
                 if len(data) > limits.TREE_BYTES:
                     raise InvalidError("the list of files is too large", "pack them into an archive")
         except FileNotFoundError:
-            raise _GONE from None
+            raise _MISSING from None
         except OSError as error:
             raise StoreError(f"cannot read the file store: {error.strerror}") from None
         if sha256(data).hexdigest() != digest:
             self._blobs.delete(digest)
-            raise _GONE
+            raise _MISSING
         return file_trees.decode(bytes(data))
 
     async def contents(self, digests: Iterable[str]) -> set[str]:
-        """Trees, with the files in them. One that is gone has none."""
+        """Returns the digests of the trees and of the files in them. A missing tree adds no files."""
 
         def read(digests: list[str]) -> set[str]:
             found = set(digests)
@@ -189,7 +198,7 @@ class FileStore:
         return await asyncio.to_thread(read, list(digests))
 
     async def whole(self, tree: str) -> list[str] | None:
-        """A tree and its files, if all are still here."""
+        """Returns the digests of a tree and its files, or None if any of them is missing."""
         try:
             entries = await asyncio.to_thread(self.tree, tree)
         except InvalidError:
@@ -199,26 +208,30 @@ class FileStore:
         return digests if all(digest in held and self._blobs.has(digest) for digest in digests) else None
 
     async def sound(self, tree: str) -> list[str] | None:
-        """Like `whole`, but it reads them, save large ones that are untouched since it last did."""
+        """Returns the digests of a tree and its files, or None if any of them is missing or damaged.
+
+        Unlike `whole`, this method reads each file, except a large one that has not changed since it was last
+        verified.
+        """
         digests = await self.whole(tree)
         try:
             for digest, size in self._file_table.sizes(digests or []).items():
-                if self._checked.get(digest) != (stamp := self._stamp(digest)):
+                if self._verified.get(digest) != (stamp := self._stamp(digest)):
                     async for _ in self.read(digest):
                         pass
                     if size >= BLOCK_BYTES:
-                        self._checked[digest] = stamp
+                        self._verified[digest] = stamp
         except (NotFoundError, OSError):
             return None
         return digests
 
     def _stamp(self, digest: str) -> object:
         if not isinstance(self._blobs, Folder):
-            return True  # S3 guards its objects with checksums of its own.
+            return True  # S3 protects its objects with checksums of its own.
         status = os.stat(self._blobs.path(digest))
         return status.st_size, status.st_ctime_ns
 
-    async def _make_capacity(self, size: int) -> None:
+    async def _free_space(self, size: int) -> None:
         if size and (excess := self.used_bytes + self._arriving_bytes + size - self.limit_bytes) > 0:
             await self._evict(excess, live_only=True)
             if (free := self.limit_bytes - self.used_bytes - self._arriving_bytes) < size:
@@ -229,12 +242,15 @@ class FileStore:
                 )
 
     async def collect(self) -> None:
-        """Deletes what no job has at all."""
+        """Deletes the files that no job refers to, whether the job is live or has ended."""
         await self._evict(None, live_only=False)
 
     async def _evict(self, excess: int | None, live_only: bool) -> None:
-        """Deletes the oldest of what is not needed. Nothing, if that would not be enough."""
-        async with self._changing:
+        """Deletes the oldest unneeded files to free `excess` bytes, or every unneeded file if that is None.
+
+        Nothing is deleted if the unneeded files would not free enough.
+        """
+        async with self._delete_lock:
             recorded, self._recorded = self._recorded, set()
             self.unpin(await self.contents(recorded))
             known: set[str] = set()
@@ -242,7 +258,7 @@ class FileStore:
 
             def choose() -> list[str] | None:
                 if not self._file_table.trees(live_only) <= known:
-                    return None  # A job has come while the trees were being read.
+                    return None  # A job was submitted while the trees were being read.
                 self._pins = {owner: pins for owner, pins in self._pins.items() if pins[0] > clock.steady()}
                 kept, chosen, freed = needed.union(*(pins for _, pins in self._pins.values())), [], 0
                 for digest, size in self._file_table.oldest_first():
@@ -259,12 +275,12 @@ class FileStore:
     def _forget(self, digests: list[str]) -> list[str]:
         self._file_table.remove(digests)
         for digest in digests:
-            self._checked.pop(digest, None)
+            self._verified.pop(digest, None)
         self.used_bytes = self._file_table.total_bytes()
         return digests
 
     async def _delete(self, digests: list[str]) -> None:
-        async with self._changing:
+        async with self._delete_lock:
             await asyncio.to_thread(
                 self._delete_blobs, await self._commit_loop.transact(lambda: self._forget(digests))
             )

@@ -13,14 +13,14 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files.store import FileStore
 from dibs.server.jobs.validate import ValidatedJob
 
-_MARKED = 8
+_LARGEST_INPUTS = 8
 
 
 async def read_trees(
     commit_loop: CommitLoop, files: FileStore, user: str, validated_jobs: Iterable[ValidatedJob]
 ) -> list[str]:
-    """Tells each draft what its trees hold, and gives all their digests."""
-    every: list[str] = []
+    """Reads each job's trees, notes their files in the `ValidatedJob`, and returns all the digests."""
+    all_digests: list[str] = []
     for validated in validated_jobs:
         spec, entries = validated.spec, list[Entry]()
         if spec.snapshot and spec.snapshot_tree is None:
@@ -32,11 +32,12 @@ async def read_trees(
             entries += await asyncio.to_thread(files.tree, tree)
         sizes = {entry.digest: entry.size for entry in entries if entry.digest}
         validated.digests = [*roots, *sizes]
-        every += validated.digests
-        # Where each task has inputs of its own, none of them says where the job should go.
+        all_digests += validated.digests
+        # The scheduler prefers workers that already have a job's largest inputs. If each task has inputs of
+        # its own, they say nothing about where the job as a whole should run.
         if not (validated.size > 1 and any("{}" in path or placeholders.names(path) for path in spec.input)):
-            largest = sorted(sizes, key=sizes.__getitem__)[-_MARKED:]
+            largest = sorted(sizes, key=sizes.__getitem__)[-_LARGEST_INPUTS:]
             validated.scheduling = replace(
                 validated.scheduling, inputs=tuple((file_trees.mark(one), sizes[one]) for one in largest)
             )
-    return every
+    return all_digests

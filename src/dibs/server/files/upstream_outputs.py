@@ -16,24 +16,24 @@ _GUESSED_OUTPUT_BYTES = 2**24
 
 
 class UpstreamJob(NamedTuple):
-    """A job of the same user that is waited for, and that has outputs."""
+    """A job that the new job depends on, which has outputs and belongs to the same user."""
 
     job: int
     each: bool
     program: Program
     step: str | None
-    """Its name, if it is in the same job file."""
+    """The name of the upstream job's step, if both jobs are in the same job file."""
 
     @property
     def outputs(self) -> list[str]:
-        """With their placeholders unfilled."""
+        """The paths of the job's outputs, with their placeholders not filled in."""
         return list((self.program.task_files(None, ()) or Files()).outputs)
 
 
 def arrange(
     validated: ValidatedJob, name: str, upstreams: list[UpstreamJob]
 ) -> tuple[ValidatedJob, str | None]:
-    """The job as it is to run, and what its submitter might not expect."""
+    """Returns the job, changed to receive the outputs if it should, and any note for its submitter."""
     files, note = validated.program.files or Files(), None
     if not upstreams:
         return validated, None
@@ -56,7 +56,8 @@ def arrange(
         stdin = validated.program.stdin
         paths = [stdin] if stdin and _is_among(stdin, validated.program.folder, outputs) else []
         files = replace(files, private=True, input_paths=paths)
-    # Where each task has a path of its own, the trees that are passed say which were made.
+    # Paths with placeholders differ for each task, so they are left out here. The trees that are passed show
+    # which of those files were made.
     files = replace(files, replaced=sorted({path for path in outputs if path != "." and "{" not in path}))
     program = replace(
         validated.program, files=files, passed_from=[(upstream.job, upstream.each) for upstream in upstreams]

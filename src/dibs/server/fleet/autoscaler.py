@@ -1,7 +1,8 @@
-"""Borrows and gives back the workers that `SchedulerView.plan_allocations` calls for.
+"""Requests workers from providers such as Slurm, and releases them, as the scheduler plans.
 
-An allocation is in the record before it is asked for, and its provider lists it under its name. Whatever is
-listed and not in the record is given back, so no crash can leak one. Asking and listing take turns.
+`SchedulerView.plan_allocations` makes the decisions. An allocation is stored in the database before it is
+requested, and its provider lists it under its name. Any allocation that is listed but is not in the database
+is released, so no crash can leak one. A request and a listing never run at the same time.
 """
 
 import asyncio
@@ -39,19 +40,19 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _DRIVERS: dict[str, Callable[[str], Driver]] = {"slurm": Slurm}
-_VIGIL_MS = 10 * MINUTE
+_POLL_AFTER_LAST_MS = 10 * MINUTE
 """How long a provider is still polled after the last allocation, in case a request is answered late."""
 
 
 async def borrow(process: ServerProcess, leader: LeaderServices) -> None:
-    """Runs until cancelled."""
+    """Runs an autoscaler for each type of provider, until cancelled."""
     view = leader.commit_loop.view
     types = {one.type for one in view.providers.values()} | {a.type for a in view.allocations.values()}
     await asyncio.gather(*(_Autoscaler(process, leader, one).run() for one in types))
 
 
 class _Autoscaler:
-    """For all the providers of one type."""
+    """Polls, requests and releases the allocations of all the providers of one type."""
 
     def __init__(self, process: ServerProcess, leader: LeaderServices, kind: str) -> None:
         self._process = process
@@ -64,10 +65,10 @@ class _Autoscaler:
         self._poll_ms = min((one.poll_ms for one in self._providers), default=POLL_MS)
         self._review = AllocationReview(kind)
         self._poll_at = self._active_at = clock.steady()
-        self._blind: str | None = ""
-        """Why the last listing failed. Nothing is asked for until one succeeds."""
+        self._listing_error: str | None = ""
+        """The error of the last listing, or None if it succeeded. Nothing is requested until one succeeds."""
         self._online: set[str] = set()
-        self._leaving: dict[str, asyncio.Task[None]] = {}
+        self._removals: dict[str, asyncio.Task[None]] = {}
 
     @property
     def _allocations(self) -> dict[str, Allocation]:
@@ -82,53 +83,61 @@ class _Autoscaler:
                 try:
                     if self._poll_due():
                         await self._poll()
-                    again = await self._act()
+                    again = await self._carry_out_plan()
                 except DibsError as error:
-                    log.warning("borrowing: %s", error)
+                    log.warning("autoscaler: %s", error)
                 except Exception:
-                    log.exception("borrowing failed")
+                    log.exception("the autoscaler failed")
                 await asyncio.sleep(0 if again else min(SECOND, self._poll_ms) / SECOND)
         finally:
-            for task in self._leaving.values():
+            for task in self._removals.values():
                 task.cancel()
 
-    async def _change(self, step: Callable[[], T]) -> T:
+    async def _commit_with_tokens(self, step: Callable[[], T]) -> T:
         return await token_routes.change_tokens(self._context, step)
 
     async def _apply(self, event: Event) -> None:
         await self._commit_loop.transact(partial(self._commit_loop.apply, event))
 
     def _poll_due(self) -> bool:
-        """A worker that has come waits to hear of its end, and one that has gone may have met it."""
+        """Returns True if the poll interval has passed, or a borrowed worker has connected or disconnected.
+
+        A worker that has just connected is waiting to learn when its allocation ends. A worker that has
+        disconnected may have reached that end.
+        """
         now, allocations, before = clock.steady(), self._allocations, self._online
         self._online = allocations.keys() & self._commit_loop.gateway.sessions.open.keys()
-        if allocations or self._blind is not None:
+        if allocations or self._listing_error is not None:
             self._active_at = now
-        return self._online != before or self._poll_at <= now < self._active_at + _VIGIL_MS
+        return self._online != before or self._poll_at <= now < self._active_at + _POLL_AFTER_LAST_MS
 
     async def _poll(self) -> None:
         asked_at = clock.now()
         try:
             listing = await self._driver.mine()
         except DibsError as error:
-            self._blind = error.message
+            self._listing_error = error.message
             for provider in self._providers:
                 await self._apply(ProviderFailed(provider.name, error.message))
             raise
         finally:
             self._poll_at = clock.steady() + self._poll_ms
-        if self._blind:
-            await self._apply(ProviderRecovered(self._blind))
-        self._blind = None
-        # The commit also proves that this server still led after the listing, so no stray is a successor's.
-        ended, unwanted = await self._change(partial(self._hear, listing, asked_at))
+        if self._listing_error:
+            await self._apply(ProviderRecovered(self._listing_error))
+        self._listing_error = None
+        # The commit also proves that this server was still the leader after the listing. So an unknown
+        # allocation in the listing cannot be one that a later leader has requested.
+        ended, unwanted = await self._commit_with_tokens(partial(self._apply_listing, listing, asked_at))
         for one in ended:
-            await self._mourn(one)
+            await self._clean_up_ended(one)
         if unwanted:
             await self._driver.give_back(unwanted)
 
-    def _hear(self, listing: list[Listed], asked_at: int) -> tuple[list[Allocation], list[str]]:
-        """The allocations that have ended, and the ids of those that are to."""
+    def _apply_listing(self, listing: list[Listed], asked_at: int) -> tuple[list[Allocation], list[str]]:
+        """Updates the stored allocations from a provider's listing. Call it inside a step.
+
+        Returns the allocations that have ended, and the provider's ids of those that must be released.
+        """
         commit_loop, ended, done = self._commit_loop, [], []
         for name, old in self._allocations.items():
             worker = commit_loop.view.workers.get(name)
@@ -149,14 +158,14 @@ class _Autoscaler:
         return ended, done + [one.id for one in commit_loop.view.unknown_allocations(listing)]
 
     def _dismiss(self, name: str) -> None:
-        """For use inside a step."""
+        """Removes an allocation's worker and revokes its credential. Call it inside a step."""
         if name in self._commit_loop.view.workers:
             self._commit_loop.apply(Remove(name))
         self._commit_loop.gateway.dismiss(name)
         if token := self._process.token_cache.workers.get(name):
             token_routes.revoke(self._context, [token])
 
-    async def _mourn(self, one: Allocation) -> None:
+    async def _clean_up_ended(self, one: Allocation) -> None:
         failed = one.id is not None and not one.returning
         why = await self._driver.clean_up(one.name, failed)
         log.info(
@@ -166,16 +175,21 @@ class _Autoscaler:
             cause = f"allocation {one.id} ended before it ran anything: {why}"
             await self._apply(ProviderFailed(one.provider, cause))
 
-    async def _act(self) -> bool:
-        """True if there may be more to do at once. Most looks find nothing, and need no commit."""
+    async def _carry_out_plan(self) -> bool:
+        """Carries out the scheduler's plan. Returns True if there may be more to do at once.
+
+        The plan is usually empty, so it is checked first without a commit.
+        """
         for name, one in self._allocations.items():
             present = name in self._commit_loop.view.workers or name in self._process.token_cache.workers
-            if one.returning and present and name not in self._leaving:
-                self._leaving[name] = background.start("giving a worker back", self._see_off(name))
+            if one.returning and present and name not in self._removals:
+                self._removals[name] = background.start(
+                    "giving a worker back", self._remove_when_drained(name)
+                )
         if not any(self._decide()):
             return False
-        if asking := await self._change(self._record):
-            await self._ask(*asking)
+        if to_request := await self._commit_with_tokens(self._store_plan):
+            await self._request(*to_request)
         return True
 
     def _decide(self) -> tuple[list[Allocation], list[tuple[Provider, Portion]]]:
@@ -184,12 +198,15 @@ class _Autoscaler:
         expected = self._commit_loop.gateway.sessions.settling(clock.steady()) and any(
             not (worker.online or worker.lost) for worker in view.workers.values()
         )
-        if changes or expected or self._blind is not None:
+        if changes or expected or self._listing_error is not None:
             return changes, []
         return [], [pair for pair in wanted if pair[0].type == self._type]
 
-    def _record(self) -> tuple[Allocation, bytes] | None:
-        """Deciding and draining are one step, so no task can be placed between them."""
+    def _store_plan(self) -> tuple[Allocation, bytes] | None:
+        """Stores the planned changes, and returns the next allocation to request, with its worker's secret.
+
+        Deciding and draining are one step, so no task can be placed on a worker between the two.
+        """
         commit_loop, (changes, wanted) = self._commit_loop, self._decide()
         for one in changes:
             commit_loop.apply(Allocated(one.name, one))
@@ -207,7 +224,7 @@ class _Autoscaler:
         )
         return allocation, secret
 
-    async def _ask(self, allocation: Allocation, secret: bytes) -> None:
+    async def _request(self, allocation: Allocation, secret: bytes) -> None:
         process, name, portion = self._process, allocation.name, allocation.portion
         provider, recipe = (
             self._commit_loop.view.providers[allocation.provider],
@@ -227,7 +244,7 @@ class _Autoscaler:
             given: str | None = await self._driver.ask(request)
             log.info("asked %s for allocation %s", provider.name, given)
         except DibsError as error:
-            given = None  # If it was granted after all, it will be listed as a stray.
+            given = None  # If it was granted after all, a later poll finds it unknown and releases it.
             log.warning("%s: %s", provider.name, error)
             await self._apply(ProviderFailed(provider.name, error.message))
 
@@ -238,10 +255,10 @@ class _Autoscaler:
                 Allocated(name, replace(self._allocations[name], id=given) if given else None)
             )
 
-        await self._change(step)
+        await self._commit_with_tokens(step)
 
-    async def _see_off(self, name: str) -> None:
-        """Its worker is drained. It goes once its work has ended and the output is here."""
+    async def _remove_when_drained(self, name: str) -> None:
+        """Removes a drained worker once its tasks have ended and their logs have been copied here."""
         try:
             while (worker := self._commit_loop.view.workers.get(name)) and not worker.lost:
                 with suppress(DibsError):
@@ -251,7 +268,7 @@ class _Autoscaler:
                         break
                 await asyncio.sleep(min(SECOND, self._poll_ms) / SECOND)
             with suppress(DibsError):
-                await self._change(partial(self._dismiss, name))
+                await self._commit_with_tokens(partial(self._dismiss, name))
                 self._poll_at = clock.steady()
         finally:
-            del self._leaving[name]
+            del self._removals[name]

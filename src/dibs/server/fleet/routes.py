@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern workers: joining, looking, draining and removing."""
+"""The routes that join, list, drain and remove workers."""
 
 from litestar import get, post
 from msgspec.structs import replace
@@ -20,33 +20,37 @@ from dibs.system import clock
 
 @get("/workers")
 async def workers(context: RequestContext) -> list[WorkerView]:
-    """Every worker that the site knows."""
+    """List the site's workers."""
     return views.workers(context.commit_loop.view, context.commit_loop.gateway.sessions)
 
 
 @get("/providers")
 async def providers(context: RequestContext) -> list[ProviderView]:
-    """What the site may borrow."""
+    """List the providers from which the site may borrow workers."""
     return views.providers(context.commit_loop.view)
 
 
 @post("/workers/join")
 async def join(context: RequestContext, data: Joining) -> Credential:
-    """Gives a machine a name and a credential of its own, in exchange for a token that many may share."""
-    process, commit_loop, invitation = context.process, context.commit_loop, context.token
+    """Join a worker to the site.
+
+    The worker presents a join token, which many machines may share, and receives a name and a credential of
+    its own.
+    """
+    process, commit_loop, join_token = context.process, context.commit_loop, context.token
     if reason := mismatch(data.protocol):
         raise NotAllowedError(reason)
-    if invitation is None or invitation.worker:
+    if join_token is None or join_token.worker:
         raise NotAllowedError("that is one worker's own credential", "use dibs token create --role worker")
     if not process.settings.fleet:
         raise InvalidError("this site takes no other workers", "start its server with --fleet")
     check_name("name", data.name)
 
     def step() -> tuple[Token, bytes]:
-        if not process.token_cache.holds(invitation):
+        if not process.token_cache.holds(join_token):
             raise NotAllowedError("this token has been revoked")
         name = data.name
-        if data.exact and not _vacant(context, name):
+        if data.exact and not _name_is_free(context, name):
             raise BusyError(
                 f"there is already a worker {name}", f"choose another --name, or dibs worker remove {name}"
             )
@@ -54,8 +58,8 @@ async def join(context: RequestContext, data: Joining) -> Credential:
             name = free_name(name, {process.worker, *commit_loop.view.workers, *process.token_cache.workers})
         if old := process.token_cache.workers.get(name):
             token_routes.revoke(context, [old])
-        token, secret = token_cache.mint(Role.WORKER, invitation.user, name)
-        commit_loop.store.access.add_token(token := replace(token, parent=invitation.id))
+        token, secret = token_cache.mint(Role.WORKER, join_token.user, name)
+        commit_loop.store.access.add_token(token := replace(token, parent=join_token.id))
         process.token_cache.add(token)
         return token, secret
 
@@ -63,8 +67,11 @@ async def join(context: RequestContext, data: Joining) -> Credential:
     return Credential(token.worker or "", process.token(secret), token.user)
 
 
-def _vacant(context: RequestContext, name: str) -> bool:
-    """A name passes to a new machine only once its worker is away and holds nothing, and on request."""
+def _name_is_free(context: RequestContext, name: str) -> bool:
+    """Returns True if a new machine that asks for this exact name may have it.
+
+    A name is reused only once its old worker is offline and holds no tasks or claims.
+    """
     worker, token = (
         context.commit_loop.view.workers.get(name),
         context.process.token_cache.workers.get(name),
@@ -91,7 +98,7 @@ def _vacant(context: RequestContext, name: str) -> bool:
 
 @get("/fleet")
 async def fleet(context: RequestContext) -> list[Server]:
-    """The site's servers, with the addresses of their NATS servers."""
+    """List the site's servers, with the addresses of their NATS servers."""
     return context.process.servers
 
 
@@ -109,19 +116,25 @@ async def _drain(context: RequestContext, name: str, drained: bool) -> WorkerVie
 
 @post("/workers/{name:str}/drain", status_code=200)
 async def drain(context: RequestContext, name: str) -> WorkerView:
-    """Gives a worker no new jobs, leases or bookings. Those that it has go on."""
+    """Drain a worker.
+
+    The worker gets no new jobs, leases or bookings. Those that it already has continue.
+    """
     return await _drain(context, name, True)
 
 
 @post("/workers/{name:str}/undrain", status_code=200)
 async def undrain(context: RequestContext, name: str) -> WorkerView:
-    """Gives a worker work again."""
+    """Let a drained worker take work again."""
     return await _drain(context, name, False)
 
 
 @post("/workers/{name:str}/remove", status_code=200)
 async def remove(context: RequestContext, name: str, data: Removal) -> Count:
-    """Forgets a worker and revokes its credential. The count is of the tasks that go back to the queue."""
+    """Remove a worker and revoke its credential.
+
+    The count is the number of tasks that go back to the queue.
+    """
     process, commit_loop = context.process, context.commit_loop
 
     def step() -> int:

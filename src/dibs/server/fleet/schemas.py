@@ -1,4 +1,4 @@
-"""What the routes for workers and tokens take and give."""
+"""The request and response bodies of the routes for workers and tokens."""
 
 from msgspec import Struct, field
 
@@ -10,7 +10,7 @@ from dibs.server.api.schemas import Amounts
 
 
 class Door(Struct):
-    """Where people attach to a worker: an abstract socket on its machine, and the account that listens."""
+    """The abstract Unix socket at which user agents attach to a worker, and the uid that listens on it."""
 
     socket: str
     uid: int
@@ -22,15 +22,15 @@ class DeviceView(Struct):
     mem: int | None
     free: float
     foreign: bool
-    """It is in use outside dibs."""
+    """True if a process outside dibs is using the device."""
 
 
 class AllocationView(Struct):
     provider: str
     id: str | None
-    """What the provider calls it."""
+    """The provider's id for the allocation, such as a Slurm job id."""
     ends_at: str | None
-    """When all that runs there must have gone. Null until the provider has said."""
+    """The time by which all tasks on the allocation must have ended. Null until the provider reports it."""
 
 
 def allocation_view(allocation: Allocation | None) -> AllocationView | None:
@@ -54,23 +54,27 @@ class WorkerView(Struct):
     running: int
     address: str
     users: list[str] | None
-    """The only people whose jobs it runs, or null if it runs anyone's."""
+    """The only users whose jobs the worker runs, or null if it runs anyone's."""
     attached: list[str]
     door: Door | None
     allocation: AllocationView | None
-    """Null unless it is borrowed."""
+    """The allocation that the worker runs in. Null unless the worker is borrowed from a provider."""
 
 
 class ProviderView(Struct):
     name: str
     total: Amounts
-    """Of the largest worker that it lends."""
+    """The resources of the largest worker that the provider can supply."""
     labels: dict[str, str]
     max_allocations: int
 
 
 class Joining(Struct):
-    """Unknown fields are let through, so that a later worker hears of the mismatch and not of those."""
+    """A worker's request to join the site.
+
+    Unknown fields are ignored, so that a newer worker gets an error about its protocol version and not about
+    those fields.
+    """
 
     protocol: int
     name: str
@@ -93,9 +97,9 @@ class TokenSpec(Struct, forbid_unknown_fields=True):
     user: str | None = None
     ttl: Quantity | None = None
     require: list[str] = field(default_factory=list)
-    """For a peer: the workers that it may use."""
+    """The label conditions that select the workers that a peer may use. Only for the role `peer`."""
     priority: Quantity | None = None
-    """That of a peer's bookings."""
+    """The priority of a peer's bookings. Only for the role `peer`."""
 
 
 class TokenView(Struct):

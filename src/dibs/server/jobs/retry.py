@@ -24,18 +24,19 @@ _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
-def retry(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
-    """The number of the targets' tasks that will run again."""
+def retry_tasks(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
+    """Queues the targets' failed or cancelled tasks again, and returns their number."""
     if request.reason is not None and request.reason not in _REASONS:
         hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
         raise InvalidError(f"no task fails with the reason {quote_short(request.reason)}", hint)
     positions: dict[int, set[int | None]] = {}
     for target in targets:
-        as_one = commit_loop.store.queries.task_range(target.job, 0).spec.nodes > 1
-        positions.setdefault(target.job, set()).add(None if as_one else target.position)
-    parts = Changes()
+        multi_node = commit_loop.store.queries.task_range(target.job, 0).spec.nodes > 1
+        positions.setdefault(target.job, set()).add(None if multi_node else target.position)
+    splits = Changes()
     chosen = {
-        job: _choose(commit_loop, job, wanted, request.reason, parts) for job, wanted in positions.items()
+        job: _select_ranges(commit_loop, job, wanted, request.reason, splits)
+        for job, wanted in positions.items()
     }
     task_ranges = [task_range for task_ranges in chosen.values() for task_range in task_ranges]
     if not task_ranges:
@@ -45,15 +46,18 @@ def retry(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target],
             else "those jobs"
         )
         how = f"with the reason {request.reason}" if request.reason else "or was cancelled"
-        raise InvalidError(f"no task of {what} has failed {how}", "only those can be retried")
-    _check_not_doomed(commit_loop, chosen)
+        raise InvalidError(
+            f"no task of {what} has failed {how}", "only failed or cancelled tasks can be retried"
+        )
+    _check_dependencies(commit_loop, chosen)
     for job in filter(chosen.get, chosen):
         if upstream := _pruned_upstream(commit_loop, job):
             raise InvalidError(
-                f"job {job} needs the outputs of job {upstream}, which has been pruned", "submit both anew"
+                f"job {job} needs the outputs of job {upstream}, which has been pruned", "submit both again"
             )
     amended = {
-        spec: _amended(commit_loop, spec, request) for spec in {task_range.spec for task_range in task_ranges}
+        spec: _spec_for_retry(commit_loop, spec, request)
+        for spec in {task_range.spec for task_range in task_ranges}
     }
     for task_range in task_ranges:
         task_range.spec = amended[task_range.spec]
@@ -62,15 +66,18 @@ def retry(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target],
         )
     commit_loop.view.check_queue_limits(task_ranges)
     tasks = sum(task_range.size for task_range in task_ranges)
-    commit_loop.store.write(parts)
+    commit_loop.store.write(splits)
     _revive(commit_loop, caller, {job: task_ranges for job, task_ranges in chosen.items() if task_ranges})
     return tasks
 
 
-def _choose(
-    commit_loop: CommitLoop, job: int, wanted: set[int | None], reason: str | None, parts: Changes
+def _select_ranges(
+    commit_loop: CommitLoop, job: int, wanted: set[int | None], reason: str | None, splits: Changes
 ) -> list[TaskRange]:
-    """The spans to revive. Where one task is cut out of a span, its parts go into `parts`."""
+    """Returns the task ranges to run again.
+
+    If a single task must be cut out of a range, the pieces of that range are added to `splits`.
+    """
     queries = commit_loop.store.queries
     if None in wanted:
         return [
@@ -87,15 +94,18 @@ def _choose(
             before, task = copy(task_range), copy(task_range)
             before.end = task.first = position
             task.end = task_range.first = position + 1
-            parts.task_ranges.update(
+            splits.task_ranges.update(
                 {(job, part.end): part for part in (before, task, task_range) if part.size}
             )
             chosen.append(task)
     return chosen
 
 
-def _check_not_doomed(commit_loop: CommitLoop, chosen: dict[int, list[TaskRange]]) -> None:
-    """Refuses if every task would at once fail again for want of a job that is not being retried."""
+def _check_dependencies(commit_loop: CommitLoop, chosen: dict[int, list[TaskRange]]) -> None:
+    """Refuses a retry in which every task would fail again at once, because of a failed dependency.
+
+    A dependency that is part of the same retry does not count as failed.
+    """
     queries, cause = commit_loop.store.queries, None
     for job, task_ranges in chosen.items():
         after = queries.after(job)
@@ -115,7 +125,7 @@ def _check_not_doomed(commit_loop: CommitLoop, chosen: dict[int, list[TaskRange]
     if cause:
         job, failed = cause
         if queries.job(failed) is None:
-            raise InvalidError(f"job {job} depends on job {failed}, which has been pruned", "submit it anew")
+            raise InvalidError(f"job {job} depends on job {failed}, which has been pruned", "submit it again")
         raise InvalidError(
             f"job {job} depends on job {failed}, which did not succeed", f"dibs retry {failed} revives both"
         )
@@ -143,23 +153,26 @@ def _matches(task_range: TaskRange, reason: str | None) -> bool:
     )
 
 
-def _amended(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retry) -> SchedulingSpec:
+def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retry) -> SchedulingSpec:
     limit_ms = spec.limit_ms if request.time is None else validate.parse_limit(request.time)
     amended = replace(spec, shape=parse_shape(request, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
-    amended = _unclaimed(commit_loop, amended)
+    amended = _without_ended_claim(commit_loop, amended)
     if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
         commit_loop.view.check_needs(amended)
     return amended
 
 
-def _unclaimed(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
-    """A task whose lease or booking is over joins the ordinary queue."""
+def _without_ended_claim(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
+    """Drops a lease or booking that has ended from a spec, so that the task joins the ordinary queue."""
     claim = commit_loop.view.claims.get(spec.claim or 0)
     return spec if claim and claim.state in LIVE_CLAIM else replace(spec, claim=None, least_gap_ms=0)
 
 
 def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> None:
-    """Goes in the order of ids, so each job comes after all that it depends on."""
+    """Revives the chosen tasks, and the tasks that failed because they depend on those.
+
+    Jobs are visited in the order of their ids, so each comes after all the jobs that it depends on.
+    """
     queries = commit_loop.store.queries
     pending, downstream = sorted(chosen), set[int]()
     while pending:
@@ -169,7 +182,8 @@ def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[T
             for task_range in queries.task_ranges(job_id, states=[State.FAILED]):
                 if _matches(task_range, Reason.DEPENDENCY):
                     task_ranges.setdefault(
-                        task_range.end, replace(task_range, spec=_unclaimed(commit_loop, task_range.spec))
+                        task_range.end,
+                        replace(task_range, spec=_without_ended_claim(commit_loop, task_range.spec)),
                     )
         if not task_ranges or (entry := queries.job(job_id)) is None:
             continue

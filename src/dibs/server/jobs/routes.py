@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern jobs."""
+"""The routes that submit, list, watch and change jobs."""
 
 import asyncio
 from collections.abc import Callable
@@ -32,10 +32,9 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.files.submitted_trees import read_trees
-from dibs.server.jobs import retry as retry_job
-from dibs.server.jobs import submit as submit_job
 from dibs.server.jobs import validate
-from dibs.server.jobs.submit import Submission
+from dibs.server.jobs.retry import retry_tasks
+from dibs.server.jobs.submit import Submission, validated_jobs
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
 from dibs.server.logs.stream import Cursor, LogStream
@@ -48,7 +47,7 @@ Position = Annotated[int, Parameter(ge=0, le=2**62)]
 Limit = Annotated[int, Parameter(ge=1, le=500)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
-_PREVIEWED = 10
+_PREVIEW_TASKS = 10
 _RECALL_S = _REUSE_S = 2.0
 
 
@@ -56,7 +55,8 @@ def _views(context: RequestContext) -> JobViews:
     return JobViews(context.commit_loop, context.caller)
 
 
-def _own(context: RequestContext, ids: list[str]) -> list[Target]:
+def _resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
+    """Resolves ids, and refuses any job that the caller may not change or read the output of."""
     store = context.commit_loop.store
     targets = resolve_all(store, ids)
     for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
@@ -68,7 +68,7 @@ def _own(context: RequestContext, ids: list[str]) -> list[Target]:
 
 
 async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
-    """So that the answer can say whether a result was reused."""
+    """Waits briefly for the result cache, so that the response can say whether a result was reused."""
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch(jobs) as watch, suppress(TimeoutError):
         async with asyncio.timeout(_REUSE_S):
@@ -81,6 +81,7 @@ async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
 
 
 def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str]:
+    """Returns a note if a worker that could run the job cannot give it the process limits it asks for."""
     commit_loop, local = context.commit_loop, context.caller.local
     wanted = {
         name: n
@@ -101,14 +102,12 @@ def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str
 
 async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     commit_loop = context.commit_loop
-    validated_jobs = submit_job.validated_jobs(commit_loop, context.caller, workflow)
+    steps = validated_jobs(commit_loop, context.caller, workflow)
     disk_reserve.check(context.process)
-    digests = await read_trees(
-        commit_loop, context.leader.files, context.caller.user, validated_jobs.values()
-    )
+    digests = await read_trees(commit_loop, context.leader.files, context.caller.user, steps.values())
 
     def commit() -> tuple[dict[str, int], list[str]]:
-        submission = Submission(commit_loop, context.caller, validated_jobs)
+        submission = Submission(commit_loop, context.caller, steps)
         return submission.commit(), list(submission.notes.values())[:10]
 
     try:
@@ -116,41 +115,50 @@ async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     finally:
         context.leader.files.unpin(digests)
     await _await_reuse(
-        context, [ids[step] for step, validated in validated_jobs.items() if validated.scheduling.cache]
+        context, [ids[step] for step, validated in steps.items() if validated.scheduling.cache]
     )
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes += [note for spec in workflow.steps.values() for note in validate.notes(spec)]
-    notes += _denied_limits(context, next(iter(validated_jobs.values())))
+    notes += _denied_limits(context, next(iter(steps.values())))
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 
 
 @post("/jobs")
 async def submit(context: RequestContext, data: JobSpec) -> JobView:
-    """Queues a job. It is on the disk when the answer comes."""
+    """Submit a job.
+
+    The job is stored on disk before the response is sent.
+    """
     return (await _submit(context, Workflow({"": data}))).jobs[""]
 
 
 @post("/workflows")
 async def submit_workflow(context: RequestContext, data: Workflow) -> Submitted:
-    """Queues every step, or none."""
+    """Submit a workflow.
+
+    Either every step is queued, or none is.
+    """
     return await _submit(context, data)
 
 
 @post("/workflows/preview", status_code=200)
 async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
-    """Checks a workflow and gives its first commands. Nothing is stored."""
-    validated_jobs = submit_job.validated_jobs(context.commit_loop, context.caller, data)
-    submission = Submission(context.commit_loop, context.caller, validated_jobs)
+    """Validate a workflow and preview its commands.
+
+    The response has the commands of each step's first ten tasks. Nothing is stored.
+    """
+    steps = validated_jobs(context.commit_loop, context.caller, data)
+    submission = Submission(context.commit_loop, context.caller, steps)
     context.commit_loop.view.check_submit(submission.event)
     previews = []
-    for step, validated in validated_jobs.items():
+    for step, validated in steps.items():
         program, indices = validated.program, Indices(validated.program.array or [(0, 1, 1)])
         commands = [
             program.argv(
                 program.values(indices[position], validated.items[position] if validated.items else None)
             )
-            for position in range(min(validated.size, _PREVIEWED))
+            for position in range(min(validated.size, _PREVIEW_TASKS))
         ]
         notes = [*validate.notes(validated.spec), *filter(None, [submission.notes.get(step)])]
         previews.append(Preview(validated.name, validated.size, commands, notes))
@@ -169,9 +177,10 @@ async def list_jobs(
     order: Literal["oldest", "newest"] = "oldest",
     limit: Limit = 500,
 ) -> JobPage:
-    """The jobs that have not ended, or with `all` or `state` any. `search` is an id or a part of a name.
+    """List jobs.
 
-    A page may be short or empty and still have a `next`.
+    By default only jobs that have not ended are listed. Use `all` or `state` to include ended jobs. `search`
+    is an id or a part of a name. A page may be short or empty and still have a `next` cursor.
     """
     live, newest = not (ended or states), order == "newest"
     return _views(context).jobs(cursor, live, states or (), user, worker, search, newest, limit)
@@ -179,7 +188,7 @@ async def list_jobs(
 
 @get("/jobs/{id:str}")
 async def show(context: RequestContext, id: str) -> JobView:
-    """A job, or with `JOB.INDEX` one task."""
+    """Get a job, or one task if the id has the form `JOB.INDEX`."""
     return _views(context).one(resolve(context.commit_loop.store, id))
 
 
@@ -192,13 +201,13 @@ async def list_tasks(
     cursor: Position = 0,
     limit: Limit = 500,
 ) -> JobPage:
-    """A job's tasks."""
+    """List a job's tasks."""
     return _views(context).tasks(resolve(context.commit_loop.store, id), cursor, states or (), worker, limit)
 
 
 @get("/jobs/{id:str}/why")
 async def why(context: RequestContext, id: str) -> WhyView:
-    """Why a job or task has not started."""
+    """Explain why a job or task has not started."""
     return _views(context).why(resolve(context.commit_loop.store, id))
 
 
@@ -212,19 +221,23 @@ async def logs(
     cursor: str | None = None,
     tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
 ) -> Stream:
-    """Lines of `{task, attempt, stream, data, cursor, note}` with `data` in base64, then `{"end": true}`.
+    """Stream the output of a job or task.
 
-    With `tail`, it skips ahead whenever it is more than so many bytes behind.
+    Each line is `{task, attempt, stream, data, cursor, note}`, with `data` in base64. The last line is
+    `{"end": true}`. With `tail`, the stream skips ahead whenever it is more than that many bytes behind.
     """
-    (target,), wanted = _own(context, [id]), STREAMS if stream == "both" else (stream,)
+    (target,), wanted = _resolve_own(context, [id]), STREAMS if stream == "both" else (stream,)
     output = LogStream(context.leader, target, wanted, attempt, follow, tail)
     return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
 
 
 @post("/jobs/{id:str}/keys", status_code=200)
 async def keys(context: RequestContext, id: str, data: Typed) -> Count:
-    """Types into the terminal of a job that has one, or resizes it. The count is 0 unless it is running."""
-    commit_loop, (target,) = context.commit_loop, _own(context, [id])
+    """Send keystrokes to a job's terminal, or resize the terminal.
+
+    The count is 0 unless the job is running.
+    """
+    commit_loop, (target,) = context.commit_loop, _resolve_own(context, [id])
     runs = [
         run
         for task_range in commit_loop.view.task_ranges(target)[:1]
@@ -238,13 +251,17 @@ async def keys(context: RequestContext, id: str, data: Typed) -> Count:
 
 @post("/jobs/keepalive", status_code=200)
 async def keepalive(context: RequestContext, data: Ids) -> Count:
-    """Says that the client of these jobs is still there."""
-    return await _change(context, data.ids, events.KeepAlive)
+    """Report that the client of these jobs is still alive."""
+    return await _apply_event(context, data.ids, events.KeepAlive)
 
 
 @post("/jobs/watch", status_code=200, media_type=streams.LINES)
 async def watch(context: RequestContext, data: Ids) -> Stream:
-    """Lines of `{id, name, state, tasks, why}` as the jobs change, and `{"end": true}` when all end."""
+    """Stream the progress of jobs.
+
+    A line `{id, name, state, tasks, why}` is sent whenever a job changes. The line `{"end": true}` follows
+    when all the jobs have ended.
+    """
     return streams.respond(
         streams.progress(
             context.commit_loop, context.caller, resolve_all(context.commit_loop.store, data.ids)
@@ -252,20 +269,21 @@ async def watch(context: RequestContext, data: Ids) -> Stream:
     )
 
 
-async def _change(
+async def _apply_event(
     context: RequestContext, ids: list[str], event: Callable[[list[Target]], events.Event]
 ) -> Count:
-    """Applies an event, and gives the number of targets that had not ended."""
+    """Applies an event to the given ids, and returns the number of them that had not ended."""
     commit_loop = context.commit_loop
 
     def step() -> tuple[list[Target], int]:
-        targets = _own(context, ids)
+        targets = _resolve_own(context, ids)
         live = sum(bool(commit_loop.view.task_ranges(target)) for target in targets)
         commit_loop.apply(event(targets))
         return targets, live
 
     targets, live = await commit_loop.transact(step)
-    # A task in a worker's window could still start. The answer waits until the worker has given it back.
+    # A task in a worker's prefetch window could still start, so the response waits until the worker has given
+    # the task back.
     with commit_loop.watchers.watch(jobs := {target.job for target in targets}) as watch:
         while commit_loop.view.recalling(jobs) and await watch.changes(_RECALL_S):
             pass
@@ -274,44 +292,58 @@ async def _change(
 
 @post("/jobs/cancel", status_code=200)
 async def cancel(context: RequestContext, data: Ids) -> Count:
-    """Cancels jobs or tasks. Running ones get TERM, their grace, and KILL."""
+    """Cancel jobs or tasks.
+
+    Running tasks receive SIGTERM, and SIGKILL after their grace period.
+    """
     return await disk_reserve.drawing_on(
-        context.process.home, lambda: _change(context, data.ids, events.Cancel)
+        context.process.home, lambda: _apply_event(context, data.ids, events.Cancel)
     )
 
 
 @post("/jobs/hold", status_code=200)
 async def hold(context: RequestContext, data: Ids) -> Count:
-    """Keeps tasks from starting. Running ones go on."""
-    return await _change(context, data.ids, events.Hold)
+    """Hold jobs or tasks, so that they do not start.
+
+    Tasks that are already running continue.
+    """
+    return await _apply_event(context, data.ids, events.Hold)
 
 
 @post("/jobs/unhold", status_code=200)
 async def unhold(context: RequestContext, data: Ids) -> Count:
-    """Lets held tasks go."""
-    return await _change(context, data.ids, lambda targets: events.Hold(targets, held=False))
+    """Release held jobs or tasks."""
+    return await _apply_event(context, data.ids, lambda targets: events.Hold(targets, held=False))
 
 
 @post("/jobs/requeue", status_code=200)
 async def requeue(context: RequestContext, data: Ids) -> Count:
-    """Stops running tasks and puts them back in the queue, at no cost in retries. For admins."""
-    return await _change(context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin))
+    """Stop running tasks and put them back in the queue.
+
+    This does not use up their retries. Only admins may do it.
+    """
+    return await _apply_event(
+        context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin)
+    )
 
 
 @post("/jobs/retry", status_code=200)
 async def retry(context: RequestContext, data: Retry) -> Count:
-    """Runs failed or cancelled tasks again, and counts them."""
+    """Run failed or cancelled tasks again.
+
+    The count is the number of tasks that will run again.
+    """
     commit_loop = context.commit_loop
     return Count(
         await commit_loop.transact(
-            lambda: retry_job.retry(commit_loop, context.caller, _own(context, data.ids), data)
+            lambda: retry_tasks(commit_loop, context.caller, _resolve_own(context, data.ids), data)
         )
     )
 
 
 @patch("/jobs/{id:str}")
 async def update(context: RequestContext, id: str, data: Update) -> JobView:
-    """Changes the priority or the time limit of the tasks that have not ended."""
+    """Change the priority, time limit or booking of the tasks that have not ended."""
     if data.priority is None and data.time is None and data.booking is None:
         raise InvalidError("nothing to change", "give a priority, a time or a booking")
     priority = None if data.priority is None else validate.parse_priority(data.priority)
@@ -330,7 +362,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
     booking = into.id if into else None
     if limit_ms:
         validate.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
-    await _change(
+    await _apply_event(
         context,
         [id],
         lambda targets: events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking),
@@ -340,14 +372,14 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
 
 @get("/history")
 async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
-    """The ended tasks that ran, with what a simulation needs of them."""
+    """List the ended tasks that ran, with the fields that a simulation needs to replay them."""
     job, position = parse_id(cursor)
     return _views(context).history((job, position or 0))
 
 
-_LOOKING = (list_jobs, show, list_tasks, why, logs, watch, history)
+_READING = (list_jobs, show, list_tasks, why, logs, watch, history)
 _CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, retry, update, keys, keepalive)
 routers = [
-    auth.routes("jobs", auth.PEOPLE, _LOOKING + _CHANGING),
+    auth.routes("jobs", auth.PEOPLE, _READING + _CHANGING),
     auth.routes("jobs", auth.ADMINS, [requeue]),
 ]

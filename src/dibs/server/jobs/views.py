@@ -29,7 +29,7 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
-_SHOWN = 100
+_MAX_SHOWN = 100
 _IDS_SEARCHED = 50_000
 _HISTORY_PAGE = 5000
 _RANGES_SEARCHED = 10_000
@@ -38,7 +38,7 @@ _PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
 
 
 class JobViews:
-    """Lives for one request, in which tasks with equal terms are explained once."""
+    """Builds the views for one request. Tasks with the same scheduling spec are explained only once."""
 
     def __init__(self, commit_loop: CommitLoop, caller: Principal) -> None:
         self._caller = caller
@@ -46,7 +46,7 @@ class JobViews:
         self._store = commit_loop.store
         self._queries = commit_loop.store.queries
         self._now = max(commit_loop.now, clock.now())
-        self._short: dict[tuple[SchedulingSpec, bool], str] = {}
+        self._short_reasons: dict[tuple[SchedulingSpec, bool], str] = {}
 
     def _entry(self, job: int) -> JobEntry:
         if (entry := self._queries.job(job)) is None:
@@ -68,9 +68,12 @@ class JobViews:
         worker: str | None,
         search: str | None,
         newest: bool,
-        most: int,
+        limit: int,
     ) -> JobPage:
-        """A search, or the newest first, looks at a bounded run of ids, and so may give a short page."""
+        """Returns a page of jobs.
+
+        A search, or a listing with the newest first, scans a limited range of ids, so its page may be short.
+        """
         after, before, edge = cursor, None, None
         if newest:
             before = min(cursor or 2**62, self._store.next_id())
@@ -78,23 +81,23 @@ class JobViews:
             edge = after + 1 if after else None
         elif search and cursor + _IDS_SEARCHED < self._store.next_id():
             before, edge = cursor + _IDS_SEARCHED, cursor + _IDS_SEARCHED - 1
-        entries = self._queries.jobs(after, most, live, states, user, worker, before, search, newest)
-        edge = entries[-1].job.id if len(entries) == most else edge
+        entries = self._queries.jobs(after, limit, live, states, user, worker, before, search, newest)
+        edge = entries[-1].job.id if len(entries) == limit else edge
         return JobPage([self._job(entry, False) for entry in entries], str(edge) if edge else None)
 
     def tasks(
-        self, target: Target, cursor: int, states: Sequence[State], worker: str | None, most: int
+        self, target: Target, cursor: int, states: Sequence[State], worker: str | None, limit: int
     ) -> JobPage:
         entry, single = self._entry(target.job), target.position is not None
         first = max(cursor, target.position or 0)
         page = list(
-            islice(self._each_task(target.job, first, () if single else states), 1 if single else most)
+            islice(self._each_task(target.job, first, () if single else states), 1 if single else limit)
         )
         views = [self._view(entry, task_range, position, False) for task_range, position in page]
         wanted = [
             view for view in views if worker in (None, view.worker) and (not states or view.state in states)
         ]
-        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == most else None)
+        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == limit else None)
 
     def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[TaskRange, int]]:
         for task_range in self._queries.task_ranges(job, first, states):
@@ -121,14 +124,20 @@ class JobViews:
         return self._view(entry, task_range, None, full)
 
     def _view(self, entry: JobEntry, task_range: TaskRange, position: int | None, full: bool) -> JobView:
-        """Of the task at a position, or else of the whole job, for which the span then speaks."""
+        """Describes the task at `position`, or the whole job if that is None.
+
+        For a whole job, `task_range` supplies the fields that belong to a task, such as its needs and
+        outcome.
+        """
         job, spec, stored = entry.job, task_range.spec, self._store.programs.get(entry.job.id)
         program, whole = stored.program, position is None
-        # A task that shares a run has the attempts of the one that made them.
+        # A task that reuses another task's run shows the attempts of that other task.
         source = task_range.source if job.size == 1 or not whole else None
-        most, queries = _SHOWN if full else 1, self._queries
+        limit, queries = _MAX_SHOWN if full else 1, self._queries
         attempts = (
-            queries.shared_attempts(task_range, most) if source else queries.attempts(job.id, position, most)
+            queries.shared_attempts(task_range, limit)
+            if source
+            else queries.attempts(job.id, position, limit)
         )
         outcome = task_range.outcome or _NO_OUTCOME
         index = values = None
@@ -222,11 +231,11 @@ class JobViews:
         return min(filter(None, map(view.must_yield_at, task_ranges)), default=None)
 
     def notes(self, view: JobView) -> list[str]:
-        """What a submitter should hear at once of what is in a job's way."""
+        """Returns warnings to show right after a submission, such as a booking that is in the job's way."""
         target = Target(int(view.id))
         if (yield_at := self._yield_at(target)) and not view.lease:
-            fate = "its booking ends" if view.booking else "a booking needs its room"
-            return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {fate}"]
+            cause = "its booking ends" if view.booking else "a booking needs its capacity"
+            return [f"job {view.id} must yield in {format_duration(yield_at - self._now)}, when {cause}"]
         booking = self._commit_loop.view.claims.get(int(view.booking or 0))
         if booking and 1000 * (view.time_s or 0) > (length_ms := booking.end - booking.start):
             return [
@@ -258,14 +267,14 @@ class JobViews:
     def _failures(self, job: int) -> list[FailureGroup]:
         indices, groups = self._store.programs.get(job).indices, []
         for reason, exit_code, count in self._queries.failures(job):
-            task_ranges = self._queries.failed_with(job, reason, exit_code, _SHOWN)
+            task_ranges = self._queries.failed_with(job, reason, exit_code, _MAX_SHOWN)
             positions = islice(
                 (
                     position
                     for task_range in task_ranges
                     for position in range(task_range.first, task_range.end)
                 ),
-                _SHOWN,
+                _MAX_SHOWN,
             )
             detail = (task_ranges[0].outcome or _NO_OUTCOME).detail
             groups.append(
@@ -274,7 +283,7 @@ class JobViews:
         return groups
 
     def _pending(self, target: Target) -> list[TaskRange]:
-        """The first span in each state before running."""
+        """Returns the target's first task range in each of the states that come before running."""
         view, firsts = self._commit_loop.view, dict[State, TaskRange]()
         job = view.jobs.get(target.job)
         task_ranges = job.task_ranges if job and target.position is None else view.task_ranges(target)
@@ -291,9 +300,9 @@ class JobViews:
         if not task_range.in_lane or task_range.spec.max_running:
             return view.why(task_range, self._now, briefly=True).short
         key = task_range.spec, view.is_head(task_range)
-        if key not in self._short:
-            self._short[key] = view.why(task_range, self._now, briefly=True).short
-        return self._short[key]
+        if key not in self._short_reasons:
+            self._short_reasons[key] = view.why(task_range, self._now, briefly=True).short
+        return self._short_reasons[key]
 
     def why(self, target: Target) -> WhyView:
         progress = self.progress(target)
@@ -303,7 +312,7 @@ class JobViews:
             words = "It is running." if running else f"It is not waiting: its state is {progress.state}."
             view.reasons.append(words)
             if yield_at := self._yield_at(target):
-                view.reasons.append(f"It must yield its room in {format_duration(yield_at - self._now)}.")
+                view.reasons.append(f"It must yield its capacity in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
         if stall := self._commit_loop.view.output_stall(target):
@@ -335,7 +344,10 @@ class JobViews:
 
 
 def _redacted(view: JobView) -> JobView:
-    """Others see what a job takes, and not what it does. A detail may quote its command or its files."""
+    """Hides what a job does from other users, who may see only the resources that it takes.
+
+    A detail is hidden too, because it may quote the job's command or its files.
+    """
     view.command, view.cwd, view.item, view.detail = [], "", None, None
     view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
     view.webhook = view.trace_id = None

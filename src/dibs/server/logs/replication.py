@@ -1,4 +1,4 @@
-"""Jobs' output. It is written on their workers, and copied here so that it outlives them."""
+"""Copies jobs' output from the workers to the server, so that the output outlives the workers."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from dibs.system import background
 from dibs.system.home import LOG_FILES, Home, is_nearly_full, log_path, open_private
 
 _CHUNK_BYTES = 256 * 1024
-_AT_A_TIME = 8
+_MAX_COPY_TASKS = 8
 
 
 class OutOfReachError(DibsError):
@@ -24,6 +24,8 @@ class OutOfReachError(DibsError):
 
 
 class LogReplicator:
+    """Reads attempts' logs from the server's disk or from their workers, and keeps a copy of each."""
+
     def __init__(
         self, home: Home, commit_loop: CommitLoop, questions: WorkerQuestions, peers: PeerDirectory
     ) -> None:
@@ -36,10 +38,14 @@ class LogReplicator:
         commit_loop.subscribe(self._on_commit)
 
     async def read(self, attempt: Attempt, user: str, stream: str, offset: int) -> AsyncIterator[bytes]:
-        """What the log holds now, from an offset. Stopping there keeps one stream from hiding the other."""
+        """Yields a log from `offset` to its present end, and copies whatever comes from the worker.
+
+        Stopping at the present end keeps a busy stream from hiding the attempt's other stream.
+        """
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
         path = log_path(self._home.logs, attempt.key, stream)
-        # A log is made only once there is output. That of someone who has attached is the worker's to read.
+        # A log file is created only once there is output. The log of a user who has attached an agent is not
+        # in the server's folder, so it must be read through the worker.
         here = attempt.worker == self._commit_loop.gateway.built_in
         if not (
             original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
@@ -60,13 +66,13 @@ class LogReplicator:
                 )
             if answer is None or not answer.data:
                 return
-            if attempt.started_at is not None:  # One that is only preparing may yet be recalled.
-                _extend(self._home, path, offset, answer.data)
+            if attempt.started_at is not None:  # An attempt that is only preparing may still be recalled.
+                _append_to_copy(self._home, path, offset, answer.data)
             offset, end = offset + len(answer.data), answer.size if end is None else end
             yield answer.data
 
     async def size(self, attempt: Attempt, user: str, stream: str) -> int:
-        """Of the log as it is now, without copying it."""
+        """Returns the present size of a log, without copying it."""
         if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
             return int(whole)
         if attempt.worker == self._commit_loop.gateway.built_in:
@@ -74,8 +80,10 @@ class LogReplicator:
         answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
         return answer.size if answer else _size(log_path(self._home.copies, attempt.key, stream))
 
-    async def _read_remote(self, worker: str, asked: ReadLog) -> Answer | None:
-        return await (self._peers.read_log(asked) if is_proxy(worker) else self._questions.ask(worker, asked))
+    async def _read_remote(self, worker: str, request: ReadLog) -> Answer | None:
+        return await (
+            self._peers.read_log(request) if is_proxy(worker) else self._questions.ask(worker, request)
+        )
 
     def _on_commit(self, commit: Commit) -> None:
         for event in commit.worker_events:
@@ -86,15 +94,16 @@ class LogReplicator:
                 )
 
     def want(self, worker: str, keys: list[AttemptKey]) -> None:
+        """Queues the logs of these attempts for copying in the background."""
         if keys and worker != self._commit_loop.gateway.built_in:
             self._wanted.update(dict.fromkeys(keys, worker))
             self._commit_loop.watchers.notify({key[0] for key in keys})
-            if len(self._copying) < _AT_A_TIME:
+            if len(self._copying) < _MAX_COPY_TASKS:
                 self._copying.add(task := background.start("copying logs", self._copy_wanted()))
                 task.add_done_callback(self._copying.discard)
 
     async def _copy_wanted(self) -> None:
-        """What is missed here is copied when someone reads it."""
+        """Copies the queued logs. A log that fails to copy here is copied when someone reads it."""
         queries = self._commit_loop.store.queries
         while self._wanted:
             key, worker = self._wanted.popitem()
@@ -107,7 +116,7 @@ class LogReplicator:
                     await self.catch_up(attempt, entry.user, stream)
 
     async def catch_up(self, attempt: Attempt, user: str, stream: str) -> int:
-        """Copies what is missing, and gives the size of the log."""
+        """Copies the missing part of a log, and returns the log's size."""
         folder = (
             self._home.logs if attempt.worker == self._commit_loop.gateway.built_in else self._home.copies
         )
@@ -127,8 +136,11 @@ def _size(path: str) -> int:
     return 0
 
 
-def _extend(home: Home, path: str, offset: int, data: bytes) -> None:
-    """A copy never has a hole. On a full disk it stays short, and readers are served from the worker."""
+def _append_to_copy(home: Home, path: str, offset: int, data: bytes) -> None:
+    """Appends data to a copy, if it follows directly on the copy's end, so that no copy has a hole.
+
+    On a nearly full disk the copy stays short, and readers are served from the worker.
+    """
     with suppress(OSError):
         if offset == _size(path) and not is_nearly_full(home.path):
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A job's output as a stream of lines."""
+"""Streams a job's output to a client, as lines of JSON."""
 
 import asyncio
 import re
@@ -19,12 +19,12 @@ from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
 _WRITING = (State.PREPARING, State.RUNNING)
-_FIRST_LOOK_S, _LAST_LOOK_S, _TERMINAL_LOOK_S = 0.005, 0.25, 0.08
-"""Keepers write to files, so a follower has to look: often after output, then less so."""
+_MIN_POLL_S, _MAX_POLL_S, _TERMINAL_POLL_S = 0.005, 0.25, 0.08
+"""Keepers write output to files, so a follower must poll: often just after output, and then less often."""
 
 
 class Cursor(Struct):
-    """A place in a job's output. An attempt of 0 is one yet to be chosen."""
+    """A position in a job's output. An attempt of 0 means that the attempt has not been chosen yet."""
 
     position: int = 0
     attempt: int = 0
@@ -42,7 +42,7 @@ class Cursor(Struct):
 
 
 class LogStream:
-    """A job's output, task after task. It gives one attempt of each, and if following, all later ones."""
+    """A job's output, task after task. It has one attempt of each, and with `follow` all later ones too."""
 
     def __init__(
         self,
@@ -66,16 +66,21 @@ class LogStream:
             range(size) if target.position is None else range(target.position, target.position + 1)
         )
         single = len(self._positions) == 1
-        if attempt and single and not follow and attempt > (made := self._look(self._positions[0])[0]):
-            raise NotFoundError(f"there is no attempt {attempt}: there have been {made}")
+        if (
+            attempt
+            and single
+            and not follow
+            and attempt > (attempts_made := self._task_status(self._positions[0])[0])
+        ):
+            raise NotFoundError(f"there is no attempt {attempt}: there have been {attempts_made}")
 
     def _entry(self) -> JobEntry:
         if (entry := self._commit_loop.store.queries.job(self._job)) is None:
             raise NotFoundError(f"job {self._job} has been pruned")
         return entry
 
-    def _look(self, position: int) -> tuple[int, TaskRange]:
-        """How many attempts stand for a task, and the span that holds it."""
+    def _task_status(self, position: int) -> tuple[int, TaskRange]:
+        """Returns the number of attempts that a task can show, and the task range that contains it."""
         self._entry()
         task_range, view = (
             self._commit_loop.store.queries.task_range(self._job, position),
@@ -86,66 +91,69 @@ class LogStream:
                 last.number for last in self._commit_loop.store.queries.shared_attempts(task_range, 1)
             ), task_range
         job, position = task_range.source or (self._job, position)
-        made = (
+        attempts_made = (
             self._commit_loop.store.queries.task_range(job, position).attempts
             if task_range.source
             else task_range.attempts
         )
-        return made - any(map(view.is_prefetched, view.task_ranges(Target(job, position)))), task_range
+        return attempts_made - any(
+            map(view.is_prefetched, view.task_ranges(Target(job, position)))
+        ), task_range
 
     async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
-        cursor, pause_s = cursor or Cursor(self._positions.start), _FIRST_LOOK_S
+        cursor, pause_s = cursor or Cursor(self._positions.start), _MIN_POLL_S
         terminal = self._commit_loop.store.programs.get(self._job).program.terminal
-        said = None
+        reported_stall = None
         with self._commit_loop.watchers.watch([self._job]) as watch:
             while cursor.position in self._positions:
                 if self._commit_loop.watchers.closing:
                     return
-                # The state is read first: if the attempt had ended by then, its files are whole.
-                made, task_range = self._look(cursor.position)
+                # Read the state first. If the attempt had ended by then, its log files are complete.
+                attempts_made, task_range = self._task_status(cursor.position)
                 state, end = task_range.state, task_range.end
-                cursor.attempt = cursor.attempt or self._attempt or max(1, made)
-                async for line in self._read(cursor, made, task_range.source):
-                    pause_s = _LAST_LOOK_S if self._tail else _FIRST_LOOK_S
+                cursor.attempt = cursor.attempt or self._attempt or max(1, attempts_made)
+                async for line in self._read(cursor, attempts_made, task_range.source):
+                    pause_s = _MAX_POLL_S if self._tail else _MIN_POLL_S
                     yield line
                     await asyncio.sleep(0)
                 if (stall := self._commit_loop.view.output_stall(Target(self._job, cursor.position))) not in (
                     None,
-                    said,
+                    reported_stall,
                 ):
-                    task, said = task_id(self._commit_loop.store, self._job, cursor.position), stall
+                    task, reported_stall = task_id(self._commit_loop.store, self._job, cursor.position), stall
                     yield (
                         json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), stall))
                         + b"\n"
                     )
-                if self._follow and cursor.attempt < made:
+                if self._follow and cursor.attempt < attempts_made:
                     cursor = Cursor(cursor.position, cursor.attempt + 1)
                 elif state in ENDED or not self._follow:
-                    cursor = Cursor(cursor.position + 1 if made else end)
+                    cursor = Cursor(cursor.position + 1 if attempts_made else end)
                     await asyncio.sleep(0)
                 elif (
                     await watch.changes(
-                        pause_s if made and (task_range.source or state in _WRITING) else None
+                        pause_s if attempts_made and (task_range.source or state in _WRITING) else None
                     )
                     and terminal
                 ):
-                    pause_s = _FIRST_LOOK_S
+                    pause_s = _MIN_POLL_S
                 else:
-                    pause_s = min(2 * pause_s, _TERMINAL_LOOK_S if terminal else _LAST_LOOK_S)
+                    pause_s = min(2 * pause_s, _TERMINAL_POLL_S if terminal else _MAX_POLL_S)
         if not self._commit_loop.watchers.closing:
             yield END
 
-    async def _read(self, cursor: Cursor, made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
+    async def _read(self, cursor: Cursor, attempts_made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
         store = self._commit_loop.store
         attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
         if attempt:
-            # What was recalled from preparing, or whose run another has taken on, starts its logs anew.
+            # The logs start again if an attempt was recalled while preparing, or if another task has taken
+            # over the run that it shared.
             last, self._reading = self._reading, (cursor.position, cursor.attempt, source, attempt.staged_at)
             if last[:2] == self._reading[:2] and last != self._reading:
                 cursor.stdout = cursor.stderr = 0
         task, upstream = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
         user = upstream.user if upstream else self._user
-        while attempt and cursor.attempt <= made and not self._commit_loop.watchers.closing:
+        while attempt and cursor.attempt <= attempts_made and not self._commit_loop.watchers.closing:
             try:
                 for stream in self._streams:
                     if self._tail:
@@ -156,10 +164,10 @@ class LogStream:
                         yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
                 return
             except OutOfReachError:
-                # A worker that is not yet lost may only be finding a new leader.
+                # A worker that is not lost yet may just be looking for a new leader.
                 sessions = self._commit_loop.gateway.sessions
                 if not (
                     sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
                 ):
                     raise
-                await asyncio.sleep(_LAST_LOOK_S)
+                await asyncio.sleep(_MAX_POLL_S)

@@ -1,4 +1,4 @@
-"""Counts what a leader has done, for /metrics. It runs in the commit loop, so it only adds numbers up."""
+"""Counts what a leader has done, for /metrics. This runs in the commit loop, so it only adds numbers."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -33,7 +33,7 @@ class Counters:
         self.exports: Counter[str] = Counter()
         self._since = now
         self._started: set[AttemptKey] = set()
-        """The attempts that are running, and whose wait has been counted."""
+        """The running attempts whose time in the queue has already been counted."""
 
     def committed(self, changes: Changes, took_s: float) -> None:
         self.commits.observe(took_s)

@@ -1,4 +1,4 @@
-"""Notes, in the commit that ends a job or an attempt, what webhooks and a collector of traces are owed."""
+"""Queues webhook calls and trace spans, in the same commit that ends a job or an attempt."""
 
 import secrets
 
@@ -11,6 +11,8 @@ from dibs.store.tables.outbox import WHOLE_JOB
 
 
 class OutboxWriter:
+    """Writes the outbox inside each transaction, and owns the tasks that deliver its entries."""
+
     def __init__(self, process: ServerProcess, commit_loop: CommitLoop) -> None:
         self._commit_loop = commit_loop
         self._webhooks = self._exporter = None
@@ -22,7 +24,7 @@ class OutboxWriter:
             from dibs.server.monitoring.trace_export import Exporter
 
             self._exporter = Exporter(process, commit_loop)
-        commit_loop.add_writer(self._note)
+        commit_loop.add_writer(self._write_outbox)
 
     def close(self) -> None:
         if self._webhooks:
@@ -34,23 +36,23 @@ class OutboxWriter:
         trace = self._exporter and self._commit_loop.store.programs.get(job).program.trace
         return bool(trace and trace.sampled)
 
-    def _note(self, changes: Changes) -> None:
+    def _write_outbox(self, changes: Changes) -> None:
         outbox = self._commit_loop.store.outbox
         ended = [job for job in changes.jobs.values() if job.ended_at is not None]
-        hooked = outbox.webhooks([job.id for job in ended]) if self._webhooks else {}
+        with_webhook = outbox.webhooks([job.id for job in ended]) if self._webhooks else {}
         keys = [
             key
             for key, attempt in (changes.attempts.items() if self._exporter else ())
             if attempt and attempt.outcome and attempt.started_at is not None and self._traced(attempt.job)
         ]
         for job in ended:
-            if (traced := self._traced(job.id)) or job.id in hooked:
+            if (traced := self._traced(job.id)) or job.id in with_webhook:
                 number = outbox.add_ending(job.id, self._ending(job))
                 keys += [(job.id, WHOLE_JOB, number)] * traced
-                if self._webhooks and job.id in hooked:
-                    self._webhooks.owe(job.id, number)
+                if self._webhooks and job.id in with_webhook:
+                    self._webhooks.enqueue(job.id, number)
         if keys and self._exporter:
-            self._exporter.owe(keys)
+            self._exporter.enqueue(keys)
 
     def _ending(self, job: JobRecord) -> JobEnd:
         queries = self._commit_loop.store.queries
@@ -59,9 +61,9 @@ class OutboxWriter:
         if entry.state is State.FAILED:
             outcome = queries.first_failure(job.id).outcome
         else:
-            speaks = job.size == 1 or entry.state is State.SUCCEEDED
-            outcome = queries.task_range(job.id, job.size - 1).outcome if speaks else None
-        # As in `dibs show`, a plain job has the start of its last attempt.
+            representative = job.size == 1 or entry.state is State.SUCCEEDED
+            outcome = queries.task_range(job.id, job.size - 1).outcome if representative else None
+        # As in `dibs show`, the start of a job with one task is the start of its last attempt.
         last = queries.attempts(job.id, 0, 1) if job.size == 1 else []
         return JobEnd(
             id=secrets.token_hex(16),

@@ -1,4 +1,4 @@
-"""The site in Prometheus's text format. Every label's values come from a fixed list."""
+"""Renders the site's metrics in Prometheus's text format. Each label's values come from a fixed list."""
 
 import asyncio
 from collections import Counter
@@ -25,7 +25,7 @@ from dibs.system import clock
 _JOBS_AT_A_TIME = 10_000
 _LIVE = [state for state in State if state not in ENDED]
 _WORKER_STATES = ("ready", "paused", "draining", "drained", "offline", "lost")
-_ROOM = {
+_CAPACITY_METRICS = {
     CPU: ("dibs_cpus", "CPUs"),
     MEM: ("dibs_memory_bytes", "Memory"),
     DISK: ("dibs_disk_bytes", "Disk space"),
@@ -43,10 +43,10 @@ class _Collected(Collector):
 
 
 async def render(process: ServerProcess) -> bytes:
-    """A standby knows nothing of the queue, and so says nothing of it."""
+    """Returns the metrics. A standby does not know the queue, so it reports only on its own process."""
     leader, version = process.leading, dibs.__version__
     families: list[Metric] = [
-        _by(
+        _labelled(
             GaugeMetricFamily, "dibs_build_info", "The server's version.", "version", [version], {version: 1}
         ),
         GaugeMetricFamily(
@@ -57,7 +57,9 @@ async def render(process: ServerProcess) -> bytes:
         view = leader.commit_loop.view
         families += [*_queue(view), *_fleet(view), *_history(leader.commit_loop.counters)]
         tasks = await _count_tasks(list(view.jobs.values()))
-        families.append(_by(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks))
+        families.append(
+            _labelled(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks)
+        )
     registry = CollectorRegistry()
     registry.register(_Collected(families))
     ProcessCollector(registry=registry)
@@ -65,7 +67,7 @@ async def render(process: ServerProcess) -> bytes:
 
 
 async def _count_tasks(jobs: list[JobRecord]) -> Counter[str]:
-    """A piece at a time, so that a million jobs do not hold up a commit."""
+    """Counts the live tasks by state, in batches, so that a million jobs do not delay a commit."""
     counts: Counter[str] = Counter()
     for first in range(0, len(jobs), _JOBS_AT_A_TIME):
         if first:
@@ -75,10 +77,10 @@ async def _count_tasks(jobs: list[JobRecord]) -> Counter[str]:
     return counts
 
 
-def _by(
+def _labelled(
     kind: _Family, name: str, text: str, label: str, values: Iterable[str], counts: Mapping[str, float]
 ) -> Metric:
-    """Every value appears, if only as 0, so that the first rise of a counter is seen."""
+    """Returns a metric with a sample for every label value, even 0, so a counter's first rise is seen."""
     family = kind(name, text, labels=[label])
     for value in map(str, values):
         family.add_metric([value], counts.get(value, 0))
@@ -89,18 +91,20 @@ def _queue(view: SchedulerView) -> Iterator[Metric]:
     now = clock.now()
     oldest = view.oldest_queued_at() or now
     yield GaugeMetricFamily(
-        "dibs_longest_wait_seconds", "The longest wait of a head of the queue.", max(0, now - oldest) / 1000
+        "dibs_longest_wait_seconds", "The longest wait of a lane's first task.", max(0, now - oldest) / 1000
     )
     yield GaugeMetricFamily("dibs_jobs", "Jobs that have not ended.", len(view.jobs))
     kinds = Counter[str](claim.kind for claim in view.claims.values() if claim.state in LIVE_CLAIM)
-    yield _by(GaugeMetricFamily, "dibs_claims", "Claims that have not ended.", "kind", Kind, kinds)
+    yield _labelled(GaugeMetricFamily, "dibs_claims", "Claims that have not ended.", "kind", Kind, kinds)
 
 
 def _fleet(view: SchedulerView) -> Iterator[Metric]:
     workers = view.workers.values()
     states = Counter(map(worker_state, workers))
-    yield _by(GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states)
-    for resource, (name, what) in _ROOM.items():
+    yield _labelled(
+        GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states
+    )
+    for resource, (name, what) in _CAPACITY_METRICS.items():
         capacity: Counter[str] = Counter()
         for worker in workers:
             free = max(0, worker.free.get(resource, 0))
@@ -108,13 +112,15 @@ def _fleet(view: SchedulerView) -> Iterator[Metric]:
             capacity["free" if worker.usable else "unavailable"] += free
         shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in capacity.items()}
         text = f"{what} of all workers."
-        yield _by(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
+        yield _labelled(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
 
 
 def _history(counters: Counters) -> Iterator[Metric]:
-    yield _histogram("dibs_wait_seconds", "From being queued to starting, for each attempt.", counters.waits)
+    yield _histogram("dibs_wait_seconds", "Time that each attempt spent in the queue.", counters.waits)
     yield _histogram("dibs_decision_seconds", "The scheduler's time for each event.", counters.decisions)
-    yield _histogram("dibs_commit_seconds", "Each transaction, with its decisions.", counters.commits)
+    yield _histogram(
+        "dibs_commit_seconds", "Time for each transaction, with its decisions.", counters.commits
+    )
     yield CounterMetricFamily("dibs_commit_failures", "Transactions that failed.", counters.failed_commits)
     for name, text, label, values, counts in (
         ("tasks_ended", "Tasks that ended.", "state", sorted(ENDED), counters.tasks),
@@ -122,20 +128,20 @@ def _history(counters: Counters) -> Iterator[Metric]:
         ("cache_lookups", "Tasks with --cache that ended.", "result", ["hit", "miss"], counters.cache),
         (
             "webhook_calls",
-            "Tries at webhooks.",
+            "Attempts to call webhooks.",
             "result",
             ["delivered", "retried", "failed"],
             counters.webhooks,
         ),
         (
             "trace_exports",
-            "Batches of spans.",
+            "Attempts to export a batch of spans.",
             "result",
             ["delivered", "retried", "failed"],
             counters.exports,
         ),
     ):
-        yield _by(CounterMetricFamily, f"dibs_{name}", text, label, values, counts)
+        yield _labelled(CounterMetricFamily, f"dibs_{name}", text, label, values, counts)
 
 
 def _histogram(name: str, text: str, seen: Histogram) -> Metric:

@@ -18,26 +18,26 @@ from dibs.system import clock
 class WorkerVitals(Struct):
     name: str
     version: str | None
-    """Null, like `clock_offset_s`, if it did not answer."""
+    """The worker's version of dibs. Null, like `clock_offset_s`, if the worker did not answer."""
     clock_offset_s: float | None
 
 
 class Vitals(Struct):
     version: str
     protocol: int
-    """That which it speaks with workers."""
+    """The version of the protocol that the server speaks with workers."""
     now: str
     disk_free: int
     nats_up: bool | None
     """Null on a standby, and at a site that has no fleet."""
     tracing_trouble: str | None
     workers: list[WorkerVitals]
-    """Those that are online. A worker's credential is shown none."""
+    """The workers that are online. Empty if the caller is itself a worker."""
 
 
 @get("/metrics", media_type="text/plain; version=0.0.4")
 async def metrics(context: RequestContext) -> bytes:
-    """The site's figures, in Prometheus's text format."""
+    """Get the site's metrics, in Prometheus's text format."""
     from dibs.server.monitoring.prometheus import render
 
     return await render(context.process)
@@ -52,10 +52,13 @@ async def _probe(leader: LeaderServices, worker: str) -> WorkerVitals:
 
 @get("/vitals")
 async def vitals(context: RequestContext) -> Vitals:
-    """The clocks and versions of the server and its workers. Each worker is given 5 s to answer."""
+    """Get the clocks and versions of the server and its workers.
+
+    Each worker has 5 seconds to answer.
+    """
     process, leader, nats_up, workers = context.process, context.process.leading, None, []
-    if leader and (heard_at := leader.commit_loop.outages.link_proved_at) is not None:
-        nats_up = clock.steady() - heard_at <= 3 * leader.commit_loop.outages.pulse_ms
+    if leader and (proved_at := leader.commit_loop.outages.link_proved_at) is not None:
+        nats_up = clock.steady() - proved_at <= 3 * leader.commit_loop.outages.pulse_ms
     if leader and not (context.token and context.token.role is Role.WORKER):
         workers = await asyncio.gather(
             *(_probe(leader, name) for name in leader.commit_loop.gateway.sessions.open)

@@ -1,4 +1,4 @@
-"""Makes OpenTelemetry spans from the record, and sends them. They are owed until they have arrived."""
+"""Builds OpenTelemetry spans from the database and exports them, retrying until they are delivered."""
 
 import asyncio
 import logging
@@ -32,13 +32,13 @@ from dibs.system import background, clock
 
 log = logging.getLogger(__name__)
 
-_AT_A_TIME = 200
-_GATHER_S, _LONGEST_PAUSE_S = 0.5, 60.0
+_BATCH_SIZE = 200
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.5, 60.0
 _KEPT_MS = DAY
-"""Older spans get one try, so that some which the collector refuses cannot hold the rest up for ever."""
+"""Spans older than this get one try, so that spans which the collector refuses cannot block the rest."""
 
 
-class _Sketch(NamedTuple):
+class _SpanData(NamedTuple):
     name: str
     trace: str
     id: str
@@ -50,16 +50,18 @@ class _Sketch(NamedTuple):
 
 
 class _GivenIds(IdGenerator):
-    sketch: _Sketch
+    span_data: _SpanData
 
     def generate_span_id(self) -> int:
-        return int(self.sketch.id, 16)
+        return int(self.span_data.id, 16)
 
     def generate_trace_id(self) -> int:
-        return int(self.sketch.trace, 16)
+        return int(self.span_data.trace, 16)
 
 
 class Exporter:
+    """Sends the spans in the outbox to the collector, from a background task."""
+
     def __init__(self, process: ServerProcess, commit_loop: CommitLoop) -> None:
         self._process = process
         self._commit_loop = commit_loop
@@ -77,39 +79,41 @@ class Exporter:
         self._tracer = provider.get_tracer("dibs", dibs.__version__)
         self._exporter = OTLPSpanExporter(commit_loop.settings.otlp_endpoint)
         for name in ("opentelemetry.exporter", "urllib3"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log every try.
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # These libraries would log every try.
         self.close = background.keep_running("exporting traces", self._run).cancel
 
-    def owe(self, keys: list[AttemptKey]) -> None:
-        """For use inside a transaction."""
+    def enqueue(self, keys: list[AttemptKey]) -> None:
+        """Queues the spans of ended attempts or jobs for export. Call it inside a transaction."""
         self._store.outbox.add_unexported(keys)
         self._wake.set()
 
     async def _run(self) -> None:
-        pause_s = _GATHER_S
+        pause_s = _MIN_PAUSE_S
         while True:
             self._wake.clear()
             try:
-                while keys := self._store.outbox.unexported(_AT_A_TIME):
+                while keys := self._store.outbox.unexported(_BATCH_SIZE):
                     await self._export(keys)
-                    pause_s = _GATHER_S
-                    if len(keys) < _AT_A_TIME:
+                    pause_s = _MIN_PAUSE_S
+                    if len(keys) < _BATCH_SIZE:
                         break
             except DibsError as error:
                 if self._process.tracing_trouble is None:
                     log.warning("cannot export spans: %s", error)
-                self._process.tracing_trouble, pause_s = str(error), min(2 * pause_s, _LONGEST_PAUSE_S)
+                self._process.tracing_trouble, pause_s = str(error), min(2 * pause_s, _MAX_PAUSE_S)
             else:
                 await self._wake.wait()
             await asyncio.sleep(pause_s)
 
     async def _export(self, keys: list[AttemptKey]) -> None:
         entries = {job: self._store.queries.job(job) for job in {key[0] for key in keys}}
-        sketches = {key: list(self._sketch(entry, key)) if (entry := entries[key[0]]) else [] for key in keys}
-        sent = await in_thread(partial(self._send, [one for some in sketches.values() for one in some]))
+        pending = {
+            key: list(self._spans_for(entry, key)) if (entry := entries[key[0]]) else [] for key in keys
+        }
+        sent = await in_thread(partial(self._send, [one for some in pending.values() for one in some]))
         if not sent:
             old = clock.now() - _KEPT_MS
-            keys = [key for key, some in sketches.items() if all(one.end < old for one in some)]
+            keys = [key for key, some in pending.items() if all(one.end < old for one in some)]
         self._commit_loop.counters.exports["delivered" if sent else "failed" if keys else "retried"] += 1
         if not keys:
             raise DibsError(
@@ -119,15 +123,17 @@ class Exporter:
         if sent:
             self._process.tracing_trouble = None
 
-    def _sketch(self, entry: JobEntry, key: AttemptKey) -> Iterator[_Sketch]:
+    def _spans_for(self, entry: JobEntry, key: AttemptKey) -> Iterator[_SpanData]:
         if trace := self._store.programs.get(key[0]).program.trace:
             common = {"user.name": entry.user, "dibs.job.id": str(key[0]), "dibs.job.name": entry.name}
-            yield from (self._of_job if key[1] == WHOLE_JOB else self._of_attempt)(entry, key, trace, common)
+            yield from (self._job_spans if key[1] == WHOLE_JOB else self._attempt_spans)(
+                entry, key, trace, common
+            )
 
-    def _of_job(
+    def _job_spans(
         self, entry: JobEntry, key: AttemptKey, trace: Trace, common: dict[str, str]
-    ) -> Iterator[_Sketch]:
-        """A span that has been sent cannot be lengthened, so each retry of the job adds one."""
+    ) -> Iterator[_SpanData]:
+        """Yields a job's span. An exported span cannot be extended, so each retry of the job adds a span."""
         job, _, number = key
         if ending := self._store.outbox.ending(job, number):
             attributes = common | {
@@ -137,7 +143,7 @@ class Exporter:
                 "process.exit.code": ending.exit_code,
             }
             error = str(ending.reason) if ending.state is State.FAILED else None
-            span = _Sketch(
+            span = _SpanData(
                 "job",
                 trace.id,
                 trace.span,
@@ -152,9 +158,9 @@ class Exporter:
                 span = span._replace(name="retry", id=own, parent=trace.span, start=earlier.ended_at)
             yield span
 
-    def _of_attempt(
+    def _attempt_spans(
         self, entry: JobEntry, key: AttemptKey, trace: Trace, common: dict[str, str]
-    ) -> Iterator[_Sketch]:
+    ) -> Iterator[_SpanData]:
         (job, position, number), attempt = key, self._store.queries.attempt(key)
         if not (attempt and attempt.outcome) or attempt.started_at is None:
             return
@@ -162,7 +168,7 @@ class Exporter:
         earlier = self._store.queries.attempt((job, position, number - 1)) if number > 1 else None
         since = earlier.outcome.ended_at if earlier and earlier.outcome else entry.submitted_at
         task = common | {"dibs.task.id": task_id(self._store, job, position), "dibs.attempt": number}
-        yield _Sketch(
+        yield _SpanData(
             "wait", trace.id, trace.part("wait", position, number), trace.span, min(since, start), start, task
         )
         reason = outcome.reason and outcome.reason.value
@@ -172,13 +178,13 @@ class Exporter:
             "process.exit.code": outcome.exit_code,
         }
         own = trace.of_attempt(position, number)
-        yield _Sketch("run", trace.id, own, trace.span, start, outcome.ended_at, ran, reason)
+        yield _SpanData("run", trace.id, own, trace.span, start, outcome.ended_at, ran, reason)
 
-    def _send(self, sketches: list[_Sketch]) -> bool:
-        """It runs in a thread, since it may wait for seconds."""
+    def _send(self, pending: list[_SpanData]) -> bool:
+        """Exports spans, and returns True on success. It may block for seconds, so call it in a thread."""
         spans = []
-        for one in sketches:
-            self._ids.sketch = one
+        for one in pending:
+            self._ids.span_data = one
             span = self._tracer.start_span(
                 one.name,
                 trace_setup.inside(one.trace, one.parent) if one.parent else None,

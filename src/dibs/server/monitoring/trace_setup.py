@@ -1,4 +1,4 @@
-"""Decides whether a site traces, and gives each job its place in a trace."""
+"""Decides whether the site exports traces, and assigns each job its trace and span ids."""
 
 import logging
 import os
@@ -21,16 +21,17 @@ log = logging.getLogger(__name__)
 
 
 def configured(settings: Settings) -> tuple[Settings, str | None]:
-    """The settings with the whole URL for spans, if any, and what keeps the OTEL_ variables from working.
+    """Returns the settings with the full URL for spans, and any reason that OTEL_ variables are ignored.
 
-    Those may be meant for another program in the shell that happened to start this, so they never stop it.
+    Bad OTEL_ variables never stop the server, because they may be meant for another program in the shell that
+    happened to start it.
     """
     variables = {name: value.strip() for name, value in os.environ.items() if name.startswith("OTEL_")}
     if variables.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return replace(settings, otlp_endpoint=None), None
     if settings.otlp_endpoint:
         _check_usable()
-        return replace(settings, otlp_endpoint=_for_spans(settings.otlp_endpoint)), None
+        return replace(settings, otlp_endpoint=_traces_url(settings.otlp_endpoint)), None
     whole, base = (variables.get(name) for name in trace_context.ENDPOINT_VARIABLES)
     if not (whole or base) or "otlp" not in (variables.get("OTEL_TRACES_EXPORTER") or "otlp"):
         return settings, None
@@ -42,7 +43,7 @@ def configured(settings: Settings) -> tuple[Settings, str | None]:
     except InvalidError as error:
         log.warning("the OTEL_ variables are ignored: %s", error)
         return settings, str(error)
-    return replace(settings, otlp_endpoint=whole or _for_spans(base or "")), None
+    return replace(settings, otlp_endpoint=whole or _traces_url(base or "")), None
 
 
 def _check_usable() -> None:
@@ -51,19 +52,19 @@ def _check_usable() -> None:
 
     try:
         _sampler()
-        OTLPSpanExporter()  # It only reads the variables.
+        OTLPSpanExporter()  # This only reads the variables, and sends nothing.
     except (ValueError, RuntimeError, OSError) as error:
         raise InvalidError(
             f"OpenTelemetry cannot be set up: {error}", "correct the OTEL_ variables"
         ) from None
 
 
-def _for_spans(base: str) -> str:
+def _traces_url(base: str) -> str:
     return base.rstrip("/").removesuffix("/v1/traces") + "/v1/traces"
 
 
 def begin(traceparent: str) -> Trace:
-    """A job's own span, inside that of its submitter if there is one."""
+    """Creates a job's span, as a child of the submitter's span if `traceparent` names one."""
     from opentelemetry.sdk.trace.sampling import Decision
 
     parent = trace_context.parse(traceparent)
@@ -84,7 +85,7 @@ def inside(trace_id: str, span_id: str, sampled: bool = True) -> "Context":
 
 @cache
 def _sampler() -> "Sampler":
-    """The one that OTEL_TRACES_SAMPLER names."""
+    """Returns the sampler that OTEL_TRACES_SAMPLER names."""
     from opentelemetry.sdk.trace import TracerProvider
 
     return TracerProvider(shutdown_on_exit=False).sampler

@@ -22,22 +22,26 @@ from dibs.system import background, clock
 log = logging.getLogger(__name__)
 
 _PAUSES_S = (1, 4, 15, 60, 300, 900, 3600, 3600, 3600)
-_ANSWER_S = 10
-_AT_ONCE, _AT_ONCE_PER_HOST = 64, 4
+_TIMEOUT_S = 10
+_MAX_CALLS, _MAX_CALLS_PER_HOST = 64, 4
 _AFTER_FAILURE_S = 5
-_WORTH_REPEATING = (408, 425, 429)
+_RETRYABLE_STATUSES = (408, 425, 429)
 
 
 class Webhooks:
+    """Delivers each pending webhook call from a task of its own, and retries with growing pauses."""
+
     def __init__(self, commit_loop: CommitLoop) -> None:
         self._commit_loop = commit_loop
         self._outbox = commit_loop.store.outbox
         self._tasks: dict[tuple[int, int], asyncio.Task[None]] = {}
-        self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._host_turns = defaultdict[str, asyncio.Semaphore](partial(asyncio.Semaphore, _AT_ONCE_PER_HOST))
+        self._slots = asyncio.Semaphore(_MAX_CALLS)
+        self._host_slots = defaultdict[str, asyncio.Semaphore](
+            partial(asyncio.Semaphore, _MAX_CALLS_PER_HOST)
+        )
         self._closed = False
         for name in ("httpx", "httpcore"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)  # They would log each URL.
+            logging.getLogger(name).setLevel(logging.CRITICAL)  # These libraries would log each URL.
         for job, number in self._outbox.pending():
             self._begin(job, number)
 
@@ -46,8 +50,8 @@ class Webhooks:
         for task in self._tasks.values():
             task.cancel()
 
-    def owe(self, job: int, number: int) -> None:
-        """For use inside a transaction. The call follows it, and only if it was committed."""
+    def enqueue(self, job: int, number: int) -> None:
+        """Queues a webhook call. Call it inside a transaction. The call is made only if that commits."""
         self._outbox.put_delivery(job, number, Delivery(DeliveryState.PENDING, due_at=clock.now()))
         self._begin(job, number)
 
@@ -64,17 +68,17 @@ class Webhooks:
                 delivery, ending = self._outbox.delivery(job, number), self._outbox.ending(job, number)
                 if not (delivery and ending) or delivery.due_at is None:
                     break
-                # Should the clock be set back, no pause is longer than the longest.
+                # Cap the pause, in case the clock was set back.
                 await asyncio.sleep(min(max(0, delivery.due_at - clock.now()) / 1000, _PAUSES_S[-1]))
-                # While the store cannot be written to, only that is tried again.
-                outcome = outcome or await self._try(job, ending, delivery.tries + 1)
+                # If the outcome cannot be written to the database, retry only the write, not the call.
+                outcome = outcome or await self._call(job, ending, delivery.tries + 1)
                 await self._commit_loop.transact(partial(self._outbox.put_delivery, job, number, outcome))
                 outcome = None
             except DibsError:
                 await asyncio.sleep(_AFTER_FAILURE_S)
         del self._tasks[job, number]
 
-    async def _try(self, job: int, ending: JobEnd, tries: int) -> Delivery:
+    async def _call(self, job: int, ending: JobEnd, tries: int) -> Delivery:
         url, commit_loop = self._outbox.webhooks([job])[job], self._commit_loop
         host = webhook_urls.host_of(url)
         try:
@@ -82,7 +86,7 @@ class Webhooks:
         except InvalidError as refusal:
             state, detail, tries = DeliveryState.FAILED, refusal.message, tries - 1
         else:
-            async with self._host_turns[host], self._turns:
+            async with self._host_slots[host], self._slots:
                 state, detail = await _post(url, ending.id, _body(commit_loop.name, job, ending))
         if state is DeliveryState.PENDING and tries <= len(_PAUSES_S):
             commit_loop.counters.webhooks["retried"] += 1
@@ -96,7 +100,7 @@ class Webhooks:
 
 def _body(site: str, job: int, ending: JobEnd) -> bytes:
     cause = f" ({ending.reason})" if ending.reason and ending.reason.value != ending.state.value else ""
-    # Chat services show `text`, and read these three as markup.
+    # Chat services display `text`, and treat these three characters as markup.
     name = ending.name.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     described = {
         "id": str(job),
@@ -111,28 +115,32 @@ def _body(site: str, job: int, ending: JobEnd) -> bytes:
 
 
 @cache
-def _trusted() -> ssl.SSLContext:
+def _tls_context() -> ssl.SSLContext:
     return ssl.create_default_context()
 
 
 async def _post(url: str, call_id: str, body: bytes) -> tuple[DeliveryState, str]:
-    """Pending means that it is worth trying again. No detail is a library's, which might quote the URL."""
+    """Makes one call, and returns its state and a detail. PENDING means that it is worth retrying.
+
+    The detail never comes from a library's error, which might quote the secret URL.
+    """
     headers = {"content-type": "application/json", "user-agent": f"dibs/{dibs.__version__}"}
     try:
-        # A client for each call shares no cookies between users. The server's proxy is not meant for them.
+        # Each call has its own client, so that users share no cookies. The server's proxy settings are not
+        # meant for users' calls.
         async with (
             httpx.AsyncClient(
                 trust_env=False,
                 follow_redirects=False,
                 timeout=None,
-                verify=await asyncio.to_thread(_trusted),
+                verify=await asyncio.to_thread(_tls_context),
             ) as client,
-            asyncio.timeout(_ANSWER_S),
+            asyncio.timeout(_TIMEOUT_S),
             client.stream("POST", url, content=body, headers=headers | {"webhook-id": call_id}) as response,
         ):
             status = response.status_code
     except TimeoutError:
-        return DeliveryState.PENDING, f"it did not answer within {_ANSWER_S} s"
+        return DeliveryState.PENDING, f"it did not answer within {_TIMEOUT_S} s"
     except httpx.ConnectError as error:
         distrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
         return (
@@ -145,6 +153,6 @@ async def _post(url: str, call_id: str, body: bytes) -> tuple[DeliveryState, str
         return DeliveryState.FAILED, "the URL cannot be used"
     if 300 <= status < 400:
         return DeliveryState.FAILED, f"it answered {status}, and redirects are not followed"
-    if status >= 500 or status in _WORTH_REPEATING:
+    if status >= 500 or status in _RETRYABLE_STATUSES:
         return DeliveryState.PENDING, f"it answered {status}"
     return DeliveryState.DELIVERED if status < 300 else DeliveryState.FAILED, f"it answered {status}"

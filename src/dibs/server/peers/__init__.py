@@ -1,1 +1,1 @@
-"""Dealings with other sites: lending this one's room, and booking theirs."""
+"""Works with other sites: lends them this site's capacity, and books theirs."""

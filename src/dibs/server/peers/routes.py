@@ -1,4 +1,4 @@
-"""The routes under /v1 that concern peers, and that gather lists from several sites."""
+"""The routes that manage peers, and that gather offers and leases from several sites."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -47,7 +47,10 @@ class PeerView(Struct, kw_only=True):
     last_heard_at: str | None
     clock_offset_s: float
     version: str | None
-    """That of the copy of its calendar. Like `age_s` and `workers`, null if there is no copy."""
+    """The version of the cached copy of the peer's calendar.
+
+    Like `age_s` and `workers`, it is null if there is no copy.
+    """
     age_s: float | None
     workers: int | None
     watchers: int
@@ -57,7 +60,7 @@ class Gathered(Struct, Generic[T]):
     items: list[T]
     partial: bool
     failed: dict[str, str]
-    """The cause, for each site that is missing."""
+    """The error for each site whose items are missing."""
 
 
 async def _view(contact: Contact) -> PeerView:
@@ -83,7 +86,10 @@ async def _view(contact: Contact) -> PeerView:
 
 @get("/peers")
 async def list_peers(context: RequestContext) -> list[PeerView]:
-    """The sites at which this one may book. Each is given 2 s to show that it can be reached."""
+    """List the peers, which are the sites at which this site may book.
+
+    Each peer has 2 seconds to answer a ping.
+    """
     return list(
         await asyncio.gather(*[_view(one) for _, one in sorted(context.leader.peers.contacts.items())])
     )
@@ -91,7 +97,10 @@ async def list_peers(context: RequestContext) -> list[PeerView]:
 
 @post("/peers/add")
 async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
-    """Connects to another site, with a token that it has made for a peer."""
+    """Add a peer.
+
+    The token must be one that the other site has created with the role `peer`.
+    """
     check_name("name", data.name)
     if data.name in (context.commit_loop.name, peer_messages.ANY_SITE):
         raise InvalidError(
@@ -106,7 +115,10 @@ async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
 
 @post("/peers/{name:str}/remove", status_code=200)
 async def remove_peer(context: RequestContext, name: str, data: Removal) -> Count:
-    """Forgets a peer. With `force`, the bookings that this site has there end too, and are counted."""
+    """Remove a peer.
+
+    With `force`, this site's bookings at the peer end too. The count is the number of those bookings.
+    """
     return Count(await context.leader.peers.remove(name, data.force))
 
 
@@ -114,13 +126,13 @@ async def _gather(
     context: RequestContext,
     sites: list[str],
     own: Callable[[], list[T]],
-    theirs: Callable[[Contact], Awaitable[list[T]]],
+    from_peer: Callable[[Contact], Awaitable[list[T]]],
 ) -> Gathered[T]:
     failed, peers = {}, planner.others(context, sites)
 
     async def ask(name: str) -> list[T]:
         try:
-            return await theirs(context.leader.peers.named(name)) if name in peers else own()
+            return await from_peer(context.leader.peers.named(name)) if name in peers else own()
         except DibsError as error:
             failed[name] = error.message
             return []
@@ -131,7 +143,7 @@ async def _gather(
 
 @post("/sites/offers", status_code=200)
 async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> Gathered[OfferView]:
-    """What is free now at several sites, and until when."""
+    """List the capacity that is free now at several sites, and until when."""
     shape, spec = (
         parse_shape(data),
         LeaseSpec(**{name: getattr(data, name) for name in data.__struct_fields__}),
@@ -140,8 +152,8 @@ async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> G
     def own() -> list[OfferView]:
         return lease_routes.own_offers(context, spec) if context.commit_loop.view.could_hold(shape) else []
 
-    async def theirs(contact: Contact) -> list[OfferView]:
-        site, told = (
+    async def from_peer(contact: Contact) -> list[OfferView]:
+        site, reply = (
             contact.line.name,
             await contact.line.ask(peer_messages.ListOffers(data), peer_messages.PeerOffers),
         )
@@ -154,23 +166,26 @@ async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> G
                 rfc3339(one.until),
                 site,
             )
-            for one in told.offers
+            for one in reply.offers
         ]
 
-    return await _gather(context, sites, own, theirs)
+    return await _gather(context, sites, own, from_peer)
 
 
 @get("/sites/leases")
 async def gather_leases(
     context: RequestContext, sites: Sites, ended: Annotated[bool, Parameter(query="all")] = False
 ) -> Gathered[LeaseView]:
-    """The leases at several sites. A peer shows only the active ones, with no user, name or labels."""
+    """List the leases at several sites.
 
-    async def theirs(contact: Contact) -> list[LeaseView]:
-        told = await contact.line.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
-        return [_lease(contact.line.name, one) for one in told.leases]
+    A peer shows only its active leases, without their users, names or labels.
+    """
 
-    return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), theirs)
+    async def from_peer(contact: Contact) -> list[LeaseView]:
+        reply = await contact.line.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
+        return [_lease(contact.line.name, one) for one in reply.leases]
+
+    return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), from_peer)
 
 
 def _lease(site: str, seen: peer_messages.SeenLease) -> LeaseView:

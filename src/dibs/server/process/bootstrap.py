@@ -1,4 +1,4 @@
-"""What a server settles before it serves: its name and ports, its certificates, and its own tokens."""
+"""Sets up what a server needs before it serves: its name, ports, certificates and its own tokens."""
 
 import os
 import secrets
@@ -15,8 +15,8 @@ from dibs.config.settings import WorkerSettings
 from dibs.model.access.roles import Role, Server
 from dibs.model.access.tokens import digest, join_address, parse_token
 from dibs.model.text.units import DAY
-from dibs.server.api import listener as http
 from dibs.server.api import token_cache
+from dibs.server.api.listener import bind
 from dibs.server.process import nats_server
 from dibs.server.process.state import ServerProcess
 from dibs.store.db.database import Database
@@ -24,11 +24,15 @@ from dibs.store.tables.access import AccessTable
 from dibs.system import clock
 from dibs.system.home import Home, host_name, read_saved, save
 
-_JOIN_MS = 7 * DAY
+_JOIN_TOKEN_TTL_MS = 7 * DAY
 
 
 class ServerIdentity(Struct):
-    """Kept in the home. Tokens hold the ports, and attempts the worker's name, so neither may drift."""
+    """The server's id, worker name and ports, which are saved in the home.
+
+    Tokens contain the ports, and attempts contain the worker's name, so both must stay the same across
+    restarts.
+    """
 
     id: str
     worker: str | None = None
@@ -37,19 +41,24 @@ class ServerIdentity(Struct):
 
 @dataclass
 class Bootstrap:
+    """The sockets, certificates and secrets that `prepare` sets up for the rest of the start."""
+
     setup: WorkerSettings
     listener: socket.socket | None = None
     tls: ssl.SSLContext | None = None
     certificate: bytes = b""
     nats: str | None = None
-    """Like `cluster`, the address to listen on."""
+    """The address on which NATS listens for clients. `cluster` is the one for other NATS servers."""
     cluster: str | None = None
     nats_secret: bytes = b""
     join_token: str | None = None
 
 
-def found(process: ServerProcess, database: Database, invite: bool) -> Bootstrap:
-    """Fills the node in. With `invite`, a fleet gets a new token for workers to join with."""
+def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstrap:
+    """Fills in the identity, tokens and addresses of `process`, and opens its TCP listener.
+
+    With `invite`, a server that has a fleet also creates a new token for workers to join with.
+    """
     home, settings, access_table = process.home, process.settings, AccessTable(database)
     database.verify()
     identity = _identity(home)
@@ -65,12 +74,12 @@ def found(process: ServerProcess, database: Database, invite: bool) -> Bootstrap
         save(home.identity, encoded)
     process.servers = access_table.servers()
     if settings.store and settings.listen:
-        _own_tokens(process, access_table, bootstrap)
+        _renew_own_tokens(process, access_table, bootstrap)
     else:
         with suppress(FileNotFoundError):
             os.unlink(home.owner_login)
     if settings.fleet and invite:
-        bootstrap.join_token = _invitation(process, access_table)
+        bootstrap.join_token = _create_join_token(process, access_table)
     return bootstrap
 
 
@@ -81,7 +90,7 @@ def _identity(home: Home) -> ServerIdentity:
 
 
 def _worker_name(process: ServerProcess, database: Database) -> str:
-    """A home that was restored from a backup takes over the worker that the record has."""
+    """Chooses the built-in worker's name. A home restored from a backup takes the name in the database."""
     names = [name for (name,) in database.execute("SELECT name FROM workers ORDER BY seniority")]
     if not process.settings.store and (
         own := [name for name in names if name not in process.token_cache.workers]
@@ -90,8 +99,8 @@ def _worker_name(process: ServerProcess, database: Database) -> str:
     return free_name(host_name(), {*names, *process.token_cache.workers})
 
 
-def free_name(wish: str, taken: set[str]) -> str:
-    names = (wish if number == 1 else f"{wish[:56]}-{number}" for number in count(1))
+def free_name(preferred: str, taken: set[str]) -> str:
+    names = (preferred if number == 1 else f"{preferred[:56]}-{number}" for number in count(1))
     return next(name for name in names if name not in taken)
 
 
@@ -106,22 +115,22 @@ def _listen(
     from dibs.server.process import certificates
 
     settings, ports = process.settings, identity.ports
-    bootstrap.listener = http.bind(host, *([port] if port else [ports.get("api", 0), 0]))
+    bootstrap.listener = bind(host, *([port] if port else [ports.get("api", 0), 0]))
     if ports.get("api") != (port := bootstrap.listener.getsockname()[1]):
         ports.clear()
     ports["api"] = port
     public = settings.advertise or (socket.getfqdn() if host in ("0.0.0.0", "::") else host)
-    commit_loop = access_table.secret("certificate", certificates.new_site)
+    site_pem = access_table.secret("certificate", certificates.new_site)
     bootstrap.tls, bootstrap.certificate = certificates.install(
-        process.home, commit_loop, [public, host, os.uname().nodename]
+        process.home, site_pem, [public, host, os.uname().nodename]
     )
-    process.fingerprint, bootstrap.nats_secret = digest(bootstrap.certificate), digest(b"nats" + commit_loop)
+    process.fingerprint, bootstrap.nats_secret = digest(bootstrap.certificate), digest(b"nats" + site_pem)
     wanted = ["nats"] * settings.fleet + ["cluster"] * bool(settings.fleet and settings.store)
     adopted = nats_server.left_running(process.home)
     for offset, kind in enumerate(wanted, 1):
         if not (adopted and kind in ports and join_address(host, ports[kind]) in adopted[1]):
             beside = [port + offset] if settings.listen and settings.listen[1] else []
-            with http.bind(host, *([ports[kind]] if kind in ports else []), *beside, 0) as trial:
+            with bind(host, *([ports[kind]] if kind in ports else []), *beside, 0) as trial:
                 ports[kind] = trial.getsockname()[1]
         setattr(bootstrap, kind, join_address(host, ports[kind]))
     addresses = (join_address(public, ports[kind]) for kind in wanted)
@@ -130,8 +139,8 @@ def _listen(
     bootstrap.setup = replace(bootstrap.setup, attachable=True, address=bootstrap.setup.address or public)
 
 
-def _own_tokens(process: ServerProcess, access_table: AccessTable, bootstrap: Bootstrap) -> None:
-    """Where another server may lead, this one's owner and worker must be able to speak to that."""
+def _renew_own_tokens(process: ServerProcess, access_table: AccessTable, bootstrap: Bootstrap) -> None:
+    """Gives this server's owner and built-in worker tokens, which they need when another server leads."""
     home = process.home
 
     def renewed(saved: str | None, role: Role, worker: str | None) -> str:
@@ -160,13 +169,13 @@ def _own_tokens(process: ServerProcess, access_table: AccessTable, bootstrap: Bo
         bootstrap.setup = replace(bootstrap.setup, token=renewed(last, Role.WORKER, process.worker))
 
 
-def _invitation(process: ServerProcess, access_table: AccessTable) -> str:
+def _create_join_token(process: ServerProcess, access_table: AccessTable) -> str:
     tokens = process.token_cache.tokens.values()
     parents = {token.parent for token in tokens}
-    spent = [token for token in tokens if token_cache.expired(token) and token.id not in parents]
+    expired_tokens = [token for token in tokens if token_cache.expired(token) and token.id not in parents]
     token, secret = token_cache.mint(Role.WORKER)
-    access_table.delete_tokens(one.id for one in spent)
-    access_table.add_token(token := replace(token, expires_at=clock.now() + _JOIN_MS))
-    process.token_cache.remove(spent)
+    access_table.delete_tokens(one.id for one in expired_tokens)
+    access_table.add_token(token := replace(token, expires_at=clock.now() + _JOIN_TOKEN_TTL_MS))
+    process.token_cache.remove(expired_tokens)
     process.token_cache.add(token)
     return process.token(secret)

@@ -1,4 +1,4 @@
-"""The site's certificate, which tokens pin, and one for each server that it signs."""
+"""Creates the site's TLS certificate, which tokens pin, and signs a certificate for each server with it."""
 
 import ipaddress
 import ssl
@@ -15,11 +15,11 @@ from dibs.system.home import Home, save
 
 _PEM = serialization.Encoding.PEM
 _FROM, _UNTIL = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
-"""Trust rests on the fingerprint, so no machine's clock has a say in it."""
+"""Certificates are valid for all time. Trust rests on the fingerprint, so a wrong clock cannot break it."""
 
 
 def _make(name: str, hosts: Iterable[str], site: bytes | None) -> bytes:
-    """A key and its certificate, signed by the site's, or else by itself."""
+    """Returns a new key and certificate in PEM, signed by `site`, or self-signed if that is None."""
     key, subject = (
         ec.generate_private_key(ec.SECP256R1()),
         x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]),
@@ -60,7 +60,7 @@ def new_site() -> bytes:
 
 
 def install(home: Home, site: bytes, hosts: Iterable[str]) -> tuple[ssl.SSLContext, bytes]:
-    """Writes this server's files. Gives the context to serve with, and the site's certificate in DER."""
+    """Writes this server's TLS files. Returns the context to serve with and the site's certificate in DER."""
     certificate = x509.load_pem_x509_certificate(site)
     save(home.certificate, certificate.public_bytes(_PEM))
     pinned = _context(home, site)
@@ -78,6 +78,7 @@ def _context(home: Home, pair: bytes) -> ssl.SSLContext:
     save(home.tls_key, pair)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
-    context.num_tickets = 0  # A client takes anything to read on an idle connection for its end.
+    # Send no session tickets: a client takes any data on an idle connection to mean that it has closed.
+    context.num_tickets = 0
     context.load_cert_chain(home.tls_key)
     return context

@@ -1,4 +1,4 @@
-"""A file that holds some of the disk back, so that jobs can be cancelled and pruned when that is full."""
+"""A file that reserves some disk space, so that jobs can be cancelled and pruned when the disk is full."""
 
 import os
 import shutil
@@ -29,7 +29,10 @@ def _release_part(home: Home) -> bool:
 
 
 def check(process: ServerProcess) -> None:
-    """Comes before taking new work, which must not use up what was released. Raises DiskFullError."""
+    """Refills the reserve, or raises DiskFullError. Call it before accepting new work.
+
+    New work must not use up the space that was released for cancelling and pruning.
+    """
     if not process.settings.store:
         _refill(process.home)
 
@@ -48,7 +51,7 @@ def _refill(home: Home) -> None:
 
 
 def prepare(home: Home) -> None:
-    """A server needs some space to start, too."""
+    """Fills the reserve at startup, and releases a part of it if the server lacks the space to start."""
     with suppress(DiskFullError):
         _refill(home)
     if shutil.disk_usage(home.path).free < _PART_BYTES:
@@ -56,7 +59,7 @@ def prepare(home: Home) -> None:
 
 
 async def drawing_on(home: Home, change: Callable[[], Awaitable[T]]) -> T:
-    """Makes a change to the store, releasing as much of the reserve as that takes."""
+    """Makes a change to the database, and releases as much of the reserve as the change needs."""
     while True:
         try:
             return await change()

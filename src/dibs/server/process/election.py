@@ -1,6 +1,7 @@
-"""A server's part in choosing the leader, on PostgreSQL. It has a thread and a connection of its own.
+"""Takes part in the election of the leader, on PostgreSQL.
 
-So a long commit or reload does not cost a leader its lease, while a process that is frozen does lose it.
+The election has a thread and a connection of its own. So a long commit or reload does not cost a leader its
+lease, while a process that is frozen does lose it.
 """
 
 import asyncio
@@ -21,10 +22,15 @@ log = logging.getLogger(__name__)
 
 _ROUND_S = 0.5
 _HUNG_MS = 120_000
-"""A leader whose event loop has not turned for this long lets its lease run out."""
+"""A leader whose event loop has been blocked for this long gives up its lease."""
 
 
 class LeaderElection:
+    """Tries to win or renew the leader's lease twice a second. `epoch` is set while this server has it.
+
+    Each round also checks the site's tokens and servers, and calls `on_roster` if they have changed.
+    """
+
     def __init__(self, url: str, server: str, on_roster: Callable[[list[Token], list[Server]], None]) -> None:
         self._url = url
         self._server = server
@@ -33,13 +39,13 @@ class LeaderElection:
         self._database: Database | None = None
         self._seen: object = None
         self._held_until = 0
-        self._turned_at = clock.steady()
+        self._loop_alive_at = clock.steady()
         self._given_up: int | None = None
         self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="council", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="election", daemon=True)
         self.epoch: int | None = None
         self.changed = asyncio.Event()
-        """Set after the first round, and whenever `epoch` has changed."""
+        """An event that is set after the first round, and whenever `epoch` changes."""
 
     def start(self) -> None:
         self._thread.start()
@@ -56,16 +62,16 @@ class LeaderElection:
         self._given_up = epoch
 
     def _run(self) -> None:
-        trouble, first = None, True
+        last_error, first = None, True
         while not self._stop.wait(0 if first else _ROUND_S):
             before = self.epoch
             try:
                 self._database = self._database or open_database(self._url)
                 self._round(self._database)
-                trouble = None
+                last_error = None
             except StoreError as error:
-                if trouble is None:
-                    log.warning("%s", trouble := error)
+                if last_error is None:
+                    log.warning("%s", last_error := error)
                 if self._database:
                     self._database.close()
                 self._database = None
@@ -81,13 +87,15 @@ class LeaderElection:
 
     def _round(self, connection: Database) -> None:
         began = clock.steady()
-        self._loop.call_soon_threadsafe(self._turn)
-        if self.epoch is not None and (self.epoch == self._given_up or began - self._turned_at > _HUNG_MS):
+        self._loop.call_soon_threadsafe(self._mark_loop_alive)
+        if self.epoch is not None and (
+            self.epoch == self._given_up or began - self._loop_alive_at > _HUNG_MS
+        ):
             election.resign(connection, self.epoch)
             self.epoch = None
         elif self.epoch is not None and not election.renew(connection, self.epoch):
             self.epoch = None
-        elif self.epoch is None and began - self._turned_at <= _HUNG_MS:
+        elif self.epoch is None and began - self._loop_alive_at <= _HUNG_MS:
             won = election.stand(connection, self._server)
             self._held_until = began + election.LEASE_MS
             self.epoch = won
@@ -97,5 +105,5 @@ class LeaderElection:
             self._loop.call_soon_threadsafe(self._on_roster, access_table.tokens(), servers)
             self._seen = seen
 
-    def _turn(self) -> None:
-        self._turned_at = clock.steady()
+    def _mark_loop_alive(self) -> None:
+        self._loop_alive_at = clock.steady()

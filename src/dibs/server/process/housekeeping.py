@@ -1,4 +1,4 @@
-"""Pruning and backups. Both leave the commit loop free most of the time."""
+"""Prunes old jobs and makes backups, in ways that leave the commit loop free most of the time."""
 
 import asyncio
 import os
@@ -16,7 +16,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import LeaderServices
-from dibs.store.db import backup as copying
+from dibs.store.db.backup import backup
 from dibs.store.store import Store
 from dibs.system import clock
 from dibs.system.home import LOG_FILES, Home, log_path
@@ -24,16 +24,16 @@ from dibs.system.home import LOG_FILES, Home, log_path
 T = TypeVar("T")
 
 _KEPT_MS = DAY
-"""A lease and its workspace can be inspected for this long, whatever is asked for."""
-_SWEEP_S, _LOOK_S = 3600, 1.0
+"""An ended lease and its workspace are kept for at least this long, so that they can be inspected."""
+_SWEEP_S, _POLL_S = 3600, 1.0
 
 
 async def keep_sweeping(leader: LeaderServices) -> None:
-    """Runs until cancelled. Each worker is swept soon after it is first heard, and then hourly."""
+    """Cleans up old files on each worker soon after it connects, and then hourly, until cancelled."""
     while True:
         swept: set[str] = set()
-        for _ in range(int(_SWEEP_S / _LOOK_S)):
-            await asyncio.sleep(_LOOK_S)
+        for _ in range(int(_SWEEP_S / _POLL_S)):
+            await asyncio.sleep(_POLL_S)
             for worker in leader.commit_loop.gateway.sessions.open.keys() - swept:
                 with suppress(StoreError):
                     await _sweep(leader, worker)
@@ -41,12 +41,12 @@ async def keep_sweeping(leader: LeaderServices) -> None:
 
 
 async def _sweep(leader: LeaderServices, worker: str) -> None:
-    """Has a worker delete the logs of jobs that were pruned, and the workspaces of leases long over."""
+    """Has a worker delete the logs of pruned jobs, and the workspaces of leases that ended long ago."""
     store, after = leader.commit_loop.store, 0
     while kept := await leader.questions.ask(worker, ListKept(after)):
         existing = store.queries.existing(kept.jobs) if kept.jobs else set()
         jobs = [job for job in kept.jobs if job not in existing]
-        leases = [] if after else [lease for lease in kept.leases if _long_over(store, lease)]
+        leases = [] if after else [lease for lease in kept.leases if _ended_long_ago(store, lease)]
         if jobs or leases:
             await leader.questions.ask(worker, Forget(jobs, leases=leases))
         if not kept.jobs or kept.jobs[-1] <= after:
@@ -54,13 +54,13 @@ async def _sweep(leader: LeaderServices, worker: str) -> None:
         after = kept.jobs[-1]
 
 
-def _long_over(store: Store, lease_id: int) -> bool:
+def _ended_long_ago(store: Store, lease_id: int) -> bool:
     lease = store.queries.claim(lease_id)
     return lease is None or (not lease.holds_capacity and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
 
 
 async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
-    """Deletes jobs that had ended by then, with their logs. Gives their number."""
+    """Deletes the jobs that had ended by `ended_by`, with their logs, and returns their number."""
     commit_loop, count, before = leader.commit_loop, 0, -1
     pruning = commit_loop.store.pruning
 
@@ -70,11 +70,11 @@ async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
     async def delete_jobs(after: int) -> list[int]:
         try:
             return await commit_loop.transact(partial(pruning.jobs, ended_by, after))
-        except DiskFullError:  # To delete rows takes space too, so their logs go first.
+        except DiskFullError:  # Deleting rows takes space too, so delete the logs first.
             await asyncio.to_thread(_remove_job_logs, home, pruning.prunable(ended_by, after))
             return await transact(partial(pruning.jobs, ended_by, after))
 
-    while count > before:  # A job that was reused can go once those that reused it have.
+    while count > before:  # A job whose result was reused can be deleted only after the jobs that reused it.
         before, jobs = count, [0]
         while jobs := await delete_jobs(jobs[-1]):
             count += len(jobs)
@@ -109,11 +109,11 @@ def _remove_attempt_logs(home: Home, keys: list[AttemptKey]) -> None:
                 os.unlink(path)
 
 
-def backup(home: Home, location: str) -> tuple[int, Iterator[bytes]]:
-    """The size and content of a copy of the store. Call it in a thread."""
+def stream_backup(home: Home, location: str) -> tuple[int, Iterator[bytes]]:
+    """Copies the database, and returns the copy's size and content. Call it in a thread."""
     try:
         with tempfile.TemporaryDirectory(dir=home.path) as folder:
-            copying.backup(location, path := os.path.join(folder, "backup.db"))
+            backup(location, path := os.path.join(folder, "backup.db"))
             return os.path.getsize(path), _blocks(open(path, "rb"))
     except OSError as error:
         raise StoreError(f"cannot make a backup: {error.strerror}") from None

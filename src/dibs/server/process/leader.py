@@ -1,4 +1,4 @@
-"""One term of leading the site: from taking the store over until the server stops or is deposed."""
+"""Starts the services that only the leader runs, and stops them when this server stops leading."""
 
 import asyncio
 import logging
@@ -12,9 +12,8 @@ from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.selector import Selector, check_installed
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
-from dibs.server.files import store as files
 from dibs.server.files.result_cache import ResultCache
-from dibs.server.files.store import FileStore
+from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.outbound.directory import PeerDirectory
@@ -32,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class _LoopTimers:
+    """The commit loop's `Timers`, on the real clocks and the asyncio event loop."""
+
     now, steady = staticmethod(clock.now), staticmethod(clock.steady)
 
     def __init__(self) -> None:
@@ -44,6 +45,8 @@ class _LoopTimers:
 
 
 class Leader:
+    """Builds the `LeaderServices` each time that this server becomes the leader."""
+
     def __init__(
         self, process: ServerProcess, bootstrap: Bootstrap, nats_server: NatsServer | None, cancel_first: bool
     ) -> None:
@@ -51,7 +54,7 @@ class Leader:
         self._bootstrap = bootstrap
         self._nats_server = nats_server
         self._cancel_first = cancel_first
-        self._blobs = files.backend(process.home, process.settings.file_store)
+        self._blobs = backend(process.home, process.settings.file_store)
         if process.settings.policy.selector:
             check_installed(process.settings.policy.selector)
         self.worker_joined = asyncio.Event()
@@ -60,7 +63,7 @@ class Leader:
     async def leader(
         self, epoch: int | None, valid: Callable[[], bool], on_fatal: Callable[[], None]
     ) -> AsyncIterator[LeaderServices]:
-        """The epoch is that of an election, if there was one."""
+        """Leads the site while the context is open. `epoch` is the election's, or None without one."""
         process = self._process
         with ExitStack() as stack:
             connection = open_database(process.location)
@@ -123,9 +126,9 @@ class Leader:
         def keep_running(what: str, work: Callable[[], Awaitable[object]]) -> None:
             stack.callback(background.keep_running(what, work).cancel)
 
-        keep_running("sweeping", partial(housekeeping.keep_sweeping, leader))
+        keep_running("cleaning up workers' old files", partial(housekeeping.keep_sweeping, leader))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
-        keep_running("borrowing", partial(borrow, process, leader))
+        keep_running("the autoscaler", partial(borrow, process, leader))
         if leader.selector:
             keep_running("the selector", leader.selector.run)
         if nats_server := self._nats_server:

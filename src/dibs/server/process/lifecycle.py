@@ -1,4 +1,4 @@
-"""Brings a server up, has it lead or stand by, and takes it down again."""
+"""Starts a server, runs it as the leader or a standby, and shuts it down."""
 
 import asyncio
 import gc
@@ -30,10 +30,12 @@ from dibs.system.home import Home
 
 log = logging.getLogger(__name__)
 
-_START_S = 30
+_START_TIMEOUT_S = 30
 
 
 class ServerLifecycle:
+    """Starts the parts of a server in order, and stops them in the reverse order."""
+
     def __init__(self, home: Home, settings: Settings) -> None:
         self._process = process = ServerProcess(home, settings)
         if settings.otlp_endpoint or any(map(os.environ.get, ENDPOINT_VARIABLES)):
@@ -55,35 +57,35 @@ class ServerLifecycle:
             closing(open_database(process.location)) as store,
             store.errors(f"cannot use the store {store.name}"),
         ):
-            founded = bootstrap.found(process, store, invite)
+            prepared = bootstrap.prepare(process, store, invite)
         async with self._stack:
-            await self._start_nats_server(founded)
-            leader = Leader(process, founded, self._nats_server, cancel_first)
-            await self._take_part(leader)
+            await self._start_nats_server(prepared)
+            leader = Leader(process, prepared, self._nats_server, cancel_first)
+            await self._lead_or_stand_by(leader)
             await supervisor.stop_old_worker(home)
             if not process.settings.no_worker:
-                setup = replace(founded.setup, visible_devices=visible_devices)
+                setup = replace(prepared.setup, visible_devices=visible_devices)
                 self._background(
                     supervisor.supervise("the worker", partial(supervisor.start_worker, home, setup))
                 )
             await asyncio.sleep(0)  # The worker starts up while the routes are built.
             http = self._start_http()
-            if founded.listener:
-                await http.listen(founded.listener, founded.tls)
+            if prepared.listener:
+                await http.listen(prepared.listener, prepared.tls)
             if process.leader and self._nats_server:
-                await _in_time(process.leader.listener.nats_up, "NATS", home)
+                await _await_start(process.leader.listener.nats_up, "NATS", home)
             if process.leader and not process.settings.no_worker:
-                await _in_time(leader.worker_joined, "the built-in worker", home)
+                await _await_start(leader.worker_joined, "the built-in worker", home)
             self._stack.callback(unix.remove, home.api_socket)
             await http.listen(unix.listen(home.api_socket))
             gc.freeze()
-            ready({"say": founded.join_token and f"dibs worker start --join {founded.join_token}"})
+            ready({"say": prepared.join_token and f"dibs worker start --join {prepared.join_token}"})
             log.info("serving %s", process.record.api if process.record else home.api_socket)
             await process.stopping.wait()
         log.info("stopped")
 
     def _background(self, work: Coroutine[Any, Any, None]) -> None:
-        """It runs until the server stops, and the server stops if it ends."""
+        """Runs `work` until the server stops. If `work` ends first, the server stops too."""
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._process.stopping.set())
 
@@ -94,11 +96,13 @@ class ServerLifecycle:
 
         self._stack.push_async_callback(end)
 
-    async def _start_nats_server(self, founded: bootstrap.Bootstrap) -> None:
-        if founded.nats:
-            self._nats_server = NatsServer(self._process, founded.nats, founded.cluster, founded.nats_secret)
+    async def _start_nats_server(self, prepared: bootstrap.Bootstrap) -> None:
+        if prepared.nats:
+            self._nats_server = NatsServer(
+                self._process, prepared.nats, prepared.cluster, prepared.nats_secret
+            )
             self._background(self._nats_server.run())
-            await _in_time(self._nats_server.ready, "nats-server", self._process.home)
+            await _await_start(self._nats_server.ready, "nats-server", self._process.home)
         elif old := nats_server.left_running(self._process.home):
             await supervisor.end(old[0])
 
@@ -116,8 +120,8 @@ class ServerLifecycle:
         self._stack.push_async_callback(end)
         return http
 
-    async def _take_part(self, leader: Leader) -> None:
-        """Returns once this server leads or stands by."""
+    async def _lead_or_stand_by(self, leader: Leader) -> None:
+        """Joins the election, or leads at once on SQLite. Returns when this server leads or stands by."""
         process = self._process
         if not process.settings.store:
             await self._stack.enter_async_context(leader.leader(None, lambda: True, process.stopping.set))
@@ -128,7 +132,7 @@ class ServerLifecycle:
         )
         leader_election.start()
         self._stack.push_async_callback(leader_election.stop)
-        self._background(_follow(leader_election, leader, settled))
+        self._background(_lead_when_elected(leader_election, leader, settled))
         await settled.wait()
         if (
             not process.leader
@@ -143,7 +147,8 @@ class ServerLifecycle:
         process = self._process
         process.servers = servers
         with suppress(StoreError):
-            # A leader reads them again, since it may have revoked one in the meantime.
+            # A leader reads the tokens again, because it may have revoked one since the election's thread
+            # read them.
             process.token_cache.replace(
                 process.leader.commit_loop.store.access.tokens() if process.leader else tokens
             )
@@ -151,8 +156,8 @@ class ServerLifecycle:
             process.leader.listener.announce(servers)
 
 
-async def _follow(leader_election: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:
-    """Leads whenever this server holds the lease."""
+async def _lead_when_elected(leader_election: LeaderElection, leader: Leader, settled: asyncio.Event) -> None:
+    """Runs the leader's services whenever this server holds the leader's lease."""
     try:
         while True:
             await leader_election.changed.wait()
@@ -175,8 +180,8 @@ async def _follow(leader_election: LeaderElection, leader: Leader, settled: asyn
         settled.set()
 
 
-async def _in_time(event: asyncio.Event, what: str, home: Home) -> None:
+async def _await_start(event: asyncio.Event, what: str, home: Home) -> None:
     try:
-        await asyncio.wait_for(event.wait(), _START_S)
+        await asyncio.wait_for(event.wait(), _START_TIMEOUT_S)
     except TimeoutError:
         raise DibsError(f"{what} did not start", f"see the logs in {home.path}") from None

@@ -1,4 +1,4 @@
-"""Runs this server's `nats-server`. That outlives a server which is killed, and the next adopts it."""
+"""Runs the server's `nats-server`. That process outlives a killed server, and the next server adopts it."""
 
 import asyncio
 import json
@@ -20,9 +20,9 @@ from dibs.server.process.state import ServerProcess
 from dibs.system import background, own_logs
 from dibs.system.home import Home, open_private, read_saved, save
 
-_GATHER_S = 0.05
+_DEBOUNCE_S = 0.05
 """Changes that come this close together share one reload."""
-_START_S = 15.0
+_START_TIMEOUT_S = 15.0
 
 
 def program() -> str:
@@ -35,7 +35,7 @@ def program() -> str:
 
 
 def left_running(home: Home) -> tuple[psutil.Process, list[str | None]] | None:
-    """An earlier server's, and the addresses that it listens on."""
+    """Finds a `nats-server` that an earlier server left running, with the addresses that it listens on."""
     with suppress(ValueError, psutil.Error):
         pid, addresses = json.loads(read_saved(home.nats_pid) or b"")
         if (process := psutil.Process(pid)).cmdline()[-1:] == [home.nats_config] and supervisor.alive(
@@ -46,8 +46,10 @@ def left_running(home: Home) -> tuple[psutil.Process, list[str | None]] | None:
 
 
 class NatsServer:
+    """Supervises `nats-server`, and reloads its configuration whenever the site's tokens change."""
+
     def __init__(self, server: ServerProcess, listen: str, cluster: str | None, secret: bytes) -> None:
-        """It listens at those addresses. The secret is that of every server of the site."""
+        """`listen` is the address for clients, and `cluster` for servers. All servers share `secret`."""
         self._server = server
         self._addresses = [listen, cluster]
         self._secret = secret
@@ -69,11 +71,14 @@ class NatsServer:
         server, (listen, cluster) = self._server, self._addresses
         users: list[dict[str, Any]] = [{"nkey": nats.public_key(self._secret)}]
         for token in server.token_cache.workers.values():
-            rights = {"publish": [nats.UP + token.id], "subscribe": [nats.DOWN + token.id, nats.EVERYONE]}
-            users.append({"nkey": token.nats_key, "permissions": rights})
+            permissions = {
+                "publish": [nats.UP + token.id],
+                "subscribe": [nats.DOWN + token.id, nats.EVERYONE],
+            }
+            users.append({"nkey": token.nats_key, "permissions": permissions})
         for token in [token for token in server.token_cache.tokens.values() if token.role is Role.PEER]:
-            rights = {"publish": [nats.PEER_UP + token.id], "subscribe": [nats.PEER_DOWN + token.id]}
-            users.append({"nkey": token.nats_key, "permissions": rights})
+            permissions = {"publish": [nats.PEER_UP + token.id], "subscribe": [nats.PEER_DOWN + token.id]}
+            users.append({"nkey": token.nats_key, "permissions": permissions})
         tls = {"cert_file": server.home.tls_key, "key_file": server.home.tls_key, "timeout": 10}
         config = {
             "server_name": server.id,
@@ -93,7 +98,10 @@ class NatsServer:
         return config
 
     def _write(self) -> bool:
-        """False if it is as it was, since a reload can turn away a worker that is just connecting."""
+        """Writes the configuration, and returns False if it has not changed.
+
+        A needless reload is avoided because it can refuse a worker that is just connecting.
+        """
         if (config := os.fsencode(json.dumps(self._config(), ensure_ascii=False, indent=1))) == self._written:
             return False
         save(self._server.home.nats_config, config)
@@ -101,10 +109,10 @@ class NatsServer:
         return True
 
     async def run(self) -> None:
-        """Runs until cancelled."""
+        """Keeps `nats-server` running and configured, until cancelled."""
         reloading = background.keep_running("configuring NATS", self._keep_current)
         try:
-            # Its own rotation keeps every old file.
+            # dibs rotates the log, because the rotation in nats-server keeps every old file.
             await supervisor.supervise("nats-server", self._start, partial(own_logs.rotate, self._log))
         finally:
             reloading.cancel()
@@ -126,13 +134,13 @@ class NatsServer:
                 )
         try:
             save(home.nats_pid, json.dumps([process.pid, self._addresses]).encode())
-            async with asyncio.timeout(_START_S):
+            async with asyncio.timeout(_START_TIMEOUT_S):
                 while supervisor.alive(process) and not _listens(process, split_address(self.address)[1]):
                     await asyncio.sleep(0.01)
         except BaseException:
             await supervisor.end(process)
             raise
-        if supervisor.alive(process):  # Any earlier, a HUP would have killed it.
+        if supervisor.alive(process):  # Only now is SIGHUP safe. Any earlier, it would kill the process.
             self._process = process
             self.ready.set()
             self.refresh()
@@ -148,7 +156,7 @@ class NatsServer:
                         self._process.send_signal(signal.SIGHUP)
                 except OSError:
                     self._stale.set()
-            await asyncio.sleep(_GATHER_S + len(self._server.token_cache.workers) / 2000)
+            await asyncio.sleep(_DEBOUNCE_S + len(self._server.token_cache.workers) / 2000)
 
 
 def _listens(process: psutil.Process, port: int) -> bool:

@@ -1,4 +1,4 @@
-"""What the routes work with."""
+"""The state that routes work with: the server process, the leader's services and a request's context."""
 
 import asyncio
 from collections.abc import Callable
@@ -23,7 +23,7 @@ from dibs.system.home import Home, account_name
 
 @dataclass(frozen=True)
 class LeaderServices:
-    """One spell of leading the site."""
+    """The services that exist only while this server is the leader."""
 
     commit_loop: CommitLoop
     listener: WorkerListener
@@ -37,19 +37,19 @@ class LeaderServices:
 
 @dataclass
 class ServerProcess:
-    """This server process."""
+    """The state of this server process, whether it is the leader or a standby."""
 
     home: Home
     settings: Settings
     id: str = ""
     worker: str = ""
-    """The name of its built-in worker."""
+    """The name of the server's built-in worker."""
     owner: str = field(default_factory=account_name)
     started_at: int = field(default_factory=clock.now)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     token_cache: TokenCache = field(default_factory=TokenCache)
     record: Server | None = None
-    """Its addresses, if it listens on TCP."""
+    """The server's addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
     leader: LeaderServices | None = None
@@ -61,7 +61,7 @@ class ServerProcess:
 
     @property
     def name(self) -> str:
-        """The site's."""
+        """The name of the site."""
         return self.settings.name or self.worker
 
     @property
@@ -75,12 +75,12 @@ class ServerProcess:
 
 @dataclass(frozen=True)
 class RequestContext:
-    """One request's."""
+    """The caller of one request, and the server that handles it."""
 
     process: ServerProcess
     caller: Principal
     token: Token | None
-    """None for the home's owner, on its socket."""
+    """The caller's token. None for the home's owner on the Unix socket, who needs none."""
 
     @property
     def leader(self) -> LeaderServices:

@@ -17,7 +17,7 @@ from dibs.system.home import Home, open_private, read_saved, save
 log = logging.getLogger(__name__)
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 10.0
-_LOOK_S = 0.25
+_POLL_S = 0.25
 _EXIT_S = 5.0
 
 
@@ -43,9 +43,9 @@ async def end(process: psutil.Process) -> None:
 
 
 async def supervise(
-    what: str, start: Callable[[], Awaitable[psutil.Process]], tend: Callable[[], None] = lambda: None
+    what: str, start: Callable[[], Awaitable[psutil.Process]], on_poll: Callable[[], None] = lambda: None
 ) -> None:
-    """Runs until cancelled, and then ends the process. It calls `tend` whenever it looks at that."""
+    """Keeps a process running until cancelled, and then ends it. Calls `on_poll` at each check on it."""
     loop, pause_s = asyncio.get_running_loop(), _FIRST_PAUSE_S
     while True:
         began = loop.time()
@@ -56,8 +56,8 @@ async def supervise(
         else:
             try:
                 while alive(process):
-                    tend()
-                    await asyncio.sleep(_LOOK_S)
+                    on_poll()
+                    await asyncio.sleep(_POLL_S)
             finally:
                 await end(process)
             log.warning("%s ended, and is started again", what)
@@ -68,12 +68,18 @@ async def supervise(
 
 
 async def stop_old_worker(home: Home) -> None:
-    """One with a credential outlives a server that is killed, so that it can follow a standby."""
+    """Stops a built-in worker that an earlier server left running.
+
+    A worker that has a credential outlives a server that is killed, so that it can connect to a standby.
+    """
     await asyncio.to_thread(daemon.stop, home.worker_lock, signal.SIGTERM)
 
 
 async def start_worker(home: Home, setup: WorkerSettings) -> psutil.Process:
-    """One without a credential leaves when its standard input closes, as when the server dies."""
+    """Starts the built-in worker.
+
+    A worker without a credential exits when its standard input closes, as it does when the server dies.
+    """
     if read_saved(home.setup) != (encoded := json.encode(setup)):
         save(home.setup, encoded)
     with open(home.worker_log, "ab", opener=open_private) if setup.token else nullcontext() as output:

@@ -1,4 +1,4 @@
-"""Serves the files of the pages. They say nothing of the site, so they need no token."""
+"""Serves the static files of the web pages. They contain no data of the site, so they need no token."""
 
 from functools import cache
 from hashlib import sha256
@@ -17,7 +17,7 @@ def covers(path: str) -> bool:
 
 @cache
 def _files() -> dict[str, tuple[dict[str, str], bytes]]:
-    """A request's path is only ever a key of this table."""
+    """Loads every file of the pages. A request's path is only used as a key here, never as a file path."""
     folder, files = Path(__file__).with_name("pages"), {}
     for file in (file for file in folder.rglob("*") if file.suffix in _TYPES):
         body = file.read_bytes()

@@ -1,4 +1,8 @@
-"""The owner's end of a booking across sites. It has no I/O, and is used within a step of the commit loop."""
+"""Carries out the steps of a multi-site booking at the site that owns the capacity.
+
+The coordinator sends the steps. This module does no I/O of its own, and runs inside a step of the commit
+loop.
+"""
 
 import logging
 
@@ -27,14 +31,16 @@ log = logging.getLogger(__name__)
 
 HOLD_MS = 30 * SECOND
 _KEPT_MS = DAY
-"""A loan is remembered for this long after its end, which is longer than any message takes."""
+"""A peer booking is remembered for this long after its end, which is longer than any message takes."""
 _LATE_MS = MINUTE
-"""A booking whose start passed on the way keeps it, unless that is longer ago."""
+"""A booking whose start passed while its request was in transit keeps that start, up to this long ago."""
 
 
 class Rights(Struct, frozen=True):
+    """What a peer's token permits: the user that its jobs run as, its priority and the workers it may use."""
+
     token: str
-    """Empty for one of this site's own users."""
+    """The id of the peer's token. Empty for one of this site's own users."""
     user: str
     priority: int = 0
     require: tuple[str, ...] = ()
@@ -58,45 +64,62 @@ def host_of(worker: Worker) -> PeerWorker:
 
 
 def recall(commit_loop: CommitLoop, token: str) -> None:
-    """Ends all that was lent to a token."""
+    """Ends every booking and tentative claim that a peer's token holds here."""
     claims = [
-        one for loan in commit_loop.store.peers.loans(token) for one in (loan.booking, loan.hold) if one
+        one
+        for peer_booking in commit_loop.store.peers.loans(token)
+        for one in (peer_booking.booking, peer_booking.hold)
+        if one
     ]
     commit_loop.apply(EndClaims(claims))
 
 
-def has_room(commit_loop: CommitLoop, token: str) -> bool:
-    return any(loan.booking in commit_loop.view.claims for loan in commit_loop.store.peers.loans(token))
+def has_booking(commit_loop: CommitLoop, token: str) -> bool:
+    return any(
+        peer_booking.booking in commit_loop.view.claims
+        for peer_booking in commit_loop.store.peers.loans(token)
+    )
 
 
 class PeerBookings:
+    """Holds, confirms, changes and cancels one peer's bookings at this site."""
+
     def __init__(self, commit_loop: CommitLoop, rights: Rights) -> None:
         self._commit_loop = commit_loop
         self._rights = rights
         self._peer_table = commit_loop.store.peers
 
     def take(self, step: Step, like: Claim | None = None) -> Standing:
-        """A step that has been taken or overtaken changes nothing. A new claim is named as `like` is."""
-        if (loan := self._peer_table.loan(self._rights.token, step.ref) or self._open(step.ref)) is None:
+        """Applies a step and returns the booking's standing. A repeated or outdated step changes nothing.
+
+        If `like` is given, a new claim copies its name and its other descriptive fields.
+        """
+        if (
+            peer_booking := self._peer_table.loan(self._rights.token, step.ref) or self._open(step.ref)
+        ) is None:
             full = f"this peer has {limits.LOANS:,} bookings here, counting a day of old ones"
             return Standing(step.ref, step.change, step.verb, note=full)
-        if loan.verb is not Verb.CANCEL and (
-            step.verb is Verb.CANCEL or (step.change, step.verb) > (loan.change, loan.verb)
+        if peer_booking.verb is not Verb.CANCEL and (
+            step.verb is Verb.CANCEL or (step.change, step.verb) > (peer_booking.change, peer_booking.verb)
         ):
-            if step.change > loan.change or step.verb >= Verb.DROP:
-                self._drop(loan)
-            loan.change, loan.verb = max(step.change, loan.change), step.verb
+            if step.change > peer_booking.change or step.verb >= Verb.DROP:
+                self._drop(peer_booking)
+            peer_booking.change, peer_booking.verb = max(step.change, peer_booking.change), step.verb
             if step.verb is Verb.HOLD:
-                self._hold(loan, step.wish, like)
+                self._hold(peer_booking, step.wish, like)
             elif step.verb is Verb.CONFIRM:
-                self._confirm(loan)
-            elif step.verb is Verb.SETTLE and loan.held and loan.change > 1:
-                self._settle(loan)
-            elif step.verb is Verb.CANCEL and loan.booking:
-                self._commit_loop.apply(EndClaims([loan.booking]))
-            ends = (claim.end for claim in (self._live(loan.booking), self._live(loan.hold)) if claim)
-            self._peer_table.put_loan(loan, max(ends, default=self._commit_loop.now) + _KEPT_MS)
-        return self._standing(loan)
+                self._confirm(peer_booking)
+            elif step.verb is Verb.SETTLE and peer_booking.held and peer_booking.change > 1:
+                self._settle(peer_booking)
+            elif step.verb is Verb.CANCEL and peer_booking.booking:
+                self._commit_loop.apply(EndClaims([peer_booking.booking]))
+            ends = (
+                claim.end
+                for claim in (self._live(peer_booking.booking), self._live(peer_booking.hold))
+                if claim
+            )
+            self._peer_table.put_loan(peer_booking, max(ends, default=self._commit_loop.now) + _KEPT_MS)
+        return self._standing(peer_booking)
 
     def _open(self, ref: str) -> PeerBooking | None:
         token = self._rights.token
@@ -112,30 +135,36 @@ class PeerBookings:
         host = host_of(self._commit_loop.view.worker_of(claim))
         return Place(host, claim.grant, claim.start, claim.end)
 
-    def _standing(self, loan: PeerBooking) -> Standing:
-        booking = self._live(loan.booking)
-        last = booking or (self._commit_loop.store.queries.claim(loan.booking) if loan.booking else None)
+    def _standing(self, peer_booking: PeerBooking) -> Standing:
+        booking = self._live(peer_booking.booking)
+        last = booking or (
+            self._commit_loop.store.queries.claim(peer_booking.booking) if peer_booking.booking else None
+        )
         return Standing(
-            loan.ref,
-            loan.change,
-            loan.verb,
+            peer_booking.ref,
+            peer_booking.change,
+            peer_booking.verb,
             self._place(booking) if booking else None,
-            loan.held if loan.verb <= Verb.CONFIRM and self._intact(loan) else None,
+            peer_booking.held if peer_booking.verb <= Verb.CONFIRM and self._intact(peer_booking) else None,
             last.state if last and not booking else None,
-            loan.refusal if loan.verb is Verb.HOLD else last.note if last else None,
+            peer_booking.refusal if peer_booking.verb is Verb.HOLD else last.note if last else None,
         )
 
-    def _hold(self, loan: PeerBooking, wish: BookingRequest | None, like: Claim | None) -> None:
+    def _hold(self, peer_booking: PeerBooking, wish: BookingRequest | None, like: Claim | None) -> None:
         try:
-            self._reserve(loan, self._checked(wish, like))
+            self._reserve(peer_booking, self._validated_claim(wish, like))
         except StoreError:
             raise
         except DibsError as refusal:
-            loan.refusal = refusal.message[:1000]
+            peer_booking.refusal = refusal.message[:1000]
             if self._rights.token:
-                log.info("refused a booking of the peer %s: %s", self._rights.token, printable(loan.refusal))
+                log.info(
+                    "refused a booking of the peer %s: %s",
+                    self._rights.token,
+                    printable(peer_booking.refusal),
+                )
 
-    def _checked(self, wish: BookingRequest | None, like: Claim | None) -> Claim:
+    def _validated_claim(self, wish: BookingRequest | None, like: Claim | None) -> Claim:
         commit_loop, rights = self._commit_loop, self._rights
         if wish is None or not wish.start < wish.end <= commit_loop.now + limits.DURATION_MS:
             raise InvalidError("it has no length, or is more than 100 years away")
@@ -145,7 +174,9 @@ class PeerBookings:
             raise InvalidError("it would outlast the token of this peer")
         shape = rights.shape(commit_loop, written(wish.shape)) if rights.token else wish.shape
         for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
-            raise InvalidError(f"{name} belongs to the whole site, and a booking holds room on one worker")
+            raise InvalidError(
+                f"{name} belongs to the whole site, and a booking holds capacity on one worker"
+            )
         return replace(
             like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
             id=commit_loop.store.next_id(),
@@ -157,18 +188,22 @@ class PeerBookings:
             expires_at=commit_loop.now + HOLD_MS if rights.token else NEVER,
         )
 
-    def _reserve(self, loan: PeerBooking, wish: Claim) -> None:
-        booking = self._live(loan.booking)
-        if loan.change > 1 and not booking:
+    def _reserve(self, peer_booking: PeerBooking, wish: Claim) -> None:
+        booking = self._live(peer_booking.booking)
+        if peer_booking.change > 1 and not booking:
             raise BusyError("the booking is over there")
-        if booking and self._reserve_beside(loan, booking, wish):
+        if booking and self._reserve_in_place(peer_booking, booking, wish):
             return
         found = self._find(wish)
         self._commit_loop.apply(Book([found]))
-        loan.hold, loan.held = found.id, self._place(found)
+        peer_booking.hold, peer_booking.held = found.id, self._place(found)
 
-    def _reserve_beside(self, loan: PeerBooking, booking: Claim, wish: Claim) -> bool:
-        """Where the new time meets the old, the booking keeps its place and only the difference is held."""
+    def _reserve_in_place(self, peer_booking: PeerBooking, booking: Claim, wish: Claim) -> bool:
+        """Tries to hold a change to a booking in place, and returns False if that is not possible.
+
+        If the new period overlaps or touches the old one, the booking keeps its worker, and only the extra
+        time is held.
+        """
         is_open = booking.holds_capacity
         start = booking.start if is_open else wish.start
         if (
@@ -186,56 +221,62 @@ class PeerBookings:
                 if is_open:
                     raise
                 return False
-            loan.hold = more.id
-        loan.held = replace(self._place(booking), start=start, end=wish.end)
+            peer_booking.hold = more.id
+        peer_booking.held = replace(self._place(booking), start=start, end=wish.end)
         return True
 
     def _find(self, wish: Claim) -> Claim:
         now = self._commit_loop.now
         answer = self._commit_loop.view.planner(now).find(replace(wish, start=max(now, wish.start)))
         if answer.booking is None or answer.booking.start > max(now, wish.start):
-            raise BusyError(answer.cause or "the room is taken")
+            raise BusyError(answer.cause or "the capacity is taken")
         return replace(answer.booking, start=wish.start, end=wish.end)
 
-    def _intact(self, loan: PeerBooking) -> bool:
-        """Whether all the room that was promised for the change is still claimed."""
-        if (held := loan.held) is None or held.end <= self._commit_loop.now:
+    def _intact(self, peer_booking: PeerBooking) -> bool:
+        """Returns True if all the capacity that was promised for the change is still claimed."""
+        if (held := peer_booking.held) is None or held.end <= self._commit_loop.now:
             return False
-        reach = max(held.start, self._commit_loop.now)
-        for claim in sorted(filter(None, map(self._live, (loan.booking, loan.hold))), key=lambda c: c.start):
-            if (claim.worker, claim.grant) == (held.host.name, held.grant) and claim.start <= reach:
-                reach = max(reach, claim.end)
-        return reach >= held.end
+        covered_until = max(held.start, self._commit_loop.now)
+        for claim in sorted(
+            filter(None, map(self._live, (peer_booking.booking, peer_booking.hold))), key=lambda c: c.start
+        ):
+            if (claim.worker, claim.grant) == (held.host.name, held.grant) and claim.start <= covered_until:
+                covered_until = max(covered_until, claim.end)
+        return covered_until >= held.end
 
-    def _confirm(self, loan: PeerBooking) -> None:
-        hold = self._live(loan.hold)
-        if not self._intact(loan):
-            self._drop(loan)
-        elif hold and loan.change == 1:
-            self._promote(loan, hold)
+    def _confirm(self, peer_booking: PeerBooking) -> None:
+        hold = self._live(peer_booking.hold)
+        if not self._intact(peer_booking):
+            self._drop(peer_booking)
+        elif hold and peer_booking.change == 1:
+            self._promote(peer_booking, hold)
         elif hold:
             self._commit_loop.apply(Book([replace(hold, expires_at=NEVER)]))
 
-    def _promote(self, loan: PeerBooking, hold: Claim) -> None:
-        old = [loan.booking] if loan.booking else []
+    def _promote(self, peer_booking: PeerBooking, hold: Claim) -> None:
+        old = [peer_booking.booking] if peer_booking.booking else []
         self._commit_loop.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
-        loan.booking, loan.hold = hold.id, None
+        peer_booking.booking, peer_booking.hold = hold.id, None
 
-    def _settle(self, loan: PeerBooking) -> None:
-        booking, hold, held = self._live(loan.booking), self._live(loan.hold), loan.held
+    def _settle(self, peer_booking: PeerBooking) -> None:
+        booking, hold, held = (
+            self._live(peer_booking.booking),
+            self._live(peer_booking.hold),
+            peer_booking.held,
+        )
         assert held
         in_place = booking and (booking.worker, booking.grant) == (held.host.name, held.grant)
-        if not self._intact(loan):
+        if not self._intact(peer_booking):
             lost = [claim.id for claim in (booking, hold) if claim]
-            self._commit_loop.apply(EndClaims(lost, "the room that it was moving to was lost"))
+            self._commit_loop.apply(EndClaims(lost, "the capacity that it was moving to was lost"))
         elif booking and (not booking.holds_capacity or (in_place and held.start <= booking.end)):
             moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
             self._commit_loop.apply(Book([moved], replaced=[hold.id] if hold else []))
         elif hold:
-            self._promote(loan, hold)
-        loan.hold = loan.held = None
+            self._promote(peer_booking, hold)
+        peer_booking.hold = peer_booking.held = None
 
-    def _drop(self, loan: PeerBooking) -> None:
-        if self._live(loan.hold):
-            self._commit_loop.apply(EndClaims([loan.hold or 0]))
-        loan.hold = loan.held = loan.refusal = None
+    def _drop(self, peer_booking: PeerBooking) -> None:
+        if self._live(peer_booking.hold):
+            self._commit_loop.apply(EndClaims([peer_booking.hold or 0]))
+        peer_booking.hold = peer_booking.held = peer_booking.refusal = None

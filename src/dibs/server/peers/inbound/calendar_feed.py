@@ -1,4 +1,4 @@
-"""What one peer may see of this site: capacity and busy intervals, and never who or what is busy."""
+"""Builds what a peer may see of this site: capacity and busy intervals, but never who or what is busy."""
 
 from collections.abc import Iterator
 
@@ -25,14 +25,19 @@ from dibs.server.peers.inbound.bookings import Rights, host_of
 
 
 class Publisher:
+    """Produces the calendar, offers and leases for one peer. The calendar can be sent as changes only."""
+
     def __init__(self, commit_loop: CommitLoop, rights: Rights, counter: Iterator[int]) -> None:
-        """The counter is the site's, so that no version is used twice in an epoch."""
+        """`counter` is shared by all the site's publishers, so that no version is used twice in an epoch."""
         self._commit_loop = commit_loop
         self._rights = rights
         self._counter = counter
         self._first = self._count = next(counter)
         self._pages: dict[str, tuple[int, Page | None]] = {}
-        """Each with the count at which it last changed. None is a worker that has gone."""
+        """Each worker's page, with the count at which it last changed.
+
+        The page is None if the worker is gone.
+        """
         self._seen: dict[str, tuple[Worker, int]] = {}
 
     def calendar(self, since: Version | None) -> PeerCalendar:
@@ -55,13 +60,18 @@ class Publisher:
         )
 
     def _charged(self) -> list[Busy]:
-        wish = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
-        held = self._commit_loop.view.planner(self._commit_loop.now).charged(wish, spared=self._refs())
-        return [Busy(start, end, _plain(grant)) for start, end, grant in held]
+        wanted = Claim(0, Kind.BOOKING, self._rights.user, ONE_CPU, ClaimState.CONFIRMED, 0, end=NEVER)
+        held = self._commit_loop.view.planner(self._commit_loop.now).charged(wanted, spared=self._refs())
+        return [Busy(start, end, _without_kinds(grant)) for start, end, grant in held]
 
     def _refs(self) -> dict[int, str]:
         loans = self._commit_loop.store.peers.loans(self._rights.token)
-        return {claim: loan.ref for loan in loans for claim in (loan.booking, loan.hold) if claim}
+        return {
+            claim: peer_booking.ref
+            for peer_booking in loans
+            for claim in (peer_booking.booking, peer_booking.hold)
+            if claim
+        }
 
     def _update(self) -> None:
         workers = self._commit_loop.view.workers
@@ -80,10 +90,10 @@ class Publisher:
         shape = rights.shape(commit_loop, needs)
         if not commit_loop.view.could_hold(
             shape
-        ):  # The usual refusal would describe workers that are not lent.
+        ):  # The usual error would describe workers that the peer may not use.
             return PeerOffers([])
-        wish = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
-        wish.priority = rights.priority
+        wanted = Claim(0, Kind.LEASE, rights.user, shape, ClaimState.WAITING, now, ttl_ms=2 * MINUTE)
+        wanted.priority = rights.priority
         return PeerOffers(
             [
                 SeenOffer(
@@ -92,7 +102,7 @@ class Publisher:
                     one.grant,
                     one.until,
                 )
-                for one in commit_loop.view.offers(wish, now)
+                for one in commit_loop.view.offers(wanted, now)
             ]
         )
 
@@ -109,7 +119,7 @@ class Publisher:
         )
 
 
-def _plain(grant: Amounts) -> Amounts:
+def _without_kinds(grant: Amounts) -> Amounts:
     return tuple(pair for pair in grant if not pair[0].startswith(KIND))
 
 
@@ -117,9 +127,10 @@ def _page(worker: Worker, refs: dict[int, str]) -> Page:
     busy = []
     for run in worker.runs.values():
         grace_ms = run.task_range.spec.grace_ms if run.task_range.spec.preemptible else None
-        busy.append(Busy(0, run.ends_at, _plain(run.grant), refs.get(run.task_range.job), grace_ms))
+        busy.append(Busy(0, run.ends_at, _without_kinds(run.grant), refs.get(run.task_range.job), grace_ms))
     busy += (
-        Busy(claim.start, claim.end, _plain(claim.grant), refs.get(claim.id)) for claim in worker.calendar
+        Busy(claim.start, claim.end, _without_kinds(claim.grant), refs.get(claim.id))
+        for claim in worker.calendar
     )
     machine = worker.machine
     return Page(

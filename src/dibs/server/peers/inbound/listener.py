@@ -25,28 +25,30 @@ from dibs.system import background, clock
 
 log = logging.getLogger(__name__)
 
-_STAY_MS = 5000
-"""Changes are sent for this long after a peer last asked for them."""
-_GATHER_S, _AGAIN_S = 0.1, 0.1
-_MOST_AT_ONCE = 256
+_WATCH_TTL_MS = 5000
+"""Calendar changes are sent for this long after a peer last asked for them."""
+_DEBOUNCE_S, _RECONNECT_S = 0.1, 0.1
+_MAX_REQUESTS_PER_PEER = 256
 _decode = msgpack.Decoder(Asked).decode
 
 
 class PeerListener:
+    """Receives peers' requests, checks their tokens, replies, and streams calendar changes to them."""
+
     def __init__(self, process: ServerProcess, leader: LeaderServices) -> None:
         self._process = process
         self._leader = leader
         self._commit_loop = leader.commit_loop
-        self._bus = nats.Bus[PeerRequest](PeerRequest, self._heard, limits.PEER_REQUEST_BYTES)
+        self._bus = nats.Bus[PeerRequest](PeerRequest, self._on_request, limits.PEER_REQUEST_BYTES)
         self._counter = count(1)
         self._publishers: dict[str, Publisher] = {}
         self._streams: dict[str, tuple[int, Version]] = {}
-        """By token: until when it is sent changes, and the version that it was last sent."""
+        """For each watching peer's token: until when it gets changes, and the last version that it got."""
         self._streaming = asyncio.Event()
         self._answering: dict[str, set[asyncio.Task[None]]] = {}
 
     async def run(self, addresses: Callable[[], Sequence[str]], secret: bytes, tls: ssl.SSLContext) -> None:
-        """Runs until cancelled."""
+        """Stays connected to NATS and answers peers, until cancelled."""
         streaming = background.keep_running("sending calendars to peers", self._stream)
         try:
             while True:
@@ -54,7 +56,7 @@ class PeerListener:
                     with suppress(ConnectionError):
                         await self._bus.run(address, secret, tls, [nats.PEER_UP + "*"], lambda: None)
                         break
-                await asyncio.sleep(_AGAIN_S)
+                await asyncio.sleep(_RECONNECT_S)
         finally:
             for task in (streaming, *(task for tasks in self._answering.values() for task in tasks)):
                 task.cancel()
@@ -67,68 +69,70 @@ class PeerListener:
             else None
         )
 
-    def _heard(self, subject: str, request: PeerRequest) -> None:
+    def _on_request(self, subject: str, request: PeerRequest) -> None:
         tasks = self._answering.setdefault(token_id := subject.removeprefix(nats.PEER_UP), set())
-        if len(tasks) < _MOST_AT_ONCE and self._leader.valid():  # What is dropped is asked again.
+        if (
+            len(tasks) < _MAX_REQUESTS_PER_PEER and self._leader.valid()
+        ):  # The peer repeats a request that is dropped.
             tasks.add(task := background.start("answering a peer", self._answer(token_id, request)))
             task.add_done_callback(tasks.discard)
 
-    def _reply(self, token_id: str, request_id: int, told: Told) -> None:
-        self._bus.publish(nats.PEER_DOWN + token_id, PeerReply(request_id, clock.now(), told))
+    def _reply(self, token_id: str, request_id: int, reply: Told) -> None:
+        self._bus.publish(nats.PEER_DOWN + token_id, PeerReply(request_id, clock.now(), reply))
 
     async def _answer(self, token_id: str, request: PeerRequest) -> None:
         try:
             if (rights := self._rights(token_id)) is None:
                 raise NotAllowedError("its token has expired, or been revoked")
-            told = await self._attend(rights, _opened(request))
+            reply = await self._handle(rights, _decode_request(request))
         except (UnreachableError, StoreError):
             return
         except DibsError as error:
             log.warning("refused a message of the peer %s: %s", token_id, printable(error.message[:500]))
-            told = Refusal(error.code, error.message[:1000], error.hint and error.hint[:1000])
-        if told:
-            self._reply(token_id, request.id, told)
+            reply = Refusal(error.code, error.message[:1000], error.hint and error.hint[:1000])
+        if reply:
+            self._reply(token_id, request.id, reply)
 
-    async def _attend(self, rights: Rights, asked: Asked) -> Told | None:
+    async def _handle(self, rights: Rights, message: Asked) -> Told | None:
         commit_loop, token = self._commit_loop, rights.token
         if token not in self._publishers:
             self._publishers[token] = Publisher(commit_loop, rights, self._counter)
-        publisher, host = (
+        publisher, jobs = (
             self._publishers[token],
             PeerJobs(commit_loop, self._leader.files, self._leader.replicator, rights),
         )
-        match asked:
+        match message:
             case peer_messages.WatchCalendar():
-                calendar = publisher.calendar(asked.since)
-                if asked.stay:
+                calendar = publisher.calendar(message.since)
+                if message.stay:
                     if token not in self._streams:
                         log.info("the peer %s is watching the calendar", token)
-                    self._streams[token] = clock.steady() + _STAY_MS, calendar.version
+                    self._streams[token] = clock.steady() + _WATCH_TTL_MS, calendar.version
                     self._streaming.set()
                 return calendar
             case peer_messages.UnwatchCalendar():
-                self._close(token)
+                self._stop_stream(token)
                 return None
             case peer_messages.Ping():
                 return peer_messages.Pong(self._process.name)
             case peer_messages.Steps():
-                return await commit_loop.transact(lambda: self._take(token, asked))
+                return await commit_loop.transact(lambda: self._take_steps(token, message))
             case peer_messages.ListOffers():
-                return publisher.offers(asked.needs, clock.now())
+                return publisher.offers(message.needs, clock.now())
             case peer_messages.ListLeases():
                 return publisher.leases()
             case peer_messages.RunAttempt():
-                return await host.run(asked)
+                return await jobs.run(message)
             case peer_messages.ReadOutput():
-                return await host.output(asked)
+                return await jobs.output(message)
 
-    def _take(self, token: str, asked: peer_messages.Steps) -> peer_messages.Standings:
+    def _take_steps(self, token: str, message: peer_messages.Steps) -> peer_messages.Standings:
         if (rights := self._rights(token)) is None:
             raise NotAllowedError("its token has been revoked")
-        lender = PeerBookings(self._commit_loop, rights)
-        return peer_messages.Standings([lender.take(step) for step in asked.steps])
+        bookings = PeerBookings(self._commit_loop, rights)
+        return peer_messages.Standings([bookings.take(step) for step in message.steps])
 
-    def _close(self, token: str) -> None:
+    def _stop_stream(self, token: str) -> None:
         if self._streams.pop(token, None):
             log.info("the peer %s has stopped watching the calendar", token)
 
@@ -139,26 +143,26 @@ class PeerListener:
                     await watch.changes(1.0)
                     with suppress(StoreError):
                         self._send_changes()
-                    await asyncio.sleep(_GATHER_S)
+                    await asyncio.sleep(_DEBOUNCE_S)
             self._streaming.clear()
 
     def _send_changes(self) -> None:
         for token, (until, sent) in list(self._streams.items()):
             if until < clock.steady() or not self._rights(token):
-                self._close(token)
+                self._stop_stream(token)
             elif (changes := self._publishers[token].calendar(sent)).version != sent:
                 self._streams[token] = until, changes.version
                 self._reply(token, 0, changes)
 
 
-def _opened(request: PeerRequest) -> Asked:
+def _decode_request(request: PeerRequest) -> Asked:
     if request.protocol != peer_messages.PROTOCOL:
         raise InvalidError(
             f"the coordinator speaks protocol {request.protocol}, and the owner {peer_messages.PROTOCOL}",
             "upgrade dibs at the site that has the lower",
         )
     try:
-        asked: Asked = _decode(request.asked)
+        message: Asked = _decode(request.asked)
     except (DecodeError, RecursionError, UnicodeError) as error:
         raise InvalidError(f"it is malformed: {error}") from None
-    return asked
+    return message

@@ -29,24 +29,26 @@ if TYPE_CHECKING:
     from dibs.server.peers.outbound.connection import PeerConnection
 
 US = "this site"
-"""The user that the coordinator is, in its copy."""
+"""The user name that stands for this site in the copy of a peer's calendar."""
 UNUSED_S = 86_400.0
-_BEAT_S = 1.0
+_WATCH_REFRESH_S = 1.0
 
 
 class Model(NamedTuple):
-    """A core that has the peer's workers, to plan as it would."""
+    """A scheduler's view of the peer's workers, used to plan bookings as the peer would."""
 
     view: SchedulerView
     refs: dict[str, int]
-    """The ids in it of this site's claims."""
+    """The id that each of this site's claims has in the model, by the claim's ref."""
     cleared_at: int
-    """When all that would make way for a booking could have gone. 0 if there is no such thing."""
+    """The time by which all the peer's preemptible tasks could have stopped. 0 if it has none."""
 
 
 class CalendarCache:
-    def __init__(self, line: "PeerConnection", on_change: Callable[[], None]) -> None:
-        self._line = line
+    """Fetches a peer's calendar on demand, or follows its changes while anyone is watching."""
+
+    def __init__(self, connection: "PeerConnection", on_change: Callable[[], None]) -> None:
+        self._connection = connection
         self._on_change = on_change
         self._refreshing: asyncio.Task[None] | None = None
         self._stream: asyncio.Task[None] | None = None
@@ -61,11 +63,11 @@ class CalendarCache:
         self.fresh_at: int | None = None
         self.pages: dict[str, Page] = {}
         self.spec = PeerCalendar((0, 0), None, {})
-        """The latest, less its pages."""
+        """The latest calendar message, without its pages."""
         self._model: Model | None = None
 
     async def refresh(self) -> None:
-        """Those who ask while one is under way share it. If it fails, `doubt` says why."""
+        """Updates the copy. Concurrent callers share one request. If it fails, `doubt` has the reason."""
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.create_task(self._refresh())
         await asyncio.shield(self._refreshing)
@@ -76,22 +78,22 @@ class CalendarCache:
         self._expiry = asyncio.get_running_loop().call_later(UNUSED_S, self._forget)
         before = self.doubt
         try:
-            if not self.hear(
-                await self._line.ask(WatchCalendar(self.version, self.watchers > 0), PeerCalendar)
+            if not self.apply_update(
+                await self._connection.ask(WatchCalendar(self.version, self.watchers > 0), PeerCalendar)
             ):
                 self._forget()
-                raise UnreachableError(f"the calendar of {self._line.name} is out of step")
+                raise UnreachableError(f"the calendar of {self._connection.name} is out of step")
             self.doubt = None
         except DibsError as error:
             self.doubt = error.message
         if self.doubt != before:
             self._on_change()
 
-    def hear(self, calendar: PeerCalendar) -> bool:
-        """False if it holds changes that cannot be laid over this copy."""
+    def apply_update(self, calendar: PeerCalendar) -> bool:
+        """Applies a calendar message. Returns False if it builds on a version that the copy lacks."""
         version, since = self.version, calendar.since
         if version and version[0] == calendar.version[0] and calendar.version < version:
-            return True  # A later one has overtaken it.
+            return True  # A later message has already arrived.
         if since and not (version and since[0] == version[0] and since <= version):
             return False
         pages = (self.pages if since else {}) | calendar.pages
@@ -104,7 +106,7 @@ class CalendarCache:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Changes arrive as they happen, until the last watcher leaves."""
+        """Keeps the copy up to date with the peer's changes, until the last watcher leaves."""
         self.watchers += 1
         self._stream = self._stream or background.keep_running("watching a peer", self._keep_watching)
         try:
@@ -117,13 +119,13 @@ class CalendarCache:
     async def _keep_watching(self) -> None:
         while True:
             await self.refresh()
-            await asyncio.sleep(_BEAT_S)
+            await asyncio.sleep(_WATCH_REFRESH_S)
 
     def close(self) -> None:
         if self._stream:
             self._stream.cancel()
             self._stream = None
-            self._line.tell(UnwatchCalendar())
+            self._connection.tell(UnwatchCalendar())
 
     def model(self, now: int) -> Model:
         if self._model is None or self._model.cleared_at:

@@ -31,22 +31,24 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 ANSWER_S = 2.0
-_AGAIN_S = 0.6
-_FIRST_PAUSE_S, _LAST_PAUSE_S = 0.2, 10.0
+_RESEND_S = 0.6
+_MIN_PAUSE_S, _MAX_PAUSE_S = 0.2, 10.0
 
 
 class RevokedError(NotAllowedError):
-    """The peer itself has said that it does not know the token."""
+    """The peer has answered that it does not know this site's token."""
 
 
 class PeerEventListener(Protocol):
     def on_message(self, told: Told) -> None:
-        """Takes a message that is not the answer to an `ask`."""
+        """Receives a message that is not the answer to an `ask`."""
 
     def on_revoked(self) -> None: ...
 
 
 class PeerConnection:
+    """Keeps a connection to a peer open, sends it requests, and matches its replies."""
+
     def __init__(self, home: Home, peer: Peer) -> None:
         self.name = peer.name
         self.remote = Remote(home, peer.token)
@@ -55,11 +57,11 @@ class PeerConnection:
         self.revoked = False
         self.heard_at: int | None = None
         self.skew_ms = 0
-        """How far its clock is ahead, beyond what the delay of a message could explain."""
+        """How far the peer's clock is ahead of ours, beyond what the delay of a message could explain."""
         self._id = token_id(self.remote.ticket.secret)
-        self._bus = nats.Bus[PeerReply](PeerReply, self._heard, limits.PEER_REPLY_BYTES)
+        self._bus = nats.Bus[PeerReply](PeerReply, self._on_reply, limits.PEER_REPLY_BYTES)
         self._servers: list[str] = []
-        self._asked: dict[int, tuple[PeerRequest, asyncio.Future[PeerReply]]] = {}
+        self._pending: dict[int, tuple[PeerRequest, asyncio.Future[PeerReply]]] = {}
         self._wanted = asyncio.Event()
 
     async def check_role(self) -> None:
@@ -91,29 +93,29 @@ class PeerConnection:
         return addresses
 
     async def run(self, listener: PeerEventListener) -> None:
-        """Runs until cancelled."""
-        self._listener, pause_s = listener, _FIRST_PAUSE_S
+        """Connects and reconnects to the peer's NATS, until cancelled."""
+        self._listener, pause_s = listener, _MIN_PAUSE_S
         while True:
             try:
-                if not await self._use_any():
+                if not await self._connect_to_any():
                     await self.find_servers()
-                    if not await self._use_any():
+                    if not await self._connect_to_any():
                         raise UnreachableError("its NATS server does not answer")
-                pause_s = _FIRST_PAUSE_S
+                pause_s = _MIN_PAUSE_S
             except DibsError as error:
                 if self.trouble != (trouble := printable(error.message[:500])):
                     log.warning("the peer %s: %s", self.name, trouble)
                     if isinstance(error, RevokedError):
                         listener.on_revoked()
                 self.revoked = isinstance(error, RevokedError)
-                self.trouble, pause_s = trouble, min(2 * pause_s, _LAST_PAUSE_S)
+                self.trouble, pause_s = trouble, min(2 * pause_s, _MAX_PAUSE_S)
             self._wanted.clear()
-            await asyncio.sleep(_FIRST_PAUSE_S)
+            await asyncio.sleep(_MIN_PAUSE_S)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), pause_s - _FIRST_PAUSE_S)
+                await asyncio.wait_for(self._wanted.wait(), pause_s - _MIN_PAUSE_S)
 
-    async def _use_any(self) -> bool:
-        """True once a connection was made, and has been lost again."""
+    async def _connect_to_any(self) -> bool:
+        """Tries each known NATS server. Returns True when a connection was made and has since been lost."""
         for address in self._servers:
             with suppress(ConnectionError, ValueError):
                 tls = trusting(self.remote.certificate())
@@ -125,18 +127,18 @@ class PeerConnection:
 
     def _connected(self) -> None:
         self.trouble = None
-        for request, _ in self._asked.values():
+        for request, _ in self._pending.values():
             self._bus.publish(nats.PEER_UP + self._id, request)
 
-    def _heard(self, subject: str, reply: PeerReply) -> None:
+    def _on_reply(self, subject: str, reply: PeerReply) -> None:
         self.heard_at = clock.now()
-        if reply.id not in self._asked:
+        if reply.id not in self._pending:
             self._listener.on_message(reply.told)
-        elif not (future := self._asked[reply.id][1]).done():
+        elif not (future := self._pending[reply.id][1]).done():
             future.set_result(reply)
 
     def tell(self, asked: Asked) -> None:
-        """Any answer goes to the listener that `run` was given."""
+        """Sends a message without waiting. Any reply goes to the listener that was passed to `run`."""
         self._send(PeerRequest(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
 
     def _send(self, request: PeerRequest) -> None:
@@ -144,22 +146,25 @@ class PeerConnection:
         self._bus.publish(nats.PEER_UP + self._id, request)
 
     async def ask(self, asked: Asked, kind: type[T], within_s: float = ANSWER_S) -> T:
-        """Raises UnreachableError if the peer is silent, and else what it refuses with."""
+        """Sends a request, repeating it until the peer replies, and returns the reply.
+
+        Raises UnreachableError if no reply comes in time. If the peer refuses, raises the peer's error.
+        """
         request = PeerRequest(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(asked)))
         future, began = asyncio.Future[PeerReply](), clock.now()
-        self._asked[request.id] = request, future
+        self._pending[request.id] = request, future
         try:
             async with asyncio.timeout(within_s):
                 while not future.done():
                     self._send(request)
-                    await asyncio.wait([future], timeout=_AGAIN_S)
+                    await asyncio.wait([future], timeout=_RESEND_S)
         except TimeoutError:
             if len(self._servers) > 1:
                 self._bus.hang_up()  # This NATS server may have been cut off from the leader's.
             cause = f": {self.trouble}" if self.trouble else f" within {within_s:g} s"
             raise UnreachableError(f"{self.name} does not answer{cause}") from None
         finally:
-            del self._asked[request.id]
+            del self._pending[request.id]
         reply = future.result()
         self.skew_ms = clock.offset_ms(reply.now, began)
         if isinstance(told := reply.told, Refusal):
@@ -173,7 +178,7 @@ class PeerConnection:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """In a thread of its own, so that a peer which hangs holds up neither the shared pool nor a stop."""
+    """Runs a function in its own thread, so a hanging peer blocks neither the shared pool nor a stop."""
     future: Future[T] = Future()
 
     def call() -> None:

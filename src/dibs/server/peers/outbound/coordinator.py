@@ -1,7 +1,8 @@
-"""The coordinator of bookings across sites. Like the commit loop it has no I/O, so a simulation can drive it.
+"""Coordinates multi-site bookings, so that a booking is made at all of its sites or at none.
 
-It keeps nothing but the record. Each look at a joint works out afresh which step every site should have
-taken, and asks those that have not, so a crash or a lost message needs no special care.
+Like the commit loop, the coordinator does no I/O, so a simulation can drive it. Its lasting state is all in
+the database. Each check of a booking works out from scratch which step every site should have taken, and
+sends that step to the sites that have not. So a crash or a lost message needs no special handling.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,17 +27,19 @@ from dibs.server.peers.inbound.bookings import PeerBookings, Rights
 
 SILENCE_MS = 2 * SECOND
 """How long a site has to grant its tentative claim."""
-_AGAIN_MS, _LOOK_MS = 400, 5 * SECOND
-"""How often a step is repeated at first, and how often later, or to hear what has become of a booking."""
+_RESEND_MS, _POLL_MS = 400, 5 * SECOND
+"""How often a step is resent at first, and how often later or to poll the state of a settled booking."""
 _CONFIRM_MS = MINUTE
-"""For so long the other sites keep their room for the sake of one that has not confirmed."""
+"""How long the other sites keep their capacity while one site has not confirmed."""
 _HOLDS_AT_A_TIME = 100
-_SPENT = (ClaimState.ENDED, ClaimState.RELEASED)
+_FINISHED = (ClaimState.ENDED, ClaimState.RELEASED)
 
 Outbox = dict[str, list[Step]]
 
 
 class Coordinator:
+    """Takes each multi-site booking through its steps: hold at every site, confirm, and settle."""
+
     def __init__(self, commit_loop: CommitLoop, timers: Timers, send: Callable[[str, Steps], None]) -> None:
         self._commit_loop = commit_loop
         self._peer_table = commit_loop.store.peers
@@ -44,43 +47,51 @@ class Coordinator:
         self._send = send
         self._began_at = commit_loop.now
         self._on_held: dict[str, Callable[[MultiSiteBooking], None]] = {}
-        """Of the changes that this term began. One that an earlier term left undecided is given up."""
+        """A callback for each change that this leader began.
+
+        A change that an earlier leader left undecided has none, and is given up.
+        """
         self._claims: set[int] = set()
         self._due_at = NEVER
-        self._cancel: Callable[[], None] = lambda: None
+        self._cancel_check: Callable[[], None] = lambda: None
         commit_loop.subscribe(self._on_commit)
-        self._look_in(0)
+        self._schedule_check(0)
 
     def begin(
         self, joint: MultiSiteBooking, on_held: Callable[[MultiSiteBooking], None] = lambda joint: None
     ) -> None:
-        """For use inside a step. `on_held` runs in the step that records the decision, and may refuse."""
+        """Starts a booking by asking its sites to hold capacity. Call it inside a step.
+
+        `on_held` runs in the step that records the decision, once every site holds. It may refuse by raising
+        a DibsError.
+        """
         self._on_held[joint.id] = on_held
         self._enter(joint, Verb.HOLD)
         self._peer_table.put_joint(joint, self._commit_loop.now)
-        self._look_in(0)
+        self._schedule_check(0)
 
     def change(self, joint: MultiSiteBooking, wishes: dict[str, BookingRequest]) -> None:
-        """Moves or extends every live part of a joint that is at rest, or none. For use inside a step."""
+        """Moves or extends a settled booking at all of its sites, or at none. Call it inside a step."""
         joint.change, joint.failure, joint.silence = joint.change + 1, None, False
         for part in joint.live:
             part.wish, part.held = wishes[part.ref], None
         self.begin(joint)
 
-    def forsake(self, site: str, note: str) -> None:
-        """Ends the parts at a peer, which is told just once. For use inside a step."""
+    def abandon_peer(self, site: str, note: str) -> None:
+        """Ends all the site bookings at a peer, and notifies the peer only once. Call it inside a step."""
         outbox: Outbox = {}
         for joint in self._peer_table.live_joints():
             if parts := [part for part in joint.parts if part.site == site]:
                 self._withdraw(joint, [part for part in parts if not part.over], note)
-                self._gather(joint, outbox, parts)
+                self._queue_steps(joint, outbox, parts)
                 for part in parts:
                     part.answered = True
                 self._peer_table.put_joint(joint, self._commit_loop.now)
-        self._sent(outbox)
-        self._look_in(0)
+        self._send_outbox(outbox)
+        self._schedule_check(0)
 
-    def heard(self, site: str, standings: list[Standing]) -> None:
+    def on_standings(self, site: str, standings: list[Standing]) -> None:
+        """Queues a step that applies a peer's report on the state of its site bookings."""
         by_joint: dict[str, dict[str, Standing]] = {}
         for standing in standings:
             by_joint.setdefault(standing.ref.partition(".")[0], {})[standing.ref] = standing
@@ -91,39 +102,39 @@ class Coordinator:
                 before = deepcopy(joint)
                 for part in joint.parts:
                     if part.site == site and (standing := by_joint[joint.id].get(part.ref)):
-                        self._hear(joint, part, standing)
+                        self._apply_standing(joint, part, standing)
                 if joint != before:
                     self._advance(joint, before, outbox)
             return outbox
 
-        self._commit_loop.post(step, self._sent)
+        self._commit_loop.post(step, self._send_outbox)
 
     def _on_commit(self, commit: Commit) -> None:
         if not self._claims.isdisjoint(commit.touched):
-            self._look_in(0)
+            self._schedule_check(0)
 
-    def _look_in(self, delay_ms: int) -> None:
+    def _schedule_check(self, delay_ms: int) -> None:
         if self._timers.steady() + delay_ms < self._due_at:
-            self._cancel()
+            self._cancel_check()
             self._due_at = self._timers.steady() + delay_ms
-            self._cancel = self._timers.later(delay_ms, self._look)
+            self._cancel_check = self._timers.later(delay_ms, self._check_all)
 
-    def _look(self) -> None:
+    def _check_all(self) -> None:
         def step() -> Outbox:
             outbox: Outbox = {}
             self._claims = set()
             for joint in self._peer_table.live_joints():
                 self._advance(joint, deepcopy(joint), outbox)
-                self._gather(joint, outbox, joint.live if joint.at_rest else ())
+                self._queue_steps(joint, outbox, joint.live if joint.at_rest else ())
             return outbox
 
         self._due_at = NEVER
-        self._commit_loop.post(step, self._sent)
+        self._commit_loop.post(step, self._send_outbox)
 
-    def _sent(self, outbox: Outbox | DibsError) -> None:
+    def _send_outbox(self, outbox: Outbox | DibsError) -> None:
         if isinstance(outbox, DibsError):
             if not self._commit_loop.closed:
-                self._look_in(_AGAIN_MS)
+                self._schedule_check(_RESEND_MS)
             return
         for site, steps in outbox.items():
             for first in range(0, len(steps), limits.PARTS):
@@ -139,7 +150,7 @@ class Coordinator:
             self._confirm(joint)
         for part in joint.parts:
             if not part.answered and (part.over or joint.decided) and part.site is None:
-                self._take_own(joint, part)
+                self._take_local_step(joint, part)
             elif part.over and max(part.wish.end, part.held.end if part.held else 0, joint.since) + DAY < now:
                 part.answered = True
         if joint != before:
@@ -151,11 +162,11 @@ class Coordinator:
         if joint.verb is Verb.HOLD:
             first = min((part.order for part in waiting), default="")
             waiting = [part for part in waiting if part.order == first][:_HOLDS_AT_A_TIME]
-        self._gather(joint, outbox, waiting)
+        self._queue_steps(joint, outbox, waiting)
         if not joint.closed:
-            self._look_in(_AGAIN_MS if waiting and now < joint.since + MINUTE else _LOOK_MS)
+            self._schedule_check(_RESEND_MS if waiting and now < joint.since + MINUTE else _POLL_MS)
 
-    def _gather(self, joint: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
+    def _queue_steps(self, joint: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
         for part in parts:
             if part.site:
                 outbox.setdefault(part.site, []).append(_step(joint, part))
@@ -170,15 +181,16 @@ class Coordinator:
         return claims.get(part.claim or 0) or self._commit_loop.store.queries.claim(part.claim or 0)
 
     def _follow_claims(self, joint: MultiSiteBooking) -> None:
-        """What has become of the claims here decides what the other sites should do."""
+        """Reacts to claims that have ended or opened here, which decides what the other sites must do."""
         for part in joint.live:
             claim = self._claim(part) if part.claim else None
             if part.over or not part.claim:
                 continue
             if claim is None or claim.state not in LIVE_CLAIM:
                 self._give_up(joint, f"booking {part.claim} ended")
-                if claim and claim.state in _SPENT:
-                    # One that ran its course needs no word, unless its site may still hold room for a move.
+                if claim and claim.state in _FINISHED:
+                    # A booking that ran to its end needs no message to its site, unless that site may still
+                    # hold capacity for a move.
                     part.over, part.answered = True, part.answered and claim.state is ClaimState.ENDED
                 elif not part.over:
                     self._withdraw(joint, [part], f"booking {part.claim}, which went with it, ended")
@@ -191,7 +203,7 @@ class Coordinator:
         while joint.verb is Verb.HOLD and (waiting := [part for part in joint.live if not part.answered]):
             part = min(waiting, key=lambda part: part.order)
             if part.site is None:
-                self._take_own(joint, part)
+                self._take_local_step(joint, part)
                 continue
             if abs(self._commit_loop.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
                 self._give_up(joint, f"{part.site} does not answer", silence=True)
@@ -199,19 +211,19 @@ class Coordinator:
         if joint.verb is Verb.HOLD:
             self._decide(joint)
 
-    def _take_own(self, joint: MultiSiteBooking, part: SiteBooking) -> None:
+    def _take_local_step(self, joint: MultiSiteBooking, part: SiteBooking) -> None:
         like = Claim(
             0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._commit_loop.now
         )
         if joint.change == 1:
             like.name, like.step, like.joint = part.name, joint.workflow, joint.id
-        lender = PeerBookings(self._commit_loop, Rights("", joint.user, joint.priority))
-        next_id, standing = self._commit_loop.store.next_id(), lender.take(_step(joint, part), like)
+        bookings = PeerBookings(self._commit_loop, Rights("", joint.user, joint.priority))
+        next_id, standing = self._commit_loop.store.next_id(), bookings.take(_step(joint, part), like)
         if part.claim is None and standing.held:
             part.claim = next_id
-        self._hear(joint, part, standing)
+        self._apply_standing(joint, part, standing)
 
-    def _hear(self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing) -> None:
+    def _apply_standing(self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing) -> None:
         step, where = _step(joint, part), part.site or "this site"
         note = printable(standing.note) if standing.note else None
         if part.over:
@@ -225,7 +237,7 @@ class Coordinator:
             if part.site:
                 self._follow_peer(joint, part, standing, note)
         elif not _fits(standing.held, part.wish):
-            lost = note or "the room is taken" if joint.verb is Verb.HOLD else "its room was lost"
+            lost = note or "the capacity is taken" if joint.verb is Verb.HOLD else "its capacity was lost"
             self._give_up(joint, f"at {where}, {lost}")
         elif not part.answered:
             part.held, part.answered = standing.held, True
@@ -237,14 +249,14 @@ class Coordinator:
         claim, place = self._claim(part), standing.booked
         if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
             return
-        said = note and f"at {part.site}, {note}"
-        if place is None or place.end <= claim.start or not _is_sound(place):
-            self._withdraw(joint, [part], said or f"{part.site} has withdrawn it")
-        elif place.end < claim.end or (said and said != claim.note):
+        peer_note = note and f"at {part.site}, {note}"
+        if place is None or place.end <= claim.start or not _is_valid(place):
+            self._withdraw(joint, [part], peer_note or f"{part.site} has withdrawn it")
+        elif place.end < claim.end or (peer_note and peer_note != claim.note):
             end = min(place.end, claim.end)
             moved = claim if claim.holds_capacity else _placed(claim, part, place)
             self._commit_loop.apply(
-                Book([replace(moved, end=end)], note=said or f"{part.site} has cut it short")
+                Book([replace(moved, end=end)], note=peer_note or f"{part.site} has cut it short")
             )
 
     def _decide(self, joint: MultiSiteBooking) -> None:
@@ -289,14 +301,14 @@ class Coordinator:
             self._give_up(joint, f"{silent[0]} does not answer", silence=True)
 
     def _complete(self, joint: MultiSiteBooking) -> None:
-        """Every peer has confirmed. This site's own parts go last, so that nothing starts too soon."""
+        """Completes a change that every peer has confirmed. This site goes last, so nothing starts early."""
         own = [part for part in joint.live if part.site is None]
-        lender = PeerBookings(self._commit_loop, Rights("", joint.user))
-        if not all(lender.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
-            self._give_up(joint, "at this site, its room was lost")
+        bookings = PeerBookings(self._commit_loop, Rights("", joint.user))
+        if not all(bookings.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
+            self._give_up(joint, "at this site, its capacity was lost")
             return
         for part in own:
-            self._take_own(joint, part)
+            self._take_local_step(joint, part)
         claims = []
         for part in joint.live:
             if part.site and part.held and (claim := self._claim(part)):
@@ -310,7 +322,7 @@ class Coordinator:
             part.answered = True
 
     def _give_up(self, joint: MultiSiteBooking, failure: str, silence: bool = False) -> None:
-        """Undoes the change that is under way, if one is."""
+        """Undoes the change that is in progress, if there is one."""
         if joint.decided:
             return
         joint.failure, joint.silence = failure, silence
@@ -328,7 +340,7 @@ class Coordinator:
             )
 
     def _withdraw(self, joint: MultiSiteBooking, lost: list[SiteBooking], note: str) -> None:
-        """Without one part the booking is of no use, so those that have not opened go too."""
+        """Ends the lost site bookings, and the unopened ones, which are useless without them."""
         if not lost:
             return
         self._give_up(joint, note)
@@ -348,15 +360,15 @@ def _step(joint: MultiSiteBooking, part: SiteBooking) -> Step:
 
 
 def _fits(place: Place | None, wish: BookingRequest) -> bool:
-    return place is not None and place.end == wish.end and _is_sound(place)
+    return place is not None and place.end == wish.end and _is_valid(place)
 
 
-def _is_sound(place: Place) -> bool:
+def _is_valid(place: Place) -> bool:
     return place.start < place.end and dict(place.grant).get(CPU, 0) > 0
 
 
 def _placed(claim: Claim, part: SiteBooking, place: Place) -> Claim:
-    """A claim on the annex that stands for a place at a peer."""
+    """Returns the claim, placed on the proxy worker that stands for a place at a peer."""
     granted = dict(place.grant)
     devices = (Device(gpu.id, gpu.mem_bytes) for gpu in place.host.gpus)
     return replace(

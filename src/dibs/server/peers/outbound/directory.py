@@ -37,7 +37,7 @@ class PeerDirectory:
         self.contacts: dict[str, Contact] = {}
 
     def locate(self, claim_id: int | None) -> tuple["PeerConnection", str]:
-        """Gives the connection to the peer that has a claim's capacity, and the claim's name there."""
+        """Returns the connection to the peer that has a claim's capacity, and the claim's ref there."""
         claim = self._store.queries.claim(claim_id or 0)
         joint = self._store.peers.joint(claim.joint) if claim and claim.joint else None
         for part in joint.parts if joint else ():
@@ -46,7 +46,7 @@ class PeerDirectory:
         raise NotFoundError("its site is a peer no more")
 
     async def read_log(self, asked: ReadLog) -> Answer | None:
-        """Reads the output of an attempt that ran at a peer. Gives None if the peer does not answer."""
+        """Reads the output of an attempt that ran at a peer. Returns None if the peer does not answer."""
         with suppress(DibsError):
             if asked.stream in STREAMS and (attempt := self._store.queries.attempt(asked.key)):
                 connection, ref = self.locate(attempt.claim)

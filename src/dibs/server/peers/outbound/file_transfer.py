@@ -17,50 +17,50 @@ _OFFERED_AT_A_TIME = 20_000
 
 
 async def send(
-    line: PeerConnection, files: FileStore, entries: list[Entry], wanted: Callable[[], bool]
+    connection: PeerConnection, files: FileStore, entries: list[Entry], wanted: Callable[[], bool]
 ) -> str:
-    """Gives the digest of their tree. Raises StoppedError once they are not wanted."""
+    """Uploads files to a peer, and returns their tree's digest. Raises StoppedError once not `wanted`."""
     loop, listing = asyncio.get_running_loop(), file_trees.encode(entries)
     tree = sha256(listing).hexdigest()
     sizes = {entry.digest: entry.size for entry in entries if entry.digest} | {tree: len(listing)}
 
-    async def following(blocks: AsyncIterator[bytes]) -> bytes | None:
+    async def next_block(blocks: AsyncIterator[bytes]) -> bytes | None:
         if not wanted():
             raise StoppedError
         return await anext(blocks, None)
 
     def read(digest: str) -> Iterator[bytes]:
         blocks = files.read(digest)
-        while (block := asyncio.run_coroutine_threadsafe(following(blocks), loop).result()) is not None:
+        while (block := asyncio.run_coroutine_threadsafe(next_block(blocks), loop).result()) is not None:
             yield block
 
     def upload() -> None:
         offered = iter(sizes)
-        while some := {digest: sizes[digest] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
-            missing = set(line.api.call(requests.missing_files(some)))
-            for digest in [digest for digest in some if digest in missing]:
+        while batch := {digest: sizes[digest] for digest in islice(offered, _OFFERED_AT_A_TIME)}:
+            missing = set(connection.api.call(requests.missing_files(batch)))
+            for digest in [digest for digest in batch if digest in missing]:
                 content = [listing] if digest == tree else read(digest)
-                line.api.call(requests.upload_file(digest, sizes[digest], content))
+                connection.api.call(requests.upload_file(digest, sizes[digest], content))
 
     await in_thread(upload)
     return tree
 
 
-async def fetch(line: PeerConnection, files: FileStore, user: str, tree: str) -> None:
-    """Stores a tree and its files as a user's."""
-    listing = b"".join([block async for block in _download(line, tree, limits.TREE_BYTES, exact=False)])
+async def fetch(connection: PeerConnection, files: FileStore, user: str, tree: str) -> None:
+    """Downloads a tree and its files from a peer, and stores them as the files of `user`."""
+    listing = b"".join([block async for block in _download(connection, tree, limits.TREE_BYTES, exact=False)])
     sizes = {entry.digest: entry.size for entry in file_trees.decode(listing) if entry.digest} | {
         tree: len(listing)
     }
     for digest in await files.missing(user, sizes):
-        await files.put(user, digest, sizes[digest], _download(line, digest, sizes[digest], exact=True))
+        await files.put(user, digest, sizes[digest], _download(connection, digest, sizes[digest], exact=True))
 
 
-async def _download(line: PeerConnection, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
-    blocks, hasher = line.api.download(requests.download_file(digest)), sha256()
+async def _download(connection: PeerConnection, digest: str, size: int, exact: bool) -> AsyncIterator[bytes]:
+    blocks, hasher = connection.api.download(requests.download_file(digest)), sha256()
     while size >= 0 and (block := await in_thread(partial(next, blocks, b""))):
         size -= len(block)
         hasher.update(block)
         yield block
     if hasher.hexdigest() != digest or (exact and size):
-        raise InvalidError(f"a file from {line.name} is damaged")
+        raise InvalidError(f"a file from {connection.name} is damaged")

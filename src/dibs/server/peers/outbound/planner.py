@@ -1,4 +1,4 @@
-"""Finds a time at which several sites are free, from this one's timeline and its copies of theirs."""
+"""Finds a time at which several sites are free, from this site's timeline and its peers' calendars."""
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
@@ -31,11 +31,11 @@ from dibs.system import clock
 
 _SKEW_MS = 2 * SECOND
 _LEAD_MS = 3 * SECOND
-"""A job that has to make way is told so only when the hold reaches its site."""
+"""Extra time for a job at a peer to yield, since it is signalled only when the hold reaches its site."""
 
 
 def choices(context: RequestContext, spec: BookingSpec, validated: ValidatedJob) -> list[str]:
-    """The sites to which a step may go."""
+    """Returns the sites at which a step of a workflow may run."""
     own, named = context.commit_loop.name, validated.spec.site
     if named not in (None, ANY_SITE):
         return [named or ""]
@@ -50,6 +50,7 @@ def peers_needed(
 
 
 def others(context: RequestContext, names: Iterable[str]) -> list[str]:
+    """Returns the names that are peers, without duplicates or this site's own. Refuses unknown names."""
     own, names = context.commit_loop.name, list(names)
     if ANY_SITE in names and own != ANY_SITE:
         raise InvalidError("only a step of a workflow can go to any site", "name each with --site")
@@ -57,7 +58,7 @@ def others(context: RequestContext, names: Iterable[str]) -> list[str]:
 
 
 class CandidateSite:
-    """One site, as a plan sees it."""
+    """One site that a plan may book at: this site, or the model of a peer."""
 
     def __init__(self, context: RequestContext, name: str, now: int) -> None:
         self.name, self.own = name, name == context.commit_loop.name
@@ -80,7 +81,7 @@ class CandidateSite:
         self.planner = self.view.planner(now + _LEAD_MS)
 
     def shape(self, shape: Shape) -> Shape:
-        """As that site will read it."""
+        """Returns the shape as this candidate site will interpret it, with that site's defaults."""
         return shape if self.own else replace(validate.shape(written(shape), US, self._settings), user=None)
 
     def wish(self, shape: Shape, start: int, length_ms: int, number: int = 0) -> Claim:
@@ -96,14 +97,14 @@ class CandidateSite:
         )
 
     def check(self, wish: Claim) -> None:
-        """Refuses what could never fit."""
+        """Refuses a booking that could never fit at this site."""
         if not self.doubt and (self.own or self.view.workers):
             with error_context(f"at {self.name}"):
                 self.view.check_booking_needs(wish)
 
     def find(self, wish: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
-            return SlotSearch(cause=f"{self.doubt}, so its room is unknown", unknown=True)
+            return SlotSearch(cause=f"{self.doubt}, so its capacity is unknown", unknown=True)
         if not (self.own or self.view.workers):
             return SlotSearch(cause=f"{self.name} lends this site no worker")
         answer = self.planner.find(wish, asap)
@@ -116,14 +117,14 @@ class CandidateSite:
         if answer.booking is None:
             held = f"held by {self.view.name_holders(answer.in_the_way)}" if self.own else "taken"
             answer.cause = f"at {self.name}, " + (
-                answer.cause or f"the room is {held}" + ", with no end" * asap
+                answer.cause or f"the capacity is {held}" + ", with no end" * asap
             )
             answer.in_the_way = answer.in_the_way if self.own else []
         return answer
 
 
 class MultiSitePlan:
-    """It awaits nothing, so the copies should have been refreshed just before."""
+    """Plans a multi-site booking. It awaits nothing, so refresh the peers' calendars just before."""
 
     def __init__(self, context: RequestContext, when: When) -> None:
         self._context = context
@@ -136,7 +137,7 @@ class MultiSitePlan:
         self._workflow = False
         self.found: list[tuple[CandidateSite, Claim]] = []
         if when.preempt:
-            raise InvalidError("preempt cannot go with a peer, since displacing could not be undone")
+            raise InvalidError("--preempt cannot go with a peer, since displacing could not be undone")
 
     def _candidate(self, name: str) -> CandidateSite:
         if name not in self._candidates:
@@ -146,12 +147,12 @@ class MultiSitePlan:
     def new(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob]) -> "MultiSitePlan":
         commit_loop, caller = self._context.commit_loop, self._context.caller
         if spec.cron or spec.downtime is not None:
-            raise InvalidError("neither cron nor downtime can go with a peer")
+            raise InvalidError("neither --cron nor --downtime can go with a peer")
         validate.check_label(spec.name)
         self._priority, start = validate.parse_priority(spec.priority), self._times.start()
         commit_loop.view.check_priority(caller.user, self._priority, caller.admin)
         if validated_jobs:
-            self._steps(spec, validated_jobs, start)
+            self._plan_steps(spec, validated_jobs, start)
             return self
         wishes, length_ms = [], self._times.length(spec, start)
         for candidate in map(self._candidate, dict.fromkeys(spec.site)):
@@ -160,7 +161,7 @@ class MultiSitePlan:
             )
             candidate.check(wish := replace(candidate.wish(shape, start, length_ms), name=spec.name))
             wishes.append((candidate, wish))
-        self._together(wishes)
+        self._find_common_start(wishes)
         return self
 
     def move(self, joint: MultiSiteBooking) -> "MultiSitePlan":
@@ -173,11 +174,15 @@ class MultiSitePlan:
             number = claim.id if candidate.own else candidate.refs.get(part.ref, 0)
             shape, start = candidate.shape(settled(claim.shape, claim.grant)), self._times.moved(claim)
             wishes.append((candidate, candidate.wish(shape, start, claim.end - claim.start, number)))
-        self._together(wishes)
+        self._find_common_start(wishes)
         return self
 
-    def _together(self, wishes: list[tuple[CandidateSite, Claim]]) -> None:
-        """Each site names its earliest start from the latest that any has named, until all agree."""
+    def _find_common_start(self, wishes: list[tuple[CandidateSite, Claim]]) -> None:
+        """Finds a start that suits every site.
+
+        Each site is asked for its earliest start from the latest start that any site has named, until all
+        agree.
+        """
         start = wishes[0][1].start
         while True:
             answers = [
@@ -195,8 +200,8 @@ class MultiSitePlan:
                 return
             start = latest
 
-    def _steps(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob], start: int) -> None:
-        """Each step gets the earliest slot at any of its sites, after those it depends on."""
+    def _plan_steps(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob], start: int) -> None:
+        """Gives each step the slot that ends first at any of its sites, after its dependencies."""
         workflow_slots.check_spec(spec)
         if len(validated_jobs) > limits.PARTS:
             raise InvalidError(f"a workflow across sites may have {limits.PARTS:,} steps")
@@ -222,7 +227,7 @@ class MultiSitePlan:
     def _slots(
         self, step: str, validated: ValidatedJob, candidates: list[CandidateSite], after: int, asap: bool
     ) -> list[tuple[CandidateSite, SlotSearch]]:
-        answers, misfits, number = [], [], self._context.commit_loop.store.next_id() + len(self.found)
+        answers, errors, number = [], [], self._context.commit_loop.store.next_id() + len(self.found)
         for candidate in candidates:
             shape, length_ms = workflow_slots.size(
                 step, validated, candidate.shape(validated.scheduling.shape), candidate.view, candidate.user
@@ -231,12 +236,12 @@ class MultiSitePlan:
             try:
                 with error_context(f"step {quote_short(step)}"):
                     candidate.check(wish)
-            except InvalidError as misfit:
-                misfits.append(misfit)
+            except InvalidError as error:
+                errors.append(error)
             else:
                 answers.append((candidate, candidate.find(wish, asap)))
         if not answers:
-            raise misfits[0]
+            raise errors[0]
         return answers
 
     def availability(self) -> Availability:

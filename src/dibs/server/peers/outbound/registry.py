@@ -1,4 +1,4 @@
-"""The sites at which this one may book: a line to each, and a copy of its calendar."""
+"""Manages this site's peers, with a connection to each and a copy of its calendar."""
 
 import asyncio
 import logging
@@ -33,27 +33,29 @@ _JOIN_S = 10.0
 
 @dataclass(frozen=True)
 class _PeerEvents:
-    """Passes what one peer sends unasked to the coordinator or to the copy of its calendar."""
+    """Passes a peer's unsolicited messages to the coordinator or to the copy of the peer's calendar."""
 
     name: str
     copy: CalendarCache
     commit_loop: CommitLoop
     coordinator: Coordinator
 
-    def on_message(self, told: Told) -> None:
-        if isinstance(told, Standings):
-            self.coordinator.heard(self.name, told.standings)
-        elif isinstance(told, PeerCalendar) and self.copy.watchers:
-            self.copy.hear(told)
-        elif isinstance(told, Refusal):
-            log.warning("the peer %s refused a message: %s", self.name, printable(told.message))
+    def on_message(self, message: Told) -> None:
+        if isinstance(message, Standings):
+            self.coordinator.on_standings(self.name, message.standings)
+        elif isinstance(message, PeerCalendar) and self.copy.watchers:
+            self.copy.apply_update(message)
+        elif isinstance(message, Refusal):
+            log.warning("the peer %s refused a message: %s", self.name, printable(message.message))
 
     def on_revoked(self) -> None:
         note = f"{self.name} has revoked this site's token"
-        self.commit_loop.post(partial(self.coordinator.forsake, self.name, note))
+        self.commit_loop.post(partial(self.coordinator.abandon_peer, self.name, note))
 
 
 class Peers:
+    """Adds, removes and looks up peers, and owns the coordinator and the runner of remote jobs."""
+
     def __init__(
         self,
         home: Home,
@@ -71,9 +73,9 @@ class Peers:
         self.contacts = directory.contacts
         self.coordinator = Coordinator(commit_loop, timers, self._send)
         for peer in commit_loop.store.peers.peers():
-            self.contacts[peer.name] = self._connect(self._line(peer))
+            self.contacts[peer.name] = self._connect(self._new_connection(peer))
         if commit_loop.view.proxies:
-            self._need_remote_runner()
+            self._ensure_remote_runner()
 
     def close(self) -> None:
         for contact in self.contacts.values():
@@ -81,21 +83,21 @@ class Peers:
         if self._remote_runner:
             self._remote_runner.close()
 
-    def _need_remote_runner(self) -> None:
-        """It brings in NATS and the client, which a site with no peers should not have to load."""
+    def _ensure_remote_runner(self) -> None:
+        """Starts the `RemoteRunner`. Its import loads NATS and the client, which only peering needs."""
         from dibs.server.peers.outbound.remote_runner import RemoteRunner
 
         self._remote_runner = self._remote_runner or RemoteRunner(
             self._commit_loop, *self._stores, self._directory
         )
 
-    def _line(self, peer: Peer) -> "PeerConnection":
+    def _new_connection(self, peer: Peer) -> "PeerConnection":
         from dibs.server.peers.outbound.connection import PeerConnection
 
         return PeerConnection(self._home, peer)
 
     def _connect(self, line: "PeerConnection") -> Contact:
-        self._need_remote_runner()
+        self._ensure_remote_runner()
         copy = CalendarCache(line, partial(self._commit_loop.watchers.notify, [TIMELINE]))
         run = partial(line.run, _PeerEvents(line.name, copy, self._commit_loop, self.coordinator))
         return Contact(line, copy, background.keep_running("the link to a peer", run))
@@ -111,8 +113,8 @@ class Peers:
         return self.contacts[name]
 
     async def add(self, peer: Peer) -> None:
-        """It is stored only once it has answered."""
-        line, peer_table = self._line(peer), self._commit_loop.store.peers
+        """Connects to a new peer, and stores it only once it has answered."""
+        line, peer_table = self._new_connection(peer), self._commit_loop.store.peers
         await line.check_role()
         await line.find_servers()
         contact = self._connect(line)
@@ -136,7 +138,7 @@ class Peers:
         self.contacts[peer.name] = contact
 
     async def remove(self, name: str, force: bool) -> int:
-        """Gives the number of bookings that went with it."""
+        """Removes a peer, and returns the number of this site's bookings there that ended as a result."""
         contact, peer_table = self.named(name), self._commit_loop.store.peers
 
         def step() -> int:
@@ -145,7 +147,7 @@ class Peers:
                 raise BusyError(
                     f"this site has {plural(held, 'booking')} at {name}", "cancel them, or use --force"
                 )
-            self.coordinator.forsake(name, f"{name} is a peer no more")
+            self.coordinator.abandon_peer(name, f"{name} is a peer no more")
             peer_table.delete_peer(name)
             return held
 

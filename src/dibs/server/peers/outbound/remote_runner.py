@@ -1,6 +1,7 @@
-"""Plays the worker for annexes: each attempt that the core starts on one is run by the peer.
+"""Acts as the worker for proxy workers: each attempt that starts on one is run by the peer.
 
-It keeps nothing. After a restart it finds the attempts in the core, and asks the peers how they are going.
+The runner stores nothing. After a restart it finds the attempts in the scheduler, and asks the peers for
+their progress.
 """
 
 import asyncio
@@ -40,12 +41,14 @@ from dibs.system.home import STREAMS
 
 log = logging.getLogger(__name__)
 
-_FIRST_LOOK_S, _LAST_LOOK_S = 0.02, 0.5
-_SLOW_S = 10.0
+_MIN_POLL_S, _MAX_POLL_S = 0.02, 0.5
+_START_TIMEOUT_S = 10.0
 _TRANSFERS = 4
 
 
 class RemoteRunner:
+    """Follows each attempt on a proxy worker from its own task, and reports the result to the scheduler."""
+
     def __init__(
         self,
         commit_loop: CommitLoop,
@@ -59,38 +62,39 @@ class RemoteRunner:
         self._directory = directory
         self._tasks: dict[AttemptKey, asyncio.Task[None]] = {}
         self._transfers = asyncio.Semaphore(_TRANSFERS)
-        self._unsubscribe = commit_loop.subscribe(lambda _: self._notice())
-        self._notice()
+        self._unsubscribe = commit_loop.subscribe(lambda _: self._follow_new_attempts())
+        self._follow_new_attempts()
 
     def close(self) -> None:
         self._unsubscribe()
         for task in self._tasks.values():
             task.cancel()
 
-    def _notice(self) -> None:
+    def _follow_new_attempts(self) -> None:
         for proxy in self._commit_loop.view.proxies.values():
             for key in [key for key in proxy.claim_attempts if key not in self._tasks]:
                 self._tasks[key] = background.start(
-                    "running a job at a peer", self._see_through(proxy.name, key)
+                    "running a job at a peer", self._follow_attempt(proxy.name, key)
                 )
 
     def _run(self, proxy: str, key: AttemptKey) -> Run | None:
         worker = self._commit_loop.view.proxies.get(proxy)
         return worker.claim_attempts.get(key) if worker else None
 
-    async def _see_through(self, proxy: str, key: AttemptKey) -> None:
-        commit_loop, pause_s, heard_at = self._commit_loop, _FIRST_LOOK_S, clock.steady()
+    async def _follow_attempt(self, proxy: str, key: AttemptKey) -> None:
+        commit_loop, pause_s, answered_at = self._commit_loop, _MIN_POLL_S, clock.steady()
         try:
             while run := self._run(proxy, key):
                 claim = commit_loop.view.claims[run.attempt.claim or 0]
                 try:
-                    ending, heard_at = (
-                        await self._look(run, partial(self._wanted, proxy, key)),
+                    ending, answered_at = (
+                        await self._poll(run, partial(self._wanted, proxy, key)),
                         clock.steady(),
                     )
                 except (UnreachableError, StoreError) as error:
-                    # While its booking lasts it may well be running, so it is not tried again.
-                    silent_ms = min(clock.steady() - heard_at, clock.now() - (claim.ended_at or claim.end))
+                    # While its booking lasts, the attempt may well be running, so it is not declared lost and
+                    # retried.
+                    silent_ms = min(clock.steady() - answered_at, clock.now() - (claim.ended_at or claim.end))
                     lost = silent_ms > commit_loop.settings.worker_timeout_ms
                     ending = RemoteOutcome(Reason.LOST, detail=error.message) if lost else None
                 except DibsError as error:
@@ -102,33 +106,33 @@ class RemoteRunner:
                     with suppress(DibsError):
                         await self._report(proxy, key, ending)
                 if self._run(proxy, key):
-                    await asyncio.sleep(pause_s := min(1.5 * pause_s, _LAST_LOOK_S))
+                    await asyncio.sleep(pause_s := min(1.5 * pause_s, _MAX_POLL_S))
         finally:
             del self._tasks[key]
 
     def _wanted(self, proxy: str, key: AttemptKey) -> bool:
         return (run := self._run(proxy, key)) is not None and run.attempt.stop is None
 
-    async def _look(self, run: Run, wanted: Callable[[], bool]) -> RemoteOutcome | None:
-        (line, ref), attempt = self._directory.locate(run.attempt.claim), run.attempt
-        asked = peer_messages.RunAttempt(ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted())
-        progress = await line.ask(asked, AttemptProgress)
+    async def _poll(self, run: Run, wanted: Callable[[], bool]) -> RemoteOutcome | None:
+        (connection, ref), attempt = self._directory.locate(run.attempt.claim), run.attempt
+        request = peer_messages.RunAttempt(ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted())
+        progress = await connection.ask(request, AttemptProgress)
         if not (progress.begun or progress.ending):
-            return await self._begin(line, run, asked, wanted)
+            return await self._start_at_peer(connection, run, request, wanted)
         if not (ending := progress.ending):
             self._replicator.want(attempt.worker, [attempt.key])
             return None
         for stream in [stream for stream in STREAMS if getattr(ending, f"{stream}_bytes")]:
             await self._replicator.catch_up(attempt, run.task_range.spec.user, stream)
         if ending.reason is Reason.CANCELLED and wanted():
-            ending = replace(ending, reason=Reason.SIGNAL, detail=f"it was cancelled at {line.name}")
-        return await self._with_outputs(line, run.task_range.spec.user, ending)
+            ending = replace(ending, reason=Reason.SIGNAL, detail=f"it was cancelled at {connection.name}")
+        return await self._with_outputs(connection, run.task_range.spec.user, ending)
 
-    async def _begin(
+    async def _start_at_peer(
         self,
-        line: PeerConnection,
+        connection: PeerConnection,
         run: Run,
-        asked: peer_messages.RunAttempt,
+        request: peer_messages.RunAttempt,
         wanted: Callable[[], bool],
     ) -> RemoteOutcome | None:
         reason, spec = Reason.PREPARE, run.task_range.spec
@@ -137,7 +141,7 @@ class RemoteRunner:
             files = start.files or Files()
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
             async with self._transfers:
-                tree = await file_transfer.send(line, self._files, entries, wanted)
+                tree = await file_transfer.send(connection, self._files, entries, wanted)
             remote_attempt = RemoteAttempt(
                 start.argv,
                 json.decode(start.environment),
@@ -151,26 +155,33 @@ class RemoteRunner:
             )
             reason = Reason.SPAWN
             if wanted():
-                await line.ask(replace(asked, errand=remote_attempt), AttemptProgress, _SLOW_S)
+                await connection.ask(
+                    replace(request, errand=remote_attempt), AttemptProgress, _START_TIMEOUT_S
+                )
         except StoppedError:
             return None
         except UnreachableError:
             raise
         except DibsError as error:
-            # A copy of the request may be on its way yet, and must not begin what is recorded as failed.
-            if not (await line.ask(replace(asked, stop=True), AttemptProgress)).begun:
+            # A copy of the request may still be in transit. Send a stop, so that it cannot start an attempt
+            # that is recorded here as failed.
+            if not (await connection.ask(replace(request, stop=True), AttemptProgress)).begun:
                 return RemoteOutcome(reason, detail=error.message)
         return None
 
-    async def _with_outputs(self, line: PeerConnection, user: str, ending: RemoteOutcome) -> RemoteOutcome:
+    async def _with_outputs(
+        self, connection: PeerConnection, user: str, ending: RemoteOutcome
+    ) -> RemoteOutcome:
         try:
             if ending.outputs:
                 async with self._transfers:
-                    await file_transfer.fetch(line, self._files, user, ending.outputs)
+                    await file_transfer.fetch(connection, self._files, user, ending.outputs)
         except UnreachableError:
             raise
         except DibsError as error:
-            detail = ending.detail or f"its outputs could not be fetched from {line.name}: {error.message}"
+            detail = (
+                ending.detail or f"its outputs could not be fetched from {connection.name}: {error.message}"
+            )
             return replace(ending, reason=ending.reason or Reason.OUTPUT, detail=detail, outputs=None)
         return ending
 
