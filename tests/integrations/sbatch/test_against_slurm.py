@@ -123,7 +123,7 @@ def test_directives_are_read_alike_and_refused_alike(slurm, twins, monkeypatch):
         Path("job.sh").write_text(f"#!/bin/sh\n#SBATCH {header}\ntrue\n")
         theirs[header] = as_slurm_reads_it(slurm)
         try:
-            spec = submission("job.sh", (), {}, connection).call.body["steps"][""]
+            spec = submission("job.sh", (), {}, connection).workflow["steps"][""]
         except InvalidError:
             ours[header] = None
             continue
