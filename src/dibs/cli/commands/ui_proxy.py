@@ -77,9 +77,9 @@ class Relay:
             elif _is_asset(scope) or hmac.compare_digest(visit.secret().encode(), self._secret.encode()):
                 await self._forward(scope, visit, receive, send)
             else:
-                await browser_sessions.turn_away(send, NotAllowedError("you are not signed in"), 401)
+                await browser_sessions.send_error(send, NotAllowedError("you are not signed in"), 401)
         except DibsError as error:
-            await browser_sessions.turn_away(send, error)
+            await browser_sessions.send_error(send, error)
 
     async def _ask(self, scope: Any, visit: browser_sessions.Visit, body: bytes) -> httpx.Response:
         async with self._finding:

@@ -80,7 +80,7 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
     if data.cancel_jobs:
         commit_loop = context.commit_loop
         with commit_loop.watchers.watch(commit_loop.view.jobs) as watch:
-            await disk_reserve.drawing_on(context.process.home, commit_loop.cancel_everything)
+            await disk_reserve.with_reserve(context.process.home, commit_loop.cancel_everything)
             while any(
                 run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
                 for worker in _online_workers(context)
@@ -194,6 +194,8 @@ async def backup(context: RequestContext) -> Stream:
 
 
 routers = [
-    auth.routes("site", auth.PEOPLE, [status, queue, quotas, usage, take_notices, *routes.HANDLERS]),
+    auth.routes(
+        "site", auth.USERS_AND_ADMINS, [status, queue, quotas, usage, take_notices, *routes.HANDLERS]
+    ),
     auth.routes("site", auth.ADMINS, [stop, set_quota, prune, backup]),
 ]

@@ -22,7 +22,7 @@ from dibs.server.web import assets
 
 OPEN = ("/healthz", "/v1/openapi.json")
 SCHEME = "token"
-PEOPLE = (Role.USER, Role.ADMIN)
+USERS_AND_ADMINS = (Role.USER, Role.ADMIN)
 ADMINS = (Role.ADMIN,)
 
 _KEEPALIVE_S = 2.0
@@ -61,7 +61,7 @@ class AuthMiddleware:
         ticket, token = parse_token(text), self._process.token_cache.find(text)
         if token is None or not self._process.token_cache.holds(token):
             raise NotAllowedError(_INVALID_TOKEN.message, _INVALID_TOKEN.hint)
-        if token.role not in PEOPLE:
+        if token.role not in USERS_AND_ADMINS:
             raise NotAllowedError(f"the pages are for users and admins, and that token is a {token.role}'s")
         return ticket.token()
 
@@ -77,10 +77,10 @@ class AuthMiddleware:
                 return await assets.serve(scope, visit, send)
             given = _credential(scope, visit)
         except DibsError as error:
-            return await browser_sessions.turn_away(send, error)
+            return await browser_sessions.send_error(send, error)
         token = process.token_cache.find(given) if given else None
         if given is not None and not (token and process.token_cache.holds(token)):
-            return await browser_sessions.turn_away(send, _INVALID_TOKEN if given else _NO_TOKEN, 401)
+            return await browser_sessions.send_error(send, _INVALID_TOKEN if given else _NO_TOKEN, 401)
         caller = Principal(process.owner, admin=True, local=True)
         if token:
             caller = Principal(token.user or "", token.role is Role.ADMIN, token.server == process.id)

@@ -44,7 +44,7 @@ async def answer(send: Any, status: int, headers: Mapping[str, str], body: bytes
     await send({"type": "http.response.body", "body": body})
 
 
-async def turn_away(send: Any, error: DibsError, status: int | None = None) -> None:
+async def send_error(send: Any, error: DibsError, status: int | None = None) -> None:
     """Answers with an error, and closes the connection because the request's body has not been read."""
     headers = {"content-type": "application/json", "connection": "close"}
     if status == 401:

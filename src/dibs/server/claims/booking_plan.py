@@ -79,7 +79,7 @@ class Plan:
         return self
 
     def _workflow(self, spec: BookingSpec, wanted: Claim, pencil: Callable[[Claim], None]) -> None:
-        """Gives each step the earliest slot after its dependencies. Only the first is tied to the start."""
+        """Plans each step in the earliest slot after its dependencies. Only the first has a set start."""
         workflow_slots.check_spec(spec)
         self._commit_loop.view.check_submit(
             submit.Submission(self._commit_loop, self._caller, self._validated_jobs).event

@@ -70,13 +70,19 @@ async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str
 
 
 def _multi_site_response(
-    context: RequestContext, joint: MultiSiteBooking, warnings: list[str], jobs: dict[str, int] | None = None
+    context: RequestContext,
+    multi_site: MultiSiteBooking,
+    warnings: list[str],
+    jobs: dict[str, int] | None = None,
 ) -> Booked:
-    bookings = views.bookings(context, [_booking(context, str(part.claim)) for part in joint.parts])
-    if not joint.decided:
-        warnings = [f"{joint.silent} has yet to confirm it, and it is undone unless that happens", *warnings]
+    bookings = views.bookings(context, [_booking(context, str(part.claim)) for part in multi_site.parts])
+    if not multi_site.decided:
+        warnings = [
+            f"{multi_site.silent} has yet to confirm it, and it is undone unless that happens",
+            *warnings,
+        ]
     return Booked(
-        bookings, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, joint.decided
+        bookings, [], warnings, {step: str(job) for step, job in (jobs or {}).items()}, multi_site.decided
     )
 
 
@@ -218,4 +224,4 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
 
 
 _HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)
-routers = [auth.routes("bookings", auth.PEOPLE, _HANDLERS)]
+routers = [auth.routes("bookings", auth.USERS_AND_ADMINS, _HANDLERS)]

@@ -47,7 +47,7 @@ class Times:
 
     def length(self, spec: BookingSpec, start: int) -> int:
         if (spec.length is None) == (spec.until is None):
-            raise InvalidError("say how long it is, with either --for or --until")
+            raise InvalidError("give the booking's length, with either --for or --until")
         if spec.repeat_until is not None and spec.cron is None:
             raise InvalidError("--repeat-until needs --cron")
         if spec.until is None:
@@ -90,7 +90,7 @@ class Times:
                 f"{booking.kind} {booking.id} has opened, so it cannot move", "extend or cancel it"
             )
         if self._when.at is None and not self._when.asap:
-            raise InvalidError("say where it is to go, with --at or --asap")
+            raise InvalidError("give the new start, with --at or --asap")
         if booking.step:
             raise InvalidError(
                 f"booking {booking.id} is tied to the other steps of its workflow",

@@ -151,5 +151,7 @@ async def release(context: RequestContext, id: str) -> LeaseView:
 
 
 routers = [
-    auth.routes("leases", auth.PEOPLE, [offers, take, list_leases, show_lease, granted, renew, release])
+    auth.routes(
+        "leases", auth.USERS_AND_ADMINS, [offers, take, list_leases, show_lease, granted, renew, release]
+    )
 ]

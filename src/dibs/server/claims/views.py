@@ -61,12 +61,16 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
 
 
 def bookings(context: RequestContext, claims: list[Claim]) -> list[BookingView]:
-    joint = cache(context.commit_loop.store.peers.joint)
-    return [_booking(context, claim, joint(claim.joint) if claim.joint else None) for claim in claims]
+    multi_site = cache(context.commit_loop.store.peers.joint)
+    return [_booking(context, claim, multi_site(claim.joint) if claim.joint else None) for claim in claims]
 
 
-def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | None) -> BookingView:
-    ids = [part.claim for part in joint.parts if part.claim] if joint and not joint.workflow else []
+def _booking(context: RequestContext, claim: Claim, multi_site: MultiSiteBooking | None) -> BookingView:
+    ids = (
+        [part.claim for part in multi_site.parts if part.claim]
+        if multi_site and not multi_site.workflow
+        else []
+    )
     parts = [
         PartView(str(one.id), one.site or context.commit_loop.name, display_name(one.worker or ""))
         for one in filter(None, map(context.commit_loop.store.queries.claim, ids))
@@ -80,9 +84,11 @@ def _booking(context: RequestContext, claim: Claim, joint: MultiSiteBooking | No
         series=None if claim.series is None else str(claim.series),
         parts=parts,
     )
-    if joint and claim.state is ClaimState.CANCELLED and not joint.closed:
+    if multi_site and claim.state is ClaimState.CANCELLED and not multi_site.closed:
         view.state = ClaimState.CANCELLING
-        view.note = f"{joint.silent or 'a peer'} has not been notified yet, and will be as soon as it answers"
+        view.note = (
+            f"{multi_site.silent or 'a peer'} has not been notified yet, and will be as soon as it answers"
+        )
     return view
 
 

@@ -49,7 +49,7 @@ class WorkerQuestions:
         self._asked: dict[tuple[str, int], asyncio.Future[Answer]] = {}
 
     async def ask(self, worker: str, about: ReadLog | ListKept | Forget | Probe) -> Answer | None:
-        """Gives the worker's answer, or None if it is offline or does not answer in time."""
+        """Returns the worker's answer, or None if it is offline or does not answer in time."""
         if worker not in self._sessions.open:
             return None
         question = Question(secrets.randbits(62), about)

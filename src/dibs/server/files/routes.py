@@ -130,7 +130,7 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
         if (digests := await files.whole(tree)) is None:
             raise DibsError(
                 f"the outputs of {task} are no longer in the file store",
-                "they were damaged, or made way for newer files",
+                "they were damaged, or were evicted to free space for newer files",
             )
         # The task reused another user's run, so give this user access to the files too.
         if len(commit_loop.store.files.sizes(digests, owner)) < len(digests):
@@ -141,5 +141,5 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
 
 routers = [
     auth.routes("files", Role, [missing, upload, download]),
-    auth.routes("files", auth.PEOPLE, [outputs]),
+    auth.routes("files", auth.USERS_AND_ADMINS, [outputs]),
 ]

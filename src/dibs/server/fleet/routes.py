@@ -159,7 +159,7 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
 
 
 routers = [
-    auth.routes("workers", auth.PEOPLE, [workers, providers]),
+    auth.routes("workers", auth.USERS_AND_ADMINS, [workers, providers]),
     auth.routes("workers", auth.ADMINS, [drain, undrain, remove]),
     auth.routes("workers", [Role.WORKER], [join]),
     auth.routes("workers", [Role.WORKER, Role.PEER], [fleet]),

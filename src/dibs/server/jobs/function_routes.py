@@ -164,4 +164,4 @@ class _CallProgressStream:
         self._unreported.pop(job).watching.close()
 
 
-routers = [auth.routes("calls", auth.PEOPLE, [submit, watch])]
+routers = [auth.routes("calls", auth.USERS_AND_ADMINS, [submit, watch])]

@@ -63,7 +63,7 @@ def _resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
         if entry := store.queries.job(job):
             context.check_own(f"job {job}", entry.user)
             if store.programs.get(job).program.admin and entry.user == "root":
-                raise NotAllowedError(f"job {job} may run as root, so it takes an admin")
+                raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
     return targets
 
 
@@ -296,7 +296,7 @@ async def cancel(context: RequestContext, data: Ids) -> Count:
 
     Running tasks receive SIGTERM, and SIGKILL after their grace period.
     """
-    return await disk_reserve.drawing_on(
+    return await disk_reserve.with_reserve(
         context.process.home, lambda: _apply_event(context, data.ids, events.Cancel)
     )
 
@@ -380,6 +380,6 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
 _READING = (list_jobs, show, list_tasks, why, logs, watch, history)
 _CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, retry, update, keys, keepalive)
 routers = [
-    auth.routes("jobs", auth.PEOPLE, _READING + _CHANGING),
+    auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),
     auth.routes("jobs", auth.ADMINS, [requeue]),
 ]

@@ -70,6 +70,6 @@ async def vitals(context: RequestContext) -> Vitals:
 
 
 routers = [
-    auth.routes("monitoring", auth.PEOPLE, [metrics], path="/"),
-    auth.routes("monitoring", [*auth.PEOPLE, Role.WORKER], [vitals]),
+    auth.routes("monitoring", auth.USERS_AND_ADMINS, [metrics], path="/"),
+    auth.routes("monitoring", [*auth.USERS_AND_ADMINS, Role.WORKER], [vitals]),
 ]

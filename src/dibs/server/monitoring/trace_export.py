@@ -117,7 +117,8 @@ class Exporter:
         self._commit_loop.counters.exports["delivered" if sent else "failed" if keys else "retried"] += 1
         if not keys:
             raise DibsError(
-                "the collector does not take them", "check that it runs, and takes OTLP over HTTP at that URL"
+                "the collector does not accept the spans",
+                "check that it runs, and takes OTLP over HTTP at that URL",
             )
         await self._commit_loop.transact(partial(self._store.outbox.drop_unexported, keys))
         if sent:

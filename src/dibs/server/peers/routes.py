@@ -64,19 +64,19 @@ class Gathered(Struct, Generic[T]):
 
 
 async def _view(contact: Contact) -> PeerView:
-    line, copy, status, refused = contact.line, contact.copy, None, False
+    connection, copy, status, refused = contact.connection, contact.copy, None, False
     try:
-        await line.ask(peer_messages.Ping(), peer_messages.Pong)
+        await connection.ask(peer_messages.Ping(), peer_messages.Pong)
     except DibsError as error:
-        status, refused = error.message, isinstance(error, NotAllowedError) or line.revoked
+        status, refused = error.message, isinstance(error, NotAllowedError) or connection.revoked
     return PeerView(
-        name=line.name,
-        address=line.remote.addresses[0],
+        name=connection.name,
+        address=connection.remote.addresses[0],
         state="refused" if refused else "unreachable" if status else "reachable",
         reachable=status is None,
         status=status,
-        last_heard_at=moment(line.heard_at),
-        clock_offset_s=line.skew_ms / 1000,
+        last_heard_at=moment(connection.heard_at),
+        clock_offset_s=connection.skew_ms / 1000,
         version=copy.version and ".".join(map(str, copy.version)),
         age_s=copy.fresh_at and max(0, clock.now() - copy.fresh_at) / 1000,
         workers=copy.version and len(copy.pages),
@@ -154,8 +154,8 @@ async def gather_offers(context: RequestContext, sites: Sites, data: Needs) -> G
 
     async def from_peer(contact: Contact) -> list[OfferView]:
         site, reply = (
-            contact.line.name,
-            await contact.line.ask(peer_messages.ListOffers(data), peer_messages.PeerOffers),
+            contact.connection.name,
+            await contact.connection.ask(peer_messages.ListOffers(data), peer_messages.PeerOffers),
         )
         return [
             OfferView(
@@ -182,8 +182,8 @@ async def gather_leases(
     """
 
     async def from_peer(contact: Contact) -> list[LeaseView]:
-        reply = await contact.line.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
-        return [_lease(contact.line.name, one) for one in reply.leases]
+        reply = await contact.connection.ask(peer_messages.ListLeases(), peer_messages.PeerLeases)
+        return [_lease(contact.connection.name, one) for one in reply.leases]
 
     return await _gather(context, sites, lambda: lease_routes.own_leases(context, ended), from_peer)
 
@@ -212,6 +212,6 @@ def _lease(site: str, seen: peer_messages.SeenLease) -> LeaseView:
 
 
 routers = [
-    auth.routes("peers", auth.PEOPLE, [list_peers, gather_offers, gather_leases]),
+    auth.routes("peers", auth.USERS_AND_ADMINS, [list_peers, gather_offers, gather_leases]),
     auth.routes("peers", auth.ADMINS, [add_peer, remove_peer]),
 ]

@@ -58,7 +58,7 @@ def prepare(home: Home) -> None:
         _release_part(home)
 
 
-async def drawing_on(home: Home, change: Callable[[], Awaitable[T]]) -> T:
+async def with_reserve(home: Home, change: Callable[[], Awaitable[T]]) -> T:
     """Makes a change to the database, and releases as much of the reserve as the change needs."""
     while True:
         try:

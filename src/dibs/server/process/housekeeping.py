@@ -65,7 +65,7 @@ async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
     pruning = commit_loop.store.pruning
 
     def transact(step: Callable[[], T]) -> Awaitable[T]:
-        return disk_reserve.drawing_on(home, partial(commit_loop.transact, step))
+        return disk_reserve.with_reserve(home, partial(commit_loop.transact, step))
 
     async def delete_jobs(after: int) -> list[int]:
         try:

@@ -86,7 +86,7 @@ class RequestContext:
     def leader(self) -> LeaderServices:
         if leader := self.process.leading:
             return leader
-        raise UnreachableError("this server stands by", "ask the leader, or wait until there is one")
+        raise UnreachableError("this server is a standby", "ask the leader, or wait until there is one")
 
     @property
     def commit_loop(self) -> CommitLoop:

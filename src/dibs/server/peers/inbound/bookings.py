@@ -37,7 +37,7 @@ _LATE_MS = MINUTE
 
 
 class Rights(Struct, frozen=True):
-    """What a peer's token permits: the user that its jobs run as, its priority and the workers it may use."""
+    """The rights of a peer's token: the user its jobs run as, its priority and the workers it may use."""
 
     token: str
     """The id of the peer's token. Empty for one of this site's own users."""
@@ -150,9 +150,9 @@ class PeerBookings:
             peer_booking.refusal if peer_booking.verb is Verb.HOLD else last.note if last else None,
         )
 
-    def _hold(self, peer_booking: PeerBooking, wish: BookingRequest | None, like: Claim | None) -> None:
+    def _hold(self, peer_booking: PeerBooking, wanted: BookingRequest | None, like: Claim | None) -> None:
         try:
-            self._reserve(peer_booking, self._validated_claim(wish, like))
+            self._reserve(peer_booking, self._validated_claim(wanted, like))
         except StoreError:
             raise
         except DibsError as refusal:
@@ -164,15 +164,15 @@ class PeerBookings:
                     printable(peer_booking.refusal),
                 )
 
-    def _validated_claim(self, wish: BookingRequest | None, like: Claim | None) -> Claim:
+    def _validated_claim(self, wanted: BookingRequest | None, like: Claim | None) -> Claim:
         commit_loop, rights = self._commit_loop, self._rights
-        if wish is None or not wish.start < wish.end <= commit_loop.now + limits.DURATION_MS:
-            raise InvalidError("it has no length, or is more than 100 years away")
-        if wish.end <= commit_loop.now:
+        if wanted is None or not wanted.start < wanted.end <= commit_loop.now + limits.DURATION_MS:
+            raise InvalidError("the booking has no length, or is more than 100 years away")
+        if wanted.end <= commit_loop.now:
             raise InvalidError("its time has passed here")
-        if rights.expires_at and wish.end > rights.expires_at:
+        if rights.expires_at and wanted.end > rights.expires_at:
             raise InvalidError("it would outlast the token of this peer")
-        shape = rights.shape(commit_loop, written(wish.shape)) if rights.token else wish.shape
+        shape = rights.shape(commit_loop, written(wanted.shape)) if rights.token else wanted.shape
         for name in dict(shape.amounts).keys() & commit_loop.view.pools_free.keys():
             raise InvalidError(
                 f"{name} belongs to the whole site, and a booking holds capacity on one worker"
@@ -181,40 +181,40 @@ class PeerBookings:
             like or Claim(0, Kind.BOOKING, rights.user, shape, ClaimState.TENTATIVE, commit_loop.now),
             id=commit_loop.store.next_id(),
             shape=shape,
-            start=max(wish.start, commit_loop.now - _LATE_MS),
-            end=wish.end,
+            start=max(wanted.start, commit_loop.now - _LATE_MS),
+            end=wanted.end,
             priority=rights.priority,
             lent=bool(rights.token),
             expires_at=commit_loop.now + HOLD_MS if rights.token else NEVER,
         )
 
-    def _reserve(self, peer_booking: PeerBooking, wish: Claim) -> None:
+    def _reserve(self, peer_booking: PeerBooking, wanted: Claim) -> None:
         booking = self._live(peer_booking.booking)
         if peer_booking.change > 1 and not booking:
-            raise BusyError("the booking is over there")
-        if booking and self._reserve_in_place(peer_booking, booking, wish):
+            raise BusyError("the booking has ended")
+        if booking and self._reserve_in_place(peer_booking, booking, wanted):
             return
-        found = self._find(wish)
+        found = self._find(wanted)
         self._commit_loop.apply(Book([found]))
         peer_booking.hold, peer_booking.held = found.id, self._place(found)
 
-    def _reserve_in_place(self, peer_booking: PeerBooking, booking: Claim, wish: Claim) -> bool:
+    def _reserve_in_place(self, peer_booking: PeerBooking, booking: Claim, wanted: Claim) -> bool:
         """Tries to hold a change to a booking in place, and returns False if that is not possible.
 
         If the new period overlaps or touches the old one, the booking keeps its worker, and only the extra
         time is held.
         """
         is_open = booking.holds_capacity
-        start = booking.start if is_open else wish.start
+        start = booking.start if is_open else wanted.start
         if (
             start > booking.end
-            or wish.end < booking.start
-            or (start < booking.start and wish.end > booking.end)
+            or wanted.end < booking.start
+            or (start < booking.start and wanted.end > booking.end)
         ):
             return False
-        gap = (start, booking.start) if start < booking.start else (booking.end, wish.end)
+        gap = (start, booking.start) if start < booking.start else (booking.end, wanted.end)
         if gap[0] < gap[1]:
-            more = replace(wish, worker=booking.worker, grant=booking.grant, start=gap[0], end=gap[1])
+            more = replace(wanted, worker=booking.worker, grant=booking.grant, start=gap[0], end=gap[1])
             try:
                 self._commit_loop.apply(Book([self._find(more)]))
             except BusyError:
@@ -222,15 +222,15 @@ class PeerBookings:
                     raise
                 return False
             peer_booking.hold = more.id
-        peer_booking.held = replace(self._place(booking), start=start, end=wish.end)
+        peer_booking.held = replace(self._place(booking), start=start, end=wanted.end)
         return True
 
-    def _find(self, wish: Claim) -> Claim:
+    def _find(self, wanted: Claim) -> Claim:
         now = self._commit_loop.now
-        answer = self._commit_loop.view.planner(now).find(replace(wish, start=max(now, wish.start)))
-        if answer.booking is None or answer.booking.start > max(now, wish.start):
+        answer = self._commit_loop.view.planner(now).find(replace(wanted, start=max(now, wanted.start)))
+        if answer.booking is None or answer.booking.start > max(now, wanted.start):
             raise BusyError(answer.cause or "the capacity is taken")
-        return replace(answer.booking, start=wish.start, end=wish.end)
+        return replace(answer.booking, start=wanted.start, end=wanted.end)
 
     def _intact(self, peer_booking: PeerBooking) -> bool:
         """Returns True if all the capacity that was promised for the change is still claimed."""

@@ -159,7 +159,7 @@ def _decode_request(request: PeerRequest) -> Asked:
     if request.protocol != peer_messages.PROTOCOL:
         raise InvalidError(
             f"the coordinator speaks protocol {request.protocol}, and the owner {peer_messages.PROTOCOL}",
-            "upgrade dibs at the site that has the lower",
+            "upgrade dibs at the site that has the lower number",
         )
     try:
         message: Asked = _decode(request.asked)

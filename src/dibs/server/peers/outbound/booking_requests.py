@@ -41,10 +41,10 @@ def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, Vali
     return steps
 
 
-def joint_of(context: RequestContext, booking: Claim) -> MultiSiteBooking:
-    if (joint := context.commit_loop.store.peers.joint(booking.joint or "")) is None:
+def multi_site_of(context: RequestContext, booking: Claim) -> MultiSiteBooking:
+    if (multi_site := context.commit_loop.store.peers.joint(booking.joint or "")) is None:
         raise InvalidError(f"booking {booking.id} is over: its state is {booking.state}")
-    return joint
+    return multi_site
 
 
 async def add(
@@ -56,8 +56,8 @@ async def add(
     """
     commit_loop, jobs = context.commit_loop, dict[str, int]()
 
-    def submit_steps(joint: MultiSiteBooking) -> None:
-        for validated, part in zip(steps.values(), joint.parts, strict=False):
+    def submit_steps(multi_site: MultiSiteBooking) -> None:
+        for validated, part in zip(steps.values(), multi_site.parts, strict=False):
             validated.scheduling = replace(validated.scheduling, claim=part.claim)
         jobs.update(submit.Submission(commit_loop, context.caller, steps).commit() if steps else {})
 
@@ -68,8 +68,8 @@ async def add(
                 validated.scheduling.user, validated.scheduling.priority, context.caller.admin
             )
         warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, steps))
-        context.leader.peers.coordinator.begin(joint := plan.joint(), submit_steps)
-        return joint.id, warnings
+        context.leader.peers.coordinator.begin(multi_site := plan.multi_site_booking(), submit_steps)
+        return multi_site.id, warnings
 
     return *await _book_with_retries(
         context, planner.peers_needed(context, spec, steps), begin, spec.asap
@@ -79,13 +79,13 @@ async def add(
 async def move(context: RequestContext, booking: Claim, when: When) -> tuple[MultiSiteBooking, list[str]]:
     def begin() -> tuple[str, list[str]]:
         Times(when, context.commit_loop.now).moved(booking)
-        joint = _settled_booking(context, booking)
-        warnings = _warnings(plan := MultiSitePlan(context, when).move(joint))
-        wishes = {part.ref: wish for part, wish in zip(joint.live, plan.wishes(), strict=True)}
-        context.leader.peers.coordinator.change(joint, wishes)
-        return joint.id, warnings
+        multi_site = _settled_booking(context, booking)
+        warnings = _warnings(plan := MultiSitePlan(context, when).move(multi_site))
+        requested = {part.ref: wanted for part, wanted in zip(multi_site.live, plan.requests(), strict=True)}
+        context.leader.peers.coordinator.change(multi_site, requested)
+        return multi_site.id, warnings
 
-    sites = [part.site for part in joint_of(context, booking).live if part.site]
+    sites = [part.site for part in multi_site_of(context, booking).live if part.site]
     return await _book_with_retries(context, sites, begin, when.asap)
 
 
@@ -98,33 +98,40 @@ async def extend(
         raise InvalidError("--preempt cannot go with a peer, since displacing could not be undone")
 
     def begin() -> tuple[str, list[str]]:
-        times, wishes = Times(When(), commit_loop.now), {}
+        times, requested = Times(When(), commit_loop.now), {}
         times.extended(booking, extension)
-        for part in (joint := _settled_booking(context, booking)).live:
+        for part in (multi_site := _settled_booking(context, booking)).live:
             claim = commit_loop.view.claims[part.claim or 0]
-            end = claim.end if joint.workflow and claim.id != booking.id else times.extended(claim, extension)
-            wishes[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
-        context.leader.peers.coordinator.change(joint, wishes)
-        return joint.id, []
+            end = (
+                claim.end
+                if multi_site.workflow and claim.id != booking.id
+                else times.extended(claim, extension)
+            )
+            requested[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
+        context.leader.peers.coordinator.change(multi_site, requested)
+        return multi_site.id, []
 
     return await _book_with_retries(context, [], begin, retry=False)
 
 
 async def cancel(context: RequestContext, booking: Claim) -> None:
     commit_loop = context.commit_loop
-    if joint := commit_loop.store.peers.joint(booking.joint or ""):
-        claims = [part.claim for part in joint.parts if part.claim]
+    if multi_site := commit_loop.store.peers.joint(booking.joint or ""):
+        claims = [part.claim for part in multi_site.parts if part.claim]
         await commit_loop.transact(lambda: commit_loop.apply(EndClaims(claims)))
-        await _wait_until(context, joint.id, lambda joint: joint.closed, _SETTLE_S)
+        await _wait_until(context, multi_site.id, lambda multi_site: multi_site.closed, _SETTLE_S)
 
 
 def _settled_booking(context: RequestContext, booking: Claim) -> MultiSiteBooking:
-    joint = joint_of(context, booking)
-    if not joint.at_rest or any(part.claim not in context.commit_loop.view.claims for part in joint.live):
+    multi_site = multi_site_of(context, booking)
+    if not multi_site.at_rest or any(
+        part.claim not in context.commit_loop.view.claims for part in multi_site.live
+    ):
         raise BusyError(
-            f"its last change has yet to reach {joint.silent or 'every site'}", "see dibs peer ls"
+            f"the booking's last change has not yet reached {multi_site.silent or 'every site'}",
+            "see dibs peer ls",
         )
-    return joint
+    return multi_site
 
 
 def _warnings(plan: MultiSitePlan) -> list[str]:
@@ -143,28 +150,35 @@ async def _book_with_retries(
 ) -> tuple[MultiSiteBooking, list[str]]:
     for _ in range(_TRIES if retry else 1):
         await context.leader.peers.refresh(sites)
-        joint_id, warnings = await context.commit_loop.transact(begin)
-        await _wait_until(context, joint_id, lambda joint: joint.verb is not Verb.HOLD, None)
-        joint = await _wait_until(context, joint_id, lambda joint: joint.decided, _CONFIRM_S)
-        if joint.silence:
-            raise BusyError(f"unknown: {joint.failure}, so nothing was changed", "see dibs peer ls")
-        if joint.decided:
-            joint = await _wait_until(context, joint_id, lambda joint: joint.at_rest, _SETTLE_S)
-        if not joint.failure:
-            return joint, warnings
-    raise BusyError(f"unavailable: {joint.failure}")
+        multi_site_id, warnings = await context.commit_loop.transact(begin)
+        await _wait_until(context, multi_site_id, lambda multi_site: multi_site.verb is not Verb.HOLD, None)
+        multi_site = await _wait_until(
+            context, multi_site_id, lambda multi_site: multi_site.decided, _CONFIRM_S
+        )
+        if multi_site.silence:
+            raise BusyError(f"unknown: {multi_site.failure}, so nothing was changed", "see dibs peer ls")
+        if multi_site.decided:
+            multi_site = await _wait_until(
+                context, multi_site_id, lambda multi_site: multi_site.at_rest, _SETTLE_S
+            )
+        if not multi_site.failure:
+            return multi_site, warnings
+    raise BusyError(f"unavailable: {multi_site.failure}")
 
 
 async def _wait_until(
-    context: RequestContext, joint_id: str, done: Callable[[MultiSiteBooking], bool], within_s: float | None
+    context: RequestContext,
+    multi_site_id: str,
+    done: Callable[[MultiSiteBooking], bool],
+    within_s: float | None,
 ) -> MultiSiteBooking:
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
         async with asyncio.timeout(within_s):
-            while (joint := commit_loop.store.peers.joint(joint_id)) and not (
-                done(joint) or commit_loop.watchers.closing
+            while (multi_site := commit_loop.store.peers.joint(multi_site_id)) and not (
+                done(multi_site) or commit_loop.watchers.closing
             ):
                 await watch.changes()
-    if joint is None or commit_loop.watchers.closing:
-        raise UnreachableError("the server is stopping", "dibs book ls shows what became of it")
-    return joint
+    if multi_site is None or commit_loop.watchers.closing:
+        raise UnreachableError("the server is stopping", "dibs book ls shows the state of the booking")
+    return multi_site

@@ -85,7 +85,7 @@ class PeerConnection:
         except NotAllowedError as error:
             raise RevokedError(error.message, error.hint) from None
         except (ValidationError, ValueError):
-            raise UnreachableError("what it says makes no sense") from None
+            raise UnreachableError("its list of servers is malformed") from None
         finally:
             self.api.close()
         if not (addresses := [server.nats for server in servers if server.nats]):
@@ -137,20 +137,20 @@ class PeerConnection:
         elif not (future := self._pending[reply.id][1]).done():
             future.set_result(reply)
 
-    def tell(self, asked: Asked) -> None:
+    def tell(self, message: Asked) -> None:
         """Sends a message without waiting. Any reply goes to the listener that was passed to `run`."""
-        self._send(PeerRequest(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(asked))))
+        self._send(PeerRequest(peer_messages.PROTOCOL, 0, Raw(msgpack.encode(message))))
 
     def _send(self, request: PeerRequest) -> None:
         self._wanted.set()
         self._bus.publish(nats.PEER_UP + self._id, request)
 
-    async def ask(self, asked: Asked, kind: type[T], within_s: float = ANSWER_S) -> T:
+    async def ask(self, message: Asked, kind: type[T], within_s: float = ANSWER_S) -> T:
         """Sends a request, repeating it until the peer replies, and returns the reply.
 
         Raises UnreachableError if no reply comes in time. If the peer refuses, raises the peer's error.
         """
-        request = PeerRequest(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(asked)))
+        request = PeerRequest(peer_messages.PROTOCOL, secrets.randbits(59) + 1, Raw(msgpack.encode(message)))
         future, began = asyncio.Future[PeerReply](), clock.now()
         self._pending[request.id] = request, future
         try:
@@ -173,7 +173,7 @@ class PeerConnection:
                 f"at {self.name}, {printable(told.message)}", told.hint and printable(told.hint)
             )
         if not isinstance(told, kind):
-            raise UnreachableError(f"what {self.name} says makes no sense")
+            raise UnreachableError(f"{self.name} sent an unexpected kind of reply")
         return told
 
 

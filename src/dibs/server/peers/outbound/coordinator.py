@@ -58,53 +58,53 @@ class Coordinator:
         self._schedule_check(0)
 
     def begin(
-        self, joint: MultiSiteBooking, on_held: Callable[[MultiSiteBooking], None] = lambda joint: None
+        self, booking: MultiSiteBooking, on_held: Callable[[MultiSiteBooking], None] = lambda booking: None
     ) -> None:
         """Starts a booking by asking its sites to hold capacity. Call it inside a step.
 
         `on_held` runs in the step that records the decision, once every site holds. It may refuse by raising
         a DibsError.
         """
-        self._on_held[joint.id] = on_held
-        self._enter(joint, Verb.HOLD)
-        self._peer_table.put_joint(joint, self._commit_loop.now)
+        self._on_held[booking.id] = on_held
+        self._enter(booking, Verb.HOLD)
+        self._peer_table.put_joint(booking, self._commit_loop.now)
         self._schedule_check(0)
 
-    def change(self, joint: MultiSiteBooking, wishes: dict[str, BookingRequest]) -> None:
+    def change(self, booking: MultiSiteBooking, requested: dict[str, BookingRequest]) -> None:
         """Moves or extends a settled booking at all of its sites, or at none. Call it inside a step."""
-        joint.change, joint.failure, joint.silence = joint.change + 1, None, False
-        for part in joint.live:
-            part.wish, part.held = wishes[part.ref], None
-        self.begin(joint)
+        booking.change, booking.failure, booking.silence = booking.change + 1, None, False
+        for part in booking.live:
+            part.wish, part.held = requested[part.ref], None
+        self.begin(booking)
 
     def abandon_peer(self, site: str, note: str) -> None:
         """Ends all the site bookings at a peer, and notifies the peer only once. Call it inside a step."""
         outbox: Outbox = {}
-        for joint in self._peer_table.live_joints():
-            if parts := [part for part in joint.parts if part.site == site]:
-                self._withdraw(joint, [part for part in parts if not part.over], note)
-                self._queue_steps(joint, outbox, parts)
+        for booking in self._peer_table.live_joints():
+            if parts := [part for part in booking.parts if part.site == site]:
+                self._withdraw(booking, [part for part in parts if not part.over], note)
+                self._queue_steps(booking, outbox, parts)
                 for part in parts:
                     part.answered = True
-                self._peer_table.put_joint(joint, self._commit_loop.now)
+                self._peer_table.put_joint(booking, self._commit_loop.now)
         self._send_outbox(outbox)
         self._schedule_check(0)
 
     def on_standings(self, site: str, standings: list[Standing]) -> None:
         """Queues a step that applies a peer's report on the state of its site bookings."""
-        by_joint: dict[str, dict[str, Standing]] = {}
+        by_booking: dict[str, dict[str, Standing]] = {}
         for standing in standings:
-            by_joint.setdefault(standing.ref.partition(".")[0], {})[standing.ref] = standing
+            by_booking.setdefault(standing.ref.partition(".")[0], {})[standing.ref] = standing
 
         def step() -> Outbox:
             outbox: Outbox = {}
-            for joint in filter(None, map(self._peer_table.joint, by_joint)):
-                before = deepcopy(joint)
-                for part in joint.parts:
-                    if part.site == site and (standing := by_joint[joint.id].get(part.ref)):
-                        self._apply_standing(joint, part, standing)
-                if joint != before:
-                    self._advance(joint, before, outbox)
+            for booking in filter(None, map(self._peer_table.joint, by_booking)):
+                before = deepcopy(booking)
+                for part in booking.parts:
+                    if part.site == site and (standing := by_booking[booking.id].get(part.ref)):
+                        self._apply_standing(booking, part, standing)
+                if booking != before:
+                    self._advance(booking, before, outbox)
             return outbox
 
         self._commit_loop.post(step, self._send_outbox)
@@ -123,9 +123,9 @@ class Coordinator:
         def step() -> Outbox:
             outbox: Outbox = {}
             self._claims = set()
-            for joint in self._peer_table.live_joints():
-                self._advance(joint, deepcopy(joint), outbox)
-                self._queue_steps(joint, outbox, joint.live if joint.at_rest else ())
+            for booking in self._peer_table.live_joints():
+                self._advance(booking, deepcopy(booking), outbox)
+                self._queue_steps(booking, outbox, booking.live if booking.at_rest else ())
             return outbox
 
         self._due_at = NEVER
@@ -141,117 +141,119 @@ class Coordinator:
                 self._send(site, Steps(steps[first : first + limits.PARTS]))
         self._commit_loop.watchers.notify([TIMELINE])
 
-    def _advance(self, joint: MultiSiteBooking, before: MultiSiteBooking, outbox: Outbox) -> None:
+    def _advance(self, booking: MultiSiteBooking, before: MultiSiteBooking, outbox: Outbox) -> None:
         now = self._commit_loop.now
-        self._follow_claims(joint)
-        if joint.verb is Verb.HOLD:
-            self._hold(joint)
-        if joint.verb is Verb.CONFIRM:
-            self._confirm(joint)
-        for part in joint.parts:
-            if not part.answered and (part.over or joint.decided) and part.site is None:
-                self._take_local_step(joint, part)
-            elif part.over and max(part.wish.end, part.held.end if part.held else 0, joint.since) + DAY < now:
+        self._follow_claims(booking)
+        if booking.verb is Verb.HOLD:
+            self._hold(booking)
+        if booking.verb is Verb.CONFIRM:
+            self._confirm(booking)
+        for part in booking.parts:
+            if not part.answered and (part.over or booking.decided) and part.site is None:
+                self._take_local_step(booking, part)
+            elif (
+                part.over and max(part.wish.end, part.held.end if part.held else 0, booking.since) + DAY < now
+            ):
                 part.answered = True
-        if joint != before:
-            self._peer_table.put_joint(joint, now)
-        if joint.decided:
-            self._on_held.pop(joint.id, None)
-        self._claims.update(part.claim for part in joint.live if part.claim)
-        waiting = [part for part in joint.parts if not part.answered]
-        if joint.verb is Verb.HOLD:
+        if booking != before:
+            self._peer_table.put_joint(booking, now)
+        if booking.decided:
+            self._on_held.pop(booking.id, None)
+        self._claims.update(part.claim for part in booking.live if part.claim)
+        waiting = [part for part in booking.parts if not part.answered]
+        if booking.verb is Verb.HOLD:
             first = min((part.order for part in waiting), default="")
             waiting = [part for part in waiting if part.order == first][:_HOLDS_AT_A_TIME]
-        self._queue_steps(joint, outbox, waiting)
-        if not joint.closed:
-            self._schedule_check(_RESEND_MS if waiting and now < joint.since + MINUTE else _POLL_MS)
+        self._queue_steps(booking, outbox, waiting)
+        if not booking.closed:
+            self._schedule_check(_RESEND_MS if waiting and now < booking.since + MINUTE else _POLL_MS)
 
-    def _queue_steps(self, joint: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
+    def _queue_steps(self, booking: MultiSiteBooking, outbox: Outbox, parts: Iterable[SiteBooking]) -> None:
         for part in parts:
             if part.site:
-                outbox.setdefault(part.site, []).append(_step(joint, part))
+                outbox.setdefault(part.site, []).append(_step(booking, part))
 
-    def _enter(self, joint: MultiSiteBooking, verb: Verb) -> None:
-        joint.verb, joint.since = verb, self._commit_loop.now
-        for part in joint.live:
+    def _enter(self, booking: MultiSiteBooking, verb: Verb) -> None:
+        booking.verb, booking.since = verb, self._commit_loop.now
+        for part in booking.live:
             part.answered = False
 
     def _claim(self, part: SiteBooking) -> Claim | None:
         claims = self._commit_loop.view.claims
         return claims.get(part.claim or 0) or self._commit_loop.store.queries.claim(part.claim or 0)
 
-    def _follow_claims(self, joint: MultiSiteBooking) -> None:
+    def _follow_claims(self, booking: MultiSiteBooking) -> None:
         """Reacts to claims that have ended or opened here, which decides what the other sites must do."""
-        for part in joint.live:
+        for part in booking.live:
             claim = self._claim(part) if part.claim else None
             if part.over or not part.claim:
                 continue
             if claim is None or claim.state not in LIVE_CLAIM:
-                self._give_up(joint, f"booking {part.claim} ended")
+                self._give_up(booking, f"booking {part.claim} ended")
                 if claim and claim.state in _FINISHED:
                     # A booking that ran to its end needs no message to its site, unless that site may still
                     # hold capacity for a move.
                     part.over, part.answered = True, part.answered and claim.state is ClaimState.ENDED
                 elif not part.over:
-                    self._withdraw(joint, [part], f"booking {part.claim}, which went with it, ended")
-            elif claim.holds_capacity and part.wish.start != claim.start and not joint.decided:
-                self._give_up(joint, "it opened before it could be moved")
+                    self._withdraw(booking, [part], f"booking {part.claim}, which went with it, ended")
+            elif claim.holds_capacity and part.wish.start != claim.start and not booking.decided:
+                self._give_up(booking, "it opened before it could be moved")
 
-    def _hold(self, joint: MultiSiteBooking) -> None:
-        if joint.id not in self._on_held:
-            self._give_up(joint, "the server restarted", silence=True)
-        while joint.verb is Verb.HOLD and (waiting := [part for part in joint.live if not part.answered]):
+    def _hold(self, booking: MultiSiteBooking) -> None:
+        if booking.id not in self._on_held:
+            self._give_up(booking, "the server restarted", silence=True)
+        while booking.verb is Verb.HOLD and (waiting := [part for part in booking.live if not part.answered]):
             part = min(waiting, key=lambda part: part.order)
             if part.site is None:
-                self._take_local_step(joint, part)
+                self._take_local_step(booking, part)
                 continue
-            if abs(self._commit_loop.now - joint.since) > SILENCE_MS:  # The clock may have been set back.
-                self._give_up(joint, f"{part.site} does not answer", silence=True)
+            if abs(self._commit_loop.now - booking.since) > SILENCE_MS:  # The clock may have been set back.
+                self._give_up(booking, f"{part.site} does not answer", silence=True)
             return
-        if joint.verb is Verb.HOLD:
-            self._decide(joint)
+        if booking.verb is Verb.HOLD:
+            self._decide(booking)
 
-    def _take_local_step(self, joint: MultiSiteBooking, part: SiteBooking) -> None:
+    def _take_local_step(self, booking: MultiSiteBooking, part: SiteBooking) -> None:
         like = Claim(
-            0, Kind.BOOKING, joint.user, part.wish.shape, ClaimState.TENTATIVE, self._commit_loop.now
+            0, Kind.BOOKING, booking.user, part.wish.shape, ClaimState.TENTATIVE, self._commit_loop.now
         )
-        if joint.change == 1:
-            like.name, like.step, like.joint = part.name, joint.workflow, joint.id
-        bookings = PeerBookings(self._commit_loop, Rights("", joint.user, joint.priority))
-        next_id, standing = self._commit_loop.store.next_id(), bookings.take(_step(joint, part), like)
+        if booking.change == 1:
+            like.name, like.step, like.joint = part.name, booking.workflow, booking.id
+        bookings = PeerBookings(self._commit_loop, Rights("", booking.user, booking.priority))
+        next_id, standing = self._commit_loop.store.next_id(), bookings.take(_step(booking, part), like)
         if part.claim is None and standing.held:
             part.claim = next_id
-        self._apply_standing(joint, part, standing)
+        self._apply_standing(booking, part, standing)
 
-    def _apply_standing(self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing) -> None:
-        step, where = _step(joint, part), part.site or "this site"
+    def _apply_standing(self, booking: MultiSiteBooking, part: SiteBooking, standing: Standing) -> None:
+        step, where = _step(booking, part), part.site or "this site"
         note = printable(standing.note) if standing.note else None
         if part.over:
             part.answered |= standing.verb is Verb.CANCEL
-        elif standing.verb is Verb.CANCEL or standing.change > joint.change:
-            self._withdraw(joint, [part], f"{where} no longer has it")
+        elif standing.verb is Verb.CANCEL or standing.change > booking.change:
+            self._withdraw(booking, [part], f"{where} no longer has it")
         elif (standing.change, standing.verb) != (step.change, step.verb):
             pass
-        elif joint.decided:
+        elif booking.decided:
             part.answered = True
             if part.site:
-                self._follow_peer(joint, part, standing, note)
+                self._follow_peer(booking, part, standing, note)
         elif not _fits(standing.held, part.wish):
-            lost = note or "the capacity is taken" if joint.verb is Verb.HOLD else "its capacity was lost"
-            self._give_up(joint, f"at {where}, {lost}")
+            lost = note or "the capacity is taken" if booking.verb is Verb.HOLD else "its capacity was lost"
+            self._give_up(booking, f"at {where}, {lost}")
         elif not part.answered:
             part.held, part.answered = standing.held, True
-            joint.since = self._commit_loop.now
+            booking.since = self._commit_loop.now
 
     def _follow_peer(
-        self, joint: MultiSiteBooking, part: SiteBooking, standing: Standing, note: str | None
+        self, booking: MultiSiteBooking, part: SiteBooking, standing: Standing, note: str | None
     ) -> None:
         claim, place = self._claim(part), standing.booked
         if claim is None or claim.state not in LIVE_CLAIM or standing.fate is ClaimState.ENDED:
             return
         peer_note = note and f"at {part.site}, {note}"
         if place is None or place.end <= claim.start or not _is_valid(place):
-            self._withdraw(joint, [part], peer_note or f"{part.site} has withdrawn it")
+            self._withdraw(booking, [part], peer_note or f"{part.site} has withdrawn it")
         elif place.end < claim.end or (peer_note and peer_note != claim.note):
             end = min(place.end, claim.end)
             moved = claim if claim.holds_capacity else _placed(claim, part, place)
@@ -259,108 +261,115 @@ class Coordinator:
                 Book([replace(moved, end=end)], note=peer_note or f"{part.site} has cut it short")
             )
 
-    def _decide(self, joint: MultiSiteBooking) -> None:
-        if joint.change == 1:
-            self._add_claims(joint)
+    def _decide(self, booking: MultiSiteBooking) -> None:
+        if booking.change == 1:
+            self._add_claims(booking)
         try:
-            self._on_held[joint.id](joint)
+            self._on_held[booking.id](booking)
         except StoreError:
             raise
         except DibsError as refusal:
-            self._give_up(joint, refusal.message)
+            self._give_up(booking, refusal.message)
         else:
-            self._enter(joint, Verb.CONFIRM)
+            self._enter(booking, Verb.CONFIRM)
 
-    def _add_claims(self, joint: MultiSiteBooking) -> None:
+    def _add_claims(self, booking: MultiSiteBooking) -> None:
         commit_loop, claims = self._commit_loop, list[Claim]()
         ids = iter(range(commit_loop.store.next_id(), NEVER))
-        for part in joint.parts:
+        for part in booking.parts:
             assert part.held
             if part.site:
-                part.claim, wish = next(ids), part.wish
+                part.claim, wanted = next(ids), part.wish
                 claim = Claim(
-                    part.claim, Kind.BOOKING, joint.user, wish.shape, ClaimState.TENTATIVE, commit_loop.now
+                    part.claim,
+                    Kind.BOOKING,
+                    booking.user,
+                    wanted.shape,
+                    ClaimState.TENTATIVE,
+                    commit_loop.now,
                 )
                 claim.name, claim.step, claim.joint, claim.site = (
                     part.name,
-                    joint.workflow,
-                    joint.id,
+                    booking.workflow,
+                    booking.id,
                     part.site,
                 )
-                claim.start, claim.end, claim.expires_at = wish.start, wish.end, NEVER
+                claim.start, claim.end, claim.expires_at = wanted.start, wanted.end, NEVER
                 claims.append(_placed(claim, part, part.held))
             else:
                 claims.append(commit_loop.view.claims[part.claim or 0])
         series = claims[0].id if len(claims) > 1 else None
         commit_loop.apply(Book([replace(claim, series=series) for claim in claims]))
 
-    def _confirm(self, joint: MultiSiteBooking) -> None:
-        if not (silent := [part.site for part in joint.live if part.site and not part.answered]):
-            self._complete(joint)
-        elif min(abs(self._commit_loop.now - since) for since in (joint.since, self._began_at)) > _CONFIRM_MS:
-            self._give_up(joint, f"{silent[0]} does not answer", silence=True)
+    def _confirm(self, booking: MultiSiteBooking) -> None:
+        if not (silent := [part.site for part in booking.live if part.site and not part.answered]):
+            self._complete(booking)
+        elif (
+            min(abs(self._commit_loop.now - since) for since in (booking.since, self._began_at)) > _CONFIRM_MS
+        ):
+            self._give_up(booking, f"{silent[0]} does not answer", silence=True)
 
-    def _complete(self, joint: MultiSiteBooking) -> None:
+    def _complete(self, booking: MultiSiteBooking) -> None:
         """Completes a change that every peer has confirmed. This site goes last, so nothing starts early."""
-        own = [part for part in joint.live if part.site is None]
-        bookings = PeerBookings(self._commit_loop, Rights("", joint.user))
-        if not all(bookings.take(Step(part.ref, joint.change, Verb.HOLD)).held for part in own):
-            self._give_up(joint, "at this site, its capacity was lost")
+        own = [part for part in booking.live if part.site is None]
+        bookings = PeerBookings(self._commit_loop, Rights("", booking.user))
+        if not all(bookings.take(Step(part.ref, booking.change, Verb.HOLD)).held for part in own):
+            self._give_up(booking, "at this site, its capacity was lost")
             return
         for part in own:
-            self._take_local_step(joint, part)
+            self._take_local_step(booking, part)
         claims = []
-        for part in joint.live:
+        for part in booking.live:
             if part.site and part.held and (claim := self._claim(part)):
                 if not claim.holds_capacity:
                     claim = replace(_placed(claim, part, part.held), state=ClaimState.CONFIRMED)
                     claim.start, claim.expires_at = part.wish.start, 0
                 claims.append(replace(claim, end=part.wish.end))
         self._commit_loop.apply(Book(claims))
-        self._enter(joint, Verb.SETTLE)
-        for part in joint.live if joint.change == 1 else ():
+        self._enter(booking, Verb.SETTLE)
+        for part in booking.live if booking.change == 1 else ():
             part.answered = True
 
-    def _give_up(self, joint: MultiSiteBooking, failure: str, silence: bool = False) -> None:
+    def _give_up(self, booking: MultiSiteBooking, failure: str, silence: bool = False) -> None:
         """Undoes the change that is in progress, if there is one."""
-        if joint.decided:
+        if booking.decided:
             return
-        joint.failure, joint.silence = failure, silence
-        awaited = joint.verb is Verb.CONFIRM
-        self._enter(joint, Verb.DROP)
-        for part in joint.live:
-            if joint.change == 1:
+        booking.failure, booking.silence = failure, silence
+        awaited = booking.verb is Verb.CONFIRM
+        self._enter(booking, Verb.DROP)
+        for part in booking.live:
+            if booking.change == 1:
                 part.over = True
             elif claim := self._claim(part):
                 part.wish = replace(part.wish, start=claim.start, end=claim.end)
-        if joint.change == 1:
-            claims = [part.claim for part in joint.parts if part.claim]
+        if booking.change == 1:
+            claims = [part.claim for part in booking.parts if part.claim]
             self._commit_loop.apply(
                 EndClaims(claims, f"it could not be confirmed: {failure}" if awaited else None)
             )
 
-    def _withdraw(self, joint: MultiSiteBooking, lost: list[SiteBooking], note: str) -> None:
+    def _withdraw(self, booking: MultiSiteBooking, lost: list[SiteBooking], note: str) -> None:
         """Ends the lost site bookings, and the unopened ones, which are useless without them."""
         if not lost:
             return
-        self._give_up(joint, note)
+        self._give_up(booking, note)
         unopened = [
-            part for part in joint.live if not ((claim := self._claim(part)) and claim.holds_capacity)
+            part for part in booking.live if not ((claim := self._claim(part)) and claim.holds_capacity)
         ]
         for part in (parts := [*lost, *unopened]):
             part.over, part.answered = True, False
-        joint.since = self._commit_loop.now
+        booking.since = self._commit_loop.now
         self._commit_loop.apply(EndClaims([part.claim for part in parts if part.claim], note))
 
 
-def _step(joint: MultiSiteBooking, part: SiteBooking) -> Step:
+def _step(booking: MultiSiteBooking, part: SiteBooking) -> Step:
     if part.over:
-        return Step(part.ref, joint.change, Verb.CANCEL)
-    return Step(part.ref, joint.change, joint.verb, part.wish if joint.verb is Verb.HOLD else None)
+        return Step(part.ref, booking.change, Verb.CANCEL)
+    return Step(part.ref, booking.change, booking.verb, part.wish if booking.verb is Verb.HOLD else None)
 
 
-def _fits(place: Place | None, wish: BookingRequest) -> bool:
-    return place is not None and place.end == wish.end and _is_valid(place)
+def _fits(place: Place | None, wanted: BookingRequest) -> bool:
+    return place is not None and place.end == wanted.end and _is_valid(place)
 
 
 def _is_valid(place: Place) -> bool:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Contact:
     """The connection to one peer, the task that keeps it open, and the copy of the peer's calendar."""
 
-    line: "PeerConnection"
+    connection: "PeerConnection"
     copy: CalendarCache
     task: asyncio.Task[None]
 
@@ -39,11 +39,11 @@ class PeerDirectory:
     def locate(self, claim_id: int | None) -> tuple["PeerConnection", str]:
         """Returns the connection to the peer that has a claim's capacity, and the claim's ref there."""
         claim = self._store.queries.claim(claim_id or 0)
-        joint = self._store.peers.joint(claim.joint) if claim and claim.joint else None
-        for part in joint.parts if joint else ():
+        multi_site = self._store.peers.joint(claim.joint) if claim and claim.joint else None
+        for part in multi_site.parts if multi_site else ():
             if part.claim == claim_id and (contact := self.contacts.get(part.site or "")):
-                return contact.line, part.ref
-        raise NotFoundError("its site is a peer no more")
+                return contact.connection, part.ref
+        raise NotFoundError("the site of this booking has been removed as a peer")
 
     async def read_log(self, asked: ReadLog) -> Answer | None:
         """Reads the output of an attempt that ran at a peer. Returns None if the peer does not answer."""

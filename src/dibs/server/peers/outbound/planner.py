@@ -75,8 +75,8 @@ class CandidateSite:
             contact = context.leader.peers.named(name)
             (self.view, self.refs, self._cleared_at), self.user = contact.copy.model(now + _LEAD_MS), US
             self._until = contact.copy.spec.until
-            self.order, self.doubt = contact.line.remote.ticket.fingerprint.hex(), contact.copy.doubt
-            self.skew_ms = contact.line.skew_ms
+            self.order, self.doubt = contact.connection.remote.ticket.fingerprint.hex(), contact.copy.doubt
+            self.skew_ms = contact.connection.skew_ms
             self._settings = Settings(default_mem_bytes=contact.copy.spec.default_mem_bytes)
         self.planner = self.view.planner(now + _LEAD_MS)
 
@@ -96,20 +96,22 @@ class CandidateSite:
             end=start + length_ms,
         )
 
-    def check(self, wish: Claim) -> None:
+    def check(self, wanted: Claim) -> None:
         """Refuses a booking that could never fit at this site."""
         if not self.doubt and (self.own or self.view.workers):
             with error_context(f"at {self.name}"):
-                self.view.check_booking_needs(wish)
+                self.view.check_booking_needs(wanted)
 
-    def find(self, wish: Claim, asap: bool) -> SlotSearch:
+    def find(self, wanted: Claim, asap: bool) -> SlotSearch:
         if self.doubt:
             return SlotSearch(cause=f"{self.doubt}, so its capacity is unknown", unknown=True)
         if not (self.own or self.view.workers):
             return SlotSearch(cause=f"{self.name} lends this site no worker")
-        answer = self.planner.find(wish, asap)
-        if not answer.booking and wish.start <= self._now < (start := self._cleared_at):
-            answer = self.planner.find(replace(wish, start=start, end=start + wish.end - wish.start), asap)
+        answer = self.planner.find(wanted, asap)
+        if not answer.booking and wanted.start <= self._now < (start := self._cleared_at):
+            answer = self.planner.find(
+                replace(wanted, start=start, end=start + wanted.end - wanted.start), asap
+            )
         if answer.booking and answer.booking.end > self._until:
             answer = SlotSearch(
                 cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}"
@@ -154,40 +156,42 @@ class MultiSitePlan:
         if validated_jobs:
             self._plan_steps(spec, validated_jobs, start)
             return self
-        wishes, length_ms = [], self._times.length(spec, start)
+        requested, length_ms = [], self._times.length(spec, start)
         for candidate in map(self._candidate, dict.fromkeys(spec.site)):
             shape = candidate.shape(
                 validate.shape(spec.needs, caller.user, commit_loop.settings, inside=not candidate.own)
             )
-            candidate.check(wish := replace(candidate.wish(shape, start, length_ms), name=spec.name))
-            wishes.append((candidate, wish))
-        self._find_common_start(wishes)
+            candidate.check(wanted := replace(candidate.wish(shape, start, length_ms), name=spec.name))
+            requested.append((candidate, wanted))
+        self._find_common_start(requested)
         return self
 
-    def move(self, joint: MultiSiteBooking) -> "MultiSitePlan":
-        commit_loop, wishes = self._context.commit_loop, []
-        for part in joint.live:
+    def move(self, multi_site: MultiSiteBooking) -> "MultiSitePlan":
+        commit_loop, requested = self._context.commit_loop, []
+        for part in multi_site.live:
             claim, candidate = (
                 commit_loop.view.claims[part.claim or 0],
                 self._candidate(part.site or commit_loop.name),
             )
             number = claim.id if candidate.own else candidate.refs.get(part.ref, 0)
             shape, start = candidate.shape(settled(claim.shape, claim.grant)), self._times.moved(claim)
-            wishes.append((candidate, candidate.wish(shape, start, claim.end - claim.start, number)))
-        self._find_common_start(wishes)
+            requested.append((candidate, candidate.wish(shape, start, claim.end - claim.start, number)))
+        self._find_common_start(requested)
         return self
 
-    def _find_common_start(self, wishes: list[tuple[CandidateSite, Claim]]) -> None:
+    def _find_common_start(self, requested: list[tuple[CandidateSite, Claim]]) -> None:
         """Finds a start that suits every site.
 
         Each site is asked for its earliest start from the latest start that any site has named, until all
         agree.
         """
-        start = wishes[0][1].start
+        start = requested[0][1].start
         while True:
             answers = [
-                candidate.find(replace(wish, start=start, end=start + wish.end - wish.start), self._when.asap)
-                for candidate, wish in wishes
+                candidate.find(
+                    replace(wanted, start=start, end=start + wanted.end - wanted.start), self._when.asap
+                )
+                for candidate, wanted in requested
             ]
             self._refusals = [answer for answer in answers if answer.booking is None]
             if self._refusals:
@@ -195,13 +199,13 @@ class MultiSitePlan:
             bookings = [answer.booking for answer in answers if answer.booking]
             if (latest := max(booking.start for booking in bookings)) == start:
                 self.found = [
-                    (candidate, booking) for (candidate, _), booking in zip(wishes, bookings, strict=True)
+                    (candidate, booking) for (candidate, _), booking in zip(requested, bookings, strict=True)
                 ]
                 return
             start = latest
 
     def _plan_steps(self, spec: BookingSpec, validated_jobs: Mapping[str, ValidatedJob], start: int) -> None:
-        """Gives each step the slot that ends first at any of its sites, after its dependencies."""
+        """Plans each step in the slot that ends first at any of its sites, after its dependencies."""
         workflow_slots.check_spec(spec)
         if len(validated_jobs) > limits.PARTS:
             raise InvalidError(f"a workflow across sites may have {limits.PARTS:,} steps")
@@ -232,14 +236,14 @@ class MultiSitePlan:
             shape, length_ms = workflow_slots.size(
                 step, validated, candidate.shape(validated.scheduling.shape), candidate.view, candidate.user
             )
-            wish = replace(candidate.wish(shape, after, length_ms, number), name=step)
+            wanted = replace(candidate.wish(shape, after, length_ms, number), name=step)
             try:
                 with error_context(f"step {quote_short(step)}"):
-                    candidate.check(wish)
+                    candidate.check(wanted)
             except InvalidError as error:
                 errors.append(error)
             else:
-                answers.append((candidate, candidate.find(wish, asap)))
+                answers.append((candidate, candidate.find(wanted, asap)))
         if not answers:
             raise errors[0]
         return answers
@@ -272,16 +276,20 @@ class MultiSitePlan:
             slots=found,
         )
 
-    def wishes(self) -> list[BookingRequest]:
+    def requests(self) -> list[BookingRequest]:
         return [BookingRequest(booking.shape, booking.start, booking.end) for _, booking in self.found]
 
-    def joint(self) -> MultiSiteBooking:
-        joint_id, parts = secrets.token_hex(12), []
-        for number, ((candidate, booking), wish) in enumerate(zip(self.found, self.wishes(), strict=True)):
+    def multi_site_booking(self) -> MultiSiteBooking:
+        multi_site_id, parts = secrets.token_hex(12), []
+        for number, ((candidate, booking), wanted) in enumerate(
+            zip(self.found, self.requests(), strict=True)
+        ):
             site = None if candidate.own else candidate.name
-            parts.append(SiteBooking(f"{joint_id}.{number}", site, candidate.order, wish, booking.name))
+            parts.append(
+                SiteBooking(f"{multi_site_id}.{number}", site, candidate.order, wanted, booking.name)
+            )
         return MultiSiteBooking(
-            joint_id, self._context.caller.user, parts, self._now, self._priority, self._workflow
+            multi_site_id, self._context.caller.user, parts, self._now, self._priority, self._workflow
         )
 
 

@@ -96,15 +96,15 @@ class Peers:
 
         return PeerConnection(self._home, peer)
 
-    def _connect(self, line: "PeerConnection") -> Contact:
+    def _connect(self, connection: "PeerConnection") -> Contact:
         self._ensure_remote_runner()
-        copy = CalendarCache(line, partial(self._commit_loop.watchers.notify, [TIMELINE]))
-        run = partial(line.run, _PeerEvents(line.name, copy, self._commit_loop, self.coordinator))
-        return Contact(line, copy, background.keep_running("the link to a peer", run))
+        copy = CalendarCache(connection, partial(self._commit_loop.watchers.notify, [TIMELINE]))
+        run = partial(connection.run, _PeerEvents(connection.name, copy, self._commit_loop, self.coordinator))
+        return Contact(connection, copy, background.keep_running("the link to a peer", run))
 
     def _send(self, name: str, steps: Steps) -> None:
         if contact := self.contacts.get(name):
-            contact.line.tell(steps)
+            contact.connection.tell(steps)
 
     def named(self, name: str, also: Iterable[str] = ()) -> Contact:
         if name not in self.contacts:
@@ -114,23 +114,23 @@ class Peers:
 
     async def add(self, peer: Peer) -> None:
         """Connects to a new peer, and stores it only once it has answered."""
-        line, peer_table = self._new_connection(peer), self._commit_loop.store.peers
-        await line.check_role()
-        await line.find_servers()
-        contact = self._connect(line)
+        connection, peer_table = self._new_connection(peer), self._commit_loop.store.peers
+        await connection.check_role()
+        await connection.find_servers()
+        contact = self._connect(connection)
 
         def step() -> None:
             for name, other in self.contacts.items():
-                if other.line.remote.ticket.fingerprint == line.remote.ticket.fingerprint:
+                if other.connection.remote.ticket.fingerprint == connection.remote.ticket.fingerprint:
                     raise InvalidError(
-                        f"that site is already the peer {name}", f"dibs peer remove {name} forgets it"
+                        f"that site is already the peer {name}", f"dibs peer remove {name} removes it"
                     )
             if any(known.name == peer.name for known in peer_table.peers()):
                 raise InvalidError(f"there is already a peer {peer.name}")
             peer_table.put_peer(peer)
 
         try:
-            await line.ask(Ping(), Pong, _JOIN_S)
+            await connection.ask(Ping(), Pong, _JOIN_S)
             await self._commit_loop.transact(step)
         except BaseException:
             contact.close()
@@ -142,18 +142,23 @@ class Peers:
         contact, peer_table = self.named(name), self._commit_loop.store.peers
 
         def step() -> int:
-            parts = [part for joint in peer_table.live_joints() for part in joint.parts if part.site == name]
+            parts = [
+                part
+                for multi_site in peer_table.live_joints()
+                for part in multi_site.parts
+                if part.site == name
+            ]
             if (held := sum(not (part.over and part.answered) for part in parts)) and not force:
                 raise BusyError(
                     f"this site has {plural(held, 'booking')} at {name}", "cancel them, or use --force"
                 )
-            self.coordinator.abandon_peer(name, f"{name} is a peer no more")
+            self.coordinator.abandon_peer(name, f"{name} has been removed as a peer")
             peer_table.delete_peer(name)
             return held
 
         held = await self._commit_loop.transact(step)
         self.contacts.pop(name, None)
-        await contact.line.flush()
+        await contact.connection.flush()
         contact.close()
         return held
 
