@@ -56,6 +56,8 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     A file's mark comes from `file_trees.mark`. The mark of another job's outputs is minus that job's id.
     """
     cache: bool = False
+    group: str | None = None
+    """The group that the user chose, or their only group, when the job was submitted."""
 
     @property
     def recurs(self) -> bool:
@@ -192,6 +194,10 @@ class Attempt(Struct, eq=False, gc=False):
     heir: TaskKey | None = None
     """The identical task that took this attempt over when the attempt's own task was cancelled."""
     outcome: Outcome | None = None
+    grace_ms: int | None = None
+    """The time from `stop_at` until the attempt is killed, if that is less than its job's grace period."""
+    group: str | None = None
+    """The group whose quota and share the attempt counts against."""
 
     @property
     def key(self) -> AttemptKey:
@@ -236,6 +242,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     `worker` then names a proxy worker, which has this claim's `devices` and `labels`.
     """
     devices: tuple[Device, ...] = ()
+    group: str | None = None
+    """The group whose quota and share the claim counts against."""
 
     @property
     def counts(self) -> bool:

@@ -19,7 +19,8 @@ TASK_RANGE = (
 )
 ATTEMPT = (
     "job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at, staged_at, "
-    f"heir_job, heir_position, {_OUTCOME}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes"
+    f"heir_job, heir_position, {_OUTCOME}, folder, peak_mem_bytes, cpu_ms, stdout_bytes, stderr_bytes, "
+    "grace_ms, group_name"
 )
 OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND spans.attempts > 0 THEN (
     SELECT a.outputs FROM attempts a
@@ -116,6 +117,7 @@ def from_attempt(attempt: Attempt) -> Row:
         ),
         *(attempt.staged_at, *(attempt.heir or _NO_TASK)),
         *(_from_outcome(outcome) if outcome else (None,) * 10),
+        *(attempt.grace_ms, attempt.group),
     )
 
 
@@ -130,7 +132,8 @@ def to_attempt(row: Row) -> Attempt:
             stop_at,
             row[11],
             _to_task(row[12:14]),
-            _to_outcome(row[14:]),
+            _to_outcome(row[14:24]),
+            *row[24:26],
         ),
     )
 
