@@ -124,17 +124,15 @@ def from_attempt(attempt: Attempt) -> Row:
 def to_attempt(row: Row) -> Attempt:
     job, position, number, worker, granted, started_at, lender, claim, yields, stop, stop_at = row[:11]
     return Attempt(
-        *(job, position, number, worker, json.decode(granted, type=Amounts), started_at, lender),
-        *(
-            claim,
-            bool(yields),
-            stop and Reason(stop),
-            stop_at,
-            row[11],
-            _to_task(row[12:14]),
-            _to_outcome(row[14:24]),
-            *row[24:26],
-        ),
+        *(job, position, number, worker, json.decode(granted, type=Amounts), started_at, lender, claim),
+        yields=bool(yields),
+        stop=stop and Reason(stop),
+        stop_at=stop_at,
+        staged_at=row[11],
+        heir=_to_task(row[12:14]),
+        outcome=_to_outcome(row[14:24]),
+        grace_ms=row[24],
+        group=row[25],
     )
 
 

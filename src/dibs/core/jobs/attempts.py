@@ -183,12 +183,16 @@ class Attempts:
                 self.deadlines.review(run.worker)
         self._context.changes.attempts[attempt.key] = attempt
 
-    def stop(self, run: ActiveAttempt, reason: Reason) -> None:
+    def stop(self, run: ActiveAttempt, reason: Reason, grace_ms: int | None = None) -> None:
         """Asks the worker to end an attempt. The grant stays taken until the worker reports the end."""
-        attempt = run.attempt
+        attempt, now = run.attempt, self._context.now
         if attempt.stop is None:
-            attempt.stop_at = self._context.now
-        if attempt.stop is None or run.deadline < run.own_end(run.task_range.spec):
+            attempt.stop_at = now
+        # `grace_ms` counts from now, and can only bring the kill forward.
+        total_ms = NEVER if grace_ms is None else now - (attempt.stop_at or now) + grace_ms
+        if shortened := total_ms < run.grace_ms:
+            attempt.grace_ms = total_ms
+        if attempt.stop is None or shortened or run.deadline < run.own_end(run.task_range.spec):
             self._context.order(attempt.worker, self.stop_order(run))
         if attempt.stop is not Reason.CANCELLED:
             attempt.stop = reason
@@ -198,7 +202,10 @@ class Attempts:
         self._context.changes.attempts[attempt.key] = attempt
 
     def stop_order(self, run: ActiveAttempt) -> StopAttempt:
-        left_ms = max(0, run.deadline - self._context.now)
+        attempt, kill_at = run.attempt, run.deadline
+        if attempt.stop_at is not None and attempt.grace_ms is not None:
+            kill_at = min(kill_at, attempt.stop_at + attempt.grace_ms)
+        left_ms = max(0, kill_at - self._context.now)
         return StopAttempt(run.attempt.key, left_ms if left_ms < run.task_range.spec.grace_ms else None)
 
     def amend(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:

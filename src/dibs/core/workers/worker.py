@@ -43,6 +43,12 @@ class ActiveAttempt:
         """Whether a booking may count on stopping this attempt."""
         return self.attempt.yields or self.task_range.spec.preemptible
 
+    @property
+    def grace_ms(self) -> int:
+        """The time from the order to stop until the attempt is killed."""
+        shortened = self.attempt.grace_ms
+        return self.task_range.spec.grace_ms if shortened is None else shortened
+
     def end_under(self, spec: SchedulingSpec) -> int:
         return min(self.deadline, self.own_end(spec))
 
@@ -50,7 +56,7 @@ class ActiveAttempt:
         """Returns when the attempt must end by its time limit or by being stopped, ignoring bookings."""
         attempt = self.attempt
         end = min(NEVER, (attempt.started_at or 0) + spec.claim_ms)
-        return end if attempt.stop_at is None else min(end, attempt.stop_at + spec.grace_ms)
+        return end if attempt.stop_at is None else min(end, attempt.stop_at + self.grace_ms)
 
     @property
     def never_ends(self) -> bool:
