@@ -11,7 +11,7 @@ import dibs
 from dibs.cli.main import cli
 
 SOURCE = Path(dibs.__file__).parent
-CHECKED = ("blobs", "cli", "config", "core", "integrations", "providers", "sim", "store")
+FOLDERS = sorted(path.parent.name for path in SOURCE.glob("*/__init__.py"))
 PLAIN_WORDS = {
     "room": "capacity",
     "the record": "the database",
@@ -51,7 +51,7 @@ def test_every_option_has_help_in_plain_sentences():
             assert advice(option.help) == [], (path, option.name)
 
 
-@pytest.mark.parametrize("folder", CHECKED)
+@pytest.mark.parametrize("folder", FOLDERS)
 def test_docstrings_use_plain_words(folder):
     found = [
         (f"{path.relative_to(SOURCE)}:{node.lineno}", words)

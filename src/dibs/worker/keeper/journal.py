@@ -22,7 +22,7 @@ from dibs.system import clock
 
 
 class Begun(Message, tag="Begun"):
-    """The record that a keeper writes just before it starts an attempt's process."""
+    """The journal entry that a keeper writes just before it starts an attempt's process."""
 
     key: AttemptKey
     at: int
