@@ -9,7 +9,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
 from dibs.model.jobs.program import Program
-from dibs.model.records import Changes, JobRecord, Outcome, TaskRange
+from dibs.model.records import Changes, JobRecord, Outcome, Quota, TaskRange, UserUsage
 from dibs.model.states import After, Reason, State
 from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
@@ -188,3 +188,16 @@ def test_a_dead_leaders_lease_does_not_outlast_a_step_back_of_the_databases_cloc
         epoch = election.stand(connection, "first")
         connection.execute("UPDATE leadership SET ends_at = ends_at + 3600000")
         assert election.stand(connection, "second") > epoch
+
+
+def test_a_user_is_known_by_a_token_use_a_job_or_the_socket_but_not_by_a_quota(connect):
+    store = Store(connect())
+    with store.transaction():
+        add(store, 1)
+        store.access.add_token(Token("a", Role.USER, b"", 1, "bob"))
+        store.access.note_local_user("cy", 1)
+        accounts = [UserUsage("di", cpu_s=1), UserUsage("@lab", cpu_s=1), UserUsage("typo", Quota(weight=2))]
+        store.write(Changes(accounts={account.user: account for account in accounts}))
+    assert set(store.access.known_users()) == {"ada", "bob", "cy", "di"}
+    assert store.access.knows_user("ada")
+    assert not store.access.knows_user("typo")

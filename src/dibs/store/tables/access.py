@@ -1,15 +1,24 @@
-"""The tables of the site's servers, tokens and keys. A standby server reads and adds to these too."""
+"""The tables of the site's servers, users, tokens and keys. A standby reads and adds to these too."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import json
 
-from dibs.model.access.roles import Server, Token
+from dibs.model.access.roles import Role, Server, Token
+from dibs.model.records import Claim, UserUsage
 from dibs.store.db.database import Database, upsert
 
 
+class UserRow(NamedTuple):
+    name: str
+    local_since: int | None = None
+    revoked_at: int | None = None
+    revoked_by: str | None = None
+
+
 class AccessTable:
-    """The queries on servers, tokens and secrets."""
+    """The queries on servers, users, tokens and secrets."""
 
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
@@ -48,3 +57,33 @@ class AccessTable:
 
     def delete_tokens(self, ids: Iterable[str]) -> None:
         self._many("DELETE FROM tokens WHERE id = ?", [(one,) for one in ids])
+
+    def users(self) -> dict[str, UserRow]:
+        """Returns the users who have connected as local users, or who have ever been revoked."""
+        found = self._execute("SELECT name, local_since, revoked_at, revoked_by FROM users")
+        return {row[0]: UserRow(*row) for row in found}
+
+    def note_local_user(self, name: str, now: int) -> None:
+        self._execute(upsert("users", "name, local_since", 1), (name, now))
+
+    def set_revoked(self, name: str, at: int | None, by: str | None) -> None:
+        self._execute(upsert("users", "name, revoked_at, revoked_by", 1), (name, at, by))
+
+    def known_users(self) -> Iterator[str]:
+        """Yields everyone who has a token, recorded use, a job or a claim, or has connected as a local user.
+
+        A name may come more than once. The cheap sources come first, so a search can stop early. A quota
+        alone does not make a name known, since the name may have been mistyped.
+        """
+        yield from self.users()
+        yield from (token.user for token in self.tokens() if token.user and token.role is not Role.WORKER)
+        for (account,) in self._execute("SELECT account FROM accounts").fetchall():
+            usage = json.decode(account, type=UserUsage)
+            if (usage.usage_ms or usage.cpu_s or usage.gpu_s) and not usage.user.startswith("@"):
+                yield usage.user
+        yield from (owner for (owner,) in self._execute("SELECT DISTINCT owner FROM jobs").fetchall())
+        for (claim,) in self._execute("SELECT claim FROM claims").fetchall():
+            yield json.decode(claim, type=Claim).user
+
+    def knows_user(self, name: str) -> bool:
+        return name in self.known_users()
