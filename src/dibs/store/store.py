@@ -13,6 +13,7 @@ from dibs.store import loading, rows
 from dibs.store.db.database import Database, next_id_sql, upsert
 from dibs.store.pruning import Pruning
 from dibs.store.tables.access import AccessTable
+from dibs.store.tables.audit import AuditTable
 from dibs.store.tables.files import FileTable
 from dibs.store.tables.function_calls import FunctionCallTable
 from dibs.store.tables.history import HistoryQueries
@@ -61,6 +62,7 @@ class Store:
         self.access = AccessTable(database)
         self.peers = PeerTable(database)
         self.outbox = Outbox(database)
+        self.audit = AuditTable(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
                 raise DeposedError("another server has taken this store over")

@@ -20,6 +20,7 @@ from dibs.config.settings import Settings
 from dibs.core.events import Cancel, Effects, Event, Joined, Reported, Target, Tick
 from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
+from dibs.model.access.audit import AuditEntry
 from dibs.model.errors import DibsError, StoreError, UnreachableError
 from dibs.model.protocol.packets import Connect, Up
 from dibs.model.protocol.worker_messages import Report
@@ -27,7 +28,7 @@ from dibs.model.records import Changes
 from dibs.server.engine.gateway import PacketSender, WorkerGateway
 from dibs.server.engine.outages import OutageDetector
 from dibs.server.engine.sessions import Sessions, WorkerEvent
-from dibs.server.engine.watchers import TIMELINE, Watchers
+from dibs.server.engine.watchers import AUDIT_LOG, TIMELINE, Watchers
 from dibs.server.monitoring.counters import Counters
 from dibs.store.store import DeposedError, Store
 from dibs.system.clock import StepDetector
@@ -191,6 +192,12 @@ class CommitLoop:
         """Writes the changes in `effects`, and holds the orders back until the commit is done."""
         self._collect(effects)
         self._write()
+
+    def audit(self, *entries: AuditEntry) -> None:
+        """Adds entries to the audit log. Call it inside the step that makes the change, after any refusal."""
+        if entries:
+            self.store.audit.add(entries)
+            self._batch.touched.add(AUDIT_LOG)
 
     def _collect(self, effects: Effects) -> None:
         """Collects effects without writing them yet.

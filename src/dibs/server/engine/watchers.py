@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 
 TIMELINE = 0
 """A pseudo job id. Its watchers are woken whenever capacity is taken or released."""
+AUDIT_LOG = -1
+"""A pseudo job id. Its watchers are woken whenever the audit log gains an entry."""
 
 
 class Watch:

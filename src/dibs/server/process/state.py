@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from dibs.config.settings import Settings
+from dibs.model.access.audit import AuditEntry
 from dibs.model.access.roles import Server, Token
 from dibs.model.access.tokens import ParsedToken
 from dibs.model.errors import NotAllowedError, UnreachableError
@@ -91,6 +92,20 @@ class RequestContext:
     @property
     def commit_loop(self) -> CommitLoop:
         return self.leader.commit_loop
+
+    def audit(
+        self,
+        action: str,
+        subject: int | str = "",
+        detail: str = "",
+        owner: str | None = None,
+        reason: str | None = None,
+    ) -> None:
+        """Records in the audit log that the caller made a change. Call it inside the step that makes it."""
+        commit_loop = self.commit_loop
+        commit_loop.audit(
+            AuditEntry(commit_loop.now, self.caller.user, action, str(subject), owner, detail, reason)
+        )
 
     def may_see(self, user: str) -> bool:
         return self.caller.admin or self.caller.user == user
