@@ -72,5 +72,6 @@ def test_a_retry_that_could_only_fail_again_names_the_job_to_retry(shared):
 
 def test_a_new_limit_must_leave_time_for_the_warning(shared):
     job = shared.sh("true", time="1h", signal="USR1@5m", hold=True)
-    assert "warning" in shared.dibs("update", job.id, "--time", "1m", status=2).stderr
-    assert "warning" in shared.dibs("retry", job.cancel().id, "--time", "1m", status=2).stderr
+    refusal = "--signal: with that time limit, the signal would come before the job starts"
+    assert refusal in shared.dibs("update", job.id, "--time", "1m", status=2).stderr
+    assert refusal in shared.dibs("retry", job.cancel().id, "--time", "1m", status=2).stderr
