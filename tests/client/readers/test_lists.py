@@ -86,6 +86,7 @@ def test_an_extension_counts_only_if_its_separator_fits_the_rows(name, separator
     [
         ("s.csv", "tags\na;b\nc;d;e\n", None, [["tags"], ["a;b"], ["c;d;e"]]),
         ("s.csv", "tags\na;b\nc;d\n", ",", [["tags"], ["a;b"], ["c;d"]]),
+        ("s.txt", "dose\n1,5\t\n", None, [["dose"], ["1,5"]]),
         ("s.tsv", "tags\na,b\nc,d\n", None, [["tags"], ["a,b"], ["c,d"]]),
         ("s.csv", "a;b, mg\n1;2,5\n", ";", [["a", "b, mg"], ["1", "2,5"]]),
         ("s.csv", "sep=,\na\tb\n1\t2\n", "tab", [["a", "b"], ["1", "2"]]),

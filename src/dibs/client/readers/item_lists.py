@@ -97,8 +97,9 @@ def _find_separator(text: str, path: str) -> str:
     if fitting:
         return _sniff(text, fitting) or fitting[0]
     # The sheet has one column, unless its rows have more. Then line 1 is a title, which `_table` reports.
-    rows = [line for line in text[:65536].split("\n") if line.strip()][1:]
-    return _sniff("\n".join(rows[-2:]), _SEPARATORS) or ","
+    rows = [line for line in text[:65536].split("\n") if line.strip()][1:][-2:]
+    in_each = next((one for one in _SEPARATORS if all(one in row for row in rows)), ",")
+    return _sniff("\n".join(rows), in_each) or ","
 
 
 def _row_widths(text: str, separator: str) -> list[int]:
