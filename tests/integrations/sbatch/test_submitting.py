@@ -133,7 +133,7 @@ def test_site_directives_get_one_note_and_a_dry_run_queues_nothing(twins):
         ("--memory=1G", "did you mean"),
         ("--gpus=a100:1,v100:1", "several models"),
         ("--gres=gpu:h100:1", "no worker has gpu_model=h100"),
-        ("-N2 -a 1-2", "array and nodes"),
+        ("-N2 -a 1-2", "--array and --nodes"),
         ("--exclusive -c 64", "64 CPUs"),
     ],
 )
