@@ -1,6 +1,7 @@
 import gc
 import os
 import subprocess
+import uuid
 
 import pytest
 from hypothesis import settings
@@ -21,6 +22,8 @@ collect_ignore = ["vm"]  # They are collected only if they are named, as by `mak
 def pytest_configure():
     if TIER not in LEFT_OUT:
         raise pytest.UsageError(f"DIBS_TIER must be check, test or soak, not {TIER!r}")
+    # The sites of tests that run side by side must find neither each other nor a real site.
+    os.environ["DIBS_NAMESPACE"] = uuid.uuid4().hex
 
 
 def mark_by_needs(item):
@@ -72,7 +75,9 @@ def pytest_collection_finish():
 def own_folder(tmp_path, monkeypatch):
     """No test can reach a real site, or see the machine's GPUs."""
     for name in [
-        name for name in os.environ if name.startswith(("DIBS_", "OTEL_")) and name != "DIBS_TRACES"
+        name
+        for name in os.environ
+        if name.startswith(("DIBS_", "OTEL_")) and name not in ("DIBS_TRACES", "DIBS_NAMESPACE")
     ]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DIBS_HOME", str(tmp_path / "home"))

@@ -1,5 +1,6 @@
 """The connection and the options that several commands share."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -19,11 +20,22 @@ F = TypeVar("F", bound=Callable[..., Any])
 Decorator = Callable[[Any], Any]
 
 
-def connect(may_start: bool = True) -> Connection:
-    connection = Connection(home := Home(), may_start, remote_site(home))
+def connect(may_start: bool = True, adopt: bool = False) -> Connection:
+    """Connects to the user's site. A newly found local site is saved only with `may_start` or `adopt`."""
+    connection = Connection(
+        home := Home(), may_start, remote_site(home, adopt=may_start or adopt, confirm=_trusts)
+    )
     if may_start:
         connection.on_notices = lambda: _show_notices(connection)
     return connection
+
+
+def _trusts(account: str) -> bool:
+    """Asks someone at a terminal whether to use the site that another account runs on this machine."""
+    if not (os.isatty(0) and os.isatty(2)):
+        return True
+    question = f"{account} runs a dibs site on this machine. Send it your jobs, with their environment?"
+    return click.confirm(printable(question), default=True, err=True)
 
 
 def _show_notices(connection: Connection) -> None:
@@ -147,7 +159,7 @@ foreground_option = click.option(
 
 def are_reused_by_default(flags: dict[str, Any]) -> bool:
     """Whether a `dibs server start` with no flags reuses these flags of the last start."""
-    return "listen" in flags or "store" in flags
+    return "listen" in flags or "local_users" in flags or "store" in flags
 
 
 def with_tables(flags: dict[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,7 @@ _SECTIONS = {
         "server": "admin.server",
         "worker": "admin.worker",
         "peer": "admin.peer",
+        "user": "admin.user",
         **dict.fromkeys(("token", "login", "logout"), "admin.token"),
         **dict.fromkeys(("quota", "usage", "prune", "backup"), "admin.site"),
         "doctor": "doctor.command",

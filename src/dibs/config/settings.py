@@ -46,6 +46,7 @@ class WorkerSettings(Struct, frozen=True):
     token: str | None = None
     """The worker's own credential. A server's built-in worker has none, and uses the socket in its home."""
     attachable: bool = False
+    """Whether the site is open to other users, as opposed to being a personal server."""
     visible_devices: str | None = None
     """The saved CUDA_VISIBLE_DEVICES, so that the GPUs do not depend on what restarts the worker."""
     container_engine: str | None = None
@@ -96,6 +97,7 @@ class Settings(Struct, frozen=True):
     listen: tuple[str, int] | None = None
     advertise: str | None = None
     fleet: bool = False
+    local_users: bool = False
     store: str | None = None
     worker_timeout_ms: int = MINUTE
     client_timeout_ms: int = MINUTE
@@ -140,6 +142,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     listen: str | None = None
     advertise: str | None = None
     fleet: bool = False
+    local_users: bool = False
     store: str | None = None
     worker_timeout: Quantity = "60s"
     client_timeout: Quantity = "60s"
@@ -222,6 +225,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         listen=listen,
         advertise=_checked_host("advertise", raw.advertise),
         fleet=raw.fleet,
+        local_users=raw.local_users,
         store=raw.store,
         worker_timeout_ms=_parse_timeout("worker_timeout", raw.worker_timeout),
         client_timeout_ms=_parse_timeout("client_timeout", raw.client_timeout),

@@ -1,8 +1,7 @@
-"""Opens Unix sockets, and identifies the account at the other end."""
+"""Opens the Unix sockets in a home."""
 
 import os
 import socket
-import struct
 from contextlib import suppress
 
 from dibs.system.home import socket_address
@@ -25,14 +24,6 @@ def listen(path: str) -> socket.socket:
         listener.close()
         raise
     return listener
-
-
-def peer_uid(connection: socket.socket) -> int:
-    """Returns the id of the account at the other end, as the kernel reports it."""
-    credentials = struct.Struct("iII")
-    return int(
-        credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))[1]
-    )
 
 
 def connect(path: str) -> socket.socket:

@@ -18,7 +18,7 @@ from typing import Any
 
 from dibs.model import errors
 from dibs.model.errors import DibsError, UnreachableError
-from dibs.system.home import Home, open_private, read_saved
+from dibs.system.home import NAMESPACE_VARIABLE, Home, open_private, read_saved
 
 FOREGROUND, BACKGROUND = "foreground", "background"
 CANCELLING = "cancelling"
@@ -38,8 +38,12 @@ def argv(module: str, home: Home, mode: str) -> list[str]:
 
 
 def clean_environment() -> dict[str, str]:
-    """Returns a daemon's environment: no `DIBS_` variables, and UTF-8 whatever the starter's locale."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("DIBS_")}
+    """Returns a daemon's environment: no `DIBS_` variables but the namespace, and UTF-8 in any locale."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("DIBS_") or name == NAMESPACE_VARIABLE
+    }
     return kept | {"PYTHONUTF8": "1"}
 
 

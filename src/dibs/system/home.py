@@ -9,6 +9,8 @@ KEEPER_VARIABLE = "DIBS_KEEPER"
 """The variable with the id of a job's keeper, by which the job's processes are found if the keeper dies."""
 FLEET_VARIABLE = "DIBS_FLEET"
 """The variable that is set in jobs on a worker of a fleet, where no command may start a personal server."""
+NAMESPACE_VARIABLE = "DIBS_NAMESPACE"
+"""Commands and sites on one machine find each other only if they have the same value in this variable."""
 STREAMS = ("stdout", "stderr")
 TIMES = "times"
 LOG_FILES = (*STREAMS, TIMES)
@@ -41,6 +43,7 @@ class Home:
         self.joined = self._file("joined")
         self.attached = self._file("attached")
         self.login = self._file("login")
+        self.local_login = self._file("local-login.json")
         self.owner_login = self._file("owner-login")
         self.known_servers = self._file("known-servers.json")
         self.certificate = self._file("site.crt")

@@ -21,6 +21,8 @@ ADMINS_ONLY = {
     "remove",
     "tokens",
     "revoke",
+    "users",
+    "allow",
     "{user}",
 }
 WORKERS_ONLY = {"join"}

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from dibs.config.settings import Size
-from dibs.worker.machine import probes
+from dibs.worker.machine import gpus, probes
+from dibs.worker.machine.gpus import Gpus
 from tests.support.live_site import until
 
 V1 = {
@@ -91,3 +92,13 @@ def test_declared_gpus_need_no_driver(cold):
     cold.start("--gpu-ids", "a,b", "--gpu-mem", "8GiB", "--cpu", "4")
     job = cold.sh("sleep 300", gpu_mem="5GiB", array="1-3")
     assert sorted(attempt["devices"] for attempt in job.refresh().info["attempts"]) == [["a"], ["b"]]
+
+
+def test_a_personal_worker_gives_way_to_a_site_that_starts_later(monkeypatch):
+    monkeypatch.setattr(gpus, "_detect", list)
+    personal, declared = Gpus(Size(), "0,1,2", True), Gpus(Size(gpu_ids=["0"]), None, True)
+    assert personal.foreign(()) == ()
+    monkeypatch.setattr(gpus.site_sockets, "offered_gpus", lambda: {"0", "1"})
+    assert (personal.foreign({"1"}), declared.foreign(())) == (("0",), ())
+    monkeypatch.setattr(gpus.site_sockets, "offered_gpus", lambda: None)
+    assert personal.foreign(()) == ("0", "1", "2")

@@ -18,7 +18,7 @@ from dibs.cli.common import (
     with_tables,
 )
 from dibs.cli.render import output, phrases
-from dibs.client.http import autostart, requests
+from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.connection import Connection
 from dibs.model.errors import BusyError, InvalidError, UnreachableError
 from dibs.model.text.escaping import plural
@@ -49,6 +49,11 @@ _start_options = together(
         "--fleet",
         is_flag=True,
         help="Let other machines join as workers. This needs --listen, and runs nats-server.",
+    ),
+    click.option(
+        "--local-users",
+        is_flag=True,
+        help="Let everyone with an account on this machine use the site under that name, with no token.",
     ),
     click.option(
         "--store",
@@ -226,6 +231,8 @@ def _announce(home: Home, answer: dict[str, Any]) -> None:
     found = Connection(home, may_start=False).call(requests.server_status())
     where = f"at {found['url']}" if found["url"].startswith("https") else f"in {home.path}"
     output.note(f"The server is {'running' if found['role'] == 'leader' else 'standing by'} {where}")
+    for note in local_site.start_notes(home):
+        output.note(f"note: {note}")
     if answer["say"]:
         output.note("To add a machine within a week, run there:")
         output.say(answer["say"])
@@ -320,7 +327,11 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    found = _which_server(Home()).call(requests.server_status().with_timeout(30))
+    connection = _which_server(home := Home())
+    if not (connection.remote or autostart.is_serving(home)) and (site := local_site.for_home(home)):
+        connection = Connection(home, remote=site)
+        output.note(f"note: {site.socket.account} runs this site")
+    found = connection.call(requests.server_status().with_timeout(30))
     if as_json:
         output.as_json(found)
         return

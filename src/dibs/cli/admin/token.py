@@ -1,12 +1,14 @@
 """`dibs token`, `dibs login` and `dibs logout`."""
 
 import os
+from contextlib import suppress
 
 import click
 
+from dibs.cli.admin.user import revoke as revoke_user
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
-from dibs.client.http import requests
+from dibs.client.http import local_site, requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
 from dibs.model.access.tokens import parse_token, token_id
@@ -92,8 +94,9 @@ def ls(as_json: bool) -> None:
 
 
 @token.command()
-@click.argument("ids", metavar="ID|TOKEN...", nargs=-1, required=True)
-def revoke(ids: tuple[str, ...]) -> None:
+@click.argument("ids", metavar="[ID|TOKEN]...", nargs=-1)
+@click.option("--user", metavar="NAME", help="Revoke all of this user's access, as dibs user revoke does.")
+def revoke(ids: tuple[str, ...], user: str | None) -> None:
     """Revoke tokens, with immediate effect.
 
     Workers that joined with one of the tokens are disconnected too, and their jobs run elsewhere.
@@ -102,6 +105,11 @@ def revoke(ids: tuple[str, ...]) -> None:
     Example:
       dibs token revoke 3f9a1c0b77e2
     """
+    if bool(ids) == (user is not None):
+        raise click.UsageError("give either the tokens to revoke, or --user NAME")
+    if user is not None:
+        click.get_current_context().invoke(revoke_user, name=user)
+        return
     named = [token_id(parse_token(one).secret) if "_" in one else one for one in ids]
     revoked = connect().call(requests.revoke_tokens(named))
     if workers := [one["worker"] for one in revoked if one["worker"]]:
@@ -109,25 +117,44 @@ def revoke(ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@click.argument("token")
-def login(token: str) -> None:
-    """Log in to a site with a token.
+@click.argument("token", metavar="TOKEN|[ACCOUNT]", required=False)
+@click.option(
+    "--local",
+    is_flag=True,
+    help="Use no token, but the site that ACCOUNT runs on this machine with --local-users.",
+)
+def login(token: str | None, local: bool) -> None:
+    """Log in to a site, with a token or as a local user.
 
     Every later command then goes to that site. Give - as TOKEN to read it from standard input.
 
     \b
-    Example:
+    Examples:
       dibs login dibs1_...
+      dibs login --local
     """
     from dibs.cli.admin.worker_join import read_token
 
-    remote = Remote(home := Home(), read_token(token))
+    home = Home()
+    remote: Remote | local_site.LocalSite
+    if local:
+        remote = local_site.choose(token)
+    elif token is None:
+        raise click.UsageError("give a token, or --local")
+    else:
+        remote = Remote(home, read_token(token))
     known = Connection(home, remote=remote).call(requests.whoami())
     if known["role"] not in ("user", "admin"):
         hint = f"use it with dibs {'worker start' if known['role'] == 'worker' else 'peer add NAME'} --join"
         raise InvalidError(f"that token is for a {known['role']}, not a user", hint)
     home.create()
-    save(home.login, remote.ticket.token().encode())
+    if isinstance(remote, Remote):
+        save(home.login, remote.ticket.token().encode())
+        _remove(home.local_login)
+    else:
+        remote.remember(home)
+        _remove(home.login)
+        output.note(f"note: {remote.socket.account} runs this site, and receives your jobs' environment")
     output.note(f"Logged in to {known['site']} as {known['user']} ({known['role']})")
     if os.environ.get("DIBS_TOKEN"):
         output.note("note: DIBS_TOKEN is set, and overrides this login")
@@ -143,7 +170,13 @@ def logout() -> None:
     Example:
       dibs logout
     """
-    try:
-        os.unlink(Home().login)
-    except FileNotFoundError:
+    home = Home()
+    if not _remove(home.login) | _remove(home.local_login):
         output.note("You were not logged in")
+
+
+def _remove(path: str) -> bool:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+        return True
+    return False

@@ -202,7 +202,7 @@ def attach() -> None:
     """
     from dibs.cli.admin import worker_attach
 
-    worker_attach.attach(connect(may_start=False))
+    worker_attach.attach(connect(may_start=False, adopt=True))
 
 
 @worker.command()

@@ -13,10 +13,10 @@ from dibs.cli.admin import boot
 from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.link import unix
 from dibs.model.errors import InvalidError, UnreachableError
 from dibs.system import daemon
 from dibs.system.home import Home, account_name, save
+from dibs.system.peer_credentials import peer_uid
 from dibs.worker.users import protocol
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def attach(connection: Connection) -> None:
 def _is_here(door: AttachSocketJson) -> bool:
     with protocol.new_socket() as probe, suppress(OSError):
         probe.connect(f"\0{door['socket']}")
-        return bool(os.getuid() != unix.peer_uid(probe) == door["uid"])
+        return bool(os.getuid() != peer_uid(probe) == door["uid"])
     return False
 
 

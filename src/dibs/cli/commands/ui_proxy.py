@@ -12,6 +12,7 @@ from typing import Any
 import httpx
 
 from dibs.client.http.leader_discovery import Remote, trusting
+from dibs.client.http.local_site import LocalSite
 from dibs.model.errors import DibsError, NotAllowedError, UnreachableError
 from dibs.server.api import browser_sessions
 from dibs.server.web import assets
@@ -35,20 +36,21 @@ class Relay:
     code.
     """
 
-    def __init__(self, home: Home, remote: Remote | None, on_code: Callable[[str], None]) -> None:
-        self._remote = remote
+    def __init__(self, home: Home, site: Remote | LocalSite | None, on_code: Callable[[str], None]) -> None:
+        self._remote = remote = site if isinstance(site, Remote) else None
         self._on_code = on_code
         self._secret = secrets.token_urlsafe(32)
         self._leader: str | None = None if remote else "http://dibs"
         self._finding = asyncio.Lock()
         self.refusal: NotAllowedError | None = None
         self.stopping = asyncio.Event()
-        transport = (
-            httpx.AsyncHTTPTransport(verify=trusting(remote.certificate()))
-            if remote
-            else httpx.AsyncHTTPTransport(uds=socket_address(home.api_socket))
-        )
-        headers = {"authorization": remote.authorization} if remote else {}
+        if isinstance(site, LocalSite):
+            transport = site.transport()
+        elif remote:
+            transport = httpx.AsyncHTTPTransport(verify=trusting(remote.certificate()))
+        else:
+            transport = httpx.AsyncHTTPTransport(uds=socket_address(home.api_socket))
+        headers = site.headers if site else {}
         self.http = httpx.AsyncClient(transport=transport, headers=headers, trust_env=False)
         self._renew_code()
 

@@ -31,7 +31,7 @@ class LocalSetup:
         self.settings: Settings | None = None
         self.last_start: load.LastStart | None = None
         self.worker: WorkerSettings | None = None
-        elsewhere = any(map(os.path.exists, (home.login, self.joined.setup, home.attached)))
+        elsewhere = any(map(os.path.exists, (home.login, home.local_login, self.joined.setup, home.attached)))
         elsewhere |= any(map(os.environ.get, ("DIBS_TOKEN", FLEET_VARIABLE)))
         self.hosts_server = not elsewhere or any(map(os.path.exists, (home.flags, home.identity, home.store)))
 

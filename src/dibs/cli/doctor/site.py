@@ -39,7 +39,7 @@ def check(here: LocalSetup) -> Iterator[Finding]:
         pid = daemon.holder(home.server_lock)
         remedy = f"if it is frozen: kill -KILL {pid}, and {here.start}; running jobs go on"
         yield from guarded("sockets", _own_server(here), remedy)
-    if os.path.exists(home.login) or os.environ.get("DIBS_TOKEN"):
+    if any(map(os.path.exists, (home.login, home.local_login))) or os.environ.get("DIBS_TOKEN"):
         yield from guarded("sockets", _logged_in(here), _REACH)
     if here.worker and here.worker.token:
         yield from guarded("sockets", _joined(here, here.worker.token), _REACH)
@@ -72,13 +72,17 @@ def _own_server(here: LocalSetup) -> Iterator[Finding]:
 
 
 def _logged_in(here: LocalSetup) -> Iterator[Finding]:
-    if (remote := autostart.remote_site(here.home)) is None:
+    if (remote := autostart.remote_site(here.home, adopt=False)) is None:
         autostart.check_may_start(here.home)
         return
-    connection = Connection(here.home, remote=_ReadOnlyRemote(here.home, remote.ticket.token()))
+    if isinstance(remote, Remote):
+        remote = _ReadOnlyRemote(here.home, remote.ticket.token())
+    connection = Connection(here.home, remote=remote)
     try:
         server = connection.call(requests.server_status().with_timeout(_ANSWER_S))
     except NotAllowedError as error:
+        if not isinstance(remote, Remote):
+            raise
         raise NotAllowedError(error.message, "ask for a new token, and run dibs login TOKEN") from None
     yield ok("sockets", f"the site {server['name']} answers at {server['url']}")
     yield from _check_health(here, connection, "the site's server")

@@ -368,6 +368,24 @@ class IdentityJson(TypedDict):
     user: str | None
 
 
+class UserJson(TypedDict):
+    user: str
+    role: str
+    access: list[str]
+    tokens: list[str]
+    revoked_at: str | None
+    revoked_by: str | None
+    running: int
+    queued: int
+    claims: int
+
+
+class UserRevocationJson(TypedDict):
+    user: UserJson
+    revoked_tokens: list[str]
+    kept_tokens: list[str]
+
+
 class PeerJson(TypedDict):
     name: str
     address: str

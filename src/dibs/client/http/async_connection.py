@@ -12,7 +12,8 @@ import httpx
 import dibs
 from dibs.client.http import autostart, recovery, requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.leader_discovery import trusting
+from dibs.client.http.leader_discovery import Remote, trusting
+from dibs.client.http.local_site import LocalSite
 from dibs.client.http.pickling import reduce_connection
 from dibs.client.http.recovery import Failover, ResumableStream, StandbyError
 from dibs.client.http.requests import ApiRequest
@@ -51,12 +52,14 @@ class AsyncConnection:
 
     async def _client(self) -> httpx.AsyncClient:
         async with self._opening:
-            if self._remote and self._leader is None:
+            if isinstance(self._remote, Remote) and self._leader is None:
                 self._leader = await asyncio.to_thread(self._remote.leader)
             if self._http is None:
                 # Each wait holds a connection open, so a limit would make other requests queue behind waits.
                 limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-                if self._remote:
+                if isinstance(self._remote, LocalSite):
+                    transport = self._remote.transport(limits=limits)
+                elif self._remote:
                     transport = httpx.AsyncHTTPTransport(
                         verify=trusting(self._remote.certificate()), limits=limits
                     )
@@ -72,8 +75,8 @@ class AsyncConnection:
     @asynccontextmanager
     async def _exchange(self, request: ApiRequest[Any]) -> AsyncIterator[httpx.Response]:
         content, http, remote = request.content(), await self._client(), self._remote
-        url = (f"https://{self._leader}" if remote else "http://dibs") + request.url()
-        headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
+        url = (f"https://{self._leader}" if isinstance(remote, Remote) else "http://dibs") + request.url()
+        headers = requests.HEADERS | remote.headers if remote else requests.HEADERS
         outgoing = http.build_request(
             request.method, url, content=content, headers=headers, timeout=request.timeout_s
         )
@@ -90,6 +93,8 @@ class AsyncConnection:
             if isinstance(error, UnreachableError):
                 raise
             unsent = isinstance(error, httpx.ConnectError)
+            if unsent and isinstance(remote, LocalSite):
+                raise remote.unreachable() from None
             if unsent and remote:
                 raise StandbyError(f"cannot reach the server at {outgoing.url.netloc.decode()}") from None
             raise recovery.no_server(self._home) if unsent else recovery.broken(request) from None

@@ -5,11 +5,11 @@ import json
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from dibs.client.http import upgrade
+from dibs.client.http import local_site, upgrade
 from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError, error_context
 from dibs.system import daemon
 from dibs.system.home import FLEET_VARIABLE, KEEPER_VARIABLE, Home, open_private, read_saved, socket_address
@@ -26,8 +26,13 @@ _START_S = 120
 """How long to wait for a server that another program, such as systemd, has started."""
 
 
-def remote_site(home: Home, token: str | None = None) -> "Remote | None":
-    """Returns the site that `token`, DIBS_TOKEN or a saved login names, or None if there is no token.
+def remote_site(
+    home: Home, token: str | None = None, adopt: bool = True, confirm: Callable[[str], bool] | None = None
+) -> "Remote | local_site.LocalSite | None":
+    """Returns the site that `token`, DIBS_TOKEN or a login names, or None if the home's own server is meant.
+
+    Without a token, the site may be another account's on this machine. `local_site.for_home` describes
+    `adopt` and `confirm`.
 
     The owner of a server that may be a standby has a saved login too, which leads commands to the leader.
     """
@@ -36,7 +41,7 @@ def remote_site(home: Home, token: str | None = None) -> "Remote | None":
         if not token:
             place, token = path, (read_saved(path) or b"").decode(errors="replace")
     if not token:
-        return None
+        return local_site.for_home(home, adopt, confirm)
     from dibs.client.http.leader_discovery import Remote
 
     with error_context(place):
@@ -54,7 +59,7 @@ def check_may_start(home: Home) -> None:
         )
     from dibs.config import load
 
-    if load.last_settings(home).listen:
+    if (settings := load.last_settings(home)).listen or settings.local_users:
         raise UnreachableError(f"the server in {home.path} is not running", "start it with dibs server start")
 
 
@@ -99,7 +104,12 @@ def ensure_server(
                 if flags is None and not cancel_first:
                     check_may_start(home)
                 with suppress(BusyError):
-                    return start(home, daemon.CANCELLING if cancel_first else daemon.BACKGROUND, flags)
+                    answer = start(home, daemon.CANCELLING if cancel_first else daemon.BACKGROUND, flags)
+                    if flags is None and not cancel_first:
+                        upgrade.say("started a personal server; dibs server stop stops it")
+                        for note in local_site.start_notes(home):
+                            upgrade.say(note)
+                    return answer
             return None
     except OSError as error:
         raise UnreachableError(f"cannot start a server in {home.path}: {error.strerror}") from None
@@ -120,7 +130,7 @@ def _await_lock_holder(home: Home) -> bool:
 def upgrade_server(home: Home, even_if_shared: bool = False) -> None:
     """Restarts a personal server that runs an older version of dibs than this process does.
 
-    A server that listens on TCP or uses PostgreSQL is left for its admin, unless `even_if_shared` is set.
+    A server that has other users or uses PostgreSQL is left for its admin, unless `even_if_shared` is set.
     """
     if not upgrade.older_version(home.server_lock) or _inside_job(home) or not is_serving(home):
         return
@@ -131,7 +141,7 @@ def upgrade_server(home: Home, even_if_shared: bool = False) -> None:
     except InvalidError as error:  # The old server is left running, because a new one would not start.
         upgrade.say(f"the server runs an older dibs, and cannot be restarted: {error}")
         return
-    if even_if_shared or not (settings.listen or settings.store):
+    if even_if_shared or not (settings.listen or settings.local_users or settings.store):
         with start_lock(home):
             upgrade.restart("server", home, home.server_lock, home.server_log)
 

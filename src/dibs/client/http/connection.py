@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import dibs
 from dibs.client.http import autostart, recovery, requests
+from dibs.client.http.local_site import LocalSite
 from dibs.client.http.recovery import Failover, ResumableStream
 from dibs.client.http.requests import ApiRequest
 from dibs.model.errors import UnreachableError, WaitTimeoutError
@@ -35,13 +36,13 @@ class _Link(http.client.HTTPConnection):
 
 
 class Connection:
-    """Sends requests to one site, over the Unix socket in its home or over TLS to a `remote` site.
+    """Sends requests to one site, over the Unix socket in its home or else to a `remote` site.
 
     Threads may share a Connection, which keeps a pool of idle sockets. It may start a personal server only
     when it first connects, so a server that someone stops later stays stopped.
     """
 
-    def __init__(self, home: Home, may_start: bool = True, remote: Remote | None = None) -> None:
+    def __init__(self, home: Home, may_start: bool = True, remote: Remote | LocalSite | None = None) -> None:
         self.home = home
         self.remote = remote
         self.on_notices: Callable[[], None] | None = None
@@ -92,7 +93,7 @@ class Connection:
         """Sends a request once, and yields the response with its socket. An error response is raised."""
         content, link, remote = request.content(), self._take_link(), self.remote
         sock, reusable = link.sock, False
-        headers = requests.HEADERS | {"authorization": remote.authorization} if remote else requests.HEADERS
+        headers = requests.HEADERS | remote.headers if remote else requests.HEADERS
         try:
             sock.settimeout(request.timeout_s)
             if request.upload:

@@ -24,6 +24,7 @@ class Remote:
         self._home = home
         self.ticket = parse_token(token)
         self.authorization = f"Bearer {self.ticket.token()}"
+        self.headers = {"authorization": self.authorization}
         self._site = self.ticket.fingerprint.hex()
         self._certificate: bytes | None = None
         self._learnt: list[str] = []

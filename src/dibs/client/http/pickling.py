@@ -10,6 +10,7 @@ from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from dibs.client.http.local_site import LocalSite
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
@@ -27,9 +28,14 @@ class _MadeOnLoad:
 
 
 def reduce_connection(
-    client_class: Callable[..., object], home: Home, remote: "Remote | None", state: dict[str, object]
+    client_class: Callable[..., object],
+    home: Home,
+    remote: "Remote | LocalSite | None",
+    state: dict[str, object],
 ) -> tuple[Any, ...]:
     """Returns the value for `__reduce__`. Loading sets the attributes in `state` on the new connection."""
-    token = remote and remote.ticket._replace(addresses=tuple(remote.addresses)).token()
+    token = None  # The home itself names a local site.
+    if remote and not isinstance(remote, LocalSite):
+        token = remote.ticket._replace(addresses=tuple(remote.addresses)).token()
     client = _MadeOnLoad(partial(client_class, home.path, token=token))
     return attrgetter("_connection"), (client,), state

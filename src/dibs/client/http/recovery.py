@@ -14,6 +14,7 @@ from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.http.leader_discovery import Remote
+    from dibs.client.http.local_site import LocalSite
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -50,7 +51,7 @@ def broken(request: ApiRequest[Any]) -> UnreachableError:
     return UnreachableError("the server stopped answering", hint)
 
 
-def has_standbys(remote: "Remote | None") -> bool:
+def has_standbys(remote: "Remote | LocalSite | None") -> bool:
     return remote is not None and remote.has_standbys
 
 
@@ -60,7 +61,7 @@ class Failover(Generic[T]):
     Only a site with standbys gets another try, because there another server may have become the leader.
     """
 
-    def __init__(self, request: ApiRequest[T], remote: "Remote | None") -> None:
+    def __init__(self, request: ApiRequest[T], remote: "Remote | LocalSite | None") -> None:
         self.request = request.made_repeatable() if has_standbys(remote) else request
         self._remote = remote
         self._tries_left = _TRIES
@@ -97,7 +98,7 @@ class Outage:
 class ResumableStream(Generic[T]):
     """Keeps the position in a stream across broken connections, and decides when to give up."""
 
-    def __init__(self, timeout_s: float | None, remote: "Remote | None") -> None:
+    def __init__(self, timeout_s: float | None, remote: "Remote | LocalSite | None") -> None:
         # At a site with standbys a silent server may have been replaced, so it is given less time.
         self._silence_s = SILENCE_S / 4 if has_standbys(remote) else SILENCE_S
         self.ended = False

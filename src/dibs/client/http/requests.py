@@ -357,6 +357,18 @@ def revoke_tokens(ids: Iterable[str]) -> ApiRequest[list[answers.TokenJson]]:
     return ApiRequest("POST", "/tokens/revoke", body={"ids": list(ids)})
 
 
+def users() -> ApiRequest[list[answers.UserJson]]:
+    return ApiRequest("GET", "/users")
+
+
+def revoke_user(user: str) -> ApiRequest[answers.UserRevocationJson]:
+    return ApiRequest("POST", "/users/revoke", body={"user": user})
+
+
+def allow_user(user: str) -> ApiRequest[answers.UserJson]:
+    return ApiRequest("POST", "/users/allow", body={"user": user})
+
+
 def peers() -> ApiRequest[list[answers.PeerJson]]:
     return ApiRequest("GET", "/peers")
 

@@ -53,6 +53,7 @@ async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
     except DibsError:
         with suppress(StoreError):
             context.process.token_cache.replace(commit_loop.store.access.tokens())
+            context.process.token_cache.replace_users(commit_loop.store.access.users().values())
         raise
 
 
@@ -71,6 +72,15 @@ def revoke(context: RequestContext, tokens: list[Token]) -> None:
         if name in commit_loop.view.workers:
             commit_loop.apply(Lost(name))
     context.process.token_cache.remove(tokens)
+
+
+def allow_back(context: RequestContext, user: str) -> bool:
+    """Lifts a user's revocation, and returns whether there was one. Call it inside a step."""
+    if was_revoked := user in context.process.token_cache.revoked_users:
+        context.commit_loop.store.access.set_revoked(user, None, None)
+        context.audit("user.allow", user, owner=user)
+        context.process.token_cache.revoked_users.remove(user)
+    return was_revoked
 
 
 @get("/whoami")
@@ -108,9 +118,14 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
             if not (ttl_ms := parse_duration(data.ttl)):
                 raise InvalidError("must be more than 0")
         token = replace(token, expires_at=clock.now() + ttl_ms)
-    await commit_loop.transact(lambda: commit_loop.store.access.add_token(token))
+
+    def step() -> bool:
+        commit_loop.store.access.add_token(token)
+        return token.role in auth.USERS_AND_ADMINS and allow_back(context, token.user or "")
+
+    notes = [f"{token.user} had been revoked, and is allowed back"] * await change_tokens(context, step)
     process.token_cache.add(token)
-    return NewToken(**asdict(_view(token)), token=process.token(secret), notes=_notes(context, token))
+    return NewToken(**asdict(_view(token)), token=process.token(secret), notes=notes + _notes(context, token))
 
 
 def _notes(context: RequestContext, token: Token) -> list[str]:

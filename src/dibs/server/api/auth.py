@@ -14,7 +14,7 @@ from msgspec import json
 from dibs.model.access.roles import Role, Token
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, NotAllowedError, to_json
-from dibs.server.api import browser_sessions
+from dibs.server.api import browser_sessions, local_users, token_cache
 from dibs.server.api.principal import Principal
 from dibs.server.api.streams import LINES
 from dibs.server.process.state import RequestContext, ServerProcess
@@ -27,6 +27,9 @@ ADMINS = (Role.ADMIN,)
 
 _KEEPALIVE_S = 2.0
 _INVALID_TOKEN = NotAllowedError("this token is not valid here", "it may have expired or been revoked")
+_REVOKED_USER = NotAllowedError(
+    "an admin has revoked your access to this site", "an admin can run dibs user allow"
+)
 _NO_TOKEN = NotAllowedError("this needs a token", "send it as Authorization: Bearer TOKEN")
 
 
@@ -76,10 +79,14 @@ class AuthMiddleware:
             if assets.covers(scope["path"]):
                 return await assets.serve(scope, visit, send)
             given = _credential(scope, visit)
+            token = process.token_cache.find(given) if given else None
+            if given is None and local_users.STATE_KEY in scope.get("state", ()):
+                token = await scope["state"][local_users.STATE_KEY].token(process)
         except DibsError as error:
             return await browser_sessions.send_error(send, error)
-        token = process.token_cache.find(given) if given else None
-        if given is not None and not (token and process.token_cache.holds(token)):
+        if token and not process.token_cache.holds(token):
+            return await browser_sessions.send_error(send, _no_longer_valid(token), 401)
+        if given is not None and not token:
             return await browser_sessions.send_error(send, _INVALID_TOKEN if given else _NO_TOKEN, 401)
         caller = Principal(process.owner, admin=True, local=True)
         if token:
@@ -91,13 +98,18 @@ class AuthMiddleware:
             """Receives the next piece of the request, unless the token has been revoked meanwhile."""
             message = await receive()
             if token and not reply.begun and not process.token_cache.holds(token):
-                raise NotAllowedError(_INVALID_TOKEN.message, _INVALID_TOKEN.hint)
+                raise _no_longer_valid(token)
             return message
 
         try:
             await self._app(scope, receive_checked, reply.send)
         finally:
             reply.end()
+
+
+def _no_longer_valid(token: Token) -> NotAllowedError:
+    error = _REVOKED_USER if token_cache.is_local(token) else _INVALID_TOKEN
+    return NotAllowedError(error.message, error.hint)
 
 
 def _credential(scope: Scope, visit: browser_sessions.Visit) -> str | None:
@@ -107,9 +119,9 @@ def _credential(scope: Scope, visit: browser_sessions.Visit) -> str | None:
         return text if kind.lower() == "bearer" else ""
     if scope["scheme"] != "http":
         return visit.secret() if browser_sessions.KEY_HEADER in visit.headers else ""
-    # The only listener without TLS is the Unix socket in the home, which only the home's owner can open. But
-    # the owner may have forwarded that socket to a port, where any web page that they visit could reach it.
-    # So requests from browsers are refused.
+    # The listeners without TLS are Unix sockets: the one in the home, which only the home's owner can open,
+    # and the one for local users. But someone may have forwarded a socket to a port, where any web page that
+    # they visit could reach it. So requests from browsers are refused.
     if visit.headers.keys() & {"origin", "sec-fetch-site"}:
         raise NotAllowedError("a browser may not use this socket", "run dibs ui")
     return None
@@ -145,7 +157,7 @@ class _Responder:
         elif self._keepalive_task and self._token and not self._process.token_cache.holds(self._token):
             message = {
                 "type": "http.response.body",
-                "body": json.encode({"error": to_json(_INVALID_TOKEN)}) + b"\n",
+                "body": json.encode({"error": to_json(_no_longer_valid(self._token))}) + b"\n",
             }
         self._ended = message["type"] == "http.response.body" and not message.get("more_body")
         await self._send(message)

@@ -1,4 +1,4 @@
-"""Serves the API on the Unix socket in the home, and over TLS, where slow or huge requests are cut off."""
+"""Serves the API on Unix sockets and over TLS. Other users' slow or huge requests are cut off."""
 
 import asyncio
 import socket
@@ -13,6 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dibs.model import limits
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError
+from dibs.server.api import local_users
 
 _SHUTDOWN_GRACE_S = 2
 _UNIX_IDLE_S, _TCP_IDLE_S = 3600, 120
@@ -83,6 +84,16 @@ class _TimeoutProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
 
 
+class _LocalUserProtocol(_TimeoutProtocol):
+    """A connection on the socket of `--local-users`. Each of its requests carries the caller in its state."""
+
+    def connection_made(self, transport: Any) -> None:
+        # The key is set first, so that a failure here cannot make a request look like the owner's.
+        self.app_state = {local_users.STATE_KEY: None}
+        super().connection_made(transport)
+        self.app_state[local_users.STATE_KEY] = local_users.LocalCaller(transport.get_extra_info("socket"))
+
+
 class Http(uvicorn.Server):
     """A uvicorn server that starts with no sockets. `listen` adds each socket when it is ready."""
 
@@ -122,9 +133,11 @@ class Http(uvicorn.Server):
         await super().shutdown(sockets)
         timer.cancel()
 
-    async def listen(self, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+    async def listen(
+        self, listener: socket.socket, tls: ssl.SSLContext | None = None, for_local_users: bool = False
+    ) -> None:
         await self._up.wait()
-        kind = _TimeoutProtocol if tls else HttpToolsProtocol
+        kind = _LocalUserProtocol if for_local_users else _TimeoutProtocol if tls else HttpToolsProtocol
         server = await asyncio.get_running_loop().create_server(
             lambda: kind(self.config, self.server_state, {}),
             sock=listener,

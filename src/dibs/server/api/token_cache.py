@@ -2,14 +2,17 @@
 
 import hmac
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec.structs import replace
 
 from dibs.model.access.roles import Role, Token
 from dibs.model.access.tokens import SECRET_BYTES, digest, parse_token, token_id
 from dibs.model.errors import InvalidError
+from dibs.store.tables.access import UserRow
 from dibs.system import clock
+
+_LOCAL_ID = "local"
 
 
 class TokenCache:
@@ -19,11 +22,18 @@ class TokenCache:
         self.tokens: dict[str, Token] = {}
         self.workers: dict[str, Token] = {}
         """Each worker's own credential, by its name."""
+        self.local_users: set[str] = set()
+        """The users whom the database records as having connected as local users."""
+        self.revoked_users: set[str] = set()
         self.on_change: list[Callable[[], None]] = []
 
     def replace(self, tokens: Iterable[Token]) -> None:
         self.tokens, self.workers = {}, {}
         self.add(*tokens)
+
+    def replace_users(self, users: Collection[UserRow]) -> None:
+        self.local_users = {user.name for user in users if user.local_since}
+        self.revoked_users = {user.name for user in users if user.revoked_at}
 
     def add(self, *tokens: Token) -> None:
         self.tokens.update((token.id, token) for token in tokens)
@@ -51,7 +61,18 @@ class TokenCache:
 
     def holds(self, token: Token) -> bool:
         """Returns True if the token has neither been revoked nor expired."""
+        if is_local(token):
+            return token.user not in self.revoked_users
         return token.id in self.tokens and not expired(token)
+
+
+def for_local_user(user: str) -> Token:
+    """Returns a token that has no secret and is never stored, so that a local user is checked like others."""
+    return Token(_LOCAL_ID, Role.USER, b"", 0, user)
+
+
+def is_local(token: Token) -> bool:
+    return token.id == _LOCAL_ID
 
 
 def expired(token: Token) -> bool:

@@ -68,6 +68,8 @@ def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstr
     bootstrap = Bootstrap(replace(settings.worker, name=process.worker, owner=process.owner))
     if settings.listen:
         _listen(process, access_table, identity, bootstrap, *settings.listen)
+    if settings.local_users:
+        bootstrap.setup = replace(bootstrap.setup, attachable=True)
     if not settings.store:
         access_table.keep_only(process.id if settings.listen else "")
     if read_saved(home.identity) != (encoded := json.encode(identity)):

@@ -73,6 +73,7 @@ class Leader:
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
             process.token_cache.replace(store.access.tokens())
+            process.token_cache.replace_users(store.access.users().values())
             links, timers = WorkerLinks(process.worker, process.token_cache), _LoopTimers()
             commit_loop = CommitLoop(process.name, store, process.settings, timers, links, on_fatal)
             commit_loop.subscribe(self._note_built_in_worker)

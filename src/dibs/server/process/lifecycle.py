@@ -13,7 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from dibs.config.settings import Settings
-from dibs.link import unix
+from dibs.link import announce, unix
 from dibs.model.access.roles import Server, Token
 from dibs.model.errors import DibsError, InvalidError, StoreError
 from dibs.model.jobs.trace_context import ENDPOINT_VARIABLES
@@ -25,7 +25,7 @@ from dibs.server.process.leader import Leader
 from dibs.server.process.nats_server import NatsServer
 from dibs.server.process.state import ServerProcess
 from dibs.store.db.connect import open_database
-from dibs.system import daemon
+from dibs.system import daemon, site_sockets
 from dibs.system.home import Home
 
 log = logging.getLogger(__name__)
@@ -76,6 +76,11 @@ class ServerLifecycle:
                 await _await_start(process.leader.listener.nats_up, "NATS", home)
             if process.leader and not process.settings.no_worker:
                 await _await_start(leader.worker_joined, "the built-in worker", home)
+            if process.settings.local_users:
+                self._background(self._serve_local_users(http))
+            elif process.settings.listen:
+                self._background(announce.announce(site_sockets.SERVER, home))
+            await asyncio.sleep(0)  # Those sockets are open by the time that the start is reported.
             self._stack.callback(unix.remove, home.api_socket)
             await http.listen(unix.listen(home.api_socket))
             gc.freeze()
@@ -95,6 +100,10 @@ class ServerLifecycle:
                 await task
 
         self._stack.push_async_callback(end)
+
+    async def _serve_local_users(self, http: Http) -> None:
+        await http.listen(await announce.listen(site_sockets.API, self._process.home), for_local_users=True)
+        await self._process.stopping.wait()
 
     async def _start_nats_server(self, prepared: bootstrap.Bootstrap) -> None:
         if prepared.nats:

@@ -9,6 +9,7 @@ import pynvml
 
 from dibs.config.settings import Size
 from dibs.model.resources import Device
+from dibs.system import site_sockets
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,9 @@ _IN_USE = 0.1
 class Gpus:
     """The GPUs that this worker offers: those that were declared, or else those that are visible to it."""
 
-    def __init__(self, size: Size, visible: str | None) -> None:
+    def __init__(self, size: Size, visible: str | None, personal: bool = False) -> None:
+        """A `personal` server's worker leaves other sites' GPUs alone, unless its GPUs were declared."""
+        self._defers = personal and size.gpu_ids is None
         self._handles: dict[str, Any] = {}
         self.uuids: dict[str, str] = {}
         detected = _detect()
@@ -38,11 +41,24 @@ class Gpus:
                     model = pynvml.nvmlDeviceGetName(handle)
                     mem_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
             devices.append(Device(one, size.gpu_mem_bytes or mem_bytes, model))
-        self.devices = tuple(devices)
+        taken = self._offered_by_other_sites([device.id for device in devices])
+        if taken:
+            log.info("GPU %s is left to another site on this machine", ", ".join(taken))
+        for one in taken:
+            self._handles.pop(one, None)
+        self.devices = tuple(device for device in devices if device.id not in taken)
+
+    def _offered_by_other_sites(self, ids: list[str]) -> list[str]:
+        offered = site_sockets.offered_gpus() if self._defers and ids else set()
+        return [one for one in ids if offered is None or offered & {one, self.uuids.get(one)}]
 
     def foreign(self, ours: Container[str]) -> tuple[str, ...]:
-        """Lists the GPUs that are in use although dibs runs nothing on them."""
-        return tuple(one for one, handle in self._handles.items() if one not in ours and _in_use(handle))
+        """Lists the GPUs on which this worker runs nothing, but which are in use or another site offers."""
+        idle = [device.id for device in self.devices if device.id not in ours]
+        taken = self._offered_by_other_sites(idle)
+        return tuple(
+            one for one in idle if one in taken or (one in self._handles and _in_use(self._handles[one]))
+        )
 
 
 def _detect() -> list[tuple[str, Any]]:

@@ -15,6 +15,7 @@ from contextlib import suppress
 
 import dibs
 from dibs.config.settings import WorkerSettings
+from dibs.link.announce import announce
 from dibs.model.errors import NotAllowedError
 from dibs.model.protocol.packets import Answer, Question
 from dibs.model.protocol.worker_messages import (
@@ -30,8 +31,8 @@ from dibs.model.protocol.worker_messages import (
 )
 from dibs.model.records import AttemptKey, WorkerInfo
 from dibs.model.resources import Amounts, device_ids
-from dibs.system import background, clock, process_limits
-from dibs.system.home import Home
+from dibs.system import background, clock, process_limits, site_sockets
+from dibs.system.home import Home, account_name
 from dibs.worker.connection.server_link import ServerLink
 from dibs.worker.files.file_work import FileWork
 from dibs.worker.files.large_pickles import LargePickles
@@ -65,7 +66,7 @@ class WorkerService:
         self._home = home
         self._settings = settings
         os.makedirs(home.logs, 0o700, exist_ok=True)
-        self._gpus = Gpus(settings.size, settings.visible_devices)
+        self._gpus = Gpus(settings.size, settings.visible_devices, self._is_personal)
         self._total = probes.total(settings.size, home.logs)
         gpu_amounts = ((device.resource, device.units) for device in self._gpus.devices)
         self._state = state = WorkerStateMachine((*self._total, *gpu_amounts))
@@ -88,10 +89,15 @@ class WorkerService:
     def running(self) -> int:
         return len(self._state.running)
 
+    @property
+    def _is_personal(self) -> bool:
+        return not (self._settings.attachable or self._settings.token)
+
     # Starting and stopping.
 
     async def run(self) -> None:
         """Runs until cancelled. If the site revokes the worker, ends its jobs and raises NotAllowedError."""
+        announcing = background.keep_running("announcing the worker", self._announce)
         await self._run_as.listen_for_users()
         self._pickles.find_leftovers()
         await self._pool.adopt()
@@ -107,6 +113,16 @@ class WorkerService:
             raise
         finally:
             housekeeping.cancel()
+            announcing.cancel()
+
+    async def _announce(self) -> None:
+        """Shows the machine's other accounts that a site serves it, and with which GPUs."""
+        if self._is_personal:
+            return
+        settings, uuids = self._settings, self._gpus.uuids
+        for_others = os.getuid() != 0 and (settings.shared or settings.owner != account_name())
+        kind = site_sockets.SHARED_WORKER if for_others else site_sockets.WORKER
+        await announce(kind, self._home, [uuids.get(gpu.id, gpu.id) for gpu in self._gpus.devices])
 
     async def cancel_jobs(self, report: bool = True) -> None:
         """Stops every attempt and waits for it. With `report`, also waits for the server to acknowledge."""

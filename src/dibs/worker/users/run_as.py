@@ -12,13 +12,13 @@ from contextlib import suppress
 from msgspec import DecodeError
 
 from dibs.config.settings import WorkerSettings
-from dibs.link import unix
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.protocol.worker_messages import IMAGE_FILE, CannotRunHere, Start
 from dibs.model.records import AttemptKey
 from dibs.model.text.escaping import pack
 from dibs.system import tree_io
 from dibs.system.home import Home, account_name, read_saved, save
+from dibs.system.peer_credentials import peer_uid
 from dibs.worker.containers import engines
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.protocol import Launch
@@ -177,7 +177,7 @@ class RunAs:
             connection, _ = listener.accept()
             connection.setblocking(False)
             # A job on a shared worker has the worker's own account, and must not pose as its owner.
-            if (uid := unix.peer_uid(connection)) == os.getuid():
+            if (uid := peer_uid(connection)) == os.getuid():
                 connection.close()
             else:
                 asyncio.get_running_loop().add_reader(

@@ -15,11 +15,11 @@ from contextlib import suppress
 from msgspec import DecodeError
 
 import dibs
-from dibs.link import unix
 from dibs.model.errors import BusyError
 from dibs.model.text.escaping import unpack
 from dibs.system import daemon, tree_io
 from dibs.system.home import Home, read_saved
+from dibs.system.peer_credentials import peer_uid
 from dibs.worker.machine import linux
 from dibs.worker.pool import keeper_files, orphans
 from dibs.worker.users import file_relay, protocol
@@ -43,7 +43,7 @@ class UserAgent:
             with protocol.new_socket() as connection, suppress(OSError, DecodeError):
                 connection.connect(f"\0{self._socket_name}")
                 # Anyone could listen under that name while the worker is away.
-                if unix.peer_uid(connection) == self._uid:
+                if peer_uid(connection) == self._uid:
                     protocol.send(connection, Attach(self._home.path))
                     log.info("attached")
                     await self._serve(connection)
