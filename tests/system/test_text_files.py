@@ -27,7 +27,10 @@ SHORT = [
     "Zoë\r\n",
     "ÉTÉ\tØre\n",
     "# coding: koi8-r é\n",
+    "é\n",
+    "\x1b[1mcafé\x1b[0m\n",
 ]
+LONG = ["plain\n" * 100_000 + "é\n", "plain\n" * 100_000 + "é"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -38,10 +41,24 @@ def test_utf_8_is_read_as_such_however_little_it_looks_like_prose(text, encoding
 
 
 @pytest.mark.parametrize("encoding", NAMES)
-@pytest.mark.parametrize("text", [*SHORT, "plain\n" * 100_000 + "é\n"], ids=range(len(SHORT) + 1))
+@pytest.mark.parametrize("text", SHORT + LONG, ids=range(len(SHORT + LONG)))
 def test_another_encoding_is_detected_and_named_in_a_warning(text, encoding):
     with pytest.warns(UnicodeWarning, match=f"file is not UTF-8, and was read as {NAMES[encoding]};"):
         assert decode(text.encode(encoding), "file") == text
+
+
+@pytest.mark.filterwarnings("ignore::UnicodeWarning")
+@pytest.mark.parametrize("encoding", ["utf-8", *NAMES])
+def test_the_ctrl_z_that_ends_a_dos_file_is_dropped(encoding):
+    assert decode("Müller\r\n\x1a".encode(encoding), "file") == "Müller\r\n"
+
+
+def test_a_command_that_starts_the_server_does_not_load_the_detector_for_an_ascii_config(cold):
+    Path(cold.env["DIBS_HOME"]).mkdir(0o700, exist_ok=True)
+    Path(cold.env["DIBS_HOME"], "config.toml").write_text("cpu = 1\n")
+    imports = cold.dibs("ls", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "dibs.system.text_files" in imports
+    assert "charset_normalizer" not in imports
 
 
 @pytest.mark.filterwarnings("error")
@@ -56,6 +73,7 @@ def test_an_encoding_that_is_given_is_used_without_a_warning():
         (b"./first\0./second1\0", None, "NUL characters"),
         ("a\nb\n".encode("utf-16")[:-1], None, "line 1 is not valid"),
         (b"\xef\xbb\xbfa\n\xe9\n", None, "line 2 is not valid utf-8"),
+        (b"Jos\xe9\nJos\xc3\xa9\n", None, "line 1 is not valid utf-8"),
         (b"a\n\x81\n", None, "line 2 is not valid utf-8"),
         (b"a\n\xe9\n", "ascii", "line 2 is not valid ascii"),
         (b"a\n", "klingon", "not a text encoding"),

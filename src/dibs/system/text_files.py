@@ -66,9 +66,10 @@ def decode(
         taken = encoding or _detect(content)
         if not encoding and keep_bytes and taken in (None, "cp1252"):
             taken = BYTES
-        elif taken is None or (not encoding and taken == "cp1252" and _has_utf8_characters(content)):
-            taken = "utf_8"  # The file is damaged or mixed. Decoding it fails, and names the line.
+        taken = taken or "utf_8"  # If no encoding fits, decoding as UTF-8 fails and names the line.
         text = _decode_as(content, taken, way_out)
+        if not encoding and taken == "cp1252":
+            _refuse_if_partly_utf8(content, way_out)
         if "\0" in text:
             raise InvalidError("the file holds NUL characters, so it is not text", way_out)
     if not encoding and taken != "utf_8":
@@ -85,6 +86,8 @@ def _detect(content: bytes) -> str | None:
     its defaults it takes `García` in Windows-1252, and even some ASCII, for Chinese in UTF-16. Given empty
     samples it goes by the byte order mark, and then takes UTF-8 if that fits and Windows-1252 if not.
     """
+    if content.isascii() and b"\0" not in content:
+        return "utf_8"  # The library would agree, but importing it for `config.toml` would slow a command.
     from charset_normalizer import from_bytes
 
     best = from_bytes(
@@ -102,6 +105,8 @@ def _unmarked_candidates(start: bytes) -> list[str]:
 
     Almost any bytes are valid UTF-16 in both byte orders, and no setting of the library tells a short file's
     true reading from the others. So UTF-16 is offered only if NULs fill the high bytes, as in Latin text.
+    The chardet library has such a rule built in, but skips it for a file of under five characters, and takes
+    a short Windows-1252 file that ends with Ctrl-Z for binary data.
     """
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) // 4:
@@ -109,9 +114,10 @@ def _unmarked_candidates(start: bytes) -> list[str]:
     return ["utf_8", "cp1252"]
 
 
-def _has_utf8_characters(content: bytes) -> bool:
-    """Whether reading the content as Windows-1252 would garble part of it, as `é` into `Ã©`."""
-    return not content.decode(errors="ignore").isascii()
+def _refuse_if_partly_utf8(content: bytes, way_out: str) -> None:
+    """Raises if reading the content as Windows-1252 has garbled part of it, as `é` into `Ã©`."""
+    if not content.decode(errors="ignore").isascii():
+        _decode_as(content, "utf_8", way_out)  # This fails, and names the first line that is not UTF-8.
 
 
 def _decode_as(content: bytes, encoding: str, way_out: str) -> str:
