@@ -17,7 +17,7 @@ from dibs.providers import slurm
 from dibs.system import daemon
 from dibs.system.home import Home
 from tests.support.fleet import worker_pid
-from tests.support.live_site import alive, kill
+from tests.support.live_site import alive, kill, until
 from tests.support.requirements import program
 
 SECRET = "s3cret '\"\\ $HOME %h `id`\n second line é \udcff "
@@ -203,6 +203,23 @@ def test_install_returns_once_the_server_serves_and_says_what_it_kept(cold, with
     assert cold.server_pid == pid and not left_of_it(cold) and "stop" not in Path("calls").read_text()
     verify(text := Path("run/systemd/user", unit.name).read_text())
     assert "KillMode=process" in text and "Restart" not in text
+
+
+def test_a_typo_does_not_keep_the_server_down_at_boot_and_a_restart_stays_supervised(cold):
+    cold.dibs("config", "set", "policy", "fifo")
+    cold.dibs("server", "install", "--no-worker")
+    (file := cold.home / "config.toml").write_text('polcy = "easy"\n')
+    assert "server start will fail until this is corrected" in cold.dibs("server", "stop").stderr
+    loop = at_boot()
+    until((cold.home / "api.sock").exists)
+    assert cold.json("server", "status")["policy"] == "fifo"
+    assert "unknown key 'polcy'" in (cold.home / "server.log").read_text()
+    file.write_text('name = "lab"\n')
+    cold.dibs("server", "restart")
+    assert cold.json("server", "status")["name"] == "lab"
+    assert loop.pid in [parent.pid for parent in psutil.Process(cold.server_pid).parents()]
+    cold.dibs("server", "stop")
+    assert loop.wait(30) == 0
 
 
 def test_install_says_why_the_server_did_not_start(cold, with_systemd):

@@ -162,4 +162,4 @@ def test_the_reference_lists_every_job_option():
 def test_the_reference_lists_every_setting():
     listed = {"--" + key.replace("_", "-") for key in inline_code(DOCS / "reference/settings.md")}
     start = subcommands(subcommands(cli)["server"])["start"]
-    assert flags(start) - listed == {"--help", "-h", "--foreground"}
+    assert flags(start) - listed == {"--help", "-h", "--foreground", "--yes"}

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from dibs.cli.render import output
-from dibs.client.http import requests
+from dibs.client.http import autostart, requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
 from dibs.model.errors import DibsError, error_context
@@ -36,6 +36,16 @@ def _trusts(account: str) -> bool:
         return True
     question = f"{account} runs a dibs site on this machine. Send it your jobs, with their environment?"
     return click.confirm(printable(question), default=True, err=True)
+
+
+def which_server(home: Home) -> Connection:
+    """Connects to this home's own server, unless DIBS_TOKEN names a site, or a login does and none runs
+    here.
+    """
+    elsewhere = os.environ.get("DIBS_TOKEN") or (
+        os.path.exists(home.login) and not autostart.is_serving(home)
+    )
+    return connect(may_start=False) if elsewhere else Connection(home, may_start=False)
 
 
 def _show_notices(connection: Connection) -> None:
@@ -151,6 +161,9 @@ setup_options = together(
         metavar="HOST",
         help="The address at which other workers reach this one.  [default: detected]",
     ),
+)
+yes_option = click.option(
+    "--yes", is_flag=True, help="Do not ask on a terminal before a start that loses GPUs or the fleet."
 )
 foreground_option = click.option(
     "--foreground", is_flag=True, help="Stay in the foreground, and log to standard error."

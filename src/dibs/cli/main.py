@@ -39,6 +39,7 @@ _SECTIONS = {
     },
     "Administer the site": {
         "server": "admin.server",
+        "config": "admin.config",
         "worker": "admin.worker",
         "peer": "admin.peer",
         "user": "admin.user",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dibs.model import limits
 from dibs.model.access.tokens import split_address
@@ -167,6 +167,11 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     release_unused_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
     otlp_endpoint: str | None = None
+
+
+WORKER_KEYS = _RawWorkerSettings.__struct_fields__
+DEFAULTS = asdict(_RawSettings())
+"""Every key of `config.toml`, with its default as it would be written there."""
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:

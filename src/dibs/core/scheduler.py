@@ -1,5 +1,7 @@
 """Puts the parts of the core together behind `apply(event, now) -> effects`."""
 
+from msgspec.structs import replace
+
 from dibs.core import events
 from dibs.core.autoscale.providers import Providers
 from dibs.core.claims.bookings import Bookings
@@ -33,6 +35,7 @@ from dibs.model.errors import NotAllowedError, NotFoundError, nearest
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Changes, Snapshot
+from dibs.model.resources import KIND
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind, State
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
@@ -50,7 +53,7 @@ class Scheduler:
         self, now: int, policy: Policy, limits: QueueLimits, snapshot: Snapshot | None = None
     ) -> None:
         # What is known.
-        self.policy = policy
+        self.policy = policy = _with_lifted_caps(policy, snapshot) if snapshot else policy
         self.context = context = EventContext(now)
         self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(context)
@@ -159,7 +162,7 @@ class Scheduler:
         return shift_times(snapshot, step_ms, now)
 
     def inherit_timeouts(self, old: "Scheduler", step_ms: int) -> None:
-        """Takes over the timeouts of `old` after a reload for a clock jump, so that they do not restart."""
+        """Takes over the timeouts of `old` after a clock jump or a new policy, so they do not restart."""
         for lease in self.claims.live.values():
             if lease.kind is Kind.LEASE and lease.id in old.claims.live:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
@@ -285,6 +288,17 @@ class Scheduler:
                 self._jobs.cancel(
                     Target(run.task_range.job, run.task_range.first), f"{name} was stopped with --cancel-jobs"
                 )
+
+
+def _with_lifted_caps(policy: Policy, snapshot: Snapshot) -> Policy:
+    """Gives every worker ample places for the kinds whose `max_per_worker` has left the settings.
+
+    A job that was submitted under such a limit still asks for a place, and would otherwise wait for ever.
+    """
+    shapes = (one.spec.shape for job in snapshot.jobs for one in job.task_ranges[:1])
+    asked = {name for shape in shapes for name, _ in shape.amounts if name.startswith(KIND)}
+    lifted = sorted(asked - {name for name, _ in policy.kind_caps})
+    return replace(policy, kind_caps=policy.kind_caps + tuple((name, 1_000_000) for name in lifted))
 
 
 def _require_admin(admin: bool, action: str) -> None:

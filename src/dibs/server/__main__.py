@@ -7,12 +7,16 @@ import json
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext, suppress
 
 import dibs
 from dibs.client.http.autostart import FLAGS_VARIABLE
 from dibs.model.errors import BusyError
 from dibs.system import daemon, process_limits
 from dibs.system.home import Home
+
+_RESTART_VARIABLE = "DIBS_RESTART_FLAGS"
+"""This variable carries the flags, as JSON, from a server that restarts to its successor."""
 
 
 def _load_numpy() -> None:
@@ -27,10 +31,10 @@ def _load_numpy() -> None:
 
 
 def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
-    flags = os.environ.pop(FLAGS_VARIABLE, None)
+    flags, restart = os.environ.pop(FLAGS_VARIABLE, None), os.environ.pop(_RESTART_VARIABLE, None)
     if not daemon.lock(home.server_lock, 0.1, dibs.__version__):
         raise BusyError(f"a server is already running in {home.path}")
-    if flags is None and mode != daemon.FOREGROUND:
+    if flags is None and restart is None and mode != daemon.FOREGROUND:
         # Any dibs command may have started this server, even one under taskset, so undo CPU pinning.
         process_limits.unpin()
     _load_numpy()
@@ -41,21 +45,38 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     from dibs.server.process.lifecycle import ServerLifecycle
 
     disk_reserve.prepare(home)
-    here = load.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
-    start = here if flags else load.last_start(home) or here
-    settings = load.settings(home, start.flags)
+    start = load.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if not flags:
+        start = load.last_start(home) or start
+    if restart:
+        start.flags = json.loads(restart)
+    # Nobody is there to correct the file at boot, nor between the two halves of a restart.
+    unattended = not flags and (mode == daemon.FOREGROUND or bool(restart))
+    start.config, settings = load.for_start(home, start, unattended)
 
     def serving_now(fields: Mapping[str, object]) -> None:
-        if start is here:
+        # A full disk must not keep the server from starting as it last did.
+        with nullcontext() if flags else suppress(OSError):
             load.remember(home, start)
         ready(fields)
 
-    async def serve() -> None:
-        await ServerLifecycle(home, settings).run(
-            start.visible_devices, bool(flags), mode == daemon.CANCELLING, serving_now
-        )
+    async def serve() -> Mapping[str, object] | None:
+        lifecycle = ServerLifecycle(home, settings, start)
+        return await lifecycle.run(bool(flags), mode == daemon.CANCELLING, serving_now)
 
-    uvloop.run(serve())
+    if (next_flags := uvloop.run(serve())) is not None:
+        _start_again(home, mode, next_flags)
+
+
+def _start_again(home: Home, mode: str, flags: Mapping[str, object]) -> None:
+    """Replaces this process with a new server, which runs the code that is installed at present.
+
+    A server in the foreground keeps its process id, so systemd, the cron script or a terminal goes on
+    supervising it.
+    """
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # No command is waiting for the new server's report.
+    argv = daemon.argv("dibs.server", home, mode if mode == daemon.FOREGROUND else daemon.BACKGROUND)
+    os.execve(argv[0], argv, os.environ | {_RESTART_VARIABLE: json.dumps(flags)})
 
 
 if __name__ == "__main__":

@@ -13,6 +13,9 @@ OPEN = {"/healthz"}
 ADMINS_ONLY = {
     "requeue",
     "stop",
+    "restart",
+    "reload",
+    "config",
     "prune",
     "backup",
     "drain",

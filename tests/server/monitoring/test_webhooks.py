@@ -123,7 +123,8 @@ def test_a_call_outlasts_a_crash_and_a_prune_and_keeps_its_id(cold, receiver, by
 
 
 def test_tries_back_off_and_are_bounded(cold, receiver):
-    site = cold.start("--webhook-hosts", receiver.host)
+    site = cold.start()
+    site.dibs("config", "set", "webhook_hosts", receiver.host)
     receiver.status = 500
     job = site.sh("true", webhook=receiver.url)
     pending = until(lambda: (found := call(job))["tries"] and found)

@@ -1,4 +1,4 @@
-"""The `dibs server` commands, which start, stop, install and move a site's server."""
+"""The `dibs server` commands, which start, stop, reload, install and move a site's server."""
 
 import json
 import os
@@ -10,18 +10,20 @@ import click
 
 from dibs.cli.common import (
     are_reused_by_default,
-    connect,
     foreground_option,
     json_option,
     setup_options,
     together,
+    which_server,
     with_tables,
+    yes_option,
 )
 from dibs.cli.render import output, phrases
 from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.connection import Connection
-from dibs.model.errors import BusyError, InvalidError, UnreachableError
+from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError
 from dibs.model.text.escaping import plural
+from dibs.model.text.timestamps import rfc3339
 from dibs.system import daemon
 from dibs.system.home import Home
 
@@ -156,7 +158,7 @@ _start_options = together(
 
 @click.group()
 def server() -> None:
-    """Start, stop or inspect the server.
+    """Start, stop, restart or inspect the server.
 
     \b
     Example:
@@ -167,15 +169,17 @@ def server() -> None:
 @server.command()
 @_start_options
 @foreground_option
-def start(foreground: bool, **given: Any) -> None:
+@yes_option
+def start(foreground: bool, yes: bool, **given: Any) -> None:
     """Start the server and its built-in worker.
 
     The command returns once both are ready. With --fleet, it prints the command that joins another machine
     to the site.
 
     The flags override the keys of config.toml, and apply again whenever a command has to start the server.
-    If you give no flags, a server that last had --listen or --store starts with the flags that it had
-    then.
+    If you give no flags, a server that last had --listen, --local-users or --store starts with the flags
+    that it had then. Any flag replaces all those of the last start; `dibs server restart` adds flags to
+    them instead.
 
     \b
     Examples:
@@ -185,9 +189,8 @@ def start(foreground: bool, **given: Any) -> None:
     home = Home()
     flags, last = _flags(home, given), _last_flags(home)
     before = daemon.holder(home.server_lock)
-    left_out = {name: value for name, value in last.items() if name not in flags and name != "store"}
-    if left_out and not autostart.is_serving(home):
-        output.note(f"note: this start leaves out flags of the last: {phrases.flag_words(left_out)}")
+    if not autostart.is_serving(home):
+        _confirm_start(home, flags, last, yes)
     if not foreground and flags in ({}, last):
         autostart.upgrade_server(home, even_if_shared=True)
     if foreground and not autostart.is_serving(home):
@@ -198,13 +201,29 @@ def start(foreground: bool, **given: Any) -> None:
         _announce(home, answer)
     elif foreground or (flags and flags != last):
         raise BusyError(
-            f"a server is already running in {home.path}", "run dibs server stop first; running jobs go on"
+            f"a server is already running in {home.path}",
+            "run dibs server stop first; running jobs go on"
+            if foreground
+            else "dibs server restart takes the same flags, and keeps the others; running jobs go on",
         )
     elif daemon.holder(home.server_lock) == before:
         output.note(f"The server was already running in {home.path}")
 
 
+def _confirm_start(home: Home, flags: dict[str, Any], last: dict[str, Any], yes: bool) -> None:
+    """Names the flags that a start leaves out, and warns if it loses the fleet, GPUs or the like."""
+    from dibs.cli.admin import next_start
+    from dibs.config import load
+
+    if left_out := phrases.left_out_flags({name: last[name] for name in last if name != "store"}, flags):
+        output.note(f"note: this start leaves out flags of the last: {left_out}")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    losses = next_start.server_losses(home, load.settings(home, flags), visible)
+    next_start.confirm(losses, yes, left_out and f"dibs server restart {left_out} adds those flags again")
+
+
 def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
+    from dibs.cli.admin import next_start
     from dibs.config import load
 
     flags, last = with_tables(given), _last_flags(home)
@@ -213,11 +232,7 @@ def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
     if "store" in last and not os.path.exists(home.store):
         # Without its database, the server would silently start an empty site.
         flags.setdefault("store", last["store"])
-    setup = load.settings(home, flags).worker
-    if setup.shared and setup.isolation:
-        from dibs.worker.keeper import sandbox
-
-        sandbox.prepare(home)
+    next_start.check_sandbox(home, load.settings(home, flags))
     return flags
 
 
@@ -234,18 +249,8 @@ def _announce(home: Home, answer: dict[str, Any]) -> None:
     for note in local_site.start_notes(home):
         output.note(f"note: {note}")
     if answer["say"]:
-        output.note("To add a machine within a week, run there:")
+        output.note(f"To add a machine before {phrases.local_time(rfc3339(answer['until']))}, run there:")
         output.say(answer["say"])
-
-
-def _which_server(home: Home) -> Connection:
-    """Connects to this home's own server, unless DIBS_TOKEN names a site, or a login does and none runs
-    here.
-    """
-    elsewhere = os.environ.get("DIBS_TOKEN") or (
-        os.path.exists(home.login) and not autostart.is_serving(home)
-    )
-    return connect(may_start=False) if elsewhere else Connection(home, may_start=False)
 
 
 @server.command()
@@ -262,7 +267,7 @@ def stop(cancel_jobs: bool) -> None:
       dibs server stop --cancel-jobs
     """
     home = Home()
-    connection = _which_server(home)
+    connection = which_server(home)
     if not connection.remote and (pid := daemon.holder(home.server_lock)) and not _answers(home):
         output.note(f"note: the server (process {pid}) does not answer, so it is stopped by signal")
         daemon.stop(home.server_lock, signal.SIGTERM)
@@ -280,6 +285,8 @@ def stop(cancel_jobs: bool) -> None:
         return
     if cancel_jobs and not connection.remote:
         autostart.ensure_server(home, cancel_first=True)
+    if not connection.remote:
+        _warn_of_bad_file(home)
     last = connection.call(requests.stop_server(cancel_jobs))
     if not connection.remote:
         _wait_for_exit(last["pid"])
@@ -287,6 +294,16 @@ def stop(cancel_jobs: bool) -> None:
         output.note(
             f"note: {plural(last['running'], 'task')} will go on running; the next server takes the results"
         )
+
+
+def _warn_of_bad_file(home: Home) -> None:
+    if os.path.exists(home.config):
+        from dibs.config import load
+
+        try:
+            load.last_settings(home)
+        except InvalidError as error:
+            output.note(f"warning: dibs server start will fail until this is corrected: {error}")
 
 
 def _answers(home: Home) -> bool:
@@ -317,6 +334,60 @@ def _wait_for_exit(pid: int) -> None:
 
 
 @server.command()
+def reload() -> None:
+    """Apply config.toml to the running server.
+
+    Limits and most other settings apply at once, and running jobs keep running. The command names the keys
+    that need `dibs server restart` instead. A file with an error changes nothing.
+
+    \b
+    Example:
+      dibs server reload
+    """
+    from dibs.cli.admin import config
+
+    connection = which_server(home := Home())
+    if not (connection.remote or config.can_answer(connection)) and autostart.is_serving(home):
+        raise DibsError("the server runs dibs 0.1.0, which cannot reload", "run dibs server restart")
+    found = connection.call(requests.reload_server())
+    if not found["applied"]:
+        output.note(f"Reloaded {found['path']}, which changed nothing")
+    config.note_reload(found)
+
+
+@server.command()
+@_start_options
+@click.option(
+    "--without",
+    metavar="FLAG",
+    multiple=True,
+    help="Drop a flag of the last start, such as default-time, so that config.toml decides. Repeatable.",
+)
+@yes_option
+def restart(without: tuple[str, ...], yes: bool, **given: Any) -> None:
+    """Restart the server, with the flags that it has.
+
+    The settings are checked first, and the server keeps running if they have an error. Any flags given here
+    are added to those of the last start. Running jobs keep running. A server that systemd, cron or a
+    terminal runs stays under it, and a server that is not running is started.
+
+    \b
+    Examples:
+      dibs server restart
+      dibs server restart --shared --without default-time
+    """
+    from dibs.cli.admin import server_restart
+
+    connection = which_server(home := Home())
+    if connection.remote:
+        if with_tables(given) or without:
+            raise InvalidError("a server's flags can be changed only on its own machine")
+        server_restart.remote(connection)
+    elif answer := server_restart.local(connection, with_tables(given), without, yes):
+        _announce(home, answer)
+
+
+@server.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show whether the server is running.
@@ -327,7 +398,7 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    connection = _which_server(home := Home())
+    connection = which_server(home := Home())
     if not (connection.remote or autostart.is_serving(home)) and (site := local_site.for_home(home)):
         connection = Connection(home, remote=site)
         output.note(f"note: {site.socket.account} runs this site")
@@ -351,7 +422,8 @@ def status(as_json: bool) -> None:
 
 @server.command()
 @_start_options
-def install(**given: Any) -> None:
+@yes_option
+def install(yes: bool, **given: Any) -> None:
     """Start the server at every boot.
 
     This installs a systemd user unit or, without systemd, a crontab line. It also starts the server if
@@ -367,7 +439,7 @@ def install(**given: Any) -> None:
 
     home = Home()
     if with_tables(given):
-        click.get_current_context().invoke(start, foreground=False, **given)
+        click.get_current_context().invoke(start, foreground=False, yes=yes, **given)
     if load.last_settings(home).fleet:
         # Checks that nats-server is found. At boot the server will have this command's PATH.
         nats_server.program()
@@ -417,7 +489,7 @@ def move(url: str) -> None:
         daemon.stop(home.server_lock, signal.SIGTERM)
         try:
             backup.move(home.store, url)
-            load.remember(home, load.LastStart(flags, last.visible_devices))
+            load.remember(home, load.LastStart(flags, last.visible_devices, last.config))
             os.replace(home.store, f"{home.store}.moved")
         finally:
             autostart.start(home, daemon.BACKGROUND, None)

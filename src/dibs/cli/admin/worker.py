@@ -9,7 +9,15 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dibs
-from dibs.cli.common import connect, foreground_option, json_option, setup_options, together, with_tables
+from dibs.cli.common import (
+    connect,
+    foreground_option,
+    json_option,
+    setup_options,
+    together,
+    with_tables,
+    yes_option,
+)
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests, upgrade
 from dibs.model.errors import BusyError
@@ -87,13 +95,15 @@ def _note(one: WorkerJson) -> str:
 @worker.command()
 @_start_options
 @foreground_option
-def start(foreground: bool, **flags: Any) -> None:
+@yes_option
+def start(foreground: bool, yes: bool, **flags: Any) -> None:
     """Start a worker on this machine, and join a site.
 
     The command returns once the worker has joined. A worker needs only outbound connections.
 
-    The credential and the flags are saved, so a later start needs neither. A worker that still runs an
-    older version of dibs is restarted, and its jobs keep running.
+    The credential and the flags are saved, so a later start needs neither. Any flag besides --join and
+    --name replaces all those of the last start. A worker that still runs an older version of dibs is
+    restarted, and its jobs keep running.
 
     \b
     Examples:
@@ -102,7 +112,7 @@ def start(foreground: bool, **flags: Any) -> None:
     """
     from dibs.cli.admin import worker_join
 
-    home, name = worker_join.prepare(Home(), with_tables(flags))
+    home, name = worker_join.prepare(Home(), with_tables(flags), yes)
     if daemon.holder(home.worker_lock):
         if foreground:
             raise BusyError(f"the worker {name} is already running")
@@ -151,7 +161,8 @@ def stop(cancel_jobs: bool) -> None:
 
 @worker.command()
 @_start_options
-def install(**flags: Any) -> None:
+@yes_option
+def install(yes: bool, **flags: Any) -> None:
     """Start this machine's worker at every boot.
 
     This installs a systemd user unit or, without systemd, a crontab line, and also starts the worker.
@@ -167,7 +178,7 @@ def install(**flags: Any) -> None:
 
     user_agents, flags = worker_attach.homes(Home()), with_tables(flags)
     if flags or not user_agents or os.path.exists(Home(Home().joined).setup):
-        boot.install("dibs.worker", worker_join.prepare(Home(), flags)[0])
+        boot.install("dibs.worker", worker_join.prepare(Home(), flags, yes)[0])
     for home in user_agents:
         boot.install(worker_attach.MODULE, home)
 

@@ -8,6 +8,9 @@ from typing import Any
 from msgspec import DecodeError, json
 from msgspec.structs import replace
 
+from dibs.cli.admin import next_start
+from dibs.cli.common import given
+from dibs.cli.render import output, phrases
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.leader_discovery import Remote
@@ -15,6 +18,8 @@ from dibs.config.settings import WorkerSettings, parse_setup
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.protocol.packets import PROTOCOL
+from dibs.model.resources import amounts_to_json
+from dibs.model.text.units import format_size
 from dibs.system import daemon
 from dibs.system.home import Home, account_name, host_name, read_saved, save
 from dibs.worker.keeper import journal, sandbox
@@ -30,7 +35,7 @@ def running(home: Home) -> int:
     return sum(bool(journal.read(f"{home.keepers}/{n}").unfinished) for n in names if n.endswith(".journal"))
 
 
-def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
+def prepare(top: Home, flags: dict[str, Any], yes: bool = False) -> tuple[Home, str]:
     """Saves the worker's settings, joining the site if needed, and returns the worker's home and name.
 
     Any flag besides `--join` and `--name` replaces all the flags of the last start.
@@ -56,6 +61,8 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
         ):
             raise BusyError(f"the worker {setup.name} is already running here", "run dibs worker stop first")
         return home, setup.name
+    if last and setup != last:
+        _confirm_start(last, setup, flags, yes)
     top.create()
     if setup.shared and setup.isolation:
         sandbox.prepare(home)
@@ -68,6 +75,37 @@ def prepare(top: Home, flags: dict[str, Any]) -> tuple[Home, str]:
     home.create()
     save(home.setup, json.encode(setup))
     return home, setup.name
+
+
+def _confirm_start(last: WorkerSettings, setup: WorkerSettings, flags: dict[str, Any], yes: bool) -> None:
+    """Names the flags that a start leaves out, and warns if the worker loses GPUs."""
+    if left_out := phrases.left_out_flags(_as_flags(last), flags):
+        output.note(f"note: this start leaves out flags of the last: {left_out}")
+    losses = next_start.gpu_losses(last, last.visible_devices, setup, setup.visible_devices)
+    next_start.confirm(losses, yes, left_out and "to keep those flags, give them as well")
+
+
+def _as_flags(setup: WorkerSettings) -> dict[str, Any]:
+    """Returns the flags that give these settings. Only the parsed settings of a worker are saved."""
+    size, usual = setup.size, WorkerSettings()
+    amounts = amounts_to_json(tuple(size.amounts.items()))
+    named = {name: phrases.amount(name, amount) for name, amount in amounts.items()}
+    flags = {
+        **{name: named.pop(name, None) for name in ("cpu", "mem", "disk")},
+        "gpu_ids": None if size.gpu_ids is None else ",".join(size.gpu_ids),
+        "gpu_mem": size.gpu_mem_bytes and format_size(size.gpu_mem_bytes),
+        "resource": named,
+        "swap": None if size.swap_bytes is None else format_size(size.swap_bytes),
+        "prepare_slots": setup.prepare_slots != usual.prepare_slots and setup.prepare_slots,
+        "accept": setup.kinds and ",".join(setup.kinds),
+        "cache_size": setup.cache_bytes != usual.cache_bytes and format_size(setup.cache_bytes),
+        "container_engine": setup.container_engine,
+        "label": setup.labels,
+        "shared": setup.shared,
+        "no_isolation": not setup.isolation,
+        "address": setup.address,
+    }
+    return given(flags)
 
 
 def _last(home: Home) -> WorkerSettings | None:

@@ -45,7 +45,7 @@ class LocalSetup:
 
     @property
     def restart(self) -> str:
-        return f"run dibs server stop, and then {self.start}; running jobs go on"
+        return "run dibs server restart; running jobs go on"
 
     def read_settings(self) -> Iterator[Finding]:
         home = self.home

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dibs.model.text.units import format_duration, format_size
 
@@ -79,6 +79,19 @@ def nonzero_amounts(values: Mapping[str, float]) -> str:
 def granted(claim: ClaimJson | AttemptJson) -> str:
     held = nonzero_amounts(claim["granted"])
     return held + (f" on GPU {','.join(claim['devices'])}" if claim["devices"] else "")
+
+
+def left_out_flags(last: Mapping[str, Any], flags: Mapping[str, Any]) -> str:
+    """Formats the flags of `last` that `flags` lacks, counting each NAME=VALUE of a repeated flag."""
+    return flag_words(
+        {
+            name: {key: value[key] for key in value if key not in flags.get(name, ())}
+            if isinstance(value, dict)
+            else value
+            for name, value in last.items()
+            if isinstance(value, dict) or name not in flags
+        }
+    )
 
 
 def flag_words(flags: Mapping[str, object]) -> str:

@@ -5,7 +5,7 @@ Each class repeats one of the server's schemas, where the fields are described, 
 Times are RFC 3339 strings, and bytes are base64.
 """
 
-from typing import Generic, NotRequired, TypedDict, TypeVar
+from typing import Any, Generic, NotRequired, TypedDict, TypeVar
 
 T = TypeVar("T")
 
@@ -426,6 +426,24 @@ class ServerJson(TypedDict):
     queued: int | None
     site_resources: dict[str, float]
     site_resources_free: dict[str, float]
+
+
+class SettingJson(TypedDict):
+    key: str
+    value: Any
+    source: str
+    needs_restart: bool
+    file_value: Any
+    pending: bool
+
+
+class ConfigJson(TypedDict):
+    path: str
+    running: bool
+    settings: list[SettingJson]
+    error: dict[str, str] | None
+    applied: list[str]
+    other_servers: list[str]
 
 
 class ServerAddressesJson(TypedDict):

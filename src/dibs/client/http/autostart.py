@@ -59,7 +59,9 @@ def check_may_start(home: Home) -> None:
         )
     from dibs.config import load
 
-    if (settings := load.last_settings(home)).listen or settings.local_users:
+    # The file may have lost the keys that opened the site, and only `dibs server start` warns of that.
+    settings, last = load.last_settings(home), (load.last_start(home) or load.LastStart()).config or {}
+    if settings.listen or settings.local_users or last.get("listen") or last.get("local_users"):
         raise UnreachableError(f"the server in {home.path} is not running", "start it with dibs server start")
 
 

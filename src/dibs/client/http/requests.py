@@ -394,6 +394,22 @@ def stop_server(cancel_jobs: bool) -> ApiRequest[answers.ServerJson]:
     return ApiRequest("POST", "/server/stop", body={"cancel_jobs": cancel_jobs}, timeout_s=timeout_s)
 
 
+def reload_server() -> ApiRequest[answers.ConfigJson]:
+    return ApiRequest("POST", "/server/reload", repeatable=True)
+
+
+def restart_server(flags: Json | None) -> ApiRequest[answers.ServerJson]:
+    return ApiRequest("POST", "/server/restart", body={"flags": flags})
+
+
+def config() -> ApiRequest[answers.ConfigJson]:
+    return ApiRequest("GET", "/config")
+
+
+def set_config(key: str, value: str | None) -> ApiRequest[answers.ConfigJson]:
+    return ApiRequest("PATCH", "/config", body={"key": key, "value": value})
+
+
 def server_addresses() -> ApiRequest[list[answers.ServerAddressesJson]]:
     return ApiRequest("GET", "/fleet")
 

@@ -58,5 +58,5 @@ def check(url: str, allowed: Sequence[str]) -> None:
     ):
         raise InvalidError(
             f"this site does not allow calls to {host_of(url)}",
-            f'an admin can add "{host_of(url)}" to webhook_hosts in config.toml and restart the server',
+            f'an admin can add "{host_of(url)}" to webhook_hosts in config.toml and run dibs server reload',
         )

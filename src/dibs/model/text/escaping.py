@@ -51,3 +51,10 @@ def listed(noun: str, ids: list[int]) -> str:
         return f"{noun} {ids[0]}"
     shown = [*map(str, ids[:5]), *([f"{len(ids) - 5:,} more"] if len(ids) > 5 else [])]
     return f"{noun}s {', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def setting_text(value: object) -> str:
+    """Formats a setting's value as it would be typed, such as `12h` or `true`."""
+    import json
+
+    return value if isinstance(value, str) else "unset" if value is None else json.dumps(value)

@@ -42,7 +42,7 @@ def _online_workers(context: RequestContext) -> list[Worker]:
     return [worker for worker in context.commit_loop.view.workers.values() if worker.online or expected]
 
 
-def _describe(context: RequestContext) -> ServerView:
+def describe_server(context: RequestContext) -> ServerView:
     process, record = context.process, context.process.record
     view = process.leader.commit_loop.view if process.leader and process.leading else None
     return ServerView(
@@ -68,7 +68,7 @@ def _describe(context: RequestContext) -> ServerView:
 @get("/server")
 async def status(context: RequestContext) -> ServerView:
     """Get the server's status, with its counts of workers and tasks."""
-    return _describe(context)
+    return describe_server(context)
 
 
 @post("/server/stop", status_code=200)
@@ -87,8 +87,8 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
                 for run in worker.attempts()
             ):
                 await watch.changes(timeout_s=1)
-    context.process.stopping.set()
-    return _describe(context)
+    context.process.stop()
+    return describe_server(context)
 
 
 @post("/notices/take", status_code=200)

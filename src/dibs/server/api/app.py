@@ -15,8 +15,8 @@ import dibs
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.text.validation import in_plain_words
+from dibs.server.admin import config_routes, token_routes, user_routes
 from dibs.server.admin import routes as admin_routes
-from dibs.server.admin import token_routes, user_routes
 from dibs.server.api import auth
 from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
@@ -95,6 +95,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         lease_routes,
         booking_routes,
         admin_routes,
+        config_routes,
         fleet_routes,
         token_routes,
         user_routes,

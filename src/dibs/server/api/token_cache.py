@@ -79,9 +79,11 @@ def expired(token: Token) -> bool:
     return token.expires_at is not None and token.expires_at <= clock.now()
 
 
-def mint(role: Role, user: str | None = None, worker: str | None = None) -> tuple[Token, bytes]:
-    """Creates a token. Returns the token to store, which holds only a hash, and the secret."""
-    secret = secrets.token_bytes(SECRET_BYTES)
+def mint(
+    role: Role, user: str | None = None, worker: str | None = None, secret: bytes | None = None
+) -> tuple[Token, bytes]:
+    """Creates a token with a random or a given secret. Returns the token to store and the secret."""
+    secret = secret or secrets.token_bytes(SECRET_BYTES)
     token = Token(token_id(secret), role, digest(secret), clock.now(), user)
     if worker or role is Role.PEER:
         from dibs.link import nats

@@ -77,7 +77,7 @@ class CommitLoop:
         self.watchers = Watchers()
         self.now = timers.now()
         self._clock = StepDetector(timers.now, timers.steady)
-        self._load()
+        self._load(settings)
         sessions = Sessions(store.epoch, settings.worker_timeout_ms, self.view.workers, timers.steady())
         self.gateway = WorkerGateway(store, sessions, sender, timers.steady)
         self.outages = OutageDetector(sessions.beat_ms, timers.steady())
@@ -85,6 +85,8 @@ class CommitLoop:
         """The users who have notices that they have not read."""
         self.counters = Counters(self.now)
         self.closed = False
+        self.on_reconfigure: list[Callable[[], None]] = []
+        """The functions to call after `settings` is replaced, such as to start a service that it turns on."""
         self._timers = timers
         self._on_fatal = on_fatal
         self._subscribers: list[Callable[[Commit], None]] = []
@@ -95,8 +97,8 @@ class CommitLoop:
         self._schedule_tick()
         timers.later(self.outages.pulse_ms, self._pulse)
 
-    def _load(self) -> None:
-        self._scheduler = Scheduler(self.now, self.settings.policy, self.settings.bound, self.store.load())
+    def _load(self, settings: Settings) -> None:
+        self._scheduler = Scheduler(self.now, settings.policy, settings.bound, self.store.load())
         self.view = SchedulerView(self._scheduler)
 
     def _begin_batch(self) -> None:
@@ -135,6 +137,35 @@ class CommitLoop:
     async def cancel_everything(self) -> None:
         cause = "the server was stopped with --cancel-jobs"
         await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.view.jobs], cause)))
+
+    async def reconfigure(self, settings: Settings, step: Callable[[], None] = lambda: None) -> None:
+        """Commits `step`, and then switches to new settings. If this raises, the old settings stay."""
+        switched: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        def switch(answer: DibsError | None) -> None:
+            try:
+                if answer:
+                    raise answer
+                self.use_settings(settings)
+            except Exception as error:
+                switched.set_exception(error)
+            else:
+                switched.set_result(None)
+
+        self.post(step, switch)
+        await asyncio.shield(switched)
+
+    def use_settings(self, settings: Settings) -> None:
+        """Replaces the settings, and rebuilds the scheduler if its own differ. Never call it in a step."""
+        if (settings.policy, settings.bound) != (self.settings.policy, self.settings.bound):
+            old = self._scheduler
+            self._load(settings)
+            self._scheduler.inherit_timeouts(old, 0)
+            self.gateway.restart(self.view.workers)
+            self._tick()
+        self.settings = settings
+        for listener in self.on_reconfigure:
+            _notify(listener)
 
     async def close(self) -> None:
         """Commits the steps that are queued, and refuses any later ones."""
@@ -302,7 +333,7 @@ class CommitLoop:
 
     def _reload(self) -> bool:
         try:
-            self._load()
+            self._load(self.settings)
         except StoreError as error:
             self._give_up(error)
             return False

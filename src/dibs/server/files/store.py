@@ -56,7 +56,6 @@ class FileStore:
         commit_loop.subscribe(self._on_commit)
         self._blobs = blobs
         self._file_table = commit_loop.store.files
-        self.limit_bytes = commit_loop.settings.file_store_bytes
         self.used_bytes = self._file_table.total_bytes()
         self._arriving_bytes = 0
         self._pins: dict[str, tuple[int, set[str]]] = {}
@@ -68,6 +67,10 @@ class FileStore:
         self.tree = lru_cache(32)(self._tree)
         """Returns the entries of a tree, from a cache if possible. It blocks, so call it in a thread."""
         blobs.clear_incoming()
+
+    @property
+    def limit_bytes(self) -> int:
+        return self._commit_loop.settings.file_store_bytes
 
     def _pin(self, owner: str, digests: Iterable[str]) -> None:
         if any(until < clock.steady() for until, _ in self._pins.values()):

@@ -1,6 +1,7 @@
 """Queues webhook calls and trace spans, in the same commit that ends a job or an attempt."""
 
 import secrets
+from typing import TYPE_CHECKING
 
 from dibs.model.jobs.notifications import JobEnd
 from dibs.model.records import Changes, JobRecord
@@ -9,22 +10,33 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.process.state import ServerProcess
 from dibs.store.tables.outbox import WHOLE_JOB
 
+if TYPE_CHECKING:
+    from dibs.server.monitoring.webhooks import Webhooks
+
 
 class OutboxWriter:
     """Writes the outbox inside each transaction, and owns the tasks that deliver its entries."""
 
     def __init__(self, process: ServerProcess, commit_loop: CommitLoop) -> None:
         self._commit_loop = commit_loop
-        self._webhooks = self._exporter = None
-        if commit_loop.settings.webhook_hosts or commit_loop.store.outbox.has_webhooks():
-            from dibs.server.monitoring.webhooks import Webhooks
-
-            self._webhooks = Webhooks(commit_loop)
+        self._webhooks: Webhooks | None = None
+        self._exporter = None
+        self._start_webhooks()
+        commit_loop.on_reconfigure.append(self._start_webhooks)
         if commit_loop.settings.otlp_endpoint:
             from dibs.server.monitoring.trace_export import Exporter
 
             self._exporter = Exporter(process, commit_loop)
         commit_loop.add_writer(self._write_outbox)
+
+    def _start_webhooks(self) -> None:
+        commit_loop = self._commit_loop
+        if not self._webhooks and (
+            commit_loop.settings.webhook_hosts or commit_loop.store.outbox.has_webhooks()
+        ):
+            from dibs.server.monitoring import webhooks
+
+            self._webhooks = webhooks.Webhooks(commit_loop)
 
     def close(self) -> None:
         if self._webhooks:
@@ -37,6 +49,8 @@ class OutboxWriter:
         return bool(trace and trace.sampled)
 
     def _write_outbox(self, changes: Changes) -> None:
+        if not (self._webhooks or self._exporter):
+            return
         outbox = self._commit_loop.store.outbox
         ended = [job for job in changes.jobs.values() if job.ended_at is not None]
         with_webhook = outbox.webhooks([job.id for job in ended]) if self._webhooks else {}

@@ -1,5 +1,6 @@
 """Sets up what a server needs before it serves: its name, ports, certificates and its own tokens."""
 
+import hmac
 import os
 import secrets
 import socket
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from dibs.config.settings import WorkerSettings
 from dibs.model.access.roles import Role, Server
-from dibs.model.access.tokens import digest, join_address, parse_token
+from dibs.model.access.tokens import SECRET_BYTES, digest, join_address, parse_token
 from dibs.model.text.units import DAY
 from dibs.server.api import token_cache
 from dibs.server.api.listener import bind
@@ -37,6 +38,8 @@ class ServerIdentity(Struct):
     id: str
     worker: str | None = None
     ports: dict[str, int] = field(default_factory=dict)
+    join_salt: str = field(default_factory=secrets.token_hex)
+    """Join tokens are derived from this and the site's key, so a backup of the database reveals none."""
 
 
 @dataclass
@@ -52,12 +55,13 @@ class Bootstrap:
     cluster: str | None = None
     nats_secret: bytes = b""
     join_token: str | None = None
+    join_token_expires_at: int | None = None
 
 
 def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstrap:
     """Fills in the identity, tokens and addresses of `process`, and opens its TCP listener.
 
-    With `invite`, a server that has a fleet also creates a new token for workers to join with.
+    With `invite`, a server that has a fleet also provides a token for workers to join with.
     """
     home, settings, access_table = process.home, process.settings, AccessTable(database)
     database.verify()
@@ -81,7 +85,8 @@ def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstr
         with suppress(FileNotFoundError):
             os.unlink(home.owner_login)
     if settings.fleet and invite:
-        bootstrap.join_token = _create_join_token(process, access_table)
+        key = bootstrap.nats_secret + identity.join_salt.encode()
+        bootstrap.join_token, bootstrap.join_token_expires_at = _join_token(process, access_table, key)
     return bootstrap
 
 
@@ -171,13 +176,27 @@ def _renew_own_tokens(process: ServerProcess, access_table: AccessTable, bootstr
         bootstrap.setup = replace(bootstrap.setup, token=renewed(last, Role.WORKER, process.worker))
 
 
-def _create_join_token(process: ServerProcess, access_table: AccessTable) -> str:
-    tokens = process.token_cache.tokens.values()
+def _join_token(process: ServerProcess, access_table: AccessTable, key: bytes) -> tuple[str, int | None]:
+    """Returns a join token and its expiry. An earlier start's token is reused while it has a day left.
+
+    The database holds only a token's hash. So that a later start can print the token again, its secret is
+    derived from `key` and its expiry.
+    """
+
+    def secret_for(expires_at: int) -> bytes:
+        return hmac.digest(key, b"join %d" % expires_at, "sha256")[:SECRET_BYTES]
+
+    tokens, now = process.token_cache.tokens.values(), clock.now()
+    for expires_at in (token.expires_at for token in tokens if token.role is Role.WORKER):
+        if expires_at and expires_at > now + DAY:
+            text = process.token(secret_for(expires_at))
+            if process.token_cache.find(text):
+                return text, expires_at
     parents = {token.parent for token in tokens}
     expired_tokens = [token for token in tokens if token_cache.expired(token) and token.id not in parents]
-    token, secret = token_cache.mint(Role.WORKER)
+    token, secret = token_cache.mint(Role.WORKER, secret=secret_for(expires_at := now + _JOIN_TOKEN_TTL_MS))
     access_table.delete_tokens(one.id for one in expired_tokens)
-    access_table.add_token(token := replace(token, expires_at=clock.now() + _JOIN_TOKEN_TTL_MS))
+    access_table.add_token(token := replace(token, expires_at=expires_at))
     process.token_cache.remove(expired_tokens)
     process.token_cache.add(token)
-    return process.token(secret)
+    return process.token(secret), expires_at

@@ -16,6 +16,7 @@ from dibs.server.files.result_cache import ResultCache
 from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.logs.replication import LogReplicator
+from dibs.server.monitoring.outbox import OutboxWriter
 from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.server.peers.outbound.registry import Peers
 from dibs.server.process import housekeeping
@@ -77,14 +78,7 @@ class Leader:
             links, timers = WorkerLinks(process.worker, process.token_cache), _LoopTimers()
             commit_loop = CommitLoop(process.name, store, process.settings, timers, links, on_fatal)
             commit_loop.subscribe(self._note_built_in_worker)
-            if (
-                process.settings.webhook_hosts
-                or process.settings.otlp_endpoint
-                or store.outbox.has_webhooks()
-            ):
-                from dibs.server.monitoring.outbox import OutboxWriter
-
-                stack.callback(OutboxWriter(process, commit_loop).close)
+            stack.callback(OutboxWriter(process, commit_loop).close)
             selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
             questions, directory = WorkerQuestions(links, commit_loop.gateway.sessions), PeerDirectory(store)
             replicator = LogReplicator(process.home, commit_loop, questions, directory)
@@ -101,7 +95,10 @@ class Leader:
                     await commit_loop.cancel_everything()
                     self._cancel_first = False
                 await self._connect(leader, stack)
-                process.leader = leader
+                async with process.reconfiguring:
+                    if commit_loop.settings is not process.settings:  # A reload came in meanwhile.
+                        await commit_loop.reconfigure(process.settings)
+                    process.leader = leader
                 log.info("leading, in epoch %d", store.epoch)
                 yield leader
             finally:

@@ -12,6 +12,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from dibs.config.keys import Table
+from dibs.config.load import LastStart
 from dibs.config.settings import Settings
 from dibs.link import announce, unix
 from dibs.model.access.roles import Server, Token
@@ -36,8 +38,8 @@ _START_TIMEOUT_S = 30
 class ServerLifecycle:
     """Starts the parts of a server in order, and stops them in the reverse order."""
 
-    def __init__(self, home: Home, settings: Settings) -> None:
-        self._process = process = ServerProcess(home, settings)
+    def __init__(self, home: Home, settings: Settings, start: LastStart) -> None:
+        self._process = process = ServerProcess(home, settings, start)
         if settings.otlp_endpoint or any(map(os.environ.get, ENDPOINT_VARIABLES)):
             from dibs.server.monitoring import trace_setup
 
@@ -45,12 +47,11 @@ class ServerLifecycle:
         self._stack = AsyncExitStack()
         self._nats_server: NatsServer | None = None
 
-    async def run(
-        self, visible_devices: str | None, invite: bool, cancel_first: bool, ready: daemon.Ready
-    ) -> None:
+    async def run(self, invite: bool, cancel_first: bool, ready: daemon.Ready) -> Table | None:
+        """Serves until the server is stopped. Returns the flags to start again with, if it is to restart."""
         process, home = self._process, self._process.home
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, process.stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, process.stop)
         if process.settings.fleet:
             nats_server.program()
         with (
@@ -64,7 +65,7 @@ class ServerLifecycle:
             await self._lead_or_stand_by(leader)
             await supervisor.stop_old_worker(home)
             if not process.settings.no_worker:
-                setup = replace(prepared.setup, visible_devices=visible_devices)
+                setup = replace(prepared.setup, visible_devices=process.start.visible_devices)
                 self._background(
                     supervisor.supervise("the worker", partial(supervisor.start_worker, home, setup))
                 )
@@ -84,10 +85,12 @@ class ServerLifecycle:
             self._stack.callback(unix.remove, home.api_socket)
             await http.listen(unix.listen(home.api_socket))
             gc.freeze()
-            ready({"say": prepared.join_token and f"dibs worker start --join {prepared.join_token}"})
+            say = prepared.join_token and f"dibs worker start --join {prepared.join_token}"
+            ready({"say": say, "until": prepared.join_token_expires_at})
             log.info("serving %s", process.record.api if process.record else home.api_socket)
             await process.stopping.wait()
         log.info("stopped")
+        return process.next_flags
 
     def _background(self, work: Coroutine[Any, Any, None]) -> None:
         """Runs `work` until the server stops. If `work` ends first, the server stops too."""

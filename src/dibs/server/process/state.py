@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from dibs.config.keys import Table
+from dibs.config.load import LastStart
 from dibs.config.settings import Settings
 from dibs.model.access.audit import AuditEntry
 from dibs.model.access.roles import Server, Token
@@ -42,6 +44,8 @@ class ServerProcess:
 
     home: Home
     settings: Settings
+    start: LastStart = field(default_factory=LastStart)
+    """The flags and the keys of `config.toml` from which `settings` was parsed."""
     id: str = ""
     worker: str = ""
     """The name of the server's built-in worker."""
@@ -55,6 +59,16 @@ class ServerProcess:
     fingerprint: bytes = b""
     leader: LeaderServices | None = None
     tracing_trouble: str | None = None
+    reconfiguring: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """This lock is held during a reload, so that reloads and a change of role take turns."""
+    next_flags: Table | None = None
+    """The flags that the server starts again with once it has stopped, if it is restarting."""
+
+    def stop(self, next_flags: Table | None = None) -> None:
+        """Stops the server, or restarts it with `next_flags`. A stop wins over a restart in progress."""
+        if next_flags is None or not self.stopping.is_set():
+            self.next_flags = next_flags
+        self.stopping.set()
 
     @property
     def leading(self) -> LeaderServices | None:

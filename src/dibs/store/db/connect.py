@@ -5,8 +5,8 @@ from dibs.model.errors import InvalidError
 from dibs.store.db.database import Database
 
 
-def open_database(location: str) -> Database:
-    """Opens a SQLite file or a PostgreSQL URL, and migrates its schema."""
+def open_database(location: str, migrate: bool = True) -> Database:
+    """Opens a SQLite file or a PostgreSQL URL, and migrates its schema. Only PostgreSQL heeds `migrate`."""
     if not is_postgresql(location):
         from dibs.store.db.sqlite import Sqlite
 
@@ -17,4 +17,4 @@ def open_database(location: str) -> Database:
         raise InvalidError(
             "PostgreSQL needs the postgresql extra", "install dibs with it: pip install '.[postgresql]'"
         ) from None
-    return Postgres(location)
+    return Postgres(location, migrate)

@@ -47,6 +47,10 @@ def is_available() -> bool:
     return run(*_SYSTEMCTL, "show-environment").returncode == 0
 
 
+def is_installed(service: Service) -> bool:
+    return os.path.exists(f"{_folder()}/{_unit_name(service)}")
+
+
 def _unit_name(service: Service) -> str:
     return f"{service.name}.service"
 
