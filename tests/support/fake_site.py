@@ -47,6 +47,7 @@ class FakeSite:
         self.orders = []
         self.claims = {}
         self.notices = []
+        self.charges = []
         self.staged = {}
 
     @property
@@ -60,6 +61,7 @@ class FakeSite:
         self.attempts.update(effects.changes.attempts)
         self.claims.update({self.names[claim.id]: claim for claim in effects.changes.claims.values()})
         self.notices += effects.changes.notices
+        self.charges += effects.changes.charges
         self.orders = [order for _, order in effects.orders]
         for worker, order in effects.orders:
             if isinstance(order, Dispatch | Discard) and not getattr(order, "prepare_only", False):

@@ -104,6 +104,9 @@ class Settings(Struct, frozen=True):
     kinds: dict[str, JobKind] = field(default_factory=dict)
     file_store: str | None = None
     file_store_bytes: int = 100 * 2**30
+    max_log_bytes: int | None = None
+    keep_logs_ms: int | None = None
+    keep_jobs_ms: int | None = None
     share_cache: bool = False
     recipes: dict[str, ProviderSettings] = field(default_factory=dict)
     webhook_hosts: tuple[str, ...] = ()
@@ -154,6 +157,9 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     selector: str | None = None
     file_store: str | None = None
     file_store_size: Quantity = "100GiB"
+    max_log_size: Quantity | None = None
+    keep_logs: Quantity | None = None
+    keep_jobs: Quantity | None = None
     share_cache: bool = False
     no_worker: bool = False
     policy: str = "default"
@@ -217,6 +223,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         kinds=kinds,
         file_store=raw.file_store,
         file_store_bytes=file_store_bytes,
+        max_log_bytes=_parse_log_size(raw.max_log_size),
+        keep_logs_ms=_parse_retention("keep_logs", raw.keep_logs),
+        keep_jobs_ms=_parse_retention("keep_jobs", raw.keep_jobs),
         share_cache=raw.share_cache,
         name=raw.name,
         worker=_worker_settings(raw),
@@ -244,6 +253,19 @@ def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
 
     with error_context("webhook_hosts"):
         return webhook_urls.parse_hosts(given)
+
+
+def _parse_log_size(value: Quantity | None) -> int | None:
+    with error_context("max_log_size"):
+        size_bytes = 0 if value in (None, "none") else parse_size(value or 0)
+        if 0 < size_bytes < limits.LEAST_LOG_BYTES:
+            raise InvalidError("must be at least 1KiB", "write none for no limit")
+    return size_bytes or None
+
+
+def _parse_retention(setting: str, value: Quantity | None) -> int | None:
+    """Parses how long to keep something. Zero is refused, since it could mean no time or no limit."""
+    return None if value is None or value == "none" else _parse_timeout(setting, value)
 
 
 def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:

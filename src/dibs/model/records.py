@@ -17,6 +17,8 @@ TaskKey = tuple[int, int]
 """Job id and position."""
 AttemptKey = tuple[int, int, int]
 """Job id, position and attempt number."""
+Charge = tuple[str, str | None, Amounts, int, int]
+"""A user, a group, a grant, and the times from and until which it was held. Reversed times make a refund."""
 _STATES = tuple(State)
 
 
@@ -330,6 +332,7 @@ class Changes(Struct):
     attempts: dict[AttemptKey, Attempt | None] = field(default_factory=dict)
     machines: dict[str, WorkerInfo | None] = field(default_factory=dict)
     accounts: dict[str, UserUsage] = field(default_factory=dict)
+    charges: list[Charge] = field(default_factory=list)
     claims: dict[int, Claim] = field(default_factory=dict)
     allocations: dict[str, Allocation | None] = field(default_factory=dict)
     notices: list[tuple[str, str]] = field(default_factory=list)
@@ -341,6 +344,7 @@ class Changes(Struct):
         self.attempts.update(later.attempts)
         self.machines.update(later.machines)
         self.accounts.update(later.accounts)
+        self.charges += later.charges
         self.claims.update(later.claims)
         self.allocations.update(later.allocations)
         self.notices += later.notices

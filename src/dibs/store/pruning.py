@@ -1,51 +1,104 @@
 """Deletes old history, a limited batch at a time."""
 
+from collections.abc import Container, Iterator
+
 from dibs.model.records import AttemptKey
 from dibs.store.db.database import Database
 from dibs.store.rows import SpecTable
 from dibs.store.tables.programs import Programs
 
-_JOBS_AT_A_TIME = 500
+JOBS_AT_A_TIME = 500
 _ATTEMPTS_AT_A_TIME = 10_000
 _TABLES_BY_JOB = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
     *("batches", "replies", "webhooks", "endings", "unexported"),
 )
+_NEEDED = (
+    ("SELECT job, 0 FROM endings WHERE job {} AND due_at IS NOT NULL", "its webhook has yet to be called"),
+    (
+        "SELECT DISTINCT source_job, job FROM spans WHERE source_job {} AND job != source_job",
+        "job {} has reused its result",
+    ),
+    (
+        "SELECT upstream, job FROM dependencies JOIN jobs ON id = job WHERE upstream {} AND ended_at IS NULL",
+        "job {} depends on it, and has not ended",
+    ),
+)
+"""The reasons to keep a job that has ended. Each query gives the job, and the job that needs it or 0."""
 
 
 class Pruning:
-    """The queries behind `dibs prune`."""
+    """The queries behind `dibs prune`, `keep_jobs` and `keep_logs`."""
 
     def __init__(self, database: Database, specs: SpecTable, programs: Programs) -> None:
         self._database = database
         self._specs = specs
         self._programs = programs
 
-    def prunable(self, ended_by: int, after: int) -> list[int]:
-        """Lists the next batch of jobs that ended by `ended_by` and that nothing still needs.
+    def ended(self, ended_by: int) -> Iterator[list[int]]:
+        """Yields the ids of the jobs that had ended by `ended_by`, in batches."""
+        query, jobs = "SELECT id FROM jobs WHERE id > ? AND ended_at <= ? ORDER BY id LIMIT ?", [0]
+        while jobs := [job for (job,) in self._database.execute(query, (jobs[-1], ended_by, JOBS_AT_A_TIME))]:
+            yield jobs
 
-        A job is needed while a live job depends on it, another job has reused its result, or its webhook
-        is due.
+    def examine(
+        self, jobs: list[int], ended_by: int, gone: Container[int] = ()
+    ) -> tuple[dict[int, str], dict[int, str]]:
+        """Divides a batch into the jobs that may be deleted, with their users, and the rest, with reasons.
+
+        The jobs in `gone` count as deleted already.
         """
-        found = self._database.execute(
-            """SELECT id FROM jobs AS old WHERE id > ? AND ended_at <= ? AND NOT EXISTS (
-                SELECT 1 FROM dependencies JOIN jobs AS dependent ON dependent.id = job
-                WHERE upstream = old.id AND dependent.ended_at IS NULL
-            ) AND NOT EXISTS (SELECT 1 FROM spans WHERE source_job = old.id AND job != old.id)
-            AND NOT EXISTS (SELECT 1 FROM endings WHERE job = old.id AND due_at IS NOT NULL)
-            ORDER BY id LIMIT ?""",
-            (after, ended_by, _JOBS_AT_A_TIME),
-        )
-        return [job for (job,) in found]
+        execute, among = self._database.execute, f"IN ({', '.join('?' * len(jobs)) or 'NULL'})"
+        kept = {
+            job: reason.format(other)
+            for query, reason in _NEEDED
+            for job, other in execute(query.format(among), jobs)
+            if other not in gone
+        }
+        owners = {}
+        for job, user, ended_at in execute(f"SELECT id, owner, ended_at FROM jobs WHERE id {among}", jobs):
+            if ended_at is None or ended_at > ended_by:
+                kept[job] = "it has not ended" if ended_at is None else "it ended too recently"
+            elif job not in kept:
+                owners[job] = user
+        return owners, kept
 
-    def jobs(self, ended_by: int, after: int) -> list[int]:
-        """Deletes the next batch of `prunable` jobs, and returns their ids."""
-        found = [(job,) for job in self.prunable(ended_by, after)]
+    def delete(self, jobs: list[int]) -> None:
+        found = [(job,) for job in jobs]
         self._database.executemany("DELETE FROM jobs WHERE id = ?", found)
         for table in _TABLES_BY_JOB:
             self._database.executemany(f"DELETE FROM {table} WHERE job = ?", found)
-        return [job for (job,) in found]
+
+    def logs_expired_by(self) -> int:
+        """Returns a time: the attempts that had ended by then have lost their logs to `keep_logs`."""
+        return int(self._database.execute("SELECT logs_expired_by FROM site").fetchone()[0])
+
+    def expire_logs(self, ended_by: int, now: int) -> None:
+        """Moves `logs_expired_by` forward, or back if a change of the clock has left it in the future."""
+        self._database.execute(
+            "UPDATE site SET logs_expired_by = ? WHERE logs_expired_by < ? OR logs_expired_by > ?",
+            (ended_by, ended_by, now),
+        )
+
+    def submitted_by(self, jobs: list[int], moment: int) -> list[tuple[int, int | None]]:
+        """Returns the jobs of a batch that had been submitted by a time, each with its end or None."""
+        query = (
+            f"SELECT id, ended_at FROM jobs WHERE id IN ({', '.join('?' * len(jobs))}) AND submitted_at <= ?"
+        )
+        return self._database.execute(query, (*jobs, moment)).fetchall()
+
+    def attempt_ends(self, job: int) -> Iterator[list[tuple[int, int, int | None]]]:
+        """Yields the position, number and end of each of a job's attempts, in batches."""
+        query = """SELECT position, number, ended_at FROM attempts
+            WHERE job = ? AND (position, number) > (?, ?)
+            ORDER BY position, number LIMIT ?"""
+        last = (0, 0)
+        while found := self._database.execute(query, (job, *last, _ATTEMPTS_AT_A_TIME)).fetchall():
+            yield found
+            if len(found) < _ATTEMPTS_AT_A_TIME:
+                return
+            last = found[-1][:2]
 
     def attempts(self, job: int, ended_by: int) -> list[AttemptKey]:
         """Deletes a batch of old attempts of a job that recurs for ever.

@@ -21,6 +21,8 @@ from dibs.store.tables.jobs import Queries
 from dibs.store.tables.outbox import Outbox
 from dibs.store.tables.peers import PeerTable
 from dibs.store.tables.programs import Programs
+from dibs.store.tables.usage import UsageLedger
+from dibs.system import clock
 
 _PUT_RANGE = upsert("spans", rows.TASK_RANGE, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
@@ -57,6 +59,7 @@ class Store:
         self.programs = Programs(database)
         self.pruning = Pruning(database, self._specs, self.programs)
         self.files = FileTable(database)
+        self.usage = UsageLedger(database)
         self.calls = FunctionCallTable(database)
         self.probe = database.probe
         self.access = AccessTable(database)
@@ -68,6 +71,7 @@ class Store:
                 raise DeposedError("another server has taken this store over")
             self.epoch = max(epoch, last + 1)
             database.execute("UPDATE site SET epoch = ?", (self.epoch,))
+            self.usage.count_old_runs(clock.now())
 
     def close(self) -> None:
         self._database.close()
@@ -144,6 +148,8 @@ class Store:
         if changes.claims:
             many(_PUT_CLAIM, map(rows.from_claim, changes.claims.values()))
             execute(_RAISE_LAST_ID, (max(changes.claims),) * 2)
+        if changes.charges:
+            self.usage.add(changes.charges)
         for usage in changes.accounts.values():
             execute(_PUT_USAGE, (usage.user, json.encode(usage)))
         for name, allocation in changes.allocations.items():

@@ -90,6 +90,14 @@ def log_path(folder: str, key: tuple[int, int, int], stream: str) -> str:
     return f"{folder}/{key[0]}/{key[1]}.{abs(key[2])}.{stream}"
 
 
+def numbered(folder: str) -> list[int]:
+    """Lists the job or lease ids that name entries of a folder."""
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdecimal() and len(name) < 18]
+    except OSError:
+        return []
+
+
 def is_nearly_full(folder: str) -> bool:
     """Whether a folder's disk is nearly full. Logs then stop growing, so the server and other jobs can go
     on.

@@ -127,9 +127,12 @@ def test_a_licence_is_shared_by_the_whole_site(lab):
 
 
 def test_prune_deletes_the_logs_on_the_worker_too(lab):
-    job = lab.leader.sh("echo hi", require="name=a").wait()
+    job = lab.leader.sh(f"echo hi; {gate('go')}", require="name=a")
     folders = [lab.a.home / "joined" / "logs" / job.id, lab.leader.home / "copies" / job.id]
     until(lambda: all(folder.exists() for folder in folders))
+    (folders[0] / "0.9.stdout").write_text("the server has no copy of this")
+    Path("go").touch()
+    job.wait()
     lab.leader.dibs("prune")
     assert not any(folder.exists() for folder in folders)
 

@@ -16,7 +16,6 @@ ADMINS_ONLY = {
     "restart",
     "reload",
     "config",
-    "prune",
     "backup",
     "drain",
     "undrain",

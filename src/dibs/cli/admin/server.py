@@ -96,6 +96,22 @@ _start_options = together(
         "--file-store-size", metavar="SIZE", help="The most that the file store may hold.  [default: 100GiB]"
     ),
     click.option(
+        "--max-log-size",
+        metavar="SIZE",
+        help="Keep only the start and the end of an attempt's stdout or stderr that is larger than this.  "
+        "[default: no limit]",
+    ),
+    click.option(
+        "--keep-logs",
+        metavar="D",
+        help="Delete an attempt's logs this long after it has ended, such as 30d.  [default: never]",
+    ),
+    click.option(
+        "--keep-jobs",
+        metavar="D",
+        help="Prune a job this long after it has ended, such as 90d.  [default: never]",
+    ),
+    click.option(
         "--share-cache", is_flag=True, help="Let a job with --cache reuse the results of other users' jobs."
     ),
     click.option(

@@ -1,10 +1,10 @@
-"""The commands for quotas and usage, and those that prune and back up the database."""
+"""The commands for quotas, and the one that backs up the database."""
 
 from __future__ import annotations
 
 import os
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,11 +13,7 @@ from dibs.cli.render import output, phrases
 from dibs.client import options
 from dibs.client.http import requests
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import plural
 from dibs.system.home import open_private
-
-if TYPE_CHECKING:
-    from dibs.client.http.answers import UsageJson
 
 
 @click.group()
@@ -84,58 +80,6 @@ def list_quotas(as_json: bool) -> None:
             for q in quotas
         ),
     )
-
-
-@click.command()
-@json_option
-def usage(as_json: bool) -> None:
-    """Show each user's fair share beside their recent use.
-
-    Recent use is a user's part of everyone's use, in which each week counts half as much as the next. The
-    users whose use is lowest for their share go first.
-
-    \b
-    Example:
-      dibs usage
-    """
-    users = connect().call(requests.usage())
-    if as_json:
-        output.as_json({"users": users})
-        return
-    header = ("USER", "SHARE", "RECENT USE", "RUNNING", "QUEUED", "HOLDING", "CPU HOURS", "GPU HOURS")
-    output.table(header, map(_usage_row, users))
-
-
-def _usage_row(user: UsageJson) -> tuple[object, ...]:
-    return (
-        *(user["user"], f"{user['fair_share']:.0%}", f"{user['usage']:.0%}", user["running"], user["queued"]),
-        *(phrases.amounts(user["holding"]), f"{user['cpu_hours']:,.1f}", f"{user['gpu_hours']:,.1f}"),
-    )
-
-
-@click.command()
-@click.option(
-    "--older-than",
-    metavar="D",
-    default="0s",
-    help="Delete only the jobs that ended at least this long ago, such as 30d.  [default: all ended jobs]",
-)
-@json_option
-def prune(older_than: str, as_json: bool) -> None:
-    """Delete ended jobs, with their logs and keys.
-
-    A job is kept while a job that has not ended depends on it. Services and recurring jobs lose their
-    earlier attempts.
-
-    \b
-    Example:
-      dibs prune --older-than 30d
-    """
-    answer = connect().call(requests.prune(older_than))
-    if as_json:
-        output.as_json(answer)
-    else:
-        output.note(f"Deleted {plural(answer['count'], 'job')}.")
 
 
 @click.command()

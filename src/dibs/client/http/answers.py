@@ -461,6 +461,27 @@ class QuotaJson(TypedDict):
     max_priority: int
 
 
+class UsageRowJson(TypedDict):
+    name: str | None
+    cpu_hours: float
+    gpu_hours: float
+
+
+class UsageReportJson(TypedDict):
+    by: str
+    since: str | None
+    until: str
+    rows: list[UsageRowJson]
+
+
+class PruneJson(TypedDict):
+    count: int
+    ids: NotRequired[list[str]]
+    users: NotRequired[dict[str, int]]
+    kept: NotRequired[dict[str, str]]
+    ended_by: NotRequired[str]
+
+
 class UsageJson(TypedDict):
     user: str
     weight: float

@@ -434,8 +434,21 @@ def usage() -> ApiRequest[list[answers.UsageJson]]:
     return ApiRequest("GET", "/usage")
 
 
-def prune(older_than: str) -> ApiRequest[answers.CountJson]:
-    return ApiRequest("POST", "/prune", body={"older_than": older_than}, timeout_s=None)
+def usage_report(
+    since: str | None, until: str | None, by: str, timezone: str | None
+) -> ApiRequest[answers.UsageReportJson]:
+    return ApiRequest(
+        "GET", "/usage/report", {"since": since, "until": until, "by": by, "timezone": timezone}
+    )
+
+
+def prune(
+    older_than: str, ids: Iterable[str] = (), dry_run: bool = False, ended_by: str | None = None
+) -> ApiRequest[answers.PruneJson]:
+    """Builds a prune. Fields that are not used are left out, since a server of 0.1.0 refuses them."""
+    extra = {"ids": list(ids), "dry_run": dry_run, "ended_by": ended_by}
+    body = {"older_than": older_than} | {name: value for name, value in extra.items() if value}
+    return ApiRequest("POST", "/prune", body=body, timeout_s=None)
 
 
 def backup() -> ApiRequest[bytes]:

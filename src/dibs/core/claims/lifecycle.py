@@ -252,9 +252,7 @@ class Claims:
         self.proxies.pop(parent_claim.worker.name, None)
         if claim.counts:
             self._shares.release(parent_claim)
-            self._shares.record_run(
-                parent_claim, max(0, min(self._context.now, claim.end) - claim.start), whole=False
-            )
+            self._runs.charge(parent_claim, claim.start, max(claim.start, min(self._context.now, claim.end)))
         claim.holds_capacity = False
         del self._used_at[claim.id]
         self.touch(claim)

@@ -228,8 +228,16 @@ class Attempts:
         self.deadlines.set(run, NEVER)
         self._fleet.claim(run)
         self._shares.hold(run)
+        # The attempt will be charged from its start, but the claim has paid for the time until now.
+        self.charge(run, self._context.now, run.attempt.started_at or self._context.now)
         self.deadlines.review(worker)
         self._context.changes.attempts[run.attempt.key] = run.attempt
+
+    def charge(self, run: ActiveAttempt, start: int, end: int, whole: bool = False) -> None:
+        """Adds the time for which an attempt or a claim held its grant to the hours of `dibs usage`."""
+        self._shares.record_run(run, end - start, whole)
+        charge = (run.task_range.spec.user, run.attempt.group, run.grant, start, end)
+        self._context.changes.charges.append(charge)
 
     def withdraw(self, run: ActiveAttempt) -> None:
         """Deletes an attempt that never started, and gives its task its place in the queue back."""
@@ -284,7 +292,8 @@ class Attempts:
         self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
         if ran and not run.worker.parent_claim:
-            self._shares.record_run(run, ran_ms, whole=outcome.reason not in (Reason.PREEMPTED, Reason.LOST))
+            whole = outcome.reason not in (Reason.PREEMPTED, Reason.LOST)
+            self.charge(run, attempt.started_at, outcome.ended_at, whole)
         if attempt.stop is Reason.CANCELLED and (outcome.reason or run.task_range.spec.recurs):
             detail = outcome.detail if outcome.reason is Reason.CANCELLED else None
             outcome = replace(outcome, reason=Reason.CANCELLED, detail=detail)

@@ -105,6 +105,13 @@ class Forget(Message, tag="Forget"):
     jobs: list[int] = field(default_factory=list)
     attempts: list[AttemptKey] = field(default_factory=list)
     leases: list[int] = field(default_factory=list)
+    logs: list[tuple[AttemptKey, list[int]]] = field(default_factory=list)
+    """Attempts that lose only their logs, each with the sizes of the server's copies of its `LOG_FILES`.
+
+    The worker keeps an attempt's logs if one is larger than the server's copy. Expired logs have no sizes.
+    """
+    finished: list[int] = field(default_factory=list)
+    """Ended jobs whose log folders are to be deleted if they are empty."""
 
 
 class Probe(Message, tag="Probe"):
@@ -125,6 +132,8 @@ class Answer(Message, tag="Answer"):
     leases: list[int] = field(default_factory=list)
     now: int = 0
     version: str = ""
+    skipped: int = 0
+    """How many bytes have been cut from the log between the offset that was asked for and `data`."""
 
 
 class LogsGrew(Message, tag="Grew"):

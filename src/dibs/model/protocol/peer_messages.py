@@ -248,11 +248,15 @@ class ReadOutput(Message, tag="ReadOutput"):
     key: tuple[Number, Number, Number]
     stderr: bool
     offset: Number
+    can_skip: bool = False
+    """Whether the asker understands `OutputChunk.skipped`. If not, a log that was cut ends at the cut."""
 
 
 class OutputChunk(Message, tag="Output"):
     data: bytes
     size: Number
+    skipped: Number = 0
+    """How many bytes have been cut from the log between the offset that was asked for and `data`."""
 
 
 class Refusal(Message, tag="Refusal"):

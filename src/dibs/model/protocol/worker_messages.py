@@ -108,6 +108,8 @@ class Start(Message, ProcessOptions, tag="Start"):
     """Whether dibs put /bin/sh in `argv`, so that another shell may stand in for it."""
     prepared_ms: int = 0
     """How long the attempt has held its capacity already, while it was being prepared."""
+    max_log_bytes: int | None = None
+    """The most that is kept of each stream of output. See `dibs.system.capped_logs`."""
 
 
 class StopAttempt(Message, tag="Stop"):

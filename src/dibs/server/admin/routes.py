@@ -1,4 +1,4 @@
-"""The routes for the server's status, notices, the queue, quotas, usage, pruning and backups."""
+"""The routes for the server's status, notices, the queue, quotas, usage and backups."""
 
 import asyncio
 import os
@@ -14,15 +14,15 @@ from dibs.core.events import SetQuota
 from dibs.core.view import (
     Worker,
 )
-from dibs.model.errors import InvalidError, error_context
+from dibs.model.errors import InvalidError
 from dibs.model.records import Quota
 from dibs.model.resources import parse_amounts
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import rfc3339
-from dibs.model.text.units import Quantity, parse_duration
+from dibs.model.text.units import Quantity
 from dibs.server.admin import views
 from dibs.server.api import auth
-from dibs.server.api.schemas import Count, Prune, QuotaChange, QuotaView, ServerView, Stop, UsageView
+from dibs.server.api.schemas import QuotaChange, QuotaView, ServerView, Stop, UsageView
 from dibs.server.dashboard import routes
 from dibs.server.dashboard.queue import QueueView, queue_view
 from dibs.server.jobs import validate
@@ -170,17 +170,6 @@ async def usage(context: RequestContext) -> list[UsageView]:
     return views.usage(context.commit_loop.view, clock.now())
 
 
-@post("/prune", status_code=200)
-async def prune(context: RequestContext, data: Prune) -> Count:
-    """Delete ended jobs and their logs.
-
-    The count is the number of jobs deleted. A job is kept while a job that has not ended depends on it.
-    """
-    with error_context("older_than"):
-        ended_by = max(context.commit_loop.now, clock.now()) - parse_duration(data.older_than)
-    return Count(await housekeeping.prune(context.leader, context.process.home, ended_by))
-
-
 @get("/backup", media_type="application/vnd.sqlite3")
 async def backup(context: RequestContext) -> Stream:
     """Download a consistent copy of the database.
@@ -197,5 +186,5 @@ routers = [
     auth.routes(
         "site", auth.USERS_AND_ADMINS, [status, queue, quotas, usage, take_notices, *routes.HANDLERS]
     ),
-    auth.routes("site", auth.ADMINS, [stop, set_quota, prune, backup]),
+    auth.routes("site", auth.ADMINS, [stop, set_quota, backup]),
 ]

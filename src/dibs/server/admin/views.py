@@ -11,6 +11,7 @@ from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.server.api.schemas import QuotaView, UsageView
 from dibs.server.engine.sessions import Sessions
 from dibs.server.fleet.schemas import DeviceView, Door, ProviderView, WorkerView, allocation_view
+from dibs.server.history.usage import all_time_hours
 
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
 
@@ -79,6 +80,7 @@ def usage(view: SchedulerView, now: int) -> list[UsageView]:
     running = Counter(
         run.task_range.spec.user for worker in view.workers.values() for run in worker.attempts()
     )
+    hours = all_time_hours(view, now)
     queued = view.queued_by_user()
     shares = {user: view.share(user) for user in sorted({*view.users, *queued})}
     weight = sum(share.account.quota.weight for share in shares.values())
@@ -92,8 +94,8 @@ def usage(view: SchedulerView, now: int) -> list[UsageView]:
             holding=amounts_to_json(pair for pair in share.held.items() if pair[1]),
             running=running[user],
             queued=queued[user],
-            cpu_hours=share.account.cpu_s / 3600,
-            gpu_hours=share.account.gpu_s / 3600,
+            cpu_hours=hours[user][0],
+            gpu_hours=hours[user][1],
         )
         for user, share in shares.items()
     ]

@@ -21,6 +21,7 @@ from dibs.server.api import auth
 from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
 from dibs.server.fleet import routes as fleet_routes
+from dibs.server.history import routes as history_routes
 from dibs.server.jobs import function_routes
 from dibs.server.jobs import routes as job_routes
 from dibs.server.monitoring import routes as monitoring_routes
@@ -99,6 +100,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         fleet_routes,
         token_routes,
         user_routes,
+        history_routes,
         file_routes,
         peer_routes,
         function_routes,

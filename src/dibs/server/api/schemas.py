@@ -39,10 +39,6 @@ class Typed(Struct, forbid_unknown_fields=True):
     """The terminal's size, in rows and columns."""
 
 
-class Prune(Struct, forbid_unknown_fields=True):
-    older_than: Quantity = "0s"
-
-
 class Stop(Struct, forbid_unknown_fields=True):
     cancel_jobs: bool = False
 
@@ -195,7 +191,7 @@ class Chunk(Struct):
     data: bytes
     cursor: str
     note: str | None = None
-    """The reason that no more output comes for now. A piece with a note has no data."""
+    """The reason that output is paused, or has expired. A piece with a note has no data."""
 
 
 class WhyView(Struct):

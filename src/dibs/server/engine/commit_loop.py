@@ -79,7 +79,7 @@ class CommitLoop:
         self._clock = StepDetector(timers.now, timers.steady)
         self._load(settings)
         sessions = Sessions(store.epoch, settings.worker_timeout_ms, self.view.workers, timers.steady())
-        self.gateway = WorkerGateway(store, sessions, sender, timers.steady)
+        self.gateway = WorkerGateway(store, sessions, sender, timers.steady, lambda: self.settings)
         self.outages = OutageDetector(sessions.beat_ms, timers.steady())
         self.noticed = store.queries.noticed()
         """The users who have notices that they have not read."""

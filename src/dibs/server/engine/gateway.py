@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Protocol
 
+from dibs.config.settings import Settings
 from dibs.core.events import Dispatch, Joined, Order, Reported
 from dibs.core.view import Worker
 from dibs.model.errors import unexpected
@@ -29,13 +30,19 @@ class WorkerGateway:
     """Turns workers' packets into events, and the scheduler's orders into packets."""
 
     def __init__(
-        self, store: Store, sessions: Sessions, sender: PacketSender, steady: Callable[[], int]
+        self,
+        store: Store,
+        sessions: Sessions,
+        sender: PacketSender,
+        steady: Callable[[], int],
+        settings: Callable[[], Settings],
     ) -> None:
         self._store = store
         self.sessions = sessions
         self.built_in = sender.built_in
         self._sender = sender
         self._steady = steady
+        self._settings = settings
         self._orders: dict[str, list[Order | Ack | UnknownAttempts]] = {}
 
     def receive(self, name: str, packet: Connect | Up, known: Worker | None) -> list[WorkerEvent]:
@@ -104,6 +111,7 @@ class WorkerGateway:
         key, session = dispatch.attempt.key, self.sessions.open.get(worker)
         try:
             start = launch(dispatch, self._store, worker == self.built_in)
+            start.max_log_bytes = self._settings().max_log_bytes
             if not (cause := session and too_old(start, worker, session.version)):
                 return start
         except Exception as error:

@@ -1,12 +1,11 @@
 """Copies to the server any logs that exist only on a worker that is about to be removed."""
 
 import asyncio
-import os
-from contextlib import suppress
 
 from dibs.model.protocol.packets import ListKept
 from dibs.model.records import Attempt
 from dibs.server.process.state import LeaderServices
+from dibs.system.capped_logs import log_size
 from dibs.system.home import STREAMS, TIMES, Home, log_path
 
 
@@ -43,12 +42,6 @@ async def _copy_rest(home: Home, leader: LeaderServices, attempt: Attempt, user:
     The loop repeats for as long as the copy grows, because another reader may be extending the same copy.
     """
     path, offset = log_path(home.copies, attempt.key, stream), -1
-    while offset < (offset := _size(path)) < (getattr(attempt.outcome, f"{stream}_bytes") or 0):
+    while offset < (offset := log_size(path)) < (getattr(attempt.outcome, f"{stream}_bytes") or 0):
         async for _ in leader.replicator.read(attempt, user, stream, offset):
             pass
-
-
-def _size(path: str) -> int:
-    with suppress(OSError):
-        return os.path.getsize(path)
-    return 0

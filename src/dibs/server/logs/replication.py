@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from dibs.core.events import Joined, Reported
 from dibs.model.errors import DibsError
@@ -11,9 +11,11 @@ from dibs.model.protocol.packets import Answer, ReadLog
 from dibs.model.records import Attempt, AttemptKey, display_name, is_proxy
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.worker_links import WorkerQuestions
+from dibs.server.logs.worker_copies import WorkerCopies
 from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.system import background
-from dibs.system.home import LOG_FILES, Home, is_nearly_full, log_path, open_private
+from dibs.system.capped_logs import LogReader, LogWriter, log_size
+from dibs.system.home import LOG_FILES, Home, is_nearly_full, log_path
 
 _CHUNK_BYTES = 256 * 1024
 _MAX_COPY_TASKS = 8
@@ -35,12 +37,16 @@ class LogReplicator:
         self._peers = peers
         self._wanted: dict[AttemptKey, str] = {}
         self._copying: set[asyncio.Task[None]] = set()
+        self.worker_copies = WorkerCopies(home, commit_loop, questions)
         commit_loop.subscribe(self._on_commit)
 
-    async def read(self, attempt: Attempt, user: str, stream: str, offset: int) -> AsyncIterator[bytes]:
+    async def read(
+        self, attempt: Attempt, user: str, stream: str, offset: int
+    ) -> AsyncIterator[tuple[int, bytes]]:
         """Yields a log from `offset` to its present end, and copies whatever comes from the worker.
 
-        Stopping at the present end keeps a busy stream from hiding the attempt's other stream.
+        Each piece comes with its offset, which jumps where `max_log_size` has cut the log. Stopping at the
+        present end keeps a busy stream from hiding the attempt's other stream.
         """
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
         path = log_path(self._home.logs, attempt.key, stream)
@@ -51,34 +57,41 @@ class LogReplicator:
             original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
         ):
             path = log_path(self._home.copies, attempt.key, stream)
-        with suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
-            size, _ = file.seek(0, os.SEEK_END), file.seek(offset)
-            while offset < size and (data := file.read(_CHUNK_BYTES)):
-                offset += len(data)
-                yield data
-        end = whole
-        while not original and (end is None or offset < end):
-            answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, offset))
-            if answer is None and whole is not None:
-                raise OutOfReachError(
-                    f"the rest of the output is on {display_name(attempt.worker)}, which does not answer",
-                    "see dibs worker ls",
-                )
-            if answer is None or not answer.data:
+        end, checked_again = whole, False
+        while True:
+            with LogReader(path) as log:
+                while (piece := log.read(offset, _CHUNK_BYTES))[1]:
+                    offset = piece[0] + len(piece[1])
+                    yield piece
+            while not (original or checked_again) and (end is None or offset < end):
+                answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, offset))
+                if answer is None and whole is not None:
+                    raise OutOfReachError(
+                        f"the rest of the output is on {display_name(attempt.worker)}, which does not answer",
+                        "see dibs worker ls",
+                    )
+                if answer is None or not answer.data:
+                    break
+                # An attempt that is only preparing may still be recalled. On a nearly full disk the copy
+                # stays short, and readers are served from the worker.
+                if attempt.started_at is not None and not is_nearly_full(self._home.path):
+                    _append_to_copy(path, stream, offset, answer, self._commit_loop.settings.max_log_bytes)
+                start = offset + answer.skipped
+                offset, end = start + len(answer.data), answer.size if end is None else end
+                yield start, answer.data
+            else:
                 return
-            if attempt.started_at is not None:  # An attempt that is only preparing may still be recalled.
-                _append_to_copy(self._home, path, offset, answer.data)
-            offset, end = offset + len(answer.data), answer.size if end is None else end
-            yield answer.data
+            # The copy may have been completed meanwhile, and the worker may then have deleted its own.
+            checked_again = True
 
     async def size(self, attempt: Attempt, user: str, stream: str) -> int:
         """Returns the present size of a log, without copying it."""
         if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
             return int(whole)
         if attempt.worker == self._commit_loop.gateway.built_in:
-            return _size(log_path(self._home.logs, attempt.key, stream))
+            return log_size(log_path(self._home.logs, attempt.key, stream))
         answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
-        return answer.size if answer else _size(log_path(self._home.copies, attempt.key, stream))
+        return answer.size if answer else log_size(log_path(self._home.copies, attempt.key, stream))
 
     async def _read_remote(self, worker: str, request: ReadLog) -> Answer | None:
         return await (
@@ -109,20 +122,19 @@ class LogReplicator:
             key, worker = self._wanted.popitem()
             with suppress(DibsError):
                 attempt, entry = queries.attempt(key), queries.job(key[0])
-                for stream in (
-                    LOG_FILES if attempt and entry and attempt.started_at and attempt.worker == worker else ()
-                ):
-                    assert attempt and entry
-                    await self.catch_up(attempt, entry.user, stream)
+                if attempt and entry and attempt.started_at and attempt.worker == worker:
+                    for stream in LOG_FILES:
+                        await self.catch_up(attempt, entry.user, stream)
+                    self.worker_copies.note_copied(attempt)
 
     async def catch_up(self, attempt: Attempt, user: str, stream: str) -> int:
         """Copies the missing part of a log, and returns the log's size."""
         folder = (
             self._home.logs if attempt.worker == self._commit_loop.gateway.built_in else self._home.copies
         )
-        offset = _size(log_path(folder, attempt.key, stream))
-        async for data in self.read(attempt, user, stream, offset):
-            offset += len(data)
+        offset = log_size(log_path(folder, attempt.key, stream))
+        async for start, data in self.read(attempt, user, stream, offset):
+            offset = start + len(data)
         return offset
 
     def close(self) -> None:
@@ -130,19 +142,14 @@ class LogReplicator:
             task.cancel()
 
 
-def _size(path: str) -> int:
-    with suppress(OSError):
-        return os.path.getsize(path)
-    return 0
+def _append_to_copy(path: str, stream: str, offset: int, answer: Answer, most_bytes: int | None) -> None:
+    """Appends an answer to a copy, if it was asked for from the copy's end, so that no copy loses a part.
 
-
-def _append_to_copy(home: Home, path: str, offset: int, data: bytes) -> None:
-    """Appends data to a copy, if it follows directly on the copy's end, so that no copy has a hole.
-
-    On a nearly full disk the copy stays short, and readers are served from the worker.
+    The copy has its own limit, since a worker of 0.1.0 or a peer may keep more than `max_log_size`.
     """
-    with suppress(OSError):
-        if offset == _size(path) and not is_nearly_full(home.path):
-            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            with open(path, "ab", opener=open_private) as file:
-                file.write(data)
+    with suppress(OSError), closing(LogWriter(path, stream, most_bytes).resume()) as copy:
+        if offset == copy.size:
+            copy.skip_to(offset + answer.skipped)
+            data = answer.data
+            while data:
+                data = data[copy.write(data) :]

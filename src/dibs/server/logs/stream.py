@@ -8,8 +8,9 @@ from msgspec import Struct, json
 
 from dibs.core.events import Target
 from dibs.model.errors import InvalidError, NotFoundError
-from dibs.model.records import TaskKey, TaskRange
+from dibs.model.records import Attempt, TaskKey, TaskRange
 from dibs.model.states import ENDED, State
+from dibs.model.text.units import format_size
 from dibs.server.api.ids import task_id
 from dibs.server.api.schemas import Chunk
 from dibs.server.api.streams import END
@@ -41,6 +42,13 @@ class Cursor(Struct):
         return f"{self.position}-{self.attempt}-{self.stdout}-{self.stderr}"
 
 
+def _cut_mark(cut_bytes: int) -> bytes:
+    """Returns the line that stands in for the part of a log that was cut, if any was."""
+    if not cut_bytes:
+        return b""
+    return f"\n[dibs: {format_size(cut_bytes)} of output cut here, because of max_log_size]\n".encode()
+
+
 class LogStream:
     """A job's output, task after task. It has one attempt of each, and with `follow` all later ones too."""
 
@@ -60,6 +68,7 @@ class LogStream:
         self._attempt = attempt
         self._follow = follow
         self._tail = tail
+        self._noted_expiry = False
         self._reading: tuple[object, ...] = ()
         self._user, size = (entry := self._entry()).user, entry.job.size
         self._positions = (
@@ -142,6 +151,13 @@ class LogStream:
         if not self._commit_loop.watchers.closing:
             yield END
 
+    def _has_expired(self, attempt: Attempt) -> bool:
+        """Whether `keep_logs` has deleted the attempt's logs. A silent attempt has lost nothing."""
+        outcome = attempt.outcome
+        if outcome is None or outcome.stdout_bytes == outcome.stderr_bytes == 0:
+            return False
+        return outcome.ended_at <= self._commit_loop.store.pruning.logs_expired_by()
+
     async def _read(self, cursor: Cursor, attempts_made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
         store = self._commit_loop.store
         attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
@@ -153,14 +169,31 @@ class LogStream:
                 cursor.stdout = cursor.stderr = 0
         task, upstream = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
         user = upstream.user if upstream else self._user
+        if attempt and self._has_expired(attempt):
+            hint = "the site's keep_logs setting deletes logs some time after an attempt has ended"
+            if len(self._positions) == 1 and not self._follow:
+                raise NotFoundError(f"the logs of job {task} have expired", hint)
+            if not self._noted_expiry:
+                self._noted_expiry, others = (
+                    True,
+                    ", as may those of later tasks" * (len(self._positions) > 1),
+                )
+                note = f"its logs have expired{others}; {hint}"
+                yield (
+                    json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), note)) + b"\n"
+                )
+            return
         while attempt and cursor.attempt <= attempts_made and not self._commit_loop.watchers.closing:
             try:
                 for stream in self._streams:
                     if self._tail:
                         size = await self._replicator.size(attempt, user, stream)
                         setattr(cursor, stream, max(getattr(cursor, stream), size - self._tail))
-                    async for data in self._replicator.read(attempt, user, stream, getattr(cursor, stream)):
-                        setattr(cursor, stream, getattr(cursor, stream) + len(data))
+                    offset = getattr(cursor, stream)
+                    async for start, data in self._replicator.read(attempt, user, stream, offset):
+                        mark, offset = _cut_mark(start - offset), start + len(data)
+                        setattr(cursor, stream, offset)
+                        data = mark + data
                         yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
                 return
             except OutOfReachError:

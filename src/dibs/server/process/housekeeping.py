@@ -1,31 +1,29 @@
-"""Prunes old jobs and makes backups, in ways that leave the commit loop free most of the time."""
+"""Cleans up old files on workers and makes backups, while leaving the commit loop mostly free."""
 
 import asyncio
 import os
-import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from functools import partial
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
-from dibs.model.errors import DiskFullError, StoreError
+from dibs.model.errors import StoreError
 from dibs.model.protocol.packets import Forget, ListKept
 from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY
-from dibs.server.process import disk_reserve
+from dibs.server.logs.replication import OutOfReachError
 from dibs.server.process.state import LeaderServices
 from dibs.store.db.backup import backup
+from dibs.store.db.database import batches
 from dibs.store.store import Store
 from dibs.system import clock
-from dibs.system.home import LOG_FILES, Home, log_path
+from dibs.system.home import LOG_FILES, Home
 
-T = TypeVar("T")
-
-_KEPT_MS = DAY
+LEASES_KEPT_MS = DAY
 """An ended lease and its workspace are kept for at least this long, so that they can be inspected."""
 _SWEEP_S, _POLL_S = 3600, 1.0
+_ATTEMPTS_AT_A_TIME = 1000
 
 
 async def keep_sweeping(leader: LeaderServices) -> None:
@@ -35,13 +33,16 @@ async def keep_sweeping(leader: LeaderServices) -> None:
         for _ in range(int(_SWEEP_S / _POLL_S)):
             await asyncio.sleep(_POLL_S)
             for worker in leader.commit_loop.gateway.sessions.open.keys() - swept:
-                with suppress(StoreError):
-                    await _sweep(leader, worker)
+                with suppress(StoreError, OutOfReachError):
+                    await sweep(leader, worker, release_copied=True)
                 swept.add(worker)
 
 
-async def _sweep(leader: LeaderServices, worker: str) -> None:
-    """Has a worker delete the logs of pruned jobs, and the workspaces of leases that ended long ago."""
+async def sweep(leader: LeaderServices, worker: str, release_copied: bool = False) -> None:
+    """Has a worker delete expired logs, pruned jobs' files, and the workspaces of long-ended leases.
+
+    With `release_copied`, the worker also deletes the logs of ended jobs, once the server has copies.
+    """
     store, after = leader.commit_loop.store, 0
     while kept := await leader.questions.ask(worker, ListKept(after)):
         existing = store.queries.existing(kept.jobs) if kept.jobs else set()
@@ -49,6 +50,11 @@ async def _sweep(leader: LeaderServices, worker: str) -> None:
         leases = [] if after else [lease for lease in kept.leases if _ended_long_ago(store, lease)]
         if jobs or leases:
             await leader.questions.ask(worker, Forget(jobs, leases=leases))
+        async for keys, finished in expired_logs(store, sorted(existing)):
+            await leader.questions.ask(worker, Forget(logs=[(key, []) for key in keys], finished=finished))
+        for job in sorted(existing) if release_copied else ():
+            if job not in leader.commit_loop.view.jobs and leader.replicator.worker_copies.are_spare(worker):
+                await _release_copied(leader, worker, job)
         if not kept.jobs or kept.jobs[-1] <= after:
             return
         after = kept.jobs[-1]
@@ -56,57 +62,42 @@ async def _sweep(leader: LeaderServices, worker: str) -> None:
 
 def _ended_long_ago(store: Store, lease_id: int) -> bool:
     lease = store.queries.claim(lease_id)
-    return lease is None or (not lease.holds_capacity and (lease.ended_at or NEVER) < clock.now() - _KEPT_MS)
+    return lease is None or (
+        not lease.holds_capacity and (lease.ended_at or NEVER) < clock.now() - LEASES_KEPT_MS
+    )
 
 
-async def prune(leader: LeaderServices, home: Home, ended_by: int) -> int:
-    """Deletes the jobs that had ended by `ended_by`, with their logs, and returns their number."""
-    commit_loop, count, before = leader.commit_loop, 0, -1
-    pruning = commit_loop.store.pruning
-
-    def transact(step: Callable[[], T]) -> Awaitable[T]:
-        return disk_reserve.with_reserve(home, partial(commit_loop.transact, step))
-
-    async def delete_jobs(after: int) -> list[int]:
-        try:
-            return await commit_loop.transact(partial(pruning.jobs, ended_by, after))
-        except DiskFullError:  # Deleting rows takes space too, so delete the logs first.
-            await asyncio.to_thread(_remove_job_logs, home, pruning.prunable(ended_by, after))
-            return await transact(partial(pruning.jobs, ended_by, after))
-
-    while count > before:  # A job whose result was reused can be deleted only after the jobs that reused it.
-        before, jobs = count, [0]
-        while jobs := await delete_jobs(jobs[-1]):
-            count += len(jobs)
-            await asyncio.to_thread(_remove_job_logs, home, jobs)
-    for job in [job.id for job in commit_loop.view.jobs.values() if job.task_ranges[0].spec.recurs]:
-        while keys := await transact(partial(pruning.attempts, job, ended_by)):
-            await asyncio.to_thread(_remove_attempt_logs, home, keys)
-            await asyncio.gather(
-                *(
-                    leader.questions.ask(name, Forget(attempts=keys))
-                    for name in commit_loop.gateway.sessions.open
-                )
-            )
-    await transact(partial(pruning.claims, min(ended_by, commit_loop.now - _KEPT_MS)))
-    await transact(partial(commit_loop.store.peers.prune_joints, min(ended_by, commit_loop.now - _KEPT_MS)))
-    await transact(pruning.leftovers)
-    await leader.files.collect()
-    await asyncio.gather(*(_sweep(leader, worker) for worker in commit_loop.gateway.sessions.open))
-    return count
+async def expired_logs(store: Store, jobs: list[int]) -> AsyncIterator[tuple[list[AttemptKey], list[int]]]:
+    """Yields batches of these jobs' attempts whose logs have expired, and the jobs left with no logs."""
+    expired_by = store.pruning.logs_expired_by()
+    for _, batch in batches(jobs if expired_by else ()):
+        keys, finished = list[AttemptKey](), []
+        for job, job_end in store.pruning.submitted_by(batch, expired_by):
+            for found in store.pruning.attempt_ends(job):
+                keys += [
+                    (job, position, number) for position, number, end in found if end and end <= expired_by
+                ]
+                if len(keys) >= _ATTEMPTS_AT_A_TIME:
+                    yield keys, []
+                    keys = []
+                await asyncio.sleep(0)
+            finished += [job] if job_end and job_end <= expired_by else []
+        if keys or finished:
+            yield keys, finished
+        await asyncio.sleep(0)
 
 
-def _remove_job_logs(home: Home, jobs: list[int]) -> None:
-    for folder in (home.logs, home.copies):
-        for job in jobs:
-            shutil.rmtree(f"{folder}/{job}", ignore_errors=True)
-
-
-def _remove_attempt_logs(home: Home, keys: list[AttemptKey]) -> None:
-    for folder in (home.logs, home.copies):
-        for path in (log_path(folder, key, stream) for key in keys for stream in LOG_FILES):
-            with suppress(FileNotFoundError):
-                os.unlink(path)
+async def _release_copied(leader: LeaderServices, worker: str, job: int) -> None:
+    """Copies what the server lacks of a job's logs on a worker, and has the worker delete its own."""
+    store, last = leader.commit_loop.store, (job, 0, 0)
+    entry, expired_by = store.queries.job(job), store.pruning.logs_expired_by()
+    while entry and (attempts := store.queries.written_on(worker, last)):
+        last = attempts[-1].key
+        attempts = [one for one in attempts if one.outcome and one.outcome.ended_at > expired_by]
+        for attempt in attempts:
+            for name in LOG_FILES:
+                await leader.replicator.catch_up(attempt, entry.user, name)
+        await leader.replicator.worker_copies.release(worker, attempts)
 
 
 def stream_backup(home: Home, location: str) -> tuple[int, Iterator[bytes]]:

@@ -15,6 +15,7 @@ from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.result_cache import ResultCache
 from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
+from dibs.server.history.expiry import keep_expiring
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.monitoring.outbox import OutboxWriter
 from dibs.server.peers.outbound.directory import PeerDirectory
@@ -125,6 +126,8 @@ class Leader:
             stack.callback(background.keep_running(what, work).cancel)
 
         keep_running("cleaning up workers' old files", partial(housekeeping.keep_sweeping, leader))
+        keep_running("deleting old jobs and logs", partial(keep_expiring, leader, process.home))
+        keep_running("deleting workers' copies of logs", leader.replicator.worker_copies.run)
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
         keep_running("the autoscaler", partial(borrow, process, leader))
         if leader.selector:

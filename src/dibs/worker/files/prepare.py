@@ -31,7 +31,8 @@ from dibs.model.records import AttemptKey, Outcome
 from dibs.model.states import Reason
 from dibs.model.text.escaping import pack
 from dibs.system import clock
-from dibs.system.home import LOG_FILES, Home, log_path, open_private
+from dibs.system.capped_logs import remove_attempts
+from dibs.system.home import Home, open_private
 from dibs.system.tree_io import DISK_FULL
 from dibs.worker.containers import engines
 from dibs.worker.files.file_work import FileWork, error_text
@@ -261,9 +262,7 @@ class Preparer:
         if self._run_as.is_attached(start.user):
             folders.append(self._run_as.logs(start.user))
         for folder in folders:
-            for stream in LOG_FILES:
-                with suppress(OSError):
-                    os.unlink(log_path(folder, start.key, stream))
+            remove_attempts(folder, [start.key])
 
     def _plan_steps(self, start: Start, files: Files, launch: Launch) -> list[tuple[str, Start]]:
         """Lists an attempt's steps in order, each with the words that name it in an error."""

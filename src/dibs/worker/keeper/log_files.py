@@ -2,7 +2,7 @@
 
 Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece of
 output arrived. An attempt whose only piece arrived within 100 ms of its start has no third file, because
-making it would slow short tasks.
+making it would slow short tasks. Under `max_log_size`, `dibs.system.capped_logs` cuts the middle out of each.
 """
 
 import errno
@@ -18,7 +18,8 @@ from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.model.text.units import SECOND, format_duration, format_size
 from dibs.system import clock
-from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path, open_private
+from dibs.system.capped_logs import LogWriter, remove_attempts
+from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path
 
 PIECE = struct.Struct("<qQ")
 """Milliseconds since 1970, then twice the piece's offset in its stream, plus 1 if the stream is stderr."""
@@ -38,7 +39,8 @@ class LogFiles:
     def __init__(self, folder: str, start: Start, attached: bool) -> None:
         """An attached keeper makes its files readable by everyone, so that its worker can read them."""
         self._folder, self._key, self._attached = folder, start.key, attached
-        self._fds: dict[int, int] = {}
+        self._most_bytes = start.max_log_bytes
+        self._writers: dict[int, LogWriter] = {}
         self._pending: deque[tuple[int, bytes]] = deque()
         self._piece, self._first = (-1, 0), b""
         self._at_start_until = 0 if start.files else clock.steady() + _AT_START_MS
@@ -53,8 +55,11 @@ class LogFiles:
         if os.access(f"{folder}/{start.key[0]}", os.F_OK):
             self._handle_existing_files(keep=start.files is not None)
 
-    def _path(self, file: int) -> str:
-        return log_path(self._folder, self._key, LOG_FILES[file])
+    def _writer(self, file: int) -> LogWriter:
+        name = LOG_FILES[file]
+        path = log_path(self._folder, self._key, name)
+        writer = self._writers[file] = LogWriter(path, name, self._most_bytes, self._attached)
+        return writer
 
     def _handle_existing_files(self, keep: bool) -> None:
         """Deals with log files that already have this attempt's name.
@@ -62,14 +67,13 @@ class LogFiles:
         With `keep`, they hold what its prepare step printed, and the attempt appends to them. Otherwise they
         date from before a backup was restored, and are deleted.
         """
-        for stream in range(len(STREAMS)):
-            if os.access(path := self._path(stream), os.F_OK):
+        if any(os.access(log_path(self._folder, self._key, stream), os.F_OK) for stream in STREAMS):
+            if keep:
                 with suppress(OSError):
-                    if keep:
-                        self._sizes[stream] = os.path.getsize(path)
-                    else:
-                        os.unlink(path)
-                        os.unlink(self._path(_TIMES))
+                    self._sizes = [self._writer(file).resume().size for file in range(len(STREAMS))]
+                    self._writer(_TIMES).resume()
+            else:
+                remove_attempts(self._folder, [self._key])
 
     def add(self, stream: int, data: bytes) -> None:
         now = clock.now()
@@ -96,7 +100,7 @@ class LogFiles:
                 self._check_space()
             while self._pending:
                 file, data = self._pending[0]
-                written = os.write(self._fds.get(file) or self._open(file), data)
+                written = (self._writers.get(file) or self._writer(file)).write(data)
                 if written < len(data):
                     self._pending[0] = file, data[written:]
                 else:
@@ -111,28 +115,14 @@ class LogFiles:
         if is_nearly_full(self._folder):
             raise OSError(errno.ENOSPC, "")
 
-    def _open(self, file: int) -> int:
-        path, flags = self._path(file), os.O_WRONLY | os.O_CREAT | os.O_APPEND
-        try:
-            fd = open_private(path, flags)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            if self._attached:
-                os.chmod(os.path.dirname(path), 0o777)
-            fd = open_private(path, flags)
-        self._fds[file] = fd
-        if self._attached:
-            os.fchmod(fd, 0o644)
-        return fd
-
     def close(self, outcome: Outcome, stopped: bool) -> Outcome:
         """Closes the files, and adds their sizes to the outcome, with a note of any output that is lost."""
-        if not (self._fds or self._pending):
+        if not (self._writers or self._pending):
             return replace(outcome, stdout_bytes=self._sizes[0], stderr_bytes=self._sizes[1])
         reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
-        for file, fd in self._fds.items():
+        for file, writer in self._writers.items():
             try:
-                os.close(fd)
+                writer.close()
             except OSError as error:  # NFS reports a full quota only at the close.
                 reason = reason or Reason.OUTPUT
                 details.append(f"some of its {LOG_FILES[file]} may be lost: {error.strerror}")

@@ -4,13 +4,14 @@ import asyncio
 import os
 import shutil
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 import dibs
 from dibs.model.protocol.packets import Answer, Forget, ListKept, Probe, Question, ReadLog
 from dibs.model.records import AttemptKey
 from dibs.system import clock
-from dibs.system.home import LOG_FILES, STREAMS, Home, log_path
+from dibs.system.capped_logs import NEWEST, LogReader, remove_attempts
+from dibs.system.home import LOG_FILES, STREAMS, Home, log_path, numbered
 from dibs.worker.users import accounts
 from dibs.worker.users.run_as import RunAs
 
@@ -29,7 +30,7 @@ class Retention:
     async def answer(self, question: Question) -> Answer:
         about = question.about
         if isinstance(about, ReadLog):
-            return Answer(question.id, *self._read(about))
+            return self._read(question.id, about)
         if isinstance(about, Probe):
             return Answer(question.id, now=clock.now(), version=dibs.__version__)
         if isinstance(about, ListKept):
@@ -37,29 +38,33 @@ class Retention:
         await asyncio.to_thread(self._forget, about)
         return Answer(question.id)
 
-    def _read(self, asked: ReadLog) -> tuple[bytes, int]:
+    def _read(self, question: int, asked: ReadLog) -> Answer:
         if asked.stream in LOG_FILES:
-            with suppress(OSError), ExitStack() as stack:
-                fd = self._open(asked, stack)
-                return os.pread(fd, _READ_BYTES, asked.offset), os.fstat(fd).st_size
-        return b"", 0
+            with suppress(OSError), self._open(asked) as log:
+                start, data = log.read(asked.offset, _READ_BYTES)
+                return Answer(question, data, log.size, skipped=start - asked.offset)
+        return Answer(question)
 
-    def _open(self, asked: ReadLog, stack: ExitStack) -> int:
-        def opened(path: str, folder: int | None = None) -> int:
-            fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-            stack.callback(os.close, fd)
-            return fd
-
-        with suppress(FileNotFoundError):
-            return opened(log_path(self._home.logs, asked.key, asked.stream))
+    def _open(self, asked: ReadLog) -> LogReader:
+        if os.path.lexists(path := log_path(self._home.logs, asked.key, asked.stream)):
+            return LogReader(path, _open_plain)
         # An attached user can put links in their folder, to files that only the worker's account may read.
         if (account := accounts.named(asked.user)) is None:
             raise FileNotFoundError
         folder, name = os.path.split(log_path(self._run_as.logs(asked.user), asked.key, asked.stream))
-        status = os.fstat(fd := opened(name, opened(folder)))
-        if not stat.S_ISREG(status.st_mode) or status.st_uid != account.uid:
-            raise PermissionError
-        return fd
+        folder_fd = _open_plain(folder)
+
+        def open_own(name: str) -> int:
+            status = os.fstat(fd := _open_plain(name, folder_fd))
+            if not stat.S_ISREG(status.st_mode) or status.st_uid != account.uid:
+                os.close(fd)
+                raise PermissionError
+            return fd
+
+        try:
+            return LogReader(name, open_own)
+        finally:
+            os.close(folder_fd)
 
     def _folders(self) -> list[str]:
         return [
@@ -77,10 +82,8 @@ class Retention:
         for folder in self._folders():
             for job in forget.jobs:
                 shutil.rmtree(f"{folder}/{job}", ignore_errors=True)
-            for key in forget.attempts:
-                for stream in LOG_FILES if not os.path.islink(f"{folder}/{key[0]}") else ():
-                    with suppress(OSError):
-                        os.unlink(log_path(folder, key, stream))
+            spare = [key for key, sizes in forget.logs if _is_copied(folder, key, sizes)]
+            remove_attempts(folder, [*forget.attempts, *spare], forget.finished)
         self._run_as.delete_folders(forget.leases, forget.jobs, forget.attempts)
 
     def grown(self, running: dict[AttemptKey, str | None]) -> list[AttemptKey]:
@@ -93,12 +96,21 @@ class Retention:
             folder = self._run_as.logs(user) if user else self._home.logs
             for stream in STREAMS:
                 with suppress(OSError):
-                    self._sizes[key] += os.lstat(log_path(folder, key, stream)).st_size
+                    self._sizes[key] += os.lstat(path := log_path(folder, key, stream)).st_size
+                    newest = os.lstat(path + NEWEST)  # Its size alone may repeat, since it is often replaced.
+                    self._sizes[key] += newest.st_size + newest.st_mtime_ns
         return [key for key, size in self._sizes.items() if size != before.get(key, 0)]
 
 
-def numbered(folder: str) -> list[int]:
-    """Lists the job or lease ids that name entries of a folder."""
-    with suppress(OSError):
-        return [int(name) for name in os.listdir(folder) if name.isdecimal() and len(name) < 18]
-    return []
+def _open_plain(path: str, folder: int | None = None) -> int:
+    """Opens a file to read, without following a link or waiting for a pipe."""
+    return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+
+
+def _is_copied(folder: str, key: AttemptKey, copied_sizes: list[int]) -> bool:
+    for name, size in zip(LOG_FILES, copied_sizes, strict=False):
+        with suppress(OSError), LogReader(log_path(folder, key, name), _open_plain) as log:
+            if log.size <= size:
+                continue
+        return False
+    return True

@@ -127,8 +127,10 @@ class PeerJobs:
             return OutputChunk(b"", 0)
         stream = "stderr" if asked.stderr else "stdout"
         size = await self._replicator.catch_up(attempt, self._caller.user, stream)
-        async for data in self._replicator.read(attempt, self._caller.user, stream, asked.offset):
-            return OutputChunk(data, max(size, asked.offset + len(data)))
+        async for start, data in self._replicator.read(attempt, self._caller.user, stream, asked.offset):
+            if start == asked.offset or asked.can_skip:
+                return OutputChunk(data, max(size, start + len(data)), start - asked.offset)
+            break
         return OutputChunk(b"", size)
 
 

@@ -50,7 +50,7 @@ class PeerDirectory:
         with suppress(DibsError):
             if asked.stream in STREAMS and (attempt := self._store.queries.attempt(asked.key)):
                 connection, ref = self.locate(attempt.claim)
-                question = ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset)
+                question = ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset, can_skip=True)
                 output = await connection.ask(question, OutputChunk)
-                return Answer(0, output.data, output.size)
+                return Answer(0, output.data, output.size, skipped=output.skipped)
         return None

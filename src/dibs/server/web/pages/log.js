@@ -37,6 +37,7 @@ export function logView(path, signal) {
     }
     const skipped = end - bytes.length - read[chunk.stream];
     if (skipped > 0) screen.addNote(`${size(skipped)} of ${chunk.stream} skipped`);
+    if (chunk.note) screen.addNote(chunk.note);
     screen.dropped ||= skipped > 0;
     [read[chunk.stream], cursor] = [end, chunk.cursor];
     screen.write(chunk.stream, bytes);

@@ -1,0 +1,1 @@
+"""Reports on past usage, and deletes old jobs and logs."""
