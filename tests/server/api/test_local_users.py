@@ -132,6 +132,7 @@ def test_a_job_under_a_workers_account_is_nobody_to_the_socket(lab):
 def test_a_terminal_is_asked_first_and_a_personal_server_is_kept_until_a_login(lab):
     svc, ada = lab.svc, lab.ada
     svc.start("--local-users", "--no-worker")
+    assert "the next command uses the site that svc runs" in ada.dibs("doctor").stdout
     keyboard, terminal = os.openpty()
     os.write(keyboard, b"n\n")
     asked = subprocess.run(

@@ -70,9 +70,7 @@ def revoke(name: str, as_json: bool) -> None:
         f"dibs ls --user {name} lists them, and dibs cancel ends them"
     )
     if left["claims"]:
-        output.note(
-            f"note: {name} keeps {left['claims']:,} leases or bookings; see dibs lease ls and book ls"
-        )
+        output.note(f"note: {name} still has leases or bookings; see dibs lease ls and dibs book ls")
     if kept := " ".join(done["kept_tokens"]):
         output.note(f"note: {name}'s worker and peer tokens stay valid; dibs token revoke {kept} ends them")
 
@@ -89,4 +87,4 @@ def allow(name: str) -> None:
       dibs user allow ada
     """
     if not connect().call(requests.allow_user(name))["access"]:
-        output.note(f"note: {name} has no token; dibs token create --role user --user {name} makes one")
+        output.note(f"note: if {name} needs a token, run dibs token create --role user --user {name}")

@@ -43,6 +43,11 @@ class Relay:
         self._leader: str | None = None if remote else "http://dibs"
         self._finding = asyncio.Lock()
         self.refusal: NotAllowedError | None = None
+        self._revoked = (
+            NotAllowedError("your token is no longer valid", "it has expired or been revoked")
+            if remote
+            else NotAllowedError("an admin has revoked your access to this site")
+        )
         self.stopping = asyncio.Event()
         if isinstance(site, LocalSite):
             transport = site.transport()
@@ -142,7 +147,7 @@ class Relay:
         with suppress(RuntimeError):  # The server went away before it had sent the length that it promised.
             await send({"type": "http.response.body", "body": b""})
         if response.status_code == 401:
-            self.refusal = NotAllowedError("your token is no longer valid", "it has expired or been revoked")
+            self.refusal = self._revoked
             self.stopping.set()
 
 

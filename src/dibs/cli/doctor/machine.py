@@ -10,7 +10,7 @@ from msgspec import DecodeError, json
 from dibs.cli.common import are_reused_by_default
 from dibs.cli.doctor.findings import Finding, ok, problem, space, warning
 from dibs.cli.render import phrases
-from dibs.client.http import autostart
+from dibs.client.http import autostart, local_site
 from dibs.config import load
 from dibs.config.settings import Settings, WorkerSettings
 from dibs.model.access.tokens import join_address
@@ -123,12 +123,14 @@ def sockets(here: LocalSetup) -> Iterator[Finding]:
     elif listen and (port := listen[1]) and _listened_on(port):
         message = f"the server is not running, and another program has its address, {join_address(*listen)}"
         yield problem("sockets", message, "stop that program, or start the server with another --listen")
-    elif listen:
+    elif listen or (here.settings and here.settings.local_users):
         remedy = f"run {here.start}; {home.server_log} may show why it stopped"
         yield problem("sockets", "the server is not running", remedy)
     elif os.path.exists(home.api_socket):
         remedy = f"run {here.start}; {home.server_log} may show why"
         yield warning("sockets", "the last server was killed, or crashed", remedy)
+    elif site := local_site.for_home(home):
+        yield ok("sockets", f"the next command uses the site that {site.socket.account} runs on this machine")
     else:
         yield ok("sockets", "no server is running; the next command starts one")
 

@@ -24,7 +24,6 @@ class Remote:
         self._home = home
         self.ticket = parse_token(token)
         self.authorization = f"Bearer {self.ticket.token()}"
-        self.headers = {"authorization": self.authorization}
         self._site = self.ticket.fingerprint.hex()
         self._certificate: bytes | None = None
         self._learnt: list[str] = []
@@ -50,6 +49,10 @@ class Remote:
                     self._home.known_servers,
                     json.dumps(self._saved_addresses() | {self._site: addresses}).encode(),
                 )
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": self.authorization}
 
     @property
     def has_standbys(self) -> bool:
