@@ -94,6 +94,10 @@ ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, s
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
+def reason_option(shown_to: str) -> Decorator:
+    return click.option("--reason", metavar="TEXT", help=f"Say why. {shown_to} can see this, with your name.")
+
+
 def resource_option(text: str) -> Decorator:
     return click.option("--resource", metavar="NAME=N", multiple=True, help=f"{text} Repeatable.")
 

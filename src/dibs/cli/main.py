@@ -27,7 +27,7 @@ _SECTIONS = {
         "why": "commands.inspect",
         "queue": "commands.queue",
     },
-    "Watch the site": {"ui": "commands.ui", "top": "commands.top"},
+    "Watch the site": {"ui": "commands.ui", "top": "commands.top", "events": "admin.events"},
     "Change jobs": dict.fromkeys(
         ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.modify"
     ),

@@ -137,11 +137,11 @@ class AsyncJob(Handle):
     async def why(self) -> dict[str, Any]:
         return dict(await self._connection.call(requests.why(self.id)))
 
-    async def cancel(self) -> Self:
-        return await self._change(requests.act("cancel", [self.id]))
+    async def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
+        return await self._change(requests.cancel([self.id], force, reason))
 
-    async def hold(self) -> Self:
-        return await self._change(requests.act("hold", [self.id]))
+    async def hold(self, *, reason: str | None = None) -> Self:
+        return await self._change(requests.hold([self.id], reason))
 
     async def unhold(self) -> Self:
         return await self._change(requests.act("unhold", [self.id]))

@@ -16,7 +16,7 @@ from dibs.model.errors import InvalidError, LeaseLostError
 from dibs.model.text.units import parse_duration
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import CountJson, JobJson, LeaseJson, SubmittedJson
+    from dibs.client.http.answers import ChangedJson, JobJson, LeaseJson, SubmittedJson
 
 Timeout = float | str | timedelta | None
 
@@ -133,5 +133,5 @@ def submit_file(path: options.Path, given: Mapping[str, Any]) -> "ApiRequest[Sub
 
 def retry(
     ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]
-) -> "ApiRequest[CountJson]":
+) -> "ApiRequest[ChangedJson]":
     return requests.retry(ids, reason, options.plain(time), options.needs(needs))

@@ -157,15 +157,16 @@ class Job(Handle):
         """Explains why the job has not started, as `dibs why --json` prints it."""
         return dict(self._connection.call(requests.why(self.id)))
 
-    def cancel(self) -> Self:
+    def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
         """Cancels the job, and returns without waiting for it to end.
 
-        A running job first gets its grace period, so call `wait` to know that it has stopped.
+        A running job first gets its grace period, unless `force` is set, so call `wait` to know that it has
+        stopped. The job's owner is shown the `reason`.
         """
-        return self._change(requests.act("cancel", [self.id]))
+        return self._change(requests.cancel([self.id], force, reason))
 
-    def hold(self) -> Self:
-        return self._change(requests.act("hold", [self.id]))
+    def hold(self, *, reason: str | None = None) -> Self:
+        return self._change(requests.hold([self.id], reason))
 
     def unhold(self) -> Self:
         return self._change(requests.act("unhold", [self.id]))

@@ -14,7 +14,7 @@ from dibs.model.labels import check_labels
 from dibs.model.policy import Policy, QueueLimits, Strategy, policy_named
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
 from dibs.model.text.escaping import quote_short
-from dibs.model.text.units import MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
+from dibs.model.text.units import DAY, MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
 from dibs.model.text.validation import convert
 
 CONTAINER_ENGINES = ("podman", "docker")
@@ -101,6 +101,7 @@ class Settings(Struct, frozen=True):
     store: str | None = None
     worker_timeout_ms: int = MINUTE
     client_timeout_ms: int = MINUTE
+    keep_events_ms: int = 400 * DAY
     kinds: dict[str, JobKind] = field(default_factory=dict)
     file_store: str | None = None
     file_store_bytes: int = 100 * 2**30
@@ -149,6 +150,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     store: str | None = None
     worker_timeout: Quantity = "60s"
     client_timeout: Quantity = "60s"
+    keep_events: Quantity = "400d"
     placement: str = Strategy.SPREAD.value
     site_resource: dict[str, Quantity] = field(default_factory=dict)
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -243,6 +245,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         store=raw.store,
         worker_timeout_ms=_parse_timeout("worker_timeout", raw.worker_timeout),
         client_timeout_ms=_parse_timeout("client_timeout", raw.client_timeout),
+        keep_events_ms=_parse_timeout("keep_events", raw.keep_events),
         webhook_hosts=_webhook_hosts(raw.webhook_hosts) if raw.webhook_hosts else (),
         otlp_endpoint=raw.otlp_endpoint,
     )

@@ -1,9 +1,10 @@
 """Defines the events that the scheduler accepts, and the effects that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct, field
 
+from dibs.model.access.audit import AuditEntry
 from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Report, StopAttempt
 from dibs.model.providers import Allocation
 from dibs.model.records import (
@@ -56,17 +57,23 @@ class Revive(Struct):
     job: JobRecord
     task_ranges: list[TaskRange]
     endings: Mapping[int, UpstreamOutcome] = field(default_factory=dict)
+    held: Collection[TaskRange] = ()
+    """The ranges that come back held. The others lose any hold that they had."""
 
 
 class Cancel(Struct):
     targets: Sequence[Target]
     cause: str | None = None
     """Why the jobs are cancelled, if no user asked for these very jobs to be."""
+    force: bool = False
+    """Whether running tasks are killed at once, with no grace period."""
 
 
 class Hold(Struct):
     targets: Sequence[Target]
     held: bool = True
+    unchanged: Collection[TaskRange] = ()
+    """The ranges among the targets that are left as they are."""
 
 
 class Requeue(Struct):
@@ -81,6 +88,8 @@ class UpdateJob(Struct):
     extra_ms: int | None = None
     admin: bool = False
     claim: int | None = None
+    binding: bool = False
+    """Whether an admin is changing another user's job. The owner may then not raise the new values."""
 
 
 class TakeLease(Struct):
@@ -149,6 +158,8 @@ class Lost(Struct):
 class Drain(Struct):
     worker: str
     drained: bool = True
+    by: str | None = None
+    reason: str | None = None
 
 
 class Remove(Struct):
@@ -280,3 +291,10 @@ class EventContext:
 
     def order(self, worker: str, order: Order) -> None:
         self.effects.orders.append((worker, order))
+
+    def audit(self, action: str, subject: int | str, owner: str | None, detail: str | None) -> None:
+        """Records what the scheduler did by itself. This replaces an entry just before on that subject."""
+        entries = self.changes.audit
+        if entries and entries[-1].subject == str(subject):
+            entries.pop()
+        entries.append(AuditEntry(self.now, None, action, str(subject), owner, detail or ""))

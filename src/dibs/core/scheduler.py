@@ -113,7 +113,7 @@ class Scheduler:
             cause = (
                 f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
             )
-            self._jobs.cancel(Target(job), cause)
+            self._jobs.cancel_unasked(Target(job), "job.abandon", cause)
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
         self._deduplication.resolve_duplicates()
@@ -183,10 +183,10 @@ class Scheduler:
                 self._jobs.revive(event)
             case events.Cancel():
                 for target in event.targets:
-                    self._jobs.cancel(target, event.cause)
+                    self._jobs.cancel(target, event.cause, event.force)
             case events.Hold():
                 for target in event.targets:
-                    self._jobs.hold(target, event.held)
+                    self._jobs.hold(target, event.held, event.unchanged)
             case events.Requeue():
                 _require_admin(event.admin, "requeue a job")
                 self._jobs.requeue(event)
@@ -224,7 +224,8 @@ class Scheduler:
             case events.Lost():
                 self._membership.lose(self.worker(event.worker))
             case events.Drain():
-                self._membership.drain(worker := self.worker(event.worker), event.drained)
+                worker = self.worker(event.worker)
+                self._membership.drain(worker, event.drained, event.by, event.reason)
                 self.prefetch.recall(worker)
             case events.Remove():
                 self._membership.remove(self.worker(event.worker))
@@ -285,9 +286,8 @@ class Scheduler:
     def _obey_cancels(self, name: str, report: Report) -> None:
         for key in report.cancelled:
             if name in self.fleet.workers and (run := self.fleet.workers[name].held(key)):
-                self._jobs.cancel(
-                    Target(run.task_range.job, run.task_range.first), f"{name} was stopped with --cancel-jobs"
-                )
+                target = Target(run.task_range.job, run.task_range.first)
+                self._jobs.cancel_unasked(target, "job.cancel", f"{name} was stopped with --cancel-jobs")
 
 
 def _with_lifted_caps(policy: Policy, snapshot: Snapshot) -> Policy:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from dibs.model.access.audit import AuditEntry
+from dibs.model.jobs.marks import attributed
 from dibs.model.providers import Allocation
 from dibs.model.resources import Amounts, Device, Shape
 from dibs.model.states import After, ClaimState, Kind, Reason, State
@@ -60,6 +62,10 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     cache: bool = False
     group: str | None = None
     """The group that the user chose, or their only group, when the job was submitted."""
+    admin_limit_ms: int | None = None
+    """The time limit that an admin set for another user's task. The owner may not go above it."""
+    admin_priority: int | None = None
+    """The priority that an admin set for another user's task. The owner may not go above it."""
 
     @property
     def recurs(self) -> bool:
@@ -291,6 +297,14 @@ class WorkerInfo(Struct, frozen=True):
     drained: bool = False
     """Whether the worker is drained. The server sets this and `lost`; the worker does not report them."""
     lost: bool = False
+    drained_by: str | None = None
+    """The admin who drained the worker. The server sets this and `drain_reason` too."""
+    drain_reason: str | None = None
+
+    @property
+    def drain_note(self) -> str:
+        """Says who drained the worker and why, as in `drained by ada: a new disk`."""
+        return attributed("drained", self.drained_by, self.drain_reason) if self.drained_by else "drained"
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):
@@ -337,6 +351,8 @@ class Changes(Struct):
     allocations: dict[str, Allocation | None] = field(default_factory=dict)
     notices: list[tuple[str, str]] = field(default_factory=list)
     """Pairs of a user and a notice to show to that user."""
+    audit: list[AuditEntry] = field(default_factory=list)
+    """What the scheduler did by itself to users' jobs and claims, for the audit log."""
 
     def absorb(self, later: "Changes") -> None:
         self.jobs.update(later.jobs)
@@ -348,3 +364,4 @@ class Changes(Struct):
         self.claims.update(later.claims)
         self.allocations.update(later.allocations)
         self.notices += later.notices
+        self.audit += later.audit

@@ -12,7 +12,7 @@ _ATTEMPTS_AT_A_TIME = 10_000
 _TABLES_BY_JOB = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
-    *("batches", "replies", "webhooks", "endings", "unexported"),
+    *("batches", "replies", "webhooks", "endings", "unexported", "marks"),
 )
 _NEEDED = (
     ("SELECT job, 0 FROM endings WHERE job {} AND due_at IS NOT NULL", "its webhook has yet to be called"),

@@ -18,6 +18,7 @@ from dibs.store.tables.files import FileTable
 from dibs.store.tables.function_calls import FunctionCallTable
 from dibs.store.tables.history import HistoryQueries
 from dibs.store.tables.jobs import Queries
+from dibs.store.tables.marks import MarkTable
 from dibs.store.tables.outbox import Outbox
 from dibs.store.tables.peers import PeerTable
 from dibs.store.tables.programs import Programs
@@ -66,6 +67,7 @@ class Store:
         self.peers = PeerTable(database)
         self.outbox = Outbox(database)
         self.audit = AuditTable(database)
+        self.marks = MarkTable(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
                 raise DeposedError("another server has taken this store over")

@@ -21,6 +21,7 @@ from dibs.client.http.requests import ApiRequest
 from dibs.model.jobs.function_calls import News
 from dibs.server.api import app, streams
 from dibs.server.api.schemas import Chunk, Progress
+from dibs.server.audit.routes import EventView
 from dibs.server.claims.schemas import Availability, LeaseView
 
 SOURCE = Path(dibs.__file__).parent
@@ -31,8 +32,9 @@ LINES = {
     "watch_calls": News,
     "watch_booking": Availability,
     "await_lease": LeaseView,
+    "follow_events": EventView,
 }
-DICTS = ("spec", "workflow", "needs", "batch", "when", "changes", "sizes")
+DICTS = ("spec", "workflow", "needs", "batch", "when", "changes", "sizes", "filters")
 SAMPLES = {name: [{}] for name in DICTS} | {"action": get_args(requests.JobAction), "keys": [b"q"]}
 
 
@@ -100,7 +102,8 @@ def test_a_request_sends_only_what_its_route_takes(name, route_of):
         assert set(request.query or ()) <= known
         assert request.body is not None or "data" not in parameters
         if request.body:
-            fields = types.type_info(parameters["data"].annotation).fields
+            body = types.type_info(parameters["data"].annotation)
+            fields = (body.types[0] if isinstance(body, types.UnionType) else body).fields
             assert set(request.body) <= {field.encode_name for field in fields}
 
 

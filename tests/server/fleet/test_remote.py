@@ -169,3 +169,23 @@ def test_ranks_get_what_accelerate_and_torchruns_rendezvous_need(lab, shared):
     script = "echo ${LOCAL_RANK-none} ${PET_RDZV_CONF-none} $PET_LOCAL_ADDR"
     assert lab.leader.sh(script, nodes=2).wait().logs() == "0 is_host=1 127.0.0.1\n0 none 127.0.0.1\n"
     assert [shared.sh(script, nodes=1, gpu=gpus).wait().logs().split()[0] for gpus in (1, 2)] == ["0", "none"]
+
+
+def test_a_drained_worker_that_is_stopped_is_no_failure_and_keeps_its_reason(lab):
+    leader, spare = lab.leader, lab.worker("spare")
+    leader.dibs("worker", "drain", "spare", "--reason", "a new disk")
+    spare.dibs("worker", "stop")
+    until(lambda: not leader.client.workers()[-1]["online"])
+    worker = leader.client.workers()[-1]
+    assert (
+        worker["state"] == "drained"
+        and worker["status"] == f"stopped; drained by {worker['drained_by']}: a new disk"
+    )
+    with leader.http() as http:
+        assert 'dibs_workers{state="offline"} 0.0' in http.get("/metrics").text
+    assert (
+        f"the worker spare is out of service: {worker['status']}" in leader.dibs("doctor", status=None).stdout
+    )
+    leader.dibs("worker", "remove", "spare")
+    actions = [one["action"] for one in leader.json("events", "spare")]
+    assert actions == ["worker.join", "worker.drain", "worker.remove"]

@@ -42,6 +42,26 @@ def test_a_job_outlives_a_crash_of_either_server_and_cancel_reaches_it(sites):
     assert [one.state for one in sites.b.client.jobs(all=True)[before:]] == ["cancelled"]
 
 
+def test_a_forced_cancel_skips_the_grace_at_the_peer_and_both_sites_record_the_booking(sites):
+    a, b = sites.a, sites.b
+    cursors = [site.json("events", "-n", 1)[0]["cursor"] for site in (a, b)]
+    booking = a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    job = a.sh("trap 'echo term' TERM; echo begun; while :; do sleep 0.1; done", booking=booking, grace="10m")
+    until(job.logs)
+    job.cancel()
+    until(lambda: "term" in job.logs())
+    assert job.cancel(force=True).wait(30).state == "cancelled"
+    a.dibs("book", "extend", booking, "--by", "1h")
+    a.dibs("book", "cancel", booking)
+    here, there = (
+        [(one["by"], one["action"]) for one in site.json("events", "--cursor", cursor)]
+        for site, cursor in zip((a, b), cursors, strict=True)
+    )
+    actions = ["booking.add", "job.submit", "job.cancel", "job.cancel", "booking.extend", "booking.cancel"]
+    assert here == [("root", action) for action in actions]
+    assert there == [("nobody", action) for action in actions if action.startswith("booking")]
+
+
 def test_limits_hold_at_the_peer_and_what_cannot_go_there_is_refused(sites):
     a = sites.a
     booking = a.json("book", "add", "--site", "c", "--gpu", "1", "--for", "1h")["id"]

@@ -13,6 +13,7 @@ from dibs.cli.common import (
     connect,
     foreground_option,
     json_option,
+    reason_option,
     setup_options,
     together,
     with_tables,
@@ -233,16 +234,18 @@ def detach() -> None:
 
 @worker.command()
 @_name_argument
-def drain(name: str) -> None:
+@reason_option("Every user")
+def drain(name: str, reason: str | None) -> None:
     """Give a worker no new work. For admins.
 
-    A drained worker takes no new jobs, leases or bookings. It keeps those that it already has.
+    A drained worker takes no new jobs, leases or bookings. It keeps those that it already has. Once they
+    have ended it can be stopped, and is then not reported as a failure.
 
     \b
     Example:
-      dibs worker drain atlas
+      dibs worker drain atlas --reason "a new disk"
     """
-    if running := connect().call(requests.drain_worker(name))["running"]:
+    if running := connect().call(requests.drain_worker(name, reason))["running"]:
         output.note(f"note: {name} is still running {plural(running, 'task')}")
 
 

@@ -105,12 +105,12 @@ def _job_row(job: JobJson) -> tuple[object, ...]:
         progress,
         _run_time(job),
         needs,
-        job["why"] or failed or (job["cached"] and "cached") or None,
+        job["why"] or failed or phrases.cancelled_by_others(job) or (job["cached"] and "cached") or None,
     )
 
 
 def _task_row(task: JobJson) -> tuple[object, ...]:
-    note = task["why"] or phrases.cause(task)
+    note = task["why"] or phrases.cause(task) or phrases.cancelled_by_others(task)
     return task["id"], task["state"], _run_time(task), task["worker"], note, task["item"]
 
 
@@ -142,6 +142,10 @@ def show(job_id: str, as_json: bool) -> None:
             *((name, job[name]) for name in ("id", "name", "user", "state")),
             ("reason", ": ".join(filter(None, (phrases.cause(job), job["detail"])))),
             ("why", job["why"]),
+            *(
+                ("note", f"{mark['text']} ({phrases.local_time(mark['at'])})")
+                for mark in job.get("marks", ())
+            ),
             ("tasks", (job["array"] and phrases.counts(job["tasks"])) or None),
             ("item", job["item"]),
             ("command", shlex.join(job["command"])),

@@ -1,48 +1,67 @@
 """The commands that change jobs."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from dibs.cli.common import connect, given, id_argument, ids_argument
+from dibs.cli.common import connect, given, id_argument, ids_argument, reason_option
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.model.text.escaping import plural
 
+if TYPE_CHECKING:
+    from dibs.client.http.answers import ChangedJson
 
-def _act(action: requests.JobAction, ids: tuple[str, ...]) -> None:
-    if ended := len(ids) - connect().call(requests.act(action, ids))["count"]:
+
+def _count(request: requests.ApiRequest[ChangedJson]) -> int:
+    answer = connect().call(request)
+    for note in answer.get("notes", ()):
+        output.note(f"note: {note}")
+    return answer["count"]
+
+
+def _act(request: requests.ApiRequest[ChangedJson], ids: tuple[str, ...]) -> None:
+    if ended := len(ids) - _count(request):
         output.note(f"note: {f'job {ids[0]}' if len(ids) == 1 else f'{ended:,} of them'} had already ended")
 
 
 @click.command()
 @ids_argument
-def cancel(ids: tuple[str, ...]) -> None:
+@click.option(
+    "--force", is_flag=True, help="Kill running tasks at once, even if they are already in their --grace."
+)
+@reason_option("The job's owner")
+def cancel(ids: tuple[str, ...], force: bool, reason: str | None) -> None:
     """Cancel jobs or tasks.
 
     A running task is sent SIGTERM, and then SIGKILL if it is still running when its --grace has passed.
 
     \b
-    Example:
+    Examples:
       dibs cancel 12 13.4
+      dibs cancel 14 --force --reason "it fills the disk"
     """
-    _act("cancel", ids)
+    _act(requests.cancel(ids, force, reason), ids)
 
 
 @click.command()
 @ids_argument
-def hold(ids: tuple[str, ...]) -> None:
+@reason_option("The job's owner")
+def hold(ids: tuple[str, ...], reason: str | None) -> None:
     """Keep jobs or tasks from starting.
 
-    Tasks that are already running keep running. `dibs unhold` releases the hold.
+    Tasks that are already running keep running. `dibs unhold` releases the hold. Only an admin can release a
+    hold that an admin has put on another user's job.
 
     \b
     Example:
       dibs hold 12
     """
-    _act("hold", ids)
+    _act(requests.hold(ids, reason), ids)
 
 
 @click.command()
@@ -54,7 +73,7 @@ def unhold(ids: tuple[str, ...]) -> None:
     Example:
       dibs unhold 12
     """
-    _act("unhold", ids)
+    _act(requests.act("unhold", ids), ids)
 
 
 @click.command()
@@ -68,7 +87,7 @@ def requeue(ids: tuple[str, ...]) -> None:
     Example:
       dibs hold 12 && dibs requeue 12
     """
-    _act("requeue", ids)
+    _act(requests.act("requeue", ids), ids)
 
 
 @click.command()
@@ -91,7 +110,7 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
       dibs retry 12
       dibs retry 12 --reason memory --mem 16GiB
     """
-    count = connect().call(handles.retry(list(ids), reason, time, given(needs)))["count"]
+    count = _count(handles.retry(list(ids), reason, time, given(needs)))
     output.note(f"{plural(count, 'task')} will run again")
 
 
@@ -104,6 +123,8 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
 @click.option("--booking", metavar="ID", help="Run the job inside this booking.")
 def update(job_id: str, priority: str | None, time: str | None, booking: str | None) -> None:
     """Change a job's priority or time limit, even while it runs.
+
+    When an admin sets either for another user's job, the owner may lower it but not raise it.
 
     \b
     Examples:

@@ -184,6 +184,8 @@ def _check_workers_and_peers(connection: Connection) -> Iterator[Finding]:
             yield problem(
                 "workers", ": ".join(filter(None, (f"the worker {name} is {state}", status))), remedy
             )
+        elif state in ("draining", "drained") and worker.get("drained_by"):
+            yield ok("workers", f"the worker {name} is out of service: {status}")
         elif state == "paused":
             message = f"the worker {name} takes no jobs: {status or 'it is being given back'}"
             yield warning("workers", message, "if that lasts, run dibs doctor on its machine")

@@ -60,12 +60,25 @@ def cause(ended: JobJson | AttemptJson | FailureGroupJson) -> str | None:
 def ending(job: JobJson) -> str:
     """Describes how a job ended, as in `job 3 (train) failed: memory: it used ...`."""
     text = f"job {job['id']} ({job['name']}) {'was ' * (job['state'] == 'cancelled')}{job['state']}"
-    if job["array"] and job["nodes"] == 1:
-        text = f"{text}: {counts(job['tasks'])}"
-        if not job["reason"]:
-            return text
-        text += "; the first"
-    return ": ".join(filter(None, (text, cause(job), job["detail"])))
+    marks = [
+        mark
+        for mark in job.get("marks", ())
+        if mark["kind"] == "cancel" or (mark["kind"] == "time" and job["reason"] == "timeout")
+    ]
+    many = job["array"] and job["nodes"] == 1
+    if job["state"] == "cancelled" and marks and not many:
+        return ": ".join(filter(None, (f"{text} by {marks[-1]['by']}", marks[-1]["reason"], job["detail"])))
+    if many:
+        text = f"{text}: {counts(job['tasks'])}" + "; the first" * bool(job["reason"])
+    if job["reason"] or not many:
+        text = ": ".join(filter(None, (text, cause(job), job["detail"])))
+    return "; ".join([text, *(mark["text"] for mark in marks)])
+
+
+def cancelled_by_others(job: JobJson) -> str | None:
+    """Returns who cancelled a job and why, if that was not its owner."""
+    marks = (mark for mark in job.get("marks", ()) if mark["kind"] == "cancel" and mark["binding"])
+    return next((mark["text"] for mark in marks), None)
 
 
 def remaining(until: str) -> str | None:

@@ -23,6 +23,20 @@ class CountJson(TypedDict):
     count: int
 
 
+class ChangedJson(CountJson):
+    notes: NotRequired[list[str]]
+
+
+class MarkJson(TypedDict):
+    kind: str
+    by: str
+    at: str
+    reason: str | None
+    binding: bool
+    tasks: int
+    text: str
+
+
 class AttemptJson(TypedDict):
     task: str
     number: int
@@ -106,6 +120,7 @@ class JobJson(TypedDict):
     failures: list[FailureGroupJson]
     webhook: WebhookJson | None
     trace_id: str | None
+    marks: list[MarkJson]
 
 
 class JobPageJson(PageJson):
@@ -316,6 +331,9 @@ class WorkerJson(TypedDict):
     pid: int | None
     version: str | None
     state: str
+    online: bool
+    drained_by: str | None
+    drain_reason: str | None
     status: str | None
     total: dict[str, float]
     free: dict[str, float]
@@ -451,6 +469,23 @@ class ServerAddressesJson(TypedDict):
     api: str
     nats: NotRequired[str | None]
     route: NotRequired[str | None]
+
+
+class EventJson(TypedDict):
+    cursor: str
+    at: str
+    by: str | None
+    action: str
+    subject: str
+    owner: str | None
+    detail: str
+    reason: str | None
+
+
+class EventPageJson(PageJson):
+    events: list[EventJson]
+    latest: str
+    expired: bool
 
 
 class QuotaJson(TypedDict):

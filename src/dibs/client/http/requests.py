@@ -165,15 +165,31 @@ def watch(ids: Iterable[str]) -> ApiRequest[Iterator[answers.ProgressJson]]:
     return ApiRequest("POST", "/jobs/watch", body={"ids": list(ids)}, repeatable=True)
 
 
-def act(action: JobAction, ids: Iterable[str]) -> ApiRequest[answers.CountJson]:
+def act(action: JobAction, ids: Iterable[str]) -> ApiRequest[answers.ChangedJson]:
     return ApiRequest("POST", f"/jobs/{action}", body={"ids": list(ids)}, repeatable=action != "requeue")
 
 
-def keepalive(ids: Iterable[str]) -> ApiRequest[answers.CountJson]:
+def _reason(reason: str | None) -> Json:
+    """Leaves out a reason that was not given, since a server of version 0.1.0 would refuse the field."""
+    return {} if reason is None else {"reason": reason}
+
+
+def cancel(ids: Iterable[str], force: bool, reason: str | None) -> ApiRequest[answers.ChangedJson]:
+    body = {"ids": list(ids), **_reason(reason), **({"force": True} if force else {})}
+    return ApiRequest("POST", "/jobs/cancel", body=body, repeatable=True)
+
+
+def hold(ids: Iterable[str], reason: str | None) -> ApiRequest[answers.ChangedJson]:
+    return ApiRequest("POST", "/jobs/hold", body={"ids": list(ids), **_reason(reason)}, repeatable=True)
+
+
+def keepalive(ids: Iterable[str]) -> ApiRequest[answers.ChangedJson]:
     return act("keepalive", ids).with_timeout(SILENCE_S)
 
 
-def retry(ids: Iterable[str], reason: str | None, time: object, needs: Json) -> ApiRequest[answers.CountJson]:
+def retry(
+    ids: Iterable[str], reason: str | None, time: object, needs: Json
+) -> ApiRequest[answers.ChangedJson]:
     return ApiRequest("POST", "/jobs/retry", body={"ids": list(ids), "reason": reason, "time": time, **needs})
 
 
@@ -326,8 +342,8 @@ def join_worker(protocol: int, name: str, exact: bool = False) -> ApiRequest[ans
     return ApiRequest("POST", "/workers/join", body={"protocol": protocol, "name": name, "exact": exact})
 
 
-def drain_worker(name: str) -> ApiRequest[answers.WorkerJson]:
-    return ApiRequest("POST", f"{_worker_path(name)}/drain", body={})
+def drain_worker(name: str, reason: str | None) -> ApiRequest[answers.WorkerJson]:
+    return ApiRequest("POST", f"{_worker_path(name)}/drain", body=_reason(reason))
 
 
 def undrain_worker(name: str) -> ApiRequest[answers.WorkerJson]:
@@ -420,6 +436,14 @@ def vitals() -> ApiRequest[answers.VitalsJson]:
 
 def take_notices() -> ApiRequest[list[str]]:
     return ApiRequest("POST", "/notices/take")
+
+
+def events(filters: Json, order: str, limit: int) -> ApiRequest[answers.EventPageJson]:
+    return ApiRequest("GET", "/events", filters | {"order": order, "limit": limit})
+
+
+def follow_events(filters: Json, cursor: str) -> ApiRequest[Iterator[answers.EventJson]]:
+    return ApiRequest("GET", "/events/follow", filters | {"cursor": cursor})
 
 
 def quotas() -> ApiRequest[list[answers.QuotaJson]]:

@@ -34,6 +34,7 @@ from dibs.model.text.units import MINUTE
 
 _SHORTEST_LEASE_MS = MINUTE
 """A gap before a booking that is shorter than this is leased only if the lease's ttl fits in it."""
+_ENDED_BY_DIBS = {ClaimState.EXPIRED: "expire", ClaimState.DISPLACED: "displace"}
 
 
 class Claims:
@@ -95,6 +96,7 @@ class Claims:
         if note != claim.note:
             claim.note = note
             self._context.changes.notices.append((claim.user, f"{claim.kind} {claim.id}: {note}"))
+            self._context.audit(f"{claim.kind}.change", claim.id, claim.user, note)
         self.touch(claim)
 
     def worker_of(self, claim: Claim) -> WorkerState:
@@ -218,6 +220,8 @@ class Claims:
             self._queue.remove(task_range)
         elif claim.id not in self.open:
             self.unschedule(claim)
+        if state in _ENDED_BY_DIBS and claim.state is not ClaimState.TENTATIVE:
+            self._context.audit(f"{claim.kind}.{_ENDED_BY_DIBS[state]}", claim.id, claim.user, claim.note)
         claim.state, claim.ended_at = state, self._context.now
         self.touch(claim)
         self._clean_up(claim)
@@ -365,6 +369,7 @@ class Claims:
             self.end(claim, ClaimState.ENDED)
         else:
             claim.note = "it was left unused"
+            self._context.audit(f"{claim.kind}.release", claim.id, claim.user, claim.note)
             self.end(claim, ClaimState.RELEASED)
 
     @property

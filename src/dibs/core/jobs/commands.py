@@ -1,5 +1,7 @@
 """Carries out what users ask for their jobs: submit, retry, cancel, hold, requeue and update."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from dibs.core import events
@@ -13,10 +15,11 @@ from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.workers.membership import Membership
 from dibs.model import limits
-from dibs.model.errors import InvalidError
+from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
 from dibs.model.text.timestamps import next_firing
+from dibs.model.text.units import format_duration
 
 
 class JobCommands:
@@ -56,6 +59,7 @@ class JobCommands:
         job = self._tasks.jobs.get(event.job.id, event.job)
         for task_range in event.task_ranges:
             self._tasks.revive(job, task_range)
+            task_range.held = task_range in event.held
         self._enter(job, event.task_ranges, event)
 
     def _enter(
@@ -72,22 +76,28 @@ class JobCommands:
         if job.after:
             self._dependencies.catch_up(job, event.endings)
 
-    def cancel(self, target: Target, cause: str | None) -> None:
+    def cancel_unasked(self, target: Target, action: str, cause: str) -> None:
+        """Cancels tasks that no user asked the server to cancel, and notes that in the audit log."""
+        if task_ranges := self._tasks.find(target):
+            self._context.audit(action, target.job, task_ranges[0].spec.user, cause)
+            self.cancel(target, cause)
+
+    def cancel(self, target: Target, cause: str | None, force: bool = False) -> None:
         for task_range in reversed(self._tasks.select(target)):
             if cause:
                 self._tasks.cancel_causes.setdefault(task_range, cause)
             if run := self._runs.by_range.get(task_range):
                 if not self._deduplication.transfer_to_duplicate(task_range):
-                    self._runs.stop(run, Reason.CANCELLED)
+                    self._runs.stop(run, Reason.CANCELLED, grace_ms=0 if force else None)
             elif task_range.verdict:
                 task_range.verdict = Outcome(self._context.now, Reason.CANCELLED)
                 self._tasks.touch(task_range)
             else:
                 self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
 
-    def hold(self, target: Target, held: bool) -> None:
+    def hold(self, target: Target, held: bool, unchanged: Collection[TaskRange] = ()) -> None:
         for task_range in self._tasks.select(target):
-            if task_range.held == held:
+            if task_range.held == held or task_range in unchanged:
                 continue
             task_range.held = held
             if run := self._runs.by_range.get(task_range):
@@ -120,6 +130,8 @@ class JobCommands:
             spec: _amended(spec, event)
             for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
         }
+        for spec in () if event.admin else amended.values():
+            self._check_admin_limits(spec, event)
         if event.priority is not None:
             self._admission.check_priority(task_ranges[0].spec.user, event.priority, event.admin)
         runs = self._runs.by_range
@@ -139,6 +151,26 @@ class JobCommands:
             else:
                 self._tasks.amend(task_range, spec)
 
+    def _check_admin_limits(self, spec: SchedulingSpec, event: events.UpdateJob) -> None:
+        """Refuses an owner's update that would undo the time limit or the priority that an admin set."""
+        job, hint = event.target.job, f"dibs show {event.target.job} says who set it"
+        if spec.admin_limit_ms is not None and (spec.limit_ms or 0) > spec.admin_limit_ms:
+            most = format_duration(spec.admin_limit_ms)
+            raise NotAllowedError(
+                f"an admin set job {job}'s time limit to {most}, so only an admin can raise it", hint
+            )
+        if (priority := spec.admin_priority) is None:
+            return
+        cause = f"an admin set job {job}'s priority to {priority}, so only an admin can"
+        if spec.priority > priority:
+            raise NotAllowedError(f"{cause} raise it", hint)
+        if event.claim is not None:
+            try:
+                self._admission.check_priority(spec.user, priority + 1, False)
+            except NotAllowedError:
+                return  # The admin did not put the job below the priority that its owner may choose.
+            raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)
+
 
 def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
     limit_ms = update.limit_ms or spec.limit_ms
@@ -147,4 +179,8 @@ def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
             raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
         limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
     priority = spec.priority if update.priority is None else update.priority
+    if update.admin and (update.limit_ms or update.extra_ms):
+        spec = replace(spec, admin_limit_ms=limit_ms if update.binding else None)
+    if update.admin and update.priority is not None:
+        spec = replace(spec, admin_priority=priority if update.binding else None)
     return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)

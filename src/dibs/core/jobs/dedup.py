@@ -6,6 +6,10 @@ the leader as its `source`, and takes the leader's result. The leader has the hi
 
 For example, Ada and Bob submit the same work, and only Ada's task runs. If Ada cancels hers, Bob's task
 inherits the running attempt.
+
+An identical task must not undo an admin's time limit or priority. So a leader that has either is not extended
+or raised for its followers, and does not pass its attempt on. A leader whose priority an admin sets before it
+starts leaves its group, so that its followers do not wait with it.
 """
 
 from collections.abc import Iterable
@@ -93,6 +97,8 @@ class Deduplication:
         )
         if not (run and heir) or task_range.state is not State.RUNNING or run.attempt.stop:
             return False
+        if task_range.spec.admin_limit_ms is not None or task_range.spec.admin_priority is not None:
+            return False
         key = self._keys.pop(task_range)
         del group[task_range]
         self._groups[key] = {heir: None} | group
@@ -111,6 +117,8 @@ class Deduplication:
                 and spec.limit_ms != task_range.spec.limit_ms
             ):
                 leader = next(iter(self._groups[self._keys[task_range]]))
+                if leader.spec.admin_limit_ms is not None:
+                    continue
                 if (spec.limit_ms or NEVER) > (leaders.get(leader, leader.spec).limit_ms or NEVER):
                     leaders[leader] = replace(leader.spec, limit_ms=spec.limit_ms)
         return leaders
@@ -151,6 +159,14 @@ class Deduplication:
                 del self._keys[task_range]
                 task_range.identity = task_range.source = None
                 self._tasks.touch(task_range)
+            elif (
+                task_range is leader
+                and leader.spec.admin_priority != key[1].admin_priority
+                and leader not in self._runs.by_range
+            ):
+                del self._keys[leader]
+                leader.identity = leader.source = None
+                self._tasks.settle(leader)
         if task_ranges := [task_range for task_range in task_ranges if task_range in self._keys]:
             self._groups[key] = dict.fromkeys(task_ranges)
             self._set_leader(task_ranges[0], task_ranges[1:], unstarted)
@@ -176,7 +192,7 @@ class Deduplication:
                 task_range.source = _origin(leader)
                 self._tasks.touch(task_range)
         priority = max(task_range.spec.priority for task_range in (leader, *others))
-        if priority > leader.spec.priority:
+        if priority > leader.spec.priority and leader.spec.admin_priority is None:
             spec = replace(leader.spec, priority=priority)
             if run := self._runs.by_range.get(leader):
                 self._runs.amend(run, spec)

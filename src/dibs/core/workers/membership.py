@@ -19,6 +19,7 @@ from dibs.core.workers.worker import WorkerState
 from dibs.model.providers import Allocation
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
+from dibs.model.text.escaping import plural
 
 
 class Membership:
@@ -113,6 +114,10 @@ class Membership:
         return run is not None and run.attempt.stop is Reason.CANCELLED
 
     def lose(self, worker: WorkerState) -> None:
+        if worker.attempts() or not worker.machine.drained:
+            self._context.audit(
+                "worker.lose", worker.name, None, f"it had {plural(len(worker.attempts()), 'running task')}"
+            )
         self._empty(worker, f"its worker, {worker.name}, was lost", charged=True)
         worker.machine = self._context.changes.machines[worker.name] = replace(worker.machine, lost=True)
         self._lost[worker] = None
@@ -162,9 +167,13 @@ class Membership:
             worker.set_allocation(allocation)
             self.drain(worker, worker.machine.drained or allocation.returning)
 
-    def drain(self, worker: WorkerState, drained: bool) -> None:
+    def drain(
+        self, worker: WorkerState, drained: bool, by: str | None = None, reason: str | None = None
+    ) -> None:
+        if drained and worker.machine.drained and reason is None:
+            by, reason = worker.machine.drained_by, worker.machine.drain_reason
         worker.machine = self._context.changes.machines[worker.name] = replace(
-            worker.machine, drained=drained
+            worker.machine, drained=drained, drained_by=by, drain_reason=reason
         )
         self._fleet.review(worker)
 

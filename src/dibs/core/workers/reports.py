@@ -59,7 +59,10 @@ class Reports:
     def joined(self, machine: WorkerInfo, report: Report) -> None:
         known = self._fleet.workers.get(machine.name)
         remembers = known is not None and known.machine.incarnation == machine.incarnation
-        machine = replace(machine, lost=False, drained=known is not None and known.machine.drained)
+        old = known.machine if known else WorkerInfo(machine.name, ())
+        machine = replace(
+            machine, lost=False, drained=old.drained, drained_by=old.drained_by, drain_reason=old.drain_reason
+        )
         worker = self._fleet.join(machine)
         self._context.changes.machines[machine.name] = machine
         self._shares.site_resized()

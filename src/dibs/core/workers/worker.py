@@ -183,6 +183,8 @@ class WorkerState:
     def fault(self) -> str | None:
         """Why nothing can start on the worker, even inside a lease or booking, or None."""
         if not self.online:
+            if self.machine.drained and not self.attempts():
+                return f"it is stopped, and {self.machine.drain_note}"
             return "it is lost" if self.lost else "it is offline"
         if self.unknown_attempts:
             return "it is ending processes that are not in the database"
@@ -193,7 +195,7 @@ class WorkerState:
         """Why the worker can be given no new work outside its claims, or None."""
         if self.allocation and self.allocation.returning:
             return self.fault or "it is being given back"
-        return self.fault or ("it is drained" if self.machine.drained else None)
+        return self.fault or (f"it is {self.machine.drain_note}" if self.machine.drained else None)
 
     def matches(self, shape: Shape) -> bool:
         """Whether the worker meets all that a shape asks besides amounts."""

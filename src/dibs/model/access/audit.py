@@ -18,3 +18,16 @@ class AuditEntry(Struct, frozen=True):
     detail: str = ""
     reason: str | None = None
     """The reason that the actor gave."""
+
+
+class AuditFilter(Struct, frozen=True):
+    """The conditions that entries must all meet. One that is None or empty lets every entry through."""
+
+    user: str | None = None
+    """This user must be the entry's actor or its owner."""
+    actor: str | None = None
+    subject: str | None = None
+    actions: tuple[str, ...] = ()
+    """The entry's action, its noun or its verb must be one of these."""
+    since: int | None = None
+    until: int | None = None

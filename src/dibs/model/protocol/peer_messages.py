@@ -225,6 +225,8 @@ class RunAttempt(Message, tag="Run"):
     errand: RemoteAttempt | None = None
     limit_ms: Number | None = None
     stop: bool = False
+    force: bool = False
+    """With `stop`, the attempt is killed at once. A site of version 0.1.0 waits out the grace period."""
 
 
 class RemoteOutcome(Struct, omit_defaults=True):

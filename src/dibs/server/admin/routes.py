@@ -3,6 +3,7 @@
 import asyncio
 import os
 from contextlib import suppress
+from functools import partial
 
 from litestar import get, patch, post
 from litestar.response import Stream
@@ -14,7 +15,7 @@ from dibs.core.events import SetQuota
 from dibs.core.view import (
     Worker,
 )
-from dibs.model.errors import InvalidError
+from dibs.model.errors import DibsError, InvalidError
 from dibs.model.records import Quota
 from dibs.model.resources import parse_amounts
 from dibs.model.text.escaping import quote_short
@@ -80,13 +81,20 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
     if data.cancel_jobs:
         commit_loop = context.commit_loop
         with commit_loop.watchers.watch(commit_loop.view.jobs) as watch:
-            await disk_reserve.with_reserve(context.process.home, commit_loop.cancel_everything)
+            await disk_reserve.with_reserve(
+                context.process.home, partial(commit_loop.cancel_everything, context.caller.user)
+            )
             while any(
                 run.attempt.stop and clock.now() < run.ends_at + _PAST_GRACE_MS
                 for worker in _online_workers(context)
                 for run in worker.attempts()
             ):
                 await watch.changes(timeout_s=1)
+    with suppress(DibsError):  # A standby, or a server whose disk is full, must still stop.
+        detail = "with --cancel-jobs" * data.cancel_jobs
+        await context.commit_loop.transact(
+            lambda: context.audit("server.stop", context.process.worker, detail)
+        )
     context.process.stop()
     return describe_server(context)
 
@@ -95,7 +103,7 @@ async def stop(context: RequestContext, data: Stop) -> ServerView:
 async def take_notices(context: RequestContext) -> list[str]:
     """Fetch and clear your notices.
 
-    A notice reports something that happened to one of your leases or bookings.
+    A notice reports something that happened to one of your jobs, leases or bookings.
     """
     commit_loop, user = context.commit_loop, context.caller.user
 
@@ -131,11 +139,16 @@ async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> Qu
     """
     commit_loop = context.commit_loop
     check_name("user", user)
-    await commit_loop.transact(
-        lambda: commit_loop.apply(
+
+    def step() -> None:
+        commit_loop.apply(
             SetQuota(user, _updated_quota(commit_loop.view.quota(user), data), context.caller.admin)
         )
-    )
+        given = data.given() | {"weight": data.weight, "max_priority": data.max_priority}
+        detail = " ".join(f"{name}={value}"[:100] for name, value in given.items() if value is not None)
+        context.audit("quota.set", user, detail, owner=user)
+
+    await commit_loop.transact(step)
     return views.quota(commit_loop.view.share(user))
 
 

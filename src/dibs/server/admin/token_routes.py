@@ -57,14 +57,25 @@ async def change_tokens(context: RequestContext, step: Callable[[], T]) -> T:
         raise
 
 
-def revoke(context: RequestContext, tokens: list[Token]) -> None:
+def _audit(context: RequestContext, action: str, token: Token) -> None:
+    parts = (
+        f"role {token.role}",
+        token.worker and f"worker {token.worker}",
+        token.expires_at and f"until {rfc3339(token.expires_at)}",
+    )
+    context.audit(action, token.id, ", ".join(part for part in parts if part), token.user)
+
+
+def revoke(context: RequestContext, tokens: list[Token], audited: bool = True) -> None:
     """Revokes tokens. Call it inside a step.
 
     A worker whose credential is revoked is lost at once, and a peer whose token is revoked loses its
-    bookings.
+    bookings. `audited` is false if the revocation is part of another change, which has its own entry.
     """
     commit_loop = context.commit_loop
     commit_loop.store.access.delete_tokens(token.id for token in tokens)
+    for token in tokens if audited else ():
+        _audit(context, "token.revoke", token)
     for token in [token for token in tokens if token.role is Role.PEER]:
         recall(commit_loop, token.id)
     for name in filter(None, (token.worker for token in tokens)):
@@ -121,6 +132,7 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
 
     def step() -> bool:
         commit_loop.store.access.add_token(token)
+        _audit(context, "token.create", token)
         return token.role in auth.USERS_AND_ADMINS and allow_back(context, token.user or "")
 
     notes = [f"{token.user} had been revoked, and is allowed back"] * await change_tokens(context, step)

@@ -30,6 +30,8 @@ def providers(view: SchedulerView) -> list[ProviderView]:
 
 def worker_state(worker: Worker) -> str:
     if not worker.online:
+        if worker.machine.drained and not worker.attempts():
+            return "drained"  # Stopping a worker that has been drained is maintenance, and not a failure.
         return "lost" if worker.lost else "offline"
     if worker.machine.drained:
         return "draining" if worker.runs else "drained"
@@ -42,14 +44,17 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     # What an absent worker has free is unknown, and unknown is never reported as free.
     free = {name: max(0, worker.free.get(name, 0)) if worker.online else 0 for name in total}
     outside = f"GPU {', '.join(foreign)} in use outside dibs" if foreign else None
+    trouble = worker.fault if worker.online else sessions.mismatched.get(worker.name)
+    stopped = "stopped" if not worker.online and worker_state(worker) == "drained" else None
     return WorkerView(
         name=worker.name,
         pid=session.pid if session else None,
         version=session.version if session else None,
         state=worker_state(worker),
-        status="; ".join(
-            filter(None, (worker.fault if worker.online else sessions.mismatched.get(worker.name), outside))
-        )
+        online=worker.online,
+        drained_by=machine.drained_by,
+        drain_reason=machine.drain_reason,
+        status="; ".join(filter(None, (stopped, trouble, machine.drained_by and machine.drain_note, outside)))
         or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),

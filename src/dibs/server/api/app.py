@@ -18,6 +18,7 @@ from dibs.model.text.validation import in_plain_words
 from dibs.server.admin import config_routes, token_routes, user_routes
 from dibs.server.admin import routes as admin_routes
 from dibs.server.api import auth
+from dibs.server.audit import routes as audit_routes
 from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
 from dibs.server.fleet import routes as fleet_routes
@@ -105,6 +106,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         peer_routes,
         function_routes,
         monitoring_routes,
+        audit_routes,
     )
     app = _App(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct, field
 
+from dibs.model.jobs.marks import MarkKind
 from dibs.model.jobs.notifications import DeliveryState
 from dibs.model.jobs.spec import TerminalSize
 from dibs.model.resources import Needs
@@ -18,6 +19,16 @@ Amounts = dict[str, float]
 
 class Ids(Struct, forbid_unknown_fields=True):
     ids: list[str]
+
+
+class Holding(Ids):
+    reason: str | None = None
+    """The reason, which is shown to the jobs' owners."""
+
+
+class Cancelling(Holding):
+    force: bool = False
+    """Kill running tasks at once, with no grace period."""
 
 
 class Retry(Needs, kw_only=True):
@@ -52,6 +63,25 @@ class QuotaChange(Needs, kw_only=True):
 
 class Count(Struct):
     count: int
+
+
+class Changed(Count, omit_defaults=True):
+    notes: list[str] = field(default_factory=list)
+    """What was left unchanged, and why."""
+
+
+class MarkView(Struct):
+    """Who cancelled or held a job's tasks, or which admin set their time limit or priority."""
+
+    kind: MarkKind
+    by: str
+    at: str
+    reason: str | None
+    binding: bool
+    """True if an admin did this to another user's job. The owner cannot undo such a hold or limit."""
+    tasks: int
+    text: str
+    """All of this in words, such as `held by ada: the disk is full`."""
 
 
 class AttemptView(Struct):
@@ -153,6 +183,8 @@ class JobView(Struct, kw_only=True):
     webhook: WebhookView | None
     """The state of the job's webhook. Null in a listing, and for other users."""
     trace_id: str | None
+    marks: list[MarkView]
+    """Who cancelled, held or limited the job, oldest first. Empty for other users."""
 
 
 class JobPage(Struct):

@@ -9,7 +9,6 @@ from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import json
 
-from dibs.core.events import EndClaims
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim
@@ -17,6 +16,7 @@ from dibs.model.states import Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import parse_duration
 from dibs.server.api import auth, ids, streams
+from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims import views
 from dibs.server.claims.booking_plan import Plan
 from dibs.server.claims.schemas import (
@@ -86,10 +86,14 @@ def _multi_site_response(
     )
 
 
-async def _book(context: RequestContext, when: When, fill: Callable[[Plan], Plan]) -> Booked:
+async def _book(context: RequestContext, verb: str, when: When, fill: Callable[[Plan], Plan]) -> Booked:
     def step() -> tuple[Plan, Availability, dict[str, int]]:
         plan = fill(Plan(context.commit_loop, context.caller, when))
-        return plan, *plan.take()
+        holders = context.commit_loop.view.name_holders(plan.displaced)
+        found, jobs = plan.take()
+        displaced = plan.displaced and f"it displaces {holders}"
+        audit_claims(context.commit_loop, context.caller.user, verb, plan.bookings, displaced or None)
+        return plan, found, jobs
 
     plan, found, jobs = await context.commit_loop.transact(step)
     bookings = views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
@@ -156,7 +160,7 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
     try:
         if planner.peers_needed(context, data, validated_jobs):
             return _multi_site_response(context, *await booking_requests.add(context, data, validated_jobs))
-        return await _book(context, data, lambda plan: plan.new(data, validated_jobs))
+        return await _book(context, "add", data, lambda plan: plan.new(data, validated_jobs))
     finally:
         context.leader.files.unpin(digests)
 
@@ -187,7 +191,7 @@ async def move(context: RequestContext, id: str, data: When) -> Booked:
     """
     if (booking := _own_booking(context, id)).joint:
         return _multi_site_response(context, *await booking_requests.move(context, booking, data))
-    return await _book(context, data, lambda plan: plan.move(_own_booking(context, id)))
+    return await _book(context, "move", data, lambda plan: plan.move(_own_booking(context, id)))
 
 
 @post("/bookings/{id:str}/extend", status_code=200)
@@ -196,7 +200,10 @@ async def extend(context: RequestContext, id: str, data: Extension) -> Booked:
     if (booking := _own_booking(context, id)).joint:
         return _multi_site_response(context, *await booking_requests.extend(context, booking, data))
     return await _book(
-        context, When(preempt=data.preempt), lambda plan: plan.extend(_own_booking(context, id), data)
+        context,
+        "extend",
+        When(preempt=data.preempt),
+        lambda plan: plan.extend(_own_booking(context, id), data),
     )
 
 
@@ -217,7 +224,7 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
             if data.only
             else [claim.id for claim in commit_loop.view.claims.values() if claim.series == first]
         )
-        commit_loop.apply(EndClaims([first, *series]))
+        end_claims(commit_loop, context.caller.user, [first, *series])
 
     await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
     return views.bookings(context, [_booking(context, id)])[0]

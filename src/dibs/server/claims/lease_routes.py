@@ -9,13 +9,14 @@ from litestar.response import Stream
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import EndClaims, Renew, TakeLease
+from dibs.core.events import Renew, TakeLease
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Claim
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.units import SECOND, Quantity, parse_duration
 from dibs.server.api import auth, ids, streams
+from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims import views
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView, Renewal
 from dibs.server.jobs import validate
@@ -91,6 +92,7 @@ async def take(context: RequestContext, data: LeaseSpec) -> LeaseView:
     def step() -> int:
         lease = _requested_lease(context, data)
         context.commit_loop.apply(TakeLease(lease, data.wait, context.caller.admin))
+        audit_claims(context.commit_loop, context.caller.user, "take", [lease])
         return lease.id
 
     return _view(context, str(await context.commit_loop.transact(step)))
@@ -146,7 +148,9 @@ async def renew(context: RequestContext, id: str, data: Renewal) -> LeaseView:
 async def release(context: RequestContext, id: str) -> LeaseView:
     """Release a lease, and end its jobs."""
     lease = _own_lease(context, id)
-    await context.commit_loop.transact(lambda: context.commit_loop.apply(EndClaims([lease.id])))
+    await context.commit_loop.transact(
+        lambda: end_claims(context.commit_loop, context.caller.user, [lease.id])
+    )
     return _view(context, id)
 
 

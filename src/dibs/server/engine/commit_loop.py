@@ -134,9 +134,20 @@ class CommitLoop:
         """Queues a step for the next transaction. After the commit, `done` gets its result or a DibsError."""
         self._enqueue(partial(self._after_writing, step), done)
 
-    async def cancel_everything(self) -> None:
+    async def cancel_everything(self, actor: str) -> None:
         cause = "the server was stopped with --cancel-jobs"
-        await self.transact(lambda: self.apply(Cancel([Target(job) for job in self.view.jobs], cause)))
+
+        def step() -> None:
+            owners = {job.id: job.task_ranges[0].spec.user for job in self.view.jobs.values()}
+            self.apply(Cancel([Target(job) for job in owners], cause))
+            self.audit(
+                *(
+                    AuditEntry(self.now, actor, "job.cancel", str(job), owner, cause)
+                    for job, owner in owners.items()
+                )
+            )
+
+        await self.transact(step)
 
     async def reconfigure(self, settings: Settings, step: Callable[[], None] = lambda: None) -> None:
         """Commits `step`, and then switches to new settings. If this raises, the old settings stay."""
@@ -230,6 +241,10 @@ class CommitLoop:
             self.store.audit.add(entries)
             self._batch.touched.add(AUDIT_LOG)
 
+    def notify(self, user: str, notice: str) -> None:
+        """Leaves a notice, which the user's next command prints. Call it inside a step."""
+        self.record(Effects(Changes(notices=[(user, notice)])))
+
     def _collect(self, effects: Effects) -> None:
         """Collects effects without writing them yet.
 
@@ -246,6 +261,7 @@ class CommitLoop:
         if changes := self._unwritten:
             self._unwritten = None
             self.store.write(changes)
+            self.audit(*changes.audit)
             self._written.absorb(changes)
             for writer in self._writers:
                 writer(changes)

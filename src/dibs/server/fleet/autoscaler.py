@@ -163,7 +163,7 @@ class _Autoscaler:
             self._commit_loop.apply(Remove(name))
         self._commit_loop.gateway.dismiss(name)
         if token := self._process.token_cache.workers.get(name):
-            token_routes.revoke(self._context, [token])
+            token_routes.revoke(self._context, [token], audited=False)
 
     async def _clean_up_ended(self, one: Allocation) -> None:
         failed = one.id is not None and not one.returning

@@ -12,7 +12,8 @@ from dibs.model.text.escaping import plural
 from dibs.server.admin import token_routes, views
 from dibs.server.api import auth, token_cache
 from dibs.server.api.schemas import Count
-from dibs.server.fleet.schemas import Credential, Joining, ProviderView, Removal, WorkerView
+from dibs.server.fleet.schemas import Credential, Draining, Joining, ProviderView, Removal, WorkerView
+from dibs.server.jobs.validate import check_reason
 from dibs.server.process.bootstrap import free_name
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
@@ -57,10 +58,11 @@ async def join(context: RequestContext, data: Joining) -> Credential:
         if not data.exact:
             name = free_name(name, {process.worker, *commit_loop.view.workers, *process.token_cache.workers})
         if old := process.token_cache.workers.get(name):
-            token_routes.revoke(context, [old])
+            token_routes.revoke(context, [old], audited=False)
         token, secret = token_cache.mint(Role.WORKER, join_token.user, name)
         commit_loop.store.access.add_token(token := replace(token, parent=join_token.id))
         process.token_cache.add(token)
+        context.audit("worker.join", name, f"with the token {join_token.id}")
         return token, secret
 
     token, secret = await token_routes.change_tokens(context, step)
@@ -102,25 +104,36 @@ async def fleet(context: RequestContext) -> list[Server]:
     return context.process.servers
 
 
-async def _drain(context: RequestContext, name: str, drained: bool) -> WorkerView:
+async def _drain(context: RequestContext, name: str, drained: bool, reason: str | None = None) -> WorkerView:
     commit_loop = context.commit_loop
+    check_reason(reason)
 
     def step() -> None:
         if not drained and (allocation := commit_loop.view.worker(name).allocation) and allocation.returning:
             raise BusyError(f"{name} is being given back to {allocation.provider}")
-        commit_loop.apply(Drain(name, drained))
+        commit_loop.apply(Drain(name, drained, context.caller.user if drained else None, reason))
+        context.audit("worker.drain" if drained else "worker.undrain", name, reason=reason)
+        worker = commit_loop.view.worker(name)
+        users = {run.task_range.spec.user for run in worker.runs.values()} | {
+            one.user for one in worker.calendar if one.id
+        }
+        for user in sorted(users - {context.caller.user}) if reason else ():
+            commit_loop.notify(
+                user, f"worker {name}, where you have work or a booking: {worker.machine.drain_note}"
+            )
 
     await commit_loop.transact(step)
     return views.worker_view(commit_loop.view.worker(name), commit_loop.gateway.sessions)
 
 
 @post("/workers/{name:str}/drain", status_code=200)
-async def drain(context: RequestContext, name: str) -> WorkerView:
+async def drain(context: RequestContext, name: str, data: Draining | None = None) -> WorkerView:
     """Drain a worker.
 
-    The worker gets no new jobs, leases or bookings. Those that it already has continue.
+    The worker gets no new jobs, leases or bookings. Those that it already has continue. Every user can see
+    the `reason`.
     """
-    return await _drain(context, name, True)
+    return await _drain(context, name, True, data.reason if data else None)
 
 
 @post("/workers/{name:str}/undrain", status_code=200)
@@ -140,7 +153,8 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
     def step() -> int:
         token = process.token_cache.workers.get(name)
         if token and name not in commit_loop.view.workers:
-            token_routes.revoke(context, [token])
+            token_routes.revoke(context, [token], audited=False)
+            context.audit("worker.remove", name)
             return 0
         worker = commit_loop.view.worker(name)
         if worker.online and (name == process.worker or (token and token.server)):
@@ -152,7 +166,8 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
             )
         commit_loop.apply(Remove(name))
         commit_loop.gateway.dismiss(name)
-        token_routes.revoke(context, [token] if token else [])
+        token_routes.revoke(context, [token] if token else [], audited=False)
+        context.audit("worker.remove", name, f"{plural(running, 'task')} requeued" if running else "")
         return running
 
     return Count(await token_routes.change_tokens(context, step))

@@ -45,7 +45,10 @@ class WorkerView(Struct):
     pid: int | None
     version: str | None
     state: str
-    """`ready`, `paused`, `draining`, `drained`, `offline` or `lost`."""
+    """`ready`, `paused`, `draining`, `drained`, `offline` or `lost`. A drained worker may be stopped."""
+    online: bool
+    drained_by: str | None
+    drain_reason: str | None
     status: str | None
     total: Amounts
     free: Amounts
@@ -86,6 +89,10 @@ class Credential(Struct):
     name: str
     token: str
     owner: str | None
+
+
+class Draining(Struct, forbid_unknown_fields=True):
+    reason: str | None = None
 
 
 class Removal(Struct, forbid_unknown_fields=True):

@@ -66,7 +66,9 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
         if not {one.digest for one in batch.pickles() if one.digest} <= set(digests):
             raise InvalidError("some of the batch's pickles are not in its input_tree")
         fresh = commit_loop.store.next_id()
-        if (job := Submission(commit_loop, context.caller, validated_jobs).commit()[""]) == fresh:
+        # An executor may send thousands of batches, so only its first goes into the audit log.
+        submission = Submission(commit_loop, context.caller, validated_jobs)
+        if (job := submission.commit(audited=batch.number == 0)[""]) == fresh:
             commit_loop.store.calls.add(job, batch)
         return job
 

@@ -7,25 +7,31 @@ from heapq import heappop, heappush
 from msgspec.structs import replace
 
 from dibs.core.events import Revive, Target
-from dibs.model.errors import InvalidError, nearest
+from dibs.model.errors import InvalidError, NotAllowedError, nearest
+from dibs.model.jobs.marks import MarkKind
 from dibs.model.records import Changes, SchedulingSpec, TaskRange
 from dibs.model.resources import parse_shape
 from dibs.model.states import LIVE_CLAIM, After, Reason, State
 from dibs.model.text.escaping import quote_short
+from dibs.model.text.timestamps import NEVER
 from dibs.server.api.ids import task_id
 from dibs.server.api.principal import Principal
-from dibs.server.api.schemas import Retry
+from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
+from dibs.server.jobs.control import JobControl, choose_for_retry
 from dibs.server.jobs.submit import endings
 from dibs.store.tables.jobs import Queries
 
+_NOTES = 10
 _RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
-def retry_tasks(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry) -> int:
-    """Queues the targets' failed or cancelled tasks again, and returns their number."""
+def retry_tasks(
+    commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry
+) -> Changed:
+    """Queues the targets' failed or cancelled tasks again, and returns their number with any notes."""
     if request.reason is not None and request.reason not in _REASONS:
         hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
         raise InvalidError(f"no task fails with the reason {quote_short(request.reason)}", hint)
@@ -59,16 +65,70 @@ def retry_tasks(commit_loop: CommitLoop, caller: Principal, targets: Sequence[Ta
         spec: _spec_for_retry(commit_loop, spec, request)
         for spec in {task_range.spec for task_range in task_ranges}
     }
+    control = JobControl(commit_loop, caller)
     for task_range in task_ranges:
         task_range.spec = amended[task_range.spec]
+        if request.time is not None and not caller.admin:
+            _check_admin_time_limit(control, task_range)
         validate.check_warning(
             commit_loop.store.programs.get(task_range.job).program.warning, task_range.spec.limit_ms
         )
     commit_loop.view.check_queue_limits(task_ranges)
     tasks = sum(task_range.size for task_range in task_ranges)
     commit_loop.store.write(splits)
-    _revive(commit_loop, caller, {job: task_ranges for job, task_ranges in chosen.items() if task_ranges})
-    return tasks
+    chosen = {job: task_ranges for job, task_ranges in chosen.items() if task_ranges}
+    for job, task_ranges in chosen.items() if request.time is not None else ():
+        spec = task_ranges[0].spec
+        control.limit(
+            job, MarkKind.TIME, spec.user, [(one.first, one.end) for one in task_ranges], spec.limit_ms or 0
+        )
+    notes = _revive(commit_loop, caller, chosen)
+    control.record(
+        "retry",
+        "retried",
+        {job: choose_for_retry(ranges[0].spec.user, [*positions[job]]) for job, ranges in chosen.items()},
+        ", ".join(
+            f"{name} {value}"[:50]
+            for name, value in (request.given() | {"time": request.time}).items()
+            if value is not None
+        ),
+    )
+    return Changed(tasks, notes[:_NOTES])
+
+
+def _check_admin_time_limit(control: JobControl, task_range: TaskRange) -> None:
+    mark = control.binding_mark(MarkKind.TIME, task_range)
+    if mark and (task_range.spec.limit_ms or 0) > mark.value:
+        raise NotAllowedError(
+            f"job {task_range.job} was {mark}, so only an admin can raise that limit", "leave out --time"
+        )
+
+
+def _carry_marks_over(
+    commit_loop: CommitLoop, caller: Principal, task_ranges: list[TaskRange], notes: list[str]
+) -> set[TaskRange]:
+    """Applies an admin's time limit and priority to ranges of one job, and returns those that stay held.
+
+    An admin's change to a whole array also binds the tasks that had ended by then, so the marks decide this,
+    and not the ranges' old specs.
+    """
+    control, job = JobControl(commit_loop, caller), task_ranges[0].job
+    limited = any(one.spec.admin_limit_ms or one.spec.admin_priority is not None for one in task_ranges)
+    if not (limited or commit_loop.store.marks.summary(job, 0, NEVER)):
+        return set()
+    for kind in (MarkKind.CANCEL, MarkKind.HOLD):
+        positions = [(task_range.first, task_range.end) for task_range in task_ranges]
+        commit_loop.store.marks.put(job, kind, positions, None, caller.admin or kind is MarkKind.CANCEL)
+    for task_range in task_ranges:
+        spec = replace(task_range.spec, admin_limit_ms=None, admin_priority=None)
+        if mark := control.binding_mark(MarkKind.TIME, task_range):
+            spec = replace(spec, admin_limit_ms=mark.value, limit_ms=min(spec.limit_ms or NEVER, mark.value))
+        if mark := control.binding_mark(MarkKind.PRIORITY, task_range):
+            spec = replace(spec, admin_priority=mark.value, priority=min(spec.priority, mark.value))
+        task_range.spec = spec
+    if held := {one: mark for one in task_ranges if (mark := control.binding_mark(MarkKind.HOLD, one))}:
+        notes.append(control.still_held(job, held))
+    return set(held)
 
 
 def _select_ranges(
@@ -168,13 +228,13 @@ def _without_ended_claim(commit_loop: CommitLoop, spec: SchedulingSpec) -> Sched
     return spec if claim and claim.state in LIVE_CLAIM else replace(spec, claim=None, least_gap_ms=0)
 
 
-def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> None:
-    """Revives the chosen tasks, and the tasks that failed because they depend on those.
+def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[TaskRange]]) -> list[str]:
+    """Revives the chosen tasks, and the tasks that failed because they depend on those. Returns any notes.
 
     Jobs are visited in the order of their ids, so each comes after all the jobs that it depends on.
     """
     queries = commit_loop.store.queries
-    pending, downstream = sorted(chosen), set[int]()
+    pending, downstream, notes = sorted(chosen), set[int](), list[str]()
     while pending:
         job_id = heappop(pending)
         task_ranges = {task_range.end: task_range for task_range in chosen.get(job_id, ())}
@@ -190,8 +250,10 @@ def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[T
         if (entry.user != caller.user and not caller.admin) or _pruned_upstream(commit_loop, job_id):
             continue
         entry.job.after = queries.after(job_id)
-        commit_loop.apply(Revive(entry.job, sorted(task_ranges.values()), endings(queries, entry.job.after)))
+        held = _carry_marks_over(commit_loop, caller, revived := sorted(task_ranges.values()), notes)
+        commit_loop.apply(Revive(entry.job, revived, endings(queries, entry.job.after), held))
         for dependent in queries.dependents(job_id):
             if dependent not in downstream and dependent not in chosen:
                 heappush(pending, dependent)
             downstream.add(dependent)
+    return notes

@@ -19,8 +19,11 @@ from dibs.model.states import State
 from dibs.server.api import auth, streams
 from dibs.server.api.ids import claim, resolve, resolve_all
 from dibs.server.api.schemas import (
+    Cancelling,
+    Changed,
     Count,
     HistoryPage,
+    Holding,
     Ids,
     JobPage,
     JobView,
@@ -33,6 +36,7 @@ from dibs.server.api.schemas import (
 )
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import validate
+from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
 from dibs.server.jobs.submit import Submission, validated_jobs
 from dibs.server.jobs.validate import ValidatedJob
@@ -250,9 +254,11 @@ async def keys(context: RequestContext, id: str, data: Typed) -> Count:
 
 
 @post("/jobs/keepalive", status_code=200)
-async def keepalive(context: RequestContext, data: Ids) -> Count:
+async def keepalive(context: RequestContext, data: Ids) -> Changed:
     """Report that the client of these jobs is still alive."""
-    return await _apply_event(context, data.ids, events.KeepAlive)
+    return await _change(
+        context, data.ids, lambda _, targets: context.commit_loop.apply(events.KeepAlive(targets))
+    )
 
 
 @post("/jobs/watch", status_code=200, media_type=streams.LINES)
@@ -269,75 +275,76 @@ async def watch(context: RequestContext, data: Ids) -> Stream:
     )
 
 
-async def _apply_event(
-    context: RequestContext, ids: list[str], event: Callable[[list[Target]], events.Event]
-) -> Count:
-    """Applies an event to the given ids, and returns the number of them that had not ended."""
+async def _change(
+    context: RequestContext, ids: list[str], change: Callable[[JobControl, list[Target]], list[str] | None]
+) -> Changed:
+    """Makes a change to the given ids. Returns the number of them that had not ended, and any notes."""
     commit_loop = context.commit_loop
 
-    def step() -> tuple[list[Target], int]:
+    def step() -> tuple[list[Target], Changed]:
         targets = _resolve_own(context, ids)
         live = sum(bool(commit_loop.view.task_ranges(target)) for target in targets)
-        commit_loop.apply(event(targets))
-        return targets, live
+        return targets, Changed(live, change(JobControl(commit_loop, context.caller), targets) or [])
 
-    targets, live = await commit_loop.transact(step)
+    targets, changed = await commit_loop.transact(step)
     # A task in a worker's prefetch window could still start, so the response waits until the worker has given
     # the task back.
     with commit_loop.watchers.watch(jobs := {target.job for target in targets}) as watch:
         while commit_loop.view.recalling(jobs) and await watch.changes(_RECALL_S):
             pass
-    return Count(live)
+    return changed
 
 
 @post("/jobs/cancel", status_code=200)
-async def cancel(context: RequestContext, data: Ids) -> Count:
+async def cancel(context: RequestContext, data: Cancelling) -> Changed:
     """Cancel jobs or tasks.
 
-    Running tasks receive SIGTERM, and SIGKILL after their grace period.
+    Running tasks receive SIGTERM, and SIGKILL after their grace period, or at once with `force`.
     """
+    validate.check_reason(data.reason)
     return await disk_reserve.with_reserve(
-        context.process.home, lambda: _apply_event(context, data.ids, events.Cancel)
+        context.process.home,
+        lambda: _change(
+            context, data.ids, lambda control, targets: control.cancel(targets, data.force, data.reason)
+        ),
     )
 
 
 @post("/jobs/hold", status_code=200)
-async def hold(context: RequestContext, data: Ids) -> Count:
+async def hold(context: RequestContext, data: Holding) -> Changed:
     """Hold jobs or tasks, so that they do not start.
 
-    Tasks that are already running continue.
+    Tasks that are already running continue. Only an admin can release a hold that an admin has put on
+    another user's job.
     """
-    return await _apply_event(context, data.ids, events.Hold)
+    validate.check_reason(data.reason)
+    return await _change(context, data.ids, lambda control, targets: control.hold(targets, data.reason))
 
 
 @post("/jobs/unhold", status_code=200)
-async def unhold(context: RequestContext, data: Ids) -> Count:
+async def unhold(context: RequestContext, data: Ids) -> Changed:
     """Release held jobs or tasks."""
-    return await _apply_event(context, data.ids, lambda targets: events.Hold(targets, held=False))
+    return await _change(context, data.ids, lambda control, targets: control.unhold(targets))
 
 
 @post("/jobs/requeue", status_code=200)
-async def requeue(context: RequestContext, data: Ids) -> Count:
+async def requeue(context: RequestContext, data: Ids) -> Changed:
     """Stop running tasks and put them back in the queue.
 
     This does not use up their retries. Only admins may do it.
     """
-    return await _apply_event(
-        context, data.ids, lambda targets: events.Requeue(targets, context.caller.admin)
-    )
+    return await _change(context, data.ids, lambda control, targets: control.requeue(targets))
 
 
 @post("/jobs/retry", status_code=200)
-async def retry(context: RequestContext, data: Retry) -> Count:
+async def retry(context: RequestContext, data: Retry) -> Changed:
     """Run failed or cancelled tasks again.
 
     The count is the number of tasks that will run again.
     """
     commit_loop = context.commit_loop
-    return Count(
-        await commit_loop.transact(
-            lambda: retry_tasks(commit_loop, context.caller, _resolve_own(context, data.ids), data)
-        )
+    return await commit_loop.transact(
+        lambda: retry_tasks(commit_loop, context.caller, _resolve_own(context, data.ids), data)
     )
 
 
@@ -362,10 +369,12 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
     booking = into.id if into else None
     if limit_ms:
         validate.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
-    await _apply_event(
+    await _change(
         context,
         [id],
-        lambda targets: events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking),
+        lambda control, targets: control.update(
+            events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking)
+        ),
     )
     return _views(context).one(resolve(context.commit_loop.store, id))
 

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from dibs.core.events import Submit, UpstreamOutcome
 from dibs.model import limits
+from dibs.model.access.audit import AuditEntry
 from dibs.model.errors import InvalidError, NotFoundError, error_context, nearest
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.ids import parse_id
@@ -15,7 +16,7 @@ from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import Workflow
 from dibs.model.records import JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
-from dibs.model.text.escaping import quote_short
+from dibs.model.text.escaping import plural, quote_short
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import upstream_outputs
@@ -115,7 +116,8 @@ class Submission:
             frozenset(job.id for step, job in self._new.items() if _priority_is_preset(checked[step])),
         )
 
-    def commit(self) -> dict[str, int]:
+    def commit(self, audited: bool = True) -> dict[str, int]:
+        """Stores the jobs. `audited` is false for jobs that come in floods, each as a part of larger work."""
         commit_loop, store = self._commit_loop, self._commit_loop.store
         digests = list(
             dict.fromkeys(digest for step in self._new for digest in self._validated_jobs[step].digests)
@@ -137,7 +139,19 @@ class Submission:
                 if validated.spec.key is not None:
                     store.add_key(job.id, self._user, validated.spec.key, validated.digest())
             commit_loop.record(effects)
+            commit_loop.audit(*map(self._audit_entry, self._new if audited else ()))
         return self.ids
+
+    def _audit_entry(self, step: str) -> AuditEntry:
+        """Describes a new job by its name and size. The command is left out, since it may hold a secret."""
+        validated, user = self._validated_jobs[step], self._user
+        size = (
+            "function calls"
+            if validated.program.calls
+            else validated.size > 1 and plural(validated.size, "task")
+        )
+        detail = f"{validated.name}, {size}" if size else validated.name
+        return AuditEntry(self._commit_loop.now, user, "job.submit", str(self.ids[step]), user, detail)
 
     def _job_with_same_key(self, validated: ValidatedJob) -> int | None:
         key = validated.spec.key

@@ -126,6 +126,11 @@ def check_label(text: str | None) -> None:
         raise InvalidError(f"{quote_short(text)} holds a control character")
 
 
+def check_reason(text: str | None) -> None:
+    with error_context("reason"):
+        check_label(text)
+
+
 def parse_limit(value: Quantity) -> int:
     return int(options.BY_NAME["time"].parsed(value))
 

@@ -5,11 +5,13 @@ from itertools import islice
 
 from dibs.core.events import Target
 from dibs.model.errors import NotFoundError
+from dibs.model.jobs.marks import Mark, MarkKind
 from dibs.model.jobs.notifications import Delivery, DeliveryState
 from dibs.model.protocol.worker_messages import Files
 from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
-from dibs.model.states import After, Kind, Reason, State
+from dibs.model.states import ENDED, After, Kind, Reason, State
+from dibs.model.text.escaping import plural
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import format_duration
 from dibs.server.api.ids import task_id
@@ -20,6 +22,7 @@ from dibs.server.api.schemas import (
     HistoryPage,
     JobPage,
     JobView,
+    MarkView,
     PastTask,
     Progress,
     WebhookView,
@@ -35,6 +38,7 @@ _HISTORY_PAGE = 5000
 _RANGES_SEARCHED = 10_000
 _NO_OUTCOME = Outcome(0)
 _PENDING = (State.QUEUED, State.PREPARING, State.WAITING)
+_UNDONE_BY = {MarkKind.HOLD: "dibs unhold", MarkKind.PRIORITY: "--priority"}
 
 
 class JobViews:
@@ -213,8 +217,29 @@ class JobViews:
             failures=self._failures(job.id) if full and whole and job.failed else [],
             webhook=self._webhook(entry) if full and whole else None,
             trace_id=program.trace.id if program.trace and program.trace.sampled else None,
+            marks=self._marks(entry, position, counts),
         )
         return view if self._caller.admin or self._caller.user == entry.user else _redacted(view)
+
+    def _marks(self, entry: JobEntry, position: int | None, counts: dict[State, int]) -> list[MarkView]:
+        if not (self._caller.admin or self._caller.user == entry.user):
+            return []
+        first, end = (0, entry.job.size) if position is None else (position, position + 1)
+        live = any(count for state, count in counts.items() if state not in ENDED)
+
+        def applies(mark: Mark) -> bool:
+            if mark.kind is MarkKind.CANCEL:  # A task may have succeeded before the signal reached it.
+                return live or bool(counts[State.CANCELLED])
+            return live or mark.binding
+
+        return [
+            MarkView(
+                *(mark.kind, mark.by, rfc3339(mark.at), mark.reason, mark.binding, tasks),
+                text=str(mark) if tasks == end - first else f"{plural(tasks, 'task')} {mark}",
+            )
+            for mark, tasks in self._store.marks.summary(entry.job.id, first, end)
+            if applies(mark)
+        ]
 
     def _webhook(self, entry: JobEntry) -> WebhookView | None:
         outbox, job = self._store.outbox, entry.job
@@ -297,6 +322,11 @@ class JobViews:
         if not (pending := self._pending(target)):
             return None
         task_range, view = pending[0], self._commit_loop.view
+        if task_range.held:
+            first = task_range.first if target.position is None else target.position
+            for *_, mark in self._store.marks.overlapping(target.job, MarkKind.HOLD, first, first + 1):
+                if mark.binding:
+                    return f"held by {mark.by}"
         if not task_range.in_lane or task_range.spec.max_running:
             return view.why(task_range, self._now, briefly=True).short
         key = task_range.spec, view.is_head(task_range)
@@ -325,7 +355,25 @@ class JobViews:
             view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]
             if task_range is pending[0]:
                 view.estimated_start = moment(why.estimated_start)
+        self._add_marks(view, target, pending)
         return view
+
+    def _add_marks(self, view: WhyView, target: Target, pending: list[TaskRange]) -> None:
+        """Adds who cancelled, held or limited the job, and drops the hints that its owner cannot follow."""
+        entry = self._entry(target.job)
+        marks = self._marks(
+            entry, target.position, {State(state): n for state, n in self.progress(target).tasks.items()}
+        )
+        view.reasons += [
+            f"{mark.text[0].upper()}{mark.text[1:].rstrip('.')}."
+            for mark in marks
+            if mark.binding or mark.reason or mark.kind is MarkKind.CANCEL
+        ]
+        binding = set() if self._caller.admin else {mark.kind for mark in marks if mark.binding}
+        refused = [words for kind, words in _UNDONE_BY.items() if kind in binding]
+        view.hints = [hint for hint in view.hints if not any(words in hint for words in refused)]
+        if MarkKind.HOLD in binding and any(task_range.held for task_range in pending):
+            view.hints.append(f"Ask an admin to release it with: dibs unhold {view.id}")
 
     def history(self, after: tuple[int, int]) -> HistoryPage:
         found = self._queries.history(after, _HISTORY_PAGE)

@@ -108,7 +108,7 @@ async def add_peer(context: RequestContext, data: NewPeer) -> PeerView:
         )
     if (ticket := parse_token(data.token)).fingerprint == context.process.fingerprint:
         raise InvalidError("that token is this site's own", "the other site makes it, and this one adds it")
-    await context.leader.peers.add(Peer(data.name, ticket.token()))
+    await context.leader.peers.add(Peer(data.name, ticket.token()), context.caller.user)
     await context.leader.peers.refresh([data.name])
     return await _view(context.leader.peers.named(data.name))
 
@@ -119,7 +119,7 @@ async def remove_peer(context: RequestContext, name: str, data: Removal) -> Coun
 
     With `force`, this site's bookings at the peer end too. The count is the number of those bookings.
     """
-    return Count(await context.leader.peers.remove(name, data.force))
+    return Count(await context.leader.peers.remove(name, data.force, context.caller.user))
 
 
 async def _gather(

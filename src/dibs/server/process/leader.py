@@ -8,6 +8,7 @@ from functools import partial
 
 from dibs.core.events import Joined
 from dibs.link import unix
+from dibs.server.audit.retention import keep_deleting_old_events
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.selector import Selector, check_installed
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
@@ -93,7 +94,7 @@ class Leader:
             )
             try:
                 if self._cancel_first:
-                    await commit_loop.cancel_everything()
+                    await commit_loop.cancel_everything(process.owner)
                     self._cancel_first = False
                 await self._connect(leader, stack)
                 async with process.reconfiguring:
@@ -128,6 +129,7 @@ class Leader:
         keep_running("cleaning up workers' old files", partial(housekeeping.keep_sweeping, leader))
         keep_running("deleting old jobs and logs", partial(keep_expiring, leader, process.home))
         keep_running("deleting workers' copies of logs", leader.replicator.worker_copies.run)
+        keep_running("deleting old events", partial(keep_deleting_old_events, leader.commit_loop))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
         keep_running("the autoscaler", partial(borrow, process, leader))
         if leader.selector:

@@ -9,3 +9,13 @@ CREATE TABLE events (
     detail TEXT NOT NULL,
     reason TEXT
 );
+
+-- Who cancelled, held or limited the tasks at positions [first, stop) of a job. Rows of a kind never overlap.
+CREATE TABLE marks (
+    job INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    stop INTEGER NOT NULL,
+    first INTEGER NOT NULL,
+    mark BLOB NOT NULL,  -- JSON
+    PRIMARY KEY (job, kind, stop)
+) WITHOUT ROWID;

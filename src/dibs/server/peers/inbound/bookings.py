@@ -24,6 +24,7 @@ from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.escaping import printable
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
+from dibs.server.audit.claims import audit_claims
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
 
@@ -112,6 +113,7 @@ class PeerBookings:
             elif step.verb is Verb.SETTLE and peer_booking.held and peer_booking.change > 1:
                 self._settle(peer_booking)
             elif step.verb is Verb.CANCEL and peer_booking.booking:
+                self._audit("cancel", self._live(peer_booking.booking))
                 self._commit_loop.apply(EndClaims([peer_booking.booking]))
             ends = (
                 claim.end
@@ -257,6 +259,13 @@ class PeerBookings:
         old = [peer_booking.booking] if peer_booking.booking else []
         self._commit_loop.apply(Book([replace(hold, state=ClaimState.CONFIRMED, expires_at=0)], replaced=old))
         peer_booking.booking, peer_booking.hold = hold.id, None
+        self._audit("move" if old else "add", hold)
+
+    def _audit(self, verb: str, claim: Claim | None) -> None:
+        """Records a peer's change. The coordinator records the changes that this site's own users make."""
+        if claim and self._rights.token:
+            more = f"for the peer with the token {self._rights.token}"
+            audit_claims(self._commit_loop, claim.user, verb, [claim], more)
 
     def _settle(self, peer_booking: PeerBooking) -> None:
         booking, hold, held = (
@@ -272,6 +281,7 @@ class PeerBookings:
         elif booking and (not booking.holds_capacity or (in_place and held.start <= booking.end)):
             moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
             self._commit_loop.apply(Book([moved], replaced=[hold.id] if hold else []))
+            self._audit("extend" if held.start == booking.start else "move", moved)
         elif hold:
             self._promote(peer_booking, hold)
         peer_booking.hold = peer_booking.held = None

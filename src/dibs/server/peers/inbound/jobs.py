@@ -74,7 +74,9 @@ class PeerJobs:
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
         if not self._recorded_job(asked):
-            job = submit.Submission(self._commit_loop, self._caller, {"": validated}).commit()[""]
+            job = submit.Submission(self._commit_loop, self._caller, {"": validated}).commit(audited=False)[
+                ""
+            ]
             self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
 
     def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
@@ -83,9 +85,17 @@ class PeerJobs:
             return None
         run = view.run_of(task_ranges[0])
         if asked.stop or self._outcome(job):  # The coordinator decides whether there is a second attempt.
-            return None if run and run.attempt.stop is Reason.CANCELLED else Cancel([target])
-        if asked.limit_ms and asked.limit_ms != task_ranges[0].spec.limit_ms:
-            return UpdateJob(target, limit_ms=min(asked.limit_ms, limits.DURATION_MS))
+            if (
+                run
+                and run.attempt.stop is Reason.CANCELLED
+                and not (asked.force and run.ends_at > self._commit_loop.now)
+            ):
+                return None
+            return Cancel([target], force=asked.force)
+        spec = task_ranges[0].spec
+        limit_ms = asked.limit_ms and min(asked.limit_ms, spec.admin_limit_ms or limits.DURATION_MS)
+        if limit_ms and limit_ms != spec.limit_ms:
+            return UpdateJob(target, limit_ms=limit_ms)
         return None
 
     def _apply_change(self, asked: RunAttempt) -> None:

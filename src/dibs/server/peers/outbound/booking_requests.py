@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 
 from msgspec.structs import replace
 
-from dibs.core.events import EndClaims
 from dibs.model.errors import BusyError, InvalidError, UnreachableError, error_context
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.protocol.peer_messages import BookingRequest, Verb
 from dibs.model.records import Claim
 from dibs.model.resources import settled
 from dibs.model.text.escaping import quote_short
+from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import BookingSpec, Extension, When
 from dibs.server.engine.watchers import TIMELINE
@@ -60,6 +61,7 @@ async def add(
         for validated, part in zip(steps.values(), multi_site.parts, strict=False):
             validated.scheduling = replace(validated.scheduling, claim=part.claim)
         jobs.update(submit.Submission(commit_loop, context.caller, steps).commit() if steps else {})
+        _audit(context, "add", multi_site)
 
     def begin() -> tuple[str, list[str]]:
         for validated in steps.values():
@@ -82,7 +84,7 @@ async def move(context: RequestContext, booking: Claim, when: When) -> tuple[Mul
         multi_site = _settled_booking(context, booking)
         warnings = _warnings(plan := MultiSitePlan(context, when).move(multi_site))
         requested = {part.ref: wanted for part, wanted in zip(multi_site.live, plan.requests(), strict=True)}
-        context.leader.peers.coordinator.change(multi_site, requested)
+        context.leader.peers.coordinator.change(multi_site, requested, partial(_audit, context, "move"))
         return multi_site.id, warnings
 
     sites = [part.site for part in multi_site_of(context, booking).live if part.site]
@@ -108,7 +110,7 @@ async def extend(
                 else times.extended(claim, extension)
             )
             requested[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
-        context.leader.peers.coordinator.change(multi_site, requested)
+        context.leader.peers.coordinator.change(multi_site, requested, partial(_audit, context, "extend"))
         return multi_site.id, []
 
     return await _book_with_retries(context, [], begin, retry=False)
@@ -118,8 +120,18 @@ async def cancel(context: RequestContext, booking: Claim) -> None:
     commit_loop = context.commit_loop
     if multi_site := commit_loop.store.peers.joint(booking.joint or ""):
         claims = [part.claim for part in multi_site.parts if part.claim]
-        await commit_loop.transact(lambda: commit_loop.apply(EndClaims(claims)))
+        await commit_loop.transact(lambda: end_claims(commit_loop, context.caller.user, claims))
         await _wait_until(context, multi_site.id, lambda multi_site: multi_site.closed, _SETTLE_S)
+
+
+def _audit(context: RequestContext, verb: str, multi_site: MultiSiteBooking) -> None:
+    """Records a change in the step that decides it, when the claims do not have their new times yet."""
+    claims = [
+        replace(claim, start=part.wish.start, end=part.wish.end)
+        for part in multi_site.live
+        if (claim := context.commit_loop.view.claims.get(part.claim or 0))
+    ]
+    audit_claims(context.commit_loop, context.caller.user, verb, claims)
 
 
 def _settled_booking(context: RequestContext, booking: Claim) -> MultiSiteBooking:

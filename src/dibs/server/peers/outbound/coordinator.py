@@ -70,12 +70,17 @@ class Coordinator:
         self._peer_table.put_joint(booking, self._commit_loop.now)
         self._schedule_check(0)
 
-    def change(self, booking: MultiSiteBooking, requested: dict[str, BookingRequest]) -> None:
+    def change(
+        self,
+        booking: MultiSiteBooking,
+        requested: dict[str, BookingRequest],
+        on_held: Callable[[MultiSiteBooking], None] = lambda booking: None,
+    ) -> None:
         """Moves or extends a settled booking at all of its sites, or at none. Call it inside a step."""
         booking.change, booking.failure, booking.silence = booking.change + 1, None, False
         for part in booking.live:
             part.wish, part.held = requested[part.ref], None
-        self.begin(booking)
+        self.begin(booking, on_held)
 
     def abandon_peer(self, site: str, note: str) -> None:
         """Ends all the site bookings at a peer, and notifies the peer only once. Call it inside a step."""

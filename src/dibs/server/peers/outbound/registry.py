@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from dibs.model.access.audit import AuditEntry
 from dibs.model.errors import BusyError, InvalidError, NotFoundError, nearest
 from dibs.model.multi_site import Peer
 from dibs.model.protocol.peer_messages import PeerCalendar, Ping, Pong, Refusal, Standings, Steps, Told
@@ -112,7 +113,7 @@ class Peers:
             raise NotFoundError(f"there is no site {quote_short(name)}", hint)
         return self.contacts[name]
 
-    async def add(self, peer: Peer) -> None:
+    async def add(self, peer: Peer, actor: str) -> None:
         """Connects to a new peer, and stores it only once it has answered."""
         connection, peer_table = self._new_connection(peer), self._commit_loop.store.peers
         await connection.check_role()
@@ -128,6 +129,7 @@ class Peers:
             if any(known.name == peer.name for known in peer_table.peers()):
                 raise InvalidError(f"there is already a peer {peer.name}")
             peer_table.put_peer(peer)
+            self._audit(actor, "peer.add", peer.name, f"at {connection.remote.addresses[0]}")
 
         try:
             await connection.ask(Ping(), Pong, _JOIN_S)
@@ -137,7 +139,7 @@ class Peers:
             raise
         self.contacts[peer.name] = contact
 
-    async def remove(self, name: str, force: bool) -> int:
+    async def remove(self, name: str, force: bool, actor: str) -> int:
         """Removes a peer, and returns the number of this site's bookings there that ended as a result."""
         contact, peer_table = self.named(name), self._commit_loop.store.peers
 
@@ -154,6 +156,7 @@ class Peers:
                 )
             self.coordinator.abandon_peer(name, f"{name} has been removed as a peer")
             peer_table.delete_peer(name)
+            self._audit(actor, "peer.remove", name, f"{plural(held, 'booking')} ended" if held else "")
             return held
 
         held = await self._commit_loop.transact(step)
@@ -161,6 +164,9 @@ class Peers:
         await contact.connection.flush()
         contact.close()
         return held
+
+    def _audit(self, actor: str, action: str, name: str, detail: str) -> None:
+        self._commit_loop.audit(AuditEntry(self._commit_loop.now, actor, action, name, None, detail))
 
     async def refresh(self, names: Iterable[str]) -> None:
         await asyncio.gather(*[self.named(name).copy.refresh() for name in names])

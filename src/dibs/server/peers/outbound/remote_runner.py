@@ -115,7 +115,10 @@ class RemoteRunner:
 
     async def _poll(self, run: Run, wanted: Callable[[], bool]) -> RemoteOutcome | None:
         (connection, ref), attempt = self._directory.locate(run.attempt.claim), run.attempt
-        request = peer_messages.RunAttempt(ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted())
+        force = attempt.grace_ms is not None and (attempt.stop_at or 0) + attempt.grace_ms <= clock.now()
+        request = peer_messages.RunAttempt(
+            ref, attempt.key, None, run.task_range.spec.limit_ms, not wanted(), force
+        )
         progress = await connection.ask(request, AttemptProgress)
         if not (progress.begun or progress.ending):
             return await self._start_at_peer(connection, run, request, wanted)

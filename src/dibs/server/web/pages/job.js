@@ -5,7 +5,7 @@ import { h, update } from "./dom.js";
 import { actions, isLive, stateChoice, taskCount } from "./jobs.js";
 import { logView } from "./log.js";
 import { badge, cursorPaging, facts, jobLink, progress, ranFor, section, table, userName } from "./parts.js";
-import { amounts, cause, command, duration, exactly, number, plural, size, when } from "./words.js";
+import { amounts, capital, cause, command, duration, exactly, number, plural, size, when } from "./words.js";
 
 const TASKS = 20;
 const links = (ids) => ids.map((id, place) => [place > 0 && ", ", jobLink(id)]);
@@ -70,6 +70,7 @@ function summary(job) {
     "Task of": job.id.includes(".") && jobLink(job.id.split(".")[0]),
     Webhook:
       job.webhook && [job.webhook.host, job.webhook.state, job.webhook.detail].filter(Boolean).join(", "),
+    Notes: job.marks.map((mark) => h("div", {}, `${capital(mark.text)} (${exactly(mark.at)})`)),
     Failure: job.state === "failed" && [cause(job), job.detail].filter(Boolean).join(": "),
   };
   const prompt = h("span.muted", {}, `${job.private_folder ? "(a private folder)" : job.cwd} $ `);

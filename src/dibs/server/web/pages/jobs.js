@@ -17,7 +17,7 @@ import {
   table,
   userName,
 } from "./parts.js";
-import { amounts, cause, exactly, number, plural, when } from "./words.js";
+import { amounts, cause, exactly, number, plural, sentence, when } from "./words.js";
 
 const PAGE = 50;
 export const STATES = ["waiting", "queued", "preparing", "running", "succeeded", "failed", "cancelled"];
@@ -34,7 +34,10 @@ export function actions(job, me) {
       () => post("/jobs/cancel", { ids }).then(() => `Cancelled job ${job.id}.`),
     );
   const retry = () =>
-    act(() => post("/jobs/retry", { ids }).then(({ count }) => `Queued ${plural(count, "task")} again.`));
+    act(async () => {
+      const { count, notes = [] } = await post("/jobs/retry", { ids });
+      return [`Queued ${plural(count, "task")} again.`, ...notes.map(sentence)].join(" ");
+    });
   return (
     me.owns(job.user) && [
       job.tasks.failed + job.tasks.cancelled > 0 &&
@@ -54,6 +57,8 @@ export function stateChoice(first, value, onChoice) {
 }
 
 function whereOrWhy(job) {
+  const cancelled = job.marks.find((mark) => mark.kind === "cancel" && mark.binding)?.text;
+  if (job.state === "cancelled" && cancelled) return cancelled;
   if (!job.array || !job.started_at) return job.why ?? (job.state === "failed" ? cause(job) : job.worker);
   const done = job.tasks.succeeded + job.tasks.failed + job.tasks.cancelled;
   return h(

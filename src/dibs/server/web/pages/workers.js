@@ -22,7 +22,7 @@ export const noWorkers = () =>
 const usageCell = (name, words) => (worker) => {
   const [total, used] = [worker.total[name], worker.total[name] - worker.free[name]];
   if (!total) return "";
-  if (["offline", "lost"].includes(worker.state)) return h("span.muted", {}, `unknown, of ${words(total)}`);
+  if (!worker.online) return h("span.muted", {}, `unknown, of ${words(total)}`);
   return meter(used, total, `${words(used)} of ${words(total)}`);
 };
 

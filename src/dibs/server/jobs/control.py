@@ -1,0 +1,217 @@
+"""Cancels, holds, releases, requeues and updates jobs for a user, and keeps a record of who did it.
+
+Each change is noted in three places, all in the change's own transaction. The audit log gets one entry for
+each job. The tasks get a mark, which `dibs show` prints, and which keeps the owner from undoing an admin's
+hold. If the job is someone else's, its owner gets a notice.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from msgspec import Struct
+
+from dibs.core import events
+from dibs.core.events import Target
+from dibs.model.access.audit import AuditEntry
+from dibs.model.errors import NotAllowedError
+from dibs.model.jobs.ids import abbreviate
+from dibs.model.jobs.marks import Mark, MarkKind, Positions, attributed
+from dibs.model.records import TaskRange
+from dibs.model.states import Reason
+from dibs.model.text.escaping import listed, plural
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import format_duration
+from dibs.server.api.ids import task_id
+from dibs.server.api.principal import Principal
+from dibs.server.engine.commit_loop import CommitLoop
+
+_WHOLE_JOB = (0, NEVER)
+_INDICES_CHARS = 100
+
+
+class ChosenTasks(Struct):
+    """The tasks of one job that a request names."""
+
+    owner: str
+    positions: list[Positions]
+    live: list[Positions]
+    """The positions of those tasks that the request changes. A task that has ended is not among them."""
+
+
+class JobControl:
+    """Carries out one user's request. Use it within one step of the commit loop."""
+
+    def __init__(self, commit_loop: CommitLoop, caller: Principal) -> None:
+        self._commit_loop = commit_loop
+        self._caller = caller
+        self._marks = commit_loop.store.marks
+
+    def cancel(self, targets: Sequence[Target], force: bool, reason: str | None) -> None:
+        def is_news(task_range: TaskRange) -> bool:
+            run = self._commit_loop.view.run_of(task_range)
+            return bool(reason or not run or run.attempt.stop is not Reason.CANCELLED)
+
+        # Hurrying a cancel with `force` is logged, but keeps the mark of whoever first cancelled the task.
+        marked = self._choose(targets, is_news)
+        chosen = self._choose(targets) if force else marked
+        self._commit_loop.apply(events.Cancel(targets, force=force))
+        for job, tasks in marked.items():
+            self.mark(job, MarkKind.CANCEL, tasks.owner, tasks.live, reason)
+        self.record("cancel", "cancelled", chosen, "with --force" * force, reason)
+
+    def hold(self, targets: Sequence[Target], reason: str | None) -> None:
+        chosen = self._choose(targets)
+        self._commit_loop.apply(events.Hold(targets))
+        for job, tasks in chosen.items():
+            self.mark(job, MarkKind.HOLD, tasks.owner, tasks.positions, reason)
+        self.record("hold", "held", chosen, reason=reason)
+
+    def unhold(self, targets: Sequence[Target]) -> list[str]:
+        """Releases the targets, except for tasks that only an admin may release. Returns notes on those."""
+        kept: set[TaskRange] = set()
+        notes = []
+        for target in () if self._caller.admin else targets:
+            held = [one for one in self._commit_loop.view.task_ranges(target) if one.held]
+            if marks := {one: mark for one in held if (mark := self.binding_mark(MarkKind.HOLD, one))}:
+                name, mark = (
+                    task_id(self._commit_loop.store, target.job, target.position),
+                    next(iter(marks.values())),
+                )
+                if len(marks) == len(held):
+                    raise NotAllowedError(
+                        f"job {name} was {mark}", "only an admin can release an admin's hold"
+                    )
+                notes.append(self.still_held(target.job, marks))
+                kept.update(marks)
+        chosen = self._choose(targets, lambda task_range: task_range.held)
+        self._commit_loop.apply(events.Hold(targets, held=False, unchanged=kept))
+        for target in [target for target in targets if target.job not in chosen and target.position is None]:
+            self._marks.put(target.job, MarkKind.HOLD, [_WHOLE_JOB], None, self._caller.admin)
+        for job, tasks in chosen.items():
+            self._marks.put(job, MarkKind.HOLD, tasks.positions, None, self._caller.admin)
+        self.record("unhold", "released", chosen)
+        return notes
+
+    def requeue(self, targets: Sequence[Target]) -> None:
+        chosen = self._choose(targets)
+        self._commit_loop.apply(events.Requeue(targets, self._caller.admin))
+        self.record("requeue", "requeued", chosen)
+
+    def update(self, event: events.UpdateJob) -> None:
+        chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []
+        event.binding = any(self.binds(tasks.owner) for tasks in chosen.values())
+        self._commit_loop.apply(event)
+        job, tasks = event.target.job, chosen[event.target.job]
+        if event.priority is not None:
+            changes.append(f"priority {event.priority}")
+            self.limit(job, MarkKind.PRIORITY, tasks.owner, tasks.positions, event.priority)
+        if event.limit_ms or event.extra_ms:
+            limits_ms = (task_range.spec.limit_ms or 0 for task_range in view.task_ranges(event.target))
+            if limit_ms := max(limits_ms, default=event.limit_ms):
+                changes.append(f"time limit {format_duration(limit_ms)}")
+                self.limit(job, MarkKind.TIME, tasks.owner, tasks.positions, limit_ms)
+        changes += [f"booking {event.claim}"] * bool(event.claim)
+        detail = ", ".join(changes)
+        self.record("update", f"given {detail}", chosen, detail)
+
+    def binds(self, owner: str) -> bool:
+        """Whether the owner of a job is bound by what the caller does to it."""
+        return self._caller.admin and self._caller.user != owner
+
+    def binding_mark(self, kind: MarkKind, task_range: TaskRange) -> Mark | None:
+        """Returns the strictest mark that an admin has put on any task of a range."""
+        found = self._marks.overlapping(task_range.job, kind, task_range.first, task_range.end)
+        return min((mark for *_, mark in found if mark.binding), key=lambda mark: mark.value, default=None)
+
+    @staticmethod
+    def still_held(job: int, marks: Mapping[TaskRange, Mark]) -> str:
+        tasks = plural(sum(task_range.size for task_range in marks), "task")
+        return f"only an admin can release {tasks} of job {job}, {next(iter(marks.values()))}"
+
+    def mark(
+        self,
+        job: int,
+        kind: MarkKind,
+        owner: str,
+        tasks: list[Positions],
+        reason: str | None = None,
+        value: int = 0,
+    ) -> None:
+        mark = Mark(kind, self._caller.user, self._commit_loop.now, self.binds(owner), reason, value)
+        self._marks.put(job, kind, tasks, mark, self._caller.admin)
+
+    def limit(self, job: int, kind: MarkKind, owner: str, tasks: list[Positions], value: int) -> None:
+        """Notes a new priority or time limit. An owner's own choice needs no mark."""
+        if self.binds(owner):
+            self.mark(job, kind, owner, tasks, value=value)
+        else:
+            self._marks.put(job, kind, tasks, None, self._caller.admin)
+
+    def _choose(
+        self, targets: Sequence[Target], wanted: Callable[[TaskRange], bool] = lambda task_range: True
+    ) -> dict[int, ChosenTasks]:
+        """Groups the targets by job, leaving out any target that has no live task which is `wanted`."""
+        view, chosen = self._commit_loop.view, dict[int, ChosenTasks]()
+        for target in targets:
+            job = view.jobs.get(target.job)
+            position = None if job and job.task_ranges[0].spec.nodes > 1 else target.position
+            if task_ranges := list(filter(wanted, view.task_ranges(Target(target.job, position)))):
+                tasks = chosen.setdefault(target.job, ChosenTasks(task_ranges[0].spec.user, [], []))
+                if position is None:
+                    tasks.positions.append(_WHOLE_JOB)
+                    tasks.live += [(task_range.first, task_range.end) for task_range in task_ranges]
+                else:
+                    tasks.positions.append((position, position + 1))
+                    tasks.live.append((position, position + 1))
+        return chosen
+
+    def record(
+        self,
+        verb: str,
+        past_tense: str,
+        chosen: Mapping[int, ChosenTasks],
+        detail: str = "",
+        reason: str | None = None,
+    ) -> None:
+        """Writes an entry for each job, and a notice for each owner other than the caller."""
+        commit_loop, user = self._commit_loop, self._caller.user
+        entries, batches, others = [], [], dict[str, list[int]]()
+
+        def entry(job: int, more: str | None) -> AuditEntry:
+            text = ", ".join(filter(None, (more, detail)))
+            return AuditEntry(commit_loop.now, user, f"job.{verb}", str(job), chosen[job].owner, text, reason)
+
+        for job, tasks in chosen.items():
+            if tasks.owner != user:
+                others.setdefault(tasks.owner, []).append(job)
+            elif commit_loop.store.programs.get(job).program.calls:
+                batches.append(job)  # An executor cancels its calls in many batches at once.
+                continue
+            entries.append(entry(job, self._indices(job, tasks.positions)))
+        if batches:
+            entries.append(entry(batches[0], f"function calls of {listed('job', batches)}"))
+        commit_loop.audit(*entries)
+        for owner, jobs in others.items():
+            some = self._indices(jobs[0], chosen[jobs[0]].positions) if len(jobs) == 1 else None
+            names = ", ".join(filter(None, (listed("job", jobs), some)))
+            commit_loop.notify(owner, f"{names}: {attributed(past_tense, user, reason)}")
+
+    def _indices(self, job: int, positions: list[Positions]) -> str | None:
+        """Names the single tasks of an array that were chosen, as in `tasks 1-3,7`."""
+        if (
+            _WHOLE_JOB in positions
+            or (stored := self._commit_loop.store.programs.get(job)).program.array is None
+        ):
+            return None
+        firsts = sorted({first for first, _ in positions})
+        text = abbreviate(stored.indices[position] for position in firsts)
+        return (
+            plural(len(firsts), "task")
+            if len(text) > _INDICES_CHARS
+            else f"task{'s' * (len(firsts) > 1)} {text}"
+        )
+
+
+def choose_for_retry(owner: str, targets: Sequence[int | None]) -> ChosenTasks:
+    """Describes the positions that a retry names in one job, where None stands for the whole job."""
+    positions = [_WHOLE_JOB if position is None else (position, position + 1) for position in targets]
+    return ChosenTasks(owner, positions, positions)
