@@ -222,6 +222,16 @@ def test_a_typo_does_not_keep_the_server_down_at_boot_and_a_restart_stays_superv
     assert loop.wait(30) == 0
 
 
+@pytest.mark.soak
+def test_a_restart_starts_a_stopped_server_through_its_unit_and_keeps_the_process(cold, with_systemd):
+    cold.dibs("server", "install", "--no-worker")
+    cold.dibs("server", "stop")
+    cold.dibs("server", "restart")
+    cold.dibs("server", "restart", "--name", "lab")
+    assert Path("shown").read_text() == f"MainPID={cold.server_pid}\n"
+    assert cold.json("server", "status")["name"] == "lab" and not cold.processes("worker")
+
+
 def test_install_says_why_the_server_did_not_start(cold, with_systemd):
     cold.home.mkdir()
     (cold.home / "dibs.db").mkdir()

@@ -7,7 +7,11 @@ from pathlib import Path
 
 import pytest
 
+import dibs
 from dibs import InvalidError
+from dibs.cli.admin import next_start
+from dibs.config.settings import WorkerSettings
+from tests.support import releases
 from tests.support.live_site import gate, until
 
 
@@ -110,3 +114,40 @@ def test_a_standby_reloads_its_own_file_and_takes_over_from_a_restart(fleet, pos
     until(lambda: second.json("server", "status")["role"] == "leader")
     assert "Applied: earmarks is 3" in second.dibs("config", "set", "earmarks", "3").stderr
     assert second.json("server", "status")["policy"] == "fifo"
+
+
+@pytest.mark.soak
+def test_each_task_of_a_fast_array_runs_once_through_reloads_and_a_restart(site):
+    job = site.sh("echo {} >> ledger", array="1-6000", lost_retries=0)
+    until(Path("ledger").exists)
+    with site.http() as http:
+        for earmarks in range(1, 21):
+            answer = http.patch("/v1/config", json={"key": "earmarks", "value": str(earmarks)})
+            assert answer.json()["applied"] == ["earmarks"]
+    assert job.refresh().state != "succeeded"
+    site.dibs("server", "restart")
+    assert job.wait().state == "succeeded"
+    assert sorted(map(int, Path("ledger").read_text().split())) == list(range(1, 6001))
+
+
+@pytest.mark.soak
+def test_a_restart_upgrades_the_first_release_and_keeps_its_flags(cold):
+    cold.env |= (installed := releases.Installation("code", releases.unpack("0.1.0", "old"))).env
+    cold.start("--cpu", "3", "--listen", "127.0.0.1:0")
+    job = cold.submit("--shell", gate("go"))
+    installed.upgrade()
+    assert "for dibs server restart" in cold.dibs("config", "set", "policy", "fifo").stderr
+    assert "cannot reload" in cold.dibs("server", "reload", status=1).stderr
+    cold.dibs("server", "restart", "--name", "lab")
+    status = cold.json("server", "status")
+    assert (status["version"], status["policy"], status["name"]) == (dibs.__version__, "fifo", "lab")
+    assert status["url"].startswith("https") and setting(cold, "cpu")["value"] == "3"
+    Path("go").touch()
+    cold.dibs("wait", job)
+
+
+def test_a_shell_that_hides_gpus_is_named_as_the_cause():
+    usual = WorkerSettings()
+    (loss,) = next_start.gpu_losses(usual, "0,1", usual, "1")
+    assert loss == "drops the worker's GPU 0, since CUDA_VISIBLE_DEVICES is '1' in this shell"
+    assert next_start.gpu_losses(usual, "1", usual, "0,1") == []

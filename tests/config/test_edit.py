@@ -85,7 +85,7 @@ def test_a_refused_change_leaves_the_file_alone(file, key, value, cause):
 
 def test_a_typo_in_the_file_can_be_removed_and_blocks_other_changes(file):
     file.write_text("cpus = 2\n")
-    with pytest.raises(InvalidError, match="unknown key 'cpus'"):
+    with pytest.raises(InvalidError, match=r"config\.toml: unknown key 'cpus'"):
         change("mem", "1GiB")
     change("cpus", None)
     assert file.read_text() == ""

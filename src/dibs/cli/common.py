@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from dibs.cli.render import output
-from dibs.client.http import autostart, requests
+from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
 from dibs.model.errors import DibsError, error_context
@@ -46,6 +46,15 @@ def which_server(home: Home) -> Connection:
         os.path.exists(home.login) and not autostart.is_serving(home)
     )
     return connect(may_start=False) if elsewhere else Connection(home, may_start=False)
+
+
+def which_site(home: Home) -> Connection:
+    """Connects like `which_server`, or else to the site that another account runs on this machine."""
+    connection = which_server(home)
+    if not (connection.remote or autostart.is_serving(home)) and (site := local_site.for_home(home)):
+        output.note(f"note: {site.socket.account} runs this site")
+        return Connection(home, remote=site)
+    return connection
 
 
 def _show_notices(connection: Connection) -> None:

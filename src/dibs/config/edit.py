@@ -48,8 +48,9 @@ def change(home: Home, path: list[str], value: str | None, check: Callable[[Tabl
     home.create()
     with open(f"{home.config}.lock", "w", opener=open_private) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        before = load.read_config_text(home.config)
         with error_context(home.config):
-            load.parse_config(before := load.read_config_text(home.config))
+            config = load.parse_config(before)
         errors = []
         for reading in [None] if value is None else _readings(value):
             try:
@@ -60,6 +61,11 @@ def change(home: Home, path: list[str], value: str | None, check: Callable[[Tabl
                 if after != before:
                     _replace(home.config, after)
                 return
+        try:
+            check(config)
+        except InvalidError as error:
+            if error.message == errors[0].message:  # The error was in the file already.
+                raise InvalidError(f"{home.config}: {error.message}", error.hint) from None
         raise errors[0]
 
 

@@ -151,3 +151,9 @@ def test_a_terminal_is_asked_first_and_a_personal_server_is_kept_until_a_login(l
     ada.dibs("user", "ls", status=3)
     ada.dibs("logout")
     assert set(users(ada)) == {"ada"}
+
+
+def test_a_member_cannot_change_settings_and_gets_no_file_of_their_own(lab):
+    lab.svc.start("--local-users", "--no-worker")
+    assert "needs the role admin" in lab.ada.dibs("config", "set", "max_queued", "1", status=3).stderr
+    assert not (lab.ada.home / "config.toml").exists()

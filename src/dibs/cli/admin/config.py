@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dibs.cli.common import json_option, which_server
+from dibs.cli.common import json_option, which_site
 from dibs.cli.render import output
 from dibs.client.http import autostart, requests, upgrade
 from dibs.client.http.connection import Connection
@@ -91,7 +91,7 @@ def show(key: str | None, as_json: bool) -> None:
       dibs config show
       dibs config show kinds --json
     """
-    found = _report(which_server(Home()))
+    found = _report(which_site(Home()))
     if key is not None:
         known = [one["key"] for one in found["settings"]]
         if not (chosen := _within(key, found["settings"])):
@@ -133,7 +133,7 @@ def check(file: str | None) -> None:
       dibs config check
       dibs config check new.toml
     """
-    connection = which_server(home := Home())
+    connection = which_site(home := Home())
     if file or not connection.remote:
         from dibs.cli.admin import next_start
         from dibs.config import load
@@ -182,7 +182,7 @@ def unset(key: str) -> None:
 
 
 def _change(key: str, value: str | None) -> None:
-    connection = which_server(home := Home())
+    connection = which_site(home := Home())
     if connection.remote:
         found = connection.call(requests.set_config(key, value))
     else:

@@ -15,6 +15,7 @@ from dibs.cli.common import (
     setup_options,
     together,
     which_server,
+    which_site,
     with_tables,
     yes_option,
 )
@@ -362,7 +363,7 @@ def reload() -> None:
     """
     from dibs.cli.admin import config
 
-    connection = which_server(home := Home())
+    connection = which_site(home := Home())
     if not (connection.remote or config.can_answer(connection)) and autostart.is_serving(home):
         raise DibsError("the server runs dibs 0.1.0, which cannot reload", "run dibs server restart")
     found = connection.call(requests.reload_server())
@@ -414,11 +415,7 @@ def status(as_json: bool) -> None:
     Example:
       dibs server status --json
     """
-    connection = which_server(home := Home())
-    if not (connection.remote or autostart.is_serving(home)) and (site := local_site.for_home(home)):
-        connection = Connection(home, remote=site)
-        output.note(f"note: {site.socket.account} runs this site")
-    found = connection.call(requests.server_status().with_timeout(30))
+    found = which_site(Home()).call(requests.server_status().with_timeout(30))
     if as_json:
         output.as_json(found)
         return
