@@ -197,6 +197,17 @@ def test_only_an_admin_drains_and_the_other_pages_show_their_facts(lab, visit):
     expect(page.locator("body")).to_have_css("background-color", "rgb(15, 17, 21)")
 
 
+def test_reasons_are_shown_as_text(lab, visit):
+    job, reason = lab.ada.sh("true", hold=True), "<img src=x> & co"
+    lab.admin.client.job(job).cancel(reason=reason)
+    lab.admin.dibs("worker", "drain", "atlas", "--reason", reason)
+    page = visit(lab.ada)
+    for place, verb in (("jobs", "cancelled"), (f"jobs/{job.id}", "Cancelled"), ("workers", "drained")):
+        page.goto(f"{lab.url}/#/{place}")
+        expect(page.get_by_text(re.compile(rf"{verb} by \w+: {reason}"))).to_be_visible()
+    lab.admin.dibs("worker", "undrain", "atlas")
+
+
 def test_revoking_ends_the_session_at_the_server_and_behind_the_relay(lab, visit, new_page, link_of):
     eve = lab.person("eve")
     direct, relayed = visit(eve), new_page()
