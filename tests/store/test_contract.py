@@ -132,7 +132,14 @@ def test_pruning_spares_what_a_live_job_needs_and_reuses_no_id(connect):
         add(store, 1, state=State.FAILED)
         add(store, 2, after=((After.ANY, 1),))
         add(store, 3, state=State.FAILED, cpu=7)
-        assert (store.pruning.jobs(9, 0), store.pruning.attempts(2, 9)) == ([3], [])
+        assert (list(store.pruning.ended(9)), store.pruning.attempts(2, 9)) == ([[1, 3]], [])
+        assert store.pruning.examine([1, 3], 9) == ({3: "ada"}, {1: "job 2 depends on it, and has not ended"})
+        assert store.pruning.submitted_by([2, 3], 9) == [(2, None), (3, 5)]
+        assert list(store.pruning.attempt_ends(3)) == []
+        store.pruning.delete([3])
+        for ended_by, now, expired_by in ((7, 9, 7), (6, 9, 7), (3, 4, 3)):
+            store.pruning.expire_logs(ended_by, now)
+            assert store.pruning.logs_expired_by() == expired_by
         store.pruning.claims(9)
         store.pruning.leftovers()
     assert (store.next_id(), store.load().jobs[0].after) == (4, ((After.ANY, 1),))

@@ -47,7 +47,8 @@ def test_a_step_of_the_clock_changes_no_timeout_lease_run_time_or_charge(cold, s
     assert (running.refresh().state, patient.refresh().state) == ("running", "queued")
     Path("go").touch()
     assert 1 <= recorded_s(running.wait()) <= time.monotonic() - began + 1
-    assert 1 <= charged_s(cold) <= 1.1 * (time.monotonic() - began) + 1
+    # The job and the lease that is still open hold a CPU each, and the short lease held a tenth.
+    assert 2 <= charged_s(cold) <= 2.1 * (time.monotonic() - began) + 1
 
 
 def test_a_job_that_ends_while_the_server_is_frozen_is_recorded_and_charged_as_it_ran(site):

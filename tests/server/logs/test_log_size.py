@@ -34,3 +34,8 @@ def test_a_long_log_keeps_its_start_and_end_and_only_on_the_server(fleet):
     worker.dibs("worker", "stop")
     start, end = MARK.split(job.logs())
     assert start == WHOLE[: MOST // 2] and (WHOLE + "done\n").endswith(end) and len(end) > MOST / 4
+
+    original.mkdir()
+    (original / "0.1.stdout").write_text("a copy that was missed while the worker was away")
+    worker.dibs("worker", "start")
+    until(lambda: not original.exists())

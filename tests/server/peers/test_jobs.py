@@ -107,3 +107,13 @@ def test_a_batch_script_is_given_its_private_folder_and_not_the_submitters(sites
     assert logs.startswith("here\n") and os.getcwd() not in logs
     with sites.a.client.executor(booking=booking) as pool:
         assert "at another site" in str(pool.submit(print).exception())
+
+
+def test_a_log_that_the_peer_has_cut_arrives_with_its_start_and_end(sites):
+    booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    sites.b.dibs("config", "set", "max_log_size", "1KiB")
+    try:
+        lines = sites.a.sh("seq 100000", booking=booking).wait(30).logs().splitlines()
+    finally:
+        sites.b.dibs("config", "set", "max_log_size", "none")
+    assert (lines[0], lines[-1]) == ("1", "100000") and sum("output cut here" in line for line in lines) == 1

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from litestar import get, post
 from litestar.params import Parameter
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError, error_context
@@ -54,13 +54,13 @@ class PruneResult(Struct, omit_defaults=True):
     """What a prune deleted. The fields after `count` are given only for a dry run, or a request with ids."""
 
     count: int
-    ids: list[str] | None = None
+    ids: list[str] | UnsetType = UNSET
     """The first 1,000 of the jobs."""
-    users: dict[str, int] | None = None
+    users: dict[str, int] | UnsetType = UNSET
     """How many of the jobs are each user's."""
-    kept: dict[str, str] | None = None
+    kept: dict[str, str] | UnsetType = UNSET
     """The reason for keeping each job that was named and is not deleted."""
-    ended_by: str | None = None
+    ended_by: str | UnsetType = UNSET
 
 
 @get("/usage/report")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import BinaryIO
 
 from dibs.model.errors import StoreError
-from dibs.model.protocol.packets import Forget, ListKept
+from dibs.model.protocol.packets import Forget, ListKept, SessionId
 from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY
@@ -27,15 +27,16 @@ _ATTEMPTS_AT_A_TIME = 1000
 
 
 async def keep_sweeping(leader: LeaderServices) -> None:
-    """Cleans up old files on each worker soon after it connects, and then hourly, until cancelled."""
+    """Cleans up old files on each worker whenever it connects, and then hourly, until cancelled."""
     while True:
-        swept: set[str] = set()
+        swept: dict[str, SessionId] = {}
         for _ in range(int(_SWEEP_S / _POLL_S)):
             await asyncio.sleep(_POLL_S)
-            for worker in leader.commit_loop.gateway.sessions.open.keys() - swept:
-                with suppress(StoreError, OutOfReachError):
-                    await sweep(leader, worker, release_copied=True)
-                swept.add(worker)
+            for worker, session in list(leader.commit_loop.gateway.sessions.open.items()):
+                if swept.get(worker) != session.id:
+                    swept[worker] = session.id
+                    with suppress(StoreError, OutOfReachError):
+                        await sweep(leader, worker, release_copied=True)
 
 
 async def sweep(leader: LeaderServices, worker: str, release_copied: bool = False) -> None:
