@@ -20,6 +20,7 @@ _SECTIONS = {
         "wait": "commands.wait_logs",
         "logs": "commands.wait_logs",
         "fetch": "commands.fetch",
+        "notify": "admin.notify",
     },
     "Inspect jobs": {
         "ls": "commands.inspect",

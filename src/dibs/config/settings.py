@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from dibs.config.smtp import SmtpSettings, parse_smtp
 from dibs.model import limits
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import InvalidError, error_context
@@ -111,6 +112,7 @@ class Settings(Struct, frozen=True):
     share_cache: bool = False
     recipes: dict[str, ProviderSettings] = field(default_factory=dict)
     webhook_hosts: tuple[str, ...] = ()
+    smtp: SmtpSettings | None = None
     otlp_endpoint: str | None = None
 
 
@@ -174,6 +176,12 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     max_lease_age: Quantity = "12h"
     release_unused_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
+    smtp_server: str | None = None
+    smtp_from: str | None = None
+    smtp_security: str | None = None
+    smtp_user: str | None = None
+    smtp_password: str | None = None
+    smtp_ca_file: str | None = None
     otlp_endpoint: str | None = None
 
 
@@ -247,6 +255,14 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         client_timeout_ms=_parse_timeout("client_timeout", raw.client_timeout),
         keep_events_ms=_parse_timeout("keep_events", raw.keep_events),
         webhook_hosts=_webhook_hosts(raw.webhook_hosts) if raw.webhook_hosts else (),
+        smtp=parse_smtp(
+            raw.smtp_server,
+            raw.smtp_from,
+            raw.smtp_security,
+            raw.smtp_user,
+            raw.smtp_password,
+            raw.smtp_ca_file,
+        ),
         otlp_endpoint=raw.otlp_endpoint,
     )
 

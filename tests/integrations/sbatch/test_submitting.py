@@ -114,8 +114,9 @@ def test_site_directives_get_one_note_and_a_dry_run_queues_nothing(twins):
     script("-p gpu -A lab --mail-type=END\n#SBATCH --qos=long -a 1-2", "echo $SLURM_JOB_ID")
     done = twins.dibs("submit", "--sbatch", "job.sh", "--dry-run", "x")
     assert done.stdout == "job.sh x\n" * 2
-    (note,) = done.stderr.splitlines()
+    note, about_mail = done.stderr.splitlines()
     assert note.endswith("--partition, --account, --mail-type, --qos")
+    assert about_mail.endswith("to get mail when your jobs end or fail, run dibs notify set --email ADDRESS")
     piped = twins.dibs(
         "submit", "--sbatch", "-", "--json", input="#!/bin/sh\n#SBATCH --test-only\nsbatch x\n"
     )

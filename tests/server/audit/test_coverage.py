@@ -25,6 +25,7 @@ EXEMPT = {
     "/v1/leases/{id}/renew": "a client sends it every few seconds",
     "/v1/jobs/{id}/keys": "keystrokes are many, and may be secret",
     "/v1/notices/take": "it only clears the caller's own notices",
+    "/v1/notify/test": "it only sends the caller a message",
     "/v1/files/missing": "files belong to a job, whose submission is recorded",
     "/v1/files/{digest}": "files belong to a job, whose submission is recorded",
 }

@@ -61,6 +61,31 @@ class FailureGroupJson(TypedDict):
     detail: str | None
 
 
+class DestinationJson(TypedDict):
+    address: str
+    unsent: int
+    state: str | None
+    tries: int
+    detail: str | None
+    next_try_at: str | None
+
+
+class NotifyJson(TypedDict):
+    user: str
+    email: DestinationJson | None
+    webhook: DestinationJson | None
+    on: list[str]
+    before_s: float
+    timezone: str
+
+
+class NotifyTestJson(TypedDict):
+    channel: str
+    address: str
+    delivered: bool
+    detail: str
+
+
 class WebhookJson(TypedDict):
     host: str
     state: str

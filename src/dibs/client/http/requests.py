@@ -397,6 +397,25 @@ def remove_peer(name: str, force: bool) -> ApiRequest[answers.CountJson]:
     return ApiRequest("POST", f"/peers/{_quoted(name)}/remove", body={"force": force})
 
 
+# Notifications
+
+
+def notify_settings() -> ApiRequest[answers.NotifyJson]:
+    return ApiRequest("GET", "/notify")
+
+
+def set_notify(changes: Json) -> ApiRequest[answers.NotifyJson]:
+    return ApiRequest("PATCH", "/notify", body=changes, repeatable=True)
+
+
+def stop_notify(channel: str | None) -> ApiRequest[answers.NotifyJson]:
+    return ApiRequest("DELETE", "/notify", {"channel": channel}, repeatable=True)
+
+
+def try_notify() -> ApiRequest[list[answers.NotifyTestJson]]:
+    return ApiRequest("POST", "/notify/test")
+
+
 # The site
 
 

@@ -119,6 +119,9 @@ def _check_compatibility(request: BatchRequest, script: str) -> None:
         request.notes.append(f"its {foreign} lines are ignored")
     if ignored := [f"--{name}" for name in request.directives if name in directives.SITE_ONLY]:
         request.notes.append(f"ignored, as only a Slurm site acts on them: {', '.join(ignored)}")
+    mail_type = (request.text("mail-type") or "").upper()
+    if mail_type != "NONE" and (mail_type or "mail-user" in request):
+        request.notes.append("to get mail when your jobs end or fail, run dibs notify set --email ADDRESS")
     if missing := sorted({" ".join(found.split()) for found in _MISSING_COMMAND.findall(script)}):
         request.notes.append(f"the script mentions {', '.join(missing)}, which dibs does not provide")
 

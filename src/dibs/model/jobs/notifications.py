@@ -21,6 +21,7 @@ class JobEnd(Struct, frozen=True):
     started_at: int | None
     ended_at: int
     tasks: dict[State, int]
+    detail: str | None = None
 
 
 class DeliveryState(StrEnum):
@@ -32,7 +33,7 @@ class DeliveryState(StrEnum):
 
 
 class Delivery(Struct, frozen=True):
-    """The progress of delivering one webhook."""
+    """The progress of delivering one call of a webhook, or one message of `dibs notify`."""
 
     state: DeliveryState
     tries: int = 0

@@ -35,6 +35,16 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def chat_safe(text: str) -> str:
+    """Returns text in which a chat service finds no mention or disguised link.
+
+    Slack's markup is in angle brackets. Mattermost also acts on a plain `@all` and on `[text](URL)`, which a
+    zero-width space breaks up.
+    """
+    escaped = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+    return escaped.replace("@", "@\u200b").replace("](", "]\u200b(")
+
+
 def quote_short(value: object) -> str:
     """Quotes a value for an error message, and cuts it short if it is long."""
     text = repr(value)

@@ -26,6 +26,7 @@ from dibs.server.history import routes as history_routes
 from dibs.server.jobs import function_routes
 from dibs.server.jobs import routes as job_routes
 from dibs.server.monitoring import routes as monitoring_routes
+from dibs.server.notify import routes as notify_routes
 from dibs.server.peers import routes as peer_routes
 from dibs.server.process.state import RequestContext, ServerProcess
 
@@ -107,6 +108,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         function_routes,
         monitoring_routes,
         audit_routes,
+        notify_routes,
     )
     app = _App(
         [healthz, *(router for module in modules for router in module.routers)],

@@ -53,9 +53,10 @@ class JobControl:
         # Hurrying a cancel with `force` is logged, but keeps the mark of whoever first cancelled the task.
         marked = self._choose(targets, is_news)
         chosen = self._choose(targets) if force else marked
-        self._commit_loop.apply(events.Cancel(targets, force=force))
+        effects = self._commit_loop.decide(events.Cancel(targets, force=force))
         for job, tasks in marked.items():
             self.mark(job, MarkKind.CANCEL, tasks.owner, tasks.live, reason)
+        self._commit_loop.record(effects)  # After the marks, which a notification of the end quotes.
         self.record("cancel", "cancelled", chosen, "with --force" * force, reason)
 
     def hold(self, targets: Sequence[Target], reason: str | None) -> None:

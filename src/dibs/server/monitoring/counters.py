@@ -30,6 +30,7 @@ class Counters:
         self.attempts: Counter[str] = Counter()
         self.cache: Counter[str] = Counter()
         self.webhooks: Counter[str] = Counter()
+        self.mails: Counter[str] = Counter()
         self.exports: Counter[str] = Counter()
         self._since = now
         self._started: set[AttemptKey] = set()

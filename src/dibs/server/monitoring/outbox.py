@@ -1,12 +1,10 @@
 """Queues webhook calls and trace spans, in the same commit that ends a job or an attempt."""
 
-import secrets
 from typing import TYPE_CHECKING
 
-from dibs.model.jobs.notifications import JobEnd
-from dibs.model.records import Changes, JobRecord
-from dibs.model.states import State
+from dibs.model.records import Changes
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.monitoring.job_ends import job_end
 from dibs.server.process.state import ServerProcess
 from dibs.store.tables.outbox import WHOLE_JOB
 
@@ -61,33 +59,9 @@ class OutboxWriter:
         ]
         for job in ended:
             if (traced := self._traced(job.id)) or job.id in with_webhook:
-                number = outbox.add_ending(job.id, self._ending(job))
+                number = outbox.add_ending(job.id, job_end(self._commit_loop.store.queries, job))
                 keys += [(job.id, WHOLE_JOB, number)] * traced
                 if self._webhooks and job.id in with_webhook:
                     self._webhooks.enqueue(job.id, number)
         if keys and self._exporter:
             self._exporter.enqueue(keys)
-
-    def _ending(self, job: JobRecord) -> JobEnd:
-        queries = self._commit_loop.store.queries
-        entry = queries.job(job.id)
-        assert entry and job.ended_at is not None
-        if entry.state is State.FAILED:
-            outcome = queries.first_failure(job.id).outcome
-        else:
-            representative = job.size == 1 or entry.state is State.SUCCEEDED
-            outcome = queries.task_range(job.id, job.size - 1).outcome if representative else None
-        # As in `dibs show`, the start of a job with one task is the start of its last attempt.
-        last = queries.attempts(job.id, 0, 1) if job.size == 1 else []
-        return JobEnd(
-            id=secrets.token_hex(16),
-            name=entry.name,
-            user=entry.user,
-            state=entry.state,
-            reason=outcome.reason if outcome else None,
-            exit_code=outcome.exit_code if outcome else None,
-            submitted_at=entry.submitted_at,
-            started_at=last[0].started_at if last else job.started_at,
-            ended_at=job.ended_at,
-            tasks=job.counts,
-        )

@@ -133,6 +133,7 @@ def _history(counters: Counters) -> Iterator[Metric]:
             ["delivered", "retried", "failed"],
             counters.webhooks,
         ),
+        ("mails", "Attempts to send mail.", "result", ["delivered", "retried", "failed"], counters.mails),
         (
             "trace_exports",
             "Attempts to export a batch of spans.",

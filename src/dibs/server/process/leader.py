@@ -18,7 +18,7 @@ from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.history.expiry import keep_expiring
 from dibs.server.logs.replication import LogReplicator
-from dibs.server.monitoring.outbox import OutboxWriter
+from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.directory import PeerDirectory
 from dibs.server.peers.outbound.registry import Peers
 from dibs.server.process import housekeeping
@@ -80,7 +80,9 @@ class Leader:
             links, timers = WorkerLinks(process.worker, process.token_cache), _LoopTimers()
             commit_loop = CommitLoop(process.name, store, process.settings, timers, links, on_fatal)
             commit_loop.subscribe(self._note_built_in_worker)
-            stack.callback(OutboxWriter(process, commit_loop).close)
+            self._open_outbox_when_needed(commit_loop, stack)
+            notifier = Notifier(commit_loop)
+            stack.callback(notifier.close)
             selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
             questions, directory = WorkerQuestions(links, commit_loop.gateway.sessions), PeerDirectory(store)
             replicator = LogReplicator(process.home, commit_loop, questions, directory)
@@ -90,7 +92,7 @@ class Leader:
             peers = Peers(process.home, commit_loop, timers, stored, replicator, directory)
             stack.callback(peers.close)
             leader = LeaderServices(
-                commit_loop, listener, questions, replicator, stored, selector, peers, valid
+                commit_loop, listener, questions, replicator, stored, selector, peers, notifier, valid
             )
             try:
                 if self._cancel_first:
@@ -107,6 +109,22 @@ class Leader:
                 commit_loop.watchers.close()
                 process.leader = None
                 await commit_loop.close()
+
+    def _open_outbox_when_needed(self, commit_loop: CommitLoop, stack: ExitStack) -> None:
+        """Starts the writer of jobs' webhooks and traces, at once or after the reload that turns them on."""
+        opened = False
+
+        def open_outbox() -> None:
+            nonlocal opened
+            settings, outbox = commit_loop.settings, commit_loop.store.outbox
+            if not opened and (settings.webhook_hosts or settings.otlp_endpoint or outbox.has_webhooks()):
+                from dibs.server.monitoring.outbox import OutboxWriter
+
+                stack.callback(OutboxWriter(self._process, commit_loop).close)
+                opened = True
+
+        open_outbox()
+        commit_loop.on_reconfigure.append(open_outbox)
 
     def _note_built_in_worker(self, commit: Commit) -> None:
         for event in () if self.worker_joined.is_set() else commit.worker_events:

@@ -19,6 +19,7 @@ from dibs.server.engine.worker_links import WorkerQuestions
 from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.store import FileStore
 from dibs.server.logs.replication import LogReplicator
+from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.registry import Peers
 from dibs.system import clock
 from dibs.system.home import Home, account_name
@@ -35,6 +36,7 @@ class LeaderServices:
     files: FileStore
     selector: Selector | None
     peers: Peers
+    notifier: Notifier
     valid: Callable[[], bool]
 
 

@@ -1,5 +1,5 @@
-"""The outbox: webhook calls and traces that have yet to be sent. Each is written in the commit that causes
-it.
+"""The outbox: webhook calls, notifications and traces that have yet to be sent. Each is written in the commit
+that causes it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -8,14 +8,15 @@ from msgspec import json
 
 from dibs.model.jobs.notifications import Delivery, JobEnd
 from dibs.model.records import AttemptKey
-from dibs.store.db.database import Database, batches
+from dibs.model.subscriptions import Subscriber
+from dibs.store.db.database import Database, batches, upsert
 
 WHOLE_JOB = -1
 """The position that stands for a whole job. The key's number then counts endings, and not attempts."""
 
 
 class Outbox:
-    """The queries on webhooks, job endings and unexported traces."""
+    """The queries on webhooks, job endings, the users of `dibs notify` and unexported traces."""
 
     def __init__(self, database: Database) -> None:
         self._execute, self._many = database.execute, database.executemany
@@ -63,6 +64,18 @@ class Outbox:
         return self._execute(
             "SELECT job, number FROM endings WHERE due_at IS NOT NULL ORDER BY due_at"
         ).fetchall()
+
+    def subscribers(self) -> dict[str, Subscriber]:
+        found = self._execute("SELECT owner, subscriber FROM subscribers")
+        return {user: json.decode(subscriber, type=Subscriber) for user, subscriber in found}
+
+    def subscriber(self, user: str) -> Subscriber:
+        """Returns a user's row, or the defaults if the user has never set anything."""
+        row = self._execute("SELECT subscriber FROM subscribers WHERE owner = ?", (user,)).fetchone()
+        return json.decode(row[0], type=Subscriber) if row else Subscriber()
+
+    def put_subscriber(self, user: str, subscriber: Subscriber) -> None:
+        self._execute(upsert("subscribers", "owner, subscriber", 1), (user, json.encode(subscriber)))
 
     def add_unexported(self, keys: Iterable[AttemptKey]) -> None:
         self._many("INSERT INTO unexported VALUES (?, ?, ?) ON CONFLICT DO NOTHING", keys)

@@ -1,0 +1,154 @@
+"""Defines what is stored for a user of `dibs notify`, and the rules that keep their messages few and small.
+
+Notifications are never sent one by one. They collect in a *digest* for each channel, and the digest becomes
+one message when it is due. A digest lists only the first few notifications of each kind and counts the rest,
+so a user's row has a limited size however many jobs end while a mail server is down.
+"""
+
+import re
+from enum import StrEnum
+from typing import Any
+
+from msgspec import Struct, field
+
+from dibs.model import limits
+from dibs.model.errors import InvalidError
+from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.text.escaping import quote_short
+from dibs.model.text.units import HOUR, MINUTE, SECOND
+
+_LISTED_OF_EACH_KIND = 10
+_COLLECT_MS = 2 * SECOND
+_GAPS_MS = (5 * SECOND, 30 * SECOND, MINUTE, 5 * MINUTE, 15 * MINUTE)
+"""The least time until the next message, after the first, second, ... message within an hour."""
+_URGENT_GAP_MS = MINUTE
+# This is narrower than the standard: no name, comment, list or route can be hidden in an address.
+_ADDRESS = r"[\w+'=-]+(?:\.[\w+'=-]+)*@[a-z0-9-]+(?:\.[a-z0-9-]+)*"
+
+
+class Topic(StrEnum):
+    """The values of `dibs notify set --on`."""
+
+    ENDED = "ended"
+    FAILED = "failed"
+    BOOKING = "booking"
+
+
+class Medium(StrEnum):
+    """The channels by which a user can be notified."""
+
+    EMAIL = "email"
+    WEBHOOK = "webhook"
+
+
+class NotificationKind(StrEnum):
+    """The kinds of notification, in the order in which a message lists them."""
+
+    BOOKING_DISPLACED = "booking.displaced"
+    BOOKING_CHANGED = "booking.changed"
+    BOOKING_OPENING = "booking.opening"
+    JOB_FAILED = "job.failed"
+    CRON_FAILED = "cron.failed"
+    JOB_CANCELLED = "job.cancelled"
+    JOB_SUCCEEDED = "job.succeeded"
+
+    @property
+    def urgent(self) -> bool:
+        return self.startswith("booking.")
+
+
+class Notification(Struct, frozen=True, omit_defaults=True):
+    """One thing that happened to a job or a booking. A webhook receives these fields as they are."""
+
+    event: NotificationKind
+    text: str
+    job: dict[str, Any] | None = None
+    booking: dict[str, Any] | None = None
+
+
+class Digest(Struct):
+    """The notifications that go into one message."""
+
+    id: str
+    """A random id, by which a receiver can recognise a message that is sent twice."""
+    began_at: int
+    listed: list[Notification] = field(default_factory=list)
+    counts: dict[NotificationKind, int] = field(default_factory=dict)
+
+    def lists_more(self, kind: NotificationKind) -> bool:
+        return self.counts.get(kind, 0) < _LISTED_OF_EACH_KIND
+
+
+class UserDestination(Struct):
+    """A user's address or webhook, with the messages that have yet to reach it."""
+
+    address: str | None = None
+    """The address or URL. It is None after `dibs notify off`, which leaves `sent_at` in force."""
+    collecting: Digest | None = None
+    sending: Digest | None = None
+    """The message that is being tried. It takes no more notifications, so that every try is the same."""
+    delivery: Delivery | None = None
+    """The progress of `sending`, or else the outcome of the last message."""
+    sent_at: list[int] = field(default_factory=list)
+    """When the latest messages were first tried, oldest first."""
+
+    @property
+    def due_at(self) -> int | None:
+        """When to make the next try, or None if there is nothing to send."""
+        if self.sending and self.delivery:
+            return self.delivery.due_at
+        if not self.collecting:
+            return None
+        collected_at = self.collecting.began_at + _COLLECT_MS
+        if not self.sent_at:
+            return collected_at
+        gap_ms = _GAPS_MS[len(self.sent_at) - 1]
+        if any(kind.urgent for kind in self.collecting.counts):
+            gap_ms = min(gap_ms, _URGENT_GAP_MS)
+        # The last message is later than this digest's beginning only if the clock was set back.
+        return max(collected_at, min(self.sent_at[-1], self.collecting.began_at) + gap_ms)
+
+    def begin_sending(self, now: int) -> None:
+        """Turns the collected notifications into the message to send, unless one is being tried already."""
+        if self.collecting and not self.sending:
+            self.sending, self.collecting = self.collecting, None
+            self.delivery = Delivery(DeliveryState.PENDING, due_at=now)
+            self.sent_at = [*(at for at in self.sent_at if now - HOUR < at <= now), now][-len(_GAPS_MS) :]
+
+    def retry_soon(self, now: int, urgent: bool = False) -> None:
+        """Shortens the pause of a message that has failed, since later messages wait behind that one."""
+        if self.sending and (last := self.delivery) and last.due_at is not None:
+            due_at = min(last.due_at, now + _URGENT_GAP_MS * urgent)
+            self.delivery = Delivery(last.state, last.tries, last.detail, due_at)
+
+
+class Subscriber(Struct):
+    """One user's choices, and what has been or has yet to be sent to them."""
+
+    destinations: dict[Medium, UserDestination] = field(default_factory=dict)
+    topics: tuple[Topic, ...] = tuple(Topic)
+    before_ms: int = 15 * MINUTE
+    timezone: str = "UTC"
+    since: int = 0
+    """When the user turned notifications on."""
+    reminded: dict[int, tuple[int, str]] = field(default_factory=dict)
+    """The start and worker of each live booking, as they were when its reminder was queued."""
+    failing: dict[int, int] = field(default_factory=dict)
+    """The cron jobs whose failure has been reported, each with the position of the task that failed."""
+
+    @property
+    def active(self) -> dict[Medium, UserDestination]:
+        return {medium: one for medium, one in self.destinations.items() if one.address}
+
+    def wants(self, kind: NotificationKind) -> bool:
+        if kind.urgent:
+            return Topic.BOOKING in self.topics
+        return Topic.ENDED in self.topics or (Topic.FAILED in self.topics and kind.endswith(".failed"))
+
+
+def check_address(address: str) -> None:
+    if len(address) > limits.EMAIL_CHARS or not re.fullmatch(_ADDRESS, address, re.ASCII | re.IGNORECASE):
+        raise InvalidError(
+            f"{quote_short(address)} is not an email address",
+            f"write one address, such as ada@example.org, in up to {limits.EMAIL_CHARS} characters of ASCII",
+        )
