@@ -47,7 +47,8 @@ def test_a_member_prunes_their_own_jobs_and_an_admin_is_asked_first(fleet):
 
 def test_logs_expire_and_then_jobs_do(cold):
     cold.start("--cpu", "2", "--keep-logs", "1s")
-    job, silent = cold.sh("echo hi").wait(), cold.sh("true").wait()
+    script = f"echo hi | tee -a {os.getcwd()}/runs"
+    job, silent = cold.sh(script, cache=True).wait(), cold.sh("true").wait()
     array = cold.sh(f"echo $DIBS_TASK_INDEX; [ $DIBS_TASK_INDEX = 1 ] || {gate('go')}", array="1-2")
     logs = cold.home / "logs"
     until(lambda: (logs / array.id / "1.1.stdout").exists() and array.logs() == "2\n")
@@ -55,6 +56,8 @@ def test_logs_expire_and_then_jobs_do(cold):
     assert f"the logs of job {job.id} have expired" in cold.dibs("logs", job.id, status=2).stderr
     assert f"job {array.id}.1: its logs have expired" in cold.dibs("logs", array.id).stderr
     assert silent.logs() == ""
+    cold.sh(script, cache=True).wait()
+    assert Path("runs").read_text() == "hi\nhi\n"
     cold.dibs("server", "stop")
     with pytest.raises(NotFoundError, match="expired"):
         cold.start("--cpu", "2").client.job(job.id).logs()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 import sys
 from typing import TYPE_CHECKING
@@ -133,7 +134,7 @@ def prune(ids: tuple[str, ...], older_than: str, dry_run: bool, yes: bool, as_js
       dibs prune 12 13
     """
     connection, ended_by = connect(), None
-    if not (dry_run or yes) and sys.stdin.isatty():
+    if not (dry_run or yes) and os.isatty(0):
         preview = _preview(connection, ids, older_than)
         ended_by = preview and preview["ended_by"]
         if not (ids and preview and not preview["count"]) and not _agrees(preview, whole_site=not ids):

@@ -155,7 +155,7 @@ class ResultCache:
 
         def step() -> set[str]:
             """Applies the identities, or else returns the trees that have to be checked first."""
-            earlier = {identity: commit_loop.store.queries.success(identity) for identity in identities}
+            earlier = {identity: self._reusable(identity) for identity in identities}
             trees = {
                 one.outcome.outputs for one in earlier.values() if one and one.outcome and one.outcome.outputs
             }
@@ -171,6 +171,22 @@ class ResultCache:
         while unread := await commit_loop.transact(step):
             for tree in unread:
                 contents[tree] = await self._files.sound(tree)
+
+    def _reusable(self, identity: str) -> TaskRange | None:
+        """Returns the latest success, unless what it printed was its only result and has expired."""
+        store = self._commit_loop.store
+        found = store.queries.success(identity)
+        if found and found.outcome and not found.outcome.outputs:
+            expired_by = store.pruning.logs_expired_by()
+            source = found.source or (found.job, found.first)
+            for attempt in store.queries.attempts(*source, 1, found.outcome.ended_at) if expired_by else ():
+                if (
+                    attempt.outcome
+                    and attempt.outcome.stdout_bytes
+                    and attempt.outcome.ended_at <= expired_by
+                ):
+                    return None
+        return found
 
     def _found(
         self,

@@ -31,10 +31,12 @@ class WorkerCopies:
 
         A site on PostgreSQL may get a new leader, which has none of this server's copies and reads the logs
         from the workers. The built-in worker has the only copy, and a worker of 0.1.0 ignores the order.
+        A borrowed worker's logs go with its allocation, after `final_copy` has checked the server's copies.
         """
         gateway = self._commit_loop.gateway
         session = gateway.sessions.open.get(worker)
-        can_drop = session is not None and session.version != "0.1.0"
+        known = self._commit_loop.view.workers.get(worker)
+        can_drop = bool(session and session.version != "0.1.0" and known and not known.allocation)
         return can_drop and worker != gateway.built_in and not self._commit_loop.settings.store
 
     def note_copied(self, attempt: Attempt) -> None:
