@@ -80,6 +80,12 @@ def test_a_failure_names_its_cause_and_only_a_permanent_one_is_final(mail_server
         assert send(f"127.0.0.1:{silent.getsockname()[1]}")[1].endswith("did not answer within 0.1 s")
 
 
+def test_a_subject_that_nearly_fills_a_line_arrives_unchanged(mail_server):
+    server, subject = mail_server(), "word " * 14 + "end"
+    send(server.address, subject)
+    assert server.mails[0]["Subject"] == subject
+
+
 def test_a_subject_cannot_add_a_header(mail_server):
     server = mail_server()
     for subject in ("a\r\nBcc: eve@lab.test", "=?utf-8?q?a=0D=0ABcc:_eve@lab.test?=", "é\u2028" * 90):

@@ -19,12 +19,15 @@ from dibs.server.monitoring.delivery import TryResult
 
 _TIMEOUT_S = 20
 _REPLY_CHARS = 200
+_LONGEST_LINE = 998
 
 
 def compose(
     smtp: SmtpSettings, site: str, recipient: str, message_id: str, subject: str, body: str
 ) -> EmailMessage:
-    message = EmailMessage(SMTP.clone(cte_type="7bit"))
+    # Plain ASCII is left unwrapped, because the library would fold some subjects before their first word.
+    line_chars = _LONGEST_LINE if (subject + body).isascii() else SMTP.max_line_length
+    message = EmailMessage(SMTP.clone(cte_type="7bit", max_line_length=line_chars))
     message["From"] = Address(f"dibs at {site}", addr_spec=smtp.sender)
     message["To"] = recipient
     # The library decodes text such as =?utf-8?q?=0A?= in a header, which could put a line break there.
