@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _LAST = 50
 _PAGE = 500
-_ROW = "{:<7} {:<19}  {:<10} {:<16} {:<10} {:<10} {}"
+_ROW = "{:<7} {:<19}  {:<10} {:<17} {:<12} {:<10} {}"
 _HEADER = _ROW.format("CURSOR", "TIME", "BY", "ACTION", "SUBJECT", "OWNER", "DETAIL")
 
 
