@@ -20,62 +20,62 @@ class Checkers:
         self.broken = []
         """The server treats an exception in a commit as a failed commit, so these are gathered instead."""
 
-    def _rows(self, sql, *values):
+    def rows(self, sql, *values):
         return self.disk.execute(sql, values).fetchall()
 
-    def _expect(self, holds, promise):
+    def expect(self, holds, promise):
         if not holds:
             self.broken.append(f"at {self._world.now}: {promise}")
 
     def process_starting(self, host, start):
         key = start.key
         self._world.note("start", host.name, key)
-        self._expect(key not in self.started, f"{key} started twice")
+        self.expect(key not in self.started, f"{key} started twice")
         self.started.add(key)
         self._began_at[key] = self._world.now
         if start.files and start.files.prepare and "WORLD_SIZE" not in start.variables:
-            self._expect(key in host.prepared, f"{key} started where it had not prepared")
-        attempts = self._rows(
+            self.expect(key in host.prepared, f"{key} started where it had not prepared")
+        attempts = self.rows(
             "SELECT number, worker, ended_at FROM attempts WHERE job = ? AND position = ?", *key[:2]
         )
-        self._expect(
+        self.expect(
             (key[2], host.name) in [row[:2] for row in attempts], f"{key} started, and is not in the record"
         )
-        self._expect(
+        self.expect(
             all(row[2] for row in attempts if row[0] < key[2]), f"{key} started before the last had ended"
         )
         for other in (
             other for one in self._world.hosts.values() for other in one.processes if other[:2] == key[:2]
         ):
-            self._expect(self._results.get(min(key, other)) == Reason.LOST, f"{key} runs beside {other}")
+            self.expect(self._results.get(min(key, other)) == Reason.LOST, f"{key} runs beside {other}")
         used = Counter(dict(start.grant))
         for other, _, _ in host.processes.values():
             used.update(dict(other.grant))
         for name, has in (*host.total, *((device.resource, device.units) for device in host.devices)):
-            self._expect(used[name] <= has, f"{host.name} runs more than its {name}")
+            self.expect(used[name] <= has, f"{host.name} runs more than its {name}")
 
     def process_ended(self, key, reason):
         self._endings[key], self._ran_ms[key] = reason, self._world.now - self._began_at[key]
 
     def reported(self, name, report):
-        self._expect(not report.refused, f"{name} was promised more than it has")
+        self.expect(not report.refused, f"{name} was promised more than it has")
 
     def committed(self):
         self._check_results()
         self._check_capacity()
-        for (claim,) in self._rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
+        for (claim,) in self.rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
             if (claim := json.loads(claim))["state"] == "active":
                 self.opened_at.setdefault(claim["id"], START + self._world.now)
 
     def _check_results(self):
-        rows = self._rows(
+        rows = self.rows(
             "SELECT DISTINCT job, position, number, ended_at, reason, detail "
             "FROM touched LEFT JOIN attempts USING (job, position, number)"
         )
         self.disk.execute("DELETE FROM touched")
         for job, position, number, ended_at, reason, detail in rows:
             if (key := (job, position, number)) in self._results:
-                self._expect(ended_at and self._results[key] == reason, f"the result of {key} has changed")
+                self.expect(ended_at and self._results[key] == reason, f"the result of {key} has changed")
                 continue
             if ended_at:
                 self._results[key] = reason
@@ -83,27 +83,30 @@ class Checkers:
                 continue
             if key in self.started:
                 ended = key in self._endings and (reason is None) == (self._endings[key] is None)
-                self._expect(ended, f"{key} has a result that its process did not give")
+                self.expect(ended, f"{key} has a result that its process did not give")
             else:
                 explained = reason == Reason.PREPARE or detail == "it did not reach its worker"
-                self._expect(explained, f"{key} has a result and never ran")
+                self.expect(explained, f"{key} has a result and never ran")
 
     def _check_capacity(self):
         held = {name: Counter() for name in self._world.hosts}
         running = "started_at IS NOT NULL AND ended_at IS NULL AND claim IS NULL"
-        for worker, granted in self._rows(f"SELECT worker, granted FROM attempts WHERE {running}"):
+        for worker, granted in self.rows(f"SELECT worker, granted FROM attempts WHERE {running}"):
             held[worker].update(dict(json.loads(granted)))
-        for (claim,) in self._rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
+        for (claim,) in self.rows("SELECT claim FROM claims WHERE closed_at IS NULL"):
             if (claim := json.loads(claim)).get("holds_room"):
                 held[claim["worker"]].update(dict(claim["grant"]))
         for name, host in self._world.hosts.items():
-            self._expect(held[name]["cpu"] <= dict(host.total)["cpu"], f"{name} is promised too many CPUs")
-            self._expect(held[name]["gpu:0"] <= 1000 * len(host.devices), f"{name}'s GPU is promised twice")
-        self._expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
+            self.expect(held[name]["cpu"] <= dict(host.total)["cpu"], f"{name} is promised too many CPUs")
+            self.expect(
+                held[name]["gpu:0"] <= sum(gpu.units for gpu in host.devices[:1]),
+                f"{name}'s GPU is promised twice",
+            )
+        self.expect(sum(one["licence"] for one in held.values()) <= 2, "too many licences are in use")
 
     def unknown_is_not_free(self, site, silent):
         for view in views.workers(site.view, site.gateway.sessions):
-            self._expect(
+            self.expect(
                 view.name not in silent or not view.free["cpu"], f"{view.name} is silent, and shown as free"
             )
 
@@ -111,60 +114,60 @@ class Checkers:
         self.wide = job
 
     def queued(self):
-        return self._rows("SELECT total(queued) FROM jobs")[0][0]
+        return self.rows("SELECT total(queued) FROM jobs")[0][0]
 
     def not_overtaken(self, by):
         """Later jobs may start while the wide one's worker drains, but not without end."""
         if self.wide and not any(key[0] == self.wide for key in self.started):
             later = sum(key[0] > self.wide for key in self.started)
-            self._expect(later <= by, f"job {self.wide} has been overtaken {later} times")
+            self.expect(later <= by, f"job {self.wide} has been overtaken {later} times")
 
     def drained(self):
-        return not self._rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and all(
+        return not self.rows("SELECT 1 FROM jobs WHERE ended_at IS NULL LIMIT 1") and all(
             host.is_idle() for host in self._world.hosts.values()
         )
 
     def at_the_end(self):
-        self._expect(
-            self.drained(), f"these never ended: {self._rows('SELECT id FROM jobs WHERE ended_at IS NULL')}"
+        self.expect(
+            self.drained(), f"these never ended: {self.rows('SELECT id FROM jobs WHERE ended_at IS NULL')}"
         )
-        self._expect(
-            self.jobs <= {job for (job,) in self._rows("SELECT id FROM jobs")}, "an acknowledged job is gone"
+        self.expect(
+            self.jobs <= {job for (job,) in self.rows("SELECT id FROM jobs")}, "an acknowledged job is gone"
         )
-        self._expect(self.started <= self._results.keys(), "a process ran that the record has no attempt for")
-        for job, position in self._rows(
+        self.expect(self.started <= self._results.keys(), "a process ran that the record has no attempt for")
+        for job, position in self.rows(
             "SELECT coalesce(source_job, job), coalesce(source_position, first) "
             "FROM spans WHERE state = 'succeeded'"
         ):
             ran = [key for key in self.started if key[:2] == (job, position)]
-            self._expect(
+            self.expect(
                 any(self._results[key] is None for key in ran), f"{job}.{position} succeeded without running"
             )
         claims = {
             claim["id"]: claim
-            for (row,) in self._rows("SELECT claim FROM claims")
+            for (row,) in self.rows("SELECT claim FROM claims")
             for claim in [json.loads(row)]
         }
-        told = " ".join(notice for (notice,) in self._rows("SELECT notice FROM notices"))
+        told = " ".join(notice for (notice,) in self.rows("SELECT notice FROM notices"))
         for booking in self.bookings:
             kept = booking in self.opened_at or f"{claims.get(booking, {}).get('kind')} {booking}:" in told
-            self._expect(booking in claims and kept, f"booking {booking} never opened, and nobody was told")
+            self.expect(booking in claims and kept, f"booking {booking} never opened, and nobody was told")
 
     def nothing_was_lost(self):
         lost = [key for key, reason in self._results.items() if reason == Reason.LOST]
-        self._expect(not lost, f"{lost} did not outlive an outage")
+        self.expect(not lost, f"{lost} did not outlive an outage")
 
     def run_times_were_recorded(self):
-        for *key, recorded_ms in self._rows(
+        for *key, recorded_ms in self.rows(
             "SELECT job, position, number, ended_at - started_at FROM attempts"
         ):
             if (ran_ms := self._ran_ms.get(tuple(key))) is not None:
-                self._expect(
+                self.expect(
                     abs(recorded_ms - ran_ms) <= 1000, f"{key} ran {ran_ms} ms, and not {recorded_ms}"
                 )
 
     def bookings_opened_on_time(self):
         for booking, start in self.bookings.items():
-            self._expect(
+            self.expect(
                 self.opened_at.get(booking, 0) - start in range(100), f"booking {booking} opened late"
             )

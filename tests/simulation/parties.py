@@ -83,6 +83,8 @@ class Server:
 class Host:
     """A machine. Its processes and journal outlive its worker, and nothing outlives a reboot."""
 
+    ignores_term = False
+
     def __init__(self, world, name, checkers):
         self._world, self._checkers, self.name = world, checkers, name
         self.total = (("cpu", world.rng.choice([1000, 2000, 4000])),)
@@ -186,15 +188,14 @@ class Host:
         if self._world.rng.random() < 0.005:  # One that holds up a window.
             run_ms += self._world.rng.choice([200, 2000])
         if start.limit_ms and run_ms > start.limit_ms:
-            self._end_in(start.key, start.limit_ms, Reason.TIMEOUT)
+            self._end_in(start.key, start.limit_ms + start.grace_ms * self.ignores_term, Reason.TIMEOUT)
         else:
             self._end_in(start.key, run_ms, Reason.EXIT if failing else None)
 
     def stop(self, order):
         grace_ms = self.processes[order.key][0].grace_ms if order.grace_ms is None else order.grace_ms
-        self._world.later(
-            self._world.rng.randint(0, grace_ms), lambda: self._end(order.key, Reason.CANCELLED)
-        )
+        took_ms = grace_ms if self.ignores_term else self._world.rng.randint(0, grace_ms)
+        self._world.later(took_ms, lambda: self._end(order.key, Reason.CANCELLED))
 
     def _prepare(self, key):
         def done():

@@ -32,6 +32,8 @@ _STORM_MS, _PEACE_MS, _STEP_MS = 120_000, 1_200_000, 100_000
 
 
 class Scenario:
+    settings = SETTINGS
+
     def __init__(self, seed, faults):
         self.world = world = World(seed)
         self.rng, self.faults = world.rng, faults
@@ -74,7 +76,7 @@ class Scenario:
 
     def _keep_a_server(self):
         if not self.world.servers and self.world.now >= self._down_until:
-            Server(self.world, self.disk, SETTINGS)
+            Server(self.world, self.disk, self.settings)
         if any(server.site.view.awaiting_cache_key for server in self.world.servers):
             self._post(self._identify)
         self.world.later(500, self._keep_a_server)
@@ -223,7 +225,7 @@ class Scenario:
     def replace_server(self, host, length_ms):
         """The old leader thaws later, and does not know."""
         self.freeze_server(host, length_ms)
-        Server(self.world, self.disk, SETTINGS)
+        Server(self.world, self.disk, self.settings)
 
     def step_clock(self, host, length_ms):
         self.world.stepped_ms = self.rng.randint(-_STEP_MS, _STEP_MS)

@@ -7,9 +7,9 @@ from dibs.core.events import Dispatch, Target, UpstreamOutcome
 from dibs.core.explain.explain import explain
 from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
-from dibs.model.policy import POLICIES, QueueLimits
+from dibs.model.policy import POLICIES, TIME_LIMITS, QueueLimits
 from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, StopAttempt
-from dibs.model.records import Claim, JobRecord, Outcome, Quota, SchedulingSpec, TaskRange, WorkerInfo
+from dibs.model.records import Claim, Group, JobRecord, Outcome, Quota, SchedulingSpec, TaskRange, WorkerInfo
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
 from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
 from dibs.model.text.units import parse_duration, parse_size
@@ -34,6 +34,11 @@ def spec(user="ada", time=None, grace="0s", queue_timeout=None, lost_retries=3, 
         queue_timeout_ms=timeout_ms,
         **rest,
     )
+
+
+def quota(weight=None, max_priority=None, **most):
+    times = tuple((name, ms(most.pop(name))) for name in TIME_LIMITS if name in most)
+    return Quota(tuple(parse_amounts(Needs(**most).given()).items()), weight, max_priority, times)
 
 
 class FakeSite:
@@ -120,9 +125,11 @@ class FakeSite:
             del self.jobs[name], self.names[job_id]
             raise
 
-    def wish(self, name, kind, state, user="ada", priority=0, **needs):
+    def wish(self, name, kind, state, user="ada", priority=0, group=None, **needs):
         self.names[claim_id := len(self.names) + 1] = name
-        return Claim(claim_id, kind, user, parse_shape(Needs(**needs)), state, self.now, priority=priority)
+        return Claim(
+            claim_id, kind, user, parse_shape(Needs(**needs)), state, self.now, priority=priority, group=group
+        )
 
     def lease(self, name, ttl="2m", wait=False, fill=False, **options):
         lease = replace(self.wish(name, Kind.LEASE, ClaimState.WAITING, **options), ttl_ms=ms(ttl), fill=fill)
@@ -187,9 +194,15 @@ class FakeSite:
             found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, ranges)
         return found
 
-    def quota(self, user, weight=1.0, max_priority=0, **most):
-        quota = Quota(tuple(parse_amounts(Needs(**most).given()).items()), weight, max_priority)
-        self.apply(events.SetQuota(user, quota, admin=True))
+    def quota(self, user, **limits):
+        """With no user, sets the default quota."""
+        self.apply(events.SetQuota(user, quota(**limits), admin=True))
+
+    def group(self, name, members, guarantee=None, **limits):
+        promised = tuple(parse_amounts(guarantee or {}).items())
+        self.apply(
+            events.SetGroup(name, Group(name, tuple(members.split()), quota(**limits), promised), admin=True)
+        )
 
     def attempt(self, name):
         return next(attempt for key, attempt in self.live.items() if self._name(key) == name)
@@ -304,7 +317,7 @@ class FakeSite:
     def devices(self, name):
         return device_ids(self.attempt(name).grant)
 
-    def why(self, name):
-        why = explain(self.core, self.task_range(name), self.now)
+    def why(self, name, admin=True):
+        why = explain(self.core, self.task_range(name), self.now, admin=admin)
         why.blocked_by = [self.names[job] for job in why.blocked_by]
         return why

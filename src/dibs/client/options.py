@@ -52,6 +52,7 @@ class LeaseOptions(NeedsOptions, total=False):
     fill: bool
     offer: str | None
     priority: int | None
+    group: str | None
     name: str | None
     label: Mapping[str, str] | None
 
@@ -69,6 +70,7 @@ class CommonOptions(NeedsOptions, total=False):
     queue_timeout: Duration
     priority: int | None
     preemptible: bool
+    group: str | None
     retries: int | None
     lost_retries: int | None
     wait_for_worker: bool
@@ -150,7 +152,12 @@ def needs(options: Mapping[str, Any]) -> Json:
 
 def lease(options: Mapping[str, Any]) -> Json:
     check_keys(options, LeaseOptions.__annotations__)
-    return _fields(options)
+    return default_group() | _fields(options)
+
+
+def default_group() -> Json:
+    """Returns the field that DIBS_GROUP gives to a lease or booking. A job's is read from its environment."""
+    return {"group": group} if (group := os.environ.get("DIBS_GROUP")) else {}
 
 
 def _fields(options: Mapping[str, Any]) -> Json:

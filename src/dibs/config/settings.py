@@ -12,9 +12,10 @@ from dibs.model import limits
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.labels import check_labels
-from dibs.model.policy import Policy, QueueLimits, Strategy, policy_named
+from dibs.model.policy import MAX_GRACE, TIME_LIMITS, Policy, QueueLimits, Strategy, policy_named
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
 from dibs.model.text.escaping import quote_short
+from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND, Quantity, parse_duration, parse_int, parse_size
 from dibs.model.text.validation import convert
 
@@ -174,6 +175,11 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     require_time: bool = False
     default_mem: Quantity | None = None
     max_lease_age: Quantity = "12h"
+    max_time: Quantity | None = None
+    max_grace: Quantity | None = None
+    max_booking_length: Quantity | None = None
+    max_booking_ahead: Quantity | None = None
+    reclaim_within: Quantity = "1h"
     release_unused_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
     smtp_server: str | None = None
@@ -198,6 +204,9 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
             policy = replace(policy, earmarks=parse_int(raw.earmarks, 1, 10_000))
     with error_context("max_lease_age"):
         policy = replace(policy, lease_age_ms=parse_duration(raw.max_lease_age))
+    with error_context("reclaim_within"):
+        policy = replace(policy, reclaim_within_ms=parse_duration(raw.reclaim_within))
+    policy = replace(policy, time_limits=_time_limits(raw))
     with error_context("release_unused_after"):
         policy = replace(policy, unused_booking_ms=parse_duration(raw.release_unused_after or 0) or None)
     with error_context("max_queued"):
@@ -265,6 +274,24 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         ),
         otlp_endpoint=raw.otlp_endpoint,
     )
+
+
+def _time_limits(raw: _RawSettings) -> tuple[tuple[str, int], ...]:
+    found = {
+        name: parse_time_limit(name, value)
+        for name in TIME_LIMITS
+        if (value := getattr(raw, name)) is not None
+    }
+    return tuple(pair for pair in found.items() if pair[1] < NEVER)
+
+
+def parse_time_limit(name: str, value: Quantity) -> int:
+    """Parses the value of one of `TIME_LIMITS`. The word `none` gives NEVER."""
+    with error_context(name):
+        limit_ms = NEVER if str(value).strip().lower() == "none" else parse_duration(value)
+        if not limit_ms and name != MAX_GRACE:
+            raise InvalidError("must be more than 0", "write none for no limit")
+    return limit_ms
 
 
 def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:

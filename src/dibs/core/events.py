@@ -11,6 +11,7 @@ from dibs.model.records import (
     Attempt,
     Changes,
     Claim,
+    Group,
     JobRecord,
     Outcome,
     Quota,
@@ -124,8 +125,18 @@ class EndClaims(Struct):
 
 
 class SetQuota(Struct):
-    user: str
+    """Replaces a user's quota, or with no user the default quota."""
+
+    user: str | None
     quota: Quota
+    admin: bool = False
+
+
+class SetGroup(Struct):
+    """Adds or replaces a group. With None the group is removed."""
+
+    name: str
+    group: Group | None
     admin: bool = False
 
 
@@ -239,6 +250,7 @@ Event = (
     | Requeue
     | UpdateJob
     | SetQuota
+    | SetGroup
     | Joined
     | Reported
     | Left

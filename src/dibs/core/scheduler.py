@@ -18,15 +18,17 @@ from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.placement.placement import Placement
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.placement.prepare import PreparePlacement
 from dibs.core.placement.selector_scores import Selection
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.membership import Membership
 from dibs.core.workers.reports import Reports
@@ -58,17 +60,32 @@ class Scheduler:
         self.fleet = fleet = Fleet(policy)
         self.queue = queue = Queue(context)
         self.tasks = tasks = Tasks(context, queue)
-        self.shares = shares = Shares(context, fleet)
+        self.shares = shares = Shares(context, policy, fleet)
+        self.user_limits = user_limits = UserLimits(policy, fleet, shares)
+        self.ranking = Ranking(context, queue, shares, policy)
+        self.guarantees = guarantees = Guarantees(context, policy, queue, fleet, shares, self.ranking)
         self.runs = runs = Attempts(context, tasks, fleet, shares)
         self.earmarks = earmarks = Earmarks()
-        self.claims = claims = Claims(context, policy, queue, tasks, fleet, runs, shares, earmarks)
+        self.claims = claims = Claims(
+            context, policy, queue, tasks, fleet, runs, shares, earmarks, user_limits, guarantees
+        )
         self.providers = Providers(policy, fleet)
         self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
         # What decides which task starts next, and where.
-        self.ranking = Ranking(context, queue, shares, policy)
         self.quotas = Quotas(queue, shares, self.ranking, fleet)
         self._placement = Placement(
-            context, policy, queue, tasks, fleet, runs, self.ranking, self.quotas, claims, selection, earmarks
+            context,
+            policy,
+            queue,
+            tasks,
+            fleet,
+            runs,
+            self.ranking,
+            self.quotas,
+            guarantees,
+            claims,
+            selection,
+            earmarks,
         )
         self.prepare_placement = PreparePlacement(
             context, policy, tasks, fleet, runs, shares, claims, earmarks, selection
@@ -77,9 +94,19 @@ class Scheduler:
         self.prefetch = prefetch = Prefetch(context, queue, tasks, fleet, runs, shares)
         # What handles events.
         self.admission = admission = Admission(
-            context, policy, limits, tasks, fleet, shares, earmarks, claims, self.providers
+            context,
+            policy,
+            limits,
+            tasks,
+            fleet,
+            shares,
+            earmarks,
+            claims,
+            self.providers,
+            user_limits,
+            guarantees,
         )
-        self.leases = Leases(context, fleet, shares, claims, earmarks, admission)
+        self.leases = Leases(context, fleet, shares, claims, earmarks, admission, user_limits, guarantees)
         self._bookings = bookings = Bookings(context, fleet, claims, self.planner)
         self._reports = reports = Reports(context, tasks, fleet, runs, shares, prefetch)
         self._membership = membership = Membership(
@@ -169,7 +196,15 @@ class Scheduler:
         self._keepalives.inherit(old._keepalives, step_ms)
 
     def planner(self, now: int) -> Planner:
-        return Planner(self.fleet, self.claims, self.shares, max(now, self.context.now))
+        return Planner(
+            self.fleet,
+            self.claims,
+            self.shares,
+            self.earmarks,
+            self.user_limits,
+            self.guarantees,
+            max(now, self.context.now),
+        )
 
     def _handle(self, event: Event) -> None:
         match event:
@@ -216,6 +251,10 @@ class Scheduler:
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
+            case events.SetGroup():
+                _require_admin(event.admin, "change a group")
+                self.shares.set_group(event.name, event.group)
+                self.claims.regroup()
             case events.Joined():
                 self._obey_cancels(event.machine.name, event.report)
                 self._membership.join(event)
@@ -241,8 +280,7 @@ class Scheduler:
         self.fleet.allocations.update((one.name, one) for one in snapshot.allocations)
         for machine in snapshot.machines:
             self.fleet.join(machine)
-        for account in snapshot.accounts:
-            self.shares.load(account)
+        self.shares.load(snapshot)
         for job in snapshot.jobs:
             self.tasks.load(job)
         for claim in snapshot.claims:

@@ -19,7 +19,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import exceeded
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.providers import Allocation, Listed, Portion, Provider
-from dibs.model.records import Claim, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
+from dibs.model.records import Claim, Group, JobRecord, Quota, SchedulingSpec, Snapshot, TaskRange
 from dibs.model.resources import Shape
 
 __all__ = [
@@ -51,7 +51,8 @@ class SchedulerView:
         `charged` is what counts against this site's quota there, on workers that it cannot see.
         """
         core = Scheduler(now, Policy(), QueueLimits(), snapshot)
-        core.claims.live.update({claim.id: claim for claim in charged})
+        for claim in charged:
+            core.shares.add_booking(claim)
         for name, worker in core.fleet.workers.items():
             worker.online = name in online
         return cls(core)
@@ -70,6 +71,11 @@ class SchedulerView:
     def proxies(self) -> Mapping[str, Worker]:
         """The proxy workers, each of which stands for one booking at another site."""
         return self._core.claims.proxies
+
+    @property
+    def total(self) -> Mapping[str, int]:
+        """The sum of each resource over all workers, online or not."""
+        return self._core.fleet.total
 
     @property
     def pools_free(self) -> Mapping[str, int]:
@@ -174,9 +180,11 @@ class SchedulerView:
             return [earmark for held in earmarks.values() for earmark in held]
         return earmarks.get(self._core.fleet.workers[worker], ())
 
-    def why(self, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
+    def why(
+        self, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False, admin: bool = False
+    ) -> Why:
         """Says why the task at an offset in the range has not started. `briefly` skips the costly parts."""
-        return explain(self._core, task_range, now, offset, briefly)
+        return explain(self._core, task_range, now, offset, briefly, admin)
 
     # Leases, bookings and downtime
 
@@ -215,15 +223,60 @@ class SchedulerView:
         """The users who have a quota or have been ranked."""
         return self._core.shares.keys()
 
+    def effective_group(self, user: str, chosen: str | None) -> str | None:
+        """Gives the group that work counts against now, which may differ from the one chosen for it."""
+        return self._core.shares.group_of(user, chosen)
+
     def share(self, user: str) -> UserShare:
         return self._core.shares[user]
 
-    def quota(self, user: str) -> Quota:
-        return self._core.shares.quota(user)
+    def quota(self, user: str | None) -> Quota:
+        """Gives what has been set for this user alone, or with None the default quota."""
+        return self._core.shares.default if user is None else self._core.shares.quota(user)
 
     def within_quota(self, user: str, shape: Shape) -> bool:
         """Whether the user's quota would allow the shape if they held nothing else."""
-        return not exceeded(dict(self.quota(user).most), shape.least)
+        return not any(exceeded(share.most, shape.least) for share in self._core.shares.limiting(user, None))
+
+    def max_priority(self, user: str) -> int:
+        return self._core.shares.max_priority(user, None)
+
+    def time_limit(self, name: str, user: str) -> int:
+        """Gives one of the `TIME_LIMITS` as it applies to the user, or NEVER."""
+        return self._core.shares.time_limit(name, user, None)[0]
+
+    @property
+    def groups(self) -> Mapping[str, Group]:
+        return self._core.shares.groups
+
+    def group_share(self, name: str) -> UserShare:
+        return self._core.shares.group_shares[name]
+
+    def groups_of(self, user: str) -> Sequence[str]:
+        return self._core.shares.memberships.get(user, ())
+
+    def fair_shares(self, users: Iterable[str]) -> dict[str, float]:
+        """Gives the fraction of the site that each of these users is due, if nobody else wants any."""
+        members = [
+            (user, group) for user in users for group in list[str | None](self.groups_of(user)) or [None]
+        ]
+        due = dict.fromkeys((user for user, _ in members), 0.0)
+        for (user, _), fraction in self._core.shares.divide(members).items():
+            due[user] += fraction
+        return due
+
+    def choose_group(self, user: str, chosen: str | None) -> str | None:
+        """Gives the group that a new request counts against, or raises an error if the choice is wrong."""
+        return self._core.user_limits.choose_group(user, chosen)
+
+    def within_limits(
+        self, spec: SchedulingSpec, time_given: bool, grace_given: bool
+    ) -> tuple[SchedulingSpec, list[str]]:
+        """Fits what a job did not ask for to its user's limits. Gives the spec, and notes for the user."""
+        inside = self.claims.get(spec.claim or 0)
+        if inside and inside.site:
+            return spec, []
+        return self._core.user_limits.complete(spec, time_given, grace_given, inside)
 
     # Checks, each of which raises the error that the matching event would
 
@@ -233,11 +286,14 @@ class SchedulerView:
     def check_needs(self, spec: SchedulingSpec) -> None:
         self._core.admission.check_needs(spec)
 
+    def check_times(self, spec: SchedulingSpec) -> None:
+        self._core.admission.check_times(spec)
+
     def check_booking_needs(self, booking: Claim) -> None:
         self._core.admission.check_needs(self._core.claims.spec(booking), may_borrow=False)
 
-    def check_priority(self, user: str, priority: int, admin: bool) -> None:
-        self._core.admission.check_priority(user, priority, admin)
+    def check_priority(self, user: str, group: str | None, priority: int, admin: bool) -> None:
+        self._core.admission.check_priority(user, group, priority, admin)
 
     def check_queue_limits(self, task_ranges: list[TaskRange]) -> None:
         self._core.admission.check_queue_limits(task_ranges)

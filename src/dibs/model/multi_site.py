@@ -49,6 +49,7 @@ class MultiSiteBooking(Struct, omit_defaults=True):
     """Why the last change was given up."""
     silence: bool = False
     """Whether the last change was given up because a site did not answer."""
+    group: str | None = None
 
     @property
     def live(self) -> list[SiteBooking]:

@@ -20,6 +20,12 @@ class Strategy(StrEnum):
     MOST_RECENT = "most-recent"
 
 
+MAX_TIME, MAX_GRACE = "max_time", "max_grace"
+MAX_BOOKING_LENGTH, MAX_BOOKING_AHEAD = "max_booking_length", "max_booking_ahead"
+TIME_LIMITS = (MAX_TIME, MAX_GRACE, MAX_BOOKING_LENGTH, MAX_BOOKING_AHEAD)
+"""The settings that limit a length of time. A quota can override each."""
+
+
 class Policy(Struct, frozen=True):
     """The settings that decide the order of the queue, backfill and placement."""
 
@@ -36,6 +42,10 @@ class Policy(Struct, frozen=True):
     kind_caps: Amounts = ()
     selector: str | None = None
     providers: tuple[Provider, ...] = ()
+    time_limits: tuple[tuple[str, int], ...] = ()
+    """Milliseconds, for each of `TIME_LIMITS` that is set."""
+    reclaim_within_ms: int = HOUR
+    """Work that ends within this time may use capacity that is guaranteed to another group."""
 
 
 POLICIES = {

@@ -308,9 +308,28 @@ class WorkerInfo(Struct, frozen=True):
 
 
 class Quota(Struct, frozen=True, omit_defaults=True):
+    """What an admin has set for a user, for a group, or as the default. What is not set is inherited."""
+
     most: Amounts = ()
-    weight: float = 1.0
-    max_priority: int = 0
+    """The most of each resource that may be held at once. NEVER lifts the default's limit."""
+    weight: float | None = None
+    max_priority: int | None = None
+    time_limits: tuple[tuple[str, int], ...] = ()
+    """Milliseconds, by the name of the setting that each overrides. NEVER lifts the setting."""
+
+
+class Group(Struct, frozen=True, omit_defaults=True):
+    """Users who have a fair share, a quota and a guarantee in common."""
+
+    name: str
+    members: tuple[str, ...] = ()
+    quota: Quota = Quota()
+    guarantee: Amounts = ()
+    """The capacity that the group can always get back from others."""
+
+
+GROUP_ACCOUNT = "@"
+"""A group's use is stored like a user's, under its name with this prefix, which no user's name can have."""
 
 
 class UserUsage(Struct, eq=False, gc=False):
@@ -336,10 +355,12 @@ class Snapshot(Struct):
     accounts: list[UserUsage] = field(default_factory=list)
     claims: list[Claim] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    default_quota: Quota = Quota()
 
 
 class Changes(Struct):
-    """The records that an event changed. An attempt, worker or allocation that maps to None is deleted."""
+    """The records that an event changed. A record that maps to None is deleted."""
 
     jobs: dict[int, JobRecord] = field(default_factory=dict)
     task_ranges: dict[tuple[int, int], TaskRange] = field(default_factory=dict)
@@ -353,6 +374,8 @@ class Changes(Struct):
     """Pairs of a user and a notice to show to that user."""
     audit: list[AuditEntry] = field(default_factory=list)
     """What the scheduler did by itself to users' jobs and claims, for the audit log."""
+    groups: dict[str, Group | None] = field(default_factory=dict)
+    default_quota: Quota | None = None
 
     def absorb(self, later: "Changes") -> None:
         self.jobs.update(later.jobs)
@@ -365,3 +388,5 @@ class Changes(Struct):
         self.allocations.update(later.allocations)
         self.notices += later.notices
         self.audit += later.audit
+        self.groups.update(later.groups)
+        self.default_quota = later.default_quota or self.default_quota

@@ -8,20 +8,34 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any
 
-from dibs.model.records import Quota, SchedulingSpec, WorkerInfo
-from dibs.model.resources import GPU, Device, amounts_from_json, shape_from_json
+from dibs.model.records import Group, Quota, SchedulingSpec, WorkerInfo
+from dibs.model.resources import GPU, Amounts, Device, amounts_from_json, shape_from_json
 from dibs.model.text.units import SECOND
 from dibs.sim.workload import Arrival, Workload
 
 Json = Mapping[str, Any]
 
 
-def read(tasks: Iterable[Json], workers: Iterable[Json], quotas: Iterable[Json]) -> Workload:
+def read(
+    tasks: Iterable[Json], workers: Iterable[Json], quotas: Iterable[Json], groups: Iterable[Json] = ()
+) -> Workload:
     return Workload(
         [_arrival(task) for task in tasks],
         [_machine(worker) for worker in workers],
-        quotas={q["user"]: Quota(tuple(amounts_from_json(q["limits"]).items()), q["weight"]) for q in quotas},
+        quotas={None if one["user"] == "*" else one["user"]: _quota(one) for one in quotas},
+        groups=[
+            Group(one["name"], tuple(one["members"]), _quota(one), _amounts(one["guarantee"]))
+            for one in groups
+        ],
     )
+
+
+def _amounts(amounts: Mapping[str, float]) -> Amounts:
+    return tuple(amounts_from_json(amounts).items())
+
+
+def _quota(shown: Json) -> Quota:
+    return Quota(_amounts(shown["limits"]), shown["weight"])
 
 
 def _arrival(task: Json) -> Arrival:

@@ -4,7 +4,7 @@ from heapq import heappop, heappush
 
 from msgspec import Struct
 
-from dibs.core.events import Dispatch, Event, Joined, Reported, SetQuota, Submit
+from dibs.core.events import Dispatch, Event, Joined, Reported, SetGroup, SetQuota, Submit
 from dibs.core.scheduler import Scheduler
 from dibs.model.errors import InvalidError
 from dibs.model.policy import Policy, QueueLimits
@@ -50,6 +50,8 @@ class _Replay:
             self._apply(Joined(machine, Report(0)), 0)
         for user, quota in workload.quotas.items():
             self._apply(SetQuota(user, quota, admin=True), 0)
+        for group in workload.groups:
+            self._apply(SetGroup(group.name, group, admin=True), 0)
 
     def run(self) -> list[Placed]:
         for job, arrival in enumerate(self._arrivals):

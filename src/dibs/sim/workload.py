@@ -4,7 +4,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError
-from dibs.model.records import Quota, SchedulingSpec, WorkerInfo
+from dibs.model.records import Group, Quota, SchedulingSpec, WorkerInfo
 from dibs.model.resources import CPU, Device, Needs, parse_amounts
 
 
@@ -19,7 +19,9 @@ class Workload(Struct):
     arrivals: list[Arrival]
     machines: list[WorkerInfo]
     skipped: int = 0
-    quotas: dict[str, Quota] = field(default_factory=dict)
+    quotas: dict[str | None, Quota] = field(default_factory=dict)
+    """The quotas by user. None has the default quota."""
+    groups: list[Group] = field(default_factory=list)
 
 
 def resized(

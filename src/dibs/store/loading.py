@@ -10,7 +10,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.providers import Allocation
-from dibs.model.records import JobRecord, Snapshot, TaskRange, UserUsage, WorkerInfo
+from dibs.model.records import Group, JobRecord, Quota, Snapshot, TaskRange, UserUsage, WorkerInfo
 from dibs.model.states import State
 from dibs.store import rows
 from dibs.store.db.database import Database, batches
@@ -28,6 +28,7 @@ _PLAIN_RANGE = """stop = 1 AND state = 'queued' AND held + attempts + failures +
 def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Snapshot:
     execute = database.execute
     attempts = execute(f"SELECT {rows.ATTEMPT} FROM attempts INDEXED BY live_attempts {_LIVE}").fetchall()
+    default = execute("SELECT quota FROM default_quota").fetchone()
     return Snapshot(
         _jobs(database, specs, queries),
         list(map(rows.to_attempt, attempts)),
@@ -41,6 +42,8 @@ def snapshot(database: Database, specs: rows.SpecTable, queries: Queries) -> Sna
             json.decode(allocation, type=Allocation)
             for (allocation,) in execute("SELECT allocation FROM allocations ORDER BY asked_at, name")
         ],
+        [json.decode(group, type=Group) for (group,) in execute("SELECT definition FROM user_groups")],
+        json.decode(default[0], type=Quota) if default else Quota(),
     )
 
 

@@ -7,7 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import StoreError
-from dibs.model.records import Changes, Snapshot
+from dibs.model.records import GROUP_ACCOUNT, Changes, Snapshot
 from dibs.model.states import After
 from dibs.store import loading, rows
 from dibs.store.db.database import Database, next_id_sql, upsert
@@ -29,6 +29,7 @@ _PUT_RANGE = upsert("spans", rows.TASK_RANGE, 2)
 _PUT_ATTEMPT = upsert("attempts", rows.ATTEMPT, 3)
 _PUT_CLAIM = upsert("claims", "id, kind, closed_at, claim", 1)
 _PUT_USAGE = upsert("accounts", "owner, account", 1)
+_PUT_GROUP = upsert("user_groups", "name, definition", 1)
 _PUT_ALLOCATION = upsert("allocations", "name, asked_at, allocation", 1)
 _PUT_JOB = """
     UPDATE jobs SET state = ?, started_at = ?, ended_at = ?,
@@ -159,6 +160,15 @@ class Store:
                 execute(_PUT_ALLOCATION, (name, allocation.asked_at, json.encode(allocation)))
             else:
                 execute("DELETE FROM allocations WHERE name = ?", (name,))
+        for name, group in changes.groups.items():
+            if group:
+                execute(_PUT_GROUP, (name, json.encode(group)))
+            else:
+                execute("DELETE FROM user_groups WHERE name = ?", (name,))
+                execute("DELETE FROM accounts WHERE owner = ?", (GROUP_ACCOUNT + name,))
+        if changes.default_quota is not None:
+            execute("DELETE FROM default_quota")
+            execute("INSERT INTO default_quota VALUES (?)", (json.encode(changes.default_quota),))
         for notice in changes.notices:
             execute(f"INSERT INTO notices VALUES ({next_id_sql('notices')}, ?, ?)", notice)
 

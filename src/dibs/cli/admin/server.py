@@ -156,6 +156,25 @@ _start_options = together(
         help="The longest that a lease can last, however often it is renewed.  [default: 12h]",
     ),
     click.option(
+        "--max-time",
+        metavar="D",
+        help="The longest that a job or lease may last. Jobs with no --time get this.  [default: none]",
+    ),
+    click.option(
+        "--max-grace", metavar="D", help="The longest --grace that a job may have.  [default: none]"
+    ),
+    click.option(
+        "--max-booking-length", metavar="D", help="The longest that a booking may last.  [default: none]"
+    ),
+    click.option(
+        "--max-booking-ahead", metavar="D", help="How far ahead a booking may start.  [default: none]"
+    ),
+    click.option(
+        "--reclaim-within",
+        metavar="D",
+        help="Jobs with a --time up to this may use capacity that is guaranteed to a group.  [default: 1h]",
+    ),
+    click.option(
         "--release-unused-after",
         metavar="D",
         help="Release an open booking that has had no jobs for this long.  [default: never]",

@@ -78,6 +78,11 @@ _booking_options = together(
         "[default: 0]",
     ),
     click.option(
+        "--group",
+        metavar="NAME",
+        help="The group that the booking counts against, if you are in several.  [default: $DIBS_GROUP]",
+    ),
+    click.option(
         "--name", metavar="TEXT", help="A name for the booking, shown in lists and on the timeline."
     ),
     _when_options,
@@ -93,7 +98,7 @@ def _spec(flags: dict[str, Any]) -> Json:
     needs = {name: flags.pop(name) for name in options.NeedsOptions.__annotations__}
     if (encoding := flags.pop("encoding")) is not None and flags["workflow"] is None:
         raise InvalidError("--encoding needs a file to read", "name one with --workflow")
-    body = _when(flags) | {"needs": options.needs(given(needs))}
+    body = options.default_group() | _when(flags) | {"needs": options.needs(given(needs))}
     if flags["workflow"] is not None:
         from dibs.client.readers import job_files
 

@@ -161,6 +161,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("device", job["device"]),
             ("time limit", phrases.duration(job["time_s"])),
             ("priority", job["priority"] or None),
+            ("group", job.get("group")),
             ("kind", ", ".join(kind for kind in kinds if kind)),
             ("lease", job["lease"]),
             ("booking", job["booking"]),

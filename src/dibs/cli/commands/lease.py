@@ -82,6 +82,11 @@ def lease() -> None:
     metavar="N",
     help="The lease's priority. A larger number goes first.  [default: 0]",
 )
+@click.option(
+    "--group",
+    metavar="NAME",
+    help="The group that the lease counts against, if you are in several.  [default: $DIBS_GROUP]",
+)
 @click.option("--name", metavar="TEXT", help="A name for the lease, shown in lists and on the timeline.")
 @click.option(
     "--label",

@@ -1,5 +1,6 @@
 """The `dibs simulate` command, which compares scheduling policies on a recorded workload."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -7,7 +8,7 @@ import click
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
-from dibs.model.errors import InvalidError
+from dibs.model.errors import InvalidError, NotFoundError
 
 if TYPE_CHECKING:
     from dibs.sim.workload import Workload
@@ -97,7 +98,10 @@ def _history() -> "Workload":
 
     connection = connect()
     tasks = (task for page in connection.pages(requests.history()) for task in page["tasks"])
-    return history.read(tasks, connection.call(requests.workers()), connection.call(requests.quotas()))
+    quotas, groups = connection.call(requests.quotas()), []
+    with suppress(NotFoundError):  # A server of version 0.1.0 has no groups.
+        groups = connection.call(requests.groups())
+    return history.read(tasks, connection.call(requests.workers()), quotas, groups)
 
 
 def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:

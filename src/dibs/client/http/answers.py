@@ -130,6 +130,7 @@ class JobJson(TypedDict):
     keepalive_s: float | None
     device: str | None
     priority: int
+    group: str | None
     time_s: float | None
     preemptible: bool
     service: bool
@@ -519,6 +520,22 @@ class QuotaJson(TypedDict):
     used: dict[str, float]
     weight: float
     max_priority: int
+    beyond: dict[str, float]
+    time_limits_s: dict[str, float]
+    notes: list[str]
+
+
+class GroupJson(TypedDict):
+    name: str
+    members: list[str]
+    weight: float
+    limits: dict[str, float]
+    guarantee: dict[str, float]
+    used: dict[str, float]
+    beyond: dict[str, float]
+    max_priority: int | None
+    time_limits_s: dict[str, float | None]
+    notes: list[str]
 
 
 class UsageRowJson(TypedDict):

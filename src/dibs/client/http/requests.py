@@ -473,6 +473,30 @@ def set_quota(user: str, changes: Json) -> ApiRequest[answers.QuotaJson]:
     return ApiRequest("PATCH", f"/quotas/{_quoted(user)}", body=changes)
 
 
+def remove_quota(user: str) -> ApiRequest[answers.QuotaJson]:
+    return ApiRequest("DELETE", f"/quotas/{_quoted(user)}")
+
+
+def set_default_quota(changes: Json) -> ApiRequest[answers.QuotaJson]:
+    return ApiRequest("PATCH", "/default-quota", body=changes)
+
+
+def remove_default_quota() -> ApiRequest[answers.QuotaJson]:
+    return ApiRequest("DELETE", "/default-quota")
+
+
+def groups() -> ApiRequest[list[answers.GroupJson]]:
+    return ApiRequest("GET", "/groups")
+
+
+def set_group(name: str, changes: Json) -> ApiRequest[answers.GroupJson]:
+    return ApiRequest("PATCH", f"/groups/{_quoted(name)}", body=changes)
+
+
+def remove_group(name: str) -> ApiRequest[answers.GroupJson]:
+    return ApiRequest("DELETE", f"/groups/{_quoted(name)}")
+
+
 def usage() -> ApiRequest[list[answers.UsageJson]]:
     return ApiRequest("GET", "/usage")
 

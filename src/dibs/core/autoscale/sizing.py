@@ -88,7 +88,7 @@ class _Packing:
         self._left = {
             name: one.max_allocations - len(providers.allocations(one)) for name, one in providers.items()
         }
-        self._quotas: dict[str, Capacity] = {}
+        self._quotas: dict[tuple[str, str | None], Capacity] = {}
         self._pools = dict(core.fleet.pools.free)
 
     def result(self) -> Sizing:
@@ -168,7 +168,7 @@ class _Packing:
     def _quota(self, spec: SchedulingSpec) -> Capacity:
         if spec.preemptible:
             return {}
-        return self._quotas.setdefault(spec.user, self._core.shares[spec.user].quota_left())
+        return self._quotas.setdefault((spec.user, spec.group), self._core.shares.quota_left(spec))
 
     def _wants(self, lane: Lane, provider: Provider) -> bool:
         """Whether a new allocation would start the lane's next task, and the time has come to ask."""

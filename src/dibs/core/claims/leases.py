@@ -9,10 +9,13 @@ from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.offers import Offer, offers
 from dibs.core.events import EventContext, Renew, TakeLease
 from dibs.core.jobs.admission import Admission
+from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
-from dibs.core.queue.fair_share import Shares
-from dibs.core.workers.capacity import exceeded, within
+from dibs.core.queue.guarantees import Guarantees
+from dibs.core.queue.shares import Shares
+from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import WorkerState
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
 from dibs.model.resources import describe
@@ -34,6 +37,8 @@ class Leases:
         claims: Claims,
         earmarks: Earmarks,
         admission: Admission,
+        limits: UserLimits,
+        guarantees: Guarantees,
     ) -> None:
         self._context = context
         self._fleet = fleet
@@ -41,16 +46,25 @@ class Leases:
         self._claims = claims
         self._earmarks = earmarks
         self._admission = admission
+        self._limits = limits
+        self._guarantees = guarantees
 
     def offers(self, lease: Claim, now: int) -> list[Offer]:
-        spec, quota = self._claims.spec(lease), self._shares[lease.user].quota_left()
-        caps = quota | within(self._fleet.pools.free, quota)
-        self._admission.check_needs(spec)
-        return offers(self._fleet, self._earmarks, spec, caps, now, lease.fill)
+        lease.group = self._shares.group_of(lease.user, lease.group)
+        lease.shape = self._limits.with_memory(lease.shape, lease.user, lease.group)
+        self._admission.check_needs(spec := self._claims.spec(lease))
+        caps = tightest((self._shares.quota_left(spec), self._fleet.pools.free))
+        self._guarantees.refresh()
+
+        def caps_on(worker: WorkerState) -> Capacity:
+            return tightest((caps, self._guarantees.caps_now(spec, worker)))
+
+        return offers(self._fleet, self._earmarks, spec, caps_on, now, lease.fill)
 
     def take(self, event: TakeLease) -> None:
         lease = event.lease
-        self._admission.check_priority(lease.user, lease.priority, event.admin)
+        lease.group = self._limits.choose_group(lease.user, lease.group)
+        self._admission.check_priority(lease.user, lease.group, lease.priority, event.admin)
         if found := self.offers(lease, self._context.now):
             self._claims.grant(lease, found[0].worker, found[0].grant, found[0].yields)
         elif event.wait:
@@ -60,16 +74,20 @@ class Leases:
             raise BusyError(f"the site is busy: {self._obstacle(lease)}", "use --wait to queue for it")
 
     def _obstacle(self, lease: Claim) -> str:
-        share, shape = self._shares[lease.user], lease.shape
-        for name in exceeded(share.quota_left(), self._fleet.least_grant(shape) or ()):
-            most = dict(share.account.quota.most)[name]
-            return f"it would exceed {lease.user}'s quota of {describe(name, most)}"
+        spec, shape = self._claims.spec(lease), lease.shape
+        least = self._fleet.least_grant(shape) or ()
+        for share in self._shares.limiting(lease.user, lease.group):
+            for name in exceeded(self._shares.left_for(share, spec.claim_ms), least):
+                later = "" if exceeded(share.quota_left(), least) else ", once a booking has opened"
+                return f"it would exceed {share.name}'s quota of {describe(name, share.most[name])}{later}"
         for name in exceeded(self._fleet.pools.free, shape.least):
             return f"the site has {describe(name, max(0, self._fleet.pools.free[name]))} free"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_capacity(shape):
             if worker.fit(shape, worker.free):
+                if not worker.fit(shape, within(worker.free, self._guarantees.caps_now(spec, worker))):
+                    return f"what is free is guaranteed to {self._guarantees.for_spec(spec).owed_to}"
                 ids = [earmark.job for earmark in self._earmarks.get(worker, ())]
                 holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])
                 return f"what is free on {worker.name} is set aside for {holder}"
@@ -88,11 +106,8 @@ class Leases:
             raise BusyError(f"lease {event.lease} has ended", "take a new one")
         now = self._context.now
         if lease.state is ClaimState.ACTIVE and lease.expires_at >= (end := self._claims.end_of(lease)):
-            why = (
-                "a booking needs its capacity"
-                if end < lease.end
-                else "it reaches the site's longest lease age"
-            )
+            limit = self._limits.lease_age(lease)[1]
+            why = "a booking needs its capacity" if end < lease.end else f"it reaches {limit}"
             raise BusyError(f"lease {lease.id} must end in {format_duration(end - now)}, when {why}")
         lease.ttl_ms = event.ttl_ms or lease.ttl_ms
         lease.expires_at = now + lease.ttl_ms

@@ -18,10 +18,12 @@ from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import expiry
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, Queue
-from dibs.core.workers.capacity import Capacity, give, lacking
+from dibs.core.queue.shares import Shares
+from dibs.core.workers.capacity import Capacity, exceeded, give, lacking
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.policy import Policy
@@ -50,6 +52,8 @@ class Claims:
         runs: Attempts,
         shares: Shares,
         earmarks: Earmarks,
+        limits: UserLimits,
+        guarantees: Guarantees,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -59,6 +63,8 @@ class Claims:
         self._runs = runs
         self._shares = shares
         self._earmarks = earmarks
+        self._limits = limits
+        self._guarantees = guarantees
         self.live: dict[int, Claim] = {}
         """The claims that have not ended, or that still hold capacity."""
         self.open: dict[int, WorkerState] = {}
@@ -110,10 +116,18 @@ class Claims:
 
     def spec(self, claim: Claim) -> SchedulingSpec:
         lease = claim.kind is Kind.LEASE
-        limit_ms = claim.end - claim.start if claim.worker else self._policy.lease_age_ms
+        limit_ms = claim.end - claim.start if claim.worker else self._limits.lease_age(claim)[0]
         gap_ms = min(claim.ttl_ms, _SHORTEST_LEASE_MS)
         return SchedulingSpec(
-            claim.user, claim.shape, 0, 0, limit_ms, claim.priority, least_gap_ms=gap_ms, lease=lease
+            claim.user,
+            claim.shape,
+            0,
+            0,
+            limit_ms,
+            claim.priority,
+            least_gap_ms=gap_ms,
+            lease=lease,
+            group=claim.group,
         )
 
     def named(self, ids: list[int]) -> str:
@@ -150,12 +164,14 @@ class Claims:
     def grant(self, lease: Claim, worker: WorkerState, grant: Amounts, yields: bool) -> None:
         now = self._context.now
         lease.worker, lease.grant, lease.yields = worker.name, grant, yields
-        lease.start, lease.end, lease.expires_at = now, now + self._policy.lease_age_ms, now + lease.ttl_ms
+        lease.start, lease.end = now, now + self._limits.lease_age(lease)[0]
+        lease.expires_at = now + lease.ttl_ms
         self.live[lease.id] = lease
         self.activate(lease)
 
     def schedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.add(booking)
+        self._shares.add_booking(booking)
         self._fleet.touch(self.worker_of(booking))
         if booking.state is ClaimState.TENTATIVE:
             self._tentative[booking.id] = None
@@ -164,10 +180,18 @@ class Claims:
 
     def unschedule(self, booking: Claim) -> None:
         self.worker_of(booking).calendar.drop(booking)
+        self._shares.drop_booking(booking)
         self._fleet.touch(self.worker_of(booking))
         self._due.pop(booking.id, None)
         self._tentative.pop(booking.id, None)
         self.proxies.pop(booking.worker or "", None)
+
+    def regroup(self) -> None:
+        """Notes the group that each claim counts against, after the groups have changed."""
+        for claim in self.live.values():
+            if claim.counts and (group := self._shares.group_of(claim.user, claim.group)) != claim.group:
+                claim.group = group
+                self.touch(claim)
 
     def activate(self, claim: Claim) -> None:
         claim.state, claim.holds_capacity = ClaimState.ACTIVE, True
@@ -280,8 +304,8 @@ class Claims:
     def _may_stay(self, run: ActiveAttempt) -> bool:
         """Whether an attempt may go on after the booking that it runs in has ended.
 
-        An attempt may if it was not submitted to the booking but only used spare capacity there, and no other
-        user's earmark or next booking needs that capacity.
+        An attempt may if it was not submitted to the booking but only used spare capacity there, if no other
+        user's earmark or next booking needs that capacity, and if quotas and guarantees allow it.
         """
         parent_claim = run.worker.parent_claim
         if not parent_claim or run.attempt.stop or run.task_range.spec.claim is not None:
@@ -295,6 +319,16 @@ class Claims:
         for other in run.worker.runs.values():
             if other.task_range.spec.claim is None:
                 give(filled, other.grant)
+        # The booking's capacity would pass to its attempts, and each is judged as the longest of them.
+        others = [
+            one.task_range.spec for one in run.worker.runs.values() if one.task_range.spec.claim is None
+        ]
+        longest = max(others, key=lambda spec: (not spec.preemptible, spec.claim_ms))
+        if not run.task_range.spec.preemptible and (
+            exceeded(self._shares.quota_left(longest, {parent_claim}), tuple(filled.items()))
+            or self._guarantees.concern(run.task_range.spec)
+        ):
+            return False
         end = max(parent_claim.ends_at, self._context.now)
         return (
             Timeline(parent_claim.worker).holds_until(tuple(filled.items()), end)

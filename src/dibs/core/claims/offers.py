@@ -1,5 +1,7 @@
 """Works out what each worker could lease out now, and orders these offers by how well they fit."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
@@ -27,14 +29,18 @@ class Offer(Struct):
 
 
 def offers(
-    fleet: Fleet, earmarks: Earmarks, spec: SchedulingSpec, caps: Capacity, now: int, fill: bool = False
+    fleet: Fleet,
+    earmarks: Earmarks,
+    spec: SchedulingSpec,
+    caps_on: Callable[[WorkerState], Capacity],
+    now: int,
+    fill: bool = False,
 ) -> list[Offer]:
     found = []
     for worker in fleet.with_capacity(spec.shape):
         # An earmark of a lower priority would not hold a job back either.
-        ahead = [
-            earmark for earmark in earmarks.get(worker, ()) if earmark.lane.spec.priority >= spec.priority
-        ]
+        ahead = [earmark for earmark in earmarks.get(worker, ()) if earmark.goes_before(spec.priority)]
+        caps = caps_on(worker)
         for length_ms in (spec.claim_ms, needed_ms(spec)):
             capacity = within(usable_capacity(unbooked(worker, length_ms, now), ahead, spec, now), caps)
             if grant := worker.fit(spec.shape, capacity):

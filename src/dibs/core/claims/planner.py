@@ -2,7 +2,8 @@
 
 A booking counts on each attempt using its whole time limit, and on a preemptible attempt stopping within its
 grace period. An attempt with no limit therefore blocks its capacity at every future time. The booking must
-also fit in its user's quota, together with all else that the user holds during its period.
+also fit in its user's and group's quota, together with all else that they hold during its period. It must
+leave other groups their guarantees, and must not delay the earmarked start of a job that goes before it.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -12,18 +13,23 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
-from dibs.core.claims.timeline import Timeline
-from dibs.core.queue.fair_share import Shares
-from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
+from dibs.core.claims.timeline import Timeline, needed_ms
+from dibs.core.jobs.user_limits import UserLimits
+from dibs.core.placement.earmarks import Earmark, Earmarks
+from dibs.core.queue.fair_share import Period, Share, least_left
+from dibs.core.queue.guarantees import Guarantees
+from dibs.core.queue.shares import Shares
+from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
 from dibs.model.resources import Amounts, Shape, describe
-from dibs.model.states import LIVE_CLAIM, Kind
+from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 
 _MOST_NAMED = 20
+_MOST_STARTS_TRIED = 200
 _TOO_SOON = "the jobs in the way could not be stopped by then, given their grace periods"
 
 
@@ -40,11 +46,25 @@ class SlotSearch(Struct):
 class Planner:
     """Plans the bookings of one request. Bookings added with `pencil` count in its later answers."""
 
-    def __init__(self, fleet: Fleet, claims: Claims, shares: Shares, now: int) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        claims: Claims,
+        shares: Shares,
+        earmarks: Earmarks,
+        limits: UserLimits,
+        guarantees: Guarantees,
+        now: int,
+    ) -> None:
         self._fleet = fleet
         self._claims = claims
         self._shares = shares
+        self._earmarks = earmarks
+        self._limits = limits
+        self._guarantees = guarantees
         self._now = now
+        self._guaranteed_to: str | None = None
+        """The groups whose guarantees ruled out a place in the latest search."""
         self._provisional: list[Claim] = []
 
     @contextmanager
@@ -70,14 +90,33 @@ class Planner:
         A request that already has a grant keeps exactly that grant. With `preempt`, other work may be
         displaced.
         """
+        self._guaranteed_to = None
+        if request.counts:
+            group = self._shares.group_of(request.user, request.group)
+            shape = (
+                request.shape
+                if request.grant
+                else self._limits.with_memory(request.shape, request.user, group)
+            )
+            request = (
+                request
+                if (group, shape) == (request.group, request.shape)
+                else replace(request, group=group, shape=shape)
+            )
+        before = self._claims.live.get(request.id)
+        if cause := self._limits.booking_excess(request, before, self._now):
+            return SlotSearch(cause=cause)
         workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
         candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
         if request.shape.prefer:
             candidates.sort(key=lambda worker: -worker.preference_score(request.shape))
         if found := self._earliest(request, candidates, asap, lambda worker: ()):
-            return SlotSearch(found)
+            cause = self._limits.booking_excess(found, before, self._now)
+            return SlotSearch(cause=f"at the first free time {cause}") if cause else SlotSearch(found)
         if cause := self._over_quota(request):
             return SlotSearch(cause=cause)
+        if self._guaranteed_to:
+            return SlotSearch(cause=f"what is free then is guaranteed to {self._guaranteed_to}")
         candidates = [worker for worker in candidates if worker.fit(request.shape, worker.total)]
         if request.shape.user and not self._fleet.least_grant(request.shape):
             return SlotSearch(cause=f"no worker that could hold it runs {request.user}'s jobs")
@@ -101,7 +140,66 @@ class Planner:
 
         known = ignored or request.id in self._claims.live
         without = {c for c in worker.calendar if c.id == request.id or c.id in ignored} if known else ()
-        return Timeline(worker, end_of, without)
+        timeline = Timeline(worker, end_of, without)
+        for earmark in self._protected(request, worker):
+            if earmark.start == NEVER:
+                timeline.restrict(earmark.spare)
+            else:
+                start = max(self._now, earmark.start)
+                end = min(NEVER, start + needed_ms(earmark.lane.spec))
+                timeline.reserve(earmark.expected_grant(start, end), start, end)
+        return timeline
+
+    def _protected(self, request: Claim, worker: WorkerState) -> list[Earmark]:
+        """Returns the earmarks that the request must not push back.
+
+        Downtime may, and so may a booking that keeps within the time and place that it already has.
+        """
+        before = self._claims.live.get(request.id)
+        if request.kind is Kind.DOWNTIME or (
+            before
+            and before.worker == worker.name
+            and before.start <= request.start
+            and request.end <= before.end
+        ):
+            return []
+        return [
+            earmark
+            for earmark in self._earmarks.get(worker, ())
+            if earmark.lane.heap
+            and earmark.goes_before(request.priority + 1)
+            and (earmark.lane.spec.priority > request.priority or earmark.lane.user_group != request.group)
+        ]
+
+    def _slot(
+        self, request: Claim, worker: WorkerState, timeline: Timeline, after: int, before: int
+    ) -> tuple[int, Capacity] | None:
+        """Returns the first start on a worker that leaves the guarantees whole, and what is free then."""
+        shape, length_ms = _shape_on(request, worker), request.end - request.start
+        for _ in range(_MOST_STARTS_TRIED):
+            if not (found := timeline.earliest(shape, length_ms, after, before)):
+                break
+            start, capacity = found
+            period = replace(request, start=start, end=start + length_ms)
+            if not (reclaimable := self._guarantees.for_booking(period)):
+                return found
+            if worker.fit(shape, capacity := within(capacity, reclaimable.caps(worker))):
+                return start, capacity
+            self._guaranteed_to, after = reclaimable.owed_to, self._guarantees.next_end(start)
+            if after >= before:
+                break
+        return None
+
+    def _breaks_guarantee(self, request: Claim, worker: WorkerState) -> bool:
+        """Whether a request with a grant of its own needs capacity that is guaranteed to others."""
+        before = self._claims.live.get(request.id)
+        if before and before.start <= request.start and request.end <= before.end:
+            return False
+        reclaimable = self._guarantees.for_booking(request)
+        if reclaimable and exceeded(reclaimable.caps(worker), request.grant):
+            self._guaranteed_to = reclaimable.owed_to
+            return True
+        return False
 
     def _earliest(
         self,
@@ -119,9 +217,11 @@ class Planner:
                 if request.grant:
                     if timeline.holds_until(
                         request.grant, max(self._now, request.start)
-                    ) >= request.end and not self._over_quota(request):
+                    ) >= request.end and not (
+                        self._over_quota(request) or self._breaks_guarantee(request, worker)
+                    ):
                         return request
-                elif found := timeline.earliest(_shape_on(request, worker), length_ms, after, before):
+                elif found := self._slot(request, worker, timeline, after, before):
                     best = found[0], worker, found[1]
                     if best[0] == after:
                         break
@@ -151,48 +251,35 @@ class Planner:
     def _grace_ms(self, run: ActiveAttempt) -> int:
         """Returns how long an attempt takes to stop. An open claim takes as long as the tasks inside it."""
         runs = self._claims.open[run.task_range.job].runs.values() if run.is_claim else (run,)
-        return max((one.task_range.spec.grace_ms for one in runs), default=0)
+        return max((one.notice_ms() for one in runs), default=0)
 
-    def charged(self, request: Claim, spared: Collection[int] = ()) -> list[tuple[int, int, Amounts]]:
-        """Returns the start, end and grant of all else that counts against the quota during the request."""
-        if request.kind is Kind.DOWNTIME or request.user not in self._shares.limited_users:
-            return []
-        held = [
-            (claim.start, self._claims.end_of(claim), claim.grant)
-            for claim in (*self._claims.live.values(), *self._provisional)
-            if claim.user == request.user
-            and claim.id != request.id
-            and claim.id not in spared
-            and claim.counts
-            and claim.state in LIVE_CLAIM
-        ]
-        for run in (run for worker in self._fleet.workers.values() for run in worker.runs.values()):
-            if run.task_range.spec.user == request.user and not (
-                run.is_claim or run.task_range.spec.preemptible
-            ):
-                held.append((0, run.ends_at, run.grant))
-        return [
-            (start, end, grant) for start, end, grant in held if start < request.end and request.start < end
+    def charged(self, request: Claim, spared: Collection[int] = ()) -> list[Period]:
+        """Returns all else that counts during the request against the quotas that limit it."""
+        periods = [self._periods(request, share, spared) for share in self._limiting(request)]
+        return max(periods, key=len, default=[])  # A group's periods include those of its members.
+
+    def _limiting(self, request: Claim) -> tuple[Share, ...]:
+        return () if request.kind is Kind.DOWNTIME else self._shares.limiting(request.user, request.group)
+
+    def _periods(self, request: Claim, share: Share, spared: Collection[int] = ()) -> list[Period]:
+        return share.periods(request.start, request.end, {request.id, *spared}) + [
+            (one.start, one.end, one.grant)
+            for one in self._provisional
+            if one.id != request.id
+            and one.start < request.end
+            and request.start < one.end
+            and share in self._limiting(one)
         ]
 
     def _quota_left(self, request: Claim) -> Capacity:
-        left = {} if request.kind is Kind.DOWNTIME else dict(self._shares.quota(request.user).most)
-        own, least = self.charged(request), dict(left)
-        changes = [(start, True, grant) for start, _, grant in own] + [
-            (end, False, grant) for _, end, grant in own
-        ]
-        for _, begins, grant in sorted(changes):
-            (take if begins else give)(left, grant)
-            least = within(least, left)
-        return least
+        return tightest(least_left(one.most, self._periods(request, one)) for one in self._limiting(request))
 
     def _over_quota(self, request: Claim) -> str | None:
         needed = request.grant or self._fleet.least_grant(request.shape) or ()
-        for name in exceeded(self._quota_left(request), needed):
-            most = dict(self._shares.quota(request.user).most)[name]
-            return (
-                f"with what else they hold it would exceed {request.user}'s quota of {describe(name, most)}"
-            )
+        for share in self._limiting(request):
+            for name in exceeded(least_left(share.most, self._periods(request, share)), needed):
+                quota = f"{share.name}'s quota of {describe(name, share.most[name])}"
+                return f"with what else they hold it would exceed {quota}"
         return None
 
     def _holders(self, request: Claim, worker: WorkerState) -> list[tuple[int, int]]:
@@ -215,6 +302,8 @@ class Planner:
             for run in runs
             if not run.task_range.spec.preemptible
         ]
+        # An earmark's job has not started, so it can be in the way but cannot be displaced.
+        holders += [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
         return [holder for holder in dict.fromkeys(holders) if holder[0] != request.id]
 
     def _displacing(self, request: Claim, candidates: list[WorkerState], admin: bool) -> SlotSearch:

@@ -66,6 +66,7 @@ class ClaimTasks:
             if (
                 not lane.spec.lease
                 and lane.spec.nodes == 1
+                and lane.user_group == claim.group
                 and length_ms <= left_ms
                 and self._start(lane, claim, inner)
             ):

@@ -66,6 +66,18 @@ class Timeline:
     def take(self, grant: Amounts, until: int) -> None:
         self._free[self._moments < until] -= np.array(self._row(grant))
 
+    def reserve(self, grant: Amounts, start: int, end: int) -> None:
+        """Takes a grant over [start, end)."""
+        for moment in (start, end):
+            if moment < NEVER and self._moments[index := self._index(moment)] != moment:
+                self._moments = np.insert(self._moments, index + 1, moment)
+                self._free = np.insert(self._free, index + 1, self._free[index], axis=0)
+        self._free[(self._moments >= start) & (self._moments < end)] -= np.array(self._row(grant))
+
+    def restrict(self, capacity: Capacity) -> None:
+        """Limits what is free at every moment to this capacity."""
+        self._free = np.minimum(self._free, self._row(tuple(capacity.items())))
+
     def earliest(
         self, shape: Shape, length_ms: int, after: int, before: int = NEVER
     ) -> tuple[int, Capacity] | None:

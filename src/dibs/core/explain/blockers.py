@@ -20,7 +20,11 @@ from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
 class Obstacles:
     """Adds reasons and hints to a `Why`, for one worker at a time."""
 
-    def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, lane: Lane | None, now: int) -> None:
+    def __init__(
+        self, why: Why, core: Scheduler, task_range: TaskRange, lane: Lane | None, now: int, top_priority: int
+    ) -> None:
+        """`top_priority` is the highest that the asker may give the job, so hints suggest none above it."""
+        self._top_priority = top_priority
         self._why = why
         self._core = core
         self._task_range = task_range
@@ -135,7 +139,10 @@ class Obstacles:
 
     def _would_preempt(self, worker: WorkerState) -> bool:
         runs = [
-            run for run in worker.runs.values() if run.task_range.spec.preemptible and not run.attempt.stop
+            run
+            for run in worker.runs.values()
+            if run.task_range.spec.preemptible and not (run.attempt.stop or run.guaranteed)
+            if run.task_range.spec.priority < self._top_priority
         ]
         return bool(worker.fit(self._spec.shape, with_freed(worker.free, (run.grant for run in runs))))
 
@@ -147,7 +154,7 @@ class Obstacles:
             reason += f", which starts within {format_duration(earmark.start - self._now)}"
             hint = None if earmark.preempting else self._shorter(earmark.start)
         self._why.add(f"behind {self._named([job])}", reason + ".", [job], hint)
-        if not earmark.preempting:
+        if not (earmark.preempting or self._spec.preemptible):
             self._why.hints.append(
                 "Submitted with --preemptible, it could use that capacity until it is needed."
             )

@@ -7,10 +7,11 @@ a task that waits with no cause.
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles
+from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.capacity import exceeded, lacking, times
+from dibs.core.workers.capacity import lacking, times
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.resources import describe
@@ -27,7 +28,14 @@ _WAITS_FOR = {
 }
 
 
-def explain(core: Scheduler, task_range: TaskRange, now: int, offset: int = 0, briefly: bool = False) -> Why:
+def explain(
+    core: Scheduler,
+    task_range: TaskRange,
+    now: int,
+    offset: int = 0,
+    briefly: bool = False,
+    admin: bool = False,
+) -> Why:
     """Explains the wait of the task at `offset` in a task range. `briefly` stops at the short reason."""
     why = Why()
     if task_range.state is State.WAITING:
@@ -39,7 +47,7 @@ def explain(core: Scheduler, task_range: TaskRange, now: int, offset: int = 0, b
     elif task_range.spec.claim is not None:
         _inside(why, core, core.claims.live[task_range.spec.claim], now)
     else:
-        _Queued(why, core, task_range, now).explain(offset, briefly)
+        _Queued(why, core, task_range, now, admin).explain(offset, briefly)
     return why
 
 
@@ -98,20 +106,24 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
 class _Queued:
     """Collects the reasons why a queued task has not started."""
 
-    def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, now: int) -> None:
+    def __init__(self, why: Why, core: Scheduler, task_range: TaskRange, now: int, admin: bool) -> None:
         self._why = why
+        self._top_priority = (
+            NEVER if admin else core.shares.max_priority(task_range.spec.user, task_range.spec.group)
+        )
         self._core = core
         self._task_range = task_range
         self._spec = task_range.spec
         self._now = now
         self._named = core.claims.named
         self._lane = core.queue.lanes.get(task_range.spec) if task_range.in_lane else None
+        self._sharing = SharingRules(why, core, task_range.spec, self._lane)
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._spec.shape
         found, may_borrow = why_unschedulable(self._spec, core.fleet), core.providers.can_supply(self._spec)
         if found and may_borrow:
-            if not self._max_running() | self._quota() | self._pools():
+            if not self._max_running() | self._sharing.quota() | self._pools():
                 self._borrowing()
             return
         if found := None if may_borrow else core.providers.why_unschedulable(self._spec, found, self._now):
@@ -132,7 +144,8 @@ class _Queued:
         if shape.staged_on:
             why.add("", f"It has prepared on {shape.staged_on}, and waits for capacity there.")
         usable = sorted((worker for worker in candidates if worker.usable), key=self._distance)
-        limited = self._max_running() | self._quota() | self._pools()
+        limited = self._max_running() | self._sharing.quota() | self._pools()
+        limited |= self._sharing.guarantee(usable)
         if (nodes := self._spec.nodes) > 1:
             ready = sum(worker.fit(shape, worker.free) is not None for worker in usable)
             why.add(
@@ -140,7 +153,7 @@ class _Queued:
                 f"It needs capacity on {nodes} workers at once; {ready} have it now.",
             )
         for worker in usable[: 1 if briefly else _WORKERS_SHOWN]:
-            Obstacles(why, core, self._task_range, self._lane, self._now).on(worker)
+            Obstacles(why, core, self._task_range, self._lane, self._now, self._top_priority).on(worker)
         if len(usable) > _WORKERS_SHOWN:
             why.add(
                 "",
@@ -194,31 +207,6 @@ class _Queued:
             self._why.add("max-running", reason, [self._task_range.job])
         return capped
 
-    def _quota(self) -> bool:
-        core, spec = self._core, self._spec
-        share = core.shares[spec.user]
-        least = times(core.fleet.least_grant(spec.shape) or spec.shape.least, spec.nodes)
-        over = exceeded(core.quotas.quota(self._lane) or {}, least) if self._lane else []
-        for name in over:
-            runs = [run for run in core.runs.by_range.values() if run.task_range.spec.user == spec.user]
-            ids = [
-                run.task_range.job
-                for run in runs
-                if not run.task_range.spec.preemptible and name in dict(run.grant)
-            ]
-            reason = (
-                f"{spec.user}'s quota is {describe(name, dict(share.account.quota.most)[name])}, "
-                f"with {describe(name, share.charged.get(name, 0))} in use"
-            )
-            first = core.quotas.first(spec.user)
-            if first and name not in exceeded(share.quota_left(), least):
-                reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
-                ids.append(first.head.job)
-            self._why.add(
-                "quota", reason + ".", ids, "Submitted with --preemptible, it would be exempt from the quota."
-            )
-        return bool(over)
-
     def _pools(self) -> bool:
         core, needs = self._core, dict(times(self._spec.shape.amounts, self._spec.nodes))
         over = core.quotas.exceeded_by(self._lane) if self._lane else []
@@ -245,18 +233,28 @@ class _Queued:
             tasks = sum(count for _, count in entries)
             reason = f"It is behind {plural(tasks, 'task')} of {self._named(ids)}: {cause}."
             self._why.add(f"behind {self._named(ids[:1])}", reason, ids)
-        if ahead:
-            top = max(task_range.spec.priority for task_range, _ in ahead) + 1
+        top = max((task_range.spec.priority for task_range, _ in ahead), default=0) + 1
+        lanes = [self._core.queue.lanes[task_range.spec] for task_range, _ in ahead]
+        helps = self._lane and not self._lane.beyond_quota and not any(lane.guaranteed for lane in lanes)
+        if ahead and helps and top <= self._top_priority:
             self._why.hints.append(
                 f"It would go first after: dibs update {self._task_range.job} --priority {top}"
             )
 
     def _precedence(self, other: SchedulingSpec) -> str:
-        spec, shares = self._spec, self._core.shares
+        spec, shares, lane = self._spec, self._core.shares, self._core.queue.lanes[other]
+        if lane.guaranteed and lane is not self._lane:
+            return f"it is within the guarantee of group {lane.user_group}"
+        if self._lane and self._lane.beyond_quota and not lane.beyond_quota:
+            return "work within a quota goes first"
         if other.priority > spec.priority:
             return "a higher priority"
         if not self._core.policy.fair or (other.user, other.limit_ms) == (spec.user, spec.limit_ms):
             return "queued earlier"
-        if shares[other.user].weighted_usage(self._now) < shares[spec.user].weighted_usage(self._now):
+        (their_top, theirs), (our_top, ours) = (shares.usage_rank(one, self._now) for one in (other, spec))
+        top = shares.of(spec.user, spec.group)[-1]
+        if their_top < our_top and (lane.user_group or top is not shares[spec.user]):
+            return f"groups or users who have had less of their fair share than {top.name}"
+        if (their_top, theirs) < (our_top, ours):
             return f"users who have had less of their fair share than {spec.user}"
         return "they have waited longer for their expected run time"

@@ -15,15 +15,18 @@ from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.events import EventContext, Submit
 from dibs.core.explain.unschedulable import unknown_label, why_unschedulable, without_waiting
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks, usable_capacity
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.fair_share import least_left
+from dibs.core.queue.guarantees import Guarantees
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import exceeded, take, times, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_context
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.records import JobRecord, SchedulingSpec, TaskRange, display_name
-from dibs.model.resources import DEVICE, PEAK, describe
+from dibs.model.resources import DEVICE, MEM, PEAK, Amounts, describe
 from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import format_duration
@@ -43,6 +46,8 @@ class Admission:
         earmarks: Earmarks,
         claims: Claims,
         providers: Providers,
+        user_limits: UserLimits,
+        guarantees: Guarantees,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -53,22 +58,35 @@ class Admission:
         self._earmarks = earmarks
         self._claims = claims
         self._providers = providers
+        self._user_limits = user_limits
+        self._guarantees = guarantees
 
     def check_submit(self, submit: Submit) -> None:
         for job in submit.jobs:
             spec = job.task_ranges[0].spec
             with error_context(submit.places.get(job.id, "")):
-                self.check_priority(spec.user, spec.priority, submit.admin or job.id in submit.preset)
+                self.check_priority(
+                    spec.user, spec.group, spec.priority, submit.admin or job.id in submit.preset
+                )
+                self.check_times(spec)
                 self.check_needs(spec, job.id in submit.wait_for_worker)
         task_ranges = [job.task_ranges[0] for job in submit.jobs]
         if task_ranges and self._overflow(task_ranges):
             self.check_queue_limits(task_ranges, starting=self._starting(submit.jobs[0]))
 
-    def check_priority(self, user: str, priority: int, admin: bool) -> None:
-        if not admin and priority > (most := self._shares.quota(user).max_priority):
+    def check_priority(self, user: str, group: str | None, priority: int, admin: bool) -> None:
+        if not admin and priority > (most := self._shares.max_priority(user, group)):
             raise NotAllowedError(
                 f"{user} may not go above priority {most}", "an admin can allow it with dibs quota set"
             )
+
+    def check_times(self, spec: SchedulingSpec) -> None:
+        """Refuses a time limit or grace period above the user's limits. At a peer, its own apply."""
+        if not ((claim := self._claims.live.get(spec.claim or 0)) and claim.site):
+            self._user_limits.check_job(spec)
+
+    def check_time_limit(self, spec: SchedulingSpec) -> None:
+        self._user_limits.check_time(spec)
 
     def check_needs(
         self, spec: SchedulingSpec, wait_for_worker: bool = False, may_borrow: bool = True
@@ -98,14 +116,36 @@ class Admission:
         for name in exceeded(self._fleet.pools.sizes, least):
             has = self._fleet.pools.sizes[name]
             raise InvalidError(f"it needs {describe(name, dict(least)[name])}, and the site has {has}")
-        most = self._shares.quota(spec.user).most
-        if most and not spec.preemptible:
-            for name in exceeded(dict(most), least):
-                needed, allowed = dict(least)[name], dict(most)[name]
+        for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
+            for name in exceeded(share.most, least):
+                hint = ", or use --preemptible to run beyond the quota while nobody else needs the capacity"
+                quota = describe(MEM if name == PEAK else name, share.most[name])
                 raise InvalidError(
-                    f"it needs {describe(name, needed)}, "
-                    f"and {spec.user}'s quota is {describe(name, allowed)}",
-                    "ask for less, or use --preemptible, which quotas do not count",
+                    f"it needs {describe(name, dict(least)[name])}, and {share.name}'s quota is {quota}",
+                    "ask for less" + hint * (may_borrow and not spec.lease),
+                )
+        if may_borrow and not (wait_for_worker or self._providers):
+            self._check_guarantees(spec, least)
+
+    def _check_guarantees(self, spec: SchedulingSpec, least: Amounts) -> None:
+        self._guarantees.refresh()
+        if not self._guarantees.concern(spec):
+            return
+        own = self._shares.group_of(spec.user, spec.group)
+        others = {name: one for name, one in self._guarantees.promised.items() if name != own}
+        for name, needed in least:
+            promised = sum(one.get(name, 0) for one in others.values())
+            left = max(
+                self._fleet.total.get(name, 0) - promised,
+                self._guarantees.promised.get(own or "", {}).get(name, 0),
+            )
+            if promised and needed > left:
+                names = ", ".join(f"group {group}" for group, one in others.items() if name in one)
+                most = format_duration(self._policy.reclaim_within_ms)
+                raise InvalidError(
+                    f"it needs {describe(name, needed)}, and the site has only {describe(name, left)} beside "
+                    f"what is guaranteed to {names}",
+                    "ask for less" if spec.lease else f"ask for less, or use --preemptible or --time {most}",
                 )
 
     def _check_inside(self, spec: SchedulingSpec, claim_id: int) -> None:
@@ -168,10 +208,10 @@ class Admission:
             or (earmarks and not self._policy.backfill)
         ):
             return 0
-        caps = {} if spec.preemptible else self._shares[spec.user].quota_left()
+        caps = self._shares.quota_left(spec)
         most, count = min(task_range.size, spec.max_running or task_range.size), 0
         for worker in self._fleet.with_capacity(spec.shape):
-            ahead = [e for e in earmarks.get(worker, ()) if e.lane.spec.priority >= spec.priority]
+            ahead = [e for e in earmarks.get(worker, ()) if e.goes_before(spec.priority)]
             capacity = dict(
                 usable_capacity(
                     unbooked(worker, needed_ms(spec), self._context.now), ahead, spec, self._context.now
@@ -192,16 +232,38 @@ class Admission:
         timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
         return timeline.holds_until(run.grant, self._context.now)
 
+    def _check_longer_share(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
+        job, guarantees = run.task_range.job, self._guarantees
+        start, end = run.own_end(run.task_range.spec), run.own_end(spec)
+        for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
+            periods = share.periods(start, end, {run}) if share.bookings else []
+            for name in exceeded(least_left(share.most, periods), run.grant) if periods else ():
+                quota = f"{share.name}'s quota of {describe(name, share.most[name])}"
+                raise BusyError(f"job {job} cannot have more time: with a booking, it would exceed {quota}")
+        guarantees.refresh()
+        # Several tasks of an array may be extended at once, so none is given a guarantee's capacity.
+        if guarantees.concern(spec) and not guarantees.is_firm(run.task_range.spec):
+            caps = guarantees.for_spec(spec).caps(run.worker, self._tasks.jobs[job].running)
+            if exceeded(caps, run.grant):
+                most = format_duration(self._policy.reclaim_within_ms)
+                raise BusyError(
+                    f"job {job} can have at most {most}, which is the site's reclaim_within: it uses "
+                    f"capacity that is guaranteed to {guarantees.for_spec(spec).owed_to}",
+                    f"use --time {most}",
+                )
+
     def check_more_time(self, runs: Iterable[tuple[ActiveAttempt, SchedulingSpec]]) -> None:
         """Refuses a longer time limit that would break a promise to someone else.
 
         An attempt may not run into a booking, nor delay a task that it overtook or that has a higher
-        priority.
+        priority, nor keep what a quota or a guarantee will need.
         """
         for run, spec in runs:
             end, started_at = run.own_end(spec), run.attempt.started_at
             if started_at is None or end <= run.ends_at:
                 continue
+            if not run.worker.parent_claim:
+                self._check_longer_share(run, spec)
             if (booked_at := self._booked_from(run)) < end:
                 most = format_duration(booked_at - started_at - spec.grace_ms)
                 limit = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"

@@ -13,8 +13,8 @@ from dibs.core.claims.deadlines import Deadlines
 from dibs.core.events import Dispatch, EventContext
 from dibs.core.jobs.retry_policy import apply_retry_policy
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.protocol.worker_messages import Limit, StopAttempt
@@ -272,11 +272,12 @@ class Attempts:
         attempt.
         """
         attempt, ran = run.attempt, run.attempt.started_at is not None
-        held = self._shares[run.task_range.spec.user].dominant if true_start else 0
-        self._release(run)
+        overcounted_ms = 0
         if true_start and attempt.started_at:
-            counted_ms, job = self._context.now - attempt.started_at, self._tasks.jobs[run.task_range.job]
-            self._shares.refund(run.task_range.spec.user, held, counted_ms - (outcome.ended_at - true_start))
+            overcounted_ms = self._context.now - attempt.started_at - (outcome.ended_at - true_start)
+        self._release(run, overcounted_ms)
+        if true_start and attempt.started_at:
+            job = self._tasks.jobs[run.task_range.job]
             job.started_at = true_start if job.started_at == attempt.started_at else job.started_at
             attempt.started_at = true_start
         run.task_range.wake_at = None
@@ -334,7 +335,7 @@ class Attempts:
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
             apply_retry_policy(self._tasks, rank, shared, ran_ms, self._context.now)
 
-    def _release(self, run: ActiveAttempt) -> None:
+    def _release(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:
         del (self.ready if run.task_range in self.ready else self.by_range)[run.task_range]
         if run.worker.staged.pop(run.attempt.key, None):
             self._fleet.prepare_dirty[run.worker] = None
@@ -344,5 +345,5 @@ class Attempts:
             self._fleet.release(run)
             self.deadlines.forget(run)
             if not run.worker.parent_claim:
-                self._shares.release(run)
+                self._shares.release(run, overcounted_ms)
         self._set_staged_on(run.task_range, None)

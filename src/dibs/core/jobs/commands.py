@@ -18,7 +18,7 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
 from dibs.model.states import Reason, State
-from dibs.model.text.timestamps import next_firing
+from dibs.model.text.timestamps import NEVER, next_firing
 from dibs.model.text.units import format_duration
 
 
@@ -133,7 +133,11 @@ class JobCommands:
         for spec in () if event.admin else amended.values():
             self._check_admin_limits(spec, event)
         if event.priority is not None:
-            self._admission.check_priority(task_ranges[0].spec.user, event.priority, event.admin)
+            first = task_ranges[0].spec
+            self._admission.check_priority(first.user, first.group, event.priority, event.admin)
+        for before, spec in () if event.admin else amended.items():
+            if (spec.limit_ms or NEVER) > (before.limit_ms or NEVER):
+                self._admission.check_time_limit(spec)
         runs = self._runs.by_range
         if event.claim is not None:
             if any(task_range in runs for task_range in task_ranges):
@@ -166,7 +170,7 @@ class JobCommands:
             raise NotAllowedError(f"{cause} raise it", hint)
         if event.claim is not None:
             try:
-                self._admission.check_priority(spec.user, priority + 1, False)
+                self._admission.check_priority(spec.user, spec.group, priority + 1, False)
             except NotAllowedError:
                 return  # The admin did not put the job below the priority that its owner may choose.
             raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)

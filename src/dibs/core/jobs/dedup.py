@@ -204,7 +204,7 @@ def _key(task_range: TaskRange) -> Key:
     spec = task_range.spec
     shape = replace(spec.shape, user=None, avoid=(), staged_on=None, prefer=())
     alike = replace(spec, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
-    return task_range.identity or "", replace(alike, max_running=None)
+    return task_range.identity or "", replace(alike, max_running=None, group=None)
 
 
 def _follows(task_range: TaskRange) -> bool:

@@ -15,11 +15,12 @@ from operator import attrgetter
 from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline, needed_ms
-from dibs.core.queue.queue import Lane
+from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import Amounts
+from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 
 _ends_at = attrgetter("ends_at")
@@ -42,10 +43,23 @@ class Earmark(Struct, eq=False):
     pinned: bool = False
     """Whether the lane goes before all other lanes of its priority."""
     preempting: bool = False
+    after_downtime: bool = False
+    """Whether a downtime comes first. That empties the worker, so no task that starts now is in the way."""
+    rights: tuple[bool, bool] = (False, False)
+    """The lane's `guaranteed` and `beyond_quota`, which decided what the earmark counts on preempting."""
+
+    def __post_init__(self) -> None:
+        self.rights = self.lane.guaranteed, self.lane.beyond_quota
 
     @property
     def current(self) -> bool:
-        return self.version == self.worker.version and self.job == self.lane.head.job
+        lane = self.lane
+        unchanged = self.version == self.worker.version and self.job == lane.head.job
+        return unchanged and self.rights == (lane.guaranteed, lane.beyond_quota)
+
+    def goes_before(self, priority: int) -> bool:
+        """Whether the earmark holds back new work of that priority."""
+        return self.lane.guaranteed or self.lane.precedence >= precedence(priority)
 
     def expected_grant(self, start: int, end: int) -> Amounts:
         """Gives what the task would take over that period. Only `spare` is kept, so it is fitted again."""
@@ -68,9 +82,9 @@ class Earmark(Struct, eq=False):
         """
         if self.preempting:
             return False
-        if now + spec.claim_ms <= self.start < NEVER:
+        if self.after_downtime or now + spec.claim_ms <= self.start < NEVER:
             return True
-        return borrow and spec.preemptible and spec.priority <= self.lane.spec.priority
+        return borrow and spec.preemptible and self.goes_before(spec.priority)
 
 
 Earmarks = dict[WorkerState, list[Earmark]]
@@ -91,7 +105,7 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
 
     The result is None if the task could never fit there, as when it would have to wait for a service to end.
     """
-    head, shape = lane.head, lane.spec.shape
+    shape = lane.spec.shape
     if not worker.fit(shape, worker.total, stretch=False):
         return None
     if worker.allocation:
@@ -101,7 +115,7 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
         return around
     now_free, runs = dict(worker.free), []
     for run in worker.runs.values():
-        if run.task_range.spec.preemptible and run.yields_to(head):
+        if run.task_range.spec.preemptible and run.yields_to(lane):
             give(now_free, run.grant)
         elif not run.never_ends:
             runs.append(run)
@@ -123,14 +137,15 @@ def plan(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
 def _around_bookings(lane: Lane, worker: WorkerState, now: int) -> Earmark | None:
     """Earmarks the first gap between bookings that is long enough, if time limits make one certain."""
     head, shape = lane.head, lane.spec.shape
-    timeline = Timeline(worker, lambda run: 0 if run.yields_to(head) else max(now + 1, run.ends_at))
+    timeline = Timeline(worker, lambda run: 0 if run.yields_to(lane) else max(now + 1, run.ends_at))
     if not (found := timeline.earliest(shape, needed_ms(lane.spec), now)):
         return None
     start, spare = found
     take(spare, worker.fit(shape, spare, stretch=False) or ())
     waits_for = [run for run in worker.runs.values() if run.ends_at <= start]
     # The gap may close as time passes, so the version -1 makes the earmark never `current`.
-    return Earmark(lane, head.job, worker, -1, start, spare, waits_for)
+    emptied = any(one.kind is Kind.DOWNTIME and one.start < start for one in worker.calendar)
+    return Earmark(lane, head.job, worker, -1, start, spare, waits_for, after_downtime=emptied)
 
 
 def _drain(
@@ -164,6 +179,6 @@ def earmark_rank(earmark: Earmark) -> tuple[int, float]:
 
     Attempts that the task could preempt count as gone, or the earmark would move about as they come and go.
     """
-    head, worker = earmark.lane.head, earmark.worker
-    free = with_freed(worker.free, (run.grant for run in worker.runs.values() if run.yields_to(head)))
-    return earmark.start, max(1 - free.get(name, 0) / amount for name, amount in head.spec.shape.least)
+    lane, worker = earmark.lane, earmark.worker
+    free = with_freed(worker.free, (run.grant for run in worker.runs.values() if run.yields_to(lane)))
+    return earmark.start, max(1 - free.get(name, 0) / amount for name, amount in lane.spec.shape.least)

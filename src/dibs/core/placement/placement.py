@@ -24,6 +24,7 @@ from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
 from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
+from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking, ShapeFilter
@@ -64,6 +65,7 @@ class Placement:
         runs: Attempts,
         ranking: Ranking,
         quotas: Quotas,
+        guarantees: Guarantees,
         claims: Claims,
         selection: Selection,
         earmarks: Earmarks,
@@ -76,6 +78,7 @@ class Placement:
         self._runs = runs
         self._ranking = ranking
         self._quotas = quotas
+        self._guarantees = guarantees
         self._claims = claims
         self._selection = selection
         self._earmarks = earmarks
@@ -86,13 +89,18 @@ class Placement:
     def decide(self) -> None:
         # Every start changes the ranking, so each is followed by a new look from the top.
         while self._queue.lanes:
-            self._quotas.review()
+            self._review()
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:
             self._earmarks.clear()
             self._ranking.pinned = {}
+            self._review()
         self._fleet.placement_dirty.clear()
+
+    def _review(self) -> None:
+        self._guarantees.review()
+        self._quotas.review()
 
     def _serve_best_heads(self) -> bool:
         """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
@@ -103,16 +111,20 @@ class Placement:
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
         nearby = [*(fleet.placement_dirty | self._earmarks)] if len(fleet.placement_dirty) <= FEW else None
         lowest = min(fleet.preemptible_priorities, default=None)
+        if lowest is not None and self._quotas.enabled:
+            lowest = min(lowest, 0)  # An attempt beyond its quota yields as if its priority were at most 0.
         left, passed_over = self._policy.earmarks, 0
         for lane in self._ranking.heads(self._quotas.narrow(None)):
-            may_preempt = lane in owed or (lowest is not None and lowest <= lane.spec.priority)
+            may_preempt = lane in owed or (
+                lowest is not None and (lowest <= lane.spec.priority or lane.guaranteed)
+            )
             may_earmark = left > 0 and len(earmarks) < fleet.usable
             if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
             owed.discard(lane)
             if lane.unschedulable_at_version == fleet.capacity_version or self._quotas.exceeded_by(lane):
                 continue
-            if not (may_earmark or may_preempt):
+            if not (may_earmark or may_preempt) or self._guarantees.hold_back(lane):
                 continue
             workers = fleet.with_capacity(lane.spec.shape, None if self._needs_full_search(lane) else nearby)
             if self._try_start(lane, workers, earmarks) or (
@@ -166,7 +178,7 @@ class Placement:
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
             self._ranking.pinned = pinned
-            self._quotas.review()
+            self._review()
 
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
         if lane.spec.nodes > 1:
@@ -211,12 +223,11 @@ class Placement:
         return [best]
 
     def _suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
-        suits, selection = self._quotas.suitability(lane), self._selection
-        if lane.spec.lease or not selection.enabled:
-            return suits
-        return lambda worker: (
-            selection.score(lane.spec.shape, worker) is not None and (not suits or suits(worker))
-        )
+        """Returns a test for the workers that the lane may use, or None if it may use all that fit."""
+        tests = [self._quotas.suitability(lane), self._guarantees.suitability(lane)]
+        if self._selection.enabled and not lane.spec.lease:
+            tests.append(lambda worker: self._selection.score(lane.spec.shape, worker) is not None)
+        return (lambda worker: all(test(worker) for test in tests if test)) if any(tests) else None
 
     def _earmark_ranks(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
         made = multi_node.earmark(
@@ -229,7 +240,6 @@ class Placement:
         return made
 
     def _preempt(self, lane: Lane, earmarks: Earmarks) -> list[Earmark]:
-        limited = lane.spec.max_running or self._quotas.caps(lane) is not None
         # Workers with earmarks come first. Capacity may already be coming free there, so fewer attempts are
         # stopped.
         workers = filter(self._suitability(lane), self._earmarks | self._fleet.preemptible)
@@ -237,14 +247,24 @@ class Placement:
             candidates = filter(self._suitability(lane), self._fleet.eligible_workers(lane.spec.shape))
             victims, made = preemption.choose_victims_for_ranks(lane, candidates, earmarks, self._context.now)
         else:
-            tasks = 1 if limited else lane.tasks
+            tasks = self._may_start(lane)
             victims, made = preemption.choose_victims(lane, tasks, workers, earmarks, self._context.now)
         for run in victims:
-            self._runs.stop(run, Reason.PREEMPTED)
+            self._runs.stop(run, Reason.PREEMPTED, run.notice_ms(lane.guaranteed))
             self._ranking.reopen(run.task_range.spec)
         # Capacity that comes only from cancelled attempts is not kept for this lane.
         stops = (run.attempt.stop for earmark in made for run in earmark.waits_for)
         return made if Reason.PREEMPTED in stops else []
+
+    def _may_start(self, lane: Lane) -> int:
+        """Counts the lane's tasks that are sure to keep their right to preempt as each of them starts."""
+        if lane.spec.max_running or self._guarantees.restrict(lane):
+            return 1
+        caps = (self._quotas.caps(lane) or {}, self._guarantees.unused(lane))
+        if any(caps) and (lane.spec.shape.most or lane.spec.shape.varies):
+            return 1
+        counts = (one[name] // need for one in caps for name, need in lane.spec.shape.least if name in one)
+        return max(1, min((lane.tasks, *counts)))
 
     def _fill_gaps(self) -> bool:
         """Backfills one task from outside the best lanes. Returns False if none can start."""
@@ -337,6 +357,8 @@ class Placement:
         spec, now = lane.spec, self._context.now
         free = unbooked(worker, needed_ms(spec) if yields else spec.claim_ms, now)
         free = within(free, caps) if caps else free
+        if self._guarantees.enabled:
+            free = within(free, self._guarantees.caps(lane, worker))
         if spec.nodes > 1 and held:
             held = [earmark for earmark in held if earmark.lane is not lane]
         for borrow in (False, True) if held and spec.preemptible else (False,):

@@ -1,7 +1,8 @@
 """Chooses the preemptible attempts to stop so that a blocked task can start.
 
 The fewest attempts are stopped, and among equally few the youngest, so that the least work is lost. Attempts
-that are already stopping count as gone. `ActiveAttempt.yields_to` decides who may preempt whom.
+that stop within a minute are preferred, and those that are already stopping count as gone.
+`ActiveAttempt.yields_to` decides who may preempt whom.
 """
 
 from collections.abc import Iterable
@@ -11,8 +12,10 @@ from math import comb
 from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.placement.earmarks import Earmark, Earmarks, usable_capacity
 from dibs.core.queue.queue import Lane
+from dibs.core.queue.shares import SHORT_GRACE_MS
 from dibs.core.workers.capacity import Capacity, take, with_freed, within
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.text.timestamps import NEVER
 
 _MOST_TASKS = 64
 """Capacity is freed for at most this many tasks of one lane at a time."""
@@ -25,24 +28,50 @@ _MOST_TRIALS = 2000
 class _WorkerPlan:
     """The victims on one worker, and its capacity once the attempts that are stopping have gone."""
 
-    def __init__(self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int) -> None:
-        self.worker = worker
+    def __init__(
+        self, lane: Lane, worker: WorkerState, earmarks: list[Earmark] | None, now: int, slow: bool = False
+    ) -> None:
+        """Only a `slow` plan counts on attempts that may take longer than `SHORT_GRACE_MS` to stop."""
+        self.worker, self.slow = worker, slow
         self._spec, self._earmarks, self._now = lane.spec, earmarks, now
-        runs = worker.runs.values()
-        self.leaving = [run for run in runs if run.attempt.stop]
+        self._guaranteed = lane.guaranteed
+        latest = NEVER if slow else now + SHORT_GRACE_MS
+        runs = [run for run in worker.runs.values() if min(run.ends_at, self._gone_at(run)) <= latest]
+        # An attempt that is stopping is a candidate too, if preempting it would cut its grace short.
+        self._candidates = [
+            run
+            for run in runs
+            if run.yields_to(lane) and (not run.attempt.stop or self._gone_at(run) < run.ends_at)
+        ]
+        self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
+        self.leaving = [
+            run for run in runs if run.attempt.stop and run not in self._candidates and run.ends_at <= latest
+        ]
         self.capacity = with_freed(worker.free, (run.grant for run in self.leaving))
         self._taken: Capacity = {}
-        self._candidates = [run for run in runs if not run.attempt.stop and run.yields_to(lane.head)]
-        self._candidates.sort(key=lambda run: (run.attempt.started_at, run.attempt.key), reverse=True)
         self.tasks = 0
         self.victims = self._choose()
+
+    @classmethod
+    def best(cls, lane: Lane, worker: WorkerState, earmarks: Earmarks, now: int) -> "_WorkerPlan":
+        """Returns a quick plan if one works, so that nobody waits for a long grace period needlessly."""
+        quick = cls(lane, worker, earmarks.get(worker), now)
+        lingering = any(run.task_range.spec.grace_ms > SHORT_GRACE_MS for run in worker.runs.values())
+        return (
+            cls(lane, worker, earmarks.get(worker), now, True)
+            if quick.victims is None and lingering
+            else quick
+        )
+
+    def _gone_at(self, run: ActiveAttempt) -> int:
+        return self._now + run.notice_ms(self._guaranteed)
 
     def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
         capacity = with_freed(self.capacity, (run.grant for run in victims))
         # The task can start only once they have gone, and no booking may be in its way from then on.
         gone = {*victims, *self.leaving}
-        start = self._now + max((run.task_range.spec.grace_ms for run in gone), default=0)
+        start = max(map(self._gone_at, gone), default=self._now)
         if self.worker.calendar.starts_before(end := start + needed_ms(self._spec)):
             timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
             capacity = within(capacity, timeline.capacity(self._now, end))
@@ -74,9 +103,9 @@ class _WorkerPlan:
         needed = dict(self._spec.shape.least)
         return sum(min(1.0, amount / needed[name]) for name, amount in run.grant if name in needed)
 
-    def cost(self) -> tuple[int, int]:
+    def cost(self) -> tuple[bool, int, int]:
         victims = self.victims or []
-        return len(victims), sum(self._now - (run.attempt.started_at or 0) for run in victims)
+        return self.slow, len(victims), sum(self._now - (run.attempt.started_at or 0) for run in victims)
 
     def accept(self) -> list[ActiveAttempt]:
         victims = self.victims or []
@@ -91,7 +120,7 @@ class _WorkerPlan:
         return victims
 
     def earmark(self, lane: Lane) -> Earmark:
-        ends = (min(run.ends_at, self._now + run.task_range.spec.grace_ms) for run in self.leaving)
+        ends = (min(run.ends_at, self._gone_at(run)) for run in self.leaving)
         start = max(ends, default=self._now)
         spare = with_freed(self.capacity, [tuple(self._taken.items())])
         return Earmark(
@@ -103,11 +132,10 @@ def choose_victims(
     lane: Lane, tasks: int, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """Returns the attempts to stop for some of the lane's tasks, and earmarks for the freed capacity."""
-    head = lane.head
     everywhere = (
-        _WorkerPlan(lane, worker, earmarks.get(worker), now)
+        _WorkerPlan.best(lane, worker, earmarks, now)
         for worker in workers
-        if any(run.attempt.stop or run.yields_to(head) for run in worker.runs.values()) and worker.usable
+        if any(run.attempt.stop or run.yields_to(lane) for run in worker.runs.values()) and worker.usable
     )
     plans = list(
         islice((p for p in everywhere if p.victims or (p.victims == [] and p.leaving)), _MOST_WORKERS)
@@ -125,7 +153,7 @@ def choose_victims_for_ranks(
     lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, now: int
 ) -> tuple[list[ActiveAttempt], list[Earmark]]:
     """Works like `choose_victims`, but frees capacity for every rank of one job or for none."""
-    everywhere = (_WorkerPlan(lane, worker, earmarks.get(worker), now) for worker in workers if worker.usable)
+    everywhere = (_WorkerPlan.best(lane, worker, earmarks, now) for worker in workers if worker.usable)
     possible = islice((p for p in everywhere if p.victims is not None), lane.spec.nodes + _MOST_WORKERS)
     plans = sorted(possible, key=_WorkerPlan.cost)[: lane.spec.nodes]
     if len(plans) < lane.spec.nodes:

@@ -12,8 +12,8 @@ from operator import attrgetter
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Queue
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.jobs.options import OPTIONS
@@ -119,7 +119,7 @@ class Prefetch:
     def _is_only_lane(self, spec: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
         others = len(lanes) > (spec in lanes) or self._tasks.unprepared.lanes
-        return not others and spec.user not in self._shares.limited_users
+        return not others and not self._shares.limiting(spec.user, spec.group)
 
     def _fill(self, worker: WorkerState, spec: SchedulingSpec) -> None:
         worker.recalled &= bool(worker.window)

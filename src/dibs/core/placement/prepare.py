@@ -20,9 +20,9 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.earmarks import Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
-from dibs.core.queue.fair_share import Shares
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.ranking import Ranking
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -142,7 +142,7 @@ class PreparePlacement:
             return "max-running"
         if spec.claim is not None:
             return None if spec.claim in self._claims.open else "claim"
-        quota = {} if spec.preemptible else self._shares[spec.user].quota_left()
+        quota = self._shares.quota_left(spec)
         pools = {
             name: left for name, left in self._fleet.pools.free.items() if name in dict(spec.shape.amounts)
         }
@@ -181,7 +181,7 @@ class PreparePlacement:
 
     def _unclaimed(self, worker: WorkerState, spec: SchedulingSpec) -> Capacity:
         now, held = self._context.now, self._earmarks.get(worker, ())
-        earmarks = [one for one in held if one.lane.spec.priority >= spec.priority and one.lane.spec != spec]
+        earmarks = [one for one in held if one.goes_before(spec.priority) and one.lane.spec != spec]
         return usable_capacity(unbooked(worker, needed_ms(spec), now), earmarks, spec, now)
 
     def _open_to(self, spec: SchedulingSpec, worker: WorkerState) -> bool:

@@ -1,54 +1,122 @@
-"""Tracks what each user holds and has used, for fair share, quotas and predicted run times.
+"""Tracks what one user or group holds and has used, for fair share, quotas and predicted run times.
 
-A user's usage is their dominant share summed over time, and it halves every week. The dominant share is the
-largest fraction that they hold of any one resource: with 10% of the site's CPUs and 50% of its GPUs, it is
-0.5. Among equal priorities, the user with the least usage for their weight goes first.
+Usage is the dominant share summed over time, and it halves every week. The dominant share is the largest
+fraction that is held of any one resource: with 10% of the site's CPUs and 50% of its GPUs, it is 0.5. Among
+equal priorities, whoever has the least usage for their weight goes first.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from math import exp, log
 
-from dibs.core.events import EventContext
-from dibs.core.workers.capacity import Capacity, give, take
-from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.capacity import Capacity, exceeded, give, take, within
 from dibs.core.workers.worker import ActiveAttempt
-from dibs.model.records import Quota, SchedulingSpec, UserUsage
-from dibs.model.resources import CPU, DEVICE, GPU, KIND, Amounts
-from dibs.model.text.units import DAY, HOUR, SECOND, WHOLE
+from dibs.model.records import GROUP_ACCOUNT, Claim, Quota, SchedulingSpec, UserUsage
+from dibs.model.resources import DEVICE, KIND, MEM, PEAK, Amounts
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import DAY, HOUR
 
 HALF_LIFE_MS = 7 * DAY
 _DECAY_MS = HALF_LIFE_MS / log(2)
 _ADVANCE_MS = HOUR
-"""What a user holds now counts as used for this long already.
-
-Otherwise one user could take every slot of a burst.
-"""
+"""What is held now counts as used for this long already, or one user could take every slot of a burst."""
 _UNLIMITED_RUN_MS = DAY
+
+Period = tuple[int, int, Amounts]
+"""A start, an end, and what is held between them."""
 
 
 class Share:
-    """One user's current holdings and past usage."""
+    """One user's or group's limits, current holdings and past usage."""
 
-    __slots__ = ("account", "charged", "dominant", "fraction", "held", "held_by_services")
+    __slots__ = (
+        "account",
+        "bookings",
+        "charged",
+        "dominant",
+        "excess",
+        "fraction",
+        "guarantee",
+        "held",
+        "held_by_services",
+        "most",
+        "runs",
+        "weight",
+    )
 
     def __init__(self, account: UserUsage) -> None:
         self.account = account
+        self.most: Capacity = {}
+        """The limits that are in force, including those that come from the default quota."""
+        self.weight = 1.0
+        self.guarantee: Capacity = {}
+        self.dominant = 0.0
+        """The largest fraction that is held of any one of the site's resources."""
+        self.fraction = _mean(account.used_fractions)
+        self.excess: set[ActiveAttempt] = set()
+        """The preemptible attempts for which the quota has no place."""
+        self.forget_holdings()
+
+    def forget_holdings(self) -> None:
+        self.runs: dict[ActiveAttempt, None] = {}
+        """The attempts and open claims."""
+        self.bookings: dict[int, Claim] = {}
+        """The bookings that have not opened."""
         self.held: Capacity = {}
         self.charged: Capacity = {}
-        """The part of `held` that counts against the quota."""
+        """The part of `held` that cannot be preempted, and so must stay within the quota."""
         self.held_by_services: Capacity = {}
         """The part of `charged` that services hold."""
-        self.dominant = 0.0
-        """The largest fraction of any one of the site's resources that the user holds."""
-        self.fraction = _mean(account.used_fractions)
+
+    @property
+    def name(self) -> str:
+        """`ada`, or `group vision`."""
+        return self.account.user.replace(GROUP_ACCOUNT, "group ", self.account.user[:1] == GROUP_ACCOUNT)
+
+    def set_limits(self, quota: Quota, default: Quota) -> None:
+        self.most = {name: most for name, most in dict(default.most + quota.most).items() if most < NEVER}
+        if MEM in self.most:  # A job may use its peak at any time, so that is what a quota must count.
+            self.most[PEAK] = self.most[MEM]
+        self.weight = quota.weight or default.weight or 1.0
+
+    def count(self, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None]) -> None:
+        """Adds the attempt to the holdings with `give`, or removes it with `take`."""
+        if change is give:
+            self.runs[run] = None
+        else:
+            del self.runs[run]
+        change(self.held, run.grant)
+        if not run.task_range.spec.preemptible:
+            change(self.charged, run.grant)
+            if run.task_range.spec.service:
+                change(self.held_by_services, run.grant)
+
+    def measure(self, total: Capacity) -> None:
+        dominant = 0.0
+        for name, amount in self.held.items():
+            if amount and not name.startswith((DEVICE, KIND)):
+                dominant = max(dominant, amount / max(amount, total.get(name, 0)))
+        self.dominant = dominant
 
     def usage_ms(self, now: int) -> float:
         kept = exp((self.account.usage_at - now) / _DECAY_MS) if now > self.account.usage_at else 1.0
         return self.account.usage_ms * kept + self.dominant * _DECAY_MS * (1 - kept)
 
     def weighted_usage(self, now: int) -> float:
-        """Returns the user's usage divided by their weight. The user with the smallest goes first."""
-        return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.account.quota.weight
+        """Returns the usage divided by the weight. The smallest goes first."""
+        return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.weight
+
+    def refund(self, dominant_before: float, overcounted_ms: int) -> None:
+        """Corrects the usage when the grant just released was counted for `overcounted_ms` too long."""
+        weighted_ms = (
+            _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
+        )
+        refund_ms = (dominant_before - self.dominant) * weighted_ms
+        self.account.usage_ms = max(0.0, self.account.usage_ms - refund_ms)
+
+    def learn(self, used_fraction: float) -> None:
+        """Notes how much of its time limit a task has used."""
+        self.account.used_fractions = (*self.account.used_fractions[-1:], min(1.0, used_fraction))
+        self.fraction = _mean(self.account.used_fractions)
 
     def predicted_ms(self, spec: SchedulingSpec) -> float:
         """Guesses a task's run time from how much of their limits the user's last two tasks used.
@@ -58,97 +126,47 @@ class Share:
         return _UNLIMITED_RUN_MS if spec.limit_ms is None else max(1.0, spec.limit_ms * self.fraction)
 
     def quota_left(self) -> Capacity:
-        return {name: most - self.charged.get(name, 0) for name, most in self.account.quota.most}
+        """Returns what is left now for work that cannot be preempted."""
+        return {name: most - self.charged.get(name, 0) for name, most in self.most.items()}
+
+    def quota_unused(self) -> Capacity:
+        """Returns what is left now when preemptible work is counted too."""
+        return {name: most - self.held.get(name, 0) for name, most in self.most.items()}
+
+    def periods(self, start: int, end: int, spared: Collection[object] = ()) -> list[Period]:
+        """Lists what counts against the quota during [start, end), but for some attempts or claims' ids."""
+        # An attempt that a booking is to stop counts in full, since that booking may be cancelled.
+        held = [
+            (0, run.own_end(run.task_range.spec), run.grant)
+            for run in self.runs
+            if not run.task_range.spec.preemptible
+            and run not in spared
+            and not (run.is_claim and run.task_range.job in spared)
+        ]
+        held += [(one.start, one.end, one.grant) for one in self.bookings.values() if one.id not in spared]
+        return [period for period in held if period[0] < end and start < period[1]]
+
+    def fitting(self, caps: Capacity, runs: Iterable[ActiveAttempt]) -> set[ActiveAttempt]:
+        """Picks the preemptible attempts that fit in the caps beside all else that is held, oldest first."""
+        left = {name: most - self.charged.get(name, 0) for name, most in caps.items()}
+        kept = set()
+        for run in sorted(
+            runs, key=lambda run: (bool(run.attempt.stop), run.attempt.started_at, run.attempt.key)
+        ):
+            if not exceeded(left, run.grant):
+                take(left, tuple(pair for pair in run.grant if pair[0] in left))
+                kept.add(run)
+        return kept
 
 
-class Shares(dict[str, Share]):
-    """Maps each user to their `Share`, and updates it as their attempts start and end."""
-
-    def __init__(self, context: EventContext, fleet: Fleet) -> None:
-        self._context = context
-        self._fleet = fleet
-        self.holders: dict[str, None] = {}
-        self.limited_users: set[str] = set()
-        """The users whose quota limits some resource."""
-
-    def load(self, account: UserUsage) -> None:
-        self[account.user] = Share(account)
-        if account.quota.most:
-            self.limited_users.add(account.user)
-
-    def __missing__(self, user: str) -> Share:
-        share = self[user] = Share(UserUsage(user, usage_at=self._context.now))
-        return share
-
-    def quota(self, user: str) -> Quota:
-        return self[user].account.quota if user in self else Quota()
-
-    def set_quota(self, user: str, quota: Quota) -> None:
-        self._bring_up_to_date(user).account.quota = quota
-        (self.limited_users.add if quota.most else self.limited_users.discard)(user)
-
-    def hold(self, run: ActiveAttempt, loading: bool = False) -> None:
-        user = run.task_range.spec.user
-        self._count(self[user] if loading else self._bring_up_to_date(user), run, give)
-
-    def release(self, run: ActiveAttempt) -> None:
-        self._count(self._bring_up_to_date(run.task_range.spec.user), run, take)
-
-    def _count(self, share: Share, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None]) -> None:
-        change(share.held, run.grant)
-        if not run.task_range.spec.preemptible:
-            change(share.charged, run.grant)
-            if run.task_range.spec.service:
-                change(share.held_by_services, run.grant)
-        self._measure(share)
-
-    def record_run(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
-        """Adds an ended attempt to its user's totals.
-
-        An attempt that was cut short is not `whole`, and is left out of the prediction of run times.
-        """
-        spec = run.task_range.spec
-        share = self._bring_up_to_date(spec.user)
-        account, grant = share.account, dict(run.grant)
-        account.cpu_s += grant[CPU] * ran_ms / (WHOLE * SECOND)
-        account.gpu_s += grant.get(GPU, 0) * ran_ms / (WHOLE * SECOND)
-        if whole and spec.limit_ms:
-            account.used_fractions = (*account.used_fractions[-1:], min(1.0, ran_ms / spec.limit_ms))
-            share.fraction = _mean(account.used_fractions)
-
-    def refund(self, user: str, dominant_before: float, overcounted_ms: int) -> None:
-        """Corrects a user's usage when the grant just released was counted for `overcounted_ms` too long."""
-        share = self._bring_up_to_date(user)
-        weighted_ms = (
-            _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
-        )
-        refund_ms = (dominant_before - share.dominant) * weighted_ms
-        share.account.usage_ms = max(0.0, share.account.usage_ms - refund_ms)
-
-    def site_resized(self) -> None:
-        for user in list(self.holders):
-            self._measure(self._bring_up_to_date(user))
-
-    def total_weight(self, queued_users: Iterable[str]) -> float:
-        return sum(self[user].account.quota.weight for user in self.holders | dict.fromkeys(queued_users))
-
-    def _bring_up_to_date(self, user: str) -> Share:
-        share, now = self[user], self._context.now
-        if now > share.account.usage_at:
-            share.account.usage_ms, share.account.usage_at = share.usage_ms(now), now
-        self._context.changes.accounts[user] = share.account
-        return share
-
-    def _measure(self, share: Share) -> None:
-        total, dominant = self._fleet.total, 0.0
-        for name, amount in share.held.items():
-            if amount and not name.startswith((DEVICE, KIND)):
-                dominant = max(dominant, amount / max(amount, total.get(name, 0)))
-        share.dominant = dominant
-        if dominant:
-            self.holders[share.account.user] = None
-        else:
-            self.holders.pop(share.account.user, None)
+def least_left(most: Capacity, periods: Iterable[Period]) -> Capacity:
+    """Returns what is left of some limits at the moment when the periods take most of each."""
+    changes = [change for start, end, grant in periods for change in ((start, 1, grant), (end, 0, grant))]
+    left, least = dict(most), most
+    for _, begins, grant in sorted(changes):
+        (take if begins else give)(left, grant)
+        least = within(least, left)
+    return least
 
 
 def _mean(fractions: tuple[float, ...]) -> float:

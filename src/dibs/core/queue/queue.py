@@ -19,12 +19,19 @@ from dibs.model.records import SchedulingSpec, TaskRange
 by_age = attrgetter("age")
 
 
+def precedence(priority: int, beyond_quota: bool = False) -> int:
+    """Orders work by priority. Work beyond a quota comes after other work of its priority, or of 0."""
+    return 2 * min(priority, 0) if beyond_quota else 2 * priority + 1
+
+
 class Lane:
     """The queued tasks that have one scheduling spec, in submit order."""
 
     __slots__ = (
         "age",
+        "beyond_quota",
         "group",
+        "guaranteed",
         "heap",
         "moved_at",
         "slot",
@@ -32,6 +39,7 @@ class Lane:
         "task_ranges",
         "tasks",
         "unschedulable_at_version",
+        "user_group",
     )
 
     def __init__(self, spec: SchedulingSpec, slot: int, group: "LaneGroup", now: int) -> None:
@@ -50,6 +58,16 @@ class Lane:
         """When the lane last started a task, or else when it was created."""
         self.unschedulable_at_version = -1
         """The fleet's `capacity_version` at which no worker could ever free enough for this lane."""
+        self.guaranteed = False
+        """Whether the first task is within its group's guarantee. `Guarantees` sets this."""
+        self.beyond_quota = False
+        """Whether the first task would exceed a quota, as a preemptible one may. `Ranking` sets this."""
+        self.user_group: str | None = None
+        """The group of users that the lane counts against. `Ranking` sets this."""
+
+    @property
+    def precedence(self) -> int:
+        return precedence(self.spec.priority, self.beyond_quota)
 
     @property
     def head(self) -> TaskRange:
@@ -71,7 +89,7 @@ class Lane:
 
 
 class LaneGroup:
-    """One user's lanes that have equal priority, time limit, grace period and `preemptible`."""
+    """One user's lanes that have equal priority, time limit, grace period, `preemptible` and `--group`."""
 
     __slots__ = ("bits", "lanes", "shapes", "spec")
 
@@ -91,7 +109,7 @@ class PriorityLevel:
     """The lanes of one priority."""
 
     def __init__(self) -> None:
-        self.users: dict[str, dict[tuple[int | None, int, bool], LaneGroup]] = {}
+        self.users: dict[str, dict[tuple[object, ...], LaneGroup]] = {}
         self.by_last_start: OrderedDict[Lane, None] = OrderedDict()
 
 
@@ -181,5 +199,5 @@ class Queue:
                 del self.levels[spec.priority]
 
 
-def _group_key(spec: SchedulingSpec) -> tuple[int | None, int, bool]:
-    return spec.limit_ms, spec.grace_ms, spec.preemptible
+def _group_key(spec: SchedulingSpec) -> tuple[object, ...]:
+    return spec.limit_ms, spec.grace_ms, spec.preemptible, spec.group

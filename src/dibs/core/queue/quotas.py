@@ -1,19 +1,24 @@
-"""Limits what a lane may take of its user's quota and of the site's pools.
+"""Limits what a lane may take of its user's quota, its group's quota and the site's pools.
 
 The first lane in the ranking reserves what its next task needs, and the other lanes share the rest. For
 example, Ada's quota is 8 CPUs, she uses 4, and her first job needs 6. Her later 1-CPU jobs may not start, or
-they could keep the large job waiting for ever. Preemptible tasks do not count against a quota.
+they could keep the large job waiting for ever. A task must also leave enough for the bookings that open
+while it runs.
+
+Only a preemptible task may exceed a quota. It then goes last in `Ranking`, and yields to others.
 """
 
 from collections.abc import Callable
 
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.fair_share import Share
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import Ranking, ShapeFilter
 from dibs.core.queue.shape_index import ShapeSet
-from dibs.core.workers.capacity import Capacity, exceeded, times, within
+from dibs.core.queue.shares import Shares
+from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
+from dibs.model.records import SchedulingSpec
 from dibs.model.resources import Amounts
 
 
@@ -25,8 +30,10 @@ class Quotas:
         self._shares = shares
         self._ranking = ranking
         self._fleet = fleet
-        self._divisions: dict[str, tuple[Lane | None, Capacity]] = {}
-        """Maps each queued user who has a quota to their first lane, and what is left for the others."""
+        self._divisions: dict[Share, tuple[Lane | None, Capacity]] = {}
+        """Maps each quota that has queued tasks to its first lane, and what is left for the others."""
+        self._left: dict[tuple[Share, int], Capacity] = {}
+        """What each quota has left for a task of some length, as of the last review."""
         self.users_to_recheck: dict[str, None] = {}
         """The users whose quota may now allow a lane that it held back before."""
         self._pooled: dict[str, tuple[Lane | None, int]] = {}
@@ -39,14 +46,30 @@ class Quotas:
 
         Call this when the ranking, a quota or what anyone holds may have changed.
         """
-        users = (user for user in self._queue.users() if user in self._shares.limited_users)
-        divisions = {user: self._divide(user) for user in users} if self._shares.limited_users else {}
-        if divisions != self._divisions:
-            changed = (user for user in self._divisions if divisions.get(user) != self._divisions[user])
-            self.users_to_recheck.update(dict.fromkeys(changed))
-            self._divisions = divisions
-        for name in self._fleet.pools.free:
+        if self._shares.governed:
+            self._review_quotas()
+        for name in self._fleet.pools.free if self._queue.lanes else ():
             self._review_pool(name)
+
+    @property
+    def enabled(self) -> bool:
+        return self._shares.governed
+
+    def _review_quotas(self) -> None:
+        shares, before, changed = self._shares, self._divisions, set(self._shares.mark_attempts())
+        waiting: dict[Share, dict[str, None]] = {}
+        for level in self._queue.levels.values():
+            for user, groups in level.users.items():
+                for chosen in dict.fromkeys(group.spec.group for group in groups.values()):
+                    for share in shares.of(user, chosen):
+                        waiting.setdefault(share, {})[user] = None
+        self._divisions, self._left = {}, {}
+        # Users come before groups, so that a lane which its user's quota holds back takes no group's part.
+        for share in sorted(waiting, key=lambda share: share.account.user not in shares):
+            if share.most:
+                self._divisions[share] = self._divide(share)
+            if share in changed or (share in before and self._divisions.get(share) != before[share]):
+                self.users_to_recheck.update(waiting[share])
 
     def _review_pool(self, name: str) -> None:
         """Divides a pool. The first lane reserves its part, so that small tasks cannot starve it."""
@@ -72,36 +95,43 @@ class Quotas:
             self._queue.untried_lanes.update(dict.fromkeys(lanes))
 
     def has_reserved_part(self, lane: Lane) -> bool:
-        return self.first(lane.spec.user) is lane or any(first is lane for first, _ in self._pooled.values())
+        return any(first is lane for first, _ in (*self._divisions.values(), *self._pooled.values()))
 
     def pool_first(self, name: str) -> Lane | None:
         return self._pooled[name][0] if name in self._pooled else None
 
-    def _divide(self, user: str) -> tuple[Lane | None, Capacity]:
-        """Returns the user's first lane, and what is left of their quota once that lane has its part.
+    def _divide(self, share: Share) -> tuple[Lane | None, Capacity]:
+        """Returns a quota's first lane, and what is left of the quota once that lane has its part.
 
-        A lane that waits for a service to end reserves nothing, since it would hold its part for ever.
+        A lane that waits for a service to end, or for a booking to pass, reserves nothing, since it might
+        hold its part for ever.
         """
-        share = self._shares[user]
-        left = share.quota_left()
-        attainable = {
-            name: most - share.held_by_services.get(name, 0) for name, most in share.account.quota.most
-        }
+        shares, left = self._shares, share.quota_left()
+        attainable = {name: most - share.held_by_services.get(name, 0) for name, most in share.most.items()}
         possible = ShapeSet(self._queue.shapes.under(attainable))
-        for lane in self._ranking.heads(lambda group: None if group.spec.preemptible else possible, user):
-            grant = times(self._fleet.least_grant(lane.spec.shape) or (), lane.spec.nodes)
-            impossible = (
-                not grant
-                or exceeded(attainable, grant)
-                or lane.unschedulable_at_version == self._fleet.capacity_version
-            )
-            if not (impossible or lane.spec.preemptible):
-                kept = dict(grant)
+
+        def counted(spec: SchedulingSpec) -> bool:
+            return not spec.preemptible and share in shares.of(spec.user, spec.group)
+
+        user = share.account.user if share.account.user in shares else None
+        for lane in self._ranking.heads(lambda group: possible if counted(group.spec) else None, user):
+            spec = lane.spec
+            if (
+                counted(spec)
+                and self._fleet.least_grant(spec.shape)
+                and lane.unschedulable_at_version != self._fleet.capacity_version
+                and not exceeded(attainable, least := self._least(lane))
+                and not exceeded(self.quota(lane) or {}, least)
+                and not (
+                    share.bookings and exceeded(shares.left_for(share, spec.claim_ms, share.runs), least)
+                )
+            ):
+                kept = dict(least)
                 return lane, {name: amount - kept.get(name, 0) for name, amount in left.items()}
         return None, left
 
-    def first(self, user: str) -> Lane | None:
-        return self._divisions[user][0] if user in self._divisions else None
+    def first(self, share: Share) -> Lane | None:
+        return self._divisions[share][0] if share in self._divisions else None
 
     def caps(self, lane: Lane) -> Capacity | None:
         """Returns the most that the lane's first task may be granted, or None if nothing limits it."""
@@ -115,11 +145,21 @@ class Quotas:
         return caps
 
     def quota(self, lane: Lane) -> Capacity | None:
-        user = lane.spec.user
-        if user not in self._divisions or lane.spec.preemptible:
+        """Returns the most that the quotas let the lane's first task have, or None if they set no limit."""
+        spec = lane.spec
+        if not self._divisions or not (shares := self._shares.limiting(spec.user, spec.group)):
             return None
-        first, rest = self._divisions[user]
-        return self._shares[user].quota_left() if lane is first else rest
+        if spec.preemptible:  # A task that takes its turn as within the quota must not stretch beyond it.
+            return None if self._shares.beyond_quota(spec) else tightest(s.quota_unused() for s in shares)
+        return tightest(self.allowance(share, lane) for share in shares if share in self._divisions)
+
+    def allowance(self, share: Share, lane: Lane) -> Capacity:
+        """Returns the most that one quota lets the lane's first task have."""
+        first, rest = self._divisions.get(share, (lane, {}))
+        key = share, lane.spec.claim_ms if share.bookings else 0
+        if key not in self._left:
+            self._left[key] = self._shares.left_for(share, key[1])
+        return self._left[key] if lane is first else tightest((self._left[key], rest))
 
     def exceeded_by(self, lane: Lane) -> list[str]:
         caps = self.caps(lane)
@@ -136,7 +176,7 @@ class Quotas:
         return None
 
     def _least(self, lane: Lane) -> Amounts:
-        return times(self._fleet.least_grant(lane.spec.shape) or lane.spec.shape.least, lane.spec.nodes)
+        return self._shares.least(lane.spec)
 
     def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
         """Makes a filter also skip what quotas hold back, so a user at their quota adds nothing to a walk."""
@@ -144,18 +184,24 @@ class Quotas:
             return shape_filter
         shapes = self._queue.shapes
         everything = ShapeSet(shapes.under({}))
-        narrowed: dict[tuple[str, ShapeSet], ShapeSet] = {}
+        narrowed: dict[tuple[tuple[Share, ...], ShapeSet], ShapeSet] = {}
 
         def narrower(group: LaneGroup) -> ShapeSet | None:
-            fitting, user = shape_filter(group) if shape_filter else everything, group.spec.user
-            if fitting is None or user not in self._divisions or group.spec.preemptible:
+            fitting, spec = shape_filter(group) if shape_filter else everything, group.spec
+            if (
+                fitting is None
+                or spec.preemptible
+                or not (own := self._shares.limiting(spec.user, spec.group))
+            ):
                 return fitting
-            if (user, fitting) not in narrowed:
-                first, rest = self._divisions[user]
-                allowed = shapes.under(rest)
-                if first and not self.exceeded_by(first):
-                    allowed[first.slot] = True
-                narrowed[user, fitting] = ShapeSet(allowed & fitting.mask)
-            return narrowed[user, fitting]
+            if (own, fitting) not in narrowed:
+                mask = fitting.mask
+                for first, rest in (self._divisions[share] for share in own if share in self._divisions):
+                    allowed = shapes.under(rest)
+                    if first and not self.exceeded_by(first):
+                        allowed[first.slot] = True
+                    mask = mask & allowed
+                narrowed[own, fitting] = ShapeSet(mask)
+            return narrowed[own, fitting]
 
         return narrower

@@ -1,14 +1,16 @@
 """Orders the lanes, which decides whose turn it is.
 
-A higher priority always goes first. Within one priority the order is:
+Lanes within their group's guarantee go first. Then a higher priority goes first, except that a preemptible
+lane beyond its quota goes after the other lanes of its priority, or of priority 0. Within one priority the
+order is:
 
 1. Lanes with a pinned earmark: capacity is being gathered for them, or attempts were preempted for them.
 2. Lanes that have started nothing for a week, so that the rules below cannot starve one.
 3. Lanes whose first task has waited a day and whose user holds less than their share, oldest first. A lane of
    more than `BACKLOG_TASKS` tasks is left out, unless its user is alone at that priority.
-4. The rest, by their users' fair share, and then by the longest wait per predicted run time. A lane that has
-   had an earmark stays first among its user's lanes until it starts, or that user's own short tasks could
-   overtake it for days.
+4. The rest, by their groups' fair share, then by their users', and then by the longest wait per predicted run
+   time. A lane that has had an earmark stays first among its user's lanes until it starts, or that user's own
+   short tasks could overtake it for days.
 
 A policy that is not `fair` has rule 1, and then takes the oldest first.
 """
@@ -20,9 +22,9 @@ from itertools import groupby, islice, takewhile
 from operator import itemgetter
 
 from dibs.core.events import EventContext
-from dibs.core.queue.fair_share import Shares
-from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, by_age
+from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, by_age, precedence
 from dibs.core.queue.shape_index import ShapeSet
+from dibs.core.queue.shares import Shares
 from dibs.model.policy import Policy
 from dibs.model.records import SchedulingSpec
 from dibs.model.text.units import DAY
@@ -45,6 +47,8 @@ class Ranking:
         self._shares = shares
         self._policy = policy
         self.pinned: dict[Lane, None] = {}
+        self.guaranteed: list[Lane] = []
+        """The lanes that `Guarantees` has put first."""
         self._leads: dict[tuple[int, str], Lane] = {}
 
     def earmarked(self, lane: Lane) -> None:
@@ -64,6 +68,28 @@ class Ranking:
 
     def heads(self, shape_filter: ShapeFilter | None = None, user: str | None = None) -> Iterator[Lane]:
         """Yields the lanes in order. The queue must not change during the walk."""
+        lanes = self._by_priority(shape_filter, user)
+        return self._by_rights(lanes, user) if self._shares.governed else lanes
+
+    def _by_rights(self, lanes: Iterable[Lane], user: str | None = None) -> Iterator[Lane]:
+        """Brings guaranteed lanes forward and puts those beyond a quota back, and notes which is which."""
+        yield from (lane for lane in self.guaranteed if lane.heap and user in (None, lane.spec.user))
+        deferred: list[Lane] = []
+        for lane in lanes:
+            if lane.guaranteed:
+                continue
+            if deferred and lane.spec.priority < min(0, deferred[0].spec.priority):
+                yield from deferred
+                deferred = []
+            lane.user_group = self._shares.group_of(lane.spec.user, lane.spec.group)
+            lane.beyond_quota = self._shares.beyond_quota(lane.spec)
+            if lane.beyond_quota:
+                deferred.append(lane)
+            else:
+                yield lane
+        yield from deferred
+
+    def _by_priority(self, shape_filter: ShapeFilter | None, user: str | None) -> Iterator[Lane]:
         seen: set[Lane] = set()
         for priority in sorted(self._queue.levels, reverse=True):
             for lane in self._in_level(priority, shape_filter, user):
@@ -74,8 +100,11 @@ class Ranking:
     def for_backfill(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
         """Yields the lanes in the order in which they may backfill: shortest predicted run time first."""
         if not self._policy.fair:
-            yield from self.heads(shape_filter)
-            return
+            return self.heads(shape_filter)
+        lanes = self._shortest_first(shape_filter)
+        return self._by_rights(lanes) if self._shares.governed else lanes
+
+    def _shortest_first(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
         groups = [
             ((-priority, self._shares[user].predicted_ms(group.spec)), group, fitting)
             for priority, level in self._queue.levels.items()
@@ -88,7 +117,7 @@ class Ranking:
             yield from _merged([group.among(fitting) for _, group, fitting in tied], self._usage_and_age)
 
     def _in_level(self, priority: int, shape_filter: ShapeFilter | None, only: str | None) -> Iterator[Lane]:
-        level, now, shares = self._queue.levels[priority], self._context.now, self._shares
+        level, now = self._queue.levels[priority], self._context.now
         users = [user for user in level.users if only in (None, user)]
         yield from (lane for lane in self.pinned if lane.heap and lane.spec.priority == priority)
         # One user's tasks with one limit are served oldest first, which starves none of them.
@@ -97,13 +126,27 @@ class Ranking:
             return
         yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.by_last_start)
         yield from self._overdue(level, users, shape_filter)
-        usages = sorted([(shares[user].weighted_usage(now), user) for user in users])
-        for _, entries in groupby(usages, itemgetter(0)):
-            tied = [user for _, user in entries]
-            for user in tied:
-                if (lead := self._leads.get((priority, user))) and lead.heap:
-                    yield from islice(lead.group.lanes, bisect_right(lead.group.lanes, lead.age, key=by_age))
-            yield from _merged(_lanes(_groups(level, tied), shape_filter), self._urgency)
+        for tied in self._by_usage(level, users):
+            for group in tied:
+                if (
+                    (lead := self._leads.get((priority, group.spec.user)))
+                    and lead.group is group
+                    and lead.heap
+                ):
+                    yield from islice(group.lanes, bisect_right(group.lanes, lead.age, key=by_age))
+            yield from _merged(_lanes(tied, shape_filter), self._urgency)
+
+    def _by_usage(self, level: PriorityLevel, users: list[str]) -> Iterator[list[LaneGroup]]:
+        """Yields lists of the lane groups that are tied in fair share, with the least usage first."""
+        now, shares = self._context.now, self._shares
+        if shares.groups:
+            ranked = [(shares.usage_rank(group.spec, now), group) for group in _groups(level, users)]
+            for _, tied in groupby(sorted(ranked, key=itemgetter(0)), itemgetter(0)):
+                yield [group for _, group in tied]
+        else:  # The same order, worked out once for each user.
+            usages = sorted([(shares[user].weighted_usage(now), user) for user in users])
+            for _, entries in groupby(usages, itemgetter(0)):
+                yield _groups(level, [user for _, user in entries])
 
     def _overdue(
         self, level: PriorityLevel, users: list[str], shape_filter: ShapeFilter | None
@@ -112,10 +155,17 @@ class Ranking:
         groups = [group for group in _groups(level, users) if group.lanes[0].age[0] <= cutoff]
         if not groups:
             return ()
-        shares = self._shares
-        weight = shares.total_weight(self._queue.users())
-        short = {u for u in users if shares[u].dominant * weight < shares[u].account.quota.weight}
-        lanes = _merged(_lanes([group for group in groups if group.spec.user in short], shape_filter), by_age)
+        shares, levels = self._shares, self._queue.levels.values()
+        fractions = shares.fractions(
+            group.spec for one in levels for own in one.users.values() for group in own.values()
+        )
+        short = [
+            group
+            for group in groups
+            if shares[user := group.spec.user].dominant
+            < fractions[user, shares.group_of(user, group.spec.group)]
+        ]
+        lanes = _merged(_lanes(short, shape_filter), by_age)
         old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
         return (lane for lane in old if lane.tasks <= BACKLOG_TASKS or len(level.users) == 1)
 
@@ -125,10 +175,11 @@ class Ranking:
 
     def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
         """Returns a sort key for a few lanes, for when a walk through all lanes would cost too much."""
-        return -lane.spec.priority, self._usage_and_age(lane) if self._policy.fair else lane.age
+        rights = not lane.guaranteed, -precedence(lane.spec.priority, self._shares.beyond_quota(lane.spec))
+        return rights, self._usage_and_age(lane) if self._policy.fair else lane.age
 
-    def _usage_and_age(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        return self._shares[lane.spec.user].weighted_usage(self._context.now), lane.age
+    def _usage_and_age(self, lane: Lane) -> tuple[object, ...]:
+        return self._shares.usage_rank(lane.spec, self._context.now), lane.age
 
 
 def _groups(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:

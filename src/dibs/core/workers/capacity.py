@@ -45,3 +45,11 @@ def lacking(capacity: Mapping[str, int], amounts: Amounts) -> list[str]:
 def exceeded(caps: Mapping[str, int], amounts: Amounts) -> list[str]:
     """Names the resources that are over their caps. A resource with no cap is unlimited."""
     return [name for name, amount in amounts if caps.get(name, amount) < amount]
+
+
+def tightest(limits: Iterable[Mapping[str, int]]) -> Capacity:
+    """Combines sets of caps. A resource has a cap if any of the sets gives it one."""
+    caps: Capacity = {}
+    for one in limits:
+        caps |= {name: min(most, caps.get(name, most)) for name, most in one.items()}
+    return caps

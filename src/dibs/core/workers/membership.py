@@ -12,7 +12,7 @@ from dibs.core.claims.lifecycle import Claims
 from dibs.core.events import EventContext, Joined
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.reports import Reports
 from dibs.core.workers.worker import WorkerState

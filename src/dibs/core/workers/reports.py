@@ -15,7 +15,7 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import back_off_ms
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
-from dibs.core.queue.fair_share import Shares
+from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model import limits

@@ -6,6 +6,7 @@ shape that it reads.
 """
 
 from dibs.core.claims.calendar import Calendar
+from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, take
 from dibs.model.labels import NAME, condition
 from dibs.model.protocol.worker_messages import Status
@@ -23,7 +24,17 @@ CLOSING = 0
 class ActiveAttempt:
     """An attempt that has not ended, or an open claim, which holds capacity in the same way."""
 
-    __slots__ = ("attempt", "deadline", "ends_at", "grant", "task_range", "worker")
+    __slots__ = (
+        "attempt",
+        "beyond_quota",
+        "deadline",
+        "ends_at",
+        "grant",
+        "guaranteed",
+        "short_grace_ms",
+        "task_range",
+        "worker",
+    )
 
     def __init__(self, attempt: Attempt, task_range: TaskRange, worker: "WorkerState") -> None:
         self.attempt = attempt
@@ -33,6 +44,10 @@ class ActiveAttempt:
         self.deadline = NEVER
         """When a booking needs this capacity, or when the claim that the attempt runs inside ends."""
         self.ends_at = self.end_under(task_range.spec)
+        self.beyond_quota = self.guaranteed = False
+        """Whether a preemptible attempt exceeds a quota, and whether it is within its group's guarantee."""
+        self.short_grace_ms = task_range.spec.grace_ms
+        """The grace period that applies to `notice_ms`. `Shares` sets these three."""
 
     @property
     def is_claim(self) -> bool:
@@ -63,14 +78,22 @@ class ActiveAttempt:
         """Whether this is a service with no end in view, so that nothing may wait for its capacity."""
         return self.ends_at == NEVER and self.task_range.spec.service
 
-    def yields_to(self, head: TaskRange) -> bool:
-        """Whether that task may preempt this attempt.
-
-        A preemptible attempt yields to a higher priority, and at equal priority to the job whose earmark it
-        borrowed.
-        """
+    def yields_to(self, lane: Lane) -> bool:
+        """Whether the lane's first task may preempt this attempt."""
         own = self.task_range.spec
-        return own.preemptible and own.priority < head.spec.priority + (self.attempt.lender == head.job)
+        if not own.preemptible:
+            return False
+        guaranteed, borrowed = self.guaranteed and not self.beyond_quota, self.attempt.lender == lane.head.job
+        if (guaranteed or lane.guaranteed) and self.attempt.group != lane.user_group:
+            return lane.guaranteed and (borrowed or not guaranteed)
+        return precedence(own.priority, self.beyond_quota) < lane.precedence + borrowed
+
+    def notice_ms(self, for_guarantee: bool = False) -> int:
+        """Returns how long the attempt may take to stop when it is preempted.
+
+        A long grace period must not let anyone keep what is beyond their quota, or guaranteed to others.
+        """
+        return self.short_grace_ms if self.beyond_quota or for_guarantee else self.task_range.spec.grace_ms
 
 
 class WorkerState:

@@ -122,6 +122,8 @@ def _check_compatibility(request: BatchRequest, script: str) -> None:
     mail_type = (request.text("mail-type") or "").upper()
     if mail_type != "NONE" and (mail_type or "mail-user" in request):
         request.notes.append("to get mail when your jobs end or fail, run dibs notify set --email ADDRESS")
+    if "requeue" in request:
+        request.notes.append("--requeue makes the job preemptible, so other work may stop and requeue it")
     if missing := sorted({" ".join(found.split()) for found in _MISSING_COMMAND.findall(script)}):
         request.notes.append(f"the script mentions {', '.join(missing)}, which dibs does not provide")
 

@@ -39,6 +39,7 @@ class JobSpec(Needs, kw_only=True):
     signal: str | None = None
     queue_timeout: Quantity | None = None
     priority: Quantity | None = None
+    group: str | None = None
     preemptible: bool = False
     retries: Quantity | None = None
     lost_retries: Quantity | None = None

@@ -1,32 +1,24 @@
-"""The routes for the server's status, notices, the queue, quotas, usage and backups."""
+"""The routes for the server's status, notices, the queue, usage and backups."""
 
 import asyncio
 import os
 from contextlib import suppress
 from functools import partial
 
-from litestar import get, patch, post
+from litestar import get, post
 from litestar.response import Stream
-from msgspec.structs import replace
 
 import dibs
-from dibs.config.settings import check_name
-from dibs.core.events import SetQuota
 from dibs.core.view import (
     Worker,
 )
-from dibs.model.errors import DibsError, InvalidError
-from dibs.model.records import Quota
-from dibs.model.resources import parse_amounts
-from dibs.model.text.escaping import quote_short
+from dibs.model.errors import DibsError
 from dibs.model.text.timestamps import rfc3339
-from dibs.model.text.units import Quantity
 from dibs.server.admin import views
 from dibs.server.api import auth
-from dibs.server.api.schemas import QuotaChange, QuotaView, ServerView, Stop, UsageView
+from dibs.server.api.schemas import ServerView, Stop, UsageView
 from dibs.server.dashboard import routes
 from dibs.server.dashboard.queue import QueueView, queue_view
-from dibs.server.jobs import validate
 from dibs.server.process import disk_reserve, housekeeping
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
@@ -124,63 +116,10 @@ async def queue(context: RequestContext) -> QueueView:
     return queue_view(context.leader)
 
 
-@get("/quotas")
-async def quotas(context: RequestContext) -> list[QuotaView]:
-    """List the quotas that have been set."""
-    shares = map(context.commit_loop.view.share, sorted(context.commit_loop.view.users))
-    return [views.quota(share) for share in shares if share.account.quota != Quota()]
-
-
-@patch("/quotas/{user:str}")
-async def set_quota(context: RequestContext, user: str, data: QuotaChange) -> QuotaView:
-    """Change a user's quota.
-
-    Only admins may do this.
-    """
-    commit_loop = context.commit_loop
-    check_name("user", user)
-
-    def step() -> None:
-        commit_loop.apply(
-            SetQuota(user, _updated_quota(commit_loop.view.quota(user), data), context.caller.admin)
-        )
-        given = data.given() | {"weight": data.weight, "max_priority": data.max_priority}
-        detail = " ".join(f"{name}={value}"[:100] for name, value in given.items() if value is not None)
-        context.audit("quota.set", user, detail, owner=user)
-
-    await commit_loop.transact(step)
-    return views.quota(commit_loop.view.share(user))
-
-
-def _updated_quota(quota: Quota, change: QuotaChange) -> Quota:
-    if change.require or change.prefer or change.device is not None:
-        raise InvalidError("a quota is for the whole site, so it takes no require, prefer or device")
-    if change.gpu_mem is not None or change.mem_peak is not None:
-        raise InvalidError(
-            "a quota takes no gpu_mem or mem_peak", "use gpu, which may be a fraction, and mem"
-        )
-    given = change.given()
-    lifted = [name for name, value in given.items() if str(value).strip().lower() == "none"]
-    most = dict(quota.most) | parse_amounts({name: given[name] for name in given if name not in lifted})
-    quota = replace(quota, most=tuple(sorted(pair for pair in most.items() if pair[0] not in lifted)))
-    if change.weight is not None:
-        quota = replace(quota, weight=_parse_weight(change.weight))
-    if change.max_priority is not None:
-        quota = replace(quota, max_priority=validate.parse_priority(change.max_priority))
-    return quota
-
-
-def _parse_weight(value: Quantity) -> float:
-    with suppress(ValueError, OverflowError):
-        if 0.001 <= (weight := float(value)) <= 1_000_000:
-            return weight
-    raise InvalidError(f"weight: {quote_short(value)} is not a number from 0.001 to 1,000,000")
-
-
 @get("/usage")
 async def usage(context: RequestContext) -> list[UsageView]:
     """List the resources that each user holds and has used."""
-    return views.usage(context.commit_loop.view, clock.now())
+    return views.usage(context.commit_loop.view, clock.now(), context.commit_loop.store.access.knows_user)
 
 
 @get("/backup", media_type="application/vnd.sqlite3")
@@ -196,8 +135,6 @@ async def backup(context: RequestContext) -> Stream:
 
 
 routers = [
-    auth.routes(
-        "site", auth.USERS_AND_ADMINS, [status, queue, quotas, usage, take_notices, *routes.HANDLERS]
-    ),
-    auth.routes("site", auth.ADMINS, [stop, set_quota, backup]),
+    auth.routes("site", auth.USERS_AND_ADMINS, [status, queue, usage, take_notices, *routes.HANDLERS]),
+    auth.routes("site", auth.ADMINS, [stop, backup]),
 ]

@@ -1,14 +1,14 @@
-"""Describes workers, quotas and usage for the API."""
+"""Describes workers and usage for the API."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from dibs.core.view import (
     SchedulerView,
-    UserShare,
     Worker,
 )
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
-from dibs.server.api.schemas import QuotaView, UsageView
+from dibs.server.api.schemas import UsageView
 from dibs.server.engine.sessions import Sessions
 from dibs.server.fleet.schemas import DeviceView, Door, ProviderView, WorkerView, allocation_view
 from dibs.server.history.usage import all_time_hours
@@ -74,27 +74,21 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     )
 
 
-def quota(share: UserShare) -> QuotaView:
-    account = share.account
-    used = amounts_to_json((name, share.charged.get(name, 0)) for name, _ in account.quota.most)
-    limits = amounts_to_json(account.quota.most)
-    return QuotaView(account.user, limits, used, account.quota.weight, account.quota.max_priority)
-
-
-def usage(view: SchedulerView, now: int) -> list[UsageView]:
+def usage(view: SchedulerView, now: int, is_known: Callable[[str], bool]) -> list[UsageView]:
+    """Lists the users. A name that only a quota or a group mentions may be mistyped, and is left out."""
     running = Counter(
         run.task_range.spec.user for worker in view.workers.values() for run in worker.attempts()
     )
     hours = all_time_hours(view, now)
     queued = view.queued_by_user()
-    shares = {user: view.share(user) for user in sorted({*view.users, *queued})}
-    weight = sum(share.account.quota.weight for share in shares.values())
+    shares = {user: view.share(user) for user in sorted({*view.users, *queued}) if is_known(user)}
+    due = view.fair_shares(shares)
     used_ms = sum(share.usage_ms(now) for share in shares.values())
     return [
         UsageView(
             user=user,
-            weight=share.account.quota.weight,
-            fair_share=share.account.quota.weight / weight,
+            weight=share.weight,
+            fair_share=due[user],
             usage=share.usage_ms(now) / used_ms if used_ms else 0.0,
             holding=amounts_to_json(pair for pair in share.held.items() if pair[1]),
             running=running[user],

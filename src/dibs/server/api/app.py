@@ -15,7 +15,7 @@ import dibs
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError, NotFoundError, to_json
 from dibs.model.text.validation import in_plain_words
-from dibs.server.admin import config_routes, token_routes, user_routes
+from dibs.server.admin import config_routes, quota_routes, token_routes, user_routes
 from dibs.server.admin import routes as admin_routes
 from dibs.server.api import auth
 from dibs.server.audit import routes as audit_routes
@@ -103,6 +103,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         token_routes,
         user_routes,
         history_routes,
+        quota_routes,
         file_routes,
         peer_routes,
         function_routes,

@@ -54,13 +54,6 @@ class Stop(Struct, forbid_unknown_fields=True):
     cancel_jobs: bool = False
 
 
-class QuotaChange(Needs, kw_only=True):
-    """Changes to a quota. A field that is left out stays as it is. An amount of `none` lifts that limit."""
-
-    weight: Quantity | None = None
-    max_priority: Quantity | None = None
-
-
 class Count(Struct):
     count: int
 
@@ -164,6 +157,7 @@ class JobView(Struct, kw_only=True):
     keepalive_s: float | None
     device: str | None
     priority: int
+    group: str | None
     time_s: float | None
     preemptible: bool
     service: bool
@@ -254,14 +248,6 @@ class ServerView(Struct):
     """Tasks that are waiting or queued."""
     site_resources: Amounts
     site_resources_free: Amounts
-
-
-class QuotaView(Struct):
-    user: str
-    limits: Amounts
-    used: Amounts
-    weight: float
-    max_priority: int
 
 
 class UsageView(Struct):

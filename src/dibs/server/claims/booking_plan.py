@@ -60,7 +60,9 @@ class Plan:
             spec.name,
             self._times.start(),
         )
-        commit_loop.view.check_priority(caller.user, wanted.priority, caller.admin)
+        if spec.downtime is None:
+            wanted.group = commit_loop.view.choose_group(caller.user, spec.group)
+        commit_loop.view.check_priority(caller.user, wanted.group, wanted.priority, caller.admin)
         if spec.downtime is not None:
             if not caller.admin:
                 raise NotAllowedError("only an admin may book downtime")

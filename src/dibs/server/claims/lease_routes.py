@@ -50,6 +50,7 @@ def _requested_lease(context: RequestContext, spec: LeaseSpec) -> Claim:
         labels=spec.label,
         ttl_ms=_ttl_ms(spec.ttl),
         fill=spec.fill,
+        group=spec.group,
     )
 
 

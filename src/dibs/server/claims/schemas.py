@@ -20,6 +20,7 @@ class LeaseSpec(Needs, kw_only=True):
     fill: bool = False
     offer: str | None = None
     priority: Quantity = 0
+    group: str | None = None
     name: str | None = None
     label: dict[str, str] = field(default_factory=dict)
 
@@ -98,6 +99,7 @@ class BookingSpec(When, kw_only=True):
     workflow: Workflow | None = None
     site: Sites = field(default_factory=list)
     priority: Quantity = 0
+    group: str | None = None
     name: str | None = None
 
 

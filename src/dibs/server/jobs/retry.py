@@ -217,9 +217,17 @@ def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retr
     limit_ms = spec.limit_ms if request.time is None else validate.parse_limit(request.time)
     amended = replace(spec, shape=parse_shape(request, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
     amended = _without_ended_claim(commit_loop, amended)
+    # The limits may have changed since the job was submitted.
+    amended, _ = commit_loop.view.within_limits(amended, request.time is not None, grace_given=False)
+    commit_loop.view.check_times(amended)
     if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
         commit_loop.view.check_needs(amended)
     return amended
+
+
+def _spec_for_revival(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
+    spec = _without_ended_claim(commit_loop, spec)
+    return commit_loop.view.within_limits(spec, time_given=False, grace_given=False)[0]
 
 
 def _without_ended_claim(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
@@ -243,7 +251,7 @@ def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[T
                 if _matches(task_range, Reason.DEPENDENCY):
                     task_ranges.setdefault(
                         task_range.end,
-                        replace(task_range, spec=_without_ended_claim(commit_loop, task_range.spec)),
+                        replace(task_range, spec=_spec_for_revival(commit_loop, task_range.spec)),
                     )
         if not task_ranges or (entry := queries.job(job_id)) is None:
             continue

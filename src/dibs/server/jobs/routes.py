@@ -124,6 +124,7 @@ async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
     notes += [note for spec in workflow.steps.values() for note in validate.notes(spec)]
+    notes += list(dict.fromkeys(note for validated in steps.values() for note in validated.notes))[:10]
     notes += _denied_limits(context, next(iter(steps.values())))
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
 

@@ -7,6 +7,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.core.events import Submit, UpstreamOutcome
+from dibs.core.view import SchedulerView
 from dibs.model import limits
 from dibs.model.access.audit import AuditEntry
 from dibs.model.errors import InvalidError, NotFoundError, error_context, nearest
@@ -27,11 +28,15 @@ from dibs.store.tables.jobs import Queries
 
 
 def validated_jobs(
-    commit_loop: CommitLoop, caller: Principal, workflow: Workflow, booked: bool = False
+    commit_loop: CommitLoop,
+    caller: Principal,
+    workflow: Workflow,
+    booked: bool = False,
+    group: str | None = None,
 ) -> dict[str, ValidatedJob]:
     """Checks each step, and returns the steps in the order written, but each after its dependencies.
 
-    A job that is submitted alone is a step with an empty name.
+    A job that is submitted alone is a step with an empty name. `group` is that of the workflow's booking.
     """
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
@@ -54,6 +59,7 @@ def validated_jobs(
                     validated.scheduling,
                     claim=remote_jobs.part_at(commit_loop, validated.scheduling.claim, spec.site),
                 )
+            _apply_limits(commit_loop.view, validated, group, spec.environment or workflow.environment)
     graph = {
         step: [name for _, name in validated.after if name in checked] for step, validated in checked.items()
     }
@@ -70,6 +76,21 @@ def validated_jobs(
             step = stack.pop()
             ordered[step] = checked[step]
     return ordered
+
+
+def _apply_limits(
+    view: SchedulerView, job: ValidatedJob, booked_for: str | None, environment: Mapping[str, str]
+) -> None:
+    """Settles the job's group, and fits what the job does not ask for to the user's limits."""
+    user, spec, claim = job.scheduling.user, job.spec, view.claims.get(job.scheduling.claim or 0)
+    chosen = booked_for or spec.group
+    if chosen is None and len(view.groups_of(user)) > 1:
+        chosen = environment.get("DIBS_GROUP") or None
+    # A job in a lease or booking uses capacity that has been counted already.
+    group = view.effective_group(user, claim.group) if claim else view.choose_group(user, chosen)
+    scheduling = job.scheduling if group == job.scheduling.group else replace(job.scheduling, group=group)
+    job.scheduling, job.notes = view.within_limits(scheduling, spec.time is not None, spec.grace is not None)
+    validate.check_warning(job.program.warning, job.scheduling.limit_ms)
 
 
 def _priority_is_preset(validated: ValidatedJob) -> bool:

@@ -53,6 +53,8 @@ class ValidatedJob(Struct):
     after: list[tuple[After, str]]
     digests: Sequence[str] = ()
     """The digests of the job's file trees, and of all the files in them."""
+    notes: Sequence[str] = ()
+    """What the user should know about values that their limits have filled in."""
 
     def digest(self, env: dict[str, str] | None = None) -> bytes:
         """Hashes what must match when a `--key` is repeated, leaving out what varies between shells."""

@@ -202,6 +202,9 @@ class JobViews:
             keepalive_s=_seconds(spec.keepalive_ms),
             device=spec.shape.device,
             priority=spec.priority,
+            group=self._commit_loop.view.effective_group(spec.user, spec.group)
+            if job.ended_at is None
+            else spec.group,
             time_s=_seconds(spec.limit_ms),
             preemptible=spec.preemptible,
             service=spec.service,
@@ -266,7 +269,7 @@ class JobViews:
             return [
                 f"booking {booking.id} lasts {format_duration(length_ms)}, less than job {view.id}'s limit"
             ]
-        if (view.why or "").startswith(("kept out", "no worker")):
+        if (view.why or "").startswith(("kept out", "no worker", "guarantee")):
             why = self.why(target)
             return why.reasons[:1] + why.hints[:1]
         return []
@@ -349,7 +352,7 @@ class JobViews:
             view.reasons.append(f"But {stall}.")
         for task_range in pending:
             offset = 0 if target.position is None else target.position - task_range.first
-            why = self._commit_loop.view.why(task_range, self._now, offset=offset)
+            why = self._commit_loop.view.why(task_range, self._now, offset=offset, admin=self._caller.admin)
             view.reasons += why.reasons
             view.hints += why.hints
             view.blocked_by += [str(job) for job in why.blocked_by if str(job) not in view.blocked_by]

@@ -48,7 +48,7 @@ class Publisher:
         pages = {
             name: page for name, (count, page) in self._pages.items() if (count > since[1] if since else page)
         }
-        quota = commit_loop.view.quota(self._rights.user).most
+        quota = tuple(sorted(commit_loop.view.share(self._rights.user).most.items()))
         return PeerCalendar(
             (commit_loop.store.epoch, self._count),
             since,

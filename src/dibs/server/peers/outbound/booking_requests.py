@@ -31,7 +31,9 @@ _TRIES = 5
 def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, ValidatedJob]:
     """Validates a booked workflow. A step that may go to a peer is made portable, wherever it then runs."""
     steps = (
-        submit.validated_jobs(context.commit_loop, context.caller, spec.workflow, booked=True)
+        submit.validated_jobs(
+            context.commit_loop, context.caller, spec.workflow, booked=True, group=spec.group
+        )
         if spec.workflow
         else {}
     )
@@ -67,7 +69,10 @@ async def add(
         for validated in steps.values():
             validated.scheduling = replace(validated.scheduling, claim=None)
             commit_loop.view.check_priority(
-                validated.scheduling.user, validated.scheduling.priority, context.caller.admin
+                validated.scheduling.user,
+                validated.scheduling.group,
+                validated.scheduling.priority,
+                context.caller.admin,
             )
         warnings = _warnings(plan := MultiSitePlan(context, spec).new(spec, steps))
         context.leader.peers.coordinator.begin(multi_site := plan.multi_site_booking(), submit_steps)

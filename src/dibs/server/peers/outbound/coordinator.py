@@ -222,6 +222,7 @@ class Coordinator:
         like = Claim(
             0, Kind.BOOKING, booking.user, part.wish.shape, ClaimState.TENTATIVE, self._commit_loop.now
         )
+        like.group = booking.group
         if booking.change == 1:
             like.name, like.step, like.joint = part.name, booking.workflow, booking.id
         bookings = PeerBookings(self._commit_loop, Rights("", booking.user, booking.priority))

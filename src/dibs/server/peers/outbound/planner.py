@@ -136,6 +136,7 @@ class MultiSitePlan:
         self._candidates: dict[str, CandidateSite] = {}
         self._refusals: list[SlotSearch] = []
         self._priority = 0
+        self._group: str | None = None
         self._workflow = False
         self.found: list[tuple[CandidateSite, Claim]] = []
         if when.preempt:
@@ -152,7 +153,8 @@ class MultiSitePlan:
             raise InvalidError("neither --cron nor --downtime can go with a peer")
         validate.check_label(spec.name)
         self._priority, start = validate.parse_priority(spec.priority), self._times.start()
-        commit_loop.view.check_priority(caller.user, self._priority, caller.admin)
+        self._group = commit_loop.view.choose_group(caller.user, spec.group)
+        commit_loop.view.check_priority(caller.user, self._group, self._priority, caller.admin)
         if validated_jobs:
             self._plan_steps(spec, validated_jobs, start)
             return self
@@ -289,7 +291,13 @@ class MultiSitePlan:
                 SiteBooking(f"{multi_site_id}.{number}", site, candidate.order, wanted, booking.name)
             )
         return MultiSiteBooking(
-            multi_site_id, self._context.caller.user, parts, self._now, self._priority, self._workflow
+            multi_site_id,
+            self._context.caller.user,
+            parts,
+            self._now,
+            self._priority,
+            self._workflow,
+            group=self._group,
         )
 
 

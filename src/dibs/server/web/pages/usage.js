@@ -26,7 +26,7 @@ export function usagePage() {
       ],
       ["Recent use", share],
       ["Holding now", (one) => amounts(one.holding), "wide"],
-      quotas.length > 0 && ["Quota", (one) => limits.get(one.user), "wide muted"],
+      quotas.length > 0 && ["Quota", (one) => limits.get(one.user) ?? limits.get("*"), "wide muted"],
       ["Running", (one) => number(one.running), "figure"],
       ["Queued", (one) => number(one.queued), "wide figure"],
       ["GPU hours", (one) => number(one.gpu_hours, 1), "wide figure"],

@@ -1,0 +1,315 @@
+"""Keeps each group's guarantee, which is capacity that the group can always get back.
+
+Two rules do that. Work within a guarantee goes before all other work, and may preempt. And *firm* work of
+others, which can neither be preempted nor ends within `reclaim_within`, may start only if enough stays
+*reclaimable*: idle, or held by work that is not firm.
+
+For example, a site has 8 GPUs and a group is guaranteed 4. Others may run 8 one-hour jobs, but only 4 jobs of
+a week. If the group's own week-long jobs hold 3 GPUs, just one more must stay reclaimable.
+
+A GPU is reclaimable only while its worker has a reclaimable CPU to go with it. As far as the size of the
+workers allows, a guarantee's GPUs are kept on one worker, so that one job can have them all.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from dibs.core.claims.timeline import Timeline
+from dibs.core.events import EventContext
+from dibs.core.queue.fair_share import least_left
+from dibs.core.queue.queue import Lane, LaneGroup, Queue
+from dibs.core.queue.ranking import STALLED_MS, Ranking
+from dibs.core.queue.reclaimable import Due, Reclaimable
+from dibs.core.queue.shape_index import ShapeSet
+from dibs.core.queue.shares import SHORT_GRACE_MS, Shares
+from dibs.core.workers.capacity import Capacity, exceeded, take, with_freed, within
+from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.model.policy import Policy
+from dibs.model.records import Claim, SchedulingSpec
+from dibs.model.resources import GPU, Amounts
+from dibs.model.states import Kind
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import WHOLE
+
+_MOST_LOOKED_AT = 64
+"""A search of the queue for the lanes that go first gives up after this many."""
+
+
+class _FirmWork(Struct):
+    """What the firm work on one worker leaves, as of that worker's version."""
+
+    version: int
+    reclaimable: Capacity | None
+    """None if the worker takes no work."""
+    runs: list[ActiveAttempt]
+
+
+class Guarantees:
+    """Puts the lanes within a guarantee first, and limits the firm work of everyone else."""
+
+    def __init__(
+        self,
+        context: EventContext,
+        policy: Policy,
+        queue: Queue,
+        fleet: Fleet,
+        shares: Shares,
+        ranking: Ranking,
+    ) -> None:
+        self._context = context
+        self._policy = policy
+        self._queue = queue
+        self._fleet = fleet
+        self._shares = shares
+        self._ranking = ranking
+        self._version = (-1, -1)
+        self.promised: dict[str, Capacity] = {}
+        """The guarantees, by group."""
+        self._work: dict[WorkerState, _FirmWork] = {}
+        self._booked = False
+        self._cache: dict[tuple[str | None, int, bool], Reclaimable] = {}
+        self._attainable: dict[SchedulingSpec, bool] = {}
+        self.first: Lane | None = None
+        """The first firm lane outside a guarantee. Its part is kept, so that small tasks cannot starve it."""
+        self._restricted: dict[Lane, None] = {}
+        """The lanes to try again when the firm work changes."""
+
+    @property
+    def enabled(self) -> bool:
+        return bool(self.promised)
+
+    def is_firm(self, spec: SchedulingSpec) -> bool:
+        length_ms = (spec.limit_ms or NEVER) + max(0, spec.grace_ms - SHORT_GRACE_MS)
+        return not spec.preemptible and length_ms > self._policy.reclaim_within_ms
+
+    def refresh(self) -> None:
+        """Catches up with changes to the groups and to what the workers hold."""
+        if not self._shares.governed:
+            return
+        changed = self._booked
+        if self._version != (version := (self._shares.version, self._fleet.capacity_version)):
+            shares = self._shares.group_shares.items()
+            self._version, self._work, self._attainable, changed = version, {}, {}, True
+            self.promised = {name: share.guarantee for name, share in shares if share.guarantee}
+        self._booked = False
+        for worker in self._fleet.workers.values() if self.promised else ():
+            self._booked |= bool(worker.calendar)
+            if (old := self._work.get(worker)) is None or old.version != worker.version:
+                runs = [run for run in worker.runs.values() if self.is_firm(run.task_range.spec)]
+                new = self._work[worker] = _FirmWork(worker.version, _without(worker, runs), runs)
+                changed |= old is None or (old.reclaimable, old.runs) != (new.reclaimable, new.runs)
+        if changed or self._booked:
+            self._try_again()
+
+    def _try_again(self) -> None:
+        self._queue.untried_lanes.update((lane, None) for lane in self._restricted if lane.heap)
+        self._restricted, self._cache = {}, {}
+
+    def review(self) -> None:
+        """Chooses the lanes that go first. Call this when the ranking or what anyone holds has changed."""
+        self.refresh()
+        if not (self.promised or self._ranking.guaranteed):
+            return
+        before, self._ranking.guaranteed = self._ranking.guaranteed, []
+        for lane in before:
+            lane.guaranteed = False
+        chosen = [lane for group in self.promised for lane in self._within_guarantee(group)]
+        self._ranking.guaranteed = sorted(chosen, key=lambda lane: -lane.spec.priority)
+        for lane in chosen:
+            lane.guaranteed = True
+        changed = [lane for lane in (*before, *chosen) if lane.heap and (lane in before) != lane.guaranteed]
+        self._queue.untried_lanes.update(dict.fromkeys(changed))
+        firm = self._lanes(self.is_firm, {n for one in self.promised.values() for n in one})
+        first = next((lane for lane in firm if not lane.guaranteed and self.attainable(lane.spec)), None)
+        if first is not self.first:
+            self.first = first
+            self._try_again()
+
+    def _lanes(self, wanted: Callable[[SchedulingSpec], bool], resources: Iterable[str]) -> Iterator[Lane]:
+        """Yields, in order, the wanted lanes that need any of the resources and that nothing else bars."""
+        shares, fleet, names = self._shares, self._fleet, set(resources)
+        everything = ShapeSet(self._queue.shapes.under({}))
+
+        def shape_filter(group: LaneGroup) -> ShapeSet | None:
+            return everything if wanted(group.spec) else None
+
+        def needs(lane: Lane) -> bool:
+            return wanted(lane.spec) and any(name in names for name, _ in shares.least(lane.spec))
+
+        for lane in islice(filter(needs, self._ranking.heads(shape_filter)), _MOST_LOOKED_AT if names else 0):
+            if (
+                fleet.least_grant(lane.spec.shape)
+                and lane.unschedulable_at_version != fleet.capacity_version
+                and not lane.beyond_quota
+                and not exceeded(shares.quota_left(lane.spec), shares.least(lane.spec))
+            ):
+                yield lane
+
+    def _within_guarantee(self, group: str) -> Iterator[Lane]:
+        """Gives out what is unused of a guarantee, in the order of the group's lanes.
+
+        A lane that does not fit still takes its part, so that the group's small tasks cannot starve it. A
+        lane that is larger than the whole guarantee does so only once it has stalled.
+        """
+        shares, promised = self._shares, self.promised[group]
+        left = self._unused(group)
+        lanes = self._lanes(lambda spec: shares.group_of(spec.user, spec.group) == group, promised)
+        while max(left.values()) > 0 and (lane := next(lanes, None)):
+            least = tuple(pair for pair in shares.least(lane.spec) if pair[0] in promised)
+            if not exceeded(left, least):
+                yield lane
+            if not exceeded(promised, least) or lane.moved_at <= self._context.now - STALLED_MS:
+                take(left, least)
+
+    def _unused(self, group: str) -> Capacity:
+        held = self._shares.group_shares[group].held
+        return {name: amount - held.get(name, 0) for name, amount in self.promised[group].items()}
+
+    def unused(self, lane: Lane) -> Capacity:
+        """Returns what is left of the guarantee under which a lane goes first, if it does."""
+        return self._unused(lane.user_group) if lane.guaranteed and lane.user_group else {}
+
+    # Limits on queued tasks
+
+    def restrict(self, lane: Lane) -> bool:
+        """Whether guarantees limit where the lane's first task may start."""
+        return self.enabled and not lane.guaranteed and self.is_firm(lane.spec)
+
+    def hold_back(self, lane: Lane) -> bool:
+        """Whether the site as a whole has too little outside the guarantees. `caps` is the exact check."""
+        return self.restrict(lane) and bool(self._for_lane(lane).lacks(self._shares.least(lane.spec)))
+
+    def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
+        """Returns a test for the workers on which the guarantees let the lane start, if they limit it."""
+        if not self.restrict(lane):
+            return None
+        return lambda worker: bool(worker.fit(lane.spec.shape, within(worker.total, self.caps(lane, worker))))
+
+    def caps(self, lane: Lane, worker: WorkerState) -> Capacity:
+        """Returns the most that the lane's first task may take on a worker."""
+        spec = lane.spec
+        if lane.guaranteed and (spec.preemptible or (spec.shape.most and self.is_firm(spec))):
+            # A range must not stretch beyond the guarantee that gave the task its turn.
+            return {name: left // spec.nodes for name, left in self.unused(lane).items()}
+        return self._for_lane(lane).caps(worker, spec.nodes) if self.restrict(lane) else {}
+
+    def _for_lane(self, lane: Lane) -> Reclaimable:
+        self._restricted[lane] = None
+        competes = any(
+            name in one for name, _ in self._shares.least(lane.spec) for one in self.promised.values()
+        )
+        return self.for_spec(lane.spec, behind_first=competes and lane is not self.first)
+
+    def for_spec(self, spec: SchedulingSpec, behind_first: bool = False) -> Reclaimable:
+        """Returns what would have to stay reclaimable if a firm task started now."""
+        group, now = self._shares.group_of(spec.user, spec.group), self._context.now
+        key = (group, spec.claim_ms if self._booked else 0, behind_first)
+        if key not in self._cache:
+            kept = (
+                self._shares.least(self.first.spec) if behind_first and self.first and self.first.heap else ()
+            )
+            self._cache[key] = self._during(group, now, min(NEVER, now + spec.claim_ms), kept)
+        return self._cache[key]
+
+    def caps_now(self, spec: SchedulingSpec, worker: WorkerState) -> Capacity:
+        """Returns the most that may be taken on a worker outside the queue, as by a lease or by more time."""
+        return self.for_spec(spec).caps(worker) if self.promised and self.is_firm(spec) else {}
+
+    def concern(self, spec: SchedulingSpec) -> bool:
+        """Whether a task is firm work on a site where another group has a guarantee."""
+        group = self._shares.group_of(spec.user, spec.group)
+        return self.is_firm(spec) and any(name != group for name in self.promised)
+
+    def attainable(self, spec: SchedulingSpec) -> bool:
+        """Whether the guarantees would allow a firm task once everything but the services had ended."""
+        if spec not in self._attainable:
+            group = self._shares.group_of(spec.user, spec.group)
+            services = {w: [run for run in work.runs if run.never_ends] for w, work in self._work.items()}
+            free = {w: left for w, runs in services.items() if (left := _without(w, runs)) is not None}
+            best = Reclaimable(
+                free, self._due([run for runs in services.values() for run in runs], []), group
+            )
+            fitting = (w for w in free if w.fit(spec.shape, within(free[w], best.caps(w, spec.nodes))))
+            if len(self._attainable) > 10_000:
+                self._attainable.clear()
+            self._attainable[spec] = len(list(islice(fitting, spec.nodes))) == spec.nodes
+        return self._attainable[spec]
+
+    # Limits on bookings
+
+    def for_booking(self, booking: Claim) -> Reclaimable | None:
+        """Returns what must stay reclaimable during a booking, or None if guarantees do not limit it.
+
+        A booking is firm however short it is, or a row of short ones could hold capacity for ever.
+        """
+        self.refresh()
+        soon = booking.end <= self._context.now + self._policy.reclaim_within_ms
+        if not self.promised or soon or not booking.counts:
+            return None
+        group = self._shares.group_of(booking.user, booking.group)
+        return self._during(group, max(booking.start, self._context.now), booking.end, (), booking.id)
+
+    def next_end(self, after: int) -> int:
+        """Returns the first time after this one at which firm work or a booking ends, or NEVER."""
+        ends = [run.ends_at for work in self._work.values() for run in work.runs]
+        ends += [booking.end for worker in self._work for booking in worker.calendar]
+        return min((end for end in ends if end > after), default=NEVER)
+
+    def _during(
+        self, group: str | None, start: int, end: int, kept: Amounts, spared: int | None = None
+    ) -> Reclaimable:
+        """Works out what is reclaimable throughout a period, and how much of that others are owed."""
+        free: dict[WorkerState, Capacity] = {}
+        lasting: list[ActiveAttempt] = []
+        theirs: list[Claim] = []
+        for worker, work in self._work.items():
+            if work.reclaimable is None:
+                continue
+            if not (worker.calendar or spared is not None):
+                free[worker] = work.reclaimable
+                lasting += work.runs
+                continue
+            # A guaranteed group's booking is a use of its guarantee, so it counts as owed and not as taken.
+            owned = [one for one in worker.calendar if self._other_promise(one, group)]
+            skipped = {one for one in worker.calendar if one.kind is Kind.DOWNTIME or one.id == spared}
+            firm = {
+                run: run.own_end(run.task_range.spec) for run in work.runs if run.task_range.job != spared
+            }
+            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, {*owned, *skipped})
+            free[worker] = timeline.capacity(start, end)
+            theirs += [one for one in owned if one.start < end and start < one.end]
+            lasting += [run for run, run_end in firm.items() if run_end > start]
+        return Reclaimable(free, self._due(lasting, theirs), group, kept)
+
+    def _other_promise(self, booking: Claim, group: str | None) -> bool:
+        name = self._shares.group_of(booking.user, booking.group) if booking.counts else None
+        return name != group and name in self.promised
+
+    def _due(self, firm: list[ActiveAttempt], bookings: list[Claim]) -> dict[str, Due]:
+        """Works out how much each group may yet take, under its guarantee or by its bookings."""
+        due = {}
+        for name, promised in self.promised.items():
+            runs = [run for run in firm if run.attempt.group == name]
+            held, gpus = with_freed({}, (run.grant for run in runs)), Counter[WorkerState]()
+            for run in runs:
+                gpus[run.worker] += dict(run.grant).get(GPU, 0) // WHOLE
+            own = (one for one in bookings if self._shares.group_of(one.user, one.group) == name)
+            unbooked = least_left(
+                dict.fromkeys(promised, 0), ((one.start, one.end, one.grant) for one in own)
+            )
+            amounts = {r: max(amount - held.get(r, 0), -unbooked[r]) for r, amount in promised.items()}
+            due[name] = Due(amounts, promised.get(GPU, 0) // WHOLE, gpus)
+        return due
+
+
+def _without(worker: WorkerState, runs: list[ActiveAttempt]) -> Capacity | None:
+    if not worker.usable:
+        return None
+    left = dict(worker.total)
+    for run in runs:
+        take(left, run.grant)
+    return left
