@@ -24,7 +24,7 @@ CACHED = (
     "tr a-z A-Z < in.txt | tee out.txt",
 )
 _KEPT = ("dibs.db", "config.toml", "server.json", "last-start.json", "logs", "files")
-_LISTS = (("book", "ls", "--all"), ("lease", "ls", "--all"), ("quota", "ls"))
+_LISTS = (("book", "ls", "--all"), ("lease", "ls", "--all"), ("quota", "ls"), ("group", "ls"))
 
 
 def fill(fleet, site, ada):
@@ -46,6 +46,9 @@ def fill(fleet, site, ada):
         assert pool.submit(abs, -1).result() == 1
     ada.dibs("book", "add", "--gpu", "1", "--at", "2099-01-01T09:00Z", "--for", "4h", "--name", "later")
     site.dibs("quota", "set", "ada", "--gpu", "1")
+    site.dibs("quota", "set", "--default", "--cpu", "2", "--max-time", "2d")
+    site.dibs("group", "set", "vision", "--members", "ada", "--weight", "2", "--guarantee", "cpu=1")
+    site.dibs("cancel", ada.submit("--hold", "--group", "vision", "true"), "--reason", "not needed")
     far = fleet.server("--name", "far", name="far")
     far.dibs("peer", "add", "lab", "--join", fleet.token("peer", "far"))
     far.dibs("book", "add", "--site", "lab", "--cpu", "1", "--at", "2099-02-01T09:00Z", "--for", "1h")

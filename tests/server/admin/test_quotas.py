@@ -57,6 +57,7 @@ def check_groups(site, ada):
         "cannot all be kept"
         in site.dibs("group", "set", "two", "--members", "ada", "--guarantee", "gpu=1").stderr
     )
+    assert [one["groups"] for one in site.json("user", "ls") if one["user"] == "ada"] == [["one", "two"]]
     assert "ada is in several groups: one, two" in refusal(ada, "submit", "true")
     assert ada.json("show", ada.submit("--hold", "--group", "two", "true"))["group"] == "two"
     ada.env["DIBS_GROUP"] = "one"

@@ -41,10 +41,11 @@ def ls(as_json: bool) -> None:
             one["running"],
             one["queued"],
             one["claims"],
+            ",".join(one["groups"]),
         )
         for one in users
     )
-    output.table(("USER", "ROLE", "ACCESS", "RUNNING", "QUEUED", "CLAIMS"), rows)
+    output.table(("USER", "ROLE", "ACCESS", "RUNNING", "QUEUED", "CLAIMS", "GROUPS"), rows)
 
 
 @user.command()

@@ -422,6 +422,7 @@ class UserJson(TypedDict):
     running: int
     queued: int
     claims: int
+    groups: list[str]
 
 
 class UserRevocationJson(TypedDict):

@@ -34,6 +34,7 @@ class UserView(Struct):
     """The tasks that are queued. Tasks that wait, as for a dependency, are not counted."""
     claims: int
     """The leases and bookings that have not ended."""
+    groups: list[str]
 
 
 class NamedUser(Struct, forbid_unknown_fields=True):
@@ -79,6 +80,7 @@ def _views(context: RequestContext, names: list[str]) -> list[UserView]:
             running=running[name],
             queued=queued[name],
             claims=claims[name],
+            groups=list(view.groups_of(name)),
         )
 
     return list(map(one, names))

@@ -11,3 +11,55 @@ CREATE TABLE user_groups (
 CREATE TABLE default_quota (
     quota BLOB NOT NULL  -- JSON
 );
+
+-- The audit log that `dibs events` shows. A prune leaves it alone.
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY,  -- never reused, since the newest row is never deleted
+    at INTEGER NOT NULL,
+    actor TEXT,              -- null if dibs acted by itself
+    action TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    owner TEXT,
+    detail TEXT NOT NULL,
+    reason TEXT
+);
+
+-- Who cancelled, held or limited the tasks at positions [first, stop) of a job. Rows of a kind never overlap.
+CREATE TABLE marks (
+    job INTEGER NOT NULL,
+    kind TEXT NOT NULL,
+    stop INTEGER NOT NULL,
+    first INTEGER NOT NULL,
+    mark BLOB NOT NULL,  -- JSON
+    PRIMARY KEY (job, kind, stop)
+) WITHOUT ROWID;
+
+-- The users who have connected through the socket of --local-users, or whom an admin has revoked.
+CREATE TABLE users (
+    name TEXT PRIMARY KEY,
+    local_since INTEGER,  -- when they first connected through that socket
+    revoked_at INTEGER,
+    revoked_by TEXT
+);
+
+ALTER TABLE site ADD COLUMN usage_counted INTEGER NOT NULL DEFAULT 0;  -- 1 once `usage_ledger` has the old runs
+ALTER TABLE site ADD COLUMN logs_expired_by INTEGER NOT NULL DEFAULT 0;  -- attempts that ended by then have no logs
+
+-- The hours behind `dibs usage`, which `dibs.store.tables.usage` describes. A prune leaves them alone.
+CREATE TABLE usage_ledger (
+    length_ms INTEGER NOT NULL,
+    start INTEGER NOT NULL,
+    owner TEXT NOT NULL,
+    group_name TEXT NOT NULL,  -- empty for work in no group
+    cpu_change DOUBLE PRECISION NOT NULL,
+    gpu_change DOUBLE PRECISION NOT NULL,
+    cpu_used DOUBLE PRECISION NOT NULL,
+    gpu_used DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (length_ms, start, owner, group_name)
+) WITHOUT ROWID;
+
+-- What each user has set with `dibs notify`, and what has yet to be sent to them.
+CREATE TABLE subscribers (
+    owner TEXT PRIMARY KEY,
+    subscriber BLOB NOT NULL  -- JSON
+);
