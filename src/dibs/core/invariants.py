@@ -3,11 +3,13 @@
 The checks are slow: use them in tests and simulations.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from itertools import pairwise
 
+from dibs.core.queue.fair_share import Share
 from dibs.core.scheduler import Scheduler
-from dibs.core.workers.capacity import take
+from dibs.core.workers.capacity import take, with_freed
+from dibs.core.workers.worker import ActiveAttempt
 from dibs.model.records import TaskRange
 from dibs.model.states import State
 
@@ -17,6 +19,7 @@ def check(core: Scheduler) -> None:
     assert min(core.fleet.pools.free.values(), default=0) >= 0, "a pool is overcommitted"
     _check_jobs(core)
     _check_queue(core)
+    _check_shares(core)
 
 
 def _check_capacity(core: Scheduler) -> None:
@@ -34,6 +37,28 @@ def _check_capacity(core: Scheduler) -> None:
             ready = core.runs.ready.get(run.task_range) is run
             assert run.task_range.state is (State.QUEUED if ready else State.PREPARING)
             assert run.task_range.spec.shape.staged_on == (worker.name if ready else None)
+
+
+def _check_shares(core: Scheduler) -> None:
+    shares, claims = core.shares, core.claims
+    runs: dict[Share, set[ActiveAttempt]] = defaultdict(set)
+    bookings: dict[Share, set[int]] = defaultdict(set)
+    for worker in core.fleet.workers.values():
+        for run in worker.runs.values():
+            claim = claims.live[run.task_range.job] if run.is_claim else None
+            owner = claim or run.task_range.spec
+            for share in shares.of(owner.user, owner.group) if not claim or claim.counts else ():
+                runs[share].add(run)
+        for booking in worker.calendar:
+            for share in shares.of(booking.user, booking.group) if booking.counts else ():
+                bookings[share].add(booking.id)
+    for share in (*shares.values(), *shares.group_shares.values()):
+        assert set(share.runs) == runs[share], f"{share.name} has lost count of its attempts"
+        assert set(share.bookings) == bookings[share], f"{share.name} has lost count of its bookings"
+        firm = [run for run in share.runs if not run.task_range.spec.preemptible]
+        for counted, holders in ((share.held, share.runs), (share.charged, firm)):
+            total = with_freed(dict.fromkeys(counted, 0), (run.grant for run in holders))
+            assert counted == total, f"{share.name} has lost count of its holdings"
 
 
 def _check_jobs(core: Scheduler) -> None:

@@ -63,16 +63,18 @@ class Scheduler:
         self.shares = shares = Shares(context, policy, fleet)
         self.user_limits = user_limits = UserLimits(policy, fleet, shares)
         self.ranking = Ranking(context, queue, shares, policy)
-        self.guarantees = guarantees = Guarantees(context, policy, queue, fleet, shares, self.ranking)
-        self.runs = runs = Attempts(context, tasks, fleet, shares)
         self.earmarks = earmarks = Earmarks()
+        self.guarantees = guarantees = Guarantees(
+            context, policy, queue, fleet, shares, self.ranking, earmarks
+        )
+        self.runs = runs = Attempts(context, tasks, fleet, shares)
         self.claims = claims = Claims(
             context, policy, queue, tasks, fleet, runs, shares, earmarks, user_limits, guarantees
         )
         self.providers = Providers(policy, fleet)
         self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
         # What decides which task starts next, and where.
-        self.quotas = Quotas(queue, shares, self.ranking, fleet)
+        self.quotas = Quotas(context, queue, shares, self.ranking, fleet)
         self._placement = Placement(
             context,
             policy,
@@ -91,7 +93,7 @@ class Scheduler:
             context, policy, tasks, fleet, runs, shares, claims, earmarks, selection
         )
         self._claim_tasks = ClaimTasks(context, queue, tasks, runs, self.ranking, claims)
-        self.prefetch = prefetch = Prefetch(context, queue, tasks, fleet, runs, shares)
+        self.prefetch = prefetch = Prefetch(context, queue, tasks, fleet, runs, shares, guarantees)
         # What handles events.
         self.admission = admission = Admission(
             context,
@@ -106,14 +108,16 @@ class Scheduler:
             user_limits,
             guarantees,
         )
-        self.leases = Leases(context, fleet, shares, claims, earmarks, admission, user_limits, guarantees)
+        self.leases = Leases(
+            context, fleet, shares, self.quotas, claims, earmarks, admission, user_limits, guarantees
+        )
         self._bookings = bookings = Bookings(context, fleet, claims, self.planner)
         self._reports = reports = Reports(context, tasks, fleet, runs, shares, prefetch)
         self._membership = membership = Membership(
             context, tasks, fleet, runs, shares, claims, bookings, reports
         )
         self._dependencies = dependencies = Dependencies(context, tasks)
-        self._deduplication = deduplication = Deduplication(context, tasks, runs)
+        self._deduplication = deduplication = Deduplication(context, tasks, runs, admission)
         self._keepalives = keepalives = Keepalives(context)
         self._jobs = JobCommands(
             context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
@@ -251,10 +255,11 @@ class Scheduler:
             case events.SetQuota():
                 _require_admin(event.admin, "set a quota")
                 self.shares.set_quota(event.user, event.quota)
+                self.claims.apply_limits()
             case events.SetGroup():
                 _require_admin(event.admin, "change a group")
                 self.shares.set_group(event.name, event.group)
-                self.claims.regroup()
+                self.claims.apply_limits()
             case events.Joined():
                 self._obey_cancels(event.machine.name, event.report)
                 self._membership.join(event)

@@ -168,7 +168,7 @@ class _Packing:
     def _quota(self, spec: SchedulingSpec) -> Capacity:
         if spec.preemptible:
             return {}
-        return self._quotas.setdefault((spec.user, spec.group), self._core.shares.quota_left(spec))
+        return self._quotas.setdefault((spec.user, spec.group), self._core.shares.quota_left(spec, self._now))
 
     def _wants(self, lane: Lane, provider: Provider) -> bool:
         """Whether a new allocation would start the lane's next task, and the time has come to ask."""

@@ -25,7 +25,7 @@ class Deadlines:
     def review(self, worker: WorkerState) -> None:
         """Sets the deadlines on one worker.
 
-        The oldest flexible attempts stay longest, and preemptible ones least.
+        The oldest flexible attempts stay longest, and preemptible ones outside a guarantee least.
         """
         if not (worker.calendar or worker in self._booked):
             return
@@ -34,7 +34,8 @@ class Deadlines:
             return
         timeline = Timeline(worker, lambda run: 0 if run.flexible else run.ends_at)
         for run in sorted(
-            flexible, key=lambda run: (run.task_range.spec.preemptible, run.attempt.started_at)
+            flexible,
+            key=lambda run: (run.task_range.spec.preemptible, not run.guaranteed, run.attempt.started_at),
         ):
             own_end, deadline = (
                 run.own_end(run.task_range.spec),

@@ -12,6 +12,7 @@ from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.guarantees import Guarantees
+from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
 from dibs.core.workers.fleet import Fleet
@@ -34,6 +35,7 @@ class Leases:
         context: EventContext,
         fleet: Fleet,
         shares: Shares,
+        quotas: Quotas,
         claims: Claims,
         earmarks: Earmarks,
         admission: Admission,
@@ -43,6 +45,7 @@ class Leases:
         self._context = context
         self._fleet = fleet
         self._shares = shares
+        self._quotas = quotas
         self._claims = claims
         self._earmarks = earmarks
         self._admission = admission
@@ -53,11 +56,12 @@ class Leases:
         lease.group = self._shares.group_of(lease.user, lease.group)
         lease.shape = self._limits.with_memory(lease.shape, lease.user, lease.group)
         self._admission.check_needs(spec := self._claims.spec(lease))
-        caps = tightest((self._shares.quota_left(spec), self._fleet.pools.free))
+        _, rest = self._quotas.kept_from(spec)
+        caps = tightest((self._shares.quota_left(spec, now), rest, self._fleet.pools.free))
         self._guarantees.refresh()
 
         def caps_on(worker: WorkerState) -> Capacity:
-            return tightest((caps, self._guarantees.caps_now(spec, worker)))
+            return tightest((caps, self._guarantees.caps_now(spec, worker, now)))
 
         return offers(self._fleet, self._earmarks, spec, caps_on, now, lease.fill)
 
@@ -74,20 +78,25 @@ class Leases:
             raise BusyError(f"the site is busy: {self._obstacle(lease)}", "use --wait to queue for it")
 
     def _obstacle(self, lease: Claim) -> str:
-        spec, shape = self._claims.spec(lease), lease.shape
+        spec, shape, now = self._claims.spec(lease), lease.shape, self._context.now
         least = self._fleet.least_grant(shape) or ()
         for share in self._shares.limiting(lease.user, lease.group):
-            for name in exceeded(self._shares.left_for(share, spec.claim_ms), least):
+            for name in exceeded(self._shares.left_for(share, now, spec.claim_ms), least):
                 later = "" if exceeded(share.quota_left(), least) else ", once a booking has opened"
                 return f"it would exceed {share.name}'s quota of {describe(name, share.most[name])}{later}"
+        first, rest = self._quotas.kept_from(spec)
+        if first and exceeded(rest, least):
+            return (
+                f"the rest of group {lease.group}'s quota is kept for {self._claims.named([first.head.job])}"
+            )
         for name in exceeded(self._fleet.pools.free, shape.least):
             return f"the site has {describe(name, max(0, self._fleet.pools.free[name]))} free"
         if not self._fleet.least_grant(shape):
             return f"no worker that could hold it runs {lease.user}'s jobs"
         for worker in self._fleet.with_capacity(shape):
             if worker.fit(shape, worker.free):
-                if not worker.fit(shape, within(worker.free, self._guarantees.caps_now(spec, worker))):
-                    return f"what is free is guaranteed to {self._guarantees.for_spec(spec).owed_to}"
+                if not worker.fit(shape, within(worker.free, self._guarantees.caps_now(spec, worker, now))):
+                    return f"what is free is guaranteed to {self._guarantees.for_spec(spec, now).owed_to}"
                 ids = [earmark.job for earmark in self._earmarks.get(worker, ())]
                 holder = self._claims.named(ids or [claim.id for claim in worker.calendar[:1]])
                 return f"what is free on {worker.name} is set aside for {holder}"

@@ -186,12 +186,17 @@ class Claims:
         self._tentative.pop(booking.id, None)
         self.proxies.pop(booking.worker or "", None)
 
-    def regroup(self) -> None:
-        """Notes the group that each claim counts against, after the groups have changed."""
+    def apply_limits(self) -> None:
+        """Updates each claim's group, and each waiting lease's longest age, after a change of limits."""
         for claim in self.live.values():
             if claim.counts and (group := self._shares.group_of(claim.user, claim.group)) != claim.group:
                 claim.group = group
                 self.touch(claim)
+                if claim.id in self.open and (parent_claim := self.open[claim.id].parent_claim):
+                    parent_claim.task_range.spec = replace(parent_claim.task_range.spec, group=group)
+            if (task_range := self.waiting.get(claim.id)) and task_range.spec != self.spec(claim):
+                self._queue.remove(task_range)
+                self.enqueue(claim)
 
     def activate(self, claim: Claim) -> None:
         claim.state, claim.holds_capacity = ClaimState.ACTIVE, True
@@ -325,7 +330,9 @@ class Claims:
         ]
         longest = max(others, key=lambda spec: (not spec.preemptible, spec.claim_ms))
         if not run.task_range.spec.preemptible and (
-            exceeded(self._shares.quota_left(longest, {parent_claim}), tuple(filled.items()))
+            exceeded(
+                self._shares.quota_left(longest, self._context.now, {parent_claim}), tuple(filled.items())
+            )
             or self._guarantees.concern(run.task_range.spec)
         ):
             return False

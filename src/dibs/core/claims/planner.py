@@ -134,7 +134,7 @@ class Planner:
         def end_of(run: ActiveAttempt) -> int:
             if run.task_range.job == request.id:
                 return 0
-            if run.task_range.spec.preemptible or run.task_range.job in ignored:
+            if _gives_way(run, request) or run.task_range.job in ignored:
                 return min(run.ends_at, self._now + self._grace_ms(run))
             return run.ends_at
 
@@ -181,7 +181,7 @@ class Planner:
                 break
             start, capacity = found
             period = replace(request, start=start, end=start + length_ms)
-            if not (reclaimable := self._guarantees.for_booking(period)):
+            if not (reclaimable := self._guarantees.for_booking(period, self._now)):
                 return found
             if worker.fit(shape, capacity := within(capacity, reclaimable.caps(worker))):
                 return start, capacity
@@ -195,7 +195,7 @@ class Planner:
         before = self._claims.live.get(request.id)
         if before and before.start <= request.start and request.end <= before.end:
             return False
-        reclaimable = self._guarantees.for_booking(request)
+        reclaimable = self._guarantees.for_booking(request, self._now)
         if reclaimable and exceeded(reclaimable.caps(worker), request.grant):
             self._guaranteed_to = reclaimable.owed_to
             return True
@@ -242,9 +242,7 @@ class Planner:
         if request.start > self._now or request.id in self._claims.live:
             return max(request.start, self._now)
         leaving = (
-            run
-            for run in worker.runs.values()
-            if run.task_range.spec.preemptible or run.task_range.job in ignored
+            run for run in worker.runs.values() if _gives_way(run, request) or run.task_range.job in ignored
         )
         return self._now + max(map(self._grace_ms, leaving), default=0)
 
@@ -298,9 +296,7 @@ class Planner:
         runs.sort(key=lambda run: run.attempt.started_at or 0)
         holders = [(claim.id, claim.priority) for claim in booked]
         holders += [
-            (run.task_range.job, run.task_range.spec.priority)
-            for run in runs
-            if not run.task_range.spec.preemptible
+            (run.task_range.job, run.task_range.spec.priority) for run in runs if not _gives_way(run, request)
         ]
         # An earmark's job has not started, so it can be in the way but cannot be displaced.
         holders += [(earmark.job, NEVER) for earmark in self._protected(request, worker) if short]
@@ -344,6 +340,12 @@ class Planner:
 
     def _without(self, request: Claim, worker: WorkerState, gone: Collection[int]) -> Claim | None:
         return self._earliest(request, [worker], False, lambda _: gone)
+
+
+def _gives_way(run: ActiveAttempt, request: Claim) -> bool:
+    """Whether a booking may count on preempting an attempt. One within another group's guarantee is safe."""
+    safe = run.guaranteed and not run.beyond_quota and request.counts and run.attempt.group != request.group
+    return run.task_range.spec.preemptible and not safe
 
 
 def _shape_on(request: Claim, worker: WorkerState) -> Shape:

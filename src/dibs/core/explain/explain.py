@@ -117,7 +117,7 @@ class _Queued:
         self._now = now
         self._named = core.claims.named
         self._lane = core.queue.lanes.get(task_range.spec) if task_range.in_lane else None
-        self._sharing = SharingRules(why, core, task_range.spec, self._lane)
+        self._sharing = SharingRules(why, core, task_range.spec, self._lane, now)
 
     def explain(self, offset: int, briefly: bool) -> None:
         core, why, shape = self._core, self._why, self._spec.shape

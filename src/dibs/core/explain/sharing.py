@@ -16,7 +16,8 @@ _BEYOND = "Submitted with --preemptible, it could run beyond the quota while nob
 class SharingRules:
     """Adds to an answer the reasons that come from quotas and guarantees."""
 
-    def __init__(self, why: Why, core: Scheduler, spec: SchedulingSpec, lane: Lane | None) -> None:
+    def __init__(self, why: Why, core: Scheduler, spec: SchedulingSpec, lane: Lane | None, now: int) -> None:
+        self._now = now
         self._why = why
         self._core = core
         self._spec = spec
@@ -44,18 +45,20 @@ class SharingRules:
         ids = job_ids([run for run in firm if name in dict(run.grant)])
         if name in exceeded(share.quota_left(), self._least):
             pass
-        elif name in exceeded(core.shares.left_for(share, spec.claim_ms), self._least):
+        elif name in exceeded(core.shares.left_for(share, self._now, spec.claim_ms), self._least):
             booking = min(
                 (one for one in share.bookings.values() if name in dict(one.grant)), key=lambda one: one.start
             )
-            left = format_duration(max(0, booking.start - core.context.now))
+            left = format_duration(max(0, booking.start - self._now))
             reason += f", and it might still run when booking {booking.id} needs the rest, in {left}"
             ids.append(booking.id)
-            self._why.hints.append("With a --time that ends before the booking, it would fit in the quota.")
+            if booking.start > self._now and not spec.lease:
+                hint = "With a --time that ends before the booking, it would fit in the quota."
+                self._why.hints.append(hint)
         elif first := core.quotas.first(share):
-            reason += f" and the rest kept for job {first.head.job}, which is ahead of it"
+            reason += f" and the rest kept for {core.claims.named([first.head.job])}, which is ahead of it"
             ids.append(first.head.job)
-        self._why.add("quota", reason + ".", ids, _BEYOND)
+        self._why.add("quota", reason + ".", ids, None if spec.lease else _BEYOND)
 
     def guarantee(self, workers: list[WorkerState]) -> bool:
         """Says whether a guarantee is for the task or against it. Returns whether one keeps it waiting."""
@@ -65,15 +68,17 @@ class SharingRules:
             reason = (
                 f"It is within the guarantee of group {lane.user_group}, so it goes first and may preempt"
             )
-            self._why.add("", f"{reason}. Other work in that capacity has a limit of at most {most}.")
+            rule = f"Others may start only work there that can be preempted or that ends within {most}."
+            self._why.add("", f"{reason}. {rule}")
         if not (lane and guarantees.restrict(lane)):
             return False
         barred = [w for w in workers if not w.fit(spec.shape, within(w.total, guarantees.caps(lane, w)))]
         free = [worker for worker in barred if worker.fit(spec.shape, worker.free)]
         if not (free or (barred and len(barred) == len(workers))):
             return False
-        alone, first = guarantees.for_spec(spec), guarantees.first
-        hint = f"With --preemptible, or a --time of at most {most}, it could use that capacity."
+        alone, first = guarantees.for_spec(spec, self._now), None if lane.guaranteed else guarantees.first
+        hint: str | None = f"With --preemptible, or a --time of at most {most}, it could use that capacity."
+        hint = None if spec.lease else hint  # A lease has neither flag.
         if first and any(w.fit(spec.shape, within(w.total, alone.caps(w, spec.nodes))) for w in barred):
             job = self._core.claims.named([first.head.job])
             reason = f"What the site has outside its guarantees is kept for {job}, which is ahead of it."

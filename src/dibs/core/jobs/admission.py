@@ -5,6 +5,7 @@ it, or if the queue is full. A job that merely has to wait is accepted. A rule t
 here, and a rule that only delays one belongs in `queue/` or `placement/`.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -17,7 +18,7 @@ from dibs.core.explain.unschedulable import unknown_label, why_unschedulable, wi
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks, usable_capacity
-from dibs.core.queue.fair_share import least_left
+from dibs.core.queue.fair_share import Share, least_left
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import exceeded, take, times, within
@@ -208,7 +209,7 @@ class Admission:
             or (earmarks and not self._policy.backfill)
         ):
             return 0
-        caps = self._shares.quota_left(spec)
+        caps = self._shares.quota_left(spec, self._context.now)
         most, count = min(task_range.size, spec.max_running or task_range.size), 0
         for worker in self._fleet.with_capacity(spec.shape):
             ahead = [e for e in earmarks.get(worker, ()) if e.goes_before(spec.priority)]
@@ -232,25 +233,49 @@ class Admission:
         timeline = Timeline(run.worker, lambda other: 0 if other is run else other.ends_at)
         return timeline.holds_until(run.grant, self._context.now)
 
-    def _check_longer_share(self, run: ActiveAttempt, spec: SchedulingSpec) -> None:
-        job, guarantees = run.task_range.job, self._guarantees
-        start, end = run.own_end(run.task_range.spec), run.own_end(spec)
-        for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
-            periods = share.periods(start, end, {run}) if share.bookings else []
-            for name in exceeded(least_left(share.most, periods), run.grant) if periods else ():
-                quota = f"{share.name}'s quota of {describe(name, share.most[name])}"
-                raise BusyError(f"job {job} cannot have more time: with a booking, it would exceed {quota}")
-        guarantees.refresh()
-        # Several tasks of an array may be extended at once, so none is given a guarantee's capacity.
-        if guarantees.concern(spec) and not guarantees.is_firm(run.task_range.spec):
-            caps = guarantees.for_spec(spec).caps(run.worker, self._tasks.jobs[job].running)
-            if exceeded(caps, run.grant):
-                most = format_duration(self._policy.reclaim_within_ms)
+    def may_inherit(self, run: ActiveAttempt, spec: SchedulingSpec) -> bool:
+        """Whether quotas and guarantees let an identical task with this spec take over a running attempt."""
+        shares, old, now = self._shares, run.task_range.spec, self._context.now
+        if not shares.governed or shares.of(old.user, old.group) == shares.of(spec.user, spec.group):
+            return True
+        if run.worker.parent_claim:
+            return False  # The attempts that outlive a booking are all judged by its owner's quota.
+        leaves_group = run.attempt.group != shares.group_of(spec.user, spec.group)
+        if leaves_group and run.attempt.group in self._guarantees.promised and self._guarantees.is_firm(spec):
+            return False
+        return spec.preemptible or not any(
+            exceeded(shares.left_for(share, now, max(1, run.own_end(spec) - now)), run.grant)
+            for share in shares.limiting(spec.user, spec.group)
+            if run not in share.runs
+        )
+
+    def _check_longer_quota(self, longer: dict[ActiveAttempt, SchedulingSpec], job: int) -> None:
+        counted: dict[Share, list[ActiveAttempt]] = defaultdict(list)
+        for run, spec in longer.items():
+            for share in () if spec.preemptible else self._shares.limiting(spec.user, spec.group):
+                counted[share].append(run)
+        for share, runs in counted.items():
+            extended = [(0, run.own_end(longer[run]), run.grant) for run in runs]
+            start, end = min(run.ends_at for run in runs), max(end for _, end, _ in extended)
+            left = least_left(share.most, share.periods(start, end, {*runs}) + extended)
+            for name in (name for run in runs for name, _ in run.grant if left.get(name, 0) < 0):
+                cause = "" if share.quota_left()[name] < 0 else "with a booking, "
+                quota = describe(MEM if name == PEAK else name, share.most[name])
                 raise BusyError(
-                    f"job {job} can have at most {most}, which is the site's reclaim_within: it uses "
-                    f"capacity that is guaranteed to {guarantees.for_spec(spec).owed_to}",
-                    f"use --time {most}",
+                    f"job {job} cannot have more time: {cause}it would exceed {share.name}'s quota of {quota}"
                 )
+
+    def _check_longer_guarantee(self, longer: dict[ActiveAttempt, SchedulingSpec], job: int) -> None:
+        if not (groups := self._guarantees.in_the_way_of(longer)):
+            return
+        cause = f"it uses capacity that is guaranteed to {groups}"
+        if any(self._guarantees.is_firm(run.task_range.spec) for run in longer):
+            raise BusyError(f"job {job} cannot have that much time: {cause}")
+        most = format_duration(self._policy.reclaim_within_ms)
+        raise BusyError(
+            f"job {job} can have at most {most}, which is the site's reclaim_within: {cause}",
+            f"use --time {most}",
+        )
 
     def check_more_time(self, runs: Iterable[tuple[ActiveAttempt, SchedulingSpec]]) -> None:
         """Refuses a longer time limit that would break a promise to someone else.
@@ -258,12 +283,18 @@ class Admission:
         An attempt may not run into a booking, nor delay a task that it overtook or that has a higher
         priority, nor keep what a quota or a guarantee will need.
         """
-        for run, spec in runs:
-            end, started_at = run.own_end(spec), run.attempt.started_at
-            if started_at is None or end <= run.ends_at:
-                continue
-            if not run.worker.parent_claim:
-                self._check_longer_share(run, spec)
+        longer = {
+            run: spec
+            for run, spec in runs
+            if run.attempt.started_at is not None and run.own_end(spec) > run.ends_at
+        }
+        # The tasks of an array are checked together, since each may fit alone where all of them do not.
+        if counted := {run: spec for run, spec in longer.items() if not run.worker.parent_claim}:
+            job = next(reversed(counted)).task_range.job
+            self._check_longer_quota(counted, job)
+            self._check_longer_guarantee(counted, job)
+        for run, spec in longer.items():
+            end, started_at = run.own_end(spec), run.attempt.started_at or 0
             if (booked_at := self._booked_from(run)) < end:
                 most = format_duration(booked_at - started_at - spec.grace_ms)
                 limit = "its worker's allocation" if booked_at == run.worker.ends_at else "a booking"

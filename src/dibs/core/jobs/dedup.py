@@ -5,7 +5,7 @@ follows an identical live task, or becomes the leader of its group. A follower h
 the leader as its `source`, and takes the leader's result. The leader has the highest priority in its group.
 
 For example, Ada and Bob submit the same work, and only Ada's task runs. If Ada cancels hers, Bob's task
-inherits the running attempt.
+inherits the running attempt, provided that Bob's quotas and other groups' guarantees allow that.
 
 An identical task must not undo an admin's time limit or priority. So a leader that has either is not extended
 or raised for its followers, and does not pass its attempt on. A leader whose priority an admin sets before it
@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dibs.core.events import EventContext, Found, Target
+from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks, has_run
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
@@ -30,7 +31,8 @@ _NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEPENDENCY)
 class Deduplication:
     """Groups identical tasks, and passes each leader's result to its followers."""
 
-    def __init__(self, context: EventContext, tasks: Tasks, runs: Attempts) -> None:
+    def __init__(self, context: EventContext, tasks: Tasks, runs: Attempts, admission: Admission) -> None:
+        self._admission = admission
         self._context = context
         self._tasks = tasks
         self._runs = runs
@@ -90,14 +92,17 @@ class Deduplication:
             self._runs.by_range.get(task_range),
             self._groups.get(self._keys.get(task_range) or ("", task_range.spec), {}),
         )
-        waiting = (other for other in group if other.state is State.WAITING and not other.held)
-        # The heir may not have a longer limit, because the time after this one may be promised to others.
-        heir = max(
-            (other for other in waiting if _limit(other) <= _limit(task_range)), key=_limit, default=None
-        )
-        if not (run and heir) or task_range.state is not State.RUNNING or run.attempt.stop:
+        if not run or task_range.state is not State.RUNNING or run.attempt.stop:
             return False
         if task_range.spec.admin_limit_ms is not None or task_range.spec.admin_priority is not None:
+            return False
+        waiting = (other for other in group if other.state is State.WAITING and not other.held)
+        allowed = (other for other in waiting if self._admission.may_inherit(run, other.spec))
+        # The heir may not have a longer limit, because the time after this one may be promised to others.
+        heir = max(
+            (other for other in allowed if _limit(other) <= _limit(task_range)), key=_limit, default=None
+        )
+        if not heir:
             return False
         key = self._keys.pop(task_range)
         del group[task_range]

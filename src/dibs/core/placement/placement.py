@@ -258,7 +258,7 @@ class Placement:
 
     def _may_start(self, lane: Lane) -> int:
         """Counts the lane's tasks that are sure to keep their right to preempt as each of them starts."""
-        if lane.spec.max_running or self._guarantees.restrict(lane):
+        if lane.spec.max_running or (self._guarantees.restrict(lane) and not lane.guaranteed):
             return 1
         caps = (self._quotas.caps(lane) or {}, self._guarantees.unused(lane))
         if any(caps) and (lane.spec.shape.most or lane.spec.shape.varies):

@@ -12,6 +12,7 @@ from operator import attrgetter
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Queue
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
@@ -39,7 +40,14 @@ class Prefetch:
     """Measures how long tasks run, and fills and recalls the workers' prefetch windows."""
 
     def __init__(
-        self, context: EventContext, queue: Queue, tasks: Tasks, fleet: Fleet, runs: Attempts, shares: Shares
+        self,
+        context: EventContext,
+        queue: Queue,
+        tasks: Tasks,
+        fleet: Fleet,
+        runs: Attempts,
+        shares: Shares,
+        guarantees: Guarantees,
     ) -> None:
         self._context = context
         self._queue = queue
@@ -47,6 +55,7 @@ class Prefetch:
         self._fleet = fleet
         self._runs = runs
         self._shares = shares
+        self._guarantees = guarantees
         self._spec: SchedulingSpec | None = None
         self._run_ms = 0.0
         self._to_refill: dict[WorkerState, None] = {}
@@ -119,7 +128,13 @@ class Prefetch:
     def _is_only_lane(self, spec: SchedulingSpec) -> bool:
         lanes = self._queue.lanes
         others = len(lanes) > (spec in lanes) or self._tasks.unprepared.lanes
-        return not others and not self._shares.limiting(spec.user, spec.group)
+        return not others and not (self._shares.governed and self._limited(spec))
+
+    def _limited(self, spec: SchedulingSpec) -> bool:
+        """Whether a quota or a guarantee may forbid a task to take the place of one that has ended."""
+        guarantees = self._guarantees
+        spare = guarantees.for_spec(spec, self._context.now).spare if guarantees.concern(spec) else {}
+        return bool(self._shares.limiting(spec.user, spec.group)) or min(spare.values(), default=0) < 0
 
     def _fill(self, worker: WorkerState, spec: SchedulingSpec) -> None:
         worker.recalled &= bool(worker.window)

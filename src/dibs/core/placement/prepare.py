@@ -142,7 +142,7 @@ class PreparePlacement:
             return "max-running"
         if spec.claim is not None:
             return None if spec.claim in self._claims.open else "claim"
-        quota = self._shares.quota_left(spec)
+        quota = self._shares.quota_left(spec, self._context.now)
         pools = {
             name: left for name, left in self._fleet.pools.free.items() if name in dict(spec.shape.amounts)
         }

@@ -12,20 +12,21 @@ workers allows, a guarantee's GPUs are kept on one worker, so that one job can h
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import islice
 
 from msgspec import Struct
 
 from dibs.core.claims.timeline import Timeline
 from dibs.core.events import EventContext
+from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.fair_share import least_left
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import STALLED_MS, Ranking
 from dibs.core.queue.reclaimable import Due, Reclaimable
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import SHORT_GRACE_MS, Shares
-from dibs.core.workers.capacity import Capacity, exceeded, take, with_freed, within
+from dibs.core.workers.capacity import Capacity, exceeded, give, take, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.policy import Policy
@@ -59,6 +60,7 @@ class Guarantees:
         fleet: Fleet,
         shares: Shares,
         ranking: Ranking,
+        earmarks: Earmarks,
     ) -> None:
         self._context = context
         self._policy = policy
@@ -66,12 +68,13 @@ class Guarantees:
         self._fleet = fleet
         self._shares = shares
         self._ranking = ranking
-        self._version = (-1, -1)
+        self._earmarks = earmarks
+        self._version = -1
         self.promised: dict[str, Capacity] = {}
         """The guarantees, by group."""
         self._work: dict[WorkerState, _FirmWork] = {}
         self._booked = False
-        self._cache: dict[tuple[str | None, int, bool], Reclaimable] = {}
+        self._cache: dict[tuple[object, ...], Reclaimable] = {}
         self._attainable: dict[SchedulingSpec, bool] = {}
         self.first: Lane | None = None
         """The first firm lane outside a guarantee. Its part is kept, so that small tasks cannot starve it."""
@@ -91,7 +94,7 @@ class Guarantees:
         if not self._shares.governed:
             return
         changed = self._booked
-        if self._version != (version := (self._shares.version, self._fleet.capacity_version)):
+        if self._version != (version := self._fleet.capacity_version):
             shares = self._shares.group_shares.items()
             self._version, self._work, self._attainable, changed = version, {}, {}, True
             self.promised = {name: share.guarantee for name, share in shares if share.guarantee}
@@ -145,7 +148,7 @@ class Guarantees:
                 fleet.least_grant(lane.spec.shape)
                 and lane.unschedulable_at_version != fleet.capacity_version
                 and not lane.beyond_quota
-                and not exceeded(shares.quota_left(lane.spec), shares.least(lane.spec))
+                and not exceeded(shares.quota_left(lane.spec, self._context.now), shares.least(lane.spec))
             ):
                 yield lane
 
@@ -154,10 +157,22 @@ class Guarantees:
 
         A lane that does not fit still takes its part, so that the group's small tasks cannot starve it. A
         lane that is larger than the whole guarantee does so only once it has stalled.
+
+        A task that another of the group's lanes has preempted does not go first until that lane has started.
+        Otherwise the task would take the capacity back and be preempted again, without end.
         """
         shares, promised = self._shares, self.promised[group]
         left = self._unused(group)
-        lanes = self._lanes(lambda spec: shares.group_of(spec.user, spec.group) == group, promised)
+        preempting = (
+            e.lane for held in self._earmarks.values() for e in held if e.preempting and e.lane.heap
+        )
+        top = max((lane.spec.priority for lane in preempting if lane.user_group == group), default=-NEVER)
+
+        def wanted(spec: SchedulingSpec) -> bool:
+            yields = spec.preemptible and spec.priority < top
+            return not yields and shares.group_of(spec.user, spec.group) == group
+
+        lanes = self._lanes(wanted, promised)
         while max(left.values()) > 0 and (lane := next(lanes, None)):
             least = tuple(pair for pair in shares.least(lane.spec) if pair[0] in promised)
             if not exceeded(left, least):
@@ -176,8 +191,11 @@ class Guarantees:
     # Limits on queued tasks
 
     def restrict(self, lane: Lane) -> bool:
-        """Whether guarantees limit where the lane's first task may start."""
-        return self.enabled and not lane.guaranteed and self.is_firm(lane.spec)
+        """Whether guarantees limit where the lane's first task may start.
+
+        A task within one guarantee must leave the others whole too, as it may also need what they keep.
+        """
+        return self.enabled and (self.concern if lane.guaranteed else self.is_firm)(lane.spec)
 
     def hold_back(self, lane: Lane) -> bool:
         """Whether the site as a whole has too little outside the guarantees. `caps` is the exact check."""
@@ -185,29 +203,36 @@ class Guarantees:
 
     def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Returns a test for the workers on which the guarantees let the lane start, if they limit it."""
-        if not self.restrict(lane):
+        # A task whose size follows its worker's may earmark and preempt only where it fits its guarantee.
+        shape, own = lane.spec.shape, self._unused_by_rank(lane)
+        if not (self.restrict(lane) or (own and shape.varies)):
             return None
-        return lambda worker: bool(worker.fit(lane.spec.shape, within(worker.total, self.caps(lane, worker))))
+        return lambda w: bool(w.fit(shape, within(w.total, tightest((own, self.caps(lane, w))))))
+
+    def _unused_by_rank(self, lane: Lane) -> Capacity:
+        return {name: left // lane.spec.nodes for name, left in self.unused(lane).items()}
 
     def caps(self, lane: Lane, worker: WorkerState) -> Capacity:
         """Returns the most that the lane's first task may take on a worker."""
         spec = lane.spec
+        caps = self._for_lane(lane).caps(worker, spec.nodes) if self.restrict(lane) else {}
         if lane.guaranteed and (spec.preemptible or (spec.shape.most and self.is_firm(spec))):
             # A range must not stretch beyond the guarantee that gave the task its turn.
-            return {name: left // spec.nodes for name, left in self.unused(lane).items()}
-        return self._for_lane(lane).caps(worker, spec.nodes) if self.restrict(lane) else {}
+            return tightest((caps, self._unused_by_rank(lane)))
+        return caps
 
     def _for_lane(self, lane: Lane) -> Reclaimable:
         self._restricted[lane] = None
         competes = any(
             name in one for name, _ in self._shares.least(lane.spec) for one in self.promised.values()
         )
-        return self.for_spec(lane.spec, behind_first=competes and lane is not self.first)
+        behind_first = competes and not lane.guaranteed and lane is not self.first
+        return self.for_spec(lane.spec, self._context.now, behind_first)
 
-    def for_spec(self, spec: SchedulingSpec, behind_first: bool = False) -> Reclaimable:
+    def for_spec(self, spec: SchedulingSpec, now: int, behind_first: bool = False) -> Reclaimable:
         """Returns what would have to stay reclaimable if a firm task started now."""
-        group, now = self._shares.group_of(spec.user, spec.group), self._context.now
-        key = (group, spec.claim_ms if self._booked else 0, behind_first)
+        group = self._shares.group_of(spec.user, spec.group)
+        key = (group, behind_first, self._booked and (now, spec.claim_ms))
         if key not in self._cache:
             kept = (
                 self._shares.least(self.first.spec) if behind_first and self.first and self.first.heap else ()
@@ -215,9 +240,33 @@ class Guarantees:
             self._cache[key] = self._during(group, now, min(NEVER, now + spec.claim_ms), kept)
         return self._cache[key]
 
-    def caps_now(self, spec: SchedulingSpec, worker: WorkerState) -> Capacity:
-        """Returns the most that may be taken on a worker outside the queue, as by a lease or by more time."""
-        return self.for_spec(spec).caps(worker) if self.promised and self.is_firm(spec) else {}
+    def caps_now(self, spec: SchedulingSpec, worker: WorkerState, now: int) -> Capacity:
+        """Returns the most that a lease may take on a worker."""
+        return self.for_spec(spec, now).caps(worker) if self.concern(spec) else {}
+
+    def in_the_way_of(self, longer: dict[ActiveAttempt, SchedulingSpec]) -> str | None:
+        """Names the groups whose guarantees would break if these attempts got these longer specs together."""
+        self.refresh()
+        by_group: dict[str | None, list[ActiveAttempt]] = defaultdict(list)
+        for run, spec in longer.items():
+            if self.concern(spec):
+                by_group[self._shares.group_of(spec.user, spec.group)].append(run)
+        for group, runs in by_group.items():
+            # An attempt that is firm already may keep the time that it has.
+            start = min(
+                run.ends_at if self.is_firm(run.task_range.spec) else self._context.now for run in runs
+            )
+            reclaimable = self._during(
+                group, start, max(run.own_end(longer[run]) for run in runs), (), {*runs}
+            )
+            held: dict[WorkerState, Capacity] = defaultdict(dict)
+            for run in runs:
+                give(held[run.worker], run.grant)
+            if reclaimable.lacks(tuple(with_freed({}, (run.grant for run in runs)).items())) or any(
+                exceeded(reclaimable.caps(worker), tuple(amounts.items())) for worker, amounts in held.items()
+            ):
+                return reclaimable.owed_to
+        return None
 
     def concern(self, spec: SchedulingSpec) -> bool:
         """Whether a task is firm work on a site where another group has a guarantee."""
@@ -241,17 +290,17 @@ class Guarantees:
 
     # Limits on bookings
 
-    def for_booking(self, booking: Claim) -> Reclaimable | None:
+    def for_booking(self, booking: Claim, now: int) -> Reclaimable | None:
         """Returns what must stay reclaimable during a booking, or None if guarantees do not limit it.
 
         A booking is firm however short it is, or a row of short ones could hold capacity for ever.
         """
         self.refresh()
-        soon = booking.end <= self._context.now + self._policy.reclaim_within_ms
+        soon = booking.end <= now + self._policy.reclaim_within_ms
         if not self.promised or soon or not booking.counts:
             return None
         group = self._shares.group_of(booking.user, booking.group)
-        return self._during(group, max(booking.start, self._context.now), booking.end, (), booking.id)
+        return self._during(group, max(booking.start, now), booking.end, (), {booking.id})
 
     def next_end(self, after: int) -> int:
         """Returns the first time after this one at which firm work or a booking ends, or NEVER."""
@@ -260,24 +309,29 @@ class Guarantees:
         return min((end for end in ends if end > after), default=NEVER)
 
     def _during(
-        self, group: str | None, start: int, end: int, kept: Amounts, spared: int | None = None
+        self, group: str | None, start: int, end: int, kept: Amounts, spared: Collection[object] = ()
     ) -> Reclaimable:
-        """Works out what is reclaimable throughout a period, and how much of that others are owed."""
+        """Works out what is reclaimable throughout a period, and how much of that others are owed.
+
+        `spared` holds the attempts, and the ids of the claims, that are to be left out.
+        """
         free: dict[WorkerState, Capacity] = {}
         lasting: list[ActiveAttempt] = []
         theirs: list[Claim] = []
         for worker, work in self._work.items():
             if work.reclaimable is None:
                 continue
-            if not (worker.calendar or spared is not None):
+            if not (worker.calendar or spared):
                 free[worker] = work.reclaimable
                 lasting += work.runs
                 continue
             # A guaranteed group's booking is a use of its guarantee, so it counts as owed and not as taken.
             owned = [one for one in worker.calendar if self._other_promise(one, group)]
-            skipped = {one for one in worker.calendar if one.kind is Kind.DOWNTIME or one.id == spared}
+            skipped = {one for one in worker.calendar if one.kind is Kind.DOWNTIME or one.id in spared}
             firm = {
-                run: run.own_end(run.task_range.spec) for run in work.runs if run.task_range.job != spared
+                run: run.own_end(run.task_range.spec)
+                for run in work.runs
+                if run not in spared and run.task_range.job not in spared
             }
             timeline = Timeline(worker, defaultdict(int, firm).__getitem__, {*owned, *skipped})
             free[worker] = timeline.capacity(start, end)

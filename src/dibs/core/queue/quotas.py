@@ -10,6 +10,7 @@ Only a preemptible task may exceed a quota. It then goes last in `Ranking`, and 
 
 from collections.abc import Callable
 
+from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import Ranking, ShapeFilter
@@ -25,7 +26,10 @@ from dibs.model.resources import Amounts
 class Quotas:
     """Divides each quota and each pool between its first lane and the other lanes."""
 
-    def __init__(self, queue: Queue, shares: Shares, ranking: Ranking, fleet: Fleet) -> None:
+    def __init__(
+        self, context: EventContext, queue: Queue, shares: Shares, ranking: Ranking, fleet: Fleet
+    ) -> None:
+        self._context = context
         self._queue = queue
         self._shares = shares
         self._ranking = ranking
@@ -106,7 +110,7 @@ class Quotas:
         A lane that waits for a service to end, or for a booking to pass, reserves nothing, since it might
         hold its part for ever.
         """
-        shares, left = self._shares, share.quota_left()
+        shares, left, now = self._shares, share.quota_left(), self._context.now
         attainable = {name: most - share.held_by_services.get(name, 0) for name, most in share.most.items()}
         possible = ShapeSet(self._queue.shapes.under(attainable))
 
@@ -123,7 +127,7 @@ class Quotas:
                 and not exceeded(attainable, least := self._least(lane))
                 and not exceeded(self.quota(lane) or {}, least)
                 and not (
-                    share.bookings and exceeded(shares.left_for(share, spec.claim_ms, share.runs), least)
+                    share.bookings and exceeded(shares.left_for(share, now, spec.claim_ms, share.runs), least)
                 )
             ):
                 kept = dict(least)
@@ -132,6 +136,13 @@ class Quotas:
 
     def first(self, share: Share) -> Lane | None:
         return self._divisions[share][0] if share in self._divisions else None
+
+    def kept_from(self, spec: SchedulingSpec) -> tuple[Lane | None, Capacity]:
+        """Returns another member's lane whose part of the group's quota a lease must leave, and the rest."""
+        shares = self._shares.limiting(spec.user, spec.group)
+        first, rest = self._divisions.get(shares[-1], (None, {})) if shares else (None, {})
+        ahead = first and first.spec.user != spec.user and first.spec.priority >= spec.priority
+        return (first, rest) if ahead else (None, {})
 
     def caps(self, lane: Lane) -> Capacity | None:
         """Returns the most that the lane's first task may be granted, or None if nothing limits it."""
@@ -158,7 +169,7 @@ class Quotas:
         first, rest = self._divisions.get(share, (lane, {}))
         key = share, lane.spec.claim_ms if share.bookings else 0
         if key not in self._left:
-            self._left[key] = self._shares.left_for(share, key[1])
+            self._left[key] = self._shares.left_for(share, self._context.now, key[1])
         return self._left[key] if lane is first else tightest((self._left[key], rest))
 
     def exceeded_by(self, lane: Lane) -> list[str]:

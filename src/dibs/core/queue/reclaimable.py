@@ -29,11 +29,17 @@ class Reclaimable:
         self._free = free
         self._gpus = {worker: _usable_gpus(worker, capacity) for worker, capacity in free.items()}
         self.owed = {group: one.amounts for group, one in due.items() if group != taker}
-        own = due[taker].amounts if taker in due else {}
+        names = {name for one in due.values() for name in one.amounts}
+        # The CPUs that go with one group's GPUs must not also be counted as another group's CPUs.
+        amounts = {
+            group: one.amounts | {CPU: max(one.amounts.get(CPU, 0), one.amounts.get(GPU, 0))}
+            for group, one in due.items()
+        }
+        own = amounts.pop(taker, {}) if taker else {}
         self.spare: Capacity = {}
         """For each guaranteed resource, how much firm work may still take over the whole site."""
-        for name in {name for one in due.values() for name in one.amounts}:
-            needs = [max(0, one.get(name, 0)) for one in (*self.owed.values(), dict(kept))]
+        for name in names:
+            needs = [max(0, one.get(name, 0)) for one in (*amounts.values(), dict(kept))]
             if name == GPU:  # A GPU that firm work has any part of is of no use to a job that needs it whole.
                 spare = WHOLE * (sum(self._gpus.values()) - sum(-(-need // WHOLE) for need in needs))
             else:

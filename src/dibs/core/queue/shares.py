@@ -36,8 +36,6 @@ class Shares(dict[str, Share]):
         """The names of each member's groups, in alphabetical order."""
         self.governed = False
         """Whether any quota has limited a resource, or any group has existed, since the scheduler started."""
-        self.version = 0
-        """Rises when a quota or a group is changed."""
         self._holders: dict[Share, None] = {}
         self._changed: dict[Share, None] = {}
         """The shares with limits whose holdings have changed since `mark_attempts`."""
@@ -90,7 +88,7 @@ class Shares(dict[str, Share]):
             self._measure(share)
 
     def _apply_limits(self) -> None:
-        self.version += 1
+        self._fleet.capacity_version += 1  # The limits decide what each lane may preempt, and so ever get.
         self.memberships = {}
         for name, group in sorted(self.groups.items()):
             if name not in self.group_shares:
@@ -148,16 +146,15 @@ class Shares(dict[str, Share]):
         """Returns the least that a task would take, or that all the ranks of a job would."""
         return times(self._fleet.least_grant(spec.shape) or spec.shape.least, spec.nodes)
 
-    def quota_left(self, spec: SchedulingSpec, spared: Collection[object] = ()) -> Capacity:
+    def quota_left(self, spec: SchedulingSpec, now: int, spared: Collection[object] = ()) -> Capacity:
         """Returns the most that a task may take if it starts now. A preemptible task has no such limit."""
         shares = () if spec.preemptible else self.limiting(spec.user, spec.group)
-        return tightest(self.left_for(share, spec.claim_ms, spared) for share in shares)
+        return tightest(self.left_for(share, now, spec.claim_ms, spared) for share in shares)
 
-    def left_for(self, share: Share, length_ms: int, spared: Collection[object] = ()) -> Capacity:
+    def left_for(self, share: Share, now: int, length_ms: int, spared: Collection[object] = ()) -> Capacity:
         """Returns what is left of one quota from now for that long, beside its bookings in that time."""
         if not (share.bookings or spared):
             return share.quota_left()
-        now = self._context.now
         ahead = least_left(share.most, share.periods(now, now + length_ms, spared))
         # An attempt that has outlasted its limit is in no period, but still holds its grant.
         return ahead if spared else tightest((ahead, share.quota_left()))
@@ -219,7 +216,8 @@ class Shares(dict[str, Share]):
 
     def hold(self, run: ActiveAttempt, loading: bool = False) -> None:
         spec = run.task_range.spec
-        run.attempt.group, run.guaranteed = self.group_of(spec.user, spec.group), False
+        run.attempt.group = self.group_of(spec.user, spec.group)
+        run.beyond_quota = run.guaranteed = False  # An inherited attempt must not keep its old owner's marks.
         if spec.preemptible and spec.grace_ms > SHORT_GRACE_MS:
             allowed_ms, _ = self.time_limit(MAX_GRACE, spec.user, spec.group)
             run.short_grace_ms = min(spec.grace_ms, SHORT_GRACE_MS if allowed_ms == NEVER else allowed_ms)
@@ -255,6 +253,8 @@ class Shares(dict[str, Share]):
     def note_change(self, share: Share) -> None:
         if share.most or share.guarantee:
             self._changed[share] = None
+            if self._fleet.preemptible_services:  # A service may have come to yield to a waiting lane.
+                self._fleet.capacity_version += 1
 
     def record_run(self, run: ActiveAttempt, ran_ms: int, whole: bool) -> None:
         """Adds an ended attempt to its user's totals.

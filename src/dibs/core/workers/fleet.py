@@ -50,6 +50,7 @@ class Fleet:
         """Rises when a worker joins or is removed."""
         self.preemptible: dict[WorkerState, int] = {}
         self.preemptible_priorities: dict[int, int] = {}
+        self.preemptible_services = 0
         self.capacity_version = 0
         """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
         self.score = _SCORES[policy.strategy]
@@ -138,6 +139,7 @@ class Fleet:
             self.pools.count(run.grant, spec.service, step)
         if spec.service:
             self.capacity_version += 1
+            self.preemptible_services += step * spec.preemptible
         if spec.preemptible:
             _tally(self.preemptible, run.worker, step)
             _tally(self.preemptible_priorities, spec.priority, step)
