@@ -139,6 +139,20 @@ def test_a_task_that_its_own_group_preempts_does_not_take_the_capacity_back(site
     assert site.running() == {"large"}
 
 
+def test_a_small_task_that_would_put_its_users_preempting_job_beyond_the_quota_waits():
+    site = FakeSite()
+    site.worker(cpu=4)
+    site.quota("ada", cpu=3)
+    site.submit("slow", user="bob", cpu=3, preemptible=True, priority=-1, grace="3h")
+    site.submit("small", preemptible=True, priority=-1)
+    site.submit("large", cpu=3, preemptible=True, priority=1)
+    site.submit("other", user="eve", tasks=2, cpu=2)
+    site.finish("small")
+    assert site.running() == site.told_to_stop() == {"slow"}
+    site.finish("slow")
+    assert "large" in site.running()
+
+
 def test_a_short_booking_does_not_preempt_work_within_a_guarantee(site):
     site.group("vision", "ada", guarantee={"gpu": 4})
     site.submit("owed", gpu=4, preemptible=True)

@@ -14,7 +14,7 @@ from dibs.model.states import ENDED, ClaimState, Kind
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from tests.core.claims.test_properties import ClaimStorm
-from tests.core.test_properties import USERS, check_preemption_comes_to_rest
+from tests.core.test_properties import USERS, StagedStorm, check_preemption_comes_to_rest
 from tests.support.fake_site import ms
 from tests.support.tiers import by_tier
 
@@ -68,6 +68,22 @@ class GovernedStorm(ClaimStorm):
         super().drain()
 
 
+class SteadyStorm(GovernedStorm, StagedStorm):
+    """Its limits are set once, so they must always hold. Its tasks also prepare and share attempts."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        for _ in range(5):
+            super().govern()
+
+    def govern(self):
+        pass
+
+    def check_limits(self):
+        for share in (*self.core.shares.values(), *self.core.shares.group_shares.values()):
+            assert min(share.quota_left().values(), default=0) >= 0, f"{share.name} is over the quota"
+
+
 def ask_everything(site, rng):
     """Asks as the server does, some time after the last event."""
     view, now = site.view, site.now + rng.choice([0, ms("3h")])
@@ -83,6 +99,7 @@ def ask_everything(site, rng):
 
 
 def check_a_full_search_starts_nothing(site):
+    site.apply(events.Tick())  # A new earmark can change the ranking, which shows at the next decision.
     core, before = site.core, (len(site.started), set(site.core.claims.waiting))
     core.queue.untried_lanes.update(dict.fromkeys(core.queue.lanes.values()))
     core.fleet.placement_dirty.update(dict.fromkeys(core.fleet.workers.values()))
@@ -128,6 +145,16 @@ def test_the_counts_hold_nothing_startable_waits_and_everything_drains(seed, tmp
         site.drain()
         assert all(site.state(name) in ENDED for name in site.jobs) and not site.core.claims.live
     store.close()
+
+
+@pytest.mark.parametrize("seed", range(by_tier(check=3, test=15, soak=100)))
+def test_work_that_cannot_be_preempted_never_exceeds_a_quota(seed):
+    site = SteadyStorm(seed)
+    for _ in range(150):
+        site.step()
+        site.check_limits()
+        check_preemption_comes_to_rest(site)
+        check_a_full_search_starts_nothing(site)
 
 
 @pytest.mark.parametrize("seed", range(by_tier(check=2, test=8, soak=50)))

@@ -355,6 +355,14 @@ class Placement:
         self, lane: Lane, worker: WorkerState, held: list[Earmark] | None, caps: Capacity | None, yields: bool
     ) -> _Spot | None:
         spec, now = lane.spec, self._context.now
+        # A preempting lane that this task put beyond its quota would lose its earmark to another lane. That
+        # lane might preempt this task, which would give the earmark back, and so on without end.
+        if (
+            held
+            and spec.preemptible
+            and any(one.preempting and self._quotas.pushes_beyond(lane, one.lane) for one in held)
+        ):
+            return None
         free = unbooked(worker, needed_ms(spec) if yields else spec.claim_ms, now)
         free = within(free, caps) if caps else free
         if self._guarantees.enabled:

@@ -16,7 +16,7 @@ from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import Ranking, ShapeFilter
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
+from dibs.core.workers.capacity import Capacity, exceeded, take, tightest, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SchedulingSpec
@@ -143,6 +143,17 @@ class Quotas:
         first, rest = self._divisions.get(shares[-1], (None, {})) if shares else (None, {})
         ahead = first and first.spec.user != spec.user and first.spec.priority >= spec.priority
         return (first, rest) if ahead else (None, {})
+
+    def pushes_beyond(self, lane: Lane, ahead: Lane) -> bool:
+        """Whether starting the lane's first task would put a preemptible lane ahead of it beyond a quota."""
+        if lane is ahead or ahead.beyond_quota or not ahead.spec.preemptible:
+            return False
+        theirs = self._shares.limiting(ahead.spec.user, ahead.spec.group)
+        for share in self._shares.limiting(lane.spec.user, lane.spec.group):
+            take(left := share.quota_unused(), self._least(lane))
+            if share in theirs and exceeded(within(share.most, left), self._least(ahead)):
+                return True
+        return False
 
     def caps(self, lane: Lane) -> Capacity | None:
         """Returns the most that the lane's first task may be granted, or None if nothing limits it."""
