@@ -123,3 +123,14 @@ def test_a_borrower_yields_only_to_the_job_that_it_borrowed_from(site):
     site.submit("short", time="10m")
     site.cancel("wide")
     assert site.running() == {"long", "borrower.0"} and not site.told_to_stop()
+
+
+def test_a_victim_does_not_restart_in_capacity_that_the_preemptor_needs_beside_a_booking(site):
+    site.worker(cpu=5)
+    site.book("later", "1h", "1h", user="eve", cpu=1)
+    site.submit("spot", user="bob", tasks=5, preemptible=True, time="2h", grace="10s")
+    site.submit("urgent", cpu=4, time="5h", priority=1)
+    for _ in range(5):
+        if stopping := site.told_to_stop():
+            site.finish(min(stopping))
+    assert "urgent" in site.running()

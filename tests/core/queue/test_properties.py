@@ -74,10 +74,8 @@ class SteadyStorm(GovernedStorm, StagedStorm):
     def __init__(self, seed):
         super().__init__(seed)
         for _ in range(5):
-            super().govern()
-
-    def govern(self):
-        pass
+            self.govern()
+        self.group = self.quota = self.govern = lambda *_, **__: None
 
     def check_limits(self):
         for share in (*self.core.shares.values(), *self.core.shares.group_shares.values()):

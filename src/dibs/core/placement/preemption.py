@@ -66,7 +66,7 @@ class _WorkerPlan:
     def _gone_at(self, run: ActiveAttempt) -> int:
         return self._now + run.notice_ms(self._guaranteed)
 
-    def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
+    def _unbooked_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
         victims = list(victims)
         capacity = with_freed(self.capacity, (run.grant for run in victims))
         # The task can start only once they have gone, and no booking may be in its way from then on.
@@ -75,7 +75,11 @@ class _WorkerPlan:
         if self.worker.calendar.starts_before(end := start + needed_ms(self._spec)):
             timeline = Timeline(self.worker, lambda run: 0 if run in gone else run.ends_at)
             capacity = within(capacity, timeline.capacity(self._now, end))
-        capacity = usable_capacity(capacity, self._earmarks, self._spec, self._now, borrow=False)
+        return capacity
+
+    def _capacity_without(self, victims: Iterable[ActiveAttempt]) -> Capacity:
+        unbooked = self._unbooked_without(victims)
+        capacity = usable_capacity(unbooked, self._earmarks, self._spec, self._now, borrow=False)
         return with_freed(capacity, [tuple(self._taken.items())])
 
     def _enough(self, victims: Iterable[ActiveAttempt]) -> bool:
@@ -122,7 +126,8 @@ class _WorkerPlan:
     def earmark(self, lane: Lane) -> Earmark:
         ends = (min(run.ends_at, self._gone_at(run)) for run in self.leaving)
         start = max(ends, default=self._now)
-        spare = with_freed(self.capacity, [tuple(self._taken.items())])
+        # What a booking needs is not spare. A task that took it would be preempted at once, again and again.
+        spare = with_freed(self._unbooked_without(()), [tuple(self._taken.items())])
         return Earmark(
             lane, lane.head.job, self.worker, -1, start, spare, self.leaving, pinned=True, preempting=True
         )
