@@ -153,6 +153,16 @@ def test_a_small_task_that_would_put_its_users_preempting_job_beyond_the_quota_w
     assert "large" in site.running()
 
 
+def test_of_tasks_that_started_together_the_lower_priority_is_beyond_the_quota():
+    site = FakeSite()
+    site.quota("ada", cpu=1)
+    site.submit("low", preemptible=True, priority=-1, wait_for_worker=True)
+    site.submit("high", preemptible=True, wait_for_worker=True)
+    site.worker(cpu=2)
+    site.submit("whole", user="bob", cpu=2)
+    assert site.running() == {"low", "high"} and not site.told_to_stop()
+
+
 def test_a_short_booking_does_not_preempt_work_within_a_guarantee(site):
     site.group("vision", "ada", guarantee={"gpu": 4})
     site.submit("owed", gpu=4, preemptible=True)

@@ -150,9 +150,7 @@ class Share:
         """Picks the preemptible attempts that fit in the caps beside all else that is held, oldest first."""
         left = {name: most - self.charged.get(name, 0) for name, most in caps.items()}
         kept = set()
-        for run in sorted(
-            runs, key=lambda run: (bool(run.attempt.stop), run.attempt.started_at, run.attempt.key)
-        ):
+        for run in sorted(runs, key=_seniority):
             if not exceeded(left, run.grant):
                 take(left, tuple(pair for pair in run.grant if pair[0] in left))
                 kept.add(run)
@@ -167,6 +165,11 @@ def least_left(most: Capacity, periods: Iterable[Period]) -> Capacity:
         (take if begins else give)(left, grant)
         least = within(least, left)
     return least
+
+
+def _seniority(run: ActiveAttempt) -> tuple[object, ...]:
+    """Orders attempts by their start. Of those that started at one moment, the higher priority went first."""
+    return bool(run.attempt.stop), run.attempt.started_at, -run.task_range.spec.priority, run.attempt.key
 
 
 def _mean(fractions: tuple[float, ...]) -> float:
