@@ -157,7 +157,7 @@ class Federation:
         live = member.site.view.claims
         joints = [
             joint
-            for joint in member.site.store.peers.live_joints()
+            for joint in member.site.store.peers.live_multi_site_bookings()
             if joint.live and all(part.claim in live for part in joint.live)
         ]
         return self.rng.choice(joints) if joints else None

@@ -39,7 +39,7 @@ def cancel_only_once(monkeypatch):
         gather(coordinator, joint, outbox, parts := list(parts))
         for part in parts:
             part.answered |= part.over
-        coordinator._peer_table.put_joint(joint, 0)
+        coordinator._peer_table.put_multi_site_booking(joint, 0)
 
     monkeypatch.setattr(Coordinator, "_queue_steps", careless)
 
@@ -59,7 +59,7 @@ def test_the_checkers_notice_a_broken_fence(monkeypatch, caplog, break_a_fence, 
 
 
 def test_a_peer_with_too_many_bookings_is_told_so_and_can_still_cancel(monkeypatch):
-    monkeypatch.setattr(limits, "LOANS", 1)
+    monkeypatch.setattr(limits, "PEER_BOOKINGS", 1)
     federation = Federation(0, ())
     a, b = federation.members["a"], federation.members["b"]
     for name in "zy":
@@ -72,7 +72,7 @@ def test_a_peer_with_too_many_bookings_is_told_so_and_can_still_cancel(monkeypat
         federation.world.run(4000)
         a.post(lambda joint=joint: a.coordinator.begin(joint))
     federation.world.run(4000)
-    assert "1 bookings here" in a.site.store.peers.joint("y").failure
+    assert "1 bookings here" in a.site.store.peers.multi_site_booking("y").failure
     a.post(lambda: a.site.apply(EndClaims(list(a.claims()))))
     federation.world.run(4000)
     assert not b.claims()
@@ -87,8 +87,8 @@ def test_room_held_for_a_move_is_freed_though_the_booking_ended_while_its_site_w
     here.post(lambda: here.coordinator.begin(MultiSiteBooking("j", "ada", [part], here.site.now)))
     world.run(1000)
     later = {"j.b": BookingRequest(ONE_CPU, START + 9 * DAY, START + 10 * DAY)}
-    here.post(lambda: here.coordinator.change(here.site.store.peers.joint("j"), later))
-    world.run(1000, until=lambda: here.site.store.peers.joint("j").verb is Verb.CONFIRM)
+    here.post(lambda: here.coordinator.change(here.site.store.peers.multi_site_booking("j"), later))
+    world.run(1000, until=lambda: here.site.store.peers.multi_site_booking("j").verb is Verb.CONFIRM)
     world.cut_off.add("b")  # The order to confirm is on its way, and no answer will come back.
     world.run(20_000)
     assert [claim.start for claim in there.claims().values()] == [START + 9 * DAY]

@@ -178,23 +178,23 @@ def test_a_newer_store_is_refused_and_an_older_one_migrated_whole_or_not_at_all(
 def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(postgres):
     url = postgres.new_database()
     with closing(open_database(url)) as first, closing(open_database(url)) as second:
-        epoch = election.stand(first, "first")
-        election.depose(first, epoch)
+        epoch = election.acquire(first, "first")
+        election.fence(first, epoch)
         old = Store(first, epoch, elected=True)
-        assert election.stand(second, "second") is None and election.renew(first, epoch)
+        assert election.acquire(second, "second") is None and election.renew(first, epoch)
         election.resign(first, epoch)
         with pytest.raises(StoreError), old.transaction():
             add(old, 1)
-            election.depose(second, later := election.stand(second, "second"))
+            election.fence(second, later := election.acquire(second, "second"))
             new = Store(second, later, elected=True)
         assert new.queries.job(1) is None and not election.renew(second, epoch)
 
 
 def test_a_dead_leaders_lease_does_not_outlast_a_step_back_of_the_databases_clock(postgres):
     with closing(open_database(postgres.new_database())) as connection:
-        epoch = election.stand(connection, "first")
+        epoch = election.acquire(connection, "first")
         connection.execute("UPDATE leadership SET ends_at = ends_at + 3600000")
-        assert election.stand(connection, "second") > epoch
+        assert election.acquire(connection, "second") > epoch
 
 
 def test_a_user_is_known_by_a_token_use_a_job_or_the_socket_but_not_by_a_quota(connect):

@@ -35,7 +35,7 @@ class Home:
         self.files = self._file("files")
         self.cache = self._file("cache")
         self.work = self._file("work")
-        self.people = self._file("people")
+        self.user_folders = self._file("people")
         self.server_log = self._file("server.log")
         self.worker_log = self._file("worker.log")
         self.identity = self._file("server.json")

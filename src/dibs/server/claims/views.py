@@ -61,7 +61,7 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
 
 
 def bookings(context: RequestContext, claims: list[Claim]) -> list[BookingView]:
-    multi_site = cache(context.commit_loop.store.peers.joint)
+    multi_site = cache(context.commit_loop.store.peers.multi_site_booking)
     return [_booking(context, claim, multi_site(claim.joint) if claim.joint else None) for claim in claims]
 
 

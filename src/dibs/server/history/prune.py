@@ -99,7 +99,7 @@ async def carry_out(
                 await _remove_attempt_logs(leader, home, keys)
         closed_by = min(chosen.ended_by, commit_loop.now - housekeeping.LEASES_KEPT_MS)
         await transact(partial(pruning.claims, closed_by))
-        await transact(partial(commit_loop.store.peers.prune_joints, closed_by))
+        await transact(partial(commit_loop.store.peers.prune_multi_site_bookings, closed_by))
     if chosen.owners or attempts or thorough:
         await transact(pruning.leftovers)
         await leader.files.collect()

@@ -54,7 +54,8 @@ class LogReplicator:
         # in the server's folder, so it must be read through the worker.
         here = attempt.worker == self._commit_loop.gateway.built_in
         if not (
-            original := here and (os.path.exists(path) or not os.path.isdir(f"{self._home.people}/{user}"))
+            original := here
+            and (os.path.exists(path) or not os.path.isdir(f"{self._home.user_folders}/{user}"))
         ):
             path = log_path(self._home.copies, attempt.key, stream)
         end, checked_again = whole, False

@@ -96,7 +96,7 @@ class LeaderElection:
         elif self.epoch is not None and not election.renew(connection, self.epoch):
             self.epoch = None
         elif self.epoch is None and began - self._loop_alive_at <= _HUNG_MS:
-            won = election.stand(connection, self._server)
+            won = election.acquire(connection, self._server)
             self._held_until = began + election.LEASE_MS
             self.epoch = won
         self._held_until = began + election.LEASE_MS

@@ -72,7 +72,7 @@ class Leader:
             connection = open_database(process.location)
             stack.callback(connection.close)
             if epoch:
-                election.depose(connection, epoch)
+                election.fence(connection, epoch)
             # An epoch is never less than the time, so that a site restored from a backup has a newer one too.
             store = Store(connection, epoch or clock.now() // 1000, elected=epoch is not None)
             process.token_cache.replace(store.access.tokens())

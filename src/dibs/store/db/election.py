@@ -12,7 +12,7 @@ _NOW = "(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
 _LEADER_PREFIX = "dibs leader "
 
 
-def stand(database: Database, server: str) -> int | None:
+def acquire(database: Database, server: str) -> int | None:
     """Takes the lease if it has run out or is this server's own. Returns the new epoch, or None.
 
     A lease that ends impossibly far ahead counts as run out: it was last renewed before the database's
@@ -36,7 +36,7 @@ def resign(database: Database, epoch: int) -> None:
     database.execute("UPDATE leadership SET ends_at = 0 WHERE epoch = ?", (epoch,))
 
 
-def depose(database: Database, epoch: int) -> None:
+def fence(database: Database, epoch: int) -> None:
     """Marks this connection as the leader's, and closes earlier leaders' connections to free their locks."""
     database.execute("SELECT set_config('application_name', ?, false)", (f"{_LEADER_PREFIX}{epoch}",))
     others = database.execute(

@@ -54,7 +54,7 @@ class LargePickles:
 
     def find_leftovers(self) -> None:
         """Notes the files that an earlier worker left, so that `tidy` deletes those that are not needed."""
-        for user in (None, *(name for name in os.listdir(self._home.people) if name[0] != ".")):
+        for user in (None, *(name for name in os.listdir(self._home.user_folders) if name[0] != ".")):
             for name in os.listdir(self._folder(user)):
                 with suppress(ValueError):
                     job, position, number, _ = name.split(".")

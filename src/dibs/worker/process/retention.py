@@ -69,7 +69,7 @@ class Retention:
     def _folders(self) -> list[str]:
         return [
             self._home.logs,
-            *(self._run_as.logs(n) for n in os.listdir(self._home.people) if n[0] != "."),
+            *(self._run_as.logs(n) for n in os.listdir(self._home.user_folders) if n[0] != "."),
         ]
 
     def _list(self, question: int, after: int) -> Answer:

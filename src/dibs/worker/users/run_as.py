@@ -50,8 +50,8 @@ class RunAs:
         self._sandbox = sandbox.prepare(home) if settings.shared and settings.isolation else None
         self._attached: dict[str, tuple[socket.socket, str]] = {}
         self._cleaned_up: set[str] = set()
-        os.makedirs(home.people, 0o700, exist_ok=True)
-        if not (mark := read_saved(path := f"{home.people}/.mark")):
+        os.makedirs(home.user_folders, 0o700, exist_ok=True)
+        if not (mark := read_saved(path := f"{home.user_folders}/.mark")):
             save(path, mark := secrets.token_hex(8).encode())
         self._name = f"dibs-{mark.decode()}"
         self._public = f"/var/tmp/{self._name}"
@@ -89,7 +89,7 @@ class RunAs:
 
     def logs(self, user: str) -> str:
         """Returns the folder in which an attached user's keepers write logs."""
-        return f"{self._home.people}/{user}"
+        return f"{self._home.user_folders}/{user}"
 
     def launch(self, start: Start) -> Launch | CannotRunHere:
         """Decides how to run an attempt, or returns the reason why it cannot run here."""
@@ -168,7 +168,10 @@ class RunAs:
         listener.listen()
         listener.setblocking(False)
         loop.add_reader(listener, self._accept, listener)
-        known, deadline = {n for n in os.listdir(self._home.people) if n[0] != "."}, loop.time() + _REATTACH_S
+        known, deadline = (
+            {n for n in os.listdir(self._home.user_folders) if n[0] != "."},
+            loop.time() + _REATTACH_S,
+        )
         while not known <= self._attached.keys() and loop.time() < deadline:
             await asyncio.sleep(0.02)
 

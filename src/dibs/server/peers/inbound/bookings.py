@@ -68,7 +68,7 @@ def recall(commit_loop: CommitLoop, token: str) -> None:
     """Ends every booking and tentative claim that a peer's token holds here."""
     claims = [
         one
-        for peer_booking in commit_loop.store.peers.loans(token)
+        for peer_booking in commit_loop.store.peers.peer_bookings(token)
         for one in (peer_booking.booking, peer_booking.hold)
         if one
     ]
@@ -78,7 +78,7 @@ def recall(commit_loop: CommitLoop, token: str) -> None:
 def has_booking(commit_loop: CommitLoop, token: str) -> bool:
     return any(
         peer_booking.booking in commit_loop.view.claims
-        for peer_booking in commit_loop.store.peers.loans(token)
+        for peer_booking in commit_loop.store.peers.peer_bookings(token)
     )
 
 
@@ -96,9 +96,10 @@ class PeerBookings:
         If `like` is given, a new claim copies its name and its other descriptive fields.
         """
         if (
-            peer_booking := self._peer_table.loan(self._rights.token, step.ref) or self._open(step.ref)
+            peer_booking := self._peer_table.peer_booking(self._rights.token, step.ref)
+            or self._open(step.ref)
         ) is None:
-            full = f"this peer has {limits.LOANS:,} bookings here, counting a day of old ones"
+            full = f"this peer has {limits.PEER_BOOKINGS:,} bookings here, counting a day of old ones"
             return Standing(step.ref, step.change, step.verb, note=full)
         if peer_booking.verb is not Verb.CANCEL and (
             step.verb is Verb.CANCEL or (step.change, step.verb) > (peer_booking.change, peer_booking.verb)
@@ -120,13 +121,15 @@ class PeerBookings:
                 for claim in (self._live(peer_booking.booking), self._live(peer_booking.hold))
                 if claim
             )
-            self._peer_table.put_loan(peer_booking, max(ends, default=self._commit_loop.now) + _KEPT_MS)
+            self._peer_table.put_peer_booking(
+                peer_booking, max(ends, default=self._commit_loop.now) + _KEPT_MS
+            )
         return self._standing(peer_booking)
 
     def _open(self, ref: str) -> PeerBooking | None:
         token = self._rights.token
-        self._peer_table.prune_loans(self._commit_loop.now)
-        full = token and self._peer_table.count_loans(token) >= limits.LOANS
+        self._peer_table.prune_peer_bookings(self._commit_loop.now)
+        full = token and self._peer_table.count_peer_bookings(token) >= limits.PEER_BOOKINGS
         return None if full else PeerBooking(token, ref, 0, Verb.DROP)
 
     def _live(self, claim_id: int | None) -> Claim | None:

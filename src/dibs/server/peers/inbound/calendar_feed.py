@@ -65,10 +65,10 @@ class Publisher:
         return [Busy(start, end, _without_kinds(grant)) for start, end, grant in held]
 
     def _refs(self) -> dict[int, str]:
-        loans = self._commit_loop.store.peers.loans(self._rights.token)
+        lent = self._commit_loop.store.peers.peer_bookings(self._rights.token)
         return {
             claim: peer_booking.ref
-            for peer_booking in loans
+            for peer_booking in lent
             for claim in (peer_booking.booking, peer_booking.hold)
             if claim
         }

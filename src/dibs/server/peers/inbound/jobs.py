@@ -48,7 +48,7 @@ class PeerJobs:
         self._peer_table = commit_loop.store.peers
 
     def _recorded_job(self, asked: RunAttempt | ReadOutput) -> tuple[int | None] | None:
-        return self._peer_table.errand(self._token, asked.ref, peer_messages.key_text(asked.key))
+        return self._peer_table.remote_attempt_job(self._token, asked.ref, peer_messages.key_text(asked.key))
 
     async def run(self, asked: RunAttempt) -> AttemptProgress:
         commit_loop = self._commit_loop
@@ -68,8 +68,8 @@ class PeerJobs:
         return self._progress(asked)
 
     def _booking(self, asked: RunAttempt) -> int | None:
-        loan = self._peer_table.loan(self._token, asked.ref)
-        claim = self._commit_loop.view.claims.get((loan and loan.booking) or 0)
+        lent = self._peer_table.peer_booking(self._token, asked.ref)
+        claim = self._commit_loop.view.claims.get((lent and lent.booking) or 0)
         return claim.id if claim and claim.state in LIVE_CLAIM else None
 
     def _begin(self, asked: RunAttempt, validated: ValidatedJob) -> None:
@@ -77,7 +77,9 @@ class PeerJobs:
             job = submit.Submission(self._commit_loop, self._caller, {"": validated}).commit(audited=False)[
                 ""
             ]
-            self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), job)
+            self._peer_table.add_remote_attempt_job(
+                self._token, asked.ref, peer_messages.key_text(asked.key), job
+            )
 
     def _change(self, asked: RunAttempt) -> Cancel | UpdateJob | None:
         view, (job,) = self._commit_loop.view, self._recorded_job(asked) or (None,)
@@ -100,7 +102,9 @@ class PeerJobs:
 
     def _apply_change(self, asked: RunAttempt) -> None:
         if not self._recorded_job(asked):
-            self._peer_table.add_errand(self._token, asked.ref, peer_messages.key_text(asked.key), None)
+            self._peer_table.add_remote_attempt_job(
+                self._token, asked.ref, peer_messages.key_text(asked.key), None
+            )
         elif change := self._change(asked):
             try:
                 self._commit_loop.apply(change)

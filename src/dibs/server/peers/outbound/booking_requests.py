@@ -45,7 +45,7 @@ def validated_jobs(context: RequestContext, spec: BookingSpec) -> dict[str, Vali
 
 
 def multi_site_of(context: RequestContext, booking: Claim) -> MultiSiteBooking:
-    if (multi_site := context.commit_loop.store.peers.joint(booking.joint or "")) is None:
+    if (multi_site := context.commit_loop.store.peers.multi_site_booking(booking.joint or "")) is None:
         raise InvalidError(f"booking {booking.id} is over: its state is {booking.state}")
     return multi_site
 
@@ -123,7 +123,7 @@ async def extend(
 
 async def cancel(context: RequestContext, booking: Claim) -> None:
     commit_loop = context.commit_loop
-    if multi_site := commit_loop.store.peers.joint(booking.joint or ""):
+    if multi_site := commit_loop.store.peers.multi_site_booking(booking.joint or ""):
         claims = [part.claim for part in multi_site.parts if part.claim]
         await commit_loop.transact(lambda: end_claims(commit_loop, context.caller.user, claims))
         await _wait_until(context, multi_site.id, lambda multi_site: multi_site.closed, _SETTLE_S)
@@ -192,7 +192,7 @@ async def _wait_until(
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch([TIMELINE]) as watch, suppress(TimeoutError):
         async with asyncio.timeout(within_s):
-            while (multi_site := commit_loop.store.peers.joint(multi_site_id)) and not (
+            while (multi_site := commit_loop.store.peers.multi_site_booking(multi_site_id)) and not (
                 done(multi_site) or commit_loop.watchers.closing
             ):
                 await watch.changes()

@@ -67,7 +67,7 @@ class Coordinator:
         """
         self._on_held[booking.id] = on_held
         self._enter(booking, Verb.HOLD)
-        self._peer_table.put_joint(booking, self._commit_loop.now)
+        self._peer_table.put_multi_site_booking(booking, self._commit_loop.now)
         self._schedule_check(0)
 
     def change(
@@ -85,13 +85,13 @@ class Coordinator:
     def abandon_peer(self, site: str, note: str) -> None:
         """Ends all the site bookings at a peer, and notifies the peer only once. Call it inside a step."""
         outbox: Outbox = {}
-        for booking in self._peer_table.live_joints():
+        for booking in self._peer_table.live_multi_site_bookings():
             if parts := [part for part in booking.parts if part.site == site]:
                 self._withdraw(booking, [part for part in parts if not part.over], note)
                 self._queue_steps(booking, outbox, parts)
                 for part in parts:
                     part.answered = True
-                self._peer_table.put_joint(booking, self._commit_loop.now)
+                self._peer_table.put_multi_site_booking(booking, self._commit_loop.now)
         self._send_outbox(outbox)
         self._schedule_check(0)
 
@@ -103,7 +103,7 @@ class Coordinator:
 
         def step() -> Outbox:
             outbox: Outbox = {}
-            for booking in filter(None, map(self._peer_table.joint, by_booking)):
+            for booking in filter(None, map(self._peer_table.multi_site_booking, by_booking)):
                 before = deepcopy(booking)
                 for part in booking.parts:
                     if part.site == site and (standing := by_booking[booking.id].get(part.ref)):
@@ -128,7 +128,7 @@ class Coordinator:
         def step() -> Outbox:
             outbox: Outbox = {}
             self._claims = set()
-            for booking in self._peer_table.live_joints():
+            for booking in self._peer_table.live_multi_site_bookings():
                 self._advance(booking, deepcopy(booking), outbox)
                 self._queue_steps(booking, outbox, booking.live if booking.at_rest else ())
             return outbox
@@ -161,7 +161,7 @@ class Coordinator:
             ):
                 part.answered = True
         if booking != before:
-            self._peer_table.put_joint(booking, now)
+            self._peer_table.put_multi_site_booking(booking, now)
         if booking.decided:
             self._on_held.pop(booking.id, None)
         self._claims.update(part.claim for part in booking.live if part.claim)

@@ -39,7 +39,7 @@ class PeerDirectory:
     def locate(self, claim_id: int | None) -> tuple["PeerConnection", str]:
         """Returns the connection to the peer that has a claim's capacity, and the claim's ref there."""
         claim = self._store.queries.claim(claim_id or 0)
-        multi_site = self._store.peers.joint(claim.joint) if claim and claim.joint else None
+        multi_site = self._store.peers.multi_site_booking(claim.joint) if claim and claim.joint else None
         for part in multi_site.parts if multi_site else ():
             if part.claim == claim_id and (contact := self.contacts.get(part.site or "")):
                 return contact.connection, part.ref

@@ -146,7 +146,7 @@ class Peers:
         def step() -> int:
             parts = [
                 part
-                for multi_site in peer_table.live_joints()
+                for multi_site in peer_table.live_multi_site_bookings()
                 for part in multi_site.parts
                 if part.site == name
             ]

@@ -25,8 +25,10 @@ def part_at(commit_loop: CommitLoop, claim_id: int | None, name: str) -> int:
             f"--site needs a booking at {quote_short(name)}",
             "give --booking, or use dibs book add --workflow",
         )
-    joint = commit_loop.store.peers.joint(claim.joint) if claim.joint and not claim.step else None
-    parts = {part.site or commit_loop.name: part.claim for part in joint.parts} if joint else {}
+    multi_site = (
+        commit_loop.store.peers.multi_site_booking(claim.joint) if claim.joint and not claim.step else None
+    )
+    parts = {part.site or commit_loop.name: part.claim for part in multi_site.parts} if multi_site else {}
     if found := (parts or {claim.site or commit_loop.name: claim.id}).get(name):
         return found
     raise InvalidError(f"{claim.kind} {claim.id} has no part at {quote_short(name)}", nearest(name, parts))
