@@ -75,12 +75,11 @@ def pytest_collection_finish():
 def own_folder(tmp_path, monkeypatch):
     """No test can reach a real site, or see the machine's GPUs."""
     for name in [
-        name
-        for name in os.environ
-        if name.startswith(("DIBS_", "OTEL_")) and name not in ("DIBS_TRACES", "DIBS_NAMESPACE")
+        name for name in os.environ if name.startswith(("DIBS_", "OTEL_")) and name != "DIBS_TRACES"
     ]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("DIBS_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DIBS_NAMESPACE", uuid.uuid4().hex)  # So that it does not find the `shared` site.
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.chdir(tmp_path)
 

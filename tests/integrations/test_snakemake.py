@@ -249,6 +249,7 @@ def makers():
     return [job for _, job in written]
 
 
+@pytest.mark.soak
 def test_a_workflow_of_500_jobs_in_groups(site, snakemake):
     snakemake(site, MANY, "--cores", "1", "--groups", "one=g", "--group-components", "g=125").ends()
     assert (

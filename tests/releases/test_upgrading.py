@@ -94,7 +94,7 @@ def test_a_server_in_someones_foreground_is_left_running_with_a_note(released, c
     )
 
 
-@pytest.mark.parametrize("store", ["sqlite", "postgresql"])
+@pytest.mark.parametrize("store", ["sqlite", pytest.param("postgresql", marks=pytest.mark.soak)])
 def test_a_fleet_is_upgraded_one_machine_at_a_time_and_every_job_ends_once(released, fleet, store, request):
     version, source = released
     flags = ("--store", request.getfixturevalue("postgres").new_database()) if store == "postgresql" else ()

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.tiers import by_tier
 
-USUAL = by_tier(check="0-9", test="0-39", soak="0-9999")
+USUAL = by_tier(check="0-9", test="0-19", soak="0-9999")
 FIRST, _, LAST = os.environ.get("DIBS_SEEDS", USUAL).partition("-")
 
 

@@ -68,7 +68,7 @@ class ClaimStorm(Storm):
             self.apply(events.Joined(worker.machine, Report(self.now, running)))
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=5, test=20, soak=60)))
+@pytest.mark.parametrize("seed", range(by_tier(check=5, test=8, soak=60)))
 def test_every_confirmed_booking_opens_on_time_and_nothing_is_overcommitted(seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():

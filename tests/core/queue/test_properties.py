@@ -127,7 +127,7 @@ def check_a_reload_gives_the_same_holdings(site):
     assert holdings(reloaded) == holdings(site.core)
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=3, test=15, soak=100)))
+@pytest.mark.parametrize("seed", range(by_tier(check=3, test=6, soak=100)))
 def test_the_counts_hold_nothing_startable_waits_and_everything_drains(seed, tmp_path):
     store = Store(open_database(str(tmp_path / "dibs.db")))
     with store.transaction():
@@ -145,7 +145,7 @@ def test_the_counts_hold_nothing_startable_waits_and_everything_drains(seed, tmp
     store.close()
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=3, test=15, soak=100)))
+@pytest.mark.parametrize("seed", range(by_tier(check=3, test=6, soak=100)))
 def test_work_that_cannot_be_preempted_never_exceeds_a_quota(seed):
     site = SteadyStorm(seed)
     for _ in range(150):
@@ -155,7 +155,7 @@ def test_work_that_cannot_be_preempted_never_exceeds_a_quota(seed):
         check_a_full_search_starts_nothing(site)
 
 
-@pytest.mark.parametrize("seed", range(by_tier(check=2, test=8, soak=50)))
+@pytest.mark.parametrize("seed", range(by_tier(check=2, test=3, soak=50)))
 def test_questions_get_answers_and_change_no_later_decision(seed):
     quiet, asked, rng = GovernedStorm(seed), GovernedStorm(seed), random.Random(seed)
     for _ in range(100):

@@ -84,9 +84,9 @@ def test_a_member_needs_no_token_until_an_admin_shuts_them_out(lab):
     assert "yours is user" in bob.dibs("user", "revoke", "ada", status=3).stderr
     assert python(bob, FROM_PYTHON).split() == ["1", "1"]
     assert [line.split() for line in svc.dibs("user", "ls").stdout.splitlines()[1:]] == [
-        ["ada", "user", "local", "1", "0", "0"],
-        ["bob", "user", "local", "0", "0", "0"],
-        ["svc", "admin", "owner", "0", "0", "0"],
+        ["ada", "user", "local", "1", "0", "0", "-"],
+        ["bob", "user", "local", "0", "0", "0", "-"],
+        ["svc", "admin", "owner", "0", "0", "0", "-"],
     ]
 
     assert "ada's jobs go on (1 running, 0 queued)" in svc.dibs("user", "revoke", "ada").stderr

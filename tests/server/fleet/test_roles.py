@@ -26,6 +26,7 @@ ADMINS_ONLY = {
     "users",
     "allow",
     "{user}",
+    "default-quota",
 }
 WORKERS_ONLY = {"join"}
 
@@ -34,6 +35,8 @@ def rightful(path):
     last = path.rpartition("/")[2]
     if path.startswith("/v1/files"):
         return {"user", "admin", "worker", "peer"}
+    if path.startswith("/v1/groups/"):
+        return {"admin"}
     if last == "vitals":
         return {"user", "admin", "worker"}
     if last in ("whoami", "fleet"):

@@ -16,7 +16,7 @@ def role(server):
     return server.json("server", "status")["role"]
 
 
-@pytest.mark.parametrize("fault", ["killed with its NATS", "frozen"])
+@pytest.mark.parametrize("fault", ["killed with its NATS", pytest.param("frozen", marks=pytest.mark.soak)])
 def test_a_standby_takes_over_and_everyone_follows(fleet, postgres, fault):
     store = ("--store", postgres.new_database())
     first = fleet.server(*store, "--cpu", "1", "--label", "own=yes", worker=True)

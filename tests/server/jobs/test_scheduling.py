@@ -70,7 +70,7 @@ def test_quotas_and_usage_survive_a_restart(site):
     bounded = site.sh("true")
     site.dibs("server", "stop")
     expected = {"user": me, "limits": {"cpu": 1}, "used": {"cpu": 1}, "weight": 3, "max_priority": 5}
-    assert site.json("quota", "ls") == [expected]
+    assert site.json("quota", "ls") == [expected | {"beyond": {}, "time_limits_s": {}, "notes": []}]
     (usage,) = site.json("usage")["users"]
     assert (usage["running"], usage["queued"], usage["usage"]) == (1, 1, 1) and usage[
         "cpu_hours"

@@ -9,8 +9,8 @@ from tests.support.live_site import alive, kill, until
 
 FAIL = """
 import logging, sys
-from dibs.model import home, logs
-logs.set_up("server", home.Home())
+from dibs.system import home, own_logs
+own_logs.set_up("server", home.Home())
 try:
     1 / 0
 except ZeroDivisionError:

@@ -116,8 +116,8 @@ class Leader:
 
         def open_outbox() -> None:
             nonlocal opened
-            settings, outbox = commit_loop.settings, commit_loop.store.outbox
-            if not opened and (settings.webhook_hosts or settings.otlp_endpoint or outbox.has_webhooks()):
+            current, outbox = commit_loop.settings, commit_loop.store.outbox
+            if not opened and (current.webhook_hosts or current.otlp_endpoint or outbox.has_webhooks()):
                 from dibs.server.monitoring.outbox import OutboxWriter
 
                 stack.callback(OutboxWriter(self._process, commit_loop).close)

@@ -16,6 +16,7 @@ IGNORED_FIELDS = frozenset(
         # The worker or the keeper acts on these, and the interpreter never sees them.
         *("start.key", "start.grace_ms", "start.limit_ms", "start.warning", "start.window_ms"),
         *("start.same_folder", "start.prepare_only", "start.prepared_ms", "last_call", "hears_stalls"),
+        "start.max_log_bytes",
     }
 )
 _ALL_FIELDS = (
