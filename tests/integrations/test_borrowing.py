@@ -231,6 +231,7 @@ def test_a_worker_whose_server_has_gone_finishes_and_gives_up(configure, fleet, 
     )
 
 
+@pytest.mark.soak
 def test_a_standby_carries_on_and_a_deposed_leader_cancels_nothing(configure, fleet, slurm, postgres):
     store = ("--store", postgres.new_database())
     first, second = (fleet.server(*store, site=configure(name)) for name in ("first", "second"))

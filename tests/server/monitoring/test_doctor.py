@@ -165,6 +165,7 @@ def test_gpus(cold, patched, fault, config, said):
     assert troubles(cold, **patched(NVML + fault, "pynvml")).startswith(said)
 
 
+@pytest.mark.soak
 def test_a_fleet_from_the_server_a_worker_and_a_laptop(fleet, patched):
     server = fleet.server()
     worker, laptop = fleet.worker("a", "--shared", "--no-isolation"), fleet.home("laptop")
