@@ -184,3 +184,18 @@ def test_a_long_job_leaves_the_guarantee_whole_beside_a_booking_that_opens_later
     promised.book("ours", "2d", "1h", gpu=4)
     promised.submit("long", user="cyd", tasks=4, gpu=1, time="9d")
     assert running(promised) == {"long": 1}
+
+
+@pytest.mark.parametrize("booked_first", [False, True])
+def test_a_guarantee_does_not_move_between_workers_when_a_booking_opens(booked_first):
+    site = FakeSite()
+    for name in "ab":
+        site.worker(name, cpu=8, gpus=4)
+    site.group("vision", "ada", guarantee={"gpu": 4})
+    if booked_first:
+        site.book("later", "2d", "1d", user="bob", gpu=4, require=["name=b"])
+    site.submit("long", user="bob", gpu=4, time="1d")
+    if not booked_first:
+        assert site.book("later", "2d", "1d", user="bob", gpu=4)
+    site.submit("ours", gpu=4, time="9d")
+    assert site.running() == {"long", "ours"} and site.where()["long"] == site.claims["later"].worker

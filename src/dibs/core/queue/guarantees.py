@@ -13,6 +13,7 @@ workers allows, a guarantee's GPUs are kept on one worker, so that one job can h
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 from msgspec import Struct
@@ -337,7 +338,48 @@ class Guarantees:
             free[worker] = timeline.capacity(start, end)
             theirs += [one for one in owned if one.start < end and start < one.end]
             lasting += [run for run, run_end in firm.items() if run_end > start]
-        return Reclaimable(free, self._due(lasting, theirs), group, kept)
+        steady = self._steady(group, start, end, spared)
+        return Reclaimable(free, self._due(lasting, theirs), group, kept, steady)
+
+    def _steady(
+        self, group: str | None, start: int, end: int, spared: Collection[object]
+    ) -> Callable[[WorkerState], Reclaimable]:
+        """Returns the account, for work on some worker over a period, that keeps guarantees in one place.
+
+        A guarantee that is on one worker today, and on another once a booking has opened, is of no use to a
+        job that runs for both days. So the other workers count only with what stays reclaimable from now on.
+        The guaranteed groups' own work is left out, since its end must leave their guarantees whole.
+        """
+
+        def left_on(worker: WorkerState, since: int, until: int) -> Capacity:
+            firm = {
+                run: run.own_end(run.task_range.spec)
+                for run in self._work[worker].runs
+                if run.attempt.group == group or run.attempt.group not in self.promised
+                if run not in spared and run.task_range.job not in spared
+            }
+            skipped = {
+                one
+                for one in worker.calendar
+                if one.kind is Kind.DOWNTIME or one.id in spared or self._other_promise(one, group)
+            }
+            return Timeline(worker, defaultdict(int, firm).__getitem__, skipped).capacity(since, until)
+
+        @cache
+        def from_now_on() -> tuple[dict[WorkerState, Capacity], dict[str, Due], Reclaimable]:
+            usable = {worker: work for worker, work in self._work.items() if work.reclaimable is not None}
+            free = {worker: left_on(worker, self._context.now, NEVER) for worker in usable}
+            own = [run for work in usable.values() for run in work.runs if run.attempt.group == group]
+            due = self._due(own, [])
+            return free, due, Reclaimable(free, due, group)
+
+        @cache
+        def account(worker: WorkerState) -> Reclaimable:
+            free, due, general = from_now_on()
+            during = left_on(worker, start, end)
+            return general if during == free[worker] else Reclaimable(free | {worker: during}, due, group)
+
+        return account
 
     def _other_promise(self, booking: Claim, group: str | None) -> bool:
         name = self._shares.group_of(booking.user, booking.group) if booking.counts else None

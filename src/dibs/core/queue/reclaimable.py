@@ -1,8 +1,10 @@
 """Works out how much a task may take on one worker, and still leave other groups their guarantees."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
-from dibs.core.workers.capacity import Capacity
+from dibs.core.workers.capacity import Capacity, tightest
 from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import CPU, GPU, Amounts
 from dibs.model.text.units import WHOLE
@@ -23,10 +25,19 @@ class Reclaimable:
     """The capacity that firm work does not hold, and how much of it must stay so."""
 
     def __init__(
-        self, free: dict[WorkerState, Capacity], due: dict[str, Due], taker: str | None, kept: Amounts = ()
+        self,
+        free: dict[WorkerState, Capacity],
+        due: dict[str, Due],
+        taker: str | None,
+        kept: Amounts = (),
+        steady: "Callable[[WorkerState], Reclaimable] | None" = None,
     ) -> None:
-        """`taker` is the group of the task that is to start. `kept` is what an earlier lane needs."""
+        """`taker` is the group of the task that is to start. `kept` is what an earlier lane needs.
+
+        `steady` gives a second account for a task on some worker, whose caps apply as well.
+        """
         self._free = free
+        self._steady = steady
         self._gpus = {worker: _usable_gpus(worker, capacity) for worker, capacity in free.items()}
         self.owed = {group: one.amounts for group, one in due.items() if group != taker}
         names = {name for one in due.values() for name in one.amounts}
@@ -72,6 +83,12 @@ class Reclaimable:
 
     def caps(self, worker: WorkerState, workers: int = 1) -> Capacity:
         """Returns the most that may be taken on this worker, if as much is taken on each of `workers`."""
+        caps = self._own_caps(worker, workers)
+        if self._steady and worker in self._free:
+            return tightest((caps, self._steady(worker).caps(worker, workers)))
+        return caps
+
+    def _own_caps(self, worker: WorkerState, workers: int) -> Capacity:
         caps = {name: spare // workers for name, spare in self.spare.items() if name != GPU}
         if (
             GPU not in self.spare
