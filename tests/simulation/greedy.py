@@ -57,6 +57,7 @@ class Greedy(Scenario):
             host.ignores_term = True
         self._jobs, self._claims = [], []
         self._waiting = self._over_since = None
+        self._firm = Counter()
         self.waits = []
         self.most_held = 0
 
@@ -179,16 +180,20 @@ class Greedy(Scenario):
     def _watch(self):
         self.world.later(500, self._watch)
         expect, now = self.checkers.expect, self.world.now
+        firm, whole = self._held()
         if self._waiting:
             job, since = self._waiting
+            beyond = any(whole[name.replace("mem", "mem_peak")] > most for name, most in QUOTA.items())
             if any(key[0] == job for key in self.checkers.started):
                 self._waiting = None
                 self.waits.append(now - since)
                 self.world.later(self.rng.randint(10_000, 40_000), self._ask)
+            elif self.rule != "guarantee" and (not beyond or firm - self._firm):
+                self._waiting = job, now  # Waiting for work that is within its quota breaks no rule.
             grace_ms = 4000 if self.timed else SHORT_GRACE_MS
             longest_ms = grace_ms + SLACK_MS + (RECLAIM_MS if self.rule == "guarantee" else 0)
             expect(now - since <= longest_ms, f"job {job} has waited for over {longest_ms} ms")
-        firm, whole = self._held()
+        self._firm = firm.copy()
         self.most_held = max(self.most_held, whole["cpu"])
         firm["mem"] = firm["mem_peak"]
         over = self.rule != "guarantee" and any(firm[name] > most for name, most in QUOTA.items())

@@ -146,7 +146,8 @@ class Planner:
                 timeline.restrict(earmark.spare)
             else:
                 start = max(self._now, earmark.start)
-                end = min(NEVER, start + needed_ms(earmark.lane.spec))
+                spec = earmark.lane.spec  # A task within a guarantee must not be left just a gap.
+                end = min(NEVER, start + (spec.claim_ms if earmark.lane.guaranteed else needed_ms(spec)))
                 timeline.reserve(earmark.expected_grant(start, end), start, end)
         return timeline
 
