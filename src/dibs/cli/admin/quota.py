@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
-from dibs.cli.common import connect, given, json_option, resource_option
+from dibs.cli.common import Decorator, connect, given, json_option, resource_option, together
 from dibs.cli.render import output, phrases
 from dibs.client import options
 from dibs.client.http import requests
@@ -15,13 +15,11 @@ from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.units import format_duration
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def _limit_options(whose: str) -> Callable[[F], F]:
+def _limit_options(whose: str) -> Decorator:
     """Returns the options that a quota and a group have in common."""
     held = f"that the {whose} may hold at once"
-    flags = (
+    return together(
         click.option("--cpu", metavar="N", help=f"The most CPUs {held}."),
         click.option("--mem", metavar="SIZE", help=f"The most memory {held}, counted at its peak."),
         click.option("--disk", metavar="SIZE", help=f"The most disk space {held}."),
@@ -38,13 +36,6 @@ def _limit_options(whose: str) -> Callable[[F], F]:
         click.option("--max-booking-length", metavar="D", help="The longest that a booking may last."),
         click.option("--max-booking-ahead", metavar="D", help="How far ahead a booking may start."),
     )
-
-    def decorate(command: F) -> F:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return decorate
 
 
 def _changes(flags: dict[str, Any]) -> Json:

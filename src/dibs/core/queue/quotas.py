@@ -20,7 +20,6 @@ from dibs.core.workers.capacity import Capacity, exceeded, take, tightest, withi
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SchedulingSpec
-from dibs.model.resources import Amounts
 
 
 class Quotas:
@@ -83,7 +82,7 @@ class Quotas:
         lanes = [lane for lane in self._ranking.heads(lambda group: needing) if needing.flags[lane.slot]]
         division: tuple[Lane | None, int] = None, left
         for lane in lanes:
-            least = self._least(lane)
+            least = self._shares.least(lane.spec)
             possible = (
                 fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
             )
@@ -124,7 +123,7 @@ class Quotas:
                 counted(spec)
                 and self._fleet.least_grant(spec.shape)
                 and lane.unschedulable_at_version != self._fleet.capacity_version
-                and not exceeded(attainable, least := self._least(lane))
+                and not exceeded(attainable, least := self._shares.least(lane.spec))
                 and not exceeded(self.quota(lane) or {}, least)
                 and not (
                     share.bookings and exceeded(shares.left_for(share, now, spec.claim_ms, share.runs), least)
@@ -150,8 +149,8 @@ class Quotas:
             return False
         theirs = self._shares.limiting(ahead.spec.user, ahead.spec.group)
         for share in self._shares.limiting(lane.spec.user, lane.spec.group):
-            take(left := share.quota_unused(), self._least(lane))
-            if share in theirs and exceeded(within(share.most, left), self._least(ahead)):
+            take(left := share.quota_unused(), self._shares.least(lane.spec))
+            if share in theirs and exceeded(within(share.most, left), self._shares.least(ahead.spec)):
                 return True
         return False
 
@@ -185,7 +184,7 @@ class Quotas:
 
     def exceeded_by(self, lane: Lane) -> list[str]:
         caps = self.caps(lane)
-        return exceeded(caps, self._least(lane)) if caps else []
+        return exceeded(caps, self._shares.least(lane.spec)) if caps else []
 
     def suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Returns a test for the workers on which the lane's first task would stay within its quota.
@@ -196,9 +195,6 @@ class Quotas:
         if caps and shape.varies:
             return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
         return None
-
-    def _least(self, lane: Lane) -> Amounts:
-        return self._shares.least(lane.spec)
 
     def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
         """Makes a filter also skip what quotas hold back, so a user at their quota adds nothing to a walk."""
