@@ -15,28 +15,28 @@ from dibs.model.errors import DibsError, nearest
 
 _SECTIONS = {
     "Run jobs": {
-        "submit": "commands.submit",
-        "run": "commands.submit",
-        "wait": "commands.wait_logs",
-        "logs": "commands.wait_logs",
-        "fetch": "commands.fetch",
+        "submit": "commands.jobs.submit",
+        "run": "commands.jobs.submit",
+        "wait": "commands.jobs.wait_logs",
+        "logs": "commands.jobs.wait_logs",
+        "fetch": "commands.jobs.fetch",
         "notify": "admin.notify",
     },
     "Inspect jobs": {
-        "ls": "commands.inspect",
-        "show": "commands.inspect",
-        "why": "commands.inspect",
+        "ls": "commands.jobs.inspect",
+        "show": "commands.jobs.inspect",
+        "why": "commands.jobs.inspect",
         "queue": "commands.queue",
     },
     "Watch the site": {"ui": "commands.ui", "top": "commands.top", "events": "admin.events"},
     "Change jobs": dict.fromkeys(
-        ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.modify"
+        ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.jobs.modify"
     ),
     "Lease and book": {
-        "offers": "commands.lease",
-        "lease": "commands.lease",
-        "shell": "commands.shell",
-        "book": "commands.book",
+        "offers": "commands.claims.lease",
+        "lease": "commands.claims.lease",
+        "shell": "commands.interactive.shell",
+        "book": "commands.claims.book",
     },
     "Administer the site": {
         "server": "admin.server",

@@ -6,7 +6,7 @@ import sys
 import pytest
 from msgspec import NODEFAULT, msgpack, structs
 
-from dibs.cli.commands.submit import run, submit
+from dibs.cli.commands.jobs.submit import run, submit
 from dibs.client.handles import ExecutorOptions
 from dibs.client.options import JobOptions, NeedsOptions
 from dibs.model.jobs import options
@@ -120,5 +120,5 @@ def test_messages_name_flags_as_they_are_typed(shared, flags, message):
 
 def test_submitting_loads_no_slow_library():
     slow = "{'msgspec', 'charset_normalizer', 'yaml'}"
-    script = f"import sys, dibs.cli.commands.submit; sys.exit(sorted({slow} & set(sys.modules)) or None)"
+    script = f"import sys, dibs.cli.commands.jobs.submit; sys.exit(sorted({slow} & set(sys.modules)) or None)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -27,7 +27,7 @@ from dibs.system import clock
 from dibs.system.home import Home
 from dibs.worker.containers import engines
 from dibs.worker.keeper import job_process
-from dibs.worker.keeper.function_calls import FunctionCallRunner
+from dibs.worker.keeper.calls.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import Begun, Journal
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
 from dibs.worker.keeper.pipes import Pipes

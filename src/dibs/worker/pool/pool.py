@@ -22,7 +22,7 @@ from dibs.system import background, clock
 from dibs.system.home import Home, open_private
 from dibs.worker.containers import engines
 from dibs.worker.keeper import journal
-from dibs.worker.keeper.interpreter_reuse import interpreter_signature
+from dibs.worker.keeper.calls.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.journal import Begun
 from dibs.worker.keeper.protocol import (
     Declined,

@@ -17,8 +17,9 @@ from msgspec.structs import replace
 from dibs.model.protocol.worker_messages import INLINE_BYTES
 from dibs.model.text.escaping import unpack
 from dibs.system.home import open_private
-from dibs.worker.keeper import interpreter_main, job_process, process_tree
-from dibs.worker.keeper.interpreter_reuse import interpreter_signature
+from dibs.worker.keeper import job_process, process_tree
+from dibs.worker.keeper.calls import interpreter_main
+from dibs.worker.keeper.calls.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.pipes import Pipes
 from dibs.worker.keeper.protocol import Launch, pickle_file_name
 from dibs.worker.users import accounts

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from dibs.model.protocol.worker_messages import FunctionCall, Pickled, Start
-from dibs.worker.keeper.interpreter_reuse import COMPARED_FIELDS, IGNORED_FIELDS, interpreter_signature
+from dibs.worker.keeper.calls.interpreter_reuse import COMPARED_FIELDS, IGNORED_FIELDS, interpreter_signature
 from dibs.worker.keeper.protocol import Launch
 
 CALL = FunctionCall("executor", "cpython 3.12", [], Pickled(b"function"), Pickled(b"arguments"), False)

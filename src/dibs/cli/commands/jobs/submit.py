@@ -148,7 +148,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
       dibs run --gpu 1 -- python train.py
       dibs run --each-line hosts.txt -- ping -c1 {}
     """
-    from dibs.cli.commands import wait_logs
+    from dibs.cli.commands.jobs import wait_logs
 
     # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")

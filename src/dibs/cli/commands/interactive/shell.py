@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from dibs.cli.commands import wait_logs
-from dibs.cli.commands.submit import exit_status
+from dibs.cli.commands.jobs import wait_logs
+from dibs.cli.commands.jobs.submit import exit_status
 from dibs.cli.common import connect, given
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases

@@ -11,9 +11,10 @@ from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.model.text.escaping import printable
 from dibs.system import clock
-from dibs.worker.keeper import interpreter_main, job_process
-from dibs.worker.keeper.interpreter import Interpreter, plan_process
-from dibs.worker.keeper.interpreter_reuse import interpreter_signature
+from dibs.worker.keeper import job_process
+from dibs.worker.keeper.calls import interpreter_main
+from dibs.worker.keeper.calls.interpreter import Interpreter, plan_process
+from dibs.worker.keeper.calls.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.pipes import Pipes
 from dibs.worker.keeper.process_tree import ProcessTree
 from dibs.worker.keeper.protocol import Fetched, Launch, NeedPickle

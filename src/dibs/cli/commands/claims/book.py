@@ -11,7 +11,7 @@ import click
 
 from dibs.cli import transfers
 from dibs.cli.admin.peer import site_option
-from dibs.cli.commands import book_watch
+from dibs.cli.commands.claims import book_watch
 from dibs.cli.common import connect, given, json_option, together
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases

@@ -1,0 +1,1 @@
+"""The commands that submit, inspect and change jobs."""
