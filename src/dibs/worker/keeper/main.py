@@ -160,7 +160,7 @@ class Keeper:
         self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
-        self._send(Ready(self._unwritten, idle=self._attempt is None))
+        self._send(Ready(self._unwritten, idle=self._attempt is None, pid=os.getpid()))
         self._calls.request_pickle()
         if self._stall:
             self._report_stall()

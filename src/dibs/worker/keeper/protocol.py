@@ -68,6 +68,8 @@ class Ready(Message, tag="Ready"):
     """The results that a full disk has kept out of the journal."""
     idle: bool = False
     """Whether the keeper has no attempt. A worker that cannot read the whole journal may think it has."""
+    pid: int = 0
+    """The keeper's process id. A keeper of 0.1.0 gives it only in its journal."""
 
 
 class Stalled(Message, tag="Stalled"):

@@ -55,6 +55,20 @@ def descendants(pid: int) -> list[int]:
     return found[1:]
 
 
+def _status_number(pid: int, name: str) -> int | None:
+    rest = _read(f"/proc/{pid}/status").partition(f"\n{name}:")[2]
+    return int(rest.split(None, 1)[0]) if rest else None
+
+
+def parent(pid: int) -> int:
+    """Returns the id of a process's parent, or 0 if it has none, has gone or is hidden from this account."""
+    return _status_number(pid, "PPid") or 0
+
+
+def real_uid(pid: int) -> int | None:
+    return _status_number(pid, "Uid")
+
+
 def command_name(pid: int) -> str:
     return _read(f"/proc/{pid}/comm").strip()
 

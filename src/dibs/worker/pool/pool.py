@@ -36,7 +36,7 @@ from dibs.worker.keeper.protocol import (
     StopInterpreter,
     ToKeeper,
 )
-from dibs.worker.pool import keeper_files, orphans
+from dibs.worker.pool import attempt_pids, keeper_files, orphans
 from dibs.worker.pool.idle_interpreters import IdleInterpreters
 from dibs.worker.pool.prefetch_feeder import PrefetchFeeder
 from dibs.worker.process.state import WorkerStateMachine
@@ -85,6 +85,8 @@ class _KeeperHandle:
         self.adopted = adopted
         self.pid: int | None = None
         """The keeper's process id, if it is this worker's child."""
+        self.root: int | None = None
+        """The keeper's process id, whoever started it, once the keeper has greeted this worker."""
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
         """The attempt that the keeper is running."""
@@ -248,6 +250,7 @@ class Pool:
 
     def _on_message(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
+            keeper.root = attempt_pids.checked_root(message.pid, keeper.user)
             if not keeper.known.is_set():
                 self._read_journal(keeper, message)
                 keeper.known.set()
@@ -319,6 +322,7 @@ class Pool:
             self._report_result(keeper, result)
         if (begun := contents.unfinished) and begun.key not in results:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
+            keeper.root = keeper.root or attempt_pids.checked_root(begun.keeper_pid, keeper.user)
             self._listener.on_adopted(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _KeeperHandle) -> None:
@@ -441,6 +445,11 @@ class Pool:
     def idle_grants(self) -> list[Amounts]:
         """Lists the resources that interpreters occupy between function calls."""
         return self._interpreters.grants()
+
+    def process_roots(self) -> attempt_pids.Roots:
+        """Lists the processes from which attempts' processes descend, for `attempt_pids.attempts_of`."""
+        living = (keeper for keeper in self._keepers.values() if keeper.channel)
+        return {root: keeper.key for keeper in living if (root := keeper.pid or keeper.root)}
 
     def user_of(self, key: AttemptKey) -> str | None:
         return self._busy[key].user if key in self._busy else None
