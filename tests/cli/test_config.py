@@ -9,7 +9,7 @@ import pytest
 
 import dibs
 from dibs import InvalidError
-from dibs.cli.admin import next_start
+from dibs.cli.admin.start import next_start
 from dibs.config.settings import WorkerSettings
 from tests.support import releases
 from tests.support.live_site import gate, until

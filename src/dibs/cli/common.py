@@ -12,7 +12,7 @@ from dibs.cli.render import output
 from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
-from dibs.model.errors import DibsError, error_context
+from dibs.model.errors import DibsError
 from dibs.model.text.escaping import printable
 from dibs.system.home import Home
 
@@ -109,91 +109,3 @@ def reason_option(shown_to: str) -> Decorator:
 
 def resource_option(text: str) -> Decorator:
     return click.option("--resource", metavar="NAME=N", multiple=True, help=f"{text} Repeatable.")
-
-
-setup_options = together(
-    click.option(
-        "--cpu", metavar="N", help="The number of CPUs that the worker offers.  [default: detected]"
-    ),
-    click.option(
-        "--mem", metavar="SIZE", help="The memory that the worker offers, such as 60GiB.  [default: detected]"
-    ),
-    click.option(
-        "--disk", metavar="SIZE", help="The disk space that the worker offers.  [default: what is free]"
-    ),
-    click.option(
-        "--gpu-ids",
-        metavar="ID,ID",
-        help="The ids of the GPUs that the worker offers, such as 0,1.  [default: detected]",
-    ),
-    click.option(
-        "--gpu-mem", metavar="SIZE", help="The memory of each of the worker's GPUs.  [default: detected]"
-    ),
-    resource_option("A named resource that the worker offers, such as licence=2."),
-    click.option(
-        "--swap",
-        metavar="SIZE",
-        help="The swap that the worker offers to jobs with --mem-peak.  [default: detected]",
-    ),
-    click.option(
-        "--prepare-slots", metavar="N", help="How many tasks may prepare on the worker at once.  [default: 4]"
-    ),
-    click.option(
-        "--accept",
-        metavar="KIND,KIND",
-        help="Run only jobs that were submitted with one of these --kind values.  [default: every job]",
-    ),
-    click.option(
-        "--cache-size",
-        metavar="SIZE",
-        help="The most disk space that the worker uses to cache input files.  [default: 20GiB]",
-    ),
-    click.option(
-        "--container-engine",
-        metavar="NAME",
-        help="The engine for jobs with --image: podman or docker.  [default: the first that answers]",
-    ),
-    click.option(
-        "--label",
-        metavar="K=V",
-        multiple=True,
-        help="Give the worker a label for --require and --prefer to match, such as rack=b. Repeatable.",
-    ),
-    click.option(
-        "--shared",
-        is_flag=True,
-        help="Also run other users' jobs, under this account in a bubblewrap sandbox.",
-    ),
-    click.option(
-        "--no-isolation",
-        is_flag=True,
-        help="With --shared, run jobs without the sandbox. Any user can then act as this worker.",
-    ),
-    click.option(
-        "--address",
-        metavar="HOST",
-        help="The address at which other workers reach this one.  [default: detected]",
-    ),
-)
-yes_option = click.option(
-    "--yes", is_flag=True, help="Do not ask on a terminal before a start that loses GPUs or the fleet."
-)
-foreground_option = click.option(
-    "--foreground", is_flag=True, help="Stay in the foreground, and log to standard error."
-)
-
-
-def are_reused_by_default(flags: dict[str, Any]) -> bool:
-    """Whether a `dibs server start` with no flags reuses these flags of the last start."""
-    return "listen" in flags or "local_users" in flags or "store" in flags
-
-
-def with_tables(flags: dict[str, Any]) -> dict[str, Any]:
-    """Returns the flags that were given, with each repeated NAME=VALUE flag turned into a dict."""
-    from dibs.client.options import pairs
-
-    flags = given(flags)
-    for name in [name for name, value in flags.items() if isinstance(value, tuple)]:
-        with error_context(name):
-            flags[name] = pairs(flags[name])
-    return flags

@@ -135,7 +135,7 @@ def check(file: str | None) -> None:
     """
     connection = which_site(home := Home())
     if file or not connection.remote:
-        from dibs.cli.admin import next_start
+        from dibs.cli.admin.start import next_start
         from dibs.config import load
 
         path = file or home.config
@@ -186,7 +186,7 @@ def _change(key: str, value: str | None) -> None:
     if connection.remote:
         found = connection.call(requests.set_config(key, value))
     else:
-        from dibs.cli.admin import next_start
+        from dibs.cli.admin.start import next_start
         from dibs.config import edit
 
         losses: list[str] = []

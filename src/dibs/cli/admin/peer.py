@@ -70,7 +70,7 @@ def add(name: str, token: str) -> None:
     Example:
       dibs peer add north --join dibs1_...
     """
-    from dibs.cli.admin.worker_join import read_token
+    from dibs.cli.admin.start.worker_join import read_token
 
     added = connect().call(requests.add_peer(name, read_token(token)))
     output.note(f"{name} lends this site {plural(added['workers'] or 0, 'worker')}")

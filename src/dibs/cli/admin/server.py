@@ -8,17 +8,14 @@ from typing import Any
 
 import click
 
-from dibs.cli.common import (
+from dibs.cli.admin.start.flags import (
     are_reused_by_default,
     foreground_option,
-    json_option,
-    setup_options,
-    together,
-    which_server,
-    which_site,
+    server_options,
     with_tables,
     yes_option,
 )
+from dibs.cli.common import json_option, which_server, which_site
 from dibs.cli.render import output, phrases
 from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.connection import Connection
@@ -29,167 +26,6 @@ from dibs.system import daemon
 from dibs.system.home import Home
 
 _ANSWER_S = 10
-
-_start_options = together(
-    setup_options,
-    click.option("--name", metavar="SITE", help="The name of the site.  [default: the machine's name]"),
-    click.option(
-        "--no-worker",
-        is_flag=True,
-        help="Start no built-in worker: keep the queue here, but run jobs only on other machines.",
-    ),
-    click.option(
-        "--listen",
-        metavar="HOST:PORT",
-        help="Also serve on this TCP address, with TLS, such as 0.0.0.0:7420. Port 0 picks a free port.",
-    ),
-    click.option(
-        "--advertise",
-        metavar="HOST",
-        help="The host name by which other machines reach this server.  [default: the host of --listen]",
-    ),
-    click.option(
-        "--fleet",
-        is_flag=True,
-        help="Let other machines join as workers. This needs --listen, and runs nats-server.",
-    ),
-    click.option(
-        "--local-users",
-        is_flag=True,
-        help="Let everyone with an account on this machine use the site under that name, with no token.",
-    ),
-    click.option(
-        "--store",
-        metavar="URL",
-        help="Keep the database in PostgreSQL, at this postgresql:// URL, so that other servers can "
-        "stand by.  [default: SQLite in DIBS_HOME]",
-    ),
-    click.option(
-        "--worker-timeout",
-        metavar="D",
-        help="Count a worker as lost once it has been silent for this long.  [default: 60s]",
-    ),
-    click.option(
-        "--client-timeout",
-        metavar="D",
-        help="Cancel the jobs of a client such as `dibs run` once it has been silent for this long.  "
-        "[default: 60s]",
-    ),
-    click.option(
-        "--placement",
-        metavar="NAME",
-        help="How to choose among the workers that have free capacity: spread, pack, least-recent or "
-        "most-recent.  [default: spread]",
-    ),
-    click.option(
-        "--site-resource",
-        metavar="NAME=N",
-        multiple=True,
-        help="Declare a resource that all workers share, such as licence=2. Repeatable.",
-    ),
-    click.option(
-        "--file-store",
-        metavar="DIR|URL",
-        help="Keep jobs' input and output files in this folder, or in s3://BUCKET/PREFIX.  [default: "
-        "in DIBS_HOME]",
-    ),
-    click.option(
-        "--file-store-size", metavar="SIZE", help="The most that the file store may hold.  [default: 100GiB]"
-    ),
-    click.option(
-        "--max-log-size",
-        metavar="SIZE",
-        help="Keep only the start and the end of an attempt's stdout or stderr that is larger than this.  "
-        "[default: no limit]",
-    ),
-    click.option(
-        "--keep-logs",
-        metavar="D",
-        help="Delete an attempt's logs this long after it has ended, such as 30d.  [default: never]",
-    ),
-    click.option(
-        "--keep-jobs",
-        metavar="D",
-        help="Prune a job this long after it has ended, such as 90d.  [default: never]",
-    ),
-    click.option(
-        "--share-cache", is_flag=True, help="Let a job with --cache reuse the results of other users' jobs."
-    ),
-    click.option(
-        "--selector",
-        metavar="NAME",
-        help="Use this installed selector plugin, which filters and scores the workers for each task.",
-    ),
-    click.option(
-        "--policy",
-        metavar="NAME",
-        help="The scheduling policy: default (fair share, with backfill), easy (oldest first, with "
-        "backfill) or fifo (oldest first).  [default: default]",
-    ),
-    click.option(
-        "--earmarks",
-        metavar="N",
-        help="How many blocked jobs may have capacity set aside for them, so that smaller jobs cannot "
-        "delay them.  [default: 8; 1 for easy and fifo]",
-    ),
-    click.option(
-        "--max-queued", metavar="N", help="The most tasks that may wait in the queue.  [default: 10000000]"
-    ),
-    click.option(
-        "--default-time",
-        metavar="D",
-        help="The time limit of a job that has no --time, such as 12h.  [default: none]",
-    ),
-    click.option(
-        "--require-time",
-        is_flag=True,
-        help="Refuse a job that has no time limit, unless it is a service or runs in a lease or booking.",
-    ),
-    click.option(
-        "--default-mem",
-        metavar="SIZE",
-        help="The memory of a job that has no --mem, such as 2GiB.  [default: none]",
-    ),
-    click.option(
-        "--max-lease-age",
-        metavar="D",
-        help="The longest that a lease can last, however often it is renewed.  [default: 12h]",
-    ),
-    click.option(
-        "--max-time",
-        metavar="D",
-        help="The longest that a job or lease may last. Jobs with no --time get this.  [default: none]",
-    ),
-    click.option(
-        "--max-grace", metavar="D", help="The longest --grace that a job may have.  [default: none]"
-    ),
-    click.option(
-        "--max-booking-length", metavar="D", help="The longest that a booking may last.  [default: none]"
-    ),
-    click.option(
-        "--max-booking-ahead", metavar="D", help="How far ahead a booking may start.  [default: none]"
-    ),
-    click.option(
-        "--reclaim-within",
-        metavar="D",
-        help="Jobs with a --time up to this may use capacity that is guaranteed to a group.  [default: 1h]",
-    ),
-    click.option(
-        "--release-unused-after",
-        metavar="D",
-        help="Release an open booking that has had no jobs for this long.  [default: never]",
-    ),
-    click.option(
-        "--webhook-hosts",
-        metavar="HOST,HOST",
-        help="The hosts that jobs' webhooks may call.  [default: none]",
-    ),
-    click.option(
-        "--otlp-endpoint",
-        metavar="URL",
-        help="Send traces to the OpenTelemetry collector at this URL, such as http://HOST:4318.",
-    ),
-)
 
 
 @click.group()
@@ -203,7 +39,7 @@ def server() -> None:
 
 
 @server.command()
-@_start_options
+@server_options
 @foreground_option
 @yes_option
 def start(foreground: bool, yes: bool, **given: Any) -> None:
@@ -248,7 +84,7 @@ def start(foreground: bool, yes: bool, **given: Any) -> None:
 
 def _confirm_start(home: Home, flags: dict[str, Any], last: dict[str, Any], yes: bool) -> None:
     """Names the flags that a start leaves out, and warns if it loses the fleet, GPUs or the like."""
-    from dibs.cli.admin import next_start
+    from dibs.cli.admin.start import next_start
     from dibs.config import load
 
     if left_out := phrases.left_out_flags({name: last[name] for name in last if name != "store"}, flags):
@@ -259,7 +95,7 @@ def _confirm_start(home: Home, flags: dict[str, Any], last: dict[str, Any], yes:
 
 
 def _flags(home: Home, given: dict[str, Any]) -> dict[str, Any]:
-    from dibs.cli.admin import next_start
+    from dibs.cli.admin.start import next_start
     from dibs.config import load
 
     flags, last = with_tables(given), _last_flags(home)
@@ -392,7 +228,7 @@ def reload() -> None:
 
 
 @server.command()
-@_start_options
+@server_options
 @click.option(
     "--without",
     metavar="FLAG",
@@ -412,7 +248,7 @@ def restart(without: tuple[str, ...], yes: bool, **given: Any) -> None:
       dibs server restart
       dibs server restart --shared --without default-time
     """
-    from dibs.cli.admin import server_restart
+    from dibs.cli.admin.start import server_restart
 
     connection = which_server(home := Home())
     if connection.remote:
@@ -453,7 +289,7 @@ def status(as_json: bool) -> None:
 
 
 @server.command()
-@_start_options
+@server_options
 @yes_option
 def install(yes: bool, **given: Any) -> None:
     """Start the server at every boot.

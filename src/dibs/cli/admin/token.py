@@ -133,7 +133,7 @@ def login(token: str | None, local: bool) -> None:
       dibs login dibs1_...
       dibs login --local
     """
-    from dibs.cli.admin.worker_join import read_token
+    from dibs.cli.admin.start.worker_join import read_token
 
     home = Home()
     remote: Remote | local_site.LocalSite

@@ -9,15 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dibs
+from dibs.cli.admin.start.flags import foreground_option, with_tables, worker_options, yes_option
 from dibs.cli.common import (
     connect,
-    foreground_option,
     json_option,
     reason_option,
-    setup_options,
     together,
-    with_tables,
-    yes_option,
 )
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests, upgrade
@@ -38,7 +35,7 @@ _start_options = together(
         "it from standard input.",
     ),
     click.option("--name", metavar="NAME", help="The name of the worker.  [default: the machine's name]"),
-    setup_options,
+    worker_options,
 )
 
 
@@ -111,7 +108,7 @@ def start(foreground: bool, yes: bool, **flags: Any) -> None:
       dibs worker start --join dibs1_... --label rack=b
       dibs worker start
     """
-    from dibs.cli.admin import worker_join
+    from dibs.cli.admin.start import worker_join
 
     home, name = worker_join.prepare(Home(), with_tables(flags), yes)
     if daemon.holder(home.worker_lock):
@@ -145,7 +142,7 @@ def stop(cancel_jobs: bool) -> None:
     Example:
       dibs worker stop --cancel-jobs
     """
-    from dibs.cli.admin import worker_join
+    from dibs.cli.admin.start import worker_join
 
     home = Home(Home().joined)
     if daemon.stop(home.worker_lock, signal.SIGUSR1 if cancel_jobs else signal.SIGTERM):
@@ -175,7 +172,8 @@ def install(yes: bool, **flags: Any) -> None:
     Example:
       dibs worker install --join dibs1_...
     """
-    from dibs.cli.admin import boot, worker_attach, worker_join
+    from dibs.cli.admin import boot
+    from dibs.cli.admin.start import worker_attach, worker_join
 
     user_agents, flags = worker_attach.homes(Home()), with_tables(flags)
     if flags or not user_agents or os.path.exists(Home(Home().joined).setup):
@@ -194,7 +192,8 @@ def uninstall() -> None:
     Example:
       dibs worker uninstall
     """
-    from dibs.cli.admin import boot, worker_attach
+    from dibs.cli.admin import boot
+    from dibs.cli.admin.start import worker_attach
 
     removed = [boot.uninstall(worker_attach.MODULE, home) for home in worker_attach.homes(Home())]
     if not (boot.uninstall("dibs.worker", Home(Home().joined)) or any(removed)):
@@ -212,7 +211,7 @@ def attach() -> None:
     Example:
       dibs login dibs1_... && dibs worker attach
     """
-    from dibs.cli.admin import worker_attach
+    from dibs.cli.admin.start import worker_attach
 
     worker_attach.attach(connect(may_start=False, adopt=True))
 
@@ -227,7 +226,7 @@ def detach() -> None:
     Example:
       dibs worker detach
     """
-    from dibs.cli.admin import worker_attach
+    from dibs.cli.admin.start import worker_attach
 
     worker_attach.detach(Home())
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 import psutil
 from msgspec import DecodeError, json
 
-from dibs.cli.common import are_reused_by_default
+from dibs.cli.admin.start.flags import are_reused_by_default
 from dibs.cli.doctor.findings import Finding, ok, problem, space, warning
 from dibs.cli.render import phrases
 from dibs.client.http import autostart, local_site

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import DecodeError, json
 from msgspec.structs import replace
 
-from dibs.cli.admin import next_start
+from dibs.cli.admin.start import next_start
 from dibs.cli.common import given
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests

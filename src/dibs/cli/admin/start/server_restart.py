@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from dibs.cli.admin import next_start
 from dibs.cli.admin.boot import systemd
 from dibs.cli.admin.boot.service import Service
 from dibs.cli.admin.boot.waiting import Log
+from dibs.cli.admin.start import next_start
 from dibs.cli.render import output
 from dibs.client.http import autostart, requests, upgrade
 from dibs.client.http.connection import Connection
