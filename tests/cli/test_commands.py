@@ -109,7 +109,7 @@ def test_a_dry_run_prints_the_first_commands_and_stores_nothing(shared):
         ("submit --cpu 4..2 true", "backwards"),
         ("submit --cpu 64 true", "the most on one worker is 8 CPUs"),
         ("submit --gpu 1.5 true", "neither whole"),
-        ("submit --gpu 1 --gpu-mem 1G true", "not both"),
+        ("submit --gpu 0.5 --gpu-mem 1G true", "goes with a whole number of GPUs"),
         ("submit --gpu-mem 1G true", "memory of its GPUs is unknown"),
         ("submit --resource licence true", "NAME=VALUE"),
         ("submit --resource cpu=1 true", "not a named resource"),

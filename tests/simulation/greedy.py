@@ -30,6 +30,7 @@ _NEEDS = (
     *({"cpu": 2}, {"cpu": "1..4"}, {"cpu": "all"}, {"cpu": 0.1}, {"gpu": 1}, {"gpu": 1}, {"gpu": 2}),
     *({"gpu": "1..2"}, {"gpu": 0.1}, {"gpu": 0.6}, {"gpu_mem": "9GiB"}, {"device": "1"}, {"mem": 0}),
     *({"mem": "1MiB", "mem_peak": "3GiB"}, {"mem": "1MiB..4GiB"}, {"require": ["name=w0"]}),
+    *({"gpu": 1, "gpu_mem": "10GiB"}, {"device": "0,1"}),
 )
 _OPTIONS = (
     *({"preemptible": True}, {"preemptible": True}, {"array": "1-8"}, {"array": "1-8"}, {"grace": "300d"}),

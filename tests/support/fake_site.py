@@ -104,7 +104,8 @@ class FakeSite:
         machine=None,
         **size,
     ):
-        devices = tuple(Device(str(n), gpu_mem and parse_size(gpu_mem)) for n in range(gpus))
+        sizes = gpu_mem if isinstance(gpu_mem, list) else [gpu_mem] * gpus
+        devices = tuple(Device(str(n), size and parse_size(size)) for n, size in enumerate(sizes))
         total = tuple(parse_amounts(Needs(**size).given()).items())
         machine = WorkerInfo(name, total, devices, incarnation, labels or {}, users, **machine or {})
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))

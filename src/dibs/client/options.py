@@ -43,7 +43,7 @@ class NeedsOptions(TypedDict, total=False):
     resource: Mapping[str, Amount] | None
     require: str | Iterable[str] | None
     prefer: str | Iterable[str] | None
-    device: str | int | None
+    device: str | int | Iterable[str | int] | None
 
 
 class LeaseOptions(NeedsOptions, total=False):
@@ -320,6 +320,7 @@ _READERS: dict[Form, Callable[[Any], Any]] = {
     Form.PATH: _path,
     Form.ID: lambda value: ids([value])[0],
     Form.VALUES: texts,
+    Form.NAMES: lambda value: ",".join(map(_text, texts(value))),
     Form.PATHS: lambda value: [_path(path) for path in texts(value)],
     Form.JOB_PATHS: lambda value: [_text(path) for path in texts(value)],
     Form.IDS: ids,

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.text.escaping import quote_short
+from dibs.model.text.escaping import plural, quote_short
 from dibs.model.text.units import WHOLE, Quantity, format_size, parse_int, parse_size, parse_thousandths
 
 CPU, MEM, DISK, GPU = "cpu", "mem", "disk", "gpu"
@@ -27,6 +27,7 @@ Limits = tuple[tuple[str, int], ...]
 Amounts = tuple[tuple[str, int], ...]
 """Pairs of resource and amount: thousandths of a CPU or GPU, bytes, or a count."""
 
+_GIB = 2**30
 _PARSERS: dict[str, Callable[[Quantity], int]] = {
     CPU: parse_thousandths,
     GPU: parse_thousandths,
@@ -53,6 +54,16 @@ class Device(Struct, frozen=True):
         """
         return self.mem_bytes or WHOLE
 
+    @property
+    def nominal_bytes(self) -> int:
+        """The memory that the GPU is sold with, or 0 if its memory is unknown.
+
+        The driver keeps a little back, and error correction up to 8%, so a 24 GiB card may report 22.5.
+        """
+        reported = self.mem_bytes or 0
+        usual = -(-reported // (4 * _GIB)) * 4 * _GIB
+        return usual if 100 * reported >= 92 * usual else -(-reported // _GIB) * _GIB
+
 
 class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The resources that a task needs. `amounts` and `gpu` are minimums; `most` has the top of each range."""
@@ -60,10 +71,12 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     amounts: Amounts
     gpu: int = 0
     gpu_mem_bytes: int = 0
+    """With `gpu`, the least memory of each whole GPU. Without it, the size of a share of one GPU."""
     most: Amounts = ()
     all_cpu: bool = False
     worker: str | None = None
     device: str | None = None
+    """The ids of the GPUs that may be used, with commas between them."""
     require: tuple[str, ...] = ()
     """Conditions on the worker's labels, besides a condition on its name, which is kept in `worker`."""
     prefer: tuple[str, ...] = ()
@@ -80,6 +93,10 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
         return self.staged_on or self.worker
 
     @property
+    def devices(self) -> list[str]:
+        return [] if self.device is None else self.device.split(",")
+
+    @property
     def conditions(self) -> tuple[str, ...]:
         return (f"{labels.NAME}={self.worker}", *self.require) if self.worker else self.require
 
@@ -90,7 +107,7 @@ class Shape(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     @property
     def varies(self) -> bool:
         """Whether the smallest possible grant depends on the worker."""
-        return bool(self.all_cpu or self.gpu_mem_bytes)
+        return bool(self.all_cpu or (self.gpu_mem_bytes and not self.gpu))
 
     @property
     def fixed(self) -> bool:
@@ -147,25 +164,30 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
             all_cpu = str(value).strip().lower() == "all"
         with error_context(f"--resource {name}" if name in needs.resource else f"--{name}"):
             least[name], most[name] = (1, 1) if name == CPU and all_cpu else _parse_range(name, value)
-        if name == GPU:
+        if name == GPU and not (base.gpu and least[GPU] >= WHOLE):
             gpu_mem_bytes = 0
     _add_peak(needs, base, least, most)
     if needs.gpu_mem is not None:
-        if needs.gpu is not None:
+        if needs.gpu is not None and least[GPU] < WHOLE:
             raise InvalidError(
-                "give --gpu or --gpu-mem, not both", "--gpu-mem alone asks for a share of one GPU"
+                "--gpu-mem goes with a whole number of GPUs", "--gpu-mem alone asks for a share of one GPU"
             )
         with error_context("--gpu-mem"):
             gpu_mem_bytes = parse_size(needs.gpu_mem)
-        least[GPU] = most[GPU] = 0
+        if needs.gpu is None and not (base.gpu and base.gpu_mem_bytes):
+            least[GPU] = most[GPU] = 0
     ranges = tuple(sorted((name, top) for name, top in most.items() if top > least[name]))
     gpu = least.pop(GPU, 0)
     amounts = tuple(sorted(pair for pair in least.items() if pair[1]))
-    device = base.device if needs.device is None else str(needs.device)
-    if device is not None and not gpu_mem_bytes:
-        gpu = gpu or WHOLE
-        if gpu > WHOLE:
-            raise InvalidError("--device names one GPU, so --gpu cannot be more than 1")
+    ids = base.devices if needs.device is None else _parse_devices(str(needs.device))
+    if ids and (gpu or not gpu_mem_bytes):
+        if not gpu or (gpu >= WHOLE and needs.gpu is None and needs.device is not None):
+            gpu = len(ids) * WHOLE
+        if gpu > len(ids) * WHOLE:
+            raise InvalidError(
+                f"--device names {plural(len(ids), 'GPU')}, so --gpu cannot be more than {len(ids)}"
+            )
+    device = ",".join(ids) or None
     with error_context("--require"):
         worker, require = _parse_require(needs.require) if needs.require else (base.worker, base.require)
     with error_context("--prefer"):
@@ -184,6 +206,15 @@ def parse_shape(needs: Needs, base: Shape = ONE_CPU) -> Shape:
         base.user,
         base.kind,
     )
+
+
+def _parse_devices(text: str) -> list[str]:
+    ids = [one.strip() for one in text.split(",")]
+    if not all(ids) or len(set(ids)) < len(ids):
+        raise InvalidError(f"--device: {quote_short(text)} has an empty or a repeated id", "write 0 or 2,3")
+    if len(ids) > limits.DEVICES:
+        raise InvalidError(f"--device: more than {limits.DEVICES} ids")
+    return ids
 
 
 def _add_peak(needs: Needs, base: Shape, least: dict[str, int], most: dict[str, int]) -> None:

@@ -6,6 +6,7 @@ earmarked for another job.
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
 from dibs.core.explain.answer import Why, job_ids
+from dibs.core.explain.unschedulable import gpu_need
 from dibs.core.placement.earmarks import Earmark, plan, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
@@ -72,11 +73,14 @@ class Obstacles:
         needs = dict(shape.least) | ({CPU: worker.total[CPU]} if shape.all_cpu else {})
         names = lacking(worker.free, tuple(needs.items())) or [GPU]
         for name in [name for name in names if name != PEAK or MEM not in names]:
-            ids = job_ids([run for run in worker.runs.values() if name in dict(run.grant)])
+            held = {gpu.resource for gpu in worker.devices_for(shape)} if name == GPU else {name}
+            ids = job_ids([run for run in worker.runs.values() if not held.isdisjoint(dict(run.grant))])
             free = max(0, worker.free[name])
             if name in lacking(worker.free, tuple(needs.items())):
                 reason = f"It needs {describe(name, needs[name])}, "
                 reason += f"and {worker.name} has {describe(name, free)} free"
+            elif shape.gpu >= WHOLE:
+                reason = f"It needs {gpu_need(shape)}, and {worker.name} has too few such GPUs free"
             else:
                 reason = f"No GPU of {worker.name} has capacity for {_gpu_need(shape)}"
             hint = None

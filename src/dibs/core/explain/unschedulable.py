@@ -1,5 +1,7 @@
 """Explains why no worker could ever run a task, for refusals and for `dibs why`."""
 
+from collections import Counter
+
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.errors import nearest
@@ -77,9 +79,9 @@ def unknown_label(conditions: tuple[str, ...], fleet: Fleet) -> tuple[str, str] 
 def _too_large(shape: Shape, workers: list[WorkerState]) -> tuple[str, str]:
     hint = f"ask for less, or use {_WAIT}"
     ids = {device.id for worker in workers for device in worker.machine.devices}
-    if shape.device is not None and shape.device not in ids:
+    if missing := [one for one in shape.devices if one not in ids]:
         return (
-            f"there is no GPU {quote_short(shape.device)}",
+            f"there is no GPU {quote_short(missing[0])}",
             f"the GPUs are: {', '.join(sorted(ids)[:16]) or 'none'}",
         )
     for name, amount in (*shape.least, (GPU, 1)) if shape.gpu_mem_bytes else shape.least:
@@ -105,17 +107,35 @@ def _too_large(shape: Shape, workers: list[WorkerState]) -> tuple[str, str]:
                 f"it needs {describe(name, amount)}, and the most on one worker is "
                 f"{describe(name, most)} ({largest.name})"
             ), hint
-    if shape.gpu_mem_bytes:
-        size, name = max((d.mem_bytes or 0, w.name) for w in workers for d in w.machine.devices)
-        if not size:
-            return "the memory of its GPUs is unknown", "declare it with --gpu-mem"
-        if size < shape.gpu_mem_bytes:
-            needed = format_size(shape.gpu_mem_bytes)
-            return (
-                f"it needs {needed} of GPU memory, and the largest GPU has {format_size(size)} ({name})",
-                hint,
-            )
-    return f"no one worker has {' and '.join(describe(*pair) for pair in shape.least)} together", hint
+    if shape.gpu_mem_bytes and (cause := _gpus_too_small(shape, workers, hint)):
+        return cause
+    needs = [describe(*pair) for pair in shape.amounts] + [gpu_need(shape)] * bool(shape.gpu)
+    return f"no one worker has {' and '.join(needs)} together", hint
+
+
+def _gpus_too_small(shape: Shape, workers: list[WorkerState], hint: str) -> tuple[str, str] | None:
+    sizes = [
+        (device.nominal_bytes if shape.gpu else device.mem_bytes or 0, worker.name)
+        for worker in workers
+        for device in worker.machine.devices
+        if shape.device is None or device.id in shape.devices
+    ]
+    size, name = max(sizes)
+    if not size:
+        return "the memory of its GPUs is unknown", "declare it with --gpu-mem"
+    if size < shape.gpu_mem_bytes:
+        largest = f"the largest GPU{' that --device names' * bool(shape.device)} has {format_size(size)}"
+        return f"it needs {format_size(shape.gpu_mem_bytes)} of GPU memory, and {largest} ({name})", hint
+    ((name, count),) = Counter(name for size, name in sizes if size >= shape.gpu_mem_bytes).most_common(1)
+    if count * WHOLE < shape.gpu:
+        return f"it needs {gpu_need(shape)}, and the most on one worker is {count} ({name})", hint
+    return None
+
+
+def gpu_need(shape: Shape) -> str:
+    """Puts a need for GPUs into words, as in `2 GPUs of at least 24GiB`."""
+    size = f" of at least {format_size(shape.gpu_mem_bytes)}" * bool(shape.gpu_mem_bytes)
+    return describe(GPU, shape.gpu) + size + f" with --device {shape.device}" * bool(shape.device)
 
 
 def without_waiting(hint: str) -> str | None:

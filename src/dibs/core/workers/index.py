@@ -101,7 +101,7 @@ class WorkerIndex:
         return self._masks[key]
 
     def _covering(self, columns: dict[str, Column], shape: Shape) -> NDArray[np.bool_]:
-        needs = dict(shape.least) | ({GPU: 1} if shape.gpu_mem_bytes else {})
+        needs = ({GPU: 1} if shape.gpu_mem_bytes else {}) | dict(shape.least)
         mask = (columns[CPU] >= needs.pop(CPU)) & self._matching(shape)
         for name, amount in needs.items():
             mask &= columns[name] >= amount if name in columns else False

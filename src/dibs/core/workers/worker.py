@@ -276,11 +276,17 @@ class WorkerState:
             grant.update(devices)
         return tuple(grant.items())
 
-    def _devices(self, shape: Shape) -> list[Device]:
-        return [device for device in self.machine.devices if shape.device in (None, device.id)]
+    def devices_for(self, shape: Shape) -> list[Device]:
+        """Returns the GPUs that suit a shape. Of those that are large enough, the smallest come first."""
+        ids = shape.devices
+        devices = [device for device in self.machine.devices if not ids or device.id in ids]
+        if shape.gpu and shape.gpu_mem_bytes:
+            devices = [device for device in devices if device.nominal_bytes >= shape.gpu_mem_bytes]
+            devices.sort(key=lambda device: device.nominal_bytes)
+        return devices
 
     def _whole_devices(self, shape: Shape, most: int, capacity: Capacity) -> Capacity | None:
-        idle = [device for device in self._devices(shape) if capacity[device.resource] >= device.units]
+        idle = [device for device in self.devices_for(shape) if capacity[device.resource] >= device.units]
         idle.sort(key=self._device_rank)
         idle = idle[: max(0, min(most, capacity.get(GPU, 0))) // WHOLE]
         if len(idle) * WHOLE < shape.gpu:
@@ -290,7 +296,7 @@ class WorkerState:
     def _shared_device(self, shape: Shape, capacity: Capacity) -> Capacity | None:
         """Picks the fullest GPU that has enough free, so that idle GPUs stay whole."""
         best: tuple[tuple[bool, bool, int], Capacity] | None = None
-        for device in self._devices(shape):
+        for device in self.devices_for(shape):
             if shape.gpu_mem_bytes and not device.mem_bytes:
                 continue
             units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE

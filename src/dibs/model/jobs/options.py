@@ -37,8 +37,10 @@ class Form(Enum):
     ID = auto()
     LIST_FILE = auto()
     SHEET_FILE = auto()
-    # The flags of the next six forms can be repeated.
+    # The flags of the next forms can be repeated.
     VALUES = auto()
+    NAMES = auto()
+    """Short names or numbers, which are sent as one text with commas between them."""
     PATHS = auto()
     JOB_PATHS = auto()
     """Paths inside the job's folder, in which `~` is an ordinary character."""
@@ -165,14 +167,15 @@ NEEDS = (
     Option("gpu", Form.VALUE, _HOLDING, "N",
            "GPUs to reserve: a whole number, or a fraction of one GPU, such as 0.5."),
     Option("gpu_mem", Form.VALUE, _HOLDING, "SIZE",
-           "Reserve the share of one GPU that has this much memory, such as 10GiB, in place of --gpu."),
+           "With --gpu, the least memory of each GPU, such as 24GiB. Alone, a share of one GPU's memory."),
     Option("resource", Form.AMOUNTS, _HOLDING, "NAME=N",
            "Reserve an amount of a named resource, such as licence=1. Repeatable."),
     Option("require", Form.VALUES, _POLICY._replace(in_cache_key=True), "EXPR",
            "Use only workers whose labels match: k=v, k!=v, k>=n, k<=n, k or 'k in a,b'. Repeatable."),
     Option("prefer", Form.VALUES, _POLICY, "EXPR",
            "Prefer workers whose labels match, written as for --require. Repeatable."),
-    Option("device", Form.VALUE, _HOLDING._replace(in_cache_key=True), "ID", "Use the GPU that has this id."),
+    Option("device", Form.NAMES, _HOLDING._replace(in_cache_key=True), "ID",
+           "Use the GPUs that have these ids, such as 0 or 2,3. Repeatable."),
 )
 """The options that leases, bookings and offers share with jobs."""
 

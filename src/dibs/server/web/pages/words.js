@@ -47,7 +47,7 @@ export function size(bytes) {
 
 const AMOUNTS = {
   gpu: (value) => plural(value, "GPU"),
-  gpu_mem: (value) => `${size(value)} of a GPU`,
+  gpu_mem: (value) => `${size(value)} of GPU memory`,
   cpu: (value) => plural(value, "CPU"),
   all_cpu: () => "all CPUs",
   mem: size,
