@@ -1,13 +1,16 @@
+import ctypes
 import gc
 import os
 import subprocess
 import uuid
 
+import pynvml
 import pytest
 from hypothesis import settings
 
 from tests.support.fleet import Fleet
 from tests.support.live_site import LiveSite
+from tests.support.nvml import FakeNvml
 from tests.support.postgres import Postgres
 from tests.support.requirements import mount_tmpfs
 from tests.support.tiers import LEFT_OUT, TIER, is_heavy, is_ours
@@ -110,6 +113,17 @@ def shared(shared_site):
     """A running site for tests that leave it as they found it, and so need not wait for their own."""
     yield shared_site
     shared_site.client.wait([job.cancel() for job in shared_site.client.jobs()])
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    """A stand-in for NVIDIA's driver with two GPUs, which this process and those that it starts use."""
+    driver = FakeNvml(tmp_path / "nvml")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver.folder))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(driver.library))
+    monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+    return driver
 
 
 @pytest.fixture

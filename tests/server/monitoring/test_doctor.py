@@ -13,19 +13,12 @@ import pytest
 
 from tests.support.fleet import nats_pid, worker_pid
 from tests.support.live_site import LiveSite, kill, until
+from tests.support.nvml import LOST, MISMATCH, NOT_LOADED, FakeNvml
 from tests.support.requirements import program
-from tests.worker.machine.test_probes import FAKE_NVML
 
 OLD = "import dibs; dibs.__version__ = '0.0.1'"
 UNSKEWED = {"LD_PRELOAD": ""}
 """Under faketime, Python's `time.sleep` fails."""
-NVML = f"""{FAKE_NVML}
-NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND = 9, 12
-def fail(text, value):
-    error = NVMLError(text)
-    error.value = value
-    raise error
-"""
 
 
 def troubles(site, **env):
@@ -150,19 +143,21 @@ def test_disks(cold, small_disk):
 
 
 @pytest.mark.parametrize(
-    ("fault", "config", "said"),
+    ("driver_error", "card_error", "config", "said"),
     [
-        ("def nvmlInit(): fail('version mismatch', 18)", "", "problem gpus: NVIDIA's driver does not work"),
-        ("def nvmlInit(): fail('not loaded', 9)", "", "warning gpus: NVIDIA's driver does not work"),
-        ("def nvmlInit(): fail('no library', 12)", "gpu_ids = [0]", "warning gpus: GPU 0 is offered"),
-        ("def nvmlDeviceGetUUID(handle): fail('lost', 15)", "", "problem gpus: GPU 0 cannot be used: lost"),
-        ("", "gpu_ids = '7,8,GPU-11'", "problem gpus: GPU 8 is offered"),
-        ("", "", "warning gpus: the worker's CUDA_VISIBLE_DEVICES is empty, which hides 8 GPUs"),
+        (MISMATCH, 0, "", "problem gpus: NVIDIA's driver does not work"),
+        (NOT_LOADED, 0, "", "warning gpus: NVIDIA's driver does not work"),
+        (None, 0, "gpu_ids = [0]", "warning gpus: GPU 0 is offered"),
+        (0, LOST, "", "problem gpus: GPU 0 cannot be used: GPU is lost"),
+        (0, 0, "gpu_ids = '7,8,GPU-11'", "problem gpus: GPU 8 is offered"),
+        (0, 0, "", "warning gpus: the worker's CUDA_VISIBLE_DEVICES is empty, which hides 8 GPUs"),
     ],
 )
-def test_gpus(cold, patched, fault, config, said):
+def test_gpus(cold, tmp_path, driver_error, card_error, config, said):
     configure(cold, config)
-    assert troubles(cold, **patched(NVML + fault, "pynvml")).startswith(said)
+    nvml = FakeNvml(tmp_path / "nvml", 8).set(error=driver_error or 0)
+    nvml.cards[0].set(error=card_error)
+    assert troubles(cold, **({} if driver_error is None else nvml.env)).startswith(said)
 
 
 @pytest.mark.soak
@@ -176,9 +171,9 @@ def test_a_fleet_from_the_server_a_worker_and_a_laptop(fleet, patched):
     newer = patched("import dibs.model.protocol.packets as packets; packets.PROTOCOL += 1")
     assert "problem versions: this machine's worker speaks protocol" in troubles(worker, **newer)
 
-    odd = patched(OLD)
-    Path(odd["PYTHONPATH"], "pynvml.py").write_text(NVML)
-    Path(odd["PYTHONPATH"], "handle1").touch()
+    nvml = FakeNvml(Path("nvml").absolute())
+    nvml.cards[1].use(os.getpid())
+    odd = patched(OLD) | nvml.env
     other = fleet.worker("b", "--gpu-ids", "0,1", **odd, **skewed("-10m"))
     with frozen(worker_pid(worker)):
         found = troubles(laptop)

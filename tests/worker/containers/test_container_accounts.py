@@ -12,8 +12,8 @@ from tests.support.docker import Engine
 from tests.support.fleet import Fleet
 from tests.support.live_site import kill, until
 from tests.support.namespaces import Accounts
+from tests.support.nvml import FakeNvml
 from tests.support.requirements import program
-from tests.worker.machine.test_probes import FAKE_NVML
 
 IMAGE = "localhost/busybox"
 SAVES = (
@@ -126,10 +126,10 @@ def test_a_value_of_many_lines_reaches_the_container_and_shows_in_no_command_lin
 def docker(accounts):
     """A worker that is root, has GPUs and podman, and is told to use Docker."""
     program("docker")
-    (accounts.folder / "pynvml.py").write_text(FAKE_NVML)
+    nvml = FakeNvml(accounts.folder / "nvml", 8)
     engine, fleet = Engine(accounts.folder / "docker.sock"), Fleet(accounts.folder)
     try:
-        variables = engine.env | {"PYTHONPATH": str(accounts.folder), "CUDA_VISIBLE_DEVICES": "2,5"}
+        variables = engine.env | nvml.env | {"CUDA_VISIBLE_DEVICES": "2,5"}
         flags = ("--container-engine", "docker", "--cpu", "2", "--swap", "1GiB")
         fleet.server(*flags, worker=True, site=fleet.home("docker", accounts.prefix("root"), **variables))
         engine.ada = fleet.home("ada/docker", accounts.prefix("ada"), DIBS_TOKEN=fleet.token("user", "ada"))

@@ -41,7 +41,8 @@ from dibs.worker.files.prepare import Preparer, is_step
 from dibs.worker.files.results import ResultFinisher
 from dibs.worker.keeper.protocol import Declined, NeedPickle
 from dibs.worker.machine import probes
-from dibs.worker.machine.gpus import Gpus
+from dibs.worker.machine.gpus.inventory import Gpus
+from dibs.worker.machine.gpus.monitor import GpuMonitor
 from dibs.worker.pool.pool import Pool
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
@@ -67,6 +68,7 @@ class WorkerService:
         self._settings = settings
         os.makedirs(home.logs, 0o700, exist_ok=True)
         self._gpus = Gpus(settings.size, settings.visible_devices, self._is_personal)
+        self._gpu_monitor = GpuMonitor(self._gpus)
         self._total = probes.total(settings.size, home.logs)
         gpu_amounts = ((device.resource, device.units) for device in self._gpus.devices)
         self._state = state = WorkerStateMachine((*self._total, *gpu_amounts))
@@ -102,10 +104,12 @@ class WorkerService:
         self._pickles.find_leftovers()
         await self._pool.adopt()
         await self._preparer.clear_leftovers()
+        await self._gpu_monitor.refresh()
         await self._check_gpus()
         self._update_status()
         self.adopted.set()
         housekeeping = background.keep_running("housekeeping", self._run_housekeeping)
+        reading_gpus = background.keep_running("reading the GPUs", self._gpu_monitor.run)
         try:
             await self.link.run(self._pool.incarnation)
         except NotAllowedError:
@@ -113,6 +117,7 @@ class WorkerService:
             raise
         finally:
             housekeeping.cancel()
+            reading_gpus.cancel()
             announcing.cancel()
 
     async def _announce(self) -> None:
@@ -280,7 +285,7 @@ class WorkerService:
         if self._gpus.devices:
             grants = (*(grant for _, grant in self._state.running.values()), *self._pool.idle_grants())
             ours = {device for grant in grants for device in device_ids(grant)}
-            self._foreign_gpus = await asyncio.to_thread(self._gpus.foreign, ours)
+            self._foreign_gpus = await asyncio.to_thread(self._gpus.foreign, ours, self._gpu_monitor.latest)
 
 
 async def _until(condition: Callable[[], bool]) -> None:

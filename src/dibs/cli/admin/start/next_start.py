@@ -72,7 +72,7 @@ def gpu_losses(
     """Describes the GPUs that a worker would stop offering. The `visible` are its CUDA_VISIBLE_DEVICES."""
     if (old.size.gpu_ids, old_visible) == (new.size.gpu_ids, new_visible):
         return []
-    from dibs.worker.machine.gpus import Gpus
+    from dibs.worker.machine.gpus.inventory import Gpus
 
     before, after = Gpus(old.size, old_visible), Gpus(new.size, new_visible)
     # One GPU may be named by its index at one start, and by its UUID at the next.

@@ -1,0 +1,1 @@
+"""Detects and measures the GPUs of a machine, with one driver module for each vendor."""

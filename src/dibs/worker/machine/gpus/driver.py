@@ -1,0 +1,68 @@
+"""Describes what a vendor's driver tells about a GPU. In every field, None means unknown."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+NVIDIA, AMD = "nvidia", "amd"
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU or a MIG slice, with the facts about it that do not change while it is in use."""
+
+    vendor: str
+    index: int
+    """The number by which the vendor's runtime knows the GPU. A MIG slice has the number of its GPU."""
+    uuid: str | None = None
+    model: str | None = None
+    mem_bytes: int | None = None
+    device_files: tuple[str, ...] | None = None
+    """The files through which a process uses this card. The slices of one GPU share the first file."""
+    near_cpus: frozenset[int] | None = None
+    slice_of: str | None = None
+    """For a MIG slice, the UUID of its GPU."""
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    """A process that has a GPU open."""
+
+    pid: int
+    """The id that the driver gives. If the worker is in a container, this may be an id of the host's."""
+    mem_bytes: int | None = None
+    utilisation: float | None = None
+    graphics_only: bool = False
+    """Whether the process only draws, as a display server does."""
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    """The state of one card at one moment."""
+
+    utilisation: float | None = None
+    """The share of the last moment, from 0 to 1, in which the card was computing."""
+    mem_used_bytes: int | None = None
+    processes: tuple[GpuProcess, ...] | None = None
+    fault: str | None = None
+    """Why the card cannot be used, as words that follow its name, such as "is lost"."""
+
+
+class DriverError(Exception):
+    """A vendor's driver is installed but does not work."""
+
+    def __init__(self, message: str, not_loaded: bool = False) -> None:
+        super().__init__(message)
+        self.not_loaded = not_loaded
+
+
+class GpuDriver(Protocol):
+    """The interface to one vendor's driver. Its methods block, and a broken driver may never return."""
+
+    def detect(self) -> list[Card]:
+        """Lists the cards, or none if the driver is not installed. Raises DriverError."""
+
+    def read(self, card: Card) -> GpuReading:
+        """Measures a card that `detect` last returned."""
+
+    def close(self) -> None:
+        """Lets go of the cards until the next `detect`, so that an admin can reset them."""

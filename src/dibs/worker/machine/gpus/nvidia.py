@@ -1,0 +1,182 @@
+"""Detects and measures NVIDIA's GPUs and their MIG slices, through NVML."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from dibs.system import clock
+from dibs.worker.machine.gpus.driver import NVIDIA, Card, DriverError, GpuProcess, GpuReading
+
+DEV = "/dev"
+MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
+_WORD_BITS = 64
+_SAMPLES_MS = 3000
+"""How far back a process's utilisation is averaged."""
+_FAULTS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "is lost",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "needs a reset",
+}
+
+
+class Nvidia:
+    """The `GpuDriver` for NVIDIA."""
+
+    def __init__(self) -> None:
+        self._open = False
+        self._handles: dict[Card, Any] = {}
+        self._gpus: dict[int, Any] = {}
+        """The handle of each whole GPU by its index, or the error that the driver gave instead."""
+
+    def detect(self) -> list[Card]:
+        """Lists the GPUs in the order of the PCI bus. A GPU in MIG mode is replaced by its slices."""
+        self._handles, self._gpus = {}, {}
+        try:
+            if not self._open:
+                pynvml.nvmlInit()
+                self._open = True
+            count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            self.close()
+            if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                return []
+            not_loaded = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED
+            raise DriverError(f"NVIDIA's driver does not work: {error}", not_loaded) from None
+        for index in range(count):
+            try:
+                self._gpus[index] = handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                self._handles |= _cards(index, handle)
+            except pynvml.NVMLError as error:
+                self._gpus[index] = error
+                self._handles[Card(NVIDIA, index)] = None
+        return list(self._handles)
+
+    def read(self, card: Card) -> GpuReading:
+        handle, gpu = self._handles[card], self._gpus[card.index]
+        if isinstance(gpu, pynvml.NVMLError):
+            return GpuReading(fault=_FAULTS.get(gpu.value, f"cannot be opened ({gpu})"))
+        try:
+            rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            return GpuReading(
+                utilisation=None if rates is None else min(1.0, rates.gpu / 100),
+                mem_used_bytes=_mem_used_bytes(handle),
+                processes=_processes(handle),
+                fault=_memory_fault(gpu),
+            )
+        except pynvml.NVMLError as error:
+            return GpuReading(fault=_FAULTS[error.value])
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            with suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+
+
+def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls NVML, and returns None if the driver cannot say. Raises only an error that is in `_FAULTS`."""
+    try:
+        return function(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _FAULTS:
+            raise
+    except (pynvml.NVMLLibraryMismatchError, UnicodeDecodeError):
+        pass  # An old driver lacks the function, or, as on WSL with driver 555, gives a garbled name.
+    return None
+
+
+# Detection.
+
+
+def _cards(index: int, handle: Any) -> dict[Card, Any]:
+    """Returns a GPU, or else its MIG slices, with their handles."""
+    minor = _ask(pynvml.nvmlDeviceGetMinorNumber, handle)
+    files = None if minor is None else (f"{DEV}/nvidia{minor}",)
+    gpu = _described(Card(NVIDIA, index, device_files=files, near_cpus=_near_cpus(handle)), handle)
+    current_mode, _pending = _ask(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
+    if current_mode != pynvml.NVML_DEVICE_MIG_ENABLE:
+        return {gpu: handle}
+    slices = {}
+    for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
+        if part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place):
+            its_files = files and (*files, *_capability_files(minor, part))
+            slices[_described(replace(gpu, device_files=its_files, slice_of=gpu.uuid), part)] = part
+    return slices
+
+
+def _described(card: Card, handle: Any) -> Card:
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return replace(
+        card,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        model=_ask(pynvml.nvmlDeviceGetName, handle),
+        mem_bytes=None if memory is None else memory.total,
+    )
+
+
+def _near_cpus(handle: Any) -> frozenset[int] | None:
+    count = -(-os.sysconf("SC_NPROCESSORS_CONF") // _WORD_BITS)
+    words = _ask(pynvml.nvmlDeviceGetCpuAffinity, handle, count) or ()
+    cpus = range(len(words) * _WORD_BITS)
+    return frozenset(cpu for cpu in cpus if words[cpu // _WORD_BITS] >> cpu % _WORD_BITS & 1) or None
+
+
+def _capability_files(minor: int, part: Any) -> list[str]:
+    """Returns the files that a process must be able to read to use a MIG slice."""
+    instance = f"gpu{minor}/gi{_ask(pynvml.nvmlDeviceGetGpuInstanceId, part)}"
+    wanted = (
+        f"{instance}/access",
+        f"{instance}/ci{_ask(pynvml.nvmlDeviceGetComputeInstanceId, part)}/access",
+    )
+    with suppress(OSError), open(MIG_MINORS) as table:
+        return [f"{DEV}/nvidia-caps/nvidia-cap{row[1]}" for row in map(str.split, table) if row[0] in wanted]
+    return []
+
+
+# Readings.
+
+
+def _mem_used_bytes(handle: Any) -> int | None:
+    """Returns the memory in use. The older call also counts what the driver keeps for itself."""
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    memory = memory or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    return None if memory is None else int(memory.used)
+
+
+def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
+    computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    if computing is None:
+        return None
+    drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()
+    # A process that both draws and computes is in both lists, each time with all its memory.
+    found = {one.pid: (one.usedGpuMemory, True) for one in drawing}
+    found |= {one.pid: (one.usedGpuMemory, False) for one in computing}
+    busy = _process_utilisation(handle) if found else None
+    return tuple(
+        GpuProcess(pid, mem_bytes, None if busy is None else busy.get(pid, 0.0), graphics_only)
+        for pid, (mem_bytes, graphics_only) in found.items()
+    )
+
+
+def _process_utilisation(handle: Any) -> dict[int, float] | None:
+    """Returns the recent utilisation by each process. The driver has no samples of an idle process."""
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, (clock.now() - _SAMPLES_MS) * 1000)
+    except pynvml.NVMLError as error:
+        return {} if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+    percents: dict[int, list[int]] = {}
+    for sample in samples:
+        percents.setdefault(sample.pid, []).append(sample.smUtil)
+    return {pid: min(1.0, sum(its) / len(its) / 100) for pid, its in percents.items()}
+
+
+def _memory_fault(gpu: Any) -> str | None:
+    """Describes the errors in a GPU's memory. A reset clears the count, but not a failure to remap."""
+    uncorrected, since_reset = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+    if _ask(pynvml.nvmlDeviceGetTotalEccErrors, gpu, uncorrected, since_reset):
+        return "has uncorrectable memory errors"
+    *_, remapping_failed = _ask(pynvml.nvmlDeviceGetRemappedRows, gpu) or (False,)
+    return "has bad memory that it could not remap" if remapping_failed else None
