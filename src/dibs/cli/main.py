@@ -142,7 +142,6 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(20_000)
     warnings.simplefilter("default", UnicodeWarning)
     warnings.showwarning = _show_warning
     status = _run()
