@@ -17,8 +17,8 @@ _SECTIONS = {
     "Run jobs": {
         "submit": "commands.jobs.submit",
         "run": "commands.jobs.submit",
-        "wait": "commands.jobs.wait_logs",
-        "logs": "commands.jobs.wait_logs",
+        "wait": "commands.jobs.wait",
+        "logs": "commands.jobs.logs",
         "fetch": "commands.jobs.fetch",
         "notify": "admin.notify",
     },

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import click
 
-from dibs.cli.commands.jobs import wait_logs
+from dibs.cli.commands.jobs import logs
 from dibs.cli.commands.jobs.submit import exit_status
 from dibs.cli.common import connect, given
 from dibs.cli.job_options import needs_options
@@ -95,7 +95,7 @@ def _open(
         submitted = connection.call(requests.submit(spec | {"terminal": _size(), "keepalive": _TTL}))
         job = Job(connection, submitted)
         stack.callback(job.cancel)
-        wait_logs.keep_alive(connection, submitted)
+        logs.keep_alive(connection, submitted)
         if any(
             one["state"] not in ("waiting", "queued") for one in connection.follow(requests.watch([job.id]))
         ):
@@ -139,7 +139,7 @@ def _relay(connection: Connection, job_id: str) -> None:
         timer = threading.Timer(_PROMPT_S, forwarder.start)
         timer.start()
         stack.callback(timer.cancel)
-        wait_logs.copy_output(connection, requests.logs(job_id, "stdout", follow=True, attempt=1))
+        logs.copy_output(connection, requests.logs(job_id, "stdout", follow=True, attempt=1))
 
 
 def _forward_keys(connection: Connection, job_id: str, resized: int) -> None:

@@ -148,7 +148,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
       dibs run --gpu 1 -- python train.py
       dibs run --each-line hosts.txt -- ping -c1 {}
     """
-    from dibs.cli.commands.jobs import wait_logs
+    from dibs.cli.commands.jobs import logs
 
     # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
@@ -159,7 +159,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     connection = connect()
     submitted = _send(connection, workflow)[""]
     job_id = submitted["id"]
-    wait_logs.keep_alive(connection, submitted)
+    logs.keep_alive(connection, submitted)
     interruption = _Interruption(connection, job_id)
     try:
         if submitted["why"] and sys.stderr.isatty():
@@ -167,7 +167,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         if (submitted["nodes"] > 1 or submitted["each_worker"]) and sys.stderr.isatty():
             output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
         try:
-            wait_logs.copy_output(connection, requests.logs(job_id, "both", follow=True, attempt=1))
+            logs.copy_output(connection, requests.logs(job_id, "both", follow=True, attempt=1))
         except OSError as error:  # The pipe's reader or the terminal has gone.
             if not (isinstance(error, BrokenPipeError) or interruption.number):
                 raise
