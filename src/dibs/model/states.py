@@ -28,6 +28,7 @@ class Reason(StrEnum):
     SPAWN = "spawn"
     TIMEOUT = "timeout"
     MEMORY = "memory"
+    GPU_MEMORY = "gpu-memory"
     QUEUE_TIMEOUT = "queue-timeout"
     DEPENDENCY = "dependency"
     PREPARE = "prepare"
@@ -38,6 +39,22 @@ class Reason(StrEnum):
     SIBLING = "sibling"
     PREEMPTED = "preempted"
     CANCELLED = "cancelled"
+
+
+_NEAREST_RELEASED: dict[Reason | None, Reason] = {Reason.GPU_MEMORY: Reason.MEMORY}
+"""For each reason that version 0.1.0 cannot decode, the nearest one that it can."""
+_BY_NAME: dict[str | None, Reason] = {reason.value: reason for reason in Reason}
+
+
+def encode_reason(reason: Reason | None) -> tuple[Reason | None, str | None]:
+    """Returns a reason that every server and peer can decode, and the name of the exact one if it differs."""
+    nearest = _NEAREST_RELEASED.get(reason, reason)
+    return nearest, None if nearest is reason else str(reason)
+
+
+def decode_reason(nearest: Reason | None, exact: str | None) -> Reason | None:
+    """Undoes `encode_reason`. A reason of a later version stays the nearest one."""
+    return _BY_NAME.get(exact, nearest)
 
 
 class After(StrEnum):

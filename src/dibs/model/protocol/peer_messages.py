@@ -238,6 +238,8 @@ class RemoteOutcome(Struct, omit_defaults=True):
     stdout_bytes: Number | None = None
     stderr_bytes: Number | None = None
     outputs: Digest | None = None
+    exact_reason: Text | None = None
+    """The reason, if `reason` is only the nearest one that 0.1.0 knows."""
 
 
 class AttemptProgress(Message, tag="Progress"):

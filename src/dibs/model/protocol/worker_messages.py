@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.records import AttemptKey, Outcome, WorkerInfo
 from dibs.model.resources import Amounts, Limits
+from dibs.model.states import decode_reason, encode_reason
 
 INLINE_BYTES = 32 * 2**10
 """A pickle that is larger than this goes through the file store."""
@@ -170,6 +172,21 @@ class Result(Message, tag="Result"):
     """The value or exception of a function call. A keeper leaves it empty if the reply is in a file."""
     ran_ms: int | None = None
     """How long the attempt held its capacity, by the monotonic clock."""
+    exact_reason: str | None = None
+    """On the way to the server, the reason if the outcome has only the nearest one that 0.1.0 knows."""
+
+    def encoded(self) -> "Result":
+        """Returns the result in a form that every server can decode."""
+        nearest, exact = encode_reason(self.outcome.reason)
+        if exact is None:
+            return self
+        return replace(self, outcome=replace(self.outcome, reason=nearest), exact_reason=exact)
+
+    def decoded(self) -> "Result":
+        if self.exact_reason is None:
+            return self
+        reason = decode_reason(self.outcome.reason, self.exact_reason)
+        return replace(self, outcome=replace(self.outcome, reason=reason), exact_reason=None)
 
 
 class CannotRunHere(Message, tag="Unfit"):

@@ -118,12 +118,14 @@ class Sessions:
             self.ceilings[worker] = hello.ceilings
         self.open[worker], self._answered_at[worker] = Session(packet.session, hello), now
         self._mark_seen(worker, now)
-        return [Joined(hello.machine, hello.report)]
+        return [Joined(hello.machine, _decoded(hello.report))]
 
     def _events(self, worker: str, message: ToServer) -> list[WorkerEvent]:
         if isinstance(message, Goodbye):
             return [Left(worker, stopping=True) for _ in self.close(worker)]
-        return [Reported(worker, message)] if isinstance(message, Report) and worker in self.open else []
+        if isinstance(message, Report) and worker in self.open:
+            return [Reported(worker, _decoded(message))]
+        return []
 
     def _mark_seen(self, worker: str, now: int) -> None:
         self._last_seen_at.pop(worker, None)
@@ -184,3 +186,8 @@ class Sessions:
     def take_packets(self) -> list[tuple[str, Outgoing]]:
         packets, self._outbox = self._outbox, []
         return packets
+
+
+def _decoded(report: Report) -> Report:
+    report.results = [result.decoded() for result in report.results]
+    return report

@@ -158,7 +158,7 @@ class WorkerStateMachine:
         """
         self.preparing.pop(result.key, None)
         _, grant = self.running.pop(result.key, (0, ()))
-        self.results[result.key] = result
+        self.results[result.key] = result = result.encoded()
         self._report().results.append(result)
         if successor:
             del self._prefetched[successor]

@@ -19,7 +19,7 @@ from dibs.model.protocol.peer_messages import (
     RunAttempt,
 )
 from dibs.model.records import Outcome
-from dibs.model.states import ENDED, LIVE_CLAIM, Reason
+from dibs.model.states import ENDED, LIVE_CLAIM, Reason, encode_reason
 from dibs.model.text.escaping import check_packed
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
@@ -130,7 +130,10 @@ class PeerJobs:
         if (outcome := self._outcome(job)) is None:
             unstarted = queries.task_range(job, 0).outcome
             return AttemptProgress(True, RemoteOutcome((unstarted and unstarted.reason) or Reason.CANCELLED))
-        fields = {name: getattr(outcome, name) for name in RemoteOutcome.__struct_fields__}
+        fields: dict[str, Any] = {
+            name: getattr(outcome, name, None) for name in RemoteOutcome.__struct_fields__
+        }
+        fields["reason"], fields["exact_reason"] = encode_reason(outcome.reason)
         return AttemptProgress(
             True, replace(RemoteOutcome(**fields), detail=outcome.detail and outcome.detail[:1000])
         )

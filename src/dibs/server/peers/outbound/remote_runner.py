@@ -190,7 +190,9 @@ class RemoteRunner:
 
     async def _report(self, proxy: str, key: AttemptKey, ending: RemoteOutcome) -> None:
         commit_loop, now = self._commit_loop, clock.now()
-        outcome = Outcome(now, **asdict(replace(ending, detail=ending.detail and printable(ending.detail))))
-        event = Reported(proxy, Report(now, results=[Result(key, now, outcome)]))
+        fields = asdict(replace(ending, detail=ending.detail and printable(ending.detail)))
+        exact_reason = fields.pop("exact_reason")
+        result = Result(key, now, Outcome(now, **fields), exact_reason=exact_reason).decoded()
+        event = Reported(proxy, Report(now, results=[result]))
         await commit_loop.transact(lambda: commit_loop.apply(event) if self._run(proxy, key) else None)
         self._files.note_recorded(event.report)
