@@ -36,6 +36,7 @@ _OPTIONS = (
     *({"preemptible": True}, {"preemptible": True}, {"array": "1-8"}, {"array": "1-8"}, {"grace": "300d"}),
     *({"grace": "300d"}, {"time": "30d"}, {"time": "8s"}, {"time": "20s"}, {"service": True}, {"nodes": 2}),
     *({"each_worker": True}, {"kind": "urgent"}, {"retries": 9}, {"prepare": "true"}, {"cache": True}),
+    *({"at": "+5s"}, {"grid": {"a": ["1", "2", "3"]}}),
 )
 
 
@@ -162,6 +163,8 @@ class Greedy(Scenario):
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.Cancel([target])),
             lambda site: site.apply(events.UpdateJob(target, extra_ms=10**9)),
+            lambda site: site.apply(events.UpdateJob(target, needs=Needs(mem=0, gpu=2))),
+            lambda site: site.apply(events.UpdateJob(target, needs=Needs(cpu=4), start_at=site.now + 2000)),
             lambda site: retry.retry_tasks(site, caller, [target], Retry(ids=[], time="30d", mem=0)),
         ]
         self._post(self.rng.choice(steps))

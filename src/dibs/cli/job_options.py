@@ -12,7 +12,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 FILE = click.Path(readable=False)
 """Completes as a path, and leaves it to the code that opens the file to report what is wrong with it."""
 
-_REPEATABLE = (Form.VALUES, Form.NAMES, Form.PATHS, Form.JOB_PATHS, Form.IDS, Form.AMOUNTS, Form.VARIABLES)
+_REPEATABLE = (
+    Form.VALUES,
+    Form.NAMES,
+    Form.PATHS,
+    Form.JOB_PATHS,
+    Form.IDS,
+    Form.AMOUNTS,
+    Form.VARIABLES,
+    Form.GRID,
+)
 _FILES = (Form.PATH, Form.PATHS, Form.JOB_PATHS, Form.LIST_FILE, Form.SHEET_FILE)
 
 

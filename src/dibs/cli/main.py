@@ -11,6 +11,7 @@ import click
 
 import dibs
 from dibs.cli.render import output
+from dibs.cli.repeated_flags import note_repeats
 from dibs.model.errors import DibsError, nearest
 
 _SECTIONS = {
@@ -71,6 +72,14 @@ class _Commands(click.Group):
             ctx.fail(f"there is no command {name!r}; {nearest(name, _MODULES) or 'see dibs --help'}")
         command: click.Command = getattr(import_module(f"dibs.cli.{_MODULES[name]}"), name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing and sum(word.startswith("-") for word in rest) > 1:
+            note_repeats(command, rest)
+        return name, command, rest
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():

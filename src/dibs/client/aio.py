@@ -19,8 +19,8 @@ from dibs.client.options import (
     LeaseOptions,
     NeedsOptions,
     Path,
+    UpdateOptions,
     ids,
-    plain,
 )
 from dibs.model.errors import DibsError
 from dibs.system.home import Home
@@ -36,7 +36,7 @@ async def _submit(connection: AsyncConnection, request: ApiRequest[T]) -> T:
     if request.specs_with_files():
         with closing(connection.blocking()) as blocking:
             await asyncio.to_thread(send_files, blocking, request, sync.log_note)
-    return await connection.call(request)
+    return sync.with_notes_logged(await connection.call(request))
 
 
 def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Executor":
@@ -151,12 +151,8 @@ class AsyncJob(Handle):
     ) -> Self:
         return await self._change(handles.retry([self.id], reason, time, needs))
 
-    async def update(
-        self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
-    ) -> Self:
-        return await self._change(
-            requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
-        )
+    async def update(self, **changes: Unpack[UpdateOptions]) -> Self:
+        return await self._change(handles.update(self.id, changes))
 
     async def _change(self, request: ApiRequest[object]) -> Self:
         await self._connection.call(request)

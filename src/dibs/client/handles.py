@@ -135,3 +135,7 @@ def retry(
     ids: list[str], reason: str | None, time: options.Duration, needs: Mapping[str, Any]
 ) -> "ApiRequest[ChangedJson]":
     return requests.retry(ids, reason, options.plain(time), options.needs(needs))
+
+
+def update(job_id: str, given: Mapping[str, Any]) -> "ApiRequest[JobJson]":
+    return requests.update(job_id, options.update(given))

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import date, time, timedelta
 from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
@@ -29,6 +29,7 @@ Path = str | os.PathLike[str]
 Command = str | Sequence[Path | int | float]
 Amount = str | int | float | tuple[str | int | float, str | int | float] | None
 Duration = str | timedelta | None
+Moment = str | date | time | timedelta | None
 JobRef = str | int | HasId
 JobRefs = JobRef | Iterable[JobRef] | None
 
@@ -55,6 +56,15 @@ class LeaseOptions(NeedsOptions, total=False):
     group: str | None
     name: str | None
     label: Mapping[str, str] | None
+
+
+class UpdateOptions(NeedsOptions, total=False):
+    priority: int | None
+    time: Duration
+    booking: JobRef | None
+    at: Moment
+    timezone: str | None
+    wait_for_worker: bool
 
 
 class CommonOptions(NeedsOptions, total=False):
@@ -87,6 +97,7 @@ class JobOptions(CommonOptions, total=False):
     shell: bool
     stdin: Path | None
     hold: bool
+    at: Moment
     site: str | None
     service: bool
     cron: str | None
@@ -94,6 +105,7 @@ class JobOptions(CommonOptions, total=False):
     array: str | range | None
     each_line: Path | Iterable[Path | int | float] | None
     each_row: Path | None
+    grid: Mapping[str, str | Iterable[Path | int | float]] | None
     encoding: str | None
     separator: str | None
     max_running: int | None
@@ -127,6 +139,13 @@ def plain(value: Any) -> Any:
     return value
 
 
+def moment(value: Any) -> Any:
+    """Writes a datetime, a date or a time of day as text. A timedelta means that long from now."""
+    if isinstance(value, timedelta):
+        return f"+{plain(value)}"
+    return value.isoformat() if isinstance(value, date | time) else value
+
+
 def ids(jobs: JobRefs) -> list[str]:
     many = jobs if isinstance(jobs, Iterable) and not isinstance(jobs, str) else [jobs]
     return [str(getattr(job, "id", job)) for job in many]
@@ -148,6 +167,18 @@ def pairs(value: Any) -> dict[str, Any]:
 def needs(options: Mapping[str, Any]) -> Json:
     check_keys(options, NeedsOptions.__annotations__)
     return _fields(options)
+
+
+def update(options: Mapping[str, Any]) -> Json:
+    check_keys(options, UpdateOptions.__annotations__)
+    return _with_zone(_fields(options))
+
+
+def _with_zone(fields: Json) -> Json:
+    """Adds this machine's time zone to fields that have a time to be read in it, and name no other."""
+    if ("cron" in fields or "at" in fields) and "timezone" not in fields:
+        fields["timezone"] = local_zone()
+    return fields
 
 
 def lease(options: Mapping[str, Any]) -> Json:
@@ -193,16 +224,16 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
         raise InvalidError(
             "--encoding needs a file to read", "name one with --each-line, --each-row, --file or --sbatch"
         )
-    fields = _fields(options)
+    fields = _with_zone(_fields(options))
     with error_context("command"):
         fields["command"] = _words(command, shell=bool(options.get("shell")))
-    if "cron" in fields:
-        fields.setdefault("timezone", local_zone())
     fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
     # Files that are sent are named by text, not by bytes, and the command must use the same names.
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
         fields |= {name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin") if name in fields}
         fields["command"] = [_as_bytes(word) for word in fields["command"]]
+        if "grid" in fields:
+            fields["grid"] = {name: list(map(_as_bytes, values)) for name, values in fields["grid"].items()}
         if "env" in fields:
             fields["env"] = {name: _as_bytes(text) for name, text in fields["env"].items()}
     return fields
@@ -305,6 +336,21 @@ def _rows(value: Any, encoding: str | None, separator: str | None) -> list[list[
     return item_lists.read_rows(os.fspath(value), encoding, separator)
 
 
+def _grid(value: Any) -> dict[str, list[str]]:
+    """Reads a table of names, or texts of the form `NAME=A,B`. The items of a list are not split."""
+    from dibs.model.jobs import grids
+
+    grid: dict[str, list[str]] = {}
+    for part in texts(value):
+        for name, values in pairs(part).items():
+            if (name := _text(name)) in grid:
+                raise InvalidError(f"{quote_short(name)} is given twice", "put all its values in one list")
+            with error_context(name):
+                is_text = isinstance(values, str)
+                grid[name] = [_text(one) for one in (grids.split(values) if is_text else texts(values))]
+    return grid
+
+
 def texts(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
 
@@ -317,6 +363,7 @@ _READERS: dict[Form, Callable[[Any], Any]] = {
     Form.SWITCH: plain,
     Form.VALUE: plain,
     Form.TEXT: _text,
+    Form.TIME: moment,
     Form.PATH: _path,
     Form.ID: lambda value: ids([value])[0],
     Form.VALUES: texts,
@@ -326,6 +373,7 @@ _READERS: dict[Form, Callable[[Any], Any]] = {
     Form.IDS: ids,
     Form.AMOUNTS: lambda value: {name: plain(amount) for name, amount in pairs(value).items()},
     Form.VARIABLES: lambda value: {_text(name): _text(text) for name, text in pairs(value).items()},
+    Form.GRID: _grid,
 }
 
 

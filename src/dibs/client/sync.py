@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
 from dibs.client import handles
 from dibs.client.files.submission import send_files
@@ -21,8 +21,8 @@ from dibs.client.options import (
     LeaseOptions,
     NeedsOptions,
     Path,
+    UpdateOptions,
     ids,
-    plain,
 )
 from dibs.model.errors import DibsError
 from dibs.system.home import Home
@@ -177,16 +177,12 @@ class Job(Handle):
         """Runs the job's failed and cancelled tasks again, with new needs or a new time limit if given."""
         return self._change(handles.retry([self.id], reason, time, needs))
 
-    def update(
-        self, *, priority: int | None = None, time: Duration = None, booking: JobRef | None = None
-    ) -> Self:
-        """Changes the job's priority, time limit or booking.
+    def update(self, **changes: Unpack[UpdateOptions]) -> Self:
+        """Changes the job's priority, time limit or booking, or the needs and `at` of tasks not yet running.
 
         `time` is a new limit such as `"2h"`, or an extension such as `"+30m"`.
         """
-        return self._change(
-            requests.update(self.id, priority, plain(time), ids([booking])[0] if booking else None)
-        )
+        return self._change(handles.update(self.id, changes))
 
     def _change(self, request: ApiRequest[object]) -> Self:
         self._connection.call(request)
@@ -199,9 +195,15 @@ def log_note(note: str) -> None:
     logging.getLogger("dibs").info("%s", note)
 
 
+def with_notes_logged(answer: T) -> T:
+    for note in cast(requests.Json, answer).get("notes", ()):
+        log_note(note)
+    return answer
+
+
 def _submit(connection: Connection, request: ApiRequest[T]) -> T:
     send_files(connection, request, log_note)
-    return connection.call(request)
+    return with_notes_logged(connection.call(request))
 
 
 def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:

@@ -2,7 +2,7 @@
 
 Stored times are on the wall clock. Those that stand for a duration move with the jump, and those that a user
 has named stay. For example, after a jump of one hour, a lease that had 5 minutes left still has 5 minutes,
-and a booking for 14:00 is still for 14:00. Cron schedules stay too.
+and a booking for 14:00 is still for 14:00. Cron schedules and the times of `--at` stay too.
 """
 
 from msgspec.structs import replace
@@ -68,8 +68,8 @@ def shift_times(snapshot: Snapshot, step_ms: int, now: int) -> Changes:
 
 
 def _wake_at(task_range: TaskRange, step_ms: int, now: int) -> int | None:
-    if task_range.wake_at is None:
-        return None
+    if task_range.wake_at is None or task_range.delayed:
+        return task_range.wake_at
     if not (task_range.spec.cron and task_range.state is State.WAITING):
         return task_range.wake_at + step_ms
     # A small correction must not repeat the firing that has just passed.

@@ -20,7 +20,7 @@ from dibs.model.records import (
     TaskRange,
     WorkerInfo,
 )
-from dibs.model.resources import Shape
+from dibs.model.resources import Needs, Shape
 
 
 class Target(Struct, frozen=True):
@@ -91,6 +91,10 @@ class UpdateJob(Struct):
     claim: int | None = None
     binding: bool = False
     """Whether an admin is changing another user's job. The owner may then not raise the new values."""
+    needs: Needs | None = None
+    """The needs to replace. Like `start_at`, they apply only to the tasks that are not running."""
+    start_at: int | None = None
+    wait_for_worker: bool = False
 
 
 class TakeLease(Struct):

@@ -18,6 +18,7 @@ from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.tasks import Tasks
+from dibs.core.jobs.updates import JobUpdates
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.placement.placement import Placement
@@ -121,6 +122,9 @@ class Scheduler:
         self._keepalives = keepalives = Keepalives(context)
         self._jobs = JobCommands(
             context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
+        )
+        self._updates = JobUpdates(
+            context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement
         )
         if snapshot:
             self._load(snapshot)
@@ -230,7 +234,7 @@ class Scheduler:
                 _require_admin(event.admin, "requeue a job")
                 self._jobs.requeue(event)
             case events.UpdateJob():
-                self._jobs.update(event)
+                self._updates.update(event)
             case events.TakeLease():
                 self.leases.take(event)
             case events.Renew():

@@ -66,6 +66,8 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The time limit that an admin set for another user's task. The owner may not go above it."""
     admin_priority: int | None = None
     """The priority that an admin set for another user's task. The owner may not go above it."""
+    start_at: int | None = None
+    """The task joins the queue no earlier than this."""
 
     @property
     def recurs(self) -> bool:
@@ -131,6 +133,11 @@ class TaskRange(Struct, eq=False, gc=False):
     @property
     def size(self) -> int:
         return self.end - self.first
+
+    @property
+    def delayed(self) -> bool:
+        """Whether the tasks wait for the time of their `--at`."""
+        return self.wake_at is not None and self.wake_at == self.spec.start_at and self.state is State.WAITING
 
 
 class JobRecord(Struct, eq=False, gc=False):

@@ -95,6 +95,7 @@ def test_every_option_that_is_to_be_sent_to_peers_arrives():
         "array",
         "each_line",
         "each_row",
+        "grid",
         "input",
         "input_tree",
     }

@@ -14,8 +14,9 @@ from dibs.client.http.requests import Json
 from dibs.model import file_trees
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.file_trees import Entry, FileTroubleError
-from dibs.model.jobs import placeholders
+from dibs.model.jobs import grids, placeholders
 from dibs.model.jobs.ids import Indices, parse_array
+from dibs.model.jobs.options import MAKE_TASKS
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.worker_messages import IMAGE_FILE
 from dibs.model.text.escaping import pack, quote_short, unpack
@@ -101,13 +102,15 @@ class Sender:
 def _expand_placeholders(spec: Json, paths: list[str]) -> Iterator[str]:
     """Yields the paths. A path with a placeholder, such as `in/{}.txt`, is yielded once for each task."""
     varying = [path for path in paths if "{" in path]
-    if not varying or not any(spec.get(kind) is not None for kind in ("array", "each_line", "each_row")):
+    if not varying or not any(spec.get(kind) not in (None, {}) for kind in MAKE_TASKS):
         yield from paths
         return
     columns, *rows = spec.get("each_row") or [[]]
     items = rows or spec.get("each_line") or []
-    indices = Indices([(1, len(items) + 1, 1)] if items else parse_array(str(spec.get("array"))))
-    program = Program([], "", 0, array=[], columns=columns)
+    grid = spec.get("grid") or {}
+    listed = grids.size(grid) if grid else len(items)
+    indices = Indices([(1, listed + 1, 1)] if listed else parse_array(str(spec.get("array"))))
+    program = Program([], "", 0, array=[], columns=columns, grid=grid)
     yield from (path for path in paths if path not in varying)
     for position in range(len(indices)):
         values = program.values(indices[position], items[position] if items else None) or {}

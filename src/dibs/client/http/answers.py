@@ -119,6 +119,8 @@ class JobJson(TypedDict):
     array: bool
     index: int | None
     item: str | None
+    values: dict[str, str]
+    grid: dict[str, list[str]]
     command: list[str]
     cwd: str
     needs: dict[str, float]
@@ -137,6 +139,7 @@ class JobJson(TypedDict):
     lease: str | None
     booking: str | None
     yield_at: str | None
+    at: str | None
     cron: str | None
     timezone: str | None
     after: list[str]
@@ -147,6 +150,7 @@ class JobJson(TypedDict):
     webhook: WebhookJson | None
     trace_id: str | None
     marks: list[MarkJson]
+    notes: list[str]
 
 
 class JobPageJson(PageJson):

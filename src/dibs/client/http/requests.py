@@ -193,11 +193,8 @@ def retry(
     return ApiRequest("POST", "/jobs/retry", body={"ids": list(ids), "reason": reason, "time": time, **needs})
 
 
-def update(
-    job_id: str, priority: object, time: object, booking: str | None = None
-) -> ApiRequest[answers.JobJson]:
-    body = {"priority": priority, "time": time, "booking": booking}
-    return ApiRequest("PATCH", f"/jobs/{_checked_id(job_id)}", body=body)
+def update(job_id: str, changes: Json) -> ApiRequest[answers.JobJson]:
+    return ApiRequest("PATCH", f"/jobs/{_checked_id(job_id)}", body=changes)
 
 
 def type_keys(job_id: str, keys: bytes, size: tuple[int, int]) -> ApiRequest[answers.CountJson]:

@@ -9,6 +9,7 @@ from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
+from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, times
@@ -58,7 +59,7 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
             f"It shares the run of job {task_range.source[0]}, which is identical.",
             [task_range.source[0]],
         )
-    elif task_range.spec.cache and not (task_range.identity or task_range.held or task_range.unmet):
+    elif task_range.spec.cache and needs_cache_key(task_range):
         why.add("looking for a result", "Its inputs are being compared with those of earlier jobs.")
     if task_range.verdict:
         why.add("other ranks", "This rank has ended, and waits for the other ranks to end.")
@@ -70,7 +71,13 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
             why.add(f"after {listed('job', ids)}", sentence.format(listed("job", ids)), ids)
     if task_range.wake_at is not None:
         left = format_duration(task_range.wake_at - now)
-        if task_range.spec.cron:
+        if task_range.delayed:
+            why.add(
+                f"delayed for {left}",
+                f"It was given a start time with --at, and joins the queue in {left}.",
+                hint=f"dibs update {job.id} --at now queues it at once.",
+            )
+        elif task_range.spec.cron:
             why.add(
                 f"next run in {left}",
                 f"Its next run ({task_range.spec.cron}, {task_range.spec.timezone}) is in {left}.",

@@ -5,7 +5,7 @@ it, or if the queue is full. A job that merely has to wait is accepted. A rule t
 here, and a rule that only delays one belongs in `queue/` or `placement/`.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -159,6 +159,8 @@ class Admission:
             )
         if claim.user != spec.user:
             raise NotAllowedError(f"{claim.kind} {claim_id} belongs to {claim.user}")
+        if claim.kind is Kind.BOOKING and (spec.start_at or 0) >= claim.end:
+            raise InvalidError(f"booking {claim_id} ends before the time of --at")
         if claim.worker:
             inner = self._claims.worker_of(claim).part(claim.grant)
             if not inner.fit(spec.shape, inner.total):
@@ -175,6 +177,22 @@ class Admission:
         if cause := self._overflow(task_ranges, starting):
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
+    def check_growth(self, changes: Iterable[tuple[SchedulingSpec, SchedulingSpec, int]]) -> None:
+        """Refuses new needs that would overfill the queue. Each change is two specs and a count of tasks."""
+        more: Counter[str] = Counter()
+        for before, after, tasks in changes:
+            more.update(dict(times(after.shape.least, tasks)))
+            more.subtract(dict(times(before.shape.least, tasks)))
+        if cause := self._excess(more):
+            raise BusyError(f"the queue is full: {cause}", "try again once some have started")
+
+    def with_memory(self, spec: SchedulingSpec) -> SchedulingSpec:
+        """Gives memory to a spec that asks for none, if a memory quota applies."""
+        inside = self._claims.live.get(spec.claim or 0)
+        if inside and inside.site:
+            return spec
+        return replace(spec, shape=self._user_limits.with_memory(spec.shape, spec.user, spec.group, inside))
+
     def _overflow(self, task_ranges: list[TaskRange], starting: int = 0) -> str | None:
         """Describes the queue limit that these tasks would exceed, or returns None.
 
@@ -184,11 +202,15 @@ class Admission:
         sizes[0] -= starting
         if any(sizes) and self._tasks.backlog + sum(sizes) > self._limits.tasks:
             return f"{self._tasks.backlog:,} tasks wait, and max_queued is {self._limits.tasks:,}"
+        more: Counter[str] = Counter()
+        for task_range, size in zip(task_ranges, sizes, strict=True) if self._limits.amounts else ():
+            more.update(dict(times(task_range.spec.shape.least, size)))
+        return self._excess(more)
+
+    def _excess(self, more: Counter[str]) -> str | None:
         for name, most in self._limits.amounts:
-            needs = (dict(task_range.spec.shape.least).get(name, 0) for task_range in task_ranges)
-            more = sum(need * size for need, size in zip(needs, sizes, strict=True))
             waiting = self._tasks.backlog_amounts.get(name, 0)
-            if more and waiting + more > most:
+            if more[name] > 0 and waiting + more[name] > most:
                 return f"tasks wait for {describe(name, waiting)}, and the limit is {describe(name, most)}"
         return None
 
@@ -196,6 +218,8 @@ class Admission:
         """Counts the tasks of a new job that would start at once."""
         task_range, earmarks = job.task_ranges[0], self._earmarks
         spec = task_range.spec
+        if (spec.start_at or 0) > self._context.now:
+            return 0
         if spec.claim is not None:
             inner = self._claims.open.get(spec.claim)
             return int(

@@ -1,8 +1,6 @@
-"""Carries out what users ask for their jobs: submit, retry, cancel, hold, requeue and update."""
+"""Carries out what users ask for their jobs: submit, retry, cancel, hold and requeue."""
 
 from collections.abc import Collection
-
-from msgspec.structs import replace
 
 from dibs.core import events
 from dibs.core.events import EventContext, Target
@@ -14,12 +12,10 @@ from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.workers.membership import Membership
-from dibs.model import limits
-from dibs.model.errors import InvalidError, NotAllowedError
-from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskRange
+from dibs.model.errors import InvalidError
+from dibs.model.records import JobRecord, Outcome, TaskRange
 from dibs.model.states import Reason, State
-from dibs.model.text.timestamps import NEVER, next_firing
-from dibs.model.text.units import format_duration
+from dibs.model.text.timestamps import next_firing
 
 
 class JobCommands:
@@ -119,72 +115,3 @@ class JobCommands:
             runs += [self._runs.by_range[task_range] for task_range in task_ranges]
         for run in runs:
             self._runs.stop(run, Reason.PREEMPTED)
-
-    def update(self, event: events.UpdateJob) -> None:
-        task_ranges = self._tasks.find(event.target)
-        if task_ranges and task_ranges[0].spec.nodes > 1:
-            task_ranges = self._tasks.select(event.target)
-        if not task_ranges:
-            raise InvalidError(f"job {event.target.job} has ended", "use dibs retry to run it again")
-        amended = {
-            spec: _amended(spec, event)
-            for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
-        }
-        for spec in () if event.admin else amended.values():
-            self._check_admin_limits(spec, event)
-        if event.priority is not None:
-            first = task_ranges[0].spec
-            self._admission.check_priority(first.user, first.group, event.priority, event.admin)
-        for before, spec in () if event.admin else amended.items():
-            if (spec.limit_ms or NEVER) > (before.limit_ms or NEVER):
-                self._admission.check_time_limit(spec)
-        runs = self._runs.by_range
-        if event.claim is not None:
-            if any(task_range in runs for task_range in task_ranges):
-                raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
-            for spec in amended.values():
-                self._admission.check_needs(spec)
-        own = {task_range: amended[task_range.spec] for task_range in task_ranges}
-        leaders = self._deduplication.leaders_to_extend(own.items())
-        self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
-        own = {task_range: amended[task_range.spec] for task_range in self._tasks.select(event.target)}
-        for task_range, spec in (leaders | own).items():
-            if run := runs.get(task_range):
-                self._prefetch.recall(run.worker)
-                self._runs.amend(run, spec)
-            else:
-                self._tasks.amend(task_range, spec)
-
-    def _check_admin_limits(self, spec: SchedulingSpec, event: events.UpdateJob) -> None:
-        """Refuses an owner's update that would undo the time limit or the priority that an admin set."""
-        job, hint = event.target.job, f"dibs show {event.target.job} says who set it"
-        if spec.admin_limit_ms is not None and (spec.limit_ms or 0) > spec.admin_limit_ms:
-            most = format_duration(spec.admin_limit_ms)
-            raise NotAllowedError(
-                f"an admin set job {job}'s time limit to {most}, so only an admin can raise it", hint
-            )
-        if (priority := spec.admin_priority) is None:
-            return
-        cause = f"an admin set job {job}'s priority to {priority}, so only an admin can"
-        if spec.priority > priority:
-            raise NotAllowedError(f"{cause} raise it", hint)
-        if event.claim is not None:
-            try:
-                self._admission.check_priority(spec.user, spec.group, priority + 1, False)
-            except NotAllowedError:
-                return  # The admin did not put the job below the priority that its owner may choose.
-            raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)
-
-
-def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
-    limit_ms = update.limit_ms or spec.limit_ms
-    if update.extra_ms is not None:
-        if limit_ms is None:
-            raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
-        limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
-    priority = spec.priority if update.priority is None else update.priority
-    if update.admin and (update.limit_ms or update.extra_ms):
-        spec = replace(spec, admin_limit_ms=limit_ms if update.binding else None)
-    if update.admin and update.priority is not None:
-        spec = replace(spec, admin_priority=priority if update.binding else None)
-    return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)

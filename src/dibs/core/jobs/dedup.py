@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from dibs.core.events import EventContext, Found, Target
 from dibs.core.jobs.admission import Admission
 from dibs.core.jobs.attempts import Attempts
-from dibs.core.jobs.tasks import Tasks, has_run
+from dibs.core.jobs.tasks import Tasks, has_run, needs_cache_key
 from dibs.model.records import JobRecord, Outcome, SchedulingSpec, TaskKey, TaskRange
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
@@ -63,7 +63,7 @@ class Deduplication:
     def identify(self, found: Found) -> None:
         """Applies a task's identity: the task takes an earlier success, follows a leader, or leads."""
         task_ranges = self._tasks.find(Target(found.job, found.position))
-        if not task_ranges or task_ranges[0].identity or task_ranges[0].held or task_ranges[0].unmet:
+        if not task_ranges or not needs_cache_key(task_ranges[0]):
             return
         (task_range,) = self._tasks.select(Target(found.job, found.position))
         self._tasks.unidentified.pop(task_range, None)
@@ -109,6 +109,16 @@ class Deduplication:
         self._groups[key] = {heir: None} | group
         self._runs.transfer_attempt(run, heir)
         return True
+
+    def forget_identity(self, task_range: TaskRange) -> None:
+        """Takes a task that is not running out of its group, so that its identity is worked out again."""
+        if key := self._keys.pop(task_range, None):
+            del (group := self._groups[key])[task_range]
+            if group:
+                self._leaderless.append(next(iter(group)))
+            else:
+                del self._groups[key]
+        task_range.identity = task_range.source = None
 
     def leaders_to_extend(
         self, updates: Iterable[tuple[TaskRange, SchedulingSpec]]
@@ -209,7 +219,7 @@ def _key(task_range: TaskRange) -> Key:
     spec = task_range.spec
     shape = replace(spec.shape, user=None, avoid=(), staged_on=None, prefer=())
     alike = replace(spec, user="", shape=shape, priority=0, keepalive_ms=None, inputs=(), least_gap_ms=0)
-    return task_range.identity or "", replace(alike, max_running=None, group=None)
+    return task_range.identity or "", replace(alike, max_running=None, group=None, start_at=None)
 
 
 def _follows(task_range: TaskRange) -> bool:

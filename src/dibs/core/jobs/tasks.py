@@ -171,9 +171,12 @@ class Tasks:
         `since` backdates the time of queueing, for a range that has in effect been queued for some time.
         """
         now = self._context.now
+        if delayed := (task_range.spec.start_at or 0) > now:
+            self.move(task_range, State.WAITING)
+            task_range.wake_at = task_range.spec.start_at
         was_waiting = task_range.state is State.WAITING
         reusing = task_range.spec.cache and (task_range.identity is None or task_range.source is not None)
-        if reusing and task_range.identity is None and not (task_range.held or task_range.unmet):
+        if reusing and task_range.identity is None and not (task_range.held or task_range.unmet or delayed):
             self.unidentified[task_range] = None
         if (
             task_range.held
@@ -336,12 +339,12 @@ def _longest_wait_ms(task_range: TaskRange) -> int:
     """
     if task_range.state is State.QUEUED:
         return task_range.spec.queue_timeout_ms or NEVER
-    return NEVER if task_range.spec.cron else LONGEST_BACK_OFF_MS
+    return NEVER if task_range.spec.cron or task_range.delayed else LONGEST_BACK_OFF_MS
 
 
 def needs_cache_key(task_range: TaskRange) -> bool:
     """Whether tasks with `--cache` wait for nothing but the server to work out their cache keys."""
-    blocked = task_range.held or task_range.unmet
+    blocked = task_range.held or task_range.unmet or task_range.delayed
     return task_range.state is State.WAITING and task_range.identity is None and not blocked
 
 

@@ -83,6 +83,13 @@ class PreparePlacement:
                 if task_range.state is not State.QUEUED or (claim and claim.worker != run.worker.name):
                     self._recall(run)
 
+    def discard(self, task_range: TaskRange) -> None:
+        """Discards what a task has prepared, or stops it if it is still preparing."""
+        if task_range in self._runs.ready:
+            self._recall(self._runs.ready[task_range])
+        elif task_range.state is State.PREPARING:
+            self._recall(self._runs.by_range[task_range])
+
     def _recall(self, run: ActiveAttempt) -> None:
         if run.task_range in self._runs.ready or not run.worker.online:
             self._context.order(run.worker.name, Discard(run.attempt.key))

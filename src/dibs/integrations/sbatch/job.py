@@ -21,7 +21,7 @@ from dibs.model.text.escaping import printable, quote_short
 from dibs.model.text.units import SECOND, parse_duration
 from dibs.system.text_files import read_bytes
 
-_CONFLICTING_FLAGS = ("each_line", "each_row", "each_worker", "shell")
+_CONFLICTING_FLAGS = ("each_line", "each_row", "grid", "each_worker", "shell")
 _PARENT_JOB_VARIABLE = re.compile(
     r"DIBS_SBATCH.*|SLURMD_NODENAME|SLURM_(ARRAY_|JOB|STEP|N[A-Z]|CPUS_|MEM_PER|GPU|TASK|RESTART|EXPORT).*"
 )
@@ -147,7 +147,7 @@ def _policy(request: BatchRequest) -> dict[str, Any]:
 
 def _only_now(text: str) -> None:
     if not re.fullmatch(r"now(\+0+[a-z]*)?", text.lower()):
-        raise InvalidError("dibs does not support a later start", "book that time, and give --booking")
+        raise InvalidError("dibs does not support this directive's times", "give the time with --at")
 
 
 def _appends(text: str) -> bool:

@@ -16,6 +16,7 @@ _OVERRULED = {
     "after_each": _DEPENDENCY,
     "array": ("array",),
     "booking": ("begin",),
+    "at": ("begin",),
     "cpu": ("exclusive", "mincpus"),
     "cwd": ("chdir",),
     "device": _GPUS,

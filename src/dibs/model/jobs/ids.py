@@ -16,6 +16,8 @@ Ranges = Sequence[tuple[int, int, int]]
 def parse_id(text: str) -> tuple[int, int | None]:
     """Returns the job's number and, for `JOB.INDEX`, the task's index."""
     match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", text.strip())
+    if not text.strip():
+        raise InvalidError("the id is empty", "the command that was to print the id may have failed")
     if not match:
         raise InvalidError(
             f"{quote_short(text)} is not an id", "a job's id looks like 12, and a task's like 12.3"

@@ -34,6 +34,8 @@ class Form(Enum):
     """Free text, which may hold bytes that are not UTF-8."""
     PATH = auto()
     """A path, in which a leading `~` is expanded."""
+    TIME = auto()
+    """A point in time, which the server parses in the zone of `--timezone`."""
     ID = auto()
     LIST_FILE = auto()
     SHEET_FILE = auto()
@@ -49,6 +51,8 @@ class Form(Enum):
     """Pairs of NAME=AMOUNT."""
     VARIABLES = auto()
     """Pairs of NAME=TEXT."""
+    GRID = auto()
+    """Pairs of NAME=VALUE,VALUE."""
     IMPLICIT = auto()
     """A field of `JobSpec` that has no flag, because the client fills it in."""
 
@@ -213,6 +217,8 @@ OPTIONS = (
            "Run one task per line of FILE, or of stdin if FILE is -. {} stands for the line."),
     Option("each_row", Form.SHEET_FILE, _COMMAND, "FILE",
            "Run one task per row of a CSV or TSV file. {column} stands for a cell."),
+    Option("grid", Form.GRID, _COMMAND, "NAME=A,B",
+           "Run one task per combination of values. {NAME} stands for a value. Repeatable."),
     Option("separator", Form.VALUE, _READING, "CHAR",
            "The character between the cells of --each-row, or the word tab.  [default: detected]",
            Destination.CLIENT),
@@ -257,6 +263,9 @@ OPTIONS = (
            "Start after that job ends, whether or not it succeeds. Repeatable."),
     Option("after_each", Form.IDS, _NOT_FOR_FUNCTIONS, "ID",
            "Start each task after the matching task of that array succeeds. Repeatable."),
+    Option("at", Form.TIME, _NOT_FOR_FUNCTIONS, "TIME",
+           "Join the queue only at this time, such as 22:00, 'tomorrow 9:00' or +2h.",
+           _SCHEDULING, "start_at"),
     Option("lease", Form.ID, _POLICY, "ID", "Run inside this lease."),
     Option("booking", Form.ID, _POLICY, "ID", "Run inside this booking, once it opens."),
     Option("site", Form.VALUE, _POLICY, "NAME", "With a multi-site --booking, run at this site."),
@@ -268,11 +277,13 @@ OPTIONS = (
     Option("cron", Form.VALUE, _NEVER_REUSED, "EXPR",
            "Run the job on a schedule, such as '30 2 * * *', until it is cancelled.",
            _SCHEDULING, "cron", str),
-    Option("timezone", Form.VALUE, _POLICY, "ZONE", "The time zone of --cron.  [default: this machine's]",
+    Option("timezone", Form.VALUE, _POLICY, "ZONE",
+           "The time zone of --at or --cron.  [default: this machine's]",
            _SCHEDULING, "timezone", lambda zone: zone or "UTC"),
 
     # Its name and notifications
-    Option("name", Form.TEXT, _POLICY, "TEXT", "The job's name.  [default: the program's]"),
+    Option("name", Form.TEXT, _POLICY, "TEXT",
+           "The job's name. Placeholders in it give each task a name.  [default: the program's]"),
     Option("key", Form.TEXT, _NOT_FOR_FUNCTIONS, "TEXT",
            "An idempotency key: submitting again with the same key gives the first job's id."),
     Option("webhook", Form.VALUE, _POLICY, "URL",
@@ -280,7 +291,7 @@ OPTIONS = (
 
     # Its process
     Option("env", Form.VARIABLES, _COMMAND._replace(for_functions=True), "K=V",
-           "Set an environment variable. Repeatable."),
+           "Set an environment variable. The value may have placeholders. Repeatable."),
     Option("clean_env", Form.SWITCH, _POLICY, "", "Do not pass this shell's environment to the job."),
     Option("cwd", Form.PATH, _POLICY._replace(at_peers=AtPeers.REFUSED), "DIR",
            "The folder to run in.  [default: this one]"),
@@ -303,6 +314,8 @@ OPTIONS = (
 )
 # fmt: on
 
+MAKE_TASKS = ("array", "each_line", "each_row", "grid")
+"""The options that make an array whose tasks fill placeholders. A job has at most one of them."""
 BY_NAME = {option.name: option for option in OPTIONS}
 GIVEN_BY_USERS = tuple(option for option in OPTIONS if option.form is not Form.IMPLICIT)
 """The options that have a flag, a keyword in Python and a key in a job file."""

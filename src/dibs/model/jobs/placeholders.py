@@ -1,4 +1,7 @@
-"""Fills an array's placeholders: `{}`, `{column}`, and `{{}}` for a literal `{}`."""
+"""Fills an array's placeholders: `{}`, `{column}`, and `{{}}` for a literal `{}`.
+
+`${column}` is a shell's variable and no placeholder, unless its `$` is escaped with a backslash.
+"""
 
 import re
 import shlex
@@ -7,7 +10,8 @@ from collections.abc import Mapping
 Values = Mapping[str, str]
 """The values of one task, by column name. The whole item is under the empty name."""
 
-_PLACEHOLDER = re.compile(r"\{\{\}\}|\{([^{}]*)\}")
+_PLACEHOLDER = re.compile(r"\{\{\}\}|(?:(?<!(?<![\\$])\$)|(?=\{\}))\{([^{}]*)\}")
+_PLACEHOLDER_OR_BRACKET = re.compile(_PLACEHOLDER.pattern + r"|[][{}]")
 _SHELL_TOKEN = re.compile(
     _PLACEHOLDER.pattern
     + r"""|(?<!<)<<-?[ \t]*(?P<quote>['"\\]?)(?P<end>[A-Za-z_][\w.-]*)['"]?"""
@@ -17,6 +21,19 @@ _SHELL_TOKEN = re.compile(
 
 def fill(text: str, values: Values) -> str:
     return _PLACEHOLDER.sub(lambda match: "{}" if match[1] is None else values.get(match[1], match[0]), text)
+
+
+def fill_variable(text: str, values: Values) -> str:
+    """Fills the value of a variable, which may be JSON. Inside braces or brackets, `{}` is left as it is."""
+    depth = 0
+
+    def filled(match: re.Match[str]) -> str:
+        nonlocal depth
+        if len(token := match[0]) == 1:
+            depth = max(0, depth + (1 if token in "[{" else -1))
+        return token if depth and token == "{}" else fill(token, values)
+
+    return _PLACEHOLDER_OR_BRACKET.sub(filled, text)
 
 
 def names(text: str) -> list[str]:

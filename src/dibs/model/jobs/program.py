@@ -9,11 +9,13 @@ from msgspec import field
 from msgspec.structs import replace
 
 from dibs.model import file_trees
-from dibs.model.jobs import placeholders
+from dibs.model.jobs import grids, placeholders
 from dibs.model.jobs.ids import Ranges
 from dibs.model.jobs.spec import ProcessOptions
 from dibs.model.jobs.trace_context import Trace
+from dibs.model.limits import NAME_CHARS
 from dibs.model.protocol.worker_messages import Files
+from dibs.model.text.escaping import printable, unpack
 
 LOCALISED = ("HOME", "USER", "LOGNAME", "TMPDIR", "PATH", "XDG_RUNTIME_DIR")
 """Variables that mean something else on another machine."""
@@ -59,11 +61,17 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     """The job's tasks are function calls, and its command is their interpreter."""
     limits: str = ""
     """The submitter's niceness and soft limits."""
+    grid: dict[str, list[str]] = field(default_factory=dict)
+    task_env: dict[str, str] = field(default_factory=dict)
+    """The variables of `--env` that have placeholders, which are not yet filled."""
 
     def values(self, index: int, item: Item | None) -> placeholders.Values | None:
         """Returns what the placeholders of one task stand for. A plain job has no placeholders."""
         if self.array is None or self.literal:
             return None
+        if self.grid:
+            chosen = grids.combination(self.grid, index)
+            return chosen | {"": " ".join(f"{name}={value}" for name, value in chosen.items())}
         if not isinstance(item, list):
             return {"": str(index) if item is None else item}
         line = io.StringIO()
@@ -75,6 +83,17 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
             script = " ".join(self.command)
             return ["/bin/sh", "-c", placeholders.fill_script(script, values) if values else script]
         return [placeholders.fill(word, values) for word in self.command] if values else self.command
+
+    def task_variables(self, values: placeholders.Values | None) -> dict[str, str]:
+        if not (values and self.task_env):
+            return {}
+        return {name: placeholders.fill_variable(text, values) for name, text in self.task_env.items()}
+
+    def task_name(self, job_name: str, values: placeholders.Values | None) -> str:
+        """Returns the job's name with one task's values. A batch script has no placeholders."""
+        if not values or self.launcher or "{" not in job_name:
+            return job_name
+        return printable(unpack(placeholders.fill(job_name, values)))[:NAME_CHARS]
 
     def task_files(self, values: placeholders.Values | None, passed: Sequence[str]) -> Files | None:
         """Returns one task's files. Raises InvalidError if an item makes a path lead outside the folder."""

@@ -45,6 +45,7 @@ class JobSpec(Needs, kw_only=True):
     lost_retries: Quantity | None = None
     wait_for_worker: bool = False
     hold: bool = False
+    at: str | None = None
     lease: str | None = None
     booking: str | None = None
     site: str | None = None
@@ -57,6 +58,8 @@ class JobSpec(Needs, kw_only=True):
     each_line: list[str] | None = None
     each_row: list[list[str]] | None = None
     """The first row names the columns."""
+    grid: dict[str, list[str]] = field(default_factory=dict)
+    """The values of each name. There is a task for every combination, and the last name varies fastest."""
     max_running: Quantity | None = None
     each_worker: bool = False
     nodes: Quantity | None = None

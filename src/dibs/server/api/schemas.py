@@ -37,11 +37,14 @@ class Retry(Needs, kw_only=True):
     time: Quantity | None = None
 
 
-class Update(Struct, forbid_unknown_fields=True):
+class Update(Needs, kw_only=True):
     priority: Quantity | None = None
     time: Quantity | None = None
     """A new time limit, or an extension such as `+30m`."""
     booking: str | None = None
+    at: str | None = None
+    timezone: str | None = None
+    wait_for_worker: bool = False
 
 
 class Typed(Struct, forbid_unknown_fields=True):
@@ -146,6 +149,10 @@ class JobView(Struct, kw_only=True):
     array: bool
     index: int | None
     item: str | None
+    values: dict[str, str]
+    """A task's value for each name of its grid, or each column of its sheet."""
+    grid: dict[str, list[str]]
+    """The values of an array's `--grid`. Empty for a task."""
     command: list[str]
     cwd: str
     needs: Amounts
@@ -165,6 +172,8 @@ class JobView(Struct, kw_only=True):
     booking: str | None
     yield_at: str | None
     """The time by which the job must stop, because a booking needs its capacity or its own claim ends."""
+    at: str | None
+    """The time of `--at`, before which the job is not queued."""
     cron: str | None
     timezone: str | None
     after: list[str]
@@ -179,6 +188,8 @@ class JobView(Struct, kw_only=True):
     trace_id: str | None
     marks: list[MarkView]
     """Who cancelled, held or limited the job, oldest first. Empty for other users."""
+    notes: list[str] = field(default_factory=list)
+    """What the caller should know, such as a placeholder left unfilled. Only a change gives any."""
 
 
 class JobPage(Struct):

@@ -35,6 +35,10 @@ def check_step(step: str, validated: ValidatedJob, earlier: Container[str]) -> N
         or validated.spec.key
     ):
         raise InvalidError(f"step {quote_short(step)} needs a time limit, and no service, cron, key or claim")
+    if scheduling.start_at:
+        raise InvalidError(
+            f"step {quote_short(step)} cannot have --at", "give the booking's own --at instead"
+        )
     if scheduling.nodes > 1 or scheduling.each_worker:
         raise InvalidError(f"step {quote_short(step)} spans several workers, and a booking is on one")
     if outside := [name for _, name in validated.after if name not in earlier]:

@@ -44,6 +44,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
     values = program.values(index, programs.item(attempt.job, attempt.position))
     granted, devices = amounts_to_json(attempt.grant), device_ids(attempt.grant)
     variables = {
+        **program.task_variables(values),
         "DIBS_JOB_ID": str(attempt.job),
         "DIBS_TASK_INDEX": str(index),
         "DIBS_ITEM": values[""] if values else "",

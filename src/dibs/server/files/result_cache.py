@@ -11,13 +11,14 @@ from typing import NamedTuple
 from msgspec import Struct, json
 from msgspec.structs import fields
 
-from dibs.core.events import Found, Identified
+from dibs.core.events import Found, Identified, Target
 from dibs.model import file_trees
 from dibs.model.errors import DibsError, InvalidError, unexpected
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.jobs import batch_runtime, options
 from dibs.model.jobs.options import Destination
 from dibs.model.records import TaskRange
+from dibs.model.resources import Shape
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.start_message import task_files
 from dibs.server.files.store import FileStore
@@ -30,6 +31,7 @@ _AGAIN_S = 1.0
 IN_FIRST_PARTS = frozenset(
     {
         *("command", "launcher", "shell", "stdin", "env", "array", "each_line", "each_row", "prepare"),
+        "grid",
         *("input", "input_tree", "snapshot", "snapshot_tree", "subfolder", "output", "image", "image_id"),
         *("require", "device"),
     }
@@ -44,6 +46,7 @@ class _CacheKey(NamedTuple):
     digest: str
     passed: Sequence[str] | None
     """The output trees of earlier jobs that went into the digest, or None if the task is passed none."""
+    shape: Shape
 
 
 def _identity_variables(encoded: bytes) -> bytes:
@@ -140,6 +143,8 @@ class ResultCache:
                 }
             ),
         ]
+        if variables := stored.program.task_variables(values):
+            parts.append({"env": variables})
         try:
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
         except (InvalidError, FileTroubleError) as error:
@@ -147,7 +152,7 @@ class ResultCache:
         # Only the executable bit of a mode counts, since the other bits follow from users' umasks.
         parts.append([(one.path, one.digest, one.target, bool(one.mode & 0o100)) for one in entries])
         digest = sha256(json.encode(parts, order="sorted")).hexdigest()
-        return _CacheKey(digest, files.passed if stored.program.passed_from else None)
+        return _CacheKey(digest, files.passed if stored.program.passed_from else None, shape)
 
     async def _report_identities(self, tasks: list[tuple[TaskRange, int, _CacheKey | DibsError]]) -> None:
         commit_loop, contents = self._commit_loop, dict[str, list[str] | None]()
@@ -161,16 +166,22 @@ class ResultCache:
             }
             if unread := trees - contents.keys():
                 return unread
-            for task_range, position, identity in tasks:
+            current = [task for task in tasks if not self._was_updated(*task)]
+            for task_range, position, identity in current:
                 live = task_range.job in commit_loop.view.jobs
                 if live and isinstance(identity, _CacheKey) and identity.passed is not None:
                     commit_loop.store.files.fix_passed(task_range.job, position, identity.passed)
-            commit_loop.apply(Identified([self._found(*task, earlier, contents) for task in tasks]))
+            commit_loop.apply(Identified([self._found(*task, earlier, contents) for task in current]))
             return set()
 
         while unread := await commit_loop.transact(step):
             for tree in unread:
                 contents[tree] = await self._files.sound(tree)
+
+    def _was_updated(self, task_range: TaskRange, position: int, identity: _CacheKey | DibsError) -> bool:
+        """Whether a task was given other needs while its identity was being worked out."""
+        live = self._commit_loop.view.task_ranges(Target(task_range.job, position))
+        return isinstance(identity, _CacheKey) and any(one.spec.shape != identity.shape for one in live)
 
     def _reusable(self, identity: str) -> TaskRange | None:
         """Returns the latest success, unless what it printed was its only result and has expired."""

@@ -87,13 +87,14 @@ def _check_image(spec: JobSpec) -> None:
 def check_paths(program: Program, items: Sequence[Item]) -> None:
     """Checks that no path leads outside the job's folder.
 
-    An item can make a path do that, so every task of a list or sheet is checked. An index cannot.
+    An item can make a path do that, so every task of a list, sheet or grid is checked. An index
+    cannot.
     """
     if program.files is None:
         return
     paths = (*program.files.input_paths, *program.files.outputs)
-    varying = bool(items) and any("{}" in path or placeholders.names(path) for path in paths)
+    varying = bool(items or program.grid) and any("{}" in path or placeholders.names(path) for path in paths)
     indices = Indices(program.array or [(0, 1, 1)])
-    for position in range(len(items) if varying else 1):
+    for position in range(len(indices) if varying else 1):
         with error_context(f"task {indices[position]}" if varying else ""):
             program.task_files(program.values(indices[position], items[position] if items else None), ())

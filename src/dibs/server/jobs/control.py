@@ -7,7 +7,7 @@ hold. If the job is someone else's, its owner gets a notice.
 
 from collections.abc import Callable, Mapping, Sequence
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from dibs.core import events
 from dibs.core.events import Target
@@ -16,9 +16,9 @@ from dibs.model.errors import NotAllowedError
 from dibs.model.jobs.ids import abbreviate
 from dibs.model.jobs.marks import Mark, MarkKind, Positions, attributed
 from dibs.model.records import TaskRange
-from dibs.model.states import Reason
+from dibs.model.states import Reason, State
 from dibs.model.text.escaping import listed, plural
-from dibs.model.text.timestamps import NEVER
+from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.model.text.units import format_duration
 from dibs.server.api.ids import task_id
 from dibs.server.api.principal import Principal
@@ -97,9 +97,11 @@ class JobControl:
         self._commit_loop.apply(events.Requeue(targets, self._caller.admin))
         self.record("requeue", "requeued", chosen)
 
-    def update(self, event: events.UpdateJob) -> None:
+    def update(self, event: events.UpdateJob) -> list[str]:
+        """Applies an update, and returns a note if some of it has left running tasks as they were."""
         chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []
         event.binding = any(self.binds(tasks.owner) for tasks in chosen.values())
+        running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
         self._commit_loop.apply(event)
         job, tasks = event.target.job, chosen[event.target.job]
         if event.priority is not None:
@@ -111,8 +113,13 @@ class JobControl:
                 changes.append(f"time limit {format_duration(limit_ms)}")
                 self.limit(job, MarkKind.TIME, tasks.owner, tasks.positions, limit_ms)
         changes += [f"booking {event.claim}"] * bool(event.claim)
+        changes += [f"start time {rfc3339(event.start_at)}"] if event.start_at else []
+        changes += [f"{name} {value}"[:50] for name, value in to_builtins(event.needs or {}).items()]
         detail = ", ".join(changes)
         self.record("update", f"given {detail}", chosen, detail)
+        if running and (event.needs or event.start_at):
+            return [f"the new needs or start time do not apply to {plural(running, 'running task')}"]
+        return []
 
     def binds(self, owner: str) -> bool:
         """Whether the owner of a job is bound by what the caller does to it."""

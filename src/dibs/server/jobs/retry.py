@@ -215,7 +215,8 @@ def _matches(task_range: TaskRange, reason: str | None) -> bool:
 
 def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retry) -> SchedulingSpec:
     limit_ms = spec.limit_ms if request.time is None else validate.parse_limit(request.time)
-    amended = replace(spec, shape=parse_shape(request, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
+    needs = validate.needs_to_replace(request, spec.shape, commit_loop.settings)
+    amended = replace(spec, shape=parse_shape(needs, spec.shape), limit_ms=limit_ms, keepalive_ms=None)
     amended = _without_ended_claim(commit_loop, amended)
     # The limits may have changed since the job was submitted.
     amended, _ = commit_loop.view.within_limits(amended, request.time is not None, grace_given=False)

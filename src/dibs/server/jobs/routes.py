@@ -11,13 +11,13 @@ from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
-from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.errors import NotAllowedError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import Keys
 from dibs.model.states import State
 from dibs.server.api import auth, streams
-from dibs.server.api.ids import claim, resolve, resolve_all
+from dibs.server.api.ids import resolve, resolve_all
 from dibs.server.api.schemas import (
     Cancelling,
     Changed,
@@ -35,10 +35,11 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.files.submitted_trees import read_trees
-from dibs.server.jobs import validate
+from dibs.server.jobs import placeholder_notes, validate
 from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
 from dibs.server.jobs.submit import Submission, validated_jobs
+from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
 from dibs.server.logs.stream import Cursor, LogStream
@@ -123,7 +124,8 @@ async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     )
     views = _views(context)
     jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
-    notes += [note for spec in workflow.steps.values() for note in validate.notes(spec)]
+    unfilled = (note for one in steps.values() for note in placeholder_notes.unfilled(one.spec, one.program))
+    notes += list(dict.fromkeys(unfilled))[:20]
     notes += list(dict.fromkeys(note for validated in steps.values() for note in validated.notes))[:10]
     notes += _denied_limits(context, next(iter(steps.values())))
     return Submitted(jobs, notes + [note for job in list(jobs.values())[:10] for note in views.notes(job)])
@@ -135,7 +137,9 @@ async def submit(context: RequestContext, data: JobSpec) -> JobView:
 
     The job is stored on disk before the response is sent.
     """
-    return (await _submit(context, Workflow({"": data}))).jobs[""]
+    submitted = await _submit(context, Workflow({"": data}))
+    submitted.jobs[""].notes = submitted.notes
+    return submitted.jobs[""]
 
 
 @post("/workflows")
@@ -165,7 +169,8 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
             )
             for position in range(min(validated.size, _PREVIEW_TASKS))
         ]
-        notes = [*validate.notes(validated.spec), *filter(None, [submission.notes.get(step)])]
+        notes = placeholder_notes.unfilled(validated.spec, program)
+        notes += filter(None, [submission.notes.get(step)])
         previews.append(Preview(validated.name, validated.size, commands, notes))
     return previews
 
@@ -351,33 +356,15 @@ async def retry(context: RequestContext, data: Retry) -> Changed:
 
 @patch("/jobs/{id:str}")
 async def update(context: RequestContext, id: str, data: Update) -> JobView:
-    """Change the priority, time limit or booking of the tasks that have not ended."""
-    if data.priority is None and data.time is None and data.booking is None:
-        raise InvalidError("nothing to change", "give a priority, a time or a booking")
-    priority = None if data.priority is None else validate.parse_priority(data.priority)
-    limit_ms = extra_ms = None
-    if (time := str(data.time).strip()).startswith("+"):
-        extra_ms = validate.parse_limit(time[1:])
-    elif data.time is not None:
-        limit_ms = validate.parse_limit(time)
-    store, admin = context.commit_loop.store, context.caller.admin
-    into = None if data.booking is None else claim(store, data.booking, lease=False)
-    if into and into.site:
-        raise InvalidError(
-            f"booking {into.id} is at {into.site}, where this job's folder and environment do not go",
-            f"submit it again with --booking {into.id}",
-        )
-    booking = into.id if into else None
-    if limit_ms:
-        validate.check_warning(store.programs.get(resolve(store, id).job).program.warning, limit_ms)
-    await _change(
-        context,
-        [id],
-        lambda control, targets: control.update(
-            events.UpdateJob(targets[0], priority, limit_ms, extra_ms, admin, booking)
-        ),
-    )
-    return _views(context).one(resolve(context.commit_loop.store, id))
+    """Change the tasks that have not ended.
+
+    The needs and `at` change only for the tasks that are not running.
+    """
+    event = update_event(context.commit_loop, context.caller, _resolve_own(context, [id])[0], data)
+    changed = await _change(context, [id], lambda control, _: control.update(event))
+    view = _views(context).one(event.target)
+    view.notes = changed.notes
+    return view
 
 
 @get("/history")

@@ -61,7 +61,8 @@ def validated_jobs(
                 )
             _apply_limits(commit_loop.view, validated, group, spec.environment or workflow.environment)
     graph = {
-        step: [name for _, name in validated.after if name in checked] for step, validated in checked.items()
+        step: [name for _, name in validated.after if name and name in checked]
+        for step, validated in checked.items()
     }
     try:
         TopologicalSorter(graph).prepare()
@@ -241,7 +242,7 @@ class Submission:
     def _upstream(self, name: str) -> tuple[int, int]:
         if name and name in self._validated_jobs:
             return self.ids[name], self._validated_jobs[name].size
-        if "" not in self._validated_jobs and not name.replace(".", "").isdecimal():
+        if name and "" not in self._validated_jobs and not name.replace(".", "").isdecimal():
             raise InvalidError(f"there is no step {quote_short(name)}", nearest(name, self._validated_jobs))
         job_id, index = parse_id(name)
         if index is not None:

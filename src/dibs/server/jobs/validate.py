@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from dibs.config.settings import JobKind, Settings
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context, nearest
-from dibs.model.jobs import batch_runtime, ids, options, placeholders, trace_context
+from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders, trace_context
 from dibs.model.jobs.options import Destination, flag
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
@@ -22,13 +22,16 @@ from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.states import After
 from dibs.model.text.escaping import check_packed, printable, quote_short
-from dibs.model.text.timestamps import NEVER, next_firing
+from dibs.model.text.timestamps import NEVER, next_firing, zone_named
 from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration
 from dibs.server.api.principal import Principal
 from dibs.server.files import validate
 from dibs.system import clock, process_limits
 
 _GRACE_MS = 10 * SECOND
+ENGINES = (labels.CONTAINER, labels.APPTAINER)
+"""The conditions that an image adds to a job."""
+_JUST_NOW_MS = 5 * SECOND
 _LOST_RETRIES = 3
 _NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
 """Variables that a job does not inherit.
@@ -141,6 +144,20 @@ def parse_priority(value: Quantity) -> int:
     return int(options.BY_NAME["priority"].parsed(value))
 
 
+def parse_start(text: str, timezone: str | None) -> int:
+    """Parses `--at`. A time that has only just passed, perhaps on its way here, counts as now."""
+    from dibs.model.text.parse_time import parse_moment
+
+    now, zone = clock.now(), zone_named(timezone or "UTC")
+    with error_context("--at"):
+        check_label(text)
+        if (moment := parse_moment(text, now, zone)) < now - _JUST_NOW_MS:
+            raise InvalidError(f"{quote_short(text)} is in the past")
+        if moment > now + limits.DURATION_MS:
+            raise InvalidError(f"{quote_short(text)} is more than 100 years away")
+    return max(moment, now)
+
+
 def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> SchedulingSpec:
     """Lays the options that were given over the defaults of dibs, of the site and of the job's kind."""
     kind = _kind(spec, settings)
@@ -160,6 +177,8 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
         raise InvalidError("this site requires a time limit", "give one with --time")
     check_warning(None if spec.signal is None else _parse_signal(spec.signal), values["limit_ms"])
     _check_cron(spec)
+    if spec.at is not None:
+        values["start_at"] = parse_start(spec.at, values.pop("timezone", None))
     return SchedulingSpec(
         user=user,
         shape=needed,
@@ -201,6 +220,15 @@ def shape(
     return parse_shape(replace(needs, require=[*base.conditions, *needs.require]), base)
 
 
+def needs_to_replace(given: Needs, old: Shape, settings: Settings) -> Needs:
+    """Returns the needs of a retry or an update. Its `--require` keeps what the job's image and kind need."""
+    needs = Needs(**{name: getattr(given, name) for name in Needs.__struct_fields__})
+    if not needs.require:
+        return needs
+    of_kind = settings.kinds[old.kind].needs.require if old.kind in settings.kinds else []
+    return replace(needs, require=[*of_kind, *(one for one in old.require if one in ENGINES), *needs.require])
+
+
 def _kind(spec: JobSpec, settings: Settings) -> JobKind | None:
     if spec.kind is not None and spec.kind not in settings.kinds:
         hint = nearest(spec.kind, settings.kinds) or "kinds are declared in the server's config.toml"
@@ -212,7 +240,8 @@ def _claim(spec: JobSpec) -> int | None:
     if spec.lease is not None and spec.booking is not None:
         raise InvalidError("--lease and --booking cannot be used together")
     named = spec.booking if spec.lease is None else spec.lease
-    return None if named is None else ids.parse_id(named)[0]
+    with error_context("--booking" if spec.lease is None else "--lease"):
+        return None if named is None else ids.parse_id(named)[0]
 
 
 def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None:
@@ -224,11 +253,11 @@ def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None
 
 def _check_cron(spec: JobSpec) -> None:
     if spec.cron is None:
-        if spec.timezone is not None:
-            raise InvalidError("--timezone goes with --cron")
+        if spec.timezone is not None and spec.at is None:
+            raise InvalidError("--timezone goes with --cron or --at")
         return
-    if spec.service:
-        raise InvalidError("--service and --cron cannot be used together")
+    if spec.service or spec.at is not None:
+        raise InvalidError(f"{'--service' if spec.service else '--at'} and --cron cannot be used together")
     with error_context("--cron"):
         check_label(spec.cron)
         if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
@@ -255,13 +284,15 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
     _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
     if not spec.folder.startswith("/"):
         raise InvalidError(f"folder: {quote_short(spec.folder)} is not an absolute path")
-    kinds = [kind for kind in ("array", "each_line", "each_row") if getattr(spec, kind) is not None]
+    kinds = [kind for kind in options.MAKE_TASKS if getattr(spec, kind) not in (None, {})]
     kinds += ["each_worker"] * spec.each_worker + ["nodes"] * (_nodes(spec) > 1)
     if len(kinds) > 1:
         raise InvalidError(f"{' and '.join(map(flag, kinds))} cannot be used together")
     with error_context(flag(kinds[0]) if kinds else ""):
         items, columns = _items(spec)
         array = ids.parse_array(str(spec.array)) if spec.array is not None else None
+        if listed := grids.size(spec.grid) if spec.grid else len(items):
+            array = [(1, listed + 1, 1)]
     if literal := kinds in (["each_worker"], ["nodes"]):
         array = [(0, limits.ARRAY_TASKS if spec.each_worker else _nodes(spec), 1)]
     if spec.terminal and (kinds or spec.stdin):
@@ -274,7 +305,8 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         shell=spec.shell,
         stdin=spec.stdin,
         warning=None if spec.signal is None else _parse_signal(spec.signal),
-        array=[(1, len(items) + 1, 1)] if items else array,
+        array=array,
+        grid=spec.grid,
         has_items=bool(items),
         columns=columns,
         literal=literal,
@@ -287,7 +319,20 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         **options.parsed_values(spec, Destination.PROCESS),
     )
     validate.check_paths(program, items)
-    return program, items
+    return _with_task_env(program, spec) if spec.env and array else program, items
+
+
+def _with_task_env(program: Program, spec: JobSpec) -> Program:
+    """Notes which variables differ from task to task. A batch script's variables are its text and code."""
+    if program.literal or program.launcher:
+        return program
+    blanks = dict.fromkeys(("", *program.columns, *program.grid), "")
+    task_env = {
+        name: text
+        for name, text in spec.env.items()
+        if placeholders.fill_variable(text, blanks) != text and not _NOT_FORWARDED.fullmatch(name)
+    }
+    return replace(program, task_env=task_env)
 
 
 def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
@@ -308,18 +353,6 @@ def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
         raise InvalidError("there are no items, so there is nothing to run")
     ids.check_size(len(items))
     return items, columns
-
-
-def notes(spec: JobSpec) -> list[str]:
-    """Returns notes on what is allowed but looks like a mistake: braces that nearly name a column."""
-    columns = spec.each_row[0] if spec.each_row else []
-    words = [re.sub(r"\$\{", "", word) for word in (*spec.command, spec.cwd or "", spec.stdin or "")]
-    names = {name for word in words for name in placeholders.names(word) if name not in columns}
-    return [
-        f"{{{name}}} names no column and is left as it is; {hint}"
-        for name in sorted(names)[:20]
-        if re.fullmatch(r"[\w -]+", name) and (hint := nearest(name, columns))
-    ]
 
 
 def _passed_variables(spec: JobSpec, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -163,7 +163,7 @@ class JobViews:
         needs, needs_up_to = shape_to_json(spec.shape)
         view = JobView(
             id=task_id(self._store, job.id, position),
-            name=entry.name,
+            name=program.task_name(entry.name, values),
             user=entry.user,
             state=state,
             reason=outcome.reason,
@@ -178,6 +178,8 @@ class JobViews:
             array=whole and program.array is not None,
             index=index,
             item=values[""] if values else None,
+            values={name: value for name, value in (values or {}).items() if name},
+            grid=program.grid if whole else {},
             command=program.argv(values),
             cwd=program.path(program.cwd, values),
             needs=needs,
@@ -211,6 +213,7 @@ class JobViews:
             lease=str(inside.id) if inside and inside.kind is Kind.LEASE else None,
             booking=str(inside.id) if inside and inside.kind is not Kind.LEASE else None,
             yield_at=moment(self._yield_at(Target(job.id, position))),
+            at=moment(spec.start_at),
             cron=spec.cron,
             timezone=spec.cron and spec.timezone,
             after=ids[After.SUCCESS],
@@ -402,6 +405,7 @@ def _redacted(view: JobView) -> JobView:
     view.command, view.cwd, view.item, view.detail = [], "", None, None
     view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
     view.webhook = view.trace_id = None
+    view.values, view.grid = {}, {}
     for attempt in view.attempts:
         attempt.detail = attempt.folder = None
     for failure in view.failures:

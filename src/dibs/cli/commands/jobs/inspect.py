@@ -69,7 +69,7 @@ def ls(
     elif items:
         _print_items(job["item"] for job in jobs if job["item"] is not None)
     elif job_id is not None:
-        output.table(("ID", "STATE", "TIME", "WORKER", "NOTE", "ITEM"), map(_task_row, jobs))
+        _print_tasks(jobs)
     elif rows := [_job_row(job) for job in jobs]:
         output.table(("ID", "NAME", "USER", "STATE", "TASKS", "TIME", "NEEDS", "NOTE"), rows)
     elif sys.stdout.isatty():
@@ -107,6 +107,14 @@ def _job_row(job: JobJson) -> tuple[object, ...]:
         needs,
         job["why"] or failed or phrases.cancelled_by_others(job) or (job["cached"] and "cached") or None,
     )
+
+
+def _print_tasks(tasks: Iterable[JobJson]) -> None:
+    """Prints a table of tasks, which has a column of names only if those differ."""
+    rows = [(*_task_row(task), task["name"]) for task in tasks]
+    header = ("ID", "STATE", "TIME", "WORKER", "NOTE", "ITEM", "NAME")
+    shown = slice(None if len({row[-1] for row in rows}) > 1 else -1)
+    output.table(header[shown], (row[shown] for row in rows))
 
 
 def _task_row(task: JobJson) -> tuple[object, ...]:
@@ -147,6 +155,7 @@ def show(job_id: str, as_json: bool) -> None:
                 for mark in job.get("marks", ())
             ),
             ("tasks", (job["array"] and phrases.counts(job["tasks"])) or None),
+            *(("grid", f"{name}={','.join(values)}") for name, values in job.get("grid", {}).items()),
             ("item", job["item"]),
             ("command", shlex.join(job["command"])),
             ("folder", "a private one" if job["private_folder"] else job["cwd"]),
@@ -169,6 +178,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("cron", job["cron"] and f"{job['cron']} ({job['timezone']})"),
             *((kind.replace("_", " "), " ".join(job[kind])) for kind in ("after", "after_any", "after_each")),
             ("submitted", phrases.local_time(job["submitted_at"])),
+            ("not before", phrases.local_time(job.get("at"))),
             ("started", phrases.local_time(job["started_at"])),
             ("ended", phrases.local_time(job["ended_at"])),
             ("webhook", job["webhook"] and _webhook(job["webhook"])),

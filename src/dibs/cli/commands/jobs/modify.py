@@ -121,14 +121,22 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
     "--time", metavar="D|+D", help="The job's new time limit, such as 4h, or an extension, such as +30m."
 )
 @click.option("--booking", metavar="ID", help="Run the job inside this booking.")
-def update(job_id: str, priority: str | None, time: str | None, booking: str | None) -> None:
-    """Change a job's priority or time limit, even while it runs.
+@click.option("--at", metavar="TIME", help="Join the queue only at this time, such as 22:00 or now.")
+@click.option("--timezone", metavar="ZONE", help="The time zone of --at.  [default: this machine's]")
+@needs_options
+@click.option("--wait-for-worker", is_flag=True, help="Accept needs that no known worker could meet.")
+def update(job_id: str, **changes: Any) -> None:
+    """Change a job's needs, start time, priority or time limit.
 
-    When an admin sets either for another user's job, the owner may lower it but not raise it.
+    The priority and the time limit can change while the job runs. When an admin sets either for another
+    user's job, the owner may lower it but not raise it. Needs and --at apply to the tasks that are not
+    running, and needs that you do not give stay as they were.
 
     \b
     Examples:
       dibs update 12 --time +30m
       dibs update 13 --priority 5
+      dibs update 14 --gpu 1 --mem 16GiB
     """
-    connect().call(requests.update(job_id, priority, time, booking))
+    for note in connect().call(handles.update(job_id, given(changes))).get("notes", ()):
+        output.note(f"note: {note}")

@@ -60,6 +60,7 @@ def submit(
     Examples:
       dibs submit --cpu 4 --mem 8GiB --time 2h -- python train.py
       dibs submit --array 1-100 --max-running 10 -- ./trial --seed {}
+      dibs submit --grid lr=1e-3,1e-4 --grid bs=32,64 -- ./train --lr {lr} --bs {bs}
       dibs submit --each-row samples.csv --shell -- 'align {reads} > {sample}.bam'
       dibs submit --after 12 -- ./report
       dibs submit --file jobs.toml

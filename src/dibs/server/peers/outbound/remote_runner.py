@@ -142,12 +142,13 @@ class RemoteRunner:
         try:
             start = launch(Dispatch(run.attempt, spec), self._commit_loop.store, here=False)
             files = start.files or Files()
+            task_env = self._commit_loop.store.programs.get(run.attempt.job).program.task_env
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
             async with self._transfers:
                 tree = await file_transfer.send(connection, self._files, entries, wanted)
             remote_attempt = RemoteAttempt(
                 start.argv,
-                json.decode(start.environment),
+                json.decode(start.environment) | {name: start.variables[name] for name in task_env},
                 {name: start.variables[name] for name in THEIRS},
                 replace(written(settled(spec.shape, run.grant)), require=[], prefer=[]),
                 replace(files, snapshot=tree, inputs=None, input_paths=(), passed=(), replaced=()),

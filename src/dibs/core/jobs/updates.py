@@ -1,0 +1,198 @@
+"""Carries out `dibs update`: changes the scheduling spec of a job's live tasks.
+
+A priority or a time limit can change at any time. Needs and a start time change only for the tasks that are
+not running, and such a task then starts over as a new one would: it is admitted, prepared and given a cache
+key again. It keeps its place in the queue only if it asks for no more than before.
+"""
+
+from msgspec.structs import replace
+
+from dibs.core import events
+from dibs.core.events import EventContext
+from dibs.core.jobs.admission import Admission
+from dibs.core.jobs.attempts import Attempts
+from dibs.core.jobs.dedup import Deduplication
+from dibs.core.jobs.tasks import Tasks
+from dibs.core.placement.prefetch import Prefetch
+from dibs.core.placement.prepare import PreparePlacement
+from dibs.model import limits
+from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.records import SchedulingSpec, TaskRange
+from dibs.model.resources import Shape, parse_shape
+from dibs.model.states import State
+from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import format_duration
+
+
+class JobUpdates:
+    """Applies an update. All checks come first, so a refusal changes nothing."""
+
+    def __init__(
+        self,
+        context: EventContext,
+        admission: Admission,
+        tasks: Tasks,
+        runs: Attempts,
+        deduplication: Deduplication,
+        prefetch: Prefetch,
+        prepare_placement: PreparePlacement,
+    ) -> None:
+        self._context = context
+        self._admission = admission
+        self._tasks = tasks
+        self._runs = runs
+        self._deduplication = deduplication
+        self._prefetch = prefetch
+        self._prepare_placement = prepare_placement
+
+    def update(self, event: events.UpdateJob) -> None:
+        task_ranges = self._tasks.find(event.target)
+        if task_ranges and task_ranges[0].spec.nodes > 1:
+            task_ranges = self._tasks.select(event.target)
+        if not task_ranges:
+            raise InvalidError(f"job {event.target.job} has ended", "use dibs retry to run it again")
+        amended = {
+            spec: _amended(spec, event)
+            for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)
+        }
+        self._check(event, task_ranges, amended)
+        renewed = self._renewed(event, task_ranges, amended)
+        runs = self._runs.by_range
+
+        def starts_over(task_range: TaskRange) -> bool:
+            return task_range.spec in renewed and not _has_started(task_range)
+
+        own = {one: amended[one.spec] for one in task_ranges if not starts_over(one)}
+        leaders = self._deduplication.leaders_to_extend(own.items())
+        self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
+        for task_range, spec in leaders.items():
+            if task_range not in own:
+                self._amend(task_range, spec)
+        for task_range in self._tasks.select(event.target):
+            if starts_over(task_range):
+                self._start_over(task_range, renewed[task_range.spec])
+            else:
+                self._amend(task_range, amended[task_range.spec])
+
+    def _amend(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
+        if run := self._runs.by_range.get(task_range):
+            self._prefetch.recall(run.worker)
+            self._runs.amend(run, spec)
+        else:
+            self._tasks.amend(task_range, spec)
+
+    def _start_over(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
+        if _asks_for_more(spec.shape, task_range.spec.shape):
+            task_range.queued_at = self._context.now
+        if task_range.delayed:
+            task_range.wake_at = None
+        self._amend(task_range, spec)
+        self._prepare_placement.discard(task_range)
+        self._deduplication.forget_identity(task_range)
+        if task_range not in self._runs.by_range:
+            self._tasks.settle(task_range)
+
+    def _check(
+        self,
+        event: events.UpdateJob,
+        task_ranges: list[TaskRange],
+        amended: dict[SchedulingSpec, SchedulingSpec],
+    ) -> None:
+        for spec in () if event.admin else amended.values():
+            self._check_admin_limits(spec, event)
+        if event.priority is not None:
+            first = task_ranges[0].spec
+            self._admission.check_priority(first.user, first.group, event.priority, event.admin)
+        for before, spec in () if event.admin else amended.items():
+            if (spec.limit_ms or NEVER) > (before.limit_ms or NEVER):
+                self._admission.check_time_limit(spec)
+        if event.claim is not None:
+            if any(task_range in self._runs.by_range for task_range in task_ranges):
+                raise InvalidError(f"job {event.target.job} has started", "hold and requeue it first")
+            for spec in () if event.needs or event.start_at else amended.values():
+                self._admission.check_needs(spec)
+
+    def _renewed(
+        self,
+        event: events.UpdateJob,
+        task_ranges: list[TaskRange],
+        amended: dict[SchedulingSpec, SchedulingSpec],
+    ) -> dict[SchedulingSpec, SchedulingSpec]:
+        """Returns the checked specs, with any new needs and start time, of the tasks not running."""
+        if event.needs is None and event.start_at is None:
+            return {}
+        job, first = event.target.job, task_ranges[0].spec
+        unstarted = [task_range for task_range in task_ranges if not _has_started(task_range)]
+        if not unstarted or (first.nodes > 1 and len(unstarted) < len(task_ranges)):
+            raise InvalidError(
+                f"job {job} has started, so its needs and its start time cannot change",
+                f"dibs rerun {job} submits a copy with changes",
+            )
+        if event.start_at is not None and first.cron:
+            raise InvalidError("--at and --cron cannot be used together")
+        if event.needs and event.needs.require and first.each_worker:
+            raise InvalidError(f"job {job} has a task for each of its workers, so --require cannot change")
+        renewed = {}
+        for before in dict.fromkeys(task_range.spec for task_range in unstarted):
+            shape = parse_shape(event.needs, before.shape) if event.needs else before.shape
+            spec = replace(
+                amended[before],
+                shape=replace(shape, staged_on=None),
+                start_at=event.start_at or before.start_at,
+            )
+            renewed[before] = spec = self._admission.with_memory(spec)
+            if event.needs or spec.claim:
+                self._admission.check_needs(spec, event.wait_for_worker)
+        single = event.target.position is not None and first.nodes == 1
+        self._admission.check_growth(
+            (one.spec, renewed[one.spec], 1 if single else one.size) for one in unstarted
+        )
+        return renewed
+
+    def _check_admin_limits(self, spec: SchedulingSpec, event: events.UpdateJob) -> None:
+        """Refuses an owner's update that would undo the time limit or the priority that an admin set."""
+        job, hint = event.target.job, f"dibs show {event.target.job} says who set it"
+        if spec.admin_limit_ms is not None and (spec.limit_ms or 0) > spec.admin_limit_ms:
+            most = format_duration(spec.admin_limit_ms)
+            raise NotAllowedError(
+                f"an admin set job {job}'s time limit to {most}, so only an admin can raise it", hint
+            )
+        if (priority := spec.admin_priority) is None:
+            return
+        cause = f"an admin set job {job}'s priority to {priority}, so only an admin can"
+        if spec.priority > priority:
+            raise NotAllowedError(f"{cause} raise it", hint)
+        if event.claim is not None:
+            try:
+                self._admission.check_priority(spec.user, spec.group, priority + 1, False)
+            except NotAllowedError:
+                return  # The admin did not put the job below the priority that its owner may choose.
+            raise NotAllowedError(f"{cause} move it into a booking, where it would skip the queue", hint)
+
+
+def _has_started(task_range: TaskRange) -> bool:
+    return task_range.state is State.RUNNING or task_range.verdict is not None
+
+
+def _asks_for_more(new: Shape, old: Shape) -> bool:
+    """Whether the new shape has more of any resource, or other conditions, than the old."""
+    had = dict(old.least)
+    return (
+        any(amount > had.get(name, 0) for name, amount in new.least)
+        or new.gpu_mem_bytes > old.gpu_mem_bytes
+        or (new.all_cpu, new.conditions, new.device) != (old.all_cpu, old.conditions, old.device)
+    )
+
+
+def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
+    limit_ms = update.limit_ms or spec.limit_ms
+    if update.extra_ms is not None:
+        if limit_ms is None:
+            raise InvalidError(f"job {update.target.job} has no time limit to add to", "leave out the +")
+        limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
+    priority = spec.priority if update.priority is None else update.priority
+    if update.admin and (update.limit_ms or update.extra_ms):
+        spec = replace(spec, admin_limit_ms=limit_ms if update.binding else None)
+    if update.admin and update.priority is not None:
+        spec = replace(spec, admin_priority=priority if update.binding else None)
+    return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)
