@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from dibs.client.aio import AsyncClient, AsyncJob, AsyncLease
     from dibs.client.executor import Executor
     from dibs.client.futures import Future
+    from dibs.client.inside_job import requeue
     from dibs.client.sync import Client, Job, Lease
 
 __version__ = "0.2.0"
@@ -46,9 +47,10 @@ __all__ = [
     "StoreError",
     "UnreachableError",
     "WaitTimeoutError",
+    "requeue",
 ]
 
-# Every command and every keeper imports this package and must start quickly. Each of these classes is
+# Every command and every keeper imports this package and must start quickly. Each of these names is
 # therefore imported from its module in `dibs.client` only when a program first uses it.
 _LAZY = {
     "Client": "sync",
@@ -59,6 +61,7 @@ _LAZY = {
     "AsyncLease": "aio",
     "Executor": "executor",
     "Future": "futures",
+    "requeue": "inside_job",
 }
 
 if not TYPE_CHECKING:

@@ -37,6 +37,7 @@ _OPTIONS = (
     *({"grace": "300d"}, {"time": "30d"}, {"time": "8s"}, {"time": "20s"}, {"service": True}, {"nodes": 2}),
     *({"each_worker": True}, {"kind": "urgent"}, {"retries": 9}, {"prepare": "true"}, {"cache": True}),
     *({"at": "+5s"}, {"grid": {"a": ["1", "2", "3"]}}),
+    *({"time": "8s", "requeue_on": "timeout"}, {"mem": "1GiB", "mem_up_to": "64GiB"}),
 )
 
 
@@ -162,6 +163,7 @@ class Greedy(Scenario):
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.Cancel([target])),
+            lambda site: site.apply(events.Requeue([target], continues=True)),
             lambda site: site.apply(events.UpdateJob(target, extra_ms=10**9)),
             lambda site: site.apply(events.UpdateJob(target, needs=Needs(mem=0, gpu=2))),
             lambda site: site.apply(events.UpdateJob(target, needs=Needs(cpu=4), start_at=site.now + 2000)),

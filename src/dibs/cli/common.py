@@ -82,7 +82,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _complete_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
+def complete_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
     ended_too = context.command.name in ("show", "logs", "retry", "ls", "fetch")
@@ -96,10 +96,10 @@ def _complete_ids(context: click.Context, parameter: click.Parameter, typed: str
 
 def id_argument(required: bool = True) -> Decorator:
     metavar = "ID" if required else "[ID]"
-    return click.argument("job_id", metavar=metavar, required=required, shell_complete=_complete_ids)
+    return click.argument("job_id", metavar=metavar, required=required, shell_complete=complete_ids)
 
 
-ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=_complete_ids)
+ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=complete_ids)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 

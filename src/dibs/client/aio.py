@@ -146,6 +146,9 @@ class AsyncJob(Handle):
     async def unhold(self) -> Self:
         return await self._change(requests.act("unhold", [self.id]))
 
+    async def requeue(self) -> Self:
+        return await self._change(requests.act("requeue", [self.id]))
+
     async def retry(
         self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
     ) -> Self:

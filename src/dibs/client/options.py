@@ -83,6 +83,8 @@ class CommonOptions(NeedsOptions, total=False):
     group: str | None
     retries: int | None
     lost_retries: int | None
+    requeue_on: str | int | Iterable[str | int] | None
+    mem_up_to: str | None
     wait_for_worker: bool
     lease: JobRef | None
     booking: JobRef | None
@@ -258,7 +260,9 @@ def folder() -> str:
 
 def environment() -> dict[str, str]:
     """Returns this process's variables as its shell set them, with its niceness and resource limits."""
-    variables = {name: value for name, value in os.environ.items() if name != "DIBS_TOKEN"}
+    variables = {
+        name: value for name, value in os.environ.items() if name not in ("DIBS_TOKEN", "DIBS_JOB_TOKEN")
+    }
     if (
         variables.get("LC_CTYPE") in _COERCED_LOCALES
         and (given := _original_ctype()) != variables["LC_CTYPE"]

@@ -171,6 +171,10 @@ class Job(Handle):
     def unhold(self) -> Self:
         return self._change(requests.act("unhold", [self.id]))
 
+    def requeue(self) -> Self:
+        """Stops the job's running tasks and queues them again, without using up a retry."""
+        return self._change(requests.act("requeue", [self.id]))
+
     def retry(
         self, *, reason: str | None = None, time: Duration = None, **needs: Unpack[NeedsOptions]
     ) -> Self:

@@ -80,6 +80,8 @@ class Hold(Struct):
 class Requeue(Struct):
     targets: Sequence[Target]
     admin: bool = False
+    continues: bool = False
+    """Whether the tasks or their owner ask. The tasks then go behind those that wait."""
 
 
 class UpdateJob(Struct):

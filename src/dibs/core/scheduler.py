@@ -17,6 +17,7 @@ from dibs.core.jobs.commands import JobCommands
 from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
 from dibs.core.jobs.keepalives import Keepalives
+from dibs.core.jobs.more_memory import MoreMemory
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.jobs.updates import JobUpdates
 from dibs.core.jobs.user_limits import UserLimits
@@ -68,11 +69,11 @@ class Scheduler:
         self.guarantees = guarantees = Guarantees(
             context, policy, queue, fleet, shares, self.ranking, earmarks
         )
-        self.runs = runs = Attempts(context, tasks, fleet, shares)
+        self.providers = Providers(policy, fleet)
+        self.runs = runs = Attempts(context, tasks, fleet, shares, MoreMemory(fleet, shares, self.providers))
         self.claims = claims = Claims(
             context, policy, queue, tasks, fleet, runs, shares, earmarks, user_limits, guarantees
         )
-        self.providers = Providers(policy, fleet)
         self.selection = selection = Selection(policy.selector is not None, fleet, (queue, tasks.unprepared))
         # What decides which task starts next, and where.
         self.quotas = Quotas(context, queue, shares, self.ranking, fleet)
@@ -231,7 +232,7 @@ class Scheduler:
                 for target in event.targets:
                     self._jobs.hold(target, event.held, event.unchanged)
             case events.Requeue():
-                _require_admin(event.admin, "requeue a job")
+                _require_admin(event.admin or event.continues, "requeue a job in its place")
                 self._jobs.requeue(event)
             case events.UpdateJob():
                 self._updates.update(event)

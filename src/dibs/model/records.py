@@ -68,6 +68,16 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The priority that an admin set for another user's task. The owner may not go above it."""
     start_at: int | None = None
     """The task joins the queue no earlier than this."""
+    requeue_on: tuple[str, ...] = ()
+    """The ends after which the task continues: `timeout`, and exit statuses."""
+    requeues: int = 0
+    """How often the task has continued, by `requeue_on` or at its own or its owner's request."""
+    short_runs: int = 0
+    """How many of those attempts in a row ended almost at once."""
+    cut_short: bool = False
+    """Whether an admin has shortened the time limit of another user's task, which then may not continue."""
+    mem_up_to_bytes: int = 0
+    """A task that runs out of memory is retried with twice as much, up to this."""
 
     @property
     def recurs(self) -> bool:

@@ -39,9 +39,13 @@ class Reason(StrEnum):
     SIBLING = "sibling"
     PREEMPTED = "preempted"
     CANCELLED = "cancelled"
+    REQUEUED = "requeued"
 
 
-_NEAREST_RELEASED: dict[Reason | None, Reason] = {Reason.GPU_MEMORY: Reason.MEMORY}
+_NEAREST_RELEASED: dict[Reason | None, Reason] = {
+    Reason.GPU_MEMORY: Reason.MEMORY,
+    Reason.REQUEUED: Reason.PREEMPTED,
+}
 """For each reason that version 0.1.0 cannot decode, the nearest one that it can."""
 _BY_NAME: dict[str | None, Reason] = {reason.value: reason for reason in Reason}
 

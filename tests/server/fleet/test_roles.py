@@ -11,7 +11,6 @@ from tests.support.fleet import credential
 
 OPEN = {"/healthz"}
 ADMINS_ONLY = {
-    "requeue",
     "stop",
     "restart",
     "reload",
@@ -35,6 +34,8 @@ def rightful(path):
     last = path.rpartition("/")[2]
     if path.startswith("/v1/files"):
         return {"user", "admin", "worker", "peer"}
+    if path.startswith("/v1/self/"):
+        return {"job"}
     if path.startswith("/v1/groups/"):
         return {"admin"}
     if last == "vitals":
@@ -79,7 +80,7 @@ def test_users_see_the_queue_but_not_each_others_secrets_and_change_only_their_o
         assert "sesame" not in bob.dibs(*looking, "--json").stdout
     assert bob.json("lease", "show", lease)["workspace"] is None and "sesame" in ada.dibs("show", job).stdout
     for refused in (
-        *([action, job] for action in ("logs", "cancel", "hold", "unhold", "retry")),
+        *([action, job] for action in ("logs", "cancel", "hold", "unhold", "retry", "requeue")),
         *(["update", job, "--priority", "-1"], ["lease", "renew", lease], ["lease", "release", lease]),
         *(
             ["book", "cancel", booking],

@@ -2,8 +2,7 @@
 
 import socket
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import BinaryIO, TypeVar
@@ -11,20 +10,12 @@ from typing import BinaryIO, TypeVar
 from dibs.client.files import transfers
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.recovery import Outage
+from dibs.client.http.recovery import retry_through_outage
 from dibs.client.http.requests import ApiRequest, JobAction
 from dibs.model import limits
-from dibs.model.errors import InvalidError, UnreachableError
+from dibs.model.errors import InvalidError
 
 T = TypeVar("T")
-
-
-def _retry_through_outage(action: Callable[[], T]) -> T:
-    outage = Outage()
-    while True:
-        with suppress(UnreachableError):
-            return action()
-        time.sleep(outage.pause_s())
 
 
 class ExecutorConnection(Connection):
@@ -63,13 +54,13 @@ class ExecutorConnection(Connection):
                 self.call(requests.upload_file(digest, sizes[digest], [files[digest]]))
             return self.call(request)
 
-        return _retry_through_outage(attempt)
+        return retry_through_outage(attempt)
 
     def act(self, action: JobAction, ids: list[str]) -> None:
         for first in range(0, len(ids), limits.IDS):
             request = requests.act(action, ids[first : first + limits.IDS]).with_timeout(requests.SILENCE_S)
             try:
-                _retry_through_outage(partial(self.call, request))
+                retry_through_outage(partial(self.call, request))
             except InvalidError:
                 # One of the jobs has ended and been pruned. Halving the list lets the others through.
                 for half in (ids[: len(ids) // 2], ids[len(ids) // 2 :]) if len(ids) > 1 else ():
@@ -87,4 +78,4 @@ class ExecutorConnection(Connection):
                 stack.pop_all()
             return file
 
-        return _retry_through_outage(attempt)
+        return retry_through_outage(attempt)

@@ -135,6 +135,9 @@ class JobJson(TypedDict):
     group: str | None
     time_s: float | None
     preemptible: bool
+    requeue_on: list[str]
+    requeues: int
+    mem_up_to: int | None
     service: bool
     lease: str | None
     booking: str | None

@@ -5,6 +5,8 @@ This module does no I/O, so the blocking connection and the asyncio connection s
 
 import json
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from dibs.client.http.requests import SILENCE_S, ApiRequest, Json
@@ -143,3 +145,12 @@ class ResumableStream(Generic[T]):
         self._had_first_try = True
         self.left_s()
         return self._outage.pause_s()
+
+
+def retry_through_outage(action: Callable[[], T]) -> T:
+    """Repeats an action while the server cannot be reached, for as long as `Outage` allows."""
+    outage = Outage()
+    while True:
+        with suppress(UnreachableError):
+            return action()
+        time.sleep(outage.pause_s())

@@ -169,6 +169,10 @@ def act(action: JobAction, ids: Iterable[str]) -> ApiRequest[answers.ChangedJson
     return ApiRequest("POST", f"/jobs/{action}", body={"ids": list(ids)}, repeatable=action != "requeue")
 
 
+def requeue_self() -> ApiRequest[answers.ChangedJson]:
+    return ApiRequest("POST", "/self/requeue", repeatable=True)
+
+
 def _reason(reason: str | None) -> Json:
     """Leaves out a reason that was not given, since a server of version 0.1.0 would refuse the field."""
     return {} if reason is None else {"reason": reason}

@@ -9,6 +9,7 @@ from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
+from dibs.core.jobs.retry_policy import SHORT_RUNS
 from dibs.core.jobs.tasks import needs_cache_key
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
@@ -76,6 +77,12 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
                 f"delayed for {left}",
                 f"It was given a start time with --at, and joins the queue in {left}.",
                 hint=f"dibs update {job.id} --at now queues it at once.",
+            )
+        elif short_runs := task_range.spec.short_runs:
+            why.add(
+                f"requeued in {left}",
+                f"Its last {short_runs} attempts ended almost at once, so it is requeued in {left}. "
+                f"It fails at {SHORT_RUNS} in a row.",
             )
         elif task_range.spec.cron:
             why.add(

@@ -28,7 +28,7 @@ from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_co
 from dibs.model.policy import Policy, QueueLimits
 from dibs.model.records import JobRecord, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import DEVICE, MEM, PEAK, Amounts, describe
-from dibs.model.states import LIVE_CLAIM, Kind
+from dibs.model.states import LIVE_CLAIM, Kind, Reason
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import format_duration
 
@@ -70,6 +70,7 @@ class Admission:
                     spec.user, spec.group, spec.priority, submit.admin or job.id in submit.preset
                 )
                 self.check_times(spec)
+                _check_continuing(spec)
                 self.check_needs(spec, job.id in submit.wait_for_worker)
         task_ranges = [job.task_ranges[0] for job in submit.jobs]
         if task_ranges and self._overflow(task_ranges):
@@ -341,3 +342,21 @@ class Admission:
                         f"its capacity is earmarked for job {head.job}",
                         f"use --time {most}",
                     )
+
+
+def _check_continuing(spec: SchedulingSpec) -> None:
+    """Refuses a `--requeue-on` or `--mem-up-to` that could never take effect."""
+    if spec.requeue_on and spec.service:
+        raise InvalidError("--requeue-on and --service cannot be used together", "a service always restarts")
+    if Reason.TIMEOUT in spec.requeue_on and spec.limit_ms is None:
+        raise InvalidError("--requeue-on timeout: the job has no time limit", "give one with --time")
+    if spec.mem_up_to_bytes:
+        amounts = dict(spec.shape.amounts)
+        if MEM not in amounts or MEM in dict(spec.shape.most):
+            raise InvalidError(
+                "--mem-up-to needs one size to start from", "give it with --mem, as in --mem 4GiB"
+            )
+        if spec.mem_up_to_bytes < (first := amounts.get(PEAK, amounts[MEM])):
+            raise InvalidError(
+                f"--mem-up-to is less than the {describe(MEM, first)} that the job starts with"
+            )

@@ -6,12 +6,14 @@ deleted, and costs its task nothing. `retry_policy.py` decides what follows an a
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from dibs.core.claims.deadlines import Deadlines
 from dibs.core.events import Dispatch, EventContext
-from dibs.core.jobs.retry_policy import apply_retry_policy
+from dibs.core.jobs.more_memory import MoreMemory
+from dibs.core.jobs.retry_policy import apply_retry_policy, wants_another_attempt
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.queue.queue import Lane
 from dibs.core.queue.shares import Shares
@@ -23,17 +25,21 @@ from dibs.model.resources import Amounts
 from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
 
-_CAUSE_ORDER = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 2, None: 3}
-"""Chooses the rank whose outcome a multi-node job takes. The smallest goes first, and other failures are 1.
+_CAUSE_ORDER = {Reason.CANCELLED: -1, Reason.PREEMPTED: 0, Reason.LOST: 0, Reason.SIBLING: 3, None: 4}
+"""Chooses the rank whose outcome a multi-node job takes. The smallest goes first.
 
-A lost rank comes before a failed one, since a rank that loses a peer often fails before the loss is known.
+An end after which the job wants another attempt is 1, and other failures are 2. Those come late, since a rank
+that loses a peer often fails before the peer's end is known.
 """
 
 
 class Attempts:
     """Holds the attempts that have not ended, and keeps capacity and fair share in step with them."""
 
-    def __init__(self, context: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares) -> None:
+    def __init__(
+        self, context: EventContext, tasks: Tasks, fleet: Fleet, shares: Shares, more_memory: MoreMemory
+    ) -> None:
+        self._more_memory = more_memory
         self._context = context
         self._tasks = tasks
         self._fleet = fleet
@@ -194,7 +200,9 @@ class Attempts:
             attempt.grace_ms = total_ms
         if attempt.stop is None or shortened or run.deadline < run.own_end(run.task_range.spec):
             self._context.order(attempt.worker, self.stop_order(run))
-        if attempt.stop is not Reason.CANCELLED:
+        if attempt.stop is not Reason.CANCELLED and not (
+            attempt.stop is Reason.REQUEUED and reason in (Reason.PREEMPTED, Reason.SIBLING)
+        ):
             attempt.stop = reason
         run.ends_at = run.end_under(run.task_range.spec)
         if not run.worker.parent_claim:
@@ -255,9 +263,7 @@ class Attempts:
         if task_range.state in ENDED:
             self._context.changes.task_ranges[task_range.job, task_range.end] = task_range
         elif run.attempt.stop is Reason.EXPIRED:
-            apply_retry_policy(
-                self._tasks, task_range, Outcome(self._context.now, Reason.EXPIRED), 0, self._context.now
-            )
+            self._follow_up(task_range, Outcome(self._context.now, Reason.EXPIRED), 0, run.worker)
         elif run.attempt.stop is Reason.CANCELLED:
             self._tasks.finish(task_range, State.CANCELLED, Outcome(self._context.now))
         else:
@@ -289,6 +295,8 @@ class Attempts:
             job.started_at = job.started_at or attempt.started_at
         if outcome.reason is Reason.CANCELLED and attempt.stop is not Reason.CANCELLED:
             outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
+        elif attempt.stop is Reason.REQUEUED:  # A job that has asked to be requeued may exit before its TERM.
+            outcome = replace(outcome, reason=Reason.REQUEUED)
         attempt.outcome = outcome
         self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at
@@ -301,11 +309,15 @@ class Attempts:
         elif not charged:
             outcome = Outcome(outcome.ended_at, Reason.PREEMPTED)
         if run.task_range.spec.nodes > 1:
-            self._rank_ended(run.task_range, outcome, ran_ms)
+            self._rank_ended(run.task_range, outcome, ran_ms, run.worker)
         else:
-            apply_retry_policy(self._tasks, run.task_range, outcome, ran_ms, self._context.now)
+            self._follow_up(run.task_range, outcome, ran_ms, run.worker)
 
-    def _rank_ended(self, task_range: TaskRange, outcome: Outcome, ran_ms: int) -> None:
+    def _follow_up(self, task_range: TaskRange, outcome: Outcome, ran_ms: int, worker: WorkerState) -> None:
+        grow = partial(self._more_memory.grow, ran_on=worker)
+        apply_retry_policy(self._tasks, task_range, outcome, ran_ms, self._context.now, grow)
+
+    def _rank_ended(self, task_range: TaskRange, outcome: Outcome, ran_ms: int, worker: WorkerState) -> None:
         """Handles the end of one rank of a multi-node job.
 
         A rank that fails stops the others. Once the last has ended, all ranks take the outcome of the one
@@ -320,9 +332,7 @@ class Attempts:
                     self.stop(run, Reason.SIBLING)
             return
         verdicts = [(rank.verdict, rank.first) for rank in ranks if rank.verdict]
-        verdict, first = min(
-            verdicts, key=lambda pair: (_CAUSE_ORDER.get(pair[0].reason, 1), pair[0].ended_at)
-        )
+        verdict, first = min(verdicts, key=lambda pair: _cause_order(task_range.spec, pair[0]))
         failed = verdict.reason not in (None, Reason.CANCELLED)
         detail = ": ".join(filter(None, (f"rank {first}", verdict.detail))) if failed else None
         # A rank that was stopped for a booking waits for a longer gap. All ranks must stay in one lane, so
@@ -333,7 +343,7 @@ class Attempts:
             self._tasks.amend(rank, spec)
             self._tasks.move(rank, State.RUNNING)  # A task that was running keeps its place in the queue.
             shared = replace(verdict, ended_at=outcome.ended_at, detail=detail, outputs=outputs)
-            apply_retry_policy(self._tasks, rank, shared, ran_ms, self._context.now)
+            self._follow_up(rank, shared, ran_ms, worker)
 
     def _release(self, run: ActiveAttempt, overcounted_ms: int = 0) -> None:
         del (self.ready if run.task_range in self.ready else self.by_range)[run.task_range]
@@ -347,3 +357,9 @@ class Attempts:
             if not run.worker.parent_claim:
                 self._shares.release(run, overcounted_ms)
         self._set_staged_on(run.task_range, None)
+
+
+def _cause_order(spec: SchedulingSpec, outcome: Outcome) -> tuple[int, int]:
+    return _CAUSE_ORDER.get(
+        outcome.reason, 1 if wants_another_attempt(spec, outcome) else 2
+    ), outcome.ended_at

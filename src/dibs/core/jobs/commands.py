@@ -12,7 +12,8 @@ from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.workers.membership import Membership
-from dibs.model.errors import InvalidError
+from dibs.core.workers.worker import ActiveAttempt
+from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import JobRecord, Outcome, TaskRange
 from dibs.model.states import Reason, State
 from dibs.model.text.timestamps import next_firing
@@ -103,7 +104,7 @@ class JobCommands:
                 self._tasks.settle(task_range)
 
     def requeue(self, event: events.Requeue) -> None:
-        runs = []
+        runs: list[ActiveAttempt] = []
         for target in event.targets:
             task_ranges = [
                 task_range for task_range in self._tasks.find(target) if task_range.state is State.RUNNING
@@ -112,6 +113,19 @@ class JobCommands:
                 raise InvalidError(
                     f"job {target.job} is not running", "use dibs retry for a job that has ended"
                 )
-            runs += [self._runs.by_range[task_range] for task_range in task_ranges]
+            if event.continues and task_ranges[0].spec.nodes > 1:
+                task_ranges = self._tasks.find(Target(target.job))
+            runs += filter(None, map(self._runs.by_range.get, task_ranges))
+        for run in runs if event.continues else ():
+            if run.attempt.stop is Reason.CANCELLED:
+                raise InvalidError(f"job {run.task_range.job} is being cancelled, so it cannot be requeued")
+            if run.task_range.spec.cut_short and not run.attempt.stop:
+                raise NotAllowedError(
+                    f"an admin has shortened job {run.task_range.job}'s time limit, "
+                    "so only an admin can requeue it"
+                )
         for run in runs:
-            self._runs.stop(run, Reason.PREEMPTED)
+            if not event.continues:
+                self._runs.stop(run, Reason.PREEMPTED)
+            elif run.attempt.stop is None:  # A task that is being preempted keeps its place.
+                self._runs.stop(run, Reason.REQUEUED)

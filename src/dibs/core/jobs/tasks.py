@@ -321,7 +321,7 @@ class Tasks:
                 self.postpone(
                     task_range, next_firing(task_range.spec.cron, task_range.spec.timezone, self._context.now)
                 )
-            elif task_range.spec.service and has_run(task_range):
+            elif (task_range.spec.service or task_range.spec.requeues) and has_run(task_range):
                 task_range.wake_at = None
                 self.touch(task_range)
             else:

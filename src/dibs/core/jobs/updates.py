@@ -192,7 +192,9 @@ def _amended(spec: SchedulingSpec, update: events.UpdateJob) -> SchedulingSpec:
         limit_ms = min(limit_ms + update.extra_ms, limits.DURATION_MS)
     priority = spec.priority if update.priority is None else update.priority
     if update.admin and (update.limit_ms or update.extra_ms):
-        spec = replace(spec, admin_limit_ms=limit_ms if update.binding else None)
+        shorter, same = (limit_ms or NEVER) < (spec.limit_ms or NEVER), limit_ms == spec.limit_ms
+        cut_short = update.binding and (shorter or (same and spec.cut_short))
+        spec = replace(spec, admin_limit_ms=limit_ms if update.binding else None, cut_short=cut_short)
     if update.admin and update.priority is not None:
         spec = replace(spec, admin_priority=priority if update.binding else None)
     return replace(spec, priority=priority, limit_ms=limit_ms, claim=update.claim or spec.claim)

@@ -27,7 +27,7 @@ _PARENT_JOB_VARIABLE = re.compile(
 )
 """The variables that a script must not inherit when it is submitted from inside another job."""
 _MISSING_COMMAND = re.compile(
-    r"^[^#\n]*?\b(sbatch|scancel|squeue|sacct|scontrol +(?!show|-)\w+) ", re.MULTILINE
+    r"^[^#\n]*?\b(sbatch|scancel|squeue|sacct|scontrol +(?!show|requeue\b|-)\w+) ", re.MULTILINE
 )
 _SITE_VARIABLES = {"partition": "SLURM_JOB_PARTITION", "account": "SLURM_JOB_ACCOUNT", "qos": "SLURM_JOB_QOS"}
 _COMPARED_TASKS = 500

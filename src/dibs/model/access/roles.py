@@ -10,6 +10,8 @@ class Role(StrEnum):
     ADMIN = "admin"
     WORKER = "worker"
     PEER = "peer"
+    JOB = "job"
+    """A running attempt, which may act only on itself. Such a token is never stored."""
 
 
 class Token(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +34,8 @@ class Token(Struct, frozen=True, omit_defaults=True):
     """For a peer's token, conditions on the labels of the workers that the peer may use."""
     priority: int = 0
     """For a peer's token, the priority of the peer's bookings."""
+    attempt: tuple[int, int, int] | None = None
+    """For a job's token, the key of its attempt."""
 
 
 class Server(Struct, frozen=True, omit_defaults=True):

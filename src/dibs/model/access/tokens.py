@@ -9,6 +9,9 @@ from dibs.model.text.escaping import quote_short
 
 _PREFIX = "dibs1_"
 _FINGERPRINT_BYTES, SECRET_BYTES = 32, 24
+JOB_TOKEN_VARIABLE = "DIBS_JOB_TOKEN"
+UNIX = "unix:"
+"""In a job's token, this begins the address of a Unix socket: its quoted path, or @ and an abstract name."""
 SITE_NAME = "site.dibs.invalid"
 """The TLS server name for which a server presents the site's own certificate, which the fingerprint pins."""
 

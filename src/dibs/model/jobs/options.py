@@ -20,7 +20,8 @@ from typing import Any, NamedTuple
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.text.units import Quantity, parse_duration, parse_int
+from dibs.model.jobs import requeue_on
+from dibs.model.text.units import Quantity, parse_duration, parse_int, parse_size
 
 
 class Form(Enum):
@@ -136,6 +137,12 @@ def _time_limit(value: Quantity) -> int:
     raise InvalidError("must be more than 0")
 
 
+def _positive_size(value: Quantity) -> int:
+    if size_bytes := parse_size(value):
+        return size_bytes
+    raise InvalidError("must be more than 0")
+
+
 def _queue_timeout(value: Quantity) -> int:
     """A timeout of 0 means "now or never", so the task must stay queued for one scheduling decision."""
     return max(1, parse_duration(value))
@@ -209,6 +216,12 @@ OPTIONS = (
     Option("lost_retries", Form.VALUE, _POLICY, "N",
            "How many times to retry a task that is lost, as when its worker dies.  [default: 3]",
            _SCHEDULING, "lost_retries", _count(0, limits.RETRIES)),
+    Option("requeue_on", Form.NAMES, _POLICY, "timeout|STATUS",
+           "Queue the task again, using no retry, at its time limit or after this exit status. Repeatable.",
+           _SCHEDULING, "requeue_on", requeue_on.parse),
+    Option("mem_up_to", Form.VALUE, _POLICY, "SIZE",
+           "Retry a task that runs out of memory with twice its --mem, up to this size.",
+           _SCHEDULING, "mem_up_to_bytes", _positive_size),
 
     # Many tasks
     Option("array", Form.VALUE, _COMMAND, "RANGE",

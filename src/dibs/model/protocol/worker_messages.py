@@ -47,6 +47,8 @@ class Files(Struct, frozen=True, omit_defaults=True):
     image_id: str | None = None
     entrypoint: str | None = None
     """Replaces the image's own entrypoint. If it is empty, the command runs by itself."""
+    requeue_on: tuple[str, ...] = ()
+    """The ends that are no failure, so that the private folder need not be kept."""
 
 
 class Pickled(Struct, frozen=True, omit_defaults=True):

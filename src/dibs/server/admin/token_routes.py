@@ -112,6 +112,8 @@ async def create(context: RequestContext, data: TokenSpec) -> NewToken:
         raise InvalidError(
             "this server does not listen on TCP, so a token is of no use", "start it with --listen"
         )
+    if data.role is Role.JOB:
+        raise InvalidError("a job's token cannot be made", "each attempt finds its own in DIBS_JOB_TOKEN")
     if data.user is not None:
         check_name("user", data.user)
     elif data.role is Role.USER:
@@ -187,6 +189,6 @@ async def revoke_tokens(context: RequestContext, data: Revocation) -> list[Token
 
 
 routers = [
-    auth.routes("tokens", Role, [whoami]),
+    auth.routes("tokens", auth.ALL_BUT_JOBS, [whoami]),
     auth.routes("tokens", auth.ADMINS, [create, list_tokens, revoke_tokens]),
 ]

@@ -14,7 +14,7 @@ from msgspec import json
 from dibs.model.access.roles import Role, Token
 from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, NotAllowedError, to_json
-from dibs.server.api import browser_sessions, local_users, token_cache
+from dibs.server.api import browser_sessions, job_tokens, local_users, token_cache
 from dibs.server.api.principal import Principal
 from dibs.server.api.streams import LINES
 from dibs.server.process.state import RequestContext, ServerProcess
@@ -24,6 +24,7 @@ OPEN = ("/healthz", "/v1/openapi.json")
 SCHEME = "token"
 USERS_AND_ADMINS = (Role.USER, Role.ADMIN)
 ADMINS = (Role.ADMIN,)
+ALL_BUT_JOBS = (*USERS_AND_ADMINS, Role.WORKER, Role.PEER)
 
 _KEEPALIVE_S = 2.0
 _INVALID_TOKEN = NotAllowedError("this token is not valid here", "it may have expired or been revoked")
@@ -79,7 +80,7 @@ class AuthMiddleware:
             if assets.covers(scope["path"]):
                 return await assets.serve(scope, visit, send)
             given = _credential(scope, visit)
-            token = process.token_cache.find(given) if given else None
+            token = (process.token_cache.find(given) or job_tokens.find(process, given)) if given else None
             if given is None and local_users.STATE_KEY in scope.get("state", ()):
                 token = await scope["state"][local_users.STATE_KEY].token(process)
         except DibsError as error:

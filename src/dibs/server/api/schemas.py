@@ -167,6 +167,10 @@ class JobView(Struct, kw_only=True):
     group: str | None
     time_s: float | None
     preemptible: bool
+    requeue_on: list[str]
+    requeues: int
+    """How often the task has continued, by `requeue_on` or at its own or its owner's request."""
+    mem_up_to: int | None
     service: bool
     lease: str | None
     booking: str | None

@@ -63,7 +63,7 @@ class TokenCache:
         """Returns True if the token has neither been revoked nor expired."""
         if is_local(token):
             return token.user not in self.revoked_users
-        return token.id in self.tokens and not expired(token)
+        return token.role is Role.JOB or (token.id in self.tokens and not expired(token))
 
 
 def for_local_user(user: str) -> Token:

@@ -15,7 +15,7 @@ from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
 _COUNTED, _COUNTED_PER_DEVICE, _MAX_COUNTED = 150, 150, 1500
 """If a worker has more runs of a similar length than this, a sample of them is drawn instead."""
 _STATES: dict[str | None, str] = {None: "succeeded"} | dict.fromkeys(
-    (Reason.CANCELLED, Reason.PREEMPTED, Reason.SIBLING), "stopped"
+    (Reason.CANCELLED, Reason.PREEMPTED, Reason.SIBLING, Reason.REQUEUED), "stopped"
 )
 
 

@@ -7,9 +7,11 @@ from typing import Protocol
 from dibs.config.settings import Settings
 from dibs.core.events import Dispatch, Joined, Order, Reported
 from dibs.core.view import Worker
+from dibs.model.access.tokens import JOB_TOKEN_VARIABLE
 from dibs.model.errors import unexpected
 from dibs.model.protocol.packets import Connect, Up, mismatch
 from dibs.model.protocol.worker_messages import Ack, CannotRunHere, Start, ToWorker, UnknownAttempts
+from dibs.model.records import AttemptKey
 from dibs.server.engine.sessions import Outgoing, Sessions, WorkerEvent
 from dibs.server.engine.start_message import launch, too_old
 from dibs.store.store import Store
@@ -40,6 +42,8 @@ class WorkerGateway:
         self._store = store
         self.sessions = sessions
         self.built_in = sender.built_in
+        self.job_token: Callable[[AttemptKey, str, bool], str] | None = None
+        """Makes the token of an attempt, given its user and whether it runs on the built-in worker."""
         self._sender = sender
         self._steady = steady
         self._settings = settings
@@ -112,6 +116,8 @@ class WorkerGateway:
         try:
             start = launch(dispatch, self._store, worker == self.built_in)
             start.max_log_bytes = self._settings().max_log_bytes
+            if self.job_token and not start.call and JOB_TOKEN_VARIABLE not in start.variables:
+                start.variables[JOB_TOKEN_VARIABLE] = self.job_token(key, start.user, worker == self.built_in)
             if not (cause := session and too_old(start, worker, session.version)):
                 return start
         except Exception as error:

@@ -3,6 +3,8 @@
 import re
 from functools import lru_cache
 
+from msgspec.structs import replace
+
 from dibs.core.events import Dispatch
 from dibs.model.jobs import trace_context
 from dibs.model.jobs.options import PROCESS_OPTIONS
@@ -34,6 +36,16 @@ def task_files(store: Store, job: int, position: int, afresh: bool = False) -> F
         ]
     values = stored.program.values(stored.indices[position], store.programs.item(job, position))
     return stored.program.task_files(values, passed)
+
+
+def _with_checkpoint(files: Files | None, dispatch: Dispatch, store: Store) -> Files | None:
+    """Gives a task that continues in a new private folder the outputs that its last attempt left."""
+    attempt, spec = dispatch.attempt, dispatch.spec
+    if not (files and files.private and (spec.requeue_on or spec.requeues)):
+        return files
+    continues = attempt.number > 1 and (spec.requeues or not spec.cron)
+    last = store.queries.last_outputs(attempt.job, attempt.position) if continues else None
+    return replace(files, passed=[*files.passed, *filter(None, [last])], requeue_on=spec.requeue_on)
 
 
 def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
@@ -90,7 +102,8 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         localised=tuple(name for name in elsewhere if name not in program.own_variables),
         same_folder=values is None or "{" not in program.cwd,
         terminal=program.terminal,
-        files=task_files(store, attempt.job, attempt.position) if program.files else None,
+        files=program.files
+        and _with_checkpoint(task_files(store, attempt.job, attempt.position), dispatch, store),
         prepare_only=dispatch.prepare_only,
         call=_call(store, attempt.job, attempt.position, bool(program.cwd)) if program.calls else None,
         limits=_limits(program.limits, program.admin, not elsewhere),

@@ -140,6 +140,6 @@ async def outputs(context: RequestContext, id: str) -> list[Outputs]:
 
 
 routers = [
-    auth.routes("files", Role, [missing, upload, download]),
+    auth.routes("files", auth.ALL_BUT_JOBS, [missing, upload, download]),
     auth.routes("files", auth.USERS_AND_ADMINS, [outputs]),
 ]

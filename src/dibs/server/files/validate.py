@@ -98,3 +98,13 @@ def check_paths(program: Program, items: Sequence[Item]) -> None:
     for position in range(len(indices) if varying else 1):
         with error_context(f"task {indices[position]}" if varying else ""):
             program.task_files(program.values(indices[position], items[position] if items else None), ())
+
+
+def checkpoint_note(name: str, program: Program) -> str | None:
+    """Warns of a job that will be requeued, if nothing that it saves in its folder would be kept."""
+    if program.files and program.files.private and not program.files.outputs:
+        return (
+            f"{name} starts each attempt in a new private folder, so a checkpoint in that folder is lost; "
+            "a checkpoint that --output names is carried over"
+        )
+    return None

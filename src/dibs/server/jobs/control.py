@@ -23,6 +23,7 @@ from dibs.model.text.units import format_duration
 from dibs.server.api.ids import task_id
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.files.validate import checkpoint_note
 
 _WHOLE_JOB = (0, NEVER)
 _INDICES_CHARS = 100
@@ -92,10 +93,15 @@ class JobControl:
         self.record("unhold", "released", chosen)
         return notes
 
-    def requeue(self, targets: Sequence[Target]) -> None:
-        chosen = self._choose(targets)
-        self._commit_loop.apply(events.Requeue(targets, self._caller.admin))
-        self.record("requeue", "requeued", chosen)
+    def requeue(self, targets: Sequence[Target], detail: str = "") -> list[str]:
+        """Requeues running tasks: an admin in their places, and their owner behind those that wait."""
+        chosen, admin = self._choose(targets), self._caller.admin
+        self._commit_loop.apply(events.Requeue(targets, admin, continues=not admin))
+        self.record("requeue", "requeued", chosen, detail)
+        programs = {} if admin else {job: self._commit_loop.store.programs.get(job) for job in chosen}
+        return [
+            note for job, one in programs.items() if (note := checkpoint_note(f"job {job}", one.program))
+        ][:1]
 
     def update(self, event: events.UpdateJob) -> list[str]:
         """Applies an update, and returns a note if some of it has left running tasks as they were."""

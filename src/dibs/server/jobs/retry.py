@@ -122,7 +122,10 @@ def _carry_marks_over(
     for task_range in task_ranges:
         spec = replace(task_range.spec, admin_limit_ms=None, admin_priority=None)
         if mark := control.binding_mark(MarkKind.TIME, task_range):
+            spec = replace(spec, cut_short=spec.cut_short or mark.value < (spec.limit_ms or NEVER))
             spec = replace(spec, admin_limit_ms=mark.value, limit_ms=min(spec.limit_ms or NEVER, mark.value))
+        else:
+            spec = replace(spec, cut_short=False)
         if mark := control.binding_mark(MarkKind.PRIORITY, task_range):
             spec = replace(spec, admin_priority=mark.value, priority=min(spec.priority, mark.value))
         task_range.spec = spec

@@ -11,13 +11,15 @@ from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
+from dibs.model.access.roles import Role
 from dibs.model.errors import NotAllowedError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import Keys
 from dibs.model.states import State
-from dibs.server.api import auth, streams
+from dibs.server.api import auth, job_tokens, streams
 from dibs.server.api.ids import resolve, resolve_all
+from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
     Cancelling,
     Changed,
@@ -337,9 +339,25 @@ async def unhold(context: RequestContext, data: Ids) -> Changed:
 async def requeue(context: RequestContext, data: Ids) -> Changed:
     """Stop running tasks and put them back in the queue.
 
-    This does not use up their retries. Only admins may do it.
+    This does not use up their retries. The tasks keep their places if an admin asks, and go behind those that
+    wait if their owner does.
     """
     return await _change(context, data.ids, lambda control, targets: control.requeue(targets))
+
+
+@post("/self/requeue", status_code=200)
+async def requeue_self(context: RequestContext) -> Changed:
+    """Stop the task that sends this request, and queue it behind those that wait.
+
+    The caller is a running job, with the token that it finds in `DIBS_JOB_TOKEN`.
+    """
+
+    def step() -> Changed:
+        target, user = job_tokens.running_task(context)
+        control = JobControl(context.commit_loop, Principal(user, admin=False))
+        return Changed(1, control.requeue([target], "at the job's own request"))
+
+    return await context.commit_loop.transact(step)
 
 
 @post("/jobs/retry", status_code=200)
@@ -375,8 +393,8 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
 
 
 _READING = (list_jobs, show, list_tasks, why, logs, watch, history)
-_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, retry, update, keys, keepalive)
+_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keys, keepalive)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),
-    auth.routes("jobs", auth.ADMINS, [requeue]),
+    auth.routes("jobs", [Role.JOB], [requeue_self]),
 ]

@@ -21,6 +21,7 @@ from dibs.model.text.escaping import plural, quote_short
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import upstream_outputs
+from dibs.server.files.validate import checkpoint_note
 from dibs.server.jobs import validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import remote_jobs
@@ -215,6 +216,9 @@ class Submission:
         validated = self._validated_jobs[step] = (
             remote_jobs.in_proxy(validated, claim) if claim and claim.site else validated
         )
+        if validated.scheduling.requeue_on:
+            lost = checkpoint_note(_step_label(step) or "this job", validated.program)
+            note = "; ".join(filter(None, (note, lost)))
         if note:
             self.notes[step] = note
         task_range = TaskRange(

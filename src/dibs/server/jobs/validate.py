@@ -33,10 +33,12 @@ ENGINES = (labels.CONTAINER, labels.APPTAINER)
 """The conditions that an image adds to a job."""
 _JUST_NOW_MS = 5 * SECOND
 _LOST_RETRIES = 3
-_NOT_FORWARDED = re.compile(r"DIBS_(TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)")
+_NOT_FORWARDED = re.compile(
+    r"DIBS_(TOKEN|JOB_TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)"
+)
 """Variables that a job does not inherit.
 
-They are a secret, limits that go into the program, and what was granted to the job that submits this one.
+They are secrets, limits that go into the program, and what was granted to the job that submits this one.
 """
 _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.field == "prepares"))
 """The options with which each task has to be prepared on a worker before it starts."""

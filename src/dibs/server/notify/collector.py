@@ -107,6 +107,8 @@ class NotificationCollector:
         waits_for_next_run = task and task.state is State.WAITING and not (task.failures or task.losses)
         if not (task and outcome and waits_for_next_run) or outcome.reason is Reason.PREEMPTED:
             return
+        if task.spec.requeues:  # The same run continues.
+            return
         subscriber = load(task.spec.user)
         if outcome.reason is None:
             if subscriber.failing.get(attempt.job) == attempt.position:

@@ -67,7 +67,7 @@ def prepare(process: ServerProcess, database: Database, invite: bool) -> Bootstr
     database.verify()
     identity = _identity(home)
     process.token_cache.replace(access_table.tokens())
-    process.id = identity.id
+    process.id, process.job_token_key = identity.id, access_table.secret("job tokens", secrets.token_bytes)
     process.worker = identity.worker = identity.worker or _worker_name(process, database)
     bootstrap = Bootstrap(replace(settings.worker, name=process.worker, owner=process.owner))
     if settings.listen:

@@ -8,6 +8,7 @@ from functools import partial
 
 from dibs.core.events import Joined
 from dibs.link import unix
+from dibs.server.api.job_tokens import JobTokenMaker
 from dibs.server.audit.retention import keep_deleting_old_events
 from dibs.server.engine.commit_loop import Commit, CommitLoop
 from dibs.server.engine.selector import Selector, check_installed
@@ -79,6 +80,7 @@ class Leader:
             process.token_cache.replace_users(store.access.users().values())
             links, timers = WorkerLinks(process.worker, process.token_cache), _LoopTimers()
             commit_loop = CommitLoop(process.name, store, process.settings, timers, links, on_fatal)
+            commit_loop.gateway.job_token = JobTokenMaker(process)
             commit_loop.subscribe(self._note_built_in_worker)
             self._open_outbox_when_needed(commit_loop, stack)
             notifier = Notifier(commit_loop)

@@ -1,6 +1,7 @@
 """The state that routes work with: the server process, the leader's services and a request's context."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -59,6 +60,8 @@ class ServerProcess:
     """The server's addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)
     fingerprint: bytes = b""
+    job_token_key: bytes = field(default_factory=secrets.token_bytes)
+    """The key that signs jobs' tokens. `bootstrap.prepare` replaces it with the one in the database."""
     leader: LeaderServices | None = None
     tracing_trouble: str | None = None
     reconfiguring: asyncio.Lock = field(default_factory=asyncio.Lock)

@@ -182,6 +182,15 @@ class Queries:
         query = f"SELECT first, {rows.OUTPUTS} FROM spans WHERE {where}"
         return self._execute(query, (job, first, last)).fetchall()
 
+    def last_outputs(self, job: int, position: int) -> str | None:
+        """Returns the output tree of a task's last attempt that left any."""
+        row = self._execute(
+            """SELECT outputs FROM attempts WHERE job = ? AND position = ? AND outputs IS NOT NULL
+            ORDER BY number DESC LIMIT 1""",
+            (job, position),
+        ).fetchone()
+        return str(row[0]) if row else None
+
     def reused(self, job: int) -> bool:
         """Whether every task of a job reused the result of another task."""
         query = "SELECT 1 FROM spans WHERE job = ? AND (source_job IS NULL OR state != 'succeeded') LIMIT 1"

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from dibs.model.errors import DibsError
 from dibs.model.file_trees import StoppedError
+from dibs.model.jobs import requeue_on
 from dibs.model.protocol.worker_messages import Result, Start
 from dibs.model.records import AttemptKey
 from dibs.model.states import Reason
@@ -83,7 +84,10 @@ class Collector:
             return None
         if trouble and not outcome.reason:
             outcome = replace(outcome, reason=Reason.OUTPUT, detail=trouble)
-        failed = outcome.reason not in (None, Reason.CANCELLED) or (trouble or "").startswith(_CANNOT_STORE)
+        files = launch.start.files
+        continues = files and tree and requeue_on.matches(files.requeue_on, outcome)
+        failed = outcome.reason not in (None, Reason.CANCELLED) and not continues
+        failed |= (trouble or "").startswith(_CANNOT_STORE)
         kept = kept_folder(launch) if failed else None
         pending.result = replace(result, outcome=replace(outcome, outputs=tree, folder=kept))
         self._write(result.key, pending)

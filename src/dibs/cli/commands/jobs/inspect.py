@@ -17,7 +17,7 @@ from dibs.client.http import requests
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import abbreviate
 from dibs.model.states import ENDED, State
-from dibs.model.text.escaping import unpack
+from dibs.model.text.escaping import plural, unpack
 from dibs.model.text.units import format_size
 
 if TYPE_CHECKING:
@@ -169,6 +169,12 @@ def show(job_id: str, as_json: bool) -> None:
             ("nodes", job["nodes"] if job["nodes"] > 1 else None),
             ("device", job["device"]),
             ("time limit", phrases.duration(job["time_s"])),
+            ("requeue on", ", ".join(job.get("requeue_on", ()))),
+            (
+                "requeued",
+                ((times := job.get("requeues")) and not job["array"] and plural(times, "time")) or None,
+            ),
+            ("mem up to", (most := job.get("mem_up_to")) and format_size(most)),
             ("priority", job["priority"] or None),
             ("group", job.get("group")),
             ("kind", ", ".join(kind for kind in kinds if kind)),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from dibs.cli.common import connect, given, id_argument, ids_argument, reason_option
+from dibs.cli.common import complete_ids, connect, given, id_argument, ids_argument, reason_option
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output
 from dibs.client import handles
@@ -77,17 +77,26 @@ def unhold(ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@ids_argument
+@click.argument("ids", metavar="[ID]...", nargs=-1, shell_complete=complete_ids)
 def requeue(ids: tuple[str, ...]) -> None:
-    """Stop running jobs and put them back in the queue. For admins.
+    """Stop running jobs and put them back in the queue.
 
-    The jobs keep their place in the queue, and do not use up a retry.
+    This uses no retry. Inside a job, `dibs requeue` with no ID requeues that task, and needs no login. A job
+    that its owner or the job itself requeues goes behind the jobs that wait. One that an admin requeues keeps
+    its place.
 
     \b
-    Example:
+    Examples:
       dibs hold 12 && dibs requeue 12
+      dibs requeue
     """
-    _act(requests.act("requeue", ids), ids)
+    from dibs.client import inside_job
+
+    if all(map(inside_job.is_own_id, ids)):
+        for note in inside_job.request_requeue():
+            output.note(f"note: {note}")
+    else:
+        _act(requests.act("requeue", ids), ids)
 
 
 @click.command()

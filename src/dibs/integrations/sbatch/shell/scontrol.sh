@@ -1,4 +1,6 @@
-# A stand-in for the parts of scontrol with which a script asks about its own job.
+# A stand-in for the parts of scontrol with which a script asks about its own job, or requeues it.
+
+is_this_job() { [[ $1 == "$SLURM_JOB_ID" || $1 == "$DIBS_JOB_ID" || $1 == "${DIBS_JOB_ID}_$DIBS_TASK_INDEX" ]]; }
 
 while [[ $1 == -* ]]; do
     [[ $1 == -o || $1 == --oneliner ]] && one_line=1
@@ -13,8 +15,7 @@ case "${1,,} ${2,,}" in
 "show job" | "show jobid" | "show job="* | "show jobid="*)
     id=${3:-$SLURM_JOB_ID}
     [[ $2 == *=* ]] && id=${2#*=}
-    [[ $id == "$SLURM_JOB_ID" || $id == "$DIBS_JOB_ID" || $id == "${DIBS_JOB_ID}_$DIBS_TASK_INDEX" ]] ||
-        fail "only this job can be shown; use dibs show $id"
+    is_this_job "$id" || fail "only this job can be shown; use dibs show $id"
     [[ $_command == /* ]] || _command=$SLURM_SUBMIT_DIR/$_command
     [[ $_output == /* ]] || _output=$_workdir/$_output
     [[ $_error == /* ]] || _error=$_workdir/$_error
@@ -26,7 +27,12 @@ case "${1,,} ${2,,}" in
     done
     echo
     ;;
+"requeue "*)
+    is_this_job "$2" || fail "only this job can be requeued; use dibs requeue $2"
+    hash dibs 2>/dev/null || fail "requeue needs dibs on PATH; or exit with a status that --requeue-on names"
+    exec dibs requeue
+    ;;
 *)
-    fail "dibs provides show hostnames and show job, and not: $*"
+    fail "dibs provides show hostnames, show job and requeue, and not: $*"
     ;;
 esac

@@ -6,6 +6,7 @@ from msgspec.structs import asdict, replace
 
 from dibs.core.events import Cancel, Target, UpdateJob
 from dibs.model import limits
+from dibs.model.access.tokens import JOB_TOKEN_VARIABLE
 from dibs.model.errors import BusyError, InvalidError
 from dibs.model.jobs.options import PROCESS_OPTIONS_FOR_PEERS
 from dibs.model.jobs.spec import JobSpec, Workflow
@@ -57,7 +58,8 @@ class PeerJobs:
             validated = submit.validated_jobs(commit_loop, self._caller, workflow)[""]
             variables = {name: text for name, text in asked.errand.variables.items() if name in THEIRS}
             check_packed("\n".join(variables.values()))
-            validated.program = replace(validated.program, variables=variables)
+            # Only the coordinator can requeue the task, so the job gets no token for this site.
+            validated.program = replace(validated.program, variables=variables | {JOB_TOKEN_VARIABLE: ""})
             digests = await read_trees(commit_loop, self._files, self._caller.user, [validated])
             try:
                 await commit_loop.transact(lambda: self._begin(asked, validated))

@@ -1,0 +1,76 @@
+"""Lets a job make requests about itself, with the token in DIBS_JOB_TOKEN. It needs no login."""
+
+import os
+import socket
+from contextlib import closing, suppress
+from urllib.parse import unquote
+
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.client.http.local_site import LocalSite
+from dibs.client.http.recovery import retry_through_outage
+from dibs.model.access.tokens import JOB_TOKEN_VARIABLE, UNIX, parse_token
+from dibs.model.errors import InvalidError, UnreachableError, error_context
+from dibs.system.home import Home, socket_address
+
+_USE_A_STATUS = "exit with a status that --requeue-on names"
+
+
+class _JobSite(LocalSite):
+    """The site of a job's token: at its Unix socket if the job can reach that, and otherwise over TCP."""
+
+    def __init__(self, token: str) -> None:
+        with error_context(JOB_TOKEN_VARIABLE):
+            self._ticket = parse_token(token)
+        self.addresses, self.headers = ["dibs"], {"authorization": f"Bearer {self._ticket.token()}"}
+
+    def connect(self) -> socket.socket:
+        addresses = self._ticket.addresses
+        over_tcp = tuple(one for one in addresses if one and not one.startswith(UNIX))
+        paths = [
+            unquote(one[len(UNIX) :], errors="surrogateescape") for one in addresses if one.startswith(UNIX)
+        ]
+        paths = [path for path in paths if path.startswith("@") or os.path.isdir(os.path.dirname(path))]
+        if not (paths or over_tcp):
+            raise InvalidError("this job has no way to reach its server, as in a container", _USE_A_STATUS)
+        for path in paths:
+            with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+                connection.connect("\0" + path[1:] if path.startswith("@") else socket_address(path))
+                return connection.dup()
+        if not over_tcp:
+            raise UnreachableError("this job's server is not running")
+        from dibs.client.http.leader_discovery import Remote
+
+        return Remote(Home(), self._ticket._replace(addresses=over_tcp).token()).connect()
+
+
+def is_own_id(job_id: str) -> bool:
+    """Whether an id names the task that this process belongs to, and no other task of an array."""
+    job, index, item = map(os.environ.get, ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM"))
+    own = job_id == f"{job}.{index}" or (job_id == job and not item)
+    return own and bool(os.environ.get(JOB_TOKEN_VARIABLE))
+
+
+def request_requeue() -> list[str]:
+    """Asks the server to requeue this task, and returns its notes."""
+    if not (token := os.environ.get(JOB_TOKEN_VARIABLE)):
+        if "DIBS_JOB_ID" not in os.environ:
+            raise InvalidError("this is not inside a job", "name the job to requeue")
+        raise InvalidError(
+            "a function call, or a job at a peer or on an older server, cannot requeue itself",
+            _USE_A_STATUS,
+        )
+    with closing(Connection(Home(), remote=_JobSite(token))) as connection:
+        return retry_through_outage(lambda: connection.call(requests.requeue_self())).get("notes", [])
+
+
+def requeue() -> None:
+    """Has the job that calls this stopped and queued again, behind the jobs that wait.
+
+    Save a checkpoint first. The job gets SIGTERM at about the time that this function returns, and is
+    requeued however it then exits.
+    """
+    from dibs.client.sync import log_note
+
+    for note in request_requeue():
+        log_note(note)
