@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dibs.client import handles, sync
+from dibs.client import handles, selection, sync
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
@@ -16,12 +16,16 @@ from dibs.client.options import (
     Duration,
     JobOptions,
     JobRef,
+    JobRefs,
     LeaseOptions,
+    Moment,
     NeedsOptions,
     Path,
     UpdateOptions,
     ids,
+    texts,
 )
+from dibs.client.selection import Filters, RetryOptions
 from dibs.model.errors import DibsError
 from dibs.system.home import Home
 
@@ -73,20 +77,75 @@ class AsyncClient:
 
     async def jobs(
         self,
+        ids: JobRefs = None,
         *,
         all: bool = False,
-        state: str | None = None,
+        state: str | Iterable[str] | None = None,
         user: str | None = None,
         worker: str | None = None,
+        name: str | None = None,
+        since: Moment = None,
     ) -> list["AsyncJob"]:
-        found = await self._connection.list_jobs(requests.jobs(all, state, user, worker))
+        if ids is None and name is None and since is None:
+            found = await self._connection.list_jobs(requests.jobs(all, state, user, worker))
+        elif (named := selection.named(ids)) is None:
+            return []
+        else:
+            filters = {"state": state, "user": user, "name": name, "since": since}
+            search = selection.find("list", named, filters, ended=all, worker=worker)
+            pages = selection.pages(await self._connection.call(search))
+            found = [info for page in pages for info in await self._connection.call(page)]
         return [AsyncJob(self._connection, info) for info in found]
 
-    async def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["AsyncJob"]:
-        if jobs := list(jobs):
-            async for _ in self._connection.follow(requests.watch(ids(jobs)), handles.seconds(timeout)):
+    async def wait(
+        self, jobs: JobRefs = None, timeout: Timeout = None, **filters: Unpack[Filters]
+    ) -> list["AsyncJob"]:
+        chosen = [] if jobs is None else texts(jobs)
+        if (chosen or jobs is None) and selection.is_needed(named := ids(chosen), filters):
+            found = await self._connection.call(selection.to_wait_for(named, filters))
+            chosen = selection.awaited(found, named, filters)
+        if chosen:
+            async for _ in self._connection.follow(requests.watch(ids(chosen)), handles.seconds(timeout)):
                 pass
-        return [await (job.refresh() if isinstance(job, AsyncJob) else self.job(job)) for job in jobs]
+        return [await (job.refresh() if isinstance(job, AsyncJob) else self.job(job)) for job in chosen]
+
+    async def cancel(
+        self,
+        jobs: JobRefs = None,
+        *,
+        force: bool = False,
+        reason: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[str]:
+        return await self._change(selection.cancel(force, reason), jobs, filters)
+
+    async def hold(
+        self, jobs: JobRefs = None, *, reason: str | None = None, **filters: Unpack[Filters]
+    ) -> list[str]:
+        return await self._change(selection.hold(reason), jobs, filters)
+
+    async def unhold(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
+        return await self._change(selection.unhold(), jobs, filters)
+
+    async def retry(
+        self,
+        jobs: JobRefs = None,
+        *,
+        reason: str | None = None,
+        time: Duration = None,
+        **given: Unpack[RetryOptions],
+    ) -> list[str]:
+        change, filters = selection.retry(reason, time, given)
+        return await self._change(change, jobs, filters)
+
+    async def _change(self, change: selection.Change, jobs: JobRefs, filters: Mapping[str, Any]) -> list[str]:
+        if (named := selection.named(jobs)) is None:
+            return []
+        search = change.find(named, filters)
+        found = sync.with_notes_logged(await self._connection.call(search))
+        if found["ids"]:
+            await self._connection.call(change.of(search, found))
+        return found["ids"]
 
     def lease(self, **options: Unpack[LeaseOptions]) -> "AsyncLease":
         return AsyncLease(self._connection, handles.take_lease(options))

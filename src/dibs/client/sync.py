@@ -2,11 +2,11 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from dibs.client import handles
+from dibs.client import handles, selection
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
@@ -18,12 +18,16 @@ from dibs.client.options import (
     Duration,
     JobOptions,
     JobRef,
+    JobRefs,
     LeaseOptions,
+    Moment,
     NeedsOptions,
     Path,
     UpdateOptions,
     ids,
+    texts,
 )
+from dibs.client.selection import Filters, RetryOptions
 from dibs.model.errors import DibsError
 from dibs.system.home import Home
 
@@ -70,27 +74,86 @@ class Client:
 
     def jobs(
         self,
+        ids: JobRefs = None,
         *,
         all: bool = False,
-        state: str | None = None,
+        state: str | Iterable[str] | None = None,
         user: str | None = None,
         worker: str | None = None,
+        name: str | None = None,
+        since: Moment = None,
     ) -> list["Job"]:
-        """Lists the jobs that have not ended, oldest first. `all` or `state` includes ended jobs too."""
-        return [
-            Job(self._connection, info)
-            for info in self._connection.list_jobs(requests.jobs(all, state, user, worker))
-        ]
+        """Lists the jobs that have not ended, oldest first.
 
-    def wait(self, jobs: Iterable[JobRef], timeout: Timeout = None) -> list["Job"]:
-        """Waits until all the jobs have ended, successfully or not, and returns them.
+        `ids` may hold ranges, such as `"10-20"`. With `ids`, `all`, `state` or `since`, jobs that have ended
+        are listed too.
+        """
+        if ids is None and name is None and since is None:
+            found = list(self._connection.list_jobs(requests.jobs(all, state, user, worker)))
+        elif (named := selection.named(ids)) is None:
+            return []
+        else:
+            filters = {"state": state, "user": user, "name": name, "since": since}
+            search = selection.find("list", named, filters, ended=all, worker=worker)
+            pages = selection.pages(self._connection.call(search))
+            found = [info for page in pages for info in self._connection.call(page)]
+        return [Job(self._connection, info) for info in found]
+
+    def wait(self, jobs: JobRefs = None, timeout: Timeout = None, **filters: Unpack[Filters]) -> list["Job"]:
+        """Waits until all the jobs that are named or selected have ended, in any way, and returns them.
 
         Raises WaitTimeoutError if the timeout passes first.
         """
-        jobs = list(jobs)
-        for _ in self._connection.follow(requests.watch(ids(jobs)), handles.seconds(timeout)) if jobs else ():
-            pass
-        return [job.refresh() if isinstance(job, Job) else self.job(job) for job in jobs]
+        chosen = [] if jobs is None else texts(jobs)
+        if (chosen or jobs is None) and selection.is_needed(named := ids(chosen), filters):
+            found = self._connection.call(selection.to_wait_for(named, filters))
+            chosen = selection.awaited(found, named, filters)
+        if chosen:
+            for _ in self._connection.follow(requests.watch(ids(chosen)), handles.seconds(timeout)):
+                pass
+        return [(job.refresh() if isinstance(job, Job) else self.job(job)) for job in chosen]
+
+    def cancel(
+        self,
+        jobs: JobRefs = None,
+        *,
+        force: bool = False,
+        reason: str | None = None,
+        **filters: Unpack[Filters],
+    ) -> list[str]:
+        """Cancels the jobs and tasks that are named or selected, without asking, and returns their ids.
+
+        `jobs` may hold ranges, such as `"10-20"`. The filters are those of `dibs cancel`.
+        """
+        return self._change(selection.cancel(force, reason), jobs, filters)
+
+    def hold(
+        self, jobs: JobRefs = None, *, reason: str | None = None, **filters: Unpack[Filters]
+    ) -> list[str]:
+        return self._change(selection.hold(reason), jobs, filters)
+
+    def unhold(self, jobs: JobRefs = None, **filters: Unpack[Filters]) -> list[str]:
+        return self._change(selection.unhold(), jobs, filters)
+
+    def retry(
+        self,
+        jobs: JobRefs = None,
+        *,
+        reason: str | None = None,
+        time: Duration = None,
+        **given: Unpack[RetryOptions],
+    ) -> list[str]:
+        change, filters = selection.retry(reason, time, given)
+        return self._change(change, jobs, filters)
+
+    def _change(self, change: selection.Change, jobs: JobRefs, filters: Mapping[str, Any]) -> list[str]:
+        if (named := selection.named(jobs)) is None:
+            return []
+        search = change.find(named, filters)
+        found = with_notes_logged(self._connection.call(search))
+        if found["ids"]:
+            self._connection.call(change.of(search, found))
+        return found["ids"]
 
     def lease(self, **options: Unpack[LeaseOptions]) -> "Lease":
         """Returns a lease, which holds resources for the length of a `with` block.

@@ -16,6 +16,8 @@ ONLY_READS = "it changes nothing, and is a POST only because it has a body"
 EXEMPT = {
     "/v1/workflows/preview": ONLY_READS,
     "/v1/jobs/watch": ONLY_READS,
+    "/v1/jobs/select": ONLY_READS,
+    "/v1/jobs/describe": ONLY_READS,
     "/v1/calls/watch": ONLY_READS,
     "/v1/offers": ONLY_READS,
     "/v1/sites/offers": ONLY_READS,

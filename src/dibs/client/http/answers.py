@@ -27,6 +27,15 @@ class ChangedJson(CountJson):
     notes: NotRequired[list[str]]
 
 
+class SelectedJson(TypedDict):
+    ids: list[str]
+    jobs: int
+    tasks: int
+    running: int
+    users: list[str]
+    notes: list[str]
+
+
 class MarkJson(TypedDict):
     kind: str
     by: str

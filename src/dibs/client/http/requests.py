@@ -52,6 +52,10 @@ class ApiRequest(NamedTuple, Generic[T]):
     def with_cursor(self, cursor: str | None) -> ApiRequest[T]:
         return self._replace(query={**(self.query or {}), "cursor": cursor}) if cursor else self
 
+    def with_states(self, states: list[str]) -> ApiRequest[T]:
+        """Limits a change to the tasks that are in one of these states, if any are given."""
+        return self._replace(body={**(self.body or {}), "states": states})
+
     def made_repeatable(self) -> ApiRequest[T]:
         """Returns a request that can be sent again to a new leader, where there is such a form of it.
 
@@ -143,6 +147,14 @@ def tasks(
     job_id: str, state: str | Iterable[str] | None, worker: str | None = None
 ) -> ApiRequest[answers.JobPageJson]:
     return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/tasks", {"state": state, "worker": worker})
+
+
+def select(filters: Json) -> ApiRequest[answers.SelectedJson]:
+    return ApiRequest("POST", "/jobs/select", body=filters, repeatable=True)
+
+
+def describe(ids: Iterable[str]) -> ApiRequest[list[answers.JobJson]]:
+    return ApiRequest("POST", "/jobs/describe", body={"ids": list(ids)}, repeatable=True)
 
 
 def history() -> ApiRequest[answers.HistoryPageJson]:

@@ -25,6 +25,24 @@ def parse_id(text: str) -> tuple[int, int | None]:
     return int(match[1]), None if match[2] is None else int(match[2])
 
 
+def parse_id_range(text: str) -> tuple[int | None, int, int] | None:
+    """Parses `10-20`, a range of jobs, or `12.3-9` or `12.3-12.9`, a range of one job's tasks.
+
+    Returns the tasks' job or None, and the first and the last number. Returns None for text with no dash.
+    """
+    if "-" not in text:
+        return None
+    number = "([0-9]{1,18})"
+    match = re.fullmatch(rf"(?:{number}\.)?{number}-(?:\1\.)?{number}", text.strip())
+    if not match:
+        raise InvalidError(
+            f"{quote_short(text)} is not an id or a range of ids", "write 10-20 for jobs, or 12.3-9 for tasks"
+        )
+    if int(match[2]) > int(match[3]):
+        raise InvalidError(f"the range {text.strip()} runs backwards")
+    return None if match[1] is None else int(match[1]), int(match[2]), int(match[3])
+
+
 def parse_array(text: str) -> Ranges:
     """Parses `1-100`, `0-90:10`, or several such ranges and single indices with commas between them."""
     if text.count(",") >= limits.ARRAY_PARTS:

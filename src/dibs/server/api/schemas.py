@@ -21,7 +21,12 @@ class Ids(Struct, forbid_unknown_fields=True):
     ids: list[str]
 
 
-class Holding(Ids):
+class Changing(Ids):
+    states: list[State] = field(default_factory=list)
+    """If any are given, only the tasks that are in one of these states are changed."""
+
+
+class Holding(Changing):
     reason: str | None = None
     """The reason, which is shown to the jobs' owners."""
 
@@ -33,6 +38,7 @@ class Cancelling(Holding):
 
 class Retry(Needs, kw_only=True):
     ids: list[str]
+    states: list[State] = field(default_factory=list)
     reason: str | None = None
     time: Quantity | None = None
 

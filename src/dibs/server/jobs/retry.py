@@ -24,7 +24,7 @@ from dibs.server.jobs.submit import endings
 from dibs.store.tables.jobs import Queries
 
 _NOTES = 10
-_RETRYABLE = (State.FAILED, State.CANCELLED)
+RETRYABLE = (State.FAILED, State.CANCELLED)
 _REASONS = [reason.value for reason in Reason if reason is not Reason.PREEMPTED]
 
 
@@ -32,9 +32,7 @@ def retry_tasks(
     commit_loop: CommitLoop, caller: Principal, targets: Sequence[Target], request: Retry
 ) -> Changed:
     """Queues the targets' failed or cancelled tasks again, and returns their number with any notes."""
-    if request.reason is not None and request.reason not in _REASONS:
-        hint = nearest(request.reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
-        raise InvalidError(f"no task fails with the reason {quote_short(request.reason)}", hint)
+    check_failure_reason(request.reason)
     positions: dict[int, set[int | None]] = {}
     for target in targets:
         multi_node = commit_loop.store.queries.task_range(target.job, 0).spec.nodes > 1
@@ -96,6 +94,12 @@ def retry_tasks(
     return Changed(tasks, notes[:_NOTES])
 
 
+def check_failure_reason(reason: str | None) -> None:
+    if reason is not None and reason not in _REASONS:
+        hint = nearest(reason, _REASONS) or f"the reasons are {', '.join(_REASONS)}"
+        raise InvalidError(f"no task fails with the reason {quote_short(reason)}", hint)
+
+
 def _check_admin_time_limit(control: JobControl, task_range: TaskRange) -> None:
     mark = control.binding_mark(MarkKind.TIME, task_range)
     if mark and (task_range.spec.limit_ms or 0) > mark.value:
@@ -145,15 +149,15 @@ def _select_ranges(
     if None in wanted:
         return [
             task_range
-            for task_range in queries.task_ranges(job, states=_RETRYABLE)
-            if _matches(task_range, reason)
+            for task_range in queries.task_ranges(job, states=RETRYABLE)
+            if ended_for(task_range, reason)
         ]
     chosen = []
     task_range = None
     for position in sorted(position for position in wanted if position is not None):
         if task_range is None or position >= task_range.end:
             task_range = queries.task_range(job, position)
-        if task_range.state in _RETRYABLE and _matches(task_range, reason):
+        if task_range.state in RETRYABLE and ended_for(task_range, reason):
             before, task = copy(task_range), copy(task_range)
             before.end = task.first = position
             task.end = task_range.first = position + 1
@@ -207,10 +211,10 @@ def _cannot_meet(queries: Queries, kind: After, upstream: int, task_range: TaskR
         return kind is not After.ANY
     return (
         queries.task_range(upstream, task_range.first).state if kind is After.EACH else entry.state
-    ) in _RETRYABLE
+    ) in RETRYABLE
 
 
-def _matches(task_range: TaskRange, reason: str | None) -> bool:
+def ended_for(task_range: TaskRange, reason: str | None) -> bool:
     return reason is None or reason == (
         (task_range.outcome and task_range.outcome.reason) or Reason.CANCELLED
     )
@@ -252,7 +256,7 @@ def _revive(commit_loop: CommitLoop, caller: Principal, chosen: dict[int, list[T
         task_ranges = {task_range.end: task_range for task_range in chosen.get(job_id, ())}
         if job_id in downstream:
             for task_range in queries.task_ranges(job_id, states=[State.FAILED]):
-                if _matches(task_range, Reason.DEPENDENCY):
+                if ended_for(task_range, Reason.DEPENDENCY):
                     task_ranges.setdefault(
                         task_range.end,
                         replace(task_range, spec=_spec_for_revival(commit_loop, task_range.spec)),

@@ -11,8 +11,9 @@ from litestar.response import Stream
 
 from dibs.core import events
 from dibs.core.events import Target
+from dibs.model import limits
 from dibs.model.access.roles import Role
-from dibs.model.errors import NotAllowedError
+from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import Keys
@@ -23,6 +24,7 @@ from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
     Cancelling,
     Changed,
+    Changing,
     Count,
     HistoryPage,
     Holding,
@@ -37,9 +39,10 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.files.submitted_trees import read_trees
-from dibs.server.jobs import placeholder_notes, validate
+from dibs.server.jobs import placeholder_notes, selection, validate
 from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
+from dibs.server.jobs.selection import JobSelection, Purpose, SelectedJobs
 from dibs.server.jobs.submit import Submission, validated_jobs
 from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
@@ -51,7 +54,7 @@ from dibs.system import process_limits
 from dibs.system.home import STREAMS
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
-Limit = Annotated[int, Parameter(ge=1, le=500)]
+Limit = Annotated[int, Parameter(ge=1, le=limits.PAGE)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
 _PREVIEW_TASKS = 10
@@ -198,6 +201,24 @@ async def list_jobs(
     return _views(context).jobs(cursor, live, states or (), user, worker, search, newest, limit)
 
 
+@post("/jobs/select", status_code=200)
+async def select(context: RequestContext, data: JobSelection) -> SelectedJobs:
+    """Find the ids of jobs and tasks by ranges of ids, name, user, state and time of submission.
+
+    Nothing is changed. Pass the ids on to the route that `purpose` names, with the same `states`.
+    """
+    return await selection.select(context.commit_loop, context.caller, data)
+
+
+@post("/jobs/describe", status_code=200)
+async def describe(context: RequestContext, data: Ids) -> list[JobView]:
+    """Get up to 500 jobs or tasks, with the fields that a listing has."""
+    if len(data.ids) > limits.PAGE:
+        raise InvalidError(f"give 1 to {limits.PAGE} ids")
+    views = _views(context)
+    return [views.one(target, full=False) for target in resolve_all(context.commit_loop.store, data.ids)]
+
+
 @get("/jobs/{id:str}")
 async def show(context: RequestContext, id: str) -> JobView:
     """Get a job, or one task if the id has the form `JOB.INDEX`."""
@@ -265,7 +286,9 @@ async def keys(context: RequestContext, id: str, data: Typed) -> Count:
 async def keepalive(context: RequestContext, data: Ids) -> Changed:
     """Report that the client of these jobs is still alive."""
     return await _change(
-        context, data.ids, lambda _, targets: context.commit_loop.apply(events.KeepAlive(targets))
+        context,
+        lambda: _resolve_own(context, data.ids),
+        lambda _, targets: context.commit_loop.apply(events.KeepAlive(targets)),
     )
 
 
@@ -283,14 +306,21 @@ async def watch(context: RequestContext, data: Ids) -> Stream:
     )
 
 
+def _chosen(context: RequestContext, data: Changing | Retry, purpose: Purpose) -> list[Target]:
+    targets = _resolve_own(context, data.ids)
+    return selection.still_in(context.commit_loop, context.caller, targets, purpose, data.states)
+
+
 async def _change(
-    context: RequestContext, ids: list[str], change: Callable[[JobControl, list[Target]], list[str] | None]
+    context: RequestContext,
+    choose: Callable[[], list[Target]],
+    change: Callable[[JobControl, list[Target]], list[str] | None],
 ) -> Changed:
-    """Makes a change to the given ids. Returns the number of them that had not ended, and any notes."""
+    """Makes a change to the chosen targets. Returns the number of them that had not ended, and any notes."""
     commit_loop = context.commit_loop
 
     def step() -> tuple[list[Target], Changed]:
-        targets = _resolve_own(context, ids)
+        targets = choose()
         live = sum(bool(commit_loop.view.task_ranges(target)) for target in targets)
         return targets, Changed(live, change(JobControl(commit_loop, context.caller), targets) or [])
 
@@ -313,7 +343,9 @@ async def cancel(context: RequestContext, data: Cancelling) -> Changed:
     return await disk_reserve.with_reserve(
         context.process.home,
         lambda: _change(
-            context, data.ids, lambda control, targets: control.cancel(targets, data.force, data.reason)
+            context,
+            lambda: _chosen(context, data, "cancel"),
+            lambda control, targets: control.cancel(targets, data.force, data.reason),
         ),
     )
 
@@ -326,13 +358,19 @@ async def hold(context: RequestContext, data: Holding) -> Changed:
     another user's job.
     """
     validate.check_reason(data.reason)
-    return await _change(context, data.ids, lambda control, targets: control.hold(targets, data.reason))
+    return await _change(
+        context,
+        lambda: _chosen(context, data, "hold"),
+        lambda control, targets: control.hold(targets, data.reason),
+    )
 
 
 @post("/jobs/unhold", status_code=200)
-async def unhold(context: RequestContext, data: Ids) -> Changed:
+async def unhold(context: RequestContext, data: Changing) -> Changed:
     """Release held jobs or tasks."""
-    return await _change(context, data.ids, lambda control, targets: control.unhold(targets))
+    return await _change(
+        context, lambda: _chosen(context, data, "unhold"), lambda control, targets: control.unhold(targets)
+    )
 
 
 @post("/jobs/requeue", status_code=200)
@@ -342,7 +380,9 @@ async def requeue(context: RequestContext, data: Ids) -> Changed:
     This does not use up their retries. The tasks keep their places if an admin asks, and go behind those that
     wait if their owner does.
     """
-    return await _change(context, data.ids, lambda control, targets: control.requeue(targets))
+    return await _change(
+        context, lambda: _resolve_own(context, data.ids), lambda control, targets: control.requeue(targets)
+    )
 
 
 @post("/self/requeue", status_code=200)
@@ -368,7 +408,7 @@ async def retry(context: RequestContext, data: Retry) -> Changed:
     """
     commit_loop = context.commit_loop
     return await commit_loop.transact(
-        lambda: retry_tasks(commit_loop, context.caller, _resolve_own(context, data.ids), data)
+        lambda: retry_tasks(commit_loop, context.caller, _chosen(context, data, "retry"), data)
     )
 
 
@@ -379,7 +419,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
     The needs and `at` change only for the tasks that are not running.
     """
     event = update_event(context.commit_loop, context.caller, _resolve_own(context, [id])[0], data)
-    changed = await _change(context, [id], lambda control, _: control.update(event))
+    changed = await _change(context, lambda: [event.target], lambda control, _: control.update(event))
     view = _views(context).one(event.target)
     view.notes = changed.notes
     return view
@@ -392,7 +432,7 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
     return _views(context).history((job, position or 0))
 
 
-_READING = (list_jobs, show, list_tasks, why, logs, watch, history)
+_READING = (list_jobs, select, describe, show, list_tasks, why, logs, watch, history)
 _CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keys, keepalive)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),

@@ -44,6 +44,7 @@ class Queries:
         before: int | None = None,
         search: str | None = None,
         newest: bool = False,
+        since: int | None = None,
     ) -> list[JobEntry]:
         conditions = ["id > ? AND id < ?"]
         values: list[object] = [after, before or 2**62]
@@ -57,6 +58,9 @@ class Queries:
         if user is not None:
             conditions.append("owner = ?")
             values.append(user)
+        if since is not None:
+            conditions.append("submitted_at >= ?")
+            values.append(since)
         if worker is not None:
             conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
             values.append(worker)

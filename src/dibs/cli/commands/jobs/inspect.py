@@ -6,76 +6,88 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from dibs.cli.commands.jobs import selecting
 from dibs.cli.common import connect, id_argument, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
+from dibs.client.http.connection import Connection
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import abbreviate
-from dibs.model.states import ENDED, State
+from dibs.model.states import ENDED
 from dibs.model.text.escaping import plural, unpack
 from dibs.model.text.units import format_size
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import AttemptJson, FailureGroupJson, JobJson, WebhookJson
 
-_STATES = click.Choice([state.value for state in State], case_sensitive=False)
 _ATTEMPTS_SHOWN = 10
 _REMEDIES = {"memory": " --mem SIZE", "timeout": " --time D"}
 
 
 @click.command()
-@id_argument(required=False)
+@selecting.filter_options
 @click.option("-a", "--all", "ended_too", is_flag=True, help="Also list the jobs that have ended.")
-@click.option(
-    "--state", type=_STATES, multiple=True, help="List only the jobs or tasks in this state. Repeatable."
-)
-@click.option("--user", metavar="USER", help="List only this user's jobs.")
 @click.option("--worker", metavar="NAME", help="List only the jobs or tasks that ran on this worker.")
 @click.option(
     "--items", is_flag=True, help="With the ID of an array, print only each task's input line, row or index."
 )
 @json_option
 def ls(
-    job_id: str | None,
-    ended_too: bool,
-    state: tuple[str, ...],
-    user: str | None,
-    worker: str | None,
-    items: bool,
-    as_json: bool,
+    ids: tuple[str, ...], ended_too: bool, worker: str | None, items: bool, as_json: bool, **filters: Any
 ) -> None:
     """List the jobs that have not ended, or the tasks of one job.
+
+    An ID may be a range, such as 10-20 or 12.3-9. With several IDs, a range, --state or --since, the jobs
+    that have ended are listed too.
 
     \b
     Examples:
       dibs ls --all
+      dibs ls --name 'sweep-*' --since yesterday
       dibs ls 12 --state failed --items > again.txt
     """
-    if items and job_id is None:
+    one_id = len(ids) == 1 and "-" not in ids[0]
+    of_tasks = one_id or (bool(ids) and all("." in text for text in ids))
+    if items and not of_tasks:
         raise InvalidError("--items needs the id of an array")
-    call = (
-        requests.jobs(ended_too, state, user, worker)
-        if job_id is None
-        else requests.tasks(job_id, state, worker)
-    )
-    jobs = (job for job in connect().list_jobs(call) if user in (None, job["user"]))
+    state, user, connection = filters["state"], filters["user"], connect()
+    if (ids and not one_id) or filters["name"] is not None or filters["since"] is not None:
+        jobs = _selected(connection, ids, filters, ended_too, worker, of_tasks)
+    else:
+        call = requests.tasks(ids[0], state, worker) if ids else requests.jobs(ended_too, state, user, worker)
+        jobs = (job for job in connection.list_jobs(call) if user in (None, job["user"]))
     if as_json:
         output.as_json_list(jobs)
     elif items:
         _print_items(job["item"] for job in jobs if job["item"] is not None)
-    elif job_id is not None:
+    elif of_tasks:
         _print_tasks(jobs)
     elif rows := [_job_row(job) for job in jobs]:
         output.table(("ID", "NAME", "USER", "STATE", "TASKS", "TIME", "NEEDS", "NOTE"), rows)
     elif sys.stdout.isatty():
-        output.note(
-            "No jobs." if ended_too or state else "No jobs are waiting or running. --all lists ended ones."
-        )
+        history = ended_too or state or ids or filters["since"]
+        output.note("No jobs." if history else "No jobs are waiting or running. --all lists ended ones.")
+
+
+def _selected(
+    connection: Connection,
+    ids: tuple[str, ...],
+    filters: dict[str, Any],
+    ended_too: bool,
+    worker: str | None,
+    of_tasks: bool,
+) -> Iterator[JobJson]:
+    from dibs.client import selection
+
+    search = selection.find("list", ids, filters, ended=ended_too, worker=worker, tasks=of_tasks)
+    pages = selection.pages(connection.call(search))
+    jobs = (job for page in pages for job in connection.call(page))
+    return (job for job in jobs if job["index"] is None or worker in (None, job["worker"]))
 
 
 def _print_items(items: Iterable[str]) -> None:

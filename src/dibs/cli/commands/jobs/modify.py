@@ -2,78 +2,125 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import click
 
-from dibs.cli.common import complete_ids, connect, given, id_argument, ids_argument, reason_option
+from dibs.cli.commands.jobs import selecting
+from dibs.cli.common import complete_ids, connect, given, id_argument, reason_option
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output
-from dibs.client import handles
+from dibs.client import handles, selection
 from dibs.client.http import requests
+from dibs.client.selection import Change
+from dibs.model.errors import InvalidError
 from dibs.model.text.escaping import plural
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import ChangedJson
+    from dibs.client.http.answers import ChangedJson, SelectedJson
+
+T = TypeVar("T")
+_PAST = {"cancel": "cancelled", "hold": "held", "unhold": "released"}
 
 
-def _count(request: requests.ApiRequest[ChangedJson]) -> int:
+def _call(request: requests.ApiRequest[T]) -> T:
     answer = connect().call(request)
-    for note in answer.get("notes", ()):
+    for note in cast(requests.Json, answer).get("notes", ()):
         output.note(f"note: {note}")
-    return answer["count"]
+    return answer
 
 
 def _act(request: requests.ApiRequest[ChangedJson], ids: tuple[str, ...]) -> None:
-    if ended := len(ids) - _count(request):
+    if ended := len(ids) - _call(request)["count"]:
         output.note(f"note: {f'job {ids[0]}' if len(ids) == 1 else f'{ended:,} of them'} had already ended")
 
 
+def _select(
+    change: Change, ids: tuple[str, ...], yes: bool, dry_run: bool, filters: dict[str, Any]
+) -> tuple[requests.ApiRequest[ChangedJson], SelectedJson] | None:
+    """Finds what is selected, and returns the request that changes it, or None if nothing is to change."""
+    selecting.require_choice(ids, filters)
+    found = _call(search := change.find(ids, filters))
+    if not found["ids"]:
+        whose = "" if ids or filters.get("user") or filters.get("all_users") else " of yours"
+        nothing = f"no job{whose} that matches has a task to {change.verb}"
+        if change.verb == "retry":
+            raise InvalidError(nothing, "only failed or cancelled tasks can be retried")
+        output.note(f"note: {nothing}")
+        return None
+    if dry_run:
+        for one in found["ids"]:
+            output.say(one)
+        sys.stdout.flush()
+        output.note(f"would {change.verb} {selecting.summary(found)}")
+        return None
+    if not yes:
+        selecting.confirm(change.verb, found)
+    return change.of(search, found), found
+
+
+def _change(change: Change, ids: tuple[str, ...], yes: bool, dry_run: bool, **filters: Any) -> None:
+    if not (dry_run or selection.is_needed(ids, filters)):
+        _act(change.build(list(ids)), ids)
+    elif chosen := _select(change, ids, yes, dry_run, filters):
+        request, found = chosen
+        all_of = _call(request)["count"] == len(found["ids"])
+        exception = "" if all_of else ", except for those that had meanwhile ended or left that --state"
+        output.note(f"{_PAST[change.verb]} {selecting.summary(found)}{exception}")
+
+
 @click.command()
-@ids_argument
+@selecting.change_options
 @click.option(
     "--force", is_flag=True, help="Kill running tasks at once, even if they are already in their --grace."
 )
 @reason_option("The job's owner")
-def cancel(ids: tuple[str, ...], force: bool, reason: str | None) -> None:
+def cancel(force: bool, reason: str | None, **chosen: Any) -> None:
     """Cancel jobs or tasks.
 
     A running task is sent SIGTERM, and then SIGKILL if it is still running when its --grace has passed.
 
+    An ID may be a range, such as 10-20 or 12.3-9. A range or a filter selects only your own jobs, unless you
+    give --user or --all-users, and on a terminal you are asked before many are changed.
+
     \b
     Examples:
       dibs cancel 12 13.4
+      dibs cancel --name 'sweep-*' --state queued
       dibs cancel 14 --force --reason "it fills the disk"
     """
-    _act(requests.cancel(ids, force, reason), ids)
+    _change(selection.cancel(force, reason), **chosen)
 
 
 @click.command()
-@ids_argument
+@selecting.change_options
 @reason_option("The job's owner")
-def hold(ids: tuple[str, ...], reason: str | None) -> None:
+def hold(reason: str | None, **chosen: Any) -> None:
     """Keep jobs or tasks from starting.
 
     Tasks that are already running keep running. `dibs unhold` releases the hold. Only an admin can release a
     hold that an admin has put on another user's job.
 
     \b
-    Example:
+    Examples:
       dibs hold 12
+      dibs hold 10-20 --state queued
     """
-    _act(requests.hold(ids, reason), ids)
+    _change(selection.hold(reason), **chosen)
 
 
 @click.command()
-@ids_argument
-def unhold(ids: tuple[str, ...]) -> None:
+@selecting.change_options
+def unhold(**chosen: Any) -> None:
     """Let held jobs or tasks start.
 
     \b
-    Example:
+    Examples:
       dibs unhold 12
+      dibs unhold --name 'sweep-*'
     """
-    _act(requests.act("unhold", ids), ids)
+    _change(selection.unhold(), **chosen)
 
 
 @click.command()
@@ -100,7 +147,7 @@ def requeue(ids: tuple[str, ...]) -> None:
 
 
 @click.command()
-@ids_argument
+@selecting.change_options
 @click.option(
     "--reason",
     metavar="REASON",
@@ -108,7 +155,9 @@ def requeue(ids: tuple[str, ...]) -> None:
 )
 @click.option("--time", metavar="D", help="Give the tasks this time limit, such as 4h.")
 @needs_options
-def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: Any) -> None:
+def retry(
+    ids: tuple[str, ...], reason: str | None, time: str | None, yes: bool, dry_run: bool, **more: Any
+) -> None:
     """Run failed or cancelled tasks again.
 
     Jobs that failed because they depended on those tasks run again too. Resources that you do not give
@@ -118,9 +167,16 @@ def retry(ids: tuple[str, ...], reason: str | None, time: str | None, **needs: A
     Examples:
       dibs retry 12
       dibs retry 12 --reason memory --mem 16GiB
+      dibs retry --since today --state failed
     """
-    count = _count(handles.retry(list(ids), reason, time, given(needs)))
-    output.note(f"{plural(count, 'task')} will run again")
+    change, filters = selection.retry(reason, time, given(more))
+    if not (dry_run or selection.is_needed(ids, filters)):
+        request = change.build(list(ids))
+    elif chosen := _select(change, ids, yes, dry_run, filters):
+        request = chosen[0]
+    else:
+        return
+    output.note(f"{plural(_call(request)['count'], 'task')} will run again")
 
 
 @click.command()
@@ -147,5 +203,4 @@ def update(job_id: str, **changes: Any) -> None:
       dibs update 13 --priority 5
       dibs update 14 --gpu 1 --mem 16GiB
     """
-    for note in connect().call(handles.update(job_id, given(changes))).get("notes", ()):
-        output.note(f"note: {note}")
+    _call(handles.update(job_id, given(changes)))

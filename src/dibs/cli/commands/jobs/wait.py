@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from dibs.cli.common import connect, ids_argument, json_option
+from dibs.cli.commands.jobs import selecting
+from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
-from dibs.client import handles
+from dibs.client import handles, selection
 from dibs.client.http import requests
 from dibs.model.errors import error_context
 from dibs.model.states import ENDED
@@ -23,27 +24,36 @@ _MOST_BARS = 20
 
 
 @click.command()
-@ids_argument
+@selecting.own_filter_options
 @click.option(
     "--timeout",
     metavar="D",
     help="Stop waiting after this long, with exit status 124. The jobs keep running.",
 )
 @json_option
-def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool) -> int:
+def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool, **filters: Any) -> int:
     """Wait for jobs to end.
 
     The exit status is 0 only if all of them succeeded.
 
+    An ID may be a range, such as 10-20. A range or a filter selects among your own jobs as they are now.
+
     \b
     Examples:
+      dibs wait --name 'sweep-*' --since today
       dibs wait 12 13 --timeout 1h
       dibs wait $(dibs submit --file jobs.toml)
     """
     with error_context("--timeout"):
         timeout_s = handles.seconds(timeout)
+    selecting.require_choice(ids, filters)
     connection = connect()
-    updates = connection.follow(requests.watch(ids), timeout_s)
+    if selection.is_needed(ids, filters):
+        found = connection.call(selection.to_wait_for(ids, filters))
+        ids = tuple(selection.awaited(found, ids, filters))
+        for note in found["notes"] + ["no job matches, so there is nothing to wait for"] * (not ids):
+            output.note(f"note: {note}")
+    updates = connection.follow(requests.watch(ids), timeout_s) if ids else iter(())
     if sys.stderr.isatty():
         updates = _with_bars(updates, together=len(ids) > _MOST_BARS)
     states = {update["id"]: update["state"] for update in updates}
