@@ -94,8 +94,9 @@ def complete_ids(context: click.Context, parameter: click.Parameter, typed: str)
     return [CompletionItem(job["id"], help=printable(f"{job['name']} ({job['state']})")) for job in found]
 
 
-def id_argument() -> Decorator:
-    return click.argument("job_id", metavar="ID", shell_complete=complete_ids)
+def id_argument(required: bool = True) -> Decorator:
+    metavar = "ID" if required else "[ID]"
+    return click.argument("job_id", metavar=metavar, required=required, shell_complete=complete_ids)
 
 
 ids_argument = click.argument("ids", metavar="ID...", nargs=-1, required=True, shell_complete=complete_ids)
