@@ -104,7 +104,7 @@ def test_a_dry_run_prints_the_first_commands_and_stores_nothing(shared):
         ("submit --time 90 true", "no unit"),
         ("submit --time 0s true", "more than 0"),
         ("submit --cpu 0 true", "more than 0"),
-        ("submit --cpu -1 true", "not an amount"),
+        ("submit --cpu -1 true", "is negative"),
         ("submit --cpu nan true", "not an amount"),
         ("submit --cpu 4..2 true", "backwards"),
         ("submit --cpu 64 true", "the most on one worker is 8 CPUs"),

@@ -28,6 +28,17 @@ from dibs.model.text import escaping, units
         (units.parse_duration, "01:30:00", 5_400_000),
         (units.parse_duration, "1-12:00:00", 129_600_000),
         (units.parse_duration, "2 days", 172_800_000),
+        (units.parse_duration, "1h, 30m", 5_400_000),
+        (units.parse_duration, "1m30", 90_000),
+        (units.parse_duration, "1:30 min", 90_000),
+        (units.parse_duration, "half an hour", 1_800_000),
+        (units.parse_duration, "P1DT2H", 93_600_000),
+        (units.parse_duration, "1 000s", 1_000_000),
+        (units.parse_duration, "+1h", 3_600_000),
+        (units.parse_size, "0,125G", 1 << 27),
+        (units.parse_size, "1,024.0M", 1 << 30),
+        (units.parse_int, "1,000", 1000),
+        (units.parse_int, "10_000", 10_000),
     ],
 )
 def test_quantities(parse, written, expected):
@@ -37,12 +48,37 @@ def test_quantities(parse, written, expected):
 @pytest.mark.parametrize(
     ("parse", "written"),
     [
-        *((units.parse_size, written) for written in (4, "-1G", "1e3G", "G", "1,5G", "9" * 19 + "P")),
-        *((units.parse_duration, written) for written in (60, "1:30", "1h30", "1x", "", "00:61:00", "9999w")),
+        *((units.parse_size, written) for written in (4, "-1G", "1e3G", "G", "1,500G", "9" * 19 + "P")),
+        *((units.parse_duration, written) for written in (60, "1:30", "1h75", "1x", "", "00:61:00", "9999w")),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused(parse, written):
     with pytest.raises(InvalidError):
+        parse(written)
+
+
+@pytest.mark.parametrize(
+    ("parse", "written", "cause"),
+    [
+        (units.parse_duration, "1 30m", "two numbers in a row"),
+        (units.parse_duration, "1, 5h", "two numbers in a row"),
+        (units.parse_duration, "1,000s", "thousands or a fraction"),
+        (units.parse_duration, "2d30", "last number has no unit"),
+        (units.parse_duration, "P1M", "months"),
+        (units.parse_duration, "-1h", "negative"),
+        (units.parse_duration, "00:61:00", "0..59"),
+        (units.parse_duration, "2 fortnights", "no unit 'fortnights'"),
+        (units.parse_size, "1 2G", "two numbers in a row"),
+        (units.parse_size, "4 gigabits", "no unit 'gigabits'"),
+        (units.parse_thousandths, "1 2", "two numbers in a row"),
+        (units.parse_int, "1 2", "two numbers in a row"),
+        (units.parse_int, "1,5", "not a whole number"),
+        (parse_array, "1-10 000", "one number or two"),
+        (parse_array, "0-4:2,1-3:2", "between the steps"),
+    ],
+)
+def test_a_refusal_names_the_true_cause(parse, written, cause):
+    with pytest.raises(InvalidError, match=cause):
         parse(written)
 
 

@@ -390,9 +390,6 @@ def _umask() -> int:
 
 
 def local_zone() -> str:
-    import tzlocal
+    from dibs.system import local_zone
 
-    try:
-        return tzlocal.get_localzone_name() or "UTC"
-    except (LookupError, ValueError):
-        raise InvalidError("this machine's time zone has no name", "give one with --timezone") from None
+    return local_zone.name()

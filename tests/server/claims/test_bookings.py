@@ -84,7 +84,7 @@ def test_a_daily_booking_comes_once_a_day_across_a_change_of_clocks_and_exports(
     series = add(site, "--cron", "30 2 * * *", "--for", "1h", "--name", name, *span)
     events = vobject.readOne(site.dibs("book", "export", text=False).stdout.decode()).vevent_list
     starts = [f"{event.dtstart.value.astimezone(ZoneInfo('Europe/Berlin')):%d %H:%M}" for event in events]
-    assert starts == ["28 02:30", "29 03:00", "30 02:30"] and events[0].summary.value == name
+    assert starts == ["28 02:30", "29 03:00", "30 02:30", "31 02:30"] and events[0].summary.value == name
     site.dibs("book", "cancel", series)
     assert site.json("book", "ls") == []
 

@@ -73,7 +73,8 @@ class Array(NamedTuple):
 def array(text: str) -> Array:
     listed, capped, cap = text.partition("%")
     parts = listed.removeprefix("[").removesuffix("]").removesuffix(",").split(",")
-    ranges = sorted((range(*job_ids.parse_array(part)[0]) for part in parts), key=lambda part: part.start)
+    ranges = [range(*bounds) for part in parts for bounds in job_ids.parse_array(part)]
+    ranges.sort(key=lambda part: part.start)
     if max(part[-1] for part in ranges) >= INDICES:
         raise InvalidError(f"indices must be below {INDICES:,}")
     if any(after.start <= before[-1] for before, after in pairwise(ranges)):

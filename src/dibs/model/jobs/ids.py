@@ -44,12 +44,10 @@ def parse_id_range(text: str) -> tuple[int | None, int, int] | None:
 
 
 def parse_array(text: str) -> Ranges:
-    """Parses `1-100`, `0-90:10`, or several such ranges and single indices with commas between them."""
-    if text.count(",") >= limits.ARRAY_PARTS:
-        raise InvalidError(f"more than {limits.ARRAY_PARTS:,} parts", "use --each-line for a long list")
+    """Parses `1-100`, `0-90:10`, or several such ranges and single indices, between commas or spaces."""
     parts = []
-    for part in "".join(text.split()).split(","):
-        match = re.fullmatch(r"([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part)
+    for part in _array_parts(text):
+        match = re.fullmatch(r"([0-9]{1,15})(?:(?:-|\.\.)([0-9]{1,15})(?::([1-9][0-9]{0,14}))?)?", part)
         if not match:
             hint = "use --max-running for a cap" if "%" in part else "write 1-100, 0-90:10 or 1,5,7"
             raise InvalidError(f"{quote_short(part)} is not a range of indices", hint)
@@ -58,10 +56,30 @@ def parse_array(text: str) -> Ranges:
             raise InvalidError(f"the range {part} runs backwards")
     parts.sort(key=lambda part: part.start)
     for before, after in pairwise(parts):
-        if after.start <= before[-1]:
+        if after.start in before:
             raise InvalidError(f"two ranges overlap at {after.start}")
+        if after.start < before[-1]:
+            raise InvalidError(
+                f"{after.start} lies between the steps of {before.start}-{before[-1]}:{before.step}",
+                "list the indices one by one",
+            )
     check_size(sum(map(len, parts)))
     return [(part.start, part.stop, part.step) for part in parts]
+
+
+def _array_parts(text: str) -> list[str]:
+    text = " ".join(text.replace("\N{EN DASH}", "-").split())
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        text = text[1:-1].strip()
+    text = re.sub(r" ?(-|\.\.|:|,) ?", r"\1", text).removesuffix(",")
+    if thousands := re.search(r"(?:-|\.\.)([1-9][0-9]{0,2}[, ]0[0-9]{2})(?![0-9])", text):
+        raise InvalidError(
+            f"{quote_short(thousands[1])} is ambiguous: it could be one number or two",
+            "write a number without a separator of thousands",
+        )
+    if len(parts := re.split("[, ]", text, maxsplit=limits.ARRAY_PARTS)) > limits.ARRAY_PARTS:
+        raise InvalidError(f"more than {limits.ARRAY_PARTS:,} parts", "use --each-line for a long list")
+    return parts
 
 
 def check_size(tasks: int) -> None:

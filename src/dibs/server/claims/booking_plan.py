@@ -151,7 +151,7 @@ class Plan:
             end=rfc3339(max(booking.end for booking in self.bookings)),
             workers=list(dict.fromkeys(booking.worker or "" for booking in self.bookings)),
             displaces=list(map(str, self.displaced)),
-            warnings=[self._displacement()] if self.displaced else [],
+            warnings=([self._displacement()] if self.displaced else []) + self._times.notes,
             slots=[
                 Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "", self._commit_loop.name)
                 for b in self.bookings

@@ -14,11 +14,11 @@ from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import rfc3339
-from dibs.model.text.units import parse_duration
 from dibs.server.api import auth, ids, streams
 from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims import views
 from dibs.server.claims.booking_plan import Plan
+from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import (
     Availability,
     Booked,
@@ -119,8 +119,6 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
     watchers = context.commit_loop.watchers
     validated_jobs, peers = await _prepare(context, data)
     _check(context, data, validated_jobs, peers)
-    relative = (data.at or "").strip()
-    lead_ms = parse_duration(relative[1:]) if relative.startswith("+") else 0
 
     async def lines() -> AsyncIterator[bytes]:
         last_sent = None
@@ -128,7 +126,9 @@ async def watch_booking(context: RequestContext, data: BookingSpec) -> Stream:
             while not watchers.closing:
                 answer = _check(context, data, validated_jobs, peers)
                 # A slot that merely moves along with the clock is the same answer.
-                fixed = data.asap and answer.start and answer.start > rfc3339(clock.now() + lead_ms)
+                fixed = (
+                    data.asap and answer.start and answer.start > rfc3339(Times(data, clock.now()).start())
+                )
                 summary = (
                     answer.available,
                     answer.workers,

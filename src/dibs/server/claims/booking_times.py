@@ -1,6 +1,5 @@
 """Parses and checks the times of a booking: its start, its length and its recurrence."""
 
-import re
 from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice, pairwise
@@ -9,8 +8,9 @@ from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Claim
 from dibs.model.states import LIVE_CLAIM, ClaimState
+from dibs.model.text import cron
 from dibs.model.text.escaping import quote_short
-from dibs.model.text.parse_time import parse_moment
+from dibs.model.text.parse_time import parse_end, parse_moment
 from dibs.model.text.timestamps import next_firing, rfc3339, zone_named
 from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
 from dibs.server.claims.schemas import BookingSpec, Extension, When
@@ -26,16 +26,20 @@ class Times:
     def __init__(self, when: When, now: int) -> None:
         self._when = when
         self._now = now
+        self.notes: list[str] = []
+        """What may surprise the user in the cron expression."""
         if when.asap and when.preempt:
             raise InvalidError("--asap and --preempt cannot be used together")
 
-    def _parse_time(self, field: str, text: str, after: int | None = None) -> int:
-        """Parses a time. A bare time of day means the next one after `after`. Other forms count from now."""
-        bare = after is not None and re.match(r"\s*[0-9]{1,2}:", text)
+    def _parse_time(self, field: str, text: str, start: int | None = None, whole_day: bool = False) -> int:
+        """Parses the start of a booking or, given that `start`, an end."""
+        with error_context("timezone"):
+            zone = zone_named(self._when.timezone)
         with error_context(field):
-            moment = parse_moment(
-                text, after - 1 if after and bare else self._now, zone_named(self._when.timezone)
-            )
+            if start is None:
+                moment = parse_moment(text, self._now, zone)
+            else:
+                moment = parse_end(text, self._now, zone, start, whole_day=whole_day)
             if moment < self._now - _JUST_NOW_MS:
                 raise InvalidError(f"{quote_short(text)} is in the past")
             if moment > self._now + limits.DURATION_MS:
@@ -61,10 +65,12 @@ class Times:
     def firings(self, spec: BookingSpec, start: int, length_ms: int) -> list[int]:
         if spec.asap:
             raise InvalidError("--asap and --cron cannot be used together")
+        with error_context("cron"):
+            self.notes = cron.check(spec.cron or "")
         last = (
             start + _REPEAT_MS
             if spec.repeat_until is None
-            else self._parse_time("repeat_until", spec.repeat_until)
+            else self._parse_time("repeat_until", spec.repeat_until, start, whole_day=True)
         )
 
         def firings(moment: int) -> Iterator[int]:

@@ -175,7 +175,7 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
             for position in range(min(validated.size, _PREVIEW_TASKS))
         ]
         notes = placeholder_notes.unfilled(validated.spec, program)
-        notes += filter(None, [submission.notes.get(step)])
+        notes += filter(None, [*validated.notes, submission.notes.get(step)])
         previews.append(Preview(validated.name, validated.size, commands, notes))
     return previews
 

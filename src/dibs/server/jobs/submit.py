@@ -22,7 +22,7 @@ from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import upstream_outputs
 from dibs.server.files.validate import checkpoint_note
-from dibs.server.jobs import validate
+from dibs.server.jobs import option_notes, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
@@ -91,7 +91,8 @@ def _apply_limits(
     # A job in a lease or booking uses capacity that has been counted already.
     group = view.effective_group(user, claim.group) if claim else view.choose_group(user, chosen)
     scheduling = job.scheduling if group == job.scheduling.group else replace(job.scheduling, group=group)
-    job.scheduling, job.notes = view.within_limits(scheduling, spec.time is not None, spec.grace is not None)
+    job.scheduling, notes = view.within_limits(scheduling, spec.time is not None, spec.grace is not None)
+    job.notes = [*option_notes.surprises(spec, environment), *notes]
     validate.check_warning(job.program.warning, job.scheduling.limit_ms)
 
 

@@ -21,6 +21,7 @@ from dibs.model.protocol.worker_messages import IMAGE_FILE
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.states import After
+from dibs.model.text import cron
 from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing, zone_named
 from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration
@@ -59,7 +60,7 @@ class ValidatedJob(Struct):
     digests: Sequence[str] = ()
     """The digests of the job's file trees, and of all the files in them."""
     notes: Sequence[str] = ()
-    """What the user should know about values that their limits have filled in."""
+    """What the user should know about their options, and about values that their limits have filled in."""
 
     def digest(self, env: dict[str, str] | None = None) -> bytes:
         """Hashes what must match when a `--key` is repeated, leaving out what varies between shells."""
@@ -260,8 +261,11 @@ def _check_cron(spec: JobSpec) -> None:
         return
     if spec.service or spec.at is not None:
         raise InvalidError(f"{'--service' if spec.service else '--at'} and --cron cannot be used together")
+    with error_context("--timezone"):
+        zone_named(spec.timezone or "UTC")
     with error_context("--cron"):
         check_label(spec.cron)
+        cron.check(spec.cron)
         if next_firing(spec.cron, spec.timezone or "UTC", clock.now()) == NEVER:
             raise InvalidError(f"{quote_short(spec.cron)} names no day that will ever come")
 

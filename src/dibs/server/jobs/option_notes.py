@@ -1,0 +1,32 @@
+"""Finds the options of a new job that are allowed but may not do what the submitter expects."""
+
+from collections.abc import Mapping
+
+from dibs.model.jobs.options import flag
+from dibs.model.jobs.spec import JobSpec
+from dibs.model.text import cron
+from dibs.model.text.escaping import quote_short
+
+
+def surprises(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:
+    notes = cron.check(spec.cron) if spec.cron else []
+    private = next((name for name in ("snapshot", "input", "cache") if getattr(spec, name)), None)
+    if private and not spec.output:
+        notes.append(
+            f"with {flag(private)} the job runs in a private folder, which is then deleted; "
+            "name the files to keep with --output"
+        )
+    if spec.cache and (active := _dropped_python_environment(spec, inherited)):
+        notes.append(
+            f"with --cache the job does not inherit the active environment {quote_short(active)}; "
+            'to use it, add --env PATH="$PATH"'
+        )
+    return notes
+
+
+def _dropped_python_environment(spec: JobSpec, inherited: Mapping[str, str]) -> str | None:
+    """Returns the submitter's virtual or conda environment, if the job would look for its program there."""
+    names_its_program = not spec.shell and spec.command[0].startswith("/")
+    if spec.image or spec.clean_env or "PATH" in spec.env or names_its_program:
+        return None
+    return inherited.get("VIRTUAL_ENV") or inherited.get("CONDA_PREFIX")
