@@ -14,7 +14,7 @@ from dibs.model.access import tokens
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import placeholders
 from dibs.model.text.timestamps import next_firing
-from dibs.server.logs.stream import Cursor
+from dibs.server.logs.ordered_log import Cursor
 from dibs.sim import swf
 from dibs.system.home import Home
 

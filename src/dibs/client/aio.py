@@ -11,6 +11,7 @@ from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
 from dibs.client.http.async_connection import AsyncConnection
 from dibs.client.http.requests import ApiRequest
+from dibs.client.logs import LogOptions, LogView
 from dibs.client.options import (
     Command,
     Duration,
@@ -41,6 +42,19 @@ async def _submit(connection: AsyncConnection, request: ApiRequest[T]) -> T:
         with closing(connection.blocking()) as blocking:
             await asyncio.to_thread(send_files, blocking, request, sync.log_note)
     return sync.with_notes_logged(await connection.call(request))
+
+
+async def _output(connection: AsyncConnection, view: LogView) -> AsyncIterator[bytes]:
+    for request in view.requests():
+        async for chunk in connection.follow(request):
+            if data := view.feed(chunk):
+                yield data
+    if rest := view.finish():
+        yield rest
+
+
+async def _text(blocks: AsyncIterator[bytes]) -> str:
+    return b"".join([block async for block in blocks]).decode(errors="replace")
 
 
 def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Executor":
@@ -147,6 +161,14 @@ class AsyncClient:
             await self._connection.call(change.of(search, found))
         return found["ids"]
 
+    async def logs(self, jobs: JobRefs, **options: Unpack[LogOptions]) -> str:
+        return await _text(self.stream(jobs, follow=False, **options))
+
+    def stream(
+        self, jobs: JobRefs, *, follow: bool = True, **options: Unpack[LogOptions]
+    ) -> AsyncIterator[bytes]:
+        return _output(self._connection, LogView(ids(jobs), follow, options))
+
     def lease(self, **options: Unpack[LeaseOptions]) -> "AsyncLease":
         return AsyncLease(self._connection, handles.take_lease(options))
 
@@ -174,16 +196,11 @@ class AsyncJob(Handle):
             pass
         return await self.refresh()
 
-    async def logs(self, *, stderr: bool = False, attempt: int | None = None) -> str:
-        blocks = [block async for block in self.stream(stderr=stderr, attempt=attempt, follow=False)]
-        return b"".join(blocks).decode(errors="replace")
+    async def logs(self, **options: Unpack[LogOptions]) -> str:
+        return await _text(self.stream(follow=False, **options))
 
-    async def stream(
-        self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
-    ) -> AsyncIterator[bytes]:
-        request = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
-        async for chunk in self._connection.follow(request):
-            yield requests.log_bytes(chunk)
+    def stream(self, *, follow: bool = True, **options: Unpack[LogOptions]) -> AsyncIterator[bytes]:
+        return _output(self._connection, LogView([self.id], follow, options))
 
     async def fetch(self, to: Path = ".") -> list[str]:
         with closing(self._connection.blocking()) as connection:

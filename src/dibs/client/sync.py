@@ -13,6 +13,7 @@ from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import ApiRequest
+from dibs.client.logs import LogOptions, LogView
 from dibs.client.options import (
     Command,
     Duration,
@@ -155,6 +156,14 @@ class Client:
             self._connection.call(change.of(search, found))
         return found["ids"]
 
+    def logs(self, jobs: JobRefs, **options: Unpack[LogOptions]) -> str:
+        """Returns the output so far of several jobs or tasks, as `dibs logs` prints it."""
+        return b"".join(self.stream(jobs, follow=False, **options)).decode(errors="replace")
+
+    def stream(self, jobs: JobRefs, *, follow: bool = True, **options: Unpack[LogOptions]) -> Iterator[bytes]:
+        """Yields the output of several jobs or tasks as it is written, as `dibs logs --follow` prints it."""
+        return _output(self._connection, LogView(ids(jobs), follow, options))
+
     def lease(self, **options: Unpack[LeaseOptions]) -> "Lease":
         """Returns a lease, which holds resources for the length of a `with` block.
 
@@ -193,19 +202,16 @@ class Job(Handle):
             pass
         return self.refresh()
 
-    def logs(self, *, stderr: bool = False, attempt: int | None = None) -> str:
-        """Returns the job's output so far, as text."""
-        return b"".join(self.stream(stderr=stderr, attempt=attempt, follow=False)).decode(errors="replace")
+    def logs(self, **options: Unpack[LogOptions]) -> str:
+        """Returns the job's output so far, as text. The keywords are the options of `dibs logs`."""
+        return b"".join(self.stream(follow=False, **options)).decode(errors="replace")
 
-    def stream(
-        self, *, stderr: bool = False, attempt: int | None = None, follow: bool = True
-    ) -> Iterator[bytes]:
+    def stream(self, *, follow: bool = True, **options: Unpack[LogOptions]) -> Iterator[bytes]:
         """Yields the job's output byte for byte as it is written, until the job ends.
 
         With `follow=False` it stops at the end of what has been written so far.
         """
-        request = requests.logs(self.id, "stderr" if stderr else "stdout", follow, attempt)
-        return map(requests.log_bytes, self._connection.follow(request))
+        return _output(self._connection, LogView([self.id], follow, options))
 
     def fetch(self, to: Path = ".") -> list[str]:
         """Downloads the job's outputs into a folder, and returns their paths."""
@@ -254,6 +260,13 @@ class Job(Handle):
     def _change(self, request: ApiRequest[object]) -> Self:
         self._connection.call(request)
         return self.refresh()
+
+
+def _output(connection: Connection, view: LogView) -> Iterator[bytes]:
+    for request in view.requests():
+        yield from filter(None, map(view.feed, connection.follow(request)))
+    if rest := view.finish():
+        yield rest
 
 
 def log_note(note: str) -> None:

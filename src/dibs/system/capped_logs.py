@@ -17,8 +17,10 @@ NEWEST = ".new"
 _OLDER, _DRAFT = ".old", ".draft"
 _OFFSET = struct.Struct("<Q")
 _MOST_OFFSET = 10**15
-_RECORD_BYTES = 16
-"""Each part is a multiple of this, so that no cut falls inside a record of the file of times."""
+PIECE = struct.Struct("<qQ")
+"""A record of the file of times: milliseconds since 1970, then twice the piece's offset in its stream, plus 1
+if the stream is stderr. Each part of a log is a multiple of its size, so that no cut falls inside a record.
+"""
 
 
 class LogReader:
@@ -67,7 +69,7 @@ class LogWriter:
         """`name` is one of `LOG_FILES`. The file of times gets a quarter of `most_bytes`."""
         self._path, self._public = path, public
         most_bytes = (most_bytes // 4 if name == TIMES else most_bytes) if most_bytes else _MOST_OFFSET
-        self._part_bytes = max(1, most_bytes // (4 * _RECORD_BYTES)) * _RECORD_BYTES
+        self._part_bytes = max(1, most_bytes // (4 * PIECE.size)) * PIECE.size
         self._fd: int | None = None
         self._suffix, self._full_at = "", 2 * self._part_bytes
         self.size = 0

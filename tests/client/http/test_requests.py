@@ -28,6 +28,7 @@ SOURCE = Path(dibs.__file__).parent
 # A streaming route's signature does not name the type of its lines.
 LINES = {
     "logs": Chunk,
+    "output": Chunk,
     "watch": Progress,
     "watch_calls": News,
     "watch_booking": Availability,

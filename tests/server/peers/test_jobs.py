@@ -29,6 +29,13 @@ def test_a_job_runs_at_the_peer_with_its_files_and_logs_and_not_the_submitters_e
     assert [one.info["user"] for one in sites.c.client.jobs(all=True)[-2:]] == ["nobody"] * 2
 
 
+def test_output_from_a_peer_has_its_order_and_times(sites):
+    booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    job = sites.a.sh("echo 1 >&2; sleep 0.02; echo 2; sleep 0.02; echo 3 >&2", booking=booking).wait(30)
+    lines = [line.split() for line in job.logs(all=True, timestamps=True).splitlines()]
+    assert [text for _, text in lines] == ["1", "2", "3"] and "-" < lines[0][0] < lines[2][0]
+
+
 def test_a_job_outlives_a_crash_of_either_server_and_cancel_reaches_it(sites):
     booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
     before = len(sites.b.client.jobs(all=True))

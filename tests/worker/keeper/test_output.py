@@ -14,7 +14,8 @@ from dibs.model.protocol.worker_messages import Start
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
 from dibs.system import clock
-from dibs.worker.keeper.log_files import PIECE, LogFiles
+from dibs.system.capped_logs import PIECE
+from dibs.worker.keeper.log_files import LogFiles
 from tests.support.live_site import gate, until
 
 

@@ -196,6 +196,9 @@ class LogChunkJson(TypedDict):
     data: str
     cursor: str
     note: str | None
+    hint: str | None
+    time: str | None
+    last: bool
 
 
 class WhyJson(TypedDict):

@@ -162,10 +162,14 @@ def history() -> ApiRequest[answers.HistoryPageJson]:
 
 
 def logs(
-    job_id: str, stream: str, follow: bool, attempt: int | None
+    job_id: str, stream: str, follow: bool, attempt: int | None, hints: bool = False
 ) -> ApiRequest[Iterator[answers.LogChunkJson]]:
-    query = {"stream": stream, "follow": follow and "true", "attempt": attempt}
+    query = {"stream": stream, "follow": follow and "true", "attempt": attempt, "hints": hints and "true"}
     return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/logs", query)
+
+
+def output(ids: Iterable[str], filters: Json) -> ApiRequest[Iterator[answers.LogChunkJson]]:
+    return ApiRequest("POST", "/jobs/output", body={"ids": list(ids), **filters}, repeatable=True)
 
 
 def log_bytes(chunk: answers.LogChunkJson) -> bytes:

@@ -254,6 +254,8 @@ class ReadOutput(Message, tag="ReadOutput"):
     offset: Number
     can_skip: bool = False
     """Whether the asker understands `OutputChunk.skipped`. If not, a log that was cut ends at the cut."""
+    times: bool = False
+    """Whether the file of times is wanted, in place of a stream."""
 
 
 class OutputChunk(Message, tag="Output"):
@@ -261,6 +263,8 @@ class OutputChunk(Message, tag="Output"):
     size: Number
     skipped: Number = 0
     """How many bytes have been cut from the log between the offset that was asked for and `data`."""
+    times: bool = False
+    """Whether this is from the file of times. A site of 0.1.0 answers that request with stdout."""
 
 
 class Refusal(Message, tag="Refusal"):

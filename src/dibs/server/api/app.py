@@ -25,6 +25,7 @@ from dibs.server.fleet import routes as fleet_routes
 from dibs.server.history import routes as history_routes
 from dibs.server.jobs import function_routes
 from dibs.server.jobs import routes as job_routes
+from dibs.server.logs import routes as log_routes
 from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.notify import routes as notify_routes
 from dibs.server.peers import routes as peer_routes
@@ -95,6 +96,7 @@ class _App(Litestar):
 def create(process: ServerProcess) -> auth.AuthMiddleware:
     modules = (
         job_routes,
+        log_routes,
         lease_routes,
         booking_routes,
         admin_routes,

@@ -239,6 +239,12 @@ class Chunk(Struct):
     cursor: str
     note: str | None = None
     """The reason that output is paused, or has expired. A piece with a note has no data."""
+    hint: str | None = None
+    """Advice on where else to look, if hints were asked for."""
+    time: str | None = None
+    """When the piece was written, by its worker's clock, if timestamps were asked for and it is known."""
+    last: bool = False
+    """Whether the attempt's output ends here. This is set only when tasks are followed side by side."""
 
 
 class WhyView(Struct):

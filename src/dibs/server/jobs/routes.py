@@ -13,7 +13,7 @@ from dibs.core import events
 from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.access.roles import Role
-from dibs.model.errors import InvalidError, NotAllowedError
+from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import Keys
@@ -40,6 +40,7 @@ from dibs.server.api.schemas import (
 )
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import placeholder_notes, selection, validate
+from dibs.server.jobs.access import resolve_own
 from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
 from dibs.server.jobs.selection import JobSelection, Purpose, SelectedJobs
@@ -47,11 +48,9 @@ from dibs.server.jobs.submit import Submission, validated_jobs
 from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
-from dibs.server.logs.stream import Cursor, LogStream
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
 from dibs.system import process_limits
-from dibs.system.home import STREAMS
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
 Limit = Annotated[int, Parameter(ge=1, le=limits.PAGE)]
@@ -63,18 +62,6 @@ _RECALL_S = _REUSE_S = 2.0
 
 def _views(context: RequestContext) -> JobViews:
     return JobViews(context.commit_loop, context.caller)
-
-
-def _resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
-    """Resolves ids, and refuses any job that the caller may not change or read the output of."""
-    store = context.commit_loop.store
-    targets = resolve_all(store, ids)
-    for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
-        if entry := store.queries.job(job):
-            context.check_own(f"job {job}", entry.user)
-            if store.programs.get(job).program.admin and entry.user == "root":
-                raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
-    return targets
 
 
 async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
@@ -244,33 +231,13 @@ async def why(context: RequestContext, id: str) -> WhyView:
     return _views(context).why(resolve(context.commit_loop.store, id))
 
 
-@get("/jobs/{id:str}/logs", media_type=streams.LINES)
-async def logs(
-    context: RequestContext,
-    id: str,
-    stream: Literal["stdout", "stderr", "both"] = "stdout",
-    attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
-    follow: bool = False,
-    cursor: str | None = None,
-    tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
-) -> Stream:
-    """Stream the output of a job or task.
-
-    Each line is `{task, attempt, stream, data, cursor, note}`, with `data` in base64. The last line is
-    `{"end": true}`. With `tail`, the stream skips ahead whenever it is more than that many bytes behind.
-    """
-    (target,), wanted = _resolve_own(context, [id]), STREAMS if stream == "both" else (stream,)
-    output = LogStream(context.leader, target, wanted, attempt, follow, tail)
-    return streams.respond(output.lines(Cursor.parse(cursor) if cursor else None))
-
-
 @post("/jobs/{id:str}/keys", status_code=200)
 async def keys(context: RequestContext, id: str, data: Typed) -> Count:
     """Send keystrokes to a job's terminal, or resize the terminal.
 
     The count is 0 unless the job is running.
     """
-    commit_loop, (target,) = context.commit_loop, _resolve_own(context, [id])
+    commit_loop, (target,) = context.commit_loop, resolve_own(context, [id])
     runs = [
         run
         for task_range in commit_loop.view.task_ranges(target)[:1]
@@ -287,7 +254,7 @@ async def keepalive(context: RequestContext, data: Ids) -> Changed:
     """Report that the client of these jobs is still alive."""
     return await _change(
         context,
-        lambda: _resolve_own(context, data.ids),
+        lambda: resolve_own(context, data.ids),
         lambda _, targets: context.commit_loop.apply(events.KeepAlive(targets)),
     )
 
@@ -307,7 +274,7 @@ async def watch(context: RequestContext, data: Ids) -> Stream:
 
 
 def _chosen(context: RequestContext, data: Changing | Retry, purpose: Purpose) -> list[Target]:
-    targets = _resolve_own(context, data.ids)
+    targets = resolve_own(context, data.ids)
     return selection.still_in(context.commit_loop, context.caller, targets, purpose, data.states)
 
 
@@ -381,7 +348,7 @@ async def requeue(context: RequestContext, data: Ids) -> Changed:
     wait if their owner does.
     """
     return await _change(
-        context, lambda: _resolve_own(context, data.ids), lambda control, targets: control.requeue(targets)
+        context, lambda: resolve_own(context, data.ids), lambda control, targets: control.requeue(targets)
     )
 
 
@@ -418,7 +385,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
 
     The needs and `at` change only for the tasks that are not running.
     """
-    event = update_event(context.commit_loop, context.caller, _resolve_own(context, [id])[0], data)
+    event = update_event(context.commit_loop, context.caller, resolve_own(context, [id])[0], data)
     changed = await _change(context, lambda: [event.target], lambda control, _: control.update(event))
     view = _views(context).one(event.target)
     view.notes = changed.notes
@@ -432,7 +399,7 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
     return _views(context).history((job, position or 0))
 
 
-_READING = (list_jobs, select, describe, show, list_tasks, why, logs, watch, history)
+_READING = (list_jobs, select, describe, show, list_tasks, why, watch, history)
 _CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keys, keepalive)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import closing, suppress
 
 from dibs.core.events import Joined, Reported
@@ -42,22 +42,14 @@ class LogReplicator:
 
     async def read(
         self, attempt: Attempt, user: str, stream: str, offset: int
-    ) -> AsyncIterator[tuple[int, bytes]]:
+    ) -> AsyncGenerator[tuple[int, bytes]]:
         """Yields a log from `offset` to its present end, and copies whatever comes from the worker.
 
         Each piece comes with its offset, which jumps where `max_log_size` has cut the log. Stopping at the
         present end keeps a busy stream from hiding the attempt's other stream.
         """
         whole = getattr(attempt.outcome, f"{stream}_bytes", None)
-        path = log_path(self._home.logs, attempt.key, stream)
-        # A log file is created only once there is output. The log of a user who has attached an agent is not
-        # in the server's folder, so it must be read through the worker.
-        here = attempt.worker == self._commit_loop.gateway.built_in
-        if not (
-            original := here
-            and (os.path.exists(path) or not os.path.isdir(f"{self._home.user_folders}/{user}"))
-        ):
-            path = log_path(self._home.copies, attempt.key, stream)
+        path, original = self._local_path(attempt, user, stream)
         end, checked_again = whole, False
         while True:
             with LogReader(path) as log:
@@ -87,12 +79,25 @@ class LogReplicator:
 
     async def size(self, attempt: Attempt, user: str, stream: str) -> int:
         """Returns the present size of a log, without copying it."""
-        if (whole := getattr(attempt.outcome, f"{stream}_bytes", None)) is not None:
-            return int(whole)
-        if attempt.worker == self._commit_loop.gateway.built_in:
-            return log_size(log_path(self._home.logs, attempt.key, stream))
-        answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, 2**40))
-        return answer.size if answer else log_size(log_path(self._home.copies, attempt.key, stream))
+        path, original = self._local_path(attempt, user, stream)
+        whole = getattr(attempt.outcome, f"{stream}_bytes", None)
+        if whole is None and not original:
+            answer = await self._read_remote(attempt.worker, ReadLog(attempt.key, user, stream, 2**50))
+            whole = answer.size if answer else None
+        return max(whole or 0, log_size(path))
+
+    def _local_path(self, attempt: Attempt, user: str, stream: str) -> tuple[str, bool]:
+        """Returns the path of a log on the server's disk, and whether that is the original or a copy.
+
+        A log file is created only once there is output. The log of a user who has attached an agent is not in
+        the server's folder, so it must be read through the worker.
+        """
+        path = log_path(self._home.logs, attempt.key, stream)
+        if attempt.worker == self._commit_loop.gateway.built_in and (
+            os.path.exists(path) or not os.path.isdir(f"{self._home.user_folders}/{user}")
+        ):
+            return path, True
+        return log_path(self._home.copies, attempt.key, stream), False
 
     async def _read_remote(self, worker: str, request: ReadLog) -> Answer | None:
         return await (

@@ -1,206 +1,132 @@
-"""Streams a job's output to a client, as lines of JSON."""
+"""Streams the output of jobs to a client, as lines of JSON."""
 
 import asyncio
-import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from contextlib import aclosing
 
-from msgspec import Struct, json
+from msgspec import json
+from msgspec.structs import replace
 
 from dibs.core.events import Target
-from dibs.model.errors import InvalidError, NotFoundError
-from dibs.model.records import Attempt, TaskKey, TaskRange
-from dibs.model.states import ENDED, State
-from dibs.model.text.units import format_size
+from dibs.model.errors import DibsError, NotFoundError
+from dibs.model.records import TaskKey
 from dibs.server.api.ids import task_id
-from dibs.server.api.schemas import Chunk
 from dibs.server.api.streams import END
-from dibs.server.logs.replication import OutOfReachError
+from dibs.server.logs.ordered_log import Cursor
+from dibs.server.logs.task_output import Reading, TaskOutput, job_entry, task_status
 from dibs.server.process.state import LeaderServices
-from dibs.store.tables.jobs import JobEntry
-from dibs.system import clock
 
-_WRITING = (State.PREPARING, State.RUNNING)
 _MIN_POLL_S, _MAX_POLL_S, _TERMINAL_POLL_S = 0.005, 0.25, 0.08
 """Keepers write output to files, so a follower must poll: often just after output, and then less often."""
-
-
-class Cursor(Struct):
-    """A position in a job's output. An attempt of 0 means that the attempt has not been chosen yet."""
-
-    position: int = 0
-    attempt: int = 0
-    stdout: int = 0
-    stderr: int = 0
-
-    @classmethod
-    def parse(cls, text: str) -> "Cursor":
-        if not re.fullmatch(r"[0-9]{1,15}(-[0-9]{1,15}){3}", text):
-            raise InvalidError("that is not a cursor of this stream")
-        return cls(*map(int, text.split("-")))
-
-    def __str__(self) -> str:
-        return f"{self.position}-{self.attempt}-{self.stdout}-{self.stderr}"
-
-
-def _cut_mark(cut_bytes: int) -> bytes:
-    """Returns the line that stands in for the part of a log that was cut, if any was."""
-    if not cut_bytes:
-        return b""
-    return f"\n[dibs: {format_size(cut_bytes)} of output cut here, because of max_log_size]\n".encode()
+_PAUSE_PER_TASK_S, _LONGEST_PAUSE_S = 0.002, 3.0
+"""A follower of many tasks polls less often, so that it leaves the server time to schedule."""
+_BATCH_BYTES = 64 * 1024
 
 
 class LogStream:
-    """A job's output, task after task. It has one attempt of each, and with `follow` all later ones too."""
+    """The output of some tasks, either one after the other or side by side.
+
+    `after` and `before` have cursors by task id. They say where a task's output is to begin and to end.
+    """
 
     def __init__(
         self,
         leader: LeaderServices,
-        target: Target,
-        streams: Sequence[str],
-        attempt: int | None,
-        follow: bool,
-        tail: int | None = None,
+        targets: Sequence[Target],
+        reading: Reading,
+        after: Mapping[str, Cursor],
+        before: Mapping[str, Cursor],
     ) -> None:
-        self._commit_loop = leader.commit_loop
-        self._replicator = leader.replicator
-        self._job = target.job
-        self._streams = streams
-        self._attempt = attempt
-        self._follow = follow
-        self._tail = tail
-        self._noted_expiry = False
-        self._reading: tuple[object, ...] = ()
-        self._user, size = (entry := self._entry()).user, entry.job.size
-        self._positions = (
-            range(size) if target.position is None else range(target.position, target.position + 1)
-        )
-        single = len(self._positions) == 1
-        if (
-            attempt
-            and single
-            and not follow
-            and attempt > (attempts_made := self._task_status(self._positions[0])[0])
-        ):
-            raise NotFoundError(f"there is no attempt {attempt}: there have been {attempts_made}")
+        self._leader, self._commit_loop = leader, leader.commit_loop
+        self._reading, self._after, self._before = reading, after, before
+        self._unfinished: list[tuple[int, int, int]] = []
+        """The tasks that may have more output: a job, a first position and an end."""
+        given = dict.fromkeys(targets)
+        for target in given:
+            if target.position is None:
+                self._unfinished.append((target.job, 0, job_entry(self._commit_loop, target.job).job.size))
+            elif Target(target.job) not in given:
+                self._unfinished.append((target.job, target.position, target.position + 1))
+        self._tasks: dict[TaskKey, TaskOutput] = {}
+        self._is_first_round = True
+        job, first, end = self._unfinished[0]
+        reading.single = len(self._unfinished) == end - first == 1
+        if reading.attempt and reading.single and not reading.follow:
+            attempts_made, _ = task_status(self._commit_loop, job, first)
+            if reading.attempt > attempts_made:
+                raise NotFoundError(f"there is no attempt {reading.attempt}: there have been {attempts_made}")
 
-    def _entry(self) -> JobEntry:
-        if (entry := self._commit_loop.store.queries.job(self._job)) is None:
-            raise NotFoundError(f"job {self._job} has been pruned")
-        return entry
+    def skip_to(self, cursor: Cursor) -> None:
+        """Continues the output of one job from a cursor, and leaves out the tasks before it."""
+        ((job, first, end),), self._unfinished = self._unfinished, []
+        if first <= cursor.position < end:
+            self._unfinished = [(job, cursor.position, end)]
+            self._after = {task_id(self._commit_loop.store, job, cursor.position): cursor}
 
-    def _task_status(self, position: int) -> tuple[int, TaskRange]:
-        """Returns the number of attempts that a task can show, and the task range that contains it."""
-        self._entry()
-        task_range, view = (
-            self._commit_loop.store.queries.task_range(self._job, position),
-            self._commit_loop.view,
-        )
-        if task_range.source and task_range.outcome:
-            return sum(
-                last.number for last in self._commit_loop.store.queries.shared_attempts(task_range, 1)
-            ), task_range
-        job, position = task_range.source or (self._job, position)
-        attempts_made = (
-            self._commit_loop.store.queries.task_range(job, position).attempts
-            if task_range.source
-            else task_range.attempts
-        )
-        return attempts_made - any(
-            map(view.is_prefetched, view.task_ranges(Target(job, position)))
-        ), task_range
-
-    async def lines(self, cursor: Cursor | None) -> AsyncIterator[bytes]:
-        cursor, pause_s = cursor or Cursor(self._positions.start), _MIN_POLL_S
-        terminal = self._commit_loop.store.programs.get(self._job).program.terminal
-        reported_stall = None
-        with self._commit_loop.watchers.watch([self._job]) as watch:
-            while cursor.position in self._positions:
-                if self._commit_loop.watchers.closing:
+    async def lines(self) -> AsyncIterator[bytes]:
+        watchers, programs = self._commit_loop.watchers, self._commit_loop.store.programs
+        jobs, pause_s = {job for job, _, _ in self._unfinished}, _MIN_POLL_S
+        terminal = len(jobs) == 1 and programs.get(min(jobs)).program.terminal
+        with watchers.watch(jobs) as watch:
+            while not watchers.closing:
+                async with aclosing(self._round()) as batches:
+                    async for batch in batches:
+                        pause_s = _MAX_POLL_S if self._reading.most_behind else _MIN_POLL_S
+                        yield batch
+                        await asyncio.sleep(0)
+                        if watchers.closing:
+                            return
+                if not self._unfinished:
+                    yield END
                     return
-                # Read the state first. If the attempt had ended by then, its log files are complete.
-                attempts_made, task_range = self._task_status(cursor.position)
-                state, end = task_range.state, task_range.end
-                cursor.attempt = cursor.attempt or self._attempt or max(1, attempts_made)
-                async for line in self._read(cursor, attempts_made, task_range.source):
-                    pause_s = _MAX_POLL_S if self._tail else _MIN_POLL_S
-                    yield line
-                    await asyncio.sleep(0)
-                if (stall := self._commit_loop.view.output_stall(Target(self._job, cursor.position))) not in (
-                    None,
-                    reported_stall,
-                ):
-                    task, reported_stall = task_id(self._commit_loop.store, self._job, cursor.position), stall
-                    yield (
-                        json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), stall))
-                        + b"\n"
-                    )
-                if self._follow and cursor.attempt < attempts_made:
-                    cursor = Cursor(cursor.position, cursor.attempt + 1)
-                elif state in ENDED or not self._follow:
-                    cursor = Cursor(cursor.position + 1 if attempts_made else end)
-                    await asyncio.sleep(0)
-                elif (
-                    await watch.changes(
-                        pause_s if attempts_made and (task_range.source or state in _WRITING) else None
-                    )
-                    and terminal
-                ):
+                self._is_first_round = False
+                await asyncio.sleep(min(_LONGEST_PAUSE_S, _PAUSE_PER_TASK_S * (len(self._tasks) - 1)))
+                writing = any(task.writing for task in self._tasks.values())
+                if await watch.changes(pause_s if writing else None) and terminal:
                     pause_s = _MIN_POLL_S
                 else:
                     pause_s = min(2 * pause_s, _TERMINAL_POLL_S if terminal else _MAX_POLL_S)
-        if not self._commit_loop.watchers.closing:
-            yield END
 
-    def _has_expired(self, attempt: Attempt) -> bool:
-        """Whether `keep_logs` has deleted the attempt's logs. A silent attempt has lost nothing."""
-        outcome = attempt.outcome
-        if outcome is None or outcome.stdout_bytes == outcome.stderr_bytes == 0:
-            return False
-        return outcome.ended_at <= self._commit_loop.store.pruning.logs_expired_by()
+    async def _round(self) -> AsyncGenerator[bytes]:
+        """Yields what the tasks have now. Taken in turn, they stop at the first that may have more."""
+        spans, self._unfinished = self._unfinished, []
+        for job, position, end in spans:
+            while position < end and (self._reading.side_by_side or not self._unfinished):
+                task = self._tasks.pop((job, position), None) or self._open(job, position)
+                async with aclosing(_batches(task)) as batches:
+                    async for batch in batches:
+                        yield batch
+                if not task.done:
+                    self._tasks[job, position] = task
+                    self._unfinished.append((job, position, min(end, task.next_position)))
+                position = task.next_position
+                await asyncio.sleep(0)
+            if position < end:
+                self._unfinished.append((job, position, end))
 
-    async def _read(self, cursor: Cursor, attempts_made: int, source: TaskKey | None) -> AsyncIterator[bytes]:
-        store = self._commit_loop.store
-        attempt = store.queries.attempt((*(source or (self._job, cursor.position)), cursor.attempt))
-        if attempt:
-            # The logs start again if an attempt was recalled while preparing, or if another task has taken
-            # over the run that it shared.
-            last, self._reading = self._reading, (cursor.position, cursor.attempt, source, attempt.staged_at)
-            if last[:2] == self._reading[:2] and last != self._reading:
-                cursor.stdout = cursor.stderr = 0
-        task, upstream = task_id(store, self._job, cursor.position), source and store.queries.job(source[0])
-        user = upstream.user if upstream else self._user
-        if attempt and self._has_expired(attempt):
-            hint = "the site's keep_logs setting deletes logs some time after an attempt has ended"
-            if len(self._positions) == 1 and not self._follow:
-                raise NotFoundError(f"the logs of job {task} have expired", hint)
-            if not self._noted_expiry:
-                self._noted_expiry, others = (
-                    True,
-                    ", as may those of later tasks" * (len(self._positions) > 1),
-                )
-                note = f"its logs have expired{others}; {hint}"
-                yield (
-                    json.encode(Chunk(task, cursor.attempt, self._streams[0], b"", str(cursor), note)) + b"\n"
-                )
-            return
-        while attempt and cursor.attempt <= attempts_made and not self._commit_loop.watchers.closing:
-            try:
-                for stream in self._streams:
-                    if self._tail:
-                        size = await self._replicator.size(attempt, user, stream)
-                        setattr(cursor, stream, max(getattr(cursor, stream), size - self._tail))
-                    offset = getattr(cursor, stream)
-                    async for start, data in self._replicator.read(attempt, user, stream, offset):
-                        mark, offset = _cut_mark(start - offset), start + len(data)
-                        setattr(cursor, stream, offset)
-                        data = mark + data
-                        yield json.encode(Chunk(task, cursor.attempt, stream, data, str(cursor))) + b"\n"
-                return
-            except OutOfReachError:
-                # A worker that is not lost yet may just be looking for a new leader.
-                sessions = self._commit_loop.gateway.sessions
-                if not (
-                    sessions.knows(attempt.worker) and (self._follow or sessions.settling(clock.steady()))
-                ):
-                    raise
-                await asyncio.sleep(_MAX_POLL_S)
+    def _open(self, job: int, position: int) -> TaskOutput:
+        reading, name = self._reading, task_id(self._commit_loop.store, job, position)
+        after, before = self._after.get(name), self._before.get(name)
+        # A task that starts beside others that are being followed is shown whole.
+        is_new = reading.side_by_side and not self._is_first_round
+        cursor = after or Cursor(attempt=before.attempt if before else reading.attempt or int(is_new))
+        wants_tail = not (after or is_new) and (reading.tail_lines, reading.tail_bytes) != (None, None)
+        return TaskOutput(self._leader, reading, job, replace(cursor, position=position), wants_tail, before)
+
+
+async def _batches(task: TaskOutput) -> AsyncGenerator[bytes]:
+    """Yields a task's lines of JSON, with short ones joined so that they are sent together."""
+    batch = bytearray()
+    try:
+        async with aclosing(task.read()) as chunks:
+            async for chunk in chunks:
+                batch += json.encode(chunk) + b"\n"
+                if len(batch) >= _BATCH_BYTES:
+                    yield bytes(batch)
+                    batch.clear()
+    except DibsError:
+        if batch:
+            yield bytes(batch)
+        raise
+    if batch:
+        yield bytes(batch)

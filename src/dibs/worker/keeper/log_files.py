@@ -1,13 +1,12 @@
 """Stores one attempt's output. The files are made when it first prints, so a silent attempt has none.
 
 Each stream has a file with exactly its bytes. A third file, of `PIECE` records, says when each piece of
-output arrived. An attempt whose only piece arrived within 100 ms of its start has no third file, because
+output arrived. An attempt that has only one piece and ends within 100 ms has no third file, because
 making it would slow short tasks. Under `max_log_size`, `dibs.system.capped_logs` cuts the middle out of each.
 """
 
 import errno
 import os
-import struct
 from collections import deque
 from contextlib import suppress
 
@@ -16,13 +15,12 @@ from msgspec.structs import replace
 from dibs.model.protocol.worker_messages import Start
 from dibs.model.records import Outcome
 from dibs.model.states import Reason
+from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND, format_duration, format_size
 from dibs.system import clock
-from dibs.system.capped_logs import LogWriter, remove_attempts
+from dibs.system.capped_logs import PIECE, LogWriter, remove_attempts
 from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path
 
-PIECE = struct.Struct("<qQ")
-"""Milliseconds since 1970, then twice the piece's offset in its stream, plus 1 if the stream is stderr."""
 RETRY_MS = 250
 
 _TIMES = len(STREAMS)
@@ -89,9 +87,17 @@ class LogFiles:
         self._unchecked_bytes += len(data)
         self.flush()
 
+    @property
+    def flush_at(self) -> int:
+        """When `flush` must be called, to write the record of a first piece that is being held back."""
+        return self._at_start_until if self._first else NEVER
+
     def flush(self) -> None:
         """Writes the waiting output. After a failure, it tries again at most every `RETRY_MS`."""
         began = clock.steady()
+        if began >= self.flush_at:
+            self._pending.append((_TIMES, self._first))
+            self._first = b""
         if self.error and began - self._failed_at < RETRY_MS:
             return
         since = self._failed_at if self.error else began

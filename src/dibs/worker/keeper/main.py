@@ -127,6 +127,8 @@ class Keeper:
         wait_ms = tree.wait_ms() if (tree := self._tree or self._calls.tree) else NEVER
         if self._pipes.deferred_until != NEVER:
             wait_ms = max(0, min(wait_ms, self._pipes.deferred_until - clock.steady()))
+        if self._attempt and self._attempt.logs.flush_at != NEVER:
+            wait_ms = max(0, min(wait_ms, self._attempt.logs.flush_at - clock.steady()))
         if self._stall or self._unwritten:
             wait_ms = min(wait_ms, RETRY_MS)
         if self._prefetch.waiting:
@@ -139,7 +141,7 @@ class Keeper:
         for stream, data in self._pipes.read(everything) if readable else ():
             if attempt:
                 attempt.logs.add(stream, data)
-        if attempt and attempt.logs.error:
+        if attempt and (attempt.logs.error or attempt.logs.flush_at != NEVER):
             attempt.logs.flush()
         if attempt and attempt.terminal:
             attempt.terminal.relay()

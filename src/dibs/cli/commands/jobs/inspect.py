@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli.commands.jobs import selecting
+from dibs.cli.commands.jobs.logs import failed_task, quote_failure
 from dibs.cli.common import connect, id_argument, json_option
 from dibs.cli.render import output, phrases
 from dibs.client.http import requests
@@ -147,7 +147,7 @@ def show(job_id: str, as_json: bool) -> None:
       dibs show 12
       dibs show 12.7 --json
     """
-    job = connect().call(requests.show(job_id))
+    job = (connection := connect()).call(requests.show(job_id))
     if as_json:
         output.as_json(job)
         return
@@ -209,6 +209,9 @@ def show(job_id: str, as_json: bool) -> None:
         output.say("")
         header = ("ATTEMPT", "WORKER", "GRANTED", "TIME", "CPU", "PEAK", "RESULT")
         output.table(header, map(_attempt_row, job["attempts"][-_ATTEMPTS_SHOWN:]))
+    quote_failure(connection, job, output.say)
+    if job["array"] and job["failures"]:
+        _hint_at_failures(job)
 
 
 def _webhook(call: WebhookJson) -> str:
@@ -235,12 +238,13 @@ def _print_failures(job: JobJson) -> None:
         return
     output.say("")
     output.table(("FAILED", "CAUSE", "INDICES", "NOTE"), map(_failure_row, groups))
+
+
+def _hint_at_failures(job: JobJson) -> None:
     sys.stdout.flush()
-    worst = groups[0]
-    # All ranks fail with the one that failed first, which their detail names.
-    rank = re.match(r"rank ([0-9]+)", worst["detail"] or "") if job["nodes"] > 1 else None
-    index, shown = (rank[1], "the rank that failed first") if rank else (worst["indices"][0], "one of them")
-    output.note(f"hint: dibs logs {job['id']}.{index} --stderr shows {shown}")
+    worst = job["failures"][0]
+    shown = "the rank that failed first" if job["nodes"] > 1 else "one of them"
+    output.note(f"hint: dibs logs {failed_task(job)} --stderr shows {shown}")
     output.note(
         f"hint: dibs retry {job['id']} --reason {worst['reason']}{_REMEDIES.get(worst['reason'], '')}"
     )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli.commands.jobs import selecting
+from dibs.cli.commands.jobs.logs import quote_failure
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
 from dibs.client import handles, selection
@@ -20,7 +21,7 @@ from dibs.model.text.escaping import printable
 if TYPE_CHECKING:
     from dibs.client.http.answers import ProgressJson
 
-_MOST_BARS = 20
+_MOST_BARS, _MOST_QUOTED = 20, 3
 
 
 @click.command()
@@ -34,7 +35,7 @@ _MOST_BARS = 20
 def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool, **filters: Any) -> int:
     """Wait for jobs to end.
 
-    The exit status is 0 only if all of them succeeded.
+    The exit status is 0 only if all of them succeeded. The last lines of a failed job go to standard error.
 
     An ID may be a range, such as 10-20. A range or a filter selects among your own jobs as they are now.
 
@@ -62,8 +63,10 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool, **filters: An
         jobs = [connection.call(requests.show(job_id)) for job_id in states]
         output.as_json({"succeeded": not unsuccessful, "jobs": jobs})
     else:
-        for job_id in unsuccessful:
-            output.note(phrases.ending(connection.call(requests.show(job_id))))
+        for number, job_id in enumerate(unsuccessful):
+            output.note(phrases.ending(job := connection.call(requests.show(job_id))))
+            if number < _MOST_QUOTED:
+                quote_failure(connection, job, output.note)
     return 1 if unsuccessful else 0
 
 

@@ -30,6 +30,7 @@ from dibs.server.jobs import submit
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.peers.inbound.bookings import Rights
+from dibs.system.home import TIMES
 
 THEIRS = ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM", "DIBS_ATTEMPT")
 """The variables that keep the values which the coordinating site gave them."""
@@ -144,13 +145,13 @@ class PeerJobs:
         (job,) = self._recorded_job(asked) or (None,)
         if not job or (attempt := self._commit_loop.store.queries.attempt((job, 0, 1))) is None:
             return OutputChunk(b"", 0)
-        stream = "stderr" if asked.stderr else "stdout"
+        stream = TIMES if asked.times else "stderr" if asked.stderr else "stdout"
         size = await self._replicator.catch_up(attempt, self._caller.user, stream)
         async for start, data in self._replicator.read(attempt, self._caller.user, stream, asked.offset):
             if start == asked.offset or asked.can_skip:
-                return OutputChunk(data, max(size, start + len(data)), start - asked.offset)
+                return OutputChunk(data, max(size, start + len(data)), start - asked.offset, asked.times)
             break
-        return OutputChunk(b"", size)
+        return OutputChunk(b"", size, times=asked.times)
 
 
 def _process_options(remote_attempt: RemoteAttempt) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from dibs.model.protocol.packets import Answer, ReadLog
 from dibs.model.protocol.peer_messages import OutputChunk, ReadOutput
 from dibs.server.peers.outbound.calendar_cache import CalendarCache
 from dibs.store.store import Store
-from dibs.system.home import STREAMS
+from dibs.system.home import TIMES
 
 if TYPE_CHECKING:
     from dibs.server.peers.outbound.connection import PeerConnection
@@ -48,9 +48,10 @@ class PeerDirectory:
     async def read_log(self, asked: ReadLog) -> Answer | None:
         """Reads the output of an attempt that ran at a peer. Returns None if the peer does not answer."""
         with suppress(DibsError):
-            if asked.stream in STREAMS and (attempt := self._store.queries.attempt(asked.key)):
+            if attempt := self._store.queries.attempt(asked.key):
                 connection, ref = self.locate(attempt.claim)
-                question = ReadOutput(ref, asked.key, asked.stream == "stderr", asked.offset, can_skip=True)
-                output = await connection.ask(question, OutputChunk)
-                return Answer(0, output.data, output.size, skipped=output.skipped)
+                stderr, times = asked.stream == "stderr", asked.stream == TIMES
+                question = ReadOutput(ref, asked.key, stderr, asked.offset, can_skip=True, times=times)
+                if (output := await connection.ask(question, OutputChunk)).times == times:
+                    return Answer(0, output.data, output.size, skipped=output.skipped)
         return None

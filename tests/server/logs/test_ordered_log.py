@@ -1,0 +1,167 @@
+"""Compares what is read of random logs, forwards and backwards, with what was written."""
+
+import asyncio
+import random
+import re
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from dibs.model.records import Attempt, Outcome
+from dibs.server.logs.ordered_log import Cursor, OrderedLog
+from dibs.system.capped_logs import PIECE, LogReader, LogWriter, log_size
+from dibs.system.home import STREAMS, TIMES
+from tests.support.tiers import by_tier
+
+MARK = re.compile(rb"\n\[dibs: [^]]* cut here[^]]*\]\n")
+ENDED = Attempt(1, 0, 1, "a", (), started_at=1000, outcome=Outcome(60_000))
+each_seed = pytest.mark.parametrize("seed", range(by_tier(check=5, test=10, soak=300)))
+
+
+class Files:
+    """Stands in for the replicator, with logs in the current folder."""
+
+    def __init__(self, most_bytes=None, block=48):
+        self.most_bytes, self.block, self.bytes_read = most_bytes, block, 0
+        self.pieces = []
+
+    def append(self, name, data):
+        with closing(LogWriter(name, name, self.most_bytes).resume()) as log:
+            while data:
+                data = data[log.write(data) :]
+
+    def write(self, stream, data):
+        self.pieces.append((stream, data, at := 1000 + len(self.pieces)))
+        self.append(TIMES, PIECE.pack(at, 2 * log_size(stream) + STREAMS.index(stream)))
+        self.append(stream, data)
+
+    def write_at_random(self, dice, count):
+        for _ in range(count):
+            self.write(dice.choice(STREAMS), bytes(dice.choices(b"abc\n", k=dice.randint(1, 30))))
+        return self
+
+    def written(self, streams=STREAMS):
+        return [(stream, byte, at) for stream, data, at in self.pieces if stream in streams for byte in data]
+
+    async def size(self, attempt, user, name):
+        return log_size(name)
+
+    async def read(self, attempt, user, name, offset):
+        with LogReader(name) as log:
+            while (block := log.read(offset, self.block))[1]:
+                offset, self.bytes_read = block[0] + len(block[1]), self.bytes_read + len(block[1])
+                yield block
+
+    def shown(
+        self, streams=STREAMS, cursor=None, timed=True, tail=None, before=None, most=None, attempt=ENDED
+    ):
+        """Returns each byte with its stream and time. The cursor is moved, and `start` is where it began."""
+
+        async def read():
+            self.log = log = OrderedLog(self, attempt, "ada", streams)
+            await log.measure(place := cursor or Cursor(), True, timed, before)
+            if tail is not None:
+                await log.rewind(place, tail, None)
+            self.start, found = replace(place), []
+            async for piece in log.read(place):
+                found.append(piece)
+                if len(found) == most:
+                    break
+            return [(stream, byte, at) for stream, data, at in found for byte in data]
+
+        return asyncio.run(read())
+
+
+def text(shown):
+    return bytes(byte for _, byte, _ in shown)
+
+
+def last_lines(data, count):
+    return b"".join(data.splitlines(keepends=True)[-count:] if count else [])
+
+
+@each_seed
+def test_output_comes_in_order_with_its_times_from_any_cursor(seed):
+    files = Files().write_at_random(dice := random.Random(seed), 60)
+    for streams in (STREAMS, ["stdout"], ["stderr"]):
+        assert files.shown(streams) == files.written(streams) and not files.log.lacks_records
+    for timed in (True, False):
+        cursor, shown = Cursor(), []
+        while more := files.shown(cursor=cursor, timed=timed, most=dice.randint(1, 9)):
+            shown, cursor = shown + more, Cursor.parse(str(cursor))
+        assert shown == files.written() if timed else text(shown) == text(files.written())
+
+
+@each_seed
+def test_a_follower_keeps_the_order_while_the_job_writes_between_its_questions(seed):
+    files, dice, cursor, shown = Files(), random.Random(seed), Cursor(), []
+    files.write("stdout", b"first\n")
+
+    async def size(attempt, user, name):
+        files.write_at_random(dice, dice.randint(0, 2) * (attempt is not ENDED))
+        return log_size(name)
+
+    files.size = size
+    for attempt in [replace(ENDED, outcome=None)] * 8 + [ENDED]:
+        shown += files.shown(cursor=cursor, timed=bool(seed % 2), attempt=attempt)
+    assert shown == files.written() if seed % 2 else text(shown) == text(files.written())
+
+
+@each_seed
+def test_a_tail_is_that_of_the_whole_and_scrolls_back_to_the_start(seed):
+    files = Files().write_at_random(random.Random(seed), 40)
+    for streams in (STREAMS, ["stderr"]):
+        whole = files.written(streams)
+        for count in (0, 1, 7, 10**6):
+            kept = len(last_lines(text(whole), count))
+            assert files.shown(streams, tail=count) == whole[len(whole) - kept :]
+        shown, before = [], None
+        while more := files.shown(streams, tail=25, before=before, timed=False):
+            shown, before = more + shown, files.start
+        assert text(shown) == text(whole)
+
+
+@each_seed
+def test_a_capped_log_gives_all_that_it_kept_once_and_no_false_time(seed):
+    files = Files(most_bytes=1024).write_at_random(random.Random(seed), 250)
+    shown = files.shown()
+    assert files.log.lacks_records and shown[-10:] == files.written()[-10:]
+    for stream in STREAMS:
+        whole, alone = text(files.written([stream])), files.shown([stream], timed=False)
+        start, end = MARK.split(text(alone))
+        assert whole.startswith(start) and whole.endswith(end) and len(start) == 512
+        assert MARK.sub(b"", text(one for one in shown if one[0] == stream)) == start + end
+        timed = [one for one in shown if one[0] == stream][-len(end) :]
+        assert all(
+            one[2] in (None, true[2])
+            for one, true in zip(timed, files.written([stream])[-len(end) :], strict=True)
+        )
+        assert text(files.shown([stream], tail=3)) == last_lines(whole, 3)
+        assert text(files.shown([stream], tail=10**6, timed=False)) == text(alone)
+        lines = len(end.splitlines()) + 2
+        assert text(files.shown([stream], tail=lines, timed=False)).count(b"[dibs:") == 1
+
+
+def test_a_tail_reads_little_of_a_huge_log_even_across_a_cut():
+    files = Files(block=2**18)
+    with open("stdout", "wb") as sparse:
+        sparse.seek(50 * 2**30)
+        sparse.write(b"\none\ntwo\n")
+    assert text(files.shown(["stdout"], tail=2, timed=False)) == b"one\ntwo\n" and files.bytes_read < 2**17
+    with closing(LogWriter("stderr", "stderr", 1024)) as capped:
+        capped.write(b"a\nb\n")
+        capped.skip_to(2**40)
+        capped.write(b"c\n")
+    assert MARK.split(text(files.shown(["stderr"], tail=2, timed=False))) == [b"b\n", b"c\n"]
+
+
+def test_a_log_with_no_times_has_its_streams_in_turn_and_a_time_only_if_that_is_sure():
+    files = Files()
+    files.append("stderr", b"e\n")
+    assert {at for *_, at in files.shown()} == {None} and files.log.lacks_records
+    assert {at for *_, at in files.shown(attempt=replace(ENDED, outcome=Outcome(1050)))} == {1000}
+    assert not files.log.lacks_records
+    files.append("stdout", b"1\n2\n")
+    assert text(files.shown(timed=False)) == b"1\n2\ne\n" and files.log.lacks_records
+    assert text(files.shown(tail=2)) == b"2\ne\n"
