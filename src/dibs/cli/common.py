@@ -85,7 +85,7 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 def complete_ids(context: click.Context, parameter: click.Parameter, typed: str) -> list[Any]:
     from click.shell_completion import CompletionItem
 
-    ended_too = context.command.name in ("show", "logs", "retry", "ls", "fetch")
+    ended_too = context.command.name in ("show", "logs", "retry", "rerun", "ls", "fetch")
     try:
         jobs = connect(may_start=False).list_jobs(requests.jobs(ended_too, None, None, None))
         found = [job for job in islice(jobs, 5000) if job["id"].startswith(typed)]

@@ -18,6 +18,7 @@ _SECTIONS = {
     "Run jobs": {
         "submit": "commands.jobs.submit",
         "run": "commands.jobs.submit",
+        "rerun": "commands.jobs.rerun",
         "wait": "commands.jobs.wait",
         "logs": "commands.jobs.logs",
         "fetch": "commands.jobs.fetch",

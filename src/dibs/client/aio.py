@@ -230,6 +230,20 @@ class AsyncJob(Handle):
     ) -> Self:
         return await self._change(handles.retry([self.id], reason, time, needs))
 
+    async def rerun(
+        self,
+        command: Command | None = None,
+        *,
+        without: str | Iterable[str] = (),
+        fresh_env: bool = False,
+        **changes: Unpack[JobOptions],
+    ) -> "AsyncJob":
+        with closing(self._connection.blocking()) as connection:
+            copy = await asyncio.to_thread(
+                sync.rerun, connection, self.id, command, changes, without, fresh_env
+            )
+        return AsyncJob(self._connection, copy)
+
     async def update(self, **changes: Unpack[UpdateOptions]) -> Self:
         return await self._change(handles.update(self.id, changes))
 

@@ -250,6 +250,17 @@ class Job(Handle):
         """Runs the job's failed and cancelled tasks again, with new needs or a new time limit if given."""
         return self._change(handles.retry([self.id], reason, time, needs))
 
+    def rerun(
+        self,
+        command: Command | None = None,
+        *,
+        without: str | Iterable[str] = (),
+        fresh_env: bool = False,
+        **changes: Unpack[JobOptions],
+    ) -> "Job":
+        """Queues a copy of the job with changes, as `dibs rerun` does, and returns the copy."""
+        return Job(self._connection, rerun(self._connection, self.id, command, changes, without, fresh_env))
+
     def update(self, **changes: Unpack[UpdateOptions]) -> Self:
         """Changes the job's priority, time limit or booking, or the needs and `at` of tasks not yet running.
 
@@ -284,6 +295,23 @@ def with_notes_logged(answer: T) -> T:
 def _submit(connection: Connection, request: ApiRequest[T]) -> T:
     send_files(connection, request, log_note)
     return with_notes_logged(connection.call(request))
+
+
+def rerun(
+    connection: Connection,
+    job_id: str,
+    command: Command | None,
+    changes: Mapping[str, Any],
+    without: str | Iterable[str],
+    fresh_env: bool,
+) -> "JobJson":
+    from dibs.client.rerun import notes_on_result, workflow
+
+    body, notes = workflow(connection.call(requests.original(job_id)), command, changes, without, fresh_env)
+    copy = _submit(connection, requests.submit_workflow(body))["jobs"][""]
+    for note in notes + notes_on_result(copy):
+        log_note(note)
+    return copy
 
 
 def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:

@@ -1,12 +1,15 @@
 """Selecting jobs and tasks by ranges, name, user, state and time, from the commands and the clients."""
 
 import asyncio
+import os
+import select
 from datetime import datetime, timedelta
 
 import pytest
 
 from dibs import AsyncClient, InvalidError, NotAllowedError, NotFoundError
 from dibs.client import selection
+from dibs.client.http import requests
 from tests.support.live_site import gate, until
 
 
@@ -101,4 +104,27 @@ def test_a_selection_covers_ones_own_jobs_even_for_an_admin(fleet):
     for others in ({"user": "bob"}, {"all_users": True}, {"jobs": bobs, "state": "waiting"}):
         with pytest.raises(NotAllowedError):
             ada.cancel(**others)
+    for other in (admin, ada):  # Nor can they run a job with bob's environment.
+        with pytest.raises(NotAllowedError, match="only its owner"):
+            other.job(bobs).rerun()
+        with pytest.raises(NotAllowedError, match="only its owner"):
+            other._connection.call(requests.submit({"command": ["env"], "copy_of": bobs.id}))
     assert [job.state for job in admin.jobs()] == ["waiting"] * 3
+
+
+def test_changing_many_asks_on_a_terminal(shared):
+    jobs = [shared.sh("true", name="asked", array="1-2", hold=True) for _ in range(2)]
+    for answer, status, state in ((b"n\n", 1, "waiting"), (b"y\n", 0, "cancelled")):
+        keyboard, terminal = os.openpty()
+        command = shared.spawn("cancel", "--name", "asked", stdin=terminal, stderr=terminal)
+        shown = b""
+        while b"Cancel 4 tasks of 2 jobs? [y/N]" not in shown:
+            assert select.select([keyboard], [], [], 30)[0], shown
+            shown += os.read(keyboard, 1000)
+        late = shared.sh("true", name="asked", hold=True)
+        os.write(keyboard, answer)
+        assert command.wait(30) == status and {job.refresh().state for job in jobs} == {state}
+        assert late.refresh().state == "waiting"
+        late.cancel()
+        for descriptor in (keyboard, terminal):
+            os.close(descriptor)

@@ -54,9 +54,12 @@ class Sender:
         return digest
 
     def _file_fields(self, spec: Json) -> Json:
-        """Reads one spec's files, and returns the fields that name them to the server."""
+        """Reads one spec's files, and returns the fields that name them to the server.
+
+        A copy of a job may name the original's trees already, and those are not read again.
+        """
         added: Json = {}
-        if spec.get("snapshot"):
+        if spec.get("snapshot") and "snapshot_tree" not in spec:
             if self._snapshot is None:
                 entries, subfolder = snapshots.take(unpack(spec["folder"]), self._add_file, self._note)
                 self._snapshot = {"snapshot_tree": self._add_tree(entries), "subfolder": pack(subfolder)}
@@ -64,7 +67,7 @@ class Sender:
         private = spec.get("input") or spec.get("snapshot") or spec.get("cache")
         paths = [*spec.get("input", ()), *([spec["stdin"]] if private and spec.get("stdin") else [])]
         with error_context("input"):
-            if entries := self._input_entries(spec, paths):
+            if "input_tree" not in spec and (entries := self._input_entries(spec, paths)):
                 added["input_tree"] = self._add_tree(entries)
         if spec.get("cache") and spec.get("image") and "@sha256:" not in str(spec["image"]):
             added["image_id"] = _image_id(str(spec["image"]), spec["folder"])

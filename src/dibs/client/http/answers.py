@@ -36,6 +36,11 @@ class SelectedJson(TypedDict):
     notes: list[str]
 
 
+class OriginalJson(TypedDict):
+    spec: dict[str, Any]
+    notes: list[str]
+
+
 class MarkJson(TypedDict):
     kind: str
     by: str

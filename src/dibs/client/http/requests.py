@@ -132,6 +132,10 @@ def show(job_id: str) -> ApiRequest[answers.JobJson]:
     return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}")
 
 
+def original(job_id: str) -> ApiRequest[answers.OriginalJson]:
+    return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/spec")
+
+
 def why(job_id: str) -> ApiRequest[answers.WhyJson]:
     return ApiRequest("GET", f"/jobs/{_checked_id(job_id)}/why")
 

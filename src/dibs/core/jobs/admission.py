@@ -178,6 +178,10 @@ class Admission:
         if cause := self._overflow(task_ranges, starting):
             raise BusyError(f"the queue is full: {cause}", "submit again once some have started")
 
+    def check_new_needs(self, spec: SchedulingSpec, wait_for_worker: bool) -> None:
+        _check_continuing(spec)
+        self.check_needs(spec, wait_for_worker)
+
     def check_growth(self, changes: Iterable[tuple[SchedulingSpec, SchedulingSpec, int]]) -> None:
         """Refuses new needs that would overfill the queue. Each change is two specs and a count of tasks."""
         more: Counter[str] = Counter()

@@ -142,7 +142,7 @@ class JobUpdates:
             )
             renewed[before] = spec = self._admission.with_memory(spec)
             if event.needs or spec.claim:
-                self._admission.check_needs(spec, event.wait_for_worker)
+                self._admission.check_new_needs(spec, event.wait_for_worker)
         single = event.target.position is not None and first.nodes == 1
         self._admission.check_growth(
             (one.spec, renewed[one.spec], 1 if single else one.size) for one in unstarted

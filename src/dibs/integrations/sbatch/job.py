@@ -17,6 +17,7 @@ from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.jobs import batch_runtime
 from dibs.model.text.escaping import printable, quote_short
 from dibs.model.text.units import SECOND, parse_duration
 from dibs.system.text_files import read_bytes
@@ -85,7 +86,7 @@ def submission(
         **warned,
     }
     variables = exported | _variables(request, name) | allocation.variables()
-    variables |= array.variables() if array else {}
+    variables |= batch_runtime.array_variables(array.ranges) if array else {}
     if flags.keys() & {"input", "snapshot", "cache"}:
         variables["SLURM_SUBMIT_DIR"] = ""  # The launcher then uses the job's private folder.
     job["env"] = variables | launcher.variables(script, settings)

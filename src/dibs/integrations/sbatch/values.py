@@ -61,14 +61,6 @@ class Array(NamedTuple):
     def __str__(self) -> str:
         return ",".join(f"{part[0]}-{part[-1]}:{part.step}" for part in self.ranges)
 
-    def variables(self) -> dict[str, int]:
-        return {
-            "SLURM_ARRAY_TASK_COUNT": sum(map(len, self.ranges)),
-            "SLURM_ARRAY_TASK_MIN": self.ranges[0][0],
-            "SLURM_ARRAY_TASK_MAX": self.ranges[-1][-1],
-            "SLURM_ARRAY_TASK_STEP": self.ranges[0].step if len(self.ranges) == 1 else 1,
-        }
-
 
 def array(text: str) -> Array:
     listed, capped, cap = text.partition("%")

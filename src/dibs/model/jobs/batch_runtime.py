@@ -3,7 +3,7 @@
 That code changes from release to release, so it is left out of the digests of `--key` and `--cache`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
 _BORDER = "\n_indices="
@@ -25,3 +25,13 @@ def replaced(variables: Mapping[str, str], other: Mapping[str, str]) -> dict[str
     if not border or LAUNCHER not in kept:
         return dict(variables)
     return kept | {LAUNCHER: kept[LAUNCHER] + border + code} | {n: other.get(n, "") for n in (SRUN, SCONTROL)}
+
+
+def array_variables(ranges: Sequence[range]) -> dict[str, int]:
+    """Returns the variables that describe a script's whole array."""
+    return {
+        "SLURM_ARRAY_TASK_COUNT": sum(map(len, ranges)),
+        "SLURM_ARRAY_TASK_MIN": ranges[0][0],
+        "SLURM_ARRAY_TASK_MAX": ranges[-1][-1],
+        "SLURM_ARRAY_TASK_STEP": ranges[0].step if len(ranges) == 1 else 1,
+    }

@@ -322,6 +322,7 @@ OPTIONS = (
     Option("snapshot_tree", Form.IMPLICIT, _COMMAND),
     Option("subfolder", Form.IMPLICIT, _COMMAND._replace(for_functions=True)),
     Option("image_id", Form.IMPLICIT, _COMMAND._replace(for_functions=True)),
+    Option("copy_of", Form.IMPLICIT, _NOT_FOR_FUNCTIONS, help="dibs rerun"),
     Option("keepalive", Form.IMPLICIT, _POLICY),
     Option("terminal", Form.IMPLICIT, _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED), help="dibs shell"),
 )

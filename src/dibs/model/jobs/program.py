@@ -4,6 +4,7 @@ import csv
 import io
 import posixpath
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import field
 from msgspec.structs import replace
@@ -64,6 +65,11 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     grid: dict[str, list[str]] = field(default_factory=dict)
     task_env: dict[str, str] = field(default_factory=dict)
     """The variables of `--env` that have placeholders, which are not yet filled."""
+    options: dict[str, Any] | None = None
+    """The fields of the job's spec that are stored nowhere else as they were given, for `dibs rerun`.
+
+    Under `env` are only the names of the variables. Version 0.1.0 stored no options.
+    """
 
     def values(self, index: int, item: Item | None) -> placeholders.Values | None:
         """Returns what the placeholders of one task stand for. A plain job has no placeholders."""

@@ -28,6 +28,8 @@ class JobSpec(Needs, kw_only=True):
     env: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     """The submitter's environment. `env` is laid over it, and the digest of `key` leaves it out."""
+    copy_of: str | None = None
+    """A job or task of the same user, whose inherited environment this job gets if it is sent with none."""
     clean_env: bool = False
     umask: int = 0o022
     key: str | None = None

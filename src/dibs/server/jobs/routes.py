@@ -39,7 +39,7 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.files.submitted_trees import read_trees
-from dibs.server.jobs import placeholder_notes, selection, validate
+from dibs.server.jobs import copies, placeholder_notes, selection, validate
 from dibs.server.jobs.access import resolve_own
 from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
@@ -225,6 +225,15 @@ async def list_tasks(
     return _views(context).tasks(resolve(context.commit_loop.store, id), cursor, states or (), worker, limit)
 
 
+@get("/jobs/{id:str}/spec")
+async def original(context: RequestContext, id: str) -> copies.Original:
+    """Get the spec with which to submit a copy of one of your own jobs or tasks.
+
+    The spec has the variables of `env`. The inherited ones are added when it is submitted with its `copy_of`.
+    """
+    return copies.original(context.commit_loop, context.caller, id)
+
+
 @get("/jobs/{id:str}/why")
 async def why(context: RequestContext, id: str) -> WhyView:
     """Explain why a job or task has not started."""
@@ -399,7 +408,7 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
     return _views(context).history((job, position or 0))
 
 
-_READING = (list_jobs, select, describe, show, list_tasks, why, watch, history)
+_READING = (list_jobs, select, describe, show, original, list_tasks, why, watch, history)
 _CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keys, keepalive)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),

@@ -22,7 +22,7 @@ from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files import upstream_outputs
 from dibs.server.files.validate import checkpoint_note
-from dibs.server.jobs import option_notes, validate
+from dibs.server.jobs import copies, option_notes, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
@@ -47,8 +47,11 @@ def validated_jobs(
     for step, spec in workflow.steps.items():
         with error_context(_step_label(step)):
             validate.check_label(step or None)
-            validated = checked[step] = validate.validated(
-                spec, caller, commit_loop.settings, step, workflow.environment
+            is_copy = spec.copy_of is not None
+            inherited = copies.inherited(commit_loop.store, caller, spec) if is_copy else workflow.environment
+            validated = validate.validated(spec, caller, commit_loop.settings, step, inherited)
+            validated = checked[step] = (
+                copies.adjusted(commit_loop.store, validated) if is_copy else validated
             )
             validated.environment = environments.setdefault(validated.environment, validated.environment)
             if (
@@ -60,7 +63,7 @@ def validated_jobs(
                     validated.scheduling,
                     claim=remote_jobs.part_at(commit_loop, validated.scheduling.claim, spec.site),
                 )
-            _apply_limits(commit_loop.view, validated, group, spec.environment or workflow.environment)
+            _apply_limits(commit_loop.view, validated, group, spec.environment or inherited)
     graph = {
         step: [name for _, name in validated.after if name and name in checked]
         for step, validated in checked.items()
@@ -169,12 +172,10 @@ class Submission:
     def _audit_entry(self, step: str) -> AuditEntry:
         """Describes a new job by its name and size. The command is left out, since it may hold a secret."""
         validated, user = self._validated_jobs[step], self._user
-        size = (
-            "function calls"
-            if validated.program.calls
-            else validated.size > 1 and plural(validated.size, "task")
-        )
-        detail = f"{validated.name}, {size}" if size else validated.name
+        tasks = plural(validated.size, "task") if validated.size > 1 else None
+        size = "function calls" if validated.program.calls else tasks
+        source = validated.spec.copy_of and f"a copy of {validated.spec.copy_of.strip()}"
+        detail = ", ".join(filter(None, (validated.name, size, source)))
         return AuditEntry(self._commit_loop.now, user, "job.submit", str(self.ids[step]), user, detail)
 
     def _job_with_same_key(self, validated: ValidatedJob) -> int | None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from hashlib import sha256
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct, json, to_builtins
 from msgspec.structs import replace
 
 from dibs.config.settings import JobKind, Settings
@@ -43,6 +43,9 @@ They are secrets, limits that go into the program, and what was granted to the j
 """
 _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.field == "prepares"))
 """The options with which each task has to be prepared on a worker before it starts."""
+_NOT_COPIED = frozenset(
+    ("command", "launcher", "folder", "grid", "key", "hold", "at", "keepalive", "copy_of")
+)
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
 
@@ -95,9 +98,19 @@ def validated(
         raise InvalidError(
             "--after-each pairs the tasks of arrays, so it cannot go with --nodes or --each-worker"
         )
+    program = replace(program, options=_options_for_a_copy(spec, step))
     return ValidatedJob(
         spec, name, _scheduling_spec(spec, caller.user, settings), program, items, size, environment, after
     )
+
+
+def _options_for_a_copy(spec: JobSpec, step: str) -> dict[str, Any]:
+    """Returns the fields that were given, but for the large ones and those that hold for one submission."""
+    bare = replace(
+        spec, command=[], environment={}, each_line=None, each_row=None, name=spec.name or step or None
+    )
+    kept = {name: value for name, value in to_builtins(bare).items() if name not in _NOT_COPIED}
+    return kept | {"env": list(spec.env)} if spec.env else kept
 
 
 def _with_trace(program: Program, spec: JobSpec, inherited: Mapping[str, str], settings: Settings) -> Program:

@@ -53,6 +53,10 @@ class Programs:
             return None
         return self._block(job, position - position % _ITEMS_PER_BLOCK)[position % _ITEMS_PER_BLOCK]
 
+    def items(self, job: int) -> list[Item]:
+        firsts = range(0, len(self.get(job).indices), _ITEMS_PER_BLOCK)
+        return [item for first in firsts for item in self._read_block(job, first)]
+
     def _get(self, job: int) -> Stored:
         query = "SELECT program, environment FROM programs WHERE job = ?"
         encoded, environment = self._database.execute(query, (job,)).fetchone()

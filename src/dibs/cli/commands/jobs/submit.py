@@ -85,7 +85,7 @@ def submit(
         for note in notes:
             output.note(f"note: {note}")
     if dry_run:
-        _preview(workflow, as_json)
+        print_preview(workflow, as_json)
         return
     jobs = _send(connect(), workflow)
     if as_json:
@@ -116,7 +116,7 @@ def _send(connection: Connection, workflow: Json) -> dict[str, JobJson]:
     return answer["jobs"]
 
 
-def _preview(workflow: Json, as_json: bool) -> None:
+def print_preview(workflow: Json, as_json: bool) -> None:
     import shlex
 
     previews = connect().call(requests.preview(workflow))
@@ -155,7 +155,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
     workflow = _one_step(command, job, keepalive=True)
     if dry_run:
-        _preview(workflow, as_json=False)
+        print_preview(workflow, as_json=False)
         return 0
     connection = connect()
     submitted = _send(connection, workflow)[""]
