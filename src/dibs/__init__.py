@@ -21,17 +21,19 @@ from dibs.model.errors import (
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
 
-    from dibs.client.aio import AsyncClient, AsyncJob, AsyncLease
+    from dibs.client.aio import AsyncBooking, AsyncClient, AsyncJob, AsyncLease
     from dibs.client.executor import Executor
     from dibs.client.futures import Future
     from dibs.client.inside_job import requeue
-    from dibs.client.sync import Client, Job, Lease
+    from dibs.client.sync import Booking, Client, Job, Lease
 
 __version__ = "0.2.0"
 __all__ = [
+    "AsyncBooking",
     "AsyncClient",
     "AsyncJob",
     "AsyncLease",
+    "Booking",
     "BusyError",
     "CallError",
     "Client",
@@ -59,6 +61,8 @@ _LAZY = {
     "AsyncJob": "aio",
     "Lease": "sync",
     "AsyncLease": "aio",
+    "Booking": "sync",
+    "AsyncBooking": "aio",
     "Executor": "executor",
     "Future": "futures",
     "requeue": "inside_job",

@@ -6,6 +6,7 @@ else waits. The greedy member's jobs run for ever and ignore TERM. What they hol
 
 import json
 from collections import Counter
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,7 +14,7 @@ from dibs.config.settings import parse_settings
 from dibs.core import events
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.records import Claim, Group, Quota
-from dibs.model.resources import Device, Needs
+from dibs.model.resources import Device, Needs, parse_shape, settled
 from dibs.model.states import ClaimState, Kind
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
@@ -158,8 +159,18 @@ class Greedy(Scenario):
             if booking := longer and site.view.planner(site.now).find(longer).booking:
                 site.apply(events.Book([booking]))
 
+        def resize(site, needs):
+            live = site.view.claims.get(claim.id)
+            if live and live.kind is Kind.BOOKING and not live.ended_at:
+                shape = parse_shape(Needs(**needs), settled(live.shape, live.grant))
+                wanted = replace(live, shape=shape, grant=(), start=max(live.start, site.now))
+                booking = site.view.planner(site.now).find(wanted).booking
+                if booking and not site.view.jobs_left_out(booking):
+                    site.apply(events.Book([replace(booking, start=live.start)]))
+
         steps = [
             extend,
+            partial(resize, needs=self._some(_NEEDS, 2)),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.EndClaims([claim.id])),
             lambda site: site.apply(events.Cancel([target])),

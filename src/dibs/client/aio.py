@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dibs.client import handles, selection, sync
+from dibs.client import bookings, handles, selection, sync
+from dibs.client.bookings import BookingHandle, BookingOptions, MoveOptions, ResizeOptions
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
@@ -32,7 +33,7 @@ from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
-    from dibs.client.http.answers import JobJson, LeaseJson
+    from dibs.client.http.answers import BookedJson, BookingJson, JobJson, LeaseJson
 
 T = TypeVar("T")
 
@@ -172,6 +173,22 @@ class AsyncClient:
     def lease(self, **options: Unpack[LeaseOptions]) -> "AsyncLease":
         return AsyncLease(self._connection, handles.take_lease(options))
 
+    async def book(self, **options: Unpack[BookingOptions]) -> "AsyncBooking":
+        booked = await _submit(self._connection, requests.add_booking(bookings.spec(options)))
+        return AsyncBooking(self._connection, bookings.own_part(booked))
+
+    async def check_booking(self, **options: Unpack[BookingOptions]) -> dict[str, Any]:
+        return dict(await self._connection.call(requests.check_booking(bookings.spec(options))))
+
+    async def booking(self, id: JobRef) -> "AsyncBooking":
+        return AsyncBooking(self._connection, await self._connection.call(requests.show_booking(ids(id)[0])))
+
+    async def bookings(self, *, all: bool = False) -> list["AsyncBooking"]:
+        return [
+            AsyncBooking(self._connection, info)
+            for info in await self._connection.call(requests.bookings(all))
+        ]
+
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
         """Returns an executor. Enter it with `async with`, and pass it to the loop's `run_in_executor`."""
         return _executor(self._connection, options)
@@ -299,3 +316,37 @@ class AsyncLease(LeaseHandle):
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
         self._check()
         return _executor(self._connection, {**options, "lease": self.id})
+
+
+class AsyncBooking(BookingHandle):
+    """The asyncio form of `Booking`."""
+
+    def __init__(self, connection: AsyncConnection, info: "BookingJson") -> None:
+        super().__init__(info)
+        self._connection = connection
+
+    async def refresh(self) -> Self:
+        return self._adopt(await self._connection.call(requests.show_booking(self.id)))
+
+    async def move(self, **options: Unpack[MoveOptions]) -> Self:
+        return await self._change(bookings.move(self.id, options))
+
+    async def extend(self, by: Duration, *, preempt: bool = False, series: bool = False) -> Self:
+        return await self._change(bookings.extend(self.id, by, preempt, series))
+
+    async def shorten(self, by: Duration, *, series: bool = False) -> Self:
+        return await self._change(bookings.shorten(self.id, by, series))
+
+    async def resize(self, **options: Unpack[ResizeOptions]) -> Self:
+        return await self._change(requests.change_booking(self.id, bookings.changes(options)))
+
+    async def check_resize(self, **options: Unpack[ResizeOptions]) -> dict[str, Any]:
+        return dict(
+            await self._connection.call(requests.check_booking_change(self.id, bookings.changes(options)))
+        )
+
+    async def cancel(self, *, only: bool = False) -> Self:
+        return self._adopt(await self._connection.call(requests.cancel_booking(self.id, only)))
+
+    async def _change(self, request: "ApiRequest[BookedJson]") -> Self:
+        return self._adopt(bookings.own_part(await self._connection.call(request), self.id))

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from dibs.client import handles, selection
+from dibs.client import bookings, handles, selection
+from dibs.client.bookings import BookingHandle, BookingOptions, MoveOptions, ResizeOptions
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
@@ -34,7 +35,7 @@ from dibs.system.home import Home
 
 if TYPE_CHECKING:
     from dibs.client.executor import Executor
-    from dibs.client.http.answers import JobJson, LeaseJson
+    from dibs.client.http.answers import BookedJson, BookingJson, JobJson, LeaseJson
 
 T = TypeVar("T")
 
@@ -170,6 +171,22 @@ class Client:
         The keywords are the options of `dibs lease take`.
         """
         return Lease(self._connection, handles.take_lease(options))
+
+    def book(self, **options: Unpack[BookingOptions]) -> "Booking":
+        """Books capacity, and returns the first booking. The keywords are the options of `dibs book add`."""
+        booked = _submit(self._connection, requests.add_booking(bookings.spec(options)))
+        return Booking(self._connection, bookings.own_part(booked))
+
+    def check_booking(self, **options: Unpack[BookingOptions]) -> dict[str, Any]:
+        """Says whether a booking could be made, as `dibs book check --json` prints it."""
+        return dict(self._connection.call(requests.check_booking(bookings.spec(options))))
+
+    def booking(self, id: JobRef) -> "Booking":
+        return Booking(self._connection, self._connection.call(requests.show_booking(ids(id)[0])))
+
+    def bookings(self, *, all: bool = False) -> list["Booking"]:
+        """Lists the bookings in the order of their start. `all` includes those that are over."""
+        return [Booking(self._connection, info) for info in self._connection.call(requests.bookings(all))]
 
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
         """Returns a `concurrent.futures.Executor` that runs each call as a task with these options."""
@@ -385,3 +402,35 @@ class Lease(LeaseHandle):
 
         self._verify()
         return executor.checked(self._connection, {**options, "lease": self.id})
+
+
+class Booking(BookingHandle):
+    """A booking. Each method does what the `dibs book` command of that name does."""
+
+    def __init__(self, connection: Connection, info: "BookingJson") -> None:
+        super().__init__(info)
+        self._connection = connection
+
+    def refresh(self) -> Self:
+        return self._adopt(self._connection.call(requests.show_booking(self.id)))
+
+    def move(self, **options: Unpack[MoveOptions]) -> Self:
+        return self._change(bookings.move(self.id, options))
+
+    def extend(self, by: Duration, *, preempt: bool = False, series: bool = False) -> Self:
+        return self._change(bookings.extend(self.id, by, preempt, series))
+
+    def shorten(self, by: Duration, *, series: bool = False) -> Self:
+        return self._change(bookings.shorten(self.id, by, series))
+
+    def resize(self, **options: Unpack[ResizeOptions]) -> Self:
+        return self._change(requests.change_booking(self.id, bookings.changes(options)))
+
+    def check_resize(self, **options: Unpack[ResizeOptions]) -> dict[str, Any]:
+        return dict(self._connection.call(requests.check_booking_change(self.id, bookings.changes(options))))
+
+    def cancel(self, *, only: bool = False) -> Self:
+        return self._adopt(self._connection.call(requests.cancel_booking(self.id, only)))
+
+    def _change(self, request: "ApiRequest[BookedJson]") -> Self:
+        return self._adopt(bookings.own_part(self._connection.call(request), self.id))

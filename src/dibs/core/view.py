@@ -11,6 +11,7 @@ from dibs.core.autoscale import allocations, sizing
 from dibs.core.autoscale.allocations import AllocationReview, updated_allocation
 from dibs.core.claims.offers import Offer
 from dibs.core.claims.planner import Planner, SlotSearch
+from dibs.core.claims.resizing import jobs_left_out
 from dibs.core.events import Submit, Target
 from dibs.core.explain.answer import Why
 from dibs.core.explain.explain import explain
@@ -203,6 +204,12 @@ class SchedulerView:
     def jobs_meant_for(self, claim: int) -> list[int]:
         """Lists the jobs that were submitted to the claim and have not ended."""
         return list(dict.fromkeys(task_range.job for task_range in self._core.tasks.in_claim(claim)))
+
+    def jobs_left_out(self, resized: Claim) -> list[int]:
+        """Lists the jobs in a booking that would not fit in it, if it had this worker and grant."""
+        claims = self._core.claims
+        smaller = claims.worker_of(resized).part(resized.grant)
+        return jobs_left_out(smaller, claims.open.get(resized.id), self._core.tasks.in_claim(resized.id))
 
     def name_holders(self, ids: list[int]) -> str:
         """Names jobs and claims for a message, as in `job 3 and booking 5`."""

@@ -23,6 +23,7 @@ EXEMPT = {
     "/v1/offers": ONLY_READS,
     "/v1/sites/offers": ONLY_READS,
     "/v1/bookings/check": ONLY_READS,
+    "/v1/bookings/{id}/check": ONLY_READS,
     "/v1/bookings/watch": ONLY_READS,
     "/v1/jobs/keepalive": "a client sends it every few seconds",
     "/v1/leases/{id}/renew": "a client sends it every few seconds",

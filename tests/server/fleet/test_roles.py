@@ -85,6 +85,8 @@ def test_users_see_the_queue_but_not_each_others_secrets_and_change_only_their_o
         *(
             ["book", "cancel", booking],
             ["book", "extend", booking, "--by", "1h"],
+            ["book", "resize", booking, "--for", "1m"],
+            ["book", "resize", booking, "--for", "1m", "--dry-run"],
             ["book", "move", booking, "--asap"],
         ),
         *(["submit", "--lease", lease, "true"], ["submit", "--booking", booking, "true"]),

@@ -61,6 +61,11 @@ def test_a_booking_takes_the_earliest_slot_free_at_all_and_is_moved_extended_and
     )
     sites.c.dibs("book", "cancel", rival)
     assert spans(sites) == everywhere(NOON, TWO)
+    handle = a.client.booking(booking["id"]).shorten("1h")
+    assert spans(sites) == everywhere(NOON, ONE)
+    handle.resize(at=ONE, until=TWO)
+    assert spans(sites) == everywhere(ONE, TWO)
+    assert "only its times can change" in a.dibs("book", "resize", handle.id, "--cpu", "1", status=2).stderr
     a.dibs("book", "cancel", booking["id"])
     assert spans(sites) == everywhere() and a.json("book", "show", booking["id"])["state"] == "cancelled"
 

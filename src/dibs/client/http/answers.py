@@ -333,6 +333,7 @@ class SlotJson(TypedDict):
     end: str
     worker: str
     site: str
+    devices: list[str]
 
 
 class AvailabilityJson(TypedDict):
@@ -344,6 +345,7 @@ class AvailabilityJson(TypedDict):
     blocked_by: list[str]
     warnings: list[str]
     slots: list[SlotJson]
+    hint: str | None
 
 
 class BookedJson(TypedDict):

@@ -336,6 +336,14 @@ def extend_booking(booking_id: str, by: str, preempt: bool) -> ApiRequest[answer
     return ApiRequest("POST", f"/bookings/{_checked_id(booking_id)}/extend", body=body)
 
 
+def change_booking(booking_id: str, changes: Json) -> ApiRequest[answers.BookedJson]:
+    return ApiRequest("PATCH", f"/bookings/{_checked_id(booking_id)}", body=changes)
+
+
+def check_booking_change(booking_id: str, changes: Json) -> ApiRequest[answers.AvailabilityJson]:
+    return ApiRequest("POST", f"/bookings/{_checked_id(booking_id)}/check", body=changes)
+
+
 def cancel_booking(booking_id: str, only: bool) -> ApiRequest[answers.BookingJson]:
     path = f"/bookings/{_checked_id(booking_id)}/cancel"
     return ApiRequest("POST", path, body={"only": only}, repeatable=True)

@@ -23,12 +23,12 @@ from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.capacity import Capacity, exceeded, give, lacking
+from dibs.core.workers.capacity import Capacity, exceeded, give, lacking, take
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.policy import Policy
 from dibs.model.records import Attempt, Claim, Outcome, SchedulingSpec, TaskRange, WorkerInfo
-from dibs.model.resources import Amounts
+from dibs.model.resources import Amounts, Shape
 from dibs.model.states import ENDED, LIVE_CLAIM, ClaimState, Kind, Reason, State
 from dibs.model.text.escaping import listed
 from dibs.model.text.timestamps import NEVER
@@ -218,6 +218,27 @@ class Claims:
             self._shares.hold(parent_claim, loading)
         if claim.yields and not loading:
             self._runs.deadlines.review(worker)
+
+    def regrant(self, claim: Claim, shape: Shape, grant: Amounts) -> None:
+        """Gives an open booking another grant, in which the tasks that run there must fit."""
+        claim.shape, inner, now = shape, self.open[claim.id], self._context.now
+        if dict(grant) == dict(claim.grant) or not (parent_claim := inner.parent_claim):
+            return
+        self._fleet.release(parent_claim)
+        self._shares.release(parent_claim)
+        self._runs.charge(parent_claim, claim.start, now)
+        claim.grant = parent_claim.grant = parent_claim.attempt.grant = grant
+        # The new grant will be charged from the booking's start, so the time until now is refunded.
+        self._runs.charge(parent_claim, now, claim.start)
+        self._fleet.claim(parent_claim)
+        self._shares.hold(parent_claim)
+        inner.machine, inner.total, inner.free = (
+            parent_claim.worker.part(grant).machine,
+            dict(grant),
+            dict(grant),
+        )
+        for run in inner.runs.values():
+            take(inner.free, run.grant)
 
     def release_finished_steps(self) -> None:
         """Releases each booking for a workflow step whose last task has just ended."""

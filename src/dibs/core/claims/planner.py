@@ -13,18 +13,19 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from dibs.core.claims.lifecycle import Claims
+from dibs.core.claims.resizing import refit
 from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmark, Earmarks
 from dibs.core.queue.fair_share import Period, Share, least_left
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
-from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
+from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
-from dibs.core.workers.worker import ActiveAttempt, WorkerState
+from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
-from dibs.model.resources import Amounts, Shape, describe
+from dibs.model.resources import Amounts, Shape, describe, settled
 from dibs.model.states import Kind
 from dibs.model.text.timestamps import NEVER
 
@@ -41,6 +42,17 @@ class SlotSearch(Struct):
     in_the_way: list[int] = field(default_factory=list)
     cause: str | None = None
     unknown: bool = False
+    earmarked: list[int] = field(default_factory=list)
+    """The queued jobs whose earmarks are in the way. `in_the_way` lists them too."""
+    over_limit: bool = False
+    """Whether the cause is a limit on the length or lead of bookings, so that no other slot would help."""
+
+    def obstacle(self, named: Callable[[list[int]], str]) -> str:
+        """Says what is in the way, as in `held by job 3`."""
+        held = [holder for holder in self.in_the_way if holder not in self.earmarked]
+        parts = [f"held by {named(held)}"] if held else []
+        parts += [f"earmarked for {named(self.earmarked)}, which goes first"] if self.earmarked else []
+        return ", and ".join(parts)
 
 
 class Planner:
@@ -105,14 +117,17 @@ class Planner:
             )
         before = self._claims.live.get(request.id)
         if cause := self._limits.booking_excess(request, before, self._now):
-            return SlotSearch(cause=cause)
+            return SlotSearch(cause=cause, over_limit=True)
+        if before and (smaller := self._within(request, before)):
+            return SlotSearch(smaller)
         workers = (w for w in self._fleet.workers.values() if w.online and request.worker in (None, w.name))
         candidates = [w for w in workers if request.kind is Kind.DOWNTIME or not w.machine.drained]
         if request.shape.prefer:
             candidates.sort(key=lambda worker: -worker.preference_score(request.shape))
         if found := self._earliest(request, candidates, asap, lambda worker: ()):
-            cause = self._limits.booking_excess(found, before, self._now)
-            return SlotSearch(cause=f"at the first free time {cause}") if cause else SlotSearch(found)
+            if cause := self._limits.booking_excess(found, before, self._now):
+                return SlotSearch(cause=f"at the first free time {cause}", over_limit=True)
+            return SlotSearch(found)
         if cause := self._over_quota(request):
             return SlotSearch(cause=cause)
         if self._guaranteed_to:
@@ -127,8 +142,29 @@ class Planner:
             )
         if preempt:
             return self._displacing(request, candidates, admin)
-        ids = [holder for worker in candidates[:_MOST_NAMED] for holder, _ in self._holders(request, worker)]
-        return SlotSearch(in_the_way=list(dict.fromkeys(ids))[:_MOST_NAMED], cause=None if ids else _TOO_SOON)
+        holders = [one for worker in candidates[:_MOST_NAMED] for one in self._holders(request, worker)]
+        ids = list(dict.fromkeys(holder for holder, _ in holders))[:_MOST_NAMED]
+        held = {holder for holder, priority in holders if priority != NEVER or holder == CLOSING}
+        earmarked = [holder for holder in ids if holder not in held]
+        return SlotSearch(in_the_way=ids, earmarked=earmarked, cause=None if ids else _TOO_SOON)
+
+    def _within(self, request: Claim, before: Claim) -> Claim | None:
+        """Fits a change that asks for nothing new. Neither a quota nor an absent worker forbids that."""
+        if request.worker != before.worker or request.start < before.start or request.end > before.end:
+            return None
+        if request.grant or request.shape.most or request.shape.all_cpu:
+            return request if request.grant == before.grant else None
+        own = self._claims.worker_of(before).part(before.grant)
+        grant = refit(own, request.shape, own.total, before, self._claims.open.get(before.id))
+        return replace(request, grant=grant) if grant else None
+
+    def _fit(self, request: Claim, worker: WorkerState, capacity: Capacity) -> Amounts | None:
+        before, shape = self._claims.live.get(request.id), _shape_on(request, worker)
+        if not before or before.worker != worker.name:
+            return worker.fit(shape, capacity)
+        if inner := self._claims.open.get(before.id):  # An open booking cannot wait for anything to stop.
+            capacity = within(capacity, with_freed(worker.free, [before.grant]))
+        return refit(worker, shape, capacity, before, inner)
 
     def _timeline(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
         def end_of(run: ActiveAttempt) -> int:
@@ -154,7 +190,7 @@ class Planner:
     def _protected(self, request: Claim, worker: WorkerState) -> list[Earmark]:
         """Returns the earmarks that the request must not push back.
 
-        Downtime may, and so may a booking that keeps within the time and place that it already has.
+        Downtime may, and so may a booking that keeps within the time, place and size that it already has.
         """
         before = self._claims.live.get(request.id)
         if request.kind is Kind.DOWNTIME or (
@@ -162,6 +198,7 @@ class Planner:
             and before.worker == worker.name
             and before.start <= request.start
             and request.end <= before.end
+            and request.shape in (before.shape, settled(before.shape, before.grant))
         ):
             return []
         return [
@@ -231,7 +268,7 @@ class Planner:
             start, worker, capacity = best
             placed = replace(request, worker=worker.name, start=start, end=start + length_ms)
             caps = self._quota_left(placed)
-            if grant := worker.fit(_shape_on(request, worker), within(capacity, caps)):
+            if grant := self._fit(request, worker, within(capacity, caps)):
                 return replace(placed, grant=grant)
             ends = [end for _, end, _ in self.charged(placed) if end < NEVER]
             if not asap or not ends:

@@ -12,7 +12,13 @@ from dibs.model.text.escaping import listed
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.engine.commit_loop import CommitLoop
 
-_PAST_TENSE = {"move": "moved", "extend": "extended", "cancel": "cancelled", "release": "released"}
+_PAST_TENSE = {
+    "move": "moved",
+    "extend": "extended",
+    "resize": "resized",
+    "cancel": "cancelled",
+    "release": "released",
+}
 
 
 def _detail(claim: Claim) -> str:

@@ -10,17 +10,27 @@ from dibs.core.view import (
 )
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
-from dibs.model.resources import CPU, Needs, Shape, settled
-from dibs.model.states import ClaimState, Kind
+from dibs.model.resources import CPU, Needs, Shape, device_ids, parse_shape, settled
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api.principal import Principal
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_times import Times
-from dibs.server.claims.schemas import Availability, BookingSpec, Extension, Slot, When
+from dibs.server.claims.schemas import Availability, BookingChange, BookingSpec, Slot, When
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.system import clock
+
+
+def refusal_hint(answer: SlotSearch, search_helps: bool) -> str:
+    if answer.over_limit:
+        return "keep within that limit, or ask an admin to raise it with dibs quota set"
+    if answer.unknown:
+        return "dibs worker ls shows the state of the workers"
+    return (
+        "--asap finds the earliest slot that is free" if search_helps else "dibs book ls shows what is booked"
+    )
 
 
 class Plan:
@@ -39,12 +49,15 @@ class Plan:
         self._planner = commit_loop.view.planner(self._now)
         self._validated_jobs: dict[str, ValidatedJob] = {}
         self._refusal: tuple[Claim, SlotSearch] | None = None
+        self._search_helps = not when.asap
+        """Whether the request could be repeated with `--asap`."""
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
 
     def new(self, spec: BookingSpec, validated_jobs: dict[str, ValidatedJob]) -> "Plan":
         """Plans new bookings. `validated_jobs` are the steps of the spec's workflow, if it has one."""
         self._validated_jobs = validated_jobs
+        self._search_helps &= spec.cron is None
         commit_loop, caller = self._commit_loop, self._caller
         validate.check_label(spec.name)
         wanted = Claim(
@@ -108,9 +121,58 @@ class Plan:
         self._find(wanted, self._when.asap)
         return self
 
-    def extend(self, booking: Claim, extension: Extension) -> "Plan":
-        self._find(replace(booking, end=self._times.extended(booking, extension)), asap=False)
+    def change(self, booking: Claim, change: BookingChange) -> "Plan":
+        """Plans new edges or needs for a booking, and with `series` for the later ones of its series."""
+        start, end = self._times.edges(booking, change)
+        if change.needs != Needs() and booking.kind is Kind.DOWNTIME:
+            raise InvalidError("downtime takes a whole worker, so it has no needs")
+        if change.series and (booking.series is None or booking.step):
+            raise InvalidError(f"{booking.kind} {booking.id} is not one of a recurring series")
+        others = self._commit_loop.view.claims.values() if change.series else ()
+        later = [one for one in others if one.series == booking.series and one.id > booking.id]
+        self._search_helps = False
+        with self._planner.pencil() as pencil:
+            for one in [
+                booking,
+                *sorted((one for one in later if one.state in LIVE_CLAIM), key=lambda c: c.id),
+            ]:
+                if not self._resize(
+                    self._times.shifted(one, start - booking.start, end - booking.end), change
+                ):
+                    break
+                pencil(self.bookings[-1])
         return self
+
+    def _resize(self, wanted: Claim, change: BookingChange) -> bool:
+        """Finds a place for one changed booking. With the same needs, it keeps its worker and its GPUs."""
+        view, start = self._commit_loop.view, wanted.start
+        if change.needs == Needs():
+            return self._find(wanted, asap=False)
+        base = settled(wanted.shape, wanted.grant)
+        if change.needs.gpu is not None:  # A new number of GPUs replaces the ids that were named.
+            base = replace(base, device=None)
+        shape = parse_shape(change.needs, base)
+        wanted = replace(wanted, shape=shape, grant=(), start=max(start, self._now))
+        if not self._planner.find(wanted).booking:
+            view.check_booking_needs(wanted)
+            if not wanted.holds_capacity and (change.needs.require or not shape.device):
+                wanted.worker = None
+            elif shape.worker not in (None, wanted.worker) or not view.could_hold(
+                replace(shape, worker=wanted.worker)
+            ):
+                raise InvalidError(
+                    f"booking {wanted.id} stays on {wanted.worker}, which could never hold that",
+                    "make another booking with dibs book add",
+                )
+        if not self._find(wanted, asap=False):
+            return False
+        self.bookings[-1].start = start
+        if jobs := view.jobs_left_out(self.bookings[-1]):
+            raise BusyError(
+                f"booking {wanted.id} would be too small for {view.name_holders(jobs)}",
+                "wait for its jobs to end, or cancel them",
+            )
+        return True
 
     def _add(self, wanted: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
         wanted.id = self._commit_loop.store.next_id() + len(self.bookings)
@@ -136,14 +198,15 @@ class Plan:
         named = self._commit_loop.view.name_holders
         if self._refusal:
             wanted, answer = self._refusal
-            cause = answer.cause or f"the capacity is held by {named(answer.in_the_way)}"
-            if self._when.asap and not answer.cause:
+            cause = answer.cause or f"the capacity is {answer.obstacle(named)}"
+            if self._when.asap and not (answer.cause or answer.earmarked):
                 cause += ", with no end"
             step = f"step {wanted.name}: " if self._validated_jobs else ""
             return Availability(
                 available=None if answer.unknown else False,
                 blocked_by=list(map(str, filter(None, answer.in_the_way))),
                 warnings=[f"{step}at {self._times.local(wanted.start)}, {cause}"],
+                hint=refusal_hint(answer, self._search_helps),
             )
         return Availability(
             available=True,
@@ -153,7 +216,14 @@ class Plan:
             displaces=list(map(str, self.displaced)),
             warnings=([self._displacement()] if self.displaced else []) + self._times.notes,
             slots=[
-                Slot(b.name, rfc3339(b.start), rfc3339(b.end), b.worker or "", self._commit_loop.name)
+                Slot(
+                    b.name,
+                    rfc3339(b.start),
+                    rfc3339(b.end),
+                    b.worker or "",
+                    self._commit_loop.name,
+                    device_ids(b.grant),
+                )
                 for b in self.bookings
             ],
         )
@@ -172,11 +242,9 @@ class Plan:
         """Books the slots or raises BusyError. Returns the slots, and the ids of a workflow's jobs."""
         found, commit_loop = self.availability(), self._commit_loop
         if not found.available:
-            raise BusyError(
-                f"unavailable: {found.warnings[0]}", "--asap finds the earliest slot that is free"
-            )
+            raise BusyError(f"unavailable: {found.warnings[0]}", found.hint)
         for booking in self.bookings if len(self.bookings) > 1 else ():
-            booking.series = self.bookings[0].id
+            booking.series = booking.series or self.bookings[0].id
         commit_loop.now = self._now
         commit_loop.apply(Book(self.bookings, self.displaced))
         if not self._validated_jobs:

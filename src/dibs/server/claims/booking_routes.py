@@ -4,10 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated
 
-from litestar import get, post
+from litestar import get, patch, post
 from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import json
+from msgspec.structs import replace
 
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.multi_site import MultiSiteBooking
@@ -22,6 +23,7 @@ from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import (
     Availability,
     Booked,
+    BookingChange,
     BookingSpec,
     BookingView,
     Cancellation,
@@ -197,14 +199,44 @@ async def move(context: RequestContext, id: str, data: When) -> Booked:
 @post("/bookings/{id:str}/extend", status_code=200)
 async def extend(context: RequestContext, id: str, data: Extension) -> Booked:
     """Extend a booking on the same worker."""
+    return await _change(context, id, BookingChange(extend_by=data.by, preempt=data.preempt), "extend")
+
+
+def _when(change: BookingChange) -> When:
+    return When(at=change.at, preempt=change.preempt, timezone=change.timezone)
+
+
+async def _change(context: RequestContext, id: str, change: BookingChange, verb: str) -> Booked:
     if (booking := _own_booking(context, id)).joint:
-        return _multi_site_response(context, *await booking_requests.extend(context, booking, data))
+        return _multi_site_response(
+            context, *await booking_requests.change_edges(context, booking, change, verb)
+        )
     return await _book(
-        context,
-        "extend",
-        When(preempt=data.preempt),
-        lambda plan: plan.extend(_own_booking(context, id), data),
+        context, verb, _when(change), lambda plan: plan.change(_own_booking(context, id), change)
     )
+
+
+@patch("/bookings/{id:str}")
+async def change_booking(context: RequestContext, id: str, data: BookingChange) -> Booked:
+    """Change a booking's start, end or needs, even while it is open.
+
+    The booking keeps its id, and its GPUs where it can. If the change is not available, nothing changes.
+    Sending the same `at`, `until` and `needs` twice does no harm.
+    """
+    if replace(data, series=False, preempt=False, timezone="UTC") == BookingChange():
+        raise InvalidError("nothing to change", "give --at, --until, --for, or needs such as --gpu")
+    return await _change(context, id, data, "resize")
+
+
+@post("/bookings/{id:str}/check", status_code=200)
+async def check_change(context: RequestContext, id: str, data: BookingChange) -> Availability:
+    """Check whether a booking could be changed.
+
+    Nothing is stored.
+    """
+    if (booking := _own_booking(context, id)).joint:
+        return Availability(available=None, warnings=["only the other sites can say, once they are asked"])
+    return Plan(context.commit_loop, context.caller, _when(data)).change(booking, data).availability()
 
 
 @post("/bookings/{id:str}/cancel", status_code=200)
@@ -231,4 +263,4 @@ async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -
 
 
 _HANDLERS = (check, watch_booking, add, list_bookings, show_booking, move, extend, cancel_booking)
-routers = [auth.routes("bookings", auth.USERS_AND_ADMINS, _HANDLERS)]
+routers = [auth.routes("bookings", auth.USERS_AND_ADMINS, (*_HANDLERS, change_booking, check_change))]

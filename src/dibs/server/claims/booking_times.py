@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from itertools import islice, pairwise
 
+from msgspec.structs import replace
+
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.records import Claim
@@ -13,7 +15,7 @@ from dibs.model.text.escaping import quote_short
 from dibs.model.text.parse_time import parse_end, parse_moment
 from dibs.model.text.timestamps import next_firing, rfc3339, zone_named
 from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
-from dibs.server.claims.schemas import BookingSpec, Extension, When
+from dibs.server.claims.schemas import BookingChange, BookingSpec, When
 
 _JUST_NOW_MS = 5 * SECOND
 """A start that is at most this far in the past counts as now."""
@@ -93,7 +95,8 @@ class Times:
         _check_changeable(booking)
         if booking.state is ClaimState.ACTIVE:
             raise InvalidError(
-                f"{booking.kind} {booking.id} has opened, so it cannot move", "extend or cancel it"
+                f"{booking.kind} {booking.id} has opened, so it cannot move",
+                "change its end with dibs book resize, or cancel it",
             )
         if self._when.at is None and not self._when.asap:
             raise InvalidError("give the new start, with --at or --asap")
@@ -104,12 +107,42 @@ class Times:
             )
         return self.start()
 
-    def extended(self, booking: Claim, extension: Extension) -> int:
-        """Checks that a booking can be extended, and returns the requested end."""
+    def edges(self, booking: Claim, change: BookingChange) -> tuple[int, int]:
+        """Checks that a booking's edges can be changed, and returns its new start and end."""
         _check_changeable(booking)
-        if (end := booking.end + _length("by", extension.by)) > self._now + limits.DURATION_MS:
+        if (
+            sum(one is not None for one in (change.until, change.length, change.extend_by, change.shorten_by))
+            > 1
+        ):
+            raise InvalidError("give the new end only once, as with either --until or --for")
+        start, end = booking.start, booking.end
+        # A calendar may send both edges, although only one was dragged and the other lies in the past.
+        if change.at not in (None, rfc3339(start)):
+            self.moved(booking)
+            start = self.start()
+        if change.until not in (None, rfc3339(end)):
+            end = self._parse_time("until", change.until or "", max(start, self._now))
+        elif change.length is not None:
+            end = start + _length("for", change.length)
+        elif change.extend_by is not None:
+            end += _length("by", change.extend_by)
+        elif change.shorten_by is not None:
+            end -= _length("by", change.shorten_by)
+        return start, end
+
+    def shifted(self, booking: Claim, start_ms: int, end_ms: int) -> Claim:
+        """Returns the booking with each edge later by that much, if it then has time left."""
+        start, end = booking.start + start_ms, booking.end + end_ms
+        if end <= max(start, self._now):
+            cause = "would end before it starts" if end <= start else "would be over already"
+            raise InvalidError(
+                f"{booking.kind} {booking.id} {cause}", f"dibs book cancel {booking.id} ends it"
+            )
+        if end > self._now + limits.DURATION_MS:
             raise InvalidError("it would end more than 100 years away")
-        return end
+        if start_ms and (booking.holds_capacity or start < self._now):
+            raise InvalidError(f"{booking.kind} {booking.id} of the series would start in the past")
+        return replace(booking, start=start, end=end)
 
     def local(self, moment: int) -> str:
         return f"{datetime.fromtimestamp(moment // 1000, zone_named(self._when.timezone)):%Y-%m-%d %H:%M %Z}"

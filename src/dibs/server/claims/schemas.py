@@ -108,6 +108,22 @@ class Extension(Struct, forbid_unknown_fields=True):
     preempt: bool = False
 
 
+class BookingChange(Struct, kw_only=True, forbid_unknown_fields=True):
+    """New edges or needs for a booking. What is not given stays as it is."""
+
+    at: str | None = None
+    """The new start. The end stays, unless it is given too."""
+    until: str | None = None
+    length: Quantity | None = field(default=None, name="for")
+    extend_by: Quantity | None = None
+    shorten_by: Quantity | None = None
+    needs: Needs = field(default_factory=Needs)
+    series: bool = False
+    """Also change the later bookings of the series. Their edges move as far as this booking's do."""
+    preempt: bool = False
+    timezone: str = "UTC"
+
+
 class Cancellation(Struct, forbid_unknown_fields=True):
     only: bool = False
     """Cancel only this booking, and keep the rest of the series that it begins."""
@@ -119,6 +135,7 @@ class Slot(Struct):
     end: str
     worker: str
     site: str
+    devices: list[str] = field(default_factory=list)
 
 
 class Availability(Struct, kw_only=True):
@@ -131,6 +148,8 @@ class Availability(Struct, kw_only=True):
     blocked_by: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
+    hint: str | None = None
+    """What to try instead, if the booking cannot be made."""
 
 
 class Booked(Struct):

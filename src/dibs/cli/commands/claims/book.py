@@ -15,10 +15,9 @@ from dibs.cli.commands.claims import book_watch
 from dibs.cli.common import connect, given, json_option, together
 from dibs.cli.job_options import needs_options
 from dibs.cli.render import output, phrases
-from dibs.client import options
+from dibs.client import bookings
 from dibs.client.http import requests
 from dibs.client.http.requests import Json
-from dibs.model.errors import InvalidError
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import AvailabilityJson, BookedJson, BookingJson, SlotJson
@@ -27,6 +26,12 @@ _SLOTS_SHOWN = 10
 _id_argument = click.argument("booking_id", metavar="ID")
 _preempt_option = click.option(
     "--preempt", is_flag=True, help="If capacity is short, displace what has a lower priority."
+)
+_series_option = click.option("--series", is_flag=True, help="Also change the later bookings of its series.")
+_timezone_option = click.option(
+    "--timezone",
+    metavar="ZONE",
+    help="The time zone of the times given, such as Europe/Berlin.  [default: this machine's]",
 )
 _when_options = together(
     click.option(
@@ -38,16 +43,12 @@ _when_options = together(
         "--asap", is_flag=True, help="Take the earliest free slot, searching from --at or else from now."
     ),
     _preempt_option,
-    click.option(
-        "--timezone",
-        metavar="ZONE",
-        help="The time zone of the times given, such as Europe/Berlin.  [default: this machine's]",
-    ),
+    _timezone_option,
     json_option,
 )
 _booking_options = together(
     needs_options,
-    click.option("--for", "for", metavar="D", help="How long the booking lasts, such as 4h."),
+    click.option("--for", "length", metavar="D", help="How long the booking lasts, such as 4h."),
     click.option("--until", metavar="TIME", help="When the booking ends. Give this in place of --for."),
     click.option(
         "--cron",
@@ -89,21 +90,8 @@ _booking_options = together(
 )
 
 
-def _when(flags: dict[str, Any]) -> Json:
-    body = given(flags)
-    return body | {"timezone": body.get("timezone") or options.local_zone()}
-
-
 def _spec(flags: dict[str, Any]) -> Json:
-    needs = {name: flags.pop(name) for name in options.NeedsOptions.__annotations__}
-    if (encoding := flags.pop("encoding")) is not None and flags["workflow"] is None:
-        raise InvalidError("--encoding needs a file to read", "name one with --workflow")
-    body = options.default_group() | _when(flags) | {"needs": options.needs(given(needs))}
-    if flags["workflow"] is not None:
-        from dibs.client.readers import job_files
-
-        body["workflow"] = job_files.workflow(flags["workflow"], {"encoding": encoding})
-    return body
+    return bookings.spec(given(flags))
 
 
 def _period(slot: SlotJson | BookingJson | AvailabilityJson) -> str:
@@ -145,7 +133,7 @@ def check(as_json: bool, watch: bool, **flags: Any) -> int:
     answers: Iterable[AvailabilityJson]
     if watch:
         answers = book_watch.follow(
-            flags["workflow"], lambda: connection.follow(requests.watch_booking(_spec(dict(flags))))
+            flags["workflow"], lambda: connection.follow(requests.watch_booking(_spec(flags)))
         )
     else:
         answers = [connection.call(requests.check_booking(_spec(flags)))]
@@ -178,7 +166,7 @@ def add(as_json: bool, **flags: Any) -> int:
 
     \b
     Examples:
-      dibs book add --device 0 --at 'thu 20:00' --for 12h
+      dibs book add --device 2,3 --at 'thu 20:00' --for 12h
       dibs book add --cpu 8 --cron '0 9 * * mon' --for 2h
       dibs book add --workflow jobs.toml --asap
       dibs book add --downtime atlas --at 'sat 8:00' --until 'sat 12:00'
@@ -195,7 +183,12 @@ def _report(booked: BookedJson, as_json: bool) -> int:
         output.as_json({**first, "displaces": booked["displaces"], "steps": booked["jobs"]})
     sys.stdout.flush()
     for one in () if as_json else booked["bookings"] if first["parts"] else [first]:
-        output.note(f"{one['kind']} {one['id']}: {_period(one)} on {one['workers'][0]}")
+        gpus = (
+            f", GPU{'s' * (len(ids) > 1)} {','.join(ids)}"
+            if (ids := one["devices"]) and one["kind"] == "booking"
+            else ""
+        )
+        output.note(f"{one['kind']} {one['id']}: {_period(one)} on {one['workers'][0]}{gpus}")
     if not (as_json or last is first or first["parts"]):
         output.note(f"and {len(booked['bookings']) - 1:,} more, up to {last['id']}: {_period(last)}")
     for warning in booked["warnings"] if not (as_json and booked["confirmed"]) else ():
@@ -215,22 +208,71 @@ def move(booking_id: str, as_json: bool, **flags: Any) -> int:
     Example:
       dibs book move 12 --at 'fri 9:00'
     """
-    return _report(connect().call(requests.move_booking(booking_id, _when(flags))), as_json)
+    return _report(connect().call(bookings.move(booking_id, given(flags))), as_json)
 
 
 @book.command()
 @_id_argument
 @click.option("--by", metavar="D", required=True, help="How much longer the booking is to last, such as 2h.")
 @_preempt_option
+@_series_option
 @json_option
-def extend(booking_id: str, by: str, preempt: bool, as_json: bool) -> int:
+def extend(booking_id: str, by: str, preempt: bool, series: bool, as_json: bool) -> int:
     """Make a booking longer.
 
     \b
     Example:
       dibs book extend 12 --by 2h
     """
-    return _report(connect().call(requests.extend_booking(booking_id, by, preempt)), as_json)
+    return _report(connect().call(bookings.extend(booking_id, by, preempt, series)), as_json)
+
+
+@book.command()
+@_id_argument
+@click.option("--by", metavar="D", required=True, help="How much earlier the booking is to end, such as 2h.")
+@_series_option
+@json_option
+def shorten(booking_id: str, by: str, series: bool, as_json: bool) -> int:
+    """Make a booking end earlier.
+
+    The jobs that were submitted into the booking are stopped at its new end.
+
+    \b
+    Example:
+      dibs book shorten 12 --by 2h
+    """
+    return _report(connect().call(bookings.shorten(booking_id, by, series)), as_json)
+
+
+@book.command()
+@_id_argument
+@needs_options
+@click.option("--at", metavar="TIME", help="The new start. The end stays, unless you give that too.")
+@click.option("--until", metavar="TIME", help="The new end.")
+@click.option("--for", "length", metavar="D", help="The new length. Give this in place of --until.")
+@_series_option
+@_preempt_option
+@_timezone_option
+@click.option("--dry-run", is_flag=True, help="Only say whether the change could be made.")
+@json_option
+def resize(booking_id: str, dry_run: bool, as_json: bool, **flags: Any) -> int:
+    """Change a booking's start, end or needs, even while it is open.
+
+    What you do not give stays as it is, and the booking keeps its GPUs where it can. If the change is not
+    available, nothing changes.
+
+    \b
+    Examples:
+      dibs book resize 12 --until 16:00
+      dibs book resize 12 --gpu 1 --series
+      dibs book resize 12 --device 2,3
+    """
+    changes = bookings.changes(given(flags))
+    if not dry_run:
+        return _report(connect().call(requests.change_booking(booking_id, changes)), as_json)
+    answer = connect().call(requests.check_booking_change(booking_id, changes))
+    (output.as_json if as_json else _print_answer)(answer)
+    return 0 if answer["available"] else 1
 
 
 @book.command()
@@ -287,15 +329,15 @@ def ls(ended_too: bool, as_json: bool) -> None:
     Example:
       dibs book ls
     """
-    bookings = connect().call(requests.bookings(ended_too))
+    found = connect().call(requests.bookings(ended_too))
     if as_json:
-        output.as_json(bookings)
+        output.as_json(found)
         return
     if sys.stdout.isatty():
         from dibs.cli.render import calendar
 
-        calendar.draw([one for one in bookings if one["state"] in calendar.LIVE])
-    output.table(("ID", "NAME", "USER", "STATE", "WHEN", "WORKER", "GRANTED"), map(_row, bookings))
+        calendar.draw([one for one in found if one["state"] in calendar.LIVE])
+    output.table(("ID", "NAME", "USER", "STATE", "WHEN", "WORKER", "GRANTED"), map(_row, found))
 
 
 def _row(one: BookingJson) -> tuple[object, ...]:

@@ -282,9 +282,10 @@ class PeerBookings:
             lost = [claim.id for claim in (booking, hold) if claim]
             self._commit_loop.apply(EndClaims(lost, "the capacity that it was moving to was lost"))
         elif booking and (not booking.holds_capacity or (in_place and held.start <= booking.end)):
+            verb = "move" if held.start != booking.start else "extend" if held.end > booking.end else "resize"
             moved = replace(booking, worker=held.host.name, grant=held.grant, start=held.start, end=held.end)
             self._commit_loop.apply(Book([moved], replaced=[hold.id] if hold else []))
-            self._audit("extend" if held.start == booking.start else "move", moved)
+            self._audit(verb, moved)
         elif hold:
             self._promote(peer_booking, hold)
         peer_booking.hold = peer_booking.held = None

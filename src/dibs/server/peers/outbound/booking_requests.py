@@ -11,11 +11,11 @@ from dibs.model.errors import BusyError, InvalidError, UnreachableError, error_c
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.protocol.peer_messages import BookingRequest, Verb
 from dibs.model.records import Claim
-from dibs.model.resources import settled
+from dibs.model.resources import Needs, settled
 from dibs.model.text.escaping import quote_short
 from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims.booking_times import Times
-from dibs.server.claims.schemas import BookingSpec, Extension, When
+from dibs.server.claims.schemas import BookingChange, BookingSpec, When
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.jobs import submit
 from dibs.server.jobs.validate import ValidatedJob
@@ -96,26 +96,27 @@ async def move(context: RequestContext, booking: Claim, when: When) -> tuple[Mul
     return await _book_with_retries(context, sites, begin, when.asap)
 
 
-async def extend(
-    context: RequestContext, booking: Claim, extension: Extension
+async def change_edges(
+    context: RequestContext, booking: Claim, change: BookingChange, verb: str
 ) -> tuple[MultiSiteBooking, list[str]]:
-    """Extends the booking at every site. For a workflow, extends only the given step."""
+    """Moves the booking's edges at every site. For a workflow, changes only the given step."""
     commit_loop = context.commit_loop
-    if extension.preempt:
+    if change.preempt:
         raise InvalidError("--preempt cannot go with a peer, since displacing could not be undone")
+    if change.needs != Needs() or change.series:
+        raise InvalidError(
+            f"booking {booking.id} spans sites, so only its times can change", "make another booking"
+        )
 
     def begin() -> tuple[str, list[str]]:
-        times, requested = Times(When(), commit_loop.now), {}
-        times.extended(booking, extension)
+        times, requested = Times(When(at=change.at, timezone=change.timezone), commit_loop.now), {}
+        start, end = times.edges(booking, change)
         for part in (multi_site := _settled_booking(context, booking)).live:
             claim = commit_loop.view.claims[part.claim or 0]
-            end = (
-                claim.end
-                if multi_site.workflow and claim.id != booking.id
-                else times.extended(claim, extension)
-            )
-            requested[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, end)
-        context.leader.peers.coordinator.change(multi_site, requested, partial(_audit, context, "extend"))
+            if claim.id == booking.id or not multi_site.workflow:
+                claim = times.shifted(claim, start - booking.start, end - booking.end)
+            requested[part.ref] = BookingRequest(settled(claim.shape, claim.grant), claim.start, claim.end)
+        context.leader.peers.coordinator.change(multi_site, requested, partial(_audit, context, verb))
         return multi_site.id, []
 
     return await _book_with_retries(context, [], begin, retry=False)
@@ -156,9 +157,7 @@ def _warnings(plan: MultiSitePlan) -> list[str]:
     if found.available is None:
         raise BusyError(f"unknown: {'; '.join(found.warnings)}", "see dibs peer ls")
     if not found.available:
-        raise BusyError(
-            f"unavailable: {'; '.join(found.warnings)}", "--asap finds the earliest slot that is free"
-        )
+        raise BusyError(f"unavailable: {'; '.join(found.warnings)}", found.hint)
     return found.warnings
 
 

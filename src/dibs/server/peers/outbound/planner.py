@@ -15,12 +15,13 @@ from dibs.model.errors import InvalidError, error_context
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
 from dibs.model.protocol.peer_messages import ANY_SITE, BookingRequest
 from dibs.model.records import Claim
-from dibs.model.resources import Shape, settled, written
+from dibs.model.resources import Shape, device_ids, settled, written
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, rfc3339
 from dibs.model.text.units import SECOND, format_duration
 from dibs.server.claims import workflow_slots
+from dibs.server.claims.booking_plan import refusal_hint
 from dibs.server.claims.booking_times import Times
 from dibs.server.claims.schemas import Availability, BookingSpec, Slot, When
 from dibs.server.jobs import validate
@@ -117,9 +118,9 @@ class CandidateSite:
                 cause=f"it would outlast this site's token, which ends at {rfc3339(self._until)}"
             )
         if answer.booking is None:
-            held = f"held by {self.view.name_holders(answer.in_the_way)}" if self.own else "taken"
+            held = answer.obstacle(self.view.name_holders) if self.own else "taken"
             answer.cause = f"at {self.name}, " + (
-                answer.cause or f"the capacity is {held}" + ", with no end" * asap
+                answer.cause or f"the capacity is {held}" + ", with no end" * (asap and not answer.earmarked)
             )
             answer.in_the_way = answer.in_the_way if self.own else []
         return answer
@@ -263,9 +264,17 @@ class MultiSitePlan:
                     str(holder) for answer in self._refusals for holder in answer.in_the_way if holder
                 ],
                 warnings=[answer.cause or "" for answer in self._refusals] + warnings,
+                hint=refusal_hint(max(self._refusals, key=lambda one: one.over_limit), not self._when.asap),
             )
         found = [
-            Slot(one.name, rfc3339(one.start), rfc3339(one.end), _worker(candidate, one), candidate.name)
+            Slot(
+                one.name,
+                rfc3339(one.start),
+                rfc3339(one.end),
+                _worker(candidate, one),
+                candidate.name,
+                device_ids(one.grant),
+            )
             for candidate, one in self.found
         ]
         return Availability(

@@ -1,0 +1,39 @@
+"""Fits new needs to a booking that exists already, so that its GPUs and its jobs are disturbed least."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from dibs.core.workers.capacity import Capacity, lacking, with_freed
+from dibs.core.workers.worker import WorkerState
+from dibs.model.records import Claim, TaskRange
+from dibs.model.resources import Amounts, Shape, device_ids
+from dibs.model.text.units import WHOLE
+
+
+def refit(
+    worker: WorkerState, shape: Shape, capacity: Capacity, before: Claim, inner: WorkerState | None
+) -> Amounts | None:
+    """Like `WorkerState.fit`, but prefers the GPUs that the booking's tasks use, and then its other GPUs."""
+    if not (grant := worker.fit(shape, capacity)) or not (chosen := device_ids(grant)):
+        return grant
+    busy = [one for run in inner.runs.values() for one in device_ids(run.grant)] if inner else []
+    single = replace(shape, gpu=min(shape.gpu, WHOLE), most=())
+    kept = [
+        one
+        for one in (*busy, *device_ids(before.grant))
+        if (not shape.devices or one in shape.devices) and worker.fit(replace(single, device=one), capacity)
+    ]
+    ids = list(dict.fromkeys(kept + chosen))[: len(chosen)]
+    return worker.fit(replace(shape, device=",".join(ids)), capacity)
+
+
+def jobs_left_out(
+    smaller: WorkerState, inner: WorkerState | None, submitted: Iterable[TaskRange]
+) -> list[int]:
+    """Lists the jobs that run in a booking or wait for it, and would not fit if its inside were `smaller`."""
+    runs = list(inner.runs.values()) if inner else []
+    short = set(lacking(smaller.total, tuple(with_freed({}, (run.grant for run in runs)).items())))
+    jobs = [run.task_range.job for run in runs if short.intersection(dict(run.grant))]
+    jobs += [one.job for one in submitted if not smaller.fit(one.spec.shape, smaller.total)]
+    return list(dict.fromkeys(jobs))
