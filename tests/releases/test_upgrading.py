@@ -74,6 +74,37 @@ def test_a_newer_command_restarts_a_personal_server_and_says_so(released, cold):
     assert_each_ran_once(cold, 5)
 
 
+@pytest.mark.soak
+def test_a_job_of_the_released_version_keeps_its_braces_and_can_be_copied(released, cold):
+    cold.env |= (installed := releases.Installation("code", released[1])).env
+    Path("in").write_text("given\n")
+    Path("job.sh").write_text("#!/bin/sh\n#SBATCH -o out-%j -J script\necho $SLURM_JOB_NAME $1\n")
+    options = (
+        "--env",
+        "A={}",
+        "--name",
+        "n{}",
+        "--time",
+        "1h",
+        "--signal",
+        "USR1@1m",
+        "--cpu",
+        "0.5",
+        "--hold",
+    )
+    old = cold.submit(*options, "--array", "1-2", "--input", "in", "--shell", "echo $A {} $(cat in)")
+    batch = cold.submit("--sbatch", "job.sh")
+    installed.upgrade()
+    cold.dibs("unhold", old)
+    copies = [cold.dibs("rerun", *words).stdout.strip() for words in ([f"{old}.2"], [batch, "--", "again"])]
+    cold.dibs("wait", "1-9")
+    assert cold.dibs("logs", old).stdout == "{} 1 given\n{} 2 given\n"
+    assert cold.json("show", f"{old}.1")["name"] == "n{}"
+    assert cold.dibs("logs", copies[0]).stdout == "{} 2 given\n"
+    assert [cold.json("show", copies[0])[name] for name in ("needs", "time_s")] == [{"cpu": 0.5}, 3600]
+    assert Path(f"out-{copies[1]}").read_text() == "script again\n"
+
+
 def test_on_a_full_disk_the_old_server_goes_on_serving(released, small_disk, cold):
     small_disk(cold.home, "32m")
     cold.env |= (installed := releases.Installation("code", released[1])).env

@@ -94,7 +94,7 @@ def test_a_selection_covers_ones_own_jobs_even_for_an_admin(fleet):
     admin = fleet.server().client
     ada, bob = (fleet.person(name).client for name in ("ada", "bob"))
     own, adas, bobs = (
-        client.submit("true", grid={"key": ["secret"]}, wait_for_worker=True, at="+1h")
+        client.submit(["{key}"], grid={"key": ["secret"]}, wait_for_worker=True, at="+1h")
         for client in (admin, ada, bob)
     )
     assert admin.hold("1-99") == [own.id] and ada.hold(name="*") == [adas.id]

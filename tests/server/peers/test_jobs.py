@@ -17,12 +17,12 @@ def test_a_job_runs_at_the_peer_with_its_files_and_logs_and_not_the_submitters_e
     Path("list").write_text("x\ny\n")
     script = "echo $(id -un) $DIBS_ITEM $GIVEN $SECRET; echo oh >&2; tr a-z A-Z < {} > {}.out; [ {} = x ]"
     done = sites.a.dibs(
-        *("run", "--booking", booking, "--site", "c", "--each-line", "list", "--env", "GIVEN=given"),
+        *("run", "--booking", booking, "--site", "c", "--each-line", "list", "--env", "GIVEN=given-{}"),
         *("--input", "{}", "--output", "{}.out", "--shell", script),
         env={"SECRET": "sesame"},
         status=1,
     )
-    assert done.stdout == "nobody x given\nnobody y given\n" and done.stderr.count("oh\n") == 2
+    assert done.stdout == "nobody x given-x\nnobody y given-y\n" and done.stderr.count("oh\n") == 2
     assert Path("x.out").read_text() + Path("y.out").read_text() == "XX\nYY\n"
     job = sites.a.client.jobs(all=True)[-1]
     assert (job.reason, job.exit_code) == ("exit", 1) and job.info["worker"].startswith("c/")

@@ -65,6 +65,8 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     grid: dict[str, list[str]] = field(default_factory=dict)
     task_env: dict[str, str] = field(default_factory=dict)
     """The variables of `--env` that have placeholders, which are not yet filled."""
+    named_tasks: bool = False
+    """The job's `--name` has placeholders. No other name is filled, since other users see names."""
     options: dict[str, Any] | None = None
     """The fields of the job's spec that are stored nowhere else as they were given, for `dibs rerun`.
 
@@ -96,8 +98,8 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
         return {name: placeholders.fill_variable(text, values) for name, text in self.task_env.items()}
 
     def task_name(self, job_name: str, values: placeholders.Values | None) -> str:
-        """Returns the job's name with one task's values. A batch script has no placeholders."""
-        if not values or self.launcher or "{" not in job_name:
+        """Returns the job's name with one task's values."""
+        if not (values and self.named_tasks):
             return job_name
         return printable(unpack(placeholders.fill(job_name, values)))[:NAME_CHARS]
 

@@ -221,7 +221,7 @@ def _old_options(program: Program, scheduling: SchedulingSpec, name: str) -> Fie
         "cache",
     )
     fields = {field: getattr(scheduling, field) for field in same} | {
-        "name": name,
+        "name": None if name == validate.default_name(program.command) else name,
         "kind": scheduling.shape.kind,
         "grace": f"{scheduling.grace_ms}ms",
         "queue_timeout": timeout_ms and f"{timeout_ms}ms",

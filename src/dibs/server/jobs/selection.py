@@ -84,8 +84,9 @@ async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelectio
     owner, since = _owner(caller, wanted), _since(wanted)
     named, spans = _parse_ids(commit_loop, wanted.ids)
     queries, matcher = commit_loop.store.queries, _Matcher(commit_loop, caller, wanted)
-    history = bool(wanted.ended or wanted.ids or wanted.states or wanted.since)
-    live = wanted.purpose != "retry" and (wanted.purpose in _CHANGEABLE or not history)
+    history = bool(wanted.ended or wanted.ids or wanted.since)
+    states = _CHANGEABLE.get(wanted.purpose) or wanted.states
+    live = ENDED.isdisjoint(states) if states else not history
     # A range is read whole, so that the jobs of other users in it can be mentioned.
     user, others = wanted.user if wanted.ids else owner, 0
     for first, end in _merged([*spans, *((job, job + 1) for job in named)]) if wanted.ids else [(1, NEVER)]:
@@ -215,6 +216,8 @@ class _Matcher:
 
     def add(self, entry: JobEntry, windows: Windows) -> None:
         wanted, job, before = self._wanted, entry.job, len(self.targets)
+        if wanted.purpose == "retry" and not (job.failed or job.cancelled):
+            return
         if not self._has_name(entry.name):
             windows = self._named_tasks(entry, windows)
         if windows is None and not (wanted.tasks or wanted.purpose in _CHANGEABLE):

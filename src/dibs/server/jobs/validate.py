@@ -82,7 +82,7 @@ def validated(
     after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
     if len(after) > limits.DEPENDENCIES:
         raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
-    name = spec.name or step or _default_name(spec)
+    name = spec.name or step or default_name(spec.command)
     size = len(ids.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = environment_of(spec, spec.environment or inherited)
     program = _with_trace(program, spec, spec.environment or inherited, settings)
@@ -134,9 +134,9 @@ def _with_unbuffered_output(program: Program, spec: JobSpec, inherited: Mapping[
     return program
 
 
-def _default_name(spec: JobSpec) -> str:
+def default_name(command: Sequence[str]) -> str:
     """Names a job for its program. Others see the name, so a leading `SECRET=...` gives just `sh`."""
-    word = spec.command[0].split()[0]
+    word = command[0].split()[0]
     return "sh" if "=" in word else printable(os.path.basename(word))[:64]
 
 
@@ -338,11 +338,11 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         **options.parsed_values(spec, Destination.PROCESS),
     )
     validate.check_paths(program, items)
-    return _with_task_env(program, spec) if spec.env and array else program, items
+    return _with_placeholders(program, spec) if array else program, items
 
 
-def _with_task_env(program: Program, spec: JobSpec) -> Program:
-    """Notes which variables differ from task to task. A batch script's variables are its text and code."""
+def _with_placeholders(program: Program, spec: JobSpec) -> Program:
+    """Notes whether the name and the variables differ from task to task. A batch script's never do."""
     if program.literal or program.launcher:
         return program
     blanks = dict.fromkeys(("", *program.columns, *program.grid), "")
@@ -351,7 +351,7 @@ def _with_task_env(program: Program, spec: JobSpec) -> Program:
         for name, text in spec.env.items()
         if placeholders.fill_variable(text, blanks) != text and not _NOT_FORWARDED.fullmatch(name)
     }
-    return replace(program, task_env=task_env)
+    return replace(program, task_env=task_env, named_tasks="{" in (spec.name or ""))
 
 
 def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
