@@ -8,10 +8,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/time.h>
 #include <unistd.h>
 
 enum { SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, INSUFFICIENT_SIZE };
 enum { DRIVER = 0, HANDLES_PER_CARD = 16, MOST_SLICES = 7, HANG = -1 };
+enum { GPU_SAMPLES = 1, UNSIGNED_INT = 1, LAG_US = 500000 };
 
 typedef uintptr_t device;
 typedef unsigned long long u64;
@@ -19,6 +21,7 @@ typedef struct { u64 total, free, used; } memory_v1;
 typedef struct { unsigned version; u64 total, reserved, free, used; } memory_v2;
 typedef struct { unsigned pid; u64 memory; unsigned gpu_instance, compute_instance; } process_info;
 typedef struct { unsigned pid; u64 time; unsigned sm, memory, encoder, decoder; } process_sample;
+typedef struct { u64 time, value; } sample;
 
 static int opened;
 
@@ -150,6 +153,25 @@ int nvmlDeviceGetProcessUtilization(device of, process_sample *out, unsigned *co
     for (unsigned n = 0; process(of, 0, n, &pid, &memory, &percent); n++)
         if (percent && (*count)++ < room) out[*count - 1] = (process_sample){pid, since + 1, percent};
     return !*count ? NOT_FOUND : *count > room ? INSUFFICIENT_SIZE : SUCCESS;
+}
+
+/* The buffer has the latest burst of each engine, and for computing also a sample of the present. */
+int nvmlDeviceGetSamples(device of, int engine, u64 since, int *type, unsigned *count, sample *out) {
+    char key[32];
+    sample all[2];
+    unsigned found = 0;
+    struct timeval now;
+    CHECK(of);
+    if (!get(of, "percent")) return NOT_SUPPORTED;
+    snprintf(key, sizeof key, "burst%d", engine);
+    gettimeofday(&now, NULL);
+    if (number(of, key) > since) all[found++] = (sample){number(of, key), 40};
+    if (engine == GPU_SAMPLES) all[found++] = (sample){now.tv_sec * 1000000ULL + now.tv_usec - LAG_US, number(of, "percent")};
+    if (!found) return NOT_FOUND;
+    *type = UNSIGNED_INT;
+    *count = out && *count < found ? *count : found;
+    if (out) memcpy(out, all, *count * sizeof *out);
+    return SUCCESS;
 }
 
 int nvmlDeviceGetTotalEccErrors(device of, int uncorrected, int for_life, u64 *out) {

@@ -11,6 +11,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import time
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from tests.support.requirements import program
 NOT_SUPPORTED, NO_PERMISSION, NOT_LOADED, NO_FUNCTION, LOST, MISMATCH, UNKNOWN = 3, 4, 9, 13, 15, 18, 999
 HANG = -1
 """In place of an error, makes a call block until the error is taken away."""
+COMPUTING, ENCODING = 1, 3
 LIBRARY = "libnvidia-ml.so.1"
 _HANDLES_PER_CARD = 16
 _NOT_AVAILABLE = 2**64 - 1
@@ -49,6 +51,7 @@ class FakeCard:
         self.errors = {}
         """What some calls fail with, by their names in C."""
         self.processes, self.slices = {}, []
+        self.bursts = {}
         vars(self).update(values)
 
     def set(self, **values):
@@ -63,6 +66,11 @@ class FakeCard:
         With H in `kind`, the pid belongs to another namespace, and stays listed until `leave`.
         """
         self.processes[pid] = f"{pid} {_NOT_AVAILABLE if mem is None else mem} {utilisation * 100:.0f} {kind}"
+        return self.set()
+
+    def burst(self, engine=COMPUTING):
+        """Leaves work in the driver's buffer of samples, and not in the present utilisation."""
+        self.bursts[f"burst{engine}"] = time.time_ns() // 1000
         return self.set()
 
     def leave(self, pid):
@@ -85,6 +93,7 @@ class FakeCard:
         values = {key: vars(self)[key] for key in (*keys, "corrected", "uncorrected", "uncorrected_ever")}
         values |= {
             **self.errors,
+            **self.bursts,
             "error": self.error or error,
             "percent": None if self.utilisation is None else round(self.utilisation * 100),
             "cpus": self.cpus and " ".join(map(str, self.cpus)),

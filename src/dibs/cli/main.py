@@ -28,6 +28,7 @@ _SECTIONS = {
         "ls": "commands.jobs.inspect",
         "show": "commands.jobs.inspect",
         "why": "commands.jobs.inspect",
+        "stats": "commands.stats",
         "queue": "commands.queue",
     },
     "Watch the site": {"ui": "commands.ui", "top": "commands.top", "events": "admin.events"},

@@ -193,6 +193,12 @@ class AsyncClient:
         """Returns an executor. Enter it with `async with`, and pass it to the loop's `run_in_executor`."""
         return _executor(self._connection, options)
 
+    async def stats(
+        self, id: JobRef | None = None, *, user: str | None = None, worker: str | None = None
+    ) -> list[dict[str, Any]]:
+        request = handles.stats(None if id is None else ids(id)[0], user, worker)
+        return [dict(one) for one in await self._connection.call(request)]
+
     async def workers(self) -> list[dict[str, Any]]:
         return [dict(worker) for worker in await self._connection.call(requests.workers())]
 
@@ -229,6 +235,12 @@ class AsyncJob(Handle):
 
     async def why(self) -> dict[str, Any]:
         return dict(await self._connection.call(requests.why(self.id)))
+
+    async def stats(self) -> list[dict[str, Any]]:
+        return [dict(one) for one in await self._connection.call(requests.stats_of(self.id))]
+
+    async def stats_history(self, *, attempt: int | None = None) -> dict[str, Any]:
+        return dict(await self._connection.call(requests.stats_history(self.id, attempt)))
 
     async def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
         return await self._change(requests.cancel([self.id], force, reason))
@@ -316,6 +328,12 @@ class AsyncLease(LeaseHandle):
     def executor(self, **options: Unpack[ExecutorOptions]) -> "Executor":
         self._check()
         return _executor(self._connection, {**options, "lease": self.id})
+
+    async def stats(self) -> list[dict[str, Any]]:
+        return [dict(one) for one in await self._connection.call(requests.stats_of(self.id))]
+
+    async def stats_history(self) -> dict[str, Any]:
+        return dict(await self._connection.call(requests.stats_history(self.id)))
 
 
 class AsyncBooking(BookingHandle):

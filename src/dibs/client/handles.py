@@ -16,7 +16,7 @@ from dibs.model.errors import InvalidError, LeaseLostError
 from dibs.model.text.units import parse_duration
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import ChangedJson, JobJson, LeaseJson, SubmittedJson
+    from dibs.client.http.answers import ChangedJson, JobJson, LeaseJson, StatsJson, SubmittedJson
 
 Timeout = float | str | timedelta | None
 
@@ -103,6 +103,14 @@ class LeaseHandle:
 
 def take_lease(given: Mapping[str, Any]) -> "ApiRequest[LeaseJson]":
     return requests.take_lease(options.lease(given))
+
+
+def stats(job_id: str | None, user: str | None, worker: str | None) -> "ApiRequest[list[StatsJson]]":
+    if job_id is None:
+        return requests.stats(user, worker)
+    if user or worker:
+        raise InvalidError("--user and --worker cannot be used with an id")
+    return requests.stats_of(job_id)
 
 
 def seconds(timeout: Timeout) -> float | None:

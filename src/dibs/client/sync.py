@@ -194,6 +194,13 @@ class Client:
 
         return executor.checked(self._connection, options)
 
+    def stats(
+        self, id: JobRef | None = None, *, user: str | None = None, worker: str | None = None
+    ) -> list[dict[str, Any]]:
+        """Lists what each running attempt and lease is using, as `dibs stats --json` prints it."""
+        request = handles.stats(None if id is None else ids(id)[0], user, worker)
+        return [dict(one) for one in self._connection.call(request)]
+
     def workers(self) -> list[dict[str, Any]]:
         """Lists the workers, as `dibs worker ls --json` prints them."""
         return [dict(worker) for worker in self._connection.call(requests.workers())]
@@ -242,6 +249,14 @@ class Job(Handle):
     def why(self) -> dict[str, Any]:
         """Explains why the job has not started, as `dibs why --json` prints it."""
         return dict(self._connection.call(requests.why(self.id)))
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Lists what each of the job's running attempts is using."""
+        return [dict(one) for one in self._connection.call(requests.stats_of(self.id))]
+
+    def stats_history(self, *, attempt: int | None = None) -> dict[str, Any]:
+        """Returns what one attempt has used over time, as `dibs stats --history --json` prints it."""
+        return dict(self._connection.call(requests.stats_history(self.id, attempt)))
 
     def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
         """Cancels the job, and returns without waiting for it to end.
@@ -402,6 +417,14 @@ class Lease(LeaseHandle):
 
         self._verify()
         return executor.checked(self._connection, {**options, "lease": self.id})
+
+    def stats(self) -> list[dict[str, Any]]:
+        """Lists what the lease is using, and then what each job inside it is using."""
+        return [dict(one) for one in self._connection.call(requests.stats_of(self.id))]
+
+    def stats_history(self) -> dict[str, Any]:
+        """Returns what the lease has used over time."""
+        return dict(self._connection.call(requests.stats_history(self.id)))
 
 
 class Booking(BookingHandle):

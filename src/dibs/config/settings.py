@@ -181,6 +181,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     max_booking_ahead: Quantity | None = None
     reclaim_within: Quantity = "1h"
     release_unused_after: Quantity | None = None
+    idle_gpu_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
     smtp_server: str | None = None
     smtp_from: str | None = None
@@ -209,6 +210,8 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     policy = replace(policy, time_limits=_time_limits(raw))
     with error_context("release_unused_after"):
         policy = replace(policy, unused_booking_ms=parse_duration(raw.release_unused_after or 0) or None)
+    with error_context("idle_gpu_after"):
+        policy = replace(policy, idle_gpu_ms=parse_duration(raw.idle_gpu_after or 0) or None)
     with error_context("max_queued"):
         tasks = parse_int(raw.max_queued)
     with error_context("max_queued_needs"):

@@ -5,10 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct, field
 
 from dibs.model.access.audit import AuditEntry
-from dibs.model.protocol.worker_messages import Discard, Limit, Recall, Report, StopAttempt
+from dibs.model.protocol.worker_messages import Discard, Limit, Notice, Recall, Report, StopAttempt
 from dibs.model.providers import Allocation
 from dibs.model.records import (
     Attempt,
+    AttemptKey,
     Changes,
     Claim,
     Group,
@@ -233,6 +234,13 @@ class Selected(Struct):
     """The version that the question had, so that a worker which joined meanwhile is still asked about."""
 
 
+class GpusIdle(Struct):
+    """Lists every attempt and claim whose GPUs are all known to be idle at this moment."""
+
+    holders: Sequence[tuple[str, AttemptKey, int]]
+    """The worker, the key, and for how long the GPUs have been idle. A claim's key is (id, 0, 0)."""
+
+
 class Tick(Struct):
     """Time has passed, and nothing else has happened."""
 
@@ -269,6 +277,7 @@ Event = (
     | KeepAlive
     | Identified
     | Selected
+    | GpusIdle
     | Tick
 )
 
@@ -286,7 +295,7 @@ class Dispatch(Struct):
     """The workers of a job that runs on several."""
 
 
-Order = Dispatch | StopAttempt | Limit | Recall | Discard
+Order = Dispatch | StopAttempt | Limit | Notice | Recall | Discard
 
 
 class Effects(Struct):

@@ -16,12 +16,14 @@ from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.commands import JobCommands
 from dibs.core.jobs.dedup import Deduplication
 from dibs.core.jobs.dependencies import Dependencies
+from dibs.core.jobs.idle_gpus import IdleGpus
 from dibs.core.jobs.keepalives import Keepalives
 from dibs.core.jobs.more_memory import MoreMemory
 from dibs.core.jobs.tasks import Tasks
 from dibs.core.jobs.updates import JobUpdates
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
+from dibs.core.placement.idle_victims import IdleVictims
 from dibs.core.placement.placement import Placement
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.placement.prepare import PreparePlacement
@@ -121,6 +123,10 @@ class Scheduler:
         self._dependencies = dependencies = Dependencies(context, tasks)
         self._deduplication = deduplication = Deduplication(context, tasks, runs, admission)
         self._keepalives = keepalives = Keepalives(context)
+        victims = IdleVictims(
+            context, policy, tasks, fleet, self.ranking, self.quotas, guarantees, claims, selection, earmarks
+        )
+        self.idle_gpus = IdleGpus(context, policy, tasks, fleet, runs, claims, victims)
         self._jobs = JobCommands(
             context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
         )
@@ -254,6 +260,8 @@ class Scheduler:
                     self._deduplication.identify(found)
             case events.Selected():
                 self.selection.record_scores(event, self.context.now)
+            case events.GpusIdle():
+                self.idle_gpus.review(event)
             case events.KeepAlive():
                 for target in event.targets:
                     self._keepalives.renew(target.job)

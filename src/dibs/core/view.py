@@ -141,6 +141,11 @@ class SchedulerView:
         return None
 
     @property
+    def idle_holders(self) -> dict[int, str]:
+        """The jobs and leases that have been warned of their idle GPUs, each with a sentence for `why`."""
+        return {one.job: one.explained(self._core.context.now) for one in self._core.idle_gpus.warned}
+
+    @property
     def awaiting_cache_key(self) -> Collection[TaskRange]:
         """The tasks with `--cache` that wait only for an `Identified` event."""
         return self._core.tasks.unidentified.keys()

@@ -36,6 +36,8 @@ class Policy(Struct, frozen=True):
     lease_age_ms: int = 12 * HOUR
     unused_booking_ms: int | None = None
     """An open booking in which nothing has run for this long is released."""
+    idle_gpu_ms: int | None = None
+    """A job or lease whose GPUs have all been idle for this long is warned, and ended for waiting work."""
     strategy: Strategy = Strategy.SPREAD
     pools: Amounts = ()
     """Resources that belong to the site as a whole, such as licences."""

@@ -269,6 +269,8 @@ class Claim(Struct, eq=False, omit_defaults=True):
     devices: tuple[Device, ...] = ()
     group: str | None = None
     """The group whose quota and share the claim counts against."""
+    reason: Reason | None = None
+    """`idle` for a lease that was ended because its GPUs were idle."""
 
     @property
     def counts(self) -> bool:

@@ -35,6 +35,7 @@ class Reason(StrEnum):
     OUTPUT = "output"
     LOST = "lost"
     EXPIRED = "expired"
+    IDLE = "idle"
     # These end an attempt without themselves failing its task.
     SIBLING = "sibling"
     PREEMPTED = "preempted"
@@ -45,6 +46,7 @@ class Reason(StrEnum):
 _NEAREST_RELEASED: dict[Reason | None, Reason] = {
     Reason.GPU_MEMORY: Reason.MEMORY,
     Reason.REQUEUED: Reason.PREEMPTED,
+    Reason.IDLE: Reason.EXPIRED,
 }
 """For each reason that version 0.1.0 cannot decode, the nearest one that it can."""
 _BY_NAME: dict[str | None, Reason] = {reason.value: reason for reason in Reason}

@@ -44,6 +44,7 @@ class Medium(StrEnum):
 class NotificationKind(StrEnum):
     """The kinds of notification, in the order in which a message lists them."""
 
+    GPU_IDLE = "gpu.idle"
     BOOKING_DISPLACED = "booking.displaced"
     BOOKING_CHANGED = "booking.changed"
     BOOKING_OPENING = "booking.opening"
@@ -54,16 +55,17 @@ class NotificationKind(StrEnum):
 
     @property
     def urgent(self) -> bool:
-        return self.startswith("booking.")
+        return self.startswith("booking.") or self is NotificationKind.GPU_IDLE
 
 
 class Notification(Struct, frozen=True, omit_defaults=True):
-    """One thing that happened to a job or a booking. A webhook receives these fields as they are."""
+    """One thing that happened to a job, a booking or a lease. A webhook receives these fields as they are."""
 
     event: NotificationKind
     text: str
     job: dict[str, Any] | None = None
     booking: dict[str, Any] | None = None
+    lease: dict[str, Any] | None = None
 
 
 class Digest(Struct):
@@ -141,6 +143,8 @@ class Subscriber(Struct):
         return {medium: one for medium, one in self.destinations.items() if one.address}
 
     def wants(self, kind: NotificationKind) -> bool:
+        if kind is NotificationKind.GPU_IDLE:
+            return True  # Work may be ended after this warning, so no topic leaves it out.
         if kind.urgent:
             return Topic.BOOKING in self.topics
         return Topic.ENDED in self.topics or (Topic.FAILED in self.topics and kind.endswith(".failed"))

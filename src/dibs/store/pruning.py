@@ -12,7 +12,7 @@ _ATTEMPTS_AT_A_TIME = 10_000
 _TABLES_BY_JOB = (
     *("keys", "programs", "items", "dependencies", "spans", "attempts"),
     *("job_trees", "passings", "passed_lists"),
-    *("batches", "replies", "webhooks", "endings", "unexported", "marks"),
+    *("batches", "replies", "webhooks", "endings", "unexported", "marks", "use_histories"),
 )
 _NEEDED = (
     ("SELECT job, 0 FROM endings WHERE job {} AND due_at IS NOT NULL", "its webhook has yet to be called"),
@@ -115,13 +115,16 @@ class Pruning:
             )) LIMIT ?""",
             (job, ended_by, _ATTEMPTS_AT_A_TIME),
         ).fetchall()
-        self._database.executemany(
-            "DELETE FROM attempts WHERE job = ? AND position = ? AND number = ?", found
-        )
+        for table in ("attempts", "use_histories"):
+            self._database.executemany(
+                f"DELETE FROM {table} WHERE job = ? AND position = ? AND number = ?", found
+            )
         return found
 
     def claims(self, closed_by: int) -> None:
-        self._database.execute("DELETE FROM claims WHERE closed_at <= ?", (closed_by,))
+        closed = "FROM claims WHERE closed_at <= ?"
+        self._database.execute(f"DELETE FROM use_histories WHERE job IN (SELECT id {closed})", (closed_by,))
+        self._database.execute(f"DELETE {closed}", (closed_by,))
 
     def leftovers(self) -> None:
         """Deletes the environments and scheduling specs that no job uses."""

@@ -23,6 +23,7 @@ from dibs.store.tables.outbox import Outbox
 from dibs.store.tables.peers import PeerTable
 from dibs.store.tables.programs import Programs
 from dibs.store.tables.usage import UsageLedger
+from dibs.store.tables.use_histories import UseHistories
 from dibs.system import clock
 
 _PUT_RANGE = upsert("spans", rows.TASK_RANGE, 2)
@@ -62,6 +63,7 @@ class Store:
         self.pruning = Pruning(database, self._specs, self.programs)
         self.files = FileTable(database)
         self.usage = UsageLedger(database)
+        self.histories = UseHistories(database)
         self.calls = FunctionCallTable(database)
         self.probe = database.probe
         self.access = AccessTable(database)

@@ -112,9 +112,9 @@ def test_a_monthly_report_is_in_the_callers_zone_and_survives_a_prune(cold):
     month = ("usage", "--since", "2025-11-01", "--until", "2025-12-01", "--by", "group", "--csv")
     printed = cold.start("--cpu", "2").dibs(*month, env={"TZ": "Asia/Kathmandu"}).stdout
     assert list(csv.reader(printed.splitlines())) == [
-        ["group", "cpu_hours", "gpu_hours"],
-        ["", "6.000000", "3.000000"],
-        ["'007", "6.000000", "3.000000"],
+        ["group", "cpu_hours", "gpu_hours", "idle_gpu_hours"],
+        ["", "6.000000", "3.000000", "0.000000"],
+        ["'007", "6.000000", "3.000000", "0.000000"],
     ]
     job = cold.sh("sleep 300")
     until(lambda: cold.json("usage")["users"][0]["cpu_hours"] > 0)

@@ -51,7 +51,9 @@ def test_the_figures_follow_the_work_and_no_label_is_added(cold):
         "wait_seconds_count": 202,
     }
     assert {name: after[name] for name in expected} == expected
-    assert before.keys() == after.keys() and before["cpus free"] == 2
+    # Only the one task that is running may have series of its own.
+    added = {name for name in after if name.startswith("job_") and f" {long.id}.1 " in name}
+    assert before.keys() == after.keys() - added and before["cpus free"] == 2
     for name in ("longest_wait_seconds", "wait_seconds_sum", "commit_seconds_sum", "decision_seconds_sum"):
         assert after[name] > before[name]
 

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import click
 
@@ -26,6 +26,7 @@ _NOT_TEXT = re.compile(
 )
 """What a spreadsheet may read as a formula, a number, a truth value or a date."""
 _USERS_NAMED = 10
+_HOURS: Final = ("cpu_hours", "gpu_hours", "idle_gpu_hours")
 
 
 @click.command()
@@ -56,7 +57,7 @@ def usage(
     users whose use is lowest for their share go first.
 
     With --since, --until, --by or --csv, this reports CPU and GPU hours instead. Hours include the work that
-    is running and the jobs that have been pruned.
+    is running and the jobs that have been pruned. Idle GPU hours are those in which a GPU had no work.
 
     \b
     Examples:
@@ -76,31 +77,31 @@ def usage(
         output.as_json({"users": users})
         return
     header = ("USER", "SHARE", "RECENT USE", "RUNNING", "QUEUED", "HOLDING", "CPU HOURS", "GPU HOURS")
-    output.table(header, map(_usage_row, users))
+    output.table((*header, "IDLE GPU HOURS"), map(_usage_row, users))
 
 
 def _usage_row(user: UsageJson) -> tuple[object, ...]:
     return (
         *(user["user"], f"{user['fair_share']:.0%}", f"{user['usage']:.0%}", user["running"], user["queued"]),
         *(phrases.amounts(user["holding"]), f"{user['cpu_hours']:,.1f}", f"{user['gpu_hours']:,.1f}"),
+        f"{user['idle_gpu_hours']:,.1f}" if "idle_gpu_hours" in user else None,
     )
 
 
 def _print_report(report: UsageReportJson) -> None:
     rows = (
-        (row["name"] or "(no group)", f"{row['cpu_hours']:,.2f}", f"{row['gpu_hours']:,.2f}")
-        for row in report["rows"]
+        (row["name"] or "(no group)", *(f"{row[name]:,.2f}" for name in _HOURS)) for row in report["rows"]
     )
-    output.table((report["by"].upper(), "CPU HOURS", "GPU HOURS"), rows)
+    output.table((report["by"].upper(), "CPU HOURS", "GPU HOURS", "IDLE GPU HOURS"), rows)
 
 
 def _print_csv(report: UsageReportJson) -> None:
     import csv
 
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow((report["by"], "cpu_hours", "gpu_hours"))
+    writer.writerow((report["by"], *_HOURS))
     for row in report["rows"]:
-        writer.writerow((text_cell(row["name"] or ""), f"{row['cpu_hours']:.6f}", f"{row['gpu_hours']:.6f}"))
+        writer.writerow((text_cell(row["name"] or ""), *(f"{row[name]:.6f}" for name in _HOURS)))
     output.write_bytes(sys.stdout, text.getvalue().encode())
 
 

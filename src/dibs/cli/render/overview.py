@@ -9,7 +9,7 @@ from zlib import crc32
 
 from rich.text import Text
 
-from dibs.cli.render import output, phrases
+from dibs.cli.render import output, phrases, use
 from dibs.model.text.escaping import plural, printable
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ _COLOURS = ("blue", "green", "magenta", "cyan", "yellow", "bright_blue", "bright
 _FILLS = {"run": "━", "lease": "≈", "booking": "═", "earmark": "┄", "downtime": "╳", "closing": "╳"}  # noqa: RUF001
 _LEGEND = "  ".join(f"{_FILLS[kind] * 2} {kind}" for kind in list(_FILLS)[:-1])
 _KEYS = "q quit  ↑↓ scroll  +- zoom"
-_SIDE, _HOLDER, _TICK = 22, 34, 12
+_SIDE, _HOLDER, _USE, _TICK = 22, 34, 14, 12
 _NARROW = 90
 
 
@@ -45,7 +45,7 @@ def _colour(user: str | None) -> str:
 
 
 def _columns(width: int) -> int:
-    return max(10, width - _SIDE - _HOLDER * (width >= _NARROW))
+    return max(10, width - _SIDE - _USE - _HOLDER * (width >= _NARROW))
 
 
 def head(view: TopJson, width: int) -> list[Text]:
@@ -61,7 +61,7 @@ def head(view: TopJson, width: int) -> list[Text]:
         ("│now" if at == now else "╷" + _when(start + (end - start) * at / columns, view["now"])).ljust(_TICK)
         for at in range(now % _TICK, columns - 9, _TICK)
     )
-    titles = "WORKER".ljust(_SIDE) + "NOW".ljust(_HOLDER) * (width >= _NARROW)
+    titles = "WORKER".ljust(_SIDE) + "NOW".ljust(_HOLDER) * (width >= _NARROW) + "USING".ljust(_USE)
     return [
         Text.assemble((printable(view["site"]), "bold"), "  ", "  ·  ".join(figures)),
         Text(),
@@ -86,6 +86,7 @@ def tracks(view: TopJson, width: int) -> list[Text]:
             line += _cell(f"GPU {device['id']}" if device else "CPUs", 7, "dim")
             if width >= _NARROW:
                 line += _holder(worker, device, bars, view["now"])
+            line += _using(worker, device)
             lines.append(line + _strip(bars, view["timeline"], _columns(width), worker["state"] == "ready"))
     return lines or [Text("No workers.", "dim")]
 
@@ -105,6 +106,24 @@ def _holder(worker: TrackJson, device: DeviceJson | None, bars: list[BarJson], n
     if device:
         return _cell(*(("in use outside dibs", _HOLDER) if device["foreign"] else ("free", _HOLDER, "green")))
     return _cell(f"{worker['free']['cpu']:g} of {worker['total']['cpu']:g} free", _HOLDER, "dim")
+
+
+def _using(worker: TrackJson, device: DeviceJson | None) -> Text:
+    """Returns what a GPU's holders use of it, or with no GPU the CPUs and memory that all work uses."""
+    holders = [one for one in worker.get("stats", ()) if not one["inside"]]
+    if device is None:
+        cpu, mem = _total([one["cpu"] for one in holders]), _total([one["mem"] for one in holders])
+        return _cell(f"{use.cpus(cpu)} {use.size(mem)}" if holders else "", _USE)
+    holders = [one for one in holders if any(gpu["id"] == device["id"] for gpu in one["gpus"])]
+    gpus = [gpu for one in holders for gpu in one["gpus"] if gpu["id"] == device["id"]]
+    busy, mem = _total([gpu["utilisation"] for gpu in gpus]), _total([gpu["mem"] for gpu in gpus])
+    text = f"{use.percent(busy and min(1.0, busy))} {use.size(mem)}" if gpus else ""
+    return _cell(text, _USE, "yellow" if all(map(use.idle, holders)) else "")
+
+
+def _total(values: list[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
 
 
 def _strip(bars: list[BarJson], page: TimelinePageJson, columns: int, ready: bool) -> Text:

@@ -108,6 +108,54 @@ class WebhookJson(TypedDict):
     next_try_at: str | None
 
 
+class GpuUseJson(TypedDict):
+    id: str
+    utilisation: float | None
+    mem: int | None
+
+
+class StatsJson(TypedDict):
+    job: str
+    kind: str
+    name: str | None
+    user: str
+    worker: str
+    attempt: int | None
+    inside: str | None
+    granted: dict[str, float]
+    cpu: float | None
+    mem: int | None
+    gpus: list[GpuUseJson]
+    idle_s: float | None
+    sampled_at: str | None
+
+
+class HistoryPointJson(TypedDict):
+    at: str
+    cpu: float | None
+    mem: int | None
+    gpus: list[GpuUseJson]
+
+
+class StatsHistoryJson(TypedDict):
+    job: str
+    attempt: int | None
+    granted: dict[str, float]
+    points: list[HistoryPointJson]
+
+
+class UsedJson(TypedDict):
+    attempts: int
+    cpu: float | None
+    peak_cpu: float | None
+    peak_mem: int | None
+    longest_s: float
+    gpus_used: int | None
+    gpu_utilisation: float | None
+    peak_gpu_mem: int | None
+    suggested: list[str]
+
+
 class JobJson(TypedDict):
     id: str
     name: str
@@ -168,6 +216,8 @@ class JobJson(TypedDict):
     trace_id: str | None
     marks: list[MarkJson]
     notes: list[str]
+    stats: list[StatsJson]
+    used: UsedJson | None
 
 
 class JobPageJson(PageJson):
@@ -310,6 +360,8 @@ class LeaseJson(ClaimJson):
     must_end_at: str | None
     ended_at: str | None
     workspace: str | None
+    reason: str | None
+    stats: StatsJson | None
 
 
 class SiteBookingJson(TypedDict):
@@ -569,6 +621,7 @@ class UsageRowJson(TypedDict):
     name: str | None
     cpu_hours: float
     gpu_hours: float
+    idle_gpu_hours: float
 
 
 class UsageReportJson(TypedDict):
@@ -596,6 +649,7 @@ class UsageJson(TypedDict):
     queued: int
     cpu_hours: float
     gpu_hours: float
+    idle_gpu_hours: float
 
 
 class WorkerVitalsJson(TypedDict):
@@ -690,6 +744,7 @@ class TrackJson(TypedDict):
     devices: list[DeviceJson]
     bars: list[BarJson]
     partial: bool
+    stats: list[StatsJson]
 
 
 class TimelinePageJson(PageJson):

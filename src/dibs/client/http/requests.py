@@ -161,6 +161,18 @@ def describe(ids: Iterable[str]) -> ApiRequest[list[answers.JobJson]]:
     return ApiRequest("POST", "/jobs/describe", body={"ids": list(ids)}, repeatable=True)
 
 
+def stats(user: str | None, worker: str | None) -> ApiRequest[list[answers.StatsJson]]:
+    return ApiRequest("GET", "/stats", {"user": user, "worker": worker})
+
+
+def stats_of(job_id: str) -> ApiRequest[list[answers.StatsJson]]:
+    return ApiRequest("GET", f"/stats/{_checked_id(job_id)}")
+
+
+def stats_history(job_id: str, attempt: int | None = None) -> ApiRequest[answers.StatsHistoryJson]:
+    return ApiRequest("GET", f"/stats/{_checked_id(job_id)}/history", {"attempt": attempt})
+
+
 def history() -> ApiRequest[answers.HistoryPageJson]:
     return ApiRequest("GET", "/history")
 
@@ -562,5 +574,5 @@ def overview() -> ApiRequest[answers.OverviewJson]:
 def timeline(
     start: str, end: str, search: str, limit: int, steps: int
 ) -> ApiRequest[answers.TimelinePageJson]:
-    query = {"start": start, "end": end, "search": search, "limit": limit, "steps": steps}
+    query = {"start": start, "end": end, "search": search, "limit": limit, "steps": steps, "stats": "true"}
     return ApiRequest("GET", "/timeline", query)

@@ -17,6 +17,8 @@ from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describ
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND, WHOLE, format_duration, format_size
 
+_IDLE_HOLDERS_SHOWN = 3
+
 
 class Obstacles:
     """Adds reasons and hints to a `Why`, for one worker at a time."""
@@ -40,6 +42,7 @@ class Obstacles:
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
         if not worker.fit(spec.shape, worker.free):
             self._shortage(worker)
+            self._idle_holders(worker)
         elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
             self._booked(worker)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
@@ -104,6 +107,15 @@ class Obstacles:
             self._why.hints.append(
                 f"At a higher priority it would preempt the jobs in its way on {worker.name}."
             )
+
+    def _idle_holders(self, worker: WorkerState) -> None:
+        if self._spec.shape.gpu or self._spec.shape.gpu_mem_bytes:
+            here = (
+                one for one in self._core.idle_gpus.warned if any(run.worker is worker for run in one.runs)
+            )
+            others = {one.job: one for one in here if one.job != self._task_range.job}
+            for holder in list(others.values())[:_IDLE_HOLDERS_SHOWN]:
+                self._why.add("", holder.explained(self._now), [holder.job])
 
     def _booked(self, worker: WorkerState) -> None:
         spec, grant = self._spec, worker.fit(self._spec.shape, worker.free, stretch=False) or ()

@@ -297,6 +297,8 @@ class Attempts:
             outcome = replace(outcome, reason=attempt.stop or Reason.LOST)
         elif attempt.stop is Reason.REQUEUED:  # A job that has asked to be requeued may exit before its TERM.
             outcome = replace(outcome, reason=Reason.REQUEUED)
+        if outcome.reason is Reason.IDLE:
+            outcome = replace(outcome, detail="its GPUs were idle, and other work waited for them")
         attempt.outcome = outcome
         self._context.changes.attempts[attempt.key] = attempt
         ran_ms = outcome.ended_at - attempt.started_at

@@ -6,7 +6,7 @@ goes behind those that wait.
 
 A service restarts after a back-off. A lost attempt uses one of the task's `lost_retries`, and a failed one
 uses one of its `retries`. Otherwise a cron task waits for its next firing, and any other task ends with the
-attempt's outcome.
+attempt's outcome. An attempt that was ended for its idle GPUs is not retried, since a retry would be as idle.
 """
 
 from collections.abc import Callable
@@ -52,7 +52,7 @@ def apply_retry_policy(
     elif reason is Reason.LOST and task_range.losses < spec.lost_retries:
         task_range.losses += 1
         tasks.settle(task_range)
-    elif reason not in (None, Reason.LOST) and task_range.failures < spec.retries:
+    elif reason not in (None, Reason.LOST, Reason.IDLE) and task_range.failures < spec.retries:
         task_range.failures += 1
         tasks.settle(task_range)
     elif spec.cron:

@@ -18,6 +18,7 @@ that gets no answer is simply asked again.
 from msgspec import field
 
 from dibs.model.access.roles import Server
+from dibs.model.protocol.samples import Samples
 from dibs.model.protocol.worker_messages import Message, ToServer, ToWorker
 from dibs.model.records import AttemptKey
 
@@ -53,6 +54,8 @@ class Welcome(Message, tag="Welcome"):
     session: SessionId
     beat_ms: int
     servers: list[Server] = field(default_factory=list)
+    takes_samples: bool = False
+    """Whether the server knows `Samples`, which a server of 0.1.0 would take for a broken link."""
 
 
 class Up(Message, tag="Up"):
@@ -142,7 +145,7 @@ class LogsGrew(Message, tag="Grew"):
     keys: list[AttemptKey]
 
 
-FromWorker = Connect | Up | Answer | LogsGrew
+FromWorker = Connect | Up | Answer | LogsGrew | Samples
 FromServer = Welcome | Refuse | Down | Reset | Lead | Question
 
 

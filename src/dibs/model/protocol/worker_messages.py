@@ -145,6 +145,16 @@ class Keys(Message, tag="Keys"):
     size: tuple[int, int] | None = None
 
 
+class Notice(Message, tag="Notice"):
+    """Shows a line from dibs on an attempt's terminal, or else in its stderr.
+
+    It is sent only about attempts that the worker has sampled, so a worker of 0.1.0 never gets it.
+    """
+
+    key: AttemptKey
+    text: str
+
+
 class Recall(Message, tag="Recall"):
     """Tells a worker to return every task in its prefetch window."""
 
@@ -253,5 +263,5 @@ class Goodbye(Message, tag="Goodbye"):
     """Tells the server that the worker is stopping."""
 
 
-ToWorker = Start | StopAttempt | Limit | Keys | Discard | Recall | Ack | UnknownAttempts
+ToWorker = Start | StopAttempt | Limit | Keys | Notice | Discard | Recall | Ack | UnknownAttempts
 ToServer = Hello | Report | Goodbye

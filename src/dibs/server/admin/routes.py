@@ -19,6 +19,7 @@ from dibs.server.api import auth
 from dibs.server.api.schemas import ServerView, Stop, UsageView
 from dibs.server.dashboard import routes
 from dibs.server.dashboard.queue import QueueView, queue_view
+from dibs.server.history.usage import idle_gpu_hours
 from dibs.server.process import disk_reserve, housekeeping
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
@@ -119,7 +120,11 @@ async def queue(context: RequestContext) -> QueueView:
 @get("/usage")
 async def usage(context: RequestContext) -> list[UsageView]:
     """List the resources that each user holds and has used."""
-    return views.usage(context.commit_loop.view, clock.now(), context.commit_loop.store.access.knows_user)
+    store, now = context.commit_loop.store, clock.now()
+    idle = idle_gpu_hours(
+        store.usage, context.leader.recorder.unwritten_idle_charges(), now, None, None, "user"
+    )
+    return views.usage(context.commit_loop.view, now, store.access.knows_user, idle)
 
 
 @get("/backup", media_type="application/vnd.sqlite3")

@@ -1,7 +1,7 @@
 """Describes workers and usage for the API."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from dibs.core.view import (
     SchedulerView,
@@ -74,7 +74,9 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     )
 
 
-def usage(view: SchedulerView, now: int, is_known: Callable[[str], bool]) -> list[UsageView]:
+def usage(
+    view: SchedulerView, now: int, is_known: Callable[[str], bool], idle_gpu_hours: Mapping[str, float]
+) -> list[UsageView]:
     """Lists the users. A name that only a quota or a group mentions may be mistyped, and is left out."""
     running = Counter(
         run.task_range.spec.user for worker in view.workers.values() for run in worker.attempts()
@@ -95,6 +97,7 @@ def usage(view: SchedulerView, now: int, is_known: Callable[[str], bool]) -> lis
             queued=queued[user],
             cpu_hours=hours[user][0],
             gpu_hours=hours[user][1],
+            idle_gpu_hours=min(hours[user][1], idle_gpu_hours.get(user, 0.0)),
         )
         for user, share in shares.items()
     ]

@@ -30,6 +30,7 @@ from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.notify import routes as notify_routes
 from dibs.server.peers import routes as peer_routes
 from dibs.server.process.state import RequestContext, ServerProcess
+from dibs.server.stats import routes as stats_routes
 
 log = logging.getLogger(__name__)
 
@@ -112,6 +113,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         monitoring_routes,
         audit_routes,
         notify_routes,
+        stats_routes,
     )
     app = _App(
         [healthz, *(router for module in modules for router in module.routers)],

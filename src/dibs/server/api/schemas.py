@@ -13,6 +13,7 @@ from dibs.model.jobs.spec import TerminalSize
 from dibs.model.resources import Needs
 from dibs.model.states import Reason, State
 from dibs.model.text.units import Quantity
+from dibs.server.stats.schemas import StatsView, UsedView
 
 Amounts = dict[str, float]
 
@@ -200,6 +201,10 @@ class JobView(Struct, kw_only=True):
     """Who cancelled, held or limited the job, oldest first. Empty for other users."""
     notes: list[str] = field(default_factory=list)
     """What the caller should know, such as a placeholder left unfilled. Only a change gives any."""
+    stats: list[StatsView] = field(default_factory=list)
+    """What the first hundred running attempts are using. Empty in a listing."""
+    used: UsedView | None = None
+    """What the ended attempts used. Null in a listing, and for an array that has not ended."""
 
 
 class JobPage(Struct):
@@ -289,6 +294,8 @@ class UsageView(Struct):
     queued: int
     cpu_hours: float
     gpu_hours: float
+    idle_gpu_hours: float
+    """The part of `gpu_hours` in which the GPUs are known to have had no work."""
 
 
 class PastTask(Struct):

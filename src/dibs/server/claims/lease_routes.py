@@ -21,6 +21,7 @@ from dibs.server.claims import views
 from dibs.server.claims.schemas import LeaseSpec, LeaseView, OfferView, Renewal
 from dibs.server.jobs import validate
 from dibs.server.process.state import RequestContext
+from dibs.server.stats import views as stats_views
 from dibs.system import clock
 
 
@@ -113,7 +114,10 @@ async def list_leases(
 @get("/leases/{id:str}")
 async def show_lease(context: RequestContext, id: str) -> LeaseView:
     """Get a lease."""
-    return _view(context, id)
+    lease, commit_loop = _view(context, id), context.commit_loop
+    own = (run for run in stats_views.runs_of_claim(commit_loop.view, int(lease.id)) if not run.attempt.claim)
+    lease.stats = next(iter(stats_views.describe(commit_loop, context.leader.recorder, own)), None)
+    return lease
 
 
 @get("/leases/{id:str}/granted", media_type=streams.LINES)

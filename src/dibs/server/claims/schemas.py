@@ -7,9 +7,10 @@ from msgspec import Meta, Struct, field
 from dibs.model import limits
 from dibs.model.jobs.spec import Workflow
 from dibs.model.resources import Needs
-from dibs.model.states import ClaimState, Kind
+from dibs.model.states import ClaimState, Kind, Reason
 from dibs.model.text.units import Quantity
 from dibs.server.api.schemas import Amounts
+from dibs.server.stats.schemas import StatsView
 
 Sites = Annotated[list[str], Meta(max_length=limits.PARTS)]
 
@@ -62,6 +63,10 @@ class LeaseView(ClaimView, kw_only=True):
     must_end_at: str | None
     ended_at: str | None
     workspace: str | None
+    reason: Reason | None = None
+    """`idle` if the lease was ended because its GPUs were idle. Its state is then `expired`."""
+    stats: StatsView | None = None
+    """What an open lease is using. It is given only by the route that gets one lease."""
 
 
 class PartView(Struct):

@@ -57,6 +57,7 @@ def lease(context: RequestContext, claim: Claim) -> LeaseView:
         must_end_at=moment(end),
         ended_at=moment(claim.ended_at),
         workspace=_workspace(context, claim),
+        reason=claim.reason,
     )
 
 

@@ -9,6 +9,7 @@ from litestar.response import Stream
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.states import Kind
 from dibs.model.text.parse_time import parse_moment
 from dibs.model.text.timestamps import rfc3339, zone_named
 from dibs.model.text.units import DAY, HOUR
@@ -17,6 +18,7 @@ from dibs.server.dashboard import queue
 from dibs.server.dashboard.schemas import Overview, TimelinePage
 from dibs.server.dashboard.timeline import Tracks
 from dibs.server.process.state import RequestContext
+from dibs.server.stats import views as stats_views
 from dibs.system import clock
 
 _LONGEST_MS = 366 * DAY
@@ -39,6 +41,7 @@ async def timeline(
     search: Annotated[str, Parameter(max_length=256)] = "",
     limit: Annotated[int, Parameter(ge=1, le=100)] = 20,
     cursor: Annotated[int, Parameter(ge=0, le=2**31)] = 0,
+    stats: bool = False,
 ) -> TimelinePage:
     """Get the timeline of a page of workers.
 
@@ -55,6 +58,9 @@ async def timeline(
         await asyncio.sleep(0)  # Let waiting commits run first.
         if context.leader and (track := tracks.track(name)):
             page.append(track)
+            if stats and (worker := context.commit_loop.view.workers.get(name)):
+                runs = stats_views.runs_on(context.commit_loop.view, [worker], (Kind.LEASE, Kind.BOOKING))
+                track.stats = stats_views.describe(context.commit_loop, context.leader.recorder, runs)
     next_cursor = str(cursor + limit) if cursor + limit < len(names) else None
     return TimelinePage(rfc3339(clock.now()), rfc3339(first), rfc3339(last), page, len(names), next_cursor)
 

@@ -2,10 +2,11 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from dibs.server.api.schemas import Amounts
 from dibs.server.fleet.schemas import DeviceView
+from dibs.server.stats.schemas import StatsView
 
 BarKind = Literal["run", "lease", "booking", "downtime", "earmark", "closing"]
 
@@ -46,6 +47,8 @@ class Track(Struct):
     bars: list[Bar]
     partial: bool
     """True if some claims were left out. Request a shorter period to see them all."""
+    stats: list[StatsView] = field(default_factory=list)
+    """What the worker's attempts, leases and bookings are using, if the request has `stats=true`."""
 
 
 class TimelinePage(Struct):

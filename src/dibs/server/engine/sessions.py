@@ -106,7 +106,9 @@ class Sessions:
         if worker not in self._welcomed or self._welcomed[worker][0] != connect.nonce:
             self._count += 1
             self._welcomed[worker] = connect.nonce, (self._epoch, self._count)
-        self._outbox.append((worker, Welcome(*self._welcomed[worker], self.beat_ms, self.servers)))
+        self._outbox.append(
+            (worker, Welcome(*self._welcomed[worker], self.beat_ms, self.servers, takes_samples=True))
+        )
 
     def _on_hello(self, worker: str, packet: Up, now: int) -> list[WorkerEvent]:
         hello = packet.messages[0]

@@ -9,10 +9,12 @@ from contextlib import suppress
 from dibs.link.channel import Channel
 from dibs.model.access.roles import Server
 from dibs.model.protocol.packets import Answer, FromWorker, Lead, LogsGrew
+from dibs.model.protocol.samples import Samples
 from dibs.server.api.token_cache import TokenCache
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.worker_links import WorkerLinks, WorkerQuestions
 from dibs.server.logs.replication import LogReplicator
+from dibs.server.stats.recorder import UseRecorder
 from dibs.system import clock
 
 log = logging.getLogger(__name__)
@@ -30,12 +32,14 @@ class WorkerListener:
         commit_loop: CommitLoop,
         questions: WorkerQuestions,
         replicator: LogReplicator,
+        recorder: UseRecorder,
     ) -> None:
         self._links = links
         self._token_cache = token_cache
         self._commit_loop = commit_loop
         self._questions = questions
         self._replicator = replicator
+        self._recorder = recorder
         self.nats_up = asyncio.Event()
 
     def accept(self) -> Channel[FromWorker]:
@@ -107,6 +111,8 @@ class WorkerListener:
     def _route(self, worker: str, packet: FromWorker) -> None:
         if isinstance(packet, LogsGrew):
             self._replicator.want(worker, packet.keys)
+        elif isinstance(packet, Samples):
+            self._recorder.receive(worker, packet)
         elif isinstance(packet, Answer):
             self._questions.on_answer(worker, packet)
         else:

@@ -29,6 +29,8 @@ class UsageRow(Struct):
     """The user or group. It is null for work that counted against no group."""
     cpu_hours: float
     gpu_hours: float
+    idle_gpu_hours: float
+    """The part of `gpu_hours` in which the GPUs are known to have had no work."""
 
 
 class UsageReport(Struct):
@@ -91,7 +93,11 @@ async def usage_report(
     start = start and usage.rounded_down(start, now)
     end = usage.rounded_down(end, now) if end and end < now else None
     found = usage.hours(commit_loop.view, commit_loop.store.usage, now, start, end, by)
-    rows = [UsageRow(name or None, *pair) for name, pair in found.items()]
+    unwritten = context.leader.recorder.unwritten_idle_charges()
+    idle = usage.idle_gpu_hours(commit_loop.store.usage, unwritten, now, start, end, by)
+    rows = [
+        UsageRow(name or None, cpu, gpu, min(gpu, idle.get(name, 0.0))) for name, (cpu, gpu) in found.items()
+    ]
     return UsageReport(by, rfc3339(start) if start else None, rfc3339(end or now), rows)
 
 

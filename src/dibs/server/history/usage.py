@@ -1,14 +1,14 @@
 """Adds up CPU and GPU hours: those of ended work from the ledger, and those of running work so far."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from dibs.core.view import SchedulerView
 from dibs.model.records import Charge
 from dibs.model.resources import CPU, GPU
 from dibs.model.text.units import DAY, HOUR, SECOND, WHOLE
-from dibs.store.tables.usage import PRECISE_MS, QUARTER_MS, Payer, UsageLedger
+from dibs.store.tables.usage import IDLE_GPU, PRECISE_MS, QUARTER_MS, Payer, UsageLedger
 
 Hours = tuple[float, float]
 """CPU hours and GPU hours."""
@@ -91,3 +91,22 @@ def hours(
         for name, (cpu, gpu) in sorted(_summed(used, by).items())
     }
     return {name: pair for name, pair in rounded.items() if any(pair)}
+
+
+def idle_gpu_hours(
+    ledger: UsageLedger,
+    unwritten: Iterable[Charge],
+    now: int,
+    since: int | None,
+    until: int | None,
+    by: Literal["user", "group"],
+) -> dict[str, float]:
+    """Returns the part of each user's or group's GPU hours in which a GPU is known to have had no work."""
+    idle = ledger.used(since, until or rounded_down(now + DAY, now), [IDLE_GPU])
+    for user, group, grant, start, end in unwritten:
+        idle_ms = max(0, min(end, until or end) - max(start, since or 0))
+        idle.setdefault((user, group or ""), [0.0])[0] += dict(grant)[IDLE_GPU] * idle_ms
+    sums: dict[str, float] = defaultdict(float)
+    for (user, group), (amount,) in idle.items():
+        sums[user if by == "user" else group] += amount / (WHOLE * HOUR)
+    return {name: max(0.0, round(total, _DIGITS)) for name, total in sums.items()}

@@ -50,6 +50,7 @@ from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
+from dibs.server.stats import views as stats_views
 from dibs.system import process_limits
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
@@ -57,7 +58,8 @@ Limit = Annotated[int, Parameter(ge=1, le=limits.PAGE)]
 States = Annotated[list[State] | None, Parameter(query="state")]
 
 _PREVIEW_TASKS = 10
-_RECALL_S = _REUSE_S = 2.0
+_RECALL_S = _STATS_SHOWN = 100
+_REUSE_S = 2.0
 
 
 def _views(context: RequestContext) -> JobViews:
@@ -209,7 +211,12 @@ async def describe(context: RequestContext, data: Ids) -> list[JobView]:
 @get("/jobs/{id:str}")
 async def show(context: RequestContext, id: str) -> JobView:
     """Get a job, or one task if the id has the form `JOB.INDEX`."""
-    return _views(context).one(resolve(context.commit_loop.store, id))
+    commit_loop, target = context.commit_loop, resolve(context.commit_loop.store, id)
+    view = _views(context).one(target)
+    runs = stats_views.runs_of_job(commit_loop.view, target)
+    view.stats = stats_views.describe(commit_loop, context.leader.recorder, runs, _STATS_SHOWN)
+    view.used = await context.leader.used_views.of(target, view)
+    return view
 
 
 @get("/jobs/{id:str}/tasks")

@@ -354,6 +354,9 @@ class JobViews:
                 view.reasons.append(f"It must yield its capacity in {format_duration(yield_at - self._now)}.")
         elif running:
             view.reasons.append(f"It is running {running:,} of its tasks. This is about the next.")
+        if idle := self._commit_loop.view.idle_holders:
+            leases = {one.spec.claim or 0 for one in self._commit_loop.view.task_ranges(target)[:1]}
+            view.reasons += [idle[holder] for holder in (target.job, *leases) if holder in idle]
         if stall := self._commit_loop.view.output_stall(target):
             view.reasons.append(f"But {stall}.")
         for task_range in pending:

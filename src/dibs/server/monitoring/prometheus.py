@@ -1,4 +1,7 @@
-"""Renders the site's metrics in Prometheus's text format. Each label's values come from a fixed list."""
+"""Renders the site's metrics in Prometheus's text format.
+
+Each label's values come from a fixed list, except in the metrics of a limited number of running jobs.
+"""
 
 import asyncio
 from collections import Counter
@@ -14,12 +17,14 @@ import dibs
 from dibs.core.view import (
     SchedulerView,
 )
+from dibs.model import limits
 from dibs.model.records import JobRecord
 from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
 from dibs.model.states import ENDED, LIVE_CLAIM, Kind, Reason, State
 from dibs.server.admin.views import worker_state
 from dibs.server.monitoring.counters import Counters, Histogram
-from dibs.server.process.state import ServerProcess
+from dibs.server.process.state import LeaderServices, ServerProcess
+from dibs.server.stats import views as stats_views
 from dibs.system import clock
 
 _JOBS_AT_A_TIME = 10_000
@@ -55,7 +60,7 @@ async def render(process: ServerProcess) -> bytes:
     ]
     if leader:
         view = leader.commit_loop.view
-        families += [*_queue(view), *_fleet(view), *_history(leader.commit_loop.counters)]
+        families += [*_queue(view), *_fleet(view), *_history(leader.commit_loop.counters), *_use(leader)]
         tasks = await _count_tasks(list(view.jobs.values()))
         families.append(
             _labelled(GaugeMetricFamily, "dibs_tasks", "Tasks that are live.", "state", _LIVE, tasks)
@@ -113,6 +118,38 @@ def _fleet(view: SchedulerView) -> Iterator[Metric]:
         shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in capacity.items()}
         text = f"{what} of all workers."
         yield _labelled(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)
+
+
+def _use(leader: LeaderServices) -> Iterator[Metric]:
+    """Yields what running attempts and leases are using. A figure that is unknown has no sample."""
+    runs = [
+        run for run in stats_views.all_runs(leader.commit_loop.view) if leader.recorder.fresh(run.attempt.key)
+    ]
+    runs.sort(key=lambda run: (GPU not in dict(run.grant), run.attempt.started_at))
+    found = stats_views.describe(leader.commit_loop, leader.recorder, runs[: limits.METRICS_RUNS])
+    # Prometheus gives the label `job` to the target that it scrapes.
+    each = [({"id": one.job, "kind": one.kind, "user": one.user, "worker": one.worker}, one) for one in found]
+    gpus = [(labels | {"gpu": gpu.id}, gpu) for labels, one in each for gpu in one.gpus]
+    for name, text, values in (
+        ("cpus", "CPUs that a job or lease is using.", [(labels, one.cpu) for labels, one in each]),
+        ("memory_bytes", "Memory that a job or lease is using.", [(labels, one.mem) for labels, one in each]),
+        (
+            "gpu_idle_seconds",
+            "Time for which all its GPUs have been idle.",
+            [(labels, one.idle_s) for labels, one in each],
+        ),
+        (
+            "gpu_utilisation",
+            "Its use of one GPU, from 0 to 1.",
+            [(labels, gpu.utilisation) for labels, gpu in gpus],
+        ),
+        ("gpu_memory_bytes", "Its use of one GPU's memory.", [(labels, gpu.mem) for labels, gpu in gpus]),
+    ):
+        family = GaugeMetricFamily(f"dibs_job_{name}", text)
+        for labels, value in values:
+            if value is not None:
+                family.add_sample(family.name, labels, value)
+        yield family
 
 
 def _history(counters: Counters) -> Iterator[Metric]:

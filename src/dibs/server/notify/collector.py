@@ -8,6 +8,7 @@ from functools import cache, partial
 
 from msgspec.structs import replace
 
+from dibs.model.access.audit import AuditEntry
 from dibs.model.jobs.marks import MarkKind
 from dibs.model.records import Attempt, Changes, Claim, JobRecord
 from dibs.model.states import ClaimState, Kind, Reason, State, job_state
@@ -65,7 +66,7 @@ class NotificationCollector:
                 ended.append(job)
             elif job.task_ranges and (spec := job.task_ranges[0].spec).cron and spec.user in self.users:
                 cron.add(job.id)
-        if not (ended or cron or changes.notices):
+        if not (ended or cron or changes.notices or changes.audit):
             return
         with self.editing() as load:
             specs = {one.job: one.spec for one in changes.task_ranges.values()} if ended else {}
@@ -81,6 +82,16 @@ class NotificationCollector:
                     self._booking_changed(
                         load(user), int(found["id"]), notice if found["many"] else found["note"]
                     )
+            for entry in changes.audit:
+                if entry.action.endswith(".idle") and entry.owner in self.users:
+                    self._add(load(entry.owner), NotificationKind.GPU_IDLE, partial(self._gpu_idle, entry))
+
+    def _gpu_idle(self, entry: AuditEntry) -> Notification:
+        queries, number = self._commit_loop.store.queries, int(entry.subject)
+        holder = queries.job(number) or queries.claim(number)
+        return wording.gpu_idle(
+            entry.action.partition(".")[0], entry.subject, holder.name if holder else None, entry.detail
+        )
 
     def _booking_changed(self, subscriber: Subscriber, booking: int, note: str) -> None:
         if claim := self._commit_loop.store.queries.claim(booking):

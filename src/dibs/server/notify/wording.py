@@ -17,6 +17,7 @@ from dibs.server.monitoring.job_ends import job_json
 _LINE_CHARS = 600
 _SUBJECT_CHARS = 150
 _SUMMARIES = {
+    NotificationKind.GPU_IDLE: ("warning", "of idle GPUs"),
     NotificationKind.BOOKING_DISPLACED: ("booking", "displaced"),
     NotificationKind.BOOKING_CHANGED: ("booking", "changed"),
     NotificationKind.BOOKING_OPENING: ("booking", "about to open"),
@@ -45,6 +46,17 @@ def cron_failed(job: int, name: str, outcome: Outcome) -> Notification:
     described = {"id": str(job), "name": name, "reason": outcome.reason, "exit_code": outcome.exit_code}
     text = _line(f"A run of cron job {job} ({name}) failed{_cause(outcome)}")
     return Notification(NotificationKind.CRON_FAILED, text, job=described)
+
+
+def gpu_idle(kind: str, subject: str, name: str | None, cause: str) -> Notification:
+    """Words the warning for a job or a lease, as `kind` says."""
+    described, text = (
+        {"id": subject, "name": name},
+        _line(f"{kind.title()} {subject}{f' ({name})' * bool(name)}: {cause}"),
+    )
+    if kind == "lease":
+        return Notification(NotificationKind.GPU_IDLE, text, lease=described)
+    return Notification(NotificationKind.GPU_IDLE, text, job=described)
 
 
 def _cause(ended: JobEnd | Outcome) -> str:

@@ -26,6 +26,9 @@ from dibs.server.process import housekeeping
 from dibs.server.process.bootstrap import Bootstrap
 from dibs.server.process.nats_server import NatsServer
 from dibs.server.process.state import LeaderServices, ServerProcess
+from dibs.server.stats.idle_reports import keep_reporting_idle_gpus
+from dibs.server.stats.recorder import UseRecorder
+from dibs.server.stats.used import UsedViews
 from dibs.store.db import election
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
@@ -88,13 +91,17 @@ class Leader:
             selector = Selector(commit_loop, name) if (name := process.settings.policy.selector) else None
             questions, directory = WorkerQuestions(links, commit_loop.gateway.sessions), PeerDirectory(store)
             replicator = LogReplicator(process.home, commit_loop, questions, directory)
-            listener = WorkerListener(links, process.token_cache, commit_loop, questions, replicator)
+            recorder, used_views = UseRecorder(commit_loop), UsedViews(commit_loop)
+            listener = WorkerListener(
+                links, process.token_cache, commit_loop, questions, replicator, recorder
+            )
             listener.announce(process.servers)
             stored = FileStore(commit_loop, self._blobs)
             peers = Peers(process.home, commit_loop, timers, stored, replicator, directory)
             stack.callback(peers.close)
             leader = LeaderServices(
-                commit_loop, listener, questions, replicator, stored, selector, peers, notifier, valid
+                *(commit_loop, listener, questions, replicator, stored, selector, peers, notifier),
+                *(recorder, used_views, valid),
             )
             try:
                 if self._cancel_first:
@@ -110,6 +117,7 @@ class Leader:
             finally:
                 commit_loop.watchers.close()
                 process.leader = None
+                await recorder.write(everything=True)
                 await commit_loop.close()
 
     def _open_outbox_when_needed(self, commit_loop: CommitLoop, stack: ExitStack) -> None:
@@ -151,6 +159,10 @@ class Leader:
         keep_running("deleting workers' copies of logs", leader.replicator.worker_copies.run)
         keep_running("deleting old events", partial(keep_deleting_old_events, leader.commit_loop))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
+        keep_running("storing what jobs use", leader.recorder.keep_writing)
+        keep_running(
+            "reporting idle GPUs", partial(keep_reporting_idle_gpus, leader.commit_loop, leader.recorder)
+        )
         keep_running("the autoscaler", partial(borrow, process, leader))
         if leader.selector:
             keep_running("the selector", leader.selector.run)

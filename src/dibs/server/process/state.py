@@ -22,6 +22,8 @@ from dibs.server.files.store import FileStore
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.registry import Peers
+from dibs.server.stats.recorder import UseRecorder
+from dibs.server.stats.used import UsedViews
 from dibs.system import clock
 from dibs.system.home import Home, account_name
 
@@ -38,6 +40,8 @@ class LeaderServices:
     selector: Selector | None
     peers: Peers
     notifier: Notifier
+    recorder: UseRecorder
+    used_views: UsedViews
     valid: Callable[[], bool]
 
 

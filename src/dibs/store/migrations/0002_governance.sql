@@ -63,3 +63,20 @@ CREATE TABLE subscribers (
     owner TEXT PRIMARY KEY,
     subscriber BLOB NOT NULL  -- JSON
 );
+
+-- What each sampled attempt used over time. A lease or booking has its own id as `job`, and the number 0.
+CREATE TABLE use_histories (
+    job INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    number INTEGER NOT NULL,
+    peak_cpu DOUBLE PRECISION,
+    gpus_used INTEGER,  -- how many of its GPUs did any work
+    gpu_mem_bytes INTEGER,
+    gpu_utilisation DOUBLE PRECISION NOT NULL,  -- the sum over `gpu_samples` samples
+    gpu_samples INTEGER NOT NULL,
+    history BLOB NOT NULL,  -- MessagePack
+    PRIMARY KEY (job, position, number)
+);
+
+ALTER TABLE usage_ledger ADD COLUMN idle_gpu_change DOUBLE PRECISION NOT NULL DEFAULT 0;
+ALTER TABLE usage_ledger ADD COLUMN idle_gpu_used DOUBLE PRECISION NOT NULL DEFAULT 0;

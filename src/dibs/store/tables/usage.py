@@ -11,7 +11,8 @@ Every time zone's midnight is on a quarter of an hour, so the rows for seconds c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from operator import add
 
 from msgspec import json
 
@@ -29,14 +30,18 @@ _LENGTHS_MS = (DAY, QUARTER_MS, SECOND)
 Payer = tuple[str, str]
 """A user and a group. The group is empty for work in no group."""
 
+IDLE_GPU = "idle_gpu"
+"""A charge of this resource records that GPUs, which another charge covers, had no work."""
+
 _ADD = """
-    INSERT INTO usage_ledger AS old VALUES (?, ?, ?, ?, ?, ?, ?, ?)
+    INSERT INTO usage_ledger AS old VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
     ON CONFLICT (length_ms, start, owner, group_name) DO UPDATE SET
         cpu_change = old.cpu_change + excluded.cpu_change, gpu_change = old.gpu_change + excluded.gpu_change,
-        cpu_used = old.cpu_used + excluded.cpu_used, gpu_used = old.gpu_used + excluded.gpu_used"""
+        cpu_used = old.cpu_used + excluded.cpu_used, gpu_used = old.gpu_used + excluded.gpu_used,
+        idle_gpu_change = old.idle_gpu_change + excluded.idle_gpu_change,
+        idle_gpu_used = old.idle_gpu_used + excluded.idle_gpu_used"""
 _USED = """
-    SELECT owner, group_name,
-        sum(cpu_used + cpu_change * (? - start)), sum(gpu_used + gpu_change * (? - start))
+    SELECT owner, group_name, {sums}
     FROM usage_ledger WHERE length_ms = ? AND start >= ? AND start < ? GROUP BY owner, group_name"""
 # An attempt that failed while preparing has the start of its preparation as its own, and held no capacity.
 _OLD_CHANGES = """
@@ -69,27 +74,31 @@ class UsageLedger:
 
     def _enter(self, changes: Iterable[tuple[Payer, Amounts, int, int, float]]) -> None:
         """Enters changes. Each has a payer, a grant, a signed count, a time, and the mean delay after it."""
-        rows: dict[tuple[int, int, str, str], list[float]] = defaultdict(lambda: [0.0] * 4)
+        rows: dict[tuple[int, int, str, str], list[float]] = defaultdict(lambda: [0.0] * 6)
         for payer, grant, count, moment, delay_ms in changes:
             amounts = dict(grant)
-            cpu, gpu = count * amounts.get(CPU, 0), count * amounts.get(GPU, 0)
+            cpu, gpu, idle = (count * amounts.get(name, 0) for name in (CPU, GPU, IDLE_GPU))
             for length_ms in _LENGTHS_MS:
                 row = rows[length_ms, moment - moment % length_ms, *payer]
                 left_ms = length_ms - moment % length_ms - delay_ms
-                row[:] = row[0] + cpu, row[1] + gpu, row[2] + cpu * left_ms, row[3] + gpu * left_ms
+                row[:] = map(add, row, (cpu, gpu, cpu * left_ms, gpu * left_ms, idle, idle * left_ms))
         self._database.executemany(_ADD, [(*key, *row) for key, row in rows.items()])
 
-    def used(self, since: int | None, until: int) -> dict[Payer, list[float]]:
-        """Returns the CPU and GPU use of the runs that have ended, between two whole seconds."""
-        totals: dict[Payer, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    def used(
+        self, since: int | None, until: int, names: Sequence[str] = (CPU, GPU)
+    ) -> dict[Payer, list[float]]:
+        """Returns the use of each named resource by the runs that have ended, between two whole seconds."""
+        totals: dict[Payer, list[float]] = defaultdict(lambda: [0.0] * len(names))
+        query = _USED.format(
+            sums=", ".join(f"sum({name}_used + {name}_change * (? - start))" for name in names)
+        )
         for sign, moment in ((1, until), (-1, since or 0)):
             first = 0
             for length_ms in _LENGTHS_MS:
                 stop, last_start = moment - moment % length_ms, moment - length_ms
-                values = (last_start, last_start, length_ms, first, stop)
-                for user, group, cpu, gpu in self._database.execute(_USED, values):
-                    totals[user, group][0] += sign * cpu
-                    totals[user, group][1] += sign * gpu
+                values = (*[last_start] * len(names), length_ms, first, stop)
+                for user, group, *sums in self._database.execute(query, values):
+                    totals[user, group][:] = map(add, totals[user, group], (sign * one for one in sums))
                 first = stop
         return totals
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from dibs.config.settings import WorkerSettings
 from dibs.model.protocol.packets import Answer, FromServer, LogsGrew, Question
+from dibs.model.protocol.samples import Samples
 from dibs.model.protocol.worker_messages import Goodbye, Hello, UnknownAttempts
 from dibs.model.records import AttemptKey
 from dibs.system import background, clock
@@ -72,6 +73,10 @@ class ServerLink:
         return self._session.confirmed
 
     @property
+    def takes_samples(self) -> bool:
+        return self.connected and self._session.takes_samples
+
+    @property
     def refused(self) -> bool:
         """Whether the server has refused this worker for a reason that will not pass."""
         return self._session.refusal is not None and self._session.refusal.final
@@ -107,6 +112,10 @@ class ServerLink:
 
     def send_logs_grew(self, keys: list[AttemptKey]) -> None:
         self._transport.send(LogsGrew(keys))
+
+    def send_samples(self, samples: Samples) -> None:
+        if self.takes_samples:
+            self._transport.send(samples)
 
     async def say_goodbye(self, report: bool) -> None:
         """Tells the server that the worker is stopping, after a last report if `report` is true."""

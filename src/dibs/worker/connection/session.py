@@ -24,6 +24,7 @@ class WorkerSession:
         self.incarnation = ""
         self.confirmed = False
         """Whether the server has answered within this session."""
+        self.takes_samples = False
         self.refusal: Refuse | None = None
         self.beat_ms = _LONGEST_RETRY_MS
         self._epoch = 0
@@ -59,6 +60,7 @@ class WorkerSession:
         elif packet.session[0] >= self._epoch:
             self.session, self._epoch, self.beat_ms = packet.session, packet.session[0], packet.beat_ms
             self._sent, self._received, self._received_at, self.refusal = 0, 0, now, None
+            self.takes_samples = packet.takes_samples
             self.send([self._hello()], now)
         return []
 

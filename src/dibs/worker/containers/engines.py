@@ -15,6 +15,8 @@ from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 
 _ENGINE_TIMEOUT_S = 60
+_INSPECT_TIMEOUT_S = 2
+"""A keeper that waits for the engine stores no output meanwhile, so it soon gives up and asks later."""
 _PULL = """
 "$1" image inspect "$2" > /dev/null 2>&1 || "$1" pull "$2" >&2 || exit
 [ -z "$3" ] || "$1" image inspect "$3" > /dev/null 2>&1 || "$1" pull "$2" >&2
@@ -127,6 +129,13 @@ def _run_engine(
             extra_groups=account.groups if account else None,
         ).stdout
     return ""
+
+
+def first_pid(program: str, container: str, account: str | None) -> int | None:
+    """Returns the id of a container's first process, or None if the container does not run."""
+    arguments = "inspect", "--format", "{{.State.Pid}}", container
+    text = _run_engine(program, account, *arguments, timeout_s=_INSPECT_TIMEOUT_S).strip()
+    return int(text) or None if text.isdecimal() else None
 
 
 def ran_out_of_memory(program: str, container: str, account: str | None) -> bool:

@@ -19,8 +19,16 @@ from msgspec.structs import replace
 
 from dibs.link.frames import Reader, frame
 from dibs.model.errors import unexpected
-from dibs.model.protocol.worker_messages import CannotRunHere, Keys, Limit, Recall, Result, StopAttempt
-from dibs.model.records import Outcome
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Keys,
+    Limit,
+    Notice,
+    Recall,
+    Result,
+    StopAttempt,
+)
+from dibs.model.records import AttemptKey, Outcome
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 from dibs.system import clock
@@ -30,6 +38,7 @@ from dibs.worker.keeper import job_process
 from dibs.worker.keeper.calls.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import Begun, Journal
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
+from dibs.worker.keeper.meter import Meter
 from dibs.worker.keeper.pipes import Pipes
 from dibs.worker.keeper.prefetch import PrefetchQueue
 from dibs.worker.keeper.process_tree import ProcessTree, kill_all
@@ -38,6 +47,8 @@ from dibs.worker.keeper.protocol import (
     Fetched,
     FromKeeper,
     Launch,
+    Measure,
+    Measured,
     PrefetchTasks,
     Ready,
     Retire,
@@ -58,6 +69,7 @@ class _CurrentAttempt:
         self.launch, self.logs, self.container = launch, logs, container
         self.key, self.limit_ms = launch.start.key, launch.start.limit_ms
         self.began = clock.steady()
+        self.meter = Meter(container, self.began)
         self.journalled = self.stopped = False
         self.terminal: Terminal | None = None
         self.result: Result | None = None
@@ -193,6 +205,8 @@ class Keeper:
             elif isinstance(order, StopInterpreter):
                 self._calls.stop_interpreter()
                 self._send(order)
+            elif isinstance(order, Measure):
+                self._send(self._measure(order.key))
             elif isinstance(order, Fetched):
                 self._calls.fetched(order)
             elif not isinstance(order, Recall) and self._attempt and self._attempt.key == order.key:
@@ -200,11 +214,15 @@ class Keeper:
             elif self._prefetch.waiting:
                 self._prefetch.drop()
 
+    def _measure(self, key: AttemptKey) -> Measured:
+        attempt, tree = self._attempt, self._tree or self._calls.tree
+        return attempt.meter.measure(tree) if attempt and tree and attempt.key == key else Measured(key)
+
     def _start_prefetched(self) -> None:
         while self._prefetch.waiting and not self._attempt:
             self._start(self._prefetch.take())
 
-    def _control(self, attempt: _CurrentAttempt, order: StopAttempt | Limit | Keys) -> None:
+    def _control(self, attempt: _CurrentAttempt, order: StopAttempt | Limit | Keys | Notice) -> None:
         """Applies an order to the running attempt."""
         tree = self._tree or self._calls.tree
         if isinstance(order, Limit):
@@ -217,6 +235,9 @@ class Keeper:
                 tree.stop(Reason.CANCELLED, grace_ms=order.grace_ms)
             if attempt.terminal:
                 attempt.terminal.close()  # A shell ignores TERM, but not a hang-up.
+        elif isinstance(order, Notice):
+            line = f"\r\ndibs: {order.text}\r\n" if attempt.terminal else f"dibs: {order.text}\n"
+            attempt.logs.add(0 if attempt.terminal else 1, line.encode())
         elif attempt.terminal:
             attempt.terminal.type(order)
 
@@ -293,6 +314,7 @@ class Keeper:
         attempt = self._attempt
         assert attempt
         if attempt.container:
+            result.outcome = attempt.meter.corrected(result.outcome)
             killed = result.outcome.exit_code == 128 + signal.SIGKILL
             if killed and engines.ran_out_of_memory(*attempt.container):
                 detail = "its container ran out of memory"

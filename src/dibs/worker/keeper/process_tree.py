@@ -18,7 +18,8 @@ from dibs.worker.machine import linux
 
 _FIRST_SAMPLE_MS = 50
 _SAMPLE_MS = 200
-_UNLIMITED_SAMPLE_MS = 2000
+_UNLIMITED_SAMPLE_MS = 4000
+"""This is longer than the time between two calls of `measure`, so those samples are the only ones."""
 _SAMPLE_COST_FACTOR = 50
 """The pause after a sample is at least this many times its CPU time, so huge trees cost 2% of a core."""
 _STRAGGLER_MS = 500
@@ -31,8 +32,13 @@ _ENGINE_BYTES = 96 * 2**20
 class ProcessTree:
     """The processes of one attempt. It measures their memory, and signals them when they must stop."""
 
-    def __init__(self, start: Start, pid: int, started_at: int, sample_at: int = 0) -> None:
-        """An interpreter passes on its own `sample_at`, or none of its short calls would be measured."""
+    def __init__(
+        self, start: Start, pid: int, started_at: int, sample_at: int = 0, earlier_cpu_ms: int = 0
+    ) -> None:
+        """An interpreter passes on its own `sample_at`, or none of its short calls would be measured.
+
+        `earlier_cpu_ms` is the CPU time that the interpreter had used before this call.
+        """
         self.key = start.key
         self.limit_ms = start.limit_ms
         self._start = start
@@ -51,6 +57,10 @@ class ProcessTree:
         self._term_at = self._kill_at = NEVER
         self.peak_bytes = self._largest_bytes = self._cache_bytes = 0
         self._cpu_s = 0.0
+        self._earlier_cpu_ms = earlier_cpu_ms
+        self._affordable_at = 0
+        self._unshared = 1.0
+        """The share of the processes' RSS that was left when shared pages were last counted only once."""
 
     @property
     def stopping(self) -> bool:
@@ -121,14 +131,27 @@ class ProcessTree:
                 self._status = os.waitstatus_to_exitcode(status)
                 self._term_at = min(self._term_at, clock.steady() + _STRAGGLER_MS)
 
-    def _sample(self, now: int) -> None:
+    def measure(self) -> tuple[int, int]:
+        """Returns the CPU time that the attempt has used so far, and the memory that it uses now."""
+        now, pids = clock.steady(), linux.descendants(os.getpid())
+        if now >= self._affordable_at:
+            resident_bytes = self._sample(now, pids, exact=len(pids) > 1)
+        else:
+            resident_bytes = sum(linux.resident_bytes(pid)[0] for pid in pids)
+        cpu_ms = round(self._cpu_s * 1000) + sum(map(linux.cpu_ms, pids)) - self._earlier_cpu_ms
+        return cpu_ms, round(resident_bytes * self._unshared) if len(pids) > 1 else resident_bytes
+
+    def _sample(self, now: int, pids: list[int] | None = None, exact: bool = False) -> int:
+        """Updates the peak, enforces the memory limit, and returns the sum of the processes' RSS."""
         began_s = time.process_time()
-        pids, limit = linux.descendants(os.getpid()), self._mem_limit_bytes
+        pids, limit = pids or linux.descendants(os.getpid()), self._mem_limit_bytes
         resident = [linux.resident_bytes(pid) for pid in pids]
+        resident_bytes = sum(own for own, _ in resident)
         self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if sum(own for own, _ in resident) > self.peak_bytes:
+        if resident_bytes > (0 if exact else self.peak_bytes):
             used = sum(map(linux.proportional_bytes, pids))
+            self._unshared = min(1.0, used / resident_bytes)
             if limit and used > limit:
                 # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))
@@ -142,7 +165,9 @@ class ProcessTree:
             max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
         )
         cost_ms = round(1000 * (time.process_time() - began_s))
-        self.sample_at = now + max(pause_ms, _SAMPLE_COST_FACTOR * cost_ms)
+        self._affordable_at = now + _SAMPLE_COST_FACTOR * cost_ms
+        self.sample_at = max(now + pause_ms, self._affordable_at)
+        return resident_bytes
 
     def _outcome(self) -> Outcome:
         status = self._status or 0

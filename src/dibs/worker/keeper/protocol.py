@@ -6,11 +6,13 @@ sides therefore skip messages that they do not know, and no tag or field name he
 
 from msgspec import Struct, field
 
+from dibs.model.protocol.samples import Cores, Count
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Keys,
     Limit,
     Message,
+    Notice,
     Recall,
     Result,
     Start,
@@ -85,6 +87,22 @@ class Declined(Message, tag="Declined"):
     reason: str
 
 
+class Measure(Message, tag="Measure"):
+    """Asks a keeper what its attempt is using. A keeper of 0.1.0 must not be sent this."""
+
+    key: AttemptKey
+
+
+class Measured(Message, tag="Measured"):
+    """Answers `Measure`. None means unknown."""
+
+    key: AttemptKey
+    cpu: Cores | None = None
+    mem_bytes: Count | None = None
+    container_pid: Count | None = None
+    """The first process of the attempt's Docker container."""
+
+
 class Retire(Message, tag="Retire"):
     """Tells a keeper to exit. Every result has been acknowledged, and no more work will come."""
 
@@ -107,8 +125,22 @@ class Fetched(Message, tag="Fetched"):
     trouble: str | None = None
 
 
-ToKeeper = Launch | PrefetchTasks | Recall | StopAttempt | Limit | Keys | Retire | StopInterpreter | Fetched
-FromKeeper = Ready | Result | Declined | CannotRunHere | Dropped | StopInterpreter | NeedPickle | Stalled
+ToKeeper = (
+    Launch
+    | PrefetchTasks
+    | Recall
+    | StopAttempt
+    | Limit
+    | Keys
+    | Notice
+    | Measure
+    | Retire
+    | StopInterpreter
+    | Fetched
+)
+FromKeeper = (
+    Ready | Result | Declined | CannotRunHere | Dropped | StopInterpreter | NeedPickle | Stalled | Measured
+)
 
 
 def pickle_file_name(key: AttemptKey, kind: str) -> str:

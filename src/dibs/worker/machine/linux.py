@@ -7,6 +7,7 @@ from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
 def become_subreaper() -> None:
@@ -67,6 +68,12 @@ def parent(pid: int) -> int:
 
 def real_uid(pid: int) -> int | None:
     return _status_number(pid, "Uid")
+
+
+def cpu_ms(pid: int) -> int:
+    """Returns the CPU time of a process and of the children that it has reaped, or 0 if it has gone."""
+    ticks = _read(f"/proc/{pid}/stat").rpartition(")")[2].split(None, 15)[11:15]
+    return sum(map(int, ticks)) * 1000 // _TICKS_PER_S
 
 
 def command_name(pid: int) -> str:

@@ -14,7 +14,16 @@ from typing import Protocol
 from dibs.link import unix
 from dibs.link.channel import Channel
 from dibs.model.errors import unexpected
-from dibs.model.protocol.worker_messages import CannotRunHere, Keys, Limit, Recall, Result, Start, StopAttempt
+from dibs.model.protocol.worker_messages import (
+    CannotRunHere,
+    Keys,
+    Limit,
+    Notice,
+    Recall,
+    Result,
+    Start,
+    StopAttempt,
+)
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import Amounts
 from dibs.model.states import Reason
@@ -29,6 +38,8 @@ from dibs.worker.keeper.protocol import (
     Dropped,
     Fetched,
     FromKeeper,
+    Measure,
+    Measured,
     NeedPickle,
     Ready,
     Retire,
@@ -71,6 +82,9 @@ class AttemptListener(Protocol):
     def on_pickle_needed(self, request: NeedPickle, user: str | None) -> None:
         """A function call waits for a pickle from the file store. The answer is a `Fetched`."""
 
+    def on_measured(self, answer: Measured) -> None:
+        """A keeper has answered `Pool.ask_to_measure`."""
+
     def is_pending(self, key: AttemptKey) -> bool:
         """Whether the server has yet to acknowledge the attempt's result."""
 
@@ -87,6 +101,11 @@ class _KeeperHandle:
         """The keeper's process id, if it is this worker's child."""
         self.root: int | None = None
         """The keeper's process id, whoever started it, once the keeper has greeted this worker."""
+        self.container_root: tuple[int, AttemptKey] | None = None
+        """The first process of the last Docker container that the keeper named, and its attempt."""
+        self.is_recent = False
+        """Whether the keeper is known to be newer than 0.1.0, whose keepers die of an unknown message."""
+        self.measuring = False
         self.channel: Channel[FromKeeper] | None = None
         self.key: AttemptKey | None = None
         """The attempt that the keeper is running."""
@@ -143,7 +162,7 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: Iterable[Start | StopAttempt | Limit | Keys | Recall | Fetched]) -> None:
+    def send(self, orders: Iterable[Start | StopAttempt | Limit | Keys | Notice | Recall | Fetched]) -> None:
         """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
         for order in orders:
             if isinstance(order, Start):
@@ -158,7 +177,9 @@ class Pool:
             elif isinstance(order, Recall):
                 for handle in [keeper for keeper in self._keepers.values() if keeper.prefetch.keys]:
                     self._send_to(handle, order)
-            elif keeper := self._busy.get(order.key):
+            elif (keeper := self._busy.get(order.key)) and (
+                keeper.is_recent or not isinstance(order, Notice)
+            ):
                 self._send_to(keeper, order)
 
     def _send_to(self, keeper: _KeeperHandle, order: ToKeeper) -> None:
@@ -251,6 +272,7 @@ class Pool:
     def _on_message(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
             keeper.root = attempt_pids.checked_root(message.pid, keeper.user)
+            keeper.is_recent = bool(message.pid)
             if not keeper.known.is_set():
                 self._read_journal(keeper, message)
                 keeper.known.set()
@@ -259,6 +281,8 @@ class Pool:
         elif isinstance(message, NeedPickle):
             if message.key == keeper.key:
                 self._listener.on_pickle_needed(message, keeper.user)
+        elif isinstance(message, Measured):
+            self._on_measured(keeper, message)
         elif isinstance(message, Stalled):
             keeper.stall = message.error
         elif isinstance(message, Dropped):
@@ -276,6 +300,25 @@ class Pool:
             else:
                 self._report_result(keeper, message)
                 self._refill_prefetch(keeper, message)
+
+    def runs(self, key: AttemptKey) -> bool:
+        return key in self._busy and self._busy[key].key == key
+
+    def ask_to_measure(self, key: AttemptKey) -> bool:
+        """Asks a running attempt's keeper for a `Measured`, unless it is too old or still owes one."""
+        keeper = self._busy[key]
+        if asked := keeper.is_recent and not keeper.measuring and keeper not in self._held:
+            keeper.measuring = True
+            keeper.send([Measure(key)])
+        return asked
+
+    def _on_measured(self, keeper: _KeeperHandle, answer: Measured) -> None:
+        keeper.measuring = False
+        if answer.key != keeper.key:
+            return
+        if answer.container_pid and (root := attempt_pids.checked_root(answer.container_pid, keeper.user)):
+            keeper.container_root = root, answer.key
+        self._listener.on_measured(answer)
 
     def _refill_prefetch(self, keeper: _KeeperHandle, last: Result) -> None:
         """Sends a busy keeper more tasks for its prefetch queue.
@@ -448,8 +491,11 @@ class Pool:
 
     def process_roots(self) -> attempt_pids.Roots:
         """Lists the processes from which attempts' processes descend, for `attempt_pids.attempts_of`."""
-        living = (keeper for keeper in self._keepers.values() if keeper.channel)
-        return {root: keeper.key for keeper in living if (root := keeper.pid or keeper.root)}
+        living = [keeper for keeper in self._keepers.values() if keeper.channel]
+        containers = (one.container_root for one in living if one.container_root)
+        return {root: key for root, key in containers if key in self._busy} | {
+            root: keeper.key for keeper in living if (root := keeper.pid or keeper.root)
+        }
 
     def user_of(self, key: AttemptKey) -> str | None:
         return self._busy[key].user if key in self._busy else None

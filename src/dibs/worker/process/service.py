@@ -23,6 +23,7 @@ from dibs.model.protocol.worker_messages import (
     Discard,
     Hello,
     Keys,
+    Notice,
     Recall,
     Result,
     Start,
@@ -39,13 +40,14 @@ from dibs.worker.files.large_pickles import LargePickles
 from dibs.worker.files.outputs import Collector
 from dibs.worker.files.prepare import Preparer, is_step
 from dibs.worker.files.results import ResultFinisher
-from dibs.worker.keeper.protocol import Declined, NeedPickle
+from dibs.worker.keeper.protocol import Declined, Measured, NeedPickle
 from dibs.worker.machine import probes
 from dibs.worker.machine.gpus.inventory import Gpus
 from dibs.worker.machine.gpus.monitor import GpuMonitor
 from dibs.worker.pool.pool import Pool
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
+from dibs.worker.stats.sampler import Sampler
 from dibs.worker.users.run_as import RunAs
 
 log = logging.getLogger(__name__)
@@ -80,6 +82,8 @@ class WorkerService:
         self._collector = Collector(home, run_as, files)
         self._preparer = Preparer(home, settings, state, run_as, self._pool, files, self._collector, self)
         self._finisher = ResultFinisher(state, files, self._collector, self._pickles, self.report_result)
+        self._sampler = Sampler(state, self._pool, self.link, lambda: self._gpus.devices)
+        self._gpu_monitor.subscribe(self._sampler.on_readings)
         self._retention = Retention(home, run_as)
         self._foreign_gpus: tuple[str, ...] = ()
         self._stopping = False
@@ -110,6 +114,7 @@ class WorkerService:
         self.adopted.set()
         housekeeping = background.keep_running("housekeeping", self._run_housekeeping)
         reading_gpus = background.keep_running("reading the GPUs", self._gpu_monitor.run)
+        sampling = background.keep_running("sampling what attempts use", self._sampler.run)
         try:
             await self.link.run(self._pool.incarnation)
         except NotAllowedError:
@@ -117,6 +122,7 @@ class WorkerService:
             raise
         finally:
             housekeeping.cancel()
+            sampling.cancel()
             reading_gpus.cancel()
             announcing.cancel()
 
@@ -193,7 +199,7 @@ class WorkerService:
                     self._preparer.start(order)
                 else:
                     self._pool.send([order])
-            elif not isinstance(order, Recall | Keys) and self._preparer.has(order.key):
+            elif not isinstance(order, Recall | Keys | Notice) and self._preparer.has(order.key):
                 self._preparer.control(order)
             elif not isinstance(order, Discard):
                 if isinstance(order, StopAttempt):
@@ -237,6 +243,9 @@ class WorkerService:
 
     def on_pickle_needed(self, request: NeedPickle, user: str | None) -> None:
         self._pickles.fetch_for_keeper(request, user)
+
+    def on_measured(self, answer: Measured) -> None:
+        self._sampler.on_measured(answer)
 
     def is_pending(self, key: AttemptKey) -> bool:
         return key in self._state.results or key in self._collector.pending or key in self._state.running

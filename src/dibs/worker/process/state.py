@@ -18,6 +18,7 @@ from dibs.model.protocol.worker_messages import (
     Discard,
     Keys,
     Limit,
+    Notice,
     Recall,
     Report,
     Result,
@@ -28,7 +29,7 @@ from dibs.model.protocol.worker_messages import (
 from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 
-KeeperOrder = Start | StopAttempt | Limit | Keys | Discard | Recall
+KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | Discard | Recall
 
 _LOW_WINDOW = 8
 """A report may be delayed, to batch it with later ones, while the window holds more tasks than this."""

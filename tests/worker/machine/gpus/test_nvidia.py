@@ -29,7 +29,10 @@ def test_a_reading_has_the_use_of_the_card_and_of_each_process(nvml):
     card = nvml.cards[0].set(utilisation=0.75).use(me, 2 * GIB, 0.5, "CG").use(parent, None, kind="G")
     gpus = Gpus(Size(), None)
     processes = (GpuProcess(me, 2 * GIB, 0.5), GpuProcess(parent, None, 0.0, graphics_only=True))
-    assert gpus.read() == {"0": GpuReading(0.75, 2 * GIB, processes), "1": GpuReading(0.0, 0, ())}
+    assert gpus.read() == {
+        "0": GpuReading(0.75, 2 * GIB, processes, worked=True, worked_pids={me}),
+        "1": GpuReading(0.0, 0, (), worked=False, worked_pids=set()),
+    }
     card.set(errors={"nvmlDeviceGetComputeRunningProcesses_v3": NO_FUNCTION}, utilisation=None)
     assert gpus.read()["0"] == GpuReading(None, 2 * GIB, None)
 

@@ -221,6 +221,12 @@ server_options = together(
         help="Release an open booking that has had no jobs for this long.  [default: never]",
     ),
     click.option(
+        "--idle-gpu-after",
+        metavar="D",
+        help="Warn a job or lease whose GPUs have been idle for this long, and end it if other work "
+        "waits for them.  [default: never]",
+    ),
+    click.option(
         "--webhook-hosts",
         metavar="HOST,HOST",
         help="The hosts that jobs' webhooks may call.  [default: none]",

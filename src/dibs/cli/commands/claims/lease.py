@@ -9,7 +9,7 @@ import click
 from dibs.cli.admin.peer import gather, site_option
 from dibs.cli.common import connect, given, json_option
 from dibs.cli.job_options import needs_options
-from dibs.cli.render import output, phrases
+from dibs.cli.render import output, phrases, use
 from dibs.client import handles, options
 from dibs.client.http import requests
 from dibs.client.sync import acquire
@@ -167,7 +167,9 @@ def show(lease_id: str, as_json: bool) -> None:
     output.fields(
         [
             *((name, held[name]) for name in ("id", "name", "user", "state", "note", "worker", "workspace")),
+            ("reason", held.get("reason")),
             ("granted", phrases.granted(held)),
+            *(use.current_fields(stats) if (stats := held.get("stats")) else ()),
             ("labels", " ".join(map("=".join, held["labels"].items()))),
             ("jobs", " ".join(held["jobs"])),
             ("started", phrases.local_time(held["started_at"])),

@@ -13,7 +13,7 @@ import click
 from dibs.cli.commands.jobs import selecting
 from dibs.cli.commands.jobs.logs import failed_task, quote_failure
 from dibs.cli.common import connect, id_argument, json_option
-from dibs.cli.render import output, phrases
+from dibs.cli.render import output, phrases, use
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.model.errors import InvalidError
@@ -151,6 +151,7 @@ def show(job_id: str, as_json: bool) -> None:
     if as_json:
         output.as_json(job)
         return
+    running = job.get("stats", [])
     kinds = (
         job["kind"],
         job["service"] and "service",
@@ -199,16 +200,24 @@ def show(job_id: str, as_json: bool) -> None:
             ("not before", phrases.local_time(job.get("at"))),
             ("started", phrases.local_time(job["started_at"])),
             ("ended", phrases.local_time(job["ended_at"])),
+            *(use.current_fields(running[0]) if running and not job["array"] else ()),
             ("webhook", job["webhook"] and _webhook(job["webhook"])),
             ("trace", job["trace_id"]),
         ]
     )
-    if job["array"]:
-        _print_failures(job)
-    elif job["attempts"]:
+    if job["array"] and running:
+        output.say("")
+        use.print_table(running[:_ATTEMPTS_SHOWN])
+        if more := max(0, job["tasks"]["running"] - _ATTEMPTS_SHOWN):
+            output.say(f"... and {more:,} more, which `dibs stats {job['id']}` shows")
+    elif job["attempts"] and not job["array"]:
         output.say("")
         header = ("ATTEMPT", "WORKER", "GRANTED", "TIME", "CPU", "PEAK", "RESULT")
         output.table(header, map(_attempt_row, job["attempts"][-_ATTEMPTS_SHOWN:]))
+    if used := job.get("used"):
+        use.print_comparison(job, used)
+    if job["array"]:
+        _print_failures(job)
     quote_failure(connection, job, output.say)
     if job["array"] and job["failures"]:
         _hint_at_failures(job)

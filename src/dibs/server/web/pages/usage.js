@@ -30,6 +30,7 @@ export function usagePage() {
       ["Running", (one) => number(one.running), "figure"],
       ["Queued", (one) => number(one.queued), "wide figure"],
       ["GPU hours", (one) => number(one.gpu_hours, 1), "wide figure"],
+      ["Idle GPU hours", (one) => number(one.idle_gpu_hours, 1), "wide figure"],
       ["CPU hours", (one) => number(one.cpu_hours, 1), "wide figure"],
     ];
     const sorted = users.toSorted((one, other) => other.usage - one.usage);

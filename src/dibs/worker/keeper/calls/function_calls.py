@@ -64,7 +64,9 @@ class FunctionCallRunner:
                 interpreter.spawn(process, at_home, self._marker)
         self._cpu_ms = interpreter.cpu_ms
         interpreter.begin(launch)
-        self.tree = ProcessTree(launch.start, interpreter.pid, self._started_at, interpreter.sample_at)
+        self.tree = ProcessTree(
+            launch.start, interpreter.pid, self._started_at, interpreter.sample_at, self._cpu_ms
+        )
 
     def stop_interpreter(self) -> None:
         if self._interpreter:

@@ -138,7 +138,9 @@ class CallServer:
                 self._note_modules(began)
 
     def _send(self, kind: int, data: bytes = b"") -> None:
-        self._keeper.sendall(ANSWER.pack(kind, len(data), time.process_time_ns() // 10**6) + data)
+        children = resource.getrusage(resource.RUSAGE_CHILDREN)
+        cpu_s = time.process_time() + children.ru_utime + children.ru_stime
+        self._keeper.sendall(ANSWER.pack(kind, len(data), int(cpu_s * 1000)) + data)
 
     def _request_fd(self, kind: int, data: bytes = b"") -> int:
         self._send(kind, data)

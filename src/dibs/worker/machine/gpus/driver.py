@@ -45,6 +45,10 @@ class GpuReading:
     processes: tuple[GpuProcess, ...] | None = None
     fault: str | None = None
     """Why the card cannot be used, as words that follow its name, such as "is lost"."""
+    worked: bool | None = None
+    """Whether the card has done any work, however briefly, since the previous reading."""
+    worked_pids: frozenset[int] | None = None
+    """The processes that did that work. Some may have gone since."""
 
 
 class DriverError(Exception):

@@ -1,6 +1,7 @@
 """Detects and measures NVIDIA's GPUs and their MIG slices, through NVML."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pynvml
 
 from dibs.system import clock
 from dibs.worker.machine.gpus.driver import NVIDIA, Card, DriverError, GpuProcess, GpuReading
+from dibs.worker.machine.gpus.nvidia_work import WorkRecord
 
 DEV = "/dev"
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
@@ -30,6 +32,7 @@ class Nvidia:
         self._handles: dict[Card, Any] = {}
         self._gpus: dict[int, Any] = {}
         """The handle of each whole GPU by its index, or the error that the driver gave instead."""
+        self._work = defaultdict[Card, WorkRecord](WorkRecord)
 
     def detect(self) -> list[Card]:
         """Lists the GPUs in the order of the PCI bus. A GPU in MIG mode is replaced by its slices."""
@@ -65,6 +68,8 @@ class Nvidia:
                 mem_used_bytes=_mem_used_bytes(handle),
                 processes=_processes(handle),
                 fault=_memory_fault(gpu),
+                worked=self._work[card].worked(handle) if rates else None,
+                worked_pids=self._work[card].worked_pids(handle) if rates else None,
             )
         except pynvml.NVMLError as error:
             return GpuReading(fault=_FAULTS[error.value])

@@ -1,0 +1,1 @@
+"""Keeps and serves the samples of what attempts and leases use."""

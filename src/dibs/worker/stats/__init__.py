@@ -1,0 +1,1 @@
+"""Samples what the worker's attempts use, for `dibs stats`."""
