@@ -7,6 +7,9 @@ import click
 
 from dibs.cli.render import output
 
+_TABLES = ("K=V", "NAME=N")
+"""The metavars of the flags that can be repeated, but take one value for each name."""
+
 
 def note_repeats(command: click.Command, arguments: list[str]) -> None:
     """Prints a note for each such flag of the command, and of any subcommand that the arguments name.
@@ -15,9 +18,16 @@ def note_repeats(command: click.Command, arguments: list[str]) -> None:
     """
     context = click.Context(command, **command.context_settings)
     with suppress(click.UsageError):  # The command's own parsing reports that.
-        _, rest, given = command.make_parser(context).parse_args(list(arguments))
+        values, rest, given = command.make_parser(context).parse_args(list(arguments))
+        counts: Counter[str] = Counter()
         for option, count in Counter(given).items():
-            if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
-                output.note(f"note: {max(option.opts, key=len)} is given {count} times; only the last counts")
+            flag = max(option.opts, key=len)
+            if option.metavar in _TABLES and option.multiple:
+                counts.update(f"{flag} {pair.partition('=')[0]}" for pair in values[option.name or ""])
+            elif isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                counts[flag] = count
+        for words, count in counts.items():
+            if count > 1:
+                output.note(f"note: {words} is given {count} times; only the last counts")
         if rest and isinstance(command, click.Group) and (inner := command.get_command(context, rest[0])):
             note_repeats(inner, rest[1:])

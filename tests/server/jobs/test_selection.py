@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from dibs import AsyncClient, InvalidError, NotAllowedError, NotFoundError
+from dibs import AsyncClient, Client, InvalidError, NotAllowedError, NotFoundError
 from dibs.client import selection
 from dibs.client.http import requests
 from tests.support.live_site import gate, until
@@ -90,9 +90,13 @@ def test_the_async_client_selects_too(shared):
     assert (state, needs) == ("succeeded", {"cpu": 2})
 
 
-def test_a_selection_covers_ones_own_jobs_even_for_an_admin(fleet):
-    admin = fleet.server().client
-    ada, bob = (fleet.person(name).client for name in ("ada", "bob"))
+def test_a_selection_covers_ones_own_jobs_even_for_an_admin(cold):
+    admin = cold.start("--listen", "127.0.0.1:0", "--no-worker").client
+    with cold.http() as http:
+        made = [
+            http.post("/v1/tokens", json={"role": "user", "user": name}).json() for name in ("ada", "bob")
+        ]
+    ada, bob = (Client("elsewhere", token=one["token"]) for one in made)
     own, adas, bobs = (
         client.submit(["{key}"], grid={"key": ["secret"]}, wait_for_worker=True, at="+1h")
         for client in (admin, ada, bob)
@@ -110,6 +114,8 @@ def test_a_selection_covers_ones_own_jobs_even_for_an_admin(fleet):
         with pytest.raises(NotAllowedError, match="only its owner"):
             other._connection.call(requests.submit({"command": ["env"], "copy_of": bobs.id}))
     assert [job.state for job in admin.jobs()] == ["waiting"] * 3
+    for member in (ada, bob):
+        member.close()
 
 
 def test_changing_many_asks_on_a_terminal(shared):
