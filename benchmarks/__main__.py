@@ -7,6 +7,7 @@ import sys
 from benchmarks import (
     bookings,
     core,
+    enforcing,
     files,
     fleet,
     functions,
@@ -24,6 +25,7 @@ BENCHMARKS = {
     "throughput": rivals.throughput,
     "rivals": rivals.rivals,
     "released": released.beside_the_release,
+    "enforce": enforcing.beside_counting,
     "round-trip": rivals.round_trip,
     "array": live.million_task_array,
     "start-up": live.start_up,

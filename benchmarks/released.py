@@ -29,10 +29,10 @@ WORKLOADS = {
 }
 
 
-def _seconds(variables, workload):
+def seconds(variables, workload, prefix=(), flags=()):
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as home:
         env = os.environ | variables | {"DIBS_HOME": os.path.abspath(home)}
-        run(DIBS, "server", "start", "--cpu", "2", env=env)
+        run(*prefix, DIBS, "server", "start", "--cpu", "2", *flags, env=env)
         try:
             _array(env, 2, "true")
             os.sync()  # Or this round would pay for writing what the last one left.
@@ -46,7 +46,7 @@ def beside_the_release():
     with tempfile.TemporaryDirectory() as folder:
         old = {"PYTHONPATH": str(releases.unpack(version, folder))}
         for name, workload in WORKLOADS.items():
-            rounds = [(_seconds(old, workload), _seconds({}, workload)) for _ in range(ROUNDS)]
+            rounds = [(seconds(old, workload), seconds({}, workload)) for _ in range(ROUNDS)]
             ratios = [before / now for before, now in rounds]
             print(
                 f"  {name}: {median(now for _, now in rounds):.2f} s, {median(ratios):.2f} x the rate of "

@@ -81,7 +81,7 @@ class Accounts:
     UIDS = (("ada", 61001), ("bob", 61002), ("svc", 61003))
 
     def __init__(self):
-        self._namespace = namespace = Namespace("--mount")
+        self.namespace = namespace = Namespace("--mount")
         self.folder = Path(tempfile.mkdtemp(prefix="dibs-test-", dir="/tmp"))
         self.folder.chmod(0o755)
         self.common = self._make("common", 0o1777)
@@ -116,15 +116,15 @@ class Accounts:
         for number, (top, paths) in enumerate(private.items()):
             stand_in = self._make(f"view{number}", 0o755)
             for path in paths:
-                self._namespace.run("install", "-d", "-m", "755", stand_in / path.relative_to(top))
-                self._namespace.run("mount", "--bind", path, stand_in / path.relative_to(top))
-            self._namespace.run("mount", "--rbind", stand_in, top)
+                self.namespace.run("install", "-d", "-m", "755", stand_in / path.relative_to(top))
+                self.namespace.run("mount", "--bind", path, stand_in / path.relative_to(top))
+            self.namespace.run("mount", "--rbind", stand_in, top)
 
     def prefix(self, name):
         home = self.folder / name
         become = () if name == "root" else ("setpriv", "--reuid", name, "--regid", name, "--init-groups")
         return (
-            *self._namespace.prefix,
+            *self.namespace.prefix,
             *become,
             "env",
             "-C",
@@ -134,5 +134,5 @@ class Accounts:
         )
 
     def close(self):
-        self._namespace.close()
+        self.namespace.close()
         shutil.rmtree(self.folder)

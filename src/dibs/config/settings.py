@@ -52,6 +52,7 @@ class WorkerSettings(Struct, frozen=True):
     visible_devices: str | None = None
     """The saved CUDA_VISIBLE_DEVICES, so that the GPUs do not depend on what restarts the worker."""
     container_engine: str | None = None
+    enforce: bool = False
 
 
 class ProviderSettings(Struct, frozen=True):
@@ -135,6 +136,7 @@ class _RawWorkerSettings(Struct, kw_only=True, forbid_unknown_fields=True):
     label: dict[str, Quantity | bool] = field(default_factory=dict)
     shared: bool = False
     no_isolation: bool = False
+    enforce: bool = False
     address: str | None = None
     swap: Quantity | None = None
     prepare_slots: Quantity = WorkerSettings().prepare_slots
@@ -373,6 +375,7 @@ def _worker_settings(raw: _RawWorkerSettings) -> WorkerSettings:
         kinds,
         cache_bytes,
         container_engine=engine,
+        enforce=raw.enforce,
     )
 
 

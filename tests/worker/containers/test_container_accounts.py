@@ -131,7 +131,8 @@ def docker(accounts):
     try:
         variables = engine.env | nvml.env | {"CUDA_VISIBLE_DEVICES": "2,5"}
         flags = ("--container-engine", "docker", "--cpu", "2", "--swap", "1GiB")
-        fleet.server(*flags, worker=True, site=fleet.home("docker", accounts.prefix("root"), **variables))
+        engine.server = fleet.home("docker", accounts.prefix("root"), **variables)
+        fleet.server(*flags, worker=True, site=engine.server)
         engine.ada = fleet.home("ada/docker", accounts.prefix("ada"), DIBS_TOKEN=fleet.token("user", "ada"))
         yield engine
     finally:

@@ -87,7 +87,12 @@ def _note(one: WorkerJson) -> str:
     lent = one["allocation"]
     until = lent and lent["ends_at"] and f"borrowed until {phrases.local_time(lent['ends_at'])}"
     other = None if one.get("version") in (None, dibs.__version__) else f"runs dibs {one['version']}"
-    return "; ".join(filter(None, (one["status"], only, until, other)))
+    return "; ".join(filter(None, (one["status"], only, until, other, *_enforcement(one))))
+
+
+def _enforcement(one: WorkerJson) -> list[str]:
+    enforced = [f"enforces {', '.join(one['enforces'])}"] if one.get("enforces") else []
+    return enforced + [f"not {names}: {why}" for why, names in phrases.not_enforced(one).items()]
 
 
 @worker.command()

@@ -17,6 +17,7 @@ CHECKS = (
     "jobs",
     "peers",
     "gpus",
+    "enforce",
     "versions",
 )
 _FULL_BYTES, _LOW_BYTES = 16 * 2**20, 2**30

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 import dibs
-from dibs.cli.doctor import trial_job
+from dibs.cli.doctor import enforcement, trial_job
 from dibs.cli.doctor.findings import Finding, guarded, ok, problem, space, warning
 from dibs.cli.doctor.machine import LocalSetup
 from dibs.client.http import autostart, requests
@@ -194,6 +194,7 @@ def _check_workers_and_peers(connection: Connection) -> Iterator[Finding]:
             yield warning(
                 "gpus", message, "nvidia-smi there shows by whom; dibs shell --gpu 1 takes one properly"
             )
+    yield from enforcement.check(workers)
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")
     yield from guarded("jobs", trial_job.on_site(connection), "see dibs worker ls")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dibs.model.text.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson
+    from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson, WorkerJson
 
 _SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
 
@@ -115,3 +115,11 @@ def flag_words(flags: Mapping[str, object]) -> str:
         for one in given:
             words += [f"--{name.replace('_', '-')}", *([] if one is True else [str(one)])]
     return shlex.join(words)
+
+
+def not_enforced(worker: WorkerJson) -> dict[str, str]:
+    """Returns each reason for which a worker does not enforce something, with a list of those things."""
+    names: dict[str, list[str]] = {}
+    for name, why in worker.get("not_enforced", {}).items():
+        names.setdefault(why, []).append(name)
+    return {why: ", ".join(its) for why, its in names.items()}

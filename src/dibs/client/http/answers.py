@@ -449,6 +449,8 @@ class WorkerJson(TypedDict):
     attached: list[str]
     door: AttachSocketJson | None
     allocation: AllocationJson | None
+    enforces: list[str]
+    not_enforced: dict[str, str]
 
 
 class ProviderJson(TypedDict):

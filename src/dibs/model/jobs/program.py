@@ -47,7 +47,7 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     local: bool = False
     """The job was submitted on the server's own machine."""
     own_variables: tuple[str, ...] = ()
-    """The variables of `LOCALISED` that the submitter set on purpose, so that a worker leaves them alone."""
+    """Those of `LOCALISED` and `THREAD_VARIABLES` that were set with `--env`, which a worker leaves alone."""
     terminal: tuple[int, int] | None = None
     nodes: bool = False
     """The job was given `--nodes`, even if it was `--nodes 1`."""

@@ -14,6 +14,11 @@ INLINE_BYTES = 32 * 2**10
 """A pickle that is larger than this goes through the file store."""
 IMAGE_FILE = ".sif"
 """An image whose name has this suffix is a file, which Apptainer runs."""
+THREAD_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "BLIS_NUM_THREADS"),
+    *("NUMEXPR_NUM_THREADS", "NUMBA_NUM_THREADS", "RAYON_NUM_THREADS"),
+)
+"""The variables that a worker which pins a job sets to the number of its CPUs."""
 
 
 class Message(Struct, omit_defaults=True):
@@ -114,6 +119,8 @@ class Start(Message, ProcessOptions, tag="Start"):
     """How long the attempt has held its capacity already, while it was being prepared."""
     max_log_bytes: int | None = None
     """The most that is kept of each stream of output. See `dibs.system.capped_logs`."""
+    own_threads: tuple[str, ...] = ()
+    """Those of `THREAD_VARIABLES` that the submitter set on purpose."""
 
 
 class StopAttempt(Message, tag="Stop"):
@@ -257,6 +264,8 @@ class Hello(Message, tag="Hello"):
     ceilings: Limits = ()
     """The niceness and hard limits that the worker was started under, and cannot lift for its jobs."""
     version: str = "0.1.0"
+    enforcement: dict[str, str | None] = field(default_factory=dict)
+    """With `--enforce`, each kind of enforcement: None if the worker applies it, and otherwise why not."""
 
 
 class Goodbye(Message, tag="Goodbye"):

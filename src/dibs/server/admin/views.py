@@ -46,6 +46,7 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
     outside = f"GPU {', '.join(foreign)} in use outside dibs" if foreign else None
     trouble = worker.fault if worker.online else sessions.mismatched.get(worker.name)
     stopped = "stopped" if not worker.online and worker_state(worker) == "drained" else None
+    enforcement = session.enforcement if session else {}
     return WorkerView(
         name=worker.name,
         pid=session.pid if session else None,
@@ -71,6 +72,8 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
         attached=list(machine.attached),
         door=Door(*session.door) if session and session.door else None,
         allocation=allocation_view(worker.allocation),
+        enforces=[name for name, why_not in enforcement.items() if why_not is None],
+        not_enforced={name: why_not for name, why_not in enforcement.items() if why_not is not None},
     )
 
 

@@ -31,6 +31,7 @@ class Session:
         self.incarnation = hello.machine.incarnation
         self.door = hello.door
         self.version = hello.version
+        self.enforcement = hello.enforcement
         self.received = 1
         self.sent = 0
 

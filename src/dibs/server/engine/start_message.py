@@ -100,6 +100,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         user=spec.user,
         admin=program.admin,
         localised=tuple(name for name in elsewhere if name not in program.own_variables),
+        own_threads=tuple(name for name in program.own_variables if name not in LOCALISED),
         same_folder=values is None or "{" not in program.cwd,
         terminal=program.terminal,
         files=program.files

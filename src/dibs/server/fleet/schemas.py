@@ -62,6 +62,10 @@ class WorkerView(Struct):
     door: Door | None
     allocation: AllocationView | None
     """The allocation that the worker runs in. Null unless the worker is borrowed from a provider."""
+    enforces: list[str]
+    """What the worker enforces, such as `pinning`. Empty without `--enforce`, and while it is offline."""
+    not_enforced: dict[str, str]
+    """What `--enforce` cannot enforce on the worker's machine, each with the reason."""
 
 
 class ProviderView(Struct):

@@ -17,7 +17,7 @@ from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders, tr
 from dibs.model.jobs.options import Destination, flag
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
-from dibs.model.protocol.worker_messages import IMAGE_FILE
+from dibs.model.protocol.worker_messages import IMAGE_FILE, THREAD_VARIABLES
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
 from dibs.model.states import After
@@ -331,7 +331,7 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         literal=literal,
         admin=caller.admin,
         local=caller.local,
-        own_variables=tuple(name for name in LOCALISED if name in spec.env),
+        own_variables=tuple(name for name in (*LOCALISED, *THREAD_VARIABLES) if name in spec.env),
         terminal=spec.terminal,
         nodes=spec.nodes is not None,
         files=validate.files(spec),

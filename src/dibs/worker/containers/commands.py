@@ -18,6 +18,8 @@ from dibs.worker.users.accounts import Account
 
 _INIT_FOLDERS = ("/usr/local/libexec/podman", "/usr/libexec/podman", "/usr/lib/podman", "/usr/local/bin")
 _LONGEST_LINE = 30_000
+_NULL_OUTSIDE_DEV = "/proc/self/root/dev/null"
+"""Covers a device file. Apptainer shows the machine's /dev, and skips a mount from /dev to /dev."""
 
 
 class Command(NamedTuple):
@@ -42,6 +44,8 @@ def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folder
         *["--nv"] * bool(device_ids(launch.start.grant)),
     ]
     options += _mounts({folder: folder for folder in folders}, "destination")
+    hidden = filter(os.path.exists, launch.confinement.hidden_files if launch.confinement else ())
+    options += _mounts(dict.fromkeys(hidden, _NULL_OUTSIDE_DEV), "destination")
     command = [os.path.abspath(unpack(files.image)), *filter(None, [unpack(files.entrypoint or "")]), *argv]
     inside = {f"APPTAINERENV_{name}": value for name, value in variables.items() if name != "HOME"}
     if "HOME" in variables:  # Apptainer refuses to take this one from a variable.
@@ -71,6 +75,8 @@ def podman_or_docker(
     # files.
     options += ["--stop-timeout", "0", "--security-opt", "label=disable"]
     options += [*_limits(dict(start.grant), abilities), *_identity(podman, account, abilities)]
+    if launch.cpus and abilities.pins:  # Otherwise podman's container inherits the CPUs of podman itself.
+        options += ["--cpuset-cpus", ",".join(map(str, launch.cpus))]
     # GPUs are named by UUID, because an index means another GPU to the engine if Slurm has hidden some.
     gpus = [launch.gpu_uuids.get(device, device) for device in device_ids(start.grant)]
     if gpus:

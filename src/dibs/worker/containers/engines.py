@@ -43,6 +43,7 @@ class Abilities(NamedTuple):
     maps_users: bool = False
     """Whether a rootless engine can give the account its own id inside a container."""
     keeps_groups: bool = False
+    pins: bool = True
 
 
 def engine(wanted: str | None) -> str | None:
@@ -70,7 +71,12 @@ def abilities(program: str, account: str | None) -> Abilities:
     info = json.loads(_run_engine(program, account, "info", "--format", "{{json .}}"))
     if not is_podman(program):
         rootless = "name=rootless" in (info.get("SecurityOptions") or ())
-        return Abilities(rootless, info.get("CpuCfsQuota", True), info.get("MemoryLimit", True))
+        return Abilities(
+            rootless,
+            info.get("CpuCfsQuota", True),
+            info.get("MemoryLimit", True),
+            pins=info.get("CPUSet", True),
+        )
     host = info["host"]
     if not host["security"]["rootless"]:
         return Abilities()
@@ -78,7 +84,14 @@ def abilities(program: str, account: str | None) -> Abilities:
     controllers = host.get("cgroupControllers") or ()
     has_subordinate_ids = len(host["idMappings"]["uidmap"] or ()) > 1
     has_crun = "crun" in host["ociRuntime"]["name"]
-    return Abilities(True, "cpu" in controllers, "memory" in controllers, has_subordinate_ids, has_crun)
+    return Abilities(
+        True,
+        "cpu" in controllers,
+        "memory" in controllers,
+        has_subordinate_ids,
+        has_crun,
+        "cpuset" in controllers,
+    )
 
 
 def pull_command(program: str, files: Files) -> list[str]:

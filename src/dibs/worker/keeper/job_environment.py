@@ -8,9 +8,11 @@ from functools import cache, lru_cache
 
 from msgspec import json
 
+from dibs.model.protocol.worker_messages import THREAD_VARIABLES
 from dibs.model.text.escaping import unpack
 from dibs.system import process_limits
 from dibs.system.process_limits import NICE
+from dibs.worker.keeper.protocol import Launch
 from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
 
@@ -41,6 +43,15 @@ def on_machine(encoded: bytes, localised: tuple[str, ...], other: Account | None
         else:
             given.pop(name, None)
     return basics | given
+
+
+def of_confinement(launch: Launch) -> dict[str, str]:
+    """Returns the variables that tell a confined job's libraries which CPUs and GPUs it has."""
+    assert launch.confinement
+    own = launch.start.own_threads
+    # Several of the others would override OMP_NUM_THREADS.
+    names = THREAD_VARIABLES if launch.cpus and "OMP_NUM_THREADS" not in own else ()
+    return {name: str(len(launch.cpus)) for name in names if name not in own} | launch.confinement.variables
 
 
 def pwd(cwd: str, submitters: str) -> str:

@@ -6,6 +6,8 @@ import os
 import signal
 import termios
 from contextlib import ExitStack
+from functools import cache
+from typing import TYPE_CHECKING
 
 from dibs.model.text.escaping import printable, unpack
 from dibs.system.home import KEEPER_VARIABLE
@@ -17,6 +19,9 @@ from dibs.worker.keeper.protocol import Launch
 from dibs.worker.machine import linux
 from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
+
+if TYPE_CHECKING:
+    from dibs.worker.keeper.confinement.confiner import Confiner
 
 _SIGNALS = list(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 """The signals to reset in a job, which must not inherit Python's ignored SIGPIPE or `nohup`'s SIGHUP.
@@ -41,6 +46,14 @@ def container_home(launch: Launch, marker: str) -> str | None:
     if launch.engine and not engines.is_apptainer(launch.engine):
         return f"{launch.workspaces}/{engines.name(marker, launch.start)}"
     return None
+
+
+@cache
+def confiner() -> "Confiner":
+    """Returns the keeper's one confiner. It is imported late, so that no other keeper starts slower."""
+    from dibs.worker.keeper.confinement.confiner import Confiner
+
+    return Confiner()
 
 
 class JobProcess:
@@ -84,6 +97,14 @@ class JobProcess:
             os.makedirs(self._workspace, 0o700, exist_ok=True)
             if self.account:
                 os.chown(self._workspace, self.account.uid, self.account.gid, follow_symlinks=False)
+
+    def confine(self) -> None:
+        """Sets up the attempt's confinement, for this process and for any that is added to the attempt."""
+        if self._launch.confinement:
+            try:
+                confiner().prepare(self._launch)
+            except OSError as error:
+                raise SpawnError(f"its worker cannot confine it: {error}") from None
 
     def spawn(self, output: list[int], terminal: int | None, marker: str) -> int:
         """Starts the process and returns its id.
@@ -175,9 +196,16 @@ class JobProcess:
             ) from None
 
     def _run(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
+        """Starts any process of a job, so this is the one place that confines them."""
+        if not self._launch.confinement:
+            return self._spawn_or_fork(path, argv, variables, fds)
+        return confiner().spawn(lambda: self._spawn_or_fork(path, argv, variables, fds))
+
+    def _spawn_or_fork(self, path: str, argv: list[str], variables: dict[str, str], fds: list[int]) -> int:
         if (
             self.account
             or self._start.terminal
+            or (self._launch.confinement and confiner().cgroup)
             or not job_environment.apply_limits_to_keeper(self._limits, self._stack)
         ):
             return self._fork(path, argv, variables, fds)
@@ -204,6 +232,8 @@ class JobProcess:
         return pid
 
     def _set_up_child(self, fds: list[int]) -> None:
+        if self._launch.confinement:
+            confiner().join()
         for number in _SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         for target, fd in enumerate(fds):

@@ -33,6 +33,8 @@ class Begun(Message, tag="Begun"):
     container_home: str | None = None
     """The folder that stands in for the account's home in the container."""
     grace_ms: int = 0
+    cpus: tuple[int, ...] = ()
+    """The CPUs to which the attempt is pinned."""
 
 
 class Journal:

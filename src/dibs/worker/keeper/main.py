@@ -34,7 +34,7 @@ from dibs.model.text.timestamps import NEVER
 from dibs.system import clock
 from dibs.system.home import Home
 from dibs.worker.containers import engines
-from dibs.worker.keeper import job_process
+from dibs.worker.keeper import job_environment, job_process
 from dibs.worker.keeper.calls.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import Begun, Journal
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
@@ -49,6 +49,7 @@ from dibs.worker.keeper.protocol import (
     Launch,
     Measure,
     Measured,
+    OverGpuMemory,
     PrefetchTasks,
     Ready,
     Retire,
@@ -222,7 +223,9 @@ class Keeper:
         while self._prefetch.waiting and not self._attempt:
             self._start(self._prefetch.take())
 
-    def _control(self, attempt: _CurrentAttempt, order: StopAttempt | Limit | Keys | Notice) -> None:
+    def _control(
+        self, attempt: _CurrentAttempt, order: StopAttempt | OverGpuMemory | Limit | Keys | Notice
+    ) -> None:
         """Applies an order to the running attempt."""
         tree = self._tree or self._calls.tree
         if isinstance(order, Limit):
@@ -238,11 +241,16 @@ class Keeper:
         elif isinstance(order, Notice):
             line = f"\r\ndibs: {order.text}\r\n" if attempt.terminal else f"dibs: {order.text}\n"
             attempt.logs.add(0 if attempt.terminal else 1, line.encode())
+        elif isinstance(order, OverGpuMemory):
+            if tree:  # With a grace period it could take what its neighbour is about to need.
+                tree.stop(Reason.GPU_MEMORY, order.detail, grace_ms=0)
         elif attempt.terminal:
             attempt.terminal.type(order)
 
     def _start(self, launch: Launch) -> None:
         start, now = launch.start, clock.now()
+        if launch.confinement:
+            start.variables |= job_environment.of_confinement(launch)
         home = job_process.container_home(launch, self._id)
         container = (launch.engine or "", engines.name(self._id, start), launch.account) if home else None
         attempt = self._attempt = _CurrentAttempt(
@@ -252,7 +260,7 @@ class Keeper:
         def journal() -> None:
             self._write_results(strict=True)
             self._journal.append(
-                Begun(start.key, now, start.grant, os.getpid(), container, home, start.grace_ms)
+                Begun(start.key, now, start.grant, os.getpid(), container, home, start.grace_ms, launch.cpus)
             )
             attempt.journalled = True
 
@@ -272,6 +280,7 @@ class Keeper:
         with ExitStack() as stack:
             process = job_process.JobProcess(attempt.launch, stack)
             process.make_workspace()
+            process.confine()
             output, terminal = [], None
             if start.terminal:
                 attempt.terminal = Terminal(start.terminal, attempt.logs, self._poll)
@@ -313,6 +322,8 @@ class Keeper:
         """Cleans up once the attempt's processes have gone, apart from an interpreter that stays."""
         attempt = self._attempt
         assert attempt
+        if attempt.launch.confinement:
+            result.outcome = job_process.confiner().explain(result.outcome)
         if attempt.container:
             result.outcome = attempt.meter.corrected(result.outcome)
             killed = result.outcome.exit_code == 128 + signal.SIGKILL

@@ -29,6 +29,12 @@ _ENGINE_BYTES = 96 * 2**20
 """Extra memory allowed for a container engine's own processes. The engine limits the container itself."""
 
 
+def mem_limit_bytes(start: Start) -> int | None:
+    grant = dict(start.grant)
+    limit = grant.get(PEAK) or grant.get(MEM)
+    return limit + _ENGINE_BYTES if limit and start.files and start.files.image else limit
+
+
 class ProcessTree:
     """The processes of one attempt. It measures their memory, and signals them when they must stop."""
 
@@ -46,10 +52,7 @@ class ProcessTree:
         self._pid = pid
         self._started_at = started_at
         self._began = clock.steady()
-        grant = dict(start.grant)
-        self._mem_limit_bytes = grant.get(PEAK) or grant.get(MEM)
-        if self._mem_limit_bytes and start.files and start.files.image:
-            self._mem_limit_bytes += _ENGINE_BYTES
+        self._mem_limit_bytes = mem_limit_bytes(start)
         self._status: int | None = None
         self._cause: tuple[Reason, str | None] | None = None
         self._warned_for: int | None = None

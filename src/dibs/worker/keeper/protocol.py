@@ -27,6 +27,17 @@ class Sandbox(Struct, frozen=True):
     program: str
     hidden: list[str]
     read_only: list[str]
+    hidden_files: tuple[str, ...] = ()
+
+
+class Confinement(Struct, frozen=True):
+    """How a worker with `--enforce` holds an attempt to its grant, apart from choosing its CPUs."""
+
+    hidden_files: tuple[str, ...]
+    """The device files of the GPUs that are not the attempt's own."""
+    variables: dict[str, str]
+    """The variables that name the attempt's GPUs once the others are hidden."""
+    cgroup: bool
 
 
 class Launch(Message, tag="Launch"):
@@ -47,6 +58,9 @@ class Launch(Message, tag="Launch"):
     """The UUID of each GPU, by the id that the site knows, for the container engine."""
     hears_stalls: bool = False
     """Whether the worker knows `Stalled`. A worker of 0.1.0 would take a keeper that sent it for dead."""
+    confinement: Confinement | None = None
+    cpus: tuple[int, ...] = ()
+    """The CPUs to which a confined attempt is pinned."""
 
 
 class PrefetchTasks(Message, tag="LineUp"):
@@ -57,6 +71,13 @@ class PrefetchTasks(Message, tag="LineUp"):
     latest: int
     """The latest time at which these tasks may start."""
     launches: list[Launch]
+
+
+class OverGpuMemory(Message, tag="OverGpuMemory"):
+    """Tells a keeper to kill its attempt, which has taken more than its share of a GPU's memory."""
+
+    key: AttemptKey
+    detail: str
 
 
 class Dropped(Message, tag="Dropped"):
@@ -130,6 +151,7 @@ ToKeeper = (
     | PrefetchTasks
     | Recall
     | StopAttempt
+    | OverGpuMemory
     | Limit
     | Keys
     | Notice

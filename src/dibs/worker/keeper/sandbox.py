@@ -98,6 +98,8 @@ def _isolation_options(sandbox: Sandbox) -> list[str]:
         options += ["--ro-bind", folder, folder]
     for folder in filter(os.path.isdir, sandbox.hidden):
         options += ["--tmpfs", folder]
+    for file in filter(os.path.exists, sandbox.hidden_files):
+        options += ["--ro-bind", os.devnull, file]  # No device can be opened through a mount of this kind.
     return options
 
 

@@ -9,7 +9,7 @@ import socket
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from dibs.link import unix
 from dibs.link.channel import Channel
@@ -25,11 +25,12 @@ from dibs.model.protocol.worker_messages import (
     StopAttempt,
 )
 from dibs.model.records import AttemptKey, Outcome
-from dibs.model.resources import Amounts
+from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.system import background, clock
 from dibs.system.home import Home, open_private
 from dibs.worker.containers import engines
+from dibs.worker.enforce.cpus import Pinning
 from dibs.worker.keeper import journal
 from dibs.worker.keeper.calls.interpreter_reuse import interpreter_signature
 from dibs.worker.keeper.journal import Begun
@@ -41,6 +42,7 @@ from dibs.worker.keeper.protocol import (
     Measure,
     Measured,
     NeedPickle,
+    OverGpuMemory,
     Ready,
     Retire,
     Stalled,
@@ -52,6 +54,9 @@ from dibs.worker.pool.idle_interpreters import IdleInterpreters
 from dibs.worker.pool.prefetch_feeder import PrefetchFeeder
 from dibs.worker.process.state import WorkerStateMachine
 from dibs.worker.users.run_as import RunAs
+
+if TYPE_CHECKING:
+    from dibs.worker.enforce.enforcer import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +115,8 @@ class _KeeperHandle:
         self.key: AttemptKey | None = None
         """The attempt that the keeper is running."""
         self.prefetch = PrefetchFeeder()
+        self.pinning = Pinning()
+        """The CPUs of the keeper's last attempt. They are taken while that or its interpreter lasts."""
         self.attempts = 0
         self.idle_since = self.busy_since = self.grace_ms = 0
         self.stall: int | None = None
@@ -127,12 +134,18 @@ class Pool:
     """Hands attempts to keepers, and passes what the keepers report on to an `AttemptListener`."""
 
     def __init__(
-        self, home: Home, state: WorkerStateMachine, run_as: RunAs, listener: AttemptListener
+        self,
+        home: Home,
+        state: WorkerStateMachine,
+        run_as: RunAs,
+        listener: AttemptListener,
+        enforcer: "Enforcer | None",
     ) -> None:
         self._home = home
         self._state = state
         self._listener = listener
         self._run_as = run_as
+        self._enforcer = enforcer
         self._keepers: dict[str, _KeeperHandle] = {}
         self._busy: dict[AttemptKey, _KeeperHandle] = {}
         self._idle: list[_KeeperHandle] = []
@@ -162,7 +175,9 @@ class Pool:
         for keeper in list(self._keepers.values()):
             await keeper.known.wait()
 
-    def send(self, orders: Iterable[Start | StopAttempt | Limit | Keys | Notice | Recall | Fetched]) -> None:
+    def send(
+        self, orders: Iterable[Start | StopAttempt | OverGpuMemory | Limit | Keys | Notice | Recall | Fetched]
+    ) -> None:
         """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
         for order in orders:
             if isinstance(order, Start):
@@ -194,6 +209,8 @@ class Pool:
             if isinstance(launch := self._run_as.launch(start), CannotRunHere):
                 self._listener.on_not_started(launch)
                 return
+            if self._enforcer:
+                self._enforcer.confine(launch)
             signature = interpreter_signature(launch)
             if not (reused := self._take_idle(user, signature) if signature else None):
                 self._stop_interpreters(self._interpreters.to_evict())
@@ -204,6 +221,9 @@ class Pool:
             self._decline(start.key, f"it cannot start a keeper: {error.strerror}", user)
             return
         assert keeper.channel
+        if self._enforcer and not reused:
+            keeper.pinning = self._enforcer.pinning(start, self._taken_cpus())
+        launch.cpus = keeper.pinning.cpus
         keeper.key, keeper.prefetch, self._busy[start.key] = start.key, PrefetchFeeder(launch), keeper
         keeper.attempts, keeper.busy_since = keeper.attempts + 1, clock.steady() - start.prepared_ms
         keeper.grace_ms = start.grace_ms
@@ -215,6 +235,9 @@ class Pool:
         if not reused and self._interpreters.block_launches():
             self._held[keeper] = []
         self._send_to(keeper, launch)
+
+    def _taken_cpus(self) -> list[Pinning]:
+        return [one.pinning for one in self._keepers.values() if one.key or self._interpreters.signature(one)]
 
     def _stop_interpreters(self, keepers: list[_KeeperHandle]) -> None:
         for keeper in keepers:
@@ -366,6 +389,7 @@ class Pool:
         if (begun := contents.unfinished) and begun.key not in results:
             keeper.key, keeper.grace_ms, self._busy[begun.key] = begun.key, begun.grace_ms, keeper
             keeper.root = keeper.root or attempt_pids.checked_root(begun.keeper_pid, keeper.user)
+            keeper.pinning = Pinning(begun.cpus, dict(begun.grant).get(CPU, 0))
             self._listener.on_adopted(begun.key, begun.at, begun.grant)
 
     def _free(self, keeper: _KeeperHandle) -> None:

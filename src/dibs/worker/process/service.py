@@ -12,6 +12,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import dibs
 from dibs.config.settings import WorkerSettings
@@ -31,10 +32,11 @@ from dibs.model.protocol.worker_messages import (
     StopAttempt,
 )
 from dibs.model.records import AttemptKey, WorkerInfo
-from dibs.model.resources import Amounts, device_ids
+from dibs.model.resources import CPU, Amounts, device_ids
 from dibs.system import background, clock, process_limits, site_sockets
 from dibs.system.home import Home, account_name
 from dibs.worker.connection.server_link import ServerLink
+from dibs.worker.enforce.gpu_memory import over_their_share
 from dibs.worker.files.file_work import FileWork
 from dibs.worker.files.large_pickles import LargePickles
 from dibs.worker.files.outputs import Collector
@@ -43,12 +45,15 @@ from dibs.worker.files.results import ResultFinisher
 from dibs.worker.keeper.protocol import Declined, Measured, NeedPickle
 from dibs.worker.machine import probes
 from dibs.worker.machine.gpus.inventory import Gpus
-from dibs.worker.machine.gpus.monitor import GpuMonitor
+from dibs.worker.machine.gpus.monitor import GpuMonitor, Readings
 from dibs.worker.pool.pool import Pool
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
 from dibs.worker.stats.sampler import Sampler
 from dibs.worker.users.run_as import RunAs
+
+if TYPE_CHECKING:
+    from dibs.worker.enforce.enforcer import Enforcer
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +81,8 @@ class WorkerService:
         self._state = state = WorkerStateMachine((*self._total, *gpu_amounts))
         self.link = ServerLink(home, settings, state, self, failure_delay_ms)
         self._run_as = run_as = RunAs(home, settings, self._gpus.uuids, self.link.open_session)
-        self._pool = Pool(home, state, run_as, self)
+        self._enforcer = self._new_enforcer() if settings.enforce else None
+        self._pool = Pool(home, state, run_as, self, self._enforcer)
         self._files = files = FileWork(home, settings, run_as, self.link.schedule_report)
         self._pickles = LargePickles(home, run_as, files, self._pool)
         self._collector = Collector(home, run_as, files)
@@ -99,11 +105,26 @@ class WorkerService:
     def _is_personal(self) -> bool:
         return not (self._settings.attachable or self._settings.token)
 
+    # Enforcing.
+
+    def _new_enforcer(self) -> "Enforcer":
+        from dibs.worker.enforce.enforcer import Enforcer
+
+        self._gpu_monitor.subscribe(self._stop_over_gpu_memory)
+        return Enforcer(self._gpus, dict(self._total)[CPU])
+
+    def _stop_over_gpu_memory(self, readings: Readings) -> None:
+        grants = {key: grant for key, (_, grant) in self._state.running.items()}
+        self._pool.send(over_their_share(self._gpus.devices, readings, grants, self._pool.process_roots()))
+
     # Starting and stopping.
 
     async def run(self) -> None:
         """Runs until cancelled. If the site revokes the worker, ends its jobs and raises NotAllowedError."""
         announcing = background.keep_running("announcing the worker", self._announce)
+        if self._enforcer:  # This comes first, as adopting may kill every child that is not a keeper.
+            await self._gpu_monitor.refresh()
+            await self._enforcer.examine(self._gpu_monitor.latest)
         await self._run_as.listen_for_users()
         self._pickles.find_leftovers()
         await self._pool.adopt()
@@ -190,7 +211,10 @@ class WorkerService:
         report = self._state.full_report(clock.now())
         report.holds = self._files.cache_marks()
         ceilings = process_limits.ceilings(settings.token is None)
-        return Hello(machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__)
+        enforcement = self._enforcer.findings if self._enforcer else {}
+        return Hello(
+            machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__, enforcement
+        )
 
     def route(self, orders: Iterable[KeeperOrder]) -> None:
         for order in orders:

@@ -66,6 +66,12 @@ worker_options = together(
         help="With --shared, run jobs without the sandbox. Any user can then act as this worker.",
     ),
     click.option(
+        "--enforce",
+        is_flag=True,
+        help="Hold each job to its grant: pin it to its CPUs, keep it off other GPUs, and limit it with a "
+        "cgroup where systemd delegates one.",
+    ),
+    click.option(
         "--address",
         metavar="HOST",
         help="The address at which other workers reach this one.  [default: detected]",

@@ -103,6 +103,7 @@ def _as_flags(setup: WorkerSettings) -> dict[str, Any]:
         "label": setup.labels,
         "shared": setup.shared,
         "no_isolation": not setup.isolation,
+        "enforce": setup.enforce,
         "address": setup.address,
     }
     return given(flags)

@@ -57,6 +57,7 @@ class FunctionCallRunner:
             with ExitStack() as stack:
                 process, at_home = plan_process(launch, stack)
                 process.make_workspace()
+                process.confine()
                 interpreter = self._interpreter = Interpreter(
                     launch, self._logs, self._attached, self._poll, self._pipes
                 )

@@ -17,6 +17,8 @@ IGNORED_FIELDS = frozenset(
         *("start.key", "start.grace_ms", "start.limit_ms", "start.warning", "start.window_ms"),
         *("start.same_folder", "start.prepare_only", "start.prepared_ms", "last_call", "hears_stalls"),
         "start.max_log_bytes",
+        # An interpreter keeps the CPUs that it started on.
+        "cpus",
     }
 )
 _ALL_FIELDS = (

@@ -1,0 +1,1 @@
+"""Confines the processes that a keeper starts, on a worker with `--enforce`."""
