@@ -152,6 +152,8 @@ def test_a_dry_run_prints_the_first_commands_and_stores_nothing(shared):
         ("book add --cron @hourly --for 1m", "--repeat-until"),
         ("book add --downtime nowhere --for 2h", "no worker 'nowhere'"),
         ("sumbit", "did you mean 'submit'"),
+        ("squeue", "use dibs ls"),
+        ("submit --max-time 1h true", "did you mean --time?"),
     ],
 )
 def test_bad_input_names_its_cause_exits_2_and_stores_nothing(shared, line, words):

@@ -1,3 +1,6 @@
+from datetime import datetime
+
+from dibs.cli.render import overview
 from tests.support.live_site import kill, until
 from tests.support.terminal import Terminal
 
@@ -5,6 +8,11 @@ from tests.support.terminal import Terminal
 def busy(site):
     site.sh("sleep 60", name="[b]é漢", gpu=1, time="2h")
     site.sh("true", name="wide", gpu=2, time="1h")
+
+
+def test_a_day_in_another_year_names_the_year():
+    days = [datetime(year, 6, 15, 12).timestamp() for year in (2027, 2028)]
+    assert [overview._when(day, "2027-03-01T12:00:00Z") for day in days] == ["15 Jun", "2028-06-15"]
 
 
 def test_in_a_pipe_it_prints_once(shared):

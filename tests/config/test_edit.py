@@ -105,3 +105,9 @@ def test_changes_at_the_same_time_are_all_kept(file):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda number: change(f"label.l{number}", "x"), range(16)))
     assert len(load.read_config(str(file))["label"]) == 16
+
+
+def test_a_duration_needs_no_quotes_and_none_has_any_case():
+    text = "default_time = 01:30:00\nkeep_logs = 'None'\nkeep_events = '1 year'"
+    written = "default_time = '90m'\nkeep_logs = 'none'\nkeep_events = '365d'"
+    assert load.from_config(load.parse_config(text), {}) == load.from_config(load.parse_config(written), {})

@@ -12,7 +12,7 @@ import click
 import dibs
 from dibs.cli.render import output
 from dibs.cli.repeated_flags import note_repeats
-from dibs.model.errors import DibsError, nearest
+from dibs.model.errors import DibsError
 
 _SECTIONS = {
     "Run jobs": {
@@ -71,7 +71,10 @@ class _Commands(click.Group):
         if name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"there is no command {name!r}; {nearest(name, _MODULES) or 'see dibs --help'}")
+            from dibs.model.jobs.foreign_names import command_hint
+
+            hint = command_hint(name, _MODULES)
+            ctx.fail(f"there is no command {name!r}" + (f"; {hint}" if hint else ""))
         command: click.Command = getattr(import_module(f"dibs.cli.{_MODULES[name]}"), name)
         return command
 
@@ -121,6 +124,18 @@ def _with_flag_as_typed(error: DibsError) -> DibsError:
     return error
 
 
+def _usage_message(error: click.ClickException) -> str:
+    """Answers an unknown flag by its meaning in other schedulers, where click would go by its spelling."""
+    if not (isinstance(error, click.NoSuchOption) and error.ctx):
+        return error.format_message()
+    from dibs.model.jobs.foreign_names import option_meant
+
+    flags = [flag for option in error.ctx.command.get_params(error.ctx) for flag in option.opts]
+    known = [flag[2:] for flag in flags if flag.startswith("--")]
+    meant = option_meant(error.option_name.lstrip("-").replace("_", "-"), known)
+    return f"there is no flag {error.option_name}" + (f"; did you mean --{meant}?" if meant else "")
+
+
 def _run() -> Any:
     own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"]) else None
     try:
@@ -132,7 +147,7 @@ def _run() -> Any:
         return error.exit_code
     except click.ClickException as error:
         context = getattr(error, "ctx", None)
-        output.error(DibsError(error.format_message(), context and f"see {context.command_path} --help"))
+        output.error(DibsError(_usage_message(error), context and f"see {context.command_path} --help"))
         return own_failure or error.exit_code
     except DibsError as error:
         output.error(_with_flag_as_typed(error))

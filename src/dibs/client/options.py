@@ -12,7 +12,8 @@ from datetime import date, time, timedelta
 from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
-from dibs.model.errors import InvalidError, check_keys, error_context
+from dibs.model.errors import InvalidError, error_context
+from dibs.model.jobs.foreign_names import check_options
 from dibs.model.jobs.options import BY_NAME, GIVEN_BY_USERS, Destination, Form
 from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system import process_limits
@@ -104,7 +105,7 @@ class JobOptions(CommonOptions, total=False):
     service: bool
     cron: str | None
     timezone: str | None
-    array: str | range | None
+    array: str | Iterable[int] | None
     each_line: Path | Iterable[Path | int | float] | None
     each_row: Path | None
     grid: Mapping[str, str | Iterable[Path | int | float]] | None
@@ -128,8 +129,16 @@ class JobOptions(CommonOptions, total=False):
 NAMES = tuple(option.name for option in GIVEN_BY_USERS)
 
 
+class WrittenNumber(str):
+    """A number as a job file spells it. A command gets the spelling, so that `3.10` does not become `3.1`."""
+
+    number: float
+
+
 def plain(value: Any) -> Any:
     """Writes a timedelta, a pair or a range as the text that the API takes. Other values are unchanged."""
+    if isinstance(value, WrittenNumber):
+        return value.number
     if isinstance(value, timedelta):
         return f"{value // timedelta(milliseconds=1)}ms"
     if isinstance(value, tuple) and len(value) == 2:
@@ -167,12 +176,12 @@ def pairs(value: Any) -> dict[str, Any]:
 
 
 def needs(options: Mapping[str, Any]) -> Json:
-    check_keys(options, NeedsOptions.__annotations__)
+    check_options(options, NeedsOptions.__annotations__)
     return _fields(options)
 
 
 def update(options: Mapping[str, Any]) -> Json:
-    check_keys(options, UpdateOptions.__annotations__)
+    check_options(options, UpdateOptions.__annotations__)
     return _with_zone(_fields(options))
 
 
@@ -184,7 +193,7 @@ def _with_zone(fields: Json) -> Json:
 
 
 def lease(options: Mapping[str, Any]) -> Json:
-    check_keys(options, LeaseOptions.__annotations__)
+    check_options(options, LeaseOptions.__annotations__)
     return default_group() | _fields(options)
 
 
@@ -193,14 +202,14 @@ def default_group() -> Json:
     return {"group": group} if (group := os.environ.get("DIBS_GROUP")) else {}
 
 
-def _fields(options: Mapping[str, Any]) -> Json:
+def _fields(options: Mapping[str, Any], command: Any = ()) -> Json:
     """Reads each option that has a value into the field that is sent to the server."""
     encoding, separator = (
         None if options.get(name) is None else str(options[name]) for name in ("encoding", "separator")
     )
     readers = _READERS | {
         Form.LIST_FILE: lambda value: _lines(value, encoding),
-        Form.SHEET_FILE: lambda value: _rows(value, encoding, separator),
+        Form.SHEET_FILE: lambda value: _rows(value, encoding, separator, _braced([command, options])),
     }
     fields = {}
     for name, value in options.items():
@@ -219,16 +228,17 @@ def reads_a_file(options: Mapping[str, Any]) -> bool:
 
 def spec(command: Command, options: Mapping[str, Any]) -> Json:
     """Builds a job's spec, without the inherited environment, which a workflow sends once for all steps."""
-    check_keys(options, NAMES)
+    check_options(options, NAMES)
     if options.get("separator") is not None and options.get("each_row") is None:
         raise InvalidError("--separator needs a sheet to read", "name one with --each-row")
     if options.get("encoding") is not None and not reads_a_file(options):
         raise InvalidError(
             "--encoding needs a file to read", "name one with --each-line, --each-row, --file or --sbatch"
         )
-    fields = _with_zone(_fields(options))
     with error_context("command"):
-        fields["command"] = _words(command, shell=bool(options.get("shell")))
+        words = _words(command, shell=bool(options.get("shell")))
+    fields = _with_zone(_fields(options, words))
+    fields["command"] = words
     fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
     # Files that are sent are named by text, not by bytes, and the command must use the same names.
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
@@ -293,7 +303,7 @@ def _as_bytes(packed: str) -> str:
 
 def _text(value: Any) -> str:
     if isinstance(value, str | bytes | os.PathLike):
-        return pack(os.fsdecode(value))
+        return pack(str(os.fsdecode(value)))
     if isinstance(value, int | float):
         return str(value).lower()
     raise InvalidError(f"{quote_short(value)} is not text or a number")
@@ -326,18 +336,37 @@ def _lines(value: Any, encoding: str | None) -> list[str]:
     from dibs.client.readers import item_lists
 
     if isinstance(value, str | os.PathLike):
-        return item_lists.read_lines(os.fspath(value), encoding)
+        return item_lists.read_lines(os.path.expanduser(value), encoding)
     if not isinstance(value, Iterable):
         raise InvalidError(f"{quote_short(value)} is neither a file nor a list")
     return [_text(line) for line in value]
 
 
-def _rows(value: Any, encoding: str | None, separator: str | None) -> list[list[str]]:
+def _rows(value: Any, encoding: str | None, separator: str | None, used: set[str]) -> list[list[str]]:
     from dibs.client.readers import item_lists
 
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"{quote_short(value)} is not the path of a file")
-    return item_lists.read_rows(os.fspath(value), encoding, separator)
+    return item_lists.read_rows(os.path.expanduser(value), encoding, separator, used)
+
+
+def _braced(value: Any) -> set[str]:
+    """Returns the names of the placeholders in a text, or in all the texts of a list or a table."""
+    from dibs.model.jobs import placeholders
+
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return {name for inner in value for name in _braced(inner)}
+    return set(placeholders.names(str(value)))
+
+
+def _indices(value: Any) -> Any:
+    if isinstance(value, tuple) and len(value) == 2:
+        raise InvalidError(f"{value} could be two indices or a range", "give a list or a range")
+    if isinstance(value, str | range | Mapping) or not isinstance(value, Iterable):
+        return plain(value)
+    return ",".join(str(plain(part)) for part in value)
 
 
 def _grid(value: Any) -> dict[str, list[str]]:
@@ -366,6 +395,7 @@ def _path(value: Any) -> str:
 _READERS: dict[Form, Callable[[Any], Any]] = {
     Form.SWITCH: plain,
     Form.VALUE: plain,
+    Form.INDICES: _indices,
     Form.TEXT: _text,
     Form.TIME: moment,
     Form.PATH: _path,

@@ -4,6 +4,7 @@ import logging
 import os
 import tomllib
 from contextlib import suppress
+from datetime import time
 from typing import Any
 
 from msgspec import DecodeError, Struct, field, json
@@ -88,9 +89,16 @@ def read_config(path: str) -> Table:
 
 def parse_config(text: str) -> Table:
     try:
-        return {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+        return {key.replace("-", "_"): _clocks_as_text(value) for key, value in tomllib.loads(text).items()}
     except (ValueError, RecursionError) as error:
         raise InvalidError(f"not valid TOML: {error}") from None
+
+
+def _clocks_as_text(value: Any) -> Any:
+    """To TOML, a duration such as `01:30:00` that has no quotes is a time of day."""
+    if isinstance(value, dict):
+        return {key: _clocks_as_text(inner) for key, inner in value.items()}
+    return value.isoformat() if isinstance(value, time) else value
 
 
 def from_config(config: Table, flags: Table, path: str = "") -> Settings:

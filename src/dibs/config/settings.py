@@ -290,10 +290,14 @@ def _time_limits(raw: _RawSettings) -> tuple[tuple[str, int], ...]:
     return tuple(pair for pair in found.items() if pair[1] < NEVER)
 
 
+def _is_none(value: Quantity) -> bool:
+    return str(value).strip().lower() in ("none", "unlimited")
+
+
 def parse_time_limit(name: str, value: Quantity) -> int:
     """Parses the value of one of `TIME_LIMITS`. The word `none` gives NEVER."""
     with error_context(name):
-        limit_ms = NEVER if str(value).strip().lower() == "none" else parse_duration(value)
+        limit_ms = NEVER if _is_none(value) else parse_duration(value)
         if not limit_ms and name != MAX_GRACE:
             raise InvalidError("must be more than 0", "write none for no limit")
     return limit_ms
@@ -308,7 +312,7 @@ def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
 
 def _parse_log_size(value: Quantity | None) -> int | None:
     with error_context("max_log_size"):
-        size_bytes = 0 if value in (None, "none") else parse_size(value or 0)
+        size_bytes = 0 if value is None or _is_none(value) else parse_size(value or 0)
         if 0 < size_bytes < limits.LEAST_LOG_BYTES:
             raise InvalidError("must be at least 1KiB", "write none for no limit")
     return size_bytes or None
@@ -316,7 +320,7 @@ def _parse_log_size(value: Quantity | None) -> int | None:
 
 def _parse_retention(setting: str, value: Quantity | None) -> int | None:
     """Parses how long to keep something. Zero is refused, since it could mean no time or no limit."""
-    return None if value is None or value == "none" else _parse_timeout(setting, value)
+    return None if value is None or _is_none(value) else _parse_timeout(setting, value)
 
 
 def _parse_kinds(tables: Mapping[str, Mapping[str, Any]]) -> tuple[dict[str, JobKind], Amounts]:

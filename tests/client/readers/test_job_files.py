@@ -99,6 +99,36 @@ def test_a_given_encoding_is_the_job_files_and_that_of_lists_that_have_none():
     assert (a["command"], a["each_line"], b["each_line"], c["command"]) == (["эх"], ["да"], ["нет"], ["c"])
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        (
+            "j.json",
+            '{"steps": {"a": {"cpu": 5e-1, "env": {"V": 1.10}, "command": [%s]}}}',
+            "3.10 1e6 -0.50 7",
+        ),
+        ("j.toml", "[steps.a]\ncpu = 5e-1\nenv.V = 1.10\ncommand = [%s]", "3.10 1e6 1_0.0 inf 7 true"),
+        ("j.toml", "[steps.a]\ncpu = 5e-1\nenv.V = 1.10\ncommand = [%s]", "0o755 1_000 +5 3.10 true"),
+        ("j.toml", "steps.a = {cpu = 0.5, env.V = 1.10, command = [%s]}", "2027-03-01 2027-03-01T09:00:00Z"),
+    ],
+)
+def test_numbers_and_dates_reach_a_command_as_they_are_written(name, text, words):
+    Path(name).write_text(text % words.replace(" ", ", "))
+    step = workflow(name, {})["steps"]["a"]
+    assert (step["command"], step["env"], step["cpu"]) == (words.split(), {"V": "1.10"}, 0.5)
+
+
+def test_a_bare_clock_a_list_of_indices_and_a_path_from_home_are_read(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "tags.csv").write_text("tags\na;b\nc;d\n")
+    Path("j.toml").write_text(
+        "steps.a = {command = 'ls', time = 01:30:00, array = [1, 5, '7-9']}\n"
+        "steps.b = {command = 'ls', env.T = '{tags}', each_row = '~/tags.csv'}"
+    )
+    a, b = workflow("j.toml", {})["steps"].values()
+    assert (a["time"], a["array"], b["each_row"]) == ("01:30:00", "1,5,7-9", [["tags"], ["a;b"], ["c;d"]])
+
+
 BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
 GOOD = "steps:\n  good: {command: 'true'}\n"
 
@@ -112,6 +142,8 @@ GOOD = "steps:\n  good: {command: 'true'}\n"
             "step 'b': unknown key 'retrys'\nhint: did you mean 'retries'",
         ),
         ("j.yaml", GOOD + "defaults: {tme: 1h}", "defaults: unknown key 'tme'"),
+        ("j.yaml", GOOD + "defaults: {max_time: 1h}", "did you mean 'time'"),
+        ("j.yaml", GOOD + "defaults: {max_running: 1, max-running: 2}", "'max_running' appears twice"),
         ("j.yaml", "step: {}", "did you mean 'steps'"),
         (
             "j.yaml",

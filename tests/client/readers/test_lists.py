@@ -48,6 +48,11 @@ def test_a_sheet_reads_the_same_however_it_was_saved(how, separator):
         ("a,b,,\n1,,,\n", [["1", ""]]),
         (",a,b\n0,1,2\n", [["1", "2"]]),
         ('a\tb\n5" disk\tx,y\n', [['5" disk', "x,y"]]),
+        ('a\tb\n"Big" data\t5\n', [['"Big" data', "5"]]),
+        ('"a"\t"b"\n"first"\t"A"\t5\n', [["A", "5"]]),
+        ('"a" "b"\n"1" "A B" 5\n', [["A B", "5"]]),
+        ("a\tb\n1\tA\t5\n2\tB\t6\n", [["A", "5"], ["B", "6"]]),
+        ("# made by x, on monday, at 9\n\n#,\n## v2\na,b\n#1,2\n", [["#1", "2"]]),
     ],
 )
 def test_what_spreadsheets_write(text, rows):
@@ -60,6 +65,9 @@ def test_what_spreadsheets_write(text, rows):
         ("a,b;c\n1,2;3\n", "commas or by semicolons"),
         ("a,b\n1,2\n1,2,3\n", "line 3 has 3 cells"),
         ("a,b\n\n1\n", "line 3 has 1 cell"),
+        ("# note\na,b\n1\n", "line 3 has 1 cell"),
+        ("a,b\n1,2,5\n2,3,5\n", "line 2 has 3 cells"),
+        ('a\tb\n"x"\t"Big" data\n', "line 2 cannot be read"),
         ("My samples\na;b\n1;2\n", "no title above"),
         ("a,a\n1,2\n", "two columns are named 'a'"),
         ("a,b\n1,2\na,b\n3,4\n", "line 3 repeats"),
@@ -72,6 +80,35 @@ def test_what_spreadsheets_write(text, rows):
 def test_what_is_ambiguous_or_broken_is_named(content, words):
     with pytest.raises(InvalidError, match=words):
         read_rows(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("text", "used", "rows"),
+    [
+        ("tags\na;b\nc;d\n", ["tags"], [["tags"], ["a;b"], ["c;d"]]),
+        ('dose\n1,5\n"2,5"\n', ["dose"], [["dose"], ["1,5"], ["2,5"]]),
+        ("##v4\n#chrom\tat\n1\t2\n", [], [["#chrom", "at"], ["1", "2"]]),
+        ("#a,b\n1,2,\n", [], [["#a", "b"], ["1", "2"]]),
+        ("#hex\n#fff\nred\n", [], [["#hex"], ["#fff"], ["red"]]),
+        ("gro\u0308sse,n\no\u0308,5\n", ["gr\xf6sse"], [["gr\xf6sse", "n"], ["o\u0308", "5"]]),
+        ("gr\xf6sse\n5\n", ["gro\u0308sse"], [["gro\u0308sse"], ["5"]]),
+    ],
+)
+def test_the_line_that_names_the_columns_is_found(text, used, rows):
+    assert read_rows(saved(text), used=used) == rows
+
+
+def test_a_first_line_that_could_be_a_comment_gets_a_note():
+    with pytest.warns(UserWarning, match="'# x' names a column, and is no comment"):
+        assert read_rows(saved("# x,y\n1,2\n")) == [["# x", "y"], ["1", "2"]]
+
+
+def test_names_from_print0_are_taken_as_they_are():
+    assert read_lines(saved(b"./a b \0two\nlines\0caf\xe9\0")) == ["./a b ", "two\nlines", "caf\0e9"]
+    assert read_lines(saved("ab\n".encode("utf-16-le"))) == ["ab"]
+    with pytest.raises(InvalidError, match="names of one letter from find -print0, or one line of UTF-16"):
+        read_lines(saved(b"a\0b\0"))
+    assert (read_lines("file", "bytes"), read_lines("file", "utf-16-le")) == (["a", "b"], ["ab"])
 
 
 @pytest.mark.parametrize("name", ["sheet.csv", "sheet.tsv", "sheet.txt"])

@@ -29,9 +29,10 @@ def _seconds(moment: str) -> float:
 
 def _when(seconds: float, now: str) -> str:
     local = datetime.fromtimestamp(seconds)
-    today = local.date() == datetime.fromtimestamp(_seconds(now)).date()
-    soon = abs(seconds - _seconds(now)) < 6 * 86_400
-    return f"{local:%H:%M}" if today else f"{local:%a %H:%M}" if soon else f"{local:%d %b}"
+    today = datetime.fromtimestamp(_seconds(now)).date()
+    if abs(seconds - _seconds(now)) < 6 * 86_400:
+        return f"{local:%H:%M}" if local.date() == today else f"{local:%a %H:%M}"
+    return f"{local:%d %b}" if local.year == today.year else f"{local:%Y-%m-%d}"
 
 
 def _cell(text: str, width: int, style: str = "") -> Text:
@@ -59,7 +60,7 @@ def head(view: TopJson, width: int) -> list[Text]:
     now = columns // 4
     ticks = "".join(
         ("│now" if at == now else "╷" + _when(start + (end - start) * at / columns, view["now"])).ljust(_TICK)
-        for at in range(now % _TICK, columns - 9, _TICK)
+        for at in range(now % _TICK, columns - 10, _TICK)
     )
     titles = "WORKER".ljust(_SIDE) + "NOW".ljust(_HOLDER) * (width >= _NARROW) + "USING".ljust(_USE)
     return [
@@ -98,8 +99,8 @@ def _holder(worker: TrackJson, device: DeviceJson | None, bars: list[BarJson], n
         who = ", ".join(dict.fromkeys(bar["user"] for bar in holders if bar["user"]))
         who = "downtime" if last["kind"] == "downtime" else who
         until = f"until {_when(_seconds(last['end']), now)}" if last["end"] else "no limit"
-        return _cell(f"{who} {last['name'] or last['kind']}", _HOLDER - 16, _colour(last["user"])) + _cell(
-            until, 16
+        return _cell(f"{who} {last['name'] or last['kind']}", _HOLDER - 17, _colour(last["user"])) + _cell(
+            until, 17
         )
     if worker["state"] != "ready":
         return _cell(worker["state"], _HOLDER, output.COLOURS.get(worker["state"], "dim"))

@@ -1,4 +1,7 @@
-"""Reads a TOML, YAML or JSON file into plain tables, and refuses one that is too large or too deep."""
+"""Reads a TOML, YAML or JSON file into plain tables, and refuses one that is too large or too deep.
+
+Numbers, dates and times keep their spelling, since they may be the arguments of a command.
+"""
 
 import json
 import os
@@ -10,12 +13,15 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
+from dibs.client.options import WrittenNumber
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
 _TOO_DEEP = f"the file is nested more than {limits.NESTING} deep"
+_RESPELT_BY_TOMLLIB = re.compile(r"[=,\[\n][ \t]*+(?:\+[0-9]|0[xob]|-?[0-9]++_|[0-9]{4}-[0-9]{2}-|[0-9]{2}:)")
+"""Finds what may be a date, a time, or an integer such as `1_000` or `0o755`."""
 
 
 def read(path: str, encoding: str | None = None) -> Any:
@@ -47,7 +53,7 @@ def _check_depth(value: Any, depth: int = 0) -> None:
         _check_depth(inner, depth + 1)
 
 
-def _table(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def unique_table(entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     table: dict[str, Any] = {}
     for key, value in entries:
         if key in table:
@@ -60,7 +66,29 @@ def _toml(text: str) -> Any:
     # The time that tomllib takes grows with the square of a dotted key's length.
     if re.search(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:\\.|[^"\n])*+"|'[^'\n]*+')[ \t]*+){100}""", text):
         raise InvalidError(_TOO_DEEP)
-    return tomllib.loads(text)
+    document = tomllib.loads(text, parse_float=_written)
+    if not _RESPELT_BY_TOMLLIB.search(text):
+        return document
+    import tomlkit  # It keeps every spelling, but is many times as slow.
+
+    return _as_written(tomlkit.parse(text))
+
+
+def _written(spelling: str, number: float | None = None) -> WrittenNumber:
+    written = WrittenNumber(spelling)
+    written.number = float(spelling) if number is None else number
+    return written
+
+
+def _as_written(item: Any) -> Any:
+    """Turns tomlkit's items into plain values, with each date and time as text."""
+    if isinstance(item, dict):
+        return {str(key): _as_written(inner) for key, inner in item.items()}
+    if isinstance(item, list):
+        return [_as_written(inner) for inner in item]
+    if isinstance(value := item if isinstance(item, bool) else item.unwrap(), str | bool):
+        return value
+    return _written(item.as_string(), value) if isinstance(value, int | float) else item.as_string()
 
 
 # libyaml's parser is many times as fast as PyYAML's own, and takes tabs between words. Its composer would
@@ -128,7 +156,7 @@ def _merged_table(entries: list[tuple[Any, Any]]) -> dict[str, Any]:
     """Builds a YAML table, laid over the tables that its `<<` key names."""
     if not all(isinstance(key, str) for key, _ in entries):
         raise InvalidError("a key is not text", "put quotes around a value that begins with a brace")
-    table = _table(entries)
+    table = unique_table(entries)
     bases = table.pop("<<", [])
     for base in bases if isinstance(bases, list) else [bases]:
         if not isinstance(base, dict):
@@ -148,7 +176,9 @@ def _yaml(text: str) -> Any:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     ".toml": _toml,
-    ".json": lambda text: json.loads(text, object_pairs_hook=_table, parse_constant=str),
+    ".json": lambda text: json.loads(
+        text, object_pairs_hook=unique_table, parse_constant=str, parse_float=_written
+    ),
     ".yaml": _yaml,
     ".yml": _yaml,
 }

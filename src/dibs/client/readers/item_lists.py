@@ -4,30 +4,46 @@ import csv
 import io
 import os
 import re
+import unicodedata
+import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import pack, plural, quote_short
-from dibs.system.text_files import decode, read_bytes, read_text, with_unix_lines
+from dibs.system.text_files import BYTES, decode, read_bytes, read_text, with_unix_lines
 
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _BY_EXTENSION = {".csv": ",", ".tsv": "\t"}
+_NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS = 200
 _SNIFFED_CHARS = 4096
 
 
 def read_lines(path: str, encoding: str | None = None) -> list[str]:
-    """Returns each line that is not blank, without any spaces at its end."""
+    """Returns each line that is not blank, without any spaces at its end, or each name from -print0."""
     content = read_bytes(path, limits.LIST_BYTES)
+    if encoding in (None, BYTES) and _is_from_print0(content):
+        names = content[:-1].split(b"\0")
+        if encoding is None and len(names) > 1 and all(len(name) == 1 for name in names):
+            raise InvalidError(
+                f"{path} could be names of one letter from find -print0, or one line of UTF-16",
+                f"give --encoding {BYTES} or --encoding utf-16-le",
+            )
+        return [pack(name.decode(errors="surrogateescape")) for name in names]
     text = pack(with_unix_lines(decode(content, path, encoding, keep_bytes=_names_files(content))))
     lines = [line.rstrip(" ") for line in text.split("\n") if line.strip()]
     if not lines:
         raise InvalidError(f"{path} has no lines")
     return lines
+
+
+def _is_from_print0(content: bytes) -> bool:
+    """Whether each item ends with a NUL. In UTF-16 and UTF-32, a NUL also follows a line's end or a NUL."""
+    return content.endswith(b"\0") and not re.search(rb"\A(?:\0|\xff\xfe|\xfe\xff)|[\r\n\0]\0", content)
 
 
 def _names_files(content: bytes) -> bool:
@@ -39,16 +55,95 @@ def _names_files(content: bytes) -> bool:
     return any(map(os.path.lexists, islice(lines, _SAMPLE_ROWS)))
 
 
-def read_rows(path: str, encoding: str | None = None, separator: str | None = None) -> list[list[str]]:
-    """Returns the names of the columns, and then each row that is not blank, with its cells stripped."""
+def read_rows(
+    path: str, encoding: str | None = None, separator: str | None = None, used: Collection[str] = ()
+) -> list[list[str]]:
+    """Returns the names of the columns, and then each row that is not blank, with its cells stripped.
+
+    `used` has the names of the job's placeholders, which settle what the sheet alone leaves in doubt.
+    """
     separator = None if separator is None else _given_separator(separator)
     text = read_text(path, limits.LIST_BYTES, encoding)
     with error_context(path):
         # Excel reads and writes this first line to say how a file is separated.
         if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
             text, separator = text[declared.end() :], separator or declared[1]
-        table = _table(list(_records(text, separator or _find_separator(text, path))))
-    return table if text.isascii() else [[pack(cell) for cell in row] for row in table]
+        text = _without_comments(text, separator or _SEPARATORS)
+        try:
+            table = _split(text, separator or _find_separator(text, path))
+        except InvalidError:
+            # A first line that the job uses as a column's name is no title, so the sheet has one column.
+            if separator or text.lstrip().partition("\n")[0].strip(' "') not in used:
+                raise
+            table = _split(text, _NO_SEPARATOR)
+    if table[0][0].startswith("# ") and table[0][0] not in used:
+        warnings.warn(
+            f"in {path}, {quote_short(table[0][0])} names a column, and is no comment", stacklevel=1
+        )
+    if text.isascii():
+        return table
+    # An accent may be one character with its letter or, as macOS often saves it, a character of its own.
+    spellings = {unicodedata.normalize("NFC", name): name for name in used}
+    table[0] = [
+        name if name in used else spellings.get(unicodedata.normalize("NFC", name), name) for name in table[0]
+    ]
+    return [[pack(cell) for cell in row] for row in table]
+
+
+def _without_comments(text: str, separators: Iterable[str]) -> str:
+    """Blanks the lines that begin with # above the names of the columns, which may begin with # too."""
+    if not (top := re.match(r"\s*+((?:#.*\n\s*+)++)(.+)", text)):
+        return text
+    rows = {one: cells for one in separators if len(cells := _cells(top[2], one)) > 1}
+    start = top.start(1)
+    for line in top[1].split("\n")[:-1] if rows else ():
+        for separator, row in rows.items():
+            named = sum(map(bool, _cells(line, separator)))
+            is_prose = line.startswith(("# ", "##")) and not sum(map(bool, row)) <= named <= len(row)
+            if named > 1 and not is_prose:
+                return "\n" * text.count("\n", 0, start) + text[start:]
+        start += len(line) + 1
+    return "\n" * text.count("\n", 0, start) + text[start:]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [cell.strip() for cell in re.sub(r'"[^"]*"', "quoted", line).split(separator)]
+
+
+def _split(text: str, separator: str) -> list[list[str]]:
+    try:
+        records = list(_records(text, separator))
+    except InvalidError:
+        if separator != "\t" or not _has_literal_quotes(text):
+            raise
+        records = list(_records(text, separator, quoted=False))
+    return _table(_with_row_names(records, text, separator))
+
+
+def _has_literal_quotes(text: str) -> bool:
+    """Whether no cell is in quotes, as with the many programs that write tabs and never quote anything."""
+    return not re.search(r'(?:^|\t)"(?:[^"\t]|"")*+"(?=\t|$)', text, re.MULTILINE)
+
+
+def _with_row_names(
+    records: list[tuple[int, list[str]]], text: str, separator: str
+) -> list[tuple[int, list[str]]]:
+    """Adds an unnamed first column if the sheet is from R's `write.table`, whose header leaves that out.
+
+    A stray separator in each row looks the same, so the first cells must count from 1, or have R's quotes.
+    """
+    if len(records) < 2 or any(len(row) != len(records[0][1]) + 1 for _, row in records[1:]):
+        return records
+    (first, header), *rows = records
+    lines = text.split("\n")
+    quoted = lines[first - 1] == separator.join(f'"{name}"' for name in header) and all(
+        lines[line - 1].startswith(f'"{row[0]}"') for line, row in rows
+    )
+    counted = separator == "\t" and all(row[0] == str(number) for number, (_, row) in enumerate(rows, 1))
+    distinct = len({row[0] for _, row in rows}) == len(rows)
+    if (quoted or counted) and distinct and any(row[-1] for _, row in rows):
+        return [(first, ["", *header]), *rows]
+    return records
 
 
 def _given_separator(given: str) -> str:
@@ -61,9 +156,16 @@ def _given_separator(given: str) -> str:
     return separator
 
 
-def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+def _records(text: str, separator: str, quoted: bool = True) -> Iterator[tuple[int, list[str]]]:
     """Yields each row that is not blank, with the number of the line on which it begins."""
-    reader, line = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True), 1
+    reader = csv.reader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=True,
+    )
+    line = 1
     try:
         for row in reader:
             if any(cells := [cell.strip() for cell in row]):
@@ -79,6 +181,8 @@ def _find_separator(text: str, path: str) -> str:
     Neither can be trusted unchecked: in much of Europe, Excel saves a `.csv` with semicolons between the
     cells and commas in the numbers.
     """
+    if re.match(r'\s*"[^"\n]*"(?: "[^"\n]*")+\n', text):
+        return " "  # This is the default of R's write.table.
     widths = {separator: _row_widths(text, separator) for separator in _SEPARATORS}
     splitting = [separator for separator, found in widths.items() if found and found[0] > 1]
     even = [separator for separator in splitting if set(widths[separator][1:]) == {widths[separator][0]}]

@@ -8,6 +8,7 @@ from dibs.client.http.requests import Json
 from dibs.client.readers import documents
 from dibs.model import limits
 from dibs.model.errors import InvalidError, check_keys, error_context
+from dibs.model.jobs.foreign_names import check_options
 from dibs.model.jobs.options import GIVEN_BY_USERS, Form
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.text.escaping import quote_short
@@ -33,7 +34,7 @@ def workflow(path: str, given: Mapping[str, Any]) -> Json:
     Given dependencies are added to each step's own. A key becomes `KEY/STEP`. An encoding is that of the job
     file, and of the lists and sheets for which the file names none.
     """
-    check_keys(given, options.NAMES)
+    check_options(given, options.NAMES)
     given = {name: value for name, value in given.items() if value is not None}
     document = documents.read(path, encoding := given.pop("encoding", None))
     with error_context(path):
@@ -60,8 +61,9 @@ def _table(value: Any, of: str) -> dict[str, Any]:
 
 
 def _options(value: Any) -> dict[str, Any]:
-    table = {key.replace("-", "_"): inner for key, inner in _table(value, "a table of options").items()}
-    check_keys(table, _KEYS)
+    written = _table(value, "a table of options").items()
+    table = documents.unique_table((key.replace("-", "_"), inner) for key, inner in written)
+    check_options(table, _KEYS)
     for name in _SWITCHES:
         if isinstance(text := table.get(name), str):
             table[name] = _TRUTHS.get(text.lower(), text)

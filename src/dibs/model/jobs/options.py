@@ -38,6 +38,8 @@ class Form(Enum):
     TIME = auto()
     """A point in time, which the server parses in the zone of `--timezone`."""
     ID = auto()
+    INDICES = auto()
+    """An array's indices, as text, a range or a list."""
     LIST_FILE = auto()
     SHEET_FILE = auto()
     # The flags of the next forms can be repeated.
@@ -224,7 +226,7 @@ OPTIONS = (
            _SCHEDULING, "mem_up_to_bytes", _positive_size),
 
     # Many tasks
-    Option("array", Form.VALUE, _COMMAND, "RANGE",
+    Option("array", Form.INDICES, _COMMAND, "RANGE",
            "Run one task per index: 1-100, 0-90:10 or 1,5,7. {} stands for the index."),
     Option("each_line", Form.LIST_FILE, _COMMAND, "FILE",
            "Run one task per line of FILE, or of stdin if FILE is -. {} stands for the line."),

@@ -193,6 +193,9 @@ def _report_end(
 
     interruption.job_has_ended = True
     ended = connection.call(requests.show(job_id))
+    if ended["cached"]:
+        source = f"job {ended['same_as']}" if ended["same_as"] else "earlier jobs"
+        output.note(f"dibs: job {job_id} did not run; --cache reused the result of {source}")
     unexplained = ended["array"] or ended["reason"] != "exit" or ended["detail"]
     if ended["state"] != "succeeded" and unexplained and not interruption.number:
         output.note(f"dibs: {phrases.ending(ended)}")
