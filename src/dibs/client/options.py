@@ -6,6 +6,7 @@ The files that the options name are read here, and the submitter's folder, umask
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, time, timedelta
@@ -312,7 +313,8 @@ def _text(value: Any) -> str:
 def _words(command: Any, shell: bool) -> list[str]:
     if isinstance(command, Iterable) and not isinstance(command, str | bytes | Mapping):
         return [_text(word) for word in command]
-    line = _text(command)
+    if "\N{NO-BREAK SPACE}" in (line := _text(command)):
+        warnings.warn(f"{quote_short(line)} has a no-break space, which separates no words", stacklevel=1)
     if shell:
         return [line]
     import shlex

@@ -15,6 +15,7 @@ from dibs.config.settings import Settings, parse_settings
 from dibs.model import limits
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError, error_context
+from dibs.model.text.validation import syntax_hint
 from dibs.system.home import Home, read_saved, save
 from dibs.system.text_files import read_bytes, read_text
 
@@ -91,7 +92,7 @@ def parse_config(text: str) -> Table:
     try:
         return {key.replace("-", "_"): _clocks_as_text(value) for key, value in tomllib.loads(text).items()}
     except (ValueError, RecursionError) as error:
-        raise InvalidError(f"not valid TOML: {error}") from None
+        raise InvalidError(f"not valid TOML: {error}", syntax_hint(text, str(error))) from None
 
 
 def _clocks_as_text(value: Any) -> Any:

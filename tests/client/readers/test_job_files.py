@@ -129,6 +129,12 @@ def test_a_bare_clock_a_list_of_indices_and_a_path_from_home_are_read(monkeypatc
     assert (a["time"], a["array"], b["each_row"]) == ("01:30:00", "1,5,7-9", [["tags"], ["a;b"], ["c;d"]])
 
 
+def test_a_no_break_space_in_a_command_line_gets_a_note():
+    Path("j.yaml").write_text("steps: {a: {command: ls\xa0-l}}")
+    with pytest.warns(UserWarning, match="no-break space"):
+        workflow("j.yaml", {})
+
+
 BOMB = "x-0: &a0 [x, x]\n" + "".join(f"x-{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 15))
 GOOD = "steps:\n  good: {command: 'true'}\n"
 
@@ -160,7 +166,12 @@ GOOD = "steps:\n  good: {command: 'true'}\n"
         ("j.yaml", GOOD + "  good: {command: ls}", "appears twice"),
         ("j.yaml", GOOD + "\tbad", "line 3"),
         ("j.yaml", "steps: &a {a: *a}", "alias"),
-        ("j.yaml", "", "expected a table"),
+        ("j.yaml", "", "the file is empty"),
+        ("j.yaml", "```yaml\n" + GOOD, "remove the lines of ```"),
+        ("j.yaml", "steps:\n\ta: {command: ls}", "with spaces, not tabs"),
+        ("j.toml", "[steps.a]\ncommand =\xa0'ls'", "no-break space"),
+        ("j.toml", "[steps.a]\ncommand = \u201cls\u201d", "curly quotes"),
+        ("j.json", "// jobs\n{}", "JSON has no comments"),
         pytest.param("j.yaml", BOMB, "aliases written out", id="aliases"),
         pytest.param("j.yaml", "[" * 100_000, "nest", id="deep yaml"),
         pytest.param("j.json", "[" * 100_000, "nested", id="deep json"),
@@ -169,6 +180,7 @@ GOOD = "steps:\n  good: {command: 'true'}\n"
         ("j.toml", "[steps.a]\ncommand = 'ls'\ntime = 60", "no unit"),
         ("j.toml", "[[steps]]\ncommand = 'ls'", "expected named steps"),
         ("j.json", '{"steps": {"a": {"command": "ls"},}}', "line 1"),
+        ("j.json", '{"steps": {},\n}', "remove the comma"),
     ],
 )
 def test_a_bad_job_file_is_refused_whole_and_the_place_is_named(shared, name, text, words):

@@ -89,6 +89,7 @@ def test_what_is_ambiguous_or_broken_is_named(content, words):
         ('dose\n1,5\n"2,5"\n', ["dose"], [["dose"], ["1,5"], ["2,5"]]),
         ("##v4\n#chrom\tat\n1\t2\n", [], [["#chrom", "at"], ["1", "2"]]),
         ("#a,b\n1,2,\n", [], [["#a", "b"], ["1", "2"]]),
+        ("# made by\n# the sequencer\ntags\na\n", ["tags"], [["tags"], ["a"]]),
         ("#hex\n#fff\nred\n", [], [["#hex"], ["#fff"], ["red"]]),
         ("gro\u0308sse,n\no\u0308,5\n", ["gr\xf6sse"], [["gr\xf6sse", "n"], ["o\u0308", "5"]]),
         ("gr\xf6sse\n5\n", ["gro\u0308sse"], [["gro\u0308sse"], ["5"]]),
@@ -98,9 +99,17 @@ def test_the_line_that_names_the_columns_is_found(text, used, rows):
     assert read_rows(saved(text), used=used) == rows
 
 
-def test_a_first_line_that_could_be_a_comment_gets_a_note():
-    with pytest.warns(UserWarning, match="'# x' names a column, and is no comment"):
-        assert read_rows(saved("# x,y\n1,2\n")) == [["# x", "y"], ["1", "2"]]
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("# x,y\n1,2\n3,4\n", "'# x' names a column, and is no comment"),
+        ("Report\ntags\na\n", "'tags' is read as a row"),
+        ("tags,n\na,2\nTotal,2\n", "'Total', is a task like the others"),
+    ],
+)
+def test_a_line_that_may_be_no_part_of_the_table_is_kept_with_a_note(text, words):
+    with pytest.warns(UserWarning, match=words):
+        assert read_rows(saved(text), used=["tags"]) == [line.split(",") for line in text.splitlines()]
 
 
 def test_names_from_print0_are_taken_as_they_are():

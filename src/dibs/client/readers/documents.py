@@ -17,6 +17,7 @@ from dibs.client.options import WrittenNumber
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
+from dibs.model.text.validation import syntax_hint
 from dibs.system.text_files import read_text
 
 _TOO_DEEP = f"the file is nested more than {limits.NESTING} deep"
@@ -33,15 +34,18 @@ def read(path: str, encoding: str | None = None) -> Any:
         )
     text = read_text(path, limits.JOB_FILE_BYTES, encoding)
     with error_context(path):
+        if not text.strip():
+            raise InvalidError("the file is empty")
         try:
             document = parse(text)
         except RecursionError:
             raise InvalidError(_TOO_DEEP) from None
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InvalidError(f"line {line}: {error.problem}") from None
+            message = f"line {line}: {error.problem}"
+            raise InvalidError(message, syntax_hint(text, message)) from None
         except (ValueError, yaml.YAMLError) as error:
-            raise InvalidError(str(error)[:300]) from None
+            raise InvalidError(str(error)[:300], syntax_hint(text, str(error))) from None
         _check_depth(document)
     return document
 

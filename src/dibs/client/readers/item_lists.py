@@ -76,10 +76,8 @@ def read_rows(
             if separator or text.lstrip().partition("\n")[0].strip(' "') not in used:
                 raise
             table = _split(text, _NO_SEPARATOR)
-    if table[0][0].startswith("# ") and table[0][0] not in used:
-        warnings.warn(
-            f"in {path}, {quote_short(table[0][0])} names a column, and is no comment", stacklevel=1
-        )
+        table = _from_header(table, used)
+    _note_doubts(table, path, used)
     if text.isascii():
         return table
     # An accent may be one character with its letter or, as macOS often saves it, a character of its own.
@@ -88,6 +86,28 @@ def read_rows(
         name if name in used else spellings.get(unicodedata.normalize("NFC", name), name) for name in table[0]
     ]
     return [[pack(cell) for cell in row] for row in table]
+
+
+def _from_header(table: list[list[str]], used: Collection[str]) -> list[list[str]]:
+    """Finds the lines above the names that have as many cells as the rows, as any line of one column has."""
+    holds_names = (at for at, row in enumerate(table[:_SAMPLE_ROWS]) if any(cell in used for cell in row))
+    if not (above := next(holds_names, 0)):
+        return table
+    if above == len(table) - 1 or not all(row[0].startswith("#") for row in table[:above]):
+        names = quote_short(", ".join(table[above]))
+        warnings.warn(f"{names} is read as a row; the names of the columns must come first", stacklevel=1)
+        return table
+    return table[above:]
+
+
+def _note_doubts(table: list[list[str]], path: str, used: Collection[str]) -> None:
+    first, last = table[0][0], table[-1][0]
+    if first.startswith("# ") and first not in used:
+        warnings.warn(f"in {path}, {quote_short(first)} names a column, and is no comment", stacklevel=1)
+    if len(table[0]) > 1 and last.lower().rstrip(":") in ("total", "totals", "grand total"):
+        warnings.warn(
+            f"in {path}, the last row, {quote_short(last)}, is a task like the others", stacklevel=1
+        )
 
 
 def _without_comments(text: str, separators: Iterable[str]) -> str:

@@ -62,7 +62,7 @@ def features(text: str, workers: Sequence[CandidateNode]) -> list[str]:
 
 
 def named_nodes(request: BatchRequest) -> list[str]:
-    return request.get("nodelist", _hosts) or request.get("nodefile", _hosts_in) or []
+    return request.get("nodelist", _hosts) or request.get("nodefile", _some_hosts_in) or []
 
 
 def _hosts(text: str) -> list[str]:
@@ -71,6 +71,12 @@ def _hosts(text: str) -> list[str]:
 
 def _hosts_in(path: str) -> list[str]:
     return values.hosts(read_text(path, _NODE_FILE_BYTES, has_flag=False))
+
+
+def _some_hosts_in(path: str) -> list[str]:
+    if not (hosts := _hosts_in(path)):
+        raise InvalidError(f"{path} names no nodes")
+    return hosts
 
 
 def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_model: str | None) -> list[str]:
