@@ -2,7 +2,9 @@ import ctypes
 import gc
 import os
 import subprocess
+import tempfile
 import uuid
+from pathlib import Path
 
 import pynvml
 import pytest
@@ -124,6 +126,14 @@ def nvml(tmp_path, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(driver.library))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     return driver
+
+
+@pytest.fixture
+def open_folder():
+    """A folder that every account may use, unlike a test's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o777)
+        yield Path(folder)
 
 
 @pytest.fixture

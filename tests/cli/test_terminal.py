@@ -1,7 +1,10 @@
 import subprocess
+import time
 from pathlib import Path
 
-from tests.support.live_site import alive, gate, pid_in, until
+import pytest
+
+from tests.support.live_site import DIBS, alive, gate, kill, pid_in, until
 
 
 def test_wait_draws_progress_and_ls_a_coloured_table_with_names_as_text(site, terminal):
@@ -49,6 +52,51 @@ def test_a_shell_whose_client_dies_is_freed(site):
     pid = pid_in("pid")
     client.kill()
     until(lambda: not alive(pid) and site.client.workers()[0]["free"]["cpu"] == 2)
+
+
+@pytest.mark.soak
+def test_a_kept_shell_outlives_its_terminal_and_the_server(site, terminal):
+    terminal.tmux("new-window", f"SHELL=/bin/sh {DIBS} shell --keep")
+    terminal.expect("dibs attach 2 returns")
+    terminal.type("word=kept; echo $$ > pid; echo before$?")
+    terminal.expect("before0")
+    terminal.tmux("kill-window")
+    kill(site.server_pid)
+    site.dibs("server", "start")
+    time.sleep(12)  # A shell that is not kept would have been hung up by now.
+    site.dibs("attach", 2, input="")
+    terminal.type("dibs attach 2; echo status $?")
+    terminal.expect("before0")
+    terminal.type("echo still $word; exit 3")
+    terminal.expect("still kept")
+    terminal.expect("status 3")
+    assert not alive(pid_in("pid")) and site.json("lease", "show", 1)["state"] == "released"
+    assert "has ended" in site.dibs("attach", 2, status=125).stderr
+    assert "no terminal" in site.dibs("attach", site.sh("true").id, status=125).stderr
+
+
+@pytest.mark.soak
+def test_run_on_a_terminal_passes_every_key_and_can_be_detached_from(site, terminal):
+    script = (
+        "trap 'echo interrupted$((1 + 1))' INT; echo ready$?; while :; do read word; echo got $word; done"
+    )
+    Path("job.sh").write_text(script)
+    terminal.type("dibs run --tty --prepare 'sleep 1' -- sh job.sh; echo status $?")
+    terminal.type("early")
+    terminal.expect("got early")
+    terminal.tmux("send-keys", "C-c")
+    terminal.expect("interrupted2")
+    terminal.type("a", "C-]")
+    terminal.type("b")
+    until(lambda: "got a\x1db" in site.client.job(1).logs())
+    terminal.tmux("send-keys", "C-]", "d")
+    terminal.expect("status 0")
+    job = site.client.job(1)
+    assert (job.state, job.info["keepalive_s"]) == ("running", None)
+    terminal.type("dibs shell --time 1s; echo limited $?")
+    terminal.expect("failed: timeout")
+    assert "--time" in site.dibs("shell", "--time", "5", status=125).stderr
+    assert "leave out --tty" in site.dibs("run", "--tty", "--stdin", "-", "cat", input="", status=125).stderr
 
 
 def test_a_shell_opens_inside_a_booking_and_reads_a_pipe(site):

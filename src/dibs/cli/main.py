@@ -39,6 +39,7 @@ _SECTIONS = {
         "offers": "commands.claims.lease",
         "lease": "commands.claims.lease",
         "shell": "commands.interactive.shell",
+        "attach": "commands.interactive.shell",
         "book": "commands.claims.book",
     },
     "Administer the site": {
@@ -137,7 +138,7 @@ def _usage_message(error: click.ClickException) -> str:
 
 
 def _run() -> Any:
-    own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"]) else None
+    own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"], ["attach"]) else None
     try:
         status = cli.main(prog_name="dibs", standalone_mode=False)
         sys.stdout.flush()

@@ -5,13 +5,14 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from dibs.client import bookings, handles, selection, sync
+from dibs.client import bookings, handles, job_input, selection, sync
 from dibs.client.bookings import BookingHandle, BookingOptions, MoveOptions, ResizeOptions
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
 from dibs.client.http import requests
 from dibs.client.http.async_connection import AsyncConnection
 from dibs.client.http.requests import ApiRequest
+from dibs.client.job_input import InputSource
 from dibs.client.logs import LogOptions, LogView
 from dibs.client.options import (
     Command,
@@ -224,6 +225,14 @@ class AsyncJob(Handle):
 
     def stream(self, *, follow: bool = True, **options: Unpack[LogOptions]) -> AsyncIterator[bytes]:
         return _output(self._connection, LogView([self.id], follow, options))
+
+    async def send_input(self, source: InputSource, *, close: bool = True) -> None:
+        with closing(self._connection.blocking()) as connection:
+            await asyncio.to_thread(job_input.send_input, connection, self.id, source, close)
+
+    async def send_keys(self, keys: bytes | str, *, size: tuple[int, int] | None = None) -> None:
+        with closing(self._connection.blocking()) as connection:
+            await asyncio.to_thread(job_input.send_keys, connection, self.id, keys, size)
 
     async def fetch(self, to: Path = ".") -> list[str]:
         with closing(self._connection.blocking()) as connection:

@@ -19,6 +19,9 @@ from dibs.model.jobs.options import BY_NAME, GIVEN_BY_USERS, Destination, Form
 from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system import process_limits
 
+PIPE = -1
+"""The value of `subprocess.PIPE`, which is slow to import."""
+_PLAIN_TERMINAL = (24, 80)
 _COERCED_LOCALES = ("C.UTF-8", "C.utf8", "UTF-8")
 
 
@@ -99,7 +102,9 @@ class JobOptions(CommonOptions, total=False):
     key: str | None
     webhook: str | None
     shell: bool
-    stdin: Path | None
+    stdin: Path | int | None
+    tty: bool
+    log_file: Path | None
     hold: bool
     at: Moment
     site: str | None
@@ -238,18 +243,34 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
         )
     with error_context("command"):
         words = _words(command, shell=bool(options.get("shell")))
-    fields = _with_zone(_fields(options, words))
+    piped = options.get("stdin") == PIPE
+    fields = _with_zone(_fields({**options, "stdin": None} if piped else options, words))
+    if piped:
+        fields["stdin_pipe"] = True
+    if options.get("tty"):
+        fields["terminal"] = terminal_size()
     fields["command"] = words
     fields |= {"folder": pack(_starting_folder(fields)), "umask": _umask()}
     # Files that are sent are named by text, not by bytes, and the command must use the same names.
     if not any(map(fields.get, ("input", "output", "snapshot", "cache"))):
-        fields |= {name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin") if name in fields}
+        fields |= {
+            name: _as_bytes(fields[name]) for name in ("folder", "cwd", "stdin", "log_file") if name in fields
+        }
         fields["command"] = [_as_bytes(word) for word in fields["command"]]
         if "grid" in fields:
             fields["grid"] = {name: list(map(_as_bytes, values)) for name, values in fields["grid"].items()}
         if "env" in fields:
             fields["env"] = {name: _as_bytes(text) for name, text in fields["env"].items()}
     return fields
+
+
+def terminal_size() -> tuple[int, int]:
+    """Returns the rows and columns of this process's terminal, or the usual ones if it has none."""
+    with suppress(OSError):
+        columns, rows = os.get_terminal_size(0)
+        if rows and columns:
+            return rows, columns
+    return _PLAIN_TERMINAL
 
 
 def _starting_folder(fields: Json) -> str:

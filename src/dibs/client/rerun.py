@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import JobJson, OriginalJson
 
 _TASKS = {*MAKE_TASKS, "each_worker", "nodes"}
-_ALTERNATIVES = (_TASKS, {"lease", "booking"})
+_ALTERNATIVES = (_TASKS, {"lease", "booking"}, {"stdin", "stdin_pipe"})
 """Groups of options of which a job has only one, so that giving one takes the others away."""
+_IMPLIED = {"stdin": "stdin_pipe", "tty": "terminal"}
+"""The fields that the client fills in for an option, and that go when the option does."""
 _FIXED_IN_SCRIPTS = (_TASKS - {"array"}) | {"shell", "signal"}
 """The options that a batch script cannot have, or that have gone into the code that starts the script."""
 
@@ -53,7 +55,13 @@ def workflow(
         spec["command"] = [spec["command"][0], *words] if is_script else words
     for group in _ALTERNATIVES:
         removed |= group - changes.keys() if any(map(changes.get, group)) else set()
+    removed |= {_IMPLIED[name] for name in removed & _IMPLIED.keys()}
     spec = {name: value for name, value in spec.items() if name not in removed}
+    if spec.get("stdin_pipe") and "stdin_pipe" not in changes:
+        raise InvalidError(
+            f"job {spec['copy_of']} read its input from a pipe, and dibs keeps no such input",
+            "give --stdin FILE, or --without stdin",
+        )
     _place_paths(spec, changes, here)
     _drop_leftovers(spec, changes, removed)
     spec |= {name: _combined(name, spec.get(name), value) for name, value in changes.items()}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
 
-from dibs.client import bookings, handles, selection
+from dibs.client import bookings, handles, job_input, selection
 from dibs.client.bookings import BookingHandle, BookingOptions, MoveOptions, ResizeOptions
 from dibs.client.files.submission import send_files
 from dibs.client.handles import ExecutorOptions, Handle, LeaseHandle, Timeout
@@ -14,6 +14,7 @@ from dibs.client.http import requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import ApiRequest
+from dibs.client.job_input import InputSource
 from dibs.client.logs import LogOptions, LogView
 from dibs.client.options import (
     Command,
@@ -236,6 +237,18 @@ class Job(Handle):
         With `follow=False` it stops at the end of what has been written so far.
         """
         return _output(self._connection, LogView([self.id], follow, options))
+
+    def send_input(self, source: InputSource, *, close: bool = True) -> None:
+        """Writes bytes, a binary file or blocks of bytes to a job that has `stdin=subprocess.PIPE`.
+
+        It waits while the job is queued or does not read, and stops early if the job ends or closes its
+        input. With `close=False`, more can be sent later.
+        """
+        job_input.send_input(self._connection, self.id, source, close)
+
+    def send_keys(self, keys: bytes | str, *, size: tuple[int, int] | None = None) -> None:
+        """Types into the terminal of a job that has `tty=True`. `size` sets its rows and columns."""
+        job_input.send_keys(self._connection, self.id, keys, size)
 
     def fetch(self, to: Path = ".") -> list[str]:
         """Downloads the job's outputs into a folder, and returns their paths."""

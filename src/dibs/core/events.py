@@ -204,6 +204,13 @@ class ProviderRecovered(Struct):
     cause: str
 
 
+class Detach(Struct):
+    """A job no longer needs keepalives. Nor does its `lease` need renewals, and that ends with its jobs."""
+
+    job: int
+    lease: int | None = None
+
+
 class KeepAlive(Struct):
     targets: Sequence[Target]
 
@@ -275,6 +282,7 @@ Event = (
     | ProviderFailed
     | ProviderRecovered
     | KeepAlive
+    | Detach
     | Identified
     | Selected
     | GpusIdle

@@ -262,6 +262,10 @@ class Scheduler:
                 self.selection.record_scores(event, self.context.now)
             case events.GpusIdle():
                 self.idle_gpus.review(event)
+            case events.Detach():
+                self._jobs.detach(event.job)
+                if event.lease:
+                    self.leases.leave_to_jobs(event.lease)
             case events.KeepAlive():
                 for target in event.targets:
                     self._keepalives.renew(target.job)

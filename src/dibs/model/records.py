@@ -248,7 +248,7 @@ class Claim(Struct, eq=False, omit_defaults=True):
     series: int | None = None
     """The id of the first of the bookings that were made together."""
     step: bool = False
-    """Whether this was booked for one step of a workflow, and so is released when that step ends."""
+    """Whether this is for one step of a workflow or one detached job, and so is released when that ends."""
     ttl_ms: int = 0
     expires_at: int = 0
     fill: bool = False

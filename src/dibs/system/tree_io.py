@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from dibs.model.file_trees import Entry, FileTroubleError
+from dibs.model.jobs.log_file import looks_like_log
 from dibs.model.text.escaping import pack, printable, unpack
 
 BLOCK_BYTES = 2**20
@@ -200,7 +201,8 @@ def collect(
         try:
             walker.add(unpack(path))
         except FileNotFoundError:
-            problems.append(f"it did not make {printable(path)}")
+            advice = "; to save what a job prints, use --log-file" * looks_like_log(path)
+            problems.append(f"it did not make {printable(path)}{advice}")
         except FileTroubleError as error:
             problems.append(error.message)
     return walker.entries, next(iter(problems), None)

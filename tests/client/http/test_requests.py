@@ -36,7 +36,11 @@ LINES = {
     "follow_events": EventView,
 }
 DICTS = ("spec", "workflow", "needs", "batch", "when", "changes", "sizes", "filters")
-SAMPLES = {name: [{}] for name in DICTS} | {"action": get_args(requests.JobAction), "keys": [b"q"]}
+SAMPLES = {name: [{}] for name in DICTS} | {
+    "action": get_args(requests.JobAction),
+    "keys": [b"q"],
+    "block": [b"q"],
+}
 
 
 def answer_type(function):

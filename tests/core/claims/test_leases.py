@@ -1,6 +1,6 @@
 import pytest
 
-from dibs.core.events import Left, Tick
+from dibs.core.events import Detach, Left, Tick
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
 from tests.support.fake_site import ms
 
@@ -133,3 +133,19 @@ def test_time_in_which_the_server_was_stalled_is_not_held_against_a_lease(site):
     site.now += ms("1m")
     site.apply(Tick(stalled_ms=ms("55s")))
     assert site.claims["l"].state == "active" and site.core.next_tick() == site.now + ms("5s")
+
+
+@pytest.mark.parametrize("ending", ["exit", "age"])
+def test_a_detached_job_and_its_lease_need_no_client_and_end_together(site, ending):
+    site.worker(cpu=1)
+    site.lease("lease", ttl="10s")
+    site.submit("shell", inside="lease", keepalive_ms=ms("10s"))
+    site.submit("next", user="bob")
+    site.apply(Detach(site.target("shell").job, site.claims["lease"].id))
+    site.advance("11h")
+    assert site.running() == {"shell"} and not site.told_to_stop()
+    if ending == "age":
+        site.advance("1h")
+        assert site.told_to_stop() == {"shell"}
+    site.finish("shell")
+    assert site.running() == {"next"}

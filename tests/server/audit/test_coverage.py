@@ -27,6 +27,7 @@ EXEMPT = {
     "/v1/bookings/watch": ONLY_READS,
     "/v1/jobs/keepalive": "a client sends it every few seconds",
     "/v1/leases/{id}/renew": "a client sends it every few seconds",
+    "/v1/jobs/{id}/stdin": "blocks of input are many, and may be secret",
     "/v1/jobs/{id}/keys": "keystrokes are many, and may be secret",
     "/v1/notices/take": "it only clears the caller's own notices",
     "/v1/notify/test": "it only sends the caller a message",

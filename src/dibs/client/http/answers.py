@@ -192,6 +192,7 @@ class JobJson(TypedDict):
     nodes: int
     each_worker: bool
     keepalive_s: float | None
+    tty: bool
     device: str | None
     priority: int
     group: str | None
@@ -242,6 +243,12 @@ class ProgressJson(TypedDict):
     state: str
     tasks: dict[str, int]
     why: str | None
+
+
+class InputReceiptJson(TypedDict):
+    taken: int | None
+    crc32: int
+    closed: bool
 
 
 class LogChunkJson(TypedDict):

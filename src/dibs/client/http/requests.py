@@ -233,10 +233,21 @@ def update(job_id: str, changes: Json) -> ApiRequest[answers.JobJson]:
     return ApiRequest("PATCH", f"/jobs/{_checked_id(job_id)}", body=changes)
 
 
-def type_keys(job_id: str, keys: bytes, size: tuple[int, int]) -> ApiRequest[answers.CountJson]:
+def type_keys(job_id: str, keys: bytes, size: tuple[int, int] | None) -> ApiRequest[answers.CountJson]:
     """Sends keystrokes to a job's terminal, and sets its size in rows and columns."""
     body = {"data": b2a_base64(keys, newline=False).decode(), "size": size}
     return ApiRequest("POST", f"/jobs/{_checked_id(job_id)}/keys", body=body)
+
+
+def write_input(job_id: str, offset: int, block: bytes, end: bool) -> ApiRequest[answers.InputReceiptJson]:
+    body = {"offset": offset, "data": b2a_base64(block, newline=False).decode(), "end": end}
+    return ApiRequest("POST", f"/jobs/{_checked_id(job_id)}/stdin", body=body, repeatable=True)
+
+
+def detach(job_id: str, lease_id: str | None) -> ApiRequest[answers.CountJson]:
+    return ApiRequest(
+        "POST", f"/jobs/{_checked_id(job_id)}/detach", body={"lease": lease_id}, repeatable=True
+    )
 
 
 # Function calls

@@ -122,6 +122,13 @@ class Leases:
         lease.expires_at = now + lease.ttl_ms
         self._claims.touch(lease)
 
+    def leave_to_jobs(self, lease_id: int) -> None:
+        """Lets an open lease last without renewals until its last task ends, or until it must end anyway."""
+        lease = self._claims.live.get(lease_id)
+        if lease and lease.state is ClaimState.ACTIVE:
+            lease.step, lease.ttl_ms, lease.expires_at = True, lease.end - lease.start, lease.end
+            self._claims.touch(lease)
+
     def extend_timeouts(self, extra_ms: int, outage: bool) -> None:
         """Extends every lease by a time in which the server could receive no renewal.
 

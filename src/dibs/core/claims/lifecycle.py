@@ -241,7 +241,7 @@ class Claims:
             take(inner.free, run.grant)
 
     def release_finished_steps(self) -> None:
-        """Releases each booking for a workflow step whose last task has just ended."""
+        """Releases each booking for a workflow step, or lease for a job, whose last task has just ended."""
         ended = (
             task_range.spec.claim
             for task_range in self._context.changes.task_ranges.values()
@@ -249,7 +249,7 @@ class Claims:
         )
         for claim in filter(None, map(self.live.get, dict.fromkeys(filter(None, ended)))):
             if claim.step and not any(self._tasks.in_claim(claim.id)):
-                claim.note = "its step ended"
+                claim.note = "its job ended" if claim.kind is Kind.LEASE else "its step ended"
                 self.end(claim, ClaimState.RELEASED)
 
     def awaited(self, claim: int) -> bool:

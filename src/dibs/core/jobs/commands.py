@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from dibs.core import events
 from dibs.core.events import EventContext, Target
 from dibs.core.jobs.admission import Admission
@@ -72,6 +74,16 @@ class JobCommands:
             self._tasks.settle(task_range)
         if job.after:
             self._dependencies.catch_up(job, event.endings)
+
+    def detach(self, job: int) -> None:
+        for task_range in self._tasks.select(Target(job)):
+            spec = replace(task_range.spec, keepalive_ms=None)
+            if run := self._runs.by_range.get(task_range):
+                self._runs.amend(run, spec)
+            else:
+                self._tasks.amend(task_range, spec)
+        if record := self._tasks.jobs.get(job):
+            self._keepalives.watch(record)
 
     def cancel_unasked(self, target: Target, action: str, cause: str) -> None:
         """Cancels tasks that no user asked the server to cancel, and notes that in the audit log."""

@@ -150,6 +150,12 @@ def _queue_timeout(value: Quantity) -> int:
     return max(1, parse_duration(value))
 
 
+def _log_file(path: str) -> str:
+    from dibs.model.jobs import log_file
+
+    return log_file.parse(path)
+
+
 # The rules that most options follow. An entry states its exceptions with `_replace`.
 _POLICY = Rules(for_functions=True, with_cache=True, in_cache_key=False, at_peers=AtPeers.KEPT, prefetch=True)
 """The option decides when or where a task runs, and not what it computes."""
@@ -162,6 +168,8 @@ _PREPARED = _COMMAND._replace(prefetch=False)
 _NOT_FOR_FUNCTIONS = _POLICY._replace(for_functions=False)
 _NEVER_REUSED = _NOT_FOR_FUNCTIONS._replace(with_cache=False)
 """Running the job is the point, so an earlier run cannot stand in for it."""
+_AT_THIS_SITE = _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED)
+"""The option ties the run to its user's terminal or files, which neither a peer nor an earlier run has."""
 _READING = _NOT_FOR_FUNCTIONS
 """The option says how a file is read. What was read counts in its place."""
 
@@ -310,7 +318,13 @@ OPTIONS = (
     Option("clean_env", Form.SWITCH, _POLICY, "", "Do not pass this shell's environment to the job."),
     Option("cwd", Form.PATH, _POLICY._replace(at_peers=AtPeers.REFUSED), "DIR",
            "The folder to run in.  [default: this one]"),
-    Option("stdin", Form.PATH, _COMMAND, "FILE", "The job's standard input.  [default: empty]"),
+    Option("stdin", Form.PATH, _COMMAND, "FILE",
+           "The job's standard input. In dibs run, - passes on that command's own.  [default: empty]"),
+    Option("tty", Form.SWITCH, _AT_THIS_SITE, "",
+           "Run the job on a terminal, for dibs run or dibs attach to type into.", Destination.CLIENT),
+    Option("log_file", Form.PATH, _AT_THIS_SITE, "PATH",
+           "Also append the job's output to this file. {job}, {task}, {attempt} and {name} are filled in.",
+           _PROCESS, "log_file", _log_file),
     Option("shell", Form.SWITCH, _COMMAND, "", "Run the command with /bin/sh. Placeholders are quoted."),
 
     # Fields that the client fills in. `JobSpec` describes them.
@@ -326,7 +340,9 @@ OPTIONS = (
     Option("image_id", Form.IMPLICIT, _COMMAND._replace(for_functions=True)),
     Option("copy_of", Form.IMPLICIT, _NOT_FOR_FUNCTIONS, help="dibs rerun"),
     Option("keepalive", Form.IMPLICIT, _POLICY),
-    Option("terminal", Form.IMPLICIT, _NEVER_REUSED._replace(at_peers=AtPeers.REFUSED), help="dibs shell"),
+    Option("terminal", Form.IMPLICIT, _AT_THIS_SITE, help="--tty"),
+    Option("stdin_pipe", Form.IMPLICIT, _AT_THIS_SITE, help="--stdin -",
+           destination=_PROCESS, field="stdin_pipe", parse=bool),
 )
 # fmt: on
 

@@ -25,6 +25,9 @@ class JobSpec(Needs, kw_only=True):
     name: str | None = None
     shell: bool = False
     stdin: str | None = None
+    stdin_pipe: bool = False
+    """Give the job a pipe as its standard input, which `POST /jobs/{id}/stdin` writes to."""
+    log_file: str | None = None
     env: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     """The submitter's environment. `env` is laid over it, and the digest of `key` leaves it out."""
@@ -101,6 +104,10 @@ class ProcessOptions(Struct, kw_only=True):
     of options has them copied from each to the next. A field needs a default, which is never sent or stored.
     `umask` travels the same way, but is declared in those three structs, since it has no default.
     """
+
+    log_file: str | None = None
+    """The user's own file for the output. A `Start` has its placeholders filled."""
+    stdin_pipe: bool = False
 
 
 class Workflow(Struct, forbid_unknown_fields=True):

@@ -19,7 +19,7 @@ from msgspec import field
 
 from dibs.model.access.roles import Server
 from dibs.model.protocol.samples import Samples
-from dibs.model.protocol.worker_messages import Message, ToServer, ToWorker
+from dibs.model.protocol.worker_messages import InputTaken, Message, ToServer, ToWorker, WriteInput
 from dibs.model.records import AttemptKey
 
 PROTOCOL = 1
@@ -123,7 +123,7 @@ class Probe(Message, tag="Probe"):
 
 class Question(Message, tag="Question"):
     id: int
-    about: ReadLog | ListKept | Forget | Probe
+    about: ReadLog | ListKept | Forget | Probe | WriteInput
 
 
 class Answer(Message, tag="Answer"):
@@ -137,6 +137,7 @@ class Answer(Message, tag="Answer"):
     version: str = ""
     skipped: int = 0
     """How many bytes have been cut from the log between the offset that was asked for and `data`."""
+    input: InputTaken | None = None
 
 
 class LogsGrew(Message, tag="Grew"):

@@ -162,6 +162,24 @@ class Notice(Message, tag="Notice"):
     text: str
 
 
+class WriteInput(Message, tag="WriteInput"):
+    """Carries a block of an attempt's standard input. It is a question, so it may be lost or repeated."""
+
+    key: AttemptKey
+    offset: int
+    data: bytes = b""
+    end: bool = False
+
+
+class InputTaken(Message, tag="InputTaken"):
+    """Answers `WriteInput`, once the keeper could take another block, with all that it has taken."""
+
+    key: AttemptKey
+    taken: int
+    crc32: int
+    closed: bool = False
+
+
 class Recall(Message, tag="Recall"):
     """Tells a worker to return every task in its prefetch window."""
 

@@ -23,7 +23,7 @@ from dibs.server.claims import booking_routes, lease_routes
 from dibs.server.files import routes as file_routes
 from dibs.server.fleet import routes as fleet_routes
 from dibs.server.history import routes as history_routes
-from dibs.server.jobs import function_routes
+from dibs.server.jobs import function_routes, interactive_routes
 from dibs.server.jobs import routes as job_routes
 from dibs.server.logs import routes as log_routes
 from dibs.server.monitoring import routes as monitoring_routes
@@ -97,6 +97,7 @@ class _App(Litestar):
 def create(process: ServerProcess) -> auth.AuthMiddleware:
     modules = (
         job_routes,
+        interactive_routes,
         log_routes,
         lease_routes,
         booking_routes,

@@ -169,6 +169,7 @@ class JobView(Struct, kw_only=True):
     nodes: int
     each_worker: bool
     keepalive_s: float | None
+    tty: bool
     device: str | None
     priority: int
     group: str | None

@@ -13,7 +13,7 @@ from dibs.model.protocol.packets import Connect, Up, mismatch
 from dibs.model.protocol.worker_messages import Ack, CannotRunHere, Start, ToWorker, UnknownAttempts
 from dibs.model.records import AttemptKey
 from dibs.server.engine.sessions import Outgoing, Sessions, WorkerEvent
-from dibs.server.engine.start_message import launch, too_old
+from dibs.server.engine.start_message import input_is_spent, launch, too_old
 from dibs.store.store import Store
 
 log = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ class WorkerGateway:
             start.max_log_bytes = self._settings().max_log_bytes
             if self.job_token and not start.call and JOB_TOKEN_VARIABLE not in start.variables:
                 start.variables[JOB_TOKEN_VARIABLE] = self.job_token(key, start.user, worker == self.built_in)
-            if not (cause := session and too_old(start, worker, session.version)):
+            if not (cause := input_is_spent(start) or (session and too_old(start, worker, session.version))):
                 return start
         except Exception as error:
             self._store.raise_if_own(error)

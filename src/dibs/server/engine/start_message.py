@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from dibs.core.events import Dispatch
-from dibs.model.jobs import trace_context
+from dibs.model.jobs import log_file, trace_context
 from dibs.model.jobs.options import PROCESS_OPTIONS
 from dibs.model.jobs.program import LOCALISED
 from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
@@ -84,7 +84,7 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         variables[trace_context.PARENT] = trace.traceparent(
             trace.of_attempt(attempt.position, attempt.number)
         )
-    return Start(
+    start = Start(
         key=attempt.key,
         grant=attempt.grant,
         argv=[*program.launcher, *program.argv(values)],
@@ -111,6 +111,13 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         shell=program.shell and not program.launcher,
         **{option.field: getattr(program, option.field) for option in PROCESS_OPTIONS},
     )
+    if program.log_file and (entry := store.queries.job(attempt.job)):
+        name = program.task_name(entry.name, values)
+        start.log_file = log_file.fill(
+            program.log_file, values, attempt.job, index, attempt.number, name, attempt.worker
+        )
+        start.same_folder &= "{" not in program.log_file
+    return start
 
 
 @lru_cache(32)
@@ -125,8 +132,18 @@ def _limits(given: str, admin: bool, same_machine: bool) -> str:
 
 def too_old(start: Start, worker: str, version: str) -> str | None:
     """Returns why a worker must not be sent this message: it would ignore a field that changes the run."""
+    if version == "0.1.0" and (start.log_file or start.stdin_pipe):
+        unknown = "--log-file" if start.log_file else "--stdin -"
+        return f"{worker} runs dibs {version}, which does not know {unknown}"
     if version == "0.1.0" and start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
+    return None
+
+
+def input_is_spent(start: Start) -> str | None:
+    """Returns why a job must not run again: it would wait for ever, or get only the rest of its input."""
+    if start.stdin_pipe and start.key[2] > 1:
+        return "it cannot run again, because its first attempt had the input from --stdin -"
     return None
 
 

@@ -15,6 +15,7 @@ from dibs.model.protocol.packets import (
     Question,
     ReadLog,
 )
+from dibs.model.protocol.worker_messages import WriteInput
 from dibs.server.api.token_cache import TokenCache
 from dibs.server.engine.sessions import Sessions
 
@@ -48,7 +49,9 @@ class WorkerQuestions:
         self._sessions = sessions
         self._asked: dict[tuple[str, int], asyncio.Future[Answer]] = {}
 
-    async def ask(self, worker: str, about: ReadLog | ListKept | Forget | Probe) -> Answer | None:
+    async def ask(
+        self, worker: str, about: ReadLog | ListKept | Forget | Probe | WriteInput
+    ) -> Answer | None:
         """Returns the worker's answer, or None if it is offline or does not answer in time."""
         if worker not in self._sessions.open:
             return None

@@ -13,7 +13,6 @@ from dibs.model.jobs.spec import JobSpec
 from dibs.model.protocol.worker_messages import IMAGE_FILE, Files
 from dibs.model.text.escaping import check_packed, quote_short
 
-_PATH_CHARS = 4096
 _NEVER_REUSED = [option for option in options.IN_SPEC if not option.rules.with_cache]
 
 
@@ -63,8 +62,8 @@ def _check_image(spec: JobSpec) -> None:
     for name, text in (("image", spec.image or ""), ("entrypoint", spec.entrypoint or "")):
         with error_context(options.flag(name)):
             check_packed(text)
-            if len(text) > _PATH_CHARS:
-                raise InvalidError(f"the value has more than {_PATH_CHARS:,} characters")
+            if len(text) > limits.PATH_CHARS:
+                raise InvalidError(f"the value has more than {limits.PATH_CHARS:,} characters")
     if spec.image is not None and spec.image.endswith(IMAGE_FILE):
         if "://" in spec.image:
             raise InvalidError(

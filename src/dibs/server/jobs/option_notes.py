@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from dibs.model.jobs import log_file
 from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.text import cron
@@ -16,6 +17,13 @@ def surprises(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:
             f"with {flag(private)} the job runs in a private folder, which is then deleted; "
             "name the files to keep with --output"
         )
+    notes += [
+        f"--output {path} keeps a file that the job must make itself; "
+        f"to save what the job prints, use --log-file {path}"
+        for path in spec.output[:10]
+        if log_file.looks_like_log(path) and not any(path.rpartition("/")[2] in word for word in spec.command)
+    ]
+    notes += log_file.notes(spec.log_file, [*(spec.each_row or [[]])[0], *spec.grid])
     if spec.cache and (active := _dropped_python_environment(spec, inherited)):
         notes.append(
             f"with --cache the job does not inherit the active environment {quote_short(active)}; "

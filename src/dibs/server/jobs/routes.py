@@ -16,7 +16,6 @@ from dibs.model.access.roles import Role
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
-from dibs.model.protocol.worker_messages import Keys
 from dibs.model.states import State
 from dibs.server.api import auth, job_tokens, streams
 from dibs.server.api.ids import resolve, resolve_all
@@ -25,7 +24,6 @@ from dibs.server.api.schemas import (
     Cancelling,
     Changed,
     Changing,
-    Count,
     HistoryPage,
     Holding,
     Ids,
@@ -34,7 +32,6 @@ from dibs.server.api.schemas import (
     Preview,
     Retry,
     Submitted,
-    Typed,
     Update,
     WhyView,
 )
@@ -247,24 +244,6 @@ async def why(context: RequestContext, id: str) -> WhyView:
     return _views(context).why(resolve(context.commit_loop.store, id))
 
 
-@post("/jobs/{id:str}/keys", status_code=200)
-async def keys(context: RequestContext, id: str, data: Typed) -> Count:
-    """Send keystrokes to a job's terminal, or resize the terminal.
-
-    The count is 0 unless the job is running.
-    """
-    commit_loop, (target,) = context.commit_loop, resolve_own(context, [id])
-    runs = [
-        run
-        for task_range in commit_loop.view.task_ranges(target)[:1]
-        if (run := commit_loop.view.run_of(task_range))
-    ]
-    for run in (runs := [run for run in runs if run.attempt.worker in commit_loop.gateway.sessions.open]):
-        commit_loop.gateway.send(run.attempt.worker, Keys(run.attempt.key, data.data, data.size))
-        commit_loop.watchers.notify([target.job])
-    return Count(len(runs))
-
-
 @post("/jobs/keepalive", status_code=200)
 async def keepalive(context: RequestContext, data: Ids) -> Changed:
     """Report that the client of these jobs is still alive."""
@@ -416,7 +395,7 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
 
 
 _READING = (list_jobs, select, describe, show, original, list_tasks, why, watch, history)
-_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keys, keepalive)
+_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keepalive)
 routers = [
     auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),
     auth.routes("jobs", [Role.JOB], [requeue_self]),

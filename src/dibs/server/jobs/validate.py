@@ -46,6 +46,7 @@ _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.fiel
 _NOT_COPIED = frozenset(
     ("command", "launcher", "folder", "grid", "key", "hold", "at", "keepalive", "copy_of")
 )
+_NOT_WITH_PIPE = ("stdin", "terminal", "service", "cron", "preemptible", "requeue_on", "mem_up_to")
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
 
 
@@ -180,7 +181,7 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
     exempt_from_limit = bool(spec.service or spec.lease or spec.booking)
     defaults: dict[str, Any] = {
         "grace_ms": _GRACE_MS,
-        "lost_retries": _LOST_RETRIES,
+        "lost_retries": 0 if spec.stdin_pipe else _LOST_RETRIES,
         "limit_ms": None if exempt_from_limit else settings.default_limit_ms,
         "priority": (kind and kind.priority) or 0,
     }
@@ -192,6 +193,8 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
     if values["limit_ms"] is None and settings.require_time and not exempt_from_limit:
         raise InvalidError("this site requires a time limit", "give one with --time")
     check_warning(None if spec.signal is None else _parse_signal(spec.signal), values["limit_ms"])
+    if spec.stdin_pipe and (values.get("retries") or values["lost_retries"]):
+        raise InvalidError("a job with --stdin - cannot be retried, because its input is read only once")
     _check_cron(spec)
     if spec.at is not None:
         values["start_at"] = parse_start(spec.at, values.pop("timezone", None))
@@ -316,6 +319,13 @@ def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]
         array = [(0, limits.ARRAY_TASKS if spec.each_worker else _nodes(spec), 1)]
     if spec.terminal and (kinds or spec.stdin):
         raise InvalidError("a job on a terminal must have one task, and no --stdin")
+    if spec.stdin_pipe:
+        clashes = (*kinds, *_NOT_WITH_PIPE)
+        options.refuse(
+            spec,
+            map(options.BY_NAME.__getitem__, clashes),
+            "cannot go with --stdin -, which is read only once",
+        )
     program = Program(
         command=spec.command,
         launcher=tuple(spec.launcher),

@@ -201,6 +201,7 @@ class JobViews:
             prefer=list(spec.shape.prefer),
             nodes=spec.nodes,
             each_worker=spec.each_worker,
+            tty=program.terminal is not None,
             keepalive_s=_seconds(spec.keepalive_ms),
             device=spec.shape.device,
             priority=spec.priority,

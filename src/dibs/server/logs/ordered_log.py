@@ -34,7 +34,7 @@ class Cursor(Struct):
     stdout: int = 0
     stderr: int = 0
     record: int = 0
-    """The number of the record of times from which to go on."""
+    """How many records of the file of times lie behind this place."""
 
     @classmethod
     def parse(cls, text: str) -> "Cursor":

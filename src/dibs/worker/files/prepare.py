@@ -293,7 +293,19 @@ class Preparer:
     async def _run_step(self, step: Start, limit_ms: int | None) -> _StepResult:
         key = _step_key(step.key)
         ended = self._steps[key] = asyncio.Future[_StepResult]()
-        self._pool.send([replace(step, key=key, limit_ms=limit_ms, stdin=None, warning=None, terminal=None)])
+        self._pool.send(
+            [
+                replace(
+                    step,
+                    key=key,
+                    limit_ms=limit_ms,
+                    stdin=None,
+                    stdin_pipe=False,
+                    warning=None,
+                    terminal=None,
+                )
+            ]
+        )
         return await ended
 
     async def _remove_folder(self, key: AttemptKey) -> None:

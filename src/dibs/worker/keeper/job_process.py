@@ -106,7 +106,7 @@ class JobProcess:
             except OSError as error:
                 raise SpawnError(f"its worker cannot confine it: {error}") from None
 
-    def spawn(self, output: list[int], terminal: int | None, marker: str) -> int:
+    def spawn(self, output: list[int], terminal: int | None, marker: str, piped: int | None = None) -> int:
         """Starts the process and returns its id.
 
         The process leads a group of its own. It stays in the keeper's session, unless it has a terminal.
@@ -118,7 +118,11 @@ class JobProcess:
         self._stack.callback(os.umask, os.umask(start.umask))
         with accounts.acting_as(self.account):
             path = self._engine or _locate(argv[0], variables["PATH"])
-            fds = [terminal] * 3 if terminal else [_open_stdin(None if self._sandbox else stdin), *output]
+            fds = (
+                [terminal] * 3
+                if terminal
+                else [os.dup(piped) if piped else _open_stdin(None if self._sandbox else stdin), *output]
+            )
         if not terminal:
             self._stack.callback(os.close, fds[0])
         if self._engine:

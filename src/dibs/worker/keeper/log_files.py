@@ -9,6 +9,7 @@ import errno
 import os
 from collections import deque
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -20,6 +21,9 @@ from dibs.model.text.units import SECOND, format_duration, format_size
 from dibs.system import clock
 from dibs.system.capped_logs import PIECE, LogWriter, remove_attempts
 from dibs.system.home import LOG_FILES, STREAMS, is_nearly_full, log_path
+
+if TYPE_CHECKING:
+    from dibs.worker.keeper.user_log import UserLog
 
 RETRY_MS = 250
 
@@ -48,6 +52,7 @@ class LogFiles:
         """The size of each stream, including output that is still waiting."""
         self.error: int | None = None
         """The errno of the last write, while output is waiting."""
+        self.user_log: UserLog | None = None
         self._waited_ms = 0
         """How long the output has waited for the disk in total."""
         if os.access(f"{folder}/{start.key[0]}", os.F_OK):
@@ -86,10 +91,12 @@ class LogFiles:
         self._sizes[stream] += len(data)
         self._unchecked_bytes += len(data)
         self.flush()
+        if self.user_log:
+            self.user_log.write(data)
 
     @property
     def flush_at(self) -> int:
-        """When `flush` must be called, to write the record of a first piece that is being held back."""
+        """When `flush` must be called, to write the first piece's time, which is being held back."""
         return self._at_start_until if self._first else NEVER
 
     def flush(self) -> None:
@@ -123,9 +130,10 @@ class LogFiles:
 
     def close(self, outcome: Outcome, stopped: bool) -> Outcome:
         """Closes the files, and adds their sizes to the outcome, with a note of any output that is lost."""
-        if not (self._writers or self._pending):
+        incomplete = self.user_log.close() if self.user_log else None
+        if not (self._writers or self._pending or incomplete):
             return replace(outcome, stdout_bytes=self._sizes[0], stderr_bytes=self._sizes[1])
-        reason, details, lost_bytes = outcome.reason, [outcome.detail], 0
+        reason, details, lost_bytes = outcome.reason, [outcome.detail, incomplete], 0
         for file, writer in self._writers.items():
             try:
                 writer.close()

@@ -27,6 +27,7 @@ from dibs.model.protocol.worker_messages import (
     Recall,
     Result,
     StopAttempt,
+    WriteInput,
 )
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.states import Reason
@@ -39,7 +40,7 @@ from dibs.worker.keeper.calls.function_calls import FunctionCallRunner
 from dibs.worker.keeper.journal import Begun, Journal
 from dibs.worker.keeper.log_files import RETRY_MS, LogFiles
 from dibs.worker.keeper.meter import Meter
-from dibs.worker.keeper.pipes import Pipes
+from dibs.worker.keeper.pipes import InputPipe, Pipes
 from dibs.worker.keeper.prefetch import PrefetchQueue
 from dibs.worker.keeper.process_tree import ProcessTree, kill_all
 from dibs.worker.keeper.protocol import (
@@ -73,8 +74,14 @@ class _CurrentAttempt:
         self.meter = Meter(container, self.began)
         self.journalled = self.stopped = False
         self.terminal: Terminal | None = None
+        self.input: InputPipe | None = None
         self.result: Result | None = None
         """The result, which is set once the attempt's processes have gone."""
+
+    def close_input(self) -> None:
+        for source in (self.terminal, self.input):
+            if source:
+                source.close()
 
     @property
     def may_wait(self) -> bool:
@@ -126,6 +133,8 @@ class Keeper:
                 self._receive(self._worker)
             elif self._listener.fileno() in ready:
                 self._accept()
+            if self._attempt and self._attempt.input and (taken := self._attempt.input.relay()):
+                self._send(taken)
             if self._tree and (result := self._tree.advance()):
                 self._tree = None
                 self._ended(result)
@@ -224,7 +233,9 @@ class Keeper:
             self._start(self._prefetch.take())
 
     def _control(
-        self, attempt: _CurrentAttempt, order: StopAttempt | OverGpuMemory | Limit | Keys | Notice
+        self,
+        attempt: _CurrentAttempt,
+        order: StopAttempt | OverGpuMemory | Limit | Keys | Notice | WriteInput,
     ) -> None:
         """Applies an order to the running attempt."""
         tree = self._tree or self._calls.tree
@@ -244,6 +255,9 @@ class Keeper:
         elif isinstance(order, OverGpuMemory):
             if tree:  # With a grace period it could take what its neighbour is about to need.
                 tree.stop(Reason.GPU_MEMORY, order.detail, grace_ms=0)
+        elif isinstance(order, WriteInput):
+            if attempt.input:
+                attempt.input.take(order)
         elif attempt.terminal:
             attempt.terminal.type(order)
 
@@ -280,15 +294,22 @@ class Keeper:
         with ExitStack() as stack:
             process = job_process.JobProcess(attempt.launch, stack)
             process.make_workspace()
+            if start.log_file:
+                from dibs.worker.keeper.user_log import UserLog
+
+                attempt.logs.user_log = UserLog(attempt.launch, process.account)
             process.confine()
-            output, terminal = [], None
+            output, terminal, piped = [], None, None
+            if start.stdin_pipe:
+                attempt.input = InputPipe(start.key, process.account, self._poll, stack)
+                piped = attempt.input.theirs
             if start.terminal:
                 attempt.terminal = Terminal(start.terminal, attempt.logs, self._poll)
                 terminal = attempt.terminal.hand_over(stack)
             else:
                 output = self._pipes.open(process.account)
             journal()
-            self._tree = ProcessTree(start, process.spawn(output, terminal, self._id), now)
+            self._tree = ProcessTree(start, process.spawn(output, terminal, self._id, piped), now)
             if output:
                 self._pipes.defer_stdout()
 
@@ -308,8 +329,9 @@ class Keeper:
             if isinstance(error, OSError):
                 error = job_process.SpawnError(str(error.strerror))
             return Result(attempt.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
-        if attempt.terminal:
-            attempt.terminal.close()
+        attempt.close_input()
+        if attempt.logs.user_log:
+            attempt.logs.user_log.close()
         self._attempt = None
         self._prefetch.drop()
         if isinstance(error, OSError):
@@ -333,8 +355,7 @@ class Keeper:
             engines.remove(*attempt.container)
             kill_all()  # A rootless podman may have left a process, which the next job must not own.
             shutil.rmtree(job_process.container_home(attempt.launch, self._id) or "", ignore_errors=True)
-        if attempt.terminal:
-            attempt.terminal.close()
+        attempt.close_input()
         self._store_output(readable=True, everything=True)
         if not self._calls.has_interpreter:
             self._pipes.close()

@@ -1,4 +1,4 @@
-"""The pipes from which a keeper reads a job's standard output and error.
+"""The pipes from which a keeper reads a job's standard output and error, and to which it writes its input.
 
 The job does not write to its log files directly. If it did, opening /dev/stderr would truncate one of them,
 and a full disk would kill the job.
@@ -7,8 +7,13 @@ and a full disk would kill the job.
 import fcntl
 import os
 import select
+from binascii import crc32
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 
+from dibs.model.limits import INPUT_BLOCK_BYTES
+from dibs.model.protocol.worker_messages import InputTaken, WriteInput
+from dibs.model.records import AttemptKey
 from dibs.model.text.timestamps import NEVER
 from dibs.system import clock
 from dibs.worker.users.accounts import Account
@@ -82,3 +87,61 @@ class Pipes:
         for fd in (*self._streams, *self._ends):
             os.close(fd)
         self._streams, self._ends = {}, []
+
+
+class InputPipe:
+    """A job's standard input. The keeper counts what it has taken, so a block that comes twice counts once.
+
+    It holds under two blocks. While the job does not read them, its answer waits, and so does the client.
+    """
+
+    def __init__(self, key: AttemptKey, account: Account | None, poll: select.poll, stack: ExitStack) -> None:
+        """The job's end stays open in the keeper until the stack closes."""
+        self.theirs, ours = os.pipe()
+        stack.callback(os.close, self.theirs)
+        self._ours: int | None = ours
+        os.set_blocking(ours, False)
+        if account:
+            os.fchown(self.theirs, account.uid, -1)  # Otherwise the job could not open /dev/stdin.
+        self._poll = poll
+        self._held = bytearray()
+        self._taken = InputTaken(key, 0, 0)
+        self._owes_answer = False
+
+    def take(self, block: WriteInput) -> None:
+        taken, self._owes_answer = self._taken, True
+        known = taken.taken - block.offset
+        if 0 <= known <= len(block.data) and not taken.closed and len(self._held) < INPUT_BLOCK_BYTES:
+            self._held += (new := block.data[known:])
+            self._taken = InputTaken(taken.key, taken.taken + len(new), crc32(new, taken.crc32), block.end)
+
+    def relay(self) -> InputTaken | None:
+        """Writes what the job has space for. Returns the answer to the last block, once that is due."""
+        if self._ours is not None:
+            try:
+                with suppress(BlockingIOError):
+                    while self._held:
+                        del self._held[: os.write(self._ours, self._held)]
+                if self._held:
+                    self._poll.register(self._ours, select.POLLOUT)
+                elif self._taken.closed:
+                    self.close()
+                else:
+                    self._stop_polling(self._ours)
+            except BrokenPipeError:
+                self.close()
+        if self._owes_answer and (self._taken.closed or len(self._held) < INPUT_BLOCK_BYTES):
+            self._owes_answer = False
+            return self._taken
+        return None
+
+    def _stop_polling(self, fd: int) -> None:
+        with suppress(KeyError):
+            self._poll.unregister(fd)
+
+    def close(self) -> None:
+        if self._ours is not None:
+            self._stop_polling(self._ours)
+            os.close(self._ours)
+            self._ours, self._taken.closed = None, True
+            self._held.clear()

@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from dibs.model.protocol.samples import Cores, Count
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
+    InputTaken,
     Keys,
     Limit,
     Message,
@@ -17,6 +18,7 @@ from dibs.model.protocol.worker_messages import (
     Result,
     Start,
     StopAttempt,
+    WriteInput,
 )
 from dibs.model.records import AttemptKey
 
@@ -155,13 +157,23 @@ ToKeeper = (
     | Limit
     | Keys
     | Notice
+    | WriteInput
     | Measure
     | Retire
     | StopInterpreter
     | Fetched
 )
 FromKeeper = (
-    Ready | Result | Declined | CannotRunHere | Dropped | StopInterpreter | NeedPickle | Stalled | Measured
+    Ready
+    | Result
+    | Declined
+    | CannotRunHere
+    | Dropped
+    | StopInterpreter
+    | NeedPickle
+    | Stalled
+    | InputTaken
+    | Measured
 )
 
 

@@ -67,6 +67,11 @@ def hides(sandbox: Sandbox, path: str, own_folders: list[str]) -> bool:
     return _inside(path, sandbox.hidden) and not _inside(path, list(map(os.path.realpath, own_folders)))
 
 
+def lets_write(sandbox: Sandbox, real_path: str) -> bool:
+    """Whether what a job in the sandbox writes at this path would be there for those outside it."""
+    return not _inside(real_path, [*sandbox.hidden, *sandbox.read_only, "/dev"])
+
+
 def hides_name(sandbox: Sandbox, path: str) -> bool:
     """Whether a path leads through a hidden folder, even if a link there leads out again."""
     return any(_inside(os.path.realpath(above), sandbox.hidden) for above in PurePath(path).parents)

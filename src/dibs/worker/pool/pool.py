@@ -16,6 +16,7 @@ from dibs.link.channel import Channel
 from dibs.model.errors import unexpected
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
+    InputTaken,
     Keys,
     Limit,
     Notice,
@@ -23,6 +24,7 @@ from dibs.model.protocol.worker_messages import (
     Result,
     Start,
     StopAttempt,
+    WriteInput,
 )
 from dibs.model.records import AttemptKey, Outcome
 from dibs.model.resources import CPU, Amounts
@@ -80,6 +82,9 @@ class AttemptListener(Protocol):
 
     def on_not_started(self, refusal: Declined | CannotRunHere) -> None:
         """An attempt could not begin, and goes back to the server."""
+
+    def on_input_taken(self, taken: InputTaken) -> None:
+        """A keeper has answered a block of its attempt's standard input."""
 
     def on_prefetch_dropped(self, keys: Iterable[AttemptKey]) -> None:
         """These attempts were in a keeper's prefetch queue, and will not begin there."""
@@ -176,7 +181,10 @@ class Pool:
             await keeper.known.wait()
 
     def send(
-        self, orders: Iterable[Start | StopAttempt | OverGpuMemory | Limit | Keys | Notice | Recall | Fetched]
+        self,
+        orders: Iterable[
+            Start | StopAttempt | OverGpuMemory | Limit | Keys | Notice | WriteInput | Recall | Fetched
+        ],
     ) -> None:
         """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
         for order in orders:
@@ -306,6 +314,9 @@ class Pool:
                 self._listener.on_pickle_needed(message, keeper.user)
         elif isinstance(message, Measured):
             self._on_measured(keeper, message)
+        elif isinstance(message, InputTaken):
+            if message.key == keeper.key:
+                self._listener.on_input_taken(message)
         elif isinstance(message, Stalled):
             keeper.stall = message.error
         elif isinstance(message, Dropped):

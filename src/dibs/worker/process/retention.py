@@ -35,7 +35,8 @@ class Retention:
             return Answer(question.id, now=clock.now(), version=dibs.__version__)
         if isinstance(about, ListKept):
             return await asyncio.to_thread(self._list, question.id, about.after)
-        await asyncio.to_thread(self._forget, about)
+        if isinstance(about, Forget):
+            await asyncio.to_thread(self._forget, about)
         return Answer(question.id)
 
     def _read(self, question: int, asked: ReadLog) -> Answer:

@@ -23,6 +23,7 @@ from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Discard,
     Hello,
+    InputTaken,
     Keys,
     Notice,
     Recall,
@@ -30,6 +31,7 @@ from dibs.model.protocol.worker_messages import (
     Start,
     Status,
     StopAttempt,
+    WriteInput,
 )
 from dibs.model.records import AttemptKey, WorkerInfo
 from dibs.model.resources import CPU, Amounts, device_ids
@@ -47,6 +49,7 @@ from dibs.worker.machine import probes
 from dibs.worker.machine.gpus.inventory import Gpus
 from dibs.worker.machine.gpus.monitor import GpuMonitor, Readings
 from dibs.worker.pool.pool import Pool
+from dibs.worker.process.job_input import JobInput
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
 from dibs.worker.stats.sampler import Sampler
@@ -90,6 +93,7 @@ class WorkerService:
         self._finisher = ResultFinisher(state, files, self._collector, self._pickles, self.report_result)
         self._sampler = Sampler(state, self._pool, self.link, lambda: self._gpus.devices)
         self._gpu_monitor.subscribe(self._sampler.on_readings)
+        self._input = JobInput(self._pool)
         self._retention = Retention(home, run_as)
         self._foreign_gpus: tuple[str, ...] = ()
         self._stopping = False
@@ -231,6 +235,8 @@ class WorkerService:
                 self._pool.send([order])
 
     async def answer(self, question: Question) -> Answer:
+        if isinstance(question.about, WriteInput):
+            return Answer(question.id, input=await self._input.write(question.about))
         return await self._retention.answer(question)
 
     # What becomes of attempts. `AttemptListener` and `PrepareListener` describe these methods.
@@ -260,6 +266,9 @@ class WorkerService:
     def on_prepared(self, key: AttemptKey) -> None:
         self._state.prepared(key)
         self.link.schedule_report()
+
+    def on_input_taken(self, taken: InputTaken) -> None:
+        self._input.on_taken(taken)
 
     def on_prefetch_dropped(self, keys: Iterable[AttemptKey]) -> None:
         self._state.dropped(keys, clock.now())

@@ -12,6 +12,7 @@ class Attach(Message, tag="Attach"):
     """The user agent's first message, which names its home."""
 
     home: str
+    version: str = "0.1.0"
 
 
 class Spawn(Message, tag="Spawn"):

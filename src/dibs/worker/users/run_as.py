@@ -49,6 +49,7 @@ class RunAs:
         self._root = os.getuid() == 0
         self._sandbox = sandbox.prepare(home) if settings.shared and settings.isolation else None
         self._attached: dict[str, tuple[socket.socket, str]] = {}
+        self._agent_versions: dict[str, str] = {}
         self._cleaned_up: set[str] = set()
         os.makedirs(home.user_folders, 0o700, exist_ok=True)
         if not (mark := read_saved(path := f"{home.user_folders}/.mark")):
@@ -98,6 +99,10 @@ class RunAs:
         if start.workspace is not None:
             os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
         if user in self._attached:
+            if self._agent_versions[user] == "0.1.0" and (start.log_file or start.stdin_pipe):
+                unknown = "--log-file" if start.log_file else "--stdin -"
+                detail = f"{user}'s agent on {self._settings.name} is too old for {unknown}"
+                return CannotRunHere(start.key, detail, whole_job=True)
             base = self._attached[user][1]
             launch.workspaces = f"{base}/workspaces"
         elif user == self._settings.owner and (start.admin or not self._root):
@@ -200,6 +205,7 @@ class RunAs:
             return
         if isinstance(message, Attach):
             self._attached[user] = connection, message.home
+            self._agent_versions[user] = message.version
             log.info("%s attached", user)
             self._on_users_changed()
         elif isinstance(message, KillOrphans):

@@ -44,7 +44,7 @@ class UserAgent:
                 connection.connect(f"\0{self._socket_name}")
                 # Anyone could listen under that name while the worker is away.
                 if peer_uid(connection) == self._uid:
-                    protocol.send(connection, Attach(self._home.path))
+                    protocol.send(connection, Attach(self._home.path, dibs.__version__))
                     log.info("attached")
                     await self._serve(connection)
             orphans.reap()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,7 +15,6 @@ from dibs.cli.common import connect, ids_argument
 from dibs.cli.render import output
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.client.http.requests import ApiRequest
 from dibs.client.logs import LogOptions, LogView, last_state
 from dibs.model.errors import DibsError
 
@@ -73,9 +72,9 @@ def logs(ids: tuple[str, ...], follow: bool, **options: Any) -> None:
         output.note(f"hint: {hint}")
 
 
-def copy_output(connection: Connection, request: ApiRequest[Iterator[LogChunkJson]]) -> None:
+def copy_output(chunks: Iterable[LogChunkJson]) -> None:
     """Copies each of a job's streams to the same stream of this process."""
-    for chunk in connection.follow(request):
+    for chunk in chunks:
         _print_note(chunk)
         stream = sys.stderr if chunk["stream"] == "stderr" else sys.stdout
         output.write_bytes(stream, requests.log_bytes(chunk))

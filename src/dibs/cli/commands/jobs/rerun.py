@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from dibs.cli import transfers
-from dibs.cli.commands.jobs.submit import print_preview
+from dibs.cli.commands.jobs.submit import check_stdin, print_preview
 from dibs.cli.common import connect, given, id_argument, json_option
 from dibs.cli.job_options import job_options
 from dibs.cli.render import output
@@ -60,6 +60,7 @@ def rerun(
       dibs rerun 12.7 --env DEBUG=1
       dibs rerun 12 --snapshot -- python train.py --resume
     """
+    check_stdin(job)
     connection = connect()
     original = connection.call(requests.original(job_id))
     workflow, notes = copying.workflow(original, command, given(job), without, fresh_env)

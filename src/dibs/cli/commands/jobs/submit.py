@@ -79,7 +79,7 @@ def submit(
     else:
         from dibs.integrations.sbatch.job import submission
 
-        _check_stdin(job)
+        check_stdin(job)
         workflow, notes, test_only = submission(script, command, given(job), connect())
         dry_run |= test_only
         for note in notes:
@@ -100,13 +100,16 @@ def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> 
         raise InvalidError(
             "there is no command to run", "put it after --, as in: dibs submit -- python train.py"
         )
-    _check_stdin(job)
+    check_stdin(job)
     return {"steps": {"": options.spec(command, given(job)) | more}, "environment": options.environment()}
 
 
-def _check_stdin(job: dict[str, Any]) -> None:
+def check_stdin(job: dict[str, Any]) -> None:
     if job["stdin"] == "-":
-        raise InvalidError("a job cannot read this command's standard input", "save it to a file for --stdin")
+        raise InvalidError(
+            "a job cannot read this command's standard input",
+            "use dibs run, or save it to a file for --stdin",
+        )
 
 
 def _send(connection: Connection, workflow: Json) -> dict[str, JobJson]:
@@ -144,15 +147,21 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     The job is also cancelled if this command is killed or suspended for a minute. An array's output comes
     task after task. If dibs itself fails, the status is 125.
 
+    With --tty, every key goes to the job, including Ctrl-C. Ctrl-] and then d detaches from it.
+
     \b
     Examples:
       dibs run --gpu 1 -- python train.py
+      dibs run --tty -- python -m pdb train.py
+      zcat big.gz | dibs run --stdin - -- sort
       dibs run --each-line hosts.txt -- ping -c1 {}
     """
     from dibs.cli.commands.jobs import logs
 
     # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
+    if job["stdin"] == "-":
+        job["stdin"] = _own_input(job["tty"])
     workflow = _one_step(command, job, keepalive=True)
     if dry_run:
         print_preview(workflow, as_json=False)
@@ -166,9 +175,16 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         if submitted["why"] and sys.stderr.isatty():
             output.note(f"dibs: job {job_id} is {submitted['state']}: {submitted['why']}")
         if (submitted["nodes"] > 1 or submitted["each_worker"]) and sys.stderr.isatty():
-            output.note(f"dibs: tasks are shown in turn; dibs logs -f {job_id}.1 follows another now")
+            output.note(f"dibs: tasks are shown in turn; dibs logs -f --label {job_id} follows all now")
         try:
-            logs.copy_output(connection, requests.logs(job_id, "both", follow=True, attempt=1))
+            if job["stdin"] == options.PIPE:
+                threading.Thread(
+                    target=_pass_input, args=(connection, job_id, interruption), daemon=True
+                ).start()
+            if not job["tty"]:
+                logs.copy_output(connection.follow(requests.logs(job_id, "both", follow=True, attempt=1)))
+            elif _relay_terminal(connection, job_id):
+                return 0
         except OSError as error:  # The pipe's reader or the terminal has gone.
             if not (isinstance(error, BrokenPipeError) or interruption.number):
                 raise
@@ -186,12 +202,41 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         return 128 + interruption.number
 
 
+def _own_input(tty: bool) -> int | None:
+    """Returns the job's `stdin` for `--stdin -`. A job with `--tty` gets what is typed in any case."""
+    if tty and not os.isatty(0):
+        raise InvalidError("a terminal would change the bytes of --stdin -", "leave out --tty")
+    return None if tty else options.PIPE
+
+
+def _pass_input(connection: Connection, job_id: str, interruption: _Interruption) -> None:
+    """Sends this process's standard input. If that fails, the job is cancelled and never sees its end."""
+    from dibs.client.job_input import read_blocks, send_input
+
+    try:
+        send_input(connection, job_id, read_blocks(0), close=True)
+    except DibsError as error:
+        interruption.fail(error)
+    except OSError as error:
+        interruption.fail(DibsError(f"cannot read the standard input: {error.strerror}"))
+
+
+def _relay_terminal(connection: Connection, job_id: str) -> bool:
+    from dibs.cli.commands.interactive.terminal import TerminalRelay, note_detached
+
+    if detached := TerminalRelay(connection, job_id).run():
+        note_detached(job_id)
+    return detached
+
+
 def _report_end(
     connection: Connection, job_id: str, asked: dict[str, Any], interruption: _Interruption
 ) -> int:
     from dibs.cli.render import phrases
 
     interruption.job_has_ended = True
+    if interruption.failure:
+        raise interruption.failure
     ended = connection.call(requests.show(job_id))
     if ended["cached"]:
         source = f"job {ended['same_as']}" if ended["same_as"] else "earlier jobs"
@@ -199,6 +244,8 @@ def _report_end(
     unexplained = ended["array"] or ended["reason"] != "exit" or ended["detail"]
     if ended["state"] != "succeeded" and unexplained and not interruption.number:
         output.note(f"dibs: {phrases.ending(ended)}")
+    elif ended["state"] == "succeeded" and ended["detail"] and asked["log_file"]:
+        output.note(f"dibs: job {job_id}: {ended['detail']}")
     _bring_back(connection, ended, asked)
     return 128 + interruption.number if interruption.number else exit_status(ended)
 
@@ -243,6 +290,12 @@ class _Interruption:
             self.number = self.number or number
             raise _Interrupted
         self.cancel(number)
+
+    def fail(self, error: DibsError) -> None:
+        """Cancels the job, and has the command end with this error."""
+        if not (self.number or self.job_has_ended):
+            self.failure = error
+            self.cancel(signal.SIGTERM)
 
     def cancel(self, number: int) -> None:
         """Cancels the job from a thread, since the signal may have interrupted a request or a write."""
