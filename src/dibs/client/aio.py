@@ -238,6 +238,12 @@ class AsyncJob(Handle):
         with closing(self._connection.blocking()) as connection:
             return await asyncio.to_thread(sync.fetch, connection, self.id, to)
 
+    async def result(self, timeout: Timeout = None) -> Any:
+        from dibs.client.functions import results
+
+        await self.wait(timeout)
+        return await asyncio.to_thread(results.fetch, self._connection.blocking(), self.id)
+
     async def tasks(self, *, state: str | None = None) -> list["AsyncJob"]:
         found = await self._connection.list_jobs(requests.tasks(self.id, state))
         return [AsyncJob(self._connection, info) for info in found]

@@ -41,8 +41,12 @@ class Executor(concurrent.futures.Executor):
         check_keys(given, ExecutorOptions.__annotations__)
         given = dict(given)
         python = os.path.expanduser(given.pop("python", None) or sys.executable)
-        spec = options.spec([python], given) | {"environment": options.environment(), "keepalive": True}
-        self._dispatcher = CallDispatcher(connection, spec, _ImportPath())
+        max_workers, detach = given.pop("max_workers", None), bool(given.pop("detach", False))
+        if max_workers is not None and (not isinstance(max_workers, int) or max_workers < 1):
+            raise ValueError("max_workers must be a whole number that is greater than 0")
+        initializer = _pickled_initializer(given.pop("initializer", None), given.pop("initargs", ()))
+        spec = options.spec([python], given) | {"environment": options.environment(), "keepalive": not detach}
+        self._dispatcher = CallDispatcher(connection, spec, max_workers, initializer)
         self._last_function = b""
         _dispatchers.add(self._dispatcher)
         weakref.finalize(self, self._dispatcher.close).atexit = False
@@ -110,7 +114,8 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Stops accepting calls, and with `wait` blocks until all have ended.
 
-        A KeyboardInterrupt during that wait cancels every call, even those that are running.
+        A KeyboardInterrupt during that wait cancels every call, even those that are running. An executor with
+        `detach` waits only until the server has stored its calls, and an interrupt cancels none.
         """
         if os.getpid() == self._dispatcher.pid:
             self._dispatcher.close()
@@ -145,28 +150,16 @@ def checked(connection: Connection, given: Mapping[str, Any]) -> Executor:
     return Executor(connection, given)._check()
 
 
+def _pickled_initializer(initializer: object, initargs: Iterable[object]) -> bytes | None:
+    if initializer is None:
+        return None
+    if not callable(initializer):
+        raise TypeError("initializer must be a callable")
+    return futures.dump((initializer, tuple(initargs)), "the initializer or its arguments")
+
+
 def _function_name(fn: object) -> str:
     return str(getattr(fn.func if isinstance(fn, partial) else fn, "__name__", type(fn).__name__))
-
-
-class _ImportPath:
-    """Lists the folders that a call needs on `sys.path`, besides those of its Python installation.
-
-    The list keeps every such folder that has been on this program's `sys.path` since the executor was made.
-    """
-
-    def __init__(self) -> None:
-        self._seen: list[str] = []
-        self._folders: list[str] = []
-        self()
-
-    def __call__(self) -> list[str]:
-        if (path := list(sys.path)) != self._seen:
-            python = tuple(f"{os.path.abspath(prefix)}/lib" for prefix in (sys.prefix, sys.base_prefix))
-            folders = (os.path.abspath(folder) for folder in path if isinstance(folder, str))
-            own = [folder for folder in folders if not folder.startswith(python) and folder.isprintable()]
-            self._seen, self._folders = path, list(dict.fromkeys(own + self._folders))
-        return self._folders
 
 
 def _chunk_function(fn: Callable[..., T]) -> Callable[..., list[T]]:
@@ -207,7 +200,8 @@ def _wait_for_calls(dispatcher: CallDispatcher) -> None:
 
 def _cancel_and_wait(dispatcher: CallDispatcher) -> None:
     dispatcher.close()
-    dispatcher.cancel_all(force=True)
+    if not dispatcher.detached:
+        dispatcher.cancel_all(force=True)
     dispatcher.join(_CANCEL_WAIT_S)
 
 

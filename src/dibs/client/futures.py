@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 import cloudpickle
 
 from dibs.model.errors import CallError, InvalidError
+from dibs.model.jobs.exception_pickling import reduce_exception
 from dibs.model.states import Reason, State
 
 if TYPE_CHECKING:
@@ -38,6 +39,10 @@ _MISSING_MODULE = "install it there, or send it along with cloudpickle.register_
 
 class RemoteTraceback(Exception):
     """Carries the traceback from the worker, as the `__cause__` of an exception that a call raised."""
+
+
+class InitializerError(CallError, concurrent.futures.BrokenExecutor):
+    """An executor's initializer raised an exception, so none of its calls can run."""
 
 
 class Future(concurrent.futures.Future[T]):
@@ -84,18 +89,34 @@ def fail(future: Future[Any], error: BaseException) -> None:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self.definitions: list[object] = []
+        """The functions and classes that were pickled by value."""
+
     def reducer_override(self, value: object) -> object:
+        if isinstance(value, BaseException):
+            return reduce_exception(value)
         if not isinstance(value, CodeType):
-            return super().reducer_override(value)
+            reduced = super().reducer_override(value)
+            if reduced is not NotImplemented:
+                self.definitions.append(value)
+            return reduced
         # cloudpickle leaves out the name of the code's file. Tracebacks need that name, so it is put back.
         make, parts = self.dispatch_table[CodeType](value)
         return make, tuple(value.co_filename if part == "<dynamic-code>" else part for part in parts)
 
 
 def dump(value: object, what: str) -> bytes:
-    """Pickles a value. `what` names the value in the error, as in `an argument`."""
+    """Pickles a value. `what` names the value in the error, as in `an argument`.
+
+    If the value holds functions or classes by value, a second pickle follows that lists them, for
+    `dibs.worker.keeper.calls.script_globals`.
+    """
     try:
-        _Pickler(file := io.BytesIO()).dump(value)
+        (pickler := _Pickler(file := io.BytesIO())).dump(value)
+        if pickler.definitions:
+            pickler.dump(list(pickler.definitions))
         return file.getvalue()
     except Exception as error:
         raise InvalidError(f"{what} cannot be pickled: {_describe(error)}") from error
@@ -140,7 +161,8 @@ def _call_error(future: Future[Any], ending: CallEndingJson) -> CallError:
     reason = ending.get("reason")
     detail = ending.get("detail") or reason or "its worker gave no result"
     hint = _HINTS.get(reason or "", f"see dibs show {future.id}, and dibs logs {future.id} --stderr")
-    error = CallError(f"call {future.id} failed: {detail}", hint)
+    kind = InitializerError if detail.startswith("its initializer failed") else CallError
+    error = kind(f"call {future.id} failed: {detail}", hint)
     if "unpickled on its worker: ModuleNotFoundError" in detail:
         error = CallError(error.message, _MISSING_MODULE)
     error.reason = reason

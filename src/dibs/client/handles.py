@@ -4,7 +4,7 @@ That is the base classes of their jobs and leases, and the functions that turn k
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, cast
 
@@ -23,6 +23,10 @@ Timeout = float | str | timedelta | None
 
 class ExecutorOptions(options.CommonOptions, total=False):
     python: options.Path | None
+    max_workers: int | None
+    initializer: Callable[..., object] | None
+    initargs: Iterable[Any]
+    detach: bool
 
 
 class Handle:

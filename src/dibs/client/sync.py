@@ -254,6 +254,12 @@ class Job(Handle):
         """Downloads the job's outputs into a folder, and returns their paths."""
         return fetch(self._connection, self.id, to)
 
+    def result(self, timeout: Timeout = None) -> Any:
+        """Waits for the function call that this task is, and returns its result or raises its exception."""
+        from dibs.client.functions import results
+
+        return results.fetch(self._connection, self.wait(timeout).id)
+
     def tasks(self, *, state: str | None = None) -> list["Job"]:
         return [
             Job(self._connection, info) for info in self._connection.list_jobs(requests.tasks(self.id, state))

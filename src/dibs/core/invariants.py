@@ -78,7 +78,9 @@ def _check_jobs(core: Scheduler) -> None:
                 or task_range.verdict
                 or task_range.spec.cache
             )
-            assert task_range.spec.max_running is None or job.running <= task_range.spec.max_running
+            assert (most := task_range.spec.max_running) is None or core.tasks.running_beside(
+                task_range
+            ) <= most
         assert all(before.end <= after.first for before, after in pairwise(job.task_ranges))
         live = {
             State.WAITING: job.waiting,
@@ -110,6 +112,8 @@ def _check_queue(core: Scheduler) -> None:
     for job in core.tasks.jobs.values():
         outside = [s for s in job.task_ranges if s.state is State.QUEUED and s not in in_lanes]
         if parked := [task_range for task_range in outside if task_range not in core.runs.by_range]:
-            assert core.tasks.capped(parked[0]) or in_lanes.intersection(job.task_ranges), (
-                f"job {job.id} is stuck"
+            executor = parked[0].spec.executor
+            alike = (
+                one for one in in_lanes if one.job == job.id or (executor and one.spec.executor == executor)
             )
+            assert core.tasks.capped(parked[0]) or any(alike), f"job {job.id} is stuck"

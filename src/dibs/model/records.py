@@ -68,6 +68,8 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """The priority that an admin set for another user's task. The owner may not go above it."""
     start_at: int | None = None
     """The task joins the queue no earlier than this."""
+    executor: str | None = None
+    """If set, `max_running` limits the tasks of all the jobs of this executor together."""
     requeue_on: tuple[str, ...] = ()
     """The ends after which the task continues: `timeout`, and exit statuses."""
     requeues: int = 0

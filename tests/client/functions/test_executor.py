@@ -121,8 +121,8 @@ def test_a_notebooks_function_has_its_source_in_the_traceback(pool, monkeypatch)
 
 def test_what_cannot_be_pickled_fails_only_its_call_and_says_why(pool):
     class Odd(Exception):
-        def __init__(self, first, second):
-            super().__init__(first)
+        def __reduce__(self):
+            return __import__, ("nowhere",)
 
     class Unloadable:
         def __reduce__(self):
@@ -138,7 +138,7 @@ def test_what_cannot_be_pickled_fails_only_its_call_and_says_why(pool):
         ((lambda: pool,), InvalidError, "must make its own"),
         ((lambda: [bytes(10**5), threading.Lock()],), CallError, "its result cannot be pickled.*lock"),
         ((throw, lambda: ValueError(threading.Lock())), CallError, "cannot be pickled.*ValueError"),
-        ((throw, lambda: Odd("odd", 2)), CallError, "Odd: odd"),
+        ((throw, lambda: Odd("odd")), CallError, "Odd: odd"),
         ((id, Unloadable()), CallError, "unpickled on its worker.*nowhere.*by_value"),
         ((Unloadable,), CallError, "cannot be unpickled here.*nowhere"),
     ):

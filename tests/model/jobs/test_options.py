@@ -39,7 +39,13 @@ def test_every_field_of_a_spec_is_in_the_table_once():
 
 def test_every_keyword_of_the_clients_is_in_the_table():
     assert set(JobOptions.__annotations__) == names(options.GIVEN_BY_USERS)
-    assert set(ExecutorOptions.__annotations__) - {"python"} <= names(for_functions=True)
+    assert set(ExecutorOptions.__annotations__) - {
+        "python",
+        "max_workers",
+        "initializer",
+        "initargs",
+        "detach",
+    } <= names(for_functions=True)
     switches = {name for name, kind in JobOptions.__annotations__.items() if kind is bool}
     assert switches == {one.name for one in options.OPTIONS if one.form is Form.SWITCH}
 

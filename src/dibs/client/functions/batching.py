@@ -33,6 +33,13 @@ class Unsent(NamedTuple):
     """The memory that only this call holds. A function that several calls share counts for the first."""
 
 
+class Initializer:
+    """An executor's pickled initializer. Every batch names it, so a large one is hashed only once."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.digest = data, sha256(data).hexdigest()
+
+
 def take(waiting: deque[Unsent], max_calls: int) -> list[Unsent]:
     """Removes the next batch from the front of `waiting`.
 
@@ -51,20 +58,22 @@ def take(waiting: deque[Unsent], max_calls: int) -> list[Unsent]:
 
 
 def request(
-    spec: Json, fields: Json, batch: list[Unsent]
+    spec: Json, fields: Json, batch: list[Unsent], initializer: Initializer | None
 ) -> tuple["ApiRequest[AcceptedBatchJson]", dict[str, bytes]]:
     """Returns the request for a batch, and the files that must be uploaded first, keyed by digest."""
     files: dict[str, bytes] = {}
 
-    def pickled(data: bytes) -> Json:
+    def pickled(data: bytes, digest: str = "") -> Json:
         if len(data) <= INLINE_BYTES:
             return {"data": b2a_base64(data, newline=False).decode()}
-        files[digest := sha256(data).hexdigest()] = data
+        files[digest := digest or sha256(data).hexdigest()] = data
         return {"digest": digest}
 
     positions: dict[bytes, int] = {}
     calls = [(positions.setdefault(call.function, len(positions)), pickled(call.arguments)) for call in batch]
     fields = fields | {"functions": [pickled(function) for function in positions], "calls": calls}
+    if initializer:
+        fields["initializer"] = pickled(initializer.data, initializer.digest)
     spec = {"name": printable(batch[0].name)[:_NAME_CHARS] or "call"} | spec
     if files:
         tree = file_trees.encode(

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 from dibs.client import futures
 from dibs.client.functions import batching
 from dibs.client.functions.batching import Unsent
+from dibs.client.functions.caller_modules import ImportPath, ReloadCounter
 from dibs.client.functions.connection import ExecutorConnection
 from dibs.client.futures import Future
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.recovery import ResumableStream
 from dibs.client.http.requests import Json
+from dibs.model import limits
 from dibs.model.errors import BusyError, DibsError, UnreachableError
 from dibs.model.jobs.function_calls import BATCH_CALLS
 
@@ -43,12 +45,19 @@ class CallDispatcher:
     Each batch becomes one job, with one task for each call. The threads start with the first call.
     """
 
-    def __init__(self, connection: Connection, spec: Json, path: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, connection: Connection, spec: Json, max_workers: int | None, initializer: bytes | None
+    ) -> None:
         self.pid = os.getpid()
+        self.detached = not spec["keepalive"]
+        """Whether the calls are meant to outlive this program."""
         self._connection = ExecutorConnection(connection)
         self._spec = spec
-        self._path = path
-        self._batch_fields = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
+        self._path, self._reloads = ImportPath(), ReloadCounter()
+        self._initializer = batching.Initializer(initializer) if initializer else None
+        self._batch_fields: Json = {"executor": os.urandom(12).hex(), "python": batching.PYTHON}
+        if max_workers:
+            self._batch_fields["max_workers"] = min(max_workers, limits.ARRAY_TASKS)
         # The lock is re-entrant because the garbage collector may close an executor from any thread, even
         # one that holds the lock.
         self._lock = threading.RLock()
@@ -59,7 +68,7 @@ class CallDispatcher:
         self._next_number = 0
         self._cancels: list[str] = []
         self._keepalive_s = _KEEPALIVE_EVERY_S
-        self._closed = False
+        self._closed = self._sending = False
         self._failure: BaseException | None = None
         self._finished, self._has_sent_calls = threading.Event(), threading.Event()
         self._threads: list[threading.Thread] = []
@@ -130,9 +139,18 @@ class CallDispatcher:
                     self._finished.set()
 
     def join(self, timeout_s: float | None = None) -> None:
-        if threading.current_thread() not in self._threads and self._finished.wait(timeout_s):
+        """Waits until the calls have ended or, if they are detached, until the server has stored them."""
+        if threading.current_thread() in self._threads:
+            return
+        if self.detached:
+            with self._lock:
+                self._progress.wait_for(self._all_stored, timeout_s)
+        elif self._finished.wait(timeout_s):
             for thread in self._threads:
                 thread.join(1)
+
+    def _all_stored(self) -> bool:
+        return self._finished.is_set() or not (self._unsent or self._cancels or self._sending)
 
     def _run(self, work: Callable[[], None]) -> None:
         """Runs one thread's work. When any thread ends, the others end too, and an error fails all calls."""
@@ -150,6 +168,7 @@ class CallDispatcher:
         finally:
             with self._lock:
                 self._finished.set()
+                self._progress.notify_all()
             self._has_sent_calls.set()
             self._connection.interrupt_stream()
             self._connection.close()
@@ -158,17 +177,22 @@ class CallDispatcher:
         max_calls = BATCH_CALLS
         while True:
             with self._lock:
+                self._sending = False
+                self._progress.notify_all()
                 while not (self._unsent or self._cancels or self._failure):
                     if self._closed and not self._sent:
                         return
                     self._to_send.wait()
                 if self._failure:
-                    return
-                cancels = self._take_cancels()
+                    ids = [sent.id for sent in self._sent.values() if sent.id]
+                    break
+                self._sending, cancels = True, self._take_cancels()
                 batch = [] if cancels else self._take(max_calls)
             self._connection.act("cancel", cancels)
             if batch:
                 max_calls = min(BATCH_CALLS, 2 * max_calls) if self._send(batch) else max(1, len(batch) // 2)
+        if isinstance(self._failure, futures.InitializerError):
+            self._connection.act("cancel", ids)
 
     def _take_cancels(self) -> list[str]:
         """Returns the ids to cancel. A job with no call left to wait for is named in place of its tasks."""
@@ -194,7 +218,10 @@ class CallDispatcher:
         """Sends a batch. Returns False if the site's queue was full, and the calls wait to be sent again."""
         sent = self._sent[self._next_number]
         fields = self._batch_fields | {"number": self._next_number, "path": self._path()}
-        call, files = batching.request(self._spec, fields, batch)
+        spec = self._spec
+        if reloads := self._reloads():  # Calls with another environment get another interpreter.
+            spec = spec | {"env": spec.get("env", {}) | {"DIBS_RELOADS": str(reloads)}}
+        call, files = batching.request(spec, fields, batch, self._initializer)
         try:
             accepted = self._connection.post(call, files)
         except UnreachableError:
@@ -256,6 +283,12 @@ class CallDispatcher:
         for ending in update["ended"]:
             if future := sent.futures.get(ending["position"]):
                 futures.complete(future, ending, self._connection.fetch)
+                if (
+                    self._initializer
+                    and not future.cancelled()
+                    and isinstance(error := future.exception(), futures.InitializerError)
+                ):
+                    raise error  # This fails every other future too.
         with self._lock:
             for ending in update["ended"]:
                 sent.futures.pop(ending["position"], None)
@@ -270,4 +303,4 @@ class CallDispatcher:
             if time.monotonic() - sent_at >= min(self._keepalive_s / 4, _KEEPALIVE_EVERY_S):
                 with self._lock:
                     sent_at, ids = time.monotonic(), [sent.id for sent in self._sent.values() if sent.id]
-                self._connection.act("keepalive", ids)
+                self._connection.act("keepalive", [] if self.detached else ids)

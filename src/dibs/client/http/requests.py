@@ -257,6 +257,10 @@ def submit_calls(spec: Json, batch: Json) -> ApiRequest[answers.AcceptedBatchJso
     return ApiRequest("POST", "/calls", body={"job": spec, "batch": batch}, repeatable=True)
 
 
+def call_result(call_id: str) -> ApiRequest[answers.CallEndingJson]:
+    return ApiRequest("GET", f"/calls/{_checked_id(call_id)}/result")
+
+
 def watch_calls(
     executor: str, batches: list[int], onward: int
 ) -> ApiRequest[Iterator[answers.BatchUpdateJson]]:

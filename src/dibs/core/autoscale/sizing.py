@@ -109,6 +109,8 @@ class _Packing:
     def _startable(self, lane: Lane) -> int:
         if (most := lane.spec.max_running) is None:
             return lane.tasks
+        if lane.spec.executor:
+            return max(0, min(lane.tasks, most - self._core.tasks.running_beside(lane.head)))
         queued: dict[int, int] = {}
         for task_range in islice(lane, _MOST_RANGES):
             queued[task_range.job] = queued.get(task_range.job, 0) + task_range.size

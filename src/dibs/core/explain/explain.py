@@ -218,6 +218,8 @@ class _Queued:
     def _max_running(self) -> bool:
         if capped := self._core.tasks.capped(self._task_range):
             reason = f"Its job is at its --max-running of {self._spec.max_running}."
+            if self._spec.executor:
+                reason = f"Its executor is at its max_workers of {self._spec.max_running}."
             self._why.add("max-running", reason, [self._task_range.job])
         return capped
 

@@ -6,7 +6,7 @@ state passes through here, which keeps the queue, the counts and the timers corr
 """
 
 from bisect import bisect_left, bisect_right
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from copy import copy
 from heapq import heapify, heappop, heappush
@@ -47,7 +47,9 @@ class Tasks:
         self.cancel_causes: dict[TaskRange, str] = {}
         """Why each task is being cancelled. A cause is stored only once its task has ended."""
         self._timers: list[tuple[int, TaskRange]] = []
-        self._parked: dict[int, list[TaskRange]] = {}
+        self._running_calls = Counter[str]()
+        """The number of running tasks of each executor that has `max_workers`."""
+        self._parked: dict[int | str, list[TaskRange]] = {}
         """The queued ranges that are kept out of their lanes because their job is at its `max_running`."""
 
     def queue_of(self, spec: SchedulingSpec) -> Queue:
@@ -80,6 +82,8 @@ class Tasks:
         for task_range in job.task_ranges:
             if task_range.spec.claim is not None:
                 self._index_by_claim(task_range)
+            if task_range.spec.executor and task_range.state is State.RUNNING:
+                self._running_calls[task_range.spec.executor] += 1
             if task_range.state in _BACKLOG:
                 self._count_backlog(task_range, 1)
                 if task_range.wake_at is not None:
@@ -244,8 +248,14 @@ class Tasks:
         task_range.state = state
         if step := (state in _BACKLOG) - (old in _BACKLOG):
             self._count_backlog(task_range, step)
-        if job.id in self._parked and old not in ENDED:
-            self._unpark(self._parked[job.id])
+        if executor := task_range.spec.executor:
+            self._running_calls[executor] += (state is State.RUNNING) - (old is State.RUNNING)
+            if not self._running_calls[executor]:
+                del self._running_calls[executor]
+        if (capped := executor or job.id) in self._parked and old not in ENDED:
+            self._unpark(self._parked[capped])
+            if not self._parked[capped]:
+                del self._parked[capped]
 
     def touch(self, task_range: TaskRange) -> None:
         """Marks a task range and its job as changed, so that both are stored."""
@@ -266,13 +276,18 @@ class Tasks:
 
     def capped(self, task_range: TaskRange) -> bool:
         most = task_range.spec.max_running
-        return most is not None and self.jobs[task_range.job].running >= most
+        return most is not None and self.running_beside(task_range) >= most
+
+    def running_beside(self, task_range: TaskRange) -> int:
+        """Counts the running tasks that a range's `max_running` limits."""
+        executor = task_range.spec.executor
+        return self._running_calls[executor] if executor else self.jobs[task_range.job].running
 
     def park(self, lane: Lane) -> None:
         """Takes the first task ranges out of a lane for as long as their jobs are at `max_running`."""
         while lane.heap and self.capped(head := lane.head):
             self.queue_of(head.spec).remove(head)
-            heappush(self._parked.setdefault(head.job, []), head)
+            heappush(self._parked.setdefault(head.spec.executor or head.job, []), head)
 
     def parked(self) -> set[TaskRange]:
         task_ranges = (task_range for heap in self._parked.values() for task_range in heap)

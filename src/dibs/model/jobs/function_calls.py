@@ -7,6 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from dibs.model import limits
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.protocol.worker_messages import Pickled
 from dibs.model.states import Reason, State
@@ -30,9 +31,17 @@ class Batch(Struct, frozen=True, forbid_unknown_fields=True):
     functions: Annotated[list[Pickled], Meta(max_length=BATCH_CALLS)]
     calls: Annotated[list[tuple[Number, Pickled]], Meta(min_length=1, max_length=BATCH_CALLS)]
     """For each call, the function's index in `functions`, and a pickled pair of arguments and keywords."""
+    max_workers: Annotated[int, Meta(ge=1, le=limits.ARRAY_TASKS)] | None = None
+    """The most calls of all the executor's batches that may run at once."""
+    initializer: Pickled | None = None
+    """A pickled pair of a function and its arguments, which each interpreter calls before its first call."""
 
     def pickles(self) -> list[Pickled]:
-        return [*self.functions, *(arguments for _, arguments in self.calls)]
+        return [
+            *self.functions,
+            *(arguments for _, arguments in self.calls),
+            *filter(None, [self.initializer]),
+        ]
 
 
 class Calls(Struct, forbid_unknown_fields=True):

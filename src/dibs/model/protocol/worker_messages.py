@@ -63,7 +63,7 @@ class Pickled(Struct, frozen=True, omit_defaults=True):
     digest: str = ""
 
 
-class FunctionCall(Struct, frozen=True):
+class FunctionCall(Struct, frozen=True, omit_defaults=True):
     """A function to call in an interpreter. `dibs.model.jobs.function_calls` describes the fields."""
 
     executor: str
@@ -73,6 +73,7 @@ class FunctionCall(Struct, frozen=True):
     arguments: Pickled
     needs_folder: bool
     """If false, the call may run in its account's home on a worker that lacks its folder."""
+    initializer: Pickled | None = None
 
 
 class Start(Message, ProcessOptions, tag="Start"):

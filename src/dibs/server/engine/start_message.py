@@ -137,6 +137,8 @@ def too_old(start: Start, worker: str, version: str) -> str | None:
         return f"{worker} runs dibs {version}, which does not know {unknown}"
     if version == "0.1.0" and start.files and start.files.entrypoint is not None:
         return f"{worker} runs dibs {version}, which does not know --entrypoint"
+    if version == "0.1.0" and start.call and start.call.initializer:
+        return f"{worker} runs dibs {version}, which does not know an executor's initializer"
     return None
 
 
@@ -151,7 +153,13 @@ def _call(store: Store, job: int, position: int, needs_folder: bool) -> Function
     batch = store.calls.batch(job)
     function, arguments = batch.calls[position]
     return FunctionCall(
-        batch.executor, batch.python, batch.path, batch.functions[function], arguments, needs_folder
+        batch.executor,
+        batch.python,
+        batch.path,
+        batch.functions[function],
+        arguments,
+        needs_folder,
+        batch.initializer,
     )
 
 

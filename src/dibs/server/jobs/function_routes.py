@@ -4,18 +4,19 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack
 from itertools import groupby
 
-from litestar import post
+from litestar import get, post
 from litestar.response import Stream
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.model.errors import InvalidError, NotFoundError
+from dibs.model.errors import BusyError, InvalidError, NotAllowedError, NotFoundError
 from dibs.model.jobs import options
-from dibs.model.jobs.function_calls import Awaited, Batch, Calls, News, Taken
+from dibs.model.jobs.function_calls import Awaited, Batch, Calls, Ending, News, Taken
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.protocol.worker_messages import INLINE_BYTES
-from dibs.model.states import State
+from dibs.model.states import ENDED, State
 from dibs.server.api import auth, streams
+from dibs.server.api.ids import resolve
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.watchers import Watch
 from dibs.server.files.submitted_trees import read_trees
@@ -59,6 +60,9 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
     if (claim := commit_loop.view.claims.get(scheduling.claim or 0)) and claim.site:
         raise InvalidError(f"calls cannot run in booking {claim.id}, which is at another site")
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, [validated])
+    if batch.max_workers:
+        executor = f"{context.caller.user}/{batch.executor}"
+        scheduling = replace(scheduling, max_running=batch.max_workers, executor=executor)
     # Marks of input files in the scheduling spec would put an executor's batches into different lanes.
     validated.scheduling, validated.program = scheduling, replace(validated.program, literal=True, calls=True)
 
@@ -84,6 +88,32 @@ async def submit(context: RequestContext, data: Calls) -> Taken:
 async def watch(context: RequestContext, data: Awaited) -> Stream:
     """Streams lines of `{batch, id, running, ended}`, without end, as function calls start and finish."""
     return streams.respond(_CallProgressStream(context.commit_loop, context.caller.user, data).lines())
+
+
+@get("/calls/{id:str}/result")
+async def result(context: RequestContext, id: str) -> Ending:
+    """Get how a function call ended, with its pickled result or exception.
+
+    Only the call's own user may ask, since unpickling runs code that the call chose.
+    """
+    store = context.commit_loop.store
+    target = resolve(store, id)
+    stored, position = store.programs.get(target.job), target.position or 0
+    task_range = store.queries.task_range(target.job, position)
+    if (user := task_range.spec.user) != context.caller.user:
+        raise NotAllowedError(
+            f"call {id} belongs to {user}",
+            "even an admin may not load its result, which could run their code",
+        )
+    if not stored.program.calls:
+        raise InvalidError(
+            f"job {target.job} is no function call, so it has no result", "read its logs instead"
+        )
+    if target.position is None and len(stored.indices) > 1:
+        raise InvalidError(f"job {target.job} has many calls", f"name one of them, such as {target.job}.1")
+    if task_range.state not in ENDED:
+        raise BusyError(f"call {id} has not ended")
+    return store.calls.endings(target.job, position, position + 1)[0]
 
 
 class _UnreportedCalls:
@@ -166,4 +196,4 @@ class _CallProgressStream:
         self._unreported.pop(job).watching.close()
 
 
-routers = [auth.routes("calls", auth.USERS_AND_ADMINS, [submit, watch])]
+routers = [auth.routes("calls", auth.USERS_AND_ADMINS, [submit, watch, result])]

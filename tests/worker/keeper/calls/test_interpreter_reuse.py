@@ -14,7 +14,7 @@ MUST_MATCH = {
     *("start.argv", "start.cwd", "start.environment", "start.localised", "start.umask", "start.limits"),
     *("start.files", "start.stdin", "start.terminal", "start.shell"),
     *("workspaces", "folder", "engine", "gpu_uuids", "confinement", "start.own_threads"),
-    *("start.call.python", "start.call.path", "start.call.needs_folder"),
+    *("start.call.python", "start.call.path", "start.call.needs_folder", "start.call.initializer"),
 }
 
 

@@ -130,7 +130,8 @@ class FunctionCallRunner:
             kind == interpreter_main.READ
             and call
             and text
-            and text in (call.function.digest, call.arguments.digest)
+            and text
+            in (call.function.digest, call.arguments.digest, call.initializer and call.initializer.digest)
         ):
             interpreter.wanted = text
             self.request_pickle()

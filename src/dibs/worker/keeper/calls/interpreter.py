@@ -7,6 +7,7 @@ is trusted.
 import os
 import select
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -25,12 +26,25 @@ from dibs.worker.keeper.protocol import Launch, pickle_file_name
 from dibs.worker.users import accounts
 
 _BLOCK_BYTES = 65536
+_HELPERS = ("dibs.model.jobs.exception_pickling", "dibs.worker.keeper.calls.script_globals")
+_LOADER = """
+import sys
+for name, text in helpers.items():
+    exec(text, vars(sys.modules.setdefault(name, type(sys)(name))))
+exec(main, {"__name__": "__main__"})
+"""
 
 
 @cache
 def _source() -> bytes:
-    with open(interpreter_main.__file__, "rb") as file:
-        return file.read()
+    """Returns the interpreter's program, with the modules of dibs that it imports."""
+
+    def text(module: str) -> str:
+        with open(sys.modules[module].__file__ or "", encoding="utf-8") as file:
+            return file.read()
+
+    helpers = {name: text(name) for name in _HELPERS}
+    return f"helpers, main = {helpers!a}, {text(interpreter_main.__name__)!a}{_LOADER}".encode()
 
 
 def plan_process(launch: Launch, stack: ExitStack) -> tuple[job_process.JobProcess, bool]:
@@ -99,9 +113,12 @@ class Interpreter:
         self.calls += 1
         about: dict[str, object] = {"executor": call.executor, "variables": launch.start.variables}
         about["function"], about["arguments"] = call.function.digest, call.arguments.digest
+        initializer = b""
         if self._setup:
             about["setup"], self._setup = self._setup, None
-        parts = json.encode(about), call.function.data, call.arguments.data
+            if call.initializer:
+                initializer, about["initializer"] = call.initializer.data, call.initializer.digest
+        parts = json.encode(about), call.function.data, call.arguments.data, initializer
         self._send(b"".join((interpreter_main.CALL.pack(*map(len, parts)), *parts)))
 
     def _send(self, data: bytes) -> None:

@@ -1,14 +1,16 @@
 """The program of an interpreter, which runs function calls one at a time, with only the job's permissions.
 
-The keeper sends this file as text, to run in the submitter's Python. It therefore imports nothing of dibs,
-and its syntax is old enough for any Python 3 in use to reach the check of its version.
+The keeper sends this file as text, to run in the submitter's Python. It therefore imports only those modules
+of dibs that `interpreter.py` sends along, and its syntax is old enough for any Python 3 in use to reach the
+check of its version.
 
-Descriptor 3 is a socket to the keeper. A call is three lengths, followed by JSON, the function and the
-arguments. An answer is its kind, a length and the CPU time so far, followed by that many bytes.
+Descriptor 3 is a socket to the keeper. A call is four lengths, followed by JSON, the function, the arguments
+and any initializer. An answer is its kind, a length and the CPU time so far, followed by that many bytes.
 """
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import pickle
@@ -20,11 +22,14 @@ import time
 from contextlib import suppress
 from types import FunctionType
 
+from dibs.model.jobs.exception_pickling import reduce_exception
+from dibs.worker.keeper.calls.script_globals import ScriptGlobals
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, BinaryIO
 
-CALL, ANSWER = struct.Struct("!III"), struct.Struct("!BIQ")
+CALL, ANSWER = struct.Struct("!IIII"), struct.Struct("!BIQ")
 RETURNED, RAISED = 1, 2
 """Answers that end a call. They carry the reply, or nothing if the reply was written to a file."""
 FAULT = 3
@@ -72,6 +77,14 @@ class CallContext:
             self._baseline.pop(name, None)
             self._baseline.update({} if value is None else {name: value})
 
+    def keep_changes(self) -> None:
+        """Makes the process as an initializer has left it the state to which calls are reset."""
+        for name in self._changed:
+            self._baseline.pop(name, None)
+            self._baseline.update({name: os.environb[name]} if name in os.environb else {})
+        self._umask, self._limits = os.umask(0), _limits()
+        os.umask(self._umask)
+
     def cannot_be_restored(self, executor: str) -> bool:
         """Whether earlier calls have changed the process in a way that this executor's call must not see."""
         limits = _limits()
@@ -108,8 +121,12 @@ class CallServer:
     def __init__(self, keeper: socket.socket) -> None:
         self._keeper = keeper
         self._pid = os.getpid()
-        self._functions: dict[bytes | str, Any] = {}
+        self._functions: dict[bytes | str, tuple[Any, list[Any]]] = {}
         self._context = CallContext()
+        self._script = ScriptGlobals()
+        self._initializer: bytes | str = ""
+        """The initializer's pickle or its digest, until it has run."""
+        self._initial_definitions: list[Any] | None = None
         self._executors: set[str] = set()
         self._files: dict[str, int | None] = {}
         self._modules = 0
@@ -124,8 +141,9 @@ class CallServer:
             head = reader.read(CALL.size)
             if len(head) < CALL.size:
                 return
-            text, function, arguments = map(reader.read, CALL.unpack(head))
+            text, function, arguments, initializer = map(reader.read, CALL.unpack(head))
             about = json.loads(text.decode())
+            self._initializer = self._initializer or initializer or about.get("initializer", "")
             trouble = "setup" in about and self._set_up(**about["setup"])
             if trouble:
                 self._send(CANNOT_RUN, trouble.encode(errors="replace"))
@@ -160,14 +178,22 @@ class CallServer:
             import cloudpickle
         except ImportError:
             return f"{sys.executable} on its worker lacks the package cloudpickle"
-        self._pickler = cloudpickle.Pickler
+
+        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+            def reducer_override(self, value: object) -> object:
+                if isinstance(value, BaseException):
+                    return reduce_exception(value)
+                return super().reducer_override(value)
+
+        self._pickler = Pickler
         return None
 
     def _is_stale(self, executor: str) -> bool:
         if self._context.cannot_be_restored(executor):
             return True
-        return executor not in self._executors and any(
-            _changed_at(path) != moment for path, moment in self._files.items()
+        return executor not in self._executors and (
+            self._initial_definitions is not None
+            or any(_changed_at(path) != moment for path, moment in self._files.items())
         )
 
     def _note_modules(self, since: int) -> None:
@@ -195,10 +221,14 @@ class CallServer:
             os.chdir(self._folder)
 
     def _call(self, function: bytes | str, arguments: bytes | str) -> tuple[int, bytes]:
-        failure: str | None = "its function or arguments cannot be unpickled on its worker"
+        failure: str | None = "its initializer failed"
         try:
-            fn = self._function(function)
-            positional, keywords = self._load(arguments)
+            if self._initializer:
+                self._initialise()
+            failure = "its function or arguments cannot be unpickled on its worker"
+            fn, own = self._function(function)
+            (positional, keywords), passed = self._load(arguments)
+            self._script.publish([*(self._initial_definitions or ()), *passed, *own])
             failure = None
             try:
                 value = fn(*positional, **keywords)
@@ -209,7 +239,18 @@ class CallServer:
         except BaseException as error:
             return RAISED, self._describe(error, failure)
 
-    def _function(self, source: bytes | str) -> Any:
+    def _initialise(self) -> None:
+        (initializer, arguments), self._initial_definitions = self._load(self._initializer)
+        self._script.publish(self._initial_definitions)
+        try:
+            initializer(*arguments)
+        finally:
+            self._after_call()
+        self._script.remember(self._initial_definitions)
+        self._context.keep_changes()
+        self._initializer, self._folder = "", os.getcwd()
+
+    def _function(self, source: bytes | str) -> tuple[Any, list[Any]]:
         """Unpickles a function, and caches it if it is a plain one.
 
         A partial, method or object holds arguments, which each call must get as they were submitted.
@@ -218,10 +259,10 @@ class CallServer:
             return self._functions[source]
         if isinstance(source, str) or len(self._functions) == _FUNCTIONS_KEPT:
             self._functions.clear()
-        fn = self._load(source)
-        if isinstance(fn, FunctionType):
-            self._functions[source] = fn
-        return fn
+        loaded = self._load(source)
+        if isinstance(loaded[0], FunctionType):
+            self._functions[source] = loaded
+        return loaded
 
     def _after_call(self) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -230,11 +271,20 @@ class CallServer:
         if os.getpid() != self._pid:  # The call forked, and this is the child.
             os._exit(0)
 
-    def _load(self, source: bytes | str) -> Any:
+    def _load(self, source: bytes | str) -> tuple[Any, list[Any]]:
+        """Returns a pickle's value, and the functions and classes that a second pickle may list."""
+        with self._open(source) as file:
+            unpickler = pickle.Unpickler(file)
+            value, definitions = unpickler.load(), []
+            with suppress(EOFError):
+                definitions = unpickler.load()
+        self._script.share(definitions)
+        return value, definitions
+
+    def _open(self, source: bytes | str) -> BinaryIO:
         if isinstance(source, bytes):
-            return pickle.loads(source)
-        with open(self._request_fd(READ, source.encode()), "rb") as file:
-            return pickle.load(file)
+            return io.BytesIO(source)
+        return open(self._request_fd(READ, source.encode()), "rb")
 
     def _dump(self, value: object) -> bytes:
         self._held, self._size, self._file = [], 0, None
@@ -261,8 +311,6 @@ class CallServer:
         """Returns the reply for an exception: the traceback as text, and a pickle that may not load."""
         import traceback
 
-        import cloudpickle
-
         frames = error.__traceback__ and error.__traceback__.tb_next
         text = "".join(traceback.format_exception(type(error), error, frames))
         line = type(error).__name__
@@ -273,7 +321,8 @@ class CallServer:
         pickled = None
         if failure is None:
             try:
-                pickled = cloudpickle.dumps(error)
+                self._pickler(file := io.BytesIO()).dump(error)
+                pickled = file.getvalue()
             except Exception as cause:
                 failure = f"it raised an exception that cannot be pickled ({cause})"
         self._send(FAULT, (f"{failure}: {line}" if failure else line)[:1000].encode(errors="replace"))
@@ -289,6 +338,8 @@ def _changed_at(path: str) -> int | None:
 
 if __name__ == "__main__":
     os.set_inheritable(3, False)
+    for helper in [name for name in sys.modules if name.startswith("dibs.")]:
+        del sys.modules[helper]  # A call may import the real dibs, of another version.
     with suppress(ConnectionError):
         CallServer(socket.socket(fileno=3)).serve()
     os._exit(0)  # Threads that calls have left behind must not keep the process alive.
