@@ -1,6 +1,7 @@
 """Checks against a real NVIDIA GPU. Jobs use the CUDA driver through ctypes, so no framework is needed."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 import pynvml
 import pytest
 
+from dibs.config.settings import Size
+from dibs.system.home import account_name
+from dibs.worker.machine.gpus.inventory import Gpus
 from tests.support.live_site import until
 
 USE_THE_GPU = """
@@ -34,6 +38,8 @@ def card(monkeypatch):
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         pytest.skip(f"this machine has no NVIDIA GPU: {error}")
+    if Gpus(Size(), "0").detected[0].mig_mode:
+        pytest.skip("the first GPU is split by MIG")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     query = ["nvidia-smi", "--id=0", "--query-gpu=uuid,name,memory.total", "--format=csv,noheader,nounits"]
     uuid, model, mebibytes = subprocess.check_output(query, text=True).strip().split(", ")
@@ -67,10 +73,55 @@ def test_use_outside_dibs_is_noticed_and_so_is_its_end(card, cold):
     with subprocess.Popen([*USER, "done"], stdout=subprocess.PIPE, env=os.environ) as outsider:
         try:
             assert outsider.stdout.readline().decode().strip() == card[0]
-            until(lambda: cold.client.workers()[0]["status"] == "GPU 0 in use outside dibs")
+            (named,) = until(lambda: cold.client.workers()[0]["devices"][0]["outsiders"])
+            # In a container, the driver may give the host's pid, whose account is unknown.
+            assert (named["pid"], named["account"]) == (outsider.pid, account_name()) or not named["account"]
         finally:
             Path("done").touch()
     until(lambda: cold.client.workers()[0]["status"] is None)
+
+
+def test_a_reading_agrees_with_nvidia_smi(card):
+    gpus = Gpus(Size(), "0")
+    with subprocess.Popen([*USER, "done"], stdout=subprocess.PIPE) as user:
+        try:
+            user.stdout.readline()
+            reading = gpus.read()["0"]
+            query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+            used_bytes = int(subprocess.check_output(query)) << 20
+        finally:
+            Path("done").touch()
+    assert reading.fault is None and 0 <= reading.utilisation <= 1
+    assert reading.mem_used_bytes == pytest.approx(used_bytes, abs=16 << 20)
+    (process,) = [one for one in reading.processes if not one.graphics_only]
+    assert 0 < process.mem_bytes <= used_bytes + (1 << 20) and process.utilisation is not None
+    assert all(Path(file).is_char_device() for file in gpus.cards["0"].device_files)
+    assert gpus.cards["0"].near_cpus
+
+
+def test_another_accounts_process_keeps_the_gpu_from_a_job(card, cold):
+    if os.getuid():
+        pytest.skip("only root can start a process under another account")
+    cold.start()
+    command = ["/usr/bin/python3", "-c", USE_THE_GPU, "/never"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, user="nobody", cwd="/") as outsider:
+        try:
+            until(lambda: cold.client.workers()[0]["devices"][0]["outsiders"])
+            job = cold.client.submit(USER, gpu=1)
+            assert "in use outside dibs by" in cold.dibs("why", job.id).stdout
+        finally:
+            outsider.kill()
+    assert job.wait().logs().split() == [card[0]]
+
+
+def test_each_mig_slice_is_a_device_that_a_job_can_use(cold, monkeypatch):
+    listed = subprocess.getoutput("nvidia-smi -L")
+    if not (slices := re.findall(r"UUID: (MIG-[^)]+)", listed)):
+        pytest.skip("this machine has no MIG slice")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    ids = [device["id"] for device in cold.start().client.workers()[0]["devices"]]
+    assert [one for one in ids if one.startswith("MIG-")] == slices
+    assert len(cold.client.submit(USER, device=slices[-1]).wait().logs().split()) == 1
 
 
 def test_a_cancelled_job_has_left_the_gpu_by_the_time_it_ends(card, cold):

@@ -128,9 +128,8 @@ class FakeSite:
 
     def wish(self, name, kind, state, user="ada", priority=0, group=None, **needs):
         self.names[claim_id := len(self.names) + 1] = name
-        return Claim(
-            claim_id, kind, user, parse_shape(Needs(**needs)), state, self.now, priority=priority, group=group
-        )
+        shape = replace(parse_shape(Needs(**needs)), user=user)
+        return Claim(claim_id, kind, user, shape, state, self.now, priority=priority, group=group)
 
     def lease(self, name, ttl="2m", wait=False, fill=False, **options):
         lease = replace(self.wish(name, Kind.LEASE, ClaimState.WAITING, **options), ttl_ms=ms(ttl), fill=fill)

@@ -139,6 +139,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(device of, unsigned *count, process_
     return processes(of, 'C', count, out);
 }
 
+int nvmlDeviceGetMPSComputeRunningProcesses_v3(device of, unsigned *count, process_info *out) {
+    CHECK(of);
+    return processes(of, 'M', count, out);
+}
+
 int nvmlDeviceGetGraphicsRunningProcesses_v3(device of, unsigned *count, process_info *out) {
     CHECK(of);
     return processes(of, 'G', count, out);

@@ -61,7 +61,7 @@ class FakeCard:
         return self
 
     def use(self, pid, mem=1 << 30, utilisation=0.0, kind="C"):
-        """Lists a process for as long as it lives. `kind` has C for compute and G for graphics.
+        """Lists a process for as long as it lives. `kind` has C for compute, G for graphics, M for MPS.
 
         With H in `kind`, the pid belongs to another namespace, and stays listed until `leave`.
         """

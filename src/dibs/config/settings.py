@@ -182,6 +182,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     max_booking_length: Quantity | None = None
     max_booking_ahead: Quantity | None = None
     reclaim_within: Quantity = "1h"
+    use_busy_gpus: bool = False
     release_unused_after: Quantity | None = None
     idle_gpu_after: Quantity | None = None
     webhook_hosts: str | list[str] | None = None
@@ -209,7 +210,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         policy = replace(policy, lease_age_ms=parse_duration(raw.max_lease_age))
     with error_context("reclaim_within"):
         policy = replace(policy, reclaim_within_ms=parse_duration(raw.reclaim_within))
-    policy = replace(policy, time_limits=_time_limits(raw))
+    policy = replace(policy, time_limits=_time_limits(raw), use_busy_gpus=raw.use_busy_gpus)
     with error_context("release_unused_after"):
         policy = replace(policy, unused_booking_ms=parse_duration(raw.release_unused_after or 0) or None)
     with error_context("idle_gpu_after"):

@@ -7,7 +7,7 @@ then refuses any assignment to them, and any use of a field that is not listed h
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-from dibs.model.protocol.worker_messages import Status
+from dibs.model.protocol.worker_messages import GpuStatus, Status
 from dibs.model.providers import Allocation
 from dibs.model.records import (
     Attempt,
@@ -34,6 +34,18 @@ class Run(Protocol):
     def ends_at(self) -> int: ...
 
 
+class GpuStates(Protocol):
+    """What a worker last said of its GPUs. See `GpuAccess`."""
+
+    @property
+    def statuses(self) -> Mapping[str, GpuStatus]: ...
+    @property
+    def faults(self) -> Mapping[str, str]: ...
+    @property
+    def foreign(self) -> frozenset[str]: ...
+    def state_of(self, one: str) -> str: ...
+
+
 class Worker(Protocol):
     """A worker with its capacity and its attempts. See `WorkerState`."""
 
@@ -45,6 +57,10 @@ class Worker(Protocol):
     def labels(self) -> Mapping[str, str]: ...
     @property
     def status(self) -> Status: ...
+    @property
+    def gpus(self) -> GpuStates: ...
+    @property
+    def set_aside(self) -> str | None: ...
     @property
     def online(self) -> bool: ...
     @property
@@ -59,6 +75,8 @@ class Worker(Protocol):
     def whole(self) -> Amounts: ...
     @property
     def free(self) -> Mapping[str, int]: ...
+    @property
+    def available(self) -> Mapping[str, int]: ...
     @property
     def runs(self) -> Mapping[AttemptKey, Run]: ...
     @property

@@ -34,6 +34,7 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.gpu_health import GpuHealth
 from dibs.core.workers.membership import Membership
 from dibs.core.workers.reports import Reports
 from dibs.core.workers.worker import WorkerState
@@ -116,7 +117,8 @@ class Scheduler:
             context, fleet, shares, self.quotas, claims, earmarks, admission, user_limits, guarantees
         )
         self._bookings = bookings = Bookings(context, fleet, claims, self.planner)
-        self._reports = reports = Reports(context, tasks, fleet, runs, shares, prefetch)
+        gpu_health = GpuHealth(context, policy, fleet, runs)
+        self._reports = reports = Reports(context, tasks, fleet, runs, shares, prefetch, gpu_health)
         self._membership = membership = Membership(
             context, tasks, fleet, runs, shares, claims, bookings, reports
         )
@@ -156,6 +158,7 @@ class Scheduler:
                 f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
             )
             self._jobs.cancel_unasked(Target(job), "job.abandon", cause)
+        self._bookings.avoid_closed_gpus()
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
         self._deduplication.resolve_duplicates()
@@ -288,6 +291,7 @@ class Scheduler:
                 worker = self.worker(event.worker)
                 self._membership.drain(worker, event.drained, event.by, event.reason)
                 self.prefetch.recall(worker)
+                self._reports.start_failures.clear(worker)
             case events.Remove():
                 self._membership.remove(self.worker(event.worker))
             case events.Allocated():

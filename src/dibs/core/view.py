@@ -90,7 +90,7 @@ class SchedulerView:
     def could_run(self, name: str, spec: SchedulingSpec) -> bool:
         """Whether that worker is online, and such a task would fit it if it were empty."""
         worker = self._core.fleet.workers.get(name)
-        return worker is not None and worker.online and worker.fit(spec.shape, worker.total) is not None
+        return worker is not None and worker.online and worker.could_hold(spec.shape) is not None
 
     def selector_questions(self) -> Sequence[tuple[Shape, Sequence[Worker], int]]:
         """Lists the shapes that the selector must score, each with its workers and the fleet's version."""

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 
@@ -35,9 +35,8 @@ async def listen(kind: str, home: Home) -> socket.socket:
             return listener
 
 
-async def announce(kind: str, home: Home, gpus: Sequence[str] = ()) -> None:
+async def announce(kind: str, home: Home, gpus: Callable[[], Sequence[str]] = list) -> None:
     """Sends the list of GPUs to everyone who connects, until cancelled."""
-    answer = json.dumps(gpus).encode()
     with await listen(kind, home) as listener:
         while True:
             try:
@@ -46,5 +45,5 @@ async def announce(kind: str, home: Home, gpus: Sequence[str] = ()) -> None:
                 await asyncio.sleep(_RETRY_S)
                 continue
             with connection, suppress(OSError):
-                connection.send(answer)
+                connection.send(json.dumps(gpus()).encode())
             await asyncio.sleep(0)

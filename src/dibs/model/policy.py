@@ -48,6 +48,8 @@ class Policy(Struct, frozen=True):
     """Milliseconds, for each of `TIME_LIMITS` that is set."""
     reclaim_within_ms: int = HOUR
     """Work that ends within this time may use capacity that is guaranteed to another group."""
+    use_busy_gpus: bool = False
+    """Whether a GPU that someone uses outside dibs may be given to other users, after all other GPUs."""
 
 
 POLICIES = {

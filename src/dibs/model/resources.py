@@ -21,6 +21,8 @@ KIND = "kind:"
 """A kind's limit on each worker is modelled as a resource, named by this prefix and the kind."""
 DEVICE = "gpu:"
 """Each GPU is also a resource of its own, named by this prefix and its id."""
+NVIDIA, AMD = "nvidia", "amd"
+"""The vendors whose GPUs a worker detects."""
 
 Limits = tuple[tuple[str, int], ...]
 """A niceness and soft limits by name, as `dibs.system.process_limits` describes."""

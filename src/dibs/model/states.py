@@ -100,6 +100,8 @@ class ClaimState(StrEnum):
 
 
 LIVE_CLAIM = frozenset((ClaimState.WAITING, ClaimState.TENTATIVE, ClaimState.CONFIRMED, ClaimState.ACTIVE))
+GPU_MAY_CAUSE = frozenset((Reason.EXIT, Reason.SIGNAL, Reason.SPAWN))
+"""The ways in which an attempt may end when its GPU fails."""
 ENDED = frozenset((State.SUCCEEDED, State.FAILED, State.CANCELLED))
 
 

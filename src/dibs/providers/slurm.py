@@ -16,10 +16,11 @@ from dibs.model.providers import Listed
 from dibs.model.text.escaping import printable
 from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.providers.driver import AllocationRequest
+from dibs.system import visible_gpus
 
 _TIMEOUT_S = 60.0
 _TAIL_BYTES = 4096
-_DROPPED_VARIABLES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", "CUDA_VISIBLE_DEVICES")
+_DROPPED_VARIABLES = ("SBATCH_", "SQUEUE_", "SCANCEL_", "SLURM_", *visible_gpus.VARIABLES)
 """Variables that are not passed to Slurm's commands.
 
 They would hide jobs, change what is requested, or describe an allocation in which the server itself runs.

@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 import dibs
 from dibs.client.http.autostart import FLAGS_VARIABLE
 from dibs.model.errors import BusyError
-from dibs.system import daemon, process_limits
+from dibs.system import daemon, process_limits, visible_gpus
 from dibs.system.home import Home
 
 _RESTART_VARIABLE = "DIBS_RESTART_FLAGS"
@@ -45,7 +45,7 @@ def _serve(home: Home, mode: str, ready: daemon.Ready) -> None:
     from dibs.server.process.lifecycle import ServerLifecycle
 
     disk_reserve.prepare(home)
-    start = load.LastStart(json.loads(flags or "{}"), os.environ.get("CUDA_VISIBLE_DEVICES"))
+    start = load.LastStart(json.loads(flags or "{}"), visible_gpus.listed())
     if not flags:
         start = load.last_start(home) or start
     if restart:

@@ -148,7 +148,7 @@ def test_disks(cold, small_disk):
         (MISMATCH, 0, "", "problem gpus: NVIDIA's driver does not work"),
         (NOT_LOADED, 0, "", "warning gpus: NVIDIA's driver does not work"),
         (None, 0, "gpu_ids = [0]", "warning gpus: GPU 0 is offered"),
-        (0, LOST, "", "problem gpus: GPU 0 cannot be used: GPU is lost"),
+        (0, LOST, "", "problem gpus: GPU 0 cannot be used: it is lost"),
         (0, 0, "gpu_ids = '7,8,GPU-11'", "problem gpus: GPU 8 is offered"),
         (0, 0, "", "warning gpus: the worker's CUDA_VISIBLE_DEVICES is empty, which hides 8 GPUs"),
     ],

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from dibs.model.resources import AMD, NVIDIA
 from dibs.worker.enforce import proof
-from dibs.worker.machine.gpus.driver import AMD, NVIDIA, Card
+from dibs.worker.machine.gpus.driver import Card
 from tests.support import cuda
 
 

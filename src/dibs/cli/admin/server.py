@@ -22,7 +22,7 @@ from dibs.client.http.connection import Connection
 from dibs.model.errors import BusyError, DibsError, InvalidError, UnreachableError
 from dibs.model.text.escaping import plural
 from dibs.model.text.timestamps import rfc3339
-from dibs.system import daemon
+from dibs.system import daemon, visible_gpus
 from dibs.system.home import Home
 
 _ANSWER_S = 10
@@ -89,7 +89,7 @@ def _confirm_start(home: Home, flags: dict[str, Any], last: dict[str, Any], yes:
 
     if left_out := phrases.left_out_flags({name: last[name] for name in last if name != "store"}, flags):
         output.note(f"note: this start leaves out flags of the last: {left_out}")
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = visible_gpus.listed()
     losses = next_start.server_losses(home, load.settings(home, flags), visible)
     next_start.confirm(losses, yes, left_out and f"dibs server restart {left_out} adds those flags again")
 

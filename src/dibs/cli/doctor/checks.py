@@ -1,10 +1,10 @@
 """Runs the checks of `dibs doctor`. Apart from running a test job, the checks change nothing."""
 
-import os
 from collections.abc import Iterator
 
 from dibs.cli.doctor import gpus, machine, site
 from dibs.cli.doctor.findings import CHECKS, Finding, guarded
+from dibs.system import visible_gpus
 from dibs.system.home import Home
 
 
@@ -28,6 +28,6 @@ def _all(home: Home) -> Iterator[Finding]:
         yield from gpus.check(here.worker.size, here.worker.visible_devices)
     if here.hosts_server and here.settings and not here.settings.no_worker:
         last = here.last_start
-        visible = last.visible_devices if last else os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = last.visible_devices if last else visible_gpus.listed()
         yield from gpus.check(here.settings.worker.size, visible)
     yield from site.check(here)

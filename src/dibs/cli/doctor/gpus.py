@@ -1,49 +1,57 @@
-"""Checks that a worker on this machine can use the GPUs that it detects or is configured to offer."""
+"""Checks that a worker on this machine can use its GPUs, and that the site's workers can use theirs."""
 
+import asyncio
 from collections.abc import Iterator
 
-import pynvml
-
 from dibs.cli.doctor.findings import Finding, ok, problem, warning
+from dibs.client.http.answers import WorkerJson
 from dibs.config.settings import Size
+from dibs.model.resources import AMD
 from dibs.model.text.escaping import plural
+from dibs.worker.machine.gpus.inventory import Gpus
+from dibs.worker.machine.gpus.monitor import GpuMonitor
 
-_DRIVER = "run nvidia-smi for details; after an upgrade of the driver, reboot"
+_RESET = "look for the cause in dmesg there, and reset the GPU or reboot; dibs then uses it again by itself"
 
 
 def check(size: Size, visible: str | None) -> Iterator[Finding]:
-    uuids = []
-    try:
-        pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-    except pynvml.NVMLError as error:
-        if error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
-            # A machine with no GPUs may have the library all the same.
-            idle = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED and not size.gpu_ids
-            yield (warning if idle else problem)("gpus", f"NVIDIA's driver does not work: {error}", _DRIVER)
-            return
-        count = 0
-    for index in range(count):
-        try:
-            uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
-        except pynvml.NVMLError as error:
-            yield problem(
-                "gpus", f"GPU {index} cannot be used: {error}", "look for the cause in dmesg, and reboot"
-            )
-    unknown = [
-        one
-        for one in size.gpu_ids or ()
-        if one not in map(str, range(count)) and not one.startswith("MIG-")
-        if not any(uuid.startswith(one) for uuid in uuids)
-    ]
-    if unknown:
-        message = f"GPU {', '.join(unknown)} is offered, but NVIDIA's driver does not have it"
-        remedy = "correct --gpu-ids, which nvidia-smi -L lists; GPUs of other makes need nothing"
+    machine = Gpus(Size(), None)
+    if trouble := machine.trouble:
+        # A machine with no GPUs may have the library all the same.
+        idle = trouble.not_loaded and not size.gpu_ids
+        yield (warning if idle else problem)("gpus", str(trouble), trouble.remedy)
+        return
+    monitor = GpuMonitor(machine)
+    if not asyncio.run(monitor.refresh()):
+        yield problem("gpus", "the driver of the GPUs does not answer", _RESET)
+        return
+    faults = {one: reading.fault for one, reading in monitor.latest.items() if reading.fault}
+    for one, fault in faults.items():
+        yield problem("gpus", f"GPU {one} cannot be used: it {fault}", _RESET)
+    count, driver = len(machine.devices), "AMD's driver" if machine.vendor == AMD else "NVIDIA's driver"
+    declared = Gpus(size, None) if size.gpu_ids else machine
+    if unknown := [device.id for device in declared.devices if device.id not in declared.cards]:
+        message = f"GPU {', '.join(unknown)} is offered, but {driver if count else 'no driver'} "
+        message += "does not have it" if count else "has it"
+        remedy = "correct --gpu-ids; GPUs that are neither NVIDIA's nor AMD's need nothing"
         yield (problem if count else warning)("gpus", message, remedy)
     elif count and size.gpu_ids is None and visible is not None and not visible.strip():
         message = f"the worker's CUDA_VISIBLE_DEVICES is empty, which hides {plural(count, 'GPU')}"
         yield warning("gpus", message, "start it again without that variable, or with --gpu-ids")
-    elif len(uuids) == count:
-        yield ok(
-            "gpus", f"NVIDIA's driver has {plural(count, 'GPU')}" if count else "there is no NVIDIA GPU here"
+    elif not faults:
+        slices = sum(bool(card.slice_of) for card in machine.cards.values())
+        has = f"{driver} has {plural(count, 'GPU')}" + f", counting {plural(slices, 'MIG slice')}" * bool(
+            slices
         )
+        yield ok("gpus", has if count else "there is no NVIDIA or AMD GPU here")
+
+
+def of_worker(worker: WorkerJson) -> Iterator[Finding]:
+    """Reports the GPUs that a worker has set aside, and those that are in use outside dibs."""
+    for device in worker["devices"]:
+        name = f"GPU {device['id']} of {worker['name']}"
+        if device.get("fault"):
+            yield problem("gpus", f"{name} {device['fault']}, and is set aside", _RESET)
+        elif device["foreign"]:
+            remedy = "ask its user to stop; dibs shell --gpu 1 takes a GPU properly"
+            yield warning("gpus", f"{name} {device.get('status') or 'is in use outside dibs'}", remedy)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import datetime
 
 import dibs
-from dibs.cli.doctor import enforcement, trial_job
+from dibs.cli.doctor import enforcement, gpus, trial_job
 from dibs.cli.doctor.findings import Finding, guarded, ok, problem, space, warning
 from dibs.cli.doctor.machine import LocalSetup
 from dibs.client.http import autostart, requests
@@ -189,11 +189,7 @@ def _check_workers_and_peers(connection: Connection) -> Iterator[Finding]:
         elif state == "paused":
             message = f"the worker {name} takes no jobs: {status or 'it is being given back'}"
             yield warning("workers", message, "if that lasts, run dibs doctor on its machine")
-        if foreign := [device["id"] for device in worker["devices"] if device["foreign"]]:
-            message = f"GPU {', '.join(foreign)} of {name} is in use outside dibs"
-            yield warning(
-                "gpus", message, "nvidia-smi there shows by whom; dibs shell --gpu 1 takes one properly"
-            )
+        yield from gpus.of_worker(worker)
     yield from enforcement.check(workers)
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")

@@ -104,6 +104,8 @@ def _holder(worker: TrackJson, device: DeviceJson | None, bars: list[BarJson], n
         )
     if worker["state"] != "ready":
         return _cell(worker["state"], _HOLDER, output.COLOURS.get(worker["state"], "dim"))
+    if device and device.get("fault"):
+        return _cell("set aside", _HOLDER, "red")
     if device:
         return _cell(*(("in use outside dibs", _HOLDER) if device["foreign"] else ("free", _HOLDER, "green")))
     return _cell(f"{worker['free']['cpu']:g} of {worker['total']['cpu']:g} free", _HOLDER, "dim")

@@ -423,12 +423,22 @@ class AttachSocketJson(TypedDict):
     uid: int
 
 
+class OutsiderJson(TypedDict):
+    pid: int
+    program: str | None
+    account: str | None
+    job: int | None
+
+
 class DeviceJson(TypedDict):
     id: str
     model: str | None
     mem: int | None
     free: float
     foreign: bool
+    fault: str | None
+    outsiders: list[OutsiderJson]
+    status: str | None
 
 
 class AllocationJson(TypedDict):

@@ -15,10 +15,14 @@ from dibs.core.claims.timeline import Timeline
 from dibs.core.events import Book, EventContext
 from dibs.core.workers.capacity import Capacity, lacking
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim
-from dibs.model.states import ClaimState, Kind
+from dibs.model.resources import device_ids
+from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
+
+_NOT_GIVEN = "so no job gets that GPU for now"
 
 
 class Bookings:
@@ -122,6 +126,31 @@ class Bookings:
                 note = f"{worker.name} is lost and no other worker has capacity, so it waits for one"
                 self._claims.notify_owner(booking, note)
 
+    def avoid_closed_gpus(self) -> None:
+        """Moves the bookings whose GPUs their owners cannot have, and tells the owners of claims that stay.
+
+        A booking leaves a GPU that is set aside at once, and one that is used outside dibs when it is due.
+        """
+        fleet, claims = self._fleet, self._claims
+        if not (fleet.gpus_changed or claims.next_start <= self._context.now):
+            return
+        changed, fleet.gpus_changed = fleet.gpus_changed, {}
+        for worker in [w for w in fleet.workers.values() if w in changed or w.gpus.closed]:
+            opened = [claims.live[run.task_range.job] for run in worker.runs.values() if run.is_claim]
+            for claim in [one for one in (*opened, *worker.calendar) if one.kind is not Kind.DOWNTIME]:
+                due = claim.start <= self._context.now
+                if claim.state in LIVE_CLAIM and (due or worker in changed):
+                    self._check_gpus(claim, worker, Consider.OPEN if due else Consider.HEALTHY)
+
+    def _check_gpus(self, claim: Claim, worker: WorkerState, consider: Consider) -> None:
+        for one in worker.gpus.denied(device_ids(claim.grant), claim.user, consider):
+            cause = f"GPU {one} of {worker.name} {worker.gpus.faults.get(one, 'is in use outside dibs')}"
+            if claim.id in self._claims.open or not self._move(claim, cause):
+                self._claims.notify_owner(claim, f"{cause}, {_NOT_GIVEN}")
+            return
+        if (claim.note or "").endswith(_NOT_GIVEN):
+            self._claims.notify_owner(claim, "its GPUs can be used again")
+
     def notify_worker_back(self, worker: WorkerState) -> None:
         for booking in worker.calendar:
             if (booking.note or "").startswith(f"{worker.name} is lost and"):
@@ -146,7 +175,8 @@ class Bookings:
         self._claims.unschedule(booking)
         self._claims.live[booking.id] = moved
         self._claims.schedule(moved)
-        self._claims.notify_owner(moved, f"{cause}, so it was moved to {moved.worker}")
+        gpus = f"GPU {', '.join(device_ids(moved.grant))} of " * cause.startswith("GPU ")
+        self._claims.notify_owner(moved, f"{cause}, so it was moved to {gpus}{moved.worker}")
         return True
 
     def _unclaimed(self, worker: WorkerState, start: int, end: int) -> Capacity:

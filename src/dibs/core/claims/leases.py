@@ -16,6 +16,7 @@ from dibs.core.queue.quotas import Quotas
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, tightest, within
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
 from dibs.model.errors import BusyError
 from dibs.model.records import Claim
@@ -107,6 +108,9 @@ class Leases:
                     f"the capacity is in your own {claim.kind} {claim.id}, "
                     f"which jobs enter with --{claim.kind}"
                 )
+        for worker in self._fleet.with_capacity(shape):
+            if worker.fit(shape, worker.free, gpus=Consider.ALL):
+                return worker.closed_gpus(shape)[0]
         return "no worker has that much free now"
 
     def renew(self, event: Renew) -> None:

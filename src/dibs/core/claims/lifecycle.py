@@ -435,11 +435,13 @@ class Claims:
             self.end(claim, ClaimState.RELEASED)
 
     @property
+    def next_start(self) -> int:
+        return self._starts[0][0] if self._starts else NEVER
+
+    @property
     def next_due(self) -> int:
         expiries = (
             self._expires_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
         )
         ends = (self.live[claim].end for claim in self._due)
-        return min(
-            self._starts[0][0] if self._starts else NEVER, self._runs.deadlines.next_due, *expiries, *ends
-        )
+        return min(self.next_start, self._runs.deadlines.next_due, *expiries, *ends)

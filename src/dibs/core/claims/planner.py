@@ -22,6 +22,7 @@ from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import CLOSING, ActiveAttempt, WorkerState
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Claim
@@ -132,7 +133,7 @@ class Planner:
             return SlotSearch(cause=cause)
         if self._guaranteed_to:
             return SlotSearch(cause=f"what is free then is guaranteed to {self._guaranteed_to}")
-        candidates = [worker for worker in candidates if worker.fit(request.shape, worker.total)]
+        candidates = [worker for worker in candidates if worker.could_hold(request.shape)]
         if request.shape.user and not self._fleet.least_grant(request.shape):
             return SlotSearch(cause=f"no worker that could hold it runs {request.user}'s jobs")
         if not candidates:
@@ -140,6 +141,8 @@ class Planner:
                 cause="every worker that could hold it is offline or drained, so their capacity is unknown",
                 unknown=True,
             )
+        if not any(w.fit(request.shape, w.total, gpus=self._gpus(request)) for w in candidates):
+            return SlotSearch(cause=candidates[0].closed_gpus(request.shape, self._gpus(request))[0])
         if preempt:
             return self._displacing(request, candidates, admin)
         holders = [one for worker in candidates[:_MOST_NAMED] for one in self._holders(request, worker)]
@@ -155,16 +158,20 @@ class Planner:
         if request.grant or request.shape.most or request.shape.all_cpu:
             return request if request.grant == before.grant else None
         own = self._claims.worker_of(before).part(before.grant)
-        grant = refit(own, request.shape, own.total, before, self._claims.open.get(before.id))
+        grant = refit(own, request.shape, own.total, before, self._claims.open.get(before.id), Consider.ALL)
         return replace(request, grant=grant) if grant else None
 
     def _fit(self, request: Claim, worker: WorkerState, capacity: Capacity) -> Amounts | None:
         before, shape = self._claims.live.get(request.id), _shape_on(request, worker)
         if not before or before.worker != worker.name:
-            return worker.fit(shape, capacity)
+            return worker.fit(shape, capacity, gpus=self._gpus(request))
         if inner := self._claims.open.get(before.id):  # An open booking cannot wait for anything to stop.
             capacity = within(capacity, with_freed(worker.free, [before.grant]))
-        return refit(worker, shape, capacity, before, inner)
+        return refit(worker, shape, capacity, before, inner, self._gpus(request))
+
+    def _gpus(self, request: Claim) -> Consider:
+        """A booking for later may have a GPU that is in use outside dibs now."""
+        return Consider.OPEN if request.start <= self._now else Consider.HEALTHY
 
     def _timeline(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
         def end_of(run: ActiveAttempt) -> int:
@@ -215,13 +222,15 @@ class Planner:
         """Returns the first start on a worker that leaves the guarantees whole, and what is free then."""
         shape, length_ms = _shape_on(request, worker), request.end - request.start
         for _ in range(_MOST_STARTS_TRIED):
-            if not (found := timeline.earliest(shape, length_ms, after, before)):
+            if not (found := timeline.earliest(shape, length_ms, after, before, self._gpus(request))):
                 break
             start, capacity = found
             period = replace(request, start=start, end=start + length_ms)
             if not (reclaimable := self._guarantees.for_booking(period, self._now)):
                 return found
-            if worker.fit(shape, capacity := within(capacity, reclaimable.caps(worker))):
+            if worker.fit(
+                shape, capacity := within(capacity, reclaimable.caps(worker)), gpus=self._gpus(request)
+            ):
                 return start, capacity
             self._guaranteed_to, after = reclaimable.owed_to, self._guarantees.next_end(start)
             if after >= before:
@@ -321,7 +330,9 @@ class Planner:
     def _holders(self, request: Claim, worker: WorkerState) -> list[tuple[int, int]]:
         """Returns the id and priority of each job or claim that holds a resource which the request lacks."""
         capacity = self._timeline(request, worker, ()).capacity(request.start, request.end)
-        needed = request.grant or worker.fit(_shape_on(request, worker), worker.total, stretch=False)
+        needed = request.grant or worker.fit(
+            _shape_on(request, worker), worker.total, False, self._gpus(request)
+        )
         short = {name for name, amount in needed or () if capacity[name] < amount}
 
         def matters(grant: Amounts) -> bool:

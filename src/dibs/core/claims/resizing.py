@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from dibs.core.workers.capacity import Capacity, lacking, with_freed
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim, TaskRange
 from dibs.model.resources import Amounts, Shape, device_ids
@@ -12,20 +13,26 @@ from dibs.model.text.units import WHOLE
 
 
 def refit(
-    worker: WorkerState, shape: Shape, capacity: Capacity, before: Claim, inner: WorkerState | None
+    worker: WorkerState,
+    shape: Shape,
+    capacity: Capacity,
+    before: Claim,
+    inner: WorkerState | None,
+    gpus: Consider,
 ) -> Amounts | None:
     """Like `WorkerState.fit`, but prefers the GPUs that the booking's tasks use, and then its other GPUs."""
-    if not (grant := worker.fit(shape, capacity)) or not (chosen := device_ids(grant)):
+    if not (grant := worker.fit(shape, capacity, gpus=gpus)) or not (chosen := device_ids(grant)):
         return grant
     busy = [one for run in inner.runs.values() for one in device_ids(run.grant)] if inner else []
     single = replace(shape, gpu=min(shape.gpu, WHOLE), most=())
     kept = [
         one
         for one in (*busy, *device_ids(before.grant))
-        if (not shape.devices or one in shape.devices) and worker.fit(replace(single, device=one), capacity)
+        if (not shape.devices or one in shape.devices)
+        and worker.fit(replace(single, device=one), capacity, gpus=gpus)
     ]
     ids = list(dict.fromkeys(kept + chosen))[: len(chosen)]
-    return worker.fit(replace(shape, device=",".join(ids)), capacity)
+    return worker.fit(replace(shape, device=",".join(ids)), capacity, gpus=gpus)
 
 
 def jobs_left_out(
@@ -35,5 +42,5 @@ def jobs_left_out(
     runs = list(inner.runs.values()) if inner else []
     short = set(lacking(smaller.total, tuple(with_freed({}, (run.grant for run in runs)).items())))
     jobs = [run.task_range.job for run in runs if short.intersection(dict(run.grant))]
-    jobs += [one.job for one in submitted if not smaller.fit(one.spec.shape, smaller.total)]
+    jobs += [one.job for one in submitted if not smaller.could_hold(one.spec.shape)]
     return list(dict.fromkeys(jobs))

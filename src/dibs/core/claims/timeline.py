@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 import numpy as np
 
 from dibs.core.workers.capacity import Capacity
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import Amounts, Shape
@@ -79,12 +80,12 @@ class Timeline:
         self._free = np.minimum(self._free, self._row(tuple(capacity.items())))
 
     def earliest(
-        self, shape: Shape, length_ms: int, after: int, before: int = NEVER
+        self, shape: Shape, length_ms: int, after: int, before: int = NEVER, gpus: Consider = Consider.OPEN
     ) -> tuple[int, Capacity] | None:
         """Finds the first start in [after, before) at which the shape fits that long, and what is free."""
         for start in self._candidates(shape, length_ms, after, before):
             capacity = self.capacity(start, start + length_ms)
-            if self._worker.fit(shape, capacity, stretch=False):
+            if self._worker.fit(shape, capacity, stretch=False, gpus=gpus):
                 return start, capacity
         return None
 

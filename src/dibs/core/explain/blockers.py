@@ -1,7 +1,7 @@
 """Explains what keeps a queued task off one worker.
 
-Three causes are checked in turn: too little is free, a booking needs the free capacity, or that capacity is
-earmarked for another job.
+Three causes are checked in turn: too little is free or open to the task's user, a booking needs the free
+capacity, or that capacity is earmarked for another job.
 """
 
 from dibs.core.claims.timeline import Timeline, needed_ms, unbooked
@@ -11,6 +11,7 @@ from dibs.core.placement.earmarks import Earmark, plan, usable_capacity
 from dibs.core.queue.queue import Lane
 from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, with_freed
+from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import CLOSING, WorkerState
 from dibs.model.records import TaskRange
 from dibs.model.resources import CPU, DISK, GPU, KIND, MEM, PEAK, Shape, describe
@@ -41,8 +42,10 @@ class Obstacles:
         earmarks = self._core.earmarks.get(worker, [])
         others = [earmark for earmark in earmarks if earmark.lane is not self._lane]
         if not worker.fit(spec.shape, worker.free):
-            self._shortage(worker)
-            self._idle_holders(worker)
+            closed_gpus(why, worker, spec.shape)
+            if not worker.fit(spec.shape, worker.free, gpus=Consider.ALL):
+                self._shortage(worker)
+                self._idle_holders(worker)
         elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
             self._booked(worker)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):
@@ -97,7 +100,7 @@ class Obstacles:
                 hint = f"With {_flag(name, free)} it would fit on {worker.name} now."
             short = {CPU: "CPU", MEM: "memory", PEAK: "memory", GPU: "GPU"}.get(name, name)
             self._why.add(f"needs {short}", f"{reason}; the rest is held by {self._named(ids)}.", ids, hint)
-        if worker.allocation:
+        if worker.allocation or not worker.fit(shape, worker.total):
             return
         if self._lane and plan(self._lane, worker, self._now) is None:
             ids = job_ids([run for run in worker.runs.values() if run.never_ends])
@@ -174,6 +177,17 @@ class Obstacles:
             self._why.hints.append(
                 "Submitted with --preemptible, it could use that capacity until it is needed."
             )
+
+
+def closed_gpus(why: Why, worker: WorkerState, shape: Shape) -> None:
+    """Names the GPUs that a task cannot have because they are set aside or in use outside dibs."""
+    set_aside = worker.closed_gpus(shape, Consider.HEALTHY)
+    for reason in worker.closed_gpus(shape):
+        if reason in set_aside:
+            why.add("GPU set aside", f"{reason}.")
+        else:
+            hint = "An admin can hand such GPUs out anyway with: dibs config set use_busy_gpus true"
+            why.add("GPU in use outside dibs", f"{reason}, so no other user's job gets it.", hint=hint)
 
 
 def _gpu_need(shape: Shape) -> str:

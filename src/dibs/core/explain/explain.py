@@ -6,7 +6,7 @@ a task that waits with no cause.
 
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
-from dibs.core.explain.blockers import Obstacles
+from dibs.core.explain.blockers import Obstacles, closed_gpus
 from dibs.core.explain.sharing import SharingRules
 from dibs.core.explain.unschedulable import why_unschedulable
 from dibs.core.jobs.retry_policy import SHORT_RUNS
@@ -16,7 +16,7 @@ from dibs.core.scheduler import Scheduler
 from dibs.core.workers.capacity import lacking, times
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import Claim, JobRecord, SchedulingSpec, TaskRange
-from dibs.model.resources import describe
+from dibs.model.resources import Shape, describe
 from dibs.model.states import After, ClaimState, State
 from dibs.model.text.escaping import listed, plural
 from dibs.model.text.timestamps import NEVER
@@ -47,7 +47,7 @@ def explain(
     elif run := core.runs.by_range.get(task_range):
         why.add("next", f"It has been sent to {run.worker.name}, and starts when a task there ends.")
     elif task_range.spec.claim is not None:
-        _inside(why, core, core.claims.live[task_range.spec.claim], now)
+        _inside(why, core, core.claims.live[task_range.spec.claim], task_range.spec.shape, now)
     else:
         _Queued(why, core, task_range, now, admin).explain(offset, briefly)
     return why
@@ -95,7 +95,7 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
             why.estimated_start = task_range.wake_at
 
 
-def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
+def _inside(why: Why, core: Scheduler, claim: Claim, shape: Shape, now: int) -> None:
     name = f"{claim.kind} {claim.id}"
     if claim.state is ClaimState.TENTATIVE:
         why.add(f"until {name}", f"It starts when every site has confirmed {name}, and it opens.", [claim.id])
@@ -112,7 +112,9 @@ def _inside(why: Why, core: Scheduler, claim: Claim, now: int) -> None:
         cause = (
             f"its worker takes no work: {trouble}" if trouble else f"it is in use by {core.claims.named(ids)}"
         )
-        why.add(f"{name} is full", f"It waits for capacity in {name}: {cause}.", ids)
+        closed_gpus(why, inner, shape)
+        if trouble or ids or not why.reasons:
+            why.add(f"{name} is full", f"It waits for capacity in {name}: {cause}.", ids)
     else:
         why.add(f"until {name}", f"It starts when {name} is granted.", [claim.id])
 
@@ -204,6 +206,9 @@ class _Queued:
             return
         for worker in candidates[:_WORKERS_SHOWN]:
             ids = job_ids([*worker.staged.values()] or [*worker.runs.values()])
+            if not worker.fit(self._spec.shape, worker.total):
+                closed_gpus(self._why, worker, self._spec.shape)
+                continue
             cause = worker.unusable_reason or f"{self._named(ids)} must go first"
             self._why.add(
                 "waits to prepare",

@@ -72,6 +72,7 @@ class SharingRules:
             self._why.add("", f"{reason}. {rule}")
         if not (lane and guarantees.restrict(lane)):
             return False
+        workers = [worker for worker in workers if worker.fit(spec.shape, worker.total)]
         barred = [w for w in workers if not w.fit(spec.shape, within(w.total, guarantees.caps(lane, w)))]
         free = [worker for worker in barred if worker.fit(spec.shape, worker.free)]
         if not (free or (barred and len(barred) == len(workers))):

@@ -53,7 +53,7 @@ def why_unschedulable(spec: SchedulingSpec, fleet: Fleet) -> tuple[str, str] | N
     any_user = Shape(
         shape.amounts, shape.gpu, shape.gpu_mem_bytes, (), shape.all_cpu, device=shape.device, kind=shape.kind
     )
-    if able := [worker for worker in workers if worker.fit(any_user, worker.total)]:
+    if able := [worker for worker in workers if worker.could_hold(any_user)]:
         if all(worker.name in shape.avoid for worker in able):
             return f"it has been declined by {plural(len(able), 'worker')}", "cancel it, and retry it"
         return (

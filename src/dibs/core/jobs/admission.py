@@ -164,7 +164,7 @@ class Admission:
             raise InvalidError(f"booking {claim_id} ends before the time of --at")
         if claim.worker:
             inner = self._claims.worker_of(claim).part(claim.grant)
-            if not inner.fit(spec.shape, inner.total):
+            if not inner.could_hold(spec.shape):
                 has = " and ".join(
                     describe(*pair) for pair in claim.grant if not pair[0].startswith((DEVICE, PEAK))
                 )

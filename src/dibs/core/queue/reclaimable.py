@@ -97,7 +97,7 @@ class Reclaimable:
         ):
             return caps
         free, devices = self._free[worker], worker.machine.devices
-        untouched = [gpu.resource for gpu in devices if free[gpu.resource] >= gpu.units]
+        untouched = _untouched(worker, free)
         caps[CPU] = min(caps.get(CPU, free[CPU]), free[CPU] - kept * _cpu_per_gpu(worker))
         if len(untouched) > kept:
             return caps | {GPU: WHOLE * (len(untouched) - kept)}
@@ -125,7 +125,13 @@ def _cpu_per_gpu(worker: WorkerState) -> int:
     return max(1, min(WHOLE, worker.total[CPU] // len(worker.machine.devices)))
 
 
+def _untouched(worker: WorkerState, free: Capacity) -> list[str]:
+    """Lists the whole GPUs in some capacity. One that is set aside or used outside dibs keeps no promise."""
+    whole = (gpu for gpu in worker.machine.devices if free[gpu.resource] >= gpu.units)
+    return [gpu.resource for gpu in whole if gpu.id not in worker.gpus.closed]
+
+
 def _usable_gpus(worker: WorkerState, free: Capacity) -> int:
     """Counts the whole GPUs in some capacity that have a CPU to go with them."""
-    untouched = sum(free[gpu.resource] >= gpu.units for gpu in worker.machine.devices)
+    untouched = len(_untouched(worker, free))
     return untouched and max(0, min(untouched, free[CPU] // _cpu_per_gpu(worker)))

@@ -46,6 +46,8 @@ class Fleet:
         """The workers on which some task may have become able to start."""
         self.prepare_dirty: dict[WorkerState, None] = {}
         """The workers whose staged tasks may need another look."""
+        self.gpus_changed: dict[WorkerState, None] = {}
+        """The workers whose GPUs have been closed or opened since their claims were last checked."""
         self.membership_version = 0
         """Rises when a worker joins or is removed."""
         self.preemptible: dict[WorkerState, int] = {}
@@ -79,6 +81,7 @@ class Fleet:
         self.index.remove(worker)
         self.placement_dirty.pop(worker, None)
         self.prepare_dirty.pop(worker, None)
+        self.gpus_changed.pop(worker, None)
         self._rearranged()
 
     def _own(self, worker: WorkerState) -> Amounts:
@@ -149,9 +152,7 @@ class Fleet:
         if shape not in self._least_grants:
             if len(self._least_grants) > _MOST_CACHED:
                 self._least_grants.clear()
-            grants = filter(
-                None, (worker.fit(shape, worker.total, stretch=False) for worker in self._named(shape))
-            )
+            grants = filter(None, (worker.could_hold(shape) for worker in self._named(shape)))
             least = min(grants, key=_cpu_and_gpu, default=None) if shape.varies else next(grants, None)
             self._least_grants[shape] = least
         return self._least_grants[shape]
@@ -163,7 +164,7 @@ class Fleet:
 
     def eligible_workers(self, shape: Shape) -> Iterator[WorkerState]:
         """Yields the workers that could ever run the shape, even those that are offline or busy now."""
-        return (worker for worker in self._named(shape) if worker.fit(shape, worker.total, stretch=False))
+        return (worker for worker in self._named(shape) if worker.could_hold(shape))
 
     def with_capacity(
         self, shape: Shape, among: Iterable[WorkerState] | None = None

@@ -141,6 +141,7 @@ class Membership:
 
     def _empty(self, worker: WorkerState, detail: str, charged: bool) -> None:
         worker.online, worker.lost, worker.unknown_attempts = False, True, set()
+        self._reports.start_failures.clear(worker)
         self._fleet.review(worker)
         for run in [*worker.attempts(), *worker.window.values()]:
             self._reports.lose(run, detail, charged)
@@ -191,4 +192,4 @@ def _capabilities(worker: WorkerState) -> tuple[object, ...]:
 
 
 def _suits(job: JobRecord, worker: WorkerState) -> bool:
-    return worker.fit(replace(job.task_ranges[-1].spec.shape, worker=None), worker.total) is not None
+    return worker.could_hold(replace(job.task_ranges[-1].spec.shape, worker=None)) is not None

@@ -17,6 +17,8 @@ from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.fleet import Fleet
+from dibs.core.workers.gpu_health import GpuHealth
+from dibs.core.workers.start_failures import StartFailures
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model import limits
 from dibs.model.protocol.worker_messages import (
@@ -30,10 +32,10 @@ from dibs.model.protocol.worker_messages import (
 )
 from dibs.model.records import Outcome, SchedulingSpec, WorkerInfo
 from dibs.model.states import Reason
-from dibs.model.text.timestamps import NEVER
 
 _MOST_MARKS = 4096
 _USUAL_DELAY_MS = 1000
+_HAD_STARTED = frozenset((None, Reason.EXIT, Reason.SIGNAL, Reason.TIMEOUT, Reason.MEMORY))
 
 
 class Reports:
@@ -47,6 +49,7 @@ class Reports:
         runs: Attempts,
         shares: Shares,
         windows: Prefetch,
+        gpu_health: GpuHealth,
     ) -> None:
         self._context = context
         self._fleet = fleet
@@ -54,6 +57,8 @@ class Reports:
         self._shares = shares
         self._prefetch = windows
         self._tasks = tasks
+        self._gpu_health = gpu_health
+        self.start_failures = StartFailures(context, fleet, runs)
         self._back_off_until: dict[WorkerState, int] = {}
 
     def joined(self, machine: WorkerInfo, report: Report) -> None:
@@ -114,6 +119,8 @@ class Reports:
         # Only differences on the worker's clock are trusted, so skew between machines does no harm.
         skew_ms = now - report.sent_at
         before = (worker.status, worker.fault)
+        if report.status is not None:  # A GPU's fault must be known before the failure that it caused.
+            self._gpu_health.update(worker, report.status)
         for key, started_at in report.started:
             if key in worker.window:
                 self._runs.begin(worker.window[key], min(now, started_at + skew_ms))
@@ -129,7 +136,8 @@ class Reports:
                 if result.outcome.outputs:
                     _remember(worker, [(-run.task_range.job, run.task_range.first)])
                 self._prefetch.observe(run, result.ran_ms or result.outcome.ended_at - result.started_at)
-                self._runs.end(run, replace(result.outcome, ended_at=ended_at), true_start=true_start)
+                outcome = replace(result.outcome, ended_at=ended_at)
+                self._ended(worker, run, outcome, true_start, result.machine_fault)
         for key in report.prepared:
             if run := worker.staged.get(key):
                 _remember(worker, [(mark, 0) for mark, _ in run.task_range.spec.inputs if mark > 0])
@@ -139,6 +147,7 @@ class Reports:
                 self._runs.withdraw(run)
         for unfit in report.unfit:
             if run := worker.held(unfit.key):
+                self.start_failures.failed(worker, run, unfit.detail, unfit.machine_fault)
                 self._unfit(worker, run, unfit)
         if report.refused:
             worker.refusals += 1
@@ -150,8 +159,41 @@ class Reports:
             self._fleet.stalled[worker.name] = report.status.stalled
             if not report.status.stalled:
                 del self._fleet.stalled[worker.name]
+            self._gpu_health.stop_attempts(worker)
         if before != (worker.status, worker.fault):
             self._fleet.review(worker)
+
+    def _ended(
+        self,
+        worker: WorkerState,
+        run: ActiveAttempt,
+        outcome: Outcome,
+        true_start: int | None,
+        machine_fault: bool,
+    ) -> None:
+        """Ends an attempt, at no cost to its task if the worker or its GPU may be to blame."""
+        excused, failures = (
+            outcome.reason and self._gpu_health.excuse(worker, run, outcome),
+            self.start_failures,
+        )
+        if not excused and outcome.reason is Reason.SPAWN:
+            failures.failed(worker, run, outcome.detail, machine_fault)
+            spec = run.task_range.spec
+            doubted = (machine_fault or failures.is_suspect(worker)) and run.attempt.stop is None
+            if doubted and spec.nodes == 1 and self._could_start_elsewhere(worker, spec):
+                self._runs.amend(run, _avoiding(worker, spec))
+                excused = outcome
+            elif doubted and machine_fault and worker.set_aside:
+                excused = outcome
+        elif failures.streaks and outcome.reason in _HAD_STARTED:
+            failures.started(worker, run)
+        self._runs.end(run, excused or outcome, charged=not excused, true_start=true_start)
+
+    def _could_start_elsewhere(self, worker: WorkerState, spec: SchedulingSpec) -> bool:
+        """Whether another worker has capacity now. A mistyped command must not wait long to fail again."""
+        shape = replace(_avoiding(worker, spec).shape, staged_on=None)
+        others = self._fleet.with_capacity(shape) if spec.claim is None else ()
+        return any(other.fit(shape, other.free) for other in others)
 
     def _times(self, run: ActiveAttempt, result: Result, skew_ms: int) -> tuple[int | None, int]:
         """Returns the attempt's true start, or None if the stored start is right, and its end."""
@@ -169,19 +211,20 @@ class Reports:
         """Handles a task that cannot run on this worker: it tries the others at no cost, then fails."""
         task_range = run.task_range
 
-        def avoiding(spec: SchedulingSpec) -> SchedulingSpec:
-            avoid = tuple(sorted({*spec.shape.avoid, worker.name}))
-            return replace(spec, shape=replace(spec.shape, avoid=avoid))
-
         def has_others(spec: SchedulingSpec) -> bool:
             others = (
                 other
-                for other in self._fleet.eligible_workers(replace(avoiding(spec).shape, staged_on=None))
+                for other in self._fleet.eligible_workers(
+                    replace(_avoiding(worker, spec).shape, staged_on=None)
+                )
                 if not other.lost
             )
             return spec.claim is None and len(list(islice(others, spec.nodes))) == spec.nodes
 
         if not has_others(task_range.spec):
+            if unfit.machine_fault and worker.set_aside:  # The task waits until the worker is tried again.
+                self._runs.withdraw(run)
+                return
             if run.attempt.key in worker.window:
                 self._runs.begin(run, self._context.now)
             reason = Reason.PREPARE if unfit.full else Reason.SPAWN
@@ -195,16 +238,17 @@ class Reports:
         )
         for other in [other for other in alike if other.spec == spec]:
             if its_run := self._runs.by_range.get(other):
-                self._runs.amend(its_run, avoiding(spec))
+                self._runs.amend(its_run, _avoiding(worker, spec))
             else:
-                self._tasks.amend(other, avoiding(spec))
+                self._tasks.amend(other, _avoiding(worker, spec))
         self._runs.withdraw(run)
 
     @property
     def next_due(self) -> int:
-        return min(self._back_off_until.values(), default=NEVER)
+        return min((self.start_failures.next_due, *self._back_off_until.values()))
 
     def end_back_offs(self) -> None:
+        self.start_failures.review()
         for worker in [
             worker for worker, until in self._back_off_until.items() if until <= self._context.now
         ]:
@@ -212,6 +256,11 @@ class Reports:
             worker.backing_off = False
             if self._fleet.workers.get(worker.name) is worker:
                 self._fleet.review(worker)
+
+
+def _avoiding(worker: WorkerState, spec: SchedulingSpec) -> SchedulingSpec:
+    avoid = tuple(sorted({*spec.shape.avoid, worker.name}))
+    return replace(spec, shape=replace(spec.shape, avoid=avoid))
 
 
 def _remember(worker: WorkerState, marks: list[tuple[int, int]]) -> None:

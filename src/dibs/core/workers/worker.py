@@ -8,11 +8,12 @@ shape that it reads.
 from dibs.core.claims.calendar import Calendar
 from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, take
+from dibs.core.workers.gpu_access import Consider, GpuAccess
 from dibs.model.labels import NAME, condition
 from dibs.model.protocol.worker_messages import Status
 from dibs.model.providers import Allocation
 from dibs.model.records import Attempt, AttemptKey, Claim, SchedulingSpec, TaskRange, WorkerInfo
-from dibs.model.resources import CPU, GPU, MEM, PEAK, Amounts, Device, Shape
+from dibs.model.resources import CPU, DEVICE, GPU, MEM, PEAK, Amounts, Device, Shape
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import WHOLE
@@ -144,6 +145,9 @@ class WorkerState:
         self.used_at = 0
         """Orders the workers by when each last started something."""
         self.status = Status()
+        self.gpus = GpuAccess()
+        self.set_aside: str | None = None
+        """Why the worker gets no work for now, if tasks keep failing to start on it."""
         self.version = 0
         """Rises whenever the worker's free capacity or its claims change."""
         self.allocation: Allocation | None = None
@@ -190,6 +194,7 @@ class WorkerState:
         devices = tuple(device for device in self.machine.devices if device.resource in granted)
         inner = WorkerState(WorkerInfo(self.name, (), devices, labels=self.machine.labels))
         inner.total, inner.free, inner.parent_claim = granted, dict(granted), parent_claim
+        inner.gpus = self.gpus
         return inner
 
     def attempt(self, key: AttemptKey) -> ActiveAttempt | None:
@@ -211,6 +216,8 @@ class WorkerState:
             return "it is lost" if self.lost else "it is offline"
         if self.unknown_attempts:
             return "it is ending processes that are not in the database"
+        if self.set_aside:
+            return f"it is set aside, as {self.set_aside}"
         return "it turned a task away for lack of capacity" if self.backing_off else self.status.paused
 
     @property
@@ -237,10 +244,26 @@ class WorkerState:
         return sum(condition(text).holds(self.labels) for text in shape.prefer)
 
     @property
+    def available(self) -> Capacity:
+        """The free capacity, without the GPUs that are set aside or kept for an outside process."""
+        left = dict(self.free)
+        for device in self.machine.devices:
+            if device.id in self.gpus.closed:
+                left[GPU] -= max(0, left[device.resource]) * WHOLE // device.units
+                left[device.resource] = 0
+        return left
+
+    @property
     def load(self) -> float:
         return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))
 
-    def fit(self, shape: Shape, capacity: Capacity, stretch: bool = True) -> Amounts | None:
+    def could_hold(self, shape: Shape) -> Amounts | None:
+        """Returns the least that the shape would be granted if the worker were empty and its GPUs well."""
+        return self.fit(shape, self.total, stretch=False, gpus=Consider.ALL)
+
+    def fit(
+        self, shape: Shape, capacity: Capacity, stretch: bool = True, gpus: Consider = Consider.OPEN
+    ) -> Amounts | None:
         """Returns what a task of this shape would be granted out of `capacity`, or None if it does not fit.
 
         A shape that asks for a range, such as 2 to 8 CPUs, gets as much as possible with `stretch`, and
@@ -267,6 +290,10 @@ class WorkerState:
             if PEAK in most:
                 grant[PEAK] = max(grant[MEM], dict(shape.amounts)[PEAK])
         if shape.gpu or shape.gpu_mem_bytes:
+            if self.gpus.closed:
+                capacity = capacity | {
+                    DEVICE + one: 0 for one in self.gpus.denied(self.gpus.closed, shape.user, gpus)
+                }
             if shape.gpu >= WHOLE:
                 devices = self._whole_devices(shape, most.get(GPU, shape.gpu), capacity)
             else:
@@ -285,6 +312,12 @@ class WorkerState:
             devices.sort(key=lambda device: device.nominal_bytes)
         return devices
 
+    def closed_gpus(self, shape: Shape, consider: Consider = Consider.OPEN) -> list[str]:
+        """Describes each GPU that would suit the shape, but that its user cannot be given."""
+        ids = [device.id for device in self.devices_for(shape)] if shape.gpu or shape.gpu_mem_bytes else []
+        denied = self.gpus.denied(ids, shape.user, consider)
+        return [f"GPU {one} of {self.name} {self.gpus.state_of(one)}" for one in denied]
+
     def _whole_devices(self, shape: Shape, most: int, capacity: Capacity) -> Capacity | None:
         idle = [device for device in self.devices_for(shape) if capacity[device.resource] >= device.units]
         idle.sort(key=self._device_rank)
@@ -302,7 +335,7 @@ class WorkerState:
             units = shape.gpu_mem_bytes or device.units * shape.gpu // WHOLE
             share = shape.gpu or units * WHOLE // device.units
             if capacity[device.resource] >= units and capacity[GPU] >= share:
-                foreign = device.id in self.status.foreign_devices
+                foreign = device.id in self.gpus.foreign
                 rank = (foreign, self.free[device.resource] < units, capacity[device.resource])
                 if best is None or rank < best[0]:
                     best = rank, {GPU: share, device.resource: units}
@@ -311,4 +344,4 @@ class WorkerState:
     def _device_rank(self, device: Device) -> tuple[bool, float]:
         # For an earmark the capacity lies in the future, and the GPU that is nearest to free now is ready
         # soonest.
-        return device.id in self.status.foreign_devices, 1 - self.free[device.resource] / device.units
+        return device.id in self.gpus.foreign, 1 - self.free[device.resource] / device.units

@@ -210,6 +210,8 @@ class Result(Message, tag="Result"):
     """The value or exception of a function call. A keeper leaves it empty if the reply is in a file."""
     ran_ms: int | None = None
     """How long the attempt held its capacity, by the monotonic clock."""
+    machine_fault: bool = False
+    """Whether the attempt failed to start because of the machine, and not because of the job."""
     exact_reason: str | None = None
     """On the way to the server, the reason if the outcome has only the nearest one that 0.1.0 knows."""
 
@@ -236,6 +238,33 @@ class CannotRunHere(Message, tag="Unfit"):
     """Whether the same would happen to every task of the job."""
     full: bool = False
     """Whether what the worker lacks is disk space for the task's inputs."""
+    machine_fault: bool = False
+    """Whether the machine is broken, and does not merely lack something that this job needs."""
+
+
+class Outsider(Struct, frozen=True, omit_defaults=True):
+    """A process on a GPU that dibs has not granted to it. Only its pid is known if it is hidden."""
+
+    pid: int
+    program: str | None = None
+    account: str | None = None
+    user: str | None = None
+    """The site's name for the person who runs the process."""
+    attempt: AttemptKey | None = None
+    """The attempt that the process belongs to, if it is one of dibs's own that has strayed."""
+
+
+class GpuStatus(Struct, frozen=True, omit_defaults=True):
+    """What is wrong with one GPU, and who uses it outside dibs."""
+
+    id: str
+    fault: str | None = None
+    """Why the GPU cannot be used, as words that follow its name, such as "is lost"."""
+    ends_work: bool = False
+    """Whether the fault also ruins the attempts that are on the GPU."""
+    outsiders: tuple[Outsider, ...] = ()
+    unlisted_use: bool = False
+    """Whether much of its memory is taken by processes that the driver does not list."""
 
 
 class Status(Struct, frozen=True, omit_defaults=True):
@@ -247,6 +276,8 @@ class Status(Struct, frozen=True, omit_defaults=True):
     """GPUs that are in use outside dibs."""
     stalled: tuple[tuple[AttemptKey, str], ...] = ()
     """The attempts that wait because their output cannot be stored, each with the cause."""
+    gpus: tuple[GpuStatus, ...] = ()
+    """The GPUs that have a fault, or that are in use outside dibs."""
 
 
 class Report(Message, tag="Report"):

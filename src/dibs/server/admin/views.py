@@ -7,10 +7,17 @@ from dibs.core.view import (
     SchedulerView,
     Worker,
 )
-from dibs.model.resources import CPU, DISK, GPU, MEM, amounts_to_json
+from dibs.model.resources import CPU, DISK, GPU, MEM, Device, amounts_to_json
 from dibs.server.api.schemas import UsageView
 from dibs.server.engine.sessions import Sessions
-from dibs.server.fleet.schemas import DeviceView, Door, ProviderView, WorkerView, allocation_view
+from dibs.server.fleet.schemas import (
+    DeviceView,
+    Door,
+    OutsiderView,
+    ProviderView,
+    WorkerView,
+    allocation_view,
+)
 from dibs.server.history.usage import all_time_hours
 
 _ALWAYS_SHOWN = dict.fromkeys((CPU, MEM, DISK, GPU), 0)
@@ -39,11 +46,11 @@ def worker_state(worker: Worker) -> str:
 
 
 def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
-    foreign, machine, session = worker.status.foreign_devices, worker.machine, sessions.open.get(worker.name)
+    machine, available, session = worker.machine, worker.available, sessions.open.get(worker.name)
     total = _ALWAYS_SHOWN | dict(worker.whole)
     # What an absent worker has free is unknown, and unknown is never reported as free.
-    free = {name: max(0, worker.free.get(name, 0)) if worker.online else 0 for name in total}
-    outside = f"GPU {', '.join(foreign)} in use outside dibs" if foreign else None
+    free = {name: max(0, available.get(name, 0)) if worker.online else 0 for name in total}
+    devices = [_device_view(worker, gpu, free[gpu.resource]) for gpu in machine.devices]
     trouble = worker.fault if worker.online else sessions.mismatched.get(worker.name)
     stopped = "stopped" if not worker.online and worker_state(worker) == "drained" else None
     enforcement = session.enforcement if session else {}
@@ -55,17 +62,14 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
         online=worker.online,
         drained_by=machine.drained_by,
         drain_reason=machine.drain_reason,
-        status="; ".join(filter(None, (stopped, trouble, machine.drained_by and machine.drain_note, outside)))
+        status="; ".join(
+            filter(None, (stopped, trouble, machine.drained_by and machine.drain_note, *_gpu_notes(devices)))
+        )
         or None,
         total=amounts_to_json(total.items()),
         free=amounts_to_json(free.items()),
         labels=dict(worker.labels),
-        devices=[
-            DeviceView(
-                gpu.id, gpu.model, gpu.mem_bytes, round(free[gpu.resource] / gpu.units, 3), gpu.id in foreign
-            )
-            for gpu in worker.machine.devices
-        ],
+        devices=devices,
         running=len(worker.attempts()),
         address=machine.address,
         users=None if machine.users is None else list(machine.users),
@@ -75,6 +79,30 @@ def worker_view(worker: Worker, sessions: Sessions) -> WorkerView:
         enforces=[name for name, why_not in enforcement.items() if why_not is None],
         not_enforced={name: why_not for name, why_not in enforcement.items() if why_not is not None},
     )
+
+
+def _device_view(worker: Worker, gpu: Device, free: int) -> DeviceView:
+    view = DeviceView(
+        gpu.id, gpu.model, gpu.mem_bytes, round(free / gpu.units, 3), gpu.id in worker.gpus.foreign
+    )
+    if status := worker.gpus.statuses.get(gpu.id):
+        view.fault = status.fault
+        view.outsiders = [
+            OutsiderView(one.pid, one.program, one.account, one.attempt[0] if one.attempt else None)
+            for one in status.outsiders
+        ]
+    view.status = worker.gpus.state_of(gpu.id) if view.fault or view.foreign else None
+    return view
+
+
+def _gpu_notes(devices: list[DeviceView]) -> list[str]:
+    """Describes the GPUs that are set aside or in use outside dibs, with those that are alike together."""
+    alike: dict[str, list[str]] = {}
+    for device in devices:
+        if device.status:
+            words = device.status if device.fault else device.status.removeprefix("is ")
+            alike.setdefault(words, []).append(device.id)
+    return [f"GPU {', '.join(ids)} {words}" for words, ids in alike.items()]
 
 
 def usage(

@@ -16,6 +16,16 @@ class Door(Struct):
     uid: int
 
 
+class OutsiderView(Struct):
+    """A process on a GPU that dibs has not granted to it. Program and account are null if it is hidden."""
+
+    pid: int
+    program: str | None
+    account: str | None
+    job: int | None
+    """The job that the process belongs to, if it is one of dibs's own that has strayed."""
+
+
 class DeviceView(Struct):
     id: str
     model: str | None
@@ -23,6 +33,11 @@ class DeviceView(Struct):
     free: float
     foreign: bool
     """True if a process outside dibs is using the device."""
+    fault: str | None = None
+    """Why the device is set aside, such as `is lost`."""
+    outsiders: list[OutsiderView] = field(default_factory=list)
+    status: str | None = None
+    """The fault or the outsiders, in words that follow the device's name."""
 
 
 class AllocationView(Struct):

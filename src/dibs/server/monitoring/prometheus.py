@@ -109,12 +109,21 @@ def _fleet(view: SchedulerView) -> Iterator[Metric]:
     yield _labelled(
         GaugeMetricFamily, "dibs_workers", "Workers that are known.", "state", _WORKER_STATES, states
     )
+    aside = sum(bool(worker.set_aside) for worker in workers)
+    yield GaugeMetricFamily("dibs_workers_set_aside", "Workers on which jobs keep failing to start.", aside)
+    faulty = sum(len(worker.gpus.faults) for worker in workers)
+    yield GaugeMetricFamily("dibs_gpus_set_aside", "GPUs that have a fault.", faulty)
+    outside = sum(len(worker.gpus.foreign) for worker in workers)
+    yield GaugeMetricFamily("dibs_gpus_used_outside", "GPUs that are in use outside dibs.", outside)
+    available = {worker: worker.available for worker in workers if worker.usable}
     for resource, (name, what) in _CAPACITY_METRICS.items():
         capacity: Counter[str] = Counter()
         for worker in workers:
             free = max(0, worker.free.get(resource, 0))
             capacity["used"] += worker.total.get(resource, 0) - free
-            capacity["free" if worker.usable else "unavailable"] += free
+            usable = max(0, available[worker].get(resource, 0)) if worker.usable else 0
+            capacity["free"] += usable
+            capacity["unavailable"] += free - usable
         shown = {state: amounts_to_json([(resource, amount)])[resource] for state, amount in capacity.items()}
         text = f"{what} of all workers."
         yield _labelled(GaugeMetricFamily, name, text, "state", ("used", "free", "unavailable"), shown)

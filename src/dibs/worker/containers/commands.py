@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from dibs.model.resources import CPU, MEM, PEAK, device_ids
+from dibs.model.resources import AMD, CPU, MEM, PEAK, device_ids
 from dibs.model.text.escaping import unpack
 from dibs.model.text.units import WHOLE
 from dibs.worker.containers import engines
@@ -41,7 +41,7 @@ def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folder
         "--no-eval",
         "--pwd",
         os.getcwd(),
-        *["--nv"] * bool(device_ids(launch.start.grant)),
+        *["--rocm" if launch.gpu_vendor == AMD else "--nv"] * bool(device_ids(launch.start.grant)),
     ]
     options += _mounts({folder: folder for folder in folders}, "destination")
     hidden = filter(os.path.exists, launch.confinement.hidden_files if launch.confinement else ())
@@ -77,10 +77,8 @@ def podman_or_docker(
     options += [*_limits(dict(start.grant), abilities), *_identity(podman, account, abilities)]
     if launch.cpus and abilities.pins:  # Otherwise podman's container inherits the CPUs of podman itself.
         options += ["--cpuset-cpus", ",".join(map(str, launch.cpus))]
-    # GPUs are named by UUID, because an index means another GPU to the engine if Slurm has hidden some.
-    gpus = [launch.gpu_uuids.get(device, device) for device in device_ids(start.grant)]
-    if gpus:
-        options += [f"--device=nvidia.com/gpu={gpu}" for gpu in gpus] if podman else _docker_gpus(gpus)
+    if gpus := device_ids(start.grant):
+        options += _gpus(launch, gpus, podman)
     # An init is needed, as a container's first process ignores every signal that it has no handler for.
     if not podman:
         options.append("--init")
@@ -96,6 +94,7 @@ def podman_or_docker(
     # The container has only its own GPUs, and numbers them from 0.
     variables = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} | variables
     variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(gpus))))
+    variables.pop("GPU_DEVICE_ORDINAL", None)
     awkward = {
         name: text for name, text in variables.items() if not text.isprintable() or text[_LONGEST_LINE:]
     }
@@ -151,8 +150,15 @@ def _identity(podman: bool, account: Account, abilities: Abilities) -> list[str]
     return options + ["--group-add=keep-groups"] * bool(podman and abilities.keeps_groups and groups)
 
 
-def _docker_gpus(gpus: list[str]) -> list[str]:
-    return ["--gpus", _row([f"device={','.join(gpus)}"])]
+def _gpus(launch: Launch, ids: list[str], podman: bool) -> list[str]:
+    if launch.gpu_vendor == AMD:
+        files = ["/dev/kfd", *(file for one in ids for file in launch.gpu_files.get(one, ()))]
+        return [f"--device={file}" for file in files]
+    # GPUs are named by UUID, because an index means another GPU to the engine if Slurm has hidden some.
+    uuids = [launch.gpu_uuids.get(one, one) for one in ids]
+    if podman:
+        return [f"--device=nvidia.com/gpu={uuid}" for uuid in uuids]
+    return ["--gpus", _row([f"device={','.join(uuids)}"])]
 
 
 def _mounts(sources: dict[str, str], word: str) -> list[str]:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from dibs.model.protocol.worker_messages import Start
-from dibs.model.resources import CPU, device_ids
+from dibs.model.resources import CPU, NVIDIA, device_ids
 from dibs.worker.enforce import proof
 from dibs.worker.enforce.cpus import CpuChooser, Pinning, usable_cpus
 from dibs.worker.keeper.confinement.cgroup import CONTROLLERS
 from dibs.worker.keeper.protocol import Confinement, Launch
-from dibs.worker.machine.gpus.driver import NVIDIA, Card, GpuReading
+from dibs.worker.machine.gpus.driver import Card, GpuReading
 from dibs.worker.machine.gpus.inventory import Gpus
 
 log = logging.getLogger(__name__)
@@ -96,4 +96,4 @@ def _renamed_gpus(own: list[Card]) -> dict[str, str]:
     """Returns the variables that name a fenced job's GPUs. Its runtime numbers only the GPUs that it sees."""
     if own[0].vendor == NVIDIA:
         return {"CUDA_VISIBLE_DEVICES": ",".join(card.uuid or "" for card in own)}
-    return {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(len(own))))}
+    return dict.fromkeys(("CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"), ",".join(map(str, range(len(own)))))

@@ -10,9 +10,10 @@ from typing import TypeVar
 
 from msgspec import Struct, json
 
+from dibs.model.resources import NVIDIA
 from dibs.model.text.escaping import plural
 from dibs.worker.keeper.confinement import cgroup, landlock
-from dibs.worker.machine.gpus.driver import NVIDIA, Card
+from dibs.worker.machine.gpus.driver import Card
 
 T = TypeVar("T")
 

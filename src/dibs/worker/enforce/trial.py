@@ -12,11 +12,10 @@ import os
 import sys
 from contextlib import suppress
 
-from dibs.model.resources import CPU
+from dibs.model.resources import CPU, NVIDIA
 from dibs.model.text.units import WHOLE
 from dibs.worker.keeper.confinement import cgroup, landlock
 from dibs.worker.machine import linux
-from dibs.worker.machine.gpus.driver import NVIDIA
 
 _UUID_BYTES = 16
 

@@ -17,12 +17,24 @@ from dibs.worker.users import accounts
 from dibs.worker.users.accounts import Account
 
 _PLAIN_PATH = "/usr/local/bin:/usr/bin:/bin"
+_OVERRIDE_GRANT = frozenset(("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"))
+"""The variables that a job does not inherit, because AMD's runtimes would obey them and not the grant."""
 _SAFE_FOR_KEEPER = {"core": 0, "memlock": 0, "nofile": 256, "nproc": 0, "stack": 2**21}
 """The limits that a keeper can apply to itself while it spawns, each with the lowest value that is safe."""
 
 
 def in_container(encoded: bytes) -> dict[str, str]:
-    return {unpack(name): unpack(value) for name, value in json.decode(encoded).items()}
+    given = json.decode(encoded).items()
+    return {unpack(name): unpack(value) for name, value in given if name not in _OVERRIDE_GRANT}
+
+
+def for_amd(visible: str) -> dict[str, str]:
+    """Returns the variables that AMD's runtimes need besides this CUDA_VISIBLE_DEVICES, which HIP obeys."""
+    return (
+        {"GPU_DEVICE_ORDINAL": visible}
+        if visible
+        else {"ROCR_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    )
 
 
 @lru_cache(1)

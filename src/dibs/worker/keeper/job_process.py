@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
+from dibs.model.resources import AMD
 from dibs.model.text.escaping import printable, unpack
 from dibs.system.home import KEEPER_VARIABLE
 from dibs.system.process_limits import NICE
@@ -28,6 +29,18 @@ _SIGNALS = list(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP})
 
 Resetting all of them is quicker than asking which are ignored.
 """
+
+
+_OF_THE_MACHINE = {
+    *(errno.EIO, errno.ESTALE, errno.ENOTCONN, errno.EHOSTDOWN, errno.ETIMEDOUT),
+    *(errno.ENOMEM, errno.EAGAIN, errno.ENFILE),
+}
+"""The errors of a disk or mount that has failed, and of a machine that has run out of something."""
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether an error in starting a job, or the error behind it, would have hit any other job too."""
+    return any(getattr(one, "errno", None) in _OF_THE_MACHINE for one in (error, error.__context__))
 
 
 class SpawnError(Exception):
@@ -170,6 +183,8 @@ class JobProcess:
             else job_environment.on_machine(start.environment, start.localised, self.account).copy()
         )
         variables |= {name: unpack(value) for name, value in start.variables.items()}
+        if self._launch.gpu_vendor == AMD:
+            variables |= job_environment.for_amd(variables["CUDA_VISIBLE_DEVICES"])
         variables[KEEPER_VARIABLE] = marker
         variables["PWD"] = job_environment.pwd(self._cwd, variables.get("PWD", ""))
         if self._sandbox and sandbox.hides_name(self._sandbox, variables["PWD"]):

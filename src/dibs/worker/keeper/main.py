@@ -319,6 +319,7 @@ class Keeper:
         An attempt that is in the journal needs a result, which is returned. Any other goes back to the
         server.
         """
+        machine_fault = job_process.is_machine_fault(error)
         if not isinstance(error, job_process.SpawnError | OSError):
             sys.excepthook(type(error), error, error.__traceback__)
             error = job_process.SpawnError(unexpected(error))
@@ -328,7 +329,8 @@ class Keeper:
         if attempt.journalled:
             if isinstance(error, OSError):
                 error = job_process.SpawnError(str(error.strerror))
-            return Result(attempt.key, now, Outcome(now, Reason.SPAWN, error.exit_code, error.detail))
+            outcome = Outcome(now, Reason.SPAWN, error.exit_code, error.detail)
+            return Result(attempt.key, now, outcome, machine_fault=machine_fault)
         attempt.close_input()
         if attempt.logs.user_log:
             attempt.logs.user_log.close()
@@ -337,7 +339,8 @@ class Keeper:
         if isinstance(error, OSError):
             self._send(Declined(attempt.key, f"it cannot write to its disk: {error.strerror}"))
         else:
-            self._send(CannotRunHere(attempt.key, error.detail, attempt.launch.start.same_folder))
+            whole_job = attempt.launch.start.same_folder
+            self._send(CannotRunHere(attempt.key, error.detail, whole_job, machine_fault=machine_fault))
         return None
 
     def _ended(self, result: Result) -> None:

@@ -58,6 +58,10 @@ class Launch(Message, tag="Launch"):
     """Whether the interpreter must be stopped before this function call's result is sent."""
     gpu_uuids: dict[str, str] = field(default_factory=dict)
     """The UUID of each GPU, by the id that the site knows, for the container engine."""
+    gpu_files: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The device files of each GPU, likewise."""
+    gpu_vendor: str | None = None
+    """Who made the worker's GPUs, if a driver knows them."""
     hears_stalls: bool = False
     """Whether the worker knows `Stalled`. A worker of 0.1.0 would take a keeper that sent it for dead."""
     confinement: Confinement | None = None

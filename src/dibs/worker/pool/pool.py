@@ -473,7 +473,7 @@ class Pool:
             self._decline(key, cause, user)
         else:
             del self._deaths[key]
-            self._listener.on_not_started(CannotRunHere(key, cause))
+            self._listener.on_not_started(CannotRunHere(key, cause, machine_fault=not user))
 
     async def _clean_up_interpreter(self, keeper: _KeeperHandle) -> None:
         """Kills what a dead keeper's function calls started. The idle interpreter itself exits unasked."""

@@ -23,7 +23,7 @@ from dibs.model.errors import DibsError, UnreachableError
 from dibs.model.providers import OWN_MEM_BYTES
 from dibs.model.resources import CPU, MEM
 from dibs.model.text.units import format_duration, parse_size, parse_thousandths
-from dibs.system import clock
+from dibs.system import clock, visible_gpus
 from dibs.system.home import Home
 from dibs.worker.machine import linux
 from dibs.worker.process.service import WorkerService
@@ -38,7 +38,7 @@ def _fit_to_allocation(settings: WorkerSettings, cpus: str, memory: str) -> Work
     """Limits the worker to its allocation. The machine may be larger, and need not hide the rest."""
     amounts = {CPU: parse_thousandths(cpus), MEM: max(0, parse_size(memory) - OWN_MEM_BYTES)}
     size = replace(settings.size, amounts=settings.size.amounts | amounts, swap_bytes=0)
-    return replace(settings, size=size, visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    return replace(settings, size=size, visible_devices=visible_gpus.listed() or "")
 
 
 async def _run_worker(home: Home, settings: WorkerSettings, give_up_after_ms: int) -> None:

@@ -29,12 +29,11 @@ from dibs.model.protocol.worker_messages import (
     Recall,
     Result,
     Start,
-    Status,
     StopAttempt,
     WriteInput,
 )
 from dibs.model.records import AttemptKey, WorkerInfo
-from dibs.model.resources import CPU, Amounts, device_ids
+from dibs.model.resources import CPU, Amounts
 from dibs.system import background, clock, process_limits, site_sockets
 from dibs.system.home import Home, account_name
 from dibs.worker.connection.server_link import ServerLink
@@ -49,6 +48,7 @@ from dibs.worker.machine import probes
 from dibs.worker.machine.gpus.inventory import Gpus
 from dibs.worker.machine.gpus.monitor import GpuMonitor, Readings
 from dibs.worker.pool.pool import Pool
+from dibs.worker.process.gpu_watch import GpuWatch
 from dibs.worker.process.job_input import JobInput
 from dibs.worker.process.retention import Retention
 from dibs.worker.process.state import KeeperOrder, WorkerStateMachine
@@ -61,7 +61,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _TICK_S = 1.0
-_TICKS_PER_GPU_CHECK = 5
 _PAUSE_AFTER_DECLINE_MS = 2000
 _LAST_ACK_S = 5.0
 """How long a worker that has cancelled its jobs waits for the server to acknowledge their results."""
@@ -80,10 +79,12 @@ class WorkerService:
         self._gpus = Gpus(settings.size, settings.visible_devices, self._is_personal)
         self._gpu_monitor = GpuMonitor(self._gpus)
         self._total = probes.total(settings.size, home.logs)
-        gpu_amounts = ((device.resource, device.units) for device in self._gpus.devices)
-        self._state = state = WorkerStateMachine((*self._total, *gpu_amounts))
+        self._devices = self._gpus.devices
+        """The GPUs that the server has been told of."""
+        self._gpus_changed = asyncio.Event()
+        self._state = state = WorkerStateMachine(self._capacity())
         self.link = ServerLink(home, settings, state, self, failure_delay_ms)
-        self._run_as = run_as = RunAs(home, settings, self._gpus.uuids, self.link.open_session)
+        self._run_as = run_as = RunAs(home, settings, self._gpus, self.link.open_session)
         self._enforcer = self._new_enforcer() if settings.enforce else None
         self._pool = Pool(home, state, run_as, self, self._enforcer)
         self._files = files = FileWork(home, settings, run_as, self.link.schedule_report)
@@ -95,7 +96,8 @@ class WorkerService:
         self._gpu_monitor.subscribe(self._sampler.on_readings)
         self._input = JobInput(self._pool)
         self._retention = Retention(home, run_as)
-        self._foreign_gpus: tuple[str, ...] = ()
+        self._gpu_watch = GpuWatch(self._gpus, self._gpu_monitor, state, self._pool, settings.owner)
+        self._gpu_monitor.subscribe(self._on_gpu_readings)
         self._stopping = False
         self._clock = clock.StepDetector(clock.now, clock.steady)
         self.adopted = asyncio.Event()
@@ -134,11 +136,11 @@ class WorkerService:
         await self._pool.adopt()
         await self._preparer.clear_leftovers()
         await self._gpu_monitor.refresh()
-        await self._check_gpus()
         self._update_status()
         self.adopted.set()
         housekeeping = background.keep_running("housekeeping", self._run_housekeeping)
         reading_gpus = background.keep_running("reading the GPUs", self._gpu_monitor.run)
+        offering_gpus = background.keep_running("offering new GPUs", self._offer_new_gpus)
         sampling = background.keep_running("sampling what attempts use", self._sampler.run)
         try:
             await self.link.run(self._pool.incarnation)
@@ -149,16 +151,17 @@ class WorkerService:
             housekeeping.cancel()
             sampling.cancel()
             reading_gpus.cancel()
+            offering_gpus.cancel()
             announcing.cancel()
 
     async def _announce(self) -> None:
         """Shows the machine's other accounts that a site serves it, and with which GPUs."""
         if self._is_personal:
             return
-        settings, uuids = self._settings, self._gpus.uuids
+        settings, gpus = self._settings, self._gpus
         for_others = os.getuid() != 0 and (settings.shared or settings.owner != account_name())
         kind = site_sockets.SHARED_WORKER if for_others else site_sockets.WORKER
-        await announce(kind, self._home, [uuids.get(gpu.id, gpu.id) for gpu in self._gpus.devices])
+        await announce(kind, self._home, lambda: [gpus.uuids.get(gpu.id, gpu.id) for gpu in gpus.devices])
 
     async def cancel_jobs(self, report: bool = True) -> None:
         """Stops every attempt and waits for it. With `report`, also waits for the server to acknowledge."""
@@ -197,7 +200,7 @@ class WorkerService:
     # What the link asks for. `LinkListener` describes these methods.
 
     def hello(self) -> Hello:
-        settings, run_as, devices = self._settings, self._run_as, self._gpus.devices
+        settings, run_as, devices = self._settings, self._run_as, self._devices
         machine = WorkerInfo(
             name=settings.name,
             total=self._total,
@@ -284,6 +287,10 @@ class WorkerService:
         return key in self._state.results or key in self._collector.pending or key in self._state.running
 
     def report_result(self, result: Result, successor: AttemptKey | None = None) -> None:
+        if successor or not self._gpu_watch.hold_for_reading(result, lambda: self._report_now(result, None)):
+            self._report_now(result, successor)
+
+    def _report_now(self, result: Result, successor: AttemptKey | None) -> None:
         self.route(self._state.ended(result, clock.now(), successor))
         self.link.schedule_report()
 
@@ -292,28 +299,26 @@ class WorkerService:
     async def _run_housekeeping(self) -> None:
         state = self._state
         while True:
-            for _ in range(_TICKS_PER_GPU_CHECK):
-                await asyncio.sleep(_TICK_S)
-                # The prefetch window's deadlines are on the wall clock, so a step of that clock spoils them.
-                if step_ms := self._clock.step_ms():
-                    self._clock.accept(step_ms)
-                    self.route(state.apply(Recall(), clock.now()))
-                state.tick(clock.now())
-                self._collector.tidy(state.running, state.results)
-                self._pickles.tidy(state.running, state.results)
-                self._pool.tidy()
-                self._update_status()
-                self._announce_grown_logs()
-                self.link.schedule_report()
-            await self._check_gpus()
+            await asyncio.sleep(_TICK_S)
+            # The prefetch window's deadlines are on the wall clock, so a step of that clock spoils them.
+            if step_ms := self._clock.step_ms():
+                self._clock.accept(step_ms)
+                self.route(state.apply(Recall(), clock.now()))
+            state.tick(clock.now())
+            self._collector.tidy(state.running, state.results)
+            self._pickles.tidy(state.running, state.results)
+            self._pool.tidy()
+            self._update_status()
+            self._announce_grown_logs()
+            self.link.schedule_report()
 
     def _update_status(self) -> None:
         """Pauses the worker while it is stopping or its disk is full, and resumes it afterwards."""
         declined_at, stalled = self._pool.declined_at, self._pool.stalled
         if self._stopping:
-            self._state.set_status(Status("it is stopping", self._foreign_gpus, stalled))
+            self._state.set_conditions("it is stopping", stalled)
         elif declined_at is None or clock.steady() - declined_at > _PAUSE_AFTER_DECLINE_MS:
-            self._state.set_status(Status(probes.disk_trouble(self._home.logs), self._foreign_gpus, stalled))
+            self._state.set_conditions(probes.disk_trouble(self._home.logs), stalled)
 
     def _announce_grown_logs(self) -> None:
         """Tells the server which logs have grown. A built-in worker need not, as they share a disk."""
@@ -322,12 +327,26 @@ class WorkerService:
             if grown := self._retention.grown(running):
                 self.link.send_logs_grew(grown)
 
-    async def _check_gpus(self) -> None:
-        """Finds the GPUs that something other than dibs is using."""
-        if self._gpus.devices:
-            grants = (*(grant for _, grant in self._state.running.values()), *self._pool.idle_grants())
-            ours = {device for grant in grants for device in device_ids(grant)}
-            self._foreign_gpus = await asyncio.to_thread(self._gpus.foreign, ours, self._gpu_monitor.latest)
+    def _on_gpu_readings(self, readings: Readings) -> None:
+        self._gpu_watch.on_readings(readings)
+        self.link.schedule_report()
+        if self._devices != self._gpus.devices:
+            self._gpus_changed.set()
+
+    async def _offer_new_gpus(self) -> None:
+        """Tells the server whenever the GPUs change, as when their driver loads late."""
+        while await self._gpus_changed.wait():
+            devices = self._gpus.devices
+            log.info("the GPUs are now: %s", ", ".join(device.id for device in devices) or "none")
+            if self._enforcer:
+                await self._enforcer.examine(self._gpu_monitor.latest)
+            self._devices = devices
+            self._gpus_changed.clear()
+            self._state.resize(self._capacity())
+            self.link.open_session()
+
+    def _capacity(self) -> Amounts:
+        return (*self._total, *((device.resource, device.units) for device in self._devices))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -16,6 +16,7 @@ from dibs.model.protocol.worker_messages import (
     Ack,
     CannotRunHere,
     Discard,
+    GpuStatus,
     Keys,
     Limit,
     Notice,
@@ -58,6 +59,9 @@ class WorkerStateMachine:
         self._status = Status()
         self._cancelling = False
         self._next_report: Report | None = None
+
+    def resize(self, total: Amounts) -> None:
+        self._total = dict(total)
 
     def adopt(self, key: AttemptKey, started_at: int, grant: Amounts) -> None:
         self.running[key] = (started_at, grant)
@@ -223,6 +227,12 @@ class WorkerStateMachine:
             self._status = self._report().status = status
         if status.paused:
             self._give_all_back()
+
+    def set_conditions(self, paused: str | None, stalled: tuple[tuple[AttemptKey, str], ...]) -> None:
+        self.set_status(replace(self._status, paused=paused, stalled=stalled))
+
+    def set_gpu_status(self, foreign: tuple[str, ...], gpus: tuple[GpuStatus, ...]) -> None:
+        self.set_status(replace(self._status, foreign_devices=foreign, gpus=gpus))
 
     def tick(self, now: int) -> None:
         """Gives the server back the tasks in the prefetch window that are past their deadlines."""

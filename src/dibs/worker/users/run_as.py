@@ -15,6 +15,7 @@ from dibs.config.settings import WorkerSettings
 from dibs.model.file_trees import FileTroubleError
 from dibs.model.protocol.worker_messages import IMAGE_FILE, CannotRunHere, Start
 from dibs.model.records import AttemptKey
+from dibs.model.resources import device_ids
 from dibs.model.text.escaping import pack
 from dibs.system import tree_io
 from dibs.system.home import Home, account_name, read_saved, save
@@ -22,6 +23,7 @@ from dibs.system.peer_credentials import peer_uid
 from dibs.worker.containers import engines
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.protocol import Launch
+from dibs.worker.machine.gpus.inventory import Gpus
 from dibs.worker.users import protocol
 from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, RelayFiles, Spawn
 
@@ -40,7 +42,7 @@ class RunAs:
         self,
         home: Home,
         settings: WorkerSettings,
-        gpu_uuids: dict[str, str],
+        gpus: Gpus,
         on_users_changed: Callable[[], None],
     ) -> None:
         self._home = home
@@ -57,7 +59,7 @@ class RunAs:
         self._name = f"dibs-{mark.decode()}"
         self._public = f"/var/tmp/{self._name}"
         """The folder for other accounts' workspaces, as they cannot enter the home of a root worker."""
-        self._gpu_uuids = gpu_uuids
+        self._gpus = gpus
         self.engine, self.apptainer = engines.engine(settings.container_engine), shutil.which("apptainer")
         if settings.container_engine and not self.engine:
             log.warning(
@@ -95,7 +97,9 @@ class RunAs:
     def launch(self, start: Start) -> Launch | CannotRunHere:
         """Decides how to run an attempt, or returns the reason why it cannot run here."""
         user, files, base, public = start.user, start.files, self._home.path, False
-        launch = Launch(start, self._home.workspaces)
+        launch = Launch(start, self._home.workspaces, gpu_vendor=self._gpus.vendor)
+        if launch.gpu_vendor and (ids := device_ids(start.grant)):
+            start.variables["CUDA_VISIBLE_DEVICES"] = self._gpus.visible_devices(ids)
         if start.workspace is not None:
             os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
         if user in self._attached:
@@ -124,7 +128,8 @@ class RunAs:
             if launch.sandbox or not launch.engine:
                 detail = f"{self._settings.name} cannot run {user}'s containers"
                 return CannotRunHere(start.key, detail, whole_job=True)
-            launch.gpu_uuids = self._gpu_uuids
+            launch.gpu_uuids = self._gpus.uuids
+            launch.gpu_files = {one: card.device_files or () for one, card in self._gpus.cards.items()}
         return launch
 
     def open_file_relay(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:

@@ -13,7 +13,8 @@ MUST_MATCH = {
     *("account", "sandbox", "start.user", "start.admin", "start.grant", "start.workspace"),
     *("start.argv", "start.cwd", "start.environment", "start.localised", "start.umask", "start.limits"),
     *("start.files", "start.stdin", "start.terminal", "start.shell"),
-    *("workspaces", "folder", "engine", "gpu_uuids", "confinement", "start.own_threads"),
+    *("workspaces", "folder", "engine", "gpu_uuids", "gpu_files", "gpu_vendor"),
+    *("confinement", "start.own_threads"),
     *("start.call.python", "start.call.path", "start.call.needs_folder", "start.call.initializer"),
 }
 

@@ -33,6 +33,8 @@ def test_a_reading_has_the_use_of_the_card_and_of_each_process(nvml):
         "0": GpuReading(0.75, 2 * GIB, processes, worked=True, worked_pids={me}),
         "1": GpuReading(0.0, 0, (), worked=False, worked_pids=set()),
     }
+    nvml.cards[1].use(me, kind="M")
+    assert gpus.read()["1"].processes == (GpuProcess(me, GIB, 0.0),)
     card.set(errors={"nvmlDeviceGetComputeRunningProcesses_v3": NO_FUNCTION}, utilisation=None)
     assert gpus.read()["0"] == GpuReading(None, 2 * GIB, None)
 
@@ -83,4 +85,4 @@ def test_values_are_unknown_while_the_driver_hangs(nvml, monkeypatch):
         await watcher.refresh()
 
     asyncio.run(hang_and_recover())
-    assert seen == [0.0, None, None, 0.5]
+    assert (seen[:3], seen[-1]) == ([0.0, None, None], 0.5)

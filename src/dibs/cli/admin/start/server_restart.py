@@ -18,7 +18,7 @@ from dibs.config import keys, load
 from dibs.config.keys import Table
 from dibs.model.errors import DibsError, InvalidError, UnreachableError, nearest
 from dibs.server.process import preflight
-from dibs.system import daemon
+from dibs.system import daemon, visible_gpus
 from dibs.system.home import Home
 
 _RESTART_S = 120
@@ -58,7 +58,8 @@ def _start(home: Home, start: load.LastStart) -> dict[str, Any] | None:
         load.remember(home, start)
         systemd.start(service)
         return {"say": None}
-    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    for name in visible_gpus.VARIABLES:
+        os.environ.pop(name, None)
     if start.visible_devices is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = start.visible_devices
     return autostart.ensure_server(home, start.flags) or {"say": None}

@@ -20,7 +20,7 @@ from dibs.model.errors import BusyError, InvalidError, NotAllowedError, error_co
 from dibs.model.protocol.packets import PROTOCOL
 from dibs.model.resources import amounts_to_json
 from dibs.model.text.units import format_size
-from dibs.system import daemon
+from dibs.system import daemon, visible_gpus
 from dibs.system.home import Home, account_name, host_name, read_saved, save
 from dibs.worker.keeper import journal, sandbox
 
@@ -50,7 +50,7 @@ def prepare(top: Home, flags: dict[str, Any], yes: bool = False) -> tuple[Home, 
         )
     setup = last
     if setup is None or flags.keys() - {"name"}:
-        setup = replace(parse_setup(flags), visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES"))
+        setup = replace(parse_setup(flags), visible_devices=visible_gpus.listed())
     if last:
         setup = replace(setup, name=last.name, owner=last.owner, token=last.token, attachable=True)
     if daemon.holder(home.worker_lock):

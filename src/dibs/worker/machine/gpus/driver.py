@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-NVIDIA, AMD = "nvidia", "amd"
+from dibs.model.resources import AMD
+
+_INTEGRATED_BYTES = 2 * 2**30
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,18 @@ class Card:
     near_cpus: frozenset[int] | None = None
     slice_of: str | None = None
     """For a MIG slice, the UUID of its GPU."""
+    mig_mode: bool = False
+    """True for a MIG slice, and for a GPU that is to be split but has no slices."""
+
+    @property
+    def gpu(self) -> str | None:
+        """What tells the card's GPU from the others, however the driver numbers them."""
+        return self.slice_of or self.uuid or (self.device_files[0] if self.device_files else None)
+
+    @property
+    def integrated(self) -> bool:
+        """Whether this looks like the graphics inside a processor, which has little memory of its own."""
+        return self.vendor == AMD and (self.mem_bytes or 0) <= _INTEGRATED_BYTES
 
 
 @dataclass(frozen=True)
@@ -45,17 +59,23 @@ class GpuReading:
     processes: tuple[GpuProcess, ...] | None = None
     fault: str | None = None
     """Why the card cannot be used, as words that follow its name, such as "is lost"."""
+    ends_work: bool = False
+    """Whether the fault also ruins the work that is on the card. A driver that merely hangs does not."""
     worked: bool | None = None
     """Whether the card has done any work, however briefly, since the previous reading."""
     worked_pids: frozenset[int] | None = None
     """The processes that did that work. Some may have gone since."""
 
 
+LOST = GpuReading(fault="is lost", ends_work=True)
+
+
 class DriverError(Exception):
     """A vendor's driver is installed but does not work."""
 
-    def __init__(self, message: str, not_loaded: bool = False) -> None:
+    def __init__(self, message: str, remedy: str, not_loaded: bool = False) -> None:
         super().__init__(message)
+        self.remedy = remedy
         self.not_loaded = not_loaded
 
 

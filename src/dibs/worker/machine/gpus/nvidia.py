@@ -9,18 +9,20 @@ from typing import Any
 
 import pynvml
 
+from dibs.model.resources import NVIDIA
 from dibs.system import clock
-from dibs.worker.machine.gpus.driver import NVIDIA, Card, DriverError, GpuProcess, GpuReading
+from dibs.worker.machine.gpus.driver import LOST, Card, DriverError, GpuProcess, GpuReading
 from dibs.worker.machine.gpus.nvidia_work import WorkRecord
 
 DEV = "/dev"
 MIG_MINORS = "/proc/driver/nvidia-caps/mig-minors"
+_REMEDY = "run nvidia-smi for details; after an upgrade of the driver, reboot"
 _WORD_BITS = 64
 _SAMPLES_MS = 3000
 """How far back a process's utilisation is averaged."""
 _FAULTS = {
-    pynvml.NVML_ERROR_GPU_IS_LOST: "is lost",
-    pynvml.NVML_ERROR_RESET_REQUIRED: "needs a reset",
+    pynvml.NVML_ERROR_GPU_IS_LOST: LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED: GpuReading(fault="needs a reset", ends_work=True),
 }
 
 
@@ -35,7 +37,10 @@ class Nvidia:
         self._work = defaultdict[Card, WorkRecord](WorkRecord)
 
     def detect(self) -> list[Card]:
-        """Lists the GPUs in the order of the PCI bus. A GPU in MIG mode is replaced by its slices."""
+        """Lists the GPUs in the order of the PCI bus. A GPU in MIG mode is replaced by its slices.
+
+        Like CUDA, it skips the GPUs that this process may not open, as under Slurm's device limits.
+        """
         self._handles, self._gpus = {}, {}
         try:
             if not self._open:
@@ -47,32 +52,37 @@ class Nvidia:
             if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
                 return []
             not_loaded = error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED
-            raise DriverError(f"NVIDIA's driver does not work: {error}", not_loaded) from None
-        for index in range(count):
+            raise DriverError(f"NVIDIA's driver does not work: {error}", _REMEDY, not_loaded) from None
+        for place in range(count):
+            index = len(self._gpus)
             try:
-                self._gpus[index] = handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                self._gpus[index] = handle = pynvml.nvmlDeviceGetHandleByIndex(place)
                 self._handles |= _cards(index, handle)
             except pynvml.NVMLError as error:
-                self._gpus[index] = error
-                self._handles[Card(NVIDIA, index)] = None
+                if index in self._gpus or error.value != pynvml.NVML_ERROR_NO_PERMISSION:
+                    self._gpus[index] = error
+                    self._handles[Card(NVIDIA, index)] = None
         return list(self._handles)
 
     def read(self, card: Card) -> GpuReading:
         handle, gpu = self._handles[card], self._gpus[card.index]
         if isinstance(gpu, pynvml.NVMLError):
-            return GpuReading(fault=_FAULTS.get(gpu.value, f"cannot be opened ({gpu})"))
+            return _FAULTS.get(gpu.value) or GpuReading(fault=f"cannot be opened ({gpu})")
+        if card.mig_mode and not card.slice_of:
+            return GpuReading(fault="is in MIG mode with no slices")
         try:
-            rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            rates, fault = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory_fault(gpu)
             return GpuReading(
                 utilisation=None if rates is None else min(1.0, rates.gpu / 100),
                 mem_used_bytes=_mem_used_bytes(handle),
                 processes=_processes(handle),
-                fault=_memory_fault(gpu),
+                fault=fault,
+                ends_work=bool(fault),
                 worked=self._work[card].worked(handle) if rates else None,
                 worked_pids=self._work[card].worked_pids(handle) if rates else None,
             )
         except pynvml.NVMLError as error:
-            return GpuReading(fault=_FAULTS[error.value])
+            return _FAULTS[error.value]
 
     def close(self) -> None:
         if self._open:
@@ -104,12 +114,12 @@ def _cards(index: int, handle: Any) -> dict[Card, Any]:
     current_mode, _pending = _ask(pynvml.nvmlDeviceGetMigMode, handle) or (None, None)
     if current_mode != pynvml.NVML_DEVICE_MIG_ENABLE:
         return {gpu: handle}
-    slices = {}
+    gpu, slices = replace(gpu, mig_mode=True), {}
     for place in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
         if part := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, place):
             its_files = files and (*files, *_capability_files(minor, part))
             slices[_described(replace(gpu, device_files=its_files, slice_of=gpu.uuid), part)] = part
-    return slices
+    return slices or {gpu: handle}
 
 
 def _described(card: Card, handle: Any) -> Card:
@@ -155,6 +165,7 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
     computing = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
     if computing is None:
         return None
+    computing += _ask(pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()
     drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()
     # A process that both draws and computes is in both lists, each time with all its memory.
     found = {one.pid: (one.usedGpuMemory, True) for one in drawing}

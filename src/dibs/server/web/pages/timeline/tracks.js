@@ -91,11 +91,7 @@ export const laneName = ({ device }) => (device ? `GPU ${device.id}` : "CPUs");
 function laneLabel(lane) {
   const { device, worker } = lane;
   const idle = worker.state === "ready" && device?.free >= 1 && !device.foreign;
-  const note = device
-    ? device.foreign
-      ? "in use outside dibs"
-      : idle && "free now"
-    : `${number(worker.free.cpu ?? 0)} free now`;
+  const note = device ? (device.status ?? (idle && "free now")) : `${number(worker.free.cpu ?? 0)} free now`;
   const more = {
     title: [laneName(lane), note].filter(Boolean).join(": "),
     "data-idle": idle,
@@ -113,12 +109,12 @@ export function track({ worker, lanes, blocks, height }, range, onOpen) {
     h("div.lane", { "data-lane": lane.number, vars: { height: lane.height } }),
   );
   const foreign = lanes
-    .filter((lane) => lane.device?.foreign)
-    .map(({ top, height }) =>
+    .filter((lane) => lane.device?.foreign || lane.device?.fault)
+    .map(({ top, height, device }) =>
       h(
         "b.closed.foreign",
         { vars: { top, height, ...across(range, now(), Infinity) } },
-        "In use outside dibs",
+        device.fault ? "Set aside" : "In use outside dibs",
       ),
     );
   return h(
