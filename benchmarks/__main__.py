@@ -18,6 +18,7 @@ from benchmarks import (
     released,
     replays,
     rivals,
+    tunnels,
     workflows,
 )
 
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "fleet": fleet.protocol_level_workers,
     "overlap": files.overlap,
     "large-input": files.large_input,
+    "tunnels": tunnels.bulk_data,
     "queue-length": core.queue_length,
     "rescan": core.against_rescan,
     "shapes": core.shapes,

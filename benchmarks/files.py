@@ -14,7 +14,7 @@ INPUT_BYTES = 2 * 10**9
 
 
 @contextmanager
-def joined_site():
+def joined_site(cpu=1):
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as folder:
         folder = os.path.abspath(folder)
         os.environ["DIBS_HOME"] = f"{folder}/server"
@@ -22,7 +22,7 @@ def joined_site():
         worker = os.environ | {"DIBS_HOME": f"{folder}/worker"}
         join = run(DIBS, "server", "start", "--listen", "127.0.0.1:0", "--fleet", "--no-worker", env=server)
         try:
-            run(DIBS, *join.split()[1:], "--cpu", "1", env=worker)
+            run(DIBS, *join.split()[1:], "--cpu", str(cpu), env=worker)
             yield folder
         finally:
             run(DIBS, "worker", "stop", "--cancel-jobs", env=worker)

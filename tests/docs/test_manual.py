@@ -65,7 +65,9 @@ def subcommands(command):
 
 
 def flags(command):
-    return {"--help", "-h"} | {name for one in command.params for name in one.opts if name.startswith("-")}
+    return {"--help", "-h"} | {
+        name for one in command.params for name in (*one.opts, *one.secondary_opts) if name.startswith("-")
+    }
 
 
 @cache

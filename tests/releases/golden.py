@@ -28,7 +28,7 @@ CHANNELS = {
     "to the server": worker_messages.ToServer,
     "packets from a worker": packets.FromWorker,
     "packets from the server": packets.FromServer,
-    "questions": packets.ReadLog | packets.ListKept | packets.Forget | packets.Probe,
+    "questions": packets.ReadLog | packets.ListKept | packets.Forget | packets.Probe | packets.OpenTunnel,
     "to a keeper": ToKeeper,
     "from a keeper": FromKeeper,
     "journal": journal.Begun | journal.Result,

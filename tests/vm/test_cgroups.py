@@ -73,6 +73,19 @@ def test_an_interpreter_keeps_its_cgroup_until_the_kernel_kills_it(site):
     assert KERNEL_KILLED in site.output(f"{VENV}/bin/python -c {shlex.quote(CALLS)}")
 
 
+def test_the_kernel_kills_a_command_of_dibs_exec_in_the_jobs_place(site):
+    job = site.output(
+        "dibs submit --mem 64MiB --shell 'touch in; until [ -e out ]; do sleep 1; done; exit 3'"
+    )
+    site.until("test -e in")
+    assert site.output(f"dibs exec {job} sh -c 'cat {OWN_CGROUP}/memory.max' < /dev/null") == str(64 << 20)
+    assert site.output(f"dibs exec {job} tail /dev/zero < /dev/null || echo $?") in ("137", "125")
+    site.until(f"dibs exec {job} true < /dev/null")
+    site.run(f"touch out; dibs wait {job}", status=None)
+    (attempt,) = site.json(f"dibs show {job} --json")["attempts"]
+    assert (attempt["reason"], attempt["exit_code"]) == ("exit", 3)
+
+
 def test_a_root_worker_limits_jobs_too(machine):
     script = f"dibs server start --enforce; dibs run --mem 64MiB --shell 'cat {OWN_CGROUP}/memory.max'"
     assert machine.output(f"{script}; dibs server stop", user="root") == str(64 << 20)

@@ -31,6 +31,10 @@ _SECTIONS = {
         "stats": "commands.stats",
         "queue": "commands.queue",
     },
+    "Get inside a job": {
+        **dict.fromkeys(("exec", "forward"), "commands.interactive.tunnels"),
+        **dict.fromkeys(("ssh-config", "ssh-proxy"), "commands.interactive.ssh"),
+    },
     "Watch the site": {"ui": "commands.ui", "top": "commands.top", "events": "admin.events"},
     "Change jobs": dict.fromkeys(
         ("cancel", "retry", "hold", "unhold", "update", "requeue"), "commands.jobs.modify"
@@ -59,7 +63,7 @@ _SECTIONS = {
 }
 _MODULES = {name: module for section in _SECTIONS.values() for name, module in section.items()}
 _OWN_FAILURE = 125
-"""The exit status of `run` and `shell` when dibs itself fails, since every other status is the job's."""
+"""The exit status of `run`, `shell` and `exec` when dibs itself fails, as every other is the job's."""
 
 
 class _Commands(click.Group):
@@ -76,7 +80,7 @@ class _Commands(click.Group):
 
             hint = command_hint(name, _MODULES)
             ctx.fail(f"there is no command {name!r}" + (f"; {hint}" if hint else ""))
-        command: click.Command = getattr(import_module(f"dibs.cli.{_MODULES[name]}"), name)
+        command: click.Command = getattr(import_module(f"dibs.cli.{_MODULES[name]}"), name.replace("-", "_"))
         return command
 
     def resolve_command(
@@ -138,7 +142,7 @@ def _usage_message(error: click.ClickException) -> str:
 
 
 def _run() -> Any:
-    own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"], ["attach"]) else None
+    own_failure = _OWN_FAILURE if sys.argv[1:2] in (["run"], ["shell"], ["attach"], ["exec"]) else None
     try:
         status = cli.main(prog_name="dibs", standalone_mode=False)
         sys.stdout.flush()

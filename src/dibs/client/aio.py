@@ -33,8 +33,11 @@ from dibs.model.errors import DibsError
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
     from dibs.client.executor import Executor
     from dibs.client.http.answers import BookedJson, BookingJson, JobJson, LeaseJson
+    from dibs.client.tunnels.ports import PortForward
 
 T = TypeVar("T")
 
@@ -63,6 +66,15 @@ def _executor(connection: AsyncConnection, options: Mapping[str, Any]) -> "Execu
     from dibs.client.executor import Executor
 
     return Executor(connection.blocking(), options)
+
+
+async def _exec(
+    connection: AsyncConnection, id: str, command: Command, shell: bool, input: bytes | str, timeout: Timeout
+) -> "CompletedProcess[bytes]":
+    from dibs.client.tunnels import commands
+
+    with closing(connection.blocking()) as blocking:
+        return await commands.run(blocking, id, command, shell, input, timeout)
 
 
 class AsyncClient:
@@ -257,6 +269,15 @@ class AsyncJob(Handle):
     async def stats_history(self, *, attempt: int | None = None) -> dict[str, Any]:
         return dict(await self._connection.call(requests.stats_history(self.id, attempt)))
 
+    async def exec(
+        self, command: Command, *, shell: bool = False, input: bytes | str = b"", timeout: Timeout = None
+    ) -> "CompletedProcess[bytes]":
+        return await _exec(self._connection, self.id, command, shell, input, timeout)
+
+    def forward(self, remote: int, *, local: int = 0) -> "PortForward":
+        """Returns a forwarded port, for use with `async with`."""
+        return sync.port_forward(self._connection.blocking(), self.id, remote, local)
+
     async def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
         return await self._change(requests.cancel([self.id], force, reason))
 
@@ -349,6 +370,15 @@ class AsyncLease(LeaseHandle):
 
     async def stats_history(self) -> dict[str, Any]:
         return dict(await self._connection.call(requests.stats_history(self.id)))
+
+    async def exec(
+        self, command: Command, *, shell: bool = False, input: bytes | str = b"", timeout: Timeout = None
+    ) -> "CompletedProcess[bytes]":
+        return await _exec(self._connection, self.id, command, shell, input, timeout)
+
+    def forward(self, remote: int, *, local: int = 0) -> "PortForward":
+        """Returns a forwarded port, for use with `async with`."""
+        return sync.port_forward(self._connection.blocking(), self.id, remote, local)
 
 
 class AsyncBooking(BookingHandle):

@@ -273,6 +273,20 @@ def terminal_size() -> tuple[int, int]:
     return _PLAIN_TERMINAL
 
 
+def all_of(granted: dict[str, float]) -> dict[str, Any]:
+    """Returns the options of a job that takes all that a lease or a booking was granted."""
+    named = {name: amount for name, amount in granted.items() if amount}
+    needs: dict[str, Any] = {name: named.pop(name) for name in ("cpu", "gpu") if name in named}
+    needs |= {name: f"{named.pop(name)}B" for name in ("mem", "mem_peak", "disk") if name in named}
+    return needs | {"resource": named}
+
+
+def command_words(command: Command, shell: bool) -> list[str]:
+    """Returns the packed words of a command that is to run inside a job."""
+    with error_context("command"):
+        return [_as_bytes(word) for word in _words(command, shell)]
+
+
 def _starting_folder(fields: Json) -> str:
     """Returns the folder where relative paths start. A job with no such paths can do without one."""
     try:

@@ -35,8 +35,11 @@ from dibs.model.errors import DibsError
 from dibs.system.home import Home
 
 if TYPE_CHECKING:
+    from subprocess import CompletedProcess
+
     from dibs.client.executor import Executor
     from dibs.client.http.answers import BookedJson, BookingJson, JobJson, LeaseJson
+    from dibs.client.tunnels.ports import PortForward
 
 T = TypeVar("T")
 
@@ -277,6 +280,22 @@ class Job(Handle):
         """Returns what one attempt has used over time, as `dibs stats --history --json` prints it."""
         return dict(self._connection.call(requests.stats_history(self.id, attempt)))
 
+    def exec(
+        self, command: Command, *, shell: bool = False, input: bytes | str = b"", timeout: Timeout = None
+    ) -> "CompletedProcess[bytes]":
+        """Runs a command inside the running job, and returns its exit status and its output.
+
+        Raises WaitTimeoutError if the timeout passes first, and the command is then sent SIGHUP.
+        """
+        return _exec(self._connection, self.id, command, shell, input, timeout)
+
+    def forward(self, remote: int, *, local: int = 0) -> "PortForward":
+        """Carries a port on 127.0.0.1 to a port inside the running job, for the length of a `with` block.
+
+        The result's `port` is the local port, which by default is any that is free.
+        """
+        return port_forward(self._connection, self.id, remote, local)
+
     def cancel(self, *, force: bool = False, reason: str | None = None) -> Self:
         """Cancels the job, and returns without waiting for it to end.
 
@@ -371,6 +390,20 @@ def fetch(connection: Connection, job_id: str, to: Path) -> list[str]:
     return outputs.fetch(connection, job_id, os.fspath(to), log_note, transfers.no_progress)
 
 
+def _exec(
+    connection: Connection, id: str, command: Command, shell: bool, input: bytes | str, timeout: Timeout
+) -> "CompletedProcess[bytes]":
+    from dibs.client.tunnels import commands
+
+    return commands.blocking(commands.run(connection, id, command, shell, input, timeout))
+
+
+def port_forward(connection: Connection, id: str, remote: int, local: int) -> "PortForward":
+    from dibs.client.tunnels.ports import PortForward
+
+    return PortForward(connection, id, remote, local, log_note)
+
+
 def acquire(connection: Connection, take: "ApiRequest[LeaseJson]") -> "LeaseJson":
     """Takes a lease, and returns it once it has stopped waiting.
 
@@ -444,6 +477,15 @@ class Lease(LeaseHandle):
     def stats_history(self) -> dict[str, Any]:
         """Returns what the lease has used over time."""
         return dict(self._connection.call(requests.stats_history(self.id)))
+
+    def exec(
+        self, command: Command, *, shell: bool = False, input: bytes | str = b"", timeout: Timeout = None
+    ) -> "CompletedProcess[bytes]":
+        """Runs a command inside the lease, as `Job.exec` does inside a job."""
+        return _exec(self._connection, self.id, command, shell, input, timeout)
+
+    def forward(self, remote: int, *, local: int = 0) -> "PortForward":
+        return port_forward(self._connection, self.id, remote, local)
 
 
 class Booking(BookingHandle):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, cast
 
@@ -53,6 +54,21 @@ class Channel(asyncio.Protocol, Generic[M]):
             self._early.append(data)
         elif not self._transport.is_closing():
             self._transport.write(data)
+
+    def send_with_fd(self, message: object, fd: int) -> bool:
+        """Sends a message together with a descriptor. Returns False if earlier messages are in the way."""
+        transport, data = self._transport, frame(message)
+        if transport is None or transport.is_closing() or transport.get_write_buffer_size():
+            return False
+        with socket.fromfd(
+            transport.get_extra_info("socket").fileno(), socket.AF_UNIX, socket.SOCK_STREAM
+        ) as sock:
+            try:
+                sent = socket.send_fds(sock, [data], [fd])
+            except BlockingIOError:
+                return False
+        transport.write(data[sent:])
+        return True
 
     def close(self) -> None:
         if self._transport:

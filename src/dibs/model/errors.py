@@ -42,6 +42,12 @@ class BusyError(DibsError):
     http_status = 409
 
 
+class JobEndingError(BusyError):
+    """A tunnel led into an attempt that has ended, though the server may not know that yet."""
+
+    code = "job-ending"
+
+
 class NotAllowedError(DibsError):
     """The caller does not have permission."""
 
@@ -106,7 +112,15 @@ class CallError(DibsError):
     """The reason for the failure, as `dibs show` prints it."""
 
 
-_SENT = (InvalidError, NotFoundError, BusyError, NotAllowedError, UnreachableError, StoreError)
+_SENT = (
+    InvalidError,
+    NotFoundError,
+    BusyError,
+    JobEndingError,
+    NotAllowedError,
+    UnreachableError,
+    StoreError,
+)
 
 
 def to_json(error: DibsError) -> dict[str, str | None]:

@@ -124,3 +124,12 @@ def test_a_log_that_the_peer_has_cut_arrives_with_its_start_and_end(sites):
     finally:
         sites.b.dibs("config", "set", "max_log_size", "none")
     assert (lines[0], lines[-1]) == ("1", "100000") and sum("output cut here" in line for line in lines) == 1
+
+
+@pytest.mark.soak
+def test_a_job_at_a_peer_cannot_be_entered(sites):
+    booking = sites.a.json("book", "add", "--site", "b", "--for", "1h")["id"]
+    job = sites.a.sh("echo begun; sleep 100", booking=booking)
+    until(job.logs)
+    assert "runs at a peer, on b/" in sites.a.dibs("exec", job.id, "true", status=125).stderr
+    job.cancel().wait()

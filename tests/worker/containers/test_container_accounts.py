@@ -14,6 +14,7 @@ from tests.support.live_site import kill, until
 from tests.support.namespaces import Accounts
 from tests.support.nvml import FakeNvml
 from tests.support.requirements import program
+from tests.support.tunnels import ask
 
 IMAGE = "localhost/busybox"
 SAVES = (
@@ -213,3 +214,35 @@ def test_a_missing_image_file_or_apptainer_is_named(apptainer, docker):
             "no worker has Apptainer"
             in docker.ada.dibs("submit", "--image", "a.sif", "true", status=2).stderr
         )
+
+
+@pytest.mark.soak
+def test_exec_and_forward_get_inside_a_rootless_container_with_its_own_network(rootless, common):
+    listen = "busybox nc -ll -p 8000 -e cat /note"
+    job = rootless.submit("--image", IMAGE, "--env", "A=b", "--shell", f"touch up; {listen}")
+    until((common / "up").exists)
+    script = "id -u; echo $A $PWD; cat /note -; busybox pidof busybox > /dev/null; exit $((3 + $?))"
+    done = rootless.dibs("exec", job, "sh", "-c", script, input="typed\n", status=3)
+    assert done.stdout == f"61001\nb {common}\nin the image\ntyped\n"
+    assert (
+        "24 80"
+        in rootless.dibs("exec", "--tty", job, "sh", "-c", "sleep 1; busybox stty size", input="").stdout
+    )
+    forward = rootless.spawn("forward", job, "0:8000")
+    port = int(forward.stdout.readline().split()[0].partition(b":")[2])
+    assert ask(port, b"") == b"in the image\n"
+    stays = rootless.spawn("exec", job, "sh", "-c", "echo; exec sleep 100", stdin=subprocess.DEVNULL)
+    stays.stdout.readline()
+    rootless.dibs("cancel", job)
+    assert stays.wait(60) and forward.wait(60) == 0
+    rootless.dibs("wait", job, status=1)
+    assert rootless.podman("ps", "-aq") == ""
+
+
+@pytest.mark.soak
+def test_exec_runs_in_the_jobs_image_file(apptainer, common):
+    job = apptainer.submit("--image", "my tools.sif", "--env", "A=b", "--shell", "touch up; sleep 100")
+    until((common / "up").exists)
+    done = apptainer.dibs("exec", job, "sh", "-c", "id -u; echo $A; cat /note -", input="typed\n")
+    assert done.stdout == "61002\nb\nin the image\ntyped\n"
+    apptainer.dibs("cancel", job)

@@ -176,3 +176,10 @@ def test_another_users_job_is_pinned_and_kept_off_other_gpus_in_its_sandbox(sand
     done = ben.dibs("run", "--cwd", "/", "--device", "0", "--shell", script)
     assert done.stdout.split() == ["nobody", "nvidia1", str(CPUS[1])]
     assert "enforces pinning" in ben.dibs("worker", "ls").stdout
+
+
+def test_a_command_of_dibs_exec_has_the_jobs_cpu_and_fence_and_may_debug_the_job(site):
+    job, pid = hold(site, "entered", device=0)
+    script = f"{SHOW_CPUS}; echo $OMP_NUM_THREADS; readlink /proc/{pid}/exe > /dev/null && {SHOW_FILES}"
+    assert job.exec(script, shell=True).stdout.decode().split() == [str(CPUS[1]), "1", "nvidia1"]
+    end(entered=job)

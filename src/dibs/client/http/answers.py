@@ -23,6 +23,11 @@ class CountJson(TypedDict):
     count: int
 
 
+class TunnelTicketJson(TypedDict):
+    task: str | None
+    ticket: str | None
+
+
 class ChangedJson(CountJson):
     notes: NotRequired[list[str]]
 

@@ -73,9 +73,13 @@ class Connection:
                     return link
                 link.close()
         link = _Link("dibs")
+        link.sock, link.address = self.new_socket(), self.remote.addresses[0] if self.remote else None
+        return link
+
+    def new_socket(self) -> socket.socket:
+        """Connects to the server, which this may start."""
         if self.remote:
-            link.sock, link.address = self.remote.connect(), self.remote.addresses[0]
-            return link
+            return self.remote.connect()
         if self._may_start:
             autostart.upgrade_server(self.home)
         sock = autostart.connect(self.home)
@@ -85,8 +89,7 @@ class Connection:
         self._may_start = False
         if sock is None:
             raise recovery.no_server(self.home)
-        link.sock = sock
-        return link
+        return sock
 
     @contextmanager
     def _exchange(self, request: ApiRequest[Any]) -> Iterator[tuple[http.client.HTTPResponse, socket.socket]]:

@@ -250,6 +250,11 @@ def detach(job_id: str, lease_id: str | None) -> ApiRequest[answers.CountJson]:
     )
 
 
+def open_tunnel(job_id: str, spec: Json) -> ApiRequest[answers.TunnelTicketJson]:
+    """Asks for a tunnel into a job, a task or a lease. `spec` has the fields of a `TunnelRequest`."""
+    return ApiRequest("POST", f"/jobs/{_checked_id(job_id)}/tunnels", body=spec, repeatable=True)
+
+
 # Function calls
 
 

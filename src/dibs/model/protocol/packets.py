@@ -23,6 +23,8 @@ from dibs.model.protocol.worker_messages import InputTaken, Message, ToServer, T
 from dibs.model.records import AttemptKey
 
 PROTOCOL = 1
+ATTEMPT_ENDED = "it has ended"
+"""The refusal of a tunnel into an attempt that the worker no longer runs."""
 
 SessionId = tuple[int, int]
 """The leader's epoch, and a number that the leader uses only once."""
@@ -121,9 +123,16 @@ class Probe(Message, tag="Probe"):
     """Asks for the worker's clock and version."""
 
 
+class OpenTunnel(Message, tag="OpenTunnel"):
+    """Asks the worker to join a tunnel to an attempt. `tunnel_frames` describes tunnels."""
+
+    key: AttemptKey
+    ticket: str
+
+
 class Question(Message, tag="Question"):
     id: int
-    about: ReadLog | ListKept | Forget | Probe | WriteInput
+    about: ReadLog | ListKept | Forget | Probe | WriteInput | OpenTunnel
 
 
 class Answer(Message, tag="Answer"):
@@ -138,6 +147,8 @@ class Answer(Message, tag="Answer"):
     skipped: int = 0
     """How many bytes have been cut from the log between the offset that was asked for and `data`."""
     input: InputTaken | None = None
+    refusal: str | None = None
+    """Why a tunnel cannot be opened."""
 
 
 class LogsGrew(Message, tag="Grew"):

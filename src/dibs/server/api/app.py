@@ -31,6 +31,7 @@ from dibs.server.notify import routes as notify_routes
 from dibs.server.peers import routes as peer_routes
 from dibs.server.process.state import RequestContext, ServerProcess
 from dibs.server.stats import routes as stats_routes
+from dibs.server.tunnels import routes as tunnel_routes
 
 log = logging.getLogger(__name__)
 
@@ -111,6 +112,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         file_routes,
         peer_routes,
         function_routes,
+        tunnel_routes,
         monitoring_routes,
         audit_routes,
         notify_routes,

@@ -13,13 +13,37 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from dibs.model import limits
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError
+from dibs.model.protocol import tunnel_frames
 from dibs.server.api import local_users
+from dibs.server.tunnels.relay import TunnelRelay
 
 _SHUTDOWN_GRACE_S = 2
 _UNIX_IDLE_S, _TCP_IDLE_S = 3600, 120
 
 
-class _TimeoutProtocol(HttpToolsProtocol):
+class _UpgradingProtocol(HttpToolsProtocol):
+    """An HTTP connection that is handed to the relay if it asks to become one end of a tunnel.
+
+    This takes the place of uvicorn's upgrade to a WebSocket. No web page can send such a request.
+    """
+
+    tunnels: TunnelRelay | None = None
+
+    def _should_upgrade(self) -> bool:
+        return (
+            self.tunnels is not None
+            and self.cycle is None
+            and self.url == tunnel_frames.PATH.encode()
+            and self._get_upgrade() == tunnel_frames.UPGRADE.encode()
+        )
+
+    def handle_websocket_upgrade(self) -> None:
+        assert self.tunnels
+        self.connections.discard(self)
+        self.tunnels.attach(dict(self.headers).get(b"dibs-ticket", b"").decode("latin-1"), self.transport)
+
+
+class _TimeoutProtocol(_UpgradingProtocol):
     """An HTTP connection that is aborted if a request is too large or arrives too slowly.
 
     A request has `limits.REQUEST_S` seconds to arrive, and each piece of its body extends that deadline.
@@ -97,7 +121,7 @@ class _LocalUserProtocol(_TimeoutProtocol):
 class Http(uvicorn.Server):
     """A uvicorn server that starts with no sockets. `listen` adds each socket when it is ready."""
 
-    def __init__(self, app: Any) -> None:
+    def __init__(self, app: Any, tunnels: TunnelRelay | None = None) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -112,6 +136,7 @@ class Http(uvicorn.Server):
         )
         super().__init__(config)
         self._up = asyncio.Event()
+        self._tunnels = tunnels
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -137,9 +162,15 @@ class Http(uvicorn.Server):
         self, listener: socket.socket, tls: ssl.SSLContext | None = None, for_local_users: bool = False
     ) -> None:
         await self._up.wait()
-        kind = _LocalUserProtocol if for_local_users else _TimeoutProtocol if tls else HttpToolsProtocol
+        kind = _LocalUserProtocol if for_local_users else _TimeoutProtocol if tls else _UpgradingProtocol
+
+        def accept() -> _UpgradingProtocol:
+            protocol = kind(self.config, self.server_state, {})
+            protocol.tunnels = self._tunnels
+            return protocol
+
         server = await asyncio.get_running_loop().create_server(
-            lambda: kind(self.config, self.server_state, {}),
+            accept,
             sock=listener,
             ssl=tls,
             backlog=self.config.backlog,

@@ -33,8 +33,8 @@ _CHANGES_PAUSE_S, _CHANGES_PER_S = 1.0, 4
 _change_streams: set[asyncio.Event] = set()
 
 
-def respond(lines: AsyncIterator[bytes]) -> Stream:
-    """Returns a streaming response, unless the server is close to its limit of open files.
+def check_spare_files() -> None:
+    """Refuses a new stream if the server is close to its limit of open files.
 
     A stream holds its descriptor for a long time, and the database and short requests need the last few.
     """
@@ -45,6 +45,10 @@ def respond(lines: AsyncIterator[bytes]) -> Stream:
             f"the server has too many waiting clients for its limit of {max_files:,} open files",
             "try again later, or start the server under a higher ulimit -Hn",
         )
+
+
+def respond(lines: AsyncIterator[bytes]) -> Stream:
+    check_spare_files()
     return Stream(_reporting_errors(lines), media_type=LINES, status_code=200)
 
 

@@ -11,6 +11,7 @@ from dibs.model.protocol.packets import (
     FromServer,
     FromWorker,
     ListKept,
+    OpenTunnel,
     Probe,
     Question,
     ReadLog,
@@ -50,7 +51,7 @@ class WorkerQuestions:
         self._asked: dict[tuple[str, int], asyncio.Future[Answer]] = {}
 
     async def ask(
-        self, worker: str, about: ReadLog | ListKept | Forget | Probe | WriteInput
+        self, worker: str, about: ReadLog | ListKept | Forget | Probe | WriteInput | OpenTunnel
     ) -> Answer | None:
         """Returns the worker's answer, or None if it is offline or does not answer in time."""
         if worker not in self._sessions.open:

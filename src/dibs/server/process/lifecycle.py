@@ -119,13 +119,14 @@ class ServerLifecycle:
             await supervisor.end(old[0])
 
     def _start_http(self) -> Http:
-        http = Http(app.create(self._process))
+        http = Http(app.create(self._process), self._process.tunnels)
         serving = asyncio.create_task(http.serve())
         serving.add_done_callback(lambda _: self._process.stopping.set())
 
         async def end() -> None:
             if self._process.leader:
                 self._process.leader.commit_loop.watchers.close()
+            self._process.tunnels.close()
             http.should_exit = True
             await serving
 

@@ -24,6 +24,7 @@ from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.registry import Peers
 from dibs.server.stats.recorder import UseRecorder
 from dibs.server.stats.used import UsedViews
+from dibs.server.tunnels.relay import TunnelRelay
 from dibs.system import clock
 from dibs.system.home import Home, account_name
 
@@ -60,6 +61,7 @@ class ServerProcess:
     started_at: int = field(default_factory=clock.now)
     stopping: asyncio.Event = field(default_factory=asyncio.Event)
     token_cache: TokenCache = field(default_factory=TokenCache)
+    tunnels: TunnelRelay = field(default_factory=TunnelRelay)
     record: Server | None = None
     """The server's addresses, if it listens on TCP."""
     servers: list[Server] = field(default_factory=list)

@@ -158,6 +158,13 @@ def ran_out_of_memory(program: str, container: str, account: str | None) -> bool
     )
 
 
+def locate(program: str, container: str, account: str | None) -> tuple[int, str] | None:
+    """Returns the id of a container's first process and the container's address, if it is running."""
+    form = "{{.State.Running}} {{.State.Pid}} {{range .NetworkSettings.Networks}}{{.IPAddress}} {{end}}"
+    words = _run_engine(program, account, "inspect", "--format", form, container).split()
+    return (int(words[1]), "".join(words[2:3])) if words[:1] == ["true"] else None
+
+
 def remove(program: str, container: str, account: str | None) -> None:
     """Removes a container. Only this is sure to end Docker's processes, which are not the keeper's own."""
     _run_engine(program, account, "rm", "--force", container)

@@ -9,8 +9,6 @@ from typing import BinaryIO
 
 from dibs.client.files import transfers
 from dibs.client.http import requests
-from dibs.client.http.connection import Connection
-from dibs.client.http.leader_discovery import Remote
 from dibs.config.settings import WorkerSettings
 from dibs.model import file_trees
 from dibs.model.errors import StoreError, UnreachableError
@@ -18,6 +16,7 @@ from dibs.model.file_trees import Entry, FileTroubleError
 from dibs.model.text.escaping import unpack
 from dibs.system import tree_io
 from dibs.system.home import Home
+from dibs.worker.connection.api import connect_to_api
 from dibs.worker.files.cache import Cache, retry
 from dibs.worker.keeper import sandbox
 from dibs.worker.keeper.protocol import Launch
@@ -31,9 +30,7 @@ class FileTransfer:
     def __init__(self, home: Home, settings: WorkerSettings, run_as: RunAs) -> None:
         self._home = home
         self._run_as = run_as
-        self._connection = Connection(
-            home, may_start=False, remote=Remote(home, settings.token) if settings.token else None
-        )
+        self._connection = connect_to_api(home, settings)
         self.cache = Cache(home.cache, settings.cache_bytes, self._connection)
 
     def lay_out(self, launch: Launch, stop: threading.Event) -> None:

@@ -123,6 +123,7 @@ class JobProcess:
         """Starts the process and returns its id.
 
         The process leads a group of its own. It stays in the keeper's session, unless it has a terminal.
+        `piped` is a descriptor for its standard input.
         """
         start, variables = self._start, self._variables(marker)
         argv, stdin = [unpack(word) for word in start.argv], start.stdin and unpack(start.stdin)
@@ -147,10 +148,21 @@ class JobProcess:
             )
         elif self._sandbox:
             _check_runnable(path, argv[0])
-            argv, options = sandbox.wrap(self._sandbox, argv, variables, self._own_folders, stdin, len(fds))
+            joined = self._namespaces()
+            argv, options = sandbox.wrap(
+                self._sandbox, argv, variables, self._own_folders, stdin, len(fds), bool(joined)
+            )
             self._stack.callback(os.close, options)
-            path, variables, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options]
+            path, variables, fds = argv[0], {KEEPER_VARIABLE: marker}, [*fds, options, *joined]
         return self._execute(path, argv, variables, fds)
+
+    def _namespaces(self) -> list[int]:
+        """Returns the namespaces to join, for `sandbox.wrap`. A job gets a new sandbox."""
+        return []
+
+    def _keep_only_niceness(self) -> None:
+        """Drops the other limits. One on address space, say, would hit the engine and not the container."""
+        self._limits = " ".join(word for word in self._limits.split() if word.startswith(NICE))
 
     def _in_container(
         self, engine: str, argv: list[str], variables: dict[str, str], marker: str, fd: int
@@ -161,8 +173,7 @@ class JobProcess:
         variables["PWD"] = folders[0]
         if engines.is_apptainer(engine):
             return commands.apptainer(launch, argv, variables, folders)
-        # A limit on address space, say, would hit the engine and not the container.
-        self._limits = " ".join(word for word in self._limits.split() if word.startswith(NICE))
+        self._keep_only_niceness()
         uid, gid, groups = os.getuid(), os.getgid(), tuple(os.getgroups())
         account = self.account or (accounts.own() or Account(str(uid), uid, gid, "/tmp"))._replace(
             gid=gid, groups=groups

@@ -45,6 +45,7 @@ from dibs.worker.keeper.prefetch import PrefetchQueue
 from dibs.worker.keeper.process_tree import ProcessTree, kill_all
 from dibs.worker.keeper.protocol import (
     Declined,
+    Enter,
     Fetched,
     FromKeeper,
     Launch,
@@ -75,6 +76,7 @@ class _CurrentAttempt:
         self.journalled = self.stopped = False
         self.terminal: Terminal | None = None
         self.input: InputPipe | None = None
+        self.guests: set[int] = set()
         self.result: Result | None = None
         """The result, which is set once the attempt's processes have gone."""
 
@@ -109,6 +111,8 @@ class Keeper:
         self._unwritten: list[Result] = []
         self._prefetch = PrefetchQueue(self._send)
         self._unsent: list[bytes] = []
+        self._tunnels: list[int] = []
+        """The sockets that have arrived ahead of their `Enter`."""
         self._poll = select.poll()
         self._signals, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -184,16 +188,19 @@ class Keeper:
         self._reader = Reader[ToKeeper](ToKeeper, lambda order: None)
         self._poll.unregister(self._listener)
         self._poll.register(self._worker, select.POLLIN)
-        self._send(Ready(self._unwritten, idle=self._attempt is None, pid=os.getpid()))
+        self._send(Ready(self._unwritten, idle=self._attempt is None, pid=os.getpid(), has_tunnels=True))
         self._calls.request_pickle()
         if self._stall:
             self._report_stall()
 
     def _receive(self, worker: socket.socket) -> None:
         try:
-            data = worker.recv(65536)
+            data, fds, _, _ = socket.recv_fds(worker, 65536, 1)
         except ConnectionError:
-            data = b""
+            data, fds = b"", []
+        for fd in fds:
+            os.set_inheritable(fd, False)
+            self._tunnels.append(fd)
         if not data:
             self._poll.unregister(worker)
             self._poll.register(self._listener, select.POLLIN)
@@ -217,6 +224,8 @@ class Keeper:
                 self._send(order)
             elif isinstance(order, Measure):
                 self._send(self._measure(order.key))
+            elif isinstance(order, Enter):
+                self._enter(order)
             elif isinstance(order, Fetched):
                 self._calls.fetched(order)
             elif not isinstance(order, Recall) and self._attempt and self._attempt.key == order.key:
@@ -227,6 +236,23 @@ class Keeper:
     def _measure(self, key: AttemptKey) -> Measured:
         attempt, tree = self._attempt, self._tree or self._calls.tree
         return attempt.meter.measure(tree) if attempt and tree and attempt.key == key else Measured(key)
+
+    def _enter(self, order: Enter) -> None:
+        if not self._tunnels:  # The kernel drops a descriptor that would be over the keeper's limit.
+            return
+        fd, attempt, tree = self._tunnels.pop(0), self._attempt, self._tree or self._calls.tree
+        try:
+            from dibs.worker.keeper.tunnels import process
+        except Exception as error:  # dibs may have been upgraded under this keeper, which must keep its job.
+            sys.excepthook(type(error), error, error.__traceback__)
+            os.close(fd)
+            return
+        if not (attempt and attempt.key == order.key and tree and tree.command_pid):
+            process.refuse(fd)
+        elif pid := process.start(fd, attempt.launch, self._id, tree.command_pid):
+            tree.guests = attempt.guests
+            tree.on_guests_left = lambda: process.on_last_exit(attempt.launch, tree)
+            attempt.guests.add(pid)
 
     def _start_prefetched(self) -> None:
         while self._prefetch.waiting and not self._attempt:
@@ -347,6 +373,10 @@ class Keeper:
         """Cleans up once the attempt's processes have gone, apart from an interpreter that stays."""
         attempt = self._attempt
         assert attempt
+        if attempt.guests:
+            from dibs.worker.keeper.tunnels import process
+
+            process.end_all(attempt.guests)
         if attempt.launch.confinement:
             result.outcome = job_process.confiner().explain(result.outcome)
         if attempt.container:

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from dibs.model.protocol.worker_messages import Result, Start
@@ -25,6 +26,8 @@ _SAMPLE_COST_FACTOR = 50
 _STRAGGLER_MS = 500
 """Processes that outlive the command get this long to finish, so that a `tee` can write its last lines."""
 _KILL_AGAIN_MS = 20
+EVICT_GUEST = signal.SIGUSR1
+"""Tells a tunnel process to kill its command, since the job is over its memory limit."""
 _ENGINE_BYTES = 96 * 2**20
 """Extra memory allowed for a container engine's own processes. The engine limits the container itself."""
 
@@ -50,9 +53,14 @@ class ProcessTree:
         self._start = start
         self._grace_ms = start.grace_ms
         self._pid = pid
+        self.guests: set[int] = set()
+        """The attempt's tunnel processes. `dibs.worker.keeper.tunnels.process` describes them."""
+        self.on_guests_left: Callable[[], None] | None = None
+        """This is called when the last guest has gone, if the attempt's command is still running."""
         self._started_at = started_at
         self._began = clock.steady()
         self._mem_limit_bytes = mem_limit_bytes(start)
+        self._finished = False
         self._status: int | None = None
         self._cause: tuple[Reason, str | None] | None = None
         self._warned_for: int | None = None
@@ -64,6 +72,11 @@ class ProcessTree:
         self._affordable_at = 0
         self._unshared = 1.0
         """The share of the processes' RSS that was left when shared pages were last counted only once."""
+
+    @property
+    def command_pid(self) -> int | None:
+        """The id of the attempt's first process, or None once the attempt takes no more guests."""
+        return self._pid if self._status is None and not self._finished else None
 
     @property
     def stopping(self) -> bool:
@@ -101,21 +114,21 @@ class ProcessTree:
         if now >= warn_at and self._start.warning:
             self._warned_for = self.limit_ms
             number = signal.Signals[self._start.warning[0]]
-            _signal(_handlers(self._pid, number) or [self._pid], number)
+            signal_all(_handlers(self._pid, number) or [self._pid], number)
         if now >= end:
             self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
         if now >= self.sample_at:
             self._sample(now)
         if now >= self._kill_at:
-            _signal(linux.descendants(os.getpid()), signal.SIGKILL)
+            signal_all(linux.descendants(os.getpid()), signal.SIGKILL)
             self._kill_at = now + _KILL_AGAIN_MS
         elif now >= self._term_at and self._kill_at == NEVER:
-            pids = linux.descendants(os.getpid())
+            pids = self._without_guests(linux.descendants(os.getpid()))
             if self._start.files and self._start.files.image and self._status is None:
                 # With Docker, the job's processes are not descendants. Its client passes the signal on.
                 pids = engines.commands_among(pids) or [self._pid]
-            _signal(pids, signal.SIGTERM)
-            _signal(pids, signal.SIGCONT)
+            signal_all(pids, signal.SIGTERM)
+            signal_all(pids, signal.SIGCONT)
             self._kill_at = now + self._grace_ms
         return None
 
@@ -133,6 +146,30 @@ class ProcessTree:
             if pid == self._pid and self._status is None:
                 self._status = os.waitstatus_to_exitcode(status)
                 self._term_at = min(self._term_at, clock.steady() + _STRAGGLER_MS)
+                signal_all(self.guests, signal.SIGTERM)
+            elif pid in self.guests:
+                self._guest_left(pid)
+
+    def _guest_left(self, pid: int) -> None:
+        self.guests.remove(pid)
+        if not self.guests and self._status is None and self.on_guests_left:
+            self.on_guests_left()
+
+    def finish(self) -> None:
+        """Ends the attempt as a success, whatever its command makes of TERM."""
+        self._finished = True
+        self._term_at = min(self._term_at, clock.steady())
+
+    def _without_guests(self, pids: list[int]) -> list[int]:
+        theirs = {pid for guest in self.guests for pid in (guest, *linux.descendants(guest))}
+        return [pid for pid in pids if pid not in theirs]
+
+    def _evict_guests(self, pids: list[int], limit_bytes: int) -> bool:
+        """Has the guests' commands killed, if the job would be within its memory limit without them."""
+        if not self.guests or sum(map(linux.proportional_bytes, self._without_guests(pids))) > limit_bytes:
+            return False
+        signal_all(filter(linux.descendants, self.guests), EVICT_GUEST)
+        return True
 
     def measure(self) -> tuple[int, int]:
         """Returns the CPU time that the attempt has used so far, and the memory that it uses now."""
@@ -140,7 +177,7 @@ class ProcessTree:
         if now >= self._affordable_at:
             resident_bytes = self._sample(now, pids, exact=len(pids) > 1)
         else:
-            resident_bytes = sum(linux.resident_bytes(pid)[0] for pid in pids)
+            resident_bytes = sum(linux.resident_bytes(pid)[0] for pid in pids if pid not in self.guests)
         cpu_ms = round(self._cpu_s * 1000) + sum(map(linux.cpu_ms, pids)) - self._earlier_cpu_ms
         return cpu_ms, round(resident_bytes * self._unshared) if len(pids) > 1 else resident_bytes
 
@@ -148,6 +185,7 @@ class ProcessTree:
         """Updates the peak, enforces the memory limit, and returns the sum of the processes' RSS."""
         began_s = time.process_time()
         pids, limit = pids or linux.descendants(os.getpid()), self._mem_limit_bytes
+        pids = [pid for pid in pids if pid not in self.guests]  # Those are dibs's own, like the keeper.
         resident = [linux.resident_bytes(pid) for pid in pids]
         resident_bytes = sum(own for own, _ in resident)
         self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
@@ -158,6 +196,8 @@ class ProcessTree:
             if limit and used > limit:
                 # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))
+            if limit and used > limit and self._evict_guests(pids, limit):
+                used = limit
             self.peak_bytes = max(self.peak_bytes, used)
             if limit and used > limit:
                 self.stop(
@@ -173,7 +213,7 @@ class ProcessTree:
         return resident_bytes
 
     def _outcome(self) -> Outcome:
-        status = self._status or 0
+        status = 0 if self._finished else self._status or 0
         reason: Reason | None = None
         detail = None
         if self._cause:
@@ -198,11 +238,11 @@ def kill_all() -> None:
     with suppress(ChildProcessError):
         while True:
             if not os.waitpid(-1, os.WNOHANG)[0]:
-                _signal(linux.descendants(os.getpid()), signal.SIGKILL)
+                signal_all(linux.descendants(os.getpid()), signal.SIGKILL)
                 time.sleep(0.001)
 
 
-def _signal(pids: list[int], number: int) -> None:
+def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)

@@ -99,6 +99,8 @@ class Ready(Message, tag="Ready"):
     """Whether the keeper has no attempt. A worker that cannot read the whole journal may think it has."""
     pid: int = 0
     """The keeper's process id. A keeper of 0.1.0 gives it only in its journal."""
+    has_tunnels: bool = False
+    """Whether the keeper knows `Enter`."""
 
 
 class Stalled(Message, tag="Stalled"):
@@ -138,6 +140,12 @@ class StopInterpreter(Message, tag="Cool"):
     """Tells a keeper to stop its idle interpreter. The keeper sends it back once its processes have gone."""
 
 
+class Enter(Message, tag="Enter"):
+    """Tells a keeper to serve a tunnel into its attempt. The tunnel's socket comes with the message."""
+
+    key: AttemptKey
+
+
 class NeedPickle(Message, tag="Want"):
     """Asks for a pickle from the file store. The keeper asks each new worker until one answers."""
 
@@ -166,6 +174,7 @@ ToKeeper = (
     | Retire
     | StopInterpreter
     | Fetched
+    | Enter
 )
 FromKeeper = (
     Ready

@@ -77,8 +77,11 @@ def hides_name(sandbox: Sandbox, path: str) -> bool:
     return any(_inside(os.path.realpath(above), sandbox.hidden) for above in PurePath(path).parents)
 
 
-def _isolation_options(sandbox: Sandbox) -> list[str]:
-    options = ["--dev-bind", "/", "/", "--unshare-pid", "--proc", "/proc"]
+def _isolation_options(sandbox: Sandbox, join_fd: int | None = None) -> list[str]:
+    processes = ["--unshare-pid"]
+    if join_fd:
+        processes = ["--userns", str(join_fd), "--pidns", str(join_fd + 1), "--userns2", str(join_fd + 2)]
+    options = ["--dev-bind", "/", "/", *processes, "--proc", "/proc"]
     # A new /dev hides the account's other terminals. Everything else in the real one is mounted back.
     options += ["--dev", "/dev"]
     for entry in os.scandir("/dev"):
@@ -115,18 +118,23 @@ def wrap(
     own_folders: list[str],
     stdin: str | None,
     fd: int,
+    joins: bool = False,
 ) -> tuple[list[str], int]:
     """Returns the sandboxed command, and a file of options that it must be given as descriptor `fd`.
 
     The job's environment goes in that file, because LD_PRELOAD would act outside the sandbox if bubblewrap
-    itself received it. The job's standard input is likewise opened inside the sandbox.
+    itself received it. The job's standard input is likewise opened inside the sandbox. If the command `joins`
+    a running sandbox, the next descriptors must be that sandbox's outer user namespace, its process
+    namespace, and the inner user namespace in which the account has its own id again.
     """
     options = [
-        *_isolation_options(sandbox),
+        *_isolation_options(sandbox, fd + 1 if joins else None),
         *(word for folder in own_folders for word in ("--bind", folder, folder)),
     ]
     options += ["--chdir", environment["PWD"]]
     opening = [*shell_line('exec "$@" < "$0"', environment), stdin] if stdin else []
+    if joins:  # bubblewrap would leave the namespaces open.
+        opening = [*shell_line(f'exec "$@" {fd + 1}<&- {fd + 2}<&- {fd + 3}<&-', environment), "sh"]
     for name, value in environment.items():
         options += ["--setenv", name, value]
     file = linux.memory_file("options", b"".join(os.fsencode(option) + b"\0" for option in options))

@@ -1,6 +1,7 @@
 """The system calls and /proc files that dibs needs and that only Linux has."""
 
 import ctypes
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,12 +9,42 @@ from contextlib import suppress
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+_NS_GET_USERNS = 0xB701
 
 
 def become_subreaper() -> None:
     """Makes orphaned descendants the children of this process, whatever session they have moved to."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def be_first_to_be_killed() -> None:
+    """Has the kernel choose this process and its later children first when memory runs out."""
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+
+
+def open_namespaces(pid: int, kind: str) -> list[int]:
+    """Opens a process's namespace of one kind, after the user namespace that owns it.
+
+    The list is without either if this process is in it already.
+    """
+    inner = os.open(f"/proc/{pid}/ns/{kind}", os.O_RDONLY)
+    opened = {"user": fcntl.ioctl(inner, _NS_GET_USERNS), kind: inner}
+    for name, fd in list(opened.items()):
+        if os.path.samestat(os.fstat(fd), os.stat(f"/proc/self/ns/{name}")):
+            os.close(opened.pop(name))
+    return list(opened.values())
+
+
+def join_network(pid: int) -> None:
+    """Moves this process, which must have one thread, into the network namespace of another."""
+    if os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+        return
+    namespaces = open_namespaces(pid, "net")
+    for fd in namespaces[-1:] if os.getuid() == 0 else namespaces:
+        if ctypes.CDLL(None, use_errno=True).setns(fd, 0):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def memory_file(name: str, content: bytes) -> int:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from dibs.link import unix
 from dibs.link.channel import Channel
-from dibs.model.errors import unexpected
+from dibs.model.errors import InvalidError, unexpected
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     InputTaken,
@@ -39,6 +39,7 @@ from dibs.worker.keeper.journal import Begun
 from dibs.worker.keeper.protocol import (
     Declined,
     Dropped,
+    Enter,
     Fetched,
     FromKeeper,
     Measure,
@@ -123,6 +124,7 @@ class _KeeperHandle:
         self.pinning = Pinning()
         """The CPUs of the keeper's last attempt. They are taken while that or its interpreter lasts."""
         self.attempts = 0
+        self.has_tunnels = not adopted
         self.idle_since = self.busy_since = self.grace_ms = 0
         self.stall: int | None = None
         """The errno that keeps the attempt's output from being stored."""
@@ -204,6 +206,14 @@ class Pool:
                 keeper.is_recent or not isinstance(order, Notice)
             ):
                 self._send_to(keeper, order)
+
+    def enter(self, key: AttemptKey, tunnel: socket.socket) -> bool:
+        """Hands a tunnel to an attempt's keeper. Returns False if the keeper is not ready for it yet."""
+        if (keeper := self._busy.get(key)) is None or keeper.key != key or keeper in self._held:
+            return False
+        if not keeper.has_tunnels:
+            raise InvalidError("it was started by dibs 0.1.0, before its worker was upgraded")
+        return keeper.channel is not None and keeper.channel.send_with_fd(Enter(key), tunnel.fileno())
 
     def _send_to(self, keeper: _KeeperHandle, order: ToKeeper) -> None:
         if keeper in self._held:
@@ -302,6 +312,7 @@ class Pool:
 
     def _on_message(self, keeper: _KeeperHandle, message: FromKeeper) -> None:
         if isinstance(message, Ready):
+            keeper.has_tunnels = message.has_tunnels
             keeper.root = attempt_pids.checked_root(message.pid, keeper.user)
             keeper.is_recent = bool(message.pid)
             if not keeper.known.is_set():

@@ -18,7 +18,7 @@ import dibs
 from dibs.config.settings import WorkerSettings
 from dibs.link.announce import announce
 from dibs.model.errors import NotAllowedError
-from dibs.model.protocol.packets import Answer, Question
+from dibs.model.protocol.packets import Answer, OpenTunnel, Question
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Discard,
@@ -240,6 +240,12 @@ class WorkerService:
     async def answer(self, question: Question) -> Answer:
         if isinstance(question.about, WriteInput):
             return Answer(question.id, input=await self._input.write(question.about))
+        if isinstance(question.about, OpenTunnel):
+            from dibs.worker.connection import api, tunnels
+
+            connection = api.connect_to_api(self._home, self._settings)
+            refusal = await tunnels.open_tunnel(connection, self._pool, self._state, question.about)
+            return Answer(question.id, refusal=refusal)
         return await self._retention.answer(question)
 
     # What becomes of attempts. `AttemptListener` and `PrepareListener` describe these methods.

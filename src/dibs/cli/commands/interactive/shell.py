@@ -17,6 +17,7 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
+from dibs.client.options import all_of
 from dibs.client.sync import Job, Lease
 from dibs.model.errors import BusyError, InvalidError
 from dibs.model.jobs.options import BY_NAME
@@ -133,7 +134,7 @@ def _open(
                 f"until {phrases.local_time(claim['must_end_at'])} at the latest"
             )
         lease = None if booking else claim["id"]
-        job_options = needs if booking and needs else _all_of(claim["granted"])
+        job_options = needs if booking and needs else all_of(claim["granted"])
         job_options = job_options | {"booking": booking, "lease": lease, "time": time, "tty": True}
         spec = handles.job_spec(
             command or _YOUR_SHELL,
@@ -161,10 +162,3 @@ def _lease(connection: Connection, needs: dict[str, Any], stack: ExitStack) -> L
     except BusyError as busy:
         output.note(f"dibs: waiting, as {busy.message}")
     return stack.enter_context(Lease(connection, handles.take_lease(options | {"wait": True})))
-
-
-def _all_of(granted: dict[str, float]) -> dict[str, Any]:
-    named = {name: amount for name, amount in granted.items() if amount}
-    needs: dict[str, Any] = {name: named.pop(name) for name in ("cpu", "gpu") if name in named}
-    needs |= {name: f"{named.pop(name)}B" for name in ("mem", "mem_peak", "disk") if name in named}
-    return needs | {"resource": named}

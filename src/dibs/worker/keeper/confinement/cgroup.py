@@ -91,11 +91,17 @@ def join(cgroup: Path) -> None:
     (cgroup / "cgroup.procs").write_text("0")
 
 
-def ran_out_of_memory(cgroup: Path) -> bool:
+def kill_together(cgroup: Path, together: bool) -> None:
+    """Sets whether the kernel kills all the cgroup's processes when its memory runs out, or only one."""
+    with suppress(OSError):
+        (cgroup / "memory.oom.group").write_text(str(int(together)))
+
+
+def memory_kills(cgroup: Path) -> int:
     with suppress(OSError):
         counts = dict(line.split() for line in (cgroup / "memory.events").read_text().splitlines())
-        return counts.get("oom_kill", "0") != "0"
-    return False
+        return int(counts.get("oom_kill", 0))
+    return 0
 
 
 def _own() -> Path:

@@ -36,6 +36,7 @@ class Confiner:
         self._fenced_at = 0
         self._cpus: set[int] = set()
         self._mem_limit_bytes: int | None = None
+        self._guests_killed = 0
         self.cgroup: Path | None = None
         """The cgroup that each new process must `join` before it runs its program."""
 
@@ -46,7 +47,7 @@ class Confiner:
         self._cpus = usable.intersection(launch.cpus) or usable
         # Landlock forbids the mounts that a sandbox or a container needs. They hide the files themselves.
         self._fence(() if launch.sandbox or launch.engine else launch.confinement.hidden_files)
-        self.cgroup = None
+        self.cgroup, self._guests_killed = None, 0
         engine_limits = launch.engine and not engines.is_apptainer(launch.engine)
         if launch.confinement.cgroup and not engine_limits and self._scope:
             self._mem_limit_bytes = mem_limit_bytes(launch.start)
@@ -79,6 +80,18 @@ class Confiner:
 
         return self._thread.submit(pinned).result()
 
+    def spawn_guest(self, fork: Callable[[], int]) -> int:
+        """Forks a tunnel process. If memory runs out now, the kernel kills a guest and not the whole job."""
+        if self.cgroup:
+            cgroup.kill_together(self.cgroup, False)
+        return self.spawn(fork)
+
+    def guests_left(self) -> None:
+        """Forgets what the kernel has killed so far, since the job has outlived it."""
+        if self.cgroup:
+            cgroup.kill_together(self.cgroup, True)
+            self._guests_killed = cgroup.memory_kills(self.cgroup)
+
     def join(self) -> None:
         """Moves the child of a fork into the cgroup."""
         if self.cgroup:
@@ -87,7 +100,7 @@ class Confiner:
     def explain(self, outcome: Outcome) -> Outcome:
         """Gives the reason `memory` to an attempt that the kernel has killed for it."""
         failed, limit = outcome.reason in (Reason.EXIT, Reason.SIGNAL), self._mem_limit_bytes
-        if not (failed and limit and self.cgroup and cgroup.ran_out_of_memory(self.cgroup)):
+        if not (failed and limit and self.cgroup and cgroup.memory_kills(self.cgroup) > self._guests_killed):
             return outcome
         detail = f"the kernel killed it for lack of memory; its limit was {format_size(limit)}"
         peak_bytes = max(outcome.peak_mem_bytes or 0, limit)

@@ -1,0 +1,121 @@
+"""Measures how fast tunnels move bulk data, and whether that delays scheduling."""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from statistics import median, quantiles
+
+import psutil
+
+from benchmarks.files import joined_site
+from benchmarks.live import DIBS, run, site, timed
+from dibs import Client
+
+BYTES = 500 * 10**6
+ROUNDS = 3
+SOURCE = f"""
+import socket
+listener = socket.create_server(("127.0.0.1", 0))
+print(listener.getsockname()[1], flush=True)
+while True:
+    with listener.accept()[0] as connection:
+        for _ in range({BYTES // 10**6}):
+            connection.sendall(bytes(10**6))
+"""
+
+
+@contextmanager
+def _over_tls():
+    """A client that uses HTTPS, and a worker that has joined over NATS."""
+    with joined_site(cpu=2):
+        os.environ["DIBS_TOKEN"] = run(DIBS, "token", "create", "--role", "admin").strip()
+        try:
+            with Client() as client:
+                yield client
+        finally:
+            del os.environ["DIBS_TOKEN"]
+
+
+def _download(port):
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        assert sum(map(len, iter(lambda: connection.recv(2**20), b""))) == BYTES
+
+
+def _shell(line):
+    return lambda: run("sh", "-ec", line, stdin=subprocess.DEVNULL)
+
+
+def _rate(action):
+    return BYTES / 1e6 / median(timed(action) for _ in range(ROUNDS))
+
+
+def _rates(client):
+    job = client.submit([sys.executable, "-c", SOURCE])
+    port = int(next(job.stream()))
+    zeros, whole = f"head -c {BYTES} /dev/zero", f'test "$(wc -c)" = {BYTES}'
+    with open(config := f"{os.environ['DIBS_HOME']}/ssh_config", "w") as file:
+        file.write(run(DIBS, "ssh-config"))
+    with open(sparse := f"{os.environ['DIBS_HOME']}/zeros", "w") as file:
+        file.truncate(BYTES)
+    with subprocess.Popen(
+        [DIBS, "forward", job.id, f"0:{port}"], stdout=subprocess.PIPE, text=True
+    ) as forward:
+        local = int(forward.stdout.readline().split()[0].partition(":")[2])
+        actions = {
+            "dibs forward": lambda: _download(local),
+            "dibs exec, out": _shell(f"{DIBS} exec {job.id} {zeros} | {whole}"),
+            "dibs exec, in": _shell(f"{zeros} | {DIBS} exec {job.id} sh -c {shlex.quote(whole)}"),
+            "ssh, out": _shell(f"ssh -F {config} {job.id}.dibs {zeros} | {whole}"),
+            "ssh, in": _shell(f"{zeros} | ssh -F {config} {job.id}.dibs {shlex.quote(whole)}"),
+            "scp, in": _shell(f"scp -F {config} {sparse} {job.id}.dibs:{sparse}.copy"),
+            "scp, out": _shell(f"scp -F {config} {job.id}.dibs:{sparse} /dev/null"),
+        }
+        direct = _rate(lambda: _download(port))
+        print(f"    a direct TCP connection: {direct:.0f} MB/s")
+        for name, action in actions.items():
+            print(f"    {name}: {(rate := _rate(action)):.0f} MB/s, {rate / direct:.2f} x direct", flush=True)
+        forward.terminate()
+    job.cancel().wait()
+
+
+def _round_trips_ms(client):
+    return [1000 * timed(lambda: client.submit(["true"]).wait()) for _ in range(100)]
+
+
+@contextmanager
+def _running(*command):
+    """Runs an endless command for the length of the block."""
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
+        time.sleep(1)
+        yield
+        assert process.poll() is None
+        for one in (*psutil.Process(process.pid).children(), process):
+            one.terminate()
+
+
+def _delay(client):
+    """The plain pipeline is the peer: it keeps the cores as busy as a tunnel does, but never meets dibs."""
+    job, found = client.submit(["sleep", "600"]), {"idle": [], "a plain pipeline": [], "a tunnel": []}
+    for _ in range(ROUNDS):
+        found["idle"] += _round_trips_ms(client)
+        with _running("sh", "-c", "cat /dev/zero | cat | cat | cat | cat"):
+            found["a plain pipeline"] += _round_trips_ms(client)
+        with _running(DIBS, "exec", job.id, "cat", "/dev/zero"):
+            found["a tunnel"] += _round_trips_ms(client)
+    for name, times in found.items():
+        ratio, slow = median(times) / median(found["idle"]), quantiles(times, n=20)[-1]
+        print(
+            f"    submit to finish, {name}: {median(times):.1f} ms, {ratio:.2f} x idle; 95% in {slow:.0f} ms"
+        )
+
+
+def bulk_data():
+    for name, make in (("Unix socket and built-in worker", site), ("TLS on both legs", _over_tls)):
+        print(f"  {name}")
+        with make() as client:
+            _rates(client)
+            _delay(client)

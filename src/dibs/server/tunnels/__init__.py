@@ -1,0 +1,1 @@
+"""Opens tunnels between clients and running jobs, and relays their bytes."""
