@@ -149,6 +149,7 @@ def _notes(spec: Json, here: str, is_script: bool) -> list[str]:
     kept = f"as job {spec['copy_of']} was submitted with"
     possible = (
         (is_script, f"the copy runs the same script {kept}; dibs submit --sbatch reads the file again"),
+        ("terminal" in spec, "the copy runs on a terminal; dibs attach types into it"),
         ("snapshot_tree" in spec, f"the copy has the same snapshot {kept}; --snapshot takes a new one"),
         ("input_tree" in spec, f"the copy has the same inputs {kept}; --input PATH reads them again"),
         (

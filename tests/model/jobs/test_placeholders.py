@@ -1,10 +1,12 @@
 """Which braces are placeholders, and the values of a grid."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from dibs.client import options
+from dibs.client.readers import job_files
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import grids, placeholders
 from dibs.model.jobs.program import Program
@@ -90,3 +92,19 @@ def test_a_placeholder_that_is_left_gets_a_note(command, given, note):
     spec = JobSpec(command=command.split(), **given)
     program = Program(spec.command, "/", 0, array=[] if spec.array or spec.grid else None, grid=spec.grid)
     assert [found[: len(note or found)] for found in unfilled(spec, program)] == [note] * bool(note)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "j.toml",
+            '[steps.a]\ncommand = "a"\nat = 2031-03-01T14:00:00\ngrid = {lr = [1e-3, 0.10], n = 1_000}',
+        ),
+        ("j.yaml", "steps: {a: {command: a, at: '2031-03-01T14:00:00', grid: {lr: [1e-3, 0.10], n: 1_000}}}"),
+    ],
+)
+def test_a_job_files_grid_and_start_time_stay_as_written(name, text):
+    Path(name).write_text(text)
+    step = job_files.workflow(name, {})["steps"]["a"]
+    assert (step["grid"], step["at"]) == ({"lr": ["1e-3", "0.10"], "n": ["1_000"]}, "2031-03-01T14:00:00")

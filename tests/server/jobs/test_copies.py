@@ -44,6 +44,14 @@ def test_a_copy_has_the_originals_environment_folder_and_present_needs(shared, m
     assert "unexpected extra argument" in shared.dibs("rerun", job.id, copy.id, status=2).stderr
 
 
+def test_a_copy_has_options_that_rerun_knows_nothing_about(shared):
+    given = {"mem": "64MiB", "mem_up_to": "1GiB", "requeue_on": 3, "log_file": "{job}.txt", "tty": True}
+    copy = shared.sh("[ -t 1 ] && echo terminal || echo pipe", hold=True, **given).rerun()
+    assert printed(copy) == Path(f"{copy.id}.txt").read_text().split() == ["terminal"]
+    assert (copy.info["mem_up_to"], len(copy.info["requeue_on"])) == (2**30, 1)
+    assert printed(copy.rerun(without=["--tty", "log-file"])) == ["pipe"]
+
+
 def test_a_copy_of_one_task_keeps_its_index_and_values(shared):
     Path("sheet.csv").write_text('a,b\n1,x\n2,"y,z"\n')
     for tasks, value, second in (

@@ -50,7 +50,10 @@ class JobUpdates:
         if task_ranges and task_ranges[0].spec.nodes > 1:
             task_ranges = self._tasks.select(event.target)
         if not task_ranges:
-            raise InvalidError(f"job {event.target.job} has ended", "use dibs retry to run it again")
+            raise InvalidError(
+                f"job {event.target.job} has ended",
+                "dibs retry runs its failed tasks again, and dibs rerun submits a copy",
+            )
         amended = {
             spec: _amended(spec, event)
             for spec in dict.fromkeys(task_range.spec for task_range in task_ranges)

@@ -51,9 +51,8 @@ def original(commit_loop: CommitLoop, caller: Principal, text: str) -> Original:
     scheduling = store.queries.task_range(
         target.job, entry.job.size - 1 if target.position is None else target.position
     ).spec
-    if program.calls or program.terminal:
-        what = "runs function calls" if program.calls else "ran on a terminal"
-        raise InvalidError(f"job {target.job} {what}, so it cannot be copied")
+    if program.calls:
+        raise InvalidError(f"job {target.job} runs function calls, so it cannot be copied")
     fields = _old_options(program, scheduling, entry.name) if program.options is None else {**program.options}
     fields["env"] = _variables(store, target.job)[0]
     fields |= {"command": program.command, "launcher": list(program.launcher), "folder": program.folder}
@@ -231,6 +230,7 @@ def _old_options(program: Program, scheduling: SchedulingSpec, name: str) -> Fie
         "cwd": program.cwd or None,
         "shell": program.shell,
         "stdin": program.stdin,
+        "terminal": program.terminal,
         "umask": program.umask,
         "prepare": files.prepare,
         "input": list(files.input_paths),
