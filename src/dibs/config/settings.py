@@ -305,7 +305,7 @@ def parse_time_limit(name: str, value: Quantity) -> int:
 
 
 def _webhook_hosts(given: str | list[str]) -> tuple[str, ...]:
-    from dibs.model.jobs import webhook_urls
+    from dibs.model.monitoring import webhook_urls
 
     with error_context("webhook_hosts"):
         return webhook_urls.parse_hosts(given)

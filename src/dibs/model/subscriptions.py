@@ -13,7 +13,7 @@ from msgspec import Struct, field
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import HOUR, MINUTE, SECOND
 

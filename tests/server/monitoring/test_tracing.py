@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from dibs.model.jobs import trace_context
+from dibs.model.monitoring import trace_context
 from tests.support.live_site import gate, kill, until
 
 TRACE, PARENT = "ab" * 16, "cd" * 8

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from dibs import InvalidError
-from dibs.model.jobs import webhook_urls
+from dibs.model.monitoring import webhook_urls
 from tests.support.live_site import gate, kill, until
 
 SECRET = "/hook/sesame?key=sesame"

@@ -15,7 +15,7 @@ from dibs.config import load
 from dibs.config.settings import Settings, WorkerSettings
 from dibs.model.access.tokens import join_address
 from dibs.model.errors import InvalidError
-from dibs.model.jobs import trace_context
+from dibs.model.monitoring import trace_context
 from dibs.store.db import sqlite
 from dibs.system import daemon
 from dibs.system.home import FLEET_VARIABLE, Home, read_saved

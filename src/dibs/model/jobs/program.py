@@ -13,8 +13,8 @@ from dibs.model import file_trees
 from dibs.model.jobs import grids, placeholders
 from dibs.model.jobs.ids import Ranges
 from dibs.model.jobs.spec import ProcessOptions
-from dibs.model.jobs.trace_context import Trace
 from dibs.model.limits import NAME_CHARS
+from dibs.model.monitoring.trace_context import Trace
 from dibs.model.protocol.worker_messages import Files
 from dibs.model.text.escaping import printable, unpack
 

@@ -8,8 +8,8 @@ from typing import Annotated
 from msgspec import Meta, Struct, field
 
 from dibs.model.jobs.marks import MarkKind
-from dibs.model.jobs.notifications import DeliveryState
 from dibs.model.jobs.spec import TerminalSize
+from dibs.model.monitoring.notifications import DeliveryState
 from dibs.model.resources import Needs
 from dibs.model.states import Reason, State
 from dibs.model.text.units import Quantity

@@ -6,9 +6,10 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from dibs.core.events import Dispatch
-from dibs.model.jobs import log_file, trace_context
+from dibs.model.jobs import log_file
 from dibs.model.jobs.options import PROCESS_OPTIONS
 from dibs.model.jobs.program import LOCALISED
+from dibs.model.monitoring import trace_context
 from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
 from dibs.model.records import WorkerInfo
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids

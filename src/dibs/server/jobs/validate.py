@@ -13,10 +13,11 @@ from msgspec.structs import replace
 from dibs.config.settings import JobKind, Settings
 from dibs.model import labels, limits
 from dibs.model.errors import InvalidError, error_context, nearest
-from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders, trace_context
+from dibs.model.jobs import batch_runtime, grids, ids, options, placeholders
 from dibs.model.jobs.options import Destination, flag
 from dibs.model.jobs.program import LOCALISED, Item, Program
 from dibs.model.jobs.spec import JobSpec
+from dibs.model.monitoring import trace_context
 from dibs.model.protocol.worker_messages import IMAGE_FILE, THREAD_VARIABLES
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import CPU, KIND, MEM, ONE_CPU, Needs, Shape, parse_shape
@@ -91,7 +92,7 @@ def validated(
         program = replace(program, limits=process_limits.as_text(process_limits.parse(written)))
     program = _with_unbuffered_output(program, spec, spec.environment or inherited)
     if spec.webhook is not None:
-        from dibs.model.jobs import webhook_urls
+        from dibs.model.monitoring import webhook_urls
 
         with error_context("--webhook"):
             webhook_urls.check(spec.webhook, settings.webhook_hosts)

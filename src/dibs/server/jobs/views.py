@@ -6,7 +6,7 @@ from itertools import islice
 from dibs.core.events import Target
 from dibs.model.errors import NotFoundError
 from dibs.model.jobs.marks import Mark, MarkKind
-from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.protocol.worker_messages import Files
 from dibs.model.records import Attempt, Outcome, SchedulingSpec, TaskRange, display_name
 from dibs.model.resources import amounts_to_json, device_ids, shape_to_json
@@ -255,7 +255,7 @@ class JobViews:
         outbox, job = self._store.outbox, entry.job
         if (url := outbox.webhooks([job.id]).get(job.id)) is None:
             return None
-        from dibs.model.jobs.webhook_urls import host_of
+        from dibs.model.monitoring.webhook_urls import host_of
 
         call = (outbox.delivery(job.id) if job.ended_at else None) or Delivery(DeliveryState.WAITING)
         return WebhookView(host_of(url), call.state, call.tries, call.detail, moment(call.due_at))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from dibs.model.errors import DibsError
-from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.text.units import SECOND
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.system import background, clock

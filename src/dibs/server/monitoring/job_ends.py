@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from dibs.model.jobs.notifications import JobEnd
+from dibs.model.monitoring.notifications import JobEnd
 from dibs.model.records import JobRecord
 from dibs.model.states import State
 from dibs.model.text.timestamps import rfc3339

@@ -17,7 +17,7 @@ from opentelemetry.trace import StatusCode
 
 import dibs
 from dibs.model.errors import DibsError
-from dibs.model.jobs.trace_context import Trace
+from dibs.model.monitoring.trace_context import Trace
 from dibs.model.records import AttemptKey, display_name
 from dibs.model.states import State
 from dibs.model.text.units import DAY

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from dibs.config.settings import Settings
 from dibs.model.errors import InvalidError
-from dibs.model.jobs import trace_context
-from dibs.model.jobs.trace_context import Trace
+from dibs.model.monitoring import trace_context
+from dibs.model.monitoring.trace_context import Trace
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context

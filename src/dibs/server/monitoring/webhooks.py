@@ -13,8 +13,8 @@ from msgspec import json
 
 import dibs
 from dibs.model.errors import InvalidError
-from dibs.model.jobs import webhook_urls
-from dibs.model.jobs.notifications import Delivery, DeliveryState, JobEnd
+from dibs.model.monitoring import webhook_urls
+from dibs.model.monitoring.notifications import Delivery, DeliveryState, JobEnd
 from dibs.model.text.escaping import chat_safe
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.monitoring.delivery import DeliveryTasks, TryResult, after_try, metric_label

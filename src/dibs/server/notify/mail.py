@@ -13,7 +13,7 @@ from email.policy import SMTP
 from email.utils import formatdate
 
 from dibs.config.smtp import SmtpSettings
-from dibs.model.jobs.notifications import DeliveryState
+from dibs.model.monitoring.notifications import DeliveryState
 from dibs.model.text.escaping import printable
 from dibs.server.monitoring.delivery import TryResult
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from dibs.model import limits
 from dibs.model.errors import BusyError, DibsError
-from dibs.model.jobs.notifications import Delivery, DeliveryState
+from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.records import Changes
 from dibs.model.states import Kind
 from dibs.model.subscriptions import Medium, UserDestination

@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.jobs import webhook_urls
-from dibs.model.jobs.notifications import DeliveryState
+from dibs.model.monitoring import webhook_urls
+from dibs.model.monitoring.notifications import DeliveryState
 from dibs.model.subscriptions import Medium, Subscriber, Topic, UserDestination, check_address
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import zone_named

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec import json
 
 from dibs.model.errors import InvalidError
-from dibs.model.jobs import webhook_urls
-from dibs.model.jobs.notifications import DeliveryState
+from dibs.model.monitoring import webhook_urls
+from dibs.model.monitoring.notifications import DeliveryState
 from dibs.model.subscriptions import Medium, Notification, NotificationKind
 from dibs.model.text.escaping import chat_safe
 from dibs.server.engine.commit_loop import CommitLoop

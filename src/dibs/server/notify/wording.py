@@ -5,7 +5,7 @@ from datetime import datetime
 from msgspec import to_builtins
 
 from dibs.model.jobs.marks import Mark
-from dibs.model.jobs.notifications import JobEnd
+from dibs.model.monitoring.notifications import JobEnd
 from dibs.model.records import Claim, Outcome, display_name
 from dibs.model.states import LIVE_CLAIM, Reason, State
 from dibs.model.subscriptions import Digest, Notification, NotificationKind

@@ -18,7 +18,7 @@ from dibs.config.settings import Settings
 from dibs.link import announce, unix
 from dibs.model.access.roles import Server, Token
 from dibs.model.errors import DibsError, InvalidError, StoreError
-from dibs.model.jobs.trace_context import ENDPOINT_VARIABLES
+from dibs.model.monitoring.trace_context import ENDPOINT_VARIABLES
 from dibs.server.api import app
 from dibs.server.api.listener import Http
 from dibs.server.process import bootstrap, nats_server, supervisor

@@ -4,7 +4,7 @@ import os
 
 from dibs.config.settings import Settings
 from dibs.model.errors import DibsError, InvalidError, error_context
-from dibs.model.jobs import trace_context
+from dibs.model.monitoring import trace_context
 from dibs.system.home import Home
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import json
 
-from dibs.model.jobs.notifications import Delivery, JobEnd
+from dibs.model.monitoring.notifications import Delivery, JobEnd
 from dibs.model.records import AttemptKey
 from dibs.model.subscriptions import Subscriber
 from dibs.store.db.database import Database, batches, upsert

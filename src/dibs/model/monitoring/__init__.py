@@ -1,0 +1,1 @@
+"""The data that webhooks, notifications and traces carry about jobs."""
