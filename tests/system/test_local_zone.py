@@ -9,7 +9,7 @@ from dibs.model.text.parse_time import parse_moment
 from dibs.model.text.timestamps import zone_named
 from dibs.system import local_zone
 
-SETTINGS = ["JST-9", "CET-1CEST,M3.5.0,M10.5.0/3", "UTC+2", "<+0330>-3:30", ":UTC", "", "/copy", None]
+SETTINGS = ["JST-9", "CET-1CEST,M3.5.0,M10.5.0/3", "UTC+2", "<+0330>-3:30", ":UTC", "UTC0", "", "/copy", None]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

@@ -22,7 +22,7 @@ def name() -> str:
             return _of_file(setting)
         with suppress(OSError, ValueError, LookupError):
             return ZoneInfo(setting).key
-        return str(zone_named(POSIX_PREFIX + setting))
+        return _of_rule(setting)
     cause = f"TZ is {quote_short(setting)}, which is no time zone"
     raise InvalidError(
         "this machine's time zone has no name" if setting == _MACHINE_FILE else cause,
@@ -46,4 +46,9 @@ def _of_file(path: str) -> str:
     if key := os.path.realpath(path).partition("/zoneinfo/")[2]:
         return ZoneInfo(key).key
     with open(path, "rb") as file:
-        return str(zone_named(POSIX_PREFIX + file.read(2**20).split(b"\n")[-2].decode()))
+        return _of_rule(file.read(2**20).split(b"\n")[-2].decode())
+
+
+def _of_rule(rule: str) -> str:
+    """A server at 0.1.0 refuses any rule, so the commonest one goes by its name."""
+    return "UTC" if rule == "UTC0" else str(zone_named(POSIX_PREFIX + rule))
