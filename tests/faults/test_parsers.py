@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dibs.client.readers import item_lists, job_files
+from dibs.client.readers import item_lists, job_files, sheets
 from dibs.config import load
 from dibs.model import file_trees, labels
 from dibs.model.access import tokens
@@ -63,7 +63,7 @@ PARSERS = {
         ),
     ),
     "list": (in_file("list", item_lists.read_lines), b"a\r\n\nb c\n"),
-    "sheet": (in_file("sheet.csv", item_lists.read_rows), b'sep=;\na;b\n1;"2\n3"\n'),
+    "sheet": (in_file("sheet.csv", sheets.read_rows), b'sep=;\na;b\n1;"2\n3"\n'),
     "toml": (
         in_file("a.toml", workflow),
         b'[defaults]\ncpu = 1\n[steps.a]\ncommand = "a b"\nenv = { A = 1 }\nafter = []',

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from dibs.client.readers import documents, item_lists
+from dibs.client.readers import documents, item_lists, sheets
 from dibs.config import load
 from dibs.integrations.sbatch import directives
 from dibs.model.errors import InvalidError
@@ -86,7 +86,7 @@ def test_what_would_be_garbled_is_refused(content, encoding, words):
 
 KINDS = {
     "list": (item_lists.read_lines, "a\nb\n"),
-    "sheet.csv": (item_lists.read_rows, "a,b\n1,2\n"),
+    "sheet.csv": (sheets.read_rows, "a,b\n1,2\n"),
     "jobs.toml": (documents.read, "a = 1\nb = 2\n"),
     "jobs.yaml": (documents.read, "a: |\n  1\n  2\n"),
     "jobs.json": (documents.read, '{\n"a": 1}\n'),

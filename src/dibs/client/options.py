@@ -380,11 +380,11 @@ def _lines(value: Any, encoding: str | None) -> list[str]:
 
 
 def _rows(value: Any, encoding: str | None, separator: str | None, used: set[str]) -> list[list[str]]:
-    from dibs.client.readers import item_lists
+    from dibs.client.readers import sheets
 
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"{quote_short(value)} is not the path of a file")
-    return item_lists.read_rows(os.path.expanduser(value), encoding, separator, used)
+    return sheets.read_rows(os.path.expanduser(value), encoding, separator, used)
 
 
 def _braced(value: Any) -> set[str]:

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from dibs.client.readers.item_lists import read_lines, read_rows
+from dibs.client.readers.item_lists import read_lines
+from dibs.client.readers.sheets import read_rows
 from dibs.model.errors import InvalidError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UnicodeWarning")
@@ -51,7 +52,6 @@ def test_a_sheet_reads_the_same_however_it_was_saved(how, separator):
         ('a\tb\n"Big" data\t5\n', [['"Big" data', "5"]]),
         ('"a"\t"b"\n"first"\t"A"\t5\n', [["A", "5"]]),
         ('"a" "b"\n"1" "A B" 5\n', [["A B", "5"]]),
-        ("a\tb\n1\tA\t5\n2\tB\t6\n", [["A", "5"], ["B", "6"]]),
         ("# made by x, on monday, at 9\n\n#,\n## v2\na,b\n#1,2\n", [["#1", "2"]]),
     ],
 )
@@ -90,6 +90,7 @@ def test_what_is_ambiguous_or_broken_is_named(content, words):
         ("##v4\n#chrom\tat\n1\t2\n", [], [["#chrom", "at"], ["1", "2"]]),
         ("#a,b\n1,2,\n", [], [["#a", "b"], ["1", "2"]]),
         ("# made by\n# the sequencer\ntags\na\n", ["tags"], [["tags"], ["a"]]),
+        ("#tags\na;b\nc;d\n", ["#tags"], [["#tags"], ["a;b"], ["c;d"]]),
         ("#hex\n#fff\nred\n", [], [["#hex"], ["#fff"], ["red"]]),
         ("gro\u0308sse,n\no\u0308,5\n", ["gr\xf6sse"], [["gr\xf6sse", "n"], ["o\u0308", "5"]]),
         ("gr\xf6sse\n5\n", ["gro\u0308sse"], [["gro\u0308sse"], ["5"]]),
@@ -110,6 +111,11 @@ def test_the_line_that_names_the_columns_is_found(text, used, rows):
 def test_a_line_that_may_be_no_part_of_the_table_is_kept_with_a_note(text, words):
     with pytest.warns(UserWarning, match=words):
         assert read_rows(saved(text), used=["tags"]) == [line.split(",") for line in text.splitlines()]
+
+
+def test_row_numbers_without_quotes_are_left_out_with_a_note():
+    with pytest.warns(UserWarning, match="a row number from R"):
+        assert read_rows(saved("a\tb\n1\tA\t5\n2\tB\t6\n")) == [["a", "b"], ["A", "5"], ["B", "6"]]
 
 
 def test_names_from_print0_are_taken_as_they_are():
