@@ -76,7 +76,7 @@ class _Commands(click.Group):
         if name not in _MODULES:
             if ctx.resilient_parsing:
                 return None
-            from dibs.model.jobs.foreign_names import command_hint
+            from dibs.model.text.foreign_names import command_hint
 
             hint = command_hint(name, _MODULES)
             ctx.fail(f"there is no command {name!r}" + (f"; {hint}" if hint else ""))
@@ -133,7 +133,7 @@ def _usage_message(error: click.ClickException) -> str:
     """Answers an unknown flag by its meaning in other schedulers, where click would go by its spelling."""
     if not (isinstance(error, click.NoSuchOption) and error.ctx):
         return error.format_message()
-    from dibs.model.jobs.foreign_names import option_meant
+    from dibs.model.text.foreign_names import option_meant
 
     flags = [flag for option in error.ctx.command.get_params(error.ctx) for flag in option.opts]
     known = [flag[2:] for flag in flags if flag.startswith("--")]

@@ -14,9 +14,9 @@ from typing import Any, Protocol, TypedDict
 
 from dibs.client.http.requests import Json
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.jobs.foreign_names import check_options
 from dibs.model.jobs.options import BY_NAME, GIVEN_BY_USERS, Destination, Form
 from dibs.model.text.escaping import pack, quote_short, unpack
+from dibs.model.text.foreign_names import check_options
 from dibs.system import process_limits
 
 PIPE = -1

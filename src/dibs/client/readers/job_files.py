@@ -8,10 +8,10 @@ from dibs.client.http.requests import Json
 from dibs.client.readers import documents
 from dibs.model import limits
 from dibs.model.errors import InvalidError, check_keys, error_context
-from dibs.model.jobs.foreign_names import check_options
 from dibs.model.jobs.options import GIVEN_BY_USERS, Form
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.text.escaping import quote_short
+from dibs.model.text.foreign_names import check_options
 from dibs.model.text.validation import convert
 
 

@@ -2,7 +2,7 @@ import click
 import pytest
 
 from dibs.cli.main import cli
-from dibs.model.jobs import foreign_names
+from dibs.model.text import foreign_names
 
 
 def command(words):
