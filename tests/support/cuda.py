@@ -12,7 +12,6 @@ for name in null zero full random urandom tty ptmx fd stdin stdout stderr; do cp
 for name in pts shm; do mkdir $name; mount --bind /dev/$name $name; done
 for name in "$@"; do cp -a /dev/zero "$name"; done
 cd /; mount --move "$0" /dev
-[ ! -d /run/systemd/system ] || mount -t tmpfs tmpfs /run/systemd
 """
 
 
@@ -35,11 +34,14 @@ def runtime_variables(files_by_uuid):
     return {"FAKE_GPUS": " ".join(words)}
 
 
-def add_gpus(machine, nvml):
-    """Gives a mount namespace a /dev with a device for each card, and returns the variables for its worker.
+def hide_systemd(machine):
+    """Keeps a worker in this mount namespace from asking for cgroups, which only tests/vm may do."""
+    machine.run("sh", "-c", "[ ! -d /run/systemd/system ] || mount -t tmpfs tmpfs /run/systemd")
 
-    The namespace has no systemd either, so its worker asks for no cgroup on any machine.
-    """
+
+def add_gpus(machine, nvml):
+    """Gives a mount namespace a /dev with a device for each card, and returns its worker's variables."""
+    hide_systemd(machine)
     need_landlock()
     files = {card.set(uuid=full_uuid(card.minor)).uuid: [f"/dev/nvidia{card.minor}"] for card in nvml.cards}
     build_runtime(nvml.folder)

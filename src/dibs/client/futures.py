@@ -31,6 +31,7 @@ _cancelling = threading.Lock()
 _HINTS: dict[str, str] = {
     Reason.SPAWN: "choose workers with require=, or an interpreter with python=",
     Reason.MEMORY: "give the executor more mem",
+    Reason.GPU_MEMORY: "give the executor more gpu_mem",
     Reason.TIMEOUT: "give the executor more time",
 }
 _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d{1,9}), in .*\n(?!    )', re.MULTILINE)

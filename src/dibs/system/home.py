@@ -40,6 +40,7 @@ class Home:
         self.worker_log = self._file("worker.log")
         self.identity = self._file("server.json")
         self.setup = self._file("worker.json")
+        self.enforcement = self._file("enforcement.json")
         self.joined = self._file("joined")
         self.attached = self._file("attached")
         self.login = self._file("login")

@@ -5,6 +5,7 @@ The limits of cgroups are tested only in the virtual machine.
 
 import os
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from tests.support.live_site import LiveSite, alive, gate, kill, pid_in, until
 from tests.support.namespaces import Namespace
 from tests.support.nvml import FakeNvml
 from tests.support.requirements import lacking, program
+from tests.support.terminal import Terminal
 
 CPUS = sorted(os.sched_getaffinity(0))[:2]
 SHOW_CPUS = "grep Cpus_allowed_list /proc/self/status | cut -f2"
@@ -146,6 +148,33 @@ def test_nothing_is_enforced_by_default(shared):
     assert shared.client.workers()[0]["enforces"] == []
     script = "env -u OMP_NUM_THREADS nproc; echo ${RAYON_NUM_THREADS:--}"
     assert output(shared, script, clean_env=True) == [str(len(os.sched_getaffinity(0))), "-"]
+
+
+@pytest.mark.soak
+def test_a_joined_worker_remembers_the_flag_and_doctor_there_reports_it(fleet):
+    def advice():
+        found = worker.json("doctor", status=None)["findings"]
+        return next(one["message"] for one in found if one["check"] == "enforce")
+
+    cuda.hide_systemd(machine := Namespace("--mount"))
+    with closing(machine):
+        server = fleet.server()
+        worker = fleet.worker("w", "--enforce", site=fleet.home("w", machine.prefix))
+        worker.dibs("worker", "stop")
+        worker.dibs("worker", "start")
+        assert server.client.workers()[0]["enforces"] == ["pinning"]
+        assert advice() == "the worker w enforces pinning"
+        worker.dibs("worker", "stop")
+        assert "leaves out flags of the last: --enforce" in worker.dibs("worker", "start", "--cpu", 1).stderr
+        assert "start the server or worker with --enforce" in advice()
+
+
+@pytest.mark.soak
+def test_a_shell_is_confined_like_any_job(site):
+    with closing(Terminal(site)) as terminal:
+        terminal.type("dibs shell --device 0")
+        terminal.type(f"echo confined: $({SHOW_FILES}) $({SHOW_CPUS}) $(tty | cut -c1-8); exit")
+        terminal.expect(f"confined: nvidia1 {CPUS[1]} /dev/pts")
 
 
 @pytest.fixture

@@ -31,12 +31,13 @@ def enforcing(site, gpus):
     return site
 
 
-def test_docker_is_asked_to_pin_the_container(gpus, docker):
+def test_a_root_worker_has_docker_pin_a_container_and_fences_its_users_other_jobs(gpus, docker):
     docker.info["CPUSet"] = True
     docker.server.dibs("server", "restart", "--enforce")
     docker.ada.dibs("run", "--image", IMAGE, "true", status=3)
     assert int(docker.created[-1]["HostConfig"]["CpusetCpus"]) in os.sched_getaffinity(0)
     assert "OMP_NUM_THREADS=1" in docker.created[-1]["Env"]
+    assert "denied" in docker.ada.dibs("run", "cat", "/dev/nvidia0", status=1).stderr
 
 
 def test_rootless_podman_runs_in_a_keeper_that_has_just_run_a_fenced_job(rootless, gpus):

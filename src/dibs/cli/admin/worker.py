@@ -92,7 +92,8 @@ def _note(one: WorkerJson) -> str:
 
 def _enforcement(one: WorkerJson) -> list[str]:
     enforced = [f"enforces {', '.join(one['enforces'])}"] if one.get("enforces") else []
-    return enforced + [f"not {names}: {why}" for why, names in phrases.not_enforced(one).items()]
+    left_out = phrases.by_reason(one.get("not_enforced", {}))
+    return enforced + [f"not {names}: {why}" for why, names in left_out.items()]
 
 
 @worker.command()

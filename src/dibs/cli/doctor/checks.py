@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from dibs.cli.doctor import gpus, machine, site
+from dibs.cli.doctor import enforcement, gpus, machine, site
 from dibs.cli.doctor.findings import CHECKS, Finding, guarded
 from dibs.system import visible_gpus
 from dibs.system.home import Home
@@ -30,4 +30,5 @@ def _all(home: Home) -> Iterator[Finding]:
         last = here.last_start
         visible = last.visible_devices if last else visible_gpus.listed()
         yield from gpus.check(here.settings.worker.size, visible)
+    yield from enforcement.on_this_machine(here)
     yield from site.check(here)

@@ -190,7 +190,7 @@ def _check_workers_and_peers(connection: Connection) -> Iterator[Finding]:
             message = f"the worker {name} takes no jobs: {status or 'it is being given back'}"
             yield warning("workers", message, "if that lasts, run dibs doctor on its machine")
         yield from gpus.of_worker(worker)
-    yield from enforcement.check(workers)
+    yield from enforcement.on_site(workers)
     if ready := sum(worker["state"] == "ready" for worker in workers):
         yield ok("workers", f"{ready:,} of {plural(len(workers), 'worker')} ready")
     yield from guarded("jobs", trial_job.on_site(connection), "see dibs worker ls")

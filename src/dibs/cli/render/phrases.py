@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from dibs.model.text.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson, WorkerJson
+    from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson
 
 _SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
 
@@ -117,9 +117,9 @@ def flag_words(flags: Mapping[str, object]) -> str:
     return shlex.join(words)
 
 
-def not_enforced(worker: WorkerJson) -> dict[str, str]:
-    """Returns each reason for which a worker does not enforce something, with a list of those things."""
+def by_reason(reasons: Mapping[str, str]) -> dict[str, str]:
+    """Turns a reason for each name into each reason with a list of its names."""
     names: dict[str, list[str]] = {}
-    for name, why in worker.get("not_enforced", {}).items():
+    for name, why in reasons.items():
         names.setdefault(why, []).append(name)
     return {why: ", ".join(its) for why, its in names.items()}

@@ -3,11 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.protocol.worker_messages import Start
 from dibs.model.resources import CPU, NVIDIA, device_ids
+from dibs.system.home import Home, save
 from dibs.worker.enforce import proof
 from dibs.worker.enforce.cpus import CpuChooser, Pinning, usable_cpus
 from dibs.worker.keeper.confinement.cgroup import CONTROLLERS
@@ -23,7 +26,8 @@ PINNING, GPU_ACCESS, GPU_MEMORY = "pinning", "gpu-access", "gpu-memory"
 class Enforcer:
     """The part of a worker that `--enforce` adds."""
 
-    def __init__(self, gpus: Gpus, offered_cpu: int) -> None:
+    def __init__(self, home: Home, gpus: Gpus, offered_cpu: int) -> None:
+        self._home = home
         self._gpus = gpus
         self._cpus = CpuChooser(usable_cpus(), offered_cpu)
         self._fences = self._has_cgroups = False
@@ -37,6 +41,8 @@ class Enforcer:
         )
         self.findings = {PINNING: None, **access, **self._examine_gpu_memory(readings), **cgroups}
         self._fences, self._has_cgroups = None in access.values(), None in cgroups.values()
+        with suppress(OSError):  # This is for `dibs doctor`, since a worker's token may not list the workers.
+            save(self._home.enforcement, json.encode(self.findings))
         for name, why_not in self.findings.items():
             if why_not:
                 log.warning("%s is not enforced: %s", name, why_not)

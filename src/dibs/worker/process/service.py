@@ -117,7 +117,7 @@ class WorkerService:
         from dibs.worker.enforce.enforcer import Enforcer
 
         self._gpu_monitor.subscribe(self._stop_over_gpu_memory)
-        return Enforcer(self._gpus, dict(self._total)[CPU])
+        return Enforcer(self._home, self._gpus, dict(self._total)[CPU])
 
     def _stop_over_gpu_memory(self, readings: Readings) -> None:
         grants = {key: grant for key, (_, grant) in self._state.running.items()}

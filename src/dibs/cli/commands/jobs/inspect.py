@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from dibs.client.http.answers import AttemptJson, FailureGroupJson, JobJson, WebhookJson
 
 _ATTEMPTS_SHOWN = 10
-_REMEDIES = {"memory": " --mem SIZE", "timeout": " --time D"}
+_REMEDIES = {"memory": " --mem SIZE", "gpu-memory": " --gpu-mem SIZE", "timeout": " --time D"}
 
 
 @click.command()
