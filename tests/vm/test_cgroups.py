@@ -69,6 +69,14 @@ def test_limits_outlast_a_restart_of_the_unit_and_a_kill_has_the_reason_memory(m
     site.run("test -e survived; test ! -e unharmed; rm /dev/shm/hog")
 
 
+def test_a_command_of_dibs_exec_runs_in_the_jobs_cgroup(site):
+    job = site.output("dibs submit --shell 'cat /proc/self/cgroup > cgroup; exec sleep 1000'")
+    site.until("test -s cgroup")
+    assert site.output(f"dibs exec {job} -- cat /proc/self/cgroup") == site.output(
+        f"dibs cancel {job} >&2; cat cgroup"
+    )
+
+
 def test_an_interpreter_keeps_its_cgroup_until_the_kernel_kills_it(site):
     assert KERNEL_KILLED in site.output(f"{VENV}/bin/python -c {shlex.quote(CALLS)}")
 

@@ -9,7 +9,7 @@ from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.protocol.worker_messages import Start
-from dibs.model.resources import CPU, NVIDIA, device_ids
+from dibs.model.resources import CPU, NVIDIA, Device, device_ids
 from dibs.system.home import Home, save
 from dibs.worker.enforce import proof
 from dibs.worker.enforce.cpus import CpuChooser, Pinning, usable_cpus
@@ -35,37 +35,20 @@ class Enforcer:
         """Each kind of enforcement that concerns this machine: None if it works, and otherwise why not."""
 
     async def examine(self, readings: Mapping[str, GpuReading]) -> None:
-        """Tries out each kind of enforcement on this machine."""
+        """Tries out each kind of enforcement on this machine. Call it again when the GPUs change."""
+        gpus = self._gpus
+        offered = {device: readings.get(device.id, GpuReading()) for device in gpus.devices}
         access, cgroups = await asyncio.gather(
-            asyncio.to_thread(self._examine_gpu_access, readings), asyncio.to_thread(_examine_cgroups)
+            asyncio.to_thread(_examine_gpu_access, gpus.detected, gpus.cards, offered),
+            asyncio.to_thread(_examine_cgroups),
         )
-        self.findings = {PINNING: None, **access, **self._examine_gpu_memory(readings), **cgroups}
+        self.findings = {PINNING: None, **access, **_examine_gpu_memory(offered), **cgroups}
         self._fences, self._has_cgroups = None in access.values(), None in cgroups.values()
         with suppress(OSError):  # This is for `dibs doctor`, since a worker's token may not list the workers.
             save(self._home.enforcement, json.encode(self.findings))
         for name, why_not in self.findings.items():
             if why_not:
                 log.warning("%s is not enforced: %s", name, why_not)
-
-    def _examine_gpu_access(self, readings: Mapping[str, GpuReading]) -> dict[str, str | None]:
-        gpus = self._gpus
-        if unknown := [device.id for device in gpus.devices if device.id not in gpus.cards]:
-            return {GPU_ACCESS: f"no driver knows GPU {unknown[0]}"}
-        if not gpus.detected:
-            return {}
-        healthy = {one.id: gpus.cards[one.id] for one in gpus.devices if not readings[one.id].fault}
-        try:
-            proof.prove_fence(gpus.detected, healthy)
-        except proof.NotProvenError as error:
-            return {GPU_ACCESS: str(error)}
-        return {GPU_ACCESS: None}
-
-    def _examine_gpu_memory(self, readings: Mapping[str, GpuReading]) -> dict[str, str | None]:
-        for device in self._gpus.devices:
-            reading = readings[device.id]
-            if not reading.fault and (reading.processes is None or not device.mem_bytes):
-                return {GPU_MEMORY: f"no driver reports the memory that processes use on GPU {device.id}"}
-        return {GPU_MEMORY: None} if self._gpus.devices else {}
 
     def confine(self, launch: Launch) -> None:
         """Adds a fence and a cgroup to a launch. Pulling an image has no grant, and gets neither."""
@@ -88,6 +71,27 @@ class Enforcer:
     def _cards(self, start: Start) -> list[Card]:
         ids = () if start.prepare_only else device_ids(start.grant)
         return [self._gpus.cards[one] for one in ids if one in self._gpus.cards]
+
+
+def _examine_gpu_access(
+    every: list[Card], cards: Mapping[str, Card], offered: Mapping[Device, GpuReading]
+) -> dict[str, str | None]:
+    if unknown := [device.id for device in offered if device.id not in cards]:
+        return {GPU_ACCESS: f"no driver knows GPU {unknown[0]}"}
+    if not offered and all(card.integrated for card in every):
+        return {}  # A fence costs a job sudo and mounts, which a processor's own graphics are not worth.
+    try:
+        proof.prove_fence(every, {one.id: cards[one.id] for one in offered if not offered[one].fault})
+    except proof.NotProvenError as error:
+        return {GPU_ACCESS: str(error)}
+    return {GPU_ACCESS: None}
+
+
+def _examine_gpu_memory(offered: Mapping[Device, GpuReading]) -> dict[str, str | None]:
+    for device, reading in offered.items():
+        if not reading.fault and (reading.processes is None or not device.mem_bytes):
+            return {GPU_MEMORY: f"no driver reports the memory that processes use on GPU {device.id}"}
+    return {GPU_MEMORY: None} if offered else {}
 
 
 def _examine_cgroups() -> dict[str, str | None]:

@@ -21,7 +21,7 @@ def over_their_share(
     for device in devices:
         shares = {key: dict(grant).get(device.resource, 0) for key, grant in grants.items()}
         shares = {key: share for key, share in shares.items() if 0 < share < (device.mem_bytes or 0)}
-        if not shares:
+        if not (shares and device.id in readings):
             continue
         by_pid = {one.pid: one.mem_bytes or 0 for one in readings[device.id].processes or ()}
         used = Counter[AttemptKey | None]()

@@ -5,10 +5,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from msgspec import Struct, json
+from msgspec import DecodeError, Struct, json
 
 from dibs.model.resources import NVIDIA
 from dibs.model.text.escaping import plural
@@ -50,10 +50,14 @@ class _Trial:
             output, errors = self._process.communicate(timeout=max(0.1, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             raise NotProvenError(f"its trial took over {_PATIENCE_S} s") from None
-        if status := self._process.returncode:
-            last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-            raise NotProvenError(last_line[:300] or f"its trial ended with status {status}")
-        return json.decode(output.splitlines()[-1], type=kind)
+        # The exit status is of no use, since a running worker reaps all its children.
+        with suppress(DecodeError):
+            return json.decode(_last_line(output), type=kind)
+        raise NotProvenError(_last_line(errors)[:300] or "its trial crashed")
+
+
+def _last_line(output: bytes) -> str:
+    return output.decode(errors="replace").strip().rpartition("\n")[2]
 
 
 def delegated_controllers() -> list[str]:

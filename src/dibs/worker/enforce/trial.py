@@ -78,7 +78,7 @@ def main() -> None:
         found = try_cgroup() if kind == "cgroup" else try_gpus(arguments[0], *map(json.loads, arguments[1:]))
     except (cgroup.NotDelegatedError, OSError) as error:
         sys.exit(str(error))
-    print(json.dumps(found))
+    print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
