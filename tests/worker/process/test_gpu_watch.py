@@ -86,3 +86,12 @@ def test_an_idle_interpreter_is_no_outsider(nvml, cold):
         nvml.cards[1].use(os.getpid())
         until(lambda: devices(cold)[1]["foreign"])
         assert not devices(cold)[0]["foreign"]
+
+
+@pytest.mark.soak
+def test_gpus_that_come_late_are_enforced_too(nvml, cold):
+    nvml.set(error=NOT_LOADED)
+    assert "gpu-memory" not in cold.start("--enforce").client.workers()[0]["enforces"]
+    nvml.set(error=0)
+    until(lambda: devices(cold), 90)
+    assert "gpu-memory" in cold.client.workers()[0]["enforces"]

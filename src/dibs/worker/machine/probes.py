@@ -35,8 +35,9 @@ def labels(devices: Sequence[Device], engine: str | None, apptainer: str | None)
     """Returns the labels that describe the machine, such as `arch` and `gpu_model`.
 
     If its GPUs differ, there is no `gpu_model` and `gpu_mem` is the smallest, because a job may get any of
-    them.
+    them. A GPU of which nothing is known, such as one that is lost, does not count.
     """
+    devices = [device for device in devices if device.model or device.mem_bytes]
     found = {"arch": os.uname().machine, "os": os.uname().sysname.lower()}
     if engine:
         found[CONTAINER] = os.path.basename(engine)

@@ -5,6 +5,7 @@ import pytest
 from dibs.config.settings import Size
 from dibs.model.resources import Device
 from dibs.system import site_sockets
+from dibs.worker.machine import probes
 from dibs.worker.machine.gpus import inventory
 from dibs.worker.machine.gpus.inventory import Gpus
 from tests.support.nvml import LOST, NO_PERMISSION, NOT_LOADED
@@ -39,6 +40,12 @@ def test_ids_stay_with_their_cards_while_one_is_lost(gpus, nvml, still_listed):
     assert (gpus.devices, gpus.visible_devices(["1", "2"])) == (before, "GPU-11111111,GPU-22222222")
     nvml.set(cards=cards).cards[0].set(error=0)
     assert not any(faults(gpus).values()) and (gpus.devices, gpus.visible_devices(["1"])) == (before, "1")
+
+
+def test_a_card_that_is_lost_from_the_start_does_not_spoil_the_labels(nvml):
+    nvml.cards[0].set(error=LOST)
+    labels = probes.labels(Gpus(Size(), None).devices, None, None)
+    assert (labels["gpu_model"], labels["gpu_mem"]) == ("Fake 24G", "24GiB")
 
 
 def test_a_card_that_is_split_later_gives_way_to_its_slices(gpus, nvml):
