@@ -186,3 +186,25 @@ def test_a_worker_that_waits_for_its_upgrade_is_not_lost(fleet):
     worker.dibs("worker", "start", env=later)
     server.dibs("wait", job)
     assert_each_ran_once(server, 1)
+
+
+@pytest.mark.soak
+def test_an_old_worker_has_its_logs_read_and_gets_no_job_that_it_would_run_wrongly(released, fleet):
+    server = fleet.server()
+    fleet.worker("old", **releases.Installation("old-dibs", released[1]).env)
+    job = server.sh("echo 1 >&2; sleep 1; seq 2 4").wait()
+    done = server.dibs("logs", job.id, "--all", "--timestamps")
+    assert done.stdout.split() == list("-2-3-4-1") and "no recorded time" in done.stderr
+    assert job.logs(tail=1) == "4\n"
+    for flags in (("--log-file", "x"), ("--stdin", "-")):
+        refused = server.dibs("run", *flags, "true", input="", status=125)
+        assert f"does not know {flags[0]}" in refused.stderr
+
+
+@pytest.mark.soak
+def test_an_old_server_serves_plain_logs_and_refuses_their_new_options(released, fleet):
+    fleet.server(worker=True, **releases.Installation("old-dibs", released[1]).env)
+    admin = fleet.person("root", "admin")
+    job = admin.sh("echo out; exit 1").id
+    assert "failed" in admin.dibs("wait", job, status=1).stderr and admin.dibs("logs", job).stdout == "out\n"
+    assert "older dibs" in admin.dibs("logs", job, "--tail", 1, status=2).stderr

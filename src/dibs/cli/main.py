@@ -1,6 +1,7 @@
 """The entry point of the `dibs` command. It imports only the module of the subcommand that is run."""
 
 import gc
+import os
 import signal
 import sys
 import warnings
@@ -173,6 +174,8 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 
 def main() -> None:
+    if sys.stdin is None:  # Otherwise a connection would get descriptor 0, and be read as the user's input.
+        os.open(os.devnull, os.O_WRONLY)
     warnings.simplefilter("default", UnicodeWarning)
     warnings.showwarning = _show_warning
     status = _run()

@@ -168,3 +168,23 @@ def test_files_reach_a_job_and_come_back_whoever_it_runs_as(lab, way):
     for script, name in ((f"ln -s {secret} stolen", "stolen"), (swap, secret.name)):
         sh(ada, script, "--input", "in", "--output", name, status=125)
         assert not (lab.folder / "ada" / name).exists()
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("way", ["root", "sandbox", "attached"])
+def test_input_reaches_a_job_and_its_log_file_has_only_the_jobs_rights(lab, way):
+    svc, ada = lab.account("svc", logs_in=way == "attached"), lab.account("ada")
+    runner = lab.account("root", logs_in=False) if way == "root" else svc
+    lab.worker("w", *["--shared"] * (way == "sandbox"), site=runner)
+    if way == "attached":
+        ada.dibs("worker", "attach")
+    script = "cat /dev/stdin; sleep 0.1; echo done >&2"
+    ada.dibs("run", "--stdin", "-", "--log-file", "logs/{job}", "--shell", script, input="piped\n")
+    log = lab.common / "logs/1"
+    assert log.read_text() == ada.dibs("logs", 1, "--all", "--tail", 2).stdout == "piped\ndone\n"
+    assert (log.stat().st_uid == 61001) == (way != "sandbox")
+    (secret := lab.folder / "svc/secret").write_text("secret")
+    secret.chmod(0o666)
+    (lab.common / "link").symlink_to(secret)
+    assert "cannot write the log file" in sh(ada, "echo x", "--log-file", "link", status=125).stderr
+    assert secret.read_text() == "secret"

@@ -71,7 +71,17 @@ def test_every_route_of_the_openapi_document_checks_the_role(lab):
 def test_users_see_the_queue_but_not_each_others_secrets_and_change_only_their_own(lab):
     ada, bob = lab.person("ada"), lab.person("bob")
     job = ada.submit(
-        "--hold", "--name", "mine", "--env", "A=sesame", "--each-line", "/etc/hostname", "echo", "sesame"
+        "--hold",
+        "--name",
+        "mine",
+        "--env",
+        "A=sesame",
+        "--log-file",
+        "sesame",
+        "--each-line",
+        "/etc/hostname",
+        "echo",
+        "sesame",
     )
     lease = ada.json("lease", "take")["id"]
     booking = ada.json("book", "add", "--at", "+1h", "--for", "1h")["id"]

@@ -94,7 +94,8 @@ def test_a_job_whose_input_is_spent_never_runs_again(shared):
 def test_input_that_cannot_be_read_cancels_the_job_before_it_sees_an_end(shared):
     with open("unreadable", "w") as file:
         done = shared.dibs("run", "--stdin", "-", "--shell", "cat; touch finished", stdin=file, status=125)
-    assert "cannot read the standard input" in done.stderr
+    closed = shared.dibs("run", "--stdin", "-", "cat", preexec_fn=lambda: os.close(0), status=125)
+    assert all("cannot read the standard input" in one.stderr for one in (done, closed)) and not closed.stdout
     assert shared.client.jobs(all=True)[-1].wait().state == "cancelled" and not Path("finished").exists()
 
 

@@ -88,3 +88,12 @@ def test_a_root_keeper_writes_as_the_jobs_account_and_a_full_disk_is_reported(op
     log = user_log("small/log")
     log.write(bytes(2**17))
     assert log.close().endswith("small/log is incomplete: No space left on device")
+
+
+@pytest.mark.soak
+def test_a_job_goes_on_when_its_file_is_full_and_says_so(shared, small_disk):
+    small_disk(Path("small").absolute(), "64k")
+    done = shared.dibs("run", "--log-file", "small/log", "seq", 100_000)
+    assert done.stdout.endswith("\n100000\n") and "small/log is incomplete" in done.stderr
+    shown = shared.dibs("show", shared.client.jobs(all=True)[-1].id).stdout
+    assert "is incomplete: No space" in shown and " small/log\n" in shown

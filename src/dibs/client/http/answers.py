@@ -198,6 +198,7 @@ class JobJson(TypedDict):
     each_worker: bool
     keepalive_s: float | None
     tty: bool
+    log_file: str | None
     device: str | None
     priority: int
     group: str | None

@@ -38,7 +38,12 @@ def refusal(status: int, content: bytes, role: str | None) -> DibsError:
     try:
         if status == StandbyError.http_status and role == "standby":
             return StandbyError(json.loads(content)["message"], json.loads(content)["hint"])
-        return errors.from_json(json.loads(content))
+        error = errors.from_json(json.loads(content))
+        if status == 405 or error.message == "there is no such route":
+            return type(error)(
+                "the server does not know this request", "it may run an older dibs; upgrade it"
+            )
+        return error
     except (ValueError, AttributeError, KeyError):
         return UnreachableError(f"the server answered with HTTP status {status}")
 

@@ -170,6 +170,7 @@ class JobView(Struct, kw_only=True):
     each_worker: bool
     keepalive_s: float | None
     tty: bool
+    log_file: str | None
     device: str | None
     priority: int
     group: str | None

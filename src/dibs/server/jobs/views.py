@@ -201,6 +201,7 @@ class JobViews:
             prefer=list(spec.shape.prefer),
             nodes=spec.nodes,
             each_worker=spec.each_worker,
+            log_file=program.log_file,
             tty=program.terminal is not None,
             keepalive_s=_seconds(spec.keepalive_ms),
             device=spec.shape.device,
@@ -411,7 +412,7 @@ def _redacted(view: JobView) -> JobView:
     """
     view.command, view.cwd, view.item, view.detail = [], "", None, None
     view.prepare, view.image, view.inputs, view.outputs = None, None, [], []
-    view.webhook = view.trace_id = None
+    view.webhook = view.trace_id = view.log_file = None
     view.values, view.grid = {}, {}
     for attempt in view.attempts:
         attempt.detail = attempt.folder = None

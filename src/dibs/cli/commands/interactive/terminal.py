@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _ESCAPE, _DETACH, _ESCAPE_S = b"\x1d", b"d", 1.5
 """Ctrl-] and then d detaches. A Ctrl-] that no d follows in this time goes to the job."""
 _RETRY_S = _PROMPT_S = 0.3
-_REPLAYED_BYTES = 64 * 1024
+_REPLAYED_BYTES, _MOST_UNSENT_BYTES = 64 * 1024, 32 * 1024
 _RESET = b"\x1b[?1047l\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?2004l\x1b[0m\r\n"
 """Undoes what the job may have left set: a second screen, a hidden cursor, mouse and paste modes, colours."""
 
@@ -92,42 +92,39 @@ class TerminalRelay:
             raise _Detached
 
     def _forward_keys(self, resized: int, redraw: bool) -> None:
-        sources, at_terminal = [resized, 0], os.isatty(0)
+        at_terminal = os.isatty(0)
         if redraw and at_terminal:
             # A program that fills the screen draws it again when the size changes.
             rows, columns = options.terminal_size()
             self._send(b"", (rows, columns + 1))
             time.sleep(_PROMPT_S)
-            self._send(b"", options.terminal_size())
+        unsent, must_send, input_ended = b"", redraw and at_terminal, False
         while self._relaying:
-            # After the end of the input, ^D is sent repeatedly, since one can be lost while a shell sets up
-            # its terminal.
-            readable, typed = select.select(sources, [], [], None if 0 in sources else _RETRY_S)[0], b""
-            leaving = False
+            sources = [resized] if input_ended or len(unsent) > _MOST_UNSENT_BYTES else [resized, 0]
+            readable = select.select(sources, [], [], _RETRY_S if must_send or input_ended else None)[0]
             if resized in readable:
                 os.read(resized, 64)
-            elif not (typed := _read_keys() if readable else b""):
-                # The input also ends when a connection drops, which must not end a job that is kept.
-                sources, typed, leaving = [resized], b"" if self._kept else b"\x04", self._kept
-            elif at_terminal:
-                if typed.endswith(_ESCAPE) and select.select([0], [], [], _ESCAPE_S)[0]:
-                    typed += _read_keys()
-                typed, found, _ = typed.partition(_ESCAPE + _DETACH)
-                leaving = bool(found)
-            if typed or not leaving:
-                self._send(typed, options.terminal_size())
-            if leaving and self._keep():
+            typed = _read_keys(at_terminal) if 0 in readable else b""
+            input_ended |= 0 in readable and not typed
+            typed, detaching, _ = typed.partition(_ESCAPE + _DETACH) if at_terminal else (typed, b"", b"")
+            unsent += typed
+            if input_ended and not (unsent or self._kept):
+                unsent = (
+                    b"\x04"  # It is sent repeatedly, as one can be lost while a shell sets up its terminal.
+                )
+            must_send |= bool(unsent) or resized in readable
+            if must_send and self._send(unsent, options.terminal_size()):
+                unsent, must_send = b"", False
+            # The input also ends when a connection drops, which must not end a job that is kept.
+            if (detaching or (input_ended and self._kept and not unsent)) and self._keep():
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
                 return
 
-    def _send(self, typed: bytes, size: tuple[int, int]) -> None:
-        # Keys that may have arrived are not sent again.
+    def _send(self, typed: bytes, size: tuple[int, int]) -> bool:
+        """Returns False if the keys should be sent again. Keys that may have arrived are not."""
         with suppress(DibsError):
-            while (
-                self._relaying
-                and not self._connection.call(requests.type_keys(self._job_id, typed, size))["count"]
-            ):
-                time.sleep(_RETRY_S)
+            return bool(self._connection.call(requests.type_keys(self._job_id, typed, size))["count"])
+        return True
 
     def _keep(self) -> bool:
         try:
@@ -149,7 +146,11 @@ def _restore(settings: list[Any]) -> None:
         termios.tcsetattr(0, termios.TCSADRAIN, settings)
 
 
-def _read_keys() -> bytes:
+def _read_keys(at_terminal: bool) -> bytes:
+    """Returns what was typed, which is nothing only at the end of the input."""
     with suppress(OSError):
-        return os.read(0, 4096)
+        typed = os.read(0, 4096)
+        if at_terminal and typed.endswith(_ESCAPE) and select.select([0], [], [], _ESCAPE_S)[0]:
+            typed += os.read(0, 4096)
+        return typed
     return b""

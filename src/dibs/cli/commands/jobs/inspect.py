@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli.commands.jobs import selecting
-from dibs.cli.commands.jobs.logs import failed_task, quote_failure
+from dibs.cli.commands.jobs.logs import failed_task, last_lines
 from dibs.cli.common import connect, id_argument, json_option
 from dibs.cli.render import output, phrases, use
 from dibs.client.http import requests
@@ -173,6 +173,7 @@ def show(job_id: str, as_json: bool) -> None:
             ("command", shlex.join(job["command"])),
             ("folder", "a private one" if job["private_folder"] else job["cwd"]),
             ("kept in", (job["attempts"] and job["attempts"][-1]["folder"]) or None),
+            ("log file", job.get("log_file")),
             *((name, job[name]) for name in ("prepare", "image")),
             *((name, shlex.join(job[name])) for name in ("inputs", "outputs")),
             ("same as", job["same_as"] and f"job {job['same_as']}"),
@@ -218,7 +219,9 @@ def show(job_id: str, as_json: bool) -> None:
         use.print_comparison(job, used)
     if job["array"]:
         _print_failures(job)
-    quote_failure(connection, job, output.say)
+    if quote := last_lines(connection, job):
+        for line in ("", *quote):
+            output.say(line)
     if job["array"] and job["failures"]:
         _hint_at_failures(job)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
@@ -111,26 +111,26 @@ def failed_task(job: JobJson) -> str | None:
     return f"{job['id']}.{rank[1] if rank else worst['indices'][0]}"
 
 
-def quote_failure(connection: Connection, job: JobJson, say: Callable[[str], None]) -> None:
+def last_lines(connection: Connection, job: JobJson) -> list[str]:
     """Quotes the last lines of a failed task, if this user may read them and the server can get them soon.
 
     Each stream is quoted by itself, because a program's buffered stdout often comes after its last error.
     """
     if not (task := failed_task(job)):
-        return
+        return []
+    quote = []
     with suppress(DibsError):
         for stream, count in _QUOTED_LINES.items():
             query = {"stream": stream, "tail_lines": count, "tail_bytes": _QUOTED_BYTES}
             chunks = connection.follow(requests.output([task], query), _QUOTE_S)
             lines = b"".join(map(requests.log_bytes, chunks)).rstrip().split(b"\n")[-count:]
             if any(lines):
-                say(f"The {stream} of job {task} ends with:")
-                for line in lines:
-                    say(f"  {_quoted(line)}")
+                quote += [f"The {stream} of job {task} ends with:", *(f"  {_quoted(line)}" for line in lines)]
+    return quote
 
 
 def _quoted(line: bytes) -> str:
-    """Makes a line fit to read. `say` escapes the control characters that are left."""
+    """Makes a line fit to read. The control characters that are left are escaped as it is printed."""
     text = _STYLING.sub("", last_state(line).decode(errors="replace")).expandtabs()
     half = _QUOTED_CHARS // 2
     return text if len(text) <= _QUOTED_CHARS else f"{text[:half]} ... {text[-half:]}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dibs.cli.commands.jobs import selecting
-from dibs.cli.commands.jobs.logs import quote_failure
+from dibs.cli.commands.jobs.logs import last_lines
 from dibs.cli.common import connect, json_option
 from dibs.cli.render import output, phrases
 from dibs.client import handles, selection
@@ -65,8 +65,8 @@ def wait(ids: tuple[str, ...], timeout: str | None, as_json: bool, **filters: An
     else:
         for number, job_id in enumerate(unsuccessful):
             output.note(phrases.ending(job := connection.call(requests.show(job_id))))
-            if number < _MOST_QUOTED:
-                quote_failure(connection, job, output.note)
+            for line in last_lines(connection, job) if number < _MOST_QUOTED else ():
+                output.note(line)
     return 1 if unsuccessful else 0
 
 
