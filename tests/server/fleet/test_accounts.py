@@ -14,7 +14,7 @@ from tests.support.requirements import program
 def lab():
     accounts = Accounts()
     fleet = Fleet(accounts.folder)
-    fleet.common = accounts.common
+    fleet.common, fleet.namespace = accounts.common, accounts.namespace
 
     def account(name, logs_in=True):
         site = fleet.home(f"{name}/state", accounts.prefix(name))

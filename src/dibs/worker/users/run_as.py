@@ -103,8 +103,7 @@ class RunAs:
         if start.workspace is not None:
             os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
         if user in self._attached:
-            if self._agent_versions[user] == "0.1.0" and (start.log_file or start.stdin_pipe):
-                unknown = "--log-file" if start.log_file else "--stdin -"
+            if self._agent_versions[user] == "0.1.0" and (unknown := self._unknown_to_old_agent(start)):
                 detail = f"{user}'s agent on {self._settings.name} is too old for {unknown}"
                 return CannotRunHere(start.key, detail, whole_job=True)
             base = self._attached[user][1]
@@ -131,6 +130,15 @@ class RunAs:
             launch.gpu_uuids = self._gpus.uuids
             launch.gpu_files = {one: card.device_files or () for one, card in self._gpus.cards.items()}
         return launch
+
+    def _unknown_to_old_agent(self, start: Start) -> str | None:
+        """Returns a flag that the keepers of a user agent of 0.1.0 would ignore, if the attempt has one."""
+        flags = {
+            "--log-file": start.log_file,
+            "--stdin -": start.stdin_pipe,
+            "--enforce": self._settings.enforce,
+        }
+        return next((flag for flag, given in flags.items() if given), None)
 
     def open_file_relay(self, user: str, folder: str, outputs: list[str] | None) -> socket.socket:
         """Opens a connection to the user's agent, for `dibs.worker.users.file_relay`."""
