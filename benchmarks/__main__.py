@@ -18,6 +18,7 @@ from benchmarks import (
     released,
     replays,
     rivals,
+    sampling,
     tunnels,
     workflows,
 )
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "functions": functions.no_op_calls,
     "million": million.million_jobs,
     "idle": million.idle,
+    "sampling": sampling.sampling,
     "fleet": fleet.protocol_level_workers,
     "overlap": files.overlap,
     "large-input": files.large_input,

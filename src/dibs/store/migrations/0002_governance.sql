@@ -77,6 +77,9 @@ CREATE TABLE use_histories (
     history BLOB NOT NULL,  -- MessagePack
     PRIMARY KEY (job, position, number)
 );
+-- An array is added up from this index alone, without reading past its histories.
+CREATE INDEX use_figures
+    ON use_histories (job, position, peak_cpu, gpus_used, gpu_mem_bytes, gpu_utilisation, gpu_samples);
 
 ALTER TABLE usage_ledger ADD COLUMN idle_gpu_change DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE usage_ledger ADD COLUMN idle_gpu_used DOUBLE PRECISION NOT NULL DEFAULT 0;

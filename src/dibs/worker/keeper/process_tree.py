@@ -16,6 +16,7 @@ from dibs.model.text.units import format_duration, format_size
 from dibs.system import clock
 from dibs.worker.containers import engines
 from dibs.worker.machine import linux
+from dibs.worker.machine.descendants import Descendants
 
 _FIRST_SAMPLE_MS = 50
 _SAMPLE_MS = 200
@@ -69,7 +70,10 @@ class ProcessTree:
         self.peak_bytes = self._largest_bytes = self._cache_bytes = 0
         self._cpu_s = 0.0
         self._earlier_cpu_ms = earlier_cpu_ms
-        self._affordable_at = 0
+        self._processes = Descendants()
+        self._sampled_version = self._affordable_at = self._rss_bytes = 0
+        self._measured = (0, 0, 0)
+        """The version of the processes at the last `measure`, with their CPU time and memory."""
         self._unshared = 1.0
         """The share of the processes' RSS that was left when shared pages were last counted only once."""
 
@@ -173,26 +177,44 @@ class ProcessTree:
 
     def measure(self) -> tuple[int, int]:
         """Returns the CPU time that the attempt has used so far, and the memory that it uses now."""
-        now, pids = clock.steady(), linux.descendants(os.getpid())
-        if now >= self._affordable_at:
-            resident_bytes = self._sample(now, pids, exact=len(pids) > 1)
+        now, processes = clock.steady(), self._processes
+        if affordable := now >= self._affordable_at:
+            self._sample(now, exact=True)
         else:
-            resident_bytes = sum(linux.resident_bytes(pid)[0] for pid in pids if pid not in self.guests)
-        cpu_ms = round(self._cpu_s * 1000) + sum(map(linux.cpu_ms, pids)) - self._earlier_cpu_ms
-        return cpu_ms, round(resident_bytes * self._unshared) if len(pids) > 1 else resident_bytes
+            processes.refresh()
+        if self._measured[0] != processes.version:
+            pids = self._own_pids()
+            rss_bytes = self._rss_bytes if affordable else sum(linux.resident_bytes(pid)[0] for pid in pids)
+            mem_bytes = round(rss_bytes * self._unshared) if len(pids) > 1 else rss_bytes
+            self._measured = processes.version, sum(map(linux.cpu_ms, processes.pids)), mem_bytes
+        _, cpu_ms, mem_bytes = self._measured
+        return round(self._cpu_s * 1000) + cpu_ms - self._earlier_cpu_ms, mem_bytes
 
-    def _sample(self, now: int, pids: list[int] | None = None, exact: bool = False) -> int:
-        """Updates the peak, enforces the memory limit, and returns the sum of the processes' RSS."""
-        began_s = time.process_time()
-        pids, limit = pids or linux.descendants(os.getpid()), self._mem_limit_bytes
-        pids = [pid for pid in pids if pid not in self.guests]  # Those are dibs's own, like the keeper.
-        resident = [linux.resident_bytes(pid) for pid in pids]
-        resident_bytes = sum(own for own, _ in resident)
+    def _sample(self, now: int, exact: bool = False) -> None:
+        """With `exact`, pages that processes share are counted once even if the sum is no new peak."""
+        began_s, processes = time.process_time(), self._processes
+        processes.refresh()
+        if processes.version != self._sampled_version or (exact and processes.version != self._measured[0]):
+            self._sampled_version = processes.version
+            self._check_memory(self._own_pids(), exact and len(processes.pids) > 1)
+        longest_ms = _SAMPLE_MS if self._mem_limit_bytes else _UNLIMITED_SAMPLE_MS
+        pause_ms = min(max(_FIRST_SAMPLE_MS, (now - self._began) // 4), longest_ms)
+        self._affordable_at = now + _SAMPLE_COST_FACTOR * round(1000 * (time.process_time() - began_s))
+        self.sample_at = max(now + pause_ms, self._affordable_at)
+
+    def _own_pids(self) -> list[int]:
+        """Lists the processes whose memory counts. The guests are dibs's own, like the keeper."""
+        return [pid for pid in self._processes.pids if pid not in self.guests]
+
+    def _check_memory(self, pids: list[int], exact: bool) -> None:
+        """Updates the peak, and enforces the memory limit."""
+        resident, limit = [linux.resident_bytes(pid) for pid in pids], self._mem_limit_bytes
+        self._rss_bytes = sum(own for own, _ in resident)
         self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if resident_bytes > (0 if exact else self.peak_bytes):
+        if self._rss_bytes > (0 if exact else self.peak_bytes):
             used = sum(map(linux.proportional_bytes, pids))
-            self._unshared = min(1.0, used / resident_bytes)
+            self._unshared = min(1.0, used / self._rss_bytes)
             if limit and used > limit:
                 # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))
@@ -203,14 +225,7 @@ class ProcessTree:
                 self.stop(
                     Reason.MEMORY, f"it used {format_size(used)}, over its {format_size(limit)} of memory"
                 )
-                self._kill_at = now  # A grace period would let it go on growing.
-        pause_ms = min(
-            max(_FIRST_SAMPLE_MS, (now - self._began) // 4), _SAMPLE_MS if limit else _UNLIMITED_SAMPLE_MS
-        )
-        cost_ms = round(1000 * (time.process_time() - began_s))
-        self._affordable_at = now + _SAMPLE_COST_FACTOR * cost_ms
-        self.sample_at = max(now + pause_ms, self._affordable_at)
-        return resident_bytes
+                self._kill_at = 0  # A grace period would let it go on growing.
 
     def _outcome(self) -> Outcome:
         status = 0 if self._finished else self._status or 0

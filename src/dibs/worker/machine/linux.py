@@ -3,11 +3,13 @@
 import ctypes
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 _PR_SET_CHILD_SUBREAPER = 36
 _MFD_CLOEXEC = 1
+_CPUCLOCK_SCHED = 2
 _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 _NS_GET_USERNS = 0xB701
 
@@ -99,6 +101,14 @@ def parent(pid: int) -> int:
 
 def real_uid(pid: int) -> int | None:
     return _status_number(pid, "Uid")
+
+
+def cpu_clock_ns(pid: int) -> int | None:
+    """Returns a process's own CPU time, or None if it has gone. This is far cheaper than reading /proc."""
+    try:
+        return time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)  # As clock_getcpuclockid(3) makes the id.
+    except OSError:
+        return None
 
 
 def cpu_ms(pid: int) -> int:
