@@ -9,11 +9,15 @@ from dibs.core.scheduler import Scheduler
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
 from dibs.model.jobs.program import Program
-from dibs.model.records import Changes, JobRecord, Outcome, Quota, TaskRange, UserUsage
+from dibs.model.protocol.samples import AttemptSample, GpuSample
+from dibs.model.records import Attempt, Changes, JobRecord, Outcome, Quota, TaskRange, UserUsage
 from dibs.model.states import After, Reason, State
+from dibs.model.use_history import UseHistory
 from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
 from dibs.store.store import DeposedError, Store
+from dibs.store.tables.usage import IDLE_GPU
+from dibs.store.tables.use_histories import UseTotals
 from tests.core.test_properties import Storm, facts
 from tests.support.fake_site import spec
 
@@ -173,6 +177,26 @@ def test_a_newer_store_is_refused_and_an_older_one_migrated_whole_or_not_at_all(
     monkeypatch.setattr(database, "migrations", lambda: scripts)
     with pytest.raises(StoreError, match="newer dibs"):
         connect()
+
+
+def test_histories_are_kept_added_up_and_pruned(connect):
+    store, history, totals = Store(connect()), UseHistory(["0"]), UseTotals()
+    history.add(AttemptSample((1, 0, 1), 3.0, 5, (GpuSample("0", 0.5, 2**35, 0),)), 0)
+    outcomes = Outcome(4001, None, 0, None, 2**34, 8000), Outcome(101, Reason.EXIT, 1, None, 9, 100)
+    attempts = [Attempt(1, n, 1, "w", (), 1, outcome=outcome) for n, outcome in enumerate(outcomes)]
+    with store.transaction():
+        store.write(Changes(attempts={one.key: one for one in attempts}))
+        store.histories.put([((1, 0, 1), history)] * 2)
+        store.usage.add([("ada", None, ((IDLE_GPU, 500),), 1000, 3000)])
+    for first in range(3):
+        store.histories.add_up(totals, 1, first, first + 1)
+    assert totals == UseTotals(2, 1, 4000, 2**34, 2.0, 3.0, 8100, 4100, 1, 1, 2**35, 0.5, 1)
+    assert store.usage.used(2000, 9000, [IDLE_GPU]) == {("ada", ""): [500_000]}
+    assert store.histories.get((1, 0, 1)) == history
+    with store.transaction():
+        store.pruning.claims(0)
+        store.pruning.delete([1])
+    assert store.histories.get((1, 0, 1)) is None
 
 
 def test_a_leader_frozen_inside_a_transaction_is_deposed_once_its_lease_is_out(postgres):

@@ -19,6 +19,8 @@ class Engine(ThreadingUnixStreamServer):
         os.chmod(path, 0o666)
         self.env = {"DOCKER_HOST": f"unix://{path}"}
         self.info = {"CpuCfsQuota": True, "MemoryLimit": True, "SecurityOptions": []}
+        self.pid = 0
+        """The process that stands in for the container's first."""
         self.created, self.signals, self.removed = [], [], []
         self.started, self.ended = threading.Event(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -65,6 +67,8 @@ class Handler(BaseHTTPRequestHandler):
             for stream, data in ((1, b"out\n"), (2, b"err\n")):
                 self.wfile.write(struct.pack(">BxxxI", stream, len(data)) + data)
             engine.ended.wait()
+        elif last == "json" and "/containers/" in url.path:
+            self._answer(200, {"Id": "c" * 64, "State": {"Pid": engine.pid, "OOMKilled": False}})
         elif last == "wait":
             self._answer(200)
             engine.ended.wait()

@@ -7,6 +7,7 @@ import pytest
 from tests.support.fleet import Fleet, worker_pid
 from tests.support.live_site import alive, gate, kill, pid_in, until
 from tests.support.namespaces import Accounts
+from tests.support.nvml import FakeNvml
 from tests.support.requirements import program
 
 
@@ -51,6 +52,20 @@ def test_a_root_worker_runs_each_job_under_its_submitters_account(lab):
     for name, words in (("root", "not an admin"), ("eve", "no account eve")):
         assert words in sh(lab.person(name), "id", "--cwd", "/", status=125).stderr
     assert sh(lab.leader, "id -un", "--cwd", "/").stdout == "root\n"
+
+
+@pytest.mark.soak
+def test_an_attached_users_job_is_measured_though_its_worker_cannot_read_its_memory(lab):
+    nvml = FakeNvml(lab.folder / "nvml", 1)
+    svc, ada = lab.account("svc"), lab.account("ada")
+    svc.env |= nvml.env | {"CUDA_VISIBLE_DEVICES": "0"}
+    lab.worker("w", site=svc)
+    ada.dibs("worker", "attach")
+    job = ada.submit("--gpu", "0.5", "--shell", "echo $$ > pid; while :; do :; done")
+    nvml.cards[0].set(utilisation=0.9).use(pid_in(lab.common / "pid"), 1 << 30, utilisation=0.5)
+    gpus = [{"id": "0", "utilisation": 0.5, "mem": 1 << 30}]
+    until(lambda: (one := ada.json("stats", job)[0])["gpus"] == gpus and one["cpu"] and one["mem"])
+    ada.dibs("cancel", "--force", job)
 
 
 def test_a_plain_worker_takes_only_its_owners_jobs_until_others_attach(lab):

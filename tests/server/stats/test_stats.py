@@ -99,12 +99,12 @@ def test_an_array_is_compared_over_all_its_tasks_and_unknown_is_null(shared):
 @pytest.mark.soak
 def test_a_remote_job_is_measured_across_restarts_and_keeps_its_history(nvml, fleet):
     server, worker = fleet.server(), fleet.worker("far")
-    ada, bob = fleet.person("ada"), fleet.person("bob")
-    job = ada.client.submit([sys.executable, "-c", HOG], gpu=0.5)
+    bob = fleet.person("bob")
+    job = server.client.submit([sys.executable, "-c", HOG], gpu=0.5)
     nvml.cards[0].set(utilisation=0.9).use(pid_in("hog.pid"), 2 * GIB, utilisation=0.4)
     share = [{"id": "0", "utilisation": 0.4, "mem": 2 * GIB}]
     until(lambda: measured(job)["gpus"] == share)
-    assert bob.json("stats", "--user", "ada")[0]["gpus"] == share and not bob.json("stats", "--user", "bob")
+    assert bob.json("stats", "--worker", "far")[0]["gpus"] == share and not bob.json("stats", "--user", "bob")
     kill(worker_pid(worker))
     (silent,) = until(lambda: [one for one in job.stats() if one["mem"] is None])
     assert (silent["cpu"], silent["gpus"]) == (None, [{"id": "0", "utilisation": None, "mem": None}])
@@ -153,8 +153,8 @@ def test_a_shell_is_warned_on_its_terminal_and_by_notify_and_bursts_are_spared(n
     (sent,) = json.loads(until(lambda: receiver.requests)[0].body)["notifications"]
     assert (sent["event"], sent["lease"]) == ("gpu.idle", {"id": "2", "name": "shell"})
     first = site.client.submit(["sleep", "600"], gpu=1)
-    terminal.expect("failed: idle")
-    assert site.json("lease", "show", "2")["reason"] == "idle"
+    terminal.expect("it was ended, because its GPUs were idle")
+    assert site.json("lease", "show", "2")["reason"] == site.client.job("3").wait().reason == "idle"
     until(lambda: first.refresh().state == "running")
     assert bursts.refresh().state == "running" and not bursts.logs(stderr=True)
 
@@ -163,8 +163,8 @@ def test_a_shell_is_warned_on_its_terminal_and_by_notify_and_bursts_are_spared(n
 def test_a_keeper_of_the_first_release_is_neither_asked_nor_warned(nvml, cold, tmp_path):
     installed = releases.Installation("installed", releases.unpack("0.1.0", tmp_path / "old"))
     cold.env |= installed.env
-    job_id = cold.start("--cpu", "2").submit("--gpu", "1", "sleep", "600")
-    until(lambda: cold.processes("worker.keeper"))
+    job_id = cold.start("--cpu", "2").submit("--gpu", "1", "--shell", "echo $$ > pid; sleep 600")
+    pid_in("pid")
     installed.upgrade()
     cold.dibs("ls")
     cold.dibs("config", "set", "idle_gpu_after", "1s")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -167,6 +168,18 @@ def test_a_docker_job_with_no_memory_of_its_own_has_ample_shared_memory_and_is_s
     docker.ada.dibs("cancel", job)
     docker.ada.dibs("wait", job, status=1)
     assert docker.signals.count("TERM") == 1 and docker.created[-1]["HostConfig"]["ShmSize"] > 256 << 20
+
+
+@pytest.mark.soak
+def test_a_docker_job_is_measured_by_its_containers_processes(docker):
+    script = "import sys; block = b'x' * (200 << 20); sys.stdin.read()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as container:
+        docker.pid = container.pid
+        job = docker.ada.submit("--image", IMAGE, "wait")
+        until(lambda: any((one["mem"] or 0) > 200 << 20 for one in docker.ada.json("stats", job)))
+    docker.ada.dibs("cancel", job)
+    docker.ada.dibs("wait", job, status=1)
+    assert 200 << 20 < docker.ada.json("show", job)["attempts"][0]["peak_mem"] < 230 << 20
 
 
 @pytest.fixture(scope="module")

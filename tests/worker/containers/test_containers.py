@@ -111,6 +111,14 @@ def test_the_container_ends_with_its_attempt(site, how):
     )
 
 
+@pytest.mark.soak
+def test_the_processes_in_a_container_are_measured(site):
+    job = site.sh("while :; do :; done", image=IMAGE, grace="0s")
+    until(lambda: job.stats_history()["points"][2:] if job.refresh().state == "running" else None)
+    assert job.stats_history()["points"][-1]["cpu"] > 0.03
+    job.cancel().wait()
+
+
 def test_an_image_that_cannot_be_pulled_fails_to_prepare(site):
     job = site.sh("true", image="localhost/absent").wait()
     assert job.reason == "prepare" and "localhost/absent" in job.info["detail"]

@@ -160,14 +160,16 @@ class IdleGpus:
         )
         cause = f"{whose} GPUs have been idle for {holder.idle_for}, so it {holder.outlook(context.now)}"
         text = f"{holder.kind} {holder.job}: {cause}"
-        attempts = self._attempts(holder)
-        for run in attempts:
+        for run in self._attempts(holder):
             context.order(run.worker.name, Notice(run.attempt.key, text))
         if tell_owner:
             context.audit(f"{holder.kind}.idle", holder.job, user, cause)
-            # A job with a keepalive has a client that shows its output, and would show the warning twice.
-            if not any(run.task_range.spec.keepalive_ms for run in attempts):
-                context.changes.notices.append((user, text))
+            self._leave_notice(holder, text)
+
+    def _leave_notice(self, holder: IdleHolder, text: str) -> None:
+        """Has the owner's next command print a text, unless a client such as `dibs shell` shows it."""
+        if not any(run.task_range.spec.keepalive_ms for run in self._attempts(holder)):
+            self._context.changes.notices.append((holder.runs[0].task_range.spec.user, text))
 
     def _end(self, holder: IdleHolder, waiting: str) -> None:
         cause = f"its GPUs were idle for {holder.idle_for}, and {waiting} waited for them"
@@ -175,8 +177,8 @@ class IdleGpus:
             if not run.attempt.stop:
                 self._runs.stop(run, Reason.IDLE)
         if lease := holder.lease:
-            lease.reason = Reason.IDLE
-            self._claims.notify_owner(lease, f"it was ended, because {cause}")
+            lease.reason, lease.note = Reason.IDLE, f"it was ended, because {cause}"
+            self._leave_notice(holder, f"lease {lease.id}: {lease.note}")
             self._claims.end(lease, ClaimState.EXPIRED)
         else:
             self._context.audit("job.stop", holder.job, holder.runs[0].task_range.spec.user, cause)

@@ -24,6 +24,8 @@ _UNLIMITED_SAMPLE_MS = 4000
 """This is longer than the time between two calls of `measure`, so those samples are the only ones."""
 _SAMPLE_COST_FACTOR = 50
 """The pause after a sample is at least this many times its CPU time, so huge trees cost 2% of a core."""
+_PSS_COST_FACTOR = 2000
+"""The same for a reading of PSS that is only for `measure`. Its cost grows with the processes' memory."""
 _STRAGGLER_MS = 500
 """Processes that outlive the command get this long to finish, so that a `tee` can write its last lines."""
 _KILL_AGAIN_MS = 20
@@ -74,8 +76,7 @@ class ProcessTree:
         self._sampled_version = self._affordable_at = self._rss_bytes = 0
         self._measured = (0, 0, 0)
         """The version of the processes at the last `measure`, with their CPU time and memory."""
-        self._unshared = 1.0
-        """The share of the processes' RSS that was left when shared pages were last counted only once."""
+        self._unshared, self._unshared_due_at = 1.0, 0
 
     @property
     def command_pid(self) -> int | None:
@@ -179,24 +180,25 @@ class ProcessTree:
         """Returns the CPU time that the attempt has used so far, and the memory that it uses now."""
         now, processes = clock.steady(), self._processes
         if affordable := now >= self._affordable_at:
-            self._sample(now, exact=True)
+            self._sample(now)
         else:
             processes.refresh()
         if self._measured[0] != processes.version:
             pids = self._own_pids()
             rss_bytes = self._rss_bytes if affordable else sum(linux.resident_bytes(pid)[0] for pid in pids)
+            if len(pids) > 1 and rss_bytes and now >= self._unshared_due_at:
+                self._proportional_bytes(pids, rss_bytes)
             mem_bytes = round(rss_bytes * self._unshared) if len(pids) > 1 else rss_bytes
             self._measured = processes.version, sum(map(linux.cpu_ms, processes.pids)), mem_bytes
         _, cpu_ms, mem_bytes = self._measured
         return round(self._cpu_s * 1000) + cpu_ms - self._earlier_cpu_ms, mem_bytes
 
-    def _sample(self, now: int, exact: bool = False) -> None:
-        """With `exact`, pages that processes share are counted once even if the sum is no new peak."""
+    def _sample(self, now: int) -> None:
         began_s, processes = time.process_time(), self._processes
         processes.refresh()
-        if processes.version != self._sampled_version or (exact and processes.version != self._measured[0]):
+        if processes.version != self._sampled_version:
             self._sampled_version = processes.version
-            self._check_memory(self._own_pids(), exact and len(processes.pids) > 1)
+            self._check_memory(self._own_pids())
         longest_ms = _SAMPLE_MS if self._mem_limit_bytes else _UNLIMITED_SAMPLE_MS
         pause_ms = min(max(_FIRST_SAMPLE_MS, (now - self._began) // 4), longest_ms)
         self._affordable_at = now + _SAMPLE_COST_FACTOR * round(1000 * (time.process_time() - began_s))
@@ -206,15 +208,24 @@ class ProcessTree:
         """Lists the processes whose memory counts. The guests are dibs's own, like the keeper."""
         return [pid for pid in self._processes.pids if pid not in self.guests]
 
-    def _check_memory(self, pids: list[int], exact: bool) -> None:
+    def _proportional_bytes(self, pids: list[int], rss_bytes: int) -> int:
+        """Returns the processes' PSS, and notes its ratio to their RSS, for the estimates of `measure`."""
+        began_s = time.process_time()
+        used = sum(map(linux.proportional_bytes, pids))
+        self._unshared = min(1.0, used / rss_bytes)
+        self._unshared_due_at = clock.steady() + round(
+            _PSS_COST_FACTOR * 1000 * (time.process_time() - began_s)
+        )
+        return used
+
+    def _check_memory(self, pids: list[int]) -> None:
         """Updates the peak, and enforces the memory limit."""
         resident, limit = [linux.resident_bytes(pid) for pid in pids], self._mem_limit_bytes
         self._rss_bytes = sum(own for own, _ in resident)
         self._cache_bytes = max([self._cache_bytes, *(cache for _, cache in resident)])
         # RSS is cheap and never less than PSS, so PSS is read only when it could be a new peak.
-        if self._rss_bytes > (0 if exact else self.peak_bytes):
-            used = sum(map(linux.proportional_bytes, pids))
-            self._unshared = min(1.0, used / self._rss_bytes)
+        if self._rss_bytes > self.peak_bytes:
+            used = self._proportional_bytes(pids, self._rss_bytes)
             if limit and used > limit:
                 # Processes that start or exit meanwhile can inflate a reading, so a second one must agree.
                 used = min(used, sum(map(linux.proportional_bytes, pids)))

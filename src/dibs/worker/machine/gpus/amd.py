@@ -44,15 +44,18 @@ class Amd:
         gpu_id, folder = self._places[card]
         if not os.path.isdir(folder):
             return LOST
-        percent = _number(f"{folder}/gpu_busy_percent")
         uncorrected = _pairs(f"{folder}/ras/umc_err_count").get("ue")
         return GpuReading(
-            utilisation=None if percent is None else min(1.0, percent / 100),
+            utilisation=self.utilisation(card),
             mem_used_bytes=_number(f"{folder}/mem_info_vram_used"),
             processes=_processes(gpu_id),
             fault="has uncorrectable memory errors" if uncorrected else None,
             ends_work=bool(uncorrected),
         )
+
+    def utilisation(self, card: Card) -> float | None:
+        percent = _number(f"{self._places[card][1]}/gpu_busy_percent")
+        return None if percent is None else min(1.0, percent / 100)
 
     def close(self) -> None:
         """Does nothing, since no file stays open."""

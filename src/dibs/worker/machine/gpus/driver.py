@@ -88,5 +88,8 @@ class GpuDriver(Protocol):
     def read(self, card: Card) -> GpuReading:
         """Measures a card that `detect` last returned."""
 
+    def utilisation(self, card: Card) -> float | None:
+        """Measures only a card's utilisation, cheaply enough to be asked ten times a second."""
+
     def close(self) -> None:
         """Lets go of the cards until the next `detect`, so that an admin can reset them."""

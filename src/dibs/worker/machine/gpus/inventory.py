@@ -68,10 +68,21 @@ class Gpus:
         readings = {device.id: self._read(device.id) for device in self.devices}
         self._any_fault = any(reading.fault for reading in readings.values())
         if any(reading.ends_work for reading in readings.values()):
-            self._driver.close()  # An admin cannot reset a GPU that a process has open.
+            with self._lock:
+                self._driver.close()  # An admin cannot reset a GPU that a process has open.
             self._due_at = 0
         self.offered_elsewhere = self._offered_by_other_sites(list(readings))
         return readings
+
+    def utilisation(self, one: str) -> float | None:
+        """Measures only one device's utilisation. Another thread may call this during a `read`."""
+        with self._lock:
+            card = self.cards.get(one)
+            return (
+                self._driver.utilisation(card)
+                if card in self._present and card and not self.trouble
+                else None
+            )
 
     def _read(self, one: str) -> GpuReading:
         card = self.cards.get(one)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from dibs.system import background, clock
+from dibs.worker.machine.gpus.busy_poller import BusyPoller
 from dibs.worker.machine.gpus.driver import GpuReading
 from dibs.worker.machine.gpus.inventory import Gpus
 
@@ -29,6 +30,7 @@ class GpuMonitor:
         self._subscribers: list[Callable[[Readings], None]] = []
         self._pending: asyncio.Task[None] | None = None
         self._began = 0
+        self._poller = BusyPoller(gpus.utilisation)
         self.latest: Readings = {device.id: GpuReading() for device in gpus.devices}
 
     def subscribe(self, subscriber: Callable[[Readings], None]) -> None:
@@ -58,7 +60,7 @@ class GpuMonitor:
 
     async def _read(self) -> None:
         try:
-            readings = await _in_daemon_thread(self._gpus.read)
+            readings = await _in_daemon_thread(lambda: self._poller.complete(self._gpus.read()))
         except Exception:
             log.exception("the GPUs could not be read")
             readings = self._unknown()

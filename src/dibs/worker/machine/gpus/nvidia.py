@@ -84,6 +84,11 @@ class Nvidia:
         except pynvml.NVMLError as error:
             return _FAULTS[error.value]
 
+    def utilisation(self, card: Card) -> float | None:
+        with suppress(pynvml.NVMLError):
+            return min(1.0, float(pynvml.nvmlDeviceGetUtilizationRates(self._handles[card]).gpu) / 100)
+        return None
+
     def close(self) -> None:
         if self._open:
             self._open = False
