@@ -10,7 +10,7 @@ import pytest
 import dibs
 from tests.support import releases
 from tests.support.fleet import worker_pid
-from tests.support.live_site import alive, gate, pid_in, until
+from tests.support.live_site import DIBS, alive, gate, pid_in, until
 
 
 @pytest.fixture(scope="module", params=releases.RELEASED)
@@ -208,3 +208,20 @@ def test_an_old_server_serves_plain_logs_and_refuses_their_new_options(released,
     job = admin.sh("echo out; exit 1").id
     assert "failed" in admin.dibs("wait", job, status=1).stderr and admin.dibs("logs", job).stdout == "out\n"
     assert "older dibs" in admin.dibs("logs", job, "--tail", 1, status=2).stderr
+
+
+@pytest.mark.soak
+def test_a_job_continues_on_a_released_worker_which_is_sent_no_initializer(released, fleet):
+    server = fleet.server()
+    fleet.worker("old", **releases.Installation("code", released[1]).env)
+    Path("in").write_text("")
+    script = (
+        f"echo $DIBS_ATTEMPT >> count; case $DIBS_ATTEMPT in 1) exit 75;; 2) {DIBS} requeue; sleep 60;; esac"
+    )
+    job = server.sh(script, input="in", output="count", requeue_on=75).wait(60)
+    assert [one["reason"] for one in job.info["attempts"]] == ["exit", "requeued", None]
+    assert Path(*job.fetch()).read_text() == "1\n2\n3\n"
+    with server.client.executor(max_workers=1) as pool:
+        assert pool.submit(lambda: 3).result() == 3
+    with server.client.executor(initializer=print) as pool:
+        assert "does not know an executor's initializer" in str(pool.submit(abs, 1).exception())

@@ -82,7 +82,10 @@ class Checkers:
             if not ended_at or reason == Reason.LOST:
                 continue
             if key in self.started:
-                ended = key in self._endings and (reason is None) == (self._endings[key] is None)
+                # An attempt that was asked to requeue gets that reason, even if it then exits with 0.
+                ended = key in self._endings and (
+                    reason == Reason.REQUEUED or (reason is None) == (self._endings[key] is None)
+                )
                 self.expect(ended, f"{key} has a result that its process did not give")
             else:
                 explained = reason == Reason.PREPARE or detail == "it did not reach its worker"

@@ -125,6 +125,7 @@ class Scenario:
         event = self.rng.choice(
             [
                 *(events.Cancel(targets), events.Cancel(targets), events.Requeue(targets, admin=True)),
+                events.Requeue(targets, continues=True),
                 *(events.Hold(targets), events.Hold(targets, held=False), events.KeepAlive(targets)),
                 *(events.UpdateJob(targets[0], priority=2, admin=True), None, None),
             ]

@@ -109,6 +109,15 @@ def test_users_see_the_queue_but_not_each_others_secrets_and_change_only_their_o
     lab.leader.dibs("book", "cancel", booking)
 
 
+def test_only_its_own_user_loads_a_calls_result(lab):
+    ada = lab.person("ada")
+    with lab.leader.client.executor() as pool:
+        call = pool.submit(abs, -1)
+    assert lab.leader.client.job(call.id).result() == 1
+    for other in (ada, lab.person("boss", "admin")):
+        assert lab.https(other.env["DIBS_TOKEN"]).get(f"/v1/calls/{call.id}/result").status_code == 403
+
+
 def test_revoking_ends_a_stream_that_is_open(lab):
     eve = lab.person("eve")
     job = eve.client.submit(["true"], hold=True)

@@ -133,3 +133,15 @@ def test_a_job_at_a_peer_cannot_be_entered(sites):
     until(job.logs)
     assert "runs at a peer, on b/" in sites.a.dibs("exec", job.id, "true", status=125).stderr
     job.cancel().wait()
+
+
+@pytest.mark.soak
+def test_a_job_at_a_peer_continues_from_its_outputs_by_its_exit_status(sites):
+    booking = sites.a.client.book(site="b", length="1h")
+    script = "echo $DIBS_ATTEMPT$DIBS_JOB_TOKEN >> count; [ $DIBS_ATTEMPT = 2 ] || exit 75"
+    job = sites.a.sh(script, booking=booking, output="count", requeue_on=75).wait(60)
+    assert job.state == "succeeded" and Path(*job.fetch()).read_text() == "1\n2\n"
+    stopped = sites.a.sh("sleep 100", booking=booking)
+    until(lambda: stopped.refresh().state == "running")
+    booking.resize(until="+3s")
+    assert stopped.wait(60).reason == "expired"

@@ -42,7 +42,7 @@ class MoreMemory:
         elif not self._providers.can_supply(grown()):
             workers = (worker for worker in self._fleet.eligible_workers(spec.shape) if not worker.lost)
             largest = nlargest(spec.nodes, map(_sizes, workers)) or [(0, 0)]
-            caps.append((*map(min, zip(*largest, strict=True)), "the most that a worker has"))  # type: ignore[arg-type]
+            caps.append((largest[-1][0], min(peak for _, peak in largest), "the most that a worker has"))
         if dict((larger := grown()).shape.amounts)[PEAK] > peak_bytes:
             return larger
         return min(caps, key=lambda cap: cap[1])[2]
