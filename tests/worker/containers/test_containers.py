@@ -171,3 +171,15 @@ def test_term_ends_a_command_in_a_container_as_it_does_outside(site):
     job = site.sh("touch up; exec sleep 300", image=IMAGE, grace="5m")
     until(Path("up").exists)
     assert job.cancel().wait(timeout=30).state == "cancelled"
+
+
+@pytest.mark.soak
+def test_a_container_gets_piped_input_and_keys_and_has_a_log_file(site):
+    piped = site.dibs(
+        "run", "--image", IMAGE, "--stdin", "-", "--log-file", "log", "sh", input="echo a; echo b"
+    )
+    assert piped.stdout == "a\nb\n" and Path("log").read_text() == "a\nb\n"
+    job = site.sh("test -t 0 && echo ready && read word && echo got $word", image=IMAGE, tty=True)
+    until(lambda: "ready" in job.logs())
+    job.send_keys("it\n")
+    assert job.wait().logs().endswith("got it\r\n")

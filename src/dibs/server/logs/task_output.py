@@ -111,10 +111,8 @@ class TaskOutput:
                     async with aclosing(self._read_attempt(attempt, task_range.source)) as chunks:
                         async for chunk in chunks:
                             yield chunk
-                            if (
-                                reading.side_by_side
-                                and (read_bytes := read_bytes + len(chunk.data)) > _TURN_BYTES
-                            ):
+                            read_bytes += len(chunk.data)
+                            if reading.side_by_side and read_bytes > _TURN_BYTES:
                                 self.writing = True
                                 return
                 except OutOfReachError:

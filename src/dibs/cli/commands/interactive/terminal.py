@@ -109,9 +109,8 @@ class TerminalRelay:
             typed, detaching, _ = typed.partition(_ESCAPE + _DETACH) if at_terminal else (typed, b"", b"")
             unsent += typed
             if input_ended and not (unsent or self._kept):
-                unsent = (
-                    b"\x04"  # It is sent repeatedly, as one can be lost while a shell sets up its terminal.
-                )
+                # Ctrl-D is sent repeatedly, since one can be lost while a shell sets up its terminal.
+                unsent = b"\x04"
             must_send |= bool(unsent) or resized in readable
             if must_send and self._send(unsent, options.terminal_size()):
                 unsent, must_send = b"", False
@@ -127,10 +126,10 @@ class TerminalRelay:
         return True
 
     def _keep(self) -> bool:
+        """Has the job go on without this process. Returns False if it cannot, or has ended."""
+        request = requests.detach(self._job_id, self._lease)
         try:
-            return self._kept or bool(
-                self._connection.call(requests.detach(self._job_id, self._lease))["count"]
-            )
+            return self._kept or bool(self._connection.call(request)["count"])
         except DibsError as error:
             output.note(f"dibs: cannot detach: {error.message}")
             return False
