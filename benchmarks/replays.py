@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from dibs.model.policy import POLICIES
-from dibs.sim import metrics, swf
+from dibs.sim import metrics, traces
 from dibs.sim.replay import replay
 
 # A trace, and the factor on its arrival times: below 1 the load is heavier.
@@ -21,7 +21,7 @@ def replays():
         print("  skipped: DIBS_TRACES names no folder of traces")
         return
     for name, factor in CASES:
-        workload = swf.read(os.path.join(os.environ["DIBS_TRACES"], f"{name}.swf"))
+        workload = traces.read(os.path.join(os.environ["DIBS_TRACES"], f"{name}.swf"))
         workload.arrivals = [
             replace(one, submitted_at=round(one.submitted_at * factor)) for one in workload.arrivals
         ]

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from dibs.client.readers import item_lists, job_files, sheets
+from dibs.client.readers import item_lists, job_files
 from dibs.config import load
 from dibs.model import file_trees, labels
 from dibs.model.access import tokens
@@ -15,7 +15,8 @@ from dibs.model.errors import InvalidError
 from dibs.model.jobs import placeholders
 from dibs.model.text.timestamps import next_firing
 from dibs.server.logs.ordered_log import Cursor
-from dibs.sim import swf
+from dibs.sim import traces
+from dibs.system import sheets
 from dibs.system.home import Home
 
 
@@ -63,6 +64,14 @@ PARSERS = {
         ),
     ),
     "list": (in_file("list", item_lists.read_lines), b"a\r\n\nb c\n"),
+    "csv trace": (
+        in_file("t.csv", traces.read),
+        b"job,submit,run,cpu,mem,gpu,limit\na,0,1e2,1,1GiB,0.5,1h\n",
+    ),
+    "sacct": (
+        in_file("t.txt", traces.read),
+        b"JobID|Submit|Elapsed|AllocTRES\n1|2026-01-05T10:00:00|01:00|cpu=2,mem=1G,node=2\n",
+    ),
     "sheet": (in_file("sheet.csv", sheets.read_rows), b'sep=;\na;b\n1;"2\n3"\n'),
     "toml": (
         in_file("a.toml", workflow),
@@ -77,7 +86,7 @@ PARSERS = {
         b'{"steps": {"a": {"command": ["a"], "resource": {"b": 1}, "hold": true}}}',
     ),
     "config": (in_file("config.toml", lambda path: load.settings(Home("."), {})), CONFIG),
-    "trace": (in_file("a.swf", swf.read), b"; MaxProcs: 4\n1 0 0 5 2 -1 -1 2 9 -1 1 1 1 -1 -1 -1 -1 -1\n"),
+    "trace": (in_file("a.swf", traces.read), b"; MaxProcs: 4\n1 0 0 5 2 -1 -1 2 9 -1 1 1 1 -1 -1 -1 -1 -1\n"),
 }
 ODD = [
     b"",
@@ -101,7 +110,7 @@ EDITS = st.lists(
 )
 
 
-@pytest.mark.filterwarnings("ignore::UnicodeWarning")
+@pytest.mark.filterwarnings("ignore::UnicodeWarning", "ignore:these columns")
 @pytest.mark.parametrize("name", PARSERS)
 @settings(deadline=5000, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(EDITS)

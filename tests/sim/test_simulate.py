@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from dibs.model.policy import POLICIES
-from dibs.sim import metrics, swf
+from dibs.sim import metrics, traces
 from dibs.sim.replay import replay
 
 
@@ -29,8 +29,8 @@ TRACE = (
 def test_a_trace_is_replayed_and_its_schedule_written(cold, pack):
     Path("t.swf").write_bytes(pack(TRACE.encode()))
     figures = cold.json("simulate", "t.swf", "--policy", "easy", "--schedule", "out.csv")
-    schedule = ["job,submit,start,end,cpus", "11,0,0,100,3", "12,10,100,150,4", "13,20,20,50,1"]
-    assert Path("out.csv").read_text().split() == schedule
+    schedule = ["11,0,0,100,3,trace,", "12,10,100,150,4,trace,", "13,20,20,50,1,trace,"]
+    assert Path("out.csv").read_text().split() == ["job,submit,start,end,cpus,worker,gpus", *schedule]
     assert (figures["jobs"], figures["skipped"], figures["mean_wait_s"], figures["max_wait_s"]) == (
         3,
         2,
@@ -72,10 +72,11 @@ def test_the_trace_is_never_overwritten(cold):
     assert Path("t.swf").read_text() == TRACE
 
 
+@pytest.mark.filterwarnings("ignore:skipped 1 job")
 def test_the_scheduler_does_not_know_how_long_a_job_will_run():
     def start_of_last(first_runs_for):
         Path("t.swf").write_text(TRACE.replace(line(11, 0, 100, 3, 200), line(11, 0, first_runs_for, 3, 200)))
-        return replay(swf.read("t.swf"), POLICIES["default"])[-1].start
+        return replay(traces.read("t.swf"), POLICIES["default"])[-1].start
 
     assert start_of_last(21) == start_of_last(200) == 20_000
 
@@ -89,7 +90,7 @@ def test_a_sites_own_history_is_replayed_on_other_workers(site):
 
 @pytest.mark.skipif("DIBS_TRACES" not in os.environ, reason="DIBS_TRACES names no folder of traces")
 def test_on_the_kth_trace_easy_matches_the_published_figure_and_the_default_beats_it():
-    workload = swf.read(os.path.join(os.environ["DIBS_TRACES"], "KTH-SP2-filtered.swf"))
+    workload = traces.read(os.path.join(os.environ["DIBS_TRACES"], "KTH-SP2-filtered.swf"))
     easy, default = (
         metrics.measure(workload, replay(workload, POLICIES[name])) for name in ("easy", "default")
     )

@@ -3,11 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from dibs.client.readers import documents, item_lists, sheets
+from dibs.client.readers import documents, item_lists
 from dibs.config import load
 from dibs.integrations.sbatch import directives
 from dibs.model.errors import InvalidError
-from dibs.sim import swf
+from dibs.sim import traces
+from dibs.system import sheets
 from dibs.system.home import Home
 from dibs.system.text_files import BYTES, decode
 
@@ -92,7 +93,7 @@ KINDS = {
     "jobs.json": (documents.read, '{\n"a": 1}\n'),
     "config.toml": (lambda path: load.settings(Home("."), {}), 'cpu = 3\nmem = "1GiB"\n'),
     "job.sh": (directives.read_script, "#!/bin/sh\n#SBATCH -t 5\ntrue\n"),
-    "trace.swf": (swf.read, "; MaxProcs: 4\n1 0 0 5 2 -1 -1 2 9 -1 1 1 1 -1 -1 -1 -1 -1\n"),
+    "trace.swf": (traces.read, "; MaxProcs: 4\n1 0 0 5 2 -1 -1 2 9 -1 1 1 1 -1 -1 -1 -1 -1\n"),
 }
 
 

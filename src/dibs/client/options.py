@@ -380,7 +380,7 @@ def _lines(value: Any, encoding: str | None) -> list[str]:
 
 
 def _rows(value: Any, encoding: str | None, separator: str | None, used: set[str]) -> list[list[str]]:
-    from dibs.client.readers import sheets
+    from dibs.system import sheets
 
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"{quote_short(value)} is not the path of a file")

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from dibs.model.resources import CPU
-from dibs.model.text.units import SECOND
+from dibs.model.text.units import SECOND, WHOLE
 from dibs.sim.replay import Placed
 from dibs.sim.workload import Workload
 
@@ -18,7 +18,7 @@ def total_cpu(workload: Workload) -> int:
 def measure(workload: Workload, schedule: list[Placed]) -> dict[str, float]:
     length_ms = max(placed.end for placed in schedule) - schedule[0].arrival.submitted_at
     used = sum(placed.cpu * placed.arrival.run_ms for placed in schedule)
-    return {
+    figures = {
         "jobs": len(schedule),
         "skipped": workload.skipped + len(workload.arrivals) - len(schedule),
         "mean_wait_s": fmean(placed.wait_ms for placed in schedule) / SECOND,
@@ -26,6 +26,10 @@ def measure(workload: Workload, schedule: list[Placed]) -> dict[str, float]:
         "mean_bounded_slowdown": fmean(map(_bounded_slowdown, schedule)),
         "utilisation": used / (total_cpu(workload) * length_ms),
     }
+    if gpus := sum(len(machine.devices) for machine in workload.machines):
+        held = sum(placed.gpu * placed.arrival.run_ms for placed in schedule)
+        figures["gpu_utilisation"] = held / (gpus * WHOLE * length_ms)
+    return figures
 
 
 def _bounded_slowdown(placed: Placed) -> float:

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from dibs.model.errors import InvalidError
+from dibs.model.resources import CPU, device_ids
 from dibs.model.text.units import DAY, HOUR, MINUTE, SECOND, WHOLE
 from dibs.sim.metrics import total_cpu
 from dibs.sim.replay import Placed
@@ -18,11 +19,12 @@ _BINS = 120
 _PLOT_ENDINGS = (".png", ".svg", ".pdf")
 
 
-def check_outputs(trace: str | None, schedule: str | None, plot: str | None) -> None:
+def check_outputs(trace: str | None, machines: str | None, schedule: str | None, plot: str | None) -> None:
     """Checks the paths of the schedule and the plot, so that a mistake is found before a long replay."""
     for path in filter(None, (schedule, plot)):
-        if trace and os.path.realpath(path) == os.path.realpath(trace):
-            raise InvalidError(f"{path} is the trace itself, and would be overwritten")
+        for name, given in (("the trace", trace), ("the list of machines", machines)):
+            if given and os.path.realpath(path) == os.path.realpath(given):
+                raise InvalidError(f"{path} is {name} itself, and would be overwritten")
         if not os.path.isdir(folder := os.path.dirname(path) or "."):
             raise InvalidError(f"cannot write {path}: there is no folder {folder}")
     if plot and not plot.lower().endswith(_PLOT_ENDINGS):
@@ -42,12 +44,16 @@ def _writing(path: str) -> Iterator[None]:
 
 
 def write_schedule(path: str, schedule: list[Placed]) -> None:
-    with _writing(path), open(path, "w", newline="") as file:
+    with _writing(path), open(path, "w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(("job", "submit", "start", "end", "cpus"))
+        writer.writerow(("job", "submit", "start", "end", "cpus", "worker", "gpus"))
         for placed in schedule:
             times = (placed.arrival.submitted_at / SECOND, placed.start / SECOND, placed.end / SECOND)
-            writer.writerow((placed.arrival.id, *(f"{value:.15g}" for value in (*times, placed.cpu / WHOLE))))
+            for attempt in placed.attempts:
+                numbers = (f"{value:.15g}" for value in (*times, dict(attempt.grant)[CPU] / WHOLE))
+                writer.writerow(
+                    (placed.arrival.id, *numbers, attempt.worker, " ".join(device_ids(attempt.grant)))
+                )
 
 
 def plot(path: str, workload: Workload, schedules: Mapping[str, list[Placed]]) -> None:

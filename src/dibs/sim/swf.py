@@ -1,55 +1,33 @@
 """Reads traces in the Standard Workload Format of the Parallel Workloads Archive."""
 
-import gzip
-import io
 import re
-import zlib
 from math import isfinite
 
-from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
-from dibs.model.records import SchedulingSpec, WorkerInfo
+from dibs.model.records import WorkerInfo
 from dibs.model.resources import CPU, Shape
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import SECOND, WHOLE
-from dibs.sim.workload import Arrival, Workload
-from dibs.system.text_files import decode, read_bytes, with_unix_lines
+from dibs.sim.workload import Arrival, Workload, arrival
 
 _FIELDS = 18
 _HEADER = re.compile(r";\s*(MaxProcs|MaxNodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
 
-def read(path: str, encoding: str | None = None) -> Workload:
-    """Reads a trace, which may be gzipped. The workload has no worker if the header gives no size."""
+def parse(text: str, path: str) -> Workload:
+    """Parses a trace. The workload has no worker if the header gives no size."""
     workload = Workload([], [])
     sizes: dict[str, int] = {}
-    for number, line in enumerate(_text(path, encoding).split("\n"), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         line = line.strip()
         if header := _HEADER.match(line):
             sizes[header[1].lower()] = int(header[2])
         elif line and not line.startswith(";"):
             with error_context(f"{path}, line {number}"):
-                arrival = _arrival(line.partition(";")[0].split())
-            if arrival:
-                workload.arrivals.append(arrival)
-            else:
-                workload.skipped += 1
+                workload.add(_arrival(line.partition(";")[0].split()))
     if cpus := sizes.get("maxprocs") or sizes.get("maxnodes"):
         workload.machines.append(WorkerInfo("trace", ((CPU, cpus * WHOLE),)))
     return workload
-
-
-def _text(path: str, encoding: str | None) -> str:
-    content = read_bytes(path, limits.TRACE_BYTES)
-    if content.startswith(b"\x1f\x8b"):
-        try:
-            with gzip.GzipFile(fileobj=io.BytesIO(content)) as unzipped:
-                content = unzipped.read(limits.TRACE_BYTES + 1)
-        except (OSError, EOFError, zlib.error) as error:
-            raise InvalidError(f"{path} is a damaged gzip file: {error}") from None
-        if len(content) > limits.TRACE_BYTES:
-            raise InvalidError(f"{path} unpacks to more than {limits.TRACE_BYTES >> 20} MiB")
-    return with_unix_lines(decode(content, path, encoding))
 
 
 def _arrival(fields: list[str]) -> Arrival | None:
@@ -61,12 +39,11 @@ def _arrival(fields: list[str]) -> Arrival | None:
     if submit_s < 0:
         raise InvalidError("its submit time is unknown or negative")
     cpu = round((requested if requested > 0 else allocated) * WHOLE)
-    run_ms = round(run_s * SECOND)
-    if run_ms <= 0 or cpu <= 0:
+    if cpu <= 0:
         return None
     limit_ms = max(1, round(limit_s * SECOND)) if limit_s > 0 else None
-    spec = SchedulingSpec(f"{user:.0f}", Shape(((CPU, cpu),)), grace_ms=0, lost_retries=0, limit_ms=limit_ms)
-    return Arrival(fields[0], round(submit_s * SECOND), min(run_ms, limit_ms or run_ms), spec)
+    shape = Shape(((CPU, cpu),))
+    return arrival(fields[0], f"{user:.0f}", round(submit_s * SECOND), round(run_s * SECOND), shape, limit_ms)
 
 
 def _number(fields: list[str], field: int) -> float:

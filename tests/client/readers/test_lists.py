@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from dibs.client.readers.item_lists import read_lines
-from dibs.client.readers.sheets import read_rows
 from dibs.model.errors import InvalidError
+from dibs.system.sheets import read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UnicodeWarning")
 

@@ -19,7 +19,15 @@ _FILE = click.Path(readable=False)
 @click.command()
 @click.argument("trace", required=False, type=_FILE)
 @click.option("--history", is_flag=True, help="Replay this site's ended jobs instead of a trace.")
-@click.option("--encoding", metavar="NAME", help="The encoding of the trace.  [default: detected]")
+@click.option(
+    "--machines",
+    metavar="FILE",
+    type=_FILE,
+    help="Simulate the workers in this CSV file, which has the columns name,cpu,mem,gpus.",
+)
+@click.option(
+    "--encoding", metavar="NAME", help="The encoding of the trace and the machines.  [default: detected]"
+)
 @click.option(
     "--policy",
     "policies",
@@ -51,6 +59,7 @@ _FILE = click.Path(readable=False)
 def simulate(
     trace: str | None,
     history: bool,
+    machines: str | None,
     encoding: str | None,
     policies: tuple[str, ...],
     schedule: str | None,
@@ -60,22 +69,27 @@ def simulate(
 ) -> None:
     """Replay a workload through the real scheduler on a virtual clock.
 
-    TRACE is a file in the Standard Workload Format, plain or gzipped. With --json, the top-level figures
-    are the first policy's, and `policies` has the figures of each.
+    TRACE is a CSV file with the columns job,submit,run,cpu,mem,gpu, the output of `sacct --parsable2`, or a
+    file in the Standard Workload Format. It may be gzipped. With --json, the top-level figures are the first
+    policy's, and `policies` has the figures of each.
 
     \b
     Examples:
       dibs simulate KTH-SP2.swf.gz --plot waits.png
       dibs simulate KTH-SP2.swf --policy easy --schedule easy.csv
+      dibs simulate jobs.csv --machines machines.csv --schedule out.csv
       dibs simulate --history --workers 2 --gpus 8
     """
     from dibs.model.policy import POLICIES
-    from dibs.sim import metrics, replay, reports, swf, workload
+    from dibs.sim import csv_trace, metrics, replay, reports, traces, workload
 
     if history == (trace is not None):
         raise InvalidError("give a trace or --history")
-    reports.check_outputs(trace, schedule, plot)
-    work = workload.resized(swf.read(trace, encoding) if trace else _history(), **given(size))
+    reports.check_outputs(trace, machines, schedule, plot)
+    work = traces.read(trace, encoding) if trace else _history()
+    if machines:
+        work.machines = csv_trace.read_machines(machines, encoding)
+    work = workload.resized(work, **given(size))
     # With --json alone, a script reads one policy's figures and should not wait for three.
     names = policies or (("default",) if as_json else tuple(POLICIES))
     schedules = {name: replay.replay(work, POLICIES[name]) for name in names}
@@ -90,7 +104,8 @@ def simulate(
         output.as_json({"policy": names[0], **figures[names[0]], "policies": figures})
     else:
         header = ("POLICY", "JOBS", "SKIPPED", "MEAN WAIT", "LONGEST WAIT", "BOUNDED SLOWDOWN", "UTILISATION")
-        output.table(header, (_row(name, found) for name, found in figures.items()))
+        gpu_header = ("GPU UTILISATION",) if "gpu_utilisation" in figures[names[0]] else ()
+        output.table(header + gpu_header, (_row(name, found) for name, found in figures.items()))
 
 
 def _history() -> "Workload":
@@ -108,5 +123,6 @@ def _row(name: str, found: dict[str, float]) -> tuple[object, ...]:
     return (
         *(name, found["jobs"], found["skipped"]),
         *(phrases.duration(found["mean_wait_s"]), phrases.duration(found["max_wait_s"])),
-        *(f"{found['mean_bounded_slowdown']:.2f}", f"{found['utilisation']:.1%}"),
+        f"{found['mean_bounded_slowdown']:.2f}",
+        *(f"{found[share]:.1%}" for share in ("utilisation", "gpu_utilisation") if share in found),
     )

@@ -1,1 +1,1 @@
-"""Reads the files that people write: job files, lists and sheets."""
+"""Reads the files that people write: job files and lists."""

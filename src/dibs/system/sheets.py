@@ -1,4 +1,4 @@
-"""Reads the sheet of `--each-row`."""
+"""Reads sheets, such as that of `--each-row` and the simulator's traces."""
 
 import csv
 import io
@@ -33,17 +33,14 @@ def read_rows(
     separator = None if separator is None else _given_separator(separator)
     text = read_text(path, limits.LIST_BYTES, encoding)
     with error_context(path):
-        # Excel reads and writes this first line to say how a file is separated.
-        if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
-            text, separator = text[declared.end() :], separator or declared[1]
-        text = _without_comments(text, separator or _SEPARATORS, used)
+        text, separator = _without_preamble(text, separator, used)
         try:
-            table = _split(text, separator or _find_separator(text, path))
+            table = _table(_split(text, separator or _find_separator(text, path)))
         except InvalidError:
             # A first line that the job uses as a column's name is no title, so the sheet has one column.
             if separator or text.lstrip().partition("\n")[0].strip(' "') not in used:
                 raise
-            table = _split(text, _NO_SEPARATOR)
+            table = _table(_split(text, _NO_SEPARATOR))
         table = _from_header(table, used)
     _note_doubts(table, path, used)
     if text.isascii():
@@ -54,6 +51,29 @@ def read_rows(
         name if name in used else spellings.get(unicodedata.normalize("NFC", name), name) for name in table[0]
     ]
     return [[pack(cell) for cell in row] for row in table]
+
+
+def numbered_rows(text: str, path: str) -> list[tuple[int, list[str]]]:
+    """Returns the names of the columns and then the rows, each with the number of its line in the text."""
+    with error_context(path):
+        try:
+            text, separator = _without_preamble(text, None, ())
+            records = _split(text, separator or _find_separator(text, path))
+            return [(line, row) for (line, _), row in zip(records, _table(records), strict=True)]
+        except InvalidError as error:
+            # Only --each-row has the flag --separator.
+            hint = error.hint and re.sub(
+                r"give --separator '.', or |, or name another with --separator", "", error.hint
+            )
+            raise InvalidError(error.message, hint) from None
+
+
+def _without_preamble(text: str, separator: str | None, used: Collection[str]) -> tuple[str, str | None]:
+    """Blanks the lines above the names of the columns. Also returns the separator, if that is known."""
+    # Excel reads and writes this first line to say how a file is separated.
+    if declared := re.match(r'"?sep=(.)"?[,;\t]*(?=\n)', text, re.IGNORECASE):
+        text, separator = text[declared.end() :], separator or declared[1]
+    return _without_comments(text, separator or _SEPARATORS, used), separator
 
 
 def _from_header(table: list[list[str]], used: Collection[str]) -> list[list[str]]:
@@ -108,14 +128,14 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in re.sub(r'"[^"]*"', "quoted", line).split(separator)]
 
 
-def _split(text: str, separator: str) -> list[list[str]]:
+def _split(text: str, separator: str) -> list[tuple[int, list[str]]]:
     try:
         records = list(_records(text, separator))
     except InvalidError:
         if separator != "\t" or not _has_literal_quotes(text):
             raise
         records = list(_records(text, separator, quoted=False))
-    return _table(_with_row_names(records, text, separator))
+    return _with_row_names(records, text, separator)
 
 
 def _has_literal_quotes(text: str) -> bool:
