@@ -411,5 +411,8 @@ class AsyncBooking(BookingHandle):
     async def cancel(self, *, only: bool = False) -> Self:
         return self._adopt(await self._connection.call(requests.cancel_booking(self.id, only)))
 
+    async def stats_history(self) -> dict[str, Any]:
+        return dict(await self._connection.call(requests.stats_history(self.id)))
+
     async def _change(self, request: "ApiRequest[BookedJson]") -> Self:
         return self._adopt(bookings.own_part(await self._connection.call(request), self.id))

@@ -516,5 +516,9 @@ class Booking(BookingHandle):
     def cancel(self, *, only: bool = False) -> Self:
         return self._adopt(self._connection.call(requests.cancel_booking(self.id, only)))
 
+    def stats_history(self) -> dict[str, Any]:
+        """Returns what the booking has used over time. `Client.stats` gives what it is using now."""
+        return dict(self._connection.call(requests.stats_history(self.id)))
+
     def _change(self, request: "ApiRequest[BookedJson]") -> Self:
         return self._adopt(bookings.own_part(self._connection.call(request), self.id))
