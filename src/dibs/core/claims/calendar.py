@@ -1,6 +1,7 @@
 """Lists the bookings of one worker that have not opened yet."""
 
-from bisect import insort
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -15,28 +16,41 @@ _start = attrgetter("start")
 
 
 class Calendar(list[Claim]):
-    """One worker's future bookings and downtime, in the order in which they start."""
+    """Future bookings and downtime, in the order in which they start. Drop one before changing its times."""
 
-    _cached: tuple[tuple[str, ...], Changes] | None = None
+    def __init__(self, claims: Iterable[Claim] = ()) -> None:
+        super().__init__(sorted(claims, key=_start))
+        self._longest_ms = max((claim.end - claim.start for claim in self), default=0)
+        """No booking here is longer than this."""
+        self._cached: tuple[tuple[str, ...], Changes] | None = None
 
     def add(self, claim: Claim) -> None:
         insort(self, claim, key=_start)
+        self._longest_ms = max(self._longest_ms, claim.end - claim.start)
         self._cached = None
 
     def drop(self, claim: Claim) -> None:
-        self.remove(claim)
+        del self[self.index(claim, bisect_left(self, claim.start, key=_start))]
         self._cached = None
 
     def starts_before(self, moment: int) -> bool:
         return bool(self) and self[0].start < moment
 
+    def during(self, start: int, end: int) -> list[Claim]:
+        """Returns the bookings that overlap [start, end), or the moment `start` if that is empty."""
+        end = max(end, start + 1)
+        first = bisect_right(self, start - self._longest_ms, key=_start)
+        return [claim for claim in self[first : bisect_left(self, end, key=_start)] if start < claim.end]
+
     def changes(self, names: tuple[str, ...]) -> Changes:
-        """Returns how the bookings change these resources: all the starts, and then all the ends."""
         if self._cached is None or self._cached[0] != names:
-            grants = [
-                [granted.get(name, 0) for name in names] for claim in self for granted in [dict(claim.grant)]
-            ]
-            amounts = np.array(grants, np.int64).reshape(len(self), len(names))
-            moments = np.array([claim.start for claim in self] + [claim.end for claim in self], np.int64)
-            self._cached = names, (moments, np.concatenate((-amounts, amounts)))
+            self._cached = names, changes_by(self, names)
         return self._cached[1]
+
+
+def changes_by(claims: Sequence[Claim], names: tuple[str, ...]) -> Changes:
+    """Returns how the bookings change these resources: all the starts, and then all the ends."""
+    grants = [[granted.get(name, 0) for name in names] for claim in claims for granted in [dict(claim.grant)]]
+    amounts = np.array(grants, np.int64).reshape(len(claims), len(names))
+    moments = np.array([claim.start for claim in claims] + [claim.end for claim in claims], np.int64)
+    return moments, np.concatenate((-amounts, amounts))

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from dibs.core.claims.calendar import Calendar
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.resizing import refit
 from dibs.core.claims.timeline import Timeline, needed_ms
@@ -79,6 +80,8 @@ class Planner:
         self._guaranteed_to: str | None = None
         """The groups whose guarantees ruled out a place in the latest search."""
         self._provisional: list[Claim] = []
+        self._booked: dict[Share, Calendar] = {}
+        """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
 
     @contextmanager
     def pencil(self) -> Iterator[Callable[[Claim], None]]:
@@ -87,10 +90,13 @@ class Planner:
         def add(booking: Claim) -> None:
             self._fleet.workers[booking.worker or ""].calendar.add(booking)
             self._provisional.append(booking)
+            for share in self._booked.keys() & self._limiting(booking):
+                self._booked[share].add(booking)
 
         try:
             yield add
         finally:
+            self._booked.clear()
             while self._provisional:
                 booking = self._provisional.pop()
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)
@@ -173,7 +179,11 @@ class Planner:
         """A booking for later may have a GPU that is in use outside dibs now."""
         return Consider.OPEN if request.start <= self._now else Consider.HEALTHY
 
-    def _timeline(self, request: Claim, worker: WorkerState, ignored: Collection[int]) -> Timeline:
+    def _timeline(
+        self, request: Claim, worker: WorkerState, ignored: Collection[int], until: int
+    ) -> Timeline:
+        """Returns a worker's timeline as the request sees it, which is right from its start until a time."""
+
         def end_of(run: ActiveAttempt) -> int:
             if run.task_range.job == request.id:
                 return 0
@@ -182,8 +192,9 @@ class Planner:
             return run.ends_at
 
         known = ignored or request.id in self._claims.live
-        without = {c for c in worker.calendar if c.id == request.id or c.id in ignored} if known else ()
-        timeline = Timeline(worker, end_of, without)
+        booked = worker.calendar.during(request.start, until) if known else ()
+        without = {claim for claim in booked if claim.id == request.id or claim.id in ignored}
+        timeline = Timeline(worker, end_of, without, (request.start, until))
         for earmark in self._protected(request, worker):
             if earmark.start == NEVER:
                 timeline.restrict(earmark.spare)
@@ -259,8 +270,9 @@ class Planner:
         while True:
             best: tuple[int, WorkerState, Capacity] | None = None
             for worker in candidates:
-                timeline = self._timeline(request, worker, gone := ignored(worker))
+                gone = ignored(worker)
                 before = best[0] if best else NEVER if asap else self._latest(request, worker, gone) + 1
+                timeline = self._timeline(request, worker, gone, NEVER if asap else before + length_ms)
                 if request.grant:
                     if timeline.holds_until(
                         request.grant, max(self._now, request.start)
@@ -307,14 +319,13 @@ class Planner:
         return () if request.kind is Kind.DOWNTIME else self._shares.limiting(request.user, request.group)
 
     def _periods(self, request: Claim, share: Share, spared: Collection[int] = ()) -> list[Period]:
-        return share.periods(request.start, request.end, {request.id, *spared}) + [
-            (one.start, one.end, one.grant)
-            for one in self._provisional
-            if one.id != request.id
-            and one.start < request.end
-            and request.start < one.end
-            and share in self._limiting(one)
-        ]
+        if not self._provisional:
+            return share.periods(request.start, request.end, {request.id, *spared})
+        if share not in self._booked:
+            provisional = [one for one in self._provisional if share in self._limiting(one)]
+            self._booked[share] = Calendar([*share.bookings.values(), *provisional])
+        booked = self._booked[share].during(request.start, request.end)
+        return share.periods(request.start, request.end, {request.id, *spared}, booked)
 
     def _quota_left(self, request: Claim) -> Capacity:
         return tightest(least_left(one.most, self._periods(request, one)) for one in self._limiting(request))
@@ -329,7 +340,7 @@ class Planner:
 
     def _holders(self, request: Claim, worker: WorkerState) -> list[tuple[int, int]]:
         """Returns the id and priority of each job or claim that holds a resource which the request lacks."""
-        capacity = self._timeline(request, worker, ()).capacity(request.start, request.end)
+        capacity = self._timeline(request, worker, (), request.end).capacity(request.start, request.end)
         needed = request.grant or worker.fit(
             _shape_on(request, worker), worker.total, False, self._gpus(request)
         )
@@ -338,9 +349,7 @@ class Planner:
         def matters(grant: Amounts) -> bool:
             return not short.isdisjoint(name for name, _ in grant)
 
-        booked = [
-            c for c in worker.calendar if c.start < request.end and request.start < c.end and matters(c.grant)
-        ]
+        booked = [one for one in worker.calendar.during(request.start, request.end) if matters(one.grant)]
         runs = [run for run in worker.runs.values() if run.ends_at > request.start and matters(run.grant)]
         runs.sort(key=lambda run: run.attempt.started_at or 0)
         holders = [(claim.id, claim.priority) for claim in booked]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
+from dibs.core.claims.calendar import changes_by
 from dibs.core.workers.capacity import Capacity
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -27,12 +28,18 @@ class Timeline:
         worker: WorkerState,
         end_of: Callable[[ActiveAttempt], int] | None = None,
         without: Collection[Claim] = (),
+        during: tuple[int, int] = (0, NEVER),
     ) -> None:
+        """The timeline is right only `during` a period. A short one is cheap even in a full calendar."""
         self._worker = worker
         self._names = names = tuple(worker.total)
-        booked_at, booked = worker.calendar.changes(names)
+        if during[1] < NEVER:
+            claims = worker.calendar.during(*during)
+            booked_at, booked = changes_by(claims, names)
+        else:
+            claims, (booked_at, booked) = worker.calendar, worker.calendar.changes(names)
         if without:
-            kept = np.array([claim not in without for claim in worker.calendar] * 2, bool)
+            kept = np.array([claim not in without for claim in claims] * 2, bool)
             booked_at, booked = booked_at[kept], booked[kept]
         ends, groups = [0], [[worker.free[name] for name in names]]
         for run in worker.runs.values():

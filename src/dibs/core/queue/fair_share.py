@@ -133,8 +133,13 @@ class Share:
         """Returns what is left now when preemptible work is counted too."""
         return {name: most - self.held.get(name, 0) for name, most in self.most.items()}
 
-    def periods(self, start: int, end: int, spared: Collection[object] = ()) -> list[Period]:
-        """Lists what counts against the quota during [start, end), but for some attempts or claims' ids."""
+    def periods(
+        self, start: int, end: int, spared: Collection[object] = (), bookings: Iterable[Claim] | None = None
+    ) -> list[Period]:
+        """Lists what counts against the quota during [start, end), but for some attempts or claims' ids.
+
+        `bookings` takes the place of the share's own.
+        """
         # An attempt that a booking is to stop counts in full, since that booking may be cancelled.
         held = [
             (0, run.own_end(run.task_range.spec), run.grant)
@@ -143,7 +148,8 @@ class Share:
             and run not in spared
             and not (run.is_claim and run.task_range.job in spared)
         ]
-        held += [(one.start, one.end, one.grant) for one in self.bookings.values() if one.id not in spared]
+        bookings = self.bookings.values() if bookings is None else bookings
+        held += [(one.start, one.end, one.grant) for one in bookings if one.id not in spared]
         return [period for period in held if period[0] < end and start < period[1]]
 
     def fitting(self, caps: Capacity, runs: Iterable[ActiveAttempt]) -> set[ActiveAttempt]:

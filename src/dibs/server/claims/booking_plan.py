@@ -175,7 +175,7 @@ class Plan:
         return True
 
     def _add(self, wanted: Claim, asap: bool, pencil: Callable[[Claim], None]) -> bool:
-        wanted.id = self._commit_loop.store.next_id() + len(self.bookings)
+        wanted.id = self.bookings[-1].id + 1 if self.bookings else self._commit_loop.store.next_id()
         if found := self._find(wanted, asap):
             pencil(self.bookings[-1])
         return found

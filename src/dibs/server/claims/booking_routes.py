@@ -1,7 +1,7 @@
 """The routes that check, make, list and change bookings and downtime."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Annotated
 
 from litestar import get, patch, post
@@ -30,6 +30,7 @@ from dibs.server.claims.schemas import (
     Extension,
     When,
 )
+from dibs.server.engine.pacing import paced
 from dibs.server.engine.watchers import TIMELINE
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs.validate import ValidatedJob
@@ -51,6 +52,10 @@ def _own_booking(context: RequestContext, id: str) -> Claim:
     if booking.kind is Kind.DOWNTIME and not context.caller.admin:
         raise NotAllowedError("only an admin may change downtime")
     return booking
+
+
+async def _views(context: RequestContext, bookings: Iterable[Claim]) -> list[BookingView]:
+    return [views.bookings(context, [booking])[0] async for booking in paced(bookings)]
 
 
 def _check(
@@ -98,7 +103,7 @@ async def _book(context: RequestContext, verb: str, when: When, fill: Callable[[
         return plan, found, jobs
 
     plan, found, jobs = await context.commit_loop.transact(step)
-    bookings = views.bookings(context, [_booking(context, str(booking.id)) for booking in plan.bookings])
+    bookings = await _views(context, (_booking(context, str(booking.id)) for booking in plan.bookings))
     return Booked(bookings, found.displaces, found.warnings, {step: str(job) for step, job in jobs.items()})
 
 
@@ -176,7 +181,7 @@ async def list_bookings(
     Use `all` to include those that have ended.
     """
     claims = sorted(context.commit_loop.store.queries.claims(live=not ended), key=lambda claim: claim.start)
-    return views.bookings(context, [claim for claim in claims if claim.kind is not Kind.LEASE])
+    return await _views(context, (claim for claim in claims if claim.kind is not Kind.LEASE))
 
 
 @get("/bookings/{id:str}")

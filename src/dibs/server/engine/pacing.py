@@ -1,0 +1,21 @@
+"""Lets other requests have their turn during a long loop on the event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+from time import perf_counter
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_TURN_S = 0.005
+"""A request needs several turns of the event loop, and may wait this long for each."""
+
+
+async def paced(items: Iterable[T]) -> AsyncIterator[T]:
+    """Yields the items, and pauses every few milliseconds. The site may change during a pause."""
+    pause_at = perf_counter() + _TURN_S
+    for item in items:
+        if perf_counter() > pause_at:
+            await asyncio.sleep(0)
+            pause_at = perf_counter() + _TURN_S
+        yield item
