@@ -4,8 +4,11 @@ import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager, suppress
 from itertools import count
+from pathlib import Path
 
+import psutil
 import psycopg
 
 from tests.support.requirements import program
@@ -33,6 +36,22 @@ class Postgres:
 
     def crash(self):
         self._run(program("pg_ctl"), "stop", "-w", "-D", "data", "-m", "immediate")
+
+    @contextmanager
+    def frozen(self):
+        """Stops every process of this server with SIGSTOP, until the block ends."""
+        main = psutil.Process(int(Path(self._folder, "data", "postmaster.pid").read_text().split()[0]))
+        main.suspend()
+        processes = [main, *main.children()]
+        try:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.suspend()
+            yield
+        finally:
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.resume()
 
     def url(self, database):
         return f"postgresql://dibs:hunter2@/{database}?host={self._folder}"

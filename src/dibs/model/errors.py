@@ -89,6 +89,12 @@ class StoreAwayError(StoreError, UnreachableError):
         UnreachableError.http_status,
     )
 
+    def repeated(self) -> "StoreAwayError":
+        """Returns the error for a later request, which the same outage keeps from being tried."""
+        return StoreAwayError(
+            self.message, "running jobs go on, and the site resumes once its database is back"
+        )
+
 
 class WaitTimeoutError(DibsError, TimeoutError):
     """The caller's timeout ran out. The job keeps running."""

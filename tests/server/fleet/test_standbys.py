@@ -1,15 +1,20 @@
 import asyncio
 import os
 import signal
+from contextlib import closing
 from pathlib import Path
 
+import httpx
 import psutil
 import psycopg
 import pytest
 
 from dibs import AsyncClient
+from dibs.model.errors import StoreAwayError
+from dibs.store.db.connect import open_database
 from tests.support.fleet import nats_pid
 from tests.support.live_site import gate, kill, pid_in, until
+from tests.support.tiers import by_tier
 
 
 def role(server):
@@ -131,3 +136,33 @@ def test_a_quick_restart_of_postgresql_is_noticed_and_a_run_outlasts_it(cold, po
     until(lambda: site.dibs("ls", status=None).returncode == 0)
     Path("go").touch()
     assert (run.communicate()[0], run.returncode) == (b"done\n", 0)
+
+
+def test_a_frozen_postgresql_is_named_and_costs_nothing(cold, postgres):
+    site = cold.start("--store", postgres.new_database())
+    job = site.sh(f"echo $$ >> pid; {gate('go')}; echo done", lost_retries=0)
+    after = site.sh("echo after", after=job)
+    pid_in("pid")
+    with postgres.frozen(), httpx.Client(transport=httpx.HTTPTransport(uds=f"{site.home}/api.sock")) as http:
+        assert "PostgreSQL does not answer" in site.dibs("submit", "true", status=3).stderr
+        Path("go").touch()
+        for _ in range(2):  # As the leader, and then as a standby.
+            assert http.get("http://dibs/healthz").json() == {"status": "ok"}
+            assert "the store postgresql://" in site.dibs("ls", status=3).stderr
+            until(lambda: role(site) == "standby")
+    until(lambda: role(site) == "leader")
+    assert (after.wait().logs(), job.logs()) == ("after\n", "done\n")
+    assert len(Path("pid").read_text().split()) == 1 and len(site.client.jobs(all=True)) == 2
+
+
+def test_a_long_query_is_not_taken_for_a_freeze_and_a_frozen_write_is(postgres):
+    with closing(open_database(postgres.new_database())) as database:
+        database.execute("SELECT pg_sleep(?)", (by_tier(check=0.7, test=0.7, soak=5),))
+        database.begin()
+        rows = [(number, "ada", "x" * 1000) for number in range(5000)]  # More than the socket takes.
+        with (
+            postgres.frozen(),
+            pytest.raises(StoreAwayError, match="does not answer"),
+            database.errors("write"),
+        ):
+            database.executemany("INSERT INTO notices VALUES (?, ?, ?)", rows)

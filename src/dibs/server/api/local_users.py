@@ -34,6 +34,7 @@ class LocalCaller:
         """Returns a token that stands for the caller, and records a user who has not come before."""
         # Looking up an account may ask a directory service, which must not stall the event loop.
         user = self._user = self._user or await asyncio.to_thread(self._identify)
+        process.check_store()
         if not (leader := process.leading):
             raise UnreachableError(
                 "this server is a standby, and only the leader takes local users", _USE_A_TOKEN

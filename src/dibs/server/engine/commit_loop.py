@@ -21,7 +21,7 @@ from dibs.core.events import Cancel, Effects, Event, Joined, Reported, Target, T
 from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
 from dibs.model.access.audit import AuditEntry
-from dibs.model.errors import DibsError, StoreError, UnreachableError
+from dibs.model.errors import DibsError, StoreAwayError, StoreError, UnreachableError
 from dibs.model.protocol.packets import Connect, Up
 from dibs.model.protocol.worker_messages import Report
 from dibs.model.records import Changes
@@ -85,6 +85,8 @@ class CommitLoop:
         """The users who have notices that they have not read."""
         self.counters = Counters(self.now)
         self.closed = False
+        self.outage: StoreAwayError | None = None
+        """How the database was lost, if that is what closed the loop."""
         self.on_reconfigure: list[Callable[[], None]] = []
         """The functions to call after `settings` is replaced, such as to start a service that it turns on."""
         self._timers = timers
@@ -186,13 +188,16 @@ class CommitLoop:
         if self._cancel_tick:
             self._cancel_tick()
 
+    def why_closed(self) -> UnreachableError:
+        return self.outage.repeated() if self.outage else UnreachableError("the server is stopping")
+
     def _enqueue(self, step: Callable[[], Any], done: Callable[[Any], None] | None) -> None:
         if not self.closed:
             if not self._steps:
                 self._timers.later(0, self._commit)
             self._steps.append((step, done))
         elif done:
-            done(UnreachableError("the server is stopping"))
+            done(self.why_closed())
 
     def receive(self, worker: str, packet: Connect | Up) -> None:
         self._post_events(self.gateway.receive(worker, packet, self.view.workers.get(worker)))
@@ -359,6 +364,7 @@ class CommitLoop:
     def _give_up(self, error: StoreError) -> None:
         log.critical("%s", error)
         self.closed = True
+        self.outage = error if isinstance(error, StoreAwayError) else None
         self._on_fatal()
 
     def _check_outage(self) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from dibs.link.channel import Channel
 from dibs.model.access.roles import Server
+from dibs.model.errors import StoreError
 from dibs.model.protocol.packets import Answer, FromWorker, Lead, LogsGrew
 from dibs.model.protocol.samples import Samples
 from dibs.server.api.token_cache import TokenCache
@@ -112,7 +113,8 @@ class WorkerListener:
         if isinstance(packet, LogsGrew):
             self._replicator.want(worker, packet.keys)
         elif isinstance(packet, Samples):
-            self._recorder.receive(worker, packet)
+            with suppress(StoreError):  # The commit loop deals with a lost database, and samples are spare.
+                self._recorder.receive(worker, packet)
         elif isinstance(packet, Answer):
             self._questions.on_answer(worker, packet)
         else:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from dibs.model.access.roles import Server, Token
-from dibs.model.errors import StoreError
+from dibs.model.errors import StoreAwayError, StoreError
 from dibs.store.db import election
 from dibs.store.db.connect import open_database
 from dibs.store.db.database import Database
@@ -29,12 +29,20 @@ class LeaderElection:
     """Tries to win or renew the leader's lease twice a second. `epoch` is set while this server has it.
 
     Each round also checks the site's tokens and servers, and calls `on_roster` if they have changed.
+    `on_outage` is called with each failure to reach the database, and with None once the database is back.
     """
 
-    def __init__(self, url: str, server: str, on_roster: Callable[[list[Token], list[Server]], None]) -> None:
+    def __init__(
+        self,
+        url: str,
+        server: str,
+        on_roster: Callable[[list[Token], list[Server]], None],
+        on_outage: Callable[[StoreAwayError | None], None],
+    ) -> None:
         self._url = url
         self._server = server
         self._on_roster = on_roster
+        self._on_outage = on_outage
         self._loop = asyncio.get_running_loop()
         self._database: Database | None = None
         self._seen: object = None
@@ -68,8 +76,12 @@ class LeaderElection:
             try:
                 self._database = self._database or open_database(self._url)
                 self._round(self._database)
+                if last_error:
+                    self._loop.call_soon_threadsafe(self._on_outage, None)
                 last_error = None
             except StoreError as error:
+                if isinstance(error, StoreAwayError):
+                    self._loop.call_soon_threadsafe(self._on_outage, error)
                 if last_error is None:
                     log.warning("%s", last_error := error)
                 if self._database:

@@ -17,7 +17,7 @@ from dibs.config.load import LastStart
 from dibs.config.settings import Settings
 from dibs.link import announce, unix
 from dibs.model.access.roles import Server, Token
-from dibs.model.errors import DibsError, InvalidError, StoreError
+from dibs.model.errors import DibsError, InvalidError, StoreAwayError, StoreError
 from dibs.model.monitoring.trace_context import ENDPOINT_VARIABLES
 from dibs.server.api import app
 from dibs.server.api.listener import Http
@@ -140,7 +140,7 @@ class ServerLifecycle:
             await self._stack.enter_async_context(leader.leader(None, lambda: True, process.stopping.set))
             return
         leader_election, settled = (
-            LeaderElection(process.settings.store, process.id, self._on_roster),
+            LeaderElection(process.settings.store, process.id, self._on_roster, self._on_outage),
             asyncio.Event(),
         )
         leader_election.start()
@@ -155,6 +155,9 @@ class ServerLifecycle:
             raise InvalidError(
                 "this site has a fleet, so a standby needs one too", "add --listen and --fleet"
             )
+
+    def _on_outage(self, outage: StoreAwayError | None) -> None:
+        self._process.store_outage = outage
 
     def _on_roster(self, tokens: list[Token], servers: list[Server]) -> None:
         process = self._process

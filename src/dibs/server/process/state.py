@@ -11,7 +11,7 @@ from dibs.config.settings import Settings
 from dibs.model.access.audit import AuditEntry
 from dibs.model.access.roles import Server, Token
 from dibs.model.access.tokens import ParsedToken
-from dibs.model.errors import NotAllowedError, UnreachableError
+from dibs.model.errors import NotAllowedError, StoreAwayError, UnreachableError
 from dibs.server.api.principal import Principal
 from dibs.server.api.token_cache import TokenCache
 from dibs.server.engine.commit_loop import CommitLoop
@@ -69,6 +69,8 @@ class ServerProcess:
     job_token_key: bytes = field(default_factory=secrets.token_bytes)
     """The key that signs jobs' tokens. `bootstrap.prepare` replaces it with the one in the database."""
     leader: LeaderServices | None = None
+    store_outage: StoreAwayError | None = None
+    """Why the election cannot reach the database, for as long as it cannot."""
     tracing_trouble: str | None = None
     reconfiguring: asyncio.Lock = field(default_factory=asyncio.Lock)
     """This lock is held during a reload, so that reloads and a change of role take turns."""
@@ -84,6 +86,12 @@ class ServerProcess:
     @property
     def leading(self) -> LeaderServices | None:
         return self.leader if self.leader and self.leader.valid() else None
+
+    def check_store(self) -> None:
+        """Raises StoreAwayError if the loss of the database is what keeps this server from serving."""
+        leader = self.leading
+        if outage := leader.commit_loop.outage if leader else self.store_outage:
+            raise outage.repeated()
 
     @property
     def name(self) -> str:
@@ -110,6 +118,7 @@ class RequestContext:
 
     @property
     def leader(self) -> LeaderServices:
+        self.process.check_store()
         if leader := self.process.leading:
             return leader
         raise UnreachableError("this server is a standby", "ask the leader, or wait until there is one")

@@ -13,6 +13,7 @@ from psycopg.types.string import StrDumperUnknown
 from dibs.model.errors import InvalidError, StoreAwayError, StoreError
 from dibs.store.db import database
 from dibs.store.db.database import Row, Rows
+from dibs.store.db.watched_connection import WatchedConnection
 
 _DEFAULTS: dict[str, Any] = {
     "connect_timeout": 3,
@@ -24,6 +25,7 @@ _DEFAULTS: dict[str, Any] = {
 }
 """Connection options that notice a lost database within seconds. The URL may override any of them."""
 _MIGRATION_LOCK = int.from_bytes(b"dibs")
+_FROZEN = "PostgreSQL or its machine may be frozen; a change that was under way may or may not take effect"
 
 
 class _TextDumper(StrDumperUnknown):
@@ -45,6 +47,8 @@ def _translated_script(script: str) -> str:
 class Postgres:
     """A `Database` in PostgreSQL. It translates each query from SQLite's dialect."""
 
+    _connection: WatchedConnection
+
     def __init__(self, url: str, migrate: bool = True) -> None:
         try:
             given = conninfo_to_dict(url)
@@ -55,7 +59,7 @@ class Postgres:
         self.name = f"postgresql://{given.get('host', '')}/{given.get('dbname', '')}"
         with self.errors(f"cannot open the store {self.name}"):
             options: dict[str, Any] = _DEFAULTS | given | {"client_encoding": "utf8"}
-            self._connection = psycopg.connect(autocommit=True, **options)
+            self._connection = WatchedConnection.connect(autocommit=True, **options)
             try:
                 self._prepare(migrate)
             except BaseException:
@@ -94,7 +98,7 @@ class Postgres:
         try:
             return self._connection.execute(_translated(sql), values or None)
         except psycopg.Error as error:
-            raise _store_error(f"cannot use the store {self.name}", error) from error
+            raise self._store_error(f"cannot use the store {self.name}", error) from error
 
     def executemany(self, sql: str, rows: Iterable[Sequence[object]]) -> None:
         if len(rows := list(rows)) == 1:
@@ -132,13 +136,11 @@ class Postgres:
         try:
             yield
         except psycopg.Error as error:
-            raise _store_error(doing, error) from error
+            raise self._store_error(doing, error) from error
 
-
-def _store_error(doing: str, error: psycopg.Error) -> StoreError:
-    unreachable = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08").startswith(
-        ("08", "57")
-    )
-    return (StoreAwayError if unreachable else StoreError)(
-        f"{doing}: {str(error).strip().partition(chr(10))[0]}"
-    )
+    def _store_error(self, doing: str, error: psycopg.Error) -> StoreError:
+        if hasattr(self, "_connection") and self._connection.frozen:
+            return StoreAwayError(f"{doing}: PostgreSQL does not answer", _FROZEN)
+        lost = isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08")[:2] in ("08", "57")
+        cause = str(error).strip().partition("\n")[0]
+        return (StoreAwayError if lost else StoreError)(f"{doing}: {cause}")
