@@ -19,6 +19,7 @@ from benchmarks import (
     replays,
     rivals,
     sampling,
+    stalls,
     tunnels,
     workflows,
 )
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "million": million.million_jobs,
     "idle": million.idle,
     "sampling": sampling.sampling,
+    "stalls": stalls.second_client,
     "fleet": fleet.protocol_level_workers,
     "overlap": files.overlap,
     "large-input": files.large_input,

@@ -1,0 +1,125 @@
+"""Measures how long the largest request of each kind keeps a second client waiting.
+
+The second client is a process that holds one job again and again, so each of its requests needs a commit.
+It notes its longest wait, and the most CPU time that the server's event loop used during one wait. On a busy
+machine only the second figure means much.
+"""
+
+import multiprocessing
+import time
+from pathlib import Path
+
+from benchmarks.live import DIBS, run, site, timed
+from benchmarks.million import ENVIRONMENT
+from dibs.client.http import requests
+from dibs.client.http.connection import Connection
+from dibs.model import limits
+from dibs.system.home import Home
+
+
+def _loop_cpu_s(pid):
+    return int(Path(f"/proc/{pid}/task/{pid}/schedstat").read_text().split()[0]) / 1e9
+
+
+def _second_client(pid, job, pipe):
+    connection = Connection(Home())
+    while pipe.recv():
+        longest_s = most_cpu_s = 0
+        while not pipe.poll(0.002):
+            began, cpu_s = time.perf_counter(), _loop_cpu_s(pid)
+            connection.call(requests.hold([job], None))
+            longest_s = max(longest_s, time.perf_counter() - began)
+            most_cpu_s = max(most_cpu_s, _loop_cpu_s(pid) - cpu_s)
+        pipe.recv()
+        pipe.send((longest_s, most_cpu_s))
+
+
+class Meter:
+    """Sends requests to the running site, and prints what each did to the second client."""
+
+    def __init__(self, client):
+        self._connection = Connection(Home())
+        self.call = self._connection.call
+        self._pid = int(run(DIBS, "server", "status").split()[1])
+        self._pipe, theirs = multiprocessing.Pipe()
+        job = client.submit(["true"], hold=True).id
+        self._second = multiprocessing.Process(target=_second_client, args=(self._pid, job, theirs))
+
+    def __enter__(self):
+        self._second.start()
+        return self
+
+    def __exit__(self, *_):
+        self._second.terminate()
+        self._second.join()
+
+    def measure(self, name, request):
+        answers, cpu_s = [], _loop_cpu_s(self._pid)
+        self._pipe.send(True)
+        seconds = timed(lambda: answers.append(request() if callable(request) else self.call(request)))
+        self._pipe.send(True)
+        longest_s, most_cpu_s = self._pipe.recv()
+        print(
+            f"  {name}: a wait of {1000 * longest_s:.0f} ms, with {1000 * most_cpu_s:.0f} ms of CPU; "
+            f"in all {seconds:.2f} s, with {_loop_cpu_s(self._pid) - cpu_s:.2f} s",
+            flush=True,
+        )
+        return answers[0]
+
+    def backup(self):
+        return sum(map(len, self._connection.download(requests.backup())))
+
+
+def _bookings(meter):
+    def daily(hour):
+        return {"cron": f"0 {hour} * * *", "for": "1h", "repeat_until": "+999d"}
+
+    meter.call(requests.check_booking({"at": "+1d", "for": "1h"}))
+    meter.measure("book check --cron, 999 times", requests.check_booking(daily(0)))
+    for hour in (1, 3, 5):
+        meter.call(requests.add_booking(daily(hour)))
+    meter.measure("book add --cron, beside 3,000 bookings", requests.add_booking(daily(7)))
+    meter.call(requests.set_default_quota({"cpu": 2}))
+    booked = meter.measure("the same with a quota", requests.add_booking(daily(9)))
+    meter.measure("book ls, 5,000 bookings", requests.bookings())
+    first = booked["bookings"][0]["id"]
+    meter.measure("book resize --series", requests.change_booking(first, {"for": "30m", "series": True}))
+    meter.measure("book cancel, of a series", requests.cancel_booking(first, only=False))
+
+
+def _many_jobs(meter):
+    steps = {f"s{n}": {"command": ["echo", f"sample-{n}"]} for n in range(limits.STEPS)}
+    workflow = {"steps": steps, "environment": ENVIRONMENT}
+    meter.measure("a dry run of 10,000 steps", requests.preview(workflow))
+    ids = [
+        job["id"]
+        for job in meter.measure("10,000 steps", requests.submit_workflow(workflow))["jobs"].values()
+    ]
+    chain = {name: step | {"after": [f"s{n - 1}"][:n]} for n, (name, step) in enumerate(steps.items())}
+    meter.measure("10,000 steps in a chain", requests.submit_workflow(workflow | {"steps": chain}))
+    meter.measure("hold, 1,000 jobs", requests.hold(ids[:1000], None))
+    while len(ids) < limits.IDS:
+        ids += [job["id"] for job in meter.call(requests.submit_workflow(workflow))["jobs"].values()]
+    meter.measure("hold, 100,000 jobs", requests.hold(ids, None))
+    meter.measure("cancel, 100,000 jobs", requests.cancel(ids, False, None))
+    meter.measure("backup", meter.backup)
+    meter.measure("prune, 100,000 jobs", requests.prune("1ms"))
+
+
+def _arrays(meter):
+    lines = {"command": ["echo", "{}"], "each_line": [f"sample-{n}" for n in range(3_000_000)], "hold": True}
+    meter.measure("--each-line, 3 million lines", requests.submit(lines))
+    job = meter.call(requests.submit({"command": ["true"], "array": "1-200000", "time": "1m"}))["id"]
+    meter.measure("why, on task 49,000", requests.why(f"{job}.49000"))
+    scattered = [f"{job}.{index}" for index in range(1, 200_000, 10)]
+    meter.measure("hold, 20,000 scattered tasks", requests.hold(scattered, None))
+    meter.measure("cancel, 20,000 scattered tasks", requests.cancel(scattered, False, None))
+    meter.measure("cancel, the rest of that array", requests.cancel([job], False, None))
+    meter.measure("prune, that array", requests.prune("1ms"))
+
+
+def second_client(kinds=(_bookings, _many_jobs, _arrays)):
+    for kind in kinds:
+        with site() as client, Meter(client) as meter:
+            client.submit(["sleep", "1d"], cpu=2, time="1h", preemptible=kind is _bookings)
+            kind(meter)
