@@ -2,14 +2,13 @@
 
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
 from statistics import median, quantiles
-
-import psutil
 
 from benchmarks.files import joined_site
 from benchmarks.live import DIBS, run, site, timed
@@ -89,12 +88,13 @@ def _round_trips_ms(client):
 @contextmanager
 def _running(*command):
     """Runs an endless command for the length of the block."""
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL) as process:
-        time.sleep(1)
-        yield
-        assert process.poll() is None
-        for one in (*psutil.Process(process.pid).children(), process):
-            one.terminate()
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, process_group=0) as process:
+        try:
+            time.sleep(1)
+            yield
+            assert process.poll() is None
+        finally:
+            os.killpg(process.pid, signal.SIGTERM)
 
 
 def _delay(client):
