@@ -7,14 +7,17 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from statistics import median, quantiles
+
+import psutil
 
 from benchmarks.files import joined_site
 from benchmarks.live import DIBS, run, site, timed
 from dibs import Client
+from dibs.worker.machine import linux
 
-BYTES = 500 * 10**6
+BYTES = 300 * 10**6
 ROUNDS = 3
 SOURCE = f"""
 import socket
@@ -48,8 +51,19 @@ def _shell(line):
     return lambda: run("sh", "-ec", line, stdin=subprocess.DEVNULL)
 
 
+def _cpu_s():
+    """Returns the CPU time of this process and all its descendants, which include the site's processes."""
+    used_s = 0
+    for process in (own := psutil.Process(), *own.children(recursive=True)):
+        with suppress(psutil.Error):
+            used_s += sum(process.cpu_times()[:4])
+    return used_s
+
+
 def _rate(action):
-    return BYTES / 1e6 / median(timed(action) for _ in range(ROUNDS))
+    """Returns the MB that the action moves in a second, and in a second of all processes' CPU time."""
+    before_s, seconds = _cpu_s(), timed(action)
+    return BYTES / 1e6 / seconds, BYTES / 1e6 / (_cpu_s() - before_s)
 
 
 def _rates(client):
@@ -65,30 +79,33 @@ def _rates(client):
     ) as forward:
         local = int(forward.stdout.readline().split()[0].partition(":")[2])
         actions = {
+            "direct TCP": lambda: _download(port),
             "dibs forward": lambda: _download(local),
             "dibs exec, out": _shell(f"{DIBS} exec {job.id} {zeros} | {whole}"),
             "dibs exec, in": _shell(f"{zeros} | {DIBS} exec {job.id} sh -c {shlex.quote(whole)}"),
             "ssh, out": _shell(f"ssh -F {config} {job.id}.dibs {zeros} | {whole}"),
             "ssh, in": _shell(f"{zeros} | ssh -F {config} {job.id}.dibs {shlex.quote(whole)}"),
             "scp, in": _shell(f"scp -F {config} {sparse} {job.id}.dibs:{sparse}.copy"),
-            "scp, out": _shell(f"scp -F {config} {job.id}.dibs:{sparse} /dev/null"),
+            "scp, out": _shell(f"scp -F {config} {job.id}.dibs:{sparse} {sparse}.copy"),
         }
-        direct = _rate(lambda: _download(port))
-        print(f"    a direct TCP connection: {direct:.0f} MB/s")
-        for name, action in actions.items():
-            print(f"    {name}: {(rate := _rate(action)):.0f} MB/s, {rate / direct:.2f} x direct", flush=True)
+        rates = {name: _rate(action) for name, action in actions.items()}
+        for name, (rate, per_cpu_s) in rates.items():
+            ratio = rate / rates["direct TCP"][0]
+            print(f"    {name}: {rate:.0f} MB/s, {ratio:.2f} x direct; {per_cpu_s:.0f} MB per CPU second")
         forward.terminate()
     job.cancel().wait()
 
 
 def _round_trips_ms(client):
-    return [1000 * timed(lambda: client.submit(["true"]).wait()) for _ in range(100)]
+    return [1000 * timed(lambda: client.submit(["true"]).wait()) for _ in range(30)]
 
 
 @contextmanager
 def _running(*command):
     """Runs an endless command for the length of the block."""
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, process_group=0) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, process_group=0
+    ) as process:
         try:
             time.sleep(1)
             yield
@@ -114,6 +131,7 @@ def _delay(client):
 
 
 def bulk_data():
+    linux.become_subreaper()  # The site's daemons and ssh's ProxyCommand then stay among the descendants.
     for name, make in (("Unix socket and built-in worker", site), ("TLS on both legs", _over_tls)):
         print(f"  {name}")
         with make() as client:

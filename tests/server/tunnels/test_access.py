@@ -63,6 +63,8 @@ def test_over_https_only_the_owner_and_admins_get_in_and_only_while_their_token_
         for target in (job.id, lease.id):
             with pytest.raises(NotAllowedError, match="belongs to ada"):
                 bob.client._connection.call(requests.open_tunnel(target, {"action": "wait"}))
+        with pytest.raises(BusyError, match="only ada can enter it"):
+            boss.client._connection.call(requests.open_tunnel(lease.id, {"action": "wait"}))
 
     async def as_admin():
         async with AsyncClient(token=boss.env["DIBS_TOKEN"]) as client:

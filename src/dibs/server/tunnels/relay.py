@@ -17,6 +17,7 @@ from dibs.system import clock
 _ACCEPTED = f"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: {UPGRADE}\r\n\r\n".encode()
 _REFUSED = b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _CHECK_S = 1.0
+_EARLY_BYTES = 4096
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 9}
 """These end a tunnel after two minutes of silence from a machine, and keep routers from dropping it."""
 
@@ -32,9 +33,11 @@ class _TunnelEnd(asyncio.Protocol):
         self.transport: asyncio.Transport | None = None
 
     def data_received(self, data: bytes) -> None:
-        if not self.other.transport:
-            self.tunnel.abort()
-        elif not self.other.transport.is_closing():
+        if not self.tunnel.joined:
+            self.tunnel.early += data
+            if len(self.tunnel.early) > _EARLY_BYTES:
+                self.tunnel.abort()
+        elif self.other.transport and not self.other.transport.is_closing():
             self.other.transport.write(data)
 
     def pause_writing(self) -> None:
@@ -61,6 +64,8 @@ class RelayedTunnel:
         self.client, self.worker = _TunnelEnd(self), _TunnelEnd(self)
         self.client.other, self.worker.other = self.worker, self.client
         self.joined = False
+        self.early = b""
+        """What came before the client joined, which is the keeper's refusal if the job was just ending."""
         self.join_by = clock.steady() + 1000 * limits.TUNNEL_TICKET_S
         self._relay = relay
 
@@ -107,6 +112,7 @@ class TunnelRelay:
                 sock.setsockopt(socket.IPPROTO_TCP, option, value)
         if end is tunnel.client:
             tunnel.joined = True
+            transport.write(tunnel.early)
             if tunnel.worker.transport:
                 tunnel.worker.transport.write(tunnel.request)
             else:

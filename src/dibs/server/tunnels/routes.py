@@ -63,6 +63,10 @@ def _in_lease(context: RequestContext, lease: Claim) -> Attempt | None:
     if (state := view.claims.get(lease.id, lease).state) is not ClaimState.ACTIVE:
         raise InvalidError(f"lease {lease.id} is not active: its state is {state}")
     attempts = [one for job in view.jobs_meant_for(lease.id) for one in _running(context, Target(job))]
+    if not attempts and lease.user != context.caller.user:
+        raise BusyError(
+            f"nothing is running in lease {lease.id}", f"only {lease.user} can enter it while it is idle"
+        )
     if not attempts:
         return None
     attempt = _only(context, f"lease {lease.id}", attempts)

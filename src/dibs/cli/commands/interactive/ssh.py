@@ -18,6 +18,7 @@ from dibs.model.protocol.tunnel_frames import BLOCK_BYTES
 from dibs.model.text.escaping import quote_short
 
 _DOMAIN = ".dibs"
+_SITE_VARIABLES = ("DIBS_HOME", "DIBS_NAMESPACE", "XDG_STATE_HOME")
 _BLOCK = """\
 Host *{domain}
     ProxyCommand {command} %h
@@ -39,7 +40,7 @@ def ssh_config() -> None:
       dibs ssh-config >> ~/.ssh/config
     """
     # An editor starts ssh without the variables and the PATH of the user's shell.
-    given = {name: os.environ[name] for name in ("DIBS_HOME", "DIBS_NAMESPACE") if os.environ.get(name)}
+    given = {name: os.environ[name] for name in _SITE_VARIABLES if os.environ.get(name)}
     if "DIBS_HOME" in given:
         given["DIBS_HOME"] = os.path.abspath(os.path.expanduser(given["DIBS_HOME"]))
     words = [*["env"] * bool(given), *map("=".join, given.items()), sys.executable, "-P", "-m", "dibs"]
