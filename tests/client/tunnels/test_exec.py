@@ -110,7 +110,7 @@ def test_an_idle_lease_is_entered_whole_and_is_free_again_when_the_last_guest_ha
 @pytest.mark.soak
 def test_a_job_that_is_only_waiting_for_its_stragglers_refuses_guests(shared):
     job = shared.sh(
-        f"echo $$ > main; sh -c {shlex.quote(STUBBORN.format('left'))} & {gate('left')}", grace="10m"
+        f"echo $$ > main; sh -c {shlex.quote(STUBBORN.format('left'))} & {gate('left')}", grace="40s"
     )
     until(lambda: not alive(pid_in("main")))
     with pytest.raises(BusyError, match="it has ended"):

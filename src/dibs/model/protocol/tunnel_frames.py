@@ -3,7 +3,8 @@
     client                 server                 worker                 tunnel process
     POST .../tunnels  -->  OpenTunnel(ticket) --> hands its keeper a socket; the keeper forks
                            <-- Upgrade(ticket)
-    Upgrade(ticket)   -->  REQUEST ---------------------------------->
+    Upgrade(ticket)   -->  <------------------------------------------  PING, or ERROR from the keeper
+                           REQUEST ---------------------------------->
                       <----------------------------------------------  OPENED or ERROR
     DATA, RESIZE, EOF <--------------------------------------------->  DATA, STDERR, EOF, EXIT, ERROR
 
@@ -48,7 +49,7 @@ class FrameKind(IntEnum):
     ERROR = 8
     """An error as JSON, in the form that the API gives it."""
     PING = 9
-    """This is sent while input is blocked. Only by writing can the relays learn that the client has gone."""
+    """This asks for the request. It is also sent while input is blocked, to learn if the client has gone."""
 
 
 _Cells = Annotated[int, Meta(ge=0, le=65_535)]

@@ -17,7 +17,7 @@ from dibs.system import clock
 _ACCEPTED = f"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: {UPGRADE}\r\n\r\n".encode()
 _REFUSED = b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _CHECK_S = 1.0
-_EARLY_BYTES = 4096
+_GREETING_BYTES = 4096
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 9}
 """These end a tunnel after two minutes of silence from a machine, and keep routers from dropping it."""
 
@@ -33,10 +33,13 @@ class _TunnelEnd(asyncio.Protocol):
         self.transport: asyncio.Transport | None = None
 
     def data_received(self, data: bytes) -> None:
-        if not self.tunnel.joined:
-            self.tunnel.early += data
-            if len(self.tunnel.early) > _EARLY_BYTES:
-                self.tunnel.abort()
+        tunnel = self.tunnel
+        if not tunnel.begun:
+            tunnel.greeting += data
+            if self is tunnel.client or len(tunnel.greeting) > _GREETING_BYTES:
+                tunnel.abort()
+            else:
+                tunnel.begin_if_ready()
         elif self.other.transport and not self.other.transport.is_closing():
             self.other.transport.write(data)
 
@@ -63,11 +66,24 @@ class RelayedTunnel:
         self.user, self.request, self.allowed = user, request, allowed
         self.client, self.worker = _TunnelEnd(self), _TunnelEnd(self)
         self.client.other, self.worker.other = self.worker, self.client
-        self.joined = False
-        self.early = b""
-        """What came before the client joined, which is the keeper's refusal if the job was just ending."""
+        self.joined = self.begun = False
+        self.greeting = b""
         self.join_by = clock.steady() + 1000 * limits.TUNNEL_TICKET_S
         self._relay = relay
+
+    def begin_if_ready(self) -> None:
+        """Sends the request once the client has joined and the far end has spoken.
+
+        A keeper that refuses also hangs up. A request that met that closed socket could destroy the refusal.
+        """
+        client, worker = self.client.transport, self.worker.transport
+        if client and (self.greeting or not worker):
+            self.begun = True
+            client.write(self.greeting)
+            if worker and not worker.is_closing():
+                worker.write(self.request)
+            else:
+                client.close()
 
     def abort(self) -> None:
         self._relay.forget(self)
@@ -112,11 +128,7 @@ class TunnelRelay:
                 sock.setsockopt(socket.IPPROTO_TCP, option, value)
         if end is tunnel.client:
             tunnel.joined = True
-            transport.write(tunnel.early)
-            if tunnel.worker.transport:
-                tunnel.worker.transport.write(tunnel.request)
-            else:
-                transport.close()
+            tunnel.begin_if_ready()
 
     def forget(self, tunnel: RelayedTunnel) -> None:
         self._tunnels.discard(tunnel)

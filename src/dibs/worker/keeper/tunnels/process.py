@@ -112,6 +112,7 @@ def _run(fd: int, launch: Launch, keeper_id: str, job_pid: int) -> NoReturn:
 
 
 def _serve(stream: FrameStream, launch: Launch, keeper_id: str, job_pid: int) -> None:
+    stream.send(FrameKind.PING)
     if not (first := next(stream.frames(), None)):
         return
     try:
