@@ -9,10 +9,12 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from statistics import median
 
-from benchmarks.released import ROUNDS, WORKLOADS, seconds
+from benchmarks.released import WORKLOADS, seconds
 from tests.support import cuda
 from tests.support.namespaces import Namespace
 from tests.support.nvml import FakeNvml
+
+ROUNDS = 5
 
 
 def beside_counting():
