@@ -62,8 +62,8 @@ def _cpu_s():
 
 def _rate(action):
     """Returns the MB that the action moves in a second, and in a second of all processes' CPU time."""
-    before_s, seconds = _cpu_s(), timed(action)
-    return BYTES / 1e6 / seconds, BYTES / 1e6 / (_cpu_s() - before_s)
+    before_s, seconds = _cpu_s(), median(timed(action) for _ in range(ROUNDS))
+    return BYTES / 1e6 / seconds, ROUNDS * BYTES / 1e6 / (_cpu_s() - before_s)
 
 
 def _rates(client):

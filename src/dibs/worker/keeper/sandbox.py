@@ -127,9 +127,11 @@ def wrap(
     a running sandbox, the next descriptors must be that sandbox's outer user namespace, its process
     namespace, and the inner user namespace in which the account has its own id again.
     """
+    # A root worker hides nothing, and bubblewrap cannot mount below its folders, which nobody may list.
+    shown = own_folders if sandbox.hidden or sandbox.read_only else []
     options = [
         *_isolation_options(sandbox, fd + 1 if joins else None),
-        *(word for folder in own_folders for word in ("--bind", folder, folder)),
+        *(word for folder in shown for word in ("--bind", folder, folder)),
     ]
     options += ["--chdir", environment["PWD"]]
     opening = [*shell_line('exec "$@" < "$0"', environment), stdin] if stdin else []
