@@ -13,6 +13,7 @@ from benchmarks import (
     functions,
     live,
     million,
+    packing,
     pages,
     peers,
     released,
@@ -48,6 +49,8 @@ BENCHMARKS = {
     "peers": peers.check_across_peers,
     "pages": pages.large_site,
     "replays": replays.replays,
+    "packing": packing.alibaba,
+    "packing-speed": packing.speed,
     "snakemake": workflows.snakemake,
 }
 

@@ -39,7 +39,7 @@ def test_each_value_has_its_source():
     shown = {key: (one.value, one.source, one.pending) for key, one in found.items()}
     assert shown["cpu"] == ("4", "flag", False) and found["cpu"].file_value == 3
     assert (shown["label.a"], shown["label.b"]) == (("x", "flag", False), ("y", "file", False))
-    assert (shown["earmarks"], shown["placement"]) == ((1, "default", False), ("spread", "default", True))
+    assert (shown["earmarks"], shown["placement"]) == ((1, "default", False), ("auto", "default", True))
     assert {key.partition(".")[0] for key in found} == set(DEFAULTS)
 
 

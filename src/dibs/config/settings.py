@@ -156,7 +156,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     worker_timeout: Quantity = "60s"
     client_timeout: Quantity = "60s"
     keep_events: Quantity = "400d"
-    placement: str = Strategy.SPREAD.value
+    placement: str = Strategy.AUTO.value
     site_resource: dict[str, Quantity] = field(default_factory=dict)
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
     providers: Any = None

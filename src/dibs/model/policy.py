@@ -14,6 +14,8 @@ from dibs.model.text.units import HOUR
 class Strategy(StrEnum):
     """How to choose among the workers that have free capacity for a task."""
 
+    AUTO = "auto"
+    """Strand the least GPU capacity, and otherwise spread."""
     SPREAD = "spread"
     PACK = "pack"
     LEAST_RECENT = "least-recent"
@@ -38,7 +40,7 @@ class Policy(Struct, frozen=True):
     """An open booking in which nothing has run for this long is released."""
     idle_gpu_ms: int | None = None
     """A job or lease whose GPUs have all been idle for this long is warned, and ended for waiting work."""
-    strategy: Strategy = Strategy.SPREAD
+    strategy: Strategy = Strategy.AUTO
     pools: Amounts = ()
     """Resources that belong to the site as a whole, such as licences."""
     kind_caps: Amounts = ()

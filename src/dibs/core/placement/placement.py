@@ -90,6 +90,7 @@ class Placement:
         # Every start changes the ranking, so each is followed by a new look from the top.
         while self._queue.lanes:
             self._review()
+            self._fleet.index.revise_packing()
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:

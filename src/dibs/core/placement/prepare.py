@@ -219,6 +219,8 @@ class PreparePlacement:
                 and max(priorities, default=spec.priority) <= spec.priority
             ):
                 later.append(worker)
+        if len(now) > 1 and self._fleet.packs_gpus:
+            return self._best_packed(lane, now)
         if now or not later or spec.claim is not None:
             return min(now or later, key=lambda worker: self._rank(lane, worker), default=None)
         later.sort(key=lambda worker: self._rank(lane, worker))
@@ -228,16 +230,20 @@ class PreparePlacement:
         )
         return soonest.worker if soonest else None
 
+    def _best_packed(self, lane: Lane, workers: list[WorkerState]) -> WorkerState:
+        """Chooses by packing among the workers that preferences, the selector and inputs leave equal."""
+        ranks = {worker: self._rank(lane, worker) for worker in workers}
+        best = min(workers, key=ranks.__getitem__)
+        held = _held_bytes(lane, best)
+        equals = [w for w in workers if ranks[w][:2] == ranks[best][:2] and _held_bytes(lane, w) >= held]
+        self._fleet.index.revise_packing()
+        return self._fleet.best_first(lane.spec.shape, equals)[0]
+
     def _rank(self, lane: Lane, worker: WorkerState) -> tuple[float, ...]:
-        shape, inputs, position = lane.spec.shape, lane.spec.inputs, lane.head.first
-        held = sum(
-            size
-            for mark, size in inputs
-            if (mark, 0) in worker.cached_inputs or (mark, position) in worker.cached_inputs
-        )
+        shape, inputs, held = lane.spec.shape, lane.spec.inputs, _held_bytes(lane, worker)
         staged = sum(dict(run.grant)[CPU] for run in worker.staged.values()) / worker.total[CPU]
         load = (worker.load + staged) * (-1 if self._policy.strategy is Strategy.PACK else 1)
-        by_load = self._policy.strategy in (Strategy.SPREAD, Strategy.PACK)
+        by_load = self._policy.strategy in (Strategy.AUTO, Strategy.SPREAD, Strategy.PACK)
         merit = held / max(1, sum(size for _, size in inputs)) - (
             _LOAD_WEIGHT * load if held or by_load else 0
         )
@@ -286,3 +292,9 @@ class PreparePlacement:
     def _would_start(self, spec: SchedulingSpec, worker: WorkerState) -> bool:
         free_slot = len(worker.staged) < worker.machine.prepare_slots
         return free_slot and self._open_to(spec, worker) and self._fit_staged(worker, spec)[1]
+
+
+def _held_bytes(lane: Lane, worker: WorkerState) -> int:
+    """Returns how much of the first task's inputs the worker probably has."""
+    cached, position = worker.cached_inputs, lane.head.first
+    return sum(size for mark, size in lane.spec.inputs if (mark, 0) in cached or (mark, position) in cached)

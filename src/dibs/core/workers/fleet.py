@@ -3,8 +3,11 @@
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import TypeVar
 
-from dibs.core.workers.capacity import Capacity, give, take
+import numpy as np
+
+from dibs.core.workers.capacity import Capacity, give, lacking, take
 from dibs.core.workers.index import WorkerIndex
+from dibs.core.workers.packing import GpuPacking
 from dibs.core.workers.site_pools import SitePools
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.policy import Policy, Strategy
@@ -19,12 +22,16 @@ K = TypeVar("K")
 
 _MOST_CACHED = 10_000
 _SCORES: dict[Strategy, Callable[[WorkerState], float]] = {
+    Strategy.AUTO: lambda worker: worker.load,
     Strategy.SPREAD: lambda worker: worker.load,
     Strategy.PACK: lambda worker: -worker.load,
     Strategy.LEAST_RECENT: lambda worker: worker.used_at,
     Strategy.MOST_RECENT: lambda worker: -worker.used_at,
 }
-"""The score of a worker under each placement strategy. The smallest goes first."""
+"""The score of a worker under each placement strategy. The smallest goes first.
+
+Under `AUTO`, it only decides between the workers that `GpuPacking` finds equal.
+"""
 
 
 class Fleet:
@@ -56,9 +63,14 @@ class Fleet:
         self.capacity_version = 0
         """Rises when a worker or a service comes or goes: when what could ever fit may have changed."""
         self.score = _SCORES[policy.strategy]
-        self.index = WorkerIndex(self.total, self.score)
+        self._packing = GpuPacking() if policy.strategy is Strategy.AUTO else None
+        self.index = WorkerIndex(self.total, self.score, self._packing)
         self._starts = 0
         self._least_grants: dict[Shape, Amounts | None] = {}
+
+    @property
+    def packs_gpus(self) -> bool:
+        return bool(self._packing and self.total.get(GPU))
 
     def join(self, machine: WorkerInfo) -> WorkerState:
         worker = self.workers.get(machine.name)
@@ -91,6 +103,8 @@ class Fleet:
     def _rearranged(self) -> None:
         self._least_grants.clear()
         self.index.forget_matches()
+        if self._packing:
+            self._packing.joins_and_removals += 1
         self.membership_version += 1
         self.capacity_version += 1
 
@@ -122,6 +136,8 @@ class Fleet:
         self._starts += 1
         run.worker.used_at = self._starts
         self._count(run, 1)
+        if self._packing and run.worker.machine.devices:
+            self._packing.demand.note(run)
         self.touch(run.worker, placement_dirty=False)
 
     def release(self, run: ActiveAttempt) -> None:
@@ -174,19 +190,30 @@ class Fleet:
             among = self._named(shape)
         elif among is None and len(self.workers) > FEW:
             return self.index.with_capacity(shape)
-        cpu, score = dict(shape.amounts)[CPU], self.score
+        cpu = dict(shape.amounts)[CPU]
         found = [
             w for w in (self.index.workers if among is None else among) if w.usable and w.free[CPU] >= cpu
         ]
-        if len(found) > 1:
-            found.sort(
-                key=lambda worker: (
-                    -worker.preference_score(shape) if shape.prefer else 0,
-                    score(worker),
-                    worker.slot,
-                )
-            )
-        return found
+        if len(found) > 1 and self.packs_gpus:
+            found = [worker for worker in found if not lacking(worker.free, shape.least)]
+        return self.best_first(shape, found)
+
+    def best_first(self, shape: Shape, workers: list[WorkerState]) -> list[WorkerState]:
+        """Orders workers that have capacity for the shape, by its preferences and the site's strategy."""
+        if len(workers) < 2:
+            return workers
+        score = self.score
+        if self.packs_gpus:
+            scores = self.index.scores(shape, np.array([worker.slot for worker in workers]))
+            score = dict(zip(workers, scores.tolist(), strict=True)).__getitem__
+        return sorted(
+            workers,
+            key=lambda worker: (
+                -worker.preference_score(shape) if shape.prefer else 0,
+                score(worker),
+                worker.slot,
+            ),
+        )
 
     def earmark_candidates(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
         """Yields groups of workers on which the shape may fit soonest. Stop at the first useful group."""

@@ -6,9 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dibs.core.workers.capacity import Capacity, take
+from dibs.core.workers.packing import Floats, GpuPacking, Slots
 from dibs.core.workers.worker import WorkerState
 from dibs.model.resources import CPU, GPU, Shape
 from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import WHOLE
 
 Column = NDArray[np.int64]
 
@@ -21,15 +23,20 @@ class WorkerIndex:
     The arrays are brought up to date only when they are searched, and only for the workers in `stale`.
     """
 
-    def __init__(self, total: Capacity, score: Callable[[WorkerState], float]) -> None:
+    def __init__(
+        self, total: Capacity, score: Callable[[WorkerState], float], packing: GpuPacking | None
+    ) -> None:
         """`total` is the fleet's own sum of its resources, which names the arrays that are needed."""
         self._total = total
         self._score = score
+        self._packing = packing
         self.workers: list[WorkerState] = []
         self.stale: dict[WorkerState, None] = {}
         self._free: dict[str, Column] = {}
         self._attainable: dict[str, Column] = {}
         """What each worker will have free once everything on it has ended, apart from services."""
+        self._most_gpu: Column = np.zeros(0, np.int64)
+        """The most GPU capacity that one task could get: all the idle GPUs, or else the largest share."""
         self._last_end: Column = np.zeros(0, np.int64)
         self._load = np.zeros(0)
         self._scores = np.zeros(0)
@@ -60,16 +67,37 @@ class WorkerIndex:
     def with_capacity(self, shape: Shape) -> Iterator[WorkerState]:
         """Yields the workers that may have capacity for the shape now, best first."""
         self._refresh()
-        slots = np.flatnonzero(self._covering(self._free, shape))
-        if shape.prefer:
-            for slot in slots[np.lexsort((self._scores[slots], -self._preference_scores(shape)[slots]))]:
-                yield self.workers[slot]
-        elif len(slots):
+        mask = self._covering(self._free, shape)
+        slots = np.flatnonzero(mask & (self._most_gpu >= shape.gpu) if shape.gpu else mask)
+        if len(slots) < 2:
+            yield from (self.workers[slot] for slot in slots)
+        elif shape.prefer:
+            preferred = self._preference_scores(shape)[slots]
+            for level in np.unique(preferred)[::-1]:
+                equals = slots[preferred == level]
+                yield from (
+                    self.workers[slot] for slot in equals[self.scores(shape, equals).argsort(kind="stable")]
+                )
+        else:
             # The best worker usually serves, so the others are sorted only if they are asked for.
-            scores = self._scores[slots]
+            scores = self.scores(shape, slots)
             yield self.workers[slots[scores.argmin()]]
             for slot in slots[scores.argsort(kind="stable")[1:]]:
                 yield self.workers[slot]
+
+    def scores(self, shape: Shape, slots: Slots) -> Floats:
+        """Scores workers that have capacity for the shape. The smallest score goes first."""
+        self._refresh()
+        if self._packing and self._total.get(GPU):
+            return self._packing.scores(shape, slots) + 1e-9 * self._scores[slots]
+        return self._scores[slots]
+
+    def revise_packing(self) -> None:
+        """Brings the weights for packing up to date if they are due. Only a decision may call this."""
+        count = len(self.workers)
+        if self._packing and self._total.get(GPU) and count > 1 and self._packing.due(count):
+            self._refresh()
+            self._packing.revise(self.workers)
 
     def ready_soonest(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[WorkerState]:
         """Yields the workers that could hold the shape, in the order in which their last attempts end."""
@@ -113,7 +141,9 @@ class WorkerIndex:
             self._free = {name: np.zeros(size, np.int64) for name in self._total}
             self._attainable = {name: np.zeros(size, np.int64) for name in self._total}
             self._last_end, self._load = np.zeros(size, np.int64), np.zeros(size)
-            self._scores = np.zeros(size)
+            self._scores, self._most_gpu = np.zeros(size), np.zeros(size, np.int64)
+            if self._packing:
+                self._packing.resize(size)
             self.stale = dict.fromkeys(self.workers)
             self._masks.clear()
         for worker in self.stale:
@@ -129,4 +159,9 @@ class WorkerIndex:
             self._last_end[worker.slot] = last_end
             self._load[worker.slot] = worker.load
             self._scores[worker.slot] = self._score(worker)
+            if GPU in self._total:
+                shares = [worker.free_share(device) for device in worker.machine.devices]
+                self._most_gpu[worker.slot] = shares.count(WHOLE) * WHOLE or max(shares, default=0)
+                if self._packing:
+                    self._packing.update(worker)
         self.stale.clear()

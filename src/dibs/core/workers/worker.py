@@ -253,6 +253,10 @@ class WorkerState:
                 left[device.resource] = 0
         return left
 
+    def free_share(self, device: Device) -> int:
+        """Returns the largest share of this GPU that is free, in thousandths."""
+        return min(WHOLE, ((self.free[device.resource] + 1) * WHOLE - 1) // device.units)
+
     @property
     def load(self) -> float:
         return 1 - self.free.get(CPU, 0) / max(1, self.total.get(CPU, 0))

@@ -125,8 +125,8 @@ server_options = together(
     click.option(
         "--placement",
         metavar="NAME",
-        help="How to choose among the workers that have free capacity: spread, pack, least-recent or "
-        "most-recent.  [default: spread]",
+        help="How to choose among the workers that have free capacity: auto, spread, pack, least-recent or "
+        "most-recent. auto strands the least GPU capacity, and otherwise spreads.  [default: auto]",
     ),
     click.option(
         "--site-resource",
