@@ -91,6 +91,13 @@ def _from_now(given: str, now: int, zone: tzinfo) -> int | None:
         return None
     sign = 1 if relative["ahead"] or relative["later"] else -1
     length = next(filter(None, relative.groups())).strip()
+    if unclear := re.fullmatch(r"([0-9]+) ?(?:d|days?),? ([0-9]{1,2}):([0-9]{2})", length):
+        days, hours, minutes = unclear.groups()
+        day, mark = (f"in {days} days", "+") if sign > 0 else (f"{days} days ago", "-")
+        raise InvalidError(
+            f"{quote_short(given)} is ambiguous: {hours}:{minutes} could be a time of day or a duration",
+            f"write '{day} at {hours}:{minutes}' or {mark}{days}d{hours}h{minutes}m",
+        )
     if months := _MONTHS.fullmatch(length):
         from dateutil.relativedelta import relativedelta
 
@@ -155,6 +162,8 @@ def _day(given: str, parts: TimeParts, now: int, zone: tzinfo, origin: int, dire
                 f"{quote_short(given)} contradicts itself: {day} is a {WEEKDAYS[day.weekday()].title()}"
             )
         return day
+    if parts.which == "this" and parts.weekday == today.weekday():
+        return today
     if parts.weekday is not None and parts.which in ("next", "last"):
         return _next_or_last(given, parts.weekday, today, _FORWARDS if parts.which == "next" else _BACKWARDS)
     days = (local.date() + timedelta(count * direction) for count in range(9))
