@@ -21,6 +21,8 @@ _BY_EXTENSION = {".csv": ",", ".tsv": "\t"}
 _NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS = 200
 _SNIFFED_CHARS = 4096
+_NUMBER = re.compile(r"[+-]?[.,]?[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?")
+_NO_VALUE = frozenset(("", "-", "na", "n/a", "nan", "none", "null", "inf", "auto", "default"))
 
 
 def read_rows(
@@ -96,6 +98,19 @@ def _note_doubts(table: list[list[str]], path: str, used: Collection[str]) -> No
         warnings.warn(
             f"in {path}, the last row, {quote_short(last)}, is a task like the others", stacklevel=1
         )
+    if _looks_like_units(table[1], table[2:_SAMPLE_ROWS]):
+        units = quote_short(", ".join(table[1]))
+        warnings.warn(f"in {path}, the first row, {units}, looks like units, but is a task", stacklevel=1)
+
+
+def _looks_like_units(first: list[str], rest: list[list[str]]) -> bool:
+    """Whether some columns hold only numbers below the first row, and that row has words in their place."""
+    above_numbers = [
+        cell.lower()
+        for at, cell in enumerate(first)
+        if rest and all(_NUMBER.fullmatch(row[at]) for row in rest)
+    ]
+    return not (any(map(_NUMBER.fullmatch, above_numbers)) or _NO_VALUE.issuperset(above_numbers))
 
 
 def _without_comments(text: str, separators: Iterable[str], used: Collection[str]) -> str:

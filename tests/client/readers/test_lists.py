@@ -106,11 +106,18 @@ def test_the_line_that_names_the_columns_is_found(text, used, rows):
         ("# x,y\n1,2\n3,4\n", "'# x' names a column, and is no comment"),
         ("Report\ntags\na\n", "'tags' is read as a row"),
         ("tags,n\na,2\nTotal,2\n", "'Total', is a task like the others"),
+        ("tags,mass,time\n,[kg],s\na,1.5,3\nb,2e3,4\n", "looks like units, but is a task"),
     ],
 )
 def test_a_line_that_may_be_no_part_of_the_table_is_kept_with_a_note(text, words):
     with pytest.warns(UserWarning, match=words):
         assert read_rows(saved(text), used=["tags"]) == [line.split(",") for line in text.splitlines()]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("first", ["a,NA,", "a,all,3", "a,1,2"])
+def test_a_first_row_with_a_number_or_with_gaps_is_not_taken_for_units(first):
+    assert len(read_rows(saved(f"name,x,y\n{first}\nb,1,2\n"))) == 3
 
 
 def test_row_numbers_without_quotes_are_left_out_with_a_note():
