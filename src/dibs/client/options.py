@@ -243,6 +243,11 @@ def spec(command: Command, options: Mapping[str, Any]) -> Json:
         )
     with error_context("command"):
         words = _words(command, shell=bool(options.get("shell")))
+    if options.get("grid") and "--" in words[1:] and re.match(r"[\w.-]+=", words[0]):
+        raise InvalidError(
+            f"{quote_short(words[0])} would be taken for the command",
+            "give --grid before each name, as in --grid lr=1e-3,1e-4 --grid bs=32,64",
+        )
     piped = options.get("stdin") == PIPE
     fields = _with_zone(_fields({**options, "stdin": None} if piped else options, words))
     if piped:

@@ -62,6 +62,7 @@ def test_a_grid_keeps_its_values_as_typed_and_varies_the_last_name_fastest():
         (["lr=1,,2"], "has an empty value"),
         (["lr=1", "lr=2"], "'lr' is given twice"),
         (["lr=[1,2"], "does not close it"),
+        (['tags="a,b",c'], "a comma inside quotes"),
         (["a b=1"], "cannot be a name"),
         ({"lr": []}, "lr has no values"),
         ({name: range(100) for name in "abc"}, "1,000,000 combinations are more than"),
@@ -70,6 +71,11 @@ def test_a_grid_keeps_its_values_as_typed_and_varies_the_last_name_fastest():
 def test_a_bad_grid_is_refused_with_its_cause(grid, message):
     with pytest.raises(InvalidError, match=message):
         grids.size(options.spec(["a"], {"grid": grid})["grid"])
+
+
+def test_a_name_without_its_own_flag_is_not_run_as_the_command():
+    with pytest.raises(InvalidError, match="'bs=32,64' would be taken for the command"):
+        options.spec(["bs=32,64", "--", "./train"], {"grid": ["lr=1,2"]})
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,13 @@ def test_a_private_folder_that_keeps_nothing_gets_a_note():
         assert notes(output=["out"], **options) == []
 
 
+def test_a_range_or_a_list_that_a_grid_takes_for_one_value_gets_a_note():
+    for value in ("1-5", "1..5", "{1..5}", "1e-3 1e-4", "1\n2"):
+        [note] = notes(grid={"seed": [value]})
+        assert note.startswith("--grid seed has the one value")
+    assert notes(grid={"lr": ["1e-3"], "day": ["2027-03-01"], "layers": ["1-5", "6-9"]}) == []
+
+
 def test_a_python_environment_that_the_cache_drops_gets_a_note():
     cached = {"cache": True, "output": ["out"]}
     for active in ({"VIRTUAL_ENV": "/env"}, {"CONDA_PREFIX": "/env"}):

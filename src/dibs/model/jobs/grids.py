@@ -25,6 +25,12 @@ def split(text: str) -> list[str]:
         raise InvalidError(f"{quote_short(text)} opens a bracket and does not close it")
     if not all(values := [value.strip() for value in values]):
         raise InvalidError(f"{quote_short(text)} has an empty value", "write NAME=A,B, as in lr=1e-3,1e-4")
+    opened = {value[0] for value in values if value[0] in "'\"" and value.count(value[0]) == 1}
+    if any(value[-1] in opened and value[0] != value[-1] for value in values):
+        raise InvalidError(
+            f"{quote_short(text)} has a comma inside quotes, where it would still separate values",
+            r"write \, for a comma that is part of a value",
+        )
     return values
 
 

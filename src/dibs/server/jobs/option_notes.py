@@ -1,5 +1,6 @@
 """Finds the options of a new job that are allowed but may not do what the submitter expects."""
 
+import re
 from collections.abc import Mapping
 
 from dibs.model.jobs import log_file
@@ -7,6 +8,11 @@ from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import JobSpec
 from dibs.model.text import cron
 from dibs.model.text.escaping import quote_short
+
+_SEVERAL_NUMBERS = re.compile(
+    r"[0-9]+-[0-9]+|\{?[0-9]+\.\.[0-9]+\}?|[0-9][0-9.e-]*(?:[ ;\n]+[0-9][0-9.e-]*)+"
+)
+"""A range or a list, as `--array` would read it."""
 
 
 def surprises(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:
@@ -24,6 +30,11 @@ def surprises(spec: JobSpec, inherited: Mapping[str, str]) -> list[str]:
         if log_file.looks_like_log(path) and not any(path.rpartition("/")[2] in word for word in spec.command)
     ]
     notes += log_file.notes(spec.log_file, [*(spec.each_row or [[]])[0], *spec.grid])
+    notes += [
+        f"--grid {name} has the one value {quote_short(values[0])}; list several with commas between them"
+        for name, values in spec.grid.items()
+        if len(values) == 1 and _SEVERAL_NUMBERS.fullmatch(values[0])
+    ]
     if spec.cache and (active := _dropped_python_environment(spec, inherited)):
         notes.append(
             f"with --cache the job does not inherit the active environment {quote_short(active)}; "
