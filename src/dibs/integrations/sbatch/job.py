@@ -89,7 +89,7 @@ def submission(
     variables |= batch_runtime.array_variables(array.ranges) if array else {}
     if flags.keys() & {"input", "snapshot", "cache"}:
         variables["SLURM_SUBMIT_DIR"] = ""  # The launcher then uses the job's private folder.
-    job["env"] = variables | launcher.variables(script, settings)
+    job["env"] = variables | launcher.variables(script, settings, allocation.planned_cpus)
     for flag, value in flags.items():
         if flag in ("env", "resource"):
             with error_context(flag):

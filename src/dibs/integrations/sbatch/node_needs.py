@@ -141,6 +141,14 @@ class NodeNeeds:
         return "cpu" in self._request.flags and self._task_cpus is not None
 
     @property
+    def planned_cpus(self) -> int:
+        """The CPUs of a node for which the script's SLURM_CPUS_PER_TASK holds, or 0 if it holds for any.
+
+        A job is granted another number only if an update, a retry or a rerun has changed its needs.
+        """
+        return 0 if self._task_cpus is None or "exclusive" in self._request else self._cpus
+
+    @property
     def fills_cpus(self) -> bool:
         """Whether the script gives no number of tasks, in which case Slurm would report one for each CPU."""
         return self._ntasks is None and self._task_cpus is None

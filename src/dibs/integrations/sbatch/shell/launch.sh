@@ -57,6 +57,7 @@ describe_job() {
     export SLURMD_NODENAME=${_hosts[_node]} SLURM_CPUS_ON_NODE=$_cpus SLURM_JOB_CPUS_PER_NODE=$_cpus
     ((${#_hosts[@]} == 1)) || SLURM_JOB_CPUS_PER_NODE+="(x${#_hosts[@]})"
     export SLURM_JOB_UID=$UID SLURM_JOB_GID=${GROUPS[0]} SLURM_JOB_USER=${USER:-$(id -un 2>/dev/null)}
+    ((_planned_cpus && _planned_cpus != _cpus)) && _share_cpus=1
     ((_share_cpus)) && export SLURM_CPUS_PER_TASK=$((_cpus > _tasks[0] ? _cpus / _tasks[0] : 1))
     ((_fill_cpus)) && export SLURM_TASKS_PER_NODE=$SLURM_JOB_CPUS_PER_NODE
     ((DIBS_ATTEMPT > 1)) && export SLURM_RESTART_COUNT=$((DIBS_ATTEMPT - 1))
