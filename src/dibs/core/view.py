@@ -216,6 +216,12 @@ class SchedulerView:
         smaller = claims.worker_of(resized).part(resized.grant)
         return jobs_left_out(smaller, claims.open.get(resized.id), self._core.tasks.in_claim(resized.id))
 
+    def jobs_delayed_past(self, booking: Claim) -> list[int]:
+        """Lists the jobs in a booking that `--at` delays until this end of it, or longer."""
+        submitted = self._core.tasks.in_claim(booking.id) if booking.id in self.claims else ()
+        late = (one.job for one in submitted if (one.spec.start_at or 0) >= booking.end)
+        return list(dict.fromkeys(late))
+
     def name_holders(self, ids: list[int]) -> str:
         """Names jobs and claims for a message, as in `job 3 and booking 5`."""
         return self._core.claims.named(ids)

@@ -82,6 +82,14 @@ def test_an_open_booking_is_resized_around_its_jobs(shared, client):
     assert job.wait(30).reason == "expired"
 
 
+def test_a_job_that_is_delayed_past_the_new_end_is_named(shared, client):
+    booking = client.book(at="2099-03-01T09:00Z", length="4h")
+    job = client.submit("true", booking=booking, at="2099-03-01T11:00Z")
+    assert booking.check_resize(length="3h")["warnings"] == []
+    said = shared.dibs("book", "shorten", booking.id, "--by", "2h").stderr
+    assert f"ends before the --at of job {job.id}" in said
+
+
 def test_a_limit_is_not_answered_with_asap(shared, client):
     with shared.http() as http:
         user = http.get("/v1/whoami").json()["user"]

@@ -214,7 +214,9 @@ class Plan:
             end=rfc3339(max(booking.end for booking in self.bookings)),
             workers=list(dict.fromkeys(booking.worker or "" for booking in self.bookings)),
             displaces=list(map(str, self.displaced)),
-            warnings=([self._displacement()] if self.displaced else []) + self._times.notes,
+            warnings=([self._displacement()] if self.displaced else [])
+            + self._late_jobs()
+            + self._times.notes,
             slots=[
                 Slot(
                     b.name,
@@ -227,6 +229,15 @@ class Plan:
                 for b in self.bookings
             ],
         )
+
+    def _late_jobs(self) -> list[str]:
+        view = self._commit_loop.view
+        return [
+            f"booking {booking.id} ends before the --at of {view.name_holders(jobs)}, which would never run; "
+            f"dibs update {jobs[0]} --at TIME changes that"
+            for booking in self.bookings
+            if (jobs := view.jobs_delayed_past(booking))
+        ]
 
     def _displacement(self) -> str:
         view = self._commit_loop.view
