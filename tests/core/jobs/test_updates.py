@@ -163,3 +163,19 @@ def test_a_task_prepares_again_on_a_worker_that_has_its_new_needs(site, ready):
     site.prepare("job")
     site.finish("other")
     assert site.where()["job"] == "large"
+
+
+def test_prefetched_tasks_come_back_and_run_with_the_new_needs():
+    site = FakeSite()
+    site.worker(cpu=1, mem="8GiB")
+    site.submit("quick", tasks=100)
+    while len(site.windowed) < 4:
+        site.finish(*site.running())
+    update(site, "quick", mem="1GiB")
+    assert site.recalled == {"w"}
+    site.return_window()
+    site.finish(*site.running())
+    while running := site.running():
+        assert site.granted(*running)["mem"] == 2**30
+        site.finish(*running)
+    assert site.jobs["quick"].succeeded == 100
