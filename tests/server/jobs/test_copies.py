@@ -126,3 +126,18 @@ def test_a_copy_of_a_batch_script_takes_arguments_and_other_indices(shared):
     ]
     with pytest.raises(InvalidError, match="--nodes cannot be changed in a copy of a batch script"):
         job.rerun(nodes=2)
+
+
+def test_a_new_require_keeps_the_conditions_of_the_image_and_the_kind(cold):
+    cold.dibs("config", "set", "kinds.seal.require", '["rack=b"]')
+    client = cold.start("--label", "rack=b", "--label", "os=new").client
+    given = {"kind": "seal", "require": "os=old", "wait_for_worker": True, "at": "+1h"}
+    job = client.submit("true", image="busybox", **given)
+    kept = set(job.info["require"]) - {"os=old"}
+    assert len(kept) == 2
+    assert set(job.update(require="os=new", wait_for_worker=True).info["require"]) == kept | {"os=new"}
+    assert set(job.rerun(require="os=copy", at="+1h").info["require"]) == kept | {"os=copy"}
+    job = client.submit("true", **given).cancel()
+    with pytest.raises(InvalidError, match="use dibs rerun with --wait-for-worker"):
+        job.retry(require="os=other")
+    assert set(job.retry(require="os=new").info["require"]) == {"rack=b", "os=new"}

@@ -66,6 +66,15 @@ def test_a_state_picks_the_tasks_of_an_array(shared):
     assert [task["name"] for task in listed] == ["picked-30", "picked-40"]
 
 
+def test_a_selection_says_what_it_cannot_do_in_a_very_large_array(shared):
+    job = shared.sh("true", array="1-100005", at="+1h", name="large-{}")
+    shared.client.cancel(f"{job.id}.1-2")
+    assert "their own names are not searched" in shared.dibs("hold", job.id, "--name", "large-7").stderr
+    with pytest.raises(InvalidError, match=f"begin with the range {job.id}.3-{job.id}.100002 "):
+        shared.client.cancel(f"{job.id}.1-999999")
+    assert shared.client.cancel(job, state="waiting") == [job.id]
+
+
 def test_only_what_was_counted_and_is_still_in_its_state_is_changed(shared):
     client, change = shared.client, selection.cancel(force=False, reason=None)
     moves, stays = (shared.sh(gate("go"), name="counted", hold=True) for _ in range(2))
@@ -103,6 +112,7 @@ def test_a_selection_covers_ones_own_jobs_even_for_an_admin(cold):
     )
     assert admin.hold("1-99") == [own.id] and ada.hold(name="*") == [adas.id]
     assert admin.hold(user="bob") == [bobs.id] and bob.unhold(name="*") == []
+    assert "was held by" in bob._connection.call(requests.original(bobs.id))["notes"][0]
     assert admin.unhold(all_users=True) == ids([own, adas, bobs]) == ids(bob.jobs("1-99"))
     assert "secret" not in str([job.info for job in bob.jobs([adas, f"{adas.id}.1", own.id + ".1"])])
     for others in ({"user": "bob"}, {"all_users": True}, {"jobs": bobs, "state": "waiting"}):

@@ -24,6 +24,7 @@ from dibs.server.api.ids import task_id
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.files.validate import checkpoint_note
+from dibs.server.jobs.hints import only_with_rerun
 
 _WHOLE_JOB = (0, NEVER)
 _INDICES_CHARS = 100
@@ -108,7 +109,8 @@ class JobControl:
         chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []
         event.binding = any(self.binds(tasks.owner) for tasks in chosen.values())
         running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
-        self._commit_loop.apply(event)
+        with only_with_rerun("--preemptible", "--nodes"):
+            self._commit_loop.apply(event)
         job, tasks = event.target.job, chosen[event.target.job]
         if event.priority is not None:
             changes.append(f"priority {event.priority}")

@@ -22,6 +22,7 @@ from dibs.model.protocol.worker_messages import Files
 from dibs.model.records import SchedulingSpec
 from dibs.model.resources import Needs, Shape, written
 from dibs.model.states import ENDED, LIVE_CLAIM, After, Kind, State
+from dibs.model.text.timestamps import NEVER
 from dibs.model.text.validation import convert
 from dibs.server.api.ids import resolve, task_id
 from dibs.server.api.principal import Principal
@@ -59,6 +60,7 @@ def original(commit_loop: CommitLoop, caller: Principal, text: str) -> Original:
     fields |= _tasks(store, target, scheduling)
     _apply_updates(commit_loop, fields, scheduling)
     notes = _keep_live_claim(commit_loop, fields, scheduling) + _keep_dependencies(store, fields, target)
+    notes += _admins_changes(store, target)
     return Original({name: value for name, value in fields.items() if value is not None}, notes)
 
 
@@ -177,6 +179,13 @@ def _as_needs(shape: Shape, fields: Fields) -> Needs:
     """Writes a shape as needs, without the condition that an image adds by itself."""
     implied = validate.ENGINES if "image" in fields else ()
     return written(replace(shape, require=tuple(one for one in shape.require if one not in implied)))
+
+
+def _admins_changes(store: Store, target: Target) -> list[str]:
+    """Reminds the owner of what an admin did to the original, and why, since a copy is a new job."""
+    first, end = (0, NEVER) if target.position is None else (target.position, target.position + 1)
+    marks = store.marks.summary(target.job, first, end)
+    return [f"the copy is a new job, but job {target.job} was {mark}" for mark, _ in marks if mark.binding]
 
 
 def _keep_live_claim(commit_loop: CommitLoop, fields: Fields, scheduling: SchedulingSpec) -> list[str]:

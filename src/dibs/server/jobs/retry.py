@@ -20,6 +20,7 @@ from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
 from dibs.server.jobs.control import JobControl, choose_for_retry
+from dibs.server.jobs.hints import only_with_rerun
 from dibs.server.jobs.submit import endings
 from dibs.store.tables.jobs import Queries
 
@@ -229,7 +230,8 @@ def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retr
     amended, _ = commit_loop.view.within_limits(amended, request.time is not None, grace_given=False)
     commit_loop.view.check_times(amended)
     if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
-        commit_loop.view.check_needs(amended)
+        with only_with_rerun("--wait-for-worker", "--preemptible", "--nodes"):
+            commit_loop.view.check_needs(amended)
     return amended
 
 

@@ -234,7 +234,11 @@ class _Matcher:
 
     def _named_tasks(self, entry: JobEntry, windows: Windows) -> list[Positions]:
         """Returns the tasks whose own names match, for a job that has placeholders in its name."""
-        if "{" not in entry.name or entry.job.size > limits.IDS:
+        if "{" not in entry.name:
+            return []
+        if entry.job.size > limits.IDS:
+            note = f"job {entry.job.id} has over {limits.IDS:,} tasks, so their own names are not searched"
+            self.found.notes.append(note)
             return []
         job, programs = entry.job.id, self._store.programs
         stored = programs.get(job)
@@ -292,9 +296,16 @@ class _Matcher:
         for target in targets:
             if len(self.targets) == limits.IDS:
                 raise InvalidError(
-                    f"the selection has more than {limits.IDS:,} jobs and single tasks",
-                    "select fewer at a time, as with a range such as 12.1-50000",
+                    f"the selection has more than {limits.IDS:,} jobs and single tasks", self._way_to_fewer()
                 )
             self.targets.append(target)
         self.found.tasks += tasks
         self.found.running += running
+
+    def _way_to_fewer(self) -> str:
+        last = self.targets[-1]
+        first = next(one for one in self.targets if one.job == last.job)
+        if last.position is None:
+            return "select fewer at a time, as with a range of ids"
+        span = "-".join(task_id(self._store, one.job, one.position) for one in (first, last))
+        return f"select fewer at a time: begin with the range {span} in place of job {last.job}"
