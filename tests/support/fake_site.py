@@ -102,10 +102,16 @@ class FakeSite:
         labels=None,
         users=None,
         machine=None,
+        distance=None,
         **size,
     ):
         sizes = gpu_mem if isinstance(gpu_mem, list) else [gpu_mem] * gpus
         devices = tuple(Device(str(n), size and parse_size(size)) for n, size in enumerate(sizes))
+        if distance:
+            devices = tuple(
+                replace(one, distances=tuple((str(m), distance(n, m)) for m in range(len(sizes)) if m != n))
+                for n, one in enumerate(devices)
+            )
         total = tuple(parse_amounts(Needs(**size).given()).items())
         machine = WorkerInfo(name, total, devices, incarnation, labels or {}, users, **machine or {})
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))

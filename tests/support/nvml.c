@@ -117,6 +117,25 @@ int nvmlDeviceGetCpuAffinity(device of, unsigned words, unsigned long *out) {
     return SUCCESS;
 }
 
+/* The key `linkN` is 1 if NVLink reaches the card with handle N, and `pathN` is the level of the PCIe path. */
+int nvmlDeviceGetP2PStatus(device of, device other, unsigned capability, unsigned *out) {
+    enum { NVLINK = 2, STATUS_OK = 0, STATUS_NOT_SUPPORTED = 5 };
+    char key[32];
+    CHECK(of);
+    CHECK(other);
+    snprintf(key, sizeof key, "link%lu", other);
+    *out = capability != NVLINK || number(of, key) ? STATUS_OK : STATUS_NOT_SUPPORTED;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(device of, device other, unsigned *out) {
+    char key[32];
+    CHECK(other);
+    snprintf(key, sizeof key, "path%lu", other);
+    ANSWER(of, key, out);
+    return SUCCESS;
+}
+
 int nvmlDeviceGetMemoryInfo(device of, memory_v1 *out) {
     ANSWER(of, "total", &out->total);
     out->used = used(of) + number(of, "reserved");

@@ -51,7 +51,7 @@ class FakeCard:
         self.errors = {}
         """What some calls fail with, by their names in C."""
         self.processes, self.slices = {}, []
-        self.bursts = {}
+        self.bursts, self.paths = {}, {}
         vars(self).update(values)
 
     def set(self, **values):
@@ -71,6 +71,12 @@ class FakeCard:
     def burst(self, engine=COMPUTING):
         """Leaves work in the driver's buffer of samples, and not in the present utilisation."""
         self.bursts[f"burst{engine}"] = time.time_ns() // 1000
+        return self.set()
+
+    def connect(self, other, level, nvlink=False):
+        """Gives the two cards a path over PCIe, with one of NVML's levels from 0 to 50."""
+        for start, end in ((self, other), (other, self)):
+            start.paths |= {f"path{end.handle}": level, f"link{end.handle}": int(nvlink)}
         return self.set()
 
     def leave(self, pid):
@@ -94,6 +100,7 @@ class FakeCard:
         values |= {
             **self.errors,
             **self.bursts,
+            **self.paths,
             "error": self.error or error,
             "percent": None if self.utilisation is None else round(self.utilisation * 100),
             "cpus": self.cpus and " ".join(map(str, self.cpus)),

@@ -44,6 +44,8 @@ class Device(Struct, frozen=True):
     id: str
     mem_bytes: int | None = None
     model: str | None = None
+    distances: tuple[tuple[str, int], ...] = ()
+    """How far each of the worker's other GPUs is, by id; a faster link is less. Empty if none is nearer."""
 
     @property
     def resource(self) -> str:

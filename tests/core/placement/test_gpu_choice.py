@@ -29,6 +29,29 @@ def test_a_job_gets_the_smallest_whole_gpu_that_is_large_enough(site):
     assert why.blocked_by == ["small", "large"]
 
 
+def nvlink_pairs(one, other):
+    """NVLink joins 0 with 2, 1 with 3, and so on. Each processor has four GPUs."""
+    return 1 if one ^ other == 2 else 80 if one // 4 == other // 4 else 100
+
+
+def test_several_gpus_are_a_linked_set_and_single_gpus_leave_such_sets_whole(site):
+    site.worker(cpu=8, gpus=8, distance=nvlink_pairs)
+    site.submit("named", device=4)
+    for name, gpus in (("one", 1), ("pair", 2), ("other pair", 2)):
+        site.submit(name, gpu=gpus)
+    assert [site.devices(name) for name in ("one", "pair", "other pair")] == [["6"], ["5", "7"], ["0", "2"]]
+    site.finish("one", "pair", "other pair")
+    site.submit("four", gpu=4)
+    site.submit("rest", gpu=3)
+    assert [site.devices(name) for name in ("four", "rest")] == [["0", "1", "2", "3"], ["5", "6", "7"]]
+
+
+def test_the_smallest_gpus_that_are_large_enough_come_before_links(site):
+    site.worker(cpu=8, gpu_mem=["24GiB", "24GiB", "80GiB", "80GiB"], distance=nvlink_pairs)
+    site.submit("job", gpu=2, gpu_mem="24GiB")
+    assert site.devices("job") == ["0", "1"]
+
+
 def test_an_earmark_sets_aside_the_large_gpus_and_leaves_the_others(site):
     site.worker(cpu=8, gpu_mem=MIXED)
     site.submit("first", device=0, time="1h")

@@ -5,10 +5,13 @@ GPUs that the task gets belongs in `WorkerState.fit`. `WorkerIndex` caches `matc
 shape that it reads.
 """
 
+from collections.abc import Sequence
+
 from dibs.core.claims.calendar import Calendar
 from dibs.core.queue.queue import Lane, precedence
 from dibs.core.workers.capacity import Capacity, give, take
 from dibs.core.workers.gpu_access import Consider, GpuAccess
+from dibs.core.workers.gpu_links import closest
 from dibs.model.labels import NAME, condition
 from dibs.model.protocol.worker_messages import Status
 from dibs.model.providers import Allocation
@@ -325,10 +328,18 @@ class WorkerState:
     def _whole_devices(self, shape: Shape, most: int, capacity: Capacity) -> Capacity | None:
         idle = [device for device in self.devices_for(shape) if capacity[device.resource] >= device.units]
         idle.sort(key=self._device_rank)
-        idle = idle[: max(0, min(most, capacity.get(GPU, 0))) // WHOLE]
-        if len(idle) * WHOLE < shape.gpu:
+        count = min(len(idle), max(0, min(most, capacity.get(GPU, 0))) // WHOLE)
+        if count * WHOLE < shape.gpu:
             return None
-        return {GPU: len(idle) * WHOLE} | {device.resource: device.units for device in idle}
+        linked = count < len(idle) and any(device.distances for device in idle)
+        chosen = self._best_linked(shape, idle, count) if linked else idle[:count]
+        return {GPU: count * WHOLE} | {device.resource: device.units for device in chosen}
+
+    def _best_linked(self, shape: Shape, idle: list[Device], count: int) -> Sequence[Device]:
+        """Takes the first `count` GPUs, but lets links decide among those that rank with the last of them."""
+        ranks = [(self._device_rank(one), shape.gpu_mem_bytes and one.nominal_bytes) for one in idle]
+        first, equals = ranks.index(ranks[count - 1]), ranks.count(ranks[count - 1])
+        return closest(tuple(idle[:first]), tuple(idle[first : first + equals]), count)
 
     def _shared_device(self, shape: Shape, capacity: Capacity) -> Capacity | None:
         """Picks the fullest GPU that has enough free, so that idle GPUs stay whole."""

@@ -24,6 +24,19 @@ def test_a_card_has_the_device_file_of_its_minor_number_and_the_cpus_near_it(nvm
     }
 
 
+def test_nvlink_is_nearer_than_any_path_over_pcie(nvml):
+    first, second, third = nvml.add(1).cards
+    first.connect(second, 50, nvlink=True).connect(third, 10)
+    second.connect(third, 50)
+    gpus = Gpus(Size(), None)
+    distances = [{"1": 1, "2": 60}, {"0": 1, "2": 100}, {"0": 60, "1": 100}]
+    assert [dict(device.distances) for device in gpus.devices] == distances
+    assert not any(device.distances for device in Gpus(Size(), "0,2").devices)
+    third.set(error=LOST)
+    assert [gpus.read()["2"].fault for _ in range(2)] == ["is lost"] * 2
+    assert [dict(device.distances) for device in gpus.devices] == distances
+
+
 def test_a_reading_has_the_use_of_the_card_and_of_each_process(nvml):
     me, parent = os.getpid(), os.getppid()
     card = nvml.cards[0].set(utilisation=0.75).use(me, 2 * GIB, 0.5, "CG").use(parent, None, kind="G")

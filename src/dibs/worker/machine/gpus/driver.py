@@ -25,6 +25,8 @@ class Card:
     """For a MIG slice, the UUID of its GPU."""
     mig_mode: bool = False
     """True for a MIG slice, and for a GPU that is to be split but has no slices."""
+    distances: tuple[tuple[str, int], ...] = ()
+    """How far each other GPU is, by its UUID. A faster link has a smaller number."""
 
     @property
     def gpu(self) -> str | None:

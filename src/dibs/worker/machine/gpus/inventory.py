@@ -160,7 +160,10 @@ class Gpus:
             if taken := self._offered_by_other_sites([one for one in cards if one not in offered]):
                 log.info("GPU %s is left to another site on this machine", ", ".join(taken))
             offered = cards.keys() - taken
-        self.devices = tuple(_device(one, card, size) for one, card in cards.items() if one in offered)
+        distances = _distances({one: card for one, card in self.cards.items() if one in offered})
+        self.devices = tuple(
+            _device(one, card, size, distances.get(one, ())) for one, card in cards.items() if one in offered
+        )
 
     def _offered_by_other_sites(self, ids: list[str]) -> list[str]:
         offered = site_sockets.offered_gpus() if self._defers and ids else set()
@@ -183,10 +186,20 @@ def _renumbered(old: dict[Card, int], found: list[Card]) -> dict[Card, int]:
     return dict(sorted(new.items(), key=lambda pair: pair[1]))
 
 
-def _device(one: str, card: Card | None, size: Size) -> Device:
+def _distances(cards: dict[str, Card]) -> dict[str, tuple[tuple[str, int], ...]]:
+    """Returns the distances between these cards by their ids, or none if they are all equally far apart."""
+    ids = {card.uuid: one for one, card in cards.items()}
+    found = {
+        one: tuple((ids[uuid], distance) for uuid, distance in card.distances if uuid in ids)
+        for one, card in cards.items()
+    }
+    return found if len({distance for row in found.values() for _, distance in row}) > 1 else {}
+
+
+def _device(one: str, card: Card | None, size: Size, distances: tuple[tuple[str, int], ...]) -> Device:
     if card is None:
         return Device(one, size.gpu_mem_bytes)
-    return Device(one, size.gpu_mem_bytes or card.mem_bytes, card.model)
+    return Device(one, size.gpu_mem_bytes or card.mem_bytes, card.model, distances)
 
 
 def _listed(visible: str) -> list[str]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import pynvml
@@ -20,6 +21,8 @@ _REMEDY = "run nvidia-smi for details; after an upgrade of the driver, reboot"
 _WORD_BITS = 64
 _SAMPLES_MS = 3000
 """How far back a process's utilisation is averaged."""
+_NVLINK_DISTANCE, _PCIE_DISTANCE = 1, 50
+"""A path over PCIe also adds NVML's level, from 0 on one board to 50 across processors."""
 _FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: LOST,
     pynvml.NVML_ERROR_RESET_REQUIRED: GpuReading(fault="needs a reset", ends_work=True),
@@ -35,6 +38,8 @@ class Nvidia:
         self._gpus: dict[int, Any] = {}
         """The handle of each whole GPU by its index, or the error that the driver gave instead."""
         self._work = defaultdict[Card, WorkRecord](WorkRecord)
+        self._distances = defaultdict[str, dict[str, int]](dict)
+        """By two UUIDs. They are kept, so that one GPU's fault does not change the cards of the others."""
 
     def detect(self) -> list[Card]:
         """Lists the GPUs in the order of the PCI bus. A GPU in MIG mode is replaced by its slices.
@@ -62,7 +67,21 @@ class Nvidia:
                 if index in self._gpus or error.value != pynvml.NVML_ERROR_NO_PERMISSION:
                     self._gpus[index] = error
                     self._handles[Card(NVIDIA, index)] = None
+        self._add_distances()
         return list(self._handles)
+
+    def _add_distances(self) -> None:
+        whole = {
+            card.uuid: handle for card, handle in self._handles.items() if card.uuid and not card.mig_mode
+        }
+        known = self._distances
+        for one, other in combinations(whole, 2):
+            if other not in known[one] and (distance := _distance(whole[one], whole[other])):
+                known[one][other] = known[other][one] = distance
+        self._handles = {
+            replace(card, distances=tuple(known[card.uuid].items())) if card.uuid in whole else card: handle
+            for card, handle in self._handles.items()
+        }
 
     def read(self, card: Card) -> GpuReading:
         handle, gpu = self._handles[card], self._gpus[card.index]
@@ -135,6 +154,17 @@ def _described(card: Card, handle: Any) -> Card:
         model=_ask(pynvml.nvmlDeviceGetName, handle),
         mem_bytes=None if memory is None else memory.total,
     )
+
+
+def _distance(one: Any, other: Any) -> int | None:
+    """Ranks the path between two GPUs. NVML reports NVLink whether it is direct or through an NVSwitch."""
+    with suppress(pynvml.NVMLError):
+        status = _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        if status == pynvml.NVML_P2P_STATUS_OK:
+            return _NVLINK_DISTANCE
+        if (level := _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)) is not None:
+            return _PCIE_DISTANCE + int(level)
+    return None
 
 
 def _near_cpus(handle: Any) -> frozenset[int] | None:
