@@ -250,9 +250,8 @@ class Keeper:
         if not (attempt and attempt.key == order.key and tree and tree.command_pid):
             process.refuse(fd)
         elif pid := process.start(fd, attempt.launch, self._id, tree.command_pid):
-            tree.guests = attempt.guests
-            tree.on_guests_left = lambda: process.on_last_exit(attempt.launch, tree)
-            attempt.guests.add(pid)
+            tree.add_guest(pid, lambda: process.on_last_exit(attempt.launch, tree))
+            attempt.guests = tree.guests
 
     def _start_prefetched(self) -> None:
         while self._prefetch.waiting and not self._attempt:

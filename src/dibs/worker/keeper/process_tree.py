@@ -58,8 +58,7 @@ class ProcessTree:
         self._pid = pid
         self.guests: set[int] = set()
         """The attempt's tunnel processes. `dibs.worker.keeper.tunnels.process` describes them."""
-        self.on_guests_left: Callable[[], None] | None = None
-        """This is called when the last guest has gone, if the attempt's command is still running."""
+        self._on_guests_left: Callable[[], None] | None = None
         self._started_at = started_at
         self._began = clock.steady()
         self._mem_limit_bytes = mem_limit_bytes(start)
@@ -155,10 +154,16 @@ class ProcessTree:
             elif pid in self.guests:
                 self._guest_left(pid)
 
+    def add_guest(self, pid: int, on_guests_left: Callable[[], None]) -> None:
+        """`on_guests_left` is called when the last guest has gone, if the command is still running."""
+        self.guests.add(pid)
+        self._on_guests_left = on_guests_left
+        self._processes.invalidate()
+
     def _guest_left(self, pid: int) -> None:
         self.guests.remove(pid)
-        if not self.guests and self._status is None and self.on_guests_left:
-            self.on_guests_left()
+        if not self.guests and self._status is None and self._on_guests_left:
+            self._on_guests_left()
 
     def finish(self) -> None:
         """Ends the attempt as a success, whatever its command makes of TERM."""

@@ -14,6 +14,10 @@ class Descendants:
         """Rises with each refresh that finds that the processes may have changed."""
         self._clocks: list[int | None] | None = None
 
+    def invalidate(self) -> None:
+        """Call this after starting a child, since only the descendants' clocks are watched."""
+        self._clocks = None
+
     def refresh(self) -> None:
         # The clocks are read first, so a process that starts another during the listing is caught next time.
         clocks = [linux.cpu_clock_ns(pid) for pid in self.pids]
