@@ -174,8 +174,11 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
 
 
 def main() -> None:
-    if sys.stdin is None:  # Otherwise a connection would get descriptor 0, and be read as the user's input.
+    # A connection would take the number of a closed stream, and be read as input or be sent the output.
+    if sys.stdin is None:
         os.open(os.devnull, os.O_WRONLY)
+    sys.stdout = sys.stdout or open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     warnings.simplefilter("default", UnicodeWarning)
     warnings.showwarning = _show_warning
     status = _run()

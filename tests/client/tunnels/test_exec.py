@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -63,11 +64,22 @@ def test_guests_outlast_their_command_but_not_the_job_and_leave_its_result_alone
 
 
 def test_a_command_that_takes_the_job_over_its_memory_is_killed_in_its_place(shared):
-    job = running(shared.sh(gate("go"), mem="50MiB"))
+    os.mkfifo("go")
+    job = running(shared.client.submit("cat go", mem="50MiB"))  # Nothing of the job's own runs meanwhile.
+    until(lambda: shared.json("stats", job.id)[0]["sampled_at"])
     with pytest.raises(DibsError, match="over its memory limit"):
-        job.exec([sys.executable, "-c", "import time; kept = b'x' * 80_000_000; time.sleep(100)"])
-    Path("go").touch()
+        job.exec([sys.executable, "-c", "import time; kept = b'x' * 80_000_000; time.sleep(30)"])
+    Path("go").write_text("")
     assert job.wait().state == "succeeded"
+
+
+def test_output_for_a_closed_stream_is_not_sent_to_a_connection_that_takes_its_number(shared):
+    job = running(shared.client.submit("sleep 100"))
+    for fd, status in ((1, 125), (2, 0)):
+        closed = {"preexec_fn": partial(os.close, fd), "input": "", "status": status}
+        done = shared.dibs("exec", job.id, "sh", "-c", "echo out; echo err >&2", **closed)
+        assert "Bad file descriptor" in done.stderr if fd == 1 else done.stdout == "out\n"
+    job.cancel()
 
 
 def test_tasks_are_named_by_index_and_only_running_ones_can_be_entered(shared):
