@@ -45,10 +45,13 @@ class _JobSite(LocalSite):
 
 
 def is_own_id(job_id: str) -> bool:
-    """Whether an id names the task that this process belongs to, and no other task of an array."""
+    """Whether an id names the task that this process belongs to, and no other task of an array.
+
+    A job inherits no DIBS_TOKEN. If it has one, it means to act as that user, and perhaps at another site.
+    """
     job, index, item = map(os.environ.get, ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM"))
     own = job_id == f"{job}.{index}" or (job_id == job and not item)
-    return own and bool(os.environ.get(JOB_TOKEN_VARIABLE))
+    return own and bool(os.environ.get(JOB_TOKEN_VARIABLE)) and not os.environ.get("DIBS_TOKEN")
 
 
 def request_requeue() -> list[str]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from dibs.client import inside_job
 from tests.support.fleet import Fleet
 from tests.support.live_site import DIBS, gate, until
 from tests.support.namespaces import Accounts
@@ -41,6 +42,14 @@ def test_a_jobs_token_requeues_its_attempt_and_can_do_nothing_else(lab, tmp_path
     assert reasons(job) == ["requeued", "requeued", None]
     assert lab.leader.http().post("/v1/tokens", json={"role": "job"}).status_code == 400
     assert "not inside a job" in lab.leader.dibs("requeue", status=2).stderr
+
+
+@pytest.mark.parametrize(("login", "is_own"), [("", True), ("dibs1_of_any_site", False)])
+def test_a_job_that_names_a_token_does_not_take_an_id_for_its_own(monkeypatch, login, is_own):
+    given = {"DIBS_JOB_ID": "7", "DIBS_ITEM": "", "DIBS_JOB_TOKEN": "dibs1_own", "DIBS_TOKEN": login}
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    assert inside_job.is_own_id("7") is is_own
 
 
 def test_ranks_and_a_private_checkpoint_continue_on_fleet_workers(lab, tmp_path, monkeypatch):
