@@ -12,7 +12,7 @@ LAUNCH = Launch(Start((1, 0, 1), (), ["python"], "/", b"{}", {}, 0, 0, call=CALL
 MUST_MATCH = {
     *("account", "sandbox", "start.user", "start.admin", "start.grant", "start.workspace"),
     *("start.argv", "start.cwd", "start.environment", "start.localised", "start.umask", "start.limits"),
-    *("start.files", "start.stdin", "start.terminal", "start.shell"),
+    *("start.files", "start.stdin", "start.stdin_pipe", "start.log_file", "start.terminal", "start.shell"),
     *("workspaces", "folder", "engine", "gpu_uuids", "gpu_files", "gpu_vendor"),
     *("confinement", "start.own_threads"),
     *("start.call.python", "start.call.path", "start.call.needs_folder", "start.call.initializer"),
