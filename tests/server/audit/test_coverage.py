@@ -27,8 +27,6 @@ EXEMPT = {
     "/v1/bookings/watch": ONLY_READS,
     "/v1/jobs/keepalive": "a client sends it every few seconds",
     "/v1/leases/{id}/renew": "a client sends it every few seconds",
-    "/v1/jobs/{id}/stdin": "blocks of input are many, and may be secret",
-    "/v1/jobs/{id}/keys": "keystrokes are many, and may be secret",
     "/v1/notices/take": "it only clears the caller's own notices",
     "/v1/notify/test": "it only sends the caller a message",
     "/v1/files/missing": "files belong to a job, whose submission is recorded",

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 from contextlib import closing
@@ -78,12 +80,21 @@ def test_over_https_only_the_owner_and_admins_get_in_and_only_while_their_token_
     details = ("began ssh or dibs forward", f"connected to port {port} of localhost", "ran a command")
     assert entries == [("boss", detail) for detail in details]
 
+    for given, write in (({"tty": True}, "send_keys"), ({"stdin": subprocess.PIPE}, "send_input")):
+        reader = ada.client.submit("head -n 1", cwd="/", **given)
+        getattr(boss.client.job(reader.id), write)(b"hi\n")
+        assert reader.wait().state == "succeeded"
+    entries = [one["detail"] for one in ada.json("events") if one["action"] == "job.enter"]
+    assert entries == [*details, "used its terminal", "wrote to its standard input"]
+
     # A ticket works once, and a browser's session gets none for a page of another origin.
     connection = ada.client._connection
     ticket = connection.call(requests.open_tunnel(job.id, {"action": "wait"}))["ticket"]
 
     async def use_twice():
-        (await dial(connection, ticket))[1].transport.abort()
+        transport = (await dial(connection, ticket))[1].transport
+        assert transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        transport.abort()
         with pytest.raises(UnreachableError, match="dropped"):
             await dial(connection, ticket)
 
@@ -103,6 +114,40 @@ def test_over_https_only_the_owner_and_admins_get_in_and_only_while_their_token_
     fleet.leader.dibs("token", "revoke", token)
     assert command.wait(30) == 125 and b"revoked" in command.stderr.read()
     until(lambda: not alive(pid))
+
+
+def test_a_run_that_is_inherited_from_another_user_stays_closed_to_its_heir(fleet):
+    server = fleet.server()
+    server.dibs("config", "set", "share_cache", "true")
+    fleet.worker("w", "--shared", "--no-isolation")
+    ada, bob = fleet.person("ada"), fleet.person("bob")
+    first = running(ada.client.submit("sleep 100", cache=True))
+
+    def inherits(person, job):
+        heir = person.client.submit("sleep 100", cache=True)
+        until(lambda: heir.refresh().info["same_as"])
+        job.cancel()
+        return running(heir)
+
+    second = inherits(ada, first)
+    with second.forward(1) as forward:
+        assert forward.task == second.id
+    with pytest.raises(NotAllowedError, match=f"job {first.id} belongs to ada"):
+        inherits(bob, second).exec("true")
+
+
+@pytest.mark.soak
+def test_a_command_does_not_wait_for_a_worker_that_is_lost(fleet):
+    server = fleet.server("--worker-timeout", "5s")
+    pid = worker_pid(fleet.worker("w"))
+    job = started(server, "sleep", "100")
+    command = server.spawn("exec", job, "sh", "-c", "echo; exec sleep 100", stdin=subprocess.DEVNULL)
+    command.stdout.readline()
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert command.wait(60) == 125 and b"was lost" in command.stderr.read()
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.soak

@@ -1,9 +1,15 @@
-"""Decides who may change a job, read its output and type into it."""
+"""Decides who may change a job, read its output and enter it, and records who has entered."""
+
+from functools import lru_cache
 
 from dibs.core.events import Target
 from dibs.model.errors import NotAllowedError
-from dibs.server.api.ids import resolve_all
+from dibs.model.records import Attempt
+from dibs.server.api.ids import resolve_all, task_id
 from dibs.server.process.state import RequestContext
+from dibs.system import clock
+
+_SAME_VISIT_MS = 600_000
 
 
 def resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
@@ -16,3 +22,23 @@ def resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
             if store.programs.get(job).program.admin and entry.user == "root":
                 raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
     return targets
+
+
+@lru_cache(1024)
+def _last_recorded(user: str, job: int, detail: str) -> list[int]:
+    """Returns a list that holds when this entry was last recorded, if it has been."""
+    return []
+
+
+async def record_entry(context: RequestContext, attempt: Attempt, purpose: str, repeats: bool) -> None:
+    """Records an entry into another user's job. What `repeats`, as keys do, is recorded once for a visit."""
+    commit_loop = context.commit_loop
+    entry = commit_loop.store.queries.job(attempt.job)
+    if entry is None or entry.user == context.caller.user:
+        return
+    task = task_id(commit_loop.store, attempt.job, attempt.position)
+    detail = f"task {task}, {purpose}" if "." in task else purpose
+    last = _last_recorded(context.caller.user, attempt.job, detail) if repeats else []
+    if not last or clock.steady() - last[0] > _SAME_VISIT_MS:
+        await commit_loop.transact(lambda: context.audit("job.enter", attempt.job, detail, entry.user))
+        last[:] = [clock.steady()]

@@ -14,7 +14,7 @@ from dibs.model.records import Attempt
 from dibs.model.states import State
 from dibs.server.api import auth, ids
 from dibs.server.api.schemas import Count, Typed
-from dibs.server.jobs.access import resolve_own
+from dibs.server.jobs.access import record_entry, resolve_own
 from dibs.server.process.state import RequestContext
 
 _START_WAIT_S = 2.0
@@ -61,6 +61,7 @@ async def keys(context: RequestContext, id: str, data: Typed) -> Count:
     commit_loop, (target,) = context.commit_loop, resolve_own(context, [id])
     if not (attempt := _running_attempt(context, target)):
         return Count(0)
+    await record_entry(context, attempt, "used its terminal", repeats=True)
     commit_loop.gateway.send(attempt.worker, Keys(attempt.key, data.data, data.size))
     commit_loop.watchers.notify([target.job])
     return Count(1)
@@ -83,6 +84,7 @@ async def stdin(context: RequestContext, id: str, data: InputBlock) -> InputRece
         attempt = _running_attempt(context, target)
         # A worker of 0.1.0 is never sent such a job, but it has the attempt until that is given back.
         if attempt and commit_loop.gateway.sessions.open[attempt.worker].version != "0.1.0":
+            await record_entry(context, attempt, "wrote to its standard input", repeats=True)
             block = WriteInput(attempt.key, data.offset, data.data, data.end)
             if (answer := await context.leader.questions.ask(attempt.worker, block)) and answer.input:
                 return InputReceipt(answer.input.taken, answer.input.crc32, answer.input.closed)

@@ -5,10 +5,10 @@
 
 import asyncio
 import secrets
-import socket
 from collections import Counter
 from collections.abc import Callable
 
+from dibs.client.tunnels.dial import set_keepalive
 from dibs.model import limits
 from dibs.model.errors import BusyError
 from dibs.model.protocol.tunnel_frames import UPGRADE
@@ -18,8 +18,6 @@ _ACCEPTED = f"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade
 _REFUSED = b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n"
 _CHECK_S = 1.0
 _GREETING_BYTES = 4096
-_KEEPALIVE = {socket.TCP_KEEPIDLE: 30, socket.TCP_KEEPINTVL: 10, socket.TCP_KEEPCNT: 9}
-"""These end a tunnel after two minutes of silence from a machine, and keep routers from dropping it."""
 
 
 class _TunnelEnd(asyncio.Protocol):
@@ -122,10 +120,7 @@ class TunnelRelay:
         end.transport, tunnel = transport, end.tunnel
         transport.set_protocol(end)
         transport.write(_ACCEPTED)
-        if (sock := transport.get_extra_info("socket")).family != socket.AF_UNIX:
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for option, value in _KEEPALIVE.items():
-                sock.setsockopt(socket.IPPROTO_TCP, option, value)
+        set_keepalive(transport)
         if end is tunnel.client:
             tunnel.joined = True
             tunnel.begin_if_ready()

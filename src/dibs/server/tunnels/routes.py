@@ -1,7 +1,5 @@
 """The route that opens a tunnel into a running job. It decides who may enter which attempt."""
 
-from functools import lru_cache
-
 from litestar import post
 from msgspec import Struct, json
 
@@ -16,12 +14,10 @@ from dibs.model.states import ClaimState, Kind, State
 from dibs.model.text.escaping import check_packed, printable
 from dibs.server.api import auth, streams
 from dibs.server.api.ids import task_id
-from dibs.server.jobs.access import resolve_own
+from dibs.server.jobs.access import record_entry, resolve_own
 from dibs.server.jobs.views import JobViews
 from dibs.server.process.state import RequestContext
-from dibs.system import clock
 
-_SAME_VISIT_MS = 600_000
 _NAMED_TASKS = 5
 
 
@@ -37,9 +33,13 @@ def _running(context: RequestContext, target: Target) -> list[Attempt]:
     return [run.attempt for run in runs if run]
 
 
+def _name(context: RequestContext, attempt: Attempt) -> str:
+    return task_id(context.commit_loop.store, *attempt.heir or attempt.key[:2])
+
+
 def _only(context: RequestContext, what: str, attempts: list[Attempt]) -> Attempt:
     if len(attempts) > 1:
-        ids = [task_id(context.commit_loop.store, one.job, one.position) for one in attempts[:_NAMED_TASKS]]
+        ids = [_name(context, one) for one in attempts[:_NAMED_TASKS]]
         raise InvalidError(
             f"{what} has {len(attempts):,} running tasks", f"name one, such as {', '.join(ids)}"
         )
@@ -67,11 +67,7 @@ def _in_lease(context: RequestContext, lease: Claim) -> Attempt | None:
         raise BusyError(
             f"nothing is running in lease {lease.id}", f"only {lease.user} can enter it while it is idle"
         )
-    if not attempts:
-        return None
-    attempt = _only(context, f"lease {lease.id}", attempts)
-    resolve_own(context, [str(attempt.job)])
-    return attempt
+    return _only(context, f"lease {lease.id}", attempts) if attempts else None
 
 
 def _check(request: TunnelRequest) -> None:
@@ -112,25 +108,6 @@ def _purpose(request: TunnelRequest) -> str:
     return purposes[request.action]
 
 
-@lru_cache(1024)
-def _last_recorded(user: str, task: str, purpose: str) -> list[int]:
-    """Returns a list that holds when this entry was last recorded, if it has been."""
-    return []
-
-
-async def _record(context: RequestContext, attempt: Attempt, task: str, request: TunnelRequest) -> None:
-    """Records an entry into another user's job. A browser's many connections to one port count as one."""
-    commit_loop, purpose = context.commit_loop, _purpose(request)
-    entry = commit_loop.store.queries.job(attempt.job)
-    if entry is None or entry.user == context.caller.user:
-        return
-    last = _last_recorded(context.caller.user, task, purpose) if request.action == "connect" else []
-    if not last or clock.steady() - last[0] > _SAME_VISIT_MS:
-        detail = f"task {task}, {purpose}" if "." in task else purpose
-        await commit_loop.transact(lambda: context.audit("job.enter", attempt.job, detail, entry.user))
-        last[:] = [clock.steady()]
-
-
 @post("/jobs/{id:str}/tunnels", status_code=200)
 async def open_tunnel(context: RequestContext, id: str, data: TunnelRequest) -> TunnelTicket:
     """Open a tunnel into a running job, task or lease.
@@ -144,14 +121,20 @@ async def open_tunnel(context: RequestContext, id: str, data: TunnelRequest) -> 
     attempt = _in_lease(context, claim) if claim and claim.kind is Kind.LEASE else _in_job(context, id)
     if attempt is None:
         return TunnelTicket(None, None)
-    task, worker = task_id(leader.commit_loop.store, attempt.job, attempt.position), attempt.worker
+    # An attempt keeps the account and environment of the job that started it, whichever job inherits it.
+    resolve_own(context, [str(attempt.job)])
+    task, worker = _name(context, attempt), attempt.worker
     _check_worker(context, task, worker)
     streams.check_spare_files()
     tokens = [token for token in (context.token, process.token_cache.workers.get(worker)) if token]
     tunnel = process.tunnels.reserve(
         context.caller.user,
         tunnel_frame(FrameKind.REQUEST, json.encode(data)),
-        lambda: process.leader is leader and all(map(process.token_cache.holds, tokens)),
+        lambda: (
+            process.leader is leader
+            and leader.commit_loop.gateway.sessions.knows(worker)
+            and all(map(process.token_cache.holds, tokens))
+        ),
     )
     try:
         answer = await leader.questions.ask(worker, OpenTunnel(attempt.key, tunnel.worker.ticket))
@@ -161,7 +144,7 @@ async def open_tunnel(context: RequestContext, id: str, data: TunnelRequest) -> 
             raise JobEndingError(f"job {task} has ended")
         if answer.refusal:
             raise BusyError(f"job {task} cannot be entered: {printable(answer.refusal[:1000])}")
-        await _record(context, attempt, task, data)
+        await record_entry(context, attempt, _purpose(data), repeats=data.action == "connect")
     except BaseException:
         tunnel.abort()
         raise
