@@ -59,6 +59,8 @@ def test_a_trace_is_read_as_spreadsheets_save_it():
     (job,) = read("Job;Submit;Run;CPU;Mem;GPU;Queue Timeout\n\nx;1,5;1e+05;0,5;1,6E+10;0,460;2m\n").arrivals
     assert (job.submitted_at, job.run_ms, job.spec.queue_timeout_ms) == (1500, 100_000_000, 120_000)
     assert job.spec.shape == shape(cpu=0.5, mem="16GB", gpu=0.46)
+    with pytest.warns(UserWarning, match="the last row, 'Total', is read like the others"):
+        assert read(JOBS + "Total,0,7\xa0200,1,0,0\n").arrivals[0].run_ms == 7_200_000
     assert read(JOBS + "x,1970-01-02T00:00:00Z,1,1,0,0\n").arrivals[0].submitted_at == 86_400_000
 
 
@@ -78,8 +80,9 @@ def test_a_trace_is_read_as_spreadsheets_save_it():
         (SACCT.replace("|100|150|", "|100|Ystday 12:00|"), "line 4: Eligible: 'Ystday 12:00' is not a time"),
         ("JobID|JobName|AllocCPUS\n1|a|1\n", "no field Submit, Elapsed"),
         ("JobID     JobName\n-----  -----\n", "no bars"),
+        (SACCT.replace("|", "\t"), "no bars"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_a_bad_row_is_named(text, words):
     with pytest.raises(InvalidError) as error:
@@ -106,7 +109,7 @@ def test_sacct_gives_the_jobs_that_ran_and_ended():
         (shape(cpu=4, mem="2000MiB", gpu=1), 2),
         (shape(cpu=1), 1),
     ]
-    assert read(SACCT).skipped == 3
+    assert read(SACCT.replace("|", " | ") + "|||||||||\n").skipped == 3
 
 
 def test_sacct_may_give_other_fields():

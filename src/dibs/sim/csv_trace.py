@@ -59,6 +59,8 @@ def _rows(
         raise InvalidError(f"{path} has two columns named {twice[0]}")
     if unknown := [quote_short(name) for name in names if name not in columns + optional]:
         warnings.warn(f"these columns of {path} are not used: {', '.join(unknown)}", stacklevel=1)
+    if (last := rows[-1][1][names.index(key)]).lower().rstrip(":") in sheets.TOTALS:
+        warnings.warn(f"in {path}, the last row, {quote_short(last)}, is read like the others", stacklevel=1)
     lines: dict[str, int] = {}
     for line, cells in rows:
         place, row = f"{path}, line {line}", dict(zip(names, cells, strict=True))
@@ -115,7 +117,7 @@ def _plain(cell: str) -> str:
 
 
 def _with_unit(text: str, unit: str) -> str:
-    return text + unit if re.fullmatch(r"[0-9., _]+", text) else text
+    return text + unit if re.fullmatch(r"[0-9.,_\s]+", text) else text
 
 
 def _cores(text: str) -> int:

@@ -22,7 +22,7 @@ _NOT_ENDED = ("PENDING", "RUNNING", "SUSPENDED")
 
 def parse(text: str, path: str) -> Workload:
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1)]
-    (_, header), *rows = [(number, line) for number, line in lines if line and not line.startswith("#")]
+    (_, header), *rows = [(number, line) for number, line in lines if line.strip("| ") and line[0] != "#"]
     names = [name.strip() for name in header.lower().split("|")]
     _check_fields(set(names), path)
     workload, seen = Workload([], []), set[tuple[str, str]]()

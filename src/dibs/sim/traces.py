@@ -16,7 +16,8 @@ def read(path: str, encoding: str | None = None) -> Workload:
     """Reads a trace, which may be gzipped. Only an SWF trace says what machine it ran on."""
     text, name = _text(path, encoding), path.removesuffix(".gz")
     first = found[1] if (found := re.search(r"^[ \t]*([^;#\s].*)", text, re.MULTILINE)) else "0"
-    if re.search(r"(^|\|)JobID(Raw)?(\||  |$)", first, re.IGNORECASE):
+    names = set(re.findall(r"\w+", first.lower()))
+    if names & {"jobid", "jobidraw"} and not names & {"job", "run"}:
         return sacct.parse(text, path)
     if first[0] in "-0123456789" and not name.lower().endswith((".csv", ".tsv")):
         return swf.parse(text, path)

@@ -16,6 +16,8 @@ from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import pack, plural, quote_short
 from dibs.system.text_files import read_text
 
+TOTALS = ("total", "totals", "grand total")
+"""The first cells of a row that probably sums the others."""
 _SEPARATORS = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars"}
 _BY_EXTENSION = {".csv": ",", ".tsv": "\t"}
 _NO_SEPARATOR = "\x1f"
@@ -94,7 +96,7 @@ def _note_doubts(table: list[list[str]], path: str, used: Collection[str]) -> No
     first, last = table[0][0], table[-1][0]
     if first.startswith("# ") and first not in used:
         warnings.warn(f"in {path}, {quote_short(first)} names a column, and is no comment", stacklevel=1)
-    if len(table[0]) > 1 and last.lower().rstrip(":") in ("total", "totals", "grand total"):
+    if len(table[0]) > 1 and last.lower().rstrip(":") in TOTALS:
         warnings.warn(
             f"in {path}, the last row, {quote_short(last)}, is a task like the others", stacklevel=1
         )
