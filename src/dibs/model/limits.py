@@ -29,6 +29,8 @@ CONDITION_CHARS = 65_536
 NODES = 1024
 TUNNELS = 2048
 TUNNELS_PER_USER = 128
+TUNNEL_PROCESSES = 256
+"""The most in one attempt. Each outlasts its tunnel while anything that it started is running."""
 TUNNEL_TICKET_S = 30
 EXEC_COMMAND_BYTES = 128 * 2**10
 IDS = 100_000

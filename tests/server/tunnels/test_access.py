@@ -164,6 +164,15 @@ def test_a_user_has_only_so_many_tunnels_and_unused_tickets_expire(site):
 
 
 @pytest.mark.soak
+def test_commands_that_leave_processes_behind_cannot_pile_up_copies_of_the_keeper(site):
+    job = running(site.client.submit("sleep 1000"))
+    for _ in range(limits.TUNNEL_PROCESSES):
+        job.exec("sleep 1000 >/dev/null 2>&1 &", shell=True)
+    with pytest.raises(BusyError, match="have left processes running"):
+        job.exec("true")
+
+
+@pytest.mark.soak
 def test_a_local_user_enters_her_job_as_herself_until_she_is_revoked(machine):
     server = machine.account("root").start("--local-users", "--cpu", "2")
     ada, bob = machine.account("ada"), machine.account("bob")

@@ -18,6 +18,7 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from dibs.link.frames import Reader, frame
+from dibs.model import limits
 from dibs.model.errors import unexpected
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
@@ -249,6 +250,8 @@ class Keeper:
             return
         if not (attempt and attempt.key == order.key and tree and tree.command_pid):
             process.refuse(fd)
+        elif len(tree.guests) >= limits.TUNNEL_PROCESSES:  # Their own memory does not count as the job's.
+            process.refuse(fd, process.TOO_MANY)
         elif pid := process.start(fd, attempt.launch, self._id, tree.command_pid):
             tree.add_guest(pid, lambda: process.on_last_exit(attempt.launch, tree))
             attempt.guests = tree.guests

@@ -16,7 +16,8 @@ from typing import NoReturn
 
 from msgspec import DecodeError, json
 
-from dibs.model.errors import DibsError, InvalidError, JobEndingError, unexpected
+from dibs.model import limits
+from dibs.model.errors import BusyError, DibsError, InvalidError, JobEndingError, unexpected
 from dibs.model.protocol.tunnel_frames import PLACEHOLDER, FrameKind, TunnelRequest
 from dibs.worker.keeper import process_tree
 from dibs.worker.keeper.job_process import SpawnError, confiner
@@ -31,6 +32,9 @@ _LAST_OUTPUT_S = 0.2
 _EXIT_S = 1.0
 _GIVEN_FDS = 10
 _ENDED = JobEndingError("it has ended")
+TOO_MANY = BusyError(
+    f"{limits.TUNNEL_PROCESSES} tunnels into it are open or have left processes running, which is the limit"
+)
 _NO_MEMORY = DibsError("the command was killed, as it took the job over its memory limit")
 _SIGNALS = (signal.SIGTERM, process_tree.EVICT_GUEST)
 
