@@ -9,7 +9,7 @@ from dibs.client import handles, options
 from dibs.client.http import requests
 from dibs.client.http.requests import ApiRequest
 from dibs.model import limits
-from dibs.model.errors import NotFoundError, check_keys
+from dibs.model.errors import InvalidError, NotFoundError, check_keys
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import ChangedJson, JobJson, SelectedJson
@@ -48,6 +48,8 @@ def find(
     body = _given(filters)
     if "state" in body:
         body["states"] = options.texts(body.pop("state"))
+        if not body["states"]:
+            raise InvalidError("the list of states is empty", "leave out state to select every state")
     if (since := body.get("since")) is not None:
         text = options.plain(since) if isinstance(since, timedelta) else options.moment(since)
         body |= {"since": text, "timezone": options.local_zone()}

@@ -98,10 +98,10 @@ def test_directives_become_terms(twins, header, expected):
     assert job["state"] == "waiting" and {name: job[name] for name in expected} == expected
 
 
-def test_the_cpus_of_a_task_follow_an_update_and_a_rerun(twins):
-    job = submit(twins, "-n2 -c1 --hold", "echo $SLURM_CPUS_PER_TASK")
-    assert job.update(cpu=4).unhold().wait().logs() == "2\n"
-    assert job.rerun(cpu=2).wait().logs() == "1\n"
+def test_the_cpus_and_memory_of_a_task_follow_an_update_and_a_rerun(twins):
+    job = submit(twins, "-n2 -c1 --mem-per-cpu=100M --hold", "echo $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_CPU")
+    assert job.update(cpu=4).unhold().wait().logs() == "2 50\n"
+    assert job.rerun(cpu=2, mem="400MiB").wait().logs() == "1 200\n"
 
 
 def test_flags_win_and_the_variables_follow_them(twins):

@@ -42,6 +42,7 @@ def test_ranges_may_have_gaps_and_filters_narrow_them(shared):
         ({"jobs": "3-4.5"}, InvalidError, "not an id or a range"),
         ({"jobs": [span, "999999"]}, NotFoundError, "there is no job 999999"),
         ({"name": ""}, InvalidError, "--name: must have 1 to"),
+        ({"name": "other", "state": []}, InvalidError, "list of states is empty"),
         ({"since": "soon"}, InvalidError, "--since: "),
         ({"nmae": "a"}, InvalidError, "unknown key"),
     ):

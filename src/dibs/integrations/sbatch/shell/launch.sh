@@ -62,6 +62,7 @@ describe_job() {
     ((_fill_cpus)) && export SLURM_TASKS_PER_NODE=$SLURM_JOB_CPUS_PER_NODE
     ((DIBS_ATTEMPT > 1)) && export SLURM_RESTART_COUNT=$((DIBS_ATTEMPT - 1))
     ((DIBS_MEM)) && [[ ! $SLURM_MEM_PER_CPU$SLURM_MEM_PER_GPU ]] && export SLURM_MEM_PER_NODE=$((DIBS_MEM >> 20))
+    ((DIBS_MEM)) && [[ $SLURM_MEM_PER_CPU == [1-9]* ]] && SLURM_MEM_PER_CPU=$(((DIBS_MEM >> 20) / _cpus))
     ((${#_devices[@]})) && export SLURM_GPUS_ON_NODE=${#_devices[@]} SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES
     _of_node=("CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES" "HOSTNAME=$HOSTNAME")
     for name in "${!DIBS_@}"; do _of_node+=("$name=${!name}"); done
