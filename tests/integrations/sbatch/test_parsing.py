@@ -10,7 +10,7 @@ from dibs.integrations.sbatch import constraints, directives, values
 from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model.errors import InvalidError
-from dibs.model.jobs import ids
+from dibs.model.jobs import batch_runtime, ids
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J café --time=5 # note\necho é\n"
 LETTERS = {"job-name": "J", "output": "o", "time": "t", "ntasks": "n", "chdir": "D", "comment": None}
@@ -61,7 +61,11 @@ def test_an_array_is_the_set_of_its_parts(parts):
     wanted = sorted({one for first, more, step in parts for one in range(first, first + more + 1, step)})
     array = values.array(",".join(f"{first}-{first + more}:{step}" for first, more, step in parts) + "%3")
     assert [one for part in ids.parse_array(str(array)) for one in range(*part)] == wanted
-    assert list(array.variables().values())[:3] == [len(wanted), wanted[0], wanted[-1]]
+    assert list(batch_runtime.array_variables(array.ranges).values())[:3] == [
+        len(wanted),
+        wanted[0],
+        wanted[-1],
+    ]
     assert array.max_running == 3
 
 
