@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks import packing
 from dibs.model.policy import POLICIES
 from dibs.sim import metrics, traces
 from dibs.sim.replay import replay
@@ -97,3 +98,10 @@ def test_on_the_kth_trace_easy_matches_the_published_figure_and_the_default_beat
     assert easy["mean_bounded_slowdown"] == pytest.approx(92.58, rel=0.005)
     assert default["mean_bounded_slowdown"] <= 0.60 * easy["mean_bounded_slowdown"]
     assert default["max_wait_s"] <= 1.3 * easy["max_wait_s"]
+
+
+@pytest.mark.soak
+@pytest.mark.skipif("DIBS_TRACES" not in os.environ, reason="DIBS_TRACES names no folder of traces")
+def test_on_alibabas_trace_nearly_all_gpus_are_allocated_before_a_task_fails_to_fit():
+    allocated_percent, demand_percent_at_first_failure = packing.experiment("default", seed=6)
+    assert allocated_percent >= 95 and demand_percent_at_first_failure >= 90

@@ -6,7 +6,7 @@ score is the usable capacity that a task would take away, averaged over the size
 This follows fragmentation gradient descent (Weng et al., USENIX ATC 2023). Unlike that method, it gives more
 weight to a size for which the fleet has little capacity left, so a rare large task still finds a worker.
 
-Workers with equal free amounts share one *state*, and one search scores a bounded number of states.
+Workers with equal free amounts share one *state*, and one search scores a few hundred states.
 """
 
 import numpy as np

@@ -99,3 +99,11 @@ def test_values_are_unknown_while_the_driver_hangs(nvml, monkeypatch):
 
     asyncio.run(hang_and_recover())
     assert (seen[:3], seen[-1]) == ([0.0, None, None], 0.5)
+
+
+def test_a_job_on_a_real_site_gets_the_gpus_that_nvlink_joins(nvml, cold):
+    first, second, third = nvml.add(1).cards
+    first.connect(second, 10).connect(third, 50, nvlink=True)
+    second.connect(third, 50)
+    printed = cold.start("--cpu", "2").dibs("run", "--gpu", "2", "--", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert printed.stdout.split() == ["0,2"]
