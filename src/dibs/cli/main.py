@@ -173,6 +173,18 @@ def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
     output.note(f"note: {message}")
 
 
+def _import_http_without_https() -> None:
+    """Imports `http.client` without `ssl`, which would take a tenth of a command's time.
+
+    `http.client` needs `ssl` only for its HTTPSConnection, and does without if the import fails. dibs never
+    uses that class: it imports `ssl` and wraps the socket itself, and only for a site that has TLS.
+    """
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]
+        import_module("http.client")
+        del sys.modules["ssl"]
+
+
 def main() -> None:
     # A connection would take the number of a closed stream, and be read as input or be sent the output.
     if sys.stdin is None:
@@ -181,6 +193,8 @@ def main() -> None:
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     warnings.simplefilter("default", UnicodeWarning)
     warnings.showwarning = _show_warning
+    if sys.argv[1:2] != ["--version"]:
+        _import_http_without_https()
     status = _run()
     gc.freeze()  # Otherwise Python would search everything imported for garbage before it exits.
     sys.exit(status)

@@ -162,3 +162,9 @@ cli.main(["--help"], standalone_mode=False)
 assert "dibs.cli.commands.top" in sys.modules and "dibs.client.http.answers" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_a_command_on_a_unix_socket_does_not_load_tls(shared):
+    imports = shared.dibs("ls", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert " dibs.client.http.connection\n" in imports
+    assert " _ssl\n" not in imports
