@@ -29,6 +29,7 @@ def pytest_configure():
         raise pytest.UsageError(f"DIBS_TIER must be check, test or soak, not {TIER!r}")
     # The sites of tests that run side by side must find neither each other nor a real site.
     os.environ["DIBS_NAMESPACE"] = uuid.uuid4().hex
+    os.environ["PATH"] = f"{Path(__file__).parent / 'support/bin'}:{os.environ['PATH']}"
 
 
 def mark_by_needs(item):

@@ -39,10 +39,9 @@ def site(machine):
     machine.until("! systemctl --user list-units --all 'dibs-keeper-*' | grep scope")
 
 
-def test_the_worker_says_that_the_kernel_limits_its_jobs(machine, site):
+def test_the_worker_says_that_the_kernel_limits_its_jobs(site):
     (worker,) = site.json("dibs worker ls --json")
     assert worker["enforces"] == ["pinning", "cgroup-cpu", "cgroup-memory", "cgroup-pids"]
-    assert machine.unit(site.unit, "Delegate") == "yes"
 
 
 def test_a_job_gets_the_limits_of_its_grant_and_is_throttled(site):

@@ -1,6 +1,7 @@
 """What a worker says that it enforces, and what it then asks of its keepers."""
 
 import asyncio
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from dibs.model.resources import AMD, Device
 from dibs.system.home import Home
 from dibs.worker.enforce import proof
 from dibs.worker.enforce.enforcer import Enforcer
+from dibs.worker.keeper.confinement import cgroup
 from dibs.worker.keeper.protocol import Confinement, Launch
 from dibs.worker.machine.gpus.driver import Card, GpuReading
 
@@ -58,3 +60,10 @@ def test_a_processors_own_graphics_get_no_fence(examined):
     enforcer = examined([Card(AMD, 0, mem_bytes=512 << 20, device_files=("/dev/dri/renderD128",))], [])
     assert "gpu-access" not in enforcer.findings
     assert confinement(enforcer, ("cpu", 1000)).hidden_files == ()
+
+
+def test_no_test_gets_a_cgroup_from_the_systemd_of_this_machine(monkeypatch):
+    assert shutil.which("busctl").endswith("tests/support/bin/busctl")
+    monkeypatch.setattr(cgroup, "check_systemd", lambda: None)
+    with pytest.raises(cgroup.NotDelegatedError, match="only the virtual machine's tests may ask"):
+        cgroup.Scope()

@@ -29,8 +29,6 @@ ExecStart=/bin/sh {script}
 Restart=on-failure
 RestartSec={restart_s}
 RestartPreventExitStatus={final_statuses}
-# The cgroups below this unit's are not for systemd to manage.
-Delegate=yes
 {keep_jobs_running}
 [Install]
 WantedBy=default.target
