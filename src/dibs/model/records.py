@@ -321,6 +321,8 @@ class WorkerInfo(Struct, frozen=True):
     drained_by: str | None = None
     """The admin who drained the worker. The server sets this and `drain_reason` too."""
     drain_reason: str | None = None
+    gpu_faults: dict[str, str] = field(default_factory=dict)
+    """By GPU, the fault that the audit log has last recorded. The server sets this."""
 
     @property
     def drain_note(self) -> str:

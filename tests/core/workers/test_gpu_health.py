@@ -5,9 +5,10 @@ import random
 import pytest
 
 from dibs.core import events
+from dibs.core.scheduler import Scheduler
 from dibs.model.errors import BusyError
 from dibs.model.protocol.worker_messages import GpuStatus, Outsider, Report, Result, Status
-from dibs.model.records import Outcome
+from dibs.model.records import Outcome, Snapshot
 from dibs.model.resources import device_ids
 from dibs.model.states import Reason
 from tests.support.fake_site import FakeSite
@@ -97,6 +98,17 @@ def test_a_job_that_needs_a_failed_gpu_is_accepted_and_blocks_nobody(site):
     assert site.why("wide").reasons[0] == "GPU 0 of w is lost, and is set aside."
     assert report(site) == [("gpu.resume", "w:0")]
     assert site.told_to_stop() == {"small"}
+
+
+@pytest.mark.parametrize(("gpus", "actions"), [((lost(0),), []), ((), ["gpu.resume"])])
+def test_a_restart_records_only_the_faults_that_have_changed(site, gpus, actions):
+    site.worker(cpu=4, gpus=2)
+    sent = site.core.fleet.workers["w"].machine
+    status = Status(gpus=(lost(0),))
+    stored = site.apply(events.Reported("w", Report(site.now, status=status))).changes.machines["w"]
+    site.core = Scheduler(site.now, site.policy, site.bound, Snapshot([], [], [stored], [], []))
+    effects = site.apply(events.Joined(sent, Report(site.now, status=Status(gpus=gpus))))
+    assert [entry.action for entry in effects.changes.audit if entry.action.startswith("gpu.")] == actions
 
 
 def test_the_attempt_on_a_failed_gpu_is_stopped_and_runs_again_at_no_cost(site):

@@ -32,10 +32,19 @@ class GpuHealth:
         access.update(statuses, status.foreign_devices, self._policy.use_busy_gpus)
         if (access.faults, access.closed) != (faults, closed):
             self._fleet.gpus_changed[worker] = None
-        for device in worker.machine.devices:
-            if (fault := access.faults.get(device.id)) != faults.get(device.id):
+        self._record_faults(worker)
+
+    def _record_faults(self, worker: WorkerState) -> None:
+        """Audits the changes since the faults were last stored, so that a restart repeats no event."""
+        machine, reported = worker.machine, worker.gpus.faults
+        faults = {gpu.id: reported[gpu.id] for gpu in machine.devices if gpu.id in reported}
+        if faults == machine.gpu_faults:
+            return
+        for device in machine.devices:
+            if (fault := faults.get(device.id)) != machine.gpu_faults.get(device.id):
                 action = "gpu.suspend" if fault else "gpu.resume"
                 self._context.audit(action, f"{worker.name}:{device.id}", None, fault and f"it {fault}")
+        worker.machine = self._context.changes.machines[worker.name] = replace(machine, gpu_faults=faults)
 
     def stop_attempts(self, worker: WorkerState) -> None:
         """Stops the attempts on failed GPUs, since a program may wait for ever for such a GPU."""

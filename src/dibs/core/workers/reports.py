@@ -66,7 +66,12 @@ class Reports:
         remembers = known is not None and known.machine.incarnation == machine.incarnation
         old = known.machine if known else WorkerInfo(machine.name, ())
         machine = replace(
-            machine, lost=False, drained=old.drained, drained_by=old.drained_by, drain_reason=old.drain_reason
+            machine,
+            lost=False,
+            drained=old.drained,
+            drained_by=old.drained_by,
+            drain_reason=old.drain_reason,
+            gpu_faults=old.gpu_faults,
         )
         worker = self._fleet.join(machine)
         self._context.changes.machines[machine.name] = machine
