@@ -61,6 +61,17 @@ def test_declined_tasks_count_too(site):
     assert not aside(site)
 
 
+def test_missing_folders_keep_other_users_waiting_for_a_minute_at_most(site):
+    two_workers(site)
+    for number, user in enumerate(["ada", "bob"] * 4):
+        site.submit(name := f"job{number}", user=user, prefer=["first"])
+        site.turn_away(name, unfit=[CannotRunHere(site.attempt(name).key, "cannot enter the folder")])
+        site.finish(name)
+        assert aside(site) == ["w"] * (number >= 2)
+        site.pass_time("1m")
+        assert not aside(site)
+
+
 def test_one_user_cannot_set_a_worker_aside_and_a_start_in_between_clears_its_record(site):
     site.worker(cpu=1)
     for number, user in enumerate(["ada"] * 5 + ["good", "bob", "ada", "good", "bob"]):

@@ -28,6 +28,7 @@ class _Failure(Struct):
     at: int
     task_range: TaskRange
     detail: str
+    machine_fault: bool
     proven: bool
 
 
@@ -56,18 +57,18 @@ class StartFailures:
         self.streaks: dict[WorkerState, _Streak] = {}
         self.next_due = NEVER
 
-    def failed(self, worker: WorkerState, run: ActiveAttempt, detail: str | None, proven: bool) -> None:
+    def failed(self, worker: WorkerState, run: ActiveAttempt, detail: str | None, machine_fault: bool) -> None:
         if not worker.in_fleet:
             return
         streak, user = self.streaks.setdefault(worker, _Streak()), run.task_range.spec.user
         its = [
             *streak.by_user.pop(user, ()),
-            _Failure(self._context.now, run.task_range, detail or "", proven),
+            _Failure(self._context.now, run.task_range, detail or "", machine_fault, proven=machine_fault),
         ]
         streak.by_user[user] = sorted(its, key=lambda one: (one.proven, one.at))[-_FAILURES:]
         if len(streak.by_user) > _MOST_USERS:
             del streak.by_user[next(iter(streak.by_user))]
-        streak.judged &= not proven
+        streak.judged &= not machine_fault
         self._review(worker, streak)
         self.next_due = min(self.next_due, self._due(streak))
 
@@ -120,12 +121,14 @@ class StartFailures:
             streak.paused_until, streak.judged = NEVER, True
             self._resume(worker)
         elif not (streak.judged or worker.set_aside) and len(proven) >= _FAILURES and users >= _USERS:
-            streak.pause_ms = min(2 * streak.pause_ms or _FIRST_PAUSE_MS, _LONGEST_PAUSE_MS)
+            last = max(proven, key=lambda failure: failure.at)
+            # A missing mount looks the same as users' folders that were never there, so it gets the shortest.
+            doubled_ms = min(2 * streak.pause_ms, _LONGEST_PAUSE_MS) if last.machine_fault else 0
+            streak.pause_ms = max(doubled_ms, _FIRST_PAUSE_MS)
             streak.paused_until = now + streak.pause_ms
             worker.set_aside = f"the jobs of {users} users keep failing to start there"
             # The cause may name a user's files, so only the audit log has it, where only admins see it.
-            cause = max(proven, key=lambda failure: failure.at).detail
-            self._context.audit("worker.suspend", worker.name, None, f"{worker.set_aside}: {cause}")
+            self._context.audit("worker.suspend", worker.name, None, f"{worker.set_aside}: {last.detail}")
             self._fleet.review(worker)
 
     def _lasted(self, run: ActiveAttempt) -> bool:
