@@ -50,6 +50,13 @@ def test_amds_gpus_are_numbered_again_behind_a_fence_which_also_hides_those_not_
     assert confinement(enforcer) is None, "the step that pulls an image needs mounts and setuid programs"
 
 
+def test_an_attached_user_who_gets_no_cgroup_is_named_if_the_others_get_one(examined, monkeypatch):
+    lingering = {"ada": "run loginctl enable-linger ada"}
+    assert examined([], []).findings_with(lingering)["cgroups for ada"] == lingering["ada"]
+    monkeypatch.setattr(proof, "delegated_controllers", list)
+    assert "cgroups for ada" not in examined([], []).findings_with(lingering)
+
+
 def test_gpus_that_are_only_declared_are_neither_fenced_nor_measured(examined):
     enforcer = examined([], ["0"])
     assert enforcer.findings["gpu-access"] == "no driver knows GPU 0" and enforcer.findings["gpu-memory"]

@@ -6,6 +6,7 @@ from dibs.config.settings import Size, WorkerSettings
 from dibs.model.protocol.worker_messages import Start
 from dibs.system.home import Home
 from dibs.worker.machine.gpus.inventory import Gpus
+from dibs.worker.users.protocol import Attach
 from dibs.worker.users.run_as import RunAs
 from tests.server.fleet import test_accounts
 from tests.support import cuda
@@ -28,6 +29,6 @@ def test_an_attached_users_job_is_pinned_and_fenced(lab):
 @pytest.mark.soak
 def test_a_user_agent_that_would_confine_nothing_gets_no_jobs(tmp_path):
     run_as = RunAs(Home(tmp_path), WorkerSettings(name="w", enforce=True), Gpus(Size(), ""), lambda: None)
-    run_as._attached["ada"], run_as._agent_versions["ada"] = (None, "/home/ada"), "0.1.0"
+    run_as._attached["ada"], run_as._agents["ada"] = (None, "/home/ada"), Attach("/home/ada")
     refusal = run_as.launch(Start((1, 0, 1), (), ["true"], "/", b"{}", {}, 0, 0, user="ada"))
     assert refusal.detail == "ada's agent on w is too old for --enforce"

@@ -50,6 +50,11 @@ class Enforcer:
             if why_not:
                 log.warning("%s is not enforced: %s", name, why_not)
 
+    def findings_with(self, without_cgroups: Mapping[str, str]) -> dict[str, str | None]:
+        """Returns the findings, and the reason for each user whose jobs lack the cgroups that others get."""
+        exceptions = without_cgroups.items() if self._has_cgroups else ()
+        return self.findings | {f"cgroups for {user}": why_not for user, why_not in exceptions}
+
     def confine(self, launch: Launch) -> None:
         """Adds a fence and a cgroup to a launch. Pulling an image has no grant, and gets neither."""
         if not (start := launch.start).grant:

@@ -218,7 +218,7 @@ class WorkerService:
         report = self._state.full_report(clock.now())
         report.holds = self._files.cache_marks()
         ceilings = process_limits.ceilings(settings.token is None)
-        enforcement = self._enforcer.findings if self._enforcer else {}
+        enforcement = self._enforcer.findings_with(run_as.without_cgroups) if self._enforcer else {}
         return Hello(
             machine, os.getpid(), report, run_as.attach_socket, ceilings, dibs.__version__, enforcement
         )

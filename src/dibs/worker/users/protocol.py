@@ -13,6 +13,8 @@ class Attach(Message, tag="Attach"):
 
     home: str
     version: str = "0.1.0"
+    why_no_cgroups: str | None = None
+    """Why systemd would give this user's keepers no cgroups, if it would not."""
 
 
 class Spawn(Message, tag="Spawn"):

@@ -16,7 +16,7 @@ from dibs.model.file_trees import FileTroubleError
 from dibs.model.protocol.worker_messages import IMAGE_FILE, CannotRunHere, Start
 from dibs.model.records import AttemptKey
 from dibs.model.resources import device_ids
-from dibs.model.text.escaping import pack
+from dibs.model.text.escaping import pack, printable
 from dibs.system import tree_io
 from dibs.system.home import Home, account_name, read_saved, save
 from dibs.system.peer_credentials import peer_uid
@@ -33,6 +33,7 @@ _NOBODY = "nobody"
 _REATTACH_S = 1.0
 """How long a starting worker waits for the users who were attached to the previous one to reconnect."""
 _FOLDERS_AT_A_TIME = 1000
+_REASON_CHARS = 200
 
 
 class RunAs:
@@ -51,7 +52,7 @@ class RunAs:
         self._root = os.getuid() == 0
         self._sandbox = sandbox.prepare(home) if settings.shared and settings.isolation else None
         self._attached: dict[str, tuple[socket.socket, str]] = {}
-        self._agent_versions: dict[str, str] = {}
+        self._agents: dict[str, Attach] = {}
         self._cleaned_up: set[str] = set()
         os.makedirs(home.user_folders, 0o700, exist_ok=True)
         if not (mark := read_saved(path := f"{home.user_folders}/.mark")):
@@ -87,6 +88,12 @@ class RunAs:
         own = self._home.workspaces
         return {"": self._public if self._root else own, self._settings.owner: own} | attached
 
+    @property
+    def without_cgroups(self) -> dict[str, str]:
+        """The attached users whose jobs can get no cgroup, each with the reason."""
+        reasons = {user: self._agents[user].why_no_cgroups for user in self.attached}
+        return {user: printable(why[:_REASON_CHARS]) for user, why in reasons.items() if why}
+
     def is_attached(self, user: str) -> bool:
         return user in self._attached
 
@@ -103,7 +110,7 @@ class RunAs:
         if start.workspace is not None:
             os.makedirs(f"{launch.workspaces}/{start.workspace}", 0o700, exist_ok=True)
         if user in self._attached:
-            if self._agent_versions[user] == "0.1.0" and (unknown := self._unknown_to_old_agent(start)):
+            if self._agents[user].version == "0.1.0" and (unknown := self._unknown_to_old_agent(start)):
                 detail = f"{user}'s agent on {self._settings.name} is too old for {unknown}"
                 return CannotRunHere(start.key, detail, whole_job=True)
             base = self._attached[user][1]
@@ -218,7 +225,7 @@ class RunAs:
             return
         if isinstance(message, Attach):
             self._attached[user] = connection, message.home
-            self._agent_versions[user] = message.version
+            self._agents[user] = message
             log.info("%s attached", user)
             self._on_users_changed()
         elif isinstance(message, KillOrphans):

@@ -20,6 +20,7 @@ from dibs.model.text.escaping import unpack
 from dibs.system import daemon, tree_io
 from dibs.system.home import Home, read_saved
 from dibs.system.peer_credentials import peer_uid
+from dibs.worker.keeper.confinement import cgroup
 from dibs.worker.machine import linux
 from dibs.worker.pool import keeper_files, orphans
 from dibs.worker.users import file_relay, protocol
@@ -28,6 +29,14 @@ from dibs.worker.users.protocol import Attach, DeleteFolders, KillOrphans, Relay
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.3
+
+
+def _why_no_cgroups() -> str | None:
+    try:
+        cgroup.check_systemd()
+    except cgroup.NotDelegatedError as error:
+        return str(error)
+    return None
 
 
 class UserAgent:
@@ -44,7 +53,7 @@ class UserAgent:
                 connection.connect(f"\0{self._socket_name}")
                 # Anyone could listen under that name while the worker is away.
                 if peer_uid(connection) == self._uid:
-                    protocol.send(connection, Attach(self._home.path, dibs.__version__))
+                    protocol.send(connection, Attach(self._home.path, dibs.__version__, _why_no_cgroups()))
                     log.info("attached")
                     await self._serve(connection)
             orphans.reap()
