@@ -18,6 +18,7 @@ from pathlib import Path
 from tests.support.requirements import program
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_LOADED, NO_FUNCTION, LOST, MISMATCH, UNKNOWN = 3, 4, 9, 13, 15, 18, 999
+NOT_FOUND = 6
 HANG = -1
 """In place of an error, makes a call block until the error is taken away."""
 COMPUTING, ENCODING = 1, 3

@@ -57,7 +57,9 @@ class StartFailures:
         self.streaks: dict[WorkerState, _Streak] = {}
         self.next_due = NEVER
 
-    def failed(self, worker: WorkerState, run: ActiveAttempt, detail: str | None, machine_fault: bool) -> None:
+    def failed(
+        self, worker: WorkerState, run: ActiveAttempt, detail: str | None, machine_fault: bool
+    ) -> None:
         if not worker.in_fleet:
             return
         streak, user = self.streaks.setdefault(worker, _Streak()), run.task_range.spec.user

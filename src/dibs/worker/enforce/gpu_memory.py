@@ -7,7 +7,8 @@ from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts, Device
 from dibs.model.text.units import format_size
 from dibs.worker.keeper.protocol import OverGpuMemory
-from dibs.worker.machine.gpus.driver import GpuReading
+from dibs.worker.machine import linux
+from dibs.worker.machine.gpus.driver import MPS_SERVER, GpuReading
 from dibs.worker.pool.attempt_pids import Roots, attempts_of
 
 
@@ -26,7 +27,8 @@ def over_their_share(
         by_pid = {one.pid: one.mem_bytes or 0 for one in readings[device.id].processes or ()}
         used = Counter[AttemptKey | None]()
         for pid, owner in attempts_of(by_pid, roots).items():
-            used[owner] += by_pid[pid]
+            if linux.command_name(pid) != MPS_SERVER:
+                used[owner] += by_pid[pid]
         for key, share in shares.items():
             if used[key] > share:
                 amounts = (

@@ -11,15 +11,13 @@ from collections.abc import Collection, Mapping
 from dibs.model.protocol.samples import CardSample, GpuSample
 from dibs.model.records import AttemptKey
 from dibs.worker.machine import linux
-from dibs.worker.machine.gpus.driver import GpuReading
+from dibs.worker.machine.gpus.driver import MPS_SERVER, GpuReading
 from dibs.worker.pool.attempt_pids import Roots, attempts_of
 
 _LONGEST_GAP_MS = 10_000
 """After a longer gap between two readings, the driver may have forgotten work that was done in the gap."""
 _EMPTY_CARD_BYTES = 512 * 2**20
 """A GPU that lists no process and has more memory in use than this has processes that are hidden."""
-_MPS_SERVER = "nvidia-cuda-mps"
-"""The process that does the work of all its clients, whichever attempt has started it."""
 
 _Owner = AttemptKey | None
 """An attempt, or None for a process that is not known to be an attempt's."""
@@ -39,7 +37,7 @@ class GpuActivity:
     def update(self, reading: GpuReading, holders: Collection[AttemptKey], roots: Roots, now: int) -> None:
         """Takes in a new reading. `holders` are the attempts that have been granted some of the GPU."""
         pids = {*(process.pid for process in reading.processes or ()), *(reading.worked_pids or ())}
-        self._owners = attempts_of((pid for pid in pids if linux.command_name(pid) != _MPS_SERVER), roots)
+        self._owners = attempts_of((pid for pid in pids if linux.command_name(pid) != MPS_SERVER), roots)
         self._known = reading.worked is not None and reading.utilisation is not None
         worked = (
             self._who_worked(reading) if self._known and now - self._read_at <= _LONGEST_GAP_MS else {None}

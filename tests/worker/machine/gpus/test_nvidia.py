@@ -10,9 +10,10 @@ from dibs.config.settings import Size
 from dibs.worker.machine.gpus import monitor, nvidia
 from dibs.worker.machine.gpus.driver import Card, GpuProcess, GpuReading
 from dibs.worker.machine.gpus.inventory import Gpus
-from tests.support.nvml import HANG, LOST, NO_FUNCTION, NO_PERMISSION, NOT_SUPPORTED
+from tests.support.nvml import HANG, LOST, NO_FUNCTION, NO_PERMISSION, NOT_FOUND, NOT_SUPPORTED, UNKNOWN
 
 GIB = 1 << 30
+MEASURING = ("nvmlDeviceGetUtilizationRates", "nvmlDeviceGetMemoryInfo")
 
 
 def test_a_card_has_the_device_file_of_its_minor_number_and_the_cpus_near_it(nvml):
@@ -52,10 +53,25 @@ def test_a_reading_has_the_use_of_the_card_and_of_each_process(nvml):
     assert gpus.read()["0"] == GpuReading(None, 2 * GIB, None)
 
 
+def test_a_small_program_that_both_draws_and_computes_is_taken_for_part_of_a_desktop(nvml):
+    nvml.cards[0].use(os.getpid(), 200 << 20, kind="CG").use(os.getppid(), 200 << 20, kind="C")
+    assert [one.graphics_only for one in Gpus(Size(), None).read()["0"].processes] == [True, False]
+
+
+def test_a_driver_that_has_never_given_a_sample_does_not_vouch_for_idleness(nvml):
+    nvml.cards[0].set(errors={"nvmlDeviceGetSamples": NOT_FOUND})
+    gpus = Gpus(Size(), None)
+    assert [one.worked for one in gpus.read().values()] == [None, False]
+    nvml.cards[1].set(errors={"nvmlDeviceGetSamples": NOT_FOUND})
+    assert gpus.read()["1"].worked is False
+
+
 @pytest.mark.parametrize(
     ("state", "fault"),
     [
         ({"error": LOST}, "is lost"),
+        ({"errors": dict.fromkeys(MEASURING, UNKNOWN)}, "answers only with errors"),
+        ({"errors": dict.fromkeys(MEASURING, NOT_SUPPORTED)}, None),
         ({"uncorrected": 1}, "has uncorrectable memory errors"),
         ({"remap_failed": 1}, "has bad memory that it could not remap"),
         ({"corrected": 900, "uncorrected_ever": 2}, None),

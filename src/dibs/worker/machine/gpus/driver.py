@@ -5,6 +5,8 @@ from typing import Protocol
 
 from dibs.model.resources import AMD
 
+MPS_SERVER = "nvidia-cuda-mps"
+"""The process that does the work of all its clients, whichever attempt has started it."""
 _INTEGRATED_BYTES = 2 * 2**30
 
 
@@ -48,7 +50,7 @@ class GpuProcess:
     mem_bytes: int | None = None
     utilisation: float | None = None
     graphics_only: bool = False
-    """Whether the process only draws, as a display server does."""
+    """Whether the process does no more than draw, as a display server or a browser does."""
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ _SAMPLES_MS = 3000
 """How far back a process's utilisation is averaged."""
 _NVLINK_DISTANCE, _PCIE_DISTANCE = 1, 50
 """A path over PCIe also adds NVML's level, from 0 on one board to 50 across processors."""
+_DESKTOP_BYTES = 512 * 2**20
+"""Browsers and other programs of a desktop are also listed as computing. They have little memory."""
 _FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: LOST,
     pynvml.NVML_ERROR_RESET_REQUIRED: GpuReading(fault="needs a reset", ends_work=True),
@@ -91,6 +93,8 @@ class Nvidia:
             return GpuReading(fault="is in MIG mode with no slices")
         try:
             rates, fault = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle), _memory_fault(gpu)
+            if rates is None and not fault and _fails_with_no_cause(handle):
+                return GpuReading(fault="answers only with errors")
             return GpuReading(
                 utilisation=None if rates is None else min(1.0, rates.gpu / 100),
                 mem_used_bytes=_mem_used_bytes(handle),
@@ -189,6 +193,15 @@ def _capability_files(minor: int, part: Any) -> list[str]:
 # Readings.
 
 
+def _fails_with_no_cause(handle: Any) -> bool:
+    """A GPU that has fallen off the bus may give "Unknown Error" where it should say that it is lost."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        return bool(error.value == pynvml.NVML_ERROR_UNKNOWN)
+    return False
+
+
 def _mem_used_bytes(handle: Any) -> int | None:
     """Returns the memory in use. The older call also counts what the driver keeps for itself."""
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
@@ -204,7 +217,8 @@ def _processes(handle: Any) -> tuple[GpuProcess, ...] | None:
     drawing = _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()
     # A process that both draws and computes is in both lists, each time with all its memory.
     found = {one.pid: (one.usedGpuMemory, True) for one in drawing}
-    found |= {one.pid: (one.usedGpuMemory, False) for one in computing}
+    desktop = {pid for pid, (size, _) in found.items() if size is not None and size <= _DESKTOP_BYTES}
+    found |= {one.pid: (one.usedGpuMemory, one.pid in desktop) for one in computing}
     busy = _process_utilisation(handle) if found else None
     return tuple(
         GpuProcess(pid, mem_bytes, None if busy is None else busy.get(pid, 0.0), graphics_only)

@@ -31,8 +31,8 @@ class WorkRecord:
         try:
             _, samples = pynvml.nvmlDeviceGetSamples(handle, engine, self._seen_us[engine])
         except pynvml.NVMLError as error:
-            # Some drivers add no samples while a GPU is idle.
-            return False if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
+            # Some drivers add no samples while a GPU is idle. One that has never added any may keep none.
+            return False if error.value == pynvml.NVML_ERROR_NOT_FOUND and self._seen_us[engine] else None
         self._seen_us[engine] = max((one.timeStamp for one in samples), default=self._seen_us[engine])
         return any(one.sampleValue.uiVal for one in samples)
 
@@ -44,4 +44,6 @@ class WorkRecord:
             return frozenset() if error.value == pynvml.NVML_ERROR_NOT_FOUND else None
         samples = [one for one in samples if one.pid]  # Some drivers pad the list with zeros.
         self._processes_seen_us = max((one.timeStamp for one in samples), default=self._processes_seen_us)
-        return frozenset(one.pid for one in samples if one.smUtil or one.encUtil or one.decUtil)
+        return frozenset(
+            one.pid for one in samples if one.smUtil or one.memUtil or one.encUtil or one.decUtil
+        )

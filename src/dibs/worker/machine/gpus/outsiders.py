@@ -8,11 +8,11 @@ from dibs.model.records import AttemptKey
 from dibs.model.text.escaping import printable
 from dibs.system.home import account_name
 from dibs.worker.machine import linux
-from dibs.worker.machine.gpus.driver import GpuProcess, GpuReading
+from dibs.worker.machine.gpus.driver import MPS_SERVER, GpuProcess, GpuReading
 
 _SERVERS = {
     *("X", "Xorg", "Xwayland", "gnome-shell", "gnome-remote-de", "kwin_wayland", "kwin_x11", "cosmic-comp"),
-    "nvidia-cuda-mps",
+    MPS_SERVER,
 }
 """Programs that keep a GPU open for others: displays and MPS. The kernel cuts each name to 15 letters."""
 _MUCH_GRAPHICS = 0.5
