@@ -10,6 +10,7 @@ from dibs.server.stats.recorder import UseRecorder
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store
 from dibs.system import clock
+from tests.core.claims.test_resizing import resize
 from tests.support.fake_site import FakeSite, ms
 
 
@@ -118,3 +119,13 @@ def test_a_lease_uses_what_its_jobs_use_and_is_charged_for_them(site):
     assert site.recorder.fresh(lease).idle_ms == 0
     site.sample(jobs[1], cards=[CardSample(neighbour_works, ms("1h"))])
     assert site.recorder.fresh(lease).idle_ms is None
+
+
+def test_a_booking_that_grows_is_charged_for_the_gpus_that_it_has(site):
+    booking = site.book("b", "0s", "1h", gpu=1)
+    cards = [CardSample(gpu(one, "1h"), ms("1h")) for one in "01"]
+    site.sample(cards=cards, times=6)
+    assert resize(site, "b", gpu=2) == ["0", "1"]
+    site.sample(cards=cards, times=5)
+    assert site.idle_s() == {"ada": 10 + 20}
+    assert sorted(site.recorder.history((booking.id, 0, 0)).gpu_ids) == ["0", "1"]

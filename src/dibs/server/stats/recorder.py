@@ -109,10 +109,10 @@ class UseRecorder:
     def _add(self, run: Run, sample: AttemptSample, age_ms: int, now: int) -> None:
         key, gpu_ids = run.attempt.key, device_ids(run.grant)
         if not (series := self._series.get(key)):
-            stored = self._commit_loop.store.histories.get(key)
-            # A booking that has moved to another worker has other GPUs.
-            history = stored if stored and stored.gpu_ids == gpu_ids else UseHistory(gpu_ids)
+            history = self._commit_loop.store.histories.get(key) or UseHistory(gpu_ids)
             series = self._series[key] = Series(run, history, now)
+        if series.history.gpu_ids != gpu_ids:  # A booking has been moved or resized.
+            series.history = UseHistory(gpu_ids)
         series.run = run  # A scheduler that has been loaded again has new objects.
         series.add(sample, age_ms, now)
 
