@@ -67,7 +67,8 @@ class StartFailures:
             *streak.by_user.pop(user, ()),
             _Failure(self._context.now, run.task_range, detail or "", machine_fault, proven=machine_fault),
         ]
-        streak.by_user[user] = sorted(its, key=lambda one: (one.proven, one.at))[-_FAILURES:]
+        proven, unproven = ([one for one in its if one.proven is kind] for kind in (True, False))
+        streak.by_user[user] = proven[-_FAILURES:] + unproven[-_FAILURES:]
         if len(streak.by_user) > _MOST_USERS:
             del streak.by_user[next(iter(streak.by_user))]
         streak.judged &= not machine_fault
