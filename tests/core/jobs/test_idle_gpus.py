@@ -3,7 +3,7 @@
 import pytest
 
 from dibs.core import events
-from dibs.model.protocol.worker_messages import Notice
+from dibs.model.protocol.worker_messages import GpuStatus, Notice, Report, Status
 from dibs.model.states import ClaimState, Reason, State
 from tests.support.fake_site import FakeSite, ms
 
@@ -224,3 +224,11 @@ def test_without_backfill_only_the_first_in_the_queue_counts():
     site.submit("first", cpu=8)
     site.submit("second", gpu=1)
     assert not site.stay_idle("idle")
+
+
+def test_why_names_an_idle_holder_although_another_gpu_is_set_aside(site):
+    site.submit("idle", gpu=1)
+    site.apply(events.Reported("w", Report(site.now, status=Status(gpus=(GpuStatus("1", "is lost"),)))))
+    site.report("30m", "idle")
+    site.submit("next", user="bob", gpu=1)
+    assert "The GPUs of job 1 have been idle for 30m" in " ".join(site.why("next").reasons)

@@ -8,6 +8,7 @@ from dibs.store.tables.use_histories import UseTotals
 
 MIB, GIB = 2**20, 2**30
 BUSY = {"gpu_measured": 1, "gpus_used": 1, "gpu_utilisation": 9, "gpu_samples": 10}
+KILLED = {"gpu_bytes": 24 * GIB, "failures": [Reason.GPU_MEMORY]}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,10 @@ BUSY = {"gpu_measured": 1, "gpus_used": 1, "gpu_utilisation": 9, "gpu_samples": 
             "--gpu 0.25",
         ),
         (Asked({"gpu_mem": 20 * GIB}), BUSY | {"gpu_mem_bytes": 4 * GIB}, "--gpu-mem 5GiB"),
+        (Asked({"gpu_mem": 4 * GIB}, **KILLED), {"succeeded": 0}, "--gpu-mem 8GiB"),
+        (Asked({"gpu_mem": 16 * GIB}, **KILLED), {"succeeded": 0}, "--gpu 1"),
+        (Asked({"gpu": 0.25}, **KILLED), {"succeeded": 0}, "--gpu 0.5"),
+        (Asked({"gpu": 0.1}, **KILLED), {"succeeded": 0, "gpu_mem_bytes": 12 * GIB}, "--gpu 0.65"),
     ],
 )
 def test_a_suggestion_has_a_margin_and_needs_evidence(asked, used, flags):

@@ -45,7 +45,7 @@ class Obstacles:
             closed_gpus(why, worker, spec.shape)
             if not worker.fit(spec.shape, worker.free, gpus=Consider.ALL):
                 self._shortage(worker)
-                self._idle_holders(worker)
+            self._idle_holders(worker)
         elif not worker.fit(spec.shape, unbooked(worker, needed_ms(spec), self._now)):
             self._booked(worker)
         elif not worker.fit(spec.shape, usable_capacity(worker.free, others, spec, self._now)):

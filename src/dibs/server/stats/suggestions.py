@@ -40,7 +40,10 @@ def suggest(asked: Asked, used: UseTotals) -> list[str]:
     """Returns flags and their values, as words of a command line."""
     proven = bool(used.succeeded) or used.longest_ms >= _LONG_ENOUGH_MS or Reason.IDLE in asked.failures
     flags = {"--cpu": _cpu(asked, used, proven), "--mem": _mem(asked, used, proven)}
-    flags |= _gpu(asked, used) if proven else {}
+    if Reason.GPU_MEMORY in asked.failures:
+        flags |= _larger_share(asked, used)
+    elif proven:
+        flags |= _gpu(asked, used)
     flags["--time"] = _time(asked, used)
     return [word for flag, value in flags.items() if value for word in (flag, value)]
 
@@ -88,6 +91,16 @@ def _gpu(asked: Asked, used: UseTotals) -> dict[str, str | None]:
         needed = max(utilisation, better / asked.gpu_bytes)
         return {"--gpu": next((f"{share:g}" for share in (0.25, 0.5) if needed <= share), None)}
     return {}
+
+
+def _larger_share(asked: Asked, used: UseTotals) -> dict[str, str | None]:
+    """Doubles the share of a job that was killed on its way to a peak which is therefore unknown."""
+    least_bytes, whole_bytes = _MEM_MARGIN * (used.gpu_mem_bytes or 0), asked.gpu_bytes
+    if share_bytes := asked.needs.get("gpu_mem"):
+        better = _rounded_bytes(max(2 * share_bytes, least_bytes))
+        return {"--gpu": "1"} if whole_bytes and better >= whole_bytes else {"--gpu-mem": _size(better)}
+    share = max(2 * asked.needs.get(GPU, 1), least_bytes / whole_bytes if whole_bytes else 0)
+    return {"--gpu": f"{min(1, ceil(20 * share) / 20):g}"}
 
 
 def _time(asked: Asked, used: UseTotals) -> str | None:
