@@ -1,6 +1,6 @@
 """Estimates when a queued task starts, if every attempt uses its whole time limit and nothing new arrives."""
 
-from heapq import heapify, heappop, heappush
+from heapq import heapify, heappop, heappush, heapreplace
 from itertools import takewhile
 
 from dibs.core.claims.timeline import Timeline, needed_ms
@@ -55,8 +55,11 @@ def start(
     futures = [_Forecast(worker, now) for worker in candidates]
     for theirs, count in ahead:
         eligible = [future for future in futures if future.worker.fit(theirs.spec.shape, future.worker.total)]
+        starts = sorted((future.earliest(theirs.spec), index) for index, future in enumerate(eligible))
         for _ in range(count if eligible else 0):
-            min(eligible, key=lambda future: future.earliest(theirs.spec)).place(theirs.spec)
+            moment, index = starts[0]
+            eligible[index].place(theirs.spec, moment)
+            heapreplace(starts, (eligible[index].earliest(theirs.spec), index))
     moment = min(future.earliest(task_range.spec) for future in futures)
     return None if moment >= NEVER else moment
 
@@ -80,13 +83,17 @@ class _Forecast:
             end, grant = heappop(ends)
             moment = max(moment, end)
             give(capacity, grant)
-        if self._timeline and moment < NEVER:
+        if (
+            self._timeline
+            and moment < NEVER
+            and self.worker.calendar.during(moment, moment + needed_ms(spec))
+        ):
             found = self._timeline.earliest(spec.shape, needed_ms(spec), moment)
             return found[0] if found else NEVER
         return moment
 
-    def place(self, spec: SchedulingSpec) -> None:
-        self._now = self.earliest(spec)
+    def place(self, spec: SchedulingSpec, moment: int) -> None:
+        self._now = moment
         while self._ends and self._ends[0][0] <= self._now:
             give(self._capacity, heappop(self._ends)[1])
         if grant := self.worker.fit(spec.shape, self._capacity):

@@ -327,14 +327,15 @@ class Guarantees:
                 lasting += work.runs
                 continue
             # A guaranteed group's booking is a use of its guarantee, so it counts as owed and not as taken.
-            owned = [one for one in worker.calendar if self._other_promise(one, group)]
-            skipped = {one for one in worker.calendar if one.kind is Kind.DOWNTIME or one.id in spared}
+            booked = worker.calendar.during(start, end)
+            owned = [one for one in booked if self._other_promise(one, group)]
+            skipped = {one for one in booked if one.kind is Kind.DOWNTIME or one.id in spared}
             firm = {
                 run: run.own_end(run.task_range.spec)
                 for run in work.runs
                 if run not in spared and run.task_range.job not in spared
             }
-            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, {*owned, *skipped})
+            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, {*owned, *skipped}, (start, end))
             free[worker] = timeline.capacity(start, end)
             theirs += [one for one in owned if one.start < end and start < one.end]
             lasting += [run for run, run_end in firm.items() if run_end > start]
@@ -360,10 +361,11 @@ class Guarantees:
             }
             skipped = {
                 one
-                for one in worker.calendar
+                for one in worker.calendar.during(since, until)
                 if one.kind is Kind.DOWNTIME or one.id in spared or self._other_promise(one, group)
             }
-            return Timeline(worker, defaultdict(int, firm).__getitem__, skipped).capacity(since, until)
+            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, skipped, (since, until))
+            return timeline.capacity(since, until)
 
         @cache
         def from_now_on() -> tuple[dict[WorkerState, Capacity], dict[str, Due], Reclaimable]:
