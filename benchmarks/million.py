@@ -45,7 +45,15 @@ def million_jobs():
                 }
                 connection.call(requests.submit_workflow({"steps": steps, "environment": ENVIRONMENT}))
 
-        print(f"  {JOBS:,} jobs submitted in {timed(fill):.0f} s", flush=True)
+        def cpu_s():
+            return sum(_server().cpu_times()[:2]), time.process_time()
+
+        before, seconds, after = cpu_s(), timed(fill), cpu_s()
+        print(
+            f"  {JOBS:,} jobs submitted in {seconds:.0f} s, with {after[0] - before[0]:.0f} s of CPU time "
+            f"in the server and {after[1] - before[1]:.0f} s in the client",
+            flush=True,
+        )
         print(f"  the server has {(server := _server()).memory_info().rss / 1e6:.0f} MB")
         os.kill(server.pid, signal.SIGKILL)
         seconds = timed(lambda: (run(DIBS, "server", "start", "--cpu", "2"), run(DIBS, "show", str(JOBS))))

@@ -7,6 +7,7 @@ machine only the second figure means much.
 
 import multiprocessing
 import time
+from contextlib import closing
 from pathlib import Path
 
 from benchmarks.live import DIBS, run, site, timed
@@ -66,6 +67,10 @@ class Meter:
         )
         return answers[0]
 
+    def first_line(self, request):
+        with closing(self._connection.follow(request)) as lines:
+            return next(lines)
+
     def backup(self):
         return sum(map(len, self._connection.download(requests.backup())))
 
@@ -85,6 +90,8 @@ def _bookings(meter):
     first = booked["bookings"][0]["id"]
     meter.measure("book resize --series", requests.change_booking(first, {"for": "30m", "series": True}))
     meter.measure("book cancel, of a series", requests.cancel_booking(first, only=False))
+    meter.call(requests.set_group("others", {"members": ["ada"], "guarantee": {"cpu": 1}}))
+    meter.measure("book add --cron, beside a guarantee", requests.add_booking(daily(11)))
 
 
 def _many_jobs(meter):
@@ -100,8 +107,12 @@ def _many_jobs(meter):
     meter.measure("hold, 1,000 jobs", requests.hold(ids[:1000], None))
     while len(ids) < limits.IDS:
         ids += [job["id"] for job in meter.call(requests.submit_workflow(workflow))["jobs"].values()]
+    meter.measure("select, 100,000 ids", requests.select({"purpose": "cancel", "ids": ids}))
+    meter.measure("wait, 100,000 ids", lambda: meter.first_line(requests.watch(ids)))
     meter.measure("hold, 100,000 jobs", requests.hold(ids, None))
     meter.measure("cancel, 100,000 jobs", requests.cancel(ids, False, None))
+    meter.measure("retry, 10,000 jobs", requests.retry(ids[:10_000], None, None, {}))
+    meter.call(requests.cancel(ids[:10_000], False, None))
     meter.measure("backup", meter.backup)
     meter.measure("prune, 100,000 jobs", requests.prune("1ms"))
 

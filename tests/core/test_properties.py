@@ -39,7 +39,7 @@ class Storm(FakeSite):
         effects = super().apply(event)
         if self.store:
             for job in event.jobs if isinstance(event, events.Submit) else ():
-                self.store.add_job(job.id, "ada", "job", self.now, job.after)
+                self.store.add_jobs("ada", self.now, [(job, "job")])
             self.store.write(effects.changes)
         return effects
 

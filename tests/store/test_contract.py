@@ -47,9 +47,9 @@ def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **opt
         TaskRange(job_id, at, at + 1, spec(**options), state, outcome=outcome) for at in range(tasks)
     ]
     job = JobRecord(job_id, task_ranges, after, ended_at=ended_at, **{state: tasks})
-    store.add_job(job_id, "ada", "it's 100% ü?", 1, after)
+    store.add_jobs("ada", 1, [(job, "it's 100% ü?")])
     store.programs.add(
-        job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)]
+        [(job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)])]
     )
     store.write(Changes({job_id: job}, {(job_id, task_range.end): task_range for task_range in task_ranges}))
 
@@ -232,3 +232,32 @@ def test_a_user_is_known_by_a_token_use_a_job_or_the_socket_but_not_by_a_quota(c
     assert set(store.access.known_users()) == {"ada", "bob", "cy", "di"}
     assert store.access.knows_user("ada")
     assert not store.access.knows_user("typo")
+
+
+def test_a_large_array_is_pruned_at_once_and_its_rows_go_in_pieces(connect):
+    store = Store(database := connect())
+
+    def ranges_left():
+        return dict(database.execute("SELECT job, count(*) FROM spans GROUP BY job").fetchall())
+
+    with store.transaction():
+        for job_id, tasks in ((1, 3), (2, 5200), (3, 2), (4, 1)):
+            add(store, job_id, tasks=tasks, state=State.FAILED)
+        database.execute("UPDATE spans SET identity = 'same', state = 'succeeded' WHERE job = 3")
+        assert store.queries.success("same").job == 3
+        store.pruning.delete([1, 2, 3])
+    assert store.queries.existing([1, 2, 3, 4]) == {4} and store.queries.success("same") is None
+    assert store.pruning.unswept() and ranges_left() == {2: 202, 3: 2, 4: 1}
+    with store.transaction():
+        store.pruning.sweep()
+    assert not store.pruning.unswept() and ranges_left() == {4: 1}
+    assert database.execute("SELECT job FROM items").fetchall() == [(4,)]
+
+
+def test_pending_changes_are_taken_oldest_first(connect):
+    pending = (store := Store(connect())).pending_changes
+    with store.transaction():
+        pending.add([b"1", b"2"])
+        assert pending.take() == b"1"
+        pending.add([b"3"])
+        assert [pending.count(), pending.take(), pending.take(), pending.take()] == [2, b"2", b"3", None]

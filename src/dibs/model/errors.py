@@ -1,7 +1,6 @@
 """Every error that a user can meet, with its exit status and its HTTP status."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 
 class DibsError(Exception):
@@ -143,15 +142,20 @@ def unexpected(error: BaseException) -> str:
     return f"dibs met an unexpected error, {ascii(error)[:500]}; see its log"
 
 
-@contextmanager
-def error_context(place: str) -> Iterator[None]:
+class error_context:  # A generator would cost three times as much, in each step of a job file.
     """Prefixes an InvalidError raised inside the block with the place in the input, as in `mem: ...`."""
-    try:
-        yield
-    except InvalidError as error:
-        if not place:
-            raise
-        raise type(error)(f"{place}: {error.message}", error.hint) from None
+
+    __slots__ = ("_place",)
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error and self._place and isinstance(error, InvalidError):
+            raise type(error)(f"{self._place}: {error.message}", error.hint) from None
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -3,21 +3,32 @@
 from collections.abc import Container, Iterator
 
 from dibs.model.records import AttemptKey
+from dibs.model.text.timestamps import NEVER
 from dibs.store.db.database import Database
-from dibs.store.rows import SpecTable
+from dibs.store.rows import NOT_PRUNED, SpecTable
 from dibs.store.tables.programs import Programs
 
 JOBS_AT_A_TIME = 500
 _ATTEMPTS_AT_A_TIME = 10_000
+_ROWS_AT_A_TIME = 5000
 _TABLES_BY_JOB = (
-    *("keys", "programs", "items", "dependencies", "spans", "attempts"),
-    *("job_trees", "passings", "passed_lists"),
-    *("batches", "replies", "webhooks", "endings", "unexported", "marks", "use_histories"),
+    *("keys", "programs", "dependencies", "job_trees", "passed_lists"),
+    *("batches", "webhooks", "endings", "unexported", "marks"),
 )
+_TABLES_BY_TASK = {
+    "spans": ("stop", 1),
+    "attempts": ("position", 1),
+    "passings": ("position", 1),
+    "replies": ("position", 10),
+    "use_histories": ("position", 5),
+    "items": ("first", 100),
+}
+"""The tables that grow with an array, each with its key's next column, and the weight of one row."""
 _NEEDED = (
     ("SELECT job, 0 FROM endings WHERE job {} AND due_at IS NOT NULL", "its webhook has yet to be called"),
     (
-        "SELECT DISTINCT source_job, job FROM spans WHERE source_job {} AND job != source_job",
+        "SELECT DISTINCT source_job, job FROM spans WHERE source_job {} AND job != source_job AND "
+        + NOT_PRUNED,
         "job {} has reused its result",
     ),
     (
@@ -65,10 +76,35 @@ class Pruning:
         return owners, kept
 
     def delete(self, jobs: list[int]) -> None:
+        """Deletes jobs. The rows of very many tasks are only hidden, and are left to `sweep`."""
         found = [(job,) for job in jobs]
         self._database.executemany("DELETE FROM jobs WHERE id = ?", found)
         for table in _TABLES_BY_JOB:
             self._database.executemany(f"DELETE FROM {table} WHERE job = ?", found)
+        self._database.executemany("INSERT INTO pruned_jobs VALUES (?)", found)
+        self.sweep()
+
+    def unswept(self) -> bool:
+        return self._database.execute("SELECT 1 FROM pruned_jobs LIMIT 1").fetchone() is not None
+
+    def sweep(self) -> None:
+        """Deletes a limited number of the rows that pruned jobs' tasks have left."""
+        execute, left = self._database.execute, _ROWS_AT_A_TIME
+        jobs = [job for (job,) in execute("SELECT job FROM pruned_jobs LIMIT ?", (JOBS_AT_A_TIME,))]
+        among = f"job IN ({', '.join('?' * len(jobs)) or 'NULL'})"
+        for table, (column, weight) in _TABLES_BY_TASK.items():
+            most = left // weight + 1
+            query = f"SELECT job, {column} FROM {table} WHERE {among} ORDER BY job, {column} LIMIT ?"
+            if len(keys := execute(query, (*jobs, most)).fetchall()) == most:
+                last_job, last = keys[-1]
+                self._database.executemany(
+                    f"DELETE FROM {table} WHERE job = ? AND {column} <= ?",
+                    [(job, last if job == last_job else NEVER) for job in jobs if job <= last_job],
+                )
+                return
+            execute(f"DELETE FROM {table} WHERE {among}", jobs)
+            left -= weight * len(keys)
+        execute(f"DELETE FROM pruned_jobs WHERE {among}", jobs)
 
     def logs_expired_by(self) -> int:
         """Returns a time: the attempts that had ended by then have lost their logs to `keep_logs`."""

@@ -28,6 +28,8 @@ OUTPUTS = """coalesce(spans.outputs, CASE WHEN spans.state != 'succeeded' AND sp
     ORDER BY a.number DESC LIMIT 1
 ) END)"""
 """The SQL for a task's outputs: those it ended with, or else those of the last attempt that left any."""
+NOT_PRUNED = "job NOT IN (SELECT job FROM pruned_jobs)"
+"""The condition for a query that reads the tasks of any job. See `Pruning.sweep`."""
 _NO_TASK = (None, None)
 _STATES = {state.value: state for state in State}
 
@@ -56,9 +58,13 @@ class SpecTable:
 
 
 def from_job(job: JobRecord) -> Row:
-    state = job_state(job.counts, job.started_at is not None).value
     counts = (job.waiting, job.queued, job.running, job.succeeded, job.failed, job.cancelled, job.preparing)
-    return (state, job.started_at, job.ended_at, *counts, job.id)
+    return (_job_state(counts, job.started_at is not None), job.started_at, job.ended_at, *counts, job.id)
+
+
+@lru_cache(256)
+def _job_state(counts: tuple[int, ...], started: bool) -> str:
+    return job_state(JobRecord(0, [], (), None, None, *counts).counts, started).value
 
 
 def from_claim(claim: Claim) -> Row:
@@ -77,7 +83,7 @@ def from_task_range(task_range: TaskRange, specs: SpecTable) -> Row:
             task_range.end,
             task_range.first,
             specs.id(task_range.spec),
-            task_range.state.value,
+            str(task_range.state),
             task_range.queued_at,
         ),
         *(task_range.wake_at, int(task_range.held), f"{task_range.unmet:x}" if task_range.unmet else None),

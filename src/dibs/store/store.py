@@ -1,14 +1,13 @@
 """The entry point to the database: opens transactions, and writes what the scheduling core has changed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec import json
 from msgspec.structs import replace
 
 from dibs.model.errors import StoreError
-from dibs.model.records import GROUP_ACCOUNT, Changes, Snapshot
-from dibs.model.states import After
+from dibs.model.records import GROUP_ACCOUNT, Changes, JobRecord, Snapshot
 from dibs.store import loading, rows
 from dibs.store.db.database import Database, next_id_sql, upsert
 from dibs.store.pruning import Pruning
@@ -21,6 +20,7 @@ from dibs.store.tables.jobs import Queries
 from dibs.store.tables.marks import MarkTable
 from dibs.store.tables.outbox import Outbox
 from dibs.store.tables.peers import PeerTable
+from dibs.store.tables.pending_changes import PendingChanges
 from dibs.store.tables.programs import Programs
 from dibs.store.tables.usage import UsageLedger
 from dibs.store.tables.use_histories import UseHistories
@@ -71,6 +71,7 @@ class Store:
         self.outbox = Outbox(database)
         self.audit = AuditTable(database)
         self.marks = MarkTable(database)
+        self.pending_changes = PendingChanges(database)
         with self._transaction(f"cannot open the store {database.name}") as last:
             if elected and last >= epoch:
                 raise DeposedError("another server has taken this store over")
@@ -120,16 +121,21 @@ class Store:
     def next_id(self) -> int:
         return int(self._database.execute("SELECT last_id + 1 FROM site").fetchone()[0])
 
-    def add_job(self, job: int, user: str, name: str, now: int, after: tuple[tuple[After, int], ...]) -> None:
-        execute = self._database.execute
-        execute(_RAISE_LAST_ID, (job, job))
-        execute(
+    def add_jobs(self, user: str, now: int, jobs: Sequence[tuple[JobRecord, str]]) -> None:
+        """Adds jobs, each with its name, in the order of their ids. `write` fills in their states."""
+        many = self._database.executemany
+        self._database.execute(_RAISE_LAST_ID, (jobs[-1][0].id,) * 2)
+        many(
             "INSERT INTO jobs (id, owner, name, state, submitted_at) VALUES (?, ?, ?, 'waiting', ?)",
-            (job, user, name, now),
+            [(job.id, user, name, now) for job, name in jobs],
         )
-        self._database.executemany(
+        many(
             "INSERT INTO dependencies VALUES (?, ?, ?, ?)",
-            [(job, bit, kind.value, upstream) for bit, (kind, upstream) in enumerate(after)],
+            [
+                (job.id, bit, kind.value, upstream)
+                for job, _ in jobs
+                for bit, (kind, upstream) in enumerate(job.after)
+            ],
         )
 
     def add_key(self, job: int, user: str, key: str, digest: bytes) -> None:

@@ -63,16 +63,18 @@ class Admission:
         self._guarantees = guarantees
 
     def check_submit(self, submit: Submit) -> None:
-        for job in submit.jobs:
-            spec = job.task_ranges[0].spec
-            with error_context(submit.places.get(job.id, "")):
-                self.check_priority(
-                    spec.user, spec.group, spec.priority, submit.admin or job.id in submit.preset
-                )
+        task_ranges = [job.task_ranges[0] for job in submit.jobs]
+        first_alike: dict[tuple[SchedulingSpec, bool, bool], int] = {}
+        for one in task_ranges:
+            first_alike.setdefault(
+                (one.spec, one.job in submit.preset, one.job in submit.wait_for_worker), one.job
+            )
+        for (spec, preset, wait_for_worker), job in first_alike.items():
+            with error_context(submit.places.get(job, "")):
+                self.check_priority(spec.user, spec.group, spec.priority, submit.admin or preset)
                 self.check_times(spec)
                 _check_continuing(spec)
-                self.check_needs(spec, job.id in submit.wait_for_worker)
-        task_ranges = [job.task_ranges[0] for job in submit.jobs]
+                self.check_needs(spec, wait_for_worker)
         if task_ranges and self._overflow(task_ranges):
             self.check_queue_limits(task_ranges, starting=self._starting(submit.jobs[0]))
 

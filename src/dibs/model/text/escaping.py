@@ -23,7 +23,7 @@ def unpack(text: str) -> str:
 
 
 def check_packed(text: str) -> None:
-    if _BARE_NUL.search(text):
+    if "\0" in text and _BARE_NUL.search(text):
         raise InvalidError(f"a value {_NO_NUL}")
 
 

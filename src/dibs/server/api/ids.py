@@ -8,6 +8,7 @@ from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.jobs.ids import parse_id
 from dibs.model.records import Claim
 from dibs.model.states import Kind
+from dibs.server.engine.pacing import paced
 from dibs.store.store import Store
 
 
@@ -28,10 +29,20 @@ def resolve(store: Store, text: str) -> Target:
     return Target(job, position)
 
 
-def resolve_all(store: Store, ids: Sequence[str]) -> list[Target]:
+def _check_count(ids: Sequence[str]) -> None:
     if not 0 < len(ids) <= limits.IDS:
         raise InvalidError(f"give 1 to {limits.IDS:,} ids")
+
+
+def resolve_all(store: Store, ids: Sequence[str]) -> list[Target]:
+    _check_count(ids)
     return [resolve(store, text) for text in ids]
+
+
+async def resolve_in_turns(store: Store, ids: Sequence[str]) -> list[Target]:
+    """Does what `resolve_all` does, and lets other requests be served meanwhile."""
+    _check_count(ids)
+    return [resolve(store, text) async for text in paced(ids)]
 
 
 def task_id(store: Store, job: int, position: int | None) -> str:

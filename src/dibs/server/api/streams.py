@@ -18,6 +18,7 @@ from dibs.model.states import ENDED
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import paced
 from dibs.server.jobs.views import JobViews
 from dibs.system import clock, process_limits
 
@@ -67,14 +68,14 @@ async def progress(
 ) -> AsyncIterator[bytes]:
     """Yields a line whenever the progress of a target changes, until all the targets have ended."""
     pending: dict[int, set[Target]] = {}
-    for target in targets:
+    async for target in paced(targets):
         pending.setdefault(target.job, set()).add(target)
     last_sent: dict[Target, bytes] = {}
     with commit_loop.watchers.watch(pending) as watch:
         changed = list(pending)
         while not commit_loop.watchers.closing:
             views, lines, arrays = JobViews(commit_loop, caller), [], False
-            for target in [target for job in changed for target in pending.get(job, ())]:
+            async for target in paced([target for job in changed for target in pending.get(job, ())]):
                 view = views.progress(target)
                 if (line := json.encode(view) + b"\n") != last_sent.get(target):
                     lines.append(line)

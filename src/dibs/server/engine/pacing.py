@@ -1,7 +1,7 @@
 """Lets other requests have their turn during a long loop on the event loop."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Iterable, Iterator
 from time import perf_counter
 from typing import TypeVar
 
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 _TURN_S = 0.005
 """A request needs several turns of the event loop, and may wait this long for each."""
+
+
+def split(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[first : first + size] for first in range(0, len(items), size))
 
 
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:

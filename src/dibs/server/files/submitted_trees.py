@@ -26,7 +26,9 @@ async def read_trees(
         if spec.snapshot and spec.snapshot_tree is None:
             raise InvalidError("snapshot needs a snapshot_tree, sent beforehand")
         roots = [tree for tree in (spec.snapshot_tree, spec.input_tree) if tree]
-        if roots and len(commit_loop.store.files.sizes(roots, user)) < len(set(roots)):
+        if not roots:
+            continue
+        if len(commit_loop.store.files.sizes(roots, user)) < len(set(roots)):
             raise InvalidError("some of its files are not in the file store", "submit it again")
         for tree in roots:
             entries += await asyncio.to_thread(files.tree, tree)

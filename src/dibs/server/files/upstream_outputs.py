@@ -35,8 +35,6 @@ def arrange(
 ) -> tuple[ValidatedJob, str | None]:
     """Returns the job, changed to receive the outputs if it should, and any note for its submitter."""
     files, note = validated.program.files or Files(), None
-    if not upstreams:
-        return validated, None
     outputs = [path for upstream in upstreams for path in upstream.outputs]
     if not files.private:
         private = [

@@ -2,7 +2,7 @@
 
 import asyncio
 import shutil
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TypeVar
@@ -12,6 +12,7 @@ from dibs.model.protocol.packets import Forget
 from dibs.model.records import AttemptKey
 from dibs.model.text.escaping import plural
 from dibs.model.text.timestamps import rfc3339
+from dibs.server.engine.pacing import split
 from dibs.server.process import disk_reserve, housekeeping
 from dibs.server.process.state import LeaderServices
 from dibs.store.pruning import JOBS_AT_A_TIME, Pruning
@@ -38,14 +39,10 @@ class PrunePlan:
         return f"{plural(len(self.owners), 'job')} that had ended by {rfc3339(self.ended_by)}"
 
 
-def _in_batches(jobs: list[int]) -> Iterator[list[int]]:
-    return (jobs[first : first + JOBS_AT_A_TIME] for first in range(0, len(jobs), JOBS_AT_A_TIME))
-
-
 async def plan(pruning: Pruning, ended_by: int, named: list[int] | None = None) -> PrunePlan:
     """Chooses the jobs that had ended by `ended_by` and that nothing needs, out of all or of those named."""
     chosen, before = PrunePlan(ended_by, named is None), -1
-    batches = pruning.ended(ended_by) if named is None else _in_batches(named)
+    batches = pruning.ended(ended_by) if named is None else split(named, JOBS_AT_A_TIME)
     while len(chosen.owners) > before:
         before, chosen.kept = len(chosen.owners), {}
         for batch in batches:
@@ -54,7 +51,7 @@ async def plan(pruning: Pruning, ended_by: int, named: list[int] | None = None) 
             chosen.owners |= owners
             chosen.kept |= kept
             await asyncio.sleep(0)
-        batches = _in_batches(list(chosen.kept))
+        batches = split(list(chosen.kept), JOBS_AT_A_TIME)
     return chosen
 
 
@@ -91,6 +88,7 @@ async def carry_out(
         for job in set(batch).difference(jobs):
             del chosen.owners[job]
         await asyncio.to_thread(_remove_job_logs, home, jobs)
+        await sweep(leader, home)
     attempts = 0
     if chosen.whole_site:
         for job in [job.id for job in commit_loop.view.jobs.values() if job.task_ranges[0].spec.recurs]:
@@ -105,6 +103,13 @@ async def carry_out(
         await leader.files.collect()
         workers = list(commit_loop.gateway.sessions.open)
         await asyncio.gather(*(housekeeping.sweep(leader, worker) for worker in workers))
+
+
+async def sweep(leader: LeaderServices, home: Home) -> None:
+    """Deletes the rows of pruned arrays' tasks. A new leader does so too, in case a prune was cut short."""
+    commit_loop, pruning = leader.commit_loop, leader.commit_loop.store.pruning
+    while pruning.unswept():
+        await disk_reserve.with_reserve(home, partial(commit_loop.transact, pruning.sweep))
 
 
 def _remove_job_logs(home: Home, jobs: list[int]) -> None:

@@ -15,7 +15,8 @@ from dibs.model.text.parse_time import parse_moment, parse_past_moment
 from dibs.model.text.timestamps import rfc3339, zone_named
 from dibs.model.text.units import Quantity, parse_duration
 from dibs.server.api import auth
-from dibs.server.api.ids import resolve_all
+from dibs.server.api.ids import resolve_in_turns
+from dibs.server.engine.pacing import paced
 from dibs.server.history import prune, usage
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
@@ -119,7 +120,7 @@ async def prune_jobs(context: RequestContext, data: Prune) -> PruneResult:
     if data.ended_by is not None:
         with error_context("ended_by"):
             ended_by = max(0, min(ended_by, parse_moment(data.ended_by, now, UTC)))
-    named = None if data.ids is None else _own_jobs(context, data.ids)
+    named = None if data.ids is None else await _own_jobs(context, data.ids)
     plan = await prune.plan(commit_loop.store.pruning, ended_by, named)
 
     def record(jobs: list[int], first: bool) -> None:
@@ -141,12 +142,12 @@ async def prune_jobs(context: RequestContext, data: Prune) -> PruneResult:
     )
 
 
-def _own_jobs(context: RequestContext, ids: list[str]) -> list[int]:
+async def _own_jobs(context: RequestContext, ids: list[str]) -> list[int]:
     store = context.commit_loop.store
-    targets = resolve_all(store, ids)
-    for text, target in zip(ids, targets, strict=True):
-        entry = store.queries.job(target.job)
-        assert entry
+    targets = await resolve_in_turns(store, ids)
+    async for text, target in paced(zip(ids, targets, strict=True)):
+        if not (entry := store.queries.job(target.job)):
+            continue  # Another prune has just deleted the job.
         context.check_own(f"job {target.job}", entry.user)
         if target.position is not None:
             raise InvalidError(

@@ -1,11 +1,13 @@
 """Decides who may change a job, read its output and enter it, and records who has entered."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from dibs.core.events import Target
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Attempt
-from dibs.server.api.ids import resolve_all, task_id
+from dibs.server.api.ids import resolve_all, resolve_in_turns, task_id
+from dibs.server.engine.pacing import paced
 from dibs.server.process.state import RequestContext
 from dibs.system import clock
 
@@ -14,14 +16,30 @@ _SAME_VISIT_MS = 600_000
 
 def resolve_own(context: RequestContext, ids: list[str]) -> list[Target]:
     """Resolves ids, and refuses any job that the caller may not change or read the output of."""
-    store = context.commit_loop.store
-    targets = resolve_all(store, ids)
-    for job in () if context.caller.admin else dict.fromkeys(target.job for target in targets):
-        if entry := store.queries.job(job):
-            context.check_own(f"job {job}", entry.user)
-            if store.programs.get(job).program.admin and entry.user == "root":
-                raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
+    targets = resolve_all(context.commit_loop.store, ids)
+    for job in _jobs_to_check(context, targets):
+        _check_access(context, job)
     return targets
+
+
+async def resolve_own_in_turns(context: RequestContext, ids: list[str]) -> list[Target]:
+    """Does what `resolve_own` does, and lets other requests be served meanwhile."""
+    targets = await resolve_in_turns(context.commit_loop.store, ids)
+    async for job in paced(_jobs_to_check(context, targets)):
+        _check_access(context, job)
+    return targets
+
+
+def _jobs_to_check(context: RequestContext, targets: list[Target]) -> Iterable[int]:
+    return () if context.caller.admin else dict.fromkeys(target.job for target in targets)
+
+
+def _check_access(context: RequestContext, job: int) -> None:
+    store = context.commit_loop.store
+    if entry := store.queries.job(job):
+        context.check_own(f"job {job}", entry.user)
+        if entry.user == "root" and store.programs.get(job).program.admin:
+            raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
 
 
 @lru_cache(1024)

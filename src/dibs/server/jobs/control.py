@@ -42,7 +42,9 @@ class ChosenTasks(Struct):
 class JobControl:
     """Carries out one user's request. Use it within one step of the commit loop."""
 
-    def __init__(self, commit_loop: CommitLoop, caller: Principal) -> None:
+    def __init__(self, commit_loop: CommitLoop, caller: Principal, accepted: bool = False) -> None:
+        """`accepted` is for a piece of a large change, which has been checked and announced."""
+        self._accepted = accepted
         self._commit_loop = commit_loop
         self._caller = caller
         self._marks = commit_loop.store.marks
@@ -68,8 +70,8 @@ class JobControl:
             self.mark(job, MarkKind.HOLD, tasks.owner, tasks.positions, reason)
         self.record("hold", "held", chosen, reason=reason)
 
-    def unhold(self, targets: Sequence[Target]) -> list[str]:
-        """Releases the targets, except for tasks that only an admin may release. Returns notes on those."""
+    def check_unhold(self, targets: Sequence[Target]) -> tuple[set[TaskRange], list[str]]:
+        """Returns the tasks that only an admin may release, with notes, or refuses if those are all."""
         kept: set[TaskRange] = set()
         notes = []
         for target in () if self._caller.admin else targets:
@@ -79,12 +81,17 @@ class JobControl:
                     task_id(self._commit_loop.store, target.job, target.position),
                     next(iter(marks.values())),
                 )
-                if len(marks) == len(held):
+                if len(marks) == len(held) and not self._accepted:
                     raise NotAllowedError(
                         f"job {name} was {mark}", "only an admin can release an admin's hold"
                     )
                 notes.append(self.still_held(target.job, marks))
                 kept.update(marks)
+        return kept, notes
+
+    def unhold(self, targets: Sequence[Target]) -> list[str]:
+        """Releases the targets, except for tasks that only an admin may release. Returns notes on those."""
+        kept, notes = self.check_unhold(targets)
         chosen = self._choose(targets, lambda task_range: task_range.held)
         self._commit_loop.apply(events.Hold(targets, held=False, unchanged=kept))
         for target in [target for target in targets if target.job not in chosen and target.position is None]:
@@ -206,10 +213,15 @@ class JobControl:
         if batches:
             entries.append(entry(batches[0], f"function calls of {listed('job', batches)}"))
         commit_loop.audit(*entries)
-        for owner, jobs in others.items():
+        for owner, jobs in () if self._accepted else others.items():
             some = self._indices(jobs[0], chosen[jobs[0]].positions) if len(jobs) == 1 else None
-            names = ", ".join(filter(None, (listed("job", jobs), some)))
-            commit_loop.notify(owner, f"{names}: {attributed(past_tense, user, reason)}")
+            self.notify(owner, jobs, past_tense, reason, some)
+
+    def notify(
+        self, owner: str, jobs: list[int], past_tense: str, reason: str | None, tasks: str | None = None
+    ) -> None:
+        names = ", ".join(filter(None, (listed("job", jobs), tasks)))
+        self._commit_loop.notify(owner, f"{names}: {attributed(past_tense, self._caller.user, reason)}")
 
     def _indices(self, job: int, positions: list[Positions]) -> str | None:
         """Names the single tasks of an array that were chosen, as in `tasks 1-3,7`."""

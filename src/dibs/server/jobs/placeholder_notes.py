@@ -25,7 +25,7 @@ def unfilled(spec: JobSpec, program: Program) -> list[str]:
         return []
     own = [spec.name or "", spec.cwd or "", spec.stdin or "", *spec.input, *spec.output, *spec.env.values()]
     commands = [*spec.command, spec.prepare or ""]
-    if not (program.grid or any("{" in text for text in (*own, *commands))):
+    if not (program.grid or "{" in "".join(own + commands)):
         return []
     words = {posixpath.basename(word) for text in commands for word in text.split()}
     suspects = own + commands * words.isdisjoint(_USE_BRACES)

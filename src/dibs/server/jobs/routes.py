@@ -1,7 +1,7 @@
 """The routes that submit, list, watch and change jobs."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Annotated, Literal
 
@@ -18,7 +18,7 @@ from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.states import State
 from dibs.server.api import auth, job_tokens, streams
-from dibs.server.api.ids import resolve, resolve_all
+from dibs.server.api.ids import resolve, resolve_all, resolve_in_turns
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
     Cancelling,
@@ -35,13 +35,17 @@ from dibs.server.api.schemas import (
     Update,
     WhyView,
 )
+from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import paced, split
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import copies, placeholder_notes, selection, validate
 from dibs.server.jobs.access import resolve_own
+from dibs.server.jobs.bulk import large_changes
+from dibs.server.jobs.bulk.large_changes import JobChange
 from dibs.server.jobs.control import JobControl
 from dibs.server.jobs.retry import retry_tasks
-from dibs.server.jobs.selection import JobSelection, Purpose, SelectedJobs
-from dibs.server.jobs.submit import Submission, validated_jobs
+from dibs.server.jobs.selection import JobSelection, SelectedJobs
+from dibs.server.jobs.submit import Submission, validated_in_turns
 from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
 from dibs.server.jobs.views import JobViews
@@ -63,7 +67,7 @@ def _views(context: RequestContext) -> JobViews:
     return JobViews(context.commit_loop, context.caller)
 
 
-async def _await_reuse(context: RequestContext, jobs: list[int]) -> None:
+async def _await_reuse(context: RequestContext, jobs: set[int]) -> None:
     """Waits briefly for the result cache, so that the response can say whether a result was reused."""
     commit_loop = context.commit_loop
     with commit_loop.watchers.watch(jobs) as watch, suppress(TimeoutError):
@@ -98,24 +102,31 @@ def _denied_limits(context: RequestContext, validated: ValidatedJob) -> list[str
 
 async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     commit_loop = context.commit_loop
-    steps = validated_jobs(commit_loop, context.caller, workflow)
+    steps = await validated_in_turns(commit_loop, context.caller, workflow)
     disk_reserve.check(context.process)
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, steps.values())
 
-    def commit() -> tuple[dict[str, int], list[str]]:
+    def commit() -> Submission:
         submission = Submission(commit_loop, context.caller, steps)
-        return submission.commit(), list(submission.notes.values())[:10]
+        submission.commit()
+        return submission
 
     try:
-        ids, notes = await commit_loop.transact(commit)
+        submission = await commit_loop.transact(commit)
     finally:
         context.leader.files.unpin(digests)
+    ids, notes = submission.ids, list(submission.notes.values())[:10]
     await _await_reuse(
-        context, [ids[step] for step, validated in steps.items() if validated.scheduling.cache]
+        context, {ids[step] for step, validated in steps.items() if validated.scheduling.cache}
     )
     views = _views(context)
-    jobs = {step: views.one(Target(ids[step]), full=False) for step in workflow.steps}
-    unfilled = (note for one in steps.values() for note in placeholder_notes.unfilled(one.spec, one.program))
+    jobs, unfilled = {}, list[str]()
+    async for step in paced(workflow.steps):
+        job, one = ids[step], steps[step]
+        jobs[step] = (
+            views.submitted(job, one) if submission.is_new(step) else views.one(Target(job), full=False)
+        )
+        unfilled += placeholder_notes.unfilled(one.spec, one.program)
     notes += list(dict.fromkeys(unfilled))[:20]
     notes += list(dict.fromkeys(note for validated in steps.values() for note in validated.notes))[:10]
     notes += _denied_limits(context, next(iter(steps.values())))
@@ -148,11 +159,11 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
 
     The response has the commands of each step's first ten tasks. Nothing is stored.
     """
-    steps = validated_jobs(context.commit_loop, context.caller, data)
+    steps = await validated_in_turns(context.commit_loop, context.caller, data)
     submission = Submission(context.commit_loop, context.caller, steps)
     context.commit_loop.view.check_submit(submission.event)
     previews = []
-    for step, validated in steps.items():
+    async for step, validated in paced(steps.items()):
         program, indices = validated.program, Indices(validated.program.array or [(0, 1, 1)])
         commands = [
             program.argv(
@@ -261,16 +272,8 @@ async def watch(context: RequestContext, data: Ids) -> Stream:
     A line `{id, name, state, tasks, why}` is sent whenever a job changes. The line `{"end": true}` follows
     when all the jobs have ended.
     """
-    return streams.respond(
-        streams.progress(
-            context.commit_loop, context.caller, resolve_all(context.commit_loop.store, data.ids)
-        )
-    )
-
-
-def _chosen(context: RequestContext, data: Changing | Retry, purpose: Purpose) -> list[Target]:
-    targets = resolve_own(context, data.ids)
-    return selection.still_in(context.commit_loop, context.caller, targets, purpose, data.states)
+    targets = await resolve_in_turns(context.commit_loop.store, data.ids)
+    return streams.respond(streams.progress(context.commit_loop, context.caller, targets))
 
 
 async def _change(
@@ -287,11 +290,27 @@ async def _change(
         return targets, Changed(live, change(JobControl(commit_loop, context.caller), targets) or [])
 
     targets, changed = await commit_loop.transact(step)
-    # A task in a worker's prefetch window could still start, so the response waits until the worker has given
-    # the task back.
-    with commit_loop.watchers.watch(jobs := {target.job for target in targets}) as watch:
+    await _await_recall(commit_loop, {target.job for target in targets})
+    return changed
+
+
+async def _await_recall(commit_loop: CommitLoop, jobs: Collection[int]) -> None:
+    """Waits until workers have given back the jobs' tasks in their prefetch windows, which could start."""
+    with commit_loop.watchers.watch(jobs) as watch:
         while commit_loop.view.recalling(jobs) and await watch.changes(_RECALL_S):
             pass
+
+
+async def _change_many(context: RequestContext, change: JobChange, ids: list[str]) -> Changed:
+    """Cancels, holds or releases jobs, in several commits if there are very many."""
+    validate.check_reason(change.reason)
+    if len(ids) <= large_changes.PIECE:
+        return await _change(
+            context, lambda: change.narrowed(context.commit_loop, resolve_own(context, ids)), change.carry_out
+        )
+    targets, changed = await large_changes.make(context, change, ids)
+    async for jobs in paced(split(list({target.job for target in targets}), large_changes.PIECE)):
+        await _await_recall(context.commit_loop, jobs)
     return changed
 
 
@@ -301,14 +320,9 @@ async def cancel(context: RequestContext, data: Cancelling) -> Changed:
 
     Running tasks receive SIGTERM, and SIGKILL after their grace period, or at once with `force`.
     """
-    validate.check_reason(data.reason)
+    change = JobChange("cancel", context.caller, data.states, data.reason, data.force)
     return await disk_reserve.with_reserve(
-        context.process.home,
-        lambda: _change(
-            context,
-            lambda: _chosen(context, data, "cancel"),
-            lambda control, targets: control.cancel(targets, data.force, data.reason),
-        ),
+        context.process.home, lambda: _change_many(context, change, data.ids)
     )
 
 
@@ -319,20 +333,13 @@ async def hold(context: RequestContext, data: Holding) -> Changed:
     Tasks that are already running continue. Only an admin can release a hold that an admin has put on
     another user's job.
     """
-    validate.check_reason(data.reason)
-    return await _change(
-        context,
-        lambda: _chosen(context, data, "hold"),
-        lambda control, targets: control.hold(targets, data.reason),
-    )
+    return await _change_many(context, JobChange("hold", context.caller, data.states, data.reason), data.ids)
 
 
 @post("/jobs/unhold", status_code=200)
 async def unhold(context: RequestContext, data: Changing) -> Changed:
     """Release held jobs or tasks."""
-    return await _change(
-        context, lambda: _chosen(context, data, "unhold"), lambda control, targets: control.unhold(targets)
-    )
+    return await _change_many(context, JobChange("unhold", context.caller, data.states), data.ids)
 
 
 @post("/jobs/requeue", status_code=200)
@@ -368,10 +375,15 @@ async def retry(context: RequestContext, data: Retry) -> Changed:
 
     The count is the number of tasks that will run again.
     """
-    commit_loop = context.commit_loop
-    return await commit_loop.transact(
-        lambda: retry_tasks(commit_loop, context.caller, _chosen(context, data, "retry"), data)
-    )
+    commit_loop, caller = context.commit_loop, context.caller
+
+    def step() -> Changed:
+        targets = selection.still_in(
+            commit_loop, caller, resolve_own(context, data.ids), "retry", data.states
+        )
+        return retry_tasks(commit_loop, caller, targets, data)
+
+    return await commit_loop.transact(step)
 
 
 @patch("/jobs/{id:str}")

@@ -26,6 +26,7 @@ from dibs.model.text.timestamps import NEVER, zone_named
 from dibs.server.api.ids import resolve, task_id
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import paced
 from dibs.server.jobs import retry, validate
 from dibs.server.jobs.control import JobControl
 from dibs.store.tables.jobs import JobEntry
@@ -82,7 +83,7 @@ class SelectedJobs(Struct):
 async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelection) -> SelectedJobs:
     """Goes through the jobs a page at a time, and lets the server do other work between the pages."""
     owner, since = _owner(caller, wanted), _since(wanted)
-    named, spans = _parse_ids(commit_loop, wanted.ids)
+    named, spans = await _parse_ids(commit_loop, wanted.ids)
     queries, matcher = commit_loop.store.queries, _Matcher(commit_loop, caller, wanted)
     history = bool(wanted.ended or wanted.ids or wanted.since)
     states = _CHANGEABLE.get(wanted.purpose) or wanted.states
@@ -92,7 +93,7 @@ async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelectio
     for first, end in _merged([*spans, *((job, job + 1) for job in named)]) if wanted.ids else [(1, NEVER)]:
         while first < end:
             entries = queries.jobs(first - 1, limits.PAGE, live, (), user, wanted.worker, end, since=since)
-            for entry in entries:
+            async for entry in paced(entries):
                 job = entry.job.id
                 in_range = not wanted.ids or any(_clipped(spans, job, job + 1))
                 if job in named or owner in (None, entry.user):
@@ -144,12 +145,12 @@ def _since(wanted: JobSelection) -> int | None:
         return parse_past_moment(wanted.since, clock.now(), zone_named(wanted.timezone or "UTC"))
 
 
-def _parse_ids(commit_loop: CommitLoop, ids: list[str]) -> tuple[dict[int, Windows], list[Positions]]:
+async def _parse_ids(commit_loop: CommitLoop, ids: list[str]) -> tuple[dict[int, Windows], list[Positions]]:
     """Returns the jobs that are named, which must exist, and the ranges of jobs, which may have gaps."""
     store, named, spans = commit_loop.store, list[tuple[int, Positions | None]](), list[Positions]()
     if len(ids) > limits.IDS or sum("-" in text for text in ids) > limits.ID_RANGES:
         raise InvalidError(f"give at most {limits.IDS:,} ids, and {limits.ID_RANGES:,} ranges among them")
-    for text in ids:
+    async for text in paced(ids):
         job, first, last = parse_id_range(text) or (None, None, 0)
         if first is None:
             named.append(((target := resolve(store, text)).job, _window(target)))

@@ -1,6 +1,7 @@
 """Accepts one job or a workflow of jobs. Either all of them are stored, or none is."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+from collections.abc import Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 
 from msgspec import json
@@ -14,18 +15,22 @@ from dibs.model.errors import InvalidError, NotFoundError, error_context, neares
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.ids import parse_id
 from dibs.model.jobs.options import flag
-from dibs.model.jobs.spec import Workflow
+from dibs.model.jobs.spec import JobSpec, Workflow
 from dibs.model.records import JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.escaping import plural, quote_short
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.engine.pacing import paced
 from dibs.server.files import upstream_outputs
 from dibs.server.files.validate import checkpoint_note
 from dibs.server.jobs import copies, option_notes, validate
-from dibs.server.jobs.validate import ValidatedJob
+from dibs.server.jobs.bulk import similar_steps
+from dibs.server.jobs.validate import CheckedProgram, ValidatedJob
 from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
+
+_MANY_ITEMS = 1000
 
 
 def validated_jobs(
@@ -39,35 +44,69 @@ def validated_jobs(
 
     A job that is submitted alone is a step with an empty name. `group` is that of the workflow's booking.
     """
+    return _in_order(dict(_checked_steps(commit_loop, caller, workflow, {}, booked, group)))
+
+
+async def validated_in_turns(
+    commit_loop: CommitLoop, caller: Principal, workflow: Workflow
+) -> dict[str, ValidatedJob]:
+    """Does what `validated_jobs` does, and lets other requests be served meanwhile."""
+    programs = {}
+    for step, spec in workflow.steps.items():
+        if spec.grid or len(spec.each_line or spec.each_row or ()) > _MANY_ITEMS:
+            with error_context(_step_label(step)):
+                programs[step] = await asyncio.to_thread(validate.program_of, spec, caller)
+    steps = _checked_steps(commit_loop, caller, workflow, programs)
+    return _in_order({step: job async for step, job in paced(steps)})
+
+
+def _checked_steps(
+    commit_loop: CommitLoop,
+    caller: Principal,
+    workflow: Workflow,
+    programs: Mapping[str, CheckedProgram],
+    booked: bool = False,
+    group: str | None = None,
+) -> Iterator[tuple[str, ValidatedJob]]:
     if not 0 < len(workflow.steps) <= limits.STEPS:
         raise InvalidError(f"there must be 1 to {limits.STEPS:,} steps")
-    checked = {}
     # Most steps have the same environment, which is most of their size, so they share one copy.
     environments: dict[bytes, bytes] = {}
+    models: dict[bytes | None, ValidatedJob] = {}
+
+    def check_in_full(step: str, spec: JobSpec) -> ValidatedJob:
+        is_copy = spec.copy_of is not None
+        inherited = copies.inherited(commit_loop.store, caller, spec) if is_copy else workflow.environment
+        job = validate.validated(spec, caller, commit_loop.settings, step, inherited, programs.get(step))
+        job = copies.adjusted(commit_loop.store, job) if is_copy else job
+        job.environment = environments.setdefault(job.environment, job.environment)
+        if spec.site is not None and not booked and (job.scheduling.claim or spec.site != commit_loop.name):
+            part = remote_jobs.part_at(commit_loop, job.scheduling.claim, spec.site)
+            job.scheduling = replace(job.scheduling, claim=part)
+        _apply_limits(commit_loop.view, job, group, spec.environment or inherited)
+        return job
+
     for step, spec in workflow.steps.items():
         with error_context(_step_label(step)):
             validate.check_label(step or None)
-            is_copy = spec.copy_of is not None
-            inherited = copies.inherited(commit_loop.store, caller, spec) if is_copy else workflow.environment
-            validated = validate.validated(spec, caller, commit_loop.settings, step, inherited)
-            validated = checked[step] = (
-                copies.adjusted(commit_loop.store, validated) if is_copy else validated
-            )
-            validated.environment = environments.setdefault(validated.environment, validated.environment)
-            if (
-                spec.site is not None
-                and not booked
-                and (validated.scheduling.claim or spec.site != commit_loop.name)
-            ):
-                validated.scheduling = replace(
-                    validated.scheduling,
-                    claim=remote_jobs.part_at(commit_loop, validated.scheduling.claim, spec.site),
-                )
-            _apply_limits(commit_loop.view, validated, group, spec.environment or inherited)
-    graph = {
-        step: [name for _, name in validated.after if name and name in checked]
-        for step, validated in checked.items()
-    }
+            kind = similar_steps.kind_of(spec) if len(workflow.steps) > 1 else None
+            if model := models.get(kind):
+                job = similar_steps.modelled_on(model, spec, step)
+            elif similar_steps.can_be_model(job := check_in_full(step, spec)) and kind:
+                models[kind], job.model = job, step
+        yield step, job
+
+
+def _in_order(checked: dict[str, ValidatedJob]) -> dict[str, ValidatedJob]:
+    """Puts each step after its dependencies, or raises InvalidError if they form a cycle."""
+    graph: dict[str, list[str]] = {}
+    in_order = True
+    for step, job in checked.items():
+        upstreams = [name for _, name in job.after if name and name in checked]
+        in_order = in_order and all(map(graph.__contains__, upstreams))
+        graph[step] = upstreams
+    if in_order:
+        return checked
     try:
         TopologicalSorter(graph).prepare()
     except CycleError as error:
@@ -125,12 +164,13 @@ class Submission:
         if len(set(keys)) < len(keys):
             raise InvalidError("two steps have the same key")
         first_id = commit_loop.store.next_id()
+        places: dict[int, str] = {}
         for step, validated in checked.items():
-            with error_context(_step_label(step)):
-                self.ids[step] = self._job_with_same_key(validated) or first_id + len(self._new)
-                self._steps[self.ids[step]] = step
-                if self.ids[step] >= first_id:
-                    self._new[step] = self._job(step, validated)
+            with error_context(label := _step_label(step)):
+                job_id = self.ids[step] = self._job_with_same_key(validated) or first_id + len(self._new)
+                self._steps[job_id] = step
+                if job_id >= first_id:
+                    self._new[step], places[job_id] = self._job(step, validated), label
         self.event = Submit(
             list(self._new.values()),
             endings(
@@ -139,7 +179,7 @@ class Submission:
             ),
             caller.admin,
             frozenset(job.id for step, job in self._new.items() if checked[step].spec.wait_for_worker),
-            {job.id: _step_label(step) for step, job in self._new.items()},
+            places,
             frozenset(job.id for step, job in self._new.items() if _priority_is_preset(checked[step])),
         )
 
@@ -153,10 +193,10 @@ class Submission:
             raise InvalidError("some of the job's files are not in the file store", "submit it again")
         if self._new:
             effects = commit_loop.decide(self.event)
-            for step, job in self._new.items():
-                validated = self._validated_jobs[step]
-                store.add_job(job.id, self._user, validated.name, commit_loop.now, job.after)
-                store.programs.add(job.id, validated.program, validated.environment, validated.items)
+            new = [(job, self._validated_jobs[step]) for step, job in self._new.items()]
+            store.add_jobs(self._user, commit_loop.now, [(job, one.name) for job, one in new])
+            store.programs.add([(job.id, one.program, one.environment, one.items) for job, one in new])
+            for job, validated in new:
                 if validated.digests:
                     store.files.add_trees(
                         job.id, filter(None, (validated.spec.input_tree, validated.spec.snapshot_tree))
@@ -169,13 +209,17 @@ class Submission:
             commit_loop.audit(*map(self._audit_entry, self._new if audited else ()))
         return self.ids
 
+    def is_new(self, step: str) -> bool:
+        """Whether a step becomes a job of its own, and not the earlier job that has its key."""
+        return step in self._new
+
     def _audit_entry(self, step: str) -> AuditEntry:
         """Describes a new job by its name and size. The command is left out, since it may hold a secret."""
         validated, user = self._validated_jobs[step], self._user
         tasks = plural(validated.size, "task") if validated.size > 1 else None
         size = "function calls" if validated.program.calls else tasks
         source = validated.spec.copy_of and f"a copy of {validated.spec.copy_of.strip()}"
-        detail = ", ".join(filter(None, (validated.name, size, source)))
+        detail = ", ".join(filter(None, (validated.name, size, source))) if size or source else validated.name
         return AuditEntry(self._commit_loop.now, user, "job.submit", str(self.ids[step]), user, detail)
 
     def _job_with_same_key(self, validated: ValidatedJob) -> int | None:
@@ -212,9 +256,9 @@ class Submission:
         claim = self._commit_loop.view.claims.get(validated.scheduling.claim or 0)
         if claim and claim.site:
             validated = remote_jobs.portable(validated)
-        validated, note = upstream_outputs.arrange(
-            validated, _step_label(step) or "this job", self._upstreams(after)
-        )
+        note = None
+        if after and (upstreams := self._upstreams(after)):
+            validated, note = upstream_outputs.arrange(validated, _step_label(step) or "this job", upstreams)
         validated = self._validated_jobs[step] = (
             remote_jobs.in_proxy(validated, claim) if claim and claim.site else validated
         )

@@ -48,7 +48,11 @@ _NOT_COPIED = frozenset(
     ("command", "launcher", "folder", "grid", "key", "hold", "at", "keepalive", "copy_of")
 )
 _NOT_WITH_PIPE = ("stdin", "terminal", "service", "cron", "preemptible", "requeue_on", "mem_up_to")
+_AFTER = tuple(After)
+_CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 _OF_TRACE = (trace_context.PARENT, trace_context.STATE)
+
+CheckedProgram = tuple[Program, Sequence[Item]]
 
 
 class ValidatedJob(Struct):
@@ -66,6 +70,8 @@ class ValidatedJob(Struct):
     """The digests of the job's file trees, and of all the files in them."""
     notes: Sequence[str] = ()
     """What the user should know about their options, and about values that their limits have filled in."""
+    model: str | None = None
+    """The first step of the job file that is like this one. See `bulk.similar_steps`."""
 
     def digest(self, env: dict[str, str] | None = None) -> bytes:
         """Hashes what must match when a `--key` is repeated, leaving out what varies between shells."""
@@ -75,16 +81,16 @@ class ValidatedJob(Struct):
 
 
 def validated(
-    spec: JobSpec, caller: Principal, settings: Settings, step: str, inherited: Mapping[str, str]
+    spec: JobSpec,
+    caller: Principal,
+    settings: Settings,
+    step: str,
+    inherited: Mapping[str, str],
+    checked: CheckedProgram | None = None,
 ) -> ValidatedJob:
-    for field in ("name", "key"):
-        with error_context(flag(field)):
-            check_label(getattr(spec, field))
-    program, items = _program(spec, caller)
-    after = [(kind, name) for kind in After for name in dict.fromkeys(getattr(spec, kind))]
-    if len(after) > limits.DEPENDENCIES:
-        raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
-    name = spec.name or step or default_name(spec.command)
+    """`checked` is the result of `program_of`, if that has been called already."""
+    program, items = checked or program_of(spec, caller)
+    name, after = name_of(spec, step), dependencies(spec)
     size = len(ids.Indices(program.array)) if program.array and not spec.each_worker else 1
     environment = environment_of(spec, spec.environment or inherited)
     program = _with_trace(program, spec, spec.environment or inherited, settings)
@@ -100,13 +106,37 @@ def validated(
         raise InvalidError(
             "--after-each pairs the tasks of arrays, so it cannot go with --nodes or --each-worker"
         )
-    program = replace(program, options=_options_for_a_copy(spec, step))
+    program = replace(program, options=options_for_a_copy(spec, step))
     return ValidatedJob(
         spec, name, _scheduling_spec(spec, caller.user, settings), program, items, size, environment, after
     )
 
 
-def _options_for_a_copy(spec: JobSpec, step: str) -> dict[str, Any]:
+def check_own_words(spec: JobSpec) -> None:
+    """Checks the name, the key and the command, in which similar steps of a job file differ."""
+    for field in ("name", "key"):
+        if (label := getattr(spec, field)) is not None:
+            with error_context(flag(field)):
+                check_label(label)
+    if not spec.command or not spec.command[0].strip():
+        raise InvalidError("the command is empty")
+    _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
+
+
+def name_of(spec: JobSpec, step: str) -> str:
+    return spec.name or step or default_name(spec.command)
+
+
+def dependencies(spec: JobSpec) -> list[tuple[After, str]]:
+    after = [
+        (kind, name) for kind in _AFTER if (names := getattr(spec, kind)) for name in dict.fromkeys(names)
+    ]
+    if len(after) > limits.DEPENDENCIES:
+        raise InvalidError(f"more than {limits.DEPENDENCIES:,} dependencies", "depend on an array instead")
+    return after
+
+
+def options_for_a_copy(spec: JobSpec, step: str) -> dict[str, Any]:
     """Returns the fields that were given, but for the large ones and those that hold for one submission."""
     bare = replace(
         spec, command=[], environment={}, each_line=None, each_row=None, name=spec.name or step or None
@@ -145,7 +175,7 @@ def default_name(command: Sequence[str]) -> str:
 def check_label(text: str | None) -> None:
     if text is not None and not 0 < len(text) <= limits.NAME_CHARS:
         raise InvalidError(f"must have 1 to {limits.NAME_CHARS} characters")
-    if text and re.search("[\0-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]", text):
+    if text and _CONTROL.search(text):
         raise InvalidError(f"{quote_short(text)} holds a control character")
 
 
@@ -301,10 +331,9 @@ def _parse_signal(text: str) -> tuple[str, int]:
         return known[name], parse_duration(lead)
 
 
-def _program(spec: JobSpec, caller: Principal) -> tuple[Program, Sequence[Item]]:
-    if not spec.command or not spec.command[0].strip():
-        raise InvalidError("the command is empty")
-    _check_text("the command", [*spec.launcher, *spec.command, spec.folder, spec.cwd or "", spec.stdin or ""])
+def program_of(spec: JobSpec, caller: Principal) -> CheckedProgram:
+    """Checks what a job runs, which can take a look at every task. It is safe to call in a thread."""
+    check_own_words(spec)
     if not spec.folder.startswith("/"):
         raise InvalidError(f"folder: {quote_short(spec.folder)} is not an absolute path")
     kinds = [kind for kind in options.MAKE_TASKS if getattr(spec, kind) not in (None, {})]

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+from msgspec.structs import replace
+
 from dibs.core.events import Target
 from dibs.model.errors import NotFoundError
 from dibs.model.jobs.marks import Mark, MarkKind
@@ -29,6 +31,7 @@ from dibs.server.api.schemas import (
     WhyView,
 )
 from dibs.server.engine.commit_loop import CommitLoop
+from dibs.server.jobs.validate import ValidatedJob
 from dibs.store.tables.jobs import JobEntry
 from dibs.system import clock
 
@@ -51,6 +54,7 @@ class JobViews:
         self._queries = commit_loop.store.queries
         self._now = max(commit_loop.now, clock.now())
         self._short_reasons: dict[tuple[SchedulingSpec, bool], str] = {}
+        self._models: dict[tuple[str, SchedulingSpec], JobView] = {}
 
     def _entry(self, job: int) -> JobEntry:
         if (entry := self._queries.job(job)) is None:
@@ -62,6 +66,18 @@ class JobViews:
         if target.position is None:
             return self._job(entry, full)
         return self._view(entry, self._queries.task_range(target.job, target.position), target.position, full)
+
+    def submitted(self, job: int, validated: ValidatedJob) -> JobView:
+        """Describes a new job. One that merely waits behind a similar step is a copy of that step's view."""
+        live, view = self._commit_loop.view.jobs.get(job), self._commit_loop.view
+        if validated.model is None or live is None or live.after:
+            return self.one(Target(job), full=False)
+        one = live.task_ranges[0]
+        if not one.in_lane or one.attempts or one.spec.claim or one.spec.max_running or view.is_head(one):
+            return self.one(Target(job), full=False)
+        if (model := self._models.get(key := (validated.model, one.spec))) is None:
+            model = self._models[key] = self.one(Target(job), full=False)
+        return replace(model, id=str(job), name=validated.name, command=validated.program.argv(None))
 
     def jobs(
         self,

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct, field
 
 from dibs.model.errors import InvalidError
 from dibs.server.api import auth, streams
-from dibs.server.jobs.access import resolve_own
+from dibs.server.jobs.access import resolve_own, resolve_own_in_turns
 from dibs.server.logs.ordered_log import Cursor
 from dibs.server.logs.stream import LogStream
 from dibs.server.logs.task_output import Reading
@@ -86,7 +86,7 @@ async def output(context: RequestContext, data: OutputQuery) -> Stream:
         notes_order=True,
     )
     after, before = ({task: Cursor.parse(one[task]) for task in one} for one in (data.after, data.before))
-    targets = resolve_own(context, data.ids)
+    targets = await resolve_own_in_turns(context, data.ids)
     return streams.respond(LogStream(context.leader, targets, reading, after, before).lines())
 
 

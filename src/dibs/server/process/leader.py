@@ -3,11 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from dibs.core.events import Joined
 from dibs.link import unix
+from dibs.model.errors import DibsError
 from dibs.server.api.job_tokens import JobTokenMaker
 from dibs.server.audit.retention import keep_deleting_old_events
 from dibs.server.engine.commit_loop import Commit, CommitLoop
@@ -17,7 +18,9 @@ from dibs.server.engine.worker_listener import WorkerListener
 from dibs.server.files.result_cache import ResultCache
 from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
+from dibs.server.history import prune
 from dibs.server.history.expiry import keep_expiring
+from dibs.server.jobs.bulk import large_changes
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.directory import PeerDirectory
@@ -104,6 +107,10 @@ class Leader:
                 *(recorder, used_views, valid),
             )
             try:
+                with suppress(
+                    DibsError
+                ):  # The server must start even if its disk is full, and tries again later.
+                    await large_changes.finish(commit_loop)
                 if self._cancel_first:
                     await commit_loop.cancel_everything(process.owner)
                     self._cancel_first = False
@@ -156,9 +163,11 @@ class Leader:
 
         keep_running("cleaning up workers' old files", partial(housekeeping.keep_sweeping, leader))
         keep_running("deleting old jobs and logs", partial(keep_expiring, leader, process.home))
+        keep_running("finishing a prune", partial(prune.sweep, leader, process.home))
         keep_running("deleting workers' copies of logs", leader.replicator.worker_copies.run)
         keep_running("deleting old events", partial(keep_deleting_old_events, leader.commit_loop))
         keep_running("looking for earlier results", ResultCache(leader.commit_loop, leader.files).run)
+        keep_running("finishing large changes", partial(large_changes.keep_finishing, leader.commit_loop))
         keep_running("storing what jobs use", leader.recorder.keep_writing)
         keep_running(
             "reporting idle GPUs", partial(keep_reporting_idle_gpus, leader.commit_loop, leader.recorder)

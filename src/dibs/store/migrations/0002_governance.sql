@@ -83,3 +83,14 @@ CREATE INDEX use_figures
 
 ALTER TABLE usage_ledger ADD COLUMN idle_gpu_change DOUBLE PRECISION NOT NULL DEFAULT 0;
 ALTER TABLE usage_ledger ADD COLUMN idle_gpu_used DOUBLE PRECISION NOT NULL DEFAULT 0;
+
+-- What is left to do of a cancel, hold or release of very many jobs.
+CREATE TABLE pending_changes (
+    id INTEGER PRIMARY KEY,
+    piece BLOB NOT NULL  -- JSON
+);
+
+-- The arrays that have been pruned, and whose tasks still have rows.
+CREATE TABLE pruned_jobs (
+    job INTEGER PRIMARY KEY
+);

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import json
 
 from dibs.model.records import Claim
-from dibs.store.db.database import Database, batches
+from dibs.store.db.database import Database, Row, batches
 
 _DIGITS = "length(CAST(ended_at - started_at AS TEXT))"
 """The number of digits in a run's length in milliseconds, written exactly as in the index.
@@ -48,7 +48,7 @@ class HistoryQueries:
         Returns None if there are more than `most`.
         """
         found = self._execute(_RUNS, (worker, digits, start, end + 10**digits, most + 1)).fetchall()
-        return None if len(found) > most else [PastRun(*row) for row in found if row[0] < end]
+        return None if len(found) > most else self._begun_by(found, end)
 
     def sample(self, worker: str, digits: int, start: int, end: int, step_ms: int) -> list[PastRun]:
         """Samples what `runs` would return: after each run, it skips those that ended within `step_ms`."""
@@ -60,7 +60,12 @@ class HistoryQueries:
         found = self._execute(
             f"SELECT {_COLUMNS} FROM attempts WHERE {where} LIMIT ?", (*group, *ends, _MAX_SAMPLED)
         )
-        return [PastRun(*row) for row in found if row[0] < end]
+        return self._begun_by(found.fetchall(), end)
+
+    def _begun_by(self, found: list[Row], end: int) -> list[PastRun]:
+        """Also leaves out the runs of pruned jobs. A condition in the query would make it read past them."""
+        pruned = {job for (job,) in self._execute("SELECT job FROM pruned_jobs")} if found else ()
+        return [PastRun(*row) for row in found if row[0] < end and row[2] not in pruned]
 
     def closed_claims(self, since: int, most: int) -> list[Claim]:
         query = "SELECT claim FROM claims WHERE closed_at > ? ORDER BY closed_at LIMIT ?"

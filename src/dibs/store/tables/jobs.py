@@ -174,7 +174,7 @@ class Queries:
 
     def success(self, identity: str) -> TaskRange | None:
         """Returns the latest task with this identity that succeeded."""
-        where = "identity = ? AND state = 'succeeded' ORDER BY ended_at DESC LIMIT 1"
+        where = f"identity = ? AND state = 'succeeded' AND {rows.NOT_PRUNED} ORDER BY ended_at DESC LIMIT 1"
         query = f"SELECT {rows.TASK_RANGE} FROM spans WHERE {where}"
         row = self._execute(query, (identity,)).fetchone()
         return rows.to_task_range(row, self._specs) if row else None
@@ -215,9 +215,10 @@ class Queries:
         Each is a tuple of job, position, time queued, run time and scheduling spec.
         """
         found = self._execute(
-            """SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
+            f"""SELECT s.job, s.first, s.queued_at, a.ended_at - a.started_at, s.terms
             FROM spans s JOIN attempts a ON a.job = s.job AND a.position = s.first AND a.number = s.attempts
-            WHERE (s.job, s.stop) > (?, ?) AND s.ended_at IS NOT NULL ORDER BY s.job, s.stop LIMIT ?""",
+            WHERE (s.job, s.stop) > (?, ?) AND s.ended_at IS NOT NULL AND s.{rows.NOT_PRUNED}
+            ORDER BY s.job, s.stop LIMIT ?""",
             (after[0], after[1] + 1, most),
         )
         return [

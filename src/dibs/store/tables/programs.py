@@ -3,7 +3,7 @@ starts.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import sha256
 
 from msgspec import Struct, json
@@ -34,19 +34,34 @@ class Programs:
         for cached in (self.get, self.environment, self._block):
             cached.cache_clear()
 
-    def add(self, job: int, program: Program, environment: bytes, items: Sequence[Item]) -> None:
+    def add(self, jobs: Sequence[tuple[int, Program, bytes, Sequence[Item]]]) -> None:
+        """Stores the program, the environment and the items of each job."""
+        environment_id = cache(self._environment_id)
+        self._database.executemany(
+            "INSERT INTO programs VALUES (?, ?, ?)",
+            [
+                (job, environment_id(environment), json.encode(program))
+                for job, program, environment, _ in jobs
+            ],
+        )
+        self._database.executemany(
+            "INSERT INTO items VALUES (?, ?, ?)",
+            (
+                (job, first, json.encode(items[first : first + _ITEMS_PER_BLOCK]))
+                for job, _, _, items in jobs
+                if items
+                for first in range(0, len(items), _ITEMS_PER_BLOCK)
+            ),
+        )
+
+    def _environment_id(self, environment: bytes) -> int:
         execute, digest = self._database.execute, sha256(environment).digest()
         while not (row := execute("SELECT id FROM environments WHERE digest = ?", (digest,)).fetchone()):
             execute(
                 f"INSERT INTO environments VALUES ({next_id_sql('environments')}, ?, ?)",
                 (digest, environment),
             )
-        execute("INSERT INTO programs VALUES (?, ?, ?)", (job, row[0], json.encode(program)))
-        for first in range(0, len(items), _ITEMS_PER_BLOCK):
-            execute(
-                "INSERT INTO items VALUES (?, ?, ?)",
-                (job, first, json.encode(items[first : first + _ITEMS_PER_BLOCK])),
-            )
+        return int(row[0])
 
     def item(self, job: int, position: int) -> Item | None:
         if not self.get(job).program.has_items:

@@ -1,0 +1,1 @@
+"""Handles the requests that concern many thousands of jobs, without stalling the server."""
