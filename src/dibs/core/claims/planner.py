@@ -19,7 +19,8 @@ from dibs.core.claims.timeline import Timeline, needed_ms
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmark, Earmarks
 from dibs.core.queue.fair_share import Period, Share, least_left
-from dibs.core.queue.guarantees import Guarantees
+from dibs.core.queue.guarantees import Guarantees, PlannedBookings
+from dibs.core.queue.reclaimable import Reclaimable
 from dibs.core.queue.shares import Shares
 from dibs.core.workers.capacity import Capacity, exceeded, tightest, with_freed, within
 from dibs.core.workers.fleet import Fleet
@@ -79,7 +80,8 @@ class Planner:
         self._now = now
         self._guaranteed_to: str | None = None
         """The groups whose guarantees ruled out a place in the latest search."""
-        self._provisional: list[Claim] = []
+        self._planned = PlannedBookings()
+        self._provisional = self._planned.bookings
         self._booked: dict[Share, Calendar] = {}
         """Users' and groups' bookings with the provisional ones, kept for as long as there are such."""
 
@@ -97,6 +99,7 @@ class Planner:
             yield add
         finally:
             self._booked.clear()
+            self._planned.least.clear()
             while self._provisional:
                 booking = self._provisional.pop()
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)
@@ -237,7 +240,7 @@ class Planner:
                 break
             start, capacity = found
             period = replace(request, start=start, end=start + length_ms)
-            if not (reclaimable := self._guarantees.for_booking(period, self._now)):
+            if not (reclaimable := self._reclaimable(period)):
                 return found
             if worker.fit(
                 shape, capacity := within(capacity, reclaimable.caps(worker)), gpus=self._gpus(request)
@@ -248,12 +251,18 @@ class Planner:
                 break
         return None
 
+    def _reclaimable(self, request: Claim) -> Reclaimable | None:
+        # A booking that exists is left out of its own account, so earlier answers do not hold for it.
+        newest = self._provisional and request.id > self._provisional[-1].id
+        planned = self._planned if newest and request.id not in self._claims.live else None
+        return self._guarantees.for_booking(request, self._now, planned)
+
     def _breaks_guarantee(self, request: Claim, worker: WorkerState) -> bool:
         """Whether a request with a grant of its own needs capacity that is guaranteed to others."""
         before = self._claims.live.get(request.id)
         if before and before.start <= request.start and request.end <= before.end:
             return False
-        reclaimable = self._guarantees.for_booking(request, self._now)
+        reclaimable = self._reclaimable(request)
         if reclaimable and exceeded(reclaimable.caps(worker), request.grant):
             self._guaranteed_to = reclaimable.owed_to
             return True

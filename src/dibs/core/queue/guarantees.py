@@ -50,6 +50,15 @@ class _FirmWork(Struct):
     runs: list[ActiveAttempt]
 
 
+class PlannedBookings:
+    """The bookings that one request has planned so far. Nothing else may change while they are planned."""
+
+    def __init__(self) -> None:
+        self.bookings: list[Claim] = []
+        self.least: dict[tuple[WorkerState, str | None], tuple[int, Capacity]] = {}
+        """What stays reclaimable from a group on a worker, and how many of the bookings that allows for."""
+
+
 class Guarantees:
     """Puts the lanes within a guarantee first, and limits the firm work of everyone else."""
 
@@ -291,7 +300,9 @@ class Guarantees:
 
     # Limits on bookings
 
-    def for_booking(self, booking: Claim, now: int) -> Reclaimable | None:
+    def for_booking(
+        self, booking: Claim, now: int, planned: PlannedBookings | None = None
+    ) -> Reclaimable | None:
         """Returns what must stay reclaimable during a booking, or None if guarantees do not limit it.
 
         A booking is firm however short it is, or a row of short ones could hold capacity for ever.
@@ -301,7 +312,7 @@ class Guarantees:
         if not self.promised or soon or not booking.counts:
             return None
         group = self._shares.group_of(booking.user, booking.group)
-        return self._during(group, max(booking.start, now), booking.end, (), {booking.id})
+        return self._during(group, max(booking.start, now), booking.end, (), {booking.id}, planned)
 
     def next_end(self, after: int) -> int:
         """Returns the first time after this one at which firm work or a booking ends, or NEVER."""
@@ -310,7 +321,13 @@ class Guarantees:
         return min((end for end in ends if end > after), default=NEVER)
 
     def _during(
-        self, group: str | None, start: int, end: int, kept: Amounts, spared: Collection[object] = ()
+        self,
+        group: str | None,
+        start: int,
+        end: int,
+        kept: Amounts,
+        spared: Collection[object] = (),
+        planned: PlannedBookings | None = None,
     ) -> Reclaimable:
         """Works out what is reclaimable throughout a period, and how much of that others are owed.
 
@@ -339,11 +356,16 @@ class Guarantees:
             free[worker] = timeline.capacity(start, end)
             theirs += [one for one in owned if one.start < end and start < one.end]
             lasting += [run for run, run_end in firm.items() if run_end > start]
-        steady = self._steady(group, start, end, spared)
+        steady = self._steady(group, start, end, spared, planned)
         return Reclaimable(free, self._due(lasting, theirs), group, kept, steady)
 
     def _steady(
-        self, group: str | None, start: int, end: int, spared: Collection[object]
+        self,
+        group: str | None,
+        start: int,
+        end: int,
+        spared: Collection[object],
+        planned: PlannedBookings | None,
     ) -> Callable[[WorkerState], Reclaimable]:
         """Returns the account, for work on some worker over a period, that keeps guarantees in one place.
 
@@ -367,10 +389,21 @@ class Guarantees:
             timeline = Timeline(worker, defaultdict(int, firm).__getitem__, skipped, (since, until))
             return timeline.capacity(since, until)
 
+        def least_on(worker: WorkerState) -> Capacity:
+            now, key = self._context.now, (worker, group)
+            if planned is None:
+                return left_on(worker, now, NEVER)
+            seen, least = planned.least.get(key) or (len(planned.bookings), left_on(worker, now, NEVER))
+            for one in planned.bookings[seen:]:
+                if one.worker == worker.name:
+                    least = within(least, left_on(worker, max(now, one.start), one.end))
+            planned.least[key] = len(planned.bookings), least
+            return least
+
         @cache
         def from_now_on() -> tuple[dict[WorkerState, Capacity], dict[str, Due], Reclaimable]:
             usable = {worker: work for worker, work in self._work.items() if work.reclaimable is not None}
-            free = {worker: left_on(worker, self._context.now, NEVER) for worker in usable}
+            free = {worker: least_on(worker) for worker in usable}
             own = [run for work in usable.values() for run in work.runs if run.attempt.group == group]
             due = self._due(own, [])
             return free, due, Reclaimable(free, due, group)
