@@ -43,6 +43,7 @@ BENCHMARKS = {
     "large-input": files.large_input,
     "tunnels": tunnels.bulk_data,
     "queue-length": core.queue_length,
+    "crowds": core.crowds,
     "rescan": core.against_rescan,
     "shapes": core.shapes,
     "bookings": bookings.earliest_slot,

@@ -42,6 +42,8 @@ def quota(weight=None, max_priority=None, **most):
 
 
 class FakeSite:
+    check_invariants = True
+
     def __init__(self, policy="default", bound=None, **settings):
         self.now = START
         self.policy, self.bound = replace(POLICIES[policy], **settings), bound or QueueLimits()
@@ -61,7 +63,8 @@ class FakeSite:
 
     def apply(self, event):
         effects = self.core.apply(event, self.now)
-        invariants.check(self.core)
+        if self.check_invariants:
+            invariants.check(self.core)
         self.task_ranges.update(effects.changes.task_ranges)
         self.attempts.update(effects.changes.attempts)
         self.claims.update({self.names[claim.id]: claim for claim in effects.changes.claims.values()})

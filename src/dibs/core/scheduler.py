@@ -24,7 +24,7 @@ from dibs.core.jobs.updates import JobUpdates
 from dibs.core.jobs.user_limits import UserLimits
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.placement.idle_victims import IdleVictims
-from dibs.core.placement.placement import Placement
+from dibs.core.placement.placement import MOST_NEARBY, Placement
 from dibs.core.placement.prefetch import Prefetch
 from dibs.core.placement.prepare import PreparePlacement
 from dibs.core.placement.selector_scores import Selection
@@ -138,13 +138,19 @@ class Scheduler:
         if snapshot:
             self._load(snapshot)
 
-    def apply(self, event: Event, now: int) -> Effects:
-        """Gives the records to store and the orders to send. A refused event raises and changes nothing."""
+    def apply(self, event: Event, now: int, more_follow: bool = False) -> Effects:
+        """Gives the records to store and the orders to send. A refused event raises and changes nothing.
+
+        With `more_follow`, a worker's report may start nothing, so that one decision serves many reports.
+        Only reports may follow until a `Tick`, or a report without `more_follow`, has made that decision.
+        """
         self.context.begin(max(now, self.context.now))
         self.selection.expire_fallback_scores(self.context.now)
         self._handle(event)
         self._expire()
-        self._schedule()
+        # Prefetch windows must be recalled in the very event that changes a claim.
+        if not more_follow or self.context.changes.claims or len(self.fleet.placement_dirty) >= MOST_NEARBY:
+            self._schedule()
         if self.tasks.unidentified:
             self.tasks.prune_unidentified()
         return self.context.effects
@@ -211,6 +217,7 @@ class Scheduler:
         for lease in self.claims.live.values():
             if lease.kind is Kind.LEASE and lease.id in old.claims.live:
                 lease.expires_at = old.claims.live[lease.id].expires_at + step_ms
+                self.claims.watch_lease(lease)
         self._keepalives.inherit(old._keepalives, step_ms)
 
     def planner(self, now: int) -> Planner:

@@ -5,6 +5,7 @@ booking lifts the deadlines that it caused.
 """
 
 from dibs.core.claims.timeline import Timeline
+from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
@@ -17,10 +18,12 @@ class Deadlines:
     def __init__(self, context: EventContext, fleet: Fleet) -> None:
         self._context = context
         self._fleet = fleet
-        self._stops: dict[ActiveAttempt, int] = {}
+        self._stops = DueTimes[ActiveAttempt]()
         """When to stop each attempt, so that its grace period ends by its deadline."""
         self._booked: set[WorkerState] = set()
         """The workers that had bookings when last reviewed, and so may have deadlines to lift."""
+        self.moved_claims: dict[int, None] = {}
+        """The open claims whose deadlines have changed. `Claims` reads and clears this."""
 
     def review(self, worker: WorkerState) -> None:
         """Sets the deadlines on one worker.
@@ -53,23 +56,22 @@ class Deadlines:
     def set(self, run: ActiveAttempt, deadline: int) -> None:
         run.deadline = deadline
         run.ends_at = run.end_under(run.task_range.spec)
-        if deadline < run.own_end(run.task_range.spec) and not run.is_claim:
+        if run.is_claim:
+            self.moved_claims[run.task_range.job] = None
+        elif deadline < run.own_end(run.task_range.spec):
             # The grace period is cut to half of a short stay, or the attempt would be stopped as soon as it
             # started.
             stay_ms = deadline - (run.attempt.started_at or 0)
-            self._stops[run] = deadline - min(run.task_range.spec.grace_ms, stay_ms // 2)
+            self._stops.set(run, deadline - min(run.task_range.spec.grace_ms, stay_ms // 2))
         else:
             self.forget(run)
 
     def forget(self, run: ActiveAttempt) -> None:
-        self._stops.pop(run, None)
+        self._stops.set(run, NEVER)
 
     @property
     def next_due(self) -> int:
-        return min(self._stops.values(), default=NEVER)
+        return self._stops.earliest
 
     def take_due(self) -> list[ActiveAttempt]:
-        due = [run for run, moment in self._stops.items() if moment <= self._context.now]
-        for run in due:
-            del self._stops[run]
-        return due
+        return self._stops.take_due(self._context.now)

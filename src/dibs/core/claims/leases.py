@@ -146,3 +146,4 @@ class Leases:
                 claim.expires_at += extra_ms
                 if outage:
                     claim.expires_at = min(now + claim.ttl_ms, max(claim.expires_at, now + _RECOVERY_MS))
+                self._claims.watch_lease(claim)

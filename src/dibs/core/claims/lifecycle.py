@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from dibs.core.claims.offers import filled
 from dibs.core.claims.timeline import Timeline
+from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.jobs.attempts import Attempts
 from dibs.core.jobs.retry_policy import expiry
@@ -75,6 +76,12 @@ class Claims:
         """The bookings whose time has come, but whose capacity is not free yet."""
         self._used_at: dict[int, int] = {}
         self._tentative: dict[int, None] = {}
+        self.open_bookings: dict[int, None] = {}
+        """The open claims that are not leases."""
+        self._ending: dict[int, None] = {}
+        """The claims that have ended, and wait for their tasks to go."""
+        self._lease_reviews = DueTimes[int]()
+        """When each lease must next be looked at. A site may have thousands, so events do not visit all."""
         self.proxies: dict[str, WorkerState] = {}
         """The proxy workers, which stand for capacity that is booked at other sites.
 
@@ -92,10 +99,18 @@ class Claims:
             self.enqueue(claim)
         else:
             self.schedule(claim)
+        if claim.kind is Kind.LEASE:
+            self._lease_reviews.set(claim.id, self._context.now)
 
     def touch(self, claim: Claim) -> None:
         """Marks a claim as changed, so that it is stored."""
         self._context.changes.claims[claim.id] = claim
+        if claim.kind is Kind.LEASE:
+            self.watch_lease(claim)
+
+    def watch_lease(self, lease: Claim) -> None:
+        """Notes when a lease expires. `touch` does this too."""
+        self._lease_reviews.set(lease.id, self._expires_at(lease))
 
     def notify_owner(self, claim: Claim, note: str) -> None:
         """Notes on a claim what has happened to it, and sends that note to its owner."""
@@ -213,6 +228,8 @@ class Claims:
             worker.part(claim.grant, parent_claim),
             self._context.now,
         )
+        if claim.kind is not Kind.LEASE:
+            self.open_bookings[claim.id] = None
         self._fleet.claim(parent_claim)
         if claim.counts:
             self._shares.hold(parent_claim, loading)
@@ -290,7 +307,9 @@ class Claims:
                 outcome = Outcome(self._context.now, Reason.EXPIRED, detail=expiry(claim.id))
                 self._tasks.finish(task_range, State.FAILED, outcome)
         if len(staying) < len(runs):
+            self._ending[claim.id] = None
             return
+        self._ending.pop(claim.id, None)
         if inner:
             self._vacate(claim, staying)
         del self.live[claim.id]
@@ -300,6 +319,7 @@ class Claims:
     def _vacate(self, claim: Claim, staying: list[ActiveAttempt]) -> None:
         parent_claim = self.open.pop(claim.id).parent_claim
         assert parent_claim
+        self.open_bookings.pop(claim.id, None)
         self._fleet.release(parent_claim)
         for run in staying:
             self._runs.move_out_of_claim(run, parent_claim.worker)
@@ -398,8 +418,11 @@ class Claims:
                 self._due[claim_id] = None
         for worker in list(self._fleet.placement_dirty):
             deadlines.review(worker)
-        for claim in [self.live[claim_id] for claim_id in (*self.open, *self.waiting, *self._tentative)]:
-            self._review(claim)
+        leases = dict.fromkeys(self._lease_reviews.take_due(now)) | deadlines.moved_claims
+        deadlines.moved_claims.clear()
+        for claim_id in self.open_bookings | self._ending | leases | self._tentative:
+            if claim := self.live.get(claim_id):
+                self._review(claim)
         for claim in [self.live[claim_id] for claim_id in self._due]:
             if claim.end <= now:
                 self.notify_owner(claim, "its time passed while the server or its worker was away")
@@ -424,7 +447,8 @@ class Claims:
         if claim.state not in LIVE_CLAIM:
             self._clean_up(claim)
         elif self._expires_at(claim) > now:
-            pass
+            if claim.kind is Kind.LEASE:
+                self.watch_lease(claim)
         elif claim.kind is Kind.LEASE or claim.state is ClaimState.TENTATIVE:
             self.end(claim, ClaimState.EXPIRED)
         elif claim.end <= now:
@@ -440,8 +464,8 @@ class Claims:
 
     @property
     def next_due(self) -> int:
-        expiries = (
-            self._expires_at(self.live[claim]) for claim in (*self.open, *self.waiting, *self._tentative)
-        )
+        expiries = (self._expires_at(self.live[claim]) for claim in (*self.open_bookings, *self._tentative))
         ends = (self.live[claim].end for claim in self._due)
-        return min(self.next_start, self._runs.deadlines.next_due, *expiries, *ends)
+        deadlines, leases = self._runs.deadlines, self._lease_reviews
+        moved = (self._expires_at(self.live[claim]) for claim in deadlines.moved_claims if claim in self.live)
+        return min(self.next_start, deadlines.next_due, leases.earliest, *expiries, *moved, *ends)

@@ -4,6 +4,8 @@ The tasks that were submitted to a claim go first. While none of those waits, a 
 other queued tasks, so that booked capacity does not stand idle.
 """
 
+from collections.abc import Iterable
+
 from dibs.core.claims.lifecycle import Claims
 from dibs.core.claims.timeline import needed_ms
 from dibs.core.events import EventContext
@@ -37,9 +39,12 @@ class ClaimTasks:
 
     def serve(self) -> None:
         """Starts the tasks that were submitted to each claim: strictly by priority, then in submit order."""
-        for claim, inner in self._usable():
-            queue = self._tasks.claim_queues.get(claim.id)
-            while queue and queue.lanes:
+        queues = self._tasks.claim_queues
+        for claim_id in [claim_id for claim_id, queue in queues.items() if not queue.lanes]:
+            del queues[claim_id]
+        for claim, inner in self._usable(queues):
+            queue = queues[claim.id]
+            while queue.lanes:
                 lanes = (lane for lane in queue.lanes.values() if inner.fit(lane.spec.shape, inner.total))
                 lane = min(lanes, key=lambda lane: (-lane.spec.priority, lane.age), default=None)
                 if lane is None or not self._start(lane, claim, inner):
@@ -50,7 +55,7 @@ class ClaimTasks:
 
         With `may_yield`, that includes tasks that might have to be stopped when the booking ends.
         """
-        for claim, inner in self._usable():
+        for claim, inner in self._usable(self._claims.open_bookings):
             if claim.kind is not Kind.BOOKING or claim.site or not self._queue.lanes:
                 continue
             if not self._claims.awaited(claim.id):
@@ -61,7 +66,9 @@ class ClaimTasks:
         if not (fitting := self._queue.shapes.fitting(inner.free)):
             return False
         left_ms = claim.end - self._context.now
-        for lane in self._ranking.heads(lambda group: fitting, claim.user):
+        for lane in self._ranking.heads(
+            lambda group: fitting, claim.user, lambda table: table.may_fit(inner.free)
+        ):
             length_ms = needed_ms(lane.spec) if may_yield else lane.spec.claim_ms
             if (
                 not lane.spec.lease
@@ -74,8 +81,9 @@ class ClaimTasks:
                 return True
         return False
 
-    def _usable(self) -> list[tuple[Claim, WorkerState]]:
-        both = ((self._claims.live[claim], inner) for claim, inner in self._claims.open.items())
+    def _usable(self, among: Iterable[int]) -> list[tuple[Claim, WorkerState]]:
+        claims = self._claims
+        both = ((claims.live[claim], claims.open[claim]) for claim in among if claim in claims.open)
         return [
             (c, inner)
             for c, inner in both

@@ -80,11 +80,15 @@ class Earmark(Struct, eq=False):
 
         With `borrow`, that includes a task that can be preempted for this earmark.
         """
-        if self.preempting:
-            return False
-        if self.after_downtime or now + spec.claim_ms <= self.start < NEVER:
+        if spec.claim_ms <= self.gap_ms(now):
             return True
-        return borrow and spec.preemptible and self.goes_before(spec.priority)
+        return borrow and spec.preemptible and not self.preempting and self.goes_before(spec.priority)
+
+    def gap_ms(self, now: int) -> int:
+        """Returns for how long a task that starts now may use more than `spare`, or less than 0."""
+        if self.preempting:
+            return -1
+        return NEVER if self.after_downtime else self.start - now if self.start < NEVER else -1
 
 
 Earmarks = dict[WorkerState, list[Earmark]]

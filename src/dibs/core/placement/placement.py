@@ -24,20 +24,24 @@ from dibs.core.jobs.tasks import Tasks
 from dibs.core.placement import multi_node, preemption
 from dibs.core.placement.earmarks import Earmark, Earmarks, earmark_rank, plan, usable_capacity
 from dibs.core.placement.selector_scores import Selection
+from dibs.core.queue.group_table import GroupTable
 from dibs.core.queue.guarantees import Guarantees
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.quotas import Quotas
-from dibs.core.queue.ranking import Ranking, ShapeFilter
+from dibs.core.queue.ranking import Ranking
 from dibs.core.queue.shape_index import ShapeSet
+from dibs.core.queue.usage_table import Mask
 from dibs.core.workers.capacity import Capacity, within
 from dibs.core.workers.fleet import FEW, Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.policy import Policy
-from dibs.model.resources import Amounts
+from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
 
 _MOST_REMEMBERED = 10_000
+MOST_NEARBY = 64
+"""Up to this many changed workers, a loop over them is quicker than a search of the fleet."""
 _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 
@@ -110,12 +114,12 @@ class Placement:
         # The walk must reach each lane that preempted something, or the victims could take the capacity
         # again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
-        nearby = [*(fleet.placement_dirty | self._earmarks)] if len(fleet.placement_dirty) <= FEW else None
+        nearby = self._nearby()
         lowest = min(fleet.preemptible_priorities, default=None)
         if lowest is not None and self._quotas.enabled:
             lowest = min(lowest, 0)  # An attempt beyond its quota yields as if its priority were at most 0.
         left, passed_over = self._policy.earmarks, 0
-        for lane in self._ranking.heads(self._quotas.narrow(None)):
+        for lane in self._quotas.heads():
             may_preempt = lane in owed or (
                 lowest is not None and (lowest <= lane.spec.priority or lane.guaranteed)
             )
@@ -127,8 +131,7 @@ class Placement:
                 continue
             if not (may_earmark or may_preempt) or self._guarantees.hold_back(lane):
                 continue
-            workers = fleet.with_capacity(lane.spec.shape, None if self._needs_full_search(lane) else nearby)
-            if self._try_start(lane, workers, earmarks) or (
+            if self._try_start_nearby(lane, nearby, earmarks) or (
                 lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
             ):
                 return True
@@ -148,6 +151,20 @@ class Placement:
         self._replace_earmarks(earmarks)
         return False
 
+    def _nearby(self) -> list[WorkerState] | None:
+        """Lists the workers on which a lane that was tried before could start, or None if they are many."""
+        if len(self._fleet.placement_dirty) > MOST_NEARBY:
+            return None
+        return [worker for worker in self._fleet.placement_dirty | self._earmarks if worker.free[CPU] > 0]
+
+    def _try_start_nearby(self, lane: Lane, nearby: list[WorkerState] | None, earmarks: Earmarks) -> bool:
+        spec = lane.spec
+        workers = self._fleet.with_capacity(spec.shape, None if self._needs_full_search(lane) else nearby)
+        # With no worker, the lane may still have to be parked, and the ranks of a job search for themselves.
+        return bool(workers or spec.max_running or spec.nodes > 1) and self._try_start(
+            lane, workers, earmarks
+        )
+
     def _start_after_preemption(self, lane: Lane, earmarks: Earmarks) -> bool:
         """Starts a lane's first task in the capacity that was preempted for it.
 
@@ -166,7 +183,7 @@ class Placement:
         """Whether the lane's first task might fit on a worker that has not changed."""
         return (
             lane in self._queue.untried_lanes
-            or lane.spec.user in self._quotas.users_to_recheck
+            or self._quotas.may_have_released(lane)
             or not self._policy.backfill
         )
 
@@ -211,7 +228,7 @@ class Placement:
         possible = [earmark for earmark in options if earmark]
         if not possible:
             if suits is None and not any(plan(lane, worker, self._context.now) for worker in earmarks):
-                lane.unschedulable_at_version = fleet.capacity_version
+                self._set_unschedulable(lane)
             return []
         best = min(possible, key=earmark_rank) if len(possible) > 1 else possible[0]
         best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
@@ -223,8 +240,14 @@ class Placement:
             self._ranking.earmarked(lane)
         return [best]
 
+    def _set_unschedulable(self, lane: Lane) -> None:
+        lane.unschedulable_at_version = self._fleet.capacity_version
+        self._queue.touch(lane)
+
     def _suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
         """Returns a test for the workers that the lane may use, or None if it may use all that fit."""
+        if not (self._quotas.enabled or self._fleet.pools.sizes or self._selection.enabled):
+            return None
         tests = [self._quotas.suitability(lane), self._guarantees.suitability(lane)]
         if self._selection.enabled and not lane.spec.lease:
             tests.append(lambda worker: self._selection.score(lane.spec.shape, worker) is not None)
@@ -235,7 +258,7 @@ class Placement:
             lane, self._fleet, self._earmarks, earmarks, self._context.now, self._suitability(lane)
         )
         if not made and not multi_node.possible(lane, self._fleet, self._context.now):
-            lane.unschedulable_at_version = self._fleet.capacity_version
+            self._set_unschedulable(lane)
         if made and made[0].start < NEVER:
             self._ranking.earmarked(lane)
         return made
@@ -277,12 +300,9 @@ class Placement:
             ):
                 return True
             del fleet.placement_dirty[worker]
-        for user in list(self._quotas.users_to_recheck):
-            fitting = self._queue.shapes.fitting(fleet.index.most_free()) if fleet.workers else None
-            for lane in self._ranking.heads(self._quotas.narrow(_only(fitting)), user) if fitting else ():
-                if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
-                    return True
-            del self._quotas.users_to_recheck[user]
+        for lane in self._quotas.released():
+            if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
+                return True
         for lane in sorted(untried_lanes, key=self._ranking.approximate_rank):
             if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
@@ -297,13 +317,18 @@ class Placement:
         if fitting is None:
             return ()
         if not held:
-            return self._ranking.heads(self._quotas.narrow(_only(fitting)))
-        beside = shapes.fitting(within(worker.free, held[0].spare))
+            return self._quotas.heads(lambda group: fitting, lambda table: table.may_fit(worker.free))
+        beside = shapes.fitting(spare := within(worker.free, held[0].spare))
 
         def shape_filter(group: LaneGroup) -> ShapeSet | None:
             return fitting if held[0].allows_backfill(group.spec, now) else beside
 
-        return self._ranking.for_backfill(self._quotas.narrow(shape_filter) or shape_filter)
+        def row_filter(table: GroupTable) -> Mask:
+            gone_in_time = (table.claim_ms <= held[0].gap_ms(now)) | table.preemptible
+            rows = gone_in_time & table.may_fit(worker.free)
+            return rows | table.may_fit(spare) if beside else rows
+
+        return self._quotas.for_backfill(shape_filter, row_filter)
 
     def _try_start(self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks) -> bool:
         """Starts the lane's first task on the first worker that admits it.
@@ -375,7 +400,3 @@ class Placement:
             if grant := worker.fit(spec.shape, capacity):
                 return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
-
-
-def _only(fitting: ShapeSet) -> ShapeFilter:
-    return lambda group: fitting

@@ -16,10 +16,10 @@ from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, HOUR
 
 HALF_LIFE_MS = 7 * DAY
-_DECAY_MS = HALF_LIFE_MS / log(2)
-_ADVANCE_MS = HOUR
+DECAY_MS = HALF_LIFE_MS / log(2)
+ADVANCE_MS = HOUR
 """What is held now counts as used for this long already, or one user could take every slot of a burst."""
-_UNLIMITED_RUN_MS = DAY
+UNLIMITED_RUN_MS = DAY
 
 Period = tuple[int, int, Amounts]
 """A start, an end, and what is held between them."""
@@ -38,13 +38,16 @@ class Share:
         "guarantee",
         "held",
         "held_by_services",
+        "is_group",
         "most",
+        "preemptible_runs",
         "runs",
         "weight",
     )
 
     def __init__(self, account: UserUsage) -> None:
         self.account = account
+        self.is_group = account.user.startswith(GROUP_ACCOUNT)
         self.most: Capacity = {}
         """The limits that are in force, including those that come from the default quota."""
         self.weight = 1.0
@@ -59,6 +62,7 @@ class Share:
     def forget_holdings(self) -> None:
         self.runs: dict[ActiveAttempt, None] = {}
         """The attempts and open claims."""
+        self.preemptible_runs: dict[ActiveAttempt, None] = {}
         self.bookings: dict[int, Claim] = {}
         """The bookings that have not opened."""
         self.held: Capacity = {}
@@ -70,7 +74,7 @@ class Share:
     @property
     def name(self) -> str:
         """`ada`, or `group vision`."""
-        return self.account.user.replace(GROUP_ACCOUNT, "group ", self.account.user[:1] == GROUP_ACCOUNT)
+        return self.account.user.replace(GROUP_ACCOUNT, "group ", self.is_group)
 
     def set_limits(self, quota: Quota, default: Quota) -> None:
         self.most = {name: most for name, most in dict(default.most + quota.most).items() if most < NEVER}
@@ -84,11 +88,14 @@ class Share:
             self.runs[run] = None
         else:
             del self.runs[run]
+            self.preemptible_runs.pop(run, None)
         change(self.held, run.grant)
         if not run.task_range.spec.preemptible:
             change(self.charged, run.grant)
             if run.task_range.spec.service:
                 change(self.held_by_services, run.grant)
+        elif change is give:
+            self.preemptible_runs[run] = None
 
     def measure(self, total: Capacity) -> None:
         dominant = 0.0
@@ -98,17 +105,17 @@ class Share:
         self.dominant = dominant
 
     def usage_ms(self, now: int) -> float:
-        kept = exp((self.account.usage_at - now) / _DECAY_MS) if now > self.account.usage_at else 1.0
-        return self.account.usage_ms * kept + self.dominant * _DECAY_MS * (1 - kept)
+        kept = exp((self.account.usage_at - now) / DECAY_MS) if now > self.account.usage_at else 1.0
+        return self.account.usage_ms * kept + self.dominant * DECAY_MS * (1 - kept)
 
     def weighted_usage(self, now: int) -> float:
         """Returns the usage divided by the weight. The smallest goes first."""
-        return (self.usage_ms(now) + self.dominant * _ADVANCE_MS) / self.weight
+        return (self.usage_ms(now) + self.dominant * ADVANCE_MS) / self.weight
 
     def refund(self, dominant_before: float, overcounted_ms: int) -> None:
         """Corrects the usage when the grant just released was counted for `overcounted_ms` too long."""
         weighted_ms = (
-            _DECAY_MS * (1 - exp(-overcounted_ms / _DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
+            DECAY_MS * (1 - exp(-overcounted_ms / DECAY_MS)) if overcounted_ms > 0 else overcounted_ms
         )
         refund_ms = (dominant_before - self.dominant) * weighted_ms
         self.account.usage_ms = max(0.0, self.account.usage_ms - refund_ms)
@@ -123,7 +130,7 @@ class Share:
 
         The guess only orders tasks. No promise rests on it.
         """
-        return _UNLIMITED_RUN_MS if spec.limit_ms is None else max(1.0, spec.limit_ms * self.fraction)
+        return UNLIMITED_RUN_MS if spec.limit_ms is None else max(1.0, spec.limit_ms * self.fraction)
 
     def quota_left(self) -> Capacity:
         """Returns what is left now for work that cannot be preempted."""

@@ -2,8 +2,7 @@
 
 A *lane* holds the tasks that have equal scheduling specs, in submit order. Only its first task, `head`,
 competes for capacity. A *lane group* holds one user's lanes of equal priority and time limit, ordered by the
-age of their first tasks. Time never changes the order inside a group, so ranking is a merge of groups, and
-the cost of an event follows the number of groups and not of tasks.
+age of their first tasks. Time never changes the order inside a group, so ranking is a merge of groups.
 """
 
 from bisect import bisect_left, insort
@@ -15,8 +14,10 @@ from operator import attrgetter
 from dibs.core.events import EventContext
 from dibs.core.queue.shape_index import Shapes, ShapeSet
 from dibs.model.records import SchedulingSpec, TaskRange
+from dibs.model.resources import CPU, GPU, MEM
 
 by_age = attrgetter("age")
+MAIN_RESOURCES = (CPU, MEM, GPU)
 
 
 def precedence(priority: int, beyond_quota: bool = False) -> int:
@@ -91,7 +92,7 @@ class Lane:
 class LaneGroup:
     """One user's lanes that have equal priority, time limit, grace period, `preemptible` and `--group`."""
 
-    __slots__ = ("bits", "lanes", "shapes", "spec")
+    __slots__ = ("_needs", "bits", "lanes", "lead", "shapes", "spec")
 
     def __init__(self, spec: SchedulingSpec) -> None:
         self.spec = spec
@@ -99,6 +100,28 @@ class LaneGroup:
         self.lanes: list[Lane] = []
         self.shapes: dict[int, int] = {}
         self.bits = 0
+        self.lead: Lane | None = None
+        """The lane that goes first among its user's, if it is in this group. `Ranking` sets this."""
+        self._needs: list[list[int]] = [[] for _ in MAIN_RESOURCES]
+
+    @property
+    def least(self) -> list[int]:
+        """The least that any lane needs of each of the `MAIN_RESOURCES`."""
+        return [amounts[0] for amounts in self._needs]
+
+    def count_shape(self, lane: Lane, step: int) -> None:
+        """Counts the shape of a lane that has opened, or with a step of -1 has closed."""
+        before = self.shapes.pop(lane.slot, 0)
+        if after := before + step:
+            self.shapes[lane.slot] = after
+        if not (before and after):
+            self.bits ^= 1 << lane.slot
+            least = dict(lane.spec.shape.least)
+            for name, amounts in zip(MAIN_RESOURCES, self._needs, strict=True):
+                if after:
+                    insort(amounts, least.get(name, 0))
+                else:
+                    del amounts[bisect_left(amounts, least.get(name, 0))]
 
     def among(self, fitting: ShapeSet) -> Iterator[Lane]:
         flags = fitting.flags
@@ -111,6 +134,8 @@ class PriorityLevel:
     def __init__(self) -> None:
         self.users: dict[str, dict[tuple[object, ...], LaneGroup]] = {}
         self.by_last_start: OrderedDict[Lane, None] = OrderedDict()
+        self.stale: dict[LaneGroup, None] | None = None
+        """The lane groups that have changed since the level's `GroupTable` copied them, if it has one."""
 
 
 class Queue:
@@ -123,6 +148,10 @@ class Queue:
         self.levels: dict[int, PriorityLevel] = {}
         self.untried_lanes: dict[Lane, None] = {}
         """The lanes that have not yet been tried against every worker."""
+        self.changed_users: dict[str, None] = {}
+        """The users whose lanes have changed in any way. `OrderWatch` reads and clears this."""
+        self.uneven_lanes = 0
+        """The number of lanes whose tasks may take more than `Shapes` says that they need."""
 
     def users(self) -> Iterator[str]:
         return (user for level in self.levels.values() for user in level.users)
@@ -133,6 +162,7 @@ class Queue:
         heappush(lane.heap, task_range)
         lane.task_ranges += 1
         lane.tasks += task_range.end - task_range.first
+        self.changed_users[lane.spec.user] = None
         if lane.heap[0] is task_range:
             self._reposition(lane)
 
@@ -141,6 +171,7 @@ class Queue:
         task_range.in_lane = False
         lane.task_ranges -= 1
         lane.tasks -= task_range.size
+        self.changed_users[lane.spec.user] = None
         if len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))
             heapify(lane.heap)
@@ -151,19 +182,27 @@ class Queue:
     def shrank(self, task_range: TaskRange, tasks: int) -> None:
         """Notes that tasks were split off the front of a range that is in a lane."""
         self.lanes[task_range.spec].tasks -= tasks
+        self.changed_users[task_range.spec.user] = None
 
     def moved(self, lane: Lane) -> None:
         """Notes that a lane has just started a task."""
         lane.moved_at = self._context.now
         self.levels[lane.spec.priority].by_last_start.move_to_end(lane)
+        self.changed_users[lane.spec.user] = None
+
+    def touch(self, lane: Lane) -> None:
+        """Notes a change to an open lane that may affect its place in the ranking, or its part of a quota."""
+        self.changed_users[lane.spec.user] = None
+        if (stale := self.levels[lane.spec.priority].stale) is not None:
+            stale[lane.group] = None
 
     def _open(self, spec: SchedulingSpec) -> Lane:
         level = self.levels.get(spec.priority) or self.levels.setdefault(spec.priority, PriorityLevel())
         groups = level.users.setdefault(spec.user, {})
         group = groups.get(_group_key(spec)) or groups.setdefault(_group_key(spec), LaneGroup(spec))
         lane = self.lanes[spec] = Lane(spec, self.shapes.acquire(spec.shape), group, self._context.now)
-        group.shapes[lane.slot] = group.shapes.get(lane.slot, 0) + 1
-        group.bits |= 1 << lane.slot
+        group.count_shape(lane, 1)
+        self.uneven_lanes += _is_uneven(spec)
         level.by_last_start[lane] = self.untried_lanes[lane] = None
         return lane
 
@@ -172,6 +211,7 @@ class Queue:
         age = (lane.head.queued_at, lane.head.job, lane.head.end) if lane.heap else None
         if age == lane.age:
             return
+        self.touch(lane)
         lanes = lane.group.lanes
         if lane.age[2]:
             del lanes[bisect_left(lanes, lane.age, key=by_age)]
@@ -187,16 +227,20 @@ class Queue:
         del self.lanes[spec], level.by_last_start[lane]
         self.untried_lanes.pop(lane, None)
         self.shapes.release(spec.shape)
-        group.shapes[lane.slot] -= 1
-        if not group.shapes[lane.slot]:
-            del group.shapes[lane.slot]
-            group.bits ^= 1 << lane.slot
+        group.count_shape(lane, -1)
+        self.uneven_lanes -= _is_uneven(spec)
         if not group.lanes:
+            if level.stale and len(level.stale) > 2 * len(self.lanes) + 1000:
+                level.stale = None  # Nobody reads the table, so it is built anew when next needed.
             del level.users[spec.user][_group_key(spec)]
             if not level.users[spec.user]:
                 del level.users[spec.user]
             if not level.users:
                 del self.levels[spec.priority]
+
+
+def _is_uneven(spec: SchedulingSpec) -> bool:
+    return spec.nodes > 1 or spec.shape.varies
 
 
 def _group_key(spec: SchedulingSpec) -> tuple[object, ...]:

@@ -6,20 +6,34 @@ they could keep the large job waiting for ever. A task must also leave enough fo
 while it runs.
 
 Only a preemptible task may exceed a quota. It then goes last in `Ranking`, and yields to others.
+
+A quota is divided again only when its holdings change, or when `OrderWatch` says that its lanes may have
+changed places. A user who merely waits therefore adds nothing to the cost of an event.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
+
+from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share
+from dibs.core.queue.group_table import GroupTable, RowFilter
+from dibs.core.queue.order_watch import OrderWatch
 from dibs.core.queue.queue import Lane, LaneGroup, Queue
 from dibs.core.queue.ranking import Ranking, ShapeFilter
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
+from dibs.core.queue.usage_table import Mask
 from dibs.core.workers.capacity import Capacity, exceeded, take, tightest, within
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import WorkerState
 from dibs.model.records import SchedulingSpec
+from dibs.model.resources import CPU
+from dibs.model.text.timestamps import NEVER
+
+_NOTHING: Capacity = {CPU: 0}
+"""Caps that every task exceeds."""
 
 
 class Quotas:
@@ -35,10 +49,18 @@ class Quotas:
         self._fleet = fleet
         self._divisions: dict[Share, tuple[Lane | None, Capacity]] = {}
         """Maps each quota that has queued tasks to its first lane, and what is left for the others."""
+        self._watch = OrderWatch(context, queue, ranking)
+        self._expiries = DueTimes[Share]()
+        """When time alone may give each quota another first lane."""
+        self._version = -1
+        self._booked: set[Share] = set()
+        """The quotas that had bookings when they were last divided."""
         self._left: dict[tuple[Share, int], Capacity] = {}
         """What each quota has left for a task of some length, as of the last review."""
-        self.users_to_recheck: dict[str, None] = {}
-        """The users whose quota may now allow a lane that it held back before."""
+        self._caps: dict[Lane, Capacity] = {}
+        """What `quota` has answered since the last review."""
+        self._loosened: dict[Share, Capacity] = {}
+        """The quotas that may now allow a lane which they held back, each with what it allowed before."""
         self._pooled: dict[str, tuple[Lane | None, int]] = {}
         """Maps each pool to the first lane that needs it, and what is left for the others."""
         self._seen: Capacity = {}
@@ -59,29 +81,95 @@ class Quotas:
         return self._shares.governed
 
     def _review_quotas(self) -> None:
-        shares, before, changed = self._shares, self._divisions, set(self._shares.mark_attempts())
-        waiting: dict[Share, dict[str, None]] = {}
-        for level in self._queue.levels.values():
-            for user, groups in level.users.items():
-                for chosen in dict.fromkeys(group.spec.group for group in groups.values()):
-                    for share in shares.of(user, chosen):
-                        waiting.setdefault(share, {})[user] = None
-        self._divisions, self._left = {}, {}
+        shares, self._left, self._caps = self._shares, {}, {}
+        changed, users = dict.fromkeys(shares.mark_attempts()), self._watch.take_reordered()
+        if self._version != self._fleet.capacity_version:
+            self._version = self._fleet.capacity_version
+            users.update(dict.fromkeys(self._queue.users()))
+        due = changed | shares.touched | dict.fromkeys(self._expiries.take_due(self._context.now))
+        due.update((shares[user], None) for user in users)
+        shares.touched.clear()
+        for share in list(due):
+            due.update(
+                (shares.group_shares[name], None) for name in shares.memberships.get(share.account.user, ())
+            )
         # Users come before groups, so that a lane which its user's quota holds back takes no group's part.
-        for share in sorted(waiting, key=lambda share: share.account.user not in shares):
-            if share.most:
-                self._divisions[share] = self._divide(share)
-            if share in changed or (share in before and self._divisions.get(share) != before[share]):
-                self.users_to_recheck.update(waiting[share])
+        for share in sorted(due, key=lambda share: share.is_group):
+            self._divide_again(share, share in changed)
+        self._caps.clear()  # Those answers left out the groups that had yet to be divided.
+
+    def _divide_again(self, share: Share, changed: bool) -> None:
+        before, booked = self._divisions.pop(share, None), share in self._booked
+        self._booked.discard(share)
+        until, levels = NEVER, self._queue.levels.values()
+        if share.most and (share.is_group or any(share.account.user in level.users for level in levels)):
+            first, _ = self._divisions[share] = self._divide(share)
+            if share.bookings:
+                self._booked.add(share)
+                until = self._context.now
+            elif first:
+                until = self._watch.first_until(first, share, lambda table: _rivals(table, share))
+        self._expiries.set(share, until)
+        if before or share in self._divisions:
+            self._mark_rows(share)
+        if changed and share.guarantee:
+            self._loosen(share, _NOTHING)
+        elif before and (changed or before != self._divisions.get(share)):
+            self._loosen(share, _NOTHING if booked else before[1])
+
+    def _mark_rows(self, share: Share) -> None:
+        """Marks the lane groups that the quota holds back entirely, so that a walk can skip them."""
+        first, rest = self._divisions.get(share, (None, {}))
+        for table in self._ranking.tables():
+            rows, over = table.of(share), table.over_group_quota if share.is_group else table.over_user_quota
+            np.copyto(over, ~(table.may_fit(rest) | table.preemptible), where=rows)
+            if (
+                first
+                and first.group in table.rows
+                and not exceeded(share.quota_left(), first.spec.shape.least)
+            ):
+                over[table.rows[first.group]] = False
+
+    def _loosen(self, share: Share, allowed: Capacity) -> None:
+        """Has the lanes that exceeded `allowed` tried again on every worker, if there can be any."""
+        if self._queue.uneven_lanes or self._queue.shapes.any_exceeds(allowed):
+            self._loosened[share] = tightest((allowed, self._loosened.get(share, {})))
+
+    def may_have_released(self, lane: Lane) -> bool:
+        """Whether a quota that held the lane back may have ceased to, since the lane was last tried."""
+        spec = lane.spec
+        return bool(self._loosened) and any(
+            spec.shape.varies or exceeded(self._loosened[share], self._shares.least(spec))
+            for share in self._shares.of(spec.user, spec.group)
+            if share in self._loosened
+        )
+
+    def released(self) -> Iterator[Lane]:
+        """Yields, in order, the lanes for which `may_have_released` holds and that may fit somewhere.
+
+        Once the walk has reached its end, those lanes count as tried.
+        """
+        free = self._fleet.index.most_free() if self._loosened and self._fleet.workers else None
+        if free and (fitting := self._queue.shapes.fitting(free)):
+
+            def row_filter(table: GroupTable) -> Mask:
+                return table.may_fit(free) & table.of_any(self._loosened)
+
+            yield from filter(self.may_have_released, self.heads(lambda group: fitting, row_filter))
+        self._loosened.clear()
 
     def _review_pool(self, name: str) -> None:
         """Divides a pool. The first lane reserves its part, so that small tasks cannot starve it."""
         fleet, shapes = self._fleet, self._queue.shapes
         needing = ShapeSet(shapes.under({}) & ~shapes.under({name: 0}))
         left = fleet.pools.free[name]
-        lanes = [lane for lane in self._ranking.heads(lambda group: needing) if needing.flags[lane.slot]]
+
+        def lanes() -> Iterable[Lane]:
+            walk = self._ranking.heads(lambda group: needing) if needing.bits else ()
+            return (lane for lane in walk if needing.flags[lane.slot])
+
         division: tuple[Lane | None, int] = None, left
-        for lane in lanes:
+        for lane in lanes():
             least = self._shares.least(lane.spec)
             possible = (
                 fleet.least_grant(lane.spec.shape) and lane.unschedulable_at_version != fleet.capacity_version
@@ -95,10 +183,11 @@ class Quotas:
         before = self._pooled.get(name)
         if (*division, left) != (before and (*before, self._seen[name])):
             self._pooled[name], self._seen[name] = division, left
-            self._queue.untried_lanes.update(dict.fromkeys(lanes))
+            self._queue.untried_lanes.update(dict.fromkeys(lanes()))
 
     def has_reserved_part(self, lane: Lane) -> bool:
-        return any(first is lane for first, _ in (*self._divisions.values(), *self._pooled.values()))
+        firsts = map(self.first, self._shares.of(lane.spec.user, lane.spec.group))
+        return lane in firsts or any(first is lane for first, _ in self._pooled.values())
 
     def pool_first(self, name: str) -> Lane | None:
         return self._pooled[name][0] if name in self._pooled else None
@@ -116,15 +205,18 @@ class Quotas:
         def counted(spec: SchedulingSpec) -> bool:
             return not spec.preemptible and share in shares.of(spec.user, spec.group)
 
-        user = share.account.user if share.account.user in shares else None
-        for lane in self._ranking.heads(lambda group: possible if counted(group.spec) else None, user):
+        for lane in self._ranking.heads(
+            lambda group: possible if counted(group.spec) else None,
+            None if share.is_group else share.account.user,
+            lambda table: _rivals(table, share),
+        ):
             spec = lane.spec
             if (
                 counted(spec)
                 and self._fleet.least_grant(spec.shape)
                 and lane.unschedulable_at_version != self._fleet.capacity_version
                 and not exceeded(attainable, least := self._shares.least(lane.spec))
-                and not exceeded(self.quota(lane) or {}, least)
+                and not (share.is_group and exceeded(self.quota(lane) or {}, least))
                 and not (
                     share.bookings and exceeded(shares.left_for(share, now, spec.claim_ms, share.runs), least)
                 )
@@ -167,12 +259,15 @@ class Quotas:
 
     def quota(self, lane: Lane) -> Capacity | None:
         """Returns the most that the quotas let the lane's first task have, or None if they set no limit."""
+        if lane in self._caps:
+            return self._caps[lane]
         spec = lane.spec
         if not self._divisions or not (shares := self._shares.limiting(spec.user, spec.group)):
             return None
         if spec.preemptible:  # A task that takes its turn as within the quota must not stretch beyond it.
             return None if self._shares.beyond_quota(spec) else tightest(s.quota_unused() for s in shares)
-        return tightest(self.allowance(share, lane) for share in shares if share in self._divisions)
+        self._caps[lane] = tightest(self.allowance(one, lane) for one in shares if one in self._divisions)
+        return self._caps[lane]
 
     def allowance(self, share: Share, lane: Lane) -> Capacity:
         """Returns the most that one quota lets the lane's first task have."""
@@ -191,35 +286,61 @@ class Quotas:
 
         The result is None if the answer is the same on every worker.
         """
-        caps, shape = self.caps(lane), lane.spec.shape
-        if caps and shape.varies:
+        shape = lane.spec.shape
+        if shape.varies and (caps := self.caps(lane)):
             return lambda worker: worker.fit(shape, within(worker.total, caps)) is not None
         return None
 
-    def narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter | None:
-        """Makes a filter also skip what quotas hold back, so a user at their quota adds nothing to a walk."""
+    def heads(
+        self, shape_filter: ShapeFilter | None = None, row_filter: RowFilter | None = None
+    ) -> Iterator[Lane]:
+        """Walks the ranking, and skips what quotas hold back, so that a user at their quota costs nothing."""
         if not self._divisions:
-            return shape_filter
+            return self._ranking.heads(shape_filter, None, row_filter)
+        return self._ranking.heads(self._narrow(shape_filter), None, _within_quotas(row_filter))
+
+    def for_backfill(self, shape_filter: ShapeFilter, row_filter: RowFilter) -> Iterator[Lane]:
+        """Works like `heads`, in the order for backfill."""
+        if not self._divisions:
+            return self._ranking.for_backfill(shape_filter, row_filter)
+        return self._ranking.for_backfill(self._narrow(shape_filter), _within_quotas(row_filter))
+
+    def _narrow(self, shape_filter: ShapeFilter | None) -> ShapeFilter:
         shapes = self._queue.shapes
         everything = ShapeSet(shapes.under({}))
-        narrowed: dict[tuple[tuple[Share, ...], ShapeSet], ShapeSet] = {}
+        narrowed: dict[tuple[Share, ShapeSet], ShapeSet] = {}
+
+        def narrow_by(share: Share, fitting: ShapeSet) -> ShapeSet:
+            first, rest = self._divisions.get(share, (None, {}))
+            if not shapes.any_exceeds(rest):
+                return fitting
+            allowed = shapes.under(rest)
+            if first and not self.exceeded_by(first):
+                allowed[first.slot] = True
+            return ShapeSet(fitting.mask & allowed)
 
         def narrower(group: LaneGroup) -> ShapeSet | None:
             fitting, spec = shape_filter(group) if shape_filter else everything, group.spec
-            if (
-                fitting is None
-                or spec.preemptible
-                or not (own := self._shares.limiting(spec.user, spec.group))
-            ):
+            if fitting is None or spec.preemptible:
                 return fitting
-            if (own, fitting) not in narrowed:
-                mask = fitting.mask
-                for first, rest in (self._divisions[share] for share in own if share in self._divisions):
-                    allowed = shapes.under(rest)
-                    if first and not self.exceeded_by(first):
-                        allowed[first.slot] = True
-                    mask = mask & allowed
-                narrowed[own, fitting] = ShapeSet(mask)
-            return narrowed[own, fitting]
+            for share in self._shares.of(spec.user, spec.group):
+                if (share, fitting) not in narrowed:
+                    narrowed[share, fitting] = narrow_by(share, fitting)
+                fitting = narrowed[share, fitting]
+            return fitting
 
         return narrower
+
+
+def _rivals(table: GroupTable, share: Share) -> Mask:
+    """Marks the rows that may have the first lane of a quota."""
+    excluded = table.preemptible | table.over_user_quota if share.is_group else table.preemptible
+    return table.of(share) & ~excluded
+
+
+def _within_quotas(row_filter: RowFilter | None) -> RowFilter:
+    def narrower(table: GroupTable) -> Mask:
+        allowed = ~(table.over_user_quota | table.over_group_quota)
+        return allowed & row_filter(table) if row_filter else allowed
+
+    return narrower

@@ -13,18 +13,25 @@ order is:
    short tasks could overtake it for days.
 
 A policy that is not `fair` has rule 1, and then takes the oldest first.
+
+`OrderWatch` must know every way in which these rules can change the order.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from heapq import merge
-from itertools import groupby, islice, takewhile
-from operator import itemgetter
+from heapq import heappop, heappush, heapreplace, merge
+from itertools import chain, islice, takewhile
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dibs.core.events import EventContext
+from dibs.core.queue.group_table import GroupTable, RowFilter
 from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, by_age, precedence
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
+from dibs.core.queue.usage_table import Indexes, Mask
 from dibs.model.policy import Policy
 from dibs.model.records import SchedulingSpec
 from dibs.model.text.units import DAY
@@ -33,9 +40,12 @@ OVERDUE_MS = DAY
 STALLED_MS = 7 * DAY
 BACKLOG_TASKS = 64
 """A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
+_FEW_ROWS = 6
+"""Up to this many lane groups, a plain merge is quicker than the arrays."""
 
 ShapeFilter = Callable[[LaneGroup], ShapeSet | None]
 """A function that gives the shapes of a lane group that are worth looking at."""
+_SortKey = Callable[[Lane], tuple[Any, ...]]
 
 
 class Ranking:
@@ -50,25 +60,57 @@ class Ranking:
         self.guaranteed: list[Lane] = []
         """The lanes that `Guarantees` has put first."""
         self._leads: dict[tuple[int, str], Lane] = {}
+        self._tables: dict[int, GroupTable] = {}
 
     def earmarked(self, lane: Lane) -> None:
         """Keeps a lane that has got an earmark first among its user's lanes, unless another is already."""
         key = (lane.spec.priority, lane.spec.user)
         if key not in self._leads or not self._leads[key].heap:
-            self._leads[key] = lane
+            self._drop_lead(key)
+            self._leads[key] = lane.group.lead = lane
+            self._queue.touch(lane)
 
     def reopen(self, spec: SchedulingSpec) -> None:
         """Lets a preempted task have its place back, ahead of any later task of the same user."""
-        self._leads.pop((spec.priority, spec.user), None)
+        self._drop_lead((spec.priority, spec.user))
 
     def starting(self, lane: Lane) -> None:
         self.pinned.pop(lane, None)
         if self._leads.get(key := (lane.spec.priority, lane.spec.user)) is lane:
-            del self._leads[key]
+            self._drop_lead(key)
 
-    def heads(self, shape_filter: ShapeFilter | None = None, user: str | None = None) -> Iterator[Lane]:
-        """Yields the lanes in order. The queue must not change during the walk."""
-        lanes = self._by_priority(shape_filter, user)
+    def _drop_lead(self, key: tuple[int, str]) -> None:
+        if lead := self._leads.pop(key, None):
+            lead.group.lead = None
+            if lead.heap:
+                self._queue.touch(lead)
+
+    def table(self, priority: int) -> GroupTable:
+        """Returns the lane groups of one priority, up to date."""
+        levels, table = self._queue.levels, self._tables.get(priority)
+        if table is None or levels[priority].stale is None or table.usage is not self._shares.usage:
+            self._tables = {other: one for other, one in self._tables.items() if other in levels}
+            table = self._tables[priority] = GroupTable(levels[priority], self._shares)
+        table.update(self._context.now)
+        return table
+
+    def tables(self) -> list[GroupTable]:
+        """Returns the tables of the priorities that have one."""
+        return [
+            self.table(priority) for priority, level in self._queue.levels.items() if level.stale is not None
+        ]
+
+    def heads(
+        self,
+        shape_filter: ShapeFilter | None = None,
+        user: str | None = None,
+        row_filter: RowFilter | None = None,
+    ) -> Iterator[Lane]:
+        """Yields the lanes in order. The queue must not change during the walk.
+
+        The filters only save work: some lanes that they leave out may be yielded all the same.
+        """
+        lanes = self._by_priority(shape_filter, user, row_filter)
         return self._by_rights(lanes, user) if self._shares.governed else lanes
 
     def _by_rights(self, lanes: Iterable[Lane], user: str | None = None) -> Iterator[Lane]:
@@ -89,89 +131,97 @@ class Ranking:
                 yield lane
         yield from deferred
 
-    def _by_priority(self, shape_filter: ShapeFilter | None, user: str | None) -> Iterator[Lane]:
+    def _by_priority(
+        self, shape_filter: ShapeFilter | None, user: str | None, row_filter: RowFilter | None
+    ) -> Iterator[Lane]:
         seen: set[Lane] = set()
         for priority in sorted(self._queue.levels, reverse=True):
-            for lane in self._in_level(priority, shape_filter, user):
-                if lane not in seen and user in (None, lane.spec.user):
-                    seen.add(lane)
-                    yield lane
+            if user is None or user in self._queue.levels[priority].users:
+                for lane in self._in_level(priority, shape_filter, user, row_filter):
+                    if lane not in seen and user in (None, lane.spec.user):
+                        seen.add(lane)
+                        yield lane
 
-    def for_backfill(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
+    def for_backfill(self, shape_filter: ShapeFilter, row_filter: RowFilter) -> Iterator[Lane]:
         """Yields the lanes in the order in which they may backfill: shortest predicted run time first."""
         if not self._policy.fair:
-            return self.heads(shape_filter)
-        lanes = self._shortest_first(shape_filter)
+            return self.heads(shape_filter, None, row_filter)
+        lanes = self._shortest_first(shape_filter, row_filter)
         return self._by_rights(lanes) if self._shares.governed else lanes
 
-    def _shortest_first(self, shape_filter: ShapeFilter) -> Iterator[Lane]:
-        groups = [
-            ((-priority, self._shares[user].predicted_ms(group.spec)), group, fitting)
-            for priority, level in self._queue.levels.items()
-            for user, groups in level.users.items()
-            for group in groups.values()
-            if (fitting := shape_filter(group)) and group.bits & fitting.bits
-        ]
-        groups.sort(key=itemgetter(0))
-        for _, tied in groupby(groups, itemgetter(0)):
-            yield from _merged([group.among(fitting) for _, group, fitting in tied], self._usage_and_age)
+    def _shortest_first(self, shape_filter: ShapeFilter, row_filter: RowFilter) -> Iterator[Lane]:
+        for priority in sorted(self._queue.levels, reverse=True):
+            if group := _sole_group(self._queue.levels[priority]):
+                yield from _lanes(group, shape_filter)
+                continue
+            table = self.table(priority)
+            rows = row_filter(table).nonzero()[0]
+            for as_short in _ties(rows, table.predicted_ms(rows)) if len(rows) else ():
+                for tied in _by_usage(table, as_short):
+                    yield from _oldest_first(table, tied, shape_filter)
 
-    def _in_level(self, priority: int, shape_filter: ShapeFilter | None, only: str | None) -> Iterator[Lane]:
-        level, now = self._queue.levels[priority], self._context.now
-        users = [user for user in level.users if only in (None, user)]
+    def _in_level(
+        self, priority: int, shape_filter: ShapeFilter | None, user: str | None, row_filter: RowFilter | None
+    ) -> Iterator[Lane]:
+        level, cutoff = self._queue.levels[priority], self._context.now - OVERDUE_MS
         yield from (lane for lane in self.pinned if lane.heap and lane.spec.priority == priority)
-        # One user's tasks with one limit are served oldest first, which starves none of them.
-        if not self._policy.fair or (len(level.users) == 1 and len(_groups(level, users)) == 1):
-            yield from _merged(_lanes(_groups(level, users), shape_filter), by_age)
+        if group := _sole_group(level):
+            yield from _lanes(group, shape_filter)
             return
-        yield from takewhile(lambda lane: lane.moved_at <= now - STALLED_MS, level.by_last_start)
-        yield from self._overdue(level, users, shape_filter)
-        for tied in self._by_usage(level, users):
-            for group in tied:
-                if (
-                    (lead := self._leads.get((priority, group.spec.user)))
-                    and lead.group is group
-                    and lead.heap
-                ):
-                    yield from islice(group.lanes, bisect_right(group.lanes, lead.age, key=by_age))
-            yield from _merged(_lanes(tied, shape_filter), self._urgency)
+        table = self.table(priority)
+        wanted = row_filter(table) if row_filter else np.ones(len(table.groups), np.bool_)
+        rows = (wanted if user is None else wanted & table.of(self._shares[user])).nonzero()[0]
+        if not self._policy.fair:
+            yield from _oldest_first(table, rows, shape_filter)
+            return
+        yield from self.stalled(level)
+        if table.oldest_of_all <= cutoff:
+            lanes = _oldest_first(table, rows[self.overdue_rows(table)[rows]], shape_filter)
+            old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
+            yield from (lane for lane in old if may_be_overdue(lane, level))
+        for tied in _by_usage(table, rows):
+            yield from self._leads_first(priority, table, tied, shape_filter)
 
-    def _by_usage(self, level: PriorityLevel, users: list[str]) -> Iterator[list[LaneGroup]]:
-        """Yields lists of the lane groups that are tied in fair share, with the least usage first."""
-        now, shares = self._context.now, self._shares
-        if shares.groups:
-            ranked = [(shares.usage_rank(group.spec, now), group) for group in _groups(level, users)]
-            for _, tied in groupby(sorted(ranked, key=itemgetter(0)), itemgetter(0)):
-                yield [group for _, group in tied]
-        else:  # The same order, worked out once for each user.
-            usages = sorted([(shares[user].weighted_usage(now), user) for user in users])
-            for _, entries in groupby(usages, itemgetter(0)):
-                yield _groups(level, [user for _, user in entries])
+    def goes_by_age(self, level: PriorityLevel) -> bool:
+        """Whether the oldest lane simply goes first. That starves none of one user's tasks with one limit."""
+        return not self._policy.fair or _sole_group(level) is not None
 
-    def _overdue(
-        self, level: PriorityLevel, users: list[str], shape_filter: ShapeFilter | None
-    ) -> Iterable[Lane]:
+    def stalled(self, level: PriorityLevel) -> Iterator[Lane]:
+        cutoff = self._context.now - STALLED_MS
+        return takewhile(lambda lane: lane.moved_at <= cutoff, level.by_last_start)
+
+    def overdue_rows(self, table: GroupTable) -> Mask:
+        """Marks the rows whose first task has waited a day, and whose user holds less than their share."""
         cutoff = self._context.now - OVERDUE_MS
-        groups = [group for group in _groups(level, users) if group.lanes[0].age[0] <= cutoff]
-        if not groups:
-            return ()
-        shares, levels = self._shares, self._queue.levels.values()
-        fractions = shares.fractions(
-            group.spec for one in levels for own in one.users.values() for group in own.values()
+        overdue = table.oldest <= cutoff
+        if table.oldest_of_all <= cutoff:
+            waiting = [self.table(priority).member for priority in self._queue.levels]
+            overdue &= table.usage.under_share(waiting)[table.member]
+        return overdue
+
+    def _leads_first(
+        self, priority: int, table: GroupTable, tied: Indexes, shape_filter: ShapeFilter | None
+    ) -> Iterator[Lane]:
+        """Yields the lanes of rows that are tied in fair share: the leads, and then the rest by urgency."""
+        # A lane may have become a lead during this walk, so a table must be updated before it is asked.
+        led = tied if len(tied) <= _FEW_ROWS else tied[self.table(priority).has_lead[tied]]
+        leads = [lead for row in led.tolist() if (lead := table.groups[row].lead) and lead.heap]
+        for lead in sorted(leads, key=lambda lane: lane.spec.user):
+            yield from islice(lead.group.lanes, bisect_right(lead.group.lanes, lead.age, key=by_age))
+        now = self._context.now
+        yield from _merged(
+            table,
+            tied,
+            shape_filter,
+            self._urgency,
+            lambda: (table.oldest[tied] - now) / table.predicted_ms(tied),
         )
-        short = [
-            group
-            for group in groups
-            if shares[user := group.spec.user].dominant
-            < fractions[user, shares.group_of(user, group.spec.group)]
-        ]
-        lanes = _merged(_lanes(short, shape_filter), by_age)
-        old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
-        return (lane for lane in old if lane.tasks <= BACKLOG_TASKS or len(level.users) == 1)
+
+    def predicted_ms(self, lane: Lane) -> float:
+        return self._shares[lane.spec.user].predicted_ms(lane.spec)
 
     def _urgency(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        waited_ms = self._context.now - lane.age[0]
-        return -waited_ms / self._shares[lane.spec.user].predicted_ms(lane.spec), lane.age
+        return (lane.age[0] - self._context.now) / self.predicted_ms(lane), lane.age
 
     def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
         """Returns a sort key for a few lanes, for when a walk through all lanes would cost too much."""
@@ -182,19 +232,67 @@ class Ranking:
         return self._shares.usage_rank(lane.spec, self._context.now), lane.age
 
 
-def _groups(level: PriorityLevel, users: list[str]) -> list[LaneGroup]:
-    return [group for user in users for group in level.users[user].values()]
+def may_be_overdue(lane: Lane, level: PriorityLevel) -> bool:
+    return lane.tasks <= BACKLOG_TASKS or len(level.users) == 1
 
 
-def _lanes(groups: list[LaneGroup], shape_filter: ShapeFilter | None) -> list[Iterable[Lane]]:
+def _sole_group(level: PriorityLevel) -> LaneGroup | None:
+    if len(level.users) == 1 and len(groups := next(iter(level.users.values()))) == 1:
+        return next(iter(groups.values()))
+    return None
+
+
+def _by_usage(table: GroupTable, rows: Indexes) -> Iterable[Indexes]:
+    return _ties(rows, table.usage.ranks[table.member[rows]]) if len(rows) > 1 else [rows]
+
+
+def _ties(rows: Indexes, keys: NDArray[Any]) -> Iterator[Indexes]:
+    """Yields the sets of rows that have equal keys, with the least key first."""
+    order = keys.argsort(kind="stable")
+    rows, keys, start = rows[order], keys[order], 0
+    while start < len(rows):
+        end = int(keys.searchsorted(keys[start], "right"))
+        yield rows[start:end]
+        start = end
+
+
+def _lanes(group: LaneGroup, shape_filter: ShapeFilter | None) -> Iterable[Lane]:
     if shape_filter is None:
-        return [group.lanes for group in groups]
-    return [
-        group.among(fitting)
-        for group in groups
-        if (fitting := shape_filter(group)) and group.bits & fitting.bits
-    ]
+        return group.lanes
+    return group.among(fitting) if (fitting := shape_filter(group)) and group.bits & fitting.bits else ()
 
 
-def _merged(groups: list[Iterable[Lane]], key: Callable[[Lane], tuple[object, ...]]) -> Iterable[Lane]:
-    return merge(*groups, key=key) if len(groups) > 1 else groups[0] if groups else ()
+def _oldest_first(table: GroupTable, rows: Indexes, shape_filter: ShapeFilter | None) -> Iterable[Lane]:
+    return _merged(table, rows, shape_filter, by_age, lambda: table.oldest[rows])
+
+
+def _merged(
+    table: GroupTable,
+    rows: Indexes,
+    shape_filter: ShapeFilter | None,
+    key: _SortKey,
+    starts: Callable[[], NDArray[Any]],
+) -> Iterable[Lane]:
+    """Merges the lanes of some rows. `starts` gives the first part of the key of each row's first lane."""
+    if len(rows) <= _FEW_ROWS:
+        parts = [lanes for row in rows.tolist() if (lanes := _lanes(table.groups[row], shape_filter))]
+        return parts[0] if len(parts) == 1 else merge(*parts, key=key)
+    firsts = starts()
+    return _merged_lazily(
+        ((firsts[index], _lanes(table.groups[rows[index]], shape_filter)) for index in firsts.argsort()), key
+    )
+
+
+def _merged_lazily(parts: Iterable[tuple[float, Iterable[Lane]]], key: _SortKey) -> Iterator[Lane]:
+    """Merges sorted parts that come in the order of their least keys, and opens each only when it is due."""
+    heap: list[tuple[tuple[Any, ...], Lane, Iterator[Lane]]] = []
+    for start, part in chain(parts, [(np.inf, ())]):
+        while heap and heap[0][0][0] < start:
+            _, lane, rest = heap[0]
+            yield lane
+            if following := next(rest, None):
+                heapreplace(heap, (key(following), following, rest))
+            else:
+                heappop(heap)
+        if first := next(rest := iter(part), None):
+            heappush(heap, (key(first), first, rest))

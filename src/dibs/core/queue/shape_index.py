@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dibs.core.workers.capacity import Capacity
-from dibs.model.resources import CPU, Shape
+from dibs.model.resources import CPU, Amounts, Shape
 
 _UNUSED = np.iinfo(np.int64).max
 
@@ -21,30 +21,33 @@ class ShapeSet:
 
 
 class Shapes:
-    """Gives each distinct shape in a queue a slot, which is its position in the arrays."""
+    """Gives each shape in a queue a slot in the arrays. Shapes that need the same amounts share one."""
 
     def __init__(self) -> None:
-        self._slots: dict[Shape, int] = {}
+        self._slots: dict[Amounts, int] = {}
         self._lanes: dict[int, int] = {}
         self._spare: list[int] = []
         self._needs = {CPU: np.full(64, _UNUSED)}
+        self._largest: Capacity | None = None
 
     def acquire(self, shape: Shape) -> int:
-        slot = self._slots.get(shape)
+        slot = self._slots.get(shape.least)
         if slot is None:
             slot = self._spare.pop() if self._spare else len(self._slots)
-            self._slots[shape] = slot
+            self._slots[shape.least] = slot
             self._write(slot, dict(shape.least))
+            self._largest = None
         self._lanes[slot] = self._lanes.get(slot, 0) + 1
         return slot
 
     def release(self, shape: Shape) -> None:
-        slot = self._slots[shape]
+        slot = self._slots[shape.least]
         self._lanes[slot] -= 1
         if not self._lanes[slot]:
-            del self._slots[shape]
+            del self._slots[shape.least]
             self._spare.append(slot)
             self._needs[CPU][slot] = _UNUSED
+            self._largest = None
 
     def _write(self, slot: int, least: Capacity) -> None:
         size = len(self._needs[CPU])
@@ -68,6 +71,12 @@ class Shapes:
                 mask &= column <= max(0, capacity.get(name, 0))
         fitting = ShapeSet(mask)
         return fitting if fitting.bits else None
+
+    def any_exceeds(self, caps: Capacity) -> bool:
+        if self._largest is None:
+            used = self._needs[CPU] < _UNUSED
+            self._largest = {name: int(one.max(initial=0, where=used)) for name, one in self._needs.items()}
+        return any(self._largest.get(name, 0) > max(0, most) for name, most in caps.items())
 
     def under(self, caps: Capacity) -> NDArray[np.bool_]:
         """Returns a mask of the shapes that exceed no cap. A resource with no cap is unlimited."""

@@ -5,10 +5,11 @@ their own quota, and otherwise from the default quota. A group's quota limits th
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
 from dibs.core.events import EventContext
 from dibs.core.queue.fair_share import Share, least_left
+from dibs.core.queue.usage_table import UsageTable
 from dibs.core.workers.capacity import Capacity, exceeded, give, take, tightest, times
 from dibs.core.workers.fleet import Fleet
 from dibs.core.workers.worker import ActiveAttempt
@@ -39,6 +40,9 @@ class Shares(dict[str, Share]):
         self._holders: dict[Share, None] = {}
         self._changed: dict[Share, None] = {}
         """The shares with limits whose holdings have changed since `mark_attempts`."""
+        self.touched: dict[Share, None] = {}
+        """The shares that have changed in any way. `Quotas` reads and clears this."""
+        self.usage = UsageTable()
 
     def __missing__(self, user: str) -> Share:
         share = self[user] = Share(UserUsage(user, usage_at=self._context.now))
@@ -72,6 +76,7 @@ class Shares(dict[str, Share]):
             self._holders.pop(self.group_shares.pop(name), None)
         for share in self.group_shares.values():
             self._bring_up_to_date(share).forget_holdings()
+        self.usage = UsageTable()
         self._apply_limits()
         for own in self.values():
             for run in own.runs:
@@ -79,6 +84,7 @@ class Shares(dict[str, Share]):
                 run.attempt.group, run.guaranteed = self.group_of(spec.user, spec.group), False
                 if run.attempt.group:
                     self.group_shares[run.attempt.group].count(run, give)
+                self.usage.count_attempt(self._counting(run), 1)
                 if run.attempt.group != before and not run.is_claim:
                     self._context.changes.attempts[run.attempt.key] = run.attempt
                 self._fleet.touch(run.worker)
@@ -101,6 +107,7 @@ class Shares(dict[str, Share]):
             share.set_limits(share.account.quota, self.default)
         self.governed |= bool(self.groups or self.default.most or any(share.most for share in self.values()))
         self._changed = dict.fromkeys((*self.values(), *self.group_shares.values()) if self.governed else ())
+        self.usage.stale.update(dict.fromkeys((*self.values(), *self.group_shares.values())))
 
     # Which limits apply
 
@@ -116,7 +123,7 @@ class Shares(dict[str, Share]):
 
     def limiting(self, user: str, chosen: str | None) -> tuple[Share, ...]:
         """Returns those shares of the user and their group that limit some resource."""
-        return tuple(share for share in self.of(user, chosen) if share.most) if self.governed else ()
+        return tuple([share for share in self.of(user, chosen) if share.most]) if self.governed else ()
 
     def quota(self, user: str) -> Quota:
         """Returns what has been set for this user alone."""
@@ -172,7 +179,7 @@ class Shares(dict[str, Share]):
         changed, self._changed = list(self._changed), {}
         reviewed: dict[ActiveAttempt, bool] = {}
         for share in changed:
-            runs = [run for run in share.runs if run.task_range.spec.preemptible]
+            runs = list(share.preemptible_runs)
             over = runs and min(share.quota_unused().values(), default=0) < 0
             share.excess = set(runs) - share.fitting(share.most, runs) if over else set()
             for run in runs:
@@ -194,14 +201,6 @@ class Shares(dict[str, Share]):
         """Returns the weighted usage of the group and then of the user. A lone user counts as a group."""
         shares = self.of(spec.user, spec.group)
         return shares[-1].weighted_usage(now), shares[0].weighted_usage(now)
-
-    def fractions(self, queued: Iterable[SchedulingSpec]) -> dict[tuple[str, str | None], float]:
-        """Divides the site by weight among those who hold or wait for something, by user and group."""
-        active = {(spec.user, self.group_of(spec.user, spec.group)): None for spec in queued}
-        for user in (share.account.user for share in self._holders if share.account.user in self):
-            groups = {run.attempt.group for run in self[user].runs} if user in self.memberships else {None}
-            active.update(((user, group), None) for group in groups)
-        return self.divide(active)
 
     def divide(self, members: Collection[tuple[str, str | None]]) -> dict[tuple[str, str | None], float]:
         """Divides the site by weight among groups, and then each group's part among these of its members."""
@@ -237,13 +236,14 @@ class Shares(dict[str, Share]):
     def _count(
         self, run: ActiveAttempt, change: Callable[[Capacity, Amounts], None], loading: bool = False
     ) -> None:
-        for share in self._counting(run):
+        self.usage.count_attempt(shares := self._counting(run), 1 if change is give else -1)
+        for share in shares:
             (share if loading else self._bring_up_to_date(share)).count(run, change)
             self._measure(share)
 
     def add_booking(self, booking: Claim) -> None:
         for share in self.of(booking.user, booking.group) if booking.counts else ():
-            share.bookings[booking.id] = booking
+            share.bookings[booking.id], self.touched[share] = booking, None
 
     def drop_booking(self, booking: Claim) -> None:
         for share in self.of(booking.user, booking.group):
@@ -251,6 +251,7 @@ class Shares(dict[str, Share]):
                 self.note_change(share)
 
     def note_change(self, share: Share) -> None:
+        self.touched[share] = self.usage.stale[share] = None
         if share.most or share.guarantee:
             self._changed[share] = None
             if self._fleet.preemptible_services:  # A service may have come to yield to a waiting lane.
@@ -278,6 +279,7 @@ class Shares(dict[str, Share]):
         if now > share.account.usage_at:
             share.account.usage_ms, share.account.usage_at = share.usage_ms(now), now
         self._context.changes.accounts[share.account.user] = share.account
+        self.touched[share] = self.usage.stale[share] = None
         return share
 
     def _measure(self, share: Share) -> None:

@@ -1,0 +1,119 @@
+"""Copies the usage of every user and group into NumPy arrays, so that all of them are ranked at once.
+
+Each `Share` has a *slot* in the arrays. A *member* is a user together with one group that their work counts
+against. The member's *top* share is that group's, or the user's own if there is no group.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dibs.core.queue.fair_share import ADVANCE_MS, DECAY_MS, Share
+
+Floats = NDArray[np.float64]
+Indexes = NDArray[np.intp]
+Mask = NDArray[np.bool_]
+
+
+class UsageTable:
+    """Call `update` before reading the arrays. It copies only the shares that are in `stale`."""
+
+    def __init__(self) -> None:
+        self.stale: dict[Share, None] = {}
+        self.slots: dict[Share, int] = {}
+        self._members: dict[tuple[Share, ...], int] = {}
+        self._now = 0
+        # By slot:
+        self._figures = np.zeros((5, 0))
+        self._usage_ms = self._weighted = np.zeros(0)
+        # By member:
+        self.own: Indexes = np.zeros(0, np.intp)
+        self.top: Indexes = np.zeros(0, np.intp)
+        self._attempts = np.zeros(0, np.int64)
+        self._order: Indexes = np.zeros(0, np.intp)
+        self._ranks: NDArray[np.unsignedinteger] | None = None
+
+    def slot(self, share: Share) -> int:
+        if share not in self.slots:
+            self.slots[share], self.stale[share] = len(self.slots), None
+            self._figures = np.hstack((self._figures, np.zeros((5, 1))))
+        return self.slots[share]
+
+    def among(self, shares: Iterable[Share]) -> Mask:
+        """Marks the slots of these shares."""
+        mask = np.zeros(len(self.slots), np.bool_)
+        mask[[self.slots[share] for share in shares if share in self.slots]] = True
+        return mask
+
+    def member(self, shares: tuple[Share, ...]) -> int:
+        """Returns the number of the member who has these shares, as `Shares.of` gives them."""
+        if shares not in self._members:
+            number = self._members[shares] = len(self._members)
+            self.own = np.append(self.own, self.slot(shares[0]))
+            self.top = np.append(self.top, self.slot(shares[-1]))
+            self._attempts, self._order = np.append(self._attempts, 0), np.append(self._order, number)
+            self._ranks = None
+        return self._members[shares]
+
+    def count_attempt(self, shares: tuple[Share, ...], step: int) -> None:
+        member = self.member(shares)
+        self._attempts[member] += step
+
+    def update(self, now: int) -> None:
+        """Works out `Share.weighted_usage` for every share."""
+        if now == self._now and not self.stale:
+            return
+        for share in self.stale:
+            if (slot := self.slots.get(share)) is not None:
+                stored = share.account.usage_ms, share.account.usage_at
+                self._figures[:, slot] = *stored, share.dominant, share.weight, share.fraction
+        self.stale.clear()
+        stored_ms, stored_at, dominant, weight, _ = self._figures
+        kept = np.exp(np.minimum(stored_at - now, 0.0) / DECAY_MS)
+        self._usage_ms = stored_ms * kept + dominant * DECAY_MS * (1.0 - kept)
+        self._weighted = (self._usage_ms + dominant * ADVANCE_MS) / weight
+        self._now, self._ranks = now, None
+
+    @property
+    def used_fractions(self) -> Floats:
+        """Each share's `fraction`, by slot."""
+        fractions: Floats = self._figures[4]
+        return fractions
+
+    @property
+    def ranks(self) -> NDArray[np.unsignedinteger]:
+        """Each member's place in the order of `Shares.usage_rank`. Members who are tied have the same."""
+        if self._ranks is None:
+            # NumPy orders complex numbers as pairs, and sorts quickly what is nearly in order already.
+            pairs = (self._weighted[self.top] + 1j * self._weighted[self.own])[self._order]
+            moves = pairs.argsort(kind="stable")
+            self._order, pairs = self._order[moves], pairs[moves]
+            self._ranks = np.zeros(len(pairs), np.min_scalar_type(len(pairs)))
+            self._ranks[self._order[1:]] = (pairs[1:] != pairs[:-1]).cumsum()
+        return self._ranks
+
+    def under_share(self, waiting: list[Indexes]) -> Mask:
+        """Marks the members who hold less than their part of the site.
+
+        The site is divided as in `Shares.divide`, among the members who hold something or are `waiting`.
+        """
+        _, _, dominant, weight, _ = self._figures
+        active = self._attempts > 0
+        for members in waiting:
+            active[members] = True
+        own, top = self.own[active], self.top[active]
+        inside = np.bincount(top, weight[own], len(weight))
+        active[active] = dominant[own] < weight[top] / weight[inside > 0].sum() * weight[own] / inside[top]
+        return active
+
+    def time_to_overtake_ms(self, slot: int, others: Indexes) -> float:
+        """Returns a time within which none of the other shares can pass this one, if no holdings change.
+
+        A gap between two usages closes ever more slowly, so today's speeds give a safe bound.
+        """
+        _, _, dominant, weight, _ = self._figures
+        speeds = (dominant - self._usage_ms / DECAY_MS) / weight
+        gaps, closing = self._weighted[others] - self._weighted[slot], speeds[slot] - speeds[others]
+        catching_up = (gaps >= 0) & (closing > 0)
+        return float((gaps[catching_up] / closing[catching_up]).min(initial=np.inf))

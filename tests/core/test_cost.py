@@ -1,0 +1,41 @@
+"""The cost of an event must not follow the number of users, time limits or leases.
+
+Calls are counted, since times vary too much on a shared machine.
+"""
+
+import cProfile
+import pstats
+
+import pytest
+
+from tests.support.steady_site import SteadySite
+from tests.support.tiers import by_tier
+
+
+def calls_per_event(workers=20, queued=3000, **options):
+    site, profile = SteadySite(workers, **options).fill(queued), cProfile.Profile()
+    site.turn_over(5)
+    placed = site.placements
+    events = profile.runcall(site.turn_over, 30)
+    assert site.placements - placed >= 10
+    return pstats.Stats(profile).total_calls / events
+
+
+@pytest.mark.parametrize(
+    ("common", "crowd"),
+    [
+        pytest.param({"quota_cpus": 100}, {"users": 1000}, id="users with quotas and groups"),
+        pytest.param({}, {"limits": 3000}, id="time limits"),
+        pytest.param({}, {"leases": 1000}, id="open leases"),
+    ],
+)
+def test_a_crowd_at_most_doubles_the_cost_of_an_event(common, crowd):
+    assert calls_per_event(**common, **crowd) <= 2 * calls_per_event(**common)
+
+
+def test_users_who_wait_at_their_quotas_beside_idle_workers_at_most_double_the_cost():
+    few, many = (
+        calls_per_event(workers=users * 3 // 5, queued=10 * users, users=users, quota_cpus=8)
+        for users in (20, by_tier(check=150, test=150, soak=1000))
+    )
+    assert many <= 2 * few
