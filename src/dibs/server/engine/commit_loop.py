@@ -94,6 +94,9 @@ class CommitLoop:
         self._subscribers: list[Callable[[Commit], None]] = []
         self._writers: list[Callable[[Changes], None]] = []
         self._steps: list[tuple[Callable[[], Any], Callable[[Any], None] | None]] = []
+        self._several_steps = False
+        self._undecided = False
+        """Whether reports have been applied, and the scheduler has yet to decide what starts next."""
         self._begin_batch()
         self._cancel_tick: Callable[[], None] | None = None
         self._schedule_tick()
@@ -211,6 +214,8 @@ class CommitLoop:
         self.gateway.flush()
 
     def _apply_worker_event(self, event: WorkerEvent) -> None:
+        if not isinstance(event, Reported):
+            self._decide_after_reports()
         if isinstance(event, Joined | Reported):
             name = event.machine.name if isinstance(event, Joined) else event.worker
             if not self.gateway.sessions.knows(name):
@@ -221,17 +226,25 @@ class CommitLoop:
                 self.store.calls.keep([one for one in report.results if one.reply and worker.held(one.key)])
             if report.status:
                 self._batch.touched.update(key[0] for key, _ in report.status.stalled)
-        self._collect(self.decide(event))
+        more_follow = isinstance(event, Reported) and self._several_steps
+        self._undecided |= more_follow
+        self._collect(self.decide(event, more_follow))
         self._batch.worker_events.append(event)
+
+    def _decide_after_reports(self) -> None:
+        """Makes the one decision for a row of reports, before anything else can take what they freed."""
+        if self._undecided:
+            self._undecided = False
+            self._collect(self.decide(Tick()))
 
     def apply(self, event: Event) -> None:
         """Applies an event to the scheduler and writes the changes. Call it inside a step."""
         self.record(self.decide(event))
 
-    def decide(self, event: Event) -> Effects:
+    def decide(self, event: Event, more_follow: bool = False) -> Effects:
         """Applies an event to the scheduler. The caller must pass the effects to `record`."""
         began = perf_counter()
-        effects = self._scheduler.apply(event, self.now)
+        effects = self._scheduler.apply(event, self.now, more_follow)
         self.counters.decisions.observe(perf_counter() - began)
         return effects
 
@@ -276,11 +289,13 @@ class CommitLoop:
                 self._batch.touched.add(TIMELINE)
 
     def _after_writing(self, step: Callable[[], T]) -> T:
+        self._decide_after_reports()
         self._write()
         return step()
 
     def _commit(self) -> None:
         steps, self._steps = self._steps, []
+        self._several_steps, self._undecided = len(steps) > 1, False
         self._begin_batch()
         self._check_outage()
         # If the wall clock has jumped, ignore the jump until `_follow_clock` has shifted the stored times.
@@ -292,6 +307,7 @@ class CommitLoop:
                 if pause:
                     self.apply(pause)
                 answers = [_run_step(step) for step, _ in steps]
+                self._decide_after_reports()
                 self._write()
         except Exception as error:
             answers = [_error_for_clients(error)] * len(steps)
