@@ -30,6 +30,7 @@ def test_a_job_that_dies_with_its_gpu_runs_again_on_another(nvml, cold):
     (worker,) = cold.client.workers()
     assert (worker["status"], worker["free"]["gpu"]) == ("GPU 0 is lost, and is set aside", 1)
     assert 'dibs_gpus{state="unavailable"} 1.0' in cold.http().get("/metrics").text
+    assert "1 of 2 GPUs free" in cold.dibs("top").stdout
     both = cold.sh("echo $CUDA_VISIBLE_DEVICES", gpu=2)
     assert f"GPU 0 of {worker['name']} is lost, and is set aside." in cold.dibs("why", both.id).stdout
     nvml.cards[0].set(error=0)

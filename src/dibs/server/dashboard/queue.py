@@ -117,6 +117,7 @@ def overview(commit_loop: CommitLoop, user: str) -> Overview:
             moment(max(now, start) if start < NEVER else why.estimated_start),
         )
 
+    available = [worker.available for worker in usable]
     return Overview(
         site=commit_loop.name,
         now=rfc3339(now),
@@ -125,7 +126,7 @@ def overview(commit_loop: CommitLoop, user: str) -> Overview:
             (name, sum(one.total.get(name, 0) for one in workers)) for name in (CPU, MEM, GPU)
         ),
         free=amounts_to_json(
-            (name, sum(max(0, one.free.get(name, 0)) for one in usable)) for name in (CPU, MEM, GPU)
+            (name, sum(max(0, one.get(name, 0)) for one in available)) for name in (CPU, MEM, GPU)
         ),
         running=sum(len(worker.attempts()) for worker in workers),
         queued=view.backlog,
