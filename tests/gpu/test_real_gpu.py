@@ -61,7 +61,8 @@ def test_cuda_sees_the_granted_gpu_and_no_other(card, cold, by_uuid):
 
 
 def test_two_jobs_share_a_gpu_by_its_memory_and_a_third_waits(card, cold):
-    job = cold.start("--cpu", "4").client.submit([*USER, "done"], gpu_mem=card[2] * 2 // 5, array="1-3")
+    share = f"{card[2] * 2 // 5}B"
+    job = cold.start("--cpu", "4").client.submit([*USER, "done"], gpu_mem=share, array="1-3")
     until(lambda: len(job.refresh().info["attempts"]) == 2)
     assert job.info["tasks"]["queued"] == 1
     Path("done").touch()
@@ -127,7 +128,7 @@ def test_each_mig_slice_is_a_device_that_a_job_can_use(cold, monkeypatch):
 def test_a_cancelled_job_has_left_the_gpu_by_the_time_it_ends(card, cold):
     job = cold.start().client.submit([*USER, "never"], gpu=1)
     until(lambda: card[0] in job.logs())
-    handle = pynvml.nvmlDeviceGetHandleByUUID(card[0])
+    handle = pynvml.nvmlDeviceGetHandleByIndex(0)
     assert pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
     job.cancel().wait()
     assert not pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
@@ -136,5 +137,5 @@ def test_a_cancelled_job_has_left_the_gpu_by_the_time_it_ends(card, cold):
 def test_an_idle_interpreter_gives_up_the_gpu_to_the_next_job(card, cold):
     with cold.start().client.executor(gpu=1) as executor:
         executor.submit(exec, USE_THE_GPU.replace("sys.argv[1:]", "False"), {}).result()
-        query = ["nvidia-smi", "--query-compute-apps=pid", "--format=csv,noheader"]
+        query = ["nvidia-smi", "--id=0", "--query-compute-apps=pid", "--format=csv,noheader"]
         assert cold.client.submit(query, gpu=1).wait().logs() == ""
