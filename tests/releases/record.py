@@ -49,6 +49,11 @@ def fill(fleet, site, ada):
     site.dibs("quota", "set", "--default", "--cpu", "2", "--max-time", "2d")
     site.dibs("group", "set", "vision", "--members", "ada", "--weight", "2", "--guarantee", "cpu=1")
     site.dibs("cancel", ada.submit("--hold", "--group", "vision", "true"), "--reason", "not needed")
+    later = ("--at", "2099-01-01T09:00Z", "--requeue-on", "timeout", "--mem", "64MiB", "--mem-up-to", "1GiB")
+    ada.submit(
+        *later, "--grid", "lr=1e-3,1e-4", "--name", "lr-{lr}", "--log-file", "/dev/null", "echo", "{lr}"
+    )
+    ada.dibs("run", "--cwd", "/", "sleep", "8")  # That is long enough to leave a history of use.
     far = fleet.server("--name", "far", name="far")
     far.dibs("peer", "add", "lab", "--join", fleet.token("peer", "far"))
     far.dibs("book", "add", "--site", "lab", "--cpu", "1", "--at", "2099-02-01T09:00Z", "--for", "1h")
