@@ -105,6 +105,21 @@ def test_a_job_of_the_released_version_keeps_its_braces_and_can_be_copied(releas
     assert Path(f"out-{copies[1]}").read_text() == "script again\n"
 
 
+@pytest.mark.soak
+def test_a_released_keeper_is_not_told_of_a_job_over_its_share_of_a_gpu(released, nvml, cold):
+    cold.env |= (installed := releases.Installation("code", released[1])).env
+    old = submit(cold.start("--cpu", "2"), "old", "--gpu", "0.25", "--device", "0")
+    nvml.cards[0].use(pid_in("old.pid"), 7 << 30)
+    installed.upgrade()
+    cold.dibs("server", "restart", "--enforce")
+    new = submit(cold, "new", "--gpu", "0.25", "--device", "0")
+    nvml.cards[0].use(pid_in("new.pid"), 7 << 30)
+    assert cold.client.job(new).wait().reason == "gpu-memory"
+    Path("old").touch()
+    cold.dibs("wait", old)
+    assert_each_ran_once(cold, 2)
+
+
 def test_on_a_full_disk_the_old_server_goes_on_serving(released, small_disk, cold):
     small_disk(cold.home, "32m")
     cold.env |= (installed := releases.Installation("code", released[1])).env

@@ -203,7 +203,7 @@ class Pool:
                 for handle in [keeper for keeper in self._keepers.values() if keeper.prefetch.keys]:
                     self._send_to(handle, order)
             elif (keeper := self._busy.get(order.key)) and (
-                keeper.is_recent or not isinstance(order, Notice)
+                keeper.is_recent or not isinstance(order, Notice | OverGpuMemory)
             ):
                 self._send_to(keeper, order)
 
