@@ -112,7 +112,7 @@ def forget_strays(monkeypatch):
     ("break_a_fence", "faults", "first_seed"),
     [
         (ignore_the_epoch, ("replace_server",), 0),
-        (believe_any_hello, ("garble_link", "crash_server"), 1),
+        (believe_any_hello, ("garble_link", "crash_server"), 42),
         (accept_any_attempt, ("garble_link",), 43),
         (send_before_the_commit, ("fail_commits",), 0),
         (forget_strays, ("partition",), 1),
