@@ -6,6 +6,8 @@ That code changes from release to release, so it is left out of the digests of `
 from collections.abc import Mapping, Sequence
 
 LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
+PYTHON = "DIBS_PYTHON"
+"""The variable in which a keeper names its own Python to a batch script, which may be unable to run it."""
 _BORDER = "\n_indices="
 """In the launcher's variable, the job's settings come before this, and constants and code after it."""
 

@@ -4,11 +4,13 @@ import errno
 import fcntl
 import os
 import signal
+import sys
 import termios
 from contextlib import ExitStack
 from functools import cache
 from typing import TYPE_CHECKING
 
+from dibs.model.jobs import batch_runtime
 from dibs.model.resources import AMD
 from dibs.model.text.escaping import printable, unpack
 from dibs.system.home import KEEPER_VARIABLE
@@ -197,6 +199,8 @@ class JobProcess:
         if self._launch.gpu_vendor == AMD:
             variables |= job_environment.for_amd(variables["CUDA_VISIBLE_DEVICES"])
         variables[KEEPER_VARIABLE] = marker
+        if batch_runtime.LAUNCHER in start.variables:
+            variables[batch_runtime.PYTHON] = sys.executable
         variables["PWD"] = job_environment.pwd(self._cwd, variables.get("PWD", ""))
         if self._sandbox and sandbox.hides_name(self._sandbox, variables["PWD"]):
             variables["PWD"] = self._cwd

@@ -6,6 +6,10 @@ fail() {
     exit 1
 }
 
+# Whether `"$DIBS_PYTHON" -EP -m MODULE` can run a module of dibs. The worker names its Python in that variable,
+# but a container, a sandbox or the job's account may hide it. The answer takes as long as Python's start.
+has_python() { [[ -x $DIBS_PYTHON ]] && "$DIBS_PYTHON" -EP -c 'import dibs' &>/dev/null; }
+
 # Waits for process $1. Unlike wait, this is not ended by a trapped signal.
 await() {
     local status
