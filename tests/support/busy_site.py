@@ -1,7 +1,7 @@
 """Drives the core through seeded workloads on many workers, and sums up each schedule in a digest.
 
 `python -m tests.support.busy_site [SEEDS]` prints the digests. Compare them before and after a change that is
-meant to leave every decision as it is. Some seeds of the workload `everything` take many minutes.
+meant to leave every decision as it is.
 """
 
 import hashlib

@@ -271,3 +271,16 @@ def test_the_jobs_of_a_displaced_booking_have_their_grace(site):
     site.advance("1m")
     assert site.book("urgent", "0s", "1m", preempt=True, admin=True).start == site.now + ms("8s")
     assert site.told_to_stop() == {"inside"}
+
+
+def test_what_starts_beside_a_booking_that_waits_for_a_slow_stop_is_left_to_run(site):
+    site.worker(cpu=8)
+    site.book("b", "1h", "1h", cpu=6, user="bob")
+    site.submit("slow to stop", cpu=4, preemptible=True)
+    site.advance("61m")
+    assert site.told_to_stop() == {"slow to stop"} and site.claims["b"].state == "confirmed"
+    site.submit("beside", cpu=2, preemptible=True)
+    site.advance("1s")
+    assert "beside" in site.running() and site.told_to_stop() == {"slow to stop"}
+    site.finish("slow to stop")
+    assert site.claims["b"].state == "active" and site.running() == {"beside"}

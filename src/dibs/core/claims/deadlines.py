@@ -44,7 +44,9 @@ class Deadlines:
                 run.own_end(run.task_range.spec),
                 timeline.holds_until(run.grant, self._context.now),
             )
-            timeline.take(run.grant, min(own_end, deadline))
+            # An attempt that should be gone by now must not push out those that started beside the booking.
+            if (until := min(own_end, deadline)) > self._context.now:
+                timeline.take(run.grant, until)
             if deadline >= own_end:
                 deadline = NEVER
             # An attempt that is already due keeps its deadline, which would otherwise move along with the
