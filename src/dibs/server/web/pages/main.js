@@ -1,7 +1,7 @@
 // Signs in, and shows the page that the address names.
 
 import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js";
-import { jobPage } from "./job.js";
+import { jobPage } from "./job/page.js";
 import { jobsPage } from "./jobs.js";
 import * as live from "./live.js";
 import { empty } from "./parts.js";

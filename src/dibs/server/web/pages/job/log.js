@@ -1,10 +1,10 @@
 // Follows a job's output as it is written. Only the end of the output is ever fetched or kept.
 
-import { isOutage, sleep, streamLines } from "./api.js";
-import { h } from "./dom.js";
-import { section } from "./parts.js";
+import { isOutage, sleep, streamLines } from "../api.js";
+import { h } from "../dom.js";
+import { section } from "../parts.js";
 import { Screen } from "./screen.js";
-import { problem, size } from "./words.js";
+import { problem, size } from "../words.js";
 
 const TAIL_BYTES = 64 * 1024;
 

@@ -1,11 +1,11 @@
 // The page of one job or task: why it waits, its progress, its attempts and its output.
 
-import { get } from "./api.js";
-import { h, update } from "./dom.js";
-import { actions, isLive, stateChoice, taskCount } from "./jobs.js";
+import { get } from "../api.js";
+import { h, update } from "../dom.js";
+import { actions, isLive, stateChoice, taskCount } from "../jobs.js";
 import { logView } from "./log.js";
-import { badge, cursorPaging, facts, jobLink, progress, ranFor, section, table, userName } from "./parts.js";
-import { amounts, capital, cause, command, duration, exactly, number, plural, size, when } from "./words.js";
+import { badge, cursorPaging, facts, jobLink, progress, ranFor, section, table, userName } from "../parts.js";
+import { amounts, capital, cause, command, duration, exactly, number, plural, size, when } from "../words.js";
 
 const TASKS = 20;
 const links = (ids) => ids.map((id, place) => [place > 0 && ", ", jobLink(id)]);
