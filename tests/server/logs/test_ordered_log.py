@@ -165,3 +165,16 @@ def test_a_log_with_no_times_has_its_streams_in_turn_and_a_time_only_if_that_is_
     files.append("stdout", b"1\n2\n")
     assert text(files.shown(timed=False)) == b"1\n2\ne\n" and files.log.lacks_records
     assert text(files.shown(tail=2)) == b"2\ne\n"
+
+
+def test_a_log_that_is_deleted_after_it_was_measured_ends_early():
+    class Deleted(Files):
+        async def read(self, attempt, user, name, offset):
+            async for block in super().read(attempt, user, name, offset):
+                if name != "stdout":
+                    yield block
+
+    files = Deleted()
+    for stream in 2 * STREAMS:
+        files.write(stream, b"x")
+    assert files.shown() == files.written(["stderr"])

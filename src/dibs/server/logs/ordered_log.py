@@ -224,7 +224,7 @@ class OrderedLog:
 
     async def _block_at(self, name: str, offset: int) -> tuple[int, bytes]:
         async with aclosing(self._blocks(name, offset)) as blocks:
-            return await anext(blocks, (offset, b""))
+            return await anext(blocks, None) or (offset, b"")
 
 
 class _BlockReader:
@@ -237,7 +237,8 @@ class _BlockReader:
     async def take(self, end: int) -> tuple[int, bytes]:
         """Returns the next bytes before `end`, with their offset. A cut may put that offset beyond `end`."""
         if not self._rest:
-            self._start, data = await anext(self._blocks, (0, b""))
+            # With a tuple as its default, `anext` can raise SystemError (CPython gh-128078).
+            self._start, data = await anext(self._blocks, None) or (0, b"")
             self._rest = memoryview(data)
         start, data = self._start, bytes(self._rest[: max(0, end - self._start)])
         self._start, self._rest = start + len(data), self._rest[len(data) :]
