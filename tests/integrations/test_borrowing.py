@@ -119,8 +119,9 @@ def test_allocations_are_sized_counted_capped_and_keep_their_secrets(configure, 
     Path("go").touch()
     assert job.wait().state == "succeeded"
     await_nothing_left(site, slurm)
-    output = site.dibs("logs", f"{job.id}.1").stdout
-    assert "DIBS_WORKER=" in output and "dibs1_" not in str([*shown, *arguments, output])
+    variables = site.dibs("logs", f"{job.id}.1").stdout.splitlines()
+    assert [line.partition("=")[0] for line in variables if "dibs1_" in line] == ["DIBS_JOB_TOKEN"]
+    assert "dibs1_" not in str([*shown, *arguments])
 
 
 def test_the_end_is_followed_and_what_slurm_takes_back_runs_again(configure, fleet, slurm):

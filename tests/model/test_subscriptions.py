@@ -39,10 +39,10 @@ def test_news_of_a_booking_waits_a_minute_at_most():
     assert message_times([last + 1], destination, NotificationKind.BOOKING_OPENING) == [last + MINUTE]
 
 
-def test_ended_includes_failed():
+def test_ended_includes_failed_and_every_topic_includes_idle_gpus():
     def wanted(topic):
         return set(filter(Subscriber(topics=(topic,)).wants, NotificationKind))
 
-    assert wanted(Topic.FAILED) == {"job.failed", "cron.failed"}
+    assert wanted(Topic.FAILED) == {"job.failed", "cron.failed", "gpu.idle"}
     assert wanted(Topic.ENDED) == wanted(Topic.FAILED) | {"job.succeeded", "job.cancelled"}
-    assert wanted(Topic.BOOKING) == set(NotificationKind) - wanted(Topic.ENDED)
+    assert wanted(Topic.BOOKING) == set(NotificationKind) - wanted(Topic.ENDED) | {"gpu.idle"}

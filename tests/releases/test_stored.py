@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tarfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +25,11 @@ def within(old, new):
     return new
 
 
+def timeless(answer):
+    """The answer without the time that is left until a delayed job may start, which shrinks every day."""
+    return json.loads(re.sub(r'"delayed for \w+"', '"delayed"', json.dumps(answer)))
+
+
 def test_every_format_has_an_archive():
     assert len(ARCHIVES) == len(database.migrations())
 
@@ -40,7 +46,7 @@ def test_a_stored_home_says_the_same_and_carries_on(archive, fleet, monkeypatch,
     for lease in said["answers"]["lease ls --all"]:
         del lease["workspace"]  # It follows from where the home is.
     for command, answer in said["answers"].items():
-        assert within(answer, now[command]) == answer, command
+        assert timeless(within(answer, now[command])) == timeless(answer), command
 
     request.addfinalizer((folder := TemporaryDirectory()).cleanup)
     os.chmod(folder.name, 0o755)
