@@ -4,7 +4,7 @@
 then refuses any assignment to them, and any use of a field that is not listed here.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from dibs.model.protocol.worker_messages import GpuStatus, Status
@@ -32,6 +32,7 @@ class Run(Protocol):
     def grant(self) -> Amounts: ...
     @property
     def ends_at(self) -> int: ...
+    def own_end(self, spec: SchedulingSpec) -> int: ...
 
 
 class GpuStates(Protocol):
@@ -109,6 +110,7 @@ class QueueHead(Protocol):
     def head(self) -> TaskRange: ...
     @property
     def tasks(self) -> int: ...
+    def __iter__(self) -> Iterator[TaskRange]: ...
 
 
 class WorkerEarmark(Protocol):

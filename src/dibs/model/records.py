@@ -279,6 +279,11 @@ class Claim(Struct, eq=False, omit_defaults=True):
         """Whether the claim counts towards its user's quota and fair share at this site."""
         return self.kind is not Kind.DOWNTIME and self.site is None
 
+    @property
+    def recurs(self) -> bool:
+        """Whether the claim is one occurrence of a recurring booking."""
+        return self.series is not None and not (self.step or self.joint)
+
 
 def proxy_name(site: str, worker: str, claim: int) -> str:
     """Names the proxy worker that represents one booking at a peer. No real worker's name has a slash."""

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from tests.support.live_site import until
+
 
 @pytest.mark.parametrize(
     "query",
@@ -42,3 +44,36 @@ def test_a_released_lease_stays_in_the_past_and_a_cancelled_booking_goes(shared)
     bars = {bar["id"]: bar for bar in worker["bars"]}
     assert (bars[lease.id]["state"], bars[job.id]["inside"]) == ("released", lease.id) and booking not in bars
     assert bars[lease.id]["end"] == shared.json("lease", "show", lease.id)["ended_at"]
+
+
+def test_the_overview_lists_each_queued_job_with_its_own_start(shared):
+    first = shared.sh("sleep 60", cpu=8, time="1h")
+    until(lambda: first.refresh().state == "running")
+    jobs = [shared.sh("true", cpu=8, time="1h", name=f"same-{n}", array=f"1-{n + 1}") for n in range(7)]
+    with shared.http() as http:
+        usual, heads = (http.get(f"/v1/overview{query}").json()["heads"] for query in ("", "?heads=7"))
+        assert http.get("/v1/overview?heads=51").status_code == 400
+    assert [(one["id"], one["name"], one["tasks"]) for one in heads] == [
+        (job.id, f"same-{n}", n + 1) for n, job in enumerate(jobs)
+    ]
+    starts = [one["estimated_start"] for one in heads]
+    assert len(usual) == 6 and starts == sorted(set(starts))
+    assert "and 7 more waiting" in shared.dibs("top", "--once").stdout
+
+
+def test_only_a_job_that_was_not_submitted_to_its_booking_may_outlast_it(shared):
+    booking = shared.client.book(gpu=2, cpu=2, length="1h")
+    own = shared.sh("sleep 60", gpu=1, booking=booking)
+    other = shared.sh("sleep 60", gpu=1)
+    until(lambda: other.refresh().state == "running")
+    with shared.http() as http:
+        now, later = (
+            http.get("/v1/timeline", params={"start": start}).json()["workers"][0]["bars"]
+            for start in ("-1h", "+2h")
+        )
+    booking.cancel()
+    assert {one["id"]: one["may_outlast"] for one in now if one["state"] == "running"} == {
+        own.id: False,
+        other.id: True,
+    }
+    assert [(one["id"], one["own_end"]) for one in later] == [(other.id, None)]

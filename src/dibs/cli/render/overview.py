@@ -169,6 +169,8 @@ def queue(view: TopJson) -> list[Text]:
         who = _cell(one["id"], 8) + _cell(one["user"], 10, _colour(one["user"]))
         what = _cell(one["name"] or one["kind"], 20) + _cell(needs, 28, "dim")
         lines.append(who + what + _cell(start or "", 14, "bold") + Text(printable(one["why"])))
+    if (more := view["queued"] - sum(one["tasks"] for one in view["heads"] if one["kind"] == "job")) > 0:
+        lines.append(Text(f"and {more:,} more waiting", "dim"))
     return lines if view["heads"] else []
 
 

@@ -389,6 +389,7 @@ class BookingJson(ClaimJson):
     end: str
     workers: list[str]
     series: str | None
+    recurs: bool
     parts: list[SiteBookingJson]
 
 
@@ -399,6 +400,16 @@ class SlotJson(TypedDict):
     worker: str
     site: str
     devices: list[str]
+    granted: dict[str, float]
+
+
+class HolderJson(TypedDict):
+    id: str
+    kind: str
+    name: str | None
+    user: str
+    start: str | None
+    end: str | None
 
 
 class AvailabilityJson(TypedDict):
@@ -411,6 +422,7 @@ class AvailabilityJson(TypedDict):
     warnings: list[str]
     slots: list[SlotJson]
     hint: str | None
+    holders: list[HolderJson]
 
 
 class BookedJson(TypedDict):
@@ -759,6 +771,9 @@ class BarJson(TypedDict):
     devices: list[str]
     count: int | None
     inside: str | None
+    may_outlast: bool
+    own_end: str | None
+    recurs: bool
 
 
 class TrackJson(TypedDict):
@@ -770,6 +785,7 @@ class TrackJson(TypedDict):
     bars: list[BarJson]
     partial: bool
     stats: list[StatsJson]
+    idle_s: dict[str, float]
 
 
 class TimelinePageJson(PageJson):

@@ -52,6 +52,7 @@ class Bookings:
                     self._displace(other, new)
         for new in plan.bookings:
             if new.id in self._claims.open:
+                self._claims.live[new.id].name = new.name
                 self._claims.regrant(self._claims.live[new.id], new.shape, new.grant)
                 self._set_end(self._claims.live[new.id], new.end)
                 continue

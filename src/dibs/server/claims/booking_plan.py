@@ -10,12 +10,14 @@ from dibs.core.view import (
 )
 from dibs.model.errors import BusyError, DibsError, InvalidError, NotAllowedError
 from dibs.model.records import Claim
-from dibs.model.resources import CPU, Needs, Shape, device_ids, parse_shape, settled
+from dibs.model.resources import CPU, Needs, Shape, amounts_to_json, device_ids, parse_shape, settled
 from dibs.model.states import LIVE_CLAIM, ClaimState, Kind
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api.principal import Principal
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_times import Times
+from dibs.server.claims.gpu_share import with_share
+from dibs.server.claims.holders import holders
 from dibs.server.claims.schemas import Availability, BookingChange, BookingSpec, Slot, When
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import submit, validate
@@ -51,6 +53,7 @@ class Plan:
         self._refusal: tuple[Claim, SlotSearch] | None = None
         self._search_helps = not when.asap
         """Whether the request could be repeated with `--asap`."""
+        self._share_notes: list[str] = []
         self.bookings: list[Claim] = []
         self.displaced: list[int] = []
 
@@ -88,7 +91,15 @@ class Plan:
                 return self
             commit_loop.view.check_booking_needs(wanted)
             length_ms = self._times.length(spec, wanted.start)
-            for start in self._times.firings(spec, wanted.start, length_ms) if spec.cron else [wanted.start]:
+            starts = self._times.firings(spec, wanted.start, length_ms) if spec.cron else [wanted.start]
+            if spec.share:
+                wanted, self._share_notes = with_share(
+                    replace(wanted, start=starts[0], end=starts[0] + length_ms),
+                    spec.needs,
+                    commit_loop.view.workers,
+                    lambda one: self._planner.find(one, spec.asap, spec.preempt, caller.admin),
+                )
+            for start in starts:
                 if not self._add(replace(wanted, start=start, end=start + length_ms), spec.asap, pencil):
                     break
         return self
@@ -124,9 +135,10 @@ class Plan:
     def change(self, booking: Claim, change: BookingChange) -> "Plan":
         """Plans new edges or needs for a booking, and with `series` for the later ones of its series."""
         start, end = self._times.edges(booking, change)
+        validate.check_label(change.name or None)
         if change.needs != Needs() and booking.kind is Kind.DOWNTIME:
             raise InvalidError("downtime takes a whole worker, so it has no needs")
-        if change.series and (booking.series is None or booking.step):
+        if change.series and not booking.recurs:
             raise InvalidError(f"{booking.kind} {booking.id} is not one of a recurring series")
         others = self._commit_loop.view.claims.values() if change.series else ()
         later = [one for one in others if one.series == booking.series and one.id > booking.id]
@@ -140,6 +152,8 @@ class Plan:
                     self._times.shifted(one, start - booking.start, end - booking.end), change
                 ):
                     break
+                if change.name is not None:
+                    self.bookings[-1].name = change.name or None
                 pencil(self.bookings[-1])
         return self
 
@@ -207,6 +221,7 @@ class Plan:
                 blocked_by=list(map(str, filter(None, answer.in_the_way))),
                 warnings=[f"{step}at {self._times.local(wanted.start)}, {cause}"],
                 hint=refusal_hint(answer, self._search_helps),
+                holders=list(holders(self._commit_loop, answer)),
             )
         return Availability(
             available=True,
@@ -216,7 +231,8 @@ class Plan:
             displaces=list(map(str, self.displaced)),
             warnings=([self._displacement()] if self.displaced else [])
             + self._late_jobs()
-            + self._times.notes,
+            + self._times.notes
+            + self._share_notes,
             slots=[
                 Slot(
                     b.name,
@@ -225,6 +241,7 @@ class Plan:
                     b.worker or "",
                     self._commit_loop.name,
                     device_ids(b.grant),
+                    amounts_to_json(b.grant),
                 )
                 for b in self.bookings
             ],

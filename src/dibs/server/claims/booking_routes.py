@@ -10,6 +10,7 @@ from litestar.response import Stream
 from msgspec import json
 from msgspec.structs import replace
 
+from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.multi_site import MultiSiteBooking
 from dibs.model.records import Claim
@@ -174,14 +175,18 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
 
 @get("/bookings")
 async def list_bookings(
-    context: RequestContext, ended: Annotated[bool, Parameter(query="all")] = False
+    context: RequestContext,
+    ended: Annotated[bool, Parameter(query="all")] = False,
+    user: Annotated[str | None, Parameter(max_length=limits.NAME_CHARS)] = None,
+    series: Annotated[int | None, Parameter(ge=1)] = None,
 ) -> list[BookingView]:
     """List bookings and downtime, in the order of their start.
 
-    Use `all` to include those that have ended.
+    Use `all` to include those that have ended. `user` and `series` list only those of one user or series.
     """
     claims = sorted(context.commit_loop.store.queries.claims(live=not ended), key=lambda claim: claim.start)
-    return await _views(context, (claim for claim in claims if claim.kind is not Kind.LEASE))
+    wanted = (claim for claim in claims if user in (None, claim.user) and series in (None, claim.series))
+    return await _views(context, (claim for claim in wanted if claim.kind is not Kind.LEASE))
 
 
 @get("/bookings/{id:str}")
@@ -223,7 +228,7 @@ async def _change(context: RequestContext, id: str, change: BookingChange, verb:
 
 @patch("/bookings/{id:str}")
 async def change_booking(context: RequestContext, id: str, data: BookingChange) -> Booked:
-    """Change a booking's start, end or needs, even while it is open.
+    """Change a booking's start, end, needs or name, even while it is open.
 
     The booking keeps its id, and its GPUs where it can. If the change is not available, nothing changes.
     Sending the same `at`, `until` and `needs` twice does no harm.
@@ -248,20 +253,22 @@ async def check_change(context: RequestContext, id: str, data: BookingChange) ->
 async def cancel_booking(context: RequestContext, id: str, data: Cancellation) -> BookingView:
     """Cancel a booking and its jobs.
 
-    Cancelling the first booking of a series cancels the whole series, unless `only` is set. A multi-site
-    booking is cancelled at all of its sites.
+    Cancelling the first booking of a series cancels the whole series, unless `only` is set. With `series`,
+    any booking takes the later ones with it. A multi-site booking is cancelled at all of its sites.
     """
     commit_loop, first = context.commit_loop, (booking := _own_booking(context, id)).id
     if booking.joint and data.only:
         raise InvalidError(f"booking {first} spans sites, and is cancelled at all of them or none")
+    if data.series and data.only:
+        raise InvalidError("only and series cannot be used together")
+    if data.series and not booking.recurs:
+        raise InvalidError(f"{booking.kind} {first} is not one of a recurring series")
+    series = booking.series if data.series else first
 
     def step() -> None:
-        series = (
-            []
-            if data.only
-            else [claim.id for claim in commit_loop.view.claims.values() if claim.series == first]
-        )
-        end_claims(commit_loop, context.caller.user, [first, *series])
+        others = () if data.only else commit_loop.view.claims.values()
+        later = [claim.id for claim in others if claim.series == series and claim.id > first]
+        end_claims(commit_loop, context.caller.user, [first, *later])
 
     await (booking_requests.cancel(context, booking) if booking.joint else commit_loop.transact(step))
     return views.bookings(context, [_booking(context, id)])[0]

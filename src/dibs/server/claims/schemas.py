@@ -81,6 +81,8 @@ class BookingView(ClaimView, kw_only=True):
     end: str
     workers: list[str]
     series: str | None
+    recurs: bool
+    """Whether the series is that of a recurring booking, and not the steps of a workflow."""
     parts: list[PartView]
     """The booking at each site, if this is a multi-site booking."""
 
@@ -95,6 +97,8 @@ class When(Struct, kw_only=True, forbid_unknown_fields=True):
 
 class BookingSpec(When, kw_only=True):
     needs: Needs = field(default_factory=Needs)
+    share: bool = False
+    """Give GPUs their share of the worker's CPUs and memory, unless `needs` names those amounts."""
     length: Quantity | None = field(default=None, name="for")
     until: str | None = None
     cron: str | None = None
@@ -114,7 +118,7 @@ class Extension(Struct, forbid_unknown_fields=True):
 
 
 class BookingChange(Struct, kw_only=True, forbid_unknown_fields=True):
-    """New edges or needs for a booking. What is not given stays as it is."""
+    """New edges, needs or a new name for a booking. What is not given stays as it is."""
 
     at: str | None = None
     """The new start. The end stays, unless it is given too."""
@@ -123,6 +127,8 @@ class BookingChange(Struct, kw_only=True, forbid_unknown_fields=True):
     extend_by: Quantity | None = None
     shorten_by: Quantity | None = None
     needs: Needs = field(default_factory=Needs)
+    name: str | None = None
+    """The new name. An empty one takes the name away."""
     series: bool = False
     """Also change the later bookings of the series. Their edges move as far as this booking's do."""
     preempt: bool = False
@@ -132,6 +138,8 @@ class BookingChange(Struct, kw_only=True, forbid_unknown_fields=True):
 class Cancellation(Struct, forbid_unknown_fields=True):
     only: bool = False
     """Cancel only this booking, and keep the rest of the series that it begins."""
+    series: bool = False
+    """Also cancel the later bookings of the series, even if this booking is not its first."""
 
 
 class Slot(Struct):
@@ -141,6 +149,20 @@ class Slot(Struct):
     worker: str
     site: str
     devices: list[str] = field(default_factory=list)
+    granted: Amounts = field(default_factory=dict)
+
+
+class Holder(Struct):
+    """A job or a claim that is in the way of a booking."""
+
+    id: str
+    kind: str
+    """`job`, `lease`, `booking` or `downtime`, or `earmark` for work that waits and goes first."""
+    name: str | None
+    user: str
+    start: str | None
+    end: str | None
+    """The latest end. Null if there is no limit, and for an earmark."""
 
 
 class Availability(Struct, kw_only=True):
@@ -155,6 +177,8 @@ class Availability(Struct, kw_only=True):
     slots: list[Slot] = field(default_factory=list)
     hint: str | None = None
     """What to try instead, if the booking cannot be made."""
+    holders: list[Holder] = field(default_factory=list)
+    """Who has what `blocked_by` names, and until when."""
 
 
 class Booked(Struct):

@@ -83,6 +83,7 @@ def _booking(context: RequestContext, claim: Claim, multi_site: MultiSiteBooking
         end=rfc3339(claim.end),
         workers=list(dict.fromkeys([display_name(claim.worker or ""), *(part.worker for part in parts)])),
         series=None if claim.series is None else str(claim.series),
+        recurs=claim.recurs,
         parts=parts,
     )
     if multi_site and claim.state is ClaimState.CANCELLED and not multi_site.closed:

@@ -31,9 +31,12 @@ class Stretch(Struct):
     state: str
     claim: int | None
     count: int | None = 1
+    own_end: int = 0
+    """The latest end of a run that may outlast the booking that it is in, or else 0."""
 
     def absorb(self, other: "Stretch") -> None:
         self.start, self.end = min(self.start, other.start), max(self.end, other.end)
+        self.own_end = max(self.own_end, other.own_end)
         self.jobs |= other.jobs
         self.count = self.count and other.count and self.count + other.count
         if other.state != self.state:
@@ -101,13 +104,22 @@ def _sampled(
     return _merged(((bool(one.devices), one) for one in sample), 2 * step_ms)
 
 
+def _end_beyond_booking(run: Run) -> int:
+    """Returns the latest end of a run that was not submitted to the booking that it is in, or else 0."""
+    spec = run.task_range.spec
+    if run.attempt.claim is None or spec.claim is not None:
+        return 0
+    return end if (end := run.own_end(spec)) > run.ends_at else 0
+
+
 def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
     """Returns the stretches for running tasks. One job's tasks share a bar, unless their GPUs differ."""
 
     def each() -> Iterator[tuple[object, Stretch]]:
         for run in runs:
             attempt, devices = run.attempt, tuple(device_ids(run.grant))
-            if (began := attempt.started_at or 0) < end and run.ends_at > start:
+            own_end = _end_beyond_booking(run)
+            if (began := attempt.started_at or 0) < end and max(run.ends_at, own_end) > start:
                 one = Stretch(
                     began,
                     run.ends_at,
@@ -117,6 +129,7 @@ def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
                     devices,
                     "running",
                     attempt.claim,
+                    own_end=own_end,
                 )
                 yield (devices, attempt.claim, attempt.job), one
 

@@ -1,7 +1,9 @@
 """Describes the queue: the first task of each lane in order, and each worker's prefetch window."""
 
 from collections import Counter
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice, zip_longest
+from time import thread_time
 
 from msgspec import Struct
 
@@ -10,6 +12,7 @@ from dibs.core.view import (
     Run,
     Worker,
 )
+from dibs.model.records import TaskRange
 from dibs.model.resources import CPU, GPU, MEM, amounts_to_json, shape_to_json
 from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER, rfc3339
@@ -24,7 +27,9 @@ from dibs.server.process.state import LeaderServices
 from dibs.system import clock
 
 _LANES_SHOWN = 50
-_HEADS_SHOWN, _HEADS_SEARCHED = 6, 500
+_LANES_SEARCHED, _RANGES_SEARCHED = 500, 200
+_ESTIMATING_S = 0.02
+"""After this much CPU time, an overview estimates no further start but that of the caller's first job."""
 
 
 class LaneView(Struct):
@@ -100,23 +105,45 @@ def queue_view(leader: LeaderServices) -> QueueView:
     )
 
 
-def overview(commit_loop: CommitLoop, user: str) -> Overview:
-    view, now = commit_loop.view, max(commit_loop.now, clock.now())
-    workers = view.workers.values()
-    usable = [worker for worker in workers if worker.usable]
-    lanes = list(islice(view.queue_heads(), _HEADS_SEARCHED))
-    own = next((lane for lane in lanes if lane.spec.user == user), None)
-    earmarked = {one.lane: one.start for one in view.earmarks()}
+class _QueuedJob(Struct):
+    lane: QueueHead
+    first: TaskRange
+    tasks: int
 
-    def head(lane: QueueHead) -> Head:
-        spec, job, start = lane.spec, lane.head.job, earmarked.get(lane, NEVER)
-        why = view.why(lane.head, now, briefly=lane is not own)
-        return Head(
-            *(str(job), "lease" if spec.lease else "job", head_name(commit_loop, job), spec.user, lane.tasks),
+
+def _jobs_in(lane: QueueHead, most: int) -> list[_QueuedJob]:
+    jobs: dict[int, _QueuedJob] = {}
+    for task_range in islice(lane, _RANGES_SEARCHED):
+        if task_range.job not in jobs and len(jobs) == most:
+            break
+        jobs.setdefault(task_range.job, _QueuedJob(lane, task_range, 0)).tasks += task_range.size
+    return list(jobs.values())
+
+
+def _heads(commit_loop: CommitLoop, user: str, most: int, now: int) -> Iterator[Head]:
+    view, began_s = commit_loop.view, thread_time()
+    lanes = list(islice(view.queue_heads(), _LANES_SEARCHED))
+    own = next((lane for lane in lanes if lane.spec.user == user), None)
+    rounds = zip_longest(*(_jobs_in(lane, most + 1 - len(lanes[:most])) for lane in lanes[:most]))
+    jobs = list(filter(None, chain.from_iterable(rounds)))[:most]
+    jobs += _jobs_in(own, 1) if own and own not in lanes[:most] else []
+    earmarked = {one.lane: one.start for one in view.earmarks()}
+    for one in jobs:
+        spec, job, leads = one.lane.spec, one.first.job, one.first is one.lane.head
+        in_full = (leads and one.lane is own) or thread_time() - began_s < _ESTIMATING_S
+        why = view.why(one.first, now, briefly=not in_full)
+        start = earmarked.get(one.lane, NEVER) if leads else NEVER
+        yield Head(
+            *(str(job), "lease" if spec.lease else "job", head_name(commit_loop, job), spec.user, one.tasks),
             *(shape_to_json(spec.shape)[0], why.short),
             moment(max(now, start) if start < NEVER else why.estimated_start),
         )
 
+
+def overview(commit_loop: CommitLoop, user: str, heads: int) -> Overview:
+    view, now = commit_loop.view, max(commit_loop.now, clock.now())
+    workers = view.workers.values()
+    usable = [worker for worker in workers if worker.usable]
     available = [worker.available for worker in usable]
     return Overview(
         site=commit_loop.name,
@@ -130,5 +157,5 @@ def overview(commit_loop: CommitLoop, user: str) -> Overview:
         ),
         running=sum(len(worker.attempts()) for worker in workers),
         queued=view.backlog,
-        heads=[head(lane) for place, lane in enumerate(lanes) if place < _HEADS_SHOWN or lane is own],
+        heads=list(_heads(commit_loop, user, heads, now)),
     )

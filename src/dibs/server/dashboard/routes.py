@@ -58,7 +58,10 @@ async def timeline(
         await asyncio.sleep(0)  # Let waiting commits run first.
         if context.leader and (track := tracks.track(name)):
             page.append(track)
-            if stats and (worker := context.commit_loop.view.workers.get(name)):
+            if not (worker := context.commit_loop.view.workers.get(name)):
+                continue
+            track.idle_s = stats_views.idle_gpus(context.leader.recorder, worker)
+            if stats:
                 runs = stats_views.runs_on(context.commit_loop.view, [worker], (Kind.LEASE, Kind.BOOKING))
                 track.stats = stats_views.describe(context.commit_loop, context.leader.recorder, runs)
     next_cursor = str(cursor + limit) if cursor + limit < len(names) else None
@@ -66,9 +69,12 @@ async def timeline(
 
 
 @get("/overview")
-async def overview(context: RequestContext) -> Overview:
-    """Get the site's total and free capacity, and the jobs that are next in the queue."""
-    return queue.overview(context.commit_loop, context.caller.user)
+async def overview(context: RequestContext, heads: Annotated[int, Parameter(ge=1, le=50)] = 6) -> Overview:
+    """Get the site's total and free capacity, and the jobs that are next in the queue.
+
+    `heads` is how many of those jobs to list.
+    """
+    return queue.overview(context.commit_loop, context.caller.user, heads)
 
 
 @get("/changes", media_type=streams.LINES)

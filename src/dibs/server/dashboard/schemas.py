@@ -35,6 +35,12 @@ class Bar(Struct, kw_only=True):
     """The number of runs in the bar. Null if they were too many to count, and the bar is from a sample."""
     inside: str | None = None
     """The id of the lease or booking whose capacity the run uses."""
+    may_outlast: bool = False
+    """True for a run that only uses a booking's spare capacity, and may go on after that booking's end."""
+    own_end: str | None = None
+    """The latest end of a run that may outlast its booking. Null if it has no limit."""
+    recurs: bool = False
+    """True for one occurrence of a recurring booking."""
 
 
 class Track(Struct):
@@ -49,6 +55,8 @@ class Track(Struct):
     """True if some claims were left out. Request a shorter period to see them all."""
     stats: list[StatsView] = field(default_factory=list)
     """What the worker's attempts, leases and bookings are using, if the request has `stats=true`."""
+    idle_s: dict[str, float] = field(default_factory=dict)
+    """By the id of each GPU that is held and known to have no work, for how long it has had none."""
 
 
 class TimelinePage(Struct):
@@ -62,17 +70,18 @@ class TimelinePage(Struct):
 
 
 class Head(Struct):
-    """The first task of a lane, or a waiting lease."""
+    """A queued job, or a waiting lease."""
 
     id: str
     kind: Literal["job", "lease"]
     name: str | None
     user: str
     tasks: int
+    """How many of the job's tasks are queued."""
     needs: Amounts
     why: str
     estimated_start: str | None
-    """The estimated start. It is given for entries that have an earmark, and for the caller's first."""
+    """The estimated start. Null if it is unknown, or would take too long to work out."""
 
 
 class Overview(Struct):
@@ -86,4 +95,7 @@ class Overview(Struct):
     running: int
     queued: int
     heads: list[Head]
-    """The first few entries of the queue, and then the caller's first entry if it is not among them."""
+    """The first entries of the queue, and then the caller's first entry if it is not among them.
+
+    The first job of each lane comes before the second of any.
+    """

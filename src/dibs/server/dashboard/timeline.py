@@ -97,6 +97,7 @@ class Tracks:
             end=_time_or_none(self._end_of(claim) if live else min(claim.end, claim.ended_at or NEVER)),
             granted=amounts_to_json(claim.grant),
             devices=device_ids(claim.grant),
+            recurs=claim.recurs,
         )
 
     def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
@@ -127,6 +128,8 @@ class Tracks:
             devices=list(one.devices),
             count=one.count,
             inside=str(one.claim) if one.claim else None,
+            may_outlast=one.own_end > 0,
+            own_end=_time_or_none(one.own_end or NEVER),
         )
 
     def _plans(self, worker: Worker) -> Iterator[Bar]:

@@ -103,7 +103,7 @@ async def change_edges(
     commit_loop = context.commit_loop
     if change.preempt:
         raise InvalidError("--preempt cannot go with a peer, since displacing could not be undone")
-    if change.needs != Needs() or change.series:
+    if change.needs != Needs() or change.series or change.name is not None:
         raise InvalidError(
             f"booking {booking.id} spans sites, so only its times can change", "make another booking"
         )

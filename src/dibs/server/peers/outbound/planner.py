@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from dibs.model.errors import InvalidError, error_context
 from dibs.model.multi_site import MultiSiteBooking, SiteBooking
 from dibs.model.protocol.peer_messages import ANY_SITE, BookingRequest
 from dibs.model.records import Claim
-from dibs.model.resources import Shape, device_ids, settled, written
+from dibs.model.resources import Shape, amounts_to_json, device_ids, settled, written
 from dibs.model.states import ClaimState, Kind
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER, rfc3339
@@ -23,6 +24,8 @@ from dibs.model.text.units import SECOND, format_duration
 from dibs.server.claims import workflow_slots
 from dibs.server.claims.booking_plan import refusal_hint
 from dibs.server.claims.booking_times import Times
+from dibs.server.claims.gpu_share import with_share
+from dibs.server.claims.holders import holders
 from dibs.server.claims.schemas import Availability, BookingSpec, Slot, When
 from dibs.server.jobs import validate
 from dibs.server.jobs.validate import ValidatedJob
@@ -136,6 +139,7 @@ class MultiSitePlan:
         self._times = Times(when, self._now)
         self._candidates: dict[str, CandidateSite] = {}
         self._refusals: list[SlotSearch] = []
+        self._share_notes: list[str] = []
         self._priority = 0
         self._group: str | None = None
         self._workflow = False
@@ -165,6 +169,10 @@ class MultiSitePlan:
                 validate.shape(spec.needs, caller.user, commit_loop.settings, inside=not candidate.own)
             )
             candidate.check(wanted := replace(candidate.wish(shape, start, length_ms), name=spec.name))
+            if spec.share:
+                find = partial(candidate.find, asap=spec.asap)
+                wanted, notes = with_share(wanted, spec.needs, candidate.view.workers, find)
+                self._share_notes += [f"at {candidate.name}, {note}" for note in notes]
             requested.append((candidate, wanted))
         self._find_common_start(requested)
         return self
@@ -265,6 +273,9 @@ class MultiSitePlan:
                 ],
                 warnings=[answer.cause or "" for answer in self._refusals] + warnings,
                 hint=refusal_hint(max(self._refusals, key=lambda one: one.over_limit), not self._when.asap),
+                holders=[
+                    one for answer in self._refusals for one in holders(self._context.commit_loop, answer)
+                ],
             )
         found = [
             Slot(
@@ -274,6 +285,7 @@ class MultiSitePlan:
                 _worker(candidate, one),
                 candidate.name,
                 device_ids(one.grant),
+                amounts_to_json(one.grant),
             )
             for candidate, one in self.found
         ]
@@ -283,7 +295,8 @@ class MultiSitePlan:
             end=rfc3339(max(booking.end for _, booking in self.found)),
             workers=list(dict.fromkeys(slot.worker for slot in found)),
             warnings=[f"{one.doubt}, so it was left out" for one in self._candidates.values() if one.doubt]
-            + warnings,
+            + warnings
+            + self._share_notes,
             slots=found,
         )
 
