@@ -21,7 +21,11 @@ _GREETING_BYTES = 4096
 
 
 class _TunnelEnd(asyncio.Protocol):
-    """The client's or the worker's connection. It is read only while the other connection keeps up."""
+    """The client's or the worker's connection. It is read only while the other connection keeps up.
+
+    It is also read only once in each turn of the event loop. The loop would otherwise read megabytes at a
+    time, and every step of every other request would wait for their encryption.
+    """
 
     other: "_TunnelEnd"
 
@@ -29,6 +33,8 @@ class _TunnelEnd(asyncio.Protocol):
         self.tunnel = tunnel
         self.ticket = secrets.token_hex(32)
         self.transport: asyncio.Transport | None = None
+        self.full = False
+        """Whether the connection has more to send than it should buffer."""
 
     def data_received(self, data: bytes) -> None:
         tunnel = self.tunnel
@@ -40,14 +46,20 @@ class _TunnelEnd(asyncio.Protocol):
                 tunnel.begin_if_ready()
         elif self.other.transport and not self.other.transport.is_closing():
             self.other.transport.write(data)
+            if self.transport and not self.transport.is_closing():
+                self.transport.pause_reading()
+                asyncio.get_running_loop().call_soon(self.read_on)
+
+    def read_on(self) -> None:
+        if self.transport and not self.transport.is_closing() and not self.other.full:
+            self.transport.resume_reading()
 
     def pause_writing(self) -> None:
-        if self.other.transport and not self.other.transport.is_closing():
-            self.other.transport.pause_reading()
+        self.full = True
 
     def resume_writing(self) -> None:
-        if self.other.transport and not self.other.transport.is_closing():
-            self.other.transport.resume_reading()
+        self.full = False
+        self.other.read_on()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transport = None
