@@ -47,6 +47,7 @@ def test_a_shell_is_a_real_terminal_in_a_lease(site, terminal):
     assert site.json("lease", "show", "1")["state"] == "released"
 
 
+@pytest.mark.soak
 def test_a_shell_whose_client_dies_is_freed(site):
     client = site.spawn("shell", "sh", "-c", "echo $$ > pid; exec sleep 300", stdin=subprocess.PIPE)
     pid = pid_in("pid")

@@ -258,7 +258,7 @@ def ranks_below(site, order, head):
     return (-task_range.spec.priority, task_range.queued_at) > (-head.spec.priority, head.queued_at)
 
 
-@pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=15, soak=100)), 272, 728, 824])
+@pytest.mark.parametrize("seed", [*range(by_tier(check=5, test=10, soak=100)), 272, 728, 824])
 def test_the_promises_hold_after_every_event_and_everything_drains(seed):
     site = Storm(seed)
     for _ in range(150):

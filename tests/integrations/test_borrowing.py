@@ -219,6 +219,7 @@ def test_a_provider_that_is_removed_finishes_its_work_and_hands_in_the_output(co
     assert missed.logs() == "kept\n"
 
 
+@pytest.mark.soak
 def test_a_worker_whose_server_has_gone_finishes_and_gives_up(configure, fleet, slurm):
     site = fleet.server("--worker-timeout", "6s", site=configure(give_up_after="3s"))
     site.sh(f"echo $$ > pid; {gate('go')}; touch finished")

@@ -162,6 +162,7 @@ def test_failures_show_their_reason_and_log_and_a_retry_gets_more_memory(site, s
     assert "--cores 1 --resources mem_mb=400 " in by_name(site)["pair: grouped (1 job)"]["command"][-1]
 
 
+@pytest.mark.soak
 def test_a_workflow_outlasts_a_crash_of_the_server_and_ctrl_c_ends_a_running_job(
     site, snakemake, monkeypatch
 ):
@@ -188,6 +189,7 @@ def test_a_workflow_outlasts_a_crash_of_the_server_and_ctrl_c_ends_a_running_job
     assert Path("during").read_text() == "hunter2\n" and "hunter2" not in str(jobs[0].info)
 
 
+@pytest.mark.soak
 def test_jobs_in_a_lease_last_as_long_as_snakemake_does(cold, snakemake):
     cold.home.mkdir(mode=0o700)
     (cold.home / "config.toml").write_text('client_timeout = "3s"\n')
@@ -204,6 +206,7 @@ def test_jobs_in_a_lease_last_as_long_as_snakemake_does(cold, snakemake):
         assert job.wait(30).state == "cancelled" and not alive(pid)
 
 
+@pytest.mark.soak
 def test_priorities_stay_within_the_quota_and_jobs_wait_for_their_booking(cold, snakemake, tmp_path):
     site = cold.start("--cpu", "2", "--listen", "127.0.0.1:0")
     token = site.dibs("token", "create", "--role", "user", "--user", "ada").stdout.strip()
@@ -257,6 +260,7 @@ def test_a_workflow_of_500_jobs_in_groups(site, snakemake):
     )
 
 
+@pytest.mark.soak
 def test_500_jobs_at_once_are_each_submitted_and_reported_once(site, snakemake):
     """The job script does the rule's work itself, which saves starting Snakemake 500 times."""
     script = r"""

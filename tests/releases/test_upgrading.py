@@ -180,6 +180,7 @@ def test_a_fleet_is_upgraded_one_machine_at_a_time_and_every_job_ends_once(relea
     assert_each_ran_once(server, 3004)
 
 
+@pytest.mark.soak
 def test_a_worker_that_waits_for_its_upgrade_is_not_lost(fleet):
     server, worker = fleet.server("--worker-timeout", "3s"), fleet.worker("a")
     silent = fleet.worker("silent")

@@ -123,6 +123,7 @@ def test_waiting_clients_cannot_lock_others_out(cold):
     assert "128 open files" in (cold.home / "server.log").read_text()
 
 
+@pytest.mark.soak
 def test_a_frozen_server_can_be_stopped(site):
     os.kill(pid := site.server_pid, signal.SIGSTOP)
     assert "does not answer" in site.dibs("server", "stop").stderr

@@ -115,6 +115,7 @@ def test_a_database_that_cannot_be_used_is_named_without_its_password(cold, post
     assert "not a store of dibs" in cold.dibs("server", "start", "--store", url, status=3).stderr
 
 
+@pytest.mark.soak
 def test_every_worker_leaves_a_nats_server_that_has_gone(fleet, postgres):
     store = ("--store", postgres.new_database(), "--worker-timeout", "8s")
     first, second = fleet.server(*store), fleet.server(*store, name="second")
@@ -127,6 +128,7 @@ def test_every_worker_leaves_a_nats_server_that_has_gone(fleet, postgres):
     assert job.wait().state == "succeeded"
 
 
+@pytest.mark.soak
 def test_a_quick_restart_of_postgresql_is_noticed_and_a_run_outlasts_it(cold, postgres):
     site = cold.start("--store", postgres.new_database())
     run = site.spawn("run", "--shell", f"echo $$ > pid; {gate('go')}; echo done")

@@ -197,6 +197,7 @@ def test_a_fleet_from_the_server_a_worker_and_a_laptop(fleet, patched):
     assert "problem sockets: cannot reach the server" in troubles(laptop) and not laptop.everything()
 
 
+@pytest.mark.soak
 def test_peers_and_an_address_that_leads_nowhere(fleet):
     here, there = fleet.server(), fleet.server("--name", "far", name="far", **skewed("+5m"))
     here.dibs("peer", "add", "far", "--join", there.json("token", "create", "--role", "peer")["token"])

@@ -104,6 +104,7 @@ def test_attempts_are_counted_across_restarts_and_pruned_jobs_stay_gone(site):
     assert "pruned" in site.dibs("show", done.id, status=2).stderr
 
 
+@pytest.mark.soak
 def test_a_busy_array_under_repeated_kills_runs_each_task_exactly_once(site):
     rng, ledger = random.Random(1), Path("ledger")
     ledger.touch()
