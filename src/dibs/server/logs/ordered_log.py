@@ -238,7 +238,8 @@ class _BlockReader:
         """Returns the next bytes before `end`, with their offset. A cut may put that offset beyond `end`."""
         if not self._rest:
             # With a tuple as its default, `anext` can raise SystemError (CPython gh-128078).
-            self._start, data = await anext(self._blocks, None) or (0, b"")
+            block = await anext(self._blocks, None)
+            self._start, data = block or (0, b"")
             self._rest = memoryview(data)
         start, data = self._start, bytes(self._rest[: max(0, end - self._start)])
         self._start, self._rest = start + len(data), self._rest[len(data) :]
