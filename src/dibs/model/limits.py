@@ -6,6 +6,9 @@ They are listed in docs/reference/limits.md.
 REQUEST_BYTES = 128 * 2**20
 HEADER_BYTES = 64 * 2**10
 REQUEST_S = 10
+REQUEST_KEYS = 100
+KEYED_BYTES = 2**20
+"""The most in a request that has a `request_key`, and in the answer that is kept for it."""
 SLOWEST_BYTES_PER_S = 16 * 2**10
 LIST_BYTES = 64 * 2**20
 JOB_FILE_BYTES = 8 * 2**20

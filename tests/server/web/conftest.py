@@ -5,17 +5,28 @@ from tempfile import TemporaryDirectory
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.support.browser import SharedBrowser
 from tests.support.fleet import Fleet
 
 expect.set_options(timeout=20_000)
 
+_SHARED = SharedBrowser()
+
 
 @pytest.fixture(scope="module")
 def browser():
-    """It keeps an event loop running, so it must be gone before other modules' tests start their own."""
-    with chromium() as browser:
-        yield browser
+    """One browser serves all the files whose tests follow each other."""
+    return _SHARED.open()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Playwright keeps an event loop running, so it must be gone before other tests start their own."""
+    try:
+        return (yield)
+    finally:
+        if not nextitem or (nextitem.path != item.path and "browser" not in nextitem.fixturenames):
+            _SHARED.close()
 
 
 @pytest.fixture
@@ -56,8 +67,9 @@ def link_of():
         assert "Traceback" not in command.stderr.read()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def standing_lab(tmp_path_factory):
+    """One site for all the files of this folder, so a test meets the ended jobs of earlier tests."""
     fleet = Fleet(tmp_path_factory.mktemp("lab"))
     try:
         fleet.server("--name", "lab")
@@ -87,6 +99,7 @@ def lab(standing_lab, open_folder):
     with standing_lab.leader.http() as http:
         for booking in http.get("/v1/bookings").json():
             http.post(f"/v1/bookings/{booking['id']}/cancel", json={})
+        http.post("/v1/workers/atlas/undrain")
     client.wait([job.cancel() for job in client.jobs()])
 
 

@@ -16,6 +16,7 @@ from dibs.model.access.tokens import parse_token
 from dibs.model.errors import DibsError, NotAllowedError, to_json
 from dibs.server.api import browser_sessions, job_tokens, local_users, token_cache
 from dibs.server.api.principal import Principal
+from dibs.server.api.request_keys import RequestKeys
 from dibs.server.api.streams import LINES
 from dibs.server.process.state import RequestContext, ServerProcess
 from dibs.server.web import assets
@@ -58,6 +59,7 @@ class AuthMiddleware:
 
     def __init__(self, app: ASGIApp, process: ServerProcess) -> None:
         self._app = app
+        self._keyed_app = RequestKeys(app)
         self._process = process
 
     def _check_sign_in(self, text: str) -> str:
@@ -103,7 +105,7 @@ class AuthMiddleware:
             return message
 
         try:
-            await self._app(scope, receive_checked, reply.send)
+            await self._keyed_app(scope, receive_checked, reply.send)
         finally:
             reply.end()
 
@@ -166,6 +168,8 @@ class _Responder:
     def _headers(self) -> dict[str, str]:
         process, leader = self._process, self._process.leading
         headers = {"dibs-role": "leader" if leader else "standby"}
+        if leader:
+            headers["dibs-epoch"] = str(leader.commit_loop.store.epoch)
         # The web pages use this header to decide how often to refresh.
         headers["server-timing"] = f"app;dur={1000 * (time.perf_counter() - self._started_at):.1f}"
         if self._token and len(process.servers) > 1:

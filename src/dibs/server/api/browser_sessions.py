@@ -56,6 +56,8 @@ async def read_body(receive: Any, most_bytes: int) -> bytes:
     body = bytearray()
     while True:
         message = await receive()
+        if message["type"] == "http.disconnect":
+            raise InvalidError("the request was cut short")
         body += message.get("body", b"")
         if len(body) > most_bytes:
             raise InvalidError("the request is too large")

@@ -2,18 +2,29 @@
 
 const KEY = "dibs-key";
 const SILENCE_MS = 10_000; // A healthy stream sends a line every two seconds.
+const ANSWER_MS = 30_000;
+const PAUSES_MS = [0, 200, 800, 2000]; // Before each try at sending a change.
+const KEY_KEPT_MS = 600_000;
+const ONLY_READS = /\/(check|describe|preview|select)$/;
 
 export const session = new EventTarget();
 /** The total time that the server reports having spent on this page's requests. */
 export const server = { spentMs: 0 };
+let epoch = "unknown";
+/** The changes that have had no answer, by their intent. */
+const unanswered = new Map();
 
 export class ApiError extends Error {
-  constructor(status, { message, hint }) {
+  constructor(status, { code, message, hint }) {
     super(message);
+    this.code = code;
     this.status = status;
     this.hint = hint;
   }
 }
+
+/** A change was sent, and nobody can tell whether it was made. It has no `status`, since it is no refusal. */
+export class UnknownOutcome extends Error {}
 
 async function send(path, { method = "GET", body, signal }) {
   const headers = { [KEY]: localStorage.getItem(KEY) ?? "", "content-type": "application/json" };
@@ -25,10 +36,12 @@ async function send(path, { method = "GET", body, signal }) {
     cache: "no-store",
   });
   server.spentMs += Number(response.headers.get("server-timing")?.split("dur=")[1] ?? 0);
+  epoch = response.headers.get("dibs-epoch") ?? epoch;
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
   if (response.status === 401) session.dispatchEvent(new Event("ended"));
-  throw new ApiError(response.status, problem);
+  const fromLeader = response.headers.get("dibs-role") === "leader";
+  throw Object.assign(new ApiError(response.status, problem), { fromLeader });
 }
 
 function url(path, query = {}) {
@@ -37,10 +50,39 @@ function url(path, query = {}) {
   return `/v1${path}${pairs.length ? "?" : ""}${new URLSearchParams(pairs)}`;
 }
 
-export const get = async (path, query) =>
-  (await send(url(path, query), { signal: AbortSignal.timeout(3 * SILENCE_MS) })).json();
+const call = async (method, path, query, body) =>
+  (await send(url(path, query), { method, body, signal: AbortSignal.timeout(ANSWER_MS) })).json();
 
-export const post = async (path, body = {}) => (await send(url(path), { method: "POST", body })).json();
+export const get = (path, query) => call("GET", path, query);
+
+/**
+ * Sends a change, which the server makes at most once. If the answer is lost, the change is sent again with
+ * the same key. If no try is answered this throws an UnknownOutcome, and the next call with the same `intent`
+ * counts as one more try. The intent is by default the request itself. A form names its own, as in
+ * `{intent: "book"}`, so that editing a field after a lost answer cannot make a second booking.
+ */
+export async function request(method, path, body, { intent = JSON.stringify([method, path, body]) } = {}) {
+  if (!(Date.now() - unanswered.get(intent)?.at < KEY_KEPT_MS))
+    unanswered.set(intent, { key: crypto.randomUUID(), epoch, at: Date.now(), tries: 0 });
+  const change = unanswered.get(intent);
+  for (const pauseMs of PAUSES_MS) {
+    if (pauseMs) await sleep(pauseMs);
+    try {
+      const query = { request_key: change.key, epoch: change.tries++ > 0 && change.epoch };
+      const answer = await call(method, path, query, body);
+      unanswered.clear(); // This change may have undone an earlier one, which may then be made anew.
+      return answer;
+    } catch (error) {
+      if (isOutage(error) && !error.fromLeader) continue;
+      unanswered.delete(intent);
+      throw error.code === "outcome-unknown" ? new UnknownOutcome(error.message) : error;
+    }
+  }
+  throw new UnknownOutcome("the server does not answer, so this may or may not have been done");
+}
+
+export const post = (path, body = {}, options = {}) =>
+  ONLY_READS.test(path) ? call("POST", path, {}, body) : request("POST", path, body, options);
 
 export async function* streamLines(path, query, signal) {
   const disconnect = new AbortController();

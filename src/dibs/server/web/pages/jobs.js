@@ -1,12 +1,10 @@
 // The list of jobs, newest first.
 
+import { act, actionButton, confirmThen } from "./actions.js";
 import { get, post } from "./api.js";
 import { h, update } from "./dom.js";
 import {
-  act,
   badge,
-  button,
-  confirmThen,
   cursorPaging,
   empty,
   heading,
@@ -40,9 +38,8 @@ export function actions(job, me) {
     });
   return (
     me.owns(job.user) && [
-      job.tasks.failed + job.tasks.cancelled > 0 &&
-        button("Retry", retry, { key: "retry", "aria-label": `Retry job ${job.id}` }),
-      isLive(job) && button("Cancel", cancel, { key: "cancel", "aria-label": `Cancel job ${job.id}` }),
+      job.tasks.failed + job.tasks.cancelled > 0 && actionButton("Retry", `Retry job ${job.id}`, retry),
+      isLive(job) && actionButton("Cancel", `Cancel job ${job.id}`, cancel),
     ]
   );
 }

@@ -7,11 +7,14 @@ const PAUSE_PER_SERVER_MS = 30; // After a refresh, pause for this many times as
 const MIN_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 15_000;
 const IDLE_MS = 20_000; // The page is refreshed this often even if nothing happens, since its times go stale.
+const AIMING_MS = 1000; // A table holds still for this long after the pointer or the focus has moved in it.
+const MAX_AIMING_MS = 10_000;
 
 let refresh = async () => {};
 let stale = false;
 let pausedUntil = 0;
 let refreshedAt = 0;
+let aimedAt = -Infinity;
 let skewMs = 0;
 let stream = null;
 
@@ -83,6 +86,12 @@ function listenIfVisible() {
   if (stream) listen(stream.signal);
 }
 
+for (const kind of ["pointermove", "pointerdown", "focusin"]) {
+  addEventListener(kind, ({ target }) => {
+    if (target.closest?.("tbody")) aimedAt = performance.now();
+  });
+}
+
 let ticker = null;
 
 export function start() {
@@ -91,7 +100,8 @@ export function start() {
   if (ticker !== null) return;
   ticker = setInterval(() => {
     const moment = performance.now();
-    if (stream && moment >= pausedUntil && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
+    const aiming = moment - aimedAt < AIMING_MS && moment - refreshedAt < MAX_AIMING_MS;
+    if (stream && moment >= pausedUntil && !aiming && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
   }, 100);
 }
 

@@ -1,5 +1,6 @@
 // Signs in, and shows the page that the address names.
 
+import { guardingClicks } from "./actions.js";
 import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js";
 import { jobPage } from "./job/page.js";
 import { jobsPage } from "./jobs.js";
@@ -54,7 +55,7 @@ function showPage() {
       const answer = await page.load();
       if (request !== latestRequest || signal.aborted) return;
       if (!page.root.isConnected) main.replaceChildren(page.root);
-      page.draw(answer);
+      guardingClicks(() => page.draw(answer));
     } catch (error) {
       if (isOutage(error)) throw error;
       if (request === latestRequest && !signal.aborted)

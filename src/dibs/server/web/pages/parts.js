@@ -1,8 +1,8 @@
 // Small pieces that several pages share.
 
 import { h } from "./dom.js";
-import { now, refreshNow } from "./live.js";
-import { duration, number, problem } from "./words.js";
+import { now } from "./live.js";
+import { duration, number } from "./words.js";
 
 const HUES = [255, 155, 55, 325, 200, 100, 290, 5, 128, 228];
 const hues = new Map();
@@ -115,11 +115,12 @@ export function searchBox(label, value, onSearch) {
 
 let toastTimer;
 
+/** Shows a message at the foot of the window, for long enough to read it. */
 export function toast(text) {
   const place = document.getElementById("toast");
   place.textContent = text;
   clearTimeout(toastTimer);
-  toastTimer = setTimeout(() => (place.textContent = ""), 6000);
+  toastTimer = setTimeout(() => (place.textContent = ""), 5000 + 60 * text.length);
 }
 
 export function dialog(title, ...body) {
@@ -133,19 +134,4 @@ export function dialog(title, ...body) {
   document.body.append(box);
   box.showModal();
   return box;
-}
-
-/** Runs an action, and shows the user its result or its error. */
-export async function act(action) {
-  toast(await action().catch(problem));
-  await refreshNow();
-}
-
-export function confirmThen(title, text, verb, action) {
-  const go = () => {
-    box.close();
-    return act(action);
-  };
-  const choices = [button("Keep it", () => box.close()), button(verb, go, { class: "danger" })];
-  const box = dialog(title, h("p", {}, text), h("div.actions", {}, choices));
 }

@@ -1,5 +1,8 @@
 // Formats the API's values as short text, with times in the reader's own time zone.
 
+import { UnknownOutcome } from "./api.js";
+import { reworded, withoutCommands } from "./messages.js";
+
 export const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
 
 const format = (options) => new Intl.DateTimeFormat(undefined, options).format;
@@ -16,11 +19,19 @@ export const number = (value, digits = 2) =>
   value.toLocaleString(undefined, { maximumFractionDigits: digits });
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
-export const sentence = (text) => capital(text).replace(/(?<![.…])$/, ".");
-export const problem = (error) =>
-  error.status
-    ? [error.message, error.hint].filter(Boolean).map(sentence).join(" ")
-    : "The server does not answer.";
+/** Makes a sentence of a message from the server, in the pages' own words. */
+export const sentence = (text) =>
+  reworded(text)
+    .replace(/^(?!dibs )./, capital)
+    .replace(/(?<![.…?])$/, ".");
+/** Makes a sentence of the part of a hint from the server that needs no terminal. It may be empty. */
+export const advice = (hint) => (withoutCommands(hint) ? sentence(withoutCommands(hint)) : "");
+
+export function problem(error) {
+  if (error instanceof UnknownOutcome) return sentence(error.message);
+  if (!error.status) return "The server does not answer.";
+  return `${sentence(error.message)} ${advice(error.hint ?? "")}`.trim();
+}
 
 /** Formats a duration with its two largest units, in a form that the API reads. */
 export function duration(ms) {

@@ -1,8 +1,9 @@
 // The page of workers: each one's use and labels, with buttons for admins to drain it.
 
+import { act, actionButton } from "./actions.js";
 import { get, post } from "./api.js";
 import { h, update } from "./dom.js";
-import { act, badge, button, empty, heading, meter, pager, searchBox, table } from "./parts.js";
+import { badge, empty, heading, meter, pager, searchBox, table } from "./parts.js";
 import { number, size, when } from "./words.js";
 
 const PAGE = 50;
@@ -39,7 +40,7 @@ function drainButton({ name, state }) {
   const go = () =>
     act(() => post(`/workers/${encodeURIComponent(name)}/${verb}`).then(() => `${name} ${text}.`));
   const label = verb === "drain" ? "Drain" : "Undrain";
-  return button(label, go, { "aria-label": `${label} ${name}` });
+  return actionButton(label, `${label} ${name}`, go, { key: "drain" });
 }
 
 export function workersPage({ query, change, me }) {

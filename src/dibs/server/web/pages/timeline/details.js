@@ -1,8 +1,9 @@
 // Describes a bar in words, and shows the dialog with its details.
 
+import { confirmThen } from "../actions.js";
 import { get, post } from "../api.js";
 import { h } from "../dom.js";
-import { badge, button, confirmThen, dialog, facts, jobLink, userName } from "../parts.js";
+import { badge, button, dialog, facts, jobLink, userName } from "../parts.js";
 import { amounts, between, capital, plural, when } from "../words.js";
 
 export function title(bar) {

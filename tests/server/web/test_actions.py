@@ -1,0 +1,100 @@
+"""An action happens once, to the thing that was clicked, and reports what came of it."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import check_accessible, lose_answers
+
+
+def events(lab, action):
+    with lab.leader.http() as http:
+        return [one["subject"] for one in http.get("/v1/events", params={"action": action}).json()["events"]]
+
+
+def failed_jobs(lab, name, count):
+    jobs = [lab.ada.sh("false", name=name) for _ in range(count)]
+    lab.ada.client.wait(jobs)
+    return jobs
+
+
+def test_a_double_click_drains_once_however_soon_the_button_changes(lab, visit):
+    page, before = visit(lab.admin, "workers"), events(lab, "worker.undrain")
+    page.get_by_role("button", name="Drain atlas", exact=True).click()
+    expect(page.get_by_role("button", name="Undrain atlas")).to_be_enabled()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    check_accessible(page)
+    assert lab.states()["atlas"] == "drained" and events(lab, "worker.undrain") == before
+
+
+def test_a_lost_answer_is_asked_for_again_and_the_job_is_retried_once(lab, visit):
+    (job,) = failed_jobs(lab, "lost-answer", 1)
+    page = visit(lab.ada, "jobs?search=lost-answer")
+    lose_answers(page, "**/jobs/retry?*")
+    page.get_by_role("button", name=f"Retry job {job.id}").click()
+    expect(page.locator("#toast")).to_contain_text("Queued 1 task")
+    assert events(lab, "job.retry").count(job.id) == 1
+
+
+@pytest.mark.soak
+def test_with_no_answer_at_all_the_page_says_so_and_pressing_again_is_safe(lab, visit):
+    (job,) = failed_jobs(lab, "no-answer", 1)
+    page = visit(lab.ada, "jobs?search=no-answer")
+    lose_answers(page, "**/jobs/retry?*", 4)
+    page.get_by_role("button", name=f"Retry job {job.id}").click()
+    expect(page.locator("#toast")).to_contain_text("may or may not have been done")
+    job.wait()
+    page.get_by_role("button", name=f"Retry job {job.id}").click()
+    expect(page.locator("#toast")).to_contain_text("Queued 1 task")
+    assert events(lab, "job.retry").count(job.id) == 1
+
+
+def test_a_button_that_has_just_taken_the_place_of_another_does_nothing(lab, visit):
+    (old,) = failed_jobs(lab, "moving", 1)
+    page = visit(lab.ada, "jobs?search=moving")
+    expect(page.get_by_role("button", name=f"Retry job {old.id}")).to_be_visible()
+    page.evaluate("""() => {
+        const retry = () => document.querySelector("tbody [data-key=Retry]");
+        const aimedAt = retry();
+        const watch = new MutationObserver(() => {
+            if (retry() === aimedAt) return;
+            watch.disconnect();
+            retry().click();
+        });
+        watch.observe(document.querySelector("tbody"), { childList: true, subtree: true });
+    }""")
+    (new,) = failed_jobs(lab, "moving", 1)
+    expect(page.locator("#toast")).to_contain_text("nothing was done")
+    assert not {old.id, new.id} & set(events(lab, "job.retry"))
+
+
+WORDINGS = [
+    ("it needs 4 GPUs", "use --nodes 2 --gpu 2, or --wait-for-worker to queue it", "It needs 4 GPUs."),
+    ("it is too much", "ask for less, or use --preemptible or --time 1h", "It is too much. Ask for less."),
+    (
+        "job 5 depends on job 4",
+        "dibs retry 4 revives both",
+        "Job 5 depends on job 4. Retry job 4, which revives both.",
+    ),
+    (
+        "it waits",
+        "It would start now after: dibs update 3 --time 1h",
+        "It waits. It would start now with a time limit of 1h.",
+    ),
+    ("--until: '--at' is no time", "dibs book ls shows what is booked", "End: '--at' is no time."),
+    ("job 3 was held by olga: you gave --gpu 8", None, "Job 3 was held by olga: you gave --gpu 8."),
+    ("dibs starts no job at boot", "did you mean 'x'?", "dibs starts no job at boot. Did you mean 'x'?"),
+]
+
+
+def test_the_servers_messages_lose_their_flags_and_users_text_keeps_them(lab, new_page):
+    page = new_page()
+    page.goto(lab.url)
+    shown = page.evaluate(
+        """async (cases) => {
+            const { problem } = await import("/ui/words.js");
+            return cases.map(([message, hint]) => problem({ status: 400, message, hint }));
+        }""",
+        [list(case) for case in WORDINGS],
+    )
+    assert shown == [expected for *_, expected in WORDINGS]
