@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from dibs.cli.render import output
+from dibs.client.command_line import trusts
 from dibs.client.http import autostart, local_site, requests
 from dibs.client.http.autostart import remote_site
 from dibs.client.http.connection import Connection
@@ -23,19 +24,11 @@ Decorator = Callable[[Any], Any]
 def connect(may_start: bool = True, adopt: bool = False) -> Connection:
     """Connects to the user's site. A newly found local site is saved only with `may_start` or `adopt`."""
     connection = Connection(
-        home := Home(), may_start, remote_site(home, adopt=may_start or adopt, confirm=_trusts)
+        home := Home(), may_start, remote_site(home, adopt=may_start or adopt, confirm=trusts)
     )
     if may_start:
         connection.on_notices = lambda: _show_notices(connection)
     return connection
-
-
-def _trusts(account: str) -> bool:
-    """Asks someone at a terminal whether to use the site that another account runs on this machine."""
-    if not (os.isatty(0) and os.isatty(2)):
-        return True
-    question = f"{account} runs a dibs site on this machine. Send it your jobs, with their environment?"
-    return click.confirm(printable(question), default=True, err=True)
 
 
 def which_server(home: Home) -> Connection:

@@ -1,10 +1,7 @@
 """The entry point of the `dibs` command. It imports only the module of the subcommand that is run."""
 
-import gc
-import os
 import signal
 import sys
-import warnings
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +10,7 @@ import click
 import dibs
 from dibs.cli.render import output
 from dibs.cli.repeated_flags import note_repeats
+from dibs.client import command_line
 from dibs.model.errors import DibsError
 
 _SECTIONS = {
@@ -59,6 +57,7 @@ _SECTIONS = {
         "backup": "admin.backup",
         "doctor": "doctor.command",
         "simulate": "commands.simulate",
+        "slurm": "commands.slurm",
         "completion": "commands.completion",
     },
 }
@@ -161,40 +160,12 @@ def _run() -> Any:
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
     except OSError as error:
-        output.discard_stdout()
+        command_line.discard_stdout()
         if isinstance(error, BrokenPipeError):
             return 128 + signal.SIGPIPE
         output.error(DibsError(str(error)))
         return own_failure or 1
 
 
-def _show_warning(message: Warning | str, *where: Any, **more: Any) -> None:
-    """Prints a warning, such as the encoding that a file was read in, without its place in the source."""
-    output.note(f"note: {message}")
-
-
-def _import_http_without_https() -> None:
-    """Imports `http.client` without `ssl`, which would take a tenth of a command's time.
-
-    `http.client` needs `ssl` only for its HTTPSConnection, and does without if the import fails. dibs never
-    uses that class: it imports `ssl` and wraps the socket itself, and only for a site that has TLS.
-    """
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]
-        import_module("http.client")
-        del sys.modules["ssl"]
-
-
 def main() -> None:
-    # A connection would take the number of a closed stream, and be read as input or be sent the output.
-    if sys.stdin is None:
-        os.open(os.devnull, os.O_WRONLY)
-    sys.stdout = sys.stdout or open(os.open(os.devnull, os.O_RDONLY), "w")  # noqa: SIM115
-    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-    warnings.simplefilter("default", UnicodeWarning)
-    warnings.showwarning = _show_warning
-    if sys.argv[1:2] != ["--version"]:
-        _import_http_without_https()
-    status = _run()
-    gc.freeze()  # Otherwise Python would search everything imported for garbage before it exits.
-    sys.exit(status)
+    command_line.run_and_exit(_run, output.note, connects=sys.argv[1:2] != ["--version"])

@@ -16,7 +16,7 @@ from dibs.model.providers import Listed
 from dibs.model.text.escaping import printable
 from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.providers.driver import AllocationRequest
-from dibs.system import visible_gpus
+from dibs.system import slurm_launchers, visible_gpus
 
 _TIMEOUT_S = 60.0
 _TAIL_BYTES = 4096
@@ -111,9 +111,12 @@ class Slurm:
             if k in _KEPT_VARIABLES or not k.startswith(_DROPPED_VARIABLES)
         }
         environment.update(variables or {})
+        # The commands of `dibs slurm install` would submit the allocation to dibs itself.
+        if not (path := await asyncio.to_thread(slurm_launchers.find_real, program)):
+            raise DibsError(f"cannot run {program}: Slurm's own is not on the server's PATH")
         try:
             process = await asyncio.create_subprocess_exec(
-                program,
+                path,
                 *options,
                 stdin=PIPE,
                 stdout=PIPE,

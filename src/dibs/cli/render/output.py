@@ -3,11 +3,11 @@
 import codecs
 import io
 import json
-import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, TextIO, cast
 
+from dibs.client.command_line import write_line
 from dibs.model.errors import DibsError
 from dibs.model.text.escaping import printable
 
@@ -37,16 +37,11 @@ _PLAIN = dict(zip("━≈═┄╳·│╷▏…↑↓", "#~=-x.|||.^v", strict=
 
 
 def say(text: str) -> None:
-    _write(sys.stdout, text)
+    write_line(sys.stdout, text)
 
 
 def note(text: str) -> None:
-    _write(sys.stderr, text)
-
-
-def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    write_line(sys.stderr, text)
 
 
 def console(width: int | None = None) -> "Console":
@@ -69,11 +64,6 @@ def write_bytes(stream: TextIO, data: bytes) -> None:
     while rest:  # Under PYTHONUNBUFFERED a write may take only a part.
         rest = rest[stream.buffer.write(rest) :]
     stream.buffer.flush()
-
-
-def discard_stdout() -> None:
-    """Discards a closed or full stdout, which Python would try to flush at exit, and then print an error."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def error(problem: DibsError) -> None:

@@ -17,6 +17,7 @@ from dibs.cli.common import connect, given, json_option, together
 from dibs.cli.job_options import FILE, job_options
 from dibs.cli.render import output
 from dibs.client import options
+from dibs.client.command_line import discard_stdout
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import Json
@@ -188,7 +189,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
         except OSError as error:  # The pipe's reader or the terminal has gone.
             if not (isinstance(error, BrokenPipeError) or interruption.number):
                 raise
-            output.discard_stdout()
+            discard_stdout()
             if not interruption.number:
                 interruption.cancel(signal.SIGPIPE)
             for _ in connection.follow(requests.watch([job_id])):
@@ -197,7 +198,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     except _Interrupted:
         if interruption.failure:
             raise interruption.failure from None
-        output.discard_stdout()
+        discard_stdout()
         _mention_outputs(submitted)
         return 128 + interruption.number
 

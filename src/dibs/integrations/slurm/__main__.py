@@ -1,0 +1,5 @@
+import sys
+
+from dibs.integrations.slurm.main import main
+
+main(sys.argv[1], sys.argv[2:])
