@@ -96,7 +96,7 @@ class OptionTable:
         return [(option.name, value if attached else _next_value(option, words))]
 
     def _short(self, letters: str, words: list[str]) -> list[tuple[str, str]]:
-        found = []
+        found: list[tuple[str, str]] = []
         for place, letter in enumerate(letters, 1):
             if not (option := self._lettered.get(letter)):
                 raise InvalidError(f"dibs knows no option {quote_short('-' + letter)}")
