@@ -16,6 +16,7 @@ from dibs.model.use_history import UseHistory
 from dibs.store.db import backup, database, election
 from dibs.store.db.connect import open_database
 from dibs.store.store import DeposedError, Store
+from dibs.store.tables.jobs import JobFilter
 from dibs.store.tables.usage import IDLE_GPU
 from dibs.store.tables.use_histories import UseTotals
 from tests.core.test_properties import Storm, facts
@@ -118,8 +119,10 @@ def test_questions_have_the_same_answers(connect):
         store.add_key(2, "ada", "k", b"\0\xff")
         store.write(Changes(notices=[("ada", "one"), ("ada", "two")]))
     queries = store.queries
-    assert [entry.name for entry in queries.jobs(0, 9, True, (), "ada", None)] == ["it's 100% ü?"]
-    assert queries.jobs(0, 9, False, [State.FAILED], "a\0", "w") == []
+    assert [entry.name for entry in queries.jobs(JobFilter(live=True, user="ada"), range(99), 9)] == [
+        "it's 100% ü?"
+    ]
+    assert queries.jobs(JobFilter(states=[State.FAILED], user="a\0", worker="w"), range(99), 9) == []
     assert [task_range.first for task_range in queries.task_ranges(1, 100)] == list(range(100, 1200))
     assert queries.failures(1) == [("exit", 3, 1200)] and type(queries.failures(1)[0][2]) is int
     assert [len(queries.failed_with(1, "exit", code, 7)) for code in (None, 3, 4)] == [7, 7, 0]

@@ -1,10 +1,11 @@
 """What the pages ask of a long history, in SQLite and PostgreSQL."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
-from dibs.model.records import Attempt, Changes, Outcome
+from dibs.model.records import Attempt, Changes, JobRecord, Outcome
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import rfc3339
 from dibs.server.api.principal import Principal
@@ -12,6 +13,7 @@ from dibs.server.dashboard import bars as run_bars
 from dibs.server.dashboard.timeline import Tracks
 from dibs.server.jobs import views as job_views
 from dibs.store.store import Store
+from dibs.store.tables.jobs import JobFilter
 from tests.core.autoscale.test_allocations import Borrower
 from tests.store.test_contract import add, connect, location  # noqa: F401
 
@@ -65,6 +67,7 @@ def test_a_flood_of_short_runs_is_sampled_keeps_its_gaps_and_hides_no_long_one(s
 @pytest.mark.parametrize("newest", [True, False])
 def test_a_search_looks_at_a_few_ids_at_a_time_and_misses_none(store, monkeypatch, newest):
     monkeypatch.setattr(job_views, "_IDS_SEARCHED", 4)
+    monkeypatch.setattr(job_views, "_SEARCHES", 2)
     monkeypatch.setattr(job_views.JobViews, "_job", lambda self, entry, full: entry.job.id)
     ids = [1, 2, 3, 4, 5, 8, 9, 20, 21, 30]
     with store.transaction():
@@ -75,12 +78,28 @@ def test_a_search_looks_at_a_few_ids_at_a_time_and_misses_none(store, monkeypatc
     def search(text):
         found, cursor = [], 0
         while cursor is not None:
-            page = views.jobs(int(cursor), False, (), None, None, text, newest, 2)
+            page = asyncio.run(views.jobs(JobFilter(search=text), int(cursor), newest, 2))
             found, cursor = found + page.jobs, page.next
         return found
 
     assert search("S 100%") == sorted(ids, reverse=newest)
     assert (search("20"), search("_"), search("a\0")) == ([20], [], [])
+
+
+def test_a_search_and_a_user_match_in_any_case_of_any_alphabet_and_have_no_wildcards(store):
+    names = ["Übung 1", "abung", "ОПЫТ", "ΛΟΓΟΣ", r"ü[a-z]^*?%_\.$", "üa"]
+    with store.transaction():
+        for job, name in enumerate(names, 1):
+            store.add_jobs("Émile" if job == 1 else "ada", 1, [(JobRecord(job, [], ()), name)])
+
+    def found(**conditions):
+        return [entry.name for entry in store.queries.jobs(JobFilter(**conditions), range(99), 9)]
+
+    for name, search in zip(names, ["üBUNG", "ABU", "опыт", "λογος", names[4].upper()], strict=False):
+        assert found(search=search) == [name]
+    assert found(search="ü?") == found(search="ü*") == found(search="ü_") == found(search="ü.") == []
+    assert found(user="éMILE", user_in_any_case=True) == ["Übung 1"]
+    assert found(user="émile") == found(user="AD", user_in_any_case=True) == []
 
 
 def test_the_end_of_an_allocation_is_on_the_timeline(store):

@@ -52,6 +52,7 @@ from dibs.server.jobs.views import JobViews
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
+from dibs.store.tables.jobs import JobFilter
 from dibs.system import process_limits
 
 Position = Annotated[int, Parameter(ge=0, le=2**62)]
@@ -188,14 +189,28 @@ async def list_jobs(
     search: Annotated[str | None, Parameter(max_length=256)] = None,
     order: Literal["oldest", "newest"] = "oldest",
     limit: Limit = 500,
+    task_state: State | None = None,
+    any_case: bool = False,
 ) -> JobPage:
     """List jobs.
 
-    By default only jobs that have not ended are listed. Use `all` or `state` to include ended jobs. `search`
-    is an id or a part of a name. A page may be short or empty and still have a `next` cursor.
+    By default only jobs that have not ended are listed. Use `all`, `state` or `task_state` to include ended
+    jobs. `task_state` also finds an array that has only some tasks in that state. `search` is an id, or a
+    part of a name in any case. With `any_case`, the case of `user` does not matter either. A page may be
+    short or empty and still have a `next` cursor.
     """
-    live, newest = not (ended or states), order == "newest"
-    return _views(context).jobs(cursor, live, states or (), user, worker, search, newest, limit)
+    if any_case and len(user or "") > limits.NAME_CHARS:
+        raise InvalidError(f"user: it is longer than {limits.NAME_CHARS} characters")
+    wanted = JobFilter(
+        live=not (ended or states or task_state),
+        states=states or (),
+        task_state=task_state,
+        user=user,
+        user_in_any_case=any_case,
+        worker=worker,
+        search=search,
+    )
+    return await _views(context).jobs(wanted, cursor, order == "newest", limit)
 
 
 @post("/jobs/select", status_code=200)

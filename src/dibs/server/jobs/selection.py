@@ -29,7 +29,7 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced
 from dibs.server.jobs import retry, validate
 from dibs.server.jobs.control import JobControl
-from dibs.store.tables.jobs import JobEntry
+from dibs.store.tables.jobs import JobEntry, JobFilter
 from dibs.system import clock
 
 Purpose = Literal["list", "wait", "cancel", "hold", "unhold", "retry"]
@@ -90,9 +90,10 @@ async def select(commit_loop: CommitLoop, caller: Principal, wanted: JobSelectio
     live = ENDED.isdisjoint(states) if states else not history
     # A range is read whole, so that the jobs of other users in it can be mentioned.
     user, others = wanted.user if wanted.ids else owner, 0
+    conditions = JobFilter(live=live, user=user, worker=wanted.worker, since=since)
     for first, end in _merged([*spans, *((job, job + 1) for job in named)]) if wanted.ids else [(1, NEVER)]:
         while first < end:
-            entries = queries.jobs(first - 1, limits.PAGE, live, (), user, wanted.worker, end, since=since)
+            entries = queries.jobs(conditions, range(first, end), limits.PAGE)
             async for entry in paced(entries):
                 job = entry.job.id
                 in_range = not wanted.ids or any(_clipped(spans, job, job + 1))

@@ -1,6 +1,8 @@
 """Describes jobs and tasks for the API."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 
 from msgspec.structs import replace
@@ -32,11 +34,12 @@ from dibs.server.api.schemas import (
 )
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs.validate import ValidatedJob
-from dibs.store.tables.jobs import JobEntry
+from dibs.store.tables.jobs import JobEntry, JobFilter
 from dibs.system import clock
 
 _MAX_SHOWN = 100
-_IDS_SEARCHED = 50_000
+_IDS_SEARCHED, _SEARCHES = 50_000, 25
+"""How many ids one query for a list of jobs looks at, and how many such queries one request makes."""
 _HISTORY_PAGE = 5000
 _RANGES_SEARCHED = 10_000
 _NO_OUTCOME = Outcome(0)
@@ -79,31 +82,24 @@ class JobViews:
             model = self._models[key] = self.one(Target(job), full=False)
         return replace(model, id=str(job), name=validated.name, command=validated.program.argv(None))
 
-    def jobs(
-        self,
-        cursor: int,
-        live: bool,
-        states: Sequence[State],
-        user: str | None,
-        worker: str | None,
-        search: str | None,
-        newest: bool,
-        limit: int,
-    ) -> JobPage:
-        """Returns a page of jobs.
+    async def jobs(self, wanted: JobFilter, cursor: int, newest: bool, limit: int) -> JobPage:
+        """Returns a page of jobs, and lets the server do other work while it looks for them.
 
-        A search, or a listing with the newest first, scans a limited range of ids, so its page may be short.
+        A search, or a listing with the newest first, gives up after very many ids, so its page may be short.
         """
-        after, before, edge = cursor, None, None
-        if newest:
-            before = min(cursor or 2**62, self._store.next_id())
-            after = 0 if live and not search else max(0, before - _IDS_SEARCHED)
-            edge = after + 1 if after else None
-        elif search and cursor + _IDS_SEARCHED < self._store.next_id():
-            before, edge = cursor + _IDS_SEARCHED, cursor + _IDS_SEARCHED - 1
-        entries = self._queries.jobs(after, limit, live, states, user, worker, before, search, newest)
-        edge = entries[-1].job.id if len(entries) == limit else edge
-        return JobPage([self._job(entry, False) for entry in entries], str(edge) if edge else None)
+        end, jobs = self._store.next_id(), list[JobView]()
+        left = range(1, min(cursor or end, end)) if newest else range(cursor + 1, end)
+        count = _IDS_SEARCHED if wanted.search or (newest and not wanted.live) else end
+        for _ in range(_SEARCHES):
+            ids, left = (left[-count:], left[:-count]) if newest else (left[:count], left[count:])
+            entries = self._queries.jobs(wanted, ids, limit - len(jobs), newest)
+            jobs += [self._job(entry, False) for entry in entries]
+            if len(jobs) == limit:
+                return JobPage(jobs, str(entries[-1].job.id))
+            if not left:
+                return JobPage(jobs, None)
+            await asyncio.sleep(0)
+        return JobPage(jobs, str(left.stop if newest else left.start - 1))
 
     def tasks(
         self, target: Target, cursor: int, states: Sequence[State], worker: str | None, limit: int
@@ -343,9 +339,26 @@ class JobViews:
             firsts.setdefault(task_range.state, task_range)
         return [firsts[state] for state in _PENDING if state in firsts]
 
+    @cached_property
+    def _out_of_touch(self) -> dict[Target, str]:
+        """The running jobs and tasks that have an attempt on an offline worker, each with such a worker."""
+        return {
+            Target(run.task_range.job, position): worker.name
+            for worker in self._commit_loop.view.workers.values()
+            if not worker.online
+            for run in worker.attempts()
+            for position in (None, run.task_range.first)
+        }
+
+    def _trouble(self, target: Target) -> str | None:
+        """Says why a running job or task may not be making progress."""
+        if worker := self._out_of_touch.get(target):
+            return f"its worker {worker} is offline, so it may have stopped"
+        return self._commit_loop.view.output_stall(target)
+
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
         if counts[State.RUNNING]:
-            return self._commit_loop.view.output_stall(target)
+            return self._trouble(target)
         if not (pending := self._pending(target)):
             return None
         task_range, view = pending[0], self._commit_loop.view
@@ -375,8 +388,8 @@ class JobViews:
         if idle := self._commit_loop.view.idle_holders:
             leases = {one.spec.claim or 0 for one in self._commit_loop.view.task_ranges(target)[:1]}
             view.reasons += [idle[holder] for holder in (target.job, *leases) if holder in idle]
-        if stall := self._commit_loop.view.output_stall(target):
-            view.reasons.append(f"But {stall}.")
+        if trouble := self._trouble(target):
+            view.reasons.append(f"But {trouble}.")
         for task_range in pending:
             offset = 0 if target.position is None else target.position - task_range.first
             why = self._commit_loop.view.why(task_range, self._now, offset=offset, admin=self._caller.admin)

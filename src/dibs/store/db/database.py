@@ -37,6 +37,9 @@ class Database(Protocol):
     def stream(self, sql: str) -> Iterator[Row]:
         """Yields rows without holding them all in memory. No other query may run until all are read."""
 
+    def matching(self, column: str, text: str, whole: bool) -> tuple[str, list[str]]:
+        """Builds the SQL for whether a column holds a text, or is that text, in any case. It has no NUL."""
+
     def begin(self) -> int:
         """Opens a transaction that locks other writers out, and returns the database's epoch."""
 
@@ -72,6 +75,12 @@ def check_version(name: str, version: int, newest: int) -> None:
             f"up to {newest}",
             "upgrade dibs; the store has not been touched",
         )
+
+
+def cases_of(letter: str) -> str:
+    """Returns a character in each of its cases. The databases themselves know only the cases of ASCII."""
+    forms = (letter, letter.lower(), letter.upper(), letter.upper().lower())
+    return "".join(dict.fromkeys(form for form in forms if len(form) == 1))
 
 
 def upsert(table: str, columns: str, keys: int) -> str:

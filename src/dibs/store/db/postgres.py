@@ -109,6 +109,10 @@ class Postgres:
     def stream(self, sql: str) -> Iterator[Row]:
         return self._connection.cursor().stream(_translated(sql))
 
+    def matching(self, column: str, text: str, whole: bool) -> tuple[str, list[str]]:
+        pattern = "".join(f"[{re.escape(database.cases_of(one))}]" for one in text)
+        return f"{column} ~ ?", [f"^{pattern}$" if whole else pattern]
+
     def begin(self) -> int:
         self.execute("BEGIN")
         return int(self.execute("SELECT epoch FROM site FOR UPDATE").fetchone()[0])

@@ -34,6 +34,15 @@ class Sqlite:
     def stream(self, sql: str) -> Iterator[Row]:
         return self.execute(sql)
 
+    def matching(self, column: str, text: str, whole: bool) -> tuple[str, list[str]]:
+        """LIKE is quick, and decides for ASCII. It lets any other letter pass, which GLOB then checks."""
+        like = "".join("\\" * (one in "%_\\") + one if one.isascii() else "_" for one in text)
+        sql, patterns = f"{column} LIKE ? ESCAPE '\\'", [like if whole else f"%{like}%"]
+        if text.isascii():
+            return sql, patterns
+        glob = "".join(one if one == "^" else f"[{database.cases_of(one)}]" for one in text)
+        return f"{sql} AND {column} GLOB ?", [*patterns, glob if whole else f"*{glob}*"]
+
     def begin(self) -> int:
         self.execute("BEGIN IMMEDIATE")
         return int(self.execute("SELECT epoch FROM site").fetchone()[0])

@@ -1,5 +1,6 @@
 """The queries on jobs, tasks, attempts and claims, whether live or ended."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, json
@@ -23,47 +24,61 @@ class JobEntry(Struct):
     submitted_at: int
 
 
+class JobFilter(Struct, kw_only=True):
+    """The conditions that a listed job meets."""
+
+    live: bool = False
+    states: Sequence[State] = ()
+    task_state: State | None = None
+    """The job or at least one of its tasks is in this state."""
+    user: str | None = None
+    user_in_any_case: bool = False
+    worker: str | None = None
+    search: str | None = None
+    """The job's id, or a part of its name in any case."""
+    since: int | None = None
+
+
 class Queries:
     """The read-only queries on jobs, tasks, attempts and claims."""
 
     def __init__(self, database: Database, specs: rows.SpecTable) -> None:
         self._execute = database.execute
+        self._matching = database.matching
         self._specs = specs
 
     def job(self, job: int) -> JobEntry | None:
         return next(iter(self._entries("id = ?", [job])), None)
 
-    def jobs(
-        self,
-        after: int,
-        most: int,
-        live: bool,
-        states: Sequence[State],
-        user: str | None,
-        worker: str | None,
-        before: int | None = None,
-        search: str | None = None,
-        newest: bool = False,
-        since: int | None = None,
-    ) -> list[JobEntry]:
-        conditions = ["id > ? AND id < ?"]
-        values: list[object] = [after, before or 2**62]
-        if search:
-            conditions.append("(replace(lower(name), lower(?), '') != lower(name) OR CAST(id AS TEXT) = ?)")
-            values += [search, search]
-        if live or (states and ENDED.isdisjoint(states)):
+    def jobs(self, wanted: JobFilter, ids: range, most: int, newest: bool = False) -> list[JobEntry]:
+        """Returns the first or the newest jobs that meet the conditions, from a range of ids."""
+        if "\0" in f"{wanted.search}{wanted.user}":
+            return []
+        conditions = ["id >= ? AND id < ?"]
+        values: list[object] = [ids.start, ids.stop]
+        if wanted.search:
+            named, patterns = self._matching("name", wanted.search, False)
+            is_id = re.fullmatch("[0-9]{1,18}", wanted.search)
+            conditions.append(f"({named} OR id = {int(wanted.search)})" if is_id else named)
+            values += patterns
+        states, task_state = wanted.states, wanted.task_state
+        if wanted.live or (states and ENDED.isdisjoint(states)) or (task_state and task_state not in ENDED):
             conditions.append("ended_at IS NULL")
         if states:
             conditions.append(_one_of(states))
-        if user is not None:
-            conditions.append("owner = ?")
-            values.append(user)
-        if since is not None:
+        if task_state:
+            conditions.append(f"({State(task_state).value} > 0 OR {_one_of([task_state])})")
+        if (user := wanted.user) is not None:
+            exact = "owner = ?", [user]
+            owned, patterns = self._matching("owner", user, True) if wanted.user_in_any_case else exact
+            conditions.append(owned)
+            values += patterns
+        if wanted.since is not None:
             conditions.append("submitted_at >= ?")
-            values.append(since)
-        if worker is not None:
+            values.append(wanted.since)
+        if wanted.worker is not None:
             conditions.append("EXISTS (SELECT 1 FROM attempts WHERE job = id AND worker = ?)")
-            values.append(worker)
+            values.append(wanted.worker)
         order = "id DESC" if newest else "id"
         return self._entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT ?", [*values, most])
 
