@@ -1,6 +1,7 @@
 """Who gets in, at the server's own address and at the relay."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -60,6 +61,15 @@ def test_a_request_needs_both_halves_of_the_session_and_the_right_origin_and_hos
         assert http.get(path).status_code == 404
     http.delete("/ui/session")
     assert http.get("/v1/jobs").status_code == 401
+    http.close()
+
+
+def test_the_index_names_files_that_a_browser_may_keep_and_the_relay_passes_them_on(lab, link_of):
+    http, _ = relayed(link_of(lab.ada))
+    index = http.get("/")
+    script = http.get(re.search(r'src="(/ui/\w+/main.js)"', index.text)[1])
+    assert index.headers["cache-control"] == "no-cache" and "immutable" in script.headers["cache-control"]
+    assert http.get("/ui/otherversion/main.js").status_code == 404
     http.close()
 
 

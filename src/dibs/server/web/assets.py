@@ -3,12 +3,14 @@
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 from dibs.model.errors import NotFoundError
 from dibs.server.api import browser_sessions
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_KEEP = "max-age=31536000, immutable"
 
 
 def covers(path: str) -> bool:
@@ -17,16 +19,22 @@ def covers(path: str) -> bool:
 
 @cache
 def _files() -> dict[str, tuple[dict[str, str], bytes]]:
-    """Loads every file of the pages. A request's path is only used as a key here, never as a file path."""
+    """Loads every file of the pages. A request's path is only used as a key here, never as a file path.
+
+    The index names the other files by a hash of them all, so a browser keeps those and need not ask again.
+    """
     folder, files = Path(__file__).with_name("pages"), {}
-    for file in (file for file in folder.rglob("*") if file.suffix in _TYPES):
-        body = file.read_bytes()
-        headers = {
-            "content-type": f"{_TYPES[file.suffix]}; charset=utf-8",
-            "cache-control": "no-cache",
-            "etag": f'"{sha256(body).hexdigest()[:16]}"',
-        }
-        files["/" if file.name == "index.html" else f"/ui/{file.relative_to(folder)}"] = headers, body
+    bodies = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.suffix in _TYPES}
+    digest = sha256(b"".join(bodies.values())).digest()
+    version = "".join(ascii_lowercase[byte % 26] for byte in digest[:12])  # `dibs ui` admits only letters.
+    for file, body in bodies.items():
+        headers = {"content-type": f"{_TYPES[file.suffix]}; charset=utf-8", "etag": f'"{version}"'}
+        checked, name = headers | {"cache-control": "no-cache"}, file.relative_to(folder)
+        if file.name == "index.html":
+            files["/"] = checked, body.replace(b'"/ui/', f'"/ui/{version}/'.encode())
+        else:
+            files[f"/ui/{name}"] = checked, body
+            files[f"/ui/{version}/{name}"] = headers | {"cache-control": _KEEP}, body
     return files
 
 
