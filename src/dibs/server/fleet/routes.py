@@ -12,6 +12,8 @@ from dibs.model.text.escaping import plural
 from dibs.server.admin import token_routes, views
 from dibs.server.api import auth, token_cache
 from dibs.server.api.schemas import Count
+from dibs.server.engine.pacing import paced
+from dibs.server.fleet.gpu_holders import gpu_holders
 from dibs.server.fleet.schemas import Credential, Draining, Joining, ProviderView, Removal, WorkerView
 from dibs.server.jobs.validate import check_reason
 from dibs.server.process.bootstrap import free_name
@@ -20,9 +22,18 @@ from dibs.system import clock
 
 
 @get("/workers")
-async def workers(context: RequestContext) -> list[WorkerView]:
-    """List the site's workers."""
-    return views.workers(context.commit_loop.view, context.commit_loop.gateway.sessions)
+async def workers(context: RequestContext, holders: bool = False) -> list[WorkerView]:
+    """List the site's workers.
+
+    With `holders`, each GPU also lists who holds it, and for how long they have left it idle.
+    """
+    view = context.commit_loop.view
+    found = views.workers(view, context.commit_loop.gateway.sessions)
+    async for worker in paced([one for one in found if one.devices and holders]):
+        held = gpu_holders(view, context.leader.recorder, worker.name)
+        for device in worker.devices:
+            device.holders = held.get(device.id, [])
+    return found
 
 
 @get("/providers")

@@ -1,6 +1,6 @@
 """The request and response bodies of the routes for workers and tokens."""
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from dibs.model.access.roles import Role
 from dibs.model.providers import Allocation
@@ -26,6 +26,16 @@ class OutsiderView(Struct):
     """The job that the process belongs to, if it is one of dibs's own that has strayed."""
 
 
+class HolderView(Struct):
+    """A job, a lease, a booking or a downtime that holds all or a part of a GPU."""
+
+    kind: str
+    id: str
+    user: str
+    idle_s: float | None
+    """For how long it has left the GPU idle. Null unless that was measured within the last 5 seconds."""
+
+
 class DeviceView(Struct):
     id: str
     model: str | None
@@ -38,6 +48,8 @@ class DeviceView(Struct):
     outsiders: list[OutsiderView] = field(default_factory=list)
     status: str | None = None
     """The fault or the outsiders, in words that follow the device's name."""
+    holders: list[HolderView] | UnsetType = UNSET
+    """This is given only if `holders` is asked for."""
 
 
 class AllocationView(Struct):
