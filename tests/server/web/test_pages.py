@@ -1,24 +1,14 @@
-"""The pages, in real Chromium."""
+"""What the pages share, in real Chromium: sessions, outages, roles and narrow windows."""
 
+import os
 import re
+import signal
 
+import pytest
 from playwright.sync_api import expect
 
+from tests.support.browser import PHONE
 from tests.support.live_site import kill
-
-HTML = "<img src=x onerror=alert(1)><b>bold</b>"
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-
-
-def test_no_page_is_wider_than_a_phone(lab, visit):
-    job = lab.ada.sh("sleep 60", name="x" * 200, time="1h")
-    page = visit(lab.ada, **PHONE)
-    for place, ready in (("", ".track"), ("jobs", "td"), (f"jobs/{job.id}", ".facts"), ("workers", ".meter")):
-        page.goto(f"{lab.url}/#/{place}")
-        expect(page.locator(ready).first).to_be_visible()
-        assert (
-            page.locator("html").bounding_box()["width"] == page.evaluate("document.body.scrollWidth") == 390
-        )
 
 
 def test_a_narrow_phone_has_every_button_of_a_table_in_sight(lab, visit):
@@ -31,33 +21,11 @@ def test_a_narrow_phone_has_every_button_of_a_table_in_sight(lab, visit):
         assert page.locator(".scrolls").evaluate("card => card.scrollWidth - card.clientWidth") == 0
 
 
-def test_jobs_are_searched_paged_cancelled_and_retried(lab, visit):
-    for number in range(52):
-        lab.ada.sh("true", name=f"paged-{number}", hold=True)
-    page = visit(lab.ada, "jobs")
-    rows = page.locator("tbody tr")
-    page.get_by_label("Search by name or id").fill("PAGED-")
-    page.get_by_label("State").select_option("waiting")
-    expect(page).to_have_url(re.compile("search=PAGED"))
-    expect(rows.first).to_contain_text("paged-51")
-    page.get_by_role("button", name="Older").click()
-    expect(rows).to_contain_text(["paged-1", "paged-0"])
-    page.get_by_label("Search by name or id").fill("%")
-    expect(page.get_by_text("No jobs match")).to_be_visible()
-
-    job = lab.ada.sh("sleep 60", name="100%")
-    page.get_by_label("State").select_option("")
-    rows.get_by_role("button", name="Cancel").click()
-    page.get_by_role("button", name="Cancel the job").click()
-    assert job.wait().state == "cancelled"
-    rows.get_by_role("button", name="Retry").click()
-    expect(rows).to_contain_text("running")
-
-
 def test_only_an_admin_drains_and_the_other_pages_show_their_facts(lab, visit):
     lab.ada.sh("sleep 60", gpu=1)
     page = visit(lab.ada, "workers")
-    expect(page.locator("tbody tr")).to_contain_text(re.compile(r"atlasready1 of 2.*rack=1"))
+    expect(page.locator("tbody tr")).to_contain_text(re.compile(r"atlas.*ready.*1 of 4.*rack=1"))
+    expect(page.get_by_role("group", name="GPUs")).to_contain_text("1 free")
     assert page.get_by_role("button", name="Drain").count() == 0
     page.get_by_role("link", name="Usage").click()
     expect(page.get_by_role("row", name="ada")).to_contain_text("1 GPU, 1 CPU")
@@ -78,8 +46,9 @@ def test_reasons_are_shown_as_text(lab, visit):
     page = visit(lab.ada)
     for place, verb in (("jobs", "cancelled"), (f"jobs/{job.id}", "Cancelled"), ("workers", "drained")):
         page.goto(f"{lab.url}/#/{place}")
-        expect(page.get_by_text(re.compile(rf"{verb} by \w+: {reason}"))).to_be_visible()
-    lab.admin.dibs("worker", "undrain", "atlas")
+        expect(page.get_by_text(re.compile(rf"{verb} by \w+: {reason}")).filter(visible=True)).to_have_count(
+            1
+        )
 
 
 def test_revoking_ends_the_session_at_the_server_and_behind_the_relay(lab, visit, new_page, link_of):
@@ -107,4 +76,32 @@ def test_a_link_signs_one_browser_in_and_the_page_outlasts_the_server(site, new_
     expect(page.get_by_role("alert")).to_contain_text("Connection lost")
     site.submit("--name", "after", "true")
     expect(page.locator("tbody tr")).to_contain_text("after")
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_signing_out_in_one_window_stops_the_other_which_then_follows_the_next_person(lab, visit):
+    first = visit(lab.ada, "workers")
+    second = first.context.new_page()
+    with second.expect_request("**/v1/changes") as stream:
+        second.goto(f"{lab.url}/#/workers")
+    with second.expect_event("requestfailed", lambda request: request == stream.value):
+        first.get_by_role("button", name="Sign out").click()
+    expect(second.get_by_text("signed out in another window")).to_be_visible()
+    assert "atlas" not in second.content()
+    first.get_by_label("Your token").fill(lab.bob.env["DIBS_TOKEN"])
+    first.keyboard.press("Enter")
+    expect(second.locator("#user")).to_have_text("bob")
+
+
+@pytest.mark.soak
+def test_a_frozen_server_is_noticed_before_its_stream_times_out(lab, visit):
+    page, pid, failed = visit(lab.ada, "workers"), lab.leader.server_pid, []
+    expect(page.locator("tbody")).to_contain_text("atlas")
+    page.on("requestfailed", lambda request: failed.append(request.url))
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        expect(page.get_by_role("alert")).to_contain_text("Connection lost")
+        assert failed == []
+    finally:
+        os.kill(pid, signal.SIGCONT)
     expect(page.get_by_role("alert")).to_be_hidden()

@@ -8,8 +8,10 @@ const KEY_KEPT_MS = 600_000;
 const ONLY_READS = /\/(check|describe|preview|select)$/;
 
 export const session = new EventTarget();
-/** The total time that the server reports having spent on this page's requests. */
-export const server = { spentMs: 0 };
+/** The time that the server reports having spent on this page's requests, and when a stream last spoke. */
+export const server = { spentMs: 0, heardAt: 0 };
+/** This window's copy of the key, so that it never acts as someone who signed in from another window. */
+let key = localStorage.getItem(KEY);
 let epoch = "unknown";
 /** The changes that have had no answer, by their intent. */
 const unanswered = new Map();
@@ -27,7 +29,7 @@ export class ApiError extends Error {
 export class UnknownOutcome extends Error {}
 
 async function send(path, { method = "GET", body, signal }) {
-  const headers = { [KEY]: localStorage.getItem(KEY) ?? "", "content-type": "application/json" };
+  const headers = { [KEY]: key ?? "", "content-type": "application/json" };
   const response = await fetch(path, {
     method,
     headers,
@@ -39,7 +41,7 @@ async function send(path, { method = "GET", body, signal }) {
   epoch = response.headers.get("dibs-epoch") ?? epoch;
   if (response.ok) return response;
   const problem = await response.json().catch(() => ({ message: `the server answered ${response.status}` }));
-  if (response.status === 401) session.dispatchEvent(new Event("ended"));
+  if (response.status === 401 && headers[KEY] === key) session.dispatchEvent(new Event("ended"));
   const fromLeader = response.headers.get("dibs-role") === "leader";
   throw Object.assign(new ApiError(response.status, problem), { fromLeader });
 }
@@ -94,6 +96,7 @@ export async function* streamLines(path, query, signal) {
     while (true) {
       const { value: block, done } = await reader.read();
       if (done) break;
+      server.heardAt = performance.now();
       clearTimeout(timer);
       timer = setTimeout(() => disconnect.abort(), SILENCE_MS);
       const whole = (rest + block).split("\n");
@@ -109,16 +112,36 @@ export async function* streamLines(path, query, signal) {
   }
 }
 
-export const hasKey = () => localStorage.getItem(KEY) !== null;
+export const hasKey = () => key !== null;
 
-export async function signIn(secret) {
-  const response = await send("/ui/session", { method: "POST", body: { secret } });
-  localStorage.setItem(KEY, (await response.json()).key);
+function useKey(newKey) {
+  key = newKey;
+  unanswered.clear();
 }
 
-export async function signOut() {
+let signingOut;
+
+export async function signIn(secret) {
+  await signingOut; // Or its answer could delete the new cookie.
+  const response = await send("/ui/session", { method: "POST", body: { secret } });
+  useKey((await response.json()).key);
+  localStorage.setItem(KEY, key);
+}
+
+export function signOut() {
+  useKey(null);
   localStorage.removeItem(KEY);
-  await send("/ui/session", { method: "DELETE" }).catch(() => {}); // Without the key the cookie is useless.
+  // If this fails, the cookie is still useless without the key.
+  signingOut = send("/ui/session", { method: "DELETE" }).catch(() => {});
+}
+
+// Another window has signed in or out. A page that the Back button has revived missed the event for that.
+for (const kind of ["storage", "pageshow"]) {
+  addEventListener(kind, () => {
+    if (localStorage.getItem(KEY) === key) return;
+    useKey(localStorage.getItem(KEY));
+    session.dispatchEvent(new Event("changed"));
+  });
 }
 
 /** Whether an error means that the server was unreachable, as opposed to having refused the request. */

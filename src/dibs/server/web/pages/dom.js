@@ -1,5 +1,8 @@
 // Builds and updates elements. A string only ever becomes a text node, never HTML.
 
+/** A checkbox shows these properties, and ignores its attributes once it has been clicked. */
+const PROPERTIES = ["checked", "indeterminate"];
+/** The handlers and other properties that each element was given. */
 const handlers = new WeakMap();
 
 const flat = (children) => children.flat(Infinity).filter((child) => child || child === 0);
@@ -14,6 +17,10 @@ export function h(selector, attributes = {}, ...children) {
   const own = {};
   if (classes.length) element.className = classes.join(" ");
   for (const [name, value] of Object.entries(attributes)) {
+    if (PROPERTIES.includes(name)) {
+      element[name] = own[name] = Boolean(value);
+      continue;
+    }
     if (value === null || value === undefined || value === false) continue;
     if (name === "vars") {
       for (const [key, one] of Object.entries(value)) element.style.setProperty(`--${key}`, one);

@@ -7,6 +7,7 @@ const PAUSE_PER_SERVER_MS = 30; // After a refresh, pause for this many times as
 const MIN_PAUSE_MS = 500;
 const MAX_PAUSE_MS = 15_000;
 const IDLE_MS = 20_000; // The page is refreshed this often even if nothing happens, since its times go stale.
+const QUIET_MS = 4000; // A healthy server speaks every two seconds.
 const AIMING_MS = 1000; // A table holds still for this long after the pointer or the focus has moved in it.
 const MAX_AIMING_MS = 10_000;
 
@@ -17,6 +18,9 @@ let refreshedAt = 0;
 let aimedAt = -Infinity;
 let skewMs = 0;
 let stream = null;
+let lostAt = null;
+/** How often in a row the stream has broken off, or could not be opened. */
+let failures = 0;
 
 /** The server's time, since the browser's clock may be wrong. */
 export const now = () => Date.now() + skewMs;
@@ -57,22 +61,26 @@ function showOutage(since) {
   document.body.classList.toggle("stale", Boolean(since));
 }
 
+/** Shows or hides the warning. A frozen server keeps its connections open, so its silence counts too. */
+function checkConnection() {
+  const quietMs = performance.now() - server.heardAt;
+  const lost = failures > 1 || quietMs > QUIET_MS;
+  if (lostAt && !lost) [stale, pausedUntil] = [true, 0];
+  lostAt = lost ? (lostAt ?? now() - quietMs) : null;
+  showOutage(lostAt);
+}
+
 async function listen(signal) {
-  let lostAt = null;
-  for (let failures = 0; !signal.aborted; failures++) {
+  while (!signal.aborted) {
     try {
       for await (const line of streamLines("/changes", {}, signal)) {
         skewMs = Date.parse(line.now) - Date.now();
-        if (lostAt) pausedUntil = 0;
-        [stale, lostAt, failures] = [true, null, 0];
-        showOutage(null);
+        [stale, failures] = [true, 0];
       }
     } catch {
       // The loop connects again after a pause.
     }
-    lostAt ??= now();
-    if (failures && !signal.aborted) showOutage(lostAt);
-    await sleep(Math.min(3000, 300 * 2 ** failures));
+    if (!signal.aborted) await sleep(Math.min(3000, 300 * 2 ** failures++));
   }
 }
 
@@ -83,6 +91,7 @@ async function listen(signal) {
 function listenIfVisible() {
   stream?.abort();
   stream = document.hidden ? null : new AbortController();
+  if (!lostAt) server.heardAt = performance.now();
   if (stream) listen(stream.signal);
 }
 
@@ -99,15 +108,17 @@ export function start() {
   listenIfVisible();
   if (ticker !== null) return;
   ticker = setInterval(() => {
+    if (!stream) return;
+    checkConnection();
     const moment = performance.now();
     const aiming = moment - aimedAt < AIMING_MS && moment - refreshedAt < MAX_AIMING_MS;
-    if (stream && moment >= pausedUntil && !aiming && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
+    if (moment >= pausedUntil && !aiming && (stale || moment - refreshedAt > IDLE_MS)) refreshNow();
   }, 100);
 }
 
 export function stop() {
   document.removeEventListener("visibilitychange", listenIfVisible);
   stream?.abort();
-  stream = null;
+  [stream, lostAt, failures, refresh] = [null, null, 0, async () => {}];
   showOutage(null);
 }

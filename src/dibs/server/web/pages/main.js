@@ -5,7 +5,7 @@ import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js
 import { jobPage } from "./job/page.js";
 import { jobsPage } from "./jobs.js";
 import * as live from "./live.js";
-import { empty } from "./parts.js";
+import { empty, toast } from "./parts.js";
 import { peersPage } from "./peers.js";
 import { signInPage } from "./signin.js";
 import { timelinePage } from "./timeline/page.js";
@@ -26,29 +26,45 @@ const byId = (id) => document.getElementById(id);
 let me = null;
 let pageLifetime = new AbortController();
 
+/** Where the user was on each page that they have left, by the id of that page's entry in the history. */
+const places = new Map();
+let entry = null;
+
 function leavePage() {
+  places.set(entry, { top: scrollY, link: document.activeElement.getAttribute("href") });
+  main.ariaBusy = null;
   pageLifetime.abort();
   pageLifetime = new AbortController();
   for (const box of document.querySelectorAll("dialog")) box.close();
 }
 
+/** Returns to where the user was, if they have come back to this page. */
+function restorePlace() {
+  const { top, link } = places.get(entry) ?? {};
+  if (link) main.querySelector(`a[href="${CSS.escape(link)}"]`)?.focus({ preventScroll: true });
+  if (places.delete(entry)) scrollTo(0, top);
+}
+
 /** A page is `{root, load, draw}`. An answer is drawn only if nothing newer has been asked for. */
 function showPage() {
   leavePage();
+  entry = history.state?.entry ?? crypto.randomUUID();
+  history.replaceState({ ...history.state, entry }, "");
   const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
   const [name, id] = path.split("/");
   const query = Object.fromEntries(new URLSearchParams(search));
   const { signal } = pageLifetime;
   const change = (changes) => {
     const kept = Object.entries(Object.assign(query, changes)).filter(([, value]) => value);
-    history.replaceState(null, "", `#/${path}${kept.length ? "?" : ""}${new URLSearchParams(kept)}`);
-    live.refreshNow();
+    history.replaceState(history.state, "", `#/${path}${kept.length ? "?" : ""}${new URLSearchParams(kept)}`);
+    return live.refreshNow();
   };
   const page = (PAGES.get(name) ?? timelinePage)({ id, query, change, me, signal });
   let latestRequest = 0;
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   document.title = `${page.title} · ${me.site} · dibs`;
   main.replaceChildren(page.root);
+  main.ariaBusy = "true";
   live.follow(async () => {
     const request = ++latestRequest;
     try {
@@ -56,10 +72,13 @@ function showPage() {
       if (request !== latestRequest || signal.aborted) return;
       if (!page.root.isConnected) main.replaceChildren(page.root);
       guardingClicks(() => page.draw(answer));
+      main.ariaBusy = null;
+      restorePlace();
     } catch (error) {
       if (isOutage(error)) throw error;
-      if (request === latestRequest && !signal.aborted)
-        main.replaceChildren(empty("This cannot be shown", problem(error)));
+      if (request !== latestRequest || signal.aborted) return;
+      main.replaceChildren(empty("This cannot be shown", problem(error)));
+      main.ariaBusy = null;
     }
   });
 }
@@ -79,6 +98,7 @@ function askToSignIn(why) {
   leavePage();
   live.stop();
   setAccount(null);
+  toast("");
   document.title = "Sign in · dibs";
   main.replaceChildren(signInPage(why, openSession));
 }
@@ -110,10 +130,18 @@ function setTheme(theme) {
   localStorage.setItem("dibs-theme", theme);
 }
 
+history.scrollRestoration = "manual";
 setTheme(localStorage.getItem("dibs-theme") ?? "auto");
 byId("theme").onclick = () =>
   setTheme({ auto: "dark", dark: "light" }[document.documentElement.dataset.theme] ?? "auto");
-byId("sign-out").onclick = () => signOut().then(() => askToSignIn("You have signed out."));
+byId("sign-out").onclick = () => {
+  signOut();
+  askToSignIn("You have signed out.");
+};
+session.addEventListener("changed", () => {
+  askToSignIn("You have signed out in another window.");
+  if (hasKey()) openSession();
+});
 session.addEventListener("ended", () => me && askToSignIn("Your session has ended."));
 addEventListener("hashchange", () => {
   if (location.hash.startsWith("#code=")) return openSession();

@@ -75,24 +75,30 @@ export function pager(text, [back, onBack], [on, onOn]) {
 
 /**
  * Pages through a list whose answers carry only a cursor to the next page. Going back needs the earlier
- * cursors, so they are kept here. `query` and `change` are the page's, as main.js describes.
+ * cursors, so they are kept in the browser's history. `query` and `change` are the page's, as in main.js.
  */
 export function cursorPaging(query, change, backLabel, nextLabel) {
-  let earlier = [];
+  const earlier = () => history.state?.cursors ?? [];
+  const go = (cursors, changes) => {
+    history.replaceState({ ...history.state, cursors }, "");
+    return change(changes);
+  };
   return {
     /** Changes the list's filters, and returns to its first page. */
-    filter(changes) {
-      earlier = [];
-      return change({ ...changes, cursor: "" });
-    },
+    filter: (changes) => go([], { ...changes, cursor: "" }),
     /** Builds the two buttons. `next` is the cursor of the next page, if there is one. */
     buttons(next) {
-      const goBack = () => change({ cursor: earlier.pop() ?? "" });
-      const goOn = () => {
-        earlier.push(query.cursor);
-        return change({ cursor: next });
+      const [cursors, here] = [earlier(), query.cursor ?? ""];
+      const turn = (kept, cursor) => async (event) => {
+        const list = event.target.closest(".pager").previousElementSibling;
+        await go(kept, { cursor });
+        if (list?.getBoundingClientRect().top < 0) list.scrollIntoView();
       };
-      return pager("", [backLabel, query.cursor && goBack], [nextLabel, next && goOn]);
+      return pager(
+        cursors.length || !here ? `Page ${number(cursors.length + 1)}` : "",
+        [backLabel, here && turn(cursors.slice(0, -1), cursors.at(-1) ?? "")],
+        [nextLabel, next && turn([...cursors, here], next)],
+      );
     },
   };
 }

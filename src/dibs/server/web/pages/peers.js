@@ -2,12 +2,13 @@
 
 import { get } from "./api.js";
 import { h, update } from "./dom.js";
+import { reworded } from "./messages.js";
 import { badge, empty, heading, table } from "./parts.js";
 import { duration, exactly, number } from "./words.js";
 
 const COLUMNS = [
   ["Peer", ({ name }) => h("a", { href: `#/?${new URLSearchParams({ search: `${name}/` })}` }, name), "name"],
-  ["State", (peer) => [badge(peer.state), peer.status && h("small", {}, peer.status)]],
+  ["State", (peer) => [badge(peer.state), peer.status && h("small", {}, reworded(peer.status))]],
   ["Address", (peer) => peer.address, "wide muted"],
   ["Last heard", (peer) => exactly(peer.last_heard_at) ?? "never", "wide muted"],
   [
@@ -23,7 +24,7 @@ export function peersPage() {
   const none = () =>
     empty(
       "No peers",
-      "A peer is another site at which you can book capacity and run jobs.",
+      "A peer is another site at which you can book capacity and run jobs. An admin adds one in a terminal.",
       "dibs peer add NAME --join TOKEN",
     );
   const draw = (peers) =>

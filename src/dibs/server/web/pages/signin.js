@@ -1,6 +1,7 @@
 // The sign-in page. At a server's own address it takes a token; behind `dibs ui`, only the printed link
 // works.
 
+import { submitOnce } from "./actions.js";
 import { signIn } from "./api.js";
 import { h } from "./dom.js";
 import { field } from "./parts.js";
@@ -18,10 +19,9 @@ export function signInPage(why, onSignedIn) {
     autocomplete: "current-password",
     placeholder: "dibs1_…",
   });
-  const onsubmit = (event) => {
-    event.preventDefault();
-    signIn(token.value).then(onSignedIn, (error) => (note.textContent = problem(error)));
-  };
+  const onsubmit = submitOnce(() =>
+    signIn(token.value).then(onSignedIn, (error) => (note.textContent = problem(error))),
+  );
   return h(
     "form.card.signin",
     { onsubmit },

@@ -3,8 +3,10 @@
 import { act, actionButton } from "./actions.js";
 import { get, post } from "./api.js";
 import { h, update } from "./dom.js";
-import { badge, empty, heading, meter, pager, searchBox, table } from "./parts.js";
-import { number, size, when } from "./words.js";
+import { CONDITIONS, condition, gpuTiles, idleNotes, tile } from "./gpus.js";
+import { reworded } from "./messages.js";
+import { badge, button, empty, heading, meter, pager, searchBox, table } from "./parts.js";
+import { number, plural, size, when } from "./words.js";
 
 const PAGE = 50;
 const byName = new Intl.Collator(undefined, { numeric: true }).compare;
@@ -16,7 +18,7 @@ const labelsOf = (worker) =>
 export const noWorkers = () =>
   empty(
     "No workers yet",
-    "Start the server with --listen and --fleet, and run what it prints on each machine.",
+    "A worker is a machine that runs jobs. An admin's join token adds one to the site.",
     "dibs worker start --join TOKEN",
   );
 
@@ -27,32 +29,59 @@ const usageCell = (name, words) => (worker) => {
   return meter(used, total, `${words(used)} of ${words(total)}`);
 };
 
-function stateCell({ state, status, allocation }) {
+const hasGpu = (worker, kind) => worker.devices.some((gpu) => condition(gpu, worker) === kind);
+
+function notes(worker) {
+  const { status, allocation } = worker;
   const until = allocation?.ends_at ? ` until ${when(allocation.ends_at)}` : "";
-  const notes = [status, allocation && `borrowed from ${allocation.provider}${until}`];
-  return [badge(state), notes.filter(Boolean).map((text) => h("small", {}, text))];
+  const texts = [status && reworded(status), allocation && `borrowed from ${allocation.provider}${until}`];
+  return [texts.filter(Boolean).map((text) => h("small", {}, text)), idleNotes(worker)];
 }
 
-function drainButton({ name, state }) {
-  const [verb, text] = state.startsWith("drain")
-    ? ["undrain", "takes work again"]
-    : ["drain", "takes no new work"];
-  const go = () =>
-    act(() => post(`/workers/${encodeURIComponent(name)}/${verb}`).then(() => `${name} ${text}.`));
-  const label = verb === "drain" ? "Drain" : "Undrain";
-  return actionButton(label, `${label} ${name}`, go, { key: "drain" });
+/** Builds the cell with the name. On a phone it also has the GPUs and the notes. */
+const nameCell = (worker) => [
+  h("a", { href: `#/?${new URLSearchParams({ search: `name=${worker.name}` })}` }, worker.name),
+  h("div.narrow", {}, gpuTiles(worker), notes(worker)),
+];
+
+function drainButton({ name, state, drained_by }) {
+  // A drained worker that went offline with work on it has the state "offline".
+  const verb = drained_by || state.startsWith("drain") ? "Undrain" : "Drain";
+  const change = async () => {
+    const worker = await post(`/workers/${encodeURIComponent(name)}/${verb.toLowerCase()}`);
+    const left = worker.running ? `, and finishes ${plural(worker.running, "task")}` : "";
+    if (verb === "Drain") return `${name} takes no new work${left}.`;
+    return worker.state === "ready"
+      ? `${name} takes work again.`
+      : `${name} is undrained, but ${worker.state}.`;
+  };
+  return actionButton(verb, `${verb} ${name}`, () => act(change), { key: "drain" });
+}
+
+/** Builds the key to the tiles. Each entry counts the site's GPUs in one condition, and filters by it. */
+function gpuKey(workers, chosen, choose) {
+  const kinds = workers.flatMap((worker) => worker.devices.map((gpu) => condition(gpu, worker)));
+  const entry = ([kind, words]) => {
+    const count = kinds.filter((one) => one === kind).length;
+    const text = [tile(kind), h("strong", {}, number(count)), ` ${words}`];
+    const attributes = { key: kind, "aria-pressed": String(kind === chosen) };
+    return (
+      (count > 0 || kind === chosen) && button(text, () => choose(kind === chosen ? "" : kind), attributes)
+    );
+  };
+  const attributes = { key: "key", role: "group", "aria-label": "GPUs" };
+  return (
+    kinds.length > 0 &&
+    h("div.gpu-key", attributes, h("span.muted", {}, "GPUs"), Object.entries(CONDITIONS).map(entry))
+  );
 }
 
 export function workersPage({ query, change, me }) {
   const list = h("div");
   const columns = [
-    [
-      "Worker",
-      ({ name }) => h("a", { href: `#/?${new URLSearchParams({ search: `name=${name}` })}` }, name),
-      "name",
-    ],
-    ["State", stateCell],
-    ["GPUs in use", usageCell("gpu", number)],
+    ["Worker", nameCell, "name"],
+    ["State", (worker) => [badge(worker.state), h("div.wide", {}, notes(worker))]],
+    ["GPUs", gpuTiles, "wide"],
     ["CPUs in use", usageCell("cpu", number)],
     ["Memory in use", usageCell("mem", size), "wide"],
     ["Running", (worker) => number(worker.running), "wide figure"],
@@ -63,13 +92,15 @@ export function workersPage({ query, change, me }) {
   function draw(all) {
     const search = (query.search ?? "").toLowerCase();
     const matches = (worker) =>
-      [worker.name, worker.state, ...labelsOf(worker)].join("\n").toLowerCase().includes(search);
+      [worker.name, worker.state, ...labelsOf(worker)].join("\n").toLowerCase().includes(search) &&
+      (!query.gpus || hasGpu(worker, query.gpus));
     const found = all.filter(matches).sort((one, other) => byName(one.name, other.name));
     const first = Number(query.first) < found.length ? Math.max(0, Number(query.first)) : 0;
     const shown = found.slice(first, first + PAGE);
     const none = all.length ? empty("No workers match", "Try another name, state or label.") : noWorkers();
     update(
       list,
+      gpuKey(all, query.gpus, (gpus) => change({ gpus, first: 0 })),
       shown.length ? table("Workers", columns, shown, (worker) => worker.name) : none,
       pager(
         `${number(first + 1)}–${number(first + shown.length)} of ${number(found.length)}`,
@@ -83,7 +114,7 @@ export function workersPage({ query, change, me }) {
   return {
     title: "Workers",
     root: h("div", {}, heading("Workers", tools), list),
-    load: () => get("/workers"),
+    load: () => get("/workers", { holders: true }),
     draw,
   };
 }

@@ -2,7 +2,8 @@
 
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
-import { actions, isLive, stateChoice, taskCount } from "../jobs.js";
+import { actions, isLive, taskCount } from "../jobactions.js";
+import { stateChoice } from "../jobs.js";
 import { logView } from "./log.js";
 import { badge, cursorPaging, facts, jobLink, progress, ranFor, section, table, userName } from "../parts.js";
 import { amounts, capital, cause, command, duration, exactly, number, plural, size, when } from "../words.js";
