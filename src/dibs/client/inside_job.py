@@ -51,6 +51,7 @@ def is_own_id(job_id: str) -> bool:
     """
     job, index, item = map(os.environ.get, ("DIBS_JOB_ID", "DIBS_TASK_INDEX", "DIBS_ITEM"))
     own = job_id == f"{job}.{index}" or (job_id == job and not item)
+    own |= job_id == os.environ.get("SLURM_JOB_ID") and job == os.environ.get("SLURM_ARRAY_JOB_ID")
     return own and bool(os.environ.get(JOB_TOKEN_VARIABLE)) and not os.environ.get("DIBS_TOKEN")
 
 

@@ -13,7 +13,7 @@ _ATTEMPTS_AT_A_TIME = 10_000
 _ROWS_AT_A_TIME = 5000
 _TABLES_BY_JOB = (
     *("keys", "programs", "dependencies", "job_trees", "passed_lists"),
-    *("batches", "webhooks", "endings", "unexported", "marks"),
+    *("batches", "webhooks", "endings", "unexported", "marks", "serials"),
 )
 _TABLES_BY_TASK = {
     "spans": ("stop", 1),

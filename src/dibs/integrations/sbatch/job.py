@@ -71,6 +71,7 @@ def submission(
         job |= {"array": str(array), "max_running": array.max_running}
     warned = _warning(request, job)
     exported, job["clean_env"] = _exported(request)
+    login = _login(request, exported)
     job |= allocation.options()
     job |= _dependencies(request, job["name"], array, connection)
 
@@ -89,7 +90,7 @@ def submission(
     variables |= batch_runtime.array_variables(array.ranges) if array else {}
     if flags.keys() & {"input", "snapshot", "cache"}:
         variables["SLURM_SUBMIT_DIR"] = ""  # The launcher then uses the job's private folder.
-    job["env"] = variables | launcher.variables(script, settings, allocation.planned_cpus)
+    job["env"] = variables | launcher.variables(script, settings, allocation.planned_cpus, login)
     for flag, value in flags.items():
         if flag in ("env", "resource"):
             with error_context(flag):
@@ -196,6 +197,16 @@ def _exported(request: BatchRequest) -> tuple[dict[str, object], bool]:
         if valued or name in own:
             found[name] = value if valued else own[name]
     return found, clean
+
+
+def _login(request: BatchRequest, exported: Mapping[str, object]) -> str:
+    """Says whether the launcher adds a login shell's variables, and whether that shell's PATH is one of them."""
+    words = (request.text("export") or "ALL").upper().split(",")
+    if "NIL" in words or ("ALL" in words and "get-user-env" not in request):
+        return ""
+    with error_context("env"):
+        given = {*exported, *options.pairs(request.flags.get("env", ()))}
+    return "keep_path" if "ALL" in words or "PATH" in given else "all"
 
 
 def _entries_in(path: str) -> list[str]:

@@ -23,11 +23,11 @@ _MEETING_S = 120
 Setting = str | int | list[int]
 
 
-def variables(script: str, settings: Mapping[str, Setting], planned_cpus: int) -> dict[str, str]:
+def variables(script: str, settings: Mapping[str, Setting], planned_cpus: int, login: str) -> dict[str, str]:
     parts = [script[at : at + _PART_CHARS] for at in range(0, len(script), _PART_CHARS)]
     # The settings before `indices` count towards --key and --cache, as `batch_runtime` describes.
     known = {**settings, "parts": len(parts), "indices": values.INDICES, "meeting_s": _MEETING_S}
-    known["planned_cpus"] = planned_cpus
+    known |= {"planned_cpus": planned_cpus, "login": login}
     assignments = "".join(f"_{name}={_word(value)}\n" for name, value in known.items())
     return {
         batch_runtime.LAUNCHER: assignments + _code("common", "launch"),

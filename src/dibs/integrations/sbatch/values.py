@@ -11,7 +11,7 @@ from dibs.model.jobs import ids as job_ids
 from dibs.model.text.escaping import quote_short
 
 INDICES = 10_000_000
-"""An array's indices stay below this, so that a task's SLURM_JOB_ID can hold its job's id and its index."""
+"""An array's indices stay below this. Under a server of 0.1.0, SLURM_JOB_ID holds a job's id and an index."""
 _NUMBER = "[0-9]{1,15}"
 _HOSTS = 100_000
 

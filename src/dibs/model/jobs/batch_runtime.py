@@ -8,6 +8,14 @@ from collections.abc import Mapping, Sequence
 LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
 PYTHON = "DIBS_PYTHON"
 """The variable in which a keeper names its own Python to a batch script, which may be unable to run it."""
+SERIAL, LIMIT = "DIBS_SBATCH_SERIAL", "DIBS_SBATCH_LIMIT_S"
+"""The variables in which the server tells each attempt its task's serial number and its time limit."""
+FIRST_SERIAL = 1_000_005_000
+"""Each task of a script's array has a *serial number* for its SLURM_JOB_ID, counted up from here.
+
+Serial numbers lie above jobs' ids, and leave room below 2**31. Programs make a port of the last four digits,
+so those begin far from the digits of a new site's ids.
+"""
 _BORDER = "\n_indices="
 """In the launcher's variable, the job's settings come before this, and constants and code after it."""
 

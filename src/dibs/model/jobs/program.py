@@ -67,11 +67,16 @@ class Program(ProcessOptions, frozen=True, omit_defaults=True):  # type: ignore[
     """The variables of `--env` that have placeholders, which are not yet filled."""
     named_tasks: bool = False
     """The job's `--name` has placeholders. No other name is filled, since other users see names."""
+    first_serial: int | None = None
+    """The serial number of the first task, if the job is a batch script's array. See `batch_runtime`."""
     options: dict[str, Any] | None = None
     """The fields of the job's spec that are stored nowhere else as they were given, for `dibs rerun`.
 
     Under `env` are only the names of the variables. Version 0.1.0 stored no options.
     """
+
+    def serial(self, position: int) -> int | None:
+        return self.first_serial and self.first_serial + position
 
     def values(self, index: int, item: Item | None) -> placeholders.Values | None:
         """Returns what the placeholders of one task stand for. A plain job has no placeholders."""

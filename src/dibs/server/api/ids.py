@@ -13,8 +13,11 @@ from dibs.store.store import Store
 
 
 def resolve(store: Store, text: str) -> Target:
+    """Finds the job or task of an id. A task of a batch script's array also answers to its SLURM_JOB_ID."""
     job, index = parse_id(text)
     if (entry := store.queries.job(job)) is None:
+        if index is None and (task := store.programs.task_with_serial(job)):
+            return Target(*task)
         if other := store.queries.claim(job):
             command = "lease" if other.kind is Kind.LEASE else "book"
             raise NotFoundError(f"{job} is a {other.kind}, not a job", f"see dibs {command} show {job}")

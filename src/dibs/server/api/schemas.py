@@ -155,6 +155,8 @@ class JobView(Struct, kw_only=True):
     tasks: dict[str, int]
     array: bool
     index: int | None
+    serial: int | None
+    """The SLURM_JOB_ID of a task of a batch script's array, which may be used as the task's id."""
     item: str | None
     values: dict[str, str]
     """A task's value for each name of its grid, or each column of its sheet."""

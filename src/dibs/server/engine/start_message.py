@@ -6,7 +6,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from dibs.core.events import Dispatch
-from dibs.model.jobs import log_file
+from dibs.model.jobs import batch_runtime, log_file
 from dibs.model.jobs.options import PROCESS_OPTIONS
 from dibs.model.jobs.program import LOCALISED
 from dibs.model.monitoring import trace_context
@@ -14,6 +14,7 @@ from dibs.model.protocol.worker_messages import Files, FunctionCall, Start
 from dibs.model.records import WorkerInfo
 from dibs.model.resources import CPU, DISK, GPU, MEM, PEAK, amounts_to_json, device_ids
 from dibs.model.text.timestamps import rfc3339
+from dibs.model.text.units import SECOND
 from dibs.store.store import Store
 from dibs.system import process_limits
 from dibs.system.home import FLEET_VARIABLE
@@ -74,6 +75,9 @@ def launch(dispatch: Dispatch, store: Store, here: bool) -> Start:
         variables["DIBS_YIELD_AT"] = rfc3339(dispatch.yield_at)
     if program.nodes:
         variables |= _rank_variables(dispatch, len(devices))
+    if program.launcher:
+        variables[batch_runtime.SERIAL] = str(program.serial(attempt.position) or "")
+        variables[batch_runtime.LIMIT] = str((spec.limit_ms or 0) // SECOND)
     if not here:
         variables[FLEET_VARIABLE] = "1"
     elsewhere = () if here and program.local else LOCALISED

@@ -189,6 +189,7 @@ class JobViews:
             tasks=_counts(counts),
             array=whole and program.array is not None,
             index=index,
+            serial=None if position is None else program.serial(position),
             item=values[""] if values else None,
             values={name: value for name, value in (values or {}).items() if name},
             grid=program.grid if whole else {},

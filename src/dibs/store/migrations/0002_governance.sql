@@ -94,3 +94,11 @@ CREATE TABLE pending_changes (
 CREATE TABLE pruned_jobs (
     job INTEGER PRIMARY KEY
 );
+
+ALTER TABLE site ADD COLUMN serials_used INTEGER NOT NULL DEFAULT 0;
+
+-- The first of the serial numbers that the tasks of a batch script's array have.
+CREATE TABLE serials (
+    first INTEGER PRIMARY KEY,
+    job INTEGER NOT NULL UNIQUE
+);

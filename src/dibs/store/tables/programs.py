@@ -7,7 +7,9 @@ from functools import cache, lru_cache
 from hashlib import sha256
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
+from dibs.model.jobs.batch_runtime import FIRST_SERIAL
 from dibs.model.jobs.ids import Indices
 from dibs.model.jobs.program import Item, Program
 from dibs.store.db.database import Database, next_id_sql
@@ -40,7 +42,7 @@ class Programs:
         self._database.executemany(
             "INSERT INTO programs VALUES (?, ?, ?)",
             [
-                (job, environment_id(environment), json.encode(program))
+                (job, environment_id(environment), json.encode(self._with_serials(job, program)))
                 for job, program, environment, _ in jobs
             ],
         )
@@ -53,6 +55,25 @@ class Programs:
                 for first in range(0, len(items), _ITEMS_PER_BLOCK)
             ),
         )
+
+    def _with_serials(self, job: int, program: Program) -> Program:
+        """Gives a batch script's array a serial number for each task. A number is never given twice."""
+        if not (program.launcher and program.array) or program.literal:
+            return program
+        execute = self._database.execute
+        first = FIRST_SERIAL + execute("SELECT serials_used FROM site").fetchone()[0]
+        # An odd count keeps the next array's last four digits apart from this one's, even after 10,000 tasks.
+        execute("UPDATE site SET serials_used = serials_used + ?", (len(Indices(program.array)) | 1,))
+        execute("INSERT INTO serials VALUES (?, ?)", (first, job))
+        return replace(program, first_serial=first)
+
+    def task_with_serial(self, serial: int) -> tuple[int, int] | None:
+        """Returns the job and the position of the task that has this serial number."""
+        query = "SELECT job, first FROM serials WHERE first <= ? ORDER BY first DESC LIMIT 1"
+        for job, first in self._database.execute(query, (serial,)).fetchall():
+            if serial - first < len(self.get(job).indices):
+                return job, serial - first
+        return None
 
     def _environment_id(self, environment: bytes) -> int:
         execute, digest = self._database.execute, sha256(environment).digest()

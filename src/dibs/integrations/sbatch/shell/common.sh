@@ -33,6 +33,9 @@ file_name() {
         %) value=% ;;
         A) printf -v value %0*d "$width" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}" ;;
         a) printf -v value %0*d "$width" "${SLURM_ARRAY_TASK_ID:-4294967294}" ;;
+        b) printf -v value %0*d "$width" $((${SLURM_ARRAY_TASK_ID:-4294967294} % 10)) ;;
+        r) printf -v value %0*d "$width" "${SLURM_RESTART_COUNT:-0}" ;;
+        S) printf -v value s%010dR%02d "$SLURM_JOB_ID" "${SLURM_RESTART_COUNT:-0}" ;;
         j) printf -v value %0*d "$width" "$SLURM_JOB_ID" ;;
         J)
             printf -v value %0*d "$width" "$SLURM_JOB_ID"

@@ -4,6 +4,7 @@
 
 _own_path=$PATH
 PATH=/usr/bin:/bin:$PATH
+_serial=$DIBS_SBATCH_SERIAL _limit_s=$DIBS_SBATCH_LIMIT_S
 
 make_folder() {
     local parent
@@ -50,8 +51,11 @@ describe_job() {
     export SLURM_JOB_ID=$DIBS_JOB_ID
     if [[ $SLURM_ARRAY_TASK_COUNT ]]; then
         export SLURM_ARRAY_JOB_ID=$DIBS_JOB_ID SLURM_ARRAY_TASK_ID=$DIBS_TASK_INDEX
-        SLURM_JOB_ID=$((DIBS_JOB_ID * _indices + DIBS_TASK_INDEX))
+        SLURM_JOB_ID=${_serial:-$((DIBS_JOB_ID * _indices + DIBS_TASK_INDEX))}
     fi
+    # As in Slurm, a job with no time limit is said to end in a year.
+    printf -v SLURM_JOB_START_TIME '%(%s)T' -1
+    export SLURM_JOB_START_TIME SLURM_JOB_END_TIME=$((SLURM_JOB_START_TIME + (_limit_s ? _limit_s : 365 * 86400)))
     SLURM_JOB_NODELIST=$(IFS=, && echo "${_hosts[*]}")
     export SLURM_JOBID=$SLURM_JOB_ID SLURM_JOB_NODELIST SLURM_NODELIST=$SLURM_JOB_NODELIST
     export SLURMD_NODENAME=${_hosts[_node]} SLURM_CPUS_ON_NODE=$_cpus SLURM_JOB_CPUS_PER_NODE=$_cpus
@@ -74,6 +78,32 @@ describe_job() {
     } >"$_folder/job.sh"
 }
 
+# Makes this node's SLURM_TMPDIR at $1. The path is the same on every node, since scripts pass it to srun.
+make_scratch() {
+    [[ ! $SLURM_TMPDIR || $SLURM_TMPDIR == */dibs-sbatch.*.tmp ]] || return 0 # The user has named their own.
+    export SLURM_TMPDIR=$1
+    mkdir -m 700 -- "$1" 2>/dev/null && _scratch=$1
+}
+
+# Adds the variables of a login shell to those that the job was given, as Slurm does after --export=NONE.
+load_login_environment() {
+    local _entry _name
+    # shellcheck disable=SC2016 # The login shell expands $0.
+    timeout -s KILL 120 env -i HOME="$HOME" USER="$USER" LOGNAME="$USER" PATH="$_own_path" \
+        "$BASH" -lc '/usr/bin/env -0 >"$0"' "$_folder/login" </dev/null &>/dev/null ||
+        echo "sbatch: warning: a login shell failed, so the job lacks the variables that it sets" >&2
+    [[ -e $_folder/login ]] && while IFS= read -rd '' _entry; do
+        _name=${_entry%%=*}
+        if [[ $_name == PATH ]]; then
+            [[ $_login == keep_path ]] || _own_path=${_entry#*=}
+        elif [[ $_name == BASH_FUNC_* ]]; then
+            printenv -- "$_name" >/dev/null || _functions+=("$_entry")
+        elif [[ $_name =~ ^[A-Za-z_][A-Za-z0-9_]*$ && ($_name == SHELL || ! ${!_name+set}) ]]; then
+            export "${_entry?}"
+        fi
+    done <"$_folder/login"
+}
+
 # Sets descriptor $1 to write both to the file $2 and to the job's log on descriptor $3.
 copy_output() {
     open_file "$2" "$_append"
@@ -88,6 +118,7 @@ copy_output() {
 # Keeps srun and scontrol on the script's PATH, although a login shell and some scripts set PATH anew.
 # shellcheck disable=SC2016 # The single quotes hold code to write out.
 keep_commands_on_path() {
+    local file
     # The braces keep these lines out of the trace of bash -x.
     {
         if [[ $BASH_ENV ]]; then
@@ -98,6 +129,12 @@ keep_commands_on_path() {
         printf '{ [[ $PATH == %q:* ]] || PATH=%q:$PATH; } 2>/dev/null\n' "$_folder/bin" "$_folder/bin"
         printf 'command_not_found_handle() { [[ ! -f %q/$1 ]] || exec %q/"$@"\n' "$_folder/bin" "$_folder/bin"
         echo 'echo "$0: line ${BASH_LINENO[0]}: $1: command not found" >&2; return 127; }'
+        # A submitter's shell may lack the function `module`, although the worker has Lmod or Environment Modules.
+        for file in /etc/profile.d/{,z00_,00-}{lmod,modules}.sh; do
+            [[ -r $file ]] || continue
+            printf '{ declare -F module || module() { unset -f module; . %q; module "$@"; }; } &>/dev/null\n' "$file"
+            break
+        done
     } >"$_folder/start.sh"
     export BASH_ENV=$_folder/start.sh
 }
@@ -115,6 +152,7 @@ run_script() {
     read -r first <"$_folder/slurm_script"
     read -r interpreter _ <<<"${first#??}"
     [[ ! $interpreter || -e $interpreter ]] || fail "its interpreter $interpreter is missing on $DIBS_WORKER"
+    [[ $_login ]] && load_login_environment
     [[ $first == *bash* ]] && keep_commands_on_path
     [[ $_input ]] && { exec <"$(file_name "$_input" batch 0)" || fail "cannot read its --input"; }
     copy_output 3 "$_output" 1
@@ -122,7 +160,7 @@ run_script() {
     (
         trap - INT QUIT
         export PATH=$_folder/bin:$_own_path SLURM_TASK_PID=$BASHPID
-        exec "$_folder/slurm_script" "$@"
+        exec ${_functions:+/usr/bin/env "${_functions[@]}"} "$_folder/slurm_script" "$@"
     ) <&0 >&3 2>&4 3>&- 4>&- &
     _script=$!
     exec 3>&- 4>&-
@@ -142,6 +180,7 @@ run_script() {
 meet_other_nodes() {
     local node word
     { rm -rf "$_steps" && mkdir -m 700 "$_steps"; } || fail "a job on many nodes must be able to write to $PWD"
+    echo "$SLURM_TMPDIR" >"$_steps/scratch"
     for ((node = 1; node < ${#_hosts[@]}; node++)); do
         until refresh && read -r word 2>/dev/null <"$_steps/here.$node"; do pause_for_node "$node"; done
         echo "$word" >"$_steps/echoed.$node"
@@ -158,6 +197,7 @@ serve_first_node() {
         [[ -O $_steps && ! -L $_steps ]] || continue
         { echo "$word" >"$_steps/here.$_node" && refresh && read -r echoed <"$_steps/echoed.$_node"; } 2>/dev/null
     done
+    make_scratch "$(<"$_steps/scratch")"
     echo >"$_steps/serving.$_node"
     while refresh && [[ -e $_steps/echoed.$_node && ! -e $_folder/ending ]]; do
         for message in "$_steps/to.$_node".*; do
@@ -185,11 +225,11 @@ pause_for_node() {
 
 clean_up() {
     trap '' TERM # The end of another node may bring a TERM during the clean-up.
-    rm -rf "$_folder"
+    rm -rf "$_folder" ${_scratch:+"$_scratch"}
     ((_node)) || rm -rf "$_steps" 2>/dev/null
 }
 
-SECONDS=0 _node=0 _steps='' _script='' _copiers=()
+SECONDS=0 _node=0 _steps='' _script='' _scratch='' _copiers=() _functions=()
 make_folder
 trap clean_up EXIT
 trap 'true >"$_folder/ending"' TERM
@@ -201,5 +241,6 @@ if ((_node)); then
     serve_first_node
     exit 0
 fi
+make_scratch "$_folder.tmp"
 ((${#_hosts[@]} == 1)) || meet_other_nodes
 run_script "$@"

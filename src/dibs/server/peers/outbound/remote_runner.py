@@ -20,6 +20,7 @@ from dibs.core.view import (
 from dibs.model import file_trees
 from dibs.model.errors import DibsError, StoreError, UnreachableError, unexpected
 from dibs.model.file_trees import StoppedError
+from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.options import PROCESS_OPTIONS_FOR_PEERS
 from dibs.model.protocol import peer_messages
 from dibs.model.protocol.peer_messages import AttemptProgress, RemoteAttempt, RemoteOutcome
@@ -142,7 +143,8 @@ class RemoteRunner:
         try:
             start = launch(Dispatch(run.attempt, spec), self._commit_loop.store, here=False)
             files = start.files or Files()
-            task_env = self._commit_loop.store.programs.get(run.attempt.job).program.task_env
+            program = self._commit_loop.store.programs.get(run.attempt.job).program
+            task_env = (batch_runtime.SERIAL, batch_runtime.LIMIT) if program.launcher else program.task_env
             entries = await asyncio.to_thread(file_trees.compose, files, self._files.tree)
             async with self._transfers:
                 tree = await file_transfer.send(connection, self._files, entries, wanted)
