@@ -12,6 +12,7 @@ from dibs.model import limits
 from dibs.model.access.tokens import split_address
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.labels import check_labels
+from dibs.model.partitions import Partitions, parse_partitions
 from dibs.model.policy import MAX_GRACE, TIME_LIMITS, Policy, QueueLimits, Strategy, policy_named
 from dibs.model.resources import CPU, KIND, Amounts, Needs, parse_amounts, parse_shape
 from dibs.model.text.escaping import quote_short
@@ -106,6 +107,7 @@ class Settings(Struct, frozen=True):
     client_timeout_ms: int = MINUTE
     keep_events_ms: int = 400 * DAY
     kinds: dict[str, JobKind] = field(default_factory=dict)
+    partitions: Partitions = field(default_factory=Partitions)
     file_store: str | None = None
     file_store_bytes: int = 100 * 2**30
     max_log_bytes: int | None = None
@@ -159,6 +161,9 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     placement: str = Strategy.AUTO.value
     site_resource: dict[str, Quantity] = field(default_factory=dict)
     kinds: dict[str, dict[str, Any]] = field(default_factory=dict)
+    partitions: dict[str, str | list[str]] = field(default_factory=dict)
+    default_partition: str | None = None
+    gpu_types: dict[str, str | list[str]] = field(default_factory=dict)
     providers: Any = None
     """The provider tables, which `dibs.config.providers` parses."""
     selector: str | None = None
@@ -246,6 +251,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     policy = replace(policy, kind_caps=caps, selector=raw.selector)
     return Settings(
         kinds=kinds,
+        partitions=parse_partitions(raw.partitions, raw.default_partition, raw.gpu_types),
         file_store=raw.file_store,
         file_store_bytes=file_store_bytes,
         max_log_bytes=_parse_log_size(raw.max_log_size),

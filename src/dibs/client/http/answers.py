@@ -185,6 +185,7 @@ class JobJson(TypedDict):
     tasks: dict[str, int]
     array: bool
     index: int | None
+    serial: int | None
     item: str | None
     values: dict[str, str]
     grid: dict[str, list[str]]
@@ -493,6 +494,12 @@ class ProviderJson(TypedDict):
     total: dict[str, float]
     labels: dict[str, str]
     max_allocations: int
+
+
+class PartitionsJson(TypedDict):
+    partitions: dict[str, list[str]]
+    default: str | None
+    gpu_types: dict[str, list[str]]
 
 
 class CredentialJson(TypedDict):

@@ -398,6 +398,10 @@ def providers() -> ApiRequest[list[answers.ProviderJson]]:
     return ApiRequest("GET", "/providers")
 
 
+def partitions() -> ApiRequest[answers.PartitionsJson]:
+    return ApiRequest("GET", "/partitions")
+
+
 def join_worker(protocol: int, name: str, exact: bool = False) -> ApiRequest[answers.CredentialJson]:
     """Asks for a worker's own credential. Unless `exact` is set, a name that is taken is replaced."""
     return ApiRequest("POST", "/workers/join", body={"protocol": protocol, "name": name, "exact": exact})

@@ -7,6 +7,7 @@ from dibs.config.settings import check_name
 from dibs.core.events import Drain, Remove
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
+from dibs.model.partitions import Partitions
 from dibs.model.protocol.packets import mismatch
 from dibs.model.text.escaping import plural
 from dibs.server.admin import token_routes, views
@@ -40,6 +41,12 @@ async def workers(context: RequestContext, holders: bool = False) -> list[Worker
 async def providers(context: RequestContext) -> list[ProviderView]:
     """List the providers from which the site may borrow workers."""
     return views.providers(context.commit_loop.view)
+
+
+@get("/partitions")
+async def partitions(context: RequestContext) -> Partitions:
+    """Get the conditions on workers' labels that Slurm's partitions and GPU types stand for."""
+    return context.commit_loop.settings.partitions
 
 
 @post("/workers/join")
@@ -185,7 +192,7 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
 
 
 routers = [
-    auth.routes("workers", auth.USERS_AND_ADMINS, [workers, providers]),
+    auth.routes("workers", auth.USERS_AND_ADMINS, [workers, providers, partitions]),
     auth.routes("workers", auth.ADMINS, [drain, undrain, remove]),
     auth.routes("workers", [Role.WORKER], [join]),
     auth.routes("workers", [Role.WORKER, Role.PEER], [fleet]),
