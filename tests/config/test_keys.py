@@ -78,3 +78,16 @@ FLEET = {"listen": "127.0.0.1:7420", "fleet": True}
 def test_what_a_start_loses(old, new, losses):
     found = load.site_losses(load.from_config(old, {}), load.from_config(new, {}))
     assert len(found) == len(losses) and all(map(str.startswith, found, losses))
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"partitions": {"a,b": "rack"}}, "partitions: 'a,b' cannot be used"),
+        ({"gpu_types": {"big": ["gpu_mem>=lots"]}}, "gpu_types.big: "),
+        ({"partitions": {"gpu": []}, "default_partition": "cpu"}, "there is no partition 'cpu'"),
+    ],
+)
+def test_a_bad_partition_or_type_of_gpu_is_refused(config, words):
+    with pytest.raises(dibs.InvalidError, match=words):
+        load.from_config(config, {})

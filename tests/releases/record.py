@@ -53,6 +53,8 @@ def fill(fleet, site, ada):
     ada.submit(
         *later, "--grid", "lr=1e-3,1e-4", "--name", "lr-{lr}", "--log-file", "/dev/null", "echo", "{lr}"
     )
+    array = ada.submit("--hold", "--sbatch", "job.sh", "--array", "2,5", "--cwd", "/")
+    ada.submit("--after-failure", f"{array}.5", "--deadline", "2099-01-01T09:00Z", "--notify", "none", "true")
     ada.dibs("run", "--cwd", "/", "sleep", "8")  # That is long enough to leave a history of use.
     far = fleet.server("--name", "far", name="far")
     far.dibs("peer", "add", "lab", "--join", fleet.token("peer", "far"))

@@ -37,7 +37,7 @@ _OPTIONS = (
     *({"preemptible": True}, {"preemptible": True}, {"array": "1-8"}, {"array": "1-8"}, {"grace": "300d"}),
     *({"grace": "300d"}, {"time": "30d"}, {"time": "8s"}, {"time": "20s"}, {"service": True}, {"nodes": 2}),
     *({"each_worker": True}, {"kind": "urgent"}, {"retries": 9}, {"prepare": "true"}, {"cache": True}),
-    *({"at": "+5s"}, {"grid": {"a": ["1", "2", "3"]}}),
+    *({"at": "+5s"}, {"deadline": "+30s"}, {"notify": "started"}, {"grid": {"a": ["1", "2", "3"]}}),
     *({"time": "8s", "requeue_on": "timeout"}, {"mem": "1GiB", "mem_up_to": "64GiB"}),
 )
 
@@ -113,6 +113,8 @@ class Greedy(Scenario):
         if self._claims and self.rng.random() < 0.2:
             claim = self.rng.choice(self._claims[-3:])
             options[claim.kind] = str(claim.id)
+        if self._jobs and self.rng.random() < 0.1:
+            options["after_failure"] = [f"{self.rng.choice(self._jobs)}{self.rng.choice(['', '.1'])}"]
         self._submit(caller, JobSpec(command=["sleep", FOR_EVER], **options), self._jobs.append)
 
     def _claim_of(self, site, caller, kind, needs):

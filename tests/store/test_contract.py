@@ -10,7 +10,7 @@ from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import StoreError
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.samples import AttemptSample, GpuSample
-from dibs.model.records import Attempt, Changes, JobRecord, Outcome, Quota, TaskRange, UserUsage
+from dibs.model.records import Attempt, Changes, Dependency, JobRecord, Outcome, Quota, TaskRange, UserUsage
 from dibs.model.states import After, Reason, State
 from dibs.model.use_history import UseHistory
 from dibs.store.db import backup, database, election
@@ -115,7 +115,7 @@ def test_questions_have_the_same_answers(connect):
     store, many = Store(connect()), [f"k{number}!={number:040x}" for number in range(64)]
     with store.transaction():
         add(store, 1, 1200, State.FAILED, detail="a \0 b")
-        add(store, 2, after=((After.ANY, 1),), require=many)
+        add(store, 2, after=(Dependency(After.ANY, 1, 3),), require=many)
         store.add_key(2, "ada", "k", b"\0\xff")
         store.write(Changes(notices=[("ada", "one"), ("ada", "two")]))
     queries = store.queries
@@ -137,7 +137,7 @@ def test_pruning_spares_what_a_live_job_needs_and_reuses_no_id(connect):
     store = Store(connect())
     with store.transaction():
         add(store, 1, state=State.FAILED)
-        add(store, 2, after=((After.ANY, 1),))
+        add(store, 2, after=(Dependency(After.ANY, 1, 3),))
         add(store, 3, state=State.FAILED, cpu=7)
         assert (list(store.pruning.ended(9)), store.pruning.attempts(2, 9)) == ([[1, 3]], [])
         assert store.pruning.examine([1, 3], 9) == ({3: "ada"}, {1: "job 2 depends on it, and has not ended"})
@@ -149,7 +149,7 @@ def test_pruning_spares_what_a_live_job_needs_and_reuses_no_id(connect):
             assert store.pruning.logs_expired_by() == expired_by
         store.pruning.claims(9)
         store.pruning.leftovers()
-    assert (store.next_id(), store.load().jobs[0].after) == (4, ((After.ANY, 1),))
+    assert (store.next_id(), store.load().jobs[0].after) == (4, (Dependency(After.ANY, 1, 3),))
 
 
 def test_the_roster_is_shared_and_a_backup_has_it_all(connect, location, tmp_path):

@@ -9,7 +9,17 @@ from dibs.core.scheduler import Scheduler
 from dibs.core.view import SchedulerView
 from dibs.model.policy import POLICIES, TIME_LIMITS, QueueLimits
 from dibs.model.protocol.worker_messages import Discard, Recall, Report, Result, Status, StopAttempt
-from dibs.model.records import Claim, Group, JobRecord, Outcome, Quota, SchedulingSpec, TaskRange, WorkerInfo
+from dibs.model.records import (
+    Claim,
+    Dependency,
+    Group,
+    JobRecord,
+    Outcome,
+    Quota,
+    SchedulingSpec,
+    TaskRange,
+    WorkerInfo,
+)
 from dibs.model.resources import Device, Needs, device_ids, parse_amounts, parse_shape
 from dibs.model.states import ENDED, After, ClaimState, Kind, Reason, State, job_state
 from dibs.model.text.units import parse_duration, parse_size
@@ -120,9 +130,8 @@ class FakeSite:
         self.apply(events.Joined(machine, Report(self.now, status=Status(foreign_devices=foreign))))
 
     def submit(self, name, tasks=1, admin=True, wait_for_worker=False, **options):
-        after = tuple(
-            (kind, self.jobs[up].id) for kind in After for up in options.pop(kind.value, "").split()
-        )
+        named = [(kind, self.target(up)) for kind in After for up in options.pop(kind.value, "").split()]
+        after = tuple(Dependency(kind, target.job, target.position) for kind, target in named)
         job_id, tasks = len(self.names) + 1, options.get("nodes", tasks)
         if inside := options.pop("inside", None):
             options["claim"] = self.claims[inside].id
@@ -189,7 +198,7 @@ class FakeSite:
 
     def endings(self, job):
         found = {}
-        for _, upstream in job.after:
+        for _, upstream, _ in job.after:
             state = self.state(self.names[upstream])
             task_ranges = [
                 task_range
@@ -200,7 +209,11 @@ class FakeSite:
                 (task_range.first, task_range.end, task_range.state is State.SUCCEEDED)
                 for task_range in task_ranges
             ]
-            found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, ranges)
+            asked = [one.position for one in job.after if one.position is not None]
+            tasks = {at: succeeded for first, end, succeeded in ranges for at in asked if first <= at < end}
+            found[upstream] = UpstreamOutcome(
+                state is State.SUCCEEDED if state in ENDED else None, ranges, tasks
+            )
         return found
 
     def quota(self, user, **limits):

@@ -101,12 +101,15 @@ class JobOptions(CommonOptions, total=False):
 
     key: str | None
     webhook: str | None
+    notify: str | Iterable[str] | None
+    notify_email: str | None
     shell: bool
     stdin: Path | int | None
     tty: bool
     log_file: Path | None
     hold: bool
     at: Moment
+    deadline: Moment
     site: str | None
     service: bool
     cron: str | None
@@ -130,6 +133,7 @@ class JobOptions(CommonOptions, total=False):
     after: JobRefs
     after_any: JobRefs
     after_each: JobRefs
+    after_failure: JobRefs
 
 
 NAMES = tuple(option.name for option in GIVEN_BY_USERS)
@@ -193,7 +197,7 @@ def update(options: Mapping[str, Any]) -> Json:
 
 def _with_zone(fields: Json) -> Json:
     """Adds this machine's time zone to fields that have a time to be read in it, and name no other."""
-    if ("cron" in fields or "at" in fields) and "timezone" not in fields:
+    if fields.keys() & {"cron", "at", "deadline"} and "timezone" not in fields:
         fields["timezone"] = local_zone()
     return fields
 

@@ -38,6 +38,8 @@ class UpstreamOutcome(Struct, frozen=True):
     """Whether the job succeeded, or None while the job as a whole has not ended."""
     task_ranges: Sequence[tuple[int, int, bool]] = ()
     """The first position, end and success of each ended task range. Only `after_each` needs these."""
+    tasks: Mapping[int, bool] = {}
+    """By position, whether each ended task that is waited for by itself succeeded."""
 
 
 class Submit(Struct):

@@ -167,6 +167,7 @@ class Scheduler:
         self._bookings.avoid_closed_gpus()
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
+        self.tasks.fail_late_tasks()
         self._deduplication.resolve_duplicates()
         self._dependencies.propagate()
         if self.claims.live:
@@ -198,7 +199,7 @@ class Scheduler:
     def next_tick(self) -> int | None:
         """Returns when a `Tick` is next needed if no other event comes first, or None."""
         due = min(
-            self.tasks.next_timer or NEVER,
+            self.tasks.next_timer,
             self.claims.next_due,
             self._reports.next_due,
             self._keepalives.next_due,

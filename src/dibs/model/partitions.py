@@ -15,10 +15,10 @@ Conditions = Mapping[str, str | list[str]]
 class Partitions(Struct, frozen=True):
     """Each partition and each type of GPU stands for the workers whose labels meet all its conditions."""
 
-    partitions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    partitions: dict[str, list[str]] = field(default_factory=dict)
     default: str | None = None
     """The partition of a script that names none. If this is null, such a script may use every worker."""
-    gpu_types: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    gpu_types: dict[str, list[str]] = field(default_factory=dict)
 
 
 def parse_partitions(partitions: Conditions, default: str | None, gpu_types: Conditions) -> Partitions:
@@ -30,7 +30,7 @@ def parse_partitions(partitions: Conditions, default: str | None, gpu_types: Con
     return Partitions(_parse_table("partitions", partitions), default, _parse_table("gpu_types", gpu_types))
 
 
-def _parse_table(setting: str, table: Conditions) -> dict[str, tuple[str, ...]]:
+def _parse_table(setting: str, table: Conditions) -> dict[str, list[str]]:
     if len(table) > limits.PARTITIONS:
         raise InvalidError(f"{setting}: there are more than {limits.PARTITIONS:,}")
     parsed = {}
@@ -40,5 +40,5 @@ def _parse_table(setting: str, table: Conditions) -> dict[str, tuple[str, ...]]:
                 f"{setting}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"
             )
         with error_context(f"{setting}.{name}"):
-            parsed[name] = labels.normalised([conditions] if isinstance(conditions, str) else conditions)
+            parsed[name] = list(labels.normalised([conditions] if isinstance(conditions, str) else conditions))
     return parsed

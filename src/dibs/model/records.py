@@ -5,6 +5,7 @@ the array index that users see.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import Struct, field
 
@@ -80,6 +81,16 @@ class SchedulingSpec(Struct, frozen=True, cache_hash=True, omit_defaults=True):
     """Whether an admin has shortened the time limit of another user's task, which then may not continue."""
     mem_up_to_bytes: int = 0
     """A task that runs out of memory is retried with twice as much, up to this."""
+    end_by: int | None = None
+    """The time of `--deadline`. The task does not start if its time limit would reach past this."""
+    notify: tuple[str, ...] = ()
+    """The events of `--notify`. The server acts on this and on `notify_email`, and the scheduler does not."""
+    notify_email: str | None = None
+
+    @property
+    def last_start(self) -> int:
+        """The latest time at which an attempt may start."""
+        return NEVER if self.end_by is None else self.end_by - (self.limit_ms or 0)
 
     @property
     def recurs(self) -> bool:
@@ -152,6 +163,14 @@ class TaskRange(Struct, eq=False, gc=False):
         return self.wake_at is not None and self.wake_at == self.spec.start_at and self.state is State.WAITING
 
 
+class Dependency(NamedTuple):
+    """A job that another waits for, or one task of that job."""
+
+    kind: After
+    upstream: int
+    position: int | None = None
+
+
 class JobRecord(Struct, eq=False, gc=False):
     """A job's dependencies, its count of tasks in each state, and its task ranges that have not ended."""
 
@@ -161,7 +180,7 @@ class JobRecord(Struct, eq=False, gc=False):
 
     A single range is kept without a list, which would be a fifth of a queued job's memory.
     """
-    after: tuple[tuple[After, int], ...] = ()
+    after: tuple[Dependency, ...] = ()
     started_at: int | None = None
     ended_at: int | None = None
     waiting: int = 0

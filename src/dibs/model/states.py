@@ -30,6 +30,7 @@ class Reason(StrEnum):
     MEMORY = "memory"
     GPU_MEMORY = "gpu-memory"
     QUEUE_TIMEOUT = "queue-timeout"
+    DEADLINE = "deadline"
     DEPENDENCY = "dependency"
     PREPARE = "prepare"
     OUTPUT = "output"
@@ -47,6 +48,7 @@ _NEAREST_RELEASED: dict[Reason | None, Reason] = {
     Reason.GPU_MEMORY: Reason.MEMORY,
     Reason.REQUEUED: Reason.PREEMPTED,
     Reason.IDLE: Reason.EXPIRED,
+    Reason.DEADLINE: Reason.QUEUE_TIMEOUT,
 }
 """For each reason that version 0.1.0 cannot decode, the nearest one that it can."""
 _BY_NAME: dict[str | None, Reason] = {reason.value: reason for reason in Reason}
@@ -69,6 +71,11 @@ class After(StrEnum):
     SUCCESS = "after"
     ANY = "after_any"
     EACH = "after_each"
+    FAILURE = "after_failure"
+
+    def is_met(self, succeeded: bool) -> bool:
+        """Whether a dependency of this kind is met by a job or task that has ended in this way."""
+        return self is After.ANY or succeeded is not (self is After.FAILURE)
 
 
 class Kind(StrEnum):

@@ -6,6 +6,7 @@ so a user's row has a limited size however many jobs end while a mail server is 
 """
 
 import re
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any
 
@@ -34,6 +35,15 @@ class Topic(StrEnum):
     BOOKING = "booking"
 
 
+class JobEvent(StrEnum):
+    """The values of a job's `--notify`, which take the place of its user's topics."""
+
+    STARTED = "started"
+    ENDED = "ended"
+    FAILED = "failed"
+    NONE = "none"
+
+
 class Medium(StrEnum):
     """The channels by which a user can be notified."""
 
@@ -52,6 +62,7 @@ class NotificationKind(StrEnum):
     CRON_FAILED = "cron.failed"
     JOB_CANCELLED = "job.cancelled"
     JOB_SUCCEEDED = "job.succeeded"
+    JOB_STARTED = "job.started"
 
     @property
     def urgent(self) -> bool:
@@ -110,6 +121,10 @@ class UserDestination(Struct):
         # The last message is later than this digest's beginning only if the clock was set back.
         return max(collected_at, min(self.sent_at[-1], self.collecting.began_at) + gap_ms)
 
+    def in_use(self, now: int) -> bool:
+        """Whether a message is unsent, or was sent within the last hour."""
+        return self.due_at is not None or any(now - HOUR < at <= now for at in self.sent_at)
+
     def begin_sending(self, now: int) -> None:
         """Turns the collected notifications into the message to send, unless one is being tried already."""
         if self.collecting and not self.sending:
@@ -137,17 +152,60 @@ class Subscriber(Struct):
     """The start and worker of each live booking, as they were when its reminder was queued."""
     failing: dict[int, int] = field(default_factory=dict)
     """The cron jobs whose failure has been reported, each with the position of the task that failed."""
+    for_jobs: dict[str, UserDestination] = field(default_factory=dict)
+    """The addresses that jobs have named with `--notify-email`, each under itself."""
+    started: set[int] = field(default_factory=set)
+    """The live jobs whose start has been reported."""
 
     @property
     def active(self) -> dict[Medium, UserDestination]:
         return {medium: one for medium, one in self.destinations.items() if one.address}
 
-    def wants(self, kind: NotificationKind) -> bool:
+    @property
+    def channels(self) -> dict[str, UserDestination]:
+        """Every destination that messages go to, under its medium or, if a job named it, its address."""
+        return {**{medium.value: one for medium, one in self.active.items()}, **self.for_jobs}
+
+    def destinations_of_job(self, address: str | None, now: int) -> list[UserDestination]:
+        """Returns where a job's notifications go. A job's own address takes the place of the user's.
+
+        The gaps between messages hold for each address, so only a few addresses may be in use at a time.
+        """
+        own = self.active
+        if address is None or (Medium.EMAIL in own and own[Medium.EMAIL].address == address):
+            return list(own.values())
+        own.pop(Medium.EMAIL, None)
+        self.for_jobs = {
+            name: one for name, one in self.for_jobs.items() if name == address or one.in_use(now)
+        }
+        if address not in self.for_jobs and len(self.for_jobs) >= limits.JOB_ADDRESSES:
+            return list(self.active.values())
+        return [self.for_jobs.setdefault(address, UserDestination(address)), *own.values()]
+
+    def wants(self, kind: NotificationKind, asked: Sequence[str] = ()) -> bool:
+        """`asked` is the `--notify` of the job that the notification is about."""
+        if kind is NotificationKind.JOB_STARTED:
+            return JobEvent.STARTED in asked
         if kind is NotificationKind.GPU_IDLE:
             return True  # Work may be ended after this warning, so no topic leaves it out.
         if kind.urgent:
             return Topic.BOOKING in self.topics
-        return Topic.ENDED in self.topics or (Topic.FAILED in self.topics and kind.endswith(".failed"))
+        topics = asked or self.topics
+        return Topic.ENDED in topics or (Topic.FAILED in topics and kind.endswith(".failed"))
+
+
+def medium_of(channel: str) -> Medium:
+    """Returns the medium of one of `Subscriber.channels`."""
+    return Medium.WEBHOOK if channel == Medium.WEBHOOK else Medium.EMAIL
+
+
+def parse_job_events(text: str) -> tuple[str, ...]:
+    words = {word.strip().lower() for word in text.split(",")}
+    for word in sorted(words.difference(JobEvent)):
+        raise InvalidError(f"{quote_short(word)} is not started, ended, failed or none")
+    if JobEvent.NONE in words and len(words) > 1:
+        raise InvalidError("none cannot go with an event")
+    return tuple(event.value for event in JobEvent if event in words)
 
 
 def check_address(address: str) -> None:

@@ -130,11 +130,11 @@ class Store:
             [(job.id, user, name, now) for job, name in jobs],
         )
         many(
-            "INSERT INTO dependencies VALUES (?, ?, ?, ?)",
+            "INSERT INTO dependencies VALUES (?, ?, ?, ?, ?)",
             [
-                (job.id, bit, kind.value, upstream)
+                (job.id, bit, kind.value, upstream, position)
                 for job, _ in jobs
-                for bit, (kind, upstream) in enumerate(job.after)
+                for bit, (kind, upstream, position) in enumerate(job.after)
             ],
         )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from dibs import DibsError
 from tests.support.live_site import gate, pid_in, until
 
 
@@ -104,3 +105,37 @@ def test_a_cancelled_queued_job_never_runs(shared):
 def test_usage_counts_the_tasks_that_max_running_keeps_back(shared):
     shared.sh("sleep 60", array="1-5", max_running=1)
     assert sum(user["queued"] for user in shared.json("usage")["users"]) == 4
+
+
+def test_a_job_waits_for_one_task_or_for_a_failure(shared):
+    up = shared.sh("exit {}", array="0,3,7", hold=True)
+    good, rescue = shared.sh("true", after=f"{up.id}.0"), shared.sh("true", after_failure=f"{up.id}.3")
+    needless, bad = shared.sh("true", after_failure=f"{up.id}.0"), shared.sh("true", after=f"{up.id}.3")
+    assert shared.json("show", rescue.id)["after_failure"] == [f"{up.id}.3"]
+    shared.dibs("unhold", f"{up.id}.0", f"{up.id}.3")
+    late = shared.sh("true", after=f"{up.id}.0")
+    assert [job.wait().reason for job in (good, rescue, late, needless, bad)] == [None] * 3 + [
+        "dependency"
+    ] * 2
+    assert shared.json("show", rescue.rerun().wait().id)["after_failure"] == [f"{up.id}.3"]
+    for refused, words in [
+        (needless.retry, f"waits for job {up.id}.0 to fail"),
+        (bad.retry, f"job {up.id}.3, which did not succeed"),
+        (needless.rerun, "did not fail, so the copy could never start"),
+        (lambda: shared.sh("true", after=f"{up.id}.1"), "has no task 1"),
+        (lambda: shared.sh("true", after_each=f"{up.id}.3"), "only an array can be paired"),
+    ]:
+        with pytest.raises(DibsError, match=words):
+            refused()
+    up.cancel()
+
+
+def test_a_missed_deadline_fails_the_job_and_a_retry_drops_it(shared):
+    job = shared.sh("true", hold=True, time="1h", deadline="+1h500ms")
+    assert job.wait().reason == "deadline" and job.retry().wait().state == "succeeded"
+    for options, words in [
+        ({"deadline": "2001-01-01"}, "in the past"),
+        ({"service": True}, "cannot go with"),
+    ]:
+        with pytest.raises(DibsError, match=words):
+            shared.sh("true", **{"deadline": "+1h"} | options)

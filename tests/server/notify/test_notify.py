@@ -45,6 +45,10 @@ def reported(hook):
     return [(one["event"], (one.get("job") or one["booking"])["id"]) for one in found]
 
 
+def mailed(smtp, address):
+    return "".join(mail.get_content() for mail in smtp.mails if mail["to"] == address)
+
+
 def test_bad_input_is_refused_and_stores_nothing(shared, hook):
     refusal = shared.dibs("notify", "set", "--email", "ada@lab.test", status=2).stderr
     assert "this site has no SMTP server" in refusal and "smtp_server" in refusal
@@ -179,3 +183,21 @@ def test_of_a_cron_jobs_runs_only_the_first_of_a_row_of_failures_is_reported(
         ("cron.failed", 4),
         ("cron.failed", 9),
     ]
+
+
+def test_a_job_chooses_its_own_events_and_address(cold, mail_server, hook, hurried):
+    smtp = mail_server()
+    configure(cold, smtp, hook).start("--cpu", "2", env=hurried)
+    Path("job.sh").write_text(
+        "#!/bin/sh\n#SBATCH -a 1-3 --mail-type=BEGIN,FAIL --mail-user=ada@lab.test\nfalse\n"
+    )
+    script = cold.submit("--sbatch", "job.sh")
+    until(lambda: f"Job {script} (job.sh) failed" in mailed(smtp, "ada@lab.test"))
+    assert mailed(smtp, "ada@lab.test").count(f"Job {script} (job.sh) started") == 1
+    assert "you have no address" in cold.dibs("submit", "--hold", "--notify", "ended", "true").stderr
+
+    cold.dibs("notify", "set", "--webhook", hook.url, "--on", "failed")
+    cold.sh("false", notify="none").wait()
+    cold.sh("true").wait()
+    asked = cold.sh("true", notify="ended")
+    assert until(lambda: reported(hook)) == [("job.succeeded", asked.id)]

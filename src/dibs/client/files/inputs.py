@@ -19,6 +19,7 @@ from dibs.model.jobs.ids import Indices, parse_array
 from dibs.model.jobs.options import MAKE_TASKS
 from dibs.model.jobs.program import Program
 from dibs.model.protocol.worker_messages import IMAGE_FILE
+from dibs.model.states import After
 from dibs.model.text.escaping import pack, quote_short, unpack
 from dibs.system.tree_io import Walker, inside
 
@@ -96,7 +97,7 @@ class Sender:
             try:
                 walker.add(os.path.relpath(full, root), unpack(name))
             except FileNotFoundError:
-                if not any(spec.get(kind) for kind in ("after", "after_any", "after_each")):
+                if not any(spec.get(kind) for kind in After):
                     raise InvalidError(f"there is no file or folder {quote_short(unpack(path))}") from None
             entries += walker.entries
         return entries

@@ -218,6 +218,9 @@ class JobJson(TypedDict):
     after: list[str]
     after_any: list[str]
     after_each: list[str]
+    after_failure: list[str]
+    deadline: str | None
+    notify: list[str]
     attempts: list[AttemptJson]
     failures: list[FailureGroupJson]
     webhook: WebhookJson | None
@@ -242,6 +245,12 @@ class PreviewJson(TypedDict):
     tasks: int
     commands: list[list[str]]
     notes: list[str]
+    needs: dict[str, float]
+    needs_up_to: dict[str, float]
+    time_s: float | None
+    group: str | None
+    at: str | None
+    deadline: str | None
 
 
 class ProgressJson(TypedDict):

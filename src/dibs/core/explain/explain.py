@@ -4,6 +4,8 @@ Nothing here decides anything. A new rule that can hold a task back needs a reas
 a task that waits with no cause.
 """
 
+from itertools import product
+
 from dibs.core.explain import start_estimate
 from dibs.core.explain.answer import Why, job_ids
 from dibs.core.explain.blockers import Obstacles, closed_gpus
@@ -27,6 +29,7 @@ _WAITS_FOR = {
     After.SUCCESS: "It waits for {} to succeed.",
     After.ANY: "It waits for {} to end.",
     After.EACH: "Each task waits for the task with the same index in {} to succeed.",
+    After.FAILURE: "It waits for {} to fail or be cancelled.",
 }
 
 
@@ -50,6 +53,9 @@ def explain(
         _inside(why, core, core.claims.live[task_range.spec.claim], task_range.spec.shape, now)
     else:
         _Queued(why, core, task_range, now, admin).explain(offset, briefly)
+    if task_range.spec.end_by is not None and not (task_range.source or task_range.verdict):
+        left = format_duration(max(0, task_range.spec.last_start - now))
+        why.add("deadline", f"It fails unless it starts within {left}, because of its --deadline.")
     return why
 
 
@@ -66,10 +72,13 @@ def _waiting(why: Why, job: JobRecord, task_range: TaskRange, now: int) -> None:
         why.add("other ranks", "This rank has ended, and waits for the other ranks to end.")
     if task_range.held:
         why.add("held", "It is held.", hint=f"dibs unhold {job.id} releases it.")
-    for kind, sentence in _WAITS_FOR.items():
-        ids = [up for bit, (its, up) in enumerate(job.after) if its is kind and task_range.unmet >> bit & 1]
+    unmet = [one for bit, one in enumerate(job.after) if task_range.unmet >> bit & 1]
+    for (kind, sentence), whole in product(_WAITS_FOR.items(), (True, False)):
+        ids = [one.upstream for one in unmet if one.kind is kind and (one.position is None) == whole]
         if ids:
-            why.add(f"after {listed('job', ids)}", sentence.format(listed("job", ids)), ids)
+            jobs = listed("job", list(dict.fromkeys(ids)))
+            named = jobs if whole else f"{plural(len(ids), 'task')} of {jobs}"
+            why.add(f"after {named}", sentence.format(named), ids)
     if task_range.wake_at is not None:
         left = format_duration(task_range.wake_at - now)
         if task_range.delayed:

@@ -74,6 +74,7 @@ class Admission:
                 self.check_priority(spec.user, spec.group, spec.priority, submit.admin or preset)
                 self.check_times(spec)
                 _check_continuing(spec)
+                self._check_deadline(spec)
                 self.check_needs(spec, wait_for_worker)
         if task_ranges and self._overflow(task_ranges):
             self.check_queue_limits(task_ranges, starting=self._starting(submit.jobs[0]))
@@ -88,6 +89,17 @@ class Admission:
         """Refuses a time limit or grace period above the user's limits. At a peer, its own apply."""
         if not ((claim := self._claims.live.get(spec.claim or 0)) and claim.site):
             self._user_limits.check_job(spec)
+
+    def _check_deadline(self, spec: SchedulingSpec) -> None:
+        if spec.end_by is None or spec.last_start >= (earliest := max(self._context.now, spec.start_at or 0)):
+            return
+        if spec.end_by <= earliest:
+            raise InvalidError("--deadline: it comes before the job could start")
+        raise InvalidError(
+            f"--deadline: it comes {format_duration(spec.end_by - earliest)} after the job's earliest start, "
+            f"and the time limit is {format_duration(spec.limit_ms or 0)}",
+            "give a later deadline, or a shorter --time",
+        )
 
     def check_time_limit(self, spec: SchedulingSpec) -> None:
         self._user_limits.check_time(spec)

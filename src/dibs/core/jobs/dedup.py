@@ -25,7 +25,7 @@ from dibs.model.states import ENDED, Reason, State
 from dibs.model.text.timestamps import NEVER
 
 Key = tuple[str, SchedulingSpec]
-_NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEPENDENCY)
+_NOT_A_RESULT = (Reason.QUEUE_TIMEOUT, Reason.DEADLINE, Reason.DEPENDENCY)
 
 
 class Deduplication:

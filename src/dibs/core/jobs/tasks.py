@@ -14,6 +14,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from dibs.core.due_times import DueTimes
 from dibs.core.events import EventContext, Target
 from dibs.core.queue.queue import Lane, Queue
 from dibs.core.workers.capacity import Capacity
@@ -47,6 +48,8 @@ class Tasks:
         self.cancel_causes: dict[TaskRange, str] = {}
         """Why each task is being cancelled. A cause is stored only once its task has ended."""
         self._timers: list[tuple[int, TaskRange]] = []
+        self._too_late = DueTimes[TaskRange]()
+        """When each task range that has a `--deadline` can no longer start."""
         self._running_calls = Counter[str]()
         """The number of running tasks of each executor that has `max_workers`."""
         self._parked: dict[int | str, list[TaskRange]] = {}
@@ -90,6 +93,8 @@ class Tasks:
                     task_range.wake_at = min(
                         task_range.wake_at, self._context.now + _longest_wait_ms(task_range)
                     )
+                    self._set_timer(task_range)
+                elif task_range.spec.end_by:
                     self._set_timer(task_range)
             if task_range.spec.cache and needs_cache_key(task_range):
                 self.unidentified[task_range] = None
@@ -219,6 +224,8 @@ class Tasks:
             self._count_backlog(task_range, 1)
         if in_lane:
             self.queue_of(task_range.spec).add(task_range)
+        if spec.end_by:
+            self._watch_deadline(task_range)
         self.touch(task_range)
 
     def finish(self, task_range: TaskRange, state: State, outcome: Outcome) -> None:
@@ -226,6 +233,8 @@ class Tasks:
         if (cause := self.cancel_causes.pop(task_range, None)) and state is State.CANCELLED:
             outcome = replace(outcome, detail="; ".join(filter(None, (cause, outcome.detail))))
         task_range.outcome, task_range.wake_at = outcome, None
+        if task_range.spec.end_by:
+            self._too_late.set(task_range, NEVER)
         job = self.jobs[task_range.job]
         job.remove(bisect_left(job.task_ranges, task_range.end, key=_end))
         if not job.task_ranges:
@@ -307,10 +316,26 @@ class Tasks:
     def _set_timer(self, task_range: TaskRange) -> None:
         if task_range.wake_at is not None:
             heappush(self._timers, (task_range.wake_at, task_range))
+        if task_range.spec.end_by:
+            self._watch_deadline(task_range)
+
+    def _watch_deadline(self, task_range: TaskRange) -> None:
+        self._too_late.set(task_range, task_range.spec.last_start + 1)
 
     @property
-    def next_timer(self) -> int | None:
-        return self._timers[0][0] if self._timers else None
+    def next_timer(self) -> int:
+        return min(self._timers[0][0] if self._timers else NEVER, self._too_late.earliest)
+
+    def fail_late_tasks(self) -> None:
+        """Fails the tasks that could no longer end by their `--deadline`.
+
+        A task that has a run, even a shared one, is left alone. `settle` watches it again if it comes back.
+        """
+        now = self._context.now
+        for task_range in self._too_late.take_due(now):
+            if task_range.state in _BACKLOG and not (task_range.verdict or task_range.source):
+                detail = "it did not start in time to end by its --deadline"
+                self.finish(task_range, State.FAILED, Outcome(now, Reason.DEADLINE, detail=detail))
 
     def extend_timeouts(self, extra_ms: int) -> None:
         queued = {

@@ -156,6 +156,19 @@ def _log_file(path: str) -> str:
     return log_file.parse(path)
 
 
+def _events(text: str) -> tuple[str, ...]:
+    from dibs.model import subscriptions
+
+    return subscriptions.parse_job_events(text)
+
+
+def _address(text: str) -> str:
+    from dibs.model import subscriptions
+
+    subscriptions.check_address(text)
+    return text
+
+
 # The rules that most options follow. An entry states its exceptions with `_replace`.
 _POLICY = Rules(for_functions=True, with_cache=True, in_cache_key=False, at_peers=AtPeers.KEPT, prefetch=True)
 """The option decides when or where a task runs, and not what it computes."""
@@ -281,14 +294,20 @@ OPTIONS = (
            Destination.FILES, "entrypoint"),
 
     # When and where it starts. The outputs that a dependency passes on count in a cache key as inputs do.
-    Option("after", Form.IDS, _NOT_FOR_FUNCTIONS, "ID", "Start after that job succeeds. Repeatable."),
+    Option("after", Form.IDS, _NOT_FOR_FUNCTIONS, "ID",
+           "Start after that job or task succeeds. Repeatable."),
     Option("after_any", Form.IDS, _NOT_FOR_FUNCTIONS, "ID",
            "Start after that job ends, whether or not it succeeds. Repeatable."),
     Option("after_each", Form.IDS, _NOT_FOR_FUNCTIONS, "ID",
            "Start each task after the matching task of that array succeeds. Repeatable."),
+    Option("after_failure", Form.IDS, _NOT_FOR_FUNCTIONS, "ID",
+           "Start after that job fails or is cancelled. Repeatable."),
     Option("at", Form.TIME, _NOT_FOR_FUNCTIONS, "TIME",
            "Join the queue only at this time, such as 22:00, 'tomorrow 9:00' or +2h.",
            _SCHEDULING, "start_at"),
+    Option("deadline", Form.TIME, _NOT_FOR_FUNCTIONS._replace(prefetch=False), "TIME",
+           "Fail the job, and do not start it, once its --time would reach past this time.",
+           _SCHEDULING, "end_by"),
     Option("lease", Form.ID, _POLICY, "ID", "Run inside this lease."),
     Option("booking", Form.ID, _POLICY, "ID", "Run inside this booking, once it opens."),
     Option("site", Form.VALUE, _POLICY, "NAME", "With a multi-site --booking, run at this site."),
@@ -301,7 +320,7 @@ OPTIONS = (
            "Run the job on a schedule, such as '30 2 * * *', until it is cancelled.",
            _SCHEDULING, "cron", str),
     Option("timezone", Form.VALUE, _POLICY, "ZONE",
-           "The time zone of --at or --cron.  [default: this machine's]",
+           "The time zone of --at, --deadline or --cron.  [default: this machine's]",
            _SCHEDULING, "timezone", lambda zone: zone or "UTC"),
 
     # Its name and notifications
@@ -311,6 +330,12 @@ OPTIONS = (
            "An idempotency key: submitting again with the same key gives the first job's id."),
     Option("webhook", Form.VALUE, _POLICY, "URL",
            "Post to this URL when the job ends. The site must allow the host."),
+    Option("notify", Form.NAMES, _NOT_FOR_FUNCTIONS, "EVENT",
+           "Notify you when this job has started, ended or failed, or none. Repeatable.",
+           _SCHEDULING, "notify", _events),
+    Option("notify_email", Form.VALUE, _NOT_FOR_FUNCTIONS, "ADDRESS",
+           "Mail this job's notifications to this address, in place of your usual one.",
+           _SCHEDULING, "notify_email", _address),
 
     # Its process
     Option("env", Form.VARIABLES, _COMMAND._replace(for_functions=True), "K=V",

@@ -38,6 +38,8 @@ class JobSpec(Needs, kw_only=True):
     key: str | None = None
     webhook: str | None = None
     """A URL to which the server posts whenever the job ends."""
+    notify: str | None = None
+    notify_email: str | None = None
 
     time: Quantity | None = None
     grace: Quantity | None = None
@@ -53,6 +55,7 @@ class JobSpec(Needs, kw_only=True):
     wait_for_worker: bool = False
     hold: bool = False
     at: str | None = None
+    deadline: str | None = None
     lease: str | None = None
     booking: str | None = None
     site: str | None = None
@@ -95,6 +98,7 @@ class JobSpec(Needs, kw_only=True):
     after: list[str] = field(default_factory=list)
     after_any: list[str] = field(default_factory=list)
     after_each: list[str] = field(default_factory=list)
+    after_failure: list[str] = field(default_factory=list)
 
 
 class ProcessOptions(Struct, kw_only=True):

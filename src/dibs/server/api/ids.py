@@ -6,7 +6,7 @@ from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError
 from dibs.model.jobs.ids import parse_id
-from dibs.model.records import Claim
+from dibs.model.records import Claim, Dependency
 from dibs.model.states import Kind
 from dibs.server.engine.pacing import paced
 from dibs.store.store import Store
@@ -54,6 +54,12 @@ def task_id(store: Store, job: int, position: int | None) -> str:
     return (
         str(job) if position is None or stored.program.array is None else f"{job}.{stored.indices[position]}"
     )
+
+
+def upstream_id(store: Store, dependency: Dependency) -> str:
+    """Formats the id of the job or task that is waited for. A pruned array's indices are not known."""
+    _, job, position = dependency
+    return str(job) if position is None or not store.queries.job(job) else task_id(store, job, position)
 
 
 def claim(store: Store, text: str, lease: bool) -> Claim:

@@ -189,11 +189,15 @@ class JobView(Struct, kw_only=True):
     """The time by which the job must stop, because a booking needs its capacity or its own claim ends."""
     at: str | None
     """The time of `--at`, before which the job is not queued."""
+    deadline: str | None
+    notify: list[str]
+    """The events of `--notify`."""
     cron: str | None
     timezone: str | None
     after: list[str]
     after_any: list[str]
     after_each: list[str]
+    after_failure: list[str]
     attempts: list[AttemptView]
     """The last hundred attempts, or in a listing only the last one."""
     failures: list[FailureGroup]
@@ -228,6 +232,13 @@ class Preview(Struct):
     commands: list[list[str]]
     """The commands of the first ten tasks."""
     notes: list[str]
+    needs: Amounts
+    """What each task would need. This and the fields below include the site's defaults."""
+    needs_up_to: Amounts
+    time_s: float | None
+    group: str | None
+    at: str | None
+    deadline: str | None
 
 
 class Progress(Struct):

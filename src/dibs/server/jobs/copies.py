@@ -24,7 +24,7 @@ from dibs.model.resources import Needs, Shape, written
 from dibs.model.states import ENDED, LIVE_CLAIM, After, Kind, State
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.validation import convert
-from dibs.server.api.ids import resolve, task_id
+from dibs.server.api.ids import resolve, task_id, upstream_id
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.jobs import validate
@@ -68,10 +68,10 @@ def inherited(store: Store, caller: Principal, spec: JobSpec) -> dict[str, str]:
     """Checks a copy, and returns the environment that its original inherited from the submitter's shell."""
     job = _own_target(store, caller, spec.copy_of or "").job
     program = store.programs.get(job).program
-    for kind in (After.SUCCESS, After.EACH):
+    for kind in (After.SUCCESS, After.EACH, After.FAILURE):
         with error_context(flag(kind)):
             for name in getattr(spec, kind):
-                _refuse_failed(store, kind, parse_id(name)[0])
+                _refuse_unmet(store, kind, resolve(store, name))
     limits = {process_limits.VARIABLE: program.limits} if program.limits else {}
     return _variables(store, job)[1] | limits
 
@@ -114,15 +114,15 @@ def _variables(store: Store, job: int) -> tuple[dict[str, str], dict[str, str]]:
     return own, {name: value for name, value in variables.items() if name not in given}
 
 
-def _refuse_failed(store: Store, kind: After, upstream: int) -> None:
-    entry = store.queries.job(upstream)
-    if (
-        entry
-        and entry.state in ENDED - {State.SUCCEEDED}
-        and not (kind is After.EACH and entry.job.succeeded)
-    ):
+def _refuse_unmet(store: Store, kind: After, upstream: Target) -> None:
+    entry, position = store.queries.job(upstream.job), upstream.position
+    assert entry
+    state = entry.state if position is None else store.queries.task_range(upstream.job, position).state
+    succeeded = state is State.SUCCEEDED or (kind is After.EACH and entry.job.succeeded > 0)
+    if state in ENDED and not kind.is_met(succeeded):
         raise InvalidError(
-            f"job {upstream} did not succeed, so the copy could never start",
+            f"job {task_id(store, upstream.job, position)} did not {'fail' if succeeded else 'succeed'}, "
+            "so the copy could never start",
             f"name another job with {flag(kind)}, or give --without {flag(kind)[2:]}",
         )
 
@@ -206,12 +206,12 @@ def _keep_dependencies(store: Store, fields: Fields, target: Target) -> list[str
     passing = {upstream for upstream, _ in store.programs.get(target.job).program.passed_from}
     unmet = store.queries.task_range(target.job, target.position or 0).unmet
     fields |= {kind.value: [] for kind in After}
-    for bit, (kind, upstream) in enumerate(after):
+    for bit, (kind, upstream, _) in enumerate(after):
         entry, needless = store.queries.job(upstream), not (unmet >> bit & 1 or upstream in passing)
         if needless and entry is None:
             notes.append(f"the copy does not wait for job {upstream}, which has been pruned")
         elif not (needless and kind is After.EACH and target.position is not None):
-            fields[kind.value].append(str(upstream))
+            fields[kind.value].append(upstream_id(store, after[bit]))
     return notes[:10]
 
 

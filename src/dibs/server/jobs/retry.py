@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from dibs.core.events import Revive, Target
 from dibs.model.errors import InvalidError, NotAllowedError, nearest
 from dibs.model.jobs.marks import MarkKind
-from dibs.model.records import Changes, SchedulingSpec, TaskRange
+from dibs.model.records import Changes, Dependency, SchedulingSpec, TaskRange
 from dibs.model.resources import parse_shape
-from dibs.model.states import LIVE_CLAIM, After, Reason, State
+from dibs.model.states import ENDED, LIVE_CLAIM, After, Reason, State
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
-from dibs.server.api.ids import task_id
+from dibs.server.api.ids import task_id, upstream_id
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
@@ -179,23 +179,26 @@ def _check_dependencies(commit_loop: CommitLoop, chosen: dict[int, list[TaskRang
         after = queries.after(job)
         for task_range in task_ranges:
             unmet = (
-                pair
-                for bit, pair in enumerate(after)
-                if task_range.unmet >> bit & 1 and not chosen.get(pair[1])
+                one
+                for bit, one in enumerate(after)
+                if task_range.unmet >> bit & 1 and not chosen.get(one.upstream)
             )
-            failed = next(
-                (upstream for kind, upstream in unmet if _cannot_meet(queries, kind, upstream, task_range)),
-                None,
-            )
+            failed = next((one for one in unmet if _cannot_meet(queries, one, task_range)), None)
             if failed is None:
                 return
             cause = job, failed
     if cause:
-        job, failed = cause
-        if queries.job(failed) is None:
-            raise InvalidError(f"job {job} depends on job {failed}, which has been pruned", "submit it again")
+        job, dependency = cause
+        name = upstream_id(commit_loop.store, dependency)
+        if queries.job(dependency.upstream) is None:
+            raise InvalidError(f"job {job} depends on job {name}, which has been pruned", "submit it again")
+        if dependency.kind is After.FAILURE:
+            raise InvalidError(
+                f"job {job} waits for job {name} to fail, and that job succeeded",
+                f"dibs rerun {job} --without after-failure runs a copy",
+            )
         raise InvalidError(
-            f"job {job} depends on job {failed}, which did not succeed", f"dibs retry {failed} revives both"
+            f"job {job} depends on job {name}, which did not succeed", f"dibs retry {name} revives both"
         )
 
 
@@ -206,13 +209,14 @@ def _pruned_upstream(commit_loop: CommitLoop, job: int) -> int | None:
     )
 
 
-def _cannot_meet(queries: Queries, kind: After, upstream: int, task_range: TaskRange) -> bool:
+def _cannot_meet(queries: Queries, dependency: Dependency, task_range: TaskRange) -> bool:
+    kind, upstream, position = dependency
     entry = queries.job(upstream)
     if kind is After.ANY or entry is None:
         return kind is not After.ANY
-    return (
-        queries.task_range(upstream, task_range.first).state if kind is After.EACH else entry.state
-    ) in RETRYABLE
+    position = task_range.first if kind is After.EACH else position
+    state = entry.state if position is None else queries.task_range(upstream, position).state
+    return state in ENDED and not kind.is_met(state is State.SUCCEEDED)
 
 
 def ended_for(task_range: TaskRange, reason: str | None) -> bool:
@@ -228,6 +232,7 @@ def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retr
     amended = _without_ended_claim(commit_loop, amended)
     # The limits may have changed since the job was submitted.
     amended, _ = commit_loop.view.within_limits(amended, request.time is not None, grace_given=False)
+    amended = _without_missed_deadline(commit_loop, amended)
     commit_loop.view.check_times(amended)
     if (amended.shape, amended.claim) != (spec.shape, spec.claim) or amended.claim:
         with only_with_rerun("--wait-for-worker", "--preemptible", "--nodes"):
@@ -236,8 +241,13 @@ def _spec_for_retry(commit_loop: CommitLoop, spec: SchedulingSpec, request: Retr
 
 
 def _spec_for_revival(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
-    spec = _without_ended_claim(commit_loop, spec)
+    spec = _without_missed_deadline(commit_loop, _without_ended_claim(commit_loop, spec))
     return commit_loop.view.within_limits(spec, time_given=False, grace_given=False)[0]
+
+
+def _without_missed_deadline(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:
+    """Drops a deadline that can no longer be met, since the task would only fail again."""
+    return spec if spec.last_start > commit_loop.now else replace(spec, end_by=None)
 
 
 def _without_ended_claim(commit_loop: CommitLoop, spec: SchedulingSpec) -> SchedulingSpec:

@@ -16,7 +16,9 @@ from dibs.model.access.roles import Role
 from dibs.model.errors import InvalidError
 from dibs.model.jobs.ids import Indices, parse_id
 from dibs.model.jobs.spec import JobSpec, Workflow
+from dibs.model.resources import shape_to_json
 from dibs.model.states import State
+from dibs.model.text.units import SECOND
 from dibs.server.api import auth, job_tokens, streams
 from dibs.server.api.ids import resolve, resolve_all, resolve_in_turns
 from dibs.server.api.principal import Principal
@@ -48,7 +50,7 @@ from dibs.server.jobs.selection import JobSelection, SelectedJobs
 from dibs.server.jobs.submit import Submission, validated_in_turns
 from dibs.server.jobs.update import update_event
 from dibs.server.jobs.validate import ValidatedJob
-from dibs.server.jobs.views import JobViews
+from dibs.server.jobs.views import JobViews, moment
 from dibs.server.process import disk_reserve
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
@@ -174,7 +176,16 @@ async def preview(context: RequestContext, data: Workflow) -> list[Preview]:
         ]
         notes = placeholder_notes.unfilled(validated.spec, program)
         notes += filter(None, [*validated.notes, submission.notes.get(step)])
-        previews.append(Preview(validated.name, validated.size, commands, notes))
+        spec = validated.scheduling
+        previews.append(
+            Preview(
+                *(validated.name, validated.size, commands, notes, *shape_to_json(spec.shape)),
+                time_s=spec.limit_ms and spec.limit_ms / SECOND,
+                group=spec.group,
+                at=moment(spec.start_at),
+                deadline=moment(spec.end_by),
+            )
+        )
     return previews
 
 

@@ -7,18 +7,18 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Submit, UpstreamOutcome
+from dibs.core.events import Submit, Target, UpstreamOutcome
 from dibs.core.view import SchedulerView
 from dibs.model import limits
 from dibs.model.access.audit import AuditEntry
-from dibs.model.errors import InvalidError, NotFoundError, error_context, nearest
+from dibs.model.errors import InvalidError, error_context, nearest
 from dibs.model.jobs import batch_runtime
-from dibs.model.jobs.ids import parse_id
 from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import JobSpec, Workflow
-from dibs.model.records import JobRecord, TaskRange
+from dibs.model.records import Dependency, JobRecord, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.escaping import plural, quote_short
+from dibs.server.api.ids import resolve
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced
@@ -27,6 +27,7 @@ from dibs.server.files.validate import checkpoint_note
 from dibs.server.jobs import copies, option_notes, validate
 from dibs.server.jobs.bulk import similar_steps
 from dibs.server.jobs.validate import CheckedProgram, ValidatedJob
+from dibs.server.notify import job_notes
 from dibs.server.peers.outbound import remote_jobs
 from dibs.store.tables.jobs import Queries
 
@@ -83,6 +84,7 @@ def _checked_steps(
         if spec.site is not None and not booked and (job.scheduling.claim or spec.site != commit_loop.name):
             part = remote_jobs.part_at(commit_loop, job.scheduling.claim, spec.site)
             job.scheduling = replace(job.scheduling, claim=part)
+        job.notes = job_notes.unreachable(commit_loop, job.scheduling)
         _apply_limits(commit_loop.view, job, group, spec.environment or inherited)
         return job
 
@@ -134,7 +136,7 @@ def _apply_limits(
     group = view.effective_group(user, claim.group) if claim else view.choose_group(user, chosen)
     scheduling = job.scheduling if group == job.scheduling.group else replace(job.scheduling, group=group)
     job.scheduling, notes = view.within_limits(scheduling, spec.time is not None, spec.grace is not None)
-    job.notes = [*option_notes.surprises(spec, environment), *notes]
+    job.notes = [*job.notes, *option_notes.surprises(spec, environment), *notes]
     validate.check_warning(job.program.warning, job.scheduling.limit_ms)
 
 
@@ -175,7 +177,7 @@ class Submission:
             list(self._new.values()),
             endings(
                 self._queries,
-                (pair for job in self._new.values() for pair in job.after if pair[1] < first_id),
+                (one for job in self._new.values() for one in job.after if one.upstream < first_id),
             ),
             caller.admin,
             frozenset(job.id for step, job in self._new.items() if checked[step].spec.wait_for_worker),
@@ -247,18 +249,25 @@ class Submission:
         for kind, name in validated.after:
             with error_context(flag(kind)):
                 upstream, size = self._upstream(name)
+                if kind is After.EACH and upstream.position is not None:
+                    raise InvalidError(
+                        f"{name} is a task, and only an array can be paired", f"write {upstream.job}"
+                    )
                 if kind is After.EACH and size != validated.size:
                     raise InvalidError(
                         f"{name} has {size:,} tasks and this job has {validated.size:,}, "
                         f"so they cannot be paired"
                     )
-            after.append((kind, upstream))
+            after.append(Dependency(kind, upstream.job, upstream.position))
         claim = self._commit_loop.view.claims.get(validated.scheduling.claim or 0)
         if claim and claim.site:
             validated = remote_jobs.portable(validated)
         note = None
-        if after and (upstreams := self._upstreams(after)):
+        if after and (upstreams := self._upstreams(one for one in after if one.position is None)):
             validated, note = upstream_outputs.arrange(validated, _step_label(step) or "this job", upstreams)
+        if after and (unpassed := self._upstreams(one for one in after if one.position is not None)):
+            lacking = f"a job that waits for one task of job {unpassed[0].job} is not given its outputs"
+            note = "; ".join(filter(None, (note, lacking)))
         validated = self._validated_jobs[step] = (
             remote_jobs.in_proxy(validated, claim) if claim and claim.site else validated
         )
@@ -277,9 +286,9 @@ class Submission:
         )
         return JobRecord(job_id, task_range, tuple(after), waiting=validated.size)
 
-    def _upstreams(self, after: list[tuple[After, int]]) -> list[upstream_outputs.UpstreamJob]:
+    def _upstreams(self, after: Iterable[Dependency]) -> list[upstream_outputs.UpstreamJob]:
         upstreams = []
-        for kind, upstream in after:
+        for kind, upstream, _ in after:
             step = self._steps.get(upstream)
             program = (
                 self._commit_loop.store.programs.get(upstream) if step is None else self._validated_jobs[step]
@@ -289,24 +298,25 @@ class Submission:
                 upstreams.append(upstream_outputs.UpstreamJob(upstream, kind is After.EACH, program, step))
         return upstreams
 
-    def _upstream(self, name: str) -> tuple[int, int]:
+    def _upstream(self, name: str) -> tuple[Target, int]:
+        """Finds the step, job or task that a dependency names, and the size of its job."""
         if name and name in self._validated_jobs:
-            return self.ids[name], self._validated_jobs[name].size
+            return Target(self.ids[name]), self._validated_jobs[name].size
         if name and "" not in self._validated_jobs and not name.replace(".", "").isdecimal():
             raise InvalidError(f"there is no step {quote_short(name)}", nearest(name, self._validated_jobs))
-        job_id, index = parse_id(name)
-        if index is not None:
-            raise InvalidError(f"{name} is a task, and only a whole job can be waited for", f"write {job_id}")
-        if (entry := self._queries.job(job_id)) is None:
-            raise NotFoundError(f"there is no job {job_id}")
-        return job_id, entry.job.size
+        entry = self._queries.job((target := resolve(self._commit_loop.store, name)).job)
+        assert entry
+        return target, entry.job.size
 
 
-def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, UpstreamOutcome]:
+def endings(queries: Queries, after: Iterable[Dependency]) -> dict[int, UpstreamOutcome]:
     """Looks up which of the dependencies, and of their tasks, have ended. A pruned job counts as failed."""
     by_task: dict[int, bool] = {}
-    for kind, upstream in after:
+    positions: dict[int, set[int]] = {}
+    for kind, upstream, position in after:
         by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
+        if position is not None:
+            positions.setdefault(upstream, set()).add(position)
     found = {}
     for upstream, wanted in by_task.items():
         entry = queries.job(upstream)
@@ -317,5 +327,10 @@ def endings(queries: Queries, after: Iterable[tuple[After, int]]) -> dict[int, U
             if runs and runs[-1][1:] == (first, succeeded):
                 first = runs.pop()[0]
             runs.append((first, task_range.end, succeeded))
-        found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs)
+        states = {
+            position: queries.task_range(upstream, position).state if entry else state
+            for position in positions.get(upstream, ())
+        }
+        tasks = {position: one is State.SUCCEEDED for position, one in states.items() if one in ENDED}
+        found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs, tasks)
     return found

@@ -45,7 +45,7 @@ They are secrets, limits that go into the program, and what was granted to the j
 _PREPARED = ("cache", *(option.name for option in options.OPTIONS if option.field == "prepares"))
 """The options with which each task has to be prepared on a worker before it starts."""
 _NOT_COPIED = frozenset(
-    ("command", "launcher", "folder", "grid", "key", "hold", "at", "keepalive", "copy_of")
+    ("command", "launcher", "folder", "grid", "key", "hold", "at", "deadline", "keepalive", "copy_of")
 )
 _NOT_WITH_PIPE = ("stdin", "terminal", "service", "cron", "preemptible", "requeue_on", "mem_up_to")
 _AFTER = tuple(After)
@@ -76,6 +76,7 @@ class ValidatedJob(Struct):
     def digest(self, env: dict[str, str] | None = None) -> bytes:
         """Hashes what must match when a `--key` is repeated, leaving out what varies between shells."""
         spec = replace(self.spec, environment={}, umask=0o022, timezone=self.spec.cron and self.spec.timezone)
+        spec = replace(spec, notify=None, notify_email=None)  # Version 0.1.0 ignored a script's --mail-type.
         spec = replace(spec, env=batch_runtime.removed(spec.env) if env is None else env)
         return sha256(json.encode(spec, order="sorted")).digest()
 
@@ -192,12 +193,12 @@ def parse_priority(value: Quantity) -> int:
     return int(options.BY_NAME["priority"].parsed(value))
 
 
-def parse_start(text: str, timezone: str | None) -> int:
-    """Parses `--at`. A time that has only just passed, perhaps on its way here, counts as now."""
+def parse_start(text: str, timezone: str | None, option: str = "--at") -> int:
+    """Parses `--at` or `--deadline`. A time that has just passed, perhaps on its way here, counts as now."""
     from dibs.model.text.parse_time import parse_moment
 
     now, zone = clock.now(), zone_named(timezone or "UTC")
-    with error_context("--at"):
+    with error_context(option):
         check_label(text)
         if (moment := parse_moment(text, now, zone)) < now - _JUST_NOW_MS:
             raise InvalidError(f"{quote_short(text)} is in the past")
@@ -228,7 +229,14 @@ def _scheduling_spec(spec: JobSpec, user: str, settings: Settings) -> Scheduling
         raise InvalidError("a job with --stdin - cannot be retried, because its input is read only once")
     _check_cron(spec)
     if spec.at is not None:
-        values["start_at"] = parse_start(spec.at, values.pop("timezone", None))
+        values["start_at"] = parse_start(spec.at, spec.timezone)
+    if spec.deadline is not None:
+        options.refuse(
+            spec, map(options.BY_NAME.__getitem__, ("service", "cron")), "cannot go with --deadline"
+        )
+        values["end_by"] = parse_start(spec.deadline, spec.timezone, "--deadline")
+    if spec.cron is None:
+        values.pop("timezone", None)
     return SchedulingSpec(
         user=user,
         shape=needed,
@@ -303,8 +311,8 @@ def check_warning(warning: tuple[str, int] | None, limit_ms: int | None) -> None
 
 def _check_cron(spec: JobSpec) -> None:
     if spec.cron is None:
-        if spec.timezone is not None and spec.at is None:
-            raise InvalidError("--timezone goes with --cron or --at")
+        if spec.timezone is not None and spec.at is None and spec.deadline is None:
+            raise InvalidError("--timezone goes with --cron or --at, or with --deadline")
         return
     if spec.service or spec.at is not None:
         raise InvalidError(f"{'--service' if spec.service else '--at'} and --cron cannot be used together")

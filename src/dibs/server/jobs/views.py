@@ -18,7 +18,7 @@ from dibs.model.states import ENDED, After, Kind, Reason, State
 from dibs.model.text.escaping import plural
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import format_duration
-from dibs.server.api.ids import task_id
+from dibs.server.api.ids import task_id, upstream_id
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import (
     AttemptView,
@@ -171,7 +171,7 @@ class JobViews:
         after, files = self._queries.after(job.id), program.files or Files()
         claim_id = spec.claim or (attempts[-1].claim if attempts else None)
         inside = self._queries.claim(claim_id) if claim_id else None
-        ids = {kind: [str(upstream) for its, upstream in after if its is kind] for kind in After}
+        ids = {kind: [upstream_id(self._store, one) for one in after if one.kind is kind] for kind in After}
         needs, needs_up_to = shape_to_json(spec.shape)
         view = JobView(
             id=task_id(self._store, job.id, position),
@@ -232,11 +232,14 @@ class JobViews:
             booking=str(inside.id) if inside and inside.kind is not Kind.LEASE else None,
             yield_at=moment(self._yield_at(Target(job.id, position))),
             at=moment(spec.start_at),
+            deadline=moment(spec.end_by),
+            notify=list(spec.notify),
             cron=spec.cron,
             timezone=spec.cron and spec.timezone,
             after=ids[After.SUCCESS],
             after_any=ids[After.ANY],
             after_each=ids[After.EACH],
+            after_failure=ids[After.FAILURE],
             attempts=[self._attempt(attempt) for attempt in attempts],
             failures=self._failures(job.id) if full and whole and job.failed else [],
             webhook=self._webhook(entry) if full and whole else None,

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from dibs.model.access.audit import AuditEntry
 from dibs.model.jobs.marks import MarkKind
-from dibs.model.records import Attempt, Changes, Claim, JobRecord
+from dibs.model.records import Attempt, Changes, Claim, JobRecord, SchedulingSpec
 from dibs.model.states import ClaimState, Kind, Reason, State, job_state
-from dibs.model.subscriptions import Digest, Medium, Notification, NotificationKind, Subscriber, Topic
+from dibs.model.subscriptions import Digest, JobEvent, Notification, NotificationKind, Subscriber, Topic
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import SECOND
 from dibs.server.engine.commit_loop import CommitLoop
@@ -31,49 +31,53 @@ _JOB_KINDS = {
 class NotificationCollector:
     """Adds notifications to users' digests. Call its methods that write only inside a transaction."""
 
-    def __init__(self, commit_loop: CommitLoop, on_due: Callable[[tuple[str, Medium]], None]) -> None:
+    def __init__(self, commit_loop: CommitLoop, on_due: Callable[[tuple[str, str]], None]) -> None:
         """`on_due` is called with a user and a channel whenever the time of their next message changes."""
         self._commit_loop = commit_loop
         self._outbox = commit_loop.store.outbox
         self._on_due = on_due
-        self.users = {user for user, one in self._outbox.subscribers().items() if one.active}
+        self.users = {user for user, one in self._outbox.subscribers().items() if one.channels}
         """The users who may have a destination. The set only grows, so a failed commit cannot falsify it."""
 
     @contextmanager
     def editing(self) -> Iterator[Callable[[str], Subscriber]]:
         """Gives a function that loads a user's row. Each row that was loaded is stored once, at the end."""
-        loaded: dict[str, tuple[Subscriber, dict[Medium, int | None]]] = {}
+        loaded: dict[str, tuple[Subscriber, dict[str, int | None]]] = {}
 
         def load(user: str) -> Subscriber:
             if user not in loaded:
                 subscriber = self._outbox.subscriber(user)
-                loaded[user] = subscriber, {medium: one.due_at for medium, one in subscriber.active.items()}
+                loaded[user] = subscriber, {name: one.due_at for name, one in subscriber.channels.items()}
             return loaded[user][0]
 
         yield load
         for user, (subscriber, was_due_at) in loaded.items():
             self._outbox.put_subscriber(user, subscriber)
-            for medium, destination in subscriber.active.items():
+            for channel, destination in subscriber.channels.items():
                 self.users.add(user)
-                if destination.due_at != was_due_at.get(medium):
-                    self._on_due((user, medium))
+                if destination.due_at != was_due_at.get(channel):
+                    self._on_due((user, channel))
 
     def collect(self, changes: Changes) -> None:
         """Queues what some changes call for. While an array runs, its tasks are not looked at."""
-        ended, cron = [], set()
+        ended, started, cron = [], [], set()
         for job in changes.jobs.values():
             if job.ended_at is not None:
                 ended.append(job)
-            elif job.task_ranges and (spec := job.task_ranges[0].spec).cron and spec.user in self.users:
-                cron.add(job.id)
-        if not (ended or cron or changes.notices or changes.audit):
+            elif job.task_ranges and self._is_reported(spec := job.task_ranges[0].spec):
+                if spec.cron:
+                    cron.add(job.id)
+                if JobEvent.STARTED in spec.notify and job.started_at is not None:
+                    started += [job] * (job.id not in self._outbox.subscriber(spec.user).started)
+        if not (ended or started or cron or changes.notices or changes.audit):
             return
         with self.editing() as load:
             specs = {one.job: one.spec for one in changes.task_ranges.values()} if ended else {}
+            for job in started:
+                self._job_started(load((spec := job.task_ranges[0].spec).user), job.id, spec)
             for job in ended:
-                # A job with a keepalive has a client that is watching it, such as `dibs run` or Snakemake.
-                if (ran := specs.get(job.id)) and ran.user in self.users and not ran.keepalive_ms:
-                    self._job_ended(load(ran.user), job)
+                if (ran := specs.get(job.id)) and self._is_reported(ran):
+                    self._job_ended(load(ran.user), job, ran)
             for attempt in changes.attempts.values() if cron else ():
                 if attempt and attempt.job in cron:
                     self._cron_attempt_changed(load, attempt, changes)
@@ -85,6 +89,18 @@ class NotificationCollector:
             for entry in changes.audit:
                 if entry.action.endswith(".idle") and entry.owner in self.users:
                     self._add(load(entry.owner), NotificationKind.GPU_IDLE, partial(self._gpu_idle, entry))
+
+    def _is_reported(self, spec: SchedulingSpec) -> bool:
+        """A job with a keepalive has a client that is watching it, so it is reported only if it asks."""
+        return bool(spec.notify_email or (spec.user in self.users and (spec.notify or not spec.keepalive_ms)))
+
+    def _job_started(self, subscriber: Subscriber, job: int, spec: SchedulingSpec) -> None:
+        entry = self._commit_loop.store.queries.job(job)
+        assert entry
+        subscriber.started.add(job)
+        self._add(
+            subscriber, NotificationKind.JOB_STARTED, partial(wording.job_started, job, entry.name), spec
+        )
 
     def _gpu_idle(self, entry: AuditEntry) -> Notification:
         queries, number = self._commit_loop.store.queries, int(entry.subject)
@@ -99,7 +115,7 @@ class NotificationCollector:
             kind = NotificationKind.BOOKING_DISPLACED if displaced else NotificationKind.BOOKING_CHANGED
             self._add_booking(subscriber, kind, replace(claim, note=note))
 
-    def _job_ended(self, subscriber: Subscriber, job: JobRecord) -> None:
+    def _job_ended(self, subscriber: Subscriber, job: JobRecord, spec: SchedulingSpec) -> None:
         kind, store = _JOB_KINDS[job_state(job.counts, started=True)], self._commit_loop.store
 
         def describe() -> Notification:
@@ -108,7 +124,8 @@ class NotificationCollector:
             return wording.job_ended(kind, job.id, job_end(store.queries, job), cancel)
 
         subscriber.failing.pop(job.id, None)
-        self._add(subscriber, kind, describe)
+        subscriber.started.discard(job.id)
+        self._add(subscriber, kind, describe, spec)
 
     def _cron_attempt_changed(
         self, load: Callable[[str], Subscriber], attempt: Attempt, changes: Changes
@@ -129,7 +146,7 @@ class NotificationCollector:
         ):
             subscriber.failing[attempt.job] = attempt.position
             describe = partial(wording.cron_failed, attempt.job, entry.name, outcome)
-            self._add(subscriber, NotificationKind.CRON_FAILED, describe)
+            self._add(subscriber, NotificationKind.CRON_FAILED, describe, task.spec)
 
     def unreminded(self) -> list[tuple[int, Claim]]:
         """Lists the bookings whose reminder is yet to be queued, each after the time when that is due."""
@@ -157,11 +174,17 @@ class NotificationCollector:
         self._add(subscriber, kind, partial(wording.booking, kind, claim, now, subscriber.timezone))
 
     def _add(
-        self, subscriber: Subscriber, kind: NotificationKind, describe: Callable[[], Notification]
+        self,
+        subscriber: Subscriber,
+        kind: NotificationKind,
+        describe: Callable[[], Notification],
+        job: SchedulingSpec | None = None,
     ) -> None:
         """Counts a notification in each of a user's digests. It is described only if a digest lists it."""
         now, notification = self._commit_loop.now, None
-        for destination in subscriber.active.values() if subscriber.wants(kind) else ():
+        if not subscriber.wants(kind, job.notify if job else ()):
+            return
+        for destination in subscriber.destinations_of_job(job.notify_email if job else None, now):
             digest = destination.collecting = destination.collecting or Digest(secrets.token_hex(16), now)
             if digest.lists_more(kind):
                 digest.listed.append(notification := notification or describe())

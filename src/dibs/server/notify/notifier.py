@@ -13,7 +13,7 @@ from dibs.model.errors import BusyError, DibsError
 from dibs.model.monitoring.notifications import Delivery, DeliveryState
 from dibs.model.records import Changes
 from dibs.model.states import Kind
-from dibs.model.subscriptions import Medium, UserDestination
+from dibs.model.subscriptions import Medium, UserDestination, medium_of
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import HOUR, SECOND
 from dibs.server.engine.commit_loop import CommitLoop
@@ -43,8 +43,8 @@ class Notifier:
         self.bookings_changed = asyncio.Event()
         self._reminders = background.keep_running("reminding of bookings", self._keep_reminding)
         for user in self.collector.users:
-            for medium in Medium:
-                self._tasks.wake((user, medium))
+            for channel in self._outbox.subscriber(user).channels:
+                self._tasks.wake((user, channel))
         commit_loop.add_writer(self._write)
 
     def close(self) -> None:
@@ -52,7 +52,7 @@ class Notifier:
         self._tasks.close()
 
     def _write(self, changes: Changes) -> None:
-        if self.collector.users:
+        if self.collector.users or any(one.spec.notify_email for one in changes.task_ranges.values()):
             self.collector.collect(changes)
             if changes.claims and any(claim.kind is Kind.BOOKING for claim in changes.claims.values()):
                 self.bookings_changed.set()
@@ -68,23 +68,24 @@ class Notifier:
             await is_set_within(self.bookings_changed, min(wait_s, _LONGEST_SCAN_S))
             await asyncio.sleep(_SHORTEST_SCAN_S)
 
-    def _destination(self, user: str, medium: Medium) -> UserDestination:
-        return self._outbox.subscriber(user).destinations.get(medium) or UserDestination()
+    def _destination(self, user: str, channel: str) -> UserDestination:
+        return self._outbox.subscriber(user).channels.get(channel) or UserDestination()
 
-    def _due_at(self, key: tuple[str, Medium]) -> int | None:
+    def _due_at(self, key: tuple[str, str]) -> int | None:
         return self._destination(*key).due_at
 
-    async def _attempt(self, key: tuple[str, Medium]) -> Callable[[], None]:
-        (user, medium), commit_loop = key, self._commit_loop
+    async def _attempt(self, key: tuple[str, str]) -> Callable[[], None]:
+        (user, channel), medium, commit_loop = key, medium_of(key[1]), self._commit_loop
 
         def begin() -> None:
             with self.collector.editing() as load:
-                load(user).destinations[medium].begin_sending(commit_loop.now)
+                if destination := load(user).channels.get(channel):
+                    destination.begin_sending(commit_loop.now)
 
         async with self._slots[medium]:
-            if not self._destination(user, medium).sending:
+            if not self._destination(user, channel).sending:
                 await commit_loop.transact(begin)
-            destination = self._destination(user, medium)
+            destination = self._destination(user, channel)
             digest, address, last = destination.sending, destination.address, destination.delivery
             if not (digest and address and last):
                 return lambda: None  # The user has turned the channel off meanwhile.
@@ -98,12 +99,12 @@ class Notifier:
         if delivery.state is DeliveryState.FAILED:
             shown = sending.shown_address(medium, address)
             log.warning("gave up a notification for %s at %s: %s", user, shown, delivery.detail)
-        return partial(self._store_outcome, user, medium, digest.id, delivery)
+        return partial(self._store_outcome, user, channel, digest.id, delivery)
 
-    def _store_outcome(self, user: str, medium: Medium, digest: str, delivery: Delivery) -> None:
+    def _store_outcome(self, user: str, channel: str, digest: str, delivery: Delivery) -> None:
         with self.collector.editing() as load:
-            destination = load(user).destinations[medium]
-            if destination.sending and destination.sending.id == digest:
+            destination = load(user).channels.get(channel)
+            if destination and destination.sending and destination.sending.id == digest:
                 destination.delivery = delivery
                 if delivery.state is not DeliveryState.PENDING:
                     destination.sending = None

@@ -163,6 +163,9 @@ async def stop_notify(context: RequestContext, channel: Medium | None = None) ->
                 subscriber.destinations[medium] = UserDestination(
                     sent_at=subscriber.destinations[medium].sent_at
                 )
+            if channel is not Medium.WEBHOOK:
+                for address, one in subscriber.for_jobs.items():
+                    subscriber.for_jobs[address] = UserDestination(address, sent_at=one.sent_at)
         if removed:
             context.audit("notify.remove", user, ",".join(removed), owner=user)
         return _view(user, subscriber)

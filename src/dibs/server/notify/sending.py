@@ -40,7 +40,9 @@ async def send(
 
         if not (smtp := settings.smtp):
             return DeliveryState.FAILED, NO_SMTP_SERVER.message
-        footer = f"{user} asked for these messages at the dibs site {site}. `dibs notify off` stops them."
+        footer = f"{user} asked for these messages at the dibs site {site}."
+        if address not in commit_loop.store.outbox.subscriber(user).for_jobs:
+            footer += " `dibs notify off` stops them."
         body = "\n".join((*message.lines, "", footer))
         composed = mail.compose(smtp, site, address, message.id, f"[dibs {site}] {message.subject}", body)
         return await mail.send(smtp, address, composed)

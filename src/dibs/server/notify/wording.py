@@ -25,6 +25,7 @@ _SUMMARIES = {
     NotificationKind.CRON_FAILED: ("cron run", "failed"),
     NotificationKind.JOB_CANCELLED: ("job", "cancelled"),
     NotificationKind.JOB_SUCCEEDED: ("job", "succeeded"),
+    NotificationKind.JOB_STARTED: ("job", "started"),
 }
 
 
@@ -40,6 +41,11 @@ def job_ended(kind: NotificationKind, job: int, ending: JobEnd, cancel: Mark | N
     if cancel and (cancel.reason or cancel.by != ending.user):
         text += f"; {cancel}"
     return Notification(kind, _line(text), job=to_builtins(job_json(job, ending)))
+
+
+def job_started(job: int, name: str) -> Notification:
+    text = _line(f"Job {job} ({name}) started")
+    return Notification(NotificationKind.JOB_STARTED, text, job={"id": str(job), "name": name})
 
 
 def cron_failed(job: int, name: str, outcome: Outcome) -> Notification:

@@ -102,3 +102,5 @@ CREATE TABLE serials (
     first INTEGER PRIMARY KEY,
     job INTEGER NOT NULL UNIQUE
 );
+
+ALTER TABLE dependencies ADD COLUMN position INTEGER;  -- set if only this task of `upstream` is waited for

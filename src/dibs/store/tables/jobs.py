@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct, json
 
-from dibs.model.records import Attempt, AttemptKey, Claim, JobRecord, SchedulingSpec, TaskRange
+from dibs.model.records import Attempt, AttemptKey, Claim, Dependency, JobRecord, SchedulingSpec, TaskRange
 from dibs.model.states import ENDED, After, State
 from dibs.model.text.timestamps import NEVER
 from dibs.store import rows
@@ -102,9 +102,9 @@ class Queries:
         ).fetchone()
         return (row[0], row[1]) if row else None
 
-    def after(self, job: int) -> tuple[tuple[After, int], ...]:
-        found = self._execute("SELECT kind, upstream FROM dependencies WHERE job = ? ORDER BY bit", (job,))
-        return tuple((After(kind), upstream) for kind, upstream in found)
+    def after(self, job: int) -> tuple[Dependency, ...]:
+        query = "SELECT kind, upstream, position FROM dependencies WHERE job = ? ORDER BY bit"
+        return tuple(Dependency(After(kind), *rest) for kind, *rest in self._execute(query, (job,)))
 
     def dependents(self, job: int) -> list[int]:
         return [

@@ -43,7 +43,7 @@ function whyItWaits(why) {
 }
 
 function summary(job) {
-  const after = [...job.after, ...job.after_any, ...job.after_each];
+  const after = [...job.after, ...job.after_any, ...job.after_each, ...job.after_failure];
   const traits = [
     job.kind,
     job.service && "service",

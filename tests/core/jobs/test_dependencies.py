@@ -1,0 +1,63 @@
+"""Dependencies on a failure, and on one task of an array."""
+
+import pytest
+
+from dibs.model.states import Reason
+
+
+@pytest.mark.parametrize("late", [False, True])
+@pytest.mark.parametrize(("end", "runs"), [("success", False), ("failure", True), ("cancel", True)])
+def test_after_failure_runs_only_if_the_job_does_not_succeed(site, end, runs, late):
+    site.worker(cpu=2)
+    site.submit("up")
+    if not late:
+        site.submit("down", after_failure="up")
+        assert site.why("down").reasons == ["It waits for job 1 to fail or be cancelled."]
+    if end == "cancel":
+        site.cancel("up")
+    site.finish("up", reason=Reason.EXIT if end == "failure" else None)
+    if late:
+        site.submit("down", after_failure="up")
+    assert site.running() == ({"down"} if runs else set())
+    assert runs or site.task_range("down").outcome.detail == "job 1 did not fail"
+
+
+def test_after_failure_waits_for_the_whole_array_and_its_retries(site):
+    site.worker(cpu=3)
+    site.submit("up", tasks=2, retries=1)
+    site.submit("down", after_failure="up")
+    for _ in range(2):
+        site.finish("up.0", reason=Reason.EXIT)
+        assert site.state("down") == "waiting"
+    site.finish("up.1")
+    assert site.running() == {"down"}
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_job_that_waits_for_one_task_ignores_the_others(site, late):
+    def submit():
+        site.submit("good", after="up.1")
+        site.submit("bad", after="up.0")
+        site.submit("rescue", after_failure="up.0")
+        site.submit("any", after_any="up.0 up.2")
+
+    site.worker(cpu=8)
+    site.submit("up", tasks=3)
+    if not late:
+        submit()
+    site.finish("up.0", reason=Reason.EXIT)
+    site.finish("up.1")
+    if late:
+        submit()
+    assert site.running() == {"up.2", "good", "rescue"} and site.reason("bad") == "dependency"
+    assert site.why("any").reasons == ["It waits for 1 task of job 1 to end."]
+    site.finish("up.2")
+    assert "any" in site.running()
+
+
+def test_a_task_that_is_cancelled_among_many_ends_the_wait(site):
+    site.worker(cpu=1)
+    site.submit("up", tasks=1_000_000)
+    site.submit("down", after="up.500000")
+    site.cancel("up")
+    assert site.reason("down") == "dependency"
