@@ -1,18 +1,20 @@
 import shlex
 from contextlib import suppress
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dibs.integrations.sbatch import constraints, directives, values
+from dibs.integrations.sbatch import constraints, directives, script_body, times, values
 from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import batch_runtime, ids
 
 SCRIPT = "#!/bin/bash\n#SBATCH -J café --time=5 # note\necho é\n"
+NOW = datetime(2030, 6, 15, 13)
 LETTERS = {"job-name": "J", "output": "o", "time": "t", "ntasks": "n", "chdir": "D", "comment": None}
 TEXT = st.text(st.characters(exclude_characters="\n\0"), min_size=1, max_size=12)
 
@@ -49,7 +51,10 @@ def test_any_text_is_read_or_refused_and_never_crashes(text):
         values.hosts,
         values.warning,
         values.dependencies,
+        values.tres_per_task,
         lambda text: constraints.features(text, []),
+        lambda text: times.parse(text, NOW),
+        lambda text: list(script_body.commands(f"#!/bin/sh\n{text}")),
     )
     for read in (*readers, lambda text: parsed(f"#SBATCH {text}")):
         with suppress(InvalidError):
@@ -124,3 +129,77 @@ def test_a_script_is_not_sized_by_what_happens_to_be_borrowed(header, expected):
 def test_words_are_those_of_a_shell_in_plain_cases():
     line = """ -J 'a b' --comment="c # d"  -o out.%j"""
     assert directives.split(f"{line} # it's a comment") == shlex.split(line)
+
+
+def test_the_command_line_wins_over_variables():
+    script, typed = "#SBATCH -t 5 -c 2 -J kept", [("time", "7"), ("cpus-per-gpu", "3")]
+    found = directives.parse(script, {"SBATCH_TIMELIMIT": "9"}, typed)
+    assert {name: one.value for name, one in found.items()} == dict(typed) | {"job-name": "kept"}
+
+
+def test_trackable_resources_are_read_as_the_older_options():
+    found = parsed(
+        "#SBATCH --tres-per-task=cpu=4,gres/gpu:a100=2 --tres-bind=gres/gpu:single:1+gres/nic:closest"
+    )
+    assert found == {"cpus-per-task": "4", "gpus-per-task": "a100:2", "gpu-bind": "single:1"}
+    with pytest.raises(InvalidError, match="line 2: --tres-per-task: dibs does not support 'license/a=1'"):
+        parsed("#SBATCH --tres-per-task=license/a=1")
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ("now", timedelta()),
+        ("now+60", timedelta(seconds=60)),
+        ("NOW+2hours", timedelta(hours=2)),
+        ("16:00", "2030-06-15T16:00"),
+        ("12:59:30", "2030-06-16T12:59:30"),
+        ("12:30am", "2030-06-16T00:30"),
+        ("4:00 PM", "2030-06-15T16:00"),
+        ("midnight", "2030-06-16"),
+        ("tomorrow", "2030-06-16"),
+        ("tomorrowTteatime", "2030-06-16T16:00"),
+        ("01/20", "2031-01-20"),
+        ("07/20/31-08:15", "2031-07-20T08:15"),
+        ("072031", "2031-07-20"),
+        ("2030-01-20T12:34:56", "2030-01-20T12:34:56"),
+    ],
+)
+def test_times_are_read_as_slurm_reads_them(text, meant):
+    assert times.parse(text, NOW) == (datetime.fromisoformat(meant) if isinstance(meant, str) else meant)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "soon", "now+1month", "25:00", "13:00pm", "20/01", "16", "noon 13:00", "2030-01-20T12:00Z"]
+)
+def test_any_other_time_is_refused(text):
+    with pytest.raises(InvalidError, match="is not a time"):
+        times.parse(text, NOW)
+
+
+SITE = {
+    "partitions": {"small": ["room=a"], "big": ["room=b"], "all": []},
+    "default": "small",
+    "gpu_types": {"v100": ["room=b"]},
+}
+WORKERS = [
+    {"name": name, "labels": {"name": name, "room": name[0]}, "total": {"cpu": cpus}, "allocation": None}
+    for name, cpus in (("a1", 2), ("a2", 2), ("b1", 8), ("c1", 8))
+]
+
+
+@pytest.mark.parametrize(
+    ("header", "require", "nodes"),
+    [
+        ("-n4", ["room=a"], 2),
+        ("-n4 -p big", ["room=b"], None),
+        ("-p big,small", ["name in b1,a1,a2"], None),
+        ("-p big,all", [], None),
+        ("-p dibs --gres=gpu:v100", ["room=b"], None),
+        ("-p all -C v100", ["room=b"], None),
+    ],
+)
+def test_partitions_and_types_of_gpu_mean_what_the_site_says(header, require, nodes):
+    request = BatchRequest("job.sh", directives.parse(f"#SBATCH {header}", {}), {})
+    options = NodeNeeds(request, WORKERS, site=SITE).options()
+    assert (options["require"], options["nodes"]) == (require, nodes)

@@ -2,6 +2,7 @@ import json
 import os
 import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,7 @@ def test_an_output_that_cannot_be_written_fails_the_job_and_says_so(twins):
         ("-n3 --ntasks-per-node=2", {"nodes": 2, "needs": {"cpu": 2}}),
         ("-L matlab:2 --tmp=1G", {"needs": {"cpu": 1, "disk": 2**30, "matlab": 2}}),
         ("--exclusive --mem=0", {"needs": {"all_cpu": 1, "gpu": 1, "mem": 2**32}, "needs_up_to": {"gpu": 2}}),
+        ("--exclusive=user --oom-kill-step --tres-per-task=cpu=2", {"needs": {"cpu": 2}}),
         ("-n4 -c2 -O", {"needs": {"cpu": 2}}),
     ],
 )
@@ -116,30 +118,89 @@ def test_flags_win_and_the_variables_follow_them(twins):
     assert (found["needs"], found["time_s"]) == ({"cpu": 4, "gpu": 1, "mem": 400 * 2**20}, 3600)
 
 
-def test_site_directives_get_one_note_and_a_dry_run_queues_nothing(twins):
-    script("-p gpu -A lab --mail-type=END\n#SBATCH --qos=long -a 1-2", "echo $SLURM_JOB_ID")
+def test_a_dry_run_says_what_it_understood_and_what_would_fail_and_queues_nothing(twins):
+    header = "-p gpu -A lab --mail-type=END,REQUEUE -t 90\n#SBATCH --qos=long -a 1-2%1 -n2 --mem=1G -G a100:1"
+    script(f"{header} -e job.sh/err -i missing", "no-such-program\nsource venv\nlater-program\nfi")
     done = twins.dibs("submit", "--sbatch", "job.sh", "--dry-run", "x")
     assert done.stdout == "job.sh x\n" * 2
-    note, about_mail = done.stderr.splitlines()
-    assert note.endswith("--partition, --account, --mail-type, --qos")
-    assert about_mail.endswith("to get mail when your jobs end or fail, run dibs notify set --email ADDRESS")
-    piped = twins.dibs(
-        "submit", "--sbatch", "-", "--json", input="#!/bin/sh\n#SBATCH --test-only\nsbatch x\n"
-    )
-    assert json.loads(piped.stdout)[0]["name"] == "sbatch" and "mentions sbatch" in piped.stderr
+    assert [" ".join(line.split()) for line in done.stderr.splitlines()] == [
+        "note: ignored, as only a Slurm site acts on them: --partition, --account, --qos",
+        "note: dibs sends no mail for --mail-type=REQUEUE",
+        "note: no mail is sent about the job, since this site has no SMTP server",
+        "name: job.sh",
+        "array: 2 tasks, at most 1 at once",
+        "nodes: 1, for 2 Slurm tasks",
+        "needs: cpu=2,mem=1GiB,gpu=1",
+        "require: gpu_model in NVIDIA A100-SXM4-80GB",
+        "time limit: 1h30m",
+        "notify: ended",
+        f"folder: {os.getcwd()}",
+        "output: slurm-%A_%a.out",
+        "error: job.sh/err",
+        "input: missing",
+        "warning: line 7: syntax error near unexpected token `fi'",
+        "warning: line 4 runs no-such-program, which is not on this machine's PATH",
+        "warning: its error cannot be written to job.sh/err",
+        "warning: its input missing cannot be read",
+    ]
+    piped = twins.dibs("submit", "--sbatch", "-", "--json", input="#!/bin/sh\n#SBATCH --test-only\nsstat\n")
+    assert json.loads(piped.stdout)[0]["name"] == "sbatch" and "line 3 runs sstat" in piped.stderr
     assert twins.json("ls") == []
+
+
+def test_each_task_of_an_array_has_a_number_of_its_own_that_names_it(twins):
+    arrays = [shown(twins, f"-a {indices}")["id"] for indices in ("0-9999", "0,5")]
+    tasks = [f"{arrays[0]}.0", f"{arrays[0]}.9999", f"{arrays[1]}.0", f"{arrays[1]}.5"]
+    serials = [one["serial"] for one in described(twins, tasks)]
+    assert len(set(serials)) == 4 and max(serials) < 2**31 and (serials[0] - serials[2]) % 10_000
+    assert [one["id"] for one in described(twins, map(str, serials))] == tasks
+    body = "echo $SLURM_JOB_ID $SLURM_JOB_START_TIME $SLURM_JOB_END_TIME"
+    before = int(time.time())
+    job = submit(twins, "-a 23 -t 2 -o %b.%2r.%S", body).wait()
+    serial = twins.json("show", f"{job.id}.23")["serial"]
+    own, start, end = map(int, Path(f"3.00.s{serial}R00").read_text().split())
+    assert own == serial and before - 1 <= start <= time.time() and end == start + 120
+
+
+def described(site, ids):
+    with site.http() as http:
+        return http.post("/v1/jobs/describe", json={"ids": list(ids)}).json()
+
+
+def test_slurm_tmpdir_is_on_every_node_until_the_job_ends(twins):
+    job = submit(
+        twins, "-N2", 'srun test -w "$SLURM_TMPDIR" && touch "$SLURM_TMPDIR/a" && echo "$SLURM_TMPDIR"'
+    )
+    folder = job.wait().logs().strip()
+    assert job.state == "succeeded" and folder and not os.path.exists(folder)
+
+
+@pytest.mark.parametrize(
+    ("export", "printed"),
+    [("NONE", "login/login/hello/bin"), ("KEPT,PATH", "kept/login/hello/"), ("NIL", "///")],
+)
+def test_a_job_that_exports_little_gets_the_login_environment(twins, export, printed):
+    Path(".bash_profile").write_text(
+        "echo noise; export KEPT=login SET=login PATH=$PATH:~/bin; greet() { echo hello; }; export -f greet"
+    )
+    script(
+        f"--export={export} -e /dev/null",
+        'echo "$KEPT/$SET/$(greet)/$([[ $PATH == *:$HOME/bin ]] && echo bin)"',
+    )
+    done = twins.dibs("submit", "--sbatch", "job.sh", "--env", f"HOME={os.getcwd()}", env={"KEPT": "kept"})
+    assert twins.client.job(done.stdout.strip()).wait().logs() == f"{printed}\n"
 
 
 @pytest.mark.parametrize(
     ("header", "words"),
     [
-        ("--begin=now+1hour", "job.sh: line 2: --begin: dibs does not support"),
-        ("--deadline=noon", "job.sh: line 2: dibs does not support --deadline"),
-        ("-d afternotok:1", "afternotok"),
+        ("--begin=soon", "job.sh: line 2: --begin: 'soon' is not a time"),
+        ("--deadline=now+1hour -t 61", "--deadline: it comes"),
+        ("-d after:1", "dibs does not support 'after'"),
         ("-n1\n#SBATCH hetjob", "line 3: dibs does not support heterogeneous jobs"),
         ("--memory=1G", "did you mean"),
         ("--gpus=a100:1,v100:1", "several models"),
-        ("--gres=gpu:h100:1", "no worker has gpu_model=h100"),
+        ("--gres=gpu:h100:1", "no GPU of the type 'h100'; it has NVIDIA A100-SXM4-80GB"),
         ("-N2 -a 1-2", "--array and --nodes"),
         ("--exclusive -c 64", "64 CPUs"),
     ],
@@ -165,6 +226,8 @@ def test_dependencies(twins):
     first, second = (shown(twins, f"-J {name} -a 1-2")["id"] for name in ("one", "other"))
     job = shown(twins, f"-J one -a 1-2 -d afterok:{first}:{second},aftercorr:{second},singleton")
     assert (job["after"], job["after_each"], job["after_any"]) == ([first, second], [second], [first])
+    job = shown(twins, f"-d afterok:{first}_2,afternotok:{second}")
+    assert (job["after"], job["after_failure"]) == ([f"{first}.2"], [second])
     refused = twins.dibs("submit", "--sbatch", script(f"-a 2-3 -d aftercorr:{first}"), status=2)
     assert "indices differ" in refused.stderr
 

@@ -7,27 +7,12 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from dibs.model.text.units import format_duration, format_size
+from dibs.model.text.units import format_amount, format_amounts, format_duration
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import AttemptJson, ClaimJson, FailureGroupJson, JobJson
 
-_SIZES = ("mem", "mem_peak", "disk", "gpu_mem")
-
-
-def amount(name: str, value: float) -> str:
-    return format_size(value) if name in _SIZES else f"{value:.10g}"
-
-
-def amounts(values: Mapping[str, float], up_to: Mapping[str, float] | None = None) -> str:
-    """Formats amounts as in `cpu=2..8,mem=4GiB`."""
-    up_to = up_to or {}
-    return ",".join(
-        "cpu=all"
-        if name == "all_cpu"
-        else f"{name}={amount(name, value)}" + (f"..{amount(name, up_to[name])}" if name in up_to else "")
-        for name, value in values.items()
-    )
+amount, amounts = format_amount, format_amounts
 
 
 def duration(seconds: float | None) -> str | None:

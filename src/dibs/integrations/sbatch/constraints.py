@@ -1,18 +1,25 @@
-"""Turns Slurm's node names, features and GPU types into conditions on workers' labels."""
+"""Turns Slurm's node names, features, partitions and GPU types into conditions on workers' labels."""
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from dibs.integrations.gpu_models import is_model
 from dibs.integrations.sbatch import values
 from dibs.integrations.sbatch.request import BatchRequest
-from dibs.model import labels
-from dibs.model.errors import InvalidError
+from dibs.model.errors import InvalidError, nearest
 from dibs.model.text.escaping import quote_short
 from dibs.system.text_files import read_text
 
+if TYPE_CHECKING:
+    from dibs.client.http.answers import PartitionsJson
+    from dibs.model.labels import Condition
+
 _NODE_FILE_BYTES = 2**20
+_NAMES_SHOWN = 10
+EVERY_WORKER = "dibs"
+"""The partition of a job that is in none of the site's own."""
+NO_PARTITIONS: "PartitionsJson" = {"partitions": {}, "default": None, "gpu_types": {}}
 
 
 class CandidateNode(NamedTuple):
@@ -25,29 +32,89 @@ class CandidateNode(NamedTuple):
     borrowed: bool
 
 
+def _condition(text: str) -> "Condition":
+    from dibs.model import labels  # It loads msgspec, which would slow the start of every submit.
+
+    return labels.condition(text)
+
+
 def _models(asked: Iterable[str], workers: Sequence[CandidateNode]) -> str | None:
     known = {worker.labels.get("gpu_model", "") for worker in workers}
     fitting = sorted({model for one in asked for model in known if is_model(one, model)})
     return f"gpu_model in {','.join(fitting)}" if fitting else None
 
 
-def model(asked: str, workers: Sequence[CandidateNode]) -> str:
-    """Returns the condition for a GPU model. If no worker has it, the server's error lists the models."""
-    return _models([asked], workers) or f"gpu_model={asked}"
+def _any_of(choices: Sequence[Sequence[str]], workers: Sequence[CandidateNode]) -> list[str]:
+    """Returns the conditions for the workers that meet any one of several lists of conditions."""
+    if not all(choices):
+        return []
+    if len(choices) == 1:
+        return list(choices[0])
+    names = {worker.name: None for one in choices for worker in eligible(workers, one) if worker.name}
+    return [f"name in {','.join(names)}"] if names else list(choices[0])
 
 
-def features(text: str, workers: Sequence[CandidateNode]) -> list[str]:
-    """Turns a `--constraint` into conditions. A feature is a label that some worker has, or a GPU model."""
+def _gpu_type(
+    asked: str, request: BatchRequest, workers: Sequence[CandidateNode], site: "PartitionsJson"
+) -> list[str]:
+    """Returns the conditions for a type of GPU, by the site's own table or else by the workers' models."""
+    if asked in site["gpu_types"]:
+        return site["gpu_types"][asked]
+    if found := _models([asked], workers):
+        return [found]
+    models = sorted({worker.labels.get("gpu_model", "") for worker in workers} - {""})
+    if not models or request.flags.keys() & {"wait_for_worker", "lease", "booking"}:
+        return [f"gpu_model={asked}"]
+    raise InvalidError(
+        f"the site has no GPU of the type {quote_short(asked)}; "
+        f"it has {', '.join([*site['gpu_types'], *models][:_NAMES_SHOWN])}",
+        "name one of those or no type, as in --gres=gpu:1, or have an admin add the type to gpu_types",
+    )
+
+
+def partitions(request: BatchRequest, site: "PartitionsJson") -> list[str]:
+    """Returns the site's partitions in which the job may run. With none, the job may use every worker."""
+    known = site["partitions"]
+
+    def read(text: str) -> list[str]:
+        for name in (named := [name for name in text.split(",") if name]):
+            if name not in known and name != EVERY_WORKER:
+                raise InvalidError(
+                    f"the site has no partition {quote_short(name)}",
+                    nearest(name, known) or f"it has {', '.join([*known][:_NAMES_SHOWN])}",
+                )
+        return named
+
+    if not known or "require" in request.flags:
+        return []
+    named = request.get("partition", read) or [site["default"] or EVERY_WORKER]
+    return named if all(name in known for name in named) else []
+
+
+def in_partitions(
+    request: BatchRequest, workers: Sequence[CandidateNode], site: "PartitionsJson"
+) -> list[str]:
+    named = partitions(request, site)
+    return _any_of([site["partitions"][name] for name in named], workers) if named else []
+
+
+def features(
+    text: str, workers: Sequence[CandidateNode], site: "PartitionsJson" = NO_PARTITIONS
+) -> list[str]:
+    """Turns a `--constraint` into conditions. A feature is a label that some worker has, or a type of GPU."""
     if re.search(r"[][*!]", text) or ("|" in text and re.search(r"(^|[&,])[^()&,]*\|", text) and "&" in text):
         raise InvalidError(f"dibs does not support {quote_short(text)}", "use dibs submit --require")
     found = []
     keys = {key for worker in workers for key in worker.labels}
     for part in filter(None, re.split("[&,]", text)):
         choices = part.strip("()").split("|")
-        if not keys.intersection(choices) and (models := _models(choices, workers)):
+        if site["gpu_types"].keys() & choices:
+            meanings = (site["gpu_types"].get(one) or features(one, workers) for one in choices)
+            found += _any_of(list(meanings), workers)
+        elif not keys.intersection(choices) and (models := _models(choices, workers)):
             found.append(models)
         elif len(choices) == 1:
-            found.append(str(labels.condition(choices[0])))
+            found.append(str(_condition(choices[0])))
         elif names := [
             worker.name
             for worker in workers
@@ -79,10 +146,13 @@ def _some_hosts_in(path: str) -> list[str]:
     return hosts
 
 
-def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_model: str | None) -> list[str]:
-    found = request.get("constraint", lambda text: features(text, workers)) or []
+def conditions(
+    request: BatchRequest, workers: Sequence[CandidateNode], site: "PartitionsJson", gpu_model: str | None
+) -> list[str]:
+    found = request.get("constraint", lambda text: features(text, workers, site)) or []
+    found += in_partitions(request, workers, site)
     if gpu_model and "require" not in request.flags:
-        found.append(model(gpu_model, workers))
+        found += _gpu_type(gpu_model, request, workers, site)
     if named := named_nodes(request):
         found.append(f"name in {','.join(named)}")
     excluded = request.get("exclude", _hosts) or []
@@ -93,5 +163,5 @@ def conditions(request: BatchRequest, workers: Sequence[CandidateNode], gpu_mode
 
 
 def eligible(workers: Sequence[CandidateNode], require: Iterable[str]) -> list[CandidateNode]:
-    wanted = [labels.condition(text) for text in require]
+    wanted = [_condition(text) for text in require]
     return [worker for worker in workers if all(one.holds(worker.labels) for one in wanted)]

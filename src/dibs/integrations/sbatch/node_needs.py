@@ -17,7 +17,7 @@ from dibs.model.text.escaping import plural
 from dibs.model.text.units import parse_int
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import ProviderJson, WorkerJson
+    from dibs.client.http.answers import PartitionsJson, ProviderJson, WorkerJson
 
 _MOST_CPUS = 65_535
 _GPU_FLAGS = ("gpu", "gpu_mem", "device")
@@ -36,9 +36,13 @@ class NodeNeeds:
     """
 
     def __init__(
-        self, request: BatchRequest, workers: Sequence[WorkerJson], providers: Sequence[ProviderJson] = ()
+        self,
+        request: BatchRequest,
+        workers: Sequence[WorkerJson],
+        providers: Sequence[ProviderJson] = (),
+        site: PartitionsJson = constraints.NO_PARTITIONS,
     ) -> None:
-        self._request = request
+        self._request, self._site = request, site
         self._labelled = [
             *(
                 CandidateNode(one["name"], one["labels"], one["total"], bool(one["allocation"]))
@@ -47,10 +51,16 @@ class NodeNeeds:
             *(CandidateNode(None, one["labels"], one["total"], borrowed=True) for one in providers),
         ]
         # Borrowed workers are left out: each was sized for earlier work, and will soon be returned.
-        self._sizes = [worker["total"] for worker in workers if not worker["allocation"]]
-        self._sizes += [
-            one["total"] for one in providers for _ in range(min(one["max_allocations"], limits.NODES))
+        sized = [
+            *(one for one in self._labelled if not one.borrowed),
+            *(
+                CandidateNode(None, one["labels"], one["total"], borrowed=True)
+                for one in providers
+                for _ in range(min(one["max_allocations"], limits.NODES))
+            ),
         ]
+        in_partitions = constraints.in_partitions(request, self._labelled, site)
+        self._sizes = [one.total for one in constraints.eligible(sized, in_partitions)]
         self._gres, self._resources = request.get("gres", values.gres) or (None, {})
         if any(flag in request.flags for flag in _GPU_FLAGS):
             self._gres = None
@@ -155,7 +165,7 @@ class NodeNeeds:
 
     def options(self) -> dict[str, Any]:
         request, model = self._request, self._gpus.model if self._gpus.number else None
-        require = constraints.conditions(request, self._labelled, model)
+        require = constraints.conditions(request, self._labelled, self._site, model)
         eligible = constraints.eligible(self._labelled, request.flags.get("require", require))
         workers = [worker for worker in eligible if not worker.borrowed]
         disk = request.get("tmp", values.mebibytes)
@@ -166,7 +176,7 @@ class NodeNeeds:
             "disk": f"{disk}MiB" if disk else None,
             "resource": self._resources | (request.get("licenses", self._licences) or {}),
             "require": require,
-            "prefer": request.get("prefer", partial(constraints.features, workers=eligible)),
+            "prefer": request.get("prefer", partial(constraints.features, workers=eligible, site=self._site)),
         }
         most_cpus = self._cpus
         large = [worker for worker in workers if worker.total["cpu"] >= self._cpus]

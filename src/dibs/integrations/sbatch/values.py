@@ -14,6 +14,13 @@ INDICES = 10_000_000
 """An array's indices stay below this. Under a server of 0.1.0, SLURM_JOB_ID holds a job's id and an index."""
 _NUMBER = "[0-9]{1,15}"
 _HOSTS = 100_000
+_DEPENDENCIES = {
+    "afterok": "after",
+    "afternotok": "after_failure",
+    "afterany": "after_any",
+    "aftercorr": "after_each",
+    "singleton": "singleton",
+}
 
 
 def count(text: str, least: int = 1) -> int:
@@ -164,16 +171,44 @@ def signal_number(name: str) -> int:
 
 def dependencies(text: str) -> dict[str, list[str]]:
     """Parses `--dependency` into job ids by dibs option. The key `singleton`, if asked for, has no ids."""
-    kinds = {"afterok": "after", "afterany": "after_any", "aftercorr": "after_each", "singleton": "singleton"}
     if "?" in text:
         raise InvalidError("dibs does not support ?, for any one of several")
     found: dict[str, list[str]] = {}
     kind = "afterany"
     for entry in filter(None, text.split(",")):
         kind, *ids = f"{kind}:{entry}".split(":") if entry[0].isdigit() else entry.lower().split(":")
-        if kind not in kinds:
-            raise InvalidError(f"dibs does not support {quote_short(kind)}", f"it has {', '.join(kinds)}")
+        if kind not in _DEPENDENCIES:
+            raise InvalidError(
+                f"dibs does not support {quote_short(kind)}", f"it has {', '.join(_DEPENDENCIES)}"
+            )
         if (kind == "singleton") == bool(ids):
             raise InvalidError(f"{quote_short(entry)} is not a dependency", "write afterok:12, or singleton")
-        found.setdefault(kinds[kind], []).extend(one.removesuffix("_*").replace("_", ".") for one in ids)
+        named = (one.removesuffix("_*").replace("_", ".") for one in ids)
+        found.setdefault(_DEPENDENCIES[kind], []).extend(named)
     return found
+
+
+def tres_per_task(text: str) -> dict[str, str]:
+    """Rewrites `cpu=4,gres/gpu:a100=1` as the values of --cpus-per-task and --gpus-per-task."""
+    found = {}
+    for entry in filter(None, text.split(",")):
+        match = re.fullmatch(r"(cpu|gres[/:]gpu)[:=](.+)", entry)
+        if not match:
+            raise InvalidError(
+                f"dibs does not support {quote_short(entry)} for each task", "write cpu=4,gres/gpu=1"
+            )
+        found["cpus-per-task" if match[1] == "cpu" else "gpus-per-task"] = match[2].replace("=", ":")
+    return found
+
+
+def tres_bind(text: str) -> dict[str, str]:
+    """Rewrites `gres/gpu:single:1` as the value of --gpu-bind. dibs binds no other resource to tasks."""
+    match = re.search(r"(?:^|\+)(?:gres[/:])?gpu:([^+]+)", text)
+    return {"gpu-bind": match[1]} if match else {}
+
+
+def whole_nodes(text: str) -> bool:
+    """Whether this value of `--exclusive` asks for whole nodes, and not for nodes free of other users."""
+    if text.lower() not in ("", "exclusive", "topo", "user", "mcs", "oversubscribe"):
+        raise InvalidError(f"{quote_short(text)} is not user, mcs or topo")
+    return text.lower() in ("", "exclusive", "topo")

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from dibs.integrations.sbatch.values import INDICES
 from dibs.model import limits
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.jobs.ids import parse_array
@@ -29,7 +28,10 @@ class SlurmId(NamedTuple):
 
 
 def parse(text: str) -> SlurmId:
-    """Parses `18`, `18_5`, `18_[1-3,7]`, `18_*` or a task's SLURM_JOB_ID, each with or without a step."""
+    """Parses `18`, `18_5`, `18_[1-3,7]`, `18_*` or a task's SLURM_JOB_ID, each with or without a step.
+
+    A task's SLURM_JOB_ID is its serial number, which passes for a job's id until the server resolves it.
+    """
     match = re.fullmatch(
         r"([0-9]{1,18})(?:_(?:\*|([0-9]{1,15})|\[([^\]%]+)(?:%[0-9]+)?\]))?(?:\.(\w+))?", text
     )
@@ -39,19 +41,11 @@ def parse(text: str) -> SlurmId:
     if listed:
         with error_context(f"Invalid job id: {quote_short(text)}"):
             return SlurmId(job, tuple(range(*bounds) for bounds in parse_array(listed)), match[4])
-    if job >= INDICES and "_" not in text:
-        job, index = divmod(job, INDICES)
-        return SlurmId(job, (range(index, index + 1),), match[4])
     return SlurmId(job, None, match[4])
 
 
 def from_dibs(job_id: str) -> str:
     return job_id.replace(".", "_")
-
-
-def number(job: int, index: int | None) -> int:
-    """Returns the SLURM_JOB_ID of a job, or of one task of an array."""
-    return job if index is None else job * INDICES + index
 
 
 def index_list(parts: Iterable[range]) -> str:

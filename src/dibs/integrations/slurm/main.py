@@ -12,6 +12,7 @@ from dibs.model.errors import DibsError
 
 COMMANDS = (
     # Each is a module of this package. Its `main(argv)` returns the exit status, and its USAGE is its help.
+    "sbatch",
     "scontrol",
 )
 """The commands that are installed."""

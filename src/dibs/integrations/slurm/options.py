@@ -67,7 +67,7 @@ class OptionTable:
         words, operands = list(argv)[::-1], list[str]()
         while words and (word := words.pop()) != "--":
             if word.startswith("-") and word != "-":
-                found += self._long(word[2:], words) if word[1] == "-" else self._short(word[1:], words)
+                found += self.read(word, words)
                 continue
             operands.append(word)
             if options_first:
@@ -78,6 +78,13 @@ class OptionTable:
             if name in self._hints:
                 raise InvalidError(f"dibs does not support --{name}", self._hints[name])
         return Arguments(dict(found), operands + words[::-1], found)
+
+    def read(self, word: str, words: list[str]) -> list[tuple[str, str]]:
+        """Reads the options in one word. `words` follow it in reverse order, and may give up a value."""
+        return self._long(word[2:], words) if word.startswith("--") else self._short(word[1:], words)
+
+    def takes_value(self, name: str) -> bool:
+        return bool(self._named[name].takes)
 
     def _long(self, word: str, words: list[str]) -> list[tuple[str, str]]:
         """Reads a long option, whose name may be cut to any prefix that fits only one option."""

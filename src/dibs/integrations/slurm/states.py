@@ -39,6 +39,7 @@ _BY_REASON: dict[str | None, str] = {
     "memory": "OUT_OF_MEMORY",
     "gpu-memory": "OUT_OF_MEMORY",
     "queue-timeout": "DEADLINE",
+    "deadline": "DEADLINE",
     "lost": "NODE_FAIL",
     "preempted": "PREEMPTED",
     "requeued": "REQUEUED",

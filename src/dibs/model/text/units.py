@@ -1,6 +1,7 @@
 """Reads and writes sizes, CPU amounts, counts and durations. Everything becomes an integer."""
 
 import re
+from collections.abc import Mapping
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError
@@ -233,3 +234,19 @@ def format_duration(duration_ms: float) -> str:
         if count or parts:
             parts.append(f"{count}{unit}" if count else "")
     return "".join(parts[:2])
+
+
+def format_amount(name: str, value: float) -> str:
+    return format_size(value) if name in ("mem", "mem_peak", "disk", "gpu_mem") else f"{value:.10g}"
+
+
+def format_amounts(values: Mapping[str, float], up_to: Mapping[str, float] | None = None) -> str:
+    """Formats amounts as in `cpu=2..8,mem=4GiB`."""
+    up_to = up_to or {}
+    return ",".join(
+        "cpu=all"
+        if name == "all_cpu"
+        else f"{name}={format_amount(name, value)}"
+        + (f"..{format_amount(name, up_to[name])}" if name in up_to else "")
+        for name, value in values.items()
+    )

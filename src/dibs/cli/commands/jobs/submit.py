@@ -25,7 +25,7 @@ from dibs.model.errors import DibsError, InvalidError
 from dibs.model.text.escaping import unpack
 
 if TYPE_CHECKING:
-    from dibs.client.http.answers import JobJson
+    from dibs.client.http.answers import JobJson, PreviewJson
 
 _AFTER_OPTIONS = {"allow_interspersed_args": False}
 _CANCEL_S = _LAST_OUTPUT_S = 2
@@ -54,7 +54,7 @@ _job_options = together(
 @_job_options
 def submit(
     path: str | None, script: str | None, as_json: bool, dry_run: bool, command: tuple[str, ...], **job: Any
-) -> None:
+) -> int:
     """Queue a job and print its id.
 
     \b
@@ -71,29 +71,47 @@ def submit(
         raise InvalidError("give --sbatch or --file, not both")
     if path and command:
         raise InvalidError("give a command or --file, not both")
+    if script is not None:
+        check_stdin(job)
+        return _submit_script(script, command, given(job), dry_run, as_json)
     if path:
         from dibs.client.readers import job_files
 
         workflow = job_files.workflow(path, given(job))
-    elif script is None:
-        workflow = _one_step(command, job)
     else:
-        from dibs.integrations.sbatch.job import submission
-
-        check_stdin(job)
-        workflow, notes, test_only = submission(script, command, given(job), connect())
-        dry_run |= test_only
-        for note in notes:
-            output.note(f"note: {note}")
+        workflow = _one_step(command, job)
     if dry_run:
         print_preview(workflow, as_json)
-        return
-    jobs = _send(connect(), workflow)
+    else:
+        _print_jobs(_send(connect(), workflow), as_json, as_steps=bool(path))
+    return 0
+
+
+def _print_jobs(jobs: dict[str, JobJson], as_json: bool, as_steps: bool = False) -> None:
     if as_json:
-        output.as_json(jobs if path else jobs[""])
+        output.as_json(jobs if as_steps else jobs[""])
         return
     for step, submitted in jobs.items():
         output.say(f"{submitted['id']}  {step}" if step and sys.stdout.isatty() else submitted["id"])
+
+
+def _submit_script(
+    path: str, arguments: tuple[str, ...], flags: dict[str, Any], dry_run: bool, as_json: bool
+) -> int:
+    from dibs.integrations.sbatch import job
+
+    batch = job.submission(path, arguments, flags, connection := connect())
+    for note in batch.notes:
+        output.note(f"note: {note}")
+    if dry_run or "test-only" in batch.directives:
+        from dibs.integrations.sbatch.dry_run import report
+
+        (preview,) = print_preview(batch.workflow, as_json)
+        for line in report(batch, preview):
+            output.note(line)
+        return 0
+    _print_jobs(jobs := _send(connection, batch.workflow), as_json)
+    return job.wait(connection, jobs[""]["id"]) if "wait" in batch.directives else 0
 
 
 def _one_step(command: tuple[str, ...], job: dict[str, Any], **more: object) -> Json:
@@ -120,13 +138,13 @@ def _send(connection: Connection, workflow: Json) -> dict[str, JobJson]:
     return answer["jobs"]
 
 
-def print_preview(workflow: Json, as_json: bool) -> None:
+def print_preview(workflow: Json, as_json: bool) -> list[PreviewJson]:
     import shlex
 
     previews = connect().call(requests.preview(workflow))
     if as_json:
         output.as_json(previews)
-        return
+        return previews
     for preview in previews:
         if len(previews) > 1:
             output.say(f"# {preview['name']}")
@@ -137,6 +155,7 @@ def print_preview(workflow: Json, as_json: bool) -> None:
             output.note(f"... and {more:,} more")
         for note in preview["notes"]:
             output.note(f"note: {note}")
+    return previews
 
 
 @click.command(context_settings=_AFTER_OPTIONS)

@@ -83,6 +83,7 @@ make_scratch() {
     [[ ! $SLURM_TMPDIR || $SLURM_TMPDIR == */dibs-sbatch.*.tmp ]] || return 0 # The user has named their own.
     export SLURM_TMPDIR=$1
     mkdir -m 700 -- "$1" 2>/dev/null && _scratch=$1
+    [[ ! -e $1 || (-O $1 && ! -L $1) ]] || fail "its SLURM_TMPDIR $1 belongs to another account"
 }
 
 # Adds the variables of a login shell to those that the job was given, as Slurm does after --export=NONE.
