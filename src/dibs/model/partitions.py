@@ -40,5 +40,7 @@ def _parse_table(setting: str, table: Conditions) -> dict[str, list[str]]:
                 f"{setting}: {quote_short(name)} cannot be used", "use up to 64 letters, digits, _ . and -"
             )
         with error_context(f"{setting}.{name}"):
-            parsed[name] = list(labels.normalised([conditions] if isinstance(conditions, str) else conditions))
+            parsed[name] = list(
+                labels.normalised([conditions] if isinstance(conditions, str) else conditions)
+            )
     return parsed

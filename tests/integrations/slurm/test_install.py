@@ -97,7 +97,7 @@ def test_a_wrong_option_is_named(line, error):
 def test_ids():
     found = [ids.parse(one).in_dibs() for one in comma_list("18,18_5,18_[1-2,7%2],18_*,18.batch")]
     assert found == [["18"], ["18.5"], ["18.1", "18.2", "18.7"], ["18"], ["18"]]
-    assert ids.parse(str(ids.number(18, 5))).in_dibs() == ["18.5"]
+    assert ids.parse("1000005003").in_dibs() == ["1000005003"]
     assert ids.index_list([range(1, 3), range(3, 4), range(7, 8), range(10, 31, 10)]) == "1-3,7,10-30:10"
     for text in ("", "0", "x", "18_", "18_[3-1]", "-1"):
         with pytest.raises(dibs.InvalidError, match="Invalid job id"):
