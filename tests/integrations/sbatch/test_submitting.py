@@ -318,3 +318,7 @@ def test_a_script_runs_in_each_way_that_a_job_can(way, runs_as):
     finally:
         fleet.close()
         accounts.close()
+
+
+def test_a_script_is_told_of_its_workers_python(twins):
+    assert submit(twins, "-n1", "$DIBS_PYTHON -EP -c 'import dibs; print(1)'").wait().logs() == "1\n"

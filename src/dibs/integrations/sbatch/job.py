@@ -130,7 +130,7 @@ def submission(
     command = [path, *arguments]
     if array:
         command = [word.replace("{}", "{{}}") for word in command]
-    spec = options.spec(command, job) | {"launcher": launcher.COMMAND}
+    spec = options.spec(command, job) | {"launcher": batch_runtime.COMMAND}
     if ignored := [f"--{name}" for name in request.directives if name in request.ignored]:
         request.notes.insert(0, f"ignored, as only a Slurm site acts on them: {', '.join(ignored)}")
     workflow = {"steps": {"": spec}, "environment": environment.inherited()}

@@ -11,8 +11,6 @@ from importlib import resources
 from dibs.integrations.sbatch import values
 from dibs.model.jobs import batch_runtime
 
-# With -p, bash reads no start-up file and defines no inherited function, but passes both on.
-COMMAND = ["/bin/bash", "-p", "-c", 'eval "$DIBS_SBATCH"', "sbatch"]
 CARRIER = "USR1"
 """The signal with which dibs warns the launcher, which then sends the signal that the script asked for."""
 _PART_CHARS = 30_000

@@ -16,8 +16,15 @@ FIRST_SERIAL = 1_000_005_000
 Serial numbers lie above jobs' ids, and leave room below 2**31. Programs make a port of the last four digits,
 so those begin far from the digits of a new site's ids.
 """
+# With -p, bash reads no start-up file and defines no inherited function, but passes both on.
+COMMAND = ["/bin/bash", "-p", "-c", f'eval "${LAUNCHER}"', "sbatch"]
 _BORDER = "\n_indices="
 """In the launcher's variable, the job's settings come before this, and constants and code after it."""
+
+
+def is_script(argv: list[str]) -> bool:
+    """Whether an attempt's command is that of a batch script."""
+    return argv[: len(COMMAND)] == COMMAND
 
 
 def removed(variables: Mapping[str, str]) -> dict[str, str]:

@@ -199,7 +199,7 @@ class JobProcess:
         if self._launch.gpu_vendor == AMD:
             variables |= job_environment.for_amd(variables["CUDA_VISIBLE_DEVICES"])
         variables[KEEPER_VARIABLE] = marker
-        if batch_runtime.LAUNCHER in start.variables:
+        if batch_runtime.is_script(start.argv):
             variables[batch_runtime.PYTHON] = sys.executable
         variables["PWD"] = job_environment.pwd(self._cwd, variables.get("PWD", ""))
         if self._sandbox and sandbox.hides_name(self._sandbox, variables["PWD"]):
