@@ -77,3 +77,10 @@ def test_only_a_job_that_was_not_submitted_to_its_booking_may_outlast_it(shared)
         other.id: True,
     }
     assert [(one["id"], one["own_end"]) for one in later] == [(other.id, None)]
+
+
+def test_the_last_page_of_tasks_has_no_next_even_if_it_is_full(shared):
+    array = shared.sh("true", array="1-4", hold=True)
+    with shared.http() as http:
+        pages = [http.get(f"/v1/jobs/{array.id}/tasks?limit=2&cursor={at}").json() for at in (0, 2)]
+    assert [(len(page["jobs"]), page["next"]) for page in pages] == [(2, "2"), (2, None)]

@@ -106,14 +106,13 @@ class JobViews:
     ) -> JobPage:
         entry, single = self._entry(target.job), target.position is not None
         first = max(cursor, target.position or 0)
-        page = list(
-            islice(self._each_task(target.job, first, () if single else states), 1 if single else limit)
-        )
+        tasks = self._each_task(target.job, first, () if single else states)
+        page = list(islice(tasks, 1 if single else limit))
         views = [self._view(entry, task_range, position, False) for task_range, position in page]
         wanted = [
             view for view in views if worker in (None, view.worker) and (not states or view.state in states)
         ]
-        return JobPage(wanted, str(page[-1][1] + 1) if len(page) == limit else None)
+        return JobPage(wanted, str(page[-1][1] + 1) if not single and next(tasks, None) else None)
 
     def _each_task(self, job: int, first: int, states: Sequence[State]) -> Iterator[tuple[TaskRange, int]]:
         for task_range in self._queries.task_ranges(job, first, states):
