@@ -27,6 +27,36 @@ def test_a_double_click_drains_once_however_soon_the_button_changes(lab, visit):
     assert lab.states()["atlas"] == "drained" and events(lab, "worker.undrain") == before
 
 
+@pytest.mark.soak
+def test_a_double_click_on_retry_leaves_the_row_that_moves_up_alone(lab, visit):
+    jobs = [lab.ada.sh("[ $DIBS_ATTEMPT = 2 ] && sleep 60", name="twice") for _ in range(2)]
+    below, top = (job.wait() for job in jobs)
+    page = visit(lab.ada, "jobs?search=twice&state=failed")
+    page.get_by_role("button", name=f"Retry job {top.id}").click()
+    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.get_by_role("button", name=f"Retry job {below.id}")).to_be_enabled()
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    check_accessible(page)
+    assert (top.refresh().state, below.refresh().state) == ("running", "failed")
+
+
+@pytest.mark.soak
+def test_after_a_restart_a_change_whose_answer_was_lost_is_not_made_again(site, new_page, link_of):
+    def lose_and_restart(route):
+        route.fetch(headers=route.request.all_headers())
+        site.dibs("server", "restart")
+        route.abort()
+
+    job, page = site.sh("false").wait(), new_page()
+    page.goto(link_of(site))
+    page.get_by_role("link", name="Jobs").click()
+    page.route("**/jobs/retry?*", lose_and_restart, times=1)
+    page.get_by_role("button", name=f"Retry job {job.id}").click()
+    expect(page.locator("#toast")).to_contain_text("has restarted, and cannot tell", timeout=60_000)
+    assert len(site.json("events", "--action", "job.retry")) == 1
+
+
 def test_a_lost_answer_is_asked_for_again_and_the_job_is_retried_once(lab, visit):
     (job,) = failed_jobs(lab, "lost-answer", 1)
     page = visit(lab.ada, "jobs?search=lost-answer")
@@ -49,6 +79,7 @@ def test_with_no_answer_at_all_the_page_says_so_and_pressing_again_is_safe(lab, 
     assert events(lab, "job.retry").count(job.id) == 1
 
 
+@pytest.mark.soak
 def test_a_button_that_has_just_taken_the_place_of_another_does_nothing(lab, visit):
     (old,) = failed_jobs(lab, "moving", 1)
     page = visit(lab.ada, "jobs?search=moving")

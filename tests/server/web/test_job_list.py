@@ -58,6 +58,7 @@ def test_a_cancel_says_what_it_did_and_the_job_can_be_retried(lab, visit):
     expect(page.locator("tbody tr").last).to_contain_text("running")
 
 
+@pytest.mark.soak
 def test_a_running_array_is_found_by_its_failures_and_only_those_are_retried(lab, visit):
     script = "[ {} = 1 ] && [ $DIBS_ATTEMPT = 1 ] && exit 3; sleep 60"
     array = lab.ada.sh(script, name="mixed", array="1-3")

@@ -79,6 +79,7 @@ def test_a_link_signs_one_browser_in_and_the_page_outlasts_the_server(site, new_
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+@pytest.mark.soak
 def test_signing_out_in_one_window_stops_the_other_which_then_follows_the_next_person(lab, visit):
     first = visit(lab.ada, "workers")
     second = first.context.new_page()

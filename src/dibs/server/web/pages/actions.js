@@ -31,8 +31,9 @@ addEventListener(
   },
   { capture: true },
 );
-addEventListener("keydown", (event) => event.repeat && event.key === "Enter" && event.preventDefault(), {
-  capture: true,
+// A key that is held down would press the button that confirms, or the one that undoes.
+addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter" && event.target.matches("button")) event.preventDefault();
 });
 
 const actionButtons = () => [...document.querySelectorAll("[data-action]")];

@@ -80,6 +80,7 @@ export async function request(method, path, body, { intent = JSON.stringify([met
       throw error.code === "outcome-unknown" ? new UnknownOutcome(error.message) : error;
     }
   }
+  unanswered.set(intent, change);
   throw new UnknownOutcome("the server does not answer, so this may or may not have been done");
 }
 
