@@ -45,6 +45,8 @@ MOST_NEARBY = 64
 _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
 
+_Test = Callable[[WorkerState], bool]
+
 
 class _Spot(Struct):
     """A worker on which a task could start now, with the grant that it would get."""
@@ -87,6 +89,8 @@ class Placement:
         self._selection = selection
         self._earmarks = earmarks
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
+        self._by_lane: dict[Lane, Earmark] = {}
+        """One of the earmarks of each lane that has any."""
         self._last_earmarks: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
@@ -99,7 +103,7 @@ class Placement:
                 break
         else:
             self._earmarks.clear()
-            self._ranking.pinned = {}
+            self._ranking.pinned, self._by_lane = {}, {}
             self._review()
         self._fleet.placement_dirty.clear()
 
@@ -107,15 +111,20 @@ class Placement:
         self._guarantees.review()
         self._quotas.review()
 
+    @property
+    def _limited(self) -> bool:
+        """Whether a quota, a guarantee or a pool may hold a lane back."""
+        return self._quotas.enabled or bool(self._fleet.pools.sizes)
+
     def _serve_best_heads(self) -> bool:
         """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
-        fleet, earmarks = self._fleet, Earmarks()
-        had = {earmark.lane: earmark for held in self._earmarks.values() for earmark in held}
+        fleet, earmarks, had, limited = self._fleet, Earmarks(), self._by_lane, self._limited
         # The walk must reach each lane that preempted something, or the victims could take the capacity
         # again.
         owed = {lane for lane, earmark in had.items() if earmark.preempting and lane.heap}
         nearby = self._nearby()
-        lowest = min(fleet.preemptible_priorities, default=None)
+        most_cpu = NEVER if nearby is None else max([0] + [worker.free[CPU] for worker in nearby])
+        lowest = min(fleet.preemptible_priorities) if fleet.preemptible_priorities else None
         if lowest is not None and self._quotas.enabled:
             lowest = min(lowest, 0)  # An attempt beyond its quota yields as if its priority were at most 0.
         left, passed_over = self._policy.earmarks, 0
@@ -127,11 +136,11 @@ class Placement:
             if not (may_earmark or may_preempt or owed) or passed_over > _MOST_PASSED_OVER:
                 break
             owed.discard(lane)
-            if lane.unschedulable_at_version == fleet.capacity_version or self._quotas.exceeded_by(lane):
+            if lane.unschedulable_at_version == fleet.capacity_version or not (may_earmark or may_preempt):
                 continue
-            if not (may_earmark or may_preempt) or self._guarantees.hold_back(lane):
+            if limited and (self._quotas.exceeded_by(lane) or self._guarantees.hold_back(lane)):
                 continue
-            if self._try_start_nearby(lane, nearby, earmarks) or (
+            if self._try_start_nearby(lane, nearby, most_cpu, earmarks) or (
                 lane in had and had[lane].preempting and self._start_after_preemption(lane, earmarks)
             ):
                 return True
@@ -157,13 +166,18 @@ class Placement:
             return None
         return [worker for worker in self._fleet.placement_dirty | self._earmarks if worker.free[CPU] > 0]
 
-    def _try_start_nearby(self, lane: Lane, nearby: list[WorkerState] | None, earmarks: Earmarks) -> bool:
+    def _try_start_nearby(
+        self, lane: Lane, nearby: list[WorkerState] | None, most_cpu: int, earmarks: Earmarks
+    ) -> bool:
         spec = lane.spec
-        workers = self._fleet.with_capacity(spec.shape, None if self._needs_full_search(lane) else nearby)
         # With no worker, the lane may still have to be parked, and the ranks of a job search for themselves.
-        return bool(workers or spec.max_running or spec.nodes > 1) and self._try_start(
-            lane, workers, earmarks
-        )
+        anyway = spec.max_running or spec.nodes > 1
+        if self._needs_full_search(lane):
+            nearby = None
+        elif lane.cpu > most_cpu and not anyway:
+            return False
+        workers = self._fleet.with_capacity(spec.shape, nearby)
+        return bool(workers or anyway) and self._try_start(lane, workers, earmarks)
 
     def _start_after_preemption(self, lane: Lane, earmarks: Earmarks) -> bool:
         """Starts a lane's first task in the capacity that was preempted for it.
@@ -193,6 +207,7 @@ class Placement:
                 self._fleet.placement_dirty[worker] = None
         self._earmarks.clear()
         self._earmarks.update(earmarks)
+        self._by_lane = {earmark.lane: earmark for held in earmarks.values() for earmark in held}
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
             self._ranking.pinned = pinned
@@ -201,52 +216,51 @@ class Placement:
     def _earmark(self, lane: Lane, old: Earmark | None, earmarks: Earmarks) -> list[Earmark]:
         if lane.spec.nodes > 1:
             return self._earmark_ranks(lane, earmarks)
-        fleet, suits = self._fleet, self._suitability(lane)
-
-        def open_to_it(worker: WorkerState) -> bool:
-            return worker.usable and worker not in earmarks and (suits is None or suits(worker))
-
-        options: list[Earmark | None] = []
-        if old and open_to_it(old.worker):
-            options.append(old if old.current else plan(lane, old.worker, self._context.now))
-            if len(fleet.workers) <= FEW:
-                options += (
-                    plan(lane, w, self._context.now)
-                    for w in fleet.placement_dirty
-                    if w is not old.worker and open_to_it(w)
-                )
-        elif (last := self._last_earmarks.get(lane)) and last.current and open_to_it(last.worker):
-            options = [last]
-        if not options or not options[0]:
-            for group in fleet.earmark_candidates(lane.spec.shape, earmarks):
-                if any(
-                    options := [
-                        plan(lane, worker, self._context.now) for worker in group if open_to_it(worker)
-                    ]
-                ):
-                    break
-        possible = [earmark for earmark in options if earmark]
-        if not possible:
-            if suits is None and not any(plan(lane, worker, self._context.now) for worker in earmarks):
-                self._set_unschedulable(lane)
-            return []
-        best = min(possible, key=earmark_rank) if len(possible) > 1 else possible[0]
-        best.pinned |= lane in self._ranking.pinned and old is not None and old.start == best.start
-        if len(fleet.workers) > FEW:
+        best, suits = old or self._last_earmarks.get(lane), self._suitability(lane)
+        # In a large fleet an earmark stays where it is. In a small one it moves to wherever is soonest.
+        large = len(self._fleet.workers) > FEW
+        if not (large and best and best.current and _is_open(best.worker, earmarks, suits)):
+            if not (best := self._plan(lane, old, earmarks, suits)):
+                return []
             if len(self._last_earmarks) > _MOST_REMEMBERED:
                 self._last_earmarks.clear()
-            self._last_earmarks[lane] = best
+            if large:
+                self._last_earmarks[lane] = best
+        if old and old.start == best.start and lane in self._ranking.pinned:
+            best.pinned = True
         if best.start < NEVER:
             self._ranking.earmarked(lane)
         return [best]
+
+    def _plan(self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None) -> Earmark | None:
+        """Returns the best earmark on a worker that has none yet."""
+        fleet, now = self._fleet, self._context.now
+
+        def plans(workers: Iterable[WorkerState]) -> list[Earmark | None]:
+            return [plan(lane, worker, now) for worker in workers if _is_open(worker, earmarks, suits)]
+
+        options: list[Earmark | None] = []
+        if old and _is_open(old.worker, earmarks, suits):
+            options.append(old if old.current else plan(lane, old.worker, now))
+            if len(fleet.workers) <= FEW:
+                options += plans(worker for worker in fleet.placement_dirty if worker is not old.worker)
+        if not options or not options[0]:
+            for group in fleet.earmark_candidates(lane.spec.shape, earmarks):
+                if any(options := plans(group)):
+                    break
+        if possible := [earmark for earmark in options if earmark]:
+            return min(possible, key=earmark_rank) if len(possible) > 1 else possible[0]
+        if suits is None and not any(plan(lane, worker, now) for worker in earmarks):
+            self._set_unschedulable(lane)
+        return None
 
     def _set_unschedulable(self, lane: Lane) -> None:
         lane.unschedulable_at_version = self._fleet.capacity_version
         self._queue.touch(lane)
 
-    def _suitability(self, lane: Lane) -> Callable[[WorkerState], bool] | None:
+    def _suitability(self, lane: Lane) -> _Test | None:
         """Returns a test for the workers that the lane may use, or None if it may use all that fit."""
-        if not (self._quotas.enabled or self._fleet.pools.sizes or self._selection.enabled):
+        if not (self._limited or self._selection.enabled):
             return None
         tests = [self._quotas.suitability(lane), self._guarantees.suitability(lane)]
         if self._selection.enabled and not lane.spec.lease:
@@ -400,3 +414,8 @@ class Placement:
             if grant := worker.fit(spec.shape, capacity):
                 return _Spot(worker, grant, capacity, held[0].job if held and borrow else None, yields)
         return None
+
+
+def _is_open(worker: WorkerState, earmarks: Earmarks, suits: _Test | None) -> bool:
+    """Whether a lane may get an earmark on the worker."""
+    return worker.usable and worker not in earmarks and (suits is None or suits(worker))

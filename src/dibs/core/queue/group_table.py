@@ -13,6 +13,8 @@ from dibs.core.queue.queue import MAIN_RESOURCES, LaneGroup, PriorityLevel
 from dibs.core.queue.shares import Shares
 from dibs.core.queue.usage_table import Floats, Indexes, Mask
 from dibs.core.workers.capacity import Capacity
+from dibs.model.resources import CPU, GPU, MEM
+from dibs.model.text.timestamps import NEVER
 
 _NUMBERS = 6 + len(MAIN_RESOURCES)
 _FLAGS = 5
@@ -35,6 +37,7 @@ class GroupTable:
 
     def _name_columns(self) -> None:
         numbers, flags = self._numbers[:, : len(self.groups)], self._flags[:, : len(self.groups)]
+        self.all_rows: Indexes = np.arange(len(self.groups))
         self.member: Indexes = numbers[0]
         self.own: Indexes = numbers[1]
         self.top: Indexes = numbers[2]
@@ -42,7 +45,7 @@ class GroupTable:
         """When the group's first task was queued."""
         self._limit_ms: Indexes = numbers[4]
         self.claim_ms: Indexes = numbers[5]
-        self._least: Indexes = numbers[6:]
+        self._least: dict[str, Indexes] = dict(zip(MAIN_RESOURCES, numbers[6:], strict=True))
         self.preemptible: Mask = flags[0]
         self.has_lead: Mask = flags[1]
         self.over_user_quota: Mask = flags[2]
@@ -62,21 +65,28 @@ class GroupTable:
             stale.clear()
             if len(self.groups) != size or self.member.base is not self._numbers:
                 self._name_columns()
-            self.oldest_of_all = int(self.oldest[self.oldest.argmin()])
+            self.oldest_of_all = self.oldest.item(self.oldest.argmin())
         self.usage.update(now)
 
     def _write(self, group: LaneGroup) -> None:
+        row = self.rows[group] if group in self.rows else self._add(group)
+        numbers, flags = self._numbers, self._flags
+        numbers[3, row] = group.lanes[0].age[0]
+        numbers[6, row], numbers[7, row], numbers[8, row] = group.least
+        flags[1, row], flags[2, row], flags[3, row] = group.lead is not None, False, False
+
+    def _add(self, group: LaneGroup) -> int:
+        """Adds a row, and fills in the columns that never change."""
         spec, usage = group.spec, self.usage
-        if (row := self.rows.setdefault(group, len(self.groups))) == len(self.groups):
-            self.groups.append(group)
-            if row == self._numbers.shape[1]:
-                self._numbers, self._flags = np.tile(self._numbers, 2), np.tile(self._flags, 2)
-            shares = self._shares.of(spec.user, spec.group)
-            self._numbers[:3, row] = usage.member(shares), usage.slot(shares[0]), usage.slot(shares[-1])
-            self._flags[:, row] = False
-        limit_ms = -1 if spec.limit_ms is None else spec.limit_ms
-        self._numbers[3:, row] = group.lanes[0].age[0], limit_ms, spec.claim_ms, *group.least
-        self._flags[:4, row] = spec.preemptible, group.lead is not None, False, False
+        row = self.rows[group] = len(self.groups)
+        self.groups.append(group)
+        if row == self._numbers.shape[1]:
+            self._numbers, self._flags = np.tile(self._numbers, 2), np.tile(self._flags, 2)
+        shares = self._shares.of(spec.user, spec.group)
+        self._numbers[:3, row] = usage.member(shares), usage.slot(shares[0]), usage.slot(shares[-1])
+        self._numbers[4:6, row] = -1 if spec.limit_ms is None else spec.limit_ms, spec.claim_ms
+        self._flags[0, row], self._flags[4, row] = spec.preemptible, False
+        return row
 
     def _remove(self, group: LaneGroup) -> None:
         """Moves the last row into the gap."""
@@ -97,11 +107,18 @@ class GroupTable:
 
     def may_fit(self, caps: Capacity) -> Mask:
         """Marks the rows that may have a lane within the caps. A resource with no cap is unlimited."""
-        mask = np.ones(len(self.groups), np.bool_)
-        for index, name in enumerate(MAIN_RESOURCES):
+        mask = self._least[CPU] <= max(0, caps.get(CPU, NEVER))
+        for name in (MEM, GPU):
             if name in caps:
-                mask &= self._least[index] <= max(0, caps[name])
+                mask &= self._least[name] <= max(0, caps[name])
         return mask
+
+    def least_used(self, rows: Indexes) -> Indexes:
+        """Returns those of the rows that come first in fair share."""
+        for slots in (self.top, self.own) if self.usage.has_groups else (self.own,):
+            weighted = self.usage.weighted[slots[rows]]
+            rows = rows[weighted == weighted[weighted.argmin()]]
+        return rows
 
     def predicted_ms(self, rows: Indexes) -> Floats:
         """Works out `Share.predicted_ms` for these rows."""

@@ -5,9 +5,10 @@ competes for capacity. A *lane group* holds one user's lanes of equal priority a
 age of their first tasks. Time never changes the order inside a group, so ranking is a merge of groups.
 """
 
+from array import array
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
@@ -18,6 +19,8 @@ from dibs.model.resources import CPU, GPU, MEM
 
 by_age = attrgetter("age")
 MAIN_RESOURCES = (CPU, MEM, GPU)
+_FEW_LANES = 48
+"""Up to this many lanes, a loop is quicker than an array."""
 
 
 def precedence(priority: int, beyond_quota: bool = False) -> int:
@@ -31,6 +34,7 @@ class Lane:
     __slots__ = (
         "age",
         "beyond_quota",
+        "cpu",
         "group",
         "guaranteed",
         "heap",
@@ -46,6 +50,8 @@ class Lane:
     def __init__(self, spec: SchedulingSpec, slot: int, group: "LaneGroup", now: int) -> None:
         self.spec = spec
         self.slot = slot
+        self.cpu = dict(spec.shape.amounts)[CPU]
+        """The least CPU capacity that a task needs."""
         self.group = group
         self.heap: list[TaskRange] = []
         """The task ranges.
@@ -92,14 +98,15 @@ class Lane:
 class LaneGroup:
     """One user's lanes that have equal priority, time limit, grace period, `preemptible` and `--group`."""
 
-    __slots__ = ("_needs", "bits", "lanes", "lead", "shapes", "spec")
+    __slots__ = ("_needs", "_slots", "lanes", "lead", "shapes", "spec")
 
     def __init__(self, spec: SchedulingSpec) -> None:
         self.spec = spec
         """The spec of one of the lanes. Read only the fields on which all of them agree."""
         self.lanes: list[Lane] = []
+        self._slots = array("q")
+        """The `slot` of each of the `lanes`, in the same order."""
         self.shapes: dict[int, int] = {}
-        self.bits = 0
         self.lead: Lane | None = None
         """The lane that goes first among its user's, if it is in this group. `Ranking` sets this."""
         self._needs: list[list[int]] = [[] for _ in MAIN_RESOURCES]
@@ -115,7 +122,6 @@ class LaneGroup:
         if after := before + step:
             self.shapes[lane.slot] = after
         if not (before and after):
-            self.bits ^= 1 << lane.slot
             least = dict(lane.spec.shape.least)
             for name, amounts in zip(MAIN_RESOURCES, self._needs, strict=True):
                 if after:
@@ -123,9 +129,25 @@ class LaneGroup:
                 else:
                     del amounts[bisect_left(amounts, least.get(name, 0))]
 
-    def among(self, fitting: ShapeSet) -> Iterator[Lane]:
-        flags = fitting.flags
-        return (lane for lane in self.lanes if flags[lane.slot])
+    def insert(self, lane: Lane) -> None:
+        index = bisect_left(self.lanes, lane.age, key=by_age)
+        self.lanes.insert(index, lane)
+        self._slots.insert(index, lane.slot)
+
+    def remove(self, lane: Lane) -> None:
+        index = bisect_left(self.lanes, lane.age, key=by_age)
+        del self.lanes[index], self._slots[index]
+
+    def among(self, fitting: ShapeSet) -> Iterable[Lane]:
+        """Returns the lanes that have one of these shapes. Those that never fit pile up at the front."""
+        if len(self.lanes) <= _FEW_LANES:
+            return [lane for lane in self.lanes if fitting.flags[lane.slot]]
+        return self._flagged(fitting.mask.take(self._slots).tobytes())
+
+    def _flagged(self, flags: bytes) -> Iterator[Lane]:
+        index = -1
+        while (index := flags.find(1, index + 1)) >= 0:
+            yield self.lanes[index]
 
 
 class PriorityLevel:
@@ -208,18 +230,17 @@ class Queue:
 
     def _reposition(self, lane: Lane) -> None:
         """Moves a lane to its place in its group after its first task changed, or closes an empty lane."""
-        age = (lane.head.queued_at, lane.head.job, lane.head.end) if lane.heap else None
+        age = ((head := lane.heap[0]).queued_at, head.job, head.end) if lane.heap else None
         if age == lane.age:
             return
         self.touch(lane)
-        lanes = lane.group.lanes
         if lane.age[2]:
-            del lanes[bisect_left(lanes, lane.age, key=by_age)]
+            lane.group.remove(lane)
         if age is None:
             self._close(lane)
         else:
             lane.age = age
-            insort(lanes, lane, key=by_age)
+            lane.group.insert(lane)
 
     def _close(self, lane: Lane) -> None:
         spec, group = lane.spec, lane.group

@@ -165,7 +165,7 @@ class Quotas:
         left = fleet.pools.free[name]
 
         def lanes() -> Iterable[Lane]:
-            walk = self._ranking.heads(lambda group: needing) if needing.bits else ()
+            walk = () if needing.empty else self._ranking.heads(lambda group: needing)
             return (lane for lane in walk if needing.flags[lane.slot])
 
         division: tuple[Lane | None, int] = None, left

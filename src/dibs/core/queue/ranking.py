@@ -17,10 +17,10 @@ A policy that is not `fair` has rule 1, and then takes the oldest first.
 `OrderWatch` must know every way in which these rules can change the order.
 """
 
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
-from heapq import heappop, heappush, heapreplace, merge
+from heapq import heappop, heappush, heapreplace
 from itertools import chain, islice, takewhile
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -28,10 +28,10 @@ from numpy.typing import NDArray
 
 from dibs.core.events import EventContext
 from dibs.core.queue.group_table import GroupTable, RowFilter
-from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, by_age, precedence
+from dibs.core.queue.queue import Lane, LaneGroup, PriorityLevel, Queue, precedence
 from dibs.core.queue.shape_index import ShapeSet
 from dibs.core.queue.shares import Shares
-from dibs.core.queue.usage_table import Indexes, Mask
+from dibs.core.queue.usage_table import Floats, Indexes, Mask
 from dibs.model.policy import Policy
 from dibs.model.records import SchedulingSpec
 from dibs.model.text.units import DAY
@@ -41,11 +41,12 @@ STALLED_MS = 7 * DAY
 BACKLOG_TASKS = 64
 """A longer lane is paced by fair share however old it is, or one old array would shut out every newcomer."""
 _FEW_ROWS = 6
-"""Up to this many lane groups, a plain merge is quicker than the arrays."""
+"""Up to this many lane groups, a loop is quicker than the arrays."""
 
 ShapeFilter = Callable[[LaneGroup], ShapeSet | None]
 """A function that gives the shapes of a lane group that are worth looking at."""
-_SortKey = Callable[[Lane], tuple[Any, ...]]
+_Part = tuple[float, int, float]
+"""A row to merge: the key of its first lane, its number, and what its lanes' waits are divided by."""
 
 
 class Ranking:
@@ -64,6 +65,8 @@ class Ranking:
 
     def earmarked(self, lane: Lane) -> None:
         """Keeps a lane that has got an earmark first among its user's lanes, unless another is already."""
+        if (lead := lane.group.lead) and lead.heap:
+            return
         key = (lane.spec.priority, lane.spec.user)
         if key not in self._leads or not self._leads[key].heap:
             self._drop_lead(key)
@@ -138,7 +141,7 @@ class Ranking:
         for priority in sorted(self._queue.levels, reverse=True):
             if user is None or user in self._queue.levels[priority].users:
                 for lane in self._in_level(priority, shape_filter, user, row_filter):
-                    if lane not in seen and user in (None, lane.spec.user):
+                    if lane not in seen and (user is None or user == lane.spec.user):
                         seen.add(lane)
                         yield lane
 
@@ -158,35 +161,42 @@ class Ranking:
             rows = row_filter(table).nonzero()[0]
             for as_short in _ties(rows, table.predicted_ms(rows)) if len(rows) else ():
                 for tied in _by_usage(table, as_short):
-                    yield from _oldest_first(table, tied, shape_filter)
+                    yield from self._oldest_first(table, tied, shape_filter)
 
     def _in_level(
         self, priority: int, shape_filter: ShapeFilter | None, user: str | None, row_filter: RowFilter | None
     ) -> Iterator[Lane]:
         level, cutoff = self._queue.levels[priority], self._context.now - OVERDUE_MS
-        yield from (lane for lane in self.pinned if lane.heap and lane.spec.priority == priority)
+        if self.pinned:
+            yield from (lane for lane in self.pinned if lane.heap and lane.spec.priority == priority)
         if group := _sole_group(level):
             yield from _lanes(group, shape_filter)
             return
         table = self.table(priority)
-        wanted = row_filter(table) if row_filter else np.ones(len(table.groups), np.bool_)
-        rows = (wanted if user is None else wanted & table.of(self._shares[user])).nonzero()[0]
+        rows = row_filter(table).nonzero()[0] if row_filter else table.all_rows
+        if user is not None:
+            rows = rows[table.of(self._shares[user])[rows]]
         if not self._policy.fair:
-            yield from _oldest_first(table, rows, shape_filter)
+            yield from self._oldest_first(table, rows, shape_filter)
             return
         yield from self.stalled(level)
         if table.oldest_of_all <= cutoff:
-            lanes = _oldest_first(table, rows[self.overdue_rows(table)[rows]], shape_filter)
+            lanes = self._oldest_first(table, rows[self.overdue_rows(table)[rows]], shape_filter)
             old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
             yield from (lane for lane in old if may_be_overdue(lane, level))
         for tied in _by_usage(table, rows):
-            yield from self._leads_first(priority, table, tied, shape_filter)
+            for lead in self._leads_among(priority, table, tied):
+                for lane in lead.group.lanes:
+                    yield lane
+                    if lane is lead:
+                        break
+            yield from self._most_urgent_first(table, tied, shape_filter)
 
     def goes_by_age(self, level: PriorityLevel) -> bool:
         """Whether the oldest lane simply goes first. That starves none of one user's tasks with one limit."""
         return not self._policy.fair or _sole_group(level) is not None
 
-    def stalled(self, level: PriorityLevel) -> Iterator[Lane]:
+    def stalled(self, level: PriorityLevel) -> Iterable[Lane]:
         cutoff = self._context.now - STALLED_MS
         return takewhile(lambda lane: lane.moved_at <= cutoff, level.by_last_start)
 
@@ -199,29 +209,37 @@ class Ranking:
             overdue &= table.usage.under_share(waiting)[table.member]
         return overdue
 
-    def _leads_first(
-        self, priority: int, table: GroupTable, tied: Indexes, shape_filter: ShapeFilter | None
-    ) -> Iterator[Lane]:
-        """Yields the lanes of rows that are tied in fair share: the leads, and then the rest by urgency."""
+    def _leads_among(self, priority: int, table: GroupTable, rows: Indexes) -> list[Lane]:
         # A lane may have become a lead during this walk, so a table must be updated before it is asked.
-        led = tied if len(tied) <= _FEW_ROWS else tied[self.table(priority).has_lead[tied]]
+        led = rows if len(rows) <= _FEW_ROWS else rows[self.table(priority).has_lead[rows]]
         leads = [lead for row in led.tolist() if (lead := table.groups[row].lead) and lead.heap]
-        for lead in sorted(leads, key=lambda lane: lane.spec.user):
-            yield from islice(lead.group.lanes, bisect_right(lead.group.lanes, lead.age, key=by_age))
+        return sorted(leads, key=lambda lane: lane.spec.user) if len(leads) > 1 else leads
+
+    def _most_urgent_first(
+        self, table: GroupTable, rows: Indexes, shape_filter: ShapeFilter | None
+    ) -> Iterator[Lane]:
+        """Merges the lanes of some rows by their wait per predicted run time."""
         now = self._context.now
-        yield from _merged(
-            table,
-            tied,
-            shape_filter,
-            self._urgency,
-            lambda: (table.oldest[tied] - now) / table.predicted_ms(tied),
-        )
+        if len(rows) > _FEW_ROWS:
+            return _merged(table, _parts(table, rows, table.predicted_ms(rows), now), shape_filter, now)
+        parts = []
+        for row in rows.tolist():
+            first = table.groups[row].lanes[0]
+            predicted_ms = self.predicted_ms(first)
+            parts.append(((first.age[0] - now) / predicted_ms, row, predicted_ms))
+        parts.sort()
+        return _merged(table, parts, shape_filter, now)
+
+    def _oldest_first(
+        self, table: GroupTable, rows: Indexes, shape_filter: ShapeFilter | None
+    ) -> Iterable[Lane]:
+        if len(rows) == 1:
+            return _lanes(table.groups[rows[0]], shape_filter)
+        now = self._context.now
+        return _merged(table, _parts(table, rows, np.ones(len(rows)), now), shape_filter, now)
 
     def predicted_ms(self, lane: Lane) -> float:
         return self._shares[lane.spec.user].predicted_ms(lane.spec)
-
-    def _urgency(self, lane: Lane) -> tuple[float, tuple[int, int, int]]:
-        return (lane.age[0] - self._context.now) / self.predicted_ms(lane), lane.age
 
     def approximate_rank(self, lane: Lane) -> tuple[object, ...]:
         """Returns a sort key for a few lanes, for when a walk through all lanes would cost too much."""
@@ -242,8 +260,12 @@ def _sole_group(level: PriorityLevel) -> LaneGroup | None:
     return None
 
 
-def _by_usage(table: GroupTable, rows: Indexes) -> Iterable[Indexes]:
-    return _ties(rows, table.usage.ranks[table.member[rows]]) if len(rows) > 1 else [rows]
+def _by_usage(table: GroupTable, rows: Indexes) -> Iterator[Indexes]:
+    """Yields the sets of rows that are tied in fair share. The first usually serves, and needs no sort."""
+    if len(rows):
+        yield (first := table.least_used(rows) if len(rows) > 1 else rows)
+        if len(first) < len(rows):
+            yield from islice(_ties(rows, table.usage.ranks[table.member[rows]]), 1, None)
 
 
 def _ties(rows: Indexes, keys: NDArray[Any]) -> Iterator[Indexes]:
@@ -259,40 +281,26 @@ def _ties(rows: Indexes, keys: NDArray[Any]) -> Iterator[Indexes]:
 def _lanes(group: LaneGroup, shape_filter: ShapeFilter | None) -> Iterable[Lane]:
     if shape_filter is None:
         return group.lanes
-    return group.among(fitting) if (fitting := shape_filter(group)) and group.bits & fitting.bits else ()
+    return group.among(fitting) if (fitting := shape_filter(group)) else ()
 
 
-def _oldest_first(table: GroupTable, rows: Indexes, shape_filter: ShapeFilter | None) -> Iterable[Lane]:
-    return _merged(table, rows, shape_filter, by_age, lambda: table.oldest[rows])
+def _parts(table: GroupTable, rows: Indexes, divisors: Floats, now: int) -> Iterator[_Part]:
+    keys = (table.oldest[rows] - now) / divisors
+    return ((keys.item(index), rows.item(index), divisors.item(index)) for index in keys.argsort())
 
 
 def _merged(
-    table: GroupTable,
-    rows: Indexes,
-    shape_filter: ShapeFilter | None,
-    key: _SortKey,
-    starts: Callable[[], NDArray[Any]],
-) -> Iterable[Lane]:
-    """Merges the lanes of some rows. `starts` gives the first part of the key of each row's first lane."""
-    if len(rows) <= _FEW_ROWS:
-        parts = [lanes for row in rows.tolist() if (lanes := _lanes(table.groups[row], shape_filter))]
-        return parts[0] if len(parts) == 1 else merge(*parts, key=key)
-    firsts = starts()
-    return _merged_lazily(
-        ((firsts[index], _lanes(table.groups[rows[index]], shape_filter)) for index in firsts.argsort()), key
-    )
-
-
-def _merged_lazily(parts: Iterable[tuple[float, Iterable[Lane]]], key: _SortKey) -> Iterator[Lane]:
-    """Merges sorted parts that come in the order of their least keys, and opens each only when it is due."""
-    heap: list[tuple[tuple[Any, ...], Lane, Iterator[Lane]]] = []
-    for start, part in chain(parts, [(np.inf, ())]):
-        while heap and heap[0][0][0] < start:
-            _, lane, rest = heap[0]
-            yield lane
-            if following := next(rest, None):
-                heapreplace(heap, (key(following), following, rest))
+    table: GroupTable, parts: Iterable[_Part], shape_filter: ShapeFilter | None, now: int
+) -> Iterator[Lane]:
+    """Merges the lanes of rows that come in the order of their keys, and opens each only when it is due."""
+    heap: list[tuple[float, tuple[int, int, int], Lane, float, Iterator[Lane]]] = []
+    for start, row, divisor in chain(parts, [(inf, -1, 1.0)]):
+        while heap and heap[0][0] < start:
+            _, _, due, its_divisor, rest = heap[0]
+            yield due
+            if lane := next(rest, None):
+                heapreplace(heap, ((lane.age[0] - now) / its_divisor, lane.age, lane, its_divisor, rest))
             else:
                 heappop(heap)
-        if first := next(rest := iter(part), None):
-            heappush(heap, (key(first), first, rest))
+        if row >= 0 and (lane := next(rest := iter(_lanes(table.groups[row], shape_filter)), None)):
+            heappush(heap, ((lane.age[0] - now) / divisor, lane.age, lane, divisor, rest))

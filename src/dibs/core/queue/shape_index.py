@@ -10,14 +10,17 @@ _UNUSED = np.iinfo(np.int64).max
 
 
 class ShapeSet:
-    """A set of shapes by slot, kept as bits for intersecting and as bytes for looking one up."""
+    """A set of shapes by slot, kept as an array for looking many up and as bytes for looking one up."""
 
-    __slots__ = ("bits", "flags", "mask")
+    __slots__ = ("flags", "mask")
 
     def __init__(self, mask: NDArray[np.bool_]) -> None:
         self.mask = mask
         self.flags = mask.tobytes()
-        self.bits = int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+    @property
+    def empty(self) -> bool:
+        return 1 not in self.flags
 
 
 class Shapes:
@@ -70,7 +73,7 @@ class Shapes:
             if name != CPU:
                 mask &= column <= max(0, capacity.get(name, 0))
         fitting = ShapeSet(mask)
-        return fitting if fitting.bits else None
+        return None if fitting.empty else fitting
 
     def any_exceeds(self, caps: Capacity) -> bool:
         if self._largest is None:

@@ -23,10 +23,13 @@ class UsageTable:
         self.stale: dict[Share, None] = {}
         self.slots: dict[Share, int] = {}
         self._members: dict[tuple[Share, ...], int] = {}
-        self._now = 0
+        self._now = -1
+        self.has_groups = False
         # By slot:
         self._figures = np.zeros((5, 0))
-        self._usage_ms = self._weighted = np.zeros(0)
+        self._usage_ms = self.weighted = np.zeros(0)
+        self.used_fractions: Floats = self._figures[4]
+        """Each share's `fraction`."""
         # By member:
         self.own: Indexes = np.zeros(0, np.intp)
         self.top: Indexes = np.zeros(0, np.intp)
@@ -38,6 +41,7 @@ class UsageTable:
         if share not in self.slots:
             self.slots[share], self.stale[share] = len(self.slots), None
             self._figures = np.hstack((self._figures, np.zeros((5, 1))))
+            self.used_fractions, self._now = self._figures[4], -1
         return self.slots[share]
 
     def among(self, shares: Iterable[Share]) -> Mask:
@@ -54,6 +58,7 @@ class UsageTable:
             self.top = np.append(self.top, self.slot(shares[-1]))
             self._attempts, self._order = np.append(self._attempts, 0), np.append(self._order, number)
             self._ranks = None
+            self.has_groups |= len(shares) > 1
         return self._members[shares]
 
     def count_attempt(self, shares: tuple[Share, ...], step: int) -> None:
@@ -66,27 +71,31 @@ class UsageTable:
             return
         for share in self.stale:
             if (slot := self.slots.get(share)) is not None:
-                stored = share.account.usage_ms, share.account.usage_at
-                self._figures[:, slot] = *stored, share.dominant, share.weight, share.fraction
+                account = share.account
+                figures = account.usage_ms, account.usage_at, share.dominant, share.weight, share.fraction
+                self._figures[:, slot] = figures
+                if now == self._now == account.usage_at:  # No time has passed, as between two starts.
+                    self._usage_ms[slot], self.weighted[slot] = account.usage_ms, share.weighted_usage(now)
+                else:
+                    self._now = -1
         self.stale.clear()
+        self._ranks = None
+        if now != self._now:
+            self._decay(now)
+
+    def _decay(self, now: int) -> None:
         stored_ms, stored_at, dominant, weight, _ = self._figures
         kept = np.exp(np.minimum(stored_at - now, 0.0) / DECAY_MS)
         self._usage_ms = stored_ms * kept + dominant * DECAY_MS * (1.0 - kept)
-        self._weighted = (self._usage_ms + dominant * ADVANCE_MS) / weight
-        self._now, self._ranks = now, None
-
-    @property
-    def used_fractions(self) -> Floats:
-        """Each share's `fraction`, by slot."""
-        fractions: Floats = self._figures[4]
-        return fractions
+        self.weighted = (self._usage_ms + dominant * ADVANCE_MS) / weight
+        self._now = now
 
     @property
     def ranks(self) -> NDArray[np.unsignedinteger]:
         """Each member's place in the order of `Shares.usage_rank`. Members who are tied have the same."""
         if self._ranks is None:
             # NumPy orders complex numbers as pairs, and sorts quickly what is nearly in order already.
-            pairs = (self._weighted[self.top] + 1j * self._weighted[self.own])[self._order]
+            pairs = (self.weighted[self.top] + 1j * self.weighted[self.own])[self._order]
             moves = pairs.argsort(kind="stable")
             self._order, pairs = self._order[moves], pairs[moves]
             self._ranks = np.zeros(len(pairs), np.min_scalar_type(len(pairs)))
@@ -114,6 +123,6 @@ class UsageTable:
         """
         _, _, dominant, weight, _ = self._figures
         speeds = (dominant - self._usage_ms / DECAY_MS) / weight
-        gaps, closing = self._weighted[others] - self._weighted[slot], speeds[slot] - speeds[others]
+        gaps, closing = self.weighted[others] - self.weighted[slot], speeds[slot] - speeds[others]
         catching_up = (gaps >= 0) & (closing > 0)
         return float((gaps[catching_up] / closing[catching_up]).min(initial=np.inf))
