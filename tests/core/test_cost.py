@@ -39,3 +39,14 @@ def test_users_who_wait_at_their_quotas_beside_idle_workers_at_most_double_the_c
         for users in (20, by_tier(check=150, test=150, soak=1000))
     )
     assert many <= 2 * few
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_most_starts_on_full_workers_need_no_walk_of_their_own(batch):
+    site, profile = SteadySite(300, shapes=400, users=3).fill(8000), cProfile.Profile()
+    site.turn_over(100)
+    placed, decisions = site.placements, 64 // batch
+    for _ in range(decisions):
+        profile.runcall(site.end_runs, batch)
+    walks = int(pstats.Stats(profile).get_stats_profile().func_profiles["_serve_best_heads"].ncalls)
+    assert walks - decisions <= (site.placements - placed) / 4

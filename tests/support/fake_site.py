@@ -53,6 +53,7 @@ def quota(weight=None, max_priority=None, **most):
 
 class FakeSite:
     check_invariants = True
+    more_follow = False
 
     def __init__(self, policy="default", bound=None, **settings):
         self.now = START
@@ -72,7 +73,7 @@ class FakeSite:
         return SchedulerView(self.core)
 
     def apply(self, event):
-        effects = self.core.apply(event, self.now)
+        effects = self.core.apply(event, self.now, self.more_follow)
         if self.check_invariants:
             invariants.check(self.core)
         self.task_ranges.update(effects.changes.task_ranges)
@@ -232,6 +233,12 @@ class FakeSite:
     def finish(self, *names, reason=None):
         for name in names:
             self.end(self.attempt(name), reason)
+
+    def end_together(self, attempts):
+        """Reports the ends as one commit does, with one decision after the last."""
+        for attempt in attempts:
+            self.more_follow = attempt is not attempts[-1]
+            self.end(attempt)
 
     def end(self, attempt, reason=None):
         """As a worker does, it starts a windowed task in the place of the one that ended."""

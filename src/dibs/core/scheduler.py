@@ -182,14 +182,9 @@ class Scheduler:
         self._placement.decide()
         self._serve_claims(may_yield=True)
         self.prefetch.refill()
-        self._drop_stale_earmarks()
+        self._placement.drop_stale_earmarks()
         self.prepare_placement.decide()
-        self._drop_stale_earmarks()
-
-    def _drop_stale_earmarks(self) -> None:
-        """Decides again if a lane with an earmark has emptied, since no earmark may outlive its lane."""
-        if any(not earmark.lane.heap for held in self.earmarks.values() for earmark in held):
-            self._placement.decide()
+        self._placement.drop_stale_earmarks()
 
     def _serve_claims(self, may_yield: bool) -> None:
         if self.claims.open:

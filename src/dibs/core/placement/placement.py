@@ -1,18 +1,21 @@
 """Decides which queued tasks start now, and on which workers.
 
-A decision has two steps, which repeat after every start:
+A decision has two steps:
 
 1. Walk the best lanes in the order of `Ranking`. Each lane's first task starts if it fits. Otherwise it
    preempts other attempts if it may, or gets an earmark.
 2. Backfill: start any other task that fits without delaying an earmark.
+
+Every start changes the ranking, so a start is followed by a new walk. The exception is a start in step 2 that
+touches no earmark. A worker with no earmark goes to the best lanes that fit, which are ranked anew for each
+start, and one walk then serves for all of those starts.
 
 After a decision, nothing that is queued could start. The next decision therefore looks only at the few best
 lanes, at the workers in `Fleet.placement_dirty` and at the lanes in `Queue.untried_lanes`. A new rule that
 can unblock a task must add the worker or the lane to one of those two.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
@@ -95,10 +98,8 @@ class Placement:
         """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
     def decide(self) -> None:
-        # Every start changes the ranking, so each is followed by a new look from the top.
         while self._queue.lanes:
-            self._review()
-            self._fleet.index.revise_packing()
+            self._prepare_to_start()
             if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
                 break
         else:
@@ -107,9 +108,20 @@ class Placement:
             self._review()
         self._fleet.placement_dirty.clear()
 
+    def drop_stale_earmarks(self) -> None:
+        """Decides again if a lane with an earmark has emptied, since no earmark may outlive its lane."""
+        for lane in self._by_lane:
+            if not lane.heap:
+                self.decide()
+                return
+
     def _review(self) -> None:
         self._guarantees.review()
         self._quotas.review()
+
+    def _prepare_to_start(self) -> None:
+        self._review()
+        self._fleet.index.revise_packing()
 
     @property
     def _limited(self) -> bool:
@@ -232,7 +244,9 @@ class Placement:
             self._ranking.earmarked(lane)
         return [best]
 
-    def _plan(self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None) -> Earmark | None:
+    def _plan(
+        self, lane: Lane, old: Earmark | None, earmarks: Earmarks, suits: _Test | None
+    ) -> Earmark | None:
         """Returns the best earmark on a worker that has none yet."""
         fleet, now = self._fleet, self._context.now
 
@@ -305,15 +319,10 @@ class Placement:
         return max(1, min((lane.tasks, *counts)))
 
     def _fill_gaps(self) -> bool:
-        """Backfills one task from outside the best lanes. Returns False if none can start."""
+        """Starts tasks from outside the best lanes. Returns True to walk again."""
         fleet, untried_lanes = self._fleet, self._queue.untried_lanes
-        while fleet.placement_dirty:
-            worker = next(iter(fleet.placement_dirty))
-            if worker.usable and any(
-                self._try_start(lane, (worker,), self._earmarks) for lane in self._lanes_for(worker)
-            ):
-                return True
-            del fleet.placement_dirty[worker]
+        if self._fill_changed_workers():
+            return True
         for lane in self._quotas.released():
             if self._try_start(lane, fleet.with_capacity(lane.spec.shape), self._earmarks):
                 return True
@@ -323,16 +332,47 @@ class Placement:
             del untried_lanes[lane]
         return False
 
-    def _lanes_for(self, worker: WorkerState) -> Iterable[Lane]:
+    def _fill_changed_workers(self) -> bool:
+        """Fills the workers that have changed, until the earmarks need renewing. Returns True if they do."""
+        dirty, started = self._fleet.placement_dirty, False
+        while dirty:
+            worker = next(iter(dirty))
+            if worker.usable and worker.free[CPU] > 0:
+                earmarked = worker in self._earmarks
+                if started and earmarked:
+                    return True
+                if lane := self._start_best_on(worker):
+                    if earmarked or lane in self._by_lane or lane.spec.nodes > 1:
+                        return True
+                    started = True
+                    self._prepare_to_start()
+                    continue
+            del dirty[worker]
+        return started and self._may_gain_by_walking()
+
+    def _may_gain_by_walking(self) -> bool:
+        """Whether a new order of the lanes could start or preempt something, after the gaps are filled.
+
+        If not, the earmarks keep back nothing that is free, and the next decision renews them before use.
+        """
+        if self._limited or self._fleet.preemptible or self._queue.untried_lanes:
+            return True
+        return any(worker.free[CPU] > 0 for worker in self._earmarks)
+
+    def _start_best_on(self, worker: WorkerState) -> Lane | None:
+        """Starts the first task of the best lane that the worker admits, and returns that lane."""
+        if fitting := self._queue.shapes.fitting(worker.free):
+            for lane in self._lanes_for(worker, fitting):
+                if fitting.flags[lane.slot] and self._try_start(lane, (worker,), self._earmarks):
+                    return lane
+        return None
+
+    def _lanes_for(self, worker: WorkerState, fitting: ShapeSet) -> Iterable[Lane]:
         """Returns the lanes that may fit on a worker now, best first."""
-        shapes, now = self._queue.shapes, self._context.now
-        fitting = shapes.fitting(worker.free)
-        held = self._earmarks.get(worker)
-        if fitting is None:
-            return ()
-        if not held:
+        if not (held := self._earmarks.get(worker)):
             return self._quotas.heads(lambda group: fitting, lambda table: table.may_fit(worker.free))
-        beside = shapes.fitting(spare := within(worker.free, held[0].spare))
+        now, spare = self._context.now, within(worker.free, held[0].spare)
+        beside = self._queue.shapes.fitting(spare)
 
         def shape_filter(group: LaneGroup) -> ShapeSet | None:
             return fitting if held[0].allows_backfill(group.spec, now) else beside
@@ -353,15 +393,14 @@ class Placement:
         if spec.max_running and self._tasks.capped(lane.head):
             self._tasks.park(lane)
             return True
-        if self._quotas.exceeded_by(lane):
+        if (caps := self._quotas.caps(lane)) and self._quotas.exceeded_by(lane):
             return False
-        caps = self._quotas.caps(lane)
         if spec.nodes > 1:
             workers = self._fleet.with_capacity(spec.shape)
             caps = caps and {name: most // spec.nodes for name, most in caps.items()}
         if not spec.lease:
             workers = self._selection.order(spec.shape, workers)
-        spots = list(islice(self._spots(lane, workers, earmarks, caps), spec.nodes))
+        spots = self._spots(lane, workers, earmarks, caps)
         if len(spots) < spec.nodes:
             return False
         self._ranking.starting(lane)
@@ -375,21 +414,23 @@ class Placement:
 
     def _spots(
         self, lane: Lane, workers: Iterable[WorkerState], earmarks: Earmarks, caps: Capacity | None
-    ) -> Iterator[_Spot]:
-        """Yields the places where the lane's first task could start now.
+    ) -> list[_Spot]:
+        """Lists places where the lane's first task could start now, up to one for each of its nodes.
 
         Capacity that no booking will need comes first. Gaps that the task may have to leave for a booking
         come after.
         """
-        booked = []
-        for worker in workers:
-            if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=False):
-                yield spot
-            elif worker.calendar and needed_ms(lane.spec) < lane.spec.claim_ms:
-                booked.append(worker)
-        for worker in booked:
-            if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields=True):
-                yield spot
+        spots: list[_Spot] = []
+        booked: list[WorkerState] = []
+        for candidates, yields in ((workers, False), (booked, True)):
+            for worker in candidates:
+                if spot := self._spot(lane, worker, earmarks.get(worker), caps, yields):
+                    spots.append(spot)
+                    if len(spots) == lane.spec.nodes:
+                        return spots
+                elif not yields and worker.calendar and needed_ms(lane.spec) < lane.spec.claim_ms:
+                    booked.append(worker)
+        return spots
 
     def _spot(
         self, lane: Lane, worker: WorkerState, held: list[Earmark] | None, caps: Capacity | None, yields: bool

@@ -100,8 +100,9 @@ class Share:
     def measure(self, total: Capacity) -> None:
         dominant = 0.0
         for name, amount in self.held.items():
-            if amount and not name.startswith((DEVICE, KIND)):
-                dominant = max(dominant, amount / max(amount, total.get(name, 0)))
+            part = amount / whole if (whole := total.get(name, 0)) > amount else float(amount > 0)
+            if part > dominant and not name.startswith((DEVICE, KIND)):
+                dominant = part
         self.dominant = dominant
 
     def usage_ms(self, now: int) -> float:

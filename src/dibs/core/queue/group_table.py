@@ -32,7 +32,8 @@ class GroupTable:
         self._numbers = np.zeros((_NUMBERS, 16), np.int64)
         self._flags = np.zeros((_FLAGS, 16), np.bool_)
         self._name_columns()
-        self.oldest_of_all = 0
+        self._oldest_of_all = 0
+        """No row's `oldest` is less than this."""
         level.stale = {group: None for groups in level.users.values() for group in groups.values()}
 
     def _name_columns(self) -> None:
@@ -56,22 +57,23 @@ class GroupTable:
 
     def update(self, now: int) -> None:
         if stale := self.level.stale:
-            size = len(self.groups)
+            size, numbers = len(self.groups), self._numbers
             for group in stale:
                 if group.lanes:
                     self._write(group)
                 elif group in self.rows:
                     self._remove(group)
             stale.clear()
-            if len(self.groups) != size or self.member.base is not self._numbers:
+            if len(self.groups) != size or numbers is not self._numbers:
                 self._name_columns()
-            self.oldest_of_all = self.oldest.item(self.oldest.argmin())
         self.usage.update(now)
 
     def _write(self, group: LaneGroup) -> None:
         row = self.rows[group] if group in self.rows else self._add(group)
         numbers, flags = self._numbers, self._flags
-        numbers[3, row] = group.lanes[0].age[0]
+        numbers[3, row] = oldest = group.lanes[0].age[0]
+        if oldest < self._oldest_of_all:
+            self._oldest_of_all = oldest
         numbers[6, row], numbers[7, row], numbers[8, row] = group.least
         flags[1, row], flags[2, row], flags[3, row] = group.lead is not None, False, False
 
@@ -95,6 +97,12 @@ class GroupTable:
             self.groups[row], self.rows[last] = last, row
             self._numbers[:, row] = self._numbers[:, len(self.groups)]
             self._flags[:, row] = self._flags[:, len(self.groups)]
+
+    def any_queued_by(self, moment: int) -> bool:
+        """Whether the first task of some row was queued at or before that moment."""
+        if self._oldest_of_all <= moment:
+            self._oldest_of_all = self.oldest.item(self.oldest.argmin())
+        return self._oldest_of_all <= moment
 
     def of(self, share: Share) -> Mask:
         """Marks the rows that count against a user or a group of users."""

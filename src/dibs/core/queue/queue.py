@@ -6,7 +6,7 @@ age of their first tasks. Time never changes the order inside a group, so rankin
 """
 
 from array import array
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
@@ -98,23 +98,20 @@ class Lane:
 class LaneGroup:
     """One user's lanes that have equal priority, time limit, grace period, `preemptible` and `--group`."""
 
-    __slots__ = ("_needs", "_slots", "lanes", "lead", "shapes", "spec")
+    __slots__ = ("_needs", "_queued_at", "_slots", "lanes", "lead", "least", "shapes", "spec")
 
     def __init__(self, spec: SchedulingSpec) -> None:
         self.spec = spec
         """The spec of one of the lanes. Read only the fields on which all of them agree."""
         self.lanes: list[Lane] = []
-        self._slots = array("q")
-        """The `slot` of each of the `lanes`, in the same order."""
+        self._slots, self._queued_at = array("q"), array("q")
+        """Each lane's `slot` and the first part of its `age`, so that a search need not visit the lanes."""
         self.shapes: dict[int, int] = {}
         self.lead: Lane | None = None
         """The lane that goes first among its user's, if it is in this group. `Ranking` sets this."""
         self._needs: list[list[int]] = [[] for _ in MAIN_RESOURCES]
-
-    @property
-    def least(self) -> list[int]:
+        self.least: list[int] = []
         """The least that any lane needs of each of the `MAIN_RESOURCES`."""
-        return [amounts[0] for amounts in self._needs]
 
     def count_shape(self, lane: Lane, step: int) -> None:
         """Counts the shape of a lane that has opened, or with a step of -1 has closed."""
@@ -128,15 +125,22 @@ class LaneGroup:
                     insort(amounts, least.get(name, 0))
                 else:
                     del amounts[bisect_left(amounts, least.get(name, 0))]
+            self.least = [amounts[0] for amounts in self._needs if amounts]
 
     def insert(self, lane: Lane) -> None:
-        index = bisect_left(self.lanes, lane.age, key=by_age)
+        index = self._position(lane)
         self.lanes.insert(index, lane)
         self._slots.insert(index, lane.slot)
+        self._queued_at.insert(index, lane.age[0])
 
     def remove(self, lane: Lane) -> None:
-        index = bisect_left(self.lanes, lane.age, key=by_age)
-        del self.lanes[index], self._slots[index]
+        index = self._position(lane)
+        del self.lanes[index], self._slots[index], self._queued_at[index]
+
+    def _position(self, lane: Lane) -> int:
+        first = bisect_left(self._queued_at, lane.age[0])
+        end = bisect_right(self._queued_at, lane.age[0], first)
+        return bisect_left(self.lanes, lane.age, first, end, key=by_age)
 
     def among(self, fitting: ShapeSet) -> Iterable[Lane]:
         """Returns the lanes that have one of these shapes. Those that never fit pile up at the front."""
@@ -192,7 +196,7 @@ class Queue:
         lane = self.lanes[task_range.spec]
         task_range.in_lane = False
         lane.task_ranges -= 1
-        lane.tasks -= task_range.size
+        lane.tasks -= task_range.end - task_range.first
         self.changed_users[lane.spec.user] = None
         if len(lane.heap) > 2 * lane.task_ranges + 32:
             lane.heap = list(dict.fromkeys(filter(lane.holds, lane.heap)))

@@ -180,7 +180,7 @@ class Ranking:
             yield from self._oldest_first(table, rows, shape_filter)
             return
         yield from self.stalled(level)
-        if table.oldest_of_all <= cutoff:
+        if table.any_queued_by(cutoff):
             lanes = self._oldest_first(table, rows[self.overdue_rows(table)[rows]], shape_filter)
             old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
             yield from (lane for lane in old if may_be_overdue(lane, level))
@@ -204,7 +204,7 @@ class Ranking:
         """Marks the rows whose first task has waited a day, and whose user holds less than their share."""
         cutoff = self._context.now - OVERDUE_MS
         overdue = table.oldest <= cutoff
-        if table.oldest_of_all <= cutoff:
+        if table.any_queued_by(cutoff):
             waiting = [self.table(priority).member for priority in self._queue.levels]
             overdue &= table.usage.under_share(waiting)[table.member]
         return overdue

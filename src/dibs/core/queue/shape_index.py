@@ -7,6 +7,7 @@ from dibs.core.workers.capacity import Capacity
 from dibs.model.resources import CPU, Amounts, Shape
 
 _UNUSED = np.iinfo(np.int64).max
+_MOST_REMEMBERED = 64
 
 
 class ShapeSet:
@@ -32,6 +33,10 @@ class Shapes:
         self._spare: list[int] = []
         self._needs = {CPU: np.full(64, _UNUSED)}
         self._largest: Capacity | None = None
+        self._ample: Capacity = {CPU: 0}
+        """Amounts that no shape has ever exceeded, with the same keys as `_needs`."""
+        self._fitting: dict[tuple[int, ...], ShapeSet | None] = {}
+        """What `fitting` has answered since the shapes last changed."""
 
     def acquire(self, shape: Shape) -> int:
         slot = self._slots.get(shape.least)
@@ -39,7 +44,7 @@ class Shapes:
             slot = self._spare.pop() if self._spare else len(self._slots)
             self._slots[shape.least] = slot
             self._write(slot, dict(shape.least))
-            self._largest = None
+            self._largest, self._fitting = None, {}
         self._lanes[slot] = self._lanes.get(slot, 0) + 1
         return slot
 
@@ -50,7 +55,7 @@ class Shapes:
             del self._slots[shape.least]
             self._spare.append(slot)
             self._needs[CPU][slot] = _UNUSED
-            self._largest = None
+            self._largest, self._fitting = None, {}
 
     def _write(self, slot: int, least: Capacity) -> None:
         size = len(self._needs[CPU])
@@ -63,17 +68,25 @@ class Shapes:
                 self._needs[name] = np.zeros(size, np.int64)
         for name, column in self._needs.items():
             column[slot] = least.get(name, 0)
+            self._ample[name] = max(self._ample.get(name, 0), least.get(name, 0))
 
     def fitting(self, capacity: Capacity) -> ShapeSet | None:
         """Returns the shapes whose totals fit, or None. Single GPUs are left to `WorkerState.fit`."""
         if capacity[CPU] <= 0:
             return None
-        mask = self._needs[CPU] <= capacity[CPU]
-        for name, column in self._needs.items():
-            if name != CPU:
-                mask &= column <= max(0, capacity.get(name, 0))
-        fitting = ShapeSet(mask)
-        return None if fitting.empty else fitting
+        # More than an ample amount makes no difference, so most workers ask the same few questions.
+        key = tuple(
+            [
+                free if (free := capacity.get(name, 0)) < ample else ample
+                for name, ample in self._ample.items()
+            ]
+        )
+        if key not in self._fitting:
+            if len(self._fitting) > _MOST_REMEMBERED:
+                self._fitting.clear()
+            fitting = ShapeSet(self.under(dict(zip(self._ample, key, strict=True))))
+            self._fitting[key] = None if fitting.empty else fitting
+        return self._fitting[key]
 
     def any_exceeds(self, caps: Capacity) -> bool:
         if self._largest is None:

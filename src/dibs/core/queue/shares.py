@@ -276,9 +276,9 @@ class Shares(dict[str, Share]):
 
     def _bring_up_to_date(self, share: Share) -> Share:
         now = self._context.now
-        if now > share.account.usage_at:
-            share.account.usage_ms, share.account.usage_at = share.usage_ms(now), now
-        self._context.changes.accounts[share.account.user] = share.account
+        if now > (account := share.account).usage_at:
+            account.usage_ms, account.usage_at = share.usage_ms(now), now
+        self._context.changes.accounts[account.user] = account
         self.touched[share] = self.usage.stale[share] = None
         return share
 

@@ -149,19 +149,22 @@ class WorkerIndex:
         for worker in self.stale:
             attainable, last_end = dict(worker.total), 0
             for run in worker.runs.values():
-                if run.never_ends and not run.task_range.spec.preemptible:
+                if run.ends_at == NEVER and run.never_ends and not run.task_range.spec.preemptible:
                     take(attainable, run.grant)
                 elif run.ends_at > last_end:
                     last_end = run.ends_at
+            slot, usable, free = worker.slot, worker.usable, worker.free
             for name, column in self._free.items():
-                column[worker.slot] = worker.free.get(name, 0) * worker.usable
-                self._attainable[name][worker.slot] = attainable.get(name, 0) * worker.usable
-            self._last_end[worker.slot] = last_end
-            self._load[worker.slot] = worker.load
-            self._scores[worker.slot] = self._score(worker)
+                column[slot] = free.get(name, 0) * usable
+                self._attainable[name][slot] = attainable.get(name, 0) * usable
+            self._last_end[slot], self._load[slot], self._scores[slot] = (
+                last_end,
+                worker.load,
+                self._score(worker),
+            )
             if GPU in self._total:
                 shares = [worker.free_share(device) for device in worker.machine.devices]
-                self._most_gpu[worker.slot] = shares.count(WHOLE) * WHOLE or max(shares, default=0)
+                self._most_gpu[slot] = shares.count(WHOLE) * WHOLE or max(shares, default=0)
                 if self._packing:
                     self._packing.update(worker)
         self.stale.clear()
