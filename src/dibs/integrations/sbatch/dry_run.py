@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 _CHECK_S = 10
 _MOST_PROGRAMS = 10
 _SETS_PATH = re.compile(
-    r"PATH=|^\s*(?:\.|source|module|ml|eval|spack|conda|mamba|micromamba)\s", re.MULTILINE
+    r"PATH=|^[ \t]*(?:\.|source|module|ml|eval|spack|conda|mamba|micromamba)\s", re.MULTILINE
 )
 """What may let the lines after it find other programs."""
-_FUNCTION = re.compile(r"^\s*(?:function\s+([\w.-]+)|([\w.-]+)\s*\(\s*\))", re.MULTILINE)
+_FUNCTION = re.compile(r"^[ \t]*(?:function\s+([\w.-]+)|([\w.-]+)\s*\(\s*\))", re.MULTILINE)
 
 
 def report(batch: BatchSubmission, preview: PreviewJson) -> list[str]:
