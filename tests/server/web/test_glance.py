@@ -71,7 +71,11 @@ def test_only_a_job_that_was_not_submitted_to_its_booking_may_outlast_it(shared)
             http.get("/v1/timeline", params={"start": start}).json()["workers"][0]["bars"]
             for start in ("-1h", "+2h")
         )
+        following = shared.client.book(gpu=2, at="+3h", length="1h")
+        (bar,) = http.get("/v1/timeline?start=%2B2h&end=%2B150m").json()["workers"][0]["bars"]
     booking.cancel()
+    following.cancel()
+    assert bar["own_end"] == following.info["start"]
     assert {one["id"]: one["may_outlast"] for one in now if one["state"] == "running"} == {
         own.id: False,
         other.id: True,

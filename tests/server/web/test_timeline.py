@@ -1,84 +1,17 @@
-"""The timeline page, in real Chromium."""
+"""What the timeline page shows, and how one moves about in it, in real Chromium."""
 
+import os
 import re
-from datetime import UTC, datetime, timedelta
 
+import pytest
 from playwright.sync_api import expect
 
-from tests.support.live_site import kill
+from tests.support.browser import PHONE, check_accessible
+from tests.support.live_site import until
+from tests.support.nvml import LOST
+from tests.support.timeline_page import NOON, at, bars
 
 HTML = "<img src=x onerror=alert(1)><b>bold</b>"
-NOON = "?span=12h&start=2040-01-01T06:30:00Z"
-"""From noon to midnight in the browser's zone."""
-PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
-
-
-def point(page, lane, hour):
-    box = page.locator(".lane").nth(lane).bounding_box()
-    return {"x": box["x"] + box["width"] * (hour - 12) / 12, "y": box["y"] + box["height"] / 2}
-
-
-def drag(page, first, last):
-    page.mouse.move(**point(page, *first))
-    page.mouse.down()
-    page.mouse.move(**point(page, *last), steps=3)
-    page.mouse.up()
-
-
-def confirm(page, lab):
-    expect(page.locator(".answer strong")).to_have_text("Available")
-    before = len(lab.leader.json("book", "ls"))
-    page.get_by_role("dialog").get_by_role("button", name="Book", exact=True).click()
-    expect(page.locator(".track [data-kind=booking]")).to_have_count(before + 1)
-    made = max(lab.leader.json("book", "ls"), key=lambda booking: int(booking["id"]))
-    return made["user"], made["start"][11:16], made["end"][11:16], made["devices"]
-
-
-def test_dragging_books_that_gpu_at_that_local_time_after_a_check(lab, visit):
-    page = visit(lab.ada, NOON)
-    drag(page, (1, 14.1), (1, 15.9))
-    expect(page.locator(".answer")).to_contain_text("14:00 – 16:00 on atlas")  # noqa: RUF001
-    assert lab.leader.json("book", "ls") == []
-    assert confirm(page, lab) == ("ada", "08:30", "10:30", ["1"])
-
-    drag(page, (0, 16.9), (1, 15.1))
-    expect(page.locator(".answer")).to_contain_text(re.compile(r"Not available.*held by booking"))
-    expect(page.get_by_role("dialog").get_by_role("button", name="Book", exact=True)).to_be_disabled()
-    page.get_by_role("button", name="Use the earliest slot").click()
-    assert confirm(page, lab) == ("ada", "10:30", "12:30", ["0", "1"])
-
-    page.locator(".track [data-kind=booking]").first.click()
-    page.get_by_role("button", name="Cancel the booking").click()
-    page.get_by_role("dialog", name="Cancel booking").get_by_role("button", name="Cancel the").click()
-    expect(page.locator(".track [data-kind=booking]")).to_have_count(1)
-
-
-def test_a_finger_books_on_a_phone(lab, visit):
-    page = visit(lab.ada, NOON, **PHONE)
-    touch = page.context.new_cdp_session(page)
-    for kind, hour in (("touchStart", 18.1), ("touchMove", 19), ("touchMove", 20.9), ("touchEnd", None)):
-        touch.send(
-            "Input.dispatchTouchEvent", {"type": kind, "touchPoints": [point(page, 0, hour)] if hour else []}
-        )
-    assert confirm(page, lab) == ("ada", "12:30", "15:30", ["0"])
-
-
-def test_the_keyboard_alone_books_and_finds_the_booking(lab, visit):
-    page = visit(lab.bob, NOON)
-    expect(page.locator(".track")).to_be_visible()
-    page.get_by_role("button", name="Book…").focus()
-    for key in ("Tab", "ArrowDown", *["ArrowRight"] * 4, *["Shift+ArrowRight"] * 3, "Enter"):
-        page.keyboard.press(key)
-    expect(page.locator(".answer strong")).to_have_text("Available")
-    for key in ("Tab", "m", "y", "Enter"):
-        page.keyboard.press(key)
-    expect(page.locator(".track [data-kind=booking]")).to_be_visible()
-    for key in ("[", "Enter"):
-        page.keyboard.press(key)
-    expect(page.locator(".announcement")).to_contain_text(
-        re.compile(r"atlas, GPU 1, .*13:00: my · Booking \d+ · bob")
-    )
-    expect(page.get_by_role("dialog", name="my")).to_contain_text("13:00 – 14:00")  # noqa: RUF001
 
 
 def test_the_timeline_shows_every_kind_of_claim_as_it_comes_and_names_stay_text(lab, visit):
@@ -90,8 +23,8 @@ def test_the_timeline_shows_every_kind_of_claim_as_it_comes_and_names_stay_text(
     lab.admin.dibs("book", "add", "--downtime", "atlas", "--at", "+5h", "--for", "1h")
     with lab.bob.client.lease(name=HTML):
         for kind in ("state=running", "kind=earmark", "kind=booking", "kind=lease"):
-            expect(page.locator(f".track .bar[data-{kind}]")).to_contain_text(HTML)
-    expect(page.locator(".track [data-kind=downtime]")).to_be_visible()
+            expect(page.locator(f".track .bar[data-{kind}]:not([data-over])")).to_contain_text(HTML)
+    expect(bars(page, "downtime")).to_be_visible()
     expect(page.locator(".stats")).to_contain_text(re.compile(r"GPUs free0 of 2.*Your turnby"))
     page.locator(".track .bar[data-state=running]").click()
     page.get_by_role("link", name="Open the job").click()
@@ -101,31 +34,88 @@ def test_the_timeline_shows_every_kind_of_claim_as_it_comes_and_names_stay_text(
     assert page.get_by_role("button", name="Cancel").count() == 0
 
 
-def test_a_booking_at_a_peer_is_on_the_timeline_and_goes_whole_only_if_asked(lab, fleet, visit):
-    other = fleet.server(
-        "--name", "far", "--cpu", "1", "--gpu-ids", "7", "--shared", "--no-isolation", worker=True
-    )
-    lab.leader.dibs("peer", "add", "far", "--join", fleet.token("peer"))
-    start = (datetime.now(UTC) + timedelta(hours=1)).isoformat()
-    sites = ("--site", "far", "--site", "lab")
-    lab.ada.dibs("book", "add", *sites, "--gpu", "1", "--at", start, "--for", "4h", "--name", "away")
-    page = visit(lab.ada)
-    track = page.get_by_role("group", name=f"far/{other.client.workers()[0]['name']}")
-    expect(track).to_contain_text(re.compile("peerGPU 7.*adaaway"))
-    page.get_by_role("link", name="Peers").click()
-    expect(page.locator("tbody tr")).to_contain_text("farreachable")
+@pytest.mark.soak
+@pytest.mark.parametrize("options", [{}, PHONE | {"color_scheme": "dark"}], ids=["desktop", "phone"])
+def test_a_date_is_always_in_view_and_can_be_jumped_to(lab, visit, options):
+    lab.bob.client.book(gpu=1, at=at(13, day=20), length="2h")
+    page = visit(lab.ada, NOON, **options)
+    for _ in range(2):
+        page.get_by_role("button", name="Later").click()
+    expect(page.locator(".corner").get_by_text("2 Jan").filter(visible=True)).to_be_in_viewport(ratio=1)
+    page.get_by_role("button", name="Earlier").click()
+    page.get_by_role("button", name="Earlier").click()
+    expect(page.get_by_label("Go to a date")).to_have_value("2040-01-01")
+    page.get_by_label("Go to a date").fill("2040-01-20")
+    expect(bars(page)).to_have_attribute("title", re.compile("20 Jan 2040, 13:00"))
+    assert page.evaluate("document.body.scrollWidth") == page.viewport_size["width"]
+    check_accessible(page)
 
-    page.go_back()
-    page.get_by_role("group", name="atlas").locator("[data-kind=booking]").click()
-    page.get_by_role("button", name="Cancel the booking").click()
-    page.get_by_role("dialog", name="Cancel booking").get_by_role("button", name="Cancel the").click()
-    expect(page.get_by_role("dialog")).to_contain_text(
-        re.compile("This booking holds capacity at (far, lab|lab, far)")
+
+@pytest.mark.soak
+def test_the_view_follows_a_held_arrow_and_the_cursor_says_what_is_there(lab, visit):
+    job = lab.bob.sh("sleep 60", gpu=2, name="endless")
+    page = visit(lab.ada, "?span=12h")
+    expect(bars(page, "run").last).to_contain_text("endless")
+    page.get_by_role("button", name="Book…").focus()
+    page.keyboard.press("Tab")
+    held = []
+    page.route("**/v1/timeline?*", lambda route: held.append(route))
+    for _ in range(100):
+        page.keyboard.down("ArrowRight")
+    expect(page.locator(".announcement")).to_contain_text("loading")
+    page.unroute_all()
+    expect(page.locator(".announcement")).to_contain_text(f"endless · Job {job.id}")
+    assert len(held) <= 4 and page.locator(".choice").bounding_box()["width"] > 10
+
+
+@pytest.mark.soak
+def test_short_bars_say_whose_they_are_and_until_when_and_the_queue_is_all_counted(lab, visit):
+    lab.bob.sh("sleep 60", gpu=2, time="5m", name="a-long-name-" * 5)
+    for number in range(14):
+        lab.ada.sh("true", gpu=1, time="1m", name=f"queued-{number}", hold=number > 10)
+    lab.bob.client.book(at="+1h", length="5m")
+    page = visit(lab.ada)
+    expect(page.get_by_role("button", name="4h")).to_have_attribute("aria-pressed", "true")
+    label = bars(page).locator(".words")
+    expect(label).to_have_text(re.compile(r"bobBooking\d\d:\d\d . \d\d:\d\d"))
+    assert label.evaluate("one => [...one.children].every(part => part.scrollWidth <= part.clientWidth)")
+    cards = page.locator(".queue li")
+    expect(cards).to_have_text(
+        [re.compile(rf"queued-{number}\d+ada1 GPU.*Starts by") for number in range(11)]
     )
-    assert [one["state"] for one in lab.leader.json("book", "ls")] == ["confirmed"] * 2
-    kill(other.server_pid)
-    page.get_by_role("button", name="Cancel all of it").click()
-    expect(page.locator("#toast")).to_contain_text(
-        re.compile("Cancelling booking.*has not been notified yet")
+    expect(page.get_by_role("link", name="3 more waiting tasks")).to_be_visible()
+
+
+@pytest.mark.soak
+def test_a_job_that_may_outlast_its_booking_is_drawn_up_to_the_next_one(lab, visit):
+    lab.ada.client.book(gpu=2, length="1h")
+    lab.bob.client.book(gpu=2, at="+6h", length="1h")
+    lab.ada.sh("sleep 60", gpu=1, name="no limit")
+    page = visit(lab.bob, "?span=12h")
+    expect(bars(page, "overrun")).to_have_text("adano limitmay go on")
+    first, overrun, second = (
+        one.bounding_box() for one in (bars(page).first, bars(page, "overrun"), bars(page).last)
     )
-    lab.leader.dibs("peer", "remove", "far", "--force")
+    for left, right in ((first, overrun), (overrun, second)):
+        assert left["x"] + left["width"] == pytest.approx(right["x"], abs=2)
+
+
+@pytest.mark.soak
+def test_gpus_that_are_idle_used_outside_or_set_aside_stand_out(nvml, cold, new_page, link_of):
+    nvml.add(3)
+    site = cold.start("--cpu", "2")
+    nvml.cards[2].set(utilisation=0.9).use(os.getpid(), utilisation=0.9)
+    nvml.cards[3].set(error=LOST)
+    job = site.sh("sleep 120", device="0,1", time="1h")
+    until(lambda: job.refresh().state == "running")
+    nvml.cards[1].set(utilisation=0.9)
+    page = new_page()
+    page.goto(link_of(site))
+    names = page.locator(".track .gpu-name")
+    expect(names).to_have_text(["GPU 0 idle", "GPU 1", "GPU 2", "GPU 3", "GPU 4", "CPUs"], timeout=60_000)
+    states = names.evaluate_all("all => all.map(one => one.dataset.gpu ?? '')")
+    assert states == ["idle", "", "outside", "aside", "free", ""]
+    expect(page.locator(".track .closed")).to_have_text(["In use outside dibs", "Set aside"])
+    check_accessible(page)
+    bars(page, "run").click()
+    expect(page.get_by_role("dialog")).to_contain_text("GPU 0 is held, but has been idle for")

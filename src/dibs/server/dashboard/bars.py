@@ -7,7 +7,9 @@ from msgspec import Struct, json
 
 from dibs.core.view import (
     Run,
+    Worker,
 )
+from dibs.model.records import Claim
 from dibs.model.resources import Amounts, device_ids
 from dibs.model.states import Reason
 from dibs.store.tables.history import MOST_DIGITS, HistoryQueries, PastRun
@@ -104,21 +106,25 @@ def _sampled(
     return _merged(((bool(one.devices), one) for one in sample), 2 * step_ms)
 
 
-def _end_beyond_booking(run: Run) -> int:
-    """Returns the latest end of a run that was not submitted to the booking that it is in, or else 0."""
-    spec = run.task_range.spec
+def _end_beyond_booking(run: Run, calendar: Iterable[Claim]) -> int:
+    """Returns the latest end of a run that may outlast the booking that it is in, or else 0.
+
+    A run that was submitted to the booking may not, and another stops for the next booking of its GPUs.
+    """
+    spec, gpus = run.task_range.spec, set(device_ids(run.grant))
     if run.attempt.claim is None or spec.claim is not None:
         return 0
-    return end if (end := run.own_end(spec)) > run.ends_at else 0
+    booked = (one.start for one in (calendar if gpus else ()) if not gpus.isdisjoint(device_ids(one.grant)))
+    return end if (end := min([run.own_end(spec), *booked])) > run.ends_at else 0
 
 
-def running(runs: Iterable[Run], start: int, end: int) -> list[Stretch]:
+def running(worker: Worker, start: int, end: int) -> list[Stretch]:
     """Returns the stretches for running tasks. One job's tasks share a bar, unless their GPUs differ."""
 
     def each() -> Iterator[tuple[object, Stretch]]:
-        for run in runs:
+        for run in worker.attempts():
             attempt, devices = run.attempt, tuple(device_ids(run.grant))
-            own_end = _end_beyond_booking(run)
+            own_end = _end_beyond_booking(run, worker.calendar)
             if (began := attempt.started_at or 0) < end and max(run.ends_at, own_end) > start:
                 one = Stretch(
                     began,

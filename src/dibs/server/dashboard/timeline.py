@@ -103,7 +103,7 @@ class Tracks:
     def _runs(self, name: str, worker: Worker | None) -> list[Bar]:
         history, devices = self._commit_loop.store.history, len(worker.machine.devices) if worker else 0
         stretches = past(history, name, devices, self._start, self._end, self._step_ms)
-        stretches += running(worker.attempts() if worker else (), self._start, self._end)
+        stretches += running(worker, self._start, self._end) if worker else []
         titles = history.titles(
             {job for one in stretches if len(one.jobs) <= _JOBS_PER_BAR for job in one.jobs}
         )

@@ -1,12 +1,26 @@
-// The timeline's cursor, which the pointer and the keyboard share, and the time range that is selected.
+// The keyboard's cursor, and the lanes and time that the keyboard or the pointer has chosen.
 
-import { h } from "../dom.js";
+import { h, update } from "../dom.js";
 import { now } from "../live.js";
-import { when } from "../words.js";
-import { describe } from "./details.js";
-import { choiceText, laneName } from "./tracks.js";
+import { across } from "./bars.js";
+import { describe, gpuState, laneName } from "./describe.js";
+import { lengthText, minuteBefore, periodText, timeText } from "./times.js";
+
+function choiceText({ from, to }) {
+  const start = to > now() ? Math.max(from, minuteBefore(now())) : from;
+  return `${periodText(start, to)} (${lengthText(to - start)})`;
+}
+
+/** Says what it means that a lane has no bar until a time. */
+function emptyText({ worker, device }, to) {
+  if (to <= now()) return "nothing ran";
+  if (worker.state === "peer") return "unknown. Enter asks the peer";
+  if (worker.state !== "ready") return `the worker is ${worker.state}`;
+  return device?.fault ? "set aside" : "nothing planned. Enter books it";
+}
 
 export class Cursor {
+  /** The lanes and the range that are drawn. */
   lanes = [];
   range = null;
   /** The cursor's position as `{lane, time}`, where the time is the start of a step. */
@@ -14,7 +28,9 @@ export class Cursor {
   anchor = null;
   /** The bar that the cursor was moved to, among the bars that it touches. */
   on = null;
-  mark = h("div.choice", { hidden: true });
+  /** What the pointer has chosen, as `{lanes, from, to}`. */
+  dragged = null;
+  marks = h("div.overlay");
   announcement = h("p.announcement", { "aria-live": "polite" });
 
   constructor(board) {
@@ -22,40 +38,45 @@ export class Cursor {
   }
 
   show(lanes, range) {
-    // The cursor stays on its GPU when workers are added or removed above it.
-    const moved = (place) => {
-      const was = place && this.lanes[place.lane];
-      const lane = lanes.findIndex(
-        (one) => one.worker.name === was?.worker.name && one.device?.id === was.device?.id,
-      );
-      return lane < 0 ? null : { ...place, lane };
-    };
-    [this.head, this.anchor] = [moved(this.head), moved(this.anchor)];
     [this.lanes, this.range] = [lanes, range];
-    this.#draw();
+    // The cursor stays on its GPU when workers are added or removed above it.
+    const kept = (place) => place && this.current(place.lane) && { ...place, lane: this.current(place.lane) };
+    [this.head, this.anchor] = [kept(this.head), kept(this.anchor)];
+    this.drag(this.dragged);
   }
+
+  /** Finds a lane of an earlier drawing in the present one. */
+  current = (lane) => this.lanes.find((one) => one.key === lane.key);
+
+  lanesBetween = (one, other) =>
+    this.lanes.slice(Math.min(one.number, other.number), Math.max(one.number, other.number) + 1);
 
   /** Moves the cursor. A selection that is extended stays within its worker. */
   moveTo(lane, time, extend = false) {
-    const wanted = this.lanes[lane];
     this.anchor = extend ? (this.anchor ?? this.head) : null;
-    const allowed = wanted && (!this.anchor || wanted.worker === this.lanes[this.anchor.lane].worker);
-    this.head = { lane: allowed ? lane : (this.head?.lane ?? 0), time };
+    const allowed = lane && (!this.anchor || lane.worker === this.anchor.lane.worker);
+    this.head = { lane: allowed ? lane : this.head.lane, time };
+    this.drag(null);
+  }
+
+  drag(choice) {
+    const lanes = choice?.lanes.map(this.current).filter(Boolean);
+    this.dragged = lanes?.length ? { ...choice, lanes } : null;
     this.#draw();
-    this.#announce();
+    const text = this.choice ? this.#describe() : "";
+    if (this.announcement.textContent !== text) this.announcement.textContent = text;
   }
 
   clear() {
     this.head = this.anchor = null;
-    this.announcement.textContent = "";
-    this.#draw();
+    this.drag(null);
   }
 
   get choice() {
+    if (this.dragged || !this.head) return this.dragged;
     const [one, other] = [this.anchor ?? this.head, this.head];
-    const lanes = this.lanes.slice(Math.min(one.lane, other.lane), Math.max(one.lane, other.lane) + 1);
     return {
-      lanes,
+      lanes: this.lanesBetween(one.lane, other.lane),
       from: Math.min(one.time, other.time),
       to: Math.max(one.time, other.time) + this.range.snapMs,
     };
@@ -64,45 +85,34 @@ export class Cursor {
   get bars() {
     const { lanes, from, to } = this.choice;
     const touched = this.anchor ? [] : lanes[0].bars.filter((bar) => bar.from < to && bar.to > from);
-    return this.on && touched.some((bar) => bar.from === this.on.from && bar.id === this.on.id)
-      ? [this.on]
-      : touched;
+    const chosen = touched.find((bar) => bar.from === this.on?.from && bar.id === this.on.id);
+    return chosen ? [chosen] : touched;
   }
 
-  #announce() {
+  #describe() {
     const { lanes, from, to } = this.choice;
     const place = `${lanes[0].worker.name}, ${lanes.map(laneName).join(", ")}`;
-    const bare =
-      to <= now()
-        ? "nothing ran"
-        : lanes[0].worker.state === "peer"
-          ? "unknown"
-          : "nothing planned. Enter books it";
-    const what = this.bars.slice(0, 3).map(describe).join("; ") || bare;
-    this.announcement.textContent = this.anchor
-      ? `${place}: ${choiceText(from, to)}`
-      : `${place}, ${when(from)}: ${what}`;
+    if (this.anchor || this.dragged) return `${place}: ${choiceText(this.choice)}`;
+    if (!this.range.shows(from)) return `${place}, ${timeText(from)}: loading`;
+    const what = this.bars.slice(0, 3).map(describe).join("; ") || emptyText(lanes[0], to);
+    const { state = "free", note } = gpuState(lanes[0]) ?? {};
+    return `${place}, ${timeText(from)}: ${what}${state === "free" ? "" : `. The GPU ${note}`}`;
   }
 
   #draw() {
-    this.mark.hidden = !this.head;
-    if (!this.head) return;
+    if (!this.choice) return update(this.marks);
     const { lanes, from, to } = this.choice;
+    const { left, width } = across(this.range, from, to);
     const box = (lane) => this.board.querySelector(`[data-lane="${lane.number}"]`).getBoundingClientRect();
-    const [first, last] = [box(lanes[0]), box(lanes.at(-1))];
-    const top = first.top - this.board.getBoundingClientRect().top;
-    const left = this.range.place(from);
-    const vars = {
-      left,
-      width: this.range.place(to) - left,
-      y: `${top}px`,
-      tall: `${last.bottom - first.top}px`,
-    };
-    for (const [name, value] of Object.entries(vars)) this.mark.style.setProperty(`--${name}`, value);
-    this.mark.replaceChildren(
-      ...(this.anchor
-        ? [h(left > 0.7 ? "span.before" : "span", {}, choiceText(Math.max(from, Math.min(to, now())), to))]
-        : []),
-    );
+    const boardTop = this.board.getBoundingClientRect().top;
+    const text = (this.anchor || this.dragged) && choiceText(this.choice);
+    // Neighbouring lanes share one mark.
+    const neighbours = Map.groupBy(lanes, (lane, index) => lane.number - index);
+    const marks = [...neighbours.values()].map((some, index) => {
+      const [{ top }, { bottom }] = [box(some[0]), box(some.at(-1))];
+      const vars = { left, width, y: `${top - boardTop}px`, tall: `${bottom - top}px` };
+      return h("div.choice", { vars }, !index && text && h("span", {}, text));
+    });
+    update(this.marks, marks);
   }
 }

@@ -5,10 +5,32 @@ import { now } from "../live.js";
 const MAX_ROWS = 4;
 const WHOLE_WORKER = ["downtime", "closing"];
 
-function withTimes(bar, range) {
+function withTimes(bar, worker, range) {
   // An earmark that waits for jobs with no time limit has no start time, so it is drawn at the right edge.
   const from = bar.start ? Date.parse(bar.start) : Math.max(now(), range.end - range.length / 8);
-  return { ...bar, from, to: bar.end ? Date.parse(bar.end) : Infinity, members: [] };
+  return { ...bar, worker: worker.name, from, to: bar.end ? Date.parse(bar.end) : Infinity, members: [] };
+}
+
+/** Makes a bar for the time that a run may go on after its booking, which is not into an earmark. */
+function overrun(run, bars) {
+  const next = bars.filter(
+    (bar) => bar.kind === "earmark" && bar.to > run.to && bar.devices.some((id) => run.devices.includes(id)),
+  );
+  const to = Math.min(run.own_end ? Date.parse(run.own_end) : Infinity, ...next.map((bar) => bar.from));
+  return to > run.to ? [{ ...run, kind: "overrun", inside: null, from: run.to, to }] : [];
+}
+
+/** Gives each block `clearUntil`, the time at which the next block in any of its rows starts. */
+function markClearTime(blocks) {
+  const nextStart = [];
+  for (const block of blocks.toSorted((one, other) => other.bar.from - one.bar.from)) {
+    block.clearUntil = Infinity;
+    for (let row = block.top; row < block.top + block.height; row++) {
+      block.clearUntil = Math.min(block.clearUntil, nextStart[row] ?? Infinity);
+      nextStart[row] = block.bar.from;
+    }
+  }
+  return blocks;
 }
 
 /** Whether two bars can share a row. They may overlap invisibly, but one may not hide the other. */
@@ -36,7 +58,14 @@ function pack(bars, slackMs) {
   const overflow = [];
   for (const bar of rest.sort((one, other) => one.from - other.from)) {
     if (!(bar.from < overflow.at(-1)?.to))
-      overflow.push({ kind: "more", from: bar.from, to: bar.to, members: [], devices: [] });
+      overflow.push({
+        kind: "more",
+        worker: bar.worker,
+        from: bar.from,
+        to: bar.to,
+        members: [],
+        devices: [],
+      });
     overflow.at(-1).to = Math.max(overflow.at(-1).to, bar.to);
     overflow.at(-1).members.push(bar);
   }
@@ -46,8 +75,10 @@ function pack(bars, slackMs) {
 
 /** Lays out one worker. The lanes and blocks that it returns have a `top` and a `height`, in rows. */
 export function layOut(worker, range) {
-  const all = worker.bars.map((bar) => withTimes(bar, range));
-  const claims = new Map(all.filter((bar) => bar.kind !== "run").map((bar) => [bar.id, bar]));
+  const given = worker.bars.map((bar) => withTimes(bar, worker, range));
+  const claims = new Map(given.filter((bar) => bar.kind !== "run").map((bar) => [bar.id, bar]));
+  const overruns = given.filter((bar) => bar.may_outlast).flatMap((run) => overrun(run, given));
+  const all = [...given, ...overruns].filter((bar) => bar.to >= range.start && bar.from < range.end);
   for (const bar of all) claims.get(bar.inside ?? "")?.members.push(bar);
   const covers = all.filter((bar) => WHOLE_WORKER.includes(bar.kind));
   const bars = all.filter((bar) => !claims.has(bar.inside ?? "") && !covers.includes(bar));
@@ -73,6 +104,7 @@ export function layOut(worker, range) {
     }
     blocks.push(...placed.map(({ bar, row }) => ({ bar, top: top + row, height: 1 })));
     lanes.push({
+      key: `${worker.name} ${device?.id}`,
       worker,
       device,
       top,
@@ -85,6 +117,7 @@ export function layOut(worker, range) {
     worker,
     lanes,
     height: top,
-    blocks: [...covers.map((bar) => ({ bar, top: 0, height: top })), ...blocks],
+    bars: all,
+    blocks: markClearTime([...covers.map((bar) => ({ bar, top: 0, height: top })), ...blocks]),
   };
 }

@@ -3,55 +3,38 @@
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { now } from "../live.js";
-import { button, empty, pager, searchBox, toast } from "../parts.js";
+import { empty, pager, toast } from "../parts.js";
 import { DAY, HOUR, number } from "../words.js";
 import { noWorkers } from "../workers.js";
-import { showBooking } from "./booking.js";
+import { axis, gridLines } from "./axis.js";
 import { Cursor } from "./cursor.js";
-import { showDetails } from "./details.js";
 import { listenToPointer } from "./drag.js";
 import { KEYS, listenToKeys } from "./keys.js";
 import { layOut } from "./layout.js";
 import { figures, nextInLine } from "./overview.js";
-import { Range, SPANS } from "./range.js";
-import { axis, gridLines, track } from "./tracks.js";
+import { Range } from "./range.js";
+import { minuteBefore } from "./times.js";
+import { legend, toolbar } from "./toolbar.js";
+import { track } from "./tracks.js";
 
 const PAGE = 20;
-const LEGEND = [
-  ["run", "running", "Running"],
-  ["run", "succeeded", "Ended"],
-  ["run", "failed", "Failed"],
-  ["lease", "active", "Lease"],
-  ["booking", "confirmed", "Booking"],
-  ["earmark", "queued", "Earmark"],
-  ["downtime", "confirmed", "Downtime"],
-];
+const QUEUE_ENTRIES = 12;
+const FRAME_PX = 330; // About the height of all that is above and below the tracks.
+const TALLEST_ROW_PX = 40;
 
-const legend = () =>
-  LEGEND.map(([kind, state, text]) => {
-    const over = ["succeeded", "failed"].includes(state);
-    return h(
-      "span",
-      {},
-      h("i.bar", {
-        "data-kind": kind,
-        "data-state": state,
-        "data-over": over,
-        "data-nobody": kind === "downtime",
-      }),
-      text,
-    );
-  });
+/** The dialogs' modules are loaded after the first drawing, so that they do not delay it. */
+const loadDialogs = () => import("./dialogs/index.js").catch(() => null);
+
+/** Rows grow to fill the window, and are never too small for a finger. */
+function rowHeight(rows) {
+  const leastPx = matchMedia("(pointer: coarse)").matches ? 32 : 24;
+  return Math.max(leastPx, Math.min(TALLEST_ROW_PX, Math.floor((innerHeight - FRAME_PX) / rows)));
+}
 
 export function timelinePage({ query, change, me, signal }) {
-  const [stats, zooms, scale, grid, tracks, after] = [
-    "stats",
-    "group",
-    "axis",
-    "rules",
-    "tracks",
-    "after",
-  ].map((name) => h(`div.${name}`));
+  const [stats, scale, grid, tracks, after] = ["stats", "axis", "rules", "tracks", "after"].map((name) =>
+    h(`div.${name}`),
+  );
   const queue = h("aside.queue", { "aria-label": "Next in line" });
   const board = h(
     "div.board",
@@ -60,55 +43,93 @@ export function timelinePage({ query, change, me, signal }) {
     tracks,
   );
   const cursor = new Cursor(board);
+  const drawn = new EventTarget();
+  let usualSpan = matchMedia("(max-width: 700px)").matches ? "4h" : "12h";
   let last = null;
 
-  const pan = (parts) => change(new Range(query).moved(parts));
-  const zoomTo = (name) => change(new Range(query).zoomed(name, !query.start));
-  const follow = () => change({ start: "" });
-  const onOpen = (bar, worker) => showDetails(bar, worker, me);
+  const wantedRange = () => new Range(query, usualSpan);
+  const zoomTo = (name) => change(wantedRange().zoomed(name, !query.start));
 
-  function onChosen(choice) {
-    const done = () =>
-      board.matches(":focus-visible") && cursor.head
-        ? cursor.moveTo(cursor.head.lane, cursor.head.time)
-        : cursor.clear();
-    const atPeer = choice.lanes[0].worker.state === "peer";
-    if (!atPeer && choice.to > now()) return showBooking(choice, done);
-    toast(atPeer ? "To book at a peer, use dibs book add --site." : "That time has passed.");
-    done();
+  /** What the dialogs know of the page. */
+  const timeline = {
+    me,
+    /** The workers in view, as `layOut` returns them. */
+    tracks: [],
+    /** Calls a function after each drawing, until a dialog closes. */
+    watch(box, action) {
+      drawn.addEventListener("drawn", action);
+      box.addEventListener("close", () => drawn.removeEventListener("drawn", action));
+    },
+    /** Brings a bar into view. */
+    reveal({ worker, from, to }) {
+      const range = wantedRange();
+      if (from >= range.end || to <= range.start) change(range.around(from));
+      if (!timeline.tracks.some((one) => one.worker.name === worker)) tools.searchFor(worker);
+    },
+  };
+
+  async function openDialog(show) {
+    const dialogs = await loadDialogs();
+    if (!dialogs) toast("A part of the page did not load. Reload the page.");
+    else if (!signal.aborted && !document.querySelector("dialog[open]")) await show(dialogs);
+  }
+
+  const onOpen = (bar) => openDialog(({ showDetails }) => showDetails(bar, timeline));
+
+  async function onChosen({ lanes, from, to }, booking) {
+    const devices = lanes.flatMap((lane) => lane.device?.id ?? []);
+    const place = { worker: lanes[0]?.worker.name ?? null, devices, from, to };
+    if (to <= now()) toast("That time has passed.");
+    else if (booking) await openDialog(({ showEditing }) => showEditing(booking.id, timeline, place));
+    else await openDialog(({ showNewBooking }) => showNewBooking(place, timeline));
+    if (board.matches(":focus-visible") && cursor.head) cursor.moveTo(cursor.head.lane, cursor.head.time);
+    else cursor.clear();
   }
 
   async function load() {
-    const range = new Range(query);
+    let range = wantedRange();
     const [start, end] = [range.start, range.end].map((moment) => new Date(moment).toISOString());
     const filters = { start, end, search: query.search, cursor: query.cursor, limit: PAGE };
-    const [page, overview] = await Promise.all([get("/timeline", filters), get("/overview")]);
+    const [page, overview] = await Promise.all([
+      get("/timeline", filters),
+      get("/overview", { heads: QUEUE_ENTRIES }),
+    ]);
+    // The zoom is fitted only as the page opens, so that it never changes under the pointer.
+    if (!last && !query.span && !query.start) {
+      usualSpan = range.fittedTo(page.workers.flatMap((worker) => worker.bars));
+      range = wantedRange();
+    }
     return { range, page, overview };
   }
 
-  function draw(answer) {
-    last = answer;
-    const { range, page, overview } = answer;
+  function drawTracks({ range, page }) {
     const laidOut = page.workers.map((worker) => layOut(worker, range));
     const lanes = laidOut.flatMap((one) => one.lanes);
     for (const [place, lane] of lanes.entries()) lane.number = place;
-    const ticks = range.ticks(Math.max(3, grid.clientWidth / (range.length > 2 * DAY ? 84 : 68)));
-    const first = Number(query.cursor) || 0;
+    const rowPx = rowHeight(laidOut.reduce((rows, one) => rows + one.height + 0.5, 0));
+    const view = { range, widthPx: grid.clientWidth, rowPx, me, onOpen };
+    const ticks = range.ticks(Math.max(3, view.widthPx / (range.length > 2 * DAY ? 84 : 68)));
     const none =
-      query.search || first
+      query.search || query.cursor
         ? empty("No workers match", "Try another name, label or model of GPU.")
         : noWorkers();
+    board.style.setProperty("--row", `${rowPx}px`);
+    update(scale, axis(range, ticks, view.widthPx));
+    update(grid, lanes.length > 0 && gridLines(range, ticks));
+    update(tracks, lanes.length ? laidOut.map((one) => track(one, view)) : none);
+    cursor.show(lanes, range);
+    timeline.tracks = laidOut;
+  }
+
+  function draw(answer) {
+    const { range, page, overview } = answer;
+    const first = Number(query.cursor) || 0;
+    if (!last) setTimeout(loadDialogs, 100);
+    last = answer;
     update(stats, figures(overview, me));
     update(queue, nextInLine(overview, me));
-    update(
-      zooms,
-      [...SPANS.keys()].map((name) =>
-        button(name, () => zoomTo(name), { "aria-pressed": String(name === range.name) }),
-      ),
-    );
-    update(scale, axis(range, ticks, grid.clientWidth));
-    update(grid, lanes.length > 0 && gridLines(range, ticks));
-    update(tracks, lanes.length ? laidOut.map((one) => track(one, range, onOpen)) : none);
+    tools.draw(range);
+    drawTracks(answer);
     update(
       after,
       pager(
@@ -117,49 +138,23 @@ export function timelinePage({ query, change, me, signal }) {
         ["Next", page.next && (() => change({ cursor: page.next }))],
       ),
     );
-    cursor.show(lanes, range);
+    drawn.dispatchEvent(new Event("drawn"));
   }
 
-  const bookAnywhere = () => showBooking({ lanes: [], from: now(), to: now() + HOUR + 999 }, () => {});
-  const tools = h(
-    "div.toolbar",
-    {},
-    searchBox("Worker, label or GPU model", query.search, (search) => change({ search, cursor: "" })),
-    h(
-      "div.group",
-      {},
-      button("‹", () => pan(-0.5), { "aria-label": "Earlier" }),
-      button("Now", follow),
-      button("›", () => pan(0.5), { "aria-label": "Later" }),
-    ),
-    zooms,
-    button("Book…", bookAnywhere, { class: "primary" }),
-  );
-  const help = h(
-    "div.help",
-    {},
-    h(
-      "div.legend",
-      {},
-      legend(),
-      h("span", {}, h("b", {}, "GPU"), "Free now"),
-      h("span", {}, h("i.closed"), "Unavailable"),
-      h("span.hint", {}, "Drag across free time to book it"),
-    ),
-    cursor.announcement,
-    h("p", { id: "keys" }, KEYS),
-  );
-  board.append(h("div.overlay", {}, cursor.mark));
-  listenToPointer(board, cursor, onChosen);
-  listenToKeys(board, cursor, {
-    onChosen,
-    onOpen,
-    pan,
-    follow,
-    zoom: (steps) => zoomTo(new Range(query).neighbour(steps)),
+  const tools = toolbar({
+    query,
+    change,
+    wantedRange,
+    zoomTo,
+    onBook: () => onChosen({ lanes: [], from: now(), to: minuteBefore(now()) + HOUR }),
+    onList: () => openDialog(({ showMyBookings }) => showMyBookings(timeline)),
   });
-  addEventListener("resize", () => last && draw(last), { signal });
-  const chart = h("div.chart", {}, h("div.card", {}, tools, scale, board, help), after);
+  const help = h("div.help", {}, legend(), cursor.announcement, h("p", { id: "keys" }, KEYS));
+  board.append(cursor.marks);
+  listenToPointer(board, cursor, onChosen);
+  listenToKeys(board, cursor, { wantedRange, change, zoomTo, onChosen, onOpen });
+  addEventListener("resize", () => last && drawTracks(last), { signal });
+  const chart = h("div.chart", {}, h("div.card", {}, tools.root, scale, board, help), after);
   return {
     title: "Timeline",
     root: h("div.dashboard", {}, h("h1.unseen", {}, "Timeline"), stats, chart, queue),

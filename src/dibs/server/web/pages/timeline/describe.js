@@ -1,0 +1,62 @@
+// Describes bars and GPUs in words.
+
+import { now } from "../live.js";
+import { amounts, capital, duration, plural } from "../words.js";
+import { endText, periodText, timeText } from "./times.js";
+
+const KINDS = {
+  run: "Job",
+  overrun: "Job",
+  earmark: "Earmark for",
+  lease: "Lease",
+  booking: "Booking",
+  downtime: "Downtime",
+};
+const LEAST_IDLE_S = 5; // Shorter idle times are only the gaps in ordinary work.
+
+export const named = (bar) => bar.id && `${KINDS[bar.kind]} ${bar.id}`;
+export const isLive = (bar) => ["tentative", "confirmed", "active"].includes(bar.state);
+export const isOver = (bar) => bar.to <= now() && bar.state !== "running";
+
+export function title(bar) {
+  if (bar.kind === "more") return `${bar.members.length} more`;
+  if (bar.kind === "closing") return `Given back to ${bar.name}`;
+  if (bar.kind === "downtime") return bar.name ? `Downtime: ${bar.name}` : "Downtime";
+  if (!["run", "overrun"].includes(bar.kind)) return bar.name ?? capital(bar.kind);
+  if (bar.name) return bar.count === 1 ? bar.name : `${bar.name} ×${bar.count ?? "many"}`;
+  return bar.count ? plural(bar.count, "short run") : "Many runs";
+}
+
+export function times(bar) {
+  if (bar.start === null) return "when the jobs in its way end; they have no time limit";
+  const limit = bar.to === Infinity ? ", with no time limit" : ` until ${endText(bar.to)}`;
+  if (bar.kind === "overrun") return `may go on from ${endText(bar.from)}${limit}`;
+  if (bar.to === Infinity) return `from ${timeText(bar.from)}${bar.kind === "closing" ? "" : limit}`;
+  const mayEndEarly = bar.state === "running" || (bar.kind === "lease" && bar.state === "active");
+  return periodText(bar.from, bar.to) + (mayEndEarly && !bar.may_outlast ? " at the latest" : "");
+}
+
+export const describe = (bar) =>
+  [title(bar), named(bar), bar.user, bar.state, bar.granted && amounts(bar.granted), times(bar)]
+    .concat(bar.recurs && "repeats")
+    .filter(Boolean)
+    .join(" · ");
+
+/** Names a place, as in `atlas, GPUs 2, 3`. */
+export const placeText = (worker, devices) =>
+  devices.length ? `${worker}, ${devices.length > 1 ? "GPUs" : "GPU"} ${devices.join(", ")}` : worker;
+
+export const laneName = ({ device }) => (device ? `GPU ${device.id}` : "CPUs");
+
+/** Says how a lane's GPU is doing now, as `{state, note}`, if there is anything to say. */
+export function gpuState({ worker, device }) {
+  if (!device) return null;
+  if (device.fault) return { state: "aside", note: device.status };
+  if (device.foreign) return { state: "outside", note: device.status };
+  const idleS = worker.idle_s[device.id];
+  if (idleS >= LEAST_IDLE_S) {
+    const idleMs = Math.floor(idleS) * 1000;
+    return { state: "idle", note: `is held, but has been idle for ${duration(idleMs)}`, idleMs };
+  }
+  return worker.state === "ready" && device.free >= 1 ? { state: "free", note: "is free now" } : null;
+}
