@@ -4,17 +4,19 @@ A task with a time limit starts only if it would end before a booking needs its 
 limit, a preemptible task and a lease may start in a shorter gap, and are stopped for the booking.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
 from dibs.core.claims.calendar import changes_by
-from dibs.core.workers.capacity import Capacity
+from dibs.core.workers.capacity import Capacity, give, take, with_freed, within
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.records import Claim, SchedulingSpec
 from dibs.model.resources import Amounts, Shape
 from dibs.model.text.timestamps import NEVER
+
+_FEW_BOOKINGS = 8
 
 
 class Timeline:
@@ -108,6 +110,28 @@ class Timeline:
             enough &= self._free[first:, self._names.index(name)] >= amount if name in self._names else False
         next_short = np.minimum.accumulate(np.where(enough, NEVER, moments)[::-1])[::-1]
         yield from map(int, moments[(next_short - moments >= length_ms) & (moments < before)])
+
+
+def free_throughout(
+    worker: WorkerState, ends: Mapping[ActiveAttempt, int], without: Collection[Claim], start: int, end: int
+) -> Capacity:
+    """Returns what is free throughout [start, end), if only the attempts in `ends` run, until those times.
+
+    It gives what a `Timeline` would, and spares building one where few bookings fall in the period.
+    """
+    booked = worker.calendar.during(start, end)
+    if len(booked) > _FEW_BOOKINGS:
+        return Timeline(worker, lambda run: ends.get(run, 0), without, (start, end)).capacity(start, end)
+    free = with_freed(worker.free, (run.grant for run in worker.runs.values() if ends.get(run, 0) <= start))
+    changes = [(ends[run], 0, run.grant) for run in worker.runs.values() if start < ends.get(run, 0) < end]
+    for claim in booked:
+        if claim not in without:
+            changes += [(claim.start, 1, claim.grant), (claim.end, 0, claim.grant)]
+    least = {name: free[name] for name in worker.total}
+    for _, begins, grant in sorted(changes):
+        (take if begins else give)(free, grant)
+        least = within(least, free) if begins else least
+    return least
 
 
 def needed_ms(spec: SchedulingSpec) -> int:

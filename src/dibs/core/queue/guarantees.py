@@ -18,7 +18,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from dibs.core.claims.timeline import Timeline
+from dibs.core.claims.timeline import free_throughout
 from dibs.core.events import EventContext
 from dibs.core.placement.earmarks import Earmarks
 from dibs.core.queue.fair_share import least_left
@@ -352,8 +352,7 @@ class Guarantees:
                 for run in work.runs
                 if run not in spared and run.task_range.job not in spared
             }
-            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, {*owned, *skipped}, (start, end))
-            free[worker] = timeline.capacity(start, end)
+            free[worker] = free_throughout(worker, firm, {*owned, *skipped}, start, end)
             theirs += [one for one in owned if one.start < end and start < one.end]
             lasting += [run for run, run_end in firm.items() if run_end > start]
         steady = self._steady(group, start, end, spared, planned)
@@ -386,8 +385,7 @@ class Guarantees:
                 for one in worker.calendar.during(since, until)
                 if one.kind is Kind.DOWNTIME or one.id in spared or self._other_promise(one, group)
             }
-            timeline = Timeline(worker, defaultdict(int, firm).__getitem__, skipped, (since, until))
-            return timeline.capacity(since, until)
+            return free_throughout(worker, firm, skipped, since, until)
 
         def least_on(worker: WorkerState) -> Capacity:
             now, key = self._context.now, (worker, group)
