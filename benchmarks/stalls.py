@@ -5,16 +5,30 @@ It notes its longest wait, and the most CPU time that the server's event loop us
 machine only the second figure means much.
 """
 
+import asyncio
+import logging
 import multiprocessing
+import os
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+import uvloop
+
+from benchmarks.fleet import FakeWorker
 from benchmarks.live import DIBS, run, site, timed
 from benchmarks.million import ENVIRONMENT
+from dibs import Client
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
+from dibs.client.http.leader_discovery import Remote, trusting
 from dibs.model import limits
+from dibs.model.protocol.packets import PROTOCOL, Question
+from dibs.model.protocol.worker_messages import Result, StopAttempt, UnknownAttempts
+from dibs.model.records import Outcome
+from dibs.model.states import Reason
+from dibs.system import clock
 from dibs.system.home import Home
 
 
@@ -103,7 +117,10 @@ def _many_jobs(meter):
         for job in meter.measure("10,000 steps", requests.submit_workflow(workflow))["jobs"].values()
     ]
     chain = {name: step | {"after": [f"s{n - 1}"][:n]} for n, (name, step) in enumerate(steps.items())}
-    meter.measure("10,000 steps in a chain", requests.submit_workflow(workflow | {"steps": chain}))
+    chained = meter.measure("10,000 steps in a chain", requests.submit_workflow(workflow | {"steps": chain}))
+    head = [chained["jobs"]["s0"]["id"]]
+    meter.measure("cancel, the head of that chain", requests.cancel(head, False, None))
+    meter.measure("retry, the head of that chain", requests.retry(head, None, None, {}))
     meter.measure("hold, 1,000 jobs", requests.hold(ids[:1000], None))
     while len(ids) < limits.IDS:
         ids += [job["id"] for job in meter.call(requests.submit_workflow(workflow))["jobs"].values()]
@@ -125,12 +142,87 @@ def _arrays(meter):
     scattered = [f"{job}.{index}" for index in range(1, 200_000, 10)]
     meter.measure("hold, 20,000 scattered tasks", requests.hold(scattered, None))
     meter.measure("cancel, 20,000 scattered tasks", requests.cancel(scattered, False, None))
-    meter.measure("cancel, the rest of that array", requests.cancel([job], False, None))
+    meter.measure("hold, the rest of that array", requests.hold([job], None))
+    meter.measure("unhold, the same", requests.act("unhold", [job]))
+    meter.measure("update, the same", requests.update(job, {"time": "2m", "mem": "1MiB"}))
+    meter.measure("cancel, the same", requests.cancel([job], False, None))
+    meter.measure("retry, that array", requests.retry([job], None, None, {}))
+    meter.call(requests.cancel([job], False, None))
     meter.measure("prune, that array", requests.prune("1ms"))
 
 
-def second_client(kinds=(_bookings, _many_jobs, _arrays)):
+class _PatientWorker(FakeWorker):
+    """A worker with no processes, whose tasks run until they are stopped."""
+
+    def _heard(self, subject, packet):
+        if isinstance(packet, Question):
+            return super()._heard(subject, packet)
+        now = clock.now()
+        for order in self.uplink.receive(packet, clock.steady()):
+            for passed in () if isinstance(order, UnknownAttempts) else self._agent.apply(order, now):
+                if isinstance(passed, StopAttempt):
+                    self._agent.ended(Result(passed.key, now, Outcome(now, Reason.CANCELLED)), now)
+        return self.speak()
+
+
+async def _be_workers(invitation):
+    logging.getLogger("asyncio").setLevel(logging.ERROR)
+    remote = Remote(home := Home(), invitation)
+    address, tls = Connection(home).call(requests.server_status())["nats"], trusting(remote.certificate())
+    joined = (
+        Connection(home, remote=remote).call(requests.join_worker(PROTOCOL, f"w{n}")) for n in range(100)
+    )
+    workers = [_PatientWorker(one["name"], one["token"], None) for one in joined]
+    async with asyncio.TaskGroup() as group:
+        for worker in workers:
+            group.create_task(worker.run(address, tls))
+        while True:
+            await asyncio.sleep(0.25)
+            for worker in [worker for worker in workers if worker.uplink.next_due <= clock.steady()]:
+                worker.speak()
+
+
+@contextmanager
+def _fleet():
+    """A site with 100 workers of one CPU each, which run no processes."""
+    os.environ["PATH"] += ":/usr/sbin"
+    with ExitStack() as stack:
+        os.environ["DIBS_HOME"] = os.path.abspath(
+            stack.enter_context(TemporaryDirectory(dir=".", prefix=".bench-"))
+        )
+        invitation = run(
+            DIBS, "server", "start", "--no-worker", "--fleet", "--listen", "127.0.0.1:0"
+        ).split()[-1]
+        stack.callback(run, DIBS, "server", "stop")
+        (workers := multiprocessing.Process(target=lambda: uvloop.run(_be_workers(invitation)))).start()
+        stack.callback(workers.kill)
+        client = stack.enter_context(Client())
+        while sum(worker["state"] == "ready" for worker in client.workers()) < 100:
+            time.sleep(0.2)
+        yield client
+
+
+def _running_tasks():
+    with _fleet() as client, Meter(client) as meter:
+        job = client.submit(["true"], array="1-10000", cpu=0.01)
+
+        def await_running():
+            while job.refresh().info["tasks"]["running"] < 10_000:
+                time.sleep(0.5)
+            time.sleep(2)
+
+        await_running()
+        meter.measure("update, 10,000 running tasks", requests.update(job.id, {"time": "1h"}))
+        meter.measure("requeue, the same", requests.act("requeue", [job.id]))
+        await_running()
+        ids = [f"{job.id}.{index}" for index in range(1, 10_001)]
+        meter.measure("requeue, the same by their ids", requests.act("requeue", ids))
+
+
+def second_client(kinds=(_bookings, _many_jobs, _arrays), running=True):
     for kind in kinds:
         with site() as client, Meter(client) as meter:
             client.submit(["sleep", "1d"], cpu=2, time="1h", preemptible=kind is _bookings)
             kind(meter)
+    if running:
+        _running_tasks()

@@ -49,9 +49,8 @@ def add(store, job_id, tasks=1, state=State.QUEUED, after=(), detail=None, **opt
     ]
     job = JobRecord(job_id, task_ranges, after, ended_at=ended_at, **{state: tasks})
     store.add_jobs("ada", 1, [(job, "it's 100% ü?")])
-    store.programs.add(
-        [(job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}", [str(at) for at in range(tasks)])]
-    )
+    store.programs.add([(job_id, Program(["a\0ff"], "/", 0, has_items=True), b"{}")])
+    store.programs.add_items(job_id, [str(at) for at in range(tasks)])
     store.write(Changes({job_id: job}, {(job_id, task_range.end): task_range for task_range in task_ranges}))
 
 
@@ -235,6 +234,7 @@ def test_a_user_is_known_by_a_token_use_a_job_or_the_socket_but_not_by_a_quota(c
     assert set(store.access.known_users()) == {"ada", "bob", "cy", "di"}
     assert store.access.knows_user("ada")
     assert not store.access.knows_user("typo")
+    assert store.access.strangers(["typo", "ada"]) == {"typo"}
 
 
 def test_a_large_array_is_pruned_at_once_and_its_rows_go_in_pieces(connect):

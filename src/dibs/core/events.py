@@ -22,13 +22,20 @@ from dibs.model.records import (
     WorkerInfo,
 )
 from dibs.model.resources import Needs, Shape
+from dibs.model.text.timestamps import NEVER
 
 
-class Target(Struct, frozen=True):
-    """A whole job, or one of its tasks."""
+class Target(Struct, frozen=True, array_like=True):
+    """A whole job, one of its tasks, or a window of its tasks."""
 
     job: int
     position: int | None = None
+    end: int | None = None
+    """Makes the target the window [position, end), which is one piece of a change to the whole job."""
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return (0, NEVER) if self.position is None else (self.position, self.end or self.position + 1)
 
 
 class UpstreamOutcome(Struct, frozen=True):
@@ -53,6 +60,8 @@ class Submit(Struct):
     """What to call each job in a refusal."""
     preset: frozenset[int] = frozenset()
     """The jobs whose priority comes from their kind. Any user may have such a priority."""
+    accepted: bool = False
+    """Whether the jobs are a piece of a submission that has been checked."""
 
 
 class Revive(Struct):
@@ -85,9 +94,13 @@ class Requeue(Struct):
     admin: bool = False
     continues: bool = False
     """Whether the tasks or their owner ask. The tasks then go behind those that wait."""
+    accepted: bool = False
+    """Whether the request has been checked. The tasks that would now be refused are then left alone."""
 
 
 class UpdateJob(Struct):
+    """The pieces of a large update store this event, so it may gain fields with defaults and nothing else."""
+
     target: Target
     priority: int | None = None
     limit_ms: int | None = None

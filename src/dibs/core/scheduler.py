@@ -129,10 +129,10 @@ class Scheduler:
             context, policy, tasks, fleet, self.ranking, self.quotas, guarantees, claims, selection, earmarks
         )
         self.idle_gpus = IdleGpus(context, policy, tasks, fleet, runs, claims, victims)
-        self._jobs = JobCommands(
+        self.commands = JobCommands(
             context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
         )
-        self._updates = JobUpdates(
+        self.updates = JobUpdates(
             context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement
         )
         if snapshot:
@@ -163,7 +163,7 @@ class Scheduler:
             cause = (
                 f"its client was silent for {format_duration(silence_ms)}, as when it is suspended or killed"
             )
-            self._jobs.cancel_unasked(Target(job), "job.abandon", cause)
+            self.commands.cancel_unasked(Target(job), "job.abandon", cause)
         self._bookings.avoid_closed_gpus()
         # Each of these can end tasks that the next must follow up.
         self.claims.open_and_expire()
@@ -234,20 +234,20 @@ class Scheduler:
                 worker = self.claims.proxies.get(event.worker) or self.worker(event.worker)
                 self._reports.reported(worker, event.report)
             case events.Submit():
-                self._jobs.submit(event)
+                self.commands.submit(event)
             case events.Revive():
-                self._jobs.revive(event)
+                self.commands.revive(event)
             case events.Cancel():
                 for target in event.targets:
-                    self._jobs.cancel(target, event.cause, event.force)
+                    self.commands.cancel(target, event.cause, event.force)
             case events.Hold():
                 for target in event.targets:
-                    self._jobs.hold(target, event.held, event.unchanged)
+                    self.commands.hold(target, event.held, event.unchanged)
             case events.Requeue():
                 _require_admin(event.admin or event.continues, "requeue a job in its place")
-                self._jobs.requeue(event)
+                self.commands.requeue(event)
             case events.UpdateJob():
-                self._updates.update(event)
+                self.updates.update(event)
             case events.TakeLease():
                 self.leases.take(event)
             case events.Renew():
@@ -269,7 +269,7 @@ class Scheduler:
             case events.GpusIdle():
                 self.idle_gpus.review(event)
             case events.Detach():
-                self._jobs.detach(event.job)
+                self.commands.detach(event.job)
                 if event.lease:
                     self.leases.leave_to_jobs(event.lease)
             case events.KeepAlive():
@@ -354,7 +354,7 @@ class Scheduler:
         for key in report.cancelled:
             if name in self.fleet.workers and (run := self.fleet.workers[name].held(key)):
                 target = Target(run.task_range.job, run.task_range.first)
-                self._jobs.cancel_unasked(target, "job.cancel", f"{name} was stopped with --cancel-jobs")
+                self.commands.cancel_unasked(target, "job.cancel", f"{name} was stopped with --cancel-jobs")
 
 
 def _with_lifted_caps(policy: Policy, snapshot: Snapshot) -> Policy:

@@ -121,6 +121,15 @@ class Store:
     def next_id(self) -> int:
         return int(self._database.execute("SELECT last_id + 1 FROM site").fetchone()[0])
 
+    def reserve_ids(self, count: int) -> range:
+        ids = range(first := self.next_id(), first + count)
+        self._database.execute(_RAISE_LAST_ID, (ids[-1],) * 2)
+        return ids
+
+    def release_ids(self, ids: range) -> None:
+        """Gives back the last of some reserved ids, unless a later id has been taken since."""
+        self._database.execute("UPDATE site SET last_id = ? WHERE last_id = ?", (ids.start - 1, ids.stop - 1))
+
     def add_jobs(self, user: str, now: int, jobs: Sequence[tuple[JobRecord, str]]) -> None:
         """Adds jobs, each with its name, in the order of their ids. `write` fills in their states."""
         many = self._database.executemany
@@ -139,7 +148,10 @@ class Store:
         )
 
     def add_key(self, job: int, user: str, key: str, digest: bytes) -> None:
-        self._database.execute("INSERT INTO keys VALUES (?, ?, ?, ?)", (user, key, digest, job))
+        """A key stays with its first job. A stored piece could meet its key again, and must not fail."""
+        self._database.execute(
+            "INSERT INTO keys VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", (user, key, digest, job)
+        )
 
     def write(self, changes: Changes) -> None:
         execute, many = self._database.execute, self._database.executemany

@@ -47,12 +47,16 @@ class JobCommands:
         self._prefetch = prefetch
 
     def submit(self, event: events.Submit) -> None:
-        self._admission.check_submit(event)
+        if not event.accepted:
+            self._admission.check_submit(event)
+        event = replace(event, endings=(endings := dict(event.endings)))
         for job in event.jobs:
             self._tasks.load(job)
             if job.task_ranges[0].spec.each_worker:
                 self._membership.spread(job)
             self._enter(job, list(job.task_ranges), event)
+            if job.id not in self._tasks.jobs:  # It has ended already, and later jobs may depend on it.
+                endings[job.id] = events.UpstreamOutcome(job.succeeded == job.size)
 
     def revive(self, event: events.Revive) -> None:
         job = self._tasks.jobs.get(event.job.id, event.job)
@@ -116,18 +120,28 @@ class JobCommands:
                 self._tasks.settle(task_range)
 
     def requeue(self, event: events.Requeue) -> None:
+        for run in self.check_requeue(event):
+            if not event.continues:
+                self._runs.stop(run, Reason.PREEMPTED)
+            elif run.attempt.stop is None:  # A task that is being preempted keeps its place.
+                self._runs.stop(run, Reason.REQUEUED)
+
+    def check_requeue(self, event: events.Requeue) -> list[ActiveAttempt]:
+        """Returns the attempts that a requeue would stop, or refuses it."""
         runs: list[ActiveAttempt] = []
         for target in event.targets:
             task_ranges = [
                 task_range for task_range in self._tasks.find(target) if task_range.state is State.RUNNING
             ]
-            if not task_ranges:
+            if not (task_ranges or event.accepted):
                 raise InvalidError(
                     f"job {target.job} is not running", "use dibs retry for a job that has ended"
                 )
-            if event.continues and task_ranges[0].spec.nodes > 1:
+            if event.continues and task_ranges and task_ranges[0].spec.nodes > 1:
                 task_ranges = self._tasks.find(Target(target.job))
             runs += filter(None, map(self._runs.by_range.get, task_ranges))
+        if event.accepted:
+            return [run for run in runs if not (event.continues and run.task_range.spec.cut_short)]
         for run in runs if event.continues else ():
             if run.attempt.stop is Reason.CANCELLED:
                 raise InvalidError(f"job {run.task_range.job} is being cancelled, so it cannot be requeued")
@@ -136,8 +150,4 @@ class JobCommands:
                     f"an admin has shortened job {run.task_range.job}'s time limit, "
                     "so only an admin can requeue it"
                 )
-        for run in runs:
-            if not event.continues:
-                self._runs.stop(run, Reason.PREEMPTED)
-            elif run.attempt.stop is None:  # A task that is being preempted keeps its place.
-                self._runs.stop(run, Reason.REQUEUED)
+        return runs

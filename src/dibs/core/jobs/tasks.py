@@ -123,12 +123,10 @@ class Tasks:
         job = self.jobs.get(target.job)
         if job is None or target.position is None:
             return list(job.task_ranges) if job else []
-        index = bisect_right(job.task_ranges, target.position, key=_end)
-        return [
-            task_range
-            for task_range in job.task_ranges[index : index + 1]
-            if task_range.first <= target.position
-        ]
+        task_ranges, end = job.task_ranges, target.end or target.position + 1
+        index = bisect_right(task_ranges, target.position, key=_end)
+        last = bisect_left(task_ranges, end, key=_end) if target.end else index
+        return [task_range for task_range in task_ranges[index : last + 1] if task_range.first < end]
 
     def select(self, target: Target) -> list[TaskRange]:
         """Returns live task ranges that hold exactly the target's tasks, splitting ranges if needed."""
@@ -136,7 +134,7 @@ class Tasks:
             return self.find(target)
         if self.jobs[target.job].task_ranges[0].spec.nodes > 1:
             return self.find(Target(target.job))  # A command for one rank applies to all ranks.
-        return self.between(self.jobs[target.job], target.position, target.position + 1)
+        return self.between(self.jobs[target.job], *target.window)
 
     def between(self, job: JobRecord, first: int, end: int) -> list[TaskRange]:
         for border in (first, end):

@@ -5,7 +5,10 @@ each job. The tasks get a mark, which `dibs show` prints, and which keeps the ow
 hold. If the job is someone else's, its owner gets a notice.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
+from operator import itemgetter
 
 from msgspec import Struct, to_builtins
 
@@ -42,11 +45,19 @@ class ChosenTasks(Struct):
 class JobControl:
     """Carries out one user's request. Use it within one step of the commit loop."""
 
-    def __init__(self, commit_loop: CommitLoop, caller: Principal, accepted: bool = False) -> None:
-        """`accepted` is for a piece of a large change, which has been checked and announced."""
-        self._accepted = accepted
+    def __init__(
+        self, commit_loop: CommitLoop, caller: Principal, accepted_at: int | None = None, logged: bool = True
+    ) -> None:
+        """`accepted_at` is for a piece of a large change, which has been checked and announced by then.
+
+        A job that is changed in several pieces is `logged` by only one of them.
+        """
+        self._accepted = accepted_at is not None
+        self._at = accepted_at or commit_loop.now
+        self._logged = logged
         self._commit_loop = commit_loop
         self._caller = caller
+        self.admin = caller.admin
         self._marks = commit_loop.store.marks
 
     def cancel(self, targets: Sequence[Target], force: bool, reason: str | None) -> None:
@@ -76,7 +87,7 @@ class JobControl:
         notes = []
         for target in () if self._caller.admin else targets:
             held = [one for one in self._commit_loop.view.task_ranges(target) if one.held]
-            if marks := {one: mark for one in held if (mark := self.binding_mark(MarkKind.HOLD, one))}:
+            if marks := self.binding_holds(held):
                 name, mark = (
                     task_id(self._commit_loop.store, target.job, target.position),
                     next(iter(marks.values())),
@@ -104,18 +115,24 @@ class JobControl:
     def requeue(self, targets: Sequence[Target], detail: str = "") -> list[str]:
         """Requeues running tasks: an admin in their places, and their owner behind those that wait."""
         chosen, admin = self._choose(targets), self._caller.admin
-        self._commit_loop.apply(events.Requeue(targets, admin, continues=not admin))
+        self._commit_loop.apply(events.Requeue(targets, admin, not admin, self._accepted))
         self.record("requeue", "requeued", chosen, detail)
-        programs = {} if admin else {job: self._commit_loop.store.programs.get(job) for job in chosen}
-        return [
-            note for job, one in programs.items() if (note := checkpoint_note(f"job {job}", one.program))
-        ][:1]
+        return self._requeue_notes(chosen)
+
+    def check_requeue(self, target: Target) -> list[str]:
+        """Refuses to requeue a target, or returns the notes that doing so would give."""
+        self._commit_loop.view.check_requeue(events.Requeue([target], continues=not self._caller.admin))
+        return self._requeue_notes([target.job])
+
+    def _requeue_notes(self, jobs: Iterable[int]) -> list[str]:
+        programs = self._commit_loop.store.programs
+        notes = (checkpoint_note(f"job {job}", programs.get(job).program) for job in jobs)
+        return [] if self._caller.admin else list(islice(filter(None, notes), 1))
 
     def update(self, event: events.UpdateJob) -> list[str]:
         """Applies an update, and returns a note if some of it has left running tasks as they were."""
         chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []
-        event.binding = any(self.binds(tasks.owner) for tasks in chosen.values())
-        running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
+        notes = self._prepare_update(event)
         with only_with_rerun("--preemptible", "--nodes"):
             self._commit_loop.apply(event)
         job, tasks = event.target.job, chosen[event.target.job]
@@ -132,6 +149,20 @@ class JobControl:
         changes += [f"{name} {value}"[:50] for name, value in to_builtins(event.needs or {}).items()]
         detail = ", ".join(changes)
         self.record("update", f"given {detail}", chosen, detail)
+        return notes
+
+    def check_update(self, event: events.UpdateJob) -> list[str]:
+        """Refuses an update, or returns the notes that it would give."""
+        notes = self._prepare_update(event)
+        with only_with_rerun("--preemptible", "--nodes"):
+            self._commit_loop.view.check_update(event)
+        return notes
+
+    def _prepare_update(self, event: events.UpdateJob) -> list[str]:
+        view = self._commit_loop.view
+        job = view.jobs.get(event.target.job)
+        event.binding = job is not None and self.binds(job.task_ranges[0].spec.user)
+        running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
         if running and (event.needs or event.start_at):
             return [f"the new needs or start time do not apply to {plural(running, 'running task')}"]
         return []
@@ -144,6 +175,16 @@ class JobControl:
         """Returns the strictest mark that an admin has put on any task of a range."""
         found = self._marks.overlapping(task_range.job, kind, task_range.first, task_range.end)
         return min((mark for *_, mark in found if mark.binding), key=lambda mark: mark.value, default=None)
+
+    def binding_holds(self, task_ranges: Sequence[TaskRange]) -> dict[TaskRange, Mark]:
+        """Returns an admin's hold for each of these ranges of one job that has one. They must be in order."""
+        if not task_ranges:
+            return {}
+        first, last = task_ranges[0], task_ranges[-1]
+        found = self._marks.overlapping(first.job, MarkKind.HOLD, first.first, last.end)
+        holds = [one for one in found if one[2].binding]
+        nearest = ((one, bisect_right(holds, one.first, key=itemgetter(1))) for one in task_ranges)
+        return {one: holds[at][2] for one, at in nearest if at < len(holds) and holds[at][0] < one.end}
 
     @staticmethod
     def still_held(job: int, marks: Mapping[TaskRange, Mark]) -> str:
@@ -159,7 +200,7 @@ class JobControl:
         reason: str | None = None,
         value: int = 0,
     ) -> None:
-        mark = Mark(kind, self._caller.user, self._commit_loop.now, self.binds(owner), reason, value)
+        mark = Mark(kind, self._caller.user, self._at, self.binds(owner), reason, value)
         self._marks.put(job, kind, tasks, mark, self._caller.admin)
 
     def limit(self, job: int, kind: MarkKind, owner: str, tasks: list[Positions], value: int) -> None:
@@ -172,19 +213,21 @@ class JobControl:
     def _choose(
         self, targets: Sequence[Target], wanted: Callable[[TaskRange], bool] = lambda task_range: True
     ) -> dict[int, ChosenTasks]:
-        """Groups the targets by job, leaving out any target that has no live task which is `wanted`."""
+        """Groups the targets by job, leaving out any target that has no live task which is `wanted`.
+
+        A window of a live job is never left out, since it stands for the whole job.
+        """
         view, chosen = self._commit_loop.view, dict[int, ChosenTasks]()
         for target in targets:
-            job = view.jobs.get(target.job)
-            position = None if job and job.task_ranges[0].spec.nodes > 1 else target.position
-            if task_ranges := list(filter(wanted, view.task_ranges(Target(target.job, position)))):
-                tasks = chosen.setdefault(target.job, ChosenTasks(task_ranges[0].spec.user, [], []))
-                if position is None:
-                    tasks.positions.append(_WHOLE_JOB)
-                    tasks.live += [(task_range.first, task_range.end) for task_range in task_ranges]
-                else:
-                    tasks.positions.append((position, position + 1))
-                    tasks.live.append((position, position + 1))
+            if not (job := view.jobs.get(target.job)):
+                continue
+            spec = job.task_ranges[0].spec
+            named = Target(job.id) if spec.nodes > 1 else target
+            if (task_ranges := list(filter(wanted, view.task_ranges(named)))) or named.end:
+                tasks = chosen.setdefault(job.id, ChosenTasks(spec.user, [], []))
+                first, end = named.window
+                tasks.positions.append((first, end))
+                tasks.live += [(max(first, one.first), min(end, one.end)) for one in task_ranges]
         return chosen
 
     def record(
@@ -196,6 +239,8 @@ class JobControl:
         reason: str | None = None,
     ) -> None:
         """Writes an entry for each job, and a notice for each owner other than the caller."""
+        if not self._logged:
+            return
         commit_loop, user = self._commit_loop, self._caller.user
         entries, batches, others = [], [], dict[str, list[int]]()
 
@@ -226,7 +271,7 @@ class JobControl:
     def _indices(self, job: int, positions: list[Positions]) -> str | None:
         """Names the single tasks of an array that were chosen, as in `tasks 1-3,7`."""
         if (
-            _WHOLE_JOB in positions
+            any(end - first > 1 for first, end in positions)
             or (stored := self._commit_loop.store.programs.get(job)).program.array is None
         ):
             return None

@@ -41,11 +41,11 @@ from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced, split
 from dibs.server.files.submitted_trees import read_trees
 from dibs.server.jobs import copies, placeholder_notes, selection, validate
-from dibs.server.jobs.access import resolve_own
-from dibs.server.jobs.bulk import large_changes
-from dibs.server.jobs.bulk.large_changes import JobChange
+from dibs.server.jobs.access import resolve_own, resolve_own_in_turns
+from dibs.server.jobs.bulk import large_changes, large_submissions
+from dibs.server.jobs.bulk.job_change import JobChange
+from dibs.server.jobs.bulk.pieces import PIECE, fit_in_one
 from dibs.server.jobs.control import JobControl
-from dibs.server.jobs.retry import retry_tasks
 from dibs.server.jobs.selection import JobSelection, SelectedJobs
 from dibs.server.jobs.submit import Submission, validated_in_turns
 from dibs.server.jobs.update import update_event
@@ -108,14 +108,8 @@ async def _submit(context: RequestContext, workflow: Workflow) -> Submitted:
     steps = await validated_in_turns(commit_loop, context.caller, workflow)
     disk_reserve.check(context.process)
     digests = await read_trees(commit_loop, context.leader.files, context.caller.user, steps.values())
-
-    def commit() -> Submission:
-        submission = Submission(commit_loop, context.caller, steps)
-        submission.commit()
-        return submission
-
     try:
-        submission = await commit_loop.transact(commit)
+        submission = await large_submissions.submit(commit_loop, context.caller, steps)
     finally:
         context.leader.files.unpin(digests)
     ids, notes = submission.ids, list(submission.notes.values())[:10]
@@ -284,9 +278,10 @@ async def why(context: RequestContext, id: str) -> WhyView:
 @post("/jobs/keepalive", status_code=200)
 async def keepalive(context: RequestContext, data: Ids) -> Changed:
     """Report that the client of these jobs is still alive."""
+    named = await resolve_own_in_turns(context, data.ids)
     return await _change(
         context,
-        lambda: resolve_own(context, data.ids),
+        lambda: named,
         lambda _, targets: context.commit_loop.apply(events.KeepAlive(targets)),
     )
 
@@ -328,14 +323,12 @@ async def _await_recall(commit_loop: CommitLoop, jobs: Collection[int]) -> None:
 
 
 async def _change_many(context: RequestContext, change: JobChange, ids: list[str]) -> Changed:
-    """Cancels, holds or releases jobs, in several commits if there are very many."""
+    """Makes a change to live jobs, in several commits if there are very many."""
     validate.check_reason(change.reason)
-    if len(ids) <= large_changes.PIECE:
-        return await _change(
-            context, lambda: change.narrowed(context.commit_loop, resolve_own(context, ids)), change.carry_out
-        )
+    if len(ids) <= PIECE and fit_in_one(context.commit_loop.view, named := resolve_own(context, ids)):
+        return await _change(context, lambda: change.narrowed(context.commit_loop, named), change.carry_out)
     targets, changed = await large_changes.make(context, change, ids)
-    async for jobs in paced(split(list({target.job for target in targets}), large_changes.PIECE)):
+    async for jobs in paced(split(list({target.job for target in targets}), PIECE)):
         await _await_recall(context.commit_loop, jobs)
     return changed
 
@@ -375,9 +368,7 @@ async def requeue(context: RequestContext, data: Ids) -> Changed:
     This does not use up their retries. The tasks keep their places if an admin asks, and go behind those that
     wait if their owner does.
     """
-    return await _change(
-        context, lambda: resolve_own(context, data.ids), lambda control, targets: control.requeue(targets)
-    )
+    return await _change_many(context, JobChange("requeue", context.caller), data.ids)
 
 
 @post("/self/requeue", status_code=200)
@@ -401,15 +392,7 @@ async def retry(context: RequestContext, data: Retry) -> Changed:
 
     The count is the number of tasks that will run again.
     """
-    commit_loop, caller = context.commit_loop, context.caller
-
-    def step() -> Changed:
-        targets = selection.still_in(
-            commit_loop, caller, resolve_own(context, data.ids), "retry", data.states
-        )
-        return retry_tasks(commit_loop, caller, targets, data)
-
-    return await commit_loop.transact(step)
+    return await large_changes.retry(context, data)
 
 
 @patch("/jobs/{id:str}")
@@ -419,7 +402,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
     The needs and `at` change only for the tasks that are not running.
     """
     event = update_event(context.commit_loop, context.caller, resolve_own(context, [id])[0], data)
-    changed = await _change(context, lambda: [event.target], lambda control, _: control.update(event))
+    changed = await _change_many(context, JobChange("update", context.caller, update=event), [id])
     view = _views(context).one(event.target)
     view.notes = changed.notes
     return view

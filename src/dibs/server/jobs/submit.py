@@ -7,17 +7,16 @@ from graphlib import CycleError, TopologicalSorter
 from msgspec import json
 from msgspec.structs import replace
 
-from dibs.core.events import Submit, Target, UpstreamOutcome
+from dibs.core.events import Submit, Target
 from dibs.core.view import SchedulerView
 from dibs.model import limits
-from dibs.model.access.audit import AuditEntry
 from dibs.model.errors import InvalidError, error_context, nearest
 from dibs.model.jobs import batch_runtime
 from dibs.model.jobs.options import flag
 from dibs.model.jobs.spec import JobSpec, Workflow
-from dibs.model.records import Dependency, JobRecord, TaskRange
-from dibs.model.states import ENDED, After, State
-from dibs.model.text.escaping import plural, quote_short
+from dibs.model.records import Dependency, JobRecord
+from dibs.model.states import After
+from dibs.model.text.escaping import quote_short
 from dibs.server.api.ids import resolve
 from dibs.server.api.principal import Principal
 from dibs.server.engine.commit_loop import CommitLoop
@@ -26,10 +25,10 @@ from dibs.server.files import upstream_outputs
 from dibs.server.files.validate import checkpoint_note
 from dibs.server.jobs import copies, option_notes, validate
 from dibs.server.jobs.bulk import similar_steps
+from dibs.server.jobs.bulk.new_jobs import NewJobs, endings, record_of
 from dibs.server.jobs.validate import CheckedProgram, ValidatedJob
 from dibs.server.notify import job_notes
 from dibs.server.peers.outbound import remote_jobs
-from dibs.store.tables.jobs import Queries
 
 _MANY_ITEMS = 1000
 
@@ -149,15 +148,24 @@ def _step_label(step: str) -> str:
 
 
 class Submission:
-    """Gives validated jobs their ids and dependencies. Use it within one step of the commit loop."""
+    """Gives validated jobs their ids and dependencies.
+
+    Use it within one step of the commit loop, or else with `numbered` off and ids that have been reserved.
+    """
+
+    event: Submit
 
     def __init__(
-        self, commit_loop: CommitLoop, caller: Principal, checked: Mapping[str, ValidatedJob]
+        self,
+        commit_loop: CommitLoop,
+        caller: Principal,
+        checked: Mapping[str, ValidatedJob],
+        numbered: bool = True,
     ) -> None:
         self._commit_loop = commit_loop
         self._queries = commit_loop.store.queries
         self._validated_jobs = dict(checked)
-        self._user = caller.user
+        self._user, self._admin = caller.user, caller.admin
         self.ids: dict[str, int] = {}
         self.notes: dict[str, str] = {}
         self._new: dict[str, JobRecord] = {}
@@ -165,64 +173,55 @@ class Submission:
         keys = [validated.spec.key for validated in checked.values() if validated.spec.key is not None]
         if len(set(keys)) < len(keys):
             raise InvalidError("two steps have the same key")
-        first_id = commit_loop.store.next_id()
-        places: dict[int, str] = {}
-        for step, validated in checked.items():
+        for _ in self.number(commit_loop.store.next_id()) if numbered else ():
+            pass
+
+    def number(self, first_id: int) -> Iterator[None]:
+        """Works out the jobs and their event. It yields wherever its caller may pause."""
+        places, waiting, preset = dict[int, str](), set[int](), set[int]()
+        for step, validated in list(self._validated_jobs.items()):
             with error_context(label := _step_label(step)):
-                job_id = self.ids[step] = self._job_with_same_key(validated) or first_id + len(self._new)
+                known = self._job_with_same_key(validated)
+                job_id = self.ids[step] = known or first_id + len(self._new)
                 self._steps[job_id] = step
-                if job_id >= first_id:
+                if not known:
                     self._new[step], places[job_id] = self._job(step, validated), label
-        self.event = Submit(
-            list(self._new.values()),
-            endings(
-                self._queries,
-                (one for job in self._new.values() for one in job.after if one.upstream < first_id),
-            ),
-            caller.admin,
-            frozenset(job.id for step, job in self._new.items() if checked[step].spec.wait_for_worker),
-            places,
-            frozenset(job.id for step, job in self._new.items() if _priority_is_preset(checked[step])),
-        )
+                    if validated.spec.wait_for_worker:
+                        waiting.add(job_id)
+                    if _priority_is_preset(validated):
+                        preset.add(job_id)
+            yield
+        jobs = list(self._new.values())
+        self.event = Submit(jobs, {}, self._admin, frozenset(waiting), places, frozenset(preset))
+
+    def new_jobs(self) -> list[tuple[JobRecord, ValidatedJob]]:
+        return [(job, self._validated_jobs[step]) for step, job in self._new.items()]
+
+    def check(self) -> None:
+        """Raises the error with which `commit` would refuse the jobs."""
+        self._check_files()
+        self._commit_loop.view.check_submit(self.event)
+
+    def _check_files(self) -> None:
+        digests = list({digest for step in self._new for digest in self._validated_jobs[step].digests})
+        if digests and len(self._commit_loop.store.files.sizes(digests, self._user)) < len(digests):
+            raise InvalidError("some of the job's files are not in the file store", "submit it again")
 
     def commit(self, audited: bool = True) -> dict[str, int]:
         """Stores the jobs. `audited` is false for jobs that come in floods, each as a part of larger work."""
-        commit_loop, store = self._commit_loop, self._commit_loop.store
-        digests = list(
-            dict.fromkeys(digest for step in self._new for digest in self._validated_jobs[step].digests)
-        )
-        if digests and len(store.files.sizes(digests, self._user)) < len(digests):
-            raise InvalidError("some of the job's files are not in the file store", "submit it again")
-        if self._new:
-            effects = commit_loop.decide(self.event)
-            new = [(job, self._validated_jobs[step]) for step, job in self._new.items()]
-            store.add_jobs(self._user, commit_loop.now, [(job, one.name) for job, one in new])
-            store.programs.add([(job.id, one.program, one.environment, one.items) for job, one in new])
+        self._check_files()
+        if new := self.new_jobs():
+            earlier = (one for job, _ in new for one in job.after if one.upstream < new[0][0].id)
+            self.event.endings = endings(self._queries, earlier)
+            NewJobs.of(self._user, new).enter(self._commit_loop, self.event, audited)
             for job, validated in new:
-                if validated.digests:
-                    store.files.add_trees(
-                        job.id, filter(None, (validated.spec.input_tree, validated.spec.snapshot_tree))
-                    )
-                if validated.spec.webhook is not None:
-                    store.outbox.add_webhook(job.id, validated.spec.webhook)
-                if validated.spec.key is not None:
-                    store.add_key(job.id, self._user, validated.spec.key, validated.digest())
-            commit_loop.record(effects)
-            commit_loop.audit(*map(self._audit_entry, self._new if audited else ()))
+                if validated.items:
+                    self._commit_loop.store.programs.add_items(job.id, validated.items)
         return self.ids
 
     def is_new(self, step: str) -> bool:
         """Whether a step becomes a job of its own, and not the earlier job that has its key."""
         return step in self._new
-
-    def _audit_entry(self, step: str) -> AuditEntry:
-        """Describes a new job by its name and size. The command is left out, since it may hold a secret."""
-        validated, user = self._validated_jobs[step], self._user
-        tasks = plural(validated.size, "task") if validated.size > 1 else None
-        size = "function calls" if validated.program.calls else tasks
-        source = validated.spec.copy_of and f"a copy of {validated.spec.copy_of.strip()}"
-        detail = ", ".join(filter(None, (validated.name, size, source))) if size or source else validated.name
-        return AuditEntry(self._commit_loop.now, user, "job.submit", str(self.ids[step]), user, detail)
 
     def _job_with_same_key(self, validated: ValidatedJob) -> int | None:
         key = validated.spec.key
@@ -276,15 +275,7 @@ class Submission:
             note = "; ".join(filter(None, (note, lost)))
         if note:
             self.notes[step] = note
-        task_range = TaskRange(
-            job_id,
-            0,
-            validated.size,
-            validated.scheduling,
-            held=validated.spec.hold,
-            unmet=(1 << len(after)) - 1,
-        )
-        return JobRecord(job_id, task_range, tuple(after), waiting=validated.size)
+        return record_of(job_id, validated.size, validated.scheduling, validated.spec.hold, tuple(after))
 
     def _upstreams(self, after: Iterable[Dependency]) -> list[upstream_outputs.UpstreamJob]:
         upstreams = []
@@ -307,30 +298,3 @@ class Submission:
         entry = self._queries.job((target := resolve(self._commit_loop.store, name)).job)
         assert entry
         return target, entry.job.size
-
-
-def endings(queries: Queries, after: Iterable[Dependency]) -> dict[int, UpstreamOutcome]:
-    """Looks up which of the dependencies, and of their tasks, have ended. A pruned job counts as failed."""
-    by_task: dict[int, bool] = {}
-    positions: dict[int, set[int]] = {}
-    for kind, upstream, position in after:
-        by_task[upstream] = by_task.get(upstream, False) or kind is After.EACH
-        if position is not None:
-            positions.setdefault(upstream, set()).add(position)
-    found = {}
-    for upstream, wanted in by_task.items():
-        entry = queries.job(upstream)
-        state = entry.state if entry else State.FAILED
-        runs: list[tuple[int, int, bool]] = []
-        for task_range in queries.task_ranges(upstream, states=sorted(ENDED)) if wanted else ():
-            first, succeeded = task_range.first, task_range.state is State.SUCCEEDED
-            if runs and runs[-1][1:] == (first, succeeded):
-                first = runs.pop()[0]
-            runs.append((first, task_range.end, succeeded))
-        states = {
-            position: queries.task_range(upstream, position).state if entry else state
-            for position in positions.get(upstream, ())
-        }
-        tasks = {position: one is State.SUCCEEDED for position, one in states.items() if one in ENDED}
-        found[upstream] = UpstreamOutcome(state is State.SUCCEEDED if state in ENDED else None, runs, tasks)
-    return found

@@ -20,7 +20,7 @@ from dibs.server.files.store import FileStore, backend
 from dibs.server.fleet.autoscaler import borrow
 from dibs.server.history import prune
 from dibs.server.history.expiry import keep_expiring
-from dibs.server.jobs.bulk import large_changes
+from dibs.server.jobs.bulk import large_changes, large_submissions
 from dibs.server.logs.replication import LogReplicator
 from dibs.server.notify.notifier import Notifier
 from dibs.server.peers.outbound.directory import PeerDirectory
@@ -110,7 +110,7 @@ class Leader:
                 with suppress(
                     DibsError
                 ):  # The server must start even if its disk is full, and tries again later.
-                    await large_changes.finish(commit_loop)
+                    await large_submissions.recover(commit_loop)
                 if self._cancel_first:
                     await commit_loop.cancel_everything(process.owner)
                     self._cancel_first = False

@@ -85,5 +85,12 @@ class AccessTable:
         for (claim,) in self._execute("SELECT claim FROM claims").fetchall():
             yield json.decode(claim, type=Claim).user
 
+    def strangers(self, names: Iterable[str]) -> set[str]:
+        """Returns the names that are not known. It searches once, however many they are."""
+        unknown, known = set(names), self.known_users()
+        while unknown and (user := next(known, None)) is not None:
+            unknown.discard(user)
+        return unknown
+
     def knows_user(self, name: str) -> bool:
         return name in self.known_users()

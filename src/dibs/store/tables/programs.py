@@ -36,24 +36,28 @@ class Programs:
         for cached in (self.get, self.environment, self._block):
             cached.cache_clear()
 
-    def add(self, jobs: Sequence[tuple[int, Program, bytes, Sequence[Item]]]) -> None:
-        """Stores the program, the environment and the items of each job."""
+    def add(self, jobs: Sequence[tuple[int, Program, bytes]]) -> None:
+        """Stores the program and the environment of each job."""
         environment_id = cache(self._environment_id)
         self._database.executemany(
             "INSERT INTO programs VALUES (?, ?, ?)",
             [
                 (job, environment_id(environment), json.encode(self._with_serials(job, program)))
-                for job, program, environment, _ in jobs
+                for job, program, environment in jobs
             ],
         )
-        self._database.executemany(
-            "INSERT INTO items VALUES (?, ?, ?)",
-            (
-                (job, first, json.encode(items[first : first + _ITEMS_PER_BLOCK]))
-                for job, _, _, items in jobs
-                if items
-                for first in range(0, len(items), _ITEMS_PER_BLOCK)
-            ),
+
+    def add_items(self, job: int, items: Sequence[Item], first: int = 0) -> None:
+        """Stores a job's items from the position `first`, which must be the start of a block."""
+        starts = range(0, len(items), _ITEMS_PER_BLOCK)
+        blocks = ((job, first + at, json.encode(items[at : at + _ITEMS_PER_BLOCK])) for at in starts)
+        self._database.executemany("INSERT INTO items VALUES (?, ?, ?)", blocks)
+
+    def drop_unowned_items(self, ids: range) -> None:
+        """Deletes the items that were written ahead for jobs with these ids, if the jobs never came."""
+        self._database.execute(
+            "DELETE FROM items WHERE job >= ? AND job < ? AND NOT EXISTS (SELECT 1 FROM jobs WHERE id = job)",
+            (ids.start, ids.stop),
         )
 
     def _with_serials(self, job: int, program: Program) -> Program:

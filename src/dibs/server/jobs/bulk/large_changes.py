@@ -1,114 +1,145 @@
-"""Cancels, holds or releases more jobs and tasks than one commit should take.
+"""Changes more jobs and tasks than one commit should take.
 
 The request is checked in full, and then stored as pieces in one commit. From then on all of it takes effect:
 each piece is carried out and deleted in a commit of its own, and a new leader first finishes what is left.
 """
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Literal
 
-from msgspec import Struct, json
+from msgspec import json
 from msgspec.structs import replace
 
 from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError, StoreError, UnreachableError
-from dibs.model.states import State
-from dibs.server.api.principal import Principal
-from dibs.server.api.schemas import Changed
+from dibs.server.api.schemas import Changed, Retry
 from dibs.server.engine.commit_loop import CommitLoop
 from dibs.server.engine.pacing import paced, split
-from dibs.server.jobs import selection
-from dibs.server.jobs.access import resolve_own_in_turns
+from dibs.server.jobs.access import resolve_own, resolve_own_in_turns
+from dibs.server.jobs.bulk.job_change import JobChange
+from dibs.server.jobs.bulk.new_jobs import NewJobs
+from dibs.server.jobs.bulk.pieces import PIECE, packed, windows
 from dibs.server.jobs.control import JobControl
+from dibs.server.jobs.retry import RetryPlan, retry_tasks
 from dibs.server.process.state import RequestContext
+from dibs.system import clock
 
-PIECE = 500
-"""The most ids that are changed in one commit."""
+_PIECES = json.Decoder(JobChange | NewJobs)
 _CHECKED_AT_A_TIME = 100
+_REVIVAL_SIZE = 3
+"""Reviving a job takes about as long as changing this many task ranges."""
 _RETRY_S = 10
-_PAST_TENSE = {"cancel": "cancelled", "hold": "held", "unhold": "released"}
+_PAST_TENSE = {
+    "cancel": "cancelled",
+    "hold": "held",
+    "unhold": "released",
+    "requeue": "requeued",
+    "update": "updated",
+    "retry": "retried",
+}
 
-
-class JobChange(Struct):
-    """A change, or one piece of it. It is stored, so it may gain fields with defaults and nothing else."""
-
-    action: Literal["cancel", "hold", "unhold"]
-    caller: Principal
-    states: list[State]
-    reason: str | None = None
-    force: bool = False
-    targets: Sequence[tuple[int, int | None]] = ()
-
-    def narrowed(self, commit_loop: CommitLoop, targets: list[Target]) -> list[Target]:
-        return selection.still_in(commit_loop, self.caller, targets, self.action, self.states)
-
-    def carry_out(self, control: JobControl, targets: list[Target]) -> list[str]:
-        """Changes the targets, and returns any notes."""
-        if self.action == "unhold":
-            return control.unhold(targets)
-        if self.action == "hold":
-            control.hold(targets, self.reason)
-        else:
-            control.cancel(targets, self.force, self.reason)
-        return []
+_Owners = dict[str, dict[int, None]]
+"""The jobs that a change concerns, by their owner."""
 
 
 async def make(context: RequestContext, change: JobChange, ids: list[str]) -> tuple[list[Target], Changed]:
-    """Checks a change, stores it and carries it out. Returns its targets, and the response."""
+    """Checks a change to live jobs, stores it and carries it out. Returns its targets, and the response."""
     commit_loop, control = context.commit_loop, JobControl(context.commit_loop, change.caller)
-    targets, notes = await _targets(context, change, ids), list[str]()
+    targets, answer, owners = await _targets(context, change, ids), Changed(0, []), _Owners()
     # What could start in between is changed first: a job before those that it waits for, and a task that
     # waits before one whose end would make room for it.
     releasing = change.action == "unhold"
-    waiting, running, others = list[Target](), list[Target](), dict[str, dict[int, None]]()
-    live = 0
+    waiting, running = list[tuple[Target, int]](), list[tuple[Target, int]]()
     async for target in paced(targets if releasing else reversed(targets)):
-        task_ranges = commit_loop.view.task_ranges(target)
-        live += bool(task_ranges)
-        (running if any(map(commit_loop.view.run_of, task_ranges)) else waiting).append(target)
-        if releasing:
-            notes += control.check_unhold([target])[1]
-        for one in task_ranges:
-            if one.spec.user != change.caller.user and (one.held or not releasing):
-                others.setdefault(one.spec.user, {})[one.job] = None
-    pieces = [
-        json.encode(replace(change, targets=[(one.job, one.position) for one in piece]))
-        async for piece in paced(split(waiting + running, PIECE))
-    ]
+        answer.count += bool(commit_loop.view.task_ranges(target))
+        answer.notes += change.check(control, target)
+        async for part in paced(windows(commit_loop.view, target)[:: 1 if releasing else -1]):
+            task_ranges = commit_loop.view.task_ranges(part)
+            size = PIECE if part.end else max(1, len(task_ranges))
+            (running if any(map(commit_loop.view.run_of, task_ranges)) else waiting).append((part, size))
+            if task_ranges and (not releasing or any(one.held for one in task_ranges)):
+                owners.setdefault(task_ranges[0].spec.user, {})[part.job] = None
+    # The checks of an update depend on the running tasks, so those go first, while the checks still hold.
+    ordered = running + waiting if change.update else waiting + running
+    await _store_and_finish(commit_loop, change, _pieces(change, ordered), owners)
+    return targets, replace(answer, notes=answer.notes[:1]) if change.action == "requeue" else answer
+
+
+def _pieces(change: JobChange, targets: list[tuple[Target, int]]) -> Iterator[JobChange]:
+    """Packs the targets. A window has a piece to itself, and only a job's first window is logged."""
+    begun = set[int]()
+    for piece in packed(targets):
+        first = piece[0]
+        yield replace(change, targets=piece, logged=not (first.end and first.job in begun))
+        if first.end:
+            begun.add(first.job)
+
+
+async def retry(context: RequestContext, request: Retry) -> Changed:
+    """Retries tasks, in several commits if there are very many."""
+    commit_loop, caller = context.commit_loop, context.caller
+    change = JobChange("retry", caller, request.states, retry_request=replace(request, ids=[]))
+    plan, targets = RetryPlan(commit_loop, caller, request), await _targets(context, change, request.ids)
+    async for _ in paced(plan.work_out(targets)):
+        pass
+    sized = ((part, _REVIVAL_SIZE + task_ranges) for part, task_ranges in plan.parts)
+    pieces = [replace(change, retried=parts) async for parts in paced(packed(sized))]
+
+    def at_once() -> Changed:
+        named = resolve_own(context, request.ids)
+        return retry_tasks(commit_loop, caller, change.narrowed(commit_loop, named), request)
+
+    if len(pieces) == 1 and max(len(request.ids), len(targets)) <= PIECE:
+        return await commit_loop.transact(at_once)
+    owners = _Owners()
+    async for job, task_ranges in paced(plan.chosen.items()):
+        owners.setdefault(task_ranges[0].spec.user, {})[job] = None
+    await _store_and_finish(commit_loop, change, pieces, owners)
+    return plan.answer
+
+
+async def _targets(context: RequestContext, change: JobChange, ids: list[str]) -> list[Target]:
+    """Returns the targets in order, each once, or refuses the request."""
+    named = {
+        (one.job, -1 if one.position is None else one.position): None
+        async for one in paced(await resolve_own_in_turns(context, ids))
+    }
+    targets = list[Target]()
+    async for keys in paced(split(sorted(named), _CHECKED_AT_A_TIME)):
+        wanted = [Target(job, None if position < 0 else position) for job, position in keys]
+        targets += change.narrowed(context.commit_loop, wanted)
+        if len(targets) > limits.IDS:
+            raise InvalidError(f"more than {limits.IDS:,} jobs and single tasks are in those states")
+    return targets
+
+
+async def _store_and_finish(
+    commit_loop: CommitLoop, change: JobChange, pieces: Iterable[JobChange], owners: _Owners
+) -> None:
+    now, control = max(commit_loop.now, clock.now()), JobControl(commit_loop, change.caller)
+    encoded = [json.encode(replace(piece, accepted_at=now)) async for piece in paced(pieces)]
 
     def accept() -> None:
-        commit_loop.store.pending_changes.add(pieces)
-        for owner, jobs in others.items():
-            control.notify(owner, sorted(jobs), _PAST_TENSE[change.action], change.reason)
+        commit_loop.store.pending_changes.add(encoded)
+        for owner, jobs in owners.items():
+            if owner != change.caller.user:
+                control.notify(owner, sorted(jobs), _PAST_TENSE[change.action], change.reason)
 
     await commit_loop.transact(accept)
+    await finish_accepted(commit_loop)
+
+
+async def finish_accepted(commit_loop: CommitLoop) -> None:
+    """Does what `finish` does, for a request whose pieces have just been stored."""
     try:
         await finish(commit_loop)
     except (StoreError, UnreachableError) as error:
         raise type(error)(
             error.message, "the change is stored, and the server will finish it later"
         ) from None
-    return targets, Changed(live, notes)
-
-
-async def _targets(context: RequestContext, change: JobChange, ids: list[str]) -> list[Target]:
-    """Returns the targets in order, or refuses the request."""
-    named = [
-        (one.job, -1 if one.position is None else one.position)
-        async for one in paced(await resolve_own_in_turns(context, ids))
-    ]
-    named.sort()
-    targets = list[Target]()
-    async for keys in paced(split(named, _CHECKED_AT_A_TIME)):
-        wanted = [Target(job, None if position < 0 else position) for job, position in keys]
-        targets += change.narrowed(context.commit_loop, wanted)
-        if len(targets) > limits.IDS:
-            raise InvalidError(f"more than {limits.IDS:,} jobs and single tasks are in those states")
-    return targets
 
 
 async def finish(commit_loop: CommitLoop) -> None:
@@ -119,9 +150,7 @@ async def finish(commit_loop: CommitLoop) -> None:
 
 def _carry_out_next(commit_loop: CommitLoop) -> None:
     if stored := commit_loop.store.pending_changes.take():
-        piece = json.decode(stored, type=JobChange)
-        targets = piece.narrowed(commit_loop, [Target(*one) for one in piece.targets])
-        piece.carry_out(JobControl(commit_loop, piece.caller, accepted=True), targets)
+        _PIECES.decode(stored).carry_out_piece(commit_loop)
 
 
 async def keep_finishing(commit_loop: CommitLoop) -> None:
