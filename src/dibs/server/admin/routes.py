@@ -124,7 +124,7 @@ async def usage(context: RequestContext) -> list[UsageView]:
     idle = idle_gpu_hours(
         store.usage, context.leader.recorder.unwritten_idle_charges(), now, None, None, "user"
     )
-    return views.usage(context.commit_loop.view, now, store.access.knows_user, idle)
+    return views.usage(context.commit_loop.view, now, store.access.strangers, idle)
 
 
 @get("/backup", media_type="application/vnd.sqlite3")

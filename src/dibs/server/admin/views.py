@@ -106,7 +106,10 @@ def _gpu_notes(devices: list[DeviceView]) -> list[str]:
 
 
 def usage(
-    view: SchedulerView, now: int, is_known: Callable[[str], bool], idle_gpu_hours: Mapping[str, float]
+    view: SchedulerView,
+    now: int,
+    strangers: Callable[[set[str]], set[str]],
+    idle_gpu_hours: Mapping[str, float],
 ) -> list[UsageView]:
     """Lists the users. A name that only a quota or a group mentions may be mistyped, and is left out."""
     running = Counter(
@@ -114,7 +117,8 @@ def usage(
     )
     hours = all_time_hours(view, now)
     queued = view.queued_by_user()
-    shares = {user: view.share(user) for user in sorted({*view.users, *queued}) if is_known(user)}
+    users = {*view.users, *queued}
+    shares = {user: view.share(user) for user in sorted(users - strangers(users))}
     due = view.fair_shares(shares)
     used_ms = sum(share.usage_ms(now) for share in shares.values())
     return [

@@ -2,8 +2,8 @@
 
 A run is entered as two changes: its grant is added at its start, and taken away at its end. A row sums the
 changes of one user and group in one interval. It holds their net amount, and the use that they had caused by
-the end of the interval. The use up to a moment is then a sum over the earlier rows, and a run of a month
-costs no more rows than a run of a minute.
+the end of the interval. The use up to a moment is then a sum over the earlier rows, and the use from a moment
+on is the same sum over the later rows. A run of a month costs no more rows than a run of a minute.
 
 Every change is entered in a day, a quarter of an hour and a second. A query reads whole days, then the
 quarters of the last day, then the seconds of the last quarter, so the number of attempts does not affect it.
@@ -18,6 +18,7 @@ from msgspec import json
 
 from dibs.model.records import Charge, Claim
 from dibs.model.resources import CPU, GPU, Amounts
+from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import DAY, MINUTE, SECOND
 from dibs.store.db.database import Database
 
@@ -51,6 +52,24 @@ _OLD_CHANGES = """
     WHERE a.ended_at IS NOT NULL AND claim IS NULL AND a.started_at != coalesce(staged_at, 0)
         AND a.{column} >= ? AND a.{column} < ?
     GROUP BY owner, granted, slot"""
+
+
+def _before(moment: int) -> Iterator[tuple[int, int, int]]:
+    """Yields the rows that cover all the time before a moment, as a length and a range of starts."""
+    first = 0
+    for length_ms in _LENGTHS_MS:
+        stop = moment - moment % length_ms
+        yield length_ms, first, stop
+        first = stop
+
+
+def _after(moment: int) -> Iterator[tuple[int, int, int]]:
+    """Does the same for all the time from a moment on."""
+    stop = NEVER
+    for length_ms in _LENGTHS_MS:
+        first = moment + -moment % length_ms
+        yield length_ms, first, stop
+        stop = first
 
 
 class UsageLedger:
@@ -92,14 +111,13 @@ class UsageLedger:
         query = _USED.format(
             sums=", ".join(f"sum({name}_used + {name}_change * (? - start))" for name in names)
         )
-        for sign, moment in ((1, until), (-1, since or 0)):
-            first = 0
-            for length_ms in _LENGTHS_MS:
-                stop, last_start = moment - moment % length_ms, moment - length_ms
-                values = (*[last_start] * len(names), length_ms, first, stop)
+        # All the changes add up to nothing, so a period that has a start needs none of the rows before it.
+        sides = [(1, until, _before)] if since is None else [(1, since, _after), (-1, until, _after)]
+        for sign, moment, spans in sides:
+            for length_ms, first, stop in spans(moment):
+                values = (*[moment - length_ms] * len(names), length_ms, first, stop)
                 for user, group, *sums in self._database.execute(query, values):
                     totals[user, group][:] = map(add, totals[user, group], (sign * one for one in sums))
-                first = stop
         return totals
 
     def has_old_seconds(self, now: int) -> bool:
