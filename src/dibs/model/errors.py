@@ -34,6 +34,13 @@ class NotFoundError(InvalidError):
     http_status = 404
 
 
+class ChangedError(InvalidError):
+    """Someone has changed a record since the caller read it, so the caller's own change was not stored."""
+
+    code = "changed"
+    http_status = 409
+
+
 class BusyError(DibsError):
     """The request is valid, but there is no free capacity for it at present."""
 
@@ -120,6 +127,7 @@ class CallError(DibsError):
 _SENT = (
     InvalidError,
     NotFoundError,
+    ChangedError,
     BusyError,
     JobEndingError,
     NotAllowedError,

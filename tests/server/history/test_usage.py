@@ -6,13 +6,13 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from dibs.cli.admin.history import text_cell
 from dibs.model.errors import InvalidError
 from dibs.model.records import Changes
 from dibs.model.states import Reason
 from dibs.model.text.parse_time import parse_past_moment
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import HOUR
+from dibs.model.text.usage_csv import text_cell
 from dibs.server.history import usage
 from dibs.store.db.connect import open_database
 from dibs.store.store import Store

@@ -28,7 +28,7 @@ def test_only_an_admin_drains_and_the_other_pages_show_their_facts(lab, visit):
     expect(page.get_by_role("group", name="GPUs")).to_contain_text("1 free")
     assert page.get_by_role("button", name="Drain").count() == 0
     page.get_by_role("link", name="Usage").click()
-    expect(page.get_by_role("row", name="ada")).to_contain_text("1 GPU, 1 CPU")
+    expect(page.get_by_label("Fair share").get_by_role("row", name="ada")).to_contain_text("1 GPU, 1 CPU")
     page.get_by_role("link", name="Peers").click()
     expect(page.get_by_text("dibs peer add")).to_be_visible()
     page = visit(lab.admin, "workers", color_scheme="dark")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import io
 import os
-import re
 import sys
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,17 +14,13 @@ from dibs.client import options
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
 from dibs.model.errors import InvalidError
-from dibs.model.text.escaping import plural, printable
+from dibs.model.text.escaping import plural
+from dibs.model.text.usage_csv import HOURS, usage_csv
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import PruneJson, UsageJson, UsageReportJson
 
-_NOT_TEXT = re.compile(
-    r"[\W\d].*|true|false|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*[-. ]?\d[-.\d]*", re.I | re.S
-)
-"""What a spreadsheet may read as a formula, a number, a truth value or a date."""
 _USERS_NAMED = 10
-_HOURS: Final = ("cpu_hours", "gpu_hours", "idle_gpu_hours")
 
 
 @click.command()
@@ -89,25 +83,12 @@ def _usage_row(user: UsageJson) -> tuple[object, ...]:
 
 
 def _print_report(report: UsageReportJson) -> None:
-    rows = (
-        (row["name"] or "(no group)", *(f"{row[name]:,.2f}" for name in _HOURS)) for row in report["rows"]
-    )
+    rows = ((row["name"] or "(no group)", *(f"{row[name]:,.2f}" for name in HOURS)) for row in report["rows"])
     output.table((report["by"].upper(), "CPU HOURS", "GPU HOURS", "IDLE GPU HOURS"), rows)
 
 
 def _print_csv(report: UsageReportJson) -> None:
-    import csv
-
-    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
-    writer.writerow((report["by"], *_HOURS))
-    for row in report["rows"]:
-        writer.writerow((text_cell(row["name"] or ""), *(f"{row[name]:.6f}" for name in _HOURS)))
-    output.write_bytes(sys.stdout, text.getvalue().encode())
-
-
-def text_cell(text: str) -> str:
-    """Returns a CSV cell that a spreadsheet keeps as text, by putting an apostrophe first where needed."""
-    return "'" * bool(_NOT_TEXT.fullmatch(text := printable(text))) + text
+    output.write_bytes(sys.stdout, usage_csv(report["by"], report["rows"]).encode())
 
 
 @click.command()

@@ -221,6 +221,25 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.1f}".removesuffix(".0") + unit
 
 
+def exact_size(size_bytes: int) -> str:
+    """Formats a size without rounding, in the shortest form that `parse_size` reads back."""
+    if not size_bytes:
+        return "0B"
+    units = ("GiB", "TiB", "MiB", "KiB", "PiB", "GB", "TB", "MB", "kB", "B")
+    forms = (f"{size_bytes / _SIZE_UNITS[unit.lower()]:.3f}".rstrip("0").rstrip(".") + unit for unit in units)
+    same = (form for form in (*forms, f"{size_bytes}B") if parse_size(form) == size_bytes)
+    return min(same, key=lambda form: (form.startswith("0."), len(form.rstrip("KkMGTPiB"))))
+
+
+def exact_duration(duration_ms: int) -> str:
+    """Formats a duration without rounding, as in `1d2h30m`."""
+    parts = []
+    for unit in ("d", "h", "m", "s", "ms"):
+        count, duration_ms = divmod(duration_ms, _DURATION_UNITS[unit])
+        parts += [f"{count}{unit}"] * bool(count)
+    return "".join(parts) or "0s"
+
+
 def format_duration(duration_ms: float) -> str:
     """Formats a duration with its two largest units, rounded down, in a form that `parse_duration` reads."""
     rest = max(0, int(duration_ms))

@@ -2,22 +2,25 @@
 
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Annotated
+from decimal import Decimal
+from hashlib import sha256
+from typing import Annotated, Any
 
-from msgspec import Meta, field, to_builtins
+from msgspec import Meta, Struct, field, json, to_builtins
 from msgspec.structs import replace
 
 from dibs.config.settings import check_name, parse_time_limit
 from dibs.model import limits
-from dibs.model.errors import InvalidError, error_context
+from dibs.model.errors import ChangedError, InvalidError, error_context
 from dibs.model.policy import TIME_LIMITS
 from dibs.model.records import Group, Quota
 from dibs.model.resources import CPU, DISK, GPU, MEM, Amounts, Needs, describe, parse_amounts
 from dibs.model.text.escaping import quote_short
 from dibs.model.text.timestamps import NEVER
-from dibs.model.text.units import WHOLE, Quantity, parse_int
+from dibs.model.text.units import WHOLE, Quantity, exact_duration, exact_size, parse_int
 
 _NONE, _DEFAULT = "none", "default"
+_Version = Annotated[str, Meta(max_length=limits.NAME_CHARS)]
 
 
 class QuotaChange(Needs, kw_only=True):
@@ -32,6 +35,8 @@ class QuotaChange(Needs, kw_only=True):
     max_grace: Quantity | None = None
     max_booking_length: Quantity | None = None
     max_booking_ahead: Quantity | None = None
+    if_version: _Version | None = None
+    """Refuse the change unless this is still the `version`, which is `none` where nothing has been set."""
 
 
 class GroupChange(QuotaChange, kw_only=True):
@@ -39,6 +44,11 @@ class GroupChange(QuotaChange, kw_only=True):
 
     members: Annotated[list[str], Meta(max_length=limits.GROUP_MEMBERS)] | None = None
     guarantee: dict[str, Quantity] = field(default_factory=dict)
+
+
+class Removal(Struct, forbid_unknown_fields=True):
+    if_version: _Version | None = None
+    """Refuse the removal unless this is still the `version`."""
 
 
 def _word(value: Quantity) -> str:
@@ -131,10 +141,42 @@ def _guarantee(group: Group, change: GroupChange, pools: Collection[str]) -> Amo
     return tuple(sorted(amounts.items()))
 
 
+def version_of(record: Quota | Group | None) -> str:
+    """Returns a text that differs whenever the record does. It is `none` if nothing has been set."""
+    return _NONE if record in (None, Quota()) else sha256(json.encode(record)).hexdigest()[:16]
+
+
+def check_version(what: str, record: Quota | Group | None, request: QuotaChange | Removal | None) -> None:
+    if request and request.if_version not in (None, version_of(record)):
+        raise ChangedError(f"{what} has changed since it was read", "read it again, and repeat the change")
+
+
+def as_change(quota: Quota, guarantee: Amounts = ()) -> GroupChange:
+    """Returns the change that sets exactly this quota and guarantee, where nothing has been set."""
+    named = {name: _written(name, amount) for name, amount in quota.most}
+    fields: dict[str, Any] = {name: named.pop(name, None) for name in (CPU, MEM, DISK, GPU)}
+    fields |= {name: _NONE if ms == NEVER else exact_duration(ms) for name, ms in quota.time_limits}
+    return GroupChange(
+        **fields,
+        resource=named,
+        weight=quota.weight,
+        max_priority=quota.max_priority,
+        guarantee={name: _written(name, amount) for name, amount in guarantee},
+    )
+
+
+def _written(name: str, amount: int) -> Quantity:
+    if amount == NEVER:
+        return _NONE
+    if name in (MEM, DISK):
+        return exact_size(amount)
+    return str(Decimal(amount) / WHOLE if name in (CPU, GPU) else amount)
+
+
 def summary(change: QuotaChange) -> str:
     """Describes a change in one line for the event log, as in `gpu=2 weight=2`."""
     words = []
-    for key, value in to_builtins(change).items():
+    for key, value in to_builtins(replace(change, if_version=None)).items():
         if isinstance(value, dict):
             value = [f"{name}={amount}" for name, amount in value.items()]
         words.append(f"{key}={','.join(value) if isinstance(value, list) else value}")

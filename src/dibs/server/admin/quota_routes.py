@@ -14,7 +14,7 @@ from dibs.model.records import Group, Quota
 from dibs.model.resources import describe
 from dibs.model.text.escaping import quote_short
 from dibs.server.admin import quota_changes, quota_views
-from dibs.server.admin.quota_changes import GroupChange, QuotaChange
+from dibs.server.admin.quota_changes import GroupChange, QuotaChange, Removal
 from dibs.server.admin.quota_views import GroupView, QuotaView
 from dibs.server.api import auth
 from dibs.server.process.state import RequestContext
@@ -50,6 +50,7 @@ async def _change_quota(context: RequestContext, user: str | None, change: Quota
 
     def step() -> None:
         view = commit_loop.view
+        quota_changes.check_version("the quota", view.quota(user), change)
         quota = quota_changes.applied(view.quota(user), change, view.quota(None) if user else Quota())
         commit_loop.apply(SetQuota(user, quota, context.caller.admin))
         context.audit("quota.set", user or "default", quota_changes.summary(change), owner=user)
@@ -61,22 +62,23 @@ async def _change_quota(context: RequestContext, user: str | None, change: Quota
 
 
 @delete("/quotas/{user:str}", status_code=200)
-async def remove_quota(context: RequestContext, user: str) -> QuotaView:
+async def remove_quota(context: RequestContext, user: str, data: Removal | None = None) -> QuotaView:
     """Remove a user's quota, so that the default quota applies to them."""
-    return await _remove_quota(context, user)
+    return await _remove_quota(context, user, data)
 
 
 @delete("/default-quota", status_code=200)
-async def remove_default_quota(context: RequestContext) -> QuotaView:
+async def remove_default_quota(context: RequestContext, data: Removal | None = None) -> QuotaView:
     """Remove the default quota."""
-    return await _remove_quota(context, None)
+    return await _remove_quota(context, None, data)
 
 
-async def _remove_quota(context: RequestContext, user: str | None) -> QuotaView:
+async def _remove_quota(context: RequestContext, user: str | None, removal: Removal | None) -> QuotaView:
     commit_loop = context.commit_loop
 
     def step() -> None:
         view = commit_loop.view
+        quota_changes.check_version("the quota", view.quota(user), removal)
         if view.quota(user) == Quota():
             if user is None:
                 raise NotFoundError("there is no default quota")
@@ -104,6 +106,7 @@ async def set_group(context: RequestContext, name: str, data: GroupChange) -> Gr
 
     def step() -> None:
         view = commit_loop.view
+        quota_changes.check_version("the group", view.groups.get(name), data)
         if name not in view.groups and len(view.groups) >= limits.GROUPS:
             raise InvalidError(f"a site can have at most {limits.GROUPS:,} groups")
         group = quota_changes.applied_to_group(view.groups.get(name, Group(name)), data, view.pools_free)
@@ -120,12 +123,13 @@ async def set_group(context: RequestContext, name: str, data: GroupChange) -> Gr
 
 
 @delete("/groups/{name:str}", status_code=200)
-async def remove_group(context: RequestContext, name: str) -> GroupView:
+async def remove_group(context: RequestContext, name: str, data: Removal | None = None) -> GroupView:
     """Remove a group. Its members' jobs go on, and count against their next group if they have one."""
     commit_loop = context.commit_loop
 
     def step() -> GroupView:
         view = commit_loop.view
+        quota_changes.check_version("the group", view.groups.get(name), data)
         if name not in view.groups:
             raise NotFoundError(f"there is no group {quote_short(name)}", nearest(name, view.groups))
         removed = quota_views.group(view, name)
@@ -138,8 +142,7 @@ async def remove_group(context: RequestContext, name: str) -> GroupView:
 
 def _strangers(context: RequestContext, names: Iterable[str]) -> list[str]:
     """Returns a note for the names that the site has never seen, which may be mistyped."""
-    knows = context.commit_loop.store.access.knows_user
-    unknown = [name for name in dict.fromkeys(names) if name != context.process.owner and not knows(name)]
+    unknown = sorted(context.commit_loop.store.access.strangers(set(names) - {context.process.owner}))
     if not unknown:
         return []
     shown = ", ".join(unknown[:10]) + (f" and {len(unknown) - 10:,} more" if len(unknown) > 10 else "")

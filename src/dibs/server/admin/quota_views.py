@@ -9,6 +9,7 @@ from dibs.model.policy import TIME_LIMITS
 from dibs.model.records import Quota
 from dibs.model.resources import MEM, PEAK, amounts_to_json
 from dibs.model.text.timestamps import NEVER
+from dibs.server.admin.quota_changes import GroupChange, QuotaChange, as_change, version_of
 from dibs.server.api.schemas import Amounts
 
 EVERYONE = "*"
@@ -28,6 +29,10 @@ class QuotaView(Struct):
     """How much of `used` is beyond the limits."""
     time_limits_s: dict[str, float]
     """`max_time`, `max_grace`, `max_booking_length` and `max_booking_ahead`, where they apply."""
+    own: QuotaChange
+    """What has been set for this user alone, as the body of the request that would set it."""
+    version: str
+    """Pass this as `if_version` to change the quota only if nobody else has done so."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -43,6 +48,10 @@ class GroupView(Struct):
     max_priority: int | None
     time_limits_s: dict[str, float | None]
     """The time limits that the group overrides. Null lifts a limit."""
+    own: GroupChange
+    """What has been set apart from the members, as the body of the request that would set it."""
+    version: str
+    """Pass this as `if_version` to change the group only if nobody else has done so."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -68,6 +77,8 @@ def quota(view: SchedulerView, user: str | None) -> QuotaView:
             default.max_priority or 0,
             {},
             times,
+            as_change(default),
+            version_of(default),
         )
     share = view.share(user)
     limits, held = _limits(share), _held(share)
@@ -79,6 +90,8 @@ def quota(view: SchedulerView, user: str | None) -> QuotaView:
         view.max_priority(user),
         _beyond(share),
         _seconds((name, view.time_limit(name, user)) for name in TIME_LIMITS),
+        as_change(view.quota(user)),
+        version_of(view.quota(user)),
     )
 
 
@@ -94,6 +107,8 @@ def group(view: SchedulerView, name: str) -> GroupView:
         _beyond(share),
         record.quota.max_priority,
         {name: None if ms == NEVER else ms / 1000 for name, ms in record.quota.time_limits},
+        as_change(record.quota, record.guarantee),
+        version_of(record),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from litestar import get, post
 from litestar.params import Parameter
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import asdict
 
 from dibs.model import limits
 from dibs.model.errors import InvalidError, NotAllowedError, error_context
@@ -14,6 +15,7 @@ from dibs.model.text.escaping import plural
 from dibs.model.text.parse_time import parse_moment, parse_past_moment
 from dibs.model.text.timestamps import rfc3339, zone_named
 from dibs.model.text.units import Quantity, parse_duration
+from dibs.model.text.usage_csv import usage_csv
 from dibs.server.api import auth
 from dibs.server.api.ids import resolve_in_turns
 from dibs.server.engine.pacing import paced
@@ -42,6 +44,8 @@ class UsageReport(Struct):
     """The start of the period. A time over 30 days ago has been rounded down to a quarter of an hour."""
     until: str
     rows: list[UsageRow]
+    csv: str | UnsetType = UNSET
+    """The rows as `dibs usage --csv` prints them, if the request asked for that."""
 
 
 class Prune(Struct, forbid_unknown_fields=True):
@@ -73,6 +77,7 @@ async def usage_report(
     until: _Text = None,
     by: Literal["user", "group"] = "user",
     timezone: _Text = None,
+    csv: bool = False,
 ) -> UsageReport:
     """Report the CPU and GPU hours of each user or group over a period.
 
@@ -99,7 +104,8 @@ async def usage_report(
     rows = [
         UsageRow(name or None, cpu, gpu, min(gpu, idle.get(name, 0.0))) for name, (cpu, gpu) in found.items()
     ]
-    return UsageReport(by, rfc3339(start) if start else None, rfc3339(end or now), rows)
+    text = usage_csv(by, map(asdict, rows)) if csv else UNSET
+    return UsageReport(by, rfc3339(start) if start else None, rfc3339(end or now), rows, text)
 
 
 @post("/prune", status_code=200)

@@ -1,6 +1,8 @@
 // Signs in, and shows the page that the address names.
 
 import { guardingClicks } from "./actions.js";
+import { eventsPage } from "./admin/events.js";
+import { quotasPage } from "./admin/quotas.js";
 import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js";
 import { jobPage } from "./job/page.js";
 import { jobsPage } from "./jobs.js";
@@ -9,7 +11,7 @@ import { empty, toast } from "./parts.js";
 import { peersPage } from "./peers.js";
 import { signInPage } from "./signin.js";
 import { timelinePage } from "./timeline/page.js";
-import { usagePage } from "./usage.js";
+import { usagePage } from "./usage/page.js";
 import { problem } from "./words.js";
 import { workersPage } from "./workers.js";
 
@@ -18,6 +20,8 @@ const PAGES = new Map([
   ["jobs", (place) => (place.id ? jobPage : jobsPage)(place)],
   ["workers", workersPage],
   ["usage", usagePage],
+  ["quotas", quotasPage],
+  ["events", eventsPage],
   ["peers", peersPage],
 ]);
 const main = document.querySelector("main");
