@@ -114,6 +114,7 @@ class Settings(Struct, frozen=True):
     keep_logs_ms: int | None = None
     keep_jobs_ms: int | None = None
     share_cache: bool = False
+    submit_from_jobs: str = "own-account"
     recipes: dict[str, ProviderSettings] = field(default_factory=dict)
     webhook_hosts: tuple[str, ...] = ()
     smtp: SmtpSettings | None = None
@@ -154,6 +155,7 @@ class _RawSettings(_RawWorkerSettings, kw_only=True):
     advertise: str | None = None
     fleet: bool = False
     local_users: bool = False
+    submit_from_jobs: str = "own-account"
     store: str | None = None
     worker_timeout: Quantity = "60s"
     client_timeout: Quantity = "60s"
@@ -231,6 +233,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
     if raw.placement not in tuple(Strategy):
         hint = f"the strategies are {', '.join(Strategy)}"
         raise InvalidError(f"placement: there is no strategy {quote_short(raw.placement)}", hint)
+    if raw.submit_from_jobs not in ("own-account", "always", "never"):
+        raise InvalidError(
+            f"submit_from_jobs: {quote_short(raw.submit_from_jobs)} is not own-account, always or never"
+        )
     with error_context("site_resource"):
         pools = tuple(sorted(parse_amounts(Needs(resource=raw.site_resource).given()).items()))
     with error_context("listen"):
@@ -258,6 +264,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         keep_logs_ms=_parse_retention("keep_logs", raw.keep_logs),
         keep_jobs_ms=_parse_retention("keep_jobs", raw.keep_jobs),
         share_cache=raw.share_cache,
+        submit_from_jobs=raw.submit_from_jobs,
         name=raw.name,
         worker=_worker_settings(raw),
         no_worker=raw.no_worker,

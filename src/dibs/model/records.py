@@ -347,6 +347,8 @@ class WorkerInfo(Struct, frozen=True):
     drain_reason: str | None = None
     gpu_faults: dict[str, str] = field(default_factory=dict)
     """By GPU, the fault that the audit log has last recorded. The server sets this."""
+    own_accounts: tuple[str, ...] | None = ()
+    """The users whose jobs no other user's job can act as, or None for all. A worker of 0.1.0 names none."""
 
     @property
     def drain_note(self) -> str:

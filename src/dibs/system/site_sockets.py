@@ -47,6 +47,11 @@ def name_of(kind: str, home: Home) -> str:
     return f"{_prefix()}-{kind}-{os.getuid()}-{crc32(os.fsencode(home.path)):08x}"
 
 
+def uid_in(name: str) -> int:
+    """Returns the account whose socket has this name."""
+    return int(name.split("-")[-2])
+
+
 def connect(name: str) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     try:

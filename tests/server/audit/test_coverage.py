@@ -18,6 +18,7 @@ EXEMPT = {
     "/v1/jobs/watch": ONLY_READS,
     "/v1/jobs/select": ONLY_READS,
     "/v1/jobs/describe": ONLY_READS,
+    "/v1/jobs/tasks": ONLY_READS,
     "/v1/jobs/output": ONLY_READS,
     "/v1/calls/watch": ONLY_READS,
     "/v1/offers": ONLY_READS,

@@ -1,4 +1,5 @@
 import asyncio
+import re
 import socket
 import ssl
 from urllib.parse import urlsplit
@@ -28,6 +29,10 @@ ADMINS_ONLY = {
     "default-quota",
 }
 WORKERS_ONLY = {"join"}
+ALSO_JOBS = re.compile(
+    r"/v1/(whoami|workers|providers|partitions|quotas|groups|workflows(/preview)?|jobs(/\{id\}(/tasks|/why)?)?"
+    r"|jobs/(describe|watch|tasks|keepalive|cancel|hold|unhold|requeue|retry|signal))"
+)
 
 
 def rightful(path):
@@ -55,7 +60,8 @@ def test_every_route_of_the_openapi_document_checks_the_role(lab):
     routes = [(method, path, route) for path in paths.keys() - OPEN for method, route in paths[path].items()]
     assert len(routes) > 45 and nobody.get("/healthz").status_code == 200
     for method, path, route in routes:
-        assert set(route["security"][0]["token"]) == rightful(path), path
+        also_jobs = {"job"} if ALSO_JOBS.fullmatch(path) else set()
+        assert set(route["security"][0]["token"]) == rightful(path) | also_jobs, path
         # No such id, and a body that no route takes, so that those who are let in change nothing.
         url = path.format(id="999999", name="none", user="ada", digest="x")
 

@@ -235,6 +235,43 @@ class JobPageJson(PageJson):
     jobs: list[JobJson]
 
 
+class TaskRowJson(TypedDict):
+    job: int
+    indices: list[list[int]] | None
+    serials: list[int]
+    name: str
+    user: str
+    group: str | None
+    state: str
+    reason: str | None
+    exit_code: int | None
+    why: str | None
+    workers: list[str]
+    submitted_at: str | None
+    at: str | None
+    started_at: str | None
+    ended_at: str | None
+    needs: dict[str, float]
+    nodes: int
+    time_s: float | None
+    priority: int
+    max_running: int | None
+    booking: str | None
+    after: list[list[str]]
+    attempts: int
+    peak_mem: int | None
+    cpu_time_s: float | None
+    script: dict[str, str] | None
+    command: list[str]
+    folder: str
+    cwd: str
+    cancelled_by: str | None
+
+
+class TaskRowPageJson(PageJson):
+    rows: list[TaskRowJson]
+
+
 class SubmittedJson(TypedDict):
     jobs: dict[str, JobJson]
     notes: list[str]
@@ -509,6 +546,7 @@ class PartitionsJson(TypedDict):
     partitions: dict[str, list[str]]
     default: str | None
     gpu_types: dict[str, list[str]]
+    max_time_s: float | None
 
 
 class CredentialJson(TypedDict):

@@ -161,6 +161,10 @@ def describe(ids: Iterable[str]) -> ApiRequest[list[answers.JobJson]]:
     return ApiRequest("POST", "/jobs/describe", body={"ids": list(ids)}, repeatable=True)
 
 
+def task_rows(filters: Json) -> ApiRequest[answers.TaskRowPageJson]:
+    return ApiRequest("POST", "/jobs/tasks", body=filters, repeatable=True)
+
+
 def stats(user: str | None, worker: str | None) -> ApiRequest[list[answers.StatsJson]]:
     return ApiRequest("GET", "/stats", {"user": user, "worker": worker})
 
@@ -217,6 +221,10 @@ def cancel(ids: Iterable[str], force: bool, reason: str | None) -> ApiRequest[an
 
 def hold(ids: Iterable[str], reason: str | None) -> ApiRequest[answers.ChangedJson]:
     return ApiRequest("POST", "/jobs/hold", body={"ids": list(ids), **_reason(reason)}, repeatable=True)
+
+
+def send_signal(ids: Iterable[str], name: str, to: str) -> ApiRequest[answers.ChangedJson]:
+    return ApiRequest("POST", "/jobs/signal", body={"ids": list(ids), "signal": name, "to": to})
 
 
 def keepalive(ids: Iterable[str]) -> ApiRequest[answers.ChangedJson]:

@@ -19,7 +19,7 @@ _NODE_FILE_BYTES = 2**20
 _NAMES_SHOWN = 10
 EVERY_WORKER = "dibs"
 """The partition of a job that is in none of the site's own."""
-NO_PARTITIONS: "PartitionsJson" = {"partitions": {}, "default": None, "gpu_types": {}}
+NO_PARTITIONS: "PartitionsJson" = {"partitions": {}, "default": None, "gpu_types": {}, "max_time_s": None}
 
 
 class CandidateNode(NamedTuple):

@@ -11,7 +11,7 @@ class Role(StrEnum):
     WORKER = "worker"
     PEER = "peer"
     JOB = "job"
-    """A running attempt, which may act only on itself. Such a token is never stored."""
+    """A running attempt. Only a batch script may do more than requeue itself. It is never stored."""
 
 
 class Token(Struct, frozen=True, omit_defaults=True):

@@ -3,7 +3,12 @@
 That code changes from release to release, so it is left out of the digests of `--key` and `--cache`.
 """
 
+import json
+import re
+import shlex
 from collections.abc import Mapping, Sequence
+
+from dibs.model.limits import NAME_CHARS, PATH_CHARS
 
 LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
 PYTHON = "DIBS_PYTHON"
@@ -20,6 +25,23 @@ so those begin far from the digits of a new site's ids.
 COMMAND = ["/bin/bash", "-p", "-c", f'eval "${LAUNCHER}"', "sbatch"]
 _BORDER = "\n_indices="
 """In the launcher's variable, the job's settings come before this, and constants and code after it."""
+_SUMMARISED = {
+    "partition": "SLURM_JOB_PARTITION",
+    "qos": "SLURM_JOB_QOS",
+    "tasks": "SLURM_NTASKS",
+    "cpus_per_task": "SLURM_CPUS_PER_TASK",
+}
+PRIVATE = ("output", "error", "input")
+"""The parts of a script's summary that other users may not see. Each is a setting of the launcher."""
+
+
+def summary(environment: bytes) -> dict[str, str]:
+    """Reads what a script asked for from its job's stored environment."""
+    variables = json.loads(environment)
+    found = {key: variables[name][:NAME_CHARS] for key, name in _SUMMARISED.items() if name in variables}
+    settings = variables.get(LAUNCHER, "").rpartition(_BORDER)[0][: 16 * PATH_CHARS]
+    assignment = rf"""^_({"|".join(PRIVATE)})=((?:'[^']*+'|"'"|[^\s'"\\])++)$"""
+    return found | {key: shlex.split(word)[0] for key, word in re.findall(assignment, settings, re.MULTILINE)}
 
 
 def is_script(argv: list[str]) -> bool:

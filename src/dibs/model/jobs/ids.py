@@ -101,6 +101,16 @@ class Indices:
         part = bisect_right(self._offsets, position) - 1
         return self._ranges[part][position - self._offsets[part]]
 
+    def between(self, first: int, end: int) -> list[list[int]]:
+        """Returns the start, stop and step of each range of the indices at the positions [first, end)."""
+        found = []
+        while first < end:
+            part = bisect_right(self._offsets, first) - 1
+            indices = self._ranges[part][first - self._offsets[part] : end - self._offsets[part]]
+            found.append([indices.start, indices.stop, indices.step])
+            first += len(indices)
+        return found
+
     def position(self, index: int) -> int | None:
         part = bisect_right(self._ranges, index, key=lambda indices: indices.start) - 1
         if part < 0 or index not in self._ranges[part]:

@@ -163,6 +163,16 @@ class Notice(Message, tag="Notice"):
     text: str
 
 
+class SendSignal(Message, tag="Signal"):
+    """Sends a user's signal to a running attempt. A worker of 0.1.0 must not be sent this."""
+
+    key: AttemptKey
+    name: str
+    """The signal's name, such as SIGUSR1."""
+    to: str
+    """`first` for the command or script, `all` for every process, or `tasks` for those that do the work."""
+
+
 class WriteInput(Message, tag="WriteInput"):
     """Carries a block of an attempt's standard input. It is a question, so it may be lost or repeated."""
 
@@ -322,5 +332,5 @@ class Goodbye(Message, tag="Goodbye"):
     """Tells the server that the worker is stopping."""
 
 
-ToWorker = Start | StopAttempt | Limit | Keys | Notice | Discard | Recall | Ack | UnknownAttempts
+ToWorker = Start | StopAttempt | Limit | Keys | Notice | SendSignal | Discard | Recall | Ack | UnknownAttempts
 ToServer = Hello | Report | Goodbye

@@ -167,7 +167,7 @@ def _overpromised(view: SchedulerView) -> list[str]:
 
 
 routers = [
-    auth.routes("site", auth.USERS_AND_ADMINS, [quotas, groups]),
+    auth.routes("site", auth.ALSO_JOBS, [quotas, groups], any_account=True),
     auth.routes(
         "site",
         auth.ADMINS,

@@ -189,6 +189,6 @@ async def revoke_tokens(context: RequestContext, data: Revocation) -> list[Token
 
 
 routers = [
-    auth.routes("tokens", auth.ALL_BUT_JOBS, [whoami]),
+    auth.routes("tokens", Role, [whoami], any_account=True),
     auth.routes("tokens", auth.ADMINS, [create, list_tokens, revoke_tokens]),
 ]

@@ -25,6 +25,7 @@ from dibs.server.fleet import routes as fleet_routes
 from dibs.server.history import routes as history_routes
 from dibs.server.jobs import function_routes, interactive_routes
 from dibs.server.jobs import routes as job_routes
+from dibs.server.jobs.bulk import task_listing
 from dibs.server.logs import routes as log_routes
 from dibs.server.monitoring import routes as monitoring_routes
 from dibs.server.notify import routes as notify_routes
@@ -112,6 +113,7 @@ def create(process: ServerProcess) -> auth.AuthMiddleware:
         file_routes,
         peer_routes,
         function_routes,
+        task_listing,
         tunnel_routes,
         monitoring_routes,
         audit_routes,

@@ -25,6 +25,8 @@ OPEN = ("/healthz", "/v1/openapi.json")
 SCHEME = "token"
 USERS_AND_ADMINS = (Role.USER, Role.ADMIN)
 ADMINS = (Role.ADMIN,)
+ALSO_JOBS = (*USERS_AND_ADMINS, Role.JOB)
+"""On a route with these roles, a batch script acts as its user."""
 ALL_BUT_JOBS = (*USERS_AND_ADMINS, Role.WORKER, Role.PEER)
 
 _KEEPALIVE_S = 2.0
@@ -35,12 +37,17 @@ _REVOKED_USER = NotAllowedError(
 _NO_TOKEN = NotAllowedError("this needs a token", "send it as Authorization: Bearer TOKEN")
 
 
-def routes(tag: str, roles: Iterable[Role], handlers: Iterable[Any], path: str = "/v1") -> Router:
-    """Returns a router that only the given roles may use. The OpenAPI document lists those roles."""
+def routes(
+    tag: str, roles: Iterable[Role], handlers: Iterable[Any], path: str = "/v1", any_account: bool = False
+) -> Router:
+    """Returns a router that only the given roles may use. The OpenAPI document lists those roles.
+
+    `any_account` also admits a batch script that is kept to its own job. Such a route must show no secret
+    of another job, and change a job only through `resolve_own`.
+    """
     names = [role.value for role in roles]
-    return Router(
-        path, tags=[tag], route_handlers=list(handlers), opt={"roles": names}, security=[{SCHEME: names}]
-    )
+    opt = {"roles": names, "any_account": any_account}
+    return Router(path, tags=[tag], route_handlers=list(handlers), opt=opt, security=[{SCHEME: names}])
 
 
 async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler) -> None:
@@ -52,6 +59,10 @@ async def check_role(connection: ASGIConnection[Any, Any, Any, Any], handler: Ba
         token, roles = connection.state.context.token, handler.opt.get("roles", ())
         if (role := token.role if token else Role.ADMIN) not in roles:
             raise NotAllowedError(f"this needs the role {' or '.join(roles)}, and yours is {role}")
+        if role is Role.JOB and Role.USER in roles:
+            connection.state.context = job_tokens.as_user(
+                connection.state.context, handler.opt["any_account"]
+            )
 
 
 class AuthMiddleware:

@@ -1,18 +1,22 @@
 """Makes and checks the token that each attempt finds in DIBS_JOB_TOKEN.
 
 Its secret is the attempt's key and a MAC of that key, so nothing is stored. The token has the role `job`, and
-a route that lists that role must call `running_task`: the token is worth nothing once its attempt has ended.
+is worth nothing once its attempt has ended. A route for jobs alone must therefore call `running_task`. On a
+route that is also for users, `as_user` lets in a batch script.
 """
 
 import hmac
+from dataclasses import replace
 from hashlib import blake2b
 from urllib.parse import quote
 
 from dibs.core.events import Target
+from dibs.core.view import Run
 from dibs.model.access.roles import Role, Token
 from dibs.model.access.tokens import UNIX, ParsedToken, parse_token
 from dibs.model.errors import InvalidError, NotAllowedError
 from dibs.model.records import AttemptKey
+from dibs.server.api.principal import Principal
 from dibs.server.process.state import RequestContext, ServerProcess
 from dibs.system import site_sockets
 
@@ -52,13 +56,52 @@ def find(process: ServerProcess, text: str) -> Token | None:
     return Token("job", Role.JOB, b"", 0, attempt=key)
 
 
+def as_user(context: RequestContext, any_account: bool) -> RequestContext:
+    """Returns the context in which a batch script acts as its user, who is never an admin there.
+
+    Where other users' jobs run under the same account, they could get hold of the token. The script is then
+    kept to its own job, unless the site's `submit_from_jobs` says otherwise.
+    """
+    commit_loop, run = context.commit_loop, _own_run(context)
+    job, user, worker = (
+        run.task_range.job,
+        run.task_range.spec.user,
+        commit_loop.view.worker(run.attempt.worker),
+    )
+    program = commit_loop.store.programs.get(job).program
+    if not program.launcher:
+        raise NotAllowedError("this job's token can only requeue it, since the job is not a batch script")
+    if user in context.process.token_cache.revoked_users:
+        raise NotAllowedError(f"an admin has revoked {user}'s access to this site")
+    own_account = worker.machine.own_accounts is None or user in worker.machine.own_accounts
+    trusted = {"always": True, "own-account": own_account}.get(commit_loop.settings.submit_from_jobs)
+    if not (trusted or any_account):
+        raise own_job_only(context)
+    here, as_root = worker.name == commit_loop.gateway.built_in, user == "root" and program.admin
+    return replace(context, caller=Principal(user, False, here, None if trusted else job, as_root))
+
+
+def own_job_only(context: RequestContext) -> NotAllowedError:
+    if context.commit_loop.settings.submit_from_jobs == "never":
+        return NotAllowedError("this site lets a job act only on itself", "its submit_from_jobs is never")
+    return NotAllowedError(
+        "this job can act only on itself, since its worker may run other users' jobs under the same account",
+        "set DIBS_TOKEN in the script, or have an admin set submit_from_jobs to always",
+    )
+
+
 def running_task(context: RequestContext) -> tuple[Target, str]:
     """Returns the task that the caller's attempt runs for, and its user. Call it inside a step."""
+    task_range = _own_run(context).task_range
+    return Target(task_range.job, task_range.first), task_range.spec.user
+
+
+def _own_run(context: RequestContext) -> Run:
     assert context.token and context.token.attempt
     view, key = context.commit_loop.view, context.token.attempt
     attempt = context.commit_loop.store.queries.attempt(key)
     target = Target(*(attempt and attempt.heir) or key[:2])
     for run in map(view.run_of, view.task_ranges(target)):
         if run and run.attempt.key == key:
-            return target, run.task_range.spec.user
+            return run
     raise NotAllowedError(f"this token was for attempt {key[2]} of job {key[0]}, which has ended")

@@ -1,21 +1,30 @@
 """The routes that join, list, drain and remove workers."""
 
 from litestar import get, post
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from dibs.config.settings import check_name
 from dibs.core.events import Drain, Remove
 from dibs.model.access.roles import Role, Server, Token
 from dibs.model.errors import BusyError, InvalidError, NotAllowedError
-from dibs.model.partitions import Partitions
+from dibs.model.policy import MAX_TIME
 from dibs.model.protocol.packets import mismatch
 from dibs.model.text.escaping import plural
+from dibs.model.text.timestamps import NEVER
 from dibs.server.admin import token_routes, views
 from dibs.server.api import auth, token_cache
 from dibs.server.api.schemas import Count
 from dibs.server.engine.pacing import paced
 from dibs.server.fleet.gpu_holders import gpu_holders
-from dibs.server.fleet.schemas import Credential, Draining, Joining, ProviderView, Removal, WorkerView
+from dibs.server.fleet.schemas import (
+    Credential,
+    Draining,
+    Joining,
+    PartitionsView,
+    ProviderView,
+    Removal,
+    WorkerView,
+)
 from dibs.server.jobs.validate import check_reason
 from dibs.server.process.bootstrap import free_name
 from dibs.server.process.state import RequestContext
@@ -44,9 +53,12 @@ async def providers(context: RequestContext) -> list[ProviderView]:
 
 
 @get("/partitions")
-async def partitions(context: RequestContext) -> Partitions:
+async def partitions(context: RequestContext) -> PartitionsView:
     """Get the conditions on workers' labels that Slurm's partitions and GPU types stand for."""
-    return context.commit_loop.settings.partitions
+    commit_loop = context.commit_loop
+    limit_ms = commit_loop.view.time_limit(MAX_TIME, context.caller.user)
+    max_time_s = None if limit_ms == NEVER else limit_ms / 1000
+    return PartitionsView(**asdict(commit_loop.settings.partitions), max_time_s=max_time_s)
 
 
 @post("/workers/join")
@@ -192,7 +204,7 @@ async def remove(context: RequestContext, name: str, data: Removal) -> Count:
 
 
 routers = [
-    auth.routes("workers", auth.USERS_AND_ADMINS, [workers, providers, partitions]),
+    auth.routes("workers", auth.ALSO_JOBS, [workers, providers, partitions], any_account=True),
     auth.routes("workers", auth.ADMINS, [drain, undrain, remove]),
     auth.routes("workers", [Role.WORKER], [join]),
     auth.routes("workers", [Role.WORKER, Role.PEER], [fleet]),

@@ -3,6 +3,7 @@
 from msgspec import UNSET, Struct, UnsetType, field
 
 from dibs.model.access.roles import Role
+from dibs.model.partitions import Partitions
 from dibs.model.providers import Allocation
 from dibs.model.text.timestamps import rfc3339
 from dibs.model.text.units import Quantity
@@ -101,6 +102,11 @@ class ProviderView(Struct):
     """The resources of the largest worker that the provider can supply."""
     labels: dict[str, str]
     max_allocations: int
+
+
+class PartitionsView(Partitions, frozen=True):
+    max_time_s: float | None = None
+    """The longest time limit that the caller's jobs may have, in any partition."""
 
 
 class Joining(Struct):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from dibs.core.events import Target
 from dibs.model.errors import NotAllowedError
 from dibs.model.records import Attempt
+from dibs.server.api import job_tokens
 from dibs.server.api.ids import resolve_all, resolve_in_turns, task_id
 from dibs.server.engine.pacing import paced
 from dibs.server.process.state import RequestContext
@@ -38,7 +39,9 @@ def _check_access(context: RequestContext, job: int) -> None:
     store = context.commit_loop.store
     if entry := store.queries.job(job):
         context.check_own(f"job {job}", entry.user)
-        if entry.user == "root" and store.programs.get(job).program.admin:
+        if not context.caller.reaches(job):
+            raise job_tokens.own_job_only(context)
+        if entry.user == "root" and not context.caller.root_job and store.programs.get(job).program.admin:
             raise NotAllowedError(f"job {job} may run as root, so only an admin has access to it")
 
 

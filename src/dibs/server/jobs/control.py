@@ -129,6 +129,10 @@ class JobControl:
         notes = (checkpoint_note(f"job {job}", programs.get(job).program) for job in jobs)
         return [] if self._caller.admin else list(islice(filter(None, notes), 1))
 
+    def record_signal(self, targets: Sequence[Target], name: str) -> None:
+        chosen = self._choose(targets, lambda task_range: task_range.state is State.RUNNING)
+        self.record("signal", f"sent {name}", chosen, name)
+
     def update(self, event: events.UpdateJob) -> list[str]:
         """Applies an update, and returns a note if some of it has left running tasks as they were."""
         chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []

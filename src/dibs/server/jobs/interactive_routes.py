@@ -1,6 +1,6 @@
-"""The routes that type into a job's terminal, feed its standard input, and let it outlive its client."""
+"""The routes that type into a job's terminal, feed its input, signal it, and let it outlive its client."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from litestar import post
 from msgspec import Meta, Struct
@@ -9,15 +9,19 @@ from dibs.core import events
 from dibs.core.events import Target
 from dibs.model import limits
 from dibs.model.errors import InvalidError
-from dibs.model.protocol.worker_messages import Keys, WriteInput
-from dibs.model.records import Attempt
+from dibs.model.protocol.worker_messages import Keys, SendSignal, WriteInput
+from dibs.model.records import Attempt, display_name, is_proxy
 from dibs.model.states import State
 from dibs.server.api import auth, ids
-from dibs.server.api.schemas import Count, Typed
+from dibs.server.api.schemas import Changed, Count, Typed
+from dibs.server.engine.pacing import paced
+from dibs.server.jobs import validate
 from dibs.server.jobs.access import record_entry, resolve_own
+from dibs.server.jobs.control import JobControl
 from dibs.server.process.state import RequestContext
 
 _START_WAIT_S = 2.0
+_NOTES = 20
 
 
 class InputBlock(Struct, forbid_unknown_fields=True):
@@ -40,6 +44,15 @@ class InputReceipt(Struct):
 class Detaching(Struct, forbid_unknown_fields=True):
     lease: str | None = None
     """The job's lease, if that is to need no more renewals, and to end with the jobs in it."""
+
+
+class Signalling(Struct, forbid_unknown_fields=True):
+    ids: Annotated[list[str], Meta(max_length=limits.PAGE)]
+    signal: str
+    """A name or a number, such as `USR1`."""
+    to: Literal["tasks", "first", "all"] = "tasks"
+    """`tasks` means those of a batch script's `srun`, and in another job the topmost processes that handle
+    the signal. `first` means the script or the command alone."""
 
 
 def _running_attempt(context: RequestContext, target: Target) -> Attempt | None:
@@ -117,4 +130,38 @@ async def detach(context: RequestContext, id: str, data: Detaching) -> Count:
     return await commit_loop.transact(step)
 
 
-routers = [auth.routes("jobs", auth.USERS_AND_ADMINS, [keys, stdin, detach])]
+@post("/jobs/signal", status_code=200)
+async def send_signal(context: RequestContext, data: Signalling) -> Changed:
+    """Send a signal to the running tasks of up to 500 jobs.
+
+    The count is the number of tasks that were sent it. A note names each worker that could not be told.
+    """
+    commit_loop, name = context.commit_loop, validate.signal_name(data.signal)
+
+    def step() -> list[Attempt]:
+        targets, view = resolve_own(context, data.ids), commit_loop.view
+        JobControl(commit_loop, context.caller).record_signal(targets, name)
+        running = {one: None for target in set(targets) for one in view.task_ranges(target)}
+        return [run.attempt for one in running if one.state is State.RUNNING and (run := view.run_of(one))]
+
+    changed = Changed(0)
+    async for attempt in paced(await commit_loop.transact(step)):
+        session = commit_loop.gateway.sessions.open.get(attempt.worker)
+        if session and session.version != "0.1.0":
+            commit_loop.gateway.send(attempt.worker, SendSignal(attempt.key, name, data.to))
+            changed.count += 1
+        else:
+            cause = (
+                "is at a peer" if is_proxy(attempt.worker) else "runs dibs 0.1.0" if session else "is offline"
+            )
+            changed.notes.append(
+                f"job {attempt.job} got no signal on {display_name(attempt.worker)}, which {cause}"
+            )
+    changed.notes = list(dict.fromkeys(changed.notes))[:_NOTES]
+    return changed
+
+
+routers = [
+    auth.routes("jobs", auth.USERS_AND_ADMINS, [keys, stdin, detach]),
+    auth.routes("jobs", auth.ALSO_JOBS, [send_signal], any_account=True),
+]

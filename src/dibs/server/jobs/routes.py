@@ -415,9 +415,11 @@ async def history(context: RequestContext, cursor: str = "0.0") -> HistoryPage:
     return _views(context).history((job, position or 0))
 
 
-_READING = (list_jobs, select, describe, show, original, list_tasks, why, watch, history)
-_CHANGING = (submit, submit_workflow, preview, cancel, hold, unhold, requeue, retry, update, keepalive)
+_READING = (list_jobs, describe, show, list_tasks, why, watch)
+_CHANGING = (cancel, hold, unhold, requeue, retry)
 routers = [
-    auth.routes("jobs", auth.USERS_AND_ADMINS, _READING + _CHANGING),
+    auth.routes("jobs", auth.USERS_AND_ADMINS, [select, original, history]),
+    auth.routes("jobs", auth.ALSO_JOBS, [*_READING, submit, submit_workflow, preview, update, keepalive]),
+    auth.routes("jobs", auth.ALSO_JOBS, _CHANGING, any_account=True),
     auth.routes("jobs", [Role.JOB], [requeue_self]),
 ]

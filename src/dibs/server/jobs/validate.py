@@ -332,11 +332,16 @@ def _parse_signal(text: str) -> tuple[str, int]:
             raise InvalidError(
                 f"{quote_short(text)} does not say how long before the limit", "write USR1@10m"
             )
-        known = {str(one.value): one.name for one in signal.Signals}
-        known |= {one.name.removeprefix("SIG"): one.name for one in signal.Signals}
-        if (name := name.strip().upper().removeprefix("SIG")) not in known:
-            raise InvalidError(f"there is no signal {quote_short(name)}", "write USR1@10m")
-        return known[name], parse_duration(lead)
+        return signal_name(name, "write USR1@10m"), parse_duration(lead)
+
+
+def signal_name(text: str, hint: str | None = None) -> str:
+    """Returns the full name of a signal that is given as `USR1`, `SIGUSR1` or `10`."""
+    known = {str(one.value): one.name for one in signal.Signals}
+    known |= {one.name.removeprefix("SIG"): one.name for one in signal.Signals}
+    if (name := text.strip().upper().removeprefix("SIG")) not in known:
+        raise InvalidError(f"there is no signal {quote_short(name)}", hint)
+    return known[name]
 
 
 def program_of(spec: JobSpec, caller: Principal) -> CheckedProgram:
@@ -377,7 +382,7 @@ def program_of(spec: JobSpec, caller: Principal) -> CheckedProgram:
         has_items=bool(items),
         columns=columns,
         literal=literal,
-        admin=caller.admin,
+        admin=caller.admin or caller.root_job,
         local=caller.local,
         own_variables=tuple(name for name in (*LOCALISED, *THREAD_VARIABLES) if name in spec.env),
         terminal=spec.terminal,

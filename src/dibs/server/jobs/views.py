@@ -360,8 +360,10 @@ class JobViews:
         return self._commit_loop.view.output_stall(target)
 
     def _why_briefly(self, target: Target, counts: dict[State, int]) -> str | None:
-        if counts[State.RUNNING]:
-            return self._trouble(target)
+        return self._trouble(target) if counts[State.RUNNING] else self.why_briefly(target)
+
+    def why_briefly(self, target: Target) -> str | None:
+        """Says in a few words why the target's next task waits."""
         if not (pending := self._pending(target)):
             return None
         task_range, view = pending[0], self._commit_loop.view

@@ -82,6 +82,12 @@ class Queries:
         order = "id DESC" if newest else "id"
         return self._entries(f"{' AND '.join(conditions)} ORDER BY {order} LIMIT ?", [*values, most])
 
+    def not_ended_by(self, time: int, first: int, end: int, user: str | None) -> list[int]:
+        """Returns the ids in [first, end) of the jobs that are live, or that have ended since the time."""
+        where = "id >= ? AND id < ? AND (ended_at IS NULL OR ended_at >= ?)" + " AND owner = ?" * bool(user)
+        values = [first, end, time, *filter(None, [user])]
+        return [job for (job,) in self._execute(f"SELECT id FROM jobs WHERE {where} ORDER BY id", values)]
+
     def _entries(self, where: str, values: list[object]) -> list[JobEntry]:
         found = self._execute(
             f"SELECT owner, name, state, submitted_at, {rows.JOB} FROM jobs WHERE {where}", values

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 from dibs.link.frames import Reader, frame
 from dibs.model import limits
 from dibs.model.errors import unexpected
+from dibs.model.jobs import batch_runtime
 from dibs.model.protocol.worker_messages import (
     CannotRunHere,
     Keys,
@@ -27,6 +28,7 @@ from dibs.model.protocol.worker_messages import (
     Notice,
     Recall,
     Result,
+    SendSignal,
     StopAttempt,
     WriteInput,
 )
@@ -62,6 +64,7 @@ from dibs.worker.keeper.protocol import (
     ToKeeper,
 )
 from dibs.worker.keeper.terminal import Terminal
+from dibs.worker.keeper.user_signals import deliver_signal
 from dibs.worker.machine import linux
 
 _LOGS_FD = 3
@@ -268,7 +271,7 @@ class Keeper:
     def _control(
         self,
         attempt: _CurrentAttempt,
-        order: StopAttempt | OverGpuMemory | Limit | Keys | Notice | WriteInput,
+        order: StopAttempt | OverGpuMemory | Limit | Keys | Notice | SendSignal | WriteInput,
     ) -> None:
         """Applies an order to the running attempt."""
         tree = self._tree or self._calls.tree
@@ -285,6 +288,10 @@ class Keeper:
         elif isinstance(order, Notice):
             line = f"\r\ndibs: {order.text}\r\n" if attempt.terminal else f"dibs: {order.text}\n"
             attempt.logs.add(0 if attempt.terminal else 1, line.encode())
+        elif isinstance(order, SendSignal):
+            if tree:
+                pids = attempt.meter.container_pids() or tree.command_pids()
+                deliver_signal(order, pids, batch_runtime.is_script(attempt.launch.start.argv))
         elif isinstance(order, OverGpuMemory):
             if tree:  # With a grace period it could take what its neighbour is about to need.
                 tree.stop(Reason.GPU_MEMORY, order.detail, grace_ms=0)

@@ -28,7 +28,7 @@ class Meter:
     def measure(self, tree: ProcessTree) -> Measured:
         if not self._docker:
             cpu_ms, mem_bytes = tree.measure()
-        elif pids := self._container_pids(self._docker):
+        elif pids := self.container_pids():
             cpu_ms, mem_bytes = sum(map(linux.cpu_ms, pids)), sum(map(linux.proportional_bytes, pids))
         else:
             return Measured(tree.key)
@@ -39,8 +39,11 @@ class Meter:
         cpu = round(used_ms / passed_ms, 3) if 0 < passed_ms <= _LONGEST_MEAN_MS else None
         return Measured(tree.key, cpu, mem_bytes, self._container_pid)
 
-    def _container_pids(self, container: tuple[str, str, str | None]) -> list[int]:
-        pid = self._container_pid = self._container_pid or engines.first_pid(*container)
+    def container_pids(self) -> list[int]:
+        """Lists the processes of the attempt's Docker container, if it has one."""
+        if self._docker and not self._container_pid:
+            self._container_pid = engines.first_pid(*self._docker)
+        pid = self._container_pid
         return [pid, *linux.descendants(pid)] if pid and linux.parent(pid) else []
 
     def corrected(self, outcome: Outcome) -> Outcome:

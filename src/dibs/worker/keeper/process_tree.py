@@ -82,6 +82,15 @@ class ProcessTree:
         """The id of the attempt's first process, or None once the attempt takes no more guests."""
         return self._pid if self._status is None and not self._finished else None
 
+    def command_pids(self) -> list[int]:
+        """Lists the attempt's first process, and then its others. There are none once the first has gone."""
+        if not self.command_pid:
+            return []
+        pids = self._without_guests(linux.descendants(os.getpid()))
+        if self._start.files and self._start.files.image:
+            return engines.commands_among(pids) or [self._pid]
+        return list(dict.fromkeys([self._pid, *pids]))
+
     @property
     def stopping(self) -> bool:
         return self._cause is not None
@@ -118,7 +127,7 @@ class ProcessTree:
         if now >= warn_at and self._start.warning:
             self._warned_for = self.limit_ms
             number = signal.Signals[self._start.warning[0]]
-            signal_all(_handlers(self._pid, number) or [self._pid], number)
+            signal_all(linux.topmost_handlers(self._pid, number) or [self._pid], number)
         if now >= end:
             self.stop(Reason.TIMEOUT, f"it reached its time limit of {format_duration(end - self._began)}")
         if now >= self.sample_at:
@@ -277,13 +286,3 @@ def signal_all(pids: Iterable[int], number: int) -> None:
     for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
-
-
-def _handlers(pid: int, number: int) -> list[int]:
-    """Lists the topmost processes that handle a signal. A wrapping shell or a helper would die of it."""
-    found, passed = [], set[int]()
-    for one in (pid, *linux.descendants(pid)):
-        if one not in passed and linux.handles(one, number):
-            found.append(one)
-            passed.update(linux.descendants(one))
-    return found

@@ -16,6 +16,7 @@ from dibs.model.protocol.worker_messages import (
     Notice,
     Recall,
     Result,
+    SendSignal,
     Start,
     StopAttempt,
     WriteInput,
@@ -169,6 +170,7 @@ ToKeeper = (
     | Limit
     | Keys
     | Notice
+    | SendSignal
     | WriteInput
     | Measure
     | Retire

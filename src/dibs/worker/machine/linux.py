@@ -127,6 +127,21 @@ def handles(pid: int, number: int) -> bool:
     return bool(found and int(rest.split()[0], 16) >> number - 1 & 1)
 
 
+def topmost_handlers(pid: int, number: int) -> list[int]:
+    """Lists the topmost processes that handle a signal. A wrapping shell or a helper would die of it."""
+    found, passed = [], set[int]()
+    for one in (pid, *descendants(pid)):
+        if one not in passed and handles(one, number):
+            found.append(one)
+            passed.update(descendants(one))
+    return found
+
+
+def has_variable(pid: int, name: str) -> bool:
+    """Whether a process had the variable when it began its program."""
+    return f"\0{name}=" in "\0" + _read(f"/proc/{pid}/environ")
+
+
 def _sizes(path: str, *names: str) -> list[int]:
     """Returns the sizes in bytes from lines such as `Pss: 12 kB`, for the names that the file has."""
     text = _read(path)

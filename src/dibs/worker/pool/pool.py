@@ -22,6 +22,7 @@ from dibs.model.protocol.worker_messages import (
     Notice,
     Recall,
     Result,
+    SendSignal,
     Start,
     StopAttempt,
     WriteInput,
@@ -185,7 +186,16 @@ class Pool:
     def send(
         self,
         orders: Iterable[
-            Start | StopAttempt | OverGpuMemory | Limit | Keys | Notice | WriteInput | Recall | Fetched
+            Start
+            | StopAttempt
+            | OverGpuMemory
+            | Limit
+            | Keys
+            | Notice
+            | SendSignal
+            | WriteInput
+            | Recall
+            | Fetched
         ],
     ) -> None:
         """Passes each order to the keeper that it concerns. A `Start` gets an idle or a new keeper."""
@@ -203,7 +213,7 @@ class Pool:
                 for handle in [keeper for keeper in self._keepers.values() if keeper.prefetch.keys]:
                     self._send_to(handle, order)
             elif (keeper := self._busy.get(order.key)) and (
-                keeper.is_recent or not isinstance(order, Notice | OverGpuMemory)
+                keeper.is_recent or not isinstance(order, Notice | SendSignal | OverGpuMemory)
             ):
                 self._send_to(keeper, order)
 

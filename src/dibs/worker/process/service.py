@@ -28,6 +28,7 @@ from dibs.model.protocol.worker_messages import (
     Notice,
     Recall,
     Result,
+    SendSignal,
     Start,
     StopAttempt,
     WriteInput,
@@ -212,6 +213,7 @@ class WorkerService:
             kinds=settings.kinds,
             users=run_as.users,
             attached=run_as.attached,
+            own_accounts=run_as.own_accounts,
             address=settings.address or self.link.own_address,
             workspaces=run_as.workspaces,
         )
@@ -230,7 +232,7 @@ class WorkerService:
                     self._preparer.start(order)
                 else:
                     self._pool.send([order])
-            elif not isinstance(order, Recall | Keys | Notice) and self._preparer.has(order.key):
+            elif not isinstance(order, Recall | Keys | Notice | SendSignal) and self._preparer.has(order.key):
                 self._preparer.control(order)
             elif not isinstance(order, Discard):
                 if isinstance(order, StopAttempt):

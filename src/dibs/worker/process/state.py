@@ -23,6 +23,7 @@ from dibs.model.protocol.worker_messages import (
     Recall,
     Report,
     Result,
+    SendSignal,
     Start,
     Status,
     StopAttempt,
@@ -31,7 +32,7 @@ from dibs.model.records import AttemptKey
 from dibs.model.resources import Amounts
 from dibs.worker.keeper.calls.interpreter_reuse import call_signature
 
-KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | Discard | Recall
+KeeperOrder = Start | StopAttempt | Limit | Keys | Notice | SendSignal | Discard | Recall
 
 _LOW_WINDOW = 8
 """A report may be delayed, to batch it with later ones, while the window holds more tasks than this."""

@@ -78,6 +78,13 @@ class RunAs:
         return None if self._root or self._settings.shared else (self._settings.owner, *self.attached)
 
     @property
+    def own_accounts(self) -> tuple[str, ...] | None:
+        """The users whose jobs are safe from other users' jobs, or None if everyone's are."""
+        if not self._settings.shared:
+            return None
+        return (self._settings.owner,) if self._sandbox else ()
+
+    @property
     def attached(self) -> tuple[str, ...]:
         return tuple(sorted(self._attached))
 
