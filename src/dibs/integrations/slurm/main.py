@@ -7,17 +7,19 @@ from importlib import import_module
 import dibs
 from dibs.client import command_line
 from dibs.integrations.slurm import console
-from dibs.integrations.slurm.options import HelpRequestedError
+from dibs.integrations.slurm.options import SLURM_VERSION, HelpRequestedError
 from dibs.model.errors import DibsError
 
 COMMANDS = (
     # Each is a module of this package. Its `main(argv)` returns the exit status, and its USAGE is its help.
+    "sacct",
     "sbatch",
+    "scancel",
     "scontrol",
+    "sinfo",
+    "squeue",
 )
 """The commands that are installed."""
-SLURM_VERSION = "22.05.8"
-"""The release whose output the commands follow. Some tools choose their options by this number."""
 
 
 def run(name: str, argv: list[str]) -> int:

@@ -8,6 +8,8 @@ from typing import NamedTuple
 from dibs.model.errors import InvalidError, nearest
 from dibs.model.text.escaping import quote_short
 
+SLURM_VERSION = "22.05.8"
+"""The release whose output the commands follow. Some tools choose their options by this number."""
 _HELP = "help usage version/V"
 
 

@@ -25,13 +25,11 @@ unpack() {
         name=DIBS_SBATCH_SCRIPT_$part
         printf %s "${!name}"
     done >"$_folder/slurm_script" || fail "cannot write to $_folder"
-    for name in srun scontrol; do
-        part=DIBS_SBATCH_${name^^}
+    for name in srun sacct salloc sbatch scancel scontrol sinfo squeue; do
+        part=DIBS_SBATCH_SCONTROL
+        [[ $name == srun ]] && part=DIBS_SBATCH_SRUN
         printf '#!%s -p\n. %q\n%s' "$BASH" "$_folder/job.sh" "${!part}" >"$_folder/bin/$name"
     done
-    # A real scancel would mistake this job's id for a Slurm job's.
-    printf '#!/bin/sh\necho "scancel: error: dibs does not provide it; use dibs cancel" >&2\nexit 1\n' \
-        >"$_folder/bin/scancel"
     chmod 700 "$_folder"/bin/*
     unset "${!DIBS_SBATCH@}"
 }

@@ -1,4 +1,12 @@
-# A stand-in for the parts of scontrol with which a script asks about its own job, or requeues it.
+# Runs Slurm's commands, other than srun, in the worker's Python. For a job that cannot reach that Python or its
+# server, this file stands in for the parts of scontrol with which a script asks about its own job.
+
+if [[ $DIBS_JOB_TOKEN$DIBS_TOKEN && "${0##*/} $1 $2" != "scontrol show hostname"* ]] &&
+    { [[ -e $_folder/has_python ]] || { has_python && true >"$_folder/has_python"; }; }; then
+    exec "$DIBS_PYTHON" -EP -m dibs.integrations.slurm "${0##*/}" "$@"
+fi
+unreachable="this job cannot reach its worker's Python or its site, as in a container"
+[[ ${0##*/} == scontrol ]] || fail "$unreachable"
 
 is_this_job() { [[ $1 == "$SLURM_JOB_ID" || $1 == "$DIBS_JOB_ID" || $1 == "${DIBS_JOB_ID}_$DIBS_TASK_INDEX" ]]; }
 
@@ -33,6 +41,6 @@ case "${1,,} ${2,,}" in
     exec dibs requeue
     ;;
 *)
-    fail "dibs provides show hostnames, show job and requeue, and not: $*"
+    fail "$unreachable, so it has only show hostnames, show job and requeue, and not: $*"
     ;;
 esac
