@@ -29,7 +29,7 @@ class OutcomeUnknownError(DibsError):
 
 
 @dataclass
-class _Answer:
+class _KeptAnswer:
     """The response to one request, as far as it has been sent."""
 
     request: bytes
@@ -54,7 +54,7 @@ class RequestKeys:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._answers: dict[str, dict[str, _Answer]] = {}
+        self._answers: dict[str, dict[str, _KeptAnswer]] = {}
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         given = scope["method"] != "GET" and scope["query_string"]
@@ -80,7 +80,7 @@ class RequestKeys:
                 return await _repeat(earlier, request, send)
         if first_epoch not in (None, str(context.commit_loop.store.epoch)):
             raise OutcomeUnknownError("the server has restarted, and cannot tell whether this was done")
-        answer = answers[key] = _Answer(request)
+        answer = answers[key] = _KeptAnswer(request)
         if len(answers) > limits.REQUEST_KEYS:
             del answers[next(iter(answers))]
         unread = [{"type": "http.request", "body": body}]
@@ -100,7 +100,7 @@ class RequestKeys:
                 del answers[key]
 
 
-async def _repeat(earlier: _Answer, request: bytes, send: Any) -> None:
+async def _repeat(earlier: _KeptAnswer, request: bytes, send: Any) -> None:
     if earlier.request != request:
         raise InvalidError("an earlier form of this request has been carried out, so this one was not")
     if len(earlier.body) > limits.KEYED_BYTES:
