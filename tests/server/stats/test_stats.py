@@ -96,6 +96,11 @@ def test_an_array_is_compared_over_all_its_tasks_and_unknown_is_null(shared):
         assert (answer.status_code, words in answer.json()["message"]) == (status, True)
 
 
+def test_the_peak_of_very_short_tasks_is_not_below_their_mean(shared):
+    used = shared.sh("seq 200000 | sort > /dev/null", array="1-3").wait().info["used"]
+    assert 0 < used["cpu"] <= used["peak_cpu"]
+
+
 @pytest.mark.soak
 def test_a_remote_job_is_measured_across_restarts_and_keeps_its_history(nvml, fleet):
     server, worker = fleet.server(), fleet.worker("far")

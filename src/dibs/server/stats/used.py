@@ -34,10 +34,12 @@ class UsedViews:
             used = await self._of_array(target.job, job, tasks)
         else:
             return None
-        peaks = [cpu for cpu in (used.peak_cpu, used.mean_cpu) if cpu is not None]
+        mean_cpu = used.cpu_ms / used.cpu_measured_ms if used.cpu_measured_ms else None
+        # The highest mean of one attempt counts a short attempt as a second long, and so may be the lower.
+        peaks = [cpu for cpu in (used.peak_cpu, used.mean_cpu, mean_cpu) if cpu is not None]
         return UsedView(
             attempts=used.attempts,
-            cpu=round(used.cpu_ms / used.cpu_measured_ms, 3) if used.cpu_measured_ms else None,
+            cpu=None if mean_cpu is None else round(mean_cpu, 3),
             peak_cpu=round(max(peaks), 3) if peaks else None,
             peak_mem=used.mem_bytes,
             longest_s=used.longest_ms / 1000,
