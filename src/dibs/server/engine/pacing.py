@@ -15,6 +15,18 @@ def split(items: list[T], size: int) -> Iterator[list[T]]:
     return (items[first : first + size] for first in range(0, len(items), size))
 
 
+class Pacer:
+    """Paces a loop that `paced` cannot wrap, such as one over an asynchronous source that seldom waits."""
+
+    def __init__(self) -> None:
+        self._pause_at = perf_counter() + _TURN_S
+
+    async def pause_if_due(self) -> None:
+        if perf_counter() > self._pause_at:
+            await asyncio.sleep(0)
+            self._pause_at = perf_counter() + _TURN_S
+
+
 async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     """Yields the items, and pauses every few milliseconds. The site may change during a pause."""
     pause_at = perf_counter() + _TURN_S

@@ -7,8 +7,9 @@ all the output of a keeper of 0.1.0, and any whose records `max_log_size` has cu
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
+from copy import copy
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -24,6 +25,9 @@ from dibs.system.home import STREAMS, TIMES
 _BLOCK_BYTES = 64 * 1024
 _LATEST_MS = 2**47
 """A later time in a record is damage, and would not fit a date."""
+_JOINED_RECORDS = 4096
+"""The most records that are joined into one piece, so that a reader who wants little reads few of them."""
+_LOWEST_BIT = bytes(byte % 2 for byte in range(256))
 
 
 class Cursor(Struct):
@@ -51,6 +55,10 @@ class Cursor(Struct):
 
     def move(self, stream: str, offset: int) -> None:
         setattr(self, stream, offset)
+
+    @property
+    def bytes_before(self) -> int:
+        return self.stdout + self.stderr
 
 
 class _Piece(NamedTuple):
@@ -98,6 +106,12 @@ class OrderedLog:
                 self._only_time = began
             self.lacks_records = several or (timed and not self._only_time)
 
+    def until(self, end: Cursor) -> "OrderedLog":
+        """Returns the part of this log that lies before a cursor."""
+        part = copy(self)
+        part.sizes = {stream: min(size, end.offset(stream)) for stream, size in self.sizes.items()}
+        return part
+
     async def _measure_streams(self, before: Cursor | None) -> None:
         for stream in self._streams:
             size = await self._size(stream)
@@ -112,7 +126,7 @@ class OrderedLog:
     # Reading forwards.
 
     async def read(self, cursor: Cursor) -> AsyncGenerator[tuple[str, bytes, int | None]]:
-        """Yields each piece's stream, bytes and time, and moves the cursor past it."""
+        """Yields each piece's stream, bytes and time, and moves the cursor past it. A cut is one piece."""
         async with AsyncExitStack() as stack:
             pieces, readers = {}, {}
             for stream in (one for one in self._streams if self.sizes[one] > cursor.offset(one)):
@@ -129,33 +143,61 @@ class OrderedLog:
                     start, data = await readers[stream].take(piece.end)
                     if start <= offset and not data:
                         break
-                    cursor.move(stream, start + len(data))
                     cursor.record = max(cursor.record, piece.record)
-                    yield stream, _cut_mark(start - offset) + data, piece.at
+                    if start > offset:
+                        cursor.move(stream, start)
+                        yield stream, _cut_mark(start - offset), piece.at
+                    if data:
+                        cursor.move(stream, start + len(data))
+                        yield stream, data, piece.at
                 if following := await anext(pieces[stream], None):
                     heads.append(following)
 
     async def _pieces(self, stream: str, first: int) -> AsyncGenerator[_Piece]:
         """Yields a stream's pieces from a record on. Neighbours are joined unless their times are wanted."""
-        number, size = STREAMS.index(stream), self.sizes[stream]
+        size = self.sizes[stream]
         last, at, expected = first - 1, self._only_time, first
+        async with aclosing(self._record_blocks(first)) as blocks:
+            async for block in blocks:
+                if block.first > expected:
+                    at, self.lacks_records = None, True
+                expected = block.end
+                for record, time, offset in block.of(stream):
+                    final = record >= self._begun or offset >= size
+                    if final or self._timed or record > last + 1 or not record % _JOINED_RECORDS:
+                        yield _Piece(last, stream, min(offset, size), at)
+                    if final:
+                        return
+                    last, at = record, time if 0 < time < _LATEST_MS else None
+        yield _Piece(last, stream, size, at)
+
+    async def seek(self, share: float) -> Cursor:
+        """Returns the place that lies a share of the way, from 0 to 1, through the longer stream."""
+        stream = max(self.sizes, key=self.sizes.__getitem__)
+        cursor, found = Cursor(), -1
+        cursor.move(stream, target := int(share * self.sizes[stream]))
+        async with aclosing(self._record_blocks(0)) as blocks:
+            async for block in blocks:
+                if (last := block.last_of(stream)) and last.offset > target:
+                    found = max([found, *(one.number for one in block.of(stream) if one.offset <= target)])
+                    break
+                found = last.number if last else found
+        cursor.record = max(0, found)
+        for other in self.sizes.keys() - {stream} if found >= 0 or stream == "stderr" else ():
+            cursor.move(other, self.sizes[other])
+            async with aclosing(self._record_blocks(found + 1)) as blocks:
+                async for block in blocks:
+                    if following := next(block.of(other), None):
+                        cursor.move(other, min(following.offset, self.sizes[other]))
+                        break
+        return cursor
+
+    async def _record_blocks(self, first: int) -> AsyncGenerator["_Records"]:
         if first < self._records:
             async with aclosing(self._blocks(TIMES, first * PIECE.size)) as blocks:
                 async for start, data in blocks:
-                    if start > expected * PIECE.size:
-                        at, self.lacks_records = None, True
-                    for record, time, place in _records_in(start, data):
-                        expected = record + 1
-                        if place % 2 != number:
-                            continue
-                        final = record >= self._begun or place // 2 >= size
-                        if final or self._timed or record > last + 1:
-                            yield _Piece(last, stream, min(place // 2, size), at)
-                        if final:
-                            return
-                        last, at = record, time if 0 < time < _LATEST_MS else None
+                    yield _Records(start, data)
                     await asyncio.sleep(0)
-        yield _Piece(last, stream, size, at)
 
     # Reading backwards.
 
@@ -202,8 +244,12 @@ class OrderedLog:
         end = self._records * PIECE.size
         while end:
             end, data = await self._block_before(TIMES, end)
-            for record, _, place in reversed(_records_in(end, data)):
-                yield record, STREAMS[place % 2], place // 2
+            block = _Records(end, data)
+            firsts = {stream: next(block.of(stream), None) for stream in self._streams}
+            wanted = [one for one, first in firsts.items() if first and first.offset < self.sizes[one]]
+            starts = [(one.number, stream, one.offset) for stream in wanted for one in block.of(stream)]
+            for start in sorted(starts, reverse=True):
+                yield start
         for stream in reversed(self._streams):
             yield 0, stream, 0
 
@@ -246,15 +292,36 @@ class _BlockReader:
         return start, data
 
 
-def _records_in(start: int, data: bytes) -> list[tuple[int, int, int]]:
-    """Returns the number, time and place of each whole record in a block of the file of times."""
-    data = data[-start % PIECE.size :]
-    records = PIECE.iter_unpack(data[: len(data) - len(data) % PIECE.size])
-    return [(number, time, place) for number, (time, place) in enumerate(records, -(-start // PIECE.size))]
+class _Record(NamedTuple):
+    number: int
+    time: int
+    offset: int
+
+
+class _Records:
+    """The whole records in a block of the file of times. Passing those of another stream costs little."""
+
+    def __init__(self, start: int, data: bytes) -> None:
+        self._data = data[-start % PIECE.size :]
+        self.first = -(-start // PIECE.size)
+        self.end = self.first + len(self._data) // PIECE.size
+        lowest_bytes = self._data[PIECE.size // 2 :: PIECE.size][: self.end - self.first]
+        self._streams = lowest_bytes.translate(_LOWEST_BIT)
+
+    def _at(self, index: int) -> _Record:
+        time, place = PIECE.unpack_from(self._data, index * PIECE.size)
+        return _Record(self.first + index, time, place // 2)
+
+    def of(self, stream: str) -> Iterator[_Record]:
+        number, index = STREAMS.index(stream), -1
+        while (index := self._streams.find(number, index + 1)) >= 0:
+            yield self._at(index)
+
+    def last_of(self, stream: str) -> _Record | None:
+        index = self._streams.rfind(STREAMS.index(stream))
+        return self._at(index) if index >= 0 else None
 
 
 def _cut_mark(cut_bytes: int) -> bytes:
-    """Returns the line that stands in for the part of a log that was cut, if any was."""
-    if not cut_bytes:
-        return b""
+    """Returns the line that stands in for the part of a log that was cut."""
     return f"\n[dibs: {format_size(cut_bytes)} of output cut here, because of max_log_size]\n".encode()

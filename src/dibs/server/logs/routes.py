@@ -1,4 +1,4 @@
-"""The routes that stream the output of jobs."""
+"""The routes that stream the output of jobs, and that page through it and search it."""
 
 from typing import Annotated, Literal
 
@@ -7,16 +7,21 @@ from litestar.params import Parameter
 from litestar.response import Stream
 from msgspec import Meta, Struct, field
 
+from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.server.api import auth, streams
 from dibs.server.jobs.access import resolve_own, resolve_own_in_turns
 from dibs.server.logs.ordered_log import Cursor
 from dibs.server.logs.stream import LogStream
 from dibs.server.logs.task_output import Reading
+from dibs.server.logs.viewer import pages
+from dibs.server.logs.viewer.schemas import LogPage, Matches
+from dibs.server.logs.viewer.search import find
 from dibs.server.process.state import RequestContext
 from dibs.system.home import STREAMS
 
 StreamName = Literal["stdout", "stderr", "both"]
+_AttemptNumber = Annotated[int | None, Parameter(ge=1, le=2**62)]
 
 
 class OutputQuery(Struct, forbid_unknown_fields=True):
@@ -45,7 +50,7 @@ async def logs(
     context: RequestContext,
     id: str,
     stream: StreamName = "stdout",
-    attempt: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
+    attempt: _AttemptNumber = None,
     follow: bool = False,
     cursor: str | None = None,
     tail: Annotated[int | None, Parameter(ge=1, le=2**62)] = None,
@@ -90,4 +95,47 @@ async def output(context: RequestContext, data: OutputQuery) -> Stream:
     return streams.respond(LogStream(context.leader, targets, reading, after, before).lines())
 
 
-routers = [auth.routes("jobs", auth.USERS_AND_ADMINS, [logs, output])]
+@get("/jobs/{id:str}/logs/page")
+async def page(
+    context: RequestContext,
+    id: str,
+    stream: StreamName = "both",
+    attempt: _AttemptNumber = None,
+    after: str | None = None,
+    before: str | None = None,
+    at: Annotated[float | None, Parameter(ge=0, le=1)] = None,
+    raw: bool = False,
+) -> LogPage:
+    """Get a page of one attempt's output, as a terminal would have shown it.
+
+    The page is the last one by default. It may instead begin at the cursor `after`, end at the cursor
+    `before`, or begin at the share `at` of the log, from 0 to 1.
+    """
+    if sum(one is not None for one in (after, before, at)) > 1:
+        raise InvalidError("give only one of after, before and at")
+    first, last = (None if one is None else Cursor.parse(one) for one in (after, before))
+    log = await pages.open_log(context.leader, resolve_own(context, [id])[0], attempt, _streams(stream))
+    if at is not None:
+        first = await log.log.seek(at)
+    return await (log.page_after(first, raw) if first else log.page_before(last, raw))
+
+
+@get("/jobs/{id:str}/logs/search")
+async def search(
+    context: RequestContext,
+    id: str,
+    text: Annotated[str, Parameter(min_length=1, max_length=limits.NAME_CHARS)],
+    stream: StreamName = "both",
+    attempt: _AttemptNumber = None,
+    after: str | None = None,
+) -> Matches:
+    """Find the lines of one attempt's output that have a text, whatever its case and colours.
+
+    One request searches for about a second, or until it has 100 lines. Pass its `next` as `after` to go on.
+    """
+    first = Cursor() if after is None else Cursor.parse(after)
+    log = await pages.open_log(context.leader, resolve_own(context, [id])[0], attempt, _streams(stream))
+    return await find(log, first, text)
+
+
+routers = [auth.routes("jobs", auth.USERS_AND_ADMINS, [logs, output, page, search])]

@@ -24,7 +24,7 @@ _WRITING = (State.PREPARING, State.RUNNING)
 _TURN_BYTES = 4 * 2**20
 """The most that is read of one task before the tasks beside it have their turn."""
 _HINT_PAUSE_MS = 1000
-_KEEP_LOGS = "the site's keep_logs setting deletes logs some time after an attempt has ended"
+KEEP_LOGS = "the site's keep_logs setting deletes logs some time after an attempt has ended"
 _UNRECORDED = (
     "some of its output has no recorded time, and may be out of order; "
     "that happens under max_log_size, and where dibs 0.1.0 ran the job"
@@ -66,6 +66,14 @@ def task_status(commit_loop: CommitLoop, job: int, position: int) -> tuple[int, 
     job, position = task_range.source or (job, position)
     attempts_made = queries.task_range(job, position).attempts if task_range.source else task_range.attempts
     return attempts_made - any(map(view.is_prefetched, view.task_ranges(Target(job, position)))), task_range
+
+
+def has_expired(commit_loop: CommitLoop, attempt: Attempt) -> bool:
+    """Whether `keep_logs` has deleted the attempt's logs. A silent attempt has lost nothing."""
+    outcome = attempt.outcome
+    if outcome is None or outcome.stdout_bytes == outcome.stderr_bytes == 0:
+        return False
+    return outcome.ended_at <= commit_loop.store.pruning.logs_expired_by()
 
 
 class TaskOutput:
@@ -156,12 +164,12 @@ class TaskOutput:
         last, self._origin = self._origin, (source, attempt.staged_at)
         if last not in (None, self._origin):
             cursor.stdout = cursor.stderr = cursor.record = 0
-        if self._has_expired(attempt):
+        if has_expired(self._commit_loop, attempt):
             if reading.single and not reading.follow:
-                raise NotFoundError(f"the logs of job {self._id} have expired", _KEEP_LOGS)
+                raise NotFoundError(f"the logs of job {self._id} have expired", KEEP_LOGS)
             if self._is_new("expiry"):
                 others = "" if reading.single else ", as may those of later tasks"
-                yield self._chunk(note=f"its logs have expired{others}; {_KEEP_LOGS}")
+                yield self._chunk(note=f"its logs have expired{others}; {KEEP_LOGS}")
             return
         user = job_entry(self._commit_loop, attempt.job).user
         log = OrderedLog(self._replicator, attempt, user, reading.streams)
@@ -181,13 +189,6 @@ class TaskOutput:
         if reading.hints and "hint" not in reading.told and (hint := await self._hint(attempt, user)):
             reading.told.add("hint")
             yield self._chunk(hint=hint)
-
-    def _has_expired(self, attempt: Attempt) -> bool:
-        """Whether `keep_logs` has deleted the attempt's logs. A silent attempt has lost nothing."""
-        outcome = attempt.outcome
-        if outcome is None or outcome.stdout_bytes == outcome.stderr_bytes == 0:
-            return False
-        return outcome.ended_at <= self._commit_loop.store.pruning.logs_expired_by()
 
     async def _hint(self, attempt: Attempt, user: str) -> str | None:
         """Points to the stream that was not asked for, if it has what the reader is likely to be after."""
