@@ -17,6 +17,8 @@ from tests.support.live_site import DIBS, alive, gate, pid_in, until
 from tests.support.namespaces import Accounts
 from tests.support.requirements import program, root
 
+DIBS_ON_PATH = f"PATH={Path(DIBS).parent}:{os.environ['PATH']}"
+
 
 def script(header, body="true", name="job.sh"):
     Path(name).write_text(f"#!/bin/bash\n#SBATCH {header}\n{body}\n")
@@ -160,6 +162,36 @@ def test_each_task_of_an_array_has_a_number_of_its_own_that_names_it(twins):
     serial = twins.json("show", f"{job.id}.23")["serial"]
     own, start, end = map(int, Path(f"3.00.s{serial}R00").read_text().split())
     assert own == serial and before - 1 <= start <= time.time() and end == start + 120
+
+
+def test_an_array_with_the_directives_of_submitit_requeues_and_is_cancelled_by_its_numbers(twins):
+    header = (
+        "--array=0-1%4 --comment='a b' --cpus-per-task=1 --gpus-per-node=0 --mem=1GB --nodes=1 --requeue "
+        "--ntasks-per-node=1 --open-mode=append --output=%A_%a_0.out --signal=USR2@90 --time=5 --wckey=submitit"
+    )
+    body = 'echo "$SLURM_JOB_ID ${SLURM_RESTART_COUNT-0}"; ((SLURM_ARRAY_TASK_ID || SLURM_RESTART_COUNT)) || '
+    job = submit(
+        twins, header, f'{body} scontrol requeue "$SLURM_JOB_ID"; {gate("never")}', "--env", DIBS_ON_PATH
+    )
+    requeued, other = (Path(f"{job.id}_{index}_0.out") for index in (0, 1))
+    until(lambda: other.exists() and requeued.exists() and " 1\n" in requeued.read_text())
+    serial = requeued.read_text().split()[0]
+    assert requeued.read_text().startswith(f"{serial} 0\n")
+    twins.client.job(serial).cancel().wait()
+    assert [task["state"] for task in described(twins, [serial, f"{job.id}.1"])] == ["cancelled", "running"]
+
+
+@pytest.mark.soak
+def test_a_script_finds_the_module_of_its_worker_unless_it_has_its_submitters(fleet):
+    root("give a worker its own /etc/profile.d")
+    Path("profile").mkdir()
+    Path("profile/modules.sh").write_text('module() { export LOADED="worker $2"; }\n')
+    leader, mounting = fleet.server(), 'mount --bind profile /etc/profile.d && exec "$@"'
+    fleet.worker("a", prefix=("unshare", "--mount", "sh", "-c", mounting, "-"))
+    script("-n1", "set -eu; module load cuda; echo $LOADED")
+    for env, printed in [({}, "worker cuda\n"), ({"BASH_FUNC_module%%": "() { LOADED=own; }"}, "own\n")]:
+        job = leader.dibs("submit", "--sbatch", "job.sh", env=env).stdout.strip()
+        assert leader.client.job(job).wait().logs() == printed
 
 
 def described(site, ids):
