@@ -35,7 +35,7 @@ bench: .venv/dev-installed programs
 	benchmarks/install-rivals
 	$(BIN)/python -m benchmarks
 
-soak: .venv/dev-installed programs
+soak: .venv/soak-installed programs
 	$(BIN)/python -m compileall -q src
 	DIBS_TIER=soak $(PYTEST) --timeout 3600 --ignore tests/simulation
 	DIBS_TIER=soak $(BIN)/python -m pytest -q -n auto tests/simulation
@@ -54,6 +54,10 @@ programs: .venv/created
 
 .venv/dev-installed: pyproject.toml requirements-dev.txt | .venv/created
 	$(BIN)/python -m pip install -q --no-compile -r requirements-dev.txt -e .
+	touch $@
+
+.venv/soak-installed: requirements-soak.txt .venv/dev-installed
+	$(BIN)/python -m pip install -q --no-compile -r requirements-soak.txt -c requirements-dev.txt
 	touch $@
 
 .venv/linters-installed: tests/install-linters | .venv/created
