@@ -4,6 +4,8 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.support.live_site import until
 
 SCRIPTS = {
@@ -67,7 +69,7 @@ def without_ids(text, jobs):
 def test_the_commands_print_what_slurms_do(slurm, twins, command):
     try:
         theirs = submit_all(lambda path: slurm.run("sbatch", "--parsable", path).stdout.strip())
-        ours = submit_all(lambda path: twins.submit("--sbatch", path))
+        ours = submit_all(lambda path: command(twins, f"sbatch --parsable {path}").strip())
         settled = ["None", "None", "JobHeldUser", "Dependency", "Resources"]
         until(lambda: slurm.run("squeue", "-hS", "i", "-o%r").stdout.split() == settled)
         until(lambda: command(twins, "squeue -h -t R -o %j").split() == ["running", "wide"])
@@ -92,3 +94,48 @@ def test_the_commands_print_what_slurms_do(slurm, twins, command):
     finally:
         slurm.cancel_all()
         command(twins, "scancel --me")
+
+
+LISTENER = """#!/bin/bash
+for name in USR1 USR2; do trap "echo $name >> $1" $name; done
+[[ $1 == script ]] && { trap : USR1; srun bash listen.sh step; echo srun > ended; } &
+echo ready >> $1
+while :; do sleep 0.05; done
+"""
+
+
+@pytest.mark.soak
+def test_signals_reach_the_same_processes(slurm, twins, command, monkeypatch, tmp_path):
+    def outcomes(name, run):
+        (folder := tmp_path / name).mkdir()
+        monkeypatch.chdir(folder)
+        Path("listen.sh").write_text(LISTENER)
+
+        def heard(who):
+            return Path(who).read_text().split() if Path(who).exists() else []
+
+        job = run("sbatch --parsable listen.sh script", 0).strip()
+        held = run("sbatch --parsable --hold listen.sh script", 0).strip()
+        until(lambda: heard("step") and heard("script"))
+        run(f"scancel --signal=USR1 {job}", 0)
+        until(lambda: "USR1" in heard("step"))
+        run(f"scancel --batch --signal=USR2 {job}", 0)
+        until(lambda: "USR2" in heard("script"))
+        found = heard("step"), heard("script")
+        run(f"scancel --full --signal=USR1 {job}", 0)
+        until(lambda: "USR1" in heard("script") and heard("step").count("USR1") > 1)
+        run(f"scancel --signal=USR2 {job}", 0)
+        until(lambda: "USR2" in heard("step"))
+        assert heard("ended") == []
+        run(f"scancel --signal=KILL {job} {held}", 0)
+        until(lambda: not run("squeue -h", 0))
+        run(f"scancel {job}", 0)
+        for gone in (job, 9999):
+            run(f"scancel --signal=USR1 {gone}", 1)
+        return found
+
+    try:
+        real = outcomes("slurm", lambda line, status: slurm.run(*line.split(), status=status).stdout)
+        assert outcomes("dibs", lambda line, status: command(twins, line, status)) == real
+    finally:
+        slurm.cancel_all()

@@ -1,9 +1,11 @@
 """squeue, sacct, scancel, sinfo and scontrol on a real site."""
 
+import io
 import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from datetime import datetime
 from pathlib import Path
 
@@ -12,20 +14,15 @@ import pytest
 import dibs
 from dibs.client.http.connection import Connection
 from dibs.integrations.slurm.listing import times, units
+from dibs.integrations.slurm.listing.jobs import SlurmJob
 from dibs.model import limits
 from tests.support.live_site import gate, until
-
-
-def submit_script(site, text, *flags):
-    path = Path("job.sh")
-    path.write_text(f"#!/bin/bash\n{text}\n")
-    return site.client.job(site.submit("--sbatch", path, *flags))
 
 
 def test_sacct_answers_submitit_and_parsl(shared, command):
     array = shared.sh("case {} in 1) exit 3;; 2) kill -9 $$;; esac", array="0-2", name="a-long-name").wait()
     late = shared.sh("sleep 60", time="300ms").wait()
-    held = shared.sh("true", array="1-9", hold=True, max_running=2)
+    held = shared.sh("#" * 5000, array="1-9", hold=True, max_running=2)
     a, b, c, host = array.id, late.id, held.id, late.info["worker"]
     command(shared, f"scancel {c}_[4-5]")
     assert command(
@@ -58,6 +55,8 @@ def test_sacct_answers_submitit_and_parsl(shared, command):
     assert listed("--clusters all --name a-long-name -s F -S now-1hour -E now") == {f"{a}_1", f"{a}_2"}
     assert listed("-s PD") == {f"{c}_[1-3,6-9%2]"} and not listed("-u nobody")
     assert command(shared, f"squeue -h -j {b}") == ""
+    assert command(shared, f"squeue -h -j {c}_[2-5,77] -o %i") == f"{c}_[2-3%2]\n"
+    assert 4000 < len(command(shared, f"squeue -h -j {c} -o %o")) < 4200
     assert command(shared, f"squeue -h -j {b} -t all -o '%t %R'") == "TO (TimeLimit)\n"
 
 
@@ -87,7 +86,7 @@ def test_an_array_of_many_rows_is_listed_whole(shared, command):
     assert command(shared, f"sacct -nP --array -o JobID -j {job.id}").count("\n") == size
 
 
-def test_scontrol_and_scancel_change_jobs(shared, command):
+def test_scontrol_and_scancel_change_jobs(shared, command, monkeypatch):
     job = shared.sh(gate("go"), hold=True, time="10m")
     other = shared.sh("true", array="1-3", after=[job], name="other")
 
@@ -103,12 +102,15 @@ def test_scontrol_and_scancel_change_jobs(shared, command):
     assert "pending execution" in command(shared, f"scancel -s USR1 {job.id}", 1)
     command(shared, f"scontrol update JobId={job.id} StartTime=now")
     until(lambda: shown("%t") == "R")
+    monkeypatch.setattr(sys, "stdin", io.StringIO("n\n"))
+    assert f"job_id={job.id} " in command(shared, f"scancel -i {job.id}")
     command(shared, "scancel -t PD -n other --me")
     assert other.wait().state == "cancelled" and shown("%t") == "R"
     command(shared, f"scontrol requeuehold {job.id}")
     until(lambda: shown("%t %r") == "PD JobHeldUser")
     assert "Restarts=1" in command(shared, f"scontrol -o show job={job.id}")
     command(shared, f"scancel {job.id}")
+    assert "Invalid job id" in command(shared, f"scancel -s USR1 {job.id}", 1)
     assert "already finished" in command(shared, f"scontrol hold {job.id}", 1)
     Path("go").touch()
     command(shared, f"scontrol requeue {job.id}")
@@ -137,12 +139,11 @@ def test_nodes_can_be_drained_and_shown(twins, command):
 def test_sinfo_shows_the_sites_partitions_and_time_limit(cold, command):
     cold.home.mkdir(0o700)
     (cold.home / "config.toml").write_text(
-        'name = "atlas"\nmax_time = "2d"\ndefault_partition = "all"\n'
-        '[partitions]\nall = []\ngpu = "gpu_model"\n'
+        'max_time = "2d"\ndefault_partition = "all"\n[partitions]\nall = []\ngpu = "gpu_model"\n'
     )
-    assert command(cold, "sinfo -h -o '%P %l %D %t %N'").splitlines() == [
-        "all* 2-00:00:00 1 idle atlas",
-        "gpu 2-00:00:00 0 n/a ",
+    assert command(cold, "sinfo -h -o '%P %l %D %t'").splitlines() == [
+        "all* 2-00:00:00 1 idle",
+        "gpu 2-00:00:00 0 n/a",
     ]
     job = command(cold, "sbatch --parsable --hold --wrap true").strip()
     assert [command(cold, f"squeue -h -p {name} -o %i").strip() for name in ("all", "gpu")] == [job, ""]
@@ -158,7 +159,8 @@ LISTEN += "; while :; do sleep 0.02; done"
 
 def test_a_signal_reaches_the_steps_or_the_script_or_both(shared, command):
     listen_in_script = LISTEN.replace("$0", "script")
-    job = submit_script(shared, f"srun bash -c '{LISTEN}' step &\n{listen_in_script}")
+    Path("job.sh").write_text(f"#!/bin/bash\nsrun bash -c '{LISTEN}' step &\n{listen_in_script}\n")
+    job = shared.client.job(command(shared, "sbatch --parsable job.sh").strip())
     until(lambda: heard("step") and heard("script"))
     command(shared, f"scancel {job.id} --signal SIGUSR1")
     until(lambda: "USR1" in heard("step"))
@@ -249,6 +251,15 @@ def test_times(text, past, meant):
 def test_a_wrong_time_is_refused(text):
     with pytest.raises(dibs.InvalidError, match="Invalid time"):
         times.parse(text, time.time(), True)
+
+
+@pytest.mark.parametrize(
+    ("state", "reason", "code", "written"),
+    [("failed", "exit", 137, "137:0"), ("cancelled", None, 143, "0:15"), ("cancelled", None, 255, "255:0")],
+)
+def test_an_exit_code_names_a_signal_only_if_one_ended_the_job(state, reason, code, written):
+    row = defaultdict(lambda: None, state=state, reason=reason, exit_code=code)
+    assert SlurmJob(row, 0).exit_code == written
 
 
 def test_units():

@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
+from tests.support.fleet import Fleet
 from tests.support.live_site import gate, until
+from tests.support.namespaces import Accounts
 
 SPEC = {"command": ["true"], "folder": "/", "hold": True}
 
@@ -12,12 +16,15 @@ def test_a_script_acts_as_a_member_and_on_a_shared_account_only_on_its_own_job(f
     bobs = fleet.person("bob").client.submit(["echo", "sesame"], hold=True).id
     other = site.client.submit(["echo", "secret"], hold=True).id
     Path("job.sh").write_text(f'#!/bin/bash\necho "$DIBS_JOB_TOKEN" > token\n{gate("never")}\n')
-    job = site.submit("--sbatch", "job.sh")
+    job = command(site, "sbatch --parsable job.sh").strip()
     token = until(lambda: Path("token").exists() and Path("token").read_text().strip())
     script, elsewhere = fleet.https(token), fleet.home("elsewhere")
 
     def inside(line, status=0):
         return command(elsewhere, line, status, DIBS_JOB_TOKEN=token, DIBS_JOB_ID=job, SLURM_JOB_ID=job)
+
+    def allow(where):
+        site.http().patch("/v1/config", json={"key": "submit_from_jobs", "value": where}).raise_for_status()
 
     def submitted():
         return script.post("/v1/jobs", json=SPEC).json()
@@ -29,7 +36,7 @@ def test_a_script_acts_as_a_member_and_on_a_shared_account_only_on_its_own_job(f
     inside(f"scontrol hold {job}")
     assert inside("sinfo -h -o %D") == "1\n"
 
-    site.dibs("config", "set", "submit_from_jobs", "always")
+    allow("always")
     assert submitted()["user"] == site.client.job(job).info["user"]
     assert inside("squeue -h -t PD -S i -o %o").splitlines() == ["(null)", "echo secret", "true"]
     inside(f"scontrol update JobId={other} TimeLimit=5")
@@ -38,7 +45,7 @@ def test_a_script_acts_as_a_member_and_on_a_shared_account_only_on_its_own_job(f
     for path in ("tokens", "config", f"jobs/{job}/logs", f"jobs/{job}/spec", "leases"):
         assert script.get(f"/v1/{path}").status_code == 403, path
 
-    site.dibs("config", "set", "submit_from_jobs", "never")
+    allow("never")
     assert "only on itself" in submitted()["message"]
     site.client.job(job).cancel().wait()
     assert "which has ended" in inside("squeue", 1)
@@ -76,3 +83,25 @@ def test_a_script_that_cannot_reach_python_keeps_some_of_scontrol(shared, comman
     command(shared, f"sbatch --wait -o out --wrap '{line}'")
     assert "squeue: error: this job cannot reach" in (out := Path("out").read_text())
     assert "JobState=RUNNING" in out
+
+
+@pytest.mark.soak
+def test_a_members_script_needs_no_login_until_the_member_is_revoked():
+    accounts = Accounts()
+    fleet = Fleet(accounts.folder)
+    try:
+        svc, ada = (fleet.home(f"{name}/state", accounts.prefix(name)) for name in ("root", "ada"))
+        svc.start("--local-users", "--cpu", "2")
+        folder = accounts.folder / "ada"
+        submit = "sbatch --parsable -o next --wrap 'id -un'"
+        (folder / "job.sh").write_text(f"#!/bin/bash\n{submit}\n{gate('go')}\n{submit}\n")
+        job = ada.submit("--sbatch", folder / "job.sh", "--cwd", folder)
+        until(lambda: (folder / "next").exists() and (folder / "next").read_text() == "ada\n")
+        svc.dibs("user", "revoke", "ada")
+        (folder / "go").touch()
+        svc.dibs("wait", job, status=1)
+        assert "an admin has revoked ada's access" in svc.dibs("logs", job).stdout
+        svc.dibs("server", "stop", "--cancel-jobs")
+    finally:
+        fleet.close()
+        accounts.close()

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import NamedTuple
 
 from dibs.model import limits
@@ -58,6 +59,9 @@ def index_list(parts: Iterable[range]) -> str:
             runs[-1] = range(before[0], part[-1] + 1, steps.pop())
         else:
             runs.append(part)
+    gaps = {after[0] - before[0] for before, after in pairwise(runs)}
+    if len(runs) > 2 and len(gaps) == 1 and all(len(run) == 1 for run in runs):
+        runs = [range(runs[0][0], runs[-1][0] + 1, gaps.pop())]
     return ",".join(
         f"{run[0]}-{run[-1]}" + f":{run.step}" * (run.step > 1) if len(run) > 1 else str(run[0])
         for run in runs

@@ -53,9 +53,13 @@ def main(argv: list[str]) -> int:
     sent = signal.Signals(values.signal_number(options["signal"])) if "signal" in options else None
 
     connection = site.connect()
-    chosen = _choose(connection, named, options)
-    if sent and sent is not signal.SIGKILL:
-        return _signal(connection, chosen, named, sent, options)
+    chosen, gone = _choose(connection, named, options)
+    signals = sent not in (None, signal.SIGKILL)
+    # Cancelling a job that has gone is no failure, but signalling one is.
+    for job in gone if "verbose" in options or (signals and "quiet" not in options) else ():
+        console.note(f"error: Kill job error on job id {job}: Invalid job id specified")
+    if sent and signals:
+        return _signal(connection, chosen, named, sent, options) or int(bool(gone) and "quiet" not in options)
     site.outlive_own_job()
     if targets := _targets(chosen, named, options):
         if "verbose" in options:
@@ -74,16 +78,20 @@ def _only_state(options: dict[str, str]) -> str:
     return min(wanted, default="")
 
 
-def _choose(connection: Connection, named: list[ids.SlurmId], options: dict[str, str]) -> list[SlurmJob]:
-    """Finds the live tasks that meet the conditions. Unless ids or a user are named, those are one's own."""
+def _choose(
+    connection: Connection, named: list[ids.SlurmId], options: dict[str, str]
+) -> tuple[list[SlurmJob], list[int]]:
+    """Returns the live tasks that meet the conditions, and the ids that name nothing live.
+
+    Unless ids or a user are named, only one's own jobs are chosen.
+    """
     state, users = _only_state(options), jobs.user_names(options.get("user", ""))
     own = "me" in options or not (named or users)
-    found = jobs.narrow(jobs.fetch(connection, named or None, None, users, own), options, lists=False)
-    found = [job for job in found if state in ("", job.state)]
-    if "verbose" in options:
-        for job in jobs.missing(named, found):
-            console.note(f"error: Kill job error on job id {job}: Invalid job id specified")
-    return [job for job in found if _confirmed(job)] if "interactive" in options else found
+    live = jobs.fetch(connection, named or None, None, users, own)
+    found = [job for job in jobs.narrow(live, options, lists=False) if state in ("", job.state)]
+    return [job for job in found if "interactive" not in options or _confirmed(job)], jobs.missing(
+        named, live
+    )
 
 
 def _confirmed(job: SlurmJob) -> bool:

@@ -39,9 +39,12 @@ def summary(environment: bytes) -> dict[str, str]:
     """Reads what a script asked for from its job's stored environment."""
     variables = json.loads(environment)
     found = {key: variables[name][:NAME_CHARS] for key, name in _SUMMARISED.items() if name in variables}
-    settings = variables.get(LAUNCHER, "").rpartition(_BORDER)[0][: 16 * PATH_CHARS]
-    assignment = rf"""^_({"|".join(PRIVATE)})=((?:'[^']*+'|"'"|[^\s'"\\])++)$"""
-    return found | {key: shlex.split(word)[0] for key, word in re.findall(assignment, settings, re.MULTILINE)}
+    settings = "\n" + variables.get(LAUNCHER, "").rpartition(_BORDER)[0]
+    for key in PRIVATE:
+        rest = settings.partition(f"\n_{key}=")[2][:PATH_CHARS]
+        if word := re.match(r"""(?:'[^']*+'|"'"|[^\s'"\\])++""", rest):
+            found[key] = shlex.split(word[0])[0]
+    return found
 
 
 def is_script(argv: list[str]) -> bool:

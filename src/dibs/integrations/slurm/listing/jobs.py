@@ -7,6 +7,7 @@ import os
 import pwd
 import re
 import shlex
+import signal
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -217,7 +218,7 @@ class SlurmJob:
         code = self.row["exit_code"] or 0
         if self.state == "OUT_OF_MEMORY":
             return "0:125"
-        if code > 128 and (self.row["reason"] != "exit" or self.state != "FAILED"):
+        if 128 < code < 128 + signal.NSIG and (self.row["reason"] != "exit" or self.state != "FAILED"):
             return f"0:{code - 128}"
         return f"{code or int(self.state == 'FAILED')}:0"
 

@@ -13,7 +13,7 @@ from itertools import accumulate
 from typing import Annotated
 
 from litestar import post
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, field, json
 
 from dibs.core.events import Target
 from dibs.model import limits
@@ -82,6 +82,7 @@ class TaskRow(Struct, kw_only=True):
     script: dict[str, str] | None
     """What a batch script asked for, such as its `partition`. Only its owner and admins see its files."""
     command: list[str] = field(default_factory=list)
+    """At most the first 4,096 characters."""
     folder: str = ""
     """The folder from which the job was submitted."""
     cwd: str = ""
@@ -103,12 +104,30 @@ async def list_task_rows(context: RequestContext, data: TaskQuery, cursor: str =
     validate.check_label(data.user)
     first_job, first = parse_id(cursor)
     listing, rows = _TaskListing(context, data), list[TaskRow]()
+    size = 0
     async for job, indices in listing.jobs(first_job):
         async for position, row in paced(listing.rows(job, indices, (first or 0) * (job == first_job))):
-            if row and len(rows) == limits.TASK_ROWS:
+            if row and (len(rows) == limits.TASK_ROWS or size > limits.TASK_ROWS_BYTES):
                 return TaskRowPage(rows, f"{job}.{position}")
-            rows += [row] if row else []
+            if row:
+                rows.append(row)
+                size += len(json.encode(row))
     return TaskRowPage(rows, None)
+
+
+def _ended_at(task_range: TaskRange) -> int | None:
+    return task_range.outcome.ended_at if task_range.state in ENDED and task_range.outcome else None
+
+
+def _beginning(words: list[str]) -> list[str]:
+    """Cuts a long command short, since every row of an array repeats it."""
+    kept, left = [], limits.PATH_CHARS
+    for word in words:
+        if left <= 0:
+            break
+        kept.append(word[:left])
+        left -= len(word) + 1
+    return kept
 
 
 class _TaskListing:
@@ -158,17 +177,22 @@ class _TaskListing:
         if stored.program.nodes:
             yield 0, self._of_ranks(entry, stored) if None in indices else None
             return
-        spans: Iterable[tuple[TaskRange, int, int]]
+        spans: Iterable[tuple[TaskRange, int, int] | None]
         if None in indices:
             spans = ((one, max(first, one.first), one.end) for one in self._task_ranges(job, first))
         else:
-            found = (stored.indices.position(index) for index in indices if index is not None)
-            chosen = sorted(one for one in found if one is not None and first <= one < entry.job.size)
-            spans = ((queries.task_range(job, one), one, one + 1) for one in chosen)
-        for task_range, start, end in spans:
-            outcome = task_range.outcome if task_range.state in ENDED else None
-            wanted = self._is_wanted(outcome.ended_at if outcome else None)
-            yield start, self._row(entry, stored, task_range, start, end) if wanted else None
+            positions = map(stored.indices.position, sorted(one for one in indices if one is not None))
+            spans = (
+                (queries.task_range(job, one), one, one + 1)
+                if one is not None and first <= one < entry.job.size
+                else None
+                for one in positions
+            )
+        for span in spans:
+            if span and self._is_wanted(_ended_at(span[0])):
+                yield span[1], self._row(entry, stored, *span)
+            else:
+                yield first, None
             if entry.job.size > 1 and job not in self._commit_loop.view.jobs and not queries.existing([job]):
                 return  # It was pruned during a pause.
 
@@ -264,7 +288,7 @@ class _TaskListing:
             row.script = script and {key: script[key] for key in script.keys() - batch_runtime.PRIVATE}
             return row
         row.folder = program.folder
-        row.command, row.cwd = program.argv(values), program.path(program.cwd, values)
+        row.command, row.cwd = _beginning(program.argv(values)), program.path(program.cwd, values)
         if State.CANCELLED is state or row.reason is Reason.CANCELLED:
             marks = self._store.marks.overlapping(job, MarkKind.CANCEL, first, first + 1)
             row.cancelled_by = next((mark.by for *_, mark in marks), None)
