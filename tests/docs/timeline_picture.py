@@ -11,7 +11,7 @@ from msgspec import json
 
 import dibs
 from dibs.server.dashboard.schemas import Bar, Head, Overview, TimelinePage, Track
-from dibs.server.fleet.schemas import DeviceView
+from dibs.server.fleet.schemas import DeviceView, HolderView
 from tests.support.browser import chromium
 
 PAGES = Path(dibs.__file__).parent / "server/web/pages"
@@ -38,8 +38,10 @@ def worker(name, cpu, gib, model, gpus, bars, free="", foreign="", aside="", idl
         DeviceView(one, model, None, float(one in free), one in foreign, "is lost" if one in aside else None)
         for one in map(str, range(gpus))
     ]
+    for one in devices:
+        one.holders = [] if one.id in free else [HolderView("job", "1", "", 2400 * (one.id in idle))]
     total = {"cpu": cpu, "mem": gib * GIB}
-    return Track(name, "ready", total, {"cpu": 8}, devices, bars, False, idle_s=dict.fromkeys(idle, 2400))
+    return Track(name, "ready", total, {"cpu": 8}, devices, bars, False)
 
 
 ATLAS = [

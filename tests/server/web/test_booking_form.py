@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from playwright.sync_api import expect
 
+from dibs import LeaseLostError
 from tests.support.browser import PHONE, check_accessible, lose_answers
 from tests.support.live_site import kill, until
 from tests.support.timeline_page import NOON, at, bars, bookings, drag, places, press, submit, swipe
@@ -291,3 +292,47 @@ def test_a_booking_at_a_peer_is_dragged_there_and_goes_whole_only_if_asked(lab, 
         re.compile("Cancelling booking.*has not been notified yet")
     )
     lab.leader.dibs("peer", "remove", "far", "--force")
+
+
+@pytest.mark.soak
+def test_leases_are_released_and_downtime_is_edited_and_a_late_cancel_says_so(lab, visit):
+    page = visit(lab.admin, "?span=12h")
+    with pytest.raises(LeaseLostError, match="released"), lab.ada.client.lease(gpu=1) as lease:
+        job = lease.submit(["sleep", "60"], name="inside")
+        until(lambda: job.refresh().state == "running")
+        bars(page, "lease").click()
+        press(page, "Release the lease")
+        expect(page.get_by_role("dialog")).to_contain_text(f"This ends 1 job: {job.id} inside (running)")
+        press(page, "Release the lease")
+        expect(page.locator("#toast")).to_have_text(f"Released lease {lease.id}.")
+
+    downtime = lab.admin.client.book(downtime="atlas", at=at(14), length="1h")
+    page.goto(f"{lab.url}/#/{NOON}")
+    bars(page, "downtime").click()
+    press(page, "Edit")
+    page.get_by_label("For", exact=True).fill("3h")
+    submit(page)
+    assert places(lab.leader)[0][:2] == (14, 17)
+
+    downtime.cancel()
+    brief = lab.ada.client.book(length="1h")
+    page.get_by_role("button", name="My bookings").click()
+    expect(page.get_by_role("dialog")).to_contain_text("You have no bookings")
+    press(page, "Close")
+    page.get_by_role("button", name="Now").click()
+    bars(page).click()
+    press(page, "Cancel the booking")
+    expect(page.get_by_role("dialog", name=f"Cancel booking {brief.id}?")).to_be_visible()
+    brief.resize(until="+1s")
+    until(lambda: brief.refresh().state == "ended")
+    press(page, "Cancel the booking")
+    expect(page.locator("#toast")).to_have_text("The booking had already ended.")
+
+
+@pytest.mark.soak
+def test_the_form_names_a_job_that_would_give_way(lab, visit):
+    job = lab.bob.sh("sleep 60", device=0, preemptible=True)
+    page = visit(lab.ada, NOON)
+    expect(bars(page, "run")).to_be_visible()
+    drag(page, (0, 14), (0, 16))
+    expect(page.locator(".answer")).to_contain_text(re.compile(rf"Available.*Job {job.id} \(bob\) gives way"))

@@ -839,7 +839,6 @@ class TrackJson(TypedDict):
     bars: list[BarJson]
     partial: bool
     stats: list[StatsJson]
-    idle_s: dict[str, float]
 
 
 class TimelinePageJson(PageJson):

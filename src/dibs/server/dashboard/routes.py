@@ -17,6 +17,7 @@ from dibs.server.api import streams
 from dibs.server.dashboard import queue
 from dibs.server.dashboard.schemas import Overview, TimelinePage
 from dibs.server.dashboard.timeline import Tracks
+from dibs.server.fleet.gpu_holders import gpu_holders
 from dibs.server.process.state import RequestContext
 from dibs.server.stats import views as stats_views
 from dibs.system import clock
@@ -58,10 +59,12 @@ async def timeline(
         await asyncio.sleep(0)  # Let waiting commits run first.
         if context.leader and (track := tracks.track(name)):
             page.append(track)
-            if not (worker := context.commit_loop.view.workers.get(name)):
-                continue
-            track.idle_s = stats_views.idle_gpus(context.leader.recorder, worker)
-            if stats:
+            held = (
+                gpu_holders(context.commit_loop.view, context.leader.recorder, name) if track.devices else {}
+            )
+            for device in track.devices:
+                device.holders = held.get(device.id, [])
+            if stats and (worker := context.commit_loop.view.workers.get(name)):
                 runs = stats_views.runs_on(context.commit_loop.view, [worker], (Kind.LEASE, Kind.BOOKING))
                 track.stats = stats_views.describe(context.commit_loop, context.leader.recorder, runs)
     next_cursor = str(cursor + limit) if cursor + limit < len(names) else None

@@ -55,8 +55,6 @@ class Track(Struct):
     """True if some claims were left out. Request a shorter period to see them all."""
     stats: list[StatsView] = field(default_factory=list)
     """What the worker's attempts, leases and bookings are using, if the request has `stats=true`."""
-    idle_s: dict[str, float] = field(default_factory=dict)
-    """By the id of each GPU that is held and known to have no work, for how long it has had none."""
 
 
 class TimelinePage(Struct):

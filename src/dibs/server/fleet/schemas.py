@@ -50,7 +50,7 @@ class DeviceView(Struct):
     status: str | None = None
     """The fault or the outsiders, in words that follow the device's name."""
     holders: list[HolderView] | UnsetType = UNSET
-    """This is given only if `holders` is asked for."""
+    """This is given on the timeline, and in a list of workers if `holders` is asked for."""
 
 
 class AllocationView(Struct):

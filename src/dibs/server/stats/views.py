@@ -8,7 +8,7 @@ from dibs.model.protocol.samples import AttemptSample, GpuSample
 from dibs.model.records import display_name
 from dibs.model.resources import amounts_to_json, device_ids
 from dibs.model.states import Kind
-from dibs.model.text.timestamps import NEVER, rfc3339
+from dibs.model.text.timestamps import rfc3339
 from dibs.model.use_history import UseHistory
 from dibs.server.api.ids import task_id
 from dibs.server.engine.commit_loop import CommitLoop
@@ -48,17 +48,6 @@ def runs_of_claim(view: SchedulerView, claim_id: int) -> list[Run]:
         return []
     runs = runs_on(view, [view.worker_of(claim)], (Kind.LEASE, Kind.BOOKING))
     return [run for run in runs if claim_id in (run.attempt.job, run.attempt.claim)]
-
-
-def idle_gpus(recorder: UseRecorder, worker: Worker) -> dict[str, float]:
-    """Gives, for each GPU that every one of its holders is known to leave idle, the seconds of idleness."""
-    idle_ms: dict[str, int] = {}
-    for run in worker.runs.values() if worker.machine.devices else ():
-        series = recorder.fresh(run.attempt.key)
-        known = {one.id: one.idle_ms or 0 for one in series.latest.gpus} if series else {}
-        for one in device_ids(run.grant):
-            idle_ms[one] = min(known.get(one, 0), idle_ms.get(one, NEVER))
-    return {one: ms / 1000 for one, ms in idle_ms.items() if ms}
 
 
 def describe(

@@ -1,5 +1,6 @@
 // Describes bars and GPUs in words.
 
+import { condition } from "../gpus.js";
 import { now } from "../live.js";
 import { amounts, capital, duration, plural } from "../words.js";
 import { endText, periodText, timeText } from "./times.js";
@@ -12,7 +13,7 @@ const KINDS = {
   booking: "Booking",
   downtime: "Downtime",
 };
-const LEAST_IDLE_S = 5; // Shorter idle times are only the gaps in ordinary work.
+const UNSEEN = ["offline", "lost", "peer"];
 
 export const named = (bar) => bar.id && `${KINDS[bar.kind]} ${bar.id}`;
 export const isLive = (bar) => ["tentative", "confirmed", "active"].includes(bar.state);
@@ -50,13 +51,10 @@ export const laneName = ({ device }) => (device ? `GPU ${device.id}` : "CPUs");
 
 /** Says how a lane's GPU is doing now, as `{state, note}`, if there is anything to say. */
 export function gpuState({ worker, device }) {
-  if (!device) return null;
-  if (device.fault) return { state: "aside", note: device.status };
-  if (device.foreign) return { state: "outside", note: device.status };
-  const idleS = worker.idle_s[device.id];
-  if (idleS >= LEAST_IDLE_S) {
-    const idleMs = Math.floor(idleS) * 1000;
-    return { state: "idle", note: `is held, but has been idle for ${duration(idleMs)}`, idleMs };
-  }
-  return worker.state === "ready" && device.free >= 1 ? { state: "free", note: "is free now" } : null;
+  const state = device && condition(device, { state: worker.state, online: !UNSEEN.includes(worker.state) });
+  if (state === "free") return { state, note: "is free now" };
+  if (state === "aside" || state === "outside") return { state, note: device.status };
+  if (state !== "idle") return null;
+  const idleMs = 1000 * Math.floor(Math.min(...device.holders.map((one) => one.idle_s)));
+  return { state, note: `is held, but has been idle for ${duration(idleMs)}`, idleMs };
 }
