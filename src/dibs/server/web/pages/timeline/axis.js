@@ -15,7 +15,7 @@ export function axis(range, ticks, widthPx) {
     return apart(tick, 0, halfPx) && apart(tick, 1, halfPx) && apart(tick, here, halfPx + 20);
   });
   const labels = legible.map((tick) => {
-    const kind = isMidnight(tick) ? "span.tick.day" : "span.tick";
+    const kind = isMidnight(tick) ? "span.axis-label.day" : "span.axis-label";
     return h(kind, { vars: { left: range.place(tick) } }, isMidnight(tick) ? day(tick) : clock(tick));
   });
   const mark = here > 0 && here < 1 && h("span.now", { key: "now", vars: { left: here } }, "now");

@@ -154,10 +154,10 @@ export function timelinePage({ query, change, me, signal }) {
   listenToPointer(board, cursor, onChosen);
   listenToKeys(board, cursor, { wantedRange, change, zoomTo, onChosen, onOpen });
   addEventListener("resize", () => last && drawTracks(last), { signal });
-  const chart = h("div.chart", {}, h("div.card", {}, tools.root, scale, board, help), after);
+  const calendar = h("div.calendar", {}, h("div.card", {}, tools.root, scale, board, help), after);
   return {
     title: "Timeline",
-    root: h("div.dashboard", {}, h("h1.unseen", {}, "Timeline"), stats, chart, queue),
+    root: h("div.dashboard", {}, h("h1.unseen", {}, "Timeline"), stats, calendar, queue),
     load,
     draw,
   };
