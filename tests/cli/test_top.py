@@ -27,7 +27,7 @@ def test_in_a_pipe_it_prints_once(shared):
     text = shared.dibs("top").stdout
     assert "1 of 2 GPUs free" in text and "[b]é漢" in text and "until" in text and "\x1b" not in text
     plain = shared.dibs("top", env={"PYTHONIOENCODING": "ascii"}).stdout
-    assert "[b]???" in plain and "####" in plain and "|now" in plain
+    assert "[b]???" in plain and "###-" in plain and "|now" in plain
     assert "No workers" in shared.dibs("top", "--search", "no-such").stdout
     assert "--span" in shared.dibs("top", "--span", "1s", status=2).stderr
 
