@@ -51,6 +51,7 @@ function label({ bar, height, clearUntil }, { range, widthPx, rowPx }) {
   let place = "inside";
   if (barPx < neededPx && clearPx > Math.max(barPx, ownerPx + 20)) place = "beside";
   else if (barPx < 38) place = barPx >= 14 && height > 1 ? "upright" : null;
+  const isTight = (place === "beside" ? clearPx : barPx) < 9 + timePx + (twoLines ? 0 : ownerPx);
   return (
     place &&
     h(
@@ -58,7 +59,7 @@ function label({ bar, height, clearUntil }, { range, widthPx, rowPx }) {
       { "data-place": place, "data-two-lines": twoLines, vars: { clear: `${clearPx}px` } },
       owner && h("b", {}, owner),
       h("span", {}, name),
-      time && h("small", {}, place === "inside" && barPx < timePx + 9 ? shortened(time) : time),
+      time && h("small", {}, isTight ? shortened(time) : time),
     )
   );
 }
