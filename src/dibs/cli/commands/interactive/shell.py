@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 import click
 
 from dibs.cli.commands.interactive.terminal import TerminalRelay, note_detached
-from dibs.cli.commands.jobs import logs
 from dibs.cli.commands.jobs.submit import exit_status
 from dibs.cli.common import connect, given, id_argument
 from dibs.cli.job_options import needs_options
@@ -17,6 +16,7 @@ from dibs.cli.render import output, phrases
 from dibs.client import handles
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
+from dibs.client.keepalive import keep_alive
 from dibs.client.options import all_of
 from dibs.client.sync import Job, Lease
 from dibs.model.errors import BusyError, InvalidError
@@ -147,7 +147,7 @@ def _open(
             stack.pop_all()
             output.note(f"dibs: if you lose this terminal, dibs attach {job.id} returns to the shell")
         else:
-            logs.keep_alive(connection, submitted)
+            keep_alive(connection, submitted)
         if TerminalRelay(connection, job.id, lease, keep).run():
             stack.pop_all()
             note_detached(job.id)

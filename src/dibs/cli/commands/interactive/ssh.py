@@ -10,9 +10,9 @@ from contextlib import suppress
 
 import click
 
-from dibs.cli.commands.interactive.tunnels import write_all
 from dibs.cli.common import connect
 from dibs.cli.render import output
+from dibs.client.tunnels.standard_streams import write_all
 from dibs.model.errors import InvalidError
 from dibs.model.protocol.tunnel_frames import BLOCK_BYTES
 from dibs.model.text.escaping import quote_short

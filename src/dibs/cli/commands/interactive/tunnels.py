@@ -3,13 +3,8 @@
 import asyncio
 import os
 import re
-import select
 import signal
-import termios
-import threading
-import time
-import tty
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack
 
 import click
 
@@ -19,12 +14,9 @@ from dibs.client import options
 from dibs.client.http.connection import Connection
 from dibs.client.http.requests import Json
 from dibs.client.tunnels.ports import LOOPBACK, PortForward
-from dibs.client.tunnels.tunnel import Tunnel, open_tunnel
+from dibs.client.tunnels.standard_streams import run_command
 from dibs.model.errors import InvalidError
-from dibs.model.protocol.tunnel_frames import BLOCK_BYTES, FrameKind
 from dibs.model.text.escaping import quote_short
-
-_END_AGAIN_S = 0.3
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
@@ -56,55 +48,10 @@ def exec(terminal: bool | None, job_id: str, command: tuple[str, ...]) -> int:
         "action": "exec" if command else "shell",
         "command": options.command_words(command, False),
     }
-    if terminal or (terminal is None and all(map(os.isatty, range(3)))):
-        request |= {"terminal": options.terminal_size(), "term": os.environ.get("TERM", "")}
+    if terminal is None:
+        terminal = all(map(os.isatty, range(3)))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    return asyncio.run(_run(connect(), job_id, request))
-
-
-async def _run(connection: Connection, job_id: str, request: Json) -> int:
-    loop = asyncio.get_running_loop()
-    with await open_tunnel(connection, job_id, request) as tunnel, ExitStack() as stack:
-        if "terminal" in request and os.isatty(0):
-            stack.callback(termios.tcsetattr, 0, termios.TCSADRAIN, termios.tcgetattr(0))
-            tty.setraw(0, termios.TCSANOW)
-            loop.add_signal_handler(signal.SIGWINCH, lambda: tunnel.resize(*options.terminal_size()))
-            tunnel.resize(*options.terminal_size())
-        threading.Thread(target=_send_input, args=(tunnel, loop), daemon=True).start()
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # asyncio's own cannot interrupt a write.
-        async for kind, data in tunnel.output():
-            write_all(2 if kind == FrameKind.STDERR else 1, data)
-        return tunnel.exit_status or 0
-
-
-def write_all(fd: int, data: bytes) -> None:
-    left = memoryview(data)
-    while left:
-        try:
-            left = left[os.write(fd, left) :]
-        except BlockingIOError:
-            select.select([], [fd], [])
-
-
-def _send_input(tunnel: Tunnel, loop: asyncio.AbstractEventLoop) -> None:
-    """Runs in a thread, since an event loop can neither wait for a file nor share a terminal."""
-    # In the background of a shell, reading the terminal then fails, and does not stop the command.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
-    sent, sending = threading.Semaphore(0), set[asyncio.Task[None]]()
-
-    def send(data: bytes) -> None:
-        sending.add(task := loop.create_task(tunnel.send(data)))
-        task.add_done_callback(sending.discard)
-        task.add_done_callback(lambda _: sent.release())
-
-    with suppress(RuntimeError):  # The loop has closed.
-        with suppress(OSError):
-            while select.select([0], [], []) and (data := os.read(0, BLOCK_BYTES)):
-                loop.call_soon_threadsafe(send, data)
-                sent.acquire()
-        while True:  # On a terminal this types Ctrl-D, which can be lost while a shell starts.
-            loop.call_soon_threadsafe(tunnel.end_input)
-            time.sleep(_END_AGAIN_S)
+    return run_command(connect(), job_id, request, terminal)
 
 
 def _parse_ports(text: str) -> tuple[int, int]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
@@ -21,7 +20,6 @@ from dibs.model.errors import DibsError
 if TYPE_CHECKING:
     from dibs.client.http.answers import JobJson, LogChunkJson
 
-_LONGEST_SILENCE_S = 10
 _QUOTED_LINES = {"stdout": 5, "stderr": 10}
 _QUOTED_BYTES, _QUOTED_CHARS, _QUOTE_S = 64 * 1024, 500, 10
 _STYLING = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -78,20 +76,6 @@ def copy_output(chunks: Iterable[LogChunkJson]) -> None:
         _print_note(chunk)
         stream = sys.stderr if chunk["stream"] == "stderr" else sys.stdout
         output.write_bytes(stream, requests.log_bytes(chunk))
-
-
-def keep_alive(connection: Connection, job: JobJson) -> None:
-    """Sends keepalives for a job for as long as this process lives, so that the server does not cancel it."""
-    import threading
-
-    def send_keepalives(keepalive_s: float) -> None:
-        while True:
-            time.sleep(min(keepalive_s / 4, _LONGEST_SILENCE_S))
-            with suppress(DibsError):
-                connection.call(requests.keepalive([job["id"]]))
-
-    if job["keepalive_s"]:
-        threading.Thread(target=send_keepalives, args=[job["keepalive_s"]], daemon=True).start()
 
 
 def _print_note(chunk: LogChunkJson) -> None:

@@ -177,6 +177,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
       dibs run --each-line hosts.txt -- ping -c1 {}
     """
     from dibs.cli.commands.jobs import logs
+    from dibs.client.keepalive import keep_alive
 
     # Into a pipe, Python would print nothing until its buffer was full, and lose that if it was stopped.
     os.environ.setdefault("PYTHONUNBUFFERED", "1")
@@ -189,7 +190,7 @@ def run(dry_run: bool, command: tuple[str, ...], **job: Any) -> int:
     connection = connect()
     submitted = _send(connection, workflow)[""]
     job_id = submitted["id"]
-    logs.keep_alive(connection, submitted)
+    keep_alive(connection, submitted)
     interruption = _Interruption(connection, job_id)
     try:
         if submitted["why"] and sys.stderr.isatty():
