@@ -36,6 +36,7 @@ bench: .venv/dev-installed programs
 	$(BIN)/python -m benchmarks
 
 soak: .venv/soak-installed programs
+	tests/install-soak-programs
 	$(BIN)/python -m compileall -q src
 	DIBS_TIER=soak $(PYTEST) --timeout 3600 --ignore tests/simulation
 	DIBS_TIER=soak $(BIN)/python -m pytest -q -n auto tests/simulation

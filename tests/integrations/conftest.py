@@ -1,6 +1,8 @@
 import pytest
 
 from tests.support.fleet import Fleet
+from tests.support.namespaces import Namespace
+from tests.support.requirements import program
 from tests.support.slurm import Slurm
 
 
@@ -31,3 +33,25 @@ def twins(twins_of_session):
     yield twins_of_session
     client = twins_of_session.client
     client.wait([job.cancel() for job in client.jobs()])
+
+
+@pytest.fixture(scope="module")
+def apart(tmp_path_factory):
+    """Two workers with names of their own, in a network that leads nowhere: mpirun listens everywhere."""
+    network, fleet = Namespace("--net"), Fleet(tmp_path_factory.mktemp("apart"))
+    try:
+        network.run(program("ip"), "link", "set", "lo", "up")
+        # Open MPI 5 refuses an interface that is marked as loopback. This one leads nowhere either.
+        network.run(program("ip"), "link", "add", "own", "up", "type", "bridge")
+        network.run(program("ip"), "address", "add", "10.77.0.1/32", "dev", "own")
+        leader = fleet.server(prefix=network.prefix)
+        (hosts := fleet.folder / "hosts").write_text("127.0.0.1 localhost node1\n127.0.0.2 node2\n")
+        for number in (1, 2):
+            naming = f'hostname node{number} && mount --bind {hosts} /etc/hosts && exec "$@"'
+            prefix = (*network.prefix, "unshare", "--uts", "--mount", "sh", "-c", naming, "-")
+            own = "--address", f"127.0.0.{number}", "--gpu-ids", number
+            fleet.worker(f"node{number}", *own, cpu=2, prefix=prefix)
+        yield leader
+    finally:
+        fleet.close()
+        network.close()

@@ -259,3 +259,47 @@ def test_exec_runs_in_the_jobs_image_file(apptainer, common):
     done = apptainer.dibs("exec", job, "sh", "-c", "id -u; echo $A; cat /note -", input="typed\n")
     assert done.stdout == "61002\nb\nin the image\ntyped\n"
     apptainer.dibs("cancel", job)
+
+
+def steps(site, common, body):
+    """Submits a batch script of two tasks."""
+    (common / "steps.sh").write_text(f"#!/bin/bash\n#SBATCH -n2 -o /dev/stdout\n{body}\n")
+    return site.submit("--grace", "2m", "--sbatch", "steps.sh")
+
+
+IN_A_STEP = """
+mkdir -p data$UID; echo mounted > data$UID/file
+task='echo "cmd=get_universe_size" >&$PMI_FD; read -r size <&$PMI_FD; touch new 2>/dev/null || written=no
+echo $SLURM_PROCID $(id -u) $PWD $A $(cat /note file) $written $size'
+where="--container-mounts=./data$UID:/data:ro --container-workdir /data"
+A=passed srun --container-image={} $where sh -c "$task" | sort
+"""
+
+
+@pytest.mark.soak
+def test_srun_runs_each_task_in_an_image_with_its_mounts_variables_and_pmi(rootless, apptainer, common):
+    for site, image, uid in ((rootless, "localhost#tool", 61001), (apptainer, "'my tools.sif'", 61002)):
+        job = steps(site, common, IN_A_STEP.format(image))
+        assert site.dibs("logs", "-f", job).stdout.splitlines() == [
+            f"{task} {uid} /data passed in the image mounted no cmd=universe_size rc=0 size=2"
+            for task in (0, 1)
+        ]
+    assert rootless.podman("ps", "-aq") == ""
+
+
+@pytest.mark.soak
+def test_the_containers_of_a_step_are_killed_with_it_and_have_their_grace(rootless, common):
+    image = f"--container-image={IMAGE}"
+    body = f"""
+    srun -K {image} sh -c 'test $SLURM_PROCID = 0 && touch first && exec sleep 300
+        until test -e first; do sleep 0.1; done; exit 1' 2>/dev/null
+    echo $? $(podman ps -aq)
+    srun -n1 --container-image=tools.sqsh true
+    trap wait TERM; srun -n1 {image} sh -c "{SAVES}" & wait
+    """
+    job = steps(rootless, common, body)
+    until((common / "up").exists, 60)
+    rootless.dibs("cancel", job)
+    killed, refused, _, *saved = rootless.dibs("logs", "-f", job).stdout.splitlines()
+    assert killed == "137" and "does not support the image 'tools.sqsh'" in refused
+    assert saved[:2] == ["up", "in the image"] and rootless.podman("ps", "-aq") == ""

@@ -28,9 +28,9 @@ def variables(script: str, settings: Mapping[str, Setting], planned_cpus: int, l
     known |= {"planned_cpus": planned_cpus, "login": login}
     assignments = "".join(f"_{name}={_word(value)}\n" for name, value in known.items())
     return {
-        batch_runtime.LAUNCHER: assignments + _code("common", "launch"),
-        batch_runtime.SRUN: _code("srun_options", "srun_resources", "srun"),
-        batch_runtime.SCONTROL: _code("scontrol"),
+        batch_runtime.LAUNCHER: assignments + shell_code("common", "launch"),
+        batch_runtime.SRUN: shell_code("srun_options", "srun_resources", "srun"),
+        batch_runtime.SCONTROL: shell_code("scontrol"),
         **{f"DIBS_SBATCH_SCRIPT_{number}": part for number, part in enumerate(parts)},
     }
 
@@ -41,6 +41,6 @@ def _word(value: Setting) -> str:
     return shlex.quote(value) if isinstance(value, str) else str(int(value))
 
 
-def _code(*names: str) -> str:
+def shell_code(*names: str) -> str:
     folder = resources.files(__package__) / "shell"
     return "".join((folder / f"{name}.sh").read_text() for name in names)

@@ -13,6 +13,8 @@ from dibs.model.limits import NAME_CHARS, PATH_CHARS
 LAUNCHER, SRUN, SCONTROL = "DIBS_SBATCH", "DIBS_SBATCH_SRUN", "DIBS_SBATCH_SCONTROL"
 PYTHON = "DIBS_PYTHON"
 """The variable in which a keeper names its own Python to a batch script, which may be unable to run it."""
+FOLDER = "DIBS_SBATCH_FOLDER"
+"""The variable that names the temporary folder of a running script, which holds its srun."""
 SERIAL, LIMIT = "DIBS_SBATCH_SERIAL", "DIBS_SBATCH_LIMIT_S"
 """The variables in which the server tells each attempt its task's serial number and its time limit."""
 FIRST_SERIAL = 1_000_005_000

@@ -29,7 +29,28 @@ class Command(NamedTuple):
     variables_file: bytes = b""
 
 
-def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folders: Sequence[str]) -> Command:
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+
+
+class StepContainer(NamedTuple):
+    """What differs for a task of `srun`. Its container shares the machine's network and shared memory."""
+
+    workdir: str
+    mounts: Sequence[Mount]
+    inherited_fds: int
+    """How many descriptors after standard error the container gets."""
+
+
+def apptainer(
+    launch: Launch,
+    argv: list[str],
+    variables: dict[str, str],
+    folders: Sequence[str],
+    step: StepContainer | None = None,
+) -> Command:
     """Builds the command for Apptainer.
 
     Apptainer keeps the account, its home and the machine's /dev/shm. The keeper enforces the memory limit.
@@ -40,12 +61,14 @@ def apptainer(launch: Launch, argv: list[str], variables: dict[str, str], folder
         "--cleanenv",
         "--no-eval",
         "--pwd",
-        os.getcwd(),
+        step.workdir if step else os.getcwd(),
         *["--rocm" if launch.gpu_vendor == AMD else "--nv"] * bool(device_ids(launch.start.grant)),
     ]
-    options += _mounts({folder: folder for folder in folders}, "destination")
+    options += _mounts(
+        [*(Mount(folder, folder) for folder in folders), *(step.mounts if step else ())], "destination"
+    )
     hidden = filter(os.path.exists, launch.confinement.hidden_files if launch.confinement else ())
-    options += _mounts(dict.fromkeys(hidden, _NULL_OUTSIDE_DEV), "destination")
+    options += _mounts([Mount(_NULL_OUTSIDE_DEV, file) for file in hidden], "destination")
     command = [os.path.abspath(unpack(files.image)), *filter(None, [unpack(files.entrypoint or "")]), *argv]
     inside = {f"APPTAINERENV_{name}": value for name, value in variables.items() if name != "HOME"}
     if "HOME" in variables:  # Apptainer refuses to take this one from a variable.
@@ -63,6 +86,7 @@ def podman_or_docker(
     abilities: Abilities,
     home: str | None,
     fd: int,
+    step: StepContainer | None = None,
 ) -> Command:
     """Builds the command for podman or Docker.
 
@@ -70,11 +94,21 @@ def podman_or_docker(
     """
     start, files, podman = launch.start, launch.start.files, engines.is_podman(launch.engine or "")
     assert launch.engine and files and files.image
-    options = ["--name", container, "--interactive", "--pull", "never", "--workdir", os.getcwd()]
+    options = [
+        "--name",
+        container,
+        "--interactive",
+        "--pull",
+        "never",
+        "--workdir",
+        step.workdir if step else os.getcwd(),
+    ]
     # The keeper times the grace period itself. With SELinux labels, a container could use none of the user's
     # files.
     options += ["--stop-timeout", "0", "--security-opt", "label=disable"]
-    options += [*_limits(dict(start.grant), abilities), *_identity(podman, account, abilities)]
+    options += _limits(grant := dict(start.grant), abilities)
+    options += [f"--preserve-fds={step.inherited_fds}"] if step else _shared_memory(grant)
+    options += _identity(podman, account, abilities)
     if launch.cpus and abilities.pins:  # Otherwise podman's container inherits the CPUs of podman itself.
         options += ["--cpuset-cpus", ",".join(map(str, launch.cpus))]
     if gpus := device_ids(start.grant):
@@ -84,12 +118,13 @@ def podman_or_docker(
         options.append("--init")
     elif init := shutil.which("catatonit", path=os.pathsep.join([*_INIT_FOLDERS, os.defpath])):
         options += ["--init", "--init-path", init]
-    options += ["--tty"] * bool(start.terminal) + ["--network", "host"] * ("MASTER_ADDR" in start.variables)
+    options += ["--tty"] * bool(start.terminal) + ["--network", "host"] * bool(
+        step or "MASTER_ADDR" in start.variables
+    )
     if files.entrypoint is not None:
         options, argv = [*options, "--entrypoint="], [*filter(None, [unpack(files.entrypoint)]), *argv]
-    options += _mounts(
-        ({account.home: home} if home else {}) | {folder: folder for folder in folders}, "target"
-    )
+    mounts = [*([Mount(home, account.home)] if home else ()), *(Mount(folder, folder) for folder in folders)]
+    options += _mounts([*mounts, *((Mount("/dev/shm", "/dev/shm"), *step.mounts) if step else ())], "target")
 
     # The container has only its own GPUs, and numbers them from 0.
     variables = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name} | variables
@@ -135,10 +170,14 @@ def _limits(grant: dict[str, int], abilities: Abilities) -> list[str]:
     options = ["--cpus", f"{grant[CPU] / WHOLE:g}"] * abilities.limits_cpu
     if MEM in grant and abilities.limits_memory:
         options += ["--memory", str(grant[MEM]), "--memory-swap", str(grant.get(PEAK, grant[MEM]))]
+    return options
+
+
+def _shared_memory(grant: dict[str, int]) -> list[str]:
     # PyTorch's data loaders crash with the engines' default of 64 MB of shared memory. Half the memory is
     # what a machine itself allows.
     half_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    return [*options, "--shm-size", str(grant.get(PEAK) or grant.get(MEM) or half_bytes)]
+    return ["--shm-size", str(grant.get(PEAK) or grant.get(MEM) or half_bytes)]
 
 
 def _identity(podman: bool, account: Account, abilities: Abilities) -> list[str]:
@@ -161,9 +200,12 @@ def _gpus(launch: Launch, ids: list[str], podman: bool) -> list[str]:
     return ["--gpus", _row([f"device={','.join(uuids)}"])]
 
 
-def _mounts(sources: dict[str, str], word: str) -> list[str]:
+def _mounts(mounts: Sequence[Mount], word: str) -> list[str]:
+    """Returns the options for mounts. Of two at the same target, the later one counts."""
     rows = (
-        _row(["type=bind", f"source={path}", f"{word}={at}"]) for at, path in sources.items() if at != "/"
+        _row(["type=bind", f"source={one.source}", f"{word}={at}", *["ro"] * one.read_only])
+        for at, one in {one.target: one for one in mounts}.items()
+        if at != "/"
     )
     return [option for row in rows for option in ("--mount", row)]
 

@@ -28,9 +28,10 @@ _CHECK_FILE = """
 """
 _SETTINGS = ("CONTAINERS_", "DOCKER_HOST", "APPTAINER_UNSQUASH")
 """Prefixes of the worker's variables that an engine receives even when it runs as another account."""
+_SERVERS = re.compile(r"conmon|fuse-overlayfs|fuse2fs|squashfuse(_ll)?")
 _HELPERS = re.compile(
-    r"podman(-init| pause)?|docker|apptainer|starter(-suid)?|exe|conmon|crun|runc|catatonit|init"
-    r"|slirp4netns|pas(ta|st)(\.avx2)?|rootlessport.*|fuse-overlayfs|fuse2fs|squashfuse(_ll)?"
+    r"podman(-init| pause)?|docker|apptainer|starter(-suid)?|exe|crun|runc|catatonit|init"
+    rf"|slirp4netns|pas(ta|st)(\.avx2)?|rootlessport.*|{_SERVERS.pattern}"
 )
 
 
@@ -104,6 +105,11 @@ def name(keeper_id: str, start: Start) -> str:
     return f"dibs-{start.key[0]}-{start.key[1]}-{keeper_id}"
 
 
+def is_setting(variable: str) -> bool:
+    """Whether a variable tells an engine where its containers are."""
+    return variable in ("PATH", "HOME") or variable.startswith(("XDG_", *_SETTINGS))
+
+
 def engine_environment(account: accounts.Account | None) -> dict[str, str]:
     if account is None:
         return dict(os.environ)
@@ -119,6 +125,11 @@ def commands_among(pids: list[int]) -> list[int]:
     TERM to the engine's would cut off the job's output, network or files.
     """
     return [pid for pid in pids if not _HELPERS.fullmatch(linux.command_name(pid))]
+
+
+def without_file_servers(pids: list[int]) -> list[int]:
+    """Drops the processes that serve a container's files and output, which end when their container does."""
+    return [pid for pid in pids if not _SERVERS.fullmatch(linux.command_name(pid))]
 
 
 def _run_engine(

@@ -21,7 +21,6 @@ from dibs.worker.keeper import job_environment, sandbox
 from dibs.worker.keeper.protocol import Launch
 from dibs.worker.machine import linux
 from dibs.worker.users import accounts
-from dibs.worker.users.accounts import Account
 
 if TYPE_CHECKING:
     from dibs.worker.keeper.confinement.confiner import Confiner
@@ -176,10 +175,7 @@ class JobProcess:
         if engines.is_apptainer(engine):
             return commands.apptainer(launch, argv, variables, folders)
         self._keep_only_niceness()
-        uid, gid, groups = os.getuid(), os.getgid(), tuple(os.getgroups())
-        account = self.account or (accounts.own() or Account(str(uid), uid, gid, "/tmp"))._replace(
-            gid=gid, groups=groups
-        )
+        account = self.account or accounts.current()
         try:
             abilities = engines.abilities(engine, launch.account)
         except ValueError:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from dibs.model.jobs import batch_runtime
 from dibs.model.protocol.worker_messages import Result, Start
 from dibs.model.records import Outcome
 from dibs.model.resources import MEM, PEAK
@@ -140,6 +141,8 @@ class ProcessTree:
             if self._start.files and self._start.files.image and self._status is None:
                 # With Docker, the job's processes are not descendants. Its client passes the signal on.
                 pids = engines.commands_among(pids) or [self._pid]
+            elif batch_runtime.is_script(self._start.argv) and self._status is None:
+                pids = engines.without_file_servers(pids)  # Its srun may have started containers.
             signal_all(pids, signal.SIGTERM)
             signal_all(pids, signal.SIGCONT)
             self._kill_at = now + self._grace_ms

@@ -40,6 +40,12 @@ def acting_as(account: Account | None) -> AbstractContextManager[None]:
     return _acting_as(account) if account else nullcontext()
 
 
+def current() -> Account:
+    """Returns this process's account with its present groups, even if the machine does not list it."""
+    uid, gid = os.getuid(), os.getgid()
+    return (own() or Account(str(uid), uid, gid, "/tmp"))._replace(gid=gid, groups=tuple(os.getgroups()))
+
+
 @contextmanager
 def _acting_as(account: Account) -> Iterator[None]:
     groups, gid = os.getgroups(), os.getegid()

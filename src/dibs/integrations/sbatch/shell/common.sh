@@ -60,22 +60,34 @@ open_file() {
     if (($2)); then true >>"$1"; else true >"$1"; fi || fail "cannot write its output to $1"
 }
 
-# Sends signal $1 to every task that this node runs for step $2, which may be a pattern.
+# Sends signal $1 to every task that this node runs for step $2, which may be a pattern. With $3, it
+# goes only to the task that has this process id.
 signal_tasks() {
     local task
     # shellcheck disable=SC2231 # The step may be a pattern.
-    for task in "$_folder"/running/$2.*; do kill -"$1" -- -"${task##*.}"; done
+    for task in "$_folder"/running/$2.${3:-*}; do
+        # A task on the terminal has no group of its own, and gets INT from the terminal.
+        kill -"$1" -- -"${task##*.}" || [[ $1 == INT ]] || kill -"$1" "${task##*.}"
+    done
 } 2>/dev/null
 
-# Runs this node's tasks of step $1, and returns the highest of their exit statuses.
+# Runs this node's tasks of step $1, and returns the highest of their exit statuses. Bash can make no sockets,
+# so for a step with PMI this starts the PMI server, which calls it again with a socket for each task.
 run_tasks() {
-    local step=$1 line lines=() pids=() pid status highest=0
-    trap : TERM INT HUP USR1 USR2
+    local step=$1 sockets=("${@:2}") line lines=() pids=() pid status highest=0
+    trap : TERM INT HUP QUIT USR1 USR2
+    if [[ -e $_steps/$step/pmi && ! $2 ]] && has_python; then
+        # shellcheck disable=SC2016 # The new shell expands these.
+        "$DIBS_PYTHON" -EP -m dibs.integrations.sbatch.pmi "$_steps/$step" "$_node" \
+            "$BASH" -pc '. "$0"; "$@"' "$_folder/job.sh"
+        return
+    fi
     mapfile -t lines <"$_steps/$step/tasks.$_node"
     for line in "${lines[@]}"; do
         eval "set -- $line"
         if (($1 == 0 && _node == 0)); then run_task "$step" "$@" <&0 & else run_task "$step" "$@" & fi
         pids+=($!)
+        [[ ${sockets[0]} ]] && eval "exec ${sockets[0]}>&-" && sockets=("${sockets[@]:1}")
     done
     for pid in "${pids[@]}"; do
         await "$pid"
@@ -86,10 +98,18 @@ run_tasks() {
 }
 
 # Runs one task. The arguments are the step, the task, its GPUs as positions among this node's, its input,
-# output and error files, its label, and then its variables.
+# output and error files, its label, and then its variables. Its PMI socket is the first of `sockets`.
 run_task() {
-    local step=$1 task=$2 places=$3 label=$7 place devices='' pid status copier=''
+    local step=$1 task=$2 places=$3 label=$7 place devices='' pid status copier='' timer='' no_pmi='' socket
     trap : TERM INT HUP USR1 USR2
+    if [[ ${sockets[0]} ]]; then
+        eval "exec 19>&${sockets[0]}"
+        for socket in "${sockets[@]}"; do eval "exec $socket>&-"; done
+    elif [[ -e $_steps/$step/pmi ]]; then
+        # MPI_Init writes to this file and fails to read it. With no PMI_FD, it would make a world of one task.
+        no_pmi=$_folder/no-pmi.$step.$task
+        exec 19>"$no_pmi"
+    fi
     [[ ! $4 ]] || exec <"$4" || return
     [[ ! $5 ]] || exec >>"$5" || return
     [[ ! $6 ]] || exec 2>>"$6" || return
@@ -108,23 +128,38 @@ run_task() {
         exec > >(trap '' TERM INT HUP USR1 USR2; copy_lines 9>&-)
         copier=$!
     fi
-    set -m # The task gets its own process group, so that a signal reaches all its processes.
+    # In a process group of its own, all of a task gets each signal. But such a group cannot read a terminal.
+    [[ -t 0 ]] || set -m
     (
         trap - INT QUIT
         exec env -i "${_of_node[@]}" "$BASH" -p "$_steps/$step/command" "$@" "SLURM_TASK_PID=$BASHPID"
     ) <&0 9>&- &
     pid=$!
+    if [[ -e $_steps/$step/minutes ]]; then
+        set -m
+        end_at_limit "$step" "$pid" </dev/null >/dev/null 2>&9 19>&- &
+        timer=$!
+    fi
     set +m
     true >"$_folder/running/$step.$pid"
     [[ -e $_steps/$step/failed ]] && signal_tasks KILL "$step"
     await "$pid"
     status=$?
-    kill -KILL -- -"$pid" 2>/dev/null
-    rm -f "$_folder/running/$step.$pid"
-    if ((status)) && [[ -e $_steps/$step/together ]]; then
-        true >"$_steps/$step/failed"
+    {
+        kill -KILL -- -"$pid" ${timer:+-"$timer"}
+        [[ $timer ]] && await "$timer"
+    } 2>/dev/null
+    # A task in a container leaves the command that removes it.
+    [[ -e $_folder/after.$pid ]] && "$BASH" -p "$_folder/after.$pid" &>/dev/null && rm "$_folder/after.$pid"
+    if [[ -s $no_pmi ]]; then
+        echo "srun: error: ${_hosts[_node]}: the job cannot run its worker's Python, so srun has no PMI; use mpirun" >&9
+        status=$((status ? status : 1))
+    fi
+    if [[ -s $no_pmi ]] || { ((status)) && [[ -e $_steps/$step/together ]]; }; then
+        true >>"$_steps/$step/failed"
         signal_tasks KILL "$step"
     fi
+    rm -f "$_folder/running/$step.$pid" ${no_pmi:+"$no_pmi"}
     if [[ $label ]]; then
         exec >/dev/null 2>&1
         wait
@@ -137,6 +172,15 @@ run_task() {
     ((status)) && echo "srun: error: ${_hosts[_node]}: task $task: Exited with exit code $status" >&9
     return "$status"
 } 9>&2
+
+# Ends the task of step $1 whose process is $2, once the step's --time is over.
+end_at_limit() {
+    trap '' INT HUP USR1 USR2
+    sleep "$(<"$_steps/$1/minutes")m" || return
+    echo "srun: error: *** STEP $SLURM_JOB_ID.$1 ON ${_hosts[_node]} CANCELLED DUE TO TIME LIMIT ***" >&2
+    signal_tasks TERM "$1" "$2"
+    sleep 30 && signal_tasks KILL "$1" "$2"
+}
 
 # Copies like cat, but writes whole lines, so that the lines of different tasks are not mixed.
 copy_lines() {

@@ -31,7 +31,11 @@ unpack() {
         printf '#!%s -p\n. %q\n%s' "$BASH" "$_folder/job.sh" "${!part}" >"$_folder/bin/$name"
     done
     chmod 700 "$_folder"/bin/*
-    unset "${!DIBS_SBATCH@}"
+    # A script that was submitted by a task of srun has inherited that task's place in an MPI program.
+    unset "${!DIBS_SBATCH@}" PMI_{FD,RANK,SIZE,JOBID} PMIX_NAMESPACE
+    export DIBS_SBATCH_FOLDER=$_folder
+    # By this file, enter.sh and the installed srun know the folder of their own attempt.
+    true >"$_folder/attempt.$DIBS_KEEPER.$DIBS_JOB_ID.$DIBS_TASK_INDEX.$DIBS_ATTEMPT"
 }
 
 describe_job() {
@@ -66,6 +70,8 @@ describe_job() {
     ((DIBS_MEM)) && [[ ! $SLURM_MEM_PER_CPU$SLURM_MEM_PER_GPU ]] && export SLURM_MEM_PER_NODE=$((DIBS_MEM >> 20))
     ((DIBS_MEM)) && [[ $SLURM_MEM_PER_CPU == [1-9]* ]] && SLURM_MEM_PER_CPU=$(((DIBS_MEM >> 20) / _cpus))
     ((${#_devices[@]})) && export SLURM_GPUS_ON_NODE=${#_devices[@]} SLURM_JOB_GPUS=$CUDA_VISIBLE_DEVICES
+    # MPICH's mpirun would give every node the first one's CUDA_VISIBLE_DEVICES. Its srun passes on the rest.
+    ((${#_devices[@]} && ${#_hosts[@]} > 1)) && export HYDRA_ENV=${HYDRA_ENV:-none}
     _of_node=("CUDA_VISIBLE_DEVICES=$CUDA_VISIBLE_DEVICES" "HOSTNAME=$HOSTNAME")
     for name in "${!DIBS_@}"; do _of_node+=("$name=${!name}"); done
     _output=$(file_name "$_output" batch 0) _error=$(file_name "$_error" batch 0)
@@ -159,6 +165,8 @@ run_script() {
     (
         trap - INT QUIT
         export PATH=$_folder/bin:$_own_path SLURM_TASK_PID=$BASHPID
+        # shellcheck disable=SC2016 # The single quotes hold code for enter.sh.
+        { echo 'unset $(compgen -e)' && declare -px; } >"$_folder/variables.sh" && true >"$_folder/started"
         exec ${_functions:+/usr/bin/env "${_functions[@]}"} "$_folder/slurm_script" "$@"
     ) <&0 >&3 2>&4 3>&- 4>&- &
     _script=$!

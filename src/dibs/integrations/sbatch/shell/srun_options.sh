@@ -9,18 +9,22 @@ declare -A given=() short=(
     [i]=input [J]=job-name [K]=kill-on-bad-exit [k]=no-kill [l]=label [m]=distribution [N]=nodes [n]=ntasks
     [O]=overcommit [o]=output [p]=partition [Q]=quiet [q]=qos [r]=relative [s]=oversubscribe [t]=time
     [u]=unbuffered [v]=verbose [W]=wait [w]=nodelist [X]=disable-status [x]=exclude [E]=preserve-env
+    [V]=version
 )
 # Each list has two alphabetical runs. The options in the second run are accepted, but have no effect.
 valued=(
-    chdir cpus-per-task distribution error exclude export gpu-bind gpus gpus-per-node gpus-per-task gres input
-    mpi nodelist nodes ntasks ntasks-per-node open-mode output relative time
+    chdir container-env container-image container-mounts container-workdir cpus-per-task distribution error
+    exclude export gpu-bind gpus gpus-per-node gpus-per-task gres input
+    mpi nodelist nodes ntasks ntasks-per-node open-mode output relative time tres-bind tres-per-task
     accel-bind account comment constraint cores-per-socket cpu-bind cpu-freq cpus-per-gpu extra-node-info
     gpu-freq gres-flags hint job-name jobid mem mem-bind mem-per-cpu mem-per-gpu network ntasks-per-core
     ntasks-per-socket partition qos reservation sockets-per-node threads-per-core wait
 )
 plain=(
-    kill-on-bad-exit label overcommit overlap unbuffered
-    disable-status exact exclusive no-kill oversubscribe preserve-env propagate pty quiet verbose whole
+    container-entrypoint container-mount-home kill-on-bad-exit label overcommit overlap pty unbuffered version
+    container-entrypoint-log container-writable disable-status exact exclusive external-launcher
+    no-container-entrypoint no-container-mount-home no-container-remap-root no-kill oom-kill-step oversubscribe
+    preserve-env propagate quiet verbose whole
 )
 
 # Sets `name` to the option of which $1 is the name or a prefix.
@@ -60,7 +64,11 @@ while [[ $1 == -?* ]]; do
     elif [[ ! $attached ]]; then
         value=1
     fi
+    [[ $name == container-mounts || $name == container-env ]] && value=${given[$name]},$value
+    [[ $name == container-image && ! $value ]] && fail "--$name needs a value"
     given[$name]=$value
 done
+[[ ${given[version]} ]] && exec echo "slurm 22.05.8" # Open MPI's mpirun chooses its options by this number.
+[[ ${given[mpi]} == list ]] && exec printf 'MPI plugin types are...\n\tnone\n\tpmi2\n'
 : "${given[distribution]:=$SLURM_DISTRIBUTION}"
 (($#)) || fail "there is no command to run"

@@ -35,8 +35,26 @@ choose_candidates() {
     done
 }
 
+# Turns --tres-per-task and --tres-bind into the older options that mean the same.
+read_tres() {
+    local one
+    for one in ${given[tres-per-task]//,/ }; do
+        case $one in
+        cpu[=:]*) given["cpus-per-task"]=${one#cpu?} ;;
+        gres[/:]gpu[=:]*) one=${one#gres?gpu?} && given["gpus-per-task"]=${one/=/:} ;;
+        *) fail "dibs does not support --tres-per-task=$one" ;;
+        esac
+    done
+    case ${given[tres-bind]} in
+    '') ;;
+    gres/gpu:*) given["gpu-bind"]=${given[tres-bind]#*:} ;;
+    *) fail "dibs does not support --tres-bind=${given[tres-bind]}" ;;
+    esac
+}
+
 size_step() {
     local per_node slot gres=,${given[gres]},
+    read_tres
     count nodes nodes "${given[nodes]%-*}"
     count ntasks ntasks "${given[ntasks]}"
     count per_node ntasks-per-node "${given[ntasks-per-node]}"
@@ -87,11 +105,18 @@ refuse_what_would_differ() {
     '' | block | cyclic | \*) ;;
     *) ((nodes == 1)) || fail "dibs does not support --distribution=${given[distribution]}" ;;
     esac
+    if [[ ${given[container-image]} ]]; then
+        has_python || fail "--container-image needs the worker's Python, which this job cannot run"
+    elif [[ ${given[container-mounts]}${given[container-workdir]} ]]; then
+        fail "--container-mounts and --container-workdir need --container-image"
+    fi
     ((ntasks > 1)) || return
-    [[ ${given[mpi]:-none} == none ]] || fail "dibs does not support --mpi=${given[mpi]}; use mpirun"
-    # Without Slurm's PMI, each task of an MPI program would run as if it were the only one.
-    program=$(type -P -- "$1") && read -rn4 magic <"$program" && [[ $magic == $'\177ELF' && ! ${given[mpi]} ]] &&
-        grep -qaE 'libmpi[a-z_]*\.so' "$program" && fail "dibs cannot start the MPI program $1; use mpirun"
+    [[ ${given[mpi]:-none} =~ ^(none|pmi2)$ ]] ||
+        fail "dibs does not support --mpi=${given[mpi]}; use mpirun, or --mpi=pmi2 if the program uses MPICH"
+    # Open MPI needs PMIx, unless it was built with Slurm's PMI-2 library.
+    [[ ${given[mpi]:-$SLURM_MPI_TYPE} =~ ^(none|pmi2)$ || ${given[container-image]} ]] && return
+    program=$(type -P -- "$1") && read -rn4 magic <"$program" && [[ $magic == $'\177ELF' ]] &&
+        grep -qaE 'libmpi[a-z_]*\.so\.40' "$program" && fail "dibs cannot start the Open MPI program $1; use mpirun"
 }
 
 # Sets `chosen` to the step's nodes and `places` to the GPUs on each. Fails if too little is free.
