@@ -41,7 +41,7 @@ _REFUSED = {
     "uid": None,
 }
 _ONLY_ON_COMMAND_LINE = ("wrap", "help", "usage", "version")
-_ALIASES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "cluster": "clusters"}
+ALIASES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "cluster": "clusters"}
 _VARIABLES = """
     account acctg-freq ARRAY_INX:array batch clusters constraint container core-spec cpus-per-gpu delay-boot
     distribution error exclusive export gpu-bind gpu-freq gpus gpus-per-node gpus-per-task gres gres-flags
@@ -52,7 +52,8 @@ _VARIABLES = """
 _MUTUALLY_EXCLUSIVE = (("mem", "mem-per-cpu", "mem-per-gpu"), ("cpus-per-task", "cpus-per-gpu"))
 _PIECE = re.compile(r"""\\(\S?)|"((?:\\.|[^"\\])*)"|'((?:\\.|[^'\\])*)'|([^\s"'\\#]+)|(\s+)|(#.*)|(.)""")
 
-OPTIONS = OptionTable(" ".join((_SUPPORTED, _IGNORED, *(f"{name}=" for name in _REFUSED))), aliases=_ALIASES)
+ENTRIES = " ".join((_SUPPORTED, _IGNORED, *(f"{name}=" for name in _REFUSED)))
+OPTIONS = OptionTable(ENTRIES, aliases=ALIASES)
 SITE_ONLY = frozenset(re.findall(r"(?<!\S)[a-z-]+", _IGNORED))
 COMMAND_LINE = "the command line"
 

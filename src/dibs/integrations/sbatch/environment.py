@@ -30,10 +30,10 @@ class Exports(NamedTuple):
 
 
 def inherited() -> dict[str, str]:
-    return _without_parent_job(options.environment())
+    return without_parent_job(options.environment())
 
 
-def _without_parent_job(variables: Mapping[str, str]) -> dict[str, str]:
+def without_parent_job(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: text for name, text in variables.items() if not _PARENT_JOB_VARIABLE.match(name)}
 
 
@@ -42,7 +42,7 @@ def exports(request: BatchRequest) -> Exports:
     entries = [
         re.sub(r"""(["'])(.*?)\1""", r"\2", one) for one in re.findall(r"""(?:".*?"|'.*?'|[^,])+""", text)
     ]
-    words, own = {entry.upper() for entry in entries}, _without_parent_job(os.environ)
+    words, own = {entry.upper() for entry in entries}, without_parent_job(os.environ)
     clean = "ALL" not in words
     found: dict[str, object] = {name: own[name] for name in own if clean and name.startswith("SLURM_")}
     for entry in [*(request.get("export-file", _entries_in) or ()), *entries]:

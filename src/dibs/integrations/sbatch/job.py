@@ -58,10 +58,12 @@ def submission(
     connection: Connection,
     command_line: Iterable[tuple[str, str]] = (),
     script: str | None = None,
+    defaults: Mapping[str, str] = os.environ,
 ) -> BatchSubmission:
     """Builds the request that submits the script at `path`, or else `script` under that name.
 
-    `flags` are dibs's own options, and `command_line` are sbatch's. Both override the script's.
+    `flags` are dibs's own options, and `command_line` are sbatch's. Both override the script's, and so
+    do the SBATCH_ variables in `defaults`.
     """
     for flag in (flag for flag in _CONFLICTING_FLAGS if flag in flags):
         raise InvalidError(f"--sbatch and --{flag.replace('_', '-')} cannot be used together")
@@ -70,7 +72,7 @@ def submission(
             path = shutil.which(path, os.R_OK) or path
         script = directives.read_script(path, flags.get("encoding"))
     with error_context(path):
-        given = directives.parse(script, os.environ, command_line)
+        given = directives.parse(script, defaults, command_line)
     request = BatchRequest(path, given, flags)
     with error_context(path):
         _check_other_schedulers(request, script)

@@ -118,7 +118,7 @@ def _lines(numbers: list[int]) -> str:
 
 
 def _missing_commands(script: str) -> Iterator[str]:
-    lacking = SLURM_COMMANDS.difference(COMMANDS, ["srun"])
+    lacking = SLURM_COMMANDS.difference(COMMANDS)
     has_module = "BASH_FUNC_module%%" in os.environ or "MODULEPATH" in os.environ
     suspects = lacking | (set() if has_module or re.search(r"module *\(\)", script) else {"module"})
     if not any(name in script for name in suspects):

@@ -13,11 +13,13 @@ from dibs.model.errors import DibsError
 COMMANDS = (
     # Each is a module of this package. Its `main(argv)` returns the exit status, and its USAGE is its help.
     "sacct",
+    "salloc",
     "sbatch",
     "scancel",
     "scontrol",
     "sinfo",
     "squeue",
+    "srun",
 )
 """The commands that are installed."""
 

@@ -40,6 +40,10 @@ def _entries(text: str) -> list[_SlurmOption]:
     return [_SlurmOption(*found) for found in re.findall(r"([\w-]+)(?:/(\w))?([=?]?)", text)]
 
 
+def option_name(entry: str) -> str:
+    return _entries(entry)[0].name
+
+
 class OptionTable:
     """The options of one command.
 

@@ -291,7 +291,7 @@ class Keeper:
         elif isinstance(order, SendSignal):
             if tree:
                 pids = attempt.meter.container_pids() or tree.command_pids()
-                deliver_signal(order, pids, batch_runtime.is_script(attempt.launch.start.argv))
+                deliver_signal(order, pids, batch_runtime.is_script(attempt.launch.start.argv), tree.guests)
         elif isinstance(order, OverGpuMemory):
             if tree:  # With a grace period it could take what its neighbour is about to need.
                 tree.stop(Reason.GPU_MEMORY, order.detail, grace_ms=0)

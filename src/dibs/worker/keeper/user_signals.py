@@ -5,17 +5,22 @@ that has SLURM_TASK_PID, and the tasks of `srun` also have SLURM_STEP_ID.
 """
 
 import signal
+from collections.abc import Iterable
 
 from dibs.model.protocol.worker_messages import SendSignal
 from dibs.worker.keeper.process_tree import signal_all
 from dibs.worker.machine import linux
 
 
-def deliver_signal(order: SendSignal, pids: list[int], is_script: bool) -> None:
-    """`pids` has all the attempt's processes, with parents before their children."""
+def deliver_signal(order: SendSignal, pids: list[int], is_script: bool, guests: Iterable[int]) -> None:
+    """`pids` has the attempt's own processes, with parents before their children.
+
+    The steps of `salloc` are below `guests`, which are the attempt's tunnel processes.
+    """
     number = signal.Signals[order.name]
     if is_script:
-        in_steps = _with_descendants(pids, "SLURM_STEP_ID")
+        entered = [pid for guest in guests for pid in linux.descendants(guest)]
+        in_steps = _with_descendants([*pids, *entered], "SLURM_STEP_ID")
         in_script = _with_descendants(pids, "SLURM_TASK_PID")
         first = [pid for pid in in_script if pid not in in_steps][:1]
         chosen = {"first": first, "all": list(in_script | in_steps)}.get(order.to, list(in_steps))

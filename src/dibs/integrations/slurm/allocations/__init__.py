@@ -1,0 +1,1 @@
+"""What `salloc` and `srun` share. An allocation is a batch job, whose own srun runs its steps."""
