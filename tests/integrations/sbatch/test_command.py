@@ -74,6 +74,14 @@ def test_test_only_reports_and_queues_nothing(twins, sbatch):
     done = sbatch("--test-only -N2 job.sh")
     assert not done.stdout and re.search(r"(?m)^sbatch: needs: +cpu=2 on each node$", done.stderr)
     assert "64 CPUs" in sbatch("--test-only -c64 job.sh", status=1).stderr
+    steps = (
+        "srun -n $N -l a --b\nsrun --$X a\nsrun -n2 \\\n  --multi-prog a # b\ntrue && srun --mpi=pmix_v4 a"
+    )
+    warnings = re.findall("warning: (.*)", sbatch(f"--test-only --wrap '{steps}'").stderr)
+    assert warnings == [
+        "line 4: srun: dibs does not support --multi-prog",
+        "line 6: srun: dibs does not support --mpi=pmix_v4 for several tasks; use mpirun",
+    ]
     assert not list(twins.client.jobs())
 
 

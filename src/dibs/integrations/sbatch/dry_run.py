@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
+from itertools import islice
 from typing import TYPE_CHECKING
 
-from dibs.integrations.sbatch import script_body
+from dibs.integrations.sbatch import launcher, script_body
 from dibs.model.text.escaping import plural, unpack
 from dibs.model.text.units import SECOND, format_amounts, format_duration
 
@@ -20,6 +23,10 @@ if TYPE_CHECKING:
 
 _CHECK_S = 10
 _MOST_PROGRAMS = 10
+_MOST_SRUNS = 20
+_SRUN_CHECK = """
+[[ ${given[mpi]} != pmix* ]] || fail "dibs does not support --mpi=${given[mpi]} for several tasks; use mpirun"
+"""
 _SETS_PATH = re.compile(
     r"PATH=|^[ \t]*(?:\.|source|module|ml|eval|spack|conda|mamba|micromamba)\s", re.MULTILINE
 )
@@ -68,7 +75,7 @@ def _is_private(batch: BatchSubmission) -> bool:
 
 def _warnings(batch: BatchSubmission) -> list[str]:
     """Returns what would fail. An image or a private folder has files that cannot be seen from here."""
-    found = list(_syntax(batch.script))
+    found = [*_syntax(batch.script), *_srun_options(batch.script)]
     if "image" not in batch.spec:
         found += _programs(batch.script)
     if not ("image" in batch.spec or _is_private(batch)):
@@ -88,6 +95,22 @@ def _syntax(script: str) -> Iterator[str]:
         checked = _bash("-O", "extglob", "-n", script=script)
         if checked.returncode:
             yield os.fsdecode(checked.stderr).partition("\n")[0].removeprefix("/bin/bash: ")
+
+
+def _srun_options(script: str) -> Iterator[str]:
+    """Gives the options of each srun to the code that would read them in the job. Nothing is started."""
+    code, lines = launcher.shell_code("common", "srun_options") + _SRUN_CHECK, script.split("\n")
+    numbers = (line for line, name in script_body.commands(script) if name == "srun")
+    for number in islice(numbers, _MOST_SRUNS):
+        rest = "\n".join(lines[number - 1 : number + 100]).replace("\\\n", " ").partition("\n")[0]
+        words = []
+        with suppress(ValueError):  # A quotation may go on in the next line.
+            words = shlex.split(rest.partition("srun ")[2], comments=True)
+        # What a variable names cannot be known before the job runs.
+        if words and not any(re.match(r"-+[\w-]*[$`]", word) for word in words):
+            checked = _bash("-c", code, "srun", *words, "COMMAND")
+            if checked.returncode:
+                yield f"line {number}: {os.fsdecode(checked.stderr).strip().replace(': error: ', ': ', 1)}"
 
 
 def _programs(script: str) -> Iterator[str]:
