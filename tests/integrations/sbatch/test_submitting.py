@@ -167,7 +167,8 @@ def test_each_task_of_an_array_has_a_number_of_its_own_that_names_it(twins):
 def test_an_array_with_the_directives_of_submitit_requeues_and_is_cancelled_by_its_numbers(twins):
     header = (
         "--array=0-1%4 --comment='a b' --cpus-per-task=1 --gpus-per-node=0 --mem=1GB --nodes=1 --requeue "
-        "--ntasks-per-node=1 --open-mode=append --output=%A_%a_0.out --signal=USR2@90 --time=5 --wckey=submitit"
+        "--ntasks-per-node=1 --open-mode=append --output=%A_%a_0.out --signal=USR2@90 --time=5 "
+        "--wckey=submitit"
     )
     body = 'echo "$SLURM_JOB_ID ${SLURM_RESTART_COUNT-0}"; ((SLURM_ARRAY_TASK_ID || SLURM_RESTART_COUNT)) || '
     job = submit(
