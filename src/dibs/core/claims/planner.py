@@ -100,6 +100,7 @@ class Planner:
         finally:
             self._booked.clear()
             self._planned.least.clear()
+            self._planned.accounts.clear()
             while self._provisional:
                 booking = self._provisional.pop()
                 self._fleet.workers[booking.worker or ""].calendar.drop(booking)

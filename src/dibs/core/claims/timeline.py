@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 import numpy as np
 
 from dibs.core.claims.calendar import changes_by
-from dibs.core.workers.capacity import Capacity, give, take, with_freed, within
+from dibs.core.workers.capacity import Capacity, give, lacking, take, with_freed, within
 from dibs.core.workers.gpu_access import Consider
 from dibs.core.workers.worker import ActiveAttempt, WorkerState
 from dibs.model.records import Claim, SchedulingSpec
@@ -92,9 +92,9 @@ class Timeline:
         self, shape: Shape, length_ms: int, after: int, before: int = NEVER, gpus: Consider = Consider.OPEN
     ) -> tuple[int, Capacity] | None:
         """Finds the first start in [after, before) at which the shape fits that long, and what is free."""
-        for start in self._candidates(shape, length_ms, after, before):
+        for start in [after] if before == after + 1 else self._candidates(shape, length_ms, after, before):
             capacity = self.capacity(start, start + length_ms)
-            if self._worker.fit(shape, capacity, stretch=False, gpus=gpus):
+            if not lacking(capacity, shape.least) and self._worker.fit(shape, capacity, False, gpus):
                 return start, capacity
         return None
 

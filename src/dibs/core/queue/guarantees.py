@@ -57,6 +57,8 @@ class PlannedBookings:
         self.bookings: list[Claim] = []
         self.least: dict[tuple[WorkerState, str | None], tuple[int, Capacity]] = {}
         """What stays reclaimable from a group on a worker, and how many of the bookings that allows for."""
+        self.accounts: dict[tuple[object, ...], Reclaimable] = {}
+        """The steady accounts by group and capacity, since most occurrences of a series have the same."""
 
 
 class Guarantees:
@@ -398,19 +400,23 @@ class Guarantees:
             planned.least[key] = len(planned.bookings), least
             return least
 
+        def account_of(free: dict[WorkerState, Capacity]) -> Reclaimable:
+            known = planned.accounts if planned else {}
+            if (key := (group, *(tuple(one.values()) for one in free.values()))) not in known:
+                own = [run for w in free for run in self._work[w].runs if run.attempt.group == group]
+                known[key] = Reclaimable(free, self._due(own, []), group)
+            return known[key]
+
         @cache
-        def from_now_on() -> tuple[dict[WorkerState, Capacity], dict[str, Due], Reclaimable]:
-            usable = {worker: work for worker, work in self._work.items() if work.reclaimable is not None}
-            free = {worker: least_on(worker) for worker in usable}
-            own = [run for work in usable.values() for run in work.runs if run.attempt.group == group]
-            due = self._due(own, [])
-            return free, due, Reclaimable(free, due, group)
+        def from_now_on() -> tuple[dict[WorkerState, Capacity], Reclaimable]:
+            free = {w: least_on(w) for w, work in self._work.items() if work.reclaimable is not None}
+            return free, account_of(free)
 
         @cache
         def account(worker: WorkerState) -> Reclaimable:
-            free, due, general = from_now_on()
+            free, general = from_now_on()
             during = left_on(worker, start, end)
-            return general if during == free[worker] else Reclaimable(free | {worker: during}, due, group)
+            return general if during == free[worker] else account_of(free | {worker: during})
 
         return account
 
