@@ -20,7 +20,7 @@ from dibs.server.api import auth, ids, streams
 from dibs.server.audit.claims import audit_claims, end_claims
 from dibs.server.claims import views
 from dibs.server.claims.booking_plan import Plan
-from dibs.server.claims.booking_times import Times
+from dibs.server.claims.booking_times import Times, remember_firings
 from dibs.server.claims.schemas import (
     Availability,
     Booked,
@@ -72,6 +72,7 @@ async def _prepare(context: RequestContext, spec: BookingSpec) -> tuple[dict[str
     The calendars of those peers are refreshed first. A calendar that cannot be refreshed is marked as in
     doubt.
     """
+    await remember_firings(spec)
     validated_jobs = booking_requests.validated_jobs(context, spec)
     await context.leader.peers.refresh(peers := planner.peers_needed(context, spec, validated_jobs))
     return validated_jobs, peers
@@ -161,6 +162,7 @@ async def add(context: RequestContext, data: BookingSpec) -> Booked:
     The check and the booking are one step. Either every occurrence, workflow step and site is booked, or none
     is.
     """
+    await remember_firings(data)
     validated_jobs = booking_requests.validated_jobs(context, data)
     digests = await read_trees(
         context.commit_loop, context.leader.files, context.caller.user, validated_jobs.values()

@@ -1,8 +1,10 @@
 """Parses and checks the times of a booking: its start, its length and its recurrence."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
-from itertools import islice, pairwise
+from functools import lru_cache
+from itertools import pairwise
 
 from msgspec.structs import replace
 
@@ -16,10 +18,22 @@ from dibs.model.text.parse_time import parse_end, parse_moment
 from dibs.model.text.timestamps import next_firing, rfc3339, zone_named
 from dibs.model.text.units import DAY, SECOND, Quantity, parse_duration
 from dibs.server.claims.schemas import BookingChange, BookingSpec, When
+from dibs.server.engine.pacing import paced
+from dibs.system import clock
 
 _JUST_NOW_MS = 5 * SECOND
 """A start that is at most this far in the past counts as now."""
 _REPEAT_MS = 365 * DAY
+_next_firing = lru_cache(4 * limits.OCCURRENCES)(next_firing)
+
+
+def _firings(spec: BookingSpec, start: int, last: int) -> Iterator[int]:
+    """Yields the starts of a series, up to one more than are allowed."""
+    moment = start - 1
+    for _ in range(limits.OCCURRENCES + 1):
+        if (moment := _next_firing(spec.cron or "", spec.timezone, moment)) > last:
+            return
+        yield moment
 
 
 class Times:
@@ -69,17 +83,8 @@ class Times:
             raise InvalidError("--asap and --cron cannot be used together")
         with error_context("cron"):
             self.notes = cron.check(spec.cron or "")
-        last = (
-            start + _REPEAT_MS
-            if spec.repeat_until is None
-            else self._parse_time("repeat_until", spec.repeat_until, start, whole_day=True)
-        )
-
-        def firings(moment: int) -> Iterator[int]:
-            while (moment := next_firing(spec.cron or "", spec.timezone, moment)) <= last:
-                yield moment
-
-        starts = list(islice(firings(start - 1), limits.OCCURRENCES + 1))
+        last = self.last_start(spec, start)
+        starts = list(_firings(spec, start, last))
         if not starts:
             raise InvalidError(f"{quote_short(spec.cron)} names no time before {rfc3339(last)}")
         if len(starts) > limits.OCCURRENCES:
@@ -89,6 +94,11 @@ class Times:
         if any(later - earlier < length_ms for earlier, later in pairwise(starts)):
             raise InvalidError("each booking would still be open when the next starts")
         return starts
+
+    def last_start(self, spec: BookingSpec, start: int) -> int:
+        if spec.repeat_until is None:
+            return start + _REPEAT_MS
+        return self._parse_time("repeat_until", spec.repeat_until, start, whole_day=True)
 
     def moved(self, booking: Claim) -> int:
         """Checks that a booking can be moved, and returns the requested start."""
@@ -164,3 +174,13 @@ def _length(field: str, value: Quantity) -> int:
         if length_ms := parse_duration(value):
             return length_ms
         raise InvalidError("it has no length")
+
+
+async def remember_firings(spec: BookingSpec) -> None:
+    """Works out a series' starts in turns, so that `Times.firings` is quick when it cannot be paused."""
+    if spec.cron:
+        with suppress(InvalidError):  # The plan reports it, after whatever it checks first.
+            cron.check(spec.cron)
+            start = (times := Times(spec, clock.now())).start()
+            async for _ in paced(_firings(spec, start, times.last_start(spec, start))):
+                pass

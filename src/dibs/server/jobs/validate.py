@@ -27,6 +27,7 @@ from dibs.model.text.escaping import check_packed, printable, quote_short
 from dibs.model.text.timestamps import NEVER, next_firing, zone_named
 from dibs.model.text.units import SECOND, WHOLE, Quantity, parse_duration
 from dibs.server.api.principal import Principal
+from dibs.server.engine.pacing import split
 from dibs.server.files import validate
 from dibs.system import clock, process_limits
 
@@ -35,6 +36,8 @@ ENGINES = (labels.CONTAINER, labels.APPTAINER)
 """The conditions that an image adds to a job."""
 _JUST_NOW_MS = 5 * SECOND
 _LOST_RETRIES = 3
+_LINES_AT_A_TIME = 10_000
+"""One join holds the GIL throughout, so a longer one would stall the event loop even from a thread."""
 _NOT_FORWARDED = re.compile(
     r"DIBS_(TOKEN|JOB_TOKEN|DISK|YIELD_AT|WORKSPACE|NODES|FLEET|MEM_PEAK|RESOURCE_.*|ULIMITS)"
 )
@@ -411,7 +414,8 @@ def _items(spec: JobSpec) -> tuple[Sequence[Item], Sequence[str]]:
     items: Sequence[Item]
     if spec.each_line is not None:
         items, columns = spec.each_line, []
-        check_packed("\n".join(spec.each_line))
+        for lines in split(spec.each_line, _LINES_AT_A_TIME):
+            check_packed("\n".join(lines))
     elif spec.each_row is not None:
         columns, *rows = spec.each_row or [[]]
         for number, row in enumerate(rows, 1):

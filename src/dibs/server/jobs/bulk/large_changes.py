@@ -31,6 +31,8 @@ _PIECES = json.Decoder(JobChange | NewJobs)
 _CHECKED_AT_A_TIME = 100
 _REVIVAL_SIZE = 3
 """Reviving a job takes about as long as changing this many task ranges."""
+_REQUEUE_SIZE = 20
+"""The same for requeueing a task, with the end and the new start that soon follow."""
 _RETRY_S = 10
 _PAST_TENSE = {
     "cancel": "cancelled",
@@ -51,14 +53,16 @@ async def make(context: RequestContext, change: JobChange, ids: list[str]) -> tu
     targets, answer, owners = await _targets(context, change, ids), Changed(0, []), _Owners()
     # What could start in between is changed first: a job before those that it waits for, and a task that
     # waits before one whose end would make room for it.
-    releasing = change.action == "unhold"
+    releasing, weight = change.action == "unhold", _REQUEUE_SIZE if change.action == "requeue" else 1
     waiting, running = list[tuple[Target, int]](), list[tuple[Target, int]]()
     async for target in paced(targets if releasing else reversed(targets)):
         answer.count += bool(commit_loop.view.task_ranges(target))
         answer.notes += change.check(control, target)
-        async for part in paced(windows(commit_loop.view, target)[:: 1 if releasing else -1]):
+        async for part in paced(
+            windows(commit_loop.view, target, PIECE // weight)[:: 1 if releasing else -1]
+        ):
             task_ranges = commit_loop.view.task_ranges(part)
-            size = PIECE if part.end else max(1, len(task_ranges))
+            size = PIECE if part.end else weight * max(1, len(task_ranges))
             (running if any(map(commit_loop.view.run_of, task_ranges)) else waiting).append((part, size))
             if task_ranges and (not releasing or any(one.held for one in task_ranges)):
                 owners.setdefault(task_ranges[0].spec.user, {})[part.job] = None

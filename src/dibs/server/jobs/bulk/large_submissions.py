@@ -59,8 +59,9 @@ async def _accept(
         async for _ in paced(submission.number(ids.start)):
             pass
         new = submission.new_jobs()
-        submission.check()
-        await _write_items(commit_loop, [(record.id, job) for record, job in new if job.items])
+        if with_items := [(record.id, job) for record, job in new if job.items]:
+            submission.check()  # Deleting the items of refused jobs would be one long commit.
+            await _write_items(commit_loop, with_items)
         pieces = [json.encode(NewJobs.of(caller.user, part)) async for part in paced(split(new, PIECE))]
 
         def accept() -> None:

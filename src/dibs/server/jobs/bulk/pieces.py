@@ -27,11 +27,11 @@ def fit_in_one(view: SchedulerView, targets: Iterable[Target]) -> bool:
     return sum(size_of(view, target) for target in targets) <= PIECE
 
 
-def windows(view: SchedulerView, target: Target) -> list[Target]:
-    """Returns windows that cover a job of many task ranges, or else the target itself."""
-    if size_of(view, target) <= PIECE or (task_ranges := view.task_ranges(target))[0].spec.nodes > 1:
+def windows(view: SchedulerView, target: Target, most: int) -> list[Target]:
+    """Returns windows that cover a job of more than `most` task ranges, or else the target itself."""
+    if size_of(view, target) <= most or (task_ranges := view.task_ranges(target))[0].spec.nodes > 1:
         return [target]
-    borders = [0, *(one.first for one in task_ranges[PIECE::PIECE]), NEVER]
+    borders = [0, *(one.first for one in task_ranges[most::most]), NEVER]
     return [Target(target.job, first, end) for first, end in pairwise(borders)]
 
 
