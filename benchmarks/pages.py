@@ -34,6 +34,7 @@ PAGES = {
     "jobs": ("jobs", "td"),
     "a search that finds the oldest job": ("jobs?search=needle", "td"),
     "an array of a million": (f"jobs/{JOBS + 1}", "td"),
+    "one job and its output": ("jobs/1", ".place:text('output')"),
     "workers": ("workers", "td"),
 }
 

@@ -15,7 +15,7 @@ def test_a_job_says_why_it_waits_and_an_array_how_far_it_is(lab, visit):
     array = lab.ada.sh(f"case {{}} in 1) exit 3;; 2) exit;; esac; {gate('go')}", array="1-4", cpu=4)
     page = visit(lab.ada, f"jobs/{array.id}")
     expect(page.get_by_role("img", name="1 succeeded, 1 failed, 1 running, 1 queued")).to_be_visible()
-    expect(page.locator(".callout")).to_contain_text("It needs 4 CPUs")
+    expect(page.locator(".callout")).to_contain_text(re.compile("the next task.*It needs 4 CPUs"))
     page.get_by_role("table").get_by_role("link", name=f"{array.id}.1").click()
     expect(page.get_by_role("table", name="Attempts")).to_contain_text("exit 3")
 

@@ -11,6 +11,7 @@ from dibs.server.logs.ordered_log import Cursor, OrderedLog
 from dibs.server.logs.viewer import pages, search
 from dibs.system.capped_logs import PIECE
 from dibs.system.home import STREAMS, TIMES
+from tests.support import releases
 from tests.support.fleet import worker_pid
 from tests.support.live_site import gate, kill, until
 from tests.support.log_files import ENDED, Files, composed
@@ -162,3 +163,15 @@ def test_a_capped_log_is_read_from_its_worker_then_from_the_copy_until_it_expire
     server.dibs("config", "set", "keep_logs", "1s")
     server.dibs("server", "restart")
     until(lambda: "have expired" in get("page").get("message", ""))
+
+
+@pytest.mark.soak
+def test_a_log_of_the_first_release_has_its_streams_in_turn_and_says_so(cold, tmp_path):
+    installed = releases.Installation("installed", releases.unpack("0.1.0", tmp_path / "old"))
+    cold.env |= installed.env
+    job_id = cold.start("--cpu", "2").submit("--shell", r"printf '\r1%%\r100%%' >&2; printf result")
+    cold.dibs("wait", job_id)
+    installed.upgrade()
+    cold.dibs("ls")
+    page = cold.http().get(f"/v1/jobs/{job_id}/logs/page").json()
+    assert [row["spans"][0]["text"] for row in page["rows"]] == ["result", "100%"] and page["unordered"]

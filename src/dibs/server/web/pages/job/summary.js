@@ -23,14 +23,13 @@ export const outcome = (one) =>
   [cause(one) ?? "succeeded", one.detail && reworded(one.detail)].filter(Boolean).join(": ");
 
 export function whyItWaits(why, job) {
-  const unknown = job.tasks.preparing
-    ? "It starts once it has prepared."
-    : "It is not known when it will start.";
+  const subject = job.array && job.started_at ? "the next task" : "it";
+  const unknown = `It is not known when ${subject} will start.`;
   const start = why.estimated_start ? `Expected to start by ${when(why.estimated_start)}.` : unknown;
   return h(
     "section.callout",
     { key: "why" },
-    h("h2", {}, "Why it waits"),
+    h("h2", {}, `Why ${subject} waits`),
     h("p", {}, h("strong", {}, start)),
     why.reasons.map((reason) => h("p", {}, reworded(reason))),
     why.hints.map(advice).map((hint) => hint && h("p.muted", {}, hint)),
