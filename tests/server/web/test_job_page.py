@@ -28,6 +28,7 @@ def test_a_job_shows_its_range_its_kind_and_where_it_runs(lab, visit):
     expect(page.locator(".command")).to_contain_text("(a private folder) $")
 
 
+@pytest.mark.soak
 def test_an_array_shows_every_cause_of_failure_and_retries_only_the_tasks_in_view(lab, visit):
     script = "[ -e again ] || case {} in 1|2) exit 3;; 3) exit 4;; 4) kill -9 $$;; 5) exit 5;; esac"
     array = lab.ada.sh(script, array="1-7", hold=True)
