@@ -37,7 +37,7 @@ def twins(twins_of_session):
 
 @pytest.fixture(scope="module")
 def apart(tmp_path_factory):
-    """Two workers with names of their own, in a network that leads nowhere: mpirun listens everywhere."""
+    """Three workers with names of their own, in a network that leads nowhere: mpirun listens everywhere."""
     network, fleet = Namespace("--net"), Fleet(tmp_path_factory.mktemp("apart"))
     try:
         network.run(program("ip"), "link", "set", "lo", "up")
@@ -45,8 +45,10 @@ def apart(tmp_path_factory):
         network.run(program("ip"), "link", "add", "own", "up", "type", "bridge")
         network.run(program("ip"), "address", "add", "10.77.0.1/32", "dev", "own")
         leader = fleet.server(prefix=network.prefix)
-        (hosts := fleet.folder / "hosts").write_text("127.0.0.1 localhost node1\n127.0.0.2 node2\n")
-        for number in (1, 2):
+        (hosts := fleet.folder / "hosts").write_text(
+            "127.0.0.1 localhost node1\n127.0.0.2 node2\n127.0.0.3 node3\n"
+        )
+        for number in (1, 2, 3):
             naming = f'hostname node{number} && mount --bind {hosts} /etc/hosts && exec "$@"'
             prefix = (*network.prefix, "unshare", "--uts", "--mount", "sh", "-c", naming, "-")
             own = "--address", f"127.0.0.{number}", "--gpu-ids", number

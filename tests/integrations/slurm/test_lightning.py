@@ -46,7 +46,8 @@ facts = os.environ["DIBS_WORKER"], trainer.world_size, restarts, model.first_ste
 Path(f"done.{trainer.global_rank}").write_text(" ".join(map(str, facts)))
 """
 SCRIPT = """#!/bin/bash
-#SBATCH --nodes=2 --ntasks-per-node=1 --time=30 --signal=SIGUSR1@90 --output=out --open-mode=append
+#SBATCH --nodes=2 --exclude=node3 --ntasks-per-node=1 --time=30 --signal=SIGUSR1@90
+#SBATCH --output=out --open-mode=append
 export GLOO_SOCKET_IFNAME=lo
 srun {python} train.py
 """

@@ -106,7 +106,7 @@ def test_slurms_own_pmi_2_library_finds_the_other_ranks(twins, tmp_path):
 
 def with_library(site, library, body):
     Path("allreduce.py").write_text(ALLREDUCE)
-    return run(site, "-N2 --ntasks-per-node=2", f"PATH=$PATH:{environment(library)}/bin\n{body}")
+    return run(site, "-w node[1-2] --ntasks-per-node=2", f"PATH=$PATH:{environment(library)}/bin\n{body}")
 
 
 @pytest.mark.soak
@@ -136,6 +136,11 @@ def test_open_mpi_under_srun_fails_and_points_to_mpirun(apart, library, tmp_path
 @pytest.mark.soak
 @pytest.mark.parametrize("library", ["mpich", "openmpi4", "openmpi5"])
 def test_the_ranks_of_mpirun_have_their_own_workers_gpus_and_the_scripts_variables(apart, library):
-    show = "sh -c 'echo $(hostname) $CUDA_VISIBLE_DEVICES $OWN'"
-    body = f"PATH={environment(library)}/bin:$PATH; OWN=set mpirun {show} | sort"
-    assert run(apart, "-N2 --ntasks-per-node=1 --gpus-per-node=1", body)[0] == "node1 1 set\nnode2 2 set\n"
+    """With three nodes, the step that starts mpirun's daemons has several tasks, and so has PMI itself."""
+    Path("allreduce.py").write_text(ALLREDUCE)
+    body = f"""PATH={environment(library)}/bin:$PATH
+    OWN=set mpirun sh -c 'echo $(hostname) $CUDA_VISIBLE_DEVICES $OWN' | sort
+    mpirun python allreduce.py
+    """
+    out, err = run(apart, "-N3 --ntasks-per-node=1 --gpus-per-node=1", body)
+    assert out == "node1 1 set\nnode2 2 set\nnode3 3 set\n3 node1 node2 node3\n", err

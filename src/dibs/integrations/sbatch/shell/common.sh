@@ -7,8 +7,11 @@ fail() {
 }
 
 # Whether `"$DIBS_PYTHON" -EP -m MODULE` can run a module of dibs. The worker names its Python in that variable,
-# but a container, a sandbox or the job's account may hide it. The answer takes as long as Python's start.
-has_python() { [[ -x $DIBS_PYTHON ]] && "$DIBS_PYTHON" -EP -c 'import dibs' &>/dev/null; }
+# but a container, a sandbox or the job's account may hide it. A yes is kept, since asking starts Python.
+has_python() {
+    [[ -x $DIBS_PYTHON ]] || return
+    [[ -e $_folder/has_python ]] || { "$DIBS_PYTHON" -EP -c 'import dibs' &>/dev/null && true >"$_folder/has_python"; }
+}
 
 # Waits for process $1. Unlike wait, this is not ended by a trapped signal.
 await() {

@@ -1,8 +1,7 @@
 # Runs Slurm's commands, other than srun, in the worker's Python. For a job that cannot reach that Python or its
 # server, this file stands in for the parts of scontrol with which a script asks about its own job.
 
-if [[ $DIBS_JOB_TOKEN$DIBS_TOKEN && "${0##*/} $1 $2" != "scontrol show hostname"* ]] &&
-    { [[ -e $_folder/has_python ]] || { has_python && true >"$_folder/has_python"; }; }; then
+if [[ $DIBS_JOB_TOKEN$DIBS_TOKEN && "${0##*/} $1 $2" != "scontrol show hostname"* ]] && has_python; then
     exec "$DIBS_PYTHON" -EP -m dibs.integrations.slurm "${0##*/}" "$@"
 fi
 unreachable="this job cannot reach its worker's Python or its site, as in a container"
