@@ -39,6 +39,9 @@ def queue_length():
     print(f"  10,000 workers, 1,000,000 queued: {long_us:.0f} us an event, {long_rate:,.0f} placements/s")
     batch_us, batch_rate = _medians(_measure(long, batch=32) for _ in range(3))
     print(f"  the same, in batches of 32: {batch_us:.0f} us an event, {batch_rate:,.0f} placements/s")
+    # By now an earmarked worker usually has free capacity, so no walk of the best lanes can be left out.
+    later_us, later_rate = _medians(_measure(long) for _ in range(3))
+    print(f"  one at a time again, later: {later_us:.0f} us an event, {later_rate:,.0f} placements/s")
     print(f"  ratio {long_us / short_us:.2f}; {size:.0f} bytes a queued job")
 
 

@@ -79,3 +79,48 @@ def test_after_many_ends_at_once_nothing_that_could_start_is_queued(workload):
             for lane in core.queue.lanes.values():
                 assert core.quotas.exceeded_by(lane) or not worker.fit(lane.spec.shape, worker.free)
     assert len(site.core.earmarks) >= site.policy.earmarks
+
+
+def full_fleet():
+    """Ada's wide job has the one earmark, on `big`. Bob's comes first once her task has started elsewhere."""
+    site = site_with_one_earmark(small_workers=20)
+    site.cancel("wide")
+    site.submit("ada-wide", user="ada", cpu=4)
+    site.submit("bob-wide", user="bob", cpu=4)
+    site.submit("ada", user="ada", cpu=2, tasks=9)
+    site.finish("small.0")
+    assert "ada.0" in site.running()
+    return site
+
+
+def earmarked(site):
+    return site.named(earmark.job for held in site.core.earmarks.values() for earmark in held)
+
+
+def test_a_large_full_fleet_keeps_its_earmarks_for_less_than_a_second():
+    site = full_fleet()
+    site.now += 999
+    site.finish("small.1")
+    assert earmarked(site) == ["ada-wide"] and "ada.1" in site.running()
+    site.now += 1
+    site.finish("small.2")
+    assert earmarked(site) == ["bob-wide"]
+
+
+def test_a_kept_earmark_is_renewed_before_its_capacity_is_given_out():
+    site = full_fleet()
+    site.finish("long")
+    assert site.where()["bob-wide"] == "big"
+
+
+def test_a_kept_earmark_gives_way_to_a_higher_priority_at_once():
+    site = full_fleet()
+    site.submit("urgent", user="eve", cpu=4, priority=1)
+    assert earmarked(site) == ["urgent"]
+
+
+def test_a_new_lane_starts_on_an_idle_worker_while_earmarks_are_kept():
+    site = full_fleet()
+    site.worker("tiny", cpu=1)
+    site.submit("new", user="eve")
+    assert site.where()["new"] == "tiny"

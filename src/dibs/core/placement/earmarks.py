@@ -7,7 +7,7 @@ can be preempted for it.
 For example, a worker has 4 CPUs, and a job holds 3 of them for another hour. A 4-CPU job gets an earmark for
 an hour from now. A 1-CPU job may then start with a limit of 10 minutes, but not with one of 2 hours.
 
-Earmarks are revised at each decision, and are never stored.
+Earmarks are revised as decisions are made, and are never stored.
 """
 
 from operator import attrgetter
@@ -54,7 +54,7 @@ class Earmark(Struct, eq=False):
     @property
     def current(self) -> bool:
         lane = self.lane
-        unchanged = self.version == self.worker.version and self.job == lane.head.job
+        unchanged = self.version == self.worker.version and self.job == lane.heap[0].job
         return unchanged and self.rights == (lane.guaranteed, lane.beyond_quota)
 
     def goes_before(self, priority: int) -> bool:

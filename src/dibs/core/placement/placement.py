@@ -8,7 +8,8 @@ A decision has two steps:
 
 Every start changes the ranking, so a start is followed by a new walk. The exception is a start in step 2 that
 touches no earmark. A worker with no earmark goes to the best lanes that fit, which are ranked anew for each
-start, and one walk then serves for all of those starts.
+start, and one walk then serves for all of those starts. A large fleet that is full may also keep its earmarks
+from one decision to the next, for up to a second.
 
 After a decision, nothing that is queued could start. The next decision therefore looks only at the few best
 lanes, at the workers in `Fleet.placement_dirty` and at the lanes in `Queue.untried_lanes`. A new rule that
@@ -41,12 +42,15 @@ from dibs.model.policy import Policy
 from dibs.model.resources import CPU, Amounts
 from dibs.model.states import Reason
 from dibs.model.text.timestamps import NEVER
+from dibs.model.text.units import SECOND
 
 _MOST_REMEMBERED = 10_000
 MOST_NEARBY = 64
 """Up to this many changed workers, a loop over them is quicker than a search of the fleet."""
 _MOST_PASSED_OVER = 64
 """The walk ends after this many blocked lanes got no earmark because earlier lanes had all their workers."""
+_KEPT_MS = SECOND
+"""For how long a large fleet may keep its earmarks without a walk, although the ranking changes."""
 
 _Test = Callable[[WorkerState], bool]
 
@@ -94,14 +98,17 @@ class Placement:
         """The scheduler's one table of earmarks. Other parts read it, and only this class changes it."""
         self._by_lane: dict[Lane, Earmark] = {}
         """One of the earmarks of each lane that has any."""
+        self._renewed_at = 0
         self._last_earmarks: dict[Lane, Earmark] = {}
         """Each lane's last earmark. Users take turns at the top, and searching a large fleet is slow."""
 
     def decide(self) -> None:
+        walk = not self._may_keep_earmarks()
         while self._queue.lanes:
             self._prepare_to_start()
-            if not (self._serve_best_heads() or (self._policy.backfill and self._fill_gaps())):
+            if not ((walk and self._serve_best_heads()) or (self._policy.backfill and self._fill_gaps())):
                 break
+            walk = True
         else:
             self._earmarks.clear()
             self._ranking.pinned, self._by_lane = {}, {}
@@ -127,6 +134,31 @@ class Placement:
     def _limited(self) -> bool:
         """Whether a quota, a guarantee or a pool may hold a lane back."""
         return self._quotas.enabled or bool(self._fleet.pools.sizes)
+
+    @property
+    def _only_backfill_can_start(self) -> bool:
+        """Whether a walk could preempt nothing, and start nothing that backfill could not."""
+        if self._limited or self._fleet.preemptible:
+            return False
+        return not [worker for worker in self._earmarks if worker.free[CPU] > 0]
+
+    def _may_keep_earmarks(self) -> bool:
+        """Whether a decision may begin without a walk.
+
+        The earmarks must be recent and complete, and at most one worker or lane may be new to the decision. A
+        small fleet always walks, since an earmark may move to the worker that has changed.
+        """
+        fleet, earmarks, untried = self._fleet, self._by_lane, self._queue.untried_lanes
+        return (
+            self._context.now < self._renewed_at + _KEPT_MS
+            and len(earmarks) >= self._policy.earmarks
+            and len(fleet.placement_dirty) + len(untried) <= 1
+            and len(fleet.workers) > FEW
+            and self._policy.backfill
+            and self._only_backfill_can_start
+            and all(lane.heap and earmark.current for lane, earmark in earmarks.items())
+            and not any(new.spec.priority > lane.spec.priority for new in untried for lane in earmarks)
+        )
 
     def _serve_best_heads(self) -> bool:
         """Walks the best lanes until one starts, or else renews the earmarks. Returns True to walk again."""
@@ -219,6 +251,7 @@ class Placement:
                 self._fleet.placement_dirty[worker] = None
         self._earmarks.clear()
         self._earmarks.update(earmarks)
+        self._renewed_at = self._context.now
         self._by_lane = {earmark.lane: earmark for held in earmarks.values() for earmark in held}
         pinned = {earmark.lane: None for held in earmarks.values() for earmark in held if earmark.pinned}
         if pinned != self._ranking.pinned:
@@ -348,16 +381,7 @@ class Placement:
                     self._prepare_to_start()
                     continue
             del dirty[worker]
-        return started and self._may_gain_by_walking()
-
-    def _may_gain_by_walking(self) -> bool:
-        """Whether a new order of the lanes could start or preempt something, after the gaps are filled.
-
-        If not, the earmarks keep back nothing that is free, and the next decision renews them before use.
-        """
-        if self._limited or self._fleet.preemptible or self._queue.untried_lanes:
-            return True
-        return any(worker.free[CPU] > 0 for worker in self._earmarks)
+        return started and (bool(self._queue.untried_lanes) or not self._only_backfill_can_start)
 
     def _start_best_on(self, worker: WorkerState) -> Lane | None:
         """Starts the first task of the best lane that the worker admits, and returns that lane."""

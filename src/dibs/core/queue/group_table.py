@@ -31,6 +31,7 @@ class GroupTable:
         self.rows: dict[LaneGroup, int] = {}
         self._numbers = np.zeros((_NUMBERS, 16), np.int64)
         self._flags = np.zeros((_FLAGS, 16), np.bool_)
+        self._numbered = np.arange(16)
         self._name_columns()
         self._oldest_of_all = 0
         """No row's `oldest` is less than this."""
@@ -38,7 +39,7 @@ class GroupTable:
 
     def _name_columns(self) -> None:
         numbers, flags = self._numbers[:, : len(self.groups)], self._flags[:, : len(self.groups)]
-        self.all_rows: Indexes = np.arange(len(self.groups))
+        self.all_rows: Indexes = self._numbered[: len(self.groups)]
         self.member: Indexes = numbers[0]
         self.own: Indexes = numbers[1]
         self.top: Indexes = numbers[2]
@@ -84,6 +85,7 @@ class GroupTable:
         self.groups.append(group)
         if row == self._numbers.shape[1]:
             self._numbers, self._flags = np.tile(self._numbers, 2), np.tile(self._flags, 2)
+            self._numbered = np.arange(2 * row)
         shares = self._shares.of(spec.user, spec.group)
         self._numbers[:3, row] = usage.member(shares), usage.slot(shares[0]), usage.slot(shares[-1])
         self._numbers[4:6, row] = -1 if spec.limit_ms is None else spec.limit_ms, spec.claim_ms
@@ -124,8 +126,8 @@ class GroupTable:
     def least_used(self, rows: Indexes) -> Indexes:
         """Returns those of the rows that come first in fair share."""
         for slots in (self.top, self.own) if self.usage.has_groups else (self.own,):
-            weighted = self.usage.weighted[slots[rows]]
-            rows = rows[weighted == weighted[weighted.argmin()]]
+            weighted = self.usage.weighted.take(slots if rows is self.all_rows else slots.take(rows))
+            rows = rows.take((weighted == weighted[weighted.argmin()]).nonzero()[0])
         return rows
 
     def predicted_ms(self, rows: Indexes) -> Floats:

@@ -173,24 +173,36 @@ class Ranking:
             yield from _lanes(group, shape_filter)
             return
         table = self.table(priority)
-        rows = row_filter(table).nonzero()[0] if row_filter else table.all_rows
-        if user is not None:
-            rows = rows[table.of(self._shares[user])[rows]]
         if not self._policy.fair:
-            yield from self._oldest_first(table, rows, shape_filter)
+            yield from self._oldest_first(table, self._rows(table, user, row_filter), shape_filter)
             return
         yield from self.stalled(level)
         if table.any_queued_by(cutoff):
+            rows = self._rows(table, user, row_filter)
             lanes = self._oldest_first(table, rows[self.overdue_rows(table)[rows]], shape_filter)
             old = takewhile(lambda lane: lane.age[0] <= cutoff, lanes)
             yield from (lane for lane in old if may_be_overdue(lane, level))
-        for tied in _by_usage(table, rows):
+        for tied in self._by_fair_share(table, user, row_filter):
             for lead in self._leads_among(priority, table, tied):
                 for lane in lead.group.lanes:
                     yield lane
                     if lane is lead:
                         break
             yield from self._most_urgent_first(table, tied, shape_filter)
+
+    def _by_fair_share(
+        self, table: GroupTable, user: str | None, row_filter: RowFilter | None
+    ) -> Iterator[Indexes]:
+        # Unless quotas hold some back, the first user usually has a lane that serves, so the filter can wait.
+        small = len(table.groups) <= _FEW_ROWS * len(table.level.users)
+        may_wait = row_filter and small and user is None and not self._shares.governed
+        if may_wait and len(first := table.least_used(table.all_rows)) <= _FEW_ROWS:
+            yield first
+        yield from _by_usage(table, self._rows(table, user, row_filter))
+
+    def _rows(self, table: GroupTable, user: str | None, row_filter: RowFilter | None) -> Indexes:
+        rows = row_filter(table).nonzero()[0] if row_filter else table.all_rows
+        return rows if user is None else rows[table.of(self._shares[user])[rows]]
 
     def goes_by_age(self, level: PriorityLevel) -> bool:
         """Whether the oldest lane simply goes first. That starves none of one user's tasks with one limit."""

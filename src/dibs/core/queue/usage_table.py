@@ -15,6 +15,8 @@ Floats = NDArray[np.float64]
 Indexes = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+_FIGURES = 6
+
 
 class UsageTable:
     """Call `update` before reading the arrays. It copies only the shares that are in `stale`."""
@@ -26,10 +28,8 @@ class UsageTable:
         self._now = -1
         self.has_groups = False
         # By slot:
-        self._figures = np.zeros((5, 0))
-        self._usage_ms = self.weighted = np.zeros(0)
-        self.used_fractions: Floats = self._figures[4]
-        """Each share's `fraction`."""
+        self._name_columns(np.zeros((_FIGURES, 0)))
+        self._gap_now = self.weighted = np.zeros(0)
         # By member:
         self.own: Indexes = np.zeros(0, np.intp)
         self.top: Indexes = np.zeros(0, np.intp)
@@ -37,11 +37,23 @@ class UsageTable:
         self._order: Indexes = np.zeros(0, np.intp)
         self._ranks: NDArray[np.unsignedinteger] | None = None
 
+    def _name_columns(self, figures: Floats) -> None:
+        self._figures = figures
+        self._limit: Floats = figures[0]
+        """The value that a share's weighted usage approaches while its holdings stay as they are."""
+        self._gap: Floats = figures[1]
+        self._gap_at: Floats = figures[2]
+        """The weighted usage was `_gap` above its limit at this time. The gap decays from then on."""
+        self._dominant: Floats = figures[3]
+        self._weight: Floats = figures[4]
+        self.used_fractions: Floats = figures[5]
+        """Each share's `fraction`."""
+
     def slot(self, share: Share) -> int:
         if share not in self.slots:
             self.slots[share], self.stale[share] = len(self.slots), None
-            self._figures = np.hstack((self._figures, np.zeros((5, 1))))
-            self.used_fractions, self._now = self._figures[4], -1
+            self._name_columns(np.hstack((self._figures, np.zeros((_FIGURES, 1)))))
+            self._now = -1
         return self.slots[share]
 
     def among(self, shares: Iterable[Share]) -> Mask:
@@ -71,24 +83,22 @@ class UsageTable:
             return
         for share in self.stale:
             if (slot := self.slots.get(share)) is not None:
-                account = share.account
-                figures = account.usage_ms, account.usage_at, share.dominant, share.weight, share.fraction
-                self._figures[:, slot] = figures
-                if now == self._now == account.usage_at:  # No time has passed, as between two starts.
-                    self._usage_ms[slot], self.weighted[slot] = account.usage_ms, share.weighted_usage(now)
-                else:
-                    self._now = -1
+                self._copy(share, slot, now)
         self.stale.clear()
         self._ranks = None
         if now != self._now:
-            self._decay(now)
+            self._gap_now = self._gap * np.exp(np.minimum(self._gap_at - now, 0.0) / DECAY_MS)
+            self.weighted, self._now = self._limit + self._gap_now, now
 
-    def _decay(self, now: int) -> None:
-        stored_ms, stored_at, dominant, weight, _ = self._figures
-        kept = np.exp(np.minimum(stored_at - now, 0.0) / DECAY_MS)
-        self._usage_ms = stored_ms * kept + dominant * DECAY_MS * (1.0 - kept)
-        self.weighted = (self._usage_ms + dominant * ADVANCE_MS) / weight
-        self._now = now
+    def _copy(self, share: Share, slot: int, now: int) -> None:
+        account, dominant, weight = share.account, share.dominant, share.weight
+        limit = dominant * (DECAY_MS + ADVANCE_MS) / weight
+        gap = (account.usage_ms - dominant * DECAY_MS) / weight
+        self._figures[:, slot] = limit, gap, account.usage_at, dominant, weight, share.fraction
+        if now == self._now == account.usage_at:  # No time has passed, as between two starts.
+            self._gap_now[slot], self.weighted[slot] = gap, limit + gap
+        else:
+            self._now = -1
 
     @property
     def ranks(self) -> NDArray[np.unsignedinteger]:
@@ -107,8 +117,7 @@ class UsageTable:
 
         The site is divided as in `Shares.divide`, among the members who hold something or are `waiting`.
         """
-        _, _, dominant, weight, _ = self._figures
-        active = self._attempts > 0
+        dominant, weight, active = self._dominant, self._weight, self._attempts > 0
         for members in waiting:
             active[members] = True
         own, top = self.own[active], self.top[active]
@@ -121,8 +130,7 @@ class UsageTable:
 
         A gap between two usages closes ever more slowly, so today's speeds give a safe bound.
         """
-        _, _, dominant, weight, _ = self._figures
-        speeds = (dominant - self._usage_ms / DECAY_MS) / weight
+        speeds = -self._gap_now / DECAY_MS
         gaps, closing = self.weighted[others] - self.weighted[slot], speeds[slot] - speeds[others]
         catching_up = (gaps >= 0) & (closing > 0)
         return float((gaps[catching_up] / closing[catching_up]).min(initial=np.inf))

@@ -1,6 +1,6 @@
 """Holds the site's workers, their total capacity, and which of them have changed since the last decision."""
 
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -215,7 +215,7 @@ class Fleet:
             ),
         )
 
-    def earmark_candidates(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[list[WorkerState]]:
+    def earmark_candidates(self, shape: Shape, taken: Collection[WorkerState]) -> Iterator[list[WorkerState]]:
         """Yields groups of workers on which the shape may fit soonest. Stop at the first useful group."""
         if len(self.workers) <= FEW or shape.tied_to:
             yield [worker for worker in self._named(shape) if worker.usable and worker not in taken]

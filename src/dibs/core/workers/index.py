@@ -1,6 +1,6 @@
 """Searches a large fleet without visiting each worker, by keeping one NumPy array for each resource."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,16 +99,17 @@ class WorkerIndex:
             self._refresh()
             self._packing.revise(self.workers)
 
-    def ready_soonest(self, shape: Shape, taken: Container[WorkerState]) -> Iterator[WorkerState]:
+    def ready_soonest(self, shape: Shape, taken: Iterable[WorkerState]) -> Iterator[WorkerState]:
         """Yields the workers that could hold the shape, in the order in which their last attempts end."""
         self._refresh()
         ends = np.where(self._covering(self._attainable, shape), self._last_end, NEVER + 1)
-        while ends[slot := int(ends.argmin())] <= NEVER:
-            if ends[slot] == NEVER:  # None of those that are left has a known end, so take the emptiest.
+        for worker in taken:
+            ends[worker.slot] = NEVER + 1
+        while (end := ends.item(slot := int(ends.argmin()))) <= NEVER:
+            if end == NEVER:  # None of those that are left has a known end, so take the emptiest.
                 slot = int(np.where(ends == NEVER, self._load, np.inf).argmin())
             ends[slot] = NEVER + 1
-            if self.workers[slot] not in taken:
-                yield self.workers[slot]
+            yield self.workers[slot]
 
     def _preference_scores(self, shape: Shape) -> Column:
         if shape.prefer not in self._preference_cache:
