@@ -13,7 +13,8 @@ import pytest
 
 import dibs
 from dibs.client.http.connection import Connection
-from dibs.integrations.slurm.listing import times, units
+from dibs.integrations.sbatch import times
+from dibs.integrations.slurm.listing import units
 from dibs.integrations.slurm.listing.jobs import SlurmJob
 from dibs.model import limits
 from tests.support.live_site import gate, until
@@ -194,7 +195,7 @@ def test_a_signal_to_a_plain_job_passes_over_its_wrapper(shared, command):
         ("squeue 12", "name jobs with -j"),
         ("squeue -M other", "no cluster 'other'"),
         ("sacct -o JobID%x", "not the width"),
-        ("sacct -S yesterdayy", "--starttime: Invalid time"),
+        ("sacct -S yesterdayy", "--starttime: 'yesterdayy' is not a time"),
         ("sacct -S now -E now-1hour", "is after end time"),
         ("sacct -D", "does not support --duplicates"),
         ("scancel", "No job identification"),
@@ -233,7 +234,9 @@ def test_the_commands_import_nothing_slow():
         ("2027-03-01T09:30:05", True, "2027-03-01 09:30:05"),
         ("1201", True, "2026-12-01"),
         ("03/01/26-09:30", True, "2026-03-01 09:30"),
-        ("4:00pm", True, "2027-03-09 16:00"),
+        ("4:00pm", True, "2027-03-10 16:00"),
+        ("03/31", True, "2027-03-31"),
+        ("2027-3-1 9:30", True, "2027-03-01 09:30"),
         ("09:00", False, "2027-03-11 09:00"),
         ("today", True, "2027-03-10"),
         ("midnight", True, "2027-03-10"),
@@ -242,15 +245,15 @@ def test_the_commands_import_nothing_slow():
 )
 def test_times(text, past, meant):
     now = datetime(2027, 3, 10, 12).timestamp()
-    assert times.parse(text, now, past) == datetime.fromisoformat(meant).timestamp()
+    assert times.in_seconds(text, now, past) == datetime.fromisoformat(meant).timestamp()
 
 
 @pytest.mark.parametrize(
     "text", ["", "2027-13-01", "25:00", "13:00pm", "now+1fortnight", "now+999999999weeks"]
 )
 def test_a_wrong_time_is_refused(text):
-    with pytest.raises(dibs.InvalidError, match="Invalid time"):
-        times.parse(text, time.time(), True)
+    with pytest.raises(dibs.InvalidError, match="is not a time"):
+        times.in_seconds(text, time.time(), True)
 
 
 @pytest.mark.parametrize(

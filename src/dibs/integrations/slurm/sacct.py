@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
+from dibs.integrations.sbatch import times
 from dibs.integrations.slurm import ids, site, states
-from dibs.integrations.slurm.listing import columns, jobs, times, units
+from dibs.integrations.slurm.listing import columns, jobs, units
 from dibs.integrations.slurm.listing.jobs import SlurmJob
 from dibs.integrations.slurm.options import OptionTable, comma_list
 from dibs.model.errors import InvalidError, error_context, nearest
@@ -221,8 +222,8 @@ def _find(named: list[ids.SlurmId] | None, options: dict[str, str]) -> list[Slur
     given = {}
     for name in {"starttime", "endtime"} & options.keys():
         with error_context(f"--{name}"):
-            given[name] = times.parse(options[name], now, past=True)
-    usual_start = 0 if named is not None else now if wanted else times.parse("today", now, past=True)
+            given[name] = times.in_seconds(options[name], now, past=True)
+    usual_start = 0 if named is not None else now if wanted else times.in_seconds("today", now, past=True)
     start = given.get("starttime", usual_start)
     end = given.get("endtime", given.get("starttime") if wanted else None)
     if end is not None and start > end:

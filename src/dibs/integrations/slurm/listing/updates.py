@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 from dibs.client.http import requests
 from dibs.client.http.connection import Connection
-from dibs.integrations.sbatch import values
+from dibs.integrations.sbatch import times, values
 from dibs.integrations.slurm import console, ids, site
-from dibs.integrations.slurm.listing import jobs, times
+from dibs.integrations.slurm.listing import jobs
 from dibs.integrations.slurm.options import comma_list
 from dibs.model.errors import InvalidError, error_context
 from dibs.model.text.escaping import quote_short
@@ -37,7 +37,7 @@ def _time_limit(text: str) -> requests.Json:
 
 
 def _start_time(text: str) -> requests.Json:
-    at = times.parse(text, now := time.time(), past=False)
+    at = times.in_seconds(text, now := time.time(), past=False)
     return {"at": datetime.fromtimestamp(int(at), UTC).isoformat() if at > now + 1 else "now"}
 
 
