@@ -324,6 +324,10 @@ def environment() -> dict[str, str]:
     ):
         del variables["LC_CTYPE"]
         variables |= {} if given is None else {"LC_CTYPE": given}
+    if variables.keys() >= {"DIBS_JOB_ID", "PATH"}:
+        from dibs.model.jobs.batch_runtime import without_script_folders
+
+        variables["PATH"] = without_script_folders(variables["PATH"])
     variables[process_limits.VARIABLE] = process_limits.describe_own()
     return {pack(name): _as_bytes(pack(value)) for name, value in variables.items()}
 

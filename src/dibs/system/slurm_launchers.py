@@ -5,6 +5,8 @@ import shlex
 import sys
 from collections.abc import Iterable
 
+from dibs.model.jobs.batch_runtime import without_script_folders
+
 # With -p, bash reads no start-up file, and passes on exported functions such as `module`, which sh drops.
 _HEADER = b"#!/bin/bash -p\n# Written by dibs slurm install.\n"
 
@@ -28,8 +30,8 @@ def is_launcher(path: str) -> bool:
 
 
 def find_real(name: str) -> str | None:
-    """Returns the first program on PATH that has this name and is not a launcher."""
-    for folder in os.get_exec_path():
+    """Returns the first program on PATH that has this name and does not belong to dibs."""
+    for folder in without_script_folders(os.environ.get("PATH", os.defpath)).split(os.pathsep):
         path = os.path.join(folder, name)
         if os.path.isfile(path) and os.access(path, os.X_OK) and not is_launcher(path):
             return path

@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from dibs.client import options
+from dibs.integrations.sbatch import directives, environment
+from dibs.integrations.sbatch.request import BatchRequest
 from tests.support.fleet import Fleet
 from tests.support.live_site import gate, until
 from tests.support.namespaces import Accounts
@@ -65,7 +68,8 @@ if [[ ! $SLURM_RESTART_COUNT ]]; then
     exit
 fi
 squeue -h -j $SLURM_JOB_ID -o '%i %A %T %l' | sed "s/$SLURM_JOB_ID/OWN/"
-sbatch --parsable --dependency=afterok:$SLURM_JOB_ID -o next --wrap 'sacct -nPX -j $SLURM_JOB_ID -o State'
+sbatch --parsable --dependency=afterok:$SLURM_JOB_ID -o next \\
+    --wrap 'sacct -nPX -j $SLURM_JOB_ID -o State; echo $PATH | grep -o dibs-sbatch'
 """
     )
     job = command(shared, "sbatch --parsable job.sh").strip()
@@ -73,9 +77,17 @@ sbatch --parsable --dependency=afterok:$SLURM_JOB_ID -o next --wrap 'sacct -nPX 
     listed, successor = Path("out.7").read_text().splitlines()
     assert (listed, Path("requeued").read_text()) == (f"{job}_7 OWN RUNNING 5:00", "0\n")
     assert shared.client.job(successor).wait().state == "succeeded"
-    assert Path("next").read_text() == "RUNNING\n"
+    assert Path("next").read_text() == "RUNNING\ndibs-sbatch\n"
     own = command(shared, f"sacct -nPX -j {job}_7 -o JobIDRaw").strip()
     assert command(shared, f"sacct -nP -j {own} -o JobID,Restarts") == f"{job}_7|1\n{job}_7.batch|\n"
+
+
+def test_a_job_does_not_inherit_the_temporary_commands_of_the_script_that_submits_it(monkeypatch):
+    monkeypatch.setenv("DIBS_JOB_ID", "7")
+    monkeypatch.setenv("PATH", "/tmp/dibs-sbatch.a1B2c3/bin:/opt/bin::/bin")
+    assert options.environment()["PATH"] == "/opt/bin::/bin"
+    request = BatchRequest("job.sh", directives.parse("", {}, [("export", "PATH")]), {})
+    assert environment.exports(request).variables["PATH"] == "/opt/bin::/bin"
 
 
 def test_a_script_that_cannot_reach_python_keeps_some_of_scontrol(shared, command):

@@ -44,7 +44,9 @@ def test_a_real_slurm_is_named_and_never_replaced(tmp_path, monkeypatch):
 def test_the_provider_passes_over_the_launchers(tmp_path, monkeypatch):
     slurm_launchers.write(str(tmp_path), ["squeue"])
     program(tmp_path / "real/squeue", "echo '7|PENDING|1:00|dibs-site-a|None'")
-    monkeypatch.setenv("PATH", f"{tmp_path}:{tmp_path}/real")
+    (of_script := tmp_path / "dibs-sbatch.a1B2c3").mkdir()
+    program(of_script / "bin/squeue", "exit 1")
+    monkeypatch.setenv("PATH", f"{of_script}/bin:{tmp_path}:{tmp_path}/real")
     assert [one.name for one in asyncio.run(Slurm("site").mine())] == ["a"]
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(dibs.DibsError, match="Slurm's own is not on the server's PATH"):

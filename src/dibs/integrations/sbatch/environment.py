@@ -10,6 +10,7 @@ from dibs.client import options
 from dibs.integrations.sbatch import directives
 from dibs.integrations.sbatch.request import BatchRequest
 from dibs.model.errors import error_context
+from dibs.model.jobs.batch_runtime import without_script_folders
 from dibs.system.text_files import read_bytes
 
 _PARENT_JOB_VARIABLE = re.compile(
@@ -43,6 +44,8 @@ def exports(request: BatchRequest) -> Exports:
         re.sub(r"""(["'])(.*?)\1""", r"\2", one) for one in re.findall(r"""(?:".*?"|'.*?'|[^,])+""", text)
     ]
     words, own = {entry.upper() for entry in entries}, without_parent_job(os.environ)
+    if "PATH" in own:
+        own["PATH"] = without_script_folders(own["PATH"])
     clean = "ALL" not in words
     found: dict[str, object] = {name: own[name] for name in own if clean and name.startswith("SLURM_")}
     for entry in [*(request.get("export-file", _entries_in) or ()), *entries]:

@@ -27,6 +27,7 @@ so those begin far from the digits of a new site's ids.
 COMMAND = ["/bin/bash", "-p", "-c", f'eval "${LAUNCHER}"', "sbatch"]
 _BORDER = "\n_indices="
 """In the launcher's variable, the job's settings come before this, and constants and code after it."""
+_COMMAND_FOLDER = re.compile(r"/dibs-sbatch\.\w+/bin$")
 _SUMMARISED = {
     "partition": "SLURM_JOB_PARTITION",
     "qos": "SLURM_JOB_QOS",
@@ -52,6 +53,14 @@ def summary(environment: bytes) -> dict[str, str]:
 def is_script(argv: list[str]) -> bool:
     """Whether an attempt's command is that of a batch script."""
     return argv[: len(COMMAND)] == COMMAND
+
+
+def without_script_folders(path: str) -> str:
+    """Returns a value of PATH without the temporary folders that hold the commands of running scripts.
+
+    Those commands act as their script's job. Once that job has ended, any account can make such a folder.
+    """
+    return ":".join(one for one in path.split(":") if not _COMMAND_FOLDER.search(one))
 
 
 def removed(variables: Mapping[str, str]) -> dict[str, str]:
