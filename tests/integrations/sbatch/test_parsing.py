@@ -203,3 +203,9 @@ def test_partitions_and_types_of_gpu_mean_what_the_site_says(header, require, no
     request = BatchRequest("job.sh", directives.parse(f"#SBATCH {header}", {}), {})
     options = NodeNeeds(request, WORKERS, site=SITE).options()
     assert (options["require"], options["nodes"]) == (require, nodes)
+
+
+def test_a_type_of_gpu_is_refused_as_such_on_a_site_with_no_gpus():
+    request = BatchRequest("job.sh", directives.parse("#SBATCH --gres=gpu:a100:1", {}), {})
+    with pytest.raises(InvalidError, match="the site has no GPUs"):
+        NodeNeeds(request, WORKERS, site=SITE).options()

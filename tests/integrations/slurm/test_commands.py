@@ -150,6 +150,23 @@ def test_sinfo_shows_the_sites_partitions_and_time_limit(cold, command):
     assert [command(cold, f"squeue -h -p {name} -o %i").strip() for name in ("all", "gpu")] == [job, ""]
 
 
+def test_a_job_is_found_by_the_name_that_it_was_given(shared, command):
+    for name in ("two\nlines", "x" * 400):
+        job = command(shared, f"sbatch --parsable --hold -J '{name}' --wrap true")
+        assert command(shared, f"squeue -h -n '{name}' -o %i") == job
+
+
+def test_a_hint_says_which_of_its_options_sbatch_lacks(shared, command):
+    assert "(only dibs submit --sbatch takes --wait-for-worker)" in command(shared, "sbatch -c99 --wrap :", 1)
+    assert "only dibs" not in command(shared, "sbatch -t9 --deadline=now+60 --wrap :", 1)
+
+
+@pytest.mark.parametrize(("asked", "lead_s"), [(59, 59), (60, 30), (90, 30)])
+def test_a_warning_is_never_due_as_the_job_starts(shared, command, asked, lead_s):
+    job = command(shared, f"sbatch --parsable -H -t1 --signal=USR2@{asked} --wrap :").strip()
+    assert shared.http().get(f"/v1/jobs/{job}/spec").json()["spec"]["signal"] == f"USR1@{lead_s}000ms"
+
+
 def heard(name):
     return Path(name).read_text().split() if Path(name).exists() else []
 

@@ -63,7 +63,12 @@ def _gpu_type(
     if found := _models([asked], workers):
         return [found]
     models = sorted({worker.labels.get("gpu_model", "") for worker in workers} - {""})
-    if not models or request.flags.keys() & {"wait_for_worker", "lease", "booking"}:
+    elsewhere = request.flags.keys() & {"wait_for_worker", "lease", "booking"}
+    if workers and not (elsewhere or models or any(worker.total.get("gpu") for worker in workers)):
+        raise InvalidError(
+            f"the script asks for a GPU of the type {quote_short(asked)}, and the site has no GPUs"
+        )
+    if not models or elsewhere:
         return [f"gpu_model={asked}"]
     raise InvalidError(
         f"the site has no GPU of the type {quote_short(asked)}; "

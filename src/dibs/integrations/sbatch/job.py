@@ -22,16 +22,17 @@ from dibs.integrations.sbatch import (
 )
 from dibs.integrations.sbatch.node_needs import NodeNeeds
 from dibs.integrations.sbatch.request import BatchRequest
-from dibs.model import limits
 from dibs.model.errors import InvalidError, NotFoundError, error_context
 from dibs.model.jobs import batch_runtime
-from dibs.model.text.escaping import printable, quote_short
+from dibs.model.text.escaping import quote_short
 from dibs.model.text.units import SECOND, parse_duration
 
 if TYPE_CHECKING:
     from dibs.client.http.answers import PartitionsJson
 
 _CONFLICTING_FLAGS = ("each_line", "each_row", "grid", "each_worker", "shell")
+_FIRST_CHECK_MS = 30 * SECOND
+"""Slurm looks for warnings that are due this often, so a program has time to set up its handler."""
 
 
 class BatchSubmission(NamedTuple):
@@ -98,7 +99,7 @@ def submission(
     array = array or request.get("array", values.array)
     exports = environment.exports(request)
     job |= policy.options(request) | allocation.options()
-    job |= {"name": printable(name)[: limits.NAME_CHARS], "cwd": request.text("chdir") or None}
+    job |= {"name": values.job_name(name), "cwd": request.text("chdir") or None}
     job |= {"clean_env": exports.clean, **policy.dependencies(request, job["name"], array, connection)}
     if array:
         job |= {"array": str(array), "max_running": array.max_running}
@@ -196,7 +197,9 @@ def _warning(request: BatchRequest, job: dict[str, Any]) -> dict[str, launcher.S
     limit = request.flags.get("time") or job["time"]
     if asked and limit:
         with error_context("time"):
-            lead_ms = max(0, min(asked.lead_s * SECOND, parse_duration(limit) - SECOND))
+            limit_ms, lead_ms = parse_duration(limit), asked.lead_s * SECOND
+        if lead_ms >= limit_ms:
+            lead_ms = limit_ms - min(_FIRST_CHECK_MS, limit_ms // 2)
         job["signal"] = f"{launcher.CARRIER}@{lead_ms}ms"
         return {"signal": asked.number, "warned": warned}
     if asked:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dibs.model import limits
 from dibs.model.errors import InvalidError
 from dibs.model.jobs import ids as job_ids
-from dibs.model.text.escaping import quote_short
+from dibs.model.text.escaping import printable, quote_short
 
 INDICES = 10_000_000
 """An array's indices stay below this. Under a server of 0.1.0, SLURM_JOB_ID holds a job's id and an index."""
@@ -31,6 +31,11 @@ def count(text: str, least: int = 1) -> int:
     if number < least:
         raise InvalidError(f"must be at least {least}")
     return number
+
+
+def job_name(text: str) -> str:
+    """Returns the name under which dibs keeps a job that Slurm would call `text`."""
+    return printable(text)[: limits.NAME_CHARS]
 
 
 def integer(text: str) -> int:

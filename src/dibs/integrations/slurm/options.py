@@ -89,6 +89,9 @@ class OptionTable:
         """Reads the options in one word. `words` follow it in reverse order, and may give up a value."""
         return self._long(word[2:], words) if word.startswith("--") else self._short(word[1:], words)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._named
+
     def takes_value(self, name: str) -> bool:
         return bool(self._named[name].takes)
 

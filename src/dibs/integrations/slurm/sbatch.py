@@ -1,9 +1,13 @@
 """The `sbatch` command."""
 
+import re
+
 from dibs.client.http import requests
 from dibs.integrations.sbatch import directives, job
 from dibs.integrations.slurm import console, site
-from dibs.model.errors import InvalidError
+from dibs.integrations.slurm.options import Arguments
+from dibs.model.errors import DibsError, InvalidError
+from dibs.model.jobs.options import BY_NAME
 
 USAGE = """
 Usage: sbatch [OPTION...] [SCRIPT [ARGUMENT...]]
@@ -31,6 +35,20 @@ The page "Slurm compatibility" in the manual of dibs lists all the options.
 
 def main(argv: list[str]) -> int:
     arguments = directives.OPTIONS.parse(argv, options_first=True)
+    try:
+        return _submit(arguments)
+    except DibsError as error:
+        raise DibsError(error.message, error.hint and _for_sbatch(error.hint)) from None
+
+
+def _for_sbatch(hint: str) -> str:
+    """Says where to give the options that a hint suggests and sbatch lacks."""
+    named = dict.fromkeys(re.findall(r"--([a-z-]+)", hint.partition("dibs ")[0]))
+    own = [f"--{one}" for one in named if one.replace("-", "_") in BY_NAME and one not in directives.OPTIONS]
+    return f"{hint} (only dibs submit --sbatch takes {' and '.join(own)})" if own else hint
+
+
+def _submit(arguments: Arguments) -> int:
     path, *words = arguments.operands or ["-"]
     if path == ":":
         directives.refuse_heterogeneous(path)

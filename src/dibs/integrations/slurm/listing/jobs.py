@@ -313,5 +313,7 @@ def narrow(jobs: list[SlurmJob], options: Mapping[str, str], lists: bool = True)
     for name in _FILTERS.keys() & options.keys():
         text = options[name]
         wanted = set(values.hosts(text) if name == "nodelist" else text.split(",") if lists else [text])
+        if name == "name":
+            wanted |= set(map(values.job_name, wanted))
         jobs = [job for job in jobs if not wanted.isdisjoint(_FILTERS[name](job))]
     return jobs
