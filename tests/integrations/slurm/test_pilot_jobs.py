@@ -1,16 +1,8 @@
 """Real dask-jobqueue and Parsl start their workers on dibs, with no change but PATH."""
 
-import os
-import subprocess
-import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-
-from dibs.integrations.slurm.install import install
-from tests.support.live_site import until
-from tests.support.requirements import lacking
 
 pytestmark = pytest.mark.soak
 
@@ -60,31 +52,13 @@ if __name__ == "__main__":
 """
 
 
-def run_client(site, package, program, *arguments):
-    if not find_spec(package):
-        lacking(f"{package} is missing; install it with: pip install -r requirements-soak.txt")
-    install("bin")
-    Path("client.py").write_text(program)
-    path = os.pathsep.join((os.path.abspath("bin"), os.path.dirname(sys.executable), os.environ["PATH"]))
-    done = subprocess.run(
-        [sys.executable, "client.py", *arguments],
-        env=os.environ | site.env | {"PATH": path},
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr
-    until(lambda: not list(site.client.jobs()))
-    return done.stdout.splitlines()
-
-
-def test_dask_jobqueue_scales_up_and_down(site):
+def test_dask_jobqueue_scales_up_and_down(site, run_client):
     assert run_client(site, "dask_jobqueue", DASK) == ["1 2", "285", "1 5"]
     assert [job["name"] for job in site.json("ls", "--all")] == ["dask-worker"] * 2
     assert "Registered to" in Path("logs/dask-worker-1.err").read_text()
 
 
 @pytest.mark.parametrize("launcher", ["SingleNodeLauncher", "SrunLauncher"])
-def test_parsl_runs_its_apps_in_a_block_and_cancels_it(site, launcher):
+def test_parsl_runs_its_apps_in_a_block_and_cancels_it(site, run_client, launcher):
     assert run_client(site, "parsl", PARSL, launcher) == ["285 1", "RUNNING"]
     assert site.client.job("1").state == "cancelled"
