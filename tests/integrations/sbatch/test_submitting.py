@@ -298,9 +298,10 @@ def test_a_cancelled_job_has_its_grace_on_every_node_and_leaves_nothing(twins):
 
 
 def test_a_second_attempt_knows_it_and_appends_if_asked(twins):
-    body = "echo ${SLURM_RESTART_COUNT-first}; [[ $SLURM_RESTART_COUNT ]]"
+    body = "echo ${SLURM_RESTART_COUNT-first}; srun -o step echo a; srun -o cut --open-mode=truncate echo b; "
+    body += "[[ $SLURM_RESTART_COUNT ]]"
     assert submit(twins, "--open-mode=append -o out", body, "--retries", "1").wait().state == "succeeded"
-    assert Path("out").read_text() == "first\n1\n"
+    assert [Path(name).read_text() for name in ("out", "step", "cut")] == ["first\n1\n", "a\na\n", "b\n"]
 
 
 def test_a_script_that_is_killed_gives_the_status_of_its_signal(twins):

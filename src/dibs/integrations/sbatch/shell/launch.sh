@@ -78,6 +78,7 @@ describe_job() {
     _command=$1 _workdir=$PWD
     {
         declare -p _folder _cpus _node _hosts _steps _devices _tasks _of_node _output _error _command _workdir
+        declare -p _append
         declare -f
     } >"$_folder/job.sh"
 }

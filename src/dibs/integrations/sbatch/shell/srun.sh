@@ -83,8 +83,9 @@ write_tasks() {
     local slot node rank task=0 first=0 hosts='' own gpus stream file files label='' ids gtids on_node input=''
     local world=() spread last=$((ntasks - 1))
     spread=$(tasks_per_node)
-    appending=0
+    appending=$_append
     [[ ${given[open-mode]} == a* ]] && appending=1
+    [[ ${given[open-mode]} == t* ]] && appending=0
     if [[ (-f /dev/stdin || -p /dev/stdin) && ! ${given[input]} ]] && ((ntasks > 1 || chosen[0] > 0)); then
         gather_input "$_steps/$step/input" && input=$_steps/$step/input
     fi
