@@ -34,9 +34,14 @@ PAGES = {
     "jobs": ("jobs", "td"),
     "a search that finds the oldest job": ("jobs?search=needle", "td"),
     "an array of a million": (f"jobs/{JOBS + 1}", "td"),
-    "one job and its output": ("jobs/1", ".place:text('output')"),
+    "one job and its output": ("jobs/1", ".place:not(:empty)"),
     "workers": ("workers", "td"),
+    "usage": ("usage", "td"),
 }
+FIRST_FRAME_WITH = """(selector) => new Promise(function look(found) {
+  requestAnimationFrame(() =>
+    document.querySelector(selector) ? setTimeout(() => found(performance.now())) : look(found));
+})"""
 
 
 def multiply(path):
@@ -81,8 +86,13 @@ async def be_workers(invitation):
 
 def measure(client, page, link, server):
     def draw(place, ready):
+        """Returns the seconds from the navigation until the frame that shows the element.
+
+        `wait_for_selector` would not do, because it soon looks only twice a second.
+        """
         page.goto("about:blank")
-        return timed(lambda: (page.goto(f"{link.partition('#')[0]}#/{place}"), page.wait_for_selector(ready)))
+        page.goto(f"{link.partition('#')[0]}#/{place}", wait_until="commit")
+        return page.evaluate(FIRST_FRAME_WITH, ready) / 1000
 
     def work():
         before = sum(server.cpu_times()[:2])

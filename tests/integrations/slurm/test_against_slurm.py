@@ -62,7 +62,7 @@ def without_ids(text, jobs):
     text = re.sub(r"(?<= )0:\d\d(?= )", "0:00", text)
     letters = dict(zip(jobs.values(), "ABCDE", strict=True))
     number = rf"({'|'.join(letters)})"
-    text = re.sub(rf"(?m)^( +){number}\b", lambda m: letters[m[2]].rjust(len(m[0])), text)
+    text = re.sub(rf"(?m)^( +){number}(?=_|\b)", lambda m: letters[m[2]].rjust(len(m[0])), text)
     return re.sub(rf"(?m)(?:^|(?<=afterok:)|(?<=_3 3 )){number}(?=[_ (]|$)", lambda m: letters[m[1]], text)
 
 
