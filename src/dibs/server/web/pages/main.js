@@ -1,28 +1,22 @@
 // Signs in, and shows the page that the address names.
 
 import { guardingClicks } from "./actions.js";
-import { eventsPage } from "./admin/events.js";
-import { quotasPage } from "./admin/quotas.js";
 import { get, hasKey, isOutage, session, signIn, signOut, sleep } from "./api.js";
-import { jobPage } from "./job/page.js";
-import { jobsPage } from "./jobs.js";
 import * as live from "./live.js";
 import { empty, toast } from "./parts.js";
-import { peersPage } from "./peers.js";
 import { signInPage } from "./signin.js";
-import { timelinePage } from "./timeline/page.js";
-import { usagePage } from "./usage/page.js";
 import { problem } from "./words.js";
-import { workersPage } from "./workers.js";
 
+/** Loads each page's code. Loading them all would take longer than the rest of a first draw. */
 const PAGES = new Map([
-  ["", timelinePage],
-  ["jobs", (place) => (place.id ? jobPage : jobsPage)(place)],
-  ["workers", workersPage],
-  ["usage", usagePage],
-  ["quotas", quotasPage],
-  ["events", eventsPage],
-  ["peers", peersPage],
+  ["", async () => (await import("./timeline/page.js")).timelinePage],
+  ["jobs", async () => (await import("./jobs.js")).jobsPage],
+  ["jobs/", async () => (await import("./job/page.js")).jobPage],
+  ["workers", async () => (await import("./workers.js")).workersPage],
+  ["usage", async () => (await import("./usage/page.js")).usagePage],
+  ["quotas", async () => (await import("./admin/quotas.js")).quotasPage],
+  ["events", async () => (await import("./admin/events.js")).eventsPage],
+  ["peers", async () => (await import("./peers.js")).peersPage],
 ]);
 const main = document.querySelector("main");
 const nav = document.querySelector("nav");
@@ -49,27 +43,38 @@ function restorePlace() {
   if (places.delete(entry)) scrollTo(0, top);
 }
 
+function address() {
+  const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
+  const [name, id] = path.split("/");
+  const loadCode = PAGES.get(id && name === "jobs" ? "jobs/" : name) ?? PAGES.get("");
+  return { path, name, id, loadCode, query: Object.fromEntries(new URLSearchParams(search)) };
+}
+
 /** A page is `{root, load, draw}`. An answer is drawn only if nothing newer has been asked for. */
-function showPage() {
+async function showPage() {
   leavePage();
   entry = history.state?.entry ?? crypto.randomUUID();
   history.replaceState({ ...history.state, entry }, "");
-  const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
-  const [name, id] = path.split("/");
-  const query = Object.fromEntries(new URLSearchParams(search));
+  const { path, name, id, query, loadCode } = address();
   const { signal } = pageLifetime;
+  main.ariaBusy = "true";
+  const makePage = await loadCode().catch(console.warn);
+  if (signal.aborted) return;
+  if (!makePage) {
+    main.ariaBusy = null;
+    return main.replaceChildren(empty("This page could not be loaded", "Reload to try again."));
+  }
   const change = (changes) => {
     const kept = Object.entries(Object.assign(query, changes)).filter(([, value]) => value);
     history.replaceState(history.state, "", `#/${path}${kept.length ? "?" : ""}${new URLSearchParams(kept)}`);
     return live.refreshNow();
   };
-  const page = (PAGES.get(name) ?? timelinePage)({ id, query, change, me, signal });
+  const page = makePage({ id, query, change, me, signal });
   let latestRequest = 0;
   for (const link of nav.children) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   document.title = `${page.title} · ${me.site} · dibs`;
   main.replaceChildren(page.root);
-  main.ariaBusy = "true";
-  live.follow(async () => {
+  await live.follow(async () => {
     const request = ++latestRequest;
     try {
       const answer = await page.load();
@@ -85,6 +90,8 @@ function showPage() {
       main.ariaBusy = null;
     }
   });
+  // The other pages are loaded now, so that they still open during an outage or after an upgrade.
+  requestAnimationFrame(() => setTimeout(() => Promise.allSettled([...PAGES.values()].map((load) => load()))));
 }
 
 function setAccount(who) {
@@ -116,7 +123,8 @@ async function openSession() {
   }
   while (hasKey()) {
     try {
-      setAccount(await get("/whoami"));
+      const [who] = await Promise.all([get("/whoami"), address().loadCode().catch(console.warn)]);
+      setAccount(who);
       live.start();
       return showPage();
     } catch (error) {
