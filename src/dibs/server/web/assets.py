@@ -1,5 +1,6 @@
 """Serves the static files of the web pages. They contain no data of the site, so they need no token."""
 
+import re
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -11,6 +12,7 @@ from dibs.server.api import browser_sessions
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _KEEP = "max-age=31536000, immutable"
+_STYLE_LINK = re.compile(rb'<link rel="stylesheet" href="/ui/(.+?)">')
 
 
 def covers(path: str) -> bool:
@@ -25,6 +27,7 @@ def _files() -> dict[str, tuple[dict[str, str], bytes]]:
     """
     folder, files = Path(__file__).with_name("pages"), {}
     bodies = {file: file.read_bytes() for file in sorted(folder.rglob("*")) if file.suffix in _TYPES}
+    _join_styles(folder, bodies)
     digest = sha256(b"".join(bodies.values())).digest()
     version = "".join(ascii_lowercase[byte % 26] for byte in digest[:12])  # `dibs ui` admits only letters.
     for file, body in bodies.items():
@@ -36,6 +39,15 @@ def _files() -> dict[str, tuple[dict[str, str], bytes]]:
             files[f"/ui/{name}"] = checked, body
             files[f"/ui/{version}/{name}"] = headers | {"cache-control": _KEEP}, body
     return files
+
+
+def _join_styles(folder: Path, bodies: dict[Path, bytes]) -> None:
+    """Has the index link to one style sheet in place of its many, each of which delays the first draw."""
+    index = bodies[folder / "index.html"]
+    sheets = [bodies[folder / name.decode()] for name in _STYLE_LINK.findall(index)]
+    bodies[folder / "all.css"] = b"\n".join(sheets)
+    link = b'<link rel="stylesheet" href="/ui/all.css"></head>'
+    bodies[folder / "index.html"] = _STYLE_LINK.sub(b"", index).replace(b"</head>", link)
 
 
 async def serve(scope: Any, visit: browser_sessions.Visit, send: Any) -> None:
