@@ -132,7 +132,7 @@ class Scheduler:
         self.commands = JobCommands(
             context, admission, tasks, runs, dependencies, deduplication, keepalives, membership, prefetch
         )
-        self.updates = JobUpdates(
+        self._updates = JobUpdates(
             context, admission, tasks, runs, deduplication, prefetch, self.prepare_placement
         )
         if snapshot:
@@ -247,7 +247,7 @@ class Scheduler:
                 _require_admin(event.admin or event.continues, "requeue a job in its place")
                 self.commands.requeue(event)
             case events.UpdateJob():
-                self.updates.update(event)
+                self._updates.update(event)
             case events.TakeLease():
                 self.leases.take(event)
             case events.Renew():

@@ -12,7 +12,7 @@ from dibs.core.autoscale.allocations import AllocationReview, updated_allocation
 from dibs.core.claims.offers import Offer
 from dibs.core.claims.planner import Planner, SlotSearch
 from dibs.core.claims.resizing import jobs_left_out
-from dibs.core.events import Requeue, Submit, Target, UpdateJob
+from dibs.core.events import Requeue, Submit, Target
 from dibs.core.explain.answer import Why
 from dibs.core.explain.explain import explain
 from dibs.core.readonly import QueueHead, Run, UserShare, Worker, WorkerEarmark
@@ -303,9 +303,6 @@ class SchedulerView:
 
     def check_requeue(self, event: Requeue) -> None:
         self._core.commands.check_requeue(event)
-
-    def check_update(self, event: UpdateJob) -> None:
-        self._core.updates.check(event)
 
     def check_needs(self, spec: SchedulingSpec) -> None:
         self._core.admission.check_needs(spec)

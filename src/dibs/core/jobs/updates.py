@@ -23,9 +23,6 @@ from dibs.model.states import State
 from dibs.model.text.timestamps import NEVER
 from dibs.model.text.units import format_duration
 
-_Specs = dict[SchedulingSpec, SchedulingSpec]
-"""The new spec for each of the old ones."""
-
 
 class JobUpdates:
     """Applies an update. All checks come first, so a refusal changes nothing."""
@@ -49,27 +46,10 @@ class JobUpdates:
         self._prepare_placement = prepare_placement
 
     def update(self, event: events.UpdateJob) -> None:
-        amended, renewed, leaders = self.check(event)
-        for task_range, spec in leaders.items():
-            self._amend(task_range, spec)
-        for task_range in self._tasks.select(event.target):
-            if task_range.spec in renewed and not _has_started(task_range):
-                self._start_over(task_range, renewed[task_range.spec])
-            else:
-                self._amend(task_range, amended[task_range.spec])
-
-    def check(self, event: events.UpdateJob) -> tuple[_Specs, _Specs, dict[TaskRange, SchedulingSpec]]:
-        """Refuses an update, or returns the new specs.
-
-        They are those of the tasks that go on, of the tasks that start over, and of other jobs' attempts that
-        these tasks share.
-        """
         task_ranges = self._tasks.find(event.target)
         if task_ranges and task_ranges[0].spec.nodes > 1:
             task_ranges = self._tasks.select(event.target)
         if not task_ranges:
-            if event.target.end:
-                return {}, {}, {}
             raise InvalidError(
                 f"job {event.target.job} has ended",
                 "dibs retry runs its failed tasks again, and dibs rerun submits a copy",
@@ -81,10 +61,21 @@ class JobUpdates:
         self._check(event, task_ranges, amended)
         renewed = self._renewed(event, task_ranges, amended)
         runs = self._runs.by_range
-        own = {one: amended[one.spec] for one in task_ranges if one.spec not in renewed or _has_started(one)}
+
+        def starts_over(task_range: TaskRange) -> bool:
+            return task_range.spec in renewed and not _has_started(task_range)
+
+        own = {one: amended[one.spec] for one in task_ranges if not starts_over(one)}
         leaders = self._deduplication.leaders_to_extend(own.items())
         self._admission.check_more_time((runs[s], spec) for s, spec in (leaders | own).items() if s in runs)
-        return amended, renewed, {one: spec for one, spec in leaders.items() if one not in own}
+        for task_range, spec in leaders.items():
+            if task_range not in own:
+                self._amend(task_range, spec)
+        for task_range in self._tasks.select(event.target):
+            if starts_over(task_range):
+                self._start_over(task_range, renewed[task_range.spec])
+            else:
+                self._amend(task_range, amended[task_range.spec])
 
     def _amend(self, task_range: TaskRange, spec: SchedulingSpec) -> None:
         if run := self._runs.by_range.get(task_range):
@@ -108,7 +99,7 @@ class JobUpdates:
         self,
         event: events.UpdateJob,
         task_ranges: list[TaskRange],
-        amended: _Specs,
+        amended: dict[SchedulingSpec, SchedulingSpec],
     ) -> None:
         for spec in () if event.admin else amended.values():
             self._check_admin_limits(spec, event)
@@ -128,15 +119,13 @@ class JobUpdates:
         self,
         event: events.UpdateJob,
         task_ranges: list[TaskRange],
-        amended: _Specs,
-    ) -> _Specs:
+        amended: dict[SchedulingSpec, SchedulingSpec],
+    ) -> dict[SchedulingSpec, SchedulingSpec]:
         """Returns the checked specs, with any new needs and start time, of the tasks not running."""
         if event.needs is None and event.start_at is None:
             return {}
         job, first = event.target.job, task_ranges[0].spec
         unstarted = [task_range for task_range in task_ranges if not _has_started(task_range)]
-        if event.target.end and not unstarted:
-            return {}
         if not unstarted or (first.nodes > 1 and len(unstarted) < len(task_ranges)):
             raise InvalidError(
                 f"job {job} has started, so its needs and its start time cannot change",
@@ -157,7 +146,7 @@ class JobUpdates:
             renewed[before] = spec = self._admission.with_memory(spec)
             if event.needs or spec.claim:
                 self._admission.check_new_needs(spec, event.wait_for_worker)
-        single = event.target.position is not None and not event.target.end and first.nodes == 1
+        single = event.target.position is not None and first.nodes == 1
         self._admission.check_growth(
             (one.spec, renewed[one.spec], 1 if single else one.size) for one in unstarted
         )

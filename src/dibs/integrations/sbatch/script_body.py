@@ -45,7 +45,7 @@ _COMMAND = re.compile(
 _CASE_PATTERN = re.compile(r"^[^()\n]*+\)", re.MULTILINE)
 
 
-class Command(NamedTuple):
+class ScriptCommand(NamedTuple):
     line: int
     name: str
 
@@ -80,7 +80,7 @@ def _blanked(match: re.Match[str]) -> str:
     return mark + kept + "\f" * text.count("\n")
 
 
-def commands(script: str) -> Iterator[Command]:
+def commands(script: str) -> Iterator[ScriptCommand]:
     """Yields the commands that a shell script names literally, in order."""
     if not is_shell(script):
         return
@@ -90,7 +90,7 @@ def commands(script: str) -> Iterator[Command]:
     for match in _COMMAND.finditer(code):
         line += sum(code.count(end, counted, match.start(1)) for end in "\n\f")
         counted = match.start(1)
-        yield Command(line, match[1])
+        yield ScriptCommand(line, match[1])
 
 
 def notes(script: str) -> list[str]:

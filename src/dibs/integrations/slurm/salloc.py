@@ -11,7 +11,7 @@ from dibs.integrations.sbatch import directives, environment, launcher
 from dibs.integrations.slurm import console, site
 from dibs.integrations.slurm.allocations import job
 from dibs.integrations.slurm.allocations.entrance import ALLOCATION, Entrance, own_script_folder
-from dibs.integrations.slurm.allocations.job import Allocation
+from dibs.integrations.slurm.allocations.job import AllocationJob
 from dibs.integrations.slurm.options import OptionTable
 from dibs.model.errors import DibsError, InvalidError
 
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> int:
         signal.signal(number, signal.default_int_handler)
     connection, options = site.connect(), [("job-name", name), *arguments.in_order]
     request = job.request(connection, options, defaults, launcher.shell_code("hold"), command)
-    with Allocation(connection, request, kept) as allocation:
+    with AllocationJob(connection, request, kept) as allocation:
         allocation.await_start()
         entrance = Entrance(connection, allocation.id)
         with allocation.explaining():
@@ -68,7 +68,7 @@ def main(argv: list[str]) -> int:
         return status
 
 
-def _report_end(allocation: Allocation, releasing: threading.Event) -> None:
+def _report_end(allocation: AllocationJob, releasing: threading.Event) -> None:
     with suppress(DibsError):
         ended = allocation.await_end()
         if not releasing.is_set():

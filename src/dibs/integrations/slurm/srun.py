@@ -16,7 +16,7 @@ from dibs.integrations.sbatch import directives, launcher
 from dibs.integrations.slurm import console, ids, site
 from dibs.integrations.slurm.allocations import job
 from dibs.integrations.slurm.allocations.entrance import ALLOCATION, Entrance, own_script_folder
-from dibs.integrations.slurm.allocations.job import Allocation
+from dibs.integrations.slurm.allocations.job import AllocationJob
 from dibs.integrations.slurm.options import Arguments, OptionTable, option_name
 from dibs.model.errors import DibsError, InvalidError
 from dibs.model.jobs import batch_runtime
@@ -166,7 +166,7 @@ def _allocate_and_run(connection: Connection, arguments: Arguments) -> int:
         request.spec["stdin_pipe"] = True
 
     _handle(_ENDING, signal.default_int_handler)
-    with Allocation(connection, request) as allocation:
+    with AllocationJob(connection, request) as allocation:
         allocation.await_start()
         cancelled_by = _cancel_on_signals(allocation)
         if tunnelled:
@@ -192,7 +192,7 @@ def _allocate_and_run(connection: Connection, arguments: Arguments) -> int:
         return first["exit_code"] or 1
 
 
-def _cancel_on_signals(allocation: Allocation) -> list[int]:
+def _cancel_on_signals(allocation: AllocationJob) -> list[int]:
     """Has a first signal cancel the job, and a second stop the waiting. Returns the list of those signals."""
     received: list[int] = []
 
@@ -208,7 +208,7 @@ def _cancel_on_signals(allocation: Allocation) -> list[int]:
     return received
 
 
-def _send_input(connection: Connection, allocation: Allocation) -> None:
+def _send_input(connection: Connection, allocation: AllocationJob) -> None:
     """Sends the standard input. If that fails, the job is cancelled, so that it never sees a false end."""
     # In the background of a shell, reading the terminal then fails, and does not stop the command.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])

@@ -20,7 +20,7 @@ SERIAL, LIMIT = "DIBS_SBATCH_SERIAL", "DIBS_SBATCH_LIMIT_S"
 FIRST_SERIAL = 1_000_005_000
 """Each task of a script's array has a *serial number* for its SLURM_JOB_ID, counted up from here.
 
-Serial numbers lie above jobs' ids, and leave room below 2**31. Programs make a port of the last four digits,
+Serial numbers lie above jobs' ids, and far below 2**31. Programs make a port of the last four digits,
 so those begin far from the digits of a new site's ids.
 """
 # With -p, bash reads no start-up file and defines no inherited function, but passes both on.

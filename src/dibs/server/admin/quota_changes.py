@@ -46,7 +46,7 @@ class GroupChange(QuotaChange, kw_only=True):
     guarantee: dict[str, Quantity] = field(default_factory=dict)
 
 
-class Removal(Struct, forbid_unknown_fields=True):
+class CheckedRemoval(Struct, forbid_unknown_fields=True):
     if_version: _Version | None = None
     """Refuse the removal unless this is still the `version`."""
 
@@ -142,11 +142,13 @@ def _guarantee(group: Group, change: GroupChange, pools: Collection[str]) -> Amo
 
 
 def version_of(record: Quota | Group | None) -> str:
-    """Returns a text that differs whenever the record does. It is `none` if nothing has been set."""
+    """Returns a text that differs whenever the quota or group does. It is `none` if nothing has been set."""
     return _NONE if record in (None, Quota()) else sha256(json.encode(record)).hexdigest()[:16]
 
 
-def check_version(what: str, record: Quota | Group | None, request: QuotaChange | Removal | None) -> None:
+def check_version(
+    what: str, record: Quota | Group | None, request: QuotaChange | CheckedRemoval | None
+) -> None:
     if request and request.if_version not in (None, version_of(record)):
         raise ChangedError(f"{what} has changed since it was read", "read it again, and repeat the change")
 

@@ -14,7 +14,7 @@ from dibs.model.records import Group, Quota
 from dibs.model.resources import describe
 from dibs.model.text.escaping import quote_short
 from dibs.server.admin import quota_changes, quota_views
-from dibs.server.admin.quota_changes import GroupChange, QuotaChange, Removal
+from dibs.server.admin.quota_changes import CheckedRemoval, GroupChange, QuotaChange
 from dibs.server.admin.quota_views import GroupView, QuotaView
 from dibs.server.api import auth
 from dibs.server.process.state import RequestContext
@@ -62,18 +62,20 @@ async def _change_quota(context: RequestContext, user: str | None, change: Quota
 
 
 @delete("/quotas/{user:str}", status_code=200)
-async def remove_quota(context: RequestContext, user: str, data: Removal | None = None) -> QuotaView:
+async def remove_quota(context: RequestContext, user: str, data: CheckedRemoval | None = None) -> QuotaView:
     """Remove a user's quota, so that the default quota applies to them."""
     return await _remove_quota(context, user, data)
 
 
 @delete("/default-quota", status_code=200)
-async def remove_default_quota(context: RequestContext, data: Removal | None = None) -> QuotaView:
+async def remove_default_quota(context: RequestContext, data: CheckedRemoval | None = None) -> QuotaView:
     """Remove the default quota."""
     return await _remove_quota(context, None, data)
 
 
-async def _remove_quota(context: RequestContext, user: str | None, removal: Removal | None) -> QuotaView:
+async def _remove_quota(
+    context: RequestContext, user: str | None, removal: CheckedRemoval | None
+) -> QuotaView:
     commit_loop = context.commit_loop
 
     def step() -> None:
@@ -123,7 +125,7 @@ async def set_group(context: RequestContext, name: str, data: GroupChange) -> Gr
 
 
 @delete("/groups/{name:str}", status_code=200)
-async def remove_group(context: RequestContext, name: str, data: Removal | None = None) -> GroupView:
+async def remove_group(context: RequestContext, name: str, data: CheckedRemoval | None = None) -> GroupView:
     """Remove a group. Its members' jobs go on, and count against their next group if they have one."""
     commit_loop = context.commit_loop
 

@@ -136,7 +136,8 @@ class JobControl:
     def update(self, event: events.UpdateJob) -> list[str]:
         """Applies an update, and returns a note if some of it has left running tasks as they were."""
         chosen, view, changes = self._choose([event.target]), self._commit_loop.view, []
-        notes = self._prepare_update(event)
+        event.binding = any(self.binds(tasks.owner) for tasks in chosen.values())
+        running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
         with only_with_rerun("--preemptible", "--nodes"):
             self._commit_loop.apply(event)
         job, tasks = event.target.job, chosen[event.target.job]
@@ -153,20 +154,6 @@ class JobControl:
         changes += [f"{name} {value}"[:50] for name, value in to_builtins(event.needs or {}).items()]
         detail = ", ".join(changes)
         self.record("update", f"given {detail}", chosen, detail)
-        return notes
-
-    def check_update(self, event: events.UpdateJob) -> list[str]:
-        """Refuses an update, or returns the notes that it would give."""
-        notes = self._prepare_update(event)
-        with only_with_rerun("--preemptible", "--nodes"):
-            self._commit_loop.view.check_update(event)
-        return notes
-
-    def _prepare_update(self, event: events.UpdateJob) -> list[str]:
-        view = self._commit_loop.view
-        job = view.jobs.get(event.target.job)
-        event.binding = job is not None and self.binds(job.task_ranges[0].spec.user)
-        running = sum(one.state is State.RUNNING for one in view.task_ranges(event.target))
         if running and (event.needs or event.start_at):
             return [f"the new needs or start time do not apply to {plural(running, 'running task')}"]
         return []

@@ -402,7 +402,7 @@ async def update(context: RequestContext, id: str, data: Update) -> JobView:
     The needs and `at` change only for the tasks that are not running.
     """
     event = update_event(context.commit_loop, context.caller, resolve_own(context, [id])[0], data)
-    changed = await _change_many(context, JobChange("update", context.caller, update=event), [id])
+    changed = await _change(context, lambda: [event.target], lambda control, _: control.update(event))
     view = _views(context).one(event.target)
     view.notes = changed.notes
     return view

@@ -150,12 +150,6 @@ def cancel_array(site, count):
     ), f"SELECT cancelled - {count} FROM jobs"
 
 
-def update_array(site, count):
-    request = requests.update(split_array(site, count, time="1h").id, {"time": "+1h"})
-    longer = "CAST(terms.terms AS TEXT) LIKE '%7200000%'"
-    return request, f"SELECT count(*) FROM spans JOIN terms ON id = spans.terms WHERE {longer}"
-
-
 def retry_chain(site, count):
     head = chain(site, count)[:1]
     site.client._connection.call(requests.cancel(head, False, None))
@@ -166,7 +160,7 @@ def retry_chain(site, count):
     "prepare",
     [
         cancel_tasks,
-        *(pytest.param(one, marks=pytest.mark.soak) for one in (retry_chain, cancel_array, update_array)),
+        *(pytest.param(one, marks=pytest.mark.soak) for one in (retry_chain, cancel_array)),
     ],
 )
 def test_a_large_change_that_kill_9_cuts_short_is_finished(cold, prepare):

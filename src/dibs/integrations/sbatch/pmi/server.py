@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 
 from dibs.integrations.sbatch.pmi import wire
-from dibs.integrations.sbatch.pmi.wire import Message
+from dibs.integrations.sbatch.pmi.wire import PmiMessage
 
 _NAME_CHARS, _KEY_CHARS, _VALUE_CHARS = 256, 64, 1024
 """The sizes that clients are told to keep to, which are those of MPICH's own mpirun."""
@@ -54,8 +54,8 @@ class PmiServer:
         self._values = dict(mapping)
         self._job_attributes = mapping | {"universeSize": str(self._size)}
         self._node_attributes: dict[str, str] = {}
-        self._awaited_attributes: list[tuple[int, Message]] = []
-        self._in_barrier: dict[int, Message] = {}
+        self._awaited_attributes: list[tuple[int, PmiMessage]] = []
+        self._in_barrier: dict[int, PmiMessage] = {}
         self._left: list[int] = []
         self.active: set[int] = set()
         """The ranks that are between MPI_Init and MPI_Finalize."""
@@ -94,7 +94,7 @@ class PmiServer:
         if self._left and (self._in_barrier or self._awaited_attributes):
             raise never_arrives(self._left[0])
 
-    def _answer(self, rank: int, request: Message) -> None:
+    def _answer(self, rank: int, request: PmiMessage) -> None:
         fields = request.fields
         key, value = fields.get("key", ""), fields.get("value", "")
         match command := fields.get("cmd") or fields["mcmd"]:
@@ -145,23 +145,23 @@ class PmiServer:
             case _:
                 raise StepFailedError(f"dibs does not support the PMI request {command[:60]!a}; use mpirun")
 
-    def _get_node_attribute(self, rank: int, request: Message) -> None:
+    def _get_node_attribute(self, rank: int, request: PmiMessage) -> None:
         fields = request.fields
         if fields.get("key") not in self._node_attributes and fields.get("wait", "").upper() == "TRUE":
             self._awaited_attributes.append((rank, request))
         else:
             self._look_up(rank, request, self._node_attributes)
 
-    def _look_up(self, rank: int, request: Message, values: Mapping[str, str]) -> None:
+    def _look_up(self, rank: int, request: PmiMessage, values: Mapping[str, str]) -> None:
         value = values.get(request.fields.get("key", ""))
         found: dict[str, object] = {} if value is None else {"value": value}
         if request.version == 2:
             found["found"] = "TRUE" if found else "FALSE"
         self._reply(rank, request, "get_result", **found or {"rc": -1, "msg": "key_not_found"})
 
-    def _reply(self, rank: int, request: Message, name_in_pmi_1: str, /, **values: object) -> None:
+    def _reply(self, rank: int, request: PmiMessage, name_in_pmi_1: str, /, **values: object) -> None:
         name = name_in_pmi_1 if request.version == 1 else f"{request.fields.get('cmd')}-response"
         # A client with threads matches replies to requests by this field.
         thread = {"thrid": request.fields["thrid"]} if "thrid" in request.fields else {}
         fields = {"cmd": name, **thread, "rc": "0", **{key: str(value) for key, value in values.items()}}
-        self.outbox.append((rank, Message(request.version, fields).encode()))
+        self.outbox.append((rank, PmiMessage(request.version, fields).encode()))

@@ -16,7 +16,7 @@ class ProtocolError(Exception):
     """A task has sent something that is not PMI."""
 
 
-class Message(NamedTuple):
+class PmiMessage(NamedTuple):
     version: int
     fields: dict[str, str]
 
@@ -29,7 +29,7 @@ class Message(NamedTuple):
         return text.encode("latin-1")
 
 
-def take_message(received: bytearray) -> Message | None:
+def take_message(received: bytearray) -> PmiMessage | None:
     """Removes the first message from `received` and returns it, or returns None if it is not yet whole."""
     head = bytes(received[:_LENGTH_CHARS])
     if head.strip().isdigit():
@@ -51,4 +51,4 @@ def take_message(received: bytearray) -> Message | None:
         fields = dict(re.findall(r"([^\s=]+)=(\S*)", rest)) | ({"value": value} if valued else {})
     if not fields.keys() & {"cmd", "mcmd"}:
         raise ProtocolError(ascii(text[:60]))
-    return Message(version, fields)
+    return PmiMessage(version, fields)

@@ -50,7 +50,7 @@ def request(
     return submission(console.command, arguments, flags, connection, given, script, variables)
 
 
-class Allocation:
+class AllocationJob:
     """A batch job that lasts no longer than this process. Leaving its `with` block cancels it."""
 
     def __init__(self, connection: Connection, batch: BatchSubmission, kept: bool = False) -> None:
@@ -65,7 +65,7 @@ class Allocation:
         for note in (*batch.notes, *answer["notes"]):
             self.say(f"note: {note}")
 
-    def __enter__(self) -> "Allocation":
+    def __enter__(self) -> "AllocationJob":
         return self
 
     def __exit__(self, error: object, *_: object) -> None:

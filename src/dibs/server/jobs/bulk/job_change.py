@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from dibs.core.events import Target, UpdateJob
-from dibs.model.errors import BusyError, InvalidError, NotAllowedError
+from dibs.core.events import Target
 from dibs.model.states import State
-from dibs.model.text.escaping import plural
 from dibs.server.api.principal import Principal
 from dibs.server.api.schemas import Retry
 from dibs.server.engine.commit_loop import CommitLoop
@@ -17,19 +14,16 @@ from dibs.server.jobs import retry, selection
 from dibs.server.jobs.bulk.pieces import PIECE, size_of
 from dibs.server.jobs.control import JobControl
 
-_REFUSALS = (InvalidError, NotAllowedError, BusyError)
-
 
 class JobChange(Struct, tag=True):
     """A change, or one piece of it. It is stored, so it may gain fields with defaults and nothing else."""
 
-    action: Literal["cancel", "hold", "unhold", "requeue", "update", "retry"]
+    action: Literal["cancel", "hold", "unhold", "requeue", "retry"]
     caller: Principal
     states: list[State] = field(default_factory=list)
     reason: str | None = None
     force: bool = False
     targets: Sequence[Target] = ()
-    update: UpdateJob | None = None
     retry_request: Retry | None = None
     retried: Sequence[retry.RetriedTasks] = ()
     """What a piece of a retry has in place of `targets`."""
@@ -40,7 +34,7 @@ class JobChange(Struct, tag=True):
     def narrowed(self, commit_loop: CommitLoop, targets: list[Target]) -> list[Target]:
         """Leaves out the tasks that are not in one of the change's states, if it has any."""
         view, action = commit_loop.view, self.action
-        if not (self.states and targets) or action == "requeue" or action == "update":
+        if not (self.states and targets) or action == "requeue":
             return targets
         if (first := targets[0]).end:
             start, end = first.window
@@ -58,16 +52,12 @@ class JobChange(Struct, tag=True):
 
     def check(self, control: JobControl, target: Target) -> list[str]:
         """Refuses the change of one target, or returns the notes that the change would give."""
-        if self.update:
-            return control.check_update(self.update)
         if self.action == "requeue":
             return control.check_requeue(target)
         return control.check_unhold([target])[1] if self.action == "unhold" else []
 
     def carry_out(self, control: JobControl, targets: list[Target]) -> list[str]:
         """Changes the targets, and returns any notes."""
-        if self.update:
-            return control.update(self.update)
         if self.action == "requeue":
             return control.requeue(targets)
         if self.action == "unhold":
@@ -83,33 +73,5 @@ class JobChange(Struct, tag=True):
         control = JobControl(commit_loop, self.caller, self.accepted_at, self.logged)
         if self.retry_request:
             retry.revive(commit_loop, control, self.retry_request, self.retried)
-        elif self.update:
-            self._update_window(commit_loop, control, replace(self.update, target=self.targets[0]))
         else:
             self.carry_out(control, self.narrowed(commit_loop, list(self.targets)))
-
-    def _update_window(self, commit_loop: CommitLoop, control: JobControl, event: UpdateJob) -> None:
-        """Updates a window. A task that has started since the check gets no more than its quota allows."""
-        if event.target.job not in commit_loop.view.jobs or not _refusal(control, event):
-            return
-        (start, end), left_out, cause = event.target.window, 0, None
-        for one in commit_loop.view.task_ranges(event.target):
-            part = Target(one.job, max(start, one.first), min(end, one.end))
-            if refusal := _refusal(control, replace(event, target=part)):
-                left_out, cause = left_out + one.size, refusal
-            else:
-                control = JobControl(commit_loop, self.caller, self.accepted_at, logged=False)
-        if cause:
-            tasks = plural(left_out, "task")
-            commit_loop.notify(
-                self.caller.user, f"job {event.target.job}: the update left out {tasks}: {cause}"
-            )
-
-
-def _refusal(control: JobControl, event: UpdateJob) -> str | None:
-    """Applies an update, or else returns why it is refused."""
-    try:
-        control.update(event)
-    except _REFUSALS as error:
-        return error.message
-    return None

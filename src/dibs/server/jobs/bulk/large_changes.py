@@ -39,7 +39,6 @@ _PAST_TENSE = {
     "hold": "held",
     "unhold": "released",
     "requeue": "requeued",
-    "update": "updated",
     "retry": "retried",
 }
 
@@ -66,9 +65,7 @@ async def make(context: RequestContext, change: JobChange, ids: list[str]) -> tu
             (running if any(map(commit_loop.view.run_of, task_ranges)) else waiting).append((part, size))
             if task_ranges and (not releasing or any(one.held for one in task_ranges)):
                 owners.setdefault(task_ranges[0].spec.user, {})[part.job] = None
-    # The checks of an update depend on the running tasks, so those go first, while the checks still hold.
-    ordered = running + waiting if change.update else waiting + running
-    await _store_and_finish(commit_loop, change, _pieces(change, ordered), owners)
+    await _store_and_finish(commit_loop, change, _pieces(change, waiting + running), owners)
     return targets, replace(answer, notes=answer.notes[:1]) if change.action == "requeue" else answer
 
 
