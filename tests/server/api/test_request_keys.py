@@ -2,10 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 from dibs.model import limits
+from tests.support.live_site import gate, until
 
 
 @pytest.fixture
@@ -44,3 +46,21 @@ def test_keys_and_their_requests_have_limits(shared, submit):
     for refused in (submit(""), submit("k" * 257), submit("large", ["x" * limits.KEYED_BYTES])):
         assert refused.status_code == 400
     assert shared.client.jobs() == []
+
+
+def test_no_token_gets_the_answer_to_another_or_uses_up_its_key(fleet, tmp_path):
+    fleet.server("--cpu", "2", worker=True)
+    admin, namesake, other = (
+        fleet.https(fleet.token(*who)) for who in (("admin", "ada"), ("user", "ada"), ("user", "bob"))
+    )
+    query, body = {"request_key": "same"}, {"role": "user", "user": "cy"}
+    assert admin.post("/v1/tokens", params=query, json=body).status_code == 201
+    for member in (namesake, other):
+        assert member.post("/v1/tokens", params=query, json=body).status_code == 403
+
+    script = f'echo "$DIBS_JOB_TOKEN" > $DIBS_JOB_ID.$DIBS_ATTEMPT; [ $DIBS_ATTEMPT = 2 ] || {gate("never")}'
+    for job in [fleet.leader.sh(script, cwd=tmp_path) for _ in range(2)]:
+        path = Path(tmp_path, f"{job.id}.1")
+        token = until(lambda path=path: path.exists() and path.read_text().strip())
+        assert fleet.https(token).post("/v1/self/requeue", params=query).json() == {"count": 1}
+        assert len(job.wait(20).info["attempts"]) == 2

@@ -15,7 +15,7 @@ from litestar.types import ASGIApp
 
 from dibs.model import limits
 from dibs.model.errors import DibsError, InvalidError, UnreachableError
-from dibs.server.api import browser_sessions
+from dibs.server.api import browser_sessions, job_tokens
 from dibs.server.process.state import RequestContext
 
 _KEY, _EPOCH = "request_key", "epoch"
@@ -49,12 +49,22 @@ class _KeptAnswer:
         return self.status >= 400 and self.status != DibsError.http_status
 
 
+def _sender(context: RequestContext) -> tuple[str, str | None]:
+    """Returns the user and the id of the token. A job's token names no user, so the job's owner stands in."""
+    token = context.token
+    user = job_tokens.running_task(context)[1] if token and token.attempt else context.caller.user
+    return user, token.id if token else None
+
+
 class RequestKeys:
-    """Wraps the application, and keeps the answers to each user's latest requests that had keys."""
+    """Wraps the application, and keeps the answers to each sender's latest requests that had keys.
+
+    A repeat is answered before any route checks its role, so only the token that asked may get the answer.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
-        self._answers: dict[str, dict[str, _KeptAnswer]] = {}
+        self._answers: dict[object, dict[object, _KeptAnswer]] = {}
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         given = scope["method"] != "GET" and scope["query_string"]
@@ -67,13 +77,14 @@ class RequestKeys:
             await browser_sessions.send_error(send, error)
 
     async def _once(self, scope: Any, query: dict[str, str], receive: Any, send: Any) -> None:
-        key, first_epoch = query.pop(_KEY), query.pop(_EPOCH, None)
-        if not 0 < len(key) <= limits.NAME_CHARS:
+        name, first_epoch = query.pop(_KEY), query.pop(_EPOCH, None)
+        if not 0 < len(name) <= limits.NAME_CHARS:
             raise InvalidError(f"{_KEY} must have 1 to {limits.NAME_CHARS} characters")
         context: RequestContext = scope["state"]["context"]
         body = await browser_sessions.read_body(receive, limits.KEYED_BYTES)
         request = sha256(ascii((scope["method"], scope["path"], query)).encode() + body).digest()
-        answers = self._answers.setdefault(context.caller.user, {})
+        answers = self._answers.setdefault(_sender(context), {})
+        key = name, context.token and context.token.attempt
         while earlier := answers.get(key):
             await earlier.complete.wait()
             if not earlier.changed_nothing:
