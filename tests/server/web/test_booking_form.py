@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from dibs import LeaseLostError
 from tests.support.browser import PHONE, check_accessible, lose_answers
 from tests.support.live_site import kill, until
-from tests.support.timeline_page import NOON, at, bars, bookings, drag, places, press, submit, swipe
+from tests.support.timeline_page import NOON, at, bars, bookings, drag, places, point, press, submit, swipe
 
 NEW_BOOKING = re.compile(r"/v1/bookings\?request_key")
 
@@ -57,6 +57,28 @@ def test_ones_own_booking_is_dragged_by_its_edges_and_as_a_whole(lab, visit):
         submit(page)
         assert places(lab.leader) == [place]
     expect(page.locator("#toast")).to_contain_text(f"Changed booking {booking.id}: atlas, GPU 1")
+
+
+@pytest.mark.soak
+def test_a_drag_that_rests_at_an_edge_scrolls_the_timeline(lab, visit):
+    page = visit(lab.ada, NOON)
+
+    def hold(first, edge, until_said):
+        page.mouse.move(**point(page, *first))
+        page.mouse.down()
+        page.mouse.move(**point(page, *edge), steps=3)
+        expect(page.locator(".announcement")).to_contain_text(re.compile(until_said))
+        page.mouse.up()
+        submit(page)
+        return bookings(lab.leader)[-1]
+
+    expect(page.locator(".track")).to_be_visible()
+    made = hold((0, 22), (0, 24.1), r"\((?:[4-9]|\d\d)h")
+    assert made["start"].startswith("2040-01-01T16:30") and made["end"] >= "2040-01-01T20:30"
+    page.goto(f"{lab.url}/#/{NOON}&search=atlas")
+    expect(bars(page)).to_contain_text("22:00")
+    moved = hold((0, 23), (0, 11.9), r"2040, 0\d:00 . ")
+    assert moved["id"] == made["id"] and moved["start"] < "2040-01-01T04:30"
 
 
 def test_a_finger_books_resizes_and_moves_on_a_phone(lab, visit):

@@ -5,19 +5,8 @@ import { get } from "./api.js";
 import { h, update } from "./dom.js";
 import { actions, selectionActions, taskCount } from "./jobactions.js";
 import { reworded } from "./messages.js";
-import {
-  badge,
-  button,
-  cursorPaging,
-  empty,
-  heading,
-  jobLink,
-  progress,
-  ranFor,
-  searchBox,
-  table,
-  userName,
-} from "./parts.js";
+import { cursorPaging, searchBox } from "./paging.js";
+import { badge, button, empty, heading, jobLink, progress, ranFor, table, userName } from "./parts.js";
 import { amounts, cause, exactly, number, plural, when } from "./words.js";
 
 const PAGE = 50;

@@ -68,57 +68,6 @@ export function table(label, columns, items, key) {
   return h("div.card.scrolls", { key: label }, whole);
 }
 
-export function pager(text, [back, onBack], [on, onOn]) {
-  const steps = [button(back, onBack, { disabled: !onBack }), button(on, onOn, { disabled: !onOn })];
-  return (onBack || onOn) && h("div.pager", { key: "pager" }, h("span", {}, text), steps);
-}
-
-/**
- * Pages through a list whose answers carry only a cursor to the next page. Going back needs the earlier
- * cursors, so they are kept in the browser's history. `query` and `change` are the page's, as in main.js.
- */
-export function cursorPaging(query, change, backLabel, nextLabel) {
-  const earlier = () => history.state?.cursors ?? [];
-  const go = (cursors, changes) => {
-    history.replaceState({ ...history.state, cursors }, "");
-    return change(changes);
-  };
-  return {
-    /** Changes the list's filters, and returns to its first page. */
-    filter: (changes) => go([], { ...changes, cursor: "" }),
-    /** Builds the two buttons. `next` is the cursor of the next page, if there is one. */
-    buttons(next) {
-      const [cursors, here] = [earlier(), query.cursor ?? ""];
-      const turn = (kept, cursor) => async (event) => {
-        const list = event.target.closest(".pager").previousElementSibling;
-        await go(kept, { cursor });
-        if (list?.getBoundingClientRect().top < 0) list.scrollIntoView();
-      };
-      return pager(
-        cursors.length || !here ? `Page ${number(cursors.length + 1)}` : "",
-        [backLabel, here && turn(cursors.slice(0, -1), cursors.at(-1) ?? "")],
-        [nextLabel, next && turn([...cursors, here], next)],
-      );
-    },
-  };
-}
-
-export function searchBox(label, value, onSearch) {
-  let timer;
-  const oninput = ({ target }) => {
-    clearTimeout(timer);
-    timer = setTimeout(() => target.isConnected && onSearch(target.value.trim()), 200);
-  };
-  return h("input", {
-    type: "search",
-    placeholder: label,
-    "aria-label": label,
-    maxlength: 256,
-    value,
-    oninput,
-  });
-}
-
 let toastTimer;
 
 /** Shows a message at the foot of the window, for long enough to read it. */

@@ -5,7 +5,8 @@ import { get, post } from "./api.js";
 import { h, update } from "./dom.js";
 import { CONDITIONS, condition, gpuTiles, idleNotes, tile } from "./gpus.js";
 import { reworded } from "./messages.js";
-import { badge, button, empty, heading, meter, pager, searchBox, table } from "./parts.js";
+import { matches, pageOf, searchBox } from "./paging.js";
+import { badge, button, empty, heading, meter, table } from "./parts.js";
 import { number, plural, size, when } from "./words.js";
 
 const PAGE = 50;
@@ -18,8 +19,8 @@ const labelsOf = (worker) =>
 export const noWorkers = () =>
   empty(
     "No workers yet",
-    "A worker is a machine that runs jobs. An admin's join token adds one to the site.",
-    "dibs worker start --join TOKEN",
+    "A worker is a machine that runs jobs. An admin adds one in a terminal on that machine.",
+    "dibs worker start",
   );
 
 const usageCell = (name, words) => (worker) => {
@@ -90,23 +91,17 @@ export function workersPage({ query, change, me }) {
   ];
 
   function draw(all) {
-    const search = (query.search ?? "").toLowerCase();
-    const matches = (worker) =>
-      [worker.name, worker.state, ...labelsOf(worker)].join("\n").toLowerCase().includes(search) &&
+    const wanted = (worker) =>
+      matches(query.search, worker.name, worker.state, ...labelsOf(worker)) &&
       (!query.gpus || hasGpu(worker, query.gpus));
-    const found = all.filter(matches).sort((one, other) => byName(one.name, other.name));
-    const first = Number(query.first) < found.length ? Math.max(0, Number(query.first)) : 0;
-    const shown = found.slice(first, first + PAGE);
+    const found = all.filter(wanted).sort((one, other) => byName(one.name, other.name));
+    const [shown, buttons] = pageOf(found, PAGE, "first", { query, change });
     const none = all.length ? empty("No workers match", "Try another name, state or label.") : noWorkers();
     update(
       list,
       gpuKey(all, query.gpus, (gpus) => change({ gpus, first: 0 })),
       shown.length ? table("Workers", columns, shown, (worker) => worker.name) : none,
-      pager(
-        `${number(first + 1)}–${number(first + shown.length)} of ${number(found.length)}`,
-        ["Previous", first > 0 && (() => change({ first: Math.max(0, first - PAGE) }))],
-        ["Next", first + PAGE < found.length && (() => change({ first: first + PAGE }))],
-      ),
+      buttons,
     );
   }
 

@@ -2,8 +2,8 @@
 
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
-import { cursorPaging, empty, field, heading, jobLink, table, userName } from "../parts.js";
-import { searchField } from "../usage/paging.js";
+import { cursorPaging, searchField } from "../paging.js";
+import { empty, field, heading, jobLink, table, userName } from "../parts.js";
 import { periodFields, periodOf } from "../usage/period.js";
 import { exactly } from "../words.js";
 

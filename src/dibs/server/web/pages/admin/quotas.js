@@ -3,8 +3,8 @@
 import { actionButton, confirmThen } from "../actions.js";
 import { get, request } from "../api.js";
 import { h, update } from "../dom.js";
-import { button, heading, searchBox, table, userName } from "../parts.js";
-import { matches, pageOf } from "../usage/paging.js";
+import { matches, pageOf, searchBox } from "../paging.js";
+import { button, heading, table, userName } from "../parts.js";
 import { amounts, number, plural } from "../words.js";
 import { addressOf, CHANGED, EVERYONE, edit, UNSET } from "./editor.js";
 

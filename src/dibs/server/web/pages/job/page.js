@@ -3,7 +3,8 @@
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { actions } from "../jobactions.js";
-import { badge, cursorPaging } from "../parts.js";
+import { cursorPaging } from "../paging.js";
+import { badge } from "../parts.js";
 import { attemptList, latestAttempt } from "./attempts.js";
 import { logView } from "./log/view.js";
 import { summary, trouble, whyItWaits } from "./summary.js";

@@ -3,7 +3,8 @@
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { now } from "../live.js";
-import { empty, pager, toast } from "../parts.js";
+import { pager } from "../paging.js";
+import { empty, toast } from "../parts.js";
 import { DAY, HOUR, number } from "../words.js";
 import { noWorkers } from "../workers.js";
 import { axis, gridLines } from "./axis.js";
@@ -151,7 +152,7 @@ export function timelinePage({ query, change, me, signal }) {
   });
   const help = h("div.help", {}, legend(), cursor.announcement, h("p", { id: "keys" }, KEYS));
   board.append(cursor.marks);
-  listenToPointer(board, cursor, onChosen);
+  listenToPointer(board, cursor, { wantedRange, change, onChosen });
   listenToKeys(board, cursor, { wantedRange, change, zoomTo, onChosen, onOpen });
   addEventListener("resize", () => last && drawTracks(last), { signal });
   const calendar = h("div.calendar", {}, h("div.card", {}, tools.root, scale, board, help), after);

@@ -2,7 +2,8 @@
 
 import { h, update } from "../dom.js";
 import { now } from "../live.js";
-import { button, searchBox } from "../parts.js";
+import { searchBox } from "../paging.js";
+import { button } from "../parts.js";
 import { DAY } from "../words.js";
 import { SPANS } from "./range.js";
 import { fieldValue } from "./times.js";

@@ -1,9 +1,9 @@
 // A bar chart of the hours of users or groups. It is a table, so a screen reader gets every figure.
 
 import { h } from "../dom.js";
+import { matches, pageOf } from "../paging.js";
 import { userName } from "../parts.js";
 import { number } from "../words.js";
-import { matches, pageOf } from "./paging.js";
 
 const PAGE = 12;
 /** What a chart can show, by its name in the address: a title, and the field of a report's rows. */

@@ -3,10 +3,10 @@
 import { act, actionButton } from "../actions.js";
 import { get } from "../api.js";
 import { h, update } from "../dom.js";
+import { searchField } from "../paging.js";
 import { empty, field, heading } from "../parts.js";
 import { number } from "../words.js";
 import { chart, hours, legend, MEASURES, percent, ranked, total } from "./chart.js";
-import { searchField } from "./paging.js";
 import { periodFields, periodOf } from "./period.js";
 import { shares } from "./shares.js";
 

@@ -1,10 +1,10 @@
 // The table of what each user holds now, and of their recent use beside their fair share.
 
 import { h } from "../dom.js";
+import { matches, pageOf } from "../paging.js";
 import { meter, section, table } from "../parts.js";
 import { amounts, number } from "../words.js";
 import { percent, userLink } from "./chart.js";
-import { matches, pageOf } from "./paging.js";
 
 const PAGE = 20;
 const share = (one) =>
