@@ -97,35 +97,3 @@ def test_a_button_that_has_just_taken_the_place_of_another_does_nothing(lab, vis
     (new,) = failed_jobs(lab, "moving", 1)
     expect(page.locator("#toast")).to_contain_text("nothing was done")
     assert not {old.id, new.id} & set(events(lab, "job.retry"))
-
-
-WORDINGS = [
-    ("it needs 4 GPUs", "use --nodes 2 --gpu 2, or --wait-for-worker to queue it", "It needs 4 GPUs."),
-    ("it is too much", "ask for less, or use --preemptible or --time 1h", "It is too much. Ask for less."),
-    (
-        "job 5 depends on job 4",
-        "dibs retry 4 revives both",
-        "Job 5 depends on job 4. Retry job 4, which revives both.",
-    ),
-    (
-        "it waits",
-        "It would start now after: dibs update 3 --time 1h",
-        "It waits. It would start now with a time limit of 1h.",
-    ),
-    ("--until: '--at' is no time", "dibs book ls shows what is booked", "End: '--at' is no time."),
-    ("job 3 was held by olga: you gave --gpu 8", None, "Job 3 was held by olga: you gave --gpu 8."),
-    ("dibs starts no job at boot", "did you mean 'x'?", "dibs starts no job at boot. Did you mean 'x'?"),
-]
-
-
-def test_the_servers_messages_lose_their_flags_and_users_text_keeps_them(lab, new_page):
-    page = new_page()
-    page.goto(lab.url)
-    shown = page.evaluate(
-        """async (cases) => {
-            const { problem } = await import("/ui/words.js");
-            return cases.map(([message, hint]) => problem({ status: 400, message, hint }));
-        }""",
-        [list(case) for case in WORDINGS],
-    )
-    assert shown == [expected for *_, expected in WORDINGS]

@@ -97,6 +97,21 @@ def test_every_page_passes_axe_and_fits_a_phone(lab, visit):
 
 @pytest.mark.soak
 @pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_badge_of_any_tone_can_be_read_on_a_card_and_in_a_heading(lab, visit, scheme):
+    page = visit(lab.ada, "peers", color_scheme=scheme)
+    page.evaluate(
+        """async () => {
+            const [{ h }, { badge }] = await Promise.all([import("/ui/dom.js"), import("/ui/parts.js")]);
+            const badges = () => ["cancelled", "running", "succeeded", "queued", "failed"].map(badge);
+            document.querySelector("h1").append(...badges());
+            document.querySelector("main").append(h("p.card", {}, badges()));
+        }"""
+    )
+    check_accessible(page)
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("scheme", ["light", "dark"])
 @pytest.mark.parametrize("screen", [{}, PHONE], ids=["desktop", "phone"])
 def test_every_page_of_a_busy_site_passes_axe(campus, new_page, screen, scheme):
     page = new_page(color_scheme=scheme, **screen)

@@ -15,7 +15,7 @@ HTML = "<img src=x onerror=alert(1)><b>bold</b>"
 
 
 def test_the_timeline_shows_every_kind_of_claim_as_it_comes_and_names_stay_text(lab, visit):
-    page = visit(lab.ada)
+    page = visit(lab.ada, "?span=12h")
     expect(page.locator(".queue")).to_contain_text("Nothing is waiting")
     job = lab.bob.sh(f"echo '{HTML}'; sleep 60", name=HTML, gpu=2, time="1h")
     lab.ada.sh("true", name=HTML, gpu=1, time="1h")

@@ -16,7 +16,7 @@ let epoch = "unknown";
 /** The changes that have had no answer, by their intent. */
 const unanswered = new Map();
 
-export class ApiError extends Error {
+class ApiError extends Error {
   constructor(status, { code, message, hint }) {
     super(message);
     this.code = code;

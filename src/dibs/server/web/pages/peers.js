@@ -25,7 +25,7 @@ export function peersPage() {
     empty(
       "No peers",
       "A peer is another site at which you can book capacity and run jobs. An admin adds one in a terminal.",
-      "dibs peer add NAME --join TOKEN",
+      "dibs peer add",
     );
   const draw = (peers) =>
     update(list, peers.length ? table("Peers", COLUMNS, peers, (peer) => peer.name) : none());

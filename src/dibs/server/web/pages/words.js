@@ -5,10 +5,10 @@ import { reworded, withoutCommands } from "./messages.js";
 
 export const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
 
-const format = (options) => new Intl.DateTimeFormat(undefined, options).format;
-const time = format({ timeStyle: "short" });
-const date = format({ weekday: "short", day: "numeric", month: "short" });
-const exact = format({ dateStyle: "medium", timeStyle: "medium" });
+export const dateFormat = (options) => new Intl.DateTimeFormat(undefined, options).format;
+const time = dateFormat({ timeStyle: "short" });
+const date = dateFormat({ weekday: "short", day: "numeric", month: "short" });
+const exact = dateFormat({ dateStyle: "medium", timeStyle: "medium" });
 
 export const clock = (moment) => time(new Date(moment));
 export const day = (moment) => date(new Date(moment));

@@ -17,7 +17,7 @@ export const across = (range, from, to) => ({
 });
 
 /** Whether the user may drag a bar. An admin changes other people's bookings in their dialogs. */
-export const isMovable = (bar, me) => bar.kind === "booking" && bar.user === me.user && isLive(bar);
+const isMovable = (bar, me) => bar.kind === "booking" && bar.user === me.user && isLive(bar);
 
 function until(bar, range) {
   if (bar.kind === "earmark") return bar.start ? `starts by ${endText(bar.from)}` : "next";

@@ -1,11 +1,10 @@
 // Writes the timeline's times: to the minute, and with the year unless that is the present one.
 
 import { now } from "../live.js";
-import { DAY, HOUR, MINUTE, clock, day } from "../words.js";
+import { DAY, HOUR, MINUTE, clock, dateFormat, day } from "../words.js";
 
-const format = (options) => new Intl.DateTimeFormat(undefined, options).format;
-export const fullDate = format({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
-export const shortDate = format({ day: "numeric", month: "short" });
+export const fullDate = dateFormat({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
+export const shortDate = dateFormat({ day: "numeric", month: "short" });
 
 export const minuteBefore = (moment) => Math.floor(moment / MINUTE) * MINUTE;
 export const minuteAfter = (moment) => Math.ceil(moment / MINUTE) * MINUTE;
