@@ -121,3 +121,12 @@ def test_events_are_filtered_and_paged_and_a_member_sees_their_own(lab, visit, a
     expect(page.locator("tbody tr").first.get_by_text(reason).first).to_be_visible()
     assert page.get_by_text("weight=55").count() == page.get_by_label("Done by or to").count() == 0
     assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.soak
+def test_an_event_gives_a_bookings_gpus_and_its_times_in_the_readers_zone(lab, visit):
+    booking = lab.ada.client.book(gpu=2, at="2040-01-01T14:00+05:30", length="1h", name="demo")
+    page = visit(lab.ada, f"events?subject={booking.id}")
+    expect(page.locator("td.detail")).to_have_text(
+        "demo, 1 CPU, 2 GPUs, on atlas, GPUs 0,1, from 1 Jan 2040, 14:00:00 to 1 Jan 2040, 15:00:00"
+    )

@@ -6,7 +6,7 @@ from dibs.core.events import EndClaims
 from dibs.model.access.audit import AuditEntry
 from dibs.model.jobs.marks import attributed
 from dibs.model.records import Claim, display_name
-from dibs.model.resources import describe
+from dibs.model.resources import DEVICE, KIND, describe, device_ids
 from dibs.model.states import LIVE_CLAIM, Kind
 from dibs.model.text.escaping import listed
 from dibs.model.text.timestamps import rfc3339
@@ -23,8 +23,10 @@ _PAST_TENSE = {
 
 def _detail(claim: Claim) -> str:
     amounts = () if claim.kind is Kind.DOWNTIME else claim.grant or claim.shape.least
-    parts = [claim.name, *(describe(name, amount) for name, amount in amounts)]
-    parts.append(claim.worker and f"on {display_name(claim.worker)}")
+    totals = (describe(name, amount) for name, amount in amounts if not name.startswith((DEVICE, KIND)))
+    parts = [claim.name, *totals, claim.worker and f"on {display_name(claim.worker)}"]
+    if gpus := device_ids(amounts):
+        parts.append(f"{'GPUs' if len(gpus) > 1 else 'GPU'} {','.join(gpus)}")
     if claim.kind is not Kind.LEASE:
         parts.append(f"from {rfc3339(claim.start)[:19]}Z to {rfc3339(claim.end)[:19]}Z")
     return ", ".join(filter(None, parts))

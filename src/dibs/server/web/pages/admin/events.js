@@ -30,7 +30,10 @@ const KINDS = new Map([
 const actor = ({ by }) => (by === null ? h("span.muted", {}, "dibs itself") : userName(by));
 const subject = ({ action, subject }) =>
   action.startsWith("job.") && action !== "job.prune" ? jobLink(subject) : subject;
-const detail = (event) => [event.detail, event.reason && h("small", {}, `Reason: ${event.reason}`)];
+/** Puts the times that the server wrote into a detail in the reader's zone, as all other times are. */
+const localTimes = (text) => text?.replace(/(?<=\b(?:from|to|until|time) )\d{4}-\d\d-\d\dT[\d:.]+Z/g, local);
+const local = (time) => (Date.parse(time) ? exactly(time) : time);
+const detail = (event) => [localTimes(event.detail), event.reason && h("small", {}, `Reason: ${event.reason}`)];
 const time = ({ at }) => h("time", { datetime: at }, exactly(at));
 const action = (event) => h("code", {}, event.action);
 // A phone has space for one column, which holds all that the others do.
