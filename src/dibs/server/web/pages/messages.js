@@ -25,6 +25,7 @@ const PHRASES = [
   [/,( as)? with either --(for|until) or --(for|until)$/, ""],
   [/^--mem-up-to, which needs a plain --mem$/, "a memory limit, which needs one size to start from"],
   [/^use --time (\S+)/, "use a time limit of $1"],
+  [/ This is about the next\.$/, ""],
   [/^max-running$/, "at its limit of tasks at once"],
 ];
 /** What the pages call the value that a flag gives. */

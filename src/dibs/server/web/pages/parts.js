@@ -48,9 +48,12 @@ export const gauge = (part, whole) =>
 
 export const meter = (part, whole, text) => h("span.meter", {}, h("span", {}, text), gauge(part, whole));
 
+/** Returns the states that some tasks are in, in the order in which a progress bar shows them. */
+export const statesOf = (tasks) =>
+  ["succeeded", "failed", "cancelled", "running", "preparing", "queued", "waiting"].filter((one) => tasks[one]);
+
 export function progress(tasks) {
-  const order = ["succeeded", "failed", "cancelled", "running", "preparing", "queued", "waiting"];
-  const states = order.filter((state) => tasks[state]);
+  const states = statesOf(tasks);
   const label = states.map((state) => `${number(tasks[state])} ${state}`).join(", ");
   const slices = states.map((state) =>
     h("i", { key: state, "data-state": state, vars: { n: tasks[state] } }),

@@ -5,18 +5,29 @@ import { reworded, withoutCommands } from "./messages.js";
 
 export const [MINUTE, HOUR, DAY] = [60_000, 3_600_000, 86_400_000];
 
-export const dateFormat = (options) => new Intl.DateTimeFormat(undefined, options).format;
-const time = dateFormat({ timeStyle: "short" });
-const date = dateFormat({ weekday: "short", day: "numeric", month: "short" });
-const exact = dateFormat({ dateStyle: "medium", timeStyle: "medium" });
+/** Makes a function that formats a moment, given as milliseconds or as the API's text. */
+function timeFormat(options) {
+  const { format } = new Intl.DateTimeFormat(undefined, options);
+  return (moment) => format(new Date(moment));
+}
 
-export const clock = (moment) => time(new Date(moment));
-export const day = (moment) => date(new Date(moment));
-export const exactly = (moment) => moment && exact(new Date(moment));
-export const when = (moment) => (day(moment) === day(Date.now()) ? "" : `${day(moment)}, `) + clock(moment);
-export const between = (start, end) => `${when(start)} – ${day(start) === day(end) ? clock(end) : when(end)}`;
+const exact = timeFormat({ dateStyle: "medium", timeStyle: "medium" });
+
+export const clock = timeFormat({ timeStyle: "short" });
+export const shortDate = timeFormat({ day: "numeric", month: "short" });
+export const day = timeFormat({ weekday: "short", day: "numeric", month: "short" });
+export const fullDate = timeFormat({ weekday: "short", day: "numeric", month: "short", year: "numeric" });
+export const exactly = (moment) => moment && exact(moment);
+export const sameDay = (one, other) => new Date(one).toDateString() === new Date(other).toDateString();
+/** Gives a date, with its year unless that is the present one. */
+export const dateText = (moment) =>
+  new Date(moment).getFullYear() === new Date().getFullYear() ? day(moment) : fullDate(moment);
+/** Gives a time to the minute, with its date unless that is today. */
+export const when = (moment) => (sameDay(moment, Date.now()) ? "" : `${dateText(moment)}, `) + clock(moment);
 export const number = (value, digits = 2) =>
   value.toLocaleString(undefined, { maximumFractionDigits: digits });
+// A little must not be rounded to none.
+export const percent = (part) => (part > 0 && part < 0.005 ? "<1%" : `${number(100 * part, 0)}%`);
 export const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 /** Makes a sentence of a message from the server, in the pages' own words. */
@@ -33,22 +44,23 @@ export function problem(error) {
   return `${sentence(error.message)} ${advice(error.hint ?? "")}`.trim();
 }
 
-/** Formats a duration with its two largest units, in a form that the API reads. */
+/** Splits a duration into the units from its largest down, as in `[[2, "h"], [0, "m"], [5, "s"]]`. */
+function durationParts(ms) {
+  const whole = (size, most) => Math.floor(ms / size) % most;
+  const counts = { d: whole(DAY, Infinity), h: whole(HOUR, 24), m: whole(MINUTE, 60), s: (ms % MINUTE) / 1000 };
+  const parts = Object.entries(counts).map(([unit, count]) => [count, unit]);
+  return parts.slice(parts.findIndex(([count]) => count));
+}
+
+const joined = (parts) => parts.flatMap(([count, unit]) => (count ? count + unit : [])).join(" ") || "0s";
+
+/** Formats a duration with all of its units, as in `1d 2h 30m`, for where a rounded one would mislead. */
+export const exactDuration = (ms) => joined(durationParts(Math.round(ms)));
+
+/** Formats a duration with its two largest units. */
 export function duration(ms) {
   if (ms < 1000) return `${Math.max(0, Math.round(ms))}ms`;
-  const whole = Math.round(ms / 1000) * 1000;
-  const units = [
-    [DAY, Infinity, "d"],
-    [HOUR, 24, "h"],
-    [MINUTE, 60, "m"],
-    [1000, 60, "s"],
-  ];
-  const parts = units.map(([size, most, unit]) => [Math.floor(whole / size) % most, unit]);
-  const largest = parts.slice(parts.findIndex(([count]) => count)).slice(0, 2);
-  return largest
-    .filter(([count]) => count)
-    .map((part) => part.join(""))
-    .join(" ");
+  return joined(durationParts(Math.round(ms / 1000) * 1000).slice(0, 2));
 }
 
 export function size(bytes) {

@@ -5,7 +5,7 @@ import { get, request } from "../api.js";
 import { h, update } from "../dom.js";
 import { matches, pageOf, searchBox } from "../paging.js";
 import { button, heading, table, userName } from "../parts.js";
-import { amounts, number, plural } from "../words.js";
+import { amounts, number, plural, exactDuration } from "../words.js";
 import { addressOf, CHANGED, EVERYONE, edit, UNSET } from "./editor.js";
 
 const PAGE = 20;
@@ -30,17 +30,9 @@ const holding = ({ used, beyond }) => [
   amounts(beyond) && h("small.beyond", {}, `${amounts(beyond)} beyond the quota`),
 ];
 
-/** Formats a time limit with all of its units, since a rounded limit would mislead. */
-function length(seconds) {
-  const whole = (size) => Math.floor(seconds / size);
-  const counts = { d: whole(86_400), h: whole(3600) % 24, m: whole(60) % 60, s: seconds % 60 };
-  const parts = Object.entries(counts).filter(([, count]) => count);
-  return parts.map(([unit, count]) => number(count, 3) + unit).join(" ") || "0s";
-}
-
 function otherLimits({ time_limits_s, weight, max_priority }) {
   const times = Object.entries(time_limits_s).map(
-    ([name, seconds]) => `${TIME_LIMITS[name]}: ${seconds === null ? "no limit" : length(seconds)}`,
+    ([name, seconds]) => `${TIME_LIMITS[name]}: ${seconds === null ? "no limit" : exactDuration(1000 * seconds)}`,
   );
   const turn = [
     weight !== 1 && `Weight: ${number(weight, 3)}`,

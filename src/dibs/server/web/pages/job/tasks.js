@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { taskCount } from "../jobactions.js";
 import { stateChoice } from "../jobs.js";
 import { reworded } from "../messages.js";
-import { badge, jobLink, progress, ranFor, section, table } from "../parts.js";
+import { badge, jobLink, progress, ranFor, section, statesOf, table } from "../parts.js";
 import { cause, number, plural } from "../words.js";
 import { links } from "./summary.js";
 
@@ -41,11 +41,10 @@ function failures(job) {
 }
 
 export function arrayProgress(job) {
-  const counts = Object.entries(job.tasks).filter(([, count]) => count);
   const key = h(
     "p.counts",
     {},
-    counts.map(([state, count]) => h("span", {}, badge(state), ` ${number(count)}`)),
+    statesOf(job.tasks).map((state) => h("span", {}, badge(state), ` ${number(job.tasks[state])}`)),
   );
   return section(
     plural(taskCount(job), "task"),

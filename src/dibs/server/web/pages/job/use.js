@@ -1,11 +1,10 @@
 // Charts what one attempt has used of the CPUs, memory and GPUs that it was granted.
 
 import { h } from "../dom.js";
-import { number, size } from "../words.js";
+import { number, size, percent } from "../words.js";
 import { chart } from "./chart.js";
 
 const SAMPLE_MS = 2000;
-const percent = (share) => `${number(100 * share, 0)}%`;
 const known = (lines) => lines.flatMap((line) => line.values).filter((value) => value !== null);
 
 /** Returns the mean over time of all the lines' known values. */

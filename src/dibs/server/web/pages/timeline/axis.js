@@ -2,8 +2,7 @@
 
 import { h } from "../dom.js";
 import { now } from "../live.js";
-import { clock, day } from "../words.js";
-import { fullDate, shortDate } from "./times.js";
+import { clock, day, fullDate, shortDate } from "../words.js";
 
 const isMidnight = (moment) => new Date(moment).toTimeString().startsWith("00:00");
 

@@ -3,9 +3,9 @@
 import { h } from "../dom.js";
 import { now } from "../live.js";
 import { hue } from "../parts.js";
-import { clock } from "../words.js";
+import { clock, when } from "../words.js";
 import { describe, isLive, isOver, title } from "./describe.js";
-import { endText, minuteAfter, timeText } from "./times.js";
+import { endText, minuteAfter } from "./times.js";
 
 const LETTER_PX = 6.4;
 const NAME_LETTERS = 10; // A label is moved out of its bar, if that would cut the name shorter than this.
@@ -27,7 +27,7 @@ function until(bar, range) {
   // The axis gives the day of a time that is in view.
   const end = bar.to <= range.end ? clock(minuteAfter(bar.to)) : endText(bar.to);
   if (bar.from <= now()) return `until ${end}`;
-  return `${bar.from >= range.start ? clock(bar.from) : timeText(bar.from)} – ${end}`;
+  return `${bar.from >= range.start ? clock(bar.from) : when(bar.from)} – ${end}`;
 }
 
 /** Keeps only the end of `until 14:00` or `13:00 – 14:00`. */

@@ -1,10 +1,11 @@
 // The keyboard's cursor, and the lanes and time that the keyboard or the pointer has chosen.
 
+import { when } from "../words.js";
 import { h, update } from "../dom.js";
 import { now } from "../live.js";
 import { across } from "./bars.js";
 import { describe, gpuState, laneName } from "./describe.js";
-import { lengthText, minuteBefore, periodText, timeText } from "./times.js";
+import { lengthText, minuteBefore, periodText } from "./times.js";
 
 function choiceText({ from, to }) {
   const start = to > now() ? Math.max(from, minuteBefore(now())) : from;
@@ -93,10 +94,10 @@ export class Cursor {
     const { lanes, from, to } = this.choice;
     const place = `${lanes[0].worker.name}, ${lanes.map(laneName).join(", ")}`;
     if (this.anchor || this.dragged) return `${place}: ${choiceText(this.choice)}`;
-    if (!this.range.shows(from)) return `${place}, ${timeText(from)}: loading`;
+    if (!this.range.shows(from)) return `${place}, ${when(from)}: loading`;
     const what = this.bars.slice(0, 3).map(describe).join("; ") || emptyText(lanes[0], to);
     const { state = "free", note } = gpuState(lanes[0]) ?? {};
-    return `${place}, ${timeText(from)}: ${what}${state === "free" ? "" : `. The GPU ${note}`}`;
+    return `${place}, ${when(from)}: ${what}${state === "free" ? "" : `. The GPU ${note}`}`;
   }
 
   #draw() {

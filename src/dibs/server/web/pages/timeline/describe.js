@@ -2,8 +2,8 @@
 
 import { condition } from "../gpus.js";
 import { now } from "../live.js";
-import { amounts, capital, duration, plural } from "../words.js";
-import { endText, periodText, timeText } from "./times.js";
+import { amounts, capital, duration, plural, when } from "../words.js";
+import { endText, periodText } from "./times.js";
 
 const KINDS = {
   run: "Job",
@@ -32,7 +32,7 @@ export function times(bar) {
   if (bar.start === null) return "when the jobs in its way end; they have no time limit";
   const limit = bar.to === Infinity ? ", with no time limit" : ` until ${endText(bar.to)}`;
   if (bar.kind === "overrun") return `may go on from ${endText(bar.from)}${limit}`;
-  if (bar.to === Infinity) return `from ${timeText(bar.from)}${bar.kind === "closing" ? "" : limit}`;
+  if (bar.to === Infinity) return `from ${when(bar.from)}${bar.kind === "closing" ? "" : limit}`;
   const mayEndEarly = bar.state === "running" || (bar.kind === "lease" && bar.state === "active");
   return periodText(bar.from, bar.to) + (mayEndEarly && !bar.may_outlast ? " at the latest" : "");
 }

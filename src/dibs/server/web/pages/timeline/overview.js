@@ -31,7 +31,7 @@ export function figures({ total, free, workers, running, queued, heads }, me) {
     figure("Running", number(running), running === 1 ? "task" : "tasks"),
     figure("Waiting", number(queued), queued === 1 ? "task" : "tasks"),
     figure("Workers ready", number(workers.ready ?? 0), `of ${number(all)}`),
-    own && figure("Your turn", own.estimated_start ? `by ${endText(startOf(own))}` : "not known yet"),
+    own && figure("Your turn", own.estimated_start ? `by ${endText(startOf(own))}` : "unknown"),
   ];
 }
 

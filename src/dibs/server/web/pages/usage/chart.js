@@ -3,7 +3,7 @@
 import { h } from "../dom.js";
 import { matches, pageOf } from "../paging.js";
 import { userName } from "../parts.js";
-import { number } from "../words.js";
+import { percent } from "../words.js";
 
 const PAGE = 12;
 /** What a chart can show, by its name in the address: a title, and the field of a report's rows. */
@@ -17,7 +17,6 @@ const tenths = new Intl.NumberFormat(undefined, { minimumFractionDigits: 1, maxi
 
 // A little use must not be rounded to none.
 export const hours = (value) => (value > 0 && value < 0.05 ? `<${tenths(0.1)}` : tenths(value));
-export const percent = (part) => (part > 0 && part < 0.005 ? "<1%" : `${number(100 * part, 0)}%`);
 export const total = (rows, field) => rows.reduce((sum, row) => sum + row[field], 0);
 export const ranked = (rows, field) =>
   rows.filter((row) => row[field] > 0).sort((one, other) => other[field] - one[field]);

@@ -5,8 +5,8 @@ import { get } from "../api.js";
 import { h, update } from "../dom.js";
 import { searchField } from "../paging.js";
 import { empty, field, heading } from "../parts.js";
-import { number } from "../words.js";
-import { chart, hours, legend, MEASURES, percent, ranked, total } from "./chart.js";
+import { number, percent } from "../words.js";
+import { chart, hours, legend, MEASURES, ranked, total } from "./chart.js";
 import { periodFields, periodOf } from "./period.js";
 import { shares } from "./shares.js";
 

@@ -3,8 +3,8 @@
 import { h } from "../dom.js";
 import { matches, pageOf } from "../paging.js";
 import { meter, section, table } from "../parts.js";
-import { amounts, number } from "../words.js";
-import { percent, userLink } from "./chart.js";
+import { amounts, number, percent } from "../words.js";
+import { userLink } from "./chart.js";
 
 const PAGE = 20;
 const share = (one) =>

@@ -3,9 +3,9 @@
 import { get } from "../../api.js";
 import { h, update } from "../../dom.js";
 import { badge, button, dialog } from "../../parts.js";
-import { amounts, plural, problem } from "../../words.js";
+import { amounts, plural, problem, dateText } from "../../words.js";
 import { isLive, named, placeText } from "../describe.js";
-import { dateText, periodText } from "../times.js";
+import { periodText } from "../times.js";
 import { showDetails } from "./details.js";
 import { asBar } from "./requests.js";
 

@@ -5,9 +5,9 @@
 
 import { isOutage } from "../../api.js";
 import { now } from "../../live.js";
-import { advice, amounts, capital, plural, problem, sentence } from "../../words.js";
+import { advice, amounts, capital, plural, problem, sentence, dateText } from "../../words.js";
 import { named, placeText } from "../describe.js";
-import { dateText, endText, minuteAfter, periodText } from "../times.js";
+import { endText, minuteAfter, periodText } from "../times.js";
 
 const HOLDERS_NAMED = 4;
 const TRIES_AT_A_WHOLE_MINUTE = 4;

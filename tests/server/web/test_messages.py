@@ -71,3 +71,18 @@ def test_the_servers_messages_lose_their_flags_and_users_text_keeps_them(worded)
     paths = [path for pattern in SHOWN_IN_PAGES for path in Path(dibs.__file__).parent.glob(pattern)]
     flagged = [(text, None) for path in paths for text in messages(path) if "--" in text]
     assert flagged and [text for text in worded(flagged) if re.search("--[a-z]", text)] == []
+
+
+@pytest.mark.soak
+def test_durations_are_rounded_to_two_units_or_exact_and_another_year_is_named(lab, new_page):
+    page = new_page()
+    page.goto(lab.url)
+    shown = page.evaluate(
+        """async () => {
+            const { duration, exactDuration, when } = await import("/ui/words.js");
+            const lengths = [0, 1500, 86_461_000, 93_600_000];
+            return [lengths.map(duration), lengths.map(exactDuration), when("2001-02-03T04:05:06Z")];
+        }"""
+    )
+    assert shown[:2] == [["0ms", "2s", "1d", "1d 2h"], ["0s", "1.5s", "1d 1m 1s", "1d 2h"]]
+    assert shown[2].endswith("3 Feb 2001, 09:35")
